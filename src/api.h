@@ -1,0 +1,227 @@
+/* fastinfer: runs ONNX models on NVIDIA GPUs. MIT licence.
+
+   Copy fastinfer.h, fastinfer_kernels.cuh and onnx_mini.h into your project. In one C or C++ file,
+   define FASTINFER_IMPLEMENTATION before including fastinfer.h. Link with -lm (and -ldl -lpthread
+   before glibc 2.34). The CUDA driver, NVRTC and cuBLASLt are opened at run time, when first
+   needed, so building takes no CUDA Toolkit.
+
+       fi_error error;
+       fi_options options = {0};
+       options.precision = FI_PRECISION_FP16;
+       fi_model *model = fi_load_file("model.onnx", &options, &error);
+       fi_context *context = model ? fi_context_create(model, NULL, &error) : NULL;
+       fi_tensor in = {FI_F32, 4, {1, 3, 224, 224}, pixels}, out = {0};
+       if (!context || fi_run(context, &in, 1, &out, 1, &error) != FI_OK) puts(error.message);
+       fi_context_free(context);
+       fi_model_free(model);
+
+   A model holds weights, kernels and tuning, and may be shared between threads. A context holds a
+   stream, working memory and plans, and belongs to one thread at a time.
+
+   Inputs may have any shape that the model allows. The first run of a shape plans it, and compiles
+   and tunes what the model and the disk cache do not hold yet. A shape that recurs is replayed as
+   a CUDA graph.
+
+   Zero is the default in every struct, and NULL stands for default options. `error` may be NULL.
+   The library never prints, exits or aborts. */
+#ifndef FASTINFER_H
+#define FASTINFER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FI_VERSION "0.1.0"
+#define FI_MAX_RANK 12
+
+/* ---- Errors ---- */
+
+typedef enum fi_status {
+    FI_OK,
+    FI_ERROR_ARGUMENT,    /* the call itself is wrong */
+    FI_ERROR_FILE,        /* a file cannot be read */
+    FI_ERROR_MODEL,       /* the model is malformed, or its shapes do not fit together */
+    FI_ERROR_UNSUPPORTED, /* the model is valid, but uses something that fastinfer lacks */
+    FI_ERROR_INPUT,       /* a tensor does not match the model */
+    FI_ERROR_MEMORY,      /* host or device memory ran out */
+    FI_ERROR_NO_GPU,      /* the GPU, its driver or a CUDA library is missing */
+    FI_ERROR_CUDA,        /* a CUDA call failed */
+    FI_ERROR_INTERNAL     /* a fault in fastinfer */
+} fi_status;
+
+typedef struct fi_error {
+    fi_status status;
+    char message[1024]; /* what failed and where; empty on success */
+} fi_error;
+
+/* ---- Tensors ---- */
+
+/* The values are ONNX's own codes. */
+typedef enum fi_type {
+    FI_NO_TYPE = 0,
+    FI_F32 = 1,
+    FI_U8 = 2,
+    FI_I8 = 3,
+    FI_U16 = 4,
+    FI_I16 = 5,
+    FI_I32 = 6,
+    FI_I64 = 7,
+    FI_BOOL = 9,
+    FI_F16 = 10,
+    FI_F64 = 11,
+    FI_U32 = 12,
+    FI_U64 = 13,
+    FI_BF16 = 16
+} fi_type;
+
+typedef enum fi_memory { FI_MEMORY_HOST, FI_MEMORY_DEVICE } fi_memory;
+
+/* Dense and row-major, as ONNX defines it. */
+typedef struct fi_tensor {
+    fi_type type;
+    int rank;
+    int64_t shape[FI_MAX_RANK];
+    void *data;
+    fi_memory memory; /* where `data` points */
+    size_t capacity;  /* outputs only: the bytes at `data`; see fi_run */
+} fi_tensor;
+
+/* An input or output as the model declares it. Its strings live as long as the model. */
+typedef struct fi_tensor_info {
+    const char *name;
+    fi_type type;
+    int rank;                         /* -1 if the model does not say */
+    int64_t shape[FI_MAX_RANK];       /* -1 where the size may vary */
+    const char *symbols[FI_MAX_RANK]; /* the name of each varying size, or "" */
+} fi_tensor_info;
+
+const char *fi_type_name(fi_type type); /* such as "float32"; "unknown" if it is no fi_type */
+size_t fi_type_size(fi_type type);      /* 0 if it is no fi_type */
+size_t fi_tensor_bytes(const fi_tensor *tensor);
+
+/* ---- Models ---- */
+
+typedef enum fi_precision {
+    FI_PRECISION_DEFAULT, /* the model's types, with TF32 in float32 matrix work */
+    FI_PRECISION_EXACT,   /* the model's types, with no TF32 */
+    FI_PRECISION_FP16,    /* matrix operands, and the tensors between matrix work, in float16 */
+    FI_PRECISION_BF16     /* the same in bfloat16 */
+} fi_precision;
+
+/* The plain CPU evaluator, in place of a GPU. It is slow, and keeps the model's own types. */
+#define FI_DEVICE_CPU (-1)
+
+/* Both functions or neither. `allocate` aligns as malloc does, and may return NULL. */
+typedef struct fi_allocator {
+    void *(*allocate)(void *user, size_t size);
+    void (*release)(void *user, void *memory);
+    void *user;
+} fi_allocator;
+
+/* Strings are copied. Callbacks run on the thread that called the library. */
+typedef struct fi_options {
+    int device;             /* a CUDA device number, or FI_DEVICE_CPU */
+    fi_precision precision; /* the types of the model's inputs and outputs never change */
+    bool no_tuning;         /* take the cost model's first choice, and time nothing */
+    bool portable;          /* leave out the tactics that need one particular architecture */
+    const char *tactic;     /* where tactics whose names begin with this apply, use only those */
+    /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
+       fastinfer/ in the user's cache folder; "" means no disk cache. */
+    const char *cache_dir;
+    const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
+    fi_allocator allocator;
+    void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
+    void (*progress)(void *user, const char *stage, int done, int total);
+    void *user; /* passed to `log` and `progress` */
+} fi_options;
+
+typedef struct fi_model fi_model;
+
+/* Both return NULL on failure. The file is mapped, and the bytes are borrowed: neither may change
+   or go away before fi_model_free. */
+fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
+fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
+                         fi_error *error);
+/* Free the model's contexts first. NULL is allowed. */
+void fi_model_free(fi_model *model);
+
+int fi_input_count(const fi_model *model);
+int fi_output_count(const fi_model *model);
+/* NULL if `index` is out of range. */
+const fi_tensor_info *fi_input_info(const fi_model *model, int index);
+const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+/* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
+const char *fi_device_name(const fi_model *model);
+
+/* ---- Running ---- */
+
+typedef struct fi_context_options {
+    /* A CUstream or cudaStream_t of the device's primary context; cudaStreamLegacy names the
+       default stream. NULL gives the context a stream of its own. */
+    void *stream;
+} fi_context_options;
+
+typedef struct fi_context fi_context;
+
+fi_context *fi_context_create(fi_model *model, const fi_context_options *options, fi_error *error);
+/* Waits for the context's work. NULL is allowed. */
+void fi_context_free(fi_context *context);
+
+/* Runs the model and waits for it. Tensors are in the model's order.
+
+   An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
+   valid until the next run; such a tensor may be passed again as it is, or as an input. Otherwise
+   `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do. Your outputs must not
+   overlap the inputs. On success every output's `type`, `rank` and `shape` are set. */
+fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
+                 int output_count, fi_error *error);
+
+/* The same without the wait: the work is on the context's stream when this returns. Keep every
+   tensor alive, and read no output, until the stream has passed it or fi_wait has returned. */
+fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_tensor *outputs, int output_count, fi_error *error);
+fi_status fi_wait(fi_context *context, fi_error *error);
+
+/* ---- Looking inside ---- */
+
+typedef struct fi_launch_info {
+    const char *name;   /* its ONNX operators, such as "Conv+Add+Relu" */
+    const char *tactic; /* how it runs, such as "mma.128x64" */
+    /* The ONNX nodes that it computes, in the model's order, with those folded into its weights.
+       A node with no name is called after its operator and position, as in "Relu_7". */
+    const char *const *nodes;
+    int node_count;
+    double median_ms; /* fi_profile only */
+} fi_launch_info;
+
+/* What a report points to belongs to the context, until its next report. */
+typedef struct fi_report {
+    const fi_launch_info *launches; /* in the order in which they run */
+    int launch_count;
+    size_t activation_bytes; /* working memory, less inputs, outputs and cuBLASLt's workspace */
+    double median_ms;        /* a whole run, with inputs and outputs on the device */
+    int run_count;           /* how many runs that is the median of */
+} fi_report;
+
+/* Reports the untuned plan for a GPU such as "sm_90", and needs no GPU: the model may be on
+   FI_DEVICE_CPU. Inputs are on the host; `data` may be NULL where no shape depends on it. */
+fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const char *architecture, fi_report *report, fi_error *error);
+
+/* Times whole runs between CUDA events for about `seconds`, after warming up. */
+fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
+                       double seconds, fi_report *report, fi_error *error);
+
+/* As fi_benchmark, and also times each launch, in order and with no overlap. On FI_DEVICE_CPU the
+   report has one entry for each ONNX node that computes something. */
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count, double seconds,
+                     fi_report *report, fi_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,44 @@
+#include "base/text.h"
+
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+static char *fi__extend(fi__job *job, fi__text *text, size_t size) {
+    if (size >= (size_t)(INT_MAX - text->count)) fi__fail(job, FI_ERROR_MEMORY, "text is too long");
+    fi__reserve(job, &job->scratch, &text->items, &text->capacity, text->count + (int)size + 1, 1);
+    text->count += (int)size;
+    return text->items + text->count - size;
+}
+
+void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t size) {
+    memcpy(fi__extend(job, text, size), bytes, size);
+}
+
+static void fi__append_list(fi__job *job, fi__text *text, const char *format, va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    vsnprintf(fi__extend(job, text, size), size + 1, format, arguments);
+}
+
+void fi__append(fi__job *job, fi__text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fi__append_list(job, text, format, arguments);
+    va_end(arguments);
+}
+
+const char *fi__format(fi__job *job, const char *format, ...) {
+    fi__text text = FI__ZERO;
+    va_list arguments;
+    va_start(arguments, format);
+    fi__append_list(job, &text, format, arguments);
+    va_end(arguments);
+    return text.items;
+}
+
+const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string) {
+    return string ? FI__COPY(job, arena, char, string, strlen(string) + 1) : NULL;
+}

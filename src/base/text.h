@@ -1,0 +1,19 @@
+#ifndef FI__TEXT_H
+#define FI__TEXT_H
+
+#include "base/job.h"
+
+/* A growing string in scratch memory. `items` is NUL-terminated once anything was appended. */
+typedef FI__ARRAY(char) fi__text;
+
+FI__LIB void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t size);
+FI__LIB FI__PRINTF(3) void fi__append(fi__job *job, fi__text *text, const char *format, ...);
+FI__LIB FI__PRINTF(2) const char *fi__format(fi__job *job, const char *format, ...);
+FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string);
+
+static inline bool fi__equal_strings(const char *a, const char *b) { return strcmp(a, b) == 0; }
+static inline bool fi__starts_with(const char *string, const char *prefix) {
+    return strncmp(string, prefix, strlen(prefix)) == 0;
+}
+
+#endif

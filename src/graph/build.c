@@ -1,0 +1,390 @@
+#include "graph/graph.h"
+
+#include <math.h>
+
+#define FI__SHAPE_OF(g, x) fi__shape_text((g)->job, &(x)->shape)
+
+static fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
+                          const fi__value *inputs, int input_count) {
+    fi__node draft;
+    memset(&draft, 0, sizeof draft); /* every byte of the union is hashed */
+    draft.primitive = primitive;
+    draft.type = type;
+    draft.shape = *shape;
+    draft.inputs = (fi__value *)inputs;
+    draft.input_count = input_count;
+    return draft;
+}
+
+/* An empty result needs nothing computed, so no primitive ever sees one. */
+static fi__value fi__finish(fi__graph *g, const fi__node *draft) {
+    if (fi__elements(&draft->shape)) return fi__intern(g, draft);
+    return fi__constant(g, draft->type, &draft->shape, "");
+}
+
+static void fi__check_same_type(fi__graph *g, fi__value a, fi__value b) {
+    if (a->type != b->type)
+        fi__fail(g->job, FI_ERROR_MODEL, "operands have different types, %s and %s",
+                 fi_type_name(a->type), fi_type_name(b->type));
+}
+
+static fi__value fi__filled(fi__graph *g, fi_type type, const fi__shape *shape, fi__number number) {
+    return fi__broadcast(g, fi__number_value(g, type, number), shape);
+}
+
+/* ---- Leaves ---- */
+
+fi__value fi__slot_value(fi__graph *g, int slot, fi_type type, const fi__shape *shape) {
+    fi__node draft = fi__draft(FI__INPUT, type, shape, NULL, 0);
+    draft.as.slot = slot;
+    return fi__finish(g, &draft);
+}
+
+static fi__value fi__keyed_constant(fi__graph *g, fi_type type, const fi__shape *shape,
+                                    const void *data, bool by_content) {
+    fi__node draft = fi__draft(FI__CONSTANT, type, shape, NULL, 0);
+    draft.data = data;
+    draft.key =
+        by_content ? fi__mix_bytes(0, data, fi__bytes(&draft)) : fi__mix(1, (uintptr_t)data);
+    return fi__intern(g, &draft);
+}
+
+fi__value fi__constant(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
+    /* Exporters repeat small constants, and what is built on them should be seen as repeated. */
+    return fi__keyed_constant(g, type, shape, data, fi__elements(shape) <= FI_MAX_RANK);
+}
+
+fi__value fi__literal(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
+    const void *copy = fi__duplicate(g->job, &g->job->scratch, data, (size_t)fi__elements(shape),
+                                     fi_type_size(type));
+    return fi__keyed_constant(g, type, shape, copy, true);
+}
+
+fi__value fi__number_value(fi__graph *g, fi_type type, fi__number number) {
+    fi__shape scalar = FI__ZERO;
+    uint64_t stored = 0;
+    fi__write_number(type, &stored, 0, number);
+    return fi__literal(g, type, &scalar, &stored);
+}
+
+fi__value fi__scalar(fi__graph *g, fi_type type, double value) {
+    fi__number number = {value};
+    return fi__number_value(g, type, fi__convert_number(number, FI_F64, type));
+}
+
+fi__value fi__iota(fi__graph *g, fi_type type, int64_t count) {
+    fi__shape shape = fi__make_shape(g->job, 1, &count);
+    fi__node draft = fi__draft(FI__IOTA, type, &shape, NULL, 0);
+    return fi__finish(g, &draft);
+}
+
+/* ---- Maps ---- */
+
+static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = fi__rank(x) - rank; axis < fi__rank(x); axis++)
+        shape.dims[shape.rank++] = axis < 0 ? 1 : fi__dim(x, axis);
+    return fi__reshape(g, x, &shape);
+}
+
+fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b) {
+    fi__shape shape = FI__ZERO;
+    for (int back = FI__MAX(a->rank, b->rank); back > 0; back--) {
+        int64_t in_a = back <= a->rank ? a->dims[a->rank - back] : 1;
+        int64_t in_b = back <= b->rank ? b->dims[b->rank - back] : 1;
+        if (in_a != in_b && in_a != 1 && in_b != 1)
+            fi__fail(job, FI_ERROR_MODEL, "shapes %s and %s do not broadcast",
+                     fi__shape_text(job, a), fi__shape_text(job, b));
+        fi__append_dim(job, &shape, in_a == 1 ? in_b : in_a);
+    }
+    return shape;
+}
+
+static bool fi__op_takes(fi__op op, fi_type type) {
+    if (op == FI__NOT || op == FI__AND || op == FI__OR || op == FI__XOR) return !fi__is_float(type);
+    if ((op >= FI__FLOOR && op <= FI__ERF) || op == FI__POW) return fi__is_float(type);
+    return type != FI_BOOL || op >= FI__MIN;
+}
+
+fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c) {
+    const fi__op_info *info = fi__describe_op(op);
+    fi__value inputs[] = {a, b, c}, last = c ? c : b ? b : a;
+    int count = c ? 3 : b ? 2 : 1;
+    if (op == FI__WHERE && a->type != FI_BOOL)
+        fi__fail(g->job, FI_ERROR_MODEL, "a condition is %s, not bool", fi_type_name(a->type));
+    fi__check_same_type(g, c ? b : a, last);
+    if (!fi__op_takes(op, last->type))
+        fi__fail(g->job, FI_ERROR_MODEL, "%s does not take %s", info->name,
+                 fi_type_name(last->type));
+    fi__shape shape = a->shape;
+    for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
+    for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
+    fi__node draft =
+        fi__draft(FI__MAP, info->gives_bool ? FI_BOOL : last->type, &shape, inputs, count);
+    draft.as.op = op;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
+    if (x->type == type) return x;
+    fi__node draft = fi__draft(FI__MAP, type, &x->shape, &x, 1);
+    draft.as.op = FI__CAST;
+    return fi__finish(g, &draft);
+}
+
+/* ---- Views ---- */
+
+/* `result` takes the place of two views, of which `inner` was the first. */
+static fi__value fi__merged_view(fi__graph *g, fi__value inner, fi__value result) {
+    if (result != inner->inputs[0]) fi__credit(g, result, inner->origin);
+    return result;
+}
+
+fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape) {
+    if (fi__same_shape(&x->shape, shape)) return x;
+    if (fi__elements(shape) != fi__count(x))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot reshape %s to %s", FI__SHAPE_OF(g, x),
+                 fi__shape_text(g->job, shape));
+    if (x->primitive == FI__RESHAPE)
+        return fi__merged_view(g, x, fi__reshape(g, x->inputs[0], shape));
+    fi__node draft = fi__draft(FI__RESHAPE, x->type, shape, &x, 1);
+    return fi__finish(g, &draft);
+}
+
+fi__view_rule fi__identity_view(int rank) {
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0; axis < rank; axis++) rule.source[axis] = axis, rule.step[axis] = 1;
+    return rule;
+}
+
+static fi__view_rule fi__compose_views(fi__value inner, const fi__view_rule *outer, int rank) {
+    const fi__view_rule *first = &inner->as.view;
+    fi__view_rule rule = FI__ZERO;
+    memcpy(rule.start, first->start, sizeof rule.start);
+    for (int axis = 0; axis < fi__rank(inner); axis++)
+        rule.start[first->source[axis]] += first->step[axis] * outer->start[axis];
+    for (int axis = 0; axis < rank; axis++) {
+        rule.source[axis] = first->source[outer->source[axis]];
+        rule.step[axis] = first->step[outer->source[axis]] * outer->step[axis];
+    }
+    return rule;
+}
+
+fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape, const fi__view_rule *rule) {
+    fi__node draft = fi__draft(FI__VIEW, x->type, shape, &x, 1);
+    fi__view_rule *normal = &draft.as.view;
+    bool is_identity = fi__same_shape(shape, &x->shape);
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        normal->start[axis] = rule->start[axis];
+        is_identity &= rule->start[axis] == 0;
+    }
+    for (int axis = 0; axis < shape->rank; axis++) {
+        if (shape->dims[axis] == 1) continue;
+        normal->step[axis] = rule->step[axis];
+        normal->source[axis] = rule->step[axis] ? rule->source[axis] : 0;
+        is_identity &= rule->step[axis] == 1 && rule->source[axis] == axis;
+    }
+    if (is_identity) return x;
+    if (x->primitive != FI__VIEW || !fi__elements(shape)) return fi__finish(g, &draft);
+    fi__view_rule both = fi__compose_views(x, normal, shape->rank);
+    return fi__merged_view(g, x, fi__view(g, x->inputs[0], shape, &both));
+}
+
+fi__value fi__transpose(fi__graph *g, fi__value x, const int *order) {
+    fi__shape shape = x->shape;
+    fi__view_rule rule = fi__identity_view(shape.rank);
+    for (int axis = 0; axis < shape.rank; axis++) {
+        rule.source[axis] = order[axis];
+        shape.dims[axis] = fi__dim(x, order[axis]);
+    }
+    return fi__view(g, x, &shape, &rule);
+}
+
+fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
+                    int64_t step) {
+    fi__shape shape = x->shape;
+    fi__view_rule rule = fi__identity_view(shape.rank);
+    shape.dims[axis] = count;
+    rule.start[axis] = start;
+    rule.step[axis] = step;
+    return fi__view(g, x, &shape, &rule);
+}
+
+fi__value fi__broadcast(fi__graph *g, fi__value x, const fi__shape *shape) {
+    fi__shape joint = fi__broadcast_shapes(g->job, &x->shape, shape);
+    if (!fi__same_shape(&joint, shape))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot broadcast %s to %s", FI__SHAPE_OF(g, x),
+                 fi__shape_text(g->job, shape));
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0, added = shape->rank - fi__rank(x); axis < fi__rank(x); axis++) {
+        rule.source[added + axis] = axis;
+        rule.step[added + axis] = fi__dim(x, axis) != 1;
+    }
+    return fi__view(g, x, shape, &rule);
+}
+
+fi__value fi__along(fi__graph *g, fi__value vector, int axis, int rank) {
+    fi__shape shape = FI__ZERO;
+    for (int i = 0; i < rank; i++)
+        fi__append_dim(g->job, &shape, i == axis ? fi__count(vector) : 1);
+    return fi__reshape(g, vector, &shape);
+}
+
+/* ---- Selections ---- */
+
+fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, const int64_t *after,
+                  fi__value fill) {
+    fi__shape shape = FI__ZERO, scalar = FI__ZERO;
+    fi__check_same_type(g, x, fill);
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (FI__MAX(before[axis], after[axis]) > FI__MAX_ELEMENTS ||
+            FI__MIN(before[axis], after[axis]) < -FI__MAX_ELEMENTS)
+            fi__fail(g->job, FI_ERROR_MODEL, "the padding of axis %d is too large", axis);
+        fi__append_dim(g->job, &shape, before[axis] + fi__dim(x, axis) + after[axis]);
+        int64_t start = FI__MAX(-before[axis], 0), end = fi__dim(x, axis) + FI__MIN(after[axis], 0);
+        x = fi__slice(g, x, axis, start, FI__MAX(end - start, 0), 1);
+    }
+    if (fi__same_shape(&shape, &x->shape)) return x;
+    fi__value inputs[] = {x, fi__reshape(g, fill, &scalar)};
+    if (!fi__count(x)) return fi__broadcast(g, inputs[1], &shape);
+    fi__node draft = fi__draft(FI__PAD, x->type, &shape, inputs, 2);
+    for (int axis = 0; axis < shape.rank; axis++) draft.as.before[axis] = FI__MAX(before[axis], 0);
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    after[axis] = size - fi__dim(x, axis);
+    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
+fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis) {
+    fi__values kept = FI__ZERO;
+    fi__shape shape = pieces[0]->shape;
+    shape.dims[axis] = 0;
+    for (int i = 0; i < count; i++) {
+        fi__shape expected = shape;
+        expected.dims[axis] = fi__dim(pieces[i], axis);
+        fi__check_same_type(g, pieces[0], pieces[i]);
+        if (!fi__same_shape(&expected, &pieces[i]->shape))
+            fi__fail(g->job, FI_ERROR_MODEL, "cannot join %s and %s on axis %d",
+                     FI__SHAPE_OF(g, pieces[0]), FI__SHAPE_OF(g, pieces[i]), axis);
+        expected.dims[axis] += shape.dims[axis];
+        shape = fi__make_shape(g->job, expected.rank, expected.dims);
+        if (fi__count(pieces[i])) FI__PUSH(g->job, kept, pieces[i]);
+    }
+    if (kept.count == 1) return kept.items[0];
+    fi__node draft = fi__draft(FI__CONCAT, pieces[0]->type, &shape, kept.items, kept.count);
+    draft.as.axis = axis;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
+    if (indices->type != FI_I32 && indices->type != FI_I64)
+        fi__fail(g->job, FI_ERROR_MODEL, "indices are %s, not int32 or int64",
+                 fi_type_name(indices->type));
+    if (fi__rank(x) != fi__rank(indices))
+        fi__fail(g->job, FI_ERROR_MODEL, "indices of %s do not fit data of %s",
+                 FI__SHAPE_OF(g, indices), FI__SHAPE_OF(g, x));
+    fi__shape others = x->shape;
+    others.dims[axis] = 1;
+    fi__shape shape = fi__broadcast_shapes(g->job, &others, &indices->shape);
+    if (fi__elements(&shape) && !fi__dim(x, axis))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot gather from an empty axis");
+    fi__value inputs[] = {x, indices};
+    fi__node draft = fi__draft(FI__GATHER, x->type, &shape, inputs, 2);
+    draft.as.axis = axis;
+    return fi__finish(g, &draft);
+}
+
+/* ---- Reductions and matrix work ---- */
+
+fi__number fi__reduce_identity(fi__op op, fi_type type) {
+    fi__number number;
+    if (fi__is_float(type)) {
+        number.real = op == FI__MAX   ? -INFINITY
+                      : op == FI__MIN ? INFINITY
+                                      : (double)(op == FI__MUL);
+        return number;
+    }
+    bool is_signed = fi__is_signed_integer(type);
+    int value_bits = type == FI_BOOL ? 1 : 8 * (int)fi_type_size(type) - is_signed;
+    int64_t largest = (int64_t)(UINT64_MAX >> (64 - value_bits));
+    number.integer = op == FI__MIN                ? largest
+                     : op == FI__MAX && is_signed ? ~largest
+                                                  : op == FI__MUL;
+    return number;
+}
+
+fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes) {
+    if (!fi__op_takes(op, x->type)) fi__fail(g->job, FI_ERROR_MODEL, "cannot add or multiply bool");
+    fi__node draft = fi__draft(FI__REDUCE, x->type, &x->shape, &x, 1);
+    draft.as.reduce.op = op;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (!(axes >> axis & 1) || fi__dim(x, axis) == 1) continue;
+        draft.as.reduce.axes |= 1u << axis;
+        draft.shape.dims[axis] = 1;
+    }
+    if (!draft.as.reduce.axes) return x;
+    if (!fi__count(x))
+        return fi__filled(g, x->type, &draft.shape, fi__reduce_identity(op, x->type));
+    return fi__finish(g, &draft);
+}
+
+static fi__value fi__finish_product(fi__graph *g, const fi__node *draft) {
+    fi__value a = draft->inputs[0], b = draft->inputs[1];
+    fi__check_same_type(g, a, b);
+    if (a->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply bool");
+    if (fi__count(a) && fi__count(b)) return fi__finish(g, draft);
+    return fi__filled(g, a->type, &draft->shape, fi__reduce_identity(FI__ADD, a->type));
+}
+
+fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b) {
+    if (fi__dim(a, 0) != fi__dim(b, 0) || fi__dim(a, 2) != fi__dim(b, 1))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply %s by %s", FI__SHAPE_OF(g, a),
+                 FI__SHAPE_OF(g, b));
+    /* With nothing to sum, rounding the operands for the tensor cores would be pure loss. */
+    if (fi__dim(a, 2) == 1) return fi__mul(g, a, b);
+    int64_t dims[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(b, 2)};
+    fi__shape shape = fi__make_shape(g->job, 3, dims);
+    fi__value inputs[] = {a, b};
+    fi__node draft = fi__draft(FI__MATMUL, a->type, &shape, inputs, 2);
+    return fi__finish_product(g, &draft);
+}
+
+fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
+                   const int64_t *extents) {
+    int64_t groups = rule->groups, channels = fi__dim(x, 1);
+    if (fi__rank(filter) != fi__rank(x) || groups < 1 || channels % groups ||
+        fi__dim(filter, 0) % groups ||
+        channels != (rule->transposed ? fi__dim(filter, 0) : fi__dim(filter, 1) * groups))
+        fi__fail(g->job, FI_ERROR_MODEL, "a filter of %s in %lld group(s) does not fit input of %s",
+                 FI__SHAPE_OF(g, filter), (long long)groups, FI__SHAPE_OF(g, x));
+    int64_t leading[] = {fi__dim(x, 0),
+                         rule->transposed ? fi__dim(filter, 1) * groups : fi__dim(filter, 0)};
+    fi__shape shape = fi__make_shape(g->job, 2, leading);
+    for (int i = 0; i < fi__rank(x) - 2; i++) fi__append_dim(g->job, &shape, extents[i]);
+    fi__value inputs[] = {x, filter};
+    fi__node draft = fi__draft(FI__CONV, x->type, &shape, inputs, 2);
+    draft.as.conv = *rule;
+    return fi__finish_product(g, &draft);
+}
+
+fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, const int64_t *extents,
+                      const int64_t *taps, fi__value fill) {
+    int spatial = fi__rank(x) - 2;
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    fi__shape shape = fi__make_shape(g->job, 2, x->shape.dims);
+    fi__view_rule view = fi__identity_view(fi__rank(x));
+    for (int i = 0; i < spatial; i++) {
+        int64_t reach = (extents[i] - 1) * rule->stride[i] + (taps[i] - 1) * rule->dilation[i] + 1;
+        before[2 + i] = rule->pad[i];
+        after[2 + i] = FI__MAX(reach - rule->pad[i] - fi__dim(x, 2 + i), 0);
+        view.step[2 + i] = rule->stride[i];
+        view.step[2 + spatial + i] = rule->dilation[i];
+        view.source[2 + spatial + i] = 2 + i;
+        fi__append_dim(g->job, &shape, extents[i]);
+    }
+    for (int i = 0; i < spatial; i++) fi__append_dim(g->job, &shape, taps[i]);
+    return fi__view(g, fi__pad(g, x, before, after, fill), &shape, &view);
+}

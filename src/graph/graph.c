@@ -1,0 +1,145 @@
+#include "graph/graph.h"
+
+#include <stdlib.h>
+
+const fi__op_info *fi__describe_op(fi__op op) {
+#define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
+    static const fi__op_info rows[] = {FI__OPS(FI__OP_ROW)};
+    return &rows[op];
+}
+
+fi__graph *fi__graph_create(fi__job *job) {
+    fi__graph *g = FI__NEW(job, fi__graph, 1);
+    g->job = job;
+    return g;
+}
+
+static fi__key fi__node_key(const fi__node *node) {
+    fi__key key = fi__mix(node->primitive, node->type);
+    key = fi__mix_bytes(key, node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
+    /* A constant brings the key of its contents. */
+    if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
+    key = fi__mix_bytes(key, &node->as, sizeof node->as);
+    for (int i = 0; i < node->input_count; i++) key = fi__mix(key, node->inputs[i]->key);
+    return key;
+}
+
+static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) {
+    fi__job *job = g->job;
+    fi__value node = (fi__value)fi__table_get(&g->by_key, key);
+    if (node) return node;
+    node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
+    node->id = g->nodes.count;
+    node->key = key;
+    node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
+    node->is_constant = node->primitive != FI__INPUT;
+    node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
+                      (!g->shape_dependent || fi__count(node) == 1);
+    for (int i = 0; i < node->input_count; i++) {
+        node->is_constant &= node->inputs[i]->is_constant;
+        node->is_weight &= node->inputs[i]->is_weight;
+    }
+    /* Unrelated ONNX nodes share leaves, which do no work. */
+    node->origin = node->input_count ? g->origin : NULL;
+    FI__PUSH(job, g->nodes, node);
+    fi__table_put(job, &job->scratch, &g->by_key, key, node);
+    return node;
+}
+
+fi__value fi__intern(fi__graph *g, const fi__node *draft) {
+    return fi__add_node(g, draft, fi__node_key(draft));
+}
+
+fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
+    if (!node->input_count) return fi__add_node(g, node, node->key);
+    fi__node draft = *node;
+    draft.inputs = (fi__value *)inputs;
+    return fi__intern(g, &draft);
+}
+
+void fi__add_output(fi__graph *g, fi__value value, int slot) {
+    fi__output output = {value, slot};
+    FI__PUSH(g->job, g->outputs, output);
+}
+
+const fi__origin *fi__origin_of_step(fi__job *job, int step) {
+    fi__origin *origin = FI__NEW(job, fi__origin, 1);
+    origin->step = step;
+    return origin;
+}
+
+const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b) {
+    if (!a || !b || a == b) return a ? a : b;
+    fi__origin both = {-1, a, b};
+    return FI__COPY(job, &job->scratch, fi__origin, &both, 1);
+}
+
+void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin) {
+    if (value->input_count) value->origin = fi__join_origins(g->job, value->origin, origin);
+}
+
+/* True the first time that `seen` meets `item`. */
+static bool fi__first_visit(fi__job *job, fi__table *seen, const void *item) {
+    fi__key key = fi__mix(0, (uintptr_t)item);
+    if (fi__table_get(seen, key)) return false;
+    fi__table_put(job, &job->scratch, seen, key, seen);
+    return true;
+}
+
+static int fi__compare_ints(const void *a, const void *b) {
+    return *(const int *)a - *(const int *)b;
+}
+
+fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin) {
+    fi__ints steps = FI__ZERO;
+    fi__table seen = FI__ZERO;
+    FI__ARRAY(const fi__origin *) pending = FI__ZERO;
+    if (origin) FI__PUSH(job, pending, origin);
+    while (pending.count) {
+        const fi__origin *next = pending.items[--pending.count];
+        if (!fi__first_visit(job, &seen, next)) continue;
+        if (next->step >= 0) FI__PUSH(job, steps, next->step);
+        else FI__PUSH(job, pending, next->left), FI__PUSH(job, pending, next->right);
+    }
+    if (steps.count) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
+    return steps;
+}
+
+int *fi__count_uses(const fi__graph *g) {
+    int *uses = FI__NEW(g->job, int, g->nodes.count);
+    FI__EACH (fi__output, output, g->outputs) uses[output->value->id]++;
+    for (int id = g->nodes.count - 1; id >= 0; id--) {
+        fi__value node = g->nodes.items[id];
+        for (int i = 0; uses[id] && i < node->input_count; i++) uses[node->inputs[i]->id]++;
+    }
+    return uses;
+}
+
+static int fi__compare_ids(const void *a, const void *b) {
+    return (*(const fi__value *)a)->id - (*(const fi__value *)b)->id;
+}
+
+fi__values fi__dependencies(fi__job *job, fi__value value) {
+    fi__values found = FI__ZERO;
+    fi__table seen = FI__ZERO;
+    FI__PUSH(job, found, value);
+    for (int next = 0; next < found.count; next++) {
+        fi__value node = found.items[next];
+        for (int i = 0; i < node->input_count; i++)
+            if (fi__first_visit(job, &seen, node->inputs[i])) FI__PUSH(job, found, node->inputs[i]);
+    }
+    qsort(found.items, (size_t)found.count, sizeof(fi__value), fi__compare_ids);
+    return found;
+}
+
+bool fi__is_uniform(fi__value x, fi__number *number) {
+    while (fi__is_view(x)) x = x->inputs[0];
+    if (x->primitive != FI__CONSTANT || fi__count(x) != 1) return false;
+    *number = fi__read_number(x->type, x->data, 0);
+    return true;
+}
+
+bool fi__is_filled_with(fi__value x, double value) {
+    fi__number number;
+    return fi__is_uniform(x, &number) && fi__convert_number(number, x->type, FI_F64).real == value;
+}

@@ -1,0 +1,237 @@
+/* The graph of primitives. Shapes are concrete, a node has one result, and nodes never change once
+   made. The functions that make nodes check their operands, drop what does nothing, and return the
+   existing node when asked for the same one twice. */
+#ifndef FI__GRAPH_H
+#define FI__GRAPH_H
+
+#include "base/hash.h"
+#include "graph/types.h"
+
+typedef enum fi__primitive {
+    FI__INPUT,    /* the tensor in slot `as.slot` */
+    FI__CONSTANT, /* `data`, row-major on the host and perhaps unaligned */
+    FI__IOTA,     /* 0, 1, 2... along its one axis */
+    FI__MAP,      /* `as.op` on each element; inputs have its rank, and sizes of 1 broadcast */
+    FI__RESHAPE,  /* the same elements in row-major order */
+    FI__VIEW,     /* see fi__view_rule */
+    FI__PAD,      /* input 0, `as.before` elements in, surrounded by input 1, a scalar */
+    FI__CONCAT,   /* its inputs, joined on `as.axis` */
+    /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the
+       end. Both have the result's rank, and sizes of 1 broadcast. */
+    FI__GATHER,
+    FI__REDUCE, /* see fi__reduce_rule; reduced axes stay, with size 1 */
+    FI__MATMUL, /* [batch, M, K] by [batch, K, N] */
+    FI__CONV    /* input and filter in ONNX's axis orders; see fi__conv_rule */
+} fi__primitive;
+
+/* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
+   DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
+   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap. */
+#define FI__OPS(X)                                                                                 \
+    X(CAST, 1, false)                                                                              \
+    X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false)      \
+        X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false)  \
+            X(SIN, 1, false) X(COS, 1, false) X(TANH, 1, false) X(SIGMOID, 1, false)               \
+                X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) X(SUB, 2, false)                \
+                    X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false)            \
+                        X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false)         \
+                            X(XOR, 2, false) X(EQUAL, 2, true) X(LESS, 2, true)                    \
+                                X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+
+#define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
+typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
+
+typedef struct fi__op_info {
+    const char *name;
+    int operands;
+    bool gives_bool;
+} fi__op_info;
+
+FI__LIB const fi__op_info *fi__describe_op(fi__op op);
+
+/* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
+   step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. A step of 0 repeats.
+ */
+typedef struct fi__view_rule {
+    int64_t start[FI_MAX_RANK];
+    int64_t step[FI_MAX_RANK];
+    int source[FI_MAX_RANK];
+} fi__view_rule;
+
+typedef struct fi__reduce_rule {
+    fi__op op;     /* ADD, MUL, MIN or MAX */
+    unsigned axes; /* one bit for each */
+} fi__reduce_rule;
+
+#define FI__MAX_SPATIAL 3
+
+/* Result position `o` and tap `k` meet input position o * stride + k * dilation - pad, and what
+   lies outside the input is 0. Transposed, the input and the result swap roles in that rule. The
+   result's shape implies the padding at the far end. Unused entries are 0. */
+typedef struct fi__conv_rule {
+    int64_t stride[FI__MAX_SPATIAL], dilation[FI__MAX_SPATIAL], pad[FI__MAX_SPATIAL];
+    int64_t groups;
+    int64_t transposed;
+} fi__conv_rule;
+
+/* A set of ONNX nodes, by position in the model. NULL is empty. */
+typedef struct fi__origin {
+    int step; /* -1 in a union */
+    const struct fi__origin *left, *right;
+} fi__origin;
+
+typedef struct fi__node *fi__value;
+typedef FI__ARRAY(fi__value) fi__values;
+
+typedef struct fi__node {
+    int id; /* its position in the graph, after all of its inputs */
+    fi__primitive primitive;
+    fi_type type;
+    fi__shape shape;
+    int input_count;
+    fi__value *inputs;
+    union {
+        int slot, axis;
+        fi__op op;
+        fi__view_rule view;
+        int64_t before[FI_MAX_RANK];
+        fi__reduce_rule reduce;
+        fi__conv_rule conv;
+    } as;
+    const void *data;
+    fi__key key;      /* of the whole expression; a weight has the same key in every plan */
+    bool is_constant; /* depends on no input's values */
+    bool is_weight;   /* nor on any input's shape */
+    const fi__origin *origin;
+} fi__node;
+
+typedef struct fi__output {
+    fi__value value;
+    int slot;
+} fi__output;
+
+/* Lives in the job's scratch memory. */
+typedef struct fi__graph {
+    fi__job *job;
+    fi__values nodes;
+    FI__ARRAY(fi__output) outputs;
+    fi__table by_key;
+    const fi__origin *origin; /* given to new nodes */
+    bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
+} fi__graph;
+
+/* ---- graph.c: nodes, provenance and walks ---- */
+
+FI__LIB fi__graph *fi__graph_create(fi__job *job);
+/* Adds a copy of `draft`, of which the fields from `primitive` to `data` count. */
+FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
+/* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
+FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
+FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
+
+FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step);
+FI__LIB const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b);
+/* Records that `value` also does the work of `origin`. */
+FI__LIB void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin);
+FI__LIB fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin); /* ascending */
+
+/* By node id, how often live nodes and outputs use it: 0 for a dead node. */
+FI__LIB int *fi__count_uses(const fi__graph *g);
+/* `value` and all that it depends on, inputs first. */
+FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value);
+
+static inline int fi__rank(fi__value x) { return x->shape.rank; }
+static inline int64_t fi__dim(fi__value x, int axis) { return x->shape.dims[axis]; }
+static inline int64_t fi__count(fi__value x) { return fi__elements(&x->shape); }
+static inline size_t fi__bytes(fi__value x) { return (size_t)fi__count(x) * fi_type_size(x->type); }
+static inline bool fi__is_map(fi__value x, fi__op op) {
+    return x->primitive == FI__MAP && x->as.op == op;
+}
+static inline bool fi__is_view(fi__value x) {
+    return x->primitive == FI__VIEW || x->primitive == FI__RESHAPE;
+}
+static inline bool fi__is_matrix_work(fi__value x) {
+    return x->primitive == FI__CONV || x->primitive == FI__MATMUL;
+}
+/* Whether every element is one known number, which then goes to `number`. */
+FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
+FI__LIB bool fi__is_filled_with(fi__value x, double value);
+
+/* ---- build.c: the primitives. Axes are never negative here. ---- */
+
+FI__LIB fi__value fi__slot_value(fi__graph *g, int slot, fi_type type, const fi__shape *shape);
+/* Borrows `data`, which outlives the model's plans. */
+FI__LIB fi__value fi__constant(fi__graph *g, fi_type type, const fi__shape *shape,
+                               const void *data);
+/* Copies `data`. */
+FI__LIB fi__value fi__literal(fi__graph *g, fi_type type, const fi__shape *shape, const void *data);
+FI__LIB fi__value fi__number_value(fi__graph *g, fi_type type, fi__number number);
+FI__LIB fi__value fi__scalar(fi__graph *g, fi_type type, double value);
+FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
+
+/* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
+FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
+FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
+
+FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
+FI__LIB fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape,
+                           const fi__view_rule *rule);
+FI__LIB fi__view_rule fi__identity_view(int rank);
+/* Result axis `j` is axis order[j] of `x`. */
+FI__LIB fi__value fi__transpose(fi__graph *g, fi__value x, const int *order);
+FI__LIB fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
+                            int64_t step);
+FI__LIB fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b);
+FI__LIB fi__value fi__broadcast(fi__graph *g, fi__value x, const fi__shape *shape);
+/* A vector as a tensor of `rank` axes, all of size 1 but `axis`. */
+FI__LIB fi__value fi__along(fi__graph *g, fi__value vector, int axis, int rank);
+
+/* Negative amounts crop. */
+FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, const int64_t *after,
+                          fi__value fill);
+/* With zeros, at the end of `axis`, up to `size`. */
+FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
+FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
+FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
+
+FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
+/* What reducing no elements gives. */
+FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
+FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
+/* `extents` are the result's spatial sizes. */
+FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
+                           const int64_t *extents);
+/* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
+FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
+                              const int64_t *extents, const int64_t *taps, fi__value fill);
+
+static inline fi__value fi__unary(fi__graph *g, fi__op op, fi__value x) {
+    return fi__map(g, op, x, NULL, NULL);
+}
+static inline fi__value fi__binary(fi__graph *g, fi__op op, fi__value a, fi__value b) {
+    return fi__map(g, op, a, b, NULL);
+}
+static inline fi__value fi__add(fi__graph *g, fi__value a, fi__value b) {
+    return fi__binary(g, FI__ADD, a, b);
+}
+static inline fi__value fi__sub(fi__graph *g, fi__value a, fi__value b) {
+    return fi__binary(g, FI__SUB, a, b);
+}
+static inline fi__value fi__mul(fi__graph *g, fi__value a, fi__value b) {
+    return fi__binary(g, FI__MUL, a, b);
+}
+static inline fi__value fi__div(fi__graph *g, fi__value a, fi__value b) {
+    return fi__binary(g, FI__DIV, a, b);
+}
+static inline fi__value fi__where(fi__graph *g, fi__value condition, fi__value a, fi__value b) {
+    return fi__map(g, FI__WHERE, condition, a, b);
+}
+
+/* ---- print.c, verify.c ---- */
+
+/* Such as "%7 = float32[1x64] ADD %5 %6". */
+FI__LIB const char *fi__node_text(fi__job *job, fi__value node);
+/* Fails with FI_ERROR_INTERNAL if the graph breaks a rule above. */
+FI__LIB void fi__verify(const fi__graph *g, const char *after_pass);
+
+#endif

@@ -1,0 +1,143 @@
+#include "graph/types.h"
+
+#include "base/text.h"
+
+#include <math.h>
+
+typedef struct fi__type_row {
+    fi_type type;
+    const char *name;
+    size_t size;
+} fi__type_row;
+
+static const fi__type_row *fi__type_row_of(fi_type type) {
+    static const fi__type_row rows[] = {
+        {FI_F32, "float32", 4}, {FI_F16, "float16", 2},    {FI_BF16, "bfloat16", 2},
+        {FI_I64, "int64", 8},   {FI_I32, "int32", 4},      {FI_I16, "int16", 2},
+        {FI_I8, "int8", 1},     {FI_U64, "uint64", 8},     {FI_U32, "uint32", 4},
+        {FI_U16, "uint16", 2},  {FI_U8, "uint8", 1},       {FI_BOOL, "bool", 1},
+        {FI_F64, "float64", 8}, {FI_NO_TYPE, "unknown", 0}};
+    const fi__type_row *row = rows;
+    while (row->size && row->type != type) row++;
+    return row;
+}
+
+const char *fi_type_name(fi_type type) { return fi__type_row_of(type)->name; }
+size_t fi_type_size(fi_type type) { return fi__type_row_of(type)->size; }
+
+size_t fi_tensor_bytes(const fi_tensor *tensor) {
+    size_t bytes = fi_type_size(tensor->type);
+    for (int axis = 0; axis < FI__MIN(tensor->rank, FI_MAX_RANK); axis++)
+        bytes *= (size_t)tensor->shape[axis];
+    return bytes;
+}
+
+/* float16 and bfloat16 differ only in how many of their bits are fraction. */
+static int fi__fraction_bits(fi_type type) { return type == FI_F16 ? 10 : 7; }
+
+static double fi__decode_half(unsigned bits, int fraction_bits) {
+    int all_ones = 0x7fff >> fraction_bits, exponent = (int)(bits & 0x7fff) >> fraction_bits;
+    unsigned hidden = 1u << fraction_bits, fraction = bits & (hidden - 1);
+    double magnitude = exponent == all_ones
+                           ? (fraction ? NAN : INFINITY)
+                           : ldexp(exponent ? hidden + fraction : fraction,
+                                   FI__MAX(exponent, 1) - all_ones / 2 - fraction_bits);
+    return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+static unsigned fi__encode_half(double value, int fraction_bits) {
+    int all_ones = 0x7fff >> fraction_bits, bias = all_ones / 2;
+    unsigned sign = signbit(value) ? 0x8000 : 0, infinity = (unsigned)all_ones << fraction_bits;
+    if (isnan(value)) return 0x7fff;
+    if (value == 0) return sign;
+    if (fabs(value) >= ldexp(1, bias + 1)) return sign | infinity;
+    int exponent = FI__MAX(ilogb(value), 1 - bias);
+    /* The hidden bit, and any carry from rounding, add to the exponent field. */
+    unsigned significand = (unsigned)nearbyint(ldexp(fabs(value), fraction_bits - exponent));
+    return sign | (((unsigned)(exponent + bias - 1) << fraction_bits) + significand);
+}
+
+fi__number fi__read_number(fi_type type, const void *data, int64_t index) {
+    size_t size = fi_type_size(type);
+    uint64_t bits = 0;
+    memcpy(&bits, (const char *)data + (size_t)index * size, size);
+    fi__number number;
+    number.integer = (int64_t)bits;
+    if (type == FI_F32) {
+        float single;
+        memcpy(&single, &bits, sizeof single);
+        number.real = single;
+    } else if (fi__is_half(type)) {
+        number.real = fi__decode_half((unsigned)bits, fi__fraction_bits(type));
+    } else if (fi__is_signed_integer(type)) {
+        uint64_t sign = (uint64_t)1 << (8 * size - 1);
+        number.integer = (int64_t)((bits ^ sign) - sign);
+    } else if (type == FI_BOOL) {
+        number.integer = bits != 0;
+    }
+    return number;
+}
+
+void fi__write_number(fi_type type, void *data, int64_t index, fi__number number) {
+    size_t size = fi_type_size(type);
+    if (type == FI_F32) {
+        float single = (float)number.real;
+        memcpy(&number, &single, sizeof single);
+    } else if (fi__is_half(type)) {
+        number.integer = fi__encode_half(number.real, fi__fraction_bits(type));
+    }
+    memcpy((char *)data + (size_t)index * size, &number, size);
+}
+
+static int64_t fi__truncate(double real, fi_type to) {
+    const double limit = ldexp(1, 63);
+    if (isnan(real)) return 0;
+    if (to == FI_U64 && real >= limit) return real >= 2 * limit ? -1 : (int64_t)(uint64_t)real;
+    return real >= limit ? INT64_MAX : real < -limit ? INT64_MIN : (int64_t)real;
+}
+
+fi__number fi__convert_number(fi__number number, fi_type from, fi_type to) {
+    if (to == FI_BOOL) number.integer = fi__is_float(from) ? number.real != 0 : number.integer != 0;
+    else if (fi__is_float(from) && !fi__is_float(to))
+        number.integer = fi__truncate(number.real, to);
+    else if (!fi__is_float(from) && fi__is_float(to))
+        number.real = from == FI_U64 ? (double)(uint64_t)number.integer : (double)number.integer;
+    uint64_t stored;
+    fi__write_number(to, &stored, 0, number);
+    return fi__read_number(to, &stored, 0);
+}
+
+void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
+    if (shape->rank == FI_MAX_RANK)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "a tensor has more than %d axes", FI_MAX_RANK);
+    if (size < 0) fi__fail(job, FI_ERROR_MODEL, "a size is negative: %lld", (long long)size);
+    /* Empty axes count as 1, so that no partial product of the sizes can overflow. */
+    int64_t room = FI__MAX_ELEMENTS;
+    for (int axis = 0; axis < shape->rank; axis++) room /= FI__MAX(shape->dims[axis], 1);
+    shape->dims[shape->rank++] = size;
+    if (size > room)
+        fi__fail(job, FI_ERROR_MODEL, "a tensor of %s is too large", fi__shape_text(job, shape));
+}
+
+fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = 0; axis < rank; axis++) fi__append_dim(job, &shape, dims[axis]);
+    return shape;
+}
+
+int64_t fi__span(const fi__shape *shape, int begin, int end) {
+    int64_t product = 1;
+    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
+    return product;
+}
+
+bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
+    return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
+}
+
+const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
+    fi__text text = FI__ZERO;
+    for (int axis = 0; axis < shape->rank; axis++)
+        fi__append(job, &text, "%s%lld", axis ? "x" : "", (long long)shape->dims[axis]);
+    return shape->rank ? text.items : "scalar";
+}

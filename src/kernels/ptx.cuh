@@ -1,0 +1,139 @@
+// The hardware under the portable kernels: all of their inline PTX, one named wrapper for each
+// instruction. Kernels include no NVIDIA header, so that none has to be deployed.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+
+// 16-bit floats are only stored; arithmetic is float.
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
+
+#define DEVICE __device__ __forceinline__
+
+// Aligned to 16 bytes at least.
+DEVICE char *shared_memory() {
+    extern __shared__ __align__(128) char dynamic_shared[];
+    return dynamic_shared;
+}
+
+DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// A kernel may start while the one before it still runs. It calls this before it touches any
+// tensor but a weight, and thereby lets the kernel after it start in turn.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Rounds both to nearest even; `low` goes in the low half.
+DEVICE u32 pack_pair(f16, float low, float high) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+DEVICE u32 pack_pair(bf16, float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+#else
+    auto rounded = [](float x) {
+        u32 bits = __float_as_uint(x);
+        return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+DEVICE float widen(f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+// Both give NaN if either operand is NaN.
+DEVICE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+DEVICE float minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// Starts to copy `bytes` (0 to 16) and fills the rest of 16 with zeros. Both addresses are aligned
+// to 16. With REUSED, the data stays in L1.
+template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 bytes) {
+    if constexpr (REUSED)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until no more than PENDING of this thread's committed groups are unfinished.
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane `l` names row l % 8 of matrix l / 8.
+DEVICE void load_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// The tensor cores would otherwise drop the low bits, which biases every sum.
+DEVICE u32 round_to_tf32(u32 bits) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+}
+
+// sum += a * b on a 16x8 tile, 32 bytes deep: 16 halves, or 8 floats as TF32.
+#define MMA(Element, instruction)                                                                  \
+    DEVICE void mma(Element, float *sum, const u32(&a)[4], u32 b0, u32 b1) {                       \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                               \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+    }
+MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+
+#endif
