@@ -195,6 +195,8 @@ typedef struct fi_launch_info {
        A node with no name is called after its operator and position, as in "Relu_7". */
     const char *const *nodes;
     int node_count;
+    const char *const *candidates; /* every tactic that was open to it, the likeliest first */
+    int candidate_count;
     double median_ms; /* fi_profile only */
 } fi_launch_info;
 
