@@ -1,0 +1,52 @@
+"""The device fixtures, and a summary that says what the tests ran on."""
+
+import os
+from collections import Counter
+
+import harness
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: needs a real GPU; the emulator will not do")
+    if not harness.real_gpu() and os.environ.get("FASTINFER_REQUIRE_GPU") == "1":
+        raise pytest.UsageError("FASTINFER_REQUIRE_GPU is set, but there is no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not harness.real_gpu():
+        pytest.skip("needs a real GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    gpu = harness.real_gpu()
+    terminalreporter.write_line(
+        f"GPU: real, {gpu}" if gpu else "GPU: emulated on the CPU; no test ran on a real one"
+    )
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason.removeprefix('Skipped: ')}")
+
+
+@pytest.fixture
+def cpu():
+    """The CPU reference, under the sanitizers."""
+    return harness.cpu_device()
+
+
+@pytest.fixture
+def gpu():
+    """The real GPU if there is one, and otherwise the emulator."""
+    return harness.gpu_device()
+
+
+@pytest.fixture
+def emulator():
+    """The emulator, even beside a real GPU."""
+    return harness.emulated_device()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """Each of `cpu` and `gpu` in turn."""
+    return request.getfixturevalue(request.param)
