@@ -1,0 +1,155 @@
+# make           build/fastinfer, and the two generated headers if src/ has changed
+# make run       profile a small model, on the CPU reference if there is no GPU
+# make test      the tests; those that need a GPU are skipped without one
+# make test-gpu  the same, but a missing GPU is a failure
+# make memcheck  the convolution tests under compute-sanitizer
+# make bench     time the workloads beside PyTorch; needs a GPU
+# make lint      every static check; `make format` mends the layout
+# make fixtures  export the tiny test models again
+#
+# PYTEST_ARGS and BENCH_ARGS pass arguments on. Python tools are installed in .venv, unless
+# PYTHON names an interpreter that has them already.
+
+CFLAGS = -std=c99 -O2 -Wall -Wextra
+LDLIBS = -lm -ldl -lpthread
+SANITIZED_CFLAGS = -std=c99 -O1 -g -Wall -Wextra -fsanitize=address,undefined \
+	-fno-sanitize-recover=all -fno-omit-frame-pointer
+
+# A folder may include only from those before it.
+FOLDERS = base graph reference import passes codegen cuda tactics plan runtime
+SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c)))
+KERNELS := $(sort $(wildcard src/kernels/*.cuh))
+CLI := $(wildcard examples/cli/*.c)
+GENERATED = fastinfer.h fastinfer_kernels.cuh
+
+# Files are written under a private name and then renamed, so that several makes can share a tree.
+DRAFT = build/$(@F).$$$$
+PUBLISH = mv -f $(DRAFT) $@
+PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
+
+.PHONY: all run test test-gpu memcheck bench fixtures lint format clean always
+.SUFFIXES:
+
+all: build/fastinfer
+
+run: build/fastinfer
+	build/fastinfer profile examples/classifier.onnx --device=auto --duration=0.5
+
+clean:
+	rm -rf build .mypy_cache .pytest_cache .ruff_cache
+
+build/:
+	@mkdir -p $@
+
+# ---- The library and the program ----
+
+print_fastinfer.h = LC_ALL=C awk -f tools/join.awk $(SOURCES)
+print_fastinfer_kernels.cuh = LC_ALL=C awk -f tools/embed.awk $(KERNELS)
+
+# Contents decide what is out of date here, since a checkout or a copy scrambles times.
+$(GENERATED): always | build/
+	@$(print_$@) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
+
+build/checksums: $(GENERATED) onnx_mini.h $(CLI) examples/cli/cli.h Makefile always
+	@cksum $(filter-out always,$^) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
+
+build/fastinfer: build/checksums
+	$(CC) $(CFLAGS) -I. $(CLI) $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+# The sanitized program is built from src/ file by file, so that it is quick to rebuild.
+SANITIZED_LIBRARY := $(SOURCES:%.c=build/sanitized/%.o) build/sanitized/onnx_mini.o
+SANITIZED_CLI := $(patsubst %.c,build/sanitized/%.o,$(filter-out %/library.c,$(CLI)))
+
+build/fastinfer-sanitized: $(SANITIZED_LIBRARY) $(SANITIZED_CLI)
+	@echo "link $@"
+	@$(CC) $(SANITIZED_CFLAGS) $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+build/sanitized/%.o: %.c | $(GENERATED)
+	@echo "compile $< with sanitizers" && mkdir -p $(@D)
+	@$(CC) $(SANITIZED_CFLAGS) -Isrc -I. -MMD -MP -MT $@ -MF $(@:.o=.d) -c $< -o $(DRAFT) && $(PUBLISH)
+
+build/sanitized/onnx_mini.o: onnx_mini.h
+	@echo "compile $< with sanitizers" && mkdir -p $(@D)
+	@$(CC) $(SANITIZED_CFLAGS) -DONNX_MINI_IMPLEMENTATION -x c -c $< -o $(DRAFT) && $(PUBLISH)
+
+-include $(SANITIZED_LIBRARY:.o=.d) $(SANITIZED_CLI:.o=.d)
+
+# ---- Python tools ----
+
+ifeq ($(origin PYTHON),undefined)
+PYTHON = .venv/bin/python
+python_tools = .venv/$(1).txt
+endif
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+# The copy of a requirements file records what has been installed.
+.venv/%.txt: %/requirements.txt always | .venv/bin/python
+	@cmp -s $< $@ || { .venv/bin/python -m pip install -r $< && cp $< $@; }
+
+# ---- Tests and the benchmark ----
+
+-include tests/emulator/rules.mk
+
+PYTEST = $(PYTHON) -m pytest -n auto
+
+test test-gpu memcheck: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,tests)
+
+test:
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-gpu:
+	FASTINFER_REQUIRE_GPU=1 $(PYTEST) $(PYTEST_ARGS)
+
+memcheck:
+	FASTINFER_REQUIRE_GPU=1 \
+	FASTINFER_TEST_WRAPPER="compute-sanitizer --tool memcheck --error-exitcode 99" \
+	$(PYTEST) tests/test_conv*.py $(PYTEST_ARGS)
+
+bench: build/fastinfer $(call python_tools,bench)
+	$(PYTHON) -m bench $(BENCH_ARGS)
+
+fixtures: $(call python_tools,bench)
+	$(PYTHON) -m bench.fixtures tests/fixtures
+
+# ---- Static checks ----
+
+C_FILES := $(shell find onnx_mini.h src examples tests -name '*.[ch]' -o -name '*.cpp' -o \
+	-name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
+STRICT_CFLAGS = -std=c99 -pedantic -Wall -Wextra -Wshadow -Werror -Isrc -I.
+TIDY = clang-tidy --quiet
+
+# No check regenerates a header, or lint-generated could never fail.
+lint: lint-generated lint-layers lint-format lint-python lint-onnx_mini.h \
+	$(addprefix lint-,$(filter-out %/library.c,$(filter %.c %.cpp,$(C_FILES))))
+
+lint-generated: always
+	@$(foreach header,$(GENERATED),$(print_$(header)) | cmp -s - $(header) || \
+		{ echo "$(header) is stale: run make, and commit it"; exit 1; };)
+
+lint-layers: always
+	@awk -v folders="$(FOLDERS)" -f tools/layers.awk $(filter src/%,$(C_FILES))
+
+lint-format: always
+	@clang-format --dry-run --Werror $(C_FILES)
+
+lint-python: $(call python_tools,tests) $(call python_tools,tools) always
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+lint-onnx_mini.h: always
+	$(TIDY) onnx_mini.h -- $(STRICT_CFLAGS) -x c -DONNX_MINI_IMPLEMENTATION
+
+$(addprefix lint-,$(filter %.c,$(C_FILES))): lint-%: always
+	@$(CC) $(STRICT_CFLAGS) -O1 -c $* -o /dev/null
+	$(TIDY) $* -- $(STRICT_CFLAGS)
+
+$(addprefix lint-,$(filter %.cpp,$(C_FILES))): lint-%: always
+	$(TIDY) $* -- -std=c++17 -Wall -Wextra -Isrc -I.
+
+format: $(call python_tools,tools)
+	@clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff check --select I --fix
+	$(PYTHON) -m ruff format

@@ -1,0 +1,3 @@
+/* The one file that compiles fastinfer itself. */
+#define FASTINFER_IMPLEMENTATION
+#include "fastinfer.h"
