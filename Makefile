@@ -5,7 +5,7 @@
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make lint      every static check; `make format` mends the layout
-# make fixtures  export the tiny test models again
+# make fixtures  export the bundled models again
 #
 # PYTEST_ARGS and BENCH_ARGS pass arguments on. Python tools are installed in .venv, unless
 # PYTHON names an interpreter that has them already.
@@ -112,6 +112,7 @@ bench: build/fastinfer $(call python_tools,bench)
 
 fixtures: $(call python_tools,bench)
 	$(PYTHON) -m bench.fixtures tests/fixtures
+	$(PYTHON) examples/write_classifier.py
 
 # ---- Static checks ----
 

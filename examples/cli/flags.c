@@ -28,8 +28,8 @@ static const struct flag_row {
     int allowed_in, required_in;
     const char *help;
 } flag_table[] = {
-    {"--inputDir", "=DIR", FIELD(input_dir), ANY, RUN,
-     "read DIR/<input name>.npy in place of seeded values"},
+    {"--inputDir", "=DIR", FIELD(input_dir), ANY, 0,
+     "read DIR/<input name>.npy; all commands but run can do with seeded values"},
     {"--outputDir", "=DIR", FIELD(output_dir), RUN | BENCH, RUN, "write DIR/<output name>.npy"},
     {"--device", "=N|cpu|auto", FIELD(device), ANY, 0,
      "GPU N (default 0), the CPU reference, or the CPU if there is no GPU"},

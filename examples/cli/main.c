@@ -53,7 +53,10 @@ static const fi_tensor *load(const cli_flags *flags) {
     }
     if (model) context = fi_context_create(model, NULL, &error);
     if (!context) check(error.status);
-    return flags->input_dir ? read_inputs(model, flags->input_dir) : generate_inputs(model);
+
+    if (flags->input_dir) return read_inputs(model, flags->input_dir);
+    if (flags->command == RUN && fi_input_count(model)) fail_usage("run needs --inputDir=DIR");
+    return generate_inputs(model);
 }
 
 static const fi_tensor *compute(const fi_tensor *inputs) {

@@ -1,0 +1,75 @@
+"""Checks fastinfer's error on the workloads, and times it beside PyTorch, both in float16.
+
+PyTorch's time is that of its fastest form, replayed as a CUDA graph. The exit status is 1 if an
+error is over its limit or a figure is missing.
+"""
+
+import argparse
+import json
+import shlex
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+from .measure import ROOT, PeerProcess, Result, measure_exact, measure_fp16
+from .table import markdown
+
+TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
+DEFAULT_NAMES = ["esrgan", "esrgan_100", "esrgan_u8", "dla34", "resnet50_b1", "resnet50_b32"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=DEFAULT_NAMES, metavar="NAME", help=", ".join(TARGETS))
+    add("--size", choices=("full", "tiny"), default="full", help="targets are for the full size")
+    add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
+    add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
+    add("--no-peer", action="store_true", help="do not time PyTorch")
+    add("--profiles", type=Path, metavar="DIR", help="save each `fastinfer profile` table here")
+    add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
+    add("--out", type=Path, default=ROOT / "build/bench.json", metavar="FILE", help="for the JSON")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in TARGETS]:
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    return args
+
+
+def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Namespace) -> None:
+    """What is not timed runs side by side, and what is timed has the machine to itself."""
+    with ThreadPoolExecutor() as pool:
+        tasks = [pool.submit(measure_exact, result, args.size, args.flags) for result in results]
+        tasks += [pool.submit(peer.step, "load") for peer in peers]
+        for task in tasks:
+            task.result()
+
+        for result in results:
+            measure_fp16(result, args.size, args.flags, args.profiles)
+            print(result, file=sys.stderr)
+        for peer in peers:
+            peer.step("time_eager")
+        if args.compile:
+            list(pool.map(lambda peer: peer.step(f"compile {args.compile_mode}"), peers))
+            for peer in peers:
+                peer.step("time_compiled")
+
+
+def main() -> int:
+    args = parse_arguments()
+    for folder in filter(None, (args.out.parent, args.profiles)):
+        folder.mkdir(parents=True, exist_ok=True)
+    results = [Result(name, **TARGETS[name]) for name in dict.fromkeys(args.names)]
+    with ExitStack() as stack:
+        peers = [] if args.no_peer else [PeerProcess(result, args.size) for result in results]
+        for peer in peers:
+            stack.enter_context(closing(peer))
+        measure(results, peers, args)
+    print(markdown(results))
+    args.out.write_text(json.dumps([asdict(result) for result in results], indent=1) + "\n")
+    return int(any(result.problems for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

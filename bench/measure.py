@@ -1,0 +1,157 @@
+"""What is measured for one workload, through the command-line program and a PyTorch process."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+EXACT_LIMIT = 1e-4
+TIMEOUT_S = 180
+
+
+class Failure(Exception):
+    """A figure could not be had."""
+
+
+@dataclass
+class Result:
+    """Errors are relative L2 distances from float32 PyTorch or, for uint8 outputs, levels."""
+
+    name: str
+    target_ms: float | None
+    max_error: float | None
+    fastinfer: dict[str, Any] = field(default_factory=dict)
+    """The summary of `fastinfer bench --fp16` with a filled cache."""
+    pytorch: dict[str, Any] = field(default_factory=dict)
+    cold_build_s: float | None = None
+    fp16_error: float | None = None
+    exact_error: float | None = None
+    problems: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def recording_failure(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except (Failure, subprocess.SubprocessError) as failure:
+            self.problems.append(f"{step}: {failure}")
+
+
+def export(name: str, size: str) -> Path:
+    """The workload's folder. It is written elsewhere and moved, so if it exists it is whole."""
+    folder = ROOT / "models" / size / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent) as draft:
+            command = [sys.executable, "-m", "bench.workloads", "export", name, f"--size={size}"]
+            subprocess.run([*command, f"--out={draft}"], stdout=subprocess.DEVNULL, check=True)
+            Path(draft, name).rename(folder)
+    return folder
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    """An int for uint8 images, and otherwise a float."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        raise Failure(f"got {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}")
+    if not np.isfinite(actual).all():
+        raise Failure("an output is not finite")
+    difference = actual.astype(np.float64) - expected
+    if expected.dtype == np.uint8:
+        return int(np.abs(difference).max())
+    return float(np.linalg.norm(difference) / np.linalg.norm(expected.astype(np.float64)))
+
+
+@dataclass
+class Engine:
+    """fastinfer on one exported workload. Its cache is in `scratch`, so it starts empty."""
+
+    folder: Path
+    scratch: Path
+    flags: list[str]
+
+    def call(self, command: str, *flags: str, **environment: str) -> str:
+        model = [str(self.folder / "model.onnx"), f"--inputDir={self.folder / 'inputs'}"]
+        process = subprocess.run(
+            [ROOT / "build/fastinfer", command, *model, *flags, *self.flags],
+            env=os.environ | {"FASTINFER_CACHE_DIR": str(self.scratch / "cache")} | environment,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_S,
+        )
+        if process.returncode:
+            verdict = "refused" if process.returncode == 1 else f"status {process.returncode}"
+            raise Failure(f"{verdict}: {process.stderr.strip()}")
+        sys.stderr.write(process.stderr)
+        return process.stdout
+
+    def summary(self, *flags: str, **environment: str) -> dict[str, Any]:
+        path = self.scratch / "summary.json"
+        self.call("bench", "--fp16", f"--exportSummary={path}", *flags, **environment)
+        return json.loads(path.read_text())
+
+    def error(self) -> float | None:
+        """Of the worst output in `scratch`. A model that draws random numbers has none."""
+        pairs = [(self.scratch / path.name, path) for path in self.folder.glob("expected/*.npy")]
+        return max((distance(np.load(ours), np.load(want)) for ours, want in pairs), default=None)
+
+
+def check_error(error: float | None, limit: float | None) -> None:
+    if error is not None and limit is not None and error > limit:
+        raise Failure(f"the error is {error:.3g}, over the limit of {limit:.3g}")
+
+
+def measure_exact(result: Result, size: str, flags: list[str]) -> None:
+    """Times nothing, so several may run at once."""
+    with result.recording_failure("--noTF32"), TemporaryDirectory() as scratch:
+        engine = Engine(export(result.name, size), Path(scratch), flags)
+        engine.call("run", "--noTF32", f"--outputDir={scratch}")
+        error = result.exact_error = engine.error()
+        check_error(error, result.max_error if isinstance(error, int) else EXACT_LIMIT)
+
+
+def measure_fp16(result: Result, size: str, flags: list[str], profiles: Path | None) -> None:
+    with result.recording_failure("--fp16"), TemporaryDirectory() as scratch:
+        engine = Engine(export(result.name, size), Path(scratch), flags)
+        result.cold_build_s = engine.summary("--duration=0", CUDA_CACHE_DISABLE="1")["buildSeconds"]
+        result.fastinfer = engine.summary("--duration=1", f"--outputDir={scratch}")
+        if profiles:
+            table = engine.call("profile", "--fp16", "--duration=0.3")
+            (profiles / f"{result.name}.txt").write_text(table)
+        result.fp16_error = engine.error()
+        check_error(result.fp16_error, result.max_error)
+
+
+class PeerProcess:
+    """Orders the steps of `bench.peers`, and adds their figures to a result."""
+
+    def __init__(self, result: Result, size: str) -> None:
+        self.result = result
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "bench.peers", result.name, size],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def step(self, line: str) -> None:
+        """Waits for it. After one step has failed, the rest do nothing."""
+        assert self.process.stdin and self.process.stdout
+        if self.process.returncode is not None:
+            return
+        print(line, file=self.process.stdin, flush=True)
+        if answer := self.process.stdout.readline():
+            self.result.pytorch |= json.loads(answer)
+        else:
+            self.result.problems.append(f"PyTorch: {line} ended with status {self.process.wait()}")
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
