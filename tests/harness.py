@@ -1,5 +1,6 @@
 """What the tests share: a model builder, the ONNX Runtime oracle, comparisons and a CLI runner."""
 
+import fcntl
 import functools
 import hashlib
 import json
@@ -121,10 +122,15 @@ def oracle(model: AnyModel, inputs: Arrays | None = None) -> Arrays:
 # ---- Comparing ----
 
 
+def doubles(array: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return array.astype(np.float64)
+
+
 def relative_l2(actual: np.ndarray, expected: np.ndarray) -> float:
     """Absolute if `expected` is all zeros. Infinite unless NaNs and infinities match."""
     assert actual.shape == expected.shape, f"shape {actual.shape}, not {expected.shape}"
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    actual, expected = doubles(actual), doubles(expected)
     finite = np.isfinite(actual) & np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return np.inf
@@ -147,8 +153,7 @@ def assert_close(actual: Any, expected: Any, rtol=1e-4, atol=1e-5, what: str = "
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected, err_msg=what)
     else:
-        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        np.testing.assert_allclose(actual, expected, rtol, atol, err_msg=what)
+        np.testing.assert_allclose(doubles(actual), doubles(expected), rtol, atol, err_msg=what)
 
 
 def assert_l2(actual: Any, expected: Any, limit: float, what: str = "output") -> None:
@@ -180,7 +185,8 @@ def real_gpu() -> str:
     """Such as "sm_90 NVIDIA H100", or "". Setting FASTINFER_TEST_GPU= chooses the emulator."""
     # Starting CUDA is slow, so worker processes inherit the answer.
     if "FASTINFER_TEST_GPU" not in os.environ:
-        found = subprocess.run([sys.executable, "-c", FIND_GPU], capture_output=True, text=True)
+        command = [sys.executable, "-c", FIND_GPU]
+        found = subprocess.run(command, capture_output=True, text=True, check=False)
         os.environ["FASTINFER_TEST_GPU"] = found.stdout.strip()
     return os.environ["FASTINFER_TEST_GPU"]
 
@@ -206,6 +212,19 @@ def stage(model: AnyModel, inputs: Arrays | None, folder: Path) -> list[str]:
     return [str(path), f"--inputDir={folder / 'inputs'}"] if feeds else [str(path)]
 
 
+@functools.cache
+def made(target: str) -> Path:
+    BUILD.mkdir(exist_ok=True)
+    with open(BUILD / "make.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["make", "--silent", "-C", ROOT, target], check=True)
+    return ROOT / target
+
+
+class Crash(AssertionError):
+    """A signal, or a report from a sanitizer or the emulator."""
+
+
 @dataclass
 class Device:
     """The command-line program on one device. Flags are its own, such as "--fp16"."""
@@ -221,8 +240,12 @@ class Device:
     def is_real(self) -> bool:
         return self.kind == "gpu"
 
+    def build(self, program: str) -> Path:
+        """One of the C programs in emulator/rules.mk, in the form that suits this device."""
+        return made(f"build/{program}" if self.is_real else f"build/{program}-sanitized")
+
     def execute(self, *command: Any, **environment: Any) -> subprocess.CompletedProcess:
-        """Runs any program against this device. It may fail, but a crash fails the test."""
+        """Runs any program against this device. It may fail, but a crash raises Crash."""
         variables = {**os.environ, **self.environment, **environment}
         process = subprocess.run(
             [*self.wrapper, *map(str, command)],
@@ -230,9 +253,11 @@ class Device:
             capture_output=True,
             text=True,
             errors="replace",
+            check=False,
         )
         self.log = process.stdout + process.stderr
-        assert process.returncode in (0, 1, 2), f"exit status {process.returncode}\n{self.log}"
+        if process.returncode not in (0, 1, 2):
+            raise Crash(f"exit status {process.returncode}\n{self.log}")
         return process
 
     def attempt(

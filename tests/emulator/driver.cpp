@@ -1,0 +1,463 @@
+// The stand-in for libcuda.
+#include "device.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <dlfcn.h>
+#include <elf.h>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <sys/mman.h>
+#include <unistd.h>
+
+FI__DRIVER_FUNCTIONS(DECLARE)
+
+#define ENTER_CONTEXT()                                                                            \
+    Call call(__func__);                                                                           \
+    REQUIRE(current_device() >= 0, INVALID_CONTEXT, "no context is current")
+
+using namespace emulator;
+
+namespace {
+
+constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10;
+
+struct Context : Handle {
+    int retains = 0;
+    Context() : Handle("context") {}
+};
+
+struct Graph : Handle {
+    std::vector<Work> nodes;
+    Graph() : Handle("graph") {}
+};
+
+struct Executable : Handle {
+    std::vector<Work> nodes;
+    Executable() : Handle("graph executable") {}
+};
+
+struct Event : Handle {
+    std::optional<double> time;
+    Event() : Handle("event") {}
+};
+
+// A module has one kernel, so its handle serves for that function too.
+struct Module : Handle {
+    int file = memfd_create("kernel", MFD_CLOEXEC);
+    void *library = nullptr, *kernel = nullptr;
+    const ModuleInfo *info = nullptr;
+    std::string name;
+    unsigned shared_limit = DEFAULT_SHARED_BYTES;
+
+    Module() : Handle("module") {}
+    ~Module() override {
+        if (library) dlclose(library);
+        close(file);
+    }
+};
+
+bool initialized;
+std::map<int, Context *> contexts;
+
+int device_count() { return int(setting("EMULATOR_DEVICES", 1)); }
+int capability() { return int(setting("EMULATOR_CAPABILITY", 80)); }
+bool is_device(int device) { return initialized && device >= 0 && device < device_count(); }
+
+int shared_bytes_per_block() {
+    switch (capability()) {
+    case 75: return 64 << 10;
+    case 80: return 163 << 10;
+    case 90:
+    case 100: return 227 << 10;
+    default: return 99 << 10;
+    }
+}
+
+char *pointer(fi__address address) { return bit_cast<char *>(address); }
+
+Work copying(void *to, const void *from, size_t size) {
+    return [=] {
+        memcpy(to, from, size);
+        return 2e3 + double(size);
+    };
+}
+
+// The section headers come last.
+size_t image_size(const void *image) {
+    Elf64_Ehdr header;
+    memcpy(&header, image, sizeof header);
+    return header.e_shoff + size_t(header.e_shnum) * header.e_shentsize;
+}
+
+} // namespace
+
+// ---- Devices and contexts ----
+
+int cuInit(unsigned flags) {
+    Call call(__func__);
+    REQUIRE(flags == 0, INVALID_VALUE, "the flags must be 0");
+    initialized = device_count() > 0;
+    return initialized ? SUCCESS : NO_DEVICE;
+}
+
+int cuGetErrorString(int status, const char **text) {
+    *text = status == OUT_OF_MEMORY ? "out of memory"
+            : status == NO_DEVICE   ? "no CUDA device"
+                                    : "refused by the emulator";
+    return SUCCESS;
+}
+
+int cuDeviceGetCount(int *count) {
+    Call call(__func__);
+    REQUIRE(initialized, NOT_INITIALIZED, "cuInit has not succeeded");
+    *count = device_count();
+    return SUCCESS;
+}
+
+int cuDeviceGet(int *device, int ordinal) {
+    Call call(__func__);
+    REQUIRE(is_device(ordinal), INVALID_DEVICE, "no such device");
+    *device = ordinal;
+    return SUCCESS;
+}
+
+int cuDeviceGetName(char *name, int size, int device) {
+    Call call(__func__);
+    REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
+    snprintf(name, size, "Emulated sm_%d", capability());
+    return SUCCESS;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    Call call(__func__);
+    REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
+    const std::map<int, int> attributes = {
+        {FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, MULTIPROCESSORS},
+        {FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability() / 10},
+        {FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability() % 10},
+        {FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes_per_block()}};
+    REQUIRE(attributes.count(attribute), INVALID_VALUE, "the attribute is not emulated");
+    *value = attributes.at(attribute);
+    return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    Call call(__func__);
+    REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
+    Context *&primary = contexts[device];
+    if (!primary) primary = new Context;
+    primary->device = device;
+    primary->retains++;
+    *context = primary;
+    return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    Call call(__func__);
+    REQUIRE(contexts.count(device), INVALID_CONTEXT, "the context is not retained");
+    if (--contexts[device]->retains == 0) delete contexts.extract(device).mapped();
+    return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(void *context) {
+    Call call(__func__);
+    context_stack().push_back(get<Context>(context).device);
+    return SUCCESS;
+}
+
+int cuCtxPopCurrent_v2(void **context) {
+    ENTER_CONTEXT();
+    auto popped = contexts.find(current_device());
+    if (context) *context = popped == contexts.end() ? nullptr : popped->second;
+    context_stack().pop_back();
+    return SUCCESS;
+}
+
+// ---- Memory ----
+
+int cuMemAlloc_v2(fi__address *address, size_t size) {
+    ENTER_CONTEXT();
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    REQUIRE(size > 0, INVALID_VALUE, "the size is 0");
+    void *memory = allocate(size);
+    if (!memory) return OUT_OF_MEMORY;
+    *address = bit_cast<fi__address>(memory);
+    return SUCCESS;
+}
+
+int cuMemFree_v2(fi__address address) {
+    ENTER_CONTEXT();
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    finish_all_streams();
+    if (address && !release(pointer(address))) fault("%#llx is no allocation", address);
+    return SUCCESS;
+}
+
+// The source is read at once, as pageable memory is, unless a graph keeps its address.
+int cuMemcpyHtoDAsync_v2(fi__address to, const void *from, size_t size, void *stream) {
+    ENTER_CONTEXT();
+    if (!size) return SUCCESS;
+    REQUIRE(is_device_memory(pointer(to), size), INVALID_VALUE, "the target is not allocated");
+    if (is_device_memory(from, 1)) fault("the source is on the device");
+    if (is_capturing(stream)) return enqueue(stream, copying(pointer(to), from, size));
+    return enqueue(stream, [to, staged = std::string(static_cast<const char *>(from), size)] {
+        return copying(pointer(to), staged.data(), staged.size())();
+    });
+}
+
+// The target is written late, as pinned memory is.
+int cuMemcpyDtoHAsync_v2(void *to, fi__address from, size_t size, void *stream) {
+    ENTER_CONTEXT();
+    if (!size) return SUCCESS;
+    REQUIRE(is_device_memory(pointer(from), size), INVALID_VALUE, "the source is not allocated");
+    if (is_device_memory(to, 1)) fault("the target is on the device");
+    return enqueue(stream, copying(to, pointer(from), size));
+}
+
+int cuMemcpyDtoDAsync_v2(fi__address to, fi__address from, size_t size, void *stream) {
+    ENTER_CONTEXT();
+    if (!size) return SUCCESS;
+    REQUIRE(is_device_memory(pointer(from), size), INVALID_VALUE, "the source is not allocated");
+    REQUIRE(is_device_memory(pointer(to), size), INVALID_VALUE, "the target is not allocated");
+    return enqueue(stream, copying(pointer(to), pointer(from), size));
+}
+
+int cuMemsetD32Async(fi__address to, unsigned word, size_t count, void *stream) {
+    ENTER_CONTEXT();
+    if (!count) return SUCCESS;
+    REQUIRE(to % 4 == 0, INVALID_VALUE, "the target is misaligned");
+    REQUIRE(is_device_memory(pointer(to), 4 * count), INVALID_VALUE, "the target is not allocated");
+    return enqueue(stream, [=] {
+        if (!is_device_memory(pointer(to), 4 * count)) fault("a memset's target has been freed");
+        std::fill_n(bit_cast<unsigned *>(to), count, word);
+        return 2e3 + double(count);
+    });
+}
+
+// ---- Streams and graphs ----
+
+int cuStreamCreate(void **stream, unsigned flags) {
+    ENTER_CONTEXT();
+    auto *created = new Stream;
+    created->blocking = !(flags & FI__CU_STREAM_NON_BLOCKING);
+    *stream = created;
+    return SUCCESS;
+}
+
+int cuStreamDestroy_v2(void *stream) {
+    ENTER_CONTEXT();
+    get<Stream>(stream).finish();
+    return destroy<Stream>(stream);
+}
+
+int cuStreamSynchronize(void *stream) {
+    ENTER_CONTEXT();
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    if (is_legacy(stream)) return enqueue(stream, [] { return 0.0; });
+    if (is_capturing(stream)) {
+        get<Stream>(stream).capture = Stream::INVALIDATED;
+        return refuse(CAPTURE_UNSUPPORTED, "the stream is capturing");
+    }
+    get<Stream>(stream).finish();
+    return SUCCESS;
+}
+
+int cuStreamIsCapturing(void *stream, int *status) {
+    ENTER_CONTEXT();
+    *status = is_legacy(stream) ? Stream::IDLE : get<Stream>(stream).capture;
+    return SUCCESS;
+}
+
+int cuStreamBeginCapture_v2(void *handle, int mode) {
+    ENTER_CONTEXT();
+    REQUIRE(!is_legacy(handle), CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
+    REQUIRE(!is_capturing(handle), ILLEGAL_STATE, "the stream is already capturing");
+    auto &stream = get<Stream>(handle);
+    stream.capture = Stream::CAPTURING;
+    stream.relaxed = mode > FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    stream.capturer = std::this_thread::get_id();
+    return SUCCESS;
+}
+
+int cuStreamEndCapture(void *handle, void **graph) {
+    ENTER_CONTEXT();
+    REQUIRE(is_capturing(handle), ILLEGAL_STATE, "the stream is not capturing");
+    auto &stream = get<Stream>(handle);
+    REQUIRE(stream.relaxed || stream.capturer == std::this_thread::get_id(), CAPTURE_WRONG_THREAD,
+            "another thread began the capture");
+    std::vector<Work> nodes;
+    nodes.swap(stream.captured);
+    bool valid = stream.capture == Stream::CAPTURING;
+    stream.capture = Stream::IDLE;
+    *graph = nullptr;
+    REQUIRE(valid, CAPTURE_INVALIDATED, "the capture has failed");
+    auto *captured = new Graph;
+    captured->nodes = nodes;
+    *graph = captured;
+    return SUCCESS;
+}
+
+int cuGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags) {
+    ENTER_CONTEXT();
+    REQUIRE(flags == 0, INVALID_VALUE, "the flags are not emulated");
+    auto *instance = new Executable;
+    instance->nodes = get<Graph>(graph).nodes;
+    *executable = instance;
+    return SUCCESS;
+}
+
+int cuGraphLaunch(void *executable, void *stream) {
+    ENTER_CONTEXT();
+    REQUIRE(!is_capturing(stream), CAPTURE_UNSUPPORTED, "the stream is capturing");
+    for (const Work &node : get<Executable>(executable).nodes)
+        if (int status = enqueue(stream, node)) return status;
+    return SUCCESS;
+}
+
+int cuGraphExecDestroy(void *executable) {
+    ENTER_CONTEXT();
+    return destroy<Executable>(executable);
+}
+
+int cuGraphDestroy(void *graph) {
+    ENTER_CONTEXT();
+    return destroy<Graph>(graph);
+}
+
+// ---- Events ----
+
+int cuEventCreate(void **event, unsigned flags) {
+    ENTER_CONTEXT();
+    REQUIRE(flags == 0, INVALID_VALUE, "the flags are not emulated");
+    *event = new Event;
+    return SUCCESS;
+}
+
+int cuEventDestroy_v2(void *event) {
+    ENTER_CONTEXT();
+    finish_all_streams();
+    return destroy<Event>(event);
+}
+
+int cuEventRecordWithFlags(void *event, void *stream, unsigned flags) {
+    ENTER_CONTEXT();
+    bool external = flags & FI__CU_EVENT_RECORD_EXTERNAL;
+    REQUIRE(!external || is_capturing(stream), ILLEGAL_STATE, "an external record needs a capture");
+    get<Event>(event).time.reset();
+    // A captured record that is not external only orders nodes, and never takes the time.
+    if (is_capturing(stream) && !external) return SUCCESS;
+    return enqueue(stream, [event] {
+        get<Event>(event).time = now();
+        return 0.0;
+    });
+}
+
+int cuEventElapsedTime(float *ms, void *start, void *end) {
+    ENTER_CONTEXT();
+    auto from = get<Event>(start).time, to = get<Event>(end).time;
+    REQUIRE(from && to, NOT_READY, "an event has not been recorded and waited for");
+    *ms = float((*to - *from) / 1e6);
+    return SUCCESS;
+}
+
+// ---- Kernels ----
+
+int cuModuleLoadData(void **handle, const void *image) {
+    ENTER_CONTEXT();
+    REQUIRE(memcmp(image, ELFMAG, SELFMAG) == 0, INVALID_IMAGE, "the image is no ELF file");
+    auto module = std::make_unique<Module>();
+    size_t size = image_size(image);
+    if (write(module->file, image, size) != ssize_t(size)) fault("cannot store the image");
+    std::string path = "/proc/self/fd/" + std::to_string(module->file);
+    module->library = dlopen(path.c_str(), RTLD_NOW);
+    REQUIRE(module->library, INVALID_IMAGE, dlerror());
+    module->info = static_cast<const ModuleInfo *>(dlsym(module->library, "emulated_module"));
+    REQUIRE(module->info, INVALID_IMAGE, "the image is not from the NVRTC stand-in");
+    int target = module->info->architecture / 10;
+    REQUIRE(target / 10 == capability() / 10 && target <= capability(), NO_BINARY_FOR_GPU,
+            "the image is for another architecture");
+    *handle = module.release();
+    return SUCCESS;
+}
+
+int cuModuleUnload(void *module) {
+    ENTER_CONTEXT();
+    finish_all_streams();
+    return destroy<Module>(module);
+}
+
+int cuModuleGetFunction(void **function, void *handle, const char *name) {
+    ENTER_CONTEXT();
+    auto &module = get<Module>(handle);
+    void *kernel = dlsym(module.library, name);
+    REQUIRE(kernel, NOT_FOUND, "the module has no such kernel");
+    module.kernel = kernel;
+    module.name = name;
+    *function = handle;
+    return SUCCESS;
+}
+
+int cuFuncSetAttribute(void *function, int attribute, int value) {
+    ENTER_CONTEXT();
+    REQUIRE(attribute == FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE,
+            "the attribute is not emulated");
+    REQUIRE(value >= 0 && value <= shared_bytes_per_block(), INVALID_VALUE,
+            "the device has less shared memory");
+    get<Module>(function).shared_limit = value;
+    return SUCCESS;
+}
+
+int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **parameters,
+                     void **extra) {
+    ENTER_CONTEXT();
+    const auto &module = get<Module>(function);
+    Dim grid = {config->grid[0], config->grid[1], config->grid[2]};
+    Dim block = {config->block[0], config->block[1], config->block[2]};
+    double threads = double(block.x) * block.y * block.z;
+    REQUIRE(module.device == current_device(), INVALID_HANDLE, "the kernel is another device's");
+    REQUIRE(grid.x && grid.y && grid.z && threads > 0, INVALID_VALUE, "the launch is empty");
+    REQUIRE(grid.x < 1u << 31 && grid.y <= 65535 && grid.z <= 65535, INVALID_VALUE,
+            "the grid is too large");
+    REQUIRE(threads <= 1024 && block.z <= 64, INVALID_VALUE, "the block is too large");
+    REQUIRE(threads <= double(module.info->launch_bounds[0]), INVALID_VALUE,
+            "the block exceeds the launch bounds");
+    REQUIRE(config->shared_bytes <= module.shared_limit, INVALID_VALUE,
+            "the shared memory exceeds the kernel's attribute");
+    REQUIRE(parameters && !extra, INVALID_VALUE, "only `parameters` is emulated");
+    for (unsigned i = 0; i < config->attribute_count; i++) {
+        const fi__CUlaunchAttribute &attribute = config->attributes[i];
+        REQUIRE(attribute.id == FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                INVALID_VALUE, "the attribute is not emulated");
+        REQUIRE(!attribute.value[0] || capability() >= 90, NOT_SUPPORTED,
+                "dependent launch needs capability 9.0");
+    }
+    Launch launch = {module.name.c_str(), module.kernel, module.info, nullptr, grid, block,
+                     config->shared_bytes};
+    struct alignas(128) Line {
+        char bytes[128];
+    };
+    std::vector<Line> arguments(module.info->argument_bytes / sizeof(Line) + 1);
+    memcpy(arguments.data(), parameters[0], module.info->argument_bytes);
+    return enqueue(config->stream, [=]() mutable {
+        if (!is_alive(function)) fault("a graph's kernel has been unloaded");
+        launch.arguments = arguments.data();
+        return run(launch);
+    });
+}
+
+int cuTensorMapEncodeTiled(void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
+                           const uint32_t *, const uint32_t *, int, int, int, int) {
+    Call call(__func__);
+    return refuse(NOT_SUPPORTED, "tensor maps are not emulated");
+}
+
+int cuTensorMapEncodeIm2col(void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
+                            const int *, const int *, uint32_t, uint32_t, const uint32_t *, int,
+                            int, int, int) {
+    Call call(__func__);
+    return refuse(NOT_SUPPORTED, "tensor maps are not emulated");
+}

@@ -1,0 +1,39 @@
+// The GPU's narrow floats.
+#include "kernel.h"
+
+#include <cmath>
+
+namespace emulator {
+
+unsigned short to_f16(float value) {
+    if (std::isnan(value)) return 0x7fff;
+    unsigned sign = std::signbit(value) ? 0x8000 : 0;
+    float size = std::fabs(value);
+    if (size >= 65520) return sign | 0x7c00;
+    if (size < 0x1p-14f) return sign | unsigned(std::rint(size * 0x1p24f));
+    auto bits = bit_cast<unsigned>(size * 0x1p-112f); // moves the exponent's bias from 127 to 15
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+float from_f16(unsigned short bits) {
+    unsigned magnitude = bits & 0x7fff;
+    float size = magnitude < 0x400    ? float(magnitude) * 0x1p-24f
+                 : magnitude < 0x7c00 ? bit_cast<float>(magnitude << 13) * 0x1p112f
+                                      : bit_cast<float>(magnitude << 13 | 0x7f800000);
+    return bit_cast<float>(bit_cast<unsigned>(size) | unsigned(bits & 0x8000) << 16);
+}
+
+unsigned short to_bf16(float value) {
+    auto bits = bit_cast<unsigned>(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+float from_bf16(unsigned short bits) { return bit_cast<float>(unsigned(bits) << 16); }
+
+// Ties go away from zero.
+float to_tf32(float value) {
+    if (std::isnan(value)) return NAN;
+    return bit_cast<float>((bit_cast<unsigned>(value) + 0x1000) & ~0x1fffu);
+}
+
+} // namespace emulator

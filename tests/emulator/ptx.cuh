@@ -1,0 +1,66 @@
+// The host twin of src/kernels/ptx.cuh, which describes each wrapper.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
+
+#define DEVICE inline
+
+DEVICE char *shared_memory() { return emulator::shared_memory(); }
+DEVICE u32 shared_address(const void *pointer) { return emulator::shared_address(pointer); }
+
+// Emulated kernels never overlap.
+DEVICE void await_earlier_kernels() {}
+
+DEVICE u32 pack_pair(f16, float low, float high) {
+    return emulator::to_f16(low) | u32(emulator::to_f16(high)) << 16;
+}
+
+DEVICE u32 pack_pair(bf16, float low, float high) {
+    return emulator::to_bf16(low) | u32(emulator::to_bf16(high)) << 16;
+}
+
+DEVICE float widen(f16 x) { return emulator::from_f16(x.bits); }
+DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+
+template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 bytes) {
+    if (bytes > 16 || u64(from) % 16)
+        emulator::fault("misaligned or oversized copy of %u bytes from %p", bytes, from);
+    char data[16] = {};
+    if (bytes) memcpy(data, from, bytes);
+    emulator::copy_async(to, data);
+}
+
+DEVICE void commit_copies() { emulator::commit_copies(); }
+template <int PENDING> DEVICE void await_copies() { emulator::await_copies(PENDING); }
+DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row); }
+
+DEVICE u32 round_to_tf32(u32 bits) {
+    return __float_as_uint(emulator::to_tf32(__uint_as_float(bits)));
+}
+
+#define MMA(Element, type)                                                                         \
+    DEVICE void mma(Element, float *sum, const u32(&a)[4], u32 b0, u32 b1) {                       \
+        emulator::mma(emulator::Operand::type, sum, a, b0, b1);                                    \
+    }
+MMA(f16, F16)
+MMA(bf16, BF16)
+MMA(float, TF32)
+
+#endif

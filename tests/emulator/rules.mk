@@ -1,0 +1,33 @@
+# The stand-ins for CUDA's libraries; see device.h. They check their own bounds and are optimised,
+# and only the kernels that they compile are instrumented.
+
+EMULATOR := build/emulator
+EMULATOR_CORE := $(patsubst %,tests/emulator/%.cpp,device numbers scheduler)
+EMULATOR_HEADERS := $(wildcard tests/emulator/*.h) src/cuda/abi.h
+EMULATOR_COMPILE := g++ -std=c++17 -O2 -g1 -Wall -Wextra -Werror -fPIC -shared -Wl,-z,nodelete
+
+.PHONY: emulator
+emulator: $(addprefix $(EMULATOR)/,libcuda.so.1 libnvrtc.so.13 libcublasLt.so.13 \
+                                   builtins.h kernel.h ptx.cuh)
+
+# Fibers switch stacks behind the back of any shadow stack.
+$(EMULATOR)/libemulator.so: $(EMULATOR_CORE) $(EMULATOR_HEADERS)
+	@mkdir -p $(@D)
+	$(EMULATOR_COMPILE) -fcf-protection=none -fno-semantic-interposition -Wl,-soname,$(@F) \
+	    $(EMULATOR_CORE) -o $@.$$$$ && mv $@.$$$$ $@
+
+$(EMULATOR)/libcuda.so.1: tests/emulator/driver.cpp
+$(EMULATOR)/libnvrtc.so.13: tests/emulator/nvrtc.cpp
+$(EMULATOR)/libcublasLt.so.13: tests/emulator/cublaslt.cpp
+$(EMULATOR)/libcuda.so.1 $(EMULATOR)/libnvrtc.so.13 $(EMULATOR)/libcublasLt.so.13: \
+        $(EMULATOR)/libemulator.so tests/emulator/exports.map
+	$(EMULATOR_COMPILE) -Wl,-soname,$(@F),--version-script=tests/emulator/exports.map \
+	    $(filter %.cpp,$^) $(EMULATOR)/libemulator.so -o $@.$$$$ && mv $@.$$$$ $@
+
+$(addprefix $(EMULATOR)/,builtins.h kernel.h ptx.cuh): $(EMULATOR)/%: tests/emulator/%
+	@mkdir -p $(@D)
+	cp $< $@
+
+# The C programs of the tests, which ask for them: plain for a real GPU, sanitized for the emulator.
+build/probe build/probe-sanitized: tests/emulator/probe.c tests/cuda_loader.h src/cuda/abi.h | build/
+	$(CC) $(if $(findstring sanitized,$@),$(SANITIZED_CFLAGS),$(CFLAGS)) $< $(LDLIBS) -o $@

@@ -1,0 +1,110 @@
+"""Compiles src/cuda/abi.h beside NVIDIA's own headers, with assertions that the two agree."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+ABI = ROOT / "src/cuda/abi.h"
+
+# Our name for each field, and NVIDIA's.
+STRUCTS = {
+    "CUlaunchAttribute": {"id": "id", "gap": "pad", "value": "value"},
+    "CUlaunchConfig": {
+        **{f"grid[{i}]": f"gridDim{axis}" for i, axis in enumerate("XYZ")},
+        **{f"block[{i}]": f"blockDim{axis}" for i, axis in enumerate("XYZ")},
+        "shared_bytes": "sharedMemBytes",
+        "stream": "hStream",
+        "attributes": "attrs",
+        "attribute_count": "numAttrs",
+    },
+    "cublasLtMatmulHeuristicResult_t": {
+        "algorithm": "algo",
+        "workspace_bytes": "workspaceSize",
+        "state": "state",
+        "waves": "wavesCount",
+        "reserved": "reserved",
+    },
+}
+
+PRELUDE = """
+#include <cublasLt.h>
+#include <cuda.h>
+#include <nvrtc.h>
+#include <type_traits>
+
+// Whether two types are passed alike, and so is what they point to, where we say what that is.
+template <class Ours, class Theirs> constexpr bool alike() {
+    if constexpr (std::is_void_v<Ours>) return true;
+    else if constexpr (std::is_pointer_v<Ours> != std::is_pointer_v<Theirs>) return false;
+    else if constexpr (std::is_pointer_v<Ours>)
+        return alike<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+    else return sizeof(Ours) == sizeof(Theirs) &&
+                std::is_floating_point_v<Ours> == std::is_floating_point_v<Theirs>;
+}
+
+template <class... Ours, class Status, class... Theirs>
+constexpr bool alike(int (*)(Ours...), Status (*)(Theirs...)) {
+    return alike<int, Status>() && (alike<Ours, Theirs>() && ...);
+}
+
+#define SAME_FUNCTION(name, parameters) \\
+    static_assert(alike((int(*) parameters)0, (decltype(&name))0), #name);
+#define SAME_FIELD(Type, ours, theirs) \\
+    static_assert(offsetof(fi__##Type, ours) == offsetof(Type, theirs) && \\
+                  sizeof fi__##Type().ours == sizeof Type().theirs, #ours);
+"""
+
+
+@pytest.fixture(scope="module")
+def complaints():
+    """Returns what the compiler says about some lines, which is nothing if they hold."""
+    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
+    headers = Path(os.environ.get("CUDA_HOME", nvcc.parent.parent)) / "include"
+    if not (headers / "cublasLt.h").exists():
+        pytest.skip("needs the CUDA Toolkit's headers")
+
+    def compile_lines(lines):
+        assert lines
+        command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{headers}", "-include", ABI]
+        source = "\n".join([PRELUDE, *lines])
+        return subprocess.run(
+            [*command, "-xc++", "-"], input=source, capture_output=True, text=True, check=False
+        ).stderr
+
+    return compile_lines
+
+
+def test_constants(complaints):
+    names = re.findall(r"FI__(\w+) =", ABI.read_text())
+    assert not complaints([f"static_assert(int(FI__{name}) == int({name}));" for name in names])
+
+
+def test_structs(complaints):
+    assert set(re.findall(r"struct fi__(\w+) {", ABI.read_text())) == set(STRUCTS)
+    lines = ["static_assert(std::is_same_v<fi__address, CUdeviceptr>);"]
+    for name, fields in STRUCTS.items():
+        lines.append(f"static_assert(sizeof(fi__{name}) == sizeof({name}));")
+        lines += [f"SAME_FIELD({name}, {ours}, {theirs})" for ours, theirs in fields.items()]
+    assert not complaints(lines)
+
+
+def test_functions(complaints):
+    lists = re.findall(r"#define (FI__\w+_FUNCTIONS)", ABI.read_text())
+    assert not complaints([f"{functions}(SAME_FUNCTION)" for functions in lists])
+
+
+def test_symbols_are_the_current_versions(complaints):
+    """cuda.h renames outdated symbols with macros, which dlsym does not see."""
+    names = re.findall(r"^ +X\((\w+),", ABI.read_text(), re.MULTILINE)
+    names.remove("cuEventElapsedTime")  # its successor has the same signature, but needs CUDA 12.8
+    assert not complaints([f"#ifdef {name}\n#error {name} is outdated\n#endif" for name in names])
+
+
+def test_a_wrong_signature_is_noticed(complaints):
+    wrong = "SAME_FUNCTION(cuMemAlloc_v2, (unsigned *address, size_t size))"
+    assert "static assertion failed: cuMemAlloc_v2" in complaints([wrong])
