@@ -90,7 +90,7 @@ endif
 
 # ---- Tests and the benchmark ----
 
--include tests/emulator/rules.mk
+include tests/emulator/rules.mk
 
 PYTEST = $(PYTHON) -m pytest -n auto
 
@@ -144,7 +144,7 @@ lint-onnx_mini.h: always
 	$(TIDY) onnx_mini.h -- $(STRICT_CFLAGS) -x c -DONNX_MINI_IMPLEMENTATION
 
 $(addprefix lint-,$(filter %.c,$(C_FILES))): lint-%: always
-	@$(CC) $(STRICT_CFLAGS) -O1 -c $* -o /dev/null
+	@$(CC) $(STRICT_CFLAGS) -c $* -o /dev/null
 	$(TIDY) $* -- $(STRICT_CFLAGS)
 
 $(addprefix lint-,$(filter %.cpp,$(C_FILES))): lint-%: always
