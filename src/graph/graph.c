@@ -57,6 +57,22 @@ fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     return fi__intern(g, &draft);
 }
 
+fi__value fi__transplant(fi__graph *g, fi__value value) {
+    fi__value copy = (fi__value)fi__table_get(&g->by_key, value->key);
+    if (copy) return copy;
+    fi__values nodes = fi__dependencies(g->job, value);
+    FI__EACH (fi__value, node, nodes) {
+        int fresh_id = g->nodes.count;
+        copy = fi__add_node(g, *node, (*node)->key);
+        if (copy->id != fresh_id) continue;
+        for (int i = 0; i < copy->input_count; i++)
+            copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
+        copy->origin = (*node)->origin;
+        copy->is_weight = (*node)->is_weight;
+    }
+    return copy;
+}
+
 void fi__add_output(fi__graph *g, fi__value value, int slot) {
     fi__output output = {value, slot};
     FI__PUSH(g->job, g->outputs, output);

@@ -127,6 +127,8 @@ FI__LIB fi__graph *fi__graph_create(fi__job *job);
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
+/* The whole expression `value`, of another graph, with its origins and its weights as they are. */
+FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step);

@@ -1,0 +1,312 @@
+#include "reference/reference.h"
+
+#include "reference/scalar.h"
+
+#include <time.h>
+
+/* ---- Walking over tensors ---- */
+
+/* A place in a row-major tensor. All zeros is its first element. */
+typedef struct fi__position {
+    int64_t index, at[FI_MAX_RANK];
+} fi__position;
+
+static void fi__next_position(fi__position *p, const fi__shape *shape) {
+    p->index++;
+    for (int axis = shape->rank - 1; axis >= 0 && ++p->at[axis] == shape->dims[axis]; axis--)
+        p->at[axis] = 0;
+}
+
+/* The index of the element at coordinates `at`. Sizes of 1 broadcast. */
+static int64_t fi__element_index(fi__value x, const int64_t *at) {
+    int64_t index = 0;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (fi__dim(x, axis) != 1) index = index * fi__dim(x, axis) + at[axis];
+    return index;
+}
+
+static void fi__copy_element(fi_type type, void *to, int64_t to_index, const void *from,
+                             int64_t from_index) {
+    size_t size = fi_type_size(type);
+    memcpy((char *)to + (size_t)to_index * size, (const char *)from + (size_t)from_index * size,
+           size);
+}
+
+/* Writes all of `x` into the larger `node`, with its first element at coordinates `corner`. */
+static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
+                      const int64_t *corner) {
+    int64_t first = fi__element_index(node, corner), count = fi__count(x);
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape))
+        fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
+}
+
+/* ---- Maps and selections ---- */
+
+static void fi__evaluate_iota(fi__value node, void *out) {
+    fi__number index;
+    for (index.integer = 0; index.integer < fi__dim(node, 0); index.integer++)
+        fi__write_number(node->type, out, index.integer,
+                         fi__convert_number(index, FI_I64, node->type));
+}
+
+static void fi__evaluate_map(fi__value node, const void *const *in, void *out) {
+    fi_type type = node->inputs[node->input_count - 1]->type;
+    int64_t count = fi__count(node);
+    fi__number operands[3] = {{0}, {0}, {0}};
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        for (int i = 0; i < node->input_count; i++) {
+            fi__value x = node->inputs[i];
+            operands[i] = fi__read_number(x->type, in[i], fi__element_index(x, p.at));
+        }
+        fi__write_number(node->type, out, p.index,
+                         node->as.op == FI__CAST ? fi__convert_number(operands[0], type, node->type)
+                                                 : fi__apply_op(node->as.op, type, operands));
+    }
+}
+
+static void fi__evaluate_view(fi__value node, const void *const *in, void *out) {
+    const fi__view_rule *rule = &node->as.view;
+    int64_t count = fi__count(node), at[FI_MAX_RANK];
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        memcpy(at, rule->start, sizeof at);
+        for (int axis = 0; axis < fi__rank(node); axis++)
+            at[rule->source[axis]] += rule->step[axis] * p.at[axis];
+        fi__copy_element(node->type, out, p.index, in[0], fi__element_index(node->inputs[0], at));
+    }
+}
+
+static void fi__evaluate_pad(fi__value node, const void *const *in, void *out) {
+    for (int64_t i = 0, count = fi__count(node); i < count; i++)
+        fi__copy_element(node->type, out, i, in[1], 0);
+    fi__paste(node, out, node->inputs[0], in[0], node->as.before);
+}
+
+static void fi__evaluate_concat(fi__value node, const void *const *in, void *out) {
+    int64_t corner[FI_MAX_RANK] = {0};
+    for (int i = 0; i < node->input_count; i++) {
+        fi__paste(node, out, node->inputs[i], in[i], corner);
+        corner[node->as.axis] += fi__dim(node->inputs[i], node->as.axis);
+    }
+}
+
+static void fi__evaluate_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value x = node->inputs[0], indices = node->inputs[1];
+    int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        int64_t index =
+            fi__read_number(indices->type, in[1], fi__element_index(indices, p.at)).integer;
+        if (index < -size || index >= size)
+            fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
+                     (long long)index, (long long)size);
+        memcpy(at, p.at, sizeof at);
+        at[node->as.axis] = index < 0 ? index + size : index;
+        fi__copy_element(node->type, out, p.index, in[0], fi__element_index(x, at));
+    }
+}
+
+/* ---- Reductions and matrix work, on tensors of 64-bit numbers ---- */
+
+static void fi__evaluate_reduce(fi__value node, const fi__number *in, fi__number *out) {
+    fi__value x = node->inputs[0];
+    fi__op op = node->as.reduce.op;
+    fi__number identity = fi__reduce_identity(op, x->type);
+    for (int64_t i = 0, count = fi__count(node); i < count; i++) out[i] = identity;
+    int64_t count = fi__count(x);
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape)) {
+        fi__number *total = &out[fi__element_index(node, p.at)], operands[] = {*total, in[p.index]};
+        *total = fi__apply_op(op, x->type, operands);
+    }
+}
+
+/* Adds `factor` times `count` numbers to as many sums. */
+static inline void fi__add_multiple(fi_type type, fi__number *sums, int64_t sum_step,
+                                    const fi__number *in, int64_t in_step, fi__number factor,
+                                    int64_t count) {
+    if (fi__is_float(type)) {
+        for (int64_t i = 0; i < count; i++)
+            sums[i * sum_step].real += factor.real * in[i * in_step].real;
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t product = (uint64_t)factor.integer * (uint64_t)in[i * in_step].integer;
+        sums[i * sum_step].integer = (int64_t)((uint64_t)sums[i * sum_step].integer + product);
+    }
+}
+
+static void fi__evaluate_matmul(fi__value node, const fi__number *a, const fi__number *b,
+                                fi__number *out) {
+    int64_t rows = fi__dim(node, 1), columns = fi__dim(node, 2);
+    int64_t depth = fi__dim(node->inputs[0], 2);
+    for (int64_t row = 0; row < fi__dim(node, 0) * rows; row++) {
+        const fi__number *matrix = b + row / rows * depth * columns;
+        for (int64_t k = 0; k < depth; k++)
+            fi__add_multiple(node->type, out + row * columns, 1, matrix + k * columns, 1,
+                             a[row * depth + k], columns);
+    }
+}
+
+/* A convolution links a coarse grid (its result) to a fine one (its input), or the other way round
+   if transposed. Under one tap, `count` neighbours in a coarse row meet points of a fine row. */
+typedef struct fi__tap_run {
+    int64_t tap, coarse, fine, count; /* the first three are indices within one channel */
+} fi__tap_run;
+
+typedef FI__ARRAY(fi__tap_run) fi__tap_runs;
+
+/* Lists the runs from `axis` inwards. `outer` has the indices of the axes before it. */
+static void fi__list_tap_runs(fi__job *job, fi__arena *arena, fi__tap_runs *runs, fi__value node,
+                              int axis, fi__tap_run outer) {
+    const fi__conv_rule *rule = &node->as.conv;
+    int64_t coarse_size = fi__dim(rule->transposed ? node->inputs[0] : node, axis);
+    int64_t fine_size = fi__dim(rule->transposed ? node : node->inputs[0], axis);
+    int64_t taps = fi__dim(node->inputs[1], axis), stride = rule->stride[axis - 2];
+    for (int64_t tap = 0; tap < taps; tap++) {
+        int64_t shift = tap * rule->dilation[axis - 2] - rule->pad[axis - 2];
+        int64_t end = FI__MIN(fi__ceil_div(fine_size - shift, stride), coarse_size);
+        for (int64_t at = fi__ceil_div(FI__MAX(-shift, 0), stride); at < end; at++) {
+            fi__tap_run run = {outer.tap * taps + tap, outer.coarse * coarse_size + at,
+                               outer.fine * fine_size + at * stride + shift, end - at};
+            if (axis == fi__rank(node) - 1) {
+                FI__PUSH_IN(job, arena, *runs, run);
+                break;
+            }
+            fi__list_tap_runs(job, arena, runs, node, axis + 1, run);
+        }
+    }
+}
+
+/* Adds what one channel of the input gives to one channel of the result. */
+static void fi__convolve_channel(fi__value node, const fi__tap_runs *runs, const fi__number *in,
+                                 const fi__number *taps, fi__number *out) {
+    int64_t stride = node->as.conv.stride[fi__rank(node) - 3];
+    FI__EACH (fi__tap_run, run, *runs) {
+        if (node->as.conv.transposed)
+            fi__add_multiple(node->type, out + run->fine, stride, in + run->coarse, 1,
+                             taps[run->tap], run->count);
+        else
+            fi__add_multiple(node->type, out + run->coarse, 1, in + run->fine, stride,
+                             taps[run->tap], run->count);
+    }
+}
+
+static void fi__evaluate_conv(fi__job *job, fi__arena *arena, fi__value node, const fi__number *in,
+                              const fi__number *filter, fi__number *out) {
+    fi__value x = node->inputs[0];
+    fi__tap_runs runs = FI__ZERO;
+    fi__tap_run whole = FI__ZERO;
+    fi__list_tap_runs(job, arena, &runs, node, 2, whole);
+    int rank = fi__rank(x);
+    int64_t groups = node->as.conv.groups, taps = fi__span(&node->inputs[1]->shape, 2, rank);
+    int64_t sources = fi__dim(x, 1) / groups, in_area = fi__span(&x->shape, 2, rank);
+    int64_t targets = fi__dim(node, 1) / groups, out_area = fi__span(&node->shape, 2, rank);
+    for (int64_t group = 0; group < fi__dim(x, 0) * groups; group++) {
+        const fi__number *bank = filter + group % groups * sources * targets * taps;
+        for (int64_t to = 0; to < targets; to++) {
+            for (int64_t from = 0; from < sources; from++) {
+                int64_t pair = node->as.conv.transposed ? from * targets + to : to * sources + from;
+                fi__convolve_channel(node, &runs, in + (group * sources + from) * in_area,
+                                     bank + pair * taps, out + (group * targets + to) * out_area);
+            }
+        }
+    }
+}
+
+/* Memory that lasts for one node. */
+typedef struct fi__workbench {
+    const fi_options *options;
+    fi__arena arena;
+} fi__workbench;
+
+static void fi__clear_workbench(void *data) {
+    fi__workbench *bench = (fi__workbench *)data;
+    fi__arena_free(bench->options, &bench->arena);
+}
+
+/* Decodes the operands once, so that inner loops meet neither narrow types nor misalignment. */
+static void fi__evaluate_decoded(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__workbench bench = {job->options, FI__ZERO};
+    fi__cleanup cleanup;
+    fi__defer(job, &cleanup, fi__clear_workbench, &bench);
+    fi__number *operands[] = {NULL, NULL};
+    for (int i = 0; i < node->input_count; i++) {
+        int64_t count = fi__count(node->inputs[i]);
+        operands[i] = FI__KEEP(job, &bench.arena, fi__number, count);
+        for (int64_t j = 0; j < count; j++) operands[i][j] = fi__read_number(node->type, in[i], j);
+    }
+    int64_t count = fi__count(node);
+    fi__number *sums = FI__KEEP(job, &bench.arena, fi__number, count);
+    if (node->primitive == FI__REDUCE) fi__evaluate_reduce(node, operands[0], sums);
+    else if (node->primitive == FI__MATMUL)
+        fi__evaluate_matmul(node, operands[0], operands[1], sums);
+    else fi__evaluate_conv(job, &bench.arena, node, operands[0], operands[1], sums);
+    for (int64_t j = 0; j < count; j++) fi__write_number(node->type, out, j, sums[j]);
+    fi__undo(job);
+}
+
+/* ---- Graphs ---- */
+
+static bool fi__is_stored(fi__value node) {
+    return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
+}
+
+/* Returns a block of scratch memory. */
+static const void *fi__evaluate_node(fi__job *job, fi__value node, const void *const *in) {
+    void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
+    switch (node->primitive) {
+    case FI__INPUT:
+    case FI__CONSTANT: break;
+    case FI__IOTA: fi__evaluate_iota(node, out); break;
+    case FI__MAP: fi__evaluate_map(node, in, out); break;
+    case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
+    case FI__VIEW: fi__evaluate_view(node, in, out); break;
+    case FI__PAD: fi__evaluate_pad(node, in, out); break;
+    case FI__CONCAT: fi__evaluate_concat(node, in, out); break;
+    case FI__GATHER: fi__evaluate_gather(job, node, in, out); break;
+    case FI__REDUCE:
+    case FI__MATMUL:
+    case FI__CONV: fi__evaluate_decoded(job, node, in, out); break;
+    }
+    return out;
+}
+
+static void fi__drop_use(fi__job *job, fi__value node, int *uses, const void **tensors) {
+    if (!--uses[node->id] && !fi__is_stored(node))
+        fi__release_block(job->options, &job->scratch, (void *)tensors[node->id]);
+}
+
+void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds) {
+    fi__job *job = g->job;
+    int *uses = fi__count_uses(g);
+    const void **tensors = FI__NEW(job, const void *, g->nodes.count);
+    for (int id = 0; id < g->nodes.count; id++) {
+        fi__value node = g->nodes.items[id];
+        if (!uses[id]) continue;
+        if (fi__is_stored(node)) {
+            tensors[id] = node->primitive == FI__INPUT ? slots[node->as.slot] : node->data;
+            continue;
+        }
+        const void **in = FI__NEW(job, const void *, node->input_count);
+        for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
+        clock_t start = seconds ? clock() : 0;
+        tensors[id] = fi__evaluate_node(job, node, in);
+        if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
+        for (int i = 0; i < node->input_count; i++)
+            fi__drop_use(job, node->inputs[i], uses, tensors);
+    }
+    FI__EACH (fi__output, output, g->outputs) {
+        fi__value node = output->value;
+        slots[output->slot] =
+            FI__COPY(job, &job->scratch, char, tensors[node->id], fi__bytes(node));
+        fi__drop_use(job, node, uses, tensors);
+    }
+}
+
+const void *fi__evaluate_constant(fi__job *job, fi__value value) {
+    if (value->primitive == FI__CONSTANT) return value->data;
+    /* In a graph of its own, the cost is that of the expression, however large its home is. */
+    fi__graph *g = fi__graph_create(job);
+    const void *result = NULL;
+    fi__add_output(g, fi__transplant(g, value), 0);
+    fi__evaluate_graph(g, &result, NULL);
+    return result;
+}

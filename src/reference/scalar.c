@@ -1,0 +1,75 @@
+/* What each op of a MAP does to one element. */
+#include "reference/scalar.h"
+
+#include <math.h>
+
+static double fi__apply_to_reals(fi__op op, double a, double b) {
+    switch (op) {
+    case FI__NEG: return -a;
+    case FI__ABS: return fabs(a);
+    case FI__FLOOR: return floor(a);
+    case FI__CEIL: return ceil(a);
+    case FI__ROUND: return nearbyint(a);
+    case FI__SQRT: return sqrt(a);
+    case FI__EXP: return exp(a);
+    case FI__EXPM1: return expm1(a);
+    case FI__LOG: return log(a);
+    case FI__LOG1P: return log1p(a);
+    case FI__SIN: return sin(a);
+    case FI__COS: return cos(a);
+    case FI__TANH: return tanh(a);
+    case FI__SIGMOID: return 1 / (1 + exp(-a));
+    case FI__ERF: return erf(a);
+    case FI__ADD: return a + b;
+    case FI__SUB: return a - b;
+    case FI__MUL: return a * b;
+    case FI__DIV: return a / b;
+    case FI__REM: return fmod(a, b);
+    case FI__POW: return pow(a, b);
+    case FI__MIN: return a < b || isnan(a) ? a : b;
+    case FI__MAX: return a > b || isnan(a) ? a : b;
+    case FI__EQUAL: return a == b;
+    case FI__LESS: return a < b;
+    case FI__LESS_EQUAL: return a <= b;
+    default: return NAN; /* fi__map lets no other op take floats */
+    }
+}
+
+/* On bit patterns, since unsigned arithmetic wraps where signed arithmetic is undefined. */
+static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint64_t b) {
+    bool is_signed = fi__is_signed_integer(type);
+    bool a_negative = is_signed && (int64_t)a < 0, b_negative = is_signed && (int64_t)b < 0;
+    bool is_less = a_negative == b_negative ? a < b : a_negative;
+    uint64_t a_size = a_negative ? 0 - a : a, b_size = b_negative ? 0 - b : b;
+    switch (op) {
+    case FI__NEG: return 0 - a;
+    case FI__ABS: return a_size;
+    case FI__NOT: return type == FI_BOOL ? !a : ~a;
+    case FI__ADD: return a + b;
+    case FI__SUB: return a - b;
+    case FI__MUL: return a * b;
+    case FI__DIV: return !b ? 0 : a_negative == b_negative ? a_size / b_size : 0 - a_size / b_size;
+    case FI__REM: return !b ? 0 : a_negative ? 0 - a_size % b_size : a_size % b_size;
+    case FI__MIN: return is_less ? a : b;
+    case FI__MAX: return is_less ? b : a;
+    case FI__AND: return a & b;
+    case FI__OR: return a | b;
+    case FI__XOR: return a ^ b;
+    case FI__EQUAL: return a == b;
+    case FI__LESS: return is_less;
+    case FI__LESS_EQUAL: return is_less || a == b;
+    default: return 0; /* fi__map lets no other op take integers */
+    }
+}
+
+fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
+    if (op == FI__WHERE) return operands[operands[0].integer ? 1 : 2];
+    const fi__op_info *info = fi__describe_op(op);
+    fi__number a = operands[0], b = operands[info->operands - 1], result;
+    if (!fi__is_float(type))
+        result.integer =
+            (int64_t)fi__apply_to_integers(op, type, (uint64_t)a.integer, (uint64_t)b.integer);
+    else if (info->gives_bool) result.integer = fi__apply_to_reals(op, a.real, b.real) != 0;
+    else result.real = fi__apply_to_reals(op, a.real, b.real);
+    return result;
+}
