@@ -1,0 +1,213 @@
+/* Arithmetic, comparison, logic and casts. */
+#include "import/operator.h"
+
+#include "reference/reference.h"
+
+#include <math.h>
+
+/* ---- One op of a MAP, which is the variant ---- */
+
+static fi__value fi__import_unary(fi__graph *g, const fi__onnx_call *call) {
+    return fi__unary(g, (fi__op)call->variant, call->in[0]);
+}
+
+/* Binary operators, and the variadic ones. */
+static fi__value fi__import_chain(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = call->in[0];
+    for (int i = 1; i < call->input_count; i++)
+        y = fi__binary(g, (fi__op)call->variant, y, call->in[i]);
+    return y;
+}
+
+static fi__value fi__import_swapped(fi__graph *g, const fi__onnx_call *call) {
+    return fi__binary(g, (fi__op)call->variant, call->in[1], call->in[0]);
+}
+
+static fi__value fi__import_where(fi__graph *g, const fi__onnx_call *call) {
+    return fi__where(g, call->in[0], call->in[1], call->in[2]);
+}
+
+static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
+    return fi__cast(g, call->in[0], (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE));
+}
+
+static fi__value fi__import_cast_like(fi__graph *g, const fi__onnx_call *call) {
+    return fi__cast(g, call->in[0], call->in[1]->type);
+}
+
+/* ---- Arithmetic ---- */
+
+static fi__value fi__import_mean(fi__graph *g, const fi__onnx_call *call) {
+    fi__value sum = fi__widened(g, call->in[0]);
+    for (int i = 1; i < call->input_count; i++) sum = fi__add(g, sum, fi__widened(g, call->in[i]));
+    return fi__cast(g, fi__over(g, sum, call->input_count), call->in[0]->type);
+}
+
+static fi__value fi__import_reciprocal(fi__graph *g, const fi__onnx_call *call) {
+    return fi__reciprocal(g, call->in[0]);
+}
+
+static fi__value fi__import_sign(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__value otherwise = fi__where(g, fi__is_below(g, x, 0), fi__scalar(g, x->type, -1), x);
+    return fi__where(g, fi__is_above(g, x, 0), fi__scalar(g, x->type, 1), otherwise);
+}
+
+static fi__value fi__import_mod(fi__graph *g, const fi__onnx_call *call) {
+    fi__value divisor = call->in[1], rest = fi__binary(g, FI__REM, call->in[0], divisor);
+    if (fi__int_attribute(call, "fmod", 0)) return rest;
+    /* The result takes the sign of the divisor, even where it is zero. */
+    fi__value is_negative = fi__is_below(g, divisor, 0), size = fi__unary(g, FI__ABS, rest);
+    fi__value opposes =
+        fi__where(g, is_negative, fi__is_above(g, rest, 0), fi__is_below(g, rest, 0));
+    fi__value agreeing = fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+    return fi__where(g, opposes, fi__add(g, rest, divisor), agreeing);
+}
+
+/* The one number that fills `x`, or NaN. Exporters often put a Cast after such a constant. */
+static double fi__uniform_exponent(fi__job *job, fi__value x) {
+    while (fi__is_view(x)) x = x->inputs[0];
+    fi__value source = fi__is_map(x, FI__CAST) ? x->inputs[0] : x;
+    if (source->primitive != FI__CONSTANT || fi__count(x) != 1) return NAN;
+    fi__number number = fi__read_number(x->type, fi__evaluate_constant(job, x), 0);
+    return fi__convert_number(number, x->type, FI_F64).real;
+}
+
+static fi__value fi__import_pow(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], exponent = call->in[1];
+    fi__shape shape = fi__broadcast_shapes(g->job, &x->shape, &exponent->shape);
+    double uniform = fi__uniform_exponent(g->job, exponent);
+    if (uniform == 2 || uniform == 3) return fi__broadcast(g, fi__power(g, x, uniform), &shape);
+    fi__value base = fi__widened(g, x);
+    fi__value y = isnan(uniform) ? fi__binary(g, FI__POW, base, fi__cast(g, exponent, base->type))
+                                 : fi__broadcast(g, fi__power(g, base, uniform), &shape);
+    /* POW may fall just short of a whole result, which the cast would then truncate. */
+    if (!fi__is_float(x->type) && !fi__is_float(exponent->type)) y = fi__unary(g, FI__ROUND, y);
+    return fi__cast(g, y, x->type);
+}
+
+static fi__value fi__import_clip(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = call->in[0];
+    fi__value low = fi__input_or_attribute(g, call, 1, "min", y->type);
+    fi__value high = fi__input_or_attribute(g, call, 2, "max", y->type);
+    if (low) y = fi__binary(g, FI__MAX, y, low);
+    return high ? fi__binary(g, FI__MIN, y, high) : y;
+}
+
+static fi__value fi__import_is_nan(fi__graph *g, const fi__onnx_call *call) {
+    return fi__is_nan(g, call->in[0]);
+}
+
+static fi__value fi__import_is_inf(fi__graph *g, const fi__onnx_call *call) {
+    /* Nothing equals NaN. */
+    double high = fi__int_attribute(call, "detect_positive", 1) ? INFINITY : NAN;
+    double low = fi__int_attribute(call, "detect_negative", 1) ? -INFINITY : NAN;
+    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, call->in[0], high),
+                      fi__with_scalar(g, FI__EQUAL, call->in[0], low));
+}
+
+/* ---- Trigonometry, in forms that stay accurate near 0 ---- */
+
+static fi__value fi__import_tan(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__value y = fi__div(g, fi__unary(g, FI__SIN, x), fi__unary(g, FI__COS, x));
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static fi__value fi__import_sinh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__value twice =
+        fi__sub(g, fi__unary(g, FI__EXPM1, x), fi__unary(g, FI__EXPM1, fi__unary(g, FI__NEG, x)));
+    return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
+}
+
+static fi__value fi__import_cosh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value growth = fi__unary(g, FI__EXP, fi__unary(g, FI__ABS, fi__widened(g, call->in[0])));
+    fi__value twice = fi__add(g, growth, fi__reciprocal(g, growth));
+    return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
+}
+
+static fi__value fi__import_asinh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]), size = fi__unary(g, FI__ABS, x);
+    /* sqrt(x^2 + 1) - 1, divided through by |x| so that no square overflows. */
+    fi__value inverse = fi__reciprocal(g, size);
+    fi__value root = fi__unary(g, FI__SQRT, fi__plus(g, fi__mul(g, inverse, inverse), 1));
+    fi__value excess = fi__div(g, size, fi__add(g, root, inverse));
+    fi__value y = fi__unary(g, FI__LOG1P, fi__add(g, size, excess));
+    y = fi__where(g, fi__is_below(g, x, 0), fi__unary(g, FI__NEG, y), y);
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static fi__value fi__import_acosh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]), excess = fi__plus(g, x, -1);
+    fi__value root =
+        fi__mul(g, fi__unary(g, FI__SQRT, excess), fi__unary(g, FI__SQRT, fi__plus(g, x, 1)));
+    return fi__cast(g, fi__unary(g, FI__LOG1P, fi__add(g, excess, root)), call->in[0]->type);
+}
+
+static fi__value fi__import_atanh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__value twice =
+        fi__sub(g, fi__unary(g, FI__LOG1P, x), fi__unary(g, FI__LOG1P, fi__unary(g, FI__NEG, x)));
+    return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
+}
+
+/* These only concern 8-bit floats, which are refused wherever they appear. */
+#define FI__FLOAT8_ATTRIBUTES "saturate=0|1 round_mode=up|down|nearest"
+
+const fi__operator *fi__arithmetic_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"Abs", 1, 1, 1, 1, 0, fi__import_unary, FI__ABS, ""},
+        {"Neg", 1, 1, 1, 1, 0, fi__import_unary, FI__NEG, ""},
+        {"Floor", 1, 1, 1, 1, 0, fi__import_unary, FI__FLOOR, ""},
+        {"Ceil", 1, 1, 1, 1, 0, fi__import_unary, FI__CEIL, ""},
+        {"Round", 11, 1, 1, 1, 0, fi__import_unary, FI__ROUND, ""},
+        {"Sqrt", 1, 1, 1, 1, 0, fi__import_unary, FI__SQRT, ""},
+        {"Exp", 1, 1, 1, 1, 0, fi__import_unary, FI__EXP, ""},
+        {"Log", 1, 1, 1, 1, 0, fi__import_unary, FI__LOG, ""},
+        {"Sin", 7, 1, 1, 1, 0, fi__import_unary, FI__SIN, ""},
+        {"Cos", 7, 1, 1, 1, 0, fi__import_unary, FI__COS, ""},
+        {"Tanh", 1, 1, 1, 1, 0, fi__import_unary, FI__TANH, ""},
+        {"Sigmoid", 1, 1, 1, 1, 0, fi__import_unary, FI__SIGMOID, ""},
+        {"Erf", 9, 1, 1, 1, 0, fi__import_unary, FI__ERF, ""},
+        {"Not", 1, 1, 1, 1, 0, fi__import_unary, FI__NOT, ""},
+        {"BitwiseNot", 18, 1, 1, 1, 0, fi__import_unary, FI__NOT, ""},
+        {"Add", 7, 2, 2, 1, 0, fi__import_chain, FI__ADD, ""},
+        {"Sub", 7, 2, 2, 1, 0, fi__import_chain, FI__SUB, ""},
+        {"Mul", 7, 2, 2, 1, 0, fi__import_chain, FI__MUL, ""},
+        {"Div", 7, 2, 2, 1, 0, fi__import_chain, FI__DIV, ""},
+        {"And", 7, 2, 2, 1, 0, fi__import_chain, FI__AND, ""},
+        {"Or", 7, 2, 2, 1, 0, fi__import_chain, FI__OR, ""},
+        {"Xor", 7, 2, 2, 1, 0, fi__import_chain, FI__XOR, ""},
+        {"BitwiseAnd", 18, 2, 2, 1, 0, fi__import_chain, FI__AND, ""},
+        {"BitwiseOr", 18, 2, 2, 1, 0, fi__import_chain, FI__OR, ""},
+        {"BitwiseXor", 18, 2, 2, 1, 0, fi__import_chain, FI__XOR, ""},
+        {"Equal", 7, 2, 2, 1, 0, fi__import_chain, FI__EQUAL, ""},
+        {"Less", 7, 2, 2, 1, 0, fi__import_chain, FI__LESS, ""},
+        {"LessOrEqual", 12, 2, 2, 1, 0, fi__import_chain, FI__LESS_EQUAL, ""},
+        {"Greater", 7, 2, 2, 1, 0, fi__import_swapped, FI__LESS, ""},
+        {"GreaterOrEqual", 12, 2, 2, 1, 0, fi__import_swapped, FI__LESS_EQUAL, ""},
+        {"Sum", 1, 1, FI__VARIADIC, 1, 0, fi__import_chain, FI__ADD, ""},
+        {"Min", 1, 1, FI__VARIADIC, 1, 0, fi__import_chain, FI__MIN, ""},
+        {"Max", 1, 1, FI__VARIADIC, 1, 0, fi__import_chain, FI__MAX, ""},
+        {"Mean", 1, 1, FI__VARIADIC, 1, 0, fi__import_mean, 0, ""},
+        {"Where", 9, 3, 3, 1, 0, fi__import_where, 0, ""},
+        {"Cast", 6, 1, 1, 1, 0, fi__import_cast, 0, "!to:type " FI__FLOAT8_ATTRIBUTES},
+        {"CastLike", 15, 2, 2, 1, 0, fi__import_cast_like, 0, FI__FLOAT8_ATTRIBUTES},
+        {"Reciprocal", 1, 1, 1, 1, 0, fi__import_reciprocal, 0, ""},
+        {"Sign", 9, 1, 1, 1, 0, fi__import_sign, 0, ""},
+        {"Mod", 10, 2, 2, 1, 0, fi__import_mod, 0, "fmod=0|1"},
+        {"Pow", 7, 2, 2, 1, 0, fi__import_pow, 0, ""},
+        {"Clip", 1, 1, 3, 1, 0, fi__import_clip, 0, "min:float max:float"},
+        {"IsNaN", 9, 1, 1, 1, 0, fi__import_is_nan, 0, ""},
+        {"IsInf", 10, 1, 1, 1, 0, fi__import_is_inf, 0, "detect_negative:int detect_positive:int"},
+        {"Tan", 7, 1, 1, 1, 0, fi__import_tan, 0, ""},
+        {"Sinh", 9, 1, 1, 1, 0, fi__import_sinh, 0, ""},
+        {"Cosh", 9, 1, 1, 1, 0, fi__import_cosh, 0, ""},
+        {"Asinh", 9, 1, 1, 1, 0, fi__import_asinh, 0, ""},
+        {"Acosh", 9, 1, 1, 1, 0, fi__import_acosh, 0, ""},
+        {"Atanh", 9, 1, 1, 1, 0, fi__import_atanh, 0, ""},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

@@ -1,0 +1,134 @@
+/* Operators that make tensors from attributes, shapes and counts. */
+#include "import/operator.h"
+
+#include <math.h>
+
+static fi__value fi__import_constant(fi__graph *g, const fi__onnx_call *call) {
+    FI__REQUIRE(call, call->node->attribute_count == 1, "it needs exactly one attribute");
+    const onnx_attribute *value = call->node->attributes;
+    if (value->tensors) return fi__tensor_constant(g, value->tensors);
+    fi__shape shape = FI__ZERO;
+    if (value->kind == ONNX_ATTRIBUTE_INTS || value->kind == ONNX_ATTRIBUTE_FLOATS)
+        fi__append_dim(g->job, &shape, value->count);
+    bool is_integer = value->kind == ONNX_ATTRIBUTE_INT || value->kind == ONNX_ATTRIBUTE_INTS;
+    const void *data = is_integer ? (const void *)value->ints : (const void *)value->floats;
+    return fi__constant(g, is_integer ? FI_I64 : FI_F32, &shape, data ? data : "");
+}
+
+static fi__value fi__import_constant_of_shape(fi__graph *g, const fi__onnx_call *call) {
+    const onnx_attribute *value = onnx_find_attribute(call->node, "value");
+    fi__integers sizes = fi__known_integers(call, 0, "shape");
+    fi__shape shape = fi__make_shape(g->job, sizes.count, sizes.items), scalar = FI__ZERO;
+    fi__value fill = value ? fi__tensor_constant(g, value->tensors) : fi__scalar(g, FI_F32, 0);
+    return fi__broadcast(g, fi__reshape(g, fill, &scalar), &shape);
+}
+
+static int64_t fi__clamped_axis(int64_t axis, int rank) {
+    return axis < 0 ? FI__MAX(axis + rank, 0) : FI__MIN(axis, rank);
+}
+
+static fi__value fi__import_shape(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int64_t start = fi__clamped_axis(fi__int_attribute(call, "start", 0), fi__rank(x));
+    int64_t end = fi__clamped_axis(fi__int_attribute(call, "end", FI_MAX_RANK), fi__rank(x));
+    fi__shape shape = {1, {FI__MAX(end - start, 0)}};
+    fi__depend_on_shape(g, call, x);
+    return fi__literal(g, FI_I64, &shape, x->shape.dims + start);
+}
+
+static fi__value fi__import_size(fi__graph *g, const fi__onnx_call *call) {
+    fi__depend_on_shape(g, call, call->in[0]);
+    return fi__scalar(g, FI_I64, (double)fi__count(call->in[0]));
+}
+
+/* Counts in unsigned arithmetic, where the distance between any two int64 fits. */
+static double fi__integer_range_length(int64_t start, int64_t limit, int64_t delta) {
+    if (delta > 0 ? limit <= start : limit >= start) return 0;
+    uint64_t distance = (uint64_t)FI__MAX(start, limit) - (uint64_t)FI__MIN(start, limit);
+    uint64_t whole_steps = (distance - 1) / (delta > 0 ? (uint64_t)delta : 0 - (uint64_t)delta);
+    return (double)whole_steps + 1;
+}
+
+static int64_t fi__range_length(const fi__onnx_call *call) {
+    fi_type type = fi__is_float(call->in[0]->type) ? FI_F64 : FI_I64;
+    fi__number start = fi__known_number(call, 0, type), limit = fi__known_number(call, 1, type);
+    fi__number delta = fi__known_number(call, 2, type);
+    FI__REQUIRE(call, fi__known_number(call, 2, FI_BOOL).integer, "its delta is 0");
+    double length = type == FI_F64
+                        ? ceil((limit.real - start.real) / delta.real)
+                        : fi__integer_range_length(start.integer, limit.integer, delta.integer);
+    FI__REQUIRE(call, length <= (double)FI__MAX_ELEMENTS, "a range of %g elements is too long",
+                length);
+    return (int64_t)FI__MAX(length, 0);
+}
+
+static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
+    fi__value start = call->in[0], delta = call->in[2];
+    fi_type type = fi__is_half(start->type) ? FI_F32 : start->type;
+    fi__value y = fi__iota(g, type, fi__range_length(call));
+    if (!fi__is_filled_with(delta, 1)) y = fi__mul(g, y, fi__cast(g, delta, type));
+    if (!fi__is_filled_with(start, 0)) y = fi__add(g, y, fi__cast(g, start, type));
+    return fi__cast(g, y, start->type);
+}
+
+/* For each element of the last two axes of `x`, how far right of diagonal `k` it lies. */
+static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, int64_t k) {
+    fi__value x = call->in[0];
+    FI__REQUIRE(call, fi__rank(x) >= 2, "its input is %s, not a matrix",
+                fi__shape_text(g->job, &x->shape));
+    int64_t rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
+    fi_type type = fi__index_type(rows + columns);
+    fi__value diagonal = fi__plus(g, fi__coordinates(g, type, rows, 0, 2),
+                                  (double)FI__MAX(FI__MIN(k, columns), -rows));
+    return fi__sub(g, fi__coordinates(g, type, columns, 1, 2), diagonal);
+}
+
+static fi__value fi__import_eye_like(fi__graph *g, const fi__onnx_call *call) {
+    fi__value offsets = fi__diagonal_offsets(g, call, fi__int_attribute(call, "k", 0));
+    fi_type type = (fi_type)fi__int_attribute(call, "dtype", call->in[0]->type);
+    return fi__cast(g, fi__with_scalar(g, FI__EQUAL, offsets, 0), type);
+}
+
+static fi__value fi__import_trilu(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int64_t k = call->in[1] ? fi__known_number(call, 1, FI_I64).integer : 0;
+    fi__value offsets = fi__diagonal_offsets(g, call, k);
+    fi__value is_dropped = fi__int_attribute(call, "upper", 1) ? fi__is_below(g, offsets, 0)
+                                                               : fi__is_above(g, offsets, 0);
+    return fi__where(g, is_dropped, fi__scalar(g, x->type, 0), x);
+}
+
+static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
+    fi__value indices = fi__cast(g, call->in[0], FI_I64), values = call->in[2];
+    FI__REQUIRE(call, fi__rank(values) == 1 && fi__count(values) == 2,
+                "it needs exactly two values");
+    int64_t depth = fi__known_number(call, 1, FI_I64).integer;
+    int rank = fi__rank(indices) + 1, axis = fi__axis_attribute(call, -1, rank);
+    fi__shape shape = FI__ZERO;
+    for (int i = 0; i < rank; i++)
+        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(indices, i - (i > axis)));
+    indices = fi__reshape(g, indices, &shape);
+    indices =
+        fi__where(g, fi__is_below(g, indices, 0), fi__plus(g, indices, (double)depth), indices);
+    fi__value is_hot =
+        fi__binary(g, FI__EQUAL, indices, fi__coordinates(g, FI_I64, depth, axis, rank));
+    return fi__where(g, is_hot, fi__slice(g, values, 0, 1, 1, 1), fi__slice(g, values, 0, 0, 1, 1));
+}
+
+const fi__operator *fi__generator_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"Constant", 1, 0, 0, 1, 0, fi__import_constant, 0,
+         "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints"},
+        {"ConstantOfShape", 9, 1, 1, 1, FI__KNOWN(0), fi__import_constant_of_shape, 0,
+         "value:tensor"},
+        {"Shape", 1, 1, 1, 1, 0, fi__import_shape, 0, "start:int end:int"},
+        {"Size", 1, 1, 1, 1, 0, fi__import_size, 0, ""},
+        {"Range", 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2), fi__import_range, 0,
+         "stash_type=1"},
+        {"EyeLike", 9, 1, 1, 1, 0, fi__import_eye_like, 0, "dtype:type k:int"},
+        {"Trilu", 14, 1, 2, 1, FI__KNOWN(1), fi__import_trilu, 0, "upper:int"},
+        {"OneHot", 9, 3, 3, 1, FI__KNOWN(1), fi__import_one_hot, 0, "axis:int"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

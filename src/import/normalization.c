@@ -1,0 +1,163 @@
+/* Norms. Each widens its input, and narrows only its result. */
+#include "import/operator.h"
+
+static void fi__require_channels(const fi__onnx_call *call) {
+    FI__REQUIRE(call, fi__rank(call->in[0]) >= 2, "its input is %s, which has no channel axis",
+                fi__shape_text(call->job, &call->in[0]->shape));
+}
+
+/* An input that holds `count` numbers, as `type`. */
+static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int input,
+                                    int64_t count, fi_type type) {
+    fi__value vector = call->in[input];
+    FI__REQUIRE(call, fi__rank(vector) == 1 && fi__count(vector) == count,
+                "input \"%s\" has shape %s, not %lld", call->node->inputs[input],
+                fi__shape_text(call->job, &vector->shape), (long long)count);
+    return fi__cast(g, vector, type);
+}
+
+static fi__value fi__scale_and_shift(fi__graph *g, fi__value x, fi__value scale, fi__value shift) {
+    fi__value scaled = fi__mul(g, x, fi__along(g, scale, 1, fi__rank(x)));
+    return fi__add(g, scaled, fi__along(g, shift, 1, fi__rank(x)));
+}
+
+/* Applies inputs 1 and 2, the scale and the bias, along axis 1. */
+static fi__value fi__channel_affine(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    fi__value scale = fi__norm_parameter(g, call, 1, fi__dim(x, 1), x->type);
+    return fi__scale_and_shift(g, x, scale, fi__norm_parameter(g, call, 2, fi__dim(x, 1), x->type));
+}
+
+static fi__value fi__inverse_deviation(fi__graph *g, const fi__onnx_call *call,
+                                       fi__value variance) {
+    return fi__power(g, fi__plus(g, variance, fi__float_attribute(call, "epsilon", 1e-5f)), -0.5);
+}
+
+static fi__value fi__inverse_rms(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                 unsigned axes) {
+    return fi__inverse_deviation(g, call, fi__mean_over(g, fi__mul(g, x, x), axes));
+}
+
+static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                 unsigned axes) {
+    fi__value centred = fi__sub(g, x, fi__mean_over(g, x, axes));
+    return fi__mul(g, centred, fi__inverse_rms(g, call, centred, axes));
+}
+
+static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__require_channels(call);
+    int64_t channels = fi__dim(x, 1);
+    fi_type type = x->type == FI_F64 ? FI_F64 : FI_F32;
+    fi__value scale = fi__norm_parameter(g, call, 1, channels, type);
+    fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
+    fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
+    fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
+    scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
+    bias = fi__sub(g, bias, fi__mul(g, mean, scale));
+    return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+}
+
+static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_channels(call);
+    unsigned axes = fi__axes_from(2, fi__rank(call->in[0]));
+    fi__value y = fi__standardize(g, call, fi__widened(g, call->in[0]), axes);
+    return fi__cast(g, fi__channel_affine(g, call, y), call->in[0]->type);
+}
+
+static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__require_channels(call);
+    int rank = fi__rank(x);
+    int64_t groups = fi__int_attribute(call, "num_groups", 1);
+    FI__REQUIRE(call, fi__dim(x, 1) % groups == 0, "%lld channels do not make %lld groups",
+                (long long)fi__dim(x, 1), (long long)groups);
+    int64_t leading[] = {fi__dim(x, 0), groups, fi__dim(x, 1) / groups};
+    fi__shape grouped = fi__make_shape(g->job, 3, leading);
+    for (int axis = 2; axis < rank; axis++) fi__append_dim(g->job, &grouped, fi__dim(x, axis));
+    fi__value y = fi__standardize(g, call, fi__reshape(g, x, &grouped), fi__axes_from(2, rank + 1));
+    /* Before opset 21, scale and bias are given for each group, not for each channel. */
+    if (call->opset >= 21) y = fi__reshape(g, y, &x->shape);
+    y = fi__reshape(g, fi__channel_affine(g, call, y), &x->shape);
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static unsigned fi__trailing_axes(const fi__onnx_call *call) {
+    int rank = fi__rank(call->in[0]);
+    return fi__axes_from(fi__axis_attribute(call, -1, rank), rank);
+}
+
+static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    unsigned axes = fi__trailing_axes(call);
+    fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
+    fi__value inverse = fi__inverse_rms(g, call, centred, axes);
+    call->out[1] = fi__cast(g, mean, FI_F32);
+    call->out[2] = fi__cast(g, inverse, FI_F32);
+    fi__value y = fi__mul(g, fi__mul(g, centred, inverse), fi__cast(g, call->in[1], x->type));
+    if (call->in[2]) y = fi__add(g, y, fi__cast(g, call->in[2], x->type));
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]), scale = call->in[1];
+    fi__value y = fi__mul(g, x, fi__inverse_rms(g, call, x, fi__trailing_axes(call)));
+    return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
+}
+
+static fi__value fi__import_mean_variance_norm(fi__graph *g, const fi__onnx_call *call) {
+    static const int64_t all_but_channels[] = {0, 2, 3};
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__integers listed = fi__ints_attribute(call, "axes"), usual = {all_but_channels, 3};
+    unsigned axes =
+        fi__axis_mask(fi__resolve_axes(call, listed.items ? listed : usual, fi__rank(x)));
+    fi__value centred = fi__sub(g, x, fi__mean_over(g, x, axes));
+    fi__value deviation = fi__power(g, fi__mean_over(g, fi__mul(g, centred, centred), axes), 0.5);
+    return fi__cast(g, fi__div(g, centred, fi__plus(g, deviation, 1e-9)), call->in[0]->type);
+}
+
+static fi__value fi__import_lp_normalization(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    unsigned axes = 1u << fi__axis_attribute(call, -1, fi__rank(x));
+    fi__value norm = fi__lp_norm(g, x, axes, (double)fi__int_attribute(call, "p", 2));
+    fi__value y = fi__where(g, fi__with_scalar(g, FI__EQUAL, norm, 0), norm, fi__div(g, x, norm));
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]);
+    fi__require_channels(call);
+    int rank = fi__rank(x);
+    int64_t size = fi__int_attribute(call, "size", 1);
+    int64_t before[FI_MAX_RANK] = {0, (size - 1) / 2}, after[FI_MAX_RANK] = {0, size / 2};
+    fi__value squares = fi__pad(g, fi__mul(g, x, x), before, after, fi__scalar(g, x->type, 0));
+    /* One more axis runs over each channel's neighbours. */
+    fi__shape shape = x->shape;
+    fi__append_dim(g->job, &shape, size);
+    fi__view_rule neighbours = fi__identity_view(rank + 1);
+    neighbours.source[rank] = 1;
+    fi__value energy = fi__mean_over(g, fi__view(g, squares, &shape, &neighbours), 1u << rank);
+    energy =
+        fi__times(g, fi__reshape(g, energy, &x->shape), fi__float_attribute(call, "alpha", 1e-4f));
+    fi__value base = fi__plus(g, energy, fi__float_attribute(call, "bias", 1));
+    fi__value y = fi__mul(g, x, fi__power(g, base, -fi__float_attribute(call, "beta", 0.75)));
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+const fi__operator *fi__normalization_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"BatchNormalization", 7, 5, 5, 1, 0, fi__import_batch_norm, 0,
+         "epsilon:float momentum:float spatial=1 training_mode=0"},
+        {"InstanceNormalization", 1, 3, 3, 1, 0, fi__import_instance_norm, 0, "epsilon:float"},
+        {"GroupNormalization", 18, 3, 3, 1, 0, fi__import_group_norm, 0,
+         "!num_groups:size epsilon:float stash_type=1"},
+        {"LayerNormalization", 1, 2, 3, 3, 0, fi__import_layer_norm, 0,
+         "axis:int epsilon:float stash_type=1"},
+        {"RMSNormalization", 23, 2, 2, 1, 0, fi__import_rms_norm, 0,
+         "axis:int epsilon:float stash_type=1"},
+        {"MeanVarianceNormalization", 9, 1, 1, 1, 0, fi__import_mean_variance_norm, 0, "axes:ints"},
+        {"LpNormalization", 1, 1, 1, 1, 0, fi__import_lp_normalization, 0, "axis:int p=1|2"},
+        {"LRN", 1, 1, 1, 1, 0, fi__import_lrn, 0, "!size:size alpha:float beta:float bias:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

@@ -1,0 +1,142 @@
+/* What an ONNX operator is to the importer: a row in its family's table, and a lowering. */
+#ifndef FI__OPERATOR_H
+#define FI__OPERATOR_H
+
+#include "graph/graph.h"
+#include "onnx_mini.h"
+
+/* One ONNX node, as its lowering sees it. */
+typedef struct fi__onnx_call {
+    fi__job *job;
+    const onnx_node *node;
+    int opset, variant;
+    fi__value *in;  /* NULL for each optional input that is left out */
+    fi__value *out; /* a lowering returns the first, and sets the rest here */
+    int input_count, output_count;
+    bool shapes_vary; /* the model may be lowered again, for other shapes */
+} fi__onnx_call;
+
+#define FI__NEWEST_OPSET 28
+#define FI__VARIADIC INT32_MAX
+#define FI__KNOWN(input) (1u << (input))
+
+typedef struct fi__operator {
+    const char *name;
+    int since; /* the first opset that it covers; a later row of the same name takes over */
+    int min_inputs, max_inputs, max_outputs;
+    /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
+    unsigned known;
+    fi__value (*lower)(fi__graph *g, const fi__onnx_call *call);
+    int variant; /* tells apart the operators that share a lowering */
+    /* Every attribute that we implement, with spaces between. Loading checks nodes against it.
+         name:int   name:float   name:tensor   name:ints   name:floats
+         name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
+         name:margins            the same, but from 0
+         name:type               an fi_type
+         name=a|b                one of these strings or integers
+       A leading ! marks a required one. */
+    const char *attributes;
+} fi__operator;
+
+/* ---- The families. Each stores the length of its table in `count`. ---- */
+
+FI__LIB const fi__operator *fi__arithmetic_operators(int *count);
+FI__LIB const fi__operator *fi__activation_operators(int *count);
+FI__LIB const fi__operator *fi__reduction_operators(int *count);
+FI__LIB const fi__operator *fi__normalization_operators(int *count);
+FI__LIB const fi__operator *fi__product_operators(int *count);
+FI__LIB const fi__operator *fi__window_operators(int *count);
+FI__LIB const fi__operator *fi__generator_operators(int *count);
+FI__LIB const fi__operator *fi__shape_operators(int *count);
+FI__LIB const fi__operator *fi__selection_operators(int *count);
+FI__LIB const fi__operator *fi__resize_operators(int *count);
+
+/* ---- operator.c: reading a node's attributes and known inputs ---- */
+
+/* Fails with FI_ERROR_MODEL. */
+#define FI__REQUIRE(call, condition, ...)                                                          \
+    ((condition) ? (void)0 : fi__fail((call)->job, FI_ERROR_MODEL, __VA_ARGS__))
+
+typedef struct fi__integers {
+    const int64_t *items; /* NULL if the node gives no list at all */
+    int count;
+} fi__integers;
+
+FI__LIB int64_t fi__int_attribute(const fi__onnx_call *call, const char *name, int64_t fallback);
+FI__LIB double fi__float_attribute(const fi__onnx_call *call, const char *name, double fallback);
+FI__LIB const char *fi__string_attribute(const fi__onnx_call *call, const char *name,
+                                         const char *fallback);
+FI__LIB bool fi__attribute_is(const fi__onnx_call *call, const char *name, const char *string);
+FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name);
+
+/* Later opsets turned many attributes into inputs. These two take whichever the node has. */
+FI__LIB fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name);
+/* NULL if it has neither. The floats of an attribute are cast to `type`. */
+FI__LIB fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call, int input,
+                                         const char *name, fi_type type);
+/* The only element of a known input, cast to `type`. */
+FI__LIB fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type);
+
+/* All three check the range, and count negative axes from the end. */
+FI__LIB int fi__resolve_axis(const fi__onnx_call *call, int64_t axis, int rank);
+FI__LIB int fi__axis_attribute(const fi__onnx_call *call, int64_t fallback, int rank);
+/* Distinct axes, in the order given. With no list at all, every axis. */
+FI__LIB fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, int rank);
+
+FI__LIB unsigned fi__axis_mask(fi__ints axes);
+static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
+
+/* Of two sizes. Fails past FI__MAX_ELEMENTS. */
+FI__LIB int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b);
+/* Declares that the rest of this lowering builds on the shape of `x`, and so makes no weights. */
+FI__LIB void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x);
+
+/* ---- operator.c: expressions that the families share ---- */
+
+static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
+    return fi__binary(g, op, x, fi__scalar(g, x->type, value));
+}
+static inline fi__value fi__plus(fi__graph *g, fi__value x, double term) {
+    return term == 0 ? x : fi__with_scalar(g, FI__ADD, x, term);
+}
+static inline fi__value fi__times(fi__graph *g, fi__value x, double factor) {
+    return factor == 1 ? x : fi__with_scalar(g, FI__MUL, x, factor);
+}
+static inline fi__value fi__over(fi__graph *g, fi__value x, double divisor) {
+    return divisor == 1 ? x : fi__with_scalar(g, FI__DIV, x, divisor);
+}
+static inline fi__value fi__clamp(fi__graph *g, fi__value x, double low, double high) {
+    return fi__with_scalar(g, FI__MIN, fi__with_scalar(g, FI__MAX, x, low), high);
+}
+static inline fi__value fi__reciprocal(fi__graph *g, fi__value x) {
+    return fi__div(g, fi__scalar(g, x->type, 1), x);
+}
+static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
+    return fi__with_scalar(g, FI__LESS, x, value);
+}
+static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
+    return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
+}
+static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
+    return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
+}
+
+/* Borrows the data of an initializer or an attribute. */
+FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
+/* `x` in a type fit for statistics: halves as float32, and integers as float64. */
+FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
+/* Uses POW only where products and square roots will not do. */
+FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
+FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
+/* The p-th root of the sum of the p-th powers of the magnitudes. */
+FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
+FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
+
+/* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
+static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
+/* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
+FI__LIB fi__value fi__coordinates(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
+FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
+
+#endif

@@ -1,0 +1,180 @@
+/* Operators that cut, join, pad and index. */
+#include "import/operator.h"
+
+static int64_t fi__limit(int64_t value, int64_t low, int64_t high) {
+    return FI__MIN(FI__MAX(value, low), high);
+}
+
+/* ---- Cutting and joining ---- */
+
+static fi__value fi__slice_between(fi__graph *g, fi__value x, int axis, int64_t start, int64_t end,
+                                   int64_t step) {
+    int64_t size = fi__dim(x, axis), is_reversed = step < 0;
+    if (!size) return x;
+    step = fi__limit(step, -size, size);
+    start = fi__limit(start < 0 ? start + size : start, 0, size - is_reversed);
+    end = fi__limit(end < 0 ? end + size : end, -is_reversed, size - is_reversed);
+    int64_t count =
+        is_reversed ? fi__ceil_div(start - end, -step) : fi__ceil_div(end - start, step);
+    return fi__slice(g, x, axis, start, FI__MAX(count, 0), step);
+}
+
+static fi__value fi__import_slice(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = call->in[0];
+    fi__integers starts = fi__known_integers(call, 1, "starts"),
+                 ends = fi__known_integers(call, 2, "ends");
+    fi__integers listed = fi__known_integers(call, 3, "axes"),
+                 steps = fi__known_integers(call, 4, "steps");
+    fi__ints axes = fi__resolve_axes(call, listed, fi__rank(y));
+    if (!listed.items) axes.count = FI__MIN(axes.count, starts.count);
+    FI__REQUIRE(call, starts.items && ends.items, "\"starts\" or \"ends\" is missing");
+    FI__REQUIRE(call,
+                starts.count == axes.count && ends.count == axes.count &&
+                    (!steps.items || steps.count == axes.count),
+                "\"starts\", \"ends\", \"axes\" and \"steps\" differ in length");
+    for (int i = 0; i < axes.count; i++) {
+        int64_t step = steps.items ? steps.items[i] : 1;
+        FI__REQUIRE(call, step, "a step is 0");
+        y = fi__slice_between(g, y, axes.items[i], starts.items[i], ends.items[i], step);
+    }
+    return y;
+}
+
+static fi__value fi__import_split(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int axis = fi__axis_attribute(call, 0, fi__rank(x)), count = call->output_count;
+    fi__integers sizes = fi__known_integers(call, 1, "split");
+    int64_t parts = sizes.count ? sizes.count : fi__int_attribute(call, "num_outputs", count);
+    FI__REQUIRE(call, parts == count, "it has %d outputs for %lld parts", count, (long long)parts);
+    int64_t total = fi__dim(x, axis), left = total;
+    for (int i = 0; i < count; i++) {
+        int64_t size = sizes.count ? sizes.items[i] : FI__MIN(fi__ceil_div(total, count), left);
+        FI__REQUIRE(call, size >= 0 && (i == count - 1 ? size == left : size <= left),
+                    "the parts do not add up to %lld", (long long)total);
+        call->out[i] = fi__slice(g, x, axis, total - left, size, 1);
+        left -= size;
+    }
+    return call->out[0];
+}
+
+static fi__value fi__import_concat(fi__graph *g, const fi__onnx_call *call) {
+    int axis = fi__axis_attribute(call, 0, fi__rank(call->in[0]));
+    return fi__concat(g, call->in, call->input_count, axis);
+}
+
+/* ---- Padding ---- */
+
+/* For each coordinate along a padded axis, which one of the `size` original ones it copies. */
+static fi__value fi__padding_sources(fi__graph *g, const fi__onnx_call *call, int64_t before,
+                                     int64_t size, int64_t after) {
+    int64_t padded = before + size + after;
+    fi__value at = fi__iota(g, fi__index_type(padded), padded);
+    if (size == 1 || fi__attribute_is(call, "mode", "edge"))
+        return fi__clamp(g, fi__plus(g, at, (double)-before), 0, (double)size - 1);
+    bool wraps = fi__attribute_is(call, "mode", "wrap");
+    int64_t period = wraps ? size : 2 * (size - 1);
+    at = fi__plus(g, at, (double)(fi__round_up(before, period) - before));
+    at = fi__with_scalar(g, FI__REM, at, (double)period);
+    if (wraps) return at;
+    return fi__binary(g, FI__MIN, at, fi__sub(g, fi__scalar(g, at->type, (double)period), at));
+}
+
+static fi__value fi__pad_with_copies(fi__graph *g, const fi__onnx_call *call, fi__value x, int axis,
+                                     int64_t before, int64_t after) {
+    int64_t size = fi__dim(x, axis) + FI__MIN(before, 0) + FI__MIN(after, 0);
+    bool grows = before > 0 || after > 0;
+    FI__REQUIRE(call, size >= grows, "nothing is left of axis %d to pad with", axis);
+    x = fi__slice(g, x, axis, FI__MAX(-before, 0), size, 1);
+    if (!grows) return x;
+    fi__value sources = fi__padding_sources(g, call, FI__MAX(before, 0), size, FI__MAX(after, 0));
+    return fi__gather(g, x, fi__along(g, sources, axis, fi__rank(x)), axis);
+}
+
+static fi__value fi__import_pad(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], fill = fi__input_or_attribute(g, call, 2, "value", x->type);
+    fi__integers pads = fi__known_integers(call, 1, "pads");
+    fi__ints axes = fi__resolve_axes(call, fi__known_integers(call, 3, "axes"), fi__rank(x));
+    FI__REQUIRE(call, pads.count == 2 * axes.count, "\"pads\" has %d entries, not %d", pads.count,
+                2 * axes.count);
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    for (int i = 0; i < pads.count; i++) {
+        int64_t amount = pads.items[i];
+        FI__REQUIRE(call, amount == fi__limit(amount, -FI__MAX_ELEMENTS, FI__MAX_ELEMENTS),
+                    "padding of %lld is too large", (long long)amount);
+        (i < axes.count ? before : after)[axes.items[i % axes.count]] = amount;
+    }
+    if (!onnx_find_attribute(call->node, "mode") || fi__attribute_is(call, "mode", "constant"))
+        return fi__pad(g, x, before, after,
+                       fill && fi__count(fill) ? fill : fi__scalar(g, x->type, 0));
+    FI__EACH (int, axis, axes)
+        x = fi__pad_with_copies(g, call, x, *axis, before[*axis], after[*axis]);
+    return x;
+}
+
+static fi__value fi__import_center_crop_pad(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__integers sizes = fi__known_integers(call, 1, "shape");
+    fi__shape wanted = fi__make_shape(g->job, sizes.count, sizes.items);
+    fi__ints axes = fi__resolve_axes(call, fi__ints_attribute(call, "axes"), fi__rank(x));
+    FI__REQUIRE(call, sizes.count == axes.count, "\"shape\" has %d entries, not %d", sizes.count,
+                axes.count);
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    for (int i = 0; i < axes.count; i++) {
+        int64_t growth = wanted.dims[i] - fi__dim(x, axes.items[i]);
+        before[axes.items[i]] = growth / 2;
+        after[axes.items[i]] = growth - growth / 2;
+    }
+    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
+/* ---- Indexing ---- */
+
+/* Takes whole slices of `x` along `axis`, one for each element of `indices`. */
+static fi__value fi__take_slices(fi__graph *g, fi__value x, fi__value indices, int axis) {
+    int64_t size = fi__dim(x, axis);
+    fi__number index;
+    /* An index that is out of range is left for the gather to report. */
+    if (fi__count(indices) == 1 && indices->type == FI_I64 && fi__is_uniform(indices, &index) &&
+        index.integer >= -size && index.integer < size)
+        return fi__slice(g, x, axis, (index.integer + size) % size, 1, 1);
+    return fi__gather(g, x, fi__along(g, indices, axis, fi__rank(x)), axis);
+}
+
+static fi__value fi__import_gather(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], indices = call->in[1];
+    int axis = fi__axis_attribute(call, 0, fi__rank(x));
+    fi__shape shape = fi__make_shape(g->job, axis, x->shape.dims);
+    for (int i = 0; i < fi__rank(indices); i++) fi__append_dim(g->job, &shape, fi__dim(indices, i));
+    for (int i = axis + 1; i < fi__rank(x); i++) fi__append_dim(g->job, &shape, fi__dim(x, i));
+    return fi__reshape(g, fi__take_slices(g, x, indices, axis), &shape);
+}
+
+static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], indices = call->in[1];
+    int axis = fi__axis_attribute(call, 0, fi__rank(x));
+    for (int other = 0; other < fi__rank(x); other++) {
+        if (other == axis) continue;
+        FI__REQUIRE(call, fi__dim(indices, other) <= fi__dim(x, other),
+                    "indices of %s do not fit data of %s", fi__shape_text(g->job, &indices->shape),
+                    fi__shape_text(g->job, &call->in[0]->shape));
+        x = fi__slice(g, x, other, 0, fi__dim(indices, other), 1);
+    }
+    return fi__gather(g, x, indices, axis);
+}
+
+const fi__operator *fi__selection_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"Slice", 1, 1, 5, 1, ~FI__KNOWN(0), fi__import_slice, 0,
+         "starts:ints ends:ints axes:ints"},
+        {"Split", 2, 1, 2, FI__VARIADIC, FI__KNOWN(1), fi__import_split, 0,
+         "axis:int split:ints num_outputs:size"},
+        {"Concat", 4, 1, FI__VARIADIC, 1, 0, fi__import_concat, 0, "!axis:int"},
+        {"Pad", 2, 1, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), fi__import_pad, 0,
+         "mode=constant|edge|reflect|wrap pads:ints value:float"},
+        {"CenterCropPad", 18, 2, 2, 1, FI__KNOWN(1), fi__import_center_crop_pad, 0, "axes:ints"},
+        {"Gather", 1, 2, 2, 1, 0, fi__import_gather, 0, "axis:int"},
+        {"GatherElements", 11, 2, 2, 1, 0, fi__import_gather_elements, 0, "axis:int"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

@@ -1,0 +1,167 @@
+/* Operators that rearrange or repeat all of their input. */
+#include "import/operator.h"
+
+static fi__value fi__import_identity(fi__graph *g, const fi__onnx_call *call) {
+    (void)g;
+    return call->in[0];
+}
+
+static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    if (call->in[2] && fi__known_number(call, 2, FI_BOOL).integer)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "training mode is not supported");
+    if (call->output_count == 1) return x;
+    fi__depend_on_shape(g, call, x);
+    call->out[1] =
+        fi__broadcast(g, fi__scalar(g, call->opset < 10 ? x->type : FI_BOOL, 1), &x->shape);
+    return x;
+}
+
+static fi__value fi__import_reshape(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__integers sizes = fi__known_integers(call, 1, "shape");
+    fi__shape shape = FI__ZERO;
+    int inferred = -1;
+    for (int axis = 0; axis < sizes.count; axis++) {
+        int64_t size = sizes.items[axis];
+        if (size == 0 && !fi__int_attribute(call, "allowzero", 0))
+            size = fi__dim(x, fi__resolve_axis(call, axis, fi__rank(x)));
+        if (size == -1) {
+            FI__REQUIRE(call, inferred < 0, "the shape has more than one -1");
+            inferred = axis;
+            size = 1;
+        }
+        fi__append_dim(g->job, &shape, size);
+    }
+    if (inferred >= 0) {
+        int64_t others = fi__elements(&shape);
+        FI__REQUIRE(call, others && fi__count(x) % others == 0,
+                    "cannot reshape %s: the sizes beside -1 hold %lld elements",
+                    fi__shape_text(g->job, &x->shape), (long long)others);
+        shape.dims[inferred] = fi__count(x) / others;
+    }
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__import_flatten(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int rank = fi__rank(x);
+    int axis =
+        fi__int_attribute(call, "axis", 1) == rank ? rank : fi__axis_attribute(call, 1, rank);
+    fi__shape shape = {2, {fi__span(&x->shape, 0, axis), fi__span(&x->shape, axis, rank)}};
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__import_squeeze(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__integers listed = fi__known_integers(call, 1, "axes");
+    unsigned units = 0;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        units |= (unsigned)(fi__dim(x, axis) == 1) << axis;
+    unsigned axes =
+        listed.count ? fi__axis_mask(fi__resolve_axes(call, listed, fi__rank(x))) : units;
+    FI__REQUIRE(call, !(axes & ~units), "cannot squeeze an axis of %s whose size is not 1",
+                fi__shape_text(g->job, &x->shape));
+    return fi__drop_axes(g, x, axes);
+}
+
+static fi__value fi__import_unsqueeze(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__integers listed = fi__known_integers(call, 1, "axes");
+    FI__REQUIRE(call, listed.items, "\"axes\" is missing");
+    if (listed.count > FI_MAX_RANK - fi__rank(x))
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the result has more than %d axes", FI_MAX_RANK);
+    fi__shape shape = {fi__rank(x) + listed.count, FI__ZERO};
+    unsigned added = fi__axis_mask(fi__resolve_axes(call, listed, shape.rank));
+    for (int axis = 0, source = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = added >> axis & 1 ? 1 : fi__dim(x, source++);
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__import_transpose(fi__graph *g, const fi__onnx_call *call) {
+    int rank = fi__rank(call->in[0]);
+    fi__integers listed = fi__ints_attribute(call, "perm");
+    fi__ints order = fi__resolve_axes(call, listed, rank);
+    FI__REQUIRE(call, order.count == rank, "\"perm\" has %d entries, not %d", order.count, rank);
+    for (int axis = 0; !listed.items && axis < rank; axis++) order.items[axis] = rank - 1 - axis;
+    return fi__transpose(g, call->in[0], order.items);
+}
+
+static fi__value fi__import_expand(fi__graph *g, const fi__onnx_call *call) {
+    fi__integers sizes = fi__known_integers(call, 1, "shape");
+    fi__shape shape = fi__make_shape(g->job, sizes.count, sizes.items);
+    shape = fi__broadcast_shapes(g->job, &call->in[0]->shape, &shape);
+    return fi__broadcast(g, call->in[0], &shape);
+}
+
+static fi__value fi__import_tile(fi__graph *g, const fi__onnx_call *call) {
+    fi__integers repeats = fi__known_integers(call, 1, "repeats");
+    FI__REQUIRE(call, repeats.count == fi__rank(call->in[0]), "\"repeats\" has %d entries, not %d",
+                repeats.count, fi__rank(call->in[0]));
+    return fi__repeat(g, call->in[0], repeats.items, false);
+}
+
+/* ---- Blocks of pixels as channels ---- */
+
+static int64_t fi__block_side(const fi__onnx_call *call) {
+    FI__REQUIRE(call, fi__rank(call->in[0]) == 4, "its input is %s, not of rank 4",
+                fi__shape_text(call->job, &call->in[0]->shape));
+    return fi__int_attribute(call, "blocksize", 1);
+}
+
+/* Splits `x` into six axes, reorders them, and merges them into four. */
+static fi__value fi__shuffle_blocks(fi__graph *g, fi__value x, const int64_t *split,
+                                    const int *order, const int64_t *merged) {
+    fi__shape from = fi__make_shape(g->job, 6, split), to = fi__make_shape(g->job, 4, merged);
+    return fi__reshape(g, fi__transpose(g, fi__reshape(g, x, &from), order), &to);
+}
+
+static fi__value fi__import_depth_to_space(fi__graph *g, const fi__onnx_call *call) {
+    static const int from_crd[] = {0, 1, 4, 2, 5, 3}, from_dcr[] = {0, 3, 4, 1, 5, 2};
+    fi__value x = call->in[0];
+    int64_t side = fi__block_side(call), area = fi__checked_product(call, side, side);
+    int64_t n = fi__dim(x, 0), c = fi__dim(x, 1) / area, h = fi__dim(x, 2), w = fi__dim(x, 3);
+    FI__REQUIRE(call, c * area == fi__dim(x, 1), "%lld channels do not fill blocks of %lld",
+                (long long)fi__dim(x, 1), (long long)area);
+    int64_t crd[] = {n, c, side, side, h, w}, dcr[] = {n, side, side, c, h, w};
+    int64_t merged[] = {n, c, fi__checked_product(call, h, side),
+                        fi__checked_product(call, w, side)};
+    if (fi__attribute_is(call, "mode", "CRD"))
+        return fi__shuffle_blocks(g, x, crd, from_crd, merged);
+    return fi__shuffle_blocks(g, x, dcr, from_dcr, merged);
+}
+
+static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *call) {
+    static const int to_crd[] = {0, 1, 3, 5, 2, 4}, to_dcr[] = {0, 3, 5, 1, 2, 4};
+    fi__value x = call->in[0];
+    int64_t side = fi__block_side(call), area = fi__checked_product(call, side, side);
+    int64_t n = fi__dim(x, 0), c = fi__dim(x, 1), h = fi__dim(x, 2) / side,
+            w = fi__dim(x, 3) / side;
+    FI__REQUIRE(call, h * side == fi__dim(x, 2) && w * side == fi__dim(x, 3),
+                "%s does not divide into blocks of side %lld", fi__shape_text(g->job, &x->shape),
+                (long long)side);
+    int64_t split[] = {n, c, h, side, w, side},
+            merged[] = {n, fi__checked_product(call, c, area), h, w};
+    return fi__shuffle_blocks(g, x, split, fi__attribute_is(call, "mode", "CRD") ? to_crd : to_dcr,
+                              merged);
+}
+
+#define FI__BLOCK_ATTRIBUTES "!blocksize:size mode=DCR|CRD"
+
+const fi__operator *fi__shape_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"Identity", 1, 1, 1, 1, 0, fi__import_identity, 0, ""},
+        {"Dropout", 7, 1, 3, 2, FI__KNOWN(2), fi__import_dropout, 0, "ratio:float seed:int"},
+        {"Reshape", 5, 2, 2, 1, FI__KNOWN(1), fi__import_reshape, 0, "allowzero:int"},
+        {"Flatten", 1, 1, 1, 1, 0, fi__import_flatten, 0, "axis:int"},
+        {"Squeeze", 1, 1, 2, 1, FI__KNOWN(1), fi__import_squeeze, 0, "axes:ints"},
+        {"Unsqueeze", 1, 1, 2, 1, FI__KNOWN(1), fi__import_unsqueeze, 0, "axes:ints"},
+        {"Transpose", 1, 1, 1, 1, 0, fi__import_transpose, 0, "perm:ints"},
+        {"Expand", 8, 2, 2, 1, FI__KNOWN(1), fi__import_expand, 0, ""},
+        {"Tile", 6, 2, 2, 1, FI__KNOWN(1), fi__import_tile, 0, ""},
+        {"DepthToSpace", 1, 1, 1, 1, 0, fi__import_depth_to_space, 0, FI__BLOCK_ATTRIBUTES},
+        {"SpaceToDepth", 1, 1, 1, 1, 0, fi__import_space_to_depth, 0, FI__BLOCK_ATTRIBUTES},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

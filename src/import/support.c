@@ -1,0 +1,250 @@
+/* Checks nodes against the operator tables. What is malformed fails at once. What is valid but
+   beyond us is an obstacle, and all obstacles are reported together. */
+#include "import/script.h"
+
+#include "base/text.h"
+
+#include <ctype.h>
+
+/* ---- Tensors ---- */
+
+fi_type fi__type_from_onnx(int64_t element_type) {
+    bool is_ours =
+        element_type >= 0 && element_type <= FI_BF16 && fi_type_size((fi_type)element_type);
+    return is_ours ? (fi_type)element_type : FI_NO_TYPE;
+}
+
+static const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor) {
+    if (!tensor->data)
+        fi__fail(job, FI_ERROR_FILE, "the data of \"%s\" is in \"%s\", which was not loaded",
+                 tensor->name, tensor->location);
+    if (!fi__type_from_onnx(tensor->element_type))
+        return fi__format(job, "a tensor of type %s", onnx_element_name(tensor->element_type));
+    if (tensor->rank > FI_MAX_RANK) return fi__format(job, "a tensor of rank %d", tensor->rank);
+    return NULL;
+}
+
+const char *fi__initializer_obstacle(fi__job *job, const fi__name *name) {
+    if (name->is_sparse) return "a sparse tensor";
+    return name->initializer ? fi__tensor_obstacle(job, name->initializer) : NULL;
+}
+
+/* ---- Attributes ---- */
+
+/* Whether `text` starts with all of `word`, and one of `ends` or the end of the text follows. */
+static bool fi__starts_with_word(const char *text, const char *word, const char *ends) {
+    return !word[strcspn(word, ends)] && fi__starts_with(text, word) &&
+           strchr(ends, text[strlen(word)]);
+}
+
+static const char *fi__next_entry(const char *entry) {
+    entry += strcspn(entry, " ");
+    return *entry ? entry + 1 : entry;
+}
+
+/* What follows `name` in the operator's list of attributes, from the ':' or '=' on, or NULL. */
+static const char *fi__attribute_rule(const fi__operator *row, const char *name) {
+    for (const char *entry = row->attributes; *entry; entry = fi__next_entry(entry)) {
+        entry += *entry == '!';
+        if (fi__starts_with_word(entry, name, ":= ")) return entry + strlen(name);
+    }
+    return NULL;
+}
+
+typedef struct fi__attribute_form {
+    const char *name, *description;
+    onnx_attribute_kind kind;
+    int64_t least, most;
+} fi__attribute_form;
+
+static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
+    static const fi__attribute_form forms[] = {
+        {"int", "an integer", ONNX_ATTRIBUTE_INT, INT64_MIN, INT64_MAX},
+        {"ints", "a list of integers", ONNX_ATTRIBUTE_INTS, INT64_MIN, INT64_MAX},
+        {"size", "a positive size", ONNX_ATTRIBUTE_INT, 1, FI__MAX_ELEMENTS},
+        {"sizes", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
+        {"margins", "a list of sizes", ONNX_ATTRIBUTE_INTS, 0, FI__MAX_ELEMENTS},
+        {"type", "an element type", ONNX_ATTRIBUTE_INT, 1, INT32_MAX},
+        {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
+        {"floats", "a list of floats", ONNX_ATTRIBUTE_FLOATS, 0, 0},
+        {"tensor", "a tensor", ONNX_ATTRIBUTE_TENSOR, 0, 0},
+        {"string", "a string", ONNX_ATTRIBUTE_STRING, 0, 0}};
+    const char *name = *rule == ':' ? rule + 1 : isdigit((unsigned char)rule[1]) ? "int" : "string";
+    const fi__attribute_form *form = forms;
+    while (!fi__starts_with_word(name, form->name, " ")) form++;
+    return form;
+}
+
+static bool fi__has_form(const onnx_attribute *attribute, const fi__attribute_form *form) {
+    if (attribute->kind != form->kind || *attribute->ref_attr_name) return false;
+    for (int i = 0; attribute->ints && i < attribute->count; i++)
+        if (attribute->ints[i] < form->least || attribute->ints[i] > form->most) return false;
+    return true;
+}
+
+/* `choices` is such as "=a|b". */
+static bool fi__is_among(const char *value, const char *choices) {
+    for (; *choices && *choices != ' '; choices += 1 + strcspn(choices + 1, "| "))
+        if (fi__starts_with_word(choices + 1, value, "| ")) return true;
+    return false;
+}
+
+static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
+                                          const onnx_attribute *attribute) {
+    const char *rule = fi__attribute_rule(row, attribute->name);
+    if (!rule) return fi__format(job, "attribute %.60s", attribute->name);
+    const fi__attribute_form *form = fi__attribute_form_of(rule);
+    if (!fi__has_form(attribute, form))
+        fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" must be %s", attribute->name,
+                 form->description);
+    if (attribute->tensors) return fi__tensor_obstacle(job, attribute->tensors);
+    if (fi__equal_strings(form->name, "type") && !fi__type_from_onnx(attribute->ints[0]))
+        return fi__format(job, "%s=%s", attribute->name, onnx_element_name(attribute->ints[0]));
+    if (*rule != '=') return NULL;
+    const char *value = attribute->ints ? fi__format(job, "%lld", (long long)attribute->ints[0])
+                                        : attribute->strings[0].data;
+    return fi__is_among(value, rule) ? NULL : fi__format(job, "%s=%.60s", attribute->name, value);
+}
+
+/* ---- Nodes ---- */
+
+static void fi__check_required_attributes(fi__job *job, const fi__step *step) {
+    for (const char *entry = step->row->attributes; *entry; entry = fi__next_entry(entry)) {
+        if (*entry != '!') continue;
+        const char *name = fi__format(job, "%.*s", (int)strcspn(entry + 1, ":="), entry + 1);
+        if (!onnx_find_attribute(step->node, name))
+            fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" is missing", name);
+    }
+}
+
+static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
+    const fi__operator *row = step->row;
+    const onnx_node *node = step->node;
+    if (node->input_count > row->max_inputs)
+        fi__fail(job, FI_ERROR_MODEL, "it has %d inputs, but takes at most %d", node->input_count,
+                 row->max_inputs);
+    int required = row->min_inputs;
+    if (row->max_inputs == FI__VARIADIC) required = FI__MAX(required, node->input_count);
+    for (int i = 0; i < required; i++)
+        if (i >= node->input_count || step->inputs[i] == FI__OMITTED)
+            fi__fail(job, FI_ERROR_MODEL, "input %d of %d is missing", i + 1, required);
+    for (int i = row->max_outputs; i < node->output_count; i++)
+        if (step->outputs[i] != FI__OMITTED)
+            fi__fail(job, FI_ERROR_MODEL, "it has %d outputs, but gives at most %d",
+                     node->output_count, row->max_outputs);
+}
+
+/* Such as "CumSum" or "Resize with antialias=1", or NULL. */
+static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
+    const onnx_node *node = step->node;
+    if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
+    if (!names->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
+    if (!step->row) return fi__format(job, "%.80s", node->op_type);
+    if (step->row->since > names->opset)
+        return fi__format(job, "%s of opset %d", node->op_type, names->opset);
+    const char *detail = NULL;
+    for (int i = 0; !detail && i < node->attribute_count; i++)
+        detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
+    for (int i = 0; !detail && i < node->input_count; i++)
+        if (step->inputs[i] != FI__OMITTED)
+            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
+    if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
+    fi__check_required_attributes(job, step);
+    fi__check_operand_counts(job, step);
+    return NULL;
+}
+
+/* By name, the row that covers `opset`, or else the oldest. */
+static fi__table fi__operators_by_name(fi__job *job, int opset) {
+    static const fi__operator *(*const families[])(int *) = {
+        fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
+        fi__normalization_operators, fi__product_operators,    fi__window_operators,
+        fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
+        fi__resize_operators};
+    fi__table table = FI__ZERO;
+    for (int family = 0; family < FI__COUNT(families); family++) {
+        int count;
+        const fi__operator *rows = families[family](&count);
+        for (const fi__operator *row = rows; row < rows + count; row++) {
+            fi__key key = fi__mix_string(0, row->name);
+            if (row->since <= opset || !fi__table_get(&table, key))
+                fi__table_put(job, &job->scratch, &table, key, (void *)row);
+        }
+    }
+    return table;
+}
+
+/* ---- The report ---- */
+
+typedef struct fi__refusal {
+    const char *obstacle;
+    FI__ARRAY(const char *) nodes;
+} fi__refusal;
+
+typedef struct fi__refusals {
+    FI__ARRAY(fi__refusal *) list;
+    fi__table by_obstacle;
+    int node_count;
+} fi__refusals;
+
+static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacle,
+                            const char *node) {
+    fi__key key = fi__mix_string(0, obstacle);
+    fi__refusal *refusal = (fi__refusal *)fi__table_get(&all->by_obstacle, key);
+    if (!refusal) {
+        refusal = FI__NEW(job, fi__refusal, 1);
+        refusal->obstacle = obstacle;
+        fi__table_put(job, &job->scratch, &all->by_obstacle, key, refusal);
+        FI__PUSH(job, all->list, refusal);
+    }
+    FI__PUSH(job, refusal->nodes, node);
+    all->node_count++;
+}
+
+/* Such as `CumSum ("a", "b" and 7 more)`, with at most `limit` names. */
+static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
+    int count = refusal->nodes.count;
+    if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);
+    fi__text names = FI__ZERO;
+    for (int i = 0; i < FI__MIN(count, limit); i++)
+        fi__append(job, &names, "%s\"%.300s\"", i ? ", " : "", refusal->nodes.items[i]);
+    if (count > limit) fi__append(job, &names, " and %d more", count - limit);
+    return fi__format(job, "%s (%s)", refusal->obstacle, names.items);
+}
+
+/* To fit the message, it gives up the names of nodes first, and whole operators last. */
+static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *all) {
+    const size_t room = sizeof job->error->message - sizeof "; and 2147483647 more kinds";
+    job->subject = NULL;
+    for (int limit = FI__MIN(all->node_count, (int)room);; limit = limit * 7 / 8) {
+        fi__text text = FI__ZERO;
+        fi__append(job, &text, "%d unsupported node%s:", all->node_count,
+                   all->node_count == 1 ? "" : "s");
+        int shown = 0;
+        for (; shown < all->list.count; shown++) {
+            const char *next = fi__refusal_text(job, all->list.items[shown], limit);
+            if ((size_t)text.count + strlen("; ") + strlen(next) > room) break;
+            fi__append(job, &text, "%s %s", shown ? ";" : "", next);
+        }
+        if (shown == all->list.count) fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", text.items);
+        if (!limit)
+            fi__fail(job, FI_ERROR_UNSUPPORTED, "%s; and %d more kinds", text.items,
+                     all->list.count - shown);
+    }
+}
+
+void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
+    const char *outer_subject = job->subject;
+    fi__table rows = fi__operators_by_name(job, names->opset);
+    fi__refusals refusals = FI__ZERO;
+    for (fi__step *step = steps; step < steps + count; step++) {
+        if (!step->is_needed) continue;
+        job->subject = step->subject;
+        step->row =
+            (const fi__operator *)fi__table_get(&rows, fi__mix_string(0, step->node->op_type));
+        const char *obstacle = fi__step_obstacle(job, names, step);
+        if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
+    }
+    if (refusals.node_count) fi__report_refusals(job, &refusals);
+    job->subject = outer_subject;
+}
