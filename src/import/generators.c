@@ -78,9 +78,9 @@ static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, i
                 fi__shape_text(g->job, &x->shape));
     int64_t rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
     fi_type type = fi__index_type(rows + columns);
-    fi__value diagonal = fi__plus(g, fi__coordinates(g, type, rows, 0, 2),
+    fi__value diagonal = fi__plus(g, fi__iota_along(g, type, rows, 0, 2),
                                   (double)FI__MAX(FI__MIN(k, columns), -rows));
-    return fi__sub(g, fi__coordinates(g, type, columns, 1, 2), diagonal);
+    return fi__sub(g, fi__iota_along(g, type, columns, 1, 2), diagonal);
 }
 
 static fi__value fi__import_eye_like(fi__graph *g, const fi__onnx_call *call) {
@@ -111,7 +111,7 @@ static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
     indices =
         fi__where(g, fi__is_below(g, indices, 0), fi__plus(g, indices, (double)depth), indices);
     fi__value is_hot =
-        fi__binary(g, FI__EQUAL, indices, fi__coordinates(g, FI_I64, depth, axis, rank));
+        fi__binary(g, FI__EQUAL, indices, fi__iota_along(g, FI_I64, depth, axis, rank));
     return fi__where(g, is_hot, fi__slice(g, values, 0, 1, 1, 1), fi__slice(g, values, 0, 0, 1, 1));
 }
 

@@ -142,7 +142,7 @@ fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
     return fi__reshape(g, x, &shape);
 }
 
-fi__value fi__coordinates(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
+fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
     return fi__along(g, fi__iota(g, type, count), axis, rank);
 }
 

@@ -135,7 +135,7 @@ FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
 /* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
 static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
 /* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
-FI__LIB fi__value fi__coordinates(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 

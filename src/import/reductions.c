@@ -68,7 +68,7 @@ static fi__value fi__extreme_position(fi__graph *g, fi__op op, fi__value x, int 
     int64_t size = fi__dim(x, axis);
     fi__value is_extreme = fi__binary(g, FI__EQUAL, x, fi__reduce(g, op, x, 1u << axis));
     if (fi__is_float(x->type)) is_extreme = fi__binary(g, FI__OR, is_extreme, fi__is_nan(g, x));
-    fi__value at = fi__coordinates(g, fi__index_type(size), size, axis, fi__rank(x));
+    fi__value at = fi__iota_along(g, fi__index_type(size), size, axis, fi__rank(x));
     fi__value far_end = fi__scalar(g, at->type, last ? 0 : (double)size - 1);
     return fi__reduce(g, last ? FI__MAX : FI__MIN, fi__where(g, is_extreme, at, far_end),
                       1u << axis);
@@ -111,7 +111,7 @@ static fi__value fi__import_hardmax(fi__graph *g, const fi__onnx_call *call) {
         fi__append_dim(g->job, &rows, fi__span(&x->shape, axis, fi__rank(x)));
     }
     fi__value peak = fi__extreme_position(g, FI__MAX, fi__reshape(g, x, &rows), axis, false);
-    fi__value at = fi__coordinates(g, peak->type, rows.dims[axis], axis, rows.rank);
+    fi__value at = fi__iota_along(g, peak->type, rows.dims[axis], axis, rows.rank);
     return fi__reshape(g, fi__cast(g, fi__binary(g, FI__EQUAL, at, peak), x->type), &x->shape);
 }
 

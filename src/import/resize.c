@@ -63,7 +63,7 @@ static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__integers siz
 /* Where each coordinate of the result falls in the input. */
 static fi__value fi__source_positions(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
     float from = (float)fi__dim(x, axis), to = (float)r->sizes[axis], scale = r->scales[axis];
-    fi__value at = fi__coordinates(g, FI_F32, r->sizes[axis], axis, fi__rank(x));
+    fi__value at = fi__iota_along(g, FI_F32, r->sizes[axis], axis, fi__rank(x));
     if (fi__transform_is(r, "asymmetric")) return fi__over(g, at, scale);
     if (fi__transform_is(r, "align_corners"))
         return to == 1 ? at : fi__over(g, fi__times(g, at, from - 1), to - 1);

@@ -161,7 +161,7 @@ static fi__value fi__counted_taps(fi__graph *g, const fi__onnx_call *call, const
     int64_t stride = s->rule.stride[i], dilation = s->rule.dilation[i];
     if (!begin && (s->extents[i] - 1) * stride + s->reach[i] <= end) return NULL;
     fi_type type = fi__index_type(end + s->pad_end[i] + stride + dilation + s->reach[i]);
-    fi__value window = fi__coordinates(g, type, s->extents[i], 2 + i, 2 + s->spatial);
+    fi__value window = fi__iota_along(g, type, s->extents[i], 2 + i, 2 + s->spatial);
     fi__value start = fi__times(g, window, (double)stride);
     fi__value early = fi__sub(g, fi__scalar(g, type, (double)begin), start);
     fi__value late = fi__plus(g, start, (double)(s->reach[i] - end));
