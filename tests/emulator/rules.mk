@@ -29,5 +29,12 @@ $(addprefix $(EMULATOR)/,builtins.h kernel.h ptx.cuh): $(EMULATOR)/%: tests/emul
 	cp $< $@
 
 # The C programs of the tests, which ask for them: plain for a real GPU, sanitized for the emulator.
-build/probe build/probe-sanitized: tests/emulator/probe.c tests/cuda_loader.h src/cuda/abi.h | build/
-	$(CC) $(if $(findstring sanitized,$@),$(SANITIZED_CFLAGS),$(CFLAGS)) $< $(LDLIBS) -o $@
+build/probe build/probe-sanitized: tests/emulator/probe.c
+build/api_scenarios: tests/api_scenarios.c examples/cli/library.c build/checksums
+build/api_scenarios-sanitized: tests/api_scenarios.c $(SANITIZED_LIBRARY)
+
+build/probe build/api_scenarios: tests/cuda_loader.h src/cuda/abi.h | build/
+	$(CC) $(CFLAGS) -I. $(filter %.c,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+build/probe-sanitized build/api_scenarios-sanitized: tests/cuda_loader.h src/cuda/abi.h | build/
+	$(CC) $(SANITIZED_CFLAGS) $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
