@@ -42,14 +42,14 @@ static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
 
 /* ---- Maps and selections ---- */
 
-static void fi__evaluate_iota(fi__value node, void *out) {
+static void fi__reference_iota(fi__value node, void *out) {
     fi__number index;
     for (index.integer = 0; index.integer < fi__dim(node, 0); index.integer++)
         fi__write_number(node->type, out, index.integer,
                          fi__convert_number(index, FI_I64, node->type));
 }
 
-static void fi__evaluate_map(fi__value node, const void *const *in, void *out) {
+static void fi__reference_map(fi__value node, const void *const *in, void *out) {
     fi_type type = node->inputs[node->input_count - 1]->type;
     int64_t count = fi__count(node);
     fi__number operands[3] = {{0}, {0}, {0}};
@@ -64,7 +64,7 @@ static void fi__evaluate_map(fi__value node, const void *const *in, void *out) {
     }
 }
 
-static void fi__evaluate_view(fi__value node, const void *const *in, void *out) {
+static void fi__reference_view(fi__value node, const void *const *in, void *out) {
     const fi__view_rule *rule = &node->as.view;
     int64_t count = fi__count(node), at[FI_MAX_RANK];
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
@@ -75,13 +75,13 @@ static void fi__evaluate_view(fi__value node, const void *const *in, void *out) 
     }
 }
 
-static void fi__evaluate_pad(fi__value node, const void *const *in, void *out) {
+static void fi__reference_pad(fi__value node, const void *const *in, void *out) {
     for (int64_t i = 0, count = fi__count(node); i < count; i++)
         fi__copy_element(node->type, out, i, in[1], 0);
     fi__paste(node, out, node->inputs[0], in[0], node->as.before);
 }
 
-static void fi__evaluate_concat(fi__value node, const void *const *in, void *out) {
+static void fi__reference_concat(fi__value node, const void *const *in, void *out) {
     int64_t corner[FI_MAX_RANK] = {0};
     for (int i = 0; i < node->input_count; i++) {
         fi__paste(node, out, node->inputs[i], in[i], corner);
@@ -89,7 +89,7 @@ static void fi__evaluate_concat(fi__value node, const void *const *in, void *out
     }
 }
 
-static void fi__evaluate_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
+static void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
     int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
@@ -106,7 +106,7 @@ static void fi__evaluate_gather(fi__job *job, fi__value node, const void *const 
 
 /* ---- Reductions and matrix work, on tensors of 64-bit numbers ---- */
 
-static void fi__evaluate_reduce(fi__value node, const fi__number *in, fi__number *out) {
+static void fi__reference_reduce(fi__value node, const fi__number *in, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__op op = node->as.reduce.op;
     fi__number identity = fi__reduce_identity(op, x->type);
@@ -133,8 +133,8 @@ static inline void fi__add_multiple(fi_type type, fi__number *sums, int64_t sum_
     }
 }
 
-static void fi__evaluate_matmul(fi__value node, const fi__number *a, const fi__number *b,
-                                fi__number *out) {
+static void fi__reference_matmul(fi__value node, const fi__number *a, const fi__number *b,
+                                 fi__number *out) {
     int64_t rows = fi__dim(node, 1), columns = fi__dim(node, 2);
     int64_t depth = fi__dim(node->inputs[0], 2);
     for (int64_t row = 0; row < fi__dim(node, 0) * rows; row++) {
@@ -189,8 +189,8 @@ static void fi__convolve_channel(fi__value node, const fi__tap_runs *runs, const
     }
 }
 
-static void fi__evaluate_conv(fi__job *job, fi__arena *arena, fi__value node, const fi__number *in,
-                              const fi__number *filter, fi__number *out) {
+static void fi__reference_conv(fi__job *job, fi__arena *arena, fi__value node, const fi__number *in,
+                               const fi__number *filter, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__tap_runs runs = FI__ZERO;
     fi__tap_run whole = FI__ZERO;
@@ -223,7 +223,7 @@ static void fi__clear_workbench(void *data) {
 }
 
 /* Decodes the operands once, so that inner loops meet neither narrow types nor misalignment. */
-static void fi__evaluate_decoded(fi__job *job, fi__value node, const void *const *in, void *out) {
+static void fi__reference_decoded(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__workbench bench = {job->options, FI__ZERO};
     fi__cleanup cleanup;
     fi__defer(job, &cleanup, fi__clear_workbench, &bench);
@@ -235,10 +235,10 @@ static void fi__evaluate_decoded(fi__job *job, fi__value node, const void *const
     }
     int64_t count = fi__count(node);
     fi__number *sums = FI__KEEP(job, &bench.arena, fi__number, count);
-    if (node->primitive == FI__REDUCE) fi__evaluate_reduce(node, operands[0], sums);
+    if (node->primitive == FI__REDUCE) fi__reference_reduce(node, operands[0], sums);
     else if (node->primitive == FI__MATMUL)
-        fi__evaluate_matmul(node, operands[0], operands[1], sums);
-    else fi__evaluate_conv(job, &bench.arena, node, operands[0], operands[1], sums);
+        fi__reference_matmul(node, operands[0], operands[1], sums);
+    else fi__reference_conv(job, &bench.arena, node, operands[0], operands[1], sums);
     for (int64_t j = 0; j < count; j++) fi__write_number(node->type, out, j, sums[j]);
     fi__undo(job);
 }
@@ -250,21 +250,21 @@ static bool fi__is_stored(fi__value node) {
 }
 
 /* Returns a block of scratch memory. */
-static const void *fi__evaluate_node(fi__job *job, fi__value node, const void *const *in) {
+static const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
     void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
     switch (node->primitive) {
     case FI__INPUT:
     case FI__CONSTANT: break;
-    case FI__IOTA: fi__evaluate_iota(node, out); break;
-    case FI__MAP: fi__evaluate_map(node, in, out); break;
+    case FI__IOTA: fi__reference_iota(node, out); break;
+    case FI__MAP: fi__reference_map(node, in, out); break;
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
-    case FI__VIEW: fi__evaluate_view(node, in, out); break;
-    case FI__PAD: fi__evaluate_pad(node, in, out); break;
-    case FI__CONCAT: fi__evaluate_concat(node, in, out); break;
-    case FI__GATHER: fi__evaluate_gather(job, node, in, out); break;
+    case FI__VIEW: fi__reference_view(node, in, out); break;
+    case FI__PAD: fi__reference_pad(node, in, out); break;
+    case FI__CONCAT: fi__reference_concat(node, in, out); break;
+    case FI__GATHER: fi__reference_gather(job, node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:
-    case FI__CONV: fi__evaluate_decoded(job, node, in, out); break;
+    case FI__CONV: fi__reference_decoded(job, node, in, out); break;
     }
     return out;
 }
@@ -288,7 +288,7 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
-        tensors[id] = fi__evaluate_node(job, node, in);
+        tensors[id] = fi__reference_node(job, node, in);
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);
