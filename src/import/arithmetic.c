@@ -129,11 +129,13 @@ static fi__value fi__import_cosh(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__import_asinh(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]), size = fi__unary(g, FI__ABS, x);
-    /* sqrt(x^2 + 1) - 1, divided through by |x| so that no square overflows. */
+    /* log(|x| + sqrt(x^2 + 1)), less log(1 + |x|), in terms of 1 / |x| so that nothing overflows.
+     */
     fi__value inverse = fi__reciprocal(g, size);
     fi__value root = fi__unary(g, FI__SQRT, fi__plus(g, fi__mul(g, inverse, inverse), 1));
-    fi__value excess = fi__div(g, size, fi__add(g, root, inverse));
-    fi__value y = fi__unary(g, FI__LOG1P, fi__add(g, size, excess));
+    fi__value rest =
+        fi__reciprocal(g, fi__mul(g, fi__add(g, root, inverse), fi__plus(g, inverse, 1)));
+    fi__value y = fi__add(g, fi__unary(g, FI__LOG1P, size), fi__unary(g, FI__LOG1P, rest));
     y = fi__where(g, fi__is_below(g, x, 0), fi__unary(g, FI__NEG, y), y);
     return fi__cast(g, y, call->in[0]->type);
 }
