@@ -191,6 +191,7 @@ fi_status fi_wait(fi_context *context, fi_error *error);
 typedef struct fi_launch_info {
     const char *name;   /* its ONNX operators, such as "Conv+Add+Relu" */
     const char *tactic; /* how it runs, such as "mma.128x64" */
+    const char *source; /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
     /* The ONNX nodes that it computes, in the model's order, with those folded into its weights.
        A node with no name is called after its operator and position, as in "Relu_7". */
     const char *const *nodes;

@@ -71,7 +71,7 @@ void export_launches(const char *path, const fi_report *report, bool timed) {
         if (timed) fprintf(file, ", \"medianMs\": %s", json_number(launch->median_ms));
         export_strings(file, "nodes", launch->nodes, launch->node_count);
         export_strings(file, "candidates", launch->candidates, launch->candidate_count);
-        fputc('}', file);
+        fprintf(file, ", \"source\": %s}", json_string(launch->source));
     }
     fputs("\n]\n", file);
     close_file(file, path);

@@ -151,6 +151,11 @@ fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const int64_t *dims) {
+    fi__shape shape = fi__make_shape(g->job, rank, dims);
+    return fi__reshape(g, x, &shape);
+}
+
 fi__view_rule fi__identity_view(int rank) {
     fi__view_rule rule = FI__ZERO;
     for (int axis = 0; axis < rank; axis++) rule.source[axis] = axis, rule.step[axis] = 1;

@@ -39,8 +39,8 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
     }
-    /* Unrelated ONNX nodes share leaves, which do no work. */
-    node->origin = node->input_count ? g->origin : NULL;
+    /* Unrelated ONNX nodes share leaves and weights, so a weight is only credited by name. */
+    node->origin = node->input_count && !node->is_weight ? g->origin : NULL;
     FI__PUSH(job, g->nodes, node);
     fi__table_put(job, &job->scratch, &g->by_key, key, node);
     return node;

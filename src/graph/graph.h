@@ -29,14 +29,15 @@ typedef enum fi__primitive {
    MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap. */
 #define FI__OPS(X)                                                                                 \
     X(CAST, 1, false)                                                                              \
-    X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false)      \
-        X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false)  \
-            X(SIN, 1, false) X(COS, 1, false) X(TANH, 1, false) X(SIGMOID, 1, false)               \
-                X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) X(SUB, 2, false)                \
-                    X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false)            \
-                        X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false)         \
-                            X(XOR, 2, false) X(EQUAL, 2, true) X(LESS, 2, true)                    \
-                                X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+    X(NEG, 1, false)                                                                               \
+    X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false)                       \
+        X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false)              \
+            X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false)                  \
+                X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false)           \
+                    X(ADD, 2, false) X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false)            \
+                        X(REM, 2, false) X(POW, 2, false) X(MIN, 2, false) X(MAX, 2, false)        \
+                            X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) X(EQUAL, 2, true)    \
+                                X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
@@ -176,6 +177,7 @@ FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi_
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
+FI__LIB fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const int64_t *dims);
 FI__LIB fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape,
                            const fi__view_rule *rule);
 FI__LIB fi__view_rule fi__identity_view(int rank);

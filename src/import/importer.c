@@ -123,7 +123,8 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         if (step->outputs[i] == FI__OMITTED) continue;
         fi__meaning meaning = {call.out[i], g->shape_dependent};
         im->meanings[step->outputs[i]] = meaning;
-        if (call.out[i]->id < first_new_id && !fi__is_input_of(&call, call.out[i]))
+        bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
+        if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
             fi__credit(g, call.out[i], g->origin);
     }
     g->origin = NULL;

@@ -10,6 +10,8 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
     case FI__FLOOR: return floor(a);
     case FI__CEIL: return ceil(a);
     case FI__ROUND: return nearbyint(a);
+    case FI__ROUND_TF32:
+        return isnormal(a) ? ldexp(round(ldexp(a, 10 - ilogb(a))), ilogb(a) - 10) : a;
     case FI__SQRT: return sqrt(a);
     case FI__EXP: return exp(a);
     case FI__EXPM1: return expm1(a);

@@ -1,0 +1,210 @@
+/* From graph values to the expressions of a program. */
+#include "codegen/program.h"
+
+#include "passes/passes.h"
+
+fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
+    if (op == FI__WHERE && !a) return b;
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__COMPUTE;
+    draft.op = op;
+    draft.type = type;
+    draft.operands[0] = a;
+    draft.operands[1] = b;
+    draft.operands[2] = c;
+    return fi__express(p, &draft);
+}
+
+fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b) {
+    return a && b ? fi__compute(p, FI__AND, FI_BOOL, a, b, NULL) : a ? a : b;
+}
+
+fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number) {
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__IMMEDIATE;
+    draft.type = fi__is_half(type) ? FI_F32 : type;
+    fi__write_number(draft.type, &draft.number, 0, number);
+    return fi__express(p, &draft);
+}
+
+static fi__index fi__address_in(fi__program *p, const fi__home *home,
+                                const fi__coordinates *place) {
+    fi__index address = FI__ZERO;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
+    return fi__offset_by(address, home->offset);
+}
+
+static fi__expr fi__access(fi__program *p, const fi__home *home, const fi__coordinates *place,
+                           fi__expr condition, fi__expr stored) {
+    fi__index address = fi__address_in(p, home, place), first;
+    fi__expression draft = FI__ZERO;
+    draft.form = stored ? FI__STORE : FI__LOAD;
+    draft.type = home->type;
+    draft.home = FI__COPY(p->job, &p->job->scratch, fi__home, home, 1);
+    draft.is_vector = p->lanes > 1 && p->lanes * fi_type_size(home->type) >= sizeof(uint32_t) &&
+                      !(condition && condition->varies) && fi__is_aligned_run(p, address, &first);
+    if (draft.is_vector) address = first;
+    /* The offset goes into the pointer, so that all slices of a buffer share one kernel. */
+    draft.number = address.offset;
+    draft.operands[0] = fi__index_value(p, fi__offset_by(address, -address.offset));
+    draft.operands[1] = condition;
+    draft.operands[2] = stored;
+    return fi__express(p, &draft);
+}
+
+fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
+                  fi__expr condition) {
+    p->origin = fi__join_origins(p->job, p->origin, home->buffer->origin);
+    return fi__access(p, home, place, condition, NULL);
+}
+
+void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place, fi__expr value) {
+    fi__access(p, home, place, p->is_wanted, value);
+}
+
+/* Where the input of a view or reshape is read. */
+static fi__coordinates fi__look_through(fi__program *p, fi__value view,
+                                        const fi__coordinates *place) {
+    fi__value x = view->inputs[0];
+    if (view->primitive == FI__RESHAPE) return fi__reshape_place(p, place, &view->shape, &x->shape);
+    const fi__view_rule *rule = &view->as.view;
+    fi__coordinates source = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) source.at[axis].offset = rule->start[axis];
+    for (int axis = 0; axis < fi__rank(view); axis++) {
+        fi__index *at = &source.at[rule->source[axis]];
+        *at = fi__add_scaled(p, *at, place->at[axis], rule->step[axis]);
+    }
+    return source;
+}
+
+static fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
+                                           const fi__coordinates *place) {
+    fi__coordinates source = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(user); axis++)
+        if (fi__dim(input, axis) == fi__dim(user, axis)) source.at[axis] = place->at[axis];
+    return source;
+}
+
+static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordinates *place,
+                                 fi__expr condition) {
+    fi__expr operands[3] = {NULL, NULL, NULL};
+    for (int i = 0; i < map->input_count; i++) {
+        fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
+        operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
+    }
+    return fi__compute(p, map->as.op, map->type, operands[0], operands[1], operands[2]);
+}
+
+/* `piece` where it covers `place` when put at `corner` of `whole`, and elsewhere `otherwise`. */
+static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece, const int64_t *corner,
+                            const fi__coordinates *place, fi__expr condition, fi__expr otherwise) {
+    fi__coordinates source = *place;
+    fi__expr covers = NULL;
+    for (int axis = 0; axis < fi__rank(whole); axis++) {
+        if (fi__dim(piece, axis) == fi__dim(whole, axis)) continue;
+        source.at[axis].offset -= corner[axis];
+        covers = fi__both(p, covers, fi__inside(p, source.at[axis], fi__dim(piece, axis)));
+    }
+    fi__expr inner = fi__evaluate(p, piece, &source, fi__both(p, condition, covers));
+    return otherwise ? fi__compute(p, FI__WHERE, whole->type, covers, inner, otherwise) : inner;
+}
+
+static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__coordinates *place,
+                                    fi__expr condition) {
+    int64_t corner[FI_MAX_RANK] = {0};
+    fi__expr result = NULL;
+    for (int i = 0; i < concat->input_count; i++) {
+        result = fi__overlay(p, concat, concat->inputs[i], corner, place, condition, result);
+        corner[concat->as.axis] += fi__dim(concat->inputs[i], concat->as.axis);
+    }
+    return result;
+}
+
+static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,
+                                    fi__expr condition) {
+    fi__value x = gather->inputs[0], indices = gather->inputs[1];
+    fi__coordinates source = fi__broadcast_place(indices, gather, place);
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__POSITION;
+    draft.operands[0] = fi__evaluate(p, indices, &source, condition);
+    draft.number = fi__dim(x, gather->as.axis);
+    source = fi__broadcast_place(x, gather, place);
+    source.at[gather->as.axis] = fi__index_of(p, fi__express(p, &draft));
+    return fi__evaluate(p, x, &source, condition);
+}
+
+static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coordinates *place,
+                                  fi__expr condition) {
+    fi__number number;
+    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number);
+    const fi__home *home = fi__home_of(p->homes, value);
+    if (home) return fi__load(p, home, place, condition);
+    p->origin = fi__join_origins(p->job, p->origin, value->origin);
+    if (value == p->anchor) return p->anchor_result;
+    fi__coordinates source = FI__ZERO;
+    switch (value->primitive) {
+    case FI__IOTA:
+        return fi__compute(p, FI__CAST, value->type, fi__index_value(p, place->at[0]), NULL, NULL);
+    case FI__MAP: return fi__evaluate_map(p, value, place, condition);
+    case FI__RESHAPE:
+    case FI__VIEW:
+        source = fi__look_through(p, value, place);
+        return fi__evaluate(p, value->inputs[0], &source, condition);
+    case FI__PAD:
+        return fi__overlay(p, value, value->inputs[0], value->as.before, place, condition,
+                           fi__evaluate(p, value->inputs[1], &source, NULL));
+    case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
+    case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
+    default:
+        fi__fail(p->job, FI_ERROR_INTERNAL, "%s is read before it is stored",
+                 fi__node_text(p->job, value));
+    }
+}
+
+fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
+                      fi__expr condition) {
+    fi__key key = fi__mix(value->key, (uintptr_t)condition);
+    for (int axis = 0; axis < fi__rank(value); axis++) {
+        const fi__index *at = &place->at[axis];
+        key = fi__mix_bytes(fi__mix(key, (uint64_t)at->offset), at->terms,
+                            (size_t)at->count * sizeof(fi__term));
+    }
+    fi__expr result = (fi__expr)fi__table_get(&p->by_place, key);
+    if (!result) {
+        result = fi__evaluate_anew(p, value, place, condition);
+        fi__table_put(p->job, &p->job->scratch, &p->by_place, key, result);
+    }
+    return result;
+}
+
+bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi__origin **views) {
+    static const char *const names[FI_MAX_RANK] = {"0", "1", "2", "3", "4",  "5",
+                                                   "6", "7", "8", "9", "10", "11"};
+    const fi__home *home = fi__home_of(homes, value);
+    *views = NULL;
+    if (home) *alias = *home;
+    if (home || !fi__is_view(value)) return home != NULL;
+
+    fi__program *p = fi__program_create(homes, 1);
+    fi__coordinates place = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(value); axis++)
+        place.at[axis] =
+            fi__counter(p, names[axis], fi__dim(value, axis), FI__BEFORE_ANCHOR, false);
+    const fi__coordinates counters = place;
+    fi__value base = value;
+    for (; !(home = fi__home_of(homes, base)) && fi__is_view(base); base = base->inputs[0]) {
+        place = fi__look_through(p, base, &place);
+        *views = fi__join_origins(p->job, *views, base->origin);
+    }
+    if (!home) return false;
+
+    fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, home, &place)));
+    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}};
+    int matched = 0;
+    for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++)
+        if (address.terms[matched].atom == counters.at[axis].terms[0].atom)
+            found.strides[axis] = address.terms[matched++].factor;
+    *alias = found;
+    return matched == address.count;
+}

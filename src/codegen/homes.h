@@ -1,0 +1,55 @@
+/* Where stored values lie. Buffers get their addresses only when a plan is finished. */
+#ifndef FI__HOMES_H
+#define FI__HOMES_H
+
+#include "graph/graph.h"
+
+typedef enum fi__storage {
+    FI__IN_ARENA,    /* shared with other buffers whose lifetimes do not overlap */
+    FI__IN_SLOT,     /* an input or output of the segment, which may be the user's memory */
+    FI__IN_WEIGHTS,  /* filled once for the model */
+    FI__IN_TABLES,   /* filled once for the plan */
+    FI__IN_WORKSPACE /* cuBLASLt's */
+} fi__storage;
+
+/* Every buffer but a slot starts and ends on a multiple of this. */
+#define FI__BUFFER_ALIGNMENT 256
+/* What kernels may assume of a slot. */
+#define FI__SLOT_ALIGNMENT 16
+
+typedef struct fi__buffer {
+    fi__storage storage;
+    size_t bytes;
+    int slot;
+    fi__key key;                     /* of a weight: its expression, type and layout */
+    const void *contents;            /* on the host, if it is filled by copying */
+    const fi__origin *origin;        /* the ONNX nodes that were computed into a weight */
+    struct fi__residence *residence; /* for the plan to fill in */
+} fi__buffer;
+
+static inline bool fi__is_filled_once(const fi__buffer *buffer) {
+    return buffer->storage == FI__IN_WEIGHTS || buffer->storage == FI__IN_TABLES;
+}
+
+typedef struct fi__home {
+    fi__buffer *buffer;
+    fi_type type;
+    int inner;
+    bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
+    int64_t offset, strides[FI_MAX_RANK]; /* in elements */
+} fi__home;
+
+/* The values that can be loaded, which grow as groups are lowered. */
+typedef struct fi__homes {
+    fi__job *job;
+    fi__table by_value;
+} fi__homes;
+
+/* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
+FI__LIB fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner);
+FI__LIB fi__home fi__slot_home(fi__job *job, fi__value value, int slot);
+/* NULL if the value has to be computed. Inputs and constants always have one. */
+FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
+FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);
+
+#endif

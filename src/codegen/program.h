@@ -1,0 +1,137 @@
+/* What one thread of a kernel computes, as a list of scalar expressions with no repeats. A thread
+   works on a few neighbouring elements at once, its lanes. Coordinates are kept as sums of terms
+   with known ranges, so that views cost nothing unless they really need a division. */
+#ifndef FI__PROGRAM_H
+#define FI__PROGRAM_H
+
+#include "codegen/homes.h"
+
+typedef struct fi__expression *fi__expr;
+
+typedef struct fi__term {
+    fi__expr atom;
+    int64_t factor;
+} fi__term;
+
+/* offset + the sum of the terms, which are in the order of their atoms. All zeros is 0. */
+typedef struct fi__index {
+    int64_t offset;
+    int count;
+    const fi__term *terms;
+} fi__index;
+
+typedef struct fi__coordinates {
+    fi__index at[FI_MAX_RANK];
+} fi__coordinates;
+
+typedef enum fi__form {
+    FI__NAMED,     /* a variable of the kernel around the program */
+    FI__SUM,       /* `index` */
+    FI__QUOTIENT,  /* operand 0 / `number` */
+    FI__REMAINDER, /* operand 0 - operand 1 * `number` */
+    FI__INSIDE,    /* 0 <= operand 0 < `number` */
+    FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
+    FI__IMMEDIATE, /* `number`, the bits of a `type` */
+    FI__COMPUTE,   /* `op` */
+    FI__LOAD,      /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
+    FI__STORE      /* the same place and condition; operand 2 is the value */
+} fi__form;
+
+/* An expression is computed in the earliest phase that it can be. */
+typedef enum fi__phase { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR } fi__phase;
+
+typedef struct fi__expression {
+    fi__form form;
+    fi_type type; /* FI_NO_TYPE for an index */
+    fi__op op;
+    fi__expr operands[3];
+    fi__index index;
+    int64_t number;
+    const fi__home *home;
+    const char *name;
+    bool is_vector; /* one access serves all lanes; operand 0 is the first lane's address */
+
+    int id;
+    int64_t low, high; /* of an index, inclusive */
+    fi__phase phase;
+    bool varies;   /* from lane to lane */
+    bool is_fixed; /* known to the compiler once it has unrolled the loops */
+    int label;     /* its number in the source; 0 while unused */
+} fi__expression;
+
+typedef struct fi__program {
+    fi__job *job;
+    fi__homes *homes;
+    int lanes;
+    fi__expr lane;
+    fi__expr tail;      /* how many lanes are real, if not all; at least 1 */
+    fi__expr is_wanted; /* the condition of every store, or NULL */
+    fi__value anchor;   /* evaluates to `anchor_result`, wherever it is asked for */
+    fi__expr anchor_result;
+    bool is_wide; /* some index needs 64 bits */
+    FI__ARRAY(fi__expr) expressions;
+    fi__table by_key, by_place;
+    const fi__origin *origin; /* of everything evaluated */
+} fi__program;
+
+/* ---- index.c ---- */
+
+FI__LIB fi__program *fi__program_create(fi__homes *homes, int lanes);
+/* Adds a copy of `draft`, whose fields from `id` on count only if it is FI__NAMED. */
+FI__LIB fi__expr fi__express(fi__program *p, const fi__expression *draft);
+FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type, fi__phase phase,
+                                 bool varies);
+/* A variable from 0 up to `extent`. */
+FI__LIB fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phase phase,
+                              bool is_fixed);
+
+FI__LIB fi__index fi__index_of(fi__program *p, fi__expr atom);
+FI__LIB fi__expr fi__index_value(fi__program *p, fi__index index);
+/* a + factor * b */
+FI__LIB fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor);
+static inline fi__index fi__offset_by(fi__index index, int64_t offset) {
+    index.offset += offset;
+    return index;
+}
+/* Rounds down. Returns the quotient. */
+FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
+                             fi__index *remainder);
+/* NULL stands for true, here and in every condition. */
+FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
+/* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
+FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);
+/* The element of `to` that has the same row-major position as `place` in `from`. */
+FI__LIB fi__coordinates fi__reshape_place(fi__program *p, const fi__coordinates *place,
+                                          const fi__shape *from, const fi__shape *to);
+
+/* An order in which threads cover a shape. */
+typedef struct fi__walk {
+    fi__shape shape;
+    int inner;       /* the fastest axis; the others follow in their own order */
+    int lanes;       /* the program's, or 1 */
+    bool pads_inner; /* lanes stop at the end of `inner` rather than run on into the next row */
+} fi__walk;
+
+FI__LIB int64_t fi__walk_length(const fi__walk *walk);
+/* Where the walk is after `steps`. Sets the program's tail if the lanes can overshoot. */
+FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__index steps);
+
+/* ---- evaluate.c ---- */
+
+FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
+                             fi__expr c);
+FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
+FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number);
+FI__LIB fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
+                          fi__expr condition);
+FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place,
+                       fi__expr value);
+/* One element of `value`: loaded if it has a home, and otherwise computed from its inputs. Where
+   `condition` fails, `place` may be outside it, and the result is arbitrary. */
+FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
+                              fi__expr condition);
+/* Finds where `value` already lies, if it is stored or is a strided view of what is. */
+FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
+                            const fi__origin **views);
+
+#endif

@@ -1,0 +1,440 @@
+#include "codegen/source.h"
+
+#include "base/text.h"
+
+#include <stdarg.h>
+
+/* The same code runs twice: to digest what it would write and collect the arguments, and, for a
+   kernel that is new, to write it. So the key and the text cannot disagree. */
+typedef struct fi__writer {
+    fi__design *d;
+    bool is_digest;
+    fi__key key;
+    fi__text text;
+    int next_field;
+} fi__writer;
+
+static const char *fi__stored_type(fi_type type) {
+    switch (type) {
+    case FI_F32: return "float";
+    case FI_F64: return "double";
+    case FI_F16: return "f16";
+    case FI_BF16: return "bf16";
+    case FI_I8: return "i8";
+    case FI_I16: return "i16";
+    case FI_I32: return "i32";
+    case FI_I64: return "i64";
+    case FI_U8: return "u8";
+    case FI_U16: return "u16";
+    case FI_U32: return "u32";
+    case FI_U64: return "u64";
+    case FI_BOOL: return "bool";
+    default: return "Index";
+    }
+}
+
+static const char *fi__register_type(fi_type type) {
+    return fi__stored_type(fi__is_half(type) ? FI_F32 : type);
+}
+
+/* ---- Arguments ---- */
+
+static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
+                                uint64_t bits) {
+    fi__field field = {type, name, size, (int)fi__round_up(d->argument_bytes, size),
+                       bits, NULL, false};
+    d->argument_bytes = field.at + size;
+    FI__PUSH(d->program->job, d->fields, field);
+    return &d->fields.items[d->fields.count - 1];
+}
+
+/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
+static uint64_t fi__divisor_bits(int64_t divisor) {
+    uint64_t shift = 0, d = (uint64_t)divisor;
+    while ((uint64_t)1 << shift < d) shift++;
+    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
+}
+
+static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
+    return (uint64_t)offset * fi_type_size(home->type);
+}
+
+void fi__set(fi__design *d, const char *name, int64_t value) {
+    fi__setting setting = {name, (int)value};
+    FI__PUSH(d->program->job, d->settings, setting);
+}
+
+void fi__pass_int(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "int", name, 4, (uint64_t)value);
+}
+void fi__pass_long(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "i64", name, 8, (uint64_t)value);
+}
+
+void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
+    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
+}
+
+void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
+    fi__add_field(d, "const char *", name, 8, fi__byte_offset(home, home->offset))->buffer =
+        home->buffer;
+}
+
+void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
+    fi__add_field(d, "TensorMap", name, 128, fi__byte_offset(home, home->offset))->buffer =
+        home->buffer;
+}
+
+/* ---- Text ---- */
+
+static void fi__put_bytes(fi__writer *w, const char *bytes, size_t size) {
+    if (w->is_digest) w->key = fi__mix_bytes(w->key, bytes, size);
+    else fi__append_bytes(w->d->program->job, &w->text, bytes, size);
+}
+
+static void fi__put_string(fi__writer *w, const char *string) {
+    fi__put_bytes(w, string, strlen(string));
+}
+
+static void fi__put_int(fi__writer *w, int64_t number) {
+    if (w->is_digest) w->key = fi__mix(w->key, (uint64_t)number);
+    else fi__append(w->d->program->job, &w->text, "%lld", (long long)number);
+}
+
+static void fi__put_reference(fi__writer *w, fi__expr e) {
+    if (!e || e->form == FI__NAMED) {
+        fi__put_string(w, e ? e->name : "true");
+        return;
+    }
+    fi__put_string(w, "v");
+    fi__put_int(w, e->label);
+    if (e->varies) fi__put_string(w, "[l]");
+}
+
+/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
+static void fi__put(fi__writer *w, const char *pattern, ...) {
+    va_list arguments;
+    va_start(arguments, pattern);
+    while (*pattern) {
+        size_t plain = strcspn(pattern, "@~$");
+        fi__put_bytes(w, pattern, plain);
+        pattern += plain;
+        if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
+        if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
+        if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        if (*pattern) pattern++;
+    }
+    va_end(arguments);
+}
+
+static fi__field *fi__put_argument(fi__writer *w, const char *type, int size, uint64_t bits) {
+    if (w->is_digest) fi__add_field(w->d, type, NULL, size, bits);
+    fi__put(w, "a.k~", w->next_field);
+    return &w->d->fields.items[w->next_field++];
+}
+
+static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
+    if (is_fixed) fi__put_int(w, size);
+    else fi__put_argument(w, "Index", w->d->program->is_wide ? 8 : 4, (uint64_t)size);
+}
+
+/* ---- Expressions ---- */
+
+/* `$` is the next operand, `#` the suffix of float functions, and `@` the type. */
+static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
+    bool is_float = fi__is_float(type);
+    switch (op) {
+    case FI__CAST:
+        if (fi__is_half(type)) return "widen(narrow<@>($))";
+        return fi__is_float(from) && !is_float && type != FI_BOOL ? "@(i64($))" : "@($)";
+    case FI__NEG: return "-$";
+    case FI__ABS: return is_float ? "fabs#($)" : "magnitude($)";
+    case FI__FLOOR: return "floor#($)";
+    case FI__CEIL: return "ceil#($)";
+    case FI__ROUND: return "rint#($)";
+    case FI__ROUND_TF32: return "__uint_as_float(round_to_tf32(__float_as_uint($)))";
+    case FI__SQRT: return "sqrt#($)";
+    case FI__EXP: return "exp#($)";
+    case FI__EXPM1: return "expm1#($)";
+    case FI__LOG: return "log#($)";
+    case FI__LOG1P: return "log1p#($)";
+    case FI__SIN: return "sin#($)";
+    case FI__COS: return "cos#($)";
+    case FI__TANH: return "tanh#($)";
+    case FI__SIGMOID: return "sigmoid($)";
+    case FI__ERF: return "erf#($)";
+    case FI__NOT: return type == FI_BOOL ? "!$" : "~$";
+    case FI__ADD: return "$ + $";
+    case FI__SUB: return "$ - $";
+    case FI__MUL: return "$ * $";
+    case FI__DIV: return is_float ? "$ / $" : "quotient($, $)";
+    case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
+    case FI__POW: return "pow#($, $)";
+    case FI__MIN: return "minimum($, $)";
+    case FI__MAX: return "maximum($, $)";
+    case FI__AND: return "$ & $";
+    case FI__OR: return "$ | $";
+    case FI__XOR: return "$ ^ $";
+    case FI__EQUAL: return "$ == $";
+    case FI__LESS: return "$ < $";
+    case FI__LESS_EQUAL: return "$ <= $";
+    default: return "$ ? $ : $";
+    }
+}
+
+static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands) {
+    for (const char *c = fi__op_pattern(op, type, operands[0]->type); *c; c++) {
+        if (*c == '$') fi__put_reference(w, *operands++);
+        else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
+        else if (*c == '@') fi__put_string(w, fi__stored_type(type));
+        else fi__put_bytes(w, c, 1);
+    }
+}
+
+static void fi__put_sum(fi__writer *w, fi__expr sum) {
+    for (int i = 0; i < sum->index.count; i++) {
+        const fi__term *term = &sum->index.terms[i];
+        fi__put(w, term->factor == -1 ? "@-$" : "@$", i ? " + " : "", term->atom);
+        if (term->factor == 1 || term->factor == -1) continue;
+        fi__put(w, " * ");
+        fi__put_size(w, term->factor, false);
+    }
+    if (!sum->index.count && !sum->index.offset) fi__put(w, "0");
+    if (!sum->index.offset) return;
+    fi__put(w, sum->index.count ? " + " : "");
+    fi__put_size(w, sum->index.offset, false);
+}
+
+static void fi__put_quotient(fi__writer *w, fi__expr e) {
+    bool is_plain = e->is_fixed || w->d->program->is_wide;
+    fi__put(w, is_plain ? "$ / " : "divide($, ", e->operands[0]);
+    if (is_plain) fi__put_size(w, e->number, e->is_fixed);
+    else fi__put_argument(w, "Divisor", 8, fi__divisor_bits(e->number)), fi__put(w, ")");
+}
+
+/* The lanes that an access may touch. */
+static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
+    if (!access->varies || !p->tail || p->tail->phase > access->phase) return NULL;
+    if (!access->is_vector) return p->tail;
+    /* An aligned vector that starts inside one of our buffers also ends inside it. */
+    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
+                                                  : access->home->owns_padding;
+    return may_overshoot ? NULL : p->tail;
+}
+
+static void fi__put_access(fi__writer *w, fi__expr e) {
+    const char *type = fi__stored_type(e->type);
+    bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->home->buffer);
+    fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
+            is_constant && !is_store ? ", CONSTANT" : "");
+    fi__field *pointer = fi__put_argument(w, "char *", 8, fi__byte_offset(e->home, e->number));
+    pointer->buffer = e->home->buffer;
+    pointer->is_written = is_store;
+    fi__expr tail = fi__tail_of(w->d->program, e);
+    fi__put(w, ", $, $", e->operands[0], e->operands[1]);
+    if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
+    else if (tail) fi__put(w, " && l < $", tail);
+    if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
+    fi__put(w, ")");
+}
+
+static void fi__put_value(fi__writer *w, fi__expr e) {
+    switch (e->form) {
+    case FI__SUM: fi__put_sum(w, e); break;
+    case FI__QUOTIENT: fi__put_quotient(w, e); break;
+    case FI__REMAINDER:
+        fi__put(w, "$ - $ * ", e->operands[0], e->operands[1]);
+        fi__put_size(w, e->number, e->is_fixed);
+        break;
+    case FI__INSIDE:
+    case FI__POSITION:
+        fi__put(w, e->form == FI__INSIDE ? "inside($, " : "position($, ", e->operands[0]);
+        fi__put_size(w, e->number, false);
+        fi__put(w, ")");
+        break;
+    case FI__IMMEDIATE:
+        fi__put_argument(w, fi__stored_type(e->type), (int)fi_type_size(e->type),
+                         (uint64_t)e->number);
+        break;
+    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands); break;
+    default: fi__put_access(w, e); break;
+    }
+}
+
+static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
+    bool by_lane = e->varies && !e->is_vector;
+    const char *type = fi__register_type(e->type);
+    if (e->form == FI__STORE) fi__put(w, by_lane ? "@EACH_LANE(l) " : "@", indent);
+    else if (by_lane) fi__put(w, "@@ v~[LANES]; EACH_LANE(l) $ = ", indent, type, e->label, e);
+    else fi__put(w, "@const @ v~ = ", indent, e->is_vector ? "auto" : type, e->label);
+    fi__put_value(w, e);
+    fi__put(w, ";\n");
+}
+
+static bool fi__is_fetched(fi__expr e) {
+    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR &&
+           !fi__is_filled_once(e->home->buffer);
+}
+
+int fi__fetched_registers(const fi__program *p) {
+    int registers = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if (fi__is_fetched(*e)) registers += p->lanes * (int)fi_type_size((*e)->type) / 4;
+    return registers;
+}
+
+static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bool takes_fetched) {
+    FI__EACH (fi__expr, e, w->d->program->expressions) {
+        fi__phase own = (*e)->form == FI__STORE ? FI__AFTER_ANCHOR : (*e)->phase;
+        if (!(*e)->label || own != phase || (*e)->form == FI__NAMED) continue;
+        if (takes_fetched && fi__is_fetched(*e))
+            fi__put(w, "@const auto v~ = fetched.v~;\n", indent, (*e)->label, (*e)->label);
+        else fi__put_statement(w, *e, indent);
+    }
+}
+
+/* Numbers the expressions that the stores need. */
+static void fi__label_live(fi__design *d) {
+    fi__program *p = d->program;
+    if (d->term) d->term->label = 1;
+    if (p->tail) p->tail->label = 1;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (e->form == FI__STORE) e->label = 1;
+        for (int i = 0; e->label && i < 3; i++)
+            if (e->operands[i]) e->operands[i]->label = 1;
+        for (int i = 0; e->label && i < e->index.count; i++) e->index.terms[i].atom->label = 1;
+    }
+    int count = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label && (*e)->form != FI__NAMED) (*e)->label = ++count;
+}
+
+/* ---- Kernels ---- */
+
+static void fi__put_signature(fi__writer *w) {
+    fi__put(
+        w,
+        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n",
+        FI__BLOCK_THREADS, w->d->name);
+}
+
+static void fi__put_map(fi__writer *w) {
+    fi__put_signature(w);
+    fi__put(w,
+            "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
+            "    await_earlier_kernels();\n"
+            "    if (item >= a.items) return;\n",
+            FI__BLOCK_THREADS);
+    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
+    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
+    fi__put(w, "}\n");
+}
+
+static void fi__put_reduce(fi__writer *w) {
+    const fi__design *d = w->d;
+    fi__program *p = d->program;
+    fi_type type = p->anchor_result->type;
+    const char *total = fi__register_type(type);
+    fi__expression x = FI__ZERO, y = FI__ZERO;
+    x.name = "x", y.name = "y";
+    const fi__expr pair[] = {&x, &y};
+    fi__put_signature(w);
+    fi__put(w,
+            "    const Team<@> team;\n"
+            "    const Index item = team.item(a.items);\n"
+            "    const auto join = [](@ x, @ y) -> @ { return ",
+            d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS", total, total, total);
+    fi__put_op(w, d->op, type, pair);
+    fi__put(w, "; };\n    await_earlier_kernels();\n");
+    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
+    fi__put(w, "    @ total[LANES]; EACH_LANE(l) total[l] = a.identity;\n", total);
+    if (d->is_unrolled)
+        fi__put(w, "#pragma unroll\n    for (int step = 0; step < ~; step++) {\n", (int)d->steps);
+    else
+        fi__put(
+            w,
+            "#pragma unroll 4\n    for (Index step = team.member; step < a.steps; step += team.size) {\n");
+    fi__put_phase(w, FI__IN_LOOP, "        ", false);
+    fi__put(w,
+            d->lanes_are_summed && p->tail ? "        EACH_LANE(l) if (l < $) "
+                                           : "        EACH_LANE(l) ",
+            p->tail);
+    fi__put(w, "total[l] = join(total[l], $);\n    }\n", d->term);
+    if (!d->is_unrolled) fi__put(w, "    team.combine(total, join);\n");
+    fi__put(w, "    if (!team.speaks(a.items)) return;\n");
+    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
+    fi__put(w, "}\n");
+}
+
+/* Loads are apart from the rest, so that the kernel can start them early. */
+static void fi__put_epilogue(fi__writer *w) {
+    const fi__program *p = w->d->program;
+    fi__put(w, "struct Fetched {\n");
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label && fi__is_fetched(*e))
+            fi__put(w, "    Packed<@> v~;\n", fi__stored_type((*e)->type), (*e)->label);
+    fi__put(w, "};\n\nDEVICE void fetch(const Arguments &a, Place at, Fetched &fetched) {\n");
+    if (fi__fetched_registers(p)) fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label && fi__is_fetched(*e))
+            fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
+    fi__put(w, "}\n\nDEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
+               "const float (&total)[LANES]) {\n");
+    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
+    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
+    fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
+}
+
+static void fi__put_body(fi__writer *w) {
+    if (w->d->skeleton == FI__MAP_SKELETON) fi__put_map(w);
+    else if (w->d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(w);
+    else fi__put_epilogue(w);
+}
+
+static void fi__put_declarations(fi__writer *w) {
+    const fi__design *d = w->d;
+    fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
+            d->program->is_wide ? "i64" : "int", d->program->lanes);
+    if (d->element) fi__put(w, "typedef @ Element;\n", fi__stored_type(d->element));
+    FI__EACH (fi__setting, setting, d->settings)
+        fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+    fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
+    for (int i = 0; i < d->fields.count; i++) {
+        const fi__field *field = &d->fields.items[i];
+        if (field->name) fi__put(w, "    @ @;\n", field->type, field->name);
+        else fi__put(w, "    @ k~;\n", field->type, i);
+    }
+    fi__put(w, "};\n\n");
+}
+
+fi__key fi__complete_design(fi__design *d) {
+    fi__program *p = d->program;
+    int index_size = p->is_wide ? 8 : 4;
+    if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
+    if (d->skeleton == FI__REDUCE_SKELETON) {
+        fi_type type = p->anchor_result->type;
+        fi__expr identity = fi__immediate(p, type, fi__reduce_identity(d->op, type));
+        fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
+        fi__add_field(d, fi__register_type(type), "identity", (int)fi_type_size(identity->type),
+                      (uint64_t)identity->number);
+    }
+    fi__label_live(d);
+    fi__writer w = FI__ZERO;
+    w.d = d;
+    w.is_digest = true;
+    w.next_field = d->fields.count;
+    fi__put_body(&w);
+    fi__put_declarations(&w);
+    return w.key;
+}
+
+const char *fi__design_text(const fi__design *d) {
+    fi__design copy = *d;
+    fi__writer w = FI__ZERO;
+    w.d = &copy;
+    while (w.next_field < d->fields.count && d->fields.items[w.next_field].name) w.next_field++;
+    fi__put_declarations(&w);
+    fi__put_body(&w);
+    return w.text.items;
+}

@@ -1,0 +1,47 @@
+/* Matrix products through cuBLASLt, which is large and so is loaded only when one is needed. */
+#ifndef FI__BLAS_H
+#define FI__BLAS_H
+
+#include "cuda/device.h"
+
+typedef struct fi__blas {
+    FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
+    void *handle; /* NULL until it is loaded */
+} fi__blas;
+
+/* In elements. Rows are `leading` apart, or with `is_transposed` columns are. */
+typedef struct fi__matrix_layout {
+    int64_t leading, batch_stride;
+    bool is_transposed;
+    uint32_t alignment; /* of its first element, in bytes */
+} fi__matrix_layout;
+
+/* The addresses that a product takes, in order. */
+enum {
+    FI__GEMM_LEFT,
+    FI__GEMM_RIGHT,
+    FI__GEMM_ADDEND,
+    FI__GEMM_RESULT,
+    FI__GEMM_BIAS,
+    FI__GEMM_WORKSPACE,
+    FI__GEMM_OPERAND_COUNT
+};
+
+/* result = relu(left * right + addend + bias), with the last three optional. */
+typedef struct fi__gemm {
+    fi_type operand_type, result_type;
+    int64_t batch, rows, columns, depth;
+    fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
+    bool allows_tf32, has_addend, has_bias, has_relu;
+    size_t workspace_bytes;
+    int choice;           /* among cuBLASLt's suggestions, from its first */
+    const fi__blas *blas; /* NULL until it is prepared */
+    uint64_t algorithm[8];
+} fi__gemm;
+
+FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
+FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
+                            void *stream);
+FI__LIB void fi__close_blas(fi__blas *blas);
+
+#endif

@@ -1,0 +1,186 @@
+#include "cuda/device.h"
+
+#include "base/os.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+
+enum { FI__OLDEST_CAPABILITY = 75 };
+
+void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
+                      void *functions, const char *remedy) {
+    void *library = NULL;
+    fi__text tried = FI__ZERO;
+    for (; *files && !(library = fi__open_library(*files)); files++)
+        fi__append(job, &tried, "%s%s", tried.count ? " or " : "", *files);
+    if (!library) fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s: %s", tried.items, remedy);
+    for (int i = 0; names[i]; i++)
+        if (!fi__find_function(library, names[i],
+                               (char *)functions + (size_t)i * sizeof(void (*)(void))))
+            fi__fail(job, FI_ERROR_NO_GPU, "%s is too old, as it lacks %s: %s", *files, names[i],
+                     remedy);
+}
+
+fi__target fi__target_named(fi__job *job, const char *architecture) {
+    char *end = NULL;
+    long capability = fi__starts_with(architecture, "sm_") ? strtol(architecture + 3, &end, 10) : 0;
+    if (capability < FI__OLDEST_CAPABILITY || capability > 999 ||
+        (*end && !fi__equal_strings(end, "a")))
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "\"%s\" is not an architecture: give sm_75 or later, such as sm_90", architecture);
+    static const fi__target typical[] = {
+        {120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {89, 128, 99 << 10},
+        {86, 82, 99 << 10},   {80, 108, 163 << 10},  {75, 40, 64 << 10}};
+    const fi__target *nearest = typical;
+    while (nearest->capability > capability) nearest++;
+    fi__target target = *nearest;
+    target.capability = (int)capability;
+    return target;
+}
+
+static const char *fi__cuda_message(const fi__device *device, int status) {
+    const char *text = NULL;
+    device->cuGetErrorString(status, &text);
+    return text ? text : "unknown error";
+}
+
+void fi__check_cuda(fi__job *job, const fi__device *device, int status, const char *call) {
+    if (status)
+        fi__fail(job, status == FI__CUDA_ERROR_OUT_OF_MEMORY ? FI_ERROR_MEMORY : FI_ERROR_CUDA,
+                 "%s failed: %s (CUDA error %d)", call, fi__cuda_message(device, status), status);
+}
+
+static int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
+    int value = 0;
+    FI__CUDA(job, device, cuDeviceGetAttribute, &value, attribute, device->handle);
+    return value;
+}
+
+void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
+    static const char *const files[] = {"libcuda.so.1", NULL};
+    static const char *const names[] = {FI__DRIVER_FUNCTIONS(FI__FUNCTION_NAME) NULL};
+    fi__load_library(job, files, names, device,
+                     "a GPU needs an NVIDIA driver for CUDA 12 or later");
+    int count = 0, status = device->cuInit(0);
+    if (status)
+        fi__fail(job, FI_ERROR_NO_GPU, "the NVIDIA driver finds no usable GPU: %s",
+                 fi__cuda_message(device, status));
+    FI__CUDA(job, device, cuDeviceGetCount, &count);
+    if (ordinal >= count)
+        fi__fail(job, FI_ERROR_NO_GPU, "there is no GPU %d: the driver sees %d", ordinal, count);
+    FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);
+    FI__CUDA(job, device, cuDeviceGetName, device->name, (int)sizeof device->name, device->handle);
+    fi__target *target = &device->target;
+    target->capability =
+        10 * fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+        fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    target->multiprocessors =
+        fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    target->shared_bytes = fi__device_attribute(
+        job, device, FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    if (target->capability < FI__OLDEST_CAPABILITY)
+        fi__fail(job, FI_ERROR_NO_GPU, "%s is sm_%d, and fastinfer needs sm_%d or later",
+                 device->name, target->capability, FI__OLDEST_CAPABILITY);
+    FI__CUDA(job, device, cuDevicePrimaryCtxRetain, &device->context, device->handle);
+}
+
+void fi__close_device(fi__device *device) {
+    if (device->context) device->cuDevicePrimaryCtxRelease_v2(device->handle);
+}
+
+static void fi__leave_device(void *device) {
+    void *popped;
+    ((const fi__device *)device)->cuCtxPopCurrent_v2(&popped);
+}
+
+void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device) {
+    FI__CUDA(job, device, cuCtxPushCurrent_v2, device->context);
+    fi__defer(job, cleanup, fi__leave_device, (void *)device);
+}
+
+/* ---- Memory ---- */
+
+void fi__free_device(void *allocation) {
+    fi__allocation *memory = (fi__allocation *)allocation;
+    if (!memory->bytes) return;
+    memory->stream->device->cuStreamSynchronize(memory->stream->handle);
+    memory->stream->device->cuMemFree_v2(memory->address);
+    memory->address = memory->bytes = 0;
+}
+
+void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (bytes <= allocation->bytes) return;
+    fi__free_device(allocation);
+    const fi__device *device = allocation->stream->device;
+    int status = device->cuMemAlloc_v2(&allocation->address, bytes);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY)
+        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
+    fi__check_cuda(job, device, status, "cuMemAlloc");
+    allocation->bytes = bytes;
+}
+
+/* ---- Graphs and time ---- */
+
+static void fi__abandon_capture(void *data) {
+    const fi__stream *stream = (const fi__stream *)data;
+    void *graph = NULL;
+    stream->device->cuStreamEndCapture(stream->handle, &graph);
+    if (graph) stream->device->cuGraphDestroy(graph);
+}
+
+void *fi__capture(fi__job *job, const fi__stream *stream,
+                  void (*issue)(fi__job *job, const fi__stream *stream, void *data), void *data) {
+    const fi__device *device = stream->device;
+    void *graph = NULL, *executable = NULL;
+    fi__cleanup capturing;
+    FI__CUDA(job, device, cuStreamBeginCapture_v2, stream->handle,
+             FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    fi__defer(job, &capturing, fi__abandon_capture, (void *)stream);
+    issue(job, stream, data);
+    fi__dismiss(job);
+    FI__CUDA(job, device, cuStreamEndCapture, stream->handle, &graph);
+    int status = device->cuGraphInstantiateWithFlags(&executable, graph, 0);
+    device->cuGraphDestroy(graph);
+    fi__check_cuda(job, device, status, "cuGraphInstantiate");
+    return executable;
+}
+
+static void fi__drop_stopwatch(void *data) {
+    const fi__stopwatch *watch = (const fi__stopwatch *)data;
+    const fi__device *device = watch->stream->device;
+    device->cuStreamSynchronize(watch->stream->handle);
+    FI__EACH (void *, graph, watch->graphs)
+        if (*graph) device->cuGraphExecDestroy(*graph);
+    FI__EACH (void *, event, watch->events)
+        if (*event) device->cuEventDestroy_v2(*event);
+}
+
+void fi__start_stopwatch(fi__job *job, fi__stopwatch *watch, const fi__stream *stream, int events) {
+    memset(watch, 0, sizeof *watch);
+    watch->stream = stream;
+    fi__defer(job, &watch->cleanup, fi__drop_stopwatch, watch);
+    for (int i = 0; i < events; i++) {
+        FI__PUSH(job, watch->events, NULL);
+        FI__CUDA(job, stream->device, cuEventCreate, &watch->events.items[i], 0);
+    }
+}
+
+void *fi__capture_timed(fi__job *job, fi__stopwatch *watch,
+                        void (*issue)(fi__job *job, const fi__stream *stream, void *data),
+                        void *data) {
+    FI__PUSH(job, watch->graphs, NULL);
+    return watch->graphs.items[watch->graphs.count - 1] =
+               fi__capture(job, watch->stream, issue, data);
+}
+
+void fi__mark_time(fi__job *job, const fi__stopwatch *watch, int event, bool is_captured) {
+    FI__CUDA(job, watch->stream->device, cuEventRecordWithFlags, watch->events.items[event],
+             watch->stream->handle, is_captured ? FI__CU_EVENT_RECORD_EXTERNAL : 0);
+}
+
+double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event) {
+    float ms = 0;
+    FI__CUDA(job, watch->stream->device, cuEventElapsedTime, &ms, watch->events.items[event],
+             watch->events.items[event + 1]);
+    return ms;
+}

@@ -1,0 +1,83 @@
+/* One GPU, through the driver API and its primary context. */
+#ifndef FI__DEVICE_H
+#define FI__DEVICE_H
+
+#include "base/job.h"
+#include "cuda/abi.h"
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */
+#define FI__FUNCTION_POINTER(name, parameters) int(*name) parameters;
+#define FI__FUNCTION_NAME(name, parameters) #name,
+
+/* Opens the first of `files` that is there, and fills a struct of function pointers in the order
+   of `names`. Both lists end with NULL. `remedy` says what to install. */
+FI__LIB void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
+                              void *functions, const char *remedy);
+
+/* What plans need to know about a GPU. */
+typedef struct fi__target {
+    int capability; /* such as 90 */
+    int multiprocessors;
+    int shared_bytes; /* the most that one block may have */
+} fi__target;
+
+/* A typical GPU of an architecture such as "sm_90". */
+FI__LIB fi__target fi__target_named(fi__job *job, const char *architecture);
+
+typedef struct fi__device {
+    FI__DRIVER_FUNCTIONS(FI__FUNCTION_POINTER)
+    int handle;
+    void *context; /* NULL until it is open */
+    fi__target target;
+    char name[256];
+} fi__device;
+
+FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, const char *call);
+#define FI__CUDA(job, device, function, ...)                                                       \
+    fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
+
+FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
+FI__LIB void fi__close_device(fi__device *device);
+/* Makes the device current on this thread, until `cleanup` is undone. */
+FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device);
+
+typedef struct fi__stream {
+    const fi__device *device;
+    void *handle;
+} fi__stream;
+
+/* Device memory that is used on one stream. */
+typedef struct fi__allocation {
+    const fi__stream *stream;
+    fi__address address;
+    size_t bytes;
+} fi__allocation;
+
+/* Grows it to at least `bytes`, losing its contents if it has to. */
+FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* Waits for the stream first. */
+FI__LIB void fi__free_device(void *allocation);
+
+/* Captures what `issue` puts on `stream`, and returns it as an executable graph. */
+FI__LIB void *fi__capture(fi__job *job, const fi__stream *stream,
+                          void (*issue)(fi__job *job, const fi__stream *stream, void *data),
+                          void *data);
+
+/* A row of events, and graphs that are timed with them, all freed when `cleanup` is undone. */
+typedef struct fi__stopwatch {
+    const fi__stream *stream;
+    FI__ARRAY(void *) events, graphs;
+    fi__cleanup cleanup;
+} fi__stopwatch;
+
+FI__LIB void fi__start_stopwatch(fi__job *job, fi__stopwatch *watch, const fi__stream *stream,
+                                 int events);
+/* As fi__capture, but the stopwatch owns the graph. */
+FI__LIB void *fi__capture_timed(fi__job *job, fi__stopwatch *watch,
+                                void (*issue)(fi__job *job, const fi__stream *stream, void *data),
+                                void *data);
+FI__LIB void fi__mark_time(fi__job *job, const fi__stopwatch *watch, int event, bool is_captured);
+/* From one event to the next. The stream has passed both. */
+FI__LIB double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event);
+
+#endif

@@ -1,0 +1,150 @@
+#include "cuda/jit.h"
+
+#include "base/os.h"
+#include "base/text.h"
+#include "cuda/cache.h"
+#include "fastinfer_kernels.cuh"
+
+enum { FI__FILE_COUNT = FI__COUNT(fi__kernel_files) };
+
+fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
+    fi__job *job = design->program->job;
+    fi__key key = fi__complete_design(design);
+    fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
+    if (kernel) return kernel;
+    kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
+    kernel->name = design->name;
+    kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design));
+    fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
+    return kernel;
+}
+
+fi__key fi__kernel_library_key(void) {
+    fi__key key = fi__mix_string(0, FI_VERSION);
+    for (int i = 0; i < FI__FILE_COUNT; i++)
+        for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
+            key = fi__mix_string(key, *line);
+    return key;
+}
+
+static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
+    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
+    static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
+    if (nvrtc->version) return;
+    fi__load_library(job, files, names, nvrtc,
+                     "install the CUDA Toolkit, and put its libraries on the library path");
+    int major = 0, minor = 0;
+    nvrtc->nvrtcVersion(&major, &minor);
+    nvrtc->version = 100 * major + minor;
+}
+
+typedef struct fi__compilation {
+    fi__kernel *kernel;
+    fi__key key;
+    void *program;
+    int status;
+} fi__compilation;
+
+typedef struct fi__batch {
+    const fi__nvrtc *nvrtc;
+    const char *headers[FI__FILE_COUNT], *header_names[FI__FILE_COUNT];
+    FI__ARRAY(const char *) options;
+    FI__ARRAY(fi__compilation) work;
+} fi__batch;
+
+static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__target *target) {
+    for (int i = 0; i < FI__FILE_COUNT; i++) {
+        fi__text text = FI__ZERO;
+        for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
+            fi__append_bytes(job, &text, *line, strlen(*line));
+        batch->headers[i] = text.items;
+        batch->header_names[i] = fi__kernel_files[i].name;
+    }
+    const char *architecture =
+        fi__format(job, "-arch=sm_%d%s", target->capability, target->capability == 90 ? "a" : "");
+    FI__PUSH(job, batch->options, architecture);
+    FI__PUSH(job, batch->options, "-std=c++17");
+    if (batch->nvrtc->version >= 1204) FI__PUSH(job, batch->options, "--minimal");
+    /* Ours makes its cache redundant. */
+    if (batch->nvrtc->version >= 1209) FI__PUSH(job, batch->options, "--no-cache");
+}
+
+static void fi__compile_one(void *data, int index) {
+    const fi__batch *batch = (const fi__batch *)data;
+    fi__compilation *c = &batch->work.items[index];
+    c->status =
+        batch->nvrtc->nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
+                                         FI__FILE_COUNT, batch->headers, batch->header_names);
+    if (!c->status)
+        c->status = batch->nvrtc->nvrtcCompileProgram(c->program, batch->options.count,
+                                                      batch->options.items);
+}
+
+static void fi__drop_batch(void *data) {
+    const fi__batch *batch = (const fi__batch *)data;
+    FI__EACH (fi__compilation, c, batch->work) {
+        c->kernel->is_queued = false;
+        if (c->program) batch->nvrtc->nvrtcDestroyProgram(&c->program);
+    }
+}
+
+static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *kernel,
+                            const void *binary) {
+    void *function = NULL;
+    if (!kernel->module) FI__CUDA(job, device, cuModuleLoadData, &kernel->module, binary);
+    FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
+    FI__CUDA(job, device, cuFuncSetAttribute, function,
+             FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->target.shared_bytes);
+    kernel->function = function;
+}
+
+static void fi__collect(fi__job *job, const fi__nvrtc *nvrtc, const fi__device *device,
+                        const fi__compilation *c) {
+    size_t size = 0;
+    if (c->status || nvrtc->nvrtcGetCUBINSize(c->program, &size)) {
+        if (c->program) nvrtc->nvrtcGetProgramLogSize(c->program, &size);
+        char *log = FI__NEW(job, char, size + 1);
+        if (size) nvrtc->nvrtcGetProgramLog(c->program, log);
+        fi__fail(job, FI_ERROR_CUDA, "NVRTC cannot compile the kernel %s for sm_%d (error %d): %s",
+                 c->kernel->name, device->target.capability, c->status, log);
+    }
+    char *binary = FI__NEW(job, char, size);
+    nvrtc->nvrtcGetCUBIN(c->program, binary);
+    fi__log(job, "compiled %s %016llx", c->kernel->name, (unsigned long long)c->key);
+    fi__load_binary(job, device, c->kernel, binary);
+    fi__cache_write(job, c->key, binary, size);
+}
+
+void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
+                      const fi__kernel_list *kernels) {
+    fi__batch batch = FI__ZERO;
+    fi__cleanup compiling;
+    fi__key environment = 0;
+    batch.nvrtc = &jit->nvrtc;
+    fi__defer(job, &compiling, fi__drop_batch, &batch);
+    FI__EACH (fi__kernel *, kernel, *kernels) {
+        if ((*kernel)->function || (*kernel)->is_queued) continue;
+        if (!environment) {
+            fi__load_nvrtc(job, &jit->nvrtc);
+            environment = fi__mix(fi__mix(fi__kernel_library_key(), (uint64_t)jit->nvrtc.version),
+                                  (uint64_t)device->target.capability);
+        }
+        fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
+        const char *binary = fi__cache_read(job, c.key);
+        if (binary) fi__load_binary(job, device, c.kernel, binary);
+        else FI__PUSH(job, batch.work, c), c.kernel->is_queued = true;
+    }
+    if (batch.work.count) {
+        fi__prepare_batch(job, &batch, &device->target);
+        fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
+    }
+    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, &jit->nvrtc, device, c);
+    fi__undo(job);
+}
+
+void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
+    for (size_t i = 0; i < jit->by_design.capacity; i++) {
+        const fi__kernel *kernel = (const fi__kernel *)jit->by_design.entries[i].item;
+        if (kernel && kernel->module) device->cuModuleUnload(kernel->module);
+    }
+}

@@ -1,0 +1,36 @@
+/* A model's kernels: registered by their design, and compiled only when a launch needs them. */
+#ifndef FI__JIT_H
+#define FI__JIT_H
+
+#include "codegen/source.h"
+#include "cuda/device.h"
+
+typedef struct fi__kernel {
+    const char *name, *source;
+    void *module, *function; /* NULL until it is loaded */
+    bool is_queued;
+} fi__kernel;
+
+typedef FI__ARRAY(fi__kernel *) fi__kernel_list;
+
+typedef struct fi__nvrtc {
+    FI__NVRTC_FUNCTIONS(FI__FUNCTION_POINTER)
+    int version; /* such as 1300; 0 until it is loaded */
+} fi__nvrtc;
+
+typedef struct fi__jit {
+    fi__arena *arena;
+    fi__table by_design;
+    fi__nvrtc nvrtc;
+} fi__jit;
+
+/* Completes the design. Needs no GPU. */
+FI__LIB fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design);
+/* Loads those that are not loaded, from the disk cache or else by compiling on all processors. */
+FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
+                              const fi__kernel_list *kernels);
+FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);
+/* Stands for the version of the library and all of its device source. */
+FI__LIB fi__key fi__kernel_library_key(void);
+
+#endif

@@ -1,0 +1,65 @@
+#include "cuda/launch.h"
+
+enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
+
+void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
+                          const fi__launches *launches) {
+    fi__kernel_list kernels = FI__ZERO;
+    FI__EACH (fi__launch, launch, *launches) {
+        if (launch->gemm) fi__prepare_gemm(job, blas, launch->gemm);
+        else FI__PUSH(job, kernels, launch->kernel);
+    }
+    fi__load_kernels(job, jit, device, &kernels);
+}
+
+/* Replaces the address at `argument` with a descriptor of the tensor there. */
+static void fi__encode_map(fi__job *job, const fi__device *device, const fi__tensor_map *map,
+                           char *argument) {
+    char room[FI__TENSOR_MAP_BYTES + FI__TENSOR_MAP_ALIGNMENT];
+    char *encoded = room + (0 - (uintptr_t)room) % FI__TENSOR_MAP_ALIGNMENT;
+    void *base;
+    memcpy(&base, argument, sizeof base);
+    /* As TFLOAT32, the engine rounds what the tensor cores would truncate. */
+    int type = map->type == FI_F32 ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : FI__CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    size_t row_bytes = map->box[0] * fi_type_size(map->type);
+    int swizzle = row_bytes == 128  ? FI__CU_TENSOR_MAP_SWIZZLE_128B
+                  : row_bytes == 64 ? FI__CU_TENSOR_MAP_SWIZZLE_64B
+                                    : FI__CU_TENSOR_MAP_SWIZZLE_32B;
+    if (map->gathers_taps)
+        FI__CUDA(job, device, cuTensorMapEncodeIm2col, encoded, type, 4, base, map->sizes,
+                 map->strides, map->first_corner, map->last_corner, map->box[0], map->box[1],
+                 map->steps, 0, swizzle, FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
+    else
+        FI__CUDA(job, device, cuTensorMapEncodeTiled, encoded, type, 4, base, map->sizes,
+                 map->strides, map->box, map->steps, 0, swizzle,
+                 FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
+    memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
+}
+
+void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+               const fi__address *bases, bool may_overlap) {
+    const fi__device *device = stream->device;
+    for (int i = 0; i < launch->reference_count; i++) {
+        const fi__reference *reference = &launch->references[i];
+        fi__address address = bases[reference->base] + reference->offset;
+        memcpy(launch->arguments + reference->at, &address, sizeof address);
+    }
+    if (launch->gemm) {
+        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
+                       stream->handle);
+        return;
+    }
+    if (launch->map)
+        fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
+    fi__CUlaunchAttribute overlap = {
+        FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}};
+    fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
+                                 {launch->threads[0], launch->threads[1], 1},
+                                 launch->shared_bytes,
+                                 stream->handle,
+                                 &overlap,
+                                 may_overlap && device->target.capability >= 90};
+    void *parameters[] = {launch->arguments};
+    FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
+}

@@ -1,0 +1,53 @@
+/* One piece of work for a stream: a kernel of ours, or a cuBLASLt product. */
+#ifndef FI__LAUNCH_H
+#define FI__LAUNCH_H
+
+#include "cuda/blas.h"
+#include "cuda/jit.h"
+
+/* An address among a launch's arguments. While planning it is an offset in `buffer`; in a finished
+   plan, an offset from entry `base` of the table of addresses that a run supplies. */
+typedef struct fi__reference {
+    int at; /* bytes into the arguments */
+    bool is_written;
+    fi__buffer *buffer;
+    int base;
+    uint64_t offset;
+} fi__reference;
+
+/* How the copy engine sees a tensor: channels, width, height and batch. */
+typedef struct fi__tensor_map {
+    fi_type type;
+    uint64_t sizes[4], strides[3]; /* strides in bytes */
+    uint32_t box[4];               /* with `gathers_taps`, channels and pixels */
+    uint32_t steps[4];
+    bool gathers_taps;
+    int first_corner[2], last_corner[2]; /* of the windows, from the tensor's own corners */
+} fi__tensor_map;
+
+typedef struct fi__launch {
+    fi__kernel *kernel;
+    fi__gemm *gemm; /* in place of a kernel; the arguments are its operands */
+    unsigned blocks, threads[2], shared_bytes;
+    char *arguments;
+    size_t argument_bytes;
+    fi__reference *references;
+    int reference_count;
+    fi__tensor_map *map; /* if set, the first reference is passed as this */
+
+    const fi__origin *origin; /* only while planning */
+    const char *tactic;
+    const char *const *candidates;
+    int candidate_count;
+} fi__launch;
+
+typedef FI__ARRAY(fi__launch) fi__launches;
+
+/* Loads every kernel and prepares every product. */
+FI__LIB void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
+                                  fi__blas *blas, const fi__launches *launches);
+/* With `may_overlap`, a kernel can start while the one before it finishes. */
+FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+                       const fi__address *bases, bool may_overlap);
+
+#endif

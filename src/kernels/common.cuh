@@ -1,0 +1,198 @@
+// What generated code calls. It defines `Index` and `LANES` first.
+#pragma once
+#include "ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+#define EACH_LANE(l) UNROLL for (int l = 0; l < LANES; l++)
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+template <class T> constexpr bool IS_HALF = IS_SAME<T, f16> || IS_SAME<T, bf16>;
+
+template <class To, class From> DEVICE To reinterpret(const From &from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// ---- Arithmetic ----
+
+template <class T> DEVICE T widen(T x) { return x; }
+DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+
+template <class T, class From> DEVICE T narrow(From x) {
+    if constexpr (IS_HALF<T>) return T{u16(pack_pair(T{}, float(x), 0.0f))};
+    else return T(x);
+}
+
+template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> DEVICE T magnitude(T x) { return x > 0 ? x : T(-x); }
+template <class T> DEVICE bool is_minus_one(T x) { return T(-1) < T(1) && x == T(-1); }
+template <class T> DEVICE T quotient(T a, T b) {
+    return !b ? 0 : is_minus_one(b) ? T(-a) : T(a / b);
+}
+template <class T> DEVICE T leftover(T a, T b) { return !b || is_minus_one(b) ? 0 : T(a % b); }
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+// ---- Indices ----
+
+struct alignas(8) Divisor {
+    u32 multiplier, shift;
+};
+
+// `x` is not negative.
+DEVICE int divide(int x, Divisor by) { return int((__umulhi(x, by.multiplier) + x) >> by.shift); }
+
+DEVICE bool inside(Index x, Index extent) {
+    return sizeof(Index) == 4 ? u32(x) < u32(extent) : u64(x) < u64(extent);
+}
+
+// An index out of range is clamped, since a stray read would poison the whole process.
+template <class T> DEVICE Index position(T index, Index extent) {
+    const i64 wrapped = index < 0 ? i64(index) + extent : i64(index);
+    return Index(wrapped < 0 ? 0 : wrapped >= extent ? extent - 1 : wrapped);
+}
+
+// ---- Memory ----
+
+// Loads of what no kernel of the plan writes may be moved and merged freely.
+constexpr bool CONSTANT = true;
+
+template <int BYTES> struct UnitOf { typedef uint4 Type; };
+template <> struct UnitOf<8> { typedef uint2 Type; };
+template <> struct UnitOf<4> { typedef u32 Type; };
+template <> struct UnitOf<2> { typedef u16 Type; };
+template <> struct UnitOf<1> { typedef u8 Type; };
+
+template <bool IS_CONSTANT, class Unit> DEVICE Unit read(const Unit *from) {
+    if constexpr (IS_CONSTANT) return __ldg(from);
+    else return *from;
+}
+
+template <class T, bool IS_CONSTANT = false>
+DEVICE auto load(const char *base, Index at, bool is_wanted) {
+    typedef typename UnitOf<sizeof(T)>::Type Unit;
+    const Unit bits = is_wanted ? read<IS_CONSTANT>((const Unit *)base + at) : Unit{};
+    if constexpr (IS_SAME<T, bool>) return bits != 0;
+    else return widen(reinterpret<T>(bits));
+}
+
+template <class T, class Value>
+DEVICE void store(char *base, Index at, bool is_wanted, Value value) {
+    if (is_wanted) ((T *)base)[at] = narrow<T>(value);
+}
+
+// All lanes as they lie in memory. Whole words keep a load in flight from costing extra registers.
+template <class T> struct Packed {
+    static constexpr int SIZE = sizeof(T), BYTES = LANES * SIZE;
+    typedef typename UnitOf<BYTES>::Type Unit;
+    static constexpr int UNITS = BYTES / sizeof(Unit), UNIT_WORDS = sizeof(Unit) / 4;
+    u32 words[BYTES / 4];
+
+    DEVICE auto operator[](int l) const {
+        if constexpr (SIZE == 8) return reinterpret<T>(words[2 * l] | u64(words[2 * l + 1]) << 32);
+        else {
+            const typename UnitOf<SIZE>::Type bits = words[l * SIZE / 4] >> l * SIZE % 4 * 8;
+            if constexpr (IS_SAME<T, bool>) return bits != 0;
+            else return widen(reinterpret<T>(bits));
+        }
+    }
+
+    // The lane is still zero.
+    DEVICE void set(int l, T value) {
+        const auto bits = reinterpret<typename UnitOf<SIZE>::Type>(value);
+        if constexpr (SIZE == 8) words[2 * l] = bits.x, words[2 * l + 1] = bits.y;
+        else words[l * SIZE / 4] |= u32(bits) << l * SIZE % 4 * 8;
+    }
+};
+
+// Only the first `count` lanes are touched, if that is fewer than all.
+template <class T, bool IS_CONSTANT = false>
+DEVICE Packed<T> load_lanes(const char *base, Index at, bool is_wanted, Index count) {
+    typedef Packed<T> P;
+    P packed = {};
+    const T *from = (const T *)base + at;
+    if (is_wanted && count >= LANES) {
+        UNROLL for (int i = 0; i < P::UNITS; i++) {
+            const auto unit = read<IS_CONSTANT>((const typename P::Unit *)from + i);
+            memcpy(packed.words + i * P::UNIT_WORDS, &unit, sizeof unit);
+        }
+    } else if (is_wanted) {
+        EACH_LANE (l)
+            if (l < count) packed.set(l, from[l]);
+    }
+    return packed;
+}
+
+template <class T, class Lane>
+DEVICE void store_lanes(char *base, Index at, bool is_wanted, Index count, Lane value_in) {
+    typedef Packed<T> P;
+    if (count < LANES) {
+        EACH_LANE (l) store<T>(base, at + l, is_wanted && l < count, value_in(l));
+        return;
+    }
+    P packed = {};
+    EACH_LANE (l) {
+        if constexpr (!IS_HALF<T>) packed.set(l, T(value_in(l)));
+        else if (l % 2) packed.words[l / 2] = pack_pair(T{}, value_in(l - 1), value_in(l));
+    }
+    UNROLL for (int i = 0; i < P::UNITS; i++) {
+        typename P::Unit unit;
+        memcpy(&unit, packed.words + i * P::UNIT_WORDS, sizeof unit);
+        if (is_wanted) ((typename P::Unit *)((T *)base + at))[i] = unit;
+    }
+}
+
+// ---- Reductions ----
+
+// Which way neighbouring threads lie: along one item's steps, or across items.
+constexpr bool ALONG_ROWS = true, ALONG_COLUMNS = false;
+
+// The threads of a block that share an item. Both of the block's sizes are powers of two.
+template <bool IS_ROW> struct Team {
+    const int member = IS_ROW ? threadIdx.x : threadIdx.y, size = IS_ROW ? blockDim.x : blockDim.y;
+    const Index number = IS_ROW ? Index(blockIdx.x) * blockDim.y + threadIdx.y
+                                : Index(blockIdx.x) * blockDim.x + threadIdx.x;
+
+    // Spare teams repeat the last item, since they must still reach the barriers.
+    DEVICE Index item(Index items) const { return number < items ? number : items - 1; }
+    DEVICE bool speaks(Index items) const { return member == 0 && number < items; }
+
+    // In a fixed order, so that results repeat bit for bit.
+    template <class T, class Join> DEVICE void combine(T (&total)[LANES], Join join) const {
+        constexpr int KEPT = IS_ROW ? 1 : LANES;
+        EACH_LANE (l)
+            if (l >= KEPT) total[0] = join(total[0], total[l]);
+        const int threads = blockDim.x * blockDim.y,
+                  thread = threadIdx.y * blockDim.x + threadIdx.x;
+        const int nearest = IS_ROW ? 1 : blockDim.x;
+        T *exchange = (T *)shared_memory();
+        for (int distance = nearest; distance < nearest * size; distance *= 2) {
+            if (distance < 32) {
+                UNROLL for (int l = 0; l < KEPT; l++) total[l] =
+                    join(total[l], T(__shfl_xor_sync(~0u, +total[l], distance)));
+                continue;
+            }
+            UNROLL for (int l = 0; l < KEPT; l++) exchange[l * threads + thread] = total[l];
+            __syncthreads();
+            UNROLL for (int l = 0; l < KEPT; l++) total[l] =
+                join(total[l], exchange[l * threads + (thread ^ distance)]);
+            __syncthreads();
+        }
+    }
+};
+
+// ---- Convolutions ----
+
+// An epilogue's first lane. It always lies inside the result; one that is not wanted stores
+// nothing.
+struct Place {
+    int n, y, x, vector;
+    bool is_wanted;
+};
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};

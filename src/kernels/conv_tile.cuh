@@ -1,0 +1,51 @@
+// What the convolution kernels share: finding pixels, and passing sums to the generated epilogue.
+//
+// Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
+// tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
+#pragma once
+#include "common.cuh"
+
+constexpr int VECTOR_BYTES = 16;
+constexpr int STEP_BYTES = 32; // the depth of one tensor-core instruction
+
+// Pixels numbered through the whole batch.
+DEVICE Place numbered_pixel(const Arguments &a, int pixel) {
+    const bool is_wanted = pixel < a.pixels;
+    if (!is_wanted) pixel = a.pixels - 1;
+    const int row = divide(pixel, a.by_width), n = divide(row, a.by_height);
+    return {n, row - n * a.height, pixel - row * a.width, 0, is_wanted};
+}
+
+// A warp's sums: BLOCKS of 16 pixels by COLUMNS channels, as the tensor cores leave them.
+// `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block.
+template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
+    static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
+    static constexpr int AHEAD = FETCH_AHEAD < ITEMS ? FETCH_AHEAD : ITEMS;
+    const Arguments &a;
+    const PixelAt pixel_at;
+    const int first_vector;
+    Fetched fetched[AHEAD];
+
+    DEVICE Place place(int item) const {
+        const int lane = threadIdx.x % 32, vector = first_vector + item / ROWS * 4 + lane % 4;
+        Place at = pixel_at(item % ROWS / 2, item % 2 * 8 + lane / 4);
+        at.vector = min(vector, a.vectors - 1);
+        at.is_wanted &= vector < a.vectors;
+        return at;
+    }
+
+    // Before the main loop, which then hides the loads.
+    DEVICE void start() {
+        UNROLL for (int item = 0; item < AHEAD; item++) fetch(a, place(item), fetched[item]);
+    }
+
+    DEVICE void store(const float (&sums)[BLOCKS][COLUMNS / 2]) {
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            const float *from = sums[item % ROWS / 2] + item / ROWS * 2 * LANES + item % 2 * 2;
+            float total[LANES];
+            EACH_LANE (l) total[l] = from[l / 2 * 4 + l % 2];
+            finish(a, place(item), fetched[item % AHEAD], total);
+            if (item + AHEAD < ITEMS) fetch(a, place(item + AHEAD), fetched[item % AHEAD]);
+        }
+    }
+};

@@ -1,0 +1,210 @@
+// Convolution as an implicit GEMM on the copy engine and wgmma, for sm_90a.
+//
+// A block stays resident and takes tile after tile. One warp loads pixels and one loads filters,
+// each into its own ring of stages, while GROUPS warpgroups multiply: BLOCKS times 64 pixels each,
+// by TILE_N channels. The depth runs over chunks of ROW_BYTES of input channels, then over taps.
+//
+// With HALO, one copy brings a chunk of the tile with its border, and a tap is only another start
+// address in it: swizzling goes by address, so an operand may start at any row. Each input pixel
+// then crosses L2 once rather than once for each tap. Otherwise the engine gathers each tap's
+// pixels, which also serves strides, and images too small to fill rectangular tiles.
+//
+// Settings: HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X, TAPS, STAGE_TAPS,
+// DILATION_X, DILATION_Y, OCCUPANCY, FETCH_AHEAD.
+#include "conv_tile.cuh"
+#include "hopper.cuh"
+
+constexpr int TILE_M = 64 * BLOCKS * GROUPS, THREADS = 128 * GROUPS + 64;
+constexpr int STEPS = ROW_BYTES / STEP_BYTES, TAP_GROUPS = TAPS / STAGE_TAPS;
+
+// With HALO, 64 pixels are a square of 8 by 8, or a stretch of a line.
+constexpr int TILE_WIDTH = IS_LINE ? TILE_M : 8 * BLOCKS, TILE_HEIGHT = TILE_M / TILE_WIDTH;
+constexpr int HALO_WIDTH = TILE_WIDTH + (TAPS_X - 1) * DILATION_X;
+constexpr int HALO_HEIGHT = TILE_HEIGHT + (TAPS / TAPS_X - 1) * DILATION_Y;
+constexpr bool IS_SQUARE = HALO && !IS_LINE;
+
+constexpr int PIXEL_BYTES = (HALO ? HALO_WIDTH * HALO_HEIGHT : STAGE_TAPS * TILE_M) * ROW_BYTES;
+constexpr int PIXEL_PITCH = (PIXEL_BYTES + 1023) / 1024 * 1024;
+// A filter stage is ordered by vector, tap and channel, so a short last chunk is a prefix of it.
+constexpr int FILTER_VECTOR = STAGE_TAPS * TILE_N * VECTOR_BYTES;
+constexpr int FILTER_STEP = FILTER_VECTOR * (STEP_BYTES / VECTOR_BYTES),
+              FILTER_BYTES = STEPS * FILTER_STEP;
+
+// The row of a pixel stage at which a warpgroup's block, or a tap, starts.
+DEVICE constexpr int block_row(int group, int block) {
+    return IS_SQUARE ? 8 * (group * HALO_WIDTH + block) : 64 * (group * BLOCKS + block);
+}
+DEVICE constexpr int tap_row(int tap) {
+    return HALO ? tap / TAPS_X * DILATION_Y * HALO_WIDTH + tap % TAPS_X * DILATION_X
+                : tap % STAGE_TAPS * TILE_M;
+}
+
+// Stages of shared memory, each with one barrier that says "full" and one that says "empty".
+template <int PITCH> struct Ring {
+    u32 first, barriers;
+    int count, stage = 0;
+    u32 phase = 0;
+
+    DEVICE u32 data() const { return first + stage * PITCH; }
+    DEVICE u32 full() const { return barriers + 16 * stage; }
+    DEVICE u32 empty() const { return full() + 8; }
+    DEVICE void advance() {
+        if (++stage == count) stage = 0, phase ^= 1;
+    }
+    DEVICE void refill(u32 bytes) const {
+        await_phase(empty(), phase ^ 1);
+        arrive_expecting(full(), bytes);
+    }
+};
+typedef Ring<PIXEL_PITCH> PixelRing;
+typedef Ring<FILTER_BYTES> FilterRing;
+
+struct Tile {
+    int slice, first_pixel;
+    Place corner;
+
+    DEVICE Tile(const Arguments &a, int number) {
+        const int pixel_tile = divide(number, a.by_slices);
+        slice = number - pixel_tile * a.slices;
+        first_pixel = pixel_tile * TILE_M;
+        if (HALO) {
+            const int row = divide(pixel_tile, a.by_tiles_across), n = divide(row, a.by_tiles_down);
+            corner = {n, (row - n * a.tiles_down) * TILE_HEIGHT,
+                      (pixel_tile - row * a.tiles_across) * TILE_WIDTH, 0, true};
+        } else {
+            corner = numbered_pixel(a, first_pixel);
+        }
+    }
+
+    DEVICE Place pixel(const Arguments &a, int group, int block, int row) const {
+        if (!HALO) return numbered_pixel(a, first_pixel + block_row(group, block) + row);
+        const int y = corner.y + (IS_LINE ? 0 : 8 * group + row / 8);
+        const int x = corner.x + (IS_LINE ? block_row(group, block) + row : 8 * block + row % 8);
+        return {corner.n, min(y, a.height - 1), min(x, a.width - 1), 0,
+                y < a.height && x < a.width};
+    }
+};
+
+DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
+    prefetch_map(a.input);
+    await_earlier_kernels();
+    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
+        const Place at = Tile(a, number).corner;
+        const int x = at.x * a.stride_x - a.pad_x, y = at.y * a.stride_y - a.pad_y;
+        for (int chunk = 0; chunk < a.chunks; chunk++) {
+            const int channel = chunk * (ROW_BYTES / sizeof(Element));
+#pragma unroll 1
+            for (int first = 0; first < (HALO ? 1 : TAPS); first += STAGE_TAPS, ring.advance()) {
+                ring.refill(PIXEL_BYTES);
+                if (HALO) copy_box(ring.data(), a.input, channel, x, y, at.n, ring.full());
+                UNROLL for (int i = 0; i < (HALO ? 0 : STAGE_TAPS); i++)
+                    copy_tap(ring.data() + tap_row(i) * ROW_BYTES, a.input, channel, x, y, at.n,
+                             (first + i) % TAPS_X * DILATION_X, (first + i) / TAPS_X * DILATION_Y,
+                             ring.full());
+            }
+        }
+    }
+}
+
+// A constant filter does not wait for the kernel before, and one that fits is loaded only once.
+DEVICE void load_filters(const Arguments &a, FilterRing ring) {
+    if (!a.filter_is_constant) await_earlier_kernels();
+    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
+        const int stages = a.chunks * TAP_GROUPS;
+        const char *from = a.filter + i64(Tile(a, number).slice) * stages * FILTER_BYTES;
+        for (int stage = 0; stage < stages; stage++, from += FILTER_BYTES, ring.advance()) {
+            const u32 bytes = stage < stages - TAP_GROUPS ? FILTER_BYTES : LAST_STEPS * FILTER_STEP;
+            ring.refill(bytes);
+            copy_bytes(ring.data(), from, bytes, ring.full());
+        }
+        if (a.filter_stays) return;
+    }
+}
+
+// One warpgroup's main loop. A stage is handed back one round late, when its products are done.
+struct Multiplier {
+    PixelRing pixels;
+    FilterRing filters;
+    const int group;
+    u32 spent_pixels = 0, spent_filters = 0;
+
+    DEVICE void hand_back() {
+        if (threadIdx.x % 128 == 0 && spent_pixels) arrive(spent_pixels);
+        if (threadIdx.x % 128 == 0 && spent_filters) arrive(spent_filters);
+        spent_pixels = spent_filters = 0;
+    }
+
+    template <int STEP_COUNT>
+    DEVICE void add_chunk(const Arguments &a, float (&sums)[BLOCKS][TILE_N / 2], bool is_first) {
+        // Unrolling this loop as well would take NVRTC from under a second to a minute.
+#pragma unroll 1
+        for (int tap = 0; tap < TAPS; tap += STAGE_TAPS) {
+            await_phase(filters.full(), a.filter_stays ? 0 : filters.phase);
+            if (!HALO || tap == 0) await_phase(pixels.full(), pixels.phase);
+            const u64 rows =
+                descriptor(pixels.data() + (block_row(group, 0) + tap_row(tap)) * ROW_BYTES,
+                           VECTOR_BYTES, (IS_SQUARE ? HALO_WIDTH : 8) * ROW_BYTES, ROW_BYTES);
+            const u64 columns = descriptor(filters.data(), FILTER_VECTOR, 8 * VECTOR_BYTES, 0);
+            begin_products();
+            UNROLL for (int i = 0; i < STAGE_TAPS; i++) UNROLL for (int step = 0; step < STEP_COUNT;
+                                                                    step++)
+                UNROLL for (int block = 0; block < BLOCKS; block++) wgmma<Element>(
+                    sums[block],
+                    rows +
+                        ((block_row(0, block) + tap_row(i)) * ROW_BYTES + step * STEP_BYTES) / 16,
+                    columns + (step * FILTER_STEP + i * TILE_N * VECTOR_BYTES) / 16,
+                    !is_first || tap || i || step);
+            commit_products();
+            await_products<1>();
+            hand_back();
+            if (!a.filter_stays) spent_filters = filters.empty();
+            filters.advance();
+            if (!HALO || tap + STAGE_TAPS == TAPS) spent_pixels = pixels.empty(), pixels.advance();
+        }
+    }
+
+    DEVICE void multiply(const Arguments &a, float (&sums)[BLOCKS][TILE_N / 2]) {
+        const int whole_chunks = a.chunks - (LAST_STEPS != STEPS);
+#pragma unroll 1
+        for (int chunk = 0; chunk < whole_chunks; chunk++) add_chunk<STEPS>(a, sums, chunk == 0);
+        if constexpr (LAST_STEPS != STEPS) add_chunk<LAST_STEPS>(a, sums, whole_chunks == 0);
+        await_products<0>();
+        hand_back();
+        UNROLL for (int i = 0; i < BLOCKS * TILE_N / 2; i++) pin(sums[i % BLOCKS][i / BLOCKS]);
+    }
+};
+
+extern "C" __global__
+__launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
+    const u32 first_pixels = (shared_address(shared_memory()) + 1023) & ~1023u;
+    const u32 first_filters = first_pixels + a.pixel_stages * PIXEL_PITCH;
+    const u32 barriers = first_filters + a.filter_stages * FILTER_BYTES;
+    const PixelRing pixels{first_pixels, barriers, a.pixel_stages};
+    const FilterRing filters{first_filters, barriers + 16 * a.pixel_stages, a.filter_stages};
+    if (threadIdx.x < 2 * (a.pixel_stages + a.filter_stages))
+        init_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? GROUPS : 1);
+    publish_barriers();
+    __syncthreads();
+
+    // The shuffle tells the compiler that a warp agrees on its role.
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp >= 4 * GROUPS) {
+        if (threadIdx.x == 128 * GROUPS) load_pixels(a, pixels);
+        if (threadIdx.x == 128 * GROUPS + 32) load_filters(a, filters);
+        return;
+    }
+    Multiplier multiplier{pixels, filters, warp / 4};
+    await_earlier_kernels();
+    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
+        const Tile tile(a, number);
+        const auto pixel_at = [&](int block, int row) {
+            return tile.pixel(a, warp / 4, block, warp % 4 * 16 + row);
+        };
+        Epilogue<BLOCKS, TILE_N, decltype(pixel_at)> epilogue{a, pixel_at,
+                                                              tile.slice * TILE_N / LANES};
+        float sums[BLOCKS][TILE_N / 2];
+        epilogue.start();
+        multiplier.multiply(a, sums);
+        epilogue.store(sums);
+    }
+}

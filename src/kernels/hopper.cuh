@@ -1,0 +1,123 @@
+// The instructions that only sm_90a has: barriers in shared memory, the copy engine and wgmma.
+#pragma once
+#include "common.cuh"
+
+// ---- Barriers ----
+
+DEVICE void init_barrier(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
+                 : "memory");
+}
+
+// Makes new barriers visible to the copy engine.
+DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void await_phase(u32 barrier, u32 phase) {
+    asm volatile(
+        "{ .reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra RETRY; }" ::"r"(barrier),
+        "r"(phase)
+        : "memory");
+}
+
+DEVICE void arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// The phase ends once `bytes` have been copied as well.
+DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+// ---- The copy engine. What lies outside a tensor arrives as zeros. ----
+
+DEVICE void prefetch_map(const TensorMap &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+}
+
+DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, int n, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier)
+                 : "memory");
+}
+
+// One tap of consecutive windows, the first of which has its corner at `x`, `y`.
+DEVICE void copy_tap(u32 to, const TensorMap &map, int channel, int x, int y, int n, u16 across,
+                     u16 down, u32 barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+        "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier), "h"(across), "h"(down)
+        : "memory");
+}
+
+// ---- wgmma ----
+
+// An operand is made of groups of eight rows. Adding bytes / 16 to a descriptor moves its start.
+DEVICE u64 descriptor(u32 address, u32 vector_stride, u32 group_stride, int swizzle_bytes) {
+    const u64 swizzle = swizzle_bytes == 128  ? 1
+                        : swizzle_bytes == 64 ? 2
+                        : swizzle_bytes == 32 ? 3
+                                              : 0;
+    return (address & 0x3ffff) >> 4 | u64(vector_stride >> 4) << 16 | u64(group_stride >> 4) << 32 |
+           swizzle << 62;
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> DEVICE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from reading a sum before the wait.
+DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// The descriptors and the flag are listed as outputs only so that they are operands 0 to 2.
+// clang-format off
+#define SUMS_4 "%3, %4, %5, %6"
+#define SUMS_8 SUMS_4 ", %7, %8, %9, %10"
+#define SUMS_16 SUMS_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define SUMS_32 SUMS_16  \
+    ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define SUMS_64 SUMS_32  \
+    ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+    "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define SUMS_128 SUMS_64  \
+    ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, " \
+    "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, " \
+    "%101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+    "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, " \
+    "%129, %130"
+#define BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define BIND_8(i) BIND_4(i), BIND_4(i + 4)
+#define BIND_16(i) BIND_8(i), BIND_8(i + 8)
+#define BIND_32(i) BIND_16(i), BIND_16(i + 16)
+#define BIND_64(i) BIND_32(i), BIND_32(i + 32)
+#define BIND_128(i) BIND_64(i), BIND_64(i + 64)
+
+#define WGMMA_ASM(COUNT, shape, options) \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64" \
+                 shape " {" SUMS_##COUNT "}, %0, %1, keep, 1, 1" options "; }" \
+                 : "+l"(a), "+l"(b), "+r"(accumulate), BIND_##COUNT(0))
+
+// sums = a * b, plus sums if `accumulate`, on a tile of 64 by COLUMNS that is 32 bytes deep.
+#define WGMMA(COLUMNS, COUNT) \
+    template <class T> DEVICE void wgmma(float (&sums)[COUNT], u64 a, u64 b, int accumulate) { \
+        if constexpr (IS_SAME<T, f16>) WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", ", 0, 0"); \
+        else if constexpr (IS_SAME<T, bf16>) \
+            WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", ", 0, 0"); \
+        else WGMMA_ASM(COUNT, "n" #COLUMNS "k8.f32.tf32.tf32", ""); \
+    }
+WGMMA(8, 4) WGMMA(16, 8) WGMMA(32, 16) WGMMA(64, 32) WGMMA(128, 64) WGMMA(256, 128)
+    // clang-format on

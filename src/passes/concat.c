@@ -1,0 +1,70 @@
+/* Makes a concatenation free: its pieces are written straight into slices of it. One whose pieces
+   already lie side by side in another is just a name for that stretch. */
+#include "passes/passes.h"
+
+enum { FI__MOST_SELECTED_PIECES = 4 };
+
+static bool fi__can_share(const fi__schedule *s, fi__value guest, fi__value host, int64_t offset) {
+    const fi__placement *own = &s->placements[guest->id], *hosts = &s->placements[host->id];
+    return own->type == hosts->type && own->inner == hosts->inner &&
+           (hosts->inner != host->as.axis || offset % FI__CHANNEL_ALIGNMENT == 0);
+}
+
+static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
+    fi__placement *own = &s->placements[concat->id];
+    const fi__placement *first = &s->placements[concat->inputs[0]->id];
+    if (!first->host || first->host->as.axis != concat->as.axis || own->host || own->slot >= 0 ||
+        !fi__can_share(s, concat, first->host, first->offset))
+        return false;
+    int64_t offset = first->offset;
+    for (int i = 0; i < concat->input_count; i++) {
+        const fi__placement *piece = &s->placements[concat->inputs[i]->id];
+        if (piece->host != first->host || piece->offset != offset) return false;
+        offset += fi__dim(concat->inputs[i], concat->as.axis);
+    }
+    own->host = first->host;
+    own->offset = first->offset;
+    return true;
+}
+
+static void fi__host_pieces(fi__schedule *s, fi__value concat) {
+    const fi__placement *own = &s->placements[concat->id];
+    int64_t offset = 0;
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        fi__placement *placement = &s->placements[piece->id];
+        bool is_free = piece->input_count && piece->is_weight == concat->is_weight &&
+                       !placement->host && placement->slot < 0;
+        if (is_free && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
+            *placement = *own;
+            placement->slot = -1;
+            placement->host = concat;
+            placement->offset = offset;
+            placement->is_joined = false;
+        }
+        offset += fi__dim(piece, concat->as.axis);
+    }
+}
+
+/* A few views or constants are better picked from inside whatever reads the concatenation. */
+static bool fi__is_better_selected(fi__value concat) {
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        while (piece->primitive == FI__MAP && piece->input_count == 1) piece = piece->inputs[0];
+        if (piece->input_count && !piece->is_constant && piece->primitive != FI__VIEW) return false;
+    }
+    return concat->input_count <= FI__MOST_SELECTED_PIECES;
+}
+
+void fi__join_in_place(fi__schedule *s) {
+    /* Backwards, as a concatenation that extends another comes after it. */
+    for (int id = s->graph->nodes.count - 1; id >= 0; id--) {
+        fi__value node = s->graph->nodes.items[id];
+        if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
+        if (!fi__alias_stretch(s, node)) {
+            if (fi__is_better_selected(node)) continue;
+            fi__host_pieces(s, node);
+        }
+        s->placements[id].is_joined = true;
+    }
+}

@@ -1,0 +1,101 @@
+/* Folds small constants, drops arithmetic that changes nothing, and moves what surrounds a
+   convolution into its weights and padding. Weights stay expressions, for the GPU to compute. */
+#include "passes/passes.h"
+#include "reference/reference.h"
+
+enum { FI__LARGEST_FOLDED = 64 };
+
+/* Scalars become kernel arguments, and short integer lists are what is left of shape arithmetic. */
+static bool fi__is_worth_evaluating(fi__value node) {
+    if (!node->input_count || fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+        return false;
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = fi__view_base(node->inputs[i]);
+        if (input->primitive != FI__CONSTANT || fi__count(node->inputs[i]) > FI__LARGEST_FOLDED)
+            return false;
+    }
+    return !fi__is_view(node);
+}
+
+static fi__value fi__drop_identity(fi__value node) {
+    fi__op op = node->as.op;
+    if (op != FI__ADD && op != FI__SUB && op != FI__MUL && op != FI__DIV) return node;
+    for (int kept = 0; kept < (op == FI__ADD || op == FI__MUL ? 2 : 1); kept++)
+        if (fi__is_filled_with(node->inputs[1 - kept], op == FI__MUL || op == FI__DIV) &&
+            fi__same_shape(&node->inputs[kept]->shape, &node->shape))
+            return node->inputs[kept];
+    return node;
+}
+
+/* Whether `node` is `op` of a tensor and a weight with one value for each channel. */
+static bool fi__split_per_channel(fi__value node, fi__op op, fi__value *tensor, fi__value *weight) {
+    if (!fi__is_map(node, op) || fi__rank(node) < 3) return false;
+    int side = node->inputs[0]->is_weight;
+    *tensor = node->inputs[side];
+    *weight = node->inputs[1 - side];
+    return (*weight)->is_weight && fi__same_shape(&(*tensor)->shape, &node->shape) &&
+           fi__count(*weight) == fi__dim(node, 1) && fi__dim(*weight, 1) == fi__dim(node, 1);
+}
+
+/* A convolution and its bias, if any, that nothing else uses. */
+typedef struct fi__biased_conv {
+    fi__value conv, bias;
+} fi__biased_conv;
+
+static bool fi__match_biased_conv(const fi__rewriter *r, fi__value x, fi__biased_conv *found) {
+    if (!fi__split_per_channel(x, FI__ADD, &found->conv, &found->bias))
+        found->conv = x, found->bias = NULL;
+    return found->conv->primitive == FI__CONV && found->conv->inputs[1]->is_weight &&
+           fi__has_one_use(r, x) && fi__has_one_use(r, found->conv);
+}
+
+static fi__value fi__scale_filter(fi__graph *g, fi__value conv, fi__value scale) {
+    fi__value filter = conv->inputs[1];
+    if (!conv->as.conv.transposed)
+        return fi__mul(g, filter, fi__along(g, scale, 0, fi__rank(filter)));
+    int64_t groups = conv->as.conv.groups, outputs = fi__dim(filter, 1);
+    int64_t filter_dims[] = {groups, fi__dim(filter, 0) / groups, outputs,
+                             fi__span(&filter->shape, 2, fi__rank(filter))};
+    int64_t scale_dims[] = {groups, 1, outputs, 1};
+    fi__value scaled = fi__mul(g, fi__reshape_to(g, filter, 4, filter_dims),
+                               fi__reshape_to(g, scale, 4, scale_dims));
+    return fi__reshape(g, scaled, &filter->shape);
+}
+
+/* BatchNorm and its like: a scale goes into the filter, and a shift into the bias. */
+static fi__value fi__fold_into_weights(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    fi__value x, weight;
+    fi__biased_conv found;
+    bool scales = fi__split_per_channel(node, FI__MUL, &x, &weight);
+    if (!scales && !fi__split_per_channel(node, FI__ADD, &x, &weight)) return node;
+    if (!fi__match_biased_conv(r, x, &found) || (!scales && !found.bias)) return node;
+    g->origin = fi__join_origins(g->job, g->origin, x->origin);
+    if (!scales) return fi__add(g, found.conv, fi__add(g, found.bias, weight));
+    fi__value inputs[] = {found.conv->inputs[0], fi__scale_filter(g, found.conv, weight)};
+    fi__value conv = fi__clone(g, found.conv, inputs);
+    fi__credit(g, conv, found.conv->origin);
+    return found.bias ? fi__add(g, conv, fi__mul(g, found.bias, weight)) : conv;
+}
+
+static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
+    fi__value padded = conv->inputs[0];
+    if (conv->as.conv.transposed || padded->primitive != FI__PAD) return conv;
+    fi__value x = padded->inputs[0];
+    if (!fi__is_filled_with(padded->inputs[1], 0) || fi__dim(x, 0) != fi__dim(padded, 0) ||
+        fi__dim(x, 1) != fi__dim(padded, 1))
+        return conv;
+    fi__conv_rule rule = conv->as.conv;
+    for (int axis = 2; axis < fi__rank(x); axis++) rule.pad[axis - 2] += padded->as.before[axis];
+    g->origin = fi__join_origins(g->job, g->origin, padded->origin);
+    return fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
+}
+
+fi__value fi__fold(fi__rewriter *r, fi__value node) {
+    if (fi__is_worth_evaluating(node))
+        return fi__literal(r->g, node->type, &node->shape, fi__evaluate_constant(r->g->job, node));
+    if (node->primitive == FI__CONV) return fi__fold_padding(r->g, node);
+    if (node->primitive != FI__MAP) return node;
+    fi__value simpler = fi__drop_identity(node);
+    return simpler != node ? simpler : fi__fold_into_weights(r, node);
+}

@@ -1,0 +1,155 @@
+/* Divides the graph into groups. Going backwards, each node learns how its users read it. One that
+   is read in one way only is computed where it is read. Any other is stored: by the first group
+   that needs it, if that group reads it in step, and otherwise by a new group. */
+#include "passes/passes.h"
+
+/* Bounds compile time, the size of a kernel's arguments, and the depth of recursion. */
+enum { FI__LARGEST_GROUP = 96 };
+
+/* One way of reading: a function from a group's coordinates to a value's. */
+typedef struct fi__reading {
+    int group;  /* groups are numbered backwards, so the highest runs first */
+    int number; /* 0 if in step with the group's results, element for element */
+} fi__reading;
+
+typedef struct fi__fusion_facts {
+    fi__value latest_anchor; /* the last one that it depends on */
+    bool is_epilogue;        /* it can be computed in step with that anchor */
+    bool needs_memory;       /* some user takes it from memory, whatever it is */
+    bool is_read;
+    bool is_read_many_ways;
+    fi__reading first; /* in the group that runs first; out of step if any there is */
+} fi__fusion_facts;
+
+typedef struct fi__fuser {
+    fi__schedule *s;
+    fi__fusion_facts *facts;
+    fi__values claims; /* by group: the anchor whose epilogue it holds, or NULL */
+    int readings;
+} fi__fuser;
+
+static bool fi__reads_in_step(fi__value node, fi__value input) {
+    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
+           fi__count(input) == fi__count(node);
+}
+
+/* Cheap enough to compute again wherever it is read. */
+static bool fi__is_cheap(fi__value node) {
+    return fi__is_view(node) ||
+           (node->primitive == FI__MAP && node->is_constant && !node->is_weight);
+}
+
+/* A view of what is stored anyway needs no memory of its own: tactics read through it. */
+static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
+    fi__value base = fi__view_base(operand);
+    bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
+                            f->facts[base->id].is_epilogue || f->s->placements[base->id].is_joined;
+    return is_stored_anyway ? base : operand;
+}
+
+static void fi__find_epilogue(fi__fuser *f, fi__value node) {
+    fi__fusion_facts *own = &f->facts[node->id];
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value anchor = f->facts[node->inputs[i]->id].latest_anchor;
+        if (node->inputs[i]->is_weight != node->is_weight) continue;
+        if (anchor && (!own->latest_anchor || anchor->id > own->latest_anchor->id))
+            own->latest_anchor = anchor;
+    }
+    for (int i = 0; i < node->input_count; i++) {
+        const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
+        own->is_epilogue |= input->is_epilogue && !input->needs_memory &&
+                            input->latest_anchor == own->latest_anchor &&
+                            fi__reads_in_step(node, node->inputs[i]);
+    }
+    if (fi__is_anchor(node)) own->latest_anchor = node, own->is_epilogue = true;
+}
+
+static void fi__gather_facts(fi__fuser *f) {
+    const fi__schedule *s = f->s;
+    FI__EACH (fi__output, output, s->graph->outputs)
+        f->facts[output->value->id].needs_memory = true;
+    for (int id = 0; id < s->graph->nodes.count; id++) {
+        fi__value node = s->graph->nodes.items[id];
+        const fi__placement *placement = &s->placements[id];
+        if (!s->uses[id]) continue;
+        f->facts[id].needs_memory |= placement->host || placement->is_joined;
+        fi__find_epilogue(f, node);
+        for (int i = 0; i < node->input_count; i++) {
+            fi__value input = node->inputs[i];
+            if (fi__is_matrix_work(node))
+                f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
+            /* Weights are computed once, not in each run. */
+            if (input->is_weight && !node->is_weight)
+                f->facts[fi__view_base(input)->id].needs_memory = true;
+        }
+    }
+}
+
+static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
+    if (facts->is_read &&
+        (reading.group != facts->first.group || reading.number != facts->first.number))
+        facts->is_read_many_ways = true;
+    if (!facts->is_read || reading.group > facts->first.group ||
+        (reading.group == facts->first.group && reading.number))
+        facts->first = reading;
+    facts->is_read = true;
+}
+
+static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, bool many_ways) {
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = node->inputs[i];
+        fi__reading through = reading;
+        if (!fi__reads_in_step(node, input) || input->is_weight != node->is_weight)
+            through.number = ++f->readings;
+        fi__note_reading(&f->facts[input->id], through);
+        f->facts[input->id].is_read_many_ways |= many_ways;
+    }
+}
+
+/* Whether the first group that reads `node` may also compute it. */
+static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
+    const fi__fusion_facts *own = &f->facts[node->id];
+    if (!own->is_read || f->s->placements[node->id].is_joined) return false;
+    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !is_stored;
+    if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
+        return false;
+    if (own->first.number) return !is_stored && (!own->is_epilogue || fi__is_cheap(node));
+    fi__value claim = f->claims.items[own->first.group];
+    return !own->is_epilogue || !claim || claim == own->latest_anchor;
+}
+
+static void fi__place_node(fi__fuser *f, fi__value node) {
+    fi__job *job = f->s->graph->job;
+    const fi__fusion_facts *own = &f->facts[node->id];
+    bool is_stored = own->needs_memory || (own->is_read_many_ways && !fi__is_cheap(node));
+    fi__reading reading = own->first;
+    if (!fi__may_join(f, node, is_stored)) {
+        fi__group empty = FI__ZERO;
+        reading.group = f->s->groups.count;
+        reading.number = 0;
+        is_stored = true;
+        FI__PUSH(job, f->s->groups, empty);
+        FI__PUSH(job, f->claims, NULL);
+    }
+    fi__group *group = &f->s->groups.items[reading.group];
+    group->size++;
+    if (is_stored) FI__PUSH(job, group->stores, node);
+    if (fi__is_anchor(node)) group->anchor = node;
+    if (own->is_epilogue && !reading.number) f->claims.items[reading.group] = own->latest_anchor;
+    fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
+}
+
+void fi__fuse(fi__schedule *s) {
+    const fi__values *nodes = &s->graph->nodes;
+    fi__fuser f = FI__ZERO;
+    f.s = s;
+    f.facts = FI__NEW(s->graph->job, fi__fusion_facts, nodes->count);
+    fi__gather_facts(&f);
+    for (int id = nodes->count - 1; id >= 0; id--)
+        if (s->uses[id] && nodes->items[id]->input_count) fi__place_node(&f, nodes->items[id]);
+    for (int front = 0, back = s->groups.count - 1; front < back; front++, back--) {
+        fi__group swapped = s->groups.items[front];
+        s->groups.items[front] = s->groups.items[back];
+        s->groups.items[back] = swapped;
+    }
+}

@@ -1,0 +1,47 @@
+/* Chooses each value's contiguous axis. Convolutions want channels last, and other nodes follow
+   their inputs, so that a conversion happens only inside a kernel that runs anyway. */
+#include "passes/passes.h"
+
+/* The result axis of a reshape along which its input's axis `inner` runs. */
+static int fi__inner_after_reshape(fi__value node, int inner) {
+    fi__value x = node->inputs[0];
+    int64_t stride = fi__span(&x->shape, inner + 1, fi__rank(x));
+    for (int axis = 0; axis < fi__rank(node); axis++)
+        if (fi__dim(node, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) == stride)
+            return axis;
+    return fi__rank(node) - 1;
+}
+
+static int fi__inner_after_view(fi__value node, int inner) {
+    for (int axis = 0; axis < fi__rank(node); axis++)
+        if (node->as.view.step[axis] && node->as.view.source[axis] == inner) return axis;
+    return fi__rank(node) - 1;
+}
+
+static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
+    int last = fi__rank(node) - 1;
+    if (node->primitive == FI__CONV) return 1;
+    if (node->primitive == FI__MATMUL || node->is_constant) return last;
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = node->inputs[i];
+        int inner = s->placements[input->id].inner;
+        if (node->primitive == FI__RESHAPE) return fi__inner_after_reshape(node, inner);
+        if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inner);
+        if (inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
+    }
+    return last;
+}
+
+void fi__choose_layout(fi__schedule *s) {
+    const fi__values *nodes = &s->graph->nodes;
+    bool *is_convolved = FI__NEW(s->graph->job, bool, nodes->count);
+    FI__EACH (fi__value, node, *nodes)
+        if (s->uses[(*node)->id] && (*node)->primitive == FI__CONV)
+            is_convolved[(*node)->inputs[0]->id] = true;
+    for (int id = 0; id < nodes->count; id++) {
+        fi__value node = nodes->items[id];
+        fi__placement *placement = &s->placements[id];
+        if (!node->input_count || placement->slot >= 0) placement->inner = fi__rank(node) - 1;
+        else placement->inner = is_convolved[id] ? 1 : fi__inherited_inner(s, node);
+    }
+}

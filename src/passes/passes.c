@@ -1,0 +1,33 @@
+#include "passes/passes.h"
+
+static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const char *name) {
+    fi__graph *rewritten = fi__rewrite(graph, rule);
+    fi__verify(rewritten, name);
+    return rewritten;
+}
+
+static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision) {
+    fi__schedule s = FI__ZERO;
+    s.graph = graph;
+    s.precision = precision;
+    s.uses = fi__count_uses(graph);
+    s.placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++) s.placements[id].slot = -1;
+    /* Any other output is copied to its slot at the end. */
+    FI__EACH (fi__output, output, graph->outputs)
+        if (output->value->input_count && !output->value->is_weight)
+            s.placements[output->value->id].slot = output->slot;
+    return s;
+}
+
+fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision) {
+    graph = fi__run_rule(graph, fi__fold, "fold");
+    graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
+    graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
+    fi__schedule s = fi__start_schedule(graph, precision);
+    fi__choose_precision(&s);
+    fi__choose_layout(&s);
+    fi__join_in_place(&s);
+    fi__fuse(&s);
+    return s;
+}

@@ -1,0 +1,77 @@
+/* From an imported graph to a schedule: which values are stored, in what type and layout, and which
+   nodes run together. Each pass is linear in the size of the graph. */
+#ifndef FI__PASSES_H
+#define FI__PASSES_H
+
+#include "graph/graph.h"
+
+/* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
+#define FI__CHANNEL_ALIGNMENT 8
+
+/* How a value lies in memory, if it is stored at all. */
+typedef struct fi__placement {
+    fi_type type;
+    int inner;      /* the contiguous axis; the others follow in their own order */
+    int slot;       /* the output slot that is its home, or -1 */
+    fi__value host; /* the concatenation that is its home, or NULL */
+    int64_t offset; /* along the axis of `host` */
+    bool is_joined; /* a concatenation that its pieces fill in place */
+} fi__placement;
+
+/* Nodes that run together: at most one anchor, and the maps and views around it. What it stores
+   has as many elements as the anchor, and is computed in step with it. A joined concatenation is a
+   group too, which copies in the pieces that live elsewhere. */
+typedef struct fi__group {
+    fi__value anchor;  /* a convolution, matmul or reduction, or NULL */
+    fi__values stores; /* the group's last node first */
+    int size;
+} fi__group;
+
+typedef struct fi__schedule {
+    fi__graph *graph;
+    fi_precision precision;
+    const int *uses;             /* by node id */
+    fi__placement *placements;   /* by node id */
+    FI__ARRAY(fi__group) groups; /* in running order */
+} fi__schedule;
+
+FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision);
+
+static inline bool fi__is_anchor(fi__value x) {
+    return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
+}
+static inline fi__value fi__view_base(fi__value x) {
+    while (fi__is_view(x)) x = x->inputs[0];
+    return x;
+}
+static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
+
+/* ---- Passes that rewrite the graph ---- */
+
+typedef struct fi__rewriter {
+    fi__graph *g;
+    fi__ints uses; /* by node id in `g` */
+} fi__rewriter;
+
+/* Given a node whose inputs are already rewritten, returns it or an equal value. */
+typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
+
+/* A new graph without the dead nodes, in which `rule` has seen each of the others. */
+FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
+FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
+
+FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
+
+/* ---- Passes that fill in the schedule ---- */
+
+FI__LIB void fi__choose_precision(fi__schedule *s);
+FI__LIB void fi__choose_layout(fi__schedule *s);
+FI__LIB void fi__join_in_place(fi__schedule *s);
+FI__LIB void fi__fuse(fi__schedule *s);
+
+/* The type in which matrix work reads operands of `type`. */
+FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
+
+#endif

@@ -1,0 +1,75 @@
+/* Chooses the type in which each value would be stored. Arithmetic in a kernel is float32 whatever
+   is chosen here, so this pass adds no casts. */
+#include "passes/passes.h"
+
+typedef struct fi__precision_facts {
+    bool after_matrix, before_matrix;
+    bool is_operand;   /* of matrix work, perhaps through views */
+    bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    bool is_statistic; /* a sum, or computed from sums alone: it may be far outside float16 */
+} fi__precision_facts;
+
+fi_type fi__operand_type(fi_precision precision, fi_type type) {
+    if (type != FI_F32) return type;
+    return precision == FI_PRECISION_FP16   ? FI_F16
+           : precision == FI_PRECISION_BF16 ? FI_BF16
+                                            : type;
+}
+
+static bool fi__magnifies_rounding(fi__value node) {
+    if (node->primitive != FI__MAP) return false;
+    switch (node->as.op) {
+    case FI__SIN:
+    case FI__COS:
+    case FI__EXP:
+    case FI__FLOOR:
+    case FI__CEIL:
+    case FI__ROUND:
+    case FI__REM: return true;
+    case FI__CAST: return !fi__is_float(node->type);
+    default: return false;
+    }
+}
+
+static void fi__look_back(fi__precision_facts *facts, fi__value node) {
+    fi__precision_facts *own = &facts[node->id];
+    bool only_statistics = !fi__is_matrix_work(node) && !node->is_constant && node->input_count;
+    own->after_matrix = fi__is_matrix_work(node) && !node->is_constant;
+    for (int i = 0; i < node->input_count; i++) {
+        const fi__precision_facts *input = &facts[node->inputs[i]->id];
+        own->after_matrix |= input->after_matrix;
+        only_statistics &= input->is_statistic || node->inputs[i]->is_constant;
+    }
+    fi__op op = node->as.reduce.op;
+    own->is_statistic =
+        only_statistics || (node->primitive == FI__REDUCE && (op == FI__ADD || op == FI__MUL));
+}
+
+static void fi__look_ahead(fi__precision_facts *facts, fi__value node) {
+    const fi__precision_facts *own = &facts[node->id];
+    bool is_matrix = fi__is_matrix_work(node);
+    for (int i = 0; i < node->input_count; i++) {
+        fi__precision_facts *input = &facts[node->inputs[i]->id];
+        input->before_matrix |= is_matrix || own->before_matrix;
+        input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
+        input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
+    }
+}
+
+void fi__choose_precision(fi__schedule *s) {
+    const fi__values *nodes = &s->graph->nodes;
+    fi__precision_facts *facts = FI__NEW(s->graph->job, fi__precision_facts, nodes->count);
+    for (int id = 0; id < nodes->count; id++) fi__look_back(facts, nodes->items[id]);
+    for (int id = nodes->count - 1; id >= 0; id--) {
+        fi__value node = nodes->items[id];
+        const fi__precision_facts *own = &facts[id];
+        if (s->uses[id]) fi__look_ahead(facts, node);
+        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic;
+        /* What is not between matrix work may have other users that need every bit. */
+        bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[id] == 1);
+        bool is_narrow = (is_between || is_only_operand) && !own->is_sensitive &&
+                         node->input_count && s->placements[id].slot < 0;
+        s->placements[id].type =
+            is_narrow ? fi__operand_type(s->precision, node->type) : node->type;
+    }
+}

@@ -1,0 +1,35 @@
+#include "passes/passes.h"
+
+bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
+    return node->id >= r->uses.count || r->uses.items[node->id] <= 1;
+}
+
+fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
+    fi__job *job = old->job;
+    const int *old_uses = fi__count_uses(old);
+    fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
+    fi__values inputs = FI__ZERO;
+    fi__rewriter r = FI__ZERO;
+    r.g = fi__graph_create(job);
+    for (int id = 0; id < old->nodes.count; id++) {
+        if (!old_uses[id]) continue;
+        fi__value node = old->nodes.items[id];
+        inputs.count = 0;
+        for (int i = 0; i < node->input_count; i++)
+            FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
+        r.g->origin = node->origin;
+        r.g->shape_dependent = node->is_constant && !node->is_weight;
+        fi__value result = renamed[id] = rule(&r, fi__clone(r.g, node, inputs.items));
+        fi__credit(r.g, result, node->origin);
+
+        while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
+        r.uses.items[result->id] += old_uses[id];
+        /* A node that gives way to its own input no longer uses it. */
+        FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
+    }
+    r.g->origin = NULL;
+    r.g->shape_dependent = false;
+    FI__EACH (fi__output, output, old->outputs)
+        fi__add_output(r.g, renamed[output->value->id], output->slot);
+    return r.g;
+}

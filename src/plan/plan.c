@@ -1,0 +1,152 @@
+#include "plan/plan.h"
+
+#include "base/text.h"
+
+void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan) {
+    for (int i = 0; i < FI__COUNT(plan->replays); i++)
+        if (plan->replays[i].graph) device->cuGraphExecDestroy(plan->replays[i].graph);
+    fi__free_device(&plan->tables);
+    fi__arena_free(options, &plan->memory);
+}
+
+/* A plan that is freed if the job fails before it is finished. */
+typedef struct fi__draft_plan {
+    const fi_options *options;
+    fi__plan plan;
+    fi__cleanup cleanup;
+} fi__draft_plan;
+
+static void fi__drop_draft(void *data) {
+    fi__draft_plan *draft = (fi__draft_plan *)data;
+    fi__free_plan(draft->options, NULL, &draft->plan);
+}
+
+static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
+    memset(draft, 0, sizeof *draft);
+    draft->options = job->options;
+    fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
+}
+
+/* Launches of one problem share their list of candidates, and so do the copies. */
+static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__table *kept,
+                                         const char *const *names, int count) {
+    fi__key key = fi__mix(0, (uintptr_t)names);
+    const char **copy = (const char **)fi__table_get(kept, key);
+    if (copy) return copy;
+    copy = FI__KEEP(job, arena, const char *, count);
+    for (int i = 0; i < count; i++) copy[i] = fi__keep_string(job, arena, names[i]);
+    fi__table_put(job, &job->scratch, kept, key, copy);
+    return copy;
+}
+
+static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
+    fi__arena *arena = &plan->memory;
+    fi__table names = FI__ZERO, bases = FI__ZERO;
+    plan->launches.items = FI__KEEP(job, arena, fi__launch, launches->count);
+    plan->launches.count = launches->count;
+    plan->steps = FI__KEEP(job, arena, fi__ints, launches->count);
+    for (int at = 0; at < launches->count; at++) {
+        fi__launch *launch = &plan->launches.items[at];
+        fi__ints *steps = &plan->steps[at];
+        *launch = fi__bind_launch(job, arena, &launches->items[at]);
+        launch->tactic = fi__keep_string(job, arena, launch->tactic);
+        launch->candidates =
+            fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
+        *steps = fi__origin_steps(job, launches->items[at].origin);
+        steps->items = FI__COPY(job, arena, int, steps->items, steps->count);
+        for (int i = 0; i < launch->reference_count; i++) {
+            int base = launch->references[i].base;
+            if (fi__table_get(&bases, fi__mix(0, (uint64_t)base))) continue;
+            fi__table_put(job, &job->scratch, &bases, fi__mix(0, (uint64_t)base), plan);
+            FI__PUSH_IN(job, arena, plan->bases, base);
+        }
+    }
+}
+
+static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi__segment *segment,
+                                  const fi__launches *launches) {
+    fi__plan *plan = &draft->plan;
+    plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
+    fi__keep_launches(job, plan, launches);
+    FI__EACH (fi__output, output, segment->graph->outputs) {
+        fi__result result = {output->slot, output->value->type, output->value->shape};
+        FI__PUSH_IN(job, &plan->memory, plan->results, result);
+    }
+    for (int i = 0; i < segment->question_count; i++)
+        FI__PUSH_IN(job, &plan->memory, plan->questions, segment->questions[i]);
+    fi__plan *finished = FI__KEEP(job, &plan->memory, fi__plan, 1);
+    *finished = *plan;
+    fi__dismiss(job);
+    return finished;
+}
+
+fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                        const fi__segment *segment) {
+    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__launches launches = job->options->no_tuning
+                                ? fi__lower_untuned(job, shop, &shop->device.target, &schedule)
+                                : fi__lower_tuned(job, shop, stream, &schedule);
+    fi__launches setup = fi__split_off_setup(job, &launches);
+    fi__draft_plan draft;
+    fi__start_draft(job, &draft);
+    draft.plan.tables.stream = stream;
+    fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
+    return fi__finish_draft(job, &draft, segment, &launches);
+}
+
+fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
+                          const fi__segment *segment) {
+    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
+    fi__split_off_setup(job, &launches);
+    fi__draft_plan draft;
+    fi__start_draft(job, &draft);
+    return fi__finish_draft(job, &draft, segment, &launches);
+}
+
+/* ---- Running ---- */
+
+typedef struct fi__bound_plan {
+    const fi__plan *plan;
+    const fi__address *bases;
+} fi__bound_plan;
+
+static void fi__issue_plan(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__bound_plan *bound = (const fi__bound_plan *)data;
+    const fi__launches *launches = &bound->plan->launches;
+    /* What precedes the first launch may be the user's, and is left to finish. */
+    for (int at = 0; at < launches->count; at++)
+        fi__issue(job, stream, &launches->items[at], bound->bases, at > 0);
+}
+
+/* NULL the first time, when the addresses take the place of the oldest set. */
+static fi__replay *fi__find_replay(fi__plan *plan, const fi__device *device,
+                                   const fi__address *bases) {
+    fi__key addresses = 1;
+    FI__EACH (int, base, plan->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(plan->replays); i++)
+        if (plan->replays[i].addresses == addresses) return &plan->replays[i];
+    fi__replay *oldest = &plan->replays[plan->next_replay], fresh = {addresses, NULL};
+    plan->next_replay = (plan->next_replay + 1) % FI__COUNT(plan->replays);
+    if (oldest->graph) device->cuGraphExecDestroy(oldest->graph);
+    *oldest = fresh;
+    return NULL;
+}
+
+void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
+                  const fi__address *bases) {
+    if (!plan->launches.count) return;
+    fi__bound_plan bound = {plan, bases};
+    int capture_status = 0;
+    FI__CUDA(job, stream->device, cuStreamIsCapturing, stream->handle, &capture_status);
+    /* A graph cannot be launched into the caller's capture. */
+    fi__replay *replay = capture_status == FI__CU_STREAM_CAPTURE_STATUS_NONE
+                             ? fi__find_replay(plan, stream->device, bases)
+                             : NULL;
+    if (!replay) {
+        fi__issue_plan(job, stream, &bound);
+        return;
+    }
+    if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_plan, &bound);
+    FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
+}

@@ -1,0 +1,103 @@
+/* A plan is the flat list of launches that runs one segment at one set of shapes. */
+#ifndef FI__PLAN_H
+#define FI__PLAN_H
+
+#include "import/import.h"
+#include "tactics/tactics.h"
+
+/* What all plans of a model share. The model's lock guards it. */
+typedef struct fi__workshop {
+    fi__arena *arena;
+    fi__device device;
+    fi__jit jit;
+    fi__blas blas;
+    fi__table weights;            /* a buffer's key, to its fi__address */
+    FI__ARRAY(fi__address) slabs; /* the memory that holds them */
+    fi__table tuning;             /* a bucket, to the name of the tactic that won */
+} fi__workshop;
+
+/* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
+enum { FI__ABSOLUTE, FI__ARENA_BASE, FI__WORKSPACE_BASE, FI__FIRST_SLOT };
+
+typedef struct fi__result {
+    int slot;
+    fi_type type;
+    fi__shape shape;
+} fi__result;
+
+/* A set of addresses that the plan has run with. */
+typedef struct fi__replay {
+    fi__key addresses;
+    void *graph; /* NULL until it recurs */
+} fi__replay;
+
+typedef struct fi__plan {
+    fi__arena memory; /* holds the plan itself */
+    fi__launches launches;
+    fi__ints *steps; /* by launch: the ONNX nodes that it covers */
+    fi__ints bases;  /* those that it uses */
+    size_t arena_bytes, workspace_bytes;
+    fi__allocation tables;
+    FI__ARRAY(fi__result) results;
+    FI__ARRAY(fi__question) questions;
+    fi__replay replays[4];
+    int next_replay;
+} fi__plan;
+
+/* ---- plan.c ---- */
+
+/* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
+FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                                const fi__segment *segment);
+/* The untuned plan for any GPU. It can be read, but not run. */
+FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
+                                  const fi__segment *segment);
+/* No run of it is in flight. `device` is NULL for a sketch. */
+FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
+/* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
+   afterwards as a graph, which it captures on `spare`. */
+FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
+                          const fi__stream *spare, const fi__address *bases);
+
+/* ---- memory.c ---- */
+
+/* Where a buffer ends up, and from which launch to which it is needed. */
+typedef struct fi__residence {
+    int base;
+    uint64_t offset;
+    size_t bytes;
+    int first, last;
+    bool is_kept, is_needed, is_filled; /* buffers that are filled once */
+} fi__residence;
+
+typedef FI__ARRAY(fi__residence *) fi__residences;
+
+FI__LIB fi__residence *fi__new_residence(fi__job *job, const fi__buffer *buffer, int base);
+/* Gives each an offset, overlapping only those with disjoint lifetimes. Returns the bytes used. */
+FI__LIB size_t fi__pack_residences(fi__job *job, const fi__residences *residences,
+                                   int launch_count);
+/* Places the buffers of the arena, the slots and the workspace. Returns the size of the arena. */
+FI__LIB size_t fi__place_activations(fi__job *job, const fi__launches *launches,
+                                     size_t *workspace_bytes);
+/* A copy in `arena` whose references go by base, no longer by buffer. */
+FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch);
+
+/* ---- weights.c ---- */
+
+/* Moves the launches that fill weights out of `launches`. */
+FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
+/* Finds or fills every weight and table that `launches` read. Prepares them and `setup` together.
+ */
+FI__LIB void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                                 const fi__launches *setup, const fi__launches *launches,
+                                 fi__allocation *tables);
+
+/* ---- tuner.c ---- */
+
+/* Lowers the schedule with the fastest tactics, timing those that it does not know yet. */
+FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                                     const fi__schedule *schedule);
+FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
+                                       const fi__schedule *schedule);
+
+#endif

@@ -1,0 +1,212 @@
+/* Picks tactics by the clock. One lowering gathers the problems that have no remembered winner,
+   so that all their kernels compile at once; they are timed on scratch memory, with no need of
+   real weights; a second lowering uses the winners. */
+#include "plan/plan.h"
+
+#include "base/text.h"
+#include "cuda/cache.h"
+
+enum { FI__MOST_TRIALS = 8, FI__TIMING_ROUNDS = 3 };
+/* Candidates that the cost model puts this far behind its favourite are not timed. */
+#define FI__HOPELESS_RATIO 2.5
+/* Small and finite, read as any float type. */
+#define FI__SCRATCH_PATTERN 0x2e663c29u
+
+typedef struct fi__trial {
+    const fi__candidate *candidate;
+    fi__launches launches;
+    int repeats;
+    fi__address bases[FI__FIRST_SLOT];
+    double microseconds;
+} fi__trial;
+
+typedef struct fi__contest {
+    fi__key key;
+    fi__value anchor;
+    FI__ARRAY(fi__trial) trials;
+} fi__contest;
+
+typedef struct fi__tuner {
+    fi__job *job;
+    fi__workshop *shop;
+    fi__key environment;
+    FI__ARRAY(fi__contest) contests;
+    fi__table entered;
+    size_t scratch_bytes;
+} fi__tuner;
+
+static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
+    char *kept = (char *)fi__keep_string(t->job, t->shop->arena, winner);
+    fi__table_put(t->job, t->shop->arena, &t->shop->tuning, key, kept);
+    return kept;
+}
+
+static const char *fi__recall(fi__tuner *t, fi__key key) {
+    const char *winner = (const char *)fi__table_get(&t->shop->tuning, key);
+    if (winner || fi__table_get(&t->entered, key)) return winner;
+    winner = fi__cache_read(t->job, key);
+    return winner ? fi__remember(t, key, winner) : NULL;
+}
+
+/* Lays every buffer of the launches side by side in the scratch memory. */
+static void fi__bind_to_scratch(fi__tuner *t, fi__launches *launches) {
+    FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
+    size_t bytes = 0;
+    FI__EACH (fi__launch, launch, *launches) {
+        for (int i = 0; i < launch->reference_count; i++) {
+            fi__buffer *buffer = launch->references[i].buffer;
+            if (buffer->residence) continue;
+            buffer->residence = fi__new_residence(t->job, buffer, FI__ARENA_BASE);
+            buffer->residence->offset = bytes;
+            bytes += buffer->residence->bytes;
+            FI__PUSH(t->job, buffers, buffer);
+        }
+        *launch = fi__bind_launch(t->job, &t->job->scratch, launch);
+    }
+    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
+    t->scratch_bytes = FI__MAX(t->scratch_bytes, bytes);
+}
+
+static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
+                              const fi__choices *choices) {
+    const double long_enough = 150; /* microseconds, against the noise of the events */
+    const char *forced = t->job->options->tactic;
+    double favourite = choices->candidates.items[0].microseconds;
+    fi__contest contest = FI__ZERO;
+    contest.key = key;
+    contest.anchor = group->anchor;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        bool is_likely = contest.trials.count < FI__MOST_TRIALS &&
+                         candidate->microseconds < FI__HOPELESS_RATIO * favourite;
+        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) break;
+        fi__trial trial = FI__ZERO;
+        trial.candidate = candidate;
+        trial.launches = fi__try_candidate(l, group, candidate);
+        trial.repeats = (int)FI__MIN(1 + long_enough / favourite, 16);
+        fi__split_off_setup(t->job, &trial.launches);
+        fi__bind_to_scratch(t, &trial.launches);
+        FI__PUSH(t->job, contest.trials, trial);
+    }
+    fi__table_put(t->job, &t->job->scratch, &t->entered, key, t);
+    if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
+}
+
+static int fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
+                             const fi__choices *choices) {
+    fi__tuner *t = (fi__tuner *)tuner;
+    if (choices->candidates.count == 1 || group->anchor->is_weight) return 0;
+    fi__key key = fi__mix(t->environment, choices->bucket);
+    const char *winner = fi__recall(t, key);
+    if (!winner && !fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
+    for (int i = 0; winner && i < choices->candidates.count; i++)
+        if (fi__equal_strings(choices->names[i], winner)) return i;
+    return 0;
+}
+
+static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__trial *trial = (const fi__trial *)data;
+    for (int repeat = 0; repeat < trial->repeats; repeat++)
+        FI__EACH (fi__launch, launch, trial->launches)
+            fi__issue(job, stream, launch, trial->bases, true);
+}
+
+/* The trials take turns, so that a change of clock speed falls on all of them. */
+static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest,
+                            fi__address scratch) {
+    int count = contest->trials.count, laps = FI__TIMING_ROUNDS * count;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, laps + 1);
+    FI__EACH (fi__trial, trial, contest->trials) {
+        trial->bases[FI__ARENA_BASE] = scratch;
+        /* cuBLASLt loads a kernel on first use, which cannot be captured. */
+        FI__EACH (fi__launch, launch, trial->launches)
+            if (launch->gemm) fi__issue(job, stream, launch, trial->bases, false);
+        fi__capture_timed(job, &watch, fi__issue_trial, trial);
+    }
+    for (int lap = 0; lap < laps; lap++) {
+        fi__mark_time(job, &watch, lap, false);
+        FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
+                 stream->handle);
+    }
+    fi__mark_time(job, &watch, laps, false);
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    for (int lap = 0; lap < laps; lap++) {
+        fi__trial *trial = &contest->trials.items[lap % count];
+        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats;
+        if (lap < count || microseconds < trial->microseconds) trial->microseconds = microseconds;
+    }
+    fi__undo(job);
+}
+
+static void fi__decide(fi__tuner *t, const fi__contest *contest) {
+    fi__job *job = t->job;
+    fi__value anchor = contest->anchor;
+    const char *problem = fi__format(
+        job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
+        fi__shape_text(job, &anchor->inputs[1]->shape), fi__shape_text(job, &anchor->shape));
+    const fi__trial *best = contest->trials.items;
+    FI__EACH (fi__trial, trial, contest->trials) {
+        fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
+                trial->microseconds, trial->candidate->microseconds);
+        if (trial->microseconds < best->microseconds) best = trial;
+    }
+    const char *winner = fi__remember(t, contest->key, best->candidate->name);
+    fi__log(job, "tuned %s: %s %.2f us", problem, winner, best->microseconds);
+    fi__cache_write(job, contest->key, winner, strlen(winner));
+}
+
+static void fi__hold_contests(fi__tuner *t, const fi__stream *stream) {
+    fi__job *job = t->job;
+    fi__launches all = FI__ZERO;
+    FI__EACH (fi__contest, contest, t->contests)
+        FI__EACH (fi__trial, trial, contest->trials)
+            FI__EACH (fi__launch, launch, trial->launches) FI__PUSH(job, all, *launch);
+    fi__prepare_launches(job, &t->shop->device, &t->shop->jit, &t->shop->blas, &all);
+
+    fi__allocation scratch = {stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &scratch);
+    fi__reserve_device(job, &scratch, t->scratch_bytes);
+    for (int i = 0; i < t->contests.count; i++) {
+        fi__progress(job, "tuning", i, t->contests.count);
+        FI__CUDA(job, stream->device, cuMemsetD32Async, scratch.address, FI__SCRATCH_PATTERN,
+                 scratch.bytes / 4, stream->handle);
+        fi__time_trials(job, stream, &t->contests.items[i], scratch.address);
+        fi__decide(t, &t->contests.items[i]);
+    }
+    fi__progress(job, "tuning", t->contests.count, t->contests.count);
+    fi__undo(job);
+}
+
+static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__target *target,
+                                   const fi__schedule *schedule, fi__tuner *tuner) {
+    fi__lowering l = FI__ZERO;
+    l.job = job;
+    l.schedule = schedule;
+    l.target = target;
+    l.jit = &shop->jit;
+    l.choose = tuner ? fi__choose_tactic : NULL;
+    l.chooser = tuner;
+    fi__lower(&l);
+    return l.launches;
+}
+
+fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
+                               const fi__schedule *schedule) {
+    return fi__lower_with(job, shop, target, schedule, NULL);
+}
+
+fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                             const fi__schedule *schedule) {
+    const fi_options *options = job->options;
+    fi__tuner t = FI__ZERO;
+    t.job = job;
+    t.shop = shop;
+    t.environment =
+        fi__mix_string(fi__mix(fi__kernel_library_key(), options->portable), shop->device.name);
+    t.environment = fi__mix_string(t.environment, options->tactic ? options->tactic : "");
+    fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    if (!t.contests.count) return launches;
+    fi__hold_contests(&t, stream);
+    return fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+}

@@ -1,0 +1,168 @@
+/* Weights are computed on the GPU from the model's own bytes, once, and then found by key. Only
+   those that a run reads are kept; what they were made from passes through a temporary arena. */
+#include "plan/plan.h"
+
+typedef struct fi__provider {
+    fi__job *job;
+    fi__workshop *shop;
+    const fi__stream *stream;
+    fi__table by_key;
+    FI__ARRAY(const fi__buffer *) kept; /* those not filled yet */
+    fi__address bases[FI__FIRST_SLOT];
+} fi__provider;
+
+static bool fi__fills_weights(const fi__launch *launch) {
+    for (int i = 0; i < launch->reference_count; i++)
+        if (launch->references[i].is_written && fi__is_filled_once(launch->references[i].buffer))
+            return true;
+    return false;
+}
+
+fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
+    fi__launches setup = FI__ZERO;
+    int kept = 0;
+    FI__EACH (fi__launch, launch, *launches) {
+        if (fi__fills_weights(launch)) FI__PUSH(job, setup, *launch);
+        else launches->items[kept++] = *launch;
+    }
+    launches->count = kept;
+    return setup;
+}
+
+/* Buffers with one key have one residence, which is filled already if the model has that weight. */
+static fi__residence *fi__weight_residence(fi__provider *p, fi__buffer *buffer) {
+    fi__key key = fi__mix(buffer->key, buffer->storage);
+    fi__residence *residence = (fi__residence *)fi__table_get(&p->by_key, key);
+    if (!residence) {
+        const fi__address *known = (const fi__address *)fi__table_get(&p->shop->weights, key);
+        residence = fi__new_residence(p->job, buffer, known ? FI__ABSOLUTE : FI__ARENA_BASE);
+        residence->offset = known ? *known : 0;
+        residence->is_filled = known != NULL;
+        fi__table_put(p->job, &p->job->scratch, &p->by_key, key, residence);
+    }
+    return buffer->residence = residence;
+}
+
+static void fi__keep_what_runs_read(fi__provider *p, const fi__launches *launches) {
+    FI__EACH (fi__launch, launch, *launches) {
+        for (int i = 0; i < launch->reference_count; i++) {
+            fi__buffer *buffer = launch->references[i].buffer;
+            if (!fi__is_filled_once(buffer)) continue;
+            fi__residence *residence = fi__weight_residence(p, buffer);
+            if (!residence->is_filled && !residence->is_kept) FI__PUSH(p->job, p->kept, buffer);
+            residence->is_kept = residence->is_needed = true;
+        }
+    }
+}
+
+static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup) {
+    fi__launches needed = FI__ZERO;
+    bool *is_needed = FI__NEW(p->job, bool, setup->count);
+    for (int at = setup->count - 1; at >= 0; at--) {
+        const fi__launch *launch = &setup->items[at];
+        for (int i = 0; i < launch->reference_count; i++) {
+            if (!launch->references[i].is_written) continue;
+            const fi__residence *residence = fi__weight_residence(p, launch->references[i].buffer);
+            is_needed[at] |= residence->is_needed && !residence->is_filled;
+        }
+        for (int i = 0; is_needed[at] && i < launch->reference_count; i++)
+            if (fi__is_filled_once(launch->references[i].buffer))
+                fi__weight_residence(p, launch->references[i].buffer)->is_needed = true;
+    }
+    for (int at = 0; at < setup->count; at++)
+        if (is_needed[at]) FI__PUSH(p->job, needed, setup->items[at]);
+    return needed;
+}
+
+static void fi__place_kept(fi__provider *p, fi__storage storage, fi__allocation *slab) {
+    size_t bytes = 0;
+    FI__EACH (const fi__buffer *, buffer, p->kept)
+        bytes += (*buffer)->storage == storage ? (*buffer)->residence->bytes : 0;
+    fi__reserve_device(p->job, slab, bytes);
+    fi__address next = slab->address;
+    FI__EACH (const fi__buffer *, buffer, p->kept) {
+        if ((*buffer)->storage != storage) continue;
+        (*buffer)->residence->base = FI__ABSOLUTE;
+        (*buffer)->residence->offset = next;
+        next += (*buffer)->residence->bytes;
+    }
+}
+
+static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
+    fi__residences temporaries = FI__ZERO;
+    for (int at = 0; at < needed->count; at++) {
+        for (int i = 0; i < needed->items[at].reference_count; i++) {
+            fi__buffer *buffer = needed->items[at].references[i].buffer;
+            if (!buffer->residence)
+                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+            fi__residence *residence = buffer->residence;
+            if (residence->base != FI__ARENA_BASE) continue;
+            if (residence->first < 0) FI__PUSH(job, temporaries, residence), residence->first = at;
+            residence->last = at;
+        }
+    }
+    return fi__pack_residences(job, &temporaries, needed->count);
+}
+
+static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
+    fi__residence *residence = buffer->residence;
+    if (!buffer->contents || residence->is_filled) return;
+    FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2,
+             p->bases[residence->base] + residence->offset, buffer->contents, buffer->bytes,
+             p->stream->handle);
+    residence->is_filled = true;
+}
+
+static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
+    fi__job *job = p->job;
+    fi__allocation temporary = {p->stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &temporary);
+    fi__reserve_device(job, &temporary, fi__place_temporaries(job, needed));
+    p->bases[FI__ARENA_BASE] = temporary.address;
+    FI__EACH (const fi__buffer *, buffer, p->kept) fi__upload(p, *buffer);
+    FI__EACH (fi__launch, launch, *needed) {
+        for (int i = 0; i < launch->reference_count; i++)
+            fi__upload(p, launch->references[i].buffer);
+        fi__launch bound = fi__bind_launch(job, &job->scratch, launch);
+        /* These kernels take their inputs for constants, so none may start early. */
+        fi__issue(job, p->stream, &bound, p->bases, false);
+    }
+    FI__CUDA(job, p->stream->device, cuStreamSynchronize, p->stream->handle);
+    fi__undo(job);
+    /* The run's launches have a workspace of their own. */
+    FI__EACH (fi__launch, launch, *needed)
+        for (int i = 0; i < launch->reference_count; i++)
+            if (launch->references[i].buffer->storage == FI__IN_WORKSPACE)
+                launch->references[i].buffer->residence = NULL;
+}
+
+void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+                         const fi__launches *setup, const fi__launches *launches,
+                         fi__allocation *tables) {
+    fi__provider p = FI__ZERO;
+    p.job = job;
+    p.shop = shop;
+    p.stream = stream;
+    fi__keep_what_runs_read(&p, launches);
+    fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
+    FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
+    FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
+    fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all);
+    if (!p.kept.count) return;
+
+    fi__allocation slab = {stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &slab);
+    fi__place_kept(&p, FI__IN_WEIGHTS, &slab);
+    fi__place_kept(&p, FI__IN_TABLES, tables);
+    fi__run_setup(&p, &needed);
+    if (slab.bytes) FI__PUSH_IN(job, shop->arena, shop->slabs, slab.address);
+    fi__dismiss(job);
+    FI__EACH (const fi__buffer *, buffer, p.kept) {
+        fi__address address = (*buffer)->residence->offset;
+        if ((*buffer)->storage == FI__IN_WEIGHTS)
+            fi__table_put(job, shop->arena, &shop->weights, fi__mix((*buffer)->key, FI__IN_WEIGHTS),
+                          FI__COPY(job, shop->arena, fi__address, &address, 1));
+    }
+}

@@ -1,0 +1,162 @@
+#include "runtime/runtime.h"
+
+#include "base/text.h"
+
+typedef struct fi__loading {
+    const char *path; /* NULL if the bytes are given */
+    fi__mapping bytes;
+    fi_model *model;
+} fi__loading;
+
+static fi_model *fi__new_model(fi__job *job) {
+    const fi_options *options = job->options;
+    if (options->device < FI_DEVICE_CPU)
+        fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a device", options->device);
+    if ((unsigned)options->precision > FI_PRECISION_BF16)
+        fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a precision", (int)options->precision);
+    if (!options->allocator.allocate != !options->allocator.release)
+        fi__fail(job, FI_ERROR_ARGUMENT, "an allocator needs both of its functions");
+    fi__arena memory = FI__ZERO;
+    fi_model *model = FI__KEEP(job, &memory, fi_model, 1);
+    model->memory = memory;
+    model->options = *options;
+    model->shop.arena = model->shop.jit.arena = &model->memory;
+    fi__mutex_init(&model->lock);
+    return model;
+}
+
+/* Returns NULL, or why it cannot. */
+static const char *fi__map_for_model(fi__job *job, fi_model *model, const char *path,
+                                     fi__mapping *mapping) {
+    fi__mapping none = FI__ZERO;
+    FI__PUSH_IN(job, &model->memory, model->files, none);
+    const char *fault = fi__map_file(path, mapping);
+    if (!fault) model->files.items[model->files.count - 1] = *mapping;
+    return fault;
+}
+
+static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
+    const char *real_folder = fi__real_path(job, folder);
+    return real_folder && (fi__equal_strings(real_folder, "/") ||
+                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
+}
+
+typedef struct fi__external_request {
+    fi__job *job;
+    const fi__loading *loader;
+} fi__external_request;
+
+/* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */
+static const void *fi__external_file(void *user, const char *location, size_t *size) {
+    fi__job *job = ((const fi__external_request *)user)->job;
+    const fi__loading *loader = ((const fi__external_request *)user)->loader;
+    const char *folder = job->options->data_dir ? job->options->data_dir
+                         : loader->path         ? fi__folder_of(job, loader->path)
+                                                : NULL;
+    if (!folder)
+        fi__fail(job, FI_ERROR_FILE, "weights are in the file \"%s\": set data_dir to its folder",
+                 location);
+    const char *path = fi__format(job, "%s/%s", folder, location), *real = fi__real_path(job, path);
+    const char *real_model = loader->path ? fi__real_path(job, loader->path) : NULL;
+    if (real && !fi__lies_in(job, real, folder) &&
+        !(real_model && fi__lies_in(job, real, fi__folder_of(job, real_model))))
+        fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
+                 path);
+    fi__mapping mapping = FI__ZERO;
+    const char *fault = fi__map_for_model(job, loader->model, real ? real : path, &mapping);
+    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
+    *size = mapping.size;
+    return mapping.bytes;
+}
+
+static void fi__check_onnx(fi__job *job, onnx_result result, const onnx_error *error) {
+    if (result != ONNX_OK)
+        fi__fail(job, result == ONNX_ERROR_MEMORY ? FI_ERROR_MEMORY : FI_ERROR_MODEL, "%s",
+                 error->message);
+}
+
+static void fi__load_model(fi__job *job, void *data) {
+    fi__loading *loader = (fi__loading *)data;
+    if (!loader->path && !loader->bytes.bytes)
+        fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
+    fi_model *model = loader->model = fi__new_model(job);
+    fi_options *options = &model->options;
+    options->tactic = fi__keep_string(job, &model->memory, options->tactic);
+    options->cache_dir = fi__keep_string(job, &model->memory, options->cache_dir);
+    options->data_dir = NULL;
+
+    job->subject = loader->path;
+    const char *fault =
+        loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
+    if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
+    onnx_options allocator = {options->allocator.allocate, options->allocator.release,
+                              options->allocator.user};
+    onnx_error error;
+    fi__external_request request = {job, loader};
+    fi__check_onnx(
+        job, onnx_parse(loader->bytes.bytes, loader->bytes.size, &allocator, &model->onnx, &error),
+        &error);
+    fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
+                   &error);
+    model->script = fi__script_create(job, &model->memory, model->onnx);
+    job->subject = NULL;
+    if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
+}
+
+static fi_model *fi__try_loading(fi__loading *loader, const fi_options *options, fi_error *error) {
+    const fi_options defaults = FI__ZERO;
+    if (fi__attempt(options ? options : &defaults, error, fi__load_model, loader) == FI_OK)
+        return loader->model;
+    fi_model_free(loader->model);
+    return NULL;
+}
+
+fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error) {
+    fi__loading loader = FI__ZERO;
+    loader.path = path;
+    return fi__try_loading(&loader, options, error);
+}
+
+fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
+                         fi_error *error) {
+    fi__loading loader = FI__ZERO;
+    loader.bytes.bytes = bytes;
+    loader.bytes.size = size;
+    return fi__try_loading(&loader, options, error);
+}
+
+static void fi__clear_workshop(fi__job *job, void *data) {
+    fi__workshop *shop = (fi__workshop *)data;
+    fi__cleanup entered;
+    fi__enter_device(job, &entered, &shop->device);
+    fi__close_blas(&shop->blas);
+    fi__unload_kernels(&shop->jit, &shop->device);
+    FI__EACH (fi__address, slab, shop->slabs) shop->device.cuMemFree_v2(*slab);
+    fi__undo(job);
+}
+
+void fi_model_free(fi_model *model) {
+    if (!model) return;
+    if (model->shop.device.context)
+        fi__attempt(&model->options, NULL, fi__clear_workshop, &model->shop);
+    fi__close_device(&model->shop.device);
+    onnx_free(model->onnx);
+    FI__EACH (fi__mapping, file, model->files) fi__unmap_file(file);
+    fi__mutex_destroy(&model->lock);
+    fi__arena_free(&model->options, &model->memory);
+}
+
+int fi_input_count(const fi_model *model) { return model->script->input_count; }
+int fi_output_count(const fi_model *model) { return model->script->output_count; }
+
+const fi_tensor_info *fi_input_info(const fi_model *model, int index) {
+    return index >= 0 && index < fi_input_count(model) ? &model->script->inputs[index] : NULL;
+}
+
+const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
+    return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
+}
+
+const char *fi_device_name(const fi_model *model) {
+    return fi__is_on_cpu(model) ? "CPU reference" : model->shop.device.name;
+}

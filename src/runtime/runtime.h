@@ -1,0 +1,89 @@
+/* The two objects of the API, and what its entry points share. */
+#ifndef FI__RUNTIME_H
+#define FI__RUNTIME_H
+
+#include "base/os.h"
+#include "plan/plan.h"
+
+struct fi_model {
+    fi_options options;
+    fi__arena memory; /* holds the model itself */
+    FI__ARRAY(fi__mapping) files;
+    onnx_model *onnx;
+    const fi__script *script;
+    fi__mutex lock; /* held while planning */
+    fi__workshop shop;
+};
+
+/* The context's own memory for a slot. */
+typedef struct fi__slot {
+    fi__allocation device;
+    void *host;
+    size_t host_bytes;
+} fi__slot;
+
+typedef struct fi__cached_plan {
+    fi__key key;
+    fi__plan *plan;
+} fi__cached_plan;
+
+struct fi_context {
+    fi_model *model;
+    fi__arena memory; /* holds the context itself */
+    fi__stream stream;
+    fi__stream
+        own_stream; /* plans are made and captured here; also `stream`, unless the user gave one */
+    fi__allocation arena, workspace;
+    fi__slot *slots;
+    fi__address *bases;
+    FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
+    int latest_plans;                 /* how many of those the last run used */
+    fi__arena report;
+};
+
+static inline bool fi__is_on_cpu(const fi_model *model) {
+    return model->options.device == FI_DEVICE_CPU;
+}
+
+/* One call's tensors. */
+typedef struct fi__request {
+    fi_context *context;
+    const fi_tensor *inputs;
+    int input_count;
+    fi_tensor *outputs;
+    int output_count;
+} fi__request;
+
+/* ---- context.c ---- */
+
+/* Runs `work` as a job with the context's options and, if it has one, its GPU current. */
+FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
+                                   void (*work)(fi__job *job, void *data), void *data);
+FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+/* Whether `data` lies in a buffer that the context lends as an output. */
+FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
+/* Gives output `index` its type and shape, and checks or supplies its memory. */
+FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_type type,
+                                const fi__shape *shape);
+
+/* ---- cpu.c, gpu.c: a checked request from start to end ---- */
+
+typedef struct fi__cpu_observer {
+    /* Sees each segment before it runs, if set. */
+    void (*visit)(fi__job *job, const fi__segment *segment, void *data);
+    void *data;
+    double *step_seconds; /* if set, each ONNX node's time is added to it */
+} fi__cpu_observer;
+
+/* With no outputs in the request, the last segment is visited but not run. */
+FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
+                            const fi__cpu_observer *observer);
+/* Does not wait for the last segment. */
+FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+
+static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
+static inline void *fi__pointer_to(fi__address address) {
+    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): device memory */
+}
+
+#endif

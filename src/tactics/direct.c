@@ -1,0 +1,120 @@
+/* Matrix work as a plain loop for each result, with no tensor cores. It takes any type and any
+   convolution, and is the fastest way for depthwise ones. */
+#include "tactics/tactics.h"
+
+/* The taps that can meet one result. Only every `stride`th does in a transposed convolution. */
+static int64_t fi__taps_met(fi__value conv, int spatial_axis) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    int64_t taps = fi__dim(conv->inputs[1], 2 + spatial_axis);
+    return rule->transposed && rule->dilation[spatial_axis] == 1
+               ? fi__ceil_div(taps, rule->stride[spatial_axis])
+               : taps;
+}
+
+/* Turns `tap`, which counts the taps met, into a filter coordinate, and finds its input position.
+   Returns the condition under which they exist. */
+static fi__expr fi__meet(fi__program *p, fi__value conv, int i, fi__index result, fi__index *tap,
+                         fi__index *input) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    int64_t stride = rule->stride[i], dilation = rule->dilation[i];
+    fi__index none = FI__ZERO, phase;
+    fi__expr exists = NULL;
+    if (!rule->transposed) {
+        *input =
+            fi__add_scaled(p, fi__add_scaled(p, fi__offset_by(none, -rule->pad[i]), result, stride),
+                           *tap, dilation);
+    } else if (dilation == 1) {
+        *input = fi__add_scaled(
+            p, fi__divide(p, fi__offset_by(result, rule->pad[i]), stride, &phase), *tap, -1);
+        *tap = fi__add_scaled(p, phase, *tap, stride);
+        exists = fi__inside(p, *tap, fi__dim(conv->inputs[1], 2 + i));
+    } else {
+        *input =
+            fi__divide(p, fi__add_scaled(p, fi__offset_by(result, rule->pad[i]), *tap, -dilation),
+                       stride, &phase);
+        exists = fi__inside(p, phase, 1);
+    }
+    return fi__both(p, exists, fi__inside(p, *input, fi__dim(conv->inputs[0], 2 + i)));
+}
+
+/* [outputs, inputs per group, taps...], with outputs contiguous so that lanes load them at once. */
+static fi__home fi__direct_filter(fi__lowering *l, fi__value conv) {
+    fi__value filter = conv->inputs[1];
+    fi__shape shape = filter->shape;
+    if (conv->as.conv.transposed) {
+        int64_t groups = conv->as.conv.groups;
+        int64_t split[] = {groups, shape.dims[0] / groups, shape.dims[1],
+                           fi__span(&shape, 2, shape.rank)};
+        int order[] = {0, 2, 1, 3};
+        shape.dims[0] = fi__dim(conv, 1);
+        shape.dims[1] = split[1];
+        filter = fi__reshape(
+            l->g, fi__transpose(l->g, fi__reshape_to(l->g, filter, 4, split), order), &shape);
+    }
+    filter = fi__pad_to(l->g, filter, 0, fi__round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
+    return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);
+}
+
+static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
+                                  const fi__candidate *candidate) {
+    fi__value conv = group->anchor, x = conv->inputs[0];
+    int64_t groups = conv->as.conv.groups;
+    fi__home filter = fi__direct_filter(l, conv);
+    fi__walk steps = {conv->shape, 1, 1, false};
+    steps.shape.dims[0] = 1;
+    steps.shape.dims[1] = fi__dim(x, 1) / groups;
+    for (int axis = 2; axis < fi__rank(x); axis++)
+        steps.shape.dims[axis] = fi__taps_met(conv, axis - 2);
+    fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
+    fi__program *p = loop.design.program;
+
+    fi__coordinates tap = fi__walk_to(p, &steps, loop.step), source = loop.place;
+    fi__index within_group;
+    tap.at[0] = loop.place.at[1];
+    source.at[1] = tap.at[1];
+    if (groups > 1) {
+        fi__index own_group =
+            fi__divide(p, loop.place.at[1], fi__dim(conv, 1) / groups, &within_group);
+        source.at[1] = fi__add_scaled(p, tap.at[1], own_group, steps.shape.dims[1]);
+    }
+    fi__expr exists = NULL;
+    for (int axis = 2; axis < fi__rank(x); axis++)
+        exists = fi__both(
+            p, exists,
+            fi__meet(p, conv, axis - 2, loop.place.at[axis], &tap.at[axis], &source.at[axis]));
+    /* A load that is not wanted gives 0, but a computed input may give anything. */
+    fi__expr element = fi__evaluate(p, x, &source, exists);
+    if (element->form != FI__LOAD)
+        element = fi__compute(p, FI__WHERE, x->type, exists, element,
+                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type)));
+    fi__expr product =
+        fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
+    fi__end_loop(l, group, &loop, FI__ADD, product, candidate->name);
+}
+
+static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
+                                    const fi__candidate *candidate) {
+    fi__value matmul = group->anchor, a = matmul->inputs[0], b = matmul->inputs[1];
+    fi__shape steps = fi__make_shape(l->job, 1, &a->shape.dims[2]);
+    fi__loop loop = fi__begin_loop(l, group, 2, fi__lanes_for(matmul->type), &steps);
+    fi__program *p = loop.design.program;
+    fi__coordinates in_a = loop.place, in_b = loop.place;
+    in_a.at[2] = in_b.at[1] = loop.step;
+    fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);
+    fi__end_loop(l, group, &loop, FI__ADD, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
+                 candidate->name);
+}
+
+void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    const double multiply_adds_per_multiprocessor = 30e3; /* in a microsecond */
+    fi__value anchor = group->anchor;
+    double bytes = (double)(fi__count(anchor) + fi__count(anchor->inputs[0])) *
+                   (double)fi_type_size(fi__matrix_type(l, anchor));
+    double microseconds =
+        fi__streaming_microseconds(l, bytes) +
+        fi__multiply_adds(anchor) / (multiply_adds_per_multiprocessor * l->target->multiprocessors);
+    bool is_conv = anchor->primitive == FI__CONV;
+    if (!is_conv || fi__dim(anchor->inputs[0], 1) > anchor->as.conv.groups) microseconds *= 3;
+    fi__propose(l, choices, "direct", microseconds,
+                is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL);
+}

@@ -1,0 +1,281 @@
+/* Matrix work through cuBLASLt. A convolution becomes a product for each of its groups, of the
+   input's windows, one to a row, by the filter. */
+#include "tactics/tactics.h"
+
+/* Windows are written out this much at a time. */
+#define FI__MOST_WINDOW_BYTES ((int64_t)128 << 20)
+
+/* A [batch, rows, columns] tensor that cuBLASLt can address. */
+typedef struct fi__matrix {
+    fi__home home;
+    fi__matrix_layout layout;
+} fi__matrix;
+
+typedef struct fi__product {
+    fi__gemm gemm;
+    fi__matrix matrices[FI__GEMM_RESULT + 1];
+    fi__home bias;
+    const fi__origin *origin;
+} fi__product;
+
+static bool fi__as_matrix(const fi__home *home, const fi__shape *shape, fi__matrix *matrix) {
+    for (int transposed = 0; transposed < 2; transposed++) {
+        int along = 2 - transposed, across = 1 + transposed;
+        int64_t leading = shape->dims[across] > 1 ? home->strides[across] : shape->dims[along];
+        if ((shape->dims[along] > 1 && home->strides[along] != 1) || leading < shape->dims[along] ||
+            home->strides[0] < 0)
+            continue;
+        fi__matrix found = {*home, {leading, home->strides[0], transposed != 0, 0}};
+        *matrix = found;
+        return true;
+    }
+    return false;
+}
+
+static bool fi__find_matrix(fi__homes *homes, fi__value value, fi_type type, fi__matrix *matrix,
+                            const fi__origin **views) {
+    fi__home alias;
+    return fi__find_alias(homes, value, &alias, views) && alias.type == type &&
+           fi__as_matrix(&alias, &value->shape, matrix);
+}
+
+static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi__value value) {
+    fi__matrix *matrix = &product->matrices[which];
+    fi_type type = product->gemm.operand_type;
+    const fi__origin *views = NULL;
+    bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
+    if (!fi__find_matrix(&l->homes, value, type, matrix, &views)) {
+        fi__value once = is_repeated ? fi__slice(l->g, value, 0, 0, 1, 1) : value;
+        /* cuBLASLt is fastest with the depth contiguous in both operands. */
+        fi__home copy =
+            fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
+        if (is_repeated) copy.strides[0] = 0;
+        fi__as_matrix(&copy, &value->shape, matrix);
+        views = NULL;
+    }
+    product->origin = fi__join_origins(l->job, fi__join_origins(l->job, product->origin, views),
+                                       matrix->home.buffer->origin);
+}
+
+/* ---- The result ---- */
+
+/* A value that is in step with the anchor, in the shape of the product. */
+static fi__value fi__product_view(fi__graph *g, fi__value anchor, fi__value value) {
+    if (anchor->primitive == FI__MATMUL) return fi__reshape(g, value, &anchor->shape);
+    int64_t groups = anchor->as.conv.groups, pixels = fi__span(&anchor->shape, 2, fi__rank(anchor));
+    int64_t split[] = {fi__dim(anchor, 0), groups, fi__dim(anchor, 1) / groups, pixels};
+    int64_t merged[] = {groups, split[0] * pixels, split[2]};
+    int order[] = {1, 0, 3, 2};
+    return fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, value, 4, split), order), 3,
+                          merged);
+}
+
+static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anchor, fi__value value,
+                           const fi__home *home) {
+    fi__homes only = FI__ZERO;
+    const fi__origin *views;
+    fi__matrix *result = &product->matrices[FI__GEMM_RESULT];
+    only.job = l->job;
+    fi__settle(&only, value, home);
+    product->gemm.result_type = home->type;
+    bool is_found =
+        fi__find_matrix(&only, fi__product_view(l->g, anchor, value), home->type, result, &views);
+    product->matrices[FI__GEMM_ADDEND] = *result;
+    return is_found && !result->layout.is_transposed;
+}
+
+static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,
+                             fi__value summand, fi__value *bias) {
+    fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
+    fi__value base = fi__view_base(summand);
+    fi__home alias;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->homes, view, &alias, &views)) return false;
+    product->origin = fi__join_origins(
+        l->job, product->origin,
+        fi__join_origins(l->job, summand->is_weight ? views : NULL, alias.buffer->origin));
+    if (!*bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
+        base->is_weight && fi__count(base) == fi__dim(view, 2) && fi__dim(view, 0) == 1 &&
+        !alias.offset) {
+        *bias = base;
+        return true;
+    }
+    fi__matrix *addend = &product->matrices[FI__GEMM_ADDEND];
+    if (product->gemm.has_addend || alias.type != product->gemm.result_type) return false;
+    product->gemm.has_addend = true;
+    return fi__as_matrix(&alias, &view->shape, addend) && !addend->layout.is_transposed;
+}
+
+/* Whether cuBLASLt's own epilogue does all that the group does after the product. */
+static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
+    fi__value node = group->stores.items[0], anchor = group->anchor, bias = NULL;
+    if (group->stores.count > 1 ||
+        !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
+        return false;
+    fi__gemm *gemm = &product->gemm;
+    for (bool is_last = true; node != anchor;) {
+        if (fi__home_of(&l->homes, node)) return false;
+        product->origin = fi__join_origins(l->job, product->origin, node->origin);
+        if (node->primitive == FI__RESHAPE) {
+            node = node->inputs[0];
+            continue;
+        }
+        if (node->primitive != FI__MAP || node->input_count != 2 || gemm->operand_type == FI_F64)
+            return false;
+        int side = fi__home_of(&l->homes, fi__view_base(node->inputs[0])) != NULL;
+        fi__value other = node->inputs[1 - side];
+        if (is_last && node->as.op == FI__MAX && fi__is_filled_with(other, 0))
+            gemm->has_relu = true;
+        else if (node->as.op != FI__ADD ||
+                 !fi__take_summand(l, product, anchor, node, other, &bias))
+            return false;
+        node = node->inputs[side];
+        is_last = false;
+    }
+    gemm->has_bias = bias != NULL;
+    if (bias) product->bias = fi__materialize(l, fi__along(l->g, bias, 0, 1), gemm->result_type, 0);
+    return true;
+}
+
+/* ---- Launches ---- */
+
+static void fi__refer(fi__launch *launch, int which, fi__buffer *buffer, int64_t offset) {
+    fi__reference reference = {which * (int)sizeof(fi__address), which == FI__GEMM_RESULT, buffer,
+                               0, (uint64_t)offset};
+    launch->references[launch->reference_count++] = reference;
+}
+
+static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
+    int64_t size = (int64_t)fi_type_size(matrix->home.type);
+    int64_t bits =
+        offset | matrix->layout.leading * size | matrix->layout.batch_stride * size |
+        (matrix->home.buffer->storage == FI__IN_SLOT ? FI__SLOT_ALIGNMENT : FI__BUFFER_ALIGNMENT);
+    return (uint32_t)(bits & -bits);
+}
+
+/* The left operand holds the rows from `first_row` on. */
+static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
+                            const char *tactic) {
+    fi__launch launch = FI__ZERO;
+    launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
+    launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
+    launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
+    launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
+    launch.origin = product->origin;
+    launch.tactic = tactic;
+    for (int which = 0; which <= FI__GEMM_RESULT; which++) {
+        const fi__matrix *matrix = &product->matrices[which];
+        int64_t skipped = which >= FI__GEMM_ADDEND ? first_row * matrix->layout.leading : 0;
+        int64_t offset = (matrix->home.offset + skipped) * (int64_t)fi_type_size(matrix->home.type);
+        launch.gemm->layouts[which] = matrix->layout;
+        launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
+        fi__refer(&launch, which, matrix->home.buffer, offset);
+    }
+    if (product->gemm.has_bias) fi__refer(&launch, FI__GEMM_BIAS, product->bias.buffer, 0);
+    if (!l->workspace) {
+        l->workspace = FI__NEW(l->job, fi__buffer, 1);
+        l->workspace->storage = FI__IN_WORKSPACE;
+        l->workspace->bytes = (size_t)(l->target->capability >= 90 ? 32 : 4) << 20;
+    }
+    launch.gemm->workspace_bytes = l->workspace->bytes;
+    fi__refer(&launch, FI__GEMM_WORKSPACE, l->workspace, 0);
+    FI__PUSH(l->job, l->launches, launch);
+}
+
+/* [groups, all windows, taps and channels], and the filter to match. */
+static void fi__conv_operands(fi__graph *g, fi__value conv, fi__value *windows,
+                              fi__value *weights) {
+    fi__value x = conv->inputs[0], filter = conv->inputs[1];
+    int64_t groups = conv->as.conv.groups, channels = fi__dim(filter, 1),
+            outputs = fi__dim(conv, 1) / groups;
+    int64_t pixels = fi__span(&conv->shape, 2, fi__rank(conv)),
+            taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    int64_t window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps},
+            filter_split[] = {groups, outputs, channels, taps};
+    int64_t left[] = {groups, fi__dim(x, 0) * pixels, taps * channels},
+            right[] = {groups, taps * channels, outputs};
+    int window_order[] = {1, 0, 3, 4, 2}, filter_order[] = {0, 3, 2, 1};
+    fi__value all = fi__windows(g, x, &conv->as.conv, conv->shape.dims + 2, filter->shape.dims + 2,
+                                fi__scalar(g, x->type, 0));
+    *windows = fi__reshape_to(
+        g, fi__transpose(g, fi__reshape_to(g, all, 5, window_split), window_order), 3, left);
+    *weights = fi__reshape_to(
+        g, fi__transpose(g, fi__reshape_to(g, filter, 4, filter_split), filter_order), 3, right);
+    if (taps == 1) return; /* the windows may be the input itself */
+    int64_t depth = fi__round_up(left[2], FI__CHANNEL_ALIGNMENT);
+    *windows = fi__pad_to(g, *windows, 2, depth);
+    *weights = fi__pad_to(g, *weights, 1, depth);
+}
+
+static void fi__build_gemm(fi__lowering *l, const fi__group *group,
+                           const fi__candidate *candidate) {
+    fi__value anchor = group->anchor, left = anchor->inputs[0], right = anchor->inputs[1];
+    bool is_conv = anchor->primitive == FI__CONV;
+    l->g->origin = anchor->origin;
+    if (is_conv) fi__conv_operands(l->g, anchor, &left, &right);
+    l->g->origin = NULL;
+
+    fi__product plain = FI__ZERO;
+    plain.origin = anchor->origin;
+    plain.gemm.operand_type = fi__matrix_type(l, anchor);
+    plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
+                             l->schedule->precision != FI_PRECISION_EXACT && !anchor->is_weight;
+    plain.gemm.batch = fi__dim(left, 0);
+    plain.gemm.depth = fi__dim(left, 2);
+    plain.gemm.columns = fi__dim(right, 2);
+    plain.gemm.choice = *(const int *)candidate->variant;
+    fi__set_operand(l, &plain, FI__GEMM_RIGHT, right);
+
+    fi__product product = plain;
+    fi__home sums = FI__ZERO;
+    if (!fi__match_epilogue(l, &product, group)) {
+        product = plain;
+        sums =
+            fi__new_home(l->job, anchor, l->schedule->placements[anchor->id].type, is_conv ? 1 : 2);
+        fi__set_result(l, &product, anchor, anchor, &sums);
+    }
+    int64_t rows = fi__dim(left, 1), rows_at_once = rows;
+    if (is_conv && fi__count(left) > fi__count(anchor->inputs[0])) {
+        int64_t row_bytes =
+            fi__count(left) / rows * (int64_t)fi_type_size(product.gemm.operand_type);
+        rows_at_once = fi__round_up(
+            fi__ceil_div(rows, fi__ceil_div(rows * row_bytes, FI__MOST_WINDOW_BYTES)), 128);
+    }
+    for (int64_t first = 0; first < rows; first += rows_at_once) {
+        product.gemm.rows = FI__MIN(rows_at_once, rows - first);
+        fi__set_operand(l, &product, FI__GEMM_LEFT,
+                        fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
+        fi__add_product(l, &product, first, candidate->name);
+    }
+    if (sums.buffer) fi__lower_map(l, group, &sums);
+}
+
+void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
+    static const int suggestions[] = {0, 1, 2};
+    const double multiply_adds_per_multiprocessor = 2e6; /* in a microsecond, in 16 bits */
+    fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
+    fi_type type = fi__matrix_type(l, anchor);
+    bool is_conv = anchor->primitive == FI__CONV;
+    if (!fi__is_float(type) || (is_conv && anchor->as.conv.transposed)) return;
+    if (type == FI_BF16 && l->target->capability < 80) return;
+
+    double size = (double)fi_type_size(type),
+           taps = is_conv ? (double)fi__span(&filter->shape, 2, fi__rank(filter)) : 1;
+    double windows = is_conv ? (double)fi__count(anchor) / (double)fi__dim(anchor, 1) *
+                                   (double)fi__dim(x, 1) * taps
+                             : (double)fi__count(x);
+    double microseconds =
+        1.5 +
+        fi__streaming_microseconds(
+            l, size * (windows + (double)(fi__count(anchor) + fi__count(filter)))) +
+        fi__multiply_adds(anchor) * size / 2 /
+            (multiply_adds_per_multiprocessor * l->target->multiprocessors);
+    if (windows != (double)fi__count(x))
+        microseconds += fi__streaming_microseconds(l, size * windows);
+    /* Its epilogue is often not enough, and then the result makes a second trip. */
+    if (is_conv) microseconds += fi__streaming_microseconds(l, size * (double)fi__count(anchor));
+    for (int i = 0; i < FI__COUNT(names); i++)
+        fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
+                    &suggestions[i]);
+}

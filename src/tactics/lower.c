@@ -1,0 +1,207 @@
+#include "tactics/tactics.h"
+
+#include "base/text.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+const fi__home *fi__destination(fi__lowering *l, fi__value value) {
+    fi__home *home = (fi__home *)fi__table_get(&l->destinations, value->key);
+    if (home) return home;
+    const fi__placement *placement = &l->schedule->placements[value->id];
+    home = FI__NEW(l->job, fi__home, 1);
+    if (placement->host) {
+        int axis = placement->host->as.axis;
+        *home = *fi__destination(l, placement->host);
+        home->offset += placement->offset * home->strides[axis];
+        home->owns_padding &= axis != home->inner;
+    } else if (placement->slot >= 0) {
+        *home = fi__slot_home(l->job, value, placement->slot);
+    } else {
+        *home = fi__new_home(l->job, value, placement->type, placement->inner);
+    }
+    fi__table_put(l->job, &l->job->scratch, &l->destinations, value->key, home);
+    return home;
+}
+
+fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
+                           int64_t blocks) {
+    if (blocks > INT32_MAX)
+        fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
+    fi__launch launch = FI__ZERO;
+    launch.kernel = fi__kernel_for(l->jit, design);
+    launch.blocks = (unsigned)blocks;
+    launch.threads[0] = FI__BLOCK_THREADS;
+    launch.threads[1] = 1;
+    launch.argument_bytes = (size_t)fi__round_up(design->argument_bytes, 64);
+    launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
+    launch.references = FI__NEW(l->job, fi__reference, design->fields.count);
+    FI__EACH (fi__field, field, design->fields) {
+        fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
+        if (field->buffer) launch.references[launch.reference_count++] = reference;
+        else memcpy(launch.arguments + field->at, &field->bits, (size_t)field->size);
+    }
+    launch.origin = design->program->origin;
+    launch.tactic = tactic;
+    FI__PUSH(l->job, l->launches, launch);
+    return &l->launches.items[l->launches.count - 1];
+}
+
+/* ---- Choosing ---- */
+
+fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
+    /* Weights are computed once, so they may as well be exact. */
+    return anchor->is_weight ? anchor->type
+                             : fi__operand_type(l->schedule->precision, anchor->type);
+}
+
+double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
+    const double launch = 1.5, bytes_per_multiprocessor = 20e3;
+    return launch + bytes / (bytes_per_multiprocessor * l->target->multiprocessors);
+}
+
+double fi__multiply_adds(fi__value anchor) {
+    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
+    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
+           (double)fi__span(&filter->shape, 1, fi__rank(filter));
+}
+
+void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
+                 void (*build)(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate),
+                 const void *variant) {
+    fi__candidate candidate = {name, microseconds, build, variant};
+    FI__PUSH(l->job, choices->candidates, candidate);
+}
+
+static int fi__compare_costs(const void *left, const void *right) {
+    const fi__candidate *a = (const fi__candidate *)left, *b = (const fi__candidate *)right;
+    return a->microseconds != b->microseconds ? (a->microseconds > b->microseconds ? 1 : -1)
+                                              : strcmp(a->name, b->name);
+}
+
+static void fi__keep_forced(fi__choices *choices, const char *prefix) {
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__starts_with(candidate->name, prefix))
+            choices->candidates.items[kept++] = *candidate;
+    if (kept) choices->candidates.count = kept;
+}
+
+/* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
+ */
+static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_exact) {
+    fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
+    const fi__home *home = fi__destination(l, group->stores.items[0]);
+    int64_t structure[] = {anchor->primitive,
+                           fi__matrix_type(l, anchor),
+                           l->schedule->precision,
+                           home->type,
+                           home->inner,
+                           group->size,
+                           group->stores.count,
+                           filter->is_weight,
+                           anchor->is_weight};
+    fi__key key = fi__mix_bytes(fi__mix_bytes(0, structure, sizeof structure), &anchor->as,
+                                sizeof anchor->as);
+    const fi__value shaped[] = {anchor, x, filter};
+    for (int i = 0; i < FI__COUNT(shaped); i++) {
+        for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
+            int64_t size = fi__dim(shaped[i], axis);
+            bool is_fixed = shaped[i]->is_weight || (anchor->primitive == FI__CONV && axis == 1);
+            key = fi__mix(
+                key, (uint64_t)(is_exact || is_fixed ? size : llround(2 * log2((double)size))));
+        }
+    }
+    return key;
+}
+
+static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
+    fi__key key = fi__problem_key(l, group, true);
+    fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
+    if (choices) return choices;
+    choices = FI__NEW(l->job, fi__choices, 1);
+    choices->bucket = fi__problem_key(l, group, false);
+    fi__propose_direct(l, group, choices);
+    fi__propose_gemm(l, group, choices);
+    fi__propose_mma(l, group, choices);
+    if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
+    if (l->job->options->tactic) fi__keep_forced(choices, l->job->options->tactic);
+    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
+          fi__compare_costs);
+    choices->names = FI__NEW(l->job, const char *, choices->candidates.count);
+    for (int i = 0; i < choices->candidates.count; i++)
+        choices->names[i] = choices->candidates.items[i].name;
+    fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
+    return choices;
+}
+
+fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate) {
+    fi__launches real = l->launches, tried = FI__ZERO;
+    l->launches = tried;
+    candidate->build(l, group, candidate);
+    tried = l->launches;
+    l->launches = real;
+    return tried;
+}
+
+static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
+    const fi__choices *choices = fi__choices_for(l, group);
+    const fi__candidate *chosen =
+        &choices->candidates.items[l->choose ? l->choose(l->chooser, l, group, choices) : 0];
+    int first = l->launches.count;
+    chosen->build(l, group, chosen);
+    for (fi__launch *launch = l->launches.items + first;
+         launch < l->launches.items + l->launches.count; launch++) {
+        if (launch->tactic != chosen->name) continue;
+        launch->candidates = choices->names;
+        launch->candidate_count = choices->candidates.count;
+    }
+}
+
+/* ---- The schedule ---- */
+
+static void fi__lower_join(fi__lowering *l, fi__value concat) {
+    fi__home slice = *fi__destination(l, concat);
+    int axis = concat->as.axis;
+    slice.owns_padding &= axis != slice.inner;
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        const fi__home *home = fi__home_of(&l->homes, piece);
+        if (!home || home->buffer != slice.buffer || home->offset != slice.offset) {
+            fi__copy_into(l, piece, &slice);
+            fi__launch *copy = &l->launches.items[l->launches.count - 1];
+            copy->origin = fi__join_origins(l->job, copy->origin, concat->origin);
+        }
+        slice.offset += fi__dim(piece, axis) * slice.strides[axis];
+    }
+}
+
+void fi__lower(fi__lowering *l) {
+    const fi__schedule *s = l->schedule;
+    l->g = s->graph;
+    l->homes.job = l->job;
+    FI__EACH (fi__group, group, s->groups) {
+        fi__value last = group->stores.items[0];
+        if (s->placements[last->id].is_joined) fi__lower_join(l, last);
+        else if (!group->anchor) fi__lower_map(l, group, NULL);
+        else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
+        else fi__lower_matrix_work(l, group);
+        FI__EACH (fi__value, stored, group->stores) {
+            const fi__home *home = fi__destination(l, *stored);
+            const fi__origin *latest =
+                l->launches.count ? l->launches.items[l->launches.count - 1].origin : NULL;
+            if ((*stored)->is_weight)
+                home->buffer->origin = fi__join_origins(l->job, home->buffer->origin, latest);
+            fi__settle(&l->homes, *stored, home);
+        }
+    }
+    FI__EACH (fi__output, output, s->graph->outputs) {
+        if (s->placements[output->value->id].slot == output->slot || !fi__count(output->value))
+            continue;
+        fi__home home = fi__slot_home(l->job, output->value, output->slot);
+        fi__copy_into(l, output->value, &home);
+    }
+}

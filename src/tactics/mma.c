@@ -1,0 +1,114 @@
+/* The host's side of src/kernels/conv_mma.cuh. */
+#include "tactics/tile.h"
+
+#include "base/text.h"
+
+#include <math.h>
+
+typedef struct fi__mma_variant {
+    int rows, columns, warps_down, warps_across;
+    int depth; /* vectors in a stage */
+    int stages, occupancy;
+} fi__mma_variant;
+
+static fi__tile fi__mma_tile(const fi__mma_variant *v) {
+    int threads = 32 * v->warps_down * v->warps_across;
+    fi__tile tile = {v->rows, v->columns,   v->columns / v->warps_across,
+                     threads, v->occupancy, v->rows * v->columns / threads};
+    /* Fragments and the loader's state count as sums do. */
+    tile.sum_registers += v->rows / v->warps_down / 4 + 4 * v->rows * v->depth / threads + 16;
+    return tile;
+}
+
+static int fi__mma_shared_bytes(const fi__mma_variant *v) {
+    return v->stages * (v->rows + v->columns) * v->depth * FI__VECTOR_BYTES;
+}
+
+static int64_t fi__mma_stage_count(const fi__planar_conv *conv, const fi__mma_variant *v) {
+    return fi__ceil_div(conv->all_taps * fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES),
+                        v->depth);
+}
+
+static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
+    return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
+}
+
+static fi__value fi__mma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                                int64_t depth) {
+    int order[] = {0, 2, 1};
+    fi__value by_tap =
+        fi__transpose(l->g, fi__padded_filter(l, anchor, conv, FI__VECTOR_BYTES), order);
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type);
+    int64_t dims[] = {conv->outputs, conv->all_taps * fi__dim(by_tap, 2) / elements, elements};
+    return fi__pad_to(l->g, fi__reshape_to(l->g, by_tap, 3, dims), 1, depth);
+}
+
+static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
+    const fi__mma_variant *v = (const fi__mma_variant *)candidate->variant;
+    fi__planar_conv conv;
+    fi__as_planar_conv(l, group->anchor, &conv);
+    fi__tile tile = fi__mma_tile(v);
+    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+    int64_t stage_count = fi__mma_stage_count(&conv, v),
+            tap_vectors = fi__ceil_div(conv.channel_bytes, FI__VECTOR_BYTES);
+
+    fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_mma");
+    fi__set(&d, "TILE_M", v->rows);
+    fi__set(&d, "WARPS_M", v->warps_down);
+    fi__set(&d, "WARPS_N", v->warps_across);
+    fi__set(&d, "DEPTH", v->depth);
+    fi__set(&d, "STAGES", v->stages);
+    fi__pass_pointer(&d, "input", &input.home);
+    fi__pass_long(&d, "pixel_bytes", input.stride_bytes[0]);
+    fi__pass_long(&d, "row_bytes", input.stride_bytes[1]);
+    fi__pass_long(&d, "image_bytes", input.stride_bytes[2]);
+    fi__pass_int(&d, "input_width", conv.input[0]);
+    fi__pass_int(&d, "input_height", conv.input[1]);
+    fi__pass_int(&d, "dilation_x", conv.dilation[0]);
+    fi__pass_int(&d, "dilation_y", conv.dilation[1]);
+    fi__pass_int(&d, "channel_bytes", conv.channel_bytes);
+    fi__pass_int(&d, "stage_count", stage_count);
+    fi__pass_int(&d, "tap_vectors", tap_vectors);
+    fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
+    fi__pass_tile(l, &d, &conv, &tile,
+                  fi__mma_filter(l, group->anchor, &conv, stage_count * v->depth));
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
+    launch->threads[0] = (unsigned)tile.threads;
+    launch->shared_bytes = (unsigned)fi__mma_shared_bytes(v);
+    launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+}
+
+static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
+                                   const fi__mma_variant *v) {
+    /* Cycles for one block's stage: the tensor cores, shared memory, and the least that it takes.
+     */
+    double bytes = v->depth * FI__VECTOR_BYTES, rows = v->rows, columns = v->columns;
+    double multiplying = rows * columns * bytes / 2600;
+    double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;
+    double busy = fmax(multiplying, reading), latency = 250 + busy;
+    double blocks = ceil((double)fi__mma_blocks(conv, v) / l->target->multiprocessors);
+    double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
+    double cycles = fmax(blocks * (stages * busy + storing),
+                         ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
+    double moved =
+        (double)conv->pixels *
+        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved));
+}
+
+void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    static const fi__mma_variant variants[] = {{128, 128, 2, 2, 4, 4, 2}, {256, 64, 4, 1, 4, 3, 2},
+                                               {128, 64, 2, 2, 4, 4, 3},  {128, 32, 4, 1, 4, 4, 4},
+                                               {256, 16, 4, 1, 4, 3, 3},  {64, 64, 2, 2, 8, 4, 3},
+                                               {64, 32, 4, 1, 8, 4, 4},   {32, 32, 2, 2, 8, 6, 4}};
+    fi__planar_conv conv;
+    if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
+    for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
+        if (fi__mma_shared_bytes(v) > l->target->shared_bytes ||
+            (v->columns >= 2 * conv.outputs && v->columns > 32))
+            continue;
+        fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
+                    fi__mma_microseconds(l, &conv, v), fi__build_mma, v);
+    }
+}

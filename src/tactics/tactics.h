@@ -1,0 +1,101 @@
+/* From a schedule to launches. A group may have several ways to run, its candidates; a cost model
+   orders them, and the caller may overrule it. */
+#ifndef FI__TACTICS_H
+#define FI__TACTICS_H
+
+#include "cuda/launch.h"
+#include "passes/passes.h"
+
+typedef struct fi__lowering fi__lowering;
+typedef struct fi__candidate fi__candidate;
+
+struct fi__candidate {
+    const char *name;
+    double microseconds; /* a guess */
+    void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
+    const void *variant; /* for `build` */
+};
+
+typedef struct fi__choices {
+    FI__ARRAY(fi__candidate) candidates; /* the cheapest first */
+    const char **names;
+    fi__key bucket; /* the same for problems that are alike enough to share a choice */
+} fi__choices;
+
+struct fi__lowering {
+    fi__job *job;
+    const fi__schedule *schedule;
+    const fi__target *target;
+    fi__jit *jit;
+    /* Returns the index of the candidate to use. NULL takes the first. */
+    int (*choose)(void *chooser, fi__lowering *l, const fi__group *group,
+                  const fi__choices *choices);
+    void *chooser;
+
+    fi__launches launches; /* the result; those that fill weights are among them */
+
+    fi__graph *g;    /* tactics describe their own copies as further nodes */
+    fi__homes homes; /* of what has been computed so far */
+    fi__table destinations, choices;
+    fi__buffer *workspace;
+};
+
+/* Takes a zeroed lowering with the fields before `launches` set. */
+FI__LIB void fi__lower(fi__lowering *l);
+/* The launches that a candidate would add. */
+FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
+                                       const fi__candidate *candidate);
+
+/* ---- For tactics: lower.c ---- */
+
+/* Where a stored value is to be written. */
+FI__LIB const fi__home *fi__destination(fi__lowering *l, fi__value value);
+FI__LIB void
+fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
+            void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate),
+            const void *variant);
+/* Completes the design. The result is valid until the next launch is added. */
+FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
+                                   int64_t blocks);
+FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
+/* The time to move `bytes` through device memory, with the launch. */
+FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
+FI__LIB double fi__multiply_adds(fi__value anchor);
+
+/* ---- map.c ---- */
+
+/* Elements of `type` to a thread. */
+static inline int fi__lanes_for(fi_type type) { return fi_type_size(type) <= 2 ? 8 : 4; }
+/* Stores all that the group stores, at the element that is at `place` in `shape`. */
+FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
+                             const fi__shape *shape, const fi__coordinates *place);
+/* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
+FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
+FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
+/* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
+FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
+
+/* ---- reduce.c ---- */
+
+/* A kernel in which each result of the anchor is a loop over steps. */
+typedef struct fi__loop {
+    fi__design design;
+    fi__coordinates place; /* in the anchor */
+    fi__index step;
+} fi__loop;
+
+/* With a thread's lanes along the anchor's axis `inner`. */
+FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
+                                const fi__shape *steps);
+FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__op op,
+                          fi__expr term, const char *tactic);
+FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
+
+/* ---- The tactics of matrix work. Each proposes its variants that apply. ---- */
+
+FI__LIB void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices);
+FI__LIB void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices);
+FI__LIB void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices);
+FI__LIB void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices);
+
+#endif

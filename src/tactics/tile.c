@@ -1,0 +1,154 @@
+#include "tactics/tile.h"
+
+bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
+    if (anchor->primitive != FI__CONV || fi__rank(anchor) > 4 || anchor->is_weight) return false;
+    const fi__conv_rule *rule = &anchor->as.conv;
+    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    conv->type = fi__matrix_type(l, anchor);
+    conv->batch = fi__dim(x, 0);
+    conv->channels = fi__dim(x, 1);
+    conv->outputs = fi__dim(anchor, 1);
+    conv->pixels = fi__count(anchor) / conv->outputs;
+    conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
+    int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
+    for (int i = 0; i < 2; i++) {
+        int axis = fi__rank(x) - 1 - i;
+        bool exists = axis >= 2;
+        conv->input[i] = exists ? fi__dim(x, axis) : 1;
+        conv->result[i] = exists ? fi__dim(anchor, axis) : 1;
+        conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
+        conv->stride[i] = exists ? rule->stride[axis - 2] : 1;
+        conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[axis - 2] : 1;
+        conv->pad[i] = exists ? rule->pad[axis - 2] : 0;
+        largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
+                                       conv->taps[i] * conv->dilation[i]);
+    }
+    bool has_tensor_cores = fi__is_half(conv->type) ||
+                            (conv->type == FI_F32 && l->schedule->precision != FI_PRECISION_EXACT);
+    /* The kernels count pixels, tiles and depth in 32 bits. */
+    return has_tensor_cores && l->target->capability >= 80 && rule->groups == 1 &&
+           !rule->transposed && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
+}
+
+static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
+    int64_t size = (int64_t)fi_type_size(home->type);
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        int64_t stride = home->strides[axis];
+        if (fi__dim(x, axis) > 1 &&
+            (axis == 1 ? stride != 1 : stride <= 0 || stride * size % FI__VECTOR_BYTES))
+            return false;
+    }
+    return home->offset * size % FI__VECTOR_BYTES == 0;
+}
+
+fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
+                                     const fi__planar_conv *conv) {
+    fi__value x = anchor->inputs[0];
+    fi__planar_input input = FI__ZERO;
+    if (!fi__find_alias(&l->homes, x, &input.home, &input.views) || input.home.type != conv->type ||
+        !fi__is_channels_aligned(&input.home, x)) {
+        input.home = fi__materialize(l, x, conv->type, 1);
+        input.views = NULL;
+    }
+    /* An axis of size 1 has no stride of its own, but the copy engine wants a sensible one. */
+    int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
+    int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},
+            dense = fi__round_up(conv->channel_bytes, FI__VECTOR_BYTES);
+    for (int i = 0; i < 3; i++) {
+        input.stride_bytes[i] =
+            sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
+        dense = input.stride_bytes[i] * sizes[i];
+    }
+    return input;
+}
+
+fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                            int64_t bytes) {
+    int64_t dims[] = {conv->outputs, conv->channels, conv->all_taps};
+    fi__value filter = fi__reshape_to(l->g, anchor->inputs[1], 3, dims);
+    if (conv->type == FI_F32) filter = fi__unary(l->g, FI__ROUND_TF32, filter);
+    return fi__pad_to(l->g, filter, 1,
+                      fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
+}
+
+int fi__spare_registers(const fi__tile *tile) {
+    /* Each quarter of a multiprocessor has 512 registers for each lane, to share among its warps.
+     */
+    int warps = (int)fi__ceil_div(tile->threads / 32 * (int64_t)tile->occupancy, 4);
+    return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
+}
+
+static int fi__tile_lanes(const fi__tile *tile) { return FI__MIN(tile->warp_columns / 4, 8); }
+
+fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
+                          const fi__tile *tile, const char *name) {
+    fi__value anchor = group->anchor;
+    fi__design design = FI__ZERO;
+    fi__program *p = design.program = fi__program_create(&l->homes, fi__tile_lanes(tile));
+    design.skeleton = FI__EPILOGUE_SKELETON;
+    design.name = name;
+    design.element = conv->type;
+
+    fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = FI__ZERO;
+    place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
+    place.at[1] = fi__walk_to(p, &channels, vector).at[0];
+    place.at[2] = fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
+    place.at[fi__rank(anchor) - 1] =
+        fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    p->anchor = anchor;
+    p->anchor_result = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
+    fi__store_group(l, p, group, &anchor->shape, &place);
+
+    int registers = fi__fetched_registers(p);
+    fi__set(&design, "FETCH_AHEAD",
+            registers ? FI__MAX(fi__spare_registers(tile) / registers, 1) : 1);
+    fi__set(&design, "OCCUPANCY", tile->occupancy);
+    fi__set(&design, "TILE_N", tile->columns);
+    fi__set(&design, "TAPS_X", conv->taps[0]);
+    fi__set(&design, "TAPS", conv->all_taps);
+    return design;
+}
+
+/* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
+   to the columns so that those are consecutive channels, which it can store at once. */
+static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile) {
+    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns), lanes = fi__tile_lanes(tile);
+    int64_t split[] = {slices,
+                       tile->columns / (4 * lanes),
+                       4,
+                       lanes / 2,
+                       2,
+                       fi__dim(filter, 1),
+                       fi__dim(filter, 2)};
+    int order[] = {0, 5, 1, 3, 2, 4, 6};
+    return fi__transpose(
+        g, fi__reshape_to(g, fi__pad_to(g, filter, 0, slices * tile->columns), 7, split), order);
+}
+
+void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
+                   const fi__tile *tile, fi__value filter) {
+    static const char *const names[][2] = {{"width", "height"},
+                                           {"by_width", "by_height"},
+                                           {"stride_x", "stride_y"},
+                                           {"pad_x", "pad_y"}};
+    fi__program *p = design->program;
+    fi__value dealt = fi__deal_channels(l->g, filter, tile);
+    fi__home packed = fi__materialize(l, dealt, conv->type, fi__rank(dealt) - 1);
+    p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
+    fi__pass_pointer(design, "filter", &packed);
+    fi__pass_int(design, "pixels", conv->pixels);
+    fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
+    fi__pass_int(design, "slices", fi__dim(dealt, 0));
+    fi__pass_divisor(design, "by_slices", fi__dim(dealt, 0));
+    for (int i = 0; i < 2; i++) {
+        fi__pass_int(design, names[0][i], conv->result[i]);
+        fi__pass_divisor(design, names[1][i], conv->result[i]);
+        fi__pass_int(design, names[2][i], conv->stride[i]);
+        fi__pass_int(design, names[3][i], conv->pad[i]);
+    }
+}

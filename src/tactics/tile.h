@@ -1,0 +1,53 @@
+/* What the tensor-core convolutions share on the host; src/kernels/conv_tile.cuh is the other side.
+ */
+#ifndef FI__TILE_H
+#define FI__TILE_H
+
+#include "tactics/tactics.h"
+
+enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
+
+/* A dense convolution in two dimensions. One of a line has a height of 1. Pairs are x, then y. */
+typedef struct fi__planar_conv {
+    fi_type type;
+    int64_t batch, channels, outputs, pixels;
+    int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
+    int64_t all_taps, channel_bytes;
+} fi__planar_conv;
+
+/* Whether the anchor is one, and the tensor cores may compute it. */
+FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
+
+/* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
+typedef struct fi__planar_input {
+    fi__home home;
+    int64_t stride_bytes[3]; /* to the next pixel, row and image */
+    const fi__origin *views;
+} fi__planar_input;
+
+FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
+                                             const fi__planar_conv *conv);
+
+/* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
+FI__LIB fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                                    int64_t bytes);
+
+typedef struct fi__tile {
+    int rows, columns; /* pixels and channels of a block */
+    int warp_columns;
+    int threads, occupancy;
+    int sum_registers;
+} fi__tile;
+
+FI__LIB int fi__spare_registers(const fi__tile *tile);
+
+/* A design with its epilogue. */
+FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
+                                  const fi__planar_conv *conv, const fi__tile *tile,
+                                  const char *name);
+/* Packs `filter`, which is [outputs, vectors in the order of the main loop, a vector's elements],
+   and passes it with the other arguments that both kernels have. */
+FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
+                           const fi__tile *tile, fi__value filter);
+
+#endif

@@ -1,0 +1,252 @@
+/* The host's side of src/kernels/conv_wgmma.cuh. */
+#include "tactics/tile.h"
+
+#include "base/text.h"
+
+#include <math.h>
+
+enum {
+    FI__MOST_STAGES = 30,           /* in one ring; two rings' barriers fit in the reserve */
+    FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
+    FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
+    FI__MOST_UNROLLED_PRODUCTS = 100,
+    FI__LARGEST_BOX = 256
+};
+
+typedef struct fi__wgmma_variant {
+    bool has_halo;
+    int groups, blocks, columns, occupancy, row_bytes;
+
+    /* What follows from those and the convolution. */
+    bool is_line, filter_stays;
+    int64_t box[2], tiles_along[2], tiles, grid;
+    int64_t chunks, last_steps, stage_taps;
+    int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
+} fi__wgmma_variant;
+
+static int fi__wgmma_rows(const fi__wgmma_variant *v) { return 64 * v->groups * v->blocks; }
+
+static fi__tile fi__wgmma_tile(const fi__wgmma_variant *v) {
+    fi__tile tile = {fi__wgmma_rows(v),    v->columns,   v->columns,
+                     128 * v->groups + 64, v->occupancy, v->blocks * v->columns / 2};
+    return tile;
+}
+
+/* The last window's corner, from the input's last pixel. */
+static int64_t fi__last_corner(const fi__planar_conv *conv, int i) {
+    return (conv->result[i] - 1) * conv->stride[i] - conv->pad[i] - (conv->input[i] - 1);
+}
+
+/* Cuts the result into tiles. False if the copy engine cannot load them. */
+static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
+    v->is_line = conv->result[1] == 1 && conv->taps[1] == 1;
+    int64_t width = v->is_line ? fi__wgmma_rows(v) : 8 * v->blocks,
+            sides[] = {width, fi__wgmma_rows(v) / width};
+    for (int i = 0; i < 2; i++) {
+        int64_t reach = (conv->taps[i] - 1) * conv->dilation[i], last = fi__last_corner(conv, i);
+        v->box[i] = sides[i] + reach;
+        v->tiles_along[i] = fi__ceil_div(conv->result[i], sides[i]);
+        bool fits = v->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
+                                : conv->stride[i] <= 8 && reach < 256 && conv->pad[i] <= 128 &&
+                                      last >= -128 && last < 128;
+        if (!fits) return false;
+    }
+    int64_t pixel_tiles = v->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
+                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(v));
+    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, v->columns);
+    return v->tiles < (1 << 30);
+}
+
+static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
+    v->stage_taps = stage_taps;
+    v->filter_bytes = stage_taps * v->columns * v->row_bytes;
+    v->pixel_pitch = fi__round_up(
+        (v->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(v)) * v->row_bytes,
+        1024);
+}
+
+/* Shares out the shared memory. False if there is too little. */
+static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
+                            fi__wgmma_variant *v) {
+    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / v->occupancy -
+                   FI__SYSTEM_SHARED_BYTES - FI__RESERVED_BYTES;
+    int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
+            chunk_steps = v->row_bytes / FI__STEP_BYTES;
+    v->chunks = fi__ceil_div(steps, chunk_steps);
+    v->last_steps = steps - (v->chunks - 1) * chunk_steps;
+
+    /* Long stages save barriers, as long as enough of them fit. */
+    const int64_t lengths[] = {conv->all_taps, conv->taps[0], 1};
+    for (int i = 0; i < FI__COUNT(lengths); i++) {
+        fi__size_stages(v, lengths[i]);
+        int64_t needed =
+            v->has_halo ? 2 * v->pixel_pitch +
+                              FI__MIN(3, v->chunks * conv->all_taps / lengths[i]) * v->filter_bytes
+                        : 4 * (v->pixel_pitch + v->filter_bytes);
+        if (needed <= room && lengths[i] * chunk_steps * v->blocks <= FI__MOST_UNROLLED_PRODUCTS)
+            break;
+    }
+    int64_t slices = fi__ceil_div(conv->outputs, v->columns),
+            filter_loads = v->chunks * conv->all_taps / v->stage_taps;
+    int64_t least_pixel_stages = v->has_halo ? 2 : 4;
+    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * v->occupancy);
+    int64_t rounds = fi__ceil_div(v->tiles, v->grid), whole_slices = v->grid / slices * slices;
+    /* A block keeps its filter if all of its tiles have the same slice. */
+    v->filter_stays = filter_loads <= FI__MOST_STAGES && whole_slices * rounds >= v->tiles &&
+                      filter_loads * v->filter_bytes + least_pixel_stages * v->pixel_pitch <= room;
+    if (v->filter_stays) {
+        v->grid = whole_slices;
+        v->filter_stages = filter_loads;
+    } else if (v->has_halo) {
+        int64_t pixel_stages =
+            3 * v->pixel_pitch + 4 * v->filter_bytes <= room &&
+                    v->filter_bytes * filter_loads < 2 * v->chunks * v->pixel_pitch
+                ? 3
+                : 2;
+        v->filter_stages =
+            FI__MIN((room - pixel_stages * v->pixel_pitch) / v->filter_bytes, FI__MOST_STAGES);
+    } else {
+        v->filter_stages = FI__MIN(room / (v->pixel_pitch + v->filter_bytes), FI__MOST_STAGES);
+    }
+    v->pixel_stages =
+        FI__MIN((room - v->filter_stages * v->filter_bytes) / v->pixel_pitch, FI__MOST_STAGES);
+    /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
+    if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
+    /* What is never used is better left for the next kernel to start in. */
+    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (v->has_halo ? v->chunks : filter_loads));
+    return true;
+}
+
+static fi__value fi__wgmma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                                  const fi__wgmma_variant *v) {
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
+            vectors = v->row_bytes / FI__VECTOR_BYTES;
+    int64_t split[] = {conv->outputs, v->chunks, vectors, elements, conv->all_taps / v->stage_taps,
+                       v->stage_taps};
+    int64_t merged[] = {conv->outputs, v->chunks * vectors * conv->all_taps, elements};
+    int order[] = {0, 1, 4, 2, 5, 3};
+    fi__value padded = fi__padded_filter(l, anchor, conv, v->row_bytes);
+    return fi__reshape_to(l->g, fi__transpose(l->g, fi__reshape_to(l->g, padded, 6, split), order),
+                          3, merged);
+}
+
+static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
+                                     const fi__planar_input *input, const fi__wgmma_variant *v) {
+    fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
+    map->type = conv->type;
+    map->gathers_taps = !v->has_halo;
+    map->sizes[0] = (uint64_t)conv->channels;
+    map->sizes[3] = (uint64_t)conv->batch;
+    map->box[0] = (uint32_t)((size_t)v->row_bytes / fi_type_size(conv->type));
+    map->box[3] = map->steps[0] = map->steps[3] = 1;
+    for (int i = 0; i < 3; i++) map->strides[i] = (uint64_t)input->stride_bytes[i];
+    for (int i = 0; i < 2; i++) {
+        map->sizes[1 + i] = (uint64_t)conv->input[i];
+        map->box[1 + i] = (uint32_t)(v->has_halo ? v->box[i] : fi__wgmma_rows(v));
+        map->steps[1 + i] = (uint32_t)conv->stride[i];
+        map->first_corner[i] = (int)-conv->pad[i];
+        map->last_corner[i] = (int)fi__last_corner(conv, i);
+    }
+    return map;
+}
+
+static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
+                            const fi__candidate *candidate) {
+    const fi__wgmma_variant *v = (const fi__wgmma_variant *)candidate->variant;
+    fi__planar_conv conv;
+    fi__as_planar_conv(l, group->anchor, &conv);
+    fi__tile tile = fi__wgmma_tile(v);
+    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+
+    fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__set(&d, "HALO", v->has_halo);
+    fi__set(&d, "IS_LINE", v->has_halo && v->is_line);
+    fi__set(&d, "GROUPS", v->groups);
+    fi__set(&d, "BLOCKS", v->blocks);
+    fi__set(&d, "ROW_BYTES", v->row_bytes);
+    fi__set(&d, "LAST_STEPS", v->last_steps);
+    fi__set(&d, "STAGE_TAPS", v->stage_taps);
+    fi__set(&d, "DILATION_X", conv.dilation[0]);
+    fi__set(&d, "DILATION_Y", conv.dilation[1]);
+    fi__pass_tensor_map(&d, "input", &input.home);
+    fi__pass_int(&d, "chunks", v->chunks);
+    fi__pass_int(&d, "pixel_stages", v->pixel_stages);
+    fi__pass_int(&d, "filter_stages", v->filter_stages);
+    fi__pass_int(&d, "filter_stays", v->filter_stays);
+    fi__pass_int(&d, "filter_is_constant", group->anchor->inputs[1]->is_weight);
+    fi__pass_int(&d, "tiles", v->tiles);
+    fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
+    fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
+    fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
+    fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
+    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, group->anchor, &conv, v));
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
+    launch->threads[0] = (unsigned)tile.threads;
+    launch->shared_bytes = (unsigned)(FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
+                                      v->filter_stages * v->filter_bytes);
+    launch->map = fi__map_input(l->job, &conv, &input, v);
+    launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+}
+
+static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
+                                     const fi__wgmma_variant *v) {
+    /* Cycles for one tile. A narrow product waits for shared memory, not for the tensor cores. */
+    double columns = v->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
+    double steps = taps * (double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
+           rounds = chunks * taps / (double)v->stage_taps;
+    double multiplying = steps * v->groups * v->blocks * fmax(columns / 2, 16 + columns / 4);
+    double pixel_rows =
+        chunks * (v->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(v));
+    double filter_bytes = steps * FI__STEP_BYTES * columns;
+    double tiles = ceil((double)v->tiles / l->target->multiprocessors),
+           together = fmin(tiles, v->occupancy);
+    double loaded = pixel_rows * fmax(v->row_bytes, 64) +
+                    filter_bytes * (v->filter_stays ? together / tiles : 1);
+    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(v) * columns / 12;
+    double alone = fmax(fmax(multiplying, loading), rounds * 150) + storing;
+    double cycles =
+        fmax(tiles * fmax(multiplying + loaded / 256, loading), ceil(tiles / together) * alone) +
+        storing;
+    double moved =
+        (double)conv->pixels *
+        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+    return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
+}
+
+static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
+                                      fi__wgmma_variant v, fi__choices *choices) {
+    fi__tile tile = fi__wgmma_tile(&v);
+    if (fi__spare_registers(&tile) < -8 || !fi__cut_tiles(conv, &v) ||
+        !fi__plan_stages(l->target, conv, &v))
+        return;
+    const char *name =
+        fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
+                   tile.columns, v.row_bytes, v.groups, v.occupancy);
+    fi__propose(l, choices, name, fi__wgmma_microseconds(l, conv, &v), fi__build_wgmma,
+                FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
+}
+
+void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    /* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
+    static const int shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
+                                    {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+    fi__planar_conv conv;
+    if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
+    int widest_row = conv.channel_bytes > 64 ? 128 : conv.channel_bytes > 32 ? 64 : 32;
+    int narrowest_row = conv.channel_bytes % 128 == 64 ? 64 : widest_row;
+    for (int columns = conv.outputs <= 8 ? 8 : 16;
+         columns <= 256 && (columns < 2 * conv.outputs || columns == 8); columns *= 2)
+        for (int shape = 0; shape < FI__COUNT(shapes); shape++)
+            for (int row_bytes = narrowest_row; row_bytes <= widest_row; row_bytes *= 2)
+                for (int has_halo = 0; has_halo <= (conv.all_taps > 1); has_halo++) {
+                    fi__wgmma_variant v = FI__ZERO;
+                    v.has_halo = has_halo != 0;
+                    v.groups = shapes[shape][0];
+                    v.blocks = shapes[shape][1];
+                    v.occupancy = shapes[shape][2];
+                    v.columns = columns;
+                    v.row_bytes = row_bytes;
+                    fi__propose_wgmma_variant(l, &conv, v, choices);
+                }
+}
