@@ -415,6 +415,11 @@ def nearest_resizes(m):
         m.add("Resize", x, None, f32([1, 1, 2, 3]), **rule)
         m.add("Resize", x, None, f32([1, 1, 0.5, 1.7]), **rule)
         m.add("Resize", x, None, None, [1, 2, 21, 1], **rule)
+    # In float32, these ties come out just below and just above the middle.
+    for size, rounding in [(4, "round_prefer_ceil"), (76, "round_prefer_floor")]:
+        rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        m.add("Resize", x, None, None, [1, 2, size, 6], **rule)
+    m.add("Resize", x, None, f32([1, 1, 1, 1.1]))
     for policy in ["not_larger", "not_smaller"]:
         m.add("Resize", x, None, None, [9, 9], axes=[3, 2], keep_aspect_ratio_policy=policy)
     m.add("Resize", m.integers(0, 256, 1, 3, 3, 2, dtype=np.uint8), None, f32([1, 2, 2, 1]))

@@ -107,22 +107,22 @@ static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
 
 const fi__operator *fi__activation_operators(int *count) {
     static const fi__operator rows[] = {
-        {"Relu", 1, 1, 1, 1, 0, fi__import_relu, 0, ""},
-        {"LeakyRelu", 1, 1, 1, 1, 0, fi__import_leaky_relu, 0, "alpha:float"},
-        {"PRelu", 7, 2, 2, 1, 0, fi__import_prelu, 0, ""},
-        {"ThresholdedRelu", 1, 1, 1, 1, 0, fi__import_thresholded_relu, 0, "alpha:float"},
-        {"Shrink", 9, 1, 1, 1, 0, fi__import_shrink, 0, "bias:float lambd:float"},
-        {"Elu", 1, 1, 1, 1, 0, fi__import_elu, 0, "alpha:float"},
-        {"Celu", 12, 1, 1, 1, 0, fi__import_celu, 0, "alpha:float"},
-        {"Selu", 6, 1, 1, 1, 0, fi__import_selu, 0, "alpha:float gamma:float"},
-        {"HardSigmoid", 1, 1, 1, 1, 0, fi__import_hard_sigmoid, 0, "alpha:float beta:float"},
-        {"HardSwish", 14, 1, 1, 1, 0, fi__import_hard_swish, 0, ""},
-        {"Swish", 24, 1, 1, 1, 0, fi__import_swish, 0, "alpha:float"},
-        {"SwiGLU", 28, 2, 2, 1, 0, fi__import_swiglu, 0, "alpha:float"},
-        {"Softsign", 1, 1, 1, 1, 0, fi__import_softsign, 0, ""},
-        {"Softplus", 1, 1, 1, 1, 0, fi__import_softplus, 0, ""},
-        {"Mish", 18, 1, 1, 1, 0, fi__import_mish, 0, ""},
-        {"Gelu", 20, 1, 1, 1, 0, fi__import_gelu, 0, "approximate=none|tanh"},
+        {"Relu", fi__import_relu, 0, 1, 1, 1, 1, 0, ""},
+        {"LeakyRelu", fi__import_leaky_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+        {"PRelu", fi__import_prelu, 0, 7, 2, 2, 1, 0, ""},
+        {"ThresholdedRelu", fi__import_thresholded_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+        {"Shrink", fi__import_shrink, 0, 9, 1, 1, 1, 0, "bias:float lambd:float"},
+        {"Elu", fi__import_elu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+        {"Celu", fi__import_celu, 0, 12, 1, 1, 1, 0, "alpha:float"},
+        {"Selu", fi__import_selu, 0, 6, 1, 1, 1, 0, "alpha:float gamma:float"},
+        {"HardSigmoid", fi__import_hard_sigmoid, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
+        {"HardSwish", fi__import_hard_swish, 0, 14, 1, 1, 1, 0, ""},
+        {"Swish", fi__import_swish, 0, 24, 1, 1, 1, 0, "alpha:float"},
+        {"SwiGLU", fi__import_swiglu, 0, 28, 2, 2, 1, 0, "alpha:float"},
+        {"Softsign", fi__import_softsign, 0, 1, 1, 1, 1, 0, ""},
+        {"Softplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, ""},
+        {"Mish", fi__import_mish, 0, 18, 1, 1, 1, 0, ""},
+        {"Gelu", fi__import_gelu, 0, 20, 1, 1, 1, 0, "approximate=none|tanh"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -117,17 +117,17 @@ static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
 
 const fi__operator *fi__generator_operators(int *count) {
     static const fi__operator rows[] = {
-        {"Constant", 1, 0, 0, 1, 0, fi__import_constant, 0,
+        {"Constant", fi__import_constant, 0, 1, 0, 0, 1, 0,
          "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints"},
-        {"ConstantOfShape", 9, 1, 1, 1, FI__KNOWN(0), fi__import_constant_of_shape, 0,
+        {"ConstantOfShape", fi__import_constant_of_shape, 0, 9, 1, 1, 1, FI__KNOWN(0),
          "value:tensor"},
-        {"Shape", 1, 1, 1, 1, 0, fi__import_shape, 0, "start:int end:int"},
-        {"Size", 1, 1, 1, 1, 0, fi__import_size, 0, ""},
-        {"Range", 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2), fi__import_range, 0,
+        {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
+        {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
+        {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
          "stash_type=1"},
-        {"EyeLike", 9, 1, 1, 1, 0, fi__import_eye_like, 0, "dtype:type k:int"},
-        {"Trilu", 14, 1, 2, 1, FI__KNOWN(1), fi__import_trilu, 0, "upper:int"},
-        {"OneHot", 9, 3, 3, 1, FI__KNOWN(1), fi__import_one_hot, 0, "axis:int"},
+        {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
+        {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
+        {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -145,18 +145,18 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
 
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
-        {"BatchNormalization", 7, 5, 5, 1, 0, fi__import_batch_norm, 0,
+        {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
          "epsilon:float momentum:float spatial=1 training_mode=0"},
-        {"InstanceNormalization", 1, 3, 3, 1, 0, fi__import_instance_norm, 0, "epsilon:float"},
-        {"GroupNormalization", 18, 3, 3, 1, 0, fi__import_group_norm, 0,
+        {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
+        {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
          "!num_groups:size epsilon:float stash_type=1"},
-        {"LayerNormalization", 1, 2, 3, 3, 0, fi__import_layer_norm, 0,
+        {"LayerNormalization", fi__import_layer_norm, 0, 1, 2, 3, 3, 0,
          "axis:int epsilon:float stash_type=1"},
-        {"RMSNormalization", 23, 2, 2, 1, 0, fi__import_rms_norm, 0,
+        {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
          "axis:int epsilon:float stash_type=1"},
-        {"MeanVarianceNormalization", 9, 1, 1, 1, 0, fi__import_mean_variance_norm, 0, "axes:ints"},
-        {"LpNormalization", 1, 1, 1, 1, 0, fi__import_lp_normalization, 0, "axis:int p=1|2"},
-        {"LRN", 1, 1, 1, 1, 0, fi__import_lrn, 0, "!size:size alpha:float beta:float bias:float"},
+        {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
+        {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
+        {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -22,12 +22,12 @@ typedef struct fi__onnx_call {
 
 typedef struct fi__operator {
     const char *name;
-    int since; /* the first opset that it covers; a later row of the same name takes over */
+    fi__value (*lower)(fi__graph *g, const fi__onnx_call *call);
+    int variant; /* tells apart the operators that share a lowering */
+    int since;   /* the first opset that it covers; a later row of the same name takes over */
     int min_inputs, max_inputs, max_outputs;
     /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
     unsigned known;
-    fi__value (*lower)(fi__graph *g, const fi__onnx_call *call);
-    int variant; /* tells apart the operators that share a lowering */
     /* Every attribute that we implement, with spaces between. Loading checks nodes against it.
          name:int   name:float   name:tensor   name:ints   name:floats
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS

@@ -79,8 +79,8 @@ static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {
 
 const fi__operator *fi__product_operators(int *count) {
     static const fi__operator rows[] = {
-        {"MatMul", 1, 2, 2, 1, 0, fi__import_matmul, 0, ""},
-        {"Gemm", 7, 2, 3, 1, 0, fi__import_gemm, 0, "alpha:float beta:float transA:int transB:int"},
+        {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
+        {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -117,7 +117,7 @@ static fi__value fi__import_hardmax(fi__graph *g, const fi__onnx_call *call) {
 
 /* clang-format off */
 #define FI__REDUCE_ROW(name, statistic)                                                            \
-    {name, 1, 1, 2, 1, FI__KNOWN(1), fi__import_reduce, FI__STATISTIC_##statistic,                 \
+    {name, fi__import_reduce, FI__STATISTIC_##statistic, 1, 1, 2, 1, FI__KNOWN(1),                 \
      "axes:ints keepdims=0|1 noop_with_empty_axes=0|1"}
 /* clang-format on */
 #define FI__ARG_ATTRIBUTES "axis:int keepdims=0|1 select_last_index=0|1"
@@ -134,11 +134,11 @@ const fi__operator *fi__reduction_operators(int *count) {
         FI__REDUCE_ROW("ReduceMean", MEAN),
         FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
         FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
-        {"ArgMin", 1, 1, 1, 1, 0, fi__import_arg_extreme, FI__MIN, FI__ARG_ATTRIBUTES},
-        {"ArgMax", 1, 1, 1, 1, 0, fi__import_arg_extreme, FI__MAX, FI__ARG_ATTRIBUTES},
-        {"Softmax", 1, 1, 1, 1, 0, fi__import_softmax, false, "axis:int"},
-        {"LogSoftmax", 1, 1, 1, 1, 0, fi__import_softmax, true, "axis:int"},
-        {"Hardmax", 1, 1, 1, 1, 0, fi__import_hardmax, 0, "axis:int"},
+        {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
+        {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
+        {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},
+        {"LogSoftmax", fi__import_softmax, true, 1, 1, 1, 1, 0, "axis:int"},
+        {"Hardmax", fi__import_hardmax, 0, 1, 1, 1, 1, 0, "axis:int"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -89,8 +89,9 @@ static fi__value fi__sample_nearest(fi__graph *g, const fi__resizing *r, fi__val
     if (fi__equal_strings(r->rounding, "ceil") || (r->call->opset < 11 && r->scales[axis] < 1))
         return fi__pixels_at(g, x, fi__unary(g, FI__CEIL, at), axis);
     if (fi__equal_strings(r->rounding, "floor")) return fi__pixels_at(g, x, below, axis);
-    fi__op stays = fi__equal_strings(r->rounding, "round_prefer_ceil") ? FI__LESS : FI__LESS_EQUAL;
-    fi__value is_low = fi__with_scalar(g, stays, fi__sub(g, at, below), 0.5);
+    /* A position this near the middle is a tie that rounding has nudged. */
+    double slack = fi__equal_strings(r->rounding, "round_prefer_ceil") ? -1e-6 : 1e-6;
+    fi__value is_low = fi__is_below(g, fi__sub(g, at, below), 0.5 + slack);
     return fi__pixels_at(g, x, fi__where(g, is_low, below, fi__plus(g, below, 1)), axis);
 }
 
@@ -147,6 +148,7 @@ static bool fi__resize_repeats(const fi__resizing *r, int axis) {
 static fi__value fi__resample(fi__graph *g, const fi__resizing *r) {
     fi__value x = r->call->in[0];
     fi__shape shape = fi__make_shape(g->job, fi__rank(x), r->sizes);
+    if (fi__same_shape(&shape, &x->shape)) return x;
     if (!fi__elements(&shape)) return fi__constant(g, x->type, &shape, "");
     bool is_linear = fi__attribute_is(r->call, "mode", "linear");
     bool is_cubic = fi__attribute_is(r->call, "mode", "cubic");
@@ -204,10 +206,10 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__resize_operators(int *count) {
     /* Only tf_crop_and_resize, which is refused, reads input 1 and the extrapolation value. */
     static const fi__operator rows[] = {
-        {"Upsample", 7, 1, 2, 1, FI__KNOWN(1), fi__import_upsample, 0,
+        {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
          "mode=nearest|linear scales:floats"},
-        {"Resize", 10, 2, 2, 1, FI__KNOWN(1), fi__import_upsample, 0, "mode=nearest|linear"},
-        {"Resize", 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3), fi__import_resize, 0,
+        {"Resize", fi__import_upsample, 0, 10, 2, 2, 1, FI__KNOWN(1), "mode=nearest|linear"},
+        {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
          "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
          "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"
          "align_corners|asymmetric|tf_half_pixel_for_nn "

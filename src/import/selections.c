@@ -164,16 +164,16 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
 
 const fi__operator *fi__selection_operators(int *count) {
     static const fi__operator rows[] = {
-        {"Slice", 1, 1, 5, 1, ~FI__KNOWN(0), fi__import_slice, 0,
+        {"Slice", fi__import_slice, 0, 1, 1, 5, 1, ~FI__KNOWN(0),
          "starts:ints ends:ints axes:ints"},
-        {"Split", 2, 1, 2, FI__VARIADIC, FI__KNOWN(1), fi__import_split, 0,
+        {"Split", fi__import_split, 0, 2, 1, 2, FI__VARIADIC, FI__KNOWN(1),
          "axis:int split:ints num_outputs:size"},
-        {"Concat", 4, 1, FI__VARIADIC, 1, 0, fi__import_concat, 0, "!axis:int"},
-        {"Pad", 2, 1, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), fi__import_pad, 0,
+        {"Concat", fi__import_concat, 0, 4, 1, FI__VARIADIC, 1, 0, "!axis:int"},
+        {"Pad", fi__import_pad, 0, 2, 1, 4, 1, FI__KNOWN(1) | FI__KNOWN(3),
          "mode=constant|edge|reflect|wrap pads:ints value:float"},
-        {"CenterCropPad", 18, 2, 2, 1, FI__KNOWN(1), fi__import_center_crop_pad, 0, "axes:ints"},
-        {"Gather", 1, 2, 2, 1, 0, fi__import_gather, 0, "axis:int"},
-        {"GatherElements", 11, 2, 2, 1, 0, fi__import_gather_elements, 0, "axis:int"},
+        {"CenterCropPad", fi__import_center_crop_pad, 0, 18, 2, 2, 1, FI__KNOWN(1), "axes:ints"},
+        {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
+        {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -150,17 +150,17 @@ static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *ca
 
 const fi__operator *fi__shape_operators(int *count) {
     static const fi__operator rows[] = {
-        {"Identity", 1, 1, 1, 1, 0, fi__import_identity, 0, ""},
-        {"Dropout", 7, 1, 3, 2, FI__KNOWN(2), fi__import_dropout, 0, "ratio:float seed:int"},
-        {"Reshape", 5, 2, 2, 1, FI__KNOWN(1), fi__import_reshape, 0, "allowzero:int"},
-        {"Flatten", 1, 1, 1, 1, 0, fi__import_flatten, 0, "axis:int"},
-        {"Squeeze", 1, 1, 2, 1, FI__KNOWN(1), fi__import_squeeze, 0, "axes:ints"},
-        {"Unsqueeze", 1, 1, 2, 1, FI__KNOWN(1), fi__import_unsqueeze, 0, "axes:ints"},
-        {"Transpose", 1, 1, 1, 1, 0, fi__import_transpose, 0, "perm:ints"},
-        {"Expand", 8, 2, 2, 1, FI__KNOWN(1), fi__import_expand, 0, ""},
-        {"Tile", 6, 2, 2, 1, FI__KNOWN(1), fi__import_tile, 0, ""},
-        {"DepthToSpace", 1, 1, 1, 1, 0, fi__import_depth_to_space, 0, FI__BLOCK_ATTRIBUTES},
-        {"SpaceToDepth", 1, 1, 1, 1, 0, fi__import_space_to_depth, 0, FI__BLOCK_ATTRIBUTES},
+        {"Identity", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+        {"Dropout", fi__import_dropout, 0, 7, 1, 3, 2, FI__KNOWN(2), "ratio:float seed:int"},
+        {"Reshape", fi__import_reshape, 0, 5, 2, 2, 1, FI__KNOWN(1), "allowzero:int"},
+        {"Flatten", fi__import_flatten, 0, 1, 1, 1, 1, 0, "axis:int"},
+        {"Squeeze", fi__import_squeeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
+        {"Unsqueeze", fi__import_unsqueeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
+        {"Transpose", fi__import_transpose, 0, 1, 1, 1, 1, 0, "perm:ints"},
+        {"Expand", fi__import_expand, 0, 8, 2, 2, 1, FI__KNOWN(1), ""},
+        {"Tile", fi__import_tile, 0, 6, 2, 2, 1, FI__KNOWN(1), ""},
+        {"DepthToSpace", fi__import_depth_to_space, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
+        {"SpaceToDepth", fi__import_space_to_depth, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -221,16 +221,16 @@ static fi__value fi__import_global_lp_pool(fi__graph *g, const fi__onnx_call *ca
 
 const fi__operator *fi__window_operators(int *count) {
     static const fi__operator rows[] = {
-        {"Conv", 1, 2, 3, 1, 0, fi__import_conv, false, FI__CONV_ATTRIBUTES},
-        {"ConvTranspose", 1, 2, 3, 1, 0, fi__import_conv, true,
+        {"Conv", fi__import_conv, false, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
+        {"ConvTranspose", fi__import_conv, true, 1, 2, 3, 1, 0,
          FI__CONV_ATTRIBUTES " output_padding:margins output_shape:sizes"},
-        {"MaxPool", 1, 1, 1, 2, 0, fi__import_max_pool, 0, FI__POOL_ATTRIBUTES " storage_order=0"},
-        {"AveragePool", 1, 1, 1, 1, 0, fi__import_average_pool, 0,
+        {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0, FI__POOL_ATTRIBUTES " storage_order=0"},
+        {"AveragePool", fi__import_average_pool, 0, 1, 1, 1, 1, 0,
          FI__POOL_ATTRIBUTES " count_include_pad=0|1"},
-        {"LpPool", 2, 1, 1, 1, 0, fi__import_lp_pool, 0, FI__POOL_ATTRIBUTES " p:size"},
-        {"GlobalMaxPool", 1, 1, 1, 1, 0, fi__import_global_max_pool, 0, ""},
-        {"GlobalAveragePool", 1, 1, 1, 1, 0, fi__import_global_average_pool, 0, ""},
-        {"GlobalLpPool", 2, 1, 1, 1, 0, fi__import_global_lp_pool, 0, "p:size"},
+        {"LpPool", fi__import_lp_pool, 0, 2, 1, 1, 1, 0, FI__POOL_ATTRIBUTES " p:size"},
+        {"GlobalMaxPool", fi__import_global_max_pool, 0, 1, 1, 1, 1, 0, ""},
+        {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
+        {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
     };
     *count = FI__COUNT(rows);
     return rows;

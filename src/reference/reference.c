@@ -222,24 +222,29 @@ static void fi__clear_workbench(void *data) {
     fi__arena_free(bench->options, &bench->arena);
 }
 
+static fi__number *fi__decode_numbers(fi__job *job, fi__arena *arena, fi__value x, const void *in) {
+    int64_t count = fi__count(x);
+    fi__number *numbers = FI__KEEP(job, arena, fi__number, count);
+    for (int64_t i = 0; i < count; i++) numbers[i] = fi__read_number(x->type, in, i);
+    return numbers;
+}
+
 /* Decodes the operands once, so that inner loops meet neither narrow types nor misalignment. */
 static void fi__reference_decoded(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__workbench bench = {job->options, FI__ZERO};
     fi__cleanup cleanup;
     fi__defer(job, &cleanup, fi__clear_workbench, &bench);
-    fi__number *operands[] = {NULL, NULL};
-    for (int i = 0; i < node->input_count; i++) {
-        int64_t count = fi__count(node->inputs[i]);
-        operands[i] = FI__KEEP(job, &bench.arena, fi__number, count);
-        for (int64_t j = 0; j < count; j++) operands[i][j] = fi__read_number(node->type, in[i], j);
-    }
     int64_t count = fi__count(node);
     fi__number *sums = FI__KEEP(job, &bench.arena, fi__number, count);
-    if (node->primitive == FI__REDUCE) fi__reference_reduce(node, operands[0], sums);
-    else if (node->primitive == FI__MATMUL)
-        fi__reference_matmul(node, operands[0], operands[1], sums);
-    else fi__reference_conv(job, &bench.arena, node, operands[0], operands[1], sums);
-    for (int64_t j = 0; j < count; j++) fi__write_number(node->type, out, j, sums[j]);
+    const fi__number *a = fi__decode_numbers(job, &bench.arena, node->inputs[0], in[0]);
+    if (node->primitive == FI__REDUCE) {
+        fi__reference_reduce(node, a, sums);
+    } else {
+        const fi__number *b = fi__decode_numbers(job, &bench.arena, node->inputs[1], in[1]);
+        if (node->primitive == FI__MATMUL) fi__reference_matmul(node, a, b, sums);
+        else fi__reference_conv(job, &bench.arena, node, a, b, sums);
+    }
+    for (int64_t i = 0; i < count; i++) fi__write_number(node->type, out, i, sums[i]);
     fi__undo(job);
 }
 
