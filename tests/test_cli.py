@@ -369,14 +369,13 @@ def test_inspect_lists_launches_with_no_gpu(cpu, two_layers):
 
 
 def test_a_tactic_can_be_forced(cpu, two_layers):
-    def last_convolution(*flags):
-        layers = cpu.inspect(two_layers, "--fp16", *flags)
-        return next(layer for layer in layers if layer["nodes"] == ["c2", "r2"])
-
-    free = last_convolution()
-    unlikeliest = free["candidates"][-1]
-    assert free["tactic"] == free["candidates"][0] != unlikeliest
-    assert last_convolution(f"--tactic={unlikeliest}")["tactic"].startswith(unlikeliest)
+    free = cpu.inspect(two_layers, "--fp16")
+    convolution = next(layer for layer in free if "c2" in layer["nodes"])
+    likeliest, *_, unlikeliest = convolution["candidates"]
+    assert convolution["tactic"] == likeliest
+    forced = cpu.inspect(two_layers, "--fp16", f"--tactic={unlikeliest}")
+    tactics = {layer["tactic"] for layer in forced if "c2" in layer["nodes"]}
+    assert unlikeliest in tactics and likeliest not in tactics
 
 
 # ---- Failures to write ----

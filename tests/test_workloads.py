@@ -13,8 +13,8 @@ TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
 EXACT_LIMIT = 1e-4
 
 CONVOLUTIONAL = {"esrgan", "esrgan_100", "esrgan_u8", "dla34", "resnet50_b1", "resnet50_b32"}
-REFUSED = {"rvc", "rvc_quiet"}
-MISSING_OPERATORS = ("CumSum", "ScatterND", "RandomUniform", "RandomNormalLike")
+# With an operator that each needs and fastinfer lacks.
+REFUSED = {"gptj_tiny": "Einsum", "rvc": "RandomNormalLike", "rvc_quiet": "CumSum"}
 
 CASES = [
     folder.relative_to(FIXTURES).as_posix()
@@ -64,11 +64,10 @@ def test_fp16(gpu, case):
     assert_agrees(gpu, case, TARGETS[case.split("/")[0]]["max_error"], "--fp16")
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED))
-def test_refusal_names_the_operator(cpu, name):
+@pytest.mark.parametrize(("name", "operator"), REFUSED.items())
+def test_refusal_names_the_operator(cpu, name, operator):
     model, inputs = load_case(f"{name}/inputs")
-    message = cpu.refusal(model, inputs=inputs)
-    assert any(operator in message for operator in MISSING_OPERATORS), message
+    assert operator in cpu.refusal(model, inputs=inputs)
 
 
 def test_bundled_example(device):
