@@ -86,7 +86,10 @@ def cached_run(gpu, cpu, tmp_path):
     def run(cache=tmp_path, tune=True):
         actual = gpu.run(model, "--noTF32", "--verbose", tune=tune, FASTINFER_CACHE_DIR=cache)
         assert_close(actual, expected)
-        return [len(re.findall(rf"^{verb} ", gpu.log, re.M)) for verb in ("compiled", "tuned")]
+        return [
+            len(re.findall(rf"^fastinfer: {verb} ", gpu.log, re.M))
+            for verb in ("compiled", "tuned")
+        ]
 
     return run
 
@@ -106,6 +109,7 @@ def test_second_process_compiles_and_tunes_nothing(cached_run):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_cache_is_ignored_and_mended(cached_run, tmp_path, damage):
     cold = cached_run()
+    assert all(cold)
     for path in tmp_path.rglob("*"):
         if path.is_file():
             path.write_bytes(DAMAGE[damage](path.read_bytes()))
