@@ -14,7 +14,7 @@ EXACT_LIMIT = 1e-4
 
 CONVOLUTIONAL = {"esrgan", "esrgan_100", "esrgan_u8", "dla34", "resnet50_b1", "resnet50_b32"}
 # With an operator that each needs and fastinfer lacks.
-REFUSED = {"gptj_tiny": "Einsum", "rvc": "RandomNormalLike", "rvc_quiet": "CumSum"}
+REFUSED = {"rvc": "RandomNormalLike", "rvc_quiet": "CumSum"}
 
 CASES = [
     folder.relative_to(FIXTURES).as_posix()
