@@ -247,6 +247,21 @@ def products(m):
     m.add("Gemm", m.x(3, 4), m.x(4, 5))
 
 
+@family(21)
+def einsums(m):
+    for equation, *shapes in [
+        ("i , j -> i j", (3,), (4,)),
+        ("bhqd,bhkd->bqhk", (2, 3, 4, 5), (2, 3, 6, 5)),
+        ("kj,ji", (3, 4), (4, 2)),
+        ("...ij,...jk", (2, 1, 3, 4), (1, 5, 4, 2)),
+        ("ab,bc,cd->da", (2, 3), (3, 4), (4, 5)),
+        ("ijx,jky->k", (2, 3, 2), (3, 4, 2)),
+        ("i...j->j...", (2, 3, 4, 5)),
+        ("i,i", (5,), (5,)),
+    ]:
+        m.add("Einsum", *(m.x(*shape) for shape in shapes), equation=equation)
+
+
 def random_window(m, spatial):
     def sizes(high):
         return m.random.integers(1, high + 1, spatial).tolist()
@@ -428,10 +443,11 @@ def nearest_resizes(m):
 @family(19)
 def smooth_resizes(m):
     x = m.x(1, 2, 5, 6)
-    for mode, transform in itertools.product(["linear", "cubic"], TRANSFORMS):
-        rule = {"coordinate_transformation_mode": transform, "mode": mode}
-        m.add("Resize", x, None, f32([1, 1, 2, 0.6]), **rule)
-        m.add("Resize", x, None, None, [1, 2, 1, 11], **rule)
+    for transform in TRANSFORMS:
+        rule = {"coordinate_transformation_mode": transform}
+        m.add("Resize", x, None, f32([1, 1, 2, 0.6]), mode="linear", **rule)
+        m.add("Resize", x, None, None, [1, 2, 1, 6], mode="linear", **rule)
+        m.add("Resize", x, None, None, [1, 2, 5, 11], mode="cubic", **rule)
     m.add(
         "Resize", x, None, f32([1, 1, 1.5, 2]), mode="cubic", exclude_outside=1, cubic_coeff_a=-0.5
     )

@@ -1,7 +1,11 @@
-/* Matrix products. Each is one MATMUL, of rank 3, between views. */
+/* Matrix products. Each pair of operands is one MATMUL, of rank 3, between views. */
 #include "import/operator.h"
 
+#include "base/text.h"
+
 #include <math.h>
+
+/* ---- MatMul and Gemm ---- */
 
 static fi__value fi__as_matrices(fi__graph *g, fi__value x, int64_t batch, int64_t rows,
                                  int64_t columns) {
@@ -77,10 +81,161 @@ static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {
     return y;
 }
 
+/* ---- Einsum ---- */
+
+/* Labels are numbers: first the axes of an ellipsis, aligned at its end, then the letters. */
+enum { FI__LABEL_COUNT = FI_MAX_RANK + 2 * 26 };
+typedef uint64_t fi__label_set;
+
+typedef struct fi__subscripts {
+    int rank, labels[FI_MAX_RANK];
+    fi__label_set set;
+} fi__subscripts;
+
+typedef struct fi__einsum {
+    fi__graph *g;
+    const fi__onnx_call *call;
+    const char *unread; /* of the equation */
+    int64_t sizes[FI__LABEL_COUNT];
+    fi__label_set seen, seen_again;
+} fi__einsum;
+
+static fi__label_set fi__only_label(int label) { return (fi__label_set)1 << label; }
+
+static void fi__add_label(const fi__einsum *e, fi__subscripts *term, int label) {
+    if (term->set & fi__only_label(label) || term->rank == FI_MAX_RANK)
+        fi__fail(e->g->job, FI_ERROR_UNSUPPORTED,
+                 "a term that repeats a label, or has more than %d, is not supported", FI_MAX_RANK);
+    term->labels[term->rank++] = label;
+    term->set |= fi__only_label(label);
+}
+
+static void fi__add_labels(const fi__einsum *e, fi__subscripts *term, fi__label_set labels) {
+    for (int label = 0; label < FI__LABEL_COUNT; label++)
+        if (labels & fi__only_label(label)) fi__add_label(e, term, label);
+}
+
+static bool fi__skip_token(fi__einsum *e, const char *token) {
+    e->unread += strspn(e->unread, " ");
+    if (!fi__starts_with(e->unread, token)) return false;
+    e->unread += strlen(token);
+    return true;
+}
+
+static fi__subscripts fi__read_subscripts(fi__einsum *e, fi__label_set ellipsis) {
+    static const char letters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    fi__subscripts term = FI__ZERO;
+    for (;;) {
+        if (fi__skip_token(e, "...")) fi__add_labels(e, &term, ellipsis);
+        else if (!strspn(e->unread, letters)) return term;
+        else fi__add_label(e, &term, FI_MAX_RANK + (int)(strchr(letters, *e->unread++) - letters));
+    }
+}
+
+static fi__subscripts fi__read_operand_subscripts(fi__einsum *e, fi__value x) {
+    /* The ellipsis takes the axes that the letters leave. */
+    fi__einsum ahead = *e;
+    int letters = fi__read_subscripts(&ahead, 0).rank, spare = FI__MAX(fi__rank(x) - letters, 0);
+    fi__subscripts term = fi__read_subscripts(e, fi__axes_from(FI_MAX_RANK - spare, FI_MAX_RANK));
+    bool fits = term.rank == fi__rank(x);
+    for (int axis = 0; axis < term.rank; axis++) {
+        int64_t *size = &e->sizes[term.labels[axis]];
+        if (!(e->seen & fi__only_label(term.labels[axis])) || *size == 1) *size = fi__dim(x, axis);
+        fits &= fi__dim(x, axis) == *size || fi__dim(x, axis) == 1;
+    }
+    FI__REQUIRE(e->call, fits, "an input of %s does not fit the equation",
+                fi__shape_text(e->g->job, &x->shape));
+    e->seen_again |= e->seen & term.set;
+    e->seen |= term.set;
+    return term;
+}
+
+static fi__shape fi__labelled_shape(const fi__einsum *e, const fi__subscripts *term) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = 0; axis < term->rank; axis++)
+        fi__append_dim(e->g->job, &shape, e->sizes[term->labels[axis]]);
+    return shape;
+}
+
+/* Sums `x` over the labels that `to` lacks, and puts the rest in its order. */
+static fi__value fi__relabel(const fi__einsum *e, fi__value x, const fi__subscripts *from,
+                             const fi__subscripts *to) {
+    int kept = 0, axis_of[FI__LABEL_COUNT] = {0}, order[FI_MAX_RANK] = {0};
+    unsigned summed = 0;
+    for (int axis = 0; axis < from->rank; axis++) {
+        if (to->set & fi__only_label(from->labels[axis])) axis_of[from->labels[axis]] = kept++;
+        else summed |= 1u << axis;
+    }
+    for (int axis = 0; axis < to->rank; axis++) order[axis] = axis_of[to->labels[axis]];
+    fi__shape whole = fi__labelled_shape(e, from);
+    x = fi__reduce(e->g, FI__ADD, fi__broadcast(e->g, x, &whole), summed);
+    return fi__transpose(e->g, fi__drop_axes(e->g, x, summed), order);
+}
+
+/* Three sets of labels, one after another, and the size of each set as one axis. */
+static fi__subscripts fi__group_labels(const fi__einsum *e, const fi__label_set *groups,
+                                       fi__shape *merged) {
+    fi__subscripts term = FI__ZERO;
+    for (merged->rank = 0; merged->rank < 3; merged->rank++) {
+        int first = term.rank;
+        fi__add_labels(e, &term, groups[merged->rank]);
+        fi__shape shape = fi__labelled_shape(e, &term);
+        merged->dims[merged->rank] = fi__span(&shape, first, term.rank);
+    }
+    return term;
+}
+
+static fi__value fi__grouped_matrices(const fi__einsum *e, fi__value x, const fi__subscripts *term,
+                                      const fi__label_set *groups) {
+    fi__shape merged = FI__ZERO;
+    fi__subscripts grouped = fi__group_labels(e, groups, &merged);
+    return fi__reshape(e->g, fi__relabel(e, x, term, &grouped), &merged);
+}
+
+/* Multiplies `a` by `b`, summing the labels that are not `wanted`. `a_term` becomes the result's.
+ */
+static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *a_term, fi__value b,
+                              const fi__subscripts *b_term, fi__label_set wanted) {
+    fi__label_set shared = a_term->set & b_term->set, batch = shared & wanted;
+    fi__label_set rows = a_term->set & ~shared & wanted, columns = b_term->set & ~shared & wanted;
+    fi__label_set left[] = {batch, rows, shared & ~wanted},
+                  right[] = {batch, shared & ~wanted, columns};
+    a = fi__grouped_matrices(e, a, a_term, left);
+    b = fi__grouped_matrices(e, b, b_term, right);
+    fi__label_set result[] = {batch, rows, columns};
+    fi__shape merged = FI__ZERO;
+    *a_term = fi__group_labels(e, result, &merged);
+    fi__shape shape = fi__labelled_shape(e, a_term);
+    return fi__reshape(e->g, fi__matmul(e->g, a, b), &shape);
+}
+
+static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
+    fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
+    fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
+    for (int i = 0; i < call->input_count; i++) {
+        FI__REQUIRE(call, !i || fi__skip_token(&e, ","), "the equation has no term for input %d",
+                    i + 1);
+        terms[i] = fi__read_operand_subscripts(&e, call->in[i]);
+    }
+    fi__label_set ellipsis = e.seen & fi__axes_from(0, FI_MAX_RANK);
+    if (fi__skip_token(&e, "->")) result = fi__read_subscripts(&e, ellipsis);
+    else fi__add_labels(&e, &result, ellipsis | (e.seen & ~e.seen_again));
+    FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen), "the equation is malformed");
+
+    fi__label_set *wanted_after = FI__NEW(g->job, fi__label_set, call->input_count);
+    for (int i = call->input_count - 1; i > 0; i--)
+        wanted_after[i - 1] = wanted_after[i] | terms[i].set;
+    fi__value y = call->in[0];
+    for (int i = 1; i < call->input_count; i++)
+        y = fi__contract(&e, y, &terms[0], call->in[i], &terms[i], wanted_after[i] | result.set);
+    return fi__relabel(&e, y, &terms[0], &result);
+}
+
 const fi__operator *fi__product_operators(int *count) {
     static const fi__operator rows[] = {
         {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
         {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
+        {"Einsum", fi__import_einsum, 0, 12, 1, FI__VARIADIC, 1, 0, "!equation:string"},
     };
     *count = FI__COUNT(rows);
     return rows;
