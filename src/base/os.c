@@ -120,7 +120,7 @@ void fi__in_parallel(const fi__job *job, const char *stage, int count,
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, FI__THREAD_STACK_BYTES); /* compilers recurse deeply */
     long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    int started = 0, wanted = (int)FI__MIN(FI__MIN(processors, count), FI__MOST_THREADS) - 1;
+    int started = 0, wanted = (int)FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1;
     while (started < wanted &&
            !pthread_create(&helpers[started], &attributes, fi__work_until_done, &queue))
         started++;

@@ -197,7 +197,7 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
         fi__put(w, term->factor == -1 ? "@-$" : "@$", i ? " + " : "", term->atom);
         if (term->factor == 1 || term->factor == -1) continue;
         fi__put(w, " * ");
-        fi__put_size(w, term->factor, false);
+        fi__put_size(w, term->factor, term->factor == w->d->program->lanes);
     }
     if (!sum->index.count && !sum->index.offset) fi__put(w, "0");
     if (!sum->index.offset) return;
@@ -272,14 +272,17 @@ static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
 }
 
 static bool fi__is_fetched(fi__expr e) {
-    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR &&
-           !fi__is_filled_once(e->home->buffer);
+    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR;
 }
 
-int fi__fetched_registers(const fi__program *p) {
+int fi__fetched_registers(const fi__program *p, int pixels) {
     int registers = 0;
-    FI__EACH (fi__expr, e, p->expressions)
-        if (fi__is_fetched(*e)) registers += p->lanes * (int)fi_type_size((*e)->type) / 4;
+    FI__EACH (fi__expr, e, p->expressions) {
+        if (!fi__is_fetched(*e)) continue;
+        fi__expr address = (*e)->operands[0];
+        bool is_per_channel = address->form == FI__SUM && address->index.count == 1;
+        registers += p->lanes * (int)fi_type_size((*e)->type) / 4 * (is_per_channel ? 1 : pixels);
+    }
     return registers;
 }
 
@@ -375,7 +378,7 @@ static void fi__put_epilogue(fi__writer *w) {
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    Packed<@> v~;\n", fi__stored_type((*e)->type), (*e)->label);
     fi__put(w, "};\n\nDEVICE void fetch(const Arguments &a, Place at, Fetched &fetched) {\n");
-    if (fi__fetched_registers(p)) fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
+    if (fi__fetched_registers(p, 1)) fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);

@@ -53,8 +53,8 @@ FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *h
 /* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
 
-/* The registers that one vector of an epilogue's loads occupies while it is fetched ahead. */
-FI__LIB int fi__fetched_registers(const fi__program *p);
+/* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
+FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
 /* Adds the program's own fields, and returns a key that stands for the text. Builds no text. */
 FI__LIB fi__key fi__complete_design(fi__design *d);

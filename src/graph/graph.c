@@ -41,6 +41,8 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     }
     /* Unrelated ONNX nodes share leaves and weights, so a weight is only credited by name. */
     node->origin = node->input_count && !node->is_weight ? g->origin : NULL;
+    /* An operator's closing reshape may end up inside its users, which do none of its work. */
+    if (node->primitive == FI__RESHAPE && node->inputs[0]->origin == g->origin) node->origin = NULL;
     FI__PUSH(job, g->nodes, node);
     fi__table_put(job, &job->scratch, &g->by_key, key, node);
     return node;
@@ -91,6 +93,8 @@ const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__
 }
 
 void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin) {
+    if (value->primitive == FI__RESHAPE && !value->origin && !value->is_weight)
+        value = value->inputs[0];
     if (value->input_count) value->origin = fi__join_origins(g->job, value->origin, origin);
 }
 

@@ -30,14 +30,15 @@ typedef enum fi__primitive {
 #define FI__OPS(X)                                                                                 \
     X(CAST, 1, false)                                                                              \
     X(NEG, 1, false)                                                                               \
-    X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false)                       \
-        X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false)              \
-            X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false)                  \
-                X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false)           \
-                    X(ADD, 2, false) X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false)            \
-                        X(REM, 2, false) X(POW, 2, false) X(MIN, 2, false) X(MAX, 2, false)        \
-                            X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) X(EQUAL, 2, true)    \
-                                X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+    X(ABS, 1, false)                                                                               \
+    X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false) X(ROUND_TF32, 1, false)                \
+        X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false)  \
+            X(SIN, 1, false) X(COS, 1, false) X(TANH, 1, false) X(SIGMOID, 1, false)               \
+                X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) X(SUB, 2, false)                \
+                    X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false)            \
+                        X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false)         \
+                            X(XOR, 2, false) X(EQUAL, 2, true) X(LESS, 2, true)                    \
+                                X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;

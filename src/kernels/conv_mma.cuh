@@ -4,7 +4,7 @@
 // over 16-byte vectors of input channels, so that few channels waste little. Each stage of the
 // pipeline gathers DEPTH vectors for every pixel.
 //
-// Settings: TILE_M, TILE_N, WARPS_M, WARPS_N, DEPTH, STAGES, TAPS_X, TAPS, OCCUPANCY, FETCH_AHEAD.
+// Settings: TILE_M, TILE_N, WARPS_M, WARPS_N, DEPTH, STAGES, TAPS_X, TAPS, OCCUPANCY.
 #include "conv_tile.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N;

@@ -2,6 +2,8 @@
 //
 // Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
 // tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
+//
+// Settings: FETCH_AHEAD, and FILLS_SLICES if the channels are a multiple of TILE_N.
 #pragma once
 #include "common.cuh"
 
@@ -20,23 +22,22 @@ DEVICE Place numbered_pixel(const Arguments &a, int pixel) {
 // `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block.
 template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
     static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
-    static constexpr int AHEAD = FETCH_AHEAD < ITEMS ? FETCH_AHEAD : ITEMS;
     const Arguments &a;
     const PixelAt pixel_at;
     const int first_vector;
-    Fetched fetched[AHEAD];
+    Fetched fetched[FETCH_AHEAD];
 
     DEVICE Place place(int item) const {
         const int lane = threadIdx.x % 32, vector = first_vector + item / ROWS * 4 + lane % 4;
         Place at = pixel_at(item % ROWS / 2, item % 2 * 8 + lane / 4);
-        at.vector = min(vector, a.vectors - 1);
-        at.is_wanted &= vector < a.vectors;
+        at.vector = FILLS_SLICES ? vector : min(vector, a.vectors - 1);
+        at.is_wanted &= FILLS_SLICES || vector < a.vectors;
         return at;
     }
 
     // Before the main loop, which then hides the loads.
     DEVICE void start() {
-        UNROLL for (int item = 0; item < AHEAD; item++) fetch(a, place(item), fetched[item]);
+        UNROLL for (int item = 0; item < FETCH_AHEAD; item++) fetch(a, place(item), fetched[item]);
     }
 
     DEVICE void store(const float (&sums)[BLOCKS][COLUMNS / 2]) {
@@ -44,8 +45,9 @@ template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
             const float *from = sums[item % ROWS / 2] + item / ROWS * 2 * LANES + item % 2 * 2;
             float total[LANES];
             EACH_LANE (l) total[l] = from[l / 2 * 4 + l % 2];
-            finish(a, place(item), fetched[item % AHEAD], total);
-            if (item + AHEAD < ITEMS) fetch(a, place(item + AHEAD), fetched[item % AHEAD]);
+            finish(a, place(item), fetched[item % FETCH_AHEAD], total);
+            if (item + FETCH_AHEAD < ITEMS)
+                fetch(a, place(item + FETCH_AHEAD), fetched[item % FETCH_AHEAD]);
         }
     }
 };

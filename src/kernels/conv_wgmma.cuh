@@ -10,7 +10,7 @@
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
 // Settings: HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X, TAPS, STAGE_TAPS,
-// DILATION_X, DILATION_Y, OCCUPANCY, FETCH_AHEAD.
+// DILATION_X, DILATION_Y, OCCUPANCY.
 #include "conv_tile.cuh"
 #include "hopper.cuh"
 

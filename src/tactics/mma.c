@@ -13,8 +13,9 @@ typedef struct fi__mma_variant {
 
 static fi__tile fi__mma_tile(const fi__mma_variant *v) {
     int threads = 32 * v->warps_down * v->warps_across;
-    fi__tile tile = {v->rows, v->columns,   v->columns / v->warps_across,
-                     threads, v->occupancy, v->rows * v->columns / threads};
+    fi__tile tile = {
+        v->rows, v->columns,   v->rows / v->warps_down,       v->columns / v->warps_across,
+        threads, v->occupancy, v->rows * v->columns / threads};
     /* Fragments and the loader's state count as sums do. */
     tile.sum_registers += v->rows / v->warps_down / 4 + 4 * v->rows * v->depth / threads + 16;
     return tile;

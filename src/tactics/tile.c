@@ -104,9 +104,11 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
     p->anchor_result = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
     fi__store_group(l, p, group, &anchor->shape, &place);
 
-    int registers = fi__fetched_registers(p);
-    fi__set(&design, "FETCH_AHEAD",
-            registers ? FI__MAX(fi__spare_registers(tile) / registers, 1) : 1);
+    int pixels = tile->warp_rows / 8;
+    int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
+    int ahead = FI__MAX(fi__spare_registers(tile) * pixels / registers, 1);
+    fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
+    fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
     fi__set(&design, "TILE_N", tile->columns);
     fi__set(&design, "TAPS_X", conv->taps[0]);

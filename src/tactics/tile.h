@@ -34,7 +34,7 @@ FI__LIB fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi_
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
-    int warp_columns;
+    int warp_rows, warp_columns;
     int threads, occupancy;
     int sum_registers;
 } fi__tile;

@@ -5,8 +5,10 @@
 
 #include <math.h>
 
+/* In one ring. Two rings' barriers fit in the reserve. */
+#define FI__MOST_STAGES 30
+
 enum {
-    FI__MOST_STAGES = 30,           /* in one ring; two rings' barriers fit in the reserve */
     FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
     FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
     FI__MOST_UNROLLED_PRODUCTS = 100,
@@ -27,8 +29,13 @@ typedef struct fi__wgmma_variant {
 static int fi__wgmma_rows(const fi__wgmma_variant *v) { return 64 * v->groups * v->blocks; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_variant *v) {
-    fi__tile tile = {fi__wgmma_rows(v),    v->columns,   v->columns,
-                     128 * v->groups + 64, v->occupancy, v->blocks * v->columns / 2};
+    fi__tile tile = {fi__wgmma_rows(v),
+                     v->columns,
+                     16 * v->blocks,
+                     v->columns,
+                     128 * v->groups + 64,
+                     v->occupancy,
+                     v->blocks * v->columns / 2};
     return tile;
 }
 

@@ -1,0 +1,49 @@
+/* Evaluates a model on the CPU reference after the passes have rewritten it.
+   Usage: after_passes MODEL INPUTS OUTPUTS. Each file holds its tensors' bytes, one after another.
+   The model has fixed shapes and one segment. */
+#include "reference/reference.h"
+#include "runtime/runtime.h"
+
+#include <stdio.h>
+
+typedef struct task {
+    const fi_model *model;
+    fi__mapping inputs;
+    FILE *outputs;
+} task;
+
+static void evaluate(fi__job *job, void *data) {
+    const task *t = data;
+    const fi__script *script = t->model->script;
+    fi_tensor *inputs = FI__NEW(job, fi_tensor, script->input_count);
+    const void **slots = FI__NEW(job, const void *, script->slot_count);
+    const char *next = t->inputs.bytes;
+    for (int i = 0; i < script->input_count; i++) {
+        inputs[i].type = script->inputs[i].type;
+        inputs[i].rank = script->inputs[i].rank;
+        memcpy(inputs[i].shape, script->inputs[i].shape, sizeof inputs[i].shape);
+        slots[i] = next;
+        next += fi_tensor_bytes(&inputs[i]);
+    }
+    fi__segment segment = fi__import_segment(fi__importer_create(job, script, inputs), NULL);
+    const fi__graph *graph = fi__run_passes(segment.graph, FI_PRECISION_EXACT).graph;
+    fi__evaluate_graph(graph, slots, NULL);
+    FI__EACH (fi__output, output, graph->outputs)
+        fwrite(slots[output->slot], 1, fi__bytes(output->value), t->outputs);
+}
+
+int main(int argc, char **argv) {
+    fi_options options = {.device = FI_DEVICE_CPU};
+    fi_error error = {0};
+    task t = {0};
+    if (argc != 4 || fi__map_file(argv[2], &t.inputs)) return 2;
+    t.outputs = fopen(argv[3], "wb");
+    if (!t.outputs) return 2;
+    fi_model *model = fi_load_file(argv[1], &options, &error);
+    t.model = model;
+    if (model) fi__attempt(&options, &error, evaluate, &t);
+    fi_model_free(model);
+    fclose(t.outputs);
+    fputs(error.message, stderr);
+    return error.status != FI_OK;
+}

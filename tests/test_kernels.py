@@ -1,0 +1,95 @@
+"""NVIDIA's own NVRTC compiles our kernels for every generation, with nothing spilled to memory."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+from harness import ROOT, Model
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"]
+HEADERS = {path.name: path.read_bytes() for path in (ROOT / "src/kernels").glob("*.cuh")}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        return ctypes.CDLL("libnvrtc.so.13")
+    except OSError:
+        pytest.skip("needs NVRTC from CUDA 13")
+
+
+def strings(items):
+    return (ctypes.c_char_p * len(items))(*items)
+
+
+def check_compiles(nvrtc, launch, architecture):
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    headers = strings(list(HEADERS.values())), strings([name.encode() for name in HEADERS])
+    source = launch["source"].encode()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernel", len(HEADERS), *headers)
+    options = f"-arch={architecture} -std=c++17 --minimal --no-cache -Xptxas=-v".encode().split()
+    status = nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    report = f"{launch['name']} as {launch['tactic']}:\n{log.value.decode()}"
+    assert status == 0, report
+    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"], report
+    assert "serialized" not in report, report  # how ptxas says that it gave up on overlapping wgmma
+
+
+def check_plan(nvrtc, launches, architecture):
+    distinct = {launch["source"]: launch for launch in launches if launch["source"]}
+    assert distinct
+    for launch in distinct.values():
+        check_compiles(nvrtc, launch, architecture)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def residual_block(channels, side):
+    model = Model()
+    x = model.node("Conv", model.input(ones(1, 8, side, side)), ones(channels, 8, 1, 1))
+    y = model.node("Conv", x, ones(channels, channels, 3, 3), ones(channels), pads=[1] * 4)
+    y = model.node("Relu", model.node("Add", y, x), name="block")
+    model.output(model.node("Conv", y, ones(8, channels, 1, 1)))
+    return model
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kind_of_kernel(nvrtc, cpu, architecture):
+    model = Model()
+    x = model.node("Cast", model.input(np.ones((2, 40, 40, 3), np.uint8)), to=1)
+    x = model.node("Conv", model.node("Transpose", x, perm=[0, 3, 1, 2]), ones(20, 3, 3, 3))
+    x = model.node("MaxPool", model.node("Gelu", x), kernel_shape=[3, 3], strides=[2, 2])
+    x = model.node("ConvTranspose", x, ones(20, 1, 4, 4), group=20, strides=[2, 2])
+    model.output(model.node("Softmax", x), model.node("GlobalAveragePool", x))
+    for flags in (["--fp16"], ["--bf16"], []):
+        check_plan(nvrtc, cpu.inspect(model, *flags, architecture=architecture), architecture)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [("mma", "sm_80"), ("mma", "sm_120"), ("wgmma.halo", "sm_90a"), ("wgmma.im2col", "sm_90a")],
+)
+def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
+    """For each register budget, the largest tile, with a residual to fetch as well."""
+    model = residual_block(256, 64)
+
+    def block(tactic):
+        launches = cpu.inspect(model, "--fp16", f"--tactic={tactic}", architecture=architecture)
+        return next(launch for launch in launches if "block" in launch["nodes"])
+
+    def area(name):
+        return np.prod([int(size) for size in re.search(r"(\d+)x(\d+)", name).groups()])
+
+    largest = {}
+    for name in sorted(block(family)["candidates"], key=area):
+        largest[name[name.find(".g") + 1 :]] = name
+    assert len(largest) >= 5
+    for name in largest.values():
+        check_compiles(nvrtc, block(name), architecture)
