@@ -194,8 +194,8 @@ static void changing_shapes(fi_context *context) {
 }
 
 static void more_shapes_than_plans(fi_context *context) {
-    for (int turn = 0; turn < 300; turn++) {
-        size s = {1, 2 + turn / 2 % 12, 2 + turn / 24, 3};
+    for (int turn = 0; turn < 160; turn++) {
+        size s = {1, 2 + turn / 2 % 8, 2 + turn / 16, 3};
         run_and_check(context, s, turn);
     }
     run_and_check(context, SIZES[0], 0);

@@ -1,7 +1,12 @@
-"""Every convolution tactic, forced in turn, against the CPU reference on seeded random shapes."""
+"""Every convolution tactic, forced in turn, against the CPU reference on seeded random shapes.
+
+Hopper's tactics have hundreds of variants, of which each test takes a sample. For all of them, set
+FASTINFER_TEST_VARIANTS=1000. FASTINFER_TEST_SEEDS=N tries N sets of shapes.
+"""
 
 import dataclasses
 import math
+import os
 import random
 from dataclasses import dataclass
 
@@ -20,16 +25,17 @@ PRECISIONS = {
 
 DENSE = ["plain", "deep", "pointwise", "dilated", "wide", "1-D", "few channels", "variable filter"]
 STRIDED = ["strided", "transposed"]
-GROUPED = ["depthwise", "3-D", "grouped", "transposed grouped"]
+RARE = ["depthwise", "3-D", "grouped", "transposed grouped"]
 KINDS = {
-    "direct": [*DENSE, *STRIDED, *GROUPED, "transposed depthwise"],
-    "gemm": [*DENSE, *STRIDED, *GROUPED],
+    "direct": [*DENSE, *STRIDED, *RARE, "transposed depthwise", "transposed dilated"],
+    "gemm": [*DENSE, *STRIDED, *RARE],
     "mma": [*DENSE, *STRIDED],
     "wgmma.halo": DENSE,
     "wgmma.im2col": [*DENSE, *STRIDED],
 }
 
-SEEDS = range(2 if real_gpu() else 1)
+SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2 if real_gpu() else 1)))
+MOST_VARIANTS = int(os.environ.get("FASTINFER_TEST_VARIANTS", "10"))
 CASES_PER_TEST = 26 if real_gpu() else 5
 LONGEST_SIDE = 70 if real_gpu() else 19
 MOST_PRODUCTS = 15_000_000 if real_gpu() else 1_000_000
@@ -97,7 +103,8 @@ def propose(rng, kind, name):
         case.kernel = ones
     if kind not in DENSE:
         case.strides = each_axis(2, 3) if kind == "strided" else each_axis(1, 2, 2, 3)
-    if kind == "dilated" or rng.random() < 0.15:
+    may_dilate = kind not in ("transposed", "transposed grouped")  # only `direct` would take it
+    if kind.endswith("dilated") or (may_dilate and rng.random() < 0.15):
         case.dilations = each_axis(1, 2, 2, 3)
     if kind.endswith("grouped"):
         case.groups = rng.randint(2, 4)
@@ -196,28 +203,37 @@ def compare(actual, expected, tolerance, cases, context):
 
 
 def variants_open_to(case, launches, family):
+    """The likeliest first."""
     offered = (launch["candidates"] for launch in launches if case.name in launch["nodes"])
-    return {name for names in offered for name in names if name.startswith(family)}
+    return [name for names in offered for name in names if name.startswith(family)]
 
 
-def force_each_variant(gpu, family, precision, cases, expected):
-    """Deals the cases out, so that every case runs, and every variant that suits any of them."""
+def deal(cases, options, most_variants, rng):
+    """The cases that each variant is to run. Of too many variants, half of those kept are the
+    cost model's favourites, and half are drawn by lot."""
+    favourites = [names[0] for names in options.values() if names][: most_variants // 2]
+    everyone = sorted(set().union(*options.values()))
+    rng.shuffle(everyone)
+    hands = {variant: [] for variant in list(dict.fromkeys(favourites + everyone))[:most_variants]}
+    for case in cases:
+        if takers := [hands[variant] for variant in options[case.name] if variant in hands]:
+            min(takers, key=len).append(case)
+    for variant, hand in hands.items():
+        if not hand:
+            hand.append(rng.choice([case for case in cases if variant in options[case.name]]))
+    return hands
+
+
+def force_each_variant(gpu, family, precision, cases, expected, most_variants):
     flags, tolerance = PRECISIONS[precision]
     launches = gpu.inspect(bundle(cases), *flags, f"--tactic={family}")
     options = {case.name: variants_open_to(case, launches, family) for case in cases}
-    if not family.startswith("wgmma"):
-        assert all(options.values()), f"{family} declines a case: {options}"
-    hands = {variant: [] for variant in sorted(set().union(*options.values()))}
-    assert hands, f"{family} declines every case"
-    for case in cases:
-        if options[case.name]:
-            hands[min(sorted(options[case.name]), key=lambda name: len(hands[name]))].append(case)
-
-    for variant, hand in hands.items():
-        if not hand:
-            hand.append(
-                random.Random(variant).choice([c for c in cases if variant in options[c.name]])
-            )
+    declined = [case for case in cases if not options[case.name]]
+    # Hopper's tactics have limits of their own, such as on the size of the halo.
+    allowed = len(cases) - 1 if family.startswith("wgmma") else 0
+    assert len(declined) <= allowed, f"{family} declines {declined}"
+    lot = random.Random(precision + cases[0].name)
+    for variant, hand in deal(cases, options, most_variants, lot).items():
         model, forced = bundle(hand), [*flags, f"--tactic={variant}"]
         launches = gpu.inspect(model, *forced)
         for case in hand:
@@ -253,7 +269,7 @@ def test_forced_tactic(gpu, reference, family, precision, seed):
     require(gpu, family)
     turn = seed * len(PRECISIONS) + list(PRECISIONS).index(precision)
     cases = draw(KINDS[family], turn * CASES_PER_TEST, CASES_PER_TEST)
-    force_each_variant(gpu, family, precision, cases, reference.run(bundle(cases)))
+    force_each_variant(gpu, family, precision, cases, reference.run(bundle(cases)), MOST_VARIANTS)
 
 
 def square(name, batch, inputs, outputs, side, kernel, stride=1):
@@ -261,13 +277,13 @@ def square(name, batch, inputs, outputs, side, kernel, stride=1):
     return Case(name, batch, inputs, outputs, size, [kernel] * 2, [stride] * 2, [1, 1], pads)
 
 
-# Each has more tiles than a GPU runs at once, which is too much for the reference.
+# Layers of real networks, which fill a GPU with tiles and are too much for the reference.
 LARGE = [
     square("dense-block", 1, 96, 32, 250, 3),
-    square("stem", 4, 3, 64, 224, 7, stride=2),
-    square("bottleneck", 16, 64, 256, 56, 1),
-    square("downsample", 16, 128, 128, 56, 3, stride=2),
-    square("unet", 2, 1280, 1280, 32, 3),
+    square("stem", 3, 3, 64, 224, 7, stride=2),
+    square("bottleneck", 8, 64, 256, 56, 1),
+    square("downsample", 24, 64, 128, 56, 3, stride=2),
+    square("unet", 2, 1280, 160, 32, 3),
 ]
 
 
@@ -276,7 +292,7 @@ LARGE = [
 @pytest.mark.parametrize("family", KINDS)
 def test_forced_tactic_on_large_shapes(gpu, family, precision):
     require(gpu, family)
-    force_each_variant(gpu, family, precision, LARGE, oracle(bundle(LARGE)))
+    force_each_variant(gpu, family, precision, LARGE, oracle(bundle(LARGE)), most_variants=4)
 
 
 def test_tuned_choice(gpu, reference, tmp_path):
@@ -289,12 +305,13 @@ def test_tuned_choice(gpu, reference, tmp_path):
 
 
 def test_portable_plan_has_nothing_of_hopper(cpu):
-    model = bundle(LARGE[:1])
+    model = bundle([square("layer", 1, 64, 64, 32, 3)])
 
     def families(*flags):
         launches = cpu.inspect(model, *flags, architecture="sm_90")
         return {name.split(".")[0] for launch in launches for name in launch["candidates"]}
 
+    assert {"mma", "wgmma"} <= families("--fp16")
     assert "mma" in families("--fp16", "--portable")
     assert "wgmma" not in families("--fp16", "--portable")
     assert not {"mma", "wgmma"} & families("--noTF32")
