@@ -60,8 +60,19 @@ static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
 }
 
 void fi__set(fi__design *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value};
+    fi__setting setting = {name, (int)value, FI_NO_TYPE};
     FI__PUSH(d->program->job, d->settings, setting);
+}
+
+void fi__set_type(fi__design *d, const char *name, fi_type type) {
+    fi__setting setting = {name, 0, type};
+    FI__PUSH(d->program->job, d->settings, setting);
+}
+
+void fi__pass_float(fi__design *d, const char *name, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    fi__add_field(d, "float", name, 4, bits);
 }
 
 void fi__pass_int(fi__design *d, const char *name, int64_t value) {
@@ -78,6 +89,12 @@ void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
 void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
     fi__add_field(d, "const char *", name, 8, fi__byte_offset(home, home->offset))->buffer =
         home->buffer;
+}
+
+void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
+    fi__field *field = fi__add_field(d, "char *", name, 8, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->is_written = true;
 }
 
 void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
@@ -175,6 +192,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__AND: return "$ & $";
     case FI__OR: return "$ | $";
     case FI__XOR: return "$ ^ $";
+    case FI__RANDOM: return "random_bits($, $)";
     case FI__EQUAL: return "$ == $";
     case FI__LESS: return "$ < $";
     case FI__LESS_EQUAL: return "$ <= $";
@@ -392,16 +410,19 @@ static void fi__put_epilogue(fi__writer *w) {
 static void fi__put_body(fi__writer *w) {
     if (w->d->skeleton == FI__MAP_SKELETON) fi__put_map(w);
     else if (w->d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(w);
-    else fi__put_epilogue(w);
+    else if (w->d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(w);
+    else fi__put(w, "#include \"@.cuh\"\n", w->d->name);
 }
 
 static void fi__put_declarations(fi__writer *w) {
     const fi__design *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
             d->program->is_wide ? "i64" : "int", d->program->lanes);
-    if (d->element) fi__put(w, "typedef @ Element;\n", fi__stored_type(d->element));
-    FI__EACH (fi__setting, setting, d->settings)
-        fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+    FI__EACH (fi__setting, setting, d->settings) {
+        if (setting->type)
+            fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
+        else fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+    }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {
         const fi__field *field = &d->fields.items[i];

@@ -19,9 +19,11 @@ typedef struct fi__field {
 typedef struct fi__setting {
     const char *name;
     int value;
+    fi_type type; /* if set, it is a typedef */
 } fi__setting;
 
 typedef enum fi__skeleton {
+    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
     FI__MAP_SKELETON,     /* a thread for each `item` */
     FI__REDUCE_SKELETON,  /* a team of threads for each `item` loops over `step`, giving `total` */
     FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
@@ -39,7 +41,6 @@ typedef struct fi__design {
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
 
-    fi_type element; /* epilogues: the type of the operands */
     FI__ARRAY(fi__setting) settings;
     FI__ARRAY(fi__field) fields;
     int argument_bytes;
@@ -50,6 +51,10 @@ FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
 FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
 FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
 FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
+/* A typedef of the type in which elements of `type` are stored. */
+FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
 /* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
 

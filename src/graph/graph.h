@@ -19,26 +19,30 @@ typedef enum fi__primitive {
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the
        end. Both have the result's rank, and sizes of 1 broadcast. */
     FI__GATHER,
-    FI__REDUCE, /* see fi__reduce_rule; reduced axes stay, with size 1 */
-    FI__MATMUL, /* [batch, M, K] by [batch, K, N] */
-    FI__CONV    /* input and filter in ONNX's axis orders; see fi__conv_rule */
+    FI__REDUCE,    /* see fi__reduce_rule; reduced axes stay, with size 1 */
+    FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
+    FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
+    FI__ATTENTION, /* see fi__attention_rule */
+    FI__SCAN,      /* running sums along `as.axis`, each including its own element */
+    /* Input 0, [rows, width], with row indices[i] replaced by row `i` of input 2. The indices are
+       input 1, [count, 1], and negative ones count from the end. */
+    FI__SCATTER
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap. */
-#define FI__OPS(X)                                                                                 \
-    X(CAST, 1, false)                                                                              \
-    X(NEG, 1, false)                                                                               \
-    X(ABS, 1, false)                                                                               \
-    X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false) X(ROUND_TF32, 1, false)                \
-        X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false)  \
-            X(SIN, 1, false) X(COS, 1, false) X(TANH, 1, false) X(SIGMOID, 1, false)               \
-                X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) X(SUB, 2, false)                \
-                    X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false)            \
-                        X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false)         \
-                            X(XOR, 2, false) X(EQUAL, 2, true) X(LESS, 2, true)                    \
-                                X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
+   RANDOM gives 64 random bits for a uint64 key and counter. */
+/* clang-format off */
+#define FI__OPS(X) \
+    X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
+    X(ROUND, 1, false) X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) \
+    X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false) \
+    X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) \
+    X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
+    X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
+    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+/* clang-format on */
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
@@ -76,6 +80,16 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
+/* softmax(scores) times values, where a score is scale * query . key, plus `bias`, or else `fill`
+   where `keep` is false. Inputs 0 to 2 are queries, keys and values. They and the result are
+   [batch, position, head, width]; consecutive query heads may share a key head. The optional masks
+   broadcast to [batch, head, query, key]. */
+typedef struct fi__attention_rule {
+    double scale, fill;
+    int bias, keep;          /* which input each is, or 0 */
+    int64_t zeroes_nan_rows; /* a row with no finite score gives 0, not NaN */
+} fi__attention_rule;
+
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
@@ -99,6 +113,7 @@ typedef struct fi__node {
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
         fi__conv_rule conv;
+        fi__attention_rule attention;
     } as;
     const void *data;
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */

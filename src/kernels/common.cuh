@@ -36,6 +36,17 @@ template <class T> DEVICE T leftover(T a, T b) { return !b || is_minus_one(b) ? 
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+// Philox 4x32 with ten rounds, as in src/reference/scalar.c.
+DEVICE u64 random_bits(u64 key, u64 counter) {
+    u32 a = u32(counter), b = u32(counter >> 32), c = 0, d = 0, k0 = u32(key), k1 = u32(key >> 32);
+    UNROLL for (int round = 0; round < 10; round++, k0 += 0x9e3779b9u, k1 += 0xbb67ae85u) {
+        const u64 first = u64(a) * 0xd2511f53u, second = u64(c) * 0xcd9e8d57u;
+        a = u32(second >> 32) ^ b ^ k0, b = u32(second), c = u32(first >> 32) ^ d ^ k1,
+        d = u32(first);
+    }
+    return a | u64(b) << 32;
+}
+
 // ---- Indices ----
 
 struct alignas(8) Divisor {

@@ -33,8 +33,9 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
-        bool is_free = piece->input_count && piece->is_weight == concat->is_weight &&
-                       !placement->host && placement->slot < 0;
+        bool is_free = piece->input_count && !fi__stands_alone(piece) &&
+                       piece->is_weight == concat->is_weight && !placement->host &&
+                       placement->slot < 0;
         if (is_free && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
             *placement = *own;
             placement->slot = -1;

@@ -43,7 +43,8 @@ static bool fi__is_cheap(fi__value node) {
 static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
-                            f->facts[base->id].is_epilogue || f->s->placements[base->id].is_joined;
+                            f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
+                            f->s->placements[base->id].is_joined;
     return is_stored_anyway ? base : operand;
 }
 
@@ -72,11 +73,12 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        f->facts[id].needs_memory |= placement->host || placement->is_joined;
+        f->facts[id].needs_memory |=
+            placement->host || placement->is_joined || fi__stands_alone(node);
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
-            if (fi__is_matrix_work(node))
+            if (fi__matrix_operands(node))
                 f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
             /* Weights are computed once, not in each run. */
             if (input->is_weight && !node->is_weight)
@@ -109,7 +111,8 @@ static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, b
 /* Whether the first group that reads `node` may also compute it. */
 static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
     const fi__fusion_facts *own = &f->facts[node->id];
-    if (!own->is_read || f->s->placements[node->id].is_joined) return false;
+    if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
+        return false;
     bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !is_stored;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return false;

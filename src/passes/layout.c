@@ -21,7 +21,7 @@ static int fi__inner_after_view(fi__value node, int inner) {
 static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
-    if (node->primitive == FI__MATMUL || node->is_constant) return last;
+    if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
         int inner = s->placements[input->id].inner;

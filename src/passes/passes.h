@@ -35,10 +35,19 @@ typedef struct fi__schedule {
     FI__ARRAY(fi__group) groups; /* in running order */
 } fi__schedule;
 
-FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision);
+/* `capability` is the GPU's, such as 90. */
+FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability);
 
 static inline bool fi__is_anchor(fi__value x) {
     return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
+}
+/* Work that has kernels of its own, with nothing fused after it. */
+static inline bool fi__stands_alone(fi__value x) {
+    return x->primitive == FI__ATTENTION || x->primitive == FI__SCAN || x->primitive == FI__SCATTER;
+}
+/* How many of its first inputs the tensor cores read. */
+static inline int fi__matrix_operands(fi__value x) {
+    return x->primitive == FI__ATTENTION ? 3 : fi__is_matrix_work(x) ? 2 : 0;
 }
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
@@ -61,6 +70,7 @@ FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 

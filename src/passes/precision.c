@@ -17,7 +17,9 @@ fi_type fi__operand_type(fi_precision precision, fi_type type) {
 }
 
 static bool fi__magnifies_rounding(fi__value node) {
-    if (node->primitive != FI__MAP) return false;
+    /* Attention's masks go into an exponential, and a scan adds up its errors. */
+    if (node->primitive != FI__MAP)
+        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN;
     switch (node->as.op) {
     case FI__SIN:
     case FI__COS:
@@ -33,8 +35,8 @@ static bool fi__magnifies_rounding(fi__value node) {
 
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
-    bool only_statistics = !fi__is_matrix_work(node) && !node->is_constant && node->input_count;
-    own->after_matrix = fi__is_matrix_work(node) && !node->is_constant;
+    bool only_statistics = !fi__matrix_operands(node) && !node->is_constant && node->input_count;
+    own->after_matrix = fi__matrix_operands(node) && !node->is_constant;
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
@@ -47,8 +49,8 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
 
 static void fi__look_ahead(fi__precision_facts *facts, fi__value node) {
     const fi__precision_facts *own = &facts[node->id];
-    bool is_matrix = fi__is_matrix_work(node);
     for (int i = 0; i < node->input_count; i++) {
+        bool is_matrix = i < fi__matrix_operands(node);
         fi__precision_facts *input = &facts[node->inputs[i]->id];
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);

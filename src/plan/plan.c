@@ -82,7 +82,8 @@ static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi_
 
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                         const fi__segment *segment) {
-    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__schedule schedule =
+        fi__run_passes(segment->graph, job->options->precision, shop->device.target.capability);
     fi__launches launches = job->options->no_tuning
                                 ? fi__lower_untuned(job, shop, &shop->device.target, &schedule)
                                 : fi__lower_tuned(job, shop, stream, &schedule);
@@ -96,7 +97,8 @@ fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stre
 
 fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                           const fi__segment *segment) {
-    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__schedule schedule =
+        fi__run_passes(segment->graph, job->options->precision, target->capability);
     fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;

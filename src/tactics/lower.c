@@ -186,6 +186,9 @@ void fi__lower(fi__lowering *l) {
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
+        else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
+        else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
+        else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);

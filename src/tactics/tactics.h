@@ -91,6 +91,13 @@ FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loo
                           fi__expr term, const char *tactic);
 FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 
+/* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.
+ * ---- */
+
+FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
+FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
+FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
+
 /* ---- The tactics of matrix work. Each proposes its variants that apply. ---- */
 
 FI__LIB void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices);

@@ -88,7 +88,7 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
     fi__program *p = design.program = fi__program_create(&l->homes, fi__tile_lanes(tile));
     design.skeleton = FI__EPILOGUE_SKELETON;
     design.name = name;
-    design.element = conv->type;
+    fi__set_type(&design, "Element", conv->type);
 
     fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
