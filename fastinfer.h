@@ -164,6 +164,10 @@ typedef struct fi_context_options {
     /* A CUstream or cudaStream_t of the device's primary context; cudaStreamLegacy names the
        default stream. NULL gives the context a stream of its own. */
     void *stream;
+    /* Random nodes draw fresh numbers in each run, also when it is replayed from a CUDA graph. A
+       new context with the same seed repeats the sequence. A node's own `seed` overrides this one.
+     */
+    uint64_t seed;
 } fi_context_options;
 
 typedef struct fi_context fi_context;
@@ -878,26 +882,30 @@ typedef enum fi__primitive {
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the
        end. Both have the result's rank, and sizes of 1 broadcast. */
     FI__GATHER,
-    FI__REDUCE, /* see fi__reduce_rule; reduced axes stay, with size 1 */
-    FI__MATMUL, /* [batch, M, K] by [batch, K, N] */
-    FI__CONV    /* input and filter in ONNX's axis orders; see fi__conv_rule */
+    FI__REDUCE,    /* see fi__reduce_rule; reduced axes stay, with size 1 */
+    FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
+    FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
+    FI__ATTENTION, /* see fi__attention_rule */
+    FI__SCAN,      /* running sums along `as.axis`, each including its own element */
+    /* Input 0, [rows, width], with row indices[i] replaced by row `i` of input 2. The indices are
+       input 1, [count, 1], and negative ones count from the end. */
+    FI__SCATTER
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap. */
-#define FI__OPS(X)                                                                                 \
-    X(CAST, 1, false)                                                                              \
-    X(NEG, 1, false)                                                                               \
-    X(ABS, 1, false)                                                                               \
-    X(FLOOR, 1, false) X(CEIL, 1, false) X(ROUND, 1, false) X(ROUND_TF32, 1, false)                \
-        X(SQRT, 1, false) X(EXP, 1, false) X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false)  \
-            X(SIN, 1, false) X(COS, 1, false) X(TANH, 1, false) X(SIGMOID, 1, false)               \
-                X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) X(SUB, 2, false)                \
-                    X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false)            \
-                        X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false)         \
-                            X(XOR, 2, false) X(EQUAL, 2, true) X(LESS, 2, true)                    \
-                                X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
+   RANDOM gives 64 random bits for a uint64 key and counter. */
+/* clang-format off */
+#define FI__OPS(X) \
+    X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
+    X(ROUND, 1, false) X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) \
+    X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false) \
+    X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) \
+    X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
+    X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
+    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+/* clang-format on */
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
@@ -935,6 +943,16 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
+/* softmax(scores) times values, where a score is scale * query . key, plus `bias`, or else `fill`
+   where `keep` is false. Inputs 0 to 2 are queries, keys and values. They and the result are
+   [batch, position, head, width]; consecutive query heads may share a key head. The optional masks
+   broadcast to [batch, head, query, key]. */
+typedef struct fi__attention_rule {
+    double scale, fill;
+    int bias, keep;          /* which input each is, or 0 */
+    int64_t zeroes_nan_rows; /* a row with no finite score gives 0, not NaN */
+} fi__attention_rule;
+
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
@@ -958,6 +976,7 @@ typedef struct fi__node {
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
         fi__conv_rule conv;
+        fi__attention_rule attention;
     } as;
     const void *data;
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
@@ -1057,7 +1076,9 @@ FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, cons
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
+FI__LIB fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates);
 
+FI__LIB fi__value fi__scan(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
@@ -1403,7 +1424,23 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates) {
+    fi__check_same_type(g, x, updates);
+    if (!fi__count(updates)) return x;
+    fi__value inputs[] = {x, indices, updates};
+    fi__node draft = fi__draft(FI__SCATTER, x->type, &x->shape, inputs, 3);
+    return fi__finish(g, &draft);
+}
+
 /* ---- Reductions and matrix work ---- */
+
+fi__value fi__scan(fi__graph *g, fi__value x, int axis) {
+    if (x->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot add bool");
+    if (fi__dim(x, axis) == 1) return x;
+    fi__node draft = fi__draft(FI__SCAN, x->type, &x->shape, &x, 1);
+    draft.as.axis = axis;
+    return fi__finish(g, &draft);
+}
 
 fi__number fi__reduce_identity(fi__op op, fi_type type) {
     fi__number number;
@@ -1665,8 +1702,9 @@ bool fi__is_filled_with(fi__value x, double value) {
 
 
 const char *fi__node_text(fi__job *job, fi__value node) {
-    static const char *const names[] = {"INPUT", "CONSTANT", "IOTA",   "MAP",    "RESHAPE", "VIEW",
-                                        "PAD",   "CONCAT",   "GATHER", "REDUCE", "MATMUL",  "CONV"};
+    static const char *const names[] = {"INPUT",  "CONSTANT", "IOTA",      "MAP",    "RESHAPE",
+                                        "VIEW",   "PAD",      "CONCAT",    "GATHER", "REDUCE",
+                                        "MATMUL", "CONV",     "ATTENTION", "SCAN",   "SCATTER"};
     fi__text text = FI__ZERO;
     fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
                fi__shape_text(job, &node->shape),
@@ -1870,6 +1908,28 @@ void fi__verify(const fi__graph *g, const char *after_pass) {
                      fi__node_text(g->job, *node), fault);
     }
 }
+#line 1 "src/reference/attention.c"
+#line 1 "src/reference/primitives.h"
+/* The primitives that have a file of their own. `in` holds each input's elements. */
+#ifndef FI__PRIMITIVES_H
+#define FI__PRIMITIVES_H
+
+
+
+/* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
+FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
+
+FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
+                                     void *out);
+FI__LIB void fi__reference_scan(fi__value node, const void *const *in, void *out);
+FI__LIB void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out);
+
+#endif
+#line 2 "src/reference/attention.c"
+
+void fi__reference_attention(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job, (void)node, (void)in, (void)out;
+}
 #line 1 "src/reference/reference.c"
 #line 1 "src/reference/reference.h"
 /* Each primitive on the CPU. It is the oracle and the constant folder, so it stays plain: every
@@ -1890,6 +1950,7 @@ FI__LIB void fi__evaluate_graph(const fi__graph *g, const void **slots, double *
 #endif
 #line 2 "src/reference/reference.c"
 
+
 #line 1 "src/reference/scalar.h"
 #ifndef FI__SCALAR_H
 #define FI__SCALAR_H
@@ -1901,7 +1962,7 @@ FI__LIB void fi__evaluate_graph(const fi__graph *g, const void **slots, double *
 FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
 
 #endif
-#line 4 "src/reference/reference.c"
+#line 5 "src/reference/reference.c"
 
 #include <time.h>
 
@@ -1990,17 +2051,20 @@ static void fi__reference_concat(fi__value node, const void *const *in, void *ou
     }
 }
 
+int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
+    if (index.integer < -size || index.integer >= size)
+        fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
+                 (long long)index.integer, (long long)size);
+    return index.integer < 0 ? index.integer + size : index.integer;
+}
+
 static void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
     int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
-        int64_t index =
-            fi__read_number(indices->type, in[1], fi__element_index(indices, p.at)).integer;
-        if (index < -size || index >= size)
-            fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
-                     (long long)index, (long long)size);
+        fi__number index = fi__read_number(indices->type, in[1], fi__element_index(indices, p.at));
         memcpy(at, p.at, sizeof at);
-        at[node->as.axis] = index < 0 ? index + size : index;
+        at[node->as.axis] = fi__checked_index(job, index, size);
         fi__copy_element(node->type, out, p.index, in[0], fi__element_index(x, at));
     }
 }
@@ -2168,6 +2232,9 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__PAD: fi__reference_pad(node, in, out); break;
     case FI__CONCAT: fi__reference_concat(node, in, out); break;
     case FI__GATHER: fi__reference_gather(job, node, in, out); break;
+    case FI__ATTENTION: fi__reference_attention(job, node, in, out); break;
+    case FI__SCAN: fi__reference_scan(node, in, out); break;
+    case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;
@@ -2256,6 +2323,20 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
     }
 }
 
+/* Half of the result of Philox 4x32 with ten rounds (Salmon et al., 2011). */
+static uint64_t fi__random_bits(uint64_t key, uint64_t counter) {
+    uint32_t a = (uint32_t)counter, b = (uint32_t)(counter >> 32), c = 0, d = 0;
+    uint32_t k0 = (uint32_t)key, k1 = (uint32_t)(key >> 32);
+    for (int round = 0; round < 10; round++, k0 += 0x9e3779b9u, k1 += 0xbb67ae85u) {
+        uint64_t first = (uint64_t)a * 0xd2511f53u, second = (uint64_t)c * 0xcd9e8d57u;
+        a = (uint32_t)(second >> 32) ^ b ^ k0;
+        b = (uint32_t)second;
+        c = (uint32_t)(first >> 32) ^ d ^ k1;
+        d = (uint32_t)first;
+    }
+    return a | (uint64_t)b << 32;
+}
+
 /* On bit patterns, since unsigned arithmetic wraps where signed arithmetic is undefined. */
 static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint64_t b) {
     bool is_signed = fi__is_signed_integer(type);
@@ -2276,6 +2357,7 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     case FI__AND: return a & b;
     case FI__OR: return a | b;
     case FI__XOR: return a ^ b;
+    case FI__RANDOM: return fi__random_bits(a, b);
     case FI__EQUAL: return a == b;
     case FI__LESS: return is_less;
     case FI__LESS_EQUAL: return is_less || a == b;
@@ -2294,6 +2376,36 @@ fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
     else result.real = fi__apply_to_reals(op, a.real, b.real);
     return result;
 }
+#line 1 "src/reference/sequences.c"
+
+
+
+
+void fi__reference_scan(fi__value node, const void *const *in, void *out) {
+    int64_t length = fi__dim(node, node->as.axis);
+    int64_t width = fi__span(&node->shape, node->as.axis + 1, fi__rank(node));
+    for (int64_t line = 0, lines = fi__count(node) / length; line < lines; line++) {
+        fi__number operands[] = {fi__reduce_identity(FI__ADD, node->type), {0}};
+        for (int64_t step = 0; step < length; step++) {
+            int64_t at = (line / width * length + step) * width + line % width;
+            operands[1] = fi__read_number(node->type, in[0], at);
+            operands[0] = fi__apply_op(FI__ADD, node->type, operands);
+            fi__write_number(node->type, out, at, operands[0]);
+        }
+    }
+}
+
+void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value indices = node->inputs[1];
+    size_t row_bytes = (size_t)fi__dim(node, 1) * fi_type_size(node->type);
+    memcpy(out, in[0], fi__bytes(node));
+    for (int64_t i = 0; i < fi__dim(indices, 0); i++) {
+        int64_t row =
+            fi__checked_index(job, fi__read_number(indices->type, in[1], i), fi__dim(node, 0));
+        memcpy((char *)out + (size_t)row * row_bytes, (const char *)in[2] + (size_t)i * row_bytes,
+               row_bytes);
+    }
+}
 #line 1 "src/import/activations.c"
 /* Activations that take more than one op. */
 #line 1 "src/import/operator.h"
@@ -2307,7 +2419,9 @@ fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
 /* One ONNX node, as its lowering sees it. */
 typedef struct fi__onnx_call {
     fi__job *job;
+    struct fi__importer *importer;
     const onnx_node *node;
+    int position; /* of the node in the model */
     int opset, variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
@@ -2349,6 +2463,12 @@ FI__LIB const fi__operator *fi__generator_operators(int *count);
 FI__LIB const fi__operator *fi__shape_operators(int *count);
 FI__LIB const fi__operator *fi__selection_operators(int *count);
 FI__LIB const fi__operator *fi__resize_operators(int *count);
+FI__LIB const fi__operator *fi__random_operators(int *count);
+
+/* ---- importer.c ---- */
+
+/* The random state (see import.h) with its count raised, which the segment also writes back. */
+FI__LIB fi__value fi__advanced_random_state(struct fi__importer *im);
 
 /* ---- operator.c: reading a node's attributes and known inputs ---- */
 
@@ -2938,13 +3058,19 @@ typedef struct fi__step fi__step;   /* one ONNX node */
 typedef struct fi__names fi__names; /* the model's tensors */
 
 /* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
-   outputs, then whatever one segment hands to a later one. */
+   outputs, then the random state, then whatever one segment hands to a later one. */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
     int input_count, output_count, slot_count, step_count;
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
+
+/* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
+   segment with random nodes raises before it draws. */
+static inline int fi__random_slot(const fi__script *script) {
+    return script->input_count + script->output_count;
+}
 
 /* Everything is kept in `arena`, and may point into `model`. */
 FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
@@ -2966,8 +3092,9 @@ typedef struct fi__question {
 /* A stretch of the model that needs no computed value to fix its shapes. */
 typedef struct fi__segment {
     /* Its outputs are the computed tensors that later segments need; in the last segment, exactly
-       the model's outputs, in order. No slot is written twice, or both read and written by one
-       segment. It may hold dead nodes, and may have no outputs. */
+       the model's outputs, in order. The random state follows them if the segment draws. No other
+       slot is written twice, or both read and written by one segment. It may hold dead nodes, and
+       may have no outputs. */
     fi__graph *graph;
     const fi__question *questions; /* none in the last segment alone */
     int question_count;
@@ -3050,8 +3177,9 @@ struct fi__importer {
     fi__graph *g;
     fi__meaning *meanings;
     int next_step, next_slot;
-    fi__values asked;   /* the INPUTs that the last segment asked about */
-    fi__value *answers; /* by slot, the literals that replace them */
+    fi__values asked;       /* the INPUTs that the last segment asked about */
+    fi__value *answers;     /* by slot, the literals that replace them */
+    fi__value random_state; /* NULL until this segment draws */
     bool shapes_vary;
 };
 
@@ -3061,7 +3189,7 @@ fi__importer *fi__importer_create(fi__job *job, const fi__script *script, const 
     im->script = script;
     im->g = fi__graph_create(job);
     im->meanings = FI__NEW(job, fi__meaning, script->names->count);
-    im->next_slot = script->input_count + script->output_count;
+    im->next_slot = fi__random_slot(script) + 1;
     im->answers = FI__NEW(job, fi__value, script->slot_count);
     im->shapes_vary = script->names->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
@@ -3116,7 +3244,9 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
     const fi__operator *row = step->row;
     fi__onnx_call call = FI__ZERO;
     call.job = im->job;
+    call.importer = im;
     call.node = step->node;
+    call.position = im->next_step;
     call.opset = im->script->names->opset;
     call.variant = row->variant;
     call.input_count = step->node->input_count;
@@ -3162,6 +3292,20 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
 }
 
 /* ---- Segments ---- */
+
+/* Every draw depends on the new state, so none can race with the write over the old one. */
+fi__value fi__advanced_random_state(fi__importer *im) {
+    fi__shape pair = {1, {2}};
+    fi__value old = fi__slot_value(im->g, fi__random_slot(im->script), FI_U64, &pair);
+    return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
+}
+
+static fi__segment fi__with_random_state(fi__importer *im, fi__segment segment) {
+    if (im->random_state)
+        fi__add_output(segment.graph, im->random_state, fi__random_slot(im->script));
+    im->random_state = NULL;
+    return segment;
+}
 
 /* Moves on to a fresh graph, in which each computed tensor that is still needed is an INPUT. */
 static void fi__carry_live_tensors(fi__importer *im) {
@@ -3228,9 +3372,9 @@ fi__segment fi__import_segment(fi__importer *im, const void *answers) {
         fi__ints unknown = fi__settle_known_inputs(im, step);
         if (!unknown.count) fi__lower_step(im, step);
         im->job->subject = outer_subject;
-        if (unknown.count) return fi__end_with_questions(im, unknown);
+        if (unknown.count) return fi__with_random_state(im, fi__end_with_questions(im, unknown));
     }
-    return fi__end_with_outputs(im);
+    return fi__with_random_state(im, fi__end_with_outputs(im));
 }
 #line 1 "src/import/normalization.c"
 /* Norms. Each widens its input, and narrows only its result. */
@@ -3801,6 +3945,80 @@ const fi__operator *fi__product_operators(int *count) {
     *count = FI__COUNT(rows);
     return rows;
 }
+#line 1 "src/import/random.c"
+/* Random numbers are ordinary maps: each element is a function of a key and of its own position. */
+
+
+#include <math.h>
+
+/* Differs with the seed, from node to node, and from run to run. */
+static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
+    fi__value state = fi__advanced_random_state(call->importer);
+    fi__key node = fi__mix(0, (uint64_t)call->position);
+    const onnx_attribute *own_seed = onnx_find_attribute(call->node, "seed");
+    if (own_seed) node = fi__mix_bytes(node, own_seed->floats, sizeof(float));
+    fi__shape scalar = FI__ZERO;
+    fi__value key =
+        fi__add(g, fi__literal(g, FI_U64, &scalar, &node), fi__slice(g, state, 0, 1, 1, 1));
+    return own_seed ? key : fi__add(g, key, fi__slice(g, state, 0, 0, 1, 1));
+}
+
+/* `count` of the bits, from bit `lowest` up, as a binary fraction. */
+static fi__value fi__fraction(fi__graph *g, fi__value bits, int lowest, int count, fi_type type) {
+    fi__value kept = fi__with_scalar(g, FI__AND, bits, ldexp(ldexp(1, count) - 1, lowest));
+    return fi__times(g, fi__cast(g, kept, type), ldexp(1, -lowest - count));
+}
+
+/* With no more bits than `type` holds, so that rounding cannot make 1 of the fraction. */
+static fi__value fi__draw_uniform(fi__graph *g, const fi__onnx_call *call, fi__value bits,
+                                  fi_type type) {
+    int precision = type == FI_F64 ? 53 : type == FI_F32 ? 24 : type == FI_F16 ? 11 : 8;
+    double low = fi__float_attribute(call, "low", 0), high = fi__float_attribute(call, "high", 1);
+    fi__value fraction = fi__fraction(g, bits, 0, precision, type == FI_F64 ? type : FI_F32);
+    return fi__plus(g, fi__times(g, fraction, high - low), low);
+}
+
+/* The Box-Muller transform. */
+static fi__value fi__draw_normal(fi__graph *g, const fi__onnx_call *call, fi__value bits,
+                                 fi_type type) {
+    const double turn = 6.283185307179586;
+    if (type != FI_F64) type = FI_F32;
+    fi__value above_zero = fi__plus(g, fi__fraction(g, bits, 0, 32, type), ldexp(1, -32));
+    fi__value radius = fi__unary(g, FI__SQRT, fi__times(g, fi__unary(g, FI__LOG, above_zero), -2));
+    fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), turn);
+    fi__value y = fi__mul(g, radius, fi__unary(g, FI__COS, angle));
+    return fi__plus(g, fi__times(g, y, fi__float_attribute(call, "scale", 1)),
+                    fi__float_attribute(call, "mean", 0));
+}
+
+/* The variant is true for the normal distribution. */
+static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
+    fi__value like = call->input_count ? call->in[0] : NULL;
+    fi__integers sizes = fi__ints_attribute(call, "shape");
+    fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
+    fi_type type = (fi_type)fi__int_attribute(call, "dtype", like ? like->type : FI_F32);
+    FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
+    fi__value bits = fi__binary(g, FI__RANDOM, fi__random_key(g, call),
+                                fi__iota(g, FI_U64, fi__elements(&shape)));
+    fi__value y = (call->variant ? fi__draw_normal : fi__draw_uniform)(g, call, bits, type);
+    return fi__reshape(g, fi__cast(g, y, type), &shape);
+}
+
+#define FI__UNIFORM_ATTRIBUTES "dtype:type seed:float low:float high:float"
+#define FI__NORMAL_ATTRIBUTES "dtype:type seed:float mean:float scale:float"
+
+const fi__operator *fi__random_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"RandomUniform", fi__import_random, false, 1, 0, 0, 1, 0,
+         "!shape:margins " FI__UNIFORM_ATTRIBUTES},
+        {"RandomNormal", fi__import_random, true, 1, 0, 0, 1, 0,
+         "!shape:margins " FI__NORMAL_ATTRIBUTES},
+        {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
+        {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
 #line 1 "src/import/reductions.c"
 /* Reductions, and the operators that are built on a maximum: ArgMax, Softmax and their kin. */
 
@@ -3863,6 +4081,24 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
     if (listed.count) axes = fi__axis_mask(fi__resolve_axes(call, listed, fi__rank(x)));
     fi__value y = fi__statistic_of(g, (fi__statistic)call->variant, x, axes);
     return fi__apply_keepdims(g, call, fi__cast(g, y, x->type), axes);
+}
+
+/* ---- Running sums ---- */
+
+static fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+}
+
+static fi__value fi__import_cumsum(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int axis = fi__resolve_axis(call, fi__known_number(call, 1, FI_I64).integer, fi__rank(x));
+    bool is_reversed = fi__int_attribute(call, "reverse", 0) != 0;
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    before[axis] = fi__int_attribute(call, "exclusive", 0);
+    after[axis] = -before[axis];
+    fi__value y = fi__scan(g, is_reversed ? fi__flipped(g, x, axis) : x, axis);
+    y = fi__pad(g, y, before, after, fi__scalar(g, x->type, 0));
+    return is_reversed ? fi__flipped(g, y, axis) : y;
 }
 
 /* ---- Positions of extremes ---- */
@@ -3938,6 +4174,7 @@ const fi__operator *fi__reduction_operators(int *count) {
         FI__REDUCE_ROW("ReduceMean", MEAN),
         FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
         FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
+        {"CumSum", fi__import_cumsum, 0, 11, 2, 2, 1, FI__KNOWN(1), "exclusive=0|1 reverse=0|1"},
         {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},
@@ -4404,7 +4641,7 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     script->steps = steps;
     script->step_count = graph->node_count;
     script->names = names;
-    script->slot_count = script->input_count + script->output_count;
+    script->slot_count = fi__random_slot(script) + 1;
     /* Whatever a node writes may have to be handed to a later segment. */
     script->slot_count += names->count - names->first_input - script->input_count;
     return script;
@@ -4646,6 +4883,71 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
     return fi__gather(g, x, indices, axis);
 }
 
+/* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
+static fi__value fi__tuple_member(fi__graph *g, fi__value tuples, int i) {
+    int last = fi__rank(tuples) - 1;
+    if (tuples->primitive != FI__CONCAT || tuples->as.axis != last ||
+        tuples->input_count != fi__dim(tuples, last))
+        return fi__slice(g, tuples, last, i, 1, 1);
+    g->origin = fi__join_origins(g->job, g->origin, tuples->origin);
+    return tuples->inputs[i];
+}
+
+/* The index tuples of GatherND and ScatterND, which pick rows of data seen as a matrix. */
+typedef struct fi__picked_rows {
+    fi__value data;  /* [batch, rows, width] */
+    fi__value rows;  /* [batch, count, 1] */
+    fi__shape shape; /* of what is picked, as ONNX sees it */
+} fi__picked_rows;
+
+static fi__picked_rows fi__pick_rows(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], tuples = call->in[1];
+    int last = fi__rank(tuples) - 1;
+    int64_t batch_axes = fi__int_attribute(call, "batch_dims", 0);
+    FI__REQUIRE(
+        call,
+        batch_axes >= 0 && batch_axes <= last &&
+            fi__dim(tuples, last) <= fi__rank(x) - batch_axes &&
+            !memcmp(x->shape.dims, tuples->shape.dims, (size_t)batch_axes * sizeof(int64_t)),
+        "indices of %s do not fit data of %s", fi__shape_text(g->job, &tuples->shape),
+        fi__shape_text(g->job, &x->shape));
+    int first = (int)batch_axes, end = first + (int)fi__dim(tuples, last);
+    int64_t dims[] = {fi__span(&x->shape, 0, first), fi__span(&x->shape, first, end),
+                      fi__span(&x->shape, end, fi__rank(x))};
+    fi__shape list = {3, {dims[0], fi__span(&tuples->shape, first, last), 1}};
+    fi__picked_rows picked = {fi__reshape_to(g, x, 3, dims),
+                              fi__broadcast(g, fi__scalar(g, fi__index_type(dims[1]), 0), &list),
+                              fi__make_shape(g->job, last, tuples->shape.dims)};
+    for (int axis = first; axis < end; axis++) {
+        /* Gathering from 0, 1, 2... checks each coordinate, and counts negative ones from the end.
+         */
+        fi__value range = fi__iota_along(g, picked.rows->type, fi__dim(x, axis), 1, 3);
+        fi__value at = fi__reshape(g, fi__tuple_member(g, tuples, axis - first), &list);
+        picked.rows = fi__add(
+            g, picked.rows,
+            fi__times(g, fi__gather(g, range, at, 1), (double)fi__span(&x->shape, axis + 1, end)));
+    }
+    for (int axis = end; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &picked.shape, fi__dim(x, axis));
+    return picked;
+}
+
+static fi__value fi__import_gather_nd(fi__graph *g, const fi__onnx_call *call) {
+    fi__picked_rows picked = fi__pick_rows(g, call);
+    return fi__reshape(g, fi__gather(g, picked.data, picked.rows, 1), &picked.shape);
+}
+
+static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) {
+    fi__picked_rows picked = fi__pick_rows(g, call);
+    fi__value updates = call->in[2];
+    FI__REQUIRE(call, fi__same_shape(&updates->shape, &picked.shape), "its updates are %s, not %s",
+                fi__shape_text(g->job, &updates->shape), fi__shape_text(g->job, &picked.shape));
+    int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
+    fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
+                              fi__reshape_to(g, updates, 2, dims));
+    return fi__reshape(g, y, &call->in[0]->shape);
+}
+
 const fi__operator *fi__selection_operators(int *count) {
     static const fi__operator rows[] = {
         {"Slice", fi__import_slice, 0, 1, 1, 5, 1, ~FI__KNOWN(0),
@@ -4658,6 +4960,8 @@ const fi__operator *fi__selection_operators(int *count) {
         {"CenterCropPad", fi__import_center_crop_pad, 0, 18, 2, 2, 1, FI__KNOWN(1), "axes:ints"},
         {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
         {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
+        {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
+        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -4967,7 +5271,7 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
                      node->output_count, row->max_outputs);
 }
 
-/* Such as "CumSum" or "Resize with antialias=1", or NULL. */
+/* Such as "TopK" or "Resize with antialias=1", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
@@ -4993,7 +5297,7 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
-        fi__resize_operators};
+        fi__resize_operators,        fi__random_operators};
     fi__table table = FI__ZERO;
     for (int family = 0; family < FI__COUNT(families); family++) {
         int count;
@@ -5034,7 +5338,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
     all->node_count++;
 }
 
-/* Such as `CumSum ("a", "b" and 7 more)`, with at most `limit` names. */
+/* Such as `TopK ("a", "b" and 7 more)`, with at most `limit` names. */
 static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
     int count = refusal->nodes.count;
     if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);
@@ -5319,9 +5623,7 @@ const fi__operator *fi__window_operators(int *count) {
     *count = FI__COUNT(rows);
     return rows;
 }
-#line 1 "src/passes/concat.c"
-/* Makes a concatenation free: its pieces are written straight into slices of it. One whose pieces
-   already lie side by side in another is just a name for that stretch. */
+#line 1 "src/passes/attention.c"
 #line 1 "src/passes/passes.h"
 /* From an imported graph to a schedule: which values are stored, in what type and layout, and which
    nodes run together. Each pass is linear in the size of the graph. */
@@ -5343,12 +5645,14 @@ typedef struct fi__placement {
     bool is_joined; /* a concatenation that its pieces fill in place */
 } fi__placement;
 
-/* Nodes that run together: at most one anchor, and the maps and views around it. What it stores
-   has as many elements as the anchor, and is computed in step with it. A joined concatenation is a
-   group too, which copies in the pieces that live elsewhere. */
+/* Nodes that run together: a convolution, a matmul or some reductions of the same rows, and the
+   maps and views around that. What it stores is computed in step with the anchor's result or, for
+   reductions, their input. A joined concatenation is a group too, which copies in the pieces that
+   live elsewhere. */
 typedef struct fi__group {
-    fi__value anchor;  /* a convolution, matmul or reduction, or NULL */
-    fi__values stores; /* the group's last node first */
+    fi__value anchor;      /* NULL if it is all maps; of reductions, any one of those rows */
+    fi__values reductions; /* the last first */
+    fi__values stores;     /* the last first */
     int size;
 } fi__group;
 
@@ -5360,10 +5664,19 @@ typedef struct fi__schedule {
     FI__ARRAY(fi__group) groups; /* in running order */
 } fi__schedule;
 
-FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision);
+/* `capability` is the GPU's, such as 90. */
+FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability);
 
 static inline bool fi__is_anchor(fi__value x) {
     return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
+}
+/* Work that has kernels of its own, with nothing fused after it. */
+static inline bool fi__stands_alone(fi__value x) {
+    return x->primitive == FI__ATTENTION || x->primitive == FI__SCAN || x->primitive == FI__SCATTER;
+}
+/* How many of its first inputs the tensor cores read. */
+static inline int fi__matrix_operands(fi__value x) {
+    return x->primitive == FI__ATTENTION ? 3 : fi__is_matrix_work(x) ? 2 : 0;
 }
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
@@ -5375,7 +5688,11 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 
 typedef struct fi__rewriter {
     fi__graph *g;
-    fi__ints uses; /* by node id in `g` */
+    const fi__graph *old;
+    fi__value original; /* in `old`, of the node at hand */
+    fi__ints uses;      /* by node id in `g` */
+    fi__ints inners;    /* the same; see fi__inner_so_far */
+    fi__table notes;    /* for the rule */
 } fi__rewriter;
 
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
@@ -5385,7 +5702,14 @@ typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
+/* The contiguous axis that the layout pass is likely to choose. */
+FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
+
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
@@ -5400,7 +5724,16 @@ FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
 
 #endif
-#line 4 "src/passes/concat.c"
+#line 2 "src/passes/attention.c"
+
+fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
+    (void)r;
+    return node;
+}
+#line 1 "src/passes/concat.c"
+/* Makes a concatenation free: its pieces are written straight into slices of it. One whose pieces
+   already lie side by side in another is just a name for that stretch. */
+
 
 enum { FI__MOST_SELECTED_PIECES = 4 };
 
@@ -5433,8 +5766,9 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
-        bool is_free = piece->input_count && piece->is_weight == concat->is_weight &&
-                       !placement->host && placement->slot < 0;
+        bool is_free = piece->input_count && !fi__stands_alone(piece) &&
+                       piece->is_weight == concat->is_weight && !placement->host &&
+                       placement->slot < 0;
         if (is_free && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
             *placement = *own;
             placement->slot = -1;
@@ -5582,7 +5916,7 @@ enum { FI__LARGEST_GROUP = 96 };
 /* One way of reading: a function from a group's coordinates to a value's. */
 typedef struct fi__reading {
     int group;  /* groups are numbered backwards, so the highest runs first */
-    int number; /* 0 if in step with the group's results, element for element */
+    int number; /* 0 if in step with the group: element for element, or row for row */
 } fi__reading;
 
 typedef struct fi__fusion_facts {
@@ -5606,6 +5940,34 @@ static bool fi__reads_in_step(fi__value node, fi__value input) {
            fi__count(input) == fi__count(node);
 }
 
+/* Anchors that can share a kernel. */
+static bool fi__are_kin(fi__value a, fi__value b) {
+    return a == b || (a && b && a->primitive == FI__REDUCE && b->primitive == FI__REDUCE &&
+                      a->as.reduce.axes == b->as.reduce.axes &&
+                      fi__same_shape(&a->inputs[0]->shape, &b->inputs[0]->shape));
+}
+
+static bool fi__is_broadcast(fi__value view) {
+    fi__value x = view->inputs[0];
+    for (int axis = 0; axis < fi__rank(view); axis++)
+        if (fi__dim(x, axis) > 1 &&
+            (view->as.view.source[axis] != axis || view->as.view.step[axis] != 1))
+            return false;
+    return fi__rank(x) == fi__rank(view);
+}
+
+/* Whether `node` spreads a statistic of some rows back over those rows. */
+static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
+    const fi__fusion_facts *facts = &f->facts[input->id];
+    fi__value reduce = facts->latest_anchor;
+    return facts->is_epilogue && reduce->primitive == FI__REDUCE &&
+           node->is_weight == input->is_weight &&
+           (node->primitive == FI__MAP ||
+            (node->primitive == FI__VIEW && fi__is_broadcast(node))) &&
+           fi__same_shape(&input->shape, &reduce->shape) &&
+           fi__same_shape(&node->shape, &reduce->inputs[0]->shape);
+}
+
 /* Cheap enough to compute again wherever it is read. */
 static bool fi__is_cheap(fi__value node) {
     return fi__is_view(node) ||
@@ -5616,7 +5978,8 @@ static bool fi__is_cheap(fi__value node) {
 static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
-                            f->facts[base->id].is_epilogue || f->s->placements[base->id].is_joined;
+                            f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
+                            f->s->placements[base->id].is_joined;
     return is_stored_anyway ? base : operand;
 }
 
@@ -5630,9 +5993,10 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     }
     for (int i = 0; i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
-        own->is_epilogue |= input->is_epilogue && !input->needs_memory &&
-                            input->latest_anchor == own->latest_anchor &&
-                            fi__reads_in_step(node, node->inputs[i]);
+        bool follows =
+            input->is_epilogue && !input->needs_memory && fi__reads_in_step(node, node->inputs[i]);
+        own->is_epilogue |= (follows || fi__spreads(f, node, node->inputs[i])) &&
+                            fi__are_kin(input->latest_anchor, own->latest_anchor);
     }
     if (fi__is_anchor(node)) own->latest_anchor = node, own->is_epilogue = true;
 }
@@ -5645,11 +6009,12 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        f->facts[id].needs_memory |= placement->host || placement->is_joined;
+        f->facts[id].needs_memory |=
+            placement->host || placement->is_joined || fi__stands_alone(node);
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
-            if (fi__is_matrix_work(node))
+            if (fi__matrix_operands(node))
                 f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
             /* Weights are computed once, not in each run. */
             if (input->is_weight && !node->is_weight)
@@ -5668,12 +6033,26 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
     facts->is_read = true;
 }
 
+static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
+    fi__value claim = f->claims.items[group];
+    return !claim || fi__are_kin(claim, anchor);
+}
+
+static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
+    if (input->is_weight != node->is_weight) return false;
+    if (node->primitive == FI__REDUCE || fi__reads_in_step(node, input)) return true;
+    fi__value reduce = f->facts[input->id].latest_anchor;
+    if (reading.number || !fi__spreads(f, node, input) || !fi__may_claim(f, reading.group, reduce))
+        return false;
+    f->claims.items[reading.group] = reduce;
+    return true;
+}
+
 static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, bool many_ways) {
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
         fi__reading through = reading;
-        if (!fi__reads_in_step(node, input) || input->is_weight != node->is_weight)
-            through.number = ++f->readings;
+        if (!fi__stays_in_step(f, node, input, reading)) through.number = ++f->readings;
         fi__note_reading(&f->facts[input->id], through);
         f->facts[input->id].is_read_many_ways |= many_ways;
     }
@@ -5682,13 +6061,13 @@ static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, b
 /* Whether the first group that reads `node` may also compute it. */
 static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
     const fi__fusion_facts *own = &f->facts[node->id];
-    if (!own->is_read || f->s->placements[node->id].is_joined) return false;
+    if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
+        return false;
     bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !is_stored;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return false;
     if (own->first.number) return !is_stored && (!own->is_epilogue || fi__is_cheap(node));
-    fi__value claim = f->claims.items[own->first.group];
-    return !own->is_epilogue || !claim || claim == own->latest_anchor;
+    return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
 }
 
 static void fi__place_node(fi__fuser *f, fi__value node) {
@@ -5707,7 +6086,12 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
     if (is_stored) FI__PUSH(job, group->stores, node);
+    if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
+    /* A statistic that is stored beside its rows takes a row kernel, even with no reduction left.
+     */
+    bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node)) group->anchor = node;
+    else if (mixes_sizes && !group->anchor) group->anchor = f->claims.items[reading.group];
     if (own->is_epilogue && !reading.number) f->claims.items[reading.group] = own->latest_anchor;
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
 }
@@ -5747,13 +6131,13 @@ static int fi__inner_after_view(fi__value node, int inner) {
     return fi__rank(node) - 1;
 }
 
-static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
+static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
-    if (node->primitive == FI__MATMUL || node->is_constant) return last;
+    if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
-        int inner = s->placements[input->id].inner;
+        int inner = inners[input->id];
         if (node->primitive == FI__RESHAPE) return fi__inner_after_reshape(node, inner);
         if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inner);
         if (inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
@@ -5761,7 +6145,16 @@ static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
     return last;
 }
 
+int fi__inner_so_far(fi__rewriter *r, fi__value node) {
+    while (r->inners.count <= node->id) {
+        int inner = fi__inherited_inner(r->inners.items, r->g->nodes.items[r->inners.count]);
+        FI__PUSH(r->g->job, r->inners, inner);
+    }
+    return r->inners.items[node->id];
+}
+
 void fi__choose_layout(fi__schedule *s) {
+    int *inners = FI__NEW(s->graph->job, int, s->graph->nodes.count);
     const fi__values *nodes = &s->graph->nodes;
     bool *is_convolved = FI__NEW(s->graph->job, bool, nodes->count);
     FI__EACH (fi__value, node, *nodes)
@@ -5770,9 +6163,236 @@ void fi__choose_layout(fi__schedule *s) {
     for (int id = 0; id < nodes->count; id++) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];
-        if (!node->input_count || placement->slot >= 0) placement->inner = fi__rank(node) - 1;
-        else placement->inner = is_convolved[id] ? 1 : fi__inherited_inner(s, node);
+        if (!node->input_count || placement->slot >= 0) inners[id] = fi__rank(node) - 1;
+        else inners[id] = is_convolved[id] ? 1 : fi__inherited_inner(inners, node);
+        placement->inner = inners[id];
     }
+}
+#line 1 "src/passes/norms.c"
+/* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
+   block, or cut across the channels-last order. So they become three steps that read the tensor
+   twice: moments of each channel over short runs of pixels; a scale and a shift for each channel;
+   and x * scale + shift, into which later per-channel arithmetic is folded. */
+
+
+enum {
+    FI__LONGEST_HELD_ROW = 8192,
+    FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
+    FI__SHORTEST_RUN = 64,
+    FI__MOST_COMBINED = 1 << 22,
+    FI__LONGEST_FACTOR = 8
+};
+
+/* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
+typedef struct fi__norm {
+    fi__value x, factor, squares;
+    int64_t batch, groups, channels, pixels;
+} fi__norm;
+
+/* The input of a map that is not a scalar, if there is just one. */
+static fi__value fi__only_tensor_input(fi__value node) {
+    fi__value found = NULL;
+    fi__number number;
+    for (int i = 0; node->primitive == FI__MAP && i < node->input_count; i++) {
+        if (fi__is_uniform(node->inputs[i], &number)) continue;
+        if (found) return NULL;
+        found = node->inputs[i];
+    }
+    return found;
+}
+
+static bool fi__is_sum_of(fi__value node, fi__value x, unsigned axes) {
+    return node->primitive == FI__REDUCE && node->as.reduce.op == FI__ADD &&
+           node->as.reduce.axes == axes && node->inputs[0] == x;
+}
+
+static bool fi__match_norm(fi__value node, fi__norm *norm) {
+    if ((!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__DIV)) || node->type != FI_F32 ||
+        node->is_constant)
+        return false;
+    fi__value centred = node->inputs[0], squares = norm->factor = node->inputs[1];
+    for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
+         length++)
+        squares = fi__only_tensor_input(squares);
+    if (!fi__is_map(centred, FI__SUB) || !squares || squares->primitive != FI__REDUCE ||
+        fi__rank(node) < 3)
+        return false;
+    fi__value x = centred->inputs[0], mean = centred->inputs[1], square = squares->inputs[0];
+    unsigned axes = squares->as.reduce.axes;
+    int64_t length = fi__span(&x->shape, 2, fi__rank(x));
+    norm->x = x;
+    norm->squares = squares;
+    norm->batch = fi__dim(x, 0);
+    norm->groups = fi__dim(x, 1);
+    return !(axes & 3) && fi__count(squares) * length == fi__count(x) &&
+           fi__is_sum_of(squares, square, axes) && fi__is_map(square, FI__MUL) &&
+           square->inputs[0] == centred && square->inputs[1] == centred &&
+           fi__is_map(mean, FI__DIV) && fi__is_sum_of(mean->inputs[0], x, axes) &&
+           fi__is_filled_with(mean->inputs[1], (double)(float)length);
+}
+
+/* The tensor as it was before its channels were grouped. */
+static fi__value fi__ungrouped(fi__graph *g, fi__value x) {
+    bool is_widened = fi__is_map(x, FI__CAST) && x->inputs[0]->primitive == FI__RESHAPE;
+    if (x->primitive != FI__RESHAPE && !is_widened) return x;
+    fi__value image = is_widened ? x->inputs[0]->inputs[0] : x->inputs[0];
+    bool is_grouping = fi__rank(image) >= 3 && fi__dim(image, 0) == fi__dim(x, 0) &&
+                       fi__dim(image, 1) % fi__dim(x, 1) == 0;
+    return is_grouping ? fi__cast(g, image, x->type) : x;
+}
+
+static fi__value fi__scaled(fi__graph *g, fi__value x, double factor) {
+    return fi__mul(g, x, fi__scalar(g, x->type, factor));
+}
+
+/* For each run of one channel's pixels: [batch, channels, runs, 1]. */
+typedef struct fi__moments {
+    fi__value counts, means, squares;
+} fi__moments;
+
+/* One pass, with each run measured from its own first pixel. That is one of its values, so the
+   sums cannot cancel by much, however far the mean is from zero. */
+static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
+    int64_t rows = norm->batch * norm->channels, group_size = norm->channels / norm->groups;
+    int64_t runs =
+        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / (rows * group_size));
+    int64_t length = fi__round_up(fi__ceil_div(norm->pixels, FI__MAX(runs, 1)), FI__SHORTEST_RUN);
+    length = FI__MIN(length, norm->pixels);
+    runs = fi__ceil_div(norm->pixels, length);
+
+    int64_t flat[] = {norm->batch, norm->channels, norm->pixels},
+            split[] = {norm->batch, norm->channels, runs, length};
+    fi__value x = fi__reshape_to(
+        g, fi__pad_to(g, fi__reshape_to(g, image, 3, flat), 2, runs * length), 4, split);
+    fi__value first = fi__slice(g, x, 3, 0, 1, 1), offsets = fi__sub(g, x, first);
+    fi__moments moments = {fi__scalar(g, FI_F32, (double)length), NULL, NULL};
+    if (runs * length > norm->pixels) {
+        fi__value start =
+            fi__scaled(g, fi__along(g, fi__iota(g, FI_I64, runs), 2, 4), (double)length);
+        fi__value left = fi__sub(g, fi__scalar(g, FI_I64, (double)norm->pixels), start);
+        fi__value is_real = fi__binary(g, FI__LESS, fi__iota(g, FI_I64, length), left);
+        offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
+        moments.counts = fi__binary(g, FI__MIN, fi__cast(g, left, FI_F32), moments.counts);
+    }
+    fi__value sum = fi__reduce(g, FI__ADD, offsets, 1 << 3), mean = fi__div(g, sum, moments.counts);
+    moments.means = fi__add(g, first, mean);
+    moments.squares = fi__sub(g, fi__reduce(g, FI__ADD, fi__mul(g, offsets, offsets), 1 << 3),
+                              fi__mul(g, mean, sum));
+    return moments;
+}
+
+/* [batch, channels, runs, 1] as [batch, channels, the runs of that channel's whole group]. Each
+   channel repeats its group's work, which is cheaper than another launch to spread the result. */
+static fi__value fi__group_runs(fi__graph *g, const fi__norm *norm, fi__value runs,
+                                const fi__shape *shape) {
+    int64_t size = norm->channels / norm->groups, count = shape->dims[2];
+    int64_t grouped[] = {norm->batch, norm->groups, 1, size, count},
+            merged[] = {norm->batch, norm->channels, size, count};
+    fi__value once = fi__reshape_to(g, fi__broadcast(g, runs, shape), 5, grouped);
+    fi__shape repeated = once->shape;
+    repeated.dims[2] = size;
+    return fi__reshape_to(g, fi__broadcast(g, once, &repeated), 4, merged);
+}
+
+static fi__value fi__rebuild_factor(fi__graph *g, const fi__norm *norm, fi__value factor,
+                                    fi__value squares) {
+    if (factor == norm->squares) return squares;
+    fi__value inputs[3] = {NULL, NULL, NULL};
+    fi__number number;
+    for (int i = 0; i < factor->input_count; i++) {
+        fi__value input = factor->inputs[i];
+        inputs[i] = fi__is_uniform(input, &number) ? fi__number_value(g, input->type, number)
+                                                   : fi__rebuild_factor(g, norm, input, squares);
+    }
+    fi__value rebuilt = factor->as.op == FI__CAST
+                            ? fi__cast(g, inputs[0], factor->type)
+                            : fi__map(g, factor->as.op, inputs[0], inputs[1], inputs[2]);
+    fi__credit(g, rebuilt, factor->origin);
+    return rebuilt;
+}
+
+/* One value for each image and channel, shaped to broadcast over `image`. */
+static fi__value fi__per_channel(fi__graph *g, fi__value x, fi__value image) {
+    fi__shape shape = image->shape;
+    for (int axis = 2; axis < shape.rank; axis++) shape.dims[axis] = 1;
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, fi__value shift,
+                            const fi__shape *shape) {
+    fi__graph *g = r->g;
+    fi__value y = fi__add(g, fi__mul(g, image, scale), shift);
+    fi__table_put(g->job, &g->job->scratch, &r->notes, y->key, y);
+    return fi__reshape(g, y, shape);
+}
+
+static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
+    fi__graph *g = r->g;
+    fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
+    if (fi__inner_so_far(r, image) != 1) {
+        image = norm->x;
+        if (fi__span(&image->shape, 2, fi__rank(image)) <= FI__LONGEST_HELD_ROW ||
+            fi__count(norm->squares) > FI__WANTED_MOMENTS / 64)
+            return node;
+    }
+    norm->channels = fi__dim(image, 1);
+    norm->pixels = fi__span(&image->shape, 2, fi__rank(image));
+    const fi__value absorbed[] = {centred, centred->inputs[1], norm->squares,
+                                  norm->squares->inputs[0]};
+    for (int i = 0; i < FI__COUNT(absorbed); i++)
+        g->origin = fi__join_origins(g->job, g->origin, absorbed[i]->origin);
+
+    fi__moments runs = fi__run_moments(g, norm, image);
+    const fi__shape *shape = &runs.means->shape;
+    const unsigned whole_group = 3 << 2;
+    fi__value counts = fi__group_runs(g, norm, runs.counts, shape),
+              means = fi__group_runs(g, norm, runs.means, shape);
+    double length = (double)fi__span(&norm->x->shape, 2, fi__rank(norm->x));
+    fi__value mean =
+        fi__scaled(g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), whole_group), 1 / length);
+    fi__value apart = fi__sub(g, means, mean),
+              between = fi__mul(g, fi__mul(g, apart, apart), counts);
+    fi__value squares = fi__reduce(
+        g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)), whole_group);
+    fi__value scale = fi__rebuild_factor(g, norm, norm->factor, squares);
+    if (node->as.op == FI__DIV) scale = fi__div(g, fi__scalar(g, FI_F32, 1), scale);
+    scale = fi__per_channel(g, scale, image);
+    fi__value shift = fi__unary(g, FI__NEG, fi__mul(g, fi__per_channel(g, mean, image), scale));
+    return fi__affine(r, image, scale, shift, &node->shape);
+}
+
+/* A weight that multiplies, or is added to, one of our affine maps, and is the same for all pixels.
+ */
+static fi__value fi__fold_into_affine(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    if (!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__ADD)) return node;
+    int side = node->inputs[0]->is_weight;
+    fi__value x = node->inputs[side], weight = node->inputs[1 - side];
+    fi__value affine = x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+    if (!weight->is_weight || !fi__table_get(&r->notes, affine->key) || !fi__has_one_use(r, x) ||
+        fi__count(x) != fi__count(node))
+        return node;
+    fi__value image = affine->inputs[0]->inputs[0], scale = affine->inputs[0]->inputs[1],
+              shift = affine->inputs[1];
+    int64_t flat[] = {fi__dim(image, 0), fi__dim(image, 1),
+                      fi__span(&image->shape, 2, fi__rank(image))};
+    for (int axis = 0; axis < fi__rank(node); axis++)
+        if (fi__dim(weight, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) % flat[2])
+            return node;
+    weight = fi__per_channel(
+        g,
+        fi__slice(g, fi__reshape_to(g, fi__broadcast(g, weight, &node->shape), 3, flat), 2, 0, 1,
+                  1),
+        image);
+    g->origin = fi__join_origins(g->job, g->origin, affine->origin);
+    if (node->as.op == FI__MUL) scale = fi__mul(g, scale, weight);
+    return fi__affine(r, image, scale, fi__binary(g, node->as.op, shift, weight), &node->shape);
+}
+
+fi__value fi__split_image_norm(fi__rewriter *r, fi__value node) {
+    fi__norm norm = FI__ZERO;
+    return fi__match_norm(node, &norm) ? fi__split_norm(r, node, &norm)
+                                       : fi__fold_into_affine(r, node);
 }
 #line 1 "src/passes/passes.c"
 
@@ -5797,13 +6417,17 @@ static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision)
     return s;
 }
 
-fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision) {
+fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability) {
     graph = fi__run_rule(graph, fi__fold, "fold");
+    if (capability >= 80) graph = fi__run_rule(graph, fi__recognize_attention, "attention");
+    graph = fi__run_rule(graph, fi__split_gates, "split gates");
+    graph = fi__run_rule(graph, fi__merge_projections, "merge projections");
+    graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
     graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
     graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
     fi__schedule s = fi__start_schedule(graph, precision);
-    fi__choose_precision(&s);
     fi__choose_layout(&s);
+    fi__choose_precision(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;
@@ -5817,6 +6441,10 @@ typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
     bool is_operand;   /* of matrix work, perhaps through views */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    bool after_matmul; /* with no other matrix work between */
+    /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
+       cost little in float32. */
+    bool is_normalized;
     bool is_statistic; /* a sum, or computed from sums alone: it may be far outside float16 */
 } fi__precision_facts;
 
@@ -5828,7 +6456,9 @@ fi_type fi__operand_type(fi_precision precision, fi_type type) {
 }
 
 static bool fi__magnifies_rounding(fi__value node) {
-    if (node->primitive != FI__MAP) return false;
+    /* Attention's masks go into an exponential, and a scan adds up its errors. */
+    if (node->primitive != FI__MAP)
+        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN;
     switch (node->as.op) {
     case FI__SIN:
     case FI__COS:
@@ -5844,11 +6474,13 @@ static bool fi__magnifies_rounding(fi__value node) {
 
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
-    bool only_statistics = !fi__is_matrix_work(node) && !node->is_constant && node->input_count;
-    own->after_matrix = fi__is_matrix_work(node) && !node->is_constant;
+    bool only_statistics = !fi__matrix_operands(node) && !node->is_constant && node->input_count;
+    own->after_matrix = fi__matrix_operands(node) && !node->is_constant;
+    own->after_matmul = node->primitive == FI__MATMUL;
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
+        own->after_matmul |= input->after_matmul && !fi__matrix_operands(node);
         only_statistics &= input->is_statistic || node->inputs[i]->is_constant;
     }
     fi__op op = node->as.reduce.op;
@@ -5856,11 +6488,18 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
         only_statistics || (node->primitive == FI__REDUCE && (op == FI__ADD || op == FI__MUL));
 }
 
-static void fi__look_ahead(fi__precision_facts *facts, fi__value node) {
+static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
+    return node->primitive == FI__REDUCE && node->as.reduce.op == FI__ADD &&
+           node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
+}
+
+static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi__value node) {
     const fi__precision_facts *own = &facts[node->id];
-    bool is_matrix = fi__is_matrix_work(node);
     for (int i = 0; i < node->input_count; i++) {
+        bool is_matrix = i < fi__matrix_operands(node);
         fi__precision_facts *input = &facts[node->inputs[i]->id];
+        input->is_normalized |=
+            !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
@@ -5874,8 +6513,9 @@ void fi__choose_precision(fi__schedule *s) {
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         const fi__precision_facts *own = &facts[id];
-        if (s->uses[id]) fi__look_ahead(facts, node);
-        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic;
+        if (s->uses[id]) fi__look_ahead(s, facts, node);
+        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
+                          !(own->is_normalized && own->after_matmul);
         /* What is not between matrix work may have other users that need every bit. */
         bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[id] == 1);
         bool is_narrow = (is_between || is_only_operand) && !own->is_sensitive &&
@@ -5884,21 +6524,188 @@ void fi__choose_precision(fi__schedule *s) {
             is_narrow ? fi__operand_type(s->precision, node->type) : node->type;
     }
 }
+#line 1 "src/passes/projections.c"
+/* A projection is a matmul by a weight, with its bias. Those of one input whose results are only
+   viewed, as queries, keys and values are, become one wider product. One whose halves gate each
+   other becomes two, so that the gate is the epilogue of the second. */
+
+
+typedef struct fi__projection {
+    fi__value matmul, bias, result;
+} fi__projection;
+
+/* Projections of one input, in the old graph. */
+typedef struct fi__siblings {
+    FI__ARRAY(fi__projection) members;
+    fi__value merged; /* in the new graph */
+} fi__siblings;
+
+static fi__value fi__without_reshape(fi__value x) {
+    return x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+}
+
+static bool fi__match_projection(fi__value result, fi__projection *found) {
+    fi__value product = fi__without_reshape(result);
+    int64_t columns = fi__rank(result) ? fi__dim(result, fi__rank(result) - 1) : 0;
+    found->result = result;
+    found->bias = NULL;
+    if (fi__is_map(product, FI__ADD)) {
+        int side = product->inputs[0]->is_weight, last = fi__rank(product) - 1;
+        found->bias = product->inputs[1 - side];
+        if (!found->bias->is_weight || last < 0 || fi__count(found->bias) != columns ||
+            fi__dim(found->bias, last) != columns)
+            return false;
+        product = fi__without_reshape(product->inputs[side]);
+    }
+    found->matmul = product;
+    return product->primitive == FI__MATMUL && product->inputs[1]->is_weight &&
+           !product->is_constant && fi__dim(product, 0) == 1 && fi__dim(product, 2) == columns &&
+           fi__count(product) == fi__count(result);
+}
+
+/* The ONNX nodes from the matmul to the result. */
+static const fi__origin *fi__projection_origin(fi__job *job, const fi__projection *projection) {
+    const fi__origin *origin = projection->matmul->origin;
+    for (fi__value node = projection->result; node != projection->matmul;
+         node = node->inputs[node->inputs[0]->is_weight])
+        origin = fi__join_origins(job, origin, node->origin);
+    return origin;
+}
+
+static fi__value fi__project(fi__graph *g, fi__value x, fi__value weight, fi__value bias) {
+    fi__value product = fi__matmul(g, x, weight);
+    return bias ? fi__add(g, product, bias) : product;
+}
+
+/* ---- Merging ---- */
+
+/* By node id: whether anything but a view reads it, directly or through reshapes. */
+static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
+    bool *found = FI__NEW(old->job, bool, old->nodes.count);
+    FI__EACH (fi__output, output, old->outputs) found[output->value->id] = true;
+    for (int id = old->nodes.count - 1; id >= 0; id--) {
+        fi__value node = old->nodes.items[id];
+        for (int i = 0; uses[id] && i < node->input_count; i++) {
+            bool computes =
+                node->primitive == FI__MAP && fi__count(node) == fi__count(node->inputs[i]);
+            found[node->inputs[i]->id] |= computes || (node->primitive == FI__RESHAPE && found[id]);
+        }
+    }
+    return found;
+}
+
+static bool fi__is_private(const fi__projection *projection, const int *uses) {
+    for (fi__value node = projection->result; node != projection->matmul;) {
+        node = node->inputs[node->inputs[0]->is_weight];
+        if (uses[node->id] > 1) return false;
+    }
+    return true;
+}
+
+/* Notes each mergeable result with its siblings. */
+static void fi__find_siblings(fi__rewriter *r) {
+    fi__job *job = r->g->job;
+    const int *uses = fi__count_uses(r->old);
+    const bool *is_computed_with = fi__find_computed_with(r->old, uses);
+    fi__table by_input = FI__ZERO, taken = FI__ZERO;
+    FI__EACH (fi__value, node, r->old->nodes) {
+        fi__projection found;
+        if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
+            !fi__match_projection(*node, &found) || !fi__is_private(&found, uses) ||
+            fi__table_get(&taken, found.matmul->key) ||
+            fi__dim(found.matmul, 2) % FI__CHANNEL_ALIGNMENT)
+            continue;
+        fi__siblings *siblings =
+            (fi__siblings *)fi__table_get(&by_input, found.matmul->inputs[0]->key);
+        if (!siblings) siblings = FI__NEW(job, fi__siblings, 1);
+        FI__PUSH(job, siblings->members, found);
+        fi__table_put(job, &job->scratch, &by_input, found.matmul->inputs[0]->key, siblings);
+        fi__table_put(job, &job->scratch, &taken, found.matmul->key, siblings);
+        fi__table_put(job, &job->scratch, &r->notes, (*node)->key, siblings);
+    }
+}
+
+static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblings) {
+    fi__values weights = FI__ZERO, biases = FI__ZERO;
+    bool has_bias = false;
+    FI__EACH (fi__projection, member, siblings->members) {
+        fi__shape row = fi__make_shape(g->job, 1, &member->matmul->shape.dims[2]);
+        fi__value bias = member->bias ? fi__reshape(g, fi__transplant(g, member->bias), &row)
+                                      : fi__broadcast(g, fi__scalar(g, x->type, 0), &row);
+        FI__PUSH(g->job, weights, fi__transplant(g, member->matmul->inputs[1]));
+        FI__PUSH(g->job, biases, bias);
+        has_bias |= member->bias != NULL;
+        g->origin = fi__join_origins(g->job, g->origin, fi__projection_origin(g->job, member));
+    }
+    return fi__project(g, x, fi__concat(g, weights.items, weights.count, 2),
+                       has_bias ? fi__concat(g, biases.items, biases.count, 0) : NULL);
+}
+
+fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
+    if (!r->uses.count) fi__find_siblings(r);
+    fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
+    fi__projection own;
+    if (!siblings || siblings->members.count < 2 || !fi__match_projection(node, &own)) return node;
+    if (!siblings->merged) siblings->merged = fi__merge(r->g, own.matmul->inputs[0], siblings);
+    int64_t start = 0;
+    for (const fi__projection *member = siblings->members.items; member->result != r->original;
+         member++)
+        start += fi__dim(member->matmul, 2);
+    r->g->origin = NULL; /* the product has it, and the views do none of its work */
+    return fi__reshape(r->g, fi__slice(r->g, siblings->merged, 2, start, fi__dim(own.matmul, 2), 1),
+                       &node->shape);
+}
+
+/* ---- Splitting ---- */
+
+/* Where a view that takes one half of the last axis starts, or -1. */
+static int64_t fi__half_taken(fi__graph *g, fi__value view) {
+    if (view->primitive != FI__VIEW) return -1;
+    fi__value x = view->inputs[0];
+    int last = fi__rank(x) - 1;
+    if (last < 0 || fi__rank(view) != fi__rank(x) || fi__dim(x, last) != 2 * fi__dim(view, last))
+        return -1;
+    int64_t start = view->as.view.start[last], half = fi__dim(view, last);
+    return start % half == 0 && fi__slice(g, x, last, start, half, 1) == view ? start : -1;
+}
+
+fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    fi__projection whole;
+    int64_t start = fi__half_taken(g, node);
+    if (start < 0 || r->uses.items[node->inputs[0]->id] != 2 ||
+        !fi__match_projection(node->inputs[0], &whole))
+        return node;
+    int64_t half = fi__dim(whole.matmul, 2) / 2;
+    g->origin = fi__join_origins(g->job, g->origin, fi__projection_origin(g->job, &whole));
+    fi__value bias =
+        whole.bias ? fi__slice(g, fi__along(g, whole.bias, 0, 1), 0, start, half, 1) : NULL;
+    fi__value weight = fi__slice(g, whole.matmul->inputs[1], 2, start, half, 1);
+    return fi__reshape(g, fi__project(g, whole.matmul->inputs[0], weight, bias), &node->shape);
+}
 #line 1 "src/passes/reductions.c"
 /* One block computes each result of a reduction, so a few long ones would leave most of the GPU
    idle. They become two reductions: many partial results, and then those. */
 
 
-enum { FI__RESULTS_TO_FILL_A_GPU = 16384, FI__SHORTEST_PART = 256, FI__FEWEST_PARTS = 8 };
+enum {
+    FI__RESULTS_TO_FILL_A_GPU = 16384,
+    FI__SHORTEST_PART = 256,
+    FI__FEWEST_PARTS = 8,
+    FI__LONGEST_WHOLE_ROW = 1 << 17
+};
 
 fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
     if (node->primitive != FI__REDUCE || fi__rank(node) == FI_MAX_RANK) return node;
     fi__graph *g = r->g;
     fi__value x = node->inputs[0];
     unsigned axes = node->as.reduce.axes;
-    int longest = -1;
+    /* A row of moderate length stays whole, to share a kernel with what is done to it. */
+    if (axes == 1u << (fi__rank(x) - 1) && fi__dim(x, fi__rank(x) - 1) <= FI__LONGEST_WHOLE_ROW)
+        return node;
+    int longest = 0;
     for (int axis = 0; axis < fi__rank(x); axis++)
-        if (axes >> axis & 1 && (longest < 0 || fi__dim(x, axis) > fi__dim(x, longest)))
+        if (axes >> axis & 1 && (!(axes >> longest & 1) || fi__dim(x, axis) > fi__dim(x, longest)))
             longest = axis;
 
     int64_t size = fi__dim(x, longest), results = fi__count(node);
@@ -5941,16 +6748,17 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__values inputs = FI__ZERO;
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job);
+    r.old = old;
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
-        fi__value node = old->nodes.items[id];
+        fi__value node = r.original = old->nodes.items[id];
         inputs.count = 0;
         for (int i = 0; i < node->input_count; i++)
             FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
         r.g->origin = node->origin;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
         fi__value result = renamed[id] = rule(&r, fi__clone(r.g, node, inputs.items));
-        fi__credit(r.g, result, node->origin);
+        fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];
@@ -6183,12 +6991,16 @@ typedef enum fi__form {
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
     FI__COMPUTE,   /* `op` */
-    FI__LOAD,      /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
-    FI__STORE      /* the same place and condition; operand 2 is the value */
+    /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
+       phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. */
+    FI__TOTAL,
+    FI__LOAD, /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
+    FI__STORE /* the same place and condition; operand 2 is the value */
 } fi__form;
 
-/* An expression is computed in the earliest phase that it can be. */
-typedef enum fi__phase { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR } fi__phase;
+/* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
+typedef int fi__phase;
+enum { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR };
 
 typedef struct fi__expression {
     fi__form form;
@@ -6216,9 +7028,8 @@ typedef struct fi__program {
     fi__expr lane;
     fi__expr tail;      /* how many lanes are real, if not all; at least 1 */
     fi__expr is_wanted; /* the condition of every store, or NULL */
-    fi__value anchor;   /* evaluates to `anchor_result`, wherever it is asked for */
-    fi__expr anchor_result;
-    bool is_wide; /* some index needs 64 bits */
+    fi__table anchors;  /* their results, which stand for them wherever they are asked for */
+    bool is_wide;       /* some index needs 64 bits */
     FI__ARRAY(fi__expr) expressions;
     fi__table by_key, by_place;
     const fi__origin *origin; /* of everything evaluated */
@@ -6272,6 +7083,10 @@ FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
 FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number);
+/* With `by_lane`, each lane keeps a total of its own. */
+FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
+                           bool by_lane);
+FI__LIB void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result);
 FI__LIB fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place,
@@ -6311,6 +7126,25 @@ fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number) {
     draft.type = fi__is_half(type) ? FI_F32 : type;
     fi__write_number(draft.type, &draft.number, 0, number);
     return fi__express(p, &draft);
+}
+
+fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
+                   bool by_lane) {
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__TOTAL;
+    draft.op = op;
+    draft.type = type;
+    draft.operands[0] = term;
+    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type));
+    draft.number = loop;
+    fi__expr total = fi__express(p, &draft);
+    total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;
+    total->varies = by_lane && p->lanes > 1;
+    return total;
+}
+
+void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result) {
+    fi__table_put(p->job, &p->job->scratch, &p->anchors, anchor->key, result);
 }
 
 static fi__index fi__address_in(fi__program *p, const fi__home *home,
@@ -6427,7 +7261,8 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
-    if (value == p->anchor) return p->anchor_result;
+    fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
+    if (bound) return bound;
     fi__coordinates source = FI__ZERO;
     switch (value->primitive) {
     case FI__IOTA:
@@ -6559,7 +7394,7 @@ static fi__key fi__expression_key(const fi__expression *e) {
         fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number);
     for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
-    if (e->name) key = fi__mix_string(key, e->name);
+    if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
     for (int i = 0; i < e->index.count; i++)
         key = fi__mix(fi__mix(key, (uintptr_t)e->index.terms[i].atom),
                       (uint64_t)e->index.terms[i].factor);
@@ -6844,11 +7679,13 @@ typedef struct fi__field {
 typedef struct fi__setting {
     const char *name;
     int value;
+    fi_type type; /* if set, it is a typedef */
 } fi__setting;
 
 typedef enum fi__skeleton {
+    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
     FI__MAP_SKELETON,     /* a thread for each `item` */
-    FI__REDUCE_SKELETON,  /* a team of threads for each `item` loops over `step`, giving `total` */
+    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
     FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
 } fi__skeleton;
 
@@ -6858,13 +7695,11 @@ typedef struct fi__design {
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
     int64_t items;
 
-    fi__op op; /* reductions: how `term` joins the total */
-    fi__expr term;
+    int most_threads; /* reductions */
     int64_t steps;
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
 
-    fi_type element; /* epilogues: the type of the operands */
     FI__ARRAY(fi__setting) settings;
     FI__ARRAY(fi__field) fields;
     int argument_bytes;
@@ -6875,6 +7710,10 @@ FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
 FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
 FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
 FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
+/* A typedef of the type in which elements of `type` are stored. */
+FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
 /* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
 
@@ -6949,8 +7788,19 @@ static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
 }
 
 void fi__set(fi__design *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value};
+    fi__setting setting = {name, (int)value, FI_NO_TYPE};
     FI__PUSH(d->program->job, d->settings, setting);
+}
+
+void fi__set_type(fi__design *d, const char *name, fi_type type) {
+    fi__setting setting = {name, 0, type};
+    FI__PUSH(d->program->job, d->settings, setting);
+}
+
+void fi__pass_float(fi__design *d, const char *name, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    fi__add_field(d, "float", name, 4, bits);
 }
 
 void fi__pass_int(fi__design *d, const char *name, int64_t value) {
@@ -6967,6 +7817,12 @@ void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
 void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
     fi__add_field(d, "const char *", name, 8, fi__byte_offset(home, home->offset))->buffer =
         home->buffer;
+}
+
+void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
+    fi__field *field = fi__add_field(d, "char *", name, 8, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->is_written = true;
 }
 
 void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
@@ -7064,6 +7920,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__AND: return "$ & $";
     case FI__OR: return "$ | $";
     case FI__XOR: return "$ ^ $";
+    case FI__RANDOM: return "random_bits($, $)";
     case FI__EQUAL: return "$ == $";
     case FI__LESS: return "$ < $";
     case FI__LESS_EQUAL: return "$ <= $";
@@ -7103,7 +7960,7 @@ static void fi__put_quotient(fi__writer *w, fi__expr e) {
 
 /* The lanes that an access may touch. */
 static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
-    if (!access->varies || !p->tail || p->tail->phase > access->phase) return NULL;
+    if (!access->varies || !p->tail) return NULL;
     if (!access->is_vector) return p->tail;
     /* An aligned vector that starts inside one of our buffers also ends inside it. */
     bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
@@ -7145,12 +8002,28 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         fi__put_argument(w, fi__stored_type(e->type), (int)fi_type_size(e->type),
                          (uint64_t)e->number);
         break;
+    case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands); break;
     default: fi__put_access(w, e); break;
     }
 }
 
+static void fi__start_total(fi__writer *w, fi__expr total) {
+    const char *type = fi__register_type(total->type);
+    fi__expression x = FI__ZERO, y = FI__ZERO;
+    x.name = "x", y.name = "y";
+    const fi__expr pair[] = {&x, &y};
+    fi__put(w, "    const auto join~ = [](@ x, @ y) -> @ { return ", total->label, type, type,
+            type);
+    fi__put_op(w, total->op, total->type, pair);
+    fi__put(w, "; };\n    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", type, total->label,
+            total->label, total->operands[total->number != 0]);
+}
+
 static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
+    if (e->form == FI__TOTAL && !e->number) fi__start_total(w, e);
+    if (e->form == FI__TOTAL && !w->d->is_unrolled)
+        fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
     const char *type = fi__register_type(e->type);
     if (e->form == FI__STORE) fi__put(w, by_lane ? "@EACH_LANE(l) " : "@", indent);
@@ -7177,7 +8050,8 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 
 static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bool takes_fetched) {
     FI__EACH (fi__expr, e, w->d->program->expressions) {
-        fi__phase own = (*e)->form == FI__STORE ? FI__AFTER_ANCHOR : (*e)->phase;
+        bool is_held_back = (*e)->form == FI__STORE && w->d->skeleton != FI__REDUCE_SKELETON;
+        fi__phase own = is_held_back ? (fi__phase)FI__AFTER_ANCHOR : (*e)->phase;
         if (!(*e)->label || own != phase || (*e)->form == FI__NAMED) continue;
         if (takes_fetched && fi__is_fetched(*e))
             fi__put(w, "@const auto v~ = fetched.v~;\n", indent, (*e)->label, (*e)->label);
@@ -7188,7 +8062,7 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 /* Numbers the expressions that the stores need. */
 static void fi__label_live(fi__design *d) {
     fi__program *p = d->program;
-    if (d->term) d->term->label = 1;
+
     if (p->tail) p->tail->label = 1;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
@@ -7208,7 +8082,7 @@ static void fi__put_signature(fi__writer *w) {
     fi__put(
         w,
         "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n",
-        FI__BLOCK_THREADS, w->d->name);
+        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
 }
 
 static void fi__put_map(fi__writer *w) {
@@ -7223,39 +8097,41 @@ static void fi__put_map(fi__writer *w) {
     fi__put(w, "}\n");
 }
 
-static void fi__put_reduce(fi__writer *w) {
+static bool fi__is_total_of(fi__expr e, fi__phase loop) {
+    return e->label && e->form == FI__TOTAL && e->number == loop;
+}
+
+static void fi__put_loop(fi__writer *w, fi__phase loop) {
     const fi__design *d = w->d;
-    fi__program *p = d->program;
-    fi_type type = p->anchor_result->type;
-    const char *total = fi__register_type(type);
-    fi__expression x = FI__ZERO, y = FI__ZERO;
-    x.name = "x", y.name = "y";
-    const fi__expr pair[] = {&x, &y};
-    fi__put_signature(w);
-    fi__put(w,
-            "    const Team<@> team;\n"
-            "    const Index item = team.item(a.items);\n"
-            "    const auto join = [](@ x, @ y) -> @ { return ",
-            d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS", total, total, total);
-    fi__put_op(w, d->op, type, pair);
-    fi__put(w, "; };\n    await_earlier_kernels();\n");
-    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
-    fi__put(w, "    @ total[LANES]; EACH_LANE(l) total[l] = a.identity;\n", total);
+    bool has_work = false;
+    FI__EACH (fi__expr, e, d->program->expressions) {
+        if (fi__is_total_of(*e, loop)) fi__start_total(w, *e);
+        has_work |= fi__is_total_of(*e, loop) || ((*e)->label && (*e)->phase == loop);
+    }
+    if (!has_work) return;
     if (d->is_unrolled)
-        fi__put(w, "#pragma unroll\n    for (int step = 0; step < ~; step++) {\n", (int)d->steps);
+        fi__put(w, "    UNROLL for (int step = 0; step < ~; step++) {\n", (int)d->steps);
     else
-        fi__put(
-            w,
-            "#pragma unroll 4\n    for (Index step = team.member; step < a.steps; step += team.size) {\n");
-    fi__put_phase(w, FI__IN_LOOP, "        ", false);
-    fi__put(w,
-            d->lanes_are_summed && p->tail ? "        EACH_LANE(l) if (l < $) "
-                                           : "        EACH_LANE(l) ",
-            p->tail);
-    fi__put(w, "total[l] = join(total[l], $);\n    }\n", d->term);
-    if (!d->is_unrolled) fi__put(w, "    team.combine(total, join);\n");
-    fi__put(w, "    if (!team.speaks(a.items)) return;\n");
-    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
+        fi__put(w, "#pragma unroll 4\n"
+                   "    for (Index step = team.member; step < a.steps; step += team.size) {\n");
+    fi__put_phase(w, loop, "        ", false);
+    FI__EACH (fi__expr, e, d->program->expressions)
+        if (fi__is_total_of(*e, loop))
+            fi__put(w, "        EACH_LANE(l) total~[l] = join~(total~[l], $);\n", (*e)->label,
+                    (*e)->label, (*e)->label, (*e)->operands[0]);
+    fi__put(w, "    }\n");
+}
+
+static void fi__put_reduce(fi__writer *w) {
+    fi__phase last = 0;
+    FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
+    fi__put_signature(w);
+    fi__put(w, "    const Team<@> team(a.items);\n    await_earlier_kernels();\n",
+            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    for (fi__phase phase = 0; phase <= last; phase++) {
+        if (phase % 2) fi__put_loop(w, phase);
+        else fi__put_phase(w, phase, "    ", false);
+    }
     fi__put(w, "}\n");
 }
 
@@ -7281,16 +8157,19 @@ static void fi__put_epilogue(fi__writer *w) {
 static void fi__put_body(fi__writer *w) {
     if (w->d->skeleton == FI__MAP_SKELETON) fi__put_map(w);
     else if (w->d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(w);
-    else fi__put_epilogue(w);
+    else if (w->d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(w);
+    else fi__put(w, "#include \"@.cuh\"\n", w->d->name);
 }
 
 static void fi__put_declarations(fi__writer *w) {
     const fi__design *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
             d->program->is_wide ? "i64" : "int", d->program->lanes);
-    if (d->element) fi__put(w, "typedef @ Element;\n", fi__stored_type(d->element));
-    FI__EACH (fi__setting, setting, d->settings)
-        fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+    FI__EACH (fi__setting, setting, d->settings) {
+        if (setting->type)
+            fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
+        else fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+    }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {
         const fi__field *field = &d->fields.items[i];
@@ -7304,13 +8183,7 @@ fi__key fi__complete_design(fi__design *d) {
     fi__program *p = d->program;
     int index_size = p->is_wide ? 8 : 4;
     if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
-    if (d->skeleton == FI__REDUCE_SKELETON) {
-        fi_type type = p->anchor_result->type;
-        fi__expr identity = fi__immediate(p, type, fi__reduce_identity(d->op, type));
-        fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
-        fi__add_field(d, fi__register_type(type), "identity", (int)fi_type_size(identity->type),
-                      (uint64_t)identity->number);
-    }
+    if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
     fi__label_live(d);
     fi__writer w = FI__ZERO;
     w.d = d;
@@ -8336,9 +9209,7 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
-#line 1 "src/tactics/direct.c"
-/* Matrix work as a plain loop for each result, with no tensor cores. It takes any type and any
-   convolution, and is the fastest way for depthwise ones. */
+#line 1 "src/tactics/attention.c"
 #line 1 "src/tactics/tactics.h"
 /* From a schedule to launches. A group may have several ways to run, its candidates; a cost model
    orders them, and the caller may overrule it. */
@@ -8408,9 +9279,11 @@ FI__LIB double fi__multiply_adds(fi__value anchor);
 
 /* Elements of `type` to a thread. */
 static inline int fi__lanes_for(fi_type type) { return fi_type_size(type) <= 2 ? 8 : 4; }
-/* Stores all that the group stores, at the element that is at `place` in `shape`. */
+/* Stores those of the group's values that are in step with `shape`, at `place` in it. Where
+   `is_inside` fails, there is no such place. */
 FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                             const fi__shape *shape, const fi__coordinates *place);
+                             const fi__shape *shape, const fi__coordinates *place,
+                             fi__expr is_inside);
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
@@ -8419,7 +9292,7 @@ FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type,
 
 /* ---- reduce.c ---- */
 
-/* A kernel in which each result of the anchor is a loop over steps. */
+/* A kernel in which each result of the anchor is a sum over steps. */
 typedef struct fi__loop {
     fi__design design;
     fi__coordinates place; /* in the anchor */
@@ -8429,9 +9302,16 @@ typedef struct fi__loop {
 /* With a thread's lanes along the anchor's axis `inner`. */
 FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
                                 const fi__shape *steps);
-FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__op op,
-                          fi__expr term, const char *tactic);
+FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
+                          const char *tactic);
 FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
+
+/* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.
+ * ---- */
+
+FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
+FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
+FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
 
 /* ---- The tactics of matrix work. Each proposes its variants that apply. ---- */
 
@@ -8441,7 +9321,13 @@ FI__LIB void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choice
 FI__LIB void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices);
 
 #endif
-#line 4 "src/tactics/direct.c"
+#line 2 "src/tactics/attention.c"
+
+void fi__lower_attention(fi__lowering *l, fi__value attention) { (void)l, (void)attention; }
+#line 1 "src/tactics/direct.c"
+/* Matrix work as a plain loop for each result, with no tensor cores. It takes any type and any
+   convolution, and is the fastest way for depthwise ones. */
+
 
 /* The taps that can meet one result. Only every `stride`th does in a transposed convolution. */
 static int64_t fi__taps_met(fi__value conv, int spatial_axis) {
@@ -8530,7 +9416,7 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
                               fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type)));
     fi__expr product =
         fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
-    fi__end_loop(l, group, &loop, FI__ADD, product, candidate->name);
+    fi__end_loop(l, group, &loop, product, candidate->name);
 }
 
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
@@ -8542,7 +9428,7 @@ static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
     fi__coordinates in_a = loop.place, in_b = loop.place;
     in_a.at[2] = in_b.at[1] = loop.step;
     fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);
-    fi__end_loop(l, group, &loop, FI__ADD, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
+    fi__end_loop(l, group, &loop, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
                  candidate->name);
 }
 
@@ -9030,6 +9916,9 @@ void fi__lower(fi__lowering *l) {
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
+        else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
+        else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
+        else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
@@ -9073,10 +9962,11 @@ static void fi__end_map(fi__lowering *l, fi__design *design) {
 }
 
 void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                     const fi__shape *shape, const fi__coordinates *place) {
+                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
     FI__EACH (fi__value, stored, group->stores) {
+        if (fi__count(*stored) != fi__elements(shape)) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
-        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, NULL));
+        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, is_inside));
     }
 }
 
@@ -9085,9 +9975,8 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums
     fi__coordinates place;
     fi__design design =
         fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader), &place);
-    design.program->anchor = group->anchor;
-    if (sums) design.program->anchor_result = fi__load(design.program, sums, &place, NULL);
-    fi__store_group(l, design.program, group, &leader->shape, &place);
+    if (sums) fi__bind_anchor(design.program, leader, fi__load(design.program, sums, &place, NULL));
+    fi__store_group(l, design.program, group, &leader->shape, &place, NULL);
     fi__end_map(l, &design);
 }
 
@@ -9116,8 +10005,10 @@ fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inn
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
-/* A dense convolution in two dimensions. One of a line has a height of 1. Pairs are x, then y. */
+/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
+   a line with one tap. Pairs are x, then y. */
 typedef struct fi__planar_conv {
+    fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     int64_t batch, channels, outputs, pixels;
     int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
@@ -9134,12 +10025,10 @@ typedef struct fi__planar_input {
     const fi__origin *views;
 } fi__planar_input;
 
-FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
-                                             const fi__planar_conv *conv);
+FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
 /* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
-FI__LIB fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                    int64_t bytes);
+FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
@@ -9195,11 +10084,9 @@ static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant
     return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
 }
 
-static fi__value fi__mma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                int64_t depth) {
+static fi__value fi__mma_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t depth) {
     int order[] = {0, 2, 1};
-    fi__value by_tap =
-        fi__transpose(l->g, fi__padded_filter(l, anchor, conv, FI__VECTOR_BYTES), order);
+    fi__value by_tap = fi__transpose(l->g, fi__padded_filter(l, conv, FI__VECTOR_BYTES), order);
     int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type);
     int64_t dims[] = {conv->outputs, conv->all_taps * fi__dim(by_tap, 2) / elements, elements};
     return fi__pad_to(l->g, fi__reshape_to(l->g, by_tap, 3, dims), 1, depth);
@@ -9210,7 +10097,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
     fi__tile tile = fi__mma_tile(v);
-    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+    fi__planar_input input = fi__planar_input_of(l, &conv);
     int64_t stage_count = fi__mma_stage_count(&conv, v),
             tap_vectors = fi__ceil_div(conv.channel_bytes, FI__VECTOR_BYTES);
 
@@ -9232,8 +10119,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
-    fi__pass_tile(l, &d, &conv, &tile,
-                  fi__mma_filter(l, group->anchor, &conv, stage_count * v->depth));
+    fi__pass_tile(l, &d, &conv, &tile, fi__mma_filter(l, &conv, stage_count * v->depth));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
@@ -9275,16 +10161,22 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
     }
 }
 #line 1 "src/tactics/reduce.c"
-/* Reductions, pooling among them. A team of threads shares each result, and lanes lie along
-   whichever axis is contiguous in the input. */
+/* Reductions, from pooling to norms. A team of threads shares each row, and lanes lie along
+   whichever axis is contiguous in the input. A row that is gone over several times stays in
+   registers if it fits, and is otherwise read again in each pass. */
 
 
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
-    FI__WARP_THREADS = 32
+    FI__WARP_THREADS = 32,
+    FI__LARGEST_BLOCK = 1024,
+    FI__MOST_HELD_STEPS = 8,
+    FI__MOST_HELD_ELEMENTS = 32 /* by one thread */
 };
+
+/* ---- Teams ---- */
 
 static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, int64_t steps,
                                bool is_unrolled) {
@@ -9295,8 +10187,8 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
     loop.design.items = fi__walk_length(items);
     loop.design.steps = steps;
     loop.design.is_unrolled = is_unrolled;
-    loop.place =
-        fi__walk_to(p, items, fi__counter(p, "item", loop.design.items, FI__BEFORE_ANCHOR, false));
+    loop.place = fi__walk_to(
+        p, items, fi__counter(p, "team.item", loop.design.items, FI__BEFORE_ANCHOR, false));
     loop.step = fi__counter(p, "step", steps, FI__IN_LOOP, is_unrolled);
     return loop;
 }
@@ -9313,84 +10205,337 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     if (shape->dims[inner] % lanes && !fi__is_channels_last(shape->rank, inner)) lanes = 1;
     fi__walk items = {*shape, inner, lanes, true};
     /* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
-    bool has_many_items = fi__walk_length(&items) >= l->target->multiprocessors * FI__BLOCK_THREADS;
+    bool has_many_items =
+        fi__walk_length(&items) >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
     bool is_unrolled = fi__is_small_window(steps) && (has_many_items || fi__elements(steps) <= 16);
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
-static unsigned fi__team_size(const fi__lowering *l, const fi__design *d) {
+/* A power of two, that leaves each member at least about `steps_each`. */
+static int fi__team_size(const fi__lowering *l, const fi__design *d, int64_t steps_each,
+                         int64_t block) {
     int64_t wanted_threads = (int64_t)l->target->multiprocessors * FI__THREADS_PER_MULTIPROCESSOR;
-    /* Neighbouring threads should read neighbouring memory: a whole warp's, or at least 8 lanes'.
-     */
-    int64_t least = d->lanes_are_summed ? FI__WARP_THREADS : 1;
-    int64_t most =
-        d->is_unrolled ? 1 : FI__BLOCK_THREADS / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
+    /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
+    int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;
+    int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
     int64_t size = 1;
     while (2 * size <= most && size < d->steps &&
-           (size < least || (size * d->items < wanted_threads && 4 * size < d->steps)))
+           (size < least || (size * d->items < wanted_threads && steps_each * size < d->steps)))
         size *= 2;
-    return (unsigned)size;
+    return (int)size;
 }
 
-void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__op op, fi__expr term,
-                  const char *tactic) {
+static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *loop, int team,
+                             const char *tactic) {
     fi__design *d = &loop->design;
     fi__program *p = d->program;
-    fi_type type = group->anchor->type;
-    d->op = op;
-    d->term = term;
-    p->anchor = group->anchor;
-    p->anchor_result =
-        fi__named_value(p, d->lanes_are_summed || p->lanes == 1 ? "total[0]" : "total[l]", type,
-                        FI__AFTER_ANCHOR, !d->lanes_are_summed && p->lanes > 1);
-    fi__store_group(l, p, group, &group->anchor->shape, &loop->place);
-    unsigned team = fi__team_size(l, d), teams = FI__BLOCK_THREADS / team;
+    p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
+    d->most_threads = team > FI__BLOCK_THREADS ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS;
+    int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
     fi__launch *launch = fi__add_kernel(l, d, tactic, fi__ceil_div(d->items, teams));
-    launch->threads[0] = d->lanes_are_summed ? team : teams;
-    launch->threads[1] = d->lanes_are_summed ? teams : team;
-    if (team > 1)
-        launch->shared_bytes = (unsigned)(FI__BLOCK_THREADS * (size_t)p->lanes *
-                                          FI__MAX(fi_type_size(type), sizeof(float)));
+    launch->threads[0] = (unsigned)(d->lanes_are_summed ? team : teams);
+    launch->threads[1] = (unsigned)(d->lanes_are_summed ? teams : team);
+    int exchanged = team == 1 ? 0 : team * teams * (d->lanes_are_summed ? 1 : p->lanes);
+    launch->shared_bytes = (unsigned)((size_t)exchanged * sizeof(double));
+}
+
+void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
+                  const char *tactic) {
+    fi__program *p = loop->design.program;
+    fi__bind_anchor(p, group->anchor,
+                    fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
+    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, 4, FI__BLOCK_THREADS), tactic);
+}
+
+/* ---- Rows ---- */
+
+typedef struct fi__rows {
+    fi__lowering *l;
+    const fi__group *group;
+    fi__loop loop;
+    fi__walk steps;
+} fi__rows;
+
+static fi__coordinates fi__element_at(fi__rows *rows, fi__index step) {
+    fi__coordinates place = fi__walk_to(rows->loop.design.program, &rows->steps, step);
+    for (int axis = 0; axis < rows->steps.shape.rank; axis++)
+        if (rows->steps.shape.dims[axis] == 1) place.at[axis] = rows->loop.place.at[axis];
+    return place;
+}
+
+static void fi__store_elements(fi__rows *rows, const fi__coordinates *place, fi__expr is_inside) {
+    fi__program *p = rows->loop.design.program;
+    p->is_wanted = fi__both(
+        p, fi__named_value(p, "team.is_real", FI_BOOL, FI__BEFORE_ANCHOR, false), is_inside);
+    fi__store_group(rows->l, p, rows->group, &rows->group->anchor->inputs[0]->shape, place,
+                    is_inside);
+}
+
+static fi__coordinates fi__element_in_loop(fi__rows *rows, fi__phase loop) {
+    const fi__design *d = &rows->loop.design;
+    return fi__element_at(rows, fi__counter(d->program, "step", d->steps, loop, d->is_unrolled));
+}
+
+/* Reductions share a loop unless one needs the total of another. */
+static void fi__pass_over_rows(fi__rows *rows) {
+    const fi__design *d = &rows->loop.design;
+    fi__phase loop = FI__IN_LOOP;
+    fi__coordinates place = fi__element_in_loop(rows, loop);
+    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = rows->group->reductions.items[i];
+        if (fi__evaluate(d->program, reduce->inputs[0], &place, NULL)->phase > loop)
+            place = fi__element_in_loop(rows, loop += 2);
+        fi__expr term = fi__evaluate(d->program, reduce->inputs[0], &place, NULL);
+        fi__bind_anchor(d->program, reduce,
+                        fi__total(d->program, reduce->as.reduce.op, reduce->type, term, loop,
+                                  !d->lanes_are_summed));
+    }
+    place = fi__element_in_loop(rows, loop + 2);
+    fi__store_elements(rows, &place, NULL);
+}
+
+static void fi__hold_rows(fi__rows *rows, int team, int held) {
+    const fi__design *d = &rows->loop.design;
+    fi__program *p = d->program;
+    fi__coordinates places[FI__MOST_HELD_STEPS];
+    fi__expr is_inside[FI__MOST_HELD_STEPS];
+    for (int step = 0; step < held; step++) {
+        fi__index at = fi__offset_by(fi__counter(p, "team.member", team, FI__BEFORE_ANCHOR, false),
+                                     (int64_t)step * team);
+        places[step] = fi__element_at(rows, at);
+        is_inside[step] = fi__inside(p, at, d->steps);
+    }
+    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = rows->group->reductions.items[i];
+        fi__op op = reduce->as.reduce.op;
+        fi__expr identity = fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type)),
+                 own = NULL;
+        for (int step = 0; step < held; step++) {
+            fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
+            term = fi__compute(p, FI__WHERE, reduce->type, is_inside[step], term, identity);
+            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
+        }
+        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, !d->lanes_are_summed));
+    }
+    for (int step = 0; step < held; step++)
+        fi__store_elements(rows, &places[step], is_inside[step]);
+}
+
+static void fi__start_rows(fi__rows *rows) {
+    fi__value anchor = rows->group->anchor, x = anchor->inputs[0];
+    const fi__placement *source = &rows->l->schedule->placements[x->id];
+    fi__walk steps = {x->shape, source->inner, 1, false};
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = 1;
+    int lanes = fi__lanes_for(source->type);
+    int64_t along = steps.shape.dims[source->inner];
+    if (along == 1 || fi__is_small_window(&steps.shape)) {
+        rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, along == 1 ? lanes : 1,
+                                    &steps.shape);
+    }
+    if (along > 1 && !rows->loop.design.is_unrolled) {
+        fi__walk items = {anchor->shape, source->inner, 1, false};
+        steps.lanes = along % lanes ? 1 : lanes;
+        rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);
+        rows->loop.design.lanes_are_summed = true;
+    }
+    rows->steps = steps;
 }
 
 void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
-    fi__value anchor = group->anchor, x = anchor->inputs[0];
-    const fi__placement *source = &l->schedule->placements[x->id];
-    unsigned axes = anchor->as.reduce.axes;
-    fi__walk steps = {x->shape, source->inner, 1, true};
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(axes >> axis & 1)) steps.shape.dims[axis] = 1;
-
-    int lanes = fi__lanes_for(source->type);
-    fi__loop loop;
-    if (axes >> source->inner & 1 && !fi__is_small_window(&steps.shape)) {
-        fi__walk items = {anchor->shape, source->inner, 1, true};
-        steps.lanes = lanes;
-        steps.pads_inner = fi__is_channels_last(fi__rank(x), source->inner);
-        loop = fi__start_loop(l, &items, lanes, fi__walk_length(&steps), false);
-        loop.design.lanes_are_summed = true;
+    fi__rows rows = FI__ZERO;
+    rows.l = l;
+    rows.group = group;
+    fi__start_rows(&rows);
+    const fi__design *d = &rows.loop.design;
+    bool is_one_pass = group->reductions.count == 1 &&
+                       fi__count(group->stores.items[0]) == fi__count(group->anchor);
+    int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
+    bool is_held =
+        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__BLOCK_THREADS;
+    int team =
+        fi__team_size(l, d, is_held ? 1 : 4,
+                      d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
+    if (!is_held) {
+        /* Short steps keep a row in the cache from one pass to the next. */
+        while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
+        fi__pass_over_rows(&rows);
     } else {
-        loop = fi__begin_loop(l, group, source->inner, axes >> source->inner & 1 ? 1 : lanes,
-                              &steps.shape);
+        while ((int64_t)team * most_held < d->steps) team *= 2;
+        fi__hold_rows(&rows, team, (int)fi__ceil_div(d->steps, team));
     }
-    fi__program *p = loop.design.program;
-    fi__coordinates place = fi__walk_to(p, &steps, loop.step);
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(axes >> axis & 1)) place.at[axis] = loop.place.at[axis];
-    fi__end_loop(l, group, &loop, anchor->as.reduce.op, fi__evaluate(p, x, &place, NULL), "reduce");
+    fi__launch_teams(l, group, &rows.loop, team, "reduce");
+}
+#line 1 "src/tactics/scan.c"
+/* The host's side of src/kernels/scan.cuh. */
+
+
+#include <math.h>
+
+/* How the work is dealt out to teams. */
+typedef struct fi__scan_shape {
+    int64_t rows, length, width;
+    int lanes, depth;      /* a thread loads `depth` vectors at once */
+    int across, members;   /* a team's threads across the width, and down the length */
+    int64_t strips;        /* teams across the width */
+    int64_t steps, chunks; /* down the length */
+} fi__scan_shape;
+
+static int64_t fi__scan_blocks(const fi__scan_shape *s) {
+    return fi__ceil_div(s->rows * s->chunks * s->strips * s->across * s->members,
+                        FI__BLOCK_THREADS);
+}
+
+static int64_t fi__scan_tiles(const fi__scan_shape *s) {
+    return fi__ceil_div(s->steps, (int64_t)s->members * s->depth);
+}
+
+static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_type type) {
+    const int widest_team = 8; /* vectors, which make a cache line */
+    const int64_t processors = l->target->multiprocessors;
+    fi__scan_shape s = FI__ZERO;
+    s.rows = fi__span(&scan->shape, 0, scan->as.axis);
+    s.steps = s.length = fi__dim(scan, scan->as.axis);
+    s.width = fi__span(&scan->shape, scan->as.axis + 1, fi__rank(scan));
+    s.lanes = fi__lanes_for(type);
+    s.depth = fi_type_size(type) == 4 ? 4 : 2;
+    s.chunks = s.across = s.members = 1;
+    /* A row may start in the last lane of a vector. */
+    if (s.width == 1)
+        s.steps = fi__ceil_div(s.length + (s.length % s.lanes ? s.lanes - 1 : 0), s.lanes);
+    while (s.across < widest_team && (int64_t)s.across * s.lanes < s.width) s.across *= 2;
+    s.strips = fi__ceil_div(s.width, (int64_t)s.across * s.lanes);
+    /* Teams grow until a warp reads one stretch of memory, and then until the GPU is full. */
+    while (s.across * s.members < FI__BLOCK_THREADS && fi__scan_tiles(&s) > 1 &&
+           ((s.strips == 1 && s.across * s.members < 32) || fi__scan_blocks(&s) < 8 * processors))
+        s.members *= 2;
+    /* Chunks cost a second read and a launch. Their totals must stay small beside one chunk. */
+    if (fi__scan_blocks(&s) < 2 * processors && fi__scan_tiles(&s) > 4) {
+        int64_t most =
+            FI__MIN(16 * processors / fi__scan_blocks(&s), (int64_t)sqrt((double)s.length / 4));
+        s.chunks = fi__ceil_div(fi__scan_tiles(&s), fi__ceil_div(fi__scan_tiles(&s), most));
+    }
+    return s;
+}
+
+static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+            return false;
+    return home->offset % fi__lanes_for(home->type) == 0;
+}
+
+/* Integers wrap, so they are summed as unsigned. */
+static fi_type fi__scan_sum_type(fi_type type, bool is_carried) {
+    bool is_wide = fi_type_size(type) == 8;
+    if (fi__is_float(type)) return is_wide || is_carried ? FI_F64 : FI_F32;
+    return is_wide ? FI_U64 : FI_U32;
+}
+
+void fi__lower_scan(fi__lowering *l, fi__value scan) {
+    fi__value x = scan->inputs[0];
+    fi__home input;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->homes, x, &input, &views) ||
+        !fi__is_dense_and_aligned(&input, &x->shape)) {
+        input = fi__materialize(l, x, x->type, fi__rank(x) - 1);
+        views = NULL;
+    }
+    const fi__home *output = fi__destination(l, scan);
+    fi__scan_shape s = fi__shape_scan(l, scan, input.type);
+    fi_type sum = fi__scan_sum_type(x->type, false), carry = fi__scan_sum_type(x->type, true);
+    fi__home totals = fi__new_home(l->job, scan, carry, 0);
+    totals.buffer->bytes = (size_t)(s.rows * s.chunks * s.width) * fi_type_size(carry);
+    totals.buffer->key = fi__mix(totals.buffer->key, (uint64_t)s.chunks);
+
+    for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
+        fi__design d = FI__ZERO;
+        d.name = "scan";
+        d.program = fi__program_create(&l->homes, s.lanes);
+        d.program->is_wide = true;
+        d.program->origin = fi__join_origins(l->job, scan->origin, views);
+        fi__set_type(&d, "Input", input.type);
+        fi__set_type(&d, "Output", output->type);
+        fi__set_type(&d, "Sum", sum);
+        fi__set_type(&d, "Carry", carry);
+        fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+        fi__set(&d, "DEPTH", s.depth);
+        fi__set(&d, "IS_CONTIGUOUS", s.width == 1);
+        fi__set(&d, "ONLY_TOTALS", only_totals);
+        fi__pass_pointer(&d, "input", &input);
+        /* A launch names only the buffers that it uses, so that no other takes up memory. */
+        fi__pass_output(&d, "output", only_totals ? &totals : output);
+        fi__pass_pointer(&d, "totals", s.chunks > 1 ? &totals : &input);
+        fi__pass_long(&d, "rows", s.rows);
+        fi__pass_long(&d, "length", s.length);
+        fi__pass_long(&d, "width", s.width);
+        fi__pass_long(&d, "strips", s.strips);
+        fi__pass_long(&d, "chunks", s.chunks);
+        fi__pass_long(&d, "chunk_steps",
+                      fi__ceil_div(fi__scan_tiles(&s), s.chunks) * s.members * s.depth);
+        fi__pass_int(&d, "members", s.members);
+        fi__launch *launch =
+            fi__add_kernel(l, &d, only_totals ? "scan.totals" : "scan", fi__scan_blocks(&s));
+        launch->threads[0] = (unsigned)s.across;
+        launch->threads[1] = (unsigned)(FI__BLOCK_THREADS / s.across);
+        launch->shared_bytes = (unsigned)((size_t)(FI__BLOCK_THREADS * s.depth) *
+                                          (s.width == 1 ? 1 : (size_t)s.lanes) * fi_type_size(sum));
+    }
+}
+#line 1 "src/tactics/scatter.c"
+/* A copy of the data, and then an elementwise kernel whose stores go where the indices say. */
+
+
+void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+    fi__value indices = scatter->inputs[1], updates = scatter->inputs[2];
+    const fi__home *home = fi__destination(l, scatter);
+    fi__copy_into(l, scatter->inputs[0], home);
+    fi__launch *copy = &l->launches.items[l->launches.count - 1];
+    copy->origin = fi__join_origins(l->job, copy->origin, scatter->origin);
+
+    /* Lanes pay only if they share a row, and so an index. */
+    int lanes = fi__lanes_for(home->type);
+    if (fi__dim(updates, 1) % lanes) lanes = 1;
+    fi__walk walk = {updates->shape, 1, lanes, false};
+    fi__design d = FI__ZERO;
+    fi__program *p = d.program = fi__program_create(&l->homes, lanes);
+    p->origin = scatter->origin;
+    d.skeleton = FI__MAP_SKELETON;
+    d.name = "scatter";
+    d.items = fi__walk_length(&walk);
+    fi__coordinates row = FI__ZERO,
+                    place = fi__walk_to(p, &walk,
+                                        fi__counter(p, "item", d.items, FI__BEFORE_ANCHOR, false));
+    fi__expr update = fi__evaluate(p, updates, &place, NULL);
+    row.at[0] = place.at[0];
+    fi__expression position = FI__ZERO;
+    position.form = FI__POSITION;
+    position.operands[0] = fi__evaluate(p, indices, &row, NULL);
+    position.number = fi__dim(scatter, 0);
+    place.at[0] = fi__index_of(p, fi__express(p, &position));
+    fi__store(p, home, &place, update);
+    fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
 }
 #line 1 "src/tactics/tile.c"
 
 
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
-    if (anchor->primitive != FI__CONV || fi__rank(anchor) > 4 || anchor->is_weight) return false;
-    const fi__conv_rule *rule = &anchor->as.conv;
-    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
+    static const int channels_second[] = {0, 2, 1}, outputs_first[] = {2, 1, 0};
+    bool is_conv = anchor->primitive == FI__CONV;
+    if (fi__rank(anchor) > 4 || anchor->is_weight || (!is_conv && fi__dim(anchor, 0) > 1))
+        return false;
+    const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
+    fi__value x = conv->x =
+        is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
+    fi__value filter = conv->filter =
+        is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
     conv->type = fi__matrix_type(l, anchor);
     conv->batch = fi__dim(x, 0);
     conv->channels = fi__dim(x, 1);
-    conv->outputs = fi__dim(anchor, 1);
-    conv->pixels = fi__count(anchor) / conv->outputs;
+    conv->outputs = fi__dim(filter, 0);
+    conv->pixels = fi__count(anchor) / FI__MAX(conv->outputs, 1);
     conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
     int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
@@ -9398,7 +10543,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         int axis = fi__rank(x) - 1 - i;
         bool exists = axis >= 2;
         conv->input[i] = exists ? fi__dim(x, axis) : 1;
-        conv->result[i] = exists ? fi__dim(anchor, axis) : 1;
+        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, axis) : 1;
         conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
         conv->stride[i] = exists ? rule->stride[axis - 2] : 1;
         conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[axis - 2] : 1;
@@ -9424,9 +10569,8 @@ static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
     return home->offset * size % FI__VECTOR_BYTES == 0;
 }
 
-fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
-                                     const fi__planar_conv *conv) {
-    fi__value x = anchor->inputs[0];
+fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
+    fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
     if (!fi__find_alias(&l->homes, x, &input.home, &input.views) || input.home.type != conv->type ||
         !fi__is_channels_aligned(&input.home, x)) {
@@ -9445,10 +10589,9 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
     return input;
 }
 
-fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                            int64_t bytes) {
+fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes) {
     int64_t dims[] = {conv->outputs, conv->channels, conv->all_taps};
-    fi__value filter = fi__reshape_to(l->g, anchor->inputs[1], 3, dims);
+    fi__value filter = fi__reshape_to(l->g, conv->filter, 3, dims);
     if (conv->type == FI_F32) filter = fi__unary(l->g, FI__ROUND_TF32, filter);
     return fi__pad_to(l->g, filter, 1,
                       fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
@@ -9461,30 +10604,39 @@ int fi__spare_registers(const fi__tile *tile) {
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
-static int fi__tile_lanes(const fi__tile *tile) { return FI__MIN(tile->warp_columns / 4, 8); }
+/* Rows that allow no wide store are best written two channels to a thread, side by side. */
+static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
+                          const fi__tile *tile) {
+    bool is_ragged = group->anchor->primitive == FI__MATMUL &&
+                     conv->outputs % FI__CHANNEL_ALIGNMENT &&
+                     !fi__destination(l, group->stores.items[0])->owns_padding;
+    return is_ragged ? 2 : FI__MIN(tile->warp_columns / 4, 8);
+}
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
     fi__design design = FI__ZERO;
-    fi__program *p = design.program = fi__program_create(&l->homes, fi__tile_lanes(tile));
+    fi__program *p = design.program =
+        fi__program_create(&l->homes, fi__tile_lanes(l, group, conv, tile));
     design.skeleton = FI__EPILOGUE_SKELETON;
     design.name = name;
-    design.element = conv->type;
+    fi__set_type(&design, "Element", conv->type);
 
     fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
-    place.at[1] = fi__walk_to(p, &channels, vector).at[0];
     place.at[2] = fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
-    place.at[fi__rank(anchor) - 1] =
+    bool is_conv = anchor->primitive == FI__CONV;
+    place.at[is_conv ? fi__rank(anchor) - 1 : 1] =
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
+    place.at[is_conv ? 1 : 2] = fi__walk_to(p, &channels, vector).at[0];
     p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
-    p->anchor = anchor;
-    p->anchor_result = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
-    fi__store_group(l, p, group, &anchor->shape, &place);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
 
     int pixels = tile->warp_rows / 8;
     int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
@@ -9500,8 +10652,9 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
 
 /* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
    to the columns so that those are consecutive channels, which it can store at once. */
-static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile) {
-    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns), lanes = fi__tile_lanes(tile);
+static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
+                                   int64_t lanes) {
+    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns);
     int64_t split[] = {slices,
                        tile->columns / (4 * lanes),
                        4,
@@ -9521,7 +10674,7 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = design->program;
-    fi__value dealt = fi__deal_channels(l->g, filter, tile);
+    fi__value dealt = fi__deal_channels(l->g, filter, tile, p->lanes);
     fi__home packed = fi__materialize(l, dealt, conv->type, fi__rank(dealt) - 1);
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
     fi__pass_pointer(design, "filter", &packed);
@@ -9663,7 +10816,7 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     return true;
 }
 
-static fi__value fi__wgmma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+static fi__value fi__wgmma_filter(fi__lowering *l, const fi__planar_conv *conv,
                                   const fi__wgmma_variant *v) {
     int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
             vectors = v->row_bytes / FI__VECTOR_BYTES;
@@ -9671,7 +10824,7 @@ static fi__value fi__wgmma_filter(fi__lowering *l, fi__value anchor, const fi__p
                        v->stage_taps};
     int64_t merged[] = {conv->outputs, v->chunks * vectors * conv->all_taps, elements};
     int order[] = {0, 1, 4, 2, 5, 3};
-    fi__value padded = fi__padded_filter(l, anchor, conv, v->row_bytes);
+    fi__value padded = fi__padded_filter(l, conv, v->row_bytes);
     return fi__reshape_to(l->g, fi__transpose(l->g, fi__reshape_to(l->g, padded, 6, split), order),
                           3, merged);
 }
@@ -9702,7 +10855,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
     fi__tile tile = fi__wgmma_tile(v);
-    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+    fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
     fi__set(&d, "HALO", v->has_halo);
@@ -9719,13 +10872,13 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "pixel_stages", v->pixel_stages);
     fi__pass_int(&d, "filter_stages", v->filter_stages);
     fi__pass_int(&d, "filter_stays", v->filter_stays);
-    fi__pass_int(&d, "filter_is_constant", group->anchor->inputs[1]->is_weight);
+    fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, group->anchor, &conv, v));
+    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, &conv, v));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
@@ -10075,7 +11228,8 @@ static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi_
 
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                         const fi__segment *segment) {
-    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__schedule schedule =
+        fi__run_passes(segment->graph, job->options->precision, shop->device.target.capability);
     fi__launches launches = job->options->no_tuning
                                 ? fi__lower_untuned(job, shop, &shop->device.target, &schedule)
                                 : fi__lower_tuned(job, shop, stream, &schedule);
@@ -10089,7 +11243,8 @@ fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stre
 
 fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                           const fi__segment *segment) {
-    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision);
+    fi__schedule schedule =
+        fi__run_passes(segment->graph, job->options->precision, target->capability);
     fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
@@ -10566,6 +11721,7 @@ struct fi_context {
     fi__allocation arena, workspace;
     fi__slot *slots;
     fi__address *bases;
+    uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
     fi__arena report;
@@ -10651,7 +11807,7 @@ fi_status fi__with_context(fi_context *context, fi_error *error,
 
 typedef struct fi__creation {
     fi_model *model;
-    void *stream;
+    fi_context_options options;
     fi_context *context;
 } fi__creation;
 
@@ -10665,17 +11821,20 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
     context->stream.device = context->own_stream.device = device;
     FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
-    context->stream.handle = creation->stream ? creation->stream : context->own_stream.handle;
+    context->stream.handle =
+        creation->options.stream ? creation->options.stream : context->own_stream.handle;
     context->arena.stream = context->workspace.stream = &context->stream;
     for (int slot = 0; slot < slot_count; slot++)
         context->slots[slot].device.stream = &context->stream;
 }
 
 fi_context *fi_context_create(fi_model *model, const fi_context_options *options, fi_error *error) {
-    fi__creation creation = {model, options ? options->stream : NULL, NULL};
+    fi__creation creation = {model, FI__ZERO, NULL};
+    if (options) creation.options = *options;
     if (fi__with_model(model, error, fi__create_context, &creation) == FI_OK)
         return creation.context;
     fi_context_free(creation.context);
@@ -10858,6 +12017,8 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     const fi__script *script = request->context->model->script;
     const void **slots = FI__NEW(job, const void *, script->slot_count);
     for (int i = 0; i < script->input_count; i++) slots[i] = request->inputs[i].data;
+    uint64_t *random_state = request->context->random_state;
+    slots[fi__random_slot(script)] = random_state;
     fi__importer *importer = fi__importer_create(job, script, request->inputs);
     fi__segment segment = fi__import_segment(importer, NULL);
     for (;;) {
@@ -10876,6 +12037,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
         }
         segment = fi__import_segment(importer, answers.items);
     }
+    memmove(random_state, slots[fi__random_slot(script)], sizeof request->context->random_state);
     for (int i = 0; i < script->output_count; i++) {
         const fi__output *output = &segment.graph->outputs.items[i];
         fi__prepare_output(job, request, i, output->value->type, &output->value->shape);
@@ -10979,10 +12141,22 @@ static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi
                  stream->handle);
 }
 
+/* Not on the caller's stream, where a capture would start every replay from the seed again. */
+static void fi__seed_on_first_use(fi__job *job, fi_context *context, int slot) {
+    if (context->slots[slot].device.bytes) return;
+    const fi__stream *stream = &context->own_stream;
+    fi__address own = fi__use_own_slot(job, context, slot, sizeof context->random_state);
+    FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own, context->random_state,
+             sizeof context->random_state, stream->handle);
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+}
+
 static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     for (int i = 0; i < plan->results.count; i++) {
         const fi__result *result = &plan->results.items[i];
-        bool is_output = !plan->questions.count;
+        int random_slot = fi__random_slot(run->context->model->script);
+        if (result->slot == random_slot) fi__seed_on_first_use(run->job, run->context, random_slot);
+        bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(run->job, run->request, i, result->type, &result->shape);
         if (is_output && fi__is_usable(&run->request->outputs[i]))
             run->context->bases[FI__FIRST_SLOT + result->slot] =

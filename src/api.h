@@ -163,6 +163,10 @@ typedef struct fi_context_options {
     /* A CUstream or cudaStream_t of the device's primary context; cudaStreamLegacy names the
        default stream. NULL gives the context a stream of its own. */
     void *stream;
+    /* Random nodes draw fresh numbers in each run, also when it is replayed from a CUDA graph. A
+       new context with the same seed repeats the sequence. A node's own `seed` overrides this one.
+     */
+    uint64_t seed;
 } fi_context_options;
 
 typedef struct fi_context fi_context;

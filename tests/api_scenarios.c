@@ -52,7 +52,7 @@ static fi_model *load(fi_options options) {
 }
 
 static fi_context *create(fi_model *owner, void *callers_stream) {
-    fi_context_options options = {callers_stream};
+    fi_context_options options = {callers_stream, 0};
     fi_context *context;
     SUCCEEDS(!(context = fi_context_create(owner, &options, &error)));
     return context;

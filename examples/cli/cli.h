@@ -26,13 +26,14 @@ typedef struct cli_flags {
     cli_command command;
     const char *model;
     const char *input_dir, *output_dir, *summary_file, *layer_file;
-    const char *device, *duration, *architecture, *tactic;
+    const char *device, *duration, *seed, *architecture, *tactic;
     bool fp16, bf16, no_tf32, no_tuning, portable, verbose, help, version;
 
-    /* What `device` and `duration` mean. */
+    /* What `device`, `duration` and `seed` mean. */
     int device_number;
     bool cpu_if_no_gpu;
     double seconds;
+    uint64_t seed_number;
 } cli_flags;
 
 cli_flags parse_flags(int argc, char **argv);

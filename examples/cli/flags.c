@@ -1,6 +1,7 @@
 #include "cli.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
@@ -40,6 +41,7 @@ static const struct flag_row {
     {"--noTuning", "", FIELD(no_tuning), ANY, 0, "take the likeliest tactics, and time none"},
     {"--portable", "", FIELD(portable), ANY, 0, "use no tactic that needs one particular GPU"},
     {"--tactic", "=PREFIX", FIELD(tactic), ANY, 0, "use only these tactics where they apply"},
+    {"--seed", "=N", FIELD(seed), ANY, 0, "the seed of the model's random nodes, by default 0"},
     {"--duration", "=SECONDS", FIELD(duration), TIMED, 0, "how long to time, by default 1"},
     {"--exportSummary", "=FILE", FIELD(summary_file), TIMED, 0, "write the totals as JSON"},
     {"--exportLayerInfo", "=FILE", FIELD(layer_file), TIMED | INSPECT, 0,
@@ -124,6 +126,15 @@ static double parse_seconds(const char *text) {
     return seconds;
 }
 
+static uint64_t parse_seed(const char *text) {
+    char *end;
+    errno = 0;
+    uint64_t seed = strtoull(text, &end, 10);
+    if (!isdigit((unsigned char)*text) || *end || errno)
+        fail_usage("--seed must be a whole number below 2^64, not \"%s\"", text);
+    return seed;
+}
+
 cli_flags parse_flags(int argc, char **argv) {
     cli_flags flags;
     memset(&flags, 0, sizeof flags);
@@ -149,5 +160,6 @@ cli_flags parse_flags(int argc, char **argv) {
     flags.cpu_if_no_gpu = flags.device && strcmp(flags.device, "auto") == 0;
     if (flags.device && !flags.cpu_if_no_gpu) flags.device_number = parse_device(flags.device);
     flags.seconds = flags.duration ? parse_seconds(flags.duration) : 1;
+    flags.seed_number = flags.seed ? parse_seed(flags.seed) : 0;
     return flags;
 }

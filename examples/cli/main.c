@@ -51,7 +51,8 @@ static const fi_tensor *load(const cli_flags *flags) {
         options.device = FI_DEVICE_CPU;
         model = fi_load_file(flags->model, &options, &error);
     }
-    if (model) context = fi_context_create(model, NULL, &error);
+    fi_context_options context_options = {NULL, flags->seed_number};
+    if (model) context = fi_context_create(model, &context_options, &error);
     if (!context) check(error.status);
 
     if (flags->input_dir) return read_inputs(model, flags->input_dir);

@@ -27,6 +27,25 @@ fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number) {
     return fi__express(p, &draft);
 }
 
+fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
+                   bool by_lane) {
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__TOTAL;
+    draft.op = op;
+    draft.type = type;
+    draft.operands[0] = term;
+    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type));
+    draft.number = loop;
+    fi__expr total = fi__express(p, &draft);
+    total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;
+    total->varies = by_lane && p->lanes > 1;
+    return total;
+}
+
+void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result) {
+    fi__table_put(p->job, &p->job->scratch, &p->anchors, anchor->key, result);
+}
+
 static fi__index fi__address_in(fi__program *p, const fi__home *home,
                                 const fi__coordinates *place) {
     fi__index address = FI__ZERO;
@@ -141,7 +160,8 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
-    if (value == p->anchor) return p->anchor_result;
+    fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
+    if (bound) return bound;
     fi__coordinates source = FI__ZERO;
     switch (value->primitive) {
     case FI__IOTA:

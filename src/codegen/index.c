@@ -6,7 +6,7 @@ static fi__key fi__expression_key(const fi__expression *e) {
         fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number);
     for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
-    if (e->name) key = fi__mix_string(key, e->name);
+    if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
     for (int i = 0; i < e->index.count; i++)
         key = fi__mix(fi__mix(key, (uintptr_t)e->index.terms[i].atom),
                       (uint64_t)e->index.terms[i].factor);

@@ -33,12 +33,16 @@ typedef enum fi__form {
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
     FI__COMPUTE,   /* `op` */
-    FI__LOAD,      /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
-    FI__STORE      /* the same place and condition; operand 2 is the value */
+    /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
+       phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. */
+    FI__TOTAL,
+    FI__LOAD, /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
+    FI__STORE /* the same place and condition; operand 2 is the value */
 } fi__form;
 
-/* An expression is computed in the earliest phase that it can be. */
-typedef enum fi__phase { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR } fi__phase;
+/* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
+typedef int fi__phase;
+enum { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR };
 
 typedef struct fi__expression {
     fi__form form;
@@ -66,9 +70,8 @@ typedef struct fi__program {
     fi__expr lane;
     fi__expr tail;      /* how many lanes are real, if not all; at least 1 */
     fi__expr is_wanted; /* the condition of every store, or NULL */
-    fi__value anchor;   /* evaluates to `anchor_result`, wherever it is asked for */
-    fi__expr anchor_result;
-    bool is_wide; /* some index needs 64 bits */
+    fi__table anchors;  /* their results, which stand for them wherever they are asked for */
+    bool is_wide;       /* some index needs 64 bits */
     FI__ARRAY(fi__expr) expressions;
     fi__table by_key, by_place;
     const fi__origin *origin; /* of everything evaluated */
@@ -122,6 +125,10 @@ FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
 FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number);
+/* With `by_lane`, each lane keeps a total of its own. */
+FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
+                           bool by_lane);
+FI__LIB void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result);
 FI__LIB fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place,

@@ -232,7 +232,7 @@ static void fi__put_quotient(fi__writer *w, fi__expr e) {
 
 /* The lanes that an access may touch. */
 static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
-    if (!access->varies || !p->tail || p->tail->phase > access->phase) return NULL;
+    if (!access->varies || !p->tail) return NULL;
     if (!access->is_vector) return p->tail;
     /* An aligned vector that starts inside one of our buffers also ends inside it. */
     bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
@@ -274,12 +274,28 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         fi__put_argument(w, fi__stored_type(e->type), (int)fi_type_size(e->type),
                          (uint64_t)e->number);
         break;
+    case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands); break;
     default: fi__put_access(w, e); break;
     }
 }
 
+static void fi__start_total(fi__writer *w, fi__expr total) {
+    const char *type = fi__register_type(total->type);
+    fi__expression x = FI__ZERO, y = FI__ZERO;
+    x.name = "x", y.name = "y";
+    const fi__expr pair[] = {&x, &y};
+    fi__put(w, "    const auto join~ = [](@ x, @ y) -> @ { return ", total->label, type, type,
+            type);
+    fi__put_op(w, total->op, total->type, pair);
+    fi__put(w, "; };\n    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", type, total->label,
+            total->label, total->operands[total->number != 0]);
+}
+
 static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
+    if (e->form == FI__TOTAL && !e->number) fi__start_total(w, e);
+    if (e->form == FI__TOTAL && !w->d->is_unrolled)
+        fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
     const char *type = fi__register_type(e->type);
     if (e->form == FI__STORE) fi__put(w, by_lane ? "@EACH_LANE(l) " : "@", indent);
@@ -306,7 +322,8 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 
 static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bool takes_fetched) {
     FI__EACH (fi__expr, e, w->d->program->expressions) {
-        fi__phase own = (*e)->form == FI__STORE ? FI__AFTER_ANCHOR : (*e)->phase;
+        bool is_held_back = (*e)->form == FI__STORE && w->d->skeleton != FI__REDUCE_SKELETON;
+        fi__phase own = is_held_back ? (fi__phase)FI__AFTER_ANCHOR : (*e)->phase;
         if (!(*e)->label || own != phase || (*e)->form == FI__NAMED) continue;
         if (takes_fetched && fi__is_fetched(*e))
             fi__put(w, "@const auto v~ = fetched.v~;\n", indent, (*e)->label, (*e)->label);
@@ -317,7 +334,7 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 /* Numbers the expressions that the stores need. */
 static void fi__label_live(fi__design *d) {
     fi__program *p = d->program;
-    if (d->term) d->term->label = 1;
+
     if (p->tail) p->tail->label = 1;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
@@ -337,7 +354,7 @@ static void fi__put_signature(fi__writer *w) {
     fi__put(
         w,
         "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n",
-        FI__BLOCK_THREADS, w->d->name);
+        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
 }
 
 static void fi__put_map(fi__writer *w) {
@@ -352,39 +369,41 @@ static void fi__put_map(fi__writer *w) {
     fi__put(w, "}\n");
 }
 
-static void fi__put_reduce(fi__writer *w) {
+static bool fi__is_total_of(fi__expr e, fi__phase loop) {
+    return e->label && e->form == FI__TOTAL && e->number == loop;
+}
+
+static void fi__put_loop(fi__writer *w, fi__phase loop) {
     const fi__design *d = w->d;
-    fi__program *p = d->program;
-    fi_type type = p->anchor_result->type;
-    const char *total = fi__register_type(type);
-    fi__expression x = FI__ZERO, y = FI__ZERO;
-    x.name = "x", y.name = "y";
-    const fi__expr pair[] = {&x, &y};
-    fi__put_signature(w);
-    fi__put(w,
-            "    const Team<@> team;\n"
-            "    const Index item = team.item(a.items);\n"
-            "    const auto join = [](@ x, @ y) -> @ { return ",
-            d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS", total, total, total);
-    fi__put_op(w, d->op, type, pair);
-    fi__put(w, "; };\n    await_earlier_kernels();\n");
-    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
-    fi__put(w, "    @ total[LANES]; EACH_LANE(l) total[l] = a.identity;\n", total);
+    bool has_work = false;
+    FI__EACH (fi__expr, e, d->program->expressions) {
+        if (fi__is_total_of(*e, loop)) fi__start_total(w, *e);
+        has_work |= fi__is_total_of(*e, loop) || ((*e)->label && (*e)->phase == loop);
+    }
+    if (!has_work) return;
     if (d->is_unrolled)
-        fi__put(w, "#pragma unroll\n    for (int step = 0; step < ~; step++) {\n", (int)d->steps);
+        fi__put(w, "    UNROLL for (int step = 0; step < ~; step++) {\n", (int)d->steps);
     else
-        fi__put(
-            w,
-            "#pragma unroll 4\n    for (Index step = team.member; step < a.steps; step += team.size) {\n");
-    fi__put_phase(w, FI__IN_LOOP, "        ", false);
-    fi__put(w,
-            d->lanes_are_summed && p->tail ? "        EACH_LANE(l) if (l < $) "
-                                           : "        EACH_LANE(l) ",
-            p->tail);
-    fi__put(w, "total[l] = join(total[l], $);\n    }\n", d->term);
-    if (!d->is_unrolled) fi__put(w, "    team.combine(total, join);\n");
-    fi__put(w, "    if (!team.speaks(a.items)) return;\n");
-    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
+        fi__put(w, "#pragma unroll 4\n"
+                   "    for (Index step = team.member; step < a.steps; step += team.size) {\n");
+    fi__put_phase(w, loop, "        ", false);
+    FI__EACH (fi__expr, e, d->program->expressions)
+        if (fi__is_total_of(*e, loop))
+            fi__put(w, "        EACH_LANE(l) total~[l] = join~(total~[l], $);\n", (*e)->label,
+                    (*e)->label, (*e)->label, (*e)->operands[0]);
+    fi__put(w, "    }\n");
+}
+
+static void fi__put_reduce(fi__writer *w) {
+    fi__phase last = 0;
+    FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
+    fi__put_signature(w);
+    fi__put(w, "    const Team<@> team(a.items);\n    await_earlier_kernels();\n",
+            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    for (fi__phase phase = 0; phase <= last; phase++) {
+        if (phase % 2) fi__put_loop(w, phase);
+        else fi__put_phase(w, phase, "    ", false);
+    }
     fi__put(w, "}\n");
 }
 
@@ -436,13 +455,7 @@ fi__key fi__complete_design(fi__design *d) {
     fi__program *p = d->program;
     int index_size = p->is_wide ? 8 : 4;
     if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
-    if (d->skeleton == FI__REDUCE_SKELETON) {
-        fi_type type = p->anchor_result->type;
-        fi__expr identity = fi__immediate(p, type, fi__reduce_identity(d->op, type));
-        fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
-        fi__add_field(d, fi__register_type(type), "identity", (int)fi_type_size(identity->type),
-                      (uint64_t)identity->number);
-    }
+    if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
     fi__label_live(d);
     fi__writer w = FI__ZERO;
     w.d = d;

@@ -25,7 +25,7 @@ typedef struct fi__setting {
 typedef enum fi__skeleton {
     FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
     FI__MAP_SKELETON,     /* a thread for each `item` */
-    FI__REDUCE_SKELETON,  /* a team of threads for each `item` loops over `step`, giving `total` */
+    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
     FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
 } fi__skeleton;
 
@@ -35,8 +35,7 @@ typedef struct fi__design {
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
     int64_t items;
 
-    fi__op op; /* reductions: how `term` joins the total */
-    fi__expr term;
+    int most_threads; /* reductions */
     int64_t steps;
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */

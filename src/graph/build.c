@@ -302,7 +302,23 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates) {
+    fi__check_same_type(g, x, updates);
+    if (!fi__count(updates)) return x;
+    fi__value inputs[] = {x, indices, updates};
+    fi__node draft = fi__draft(FI__SCATTER, x->type, &x->shape, inputs, 3);
+    return fi__finish(g, &draft);
+}
+
 /* ---- Reductions and matrix work ---- */
+
+fi__value fi__scan(fi__graph *g, fi__value x, int axis) {
+    if (x->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot add bool");
+    if (fi__dim(x, axis) == 1) return x;
+    fi__node draft = fi__draft(FI__SCAN, x->type, &x->shape, &x, 1);
+    draft.as.axis = axis;
+    return fi__finish(g, &draft);
+}
 
 fi__number fi__reduce_identity(fi__op op, fi_type type) {
     fi__number number;

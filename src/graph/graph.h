@@ -213,7 +213,9 @@ FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, cons
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
+FI__LIB fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates);
 
+FI__LIB fi__value fi__scan(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);

@@ -10,13 +10,19 @@ typedef struct fi__step fi__step;   /* one ONNX node */
 typedef struct fi__names fi__names; /* the model's tensors */
 
 /* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
-   outputs, then whatever one segment hands to a later one. */
+   outputs, then the random state, then whatever one segment hands to a later one. */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
     int input_count, output_count, slot_count, step_count;
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
+
+/* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
+   segment with random nodes raises before it draws. */
+static inline int fi__random_slot(const fi__script *script) {
+    return script->input_count + script->output_count;
+}
 
 /* Everything is kept in `arena`, and may point into `model`. */
 FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
@@ -38,8 +44,9 @@ typedef struct fi__question {
 /* A stretch of the model that needs no computed value to fix its shapes. */
 typedef struct fi__segment {
     /* Its outputs are the computed tensors that later segments need; in the last segment, exactly
-       the model's outputs, in order. No slot is written twice, or both read and written by one
-       segment. It may hold dead nodes, and may have no outputs. */
+       the model's outputs, in order. The random state follows them if the segment draws. No other
+       slot is written twice, or both read and written by one segment. It may hold dead nodes, and
+       may have no outputs. */
     fi__graph *graph;
     const fi__question *questions; /* none in the last segment alone */
     int question_count;

@@ -20,8 +20,9 @@ struct fi__importer {
     fi__graph *g;
     fi__meaning *meanings;
     int next_step, next_slot;
-    fi__values asked;   /* the INPUTs that the last segment asked about */
-    fi__value *answers; /* by slot, the literals that replace them */
+    fi__values asked;       /* the INPUTs that the last segment asked about */
+    fi__value *answers;     /* by slot, the literals that replace them */
+    fi__value random_state; /* NULL until this segment draws */
     bool shapes_vary;
 };
 
@@ -31,7 +32,7 @@ fi__importer *fi__importer_create(fi__job *job, const fi__script *script, const 
     im->script = script;
     im->g = fi__graph_create(job);
     im->meanings = FI__NEW(job, fi__meaning, script->names->count);
-    im->next_slot = script->input_count + script->output_count;
+    im->next_slot = fi__random_slot(script) + 1;
     im->answers = FI__NEW(job, fi__value, script->slot_count);
     im->shapes_vary = script->names->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
@@ -86,7 +87,9 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
     const fi__operator *row = step->row;
     fi__onnx_call call = FI__ZERO;
     call.job = im->job;
+    call.importer = im;
     call.node = step->node;
+    call.position = im->next_step;
     call.opset = im->script->names->opset;
     call.variant = row->variant;
     call.input_count = step->node->input_count;
@@ -132,6 +135,20 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
 }
 
 /* ---- Segments ---- */
+
+/* Every draw depends on the new state, so none can race with the write over the old one. */
+fi__value fi__advanced_random_state(fi__importer *im) {
+    fi__shape pair = {1, {2}};
+    fi__value old = fi__slot_value(im->g, fi__random_slot(im->script), FI_U64, &pair);
+    return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
+}
+
+static fi__segment fi__with_random_state(fi__importer *im, fi__segment segment) {
+    if (im->random_state)
+        fi__add_output(segment.graph, im->random_state, fi__random_slot(im->script));
+    im->random_state = NULL;
+    return segment;
+}
 
 /* Moves on to a fresh graph, in which each computed tensor that is still needed is an INPUT. */
 static void fi__carry_live_tensors(fi__importer *im) {
@@ -198,7 +215,7 @@ fi__segment fi__import_segment(fi__importer *im, const void *answers) {
         fi__ints unknown = fi__settle_known_inputs(im, step);
         if (!unknown.count) fi__lower_step(im, step);
         im->job->subject = outer_subject;
-        if (unknown.count) return fi__end_with_questions(im, unknown);
+        if (unknown.count) return fi__with_random_state(im, fi__end_with_questions(im, unknown));
     }
-    return fi__end_with_outputs(im);
+    return fi__with_random_state(im, fi__end_with_outputs(im));
 }

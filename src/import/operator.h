@@ -8,7 +8,9 @@
 /* One ONNX node, as its lowering sees it. */
 typedef struct fi__onnx_call {
     fi__job *job;
+    struct fi__importer *importer;
     const onnx_node *node;
+    int position; /* of the node in the model */
     int opset, variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
@@ -50,6 +52,12 @@ FI__LIB const fi__operator *fi__generator_operators(int *count);
 FI__LIB const fi__operator *fi__shape_operators(int *count);
 FI__LIB const fi__operator *fi__selection_operators(int *count);
 FI__LIB const fi__operator *fi__resize_operators(int *count);
+FI__LIB const fi__operator *fi__random_operators(int *count);
+
+/* ---- importer.c ---- */
+
+/* The random state (see import.h) with its count raised, which the segment also writes back. */
+FI__LIB fi__value fi__advanced_random_state(struct fi__importer *im);
 
 /* ---- operator.c: reading a node's attributes and known inputs ---- */
 

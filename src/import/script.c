@@ -232,7 +232,7 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     script->steps = steps;
     script->step_count = graph->node_count;
     script->names = names;
-    script->slot_count = script->input_count + script->output_count;
+    script->slot_count = fi__random_slot(script) + 1;
     /* Whatever a node writes may have to be handed to a later segment. */
     script->slot_count += names->count - names->first_input - script->input_count;
     return script;

@@ -162,6 +162,71 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
     return fi__gather(g, x, indices, axis);
 }
 
+/* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
+static fi__value fi__tuple_member(fi__graph *g, fi__value tuples, int i) {
+    int last = fi__rank(tuples) - 1;
+    if (tuples->primitive != FI__CONCAT || tuples->as.axis != last ||
+        tuples->input_count != fi__dim(tuples, last))
+        return fi__slice(g, tuples, last, i, 1, 1);
+    g->origin = fi__join_origins(g->job, g->origin, tuples->origin);
+    return tuples->inputs[i];
+}
+
+/* The index tuples of GatherND and ScatterND, which pick rows of data seen as a matrix. */
+typedef struct fi__picked_rows {
+    fi__value data;  /* [batch, rows, width] */
+    fi__value rows;  /* [batch, count, 1] */
+    fi__shape shape; /* of what is picked, as ONNX sees it */
+} fi__picked_rows;
+
+static fi__picked_rows fi__pick_rows(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], tuples = call->in[1];
+    int last = fi__rank(tuples) - 1;
+    int64_t batch_axes = fi__int_attribute(call, "batch_dims", 0);
+    FI__REQUIRE(
+        call,
+        batch_axes >= 0 && batch_axes <= last &&
+            fi__dim(tuples, last) <= fi__rank(x) - batch_axes &&
+            !memcmp(x->shape.dims, tuples->shape.dims, (size_t)batch_axes * sizeof(int64_t)),
+        "indices of %s do not fit data of %s", fi__shape_text(g->job, &tuples->shape),
+        fi__shape_text(g->job, &x->shape));
+    int first = (int)batch_axes, end = first + (int)fi__dim(tuples, last);
+    int64_t dims[] = {fi__span(&x->shape, 0, first), fi__span(&x->shape, first, end),
+                      fi__span(&x->shape, end, fi__rank(x))};
+    fi__shape list = {3, {dims[0], fi__span(&tuples->shape, first, last), 1}};
+    fi__picked_rows picked = {fi__reshape_to(g, x, 3, dims),
+                              fi__broadcast(g, fi__scalar(g, fi__index_type(dims[1]), 0), &list),
+                              fi__make_shape(g->job, last, tuples->shape.dims)};
+    for (int axis = first; axis < end; axis++) {
+        /* Gathering from 0, 1, 2... checks each coordinate, and counts negative ones from the end.
+         */
+        fi__value range = fi__iota_along(g, picked.rows->type, fi__dim(x, axis), 1, 3);
+        fi__value at = fi__reshape(g, fi__tuple_member(g, tuples, axis - first), &list);
+        picked.rows = fi__add(
+            g, picked.rows,
+            fi__times(g, fi__gather(g, range, at, 1), (double)fi__span(&x->shape, axis + 1, end)));
+    }
+    for (int axis = end; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &picked.shape, fi__dim(x, axis));
+    return picked;
+}
+
+static fi__value fi__import_gather_nd(fi__graph *g, const fi__onnx_call *call) {
+    fi__picked_rows picked = fi__pick_rows(g, call);
+    return fi__reshape(g, fi__gather(g, picked.data, picked.rows, 1), &picked.shape);
+}
+
+static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) {
+    fi__picked_rows picked = fi__pick_rows(g, call);
+    fi__value updates = call->in[2];
+    FI__REQUIRE(call, fi__same_shape(&updates->shape, &picked.shape), "its updates are %s, not %s",
+                fi__shape_text(g->job, &updates->shape), fi__shape_text(g->job, &picked.shape));
+    int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
+    fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
+                              fi__reshape_to(g, updates, 2, dims));
+    return fi__reshape(g, y, &call->in[0]->shape);
+}
+
 const fi__operator *fi__selection_operators(int *count) {
     static const fi__operator rows[] = {
         {"Slice", fi__import_slice, 0, 1, 1, 5, 1, ~FI__KNOWN(0),
@@ -174,6 +239,8 @@ const fi__operator *fi__selection_operators(int *count) {
         {"CenterCropPad", fi__import_center_crop_pad, 0, 18, 2, 2, 1, FI__KNOWN(1), "axes:ints"},
         {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
         {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
+        {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
+        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
     };
     *count = FI__COUNT(rows);
     return rows;

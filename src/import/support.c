@@ -134,7 +134,7 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
                      node->output_count, row->max_outputs);
 }
 
-/* Such as "CumSum" or "Resize with antialias=1", or NULL. */
+/* Such as "TopK" or "Resize with antialias=1", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
@@ -160,7 +160,7 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
-        fi__resize_operators};
+        fi__resize_operators,        fi__random_operators};
     fi__table table = FI__ZERO;
     for (int family = 0; family < FI__COUNT(families); family++) {
         int count;
@@ -201,7 +201,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
     all->node_count++;
 }
 
-/* Such as `CumSum ("a", "b" and 7 more)`, with at most `limit` names. */
+/* Such as `TopK ("a", "b" and 7 more)`, with at most `limit` names. */
 static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
     int count = refusal->nodes.count;
     if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);

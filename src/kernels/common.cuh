@@ -168,30 +168,36 @@ template <bool IS_ROW> struct Team {
                                 : Index(blockIdx.x) * blockDim.x + threadIdx.x;
 
     // Spare teams repeat the last item, since they must still reach the barriers.
-    DEVICE Index item(Index items) const { return number < items ? number : items - 1; }
-    DEVICE bool speaks(Index items) const { return member == 0 && number < items; }
+    const bool is_real, speaks;
+    const Index item;
 
-    // In a fixed order, so that results repeat bit for bit.
+    DEVICE Team(Index items)
+        : is_real(number < items), speaks(is_real && member == 0),
+          item(is_real ? number : items - 1) {}
+
+    // Gives every member the total, summed in a fixed order so that results repeat bit for bit.
     template <class T, class Join> DEVICE void combine(T (&total)[LANES], Join join) const {
         constexpr int KEPT = IS_ROW ? 1 : LANES;
+        const int nearest = IS_ROW ? 1 : blockDim.x, span = nearest * size;
         EACH_LANE (l)
             if (l >= KEPT) total[0] = join(total[0], total[l]);
-        const int threads = blockDim.x * blockDim.y,
-                  thread = threadIdx.y * blockDim.x + threadIdx.x;
-        const int nearest = IS_ROW ? 1 : blockDim.x;
-        T *exchange = (T *)shared_memory();
-        for (int distance = nearest; distance < nearest * size; distance *= 2) {
-            if (distance < 32) {
-                UNROLL for (int l = 0; l < KEPT; l++) total[l] =
-                    join(total[l], T(__shfl_xor_sync(~0u, +total[l], distance)));
-                continue;
-            }
-            UNROLL for (int l = 0; l < KEPT; l++) exchange[l * threads + thread] = total[l];
-            __syncthreads();
+        UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+            if (distance < nearest || distance >= span) continue;
             UNROLL for (int l = 0; l < KEPT; l++) total[l] =
-                join(total[l], exchange[l * threads + (thread ^ distance)]);
-            __syncthreads();
+                join(total[l], T(__shfl_xor_sync(~0u, +total[l], distance)));
         }
+        const int gap = max(nearest, 32), threads = blockDim.x * blockDim.y;
+        if (span <= gap) return;
+        const int thread = threadIdx.y * blockDim.x + threadIdx.x, first = thread & ~(span - gap);
+        T *exchange = (T *)shared_memory();
+        UNROLL for (int l = 0; l < KEPT; l++) exchange[l * threads + thread] = total[l];
+        __syncthreads();
+        UNROLL for (int l = 0; l < KEPT; l++) total[l] = exchange[l * threads + first];
+        for (int other = first + gap; other < first + span; other += gap) {
+            UNROLL for (int l = 0; l < KEPT; l++) total[l] =
+                join(total[l], exchange[l * threads + other]);
+        }
+        __syncthreads();
     }
 };
 

@@ -9,7 +9,7 @@ enum { FI__LARGEST_GROUP = 96 };
 /* One way of reading: a function from a group's coordinates to a value's. */
 typedef struct fi__reading {
     int group;  /* groups are numbered backwards, so the highest runs first */
-    int number; /* 0 if in step with the group's results, element for element */
+    int number; /* 0 if in step with the group: element for element, or row for row */
 } fi__reading;
 
 typedef struct fi__fusion_facts {
@@ -31,6 +31,34 @@ typedef struct fi__fuser {
 static bool fi__reads_in_step(fi__value node, fi__value input) {
     return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
            fi__count(input) == fi__count(node);
+}
+
+/* Anchors that can share a kernel. */
+static bool fi__are_kin(fi__value a, fi__value b) {
+    return a == b || (a && b && a->primitive == FI__REDUCE && b->primitive == FI__REDUCE &&
+                      a->as.reduce.axes == b->as.reduce.axes &&
+                      fi__same_shape(&a->inputs[0]->shape, &b->inputs[0]->shape));
+}
+
+static bool fi__is_broadcast(fi__value view) {
+    fi__value x = view->inputs[0];
+    for (int axis = 0; axis < fi__rank(view); axis++)
+        if (fi__dim(x, axis) > 1 &&
+            (view->as.view.source[axis] != axis || view->as.view.step[axis] != 1))
+            return false;
+    return fi__rank(x) == fi__rank(view);
+}
+
+/* Whether `node` spreads a statistic of some rows back over those rows. */
+static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
+    const fi__fusion_facts *facts = &f->facts[input->id];
+    fi__value reduce = facts->latest_anchor;
+    return facts->is_epilogue && reduce->primitive == FI__REDUCE &&
+           node->is_weight == input->is_weight &&
+           (node->primitive == FI__MAP ||
+            (node->primitive == FI__VIEW && fi__is_broadcast(node))) &&
+           fi__same_shape(&input->shape, &reduce->shape) &&
+           fi__same_shape(&node->shape, &reduce->inputs[0]->shape);
 }
 
 /* Cheap enough to compute again wherever it is read. */
@@ -58,9 +86,10 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     }
     for (int i = 0; i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
-        own->is_epilogue |= input->is_epilogue && !input->needs_memory &&
-                            input->latest_anchor == own->latest_anchor &&
-                            fi__reads_in_step(node, node->inputs[i]);
+        bool follows =
+            input->is_epilogue && !input->needs_memory && fi__reads_in_step(node, node->inputs[i]);
+        own->is_epilogue |= (follows || fi__spreads(f, node, node->inputs[i])) &&
+                            fi__are_kin(input->latest_anchor, own->latest_anchor);
     }
     if (fi__is_anchor(node)) own->latest_anchor = node, own->is_epilogue = true;
 }
@@ -97,12 +126,26 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
     facts->is_read = true;
 }
 
+static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
+    fi__value claim = f->claims.items[group];
+    return !claim || fi__are_kin(claim, anchor);
+}
+
+static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
+    if (input->is_weight != node->is_weight) return false;
+    if (node->primitive == FI__REDUCE || fi__reads_in_step(node, input)) return true;
+    fi__value reduce = f->facts[input->id].latest_anchor;
+    if (reading.number || !fi__spreads(f, node, input) || !fi__may_claim(f, reading.group, reduce))
+        return false;
+    f->claims.items[reading.group] = reduce;
+    return true;
+}
+
 static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, bool many_ways) {
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
         fi__reading through = reading;
-        if (!fi__reads_in_step(node, input) || input->is_weight != node->is_weight)
-            through.number = ++f->readings;
+        if (!fi__stays_in_step(f, node, input, reading)) through.number = ++f->readings;
         fi__note_reading(&f->facts[input->id], through);
         f->facts[input->id].is_read_many_ways |= many_ways;
     }
@@ -117,8 +160,7 @@ static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return false;
     if (own->first.number) return !is_stored && (!own->is_epilogue || fi__is_cheap(node));
-    fi__value claim = f->claims.items[own->first.group];
-    return !own->is_epilogue || !claim || claim == own->latest_anchor;
+    return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
 }
 
 static void fi__place_node(fi__fuser *f, fi__value node) {
@@ -137,7 +179,12 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
     if (is_stored) FI__PUSH(job, group->stores, node);
+    if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
+    /* A statistic that is stored beside its rows takes a row kernel, even with no reduction left.
+     */
+    bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node)) group->anchor = node;
+    else if (mixes_sizes && !group->anchor) group->anchor = f->claims.items[reading.group];
     if (own->is_epilogue && !reading.number) f->claims.items[reading.group] = own->latest_anchor;
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
 }

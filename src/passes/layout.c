@@ -18,13 +18,13 @@ static int fi__inner_after_view(fi__value node, int inner) {
     return fi__rank(node) - 1;
 }
 
-static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
+static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
     if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
-        int inner = s->placements[input->id].inner;
+        int inner = inners[input->id];
         if (node->primitive == FI__RESHAPE) return fi__inner_after_reshape(node, inner);
         if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inner);
         if (inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
@@ -32,7 +32,16 @@ static int fi__inherited_inner(const fi__schedule *s, fi__value node) {
     return last;
 }
 
+int fi__inner_so_far(fi__rewriter *r, fi__value node) {
+    while (r->inners.count <= node->id) {
+        int inner = fi__inherited_inner(r->inners.items, r->g->nodes.items[r->inners.count]);
+        FI__PUSH(r->g->job, r->inners, inner);
+    }
+    return r->inners.items[node->id];
+}
+
 void fi__choose_layout(fi__schedule *s) {
+    int *inners = FI__NEW(s->graph->job, int, s->graph->nodes.count);
     const fi__values *nodes = &s->graph->nodes;
     bool *is_convolved = FI__NEW(s->graph->job, bool, nodes->count);
     FI__EACH (fi__value, node, *nodes)
@@ -41,7 +50,8 @@ void fi__choose_layout(fi__schedule *s) {
     for (int id = 0; id < nodes->count; id++) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];
-        if (!node->input_count || placement->slot >= 0) placement->inner = fi__rank(node) - 1;
-        else placement->inner = is_convolved[id] ? 1 : fi__inherited_inner(s, node);
+        if (!node->input_count || placement->slot >= 0) inners[id] = fi__rank(node) - 1;
+        else inners[id] = is_convolved[id] ? 1 : fi__inherited_inner(inners, node);
+        placement->inner = inners[id];
     }
 }

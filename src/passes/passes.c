@@ -23,11 +23,14 @@ static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision)
 fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability) {
     graph = fi__run_rule(graph, fi__fold, "fold");
     if (capability >= 80) graph = fi__run_rule(graph, fi__recognize_attention, "attention");
+    graph = fi__run_rule(graph, fi__split_gates, "split gates");
+    graph = fi__run_rule(graph, fi__merge_projections, "merge projections");
+    graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
     graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
     graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
     fi__schedule s = fi__start_schedule(graph, precision);
-    fi__choose_precision(&s);
     fi__choose_layout(&s);
+    fi__choose_precision(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;

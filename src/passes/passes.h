@@ -18,12 +18,14 @@ typedef struct fi__placement {
     bool is_joined; /* a concatenation that its pieces fill in place */
 } fi__placement;
 
-/* Nodes that run together: at most one anchor, and the maps and views around it. What it stores
-   has as many elements as the anchor, and is computed in step with it. A joined concatenation is a
-   group too, which copies in the pieces that live elsewhere. */
+/* Nodes that run together: a convolution, a matmul or some reductions of the same rows, and the
+   maps and views around that. What it stores is computed in step with the anchor's result or, for
+   reductions, their input. A joined concatenation is a group too, which copies in the pieces that
+   live elsewhere. */
 typedef struct fi__group {
-    fi__value anchor;  /* a convolution, matmul or reduction, or NULL */
-    fi__values stores; /* the group's last node first */
+    fi__value anchor;      /* NULL if it is all maps; of reductions, any one of those rows */
+    fi__values reductions; /* the last first */
+    fi__values stores;     /* the last first */
     int size;
 } fi__group;
 
@@ -59,7 +61,11 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 
 typedef struct fi__rewriter {
     fi__graph *g;
-    fi__ints uses; /* by node id in `g` */
+    const fi__graph *old;
+    fi__value original; /* in `old`, of the node at hand */
+    fi__ints uses;      /* by node id in `g` */
+    fi__ints inners;    /* the same; see fi__inner_so_far */
+    fi__table notes;    /* for the rule */
 } fi__rewriter;
 
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
@@ -69,8 +75,14 @@ typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
+/* The contiguous axis that the layout pass is likely to choose. */
+FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
+
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 

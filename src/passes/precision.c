@@ -6,6 +6,10 @@ typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
     bool is_operand;   /* of matrix work, perhaps through views */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    bool after_matmul; /* with no other matrix work between */
+    /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
+       cost little in float32. */
+    bool is_normalized;
     bool is_statistic; /* a sum, or computed from sums alone: it may be far outside float16 */
 } fi__precision_facts;
 
@@ -37,9 +41,11 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool only_statistics = !fi__matrix_operands(node) && !node->is_constant && node->input_count;
     own->after_matrix = fi__matrix_operands(node) && !node->is_constant;
+    own->after_matmul = node->primitive == FI__MATMUL;
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
+        own->after_matmul |= input->after_matmul && !fi__matrix_operands(node);
         only_statistics &= input->is_statistic || node->inputs[i]->is_constant;
     }
     fi__op op = node->as.reduce.op;
@@ -47,11 +53,18 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
         only_statistics || (node->primitive == FI__REDUCE && (op == FI__ADD || op == FI__MUL));
 }
 
-static void fi__look_ahead(fi__precision_facts *facts, fi__value node) {
+static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
+    return node->primitive == FI__REDUCE && node->as.reduce.op == FI__ADD &&
+           node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
+}
+
+static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi__value node) {
     const fi__precision_facts *own = &facts[node->id];
     for (int i = 0; i < node->input_count; i++) {
         bool is_matrix = i < fi__matrix_operands(node);
         fi__precision_facts *input = &facts[node->inputs[i]->id];
+        input->is_normalized |=
+            !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
@@ -65,8 +78,9 @@ void fi__choose_precision(fi__schedule *s) {
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         const fi__precision_facts *own = &facts[id];
-        if (s->uses[id]) fi__look_ahead(facts, node);
-        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic;
+        if (s->uses[id]) fi__look_ahead(s, facts, node);
+        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
+                          !(own->is_normalized && own->after_matmul);
         /* What is not between matrix work may have other users that need every bit. */
         bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[id] == 1);
         bool is_narrow = (is_between || is_only_operand) && !own->is_sensitive &&

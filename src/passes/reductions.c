@@ -2,16 +2,24 @@
    idle. They become two reductions: many partial results, and then those. */
 #include "passes/passes.h"
 
-enum { FI__RESULTS_TO_FILL_A_GPU = 16384, FI__SHORTEST_PART = 256, FI__FEWEST_PARTS = 8 };
+enum {
+    FI__RESULTS_TO_FILL_A_GPU = 16384,
+    FI__SHORTEST_PART = 256,
+    FI__FEWEST_PARTS = 8,
+    FI__LONGEST_WHOLE_ROW = 1 << 17
+};
 
 fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
     if (node->primitive != FI__REDUCE || fi__rank(node) == FI_MAX_RANK) return node;
     fi__graph *g = r->g;
     fi__value x = node->inputs[0];
     unsigned axes = node->as.reduce.axes;
-    int longest = -1;
+    /* A row of moderate length stays whole, to share a kernel with what is done to it. */
+    if (axes == 1u << (fi__rank(x) - 1) && fi__dim(x, fi__rank(x) - 1) <= FI__LONGEST_WHOLE_ROW)
+        return node;
+    int longest = 0;
     for (int axis = 0; axis < fi__rank(x); axis++)
-        if (axes >> axis & 1 && (longest < 0 || fi__dim(x, axis) > fi__dim(x, longest)))
+        if (axes >> axis & 1 && (!(axes >> longest & 1) || fi__dim(x, axis) > fi__dim(x, longest)))
             longest = axis;
 
     int64_t size = fi__dim(x, longest), results = fi__count(node);

@@ -11,16 +11,17 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__values inputs = FI__ZERO;
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job);
+    r.old = old;
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
-        fi__value node = old->nodes.items[id];
+        fi__value node = r.original = old->nodes.items[id];
         inputs.count = 0;
         for (int i = 0; i < node->input_count; i++)
             FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
         r.g->origin = node->origin;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
         fi__value result = renamed[id] = rule(&r, fi__clone(r.g, node, inputs.items));
-        fi__credit(r.g, result, node->origin);
+        fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];

@@ -90,17 +90,20 @@ static void fi__reference_concat(fi__value node, const void *const *in, void *ou
     }
 }
 
+int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
+    if (index.integer < -size || index.integer >= size)
+        fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
+                 (long long)index.integer, (long long)size);
+    return index.integer < 0 ? index.integer + size : index.integer;
+}
+
 static void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
     int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
-        int64_t index =
-            fi__read_number(indices->type, in[1], fi__element_index(indices, p.at)).integer;
-        if (index < -size || index >= size)
-            fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
-                     (long long)index, (long long)size);
+        fi__number index = fi__read_number(indices->type, in[1], fi__element_index(indices, p.at));
         memcpy(at, p.at, sizeof at);
-        at[node->as.axis] = index < 0 ? index + size : index;
+        at[node->as.axis] = fi__checked_index(job, index, size);
         fi__copy_element(node->type, out, p.index, in[0], fi__element_index(x, at));
     }
 }

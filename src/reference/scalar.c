@@ -37,6 +37,20 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
     }
 }
 
+/* Half of the result of Philox 4x32 with ten rounds (Salmon et al., 2011). */
+static uint64_t fi__random_bits(uint64_t key, uint64_t counter) {
+    uint32_t a = (uint32_t)counter, b = (uint32_t)(counter >> 32), c = 0, d = 0;
+    uint32_t k0 = (uint32_t)key, k1 = (uint32_t)(key >> 32);
+    for (int round = 0; round < 10; round++, k0 += 0x9e3779b9u, k1 += 0xbb67ae85u) {
+        uint64_t first = (uint64_t)a * 0xd2511f53u, second = (uint64_t)c * 0xcd9e8d57u;
+        a = (uint32_t)(second >> 32) ^ b ^ k0;
+        b = (uint32_t)second;
+        c = (uint32_t)(first >> 32) ^ d ^ k1;
+        d = (uint32_t)first;
+    }
+    return a | (uint64_t)b << 32;
+}
+
 /* On bit patterns, since unsigned arithmetic wraps where signed arithmetic is undefined. */
 static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint64_t b) {
     bool is_signed = fi__is_signed_integer(type);
@@ -57,6 +71,7 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     case FI__AND: return a & b;
     case FI__OR: return a | b;
     case FI__XOR: return a ^ b;
+    case FI__RANDOM: return fi__random_bits(a, b);
     case FI__EQUAL: return a == b;
     case FI__LESS: return is_less;
     case FI__LESS_EQUAL: return is_less || a == b;

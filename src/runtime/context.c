@@ -33,7 +33,7 @@ fi_status fi__with_context(fi_context *context, fi_error *error,
 
 typedef struct fi__creation {
     fi_model *model;
-    void *stream;
+    fi_context_options options;
     fi_context *context;
 } fi__creation;
 
@@ -47,17 +47,20 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
     context->stream.device = context->own_stream.device = device;
     FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
-    context->stream.handle = creation->stream ? creation->stream : context->own_stream.handle;
+    context->stream.handle =
+        creation->options.stream ? creation->options.stream : context->own_stream.handle;
     context->arena.stream = context->workspace.stream = &context->stream;
     for (int slot = 0; slot < slot_count; slot++)
         context->slots[slot].device.stream = &context->stream;
 }
 
 fi_context *fi_context_create(fi_model *model, const fi_context_options *options, fi_error *error) {
-    fi__creation creation = {model, options ? options->stream : NULL, NULL};
+    fi__creation creation = {model, FI__ZERO, NULL};
+    if (options) creation.options = *options;
     if (fi__with_model(model, error, fi__create_context, &creation) == FI_OK)
         return creation.context;
     fi_context_free(creation.context);

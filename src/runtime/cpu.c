@@ -32,6 +32,8 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     const fi__script *script = request->context->model->script;
     const void **slots = FI__NEW(job, const void *, script->slot_count);
     for (int i = 0; i < script->input_count; i++) slots[i] = request->inputs[i].data;
+    uint64_t *random_state = request->context->random_state;
+    slots[fi__random_slot(script)] = random_state;
     fi__importer *importer = fi__importer_create(job, script, request->inputs);
     fi__segment segment = fi__import_segment(importer, NULL);
     for (;;) {
@@ -50,6 +52,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
         }
         segment = fi__import_segment(importer, answers.items);
     }
+    memmove(random_state, slots[fi__random_slot(script)], sizeof request->context->random_state);
     for (int i = 0; i < script->output_count; i++) {
         const fi__output *output = &segment.graph->outputs.items[i];
         fi__prepare_output(job, request, i, output->value->type, &output->value->shape);

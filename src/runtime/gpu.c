@@ -93,10 +93,22 @@ static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi
                  stream->handle);
 }
 
+/* Not on the caller's stream, where a capture would start every replay from the seed again. */
+static void fi__seed_on_first_use(fi__job *job, fi_context *context, int slot) {
+    if (context->slots[slot].device.bytes) return;
+    const fi__stream *stream = &context->own_stream;
+    fi__address own = fi__use_own_slot(job, context, slot, sizeof context->random_state);
+    FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own, context->random_state,
+             sizeof context->random_state, stream->handle);
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+}
+
 static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     for (int i = 0; i < plan->results.count; i++) {
         const fi__result *result = &plan->results.items[i];
-        bool is_output = !plan->questions.count;
+        int random_slot = fi__random_slot(run->context->model->script);
+        if (result->slot == random_slot) fi__seed_on_first_use(run->job, run->context, random_slot);
+        bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(run->job, run->request, i, result->type, &result->shape);
         if (is_output && fi__is_usable(&run->request->outputs[i]))
             run->context->bases[FI__FIRST_SLOT + result->slot] =

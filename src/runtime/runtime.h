@@ -36,6 +36,7 @@ struct fi_context {
     fi__allocation arena, workspace;
     fi__slot *slots;
     fi__address *bases;
+    uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
     fi__arena report;

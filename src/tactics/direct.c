@@ -89,7 +89,7 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
                               fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type)));
     fi__expr product =
         fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
-    fi__end_loop(l, group, &loop, FI__ADD, product, candidate->name);
+    fi__end_loop(l, group, &loop, product, candidate->name);
 }
 
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
@@ -101,7 +101,7 @@ static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
     fi__coordinates in_a = loop.place, in_b = loop.place;
     in_a.at[2] = in_b.at[1] = loop.step;
     fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);
-    fi__end_loop(l, group, &loop, FI__ADD, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
+    fi__end_loop(l, group, &loop, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
                  candidate->name);
 }
 

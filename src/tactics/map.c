@@ -21,10 +21,11 @@ static void fi__end_map(fi__lowering *l, fi__design *design) {
 }
 
 void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                     const fi__shape *shape, const fi__coordinates *place) {
+                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
     FI__EACH (fi__value, stored, group->stores) {
+        if (fi__count(*stored) != fi__elements(shape)) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
-        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, NULL));
+        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, is_inside));
     }
 }
 
@@ -33,9 +34,8 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums
     fi__coordinates place;
     fi__design design =
         fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader), &place);
-    design.program->anchor = group->anchor;
-    if (sums) design.program->anchor_result = fi__load(design.program, sums, &place, NULL);
-    fi__store_group(l, design.program, group, &leader->shape, &place);
+    if (sums) fi__bind_anchor(design.program, leader, fi__load(design.program, sums, &place, NULL));
+    fi__store_group(l, design.program, group, &leader->shape, &place, NULL);
     fi__end_map(l, &design);
 }
 

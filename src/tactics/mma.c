@@ -34,11 +34,9 @@ static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant
     return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
 }
 
-static fi__value fi__mma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                int64_t depth) {
+static fi__value fi__mma_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t depth) {
     int order[] = {0, 2, 1};
-    fi__value by_tap =
-        fi__transpose(l->g, fi__padded_filter(l, anchor, conv, FI__VECTOR_BYTES), order);
+    fi__value by_tap = fi__transpose(l->g, fi__padded_filter(l, conv, FI__VECTOR_BYTES), order);
     int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type);
     int64_t dims[] = {conv->outputs, conv->all_taps * fi__dim(by_tap, 2) / elements, elements};
     return fi__pad_to(l->g, fi__reshape_to(l->g, by_tap, 3, dims), 1, depth);
@@ -49,7 +47,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
     fi__tile tile = fi__mma_tile(v);
-    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+    fi__planar_input input = fi__planar_input_of(l, &conv);
     int64_t stage_count = fi__mma_stage_count(&conv, v),
             tap_vectors = fi__ceil_div(conv.channel_bytes, FI__VECTOR_BYTES);
 
@@ -71,8 +69,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
-    fi__pass_tile(l, &d, &conv, &tile,
-                  fi__mma_filter(l, group->anchor, &conv, stage_count * v->depth));
+    fi__pass_tile(l, &d, &conv, &tile, fi__mma_filter(l, &conv, stage_count * v->depth));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;

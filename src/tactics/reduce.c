@@ -1,13 +1,19 @@
-/* Reductions, pooling among them. A team of threads shares each result, and lanes lie along
-   whichever axis is contiguous in the input. */
+/* Reductions, from pooling to norms. A team of threads shares each row, and lanes lie along
+   whichever axis is contiguous in the input. A row that is gone over several times stays in
+   registers if it fits, and is otherwise read again in each pass. */
 #include "tactics/tactics.h"
 
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
-    FI__WARP_THREADS = 32
+    FI__WARP_THREADS = 32,
+    FI__LARGEST_BLOCK = 1024,
+    FI__MOST_HELD_STEPS = 8,
+    FI__MOST_HELD_ELEMENTS = 32 /* by one thread */
 };
+
+/* ---- Teams ---- */
 
 static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, int64_t steps,
                                bool is_unrolled) {
@@ -18,8 +24,8 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
     loop.design.items = fi__walk_length(items);
     loop.design.steps = steps;
     loop.design.is_unrolled = is_unrolled;
-    loop.place =
-        fi__walk_to(p, items, fi__counter(p, "item", loop.design.items, FI__BEFORE_ANCHOR, false));
+    loop.place = fi__walk_to(
+        p, items, fi__counter(p, "team.item", loop.design.items, FI__BEFORE_ANCHOR, false));
     loop.step = fi__counter(p, "step", steps, FI__IN_LOOP, is_unrolled);
     return loop;
 }
@@ -36,69 +42,165 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     if (shape->dims[inner] % lanes && !fi__is_channels_last(shape->rank, inner)) lanes = 1;
     fi__walk items = {*shape, inner, lanes, true};
     /* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
-    bool has_many_items = fi__walk_length(&items) >= l->target->multiprocessors * FI__BLOCK_THREADS;
+    bool has_many_items =
+        fi__walk_length(&items) >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
     bool is_unrolled = fi__is_small_window(steps) && (has_many_items || fi__elements(steps) <= 16);
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
-static unsigned fi__team_size(const fi__lowering *l, const fi__design *d) {
+/* A power of two, that leaves each member at least about `steps_each`. */
+static int fi__team_size(const fi__lowering *l, const fi__design *d, int64_t steps_each,
+                         int64_t block) {
     int64_t wanted_threads = (int64_t)l->target->multiprocessors * FI__THREADS_PER_MULTIPROCESSOR;
-    /* Neighbouring threads should read neighbouring memory: a whole warp's, or at least 8 lanes'.
-     */
-    int64_t least = d->lanes_are_summed ? FI__WARP_THREADS : 1;
-    int64_t most =
-        d->is_unrolled ? 1 : FI__BLOCK_THREADS / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
+    /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
+    int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;
+    int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
     int64_t size = 1;
     while (2 * size <= most && size < d->steps &&
-           (size < least || (size * d->items < wanted_threads && 4 * size < d->steps)))
+           (size < least || (size * d->items < wanted_threads && steps_each * size < d->steps)))
         size *= 2;
-    return (unsigned)size;
+    return (int)size;
 }
 
-void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__op op, fi__expr term,
-                  const char *tactic) {
+static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *loop, int team,
+                             const char *tactic) {
     fi__design *d = &loop->design;
     fi__program *p = d->program;
-    fi_type type = group->anchor->type;
-    d->op = op;
-    d->term = term;
-    p->anchor = group->anchor;
-    p->anchor_result =
-        fi__named_value(p, d->lanes_are_summed || p->lanes == 1 ? "total[0]" : "total[l]", type,
-                        FI__AFTER_ANCHOR, !d->lanes_are_summed && p->lanes > 1);
-    fi__store_group(l, p, group, &group->anchor->shape, &loop->place);
-    unsigned team = fi__team_size(l, d), teams = FI__BLOCK_THREADS / team;
+    p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
+    d->most_threads = team > FI__BLOCK_THREADS ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS;
+    int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
     fi__launch *launch = fi__add_kernel(l, d, tactic, fi__ceil_div(d->items, teams));
-    launch->threads[0] = d->lanes_are_summed ? team : teams;
-    launch->threads[1] = d->lanes_are_summed ? teams : team;
-    if (team > 1)
-        launch->shared_bytes = (unsigned)(FI__BLOCK_THREADS * (size_t)p->lanes *
-                                          FI__MAX(fi_type_size(type), sizeof(float)));
+    launch->threads[0] = (unsigned)(d->lanes_are_summed ? team : teams);
+    launch->threads[1] = (unsigned)(d->lanes_are_summed ? teams : team);
+    int exchanged = team == 1 ? 0 : team * teams * (d->lanes_are_summed ? 1 : p->lanes);
+    launch->shared_bytes = (unsigned)((size_t)exchanged * sizeof(double));
+}
+
+void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
+                  const char *tactic) {
+    fi__program *p = loop->design.program;
+    fi__bind_anchor(p, group->anchor,
+                    fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
+    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, 4, FI__BLOCK_THREADS), tactic);
+}
+
+/* ---- Rows ---- */
+
+typedef struct fi__rows {
+    fi__lowering *l;
+    const fi__group *group;
+    fi__loop loop;
+    fi__walk steps;
+} fi__rows;
+
+static fi__coordinates fi__element_at(fi__rows *rows, fi__index step) {
+    fi__coordinates place = fi__walk_to(rows->loop.design.program, &rows->steps, step);
+    for (int axis = 0; axis < rows->steps.shape.rank; axis++)
+        if (rows->steps.shape.dims[axis] == 1) place.at[axis] = rows->loop.place.at[axis];
+    return place;
+}
+
+static void fi__store_elements(fi__rows *rows, const fi__coordinates *place, fi__expr is_inside) {
+    fi__program *p = rows->loop.design.program;
+    p->is_wanted = fi__both(
+        p, fi__named_value(p, "team.is_real", FI_BOOL, FI__BEFORE_ANCHOR, false), is_inside);
+    fi__store_group(rows->l, p, rows->group, &rows->group->anchor->inputs[0]->shape, place,
+                    is_inside);
+}
+
+static fi__coordinates fi__element_in_loop(fi__rows *rows, fi__phase loop) {
+    const fi__design *d = &rows->loop.design;
+    return fi__element_at(rows, fi__counter(d->program, "step", d->steps, loop, d->is_unrolled));
+}
+
+/* Reductions share a loop unless one needs the total of another. */
+static void fi__pass_over_rows(fi__rows *rows) {
+    const fi__design *d = &rows->loop.design;
+    fi__phase loop = FI__IN_LOOP;
+    fi__coordinates place = fi__element_in_loop(rows, loop);
+    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = rows->group->reductions.items[i];
+        if (fi__evaluate(d->program, reduce->inputs[0], &place, NULL)->phase > loop)
+            place = fi__element_in_loop(rows, loop += 2);
+        fi__expr term = fi__evaluate(d->program, reduce->inputs[0], &place, NULL);
+        fi__bind_anchor(d->program, reduce,
+                        fi__total(d->program, reduce->as.reduce.op, reduce->type, term, loop,
+                                  !d->lanes_are_summed));
+    }
+    place = fi__element_in_loop(rows, loop + 2);
+    fi__store_elements(rows, &place, NULL);
+}
+
+static void fi__hold_rows(fi__rows *rows, int team, int held) {
+    const fi__design *d = &rows->loop.design;
+    fi__program *p = d->program;
+    fi__coordinates places[FI__MOST_HELD_STEPS];
+    fi__expr is_inside[FI__MOST_HELD_STEPS];
+    for (int step = 0; step < held; step++) {
+        fi__index at = fi__offset_by(fi__counter(p, "team.member", team, FI__BEFORE_ANCHOR, false),
+                                     (int64_t)step * team);
+        places[step] = fi__element_at(rows, at);
+        is_inside[step] = fi__inside(p, at, d->steps);
+    }
+    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = rows->group->reductions.items[i];
+        fi__op op = reduce->as.reduce.op;
+        fi__expr identity = fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type)),
+                 own = NULL;
+        for (int step = 0; step < held; step++) {
+            fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
+            term = fi__compute(p, FI__WHERE, reduce->type, is_inside[step], term, identity);
+            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
+        }
+        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, !d->lanes_are_summed));
+    }
+    for (int step = 0; step < held; step++)
+        fi__store_elements(rows, &places[step], is_inside[step]);
+}
+
+static void fi__start_rows(fi__rows *rows) {
+    fi__value anchor = rows->group->anchor, x = anchor->inputs[0];
+    const fi__placement *source = &rows->l->schedule->placements[x->id];
+    fi__walk steps = {x->shape, source->inner, 1, false};
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = 1;
+    int lanes = fi__lanes_for(source->type);
+    int64_t along = steps.shape.dims[source->inner];
+    if (along == 1 || fi__is_small_window(&steps.shape)) {
+        rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, along == 1 ? lanes : 1,
+                                    &steps.shape);
+    }
+    if (along > 1 && !rows->loop.design.is_unrolled) {
+        fi__walk items = {anchor->shape, source->inner, 1, false};
+        steps.lanes = along % lanes ? 1 : lanes;
+        rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);
+        rows->loop.design.lanes_are_summed = true;
+    }
+    rows->steps = steps;
 }
 
 void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
-    fi__value anchor = group->anchor, x = anchor->inputs[0];
-    const fi__placement *source = &l->schedule->placements[x->id];
-    unsigned axes = anchor->as.reduce.axes;
-    fi__walk steps = {x->shape, source->inner, 1, true};
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(axes >> axis & 1)) steps.shape.dims[axis] = 1;
-
-    int lanes = fi__lanes_for(source->type);
-    fi__loop loop;
-    if (axes >> source->inner & 1 && !fi__is_small_window(&steps.shape)) {
-        fi__walk items = {anchor->shape, source->inner, 1, true};
-        steps.lanes = lanes;
-        steps.pads_inner = fi__is_channels_last(fi__rank(x), source->inner);
-        loop = fi__start_loop(l, &items, lanes, fi__walk_length(&steps), false);
-        loop.design.lanes_are_summed = true;
+    fi__rows rows = FI__ZERO;
+    rows.l = l;
+    rows.group = group;
+    fi__start_rows(&rows);
+    const fi__design *d = &rows.loop.design;
+    bool is_one_pass = group->reductions.count == 1 &&
+                       fi__count(group->stores.items[0]) == fi__count(group->anchor);
+    int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
+    bool is_held =
+        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__BLOCK_THREADS;
+    int team =
+        fi__team_size(l, d, is_held ? 1 : 4,
+                      d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
+    if (!is_held) {
+        /* Short steps keep a row in the cache from one pass to the next. */
+        while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
+        fi__pass_over_rows(&rows);
     } else {
-        loop = fi__begin_loop(l, group, source->inner, axes >> source->inner & 1 ? 1 : lanes,
-                              &steps.shape);
+        while ((int64_t)team * most_held < d->steps) team *= 2;
+        fi__hold_rows(&rows, team, (int)fi__ceil_div(d->steps, team));
     }
-    fi__program *p = loop.design.program;
-    fi__coordinates place = fi__walk_to(p, &steps, loop.step);
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(axes >> axis & 1)) place.at[axis] = loop.place.at[axis];
-    fi__end_loop(l, group, &loop, anchor->as.reduce.op, fi__evaluate(p, x, &place, NULL), "reduce");
+    fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }

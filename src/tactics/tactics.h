@@ -66,9 +66,11 @@ FI__LIB double fi__multiply_adds(fi__value anchor);
 
 /* Elements of `type` to a thread. */
 static inline int fi__lanes_for(fi_type type) { return fi_type_size(type) <= 2 ? 8 : 4; }
-/* Stores all that the group stores, at the element that is at `place` in `shape`. */
+/* Stores those of the group's values that are in step with `shape`, at `place` in it. Where
+   `is_inside` fails, there is no such place. */
 FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                             const fi__shape *shape, const fi__coordinates *place);
+                             const fi__shape *shape, const fi__coordinates *place,
+                             fi__expr is_inside);
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
@@ -77,7 +79,7 @@ FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type,
 
 /* ---- reduce.c ---- */
 
-/* A kernel in which each result of the anchor is a loop over steps. */
+/* A kernel in which each result of the anchor is a sum over steps. */
 typedef struct fi__loop {
     fi__design design;
     fi__coordinates place; /* in the anchor */
@@ -87,8 +89,8 @@ typedef struct fi__loop {
 /* With a thread's lanes along the anchor's axis `inner`. */
 FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
                                 const fi__shape *steps);
-FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__op op,
-                          fi__expr term, const char *tactic);
+FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
+                          const char *tactic);
 FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 
 /* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.

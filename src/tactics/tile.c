@@ -1,14 +1,21 @@
 #include "tactics/tile.h"
 
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
-    if (anchor->primitive != FI__CONV || fi__rank(anchor) > 4 || anchor->is_weight) return false;
-    const fi__conv_rule *rule = &anchor->as.conv;
-    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
+    static const int channels_second[] = {0, 2, 1}, outputs_first[] = {2, 1, 0};
+    bool is_conv = anchor->primitive == FI__CONV;
+    if (fi__rank(anchor) > 4 || anchor->is_weight || (!is_conv && fi__dim(anchor, 0) > 1))
+        return false;
+    const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
+    fi__value x = conv->x =
+        is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
+    fi__value filter = conv->filter =
+        is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
     conv->type = fi__matrix_type(l, anchor);
     conv->batch = fi__dim(x, 0);
     conv->channels = fi__dim(x, 1);
-    conv->outputs = fi__dim(anchor, 1);
-    conv->pixels = fi__count(anchor) / conv->outputs;
+    conv->outputs = fi__dim(filter, 0);
+    conv->pixels = fi__count(anchor) / FI__MAX(conv->outputs, 1);
     conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
     int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
@@ -16,7 +23,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         int axis = fi__rank(x) - 1 - i;
         bool exists = axis >= 2;
         conv->input[i] = exists ? fi__dim(x, axis) : 1;
-        conv->result[i] = exists ? fi__dim(anchor, axis) : 1;
+        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, axis) : 1;
         conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
         conv->stride[i] = exists ? rule->stride[axis - 2] : 1;
         conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[axis - 2] : 1;
@@ -42,9 +49,8 @@ static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
     return home->offset * size % FI__VECTOR_BYTES == 0;
 }
 
-fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
-                                     const fi__planar_conv *conv) {
-    fi__value x = anchor->inputs[0];
+fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
+    fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
     if (!fi__find_alias(&l->homes, x, &input.home, &input.views) || input.home.type != conv->type ||
         !fi__is_channels_aligned(&input.home, x)) {
@@ -63,10 +69,9 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
     return input;
 }
 
-fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                            int64_t bytes) {
+fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes) {
     int64_t dims[] = {conv->outputs, conv->channels, conv->all_taps};
-    fi__value filter = fi__reshape_to(l->g, anchor->inputs[1], 3, dims);
+    fi__value filter = fi__reshape_to(l->g, conv->filter, 3, dims);
     if (conv->type == FI_F32) filter = fi__unary(l->g, FI__ROUND_TF32, filter);
     return fi__pad_to(l->g, filter, 1,
                       fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
@@ -79,13 +84,21 @@ int fi__spare_registers(const fi__tile *tile) {
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
-static int fi__tile_lanes(const fi__tile *tile) { return FI__MIN(tile->warp_columns / 4, 8); }
+/* Rows that allow no wide store are best written two channels to a thread, side by side. */
+static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
+                          const fi__tile *tile) {
+    bool is_ragged = group->anchor->primitive == FI__MATMUL &&
+                     conv->outputs % FI__CHANNEL_ALIGNMENT &&
+                     !fi__destination(l, group->stores.items[0])->owns_padding;
+    return is_ragged ? 2 : FI__MIN(tile->warp_columns / 4, 8);
+}
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
     fi__design design = FI__ZERO;
-    fi__program *p = design.program = fi__program_create(&l->homes, fi__tile_lanes(tile));
+    fi__program *p = design.program =
+        fi__program_create(&l->homes, fi__tile_lanes(l, group, conv, tile));
     design.skeleton = FI__EPILOGUE_SKELETON;
     design.name = name;
     fi__set_type(&design, "Element", conv->type);
@@ -95,14 +108,15 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
-    place.at[1] = fi__walk_to(p, &channels, vector).at[0];
     place.at[2] = fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
-    place.at[fi__rank(anchor) - 1] =
+    bool is_conv = anchor->primitive == FI__CONV;
+    place.at[is_conv ? fi__rank(anchor) - 1 : 1] =
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
+    place.at[is_conv ? 1 : 2] = fi__walk_to(p, &channels, vector).at[0];
     p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
-    p->anchor = anchor;
-    p->anchor_result = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
-    fi__store_group(l, p, group, &anchor->shape, &place);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
 
     int pixels = tile->warp_rows / 8;
     int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
@@ -118,8 +132,9 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
 
 /* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
    to the columns so that those are consecutive channels, which it can store at once. */
-static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile) {
-    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns), lanes = fi__tile_lanes(tile);
+static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
+                                   int64_t lanes) {
+    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns);
     int64_t split[] = {slices,
                        tile->columns / (4 * lanes),
                        4,
@@ -139,7 +154,7 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = design->program;
-    fi__value dealt = fi__deal_channels(l->g, filter, tile);
+    fi__value dealt = fi__deal_channels(l->g, filter, tile, p->lanes);
     fi__home packed = fi__materialize(l, dealt, conv->type, fi__rank(dealt) - 1);
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
     fi__pass_pointer(design, "filter", &packed);

@@ -7,8 +7,10 @@
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
-/* A dense convolution in two dimensions. One of a line has a height of 1. Pairs are x, then y. */
+/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
+   a line with one tap. Pairs are x, then y. */
 typedef struct fi__planar_conv {
+    fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     int64_t batch, channels, outputs, pixels;
     int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
@@ -25,12 +27,10 @@ typedef struct fi__planar_input {
     const fi__origin *views;
 } fi__planar_input;
 
-FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, fi__value anchor,
-                                             const fi__planar_conv *conv);
+FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
 /* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
-FI__LIB fi__value fi__padded_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                    int64_t bytes);
+FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */

@@ -124,7 +124,7 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     return true;
 }
 
-static fi__value fi__wgmma_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+static fi__value fi__wgmma_filter(fi__lowering *l, const fi__planar_conv *conv,
                                   const fi__wgmma_variant *v) {
     int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
             vectors = v->row_bytes / FI__VECTOR_BYTES;
@@ -132,7 +132,7 @@ static fi__value fi__wgmma_filter(fi__lowering *l, fi__value anchor, const fi__p
                        v->stage_taps};
     int64_t merged[] = {conv->outputs, v->chunks * vectors * conv->all_taps, elements};
     int order[] = {0, 1, 4, 2, 5, 3};
-    fi__value padded = fi__padded_filter(l, anchor, conv, v->row_bytes);
+    fi__value padded = fi__padded_filter(l, conv, v->row_bytes);
     return fi__reshape_to(l->g, fi__transpose(l->g, fi__reshape_to(l->g, padded, 6, split), order),
                           3, merged);
 }
@@ -163,7 +163,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
     fi__tile tile = fi__wgmma_tile(v);
-    fi__planar_input input = fi__planar_input_of(l, group->anchor, &conv);
+    fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
     fi__set(&d, "HALO", v->has_halo);
@@ -180,13 +180,13 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "pixel_stages", v->pixel_stages);
     fi__pass_int(&d, "filter_stages", v->filter_stages);
     fi__pass_int(&d, "filter_stays", v->filter_stays);
-    fi__pass_int(&d, "filter_is_constant", group->anchor->inputs[1]->is_weight);
+    fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, group->anchor, &conv, v));
+    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, &conv, v));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;

@@ -1,0 +1,225 @@
+/* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
+   block, or cut across the channels-last order. So they become three steps that read the tensor
+   twice: moments of each channel over short runs of pixels; a scale and a shift for each channel;
+   and x * scale + shift, into which later per-channel arithmetic is folded. */
+#include "passes/passes.h"
+
+enum {
+    FI__LONGEST_HELD_ROW = 8192,
+    FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
+    FI__SHORTEST_RUN = 64,
+    FI__MOST_COMBINED = 1 << 22,
+    FI__LONGEST_FACTOR = 8
+};
+
+/* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
+typedef struct fi__norm {
+    fi__value x, factor, squares;
+    int64_t batch, groups, channels, pixels;
+} fi__norm;
+
+/* The input of a map that is not a scalar, if there is just one. */
+static fi__value fi__only_tensor_input(fi__value node) {
+    fi__value found = NULL;
+    fi__number number;
+    for (int i = 0; node->primitive == FI__MAP && i < node->input_count; i++) {
+        if (fi__is_uniform(node->inputs[i], &number)) continue;
+        if (found) return NULL;
+        found = node->inputs[i];
+    }
+    return found;
+}
+
+static bool fi__is_sum_of(fi__value node, fi__value x, unsigned axes) {
+    return node->primitive == FI__REDUCE && node->as.reduce.op == FI__ADD &&
+           node->as.reduce.axes == axes && node->inputs[0] == x;
+}
+
+static bool fi__match_norm(fi__value node, fi__norm *norm) {
+    if ((!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__DIV)) || node->type != FI_F32 ||
+        node->is_constant)
+        return false;
+    fi__value centred = node->inputs[0], squares = norm->factor = node->inputs[1];
+    for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
+         length++)
+        squares = fi__only_tensor_input(squares);
+    if (!fi__is_map(centred, FI__SUB) || !squares || squares->primitive != FI__REDUCE ||
+        fi__rank(node) < 3)
+        return false;
+    fi__value x = centred->inputs[0], mean = centred->inputs[1], square = squares->inputs[0];
+    unsigned axes = squares->as.reduce.axes;
+    int64_t length = fi__span(&x->shape, 2, fi__rank(x));
+    norm->x = x;
+    norm->squares = squares;
+    norm->batch = fi__dim(x, 0);
+    norm->groups = fi__dim(x, 1);
+    return !(axes & 3) && fi__count(squares) * length == fi__count(x) &&
+           fi__is_sum_of(squares, square, axes) && fi__is_map(square, FI__MUL) &&
+           square->inputs[0] == centred && square->inputs[1] == centred &&
+           fi__is_map(mean, FI__DIV) && fi__is_sum_of(mean->inputs[0], x, axes) &&
+           fi__is_filled_with(mean->inputs[1], (double)(float)length);
+}
+
+/* The tensor as it was before its channels were grouped. */
+static fi__value fi__ungrouped(fi__graph *g, fi__value x) {
+    bool is_widened = fi__is_map(x, FI__CAST) && x->inputs[0]->primitive == FI__RESHAPE;
+    if (x->primitive != FI__RESHAPE && !is_widened) return x;
+    fi__value image = is_widened ? x->inputs[0]->inputs[0] : x->inputs[0];
+    bool is_grouping = fi__rank(image) >= 3 && fi__dim(image, 0) == fi__dim(x, 0) &&
+                       fi__dim(image, 1) % fi__dim(x, 1) == 0;
+    return is_grouping ? fi__cast(g, image, x->type) : x;
+}
+
+static fi__value fi__scaled(fi__graph *g, fi__value x, double factor) {
+    return fi__mul(g, x, fi__scalar(g, x->type, factor));
+}
+
+/* For each run of one channel's pixels: [batch, channels, runs, 1]. */
+typedef struct fi__moments {
+    fi__value counts, means, squares;
+} fi__moments;
+
+/* One pass, with each run measured from its own first pixel. That is one of its values, so the
+   sums cannot cancel by much, however far the mean is from zero. */
+static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
+    int64_t rows = norm->batch * norm->channels, group_size = norm->channels / norm->groups;
+    int64_t runs =
+        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / (rows * group_size));
+    int64_t length = fi__round_up(fi__ceil_div(norm->pixels, FI__MAX(runs, 1)), FI__SHORTEST_RUN);
+    length = FI__MIN(length, norm->pixels);
+    runs = fi__ceil_div(norm->pixels, length);
+
+    int64_t flat[] = {norm->batch, norm->channels, norm->pixels},
+            split[] = {norm->batch, norm->channels, runs, length};
+    fi__value x = fi__reshape_to(
+        g, fi__pad_to(g, fi__reshape_to(g, image, 3, flat), 2, runs * length), 4, split);
+    fi__value first = fi__slice(g, x, 3, 0, 1, 1), offsets = fi__sub(g, x, first);
+    fi__moments moments = {fi__scalar(g, FI_F32, (double)length), NULL, NULL};
+    if (runs * length > norm->pixels) {
+        fi__value start =
+            fi__scaled(g, fi__along(g, fi__iota(g, FI_I64, runs), 2, 4), (double)length);
+        fi__value left = fi__sub(g, fi__scalar(g, FI_I64, (double)norm->pixels), start);
+        fi__value is_real = fi__binary(g, FI__LESS, fi__iota(g, FI_I64, length), left);
+        offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
+        moments.counts = fi__binary(g, FI__MIN, fi__cast(g, left, FI_F32), moments.counts);
+    }
+    fi__value sum = fi__reduce(g, FI__ADD, offsets, 1 << 3), mean = fi__div(g, sum, moments.counts);
+    moments.means = fi__add(g, first, mean);
+    moments.squares = fi__sub(g, fi__reduce(g, FI__ADD, fi__mul(g, offsets, offsets), 1 << 3),
+                              fi__mul(g, mean, sum));
+    return moments;
+}
+
+/* [batch, channels, runs, 1] as [batch, channels, the runs of that channel's whole group]. Each
+   channel repeats its group's work, which is cheaper than another launch to spread the result. */
+static fi__value fi__group_runs(fi__graph *g, const fi__norm *norm, fi__value runs,
+                                const fi__shape *shape) {
+    int64_t size = norm->channels / norm->groups, count = shape->dims[2];
+    int64_t grouped[] = {norm->batch, norm->groups, 1, size, count},
+            merged[] = {norm->batch, norm->channels, size, count};
+    fi__value once = fi__reshape_to(g, fi__broadcast(g, runs, shape), 5, grouped);
+    fi__shape repeated = once->shape;
+    repeated.dims[2] = size;
+    return fi__reshape_to(g, fi__broadcast(g, once, &repeated), 4, merged);
+}
+
+static fi__value fi__rebuild_factor(fi__graph *g, const fi__norm *norm, fi__value factor,
+                                    fi__value squares) {
+    if (factor == norm->squares) return squares;
+    fi__value inputs[3] = {NULL, NULL, NULL};
+    fi__number number;
+    for (int i = 0; i < factor->input_count; i++) {
+        fi__value input = factor->inputs[i];
+        inputs[i] = fi__is_uniform(input, &number) ? fi__number_value(g, input->type, number)
+                                                   : fi__rebuild_factor(g, norm, input, squares);
+    }
+    fi__value rebuilt = factor->as.op == FI__CAST
+                            ? fi__cast(g, inputs[0], factor->type)
+                            : fi__map(g, factor->as.op, inputs[0], inputs[1], inputs[2]);
+    fi__credit(g, rebuilt, factor->origin);
+    return rebuilt;
+}
+
+/* One value for each image and channel, shaped to broadcast over `image`. */
+static fi__value fi__per_channel(fi__graph *g, fi__value x, fi__value image) {
+    fi__shape shape = image->shape;
+    for (int axis = 2; axis < shape.rank; axis++) shape.dims[axis] = 1;
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, fi__value shift,
+                            const fi__shape *shape) {
+    fi__graph *g = r->g;
+    fi__value y = fi__add(g, fi__mul(g, image, scale), shift);
+    fi__table_put(g->job, &g->job->scratch, &r->notes, y->key, y);
+    return fi__reshape(g, y, shape);
+}
+
+static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
+    fi__graph *g = r->g;
+    fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
+    if (fi__inner_so_far(r, image) != 1) {
+        image = norm->x;
+        if (fi__span(&image->shape, 2, fi__rank(image)) <= FI__LONGEST_HELD_ROW ||
+            fi__count(norm->squares) > FI__WANTED_MOMENTS / 64)
+            return node;
+    }
+    norm->channels = fi__dim(image, 1);
+    norm->pixels = fi__span(&image->shape, 2, fi__rank(image));
+    const fi__value absorbed[] = {centred, centred->inputs[1], norm->squares,
+                                  norm->squares->inputs[0]};
+    for (int i = 0; i < FI__COUNT(absorbed); i++)
+        g->origin = fi__join_origins(g->job, g->origin, absorbed[i]->origin);
+
+    fi__moments runs = fi__run_moments(g, norm, image);
+    const fi__shape *shape = &runs.means->shape;
+    const unsigned whole_group = 3 << 2;
+    fi__value counts = fi__group_runs(g, norm, runs.counts, shape),
+              means = fi__group_runs(g, norm, runs.means, shape);
+    double length = (double)fi__span(&norm->x->shape, 2, fi__rank(norm->x));
+    fi__value mean =
+        fi__scaled(g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), whole_group), 1 / length);
+    fi__value apart = fi__sub(g, means, mean),
+              between = fi__mul(g, fi__mul(g, apart, apart), counts);
+    fi__value squares = fi__reduce(
+        g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)), whole_group);
+    fi__value scale = fi__rebuild_factor(g, norm, norm->factor, squares);
+    if (node->as.op == FI__DIV) scale = fi__div(g, fi__scalar(g, FI_F32, 1), scale);
+    scale = fi__per_channel(g, scale, image);
+    fi__value shift = fi__unary(g, FI__NEG, fi__mul(g, fi__per_channel(g, mean, image), scale));
+    return fi__affine(r, image, scale, shift, &node->shape);
+}
+
+/* A weight that multiplies, or is added to, one of our affine maps, and is the same for all pixels.
+ */
+static fi__value fi__fold_into_affine(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    if (!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__ADD)) return node;
+    int side = node->inputs[0]->is_weight;
+    fi__value x = node->inputs[side], weight = node->inputs[1 - side];
+    fi__value affine = x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+    if (!weight->is_weight || !fi__table_get(&r->notes, affine->key) || !fi__has_one_use(r, x) ||
+        fi__count(x) != fi__count(node))
+        return node;
+    fi__value image = affine->inputs[0]->inputs[0], scale = affine->inputs[0]->inputs[1],
+              shift = affine->inputs[1];
+    int64_t flat[] = {fi__dim(image, 0), fi__dim(image, 1),
+                      fi__span(&image->shape, 2, fi__rank(image))};
+    for (int axis = 0; axis < fi__rank(node); axis++)
+        if (fi__dim(weight, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) % flat[2])
+            return node;
+    weight = fi__per_channel(
+        g,
+        fi__slice(g, fi__reshape_to(g, fi__broadcast(g, weight, &node->shape), 3, flat), 2, 0, 1,
+                  1),
+        image);
+    g->origin = fi__join_origins(g->job, g->origin, affine->origin);
+    if (node->as.op == FI__MUL) scale = fi__mul(g, scale, weight);
+    return fi__affine(r, image, scale, fi__binary(g, node->as.op, shift, weight), &node->shape);
+}
+
+fi__value fi__split_image_norm(fi__rewriter *r, fi__value node) {
+    fi__norm norm = FI__ZERO;
+    return fi__match_norm(node, &norm) ? fi__split_norm(r, node, &norm)
+                                       : fi__fold_into_affine(r, node);
+}

@@ -1,0 +1,115 @@
+/* The host's side of src/kernels/scan.cuh. */
+#include "tactics/tactics.h"
+
+#include <math.h>
+
+/* How the work is dealt out to teams. */
+typedef struct fi__scan_shape {
+    int64_t rows, length, width;
+    int lanes, depth;      /* a thread loads `depth` vectors at once */
+    int across, members;   /* a team's threads across the width, and down the length */
+    int64_t strips;        /* teams across the width */
+    int64_t steps, chunks; /* down the length */
+} fi__scan_shape;
+
+static int64_t fi__scan_blocks(const fi__scan_shape *s) {
+    return fi__ceil_div(s->rows * s->chunks * s->strips * s->across * s->members,
+                        FI__BLOCK_THREADS);
+}
+
+static int64_t fi__scan_tiles(const fi__scan_shape *s) {
+    return fi__ceil_div(s->steps, (int64_t)s->members * s->depth);
+}
+
+static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_type type) {
+    const int widest_team = 8; /* vectors, which make a cache line */
+    const int64_t processors = l->target->multiprocessors;
+    fi__scan_shape s = FI__ZERO;
+    s.rows = fi__span(&scan->shape, 0, scan->as.axis);
+    s.steps = s.length = fi__dim(scan, scan->as.axis);
+    s.width = fi__span(&scan->shape, scan->as.axis + 1, fi__rank(scan));
+    s.lanes = fi__lanes_for(type);
+    s.depth = fi_type_size(type) == 4 ? 4 : 2;
+    s.chunks = s.across = s.members = 1;
+    /* A row may start in the last lane of a vector. */
+    if (s.width == 1)
+        s.steps = fi__ceil_div(s.length + (s.length % s.lanes ? s.lanes - 1 : 0), s.lanes);
+    while (s.across < widest_team && (int64_t)s.across * s.lanes < s.width) s.across *= 2;
+    s.strips = fi__ceil_div(s.width, (int64_t)s.across * s.lanes);
+    /* Teams grow until a warp reads one stretch of memory, and then until the GPU is full. */
+    while (s.across * s.members < FI__BLOCK_THREADS && fi__scan_tiles(&s) > 1 &&
+           ((s.strips == 1 && s.across * s.members < 32) || fi__scan_blocks(&s) < 8 * processors))
+        s.members *= 2;
+    /* Chunks cost a second read and a launch. Their totals must stay small beside one chunk. */
+    if (fi__scan_blocks(&s) < 2 * processors && fi__scan_tiles(&s) > 4) {
+        int64_t most =
+            FI__MIN(16 * processors / fi__scan_blocks(&s), (int64_t)sqrt((double)s.length / 4));
+        s.chunks = fi__ceil_div(fi__scan_tiles(&s), fi__ceil_div(fi__scan_tiles(&s), most));
+    }
+    return s;
+}
+
+static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+            return false;
+    return home->offset % fi__lanes_for(home->type) == 0;
+}
+
+/* Integers wrap, so they are summed as unsigned. */
+static fi_type fi__scan_sum_type(fi_type type, bool is_carried) {
+    bool is_wide = fi_type_size(type) == 8;
+    if (fi__is_float(type)) return is_wide || is_carried ? FI_F64 : FI_F32;
+    return is_wide ? FI_U64 : FI_U32;
+}
+
+void fi__lower_scan(fi__lowering *l, fi__value scan) {
+    fi__value x = scan->inputs[0];
+    fi__home input;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->homes, x, &input, &views) ||
+        !fi__is_dense_and_aligned(&input, &x->shape)) {
+        input = fi__materialize(l, x, x->type, fi__rank(x) - 1);
+        views = NULL;
+    }
+    const fi__home *output = fi__destination(l, scan);
+    fi__scan_shape s = fi__shape_scan(l, scan, input.type);
+    fi_type sum = fi__scan_sum_type(x->type, false), carry = fi__scan_sum_type(x->type, true);
+    fi__home totals = fi__new_home(l->job, scan, carry, 0);
+    totals.buffer->bytes = (size_t)(s.rows * s.chunks * s.width) * fi_type_size(carry);
+    totals.buffer->key = fi__mix(totals.buffer->key, (uint64_t)s.chunks);
+
+    for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
+        fi__design d = FI__ZERO;
+        d.name = "scan";
+        d.program = fi__program_create(&l->homes, s.lanes);
+        d.program->is_wide = true;
+        d.program->origin = fi__join_origins(l->job, scan->origin, views);
+        fi__set_type(&d, "Input", input.type);
+        fi__set_type(&d, "Output", output->type);
+        fi__set_type(&d, "Sum", sum);
+        fi__set_type(&d, "Carry", carry);
+        fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+        fi__set(&d, "DEPTH", s.depth);
+        fi__set(&d, "IS_CONTIGUOUS", s.width == 1);
+        fi__set(&d, "ONLY_TOTALS", only_totals);
+        fi__pass_pointer(&d, "input", &input);
+        /* A launch names only the buffers that it uses, so that no other takes up memory. */
+        fi__pass_output(&d, "output", only_totals ? &totals : output);
+        fi__pass_pointer(&d, "totals", s.chunks > 1 ? &totals : &input);
+        fi__pass_long(&d, "rows", s.rows);
+        fi__pass_long(&d, "length", s.length);
+        fi__pass_long(&d, "width", s.width);
+        fi__pass_long(&d, "strips", s.strips);
+        fi__pass_long(&d, "chunks", s.chunks);
+        fi__pass_long(&d, "chunk_steps",
+                      fi__ceil_div(fi__scan_tiles(&s), s.chunks) * s.members * s.depth);
+        fi__pass_int(&d, "members", s.members);
+        fi__launch *launch =
+            fi__add_kernel(l, &d, only_totals ? "scan.totals" : "scan", fi__scan_blocks(&s));
+        launch->threads[0] = (unsigned)s.across;
+        launch->threads[1] = (unsigned)(FI__BLOCK_THREADS / s.across);
+        launch->shared_bytes = (unsigned)((size_t)(FI__BLOCK_THREADS * s.depth) *
+                                          (s.width == 1 ? 1 : (size_t)s.lanes) * fi_type_size(sum));
+    }
+}

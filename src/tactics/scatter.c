@@ -1,0 +1,33 @@
+/* A copy of the data, and then an elementwise kernel whose stores go where the indices say. */
+#include "tactics/tactics.h"
+
+void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+    fi__value indices = scatter->inputs[1], updates = scatter->inputs[2];
+    const fi__home *home = fi__destination(l, scatter);
+    fi__copy_into(l, scatter->inputs[0], home);
+    fi__launch *copy = &l->launches.items[l->launches.count - 1];
+    copy->origin = fi__join_origins(l->job, copy->origin, scatter->origin);
+
+    /* Lanes pay only if they share a row, and so an index. */
+    int lanes = fi__lanes_for(home->type);
+    if (fi__dim(updates, 1) % lanes) lanes = 1;
+    fi__walk walk = {updates->shape, 1, lanes, false};
+    fi__design d = FI__ZERO;
+    fi__program *p = d.program = fi__program_create(&l->homes, lanes);
+    p->origin = scatter->origin;
+    d.skeleton = FI__MAP_SKELETON;
+    d.name = "scatter";
+    d.items = fi__walk_length(&walk);
+    fi__coordinates row = FI__ZERO,
+                    place = fi__walk_to(p, &walk,
+                                        fi__counter(p, "item", d.items, FI__BEFORE_ANCHOR, false));
+    fi__expr update = fi__evaluate(p, updates, &place, NULL);
+    row.at[0] = place.at[0];
+    fi__expression position = FI__ZERO;
+    position.form = FI__POSITION;
+    position.operands[0] = fi__evaluate(p, indices, &row, NULL);
+    position.number = fi__dim(scatter, 0);
+    place.at[0] = fi__index_of(p, fi__express(p, &position));
+    fi__store(p, home, &place, update);
+    fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
+}
