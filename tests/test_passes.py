@@ -82,7 +82,14 @@ def test_rewrites_keep_their_values(cpu, gpu, tmp_path, make):
 
 
 def launched(cpu, model, *flags):
-    return [launch["nodes"] for launch in cpu.inspect(model, "--fp16", *flags) if launch["nodes"]]
+    return [launch["nodes"] for launch in cpu.inspect(model, "--fp16", *flags)]
+
+
+def after_conversion(cpu, model, *flags):
+    """The first convolution needs the model's input in float16 with its channels last."""
+    conversion, *others = launched(cpu, model, *flags)
+    assert conversion == others[0]
+    return others
 
 
 def test_a_long_reduction_is_split_and_a_short_one_is_not(cpu):
@@ -98,7 +105,7 @@ def test_what_surrounds_a_convolution_joins_its_launch(cpu):
     y = model.node("Pad", x, [0, 0, 1, 1, 0, 0, 1, 1], name="pad")
     y = batch_norm(model, conv(model, y, 16, 16, "second", pads=[0] * 4), 16, "norm")
     model.output(model.node("Relu", model.node("Add", y, x, name="add"), name="relu"))
-    assert launched(cpu, model) == [["first"], ["pad", "second", "norm", "add", "relu"]]
+    assert after_conversion(cpu, model) == [["first"], ["pad", "second", "norm", "add", "relu"]]
 
 
 def test_a_shared_result_is_not_scaled_in_the_weights(device):
@@ -114,7 +121,7 @@ def test_tied_weights_do_not_mix_up_launches(cpu):
     x = model.node("Conv", model.input(noise(1, 16, 8, 8)), weights, bias, name="first")
     x = model.node("MaxPool", x, kernel_shape=[2, 2], name="pool")
     model.output(model.node("Conv", x, weights, bias, name="second"))
-    assert launched(cpu, model, "--tactic=mma") == [["first"], ["pool"], ["second"]]
+    assert after_conversion(cpu, model, "--tactic=mma") == [["first"], ["pool"], ["second"]]
 
 
 def test_growing_concatenations_cost_no_launch(cpu):
@@ -125,7 +132,7 @@ def test_growing_concatenations_cost_no_launch(cpu):
         pieces.append(conv(model, joined, 16 * i, 16, f"conv{i}"))
         joined = model.node("Concat", *pieces, axis=1)
     model.output(conv(model, joined, 64, 8, "conv4"))
-    assert launched(cpu, model) == [[f"conv{i}"] for i in range(5)]
+    assert after_conversion(cpu, model) == [[f"conv{i}"] for i in range(5)]
 
 
 def test_a_phase_stays_in_float32(gpu):

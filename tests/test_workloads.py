@@ -13,13 +13,13 @@ TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
 EXACT_LIMIT = 1e-4
 
 CONVOLUTIONAL = {"esrgan", "esrgan_100", "esrgan_u8", "dla34", "resnet50_b1", "resnet50_b32"}
-# With an operator that each needs and fastinfer lacks.
-REFUSED = {"rvc": "RandomNormalLike", "rvc_quiet": "CumSum"}
+# It draws random numbers, so no other engine gives its result.
+RANDOM = "rvc"
 
 CASES = [
     folder.relative_to(FIXTURES).as_posix()
     for folder in sorted(FIXTURES.glob("*/*inputs"))
-    if folder.parent.name not in REFUSED
+    if folder.parent.name != RANDOM
 ]
 # The others would take minutes on the emulator.
 GPU_CASES = [
@@ -64,10 +64,10 @@ def test_fp16(gpu, case):
     assert_agrees(gpu, case, TARGETS[case.split("/")[0]]["max_error"], "--fp16")
 
 
-@pytest.mark.parametrize(("name", "operator"), REFUSED.items())
-def test_refusal_names_the_operator(cpu, name, operator):
-    model, inputs = load_case(f"{name}/inputs")
-    assert operator in cpu.refusal(model, inputs=inputs)
+@pytest.mark.real_gpu
+def test_the_random_model_draws_as_the_reference_does(cpu, gpu):
+    model, inputs = load_case(f"{RANDOM}/inputs")
+    assert_l2(gpu.run(model, "--noTF32", inputs=inputs), cpu.run(model, inputs=inputs), 1e-2)
 
 
 def test_bundled_example(device):

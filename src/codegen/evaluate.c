@@ -3,15 +3,19 @@
 
 #include "passes/passes.h"
 
-fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
-    if (op == FI__WHERE && !a) return b;
+static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *operands) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__COMPUTE;
     draft.op = op;
     draft.type = type;
-    draft.operands[0] = a;
-    draft.operands[1] = b;
-    draft.operands[2] = c;
+    memcpy(draft.operands, operands, sizeof draft.operands);
+    return draft;
+}
+
+fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
+    if (op == FI__WHERE && !a) return b;
+    const fi__expr operands[] = {a, b, c};
+    fi__expression draft = fi__draft_op(op, type, operands);
     return fi__express(p, &draft);
 }
 
@@ -112,7 +116,9 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
         operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
     }
-    return fi__compute(p, map->as.op, map->type, operands[0], operands[1], operands[2]);
+    fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
+    draft.number = map->is_rough;
+    return fi__express(p, &draft);
 }
 
 /* `piece` where it covers `place` when put at `corner` of `whole`, and elsewhere `otherwise`. */

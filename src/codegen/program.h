@@ -32,7 +32,7 @@ typedef enum fi__form {
     FI__INSIDE,    /* 0 <= operand 0 < `number` */
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
-    FI__COMPUTE,   /* `op` */
+    FI__COMPUTE,   /* `op`; if `number` is set, a few bits may be traded for speed */
     /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
        phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. */
     FI__TOTAL,

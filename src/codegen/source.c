@@ -158,7 +158,7 @@ static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
 /* ---- Expressions ---- */
 
 /* `$` is the next operand, `#` the suffix of float functions, and `@` the type. */
-static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
+static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is_rough) {
     bool is_float = fi__is_float(type);
     switch (op) {
     case FI__CAST:
@@ -171,7 +171,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__ROUND: return "rint#($)";
     case FI__ROUND_TF32: return "__uint_as_float(round_to_tf32(__float_as_uint($)))";
     case FI__SQRT: return "sqrt#($)";
-    case FI__EXP: return "exp#($)";
+    case FI__EXP: return is_rough ? "__expf($)" : "exp#($)";
     case FI__EXPM1: return "expm1#($)";
     case FI__LOG: return "log#($)";
     case FI__LOG1P: return "log1p#($)";
@@ -184,7 +184,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";
     case FI__MUL: return "$ * $";
-    case FI__DIV: return is_float ? "$ / $" : "quotient($, $)";
+    case FI__DIV: return is_rough ? "__fdividef($, $)" : is_float ? "$ / $" : "quotient($, $)";
     case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
     case FI__POW: return "pow#($, $)";
     case FI__MIN: return "minimum($, $)";
@@ -200,8 +200,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     }
 }
 
-static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands) {
-    for (const char *c = fi__op_pattern(op, type, operands[0]->type); *c; c++) {
+static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
+                       bool is_rough) {
+    for (const char *c = fi__op_pattern(op, type, operands[0]->type, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
@@ -275,7 +276,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
                          (uint64_t)e->number);
         break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
-    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands); break;
+    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands, e->number != 0); break;
     default: fi__put_access(w, e); break;
     }
 }
@@ -287,7 +288,7 @@ static void fi__start_total(fi__writer *w, fi__expr total) {
     const fi__expr pair[] = {&x, &y};
     fi__put(w, "    const auto join~ = [](@ x, @ y) -> @ { return ", total->label, type, type,
             type);
-    fi__put_op(w, total->op, total->type, pair);
+    fi__put_op(w, total->op, total->type, pair, false);
     fi__put(w, "; };\n    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", type, total->label,
             total->label, total->operands[total->number != 0]);
 }
@@ -346,6 +347,23 @@ static void fi__label_live(fi__design *d) {
     int count = 0;
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && (*e)->form != FI__NAMED) (*e)->label = ++count;
+}
+
+/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
+static void fi__put_off_weights(const fi__program *p) {
+    fi__phase *first_use = FI__NEW(p->job, fi__phase, p->expressions.count);
+    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (!e->label) continue;
+        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
+            e->phase = first_use[id];
+        for (int i = 0; i < 3; i++) {
+            if (!e->operands[i]) continue;
+            fi__phase *earliest = &first_use[e->operands[i]->id];
+            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
+        }
+    }
 }
 
 /* ---- Kernels ---- */
@@ -457,6 +475,7 @@ fi__key fi__complete_design(fi__design *d) {
     if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
     if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
     fi__label_live(d);
+    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
     fi__writer w = FI__ZERO;
     w.d = d;
     w.is_digest = true;

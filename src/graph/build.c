@@ -145,7 +145,7 @@ fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape) {
     if (fi__elements(shape) != fi__count(x))
         fi__fail(g->job, FI_ERROR_MODEL, "cannot reshape %s to %s", FI__SHAPE_OF(g, x),
                  fi__shape_text(g->job, shape));
-    if (x->primitive == FI__RESHAPE)
+    if (x->primitive == FI__RESHAPE && !x->is_stored)
         return fi__merged_view(g, x, fi__reshape(g, x->inputs[0], shape));
     fi__node draft = fi__draft(FI__RESHAPE, x->type, shape, &x, 1);
     return fi__finish(g, &draft);
@@ -190,7 +190,8 @@ fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape, const fi__
         is_identity &= rule->step[axis] == 1 && rule->source[axis] == axis;
     }
     if (is_identity) return x;
-    if (x->primitive != FI__VIEW || !fi__elements(shape)) return fi__finish(g, &draft);
+    if (x->primitive != FI__VIEW || x->is_stored || !fi__elements(shape))
+        return fi__finish(g, &draft);
     fi__view_rule both = fi__compose_views(x, normal, shape->rank);
     return fi__merged_view(g, x, fi__view(g, x->inputs[0], shape, &both));
 }

@@ -31,8 +31,8 @@ typedef enum fi__primitive {
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
-   RANDOM gives 64 random bits for a uint64 key and counter. */
+   ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
+   and logical on bool. Integers wrap. RANDOM gives 64 random bits for a uint64 key and counter. */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
@@ -120,6 +120,10 @@ typedef struct fi__node {
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
     const fi__origin *origin;
+
+    /* Set by the passes that fill in a schedule. */
+    bool is_stored; /* so a view of it must not be merged with it */
+    bool is_rough;  /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 } fi__node;
 
 typedef struct fi__output {

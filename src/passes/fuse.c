@@ -12,8 +12,14 @@ typedef struct fi__reading {
     int number; /* 0 if in step with the group: element for element, or row for row */
 } fi__reading;
 
+/* Anchors that can share a kernel: one matrix product, or all reductions of equal rows. */
+typedef struct fi__kin {
+    int claimant; /* the first group to run that holds some of their epilogue, or -1 */
+} fi__kin;
+
 typedef struct fi__fusion_facts {
     fi__value latest_anchor; /* the last one that it depends on */
+    fi__kin *kin;            /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
     bool needs_memory;       /* some user takes it from memory, whatever it is */
     bool is_read;
@@ -24,7 +30,8 @@ typedef struct fi__fusion_facts {
 typedef struct fi__fuser {
     fi__schedule *s;
     fi__fusion_facts *facts;
-    fi__values claims; /* by group: the anchor whose epilogue it holds, or NULL */
+    fi__table kins;
+    fi__values claims; /* by group: an anchor whose epilogue it holds, or NULL */
     int readings;
 } fi__fuser;
 
@@ -33,11 +40,17 @@ static bool fi__reads_in_step(fi__value node, fi__value input) {
            fi__count(input) == fi__count(node);
 }
 
-/* Anchors that can share a kernel. */
-static bool fi__are_kin(fi__value a, fi__value b) {
-    return a == b || (a && b && a->primitive == FI__REDUCE && b->primitive == FI__REDUCE &&
-                      a->as.reduce.axes == b->as.reduce.axes &&
-                      fi__same_shape(&a->inputs[0]->shape, &b->inputs[0]->shape));
+static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
+    fi__job *job = f->s->graph->job;
+    const fi__shape *rows = &anchor->inputs[0]->shape;
+    fi__key key = anchor->primitive != FI__REDUCE
+                      ? anchor->key
+                      : fi__mix_bytes(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                                      rows->dims, (size_t)rows->rank * sizeof *rows->dims);
+    fi__kin *kin = (fi__kin *)fi__table_get(&f->kins, key), unclaimed = {-1};
+    if (!kin) kin = FI__COPY(job, &job->scratch, fi__kin, &unclaimed, 1);
+    fi__table_put(job, &job->scratch, &f->kins, key, kin);
+    return kin;
 }
 
 static bool fi__is_broadcast(fi__value view) {
@@ -63,35 +76,54 @@ static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
 
 /* Cheap enough to compute again wherever it is read. */
 static bool fi__is_cheap(fi__value node) {
-    return fi__is_view(node) ||
+    return fi__is_view(node) || node->primitive == FI__PAD ||
            (node->primitive == FI__MAP && node->is_constant && !node->is_weight);
 }
 
 /* A view of what is stored anyway needs no memory of its own: tactics read through it. */
 static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
+    const fi__placement *placements = f->s->placements;
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
                             f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
-                            f->s->placements[base->id].is_joined;
-    return is_stored_anyway ? base : operand;
+                            placements[base->id].is_joined;
+    /* Whoever computes it can store a narrower copy as well. */
+    bool is_narrower =
+        !base->is_weight && placements[operand->id].type != placements[base->id].type;
+    return is_stored_anyway && !is_narrower ? base : operand;
+}
+
+/* Only cuBLASLt is fast at these, so what follows one is better left to the next kernel. */
+static bool fi__is_batched(fi__value anchor) {
+    return anchor->primitive == FI__MATMUL && fi__dim(anchor, 0) > 1;
 }
 
 static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     fi__fusion_facts *own = &f->facts[node->id];
-    for (int i = 0; i < node->input_count; i++) {
-        fi__value anchor = f->facts[node->inputs[i]->id].latest_anchor;
-        if (node->inputs[i]->is_weight != node->is_weight) continue;
-        if (anchor && (!own->latest_anchor || anchor->id > own->latest_anchor->id))
-            own->latest_anchor = anchor;
+    if (fi__is_anchor(node)) {
+        own->latest_anchor = node;
+        own->kin = fi__kin_of(f, node);
+        own->is_epilogue = true;
+        return;
     }
     for (int i = 0; i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
-        bool follows =
-            input->is_epilogue && !input->needs_memory && fi__reads_in_step(node, node->inputs[i]);
-        own->is_epilogue |= (follows || fi__spreads(f, node, node->inputs[i])) &&
-                            fi__are_kin(input->latest_anchor, own->latest_anchor);
+        if (node->inputs[i]->is_weight != node->is_weight || !input->latest_anchor) continue;
+        if (!own->latest_anchor || input->latest_anchor->id > own->latest_anchor->id)
+            own->latest_anchor = input->latest_anchor, own->kin = input->kin;
     }
-    if (fi__is_anchor(node)) own->latest_anchor = node, own->is_epilogue = true;
+    bool must_wait = false;
+    for (int i = 0; own->kin && i < node->input_count; i++) {
+        const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
+        if (input->kin != own->kin) continue;
+        bool spreads = fi__spreads(f, node, node->inputs[i]);
+        bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
+                       (node->primitive != FI__MAP || !fi__is_batched(input->latest_anchor));
+        own->is_epilogue |= spreads || (follows && !input->needs_memory);
+        /* Other elements of the anchor's result exist only once its kernel has ended. */
+        must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;
+    }
+    own->is_epilogue &= !must_wait;
 }
 
 static void fi__gather_facts(fi__fuser *f) {
@@ -104,6 +136,7 @@ static void fi__gather_facts(fi__fuser *f) {
         if (!s->uses[id]) continue;
         f->facts[id].needs_memory |=
             placement->host || placement->is_joined || fi__stands_alone(node);
+
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
@@ -128,7 +161,13 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
 
 static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
     fi__value claim = f->claims.items[group];
-    return !claim || fi__are_kin(claim, anchor);
+    return !claim || f->facts[claim->id].kin == f->facts[anchor->id].kin;
+}
+
+static void fi__claim(fi__fuser *f, int group, fi__value anchor) {
+    int *claimant = &f->facts[anchor->id].kin->claimant;
+    *claimant = FI__MAX(*claimant, group);
+    f->claims.items[group] = anchor;
 }
 
 static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
@@ -137,7 +176,7 @@ static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi_
     fi__value reduce = f->facts[input->id].latest_anchor;
     if (reading.number || !fi__spreads(f, node, input) || !fi__may_claim(f, reading.group, reduce))
         return false;
-    f->claims.items[reading.group] = reduce;
+    fi__claim(f, reading.group, reduce);
     return true;
 }
 
@@ -163,29 +202,40 @@ static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
     return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
 }
 
+/* One that runs before all that read `node`: with other results of its anchor, or else a new one.
+ */
+static int fi__group_to_store(fi__fuser *f, fi__value node) {
+    const fi__fusion_facts *own = &f->facts[node->id];
+    int sibling = own->is_epilogue ? own->kin->claimant : -1;
+    if (sibling > (own->is_read ? own->first.group : -1) &&
+        f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
+        return sibling;
+    fi__group empty = FI__ZERO;
+    FI__PUSH(f->s->graph->job, f->s->groups, empty);
+    FI__PUSH(f->s->graph->job, f->claims, NULL);
+    return f->s->groups.count - 1;
+}
+
 static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
     bool is_stored = own->needs_memory || (own->is_read_many_ways && !fi__is_cheap(node));
     fi__reading reading = own->first;
     if (!fi__may_join(f, node, is_stored)) {
-        fi__group empty = FI__ZERO;
-        reading.group = f->s->groups.count;
+        reading.group = fi__group_to_store(f, node);
         reading.number = 0;
         is_stored = true;
-        FI__PUSH(job, f->s->groups, empty);
-        FI__PUSH(job, f->claims, NULL);
     }
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
+    node->is_stored = is_stored;
     if (is_stored) FI__PUSH(job, group->stores, node);
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
-    /* A statistic that is stored beside its rows takes a row kernel, even with no reduction left.
-     */
+    /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
     bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node)) group->anchor = node;
     else if (mixes_sizes && !group->anchor) group->anchor = f->claims.items[reading.group];
-    if (own->is_epilogue && !reading.number) f->claims.items[reading.group] = own->latest_anchor;
+    if (own->is_epilogue && !reading.number) fi__claim(f, reading.group, own->latest_anchor);
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
 }
 

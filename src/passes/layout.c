@@ -6,7 +6,7 @@
 static int fi__inner_after_reshape(fi__value node, int inner) {
     fi__value x = node->inputs[0];
     int64_t stride = fi__span(&x->shape, inner + 1, fi__rank(x));
-    for (int axis = 0; axis < fi__rank(node); axis++)
+    for (int axis = 0; stride > 1 && axis < fi__rank(node); axis++)
         if (fi__dim(node, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) == stride)
             return axis;
     return fi__rank(node) - 1;
@@ -22,12 +22,16 @@ static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
     if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
+    if (node->primitive == FI__RESHAPE)
+        return fi__inner_after_reshape(node, inners[node->inputs[0]->id]);
+    if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inners[node->inputs[0]->id]);
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
         int inner = inners[input->id];
-        if (node->primitive == FI__RESHAPE) return fi__inner_after_reshape(node, inner);
-        if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inner);
-        if (inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
+        /* Indices and broadcast operands are too small to have a say. */
+        bool is_minor = node->primitive == FI__MAP ? fi__count(input) < fi__count(node)
+                                                   : node->primitive == FI__GATHER && i > 0;
+        if (!is_minor && inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
     }
     return last;
 }

@@ -5,7 +5,9 @@
 #include "passes/passes.h"
 
 enum {
-    FI__LONGEST_HELD_ROW = 8192,
+    FI__LONGEST_WHOLE_COLUMN = 1024,
+    FI__SHORT_ROW = 8192,
+    FI__ROWS_TO_FILL_A_GPU = 256,
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
@@ -155,15 +157,18 @@ static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, f
     return fi__reshape(g, y, shape);
 }
 
+/* Whether one row kernel does better. */
+static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value image) {
+    int64_t rows = fi__count(norm->squares), length = fi__count(image) / rows;
+    if (fi__inner_so_far(r, image) == 1)
+        return fi__dim(image, 1) == norm->groups && length <= FI__LONGEST_WHOLE_COLUMN;
+    return length <= (rows < FI__ROWS_TO_FILL_A_GPU ? (int)FI__SHORT_ROW : FI__LONGEST_HELD_ROW);
+}
+
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
     fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
-    if (fi__inner_so_far(r, image) != 1) {
-        image = norm->x;
-        if (fi__span(&image->shape, 2, fi__rank(image)) <= FI__LONGEST_HELD_ROW ||
-            fi__count(norm->squares) > FI__WANTED_MOMENTS / 64)
-            return node;
-    }
+    if (fi__suits_one_block(r, norm, image)) return node;
     norm->channels = fi__dim(image, 1);
     norm->pixels = fi__span(&image->shape, 2, fi__rank(image));
     const fi__value absorbed[] = {centred, centred->inputs[1], norm->squares,

@@ -8,6 +8,9 @@
 /* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
 
+/* The most elements that one block keeps in registers while it goes over them several times. */
+#define FI__LONGEST_HELD_ROW 32768
+
 /* How a value lies in memory, if it is stored at all. */
 typedef struct fi__placement {
     fi_type type;

@@ -2,6 +2,10 @@
    is chosen here, so this pass adds no casts. */
 #include "passes/passes.h"
 
+#include <math.h>
+
+enum { FI__LONGEST_NARROW_SUM = 16, FI__LARGE_CONSTANT = 1 << 14 };
+
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
     bool is_operand;   /* of matrix work, perhaps through views */
@@ -10,7 +14,9 @@ typedef struct fi__precision_facts {
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
-    bool is_statistic; /* a sum, or computed from sums alone: it may be far outside float16 */
+    bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
+    bool is_statistic; /* a long sum, or computed from one and no larger */
+    bool is_large;     /* a power, or a mask with a huge constant: it may be far outside float16 */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -31,26 +37,49 @@ static bool fi__magnifies_rounding(fi__value node) {
     case FI__FLOOR:
     case FI__CEIL:
     case FI__ROUND:
-    case FI__REM: return true;
+    case FI__REM:
+    case FI__EQUAL: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
     }
 }
 
+static bool fi__is_long_sum(fi__value node) {
+    return node->primitive == FI__REDUCE &&
+           (node->as.reduce.op == FI__MUL ||
+            (node->as.reduce.op == FI__ADD &&
+             fi__count(node->inputs[0]) > FI__LONGEST_NARROW_SUM * fi__count(node)));
+}
+
+static bool fi__starts_large(fi__value node) {
+    fi__number number;
+    if (fi__is_float(node->type) && fi__is_uniform(node, &number))
+        return isfinite(number.real) && fabs(number.real) > FI__LARGE_CONSTANT;
+    return fi__is_map(node, FI__POW) || fi__is_map(node, FI__EXP) ||
+           (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
+}
+
+static bool fi__stays_large(fi__value node) {
+    return !fi__matrix_operands(node) && !fi__is_map(node, FI__TANH) &&
+           !fi__is_map(node, FI__SIGMOID) && !fi__is_map(node, FI__SQRT) &&
+           !fi__is_map(node, FI__LOG);
+}
+
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
-    bool only_statistics = !fi__matrix_operands(node) && !node->is_constant && node->input_count;
-    own->after_matrix = fi__matrix_operands(node) && !node->is_constant;
+    bool is_matrix = fi__matrix_operands(node) != 0;
+    own->after_matrix = is_matrix && !node->is_constant;
     own->after_matmul = node->primitive == FI__MATMUL;
+    own->is_statistic = fi__is_long_sum(node);
+    own->is_large = fi__starts_large(node);
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
-        own->after_matmul |= input->after_matmul && !fi__matrix_operands(node);
-        only_statistics &= input->is_statistic || node->inputs[i]->is_constant;
+        own->after_matmul |= input->after_matmul && !is_matrix;
+        own->is_statistic |=
+            input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
+        own->is_large |= input->is_large && fi__stays_large(node);
     }
-    fi__op op = node->as.reduce.op;
-    own->is_statistic =
-        only_statistics || (node->primitive == FI__REDUCE && (op == FI__ADD || op == FI__MUL));
 }
 
 static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
@@ -65,27 +94,36 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         fi__precision_facts *input = &facts[node->inputs[i]->id];
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
+        input->is_kept_wide |= is_matrix ? !fi__is_half(fi__operand_type(s->precision, node->type))
+                                         : own->is_kept_wide;
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
     }
 }
 
+static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
+    bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
+                      !own->is_large && !(own->is_normalized && own->after_matmul);
+    /* What is not between matrix work may have other users that need every bit. */
+    bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[node->id] == 1);
+    return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
+           s->placements[node->id].slot < 0;
+}
+
 void fi__choose_precision(fi__schedule *s) {
     const fi__values *nodes = &s->graph->nodes;
     fi__precision_facts *facts = FI__NEW(s->graph->job, fi__precision_facts, nodes->count);
     for (int id = 0; id < nodes->count; id++) fi__look_back(facts, nodes->items[id]);
+    FI__EACH (fi__output, output, s->graph->outputs) facts[output->value->id].is_kept_wide = true;
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
-        const fi__precision_facts *own = &facts[id];
+        fi__precision_facts *own = &facts[id];
+        fi_type type = s->placements[id].type =
+            fi__is_narrow(s, own, node) ? fi__operand_type(s->precision, node->type) : node->type;
+        own->is_kept_wide &= !fi__is_half(node->type);
+        node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
+                         fi__is_float(type) && type != FI_F64;
         if (s->uses[id]) fi__look_ahead(s, facts, node);
-        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
-                          !(own->is_normalized && own->after_matmul);
-        /* What is not between matrix work may have other users that need every bit. */
-        bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[id] == 1);
-        bool is_narrow = (is_between || is_only_operand) && !own->is_sensitive &&
-                         node->input_count && s->placements[id].slot < 0;
-        s->placements[id].type =
-            is_narrow ? fi__operand_type(s->precision, node->type) : node->type;
     }
 }

@@ -4,6 +4,13 @@ bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
     return node->id >= r->uses.count || r->uses.items[node->id] <= 1;
 }
 
+/* A rule may have ended in a view, which the next view should merge with. */
+static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inputs) {
+    if (node->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &node->shape);
+    if (node->primitive == FI__VIEW) return fi__view(g, inputs[0], &node->shape, &node->as.view);
+    return fi__clone(g, node, inputs);
+}
+
 fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__job *job = old->job;
     const int *old_uses = fi__count_uses(old);
@@ -20,7 +27,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
             FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
         r.g->origin = node->origin;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
-        fi__value result = renamed[id] = rule(&r, fi__clone(r.g, node, inputs.items));
+        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs.items));
         fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);

@@ -14,7 +14,7 @@ typedef struct fi__matrix {
 typedef struct fi__product {
     fi__gemm gemm;
     fi__matrix matrices[FI__GEMM_RESULT + 1];
-    fi__home bias;
+    fi__value bias;
     const fi__origin *origin;
 } fi__product;
 
@@ -85,7 +85,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
 }
 
 static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,
-                             fi__value summand, fi__value *bias) {
+                             fi__value summand) {
     fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
     fi__value base = fi__view_base(summand);
     fi__home alias;
@@ -94,10 +94,10 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? views : NULL, alias.buffer->origin));
-    if (!*bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
+    if (!product->bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
         base->is_weight && fi__count(base) == fi__dim(view, 2) && fi__dim(view, 0) == 1 &&
         !alias.offset) {
-        *bias = base;
+        product->bias = base;
         return true;
     }
     fi__matrix *addend = &product->matrices[FI__GEMM_ADDEND];
@@ -108,7 +108,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
-    fi__value node = group->stores.items[0], anchor = group->anchor, bias = NULL;
+    fi__value node = group->stores.items[0], anchor = group->anchor;
     if (group->stores.count > 1 ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;
@@ -126,14 +126,12 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
         fi__value other = node->inputs[1 - side];
         if (is_last && node->as.op == FI__MAX && fi__is_filled_with(other, 0))
             gemm->has_relu = true;
-        else if (node->as.op != FI__ADD ||
-                 !fi__take_summand(l, product, anchor, node, other, &bias))
+        else if (node->as.op != FI__ADD || !fi__take_summand(l, product, anchor, node, other))
             return false;
         node = node->inputs[side];
         is_last = false;
     }
-    gemm->has_bias = bias != NULL;
-    if (bias) product->bias = fi__materialize(l, fi__along(l->g, bias, 0, 1), gemm->result_type, 0);
+    gemm->has_bias = product->bias != NULL;
     return true;
 }
 
@@ -155,7 +153,7 @@ static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
 
 /* The left operand holds the rows from `first_row` on. */
 static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
-                            const char *tactic) {
+                            fi__buffer *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
@@ -171,7 +169,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
         fi__refer(&launch, which, matrix->home.buffer, offset);
     }
-    if (product->gemm.has_bias) fi__refer(&launch, FI__GEMM_BIAS, product->bias.buffer, 0);
+    if (bias) fi__refer(&launch, FI__GEMM_BIAS, bias, 0);
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
@@ -227,13 +225,16 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__set_operand(l, &plain, FI__GEMM_RIGHT, right);
 
     fi__product product = plain;
-    fi__home sums = FI__ZERO;
+    fi__home sums = FI__ZERO, bias = FI__ZERO;
     if (!fi__match_epilogue(l, &product, group)) {
         product = plain;
+        /* The epilogue may scale down sums that would overflow 16 bits. */
         sums =
-            fi__new_home(l->job, anchor, l->schedule->placements[anchor->id].type, is_conv ? 1 : 2);
+            fi__new_home(l->job, anchor, anchor->type == FI_F64 ? FI_F64 : FI_F32, is_conv ? 1 : 2);
         fi__set_result(l, &product, anchor, anchor, &sums);
     }
+    if (product.bias)
+        bias = fi__materialize(l, fi__along(l->g, product.bias, 0, 1), product.gemm.result_type, 0);
     int64_t rows = fi__dim(left, 1), rows_at_once = rows;
     if (is_conv && fi__count(left) > fi__count(anchor->inputs[0])) {
         int64_t row_bytes =
@@ -245,7 +246,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
         product.gemm.rows = FI__MIN(rows_at_once, rows - first);
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
-        fi__add_product(l, &product, first, candidate->name);
+        fi__add_product(l, &product, first, bias.buffer, candidate->name);
     }
     if (sums.buffer) fi__lower_map(l, group, &sums);
 }
@@ -273,8 +274,11 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
             (multiply_adds_per_multiprocessor * l->target->multiprocessors);
     if (windows != (double)fi__count(x))
         microseconds += fi__streaming_microseconds(l, size * windows);
-    /* Its epilogue is often not enough, and then the result makes a second trip. */
-    if (is_conv) microseconds += fi__streaming_microseconds(l, size * (double)fi__count(anchor));
+    fi__product trial = FI__ZERO;
+    trial.gemm.operand_type = type;
+    if (!fi__match_epilogue(l, &trial, group))
+        microseconds +=
+            fi__streaming_microseconds(l, 2 * sizeof(float) * (double)fi__count(anchor));
     for (int i = 0; i < FI__COUNT(names); i++)
         fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
                     &suggestions[i]);

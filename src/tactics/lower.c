@@ -185,6 +185,7 @@ void fi__lower(fi__lowering *l) {
     l->homes.job = l->job;
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
+        int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
         else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
@@ -192,6 +193,10 @@ void fi__lower(fi__lowering *l) {
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
+        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
+        for (; group->anchor && first < l->launches.count; first++)
+            if (!l->launches.items[first].origin)
+                l->launches.items[first].origin = group->anchor->origin;
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);
             const fi__origin *latest =

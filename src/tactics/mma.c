@@ -107,6 +107,7 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
-                    fi__mma_microseconds(l, &conv, v), fi__build_mma, v);
+                    fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
+                    fi__build_mma, v);
     }
 }

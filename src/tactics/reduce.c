@@ -10,7 +10,7 @@ enum {
     FI__WARP_THREADS = 32,
     FI__LARGEST_BLOCK = 1024,
     FI__MOST_HELD_STEPS = 8,
-    FI__MOST_HELD_ELEMENTS = 32 /* by one thread */
+    FI__MOST_HELD_ELEMENTS = FI__LONGEST_HELD_ROW / FI__LARGEST_BLOCK /* by one thread */
 };
 
 /* ---- Teams ---- */
@@ -190,7 +190,7 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
                        fi__count(group->stores.items[0]) == fi__count(group->anchor);
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
     bool is_held =
-        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__BLOCK_THREADS;
+        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__LARGEST_BLOCK;
     int team =
         fi__team_size(l, d, is_held ? 1 : 4,
                       d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);

@@ -77,6 +77,12 @@ fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_
                       fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
 }
 
+double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
+    return conv->filter->is_weight
+               ? 0
+               : fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+}
+
 int fi__spare_registers(const fi__tile *tile) {
     /* Each quarter of a multiprocessor has 512 registers for each lane, to share among its warps.
      */

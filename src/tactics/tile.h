@@ -32,6 +32,9 @@ FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_c
 /* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
 FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
 
+/* A filter that is no weight has to be packed in each run. */
+FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
+
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
     int warp_rows, warp_columns;

@@ -230,8 +230,9 @@ static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *co
     const char *name =
         fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
                    tile.columns, v.row_bytes, v.groups, v.occupancy);
-    fi__propose(l, choices, name, fi__wgmma_microseconds(l, conv, &v), fi__build_wgmma,
-                FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
+    fi__propose(l, choices, name,
+                fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
+                fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
