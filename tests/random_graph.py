@@ -43,9 +43,10 @@ class RandomGraph:
         if self.dtype != np.uint8:
             menu += [self.matmul, self.matmul]
         if self.is_float:
-            menu += [self.normalize]
+            menu += [self.normalize, self.spread]
         if self.dtype in (np.float16, np.float32):
             menu += [self.convolve, self.convolve, self.convolve, self.pool, self.pool, self.resize]
+            menu += [self.group_norm]
 
         image = (rng.randint(1, 2), rng.choice([3, 8, 16]), rng.randint(3, 9), rng.randint(3, 9))
         other = tuple(rng.choice([1, 2, 5, 8, 12]) for _ in range(rng.randint(1, 3)))
@@ -263,6 +264,23 @@ class RandomGraph:
             "Add", self.model.node("ReduceMean", squares, [axis]), self.scalar(1)
         )
         return self.node(x.shape, "Div", centred, self.model.node("Sqrt", spread))
+
+    def spread(self, x):
+        """Statistics of two tensors' rows, which later steps may use beside the rows."""
+        axis, kept = self.axis(x), []
+        for rows in (x, self.partner(x.shape)):
+            operator = self.rng.choice(["ReduceMax", "ReduceMean"])
+            kept.append(self.node(resized(x.shape, axis, 1), operator, rows, [axis]))
+        self.values += [*kept, self.node(kept[0].shape, "Max", *kept)]
+        return self.node(x.shape, "Sub", self.partner(x.shape), self.rng.choice(self.values[-3:]))
+
+    def group_norm(self, x):
+        if x.rank < 3:
+            return None
+        groups = self.rng.choice([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
+        rows = self.model.node("Reshape", x.name, [0, groups, -1])
+        y = self.model.node("InstanceNormalization", rows, *self.noise((2, groups)), epsilon=1.0)
+        return self.binary(self.node(x.shape, "Reshape", y, x.shape))
 
     def window(self, x):
         """The attributes of a random window over `x`, and the size of its result."""

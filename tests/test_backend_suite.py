@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 # Raise it with each new operator.
-PASSING_AT_LEAST = 1135
+PASSING_AT_LEAST = 1153
 BFLOAT16_RTOL = 2**-6  # what ONNX's own runner allows, whatever the case says
 
 # With align_corners and a size that `scales` leaves fractional, ONNX's expected values divide by
@@ -69,7 +69,10 @@ def passes(case, cases) -> bool:
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:onnx")  # some cases overflow on purpose
 def test_no_case_gives_a_wrong_answer():
-    cases = {case.name: case for case in load_model_tests(kind="node")}
+    # The expected values of Bernoulli are one draw of NumPy's generator.
+    cases = {
+        case.name: case for case in load_model_tests(kind="node") if "bernoulli" not in case.name
+    }
     with ThreadPoolExecutor(4) as pool:
         runs = {name: pool.submit(passes, case, cases) for name, case in cases.items()}
     wrong = [f"{name}: {run.exception()!r:.400}" for name, run in runs.items() if run.exception()]

@@ -363,7 +363,9 @@ def test_bench_writes_the_outputs(gpu, tmp_path, two_layers):
 def test_inspect_lists_launches_with_no_gpu(cpu, two_layers):
     cpu.environment["CUDA_VISIBLE_DEVICES"] = ""
     layers = cpu.inspect(two_layers, "--fp16")
-    assert all(layer.keys() == {"name", "tactic", "nodes", "candidates", "source"} for layer in layers)
+    assert all(
+        layer.keys() == {"name", "tactic", "nodes", "candidates", "source"} for layer in layers
+    )
     for nodes in (["c1", "r1"], ["c2", "r2"]):
         assert any(layer["nodes"] == nodes and "Conv" in layer["name"] for layer in layers)
 

@@ -156,7 +156,9 @@ def group_norm(model, x, shape, groups):
 
 def group_norm_by_reshape(model, x, shape, groups):
     ones = np.ones(groups, np.float32)
-    y = model.node("InstanceNormalization", model.node("Reshape", x, [0, groups, -1]), ones, 0 * ones)
+    y = model.node(
+        "InstanceNormalization", model.node("Reshape", x, [0, groups, -1]), ones, 0 * ones
+    )
     y = model.node("Mul", model.node("Reshape", y, model.node("Shape", x)), noise(shape[1], 1, 1))
     return model.node("Add", y, noise(shape[1], 1, 1))
 

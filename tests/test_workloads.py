@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import ROOT, assert_l2, assert_same_form, oracle
+from onnx import TensorProto, helper
 
 FIXTURES = ROOT / "tests/fixtures"
 CLASSIFIER = ROOT / "examples/classifier.onnx"
@@ -34,10 +35,28 @@ def load_case(case):
     return folder.parent / "model.onnx", {path.stem: np.load(path) for path in folder.iterdir()}
 
 
+def with_exact_sums(path):
+    """ONNX Runtime's CumSum drifts in float32, so the oracle gets one in float64."""
+    model, nodes = onnx.load(path), []
+    for node in model.graph.node:
+        if node.op_type != "CumSum":
+            nodes.append(node)
+            continue
+        (x, axis), (y,) = node.input, node.output
+        nodes += [
+            helper.make_node("Cast", [x], [f"{y}.terms"], to=TensorProto.DOUBLE),
+            helper.make_node("CumSum", [f"{y}.terms", axis], [f"{y}.sums"]),
+            helper.make_node("Cast", [f"{y}.sums"], [y], to=TensorProto.FLOAT),
+        ]
+    graph = model.graph
+    graph.CopyFrom(helper.make_graph(nodes, "exact", graph.input, graph.output, graph.initializer))
+    return model
+
+
 def assert_agrees(device, case, limit, *flags):
     model, inputs = load_case(case)
     outputs = device.run(model, *flags, inputs=inputs, tune=device.is_real)
-    for name, expected in oracle(model, inputs).items():
+    for name, expected in oracle(with_exact_sums(model), inputs).items():
         if expected.dtype == np.uint8:
             assert_same_form(outputs[name], expected, name)
             assert np.abs(outputs[name].astype(int) - expected).max() <= 1

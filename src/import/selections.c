@@ -149,8 +149,8 @@ static fi__value fi__import_gather(fi__graph *g, const fi__onnx_call *call) {
     return fi__reshape(g, fi__take_slices(g, x, indices, axis), &shape);
 }
 
-static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0], indices = call->in[1];
+static fi__value fi__gather_elements(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    fi__value indices = call->in[1];
     int axis = fi__axis_attribute(call, 0, fi__rank(x));
     for (int other = 0; other < fi__rank(x); other++) {
         if (other == axis) continue;
@@ -160,6 +160,30 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
         x = fi__slice(g, x, other, 0, fi__dim(indices, other), 1);
     }
     return fi__gather(g, x, indices, axis);
+}
+
+static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *call) {
+    return fi__gather_elements(g, call, call->in[0]);
+}
+
+static void fi__require_updates(const fi__onnx_call *call, const fi__shape *shape) {
+    FI__REQUIRE(call, fi__same_shape(&call->in[2]->shape, shape), "its updates are %s, not %s",
+                fi__shape_text(call->job, &call->in[2]->shape), fi__shape_text(call->job, shape));
+}
+
+static fi__value fi__as_column(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 2); }
+
+/* Gathering each element's own position finds where its update goes. */
+static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], indices = call->in[1];
+    fi__require_updates(call, &indices->shape);
+    fi__value positions =
+        fi__reshape(g, fi__iota(g, fi__index_type(fi__count(x)), fi__count(x)), &x->shape);
+    fi__value rows = fi__gather_elements(g, call, positions);
+    return fi__reshape(
+        g,
+        fi__scatter(g, fi__as_column(g, x), fi__as_column(g, rows), fi__as_column(g, call->in[2])),
+        &x->shape);
 }
 
 /* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
@@ -219,8 +243,7 @@ static fi__value fi__import_gather_nd(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) {
     fi__picked_rows picked = fi__pick_rows(g, call);
     fi__value updates = call->in[2];
-    FI__REQUIRE(call, fi__same_shape(&updates->shape, &picked.shape), "its updates are %s, not %s",
-                fi__shape_text(g->job, &updates->shape), fi__shape_text(g->job, &picked.shape));
+    fi__require_updates(call, &picked.shape);
     int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
     fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
                               fi__reshape_to(g, updates, 2, dims));
@@ -240,6 +263,9 @@ const fi__operator *fi__selection_operators(int *count) {
         {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
         {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
         {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
+        {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
+        {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
+         "axis:int reduction=none"},
         {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
     };
     *count = FI__COUNT(rows);

@@ -33,10 +33,10 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
-        bool is_free = piece->input_count && !fi__stands_alone(piece) &&
-                       piece->is_weight == concat->is_weight && !placement->host &&
-                       placement->slot < 0;
-        if (is_free && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
+        bool is_movable = piece->input_count && !fi__stands_alone(piece) &&
+                          piece->is_weight == concat->is_weight && !placement->host &&
+                          placement->slot < 0;
+        if (is_movable && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
             *placement = *own;
             placement->slot = -1;
             placement->host = concat;
@@ -47,23 +47,37 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     }
 }
 
-/* A few views or constants are better picked from inside whatever reads the concatenation. */
-static bool fi__is_better_selected(fi__value concat) {
-    for (int i = 0; i < concat->input_count; i++) {
-        fi__value piece = concat->inputs[i];
-        while (piece->primitive == FI__MAP && piece->input_count == 1) piece = piece->inputs[0];
-        if (piece->input_count && !piece->is_constant && piece->primitive != FI__VIEW) return false;
+/* By node id: whether a kernel that runs anyway can store it at no cost. */
+static const bool *fi__find_free_stores(const fi__schedule *s) {
+    bool *is_free = FI__NEW(s->graph->job, bool, s->graph->nodes.count);
+    FI__EACH (fi__value, each, s->graph->nodes) {
+        fi__value node = *each;
+        bool is_shared = s->uses[node->id] > 1 && node->input_count && !fi__is_view(node);
+        is_free[node->id] = !node->is_constant &&
+                            (fi__is_anchor(node) || is_shared || node->primitive == FI__CONCAT);
+        for (int i = 0; i < node->input_count; i++)
+            is_free[node->id] |= is_free[node->inputs[i]->id] &&
+                                 fi__reads_in_step(node, node->inputs[i]) &&
+                                 node->inputs[i]->primitive != FI__CONCAT;
     }
+    return is_free;
+}
+
+/* A few pieces that would each take a launch are better picked inside whatever reads them. */
+static bool fi__is_better_selected(fi__value concat, const bool *is_free) {
+    for (int i = 0; i < concat->input_count; i++)
+        if (is_free[concat->inputs[i]->id]) return false;
     return concat->input_count <= FI__MOST_SELECTED_PIECES;
 }
 
 void fi__join_in_place(fi__schedule *s) {
+    const bool *is_free = fi__find_free_stores(s);
     /* Backwards, as a concatenation that extends another comes after it. */
     for (int id = s->graph->nodes.count - 1; id >= 0; id--) {
         fi__value node = s->graph->nodes.items[id];
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
-            if (fi__is_better_selected(node)) continue;
+            if (fi__is_better_selected(node, is_free)) continue;
             fi__host_pieces(s, node);
         }
         s->placements[id].is_joined = true;

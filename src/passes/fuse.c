@@ -35,11 +35,6 @@ typedef struct fi__fuser {
     int readings;
 } fi__fuser;
 
-static bool fi__reads_in_step(fi__value node, fi__value input) {
-    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
-           fi__count(input) == fi__count(node);
-}
-
 static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
     fi__job *job = f->s->graph->job;
     const fi__shape *rows = &anchor->inputs[0]->shape;

@@ -54,6 +54,10 @@ static inline bool fi__stands_alone(fi__value x) {
 static inline int fi__matrix_operands(fi__value x) {
     return x->primitive == FI__ATTENTION ? 3 : fi__is_matrix_work(x) ? 2 : 0;
 }
+static inline bool fi__reads_in_step(fi__value node, fi__value input) {
+    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
+           fi__count(input) == fi__count(node);
+}
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
     return x;

@@ -8,7 +8,8 @@ enum { FI__LONGEST_NARROW_SUM = 16, FI__LARGE_CONSTANT = 1 << 14 };
 
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
-    bool is_operand;   /* of matrix work, perhaps through views */
+    bool is_operand; /* of matrix work, perhaps through views */
+    bool is_more_than_operand;
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
     bool after_matmul; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
@@ -98,6 +99,8 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
                                          : own->is_kept_wide;
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
+        input->is_more_than_operand |=
+            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
     }
 }
@@ -106,7 +109,7 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
                       !own->is_large && !(own->is_normalized && own->after_matmul);
     /* What is not between matrix work may have other users that need every bit. */
-    bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[node->id] == 1);
+    bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
            s->placements[node->id].slot < 0;
 }
@@ -115,7 +118,9 @@ void fi__choose_precision(fi__schedule *s) {
     const fi__values *nodes = &s->graph->nodes;
     fi__precision_facts *facts = FI__NEW(s->graph->job, fi__precision_facts, nodes->count);
     for (int id = 0; id < nodes->count; id++) fi__look_back(facts, nodes->items[id]);
-    FI__EACH (fi__output, output, s->graph->outputs) facts[output->value->id].is_kept_wide = true;
+    FI__EACH (fi__output, output, s->graph->outputs)
+        facts[output->value->id].is_kept_wide = facts[output->value->id].is_more_than_operand =
+            true;
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
