@@ -262,8 +262,8 @@ static uint32_t next_random(uint64_t *state) {
 }
 
 static onnx_result decode_damaged(size_t size, int edits, uint64_t *seed) {
-    uint8_t *bytes = (uint8_t *)memcpy(malloc(size), files[0].bytes, size);
-    for (int i = 0; i < edits; i++) {
+    uint8_t *bytes = (uint8_t *)memcpy(malloc(size ? size : 1), files[0].bytes, size);
+    for (int i = 0; size && i < edits; i++) {
         uint8_t *byte = bytes + next_random(seed) % size;
         uint32_t noise = next_random(seed);
         *byte ^= (uint8_t)(noise & 256 ? noise : 1u << noise % 8);
