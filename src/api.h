@@ -161,7 +161,9 @@ const char *fi_device_name(const fi_model *model);
 
 typedef struct fi_context_options {
     /* A CUstream or cudaStream_t of the device's primary context; cudaStreamLegacy names the
-       default stream. NULL gives the context a stream of its own. */
+       default stream. NULL gives the context a non-blocking stream of its own, which waits for no
+       other, not even the default stream: finish writing device inputs before a run, or name here
+       the stream that writes them. */
     void *stream;
     /* Random nodes draw fresh numbers in each run, also when it is replayed from a CUDA graph. A
        new context with the same seed repeats the sequence. A node's own `seed` overrides this one.
@@ -185,7 +187,13 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
                  int output_count, fi_error *error);
 
 /* The same without the wait: the work is on the context's stream when this returns. Keep every
-   tensor alive, and read no output, until the stream has passed it or fi_wait has returned. */
+   tensor alive, and read no output, until the stream has passed it or fi_wait has returned.
+
+   This call, and no other on the context, may be captured into your own CUDA graph. Run the same
+   shapes, in the same kinds of memory, once first: during a capture, a call that would have to
+   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes depend on
+   values on the device cannot be captured. Your graph points into the context's memory, so launch
+   it only while the context lives and has run no new shape since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
@@ -215,7 +223,7 @@ typedef struct fi_report {
 } fi_report;
 
 /* Reports the untuned plan for a GPU such as "sm_90", and needs no GPU: the model may be on
-   FI_DEVICE_CPU. Inputs are on the host; `data` may be NULL where no shape depends on it. */
+   FI_DEVICE_CPU. Inputs must be on the host; `data` may be NULL where no shape depends on it. */
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error);
 

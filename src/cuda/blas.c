@@ -13,7 +13,7 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
 #define FI__BLAS_SET(job, blas, kind, object, attribute, value)                                    \
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
-static void fi__open_blas(fi__job *job, fi__blas *blas) {
+void fi__open_blas(fi__job *job, fi__blas *blas) {
     static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
     static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (blas->handle) return;

@@ -39,6 +39,8 @@ typedef struct fi__gemm {
     uint64_t algorithm[8];
 } fi__gemm;
 
+/* Does nothing the second time. */
+FI__LIB void fi__open_blas(fi__job *job, fi__blas *blas);
 FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
 FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
                             void *stream);

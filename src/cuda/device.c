@@ -98,6 +98,20 @@ void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *devi
     fi__defer(job, cleanup, fi__leave_device, (void *)device);
 }
 
+bool fi__is_capturing(fi__job *job, const fi__stream *stream) {
+    int status = FI__CU_STREAM_CAPTURE_STATUS_NONE;
+    FI__CUDA(job, stream->device, cuStreamIsCapturing, stream->handle, &status);
+    return status != FI__CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem) {
+    if (fi__is_capturing(job, stream))
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "%s while the stream is being captured: run these tensors once first, and capture "
+                 "only fi_enqueue",
+                 problem);
+}
+
 /* ---- Memory ---- */
 
 void fi__free_device(void *allocation) {
@@ -108,15 +122,28 @@ void fi__free_device(void *allocation) {
     memory->address = memory->bytes = 0;
 }
 
-void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (bytes <= allocation->bytes) return;
-    fi__free_device(allocation);
+static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
     const fi__device *device = allocation->stream->device;
     int status = device->cuMemAlloc_v2(&allocation->address, bytes);
-    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY)
-        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
     fi__check_cuda(job, device, status, "cuMemAlloc");
     allocation->bytes = bytes;
+    return true;
+}
+
+/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
+bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (bytes <= allocation->bytes) return true;
+    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
+    size_t ample = allocation->bytes + allocation->bytes / 2;
+    fi__free_device(allocation);
+    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
+           fi__allocate_device(job, allocation, bytes);
+}
+
+void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (!fi__try_reserving(job, allocation, bytes))
+        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
 }
 
 /* ---- Graphs and time ---- */

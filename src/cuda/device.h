@@ -46,6 +46,10 @@ typedef struct fi__stream {
     void *handle;
 } fi__stream;
 
+FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
+/* Comes before what CUDA forbids in a capture, which would ruin it. `problem` opens the message. */
+FI__LIB void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem);
+
 /* Device memory that is used on one stream. */
 typedef struct fi__allocation {
     const fi__stream *stream;
@@ -53,7 +57,10 @@ typedef struct fi__allocation {
     size_t bytes;
 } fi__allocation;
 
-/* Grows it to at least `bytes`, losing its contents if it has to. */
+/* Grows it to at least `bytes`, losing its contents if it has to. If the device has too little
+   memory, it is left empty and the result is false. */
+FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* The same, but too little memory fails the job. */
 FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
 /* Waits for the stream first. */
 FI__LIB void fi__free_device(void *allocation);

@@ -3,7 +3,7 @@
 #include "base/text.h"
 
 void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan) {
-    for (int i = 0; i < FI__COUNT(plan->replays); i++)
+    for (int i = 0; device && i < FI__COUNT(plan->replays); i++)
         if (plan->replays[i].graph) device->cuGraphExecDestroy(plan->replays[i].graph);
     fi__free_device(&plan->tables);
     fi__arena_free(options, &plan->memory);
@@ -139,12 +139,9 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
                   const fi__address *bases) {
     if (!plan->launches.count) return;
     fi__bound_plan bound = {plan, bases};
-    int capture_status = 0;
-    FI__CUDA(job, stream->device, cuStreamIsCapturing, stream->handle, &capture_status);
     /* A graph cannot be launched into the caller's capture. */
-    fi__replay *replay = capture_status == FI__CU_STREAM_CAPTURE_STATUS_NONE
-                             ? fi__find_replay(plan, stream->device, bases)
-                             : NULL;
+    fi__replay *replay =
+        fi__is_capturing(job, stream) ? NULL : fi__find_replay(plan, stream->device, bases);
     if (!replay) {
         fi__issue_plan(job, stream, &bound);
         return;

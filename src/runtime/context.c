@@ -137,6 +137,8 @@ static void *fi__lend(fi__job *job, fi_context *context, fi__slot *slot, fi_memo
         return fi__pointer_to(slot->device.address);
     }
     if (bytes > slot->host_bytes) {
+        if (context->stream.device)
+            fi__forbid_capture(job, &context->stream, "an output's buffer cannot grow");
         void *larger = fi__allocate_block(job, &context->memory, bytes);
         /* A copy may still be using the old one. */
         if (slot->host && context->stream.device)
@@ -188,7 +190,9 @@ static void fi__enqueue_request(fi__job *job, void *data) {
 
 static void fi__wait_for_stream(fi__job *job, void *context) {
     const fi__stream *stream = &((const fi_context *)context)->stream;
-    if (stream->device) FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    if (!stream->device) return;
+    fi__forbid_capture(job, stream, "nothing can be waited for");
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
 }
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,

@@ -7,9 +7,9 @@
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
     const fi_tensor *input = &request->inputs[slot];
-    if ((!input->data || input->memory != FI_MEMORY_HOST) && fi_tensor_bytes(input))
+    if (!input->data && fi_tensor_bytes(input))
         fi__fail(job, FI_ERROR_INPUT,
-                 "shapes depend on the values of input \"%s\", which are not on the host",
+                 "shapes depend on the values of input \"%s\", which has no data",
                  request->context->model->script->inputs[slot].name);
 }
 

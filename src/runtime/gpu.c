@@ -18,6 +18,7 @@ typedef struct fi__run {
 static fi__plan *fi__plan_anew(fi__run *run) {
     fi_context *context = run->context;
     fi_model *model = context->model;
+    fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
     if (!run->importer)
         run->importer = fi__importer_create(run->job, model->script, run->request->inputs);
     fi__segment segment = FI__ZERO;
@@ -54,7 +55,7 @@ static fi__plan *fi__next_plan(fi__run *run) {
 
 static void fi__drop_old_plans(fi__job *job, fi_context *context) {
     int excess = context->plans.count - FI__MAX(FI__MOST_PLANS, context->latest_plans);
-    if (excess <= 0) return;
+    if (excess <= 0 || fi__is_capturing(job, &context->stream)) return;
     FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
     for (int i = 0; i < excess; i++)
         fi__free_plan(job->options, context->stream.device, context->plans.items[i].plan);
@@ -147,6 +148,9 @@ static void fi__read_answers(fi__run *run, const fi__plan *plan) {
         if (input && input->memory == FI_MEMORY_HOST) {
             memcpy(next, input->data, question->bytes);
         } else {
+            if (fi__is_capturing(job, stream))
+                fi__fail(job, FI_ERROR_UNSUPPORTED,
+                         "this run cannot be captured: its shapes depend on values on the device");
             FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, next,
                      run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
                      stream->handle);

@@ -99,10 +99,18 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__undo(job);
 }
 
-static void fi__inspect_request(fi__job *job, void *survey) {
+static void fi__inspect_request(fi__job *job, void *data) {
+    fi__survey *survey = (fi__survey *)data;
+    const fi__request *request = &survey->request;
     fi__cpu_observer observer = {fi__describe_segment, survey, NULL};
-    fi__begin_survey(job, (fi__survey *)survey, false);
-    fi__run_on_cpu(job, &((fi__survey *)survey)->request, &observer);
+    fi__begin_survey(job, survey, false);
+    for (int i = 0; i < request->input_count; i++)
+        if (request->inputs[i].memory != FI_MEMORY_HOST)
+            fi__fail(job, FI_ERROR_INPUT,
+                     "input \"%s\" is on the device, and fi_inspect takes only host tensors; their "
+                     "data may be NULL",
+                     request->context->model->script->inputs[i].name);
+    fi__run_on_cpu(job, request, &observer);
 }
 
 /* ---- Timing ---- */
@@ -195,6 +203,7 @@ static void fi__time_launches(fi__job *job, fi__survey *survey) {
 static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
     fi__request *request = &survey->request;
     const fi_context *context = request->context;
+    fi__forbid_capture(job, &context->stream, "runs cannot be timed");
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     fi__run_into_own_buffers(job, request);
     /* That run left the inputs on the device. */
