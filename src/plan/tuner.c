@@ -24,6 +24,8 @@ typedef struct fi__contest {
     fi__key key;
     fi__value anchor;
     FI__ARRAY(fi__trial) trials;
+    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
+    size_t scratch_bytes;
 } fi__contest;
 
 typedef struct fi__tuner {
@@ -32,7 +34,6 @@ typedef struct fi__tuner {
     fi__key environment;
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
-    size_t scratch_bytes;
 } fi__tuner;
 
 static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
@@ -48,23 +49,29 @@ static const char *fi__recall(fi__tuner *t, fi__key key) {
     return winner ? fi__remember(t, key, winner) : NULL;
 }
 
-/* Lays every buffer of the launches side by side in the scratch memory. */
-static void fi__bind_to_scratch(fi__tuner *t, fi__launches *launches) {
+/* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
+   except that inputs last throughout, so that every repeat reads the same numbers. */
+static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
-    size_t bytes = 0;
-    FI__EACH (fi__launch, launch, *launches) {
-        for (int i = 0; i < launch->reference_count; i++) {
-            fi__buffer *buffer = launch->references[i].buffer;
-            if (buffer->residence) continue;
-            buffer->residence = fi__new_residence(t->job, buffer, FI__ARENA_BASE);
-            buffer->residence->offset = bytes;
-            bytes += buffer->residence->bytes;
-            FI__PUSH(t->job, buffers, buffer);
+    fi__residences residences = FI__ZERO;
+    for (int at = 0; at < launches->count; at++) {
+        for (int i = 0; i < launches->items[at].reference_count; i++) {
+            const fi__reference *reference = &launches->items[at].references[i];
+            fi__buffer *buffer = reference->buffer;
+            if (!buffer->residence) {
+                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence->first = reference->is_written ? at : 0;
+                buffer->residence->last = reference->is_written ? at : launches->count - 1;
+                FI__PUSH(job, buffers, buffer);
+                FI__PUSH(job, residences, buffer->residence);
+            }
+            buffer->residence->last = FI__MAX(buffer->residence->last, at);
         }
-        *launch = fi__bind_launch(t->job, &t->job->scratch, launch);
     }
+    size_t bytes = fi__pack_residences(job, &residences, launches->count);
+    FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
     FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
-    t->scratch_bytes = FI__MAX(t->scratch_bytes, bytes);
+    return bytes;
 }
 
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
@@ -78,13 +85,17 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         bool is_likely = contest.trials.count < FI__MOST_TRIALS &&
                          candidate->microseconds < FI__HOPELESS_RATIO * favourite;
-        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) break;
+        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) {
+            contest.substitute = candidate;
+            break;
+        }
         fi__trial trial = FI__ZERO;
         trial.candidate = candidate;
         trial.launches = fi__try_candidate(l, group, candidate);
         trial.repeats = (int)FI__MIN(1 + long_enough / favourite, 16);
         fi__split_off_setup(t->job, &trial.launches);
-        fi__bind_to_scratch(t, &trial.launches);
+        size_t bytes = fi__bind_to_scratch(t->job, &trial.launches);
+        contest.scratch_bytes = FI__MAX(contest.scratch_bytes, bytes);
         FI__PUSH(t->job, contest.trials, trial);
     }
     fi__table_put(t->job, &t->job->scratch, &t->entered, key, t);
@@ -110,19 +121,42 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
             fi__issue(job, stream, launch, trial->bases, true);
 }
 
+typedef struct fi__rehearsal {
+    fi__blas *blas;
+    const fi__stream *stream;
+    const fi__launch *launch;
+    const fi__address *bases;
+} fi__rehearsal;
+
+static void fi__rehearse_product(fi__job *job, void *data) {
+    const fi__rehearsal *r = (const fi__rehearsal *)data;
+    fi__prepare_gemm(job, r->blas, r->launch->gemm);
+    fi__issue(job, r->stream, r->launch, r->bases, false);
+}
+
+/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
+   use, which could not be captured. */
+static bool fi__blas_accepts(fi__tuner *t, const fi__stream *stream, const fi__trial *trial) {
+    FI__EACH (fi__launch, launch, trial->launches) {
+        if (!launch->gemm) continue;
+        fi__rehearsal rehearsal = {&t->shop->blas, stream, launch, trial->bases};
+        fi_error error;
+        fi__open_blas(t->job, rehearsal.blas);
+        if (fi__attempt(t->job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK)
+            continue;
+        fi__log(t->job, "refused %s: %s", trial->candidate->name, error.message);
+        return false;
+    }
+    return true;
+}
+
 /* The trials take turns, so that a change of clock speed falls on all of them. */
-static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest,
-                            fi__address scratch) {
+static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest) {
     int count = contest->trials.count, laps = FI__TIMING_ROUNDS * count;
     fi__stopwatch watch;
     fi__start_stopwatch(job, &watch, stream, laps + 1);
-    FI__EACH (fi__trial, trial, contest->trials) {
-        trial->bases[FI__ARENA_BASE] = scratch;
-        /* cuBLASLt loads a kernel on first use, which cannot be captured. */
-        FI__EACH (fi__launch, launch, trial->launches)
-            if (launch->gemm) fi__issue(job, stream, launch, trial->bases, false);
+    FI__EACH (fi__trial, trial, contest->trials)
         fi__capture_timed(job, &watch, fi__issue_trial, trial);
-    }
     for (int lap = 0; lap < laps; lap++) {
         fi__mark_time(job, &watch, lap, false);
         FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
@@ -138,12 +172,15 @@ static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__co
     fi__undo(job);
 }
 
+static const char *fi__problem_text(fi__job *job, fi__value anchor) {
+    return fi__format(job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
+                      fi__shape_text(job, &anchor->inputs[1]->shape),
+                      fi__shape_text(job, &anchor->shape));
+}
+
 static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__job *job = t->job;
-    fi__value anchor = contest->anchor;
-    const char *problem = fi__format(
-        job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
-        fi__shape_text(job, &anchor->inputs[1]->shape), fi__shape_text(job, &anchor->shape));
+    const char *problem = fi__problem_text(job, contest->anchor);
     const fi__trial *best = contest->trials.items;
     FI__EACH (fi__trial, trial, contest->trials) {
         fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
@@ -155,24 +192,46 @@ static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__cache_write(job, contest->key, winner, strlen(winner));
 }
 
+static void fi__hold_contest(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
+    fi__job *job = t->job;
+    const fi__stream *stream = scratch->stream;
+    /* The cost model's choice stands, and is not remembered: there may be room another time. */
+    if (!fi__try_reserving(job, scratch, contest->scratch_bytes)) {
+        fi__log(job, "not tuning %s: no room for %zu bytes on the GPU",
+                fi__problem_text(job, contest->anchor), contest->scratch_bytes);
+        return;
+    }
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
+             contest->scratch_bytes / 4, stream->handle);
+    int accepted = 0;
+    FI__EACH (fi__trial, trial, contest->trials) {
+        trial->bases[FI__ARENA_BASE] = scratch->address;
+        if (fi__blas_accepts(t, stream, trial)) contest->trials.items[accepted++] = *trial;
+    }
+    contest->trials.count = accepted;
+    if (accepted) {
+        fi__time_trials(job, stream, contest);
+        fi__decide(t, contest);
+    } else if (contest->substitute) {
+        fi__remember(t, contest->key, contest->substitute->name);
+    }
+}
+
 static void fi__hold_contests(fi__tuner *t, const fi__stream *stream) {
     fi__job *job = t->job;
-    fi__launches all = FI__ZERO;
+    fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__contest, contest, t->contests)
         FI__EACH (fi__trial, trial, contest->trials)
-            FI__EACH (fi__launch, launch, trial->launches) FI__PUSH(job, all, *launch);
-    fi__prepare_launches(job, &t->shop->device, &t->shop->jit, &t->shop->blas, &all);
+            FI__EACH (fi__launch, launch, trial->launches)
+                if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
+    fi__load_kernels(job, &t->shop->jit, &t->shop->device, &kernels);
 
     fi__allocation scratch = {stream, 0, 0};
     fi__cleanup allocated;
     fi__defer(job, &allocated, fi__free_device, &scratch);
-    fi__reserve_device(job, &scratch, t->scratch_bytes);
     for (int i = 0; i < t->contests.count; i++) {
         fi__progress(job, "tuning", i, t->contests.count);
-        FI__CUDA(job, stream->device, cuMemsetD32Async, scratch.address, FI__SCRATCH_PATTERN,
-                 scratch.bytes / 4, stream->handle);
-        fi__time_trials(job, stream, &t->contests.items[i], scratch.address);
-        fi__decide(t, &t->contests.items[i]);
+        fi__hold_contest(t, &t->contests.items[i], &scratch);
     }
     fi__progress(job, "tuning", t->contests.count, t->contests.count);
     fi__undo(job);
