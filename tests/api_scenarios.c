@@ -335,6 +335,50 @@ static void callers_capture(fi_context *unused) {
     }
 }
 
+static void check_refused_in_capture(fi_status status, const fi_error *error, const char *reason) {
+    CHECK(status == FI_ERROR_ARGUMENT && strstr(error->message, reason));
+    CHECK(strstr(error->message, "captured") && strstr(error->message, "once first"));
+}
+
+/* The capture outlives each refusal, and then records a run that needs nothing new. */
+static void refusals_during_capture(fi_context *unused) {
+    (void)unused;
+    pair inputs;
+    fi_error refusal;
+    fi_report report;
+    void *graph, *executable;
+    fi_context *context = create(model, stream);
+    device_pair other = allocate_like(fill(&inputs, SIZES[0], 0), 0);
+    device_pair in = allocate_like(fill(&inputs, SIZES[1], 0), 0);
+    device_pair out = allocate_like(inputs.tensors, 0);
+    fi_tensor lent[2] = {{0}};
+    SUCCEEDS(fi_run(context, in.tensors, 2, out.tensors, 2, &error));
+
+    CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    check_refused_in_capture(fi_run(context, other.tensors, 2, out.tensors, 2, &refusal), &refusal,
+                             "planned");
+    check_refused_in_capture(fi_enqueue(context, inputs.tensors, 2, out.tensors, 2, &refusal),
+                             &refusal, "device memory");
+    check_refused_in_capture(fi_enqueue(context, in.tensors, 2, lent, 2, &refusal), &refusal,
+                             "output's buffer");
+    check_refused_in_capture(fi_wait(context, &refusal), &refusal, "waited");
+    check_refused_in_capture(fi_benchmark(context, in.tensors, 2, 0, &report, &refusal), &refusal,
+                             "timed");
+    SUCCEEDS(fi_enqueue(context, in.tensors, 2, out.tensors, 2, &error));
+    CUDA(cuStreamEndCapture(stream, &graph));
+
+    CUDA(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    start_upload(&in, inputs.tensors, stream);
+    CUDA(cuGraphLaunch(executable, stream));
+    check_outputs(inputs.tensors, out.tensors);
+    CUDA(cuGraphExecDestroy(executable));
+    CUDA(cuGraphDestroy(graph));
+    fi_context_free(context);
+    check_guards_and_free(&other);
+    check_guards_and_free(&in);
+    check_guards_and_free(&out);
+}
+
 static void several_runs_in_flight(fi_context *context) {
     static pair inputs[6], outputs[6];
     for (int turn = 0; turn < COUNT(inputs); turn++) {
@@ -388,7 +432,87 @@ static void profile(fi_context *context) {
     run_and_check(context, SIZES[0], 1);
 }
 
+static void inspect(fi_context *context) {
+    pair inputs;
+    fi_report report;
+    fi_error refusal;
+    fi_tensor *tensors = fill(&inputs, SIZES[0], 0);
+    tensors[0].data = tensors[1].data = NULL;
+    SUCCEEDS(fi_inspect(context, tensors, 2, "sm_90", &report, &error));
+    CHECK(report.launch_count > 0);
+    tensors[1].memory = FI_MEMORY_DEVICE;
+    CHECK(fi_inspect(context, tensors, 2, "sm_90", &report, &refusal) == FI_ERROR_INPUT);
+    CHECK(strstr(refusal.message, "\"rows\" is on the device"));
+}
+
+/* ---- Scenarios with models of their own ---- */
+
+/* A computed value decides a shape, so a run has to wait for it. */
+static void capture_of_computed_shapes(fi_context *unused) {
+    (void)unused;
+    pair inputs, outputs;
+    fi_error refusal;
+    void *graph;
+    fi_context *context = create(model, stream);
+    fill(&inputs, SIZES[0], 0);
+    SUCCEEDS(fi_run(context, inputs.tensors, 2, fill(&outputs, SIZES[0], 0), 2, &error));
+    CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    CHECK(fi_enqueue(context, inputs.tensors, 2, outputs.tensors, 2, &refusal) ==
+          FI_ERROR_UNSUPPORTED);
+    CHECK(strstr(refusal.message, "cannot be captured"));
+    CUDA(cuStreamEndCapture(stream, &graph));
+    CUDA(cuGraphDestroy(graph));
+    run_and_check(context, SIZES[0], 1);
+    fi_context_free(context);
+}
+
+/* The model draws uniform numbers. Runs are launched directly, then from the library's graph, then
+   from the caller's. Each must draw anew, and just what the CPU draws in that run. */
+static void fresh_random_numbers(fi_context *unused) {
+    (void)unused;
+    enum { OWN_RUNS = 4, RUNS = 7 };
+    static pair inputs, drawn[RUNS];
+    void *graph = NULL, *executable = NULL;
+    fi_context *context = create(model, stream), *on_cpu = create(reference, NULL);
+    device_pair in = allocate_like(fill(&inputs, SIZES[1], 0), 0);
+    device_pair out = allocate_like(inputs.tensors, 0);
+    for (int turn = 0; turn < RUNS; turn++) {
+        if (turn == OWN_RUNS)
+            CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+        if (turn <= OWN_RUNS) SUCCEEDS(fi_enqueue(context, in.tensors, 2, out.tensors, 2, &error));
+        if (turn == OWN_RUNS) {
+            CUDA(cuStreamEndCapture(stream, &graph));
+            CUDA(cuGraphInstantiateWithFlags(&executable, graph, 0));
+        }
+        if (turn >= OWN_RUNS) CUDA(cuGraphLaunch(executable, stream));
+        fetch(&drawn[turn], out.tensors);
+
+        fi_tensor expected[2] = {{0}};
+        SUCCEEDS(fi_run(on_cpu, inputs.tensors, 2, expected, 2, &error));
+        for (int i = 0; i < 2; i++) {
+            CHECK(!memcmp(drawn[turn].tensors[i].data, expected[i].data,
+                          fi_tensor_bytes(&expected[i])));
+            for (int earlier = 0; earlier < turn; earlier++)
+                CHECK(drawn[earlier].floats[i][0] != drawn[turn].floats[i][0]);
+        }
+    }
+    CUDA(cuGraphExecDestroy(executable));
+    CUDA(cuGraphDestroy(graph));
+    fi_context_free(on_cpu);
+    fi_context_free(context);
+    check_guards_and_free(&in);
+    check_guards_and_free(&out);
+}
+
 /* ---- Scenarios for the emulator ---- */
+
+static void creeping_sizes(fi_context *context) {
+    for (int turn = 0; turn < 48; turn++) {
+        size s = {1, 16 + turn, 16, 3};
+        if (turn == 1) fputs("growth begins\n", stderr);
+        run_and_check(context, s, turn);
+    }
+}
 
 /* The caller's current context is device 0's. */
 static void second_device(fi_context *context) {
@@ -411,6 +535,20 @@ static void device_memory_runs_out(fi_context *context) {
     CHECK(fi_run(context, inputs.tensors, 2, outputs, 2, &error) == FI_ERROR_MEMORY);
     free(image->data);
     for (int turn = 0; turn < 4; turn++) run_and_check(context, SIZES[0], turn);
+}
+
+/* The second image fits on the device, but not with half of the first to spare. */
+static void no_room_to_spare(fi_context *context) {
+    for (int width = 1024; width <= 1025; width++) {
+        pair inputs;
+        fi_tensor outputs[2] = {{0}}, *image = fill(&inputs, SIZES[0], 0);
+        image->shape[2] = 64;
+        image->shape[3] = width;
+        CHECK((image->data = calloc(1, fi_tensor_bytes(image))));
+        SUCCEEDS(fi_run(context, inputs.tensors, 2, outputs, 2, &error));
+        CHECK(outputs[0].shape[3] == width);
+        free(image->data);
+    }
 }
 
 /* Refuses one allocation: the one at which the count reaches 0. */
@@ -465,10 +603,16 @@ static const struct {
     SCENARIO(small_output_buffers),
     SCENARIO(callers_stream),
     SCENARIO(callers_capture),
+    SCENARIO(refusals_during_capture),
     SCENARIO(several_runs_in_flight),
     SCENARIO(weights_shared_between_streams),
     SCENARIO(contexts_on_threads),
     SCENARIO(profile),
+    SCENARIO(inspect),
+    SCENARIO(capture_of_computed_shapes),
+    SCENARIO(fresh_random_numbers),
+    SCENARIO(creeping_sizes),
+    SCENARIO(no_room_to_spare),
     SCENARIO(second_device),
     SCENARIO(device_memory_runs_out),
     SCENARIO(host_memory_runs_out),

@@ -1,24 +1,32 @@
 """The run time: the scenarios of api_scenarios.c, the disk cache, and a GPU that falls short."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from harness import Model, assert_close
+from harness import EMULATOR, Model, assert_close, stage
+from onnx import TensorProto
 
 
 def noise(*shape):
     return np.random.default_rng(shape).uniform(-0.5, 0.5, shape).astype(np.float32)
 
 
-def two_branches():
-    """Our own kernels touch the caller's image, and cuBLASLt the caller's rows."""
+def bare_inputs():
+    """A model with the inputs that the scenarios give, and no nodes yet."""
     model = Model()
     image = model.input(noise(1, 4, 5, 7), "image", ["n", 4, "h", "w"])
+    return model, image, model.input(noise(3, 8), "rows", ["m", 8])
+
+
+def two_branches():
+    """Our own kernels touch the caller's image, and cuBLASLt the caller's rows."""
+    model, image, rows = bare_inputs()
     hidden = model.node("Conv", image, noise(8, 4, 3, 3), noise(8), pads=[1] * 4)
     detail = model.node("Conv", model.node("Tanh", hidden), noise(4, 8, 3, 3), pads=[1] * 4)
     model.output(model.node("Add", detail, image, name="sharpened"))
-    rows = model.input(noise(3, 8), "rows", ["m", 8])
     model.output(model.node("Gemm", rows, noise(8, 8), noise(8), name="projected"))
     return model
 
@@ -27,9 +35,9 @@ def two_branches():
 def play(tmp_path):
     """Runs a scenario, and returns what it printed."""
 
-    def run(device, scenario, **environment):
+    def run(device, scenario, model=None, **environment):
         path = tmp_path / "model.onnx"
-        path.write_bytes(two_branches().proto().SerializeToString())
+        path.write_bytes((model or two_branches()).proto().SerializeToString())
         process = device.execute(device.build("api_scenarios"), scenario, path, **environment)
         assert process.returncode == 0, device.log
         return device.log
@@ -51,10 +59,12 @@ def play(tmp_path):
         "small_output_buffers",
         "callers_stream",
         "callers_capture",
+        "refusals_during_capture",
         "several_runs_in_flight",
         "weights_shared_between_streams",
         "contexts_on_threads",
         "profile",
+        "inspect",
     ],
 )
 def test_scenario(gpu, play, scenario):
@@ -72,15 +82,154 @@ def test_second_device(emulator, play):
     play(emulator, "second_device", EMULATOR_DEVICES=2)
 
 
+def test_run_that_waits_for_a_shape_is_not_captured(gpu, play):
+    model, image, rows = bare_inputs()
+    # Always 1, but only the device can tell.
+    below = model.node("Less", model.node("ReduceMax", rows, keepdims=0), np.float32(2))
+    one = model.node("Cast", below, to=TensorProto.INT64)
+    model.output(model.node("Neg", image))
+    model.output(model.node("Reshape", rows, model.node("Mul", one, [-1, 8])))
+    play(gpu, "capture_of_computed_shapes", model)
+
+
+def test_every_replay_draws_fresh_numbers(gpu, play):
+    model, image, rows = bare_inputs()
+    model.output(model.node("RandomUniformLike", image))
+    model.output(model.node("RandomUniformLike", rows, seed=3.0))
+    play(gpu, "fresh_random_numbers", model)
+
+
+def test_buffers_grow_geometrically(emulator, play):
+    """An input, an output and the arena grow fourfold in 47 steps, and by half each time."""
+    model, image, rows = bare_inputs()
+    model.output(model.node("Neg", model.node("CumSum", image, np.int64(3))))
+    model.output(model.node("Neg", rows))
+    trace = play(emulator, "creeping_sizes", model, EMULATOR_TRACE=1).split("growth begins")[1]
+    assert trace.count("call cuMemAlloc") == 3 * 4
+
+
+# ---- Tuning ----
+
+REFUSING_BLAS = "int FUNCTION(void) { return 15; /* CUBLAS_STATUS_NOT_SUPPORTED */ }"
+
+
+def small_convolution():
+    model = Model()
+    convolved = model.node("Conv", model.input(noise(1, 8, 6, 6)), noise(8, 8, 3, 3))
+    model.output(model.node("Tanh", convolved))
+    return model
+
+
+def refusing_blas(folder, function):
+    """A library path on which one function of cuBLASLt refuses, and the rest are the emulator's."""
+    name, alias = "libcublasLt.so.13", "libcublasLt.so.00"
+    original = (EMULATOR / name).read_bytes()
+    (folder / alias).write_bytes(original.replace(name.encode(), alias.encode()))
+    command = ["cc", "-shared", "-fPIC", f"-DFUNCTION={function}", "-o", folder / name]
+    command += ["-Wl,--no-as-needed", folder / alias, "-x", "c", "-"]
+    subprocess.run(command, input=REFUSING_BLAS, text=True, check=True)
+    return f"{folder}:{EMULATOR}"
+
+
+@pytest.mark.parametrize("function", ["cublasLtMatmulAlgoGetHeuristic", "cublasLtMatmul"])
+def test_trial_that_cublaslt_refuses_only_loses(emulator, cpu, tmp_path, function):
+    model = small_convolution()
+    model.output(model.node("MatMul", model.input(noise(64, 256)), noise(256, 64)))
+    environment = {"LD_LIBRARY_PATH": refusing_blas(tmp_path, function)}
+    actual = emulator.run(
+        model, "--noTF32", "--verbose", tune=True, FASTINFER_CACHE_DIR=tmp_path, **environment
+    )
+    assert_close(actual, cpu.run(model))
+    assert emulator.log.count("refused gemm.0") == 2
+
+
+def test_tuning_is_put_off_while_there_is_no_room(emulator, cpu, tmp_path):
+    model, flags = small_convolution(), ("--noTF32", "--verbose")
+    options = {"tune": True, "FASTINFER_CACHE_DIR": tmp_path}
+    # Less than cuBLASLt's workspace, which the likeliest tactic does without.
+    assert_close(emulator.run(model, *flags, EMULATOR_MEMORY=1 << 20, **options), cpu.run(model))
+    assert "not tuning" in emulator.log and "tuned" not in emulator.log
+    emulator.run(model, *flags, **options)
+    assert "tuned" in emulator.log
+
+
+def test_chunks_of_windows_share_the_tuners_memory(emulator, tmp_path):
+    """The windows take 1.3 GB in all, and are written out 128 MiB at a time."""
+    model = Model()
+    x = model.input(np.zeros((1, 16, 512, 512), np.float32))
+    model.output(model.node("Conv", x, noise(16, 16, 9, 9), pads=[4] * 4))
+    flags = ("--noTF32", "--tactic=gemm", "--verbose")
+    log = emulator.refusal(
+        model, *flags, tune=True, FASTINFER_CACHE_DIR=tmp_path, EMULATOR_MEMORY=32 << 20
+    )
+    wanted = int(re.search(r"no room for (\d+) bytes", log)[1])
+    assert 128 << 20 < wanted < 192 << 20
+
+
+# ---- Large weights ----
+
+PEAK_KIB = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def lookup_in_sparse_file(folder, rows, offset):
+    """Picks rows from a table of `rows` x 1024 at `offset` in a file that is otherwise a hole."""
+    picked, values = [0, rows // 2, rows - 1], noise(3, 1024)
+    with open(folder / "weights.bin", "wb") as file:
+        for row, numbers in zip(picked, values, strict=True):
+            file.seek(offset + row * numbers.nbytes)
+            file.write(numbers.tobytes())
+    table = TensorProto(name="table", data_type=TensorProto.FLOAT, dims=[rows, 1024])
+    table.data_location = TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="weights.bin")
+    table.external_data.add(key="offset", value=str(offset))
+    model = Model()
+    model.initializers.append(table)
+    model.output(model.node("Gather", "table", model.input(picked), name="picked"))
+    (folder / "model.onnx").write_bytes(model.proto().SerializeToString())
+    return folder / "model.onnx", model.feeds, values
+
+
+@pytest.mark.parametrize("offset", [0, 4097])
+def test_weights_are_mapped_and_not_copied(cpu, tmp_path, offset):
+    path, inputs, expected = lookup_in_sparse_file(tmp_path, (5 << 30) // 4096, offset)
+    arguments = stage(path, inputs, tmp_path)
+    for command, *flags in [
+        ("run", "--device=cpu", f"--outputDir={tmp_path}"),
+        ("inspect", "--arch=sm_90", "--fp16"),
+    ]:
+        process = cpu.execute(
+            sys.executable, "-c", PEAK_KIB, cpu.program, command, *arguments, *flags
+        )
+        assert process.returncode == 0, cpu.log
+        assert int(process.stdout.split()[-1]) < 200 << 10
+    assert_close(np.load(tmp_path / "picked.npy"), expected, 0, 0)
+
+
+def test_weights_far_into_a_file_are_uploaded_once(emulator, tmp_path):
+    path, inputs, expected = lookup_in_sparse_file(tmp_path, 1024, 5 << 30)
+    # There is room for only one copy of the table.
+    actual = emulator.run(path, inputs=inputs, EMULATOR_TRACE=1, EMULATOR_MEMORY=5 << 20)
+    assert_close(actual["picked"], expected, 0, 0)
+    assert emulator.log.count("call cuMemcpyHtoD") == 2  # the indices and the table
+
+
+@pytest.mark.real_gpu
+def test_one_weight_of_more_than_2_gb(gpu, tmp_path):
+    path, inputs, expected = lookup_in_sparse_file(tmp_path, (2 << 30) // 4096 + 1000, 0)
+    assert_close(gpu.run(path, inputs=inputs)["picked"], expected, 0, 0)
+
+
 # ---- The disk cache ----
 
 
 @pytest.fixture
 def cached_run(gpu, cpu, tmp_path):
     """Checks a run on a cache that starts empty, and counts what it compiled and tuned."""
-    model = Model()
-    convolved = model.node("Conv", model.input(noise(1, 8, 6, 6)), noise(8, 8, 3, 3))
-    model.output(model.node("Tanh", convolved))
+    model = small_convolution()
     expected = cpu.run(model)
 
     def run(cache=tmp_path, tune=True):
@@ -128,6 +277,12 @@ def test_cache_that_cannot_be_written_is_no_error(cached_run, tmp_path):
 
 def test_context_outlives_a_lack_of_device_memory(emulator, play):
     play(emulator, "device_memory_runs_out", EMULATOR_MEMORY=60 << 20)
+
+
+def test_growth_makes_do_without_room_to_spare(emulator, play):
+    model, image, rows = bare_inputs()
+    model.output(model.node("ReduceMax", image, [1]), model.node("Neg", rows))
+    play(emulator, "no_room_to_spare", model, EMULATOR_MEMORY=1400 << 10)
 
 
 def test_each_host_allocation_may_fail(emulator, play):
