@@ -301,6 +301,13 @@ def test_seeded_inputs_are_small_and_repeat(cpu, tmp_path, dtype):
     assert 0 <= first.min() < 0.1 and 0.9 < first.max() <= 1
 
 
+def test_a_large_seeded_input_is_filled_to_its_end(cpu, tmp_path):
+    [path] = stage(unary(np.zeros(150_000, np.float16)), {}, tmp_path)
+    succeed(cpu, "bench", path, "--device=cpu", "--duration=0", f"--outputDir={tmp_path}")
+    values = np.load(tmp_path / "y.npy")
+    assert values.min() > 0 and len(np.unique(values[-1000:])) > 500
+
+
 def test_a_varying_batch_is_one(cpu, tmp_path):
     [path] = stage(unary(MATRIX, shape=["batch", 3]), {}, tmp_path)
     process = succeed(cpu, "bench", path, "--device=cpu", "--duration=0", f"--outputDir={tmp_path}")

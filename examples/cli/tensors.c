@@ -64,6 +64,17 @@ static uint64_t random_element(fi_type type, uint32_t *state) {
     }
 }
 
+/* Drawing every element of a large tensor takes seconds, so they repeat, with a prime period. */
+static void fill_seeded(char *data, size_t bytes, fi_type type, uint32_t *state) {
+    size_t size = fi_type_size(type), period = 65521 * size, at = 0;
+    for (; at < bytes && at < period; at += size) {
+        uint64_t bits = random_element(type, state);
+        memcpy(data + at, &bits, size);
+    }
+    for (; at < bytes; at += period)
+        memcpy(data + at, data, bytes - at < period ? bytes - at : period);
+}
+
 static void choose_shape(fi_tensor *tensor, const fi_tensor_info *info) {
     if (info->rank < 0) fail("input \"%s\" has no declared shape: give --inputDir", info->name);
     tensor->rank = info->rank;
@@ -86,12 +97,8 @@ fi_tensor *generate_inputs(const fi_model *model) {
         input->type = info->type;
         choose_shape(input, info);
         size_t bytes = checked_bytes(input, format("input \"%s\"", info->name));
-        size_t size = fi_type_size(input->type);
         input->data = allocate(bytes, 1);
-        for (size_t at = 0; at < bytes; at += size) {
-            uint64_t bits = random_element(input->type, &state);
-            memcpy((char *)input->data + at, &bits, size);
-        }
+        fill_seeded((char *)input->data, bytes, input->type, &state);
     }
     return inputs;
 }
