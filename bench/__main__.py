@@ -13,18 +13,19 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
-from .measure import ROOT, PeerProcess, Result, measure_exact, measure_fp16
+from .measure import ROOT, PeerProcess, Result, Settings, measure_exact, measure_fp16, seconds
 from .table import markdown
 
 TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
-DEFAULT_NAMES = ["esrgan", "esrgan_100", "esrgan_u8", "dla34", "resnet50_b1", "resnet50_b32"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=DEFAULT_NAMES, metavar="NAME", help=", ".join(TARGETS))
+    add("names", nargs="*", default=list(TARGETS), metavar="NAME", help=", ".join(TARGETS))
     add("--size", choices=("full", "tiny"), default="full", help="targets are for the full size")
+    add("--dynamo", action="store_true", help="export with torch.export, not TorchScript")
+    add("--duration", type=seconds, default=1.0, metavar="SECONDS", help="of each timing")
     add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
     add("--no-peer", action="store_true", help="do not time PyTorch")
@@ -39,21 +40,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Namespace) -> None:
     """What is not timed runs side by side, and what is timed has the machine to itself."""
+    settings = Settings(args.size, args.dynamo, args.duration, args.flags)
     with ThreadPoolExecutor() as pool:
-        tasks = [pool.submit(measure_exact, result, args.size, args.flags) for result in results]
+        tasks = [pool.submit(measure_exact, result, settings) for result in results]
         tasks += [pool.submit(peer.step, "load") for peer in peers]
         for task in tasks:
             task.result()
 
         for result in results:
-            measure_fp16(result, args.size, args.flags, args.profiles)
+            measure_fp16(result, settings, args.profiles)
             print(result, file=sys.stderr)
         for peer in peers:
-            peer.step("time_eager")
+            peer.step(f"time_eager {args.duration}")
         if args.compile:
             list(pool.map(lambda peer: peer.step(f"compile {args.compile_mode}"), peers))
             for peer in peers:
-                peer.step("time_compiled")
+                peer.step(f"time_compiled {args.duration}")
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """What is measured for one workload, through the command-line program and a PyTorch process."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,10 +17,28 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 EXACT_LIMIT = 1e-4
 TIMEOUT_S = 180
+# PyTorch processes run side by side, and would each start a spinning thread on every core.
+FEW_THREADS = {"OMP_NUM_THREADS": "2"}
 
 
 class Failure(Exception):
     """A figure could not be had."""
+
+
+def seconds(text: str) -> float:
+    """Parses an option."""
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+@dataclass
+class Settings:
+    size: str
+    dynamo: bool
+    duration_s: float
+    flags: list[str]
+    """For every call of fastinfer."""
 
 
 @dataclass
@@ -45,14 +64,17 @@ class Result:
             self.problems.append(f"{step}: {failure}")
 
 
-def export(name: str, size: str) -> Path:
+def export(name: str, settings: Settings) -> Path:
     """The workload's folder. It is written elsewhere and moved, so if it exists it is whole."""
-    folder = ROOT / "models" / size / name
+    size = settings.size
+    folder = ROOT / "models" / (f"{size}-dynamo" if settings.dynamo else size) / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as draft:
             command = [sys.executable, "-m", "bench.workloads", "export", name, f"--size={size}"]
-            subprocess.run([*command, f"--out={draft}"], stdout=subprocess.DEVNULL, check=True)
+            command += [f"--out={draft}", *(["--dynamo"] if settings.dynamo else [])]
+            environment = os.environ | FEW_THREADS
+            subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
             Path(draft, name).rename(folder)
     return folder
 
@@ -71,14 +93,19 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
 
 @dataclass
 class Engine:
-    """fastinfer on one exported workload. Its cache is in `scratch`, so it starts empty."""
+    """fastinfer on `folder`/model.onnx, with the inputs beside it or else seeded ones.
+
+    Its cache is in `scratch`, so it starts empty.
+    """
 
     folder: Path
     scratch: Path
     flags: list[str]
 
     def call(self, command: str, *flags: str, **environment: str) -> str:
-        model = [str(self.folder / "model.onnx"), f"--inputDir={self.folder / 'inputs'}"]
+        model = [str(self.folder / "model.onnx")]
+        if (inputs := self.folder / "inputs").exists():
+            model.append(f"--inputDir={inputs}")
         process = subprocess.run(
             [ROOT / "build/fastinfer", command, *model, *flags, *self.flags],
             env=os.environ | {"FASTINFER_CACHE_DIR": str(self.scratch / "cache")} | environment,
@@ -108,22 +135,24 @@ def check_error(error: float | None, limit: float | None) -> None:
         raise Failure(f"the error is {error:.3g}, over the limit of {limit:.3g}")
 
 
-def measure_exact(result: Result, size: str, flags: list[str]) -> None:
+def measure_exact(result: Result, settings: Settings) -> None:
     """Times nothing, so several may run at once."""
     with result.recording_failure("--noTF32"), TemporaryDirectory() as scratch:
-        engine = Engine(export(result.name, size), Path(scratch), flags)
+        engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
         engine.call("run", "--noTF32", f"--outputDir={scratch}")
         error = result.exact_error = engine.error()
         check_error(error, result.max_error if isinstance(error, int) else EXACT_LIMIT)
 
 
-def measure_fp16(result: Result, size: str, flags: list[str], profiles: Path | None) -> None:
+def measure_fp16(result: Result, settings: Settings, profiles: Path | None) -> None:
     with result.recording_failure("--fp16"), TemporaryDirectory() as scratch:
-        engine = Engine(export(result.name, size), Path(scratch), flags)
+        engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
         result.cold_build_s = engine.summary("--duration=0", CUDA_CACHE_DISABLE="1")["buildSeconds"]
-        result.fastinfer = engine.summary("--duration=1", f"--outputDir={scratch}")
+        result.fastinfer = engine.summary(
+            f"--duration={settings.duration_s}", f"--outputDir={scratch}"
+        )
         if profiles:
-            table = engine.call("profile", "--fp16", "--duration=0.3")
+            table = engine.call("profile", "--fp16", f"--duration={min(settings.duration_s, 0.3)}")
             (profiles / f"{result.name}.txt").write_text(table)
         result.fp16_error = engine.error()
         check_error(result.fp16_error, result.max_error)
@@ -136,6 +165,7 @@ class PeerProcess:
         self.result = result
         self.process = subprocess.Popen(
             [sys.executable, "-m", "bench.peers", result.name, size],
+            env=os.environ | FEW_THREADS,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -21,8 +21,9 @@ from .workloads import WORKLOADS, Size
 Figures = dict[str, float | str]
 
 
-def median_ms(run: Callable[[], object], warm_up_s: float = 0.2, duration_s: float = 0.6) -> float:
+def median_ms(run: Callable[[], object], duration_s: float) -> float:
     """Median time between two events around `run`, launched in batches so the GPU never idles."""
+    warm_up_s = min(0.2, duration_s / 4)  # as in `fastinfer bench`
     times: list[float] = []
     begin = time.perf_counter()
     while (elapsed := time.perf_counter() - begin) < warm_up_s + duration_s or not times:
@@ -37,12 +38,12 @@ def median_ms(run: Callable[[], object], warm_up_s: float = 0.2, duration_s: flo
     return round(statistics.median(times), 4)
 
 
-def graph_ms(run: Callable[[], object]) -> float:
+def graph_ms(run: Callable[[], object], duration_s: float) -> float:
     run()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return median_ms(graph.replay)
+    return median_ms(graph.replay, duration_s)
 
 
 class Peer:
@@ -58,11 +59,11 @@ class Peer:
         torch.cuda.synchronize()
         return {"version": str(torch.__version__)}
 
-    def time_eager(self) -> Figures:
+    def time_eager(self, duration_s: str) -> Figures:
         times = []
         for layout in (torch.contiguous_format, torch.channels_last):
             self.model.to(memory_format=layout)
-            times.append(graph_ms(self._run))
+            times.append(graph_ms(self._run, float(duration_s)))
         return {"graph_ms": min(times)}
 
     def compile(self, mode: str) -> Figures:
@@ -72,8 +73,8 @@ class Peer:
         torch.cuda.synchronize()
         return {"compile_s": round(time.perf_counter() - begin)}
 
-    def time_compiled(self) -> Figures:
-        return {"compiled_ms": graph_ms(self._run)}
+    def time_compiled(self, duration_s: str) -> Figures:
+        return {"compiled_ms": graph_ms(self._run, float(duration_s))}
 
     def _run(self) -> object:
         return self.call(*self.inputs.values())
@@ -85,7 +86,6 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
     torch.set_grad_enabled(False)
-    torch.set_num_threads(4)
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     inductor.freezing, inductor.compile_threads = True, 4
     peer = Peer(sys.argv[1], cast(Size, sys.argv[2]))

@@ -33,15 +33,18 @@ def row(result: Result) -> dict[str, str]:
     }
 
 
-def markdown(results: list[Result]) -> str:
-    rows = [row(result) for result in results]
+def table_lines(rows: list[dict[str, str]]) -> list[str]:
     widths = {title: max(len(title), *(len(cells[title]) for cells in rows)) for title in rows[0]}
     titles = {title: title for title in widths}
     rule = {title: "-" * width for title, width in widths.items()}
-    lines = [
+    return [
         "| " + " | ".join(cells[title].ljust(width) for title, width in widths.items()) + " |"
         for cells in (titles, rule, *rows)
     ]
+
+
+def markdown(results: list[Result]) -> str:
+    lines = table_lines([row(result) for result in results])
     devices = {result.fastinfer["device"] for result in results if result.fastinfer}
     peers = {f"PyTorch {result.pytorch['version']}" for result in results if result.pytorch}
     lines += ["", ", ".join([*devices, *peers])]
