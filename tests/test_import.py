@@ -1,9 +1,11 @@
 """Importing: shapes that depend on values, and what is said of a model that cannot run."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
-from harness import Model, assert_close, oracle
+from harness import ROOT, Model, assert_close, oracle
 from onnx import TensorProto, helper
 
 f32 = np.float32
@@ -290,3 +292,11 @@ def test_an_index_out_of_range(cpu, index):
     model = Model()
     model.output(model.node("Gather", ramp(5, 2), model.input([0, index])))
     assert f"index {index} is out of range for an axis of size 5" in cpu.refusal(model)
+
+
+def test_the_manual_lists_exactly_the_supported_operators():
+    sources = "".join(path.read_text() for path in (ROOT / "src/import").glob("*.c"))
+    supported = re.findall(r'(?:\{|_ROW\()"(\w+)", (?:fi__import_|[A-Z])', sources)
+    section = (ROOT / "docs/operators.md").read_text().split("\n## ")[1]
+    cells = re.findall(r"^\| \w+ \| (.*) \|$", section, re.MULTILINE)[1:]
+    assert set(", ".join(cells).split(", ")) == set(supported)
