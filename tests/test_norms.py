@@ -145,12 +145,12 @@ def pointwise(model, x, channels):
     return model.node("Conv", x, np.eye(channels, dtype=np.float32)[:, :, None, None])
 
 
-def instance_norm(model, x, shape, groups):
-    return model.node("InstanceNormalization", x, noise(shape[1]), noise(shape[1]))
+def instance_norm(model, x, shape, groups, dtype=np.float32):
+    return model.node("InstanceNormalization", x, *noise(2, shape[1]).astype(dtype))
 
 
-def group_norm(model, x, shape, groups):
-    weights = noise(shape[1]), noise(shape[1])
+def group_norm(model, x, shape, groups, dtype=np.float32):
+    weights = noise(2, shape[1]).astype(dtype)
     return model.node("GroupNormalization", x, *weights, num_groups=groups)
 
 
@@ -187,6 +187,14 @@ def test_an_image_norm_of_an_input(gpu, norm, shape, launches):
     model.output(silu(model, norm(model, model.input(noise(*shape)), shape, 2)))
     assert len(tactics(gpu, model)) == launches
     assert_l2(gpu.run(model), oracle(model), 1e-5)
+
+
+@pytest.mark.parametrize("norm", [instance_norm, group_norm])
+def test_a_float16_image_is_not_stored_wider(gpu, norm):
+    model, shape = Model(), (1, 4, 101, 99)
+    model.output(norm(model, model.input(noise(*shape).astype(np.float16)), shape, 2, np.float16))
+    assert tactics(gpu, model) == ["reduce", "reduce", "map"]
+    assert_l2(gpu.run(model), oracle(model), 1e-3)
 
 
 def standardized(x, axes):

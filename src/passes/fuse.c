@@ -69,9 +69,14 @@ static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
            fi__same_shape(&node->shape, &reduce->inputs[0]->shape);
 }
 
+static bool fi__widens(fi__value node) {
+    return fi__is_map(node, FI__CAST) &&
+           fi_type_size(node->type) > fi_type_size(node->inputs[0]->type);
+}
+
 /* Cheap enough to compute again wherever it is read. */
 static bool fi__is_cheap(fi__value node) {
-    return fi__is_view(node) || node->primitive == FI__PAD ||
+    return fi__is_view(node) || node->primitive == FI__PAD || fi__widens(node) ||
            (node->primitive == FI__MAP && node->is_constant && !node->is_weight);
 }
 
@@ -88,9 +93,11 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
     return is_stored_anyway && !is_narrower ? base : operand;
 }
 
-/* Only cuBLASLt is fast at these, so what follows one is better left to the next kernel. */
-static bool fi__is_batched(fi__value anchor) {
-    return anchor->primitive == FI__MATMUL && fi__dim(anchor, 0) > 1;
+/* Only cuBLASLt is fast at a batch of products, and a widened result is more to store. */
+static bool fi__is_better_left(fi__value node, fi__value anchor) {
+    bool is_batched = anchor->primitive == FI__MATMUL && fi__dim(anchor, 0) > 1;
+    return node->primitive == FI__MAP && fi__is_matrix_work(anchor) &&
+           (is_batched || fi__widens(node));
 }
 
 static void fi__find_epilogue(fi__fuser *f, fi__value node) {
@@ -113,7 +120,7 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         if (input->kin != own->kin) continue;
         bool spreads = fi__spreads(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
-                       (node->primitive != FI__MAP || !fi__is_batched(input->latest_anchor));
+                       !fi__is_better_left(node, input->latest_anchor);
         own->is_epilogue |= spreads || (follows && !input->needs_memory);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
         must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;

@@ -55,7 +55,9 @@ void fi__choose_layout(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];
         if (!node->input_count || placement->slot >= 0) inners[id] = fi__rank(node) - 1;
-        else inners[id] = is_convolved[id] ? 1 : fi__inherited_inner(inners, node);
+        else
+            inners[id] =
+                is_convolved[id] && !fi__stands_alone(node) ? 1 : fi__inherited_inner(inners, node);
         placement->inner = inners[id];
     }
 }

@@ -6,6 +6,16 @@ static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const cha
     return rewritten;
 }
 
+/* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
+static void fi__drop_closing_reshapes(fi__graph *graph) {
+    FI__EACH (fi__output, output, graph->outputs) {
+        fi__value reshape = output->value;
+        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0])) continue;
+        output->value = reshape->inputs[0];
+        fi__credit(graph, output->value, reshape->origin);
+    }
+}
+
 static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision) {
     fi__schedule s = FI__ZERO;
     s.graph = graph;
@@ -28,6 +38,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
     graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
     graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
+    fi__drop_closing_reshapes(graph);
     fi__schedule s = fi__start_schedule(graph, precision);
     fi__choose_layout(&s);
     fi__choose_precision(&s);

@@ -74,6 +74,13 @@ static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     return bytes;
 }
 
+/* The cost model is at its worst between one family of tactics and another. */
+static bool fi__has_trial_of_family(const fi__contest *contest, const char *name) {
+    FI__EACH (fi__trial, trial, contest->trials)
+        if (strncmp(trial->candidate->name, name, strcspn(name, ".")) == 0) return true;
+    return false;
+}
+
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
                               const fi__choices *choices) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
@@ -83,11 +90,12 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     contest.key = key;
     contest.anchor = group->anchor;
     FI__EACH (fi__candidate, candidate, choices->candidates) {
-        bool is_likely = contest.trials.count < FI__MOST_TRIALS &&
+        bool is_likely = (contest.trials.count < FI__MOST_TRIALS ||
+                          !fi__has_trial_of_family(&contest, candidate->name)) &&
                          candidate->microseconds < FI__HOPELESS_RATIO * favourite;
         if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) {
-            contest.substitute = candidate;
-            break;
+            if (!contest.substitute) contest.substitute = candidate;
+            continue;
         }
         fi__trial trial = FI__ZERO;
         trial.candidate = candidate;
