@@ -95,7 +95,7 @@ FI__LIB void fi__arena_free(const fi_options *options, fi__arena *arena);
 /* A growing array. All zeros is empty. */
 #define FI__ARRAY(T)                                                                               \
     struct {                                                                                       \
-        T *items; /* NOLINT(bugprone-macro-parentheses): a type */                                 \
+        T *items;                                                                                  \
         int count, capacity;                                                                       \
     }
 
@@ -109,8 +109,7 @@ FI__LIB void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int 
      (array).items[(array).count] = (item), (void)(array).count++)
 #define FI__PUSH(job, array, item) FI__PUSH_IN(job, &(job)->scratch, array, item)
 #define FI__EACH(T, item, array)                                                                   \
-    for (T *item = (array).items; /* NOLINT(bugprone-macro-parentheses): a declaration */          \
-         (item) && (item) != (array).items + (array).count; (item)++)
+    for (T *item = (array).items; (item) && (item) != (array).items + (array).count; (item)++)
 
 typedef FI__ARRAY(int) fi__ints;
 

@@ -229,7 +229,7 @@ bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi
     fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}};
     int matched = 0;
     for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++)
-        if (address.terms[matched].atom == counters.at[axis].terms[0].atom)
+        if (address.terms[matched].atom == fi__index_value(p, counters.at[axis]))
             found.strides[axis] = address.terms[matched++].factor;
     *alias = found;
     return matched == address.count;

@@ -93,14 +93,15 @@ fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t facto
     if (!b.count || !factor) return a;
     fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
-    for (int i = 0, j = 0; i < a.count || j < b.count;) {
-        bool a_is_next = j == b.count || (i < a.count && a.terms[i].atom->id < b.terms[j].atom->id);
-        fi__term term = {a_is_next ? a.terms[i].atom : b.terms[j].atom, 0};
+    int i = 0;
+    for (int j = 0; j < b.count; j++) {
+        fi__term term = {b.terms[j].atom, factor * b.terms[j].factor};
+        while (i < a.count && a.terms[i].atom->id < term.atom->id)
+            terms[sum.count++] = a.terms[i++];
         if (i < a.count && a.terms[i].atom == term.atom) term.factor += a.terms[i++].factor;
-        if (j < b.count && b.terms[j].atom == term.atom)
-            term.factor += factor * b.terms[j++].factor;
         if (term.factor) terms[sum.count++] = term;
     }
+    while (i < a.count) terms[sum.count++] = a.terms[i++];
     return sum;
 }
 

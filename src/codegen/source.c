@@ -285,7 +285,7 @@ static void fi__start_total(fi__writer *w, fi__expr total) {
     const char *type = fi__register_type(total->type);
     fi__expression x = FI__ZERO, y = FI__ZERO;
     x.name = "x", y.name = "y";
-    const fi__expr pair[] = {&x, &y};
+    const fi__expr pair[] = {&x, &y, NULL};
     fi__put(w, "    const auto join~ = [](@ x, @ y) -> @ { return ", total->label, type, type,
             type);
     fi__put_op(w, total->op, total->type, pair, false);

@@ -5,7 +5,6 @@
 #include "base/job.h"
 #include "cuda/abi.h"
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */
 #define FI__FUNCTION_POINTER(name, parameters) int(*name) parameters;
 #define FI__FUNCTION_NAME(name, parameters) #name,
 

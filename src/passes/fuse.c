@@ -31,7 +31,7 @@ typedef struct fi__fuser {
     fi__schedule *s;
     fi__fusion_facts *facts;
     fi__table kins;
-    fi__values claims; /* by group: an anchor whose epilogue it holds, or NULL */
+    fi__value *claims; /* by group: an anchor whose epilogue it holds, or NULL */
     int readings;
 } fi__fuser;
 
@@ -61,7 +61,7 @@ static bool fi__is_broadcast(fi__value view) {
 static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
     const fi__fusion_facts *facts = &f->facts[input->id];
     fi__value reduce = facts->latest_anchor;
-    return facts->is_epilogue && reduce->primitive == FI__REDUCE &&
+    return reduce && facts->is_epilogue && reduce->primitive == FI__REDUCE &&
            node->is_weight == input->is_weight &&
            (node->primitive == FI__MAP ||
             (node->primitive == FI__VIEW && fi__is_broadcast(node))) &&
@@ -162,14 +162,14 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
 }
 
 static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
-    fi__value claim = f->claims.items[group];
+    fi__value claim = f->claims[group];
     return !claim || f->facts[claim->id].kin == f->facts[anchor->id].kin;
 }
 
 static void fi__claim(fi__fuser *f, int group, fi__value anchor) {
     int *claimant = &f->facts[anchor->id].kin->claimant;
     *claimant = FI__MAX(*claimant, group);
-    f->claims.items[group] = anchor;
+    f->claims[group] = anchor;
 }
 
 static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
@@ -214,7 +214,7 @@ static int fi__group_to_store(fi__fuser *f, fi__value node) {
         return sibling;
     fi__group empty = FI__ZERO;
     FI__PUSH(f->s->graph->job, f->s->groups, empty);
-    FI__PUSH(f->s->graph->job, f->claims, NULL);
+
     return f->s->groups.count - 1;
 }
 
@@ -236,7 +236,7 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
     bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node)) group->anchor = node;
-    else if (mixes_sizes && !group->anchor) group->anchor = f->claims.items[reading.group];
+    else if (mixes_sizes && !group->anchor) group->anchor = f->claims[reading.group];
     if (own->is_epilogue && !reading.number) fi__claim(f, reading.group, own->latest_anchor);
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
 }
@@ -246,6 +246,7 @@ void fi__fuse(fi__schedule *s) {
     fi__fuser f = FI__ZERO;
     f.s = s;
     f.facts = FI__NEW(s->graph->job, fi__fusion_facts, nodes->count);
+    f.claims = FI__NEW(s->graph->job, fi__value, nodes->count);
     fi__gather_facts(&f);
     for (int id = nodes->count - 1; id >= 0; id--)
         if (s->uses[id] && nodes->items[id]->input_count) fi__place_node(&f, nodes->items[id]);

@@ -15,25 +15,24 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__job *job = old->job;
     const int *old_uses = fi__count_uses(old);
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
-    fi__values inputs = FI__ZERO;
+
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job);
     r.old = old;
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
         fi__value node = r.original = old->nodes.items[id];
-        inputs.count = 0;
-        for (int i = 0; i < node->input_count; i++)
-            FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
+        fi__value *inputs = FI__NEW(job, fi__value, node->input_count);
+        for (int i = 0; i < node->input_count; i++) inputs[i] = renamed[node->inputs[i]->id];
         r.g->origin = node->origin;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
-        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs.items));
+        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs));
         fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];
         /* A node that gives way to its own input no longer uses it. */
-        FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
+        for (int i = 0; i < node->input_count; i++) r.uses.items[result->id] -= inputs[i] == result;
     }
     r.g->origin = NULL;
     r.g->shape_dependent = false;

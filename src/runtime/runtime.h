@@ -83,8 +83,6 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
 
 static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
-static inline void *fi__pointer_to(fi__address address) {
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): device memory */
-}
+static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }
 
 #endif

@@ -5,6 +5,7 @@
 
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
+    FI__ALWAYS_UNROLLED = 16,
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
     FI__WARP_THREADS = 32,
@@ -30,10 +31,12 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
     return loop;
 }
 
-static bool fi__is_small_window(const fi__shape *steps) {
+/* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
+static bool fi__unrolls(const fi__lowering *l, int64_t items, const fi__shape *steps) {
     for (int axis = 0; axis < steps->rank; axis++)
         if (steps->dims[axis] > FI__WIDEST_WINDOW) return false;
-    return fi__elements(steps) <= FI__LONGEST_UNROLLED;
+    bool has_many_items = items >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
+    return fi__elements(steps) <= (has_many_items ? FI__LONGEST_UNROLLED : FI__ALWAYS_UNROLLED);
 }
 
 fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
@@ -41,10 +44,7 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     const fi__shape *shape = &group->anchor->shape;
     if (shape->dims[inner] % lanes && !fi__is_channels_last(shape->rank, inner)) lanes = 1;
     fi__walk items = {*shape, inner, lanes, true};
-    /* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
-    bool has_many_items =
-        fi__walk_length(&items) >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
-    bool is_unrolled = fi__is_small_window(steps) && (has_many_items || fi__elements(steps) <= 16);
+    bool is_unrolled = fi__unrolls(l, fi__walk_length(&items), steps);
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
@@ -167,11 +167,11 @@ static void fi__start_rows(fi__rows *rows) {
         if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = 1;
     int lanes = fi__lanes_for(source->type);
     int64_t along = steps.shape.dims[source->inner];
-    if (along == 1 || fi__is_small_window(&steps.shape)) {
+    /* A window of a few steps is for one thread, even along the contiguous axis. */
+    if (along == 1 || fi__unrolls(rows->l, fi__count(anchor), &steps.shape)) {
         rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, along == 1 ? lanes : 1,
                                     &steps.shape);
-    }
-    if (along > 1 && !rows->loop.design.is_unrolled) {
+    } else {
         fi__walk items = {anchor->shape, source->inner, 1, false};
         steps.lanes = along % lanes ? 1 : lanes;
         rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);

@@ -224,7 +224,8 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
-    if (fi__spare_registers(&tile) < -8 || !fi__cut_tiles(conv, &v) ||
+    /* With a halo, pixels are found with fewer registers. */
+    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__cut_tiles(conv, &v) ||
         !fi__plan_stages(l->target, conv, &v))
         return;
     const char *name =
