@@ -392,6 +392,16 @@ fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_r
     return fi__finish_product(g, &draft);
 }
 
+fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attention_rule *rule,
+                        const fi__shape *shape) {
+    fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);
+    fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__VALUES]);
+    int count = 1 + FI__MAX(FI__MAX(rule->bias, rule->mask), (int)FI__VALUES);
+    fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
+    draft.as.attention = *rule;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, const int64_t *extents,
                       const int64_t *taps, fi__value fill) {
     int spatial = fi__rank(x) - 2;

@@ -80,14 +80,23 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
-/* softmax(scores) times values, where a score is scale * query . key, plus `bias`, or else `fill`
-   where `keep` is false. Inputs 0 to 2 are queries, keys and values. They and the result are
-   [batch, position, head, width]; consecutive query heads may share a key head. The optional masks
-   broadcast to [batch, head, query, key]. */
+enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
+
+/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
+   mask says so, plus the bias. The heads of a whole batch are numbered together.
+
+   Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
+   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
+   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
+   holds [heads / merged_heads, query, merged_heads, width]. */
 typedef struct fi__attention_rule {
-    double scale, fill;
-    int bias, keep;          /* which input each is, or 0 */
-    int64_t zeroes_nan_rows; /* a row with no finite score gives 0, not NaN */
+    double scale, fill; /* the scale is positive */
+    int64_t sharing[FI__MOST_ATTENTION_INPUTS], merged_heads;
+    int bias, mask;      /* which input each is, or 0 */
+    int fills_where;     /* the value of the mask that selects `fill` */
+    int fills_last;      /* `fill` replaces the bias too */
+    int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
+    int unused;          /* rules are hashed, so they have no padding */
 } fi__attention_rule;
 
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
@@ -227,6 +236,8 @@ FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
                            const int64_t *extents);
+FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
+                                const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
 FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
                               const int64_t *extents, const int64_t *taps, fi__value fill);

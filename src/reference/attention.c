@@ -1,5 +1,63 @@
 #include "reference/primitives.h"
 
+#include <math.h>
+
+/* One query of one head. */
+typedef struct fi__attending {
+    fi__value node;
+    const void *const *in;
+    int64_t head, query;
+} fi__attending;
+
+/* From the head's matrix of an input. Sizes of 1 broadcast. */
+static fi__number fi__attended(const fi__attending *at, int input, int64_t row, int64_t column) {
+    fi__value x = at->node->inputs[input];
+    int64_t matrix = at->head / at->node->as.attention.sharing[input] % fi__dim(x, 0);
+    int64_t line = matrix * fi__dim(x, 1) + row % fi__dim(x, 1);
+    return fi__read_number(x->type, at->in[input], line * fi__dim(x, 2) + column % fi__dim(x, 2));
+}
+
+/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
+static float fi__attention_score(const fi__attending *at, int64_t key) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    float bias = rule->bias ? (float)fi__attended(at, rule->bias, at->query, key).real : 0;
+    if (rule->mask &&
+        (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where)
+        return (float)rule->fill + (rule->fills_last ? 0 : bias);
+    double product = 0;
+    for (int64_t i = 0; i < fi__dim(at->node->inputs[FI__KEYS], 2); i++)
+        product += fi__attended(at, FI__QUERIES, at->query, i).real *
+                   fi__attended(at, FI__KEYS, key, i).real;
+    return (float)(product * rule->scale) + bias;
+}
+
+/* Returns the sum of the weights. */
+static double fi__weigh_keys(const fi__attending *at, double *weights, int64_t keys) {
+    double peak = -INFINITY, sum = 0;
+    for (int64_t key = 0; key < keys; key++) {
+        weights[key] = fi__attention_score(at, key);
+        peak = fmax(peak, weights[key]);
+    }
+    for (int64_t key = 0; key < keys; key++) sum += weights[key] = exp(weights[key] - peak);
+    return sum;
+}
+
 void fi__reference_attention(fi__job *job, fi__value node, const void *const *in, void *out) {
-    (void)job, (void)node, (void)in, (void)out;
+    const fi__attention_rule *rule = &node->as.attention;
+    int64_t queries = fi__dim(node->inputs[FI__QUERIES], 1), merged = rule->merged_heads;
+    int64_t keys = fi__dim(node->inputs[FI__VALUES], 1),
+            width = fi__dim(node->inputs[FI__VALUES], 2);
+    double *weights = FI__NEW(job, double, keys);
+    for (int64_t row = 0, rows = fi__count(node) / width; row < rows; row++) {
+        fi__attending at = {node, in, row / merged / queries * merged + row % merged,
+                            row / merged % queries};
+        double sum = fi__weigh_keys(&at, weights, keys);
+        for (int64_t i = 0; i < width; i++) {
+            fi__number result = {0};
+            for (int64_t key = 0; key < keys; key++)
+                result.real += weights[key] * fi__attended(&at, FI__VALUES, key, i).real;
+            result.real = rule->zeroes_nan_rows && isnan(sum) ? 0 : result.real / sum;
+            fi__write_number(node->type, out, row * width + i, result);
+        }
+    }
 }
