@@ -89,6 +89,12 @@ DEVICE float minimum(float a, float b) {
 #endif
 }
 
+// Within two units in the last place. A subnormal result is 0.
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 #if __CUDA_ARCH__ >= 800
 
 // Starts to copy `bytes` (0 to 16) and fills the rest of 16 with zeros. Both addresses are aligned
@@ -119,6 +125,13 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
+DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
 // The tensor cores would otherwise drop the low bits, which biases every sum.
 DEVICE u32 round_to_tf32(u32 bits) {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -135,5 +148,15 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+
+// The same, 8 halves deep.
+#define SHALLOW_MMA(Element, instruction)                                                          \
+    DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                     \
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                               \
+            : "r"(a0), "r"(a1), "r"(b));                                                           \
+    }
+SHALLOW_MMA(f16, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32")
+SHALLOW_MMA(bf16, "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32")
 
 #endif

@@ -1,3 +1,256 @@
-#include "tactics/tactics.h"
+/* The host's side of src/kernels/attention.cuh. */
+#include "tactics/tile.h"
 
-void fi__lower_attention(fi__lowering *l, fi__value attention) { (void)l, (void)attention; }
+#include "base/text.h"
+
+/* A stack of matrices in memory, as [matrices / inner, inner, row, column]. */
+typedef struct fi__matrices {
+    fi__home home;
+    int64_t count, inner;
+    const fi__origin *views;
+} fi__matrices;
+
+typedef struct fi__attention_tile {
+    int warps, blocks; /* a warp has `blocks` of 16 queries */
+    int keys;          /* in a step */
+    bool holds_queries;
+} fi__attention_tile;
+
+typedef struct fi__attention_problem {
+    const fi__attention_rule *rule;
+    fi_type type, output_type;
+    bool is_exact;
+    int64_t heads, queries, keys, width, value_width;
+    fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
+} fi__attention_problem;
+
+/* ---- Finding the inputs ---- */
+
+/* Of a home of `x` itself. Axes of size 1 get no stride, and so broadcast. */
+static fi__matrices fi__plain_matrices(fi__value x, const fi__home *home, const fi__origin *views) {
+    fi__matrices matrices = {*home, fi__dim(x, 0), 1, views};
+    for (int axis = 0; axis < 3; axis++)
+        matrices.home.strides[axis + 1] = fi__dim(x, axis) > 1 ? home->strides[axis] : 0;
+    matrices.home.strides[0] = matrices.home.strides[1];
+    return matrices;
+}
+
+static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matrices *found) {
+    int64_t dims[] = {fi__dim(x, 0) / inner, inner, fi__dim(x, 1), fi__dim(x, 2)};
+    found->count = fi__dim(x, 0);
+    found->inner = inner;
+    if (found->count % inner ||
+        !fi__find_alias(&l->homes, fi__reshape_to(l->g, x, 4, dims), &found->home, &found->views))
+        return false;
+    for (int axis = 0; axis < 4; axis++) found->home.strides[axis] *= dims[axis] > 1;
+    return true;
+}
+
+/* Heads that were split from a wider row take two strides. They are usually those to be merged. */
+static bool fi__find_matrices(fi__lowering *l, fi__value x, int64_t likely, fi__matrices *found) {
+    fi__home home;
+    const fi__origin *views;
+    if (fi__find_alias(&l->homes, x, &home, &views)) {
+        *found = fi__plain_matrices(x, &home, views);
+        return true;
+    }
+    if (fi__find_split(l, x, likely, found)) return true;
+    for (int64_t inner = 2, count = fi__dim(x, 0); inner * inner <= count; inner++)
+        if (count % inner == 0 &&
+            (fi__find_split(l, x, inner, found) || fi__find_split(l, x, count / inner, found)))
+            return true;
+    return false;
+}
+
+static bool fi__has_aligned_rows(const fi__home *home) {
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(home->type);
+    return home->strides[3] == 1 &&
+           (home->offset | home->strides[0] | home->strides[1] | home->strides[2]) % elements == 0;
+}
+
+static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
+    int64_t width = fi__round_up(fi__dim(x, 2), FI__VECTOR_BYTES / (int64_t)fi_type_size(type));
+    fi__home copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
+    return fi__plain_matrices(x, &copy, NULL);
+}
+
+static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
+    const int64_t longest_stride = 1 << 28; /* the kernel has an operand's in 32 bits, as bytes */
+    fi__value x = attention->inputs[input];
+    fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
+    fi__matrices found;
+    bool serves =
+        fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
+        (input > FI__VALUES ||
+         (found.home.type == type && fi__has_aligned_rows(&found.home) &&
+          found.home.strides[2] < longest_stride && found.home.strides[2] > -longest_stride));
+    return serves ? found : fi__copied_matrices(l, x, type);
+}
+
+/* ---- Choosing the tile ---- */
+
+static int64_t fi__attention_pitch(fi_type type, int64_t width) {
+    return (fi__round_up(width, 8) * (int64_t)fi_type_size(type) / FI__VECTOR_BYTES | 1) *
+           FI__VECTOR_BYTES;
+}
+
+static int fi__tile_queries(const fi__attention_tile *tile) {
+    return 16 * tile->blocks * tile->warps;
+}
+
+static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
+                                          const fi__attention_tile *tile) {
+    int64_t queries = fi__tile_queries(tile), staged = 2 * (int64_t)tile->keys;
+    return FI__MAX((queries + staged) * fi__attention_pitch(p->type, p->width) +
+                       staged * fi__attention_pitch(p->type, p->value_width),
+                   queries * fi__attention_pitch(p->output_type, p->value_width));
+}
+
+/* How many rows of a bias or a mask a thread holds. */
+static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
+                         int input) {
+    return !input ? 0 : p->inputs[input].home.strides[2] ? 2 * tile->blocks : 1;
+}
+
+/* Those that live through a step. Addresses and fragments in flight need the rest. */
+static int64_t fi__attention_registers(const fi__attention_problem *p,
+                                       const fi__attention_tile *tile) {
+    int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
+    int64_t queries = tile->holds_queries ? query_bytes / (p->is_exact ? 4 : 8) : 0;
+    int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
+                    fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks;
+}
+
+/* Two blocks to a warp halve the reading of shared memory, but only pay if the GPU stays full. */
+static fi__attention_tile fi__choose_attention_tile(const fi__lowering *l,
+                                                    const fi__attention_problem *p) {
+    static const fi__attention_tile tiles[] = {
+        {4, 2, 64, true}, {4, 1, 64, true},  {4, 1, 64, false}, {4, 2, 32, true},
+        {4, 1, 32, true}, {4, 1, 32, false}, {4, 1, 16, false}, {2, 1, 16, false}};
+    const int64_t most_registers = p->is_exact ? 144 : 176;
+    const fi__attention_tile *tile = tiles;
+    for (; tile < tiles + FI__COUNT(tiles) - 1; tile++) {
+        int queries = fi__tile_queries(tile);
+        int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
+        bool is_full =
+            2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
+        /* Halves cannot take fewer than 32 keys, and always fit with those. */
+        bool is_last = fi__is_half(p->type) && tile[1].keys < 32;
+        if (is_last ||
+            ((tile->blocks == 1 || is_full) && (fi__is_half(p->type) || tile->keys < 64) &&
+             fi__attention_registers(p, tile) <= most_registers &&
+             fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes))
+            break;
+    }
+    return *tile;
+}
+
+/* ---- The launch ---- */
+
+/* A head's offset is a sum of three quotients, each times a step: one for the inner axis, one for
+   the outer, and one that returns to the first matrix. */
+static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrices *x,
+                              int64_t sharing) {
+    fi__job *job = d->program->job;
+    int64_t outer = x->home.strides[0], inner = x->home.strides[1];
+    int64_t periods[] = {1, x->inner, x->count};
+    int64_t steps[] = {inner, outer - x->inner * inner, -x->count / x->inner * outer};
+    for (int i = 0; i < FI__COUNT(steps); i++) {
+        fi__pass_divisor(d, fi__format(job, "%s_by%d", name, i), sharing * periods[i]);
+        fi__pass_long(d, fi__format(job, "%s_step%d", name, i),
+                      steps[i] * (int64_t)fi_type_size(x->home.type));
+    }
+    fi__pass_long(d, fi__format(job, "%s_stride", name),
+                  x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+}
+
+static void fi__pass_attention_input(fi__design *d, const char *name,
+                                     const fi__attention_problem *p, int input) {
+    const fi__matrices *x = &p->inputs[input];
+    fi__program *program = d->program;
+    fi__pass_pointer(d, name, &x->home);
+    fi__pass_matrices(d, name, x, p->rule->sharing[input]);
+    program->origin =
+        fi__join_origins(program->job, program->origin,
+                         fi__join_origins(program->job, x->views, x->home.buffer->origin));
+}
+
+/* The queries, input 0, stand in for one that is absent. */
+static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_problem *p,
+                          int input) {
+    fi__job *job = d->program->job;
+    const fi__home *home = &p->inputs[input].home;
+    fi__pass_attention_input(d, name, p, input);
+    fi__pass_long(d, fi__format(job, "%s_key_stride", name),
+                  home->strides[3] * (int64_t)fi_type_size(home->type));
+    fi__pass_int(d, fi__format(job, "%s_is_aligned", name), fi__has_aligned_rows(home));
+}
+
+static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,
+                                      const fi__home *home) {
+    fi__matrices output = {*home, p->heads, p->rule->merged_heads, NULL};
+    output.home.strides[1] = p->value_width;
+    output.home.strides[2] = p->value_width * output.inner;
+    output.home.strides[0] = output.home.strides[2] * p->queries;
+    fi__pass_output(d, "output", home);
+    fi__pass_matrices(d, "output", &output, 1);
+}
+
+static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
+                              const fi__attention_tile *tile) {
+    const fi__attention_rule *rule = p->rule;
+    fi__set_type(d, "Element", p->type);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].home.type : FI_F32);
+    fi__set_type(d, "Output", p->output_type);
+    fi__set(d, "WIDTH", p->width);
+    fi__set(d, "VALUE_WIDTH", p->value_width);
+    fi__set(d, "WARPS", tile->warps);
+    fi__set(d, "BLOCKS", tile->blocks);
+    fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "IS_EXACT", p->is_exact);
+    fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
+    fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "FILLS_WHERE", rule->fills_where);
+    fi__set(d, "FILLS_LAST", rule->fills_last);
+}
+
+void fi__lower_attention(fi__lowering *l, fi__value attention) {
+    const fi__home *output = fi__destination(l, attention);
+    fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
+    fi__attention_problem p = FI__ZERO;
+    p.rule = &attention->as.attention;
+    p.type = fi__matrix_type(l, attention);
+    p.output_type = output->type;
+    p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
+    p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
+    p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
+    for (int i = 0; i < attention->input_count; i++)
+        p.inputs[i] = fi__attention_input(l, attention, i);
+    fi__attention_tile tile = fi__choose_attention_tile(l, &p);
+    int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(&tile));
+
+    fi__design d = FI__ZERO;
+    d.name = "attention";
+    d.program = fi__program_create(&l->homes, tile.keys / 4);
+    d.program->origin = attention->origin;
+    fi__set_attention(&d, &p, &tile);
+    fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
+    fi__pass_attention_input(&d, "key", &p, FI__KEYS);
+    fi__pass_attention_input(&d, "value", &p, FI__VALUES);
+    fi__pass_mask(&d, "bias", &p, p.rule->bias);
+    fi__pass_mask(&d, "mask", &p, p.rule->mask);
+    fi__pass_attention_output(&d, &p, output);
+    fi__pass_int(&d, "queries", p.queries);
+    fi__pass_int(&d, "keys", p.keys);
+    fi__pass_int(&d, "tiles", tiles);
+    fi__pass_divisor(&d, "by_tiles", tiles);
+    fi__pass_float(&d, "scale", (float)p.rule->scale);
+    fi__pass_float(&d, "fill", (float)p.rule->fill);
+    fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
+
+    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(&tile), tile.keys);
+    fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
+    launch->threads[0] = 32 * (unsigned)tile.warps;
+    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, &tile);
+}

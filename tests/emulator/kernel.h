@@ -35,7 +35,7 @@ void commit_copies();
 void await_copies(unsigned pending_groups);
 
 enum class Operand { F16, BF16, TF32 };
-void load_matrices(unsigned *to, unsigned row);
+void load_matrices(unsigned *to, unsigned row, bool transposed);
 void mma(Operand type, float *sum, const unsigned *a, unsigned b0, unsigned b1);
 
 unsigned short to_f16(float value);

@@ -36,6 +36,7 @@ DEVICE u32 pack_pair(bf16, float low, float high) {
 DEVICE float widen(f16 x) { return emulator::from_f16(x.bits); }
 DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 #if __CUDA_ARCH__ >= 800
 
@@ -49,7 +50,10 @@ template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 byte
 
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> DEVICE void await_copies() { emulator::await_copies(PENDING); }
-DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row); }
+DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row, false); }
+DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
+    emulator::load_matrices(to, row, true);
+}
 
 DEVICE u32 round_to_tf32(u32 bits) {
     return __float_as_uint(emulator::to_tf32(__uint_as_float(bits)));
@@ -62,5 +66,9 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, F16)
 MMA(bf16, BF16)
 MMA(float, TF32)
+
+template <class Half> DEVICE void shallow_mma(Half, float *sum, u32 a0, u32 a1, u32 b) {
+    mma(Half{}, sum, {a0, a1, 0, 0}, b, 0);
+}
 
 #endif

@@ -162,6 +162,16 @@ void load_warp_matrices(Thread *warp) {
         }
 }
 
+void load_transposed_warp_matrices(Thread *warp) {
+    for (size_t lane = 0; lane < WARP; lane++) {
+        char *to = reinterpret_cast<char *>(operands_of<MatrixLoad>(warp[lane]).to);
+        for (size_t half = 0; half < 8; half++) {
+            const Thread &source = warp[half / 2 * 8 + lane % 4 * 2 + half % 2];
+            memcpy(to + 2 * half, operands_of<MatrixLoad>(source).row + lane / 4 * 2, 2);
+        }
+    }
+}
+
 struct Fragments {
     Operand type;
     float *sum;
@@ -270,9 +280,9 @@ void await_copies(unsigned pending_groups) {
     copies.erase(copies.begin(), copy);
 }
 
-void load_matrices(unsigned *to, unsigned row) {
+void load_matrices(unsigned *to, unsigned row, bool transposed) {
     MatrixLoad operands = {to, shared_vector(row)};
-    join_warp(load_warp_matrices, &operands);
+    join_warp(transposed ? load_transposed_warp_matrices : load_warp_matrices, &operands);
 }
 
 void mma(Operand type, float *sum, const unsigned *a, unsigned b0, unsigned b1) {
