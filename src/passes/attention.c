@@ -1,6 +1,457 @@
+/* Finds matmul, softmax, matmul by walking back from the second product. Whatever has the size of
+   the scores must have no user outside that path, since it will never be stored. */
 #include "passes/passes.h"
 
+#include <float.h>
+#include <math.h>
+
+enum {
+    FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
+    FI__LONGEST_WALK = 12  /* keeps the pass linear */
+};
+
+/* A bias or a mask, and the shape that the scores had when they met it. */
+typedef struct fi__score_mask {
+    fi__value value;
+    fi__shape scores;
+} fi__score_mask;
+
+typedef struct fi__attention_match {
+    fi__rewriter *r;
+    fi__graph *g;
+    const fi__origin *origin; /* of all that is absorbed */
+    fi__attention_rule rule;
+    fi__value inputs[FI__MOST_ATTENTION_INPUTS];
+    int64_t heads, queries, keys;
+    fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
+    fi__score_mask bias, mask;
+} fi__attention_match;
+
+static int64_t fi__common_divisor(int64_t a, int64_t b) {
+    return b ? fi__common_divisor(b, a % b) : a;
+}
+
+/* Whether `x` has no more users than the `uses` that the match accounts for. */
+static bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
+    m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+    return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
+}
+
+static bool fi__is_float_cast(fi__value x) {
+    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+}
+
+/* If `x` is a tensor times a positive number, that tensor. */
+static fi__value fi__match_scaling(fi__value x, double *factor) {
+    bool divides = fi__is_map(x, FI__DIV);
+    for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
+        fi__number number;
+        if (!fi__is_uniform(x->inputs[1 - side], &number) ||
+            fi__count(x->inputs[side]) != fi__count(x) || !(number.real > 0) || isinf(number.real))
+            continue;
+        *factor = divides ? 1 / number.real : number.real;
+        return x->inputs[side];
+    }
+    return NULL;
+}
+
+/* `view` of another tensor of the same shape. */
+static fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
+    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
+                                       : fi__reshape(g, x, &view->shape);
+}
+
+/* ---- The softmax ---- */
+
+/* The value under reshapes and casts. `uses` are those expected of the uppermost, and are updated.
+ */
+static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
+    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
+         x = x->inputs[0])
+        *uses = 1;
+    return x;
+}
+
+/* Whether `x` is Where(IsNaN(p), 0, p). */
+static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
+    if (!fi__is_map(x, FI__WHERE) || !fi__is_filled_with(x->inputs[1], 0) ||
+        !fi__is_map(x->inputs[0], FI__NOT))
+        return false;
+    fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
+    return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
+           is_number->inputs[1] == p && fi__count(p) == fi__count(x) && fi__absorb(m, x, 1) &&
+           fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
+}
+
+/* Whether `statistic` is `op` over the keys of `x`, perhaps computed in a wider type. */
+static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
+                                    fi__value x) {
+    int uses = 1, last = fi__rank(x) - 1;
+    if (fi__dim(x, last) != m->keys || fi__dim(statistic, last) != 1) return false;
+    fi__shape rows = x->shape;
+    rows.dims[last] = 1;
+    fi__value reduce = fi__skip_conversions(m, statistic, &uses);
+    return fi__same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
+           reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
+           fi__absorb(m, reduce, 1) && fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
+}
+
+/* If `x` is exponentials divided by their sum, those. */
+static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
+    if (fi__is_map(x, FI__DIV) && fi__is_map(x->inputs[0], FI__EXP))
+        return fi__match_row_statistic(m, x->inputs[1], FI__ADD, x->inputs[0]) ? x->inputs[0]
+                                                                               : NULL;
+    if (!fi__is_map(x, FI__MUL)) return NULL;
+    int side = fi__is_map(x->inputs[1], FI__EXP);
+    fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
+    bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
+                   fi__is_filled_with(inverse->inputs[0], 1) &&
+                   fi__count(weights) == fi__count(x) && fi__absorb(m, inverse, 1) &&
+                   fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
+    return matches ? weights : NULL;
+}
+
+/* The scores, if `x` is their softmax. `uses` is how often that reads them. */
+static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
+    *uses = 1;
+    x = fi__skip_conversions(m, x, uses);
+    if (fi__match_nan_guard(m, x)) {
+        m->rule.zeroes_nan_rows = true;
+        *uses = 3;
+        x = fi__skip_conversions(m, x->inputs[2], uses);
+    }
+    fi__value weights = fi__match_normalization(m, x);
+    if (!weights || !fi__absorb(m, x, *uses) || !fi__absorb(m, weights, 2)) return NULL;
+    x = weights->inputs[0];
+    bool is_shifted = fi__is_map(x, FI__SUB) && fi__absorb(m, x, 1) &&
+                      fi__match_row_statistic(m, x->inputs[1], FI__MAX, x->inputs[0]);
+    *uses = 1 + is_shifted;
+    return is_shifted ? x->inputs[0] : x;
+}
+
+/* ---- From the softmax back to the first product ---- */
+
+static bool fi__may_carry_scores(fi__value x, int input) {
+    double factor;
+    fi__number fill;
+    if (fi__count(x->inputs[input]) != fi__count(x)) return false;
+    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], &fill);
+    return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
+           (fi__is_map(x, FI__SUB) && !input) || fi__match_scaling(x, &factor) == x->inputs[input];
+}
+
+/* Fills in the path from `step` on, and returns the product that ends it. */
+static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step) {
+    const fi__origin *before = m->origin;
+    m->path[step] = x;
+    if (fi__absorb(m, x, uses)) {
+        if (x->primitive == FI__MATMUL && fi__dim(x, 2) == m->keys) return x;
+        for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
+            fi__value product =
+                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            if (product) return product;
+        }
+    }
+    m->origin = before;
+    return NULL;
+}
+
+/* The mask in a form that broadcasts to `scores`. */
+static fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
+    if (fi__same_shape(&mask->scores, scores)) return mask->value;
+    return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
+}
+
+static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
+                          const fi__shape *scores) {
+    mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
+    mask->scores = *scores;
+}
+
+static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
+    fi__graph *g = m->g;
+    fi__value x = sum->inputs[sum->inputs[0] == scores];
+    double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
+    if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
+    if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
+    if (!m->bias.value) {
+        m->rule.fills_last = m->mask.value != NULL;
+    } else {
+        m->bias.value = fi__cast(g, m->bias.value, FI_F32);
+        /* Of biases on both sides of a mask, the earlier must not reach the fill. */
+        if (m->mask.value && !m->rule.fills_last) {
+            fi__value mask = fi__mask_for(g, &m->mask, &sum->shape),
+                      zero = fi__scalar(g, FI_F32, 0);
+            x = m->rule.fills_where ? fi__where(g, mask, zero, x) : fi__where(g, mask, x, zero);
+        }
+    }
+    fi__join_mask(g, &m->bias, FI__ADD, x, &sum->shape);
+}
+
+/* Masks can be joined only if they give the same score. */
+static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value scores,
+                          bool follows_bias) {
+    bool fills_where = where->inputs[2] == scores;
+    fi__value x = where->inputs[0];
+    fi__number fill = {0};
+    fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
+    fill.real *= m->rule.scale;
+    if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
+    for (; fi__is_map(x, FI__NOT); x = x->inputs[0]) {
+        m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+        fills_where = !fills_where;
+    }
+    if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
+    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
+    if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
+    fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
+    return true;
+}
+
+static bool fi__take_path(fi__attention_match *m) {
+    bool has_inner_bias = false;
+    for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
+        double factor = 1;
+        m->g->origin = (*step)->origin;
+        fi__match_scaling(*step, &factor);
+        m->rule.scale *= factor;
+        if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
+            return false;
+        if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
+        fi__take_bias(m, step[0], step[1]);
+        has_inner_bias = m->mask.value != NULL;
+    }
+    return true;
+}
+
+/* ---- Inputs ---- */
+
+/* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
+static int64_t fi__repeats(fi__value x, int64_t stride, int64_t extent, int depth) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    int axis = 0;
+    while (axis < fi__rank(x) && fi__span(&x->shape, axis + 1, fi__rank(x)) != stride) axis++;
+    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return 1;
+    extent = fi__common_divisor(extent, fi__dim(x, axis));
+    if (x->primitive == FI__VIEW) {
+        fi__value input = x->inputs[0];
+        int source = x->as.view.source[axis];
+        if (!x->as.view.step[axis]) return extent;
+        if (fi__dim(input, source) != fi__dim(x, axis)) return 1;
+        return fi__repeats(input, fi__span(&input->shape, source + 1, fi__rank(input)), extent,
+                           depth + 1);
+    }
+    if (x->primitive != FI__MAP) return 1;
+    for (int i = 0; i < x->input_count && extent > 1; i++) {
+        fi__value input = x->inputs[i];
+        if (fi__dim(input, axis) == 1) continue;
+        extent =
+            fi__repeats(input, fi__span(&input->shape, axis + 1, fi__rank(x)), extent, depth + 2);
+    }
+    return extent;
+}
+
+static int64_t fi__repeats_along(fi__value x, int axis) {
+    return fi__repeats(x, fi__span(&x->shape, axis + 1, fi__rank(x)), fi__dim(x, axis), 0);
+}
+
+/* Keeps one of each run of equal matrices, such as Expand makes for grouped queries. */
+static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
+                                    int64_t sharing) {
+    int64_t repeats = input == FI__QUERIES ? 1 : fi__repeats_along(x, 0);
+    m->inputs[input] = fi__slice(m->g, x, 0, 0, fi__dim(x, 0) / repeats, repeats);
+    m->rule.sharing[input] = sharing * repeats;
+}
+
+/* `x` without the scales among its views, which go to the rule, or a cast from `type`. */
+static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, fi_type type, int depth) {
+    double factor = 1;
+    fi__value input = fi__match_scaling(x, &factor);
+    bool widens = fi__is_float_cast(x) && x->inputs[0]->type == type && fi__is_half(type) &&
+                  x->type == FI_F32;
+    if (fi__is_view(x) || widens) input = x->inputs[0];
+    if (!input || depth > FI__LONGEST_WALK || !fi__has_one_use(m->r, x)) return x;
+    fi__absorb(m, x, 1);
+    m->rule.scale *= factor;
+    input = fi__bare_operand(m, input, type, depth + 1);
+    return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
+}
+
+static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
+    static const int swapped[] = {0, 2, 1};
+    fi__graph *g = m->g;
+    int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
+    fi__value operands[] = {
+        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], second->type, 0), 3, dims),
+        fi__transpose(g, fi__bare_operand(m, first->inputs[1], second->type, 0), swapped),
+        second->inputs[1]};
+    bool agree = operands[0]->type == second->type && operands[1]->type == second->type;
+    for (int i = 0; i < FI__COUNT(operands); i++)
+        fi__set_attention_input(m, i, fi__cast(g, operands[i], agree ? second->type : FI_F32),
+                                m->heads / fi__dim(operands[i], 0));
+}
+
+/* `map` of `x`, its first input, with the views of `x` taken afterwards. */
+static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
+    if (fi__is_view(x)) return fi__same_view_of(g, x, fi__map_under_views(g, map, x->inputs[0]));
+    g->shape_dependent = false;
+    fi__number number;
+    fi__value other = map->input_count > 1 && fi__is_uniform(map->inputs[1], &number)
+                          ? fi__number_value(g, x->type, number)
+                          : NULL;
+    fi__value mapped =
+        map->as.op == FI__CAST ? fi__cast(g, x, map->type) : fi__map(g, map->as.op, x, other, NULL);
+    g->shape_dependent = true;
+    return mapped;
+}
+
+/* A mask that is computed from a slice of a weight becomes a slice of a weight, and costs no
+   launch. NULL for any other. */
+static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x, int depth) {
+    fi__number number;
+    if (fi__view_base(x)->is_weight) return x;
+    bool is_unary =
+        x->primitive == FI__MAP && fi__count(x->inputs[0]) == fi__count(x) &&
+        (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
+    if (!(is_unary || fi__is_view(x)) || depth > FI__LONGEST_WALK) return NULL;
+    fi__value input = fi__as_view_of_weight(m, x->inputs[0], depth + 1);
+    if (!input) return NULL;
+    fi__absorb(m, x, 1);
+    return is_unary ? fi__map_under_views(m->g, x, input) : fi__same_view_of(m->g, x, input);
+}
+
+/* Sets an input to the smallest [matrices, query, key] that holds the mask. */
+static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
+    fi__graph *g = m->g;
+    fi__shape scores = mask->scores;
+    int rows = scores.rank - 2;
+    if (rows < 0 || scores.dims[rows] != m->queries || scores.dims[rows + 1] != m->keys) {
+        int64_t dims[] = {m->heads, m->queries, m->keys};
+        scores = fi__make_shape(g->job, 3, dims);
+        rows = 1;
+    }
+    fi__value whole = fi__mask_for(g, mask, &scores), x = fi__as_view_of_weight(m, whole, 0);
+    if (!x) x = whole;
+    int first = rows, end = 0; /* the axes of heads along which it varies */
+    for (int axis = 0; axis < scores.rank; axis++) {
+        if (fi__repeats_along(whole, axis) == fi__dim(whole, axis))
+            x = fi__slice(g, x, axis, 0, 1, 1);
+        else if (axis < rows) first = FI__MIN(first, axis), end = axis + 1;
+    }
+    fi__shape filled = x->shape;
+    for (int axis = first; axis < end; axis++) filled.dims[axis] = scores.dims[axis];
+    int64_t dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
+    fi__set_attention_input(m, input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
+                            fi__span(&scores, end, rows));
+}
+
+/* ---- The result ---- */
+
+/* The only user of `x`, in the old graph: itself if that is an output, and NULL if it has several.
+ */
+static fi__value fi__sole_user(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    fi__value *users = (fi__value *)fi__table_get(&r->notes, 1);
+    if (!users) {
+        const int *uses = fi__count_uses(r->old);
+        users = FI__NEW(job, fi__value, r->old->nodes.count);
+        FI__EACH (fi__value, node, r->old->nodes) {
+            if (uses[(*node)->id] == 1) users[(*node)->id] = *node;
+            for (int i = 0; uses[(*node)->id] && i < (*node)->input_count; i++)
+                if (uses[(*node)->inputs[i]->id] == 1) users[(*node)->inputs[i]->id] = *node;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 1, users);
+    }
+    return users[x->id];
+}
+
+static fi__value fi__after_reshapes(fi__rewriter *r, fi__value x) {
+    for (fi__value user; (user = fi__sole_user(r, x)) && user != x; x = user)
+        if (user->primitive != FI__RESHAPE) break;
+    return x;
+}
+
+/* Where `user`, if it merges heads, puts the axis of queries. Otherwise -1. */
+static int fi__merged_query_axis(const fi__attention_match *m, fi__value result, fi__value user) {
+    int rows = fi__rank(result) - 2;
+    if (!user || user->primitive != FI__VIEW || rows < 0 || fi__count(user) != fi__count(result) ||
+        fi__dim(result, rows) != m->queries ||
+        fi__dim(result, rows + 1) != fi__dim(m->inputs[FI__VALUES], 2))
+        return -1;
+    for (int axis = 0; axis < rows; axis++)
+        if (user->as.view.source[axis] == rows && user->as.view.step[axis] == 1) return axis;
+    return -1;
+}
+
+/* The result lies as the transposition that follows would leave it, so that the two cancel. */
+static fi__value fi__attend(fi__attention_match *m) {
+    fi__value result = fi__after_reshapes(m->r, m->r->original), last = result;
+    fi__value user = fi__sole_user(m->r, result);
+    int query_axis = fi__merged_query_axis(m, result, user), rows = fi__rank(result) - 2;
+    int order[FI_MAX_RANK];
+    fi__shape stored = result->shape;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) order[axis] = axis;
+    m->rule.merged_heads = 1;
+    if (query_axis >= 0) {
+        m->rule.merged_heads = fi__span(&result->shape, query_axis, rows);
+        for (int axis = query_axis; axis <= rows; axis++) {
+            order[axis] = axis == rows ? query_axis : axis + 1;
+            stored.dims[order[axis]] = fi__dim(result, axis);
+        }
+        last = fi__after_reshapes(m->r, user);
+    }
+    /* An output is written in place only if no reshape comes between. */
+    int64_t dims[] = {m->heads * m->queries, fi__dim(m->inputs[FI__VALUES], 2)};
+    fi__shape shape =
+        fi__sole_user(m->r, last) == last ? last->shape : fi__make_shape(m->g->job, 2, dims);
+    m->g->origin = m->origin;
+    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    m->g->origin = NULL;
+    return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
+}
+
+static bool fi__fits_attention_kernel(fi__value product, int64_t width) {
+    const int64_t most = 1 << 30; /* it counts queries and keys in 32 bits */
+    return (product->type == FI_F32 || fi__is_half(product->type)) && !product->is_constant &&
+           width <= FI__WIDEST_HEAD && fi__span(&product->shape, 0, 2) < most &&
+           fi__dim(product, 2) < most;
+}
+
+static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
+    int uses;
+    m->keys = fi__dim(second->inputs[0], 2);
+    fi__value scores = fi__match_softmax(m, second->inputs[0], &uses);
+    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
+    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2))) return NULL;
+    /* A product may have taken the heads that share their keys as more rows. */
+    m->queries = fi__common_divisor(fi__dim(first, 1), fi__dim(second, 1));
+    if (fi__rank(scores) > 1 && fi__dim(scores, fi__rank(scores) - 2) > 1)
+        m->queries = fi__common_divisor(m->queries, fi__dim(scores, fi__rank(scores) - 2));
+    m->heads = fi__count(first) / m->keys / m->queries;
+
+    m->rule.scale = 1;
+    m->g->shape_dependent = true; /* the views made here follow the lengths */
+    if (!fi__take_path(m)) return NULL;
+    m->g->origin = NULL;
+    fi__take_operands(m, first, second);
+    if (m->rule.scale < FLT_MIN || m->rule.scale > FLT_MAX / 2) return NULL;
+    if (m->bias.value) fi__set_mask_input(m, m->rule.bias = FI__VALUES + 1, &m->bias);
+    if (m->mask.value)
+        fi__set_mask_input(m, m->rule.mask = FI__VALUES + 1 + (m->bias.value != NULL), &m->mask);
+    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+}
+
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
-    (void)r;
-    return node;
+    /* The rewriter copies views as they are. The builder cancels the merging of heads. */
+    if (fi__is_view(node) && fi__view_base(node)->primitive == FI__ATTENTION)
+        return fi__same_view_of(r->g, node, node->inputs[0]);
+    if (node->primitive != FI__MATMUL || !fi__fits_attention_kernel(node, fi__dim(node, 2)))
+        return node;
+    fi__attention_match m = FI__ZERO;
+    m.r = r;
+    m.g = r->g;
+    m.origin = node->origin;
+    fi__value fused = fi__match_attention(&m, node);
+    r->g->origin = fused ? NULL : node->origin;
+    return fused ? fused : node;
 }
