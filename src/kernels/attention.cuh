@@ -6,7 +6,8 @@
 //
 // Settings: the types Element, Bias and Output; WIDTH, VALUE_WIDTH, WARPS, BLOCKS, HOLDS_QUERIES
 // (in registers), IS_EXACT; BIAS_ROWS and MASK_ROWS (0 if absent, 1 if all queries share it, or
-// else a thread's rows); FILLS_WHERE and FILLS_LAST as in fi__attention_rule.
+// else a thread's rows); MASKS_ARE_DENSE along the keys; FILLS_WHERE and FILLS_LAST as in
+// fi__attention_rule.
 #include "common.cuh"
 
 constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, KEYS = 4 * LANES;
@@ -25,17 +26,17 @@ template <class T, int COLUMNS> struct Rows {
     static constexpr int PITCH = (VECTORS | 1) * 16; // odd, so that eight rows cover all the banks
 
     // Row `r` gets row first + order(r) of `from`, or else its `last`. `order` permutes bits.
-    template <int COUNT, class Order> static DEVICE void copy(u32 to, const char *from, int stride,
+    template <int COUNT, class Order> static DEVICE void copy(u32 to, const char *from, u32 stride,
                                                               int first, int last, Order order) {
         constexpr int ACROSS = VECTORS > 4 ? 8 : VECTORS > 2 ? 4 : VECTORS, DOWN = THREADS / ACROSS;
         const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
-        if (DOWN > COUNT && row >= COUNT) return;
+        if ((DOWN > COUNT && row >= COUNT) || (ACROSS > VECTORS && column >= VECTORS)) return;
+        const char *const corner = from + u64(first) * stride + column * 16;
         UNROLL for (int down = 0; down < COUNT; down += DOWN) {
-            const char *source =
-                from + column * 16 + i64(min(first + order(row) + order(down), last)) * stride;
+            const char *source = corner + u32(min(order(row) + order(down), last - first)) * stride;
             UNROLL for (int across = 0; across < VECTORS; across += ACROSS) {
                 const int vector = across + column;
-                if (across + ACROSS > VECTORS && vector >= VECTORS) continue;
+                if (across && across + ACROSS > VECTORS && vector >= VECTORS) continue;
                 copy_async<false>(to + (down + row) * PITCH + vector * 16, source + across * 16,
                                   COLUMNS % 8 ? max(min(BYTES - vector * 16, 16), 0) : 16);
             }
@@ -225,12 +226,11 @@ template <class T, int COUNT> struct Mask {
             }
         } else {
             UNROLL for (int row = 0; row < COUNT; row++) {
-                const char *from = row_at(row) + key * key_stride;
+                const i64 step = MASKS_ARE_DENSE ? sizeof(T) : key_stride;
+                const char *from = row_at(row) + key * step;
                 rows[row] = {};
-                EACH_LANE (l) {
-                    if (key + l < a.keys) rows[row].set(l, *(const T *)from);
-                    from += key_stride;
-                }
+                EACH_LANE (l)
+                    if (l < a.keys - key) rows[row].set(l, *(const T *)(from + l * step));
             }
         }
     }

@@ -75,15 +75,15 @@ static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type ty
 }
 
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
-    const int64_t longest_stride = 1 << 28; /* the kernel has an operand's in 32 bits, as bytes */
+    const uint64_t longest_stride = 1
+                                    << 22; /* offsets within a tile are unsigned and 32 bits wide */
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
     fi__matrices found;
     bool serves =
         fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-        (input > FI__VALUES ||
-         (found.home.type == type && fi__has_aligned_rows(&found.home) &&
-          found.home.strides[2] < longest_stride && found.home.strides[2] > -longest_stride));
+        (input > FI__VALUES || (found.home.type == type && fi__has_aligned_rows(&found.home) &&
+                                (uint64_t)found.home.strides[2] < longest_stride));
     return serves ? found : fi__copied_matrices(l, x, type);
 }
 
@@ -211,6 +211,9 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
     fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "MASKS_ARE_DENSE",
+            p->inputs[rule->bias].home.strides[3] == 1 &&
+                p->inputs[rule->mask].home.strides[3] == 1);
     fi__set(d, "FILLS_WHERE", rule->fills_where);
     fi__set(d, "FILLS_LAST", rule->fills_last);
 }
