@@ -105,6 +105,9 @@ DEVICE void multiply(float *sum, const Fragments<4> &a, const Fragments<COUNT> &
     }
 }
 
+// Unrolled, the parts of exact sums would all be started at once, and spill.
+constexpr int STEPS_UNROLLED = IS_EXACT ? 1 : 64;
+
 // A warp's queries, in steps of two vectors.
 struct Queries {
     static constexpr int STEPS = (KeyRows::VECTORS + 1) / 2;
@@ -126,11 +129,13 @@ struct Queries {
 // These two are templates so that only the branch for their type has to compile.
 template <class T> DEVICE void score_keys(Scores &scores, const Queries &queries, u32 keys) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int step = 0; step < Queries::STEPS; step++) {
+
+#pragma unroll STEPS_UNROLLED
+    for (int step = 0; step < Queries::STEPS; step++) {
         Fragments<4> left[BLOCKS];
         UNROLL for (int block = 0; block < BLOCKS; block++) left[block] =
             HOLDS_QUERIES ? queries.held[step][block] : queries.load(step, block);
-        if (2 * step + 1 < KeyRows::VECTORS) {
+        if (!IS_HALF<T> || 2 * step + 1 < KeyRows::VECTORS) {
             UNROLL for (int tile = 0; tile < KEYS / 8; tile += 2) {
                 const int row = (tile + lane / 16) * 8 + lane % 8, vector = 2 * step + lane / 8 % 2;
                 const Fragments<4> right =
@@ -150,7 +155,7 @@ template <class T> DEVICE void score_keys(Scores &scores, const Queries &queries
     }
 }
 
-template <class T> DEVICE void add_values(Totals &totals, const Scores &weights, int values) {
+template <class T> DEVICE void add_values(Totals &totals, Scores &weights, int values) {
     const int lane = threadIdx.x % 32;
     if constexpr (IS_HALF<T>) {
         UNROLL for (int first = 0; first < KEYS; first += 32) {
@@ -180,18 +185,22 @@ template <class T> DEVICE void add_values(Totals &totals, const Scores &weights,
         }
     } else {
         // A thread's two weights stand four apart in the depth, and the values are read to match.
-        UNROLL for (int step = 0; step < KEYS / 8; step++) {
-            const u32 *column = (const u32 *)(shared_memory() + values +
-                                              (step * 8 + lane % 4 * 2) * ValueRows::PITCH) +
-                                lane / 4;
+        constexpr int PITCH = ValueRows::PITCH / 4;
+        const u32 *column =
+            (const u32 *)(shared_memory() + values) + lane % 4 * 2 * PITCH + lane / 4;
+#pragma unroll STEPS_UNROLLED
+        for (int step = 0; step < KEYS / 8; step++, column += 8 * PITCH) {
             Fragments<4> left[BLOCKS];
             UNROLL for (int block = 0; block < BLOCKS; block++) {
                 UNROLL for (int i = 0; i < 4; i++) left[block].high[i] =
-                    __float_as_uint(weights.tiles[block][step][i % 2 * 2 + i / 2]);
+                    __float_as_uint(weights.tiles[block][0][i % 2 * 2 + i / 2]);
                 left[block].round();
+                // Registers cannot be indexed in a loop that stays one.
+                UNROLL for (int i = 0; i < KEYS / 2 - 4; i++) weights.tiles[block][i / 4][i % 4] =
+                    weights.tiles[block][i / 4 + 1][i % 4];
             }
             UNROLL for (int tile = 0; tile < VALUE_TILES; tile++) {
-                Fragments<2> right = {{column[tile * 8], column[tile * 8 + ValueRows::PITCH / 4]}};
+                Fragments<2> right = {{column[tile * 8], column[tile * 8 + PITCH]}};
                 right.round();
                 UNROLL for (int block = 0; block < BLOCKS; block++)
                     multiply(totals.tiles[block][tile], left[block], right, 0);

@@ -3,10 +3,10 @@
 
 #include "base/text.h"
 
-/* A stack of matrices in memory, as [matrices / inner, inner, row, column]. */
+/* A stack of matrices in memory, as [outer, inner, row, column]. */
 typedef struct fi__matrices {
     fi__home home;
-    int64_t count, inner;
+    int64_t outer, inner;
     const fi__origin *views;
 } fi__matrices;
 
@@ -37,9 +37,9 @@ static fi__matrices fi__plain_matrices(fi__value x, const fi__home *home, const 
 
 static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matrices *found) {
     int64_t dims[] = {fi__dim(x, 0) / inner, inner, fi__dim(x, 1), fi__dim(x, 2)};
-    found->count = fi__dim(x, 0);
+    found->outer = dims[0];
     found->inner = inner;
-    if (found->count % inner ||
+    if (fi__dim(x, 0) % inner ||
         !fi__find_alias(&l->homes, fi__reshape_to(l->g, x, 4, dims), &found->home, &found->views))
         return false;
     for (int axis = 0; axis < 4; axis++) found->home.strides[axis] *= dims[axis] > 1;
@@ -116,34 +116,42 @@ static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_til
 static int64_t fi__attention_registers(const fi__attention_problem *p,
                                        const fi__attention_tile *tile) {
     int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
-    int64_t queries = tile->holds_queries ? query_bytes / (p->is_exact ? 4 : 8) : 0;
+    int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
     int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
     return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks;
 }
 
-/* Two blocks to a warp halve the reading of shared memory, but only pay if the GPU stays full. */
-static fi__attention_tile fi__choose_attention_tile(const fi__lowering *l,
-                                                    const fi__attention_problem *p) {
-    static const fi__attention_tile tiles[] = {
-        {4, 2, 64, true}, {4, 1, 64, true},  {4, 1, 64, false}, {4, 2, 32, true},
-        {4, 1, 32, true}, {4, 1, 32, false}, {4, 1, 16, false}, {2, 1, 16, false}};
-    const int64_t most_registers = p->is_exact ? 144 : 176;
-    const fi__attention_tile *tile = tiles;
-    for (; tile < tiles + FI__COUNT(tiles) - 1; tile++) {
-        int queries = fi__tile_queries(tile);
-        int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
-        bool is_full =
-            2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
-        /* Halves cannot take fewer than 32 keys, and always fit with those. */
-        bool is_last = fi__is_half(p->type) && tile[1].keys < 32;
-        if (is_last ||
-            ((tile->blocks == 1 || is_full) && (fi__is_half(p->type) || tile->keys < 64) &&
-             fi__attention_registers(p, tile) <= most_registers &&
-             fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes))
-            break;
-    }
-    return *tile;
+static bool fi__suits_attention(const fi__lowering *l, const fi__attention_problem *p,
+                                const fi__attention_tile *tile) {
+    const int64_t most_registers = 176;
+    int queries = fi__tile_queries(tile);
+    int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
+    /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
+    bool is_full =
+        2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
+    return (tile->blocks == 1 || is_full) && !(p->is_exact && tile->holds_queries) &&
+           fi__attention_registers(p, tile) <= most_registers &&
+           fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes;
+}
+
+/* The first that suits. The last of each list takes the widest head on any card, in 99 KiB. */
+static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l,
+                                                           const fi__attention_problem *p) {
+    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true},
+                                                   {4, 1, 32, true},
+                                                   {4, 1, 32, false},
+                                                   {4, 1, 16, false},
+                                                   {2, 1, 16, false}},
+                                                  {{4, 2, 64, true},
+                                                   {4, 1, 64, true},
+                                                   {4, 1, 64, false},
+                                                   {4, 1, 32, true},
+                                                   {4, 1, 32, false}}};
+    const fi__attention_tile *list = tiles[fi__is_half(p->type)];
+    int chosen = 0;
+    while (chosen < FI__COUNT(tiles[0]) - 1 && !fi__suits_attention(l, p, &list[chosen])) chosen++;
+    return &list[chosen];
 }
 
 /* ---- The launch ---- */
@@ -154,8 +162,8 @@ static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrice
                               int64_t sharing) {
     fi__job *job = d->program->job;
     int64_t outer = x->home.strides[0], inner = x->home.strides[1];
-    int64_t periods[] = {1, x->inner, x->count};
-    int64_t steps[] = {inner, outer - x->inner * inner, -x->count / x->inner * outer};
+    int64_t periods[] = {1, x->inner, x->inner * x->outer};
+    int64_t steps[] = {inner, outer - x->inner * inner, -x->outer * outer};
     for (int i = 0; i < FI__COUNT(steps); i++) {
         fi__pass_divisor(d, fi__format(job, "%s_by%d", name, i), sharing * periods[i]);
         fi__pass_long(d, fi__format(job, "%s_step%d", name, i),
@@ -189,7 +197,8 @@ static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_p
 
 static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,
                                       const fi__home *home) {
-    fi__matrices output = {*home, p->heads, p->rule->merged_heads, NULL};
+    int64_t merged = p->rule->merged_heads;
+    fi__matrices output = {*home, p->heads / merged, merged, NULL};
     output.home.strides[1] = p->value_width;
     output.home.strides[2] = p->value_width * output.inner;
     output.home.strides[0] = output.home.strides[2] * p->queries;
@@ -230,14 +239,14 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
     for (int i = 0; i < attention->input_count; i++)
         p.inputs[i] = fi__attention_input(l, attention, i);
-    fi__attention_tile tile = fi__choose_attention_tile(l, &p);
-    int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(&tile));
+    const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
+    int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
     fi__design d = FI__ZERO;
     d.name = "attention";
-    d.program = fi__program_create(&l->homes, tile.keys / 4);
+    d.program = fi__program_create(&l->homes, tile->keys / 4);
     d.program->origin = attention->origin;
-    fi__set_attention(&d, &p, &tile);
+    fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);
     fi__pass_attention_input(&d, "value", &p, FI__VALUES);
@@ -252,8 +261,8 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_float(&d, "fill", (float)p.rule->fill);
     fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
 
-    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(&tile), tile.keys);
+    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
-    launch->threads[0] = 32 * (unsigned)tile.warps;
-    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, &tile);
+    launch->threads[0] = 32 * (unsigned)tile->warps;
+    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
 }
