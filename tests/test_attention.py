@@ -236,6 +236,22 @@ def one_key_head_for_all(m):
     return m.merge(m.attend(scores, v))
 
 
+@spelling()
+def narrower_values(m):
+    q, k, _ = m.operands()
+    return m.merge(m.attend(m.scores(q, k), m.noise(BATCH, HEADS, LENGTH, 4)))
+
+
+@spelling("map", "map")
+def grouped_queries_with_a_cache(m):
+    def repeated():
+        joined = m.node("Concat", m.noise(BATCH, 2, 30, WIDTH), m.noise(BATCH, 2, 1, WIDTH), axis=2)
+        x = m.node("Expand", m.node("Unsqueeze", joined, [2]), [1, 1, 2, 1, 1])
+        return m.reshape(x, BATCH, 4, 31, WIDTH)
+
+    return m.attend(m.scores(m.noise(BATCH, 4, 1, WIDTH), repeated()), repeated())
+
+
 # ---- Masks ----
 
 
@@ -327,6 +343,15 @@ def padding_expanded_to_heads_in_the_batch(m):
     return m.attend(m.node("Add", m.scores(q, k, rank=3), m.reshape(mask, -1, LENGTH, LENGTH)), v)
 
 
+@spelling()
+def masks_that_are_not_dense_along_the_keys(m):
+    def mask(scores):
+        scores = m.node("Add", scores, m.permute(m.noise(LENGTH, LENGTH), 1, 0))
+        return m.node("Where", m.input(m.array(BATCH, 1, LENGTH, 1) > 0), scores, LOWEST)
+
+    return m.masked(mask)
+
+
 def with_empty_rows(m):
     q, k, v = m.operands()
     mask = m.input(additive(triangle() & left_padding(), -np.inf))
@@ -415,6 +440,13 @@ def plain(heads, queries, keys, width):
 )
 def test_precisions_and_widths(cpu, gpu, flag, width):
     check(cpu, gpu, plain(2, 19, 77, width), flag)
+
+
+@pytest.mark.parametrize("flag", ["--fp16", ""])
+def test_the_widest_head_fits_a_card_with_99_kib(emulator, flag):
+    model = plain(1, 33, 40, 256)
+    outputs = emulator.run(model, *filter(None, [flag]), EMULATOR_CAPABILITY=89)
+    assert_l2(outputs, oracle(model), LIMITS[flag])
 
 
 def test_many_queries_take_the_larger_tile(cpu, gpu):

@@ -93,3 +93,21 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
     assert len(largest) >= 5
     for name in largest.values():
         check_compiles(nvrtc, block(name), architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("flags", [["--fp16"], [], ["--noTF32"]], ids=str)
+def test_attention(nvrtc, cpu, flags, architecture):
+    """The tile with most queries, and the widest head with both kinds of mask."""
+    model = Model()
+    for heads, width in ((400, 64), (1, 256)):
+        x = model.input(ones(heads, 70, width))
+        scores = model.node("MatMul", x, model.node("Transpose", x, perm=[0, 2, 1]))
+        if heads == 1:
+            scores = model.node("Where", ones(70, 70) > 0, scores, np.float32(-np.inf))
+            scores = model.node("Add", scores, model.input(ones(70, 70)))
+        model.output(model.node("MatMul", model.node("Softmax", scores), x))
+    launches = cpu.inspect(model, *flags, architecture=architecture)
+    fused = [launch for launch in launches if launch["tactic"].startswith("attention")]
+    assert len(fused) == 2
+    check_plan(nvrtc, fused, architecture)

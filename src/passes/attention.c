@@ -93,7 +93,8 @@ static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic,
     fi__value reduce = fi__skip_conversions(m, statistic, &uses);
     return fi__same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
            reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
-           fi__absorb(m, reduce, 1) && fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
+           fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
+           fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
 }
 
 /* If `x` is exponentials divided by their sum, those. */
@@ -305,19 +306,23 @@ static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
     return mapped;
 }
 
-/* A mask that is computed from a slice of a weight becomes a slice of a weight, and costs no
-   launch. NULL for any other. */
-static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x, int depth) {
+/* Whether only views, and maps of one tensor, lie between a weight and `x`. */
+static bool fi__is_from_weight(fi__value x, int depth) {
     fi__number number;
-    if (fi__view_base(x)->is_weight) return x;
+    if (x->is_weight) return true;
     bool is_unary =
         x->primitive == FI__MAP && fi__count(x->inputs[0]) == fi__count(x) &&
         (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
-    if (!(is_unary || fi__is_view(x)) || depth > FI__LONGEST_WALK) return NULL;
-    fi__value input = fi__as_view_of_weight(m, x->inputs[0], depth + 1);
-    if (!input) return NULL;
+    return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
+           fi__is_from_weight(x->inputs[0], depth + 1);
+}
+
+/* A mask that is computed from a slice of a weight becomes a slice of one, and costs no launch. */
+static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
+    if (fi__view_base(x)->is_weight) return x;
+    fi__value input = fi__as_view_of_weight(m, x->inputs[0]);
     fi__absorb(m, x, 1);
-    return is_unary ? fi__map_under_views(m->g, x, input) : fi__same_view_of(m->g, x, input);
+    return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
 }
 
 /* Sets an input to the smallest [matrices, query, key] that holds the mask. */
@@ -330,8 +335,8 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
         scores = fi__make_shape(g->job, 3, dims);
         rows = 1;
     }
-    fi__value whole = fi__mask_for(g, mask, &scores), x = fi__as_view_of_weight(m, whole, 0);
-    if (!x) x = whole;
+    fi__value whole = fi__mask_for(g, mask, &scores);
+    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : whole;
     int first = rows, end = 0; /* the axes of heads along which it varies */
     for (int axis = 0; axis < scores.rank; axis++) {
         if (fi__repeats_along(whole, axis) == fi__dim(whole, axis))
