@@ -162,7 +162,9 @@ const char *fi_device_name(const fi_model *model);
 
 typedef struct fi_context_options {
     /* A CUstream or cudaStream_t of the device's primary context; cudaStreamLegacy names the
-       default stream. NULL gives the context a stream of its own. */
+       default stream. NULL gives the context a non-blocking stream of its own, which waits for no
+       other, not even the default stream: finish writing device inputs before a run, or name here
+       the stream that writes them. */
     void *stream;
     /* Random nodes draw fresh numbers in each run, also when it is replayed from a CUDA graph. A
        new context with the same seed repeats the sequence. A node's own `seed` overrides this one.
@@ -186,7 +188,13 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
                  int output_count, fi_error *error);
 
 /* The same without the wait: the work is on the context's stream when this returns. Keep every
-   tensor alive, and read no output, until the stream has passed it or fi_wait has returned. */
+   tensor alive, and read no output, until the stream has passed it or fi_wait has returned.
+
+   This call, and no other on the context, may be captured into your own CUDA graph. Run the same
+   shapes, in the same kinds of memory, once first: during a capture, a call that would have to
+   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes depend on
+   values on the device cannot be captured. Your graph points into the context's memory, so launch
+   it only while the context lives and has run no new shape since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
@@ -216,7 +224,7 @@ typedef struct fi_report {
 } fi_report;
 
 /* Reports the untuned plan for a GPU such as "sm_90", and needs no GPU: the model may be on
-   FI_DEVICE_CPU. Inputs are on the host; `data` may be NULL where no shape depends on it. */
+   FI_DEVICE_CPU. Inputs must be on the host; `data` may be NULL where no shape depends on it. */
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error);
 
@@ -344,7 +352,7 @@ FI__LIB void fi__arena_free(const fi_options *options, fi__arena *arena);
 /* A growing array. All zeros is empty. */
 #define FI__ARRAY(T)                                                                               \
     struct {                                                                                       \
-        T *items; /* NOLINT(bugprone-macro-parentheses): a type */                                 \
+        T *items;                                                                                  \
         int count, capacity;                                                                       \
     }
 
@@ -358,8 +366,7 @@ FI__LIB void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int 
      (array).items[(array).count] = (item), (void)(array).count++)
 #define FI__PUSH(job, array, item) FI__PUSH_IN(job, &(job)->scratch, array, item)
 #define FI__EACH(T, item, array)                                                                   \
-    for (T *item = (array).items; /* NOLINT(bugprone-macro-parentheses): a declaration */          \
-         (item) && (item) != (array).items + (array).count; (item)++)
+    for (T *item = (array).items; (item) && (item) != (array).items + (array).count; (item)++)
 
 typedef FI__ARRAY(int) fi__ints;
 
@@ -894,8 +901,8 @@ typedef enum fi__primitive {
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
-   RANDOM gives 64 random bits for a uint64 key and counter. */
+   ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
+   and logical on bool. Integers wrap. RANDOM gives 64 random bits for a uint64 key and counter. */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
@@ -943,14 +950,23 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
-/* softmax(scores) times values, where a score is scale * query . key, plus `bias`, or else `fill`
-   where `keep` is false. Inputs 0 to 2 are queries, keys and values. They and the result are
-   [batch, position, head, width]; consecutive query heads may share a key head. The optional masks
-   broadcast to [batch, head, query, key]. */
+enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
+
+/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
+   mask says so, plus the bias. The heads of a whole batch are numbered together.
+
+   Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
+   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
+   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
+   holds [heads / merged_heads, query, merged_heads, width]. */
 typedef struct fi__attention_rule {
-    double scale, fill;
-    int bias, keep;          /* which input each is, or 0 */
-    int64_t zeroes_nan_rows; /* a row with no finite score gives 0, not NaN */
+    double scale, fill; /* the scale is positive */
+    int64_t sharing[FI__MOST_ATTENTION_INPUTS], merged_heads;
+    int bias, mask;      /* which input each is, or 0 */
+    int fills_where;     /* the value of the mask that selects `fill` */
+    int fills_last;      /* `fill` replaces the bias too */
+    int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
+    int unused;          /* rules are hashed, so they have no padding */
 } fi__attention_rule;
 
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
@@ -983,6 +999,10 @@ typedef struct fi__node {
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
     const fi__origin *origin;
+
+    /* Set by the passes that fill in a schedule. */
+    bool is_stored; /* so a view of it must not be merged with it */
+    bool is_rough;  /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 } fi__node;
 
 typedef struct fi__output {
@@ -1086,6 +1106,8 @@ FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
                            const int64_t *extents);
+FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
+                                const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
 FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
                               const int64_t *extents, const int64_t *taps, fi__value fill);
@@ -1267,7 +1289,7 @@ fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape) {
     if (fi__elements(shape) != fi__count(x))
         fi__fail(g->job, FI_ERROR_MODEL, "cannot reshape %s to %s", FI__SHAPE_OF(g, x),
                  fi__shape_text(g->job, shape));
-    if (x->primitive == FI__RESHAPE)
+    if (x->primitive == FI__RESHAPE && !x->is_stored)
         return fi__merged_view(g, x, fi__reshape(g, x->inputs[0], shape));
     fi__node draft = fi__draft(FI__RESHAPE, x->type, shape, &x, 1);
     return fi__finish(g, &draft);
@@ -1312,7 +1334,8 @@ fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape, const fi__
         is_identity &= rule->step[axis] == 1 && rule->source[axis] == axis;
     }
     if (is_identity) return x;
-    if (x->primitive != FI__VIEW || !fi__elements(shape)) return fi__finish(g, &draft);
+    if (x->primitive != FI__VIEW || x->is_stored || !fi__elements(shape))
+        return fi__finish(g, &draft);
     fi__view_rule both = fi__compose_views(x, normal, shape->rank);
     return fi__merged_view(g, x, fi__view(g, x->inputs[0], shape, &both));
 }
@@ -1513,6 +1536,16 @@ fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_r
     return fi__finish_product(g, &draft);
 }
 
+fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attention_rule *rule,
+                        const fi__shape *shape) {
+    fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);
+    fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__VALUES]);
+    int count = 1 + FI__MAX(FI__MAX(rule->bias, rule->mask), (int)FI__VALUES);
+    fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
+    draft.as.attention = *rule;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, const int64_t *extents,
                       const int64_t *taps, fi__value fill) {
     int spatial = fi__rank(x) - 2;
@@ -1565,6 +1598,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
     node->id = g->nodes.count;
     node->key = key;
+    node->is_stored = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
     node->is_constant = node->primitive != FI__INPUT;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
@@ -1927,8 +1961,66 @@ FI__LIB void fi__reference_scatter(fi__job *job, fi__value node, const void *con
 #endif
 #line 2 "src/reference/attention.c"
 
+#include <math.h>
+
+/* One query of one head. */
+typedef struct fi__attending {
+    fi__value node;
+    const void *const *in;
+    int64_t head, query;
+} fi__attending;
+
+/* From the head's matrix of an input. Sizes of 1 broadcast. */
+static fi__number fi__attended(const fi__attending *at, int input, int64_t row, int64_t column) {
+    fi__value x = at->node->inputs[input];
+    int64_t matrix = at->head / at->node->as.attention.sharing[input] % fi__dim(x, 0);
+    int64_t line = matrix * fi__dim(x, 1) + row % fi__dim(x, 1);
+    return fi__read_number(x->type, at->in[input], line * fi__dim(x, 2) + column % fi__dim(x, 2));
+}
+
+/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
+static float fi__attention_score(const fi__attending *at, int64_t key) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    float bias = rule->bias ? (float)fi__attended(at, rule->bias, at->query, key).real : 0;
+    if (rule->mask &&
+        (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where)
+        return (float)rule->fill + (rule->fills_last ? 0 : bias);
+    double product = 0;
+    for (int64_t i = 0; i < fi__dim(at->node->inputs[FI__KEYS], 2); i++)
+        product += fi__attended(at, FI__QUERIES, at->query, i).real *
+                   fi__attended(at, FI__KEYS, key, i).real;
+    return (float)(product * rule->scale) + bias;
+}
+
+/* Returns the sum of the weights. */
+static double fi__weigh_keys(const fi__attending *at, double *weights, int64_t keys) {
+    double peak = -INFINITY, sum = 0;
+    for (int64_t key = 0; key < keys; key++) {
+        weights[key] = fi__attention_score(at, key);
+        peak = fmax(peak, weights[key]);
+    }
+    for (int64_t key = 0; key < keys; key++) sum += weights[key] = exp(weights[key] - peak);
+    return sum;
+}
+
 void fi__reference_attention(fi__job *job, fi__value node, const void *const *in, void *out) {
-    (void)job, (void)node, (void)in, (void)out;
+    const fi__attention_rule *rule = &node->as.attention;
+    int64_t queries = fi__dim(node->inputs[FI__QUERIES], 1), merged = rule->merged_heads;
+    int64_t keys = fi__dim(node->inputs[FI__VALUES], 1),
+            width = fi__dim(node->inputs[FI__VALUES], 2);
+    double *weights = FI__NEW(job, double, keys);
+    for (int64_t row = 0, rows = fi__count(node) / width; row < rows; row++) {
+        fi__attending at = {node, in, row / merged / queries * merged + row % merged,
+                            row / merged % queries};
+        double sum = fi__weigh_keys(&at, weights, keys);
+        for (int64_t i = 0; i < width; i++) {
+            fi__number result = {0};
+            for (int64_t key = 0; key < keys; key++)
+                result.real += weights[key] * fi__attended(&at, FI__VALUES, key, i).real;
+            result.real = rule->zeroes_nan_rows && isnan(sum) ? 0 : result.real / sum;
+            fi__write_number(node->type, out, row * width + i, result);
+        }
+    }
 }
 #line 1 "src/reference/reference.c"
 #line 1 "src/reference/reference.h"
@@ -2215,7 +2307,7 @@ static void fi__reference_decoded(fi__job *job, fi__value node, const void *cons
 
 /* ---- Graphs ---- */
 
-static bool fi__is_stored(fi__value node) {
+static bool fi__is_given(fi__value node) {
     return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
 }
 
@@ -2243,7 +2335,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
 }
 
 static void fi__drop_use(fi__job *job, fi__value node, int *uses, const void **tensors) {
-    if (!--uses[node->id] && !fi__is_stored(node))
+    if (!--uses[node->id] && !fi__is_given(node))
         fi__release_block(job->options, &job->scratch, (void *)tensors[node->id]);
 }
 
@@ -2254,7 +2346,7 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
     for (int id = 0; id < g->nodes.count; id++) {
         fi__value node = g->nodes.items[id];
         if (!uses[id]) continue;
-        if (fi__is_stored(node)) {
+        if (fi__is_given(node)) {
             tensors[id] = node->primitive == FI__INPUT ? slots[node->as.slot] : node->data;
             continue;
         }
@@ -4870,8 +4962,8 @@ static fi__value fi__import_gather(fi__graph *g, const fi__onnx_call *call) {
     return fi__reshape(g, fi__take_slices(g, x, indices, axis), &shape);
 }
 
-static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0], indices = call->in[1];
+static fi__value fi__gather_elements(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    fi__value indices = call->in[1];
     int axis = fi__axis_attribute(call, 0, fi__rank(x));
     for (int other = 0; other < fi__rank(x); other++) {
         if (other == axis) continue;
@@ -4881,6 +4973,30 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
         x = fi__slice(g, x, other, 0, fi__dim(indices, other), 1);
     }
     return fi__gather(g, x, indices, axis);
+}
+
+static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *call) {
+    return fi__gather_elements(g, call, call->in[0]);
+}
+
+static void fi__require_updates(const fi__onnx_call *call, const fi__shape *shape) {
+    FI__REQUIRE(call, fi__same_shape(&call->in[2]->shape, shape), "its updates are %s, not %s",
+                fi__shape_text(call->job, &call->in[2]->shape), fi__shape_text(call->job, shape));
+}
+
+static fi__value fi__as_column(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 2); }
+
+/* Gathering each element's own position finds where its update goes. */
+static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], indices = call->in[1];
+    fi__require_updates(call, &indices->shape);
+    fi__value positions =
+        fi__reshape(g, fi__iota(g, fi__index_type(fi__count(x)), fi__count(x)), &x->shape);
+    fi__value rows = fi__gather_elements(g, call, positions);
+    return fi__reshape(
+        g,
+        fi__scatter(g, fi__as_column(g, x), fi__as_column(g, rows), fi__as_column(g, call->in[2])),
+        &x->shape);
 }
 
 /* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
@@ -4940,8 +5056,7 @@ static fi__value fi__import_gather_nd(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) {
     fi__picked_rows picked = fi__pick_rows(g, call);
     fi__value updates = call->in[2];
-    FI__REQUIRE(call, fi__same_shape(&updates->shape, &picked.shape), "its updates are %s, not %s",
-                fi__shape_text(g->job, &updates->shape), fi__shape_text(g->job, &picked.shape));
+    fi__require_updates(call, &picked.shape);
     int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
     fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
                               fi__reshape_to(g, updates, 2, dims));
@@ -4961,6 +5076,9 @@ const fi__operator *fi__selection_operators(int *count) {
         {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
         {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
         {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
+        {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
+        {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
+         "axis:int reduction=none"},
         {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
     };
     *count = FI__COUNT(rows);
@@ -5624,6 +5742,8 @@ const fi__operator *fi__window_operators(int *count) {
     return rows;
 }
 #line 1 "src/passes/attention.c"
+/* Finds matmul, softmax, matmul by walking back from the second product. Whatever has the size of
+   the scores must have no user outside that path, since it will never be stored. */
 #line 1 "src/passes/passes.h"
 /* From an imported graph to a schedule: which values are stored, in what type and layout, and which
    nodes run together. Each pass is linear in the size of the graph. */
@@ -5634,6 +5754,9 @@ const fi__operator *fi__window_operators(int *count) {
 
 /* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
+
+/* The most elements that one block keeps in registers while it goes over them several times. */
+#define FI__LONGEST_HELD_ROW 32768
 
 /* How a value lies in memory, if it is stored at all. */
 typedef struct fi__placement {
@@ -5677,6 +5800,10 @@ static inline bool fi__stands_alone(fi__value x) {
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
     return x->primitive == FI__ATTENTION ? 3 : fi__is_matrix_work(x) ? 2 : 0;
+}
+static inline bool fi__reads_in_step(fi__value node, fi__value input) {
+    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
+           fi__count(input) == fi__count(node);
 }
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
@@ -5724,11 +5851,465 @@ FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
 
 #endif
-#line 2 "src/passes/attention.c"
+#line 4 "src/passes/attention.c"
+
+#include <float.h>
+#include <math.h>
+
+enum {
+    FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
+    FI__LONGEST_WALK = 12  /* keeps the pass linear */
+};
+
+/* A bias or a mask, and the shape that the scores had when they met it. */
+typedef struct fi__score_mask {
+    fi__value value;
+    fi__shape scores;
+} fi__score_mask;
+
+typedef struct fi__attention_match {
+    fi__rewriter *r;
+    fi__graph *g;
+    const fi__origin *origin; /* of all that is absorbed */
+    fi__attention_rule rule;
+    fi__value inputs[FI__MOST_ATTENTION_INPUTS];
+    int64_t heads, queries, keys;
+    fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
+    fi__score_mask bias, mask;
+} fi__attention_match;
+
+static int64_t fi__common_divisor(int64_t a, int64_t b) {
+    return b ? fi__common_divisor(b, a % b) : a;
+}
+
+/* Whether `x` has no more users than the `uses` that the match accounts for. */
+static bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
+    m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+    return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
+}
+
+static bool fi__is_float_cast(fi__value x) {
+    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+}
+
+/* If `x` is a tensor times a positive number, that tensor. */
+static fi__value fi__match_scaling(fi__value x, double *factor) {
+    bool divides = fi__is_map(x, FI__DIV);
+    for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
+        fi__number number;
+        if (!fi__is_uniform(x->inputs[1 - side], &number) ||
+            fi__count(x->inputs[side]) != fi__count(x) || !(number.real > 0) || isinf(number.real))
+            continue;
+        *factor = divides ? 1 / number.real : number.real;
+        return x->inputs[side];
+    }
+    return NULL;
+}
+
+/* `view` of another tensor of the same shape. */
+static fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
+    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
+                                       : fi__reshape(g, x, &view->shape);
+}
+
+/* ---- The softmax ---- */
+
+/* The value under reshapes and casts. `uses` are those expected of the uppermost, and are updated.
+ */
+static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
+    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
+         x = x->inputs[0])
+        *uses = 1;
+    return x;
+}
+
+/* Whether `x` is Where(IsNaN(p), 0, p). */
+static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
+    if (!fi__is_map(x, FI__WHERE) || !fi__is_filled_with(x->inputs[1], 0) ||
+        !fi__is_map(x->inputs[0], FI__NOT))
+        return false;
+    fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
+    return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
+           is_number->inputs[1] == p && fi__count(p) == fi__count(x) && fi__absorb(m, x, 1) &&
+           fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
+}
+
+/* Whether `statistic` is `op` over the keys of `x`, perhaps computed in a wider type. */
+static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
+                                    fi__value x) {
+    int uses = 1, last = fi__rank(x) - 1;
+    if (fi__dim(x, last) != m->keys || fi__dim(statistic, last) != 1) return false;
+    fi__shape rows = x->shape;
+    rows.dims[last] = 1;
+    fi__value reduce = fi__skip_conversions(m, statistic, &uses);
+    return fi__same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
+           reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
+           fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
+           fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
+}
+
+/* If `x` is exponentials divided by their sum, those. */
+static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
+    if (fi__is_map(x, FI__DIV) && fi__is_map(x->inputs[0], FI__EXP))
+        return fi__match_row_statistic(m, x->inputs[1], FI__ADD, x->inputs[0]) ? x->inputs[0]
+                                                                               : NULL;
+    if (!fi__is_map(x, FI__MUL)) return NULL;
+    int side = fi__is_map(x->inputs[1], FI__EXP);
+    fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
+    bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
+                   fi__is_filled_with(inverse->inputs[0], 1) &&
+                   fi__count(weights) == fi__count(x) && fi__absorb(m, inverse, 1) &&
+                   fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
+    return matches ? weights : NULL;
+}
+
+/* The scores, if `x` is their softmax. `uses` is how often that reads them. */
+static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
+    *uses = 1;
+    x = fi__skip_conversions(m, x, uses);
+    if (fi__match_nan_guard(m, x)) {
+        m->rule.zeroes_nan_rows = true;
+        *uses = 3;
+        x = fi__skip_conversions(m, x->inputs[2], uses);
+    }
+    fi__value weights = fi__match_normalization(m, x);
+    if (!weights || !fi__absorb(m, x, *uses) || !fi__absorb(m, weights, 2)) return NULL;
+    x = weights->inputs[0];
+    bool is_shifted = fi__is_map(x, FI__SUB) && fi__absorb(m, x, 1) &&
+                      fi__match_row_statistic(m, x->inputs[1], FI__MAX, x->inputs[0]);
+    *uses = 1 + is_shifted;
+    return is_shifted ? x->inputs[0] : x;
+}
+
+/* ---- From the softmax back to the first product ---- */
+
+static bool fi__may_carry_scores(fi__value x, int input) {
+    double factor;
+    fi__number fill;
+    if (fi__count(x->inputs[input]) != fi__count(x)) return false;
+    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], &fill);
+    return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
+           (fi__is_map(x, FI__SUB) && !input) || fi__match_scaling(x, &factor) == x->inputs[input];
+}
+
+/* Fills in the path from `step` on, and returns the product that ends it. */
+static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step) {
+    const fi__origin *before = m->origin;
+    m->path[step] = x;
+    if (fi__absorb(m, x, uses)) {
+        if (x->primitive == FI__MATMUL && fi__dim(x, 2) == m->keys) return x;
+        for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
+            fi__value product =
+                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            if (product) return product;
+        }
+    }
+    m->origin = before;
+    return NULL;
+}
+
+/* The mask in a form that broadcasts to `scores`. */
+static fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
+    if (fi__same_shape(&mask->scores, scores)) return mask->value;
+    return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
+}
+
+static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
+                          const fi__shape *scores) {
+    mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
+    mask->scores = *scores;
+}
+
+static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
+    fi__graph *g = m->g;
+    fi__value x = sum->inputs[sum->inputs[0] == scores];
+    double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
+    if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
+    if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
+    if (!m->bias.value) {
+        m->rule.fills_last = m->mask.value != NULL;
+    } else {
+        m->bias.value = fi__cast(g, m->bias.value, FI_F32);
+        /* Of biases on both sides of a mask, the earlier must not reach the fill. */
+        if (m->mask.value && !m->rule.fills_last) {
+            fi__value mask = fi__mask_for(g, &m->mask, &sum->shape),
+                      zero = fi__scalar(g, FI_F32, 0);
+            x = m->rule.fills_where ? fi__where(g, mask, zero, x) : fi__where(g, mask, x, zero);
+        }
+    }
+    fi__join_mask(g, &m->bias, FI__ADD, x, &sum->shape);
+}
+
+/* Masks can be joined only if they give the same score. */
+static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value scores,
+                          bool follows_bias) {
+    bool fills_where = where->inputs[2] == scores;
+    fi__value x = where->inputs[0];
+    fi__number fill = {0};
+    fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
+    fill.real *= m->rule.scale;
+    if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
+    for (; fi__is_map(x, FI__NOT); x = x->inputs[0]) {
+        m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+        fills_where = !fills_where;
+    }
+    if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
+    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
+    if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
+    fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
+    return true;
+}
+
+static bool fi__take_path(fi__attention_match *m) {
+    bool has_inner_bias = false;
+    for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
+        double factor = 1;
+        m->g->origin = (*step)->origin;
+        fi__match_scaling(*step, &factor);
+        m->rule.scale *= factor;
+        if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
+            return false;
+        if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
+        fi__take_bias(m, step[0], step[1]);
+        has_inner_bias = m->mask.value != NULL;
+    }
+    return true;
+}
+
+/* ---- Inputs ---- */
+
+/* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
+static int64_t fi__repeats(fi__value x, int64_t stride, int64_t extent, int depth) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    int axis = 0;
+    while (axis < fi__rank(x) && fi__span(&x->shape, axis + 1, fi__rank(x)) != stride) axis++;
+    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return 1;
+    extent = fi__common_divisor(extent, fi__dim(x, axis));
+    if (x->primitive == FI__VIEW) {
+        fi__value input = x->inputs[0];
+        int source = x->as.view.source[axis];
+        if (!x->as.view.step[axis]) return extent;
+        if (fi__dim(input, source) != fi__dim(x, axis)) return 1;
+        return fi__repeats(input, fi__span(&input->shape, source + 1, fi__rank(input)), extent,
+                           depth + 1);
+    }
+    if (x->primitive != FI__MAP) return 1;
+    for (int i = 0; i < x->input_count && extent > 1; i++) {
+        fi__value input = x->inputs[i];
+        if (fi__dim(input, axis) == 1) continue;
+        extent =
+            fi__repeats(input, fi__span(&input->shape, axis + 1, fi__rank(x)), extent, depth + 2);
+    }
+    return extent;
+}
+
+static int64_t fi__repeats_along(fi__value x, int axis) {
+    return fi__repeats(x, fi__span(&x->shape, axis + 1, fi__rank(x)), fi__dim(x, axis), 0);
+}
+
+/* Keeps one of each run of equal matrices, such as Expand makes for grouped queries. */
+static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
+                                    int64_t sharing) {
+    int64_t repeats = input == FI__QUERIES ? 1 : fi__repeats_along(x, 0);
+    m->inputs[input] = fi__slice(m->g, x, 0, 0, fi__dim(x, 0) / repeats, repeats);
+    m->rule.sharing[input] = sharing * repeats;
+}
+
+/* `x` without the scales among its views, which go to the rule, or a cast from `type`. */
+static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, fi_type type, int depth) {
+    double factor = 1;
+    fi__value input = fi__match_scaling(x, &factor);
+    bool widens = fi__is_float_cast(x) && x->inputs[0]->type == type && fi__is_half(type) &&
+                  x->type == FI_F32;
+    if (fi__is_view(x) || widens) input = x->inputs[0];
+    if (!input || depth > FI__LONGEST_WALK || !fi__has_one_use(m->r, x)) return x;
+    fi__absorb(m, x, 1);
+    m->rule.scale *= factor;
+    input = fi__bare_operand(m, input, type, depth + 1);
+    return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
+}
+
+static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
+    static const int swapped[] = {0, 2, 1};
+    fi__graph *g = m->g;
+    int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
+    fi__value operands[] = {
+        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], second->type, 0), 3, dims),
+        fi__transpose(g, fi__bare_operand(m, first->inputs[1], second->type, 0), swapped),
+        second->inputs[1]};
+    bool agree = operands[0]->type == second->type && operands[1]->type == second->type;
+    for (int i = 0; i < FI__COUNT(operands); i++)
+        fi__set_attention_input(m, i, fi__cast(g, operands[i], agree ? second->type : FI_F32),
+                                m->heads / fi__dim(operands[i], 0));
+}
+
+/* `map` of `x`, its first input, with the views of `x` taken afterwards. */
+static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
+    if (fi__is_view(x)) return fi__same_view_of(g, x, fi__map_under_views(g, map, x->inputs[0]));
+    g->shape_dependent = false;
+    fi__number number;
+    fi__value other = map->input_count > 1 && fi__is_uniform(map->inputs[1], &number)
+                          ? fi__number_value(g, x->type, number)
+                          : NULL;
+    fi__value mapped =
+        map->as.op == FI__CAST ? fi__cast(g, x, map->type) : fi__map(g, map->as.op, x, other, NULL);
+    g->shape_dependent = true;
+    return mapped;
+}
+
+/* Whether only views, and maps of one tensor, lie between a weight and `x`. */
+static bool fi__is_from_weight(fi__value x, int depth) {
+    fi__number number;
+    if (x->is_weight) return true;
+    bool is_unary =
+        x->primitive == FI__MAP && fi__count(x->inputs[0]) == fi__count(x) &&
+        (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
+    return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
+           fi__is_from_weight(x->inputs[0], depth + 1);
+}
+
+/* A mask that is computed from a slice of a weight becomes a slice of one, and costs no launch. */
+static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
+    if (fi__view_base(x)->is_weight) return x;
+    fi__value input = fi__as_view_of_weight(m, x->inputs[0]);
+    fi__absorb(m, x, 1);
+    return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
+}
+
+/* Sets an input to the smallest [matrices, query, key] that holds the mask. */
+static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
+    fi__graph *g = m->g;
+    fi__shape scores = mask->scores;
+    int rows = scores.rank - 2;
+    if (rows < 0 || scores.dims[rows] != m->queries || scores.dims[rows + 1] != m->keys) {
+        int64_t dims[] = {m->heads, m->queries, m->keys};
+        scores = fi__make_shape(g->job, 3, dims);
+        rows = 1;
+    }
+    fi__value whole = fi__mask_for(g, mask, &scores);
+    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : whole;
+    int first = rows, end = 0; /* the axes of heads along which it varies */
+    for (int axis = 0; axis < scores.rank; axis++) {
+        if (fi__repeats_along(whole, axis) == fi__dim(whole, axis))
+            x = fi__slice(g, x, axis, 0, 1, 1);
+        else if (axis < rows) first = FI__MIN(first, axis), end = axis + 1;
+    }
+    fi__shape filled = x->shape;
+    for (int axis = first; axis < end; axis++) filled.dims[axis] = scores.dims[axis];
+    int64_t dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
+    fi__set_attention_input(m, input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
+                            fi__span(&scores, end, rows));
+}
+
+/* ---- The result ---- */
+
+/* The only user of `x`, in the old graph: itself if that is an output, and NULL if it has several.
+ */
+static fi__value fi__sole_user(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    fi__value *users = (fi__value *)fi__table_get(&r->notes, 1);
+    if (!users) {
+        const int *uses = fi__count_uses(r->old);
+        users = FI__NEW(job, fi__value, r->old->nodes.count);
+        FI__EACH (fi__value, node, r->old->nodes) {
+            if (uses[(*node)->id] == 1) users[(*node)->id] = *node;
+            for (int i = 0; uses[(*node)->id] && i < (*node)->input_count; i++)
+                if (uses[(*node)->inputs[i]->id] == 1) users[(*node)->inputs[i]->id] = *node;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 1, users);
+    }
+    return users[x->id];
+}
+
+static fi__value fi__after_reshapes(fi__rewriter *r, fi__value x) {
+    for (fi__value user; (user = fi__sole_user(r, x)) && user != x; x = user)
+        if (user->primitive != FI__RESHAPE) break;
+    return x;
+}
+
+/* Where `user`, if it merges heads, puts the axis of queries. Otherwise -1. */
+static int fi__merged_query_axis(const fi__attention_match *m, fi__value result, fi__value user) {
+    int rows = fi__rank(result) - 2;
+    if (!user || user->primitive != FI__VIEW || rows < 0 || fi__count(user) != fi__count(result) ||
+        fi__dim(result, rows) != m->queries ||
+        fi__dim(result, rows + 1) != fi__dim(m->inputs[FI__VALUES], 2))
+        return -1;
+    for (int axis = 0; axis < rows; axis++)
+        if (user->as.view.source[axis] == rows && user->as.view.step[axis] == 1) return axis;
+    return -1;
+}
+
+/* The result lies as the transposition that follows would leave it, so that the two cancel. */
+static fi__value fi__attend(fi__attention_match *m) {
+    fi__value result = fi__after_reshapes(m->r, m->r->original), last = result;
+    fi__value user = fi__sole_user(m->r, result);
+    int query_axis = fi__merged_query_axis(m, result, user), rows = fi__rank(result) - 2;
+    int order[FI_MAX_RANK];
+    fi__shape stored = result->shape;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) order[axis] = axis;
+    m->rule.merged_heads = 1;
+    if (query_axis >= 0) {
+        m->rule.merged_heads = fi__span(&result->shape, query_axis, rows);
+        for (int axis = query_axis; axis <= rows; axis++) {
+            order[axis] = axis == rows ? query_axis : axis + 1;
+            stored.dims[order[axis]] = fi__dim(result, axis);
+        }
+        last = fi__after_reshapes(m->r, user);
+    }
+    /* An output is written in place only if no reshape comes between. */
+    int64_t dims[] = {m->heads * m->queries, fi__dim(m->inputs[FI__VALUES], 2)};
+    fi__shape shape =
+        fi__sole_user(m->r, last) == last ? last->shape : fi__make_shape(m->g->job, 2, dims);
+    m->g->origin = m->origin;
+    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    m->g->origin = NULL;
+    return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
+}
+
+static bool fi__fits_attention_kernel(fi__value product, int64_t width) {
+    const int64_t most = 1 << 30; /* it counts queries and keys in 32 bits */
+    return (product->type == FI_F32 || fi__is_half(product->type)) && !product->is_constant &&
+           width <= FI__WIDEST_HEAD && fi__span(&product->shape, 0, 2) < most &&
+           fi__dim(product, 2) < most;
+}
+
+static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
+    int uses;
+    m->keys = fi__dim(second->inputs[0], 2);
+    fi__value scores = fi__match_softmax(m, second->inputs[0], &uses);
+    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
+    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2))) return NULL;
+    /* A product may have taken the heads that share their keys as more rows. */
+    m->queries = fi__common_divisor(fi__dim(first, 1), fi__dim(second, 1));
+    if (fi__rank(scores) > 1 && fi__dim(scores, fi__rank(scores) - 2) > 1)
+        m->queries = fi__common_divisor(m->queries, fi__dim(scores, fi__rank(scores) - 2));
+    m->heads = fi__count(first) / m->keys / m->queries;
+
+    m->rule.scale = 1;
+    m->g->shape_dependent = true; /* the views made here follow the lengths */
+    if (!fi__take_path(m)) return NULL;
+    m->g->origin = NULL;
+    fi__take_operands(m, first, second);
+    if (m->rule.scale < FLT_MIN || m->rule.scale > FLT_MAX / 2) return NULL;
+    if (m->bias.value) fi__set_mask_input(m, m->rule.bias = FI__VALUES + 1, &m->bias);
+    if (m->mask.value)
+        fi__set_mask_input(m, m->rule.mask = FI__VALUES + 1 + (m->bias.value != NULL), &m->mask);
+    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+}
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
-    (void)r;
-    return node;
+    /* The rewriter copies views as they are. The builder cancels the merging of heads. */
+    if (fi__is_view(node) && fi__view_base(node)->primitive == FI__ATTENTION)
+        return fi__same_view_of(r->g, node, node->inputs[0]);
+    if (node->primitive != FI__MATMUL || !fi__fits_attention_kernel(node, fi__dim(node, 2)))
+        return node;
+    fi__attention_match m = FI__ZERO;
+    m.r = r;
+    m.g = r->g;
+    m.origin = node->origin;
+    fi__value fused = fi__match_attention(&m, node);
+    r->g->origin = fused ? NULL : node->origin;
+    return fused ? fused : node;
 }
 #line 1 "src/passes/concat.c"
 /* Makes a concatenation free: its pieces are written straight into slices of it. One whose pieces
@@ -5766,10 +6347,10 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
-        bool is_free = piece->input_count && !fi__stands_alone(piece) &&
-                       piece->is_weight == concat->is_weight && !placement->host &&
-                       placement->slot < 0;
-        if (is_free && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
+        bool is_movable = piece->input_count && !fi__stands_alone(piece) &&
+                          piece->is_weight == concat->is_weight && !placement->host &&
+                          placement->slot < 0;
+        if (is_movable && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
             *placement = *own;
             placement->slot = -1;
             placement->host = concat;
@@ -5780,23 +6361,37 @@ static void fi__host_pieces(fi__schedule *s, fi__value concat) {
     }
 }
 
-/* A few views or constants are better picked from inside whatever reads the concatenation. */
-static bool fi__is_better_selected(fi__value concat) {
-    for (int i = 0; i < concat->input_count; i++) {
-        fi__value piece = concat->inputs[i];
-        while (piece->primitive == FI__MAP && piece->input_count == 1) piece = piece->inputs[0];
-        if (piece->input_count && !piece->is_constant && piece->primitive != FI__VIEW) return false;
+/* By node id: whether a kernel that runs anyway can store it at no cost. */
+static const bool *fi__find_free_stores(const fi__schedule *s) {
+    bool *is_free = FI__NEW(s->graph->job, bool, s->graph->nodes.count);
+    FI__EACH (fi__value, each, s->graph->nodes) {
+        fi__value node = *each;
+        bool is_shared = s->uses[node->id] > 1 && node->input_count && !fi__is_view(node);
+        is_free[node->id] = !node->is_constant &&
+                            (fi__is_anchor(node) || is_shared || node->primitive == FI__CONCAT);
+        for (int i = 0; i < node->input_count; i++)
+            is_free[node->id] |= is_free[node->inputs[i]->id] &&
+                                 fi__reads_in_step(node, node->inputs[i]) &&
+                                 node->inputs[i]->primitive != FI__CONCAT;
     }
+    return is_free;
+}
+
+/* A few pieces that would each take a launch are better picked inside whatever reads them. */
+static bool fi__is_better_selected(fi__value concat, const bool *is_free) {
+    for (int i = 0; i < concat->input_count; i++)
+        if (is_free[concat->inputs[i]->id]) return false;
     return concat->input_count <= FI__MOST_SELECTED_PIECES;
 }
 
 void fi__join_in_place(fi__schedule *s) {
+    const bool *is_free = fi__find_free_stores(s);
     /* Backwards, as a concatenation that extends another comes after it. */
     for (int id = s->graph->nodes.count - 1; id >= 0; id--) {
         fi__value node = s->graph->nodes.items[id];
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
-            if (fi__is_better_selected(node)) continue;
+            if (fi__is_better_selected(node, is_free)) continue;
             fi__host_pieces(s, node);
         }
         s->placements[id].is_joined = true;
@@ -5919,8 +6514,14 @@ typedef struct fi__reading {
     int number; /* 0 if in step with the group: element for element, or row for row */
 } fi__reading;
 
+/* Anchors that can share a kernel: one matrix product, or all reductions of equal rows. */
+typedef struct fi__kin {
+    int claimant; /* the first group to run that holds some of their epilogue, or -1 */
+} fi__kin;
+
 typedef struct fi__fusion_facts {
     fi__value latest_anchor; /* the last one that it depends on */
+    fi__kin *kin;            /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
     bool needs_memory;       /* some user takes it from memory, whatever it is */
     bool is_read;
@@ -5931,20 +6532,22 @@ typedef struct fi__fusion_facts {
 typedef struct fi__fuser {
     fi__schedule *s;
     fi__fusion_facts *facts;
-    fi__values claims; /* by group: the anchor whose epilogue it holds, or NULL */
+    fi__table kins;
+    fi__value *claims; /* by group: an anchor whose epilogue it holds, or NULL */
     int readings;
 } fi__fuser;
 
-static bool fi__reads_in_step(fi__value node, fi__value input) {
-    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
-           fi__count(input) == fi__count(node);
-}
-
-/* Anchors that can share a kernel. */
-static bool fi__are_kin(fi__value a, fi__value b) {
-    return a == b || (a && b && a->primitive == FI__REDUCE && b->primitive == FI__REDUCE &&
-                      a->as.reduce.axes == b->as.reduce.axes &&
-                      fi__same_shape(&a->inputs[0]->shape, &b->inputs[0]->shape));
+static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
+    fi__job *job = f->s->graph->job;
+    const fi__shape *rows = &anchor->inputs[0]->shape;
+    fi__key key = anchor->primitive != FI__REDUCE
+                      ? anchor->key
+                      : fi__mix_bytes(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                                      rows->dims, (size_t)rows->rank * sizeof *rows->dims);
+    fi__kin *kin = (fi__kin *)fi__table_get(&f->kins, key), unclaimed = {-1};
+    if (!kin) kin = FI__COPY(job, &job->scratch, fi__kin, &unclaimed, 1);
+    fi__table_put(job, &job->scratch, &f->kins, key, kin);
+    return kin;
 }
 
 static bool fi__is_broadcast(fi__value view) {
@@ -5960,7 +6563,7 @@ static bool fi__is_broadcast(fi__value view) {
 static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
     const fi__fusion_facts *facts = &f->facts[input->id];
     fi__value reduce = facts->latest_anchor;
-    return facts->is_epilogue && reduce->primitive == FI__REDUCE &&
+    return reduce && facts->is_epilogue && reduce->primitive == FI__REDUCE &&
            node->is_weight == input->is_weight &&
            (node->primitive == FI__MAP ||
             (node->primitive == FI__VIEW && fi__is_broadcast(node))) &&
@@ -5968,37 +6571,63 @@ static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
            fi__same_shape(&node->shape, &reduce->inputs[0]->shape);
 }
 
+static bool fi__widens(fi__value node) {
+    return fi__is_map(node, FI__CAST) &&
+           fi_type_size(node->type) > fi_type_size(node->inputs[0]->type);
+}
+
 /* Cheap enough to compute again wherever it is read. */
 static bool fi__is_cheap(fi__value node) {
-    return fi__is_view(node) ||
+    return fi__is_view(node) || node->primitive == FI__PAD || fi__widens(node) ||
            (node->primitive == FI__MAP && node->is_constant && !node->is_weight);
 }
 
 /* A view of what is stored anyway needs no memory of its own: tactics read through it. */
 static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
+    const fi__placement *placements = f->s->placements;
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
                             f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
-                            f->s->placements[base->id].is_joined;
-    return is_stored_anyway ? base : operand;
+                            placements[base->id].is_joined;
+    /* Whoever computes it can store a narrower copy as well. */
+    bool is_narrower =
+        !base->is_weight && placements[operand->id].type != placements[base->id].type;
+    return is_stored_anyway && !is_narrower ? base : operand;
+}
+
+/* Only cuBLASLt is fast at a batch of products, and a widened result is more to store. */
+static bool fi__is_better_left(fi__value node, fi__value anchor) {
+    bool is_batched = anchor->primitive == FI__MATMUL && fi__dim(anchor, 0) > 1;
+    return node->primitive == FI__MAP && fi__is_matrix_work(anchor) &&
+           (is_batched || fi__widens(node));
 }
 
 static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     fi__fusion_facts *own = &f->facts[node->id];
-    for (int i = 0; i < node->input_count; i++) {
-        fi__value anchor = f->facts[node->inputs[i]->id].latest_anchor;
-        if (node->inputs[i]->is_weight != node->is_weight) continue;
-        if (anchor && (!own->latest_anchor || anchor->id > own->latest_anchor->id))
-            own->latest_anchor = anchor;
+    if (fi__is_anchor(node)) {
+        own->latest_anchor = node;
+        own->kin = fi__kin_of(f, node);
+        own->is_epilogue = true;
+        return;
     }
     for (int i = 0; i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
-        bool follows =
-            input->is_epilogue && !input->needs_memory && fi__reads_in_step(node, node->inputs[i]);
-        own->is_epilogue |= (follows || fi__spreads(f, node, node->inputs[i])) &&
-                            fi__are_kin(input->latest_anchor, own->latest_anchor);
+        if (node->inputs[i]->is_weight != node->is_weight || !input->latest_anchor) continue;
+        if (!own->latest_anchor || input->latest_anchor->id > own->latest_anchor->id)
+            own->latest_anchor = input->latest_anchor, own->kin = input->kin;
     }
-    if (fi__is_anchor(node)) own->latest_anchor = node, own->is_epilogue = true;
+    bool must_wait = false;
+    for (int i = 0; own->kin && i < node->input_count; i++) {
+        const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
+        if (input->kin != own->kin) continue;
+        bool spreads = fi__spreads(f, node, node->inputs[i]);
+        bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
+                       !fi__is_better_left(node, input->latest_anchor);
+        own->is_epilogue |= spreads || (follows && !input->needs_memory);
+        /* Other elements of the anchor's result exist only once its kernel has ended. */
+        must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;
+    }
+    own->is_epilogue &= !must_wait;
 }
 
 static void fi__gather_facts(fi__fuser *f) {
@@ -6011,6 +6640,7 @@ static void fi__gather_facts(fi__fuser *f) {
         if (!s->uses[id]) continue;
         f->facts[id].needs_memory |=
             placement->host || placement->is_joined || fi__stands_alone(node);
+
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
@@ -6034,8 +6664,14 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
 }
 
 static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
-    fi__value claim = f->claims.items[group];
-    return !claim || fi__are_kin(claim, anchor);
+    fi__value claim = f->claims[group];
+    return !claim || f->facts[claim->id].kin == f->facts[anchor->id].kin;
+}
+
+static void fi__claim(fi__fuser *f, int group, fi__value anchor) {
+    int *claimant = &f->facts[anchor->id].kin->claimant;
+    *claimant = FI__MAX(*claimant, group);
+    f->claims[group] = anchor;
 }
 
 static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
@@ -6044,7 +6680,7 @@ static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi_
     fi__value reduce = f->facts[input->id].latest_anchor;
     if (reading.number || !fi__spreads(f, node, input) || !fi__may_claim(f, reading.group, reduce))
         return false;
-    f->claims.items[reading.group] = reduce;
+    fi__claim(f, reading.group, reduce);
     return true;
 }
 
@@ -6070,29 +6706,40 @@ static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
     return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
 }
 
+/* One that runs before all that read `node`: with other results of its anchor, or else a new one.
+ */
+static int fi__group_to_store(fi__fuser *f, fi__value node) {
+    const fi__fusion_facts *own = &f->facts[node->id];
+    int sibling = own->is_epilogue ? own->kin->claimant : -1;
+    if (sibling > (own->is_read ? own->first.group : -1) &&
+        f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
+        return sibling;
+    fi__group empty = FI__ZERO;
+    FI__PUSH(f->s->graph->job, f->s->groups, empty);
+
+    return f->s->groups.count - 1;
+}
+
 static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
     bool is_stored = own->needs_memory || (own->is_read_many_ways && !fi__is_cheap(node));
     fi__reading reading = own->first;
     if (!fi__may_join(f, node, is_stored)) {
-        fi__group empty = FI__ZERO;
-        reading.group = f->s->groups.count;
+        reading.group = fi__group_to_store(f, node);
         reading.number = 0;
         is_stored = true;
-        FI__PUSH(job, f->s->groups, empty);
-        FI__PUSH(job, f->claims, NULL);
     }
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
+    node->is_stored = is_stored;
     if (is_stored) FI__PUSH(job, group->stores, node);
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
-    /* A statistic that is stored beside its rows takes a row kernel, even with no reduction left.
-     */
+    /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
     bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node)) group->anchor = node;
-    else if (mixes_sizes && !group->anchor) group->anchor = f->claims.items[reading.group];
-    if (own->is_epilogue && !reading.number) f->claims.items[reading.group] = own->latest_anchor;
+    else if (mixes_sizes && !group->anchor) group->anchor = f->claims[reading.group];
+    if (own->is_epilogue && !reading.number) fi__claim(f, reading.group, own->latest_anchor);
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
 }
 
@@ -6101,6 +6748,7 @@ void fi__fuse(fi__schedule *s) {
     fi__fuser f = FI__ZERO;
     f.s = s;
     f.facts = FI__NEW(s->graph->job, fi__fusion_facts, nodes->count);
+    f.claims = FI__NEW(s->graph->job, fi__value, nodes->count);
     fi__gather_facts(&f);
     for (int id = nodes->count - 1; id >= 0; id--)
         if (s->uses[id] && nodes->items[id]->input_count) fi__place_node(&f, nodes->items[id]);
@@ -6119,7 +6767,7 @@ void fi__fuse(fi__schedule *s) {
 static int fi__inner_after_reshape(fi__value node, int inner) {
     fi__value x = node->inputs[0];
     int64_t stride = fi__span(&x->shape, inner + 1, fi__rank(x));
-    for (int axis = 0; axis < fi__rank(node); axis++)
+    for (int axis = 0; stride > 1 && axis < fi__rank(node); axis++)
         if (fi__dim(node, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) == stride)
             return axis;
     return fi__rank(node) - 1;
@@ -6135,12 +6783,16 @@ static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
     if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
+    if (node->primitive == FI__RESHAPE)
+        return fi__inner_after_reshape(node, inners[node->inputs[0]->id]);
+    if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inners[node->inputs[0]->id]);
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
         int inner = inners[input->id];
-        if (node->primitive == FI__RESHAPE) return fi__inner_after_reshape(node, inner);
-        if (node->primitive == FI__VIEW) return fi__inner_after_view(node, inner);
-        if (inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
+        /* Indices and broadcast operands are too small to have a say. */
+        bool is_minor = node->primitive == FI__MAP ? fi__count(input) < fi__count(node)
+                                                   : node->primitive == FI__GATHER && i > 0;
+        if (!is_minor && inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
     }
     return last;
 }
@@ -6164,7 +6816,9 @@ void fi__choose_layout(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];
         if (!node->input_count || placement->slot >= 0) inners[id] = fi__rank(node) - 1;
-        else inners[id] = is_convolved[id] ? 1 : fi__inherited_inner(inners, node);
+        else
+            inners[id] =
+                is_convolved[id] && !fi__stands_alone(node) ? 1 : fi__inherited_inner(inners, node);
         placement->inner = inners[id];
     }
 }
@@ -6176,7 +6830,9 @@ void fi__choose_layout(fi__schedule *s) {
 
 
 enum {
-    FI__LONGEST_HELD_ROW = 8192,
+    FI__LONGEST_WHOLE_COLUMN = 1024,
+    FI__SHORT_ROW = 8192,
+    FI__ROWS_TO_FILL_A_GPU = 256,
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
@@ -6326,15 +6982,18 @@ static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, f
     return fi__reshape(g, y, shape);
 }
 
+/* Whether one row kernel does better. */
+static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value image) {
+    int64_t rows = fi__count(norm->squares), length = fi__count(image) / rows;
+    if (fi__inner_so_far(r, image) == 1)
+        return fi__dim(image, 1) == norm->groups && length <= FI__LONGEST_WHOLE_COLUMN;
+    return length <= (rows < FI__ROWS_TO_FILL_A_GPU ? (int)FI__SHORT_ROW : FI__LONGEST_HELD_ROW);
+}
+
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
     fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
-    if (fi__inner_so_far(r, image) != 1) {
-        image = norm->x;
-        if (fi__span(&image->shape, 2, fi__rank(image)) <= FI__LONGEST_HELD_ROW ||
-            fi__count(norm->squares) > FI__WANTED_MOMENTS / 64)
-            return node;
-    }
+    if (fi__suits_one_block(r, norm, image)) return node;
     norm->channels = fi__dim(image, 1);
     norm->pixels = fi__span(&image->shape, 2, fi__rank(image));
     const fi__value absorbed[] = {centred, centred->inputs[1], norm->squares,
@@ -6403,6 +7062,16 @@ static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const cha
     return rewritten;
 }
 
+/* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
+static void fi__drop_closing_reshapes(fi__graph *graph) {
+    FI__EACH (fi__output, output, graph->outputs) {
+        fi__value reshape = output->value;
+        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0])) continue;
+        output->value = reshape->inputs[0];
+        fi__credit(graph, output->value, reshape->origin);
+    }
+}
+
 static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision) {
     fi__schedule s = FI__ZERO;
     s.graph = graph;
@@ -6425,6 +7094,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
     graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
     graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
+    fi__drop_closing_reshapes(graph);
     fi__schedule s = fi__start_schedule(graph, precision);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
@@ -6437,15 +7107,22 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
    is chosen here, so this pass adds no casts. */
 
 
+#include <math.h>
+
+enum { FI__LONGEST_NARROW_SUM = 16, FI__LARGE_CONSTANT = 1 << 14 };
+
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
-    bool is_operand;   /* of matrix work, perhaps through views */
+    bool is_operand; /* of matrix work, perhaps through views */
+    bool is_more_than_operand;
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
     bool after_matmul; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
-    bool is_statistic; /* a sum, or computed from sums alone: it may be far outside float16 */
+    bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
+    bool is_statistic; /* a long sum, or computed from one and no larger */
+    bool is_large;     /* a power, or a mask with a huge constant: it may be far outside float16 */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -6466,26 +7143,49 @@ static bool fi__magnifies_rounding(fi__value node) {
     case FI__FLOOR:
     case FI__CEIL:
     case FI__ROUND:
-    case FI__REM: return true;
+    case FI__REM:
+    case FI__EQUAL: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
     }
 }
 
+static bool fi__is_long_sum(fi__value node) {
+    return node->primitive == FI__REDUCE &&
+           (node->as.reduce.op == FI__MUL ||
+            (node->as.reduce.op == FI__ADD &&
+             fi__count(node->inputs[0]) > FI__LONGEST_NARROW_SUM * fi__count(node)));
+}
+
+static bool fi__starts_large(fi__value node) {
+    fi__number number;
+    if (fi__is_float(node->type) && fi__is_uniform(node, &number))
+        return isfinite(number.real) && fabs(number.real) > FI__LARGE_CONSTANT;
+    return fi__is_map(node, FI__POW) || fi__is_map(node, FI__EXP) ||
+           (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
+}
+
+static bool fi__stays_large(fi__value node) {
+    return !fi__matrix_operands(node) && !fi__is_map(node, FI__TANH) &&
+           !fi__is_map(node, FI__SIGMOID) && !fi__is_map(node, FI__SQRT) &&
+           !fi__is_map(node, FI__LOG);
+}
+
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
-    bool only_statistics = !fi__matrix_operands(node) && !node->is_constant && node->input_count;
-    own->after_matrix = fi__matrix_operands(node) && !node->is_constant;
+    bool is_matrix = fi__matrix_operands(node) != 0;
+    own->after_matrix = is_matrix && !node->is_constant;
     own->after_matmul = node->primitive == FI__MATMUL;
+    own->is_statistic = fi__is_long_sum(node);
+    own->is_large = fi__starts_large(node);
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
-        own->after_matmul |= input->after_matmul && !fi__matrix_operands(node);
-        only_statistics &= input->is_statistic || node->inputs[i]->is_constant;
+        own->after_matmul |= input->after_matmul && !is_matrix;
+        own->is_statistic |=
+            input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
+        own->is_large |= input->is_large && fi__stays_large(node);
     }
-    fi__op op = node->as.reduce.op;
-    own->is_statistic =
-        only_statistics || (node->primitive == FI__REDUCE && (op == FI__ADD || op == FI__MUL));
 }
 
 static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
@@ -6500,28 +7200,41 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         fi__precision_facts *input = &facts[node->inputs[i]->id];
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
+        input->is_kept_wide |= is_matrix ? !fi__is_half(fi__operand_type(s->precision, node->type))
+                                         : own->is_kept_wide;
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
+        input->is_more_than_operand |=
+            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
     }
+}
+
+static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
+    bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
+                      !own->is_large && !(own->is_normalized && own->after_matmul);
+    /* What is not between matrix work may have other users that need every bit. */
+    bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
+    return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
+           s->placements[node->id].slot < 0;
 }
 
 void fi__choose_precision(fi__schedule *s) {
     const fi__values *nodes = &s->graph->nodes;
     fi__precision_facts *facts = FI__NEW(s->graph->job, fi__precision_facts, nodes->count);
     for (int id = 0; id < nodes->count; id++) fi__look_back(facts, nodes->items[id]);
+    FI__EACH (fi__output, output, s->graph->outputs)
+        facts[output->value->id].is_kept_wide = facts[output->value->id].is_more_than_operand =
+            true;
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
-        const fi__precision_facts *own = &facts[id];
+        fi__precision_facts *own = &facts[id];
+        fi_type type = s->placements[id].type =
+            fi__is_narrow(s, own, node) ? fi__operand_type(s->precision, node->type) : node->type;
+        own->is_kept_wide &= !fi__is_half(node->type);
+        node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
+                         fi__is_float(type) && type != FI_F64;
         if (s->uses[id]) fi__look_ahead(s, facts, node);
-        bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
-                          !(own->is_normalized && own->after_matmul);
-        /* What is not between matrix work may have other users that need every bit. */
-        bool is_only_operand = own->is_operand && (own->after_matrix || s->uses[id] == 1);
-        bool is_narrow = (is_between || is_only_operand) && !own->is_sensitive &&
-                         node->input_count && s->placements[id].slot < 0;
-        s->placements[id].type =
-            is_narrow ? fi__operand_type(s->precision, node->type) : node->type;
     }
 }
 #line 1 "src/passes/projections.c"
@@ -6741,29 +7454,35 @@ bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
     return node->id >= r->uses.count || r->uses.items[node->id] <= 1;
 }
 
+/* A rule may have ended in a view, which the next view should merge with. */
+static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inputs) {
+    if (node->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &node->shape);
+    if (node->primitive == FI__VIEW) return fi__view(g, inputs[0], &node->shape, &node->as.view);
+    return fi__clone(g, node, inputs);
+}
+
 fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__job *job = old->job;
     const int *old_uses = fi__count_uses(old);
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
-    fi__values inputs = FI__ZERO;
+
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job);
     r.old = old;
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
         fi__value node = r.original = old->nodes.items[id];
-        inputs.count = 0;
-        for (int i = 0; i < node->input_count; i++)
-            FI__PUSH(job, inputs, renamed[node->inputs[i]->id]);
+        fi__value *inputs = FI__NEW(job, fi__value, node->input_count);
+        for (int i = 0; i < node->input_count; i++) inputs[i] = renamed[node->inputs[i]->id];
         r.g->origin = node->origin;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
-        fi__value result = renamed[id] = rule(&r, fi__clone(r.g, node, inputs.items));
+        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs));
         fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];
         /* A node that gives way to its own input no longer uses it. */
-        FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
+        for (int i = 0; i < node->input_count; i++) r.uses.items[result->id] -= inputs[i] == result;
     }
     r.g->origin = NULL;
     r.g->shape_dependent = false;
@@ -6990,7 +7709,7 @@ typedef enum fi__form {
     FI__INSIDE,    /* 0 <= operand 0 < `number` */
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
-    FI__COMPUTE,   /* `op` */
+    FI__COMPUTE,   /* `op`; if `number` is set, a few bits may be traded for speed */
     /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
        phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. */
     FI__TOTAL,
@@ -7104,15 +7823,19 @@ FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
 
 
 
-fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
-    if (op == FI__WHERE && !a) return b;
+static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *operands) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__COMPUTE;
     draft.op = op;
     draft.type = type;
-    draft.operands[0] = a;
-    draft.operands[1] = b;
-    draft.operands[2] = c;
+    memcpy(draft.operands, operands, sizeof draft.operands);
+    return draft;
+}
+
+fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
+    if (op == FI__WHERE && !a) return b;
+    const fi__expr operands[] = {a, b, c};
+    fi__expression draft = fi__draft_op(op, type, operands);
     return fi__express(p, &draft);
 }
 
@@ -7213,7 +7936,9 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
         operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
     }
-    return fi__compute(p, map->as.op, map->type, operands[0], operands[1], operands[2]);
+    fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
+    draft.number = map->is_rough;
+    return fi__express(p, &draft);
 }
 
 /* `piece` where it covers `place` when put at `corner` of `whole`, and elsewhere `otherwise`. */
@@ -7324,7 +8049,7 @@ bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi
     fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}};
     int matched = 0;
     for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++)
-        if (address.terms[matched].atom == counters.at[axis].terms[0].atom)
+        if (address.terms[matched].atom == fi__index_value(p, counters.at[axis]))
             found.strides[axis] = address.terms[matched++].factor;
     *alias = found;
     return matched == address.count;
@@ -7481,14 +8206,15 @@ fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t facto
     if (!b.count || !factor) return a;
     fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
-    for (int i = 0, j = 0; i < a.count || j < b.count;) {
-        bool a_is_next = j == b.count || (i < a.count && a.terms[i].atom->id < b.terms[j].atom->id);
-        fi__term term = {a_is_next ? a.terms[i].atom : b.terms[j].atom, 0};
+    int i = 0;
+    for (int j = 0; j < b.count; j++) {
+        fi__term term = {b.terms[j].atom, factor * b.terms[j].factor};
+        while (i < a.count && a.terms[i].atom->id < term.atom->id)
+            terms[sum.count++] = a.terms[i++];
         if (i < a.count && a.terms[i].atom == term.atom) term.factor += a.terms[i++].factor;
-        if (j < b.count && b.terms[j].atom == term.atom)
-            term.factor += factor * b.terms[j++].factor;
         if (term.factor) terms[sum.count++] = term;
     }
+    while (i < a.count) terms[sum.count++] = a.terms[i++];
     return sum;
 }
 
@@ -7886,7 +8612,7 @@ static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
 /* ---- Expressions ---- */
 
 /* `$` is the next operand, `#` the suffix of float functions, and `@` the type. */
-static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
+static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is_rough) {
     bool is_float = fi__is_float(type);
     switch (op) {
     case FI__CAST:
@@ -7899,7 +8625,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__ROUND: return "rint#($)";
     case FI__ROUND_TF32: return "__uint_as_float(round_to_tf32(__float_as_uint($)))";
     case FI__SQRT: return "sqrt#($)";
-    case FI__EXP: return "exp#($)";
+    case FI__EXP: return is_rough ? "__expf($)" : "exp#($)";
     case FI__EXPM1: return "expm1#($)";
     case FI__LOG: return "log#($)";
     case FI__LOG1P: return "log1p#($)";
@@ -7912,7 +8638,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";
     case FI__MUL: return "$ * $";
-    case FI__DIV: return is_float ? "$ / $" : "quotient($, $)";
+    case FI__DIV: return is_rough ? "__fdividef($, $)" : is_float ? "$ / $" : "quotient($, $)";
     case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
     case FI__POW: return "pow#($, $)";
     case FI__MIN: return "minimum($, $)";
@@ -7928,8 +8654,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from) {
     }
 }
 
-static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands) {
-    for (const char *c = fi__op_pattern(op, type, operands[0]->type); *c; c++) {
+static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
+                       bool is_rough) {
+    for (const char *c = fi__op_pattern(op, type, operands[0]->type, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
@@ -8003,7 +8730,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
                          (uint64_t)e->number);
         break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
-    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands); break;
+    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands, e->number != 0); break;
     default: fi__put_access(w, e); break;
     }
 }
@@ -8012,10 +8739,10 @@ static void fi__start_total(fi__writer *w, fi__expr total) {
     const char *type = fi__register_type(total->type);
     fi__expression x = FI__ZERO, y = FI__ZERO;
     x.name = "x", y.name = "y";
-    const fi__expr pair[] = {&x, &y};
+    const fi__expr pair[] = {&x, &y, NULL};
     fi__put(w, "    const auto join~ = [](@ x, @ y) -> @ { return ", total->label, type, type,
             type);
-    fi__put_op(w, total->op, total->type, pair);
+    fi__put_op(w, total->op, total->type, pair, false);
     fi__put(w, "; };\n    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", type, total->label,
             total->label, total->operands[total->number != 0]);
 }
@@ -8074,6 +8801,23 @@ static void fi__label_live(fi__design *d) {
     int count = 0;
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && (*e)->form != FI__NAMED) (*e)->label = ++count;
+}
+
+/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
+static void fi__put_off_weights(const fi__program *p) {
+    fi__phase *first_use = FI__NEW(p->job, fi__phase, p->expressions.count);
+    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (!e->label) continue;
+        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
+            e->phase = first_use[id];
+        for (int i = 0; i < 3; i++) {
+            if (!e->operands[i]) continue;
+            fi__phase *earliest = &first_use[e->operands[i]->id];
+            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
+        }
+    }
 }
 
 /* ---- Kernels ---- */
@@ -8185,6 +8929,7 @@ fi__key fi__complete_design(fi__design *d) {
     if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
     if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
     fi__label_live(d);
+    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
     fi__writer w = FI__ZERO;
     w.d = d;
     w.is_digest = true;
@@ -8384,7 +9129,6 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 #endif
 #line 7 "src/cuda/device.h"
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */
 #define FI__FUNCTION_POINTER(name, parameters) int(*name) parameters;
 #define FI__FUNCTION_NAME(name, parameters) #name,
 
@@ -8425,6 +9169,10 @@ typedef struct fi__stream {
     void *handle;
 } fi__stream;
 
+FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
+/* Comes before what CUDA forbids in a capture, which would ruin it. `problem` opens the message. */
+FI__LIB void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem);
+
 /* Device memory that is used on one stream. */
 typedef struct fi__allocation {
     const fi__stream *stream;
@@ -8432,7 +9180,10 @@ typedef struct fi__allocation {
     size_t bytes;
 } fi__allocation;
 
-/* Grows it to at least `bytes`, losing its contents if it has to. */
+/* Grows it to at least `bytes`, losing its contents if it has to. If the device has too little
+   memory, it is left empty and the result is false. */
+FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* The same, but too little memory fails the job. */
 FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
 /* Waits for the stream first. */
 FI__LIB void fi__free_device(void *allocation);
@@ -8497,6 +9248,8 @@ typedef struct fi__gemm {
     uint64_t algorithm[8];
 } fi__gemm;
 
+/* Does nothing the second time. */
+FI__LIB void fi__open_blas(fi__job *job, fi__blas *blas);
 FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
 FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
                             void *stream);
@@ -8516,7 +9269,7 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
 #define FI__BLAS_SET(job, blas, kind, object, attribute, value)                                    \
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
-static void fi__open_blas(fi__job *job, fi__blas *blas) {
+void fi__open_blas(fi__job *job, fi__blas *blas) {
     static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
     static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (blas->handle) return;
@@ -8815,6 +9568,20 @@ void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *devi
     fi__defer(job, cleanup, fi__leave_device, (void *)device);
 }
 
+bool fi__is_capturing(fi__job *job, const fi__stream *stream) {
+    int status = FI__CU_STREAM_CAPTURE_STATUS_NONE;
+    FI__CUDA(job, stream->device, cuStreamIsCapturing, stream->handle, &status);
+    return status != FI__CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem) {
+    if (fi__is_capturing(job, stream))
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "%s while the stream is being captured: run these tensors once first, and capture "
+                 "only fi_enqueue",
+                 problem);
+}
+
 /* ---- Memory ---- */
 
 void fi__free_device(void *allocation) {
@@ -8825,15 +9592,28 @@ void fi__free_device(void *allocation) {
     memory->address = memory->bytes = 0;
 }
 
-void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (bytes <= allocation->bytes) return;
-    fi__free_device(allocation);
+static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
     const fi__device *device = allocation->stream->device;
     int status = device->cuMemAlloc_v2(&allocation->address, bytes);
-    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY)
-        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
     fi__check_cuda(job, device, status, "cuMemAlloc");
     allocation->bytes = bytes;
+    return true;
+}
+
+/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
+bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (bytes <= allocation->bytes) return true;
+    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
+    size_t ample = allocation->bytes + allocation->bytes / 2;
+    fi__free_device(allocation);
+    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
+           fi__allocate_device(job, allocation, bytes);
+}
+
+void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (!fi__try_reserving(job, allocation, bytes))
+        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
 }
 
 /* ---- Graphs and time ---- */
@@ -9210,6 +9990,13 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
 #line 1 "src/tactics/attention.c"
+/* The host's side of src/kernels/attention.cuh. */
+#line 1 "src/tactics/tile.h"
+/* What the tensor-core convolutions share on the host; src/kernels/conv_tile.cuh is the other side.
+ */
+#ifndef FI__TILE_H
+#define FI__TILE_H
+
 #line 1 "src/tactics/tactics.h"
 /* From a schedule to launches. A group may have several ways to run, its candidates; a cost model
    orders them, and the caller may overrule it. */
@@ -9321,9 +10108,324 @@ FI__LIB void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choice
 FI__LIB void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices);
 
 #endif
-#line 2 "src/tactics/attention.c"
+#line 7 "src/tactics/tile.h"
 
-void fi__lower_attention(fi__lowering *l, fi__value attention) { (void)l, (void)attention; }
+enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
+
+/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
+   a line with one tap. Pairs are x, then y. */
+typedef struct fi__planar_conv {
+    fi__value x, filter; /* in the axis orders of a convolution */
+    fi_type type;
+    int64_t batch, channels, outputs, pixels;
+    int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
+    int64_t all_taps, channel_bytes;
+} fi__planar_conv;
+
+/* Whether the anchor is one, and the tensor cores may compute it. */
+FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
+
+/* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
+typedef struct fi__planar_input {
+    fi__home home;
+    int64_t stride_bytes[3]; /* to the next pixel, row and image */
+    const fi__origin *views;
+} fi__planar_input;
+
+FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
+
+/* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
+FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
+
+/* A filter that is no weight has to be packed in each run. */
+FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
+
+typedef struct fi__tile {
+    int rows, columns; /* pixels and channels of a block */
+    int warp_rows, warp_columns;
+    int threads, occupancy;
+    int sum_registers;
+} fi__tile;
+
+FI__LIB int fi__spare_registers(const fi__tile *tile);
+
+/* A design with its epilogue. */
+FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
+                                  const fi__planar_conv *conv, const fi__tile *tile,
+                                  const char *name);
+/* Packs `filter`, which is [outputs, vectors in the order of the main loop, a vector's elements],
+   and passes it with the other arguments that both kernels have. */
+FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
+                           const fi__tile *tile, fi__value filter);
+
+#endif
+#line 3 "src/tactics/attention.c"
+
+
+
+/* A stack of matrices in memory, as [outer, inner, row, column]. */
+typedef struct fi__matrices {
+    fi__home home;
+    int64_t outer, inner;
+    const fi__origin *views;
+} fi__matrices;
+
+typedef struct fi__attention_tile {
+    int warps, blocks; /* a warp has `blocks` of 16 queries */
+    int keys;          /* in a step */
+    bool holds_queries;
+} fi__attention_tile;
+
+typedef struct fi__attention_problem {
+    const fi__attention_rule *rule;
+    fi_type type, output_type;
+    bool is_exact;
+    int64_t heads, queries, keys, width, value_width;
+    fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
+} fi__attention_problem;
+
+/* ---- Finding the inputs ---- */
+
+/* Of a home of `x` itself. Axes of size 1 get no stride, and so broadcast. */
+static fi__matrices fi__plain_matrices(fi__value x, const fi__home *home, const fi__origin *views) {
+    fi__matrices matrices = {*home, fi__dim(x, 0), 1, views};
+    for (int axis = 0; axis < 3; axis++)
+        matrices.home.strides[axis + 1] = fi__dim(x, axis) > 1 ? home->strides[axis] : 0;
+    matrices.home.strides[0] = matrices.home.strides[1];
+    return matrices;
+}
+
+static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matrices *found) {
+    int64_t dims[] = {fi__dim(x, 0) / inner, inner, fi__dim(x, 1), fi__dim(x, 2)};
+    found->outer = dims[0];
+    found->inner = inner;
+    if (fi__dim(x, 0) % inner ||
+        !fi__find_alias(&l->homes, fi__reshape_to(l->g, x, 4, dims), &found->home, &found->views))
+        return false;
+    for (int axis = 0; axis < 4; axis++) found->home.strides[axis] *= dims[axis] > 1;
+    return true;
+}
+
+/* Heads that were split from a wider row take two strides. They are usually those to be merged. */
+static bool fi__find_matrices(fi__lowering *l, fi__value x, int64_t likely, fi__matrices *found) {
+    fi__home home;
+    const fi__origin *views;
+    if (fi__find_alias(&l->homes, x, &home, &views)) {
+        *found = fi__plain_matrices(x, &home, views);
+        return true;
+    }
+    if (fi__find_split(l, x, likely, found)) return true;
+    for (int64_t inner = 2, count = fi__dim(x, 0); inner * inner <= count; inner++)
+        if (count % inner == 0 &&
+            (fi__find_split(l, x, inner, found) || fi__find_split(l, x, count / inner, found)))
+            return true;
+    return false;
+}
+
+static bool fi__has_aligned_rows(const fi__home *home) {
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(home->type);
+    return home->strides[3] == 1 &&
+           (home->offset | home->strides[0] | home->strides[1] | home->strides[2]) % elements == 0;
+}
+
+static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
+    int64_t width = fi__round_up(fi__dim(x, 2), FI__VECTOR_BYTES / (int64_t)fi_type_size(type));
+    fi__home copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
+    return fi__plain_matrices(x, &copy, NULL);
+}
+
+static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
+    const uint64_t longest_stride = 1
+                                    << 22; /* offsets within a tile are unsigned and 32 bits wide */
+    fi__value x = attention->inputs[input];
+    fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
+    fi__matrices found;
+    bool serves =
+        fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
+        (input > FI__VALUES || (found.home.type == type && fi__has_aligned_rows(&found.home) &&
+                                (uint64_t)found.home.strides[2] < longest_stride));
+    return serves ? found : fi__copied_matrices(l, x, type);
+}
+
+/* ---- Choosing the tile ---- */
+
+static int64_t fi__attention_pitch(fi_type type, int64_t width) {
+    return (fi__round_up(width, 8) * (int64_t)fi_type_size(type) / FI__VECTOR_BYTES | 1) *
+           FI__VECTOR_BYTES;
+}
+
+static int fi__tile_queries(const fi__attention_tile *tile) {
+    return 16 * tile->blocks * tile->warps;
+}
+
+static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
+                                          const fi__attention_tile *tile) {
+    int64_t queries = fi__tile_queries(tile), staged = 2 * (int64_t)tile->keys;
+    return FI__MAX((queries + staged) * fi__attention_pitch(p->type, p->width) +
+                       staged * fi__attention_pitch(p->type, p->value_width),
+                   queries * fi__attention_pitch(p->output_type, p->value_width));
+}
+
+/* How many rows of a bias or a mask a thread holds. */
+static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
+                         int input) {
+    return !input ? 0 : p->inputs[input].home.strides[2] ? 2 * tile->blocks : 1;
+}
+
+/* Those that live through a step. Addresses and fragments in flight need the rest. */
+static int64_t fi__attention_registers(const fi__attention_problem *p,
+                                       const fi__attention_tile *tile) {
+    int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
+    int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
+    int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
+                    fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks;
+}
+
+static bool fi__suits_attention(const fi__lowering *l, const fi__attention_problem *p,
+                                const fi__attention_tile *tile) {
+    const int64_t most_registers = 176;
+    int queries = fi__tile_queries(tile);
+    int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
+    /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
+    bool is_full =
+        2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
+    return (tile->blocks == 1 || is_full) && !(p->is_exact && tile->holds_queries) &&
+           fi__attention_registers(p, tile) <= most_registers &&
+           fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes;
+}
+
+/* The first that suits. The last of each list takes the widest head on any card, in 99 KiB. */
+static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l,
+                                                           const fi__attention_problem *p) {
+    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true},
+                                                   {4, 1, 32, true},
+                                                   {4, 1, 32, false},
+                                                   {4, 1, 16, false},
+                                                   {2, 1, 16, false}},
+                                                  {{4, 2, 64, true},
+                                                   {4, 1, 64, true},
+                                                   {4, 1, 64, false},
+                                                   {4, 1, 32, true},
+                                                   {4, 1, 32, false}}};
+    const fi__attention_tile *list = tiles[fi__is_half(p->type)];
+    int chosen = 0;
+    while (chosen < FI__COUNT(tiles[0]) - 1 && !fi__suits_attention(l, p, &list[chosen])) chosen++;
+    return &list[chosen];
+}
+
+/* ---- The launch ---- */
+
+/* A head's offset is a sum of three quotients, each times a step: one for the inner axis, one for
+   the outer, and one that returns to the first matrix. */
+static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrices *x,
+                              int64_t sharing) {
+    fi__job *job = d->program->job;
+    int64_t outer = x->home.strides[0], inner = x->home.strides[1];
+    int64_t periods[] = {1, x->inner, x->inner * x->outer};
+    int64_t steps[] = {inner, outer - x->inner * inner, -x->outer * outer};
+    for (int i = 0; i < FI__COUNT(steps); i++) {
+        fi__pass_divisor(d, fi__format(job, "%s_by%d", name, i), sharing * periods[i]);
+        fi__pass_long(d, fi__format(job, "%s_step%d", name, i),
+                      steps[i] * (int64_t)fi_type_size(x->home.type));
+    }
+    fi__pass_long(d, fi__format(job, "%s_stride", name),
+                  x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+}
+
+static void fi__pass_attention_input(fi__design *d, const char *name,
+                                     const fi__attention_problem *p, int input) {
+    const fi__matrices *x = &p->inputs[input];
+    fi__program *program = d->program;
+    fi__pass_pointer(d, name, &x->home);
+    fi__pass_matrices(d, name, x, p->rule->sharing[input]);
+    program->origin =
+        fi__join_origins(program->job, program->origin,
+                         fi__join_origins(program->job, x->views, x->home.buffer->origin));
+}
+
+/* The queries, input 0, stand in for one that is absent. */
+static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_problem *p,
+                          int input) {
+    fi__job *job = d->program->job;
+    const fi__home *home = &p->inputs[input].home;
+    fi__pass_attention_input(d, name, p, input);
+    fi__pass_long(d, fi__format(job, "%s_key_stride", name),
+                  home->strides[3] * (int64_t)fi_type_size(home->type));
+    fi__pass_int(d, fi__format(job, "%s_is_aligned", name), fi__has_aligned_rows(home));
+}
+
+static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,
+                                      const fi__home *home) {
+    int64_t merged = p->rule->merged_heads;
+    fi__matrices output = {*home, p->heads / merged, merged, NULL};
+    output.home.strides[1] = p->value_width;
+    output.home.strides[2] = p->value_width * output.inner;
+    output.home.strides[0] = output.home.strides[2] * p->queries;
+    fi__pass_output(d, "output", home);
+    fi__pass_matrices(d, "output", &output, 1);
+}
+
+static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
+                              const fi__attention_tile *tile) {
+    const fi__attention_rule *rule = p->rule;
+    fi__set_type(d, "Element", p->type);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].home.type : FI_F32);
+    fi__set_type(d, "Output", p->output_type);
+    fi__set(d, "WIDTH", p->width);
+    fi__set(d, "VALUE_WIDTH", p->value_width);
+    fi__set(d, "WARPS", tile->warps);
+    fi__set(d, "BLOCKS", tile->blocks);
+    fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "IS_EXACT", p->is_exact);
+    fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
+    fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "MASKS_ARE_DENSE",
+            p->inputs[rule->bias].home.strides[3] == 1 &&
+                p->inputs[rule->mask].home.strides[3] == 1);
+    fi__set(d, "FILLS_WHERE", rule->fills_where);
+    fi__set(d, "FILLS_LAST", rule->fills_last);
+}
+
+void fi__lower_attention(fi__lowering *l, fi__value attention) {
+    const fi__home *output = fi__destination(l, attention);
+    fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
+    fi__attention_problem p = FI__ZERO;
+    p.rule = &attention->as.attention;
+    p.type = fi__matrix_type(l, attention);
+    p.output_type = output->type;
+    p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
+    p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
+    p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
+    for (int i = 0; i < attention->input_count; i++)
+        p.inputs[i] = fi__attention_input(l, attention, i);
+    const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
+    int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
+
+    fi__design d = FI__ZERO;
+    d.name = "attention";
+    d.program = fi__program_create(&l->homes, tile->keys / 4);
+    d.program->origin = attention->origin;
+    fi__set_attention(&d, &p, tile);
+    fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
+    fi__pass_attention_input(&d, "key", &p, FI__KEYS);
+    fi__pass_attention_input(&d, "value", &p, FI__VALUES);
+    fi__pass_mask(&d, "bias", &p, p.rule->bias);
+    fi__pass_mask(&d, "mask", &p, p.rule->mask);
+    fi__pass_attention_output(&d, &p, output);
+    fi__pass_int(&d, "queries", p.queries);
+    fi__pass_int(&d, "keys", p.keys);
+    fi__pass_int(&d, "tiles", tiles);
+    fi__pass_divisor(&d, "by_tiles", tiles);
+    fi__pass_float(&d, "scale", (float)p.rule->scale);
+    fi__pass_float(&d, "fill", (float)p.rule->fill);
+    fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
+
+    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
+    fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
+    launch->threads[0] = 32 * (unsigned)tile->warps;
+    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
+}
 #line 1 "src/tactics/direct.c"
 /* Matrix work as a plain loop for each result, with no tensor cores. It takes any type and any
    convolution, and is the fastest way for depthwise ones. */
@@ -9462,7 +10564,7 @@ typedef struct fi__matrix {
 typedef struct fi__product {
     fi__gemm gemm;
     fi__matrix matrices[FI__GEMM_RESULT + 1];
-    fi__home bias;
+    fi__value bias;
     const fi__origin *origin;
 } fi__product;
 
@@ -9533,7 +10635,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
 }
 
 static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,
-                             fi__value summand, fi__value *bias) {
+                             fi__value summand) {
     fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
     fi__value base = fi__view_base(summand);
     fi__home alias;
@@ -9542,10 +10644,10 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? views : NULL, alias.buffer->origin));
-    if (!*bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
+    if (!product->bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
         base->is_weight && fi__count(base) == fi__dim(view, 2) && fi__dim(view, 0) == 1 &&
         !alias.offset) {
-        *bias = base;
+        product->bias = base;
         return true;
     }
     fi__matrix *addend = &product->matrices[FI__GEMM_ADDEND];
@@ -9556,7 +10658,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
-    fi__value node = group->stores.items[0], anchor = group->anchor, bias = NULL;
+    fi__value node = group->stores.items[0], anchor = group->anchor;
     if (group->stores.count > 1 ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;
@@ -9574,14 +10676,12 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
         fi__value other = node->inputs[1 - side];
         if (is_last && node->as.op == FI__MAX && fi__is_filled_with(other, 0))
             gemm->has_relu = true;
-        else if (node->as.op != FI__ADD ||
-                 !fi__take_summand(l, product, anchor, node, other, &bias))
+        else if (node->as.op != FI__ADD || !fi__take_summand(l, product, anchor, node, other))
             return false;
         node = node->inputs[side];
         is_last = false;
     }
-    gemm->has_bias = bias != NULL;
-    if (bias) product->bias = fi__materialize(l, fi__along(l->g, bias, 0, 1), gemm->result_type, 0);
+    gemm->has_bias = product->bias != NULL;
     return true;
 }
 
@@ -9603,7 +10703,7 @@ static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
 
 /* The left operand holds the rows from `first_row` on. */
 static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
-                            const char *tactic) {
+                            fi__buffer *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
@@ -9619,7 +10719,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
         fi__refer(&launch, which, matrix->home.buffer, offset);
     }
-    if (product->gemm.has_bias) fi__refer(&launch, FI__GEMM_BIAS, product->bias.buffer, 0);
+    if (bias) fi__refer(&launch, FI__GEMM_BIAS, bias, 0);
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
@@ -9675,13 +10775,16 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__set_operand(l, &plain, FI__GEMM_RIGHT, right);
 
     fi__product product = plain;
-    fi__home sums = FI__ZERO;
+    fi__home sums = FI__ZERO, bias = FI__ZERO;
     if (!fi__match_epilogue(l, &product, group)) {
         product = plain;
+        /* The epilogue may scale down sums that would overflow 16 bits. */
         sums =
-            fi__new_home(l->job, anchor, l->schedule->placements[anchor->id].type, is_conv ? 1 : 2);
+            fi__new_home(l->job, anchor, anchor->type == FI_F64 ? FI_F64 : FI_F32, is_conv ? 1 : 2);
         fi__set_result(l, &product, anchor, anchor, &sums);
     }
+    if (product.bias)
+        bias = fi__materialize(l, fi__along(l->g, product.bias, 0, 1), product.gemm.result_type, 0);
     int64_t rows = fi__dim(left, 1), rows_at_once = rows;
     if (is_conv && fi__count(left) > fi__count(anchor->inputs[0])) {
         int64_t row_bytes =
@@ -9693,7 +10796,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
         product.gemm.rows = FI__MIN(rows_at_once, rows - first);
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
-        fi__add_product(l, &product, first, candidate->name);
+        fi__add_product(l, &product, first, bias.buffer, candidate->name);
     }
     if (sums.buffer) fi__lower_map(l, group, &sums);
 }
@@ -9721,8 +10824,11 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
             (multiply_adds_per_multiprocessor * l->target->multiprocessors);
     if (windows != (double)fi__count(x))
         microseconds += fi__streaming_microseconds(l, size * windows);
-    /* Its epilogue is often not enough, and then the result makes a second trip. */
-    if (is_conv) microseconds += fi__streaming_microseconds(l, size * (double)fi__count(anchor));
+    fi__product trial = FI__ZERO;
+    trial.gemm.operand_type = type;
+    if (!fi__match_epilogue(l, &trial, group))
+        microseconds +=
+            fi__streaming_microseconds(l, 2 * sizeof(float) * (double)fi__count(anchor));
     for (int i = 0; i < FI__COUNT(names); i++)
         fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
                     &suggestions[i]);
@@ -9915,6 +11021,7 @@ void fi__lower(fi__lowering *l) {
     l->homes.job = l->job;
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
+        int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
         else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
@@ -9922,6 +11029,10 @@ void fi__lower(fi__lowering *l) {
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
+        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
+        for (; group->anchor && first < l->launches.count; first++)
+            if (!l->launches.items[first].origin)
+                l->launches.items[first].origin = group->anchor->origin;
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);
             const fi__origin *latest =
@@ -9995,61 +11106,7 @@ fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inn
 }
 #line 1 "src/tactics/mma.c"
 /* The host's side of src/kernels/conv_mma.cuh. */
-#line 1 "src/tactics/tile.h"
-/* What the tensor-core convolutions share on the host; src/kernels/conv_tile.cuh is the other side.
- */
-#ifndef FI__TILE_H
-#define FI__TILE_H
 
-
-
-enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
-
-/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
-   a line with one tap. Pairs are x, then y. */
-typedef struct fi__planar_conv {
-    fi__value x, filter; /* in the axis orders of a convolution */
-    fi_type type;
-    int64_t batch, channels, outputs, pixels;
-    int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
-    int64_t all_taps, channel_bytes;
-} fi__planar_conv;
-
-/* Whether the anchor is one, and the tensor cores may compute it. */
-FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
-
-/* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
-typedef struct fi__planar_input {
-    fi__home home;
-    int64_t stride_bytes[3]; /* to the next pixel, row and image */
-    const fi__origin *views;
-} fi__planar_input;
-
-FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
-
-/* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
-FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
-
-typedef struct fi__tile {
-    int rows, columns; /* pixels and channels of a block */
-    int warp_rows, warp_columns;
-    int threads, occupancy;
-    int sum_registers;
-} fi__tile;
-
-FI__LIB int fi__spare_registers(const fi__tile *tile);
-
-/* A design with its epilogue. */
-FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
-                                  const fi__planar_conv *conv, const fi__tile *tile,
-                                  const char *name);
-/* Packs `filter`, which is [outputs, vectors in the order of the main loop, a vector's elements],
-   and passes it with the other arguments that both kernels have. */
-FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
-                           const fi__tile *tile, fi__value filter);
-
-#endif
-#line 3 "src/tactics/mma.c"
 
 
 
@@ -10157,7 +11214,8 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
-                    fi__mma_microseconds(l, &conv, v), fi__build_mma, v);
+                    fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
+                    fi__build_mma, v);
     }
 }
 #line 1 "src/tactics/reduce.c"
@@ -10168,12 +11226,13 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
 
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
+    FI__ALWAYS_UNROLLED = 16,
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
     FI__WARP_THREADS = 32,
     FI__LARGEST_BLOCK = 1024,
     FI__MOST_HELD_STEPS = 8,
-    FI__MOST_HELD_ELEMENTS = 32 /* by one thread */
+    FI__MOST_HELD_ELEMENTS = FI__LONGEST_HELD_ROW / FI__LARGEST_BLOCK /* by one thread */
 };
 
 /* ---- Teams ---- */
@@ -10193,10 +11252,12 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
     return loop;
 }
 
-static bool fi__is_small_window(const fi__shape *steps) {
+/* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
+static bool fi__unrolls(const fi__lowering *l, int64_t items, const fi__shape *steps) {
     for (int axis = 0; axis < steps->rank; axis++)
         if (steps->dims[axis] > FI__WIDEST_WINDOW) return false;
-    return fi__elements(steps) <= FI__LONGEST_UNROLLED;
+    bool has_many_items = items >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
+    return fi__elements(steps) <= (has_many_items ? FI__LONGEST_UNROLLED : FI__ALWAYS_UNROLLED);
 }
 
 fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
@@ -10204,10 +11265,7 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     const fi__shape *shape = &group->anchor->shape;
     if (shape->dims[inner] % lanes && !fi__is_channels_last(shape->rank, inner)) lanes = 1;
     fi__walk items = {*shape, inner, lanes, true};
-    /* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
-    bool has_many_items =
-        fi__walk_length(&items) >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
-    bool is_unrolled = fi__is_small_window(steps) && (has_many_items || fi__elements(steps) <= 16);
+    bool is_unrolled = fi__unrolls(l, fi__walk_length(&items), steps);
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
@@ -10330,11 +11388,11 @@ static void fi__start_rows(fi__rows *rows) {
         if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = 1;
     int lanes = fi__lanes_for(source->type);
     int64_t along = steps.shape.dims[source->inner];
-    if (along == 1 || fi__is_small_window(&steps.shape)) {
+    /* A window of a few steps is for one thread, even along the contiguous axis. */
+    if (along == 1 || fi__unrolls(rows->l, fi__count(anchor), &steps.shape)) {
         rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, along == 1 ? lanes : 1,
                                     &steps.shape);
-    }
-    if (along > 1 && !rows->loop.design.is_unrolled) {
+    } else {
         fi__walk items = {anchor->shape, source->inner, 1, false};
         steps.lanes = along % lanes ? 1 : lanes;
         rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);
@@ -10353,7 +11411,7 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
                        fi__count(group->stores.items[0]) == fi__count(group->anchor);
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
     bool is_held =
-        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__BLOCK_THREADS;
+        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__LARGEST_BLOCK;
     int team =
         fi__team_size(l, d, is_held ? 1 : 4,
                       d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
@@ -10597,11 +11655,25 @@ fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_
                       fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
 }
 
+double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
+    return conv->filter->is_weight
+               ? 0
+               : fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+}
+
 int fi__spare_registers(const fi__tile *tile) {
     /* Each quarter of a multiprocessor has 512 registers for each lane, to share among its warps.
      */
     int warps = (int)fi__ceil_div(tile->threads / 32 * (int64_t)tile->occupancy, 4);
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
+}
+
+/* Those that functions such as erf need, as the compiler interleaves their lanes. */
+static int fi__library_registers(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->form == FI__COMPUTE && (*e)->op >= FI__EXP && (*e)->op <= FI__ERF)
+            return 3 * p->lanes;
+    return 0;
 }
 
 /* Rows that allow no wide store are best written two channels to a thread, side by side. */
@@ -10640,7 +11712,8 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
 
     int pixels = tile->warp_rows / 8;
     int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
-    int ahead = FI__MAX(fi__spare_registers(tile) * pixels / registers, 1);
+    int ahead =
+        FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
@@ -10916,14 +11989,16 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
-    if (fi__spare_registers(&tile) < -8 || !fi__cut_tiles(conv, &v) ||
+    /* With a halo, pixels are found with fewer registers. */
+    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__cut_tiles(conv, &v) ||
         !fi__plan_stages(l->target, conv, &v))
         return;
     const char *name =
         fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
                    tile.columns, v.row_bytes, v.groups, v.occupancy);
-    fi__propose(l, choices, name, fi__wgmma_microseconds(l, conv, &v), fi__build_wgmma,
-                FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
+    fi__propose(l, choices, name,
+                fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
+                fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -11149,7 +12224,7 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
 
 
 void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan) {
-    for (int i = 0; i < FI__COUNT(plan->replays); i++)
+    for (int i = 0; device && i < FI__COUNT(plan->replays); i++)
         if (plan->replays[i].graph) device->cuGraphExecDestroy(plan->replays[i].graph);
     fi__free_device(&plan->tables);
     fi__arena_free(options, &plan->memory);
@@ -11285,12 +12360,9 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
                   const fi__address *bases) {
     if (!plan->launches.count) return;
     fi__bound_plan bound = {plan, bases};
-    int capture_status = 0;
-    FI__CUDA(job, stream->device, cuStreamIsCapturing, stream->handle, &capture_status);
     /* A graph cannot be launched into the caller's capture. */
-    fi__replay *replay = capture_status == FI__CU_STREAM_CAPTURE_STATUS_NONE
-                             ? fi__find_replay(plan, stream->device, bases)
-                             : NULL;
+    fi__replay *replay =
+        fi__is_capturing(job, stream) ? NULL : fi__find_replay(plan, stream->device, bases);
     if (!replay) {
         fi__issue_plan(job, stream, &bound);
         return;
@@ -11325,6 +12397,8 @@ typedef struct fi__contest {
     fi__key key;
     fi__value anchor;
     FI__ARRAY(fi__trial) trials;
+    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
+    size_t scratch_bytes;
 } fi__contest;
 
 typedef struct fi__tuner {
@@ -11333,7 +12407,6 @@ typedef struct fi__tuner {
     fi__key environment;
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
-    size_t scratch_bytes;
 } fi__tuner;
 
 static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
@@ -11349,23 +12422,36 @@ static const char *fi__recall(fi__tuner *t, fi__key key) {
     return winner ? fi__remember(t, key, winner) : NULL;
 }
 
-/* Lays every buffer of the launches side by side in the scratch memory. */
-static void fi__bind_to_scratch(fi__tuner *t, fi__launches *launches) {
+/* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
+   except that inputs last throughout, so that every repeat reads the same numbers. */
+static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
-    size_t bytes = 0;
-    FI__EACH (fi__launch, launch, *launches) {
-        for (int i = 0; i < launch->reference_count; i++) {
-            fi__buffer *buffer = launch->references[i].buffer;
-            if (buffer->residence) continue;
-            buffer->residence = fi__new_residence(t->job, buffer, FI__ARENA_BASE);
-            buffer->residence->offset = bytes;
-            bytes += buffer->residence->bytes;
-            FI__PUSH(t->job, buffers, buffer);
+    fi__residences residences = FI__ZERO;
+    for (int at = 0; at < launches->count; at++) {
+        for (int i = 0; i < launches->items[at].reference_count; i++) {
+            const fi__reference *reference = &launches->items[at].references[i];
+            fi__buffer *buffer = reference->buffer;
+            if (!buffer->residence) {
+                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence->first = reference->is_written ? at : 0;
+                buffer->residence->last = reference->is_written ? at : launches->count - 1;
+                FI__PUSH(job, buffers, buffer);
+                FI__PUSH(job, residences, buffer->residence);
+            }
+            buffer->residence->last = FI__MAX(buffer->residence->last, at);
         }
-        *launch = fi__bind_launch(t->job, &t->job->scratch, launch);
     }
+    size_t bytes = fi__pack_residences(job, &residences, launches->count);
+    FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
     FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
-    t->scratch_bytes = FI__MAX(t->scratch_bytes, bytes);
+    return bytes;
+}
+
+/* The cost model is at its worst between one family of tactics and another. */
+static bool fi__has_trial_of_family(const fi__contest *contest, const char *name) {
+    FI__EACH (fi__trial, trial, contest->trials)
+        if (strncmp(trial->candidate->name, name, strcspn(name, ".")) == 0) return true;
+    return false;
 }
 
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
@@ -11377,15 +12463,20 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     contest.key = key;
     contest.anchor = group->anchor;
     FI__EACH (fi__candidate, candidate, choices->candidates) {
-        bool is_likely = contest.trials.count < FI__MOST_TRIALS &&
+        bool is_likely = (contest.trials.count < FI__MOST_TRIALS ||
+                          !fi__has_trial_of_family(&contest, candidate->name)) &&
                          candidate->microseconds < FI__HOPELESS_RATIO * favourite;
-        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) break;
+        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) {
+            if (!contest.substitute) contest.substitute = candidate;
+            continue;
+        }
         fi__trial trial = FI__ZERO;
         trial.candidate = candidate;
         trial.launches = fi__try_candidate(l, group, candidate);
         trial.repeats = (int)FI__MIN(1 + long_enough / favourite, 16);
         fi__split_off_setup(t->job, &trial.launches);
-        fi__bind_to_scratch(t, &trial.launches);
+        size_t bytes = fi__bind_to_scratch(t->job, &trial.launches);
+        contest.scratch_bytes = FI__MAX(contest.scratch_bytes, bytes);
         FI__PUSH(t->job, contest.trials, trial);
     }
     fi__table_put(t->job, &t->job->scratch, &t->entered, key, t);
@@ -11411,19 +12502,42 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
             fi__issue(job, stream, launch, trial->bases, true);
 }
 
+typedef struct fi__rehearsal {
+    fi__blas *blas;
+    const fi__stream *stream;
+    const fi__launch *launch;
+    const fi__address *bases;
+} fi__rehearsal;
+
+static void fi__rehearse_product(fi__job *job, void *data) {
+    const fi__rehearsal *r = (const fi__rehearsal *)data;
+    fi__prepare_gemm(job, r->blas, r->launch->gemm);
+    fi__issue(job, r->stream, r->launch, r->bases, false);
+}
+
+/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
+   use, which could not be captured. */
+static bool fi__blas_accepts(fi__tuner *t, const fi__stream *stream, const fi__trial *trial) {
+    FI__EACH (fi__launch, launch, trial->launches) {
+        if (!launch->gemm) continue;
+        fi__rehearsal rehearsal = {&t->shop->blas, stream, launch, trial->bases};
+        fi_error error;
+        fi__open_blas(t->job, rehearsal.blas);
+        if (fi__attempt(t->job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK)
+            continue;
+        fi__log(t->job, "refused %s: %s", trial->candidate->name, error.message);
+        return false;
+    }
+    return true;
+}
+
 /* The trials take turns, so that a change of clock speed falls on all of them. */
-static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest,
-                            fi__address scratch) {
+static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest) {
     int count = contest->trials.count, laps = FI__TIMING_ROUNDS * count;
     fi__stopwatch watch;
     fi__start_stopwatch(job, &watch, stream, laps + 1);
-    FI__EACH (fi__trial, trial, contest->trials) {
-        trial->bases[FI__ARENA_BASE] = scratch;
-        /* cuBLASLt loads a kernel on first use, which cannot be captured. */
-        FI__EACH (fi__launch, launch, trial->launches)
-            if (launch->gemm) fi__issue(job, stream, launch, trial->bases, false);
+    FI__EACH (fi__trial, trial, contest->trials)
         fi__capture_timed(job, &watch, fi__issue_trial, trial);
-    }
     for (int lap = 0; lap < laps; lap++) {
         fi__mark_time(job, &watch, lap, false);
         FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
@@ -11439,12 +12553,15 @@ static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__co
     fi__undo(job);
 }
 
+static const char *fi__problem_text(fi__job *job, fi__value anchor) {
+    return fi__format(job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
+                      fi__shape_text(job, &anchor->inputs[1]->shape),
+                      fi__shape_text(job, &anchor->shape));
+}
+
 static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__job *job = t->job;
-    fi__value anchor = contest->anchor;
-    const char *problem = fi__format(
-        job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
-        fi__shape_text(job, &anchor->inputs[1]->shape), fi__shape_text(job, &anchor->shape));
+    const char *problem = fi__problem_text(job, contest->anchor);
     const fi__trial *best = contest->trials.items;
     FI__EACH (fi__trial, trial, contest->trials) {
         fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
@@ -11456,24 +12573,46 @@ static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__cache_write(job, contest->key, winner, strlen(winner));
 }
 
+static void fi__hold_contest(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
+    fi__job *job = t->job;
+    const fi__stream *stream = scratch->stream;
+    /* The cost model's choice stands, and is not remembered: there may be room another time. */
+    if (!fi__try_reserving(job, scratch, contest->scratch_bytes)) {
+        fi__log(job, "not tuning %s: no room for %zu bytes on the GPU",
+                fi__problem_text(job, contest->anchor), contest->scratch_bytes);
+        return;
+    }
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
+             contest->scratch_bytes / 4, stream->handle);
+    int accepted = 0;
+    FI__EACH (fi__trial, trial, contest->trials) {
+        trial->bases[FI__ARENA_BASE] = scratch->address;
+        if (fi__blas_accepts(t, stream, trial)) contest->trials.items[accepted++] = *trial;
+    }
+    contest->trials.count = accepted;
+    if (accepted) {
+        fi__time_trials(job, stream, contest);
+        fi__decide(t, contest);
+    } else if (contest->substitute) {
+        fi__remember(t, contest->key, contest->substitute->name);
+    }
+}
+
 static void fi__hold_contests(fi__tuner *t, const fi__stream *stream) {
     fi__job *job = t->job;
-    fi__launches all = FI__ZERO;
+    fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__contest, contest, t->contests)
         FI__EACH (fi__trial, trial, contest->trials)
-            FI__EACH (fi__launch, launch, trial->launches) FI__PUSH(job, all, *launch);
-    fi__prepare_launches(job, &t->shop->device, &t->shop->jit, &t->shop->blas, &all);
+            FI__EACH (fi__launch, launch, trial->launches)
+                if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
+    fi__load_kernels(job, &t->shop->jit, &t->shop->device, &kernels);
 
     fi__allocation scratch = {stream, 0, 0};
     fi__cleanup allocated;
     fi__defer(job, &allocated, fi__free_device, &scratch);
-    fi__reserve_device(job, &scratch, t->scratch_bytes);
     for (int i = 0; i < t->contests.count; i++) {
         fi__progress(job, "tuning", i, t->contests.count);
-        FI__CUDA(job, stream->device, cuMemsetD32Async, scratch.address, FI__SCRATCH_PATTERN,
-                 scratch.bytes / 4, stream->handle);
-        fi__time_trials(job, stream, &t->contests.items[i], scratch.address);
-        fi__decide(t, &t->contests.items[i]);
+        fi__hold_contest(t, &t->contests.items[i], &scratch);
     }
     fi__progress(job, "tuning", t->contests.count, t->contests.count);
     fi__undo(job);
@@ -11768,9 +12907,7 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
 
 static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
-static inline void *fi__pointer_to(fi__address address) {
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): device memory */
-}
+static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }
 
 #endif
 #line 3 "src/runtime/context.c"
@@ -11911,6 +13048,8 @@ static void *fi__lend(fi__job *job, fi_context *context, fi__slot *slot, fi_memo
         return fi__pointer_to(slot->device.address);
     }
     if (bytes > slot->host_bytes) {
+        if (context->stream.device)
+            fi__forbid_capture(job, &context->stream, "an output's buffer cannot grow");
         void *larger = fi__allocate_block(job, &context->memory, bytes);
         /* A copy may still be using the old one. */
         if (slot->host && context->stream.device)
@@ -11962,7 +13101,9 @@ static void fi__enqueue_request(fi__job *job, void *data) {
 
 static void fi__wait_for_stream(fi__job *job, void *context) {
     const fi__stream *stream = &((const fi_context *)context)->stream;
-    if (stream->device) FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    if (!stream->device) return;
+    fi__forbid_capture(job, stream, "nothing can be waited for");
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
 }
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
@@ -11992,9 +13133,9 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
     const fi_tensor *input = &request->inputs[slot];
-    if ((!input->data || input->memory != FI_MEMORY_HOST) && fi_tensor_bytes(input))
+    if (!input->data && fi_tensor_bytes(input))
         fi__fail(job, FI_ERROR_INPUT,
-                 "shapes depend on the values of input \"%s\", which are not on the host",
+                 "shapes depend on the values of input \"%s\", which has no data",
                  request->context->model->script->inputs[slot].name);
 }
 
@@ -12066,6 +13207,7 @@ typedef struct fi__run {
 static fi__plan *fi__plan_anew(fi__run *run) {
     fi_context *context = run->context;
     fi_model *model = context->model;
+    fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
     if (!run->importer)
         run->importer = fi__importer_create(run->job, model->script, run->request->inputs);
     fi__segment segment = FI__ZERO;
@@ -12102,7 +13244,7 @@ static fi__plan *fi__next_plan(fi__run *run) {
 
 static void fi__drop_old_plans(fi__job *job, fi_context *context) {
     int excess = context->plans.count - FI__MAX(FI__MOST_PLANS, context->latest_plans);
-    if (excess <= 0) return;
+    if (excess <= 0 || fi__is_capturing(job, &context->stream)) return;
     FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
     for (int i = 0; i < excess; i++)
         fi__free_plan(job->options, context->stream.device, context->plans.items[i].plan);
@@ -12195,6 +13337,9 @@ static void fi__read_answers(fi__run *run, const fi__plan *plan) {
         if (input && input->memory == FI_MEMORY_HOST) {
             memcpy(next, input->data, question->bytes);
         } else {
+            if (fi__is_capturing(job, stream))
+                fi__fail(job, FI_ERROR_UNSUPPORTED,
+                         "this run cannot be captured: its shapes depend on values on the device");
             FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, next,
                      run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
                      stream->handle);
@@ -12498,10 +13643,18 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__undo(job);
 }
 
-static void fi__inspect_request(fi__job *job, void *survey) {
+static void fi__inspect_request(fi__job *job, void *data) {
+    fi__survey *survey = (fi__survey *)data;
+    const fi__request *request = &survey->request;
     fi__cpu_observer observer = {fi__describe_segment, survey, NULL};
-    fi__begin_survey(job, (fi__survey *)survey, false);
-    fi__run_on_cpu(job, &((fi__survey *)survey)->request, &observer);
+    fi__begin_survey(job, survey, false);
+    for (int i = 0; i < request->input_count; i++)
+        if (request->inputs[i].memory != FI_MEMORY_HOST)
+            fi__fail(job, FI_ERROR_INPUT,
+                     "input \"%s\" is on the device, and fi_inspect takes only host tensors; their "
+                     "data may be NULL",
+                     request->context->model->script->inputs[i].name);
+    fi__run_on_cpu(job, request, &observer);
 }
 
 /* ---- Timing ---- */
@@ -12594,6 +13747,7 @@ static void fi__time_launches(fi__job *job, fi__survey *survey) {
 static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
     fi__request *request = &survey->request;
     const fi_context *context = request->context;
+    fi__forbid_capture(job, &context->stream, "runs cannot be timed");
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     fi__run_into_own_buffers(job, request);
     /* That run left the inputs on the device. */

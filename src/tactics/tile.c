@@ -90,6 +90,14 @@ int fi__spare_registers(const fi__tile *tile) {
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
+/* Those that functions such as erf need, as the compiler interleaves their lanes. */
+static int fi__library_registers(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->form == FI__COMPUTE && (*e)->op >= FI__EXP && (*e)->op <= FI__ERF)
+            return 3 * p->lanes;
+    return 0;
+}
+
 /* Rows that allow no wide store are best written two channels to a thread, side by side. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
@@ -126,7 +134,8 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
 
     int pixels = tile->warp_rows / 8;
     int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
-    int ahead = FI__MAX(fi__spare_registers(tile) * pixels / registers, 1);
+    int ahead =
+        FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
