@@ -176,12 +176,8 @@ static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrice
 static void fi__pass_attention_input(fi__design *d, const char *name,
                                      const fi__attention_problem *p, int input) {
     const fi__matrices *x = &p->inputs[input];
-    fi__program *program = d->program;
     fi__pass_pointer(d, name, &x->home);
     fi__pass_matrices(d, name, x, p->rule->sharing[input]);
-    program->origin =
-        fi__join_origins(program->job, program->origin,
-                         fi__join_origins(program->job, x->views, x->home.buffer->origin));
 }
 
 /* The queries, input 0, stand in for one that is absent. */
@@ -237,15 +233,19 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
     p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
     p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
-    for (int i = 0; i < attention->input_count; i++)
+    const fi__origin *origin = attention->origin;
+    for (int i = 0; i < attention->input_count; i++) {
         p.inputs[i] = fi__attention_input(l, attention, i);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].views);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
+    }
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
     fi__design d = FI__ZERO;
     d.name = "attention";
     d.program = fi__program_create(&l->homes, tile->keys / 4);
-    d.program->origin = attention->origin;
+    d.program->origin = origin;
     fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);
