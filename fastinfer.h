@@ -6241,7 +6241,7 @@ static int fi__merged_query_axis(const fi__attention_match *m, fi__value result,
 
 /* The result lies as the transposition that follows would leave it, so that the two cancel. */
 static fi__value fi__attend(fi__attention_match *m) {
-    fi__value result = fi__after_reshapes(m->r, m->r->original), last = result;
+    fi__value result = fi__after_reshapes(m->r, m->r->original);
     fi__value user = fi__sole_user(m->r, result);
     int query_axis = fi__merged_query_axis(m, result, user), rows = fi__rank(result) - 2;
     int order[FI_MAX_RANK];
@@ -6254,12 +6254,10 @@ static fi__value fi__attend(fi__attention_match *m) {
             order[axis] = axis == rows ? query_axis : axis + 1;
             stored.dims[order[axis]] = fi__dim(result, axis);
         }
-        last = fi__after_reshapes(m->r, user);
     }
-    /* An output is written in place only if no reshape comes between. */
+
     int64_t dims[] = {m->heads * m->queries, fi__dim(m->inputs[FI__VALUES], 2)};
-    fi__shape shape =
-        fi__sole_user(m->r, last) == last ? last->shape : fi__make_shape(m->g->job, 2, dims);
+    fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
     fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
     m->g->origin = NULL;
@@ -6298,9 +6296,6 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
-    /* The rewriter copies views as they are. The builder cancels the merging of heads. */
-    if (fi__is_view(node) && fi__view_base(node)->primitive == FI__ATTENTION)
-        return fi__same_view_of(r->g, node, node->inputs[0]);
     if (node->primitive != FI__MATMUL || !fi__fits_attention_kernel(node, fi__dim(node, 2)))
         return node;
     fi__attention_match m = FI__ZERO;
@@ -10336,12 +10331,8 @@ static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrice
 static void fi__pass_attention_input(fi__design *d, const char *name,
                                      const fi__attention_problem *p, int input) {
     const fi__matrices *x = &p->inputs[input];
-    fi__program *program = d->program;
     fi__pass_pointer(d, name, &x->home);
     fi__pass_matrices(d, name, x, p->rule->sharing[input]);
-    program->origin =
-        fi__join_origins(program->job, program->origin,
-                         fi__join_origins(program->job, x->views, x->home.buffer->origin));
 }
 
 /* The queries, input 0, stand in for one that is absent. */
@@ -10397,15 +10388,19 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
     p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
     p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
-    for (int i = 0; i < attention->input_count; i++)
+    const fi__origin *origin = attention->origin;
+    for (int i = 0; i < attention->input_count; i++) {
         p.inputs[i] = fi__attention_input(l, attention, i);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].views);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
+    }
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
     fi__design d = FI__ZERO;
     d.name = "attention";
     d.program = fi__program_create(&l->homes, tile->keys / 4);
-    d.program->origin = attention->origin;
+    d.program->origin = origin;
     fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);

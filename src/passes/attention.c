@@ -390,7 +390,7 @@ static int fi__merged_query_axis(const fi__attention_match *m, fi__value result,
 
 /* The result lies as the transposition that follows would leave it, so that the two cancel. */
 static fi__value fi__attend(fi__attention_match *m) {
-    fi__value result = fi__after_reshapes(m->r, m->r->original), last = result;
+    fi__value result = fi__after_reshapes(m->r, m->r->original);
     fi__value user = fi__sole_user(m->r, result);
     int query_axis = fi__merged_query_axis(m, result, user), rows = fi__rank(result) - 2;
     int order[FI_MAX_RANK];
@@ -403,12 +403,10 @@ static fi__value fi__attend(fi__attention_match *m) {
             order[axis] = axis == rows ? query_axis : axis + 1;
             stored.dims[order[axis]] = fi__dim(result, axis);
         }
-        last = fi__after_reshapes(m->r, user);
     }
-    /* An output is written in place only if no reshape comes between. */
+
     int64_t dims[] = {m->heads * m->queries, fi__dim(m->inputs[FI__VALUES], 2)};
-    fi__shape shape =
-        fi__sole_user(m->r, last) == last ? last->shape : fi__make_shape(m->g->job, 2, dims);
+    fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
     fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
     m->g->origin = NULL;
@@ -447,9 +445,6 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
-    /* The rewriter copies views as they are. The builder cancels the merging of heads. */
-    if (fi__is_view(node) && fi__view_base(node)->primitive == FI__ATTENTION)
-        return fi__same_view_of(r->g, node, node->inputs[0]);
     if (node->primitive != FI__MATMUL || !fi__fits_attention_kernel(node, fi__dim(node, 2)))
         return node;
     fi__attention_match m = FI__ZERO;
