@@ -101,7 +101,8 @@ fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape
 }
 
 static bool fi__op_takes(fi__op op, fi_type type) {
-    if (op == FI__NOT || op == FI__AND || op == FI__OR || op == FI__XOR) return !fi__is_float(type);
+    if (fi__is_code(type)) return op == FI__WHERE;
+    if (op == FI__NOT || (op >= FI__AND && op <= FI__SHIFT_RIGHT)) return !fi__is_float(type);
     if ((op >= FI__FLOOR && op <= FI__ERF) || op == FI__POW) return fi__is_float(type);
     return type != FI_BOOL || op >= FI__MIN;
 }
@@ -125,11 +126,24 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     return fi__finish(g, &draft);
 }
 
-fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
+static fi__value fi__retype(fi__graph *g, fi__op op, fi__value x, fi_type type) {
     if (x->type == type) return x;
+    bool is_possible = op == FI__CAST ? !fi__is_code(x->type) && !fi__is_code(type)
+                                      : fi_type_size(x->type) == fi_type_size(type);
+    if (!is_possible)
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot take %s as %s", fi_type_name(x->type),
+                 fi_type_name(type));
     fi__node draft = fi__draft(FI__MAP, type, &x->shape, &x, 1);
-    draft.as.op = FI__CAST;
+    draft.as.op = op;
     return fi__finish(g, &draft);
+}
+
+fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type) {
+    return fi__retype(g, FI__BITCAST, x, type);
+}
+
+fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
+    return fi__retype(g, FI__CAST, x, type);
 }
 
 /* ---- Views ---- */

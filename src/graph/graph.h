@@ -32,15 +32,18 @@ typedef enum fi__primitive {
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
    ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
-   and logical on bool. Integers wrap. RANDOM gives 64 random bits for a uint64 key and counter. */
+   and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
+   for a uint64 key and counter. */
 /* clang-format off */
 #define FI__OPS(X) \
-    X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
+    X(CAST, 1, false) X(BITCAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
     X(ROUND, 1, false) X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) \
     X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false) \
+    X(ASIN, 1, false) X(ACOS, 1, false) X(ATAN, 1, false) \
     X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) \
     X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
     X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
+    X(SHIFT_LEFT, 2, false) X(SHIFT_RIGHT, 2, false) \
     X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
 /* clang-format on */
 
@@ -203,6 +206,8 @@ FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
 FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
+/* The same bits, as another type of the same size. */
+FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);

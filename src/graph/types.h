@@ -8,6 +8,8 @@ static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == 
 static inline bool fi__is_float(fi_type type) {
     return type == FI_F32 || type == FI_F64 || fi__is_half(type);
 }
+/* The 8-bit floats and the 4-bit types: a byte each, which can be moved but not computed with. */
+static inline bool fi__is_code(fi_type type) { return type > FI_BF16; }
 static inline bool fi__is_signed_integer(fi_type type) {
     return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
 }

@@ -12,6 +12,7 @@ typedef struct fi__meaning {
     fi__value value; /* perhaps of an earlier segment's graph; NULL for an untouched initializer */
     /* A constant that may differ in the next plan. The graph cannot tell, for a scalar. */
     bool follows_shapes;
+    fi__trim trim; /* still to be applied */
 } fi__meaning;
 
 struct fi__importer {
@@ -53,6 +54,12 @@ static fi__meaning *fi__look_up(fi__importer *im, int name) {
         meaning->follows_shapes = true;
     }
     meaning->value = fi__transplant(im->g, value);
+    if (meaning->trim.length) {
+        fi__number length =
+            fi__read_number(FI_I64, im->answers[meaning->trim.length->as.slot]->data, 0);
+        meaning->value = fi__slice(im->g, meaning->value, meaning->trim.axis, 0, length.integer, 1);
+        meaning->trim.length = NULL;
+    }
     return meaning;
 }
 
@@ -98,6 +105,8 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
                       row->max_inputs == FI__VARIADIC ? call.input_count : row->max_inputs);
     call.out = FI__NEW(im->job, fi__value,
                        row->max_outputs == FI__VARIADIC ? call.output_count : row->max_outputs);
+    call.trims = FI__NEW(im->job, fi__trim,
+                         row->max_outputs == FI__VARIADIC ? call.output_count : row->max_outputs);
     call.shapes_vary = im->shapes_vary;
     bool follows_shapes = false;
     for (int i = 0; i < call.input_count; i++) {
@@ -124,7 +133,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     call.out[0] = step->row->lower(g, &call);
     for (int i = 0; i < call.output_count; i++) {
         if (step->outputs[i] == FI__OMITTED) continue;
-        fi__meaning meaning = {call.out[i], g->shape_dependent};
+        fi__meaning meaning = {call.out[i], g->shape_dependent, call.trims[i]};
         im->meanings[step->outputs[i]] = meaning;
         bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
         if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
@@ -181,6 +190,23 @@ static fi__segment fi__end_with_questions(fi__importer *im, fi__ints unknown) {
     return segment;
 }
 
+static fi__segment fi__end_with_lengths(fi__importer *im, const fi__step *step) {
+    fi__question *questions = FI__NEW(im->job, fi__question, step->node->output_count);
+    fi__segment segment = {im->g, questions, 0};
+    for (int i = 0; i < step->node->output_count; i++) {
+        fi__value *length =
+            step->outputs[i] == FI__OMITTED ? NULL : &im->meanings[step->outputs[i]].trim.length;
+        if (!length || !*length) continue;
+        fi__question question = {im->next_slot++, sizeof(int64_t)};
+        questions[segment.question_count++] = question;
+        fi__add_output(im->g, *length, question.slot);
+        *length = fi__slot_value(im->g, question.slot, FI_I64, &(*length)->shape);
+        FI__PUSH(im->job, im->asked, *length);
+    }
+    if (segment.question_count) im->next_step++, fi__carry_live_tensors(im);
+    return segment;
+}
+
 static void fi__take_answers(fi__importer *im, const char *bytes) {
     FI__EACH (fi__value, x, im->asked) {
         im->answers[(*x)->as.slot] = fi__literal_like(im, *x, bytes, true);
@@ -216,6 +242,8 @@ fi__segment fi__import_segment(fi__importer *im, const void *answers) {
         if (!unknown.count) fi__lower_step(im, step);
         im->job->subject = outer_subject;
         if (unknown.count) return fi__with_random_state(im, fi__end_with_questions(im, unknown));
+        fi__segment segment = fi__end_with_lengths(im, step);
+        if (segment.question_count) return fi__with_random_state(im, segment);
     }
     return fi__with_random_state(im, fi__end_with_outputs(im));
 }

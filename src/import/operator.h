@@ -5,6 +5,11 @@
 #include "graph/graph.h"
 #include "onnx_mini.h"
 
+typedef struct fi__trim {
+    fi__value length; /* one int64: how much of `axis` is real; NULL for all */
+    int axis;
+} fi__trim;
+
 /* One ONNX node, as its lowering sees it. */
 typedef struct fi__onnx_call {
     fi__job *job;
@@ -14,6 +19,9 @@ typedef struct fi__onnx_call {
     int opset, variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
+    /* By output. Where the data decide a size, a lowering gives the longest result and sets this.
+     */
+    fi__trim *trims;
     int input_count, output_count;
     bool shapes_vary; /* the model may be lowered again, for other shapes */
 } fi__onnx_call;
@@ -53,6 +61,13 @@ FI__LIB const fi__operator *fi__shape_operators(int *count);
 FI__LIB const fi__operator *fi__selection_operators(int *count);
 FI__LIB const fi__operator *fi__resize_operators(int *count);
 FI__LIB const fi__operator *fi__random_operators(int *count);
+FI__LIB const fi__operator *fi__quantization_operators(int *count);
+FI__LIB const fi__operator *fi__signal_operators(int *count);
+FI__LIB const fi__operator *fi__sampling_operators(int *count);
+FI__LIB const fi__operator *fi__transformer_operators(int *count);
+FI__LIB const fi__operator *fi__loss_operators(int *count);
+FI__LIB const fi__operator *fi__ordering_operators(int *count);
+FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 
 /* ---- importer.c ---- */
 

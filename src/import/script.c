@@ -234,7 +234,7 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     script->names = names;
     script->slot_count = fi__random_slot(script) + 1;
     /* Whatever a node writes may have to be handed to a later segment. */
-    script->slot_count += names->count - names->first_input - script->input_count;
+    script->slot_count += 2 * (names->count - names->first_input - script->input_count);
     return script;
 }
 

@@ -9,8 +9,7 @@
 /* ---- Tensors ---- */
 
 fi_type fi__type_from_onnx(int64_t element_type) {
-    bool is_ours =
-        element_type >= 0 && element_type <= FI_BF16 && fi_type_size((fi_type)element_type);
+    bool is_ours = element_type >= 0 && element_type < 32 && fi_type_size((fi_type)element_type);
     return is_ours ? (fi_type)element_type : FI_NO_TYPE;
 }
 
@@ -160,12 +159,15 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
-        fi__resize_operators,        fi__random_operators};
+        fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
+        fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
+        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators};
     fi__table table = FI__ZERO;
     for (int family = 0; family < FI__COUNT(families); family++) {
         int count;
         const fi__operator *rows = families[family](&count);
-        for (const fi__operator *row = rows; row < rows + count; row++) {
+        for (int i = 0; i < count; i++) {
+            const fi__operator *row = &rows[i];
             fi__key key = fi__mix_string(0, row->name);
             if (row->since <= opset || !fi__table_get(&table, key))
                 fi__table_put(job, &job->scratch, &table, key, (void *)row);

@@ -39,6 +39,7 @@ static bool fi__magnifies_rounding(fi__value node) {
     case FI__CEIL:
     case FI__ROUND:
     case FI__REM:
+    case FI__BITCAST:
     case FI__EQUAL: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
