@@ -25,13 +25,13 @@ PRECISIONS = {
 
 DENSE = ["plain", "deep", "pointwise", "dilated", "wide", "1-D", "few channels", "variable filter"]
 STRIDED = ["strided", "transposed"]
-RARE = ["depthwise", "3-D", "grouped", "transposed grouped"]
+RARE = ["3-D", "grouped", "transposed grouped"]
 KINDS = {
-    "direct": [*DENSE, *STRIDED, *RARE, "transposed depthwise", "transposed dilated"],
-    "gemm": [*DENSE, *STRIDED, *RARE],
-    "mma": [*DENSE, *STRIDED],
-    "wgmma.halo": DENSE,
-    "wgmma.im2col": [*DENSE, *STRIDED],
+    "direct": [*DENSE, *STRIDED, *RARE, "depthwise", "transposed depthwise", "transposed dilated"],
+    "gemm": [*DENSE, *STRIDED, *RARE, "depthwise"],
+    "mma": [*DENSE, *STRIDED, *RARE],
+    "wgmma.halo": [*DENSE, *RARE],
+    "wgmma.im2col": [*DENSE, *STRIDED, *RARE],
 }
 
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2 if real_gpu() else 1)))
@@ -107,8 +107,8 @@ def propose(rng, kind, name):
     if kind.endswith("dilated") or (may_dilate and rng.random() < 0.15):
         case.dilations = each_axis(1, 2, 2, 3)
     if kind.endswith("grouped"):
-        case.groups = rng.randint(2, 4)
-        case.inputs, case.outputs = (case.groups * rng.choice([2, 3, 8, 16]) for _ in range(2))
+        case.groups = rng.choice([2, 3, 4, 8])
+        case.inputs, case.outputs = (case.groups * rng.choice([2, 3, 8, 16, 32]) for _ in range(2))
     if kind.endswith("depthwise"):
         case.groups, case.outputs = case.inputs, case.inputs * rng.choice([1, 1, 1, 2])
     if kind.startswith("transposed"):

@@ -205,18 +205,13 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
 }
 
 bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi__origin **views) {
-    static const char *const names[FI_MAX_RANK] = {"0", "1", "2", "3", "4",  "5",
-                                                   "6", "7", "8", "9", "10", "11"};
     const fi__home *home = fi__home_of(homes, value);
     *views = NULL;
     if (home) *alias = *home;
     if (home || !fi__is_view(value)) return home != NULL;
 
     fi__program *p = fi__program_create(homes, 1);
-    fi__coordinates place = FI__ZERO;
-    for (int axis = 0; axis < fi__rank(value); axis++)
-        place.at[axis] =
-            fi__counter(p, names[axis], fi__dim(value, axis), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = fi__every_place(p, &value->shape);
     const fi__coordinates counters = place;
     fi__value base = value;
     for (; !(home = fi__home_of(homes, base)) && fi__is_view(base); base = base->inputs[0]) {

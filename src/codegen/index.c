@@ -71,6 +71,15 @@ fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phas
     return fi__index_of(p, fi__express(p, &draft));
 }
 
+fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape) {
+    static const char *const names[FI_MAX_RANK] = {"0", "1", "2", "3", "4",  "5",
+                                                   "6", "7", "8", "9", "10", "11"};
+    fi__coordinates place = FI__ZERO;
+    for (int axis = 0; axis < shape->rank; axis++)
+        place.at[axis] = fi__counter(p, names[axis], shape->dims[axis], FI__BEFORE_ANCHOR, false);
+    return place;
+}
+
 fi__program *fi__program_create(fi__homes *homes, int lanes) {
     fi__program *p = FI__NEW(homes->job, fi__program, 1);
     p->job = homes->job;
@@ -105,7 +114,7 @@ fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t facto
     return sum;
 }
 
-static int64_t fi__factor_of(fi__index index, fi__expr atom) {
+int64_t fi__factor_of(fi__index index, fi__expr atom) {
     for (int i = 0; i < index.count; i++)
         if (index.terms[i].atom == atom) return index.terms[i].factor;
     return 0;

@@ -88,6 +88,10 @@ FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type,
 FI__LIB fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phase phase,
                               bool is_fixed);
 
+/* A counter for each axis, to learn how addresses depend on them. */
+FI__LIB fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape);
+
+FI__LIB int64_t fi__factor_of(fi__index index, fi__expr atom);
 FI__LIB fi__index fi__index_of(fi__program *p, fi__expr atom);
 FI__LIB fi__expr fi__index_value(fi__program *p, fi__index index);
 /* a + factor * b */

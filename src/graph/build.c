@@ -416,6 +416,13 @@ fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attenti
     return fi__finish(g, &draft);
 }
 
+fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed) {
+    fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &inputs[3]->shape, inputs, 5);
+    draft.shape.dims[0] += fi__dim(inputs[0], 0);
+    draft.as.is_reversed = is_reversed;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, const int64_t *extents,
                       const int64_t *taps, fi__value fill) {
     int spatial = fi__rank(x) - 2;

@@ -23,7 +23,14 @@ typedef enum fi__primitive {
     FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
     FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
     FI__ATTENTION, /* see fi__attention_rule */
-    FI__SCAN,      /* running sums along `as.axis`, each including its own element */
+    /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the
+       sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of
+       the hidden state's sums, [directions, gates * units, units] and without the last axis; the
+       first hidden state and memory, [2, batch, directions, units]; and int64 lengths, [batch]. The
+       result is the hidden state at each step, 0 past the length, followed by the last state. A
+       second direction runs backwards, and so does the first if `as.is_reversed`. */
+    FI__RECURRENCE,
+    FI__SCAN, /* running sums along `as.axis`, each including its own element */
     /* Input 0, [rows, width], with row indices[i] replaced by row `i` of input 2. The indices are
        input 1, [count, 1], and negative ones count from the end. */
     FI__SCATTER
@@ -102,6 +109,8 @@ typedef struct fi__attention_rule {
     int unused;          /* rules are hashed, so they have no padding */
 } fi__attention_rule;
 
+enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
+
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
@@ -120,6 +129,7 @@ typedef struct fi__node {
     fi__value *inputs;
     union {
         int slot, axis;
+        bool is_reversed;
         fi__op op;
         fi__view_rule view;
         int64_t before[FI_MAX_RANK];
@@ -237,6 +247,7 @@ FI__LIB fi__value fi__scan(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
+FI__LIB fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,

@@ -67,6 +67,7 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
         {"floats", "a list of floats", ONNX_ATTRIBUTE_FLOATS, 0, 0},
         {"tensor", "a tensor", ONNX_ATTRIBUTE_TENSOR, 0, 0},
+        {"strings", "a list of strings", ONNX_ATTRIBUTE_STRINGS, 0, 0},
         {"string", "a string", ONNX_ATTRIBUTE_STRING, 0, 0}};
     const char *name = *rule == ':' ? rule + 1 : isdigit((unsigned char)rule[1]) ? "int" : "string";
     const fi__attribute_form *form = forms;

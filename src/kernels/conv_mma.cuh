@@ -32,7 +32,8 @@ struct Loader {
                 numbered_pixel(a, first_pixel + i * ROWS_AT_ONCE + threadIdx.x / DEPTH);
             top[i] = at.y * a.stride_y - a.pad_y;
             left[i] = at.x * a.stride_x - a.pad_x;
-            corners[i] = at.n * a.image_bytes + top[i] * a.row_bytes + left[i] * a.pixel_bytes;
+            corners[i] = at.n * a.image_bytes + top[i] * a.row_bytes + left[i] * a.pixel_bytes +
+                         group_bytes(a, slice);
         }
     }
 

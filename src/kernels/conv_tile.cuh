@@ -3,7 +3,7 @@
 // Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
 // tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
 //
-// Settings: FETCH_AHEAD, and FILLS_SLICES if the channels are a multiple of TILE_N.
+// Settings: FETCH_AHEAD, HAS_GROUPS, and FILLS_SLICES if the channels are a multiple of TILE_N.
 #pragma once
 #include "common.cuh"
 
@@ -16,6 +16,11 @@ DEVICE Place numbered_pixel(const Arguments &a, int pixel) {
     if (!is_wanted) pixel = a.pixels - 1;
     const int row = divide(pixel, a.by_width), n = divide(row, a.by_height);
     return {n, row - n * a.height, pixel - row * a.width, 0, is_wanted};
+}
+
+// Where in a pixel the input channels of a slice's group start.
+DEVICE int group_bytes(const Arguments &a, int slice) {
+    return HAS_GROUPS ? divide(slice, a.by_group_slices) * a.channel_bytes : 0;
 }
 
 // A warp's sums: BLOCKS of 16 pixels by COLUMNS channels, as the tensor cores leave them.

@@ -89,10 +89,11 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
     prefetch_map(a.input);
     await_earlier_kernels();
     for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
-        const Place at = Tile(a, number).corner;
+        const Tile tile(a, number);
+        const Place at = tile.corner;
         const int x = at.x * a.stride_x - a.pad_x, y = at.y * a.stride_y - a.pad_y;
         for (int chunk = 0; chunk < a.chunks; chunk++) {
-            const int channel = chunk * (ROW_BYTES / sizeof(Element));
+            const int channel = (group_bytes(a, tile.slice) + chunk * ROW_BYTES) / sizeof(Element);
 #pragma unroll 1
             for (int first = 0; first < (HALO ? 1 : TAPS); first += STAGE_TAPS, ring.advance()) {
                 ring.refill(PIXEL_BYTES);

@@ -274,6 +274,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__PAD: fi__reference_pad(node, in, out); break;
     case FI__CONCAT: fi__reference_concat(node, in, out); break;
     case FI__GATHER: fi__reference_gather(job, node, in, out); break;
+    case FI__RECURRENCE: fi__reference_recurrence(node, in, out); break;
     case FI__ATTENTION: fi__reference_attention(job, node, in, out); break;
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;

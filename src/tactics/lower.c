@@ -187,6 +187,7 @@ void fi__lower(fi__lowering *l) {
         fi__value last = group->stores.items[0];
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
+        else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);
         else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
         else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);

@@ -65,7 +65,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "input_height", conv.input[1]);
     fi__pass_int(&d, "dilation_x", conv.dilation[0]);
     fi__pass_int(&d, "dilation_y", conv.dilation[1]);
-    fi__pass_int(&d, "channel_bytes", conv.channel_bytes);
+
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
@@ -104,6 +104,7 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
         if (fi__mma_shared_bytes(v) > l->target->shared_bytes ||
+            !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),

@@ -77,6 +77,11 @@ FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *hom
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 
+/* Where `value` lies dense, row-major and aligned, as `type` if that is given. It is copied if it
+   has to be; otherwise the views that lead there are added to `origin`. */
+FI__LIB fi__home fi__dense_home(fi__lowering *l, fi__value value, fi_type type,
+                                const fi__origin **origin);
+
 /* ---- reduce.c ---- */
 
 /* A kernel in which each result of the anchor is a sum over steps. */
@@ -96,6 +101,7 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 /* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.
  * ---- */
 
+FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
 FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);

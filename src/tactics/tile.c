@@ -1,41 +1,94 @@
 #include "tactics/tile.h"
 
+enum { FI__GROUP_MULTIPLE = 16 }; /* channels: a step in 16 bits, and the narrowest tile */
+
+/* [batch and planes, groups and taps in depth and channels, height, width] */
+static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
+    const fi__conv_rule *rule = &anchor->as.conv;
+    const fi__conv_rule in_depth = {
+        {rule->stride[0], 1}, {rule->dilation[0], 1}, {rule->pad[0]}, 1, false};
+    const int64_t *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
+    int64_t planes = fi__dim(anchor, 2), groups = rule->groups, area = x[3] * x[4];
+    int64_t flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area}, taps[] = {filter[2], 1};
+    int64_t split[] = {x[0], groups, filter[1], planes, area, filter[2]};
+    int64_t images[] = {x[0] * planes, x[1] * filter[2], x[3], x[4]};
+    int64_t stacked[] = {filter[0], filter[2] * filter[1], filter[3], filter[4]};
+    int order[] = {0, 3, 1, 5, 2, 4}, filter_order[] = {0, 2, 1, 3, 4};
+
+    fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
+                                    taps, fi__scalar(g, anchor->type, 0));
+    conv->x =
+        fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
+    conv->filter = fi__reshape_to(g, fi__transpose(g, conv->filter, filter_order), 4, stacked);
+}
+
+/* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
+static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
+    fi__shape shape = conv->filter->shape;
+    int64_t inputs = shape.dims[1], outputs = shape.dims[0] / conv->groups, joined = 1;
+    while (joined < conv->groups &&
+           (conv->groups % joined || joined * inputs % FI__GROUP_MULTIPLE ||
+            joined * outputs % FI__GROUP_MULTIPLE || joined * outputs < 2 * FI__GROUP_MULTIPLE))
+        joined++;
+    conv->groups /= joined;
+    if (joined == 1) return;
+    /* Not an iota, which would make the filter no weight. */
+    int64_t *positions = FI__NEW(g->job, int64_t, joined);
+    for (int64_t i = 0; i < joined; i++) positions[i] = i;
+    fi__shape list = fi__make_shape(g->job, 1, &joined);
+    fi__value group = fi__literal(g, FI_I64, &list, positions);
+    fi__value is_own =
+        fi__binary(g, FI__EQUAL, fi__along(g, group, 1, 6), fi__along(g, group, 3, 6));
+    int64_t apart[] = {conv->groups, joined, outputs, 1, inputs, fi__span(&shape, 2, shape.rank)};
+    shape.dims[1] *= joined;
+    conv->filter = fi__reshape(g,
+                               fi__where(g, is_own, fi__reshape_to(g, conv->filter, 6, apart),
+                                         fi__scalar(g, conv->filter->type, 0)),
+                               &shape);
+}
+
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
     static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
     static const int channels_second[] = {0, 2, 1}, outputs_first[] = {2, 1, 0};
     bool is_conv = anchor->primitive == FI__CONV;
-    if (fi__rank(anchor) > 4 || anchor->is_weight || (!is_conv && fi__dim(anchor, 0) > 1))
-        return false;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
-    fi__value x = conv->x =
-        is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
-    fi__value filter = conv->filter =
+    bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
+    if (anchor->is_weight || rule->transposed || is_depthwise ||
+        (!is_conv && fi__dim(anchor, 0) > 1))
+        return false;
+    conv->x = is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
+    conv->filter =
         is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
+    conv->groups = rule->groups;
+    conv->is_volume = fi__rank(anchor) == 5;
+    if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
+    fi__widen_groups(l->g, conv);
+    fi__value x = conv->x, filter = conv->filter;
     conv->type = fi__matrix_type(l, anchor);
     conv->batch = fi__dim(x, 0);
-    conv->channels = fi__dim(x, 1);
+    conv->channels = fi__dim(filter, 1);
     conv->outputs = fi__dim(filter, 0);
     conv->pixels = fi__count(anchor) / FI__MAX(conv->outputs, 1);
     conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
     int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
     for (int i = 0; i < 2; i++) {
-        int axis = fi__rank(x) - 1 - i;
+        int axis = fi__rank(x) - 1 - i, in_rule = fi__rank(anchor) - 3 - i;
         bool exists = axis >= 2;
         conv->input[i] = exists ? fi__dim(x, axis) : 1;
-        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, axis) : 1;
+        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, 2 + in_rule) : 1;
         conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
-        conv->stride[i] = exists ? rule->stride[axis - 2] : 1;
-        conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[axis - 2] : 1;
-        conv->pad[i] = exists ? rule->pad[axis - 2] : 0;
+        conv->stride[i] = exists ? rule->stride[in_rule] : 1;
+        conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[in_rule] : 1;
+        conv->pad[i] = exists ? rule->pad[in_rule] : 0;
         largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
                                        conv->taps[i] * conv->dilation[i]);
     }
     bool has_tensor_cores = fi__is_half(conv->type) ||
                             (conv->type == FI_F32 && l->schedule->precision != FI_PRECISION_EXACT);
     /* The kernels count pixels, tiles and depth in 32 bits. */
-    return has_tensor_cores && l->target->capability >= 80 && rule->groups == 1 &&
-           !rule->transposed && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
+    return has_tensor_cores && l->target->capability >= 80 && largest < (1 << 30) &&
+           fi__count(anchor) < (int64_t)1 << 38;
 }
 
 static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
@@ -60,7 +113,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     /* An axis of size 1 has no stride of its own, but the copy engine wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
     int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},
-            dense = fi__round_up(conv->channel_bytes, FI__VECTOR_BYTES);
+            dense = fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES);
     for (int i = 0; i < 3; i++) {
         input.stride_bytes[i] =
             sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
@@ -78,9 +131,9 @@ fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_
 }
 
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
-    return conv->filter->is_weight
-               ? 0
-               : fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+    double filter = fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+    double input = fi__streaming_microseconds(l, (double)fi__bytes(conv->x));
+    return (conv->filter->is_weight ? 0 : filter) + (conv->is_volume ? input : 0);
 }
 
 int fi__spare_registers(const fi__tile *tile) {
@@ -122,7 +175,9 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
-    place.at[2] = fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
+    if (conv->is_volume) place.at[0] = fi__divide(p, place.at[0], fi__dim(anchor, 2), &place.at[2]);
+    place.at[2 + conv->is_volume] =
+        fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
     bool is_conv = anchor->primitive == FI__CONV;
     place.at[is_conv ? fi__rank(anchor) - 1 : 1] =
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
@@ -138,6 +193,7 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
+    fi__set(&design, "HAS_GROUPS", conv->groups > 1);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
     fi__set(&design, "TILE_N", tile->columns);
     fi__set(&design, "TAPS_X", conv->taps[0]);
@@ -177,6 +233,8 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_int(design, "slices", fi__dim(dealt, 0));
     fi__pass_divisor(design, "by_slices", fi__dim(dealt, 0));
+    fi__pass_divisor(design, "by_group_slices", fi__dim(dealt, 0) / conv->groups);
+    fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(design, names[0][i], conv->result[i]);
         fi__pass_divisor(design, names[1][i], conv->result[i]);

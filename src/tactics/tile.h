@@ -7,18 +7,26 @@
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
-/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
-   a line with one tap. Pairs are x, then y. */
+/* A convolution in two dimensions. One of a line has a height of 1, and a matmul is one of a line
+   with one tap. One of a volume takes its planes as images, and its taps in depth as channels.
+   Pairs are x, then y. */
 typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
-    int64_t batch, channels, outputs, pixels;
+    bool is_volume;
+    int64_t batch, groups, outputs, pixels;
     int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
-    int64_t all_taps, channel_bytes;
+    int64_t all_taps;
+    int64_t channels, channel_bytes; /* of one group */
 } fi__planar_conv;
 
 /* Whether the anchor is one, and the tensor cores may compute it. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
+
+/* A tile's channels must not straddle two groups. */
+static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
+    return conv->groups == 1 || conv->outputs / conv->groups % columns == 0;
+}
 
 /* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
 typedef struct fi__planar_input {
@@ -32,7 +40,7 @@ FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_c
 /* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
 FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
 
-/* A filter that is no weight has to be packed in each run. */
+/* A filter that is no weight is packed in each run, and so is a volume. */
 FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {

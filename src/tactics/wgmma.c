@@ -142,7 +142,7 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
     fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
     map->type = conv->type;
     map->gathers_taps = !v->has_halo;
-    map->sizes[0] = (uint64_t)conv->channels;
+    map->sizes[0] = (uint64_t)(conv->groups * conv->channels);
     map->sizes[3] = (uint64_t)conv->batch;
     map->box[0] = (uint32_t)((size_t)v->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
@@ -225,8 +225,8 @@ static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *co
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
     /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__cut_tiles(conv, &v) ||
-        !fi__plan_stages(l->target, conv, &v))
+    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
+        !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
         return;
     const char *name =
         fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,

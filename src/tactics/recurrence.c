@@ -1,0 +1,44 @@
+/* The host's side of src/kernels/recurrence.cuh. */
+#include "tactics/tactics.h"
+
+/* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
+static fi__home fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
+    static const int order[] = {0, 2, 1, 3};
+    int64_t lanes = fi__lanes_for(type), vectors = fi__ceil_div(fi__dim(weights, 2), lanes);
+    int64_t split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, lanes};
+    fi__value padded = fi__pad_to(l->g, weights, 2, vectors * lanes);
+    return fi__materialize(l, fi__transpose(l->g, fi__reshape_to(l->g, padded, 4, split), order),
+                           type, 3);
+}
+
+void fi__lower_recurrence(fi__lowering *l, fi__value node) {
+    static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
+    const fi__home *output = fi__destination(l, node);
+    int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
+    int64_t threads = fi__round_up(width, 32);
+    fi_type weight_type = fi__matrix_type(l, node);
+    fi__design d = FI__ZERO;
+    fi__program *p = d.program = fi__program_create(&l->homes, fi__lanes_for(weight_type));
+    d.name = "recurrence";
+    p->is_wide = true;
+    p->origin = node->origin;
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        fi__value x = node->inputs[i];
+        fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
+                               : fi__dense_home(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
+        if (!i) fi__set_type(&d, "Input", home.type);
+        fi__pass_pointer(&d, names[i], &home);
+    }
+    fi__set_type(&d, "Weight", weight_type);
+    fi__set_type(&d, "Output", output->type);
+    fi__set(&d, "GATES", width / units);
+    fi__set(&d, "UNITS", units);
+    fi__set(&d, "THREADS", threads);
+    fi__pass_output(&d, "output", output);
+    fi__pass_long(&d, "steps", fi__dim(node, 0) - 2);
+    fi__pass_int(&d, "directions", fi__dim(node, 2));
+    fi__pass_int(&d, "is_reversed", node->as.is_reversed);
+    fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
+    launch->threads[0] = (unsigned)threads;
+    launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
+}
