@@ -182,7 +182,10 @@ void fi_context_free(fi_context *context);
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
    valid until the next run; such a tensor may be passed again as it is, or as an input. Otherwise
    `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do. Your outputs must not
-   overlap the inputs. On success every output's `type`, `rank` and `shape` are set. */
+   overlap the inputs. On success every output's `type`, `rank` and `shape` are set.
+
+   An index out of range, as in a Gather, touches no memory. It fails the run, or after fi_enqueue
+   the next wait, with FI_ERROR_INPUT and the node's name. The context stays usable. */
 fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
                  int output_count, fi_error *error);
 

@@ -164,12 +164,6 @@ def scatter_at(tuples, **attributes):
     return model
 
 
-def test_scatter_out_of_range_is_reported_by_the_reference_and_clamped_on_the_gpu(cpu, gpu):
-    model = scatter_at([[0, 2]])
-    assert "index 2 is out of range" in cpu.refusal(model)
-    assert gpu.run(model)[model.outputs[0]].tolist() == [[0, 1], [0, 0], [0, 0]]
-
-
 def test_scatter_refusals(cpu):
     assert "ScatterND with reduction=add" in cpu.refusal(scatter_at([[0, 1]], reduction="add"))
     assert "do not fit" in cpu.refusal(scatter_at([[0, 1, 0]]))

@@ -146,16 +146,50 @@ static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__
     return result;
 }
 
-static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,
-                                    fi__expr condition) {
-    fi__value x = gather->inputs[0], indices = gather->inputs[1];
-    fi__coordinates source = fi__broadcast_place(indices, gather, place);
+/* Whether `indices` were just clamped to coordinates below `size`. */
+static bool fi__are_clamped(fi__value indices, int64_t size) {
+    fi__number low, high;
+    indices = fi__view_base(indices);
+    return fi__is_map(indices, FI__MIN) && fi__is_map(indices->inputs[0], FI__MAX) &&
+           fi__is_uniform(indices->inputs[1], &high) && high.integer < size && high.integer >= 0 &&
+           fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
+}
+
+static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value) {
+    fi__number number;
+    number.integer = value;
+    return fi__immediate(p, type, number);
+}
+
+fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
+                             int64_t size, fi__expr condition) {
+    fi__value indices = user->inputs[1];
     fi__expression draft = FI__ZERO;
     draft.form = FI__POSITION;
-    draft.operands[0] = fi__evaluate(p, indices, &source, condition);
-    draft.number = fi__dim(x, gather->as.axis);
-    source = fi__broadcast_place(x, gather, place);
-    source.at[gather->as.axis] = fi__index_of(p, fi__express(p, &draft));
+    draft.operands[0] = fi__evaluate(p, indices, place, condition);
+    draft.number = size;
+    if (!fi__are_clamped(indices, size)) {
+        const fi__origin *culprit = fi__first_origin(user->origin);
+        fi__coordinates only = FI__ZERO;
+        fi__expr index = fi__compute(p, FI__CAST, FI_I64, draft.operands[0], NULL, NULL);
+        fi__expr is_low =
+            fi__compute(p, FI__LESS, FI_BOOL, index, fi__whole_number(p, FI_I64, -size), NULL);
+        fi__expr is_high =
+            fi__compute(p, FI__LESS_EQUAL, FI_BOOL, fi__whole_number(p, FI_I64, size), index, NULL);
+        fi__access(p, fi__fault_home(p->homes), &only,
+                   fi__both(p, condition, fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL)),
+                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1));
+    }
+    return fi__index_of(p, fi__express(p, &draft));
+}
+
+static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,
+                                    fi__expr condition) {
+    fi__value x = gather->inputs[0];
+    fi__coordinates in_indices = fi__broadcast_place(gather->inputs[1], gather, place);
+    fi__coordinates source = fi__broadcast_place(x, gather, place);
+    source.at[gather->as.axis] =
+        fi__evaluate_index(p, gather, &in_indices, fi__dim(x, gather->as.axis), condition);
     return fi__evaluate(p, x, &source, condition);
 }
 

@@ -35,6 +35,14 @@ fi__home fi__slot_home(fi__job *job, fi__value value, int slot) {
     return home;
 }
 
+const fi__home *fi__fault_home(fi__homes *homes) {
+    if (!homes->fault.buffer) homes->fault.buffer = FI__NEW(homes->job, fi__buffer, 1);
+    homes->fault.type = FI_I32;
+    homes->fault.buffer->storage = FI__IN_FAULT;
+    homes->fault.buffer->bytes = sizeof(int32_t);
+    return &homes->fault;
+}
+
 const fi__home *fi__home_of(fi__homes *homes, fi__value value) {
     const fi__home *known = (const fi__home *)fi__table_get(&homes->by_value, value->key);
     if (known || (value->primitive != FI__INPUT && value->primitive != FI__CONSTANT)) return known;

@@ -5,11 +5,12 @@
 #include "graph/graph.h"
 
 typedef enum fi__storage {
-    FI__IN_ARENA,    /* shared with other buffers whose lifetimes do not overlap */
-    FI__IN_SLOT,     /* an input or output of the segment, which may be the user's memory */
-    FI__IN_WEIGHTS,  /* filled once for the model */
-    FI__IN_TABLES,   /* filled once for the plan */
-    FI__IN_WORKSPACE /* cuBLASLt's */
+    FI__IN_ARENA,     /* shared with other buffers whose lifetimes do not overlap */
+    FI__IN_SLOT,      /* an input or output of the segment, which may be the user's memory */
+    FI__IN_WEIGHTS,   /* filled once for the model */
+    FI__IN_TABLES,    /* filled once for the plan */
+    FI__IN_WORKSPACE, /* cuBLASLt's */
+    FI__IN_FAULT      /* see fi__stream */
 } fi__storage;
 
 /* Every buffer but a slot starts and ends on a multiple of this. */
@@ -43,11 +44,13 @@ typedef struct fi__home {
 typedef struct fi__homes {
     fi__job *job;
     fi__table by_value;
+    fi__home fault;
 } fi__homes;
 
 /* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
 FI__LIB fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner);
 FI__LIB fi__home fi__slot_home(fi__job *job, fi__value value, int slot);
+FI__LIB const fi__home *fi__fault_home(fi__homes *homes);
 /* NULL if the value has to be computed. Inputs and constants always have one. */
 FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
 FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);

@@ -141,6 +141,10 @@ FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinat
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                               fi__expr condition);
+/* The same for input 1 of a gather or scatter, as a coordinate below `size`. One that is out of
+   range is clamped, and reported as a fault of `user`. */
+FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
+                                     int64_t size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
                             const fi__origin **views);

@@ -89,6 +89,8 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
+    X(cuMemAllocHost_v2, (void **memory, size_t size)) \
+    X(cuMemFreeHost, (void *memory)) \
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \

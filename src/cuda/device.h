@@ -43,6 +43,8 @@ FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__devi
 typedef struct fi__stream {
     const fi__device *device;
     void *handle;
+    /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
+    int32_t *fault;
 } fi__stream;
 
 FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);

@@ -42,7 +42,9 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     const fi__device *device = stream->device;
     for (int i = 0; i < launch->reference_count; i++) {
         const fi__reference *reference = &launch->references[i];
-        fi__address address = bases[reference->base] + reference->offset;
+        fi__address address = reference->base == FI__FAULT_BASE
+                                  ? (uintptr_t)stream->fault
+                                  : bases[reference->base] + reference->offset;
         memcpy(launch->arguments + reference->at, &address, sizeof address);
     }
     if (launch->gemm) {

@@ -5,6 +5,9 @@
 #include "cuda/blas.h"
 #include "cuda/jit.h"
 
+/* In place of an entry of the table of addresses: the stream's `fault`. */
+enum { FI__FAULT_BASE = -1 };
+
 /* An address among a launch's arguments. While planning it is an offset in `buffer`; in a finished
    plan, an offset from entry `base` of the table of addresses that a run supplies. */
 typedef struct fi__reference {

@@ -81,15 +81,21 @@ void fi__add_output(fi__graph *g, fi__value value, int slot) {
     FI__PUSH(g->job, g->outputs, output);
 }
 
-const fi__origin *fi__origin_of_step(fi__job *job, int step) {
+const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
     fi__origin *origin = FI__NEW(job, fi__origin, 1);
     origin->step = step;
+    origin->subject = subject;
+    return origin;
+}
+
+const fi__origin *fi__first_origin(const fi__origin *origin) {
+    while (origin && origin->left) origin = origin->left;
     return origin;
 }
 
 const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b) {
     if (!a || !b || a == b) return a ? a : b;
-    fi__origin both = {-1, a, b};
+    fi__origin both = {-1, a, b, NULL};
     return FI__COPY(job, &job->scratch, fi__origin, &both, 1);
 }
 

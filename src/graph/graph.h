@@ -115,6 +115,7 @@ enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 typedef struct fi__origin {
     int step; /* -1 in a union */
     const struct fi__origin *left, *right;
+    const char *subject; /* of a step's messages */
 } fi__origin;
 
 typedef struct fi__node *fi__value;
@@ -174,7 +175,9 @@ FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *input
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
 
-FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step);
+FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
+/* The step that made a node, before it was credited with others. NULL if there is none. */
+FI__LIB const fi__origin *fi__first_origin(const fi__origin *origin);
 FI__LIB const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b);
 /* Records that `value` also does the work of `origin`. */
 FI__LIB void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin);

@@ -129,7 +129,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
     fi__onnx_call call = fi__prepare_call(im, step);
     int first_new_id = g->nodes.count;
-    g->origin = fi__origin_of_step(im->job, im->next_step);
+    g->origin = fi__origin_of_step(im->job, im->next_step, step->subject);
     call.out[0] = step->row->lower(g, &call);
     for (int i = 0; i < call.output_count; i++) {
         if (step->outputs[i] == FI__OMITTED) continue;

@@ -56,7 +56,8 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
         steps->items = FI__COPY(job, arena, int, steps->items, steps->count);
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
-            if (fi__table_get(&bases, fi__mix(0, (uint64_t)base))) continue;
+            if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
+                continue;
             fi__table_put(job, &job->scratch, &bases, fi__mix(0, (uint64_t)base), plan);
             FI__PUSH_IN(job, arena, plan->bases, base);
         }
@@ -107,6 +108,16 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
 }
 
 /* ---- Running ---- */
+
+void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    int step = *stream->fault - 1;
+    if (!*stream->fault) return;
+    *stream->fault = 0;
+    if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
+    fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
+             fi__step_name(shop->script, step), fi__step_operator(shop->script, step));
+}
 
 typedef struct fi__bound_plan {
     const fi__plan *plan;

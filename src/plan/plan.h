@@ -8,6 +8,7 @@
 /* What all plans of a model share. The model's lock guards it. */
 typedef struct fi__workshop {
     fi__arena *arena;
+    const fi__script *script;
     fi__device device;
     fi__jit jit;
     fi__blas blas;
@@ -58,6 +59,9 @@ FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, 
    afterwards as a graph, which it captures on `spare`. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
+
+/* Waits, and fails if a kernel has met an index out of range since the last wait. */
+FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream);
 
 /* ---- memory.c ---- */
 

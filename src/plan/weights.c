@@ -11,10 +11,13 @@ typedef struct fi__provider {
     fi__address bases[FI__FIRST_SLOT];
 } fi__provider;
 
+static bool fi__fills_weight(const fi__reference *reference) {
+    return reference->is_written && fi__is_filled_once(reference->buffer);
+}
+
 static bool fi__fills_weights(const fi__launch *launch) {
     for (int i = 0; i < launch->reference_count; i++)
-        if (launch->references[i].is_written && fi__is_filled_once(launch->references[i].buffer))
-            return true;
+        if (fi__fills_weight(&launch->references[i])) return true;
     return false;
 }
 
@@ -61,7 +64,7 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     for (int at = setup->count - 1; at >= 0; at--) {
         const fi__launch *launch = &setup->items[at];
         for (int i = 0; i < launch->reference_count; i++) {
-            if (!launch->references[i].is_written) continue;
+            if (!fi__fills_weight(&launch->references[i])) continue;
             const fi__residence *residence = fi__weight_residence(p, launch->references[i].buffer);
             is_needed[at] |= residence->is_needed && !residence->is_filled;
         }
@@ -94,7 +97,9 @@ static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
         for (int i = 0; i < needed->items[at].reference_count; i++) {
             fi__buffer *buffer = needed->items[at].references[i].buffer;
             if (!buffer->residence)
-                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence = fi__new_residence(
+                    job, buffer,
+                    buffer->storage == FI__IN_FAULT ? (int)FI__FAULT_BASE : FI__ARENA_BASE);
             fi__residence *residence = buffer->residence;
             if (residence->base != FI__ARENA_BASE) continue;
             if (residence->first < 0) FI__PUSH(job, temporaries, residence), residence->first = at;
@@ -128,7 +133,7 @@ static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
         /* These kernels take their inputs for constants, so none may start early. */
         fi__issue(job, p->stream, &bound, p->bases, false);
     }
-    FI__CUDA(job, p->stream->device, cuStreamSynchronize, p->stream->handle);
+    fi__await_stream(job, p->shop, p->stream);
     fi__undo(job);
     /* The run's launches have a workspace of their own. */
     FI__EACH (fi__launch, launch, *needed)

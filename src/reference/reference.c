@@ -304,7 +304,10 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
+        const char *outer_subject = job->subject;
+        if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
         tensors[id] = fi__reference_node(job, node, in);
+        job->subject = outer_subject;
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);

@@ -51,6 +51,10 @@ static void fi__create_context(fi__job *job, void *data) {
     if (fi__is_on_cpu(context->model)) return;
     context->stream.device = context->own_stream.device = device;
     FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
+    void *fault;
+    FI__CUDA(job, device, cuMemAllocHost_v2, &fault, sizeof(int32_t));
+    context->stream.fault = context->own_stream.fault =
+        (int32_t *)memset(fault, 0, sizeof(int32_t));
     context->stream.handle =
         creation->options.stream ? creation->options.stream : context->own_stream.handle;
     context->arena.stream = context->workspace.stream = &context->stream;
@@ -77,6 +81,7 @@ static void fi__release_gpu(fi__job *job, void *data) {
         fi__free_device(&context->slots[slot].device);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
+    if (context->stream.fault) device->cuMemFreeHost(context->stream.fault);
     device->cuStreamDestroy_v2(context->own_stream.handle);
 }
 
@@ -192,7 +197,7 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
     const fi__stream *stream = &((const fi_context *)context)->stream;
     if (!stream->device) return;
     fi__forbid_capture(job, stream, "nothing can be waited for");
-    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
 }
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,

@@ -154,7 +154,7 @@ static void fi__read_answers(fi__run *run, const fi__plan *plan) {
             FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, next,
                      run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
                      stream->handle);
-            FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+            fi__await_stream(job, &run->context->model->shop, stream);
         }
         next += question->bytes;
     }

@@ -98,7 +98,7 @@ static void fi__load_model(fi__job *job, void *data) {
         &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
-    model->script = fi__script_create(job, &model->memory, model->onnx);
+    model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     job->subject = NULL;
     if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
 }

@@ -206,6 +206,7 @@ static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     fi__run_into_own_buffers(job, request);
+    fi__await_stream(job, &context->model->shop, &context->stream);
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);

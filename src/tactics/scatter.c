@@ -2,7 +2,7 @@
 #include "tactics/tactics.h"
 
 void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
-    fi__value indices = scatter->inputs[1], updates = scatter->inputs[2];
+    fi__value updates = scatter->inputs[2];
     const fi__home *home = fi__destination(l, scatter);
     fi__copy_into(l, scatter->inputs[0], home);
     fi__launch *copy = &l->launches.items[l->launches.count - 1];
@@ -23,11 +23,7 @@ void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
                                         fi__counter(p, "item", d.items, FI__BEFORE_ANCHOR, false));
     fi__expr update = fi__evaluate(p, updates, &place, NULL);
     row.at[0] = place.at[0];
-    fi__expression position = FI__ZERO;
-    position.form = FI__POSITION;
-    position.operands[0] = fi__evaluate(p, indices, &row, NULL);
-    position.number = fi__dim(scatter, 0);
-    place.at[0] = fi__index_of(p, fi__express(p, &position));
+    place.at[0] = fi__evaluate_index(p, scatter, &row, fi__dim(scatter, 0), NULL);
     fi__store(p, home, &place, update);
     fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
 }

@@ -197,6 +197,20 @@ int cuMemFree_v2(fi__address address) {
     return SUCCESS;
 }
 
+int cuMemAllocHost_v2(void **memory, size_t size) {
+    ENTER_CONTEXT();
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    *memory = memset(malloc(size), POISON, size);
+    return SUCCESS;
+}
+
+int cuMemFreeHost(void *memory) {
+    ENTER_CONTEXT();
+    finish_all_streams();
+    free(memory);
+    return SUCCESS;
+}
+
 // The source is read at once, as pageable memory is, unless a graph keeps its address.
 int cuMemcpyHtoDAsync_v2(fi__address to, const void *from, size_t size, void *stream) {
     ENTER_CONTEXT();
