@@ -2,6 +2,7 @@
 # make run       profile a small model, on the CPU reference if there is no GPU
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
+# make test-zoo, make test-published  models from other libraries; they need PyTorch
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make lint      every static check; `make format` mends the layout
@@ -27,7 +28,7 @@ DRAFT = build/$(@F).$$$$
 PUBLISH = mv -f $(DRAFT) $@
 PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
 
-.PHONY: all run test test-gpu memcheck bench fixtures lint format clean always
+.PHONY: all run test test-gpu test-zoo test-published memcheck bench fixtures lint format clean always
 .SUFFIXES:
 
 all: build/fastinfer
@@ -109,6 +110,15 @@ memcheck:
 
 bench: build/fastinfer $(call python_tools,bench)
 	$(PYTHON) -m bench $(BENCH_ARGS)
+
+test-zoo: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,bench)
+	$(PYTHON) -m bench.zoo
+	$(PYTEST) tests/models/test_zoo.py $(PYTEST_ARGS)
+
+# A model that cannot be fetched fails its own tests, and the others still run.
+test-published: build/fastinfer $(call python_tools,bench)
+	-$(PYTHON) -m bench.zoo.published
+	$(PYTEST) tests/models/test_published.py $(PYTEST_ARGS)
 
 fixtures: $(call python_tools,bench)
 	$(PYTHON) -m bench.fixtures tests/fixtures

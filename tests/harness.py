@@ -200,6 +200,11 @@ def load_array(path: Path) -> np.ndarray:
     return array.view(BFLOAT16) if array.dtype.kind == "V" else array
 
 
+def load_case(folder: Path) -> tuple[Path, Arrays]:
+    """The model beside a folder of inputs, and those."""
+    return folder.parent / "model.onnx", {path.stem: np.load(path) for path in folder.iterdir()}
+
+
 def stage(model: AnyModel, inputs: Arrays | None, folder: Path) -> list[str]:
     """Writes a model and its inputs, and returns the arguments that name them."""
     path = model if isinstance(model, Path) else folder / "model.onnx"

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from harness import ROOT, assert_l2, assert_same_form, oracle
+from harness import ROOT, assert_l2, assert_same_form, load_case, oracle
 from onnx import TensorProto, helper
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -29,12 +29,6 @@ GPU_CASES = [
 ]
 
 
-def load_case(case):
-    """The model's path and its inputs, for a case such as "esrgan/odd_inputs"."""
-    folder = FIXTURES / case
-    return folder.parent / "model.onnx", {path.stem: np.load(path) for path in folder.iterdir()}
-
-
 def with_exact_sums(path):
     """ONNX Runtime's CumSum drifts in float32, so the oracle gets one in float64."""
     model, nodes = onnx.load(path), []
@@ -54,7 +48,7 @@ def with_exact_sums(path):
 
 
 def assert_agrees(device, case, limit, *flags):
-    model, inputs = load_case(case)
+    model, inputs = load_case(FIXTURES / case)
     outputs = device.run(model, *flags, inputs=inputs, tune=device.is_real)
     for name, expected in oracle(with_exact_sums(model), inputs).items():
         if expected.dtype == np.uint8:
@@ -85,7 +79,7 @@ def test_fp16(gpu, case):
 
 @pytest.mark.real_gpu
 def test_the_random_model_draws_as_the_reference_does(cpu, gpu):
-    model, inputs = load_case(f"{RANDOM}/inputs")
+    model, inputs = load_case(FIXTURES / f"{RANDOM}/inputs")
     assert_l2(gpu.run(model, "--noTF32", inputs=inputs), cpu.run(model, inputs=inputs), 1e-2)
 
 
@@ -124,7 +118,7 @@ def joined_pairs(model, producer, consumer):
 
 @pytest.mark.parametrize("name", ["esrgan", "esrgan_u8"])
 def test_no_launch_only_concatenates_or_activates(plan, name):
-    model, inputs = load_case(f"{name}/inputs")
+    model, inputs = load_case(FIXTURES / f"{name}/inputs")
     operators = {node.name: node.op_type for node in onnx.load(model).graph.node}
     launches = [{operators[node] for node in nodes} for nodes in plan(model, inputs)]
     assert any("LeakyRelu" in launch for launch in launches)
@@ -132,7 +126,7 @@ def test_no_launch_only_concatenates_or_activates(plan, name):
 
 
 def test_each_upsampling_is_one_launch_with_its_add(plan):
-    model, inputs = load_case("dla34/inputs")
+    model, inputs = load_case(FIXTURES / "dla34/inputs")
     pairs, launches = joined_pairs(model, "ConvTranspose", "Add"), plan(model, inputs)
     assert len(pairs) == 8
     for pair in pairs:

@@ -1,0 +1,1 @@
+"""Architectures from timm, torchvision and transformers that the engine was not tuned on."""
