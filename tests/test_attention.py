@@ -326,6 +326,60 @@ def biases_on_both_sides_of_a_mask(m):
     return m.masked(mask)
 
 
+def positions(m, count, axis, start=0):
+    return m.node("Unsqueeze", m.node("Range", *np.array([start, start + count, 1])), [axis])
+
+
+def trilu_bias(m, queries, keys, diagonal, fill):
+    ones = m.node("Expand", np.float32(1), [queries, keys])
+    is_hidden = m.node("Equal", m.node("Trilu", ones, np.int64(diagonal), upper=0), np.float32(0))
+    return m.node("Where", is_hidden, np.float32(fill), np.float32(0))
+
+
+@spelling("map")
+def causal_by_trilu(m):
+    q, k, v = m.operands(heads=(1, 1), queries=140, keys=150)
+    return m.attend(m.node("Add", m.scores(q, k), trilu_bias(m, 140, 150, 10, -np.inf)), v)
+
+
+@spelling("map")
+def causal_by_trilu_with_left_padding(m):
+    padding = m.input(additive(left_padding(), LOWEST))
+    bias = m.node("Add", trilu_bias(m, LENGTH, LENGTH, 0, LOWEST), padding)
+    return m.masked(lambda scores: m.node("Add", scores, bias))
+
+
+def compared_spelling(operator, rows_first, fill):
+    def spell(m):
+        pair = positions(m, LENGTH, 1, start=2), positions(m, LENGTH, 0)
+        is_seen = m.node(operator, *pair[:: 1 if rows_first else -1])
+        is_seen = m.node("And", is_seen, m.input(~left_padding()))
+        return m.masked(lambda scores: m.node("Where", is_seen, scores, np.float32(fill)))
+
+    spell.__name__ = f"positions_{operator}_{rows_first}_{fill:g}"
+    spelling("map")(spell)
+
+
+compared_spelling("GreaterOrEqual", True, -np.inf)
+compared_spelling("Less", False, -np.inf)
+compared_spelling("Less", True, LOWEST)
+compared_spelling("GreaterOrEqual", False, LOWEST)
+
+
+@spelling("map")
+def a_scale_for_each_head(m):
+    return m.masked(lambda scores: m.node("Mul", m.noise(HEADS, 1, 1), scores))
+
+
+def test_a_long_causal_mask_is_never_written_out(cpu, tmp_path):
+    m, length = Attention(np.float16), 16384
+    q, k, v = (m.input(np.float16(0), shape=[2, 5, length, 64]) for _ in range(3))
+    bias = m.node("Cast", trilu_bias(m, length, length, 0, -np.inf), to=TensorProto.FLOAT16)
+    m.output(m.attend(m.node("Add", m.scores(q, k), bias), v))
+    cpu.execute(cpu.program, "inspect", *stage(m, {}, tmp_path), "--arch=sm_90")
+    assert float(re.search(r"activations +([\d.]+) MiB", cpu.log)[1]) < 1
+
+
 @spelling()
 def a_slice_of_a_stored_triangle(m):
     q, k, v = (m.input(m.array(1, 2, 48, WIDTH), shape=[1, 2, "n", WIDTH]) for _ in range(3))

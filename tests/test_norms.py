@@ -114,15 +114,15 @@ def test_a_row_norm_is_one_launch_with_its_residual_and_activation(gpu, norm):
     assert_l2(gpu.run(model), oracle(model), 2e-6)
 
 
-@pytest.mark.parametrize("shape", [(70, 3), (3, 7), (5, 1001), (3, 4096), (2, 20_000), (2, 40_004)])
+@pytest.mark.parametrize("shape", [(70, 3), (3, 7), (5, 1001), (3, 4096), (1, 2, 20_000), (2, 40_004)])
 def test_rows_of_any_length(gpu, shape):
     model = Model()
-    model.output(layer_norm(model, model.input(noise(*shape)), shape[1]))
+    model.output(layer_norm(model, model.input(noise(*shape)), shape[-1]))
     assert tactics(gpu, model) == ["reduce"]
     assert_l2(gpu.run(model), oracle(model), 2e-5)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 21, 9, 12), 1), ((50, 3, 7), 0), ((2, 5, 8), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 21, 9, 12), 1), ((50, 3, 7), 0), ((1, 2048, 64), 1)])
 def test_softmax_across_an_outer_axis(gpu, shape, axis):
     model = Model()
     model.output(model.node("Softmax", model.input(noise(*shape)), axis=axis))
@@ -181,7 +181,7 @@ def test_an_image_norm_between_convolutions_is_three_launches(gpu, norm, shape, 
 
 
 @pytest.mark.parametrize("norm", IMAGE_NORMS)
-@pytest.mark.parametrize(("shape", "launches"), [((2, 6, 9, 10), 1), ((1, 4, 101, 99), 3)])
+@pytest.mark.parametrize(("shape", "launches"), [((2, 6, 9, 10), 1), ((1, 4, 191, 189), 3)])
 def test_an_image_norm_of_an_input(gpu, norm, shape, launches):
     model = Model()
     model.output(silu(model, norm(model, model.input(noise(*shape)), shape, 2)))
@@ -191,7 +191,7 @@ def test_an_image_norm_of_an_input(gpu, norm, shape, launches):
 
 @pytest.mark.parametrize("norm", [instance_norm, group_norm])
 def test_a_float16_image_is_not_stored_wider(gpu, norm):
-    model, shape = Model(), (1, 4, 101, 99)
+    model, shape = Model(), (1, 4, 191, 189)
     model.output(norm(model, model.input(noise(*shape).astype(np.float16)), shape, 2, np.float16))
     assert tactics(gpu, model) == ["reduce", "reduce", "map"]
     assert_l2(gpu.run(model), oracle(model), 1e-3)
@@ -204,7 +204,7 @@ def standardized(x, axes):
     )
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 500), (1, 2, 30_000)])
+@pytest.mark.parametrize("shape", [(1, 2, 500), (1, 2, 40_000)])
 def test_statistics_are_stable_far_from_zero(gpu, shape):
     """Here the mean of the squares less the square of the mean would be all rounding."""
     model, x, ones = Model(), noise(*shape, mean=5000), np.ones(2, np.float32)

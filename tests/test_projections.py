@@ -96,6 +96,13 @@ def test_sums_beyond_float16_are_scaled_before_they_are_rounded(gpu, tactic):
     assert_l2(gpu.run(model, "--fp16", f"--tactic={tactic}"), oracle(model), 2e-3)
 
 
+def test_a_product_of_weights_feeds_a_product(gpu):
+    model = Model()
+    weight = model.node("MatMul", noise(WIDTH, 8), noise(8, 16))
+    model.output(model.node("MatMul", model.input(noise(4, WIDTH)), weight))
+    assert_l2(gpu.run(model, "--fp16", "--tactic=gemm"), oracle(model), 1e-3)
+
+
 def test_rotating_pairs_is_one_launch(gpu):
     """Neither concatenation has a piece that some other kernel could store."""
     model = Model()

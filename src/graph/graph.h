@@ -106,7 +106,11 @@ typedef struct fi__attention_rule {
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
-    int unused;          /* rules are hashed, so they have no padding */
+    /* The bias or the mask, or 0, that has just two rows: the first serves where key - query is at
+       most `diagonal`. */
+    int split;
+    int diagonal;
+    int ends_at_diagonal; /* every score beyond it is -infinity */
 } fi__attention_rule;
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };

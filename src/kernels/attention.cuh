@@ -6,7 +6,8 @@
 //
 // Settings: the types Element, Bias and Output; WIDTH, VALUE_WIDTH, WARPS, BLOCKS, HOLDS_QUERIES
 // (in registers), IS_EXACT; BIAS_ROWS and MASK_ROWS (0 if absent, 1 if all queries share it, or
-// else a thread's rows); MASKS_ARE_DENSE along the keys; FILLS_WHERE and FILLS_LAST as in
+// else a thread's rows); BIAS_IS_SPLIT and MASK_IS_SPLIT, with a row for each side of the
+// diagonal; MASKS_ARE_DENSE along the keys; FILLS_WHERE and FILLS_LAST as in
 // fi__attention_rule.
 #include "common.cuh"
 
@@ -212,7 +213,7 @@ template <class T> DEVICE void add_values(Totals &totals, Scores &weights, int v
 // ---- Masks and the softmax ----
 
 // A thread's part of a bias or a mask. It is loaded a step ahead, and waits in registers.
-template <class T, int COUNT> struct Mask {
+template <class T, int COUNT, bool IS_SPLIT> struct Mask {
     const char *const matrix;
     const i64 row_stride, key_stride; // bytes
     const bool is_aligned;
@@ -222,8 +223,8 @@ template <class T, int COUNT> struct Mask {
         typedef typename Packed<T>::Unit Unit;
         const int key = first_key + threadIdx.x % 4 * LANES;
         const auto row_at = [&](int row) {
-            return COUNT == 1
-                       ? matrix
+            return COUNT == 1 || IS_SPLIT
+                       ? matrix + row * row_stride
                        : matrix + min(first_query + query_in_warp(row), a.queries - 1) * row_stride;
         };
         if (is_aligned && key + LANES <= a.keys) {
@@ -244,19 +245,28 @@ template <class T, int COUNT> struct Mask {
         }
     }
 
-    DEVICE auto at(int row, int l) const { return rows[COUNT > 1 ? row : 0][l]; }
+    DEVICE auto at(int row, int l, bool is_beyond) const {
+        if constexpr (IS_SPLIT) return is_beyond ? rows[1][l] : rows[0][l];
+        else return rows[COUNT > 1 ? row : 0][l];
+    }
 };
+
+typedef Mask<Bias, BIAS_ROWS, BIAS_IS_SPLIT> BiasPart;
+typedef Mask<u8, MASK_ROWS, MASK_IS_SPLIT> MaskPart;
 
 // In the model's own order and units: a finite mask must swallow the product exactly as it does
 // there, and times log2(e) it would no longer be finite.
-DEVICE void mask_scores(Scores &scores, const Arguments &a, const Mask<Bias, BIAS_ROWS> &bias,
-                        const Mask<u8, MASK_ROWS> &mask) {
+DEVICE void mask_scores(Scores &scores, const Arguments &a, const BiasPart &bias,
+                        const MaskPart &mask, int first_query, int first_key) {
     UNROLL for (int row = 0; row < ROWS; row++) {
+        const int last_lane = first_query + query_in_warp(row) + a.diagonal - first_key -
+                              int(threadIdx.x % 4) * LANES;
         EACH_LANE (l) {
             float &score = scores.at(row, l), fill = a.fill;
-            score = BIAS_ROWS ? fmaf(score, a.scale, bias.at(row, l)) : score * a.scale;
-            if (BIAS_ROWS && !FILLS_LAST) fill += bias.at(row, l);
-            if (MASK_ROWS && (mask.at(row, l) != 0) == FILLS_WHERE) score = fill;
+            score =
+                BIAS_ROWS ? fmaf(score, a.scale, bias.at(row, l, l > last_lane)) : score * a.scale;
+            if (BIAS_ROWS && !FILLS_LAST) fill += bias.at(row, l, l > last_lane);
+            if (MASK_ROWS && (mask.at(row, l, l > last_lane) != 0) == FILLS_WHERE) score = fill;
         }
     }
 }
@@ -332,14 +342,15 @@ DEVICE void store_results(char *to, i64 stride, int count) {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void attention(const __grid_constant__ Arguments a) {
     const int head = divide(blockIdx.x, a.by_tiles);
-    const int block_query = (blockIdx.x - head * a.tiles) * QUERIES;
+    // The last queries may have the most keys to attend to, so they start first.
+    const int block_query = ((head + 1) * a.tiles - 1 - blockIdx.x) * QUERIES;
+    const int end =
+        a.ends_at_diagonal ? min(max(block_query + QUERIES + a.diagonal, 1), a.keys) : a.keys;
     const int warp_row = threadIdx.x / 32 * 16 * BLOCKS, warp_query = block_query + warp_row;
     const u32 shared = shared_address(shared_memory());
     const char *const keys = MATRIX(key), *const values = MATRIX(value);
-    Mask<Bias, BIAS_ROWS> bias{MATRIX(bias), a.bias_stride, a.bias_key_stride,
-                               a.bias_is_aligned != 0};
-    Mask<u8, MASK_ROWS> mask{MATRIX(mask), a.mask_stride, a.mask_key_stride,
-                             a.mask_is_aligned != 0};
+    BiasPart bias{MATRIX(bias), a.bias_stride, a.bias_key_stride, a.bias_is_aligned != 0};
+    MaskPart mask{MATRIX(mask), a.mask_stride, a.mask_key_stride, a.mask_is_aligned != 0};
     const auto copy_keys = [&](int stage, int first) {
         const auto order = [](int row) { return key_in_row(row); };
         KeyRows::copy<KEYS>(shared + stage, keys, a.key_stride, first, a.keys - 1, order);
@@ -365,17 +376,17 @@ extern "C" __global__ __launch_bounds__(THREADS,
     Totals totals;
     Softmax softmax;
 #pragma unroll 1
-    for (int first = 0; first < a.keys; first += KEYS) {
+    for (int first = 0; first < end; first += KEYS) {
         const int parity = first / KEYS & 1, stage = QUERY_BYTES + parity * STAGE_BYTES;
         const int remaining = a.keys - first;
         await_copies<0>();
         __syncthreads();
-        if (remaining > KEYS) copy_keys(QUERY_BYTES + (1 - parity) * STAGE_BYTES, first + KEYS);
+        if (end - first > KEYS) copy_keys(QUERY_BYTES + (1 - parity) * STAGE_BYTES, first + KEYS);
 
         Scores scores;
         score_keys<Element>(scores, queries, shared + stage);
-        if constexpr (IS_MASKED) mask_scores(scores, a, bias, mask);
-        if (remaining > KEYS) {
+        if constexpr (IS_MASKED) mask_scores(scores, a, bias, mask, warp_query, first);
+        if (end - first > KEYS) {
             load_masks(first + KEYS);
         } else if (remaining < KEYS) {
             const int real = remaining - threadIdx.x % 4 * LANES;

@@ -25,6 +25,7 @@ typedef struct fi__attention_match {
     int64_t heads, queries, keys;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
     fi__score_mask bias, mask;
+    fi__value row_scaling; /* of the bare scores, which moves to the queries */
 } fi__attention_match;
 
 static int64_t fi__common_divisor(int64_t a, int64_t b) {
@@ -132,13 +133,23 @@ static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *use
 
 /* ---- From the softmax back to the first product ---- */
 
+/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
+static fi__value fi__row_factor(fi__value x) {
+    for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
+        if (fi__rank(x) && fi__dim(x->inputs[side], fi__rank(x) - 1) == 1 &&
+            fi__dim(x, fi__rank(x) - 1) > 1)
+            return x->inputs[side];
+    return NULL;
+}
+
 static bool fi__may_carry_scores(fi__value x, int input) {
     double factor;
     fi__number fill;
     if (fi__count(x->inputs[input]) != fi__count(x)) return false;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], &fill);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           (fi__is_map(x, FI__SUB) && !input) || fi__match_scaling(x, &factor) == x->inputs[input];
+           (fi__is_map(x, FI__SUB) && !input) ||
+           fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
 }
 
 /* Fills in the path from `step` on, and returns the product that ends it. */
@@ -214,7 +225,11 @@ static bool fi__take_path(fi__attention_match *m) {
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
         m->g->origin = (*step)->origin;
-        fi__match_scaling(*step, &factor);
+        if (m->row_scaling && !fi__is_view(*step) && !fi__is_float_cast(*step) &&
+            !fi__match_scaling(*step, &factor))
+            return false;
+        if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
+        if (m->row_scaling == *step && fi__dim(*step, fi__rank(*step) - 1) != m->keys) return false;
         m->rule.scale *= factor;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
@@ -229,6 +244,7 @@ static bool fi__take_path(fi__attention_match *m) {
 
 /* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
 static int64_t fi__repeats(fi__value x, int64_t stride, int64_t extent, int depth) {
+    if (fi__count(fi__view_base(x)) == 1) return extent;
     while (x->primitive == FI__RESHAPE) x = x->inputs[0];
     int axis = 0;
     while (axis < fi__rank(x) && fi__span(&x->shape, axis + 1, fi__rank(x)) != stride) axis++;
@@ -264,17 +280,20 @@ static void fi__set_attention_input(fi__attention_match *m, int input, fi__value
     m->rule.sharing[input] = sharing * repeats;
 }
 
-/* `x` without the scales among its views, which go to the rule, or a cast from `type`. */
-static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, fi_type type, int depth) {
+/* `x` without a cast that widens it and, if `takes_scales`, the scales among its views. Those go to
+   the rule, unless the operand may need them to fit 16 bits. */
+static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool takes_scales,
+                                  int depth) {
     double factor = 1;
-    fi__value input = fi__match_scaling(x, &factor);
-    bool widens = fi__is_float_cast(x) && x->inputs[0]->type == type && fi__is_half(type) &&
-                  x->type == FI_F32;
+    fi__value input = takes_scales ? fi__match_scaling(x, &factor) : NULL;
+    bool widens = fi__is_float_cast(x) && fi__is_half(x->inputs[0]->type) && x->type == FI_F32;
     if (fi__is_view(x) || widens) input = x->inputs[0];
-    if (!input || depth > FI__LONGEST_WALK || !fi__has_one_use(m->r, x)) return x;
+    if (!input || factor < 1.0 / FI__WIDEST_HEAD || depth > FI__LONGEST_WALK ||
+        !fi__has_one_use(m->r, x))
+        return x;
     fi__absorb(m, x, 1);
     m->rule.scale *= factor;
-    input = fi__bare_operand(m, input, type, depth + 1);
+    input = fi__bare_operand(m, input, takes_scales, depth + 1);
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
 }
 
@@ -283,12 +302,23 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     fi__graph *g = m->g;
     int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
-        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], second->type, 0), 3, dims),
-        fi__transpose(g, fi__bare_operand(m, first->inputs[1], second->type, 0), swapped),
-        second->inputs[1]};
-    bool agree = operands[0]->type == second->type && operands[1]->type == second->type;
+        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
+        fi__transpose(g, fi__bare_operand(m, first->inputs[1], true, 0), swapped),
+        fi__bare_operand(m, second->inputs[1], false, 0)};
+    if (m->row_scaling) {
+        fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
+        fi__shape rows = scaling->shape;
+        rows.dims[rows.rank - 1] = dims[2] = 1;
+        fi__value factor =
+            fi__reshape_to(g, fi__broadcast(g, fi__row_factor(scaling), &rows), 3, dims);
+        operands[FI__QUERIES] =
+            fi__cast(g, fi__binary(g, scaling->as.op, fi__cast(g, queries, factor->type), factor),
+                     queries->type);
+    }
+    fi_type type = operands[0]->type;
+    if (operands[1]->type != type || operands[2]->type != type) type = FI_F32;
     for (int i = 0; i < FI__COUNT(operands); i++)
-        fi__set_attention_input(m, i, fi__cast(g, operands[i], agree ? second->type : FI_F32),
+        fi__set_attention_input(m, i, fi__cast(g, operands[i], type),
                                 m->heads / fi__dim(operands[i], 0));
 }
 
@@ -325,6 +355,28 @@ static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
 }
 
+/* The mask's two rows, if it is causal and no other input is. */
+static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *sides) {
+    fi__attention_rule *rule = &m->rule;
+    fi__diagonal_split split;
+    int rows = fi__rank(sides[0]) - 2;
+    if (rule->split || !fi__split_at_diagonal(m->g, sides[0], &split) ||
+        fi__repeats_along(split.sides[0], rows) < m->queries ||
+        fi__repeats_along(split.sides[1], rows) < m->queries)
+        return false;
+    memcpy(sides, split.sides, sizeof split.sides);
+    m->origin = fi__join_origins(m->g->job, m->origin, split.origin);
+    rule->split = input;
+    rule->diagonal = (int)FI__MAX(FI__MIN(split.diagonal, m->keys), -m->queries);
+    /* A finite score still counts in a row that has no better, as under padding on the left. */
+    bool fill_hides = rule->fill == -INFINITY;
+    rule->ends_at_diagonal =
+        input == rule->mask
+            ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
+            : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    return true;
+}
+
 /* Sets an input to the smallest [matrices, query, key] that holds the mask. */
 static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
     fi__graph *g = m->g;
@@ -335,11 +387,19 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
         scores = fi__make_shape(g->job, 3, dims);
         rows = 1;
     }
-    fi__value whole = fi__mask_for(g, mask, &scores);
-    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : whole;
+    fi__value whole = fi__mask_for(g, mask, &scores), sides[] = {whole, whole};
+    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
+    bool is_split = !x && fi__split_causal_mask(m, input, sides);
+    if (is_split) {
+        const fi__value both[] = {fi__slice(g, sides[0], rows, 0, 1, 1),
+                                  fi__slice(g, sides[1], rows, 0, 1, 1)};
+        x = fi__concat(g, both, FI__COUNT(both), rows);
+    }
+    if (!x) x = whole;
     int first = rows, end = 0; /* the axes of heads along which it varies */
-    for (int axis = 0; axis < scores.rank; axis++) {
-        if (fi__repeats_along(whole, axis) == fi__dim(whole, axis))
+    for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
+        if (FI__MIN(fi__repeats_along(sides[0], axis), fi__repeats_along(sides[1], axis)) ==
+            fi__dim(whole, axis))
             x = fi__slice(g, x, axis, 0, 1, 1);
         else if (axis < rows) first = FI__MIN(first, axis), end = axis + 1;
     }

@@ -6,8 +6,7 @@
 
 enum {
     FI__LONGEST_WHOLE_COLUMN = 1024,
-    FI__SHORT_ROW = 8192,
-    FI__ROWS_TO_FILL_A_GPU = 256,
+
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
@@ -16,7 +15,7 @@ enum {
 
 /* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
 typedef struct fi__norm {
-    fi__value x, factor, squares;
+    fi__value x, centred, factor, squares;
     int64_t batch, groups, channels, pixels;
 } fi__norm;
 
@@ -41,7 +40,9 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     if ((!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__DIV)) || node->type != FI_F32 ||
         node->is_constant)
         return false;
-    fi__value centred = node->inputs[0], squares = norm->factor = node->inputs[1];
+    int side = node->as.op == FI__MUL && fi__count(node->inputs[0]) < fi__count(node);
+    fi__value centred = norm->centred = node->inputs[side],
+              squares = norm->factor = node->inputs[1 - side];
     for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
          length++)
         squares = fi__only_tensor_input(squares);
@@ -159,15 +160,15 @@ static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, f
 
 /* Whether one row kernel does better. */
 static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value image) {
-    int64_t rows = fi__count(norm->squares), length = fi__count(image) / rows;
+    int64_t length = fi__count(image) / fi__count(norm->squares);
     if (fi__inner_so_far(r, image) == 1)
         return fi__dim(image, 1) == norm->groups && length <= FI__LONGEST_WHOLE_COLUMN;
-    return length <= (rows < FI__ROWS_TO_FILL_A_GPU ? (int)FI__SHORT_ROW : FI__LONGEST_HELD_ROW);
+    return length <= FI__LONGEST_HELD_ROW;
 }
 
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
-    fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
+    fi__value image = fi__ungrouped(g, norm->x), centred = norm->centred;
     if (fi__suits_one_block(r, norm, image)) return node;
     norm->channels = fi__dim(image, 1);
     norm->pixels = fi__span(&image->shape, 2, fi__rank(image));

@@ -86,6 +86,15 @@ FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 /* The contiguous axis that the layout pass is likely to choose. */
 FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
 
+/* Matrices that equal sides[0] where column - row is at most `diagonal`, and elsewhere sides[1]. */
+typedef struct fi__diagonal_split {
+    fi__value sides[2];
+    int64_t diagonal;
+    const fi__origin *origin; /* of the nodes that were taken apart */
+} fi__diagonal_split;
+
+FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
+
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);

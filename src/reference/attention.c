@@ -13,6 +13,8 @@ typedef struct fi__attending {
 static fi__number fi__attended(const fi__attending *at, int input, int64_t row, int64_t column) {
     fi__value x = at->node->inputs[input];
     int64_t matrix = at->head / at->node->as.attention.sharing[input] % fi__dim(x, 0);
+    if (input && input == at->node->as.attention.split)
+        row = column - row > at->node->as.attention.diagonal;
     int64_t line = matrix * fi__dim(x, 1) + row % fi__dim(x, 1);
     return fi__read_number(x->type, at->in[input], line * fi__dim(x, 2) + column % fi__dim(x, 2));
 }

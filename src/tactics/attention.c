@@ -109,7 +109,10 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
 /* How many rows of a bias or a mask a thread holds. */
 static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
                          int input) {
-    return !input ? 0 : p->inputs[input].home.strides[2] ? 2 * tile->blocks : 1;
+    return !input                             ? 0
+           : input == p->rule->split          ? 2
+           : p->inputs[input].home.strides[2] ? 2 * tile->blocks
+                                              : 1;
 }
 
 /* Those that live through a step. Addresses and fragments in flight need the rest. */
@@ -216,6 +219,8 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
     fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
+    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
     fi__set(d, "MASKS_ARE_DENSE",
             p->inputs[rule->bias].home.strides[3] == 1 &&
                 p->inputs[rule->mask].home.strides[3] == 1);
@@ -255,6 +260,8 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_attention_output(&d, &p, output);
     fi__pass_int(&d, "queries", p.queries);
     fi__pass_int(&d, "keys", p.keys);
+    fi__pass_int(&d, "diagonal", p.rule->diagonal);
+    fi__pass_int(&d, "ends_at_diagonal", p.rule->ends_at_diagonal);
     fi__pass_int(&d, "tiles", tiles);
     fi__pass_divisor(&d, "by_tiles", tiles);
     fi__pass_float(&d, "scale", (float)p.rule->scale);

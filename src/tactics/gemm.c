@@ -81,7 +81,8 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
     bool is_found =
         fi__find_matrix(&only, fi__product_view(l->g, anchor, value), home->type, result, &views);
     product->matrices[FI__GEMM_ADDEND] = *result;
-    return is_found && !result->layout.is_transposed;
+    bool has_usual_type = home->type == product->gemm.operand_type || home->type == FI_F32;
+    return is_found && has_usual_type && !result->layout.is_transposed;
 }
 
 static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,

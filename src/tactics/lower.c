@@ -50,7 +50,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
 /* ---- Choosing ---- */
 
 fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    /* Weights are computed once, so they may as well be exact. */
+    /* Weights are computed once, so rounding their operands would gain nothing. */
     return anchor->is_weight ? anchor->type
                              : fi__operand_type(l->schedule->precision, anchor->type);
 }

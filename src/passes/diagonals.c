@@ -1,0 +1,167 @@
+/* A causal mask is as large as the scores, but depends on its row only through one comparison of
+   row and column. With that comparison settled either way, it is two rows. */
+#include "passes/passes.h"
+#include "reference/reference.h"
+
+#include <math.h>
+
+enum { FI__MOST_VISITS = 96 }; /* keeps the pass linear */
+
+/* base + the sum of each coordinate times its slope */
+typedef struct fi__ramp {
+    double base, slopes[FI_MAX_RANK];
+} fi__ramp;
+
+typedef struct fi__diagonal_search {
+    fi__graph *g;
+    fi__diagonal_split *split;
+    int visits;
+    bool is_found;
+} fi__diagonal_search;
+
+static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp);
+
+static bool fi__find_ramp_of_view(fi__diagonal_search *s, fi__value view, fi__ramp *ramp) {
+    fi__value x = view->inputs[0];
+    fi__ramp inner;
+    if (!fi__find_ramp(s, x, &inner)) return false;
+    ramp->base = inner.base;
+    for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(x); axis++)
+        ramp->base += inner.slopes[axis] * (double)view->as.view.start[axis];
+    for (int axis = 0, source = 0; axis < fi__rank(view); axis++) {
+        if (fi__dim(view, axis) == 1) continue;
+        if (view->primitive == FI__VIEW) {
+            ramp->slopes[axis] =
+                inner.slopes[view->as.view.source[axis]] * (double)view->as.view.step[axis];
+            continue;
+        }
+        while (fi__dim(x, source) == 1) source++;
+        if (fi__dim(x, source) != fi__dim(view, axis)) return false;
+        ramp->slopes[axis] = inner.slopes[source++];
+    }
+    return true;
+}
+
+/* Of input 0 plus `sign` times input 1. */
+static bool fi__find_ramp_of_sum(fi__diagonal_search *s, fi__value map, double sign,
+                                 fi__ramp *ramp) {
+    fi__ramp other;
+    if (!fi__find_ramp(s, map->inputs[0], ramp) || !fi__find_ramp(s, map->inputs[1], &other))
+        return false;
+    ramp->base += sign * other.base;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) ramp->slopes[axis] += sign * other.slopes[axis];
+    return true;
+}
+
+/* Only in types that count every position exactly. */
+static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
+    const double most_exact = 1 << 22;
+    fi__number number;
+    memset(ramp, 0, sizeof *ramp);
+    if (s->visits++ > FI__MOST_VISITS ||
+        (x->type != FI_I64 && x->type != FI_I32 && x->type != FI_F32))
+        return false;
+    if (fi__is_uniform(x, &number)) {
+        ramp->base = fi__convert_number(number, x->type, FI_F64).real;
+        return ramp->base == floor(ramp->base) && fabs(ramp->base) < most_exact;
+    }
+    if (x->primitive == FI__IOTA) {
+        ramp->slopes[0] = fi__count(x) > 1;
+        return (double)fi__count(x) < most_exact;
+    }
+    if (fi__is_view(x)) return fi__find_ramp_of_view(s, x, ramp);
+    if (fi__is_map(x, FI__CAST)) return fi__find_ramp(s, x->inputs[0], ramp);
+    return (fi__is_map(x, FI__ADD) || fi__is_map(x, FI__SUB)) &&
+           fi__find_ramp_of_sum(s, x, x->as.op == FI__ADD ? 1 : -1, ramp);
+}
+
+static fi__value fi__filled_like(fi__graph *g, fi__value x, fi__number number) {
+    return fi__broadcast(g, fi__number_value(g, x->type, number), &x->shape);
+}
+
+static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
+    fi__ramp ramp;
+    if ((!fi__is_map(x, FI__LESS) && !fi__is_map(x, FI__LESS_EQUAL)) ||
+        !fi__find_ramp_of_sum(s, x, -1, &ramp))
+        return false;
+    int columns = fi__rank(x) - 1;
+    double slope = ramp.slopes[columns];
+    for (int axis = 0; axis < columns; axis++)
+        if (ramp.slopes[axis] != (axis == columns - 1 ? -slope : 0)) return false;
+    /* It holds where slope * (column - row) is at most `most`. */
+    int64_t most = (int64_t)-ramp.base - (x->as.op == FI__LESS),
+            diagonal = slope > 0 ? most : -most - 1;
+    if (fabs(slope) != 1 || (s->is_found && diagonal != s->split->diagonal)) return false;
+    s->is_found = true;
+    s->split->diagonal = diagonal;
+    for (int side = 0; side < 2; side++) {
+        fi__number holds;
+        holds.integer = side == (slope < 0);
+        sides[side] = fi__filled_like(s->g, x, holds);
+    }
+    return true;
+}
+
+/* `x` on other inputs, as a constant if they decide it. */
+static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *inputs) {
+    if (x->primitive == FI__VIEW) return fi__view(g, inputs[0], &x->shape, &x->as.view);
+    if (x->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &x->shape);
+    fi__value scalars[3] = {NULL, NULL, NULL};
+    int known = 0;
+    for (int i = 0; i < x->input_count; i++) {
+        fi__number number;
+        if (!fi__is_uniform(inputs[i], &number)) continue;
+        if (x->as.op == FI__WHERE && i == 0)
+            return fi__broadcast(g, inputs[number.integer ? 1 : 2], &x->shape);
+        if (x->type == FI_BOOL && x->as.op == (number.integer ? FI__OR : FI__AND))
+            return fi__filled_like(g, x, number);
+        scalars[i] = fi__number_value(g, inputs[i]->type, number);
+        known++;
+    }
+    if (known < x->input_count || x->as.op == FI__BITCAST) return fi__clone(g, x, inputs);
+    fi__value one = x->as.op == FI__CAST ? fi__cast(g, scalars[0], x->type)
+                                         : fi__map(g, x->as.op, scalars[0], scalars[1], scalars[2]);
+    return fi__filled_like(g, x, fi__read_number(x->type, fi__evaluate_constant(g->job, one), 0));
+}
+
+static bool fi__keeps_rows_and_columns(fi__value view) {
+    fi__value x = view->inputs[0];
+    for (int back = 1; back <= 2; back++) {
+        int axis = fi__rank(view) - back, source = fi__rank(x) - back;
+        const fi__view_rule *rule = &view->as.view;
+        if (source < 0 ||
+            (view->primitive == FI__RESHAPE
+                 ? fi__dim(view, axis) != fi__dim(x, source)
+                 : rule->source[axis] != source || rule->step[axis] != 1 || rule->start[source]))
+            return false;
+    }
+    for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(view) - 2; axis++)
+        if (view->as.view.step[axis] && view->as.view.source[axis] >= fi__rank(x) - 2) return false;
+    return true;
+}
+
+/* What cannot be taken apart stands for itself on both sides. */
+static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides) {
+    sides[0] = sides[1] = x;
+    bool is_matrix =
+        fi__rank(x) >= 2 && fi__dim(x, fi__rank(x) - 2) > 1 && fi__dim(x, fi__rank(x) - 1) > 1;
+    if (!is_matrix || s->visits++ > FI__MOST_VISITS ||
+        (x->primitive != FI__MAP && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
+        return;
+    const fi__origin **origin = &s->split->origin;
+    *origin = fi__join_origins(s->g->job, *origin, x->origin);
+    if (fi__settle_comparison(s, x, sides)) return;
+    fi__value inputs[2][3] = {{NULL, NULL, NULL}, {NULL, NULL, NULL}};
+    for (int i = 0; i < x->input_count; i++) {
+        fi__find_sides(s, x->inputs[i], sides);
+        inputs[0][i] = sides[0], inputs[1][i] = sides[1];
+    }
+    for (int side = 0; side < 2; side++) sides[side] = fi__remake_settled(s->g, x, inputs[side]);
+}
+
+bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split) {
+    fi__diagonal_search search = {g, split, 0, false};
+    split->origin = NULL;
+    fi__find_sides(&search, x, split->sides);
+    return search.is_found;
+}
