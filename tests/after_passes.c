@@ -25,7 +25,7 @@ static void evaluate(fi__job *job, void *data) {
         slots[i] = next;
         next += fi_tensor_bytes(&inputs[i]);
     }
-    fi__segment segment = fi__import_segment(fi__importer_create(job, script, inputs), NULL);
+    fi__segment segment = fi__import_first(job, script, inputs);
     const fi__graph *graph = fi__run_passes(segment.graph, FI_PRECISION_EXACT, 90).graph;
     fi__evaluate_graph(graph, slots, NULL);
     FI__EACH (fi__output, output, graph->outputs)

@@ -71,6 +71,19 @@ void fi__undo(fi__job *job) {
 
 void fi__dismiss(fi__job *job) { job->cleanups = job->cleanups->outer; }
 
+static void fi__end_interlude(void *data) {
+    const fi__interlude *interlude = (const fi__interlude *)data;
+    fi__arena_free(interlude->job->options, &interlude->job->scratch);
+    interlude->job->scratch = interlude->outer;
+}
+
+void fi__begin_interlude(fi__job *job, fi__interlude *interlude) {
+    interlude->job = job;
+    interlude->outer = job->scratch;
+    memset(&job->scratch, 0, sizeof job->scratch);
+    fi__defer(job, &interlude->cleanup, fi__end_interlude, interlude);
+}
+
 void *fi__allocate_block(fi__job *job, fi__arena *arena, size_t size) {
     const fi_allocator *allocator = &job->options->allocator;
     void *memory = NULL;

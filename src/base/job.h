@@ -77,6 +77,15 @@ FI__LIB void fi__defer(fi__job *job, fi__cleanup *cleanup, void (*undo)(void *da
 FI__LIB void fi__undo(fi__job *job);    /* runs the latest cleanup now */
 FI__LIB void fi__dismiss(fi__job *job); /* forgets the latest cleanup */
 
+/* Gives the job fresh scratch memory, which is freed when `cleanup` is undone. */
+typedef struct fi__interlude {
+    fi__job *job;
+    fi__arena outer;
+    fi__cleanup cleanup;
+} fi__interlude;
+
+FI__LIB void fi__begin_interlude(fi__job *job, fi__interlude *interlude);
+
 /* Zeroed, and aligned to 16 bytes. */
 FI__LIB void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size);
 FI__LIB void *fi__duplicate(fi__job *job, fi__arena *arena, const void *items, size_t count,

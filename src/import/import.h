@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "onnx_mini.h"
 
-typedef struct fi__step fi__step;   /* one ONNX node */
+typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
 typedef struct fi__names fi__names; /* the model's tensors */
 
 /* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
@@ -27,7 +27,8 @@ static inline int fi__random_slot(const fi__script *script) {
 /* Everything is kept in `arena`, and may point into `model`. */
 FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
                                             const onnx_model *model);
-/* Both live as long as the script. A node with no name is called such as "Relu_7". */
+/* Both live as long as the script. A node with no name is called such as "Relu_7", or in a subgraph
+   "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
 FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
 
@@ -35,30 +36,48 @@ FI__LIB const char *fi__step_operator(const fi__script *script, int step);
    look at `data`. */
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs);
 
-/* A tensor whose values the importer must know before it can go on, as a Reshape's shape. */
+/* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
+   shape, or the int64 number of rows in a pile. */
 typedef struct fi__question {
     int slot;
     size_t bytes;
+    bool is_height;
 } fi__question;
 
-/* A stretch of the model that needs no computed value to fix its shapes. */
+/* A pile is a slot in which a long loop collects rows. Only the run knows how many there are, so
+   the same plan can serve every iteration. A deposit copies rows from a slot to the pile's end. */
+typedef struct fi__deposit {
+    int from, pile;
+    int64_t rows;
+    size_t row_bytes;
+    bool is_first; /* the pile starts anew */
+} fi__deposit;
+
+/* What follows a segment: the run makes the deposits, and then answers the questions. */
+typedef struct fi__sequel {
+    FI__ARRAY(fi__deposit) deposits;
+    FI__ARRAY(fi__question) questions;
+    const struct fi__bookmark *bookmark; /* all that the importer needs to go on */
+    fi__key key;                         /* equal keys and equal answers lead to equal segments */
+} fi__sequel;
+
+/* A stretch of a run that needs no computed value to fix its shapes and its course. */
 typedef struct fi__segment {
-    /* Its outputs are the computed tensors that later segments need; in the last segment, exactly
-       the model's outputs, in order. The random state follows them if the segment draws. No other
-       slot is written twice, or both read and written by one segment. It may hold dead nodes, and
-       may have no outputs. */
+    /* Its outputs are the tensors that later segments need; in the last segment, exactly the
+       model's outputs, in order. The random state follows them if the segment draws. No other slot
+       is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
     fi__graph *graph;
-    const fi__question *questions; /* none in the last segment alone */
-    int question_count;
+    const fi__sequel *sequel; /* NULL in the last segment */
 } fi__segment;
 
-typedef struct fi__importer fi__importer;
-
-/* Takes checked inputs, and does not look at their `data`. Lives in scratch memory. */
-FI__LIB fi__importer *fi__importer_create(fi__job *job, const fi__script *script,
-                                          const fi_tensor *inputs);
-/* Lowers the next segment. `answers` holds the bytes that the previous segment asked for, one
-   question after another with no gaps; it is NULL for the first segment. */
-FI__LIB fi__segment fi__import_segment(fi__importer *im, const void *answers);
+/* Segments live in scratch memory. The first takes checked inputs, and ignores their `data`. */
+FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
+                                     const fi_tensor *inputs);
+/* `answers` holds what the sequel asks for, one question after another with no gaps. The segment
+   points into the sequel. */
+FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
+                                    const fi__sequel *sequel, const void *answers);
+/* A copy that points into nothing but `arena` and the model. NULL is allowed. */
+FI__LIB const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel);
 
 #endif

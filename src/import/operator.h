@@ -15,12 +15,11 @@ typedef struct fi__onnx_call {
     fi__job *job;
     struct fi__importer *importer;
     const onnx_node *node;
-    int position; /* of the node in the model */
+    int position; /* tells apart the nodes of a segment, and the iterations of each */
     int opset, variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
-    /* By output. Where the data decide a size, a lowering gives the longest result and sets this.
-     */
+    /* By output. Where the data decide a size, give the longest result and set this. */
     fi__trim *trims;
     int input_count, output_count;
     bool shapes_vary; /* the model may be lowered again, for other shapes */
@@ -43,6 +42,7 @@ typedef struct fi__operator {
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
          name:type               an fi_type
+         name:graph  name:type_proto
          name=a|b                one of these strings or integers
        A leading ! marks a required one. */
     const char *attributes;
@@ -68,6 +68,8 @@ FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
 FI__LIB const fi__operator *fi__ordering_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
+FI__LIB const fi__operator *fi__sequence_operators(int *count);
+FI__LIB const fi__operator *fi__control_operators(int *count);
 
 /* ---- importer.c ---- */
 

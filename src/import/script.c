@@ -1,153 +1,11 @@
-/* What is done once, at load: names become numbers, and the model's interface is read. */
+/* A script as a whole: its making, the model's interface, and checking inputs against that. */
 #include "import/script.h"
 
 #include "base/text.h"
 
 #include <ctype.h>
 
-typedef struct fi__loader {
-    fi__job *job;
-    fi__arena *arena;
-    const onnx_graph *graph;
-    fi__step *steps;
-    fi__names *names;
-    fi__table by_text; /* points into names->all, which never moves */
-} fi__loader;
-
-/* ---- Names ---- */
-
-static int fi__find_name(const fi__loader *loader, const char *text) {
-    fi__name *name = (fi__name *)fi__table_get(&loader->by_text, fi__mix_string(0, text));
-    return name ? (int)(name - loader->names->all) : FI__OMITTED;
-}
-
-static fi__name *fi__define_name(fi__loader *loader, const char *text, int producer) {
-    fi__job *job = loader->job;
-    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input or initializer has no name");
-    if (fi__find_name(loader, text) != FI__OMITTED)
-        fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
-    fi__name *name = &loader->names->all[loader->names->count++];
-    name->text = text;
-    name->producer = producer;
-    name->last_use = -1;
-    fi__table_put(job, &job->scratch, &loader->by_text, fi__mix_string(0, text), name);
-    return name;
-}
-
-static void fi__reserve_names(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    size_t count = (size_t)graph->input_count + (size_t)graph->initializer_count +
-                   (size_t)graph->sparse_initializer_count;
-    for (int i = 0; i < graph->node_count; i++) count += (size_t)graph->nodes[i].output_count;
-    loader->names->all = FI__KEEP(loader->job, loader->arena, fi__name, count);
-}
-
-static void fi__define_initializers(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    for (int i = 0; i < graph->initializer_count; i++)
-        fi__define_name(loader, graph->initializers[i].name, -1)->initializer =
-            &graph->initializers[i];
-    for (int i = 0; i < graph->sparse_initializer_count; i++)
-        fi__define_name(loader, graph->sparse_initializers[i].values.name, -1)->is_sparse = true;
-}
-
-/* Returns those that the caller must supply: one with an initializer is a constant. */
-static fi__ints fi__define_inputs(fi__loader *loader) {
-    fi__ints positions = FI__ZERO;
-    int initializer_count = loader->names->count;
-    for (int i = 0; i < loader->graph->input_count; i++) {
-        const char *text = loader->graph->inputs[i].name;
-        int number = fi__find_name(loader, text);
-        if (number != FI__OMITTED && number < initializer_count) continue;
-        fi__define_name(loader, text, -1);
-        FI__PUSH(loader->job, positions, i);
-    }
-    loader->names->first_input = initializer_count;
-    return positions;
-}
-
-/* ---- Steps ---- */
-
-static void fi__define_step(fi__loader *loader, int position) {
-    fi__job *job = loader->job;
-    fi__step *step = &loader->steps[position];
-    const onnx_node *node = step->node = &loader->graph->nodes[position];
-    step->name = *node->name ? node->name
-                             : fi__keep_string(job, loader->arena,
-                                               fi__format(job, "%s_%d", node->op_type, position));
-    job->subject = step->subject = fi__keep_string(
-        job, loader->arena, fi__format(job, "node \"%.300s\" (%.80s)", step->name, node->op_type));
-    step->outputs = FI__KEEP(job, loader->arena, int, node->output_count);
-    for (int i = 0; i < node->output_count; i++) {
-        step->outputs[i] = *node->outputs[i] ? loader->names->count : FI__OMITTED;
-        if (*node->outputs[i]) fi__define_name(loader, node->outputs[i], position);
-    }
-}
-
-static void fi__resolve_step_inputs(fi__loader *loader, int position) {
-    fi__job *job = loader->job;
-    fi__step *step = &loader->steps[position];
-    job->subject = step->subject;
-    step->inputs = FI__KEEP(job, loader->arena, int, step->node->input_count);
-    for (int i = 0; i < step->node->input_count; i++) {
-        const char *text = step->node->inputs[i];
-        step->inputs[i] = fi__find_name(loader, text);
-        if (!*text) continue;
-        if (step->inputs[i] == FI__OMITTED)
-            fi__fail(job, FI_ERROR_MODEL, "nothing defines its input \"%s\"", text);
-        int producer = loader->names->all[step->inputs[i]].producer;
-        if (producer >= position)
-            fi__fail(job, FI_ERROR_MODEL,
-                     "the nodes are not sorted, or form a cycle: it reads \"%.200s\" before %s "
-                     "has written it",
-                     text, loader->steps[producer].subject);
-    }
-}
-
-static void fi__resolve_outputs(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    fi__job *job = loader->job;
-    if (!graph->output_count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
-    loader->names->outputs = FI__KEEP(job, loader->arena, int, graph->output_count);
-    for (int i = 0; i < graph->output_count; i++) {
-        const char *text = graph->outputs[i].name;
-        int number = loader->names->outputs[i] = fi__find_name(loader, text);
-        if (number == FI__OMITTED)
-            fi__fail(job, FI_ERROR_MODEL, "nothing defines output \"%s\"", text);
-        fi__name *name = &loader->names->all[number];
-        const char *obstacle = fi__initializer_obstacle(job, name);
-        if (obstacle) fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", text, obstacle);
-        name->last_use = graph->node_count;
-    }
-}
-
-static void fi__mark_needed_steps(fi__loader *loader) {
-    fi__name *names = loader->names->all;
-    for (int position = loader->graph->node_count - 1; position >= 0; position--) {
-        fi__step *step = &loader->steps[position];
-        for (int i = 0; i < step->node->output_count; i++)
-            if (step->outputs[i] != FI__OMITTED && names[step->outputs[i]].last_use >= 0)
-                step->is_needed = true;
-        for (int i = 0; step->is_needed && i < step->node->input_count; i++)
-            if (step->inputs[i] != FI__OMITTED && names[step->inputs[i]].last_use < 0)
-                names[step->inputs[i]].last_use = position;
-    }
-}
-
 /* ---- The interface ---- */
-
-static int fi__default_opset(fi__job *job, const onnx_model *model) {
-    for (int i = 0; i < model->opset_count; i++) {
-        int64_t version = model->opsets[i].version;
-        if (*model->opsets[i].domain) continue;
-        if (version < 1 || version > FI__NEWEST_OPSET)
-            fi__fail(job, FI_ERROR_UNSUPPORTED,
-                     "the model uses opset %lld, and the newest that is supported is %d",
-                     (long long)version, FI__NEWEST_OPSET);
-        return (int)version;
-    }
-    return 0;
-}
 
 /* An output need not declare its type, and then has FI_NO_TYPE. */
 static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *declared,
@@ -172,11 +30,10 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
-static void fi__link_symbols(fi__loader *loader, const fi_tensor_info *inputs, int count) {
-    fi__job *job = loader->job;
-    fi__names *names = loader->names;
+static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
+                             const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;
-    names->namesakes = FI__KEEP(job, loader->arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
+    names->namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
     for (int i = 0; i < count; i++) {
         names->inputs_vary |= inputs[i].rank < 0;
         for (int axis = 0; axis < inputs[i].rank; axis++) {
@@ -192,49 +49,42 @@ static void fi__link_symbols(fi__loader *loader, const fi_tensor_info *inputs, i
     }
 }
 
-static void fi__describe_interface(fi__loader *loader, fi__ints supplied, fi__script *script) {
-    fi__job *job = loader->job;
-    const onnx_graph *graph = loader->graph;
-    fi_tensor_info *inputs = FI__KEEP(job, loader->arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs = FI__KEEP(job, loader->arena, fi_tensor_info, graph->output_count);
+static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
+                                   const fi__flat_model *flat, fi__script *script) {
+    fi__ints supplied = flat->supplied;
+    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
+    fi_tensor_info *outputs = FI__KEEP(job, arena, fi_tensor_info, graph->output_count);
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
-    fi__link_symbols(loader, inputs, supplied.count);
+    fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;
     script->output_count = graph->output_count;
 }
 
+/* Whatever a step writes may have to be handed to a later segment, with its length. */
+static int fi__count_slots(const fi__script *script) {
+    bool has_sequences = script->names->loop_count > 0;
+    for (int i = 0; i < script->step_count; i++)
+        has_sequences |= strstr(script->steps[i].node->op_type, "Sequence") != NULL;
+    return fi__random_slot(script) + 1 + 2 * (script->names->count - script->names->first_input) +
+           (has_sequences ? FI__SEQUENCE_SLOTS : 0);
+}
+
 const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_model *model) {
-    const onnx_graph *graph = &model->graph;
     const char *outer_subject = job->subject;
-    fi__step *steps = FI__KEEP(job, arena, fi__step, graph->node_count);
-    fi__names *names = FI__KEEP(job, arena, fi__names, 1);
-    fi__loader loader = {job, arena, graph, steps, names, FI__ZERO};
-    names->opset = fi__default_opset(job, model);
-
-    fi__reserve_names(&loader);
-    fi__define_initializers(&loader);
-    fi__ints supplied = fi__define_inputs(&loader);
-    for (int i = 0; i < graph->node_count; i++) fi__define_step(&loader, i);
-    for (int i = 0; i < graph->node_count; i++) fi__resolve_step_inputs(&loader, i);
-    job->subject = outer_subject;
-    fi__resolve_outputs(&loader);
-    fi__mark_needed_steps(&loader);
-    fi__match_operators(job, names, steps, graph->node_count);
-
+    fi__flat_model flat = fi__flatten(job, arena, model);
+    fi__match_operators(job, flat.names, flat.steps, flat.step_count);
     fi__script *script = FI__KEEP(job, arena, fi__script, 1);
-    fi__describe_interface(&loader, supplied, script);
+    fi__describe_interface(job, arena, &model->graph, &flat, script);
     job->subject = outer_subject;
-    script->steps = steps;
-    script->step_count = graph->node_count;
-    script->names = names;
-    script->slot_count = fi__random_slot(script) + 1;
-    /* Whatever a node writes may have to be handed to a later segment. */
-    script->slot_count += 2 * (names->count - names->first_input - script->input_count);
+    script->steps = flat.steps;
+    script->step_count = flat.step_count;
+    script->names = flat.names;
+    script->slot_count = fi__count_slots(script);
     return script;
 }
 

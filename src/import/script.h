@@ -1,4 +1,5 @@
-/* The insides of a script, shared by the files that make it and the one that lowers it. */
+/* The insides of a script, shared by the files that make it and those that lower it. A script is
+   one flat list of steps: functions are inlined, and subgraphs lie between steps that jump. */
 #ifndef FI__SCRIPT_H
 #define FI__SCRIPT_H
 
@@ -7,13 +8,44 @@
 
 enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or output */
 
+/* The variant of a row whose inputs may be sequences or optionals. */
+#define FI__TAKES_ANY_VALUE INT32_MIN
+
+/* Slots beyond two for each name, for the tensors of sequences that outlast a segment. */
+enum { FI__SEQUENCE_SLOTS = 8192 };
+
+/* Loop, Scan and SequenceMap are each laid out as: start, test, enter, the body, repeat, leave. */
+typedef struct fi__loop {
+    const struct fi__loop *outer;
+    const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
+    int number;
+    int test, leave; /* steps */
+    bool
+        is_counted; /* a Loop: its body takes the counter and the condition, and gives the latter */
+    bool is_map;    /* a SequenceMap: it picks from sequences, and collects sequences */
+    /* Of the start's inputs, those from `first_initial` on are the states and then the sources,
+       from which each iteration picks. The body gives the states, and then what is collected. */
+    int first_initial, state_count, source_count, collected_count;
+    /* By source and by what is collected. NULL stands for all zeros. */
+    const int64_t *source_axes, *source_directions, *collected_axes, *collected_directions;
+    /* Names of its own. The states and then the collections follow one another. */
+    int limit, counter, condition, allowance, first_state;
+} fi__loop;
+
 struct fi__step {
-    const onnx_node *node;
-    bool is_needed; /* by an output of the model; other steps have no row, and are skipped */
+    const onnx_node *node; /* with no attribute that refers to a function's caller */
+    bool is_needed;        /* by an output of the model; other steps are skipped */
+    bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
+    int opset;
     const char *name;
-    const char *subject; /* of its messages */
+    const char *subject;  /* of its messages */
+    const char *obstacle; /* one that its row cannot express, or NULL */
     int *inputs, *outputs;
+    int input_count, output_count;
+    int first, last;      /* of its node's steps */
+    int otherwise;        /* where an If goes if its condition is false */
+    const fi__loop *loop; /* the innermost that it lies in, or is a step of */
 };
 
 typedef struct fi__name {
@@ -21,7 +53,9 @@ typedef struct fi__name {
     const onnx_tensor *initializer;
     bool is_sparse;
     int producer; /* a step, or -1 */
-    int last_use; /* a step; step_count for an output of the model; -1 if nothing needs it */
+    /* A step; step_count for an output of the model; -1 if nothing needs it. What a loop reads from
+       outside is used until the loop ends. */
+    int last_use;
 } fi__name;
 
 /* One axis of one of the model's inputs. */
@@ -30,13 +64,37 @@ typedef struct fi__input_axis {
 } fi__input_axis;
 
 struct fi__names {
-    fi__name *all; /* by number: initializers, the model's inputs, then what nodes write */
-    int count, first_input;
+    fi__name *all; /* by number: initializers, the model's inputs, then the rest */
+    int count, first_input, loop_count;
     int *outputs;
     fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
-    int opset;
     bool inputs_vary;
 };
+
+/* ---- flatten.c ---- */
+
+typedef struct fi__flat_model {
+    fi__step *steps; /* only parts have their rows yet */
+    int step_count;
+    fi__names *names;
+    fi__ints supplied; /* the graph's inputs that have no initializer; in scratch memory */
+} fi__flat_model;
+
+FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model);
+
+/* ---- control.c ---- */
+
+typedef enum fi__part {
+    FI__END_BRANCH,
+    FI__START_LOOP,
+    FI__TEST_LOOP,
+    FI__ENTER_BODY,
+    FI__REPEAT_LOOP,
+    FI__LEAVE_LOOP,
+    FI__PLACE_SLICE
+} fi__part;
+
+FI__LIB const fi__operator *fi__row_of_part(fi__part part);
 
 /* ---- support.c: what we can run ---- */
 

@@ -67,6 +67,8 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
         {"floats", "a list of floats", ONNX_ATTRIBUTE_FLOATS, 0, 0},
         {"tensor", "a tensor", ONNX_ATTRIBUTE_TENSOR, 0, 0},
+        {"graph", "a graph", ONNX_ATTRIBUTE_GRAPH, 0, 0},
+        {"type_proto", "a type", ONNX_ATTRIBUTE_TYPE, 0, 0},
         {"string", "a string", ONNX_ATTRIBUTE_STRING, 0, 0}};
     const char *name = *rule == ':' ? rule + 1 : isdigit((unsigned char)rule[1]) ? "int" : "string";
     const fi__attribute_form *form = forms;
@@ -123,7 +125,9 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
         fi__fail(job, FI_ERROR_MODEL, "it has %d inputs, but takes at most %d", node->input_count,
                  row->max_inputs);
     int required = row->min_inputs;
-    if (row->max_inputs == FI__VARIADIC) required = FI__MAX(required, node->input_count);
+    /* A Loop may leave out its first two, and flattening has checked the rest. */
+    if (row->max_inputs == FI__VARIADIC && step->first == step->last)
+        required = FI__MAX(required, node->input_count);
     for (int i = 0; i < required; i++)
         if (i >= node->input_count || step->inputs[i] == FI__OMITTED)
             fi__fail(job, FI_ERROR_MODEL, "input %d of %d is missing", i + 1, required);
@@ -133,21 +137,30 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
                      node->output_count, row->max_outputs);
 }
 
+static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
+                                        const fi__step *step) {
+    const char *detail = step->obstacle;
+    for (int i = 0; !detail && i < step->input_count; i++)
+        if (step->inputs[i] != FI__OMITTED)
+            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
+    return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
+}
+
 /* Such as "TopK" or "Resize with antialias=1", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
+    if (step->is_part) return fi__operand_obstacle(job, names, step);
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
-    if (!names->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
+    if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
-    if (step->row->since > names->opset)
-        return fi__format(job, "%s of opset %d", node->op_type, names->opset);
-    const char *detail = NULL;
-    for (int i = 0; !detail && i < node->attribute_count; i++)
-        detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
-    for (int i = 0; !detail && i < node->input_count; i++)
-        if (step->inputs[i] != FI__OMITTED)
-            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
-    if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
+    if (step->row->since > step->opset)
+        return fi__format(job, "%s of opset %d", node->op_type, step->opset);
+    for (int i = 0; i < node->attribute_count; i++) {
+        const char *detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
+        if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
+    }
+    const char *obstacle = fi__operand_obstacle(job, names, step);
+    if (obstacle) return obstacle;
     fi__check_required_attributes(job, step);
     fi__check_operand_counts(job, step);
     return NULL;
@@ -161,7 +174,8 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
         fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
         fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
-        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators};
+        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
+        fi__sequence_operators,      fi__control_operators};
     fi__table table = FI__ZERO;
     for (int family = 0; family < FI__COUNT(families); family++) {
         int count;
@@ -237,13 +251,16 @@ static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *
 
 void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
     const char *outer_subject = job->subject;
-    fi__table rows = fi__operators_by_name(job, names->opset);
+    fi__table *rows_by_opset = FI__NEW(job, fi__table, FI__NEWEST_OPSET + 1);
     fi__refusals refusals = FI__ZERO;
     for (fi__step *step = steps; step < steps + count; step++) {
         if (!step->is_needed) continue;
         job->subject = step->subject;
-        step->row =
-            (const fi__operator *)fi__table_get(&rows, fi__mix_string(0, step->node->op_type));
+        fi__table *rows = &rows_by_opset[step->opset];
+        if (!rows->count) *rows = fi__operators_by_name(job, step->opset);
+        if (!step->is_part)
+            step->row =
+                (const fi__operator *)fi__table_get(rows, fi__mix_string(0, step->node->op_type));
         const char *obstacle = fi__step_obstacle(job, names, step);
         if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
     }

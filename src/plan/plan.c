@@ -39,6 +39,15 @@ static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__tab
     return copy;
 }
 
+/* Each once, though a launch may cover several iterations of a loop. */
+static fi__ints fi__keep_steps(fi__job *job, fi__arena *arena, const fi__origin *origin) {
+    fi__ints steps = fi__origin_steps(job, origin), kept = FI__ZERO;
+    for (int i = 0; i < steps.count; i++)
+        if (!i || steps.items[i] != steps.items[i - 1])
+            FI__PUSH_IN(job, arena, kept, steps.items[i]);
+    return kept;
+}
+
 static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
     fi__arena *arena = &plan->memory;
     fi__table names = FI__ZERO, bases = FI__ZERO;
@@ -47,13 +56,11 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
     plan->steps = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
-        fi__ints *steps = &plan->steps[at];
         *launch = fi__bind_launch(job, arena, &launches->items[at]);
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates =
             fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
-        *steps = fi__origin_steps(job, launches->items[at].origin);
-        steps->items = FI__COPY(job, arena, int, steps->items, steps->count);
+        plan->steps[at] = fi__keep_steps(job, arena, launches->items[at].origin);
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             if (fi__table_get(&bases, fi__mix(0, (uint64_t)base))) continue;
@@ -72,8 +79,7 @@ static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi_
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
     }
-    for (int i = 0; i < segment->question_count; i++)
-        FI__PUSH_IN(job, &plan->memory, plan->questions, segment->questions[i]);
+    plan->sequel = fi__keep_sequel(job, &plan->memory, segment->sequel);
     fi__plan *finished = FI__KEEP(job, &plan->memory, fi__plan, 1);
     *finished = *plan;
     fi__dismiss(job);

@@ -39,7 +39,7 @@ typedef struct fi__plan {
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
-    FI__ARRAY(fi__question) questions;
+    const fi__sequel *sequel; /* NULL if the run ends here */
     fi__replay replays[4];
     int next_replay;
 } fi__plan;

@@ -1,8 +1,33 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
 #include "runtime/runtime.h"
 
-#include "base/text.h"
 #include "reference/reference.h"
+
+typedef struct fi__host_slot {
+    char *data;
+    size_t capacity;
+    int64_t height; /* while it is a pile */
+} fi__host_slot;
+
+/* What outlasts a segment. The rest is freed after each, so that a long loop takes no more. */
+typedef struct fi__cpu_run {
+    fi__job *job;
+    const fi__request *request;
+    fi__cpu_observer observer;
+    fi__arena memory, sequels[2];
+    const void **slots;
+    fi__host_slot *own;
+    const fi__sequel *sequel; /* of the previous segment; NULL at first */
+    fi__text answers;         /* to that */
+    fi__table visited;
+} fi__cpu_run;
+
+static void fi__end_cpu_run(void *data) {
+    fi__cpu_run *run = (fi__cpu_run *)data;
+    fi__arena_free(run->job->options, &run->memory);
+    for (int i = 0; i < FI__COUNT(run->sequels); i++)
+        fi__arena_free(run->job->options, &run->sequels[i]);
+}
 
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
@@ -28,35 +53,98 @@ static void fi__evaluate_segment(fi__job *job, const fi__request *request, const
     }
 }
 
+/* Keeps the first `at` bytes of the slot, and puts `data` after them. */
+static void fi__write_host_slot(fi__cpu_run *run, int slot, size_t at, const void *data,
+                                size_t bytes) {
+    fi__host_slot *own = &run->own[slot];
+    if (!own->data || at + bytes > own->capacity) {
+        own->capacity = 2 * at + bytes;
+        char *larger = (char *)fi__allocate_block(run->job, &run->memory, own->capacity);
+        if (own->data) memcpy(larger, own->data, at);
+        fi__release_block(run->job->options, &run->memory, own->data);
+        own->data = larger;
+    }
+    if (bytes) memcpy(own->data + at, data, bytes);
+    run->slots[slot] = own->data;
+}
+
+static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
+    fi__job *job = run->job;
+    FI__EACH (fi__output, output, segment->graph->outputs)
+        fi__write_host_slot(run, output->slot, 0, run->slots[output->slot],
+                            fi__bytes(output->value));
+    FI__EACH (fi__deposit, deposit, segment->sequel->deposits) {
+        int64_t *height = &run->own[deposit->pile].height;
+        if (deposit->is_first) *height = 0;
+        fi__write_host_slot(run, deposit->pile, (size_t)*height * deposit->row_bytes,
+                            run->slots[deposit->from], (size_t)deposit->rows * deposit->row_bytes);
+        *height += deposit->rows;
+    }
+    fi__text *answers = &run->answers;
+    answers->count = 0;
+    FI__EACH (fi__question, question, segment->sequel->questions) {
+        fi__require_data(job, run->request, question->slot);
+        fi__reserve(job, &run->memory, &answers->items, &answers->capacity,
+                    answers->count + (int)question->bytes, 1);
+        memcpy(answers->items + answers->count,
+               question->is_height ? &run->own[question->slot].height : run->slots[question->slot],
+               question->bytes);
+        answers->count += (int)question->bytes;
+    }
+    fi__arena_free(job->options, arena);
+    run->sequel = fi__keep_sequel(job, arena, segment->sequel);
+}
+
+static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
+    const fi__request *request = run->request;
+    const fi__script *script = request->context->model->script;
+    memmove(request->context->random_state, run->slots[fi__random_slot(script)],
+            sizeof request->context->random_state);
+    for (int i = 0; i < script->output_count; i++) {
+        const fi__output *output = &g->outputs.items[i];
+        fi__prepare_output(run->job, request, i, output->value->type, &output->value->shape);
+        if (fi__bytes(output->value))
+            memcpy(request->outputs[i].data, run->slots[output->slot], fi__bytes(output->value));
+    }
+}
+
+/* Returns whether another follows. Its sequel goes to `arena`, which does not hold the last one. */
+static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
+    fi__job *job = run->job;
+    const fi__request *request = run->request;
+    const fi__script *script = request->context->model->script;
+    fi__segment segment = run->sequel
+                              ? fi__import_next(job, script, run->sequel, run->answers.items)
+                              : fi__import_first(job, script, request->inputs);
+    fi__key key = run->sequel ? fi__key_after(run->sequel, &run->answers) : 0;
+    if (run->observer.visit && !fi__table_get(&run->visited, key)) {
+        fi__table_put(job, &run->memory, &run->visited, key, run);
+        run->observer.visit(job, &segment, run->observer.data);
+    }
+    if (!segment.sequel && !request->outputs) return false;
+    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.step_seconds);
+    if (segment.sequel) fi__follow_on_cpu(run, &segment, arena);
+    else fi__deliver_on_cpu(run, segment.graph);
+    return segment.sequel != NULL;
+}
+
 void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_observer *observer) {
     const fi__script *script = request->context->model->script;
-    const void **slots = FI__NEW(job, const void *, script->slot_count);
-    for (int i = 0; i < script->input_count; i++) slots[i] = request->inputs[i].data;
-    uint64_t *random_state = request->context->random_state;
-    slots[fi__random_slot(script)] = random_state;
-    fi__importer *importer = fi__importer_create(job, script, request->inputs);
-    fi__segment segment = fi__import_segment(importer, NULL);
-    for (;;) {
-        if (observer && observer->visit) observer->visit(job, &segment, observer->data);
-        if (!segment.question_count && !request->outputs) return;
-        fi__evaluate_segment(job, request, segment.graph, slots,
-                             observer ? observer->step_seconds : NULL);
-        if (!segment.question_count) break;
-        fi__text answers = FI__ZERO;
-        for (int i = 0; i < segment.question_count; i++) {
-            const fi__question *question = &segment.questions[i];
-            fi__require_data(job, request, question->slot);
-            fi__append_bytes(job, &answers,
-                             question->bytes ? (const char *)slots[question->slot] : "",
-                             question->bytes);
-        }
-        segment = fi__import_segment(importer, answers.items);
+    fi__cpu_run run = FI__ZERO;
+    run.job = job;
+    run.request = request;
+    if (observer) run.observer = *observer;
+    run.slots = FI__NEW(job, const void *, script->slot_count);
+    run.own = FI__NEW(job, fi__host_slot, script->slot_count);
+    for (int i = 0; i < script->input_count; i++) run.slots[i] = request->inputs[i].data;
+    run.slots[fi__random_slot(script)] = request->context->random_state;
+    fi__cleanup started;
+    fi__defer(job, &started, fi__end_cpu_run, &run);
+    for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {
+        fi__interlude segment;
+        fi__begin_interlude(job, &segment);
+        goes_on = fi__run_cpu_segment(&run, &run.sequels[is_odd]);
+        fi__undo(job);
     }
-    memmove(random_state, slots[fi__random_slot(script)], sizeof request->context->random_state);
-    for (int i = 0; i < script->output_count; i++) {
-        const fi__output *output = &segment.graph->outputs.items[i];
-        fi__prepare_output(job, request, i, output->value->type, &output->value->shape);
-        if (fi__bytes(output->value))
-            memcpy(request->outputs[i].data, slots[output->slot], fi__bytes(output->value));
-    }
+    fi__undo(job);
 }

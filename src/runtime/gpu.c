@@ -1,67 +1,76 @@
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
 #include "runtime/runtime.h"
 
-enum { FI__MOST_PLANS = 64 };
+/* Counted apart, so that the many answers that a model meets cannot crowd out its first segments.
+ */
+enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
 
 typedef struct fi__run {
     fi__job *job;
     const fi__request *request;
     fi_context *context;
-    fi__key key;               /* of the input shapes, and of all answers so far */
-    FI__ARRAY(char *) answers; /* by segment */
-    fi__importer *importer;    /* made only if a plan is missing */
-    int imported;
+    fi__key key;              /* of the next plan */
+    const fi__sequel *sequel; /* of the previous plan; NULL at first */
+    fi__text answers;         /* to that */
 } fi__run;
 
 /* ---- Plans ---- */
 
 static fi__plan *fi__plan_anew(fi__run *run) {
-    fi_context *context = run->context;
-    fi_model *model = context->model;
-    fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
-    if (!run->importer)
-        run->importer = fi__importer_create(run->job, model->script, run->request->inputs);
-    fi__segment segment = FI__ZERO;
-    for (; run->imported <= run->answers.count; run->imported++)
-        segment = fi__import_segment(run->importer,
-                                     run->imported ? run->answers.items[run->imported - 1] : NULL);
+    fi__job *job = run->job;
+    fi_model *model = run->context->model;
+    fi__interlude planning;
+    fi__begin_interlude(job, &planning);
+    fi__segment segment = run->sequel
+                              ? fi__import_next(job, model->script, run->sequel, run->answers.items)
+                              : fi__import_first(job, model->script, run->request->inputs);
     fi__cleanup locked;
-    fi__lock(run->job, &locked, &model->lock);
-    fi__plan *plan = fi__make_plan(run->job, &model->shop, &context->own_stream, &segment);
-    fi__undo(run->job);
+    fi__lock(job, &locked, &model->lock);
+    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
+    fi__undo(job);
+    fi__undo(job);
     return plan;
+}
+
+static fi__cached_plan fi__take_plan(fi_context *context, int at) {
+    fi__cached_plan cached = context->plans.items[at];
+    if (at >= context->plans.count - context->latest_plans) context->latest_plans--;
+    context->plans.count--;
+    memmove(&context->plans.items[at], &context->plans.items[at + 1],
+            (size_t)(context->plans.count - at) * sizeof cached);
+    return cached;
+}
+
+/* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
+   plans for the next run, and its most recent for the loop that it may be in. */
+static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
+    int count = context->plans.count, kin = 0, victim = 0;
+    for (int at = count - 1; at >= 0; at--)
+        if (context->plans.items[at].is_first == is_first) kin++, victim = at;
+    fi__reserve(job, &context->memory, &context->plans.items, &context->plans.capacity, count + 1,
+                sizeof(fi__cached_plan));
+    if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
+    if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
+    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
+    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, victim).plan);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel};
     if (at >= 0) {
-        cached = context->plans.items[at];
-        context->plans.count--;
-        memmove(&context->plans.items[at], &context->plans.items[at + 1],
-                (size_t)(context->plans.count - at) * sizeof cached);
+        cached = fi__take_plan(context, at);
     } else {
+        fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
         /* Room first, so that a finished plan cannot be lost. */
-        fi__reserve(run->job, &context->memory, &context->plans.items, &context->plans.capacity,
-                    context->plans.count + 1, sizeof cached);
+        fi__make_room_for_plan(run->job, context, cached.is_first);
         cached.plan = fi__plan_anew(run);
     }
     context->plans.items[context->plans.count++] = cached;
     context->latest_plans++;
     return cached.plan;
-}
-
-static void fi__drop_old_plans(fi__job *job, fi_context *context) {
-    int excess = context->plans.count - FI__MAX(FI__MOST_PLANS, context->latest_plans);
-    if (excess <= 0 || fi__is_capturing(job, &context->stream)) return;
-    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
-    for (int i = 0; i < excess; i++)
-        fi__free_plan(job->options, context->stream.device, context->plans.items[i].plan);
-    context->plans.count -= excess;
-    memmove(context->plans.items, context->plans.items + excess,
-            (size_t)context->plans.count * sizeof(fi__cached_plan));
 }
 
 /* ---- Tensors ---- */
@@ -134,32 +143,70 @@ static void fi__deliver(fi__job *job, const fi_context *context, int slot,
                  bytes, stream->handle);
 }
 
-static void fi__read_answers(fi__run *run, const fi__plan *plan) {
+/* ---- Between segments ---- */
+
+static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_t bytes) {
+    const fi__stream *stream = pile->stream;
+    fi__allocation other = {stream, 0, 0}, old = *pile;
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &other);
+    fi__reserve_device(job, &other, bytes + bytes / 2);
+    if (kept)
+        FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, other.address, old.address, kept,
+                 stream->handle);
+    *pile = other;
+    other = old;
+    fi__undo(job);
+}
+
+static void fi__deposit_on_gpu(fi__job *job, fi_context *context, const fi__deposit *deposit) {
+    fi__slot *pile = &context->slots[deposit->pile];
+    if (deposit->is_first) pile->height = 0;
+    size_t kept = (size_t)pile->height * deposit->row_bytes;
+    size_t added = (size_t)deposit->rows * deposit->row_bytes;
+    if (kept + added > pile->device.bytes) fi__grow_pile(job, &pile->device, kept, kept + added);
+    context->bases[FI__FIRST_SLOT + deposit->pile] = pile->device.address;
+    pile->height += deposit->rows;
+    if (added)
+        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->device.address + kept,
+                 context->bases[FI__FIRST_SLOT + deposit->from], added, context->stream.handle);
+}
+
+static void fi__read_answer(fi__run *run, const fi__question *question, void *answer) {
     fi__job *job = run->job;
     const fi__stream *stream = &run->context->stream;
-    size_t total = 0;
-    FI__EACH (fi__question, question, plan->questions) total += question->bytes;
-    char *answers = FI__NEW(job, char, total), *next = answers;
-    FI__EACH (fi__question, question, plan->questions) {
-        const fi_tensor *input = question->slot < run->request->input_count
-                                     ? &run->request->inputs[question->slot]
-                                     : NULL;
-        if (!question->bytes) continue;
-        if (input && input->memory == FI_MEMORY_HOST) {
-            memcpy(next, input->data, question->bytes);
-        } else {
-            if (fi__is_capturing(job, stream))
-                fi__fail(job, FI_ERROR_UNSUPPORTED,
-                         "this run cannot be captured: its shapes depend on values on the device");
-            FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, next,
-                     run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
-                     stream->handle);
-            FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
-        }
-        next += question->bytes;
+    const fi_tensor *input =
+        question->slot < run->request->input_count ? &run->request->inputs[question->slot] : NULL;
+    if (question->is_height) {
+        memcpy(answer, &run->context->slots[question->slot].height, question->bytes);
+    } else if (input && input->memory == FI_MEMORY_HOST) {
+        memcpy(answer, input->data, question->bytes);
+    } else {
+        if (fi__is_capturing(job, stream))
+            fi__fail(
+                job, FI_ERROR_UNSUPPORTED,
+                "this run cannot be captured: its shapes, branches or loops depend on values on the device");
+        FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, answer,
+                 run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
+                 stream->handle);
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
     }
-    run->key = fi__mix_bytes(run->key, answers, total);
-    FI__PUSH(job, run->answers, answers);
+}
+
+static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
+    fi__job *job = run->job;
+    fi__text *answers = &run->answers;
+    FI__EACH (fi__deposit, deposit, sequel->deposits)
+        fi__deposit_on_gpu(job, run->context, deposit);
+    answers->count = 0;
+    FI__EACH (fi__question, question, sequel->questions) {
+        int at = answers->count;
+        answers->count += (int)question->bytes;
+        fi__reserve(job, &job->scratch, &answers->items, &answers->capacity, answers->count, 1);
+        fi__read_answer(run, question, answers->items + at);
+    }
+    run->sequel = sequel;
+    run->key = fi__key_after(sequel, answers);
 }
 
 void fi__run_on_gpu(fi__job *job, const fi__request *request) {
@@ -168,7 +215,6 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     run.job = job;
     run.request = request;
     run.context = context;
-    fi__drop_old_plans(job, context);
     context->latest_plans = 0;
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
@@ -183,8 +229,8 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         context->bases[FI__ARENA_BASE] = context->arena.address;
         context->bases[FI__WORKSPACE_BASE] = context->workspace.address;
         fi__run_plan(job, plan, &context->stream, &context->own_stream, context->bases);
-        if (!plan->questions.count) break;
-        fi__read_answers(&run, plan);
+        if (!plan->sequel) break;
+        fi__follow_sequel(&run, plan->sequel);
     }
     for (int i = 0; i < request->output_count; i++)
         fi__deliver(job, context, request->input_count + i, &request->outputs[i]);

@@ -179,8 +179,8 @@ static void fi__issue_between_events(fi__job *job, const fi__stream *stream, voi
     }
 }
 
-/* Replays the last run with an event after each launch, so each meets the caches as it really does.
- */
+/* Replays each plan of the last run once, with an event after each launch, so that each meets the
+   caches as it really does. */
 static void fi__time_launches(fi__job *job, fi__survey *survey) {
     const fi_context *context = survey->request.context;
     const fi__stream *stream = &context->own_stream;

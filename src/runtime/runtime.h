@@ -3,6 +3,7 @@
 #define FI__RUNTIME_H
 
 #include "base/os.h"
+#include "base/text.h"
 #include "plan/plan.h"
 
 struct fi_model {
@@ -20,11 +21,13 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
+    int64_t height; /* while it is a pile */
 } fi__slot;
 
 typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
+    bool is_first; /* of the segments of a run */
 } fi__cached_plan;
 
 struct fi_context {
@@ -70,7 +73,7 @@ FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int in
 /* ---- cpu.c, gpu.c: a checked request from start to end ---- */
 
 typedef struct fi__cpu_observer {
-    /* Sees each segment before it runs, if set. */
+    /* If set, sees each distinct segment before it first runs. */
     void (*visit)(fi__job *job, const fi__segment *segment, void *data);
     void *data;
     double *step_seconds; /* if set, each ONNX node's time is added to it */
@@ -81,6 +84,11 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+
+/* Of the plan that follows `sequel`. */
+static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {
+    return fi__mix_bytes(sequel->key, answers->items, (size_t)answers->count);
+}
 
 static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
 static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }

@@ -1,0 +1,421 @@
+/* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
+   would, which unrolls it. Once a loop proves long or has to wait for values, the host drives it:
+   its counter and states become data, and each segment ends by asking how many iterations follow.
+ */
+#include "import/importer.h"
+
+enum {
+    FI__MOST_UNROLLED_ITERATIONS = 64, /* of one loop */
+    FI__MOST_UNROLLED_STEPS = 1 << 14, /* of all loops in one segment */
+    /* A driven loop with a short body runs a batch of iterations for each wait. */
+    FI__MOST_BATCHED_ITERATIONS = 32,
+    FI__MOST_BATCHED_STEPS = 1024
+};
+
+static fi__value fi__one_of(const fi__onnx_call *call, int name, fi_type type, const char *role) {
+    fi__value x = fi__look_up_as(call->importer, name, FI__TENSOR).value;
+    FI__REQUIRE(call, fi__count(x) == 1 && x->type == type, "its %s is %s %s, not one %s", role,
+                fi__shape_text(call->job, &x->shape), fi_type_name(x->type), fi_type_name(type));
+    return x;
+}
+
+/* Of a name that has been learnt. */
+static int64_t fi__integer_of(fi__importer *im, int name) {
+    fi__value x = fi__look_up(im, name).value;
+    return fi__read_number(x->type, x->data, 0).integer;
+}
+
+static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
+    fi__number number;
+    number.integer = integer;
+    return fi__number_value(g, FI_I64, number);
+}
+
+static void fi__forget(fi__importer *im, int name) {
+    memset(&im->meanings[name], 0, sizeof(fi__meaning));
+}
+
+/* ---- If ---- */
+
+static fi__value fi__import_if(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    (void)g;
+    fi__one_of(call, step->inputs[0], FI_BOOL, "condition");
+    if (fi__learn(im, step->inputs[0]) && !fi__integer_of(im, step->inputs[0]))
+        im->next_position = step->otherwise;
+    return NULL;
+}
+
+static fi__value fi__end_branch(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    (void)g;
+    for (int i = 0; i < step->input_count; i++)
+        fi__define(im, im->script->steps[step->last].outputs[i], fi__look_up(im, step->inputs[i]));
+    im->next_position = step->last + 1;
+    return NULL;
+}
+
+/* ---- Starting a loop ---- */
+
+static int64_t fi__entry_of(const int64_t *list, int i) { return list ? list[i] : 0; }
+
+static int fi__source_axis(const fi__onnx_call *call, int source, fi__value x) {
+    return fi__resolve_axis(call, fi__entry_of(fi__step_at_hand(call)->loop->source_axes, source),
+                            fi__rank(x));
+}
+
+/* The common length of the sources. Of a SequenceMap's, tensors are passed whole, and have none. */
+static fi__meaning fi__length_of_sources(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const int *sources = step->inputs + step->loop->first_initial + step->loop->state_count;
+    int64_t common = 0;
+    for (int i = 0; i < step->loop->source_count; i++) {
+        if (step->loop->is_map && i && fi__look_up(im, sources[i]).kind == FI__TENSOR) continue;
+        fi__meaning source =
+            fi__look_up_as(im, sources[i], step->loop->is_map ? FI__SEQUENCE : FI__TENSOR);
+        int64_t length = source.value
+                             ? fi__dim(source.value, fi__source_axis(call, i, source.value))
+                             : fi__sequence_length(source.sequence);
+        FI__REQUIRE(call, !i || length == common, "its inputs have lengths of %lld and %lld",
+                    (long long)common, (long long)length);
+        common = length;
+    }
+    return fi__tensor_meaning(fi__int64_value(g, common), call->shapes_vary);
+}
+
+/* Loop's two optional inputs. */
+static fi__meaning fi__loop_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type,
+                                  const char *role) {
+    const fi__step *step = fi__step_at_hand(call);
+    if (!step->loop->is_counted || input >= step->input_count || step->inputs[input] == FI__OMITTED)
+        return fi__tensor_meaning(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)),
+                                  false);
+    fi__one_of(call, step->inputs[input], type, role);
+    fi__learn(call->importer, step->inputs[input]);
+    return fi__look_up(call->importer, step->inputs[input]);
+}
+
+static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__loop *loop = step->loop;
+    fi__sequence empty = FI__ZERO;
+    fi__meaning limit = fi__loop_input(g, call, 0, FI_I64, "trip count");
+    fi__meaning condition = fi__loop_input(g, call, 1, FI_BOOL, "condition");
+    for (int i = 0; loop->is_map && i < step->input_count; i++)
+        if (!call->in[i]) fi__learn(im, step->inputs[i]);
+    if (im->is_waiting) return NULL;
+    fi__define(im, loop->limit, loop->is_counted ? limit : fi__length_of_sources(g, call));
+    fi__define(im, loop->counter, fi__tensor_meaning(fi__int64_value(g, 0), false));
+    fi__define(im, loop->condition, fi__tensor_meaning(condition.value, condition.follows_shapes));
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++)
+        fi__define(im, loop->first_state + i,
+                   i < loop->state_count ? fi__look_up(im, step->inputs[loop->first_initial + i])
+                                         : fi__sequence_meaning(empty, false));
+    im->laps[loop->number].began_at = im->looped_steps;
+    im->laps[loop->number].remaining = 0;
+    return NULL;
+}
+
+/* ---- Between iterations ---- */
+
+/* Ends the segment with a bookmark that later iterations can share. */
+static void fi__hand_loop_to_host(fi__graph *g, fi__importer *im, const fi__loop *loop) {
+    fi__shape scalar = FI__ZERO;
+    fi__value condition = fi__reshape(g, im->meanings[loop->condition].value, &scalar);
+    int began_at = im->laps[loop->number].began_at;
+    int batch = began_at && condition->is_constant
+                    ? FI__MOST_BATCHED_STEPS / (im->looped_steps - began_at)
+                    : 1;
+    fi__value left = fi__sub(g, fi__int64_value(g, fi__integer_of(im, loop->limit)),
+                             im->meanings[loop->counter].value);
+    fi__value allowance =
+        fi__clamp(g, left, 0, FI__MAX(FI__MIN(batch, (int)FI__MOST_BATCHED_ITERATIONS), 1));
+    if (!condition->is_constant)
+        allowance = fi__where(g, condition, allowance, fi__int64_value(g, 0));
+    fi__define(im, loop->allowance, fi__tensor_meaning(allowance, false));
+    fi__define(im, loop->condition, fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), true));
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++)
+        im->meanings[loop->first_state + i].becomes_data = true;
+    im->meanings[loop->counter].becomes_data = im->meanings[loop->allowance].becomes_data = true;
+    im->meanings[loop->allowance].is_asked = im->is_waiting = true;
+}
+
+static bool fi__is_constant_name(fi__importer *im, int name) {
+    return im->meanings[name].value->is_constant && fi__learn(im, name);
+}
+
+/* How many more iterations may be lowered with no wait: 0 if the loop is over, -1 if none may. */
+static int64_t fi__iterations_allowed(fi__importer *im, const fi__loop *loop) {
+    const fi__lap *lap = &im->laps[loop->number];
+    if (im->meanings[loop->allowance].kind) return fi__integer_of(im, loop->allowance);
+    if (!fi__is_constant_name(im, loop->condition)) return -1;
+    if (!fi__integer_of(im, loop->condition)) return 0;
+    if (lap->remaining) return lap->remaining;
+    if (!fi__is_constant_name(im, loop->counter)) return -1;
+    int64_t counter = fi__integer_of(im, loop->counter);
+    if (counter >= fi__integer_of(im, loop->limit)) return 0;
+    bool is_short =
+        counter < FI__MOST_UNROLLED_ITERATIONS && im->looped_steps < FI__MOST_UNROLLED_STEPS;
+    return lap->began_at && is_short ? 1 : -1;
+}
+
+static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    int64_t allowed = fi__iterations_allowed(im, loop);
+    fi__forget(im, loop->allowance);
+    if (allowed < 0) {
+        fi__hand_loop_to_host(g, im, loop);
+    } else if (allowed) {
+        im->laps[loop->number].began_at = im->looped_steps;
+        im->laps[loop->number].remaining = allowed - 1;
+    } else {
+        im->next_position = loop->leave;
+    }
+    return NULL;
+}
+
+/* ---- One iteration ---- */
+
+static fi__value fi__reversed(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+}
+
+/* Its value is NULL if the importer must wait. */
+static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    fi__meaning source = fi__look_up(im, step->inputs[i]),
+                counter = im->meanings[step->loop->counter];
+    if (step->loop->is_map && source.value) return source;
+    g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
+    if (step->loop->is_map)
+        return fi__tensor_meaning(fi__element_at(call, step->inputs[i], step->loop->counter),
+                                  g->shape_dependent);
+    int axis = fi__source_axis(call, i, source.value);
+    if (fi__entry_of(step->loop->source_directions, i))
+        source.value = fi__reversed(g, source.value, axis);
+    fi__stretch slices = fi__slices_of(source.value, axis);
+    return fi__tensor_meaning(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
+}
+
+/* Some bodies declare their counter or their condition as a vector of one. */
+static fi__meaning fi__as_declared(fi__graph *g, fi__meaning scalar,
+                                   const onnx_value_info *declared) {
+    if (declared->type.rank == 1) scalar.value = fi__along(g, scalar.value, 0, 1);
+    return scalar;
+}
+
+static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__loop *loop = step->loop;
+    const int *states = step->outputs + 2 * loop->is_counted;
+    for (int i = 0; i < loop->source_count; i++)
+        fi__define(im, states[loop->state_count + i], fi__pick_from_source(g, call, i));
+    if (im->is_waiting) return NULL;
+    if (loop->is_counted) {
+        fi__meaning goes_on = fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), false);
+        fi__define(im, step->outputs[0],
+                   fi__as_declared(g, im->meanings[loop->counter], &loop->body->inputs[0]));
+        fi__define(im, step->outputs[1], fi__as_declared(g, goes_on, &loop->body->inputs[1]));
+    }
+    /* The body's names then decide how long each lives. */
+    for (int i = 0; i < loop->state_count; i++) {
+        fi__define(im, states[i], im->meanings[loop->first_state + i]);
+        fi__forget(im, loop->first_state + i);
+    }
+    return NULL;
+}
+
+/* Each counter of a batch is the first plus a constant, which fuses, where a chain would not. */
+static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
+    fi__number number;
+    if (fi__is_uniform(counter, &number)) return fi__int64_value(g, number.integer + 1);
+    if (!fi__is_map(counter, FI__ADD)) return fi__plus(g, counter, 1);
+    return fi__add(g, counter->inputs[0], fi__next_counter(g, counter->inputs[1]));
+}
+
+static void fi__collect(const fi__onnx_call *call, fi__meaning *collection, int name) {
+    fi__meaning element = fi__look_up_as(call->importer, name, FI__TENSOR);
+    fi__sequence *all = &collection->sequence;
+    FI__REQUIRE(call,
+                fi__step_at_hand(call)->loop->is_map || !all->count ||
+                    fi__same_shape(&all->items->shape, &element.value->shape),
+                "scan output \"%s\" changes from %s to %s",
+                call->importer->script->names->all[name].text,
+                fi__shape_text(call->job, &all->items->shape),
+                fi__shape_text(call->job, &element.value->shape));
+    *all = fi__appended(call->job, *all, element.value);
+    collection->follows_shapes |= fi__varies(call->importer, &element);
+}
+
+/* Like ONNX Runtime, it heeds the body's condition even if the Loop was given none. */
+static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__loop *loop = step->loop;
+    const int *results = step->inputs + loop->is_counted;
+    if (loop->is_counted) {
+        fi__one_of(call, step->inputs[0], FI_BOOL, "body's condition");
+        fi__define(im, loop->condition, fi__look_up(im, step->inputs[0]));
+    }
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++) {
+        if (i < loop->state_count)
+            fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
+        else fi__collect(call, &im->meanings[loop->first_state + i], results[i]);
+    }
+    im->meanings[loop->counter].value = fi__next_counter(g, im->meanings[loop->counter].value);
+    im->next_position = loop->test;
+    im->repeats++;
+    return NULL;
+}
+
+/* ---- Leaving a loop ---- */
+
+/* With no iteration to go by, the body's declaration gives the type and the sizes that it can. */
+static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, int i) {
+    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    const onnx_type *declared =
+        loop->body ? &loop->body->outputs[loop->is_counted + loop->state_count + i].type : NULL;
+    if (!declared || !fi__type_from_onnx(declared->element_type))
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED,
+                 "it ran no iteration, and the type of a scan output is not declared");
+    int rank = FI__MAX(declared->rank, 0) + 1;
+    int axis = declared->rank < 0
+                   ? 0
+                   : fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), rank);
+    fi__shape shape = FI__ZERO;
+    for (int j = 0; j < rank; j++)
+        fi__append_dim(g->job, &shape,
+                       j == axis ? 0 : FI__MAX(declared->dims[j - (j > axis)].value, 0));
+    return fi__constant(g, (fi_type)declared->element_type, &shape, "");
+}
+
+static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i, fi__sequence all) {
+    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    if (!all.count) return fi__nothing_collected(g, call, i);
+    int axis =
+        fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
+    fi__value y = fi__join_elements(g, all.items, all.count, axis, true);
+    return fi__entry_of(loop->collected_directions, i) ? fi__reversed(g, y, axis) : y;
+}
+
+static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__loop *loop = step->loop;
+    for (int i = loop->state_count; i < step->output_count; i++)
+        fi__learn(im, loop->first_state + i);
+    if (im->is_waiting) return NULL;
+    bool count_varies = fi__varies(im, &im->meanings[loop->limit]) ||
+                        fi__varies(im, &im->meanings[loop->condition]);
+    for (int i = 0; i < step->output_count; i++) {
+        if (step->outputs[i] == FI__OMITTED) continue;
+        fi__meaning result = im->meanings[loop->first_state + i];
+        g->shape_dependent = result.follows_shapes = count_varies || fi__varies(im, &result);
+        if (i >= loop->state_count && !loop->is_map)
+            result =
+                fi__tensor_meaning(fi__scan_output(g, call, i - loop->state_count, result.sequence),
+                                   result.follows_shapes);
+        fi__define(im, step->outputs[i], result);
+    }
+    return NULL;
+}
+
+/* ---- A Slice that moves with a loop's counter ---- */
+
+static bool fi__is_index_list(fi__value x, int count) {
+    return fi__rank(x) == 1 && fi__count(x) == count && (x->type == FI_I32 || x->type == FI_I64);
+}
+
+/* The axes that a well-formed Slice with computed starts and steps of 1 cuts; else none. */
+static fi__ints fi__moving_axes(const fi__onnx_call *call) {
+    fi__value x = call->in[0], starts = call->in[1];
+    fi__integers listed = fi__known_integers(call, 3, "axes"),
+                 steps = fi__known_integers(call, 4, "steps");
+    fi__ints axes = fi__resolve_axes(call, listed, fi__rank(x));
+    if (!listed.items) axes.count = (int)FI__MIN(axes.count, fi__count(starts));
+    bool moves = !starts->is_constant && fi__is_index_list(starts, axes.count) &&
+                 fi__is_index_list(call->in[2], axes.count);
+    for (int i = 0; i < steps.count; i++) moves &= steps.items[i] == 1;
+    if (!moves) axes.count = 0;
+    return axes;
+}
+
+static fi__value fi__clamped_bounds(fi__graph *g, fi__value bounds, fi__value sizes) {
+    bounds = fi__cast(g, bounds, FI_I64);
+    bounds = fi__where(g, fi__is_below(g, bounds, 0), fi__add(g, bounds, sizes), bounds);
+    return fi__binary(g, FI__MIN, fi__with_scalar(g, FI__MAX, bounds, 0), sizes);
+}
+
+/* Asking where a Slice starts would take a plan for each iteration. This asks only how long it is,
+   gathers that much, and leaves the Slice to take all of it. */
+static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    fi__ints axes = fi__moving_axes(call);
+    for (int i = 0; i < 3; i++) fi__define(im, step->outputs[i], fi__look_up(im, step->inputs[i]));
+    if (!axes.count) return NULL;
+    fi__value x = call->in[0];
+    int64_t dims[FI_MAX_RANK];
+    for (int i = 0; i < axes.count; i++) dims[i] = fi__dim(x, axes.items[i]);
+    fi__shape list = {1, {axes.count}};
+    g->shape_dependent = call->shapes_vary;
+    fi__value sizes = fi__literal(g, FI_I64, &list, dims),
+              starts = fi__clamped_bounds(g, call->in[1], sizes);
+    fi__meaning *lengths = &im->meanings[step->outputs[3]];
+    if (!lengths->kind) {
+        fi__value spans = fi__sub(g, fi__clamped_bounds(g, call->in[2], sizes), starts);
+        *lengths = fi__tensor_meaning(fi__with_scalar(g, FI__MAX, spans, 0), true);
+    }
+    if (!fi__learn(im, step->outputs[3])) return NULL;
+    for (int i = 0; i < axes.count; i++) {
+        fi__value offsets =
+            fi__iota(g, FI_I64, fi__read_number(FI_I64, lengths->value->data, i).integer);
+        fi__value positions = fi__add(g, offsets, fi__slice(g, starts, 0, i, 1, 1));
+        x = fi__gather(g, x, fi__along(g, positions, axes.items[i], fi__rank(x)), axes.items[i]);
+    }
+    call->out[1] = fi__broadcast(g, fi__int64_value(g, 0), &list);
+    call->out[2] = lengths->value;
+    fi__forget(im, step->outputs[3]);
+    return x;
+}
+
+/* ---- The rows ---- */
+
+#define FI__PART_ROW(lower)                                                                        \
+    { "", lower, FI__TAKES_ANY_VALUE, 1, 0, FI__VARIADIC, FI__VARIADIC, 0, "" }
+
+const fi__operator *fi__row_of_part(fi__part part) {
+    static const fi__operator rows[] = {
+        FI__PART_ROW(fi__end_branch),
+        FI__PART_ROW(fi__import_loop),
+        FI__PART_ROW(fi__test_loop),
+        FI__PART_ROW(fi__enter_body),
+        FI__PART_ROW(fi__repeat_loop),
+        FI__PART_ROW(fi__leave_loop),
+        {"", fi__place_slice, 0, 1, 3, 5, 4, FI__KNOWN(3) | FI__KNOWN(4), ""},
+    };
+    return &rows[part];
+}
+
+const fi__operator *fi__control_operators(int *count) {
+    enum { ANY = FI__TAKES_ANY_VALUE, MANY = FI__VARIADIC };
+    static const fi__operator rows[] = {
+        {"If", fi__import_if, 0, 1, 1, 1, MANY, 0, "!then_branch:graph !else_branch:graph"},
+        {"Loop", fi__import_loop, ANY, 1, 0, MANY, MANY, 0, "!body:graph"},
+        {"Scan", fi__import_loop, 0, 8, 0, MANY, MANY, 0,
+         "!body:graph !num_scan_inputs:size directions:ints"},
+        {"Scan", fi__import_loop, 0, 9, 1, MANY, MANY, 0,
+         "!body:graph !num_scan_inputs:size scan_input_axes:ints scan_input_directions:ints "
+         "scan_output_axes:ints scan_output_directions:ints"},
+        {"SequenceMap", fi__import_loop, ANY, 17, 1, MANY, MANY, 0, "!body:graph"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}

@@ -1,0 +1,587 @@
+/* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
+   nodes of subgraphs lie between the steps of the node that holds them. */
+#include "import/script.h"
+
+#include "base/text.h"
+
+/* Calls can multiply a small file. The size counts each node, operand and attribute. */
+enum { FI__DEEPEST_NESTING = 100, FI__LARGEST_INLINED_SIZE = 1 << 21 };
+
+/* A graph, or the body of a function in one call. */
+typedef struct fi__scope {
+    const struct fi__scope *outer;   /* whose names it sees too */
+    const struct fi__inlining *call; /* the one that it lies in, or NULL */
+    const onnx_node *nodes;
+    int node_count, opset;
+    const char *prefix; /* for nodes that have no name */
+    fi__table numbers;  /* a name's text, to its number */
+} fi__scope;
+
+typedef struct fi__inlining {
+    const onnx_function *function;
+    const onnx_node *node;
+    const fi__scope *caller;
+    const char *prefix; /* for nodes that have a name */
+} fi__inlining;
+
+typedef struct fi__flattener {
+    fi__job *job;
+    fi__arena *arena;
+    fi__table functions;
+    FI__ARRAY(fi__step) steps;
+    FI__ARRAY(fi__name) names;
+    const fi__loop *loop; /* the innermost that is open */
+    int loop_count, depth, open_calls;
+    int64_t inlined_size;
+} fi__flattener;
+
+/* The ONNX node at hand. */
+typedef struct fi__site {
+    fi__scope *scope;
+    const onnx_node *written; /* as the file has it */
+    fi__step step;            /* what its steps have in common */
+    fi__ints inputs;
+} fi__site;
+
+static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope);
+
+static void fi__count_inlined(fi__flattener *f, int64_t size) {
+    if (f->open_calls && (f->inlined_size += size) > FI__LARGEST_INLINED_SIZE)
+        fi__fail(f->job, FI_ERROR_UNSUPPORTED,
+                 "calls of functions expand to more than %d nodes, operands and attributes",
+                 FI__LARGEST_INLINED_SIZE);
+}
+
+/* ---- Names ---- */
+
+static int fi__new_name(fi__flattener *f, const char *text, int producer) {
+    fi__name name = {text, NULL, false, producer, -1};
+    FI__PUSH(f->job, f->names, name);
+    return f->names.count - 1;
+}
+
+static const int *fi__own_number(const fi__scope *scope, const char *text) {
+    return (const int *)fi__table_get(&scope->numbers, fi__mix_string(0, text));
+}
+
+static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, int number) {
+    fi__job *job = f->job;
+    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input or initializer has no name");
+    if (fi__own_number(scope, text))
+        fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
+    fi__count_inlined(f, 1);
+    fi__table_put(job, &job->scratch, &scope->numbers, fi__mix_string(0, text),
+                  FI__COPY(job, &job->scratch, int, &number, 1));
+    return number;
+}
+
+/* One that the next step writes. */
+static int fi__define_name(fi__flattener *f, fi__scope *scope, const char *text) {
+    return fi__bind_name(f, scope, text, fi__new_name(f, text, f->steps.count));
+}
+
+static const char *fi__node_name(fi__job *job, const fi__scope *scope, const onnx_node *node) {
+    if (*node->name && !scope->call) return node->name;
+    if (*node->name) return fi__format(job, "%s%.200s", scope->call->prefix, node->name);
+    return fi__format(job, "%s%.80s_%d", scope->prefix, node->op_type, (int)(node - scope->nodes));
+}
+
+static const char *fi__node_subject(fi__job *job, const char *name, const onnx_node *node) {
+    return fi__format(job, "node \"%.300s\" (%.80s)", name, node->op_type);
+}
+
+static void fi__fail_if_written_later(fi__job *job, const fi__scope *scope, const char *text) {
+    for (const onnx_node *node = scope->nodes; node != scope->nodes + scope->node_count; node++)
+        for (int i = 0; i < node->output_count; i++)
+            if (fi__equal_strings(node->outputs[i], text))
+                fi__fail(job, FI_ERROR_MODEL,
+                         "the nodes are not sorted, or form a cycle: it reads \"%.200s\" before %s "
+                         "has written it",
+                         text, fi__node_subject(job, fi__node_name(job, scope, node), node));
+}
+
+/* `role` is for the message. An input that a function's caller leaves out gives FI__OMITTED. */
+static int fi__resolve_name(fi__flattener *f, const fi__scope *inner, const char *text,
+                            const char *role) {
+    for (const fi__scope *scope = inner; scope; scope = scope->outer) {
+        const int *number = fi__own_number(scope, text);
+        if (number) return *number;
+    }
+    for (const fi__scope *scope = inner; *text && scope; scope = scope->outer)
+        if (scope->node_count) fi__fail_if_written_later(f->job, scope, text);
+    fi__fail(f->job, FI_ERROR_MODEL, "nothing defines %s \"%s\"", role, text);
+}
+
+static fi__ints fi__define_outputs(fi__flattener *f, const fi__site *site) {
+    fi__ints outputs = FI__ZERO;
+    for (int i = 0; i < site->written->output_count; i++) {
+        const char *text = site->written->outputs[i];
+        FI__PUSH(f->job, outputs, *text ? fi__define_name(f, site->scope, text) : FI__OMITTED);
+    }
+    return outputs;
+}
+
+/* ---- Attributes ---- */
+
+/* Follows references to the callers of functions, and moves `scope` to where the value is written.
+   NULL if no caller gives one and there is no default. */
+static const onnx_attribute *fi__attribute_value(const fi__scope **scope,
+                                                 const onnx_attribute *attribute) {
+    const fi__inlining *call = (*scope)->call;
+    if (!attribute || !*attribute->ref_attr_name || !call) return attribute;
+    const fi__scope *home = call->caller;
+    const onnx_attribute *given =
+        fi__attribute_value(&home, onnx_find_attribute(call->node, attribute->ref_attr_name));
+    if (!given) return onnx_find_default(call->function, attribute->ref_attr_name);
+    *scope = home;
+    return given;
+}
+
+static const onnx_node *fi__with_values(fi__flattener *f, const fi__scope *scope,
+                                        const onnx_node *node) {
+    if (!scope->call || !node->attribute_count) return node;
+    onnx_node *bound = FI__COPY(f->job, f->arena, onnx_node, node, 1);
+    onnx_attribute *attributes = FI__KEEP(f->job, f->arena, onnx_attribute, node->attribute_count);
+    bound->attributes = attributes;
+    bound->attribute_count = 0;
+    for (int i = 0; i < node->attribute_count; i++) {
+        const fi__scope *home = scope;
+        const onnx_attribute *value = fi__attribute_value(&home, &node->attributes[i]);
+        if (!value) continue;
+        attributes[bound->attribute_count] = *value;
+        attributes[bound->attribute_count++].name = node->attributes[i].name;
+    }
+    return bound;
+}
+
+/* ---- Steps ---- */
+
+static int fi__add_step(fi__flattener *f, const fi__site *site, const fi__operator *part,
+                        fi__ints inputs, fi__ints outputs) {
+    fi__step step = site->step;
+    step.row = part;
+    step.is_part = part != NULL;
+    step.inputs = FI__COPY(f->job, f->arena, int, inputs.items, inputs.count);
+    step.input_count = inputs.count;
+    step.outputs = FI__COPY(f->job, f->arena, int, outputs.items, outputs.count);
+    step.output_count = outputs.count;
+    step.first = step.last = f->steps.count;
+    step.loop = f->loop;
+    FI__PUSH(f->job, f->steps, step);
+    return step.first;
+}
+
+/* Makes steps stand or fall together. They are given in order. */
+static void fi__tie_steps(fi__flattener *f, const int *steps, int count) {
+    for (int i = 0; i < count; i++) {
+        f->steps.items[steps[i]].first = steps[0];
+        f->steps.items[steps[i]].last = steps[count - 1];
+    }
+}
+
+/* ---- Graphs ---- */
+
+typedef struct fi__open_graph {
+    const onnx_graph *graph;
+    fi__scope scope;
+    fi__ints supplied; /* positions of its inputs; one with an initializer is a constant */
+} fi__open_graph;
+
+static fi__name *fi__define_constant(fi__flattener *f, fi__scope *scope, const char *text) {
+    int number = fi__bind_name(f, scope, text, fi__new_name(f, text, -1));
+    return &f->names.items[number];
+}
+
+static fi__open_graph fi__begin_graph(fi__flattener *f, const onnx_graph *graph,
+                                      const fi__scope *outer, int opset, const char *prefix) {
+    fi__scope scope = {
+        outer,   outer ? outer->call : NULL, graph->nodes, graph->node_count, opset, prefix,
+        FI__ZERO};
+    fi__open_graph open = {graph, scope, FI__ZERO};
+    for (int i = 0; i < graph->initializer_count; i++)
+        fi__define_constant(f, &open.scope, graph->initializers[i].name)->initializer =
+            &graph->initializers[i];
+    for (int i = 0; i < graph->sparse_initializer_count; i++)
+        fi__define_constant(f, &open.scope, graph->sparse_initializers[i].values.name)->is_sparse =
+            true;
+    for (int i = 0; i < graph->input_count; i++)
+        if (!fi__own_number(&open.scope, graph->inputs[i].name)) FI__PUSH(f->job, open.supplied, i);
+    return open;
+}
+
+static fi__open_graph fi__begin_subgraph(fi__flattener *f, const fi__site *site, const char *name,
+                                         int input_count) {
+    const fi__scope *home = site->scope;
+    const onnx_attribute *attribute =
+        fi__attribute_value(&home, onnx_find_attribute(site->written, name));
+    if (!attribute || attribute->kind != ONNX_ATTRIBUTE_GRAPH || !attribute->count)
+        fi__fail(f->job, FI_ERROR_MODEL, "attribute \"%s\" is missing, or is not a graph", name);
+    fi__open_graph open = fi__begin_graph(f, attribute->graphs, home, home->opset,
+                                          fi__format(f->job, "%.200s/%s/", site->step.name, name));
+    if (open.supplied.count != input_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"%s\" has %d inputs, not %d", name, open.supplied.count,
+                 input_count);
+    return open;
+}
+
+static fi__ints fi__define_graph_inputs(fi__flattener *f, fi__open_graph *open, int producer) {
+    fi__ints inputs = FI__ZERO;
+    FI__EACH (int, position, open->supplied) {
+        const char *text = open->graph->inputs[*position].name;
+        FI__PUSH(f->job, inputs,
+                 fi__bind_name(f, &open->scope, text, fi__new_name(f, text, producer)));
+    }
+    return inputs;
+}
+
+static int fi__resolve_result(fi__flattener *f, const fi__scope *scope, const char *text) {
+    int number = fi__resolve_name(f, scope, text, "output");
+    if (number == FI__OMITTED)
+        fi__fail(f->job, FI_ERROR_MODEL, "output \"%s\" is an input that was left out", text);
+    return number;
+}
+
+/* Flattens its nodes, and returns its outputs. */
+static fi__ints fi__finish_graph(fi__flattener *f, fi__open_graph *open) {
+    fi__ints outputs = FI__ZERO;
+    fi__flatten_nodes(f, &open->scope);
+    for (int i = 0; i < open->graph->output_count; i++)
+        FI__PUSH(f->job, outputs,
+                 fi__resolve_result(f, &open->scope, open->graph->outputs[i].name));
+    return outputs;
+}
+
+/* ---- If ---- */
+
+static fi__ints fi__flatten_branch(fi__flattener *f, const fi__site *site, const char *name) {
+    fi__open_graph branch = fi__begin_subgraph(f, site, name, 0);
+    if (branch.graph->output_count != site->written->output_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"%s\" has %d outputs, not %d", name,
+                 branch.graph->output_count, site->written->output_count);
+    return fi__finish_graph(f, &branch);
+}
+
+static void fi__flatten_if(fi__flattener *f, const fi__site *site) {
+    const fi__operator *end = fi__row_of_part(FI__END_BRANCH);
+    fi__ints none = FI__ZERO;
+    int steps[3];
+    steps[0] = fi__add_step(f, site, NULL, site->inputs, none);
+    steps[1] = fi__add_step(f, site, end, fi__flatten_branch(f, site, "then_branch"), none);
+    fi__ints results = fi__flatten_branch(f, site, "else_branch");
+    steps[2] = fi__add_step(f, site, end, results, fi__define_outputs(f, site));
+    f->steps.items[steps[0]].otherwise = steps[1] + 1;
+    fi__tie_steps(f, steps, FI__COUNT(steps));
+}
+
+/* ---- Loop, Scan and SequenceMap ---- */
+
+static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count, int producer) {
+    fi__ints names = FI__ZERO;
+    fi__count_inlined(f, count);
+    for (int i = 0; i < count; i++)
+        FI__PUSH(f->job, names, fi__new_name(f, site->step.name, producer));
+    return names;
+}
+
+/* Adds the steps before the body. `arguments` are what the last of them writes. */
+static fi__loop *fi__open_loop(fi__flattener *f, const fi__site *site, const fi__loop *draft,
+                               const fi__operator *start, fi__ints inputs, fi__ints arguments) {
+    fi__loop *loop = FI__COPY(f->job, f->arena, fi__loop, draft, 1);
+    fi__ints none = FI__ZERO, sources = FI__ZERO;
+    for (int i = loop->first_initial; i < inputs.count; i++) {
+        if (inputs.items[i] == FI__OMITTED)
+            fi__fail(f->job, FI_ERROR_MODEL, "input %d of %d is missing", i + 1, inputs.count);
+        if (i >= loop->first_initial + loop->state_count)
+            FI__PUSH(f->job, sources, inputs.items[i]);
+    }
+    loop->outer = f->loop;
+    loop->number = f->loop_count++;
+    f->loop = loop;
+    int first = fi__add_step(f, site, start, inputs, none);
+    loop->test = fi__add_step(f, site, fi__row_of_part(FI__TEST_LOOP), none, none);
+    int enter = fi__add_step(f, site, fi__row_of_part(FI__ENTER_BODY), sources, arguments);
+    FI__EACH (int, argument, arguments) f->names.items[*argument].producer = enter;
+    loop->limit = fi__new_name(f, site->step.name, first);
+    loop->counter = fi__new_name(f, site->step.name, first);
+    loop->condition = fi__new_name(f, site->step.name, first);
+    loop->allowance = fi__new_name(f, site->step.name, first);
+    loop->first_state = f->names.count;
+    fi__new_names(f, site, loop->state_count + loop->collected_count, first);
+    return loop;
+}
+
+static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__loop *loop, fi__ints results,
+                           fi__ints outputs) {
+    fi__ints none = FI__ZERO;
+    int value_count = loop->state_count + loop->collected_count;
+    if (outputs.count > value_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "it has %d outputs, but its body gives %d", outputs.count,
+                 value_count);
+    int repeat = fi__add_step(f, site, fi__row_of_part(FI__REPEAT_LOOP), results, none);
+    loop->leave = fi__add_step(f, site, fi__row_of_part(FI__LEAVE_LOOP), none, outputs);
+    FI__EACH (int, output, outputs)
+        if (*output != FI__OMITTED) f->names.items[*output].producer = loop->leave;
+    for (int name = loop->limit; name < loop->first_state + value_count; name++)
+        f->names.items[name].last_use = loop->leave;
+    int steps[] = {loop->test - 1, loop->test, loop->test + 1, repeat, loop->leave};
+    fi__tie_steps(f, steps, FI__COUNT(steps));
+    f->loop = loop->outer;
+}
+
+static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi__loop *draft) {
+    fi__open_graph body = fi__begin_subgraph(
+        f, site, "body", 2 * draft->is_counted + draft->state_count + draft->source_count);
+    draft->body = body.graph;
+    draft->collected_count = body.graph->output_count - draft->is_counted - draft->state_count;
+    if (draft->collected_count < 0)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"body\" has %d outputs, and needs at least %d",
+                 body.graph->output_count, draft->is_counted + draft->state_count);
+    return body;
+}
+
+static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__loop *draft,
+                             fi__open_graph *body) {
+    fi__loop *loop =
+        fi__open_loop(f, site, draft, NULL, site->inputs, fi__define_graph_inputs(f, body, -1));
+    fi__ints results = fi__finish_graph(f, body);
+    fi__close_loop(f, site, loop, results, fi__define_outputs(f, site));
+}
+
+static void fi__flatten_loop(fi__flattener *f, const fi__site *site) {
+    fi__loop draft = FI__ZERO;
+    draft.is_counted = true;
+    draft.first_initial = 2;
+    draft.state_count = FI__MAX(site->inputs.count - 2, 0);
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    fi__lay_out_loop(f, site, &draft, &body);
+}
+
+static void fi__flatten_sequence_map(fi__flattener *f, const fi__site *site) {
+    fi__loop draft = FI__ZERO;
+    draft.is_map = true;
+    draft.source_count = site->inputs.count;
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    fi__lay_out_loop(f, site, &draft, &body);
+}
+
+static const int64_t *fi__scan_list(fi__job *job, const fi__site *site, const char *name,
+                                    int count) {
+    const onnx_attribute *list = onnx_find_attribute(site->step.node, name);
+    if (!list) return NULL;
+    if (list->kind != ONNX_ATTRIBUTE_INTS || list->count != count)
+        fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" must be a list of %d integers", name,
+                 count);
+    return list->ints;
+}
+
+static const int64_t *fi__scan_directions(fi__job *job, const fi__site *site, const char *name,
+                                          int count) {
+    const int64_t *directions = fi__scan_list(job, site, name, count);
+    for (int i = 0; directions && i < count; i++)
+        if (directions[i] != 0 && directions[i] != 1)
+            fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" must hold only 0 and 1", name);
+    return directions;
+}
+
+/* In opset 8, every tensor has a batch axis first: the scan lies in another, over that axis. */
+static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site, const fi__loop *draft,
+                                     fi__open_graph *body) {
+    fi__loop batch = FI__ZERO;
+    batch.first_initial = 1;
+    batch.source_count = draft->state_count + draft->source_count;
+    batch.collected_count = draft->state_count + draft->collected_count;
+    fi__ints given = fi__new_names(f, site, batch.source_count, -1);
+    fi__ints taken = fi__new_names(f, site, batch.collected_count, -1);
+    fi__loop *outer = fi__open_loop(f, site, &batch, NULL, site->inputs, given);
+    if (site->inputs.items[0] != FI__OMITTED)
+        f->steps.items[outer->test - 1].obstacle = "sequence_lens";
+    fi__loop *inner = fi__open_loop(f, site, draft, fi__row_of_part(FI__START_LOOP), given,
+                                    fi__define_graph_inputs(f, body, -1));
+    fi__close_loop(f, site, inner, fi__finish_graph(f, body), taken);
+    fi__close_loop(f, site, outer, taken, fi__define_outputs(f, site));
+}
+
+static void fi__flatten_scan(fi__flattener *f, const fi__site *site) {
+    fi__job *job = f->job;
+    bool is_batched = site->step.opset < 9;
+    int operand_count = site->inputs.count - is_batched;
+    const onnx_attribute *sources = onnx_find_attribute(site->step.node, "num_scan_inputs");
+    if (!sources || sources->kind != ONNX_ATTRIBUTE_INT || !sources->count ||
+        sources->ints[0] < 1 || sources->ints[0] > operand_count)
+        fi__fail(job, FI_ERROR_MODEL, "attribute \"num_scan_inputs\" must be from 1 to %d",
+                 operand_count);
+    fi__loop draft = FI__ZERO;
+    draft.source_count = (int)sources->ints[0];
+    draft.state_count = operand_count - draft.source_count;
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    draft.source_axes = fi__scan_list(job, site, "scan_input_axes", draft.source_count);
+    draft.source_directions = fi__scan_directions(
+        job, site, is_batched ? "directions" : "scan_input_directions", draft.source_count);
+    draft.collected_axes = fi__scan_list(job, site, "scan_output_axes", draft.collected_count);
+    draft.collected_directions =
+        fi__scan_directions(job, site, "scan_output_directions", draft.collected_count);
+    (is_batched ? fi__lay_out_batched_scan : fi__lay_out_loop)(f, site, &draft, &body);
+}
+
+/* In a loop, a step before each Slice gives it new data, starts and ends. See control.c. */
+static void fi__place_slice_first(fi__flattener *f, fi__site *site) {
+    if (site->inputs.count < 3 || site->inputs.count > 5) return;
+    for (int i = 0; i < 3; i++)
+        if (site->inputs.items[i] == FI__OMITTED) return;
+    fi__ints outputs = fi__new_names(f, site, 4, f->steps.count);
+    /* The fourth is for the step itself, which reads it when it is taken up again. */
+    fi__name *lengths = &f->names.items[outputs.items[3]];
+    lengths->last_use = lengths->producer--;
+    int step = fi__add_step(f, site, fi__row_of_part(FI__PLACE_SLICE), site->inputs, outputs);
+    f->steps.items[step].last = step + 1;
+    memcpy(site->inputs.items, outputs.items, 3 * sizeof(int));
+}
+
+/* ---- Functions ---- */
+
+static fi__key fi__function_key(const char *domain, const char *name, const char *overload) {
+    return fi__mix_string(fi__mix_string(fi__mix_string(0, domain), name), overload);
+}
+
+static int fi__default_opset(fi__job *job, const onnx_opset *opsets, int count, const char *user,
+                             int fallback) {
+    for (int i = 0; i < count; i++) {
+        if (*opsets[i].domain) continue;
+        if (opsets[i].version < 1 || opsets[i].version > FI__NEWEST_OPSET)
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "%s uses opset %lld, and the newest that is supported is %d", user,
+                     (long long)opsets[i].version, FI__NEWEST_OPSET);
+        return (int)opsets[i].version;
+    }
+    return fallback;
+}
+
+static void fi__inline_call(fi__flattener *f, const fi__site *site, const onnx_function *function) {
+    fi__job *job = f->job;
+    const onnx_node *node = site->written;
+    for (const fi__inlining *open = site->scope->call; open; open = open->caller->call)
+        if (open->function == function)
+            fi__fail(job, FI_ERROR_MODEL, "function \"%s\" calls itself", function->name);
+    if (node->input_count > function->input_count || node->output_count > function->output_count)
+        fi__fail(
+            job, FI_ERROR_MODEL, "it has %d inputs and %d outputs, but its function has %d and %d",
+            node->input_count, node->output_count, function->input_count, function->output_count);
+    fi__inlining call = {function, node, site->scope, fi__format(job, "%.200s/", site->step.name)};
+    int opset = fi__default_opset(job, function->opsets, function->opset_count, "its function",
+                                  site->step.opset);
+    fi__scope scope = {NULL,  &call,       function->nodes, function->node_count,
+                       opset, call.prefix, FI__ZERO};
+    f->open_calls++;
+    for (int i = 0; i < function->input_count; i++)
+        fi__bind_name(f, &scope, function->inputs[i],
+                      i < node->input_count ? site->inputs.items[i] : FI__OMITTED);
+    fi__flatten_nodes(f, &scope);
+    f->open_calls--;
+    for (int i = 0; i < node->output_count; i++)
+        if (*node->outputs[i])
+            fi__bind_name(f, site->scope, node->outputs[i],
+                          fi__resolve_result(f, &scope, function->outputs[i]));
+}
+
+/* ---- The whole model ---- */
+
+static bool fi__is_standard(const onnx_node *node, const char *op_type) {
+    return !*node->domain && fi__equal_strings(node->op_type, op_type);
+}
+
+static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node *node) {
+    fi__job *job = f->job;
+    fi__site site = {scope, node, FI__ZERO, FI__ZERO};
+    site.step.name = fi__keep_string(job, f->arena, fi__node_name(job, scope, node));
+    job->subject = site.step.subject =
+        fi__keep_string(job, f->arena, fi__node_subject(job, site.step.name, node));
+    fi__count_inlined(f,
+                      1 + (int64_t)node->attribute_count + node->input_count + node->output_count);
+    site.step.node = fi__with_values(f, scope, node);
+    site.step.opset = scope->opset;
+    for (int i = 0; i < node->input_count; i++)
+        FI__PUSH(job, site.inputs,
+                 *node->inputs[i] ? fi__resolve_name(f, scope, node->inputs[i], "its input")
+                                  : FI__OMITTED);
+    const onnx_function *function = (const onnx_function *)fi__table_get(
+        &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
+    if (function) fi__inline_call(f, &site, function);
+    else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
+    else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
+    else if (fi__is_standard(node, "Scan")) fi__flatten_scan(f, &site);
+    else if (fi__is_standard(node, "SequenceMap")) fi__flatten_sequence_map(f, &site);
+    else {
+        if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
+        fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
+    }
+}
+
+static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
+    const char *outer_subject = f->job->subject;
+    if (f->depth++ > FI__DEEPEST_NESTING)
+        fi__fail(f->job, FI_ERROR_UNSUPPORTED, "subgraphs and functions nest more than %d deep",
+                 FI__DEEPEST_NESTING);
+    for (int i = 0; i < scope->node_count; i++) fi__flatten_node(f, scope, &scope->nodes[i]);
+    f->depth--;
+    f->job->subject = outer_subject;
+}
+
+static void fi__note_use(fi__name *name, const fi__step *step, int position) {
+    for (const fi__loop *loop = step->loop; loop; loop = loop->outer)
+        if (name->producer < loop->test && position >= loop->test) position = loop->leave - 1;
+    name->last_use = FI__MAX(name->last_use, position);
+}
+
+static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
+    for (int position = count - 1; position >= 0; position--) {
+        fi__step *step = &steps[position];
+        if (step->last > position) step->is_needed = steps[step->last].is_needed;
+        for (int i = 0; step->last == position && i < step->output_count; i++)
+            if (step->outputs[i] != FI__OMITTED && names[step->outputs[i]].last_use >= 0)
+                step->is_needed = true;
+        for (int i = 0; step->is_needed && i < step->input_count; i++)
+            if (step->inputs[i] != FI__OMITTED)
+                fi__note_use(&names[step->inputs[i]], step, position);
+    }
+}
+
+static void fi__note_model_outputs(fi__flattener *f, const onnx_graph *graph, fi__ints outputs) {
+    if (!outputs.count) fi__fail(f->job, FI_ERROR_MODEL, "the model has no outputs");
+    for (int i = 0; i < outputs.count; i++) {
+        fi__name *name = &f->names.items[outputs.items[i]];
+        const char *obstacle = fi__initializer_obstacle(f->job, name);
+        if (obstacle)
+            fi__fail(f->job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", graph->outputs[i].name,
+                     obstacle);
+        name->last_use = f->steps.count;
+    }
+}
+
+fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
+    fi__flattener f = FI__ZERO;
+    f.job = job;
+    f.arena = arena;
+    for (int i = 0; i < model->function_count; i++) {
+        const onnx_function *function = &model->functions[i];
+        fi__key key = fi__function_key(function->domain, function->name, function->overload);
+        if (fi__table_get(&f.functions, key))
+            fi__fail(job, FI_ERROR_MODEL, "function \"%s\" is defined twice", function->name);
+        fi__table_put(job, &job->scratch, &f.functions, key, (void *)function);
+    }
+    int opset = fi__default_opset(job, model->opsets, model->opset_count, "the model", 0);
+    fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
+    fi__names *names = FI__KEEP(job, arena, fi__names, 1);
+    names->first_input = f.names.count;
+    fi__define_graph_inputs(&f, &top, -1);
+    fi__ints outputs = fi__finish_graph(&f, &top);
+    fi__note_model_outputs(&f, &model->graph, outputs);
+    fi__mark_needed_steps(f.steps.items, f.steps.count, f.names.items);
+
+    names->all = FI__COPY(job, arena, fi__name, f.names.items, f.names.count);
+    names->count = f.names.count;
+    names->loop_count = f.loop_count;
+    names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
+    fi__flat_model flat = {FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count),
+                           f.steps.count, names, top.supplied};
+    return flat;
+}
