@@ -1,14 +1,11 @@
 """If, loops, sequences, optionals and local functions. The models are in ONNX's text syntax."""
 
-import json
-import re
 import sys
 
 import numpy as np
 import onnx
 import pytest
 from harness import assert_close, oracle, stage
-from onnx import helper
 
 f32, i64 = np.float32, np.int64
 LONG = 150  # more iterations than are unrolled, with whole batches and a part of one

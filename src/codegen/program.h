@@ -88,6 +88,10 @@ FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type,
 FI__LIB fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phase phase,
                               bool is_fixed);
 
+/* A counter for each axis, to learn how addresses depend on them. */
+FI__LIB fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape);
+
+FI__LIB int64_t fi__factor_of(fi__index index, fi__expr atom);
 FI__LIB fi__index fi__index_of(fi__program *p, fi__expr atom);
 FI__LIB fi__expr fi__index_value(fi__program *p, fi__index index);
 /* a + factor * b */
@@ -137,6 +141,10 @@ FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinat
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                               fi__expr condition);
+/* The same for input 1 of a gather or scatter, as a coordinate below `size`. One that is out of
+   range is clamped, and reported as a fault of `user`. */
+FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
+                                     int64_t size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
                             const fi__origin **views);

@@ -171,13 +171,16 @@ const fi__sequel *fi__set_bookmark(fi__importer *im) {
 
 /* ---- Keeping it ---- */
 
+/* The step that made the node stays first. */
 static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const fi__origin *origin) {
-    const fi__origin *kept = NULL;
+    if (!origin) return NULL;
+    const fi__origin *kept = FI__COPY(job, arena, fi__origin, fi__first_origin(origin), 1);
     fi__ints steps = fi__origin_steps(job, origin);
-    FI__EACH (int, step, steps) {
-        fi__origin one = {*step, NULL, NULL};
-        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1)};
-        kept = kept ? FI__COPY(job, arena, fi__origin, &both, 1) : both.right;
+    for (int i = 0, maker = kept->step; i < steps.count; i++) {
+        if (steps.items[i] == maker || (i && steps.items[i] == steps.items[i - 1])) continue;
+        fi__origin one = {steps.items[i], NULL, NULL, NULL};
+        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL};
+        kept = FI__COPY(job, arena, fi__origin, &both, 1);
     }
     return kept;
 }

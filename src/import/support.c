@@ -69,6 +69,7 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"tensor", "a tensor", ONNX_ATTRIBUTE_TENSOR, 0, 0},
         {"graph", "a graph", ONNX_ATTRIBUTE_GRAPH, 0, 0},
         {"type_proto", "a type", ONNX_ATTRIBUTE_TYPE, 0, 0},
+        {"strings", "a list of strings", ONNX_ATTRIBUTE_STRINGS, 0, 0},
         {"string", "a string", ONNX_ATTRIBUTE_STRING, 0, 0}};
     const char *name = *rule == ':' ? rule + 1 : isdigit((unsigned char)rule[1]) ? "int" : "string";
     const fi__attribute_form *form = forms;

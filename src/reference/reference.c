@@ -274,6 +274,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__PAD: fi__reference_pad(node, in, out); break;
     case FI__CONCAT: fi__reference_concat(node, in, out); break;
     case FI__GATHER: fi__reference_gather(job, node, in, out); break;
+    case FI__RECURRENCE: fi__reference_recurrence(node, in, out); break;
     case FI__ATTENTION: fi__reference_attention(job, node, in, out); break;
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
@@ -303,7 +304,10 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
+        const char *outer_subject = job->subject;
+        if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
         tensors[id] = fi__reference_node(job, node, in);
+        job->subject = outer_subject;
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);

@@ -183,13 +183,13 @@ static void fi__read_answer(fi__run *run, const fi__question *question, void *an
         memcpy(answer, input->data, question->bytes);
     } else {
         if (fi__is_capturing(job, stream))
-            fi__fail(
-                job, FI_ERROR_UNSUPPORTED,
-                "this run cannot be captured: its shapes, branches or loops depend on values on the device");
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "this run cannot be captured: its shapes, branches or loops depend on values "
+                     "on the device");
         FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, answer,
                  run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
                  stream->handle);
-        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+        fi__await_stream(job, &run->context->model->shop, stream);
     }
 }
 

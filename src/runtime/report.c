@@ -196,6 +196,8 @@ static void fi__time_launches(fi__job *job, fi__survey *survey) {
         for (int at = 0; at < count; at++) FI__PUSH(job, samples[at], fi__lap_ms(job, &watch, at));
     }
     fi__undo(job);
+    /* Out of their turn, a loop's plans may have met a counter that is past its end. */
+    *stream->fault = 0;
     for (int at = 0; at < count; at++)
         survey->launches.items[at].median_ms = fi__median(&samples[at]);
 }
@@ -206,6 +208,7 @@ static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     fi__run_into_own_buffers(job, request);
+    fi__await_stream(job, &context->model->shop, &context->stream);
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);
