@@ -1,5 +1,6 @@
 """If, loops, sequences, optionals and local functions. The models are in ONNX's text syntax."""
 
+import re
 import sys
 
 import numpy as np
@@ -341,8 +342,8 @@ def test_parts_are_joined_along_another_axis(cpu, axis, new_axis):
 
 
 RECURRENCE = parsed("""
-g (float[n, 4] x, float[4] h) => (float[n, 4] y) {
-    rows = SplitToSequence<keepdims = 0>(x)
+g (float[n, 4] x, float[4] h) => (float[n, 4] y) <int64 one = {1}> {
+    rows = SplitToSequence<keepdims = 0>(x, one)
     count = SequenceLength(rows)
     empty = SequenceEmpty()
     last, states = Loop(count, "", h, empty) <body = b (int64 i, bool go, float[4] s,
@@ -609,8 +610,39 @@ g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 
 }""")
 
 
-@pytest.mark.parametrize("scenario", ["changing_shapes", "replay", "profile"])
+def play(device, scenario, folder, model=SCENARIO_MODEL, **environment):
+    path = folder / "model.onnx"
+    path.write_bytes(model.SerializeToString())
+    process = device.execute(device.build("api_scenarios"), scenario, path, **environment)
+    assert process.returncode == 0, device.log
+    return device.log
+
+
+@pytest.mark.parametrize("scenario", ["changing_shapes", "more_shapes_than_plans", "profile"])
 def test_scenario_with_a_loop(gpu, tmp_path, scenario):
-    (tmp_path / "model.onnx").write_bytes(SCENARIO_MODEL.SerializeToString())
-    process = gpu.execute(gpu.build("api_scenarios"), scenario, tmp_path / "model.onnx")
-    assert process.returncode == 0, gpu.log
+    play(gpu, scenario, tmp_path)
+
+
+def test_steady_state_of_a_loop_only_copies_and_replays(emulator, tmp_path):
+    trace = play(emulator, "replay", tmp_path, EMULATOR_TRACE=1).split("steady state")[1]
+    assert "call cuGraphLaunch" in trace
+    assert not re.search(r"^call \w*(Alloc|Free|Kernel|Create|Begin)", trace, re.MULTILINE)
+
+
+def test_a_run_that_overflows_the_cache_keeps_its_earliest_plans(emulator, tmp_path):
+    """Its 560 iterations each need a plan. Dropping the oldest would leave none to replay."""
+    model = parsed("""
+    g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[k] b)
+    <bool yes = {1}, float[1] one = {1}, float limit = {560}, int64[1] last = {-1}> {
+        a = Neg(image)
+        start = ReduceMax<keepdims = 0>(rows)
+        first = Mul(start, one)
+        b = Loop("", yes, first) <body = b (int64 i, bool go, float[] s) => (bool on, float[] t) {
+            tail = Gather(s, last)
+            token = Add(tail, one)
+            t = Concat<axis = 0>(s, token)
+            on = Less(token, limit)
+        }>
+    }""")
+    trace = play(emulator, "replay", tmp_path, model, EMULATOR_TRACE=1).split("steady state")[1]
+    assert trace.count("call cuGraphLaunch") > 4 * 400

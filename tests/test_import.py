@@ -104,6 +104,23 @@ def test_an_input_with_an_initializer_is_a_constant(cpu):
     agrees(cpu, model)
 
 
+@pytest.mark.parametrize("length", [0, 2])
+def test_a_cache_of_keys_and_values_may_be_empty(device, length):
+    model = Model()
+    past = model.input(ramp(2, length, 4), shape=[2, "past", 4])
+    new = model.input(ramp(2, 1, 4))
+    keys = model.node("Concat", past, new, axis=1)
+    scores = model.node("MatMul", new, model.node("Transpose", keys, perm=[0, 2, 1]))
+    model.output(keys, model.node("MatMul", model.node("Softmax", scores), keys))
+    model.output(model.node("Shape", past), model.node("Neg", past))
+    agrees(device, model)
+
+
+def test_an_old_opset_runs_where_it_means_the_same(cpu):
+    actual = cpu.run(wired(("Abs", "x", "y"), opset=1), inputs={"x": ramp(3)})
+    assert_close(actual["y"], np.abs(ramp(3)))
+
+
 def test_nodes_that_no_output_needs_are_dropped(cpu):
     model = Model()
     x = model.input(ramp(3))
@@ -139,6 +156,7 @@ def wired(*nodes, output="y", opset=21, output_type=TensorProto.FLOAT):
         (wired(("Abs", "x", "yz")), "it has 2 outputs, but gives at most 1"),
         (wired(("Concat", "xx", "y")), 'attribute "axis" is missing'),
         (wired(("Abs", "x", "y"), opset=999), "the model uses opset 999"),
+        (wired(("Add", "xx", "y"), opset=6), 'Add of opset 6 ("Add_0")'),
         (wired(("Gelu", "x", "y"), opset=13), 'Gelu of opset 13 ("Gelu_0")'),
         (wired(("Abs", "x", "y"), output_type=TensorProto.INT8), "declared as int8"),
         (wired(("Abs", "x", "y"), output_type=TensorProto.STRING), "type string is not supported"),

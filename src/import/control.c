@@ -61,7 +61,7 @@ static fi__value fi__end_branch(fi__graph *g, const fi__onnx_call *call) {
 
 static int64_t fi__entry_of(const int64_t *list, int i) { return list ? list[i] : 0; }
 
-static int fi__source_axis(const fi__onnx_call *call, int source, fi__value x) {
+static int fi__scanned_axis(const fi__onnx_call *call, int source, fi__value x) {
     return fi__resolve_axis(call, fi__entry_of(fi__step_at_hand(call)->loop->source_axes, source),
                             fi__rank(x));
 }
@@ -77,7 +77,7 @@ static fi__meaning fi__length_of_sources(fi__graph *g, const fi__onnx_call *call
         fi__meaning source =
             fi__look_up_as(im, sources[i], step->loop->is_map ? FI__SEQUENCE : FI__TENSOR);
         int64_t length = source.value
-                             ? fi__dim(source.value, fi__source_axis(call, i, source.value))
+                             ? fi__dim(source.value, fi__scanned_axis(call, i, source.value))
                              : fi__sequence_length(source.sequence);
         FI__REQUIRE(call, !i || length == common, "its inputs have lengths of %lld and %lld",
                     (long long)common, (long long)length);
@@ -101,7 +101,7 @@ static fi__meaning fi__loop_input(fi__graph *g, const fi__onnx_call *call, int i
 static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
     const fi__step *step = fi__step_at_hand(call);
-    const fi__loop *loop = step->loop;
+    const fi__onnx_loop *loop = step->loop;
     fi__sequence empty = FI__ZERO;
     fi__meaning limit = fi__loop_input(g, call, 0, FI_I64, "trip count");
     fi__meaning condition = fi__loop_input(g, call, 1, FI_BOOL, "condition");
@@ -123,7 +123,7 @@ static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
 /* ---- Between iterations ---- */
 
 /* Ends the segment with a bookmark that later iterations can share. */
-static void fi__hand_loop_to_host(fi__graph *g, fi__importer *im, const fi__loop *loop) {
+static void fi__hand_loop_to_host(fi__graph *g, fi__importer *im, const fi__onnx_loop *loop) {
     fi__shape scalar = FI__ZERO;
     fi__value condition = fi__reshape(g, im->meanings[loop->condition].value, &scalar);
     int began_at = im->laps[loop->number].began_at;
@@ -149,7 +149,7 @@ static bool fi__is_constant_name(fi__importer *im, int name) {
 }
 
 /* How many more iterations may be lowered with no wait: 0 if the loop is over, -1 if none may. */
-static int64_t fi__iterations_allowed(fi__importer *im, const fi__loop *loop) {
+static int64_t fi__iterations_allowed(fi__importer *im, const fi__onnx_loop *loop) {
     const fi__lap *lap = &im->laps[loop->number];
     if (im->meanings[loop->allowance].kind) return fi__integer_of(im, loop->allowance);
     if (!fi__is_constant_name(im, loop->condition)) return -1;
@@ -165,7 +165,7 @@ static int64_t fi__iterations_allowed(fi__importer *im, const fi__loop *loop) {
 
 static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
     int64_t allowed = fi__iterations_allowed(im, loop);
     fi__forget(im, loop->allowance);
     if (allowed < 0) {
@@ -194,9 +194,9 @@ static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call,
     if (step->loop->is_map && source.value) return source;
     g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
     if (step->loop->is_map)
-        return fi__tensor_meaning(fi__element_at(call, step->inputs[i], step->loop->counter),
+        return fi__tensor_meaning(fi__sequence_element(call, step->inputs[i], step->loop->counter),
                                   g->shape_dependent);
-    int axis = fi__source_axis(call, i, source.value);
+    int axis = fi__scanned_axis(call, i, source.value);
     if (fi__entry_of(step->loop->source_directions, i))
         source.value = fi__reversed(g, source.value, axis);
     fi__stretch slices = fi__slices_of(source.value, axis);
@@ -213,7 +213,7 @@ static fi__meaning fi__as_declared(fi__graph *g, fi__meaning scalar,
 static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
     const fi__step *step = fi__step_at_hand(call);
-    const fi__loop *loop = step->loop;
+    const fi__onnx_loop *loop = step->loop;
     const int *states = step->outputs + 2 * loop->is_counted;
     for (int i = 0; i < loop->source_count; i++)
         fi__define(im, states[loop->state_count + i], fi__pick_from_source(g, call, i));
@@ -240,7 +240,7 @@ static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
     return fi__add(g, counter->inputs[0], fi__next_counter(g, counter->inputs[1]));
 }
 
-static void fi__collect(const fi__onnx_call *call, fi__meaning *collection, int name) {
+static void fi__collect_output(const fi__onnx_call *call, fi__meaning *collection, int name) {
     fi__meaning element = fi__look_up_as(call->importer, name, FI__TENSOR);
     fi__sequence *all = &collection->sequence;
     FI__REQUIRE(call,
@@ -258,7 +258,7 @@ static void fi__collect(const fi__onnx_call *call, fi__meaning *collection, int 
 static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
     const fi__step *step = fi__step_at_hand(call);
-    const fi__loop *loop = step->loop;
+    const fi__onnx_loop *loop = step->loop;
     const int *results = step->inputs + loop->is_counted;
     if (loop->is_counted) {
         fi__one_of(call, step->inputs[0], FI_BOOL, "body's condition");
@@ -267,7 +267,7 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++) {
         if (i < loop->state_count)
             fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
-        else fi__collect(call, &im->meanings[loop->first_state + i], results[i]);
+        else fi__collect_output(call, &im->meanings[loop->first_state + i], results[i]);
     }
     im->meanings[loop->counter].value = fi__next_counter(g, im->meanings[loop->counter].value);
     im->next_position = loop->test;
@@ -279,7 +279,7 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
 
 /* With no iteration to go by, the body's declaration gives the type and the sizes that it can. */
 static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, int i) {
-    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
     const onnx_type *declared =
         loop->body ? &loop->body->outputs[loop->is_counted + loop->state_count + i].type : NULL;
     if (!declared || !fi__type_from_onnx(declared->element_type))
@@ -297,7 +297,7 @@ static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, 
 }
 
 static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i, fi__sequence all) {
-    const fi__loop *loop = fi__step_at_hand(call)->loop;
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
     if (!all.count) return fi__nothing_collected(g, call, i);
     int axis =
         fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
@@ -308,7 +308,7 @@ static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i,
 static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
     const fi__step *step = fi__step_at_hand(call);
-    const fi__loop *loop = step->loop;
+    const fi__onnx_loop *loop = step->loop;
     for (int i = loop->state_count; i < step->output_count; i++)
         fi__learn(im, loop->first_state + i);
     if (im->is_waiting) return NULL;

@@ -30,7 +30,7 @@ typedef struct fi__flattener {
     fi__table functions;
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
-    const fi__loop *loop; /* the innermost that is open */
+    const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
     int64_t inlined_size;
 } fi__flattener;
@@ -284,9 +284,10 @@ static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count,
 }
 
 /* Adds the steps before the body. `arguments` are what the last of them writes. */
-static fi__loop *fi__open_loop(fi__flattener *f, const fi__site *site, const fi__loop *draft,
-                               const fi__operator *start, fi__ints inputs, fi__ints arguments) {
-    fi__loop *loop = FI__COPY(f->job, f->arena, fi__loop, draft, 1);
+static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
+                                    const fi__onnx_loop *draft, const fi__operator *start,
+                                    fi__ints inputs, fi__ints arguments) {
+    fi__onnx_loop *loop = FI__COPY(f->job, f->arena, fi__onnx_loop, draft, 1);
     fi__ints none = FI__ZERO, sources = FI__ZERO;
     for (int i = loop->first_initial; i < inputs.count; i++) {
         if (inputs.items[i] == FI__OMITTED)
@@ -310,8 +311,8 @@ static fi__loop *fi__open_loop(fi__flattener *f, const fi__site *site, const fi_
     return loop;
 }
 
-static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__loop *loop, fi__ints results,
-                           fi__ints outputs) {
+static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__onnx_loop *loop,
+                           fi__ints results, fi__ints outputs) {
     fi__ints none = FI__ZERO;
     int value_count = loop->state_count + loop->collected_count;
     if (outputs.count > value_count)
@@ -328,7 +329,7 @@ static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__loop *loo
     f->loop = loop->outer;
 }
 
-static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi__loop *draft) {
+static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi__onnx_loop *draft) {
     fi__open_graph body = fi__begin_subgraph(
         f, site, "body", 2 * draft->is_counted + draft->state_count + draft->source_count);
     draft->body = body.graph;
@@ -339,16 +340,16 @@ static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi_
     return body;
 }
 
-static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__loop *draft,
+static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__onnx_loop *draft,
                              fi__open_graph *body) {
-    fi__loop *loop =
+    fi__onnx_loop *loop =
         fi__open_loop(f, site, draft, NULL, site->inputs, fi__define_graph_inputs(f, body, -1));
     fi__ints results = fi__finish_graph(f, body);
     fi__close_loop(f, site, loop, results, fi__define_outputs(f, site));
 }
 
 static void fi__flatten_loop(fi__flattener *f, const fi__site *site) {
-    fi__loop draft = FI__ZERO;
+    fi__onnx_loop draft = FI__ZERO;
     draft.is_counted = true;
     draft.first_initial = 2;
     draft.state_count = FI__MAX(site->inputs.count - 2, 0);
@@ -357,7 +358,7 @@ static void fi__flatten_loop(fi__flattener *f, const fi__site *site) {
 }
 
 static void fi__flatten_sequence_map(fi__flattener *f, const fi__site *site) {
-    fi__loop draft = FI__ZERO;
+    fi__onnx_loop draft = FI__ZERO;
     draft.is_map = true;
     draft.source_count = site->inputs.count;
     fi__open_graph body = fi__begin_body(f, site, &draft);
@@ -384,19 +385,19 @@ static const int64_t *fi__scan_directions(fi__job *job, const fi__site *site, co
 }
 
 /* In opset 8, every tensor has a batch axis first: the scan lies in another, over that axis. */
-static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site, const fi__loop *draft,
-                                     fi__open_graph *body) {
-    fi__loop batch = FI__ZERO;
+static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site,
+                                     const fi__onnx_loop *draft, fi__open_graph *body) {
+    fi__onnx_loop batch = FI__ZERO;
     batch.first_initial = 1;
     batch.source_count = draft->state_count + draft->source_count;
     batch.collected_count = draft->state_count + draft->collected_count;
     fi__ints given = fi__new_names(f, site, batch.source_count, -1);
     fi__ints taken = fi__new_names(f, site, batch.collected_count, -1);
-    fi__loop *outer = fi__open_loop(f, site, &batch, NULL, site->inputs, given);
+    fi__onnx_loop *outer = fi__open_loop(f, site, &batch, NULL, site->inputs, given);
     if (site->inputs.items[0] != FI__OMITTED)
         f->steps.items[outer->test - 1].obstacle = "sequence_lens";
-    fi__loop *inner = fi__open_loop(f, site, draft, fi__row_of_part(FI__START_LOOP), given,
-                                    fi__define_graph_inputs(f, body, -1));
+    fi__onnx_loop *inner = fi__open_loop(f, site, draft, fi__row_of_part(FI__START_LOOP), given,
+                                         fi__define_graph_inputs(f, body, -1));
     fi__close_loop(f, site, inner, fi__finish_graph(f, body), taken);
     fi__close_loop(f, site, outer, taken, fi__define_outputs(f, site));
 }
@@ -410,7 +411,7 @@ static void fi__flatten_scan(fi__flattener *f, const fi__site *site) {
         sources->ints[0] < 1 || sources->ints[0] > operand_count)
         fi__fail(job, FI_ERROR_MODEL, "attribute \"num_scan_inputs\" must be from 1 to %d",
                  operand_count);
-    fi__loop draft = FI__ZERO;
+    fi__onnx_loop draft = FI__ZERO;
     draft.source_count = (int)sources->ints[0];
     draft.state_count = operand_count - draft.source_count;
     fi__open_graph body = fi__begin_body(f, site, &draft);
@@ -527,7 +528,7 @@ static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
 }
 
 static void fi__note_use(fi__name *name, const fi__step *step, int position) {
-    for (const fi__loop *loop = step->loop; loop; loop = loop->outer)
+    for (const fi__onnx_loop *loop = step->loop; loop; loop = loop->outer)
         if (name->producer < loop->test && position >= loop->test) position = loop->leave - 1;
     name->last_use = FI__MAX(name->last_use, position);
 }

@@ -108,7 +108,7 @@ FI__LIB int64_t fi__sequence_length(fi__sequence sequence);
 /* `position` is an integer scalar. If it is a CONSTANT, it is from 0 and in range. */
 FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position);
 /* The element of one name at the position that another holds. NULL if the importer must wait. */
-FI__LIB fi__value fi__element_at(const fi__onnx_call *call, int sequence, int position);
+FI__LIB fi__value fi__sequence_element(const fi__onnx_call *call, int sequence, int position);
 /* The elements of some stretches joined along `axis`, which is either new or one of their own. */
 FI__LIB fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
                                     bool is_new_axis);

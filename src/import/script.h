@@ -15,8 +15,8 @@ enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or out
 enum { FI__SEQUENCE_SLOTS = 8192 };
 
 /* Loop, Scan and SequenceMap are each laid out as: start, test, enter, the body, repeat, leave. */
-typedef struct fi__loop {
-    const struct fi__loop *outer;
+typedef struct fi__onnx_loop {
+    const struct fi__onnx_loop *outer;
     const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
     int number;
     int test, leave; /* steps */
@@ -30,7 +30,7 @@ typedef struct fi__loop {
     const int64_t *source_axes, *source_directions, *collected_axes, *collected_directions;
     /* Names of its own. The states and then the collections follow one another. */
     int limit, counter, condition, allowance, first_state;
-} fi__loop;
+} fi__onnx_loop;
 
 struct fi__step {
     const onnx_node *node; /* with no attribute that refers to a function's caller */
@@ -43,9 +43,9 @@ struct fi__step {
     const char *obstacle; /* one that its row cannot express, or NULL */
     int *inputs, *outputs;
     int input_count, output_count;
-    int first, last;      /* of its node's steps */
-    int otherwise;        /* where an If goes if its condition is false */
-    const fi__loop *loop; /* the innermost that it lies in, or is a step of */
+    int first, last;           /* of its node's steps */
+    int otherwise;             /* where an If goes if its condition is false */
+    const fi__onnx_loop *loop; /* the innermost that it lies in, or is a step of */
 };
 
 typedef struct fi__name {

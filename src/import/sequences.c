@@ -139,7 +139,7 @@ static int64_t fi__known_position(const fi__onnx_call *call, int name, int64_t l
     return position < 0 ? position + length : position;
 }
 
-fi__value fi__element_at(const fi__onnx_call *call, int name, int position) {
+fi__value fi__sequence_element(const fi__onnx_call *call, int name, int position) {
     fi__importer *im = call->importer;
     fi__sequence sequence = fi__look_up_as(im, name, FI__SEQUENCE).sequence, none = FI__ZERO;
     fi__value given = fi__position_value(call, position);
@@ -188,7 +188,7 @@ static fi__value fi__import_sequence_length(fi__graph *g, const fi__onnx_call *c
 
 static fi__value fi__import_sequence_at(fi__graph *g, const fi__onnx_call *call) {
     (void)g;
-    return fi__element_at(call, fi__operand(call, 0), fi__operand(call, 1));
+    return fi__sequence_element(call, fi__operand(call, 0), fi__operand(call, 1));
 }
 
 static fi__value fi__import_sequence_insert(fi__graph *g, const fi__onnx_call *call) {
@@ -256,8 +256,10 @@ static fi__value fi__import_split_to_sequence(fi__graph *g, const fi__onnx_call 
     fi__integers sizes = fi__known_integers(call, 1, "split");
     if (split && fi__rank(split))
         return fi__give_sequence(g, call, fi__split_as_listed(g, call, axis, sizes));
-    fi__sequence parts = fi__split_evenly(g, call, axis, split ? sizes.items[0] : 1);
-    if (!split && parts.count && !fi__int_attribute(call, "keepdims", 1))
+    int64_t size = split ? sizes.items[0] : 1;
+    fi__sequence parts = fi__split_evenly(g, call, axis, size);
+    /* ONNX ignores keepdims if a size is given, but PyTorch gives 1 and ONNX Runtime heeds it. */
+    if (size == 1 && parts.count && !fi__int_attribute(call, "keepdims", 1))
         *parts.items = fi__slices_of(x, axis);
     return fi__give_sequence(g, call, parts);
 }
