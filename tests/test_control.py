@@ -580,6 +580,19 @@ def test_bad_graphs(cpu, nodes, message):
     assert message in cpu.refusal(model, inputs={"x": ramp(3)})
 
 
+def test_too_many_separate_tensors_cannot_outlast_a_segment(cpu):
+    model = parsed("""
+    g (float[n] x, int64[m] sizes, int64 at) => (float[] y) {
+        parts = SplitToSequence(x, sizes)
+        next = Neg(at)
+        y = SequenceAt(parts, next)
+    }""")
+    inputs = {"x": ramp(6000), "sizes": i64([1, 2] * 2000), "at": np.array(3)}
+    agrees(cpu, model, **inputs)
+    inputs |= {"x": ramp(15000), "sizes": i64([1, 2] * 5000)}
+    assert "more than 4096 separate tensors" in cpu.refusal(model, inputs=inputs)
+
+
 def test_what_is_valid_but_not_supported(cpu):
     assert "Scan with sequence_lens" in cpu.refusal(
         parsed(BATCHED_SCAN.replace("LENGTHS", "lengths"), 8), inputs={"h": ramp(2, 3)}

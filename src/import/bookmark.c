@@ -69,9 +69,10 @@ static fi__sequence fi__pile_up(fi__handover *h, fi__sequence sequence) {
     while (first && !sequence.items[first - 1].pile &&
            fi__are_alike(&sequence.items[first - 1], &pile))
         first--;
+    fi__sequence tail = {sequence.items + first, sequence.count - first, 0, false};
+    /* A slot has no shape. With no new axis, each element can be written straight into it. */
     h->im->g->shape_dependent = true;
-    fi__value rows =
-        fi__join_elements(h->im->g, sequence.items + first, sequence.count - first, 0, true);
+    fi__value rows = fi__join_elements(h->im->g, tail.items, tail.count, 0, !pile.shape.rank);
     h->im->g->shape_dependent = false;
     const fi__stretch *before = first ? &sequence.items[first - 1] : NULL;
     bool is_first = !before || !fi__are_alike(before, &pile) || h->holders[before->pile] > 1;
@@ -79,7 +80,7 @@ static fi__sequence fi__pile_up(fi__handover *h, fi__sequence sequence) {
     pile.count = 1;
     pile.axis = 0;
     pile.pile = is_first ? fi__take_slot(h) : before->pile;
-    fi__deposit deposit = {fi__store_in_slot(h, rows), pile.pile, fi__dim(rows, 0),
+    fi__deposit deposit = {fi__store_in_slot(h, rows), pile.pile, fi__sequence_length(tail),
                            (size_t)fi__elements(&pile.shape) * fi_type_size(pile.type), is_first};
     FI__PUSH(job, h->sequel->deposits, deposit);
     sequence.count = first - !is_first;

@@ -1,7 +1,6 @@
 /* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
    would, which unrolls it. Once a loop proves long or has to wait for values, the host drives it:
-   its counter and states become data, and each segment ends by asking how many iterations follow.
- */
+   its counter and states become data, and each segment asks how many iterations follow. */
 #include "import/importer.h"
 
 enum {

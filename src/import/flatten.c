@@ -112,6 +112,17 @@ static int fi__resolve_name(fi__flattener *f, const fi__scope *inner, const char
     fi__fail(f->job, FI_ERROR_MODEL, "nothing defines %s \"%s\"", role, text);
 }
 
+static fi__ints fi__resolve_inputs(fi__flattener *f, const fi__scope *scope,
+                                   const onnx_node *node) {
+    fi__ints inputs = {FI__NEW(f->job, int, node->input_count), node->input_count,
+                       node->input_count};
+    for (int i = 0; i < inputs.count; i++)
+        inputs.items[i] = *node->inputs[i]
+                              ? fi__resolve_name(f, scope, node->inputs[i], "its input")
+                              : FI__OMITTED;
+    return inputs;
+}
+
 static fi__ints fi__define_outputs(fi__flattener *f, const fi__site *site) {
     fi__ints outputs = FI__ZERO;
     for (int i = 0; i < site->written->output_count; i++) {
@@ -276,10 +287,9 @@ static void fi__flatten_if(fi__flattener *f, const fi__site *site) {
 /* ---- Loop, Scan and SequenceMap ---- */
 
 static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count, int producer) {
-    fi__ints names = FI__ZERO;
+    fi__ints names = {FI__NEW(f->job, int, count), count, count};
     fi__count_inlined(f, count);
-    for (int i = 0; i < count; i++)
-        FI__PUSH(f->job, names, fi__new_name(f, site->step.name, producer));
+    for (int i = 0; i < count; i++) names.items[i] = fi__new_name(f, site->step.name, producer);
     return names;
 }
 
@@ -500,10 +510,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
                       1 + (int64_t)node->attribute_count + node->input_count + node->output_count);
     site.step.node = fi__with_values(f, scope, node);
     site.step.opset = scope->opset;
-    for (int i = 0; i < node->input_count; i++)
-        FI__PUSH(job, site.inputs,
-                 *node->inputs[i] ? fi__resolve_name(f, scope, node->inputs[i], "its input")
-                                  : FI__OMITTED);
+    site.inputs = fi__resolve_inputs(f, scope, node);
     const onnx_function *function = (const onnx_function *)fi__table_get(
         &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
     if (function) fi__inline_call(f, &site, function);

@@ -3,8 +3,7 @@
 
 #include "reference/reference.h"
 
-/* Known inputs are shapes, axes and the like. The cap keeps planning independent of tensor sizes.
- */
+/* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
 enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
 /* ---- Names ---- */

@@ -78,8 +78,7 @@ FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
 FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
 /* Does nothing if `name` is FI__OMITTED. */
 FI__LIB void fi__define(fi__importer *im, int name, fi__meaning meaning);
-/* Whether what is built on it may differ in the next plan, and so must not be taken for a weight.
- */
+/* Whether what is built on it may differ in the next plan, and so is no weight. */
 FI__LIB bool fi__varies(const fi__importer *im, const fi__meaning *meaning);
 /* Makes a short tensor a CONSTANT, or a sequence's length known. If only a run can tell, it asks
    and returns false, and the lowering must return at once, having defined no output. */

@@ -59,7 +59,7 @@ size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t 
             if (!buffer->residence) {
                 int base = buffer->storage == FI__IN_SLOT        ? FI__FIRST_SLOT + buffer->slot
                            : buffer->storage == FI__IN_WORKSPACE ? FI__WORKSPACE_BASE
-                           : buffer->storage == FI__IN_FAULT     ? FI__FAULT_BASE
+                           : buffer->storage == FI__IN_FAULT     ? (int)FI__FAULT_BASE
                            : buffer->storage == FI__IN_ARENA     ? FI__ARENA_BASE
                                                                  : FI__ABSOLUTE;
                 buffer->residence = fi__new_residence(job, buffer, base);

@@ -1,8 +1,7 @@
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
 #include "runtime/runtime.h"
 
-/* Counted apart, so that the many answers that a model meets cannot crowd out its first segments.
- */
+/* Counted apart, so that a model's many answers cannot crowd out its first segments. */
 enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
 
 typedef struct fi__run {
