@@ -52,6 +52,28 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flipped) {
     return __shfl_sync(mask, value, emulator::lane() ^ flipped);
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool vote) { return emulator::ballot(mask, vote); }
+
+// No other thread runs in between.
+template <class T> T atomicAdd(T *to, T term) {
+    const T old = *to;
+    *to = old + term;
+    return old;
+}
+
+template <class T> T atomicCAS(T *to, T expected, T wanted) {
+    const T old = *to;
+    if (old == expected) *to = wanted;
+    return old;
+}
+
+inline int __popc(unsigned bits) {
+    int count = 0; // the builtin would call into libgcc, which kernels are not linked with
+    for (; bits; bits &= bits - 1) count++;
+    return count;
+}
+
+inline float __fmul_rn(float a, float b) { return a * b; }
 template <class T> T __ldg(const T *pointer) { return *pointer; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -27,6 +27,7 @@ struct ModuleInfo {
 
 void sync_threads();
 unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned source_lane);
+unsigned ballot(unsigned mask, bool vote);
 
 char *shared_memory();
 unsigned shared_address(const void *pointer);

@@ -123,7 +123,7 @@ void join_warp(Collective collective, void *operands) {
 }
 
 template <class Operands> Operands &operands_of(const Thread &lane) {
-    if (lane.state == Thread::DONE) fault("a matrix instruction lacks one of its 32 lanes");
+    if (lane.state == Thread::DONE) fault("an instruction lacks one of its 32 lanes");
     return *static_cast<Operands *>(lane.operands);
 }
 
@@ -147,6 +147,18 @@ void shuffle_warp(Thread *warp) {
         const Thread &source = warp[mine.source];
         mine.taken = source.state == Thread::DONE ? ~0ull : operands_of<Shuffle>(source).given;
     }
+}
+
+struct Ballot {
+    bool vote;
+    unsigned votes;
+};
+
+void count_warp_votes(Thread *warp) {
+    unsigned votes = 0;
+    for (unsigned lane = 0; lane < WARP; lane++)
+        votes |= unsigned(operands_of<Ballot>(warp[lane]).vote) << lane;
+    for (unsigned lane = 0; lane < WARP; lane++) operands_of<Ballot>(warp[lane]).votes = votes;
 }
 
 struct MatrixLoad {
@@ -251,6 +263,13 @@ unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned sour
     Shuffle operands = {bits, 0, source_lane % WARP};
     join_warp(shuffle_warp, &operands);
     return operands.taken;
+}
+
+unsigned ballot(unsigned mask, bool vote) {
+    if (mask != ~0u) fault("only ballots with a full mask are emulated");
+    Ballot operands = {vote, 0};
+    join_warp(count_warp_votes, &operands);
+    return operands.votes;
 }
 
 char *shared_memory() {
