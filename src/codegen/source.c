@@ -244,8 +244,11 @@ static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
 static void fi__put_access(fi__writer *w, fi__expr e) {
     const char *type = fi__stored_type(e->type);
     bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->home->buffer);
-    fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
-            is_constant && !is_store ? ", CONSTANT" : "");
+    if (is_store && w->d->store_op != FI__REPLACE)
+        fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
+    else
+        fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
+                is_constant && !is_store ? ", CONSTANT" : "");
     fi__field *pointer = fi__put_argument(w, "char *", 8, fi__byte_offset(e->home, e->number));
     pointer->buffer = e->home->buffer;
     pointer->is_written = is_store;
@@ -376,6 +379,7 @@ static void fi__put_signature(fi__writer *w) {
 }
 
 static void fi__put_map(fi__writer *w) {
+    if (w->d->store_op != FI__REPLACE) fi__put(w, "#include \"update.cuh\"\n\n");
     fi__put_signature(w);
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"

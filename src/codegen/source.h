@@ -34,6 +34,7 @@ typedef struct fi__design {
     fi__skeleton skeleton;
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
     int64_t items;
+    fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
 
     int most_threads; /* reductions */
     int64_t steps;

@@ -49,6 +49,8 @@ typedef enum fi__primitive {
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
+/* In place of an op that joins an old value and a new one. */
+#define FI__REPLACE FI__CAST
 
 typedef struct fi__op_info {
     const char *name;
