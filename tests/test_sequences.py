@@ -1,4 +1,4 @@
-"""CumSum, random numbers, ScatterND and GatherND: values on both devices, and launches."""
+"""Running totals, random numbers, scatters and gathers: values on both devices, and launches."""
 
 import numpy as np
 import pytest
@@ -109,7 +109,23 @@ def test_lengths_share_scan_kernels(cpu):
     assert len({launch["source"] for launch in launches if "scan" in launch["tactic"]}) == 4
 
 
-# ---- ScatterND and GatherND ----
+def test_cumprod(device):
+    """Powers of two multiply exactly, and integers wrap."""
+    model, expected = Model(26), {}
+    cases = [((7, 1001), 1, np.float32), ((20_001,), 0, np.float32), ((700, 3), 0, np.float16)]
+    for shape, axis, dtype in [*cases, ((3, 50), 1, np.int64)]:
+        signs = np.where(whole_numbers(shape) < 0, -1, 1)
+        scales = 3 if dtype == np.int64 else 2 ** np.diff(whole_numbers(shape), 1, axis, 0)
+        x = (signs * scales).astype(dtype)
+        y = model.output(model.node("CumProd", model.input(x), np.int64(axis)))
+        expected[y] = np.cumprod(x, axis)
+    x = model.input(np.float32([2, 3, 4]))
+    y = model.output(model.node("CumProd", x, np.int64(0), exclusive=1, reverse=1))
+    expected[y] = np.float32([12, 4, 1])
+    assert_close(device.run(model), expected, 0, 0)
+
+
+# ---- ScatterND, GatherND and ReverseSequence ----
 
 
 def distinct_tuples(sizes, shape):
@@ -147,6 +163,50 @@ def test_index_arithmetic_and_updates_fuse_into_the_scatter(device):
     assert tactics(device, model) == ["map", "scatter"]
 
 
+REDUCTIONS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reductions"),
+    [
+        (np.float32, "add mul min max"),
+        (np.float16, "add"),
+        (np.float64, "min"),
+        (np.int64, "add max"),
+        (np.int8, "mul min"),
+        (np.bool_, "add mul"),
+    ],
+)
+def test_scatter_reductions(device, dtype, reductions):
+    model, expected = Model(), {}
+    x, updates = whole_numbers((6, 5), dtype), whole_numbers((20, 5), dtype)
+    rows = whole_numbers((20, 1), np.int64)
+    if np.issubdtype(dtype, np.floating):
+        x[1, 2] = updates[3, 4] = np.nan
+    inputs = [model.input(array) for array in (x, rows, updates)]
+    for reduction in reductions.split():
+        y = model.output(model.node("ScatterND", *inputs, reduction=reduction))
+        expected[y] = x.copy()
+        with np.errstate(invalid="ignore"):
+            REDUCTIONS[reduction].at(expected[y], rows[:, 0], updates)
+    assert_close(device.run(model), expected, 0, 0)
+
+
+def test_a_scattered_sum_of_halves_is_rounded_once(device):
+    model = Model()
+    inputs = np.zeros(2, np.float16), np.ones(3000, np.int32), np.ones(3000, np.float16)
+    y = model.output(model.node("ScatterElements", *map(model.input, inputs), reduction="add"))
+    assert device.run(model)[y].tolist() == [0, 3000]
+
+
+def test_reverse_sequence(device):
+    model = Model()
+    x, lengths = model.input(whole_numbers((4, 4, 3))), model.input([4, 0, 1, 3])
+    model.output(model.node("ReverseSequence", x, lengths))
+    model.output(model.node("ReverseSequence", x, lengths, batch_axis=0, time_axis=1))
+    assert_close(device.run(model), oracle(model), 0, 0)
+
+
 def test_gather_nd(device):
     model = Model()
     x = model.input(whole_numbers((2, 4, 5, 3)))
@@ -171,7 +231,7 @@ def test_scatter_out_of_range_is_reported_by_the_reference_and_clamped_on_the_gp
 
 
 def test_scatter_refusals(cpu):
-    assert "ScatterND with reduction=add" in cpu.refusal(scatter_at([[0, 1]], reduction="add"))
+    assert "ScatterND with reduction=mean" in cpu.refusal(scatter_at([[0, 1]], reduction="mean"))
     assert "do not fit" in cpu.refusal(scatter_at([[0, 1, 0]]))
     assert "updates are 1, not 1x2" in cpu.refusal(scatter_at([[0]]))
 

@@ -107,6 +107,12 @@ static bool fi__op_takes(fi__op op, fi_type type) {
     return type != FI_BOOL || op >= FI__MIN;
 }
 
+static void fi__check_op_takes(fi__graph *g, fi__op op, fi_type type) {
+    if (!fi__op_takes(op, type))
+        fi__fail(g->job, FI_ERROR_MODEL, "%s does not take %s", fi__describe_op(op)->name,
+                 fi_type_name(type));
+}
+
 fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c) {
     const fi__op_info *info = fi__describe_op(op);
     fi__value inputs[] = {a, b, c}, last = c ? c : b ? b : a;
@@ -114,9 +120,7 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     if (op == FI__WHERE && a->type != FI_BOOL)
         fi__fail(g->job, FI_ERROR_MODEL, "a condition is %s, not bool", fi_type_name(a->type));
     fi__check_same_type(g, c ? b : a, last);
-    if (!fi__op_takes(op, last->type))
-        fi__fail(g->job, FI_ERROR_MODEL, "%s does not take %s", info->name,
-                 fi_type_name(last->type));
+    fi__check_op_takes(g, op, last->type);
     fi__shape shape = a->shape;
     for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
     for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
@@ -317,21 +321,39 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
-fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates) {
+fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices, fi__value updates) {
     fi__check_same_type(g, x, updates);
+    if (x->type == FI_BOOL) op = op == FI__ADD ? FI__MAX : op == FI__MUL ? FI__MIN : op;
+    if (op != FI__REPLACE) fi__check_op_takes(g, op, x->type);
     if (!fi__count(updates)) return x;
     fi__value inputs[] = {x, indices, updates};
     fi__node draft = fi__draft(FI__SCATTER, x->type, &x->shape, inputs, 3);
+    draft.as.op = op;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__order(fi__graph *g, fi__value x, int64_t count, bool descends) {
+    fi__check_op_takes(g, FI__LESS, x->type);
+    fi__shape shape = {2, {fi__dim(x, 0), count}};
+    fi__node draft = fi__draft(FI__ORDER, FI_I64, &shape, &x, 1);
+    draft.as.descends = descends;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most) {
+    fi__shape shape = {2, {fi__dim(inputs[FI__CANDIDATES], 0), most}};
+    fi__node draft = fi__draft(FI__SUPPRESS, FI_I64, &shape, inputs, FI__SUPPRESS_INPUTS);
     return fi__finish(g, &draft);
 }
 
 /* ---- Reductions and matrix work ---- */
 
-fi__value fi__scan(fi__graph *g, fi__value x, int axis) {
-    if (x->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot add bool");
+fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis) {
+    fi__check_op_takes(g, op, x->type);
     if (fi__dim(x, axis) == 1) return x;
     fi__node draft = fi__draft(FI__SCAN, x->type, &x->shape, &x, 1);
-    draft.as.axis = axis;
+    draft.as.scan.op = op;
+    draft.as.scan.axis = axis;
     return fi__finish(g, &draft);
 }
 

@@ -23,10 +23,15 @@ typedef enum fi__primitive {
     FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
     FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
     FI__ATTENTION, /* see fi__attention_rule */
-    FI__SCAN,      /* running sums along `as.axis`, each including its own element */
-    /* Input 0, [rows, width], with row indices[i] replaced by row `i` of input 2. The indices are
-       input 1, [count, 1], and negative ones count from the end. */
-    FI__SCATTER
+    FI__SCAN,      /* see fi__scan_rule */
+    /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
+       MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
+       from the end. */
+    FI__SCATTER,
+    /* For each row of a matrix, the int64 positions of its first elements in rising order, or with
+       `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
+    FI__ORDER,
+    FI__SUPPRESS /* see FI__BOXES */
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
@@ -73,6 +78,23 @@ typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
     unsigned axes; /* one bit for each */
 } fi__reduce_rule;
+
+/* Running totals, each including its own element. */
+typedef struct fi__scan_rule {
+    fi__op op; /* ADD or MUL */
+    int axis;
+} fi__scan_rule;
+
+/* The inputs of SUPPRESS. Each row goes through its candidates in order, and keeps those whose
+   intersection over union with every box kept so far does not pass the threshold. The result, int64
+   [rows, most], lists the boxes kept and then -1. The rows are divided evenly among the batch. */
+enum {
+    FI__BOXES,           /* float32 [batch, boxes, 4]: the low corner, then the high one */
+    FI__CANDIDATES,      /* int64 [rows, boxes]: an ORDER */
+    FI__CANDIDATE_COUNT, /* int32 [rows, 1]: how many of them take part */
+    FI__MOST_OVERLAP,    /* float32, a scalar */
+    FI__SUPPRESS_INPUTS
+};
 
 #define FI__MAX_SPATIAL 3
 
@@ -121,11 +143,12 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis;
+        int slot, axis, descends;
         fi__op op;
         fi__view_rule view;
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
+        fi__scan_rule scan;
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
@@ -233,9 +256,13 @@ FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, cons
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
-FI__LIB fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates);
+FI__LIB fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices,
+                              fi__value updates);
+/* The first `count` positions for each row. */
+FI__LIB fi__value fi__order(fi__graph *g, fi__value x, int64_t count, bool descends);
+FI__LIB fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most);
 
-FI__LIB fi__value fi__scan(fi__graph *g, fi__value x, int axis);
+FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);

@@ -61,21 +61,23 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
     return fi__apply_keepdims(g, call, fi__cast(g, y, x->type), axes);
 }
 
-/* ---- Running sums ---- */
+/* ---- Running sums and products ---- */
 
 static fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
     return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
 }
 
-static fi__value fi__import_cumsum(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *call) {
+    fi__op op = (fi__op)call->variant;
     fi__value x = call->in[0];
     int axis = fi__resolve_axis(call, fi__known_number(call, 1, FI_I64).integer, fi__rank(x));
     bool is_reversed = fi__int_attribute(call, "reverse", 0) != 0;
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
     before[axis] = fi__int_attribute(call, "exclusive", 0);
     after[axis] = -before[axis];
-    fi__value y = fi__scan(g, is_reversed ? fi__flipped(g, x, axis) : x, axis);
-    y = fi__pad(g, y, before, after, fi__scalar(g, x->type, 0));
+    fi__value y = fi__scan(g, op, is_reversed ? fi__flipped(g, x, axis) : x, axis);
+    y = fi__pad(g, y, before, after,
+                fi__number_value(g, x->type, fi__reduce_identity(op, x->type)));
     return is_reversed ? fi__flipped(g, y, axis) : y;
 }
 
@@ -152,7 +154,10 @@ const fi__operator *fi__reduction_operators(int *count) {
         FI__REDUCE_ROW("ReduceMean", MEAN),
         FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
         FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
-        {"CumSum", fi__import_cumsum, 0, 11, 2, 2, 1, FI__KNOWN(1), "exclusive=0|1 reverse=0|1"},
+        {"CumSum", fi__import_running_total, FI__ADD, 11, 2, 2, 1, FI__KNOWN(1),
+         "exclusive=0|1 reverse=0|1"},
+        {"CumProd", fi__import_running_total, FI__MUL, 26, 2, 2, 1, FI__KNOWN(1),
+         "exclusive=0|1 reverse=0|1"},
         {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},

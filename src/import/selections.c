@@ -171,6 +171,13 @@ static void fi__require_updates(const fi__onnx_call *call, const fi__shape *shap
                 fi__shape_text(call->job, &call->in[2]->shape), fi__shape_text(call->job, shape));
 }
 
+static fi__op fi__scatter_reduction(const fi__onnx_call *call) {
+    if (fi__attribute_is(call, "reduction", "add")) return FI__ADD;
+    if (fi__attribute_is(call, "reduction", "mul")) return FI__MUL;
+    if (fi__attribute_is(call, "reduction", "min")) return FI__MIN;
+    return fi__attribute_is(call, "reduction", "max") ? FI__MAX : FI__REPLACE;
+}
+
 static fi__value fi__as_column(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 2); }
 
 /* Gathering each element's own position finds where its update goes. */
@@ -180,10 +187,9 @@ static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *
     fi__value positions =
         fi__reshape(g, fi__iota(g, fi__index_type(fi__count(x)), fi__count(x)), &x->shape);
     fi__value rows = fi__gather_elements(g, call, positions);
-    return fi__reshape(
-        g,
-        fi__scatter(g, fi__as_column(g, x), fi__as_column(g, rows), fi__as_column(g, call->in[2])),
-        &x->shape);
+    fi__value y = fi__scatter(g, fi__scatter_reduction(call), fi__as_column(g, x),
+                              fi__as_column(g, rows), fi__as_column(g, call->in[2]));
+    return fi__reshape(g, y, &x->shape);
 }
 
 /* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
@@ -245,9 +251,24 @@ static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) 
     fi__value updates = call->in[2];
     fi__require_updates(call, &picked.shape);
     int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
-    fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
-                              fi__reshape_to(g, updates, 2, dims));
+    fi__value y =
+        fi__scatter(g, fi__scatter_reduction(call), fi__drop_axes(g, picked.data, 1),
+                    fi__drop_axes(g, picked.rows, 1), fi__reshape_to(g, updates, 2, dims));
     return fi__reshape(g, y, &call->in[0]->shape);
+}
+
+static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], lengths = call->in[1];
+    int batch = (int)fi__int_attribute(call, "batch_axis", 1);
+    int time = (int)fi__int_attribute(call, "time_axis", 0);
+    FI__REQUIRE(call, batch != time, "\"batch_axis\" and \"time_axis\" are both %d", time);
+    FI__REQUIRE(
+        call, fi__rank(x) >= 2 && fi__rank(lengths) == 1 && fi__count(lengths) == fi__dim(x, batch),
+        "lengths of %s do not fit data of %s", fi__shape_text(g->job, &lengths->shape),
+        fi__shape_text(g->job, &x->shape));
+    fi__value at = fi__iota_along(g, FI_I64, fi__dim(x, time), time, fi__rank(x));
+    fi__value mirrored = fi__sub(g, fi__plus(g, fi__along(g, lengths, batch, fi__rank(x)), -1), at);
+    return fi__gather(g, x, fi__where(g, fi__is_below(g, mirrored, 0), at, mirrored), time);
 }
 
 const fi__operator *fi__selection_operators(int *count) {
@@ -265,8 +286,10 @@ const fi__operator *fi__selection_operators(int *count) {
         {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
         {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
         {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
-         "axis:int reduction=none"},
-        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
+         "axis:int reduction=none|add|mul|min|max"},
+        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none|add|mul|min|max"},
+        {"ReverseSequence", fi__import_reverse_sequence, 0, 10, 2, 2, 1, 0,
+         "batch_axis=0|1 time_axis=0|1"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -5,12 +5,24 @@
 //
 // With a width of 1 (IS_CONTIGUOUS), a step is a vector along the length. Otherwise it is one
 // element of the length, and lanes and threadIdx.x lie across the width.
+//
+// With MULTIPLIES, read "product" for "sum".
 
 constexpr int COLUMNS = IS_CONTIGUOUS ? 1 : LANES; // the separate sums of a thread
 
+template <class T> DEVICE T join(T a, T b) { return MULTIPLIES ? a * b : a + b; }
+
+template <class T, int COUNT> struct Sums {
+    T items[COUNT];
+
+    DEVICE Sums() { UNROLL for (int i = 0; i < COUNT; i++) items[i] = MULTIPLIES ? 1 : 0; }
+    DEVICE T operator[](int i) const { return items[i]; }
+    DEVICE T add(int i, T term) { return items[i] = join(items[i], term); }
+};
+
 // Turns each member's `total` into the team's, and adds those of earlier members to `before`.
 template <class T, int COUNT>
-DEVICE void scan_team(T (&total)[COUNT], T (&before)[COUNT], int members) {
+DEVICE void scan_team(Sums<T, COUNT> &total, Sums<T, COUNT> &before, int members) {
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
     T *exchange = (T *)shared_memory(), other[COUNT];
     for (int distance = blockDim.x; distance < int(blockDim.x) * members; distance *= 2) {
@@ -25,8 +37,8 @@ DEVICE void scan_team(T (&total)[COUNT], T (&before)[COUNT], int members) {
             __syncthreads();
         }
         UNROLL for (int i = 0; i < COUNT; i++) {
-            if (thread & distance) before[i] += other[i];
-            total[i] += other[i];
+            if (thread & distance) before.add(i, other[i]);
+            total.add(i, other[i]);
         }
     }
 }
@@ -42,8 +54,10 @@ struct Stretch {
     DEVICE Packed<Input> load_from(const char *base) const {
         if (is_whole()) return load_lanes<Input>(base, at, true, LANES);
         Packed<Input> packed = {};
-        EACH_LANE (l)
+        EACH_LANE (l) {
             if (has(l)) packed.set(l, ((const Input *)base)[at + l]);
+            else if (MULTIPLIES) packed.set(l, narrow<Input>(1));
+        }
         return packed;
     }
 
@@ -71,14 +85,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void scan(const __grid_constant
         return {start + along, along < 0 ? int(-along) : 0, int(min(left, Index(LANES)))};
     };
     const Index first_total = row * a.chunks * a.width + column;
-    Carry carry[COLUMNS] = {};
+    Sums<Carry, COLUMNS> carry;
     await_earlier_kernels();
 
     if (!ONLY_TOTALS && a.chunks > 1) {
         for (Index earlier = member; earlier < chunk; earlier += a.members)
-            UNROLL for (int c = 0; c < COLUMNS; c++) carry[c] +=
-                load<Carry>(a.totals, first_total + earlier * a.width + c, c < columns);
-        Carry unused[COLUMNS] = {};
+            UNROLL for (int c = 0; c < COLUMNS; c++) carry.add(
+                c, load<Carry>(a.totals, first_total + earlier * a.width + c, c < columns));
+        Sums<Carry, COLUMNS> unused;
         scan_team(carry, unused, a.members);
     }
 
@@ -86,23 +100,22 @@ extern "C" __global__ __launch_bounds__(THREADS) void scan(const __grid_constant
         Packed<Input> loaded[DEPTH];
         UNROLL for (int d = 0; d < DEPTH; d++) loaded[d] =
             stretch_at(step + d * a.members).load_from(a.input);
-        Sum total[DEPTH * COLUMNS] = {}, before[DEPTH * COLUMNS] = {};
+        Sums<Sum, DEPTH * COLUMNS> total, before;
         UNROLL for (int d = 0; d < DEPTH; d++) {
-            EACH_LANE (l) total[d * COLUMNS + l % COLUMNS] += Sum(loaded[d][l]);
+            EACH_LANE (l) total.add(d * COLUMNS + l % COLUMNS, loaded[d][l]);
         }
         scan_team(total, before, a.members);
         UNROLL for (int d = 0; d < DEPTH; d++) {
             Carry result[LANES];
             EACH_LANE (l) {
-                Sum &running = before[d * COLUMNS + l % COLUMNS];
-                running += Sum(loaded[d][l]);
-                result[l] = carry[l % COLUMNS] + running;
+                const Sum running = before.add(d * COLUMNS + l % COLUMNS, loaded[d][l]);
+                result[l] = join<Carry>(carry[l % COLUMNS], running);
             }
             if (!ONLY_TOTALS)
                 stretch_at(step + d * a.members).store_to(a.output, [&](int l) {
                     return result[l];
                 });
-            UNROLL for (int c = 0; c < COLUMNS; c++) carry[c] += total[d * COLUMNS + c];
+            UNROLL for (int c = 0; c < COLUMNS; c++) carry.add(c, total[d * COLUMNS + c]);
         }
     }
 

@@ -48,7 +48,8 @@ static inline bool fi__is_anchor(fi__value x) {
 }
 /* Work that has kernels of its own, with nothing fused after it. */
 static inline bool fi__stands_alone(fi__value x) {
-    return x->primitive == FI__ATTENTION || x->primitive == FI__SCAN || x->primitive == FI__SCATTER;
+    return x->primitive == FI__ATTENTION || x->primitive == FI__SCAN ||
+           x->primitive == FI__SCATTER || x->primitive == FI__ORDER || x->primitive == FI__SUPPRESS;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {

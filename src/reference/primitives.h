@@ -9,6 +9,8 @@ FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 
 FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
                                      void *out);
+FI__LIB void fi__reference_order(fi__job *job, fi__value node, const void *const *in, void *out);
+FI__LIB void fi__reference_suppress(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_scan(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out);
 

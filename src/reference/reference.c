@@ -277,6 +277,8 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__ATTENTION: fi__reference_attention(job, node, in, out); break;
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
+    case FI__ORDER: fi__reference_order(job, node, in, out); break;
+    case FI__SUPPRESS: fi__reference_suppress(node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;

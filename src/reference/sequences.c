@@ -3,27 +3,49 @@
 #include "reference/scalar.h"
 
 void fi__reference_scan(fi__value node, const void *const *in, void *out) {
-    int64_t length = fi__dim(node, node->as.axis);
-    int64_t width = fi__span(&node->shape, node->as.axis + 1, fi__rank(node));
+    int64_t length = fi__dim(node, node->as.scan.axis);
+    int64_t width = fi__span(&node->shape, node->as.scan.axis + 1, fi__rank(node));
     for (int64_t line = 0, lines = fi__count(node) / length; line < lines; line++) {
-        fi__number operands[] = {fi__reduce_identity(FI__ADD, node->type), {0}};
+        fi__number operands[] = {fi__reduce_identity(node->as.scan.op, node->type), {0}};
         for (int64_t step = 0; step < length; step++) {
             int64_t at = (line / width * length + step) * width + line % width;
             operands[1] = fi__read_number(node->type, in[0], at);
-            operands[0] = fi__apply_op(FI__ADD, node->type, operands);
+            operands[0] = fi__apply_op(node->as.scan.op, node->type, operands);
             fi__write_number(node->type, out, at, operands[0]);
         }
     }
 }
 
-void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out) {
-    fi__value indices = node->inputs[1];
+static int64_t fi__scattered_row(fi__job *job, fi__value node, const void *indices, int64_t i) {
+    fi__number index = fi__read_number(node->inputs[1]->type, indices, i);
+    return fi__checked_index(job, index, fi__dim(node, 0));
+}
+
+static void fi__replace_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
     size_t row_bytes = (size_t)fi__dim(node, 1) * fi_type_size(node->type);
     memcpy(out, in[0], fi__bytes(node));
-    for (int64_t i = 0; i < fi__dim(indices, 0); i++) {
-        int64_t row =
-            fi__checked_index(job, fi__read_number(indices->type, in[1], i), fi__dim(node, 0));
-        memcpy((char *)out + (size_t)row * row_bytes, (const char *)in[2] + (size_t)i * row_bytes,
-               row_bytes);
+    for (int64_t i = 0; i < fi__dim(node->inputs[1], 0); i++)
+        memcpy((char *)out + (size_t)fi__scattered_row(job, node, in[1], i) * row_bytes,
+               (const char *)in[2] + (size_t)i * row_bytes, row_bytes);
+}
+
+/* The totals are rounded only once. */
+static void fi__join_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
+    int64_t count = fi__count(node), width = fi__dim(node, 1);
+    fi__number *totals =
+        (fi__number *)fi__allocate_block(job, &job->scratch, (size_t)count * sizeof *totals);
+    for (int64_t i = 0; i < count; i++) totals[i] = fi__read_number(node->type, in[0], i);
+    for (int64_t i = 0, updates = fi__count(node->inputs[2]); i < updates; i++) {
+        fi__number *total =
+            &totals[fi__scattered_row(job, node, in[1], i / width) * width + i % width];
+        fi__number operands[] = {*total, fi__read_number(node->type, in[2], i)};
+        *total = fi__apply_op(node->as.op, node->type, operands);
     }
+    for (int64_t i = 0; i < count; i++) fi__write_number(node->type, out, i, totals[i]);
+    fi__release_block(job->options, &job->scratch, totals);
+}
+
+void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out) {
+    if (node->as.op == FI__REPLACE) fi__replace_rows(job, node, in, out);
+    else fi__join_rows(job, node, in, out);
 }

@@ -47,6 +47,39 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     return &l->launches.items[l->launches.count - 1];
 }
 
+fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
+    fi__design design = FI__ZERO;
+    design.name = name;
+    design.program = fi__program_create(&l->homes, 1);
+    design.program->origin = origin;
+    return design;
+}
+
+fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes) {
+    fi__home home = fi__new_home(l->job, node, FI_U8, 0);
+    home.buffer->bytes = (size_t)bytes;
+    /* If `node` is a weight, buffers with one key would be one buffer. */
+    home.buffer->key = fi__mix(home.buffer->key, (uintptr_t)home.buffer);
+    return home;
+}
+
+static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+            return false;
+    return home->offset % fi__lanes_for(home->type) == 0;
+}
+
+fi__home fi__dense_operand(fi__lowering *l, fi__value value, const fi__origin **origin) {
+    fi__home home;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->homes, value, &home, &views) ||
+        !fi__is_dense_and_aligned(&home, &value->shape))
+        return fi__materialize(l, value, value->type, fi__rank(value) - 1);
+    *origin = fi__join_origins(l->job, *origin, views);
+    return home;
+}
+
 /* ---- Choosing ---- */
 
 fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
@@ -190,6 +223,8 @@ void fi__lower(fi__lowering *l) {
         else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
         else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
+        else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
+        else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);

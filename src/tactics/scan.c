@@ -25,9 +25,9 @@ static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_t
     const int widest_team = 8; /* vectors, which make a cache line */
     const int64_t processors = l->target->multiprocessors;
     fi__scan_shape s = FI__ZERO;
-    s.rows = fi__span(&scan->shape, 0, scan->as.axis);
-    s.steps = s.length = fi__dim(scan, scan->as.axis);
-    s.width = fi__span(&scan->shape, scan->as.axis + 1, fi__rank(scan));
+    s.rows = fi__span(&scan->shape, 0, scan->as.scan.axis);
+    s.steps = s.length = fi__dim(scan, scan->as.scan.axis);
+    s.width = fi__span(&scan->shape, scan->as.scan.axis + 1, fi__rank(scan));
     s.lanes = fi__lanes_for(type);
     s.depth = fi_type_size(type) == 4 ? 4 : 2;
     s.chunks = s.across = s.members = 1;
@@ -49,42 +49,31 @@ static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_t
     return s;
 }
 
-static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
-    for (int axis = 0; axis < shape->rank; axis++)
-        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
-            return false;
-    return home->offset % fi__lanes_for(home->type) == 0;
-}
-
 /* Integers wrap, so they are summed as unsigned. */
-static fi_type fi__scan_sum_type(fi_type type, bool is_carried) {
+static fi_type fi__scan_sum_type(fi_type type, bool is_long) {
     bool is_wide = fi_type_size(type) == 8;
-    if (fi__is_float(type)) return is_wide || is_carried ? FI_F64 : FI_F32;
+    if (fi__is_float(type)) return is_wide || is_long ? FI_F64 : FI_F32;
     return is_wide ? FI_U64 : FI_U32;
 }
 
 void fi__lower_scan(fi__lowering *l, fi__value scan) {
     fi__value x = scan->inputs[0];
-    fi__home input;
-    const fi__origin *views;
-    if (!fi__find_alias(&l->homes, x, &input, &views) ||
-        !fi__is_dense_and_aligned(&input, &x->shape)) {
-        input = fi__materialize(l, x, x->type, fi__rank(x) - 1);
-        views = NULL;
-    }
+    const fi__origin *origin = scan->origin;
+    fi__home input = fi__dense_operand(l, x, &origin);
     const fi__home *output = fi__destination(l, scan);
     fi__scan_shape s = fi__shape_scan(l, scan, input.type);
-    fi_type sum = fi__scan_sum_type(x->type, false), carry = fi__scan_sum_type(x->type, true);
-    fi__home totals = fi__new_home(l->job, scan, carry, 0);
-    totals.buffer->bytes = (size_t)(s.rows * s.chunks * s.width) * fi_type_size(carry);
-    totals.buffer->key = fi__mix(totals.buffer->key, (uint64_t)s.chunks);
+    /* The product of a stretch may overflow float32 although no running product does. */
+    bool multiplies = scan->as.scan.op == FI__MUL;
+    fi_type sum = fi__scan_sum_type(x->type, multiplies), carry = fi__scan_sum_type(x->type, true);
+    fi__home totals =
+        fi__scratch_home(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
         fi__design d = FI__ZERO;
         d.name = "scan";
         d.program = fi__program_create(&l->homes, s.lanes);
         d.program->is_wide = true;
-        d.program->origin = fi__join_origins(l->job, scan->origin, views);
+        d.program->origin = origin;
         fi__set_type(&d, "Input", input.type);
         fi__set_type(&d, "Output", output->type);
         fi__set_type(&d, "Sum", sum);
@@ -92,6 +81,7 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__set(&d, "THREADS", FI__BLOCK_THREADS);
         fi__set(&d, "DEPTH", s.depth);
         fi__set(&d, "IS_CONTIGUOUS", s.width == 1);
+        fi__set(&d, "MULTIPLIES", multiplies);
         fi__set(&d, "ONLY_TOTALS", only_totals);
         fi__pass_pointer(&d, "input", &input);
         /* A launch names only the buffers that it uses, so that no other takes up memory. */

@@ -1,22 +1,22 @@
 /* A copy of the data, and then an elementwise kernel whose stores go where the indices say. */
 #include "tactics/tactics.h"
 
-void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__home *home) {
     fi__value indices = scatter->inputs[1], updates = scatter->inputs[2];
-    const fi__home *home = fi__destination(l, scatter);
     fi__copy_into(l, scatter->inputs[0], home);
     fi__launch *copy = &l->launches.items[l->launches.count - 1];
     copy->origin = fi__join_origins(l->job, copy->origin, scatter->origin);
 
-    /* Lanes pay only if they share a row, and so an index. */
+    /* Lanes pay only if they share a row, and so an index. Atomics take one element. */
     int lanes = fi__lanes_for(home->type);
-    if (fi__dim(updates, 1) % lanes) lanes = 1;
+    if (fi__dim(updates, 1) % lanes || scatter->as.op != FI__REPLACE) lanes = 1;
     fi__walk walk = {updates->shape, 1, lanes, false};
     fi__design d = FI__ZERO;
     fi__program *p = d.program = fi__program_create(&l->homes, lanes);
     p->origin = scatter->origin;
     d.skeleton = FI__MAP_SKELETON;
     d.name = "scatter";
+    d.store_op = scatter->as.op;
     d.items = fi__walk_length(&walk);
     fi__coordinates row = FI__ZERO,
                     place = fi__walk_to(p, &walk,
@@ -30,4 +30,18 @@ void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
     place.at[0] = fi__index_of(p, fi__express(p, &position));
     fi__store(p, home, &place, update);
     fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
+}
+
+void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+    const fi__home *home = fi__destination(l, scatter);
+    if (scatter->as.op == FI__REPLACE || fi_type_size(home->type) >= sizeof(int32_t)) {
+        fi__scatter_into(l, scatter, home);
+        return;
+    }
+    /* Atomics work on whole words, and a sum of halves should be rounded only once. */
+    fi__home wide = fi__new_home(l->job, scatter, fi__is_float(home->type) ? FI_F32 : FI_I32, 1);
+    fi__scatter_into(l, scatter, &wide);
+    fi__settle(&l->homes, scatter, &wide);
+    fi__copy_into(l, scatter, home);
+    l->launches.items[l->launches.count - 1].origin = scatter->origin;
 }

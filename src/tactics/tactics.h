@@ -57,6 +57,13 @@ fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double micr
 /* Completes the design. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                                    int64_t blocks);
+/* For a kernel in src/kernels/ that needs only settings and arguments. */
+FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
+/* Memory that the launches of `node` hand to one another. */
+FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
+/* `value`, row-major and aligned for vectors: where it lies, or else a copy. The views that it is
+   read through are added to `origin`. */
+FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, const fi__origin **origin);
 FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
@@ -97,6 +104,8 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
  * ---- */
 
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
+FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
+FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
 FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
 FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
 

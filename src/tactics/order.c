@@ -1,0 +1,178 @@
+/* A merge sort that drops whatever falls behind the ranks that are wanted: one launch sorts tiles,
+   and each further one merges runs. Its time does not depend on the data.
+
+   The first K elements of a row lie in the K stretches of it whose leaders come first. So where K
+   is a small part of a large input, only the leaders and then those stretches are sorted. */
+#include "tactics/tactics.h"
+
+enum {
+    FI__ENTRIES_HELD = 8, /* by one thread */
+    FI__LARGEST_SORTED_TILE = FI__ENTRIES_HELD * FI__BLOCK_THREADS,
+    FI__MERGED_RUNS = 4,
+    FI__SHORTEST_STRETCH_BITS = 2
+};
+
+typedef struct fi__sorter {
+    fi__lowering *l;
+    fi__value order;
+    const fi__origin *origin;
+    fi__home input;
+    int64_t rows, length, wanted;
+    fi_type key;
+    bool is_wide;
+} fi__sorter;
+
+/* Sorted runs of `kept` entries, `total` in each row. A single run is only positions. */
+typedef struct fi__sorted_runs {
+    fi__home home;
+    int64_t kept, total;
+} fi__sorted_runs;
+
+static int64_t fi__entry_bytes(const fi__sorter *s) {
+    return s->is_wide || s->key == FI_U64 ? 16 : 8;
+}
+
+static fi__home fi__position_list(const fi__sorter *s, int64_t count) {
+    return fi__scratch_home(s->l, s->order, s->rows * count * (int64_t)sizeof(int64_t));
+}
+
+/* What is left when every `span` of `count` entries become one run. */
+static fi__sorted_runs fi__runs_after(const fi__sorter *s, int64_t count, int64_t span,
+                                      const fi__home *result) {
+    fi__sorted_runs runs = {*result, FI__MIN(s->wanted, span), 0};
+    runs.total = count / span * runs.kept + FI__MIN(count % span, runs.kept);
+    if (count > span)
+        runs.home = fi__scratch_home(s->l, s->order, s->rows * runs.total * fi__entry_bytes(s));
+    return runs;
+}
+
+/* ---- Arguments ---- */
+
+static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
+    if (d->program->is_wide) fi__pass_long(d, name, value);
+    else fi__pass_int(d, name, value);
+}
+
+static fi__design fi__order_design(const fi__sorter *s, const char *name) {
+    fi__design d = fi__plain_design(s->l, name, s->origin);
+    d.program->is_wide = s->is_wide;
+    fi__set_type(&d, "Key", s->key);
+    fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+    fi__pass_position(&d, "rows", s->rows);
+    return d;
+}
+
+static void fi__pass_elements(fi__design *d, const fi__sorter *s) {
+    fi__set_type(d, "Input", s->input.type);
+    fi__pass_pointer(d, "input", &s->input);
+    fi__pass_position(d, "length", s->length);
+    fi__pass_position(d, "row_stride", s->input.strides[0]);
+    fi__pass_position(d, "stride", s->input.strides[1]);
+    fi__pass_int(d, "descends", s->order->as.descends);
+}
+
+static void fi__pass_runs(fi__design *d, const fi__sorted_runs *runs) {
+    fi__pass_output(d, "output", &runs->home);
+    fi__pass_position(d, "kept", runs->kept);
+    fi__pass_position(d, "total", runs->total);
+}
+
+/* ---- Launches ---- */
+
+static fi__launch *fi__add_order_teams(const fi__sorter *s, fi__design *d, const char *tactic,
+                                       int64_t teams_in_row, int64_t members) {
+    int64_t teams = FI__BLOCK_THREADS / members;
+    fi__launch *launch =
+        fi__add_kernel(s->l, d, tactic, fi__ceil_div(s->rows * teams_in_row, teams));
+    launch->threads[0] = (unsigned)members;
+    launch->threads[1] = (unsigned)teams;
+    return launch;
+}
+
+static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t stretches) {
+    int64_t stretch = (int64_t)1 << stretch_bits;
+    int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
+    fi__home leaders = fi__position_list(s, stretches);
+    fi__design d = fi__order_design(s, "order_leaders");
+    fi__pass_elements(&d, s);
+    fi__pass_output(&d, "output", &leaders);
+    fi__pass_position(&d, "stretches", stretches);
+    fi__pass_int(&d, "stretch_bits", stretch_bits);
+    fi__pass_int(&d, "steps", stretch / members);
+    fi__add_order_teams(s, &d, "order.leaders", stretches, members);
+    return leaders;
+}
+
+static fi__sorted_runs fi__merge_runs(const fi__sorter *s, const fi__sorted_runs *runs,
+                                      const fi__home *result) {
+    fi__sorted_runs merged = fi__runs_after(s, runs->total, runs->kept * FI__MERGED_RUNS, result);
+    int64_t first_step = 1;
+    while (2 * first_step <= runs->kept) first_step *= 2;
+    fi__design d = fi__order_design(s, "order_merge");
+    fi__set(&d, "WAYS", FI__MERGED_RUNS);
+    fi__pass_pointer(&d, "input", &runs->home);
+    fi__pass_position(&d, "count", runs->total);
+    fi__pass_position(&d, "run_length", runs->kept);
+    fi__pass_position(&d, "first_step", first_step);
+    fi__pass_runs(&d, &merged);
+    fi__add_kernel(s->l, &d, "order.merge", fi__ceil_div(s->rows * runs->total, FI__BLOCK_THREADS));
+    return merged;
+}
+
+/* Sorts `count` elements of each row: with a `list`, the stretches around its positions. */
+static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch_bits,
+                          int64_t count, const fi__home *result) {
+    int64_t tile = FI__ENTRIES_HELD;
+    while (tile < FI__MIN(count, (int64_t)FI__LARGEST_SORTED_TILE)) tile *= 2;
+    fi__sorted_runs runs = fi__runs_after(s, count, tile, result);
+    fi__design d = fi__order_design(s, "order_tiles");
+    fi__set(&d, "HELD", FI__ENTRIES_HELD);
+    fi__pass_elements(&d, s);
+    fi__pass_pointer(&d, "list", list ? list : &s->input);
+    fi__pass_int(&d, "is_listed", list != NULL);
+    fi__pass_int(&d, "stretch_bits", stretch_bits);
+    fi__pass_position(&d, "count", count);
+    fi__pass_position(&d, "tiles", fi__ceil_div(count, tile));
+    fi__pass_runs(&d, &runs);
+    fi__add_order_teams(s, &d, "order.tiles", fi__ceil_div(count, tile), tile / FI__ENTRIES_HELD)
+        ->shared_bytes = (unsigned)(FI__LARGEST_SORTED_TILE * fi__entry_bytes(s));
+    while (runs.total > runs.kept) runs = fi__merge_runs(s, &runs, result);
+}
+
+static fi__sorter fi__make_sorter(fi__lowering *l, fi__value order) {
+    fi__value x = order->inputs[0];
+    fi__sorter s = FI__ZERO;
+    s.l = l;
+    s.order = order;
+    if (!fi__find_alias(&l->homes, x, &s.input, &s.origin)) {
+        s.input = fi__materialize(l, x, x->type, 1);
+        s.origin = NULL;
+    }
+    s.origin = fi__join_origins(l->job, order->origin, s.origin);
+    s.rows = fi__dim(x, 0);
+    s.length = fi__dim(x, 1);
+    s.wanted = fi__dim(order, 1);
+    s.key = fi_type_size(s.input.type) == 8 ? FI_U64 : FI_U32;
+    /* A merge adds up several positions. */
+    int64_t stored = (int64_t)(s.input.buffer->bytes / fi_type_size(s.input.type));
+    s.is_wide = FI__MAX(stored, fi__count(x)) > INT32_MAX / (2 * FI__MERGED_RUNS);
+    return s;
+}
+
+void fi__lower_order(fi__lowering *l, fi__value order) {
+    fi__sorter s = fi__make_sorter(l, order);
+    /* Stretches of about sqrt(length / wanted) make the two sorts equally long. */
+    int bits = 0;
+    while (s.wanted << 2 * (bits + 1) <= s.length) bits++;
+    bool fills_gpu =
+        s.rows * s.length > (int64_t)l->target->multiprocessors * FI__LARGEST_SORTED_TILE;
+    if (bits < FI__SHORTEST_STRETCH_BITS || !fills_gpu) {
+        fi__sort_into(&s, NULL, 0, s.length, fi__destination(l, order));
+        return;
+    }
+    int64_t stretches = fi__ceil_div(s.length, (int64_t)1 << bits);
+    fi__home leaders = fi__find_leaders(&s, bits, stretches),
+             best = fi__position_list(&s, s.wanted);
+    fi__sort_into(&s, &leaders, 0, stretches, &best);
+    fi__sort_into(&s, &best, bits, s.wanted << bits, fi__destination(l, order));
+}

@@ -1,0 +1,80 @@
+/* Non-maximum suppression, a panel of candidates at a time. The whole GPU finds the overlaps of a
+   panel, and then a block for each row sweeps through it. Memory is that of one panel's matrix, and
+   a row that has run out of candidates or of room costs nothing further. */
+#include "tactics/tactics.h"
+
+enum {
+    FI__SWEEP_THREADS = 1024,
+    FI__MOST_PANELS = 32,
+    FI__MOST_BOXES = FI__MOST_PANELS << 18 /* a panel's bits must fit in shared memory */
+};
+
+typedef struct fi__suppressor {
+    fi__lowering *l;
+    fi__value node;
+    const fi__origin *origin;
+    int64_t rows, length, panel;
+    fi__home inputs[FI__SUPPRESS_INPUTS], triangle, is_covered, kept_counts;
+} fi__suppressor;
+
+static fi__design fi__panel_design(const fi__suppressor *s, const char *name, int64_t first) {
+    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__pass_pointer(&d, "order", &s->inputs[FI__CANDIDATES]);
+    fi__pass_pointer(&d, "counts", &s->inputs[FI__CANDIDATE_COUNT]);
+    fi__pass_output(&d, "kept", fi__destination(s->l, s->node));
+    fi__pass_output(&d, "kept_counts", &s->kept_counts);
+    fi__pass_output(&d, "triangle", &s->triangle);
+    fi__pass_output(&d, "is_covered", &s->is_covered);
+    fi__pass_int(&d, "length", s->length);
+    fi__pass_int(&d, "most", fi__dim(s->node, 1));
+    fi__pass_int(&d, "panel", s->panel);
+    fi__pass_int(&d, "first", first);
+    return d;
+}
+
+static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
+    int64_t words = s->rows * s->panel / 32;
+    int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->target->multiprocessors, words);
+    fi__design d = fi__panel_design(s, "suppress_overlaps", first);
+    fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+    fi__pass_pointer(&d, "boxes", &s->inputs[FI__BOXES]);
+    fi__pass_pointer(&d, "most_overlap", &s->inputs[FI__MOST_OVERLAP]);
+    fi__pass_long(&d, "rows_in_batch", s->rows / fi__dim(s->node->inputs[FI__BOXES], 0));
+    fi__pass_int(&d, "sharers", blocks_each * FI__BLOCK_THREADS / 32);
+    fi__add_kernel(s->l, &d, "suppress.overlaps", words * blocks_each);
+}
+
+static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
+    fi__design d = fi__panel_design(s, "suppress_sweep", first);
+    fi__set(&d, "THREADS", FI__SWEEP_THREADS);
+    fi__launch *launch = fi__add_kernel(s->l, &d, "suppress.sweep", s->rows);
+    launch->threads[0] = FI__SWEEP_THREADS;
+    launch->shared_bytes = (unsigned)(s->panel / 8);
+}
+
+void fi__lower_suppress(fi__lowering *l, fi__value suppress) {
+    fi__suppressor s = FI__ZERO;
+    s.l = l;
+    s.node = suppress;
+    s.origin = suppress->origin;
+    s.rows = fi__dim(suppress, 0);
+    s.length = fi__dim(suppress->inputs[FI__BOXES], 1);
+    if (s.length > FI__MOST_BOXES)
+        fi__fail(l->job, FI_ERROR_UNSUPPORTED,
+                 "suppression among more than %d boxes is not supported", FI__MOST_BOXES);
+    s.panel = FI__MIN(fi__round_up(fi__ceil_div(s.length, FI__MOST_PANELS), FI__SWEEP_THREADS),
+                      fi__round_up(s.length, 32));
+    for (int i = 0; i < FI__SUPPRESS_INPUTS; i++) {
+        fi__value input = suppress->inputs[i];
+        s.inputs[i] = fi__dense_operand(l, input, &s.origin);
+        if (s.inputs[i].type != input->type)
+            s.inputs[i] = fi__materialize(l, input, input->type, fi__rank(input) - 1);
+    }
+    s.triangle = fi__scratch_home(l, suppress, s.rows * s.panel * (s.panel / 8));
+    s.is_covered = fi__scratch_home(l, suppress, s.rows * s.panel);
+    s.kept_counts = fi__scratch_home(l, suppress, s.rows * (int64_t)sizeof(int32_t));
+    for (int64_t first = 0; first < s.length; first += s.panel) {
+        fi__find_overlaps(&s, first);
+        fi__sweep_panel(&s, first);
+    }
+}
