@@ -72,6 +72,25 @@ def test_every_kind_of_kernel(nvrtc, cpu, architecture):
         check_plan(nvrtc, cpu.inspect(model, *flags, architecture=architecture), architecture)
 
 
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_sorting_suppression_and_atomics(nvrtc, cpu, architecture):
+    model = Model(26)
+    for dtype in (np.float16, np.float64):
+        x = model.input(np.ones((1, 400_000), dtype))
+        model.output(model.node("TopK", x, [100], outputs=2)[1])
+        model.output(model.node("CumProd", x, np.int64(1)))
+        for reduction in ("add", "max"):
+            model.output(model.node("ScatterND", x, [[0]], x, reduction=reduction))
+    huge = model.node("Expand", model.input(ones(1)), [3 << 30])
+    model.output(model.node("TopK", model.node("Sin", huge), [100], outputs=2)[1])
+    launches = cpu.inspect(model, architecture=architecture)
+    # To find a size that depends on data, `inspect` runs the model; so this one stays small.
+    model = Model()
+    model.output(model.node("NonMaxSuppression", model.input(ones(1, 9, 4)), ones(1, 1, 9), [9]))
+    launches += cpu.inspect(model, architecture=architecture)
+    check_plan(nvrtc, [launch for launch in launches if launch["tactic"] != "map"], architecture)
+
+
 @pytest.mark.parametrize(
     ("family", "architecture"),
     [("mma", "sm_80"), ("mma", "sm_120"), ("wgmma.halo", "sm_90a"), ("wgmma.im2col", "sm_90a")],

@@ -1,6 +1,270 @@
+/* Operators that sort, and those that keep as many elements as the data decide. */
 #include "import/operator.h"
 
+#include <math.h>
+
+static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 1); }
+
+/* Whole slices of `x` along `axis`, one for each of `positions`. */
+static fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
+    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
+}
+
+/* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
+static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    before[fi__rank(x) - 1] = by;
+    after[fi__rank(x) - 1] = -by;
+    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
+/* Puts each element of `x` at its row-major position in `places`, which has every one once. */
+static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
+    fi__value column = fi__along(g, x, 0, 2);
+    fi__value blank = fi__broadcast(g, fi__scalar(g, x->type, 0), &column->shape);
+    return fi__reshape(g, fi__scatter(g, FI__REPLACE, blank, fi__along(g, places, 0, 2), column),
+                       &x->shape);
+}
+
+/* A matrix with a row for each line of `x` along `axis`. */
+static fi__value fi__lines_along(fi__graph *g, fi__value x, int axis) {
+    static const int swap_last_two[] = {0, 2, 1};
+    int64_t split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
+                       fi__span(&x->shape, axis + 1, fi__rank(x))};
+    int64_t lines[] = {split[0] * split[2], split[1]};
+    if (split[2] != 1) x = fi__transpose(g, fi__reshape_to(g, x, 3, split), swap_last_two);
+    return fi__reshape_to(g, x, 2, lines);
+}
+
+/* The opposite, for a tensor of `shape`. */
+static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *shape, int axis) {
+    static const int swap_last_two[] = {0, 2, 1};
+    int64_t split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
+                       shape->dims[axis]};
+    if (split[1] != 1) lines = fi__transpose(g, fi__reshape_to(g, lines, 3, split), swap_last_two);
+    return fi__reshape(g, lines, shape);
+}
+
+/* ---- Compaction ---- */
+
+typedef struct fi__true_positions {
+    fi__value positions; /* row-major. The false ones follow, so all are safe to gather by. */
+    fi__value count;     /* one int64 */
+} fi__true_positions;
+
+static fi__true_positions fi__find_true(fi__graph *g, fi__value mask) {
+    int64_t size = fi__count(mask);
+    fi__value at = fi__iota(g, fi__index_type(size), size);
+    fi__true_positions found = {at, fi__scalar(g, FI_I64, 0)};
+    if (!size) return found;
+    fi__value so_far = fi__scan(g, FI__ADD, fi__cast(g, fi__flattened(g, mask), at->type), 0);
+    /* Reading the mask again would have it stored. */
+    fi__value before = fi__shifted_along(g, so_far, 1),
+              is_true = fi__binary(g, FI__LESS, before, so_far);
+    fi__value from_end = fi__plus(g, fi__sub(g, before, at), (double)size - 1);
+    found.positions = fi__permuted(g, at, fi__where(g, is_true, before, from_end));
+    found.count = fi__cast(g, fi__slice(g, so_far, 0, size - 1, 1, 1), FI_I64);
+    return found;
+}
+
+static fi__value fi__trimmed(const fi__onnx_call *call, int output, fi__value longest, int axis,
+                             fi__value length) {
+    fi__trim trim = {length, axis};
+    if (fi__dim(longest, axis)) call->trims[output] = trim;
+    return call->out[output] = longest;
+}
+
+/* Coordinate `axis` of row-major `positions` in `shape`, as int64. */
+static fi__value fi__coordinate_of(fi__graph *g, fi__value positions, const fi__shape *shape,
+                                   int axis) {
+    fi__value at = fi__over(g, positions, (double)fi__span(shape, axis + 1, shape->rank));
+    if (axis) at = fi__with_scalar(g, FI__REM, at, (double)shape->dims[axis]);
+    return fi__cast(g, at, FI_I64);
+}
+
+static fi__value fi__import_non_zero(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], rows[FI_MAX_RANK];
+    fi__true_positions found = fi__find_true(g, fi__cast(g, x, FI_BOOL));
+    fi__shape no_rows = {2, {0, 1}};
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        rows[axis] = fi__along(g, fi__coordinate_of(g, found.positions, &x->shape, axis), 1, 2);
+    fi__value y =
+        fi__rank(x) ? fi__concat(g, rows, fi__rank(x), 0) : fi__constant(g, FI_I64, &no_rows, "");
+    return fi__trimmed(call, 0, y, 1, found.count);
+}
+
+/* Compress and Unique flatten their input unless they are given an axis. */
+static fi__value fi__input_with_axis(fi__graph *g, const fi__onnx_call *call, int *axis) {
+    fi__value x =
+        onnx_find_attribute(call->node, "axis") ? call->in[0] : fi__flattened(g, call->in[0]);
+    *axis = fi__axis_attribute(call, 0, fi__rank(x));
+    return x;
+}
+
+static fi__value fi__import_compress(fi__graph *g, const fi__onnx_call *call) {
+    int axis;
+    fi__value x = fi__input_with_axis(g, call, &axis), mask = call->in[1];
+    FI__REQUIRE(call, mask->type == FI_BOOL && fi__rank(mask) == 1,
+                "its condition is %s[%s], not a list of bool", fi_type_name(mask->type),
+                fi__shape_text(g->job, &mask->shape));
+    mask = fi__slice(g, mask, 0, 0, FI__MIN(fi__count(mask), fi__dim(x, axis)), 1);
+    fi__true_positions found = fi__find_true(g, mask);
+    return fi__trimmed(call, 0, fi__slices_at(g, x, found.positions, axis), axis, found.count);
+}
+
+/* ---- TopK ---- */
+
+static fi__value fi__import_top_k(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int axis = fi__axis_attribute(call, -1, fi__rank(x));
+    int64_t k = call->opset < 10 ? fi__int_attribute(call, "k", 0)
+                                 : fi__known_number(call, 1, FI_I64).integer;
+    FI__REQUIRE(call, k >= 0 && k <= fi__dim(x, axis), "K is %lld, but axis %d has size %lld",
+                (long long)k, axis, (long long)fi__dim(x, axis));
+    fi__shape shape = x->shape;
+    shape.dims[axis] = k;
+    fi__value order =
+        fi__order(g, fi__lines_along(g, x, axis), k, fi__int_attribute(call, "largest", 1) != 0);
+    call->out[1] = fi__from_lines(g, order, &shape, axis);
+    return fi__gather(g, x, call->out[1], axis);
+}
+
+/* ---- Unique ---- */
+
+/* The rows of a matrix, each sorted by itself. */
+typedef struct fi__ranking {
+    fi__value order;
+    fi__value is_new; /* in that order: whether an element differs from the one before */
+    fi__value ranks;  /* in the original order: how many distinct values are smaller */
+} fi__ranking;
+
+static fi__ranking fi__rank_rows(fi__graph *g, fi__value x) {
+    int64_t rows = fi__dim(x, 0), length = fi__dim(x, 1);
+    fi__ranking r = {fi__order(g, x, length, false), NULL, NULL};
+    fi__value sorted = fi__gather(g, x, r.order, 1), previous = fi__shifted_along(g, sorted, 1);
+    fi__value repeats = fi__binary(g, FI__EQUAL, sorted, previous);
+    if (fi__is_float(x->type)) repeats = fi__binary(g, FI__OR, repeats, fi__is_nan(g, previous));
+    fi__value at = fi__iota_along(g, fi__index_type(length), length, 1, 2);
+    r.is_new = fi__binary(g, FI__OR, fi__unary(g, FI__NOT, repeats), fi__is_below(g, at, 1));
+    fi__value ranks = fi__plus(g, fi__scan(g, FI__ADD, fi__cast(g, r.is_new, at->type), 1), -1);
+    fi__value row_starts = fi__times(g, fi__iota_along(g, FI_I64, rows, 0, 2), (double)length);
+    r.ranks = fi__permuted(g, ranks, rows > 1 ? fi__add(g, row_starts, r.order) : r.order);
+    return r;
+}
+
+/* Ranks the columns of a matrix as words are ranked, in one row. The ranks in two rows make one
+   number, so each round halves the rows. */
+static fi__ranking fi__rank_columns(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    int64_t length = fi__dim(x, 1);
+    fi__ranking r = fi__rank_rows(g, fi__pad_to(g, x, 0, FI__MAX(fi__dim(x, 0), 1)));
+    while (fi__dim(r.ranks, 0) > 1) {
+        FI__REQUIRE(call, length <= INT32_MAX, "%lld slices are too many", (long long)length);
+        int64_t pairs = fi__ceil_div(fi__dim(r.ranks, 0), 2);
+        fi__value ranks =
+            fi__pad_to(g, fi__cast(g, r.ranks, fi__index_type(length * length)), 0, 2 * pairs);
+        fi__value major = fi__times(g, fi__slice(g, ranks, 0, 0, pairs, 2), (double)length);
+        r = fi__rank_rows(g, fi__add(g, major, fi__slice(g, ranks, 0, 1, pairs, 2)));
+    }
+    return r;
+}
+
+static fi__value fi__import_unique(fi__graph *g, const fi__onnx_call *call) {
+    int axis;
+    fi__value x = fi__input_with_axis(g, call, &axis);
+    fi__ranking r = fi__rank_columns(g, call, fi__lines_along(g, x, axis));
+    fi__true_positions starts = fi__find_true(g, r.is_new);
+    int64_t length = fi__dim(x, axis);
+    fi__value at = fi__iota(g, FI_I64, length), end = fi__scalar(g, FI_I64, (double)length);
+    fi__value begins = fi__cast(g, starts.positions, FI_I64);
+    fi__value has_next = fi__binary(g, FI__LESS, fi__plus(g, at, 1), starts.count);
+    fi__value counts =
+        fi__sub(g, fi__where(g, has_next, fi__shifted_along(g, begins, -1), end), begins);
+    fi__value firsts = fi__gather(g, fi__flattened(g, r.order), begins, 0);
+    fi__value inverse = fi__cast(g, fi__flattened(g, r.ranks), FI_I64);
+    if (!fi__int_attribute(call, "sorted", 1)) {
+        fi__value keys = fi__where(g, fi__binary(g, FI__LESS, at, starts.count), firsts, end);
+        fi__value order = fi__flattened(g, fi__order(g, fi__along(g, keys, 1, 2), length, false));
+        firsts = fi__gather(g, firsts, order, 0);
+        counts = fi__gather(g, counts, order, 0);
+        inverse = fi__gather(g, fi__permuted(g, at, order), inverse, 0);
+    }
+    fi__trimmed(call, 1, firsts, 0, starts.count);
+    call->out[2] = inverse;
+    fi__trimmed(call, 3, counts, 0, starts.count);
+    return fi__trimmed(call, 0, fi__slices_at(g, x, firsts, axis), axis, starts.count);
+}
+
+/* ---- NonMaxSuppression ---- */
+
+static fi__value fi__box_corners(fi__graph *g, const fi__onnx_call *call, fi__value boxes) {
+    fi__value a = fi__slice(g, boxes, 2, 0, 2, 1), b = fi__slice(g, boxes, 2, 2, 2, 1);
+    fi__value corners[] = {fi__binary(g, FI__MIN, a, b), fi__binary(g, FI__MAX, a, b)};
+    if (fi__int_attribute(call, "center_point_box", 0)) {
+        corners[0] = fi__sub(g, a, fi__times(g, b, 0.5));
+        corners[1] = fi__add(g, a, fi__times(g, b, 0.5));
+    }
+    return fi__concat(g, corners, 2, 2);
+}
+
+/* As a float32 scalar, or NULL if it is left out or empty. */
+static fi__value fi__optional_threshold(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = call->in[input];
+    if (!x || !fi__count(x)) return NULL;
+    FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
+                call->node->inputs[input], fi__shape_text(g->job, &x->shape));
+    return fi__cast(g, fi__reshape_to(g, x, 0, NULL), FI_F32);
+}
+
+/* For each batch and class, up to `most` boxes and then -1. */
+static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t most) {
+    fi__value scores = fi__lines_along(g, fi__cast(g, call->in[1], FI_F32), 2);
+    fi__value overlap = fi__optional_threshold(g, call, 3),
+              floor = fi__optional_threshold(g, call, 4);
+    int64_t length = fi__dim(scores, 1);
+    fi__shape column = {2, {fi__dim(scores, 0), 1}};
+    fi__value count = fi__broadcast(g, fi__scalar(g, FI_I32, (double)length), &column);
+    if (floor) {
+        fi__value passes = fi__binary(g, FI__LESS, floor, scores);
+        count = fi__reduce(g, FI__ADD, fi__cast(g, passes, FI_I32), 1u << 1);
+        /* NaN does not pass, and so must not come first. */
+        scores = fi__where(g, passes, scores, fi__scalar(g, FI_F32, -INFINITY));
+    }
+    fi__value inputs[] = {fi__box_corners(g, call, fi__cast(g, call->in[0], FI_F32)),
+                          fi__order(g, scores, length, true), count,
+                          overlap ? overlap : fi__scalar(g, FI_F32, 0)};
+    return fi__suppress(g, inputs, FI__MIN(FI__MAX(most, 0), length));
+}
+
+static fi__value fi__import_non_max_suppression(fi__graph *g, const fi__onnx_call *call) {
+    fi__value boxes = call->in[0], scores = call->in[1];
+    FI__REQUIRE(call,
+                fi__rank(boxes) == 3 && fi__rank(scores) == 3 && fi__dim(boxes, 2) == 4 &&
+                    fi__dim(boxes, 0) == fi__dim(scores, 0) &&
+                    fi__dim(boxes, 1) == fi__dim(scores, 2),
+                "boxes of %s do not fit scores of %s", fi__shape_text(g->job, &boxes->shape),
+                fi__shape_text(g->job, &scores->shape));
+    bool has_most = call->in[2] && fi__count(call->in[2]);
+    fi__value kept =
+        fi__kept_boxes(g, call, has_most ? fi__known_number(call, 2, FI_I64).integer : 0);
+    fi__true_positions found = fi__find_true(g, fi__is_above(g, kept, -1));
+    fi__shape places = {3, {fi__dim(scores, 0), fi__dim(scores, 1), fi__dim(kept, 1)}};
+    fi__value at = fi__along(g, found.positions, 0, 2);
+    fi__value columns[] = {fi__coordinate_of(g, at, &places, 0),
+                           fi__coordinate_of(g, at, &places, 1),
+                           fi__gather(g, fi__along(g, kept, 0, 2), at, 0)};
+    return fi__trimmed(call, 0, fi__concat(g, columns, 3, 1), 0, found.count);
+}
+
 const fi__operator *fi__ordering_operators(int *count) {
-    *count = 0;
-    return NULL;
+    static const fi__operator rows[] = {
+        {"TopK", fi__import_top_k, 0, 1, 1, 1, 2, 0, "axis:int !k:int"},
+        {"TopK", fi__import_top_k, 0, 10, 2, 2, 2, FI__KNOWN(1), "axis:int largest=0|1 sorted=0|1"},
+        {"Unique", fi__import_unique, 0, 11, 1, 1, 4, 0, "axis:int sorted=0|1"},
+        {"NonZero", fi__import_non_zero, 0, 9, 1, 1, 1, 0, ""},
+        {"Compress", fi__import_compress, 0, 9, 2, 2, 1, 0, "axis:int"},
+        {"NonMaxSuppression", fi__import_non_max_suppression, 0, 10, 2, 5, 1, FI__KNOWN(2),
+         "center_point_box=0|1"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }
