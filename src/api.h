@@ -75,7 +75,15 @@ typedef enum fi_type {
     FI_F64 = 11,
     FI_U32 = 12,
     FI_U64 = 13,
-    FI_BF16 = 16
+    FI_BF16 = 16,
+    FI_F8_E4M3FN = 17,
+    FI_F8_E4M3FNUZ = 18,
+    FI_F8_E5M2 = 19,
+    FI_F8_E5M2FNUZ = 20,
+    /* These are not packed: each element is the low half of a byte, whose high half is 0. */
+    FI_U4 = 21,
+    FI_I4 = 22,
+    FI_F4_E2M1 = 23
 } fi_type;
 
 typedef enum fi_memory { FI_MEMORY_HOST, FI_MEMORY_DEVICE } fi_memory;

@@ -23,6 +23,11 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 EMULATOR = BUILD / "emulator"
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+# The 8-bit floats and the 4-bit types.
+CODES = [
+    helper.tensor_dtype_to_np_dtype(element)
+    for element in range(onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT4E2M1 + 1)
+]
 # By default a sanitizer exits with 1, which would pass for a refused model.
 SANITIZER_EXIT = 99
 
@@ -195,9 +200,13 @@ def file_name(tensor: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "_", tensor) + ".npy"
 
 
-def load_array(path: Path) -> np.ndarray:
+def load_array(path: Path, declared: int = onnx.TensorProto.UNDEFINED) -> np.ndarray:
+    """A file of single opaque bytes does not name its type, and so needs the `declared` one."""
     array = np.load(path)
-    return array.view(BFLOAT16) if array.dtype.kind == "V" else array
+    if array.dtype.kind != "V":
+        return array
+    is_bfloat16 = array.itemsize == BFLOAT16.itemsize
+    return array.view(BFLOAT16 if is_bfloat16 else helper.tensor_dtype_to_np_dtype(declared))
 
 
 def stage(model: AnyModel, inputs: Arrays | None, folder: Path) -> list[str]:
@@ -275,7 +284,7 @@ class Device:
                 return None
             graph = onnx.load(arguments[0], load_external_data=False).graph
             return {
-                output.name: load_array(folder / "outputs" / file_name(output.name))
+                output.name: load_array(folder / "outputs" / file_name(output.name), output.type.tensor_type.elem_type)
                 for output in graph.output
             }
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from harness import BFLOAT16, assert_close, assert_l2, cpu_device, oracle, relative_l2
+from harness import BFLOAT16, CODES, assert_close, assert_l2, cpu_device, oracle, relative_l2
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
@@ -27,12 +27,12 @@ JUDGED_IN_FLOAT32 = {"test_attention_4d_causal_fp16_expanded"}
 
 
 def by_name(infos, values):
-    """Leaves out sequences, strings and sub-byte types: no .npy file holds them."""
+    """Leaves out sequences, strings and the types that fastinfer lacks."""
     arrays = {}
     for info, value in zip(infos, values, strict=True):
         value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
         dtype = getattr(value, "dtype", np.dtype(object))
-        if dtype == BFLOAT16 or (dtype.isbuiltin == 1 and dtype.kind in "biuf"):
+        if dtype in (BFLOAT16, *CODES) or (dtype.isbuiltin == 1 and dtype.kind in "biuf"):
             arrays[info.name] = np.asarray(value)
     return arrays
 

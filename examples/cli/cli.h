@@ -47,7 +47,8 @@ void write_outputs(const fi_model *model, const fi_tensor *outputs, const char *
 
 /* ---- npy.c: NumPy's file format ---- */
 
-fi_tensor read_npy(const char *path);
+/* A file of opaque single bytes takes the type that the model has `declared`. */
+fi_tensor read_npy(const char *path, fi_type declared);
 void write_npy(const char *path, const fi_tensor *tensor);
 
 /* ---- report.c: tables and JSON ---- */

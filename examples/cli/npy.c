@@ -12,7 +12,12 @@
 
 enum { VERSION_AT = 6, LENGTH_AT = 8, DATA_ALIGNMENT = 64 };
 
-/* NumPy has no bfloat16; ml_dtypes saves it as two opaque bytes. */
+/* NumPy has no bfloat16; ml_dtypes saves it as two opaque bytes. It saves the 8-bit floats and the
+   4-bit types as one, so that only the model can tell them apart. */
+#define OPAQUE_BYTE "V1"
+
+static bool is_opaque_byte(fi_type type) { return type > FI_BF16; }
+
 static const struct {
     fi_type type;
     const char *code;
@@ -25,6 +30,7 @@ static const struct {
 typedef struct npy_reader {
     const char *path;
     const char *next; /* in the header, which ends with a zero */
+    fi_type declared;
     fi_tensor tensor;
     bool big_endian, fortran_order;
 } npy_reader;
@@ -61,12 +67,20 @@ static void parse_type(npy_reader *reader) {
     if (take(reader, "[")) fail("%s holds records, not numbers", reader->path);
     const char *description = parse_string(reader);
     reader->big_endian = *description == '>';
+    const char *code = description + strspn(description, "<>|=");
     for (int i = 0; i < COUNT(type_table); i++) {
-        if (strcmp(description + strspn(description, "<>|="), type_table[i].code) != 0) continue;
+        if (strcmp(code, type_table[i].code) != 0) continue;
         reader->tensor.type = type_table[i].type;
         return;
     }
-    fail("%s holds the unsupported type '%s'", reader->path, description);
+    /* float8e5m2 alone is also saved as "f1", which NumPy itself cannot load. */
+    bool is_e5m2 = strcmp(code, "f1") == 0;
+    if (!is_e5m2 && strcmp(code, OPAQUE_BYTE) != 0)
+        fail("%s holds the unsupported type '%s'", reader->path, description);
+    if (!is_opaque_byte(reader->declared))
+        fail("%s holds an 8-bit float or a 4-bit type, but the model takes %s", reader->path,
+             fi_type_name(reader->declared));
+    reader->tensor.type = is_e5m2 ? FI_F8_E5M2 : reader->declared;
 }
 
 static void parse_order(npy_reader *reader) {
@@ -127,7 +141,7 @@ static void copy_elements(npy_reader *reader, const char *data, size_t bytes) {
     }
 }
 
-fi_tensor read_npy(const char *path) {
+fi_tensor read_npy(const char *path, fi_type declared) {
     size_t size;
     const char *file = read_file(path, &size);
     if (size < LENGTH_AT || memcmp(file, MAGIC, VERSION_AT) != 0) fail("%s is no .npy file", path);
@@ -142,6 +156,7 @@ fi_tensor read_npy(const char *path) {
     npy_reader reader;
     memset(&reader, 0, sizeof reader);
     reader.path = path;
+    reader.declared = declared;
     reader.next = (char *)memcpy(allocate(header_size + 1, 1), file + header_at, header_size);
     parse_header(&reader);
 
@@ -154,7 +169,7 @@ fi_tensor read_npy(const char *path) {
 }
 
 void write_npy(const char *path, const fi_tensor *tensor) {
-    const char *code = "", *shape = "";
+    const char *code = OPAQUE_BYTE, *shape = "";
     for (int i = 0; i < COUNT(type_table); i++)
         if (type_table[i].type == tensor->type) code = type_table[i].code;
     for (int axis = 0; axis < tensor->rank; axis++)

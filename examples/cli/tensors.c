@@ -33,7 +33,7 @@ fi_tensor *read_inputs(const fi_model *model, const char *folder) {
     int count = fi_input_count(model);
     const char **paths = npy_paths(model, fi_input_info, count, folder);
     fi_tensor *inputs = (fi_tensor *)allocate((size_t)count, sizeof(fi_tensor));
-    for (int i = 0; i < count; i++) inputs[i] = read_npy(paths[i]);
+    for (int i = 0; i < count; i++) inputs[i] = read_npy(paths[i], fi_input_info(model, i)->type);
     return inputs;
 }
 

@@ -29,7 +29,7 @@ static const char *fi__stored_type(fi_type type) {
     case FI_U32: return "u32";
     case FI_U64: return "u64";
     case FI_BOOL: return "bool";
-    default: return "Index";
+    default: return fi__is_code(type) ? "u8" : "Index";
     }
 }
 
@@ -157,13 +157,20 @@ static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
 
 /* ---- Expressions ---- */
 
-/* `$` is the next operand, `#` the suffix of float functions, and `@` the type. */
+static const char *fi__cast_pattern(fi_type type, fi_type from) {
+    if (fi__is_half(type)) return "widen(narrow<@>($))";
+    if (!fi__is_float(from) || fi__is_float(type) || type == FI_BOOL) return "@($)";
+    /* Negative numbers wrap. Converting to 64 bits is up to eight times slower. */
+    return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
+}
+
+/* `$` is the next operand, `#` the suffix of float functions, `@` the type, and `F` that of the
+   first operand. */
 static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is_rough) {
     bool is_float = fi__is_float(type);
     switch (op) {
-    case FI__CAST:
-        if (fi__is_half(type)) return "widen(narrow<@>($))";
-        return fi__is_float(from) && !is_float && type != FI_BOOL ? "@(i64($))" : "@($)";
+    case FI__CAST: return fi__cast_pattern(type, from);
+    case FI__BITCAST: return "same_bits<@>(narrow<F>($))";
     case FI__NEG: return "-$";
     case FI__ABS: return is_float ? "fabs#($)" : "magnitude($)";
     case FI__FLOOR: return "floor#($)";
@@ -177,6 +184,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__LOG1P: return "log1p#($)";
     case FI__SIN: return "sin#($)";
     case FI__COS: return "cos#($)";
+    case FI__ASIN: return "asin#($)";
+    case FI__ACOS: return "acos#($)";
+    case FI__ATAN: return "atan#($)";
     case FI__TANH: return "tanh#($)";
     case FI__SIGMOID: return "sigmoid($)";
     case FI__ERF: return "erf#($)";
@@ -192,6 +202,8 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__AND: return "$ & $";
     case FI__OR: return "$ | $";
     case FI__XOR: return "$ ^ $";
+    case FI__SHIFT_LEFT: return "shift_left($, $)";
+    case FI__SHIFT_RIGHT: return "shift_right($, $)";
     case FI__RANDOM: return "random_bits($, $)";
     case FI__EQUAL: return "$ == $";
     case FI__LESS: return "$ < $";
@@ -202,10 +214,12 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
 
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
                        bool is_rough) {
-    for (const char *c = fi__op_pattern(op, type, operands[0]->type, is_rough); *c; c++) {
+    fi_type from = operands[0]->type;
+    for (const char *c = fi__op_pattern(op, type, from, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
+        else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
         else fi__put_bytes(w, c, 1);
     }
 }

@@ -11,12 +11,17 @@ typedef struct fi__type_row {
 } fi__type_row;
 
 static const fi__type_row *fi__type_row_of(fi_type type) {
+    /* clang-format off */
     static const fi__type_row rows[] = {
-        {FI_F32, "float32", 4}, {FI_F16, "float16", 2},    {FI_BF16, "bfloat16", 2},
-        {FI_I64, "int64", 8},   {FI_I32, "int32", 4},      {FI_I16, "int16", 2},
-        {FI_I8, "int8", 1},     {FI_U64, "uint64", 8},     {FI_U32, "uint32", 4},
-        {FI_U16, "uint16", 2},  {FI_U8, "uint8", 1},       {FI_BOOL, "bool", 1},
-        {FI_F64, "float64", 8}, {FI_NO_TYPE, "unknown", 0}};
+        {FI_F32, "float32", 4}, {FI_F16, "float16", 2}, {FI_BF16, "bfloat16", 2},
+        {FI_I64, "int64", 8}, {FI_I32, "int32", 4}, {FI_I16, "int16", 2}, {FI_I8, "int8", 1},
+        {FI_U64, "uint64", 8}, {FI_U32, "uint32", 4}, {FI_U16, "uint16", 2}, {FI_U8, "uint8", 1},
+        {FI_BOOL, "bool", 1}, {FI_F64, "float64", 8},
+        {FI_F8_E4M3FN, "float8e4m3fn", 1}, {FI_F8_E4M3FNUZ, "float8e4m3fnuz", 1},
+        {FI_F8_E5M2, "float8e5m2", 1}, {FI_F8_E5M2FNUZ, "float8e5m2fnuz", 1},
+        {FI_U4, "uint4", 1}, {FI_I4, "int4", 1}, {FI_F4_E2M1, "float4e2m1", 1},
+        {FI_NO_TYPE, "unknown", 0}};
+    /* clang-format on */
     const fi__type_row *row = rows;
     while (row->size && row->type != type) row++;
     return row;

@@ -14,7 +14,7 @@ static inline bool fi__is_signed_integer(fi_type type) {
     return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
 }
 
-/* One element: `real` for float types, otherwise `integer` (uint64 as its bit pattern). */
+/* One element: `real` for float types, otherwise `integer` (uint64 and codes as bit patterns). */
 typedef union fi__number {
     double real;
     int64_t integer;

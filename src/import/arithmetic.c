@@ -1,6 +1,7 @@
 /* Arithmetic, comparison, logic and casts. */
 #include "import/operator.h"
 
+#include "import/codes.h"
 #include "reference/reference.h"
 
 #include <math.h>
@@ -27,12 +28,29 @@ static fi__value fi__import_where(fi__graph *g, const fi__onnx_call *call) {
     return fi__where(g, call->in[0], call->in[1], call->in[2]);
 }
 
-static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
-    return fi__cast(g, call->in[0], (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE));
+static fi__value fi__import_bit_shift(fi__graph *g, const fi__onnx_call *call) {
+    FI__REQUIRE(call, call->in[0]->type != FI_BOOL, "cannot shift bool");
+    fi__op op = fi__attribute_is(call, "direction", "LEFT") ? FI__SHIFT_LEFT : FI__SHIFT_RIGHT;
+    return fi__binary(g, op, call->in[0], call->in[1]);
 }
 
-static fi__value fi__import_cast_like(fi__graph *g, const fi__onnx_call *call) {
-    return fi__cast(g, call->in[0], call->in[1]->type);
+/* ---- Casts ---- */
+
+/* The variant is true for CastLike. */
+static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
+    fi_type type =
+        call->variant ? call->in[1]->type : (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    return fi__convert(g, call->in[0], type, fi__int_attribute(call, "saturate", 1) != 0);
+}
+
+static fi__value fi__import_bit_cast(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi_type type = (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    FI__REQUIRE(call, onnx_element_bits(x->type) == onnx_element_bits(type),
+                "%s and %s differ in width", fi_type_name(x->type), fi_type_name(type));
+    /* A kernel may hold a half as float32. The cast back tells it which half that was. */
+    if (fi__is_half(x->type)) x = fi__cast(g, fi__cast(g, x, FI_F32), x->type);
+    return fi__bitcast(g, x, type);
 }
 
 /* ---- Arithmetic ---- */
@@ -95,15 +113,16 @@ static fi__value fi__import_clip(fi__graph *g, const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_is_nan(fi__graph *g, const fi__onnx_call *call) {
-    return fi__is_nan(g, call->in[0]);
+    return fi__is_nan(g, fi__decoded(g, call->in[0]));
 }
 
 static fi__value fi__import_is_inf(fi__graph *g, const fi__onnx_call *call) {
     /* Nothing equals NaN. */
     double high = fi__int_attribute(call, "detect_positive", 1) ? INFINITY : NAN;
     double low = fi__int_attribute(call, "detect_negative", 1) ? -INFINITY : NAN;
-    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, call->in[0], high),
-                      fi__with_scalar(g, FI__EQUAL, call->in[0], low));
+    fi__value x = fi__decoded(g, call->in[0]);
+    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, x, high),
+                      fi__with_scalar(g, FI__EQUAL, x, low));
 }
 
 /* ---- Trigonometry, in forms that stay accurate near 0 ---- */
@@ -154,7 +173,7 @@ static fi__value fi__import_atanh(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
 }
 
-/* These only concern 8-bit floats, which are refused wherever they appear. */
+/* round_mode only concerns float8e8m0, which is refused wherever it appears. */
 #define FI__FLOAT8_ATTRIBUTES "saturate=0|1 round_mode=up|down|nearest"
 
 const fi__operator *fi__arithmetic_operators(int *count) {
@@ -169,6 +188,9 @@ const fi__operator *fi__arithmetic_operators(int *count) {
         {"Log", fi__import_unary, FI__LOG, 1, 1, 1, 1, 0, ""},
         {"Sin", fi__import_unary, FI__SIN, 7, 1, 1, 1, 0, ""},
         {"Cos", fi__import_unary, FI__COS, 7, 1, 1, 1, 0, ""},
+        {"Asin", fi__import_unary, FI__ASIN, 7, 1, 1, 1, 0, ""},
+        {"Acos", fi__import_unary, FI__ACOS, 7, 1, 1, 1, 0, ""},
+        {"Atan", fi__import_unary, FI__ATAN, 7, 1, 1, 1, 0, ""},
         {"Tanh", fi__import_unary, FI__TANH, 1, 1, 1, 1, 0, ""},
         {"Sigmoid", fi__import_unary, FI__SIGMOID, 1, 1, 1, 1, 0, ""},
         {"Erf", fi__import_unary, FI__ERF, 9, 1, 1, 1, 0, ""},
@@ -194,8 +216,10 @@ const fi__operator *fi__arithmetic_operators(int *count) {
         {"Max", fi__import_chain, FI__MAX, 1, 1, FI__VARIADIC, 1, 0, ""},
         {"Mean", fi__import_mean, 0, 1, 1, FI__VARIADIC, 1, 0, ""},
         {"Where", fi__import_where, 0, 9, 3, 3, 1, 0, ""},
-        {"Cast", fi__import_cast, 0, 6, 1, 1, 1, 0, "!to:type " FI__FLOAT8_ATTRIBUTES},
-        {"CastLike", fi__import_cast_like, 0, 15, 2, 2, 1, 0, FI__FLOAT8_ATTRIBUTES},
+        {"BitShift", fi__import_bit_shift, 0, 11, 2, 2, 1, 0, "!direction=LEFT|RIGHT"},
+        {"BitCast", fi__import_bit_cast, 0, 26, 1, 1, 1, 0, "!to:type"},
+        {"Cast", fi__import_cast, false, 6, 1, 1, 1, 0, "!to:type " FI__FLOAT8_ATTRIBUTES},
+        {"CastLike", fi__import_cast, true, 15, 2, 2, 1, 0, FI__FLOAT8_ATTRIBUTES},
         {"Reciprocal", fi__import_reciprocal, 0, 1, 1, 1, 1, 0, ""},
         {"Sign", fi__import_sign, 0, 9, 1, 1, 1, 0, ""},
         {"Mod", fi__import_mod, 0, 10, 2, 2, 1, 0, "fmod=0|1"},

@@ -1,6 +1,7 @@
 #include "import/operator.h"
 
 #include "base/text.h"
+#include "import/codes.h"
 
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
@@ -107,7 +108,9 @@ void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x) {
 
 fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
     fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
-    return fi__constant(g, (fi_type)tensor->element_type, &shape, tensor->data);
+    fi_type type = (fi_type)tensor->element_type;
+    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
+    return fi__constant(g, type, &shape, tensor->data);
 }
 
 fi__value fi__widened(fi__graph *g, fi__value x) {

@@ -1,6 +1,310 @@
+/* Fourier transforms, window functions and the mel filter bank. Transforms are made of reductions,
+   since matrix work would round its operands. */
 #include "import/operator.h"
 
+#include <math.h>
+
+#define FI__TURN 6.283185307179586476925 /* in radians */
+
+/* ---- Complex numbers ---- */
+
+typedef struct fi__complex {
+    fi__value real, imaginary; /* the second is NULL for 0 */
+} fi__complex;
+
+static fi__complex fi__complex_times(fi__graph *g, fi__complex a, fi__complex b) {
+    fi__complex y = {fi__mul(g, a.real, b.real), fi__mul(g, a.real, b.imaginary)};
+    if (!a.imaginary) return y;
+    y.real = fi__sub(g, y.real, fi__mul(g, a.imaginary, b.imaginary));
+    y.imaginary = fi__add(g, y.imaginary, fi__mul(g, a.imaginary, b.real));
+    return y;
+}
+
+static fi__complex fi__rotation(fi__graph *g, fi__value parts, double turns_per_part) {
+    fi__value angle = fi__times(g, parts, FI__TURN * turns_per_part);
+    fi__complex y = {fi__unary(g, FI__COS, angle), fi__unary(g, FI__SIN, angle)};
+    return y;
+}
+
+static fi__complex fi__complex_reshape(fi__graph *g, fi__complex x, int rank, const int64_t *dims) {
+    x.real = fi__reshape_to(g, x.real, rank, dims);
+    if (x.imaginary) x.imaginary = fi__reshape_to(g, x.imaginary, rank, dims);
+    return x;
+}
+
+/* ---- Transforms along axis 1 of [outer, length, inner]. `direction` is -1, or 1 to invert. ----
+ */
+
+enum { FI__PREFERRED_RADIX = 16, FI__LARGEST_RADIX = 64 };
+
+/* Cuts, or pads with zeros. */
+static fi__complex fi__with_length(fi__graph *g, fi__complex x, int64_t length) {
+    x.real = fi__pad_to(g, x.real, 1, length);
+    if (x.imaginary) x.imaginary = fi__pad_to(g, x.imaginary, 1, length);
+    return x;
+}
+
+/* 0 if `length` has no factor that is small enough. */
+static int64_t fi__next_radix(int64_t length) {
+    int64_t radix = 0;
+    for (int64_t factor = 2; factor <= (radix ? FI__PREFERRED_RADIX : FI__LARGEST_RADIX); factor++)
+        if (length % factor == 0) radix = factor;
+    return radix;
+}
+
+static bool fi__is_smooth(int64_t length) {
+    for (int64_t radix; (radix = fi__next_radix(length));) length /= radix;
+    return length == 1;
+}
+
+/* [radix, radix] */
+static fi__complex fi__fourier_matrix(fi__graph *g, fi_type type, int64_t radix, int direction) {
+    fi__shape shape = {2, {radix, radix}};
+    fi__value parts[2];
+    for (int part = 0; part < 2; part++) {
+        fi__number roots[FI__LARGEST_RADIX];
+        void *entries = FI__NEW(g->job, double, radix *radix);
+        for (int64_t i = 0; i < radix; i++)
+            roots[i].real = (part ? sin : cos)(direction * FI__TURN * (double)i / (double)radix);
+        for (int64_t i = 0; i < radix * radix; i++)
+            fi__write_number(type, entries, i, roots[i / radix * (i % radix) % radix]);
+        parts[part] = fi__literal(g, type, &shape, entries);
+    }
+    fi__complex matrix = {parts[0], parts[1]};
+    return matrix;
+}
+
+/* One launch of Stockham's FFT. It leaves transforms that are `radix` times shorter, and puts the
+   digit of the frequency that it has found in front of the inner axis. */
+static fi__complex fi__fourier_stage(fi__graph *g, fi__complex x, int64_t radix, int direction) {
+    fi_type type = x.real->type;
+    int64_t outer = fi__dim(x.real, 0), length = fi__dim(x.real, 1), inner = fi__dim(x.real, 2);
+    int64_t rest = length / radix;
+    int64_t split[] = {outer, radix, rest, 1, inner}, square[] = {1, radix, 1, radix, 1};
+    int rank = inner > 1 ? 5 : 4; /* a thread's lanes lie along the last axis */
+    fi__complex matrix = fi__fourier_matrix(g, type, radix, direction);
+    fi__complex y = fi__complex_times(g, fi__complex_reshape(g, x, rank, split),
+                                      fi__complex_reshape(g, matrix, rank, square));
+    y.real = fi__reduce(g, FI__ADD, y.real, 1u << 1);
+    y.imaginary = fi__reduce(g, FI__ADD, y.imaginary, 1u << 1);
+    if (rest > 1) {
+        fi__value position = fi__iota_along(g, type, rest, 2, rank);
+        fi__value parts = fi__mul(g, position, fi__iota_along(g, type, radix, 3, rank));
+        y = fi__complex_times(g, y, fi__rotation(g, parts, direction / (double)length));
+    }
+    int64_t merged[] = {outer, rest, radix * inner};
+    return fi__complex_reshape(g, y, 3, merged);
+}
+
+static fi__complex fi__smooth_fourier(fi__graph *g, fi__complex x, int direction) {
+    fi__shape shape = x.real->shape;
+    for (int64_t radix; (radix = fi__next_radix(fi__dim(x.real, 1)));)
+        x = fi__fourier_stage(g, x, radix, direction);
+    return fi__complex_reshape(g, x, shape.rank, shape.dims);
+}
+
+/* Whole turns are dropped in integers, where the squares are exact. */
+static fi__complex fi__chirp(fi__graph *g, fi__value position, int64_t length, fi_type type,
+                             int direction) {
+    fi__value parts =
+        fi__with_scalar(g, FI__REM, fi__mul(g, position, position), 2.0 * (double)length);
+    return fi__rotation(g, fi__cast(g, parts, type), direction / (2.0 * (double)length));
+}
+
+/* Bluestein's: a transform of any length is a convolution with a chirp, which can be made longer.
+ */
+static fi__complex fi__chirp_fourier(fi__graph *g, fi__complex x, int direction) {
+    fi_type type = x.real->type;
+    int64_t length = fi__dim(x.real, 1), padded = 1;
+    while (padded < 2 * length - 1) padded *= 2;
+    fi__complex chirp =
+        fi__chirp(g, fi__iota_along(g, FI_I64, length, 1, 3), length, type, direction);
+    fi__value ahead = fi__iota_along(g, FI_I64, padded, 1, 3);
+    fi__value distance =
+        fi__binary(g, FI__MIN, ahead, fi__sub(g, fi__scalar(g, FI_I64, (double)padded), ahead));
+    fi__complex filter =
+        fi__smooth_fourier(g, fi__chirp(g, distance, length, type, -direction), -1);
+    x = fi__smooth_fourier(g, fi__with_length(g, fi__complex_times(g, x, chirp), padded), -1);
+    x = fi__with_length(g, fi__smooth_fourier(g, fi__complex_times(g, x, filter), 1), length);
+    chirp.real = fi__times(g, chirp.real, 1 / (double)padded);
+    chirp.imaginary = fi__times(g, chirp.imaginary, 1 / (double)padded);
+    return fi__complex_times(g, x, chirp);
+}
+
+static fi__complex fi__fourier(fi__graph *g, fi__complex x, int direction) {
+    x = fi__is_smooth(fi__dim(x.real, 1)) ? fi__smooth_fourier(g, x, direction)
+                                          : fi__chirp_fourier(g, x, direction);
+    if (!x.imaginary)
+        x.imaginary = fi__broadcast(g, fi__scalar(g, x.real->type, 0), &x.real->shape);
+    return x;
+}
+
+/* The whole spectrum of a real signal of `length`, from its lower half. */
+static fi__complex fi__mirrored_spectrum(fi__graph *g, fi__complex x, int64_t length) {
+    int64_t mirrored = (length - 1) / 2;
+    x = fi__with_length(g, x, length / 2 + 1);
+    fi__value real[] = {x.real, fi__slice(g, x.real, 1, mirrored, mirrored, -1)};
+    fi__value imaginary[] = {
+        x.imaginary, fi__unary(g, FI__NEG, fi__slice(g, x.imaginary, 1, mirrored, mirrored, -1))};
+    fi__complex y = {fi__concat(g, real, 2, 1), fi__concat(g, imaginary, 2, 1)};
+    return y;
+}
+
+/* ---- DFT and STFT ---- */
+
+/* `x` has its parts on its last axis. */
+static fi__complex fi__complex_signal(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                      int axis) {
+    /* Up to this size, launches take all of the time, and float64 is free. */
+    enum { MOST_IN_FLOAT64 = 1024 };
+    int last = fi__rank(x) - 1;
+    FI__REQUIRE(call, fi__is_float(x->type) && (fi__dim(x, last) == 1 || fi__dim(x, last) == 2),
+                "its input is %s of %s, not floats with a last axis of 1 or 2",
+                fi_type_name(x->type), fi__shape_text(g->job, &x->shape));
+    x = fi__count(x) <= MOST_IN_FLOAT64 ? fi__cast(g, x, FI_F64) : fi__widened(g, x);
+    fi__complex y = {fi__slice(g, x, last, 0, 1, 1), NULL};
+    if (fi__dim(x, last) == 2) y.imaginary = fi__slice(g, x, last, 1, 1, 1);
+    int64_t dims[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
+                      fi__span(&x->shape, axis + 1, last)};
+    return fi__complex_reshape(g, y, 3, dims);
+}
+
+static fi__value fi__transform_axis(fi__graph *g, const fi__onnx_call *call, fi__value x, int axis,
+                                    int64_t length, bool is_inverse, bool is_one_sided) {
+    FI__REQUIRE(call, length > 0 && length <= FI__MAX_ELEMENTS, "cannot transform a length of %lld",
+                (long long)length);
+    fi__complex y = fi__complex_signal(g, call, x, axis);
+    FI__REQUIRE(call, !is_one_sided || is_inverse == (y.imaginary != NULL),
+                "a one-sided transform needs %s input", is_inverse ? "complex" : "real");
+    bool gives_real = is_one_sided && is_inverse;
+    y = gives_real ? fi__mirrored_spectrum(g, y, length) : fi__with_length(g, y, length);
+    y = fi__fourier(g, y, is_inverse ? 1 : -1);
+    if (is_one_sided && !is_inverse) y = fi__with_length(g, y, length / 2 + 1);
+
+    fi__shape shape = x->shape;
+    shape.dims[axis] = fi__dim(y.real, 1);
+    shape.dims[shape.rank - 1] = 1;
+    fi__value parts[] = {y.real, y.imaginary};
+    for (int i = 0; i < 2; i++) {
+        fi__value scaled = fi__times(g, parts[i], is_inverse ? 1 / (double)length : 1);
+        parts[i] = fi__reshape(g, fi__cast(g, scaled, x->type), &shape);
+    }
+    return fi__concat(g, parts, gives_real ? 1 : 2, shape.rank - 1);
+}
+
+static int64_t fi__known_length(const fi__onnx_call *call, int input, int64_t fallback) {
+    return call->in[input] ? fi__known_number(call, input, FI_I64).integer : fallback;
+}
+
+/* The variant is the default axis. */
+static fi__value fi__import_dft(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int64_t named = fi__int_attribute(call, "axis", call->variant);
+    if (call->input_count > 2) named = fi__known_length(call, 2, named);
+    int axis = fi__resolve_axis(call, named, fi__rank(x));
+    FI__REQUIRE(call, axis < fi__rank(x) - 1, "the last axis holds parts of complex numbers");
+    bool is_inverse = fi__int_attribute(call, "inverse", 0) != 0;
+    bool is_one_sided = fi__int_attribute(call, "onesided", 0) != 0;
+    int64_t natural = is_inverse && is_one_sided ? 2 * (fi__dim(x, axis) - 1) : fi__dim(x, axis);
+    return fi__transform_axis(g, call, x, axis, fi__known_length(call, 1, natural), is_inverse,
+                              is_one_sided);
+}
+
+static fi__value fi__import_stft(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], window = call->in[2];
+    /* PyTorch leaves out the last axis of a real signal. */
+    FI__REQUIRE(call, fi__rank(x) == 2 || fi__rank(x) == 3, "its signal is %s, not of rank 3",
+                fi__shape_text(g->job, &x->shape));
+    int64_t samples = fi__dim(x, 1), step = fi__known_number(call, 1, FI_I64).integer;
+    int64_t length = fi__known_length(call, 3, window ? fi__count(window) : samples);
+    FI__REQUIRE(call, step > 0 && length > 0 && length <= samples,
+                "frames of %lld, %lld apart, do not fit a signal of %lld", (long long)length,
+                (long long)step, (long long)samples);
+    FI__REQUIRE(call, !window || fi__count(window) == length,
+                "a window of %s does not fit frames of %lld",
+                fi__shape_text(g->job, &window->shape), (long long)length);
+    int64_t dims[] = {fi__dim(x, 0), (samples - length) / step + 1, length,
+                      fi__span(&x->shape, 2, fi__rank(x))};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__view_rule framing = {{0}, {1, step, 1, 1}, {0, 1, 1, 2}};
+    fi__value frames = fi__view(g, x, &shape, &framing);
+    if (window) frames = fi__mul(g, frames, fi__along(g, window, 2, 4));
+    return fi__transform_axis(g, call, frames, 2, length, false,
+                              fi__int_attribute(call, "onesided", 1) != 0);
+}
+
+/* ---- Windows and filter banks ---- */
+
+enum { FI__HANN, FI__HAMMING, FI__BLACKMAN };
+
+static fi_type fi__generated_type(const fi__onnx_call *call) {
+    return (fi_type)fi__int_attribute(call, "output_datatype", FI_F32);
+}
+
+static fi__value fi__import_cosine_window(fi__graph *g, const fi__onnx_call *call) {
+    static const double harmonics[][3] = {
+        {0.5, -0.5, 0}, {25 / 46.0, -21 / 46.0, 0}, {0.42, -0.5, 0.08}};
+    const double *weights = harmonics[call->variant];
+    fi_type type = fi__generated_type(call);
+    int64_t size = fi__known_number(call, 0, FI_I64).integer;
+    fi__value position = fi__iota(g, type == FI_F32 || fi__is_half(type) ? FI_F32 : FI_F64, size);
+    int64_t period = fi__int_attribute(call, "periodic", 1) ? size : size - 1;
+    fi__value y = fi__scalar(g, position->type, weights[0]);
+    for (int i = 1; i < 3 && weights[i] != 0; i++) {
+        fi__value wave = fi__rotation(g, position, i / (double)FI__MAX(period, 1)).real;
+        y = fi__add(g, y, fi__times(g, wave, weights[i]));
+    }
+    return fi__cast(g, y, type);
+}
+
+static fi__value fi__hertz_input(fi__graph *g, const fi__onnx_call *call, int input) {
+    return fi__reshape_to(g, fi__cast(g, call->in[input], FI_F64), 0, NULL);
+}
+
+static fi__value fi__import_mel_weights(fi__graph *g, const fi__onnx_call *call) {
+    /* Pitch is in proportion to log(1 + frequency / corner). */
+    const double corner = 700;
+    int64_t bands = fi__known_number(call, 0, FI_I64).integer;
+    int64_t length = fi__known_number(call, 1, FI_I64).integer;
+    FI__REQUIRE(call, length >= 0, "its DFT length is negative");
+    fi__value band = fi__iota_along(g, FI_F64, bands, 1, 2);
+    fi__value bin = fi__iota_along(g, FI_F64, length / 2 + 1, 0, 2);
+    fi__value low = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 3), corner));
+    fi__value high = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 4), corner));
+    fi__value spacing = fi__over(g, fi__sub(g, high, low), (double)bands + 2);
+    fi__value marks[3]; /* the bins in which each triangle starts, peaks and ends */
+    for (int i = 0; i < 3; i++) {
+        fi__value pitch = fi__add(g, low, fi__mul(g, fi__plus(g, band, i), spacing));
+        fi__value scaled =
+            fi__times(g, fi__unary(g, FI__EXPM1, pitch), corner * ((double)length + 1));
+        marks[i] = fi__unary(g, FI__FLOOR, fi__div(g, scaled, fi__hertz_input(g, call, 2)));
+    }
+    fi__value foot = fi__where(g, fi__binary(g, FI__LESS, bin, marks[1]), marks[0], marks[2]);
+    fi__value distance = fi__unary(g, FI__ABS, fi__sub(g, bin, marks[1]));
+    /* A side with no width still has its peak. */
+    fi__value width =
+        fi__with_scalar(g, FI__MAX, fi__unary(g, FI__ABS, fi__sub(g, foot, marks[1])), 1);
+    fi__value height = fi__div(g, fi__sub(g, width, distance), width);
+    return fi__cast(g, fi__with_scalar(g, FI__MAX, height, 0), fi__generated_type(call));
+}
+
+#define FI__DFT_ATTRIBUTES "inverse=0|1 onesided=0|1"
+#define FI__WINDOW_FUNCTION_ATTRIBUTES "output_datatype:type periodic=0|1"
+
 const fi__operator *fi__signal_operators(int *count) {
-    *count = 0;
-    return NULL;
+    static const fi__operator rows[] = {
+        {"DFT", fi__import_dft, 1, 17, 1, 2, 1, FI__KNOWN(1), FI__DFT_ATTRIBUTES " axis:int"},
+        {"DFT", fi__import_dft, -2, 20, 1, 3, 1, FI__KNOWN(1) | FI__KNOWN(2), FI__DFT_ATTRIBUTES},
+        {"STFT", fi__import_stft, 0, 17, 2, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), "onesided=0|1"},
+        {"HannWindow", fi__import_cosine_window, FI__HANN, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"HammingWindow", fi__import_cosine_window, FI__HAMMING, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"BlackmanWindow", fi__import_cosine_window, FI__BLACKMAN, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"MelWeightMatrix", fi__import_mel_weights, 0, 17, 5, 5, 1, FI__KNOWN(0) | FI__KNOWN(1),
+         "output_datatype:type"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }

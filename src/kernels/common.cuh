@@ -25,6 +25,12 @@ template <class T, class From> DEVICE T narrow(From x) {
     else return T(x);
 }
 
+template <class T, class From> DEVICE auto same_bits(From x) {
+    static_assert(sizeof(T) == sizeof(From));
+    if constexpr (IS_SAME<T, bool>) return x != 0;
+    else return widen(reinterpret<T>(x));
+}
+
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> DEVICE T magnitude(T x) { return x > 0 ? x : T(-x); }
@@ -33,6 +39,12 @@ template <class T> DEVICE T quotient(T a, T b) {
     return !b ? 0 : is_minus_one(b) ? T(-a) : T(a / b);
 }
 template <class T> DEVICE T leftover(T a, T b) { return !b || is_minus_one(b) ? 0 : T(a % b); }
+template <class T> DEVICE T shift_left(T x, T by) {
+    return u64(by) < 8 * sizeof(T) ? T(u64(x) << by) : T(0);
+}
+template <class T> DEVICE T shift_right(T x, T by) {
+    return u64(by) < 8 * sizeof(T) ? T(x >> by) : T(-(x < T(1) && x != 0));
+}
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 

@@ -16,8 +16,11 @@ typedef struct fi__precision_facts {
        cost little in float32. */
     bool is_normalized;
     bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
-    bool is_statistic; /* a long sum, or computed from one and no larger */
-    bool is_large;     /* a power, or a mask with a huge constant: it may be far outside float16 */
+    bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
+    /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
+       numbers. */
+    bool is_large;
+    bool is_whole; /* holds only whole numbers */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -27,17 +30,34 @@ fi_type fi__operand_type(fi_precision precision, fi_type type) {
                                             : type;
 }
 
-static bool fi__magnifies_rounding(fi__value node) {
+/* A product with a fixed matrix, such as a stage of a Fourier transform, that is spelled as a
+   reduction to keep it from the tensor cores. */
+static bool fi__is_spelled_out_product(fi__value node) {
+    if (node->primitive != FI__REDUCE || node->as.reduce.op != FI__ADD) return false;
+    fi__value term = node->inputs[0];
+    if (fi__is_map(term, FI__ADD) || fi__is_map(term, FI__SUB)) term = term->inputs[0];
+    return fi__is_map(term, FI__MUL) && term->inputs[1]->is_constant &&
+           fi__count(term->inputs[0]) < fi__count(term);
+}
+
+static bool fi__is_clamp(fi__value x) {
+    return fi__is_map(x, FI__MIN) && fi__is_map(x->inputs[0], FI__MAX);
+}
+
+static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
     /* Attention's masks go into an exponential, and a scan adds up its errors. */
     if (node->primitive != FI__MAP)
-        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN;
+        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN ||
+               fi__is_spelled_out_product(node);
     switch (node->as.op) {
+    /* Rounding within bounds is quantisation. Matrix work's own error already moves what lies near
+       the edge of a level into the next, and storage in 16 bits does no worse. */
+    case FI__ROUND: return !own->after_matrix || !fi__is_clamp(node->inputs[0]);
     case FI__SIN:
     case FI__COS:
     case FI__EXP:
     case FI__FLOOR:
     case FI__CEIL:
-    case FI__ROUND:
     case FI__REM:
     case FI__BITCAST:
     case FI__EQUAL: return true;
@@ -67,13 +87,26 @@ static bool fi__stays_large(fi__value node) {
            !fi__is_map(node, FI__LOG);
 }
 
+static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
+    fi__number number;
+    if (!fi__is_float(node->type) || fi__is_map(node, FI__ROUND)) return true;
+    if (fi__is_uniform(node, &number)) return number.real == floor(number.real);
+    for (int i = 0; i < node->input_count; i++)
+        if (!facts[node->inputs[i]->id].is_whole) return false;
+    if (node->primitive != FI__MAP) return node->input_count > 0;
+    fi__op op = node->as.op;
+    return op == FI__CAST || op == FI__ADD || op == FI__SUB || op == FI__MUL;
+}
+
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
     own->after_matrix = is_matrix && !node->is_constant;
     own->after_matmul = node->primitive == FI__MATMUL;
-    own->is_statistic = fi__is_long_sum(node);
-    own->is_large = fi__starts_large(node);
+    own->is_statistic =
+        fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
+    own->is_whole = fi__is_whole(facts, node);
+    own->is_large = fi__starts_large(node) || (is_matrix && own->is_whole);
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
@@ -102,7 +135,8 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
-        input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
+        input->is_sensitive |=
+            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node));
     }
 }
 

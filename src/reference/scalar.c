@@ -19,6 +19,9 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
     case FI__LOG1P: return log1p(a);
     case FI__SIN: return sin(a);
     case FI__COS: return cos(a);
+    case FI__ASIN: return asin(a);
+    case FI__ACOS: return acos(a);
+    case FI__ATAN: return atan(a);
     case FI__TANH: return tanh(a);
     case FI__SIGMOID: return 1 / (1 + exp(-a));
     case FI__ERF: return erf(a);
@@ -57,6 +60,7 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     bool a_negative = is_signed && (int64_t)a < 0, b_negative = is_signed && (int64_t)b < 0;
     bool is_less = a_negative == b_negative ? a < b : a_negative;
     uint64_t a_size = a_negative ? 0 - a : a, b_size = b_negative ? 0 - b : b;
+    uint64_t sign_fill = a_negative ? UINT64_MAX : 0;
     switch (op) {
     case FI__NEG: return 0 - a;
     case FI__ABS: return a_size;
@@ -71,6 +75,8 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     case FI__AND: return a & b;
     case FI__OR: return a | b;
     case FI__XOR: return a ^ b;
+    case FI__SHIFT_LEFT: return b < 64 ? a << b : 0;
+    case FI__SHIFT_RIGHT: return (b < 64 ? (a ^ sign_fill) >> b : 0) ^ sign_fill;
     case FI__RANDOM: return fi__random_bits(a, b);
     case FI__EQUAL: return a == b;
     case FI__LESS: return is_less;

@@ -1,0 +1,15 @@
+/* The 8-bit floats and the 4-bit types, to and from numbers that kernels can compute with. */
+#ifndef FI__CODES_H
+#define FI__CODES_H
+
+#include "graph/graph.h"
+
+/* A code as float32. Any other value is returned as it is. */
+FI__LIB fi__value fi__decoded(fi__graph *g, fi__value x);
+/* ONNX's Cast, between any two types. `saturates` only concerns a result that is an 8-bit float. */
+FI__LIB fi__value fi__convert(fi__graph *g, fi__value x, fi_type type, bool saturates);
+/* Borrows `data`, which holds two elements in each byte, the first in the low half. */
+FI__LIB fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape,
+                                     const void *data);
+
+#endif
