@@ -284,7 +284,9 @@ class Device:
                 return None
             graph = onnx.load(arguments[0], load_external_data=False).graph
             return {
-                output.name: load_array(folder / "outputs" / file_name(output.name), output.type.tensor_type.elem_type)
+                output.name: load_array(
+                    folder / "outputs" / file_name(output.name), output.type.tensor_type.elem_type
+                )
                 for output in graph.output
             }
 

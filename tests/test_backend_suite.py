@@ -24,6 +24,9 @@ JUDGED_BY_ONNX_RUNTIME = {
 # The expected values round every step of a softmax to float16, and we do not. Ours must be at least
 # as close as they are to the unexpanded operator in float32.
 JUDGED_IN_FLOAT32 = {"test_attention_4d_causal_fp16_expanded"}
+# The expected values hold the noise of a float32 FFT where the result is 0, beyond their own
+# tolerance.
+JUDGED_BY_EXACT_INVERSE_DFT = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def by_name(infos, values):
@@ -44,6 +47,11 @@ def float32_oracle(model, inputs):
     return oracle(model, {name: array.astype(np.float32) for name, array in inputs.items()})
 
 
+def exact_inverse_dft(x):
+    y = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+    return np.stack([y.real, y.imag], axis=-1).astype(x.dtype)
+
+
 def passes(case, cases) -> bool:
     cpu = cpu_device()
     for values, results in case.data_sets:
@@ -55,6 +63,8 @@ def passes(case, cases) -> bool:
         expected = by_name(case.model.graph.output, results)
         if case.name in JUDGED_BY_ONNX_RUNTIME:
             expected = oracle(case.model, inputs)
+        if case.name in JUDGED_BY_EXACT_INVERSE_DFT:
+            expected = {"y": exact_inverse_dft(inputs["x"])}
         for name, array in actual.items():
             if case.name in JUDGED_IN_FLOAT32:
                 exact = float32_oracle(cases[case.name.removesuffix("_expanded")].model, inputs)[

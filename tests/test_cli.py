@@ -7,7 +7,17 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import BFLOAT16, ROOT, Model, assert_close, load_array, oracle, serialized, stage
+from harness import (
+    BFLOAT16,
+    CODES,
+    ROOT,
+    Model,
+    assert_close,
+    load_array,
+    oracle,
+    serialized,
+    stage,
+)
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
@@ -169,6 +179,13 @@ def npy_bytes(array, version=(1, 0)):
     stream = io.BytesIO()
     np.lib.format.write_array(stream, array, version)
     return stream.getvalue()
+
+
+@pytest.mark.parametrize("dtype", CODES, ids=type_name)
+def test_opaque_bytes_take_the_declared_type(cpu, dtype):
+    array = np.abs(MATRIX).astype(dtype)
+    assert_close(cpu.run(unary(array))["y"], array, rtol=0, atol=0)
+    assert "the model takes float32" in cpu.refusal(unary(MATRIX), inputs={"x": array})
 
 
 def with_header(header, data=MATRIX.tobytes()):  # noqa: B008 (bytes do not change)

@@ -166,10 +166,11 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
 
 /* `$` is the next operand, `#` the suffix of float functions, `@` the type, and `F` that of the
    first operand. */
-static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is_rough) {
+static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *operands,
+                                  bool is_rough) {
     bool is_float = fi__is_float(type);
     switch (op) {
-    case FI__CAST: return fi__cast_pattern(type, from);
+    case FI__CAST: return fi__cast_pattern(type, operands[0]->type);
     case FI__BITCAST: return "same_bits<@>(narrow<F>($))";
     case FI__NEG: return "-$";
     case FI__ABS: return is_float ? "fabs#($)" : "magnitude($)";
@@ -194,7 +195,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";
     case FI__MUL: return "$ * $";
-    case FI__DIV: return is_rough ? "__fdividef($, $)" : is_float ? "$ / $" : "quotient($, $)";
+    case FI__DIV:
+        if (!is_rough) return is_float ? "$ / $" : "quotient($, $)";
+        return operands[1]->form == FI__IMMEDIATE ? "$ * __fdividef(1.0f, $)" : "__fdividef($, $)";
     case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
     case FI__POW: return "pow#($, $)";
     case FI__MIN: return "minimum($, $)";
@@ -215,7 +218,7 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
                        bool is_rough) {
     fi_type from = operands[0]->type;
-    for (const char *c = fi__op_pattern(op, type, from, is_rough); *c; c++) {
+    for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));

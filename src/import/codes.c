@@ -41,10 +41,6 @@ static int fi__bias_excess(const fi__float_format *f) {
     return (FI__SINGLE_BIAS - f->bias) << f->fraction_bits;
 }
 
-static fi__value fi__masked_bits(fi__graph *g, fi__value x, int32_t mask) {
-    return fi__with_scalar(g, FI__AND, fi__bitcast(g, x, FI_I32), mask);
-}
-
 static fi__value fi__replaced(fi__graph *g, fi__value x, fi__value condition, double value) {
     return fi__where(g, condition, fi__scalar(g, x->type, value), x);
 }
@@ -53,21 +49,22 @@ static fi__value fi__replaced(fi__graph *g, fi__value x, fi__value condition, do
 static fi__value fi__round_to_format(fi__graph *g, fi__value x, const fi__float_format *f,
                                      bool saturates) {
     bool overflows = !saturates && f->nan;
-    fi__value size =
-        fi__with_scalar(g, FI__MIN, fi__unary(g, FI__ABS, x), f->largest * (overflows ? 2 : 1));
-    fi__value power = fi__bitcast(g, fi__masked_bits(g, size, FI__SINGLE_EXPONENT), FI_F32);
+    double limit = f->largest * (overflows ? 2 : 1);
+    x = fi__clamp(g, x, -limit, limit);
+    fi__value bits = fi__bitcast(g, x, FI_I32), is_negative = fi__is_below(g, bits, 0);
+    fi__value power =
+        fi__bitcast(g, fi__with_scalar(g, FI__AND, bits, FI__SINGLE_EXPONENT), FI_F32);
     power = fi__with_scalar(g, FI__MAX, power, fi__smallest_normal(f));
     /* A sum with this has room for just the bits that `f` keeps. */
     fi__value crowding = fi__times(g, power, ldexp(1, fi__dropped_bits(f)));
-    size = fi__sub(g, fi__add(g, size, crowding), crowding);
+    fi__value size = fi__sub(g, fi__add(g, fi__unary(g, FI__ABS, x), crowding), crowding);
     if (overflows)
         size =
             fi__replaced(g, size, fi__is_above(g, size, f->largest), f->infinity ? INFINITY : NAN);
-    if (!f->nan) size = fi__replaced(g, size, fi__is_nan(g, size), 0);
-    fi__value bits =
-        fi__binary(g, FI__OR, fi__bitcast(g, size, FI_I32), fi__masked_bits(g, x, INT32_MIN));
-    fi__value y = fi__bitcast(g, bits, FI_F32);
-    return f->nan == f->sign ? fi__replaced(g, y, fi__with_scalar(g, FI__EQUAL, y, 0), 0) : y;
+    if (!f->nan) size = fi__where(g, fi__is_above(g, size, 0), size, fi__scalar(g, FI_F32, 0));
+    if (f->nan == f->sign)
+        is_negative = fi__binary(g, FI__AND, is_negative, fi__is_above(g, size, 0));
+    return fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
 }
 
 /* `x` has been rounded to `f`. */

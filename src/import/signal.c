@@ -63,7 +63,7 @@ static fi__complex fi__fourier_matrix(fi__graph *g, fi_type type, int64_t radix,
     fi__value parts[2];
     for (int part = 0; part < 2; part++) {
         fi__number roots[FI__LARGEST_RADIX];
-        void *entries = FI__NEW(g->job, double, radix *radix);
+        void *entries = FI__NEW(g->job, double, fi__elements(&shape));
         for (int64_t i = 0; i < radix; i++)
             roots[i].real = (part ? sin : cos)(direction * FI__TURN * (double)i / (double)radix);
         for (int64_t i = 0; i < radix * radix; i++)

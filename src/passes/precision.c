@@ -40,8 +40,13 @@ static bool fi__is_spelled_out_product(fi__value node) {
            fi__count(term->inputs[0]) < fi__count(term);
 }
 
-static bool fi__is_clamp(fi__value x) {
-    return fi__is_map(x, FI__MIN) && fi__is_map(x->inputs[0], FI__MAX);
+/* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
+   error already moves what lies near the edge of a level into the next, and storage does no worse.
+ */
+static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
+    fi__value bounded = node->inputs[0];
+    return own->after_matrix && fi__is_map(bounded, FI__MIN) &&
+           fi__is_map(bounded->inputs[0], FI__MAX);
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
@@ -50,16 +55,14 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
         return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
-    /* Rounding within bounds is quantisation. Matrix work's own error already moves what lies near
-       the edge of a level into the next, and storage in 16 bits does no worse. */
-    case FI__ROUND: return !own->after_matrix || !fi__is_clamp(node->inputs[0]);
+    case FI__ROUND: return !fi__requantizes(own, node);
+    case FI__BITCAST: return fi__is_float(node->inputs[0]->type) && !fi__requantizes(own, node);
     case FI__SIN:
     case FI__COS:
     case FI__EXP:
     case FI__FLOOR:
     case FI__CEIL:
     case FI__REM:
-    case FI__BITCAST:
     case FI__EQUAL: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
