@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 # Raise it with each new operator.
-PASSING_AT_LEAST = 1153
+PASSING_AT_LEAST = 1371
 BFLOAT16_RTOL = 2**-6  # what ONNX's own runner allows, whatever the case says
 
 # With align_corners and a size that `scales` leaves fractional, ONNX's expected values divide by

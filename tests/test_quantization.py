@@ -93,6 +93,15 @@ def test_bit_casts(device, rng):
     assert_identical(device.run(model), expected)
 
 
+def test_a_bit_cast_of_what_is_stored_in_16_bits(gpu):
+    model, eye = Model(26), np.eye(8, dtype=f32)
+    x = model.node("Clip", model.node("MatMul", model.input(eye * 3), eye), f32(1), f32(2))
+    y = model.node("MatMul", x, eye)
+    bits = model.node("BitCast", x, to=TensorProto.INT32)
+    z = model.output(model.node("Where", model.node("Less", y, f32(9)), bits, np.int32(0)))
+    assert_close(gpu.run(model, "--fp16", "--tactic=gemm")[z], (eye + 1).view(np.int32))
+
+
 def test_shifts_and_inverse_trigonometry(device, rng):
     model, expected = Model(28), {}
     amounts = np.array([0, 1, 7, 8, 31, 32, 63, 64, 100, -1])

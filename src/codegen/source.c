@@ -218,6 +218,8 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
                        bool is_rough) {
     fi_type from = operands[0]->type;
+    if (fi__is_half(from) && fi_type_size(type) > 2)
+        from = FI_F32; /* it was only stored as a half */
     for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");

@@ -64,8 +64,10 @@ static fi__complex fi__fourier_matrix(fi__graph *g, fi_type type, int64_t radix,
     for (int part = 0; part < 2; part++) {
         fi__number roots[FI__LARGEST_RADIX];
         void *entries = FI__NEW(g->job, double, fi__elements(&shape));
-        for (int64_t i = 0; i < radix; i++)
-            roots[i].real = (part ? sin : cos)(direction * FI__TURN * (double)i / (double)radix);
+        for (int64_t i = 0; i < radix; i++) {
+            double angle = direction * FI__TURN * (double)i / (double)radix;
+            roots[i].real = part ? sin(angle) : cos(angle);
+        }
         for (int64_t i = 0; i < radix * radix; i++)
             fi__write_number(type, entries, i, roots[i / radix * (i % radix) % radix]);
         parts[part] = fi__literal(g, type, &shape, entries);
@@ -131,14 +133,6 @@ static fi__complex fi__chirp_fourier(fi__graph *g, fi__complex x, int direction)
     return fi__complex_times(g, x, chirp);
 }
 
-static fi__complex fi__fourier(fi__graph *g, fi__complex x, int direction) {
-    x = fi__is_smooth(fi__dim(x.real, 1)) ? fi__smooth_fourier(g, x, direction)
-                                          : fi__chirp_fourier(g, x, direction);
-    if (!x.imaginary)
-        x.imaginary = fi__broadcast(g, fi__scalar(g, x.real->type, 0), &x.real->shape);
-    return x;
-}
-
 /* The whole spectrum of a real signal of `length`, from its lower half. */
 static fi__complex fi__mirrored_spectrum(fi__graph *g, fi__complex x, int64_t length) {
     int64_t mirrored = (length - 1) / 2;
@@ -178,8 +172,11 @@ static fi__value fi__transform_axis(fi__graph *g, const fi__onnx_call *call, fi_
                 "a one-sided transform needs %s input", is_inverse ? "complex" : "real");
     bool gives_real = is_one_sided && is_inverse;
     y = gives_real ? fi__mirrored_spectrum(g, y, length) : fi__with_length(g, y, length);
-    y = fi__fourier(g, y, is_inverse ? 1 : -1);
+    y = (fi__is_smooth(length) ? fi__smooth_fourier : fi__chirp_fourier)(g, y, is_inverse ? 1 : -1);
     if (is_one_sided && !is_inverse) y = fi__with_length(g, y, length / 2 + 1);
+    /* A length of 1 has no stage to make it complex. */
+    if (!y.imaginary)
+        y.imaginary = fi__broadcast(g, fi__scalar(g, y.real->type, 0), &y.real->shape);
 
     fi__shape shape = x->shape;
     shape.dims[axis] = fi__dim(y.real, 1);
