@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from harness import BFLOAT16, assert_close, assert_l2, cpu_device, oracle, relative_l2
+from harness import BFLOAT16, CODES, assert_close, assert_l2, cpu_device, oracle, relative_l2
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 # Raise it with each new operator.
-PASSING_AT_LEAST = 1153
+PASSING_AT_LEAST = 1371
 BFLOAT16_RTOL = 2**-6  # what ONNX's own runner allows, whatever the case says
 
 # With align_corners and a size that `scales` leaves fractional, ONNX's expected values divide by
@@ -24,15 +24,18 @@ JUDGED_BY_ONNX_RUNTIME = {
 # The expected values round every step of a softmax to float16, and we do not. Ours must be at least
 # as close as they are to the unexpanded operator in float32.
 JUDGED_IN_FLOAT32 = {"test_attention_4d_causal_fp16_expanded"}
+# The expected values hold the noise of a float32 FFT where the result is 0, beyond their own
+# tolerance.
+JUDGED_BY_EXACT_INVERSE_DFT = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def by_name(infos, values):
-    """Leaves out sequences, strings and sub-byte types: no .npy file holds them."""
+    """Leaves out sequences, strings and the types that fastinfer lacks."""
     arrays = {}
     for info, value in zip(infos, values, strict=True):
         value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
         dtype = getattr(value, "dtype", np.dtype(object))
-        if dtype == BFLOAT16 or (dtype.isbuiltin == 1 and dtype.kind in "biuf"):
+        if dtype in (BFLOAT16, *CODES) or (dtype.isbuiltin == 1 and dtype.kind in "biuf"):
             arrays[info.name] = np.asarray(value)
     return arrays
 
@@ -42,6 +45,11 @@ def float32_oracle(model, inputs):
     for info in [*model.graph.input, *model.graph.output]:
         info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     return oracle(model, {name: array.astype(np.float32) for name, array in inputs.items()})
+
+
+def exact_inverse_dft(x):
+    y = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+    return np.stack([y.real, y.imag], axis=-1).astype(x.dtype)
 
 
 def passes(case, cases) -> bool:
@@ -55,6 +63,8 @@ def passes(case, cases) -> bool:
         expected = by_name(case.model.graph.output, results)
         if case.name in JUDGED_BY_ONNX_RUNTIME:
             expected = oracle(case.model, inputs)
+        if case.name in JUDGED_BY_EXACT_INVERSE_DFT:
+            expected = {"y": exact_inverse_dft(inputs["x"])}
         for name, array in actual.items():
             if case.name in JUDGED_IN_FLOAT32:
                 exact = float32_oracle(cases[case.name.removesuffix("_expanded")].model, inputs)[
