@@ -1,16 +1,20 @@
-/* Resize and Upsample: one axis at a time, as index arithmetic and gathers. Coordinates are worked
-   out in float32, in the order that ONNX Runtime uses, so that ties fall on the same pixel. */
-#include "import/operator.h"
+/* Resize and Upsample, as index arithmetic and gathers. Coordinates are worked out in float32, in
+   the order that ONNX Runtime uses, so that ties fall on the same pixel. */
+#include "import/interpolation.h"
 
 #include "base/text.h"
 
 #include <math.h>
 
+/* Axes share a kernel up to this many taps in all. With more, a second pass reads less. */
+enum { FI__MOST_JOINT_TAPS = 16 };
+
 typedef struct fi__resizing {
     const fi__onnx_call *call;
     const char *transform, *rounding;
     float scales[FI_MAX_RANK];
-    int64_t sizes[FI_MAX_RANK]; /* of the result */
+    int64_t sizes[FI_MAX_RANK];                                 /* of the result */
+    fi__value crop_starts[FI_MAX_RANK], crop_ends[FI_MAX_RANK]; /* NULL for a whole axis */
 } fi__resizing;
 
 static bool fi__transform_is(const fi__resizing *r, const char *name) {
@@ -58,12 +62,41 @@ static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__integers siz
     }
 }
 
+static void fi__read_crop(fi__graph *g, fi__resizing *r, fi__ints axes) {
+    fi__value roi = r->call->in[1];
+    FI__REQUIRE(r->call,
+                roi && fi__is_float(roi->type) && fi__rank(roi) == 1 &&
+                    fi__count(roi) == 2 * axes.count,
+                "\"roi\" must hold %d floats", 2 * axes.count);
+    for (int i = 0; i < axes.count; i++) {
+        int axis = axes.items[i], end = axes.count + i;
+        bool is_whole = roi->primitive == FI__CONSTANT &&
+                        fi__read_number(roi->type, roi->data, i).real == 0 &&
+                        fi__read_number(roi->type, roi->data, end).real == 1;
+        int64_t size = fi__dim(r->call->in[0], axis);
+        if (r->sizes[axis] == size && (is_whole || size == 1)) continue;
+        r->crop_starts[axis] = fi__cast(g, fi__slice(g, roi, 0, i, 1, 1), FI_F32);
+        r->crop_ends[axis] = fi__cast(g, fi__slice(g, roi, 0, end, 1, 1), FI_F32);
+    }
+}
+
 /* ---- Sampling ---- */
 
+static fi__value fi__cropped_positions(fi__graph *g, const fi__resizing *r, fi__value at,
+                                       int axis) {
+    double last = (double)fi__dim(r->call->in[0], axis) - 1, steps = (double)r->sizes[axis] - 1;
+    fi__value start = r->crop_starts[axis], end = r->crop_ends[axis];
+    if (steps == 0) return fi__add(g, at, fi__times(g, fi__add(g, start, end), last / 2));
+    fi__value travel = fi__times(g, fi__mul(g, at, fi__sub(g, end, start)), last);
+    return fi__add(g, fi__times(g, start, last), fi__over(g, travel, steps));
+}
+
 /* Where each coordinate of the result falls in the input. */
-static fi__value fi__source_positions(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
+static fi__value fi__source_positions(fi__graph *g, const fi__resizing *r, int axis) {
+    fi__value x = r->call->in[0];
     float from = (float)fi__dim(x, axis), to = (float)r->sizes[axis], scale = r->scales[axis];
     fi__value at = fi__iota_along(g, FI_F32, r->sizes[axis], axis, fi__rank(x));
+    if (r->crop_starts[axis]) return fi__cropped_positions(g, r, at, axis);
     if (fi__transform_is(r, "asymmetric")) return fi__over(g, at, scale);
     if (fi__transform_is(r, "align_corners"))
         return to == 1 ? at : fi__over(g, fi__times(g, at, from - 1), to - 1);
@@ -84,7 +117,7 @@ static fi__value fi__pixels_at(fi__graph *g, fi__value x, fi__value at, int axis
 }
 
 static fi__value fi__sample_nearest(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    fi__value at = fi__source_positions(g, r, x, axis), below = fi__unary(g, FI__FLOOR, at);
+    fi__value at = fi__source_positions(g, r, axis), below = fi__unary(g, FI__FLOOR, at);
     /* Before opset 11, shrinking rounds up. */
     if (fi__equal_strings(r->rounding, "ceil") || (r->call->opset < 11 && r->scales[axis] < 1))
         return fi__pixels_at(g, x, fi__unary(g, FI__CEIL, at), axis);
@@ -95,84 +128,111 @@ static fi__value fi__sample_nearest(fi__graph *g, const fi__resizing *r, fi__val
     return fi__pixels_at(g, x, fi__where(g, is_low, below, fi__plus(g, below, 1)), axis);
 }
 
-static fi__value fi__sample_linear(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    fi__value at =
-        fi__clamp(g, fi__source_positions(g, r, x, axis), 0, (double)fi__dim(x, axis) - 1);
-    fi__value below = fi__unary(g, FI__FLOOR, at);
-    fi__value share = fi__cast(g, fi__sub(g, at, below), x->type);
-    fi__value rest = fi__sub(g, fi__scalar(g, x->type, 1), share);
-    fi__value low = fi__mul(g, fi__pixels_at(g, x, below, axis), rest);
-    return fi__add(g, low, fi__mul(g, fi__pixels_at(g, x, fi__plus(g, below, 1), axis), share));
+static fi__interpolator fi__resize_kernel(const fi__resizing *r, int axis) {
+    fi__interpolator kernel = {fi__attribute_is(r->call, "mode", "cubic") ? 2 : 1,
+                               fi__float_attribute(r->call, "cubic_coeff_a", -0.75), 1};
+    if (fi__int_attribute(r->call, "antialias", 0)) kernel.scale = FI__MIN(r->scales[axis], 1);
+    return kernel;
 }
 
-/* Keys' cubic kernel at distance `d`, which is at most 1 if `is_inner`, and from 1 to 2 if not. */
-static fi__value fi__cubic_weight(fi__graph *g, fi__value d, double a, bool is_inner) {
-    const double inner[] = {a + 2, -(a + 3), 0, 1}, outer[] = {a, -5 * a, 8 * a, -4 * a};
-    const double *coefficients = is_inner ? inner : outer;
-    fi__value weight = fi__scalar(g, d->type, coefficients[0]);
-    for (int i = 1; i < 4; i++) weight = fi__plus(g, fi__mul(g, weight, d), coefficients[i]);
-    return weight;
-}
-
-static fi__value fi__sample_cubic(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    double a = fi__float_attribute(r->call, "cubic_coeff_a", -0.75);
+/* Along all of `axes` at once. */
+static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__value x,
+                                      const int *axes, int count) {
     bool excludes_outside = fi__int_attribute(r->call, "exclude_outside", 0) != 0;
-    fi__value at = fi__source_positions(g, r, x, axis), below = fi__unary(g, FI__FLOOR, at);
-    fi__value sum = NULL, total_weight = NULL;
-    for (int tap = -1; tap <= 2; tap++) {
-        fi__value pixel = fi__plus(g, below, tap);
-        fi__value distance = fi__cast(g, fi__unary(g, FI__ABS, fi__sub(g, at, pixel)), x->type);
-        fi__value weight = fi__cubic_weight(g, distance, a, tap == 0 || tap == 1);
-        if (excludes_outside) {
-            fi__value inside = fi__clamp(g, pixel, 0, (double)fi__dim(x, axis) - 1);
-            weight =
-                fi__mul(g, weight, fi__cast(g, fi__binary(g, FI__EQUAL, pixel, inside), x->type));
-            total_weight = sum ? fi__add(g, total_weight, weight) : weight;
-        }
-        fi__value term = fi__mul(g, fi__pixels_at(g, x, pixel, axis), weight);
-        sum = sum ? fi__add(g, sum, term) : term;
+    fi__value values = fi__behind_axes(g, x, count), product = NULL;
+    for (int i = 0; i < count; i++) {
+        fi__interpolator kernel = fi__resize_kernel(r, axes[i]);
+        int64_t size = fi__dim(x, axes[i]);
+        fi__value at = fi__behind_axes(g, fi__source_positions(g, r, axes[i]), count);
+        fi__value pixels = fi__tap_pixels(g, &kernel, at, i, fi__index_type(size));
+        values = fi__gather(g, values, fi__clamp(g, pixels, 0, (double)size - 1), count + axes[i]);
+        fi__value weights =
+            fi__tap_weights(g, &kernel, at, i, excludes_outside ? size : 0, x->type);
+        if (excludes_outside || kernel.scale < 1)
+            weights = fi__div(g, weights, fi__reduce(g, FI__ADD, weights, 1u << i));
+        product = product ? fi__mul(g, product, weights) : weights;
     }
-    return excludes_outside ? fi__div(g, sum, total_weight) : sum;
+    return fi__reduce_leading(g, FI__ADD, fi__mul(g, values, product), count);
+}
+
+/* As in ONNX Runtime, plain linear sampling truncates integers. Other kernels round them. */
+static fi__value fi__as_pixel_type(fi__graph *g, const fi__resizing *r, fi__value y) {
+    fi_type type = r->call->in[0]->type;
+    bool is_plain =
+        fi__attribute_is(r->call, "mode", "linear") && !fi__int_attribute(r->call, "antialias", 0);
+    if (fi__is_float(type) || is_plain) return fi__cast(g, y, type);
+    double lowest = fi__convert_number(fi__reduce_identity(FI__MAX, type), type, FI_F64).real;
+    double highest = fi__convert_number(fi__reduce_identity(FI__MIN, type), type, FI_F64).real;
+    return fi__cast(g, fi__clamp(g, fi__unary(g, FI__ROUND, y), lowest, highest), type);
+}
+
+static fi__value fi__resize_smoothly(fi__graph *g, const fi__resizing *r, fi__ints axes) {
+    fi__value x = r->call->in[0], y = fi__widened(g, x);
+    /* A product of weights is inexact, and would truncate an even patch to one less. */
+    int64_t most_taps = fi__is_float(x->type) ? FI__MOST_JOINT_TAPS : 1;
+    for (int first = 0, end = 0; first < axes.count; first = end) {
+        for (double taps = 1; end < axes.count; end++) {
+            fi__interpolator kernel = fi__resize_kernel(r, axes.items[end]);
+            taps *= (double)fi__tap_count(&kernel);
+            if (taps > (double)most_taps && end > first) break;
+        }
+        y = fi__interpolate_axes(g, r, y, axes.items + first, end - first);
+    }
+    return fi__as_pixel_type(g, r, y);
 }
 
 /* Whether nearest sampling merely repeats each pixel of this axis. */
 static bool fi__resize_repeats(const fi__resizing *r, int axis) {
     float scale = r->scales[axis];
-    if (scale != floorf(scale) || fi__transform_is(r, "align_corners")) return false;
+    if (scale != floorf(scale) || fi__transform_is(r, "align_corners") || r->crop_starts[axis])
+        return false;
     if ((double)r->sizes[axis] != scale * (double)fi__dim(r->call->in[0], axis)) return false;
     if (fi__transform_is(r, "asymmetric") || fi__transform_is(r, "tf_half_pixel_for_nn"))
         return fi__equal_strings(r->rounding, "floor");
     return fi__starts_with(r->rounding, "round");
 }
 
+static fi__value fi__resize_nearest(fi__graph *g, const fi__resizing *r, fi__ints axes) {
+    fi__value y = r->call->in[0];
+    int64_t repeats[FI_MAX_RANK];
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) repeats[axis] = 1;
+    FI__EACH (int, axis, axes) {
+        if (fi__resize_repeats(r, *axis)) repeats[*axis] = (int64_t)r->scales[*axis];
+        else y = fi__sample_nearest(g, r, y, *axis);
+    }
+    return fi__repeat(g, y, repeats, true);
+}
+
+static fi__value fi__extrapolate(fi__graph *g, const fi__resizing *r, fi__value y, int axis) {
+    double last = (double)fi__dim(r->call->in[0], axis) - 1;
+    fi__value fill = fi__scalar(g, y->type, fi__float_attribute(r->call, "extrapolation_value", 0));
+    return fi__where(g, fi__lies_within(g, fi__source_positions(g, r, axis), 0, last), y, fill);
+}
+
 static fi__value fi__resample(fi__graph *g, const fi__resizing *r) {
     fi__value x = r->call->in[0];
     fi__shape shape = fi__make_shape(g->job, fi__rank(x), r->sizes);
-    if (fi__same_shape(&shape, &x->shape)) return x;
     if (!fi__elements(&shape)) return fi__constant(g, x->type, &shape, "");
-    bool is_linear = fi__attribute_is(r->call, "mode", "linear");
-    bool is_cubic = fi__attribute_is(r->call, "mode", "cubic");
-    if (is_cubic && !fi__is_float(x->type))
-        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "cubic mode does not take %s",
-                 fi_type_name(x->type));
-    fi__value y = is_linear || is_cubic ? fi__widened(g, x) : x;
-    int64_t repeats[FI_MAX_RANK];
+    bool keeps_shape = fi__same_shape(&shape, &x->shape);
+    fi__ints axes = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        repeats[axis] = 1;
-        if (r->scales[axis] == 1 && r->sizes[axis] == fi__dim(x, axis)) continue;
-        if (is_linear) y = fi__sample_linear(g, r, y, axis);
-        else if (is_cubic) y = fi__sample_cubic(g, r, y, axis);
-        else if (fi__resize_repeats(r, axis)) repeats[axis] = (int64_t)r->scales[axis];
-        else y = fi__sample_nearest(g, r, y, axis);
+        bool is_scaled = r->scales[axis] != 1 || r->sizes[axis] != fi__dim(x, axis);
+        if (r->crop_starts[axis] || (is_scaled && !keeps_shape)) FI__PUSH(g->job, axes, axis);
     }
-    return fi__repeat(g, fi__cast(g, y, x->type), repeats, true);
+    if (!axes.count) return x;
+    bool is_nearest =
+        fi__equal_strings(fi__string_attribute(r->call, "mode", "nearest"), "nearest");
+    fi__value y = is_nearest ? fi__resize_nearest(g, r, axes) : fi__resize_smoothly(g, r, axes);
+    FI__EACH (int, axis, axes)
+        if (r->crop_starts[*axis]) y = fi__extrapolate(g, r, y, *axis);
+    return y;
 }
 
 /* ---- Operators ---- */
 
 static fi__resizing fi__unchanged_sizes(const fi__onnx_call *call, const char *transform,
                                         const char *rounding) {
-    fi__resizing r = {call, transform, rounding, FI__ZERO, FI__ZERO};
+    fi__resizing r = {call, transform, rounding, FI__ZERO, FI__ZERO, FI__ZERO, FI__ZERO};
     for (int axis = 0; axis < fi__rank(call->in[0]); axis++) {
         r.scales[axis] = 1;
         r.sizes[axis] = fi__dim(call->in[0], axis);
@@ -200,11 +260,11 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call, has_scales != (sizes.count > 0), "it needs either \"scales\" or \"sizes\"");
     if (has_scales) fi__resize_by_scales(&r, axes, call->in[2]);
     else fi__resize_to_sizes(&r, axes, sizes);
+    if (fi__transform_is(&r, "tf_crop_and_resize")) fi__read_crop(g, &r, axes);
     return fi__resample(g, &r);
 }
 
 const fi__operator *fi__resize_operators(int *count) {
-    /* Only tf_crop_and_resize, which is refused, reads input 1 and the extrapolation value. */
     static const fi__operator rows[] = {
         {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
          "mode=nearest|linear scales:floats"},
@@ -212,8 +272,8 @@ const fi__operator *fi__resize_operators(int *count) {
         {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
          "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
          "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"
-         "align_corners|asymmetric|tf_half_pixel_for_nn "
-         "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0 "
+         "align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize "
+         "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0|1 "
          "cubic_coeff_a:float exclude_outside=0|1 extrapolation_value:float"},
     };
     *count = FI__COUNT(rows);

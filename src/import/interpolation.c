@@ -1,0 +1,66 @@
+#include "import/interpolation.h"
+
+#include <math.h>
+
+int64_t fi__tap_count(const fi__interpolator *kernel) {
+    return kernel->radius ? 2 * (int64_t)ceil(kernel->radius / kernel->scale) : 1;
+}
+
+/* The pixel that the taps are counted from. */
+static fi__value fi__central_pixel(fi__graph *g, const fi__interpolator *kernel, fi__value at) {
+    return fi__unary(g, kernel->radius ? FI__FLOOR : FI__ROUND, at);
+}
+
+static fi__value fi__spread_taps(fi__graph *g, const fi__interpolator *kernel, fi__value central,
+                                 int tap_axis) {
+    int64_t count = fi__tap_count(kernel), earlier = (count - 1) / 2;
+    fi__value taps = fi__iota_along(g, central->type, count, tap_axis, fi__rank(central));
+    return fi__add(g, central, fi__plus(g, taps, (double)-earlier));
+}
+
+fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
+                         fi_type type) {
+    double farthest = ldexp(1, 8 * (int)fi_type_size(type) - 2);
+    fi__value central = fi__clamp(g, fi__central_pixel(g, kernel, at), -farthest, farthest);
+    return fi__spread_taps(g, kernel, fi__cast(g, central, type), tap_axis);
+}
+
+/* Keys' kernel at a distance `d` of at most 2, with the root at 1 factored out. */
+static fi__value fi__cubic_weight(fi__graph *g, fi__value d, double a) {
+    fi__value inner = fi__plus(g, fi__mul(g, fi__plus(g, fi__times(g, d, a + 2), -1), d), -1);
+    fi__value outer = fi__times(g, fi__power(g, fi__plus(g, d, -2), 2), a);
+    return fi__mul(g, fi__plus(g, d, -1), fi__where(g, fi__is_below(g, d, 1), inner, outer));
+}
+
+fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
+                          int64_t size, fi_type type) {
+    fi__value pixels = fi__spread_taps(g, kernel, fi__central_pixel(g, kernel, at), tap_axis);
+    fi__value offset = fi__sub(g, fi__cast(g, at, type), fi__cast(g, pixels, type));
+    fi__value distance = fi__times(g, fi__unary(g, FI__ABS, offset), kernel->scale);
+    if (kernel->scale < 1) distance = fi__with_scalar(g, FI__MIN, distance, kernel->radius);
+    fi__value weights = fi__scalar(g, type, 1);
+    if (kernel->radius == 1) weights = fi__sub(g, weights, distance);
+    if (kernel->radius == 2) weights = fi__cubic_weight(g, distance, kernel->cubic_a);
+    if (!size) return weights;
+    return fi__zero_unless(g, fi__lies_within(g, pixels, 0, (double)size - 1), weights);
+}
+
+fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = -count; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
+    /* Both uses then read the weights in the same way, which keeps them out of memory. */
+    fi__shape shape = fi__broadcast_shapes(g->job, &values->shape, &weights->shape);
+    weights = fi__broadcast(g, weights, &shape);
+    return fi__where(g, fi__with_scalar(g, FI__EQUAL, weights, 0), fi__scalar(g, values->type, 0),
+                     fi__mul(g, values, weights));
+}
+
+fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
+    unsigned axes = fi__axes_from(0, count);
+    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
+}
