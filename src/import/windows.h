@@ -1,0 +1,23 @@
+/* The geometry of a window that slides over the axes after batch and channel. */
+#ifndef FI__WINDOWS_H
+#define FI__WINDOWS_H
+
+#include "import/operator.h"
+
+typedef struct fi__sliding {
+    int spatial;
+    fi__conv_rule rule;
+    int64_t taps[FI__MAX_SPATIAL];
+    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
+    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
+    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
+} fi__sliding;
+
+/* From the node's attributes. `filter` is NULL for a pooling. */
+FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                        const fi__shape *filter);
+/* Adds `bias`, unless it is NULL, to each channel of `y`. */
+FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                                       fi__value bias);
+
+#endif
