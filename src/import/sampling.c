@@ -1,6 +1,213 @@
-#include "import/operator.h"
+/* Operators that read an image where their other inputs say. */
+#include "import/interpolation.h"
+#include "import/regions.h"
+#include "import/windows.h"
+
+typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;
+
+typedef struct fi__sampler {
+    fi__interpolator kernel;
+    fi__border border;
+    bool aligns_corners; /* the image ends at the centres of its outer pixels, not at their edges */
+} fi__sampler;
+
+static fi__value fi__mirrored_pixels(fi__graph *g, const fi__sampler *s, fi__value pixels,
+                                     int64_t size) {
+    int repeated = !s->aligns_corners || size == 1; /* whether the outer pixel comes twice */
+    double period = 2 * (double)(size - 1 + repeated);
+    fi__value image = fi__plus(g, fi__unary(g, FI__NEG, pixels), -repeated);
+    pixels = fi__with_scalar(g, FI__REM, fi__binary(g, FI__MAX, pixels, image), period);
+    image = fi__sub(g, fi__scalar(g, pixels->type, period - repeated), pixels);
+    return fi__binary(g, FI__MIN, pixels, image);
+}
+
+/* The last `spatial` axes of `x` become one axis of points. Each of `positions` gives one
+   coordinate of those, in pixels, and broadcasts to the result. */
+static fi__value fi__sample_points(fi__graph *g, const fi__sampler *s, fi__value x, int spatial,
+                                   const fi__value *positions) {
+    int first = fi__rank(x) - spatial;
+    fi__shape flat = fi__make_shape(g->job, first, x->shape.dims);
+    fi__append_dim(g->job, &flat, fi__span(&x->shape, first, fi__rank(x)));
+    fi_type type = fi__index_type(flat.dims[first]);
+    fi__value index = NULL, product = NULL;
+    for (int i = 0; i < spatial; i++) {
+        int64_t size = fi__dim(x, first + i);
+        fi__value at = fi__behind_axes(g, positions[i], spatial);
+        fi__value pixels = fi__tap_pixels(g, &s->kernel, at, i, type);
+        pixels = s->border == FI__MIRRORED_BORDER ? fi__mirrored_pixels(g, s, pixels, size)
+                                                  : fi__clamp(g, pixels, 0, (double)size - 1);
+        fi__value weights =
+            fi__tap_weights(g, &s->kernel, at, i, s->border == FI__ZERO_BORDER ? size : 0, x->type);
+        index = i ? fi__add(g, fi__times(g, index, (double)size), pixels) : pixels;
+        product = i ? fi__mul(g, product, weights) : weights;
+    }
+    fi__value pixels = fi__behind_axes(g, fi__reshape(g, x, &flat), spatial);
+    fi__value values = fi__gather(g, pixels, index, spatial + first);
+    return fi__reduce_leading(g, FI__ADD, fi__weigh(g, values, product), spatial);
+}
+
+/* ---- GridSample and AffineGrid. A grid's coordinates run from -1 to 1, the last axis first. ----
+ */
+
+static fi__sampler fi__read_sampler(const fi__onnx_call *call) {
+    fi__sampler s = {
+        {1, -0.75, 1}, FI__ZERO_BORDER, fi__int_attribute(call, "align_corners", 0) != 0};
+    if (fi__attribute_is(call, "mode", "nearest")) s.kernel.radius = 0;
+    if (strstr(fi__string_attribute(call, "mode", ""), "cubic")) s.kernel.radius = 2;
+    if (fi__attribute_is(call, "padding_mode", "border")) s.border = FI__EDGE_BORDER;
+    if (fi__attribute_is(call, "padding_mode", "reflection")) s.border = FI__MIRRORED_BORDER;
+    return s;
+}
+
+static fi__value fi__grid_to_pixels(fi__graph *g, const fi__sampler *s, fi__value at,
+                                    int64_t size) {
+    at = fi__times(g, fi__plus(g, at, 1), (double)(size - s->aligns_corners) / 2);
+    return s->aligns_corners ? at : fi__plus(g, at, -0.5);
+}
+
+static fi__value fi__import_grid_sample(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], grid = call->in[1], positions[FI_MAX_RANK];
+    int spatial = fi__rank(x) - 2;
+    FI__REQUIRE(call,
+                spatial > 0 && fi__is_float(grid->type) && fi__rank(grid) == fi__rank(x) &&
+                    fi__dim(grid, 0) == fi__dim(x, 0) && fi__dim(grid, spatial + 1) == spatial,
+                "a %s grid of %s does not fit input of %s", fi_type_name(grid->type),
+                fi__shape_text(g->job, &grid->shape), fi__shape_text(g->job, &x->shape));
+    fi__sampler s = fi__read_sampler(call);
+    int64_t points[] = {fi__dim(x, 0), 1, fi__span(&grid->shape, 1, spatial + 1)};
+    fi__shape shape = fi__make_shape(g->job, 2, x->shape.dims);
+    for (int i = 0; i < spatial; i++) {
+        fi__value at = fi__slice(g, grid, spatial + 1, spatial - 1 - i, 1, 1);
+        at = fi__widened(g, fi__reshape_to(g, at, 3, points));
+        positions[i] = fi__grid_to_pixels(g, &s, at, fi__dim(x, 2 + i));
+        fi__append_dim(g->job, &shape, fi__dim(grid, 1 + i));
+    }
+    fi__value y = fi__sample_points(g, &s, fi__widened(g, x), spatial, positions);
+    return fi__reshape(g, fi__cast(g, y, x->type), &shape);
+}
+
+/* Sums of products rather than a MATMUL, whose rounded operands would move the points. */
+static fi__value fi__import_affine_grid(fi__graph *g, const fi__onnx_call *call) {
+    fi__value theta = call->in[0];
+    fi__integers sizes = fi__known_integers(call, 1, "size");
+    fi__shape image = fi__make_shape(g->job, sizes.count, sizes.items);
+    int spatial = image.rank - 2, aligns_corners = (int)fi__int_attribute(call, "align_corners", 0);
+    fi__shape expected = {3, {image.dims[0], spatial, spatial + 1}};
+    FI__REQUIRE(
+        call, spatial > 0 && fi__is_float(theta->type) && fi__same_shape(&theta->shape, &expected),
+        "%s matrices of %s do not fit a size of %s", fi_type_name(theta->type),
+        fi__shape_text(g->job, &theta->shape), fi__shape_text(g->job, &image));
+    fi__shape column = image;
+    for (int axis = 1; axis < image.rank; axis++) column.dims[axis] = axis > spatial ? spatial : 1;
+    fi__value wide = fi__widened(g, theta);
+    fi__value y = fi__reshape(g, fi__slice(g, wide, 2, spatial, 1, 1), &column);
+    for (int i = 0; i < spatial; i++) {
+        int64_t size = image.dims[2 + i];
+        double step = 2 / (double)FI__MAX(size - aligns_corners, 1);
+        fi__value at = fi__times(g, fi__iota_along(g, wide->type, size, 1 + i, image.rank), step);
+        at = fi__plus(g, at, aligns_corners ? -1 : step / 2 - 1);
+        fi__value factors = fi__reshape(g, fi__slice(g, wide, 2, spatial - 1 - i, 1, 1), &column);
+        y = fi__add(g, y, fi__mul(g, factors, at));
+    }
+    return fi__cast(g, y, theta->type);
+}
+
+/* ---- DeformConv ---- */
+
+/* Input `input`, with `each` numbers for a tap, as [N, offset group, tap, each, window]. */
+static fi__value fi__per_tap_input(fi__graph *g, const fi__onnx_call *call, const fi__sliding *s,
+                                   int input, int64_t each) {
+    fi__value x = call->in[input], filter = call->in[1];
+    int64_t dims[] = {fi__dim(call->in[0], 0), fi__int_attribute(call, "offset_group", 1),
+                      fi__span(&filter->shape, 2, fi__rank(filter)), each,
+                      fi__span(&x->shape, 2, fi__rank(x))};
+    fi__shape split = fi__make_shape(g->job, 5, dims),
+              expected = {2, {dims[0], fi__span(&split, 1, 4)}};
+    for (int i = 0; i < s->spatial; i++) fi__append_dim(g->job, &expected, s->extents[i]);
+    FI__REQUIRE(call, x->type == filter->type && fi__same_shape(&x->shape, &expected),
+                "input \"%s\" is %s of %s, not %s of %s", call->node->inputs[input],
+                fi_type_name(x->type), fi__shape_text(g->job, &x->shape),
+                fi_type_name(filter->type), fi__shape_text(g->job, &expected));
+    return fi__widened(g, fi__reshape(g, x, &split));
+}
+
+/* [N, offset group, 1, taps and windows] */
+static fi__value fi__per_tap_points(fi__graph *g, fi__value x) {
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), 1, fi__dim(x, 2) * fi__dim(x, 4)};
+    return fi__reshape_to(g, x, 4, dims);
+}
+
+/* Coordinate `i` of each tap of each window before its offset, as [tap, 1, window]. */
+static fi__value fi__regular_positions(fi__graph *g, const fi__sliding *s, int i, fi_type type) {
+    int rank = 2 * s->spatial;
+    fi__value tap = fi__iota_along(g, type, s->taps[i], i, rank);
+    fi__value window = fi__iota_along(g, type, s->extents[i], s->spatial + i, rank);
+    fi__value at = fi__add(g, fi__times(g, tap, (double)s->rule.dilation[i]),
+                           fi__times(g, window, (double)s->rule.stride[i]));
+    fi__shape all = fi__make_shape(g->job, s->spatial, s->taps);
+    for (int axis = 0; axis < s->spatial; axis++) fi__append_dim(g->job, &all, s->extents[axis]);
+    int64_t dims[] = {fi__span(&all, 0, s->spatial), 1, fi__span(&all, s->spatial, rank)};
+    return fi__reshape_to(g, fi__broadcast(g, fi__plus(g, at, (double)-s->rule.pad[i]), &all), 3,
+                          dims);
+}
+
+/* What the taps meet, as [N, offset group, channel, taps and windows]. */
+static fi__value fi__deformed_windows(fi__graph *g, const fi__onnx_call *call,
+                                      const fi__sliding *s) {
+    static const fi__sampler linear = {{1, 0, 1}, FI__ZERO_BORDER, false};
+    fi__value x = call->in[0], positions[FI__MAX_SPATIAL];
+    int64_t groups = fi__int_attribute(call, "offset_group", 1);
+    FI__REQUIRE(call, fi__dim(x, 1) % groups == 0, "%lld channels do not make %lld offset groups",
+                (long long)fi__dim(x, 1), (long long)groups);
+    fi__value offsets = fi__per_tap_input(g, call, s, 2, s->spatial);
+    fi__shape grouped = {3, {fi__dim(x, 0), groups, fi__dim(x, 1) / groups}};
+    for (int i = 0; i < s->spatial; i++) {
+        fi__value regular = fi__regular_positions(g, s, i, offsets->type);
+        positions[i] =
+            fi__per_tap_points(g, fi__add(g, regular, fi__slice(g, offsets, 3, i, 1, 1)));
+        fi__append_dim(g->job, &grouped, fi__dim(x, 2 + i));
+    }
+    fi__value image = fi__reshape(g, fi__widened(g, x), &grouped);
+    fi__value y = fi__sample_points(g, &linear, image, s->spatial, positions);
+    if (call->in[4]) y = fi__mul(g, y, fi__per_tap_points(g, fi__per_tap_input(g, call, s, 4, 1)));
+    return fi__cast(g, y, x->type);
+}
+
+/* The samples make an image with a row for each tap, and an ordinary convolution sums its rows. */
+static fi__value fi__import_deform_conv(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], filter = call->in[1];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(filter) == fi__rank(x),
+                "a filter of %s does not fit %s input of %s",
+                fi__shape_text(g->job, &filter->shape), fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    fi__sliding s = fi__forward_sliding(call, &x->shape, &filter->shape);
+    int64_t taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    int64_t upright[] = {fi__dim(filter, 0), fi__dim(filter, 1), taps, 1};
+    fi__shape shape = {2, {fi__dim(x, 0), fi__dim(filter, 0)}};
+    for (int i = 0; i < s.spatial; i++) fi__append_dim(g->job, &shape, s.extents[i]);
+    int64_t extents[] = {1, fi__span(&shape, 2, shape.rank)};
+    int64_t rows[] = {fi__dim(x, 0), fi__dim(x, 1), taps, extents[1]};
+    fi__conv_rule rule = {{1, 1}, {1, 1}, FI__ZERO, s.rule.groups, false};
+    fi__value windows = fi__reshape_to(g, fi__deformed_windows(g, call, &s), 4, rows);
+    fi__value y = fi__conv(g, windows, fi__reshape_to(g, filter, 4, upright), &rule, extents);
+    return fi__reshape(g, fi__add_channel_bias(g, call, y, call->in[3]), &shape);
+}
 
 const fi__operator *fi__sampling_operators(int *count) {
-    *count = 0;
-    return NULL;
+    static const fi__operator rows[] = {
+        {"GridSample", fi__import_grid_sample, 0, 16, 2, 2, 1, 0,
+         "align_corners=0|1 padding_mode=zeros|border|reflection "
+         "mode=nearest|linear|cubic|bilinear|bicubic"},
+        {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
+        {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
+         "dilations:sizes group:size kernel_shape:sizes offset_group:size pads:margins "
+         "strides:sizes"},
+        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
+         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
+         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
+        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
+         "!pooled_shape:sizes spatial_scale:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }
