@@ -1,6 +1,374 @@
-#include "import/operator.h"
+/* The operators of sequence models. Attention is written out as products and a softmax, in the form
+   that passes/attention.c makes one kernel of. */
+#include "import/transformers.h"
+
+#include "import/interpolation.h"
+#include "import/windows.h"
+
+#include <math.h>
+
+/* ---- Heads ---- */
+
+static fi__value fi__swap_heads_and_positions(fi__graph *g, fi__value x) {
+    static const int order[] = {0, 2, 1, 3};
+    return fi__transpose(g, x, order);
+}
+
+fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
+    fi__value x = call->in[input];
+    int64_t count = fi__int_attribute(call, heads, 0);
+    FI__REQUIRE(
+        call, fi__is_float(x->type) && fi__rank(x) == 3 && count > 0 && fi__dim(x, 2) % count == 0,
+        "input \"%s\" is %s of %s, which does not hold %s=%lld heads of floats",
+        call->node->inputs[input], fi_type_name(x->type), fi__shape_text(g->job, &x->shape), heads,
+        (long long)count);
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), count, fi__dim(x, 2) / count};
+    return fi__swap_heads_and_positions(g, fi__reshape_to(g, x, 4, dims));
+}
+
+fi__value fi__merge_heads(fi__graph *g, fi__value x) {
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1) * fi__dim(x, 3)};
+    return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
+}
+
+fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
+    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        order[axis] = axis + (axis == rows) - (axis == rows + 1);
+    return fi__transpose(g, x, order);
+}
+
+void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                       const int64_t *dims) {
+    fi__shape expected = fi__make_shape(call->job, rank, dims);
+    FI__REQUIRE(call, fi__same_shape(&x->shape, &expected), "input \"%s\" comes to %s, not %s",
+                call->node->inputs[input], fi__shape_text(call->job, &x->shape),
+                fi__shape_text(call->job, &expected));
+}
+
+/* An input as [batch, heads, position, width], which it may be already. */
+static fi__value fi__input_by_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                    const char *heads) {
+    fi__value x = call->in[input];
+    return fi__rank(x) == 4 && fi__is_float(x->type) ? x : fi__split_heads(g, call, input, heads);
+}
+
+/* An input with one int64 for each of the batch, along the first of `rank` axes. */
+static fi__value fi__batch_positions(fi__graph *g, const fi__onnx_call *call, int input, int rank) {
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, x->type == FI_I64, "input \"%s\" is %s, not int64", call->node->inputs[input],
+                fi_type_name(x->type));
+    fi__require_sizes(call, input, x, 1, call->in[0]->shape.dims);
+    return fi__along(g, x, 0, rank);
+}
+
+/* ---- Attention ---- */
+
+enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
+
+typedef struct fi__attending {
+    const fi__onnx_call *call;
+    fi__shape scores;    /* [batch, heads, query, key] */
+    int64_t past;        /* the position of the first query, unless `counts` gives it */
+    fi__value counts;    /* of the keys that are not padding, or NULL */
+    int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
+} fi__attending;
+
+/* A band of ones that slides by one for each query. It takes memory linear in the lengths, and
+   rounding those up lets a few weights serve all shapes. */
+static fi__value fi__sliding_band(fi__graph *g, const fi__attending *a) {
+    int64_t middle = 1;
+    while (middle < a->past + FI__MAX(a->scores.dims[2], a->scores.dims[3])) middle *= 2;
+    int64_t left = a->left < 0 ? middle : FI__MIN(a->left, middle), before = middle - left;
+    int64_t right = a->right < 0 ? middle : FI__MIN(a->right, middle), after = middle - right;
+    fi__shape ones = {1, {left + 1 + right}}, shape = fi__make_shape(g->job, 2, a->scores.dims + 2);
+    fi__value band = fi__pad(g, fi__broadcast(g, fi__scalar(g, FI_BOOL, 1), &ones), &before, &after,
+                             fi__scalar(g, FI_BOOL, 0));
+    fi__view_rule rule = {{middle - a->past}, {-1, 1}, {0, 0}};
+    fi__depend_on_shape(g, a->call, a->call->in[0]);
+    return fi__view(g, band, &shape, &rule);
+}
+
+static fi__value fi__seen_by_both(fi__graph *g, fi__value a, fi__value b) {
+    return a && b ? fi__binary(g, FI__AND, a, b) : a ? a : b;
+}
+
+/* Which keys each query sees by their positions, for all heads. NULL if it sees them all. */
+static fi__value fi__visible_keys(fi__graph *g, const fi__attending *a) {
+    /* The kernel reads a whole table faster than a band, whose rows are not aligned. */
+    const int64_t largest_table = 1 << 22;
+    int64_t queries = a->scores.dims[2], keys = a->scores.dims[3];
+    bool hides_left = a->left >= 0 && (a->counts || a->left < a->past + queries - 1);
+    bool hides_right =
+        a->right >= 0 && (a->counts ? a->right < queries - 1 : a->right < keys - 1 - a->past);
+    if (!a->counts && (hides_left || hides_right) && queries * keys > largest_table)
+        return fi__sliding_band(g, a);
+    fi__value key = fi__iota_along(g, FI_I64, keys, 3, 4),
+              query = fi__iota_along(g, FI_I64, queries, 2, 4);
+    query = a->counts ? fi__add(g, fi__plus(g, query, (double)-queries), a->counts)
+                      : fi__plus(g, query, (double)a->past);
+    fi__value visible = a->counts ? fi__binary(g, FI__LESS, key, a->counts) : NULL;
+    if (hides_left)
+        visible = fi__seen_by_both(
+            g, visible, fi__binary(g, FI__LESS_EQUAL, fi__plus(g, query, (double)-a->left), key));
+    if (hides_right)
+        visible = fi__seen_by_both(
+            g, visible, fi__binary(g, FI__LESS_EQUAL, key, fi__plus(g, query, (double)a->right)));
+    return visible;
+}
+
+/* As bool or as floats. One that is too short hides the remaining keys. */
+static fi__value fi__given_mask(fi__graph *g, const fi__attending *a) {
+    fi__value mask = a->call->in[FI__GIVEN_MASK];
+    if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
+    int last = fi__rank(mask) - 1;
+    if (last >= 0 && (fi__dim(mask, last) != 1 || a->call->opset >= 24)) {
+        int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+        after[last] = FI__MAX(a->scores.dims[3] - fi__dim(mask, last), 0);
+        mask = fi__pad(g, mask, before, after,
+                       fi__scalar(g, mask->type, mask->type == FI_BOOL ? 0 : -INFINITY));
+    }
+    fi__shape joint = fi__broadcast_shapes(g->job, &mask->shape, &a->scores);
+    FI__REQUIRE(a->call, fi__same_shape(&joint, &a->scores),
+                "a mask of %s does not fit scores of %s", fi__shape_text(g->job, &mask->shape),
+                fi__shape_text(g->job, &a->scores));
+    return mask;
+}
+
+static fi__value fi__mask_scores(fi__graph *g, const fi__attending *a, fi__value scores) {
+    fi__value visible = fi__visible_keys(g, a), hidden = fi__scalar(g, scores->type, -INFINITY);
+    fi__depend_on_shape(g, a->call, a->call->in[0]);
+    fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
+    if (mask && mask->type == FI_BOOL) {
+        /* The kernel takes one mask and one bias, and two masks may make a far larger one. */
+        fi__shape joint =
+            fi__broadcast_shapes(g->job, &mask->shape, visible ? &visible->shape : &mask->shape);
+        bool grows = fi__elements(&joint) > fi__count(mask);
+        if (!grows) visible = fi__seen_by_both(g, visible, mask);
+        mask = grows ? fi__where(g, mask, fi__scalar(g, scores->type, 0), hidden) : NULL;
+    }
+    if (mask) scores = fi__add(g, scores, fi__cast(g, mask, scores->type));
+    return visible ? fi__where(g, visible, scores, hidden) : scores;
+}
+
+/* "softmax_precision" is the least that will do, so only float64 changes anything. */
+static fi__value fi__attention_weights(fi__graph *g, const fi__attending *a, fi__value scores) {
+    if (fi__int_attribute(a->call, "softmax_precision", 0) == FI_F64)
+        scores = fi__cast(g, scores, FI_F64);
+    fi__value odds =
+        fi__unary(g, FI__EXP, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
+    fi__value weights = fi__div(g, odds, fi__reduce(g, FI__ADD, odds, 1u << 3));
+    bool may_see_nothing = a->call->in[FI__GIVEN_MASK] || a->counts || a->left >= 0;
+    return may_see_nothing
+               ? fi__where(g, fi__is_nan(g, weights), fi__scalar(g, weights->type, 0), weights)
+               : weights;
+}
+
+/* The heads of `a` that share a matrix of `b` are more rows of one product, so `b` is not repeated.
+ */
+static fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
+    int64_t matrices = fi__dim(b, 0) * fi__dim(b, 1), sharing = fi__dim(a, 1) / fi__dim(b, 1);
+    int64_t left[] = {matrices, sharing * fi__dim(a, 2), fi__dim(a, 3)};
+    int64_t right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
+    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
+    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
+    return fi__reshape_to(g, y, 4, result);
+}
+
+/* The keys or the values, after those of the past. */
+static fi__value fi__cached_heads(fi__graph *g, const fi__onnx_call *call, int input, int past) {
+    const fi__value pieces[] = {call->in[past], fi__input_by_heads(g, call, input, "kv_num_heads")};
+    if (!pieces[0]) return pieces[1];
+    FI__REQUIRE(call, fi__rank(pieces[0]) == 4, "input \"%s\" does not have four axes",
+                call->node->inputs[past]);
+    return fi__concat(g, pieces, 2, 2);
+}
+
+static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
+    int64_t size = fi__int_attribute(call, name, -1);
+    FI__REQUIRE(call, size >= -1, "\"%s\" is below -1", name);
+    return FI__MIN(size, FI__MAX_ELEMENTS);
+}
+
+static fi__attending fi__read_attending(fi__graph *g, const fi__onnx_call *call, fi__value q,
+                                        fi__value k, fi__value v) {
+    fi__value past = call->in[FI__PAST_KEYS];
+    int64_t keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
+    int64_t values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
+    int64_t scores[] = {keys[0], fi__dim(q, 1), fi__dim(q, 2), keys[2]};
+    fi__require_sizes(call, FI__KEYS, k, 4, keys);
+    fi__require_sizes(call, FI__VALUES, v, 4, values);
+    FI__REQUIRE(call, keys[1] && scores[1] % keys[1] == 0,
+                "%lld heads of queries cannot share %lld of keys", (long long)scores[1],
+                (long long)keys[1]);
+    FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
+                "past keys and values go together, and without \"nonpad_kv_seqlen\"");
+    fi__attending a = {call,
+                       fi__make_shape(g->job, 4, scores),
+                       past ? fi__dim(past, 2) : 0,
+                       call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
+                                                : NULL,
+                       fi__window_size(call, "left_window_size"),
+                       fi__window_size(call, "right_window_size")};
+    if (fi__int_attribute(call, "is_causal", 0)) a.right = 0;
+    return a;
+}
+
+static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__input_by_heads(g, call, FI__QUERIES, "q_num_heads");
+    fi__value k = call->out[1] = fi__cached_heads(g, call, FI__KEYS, FI__PAST_KEYS);
+    fi__value v = call->out[2] = fi__cached_heads(g, call, FI__VALUES, FI__PAST_VALUES);
+    fi__attending a = fi__read_attending(g, call, q, k, v);
+    double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(fi__dim(q, 3), 1)));
+    double cap = fi__float_attribute(call, "softcap", 0);
+
+    fi__value scaled = fi__times(
+        g, fi__grouped_product(g, fi__widened(g, q), fi__swap_last_axes(g, fi__widened(g, k))),
+        scale);
+    fi__value capped =
+        cap > 0 ? fi__times(g, fi__unary(g, FI__TANH, fi__over(g, scaled, cap)), cap) : scaled;
+    fi__value masked = fi__mask_scores(g, &a, capped);
+    fi__value weights = fi__cast(g, fi__attention_weights(g, &a, masked), q->type);
+    const fi__value stages[] = {scaled, capped, masked, weights};
+    call->out[3] =
+        fi__cast(g, stages[fi__int_attribute(call, "qk_matmul_output_mode", 0)], q->type);
+    fi__value y = fi__grouped_product(g, weights, fi__cast(g, v, q->type));
+    return fi__rank(call->in[0]) == 3 ? fi__merge_heads(g, y) : y;
+}
+
+/* ---- RotaryEmbedding ---- */
+
+/* The cosines or the sines, as [batch or 1, position, pair]. */
+static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
+                                    int64_t positions, int64_t pairs) {
+    fi__value table = call->in[input], ids = call->in[3];
+    if (ids) {
+        FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
+                    "its positions and its tables must be matrices");
+        int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
+        table = fi__gather(g, fi__behind_axes(g, table, 1), fi__reshape_to(g, ids, 3, column), 1);
+    }
+    int64_t expected[] = {fi__dim(table, 0) == 1 ? 1 : fi__dim(call->in[0], 0), positions, pairs};
+    fi__require_sizes(call, input, table, 3, expected);
+    return fi__widened(g, table);
+}
+
+/* `x` has its positions along axis 1 or 2, and its heads along the other. */
+static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                  int position_axis) {
+    int member_axis = fi__int_attribute(call, "interleaved", 0) ? 4 : 3,
+        pair_axis = 7 - member_axis;
+    int64_t positions = fi__dim(x, position_axis), pairs = fi__dim(x, 3) / 2;
+    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), 2, 2},
+            spread[] = {1, 1, 1, 1, 1};
+    split[pair_axis] = spread[pair_axis] = pairs;
+    spread[position_axis] = positions;
+    fi__value own = fi__widened(g, fi__reshape_to(g, x, 5, split)), tables[2];
+    for (int i = 0; i < 2; i++) {
+        fi__value table = fi__rotation_table(g, call, 1 + i, positions, pairs);
+        spread[0] = fi__dim(table, 0);
+        tables[i] = fi__reshape_to(g, table, 5, spread);
+    }
+    fi__value signs =
+        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, 2, member_axis, 5), 2), -1);
+    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, 1, 2, -1), signs);
+    fi__value y = fi__add(g, fi__mul(g, own, tables[0]), fi__mul(g, turned, tables[1]));
+    return fi__reshape(g, fi__cast(g, y, x->type), &x->shape);
+}
+
+static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__input_by_heads(g, call, 0, "num_heads");
+    bool is_packed = fi__rank(call->in[0]) == 3;
+    if (is_packed) x = fi__swap_heads_and_positions(g, x);
+    int64_t width = fi__dim(x, 3), rotated = fi__int_attribute(call, "rotary_embedding_dim", 0);
+    if (!rotated) rotated = width;
+    FI__REQUIRE(call, rotated >= 0 && rotated <= width && rotated % 2 == 0,
+                "cannot rotate %lld of %lld elements in pairs", (long long)rotated,
+                (long long)width);
+    const fi__value pieces[] = {
+        fi__rotate_pairs(g, call, fi__slice(g, x, 3, 0, rotated, 1), is_packed ? 1 : 2),
+        fi__slice(g, x, 3, rotated, width - rotated, 1)};
+    return fi__reshape(g, fi__concat(g, pieces, 2, 3), &call->in[0]->shape);
+}
+
+/* ---- Caches ---- */
+
+static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *call) {
+    fi__value cache = call->in[0], update = call->in[1];
+    int rank = fi__rank(cache), axis = fi__axis_attribute(call, -2, rank);
+    FI__REQUIRE(call, axis > 0, "its axis is that of the batch");
+    int64_t batch = fi__dim(cache, 0), room = fi__dim(cache, axis), length = fi__dim(update, axis);
+    fi__shape expected = cache->shape;
+    expected.dims[axis] = FI__MIN(length, room);
+    fi__require_sizes(call, 1, update, rank, expected.dims);
+
+    fi__value at = fi__iota_along(g, FI_I64, length, 2, 3);
+    if (call->in[2]) at = fi__add(g, at, fi__batch_positions(g, call, 2, 3));
+    if (fi__attribute_is(call, "mode", "circular"))
+        at = fi__with_scalar(g, FI__REM, at, (double)room);
+    int64_t lines[] = {batch, fi__span(&cache->shape, 1, axis), room};
+    int64_t width = fi__span(&cache->shape, axis + 1, rank);
+    int64_t old_rows[] = {batch * lines[1] * room, width},
+            new_rows[] = {batch * lines[1] * length, width};
+    /* Gathering each row's own number checks the positions. */
+    fi__value numbers =
+        fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
+    fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);
+    fi__value y = fi__scatter(g, fi__reshape_to(g, cache, 2, old_rows), rows,
+                              fi__reshape_to(g, update, 2, new_rows));
+    return fi__reshape(g, y, &cache->shape);
+}
+
+/* A sum over a view, since a CONV would want the channels last. */
+static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
+    static const int taps_first[] = {2, 1, 0};
+    fi__value x = call->in[0], filter = call->in[1], past = call->in[3];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 3,
+                "its input is %s of %s, not sequences of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
+    int64_t depthwise[] = {fi__dim(x, 1), 1, taps},
+            state[] = {fi__dim(x, 0), fi__dim(x, 1), taps - 1};
+    int64_t before[FI_MAX_RANK] = {0, 0, taps - 1}, after[FI_MAX_RANK] = {0};
+    fi__require_sizes(call, 1, filter, 3, depthwise);
+    if (past) fi__require_sizes(call, 3, past, 3, state);
+    const fi__value pieces[] = {past, x};
+    fi__value joined = past ? fi__concat(g, pieces, 2, 2)
+                            : fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+    call->out[1] = fi__slice(g, joined, 2, length, taps - 1, 1);
+
+    int64_t dims[] = {taps, fi__dim(x, 0), fi__dim(x, 1), length},
+            upright[] = {taps, 1, dims[2], 1};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__view_rule windows = {FI__ZERO, {1, 1, 1, 1}, {2, 0, 1, 2}};
+    filter = fi__reshape_to(g, fi__transpose(g, filter, taps_first), 4, upright);
+    fi__value terms =
+        fi__mul(g, fi__widened(g, fi__view(g, joined, &shape, &windows)), fi__widened(g, filter));
+    fi__value y = fi__cast(g, fi__reduce_leading(g, FI__ADD, terms, 1), x->type);
+    y = fi__add_channel_bias(g, call, y, call->in[2]);
+    if (!fi__attribute_is(call, "activation", "silu") &&
+        !fi__attribute_is(call, "activation", "swish"))
+        return y;
+    y = fi__widened(g, y);
+    return fi__cast(g, fi__mul(g, y, fi__unary(g, FI__SIGMOID, y)), x->type);
+}
 
 const fi__operator *fi__transformer_operators(int *count) {
-    *count = 0;
-    return NULL;
+    static const fi__operator rows[] = {
+        {"Attention", fi__import_attention, 0, 23, 3, 7, 4, 0,
+         "is_causal=0|1 q_num_heads:size kv_num_heads:size scale:float softcap:float "
+         "softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
+         "right_window_size:int"},
+        {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
+         "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},
+        {"TensorScatter", fi__import_tensor_scatter, 0, 24, 2, 3, 1, 0,
+         "axis:int mode=linear|circular"},
+        {"CausalConvWithState", fi__import_causal_conv, 0, 27, 2, 4, 2, 0,
+         "activation=none|silu|swish"},
+        {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
+         "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
+         "update_rule=linear|gated|delta|gated_delta"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }

@@ -1,0 +1,265 @@
+/* LinearAttention, with a number of nodes that is logarithmic in the length. Within a chunk of
+   tokens the recurrence is a few matrix products. A whole chunk maps the state before it to
+   keep * state + gain, and composing such maps in pairs gives the state before every chunk.
+
+   Tensors here are [batch and key head, chunk, row, column]. */
+#include "import/interpolation.h"
+#include "import/transformers.h"
+
+#include <math.h>
+
+enum { FI__PAST_STATE = 3, FI__DECAY, FI__UPDATE_RATE };
+enum { FI__CHUNK_TOKENS = 64, FI__FEWEST_TENSOR_CORE_ROWS = 16 };
+
+typedef struct fi__chunks {
+    fi__value keys, values;
+    fi__value decay; /* its logarithm, summed from the start of the chunk; NULL if there is none */
+    fi__value rate;  /* of the delta rule, or NULL */
+} fi__chunks;
+
+/* ---- Chunks ---- */
+
+/* `x` with a new axis of size 1 at `axis`. */
+static fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
+    fi__shape shape = FI__ZERO;
+    for (int i = 0; i <= fi__rank(x); i++)
+        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(x, i - (i > axis)));
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
+    /* A step of decoding then reads the state in place, and does not round it. */
+    if (fi__dim(a, 2) < FI__FEWEST_TENSOR_CORE_ROWS && fi__dim(a, 3) > 1) {
+        fi__value terms = fi__mul(g, fi__with_unit_axis(g, a, 4), fi__with_unit_axis(g, b, 2));
+        return fi__drop_axes(g, fi__reduce(g, FI__ADD, terms, 1u << 3), 1u << 3);
+    }
+    int64_t count = fi__dim(a, 0) * fi__dim(a, 1);
+    int64_t left[] = {count, fi__dim(a, 2), fi__dim(a, 3)},
+            right[] = {count, fi__dim(b, 2), fi__dim(b, 3)};
+    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), left[1], right[2]};
+    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
+    return fi__reshape_to(g, y, 4, result);
+}
+
+/* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
+static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t sharing) {
+    static const int order[] = {0, 2, 1, 3, 4};
+    int64_t tokens = FI__MIN(fi__dim(x, 2), FI__CHUNK_TOKENS),
+            count = fi__ceil_div(fi__dim(x, 2), tokens);
+    int64_t split[] = {fi__dim(x, 0) * fi__dim(x, 1) / sharing, sharing, count, tokens,
+                       fi__dim(x, 3)};
+    int64_t merged[] = {split[0], count, sharing * tokens, split[4]};
+    x = fi__reshape_to(g, fi__pad_to(g, fi__widened(g, x), 2, count * tokens), 5, split);
+    return fi__reshape_to(g, fi__transpose(g, x, order), 4, merged);
+}
+
+/* The reverse, to the batch, heads and tokens of `like`. */
+static fi__value fi__join_chunks(fi__graph *g, fi__value x, fi__value like, int64_t sharing) {
+    static const int order[] = {0, 2, 1, 3, 4};
+    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), sharing, fi__dim(x, 2) / sharing,
+                       fi__dim(x, 3)};
+    int64_t merged[] = {fi__dim(like, 0), fi__dim(like, 1), split[1] * split[3], split[4]};
+    x = fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, x, 5, split), order), 4, merged);
+    return fi__slice(g, x, 2, 0, fi__dim(like, 2), 1);
+}
+
+/* ---- Within a chunk ---- */
+
+/* `x`, which has a row for each token, repeated to as many rows as `like` has. */
+static fi__value fi__for_each_row(fi__graph *g, fi__value x, fi__value like) {
+    const int64_t counts[] = {1, 1, fi__dim(like, 2) / fi__dim(x, 2), 1};
+    return fi__repeat(g, x, counts, false);
+}
+
+/* What rows of queries or keys must be to read the state from before the chunk. */
+static fi__value fi__decayed_rows(fi__graph *g, const fi__chunks *c, fi__value rows) {
+    return c->decay ? fi__mul(g, rows, fi__unary(g, FI__EXP, fi__for_each_row(g, c->decay, rows)))
+                    : rows;
+}
+
+/* How strongly each row reads what each token wrote, from `lag` tokens before its own on back. */
+static fi__value fi__affinities(fi__graph *g, const fi__chunks *c, fi__value rows, int lag) {
+    int64_t tokens = fi__dim(c->keys, 2);
+    fi__value y, fading = NULL;
+    if (c->decay) {
+        /* Only differences are safe: the decay of either token alone may be out of range. */
+        fi__value own = fi__with_unit_axis(g, fi__for_each_row(g, c->decay, rows), 3);
+        fading = fi__unary(g, FI__EXP, fi__sub(g, own, fi__with_unit_axis(g, c->decay, 2)));
+    }
+    if (fading && fi__dim(fading, 4) > 1) {
+        y = fi__mul(g, fi__with_unit_axis(g, rows, 3), fi__with_unit_axis(g, c->keys, 2));
+        y = fi__drop_axes(g, fi__reduce(g, FI__ADD, fi__mul(g, y, fading), 1u << 4), 1u << 4);
+    } else {
+        y = fi__chunk_product(g, rows, fi__swap_last_axes(g, c->keys));
+        if (fading) y = fi__mul(g, y, fi__drop_axes(g, fading, 1u << 4));
+    }
+    fi__value reader = fi__for_each_row(g, fi__iota_along(g, FI_I32, tokens, 2, 4), rows);
+    fi__value writer = fi__plus(g, fi__iota(g, FI_I32, tokens), lag);
+    return fi__zero_unless(g, fi__binary(g, FI__LESS_EQUAL, writer, reader), y);
+}
+
+static fi__value fi__identity_matrix(fi__graph *g, fi_type type, int64_t size) {
+    fi__value rows = fi__iota_along(g, FI_I32, size, 0, 2);
+    return fi__cast(g, fi__binary(g, FI__EQUAL, rows, fi__iota(g, FI_I32, size)), type);
+}
+
+/* The inverse of the identity plus `lower`, which is 0 on and above its diagonal. Each round
+   doubles the diagonal blocks that are inverted; a power series would lose everything to
+   cancellation. */
+static fi__value fi__invert_unit_triangle(fi__graph *g, fi__value lower) {
+    int64_t size = fi__dim(lower, 2);
+    fi__value inverse = fi__identity_matrix(g, lower->type, size);
+    fi__value apart =
+        fi__binary(g, FI__XOR, fi__iota_along(g, FI_I32, size, 0, 2), fi__iota(g, FI_I32, size));
+    for (int64_t block = 1; block < size; block *= 2) {
+        fi__value links = fi__zero_unless(
+            g, fi__lies_within(g, apart, (double)block, 2 * (double)block - 1), lower);
+        if (block > 1) links = fi__chunk_product(g, fi__chunk_product(g, inverse, links), inverse);
+        inverse = fi__sub(g, inverse, links);
+    }
+    return inverse;
+}
+
+/* What the tokens write: `fresh`, less `erased` times the state before the chunk. */
+typedef struct fi__writes {
+    fi__value fresh, erased;
+} fi__writes;
+
+static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
+    fi__writes w = {c->values, NULL};
+    if (!c->rate) return w;
+    w.fresh = fi__mul(g, c->values, c->rate);
+    w.erased = fi__mul(g, fi__decayed_rows(g, c, c->keys), c->rate);
+    if (fi__dim(c->keys, 2) == 1) return w;
+    /* Each token also corrects what the earlier ones wrote. */
+    fi__value solver =
+        fi__invert_unit_triangle(g, fi__mul(g, fi__affinities(g, c, c->keys, 1), c->rate));
+    w.fresh = fi__chunk_product(g, solver, w.fresh);
+    w.erased = fi__chunk_product(g, solver, w.erased);
+    return w;
+}
+
+/* ---- From chunk to chunk ---- */
+
+/* A `keep` of one column stands for a diagonal matrix. */
+static fi__value fi__kept_state(fi__graph *g, fi__value keep, fi__value x) {
+    return fi__dim(keep, 3) == 1 ? fi__mul(g, keep, x) : fi__chunk_product(g, keep, x);
+}
+
+static fi__value fi__every_other_chunk(fi__graph *g, fi__value x, int first) {
+    int64_t pairs = fi__ceil_div(fi__dim(x, 1), 2);
+    return fi__slice(g, fi__pad_to(g, x, 1, 2 * pairs), 1, first, pairs, 2);
+}
+
+static fi__value fi__states_before_chunks(fi__graph *g, fi__value keep, fi__value gain,
+                                          fi__value past) {
+    if (fi__dim(gain, 1) == 1) return past;
+    fi__value first_keep = fi__every_other_chunk(g, keep, 0),
+              first_gain = fi__every_other_chunk(g, gain, 0);
+    fi__value second_keep = fi__every_other_chunk(g, keep, 1),
+              second_gain = fi__every_other_chunk(g, gain, 1);
+    fi__value even = fi__states_before_chunks(
+        g, fi__kept_state(g, second_keep, first_keep),
+        fi__add(g, fi__kept_state(g, second_keep, first_gain), second_gain), past);
+    const fi__value pair[] = {even, fi__add(g, fi__kept_state(g, first_keep, even), first_gain)};
+    int64_t dims[] = {fi__dim(even, 0), 2 * fi__dim(even, 1), fi__dim(even, 2), fi__dim(even, 3)};
+    return fi__slice(g, fi__reshape_to(g, fi__concat(g, pair, 2, 2), 4, dims), 1, 0,
+                     fi__dim(gain, 1), 1);
+}
+
+static fi__value fi__last_along(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, 1, 1);
+}
+
+/* Returns what the queries read, and brings `state` to the end of the sequence. */
+static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value queries,
+                                fi__value *state) {
+    fi__shape one_each = {4, {fi__dim(c->keys, 0), fi__dim(c->keys, 1), 1, 1}};
+    fi__value keys = c->keys, fading = fi__broadcast(g, fi__scalar(g, keys->type, 1), &one_each);
+    if (c->decay) {
+        fi__value total = fi__last_along(g, c->decay, 2);
+        keys = fi__mul(g, keys, fi__unary(g, FI__EXP, fi__sub(g, total, c->decay)));
+        fading = fi__swap_last_axes(g, fi__unary(g, FI__EXP, total));
+    }
+    keys = fi__swap_last_axes(g, keys);
+    fi__writes w = fi__chunk_writes(g, c);
+    fi__value keep = fading;
+    if (w.erased)
+        keep = fi__sub(g, fi__mul(g, fading, fi__identity_matrix(g, keys->type, fi__dim(keys, 2))),
+                       fi__chunk_product(g, keys, w.erased));
+    fi__value states =
+        fi__states_before_chunks(g, keep, fi__chunk_product(g, keys, w.fresh), *state);
+    fi__value written =
+        w.erased ? fi__sub(g, w.fresh, fi__chunk_product(g, w.erased, states)) : w.fresh;
+    *state =
+        fi__add(g, fi__mul(g, fi__last_along(g, fading, 1), fi__last_along(g, states, 1)),
+                fi__chunk_product(g, fi__last_along(g, keys, 1), fi__last_along(g, written, 1)));
+    return fi__add(g, fi__chunk_product(g, fi__decayed_rows(g, c, queries), states),
+                   fi__chunk_product(g, fi__affinities(g, c, queries, 0), written));
+}
+
+/* ---- The operator ---- */
+
+/* The decay or the rate, as [batch, key head, token, 1 or width]. NULL if the rule has none. */
+static fi__value fi__gate_input(fi__graph *g, const fi__onnx_call *call, int input,
+                                fi__value keys) {
+    const char *rule = fi__string_attribute(call, "update_rule", "gated_delta");
+    bool is_decay = input == FI__DECAY,
+         is_wanted = strstr(rule, is_decay ? "gated" : "delta") != NULL;
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, is_wanted == (x != NULL), "the rule \"%s\" %s \"%s\"", rule,
+                is_wanted ? "needs" : "takes no", is_decay ? "decay" : "beta");
+    if (!x) return NULL;
+    fi__shape shape = keys->shape;
+    bool is_shared = !is_decay && fi__rank(x) == 3 && fi__dim(x, 2) == 1;
+    x = is_shared ? fi__with_unit_axis(g, x, 1) : fi__split_heads(g, call, input, "kv_num_heads");
+    if (!is_decay || fi__dim(x, 3) == 1) shape.dims[3] = 1;
+    return fi__broadcast(g, x, &shape);
+}
+
+static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__value k,
+                                  fi__value v) {
+    /* Any less leaves as little of the state, and would swamp the sums. */
+    const double strongest_decay = -100;
+    fi__value decay = fi__gate_input(g, call, FI__DECAY, k),
+              rate = fi__gate_input(g, call, FI__UPDATE_RATE, k);
+    fi__chunks c = {fi__cut_into_chunks(g, k, 1), fi__cut_into_chunks(g, v, 1), NULL, NULL};
+    if (decay)
+        c.decay = fi__scan(
+            g, fi__with_scalar(g, FI__MAX, fi__cut_into_chunks(g, decay, 1), strongest_decay), 2);
+    if (rate) c.rate = fi__cut_into_chunks(g, rate, 1);
+    return c;
+}
+
+fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"),
+              past = call->in[FI__PAST_STATE];
+    fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
+    fi__value v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
+    int64_t batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2),
+            sharing = fi__dim(q, 1) / heads;
+    int64_t keys[] = {batch, heads, tokens, fi__dim(q, 3)},
+            values[] = {batch, heads, tokens, fi__dim(v, 3)};
+    int64_t matrices[] = {batch, heads, keys[3], values[3]};
+    FI__REQUIRE(call, fi__dim(q, 1) % heads == 0, "%lld heads of queries cannot share %lld of keys",
+                (long long)fi__dim(q, 1), (long long)heads);
+    fi__require_sizes(call, FI__KEYS, k, 4, keys);
+    fi__require_sizes(call, FI__VALUES, v, 4, values);
+    fi__depend_on_shape(g, call, q);
+    fi__shape state_shape = fi__make_shape(g->job, 4, matrices);
+    if (!past) past = fi__broadcast(g, fi__scalar(g, q->type, 0), &state_shape);
+    fi__require_sizes(call, FI__PAST_STATE, past, 4, matrices);
+    call->out[1] = past;
+    int64_t result[] = {batch, tokens, fi__checked_product(call, fi__dim(q, 1), values[3])};
+    fi__shape shape = fi__make_shape(g->job, 3, result);
+    if (!fi__count(k) || !fi__count(v)) return fi__broadcast(g, fi__scalar(g, q->type, 0), &shape);
+
+    int64_t one_chunk[] = {batch * heads, 1, keys[3], values[3]};
+    double scale = fi__float_attribute(call, "scale", 0);
+    fi__chunks c = fi__read_chunks(g, call, k, v);
+    fi__value state = fi__reshape_to(g, fi__cast(g, past, c.keys->type), 4, one_chunk);
+    fi__value y = fi__run_chunks(g, &c, fi__cut_into_chunks(g, q, sharing), &state);
+    call->out[1] = fi__reshape(g, fi__cast(g, state, past->type), &state_shape);
+    y = fi__times(g, y, scale != 0 ? scale : 1 / sqrt((double)keys[3]));
+    return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
+}

@@ -1,0 +1,20 @@
+/* What the operators of sequence models share. Their rows are in transformers.c. */
+#ifndef FI__TRANSFORMERS_H
+#define FI__TRANSFORMERS_H
+
+#include "import/operator.h"
+
+/* An input of [batch, position, heads * width], as [batch, heads, position, width]. The attribute
+   `heads` says how many there are. */
+FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                  const char *heads);
+/* The reverse. */
+FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
+FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
+/* Fails unless `x`, which is or comes from an input, has these sizes. */
+FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                               const int64_t *dims);
+
+FI__LIB fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call);
+
+#endif
