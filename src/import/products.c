@@ -103,9 +103,9 @@ typedef struct fi__einsum {
 static fi__label_set fi__only_label(int label) { return (fi__label_set)1 << label; }
 
 static void fi__add_label(const fi__einsum *e, fi__subscripts *term, int label) {
-    if (term->set & fi__only_label(label) || term->rank == FI_MAX_RANK)
-        fi__fail(e->g->job, FI_ERROR_UNSUPPORTED,
-                 "a term that repeats a label, or has more than %d, is not supported", FI_MAX_RANK);
+    if (term->rank == FI_MAX_RANK)
+        fi__fail(e->g->job, FI_ERROR_UNSUPPORTED, "a term of more than %d labels is not supported",
+                 FI_MAX_RANK);
     term->labels[term->rank++] = label;
     term->set |= fi__only_label(label);
 }
@@ -142,12 +142,44 @@ static fi__subscripts fi__read_operand_subscripts(fi__einsum *e, fi__value x) {
         int64_t *size = &e->sizes[term.labels[axis]];
         if (!(e->seen & fi__only_label(term.labels[axis])) || *size == 1) *size = fi__dim(x, axis);
         fits &= fi__dim(x, axis) == *size || fi__dim(x, axis) == 1;
+        e->seen_again |= e->seen & fi__only_label(term.labels[axis]);
+        e->seen |= fi__only_label(term.labels[axis]);
     }
     FI__REQUIRE(e->call, fits, "an input of %s does not fit the equation",
                 fi__shape_text(e->g->job, &x->shape));
-    e->seen_again |= e->seen & term.set;
-    e->seen |= term.set;
     return term;
+}
+
+static int fi__axis_of_label(const fi__subscripts *term, int label) {
+    int axis = 0;
+    while (axis < term->rank && term->labels[axis] != label) axis++;
+    return axis;
+}
+
+static bool fi__repeats_label(const fi__subscripts *term) {
+    for (int axis = 0; axis < term->rank; axis++)
+        if (fi__axis_of_label(term, term->labels[axis]) != axis) return true;
+    return false;
+}
+
+/* Keeps one axis for each label. A step along a diagonal is a step along each of its axes. */
+static fi__value fi__take_diagonals(const fi__einsum *e, fi__value x, fi__subscripts *term) {
+    if (!fi__repeats_label(term)) return x;
+    fi__subscripts distinct = FI__ZERO;
+    fi__shape shape = FI__ZERO;
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0; axis < term->rank; axis++) {
+        int kept = fi__axis_of_label(&distinct, term->labels[axis]);
+        if (kept == distinct.rank) {
+            fi__add_label(e, &distinct, term->labels[axis]);
+            fi__append_dim(e->g->job, &shape, fi__dim(x, axis));
+        }
+        FI__REQUIRE(e->call, fi__dim(x, axis) == shape.dims[kept],
+                    "an input of %s has no such diagonal", fi__shape_text(e->g->job, &x->shape));
+        rule.step[kept] += fi__span(&x->shape, axis + 1, term->rank);
+    }
+    *term = distinct;
+    return fi__view(e->g, fi__along(e->g, x, 0, 1), &shape, &rule);
 }
 
 static fi__shape fi__labelled_shape(const fi__einsum *e, const fi__subscripts *term) {
@@ -212,23 +244,80 @@ static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *
 static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
     fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
+    fi__value *operands = FI__NEW(g->job, fi__value, call->input_count);
     for (int i = 0; i < call->input_count; i++) {
         FI__REQUIRE(call, !i || fi__skip_token(&e, ","), "the equation has no term for input %d",
                     i + 1);
         terms[i] = fi__read_operand_subscripts(&e, call->in[i]);
+        operands[i] = fi__take_diagonals(&e, call->in[i], &terms[i]);
     }
     fi__label_set ellipsis = e.seen & fi__axes_from(0, FI_MAX_RANK);
     if (fi__skip_token(&e, "->")) result = fi__read_subscripts(&e, ellipsis);
     else fi__add_labels(&e, &result, ellipsis | (e.seen & ~e.seen_again));
-    FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen), "the equation is malformed");
+    FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen) && !fi__repeats_label(&result),
+                "the equation is malformed");
 
     fi__label_set *wanted_after = FI__NEW(g->job, fi__label_set, call->input_count);
     for (int i = call->input_count - 1; i > 0; i--)
         wanted_after[i - 1] = wanted_after[i] | terms[i].set;
-    fi__value y = call->in[0];
+    fi__value y = operands[0];
     for (int i = 1; i < call->input_count; i++)
-        y = fi__contract(&e, y, &terms[0], call->in[i], &terms[i], wanted_after[i] | result.set);
+        y = fi__contract(&e, y, &terms[0], operands[i], &terms[i], wanted_after[i] | result.set);
     return fi__relabel(&e, y, &terms[0], &result);
+}
+
+/* ---- Det ---- */
+
+/* Elimination is unrolled, and each row costs a few launches. */
+enum { FI__LARGEST_DETERMINANT = 256 };
+
+/* In each matrix, the first row whose first element is largest in magnitude. */
+static fi__value fi__pivot_rows(fi__graph *g, fi__value x) {
+    fi__value sizes = fi__unary(g, FI__ABS, fi__slice(g, x, 2, 0, 1, 1));
+    fi__value is_smaller = fi__binary(g, FI__LESS, sizes, fi__reduce(g, FI__MAX, sizes, 1u << 1));
+    fi__value rows = fi__where(g, is_smaller, fi__scalar(g, FI_I32, (double)fi__dim(x, 1)),
+                               fi__iota_along(g, FI_I32, fi__dim(x, 1), 1, 3));
+    return fi__reduce(g, FI__MIN, rows, 1u << 1);
+}
+
+/* Returns what is left without the pivot's row and column, and sets the signed pivot. */
+static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *factor) {
+    int64_t left = fi__dim(x, 1) - 1;
+    fi__value row = fi__pivot_rows(g, x), zero = fi__scalar(g, x->type, 0);
+    fi__value firsts = fi__slice(g, x, 2, 0, 1, 1), others = fi__slice(g, x, 2, 1, left, 1);
+    fi__value pivot = fi__gather(g, firsts, row, 1);
+    *factor = fi__where(g, fi__is_above(g, row, 0), fi__unary(g, FI__NEG, pivot), pivot);
+    /* The top row takes the place of the pivot's. */
+    fi__value below = fi__plus(g, fi__iota_along(g, FI_I32, left, 1, 3), 1);
+    fi__value sources =
+        fi__where(g, fi__binary(g, FI__EQUAL, below, row), fi__scalar(g, FI_I32, 0), below);
+    fi__value multiples = fi__where(g, fi__binary(g, FI__EQUAL, pivot, zero), zero,
+                                    fi__div(g, fi__gather(g, firsts, sources, 1), pivot));
+    return fi__sub(g, fi__gather(g, others, sources, 1),
+                   fi__mul(g, multiples, fi__gather(g, others, row, 1)));
+}
+
+static fi__value fi__import_det(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int rows = fi__rank(x) - 2;
+    FI__REQUIRE(call,
+                fi__is_float(x->type) && rows >= 0 && fi__dim(x, rows) == fi__dim(x, rows + 1),
+                "its input is %s of %s, not square matrices of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t size = fi__dim(x, rows);
+    if (size > FI__LARGEST_DETERMINANT)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "a matrix of more than %d rows is not supported",
+                 FI__LARGEST_DETERMINANT);
+    fi__depend_on_shape(g, call, x);
+    fi__shape batch = fi__make_shape(g->job, rows, x->shape.dims);
+    if (!fi__count(x)) return fi__broadcast(g, fi__scalar(g, x->type, 1), &batch);
+    fi__value rest = fi__as_matrices(g, fi__widened(g, x), fi__elements(&batch), size, size);
+    fi__value product = fi__scalar(g, rest->type, 1), factor;
+    while (fi__dim(rest, 1) > 1) {
+        rest = fi__eliminate_column(g, rest, &factor);
+        product = fi__mul(g, product, factor);
+    }
+    return fi__reshape(g, fi__cast(g, fi__mul(g, product, rest), x->type), &batch);
 }
 
 const fi__operator *fi__product_operators(int *count) {
@@ -236,6 +325,7 @@ const fi__operator *fi__product_operators(int *count) {
         {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
         {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
         {"Einsum", fi__import_einsum, 0, 12, 1, FI__VARIADIC, 1, 0, "!equation:string"},
+        {"Det", fi__import_det, 0, 11, 1, 1, 1, 0, ""},
     };
     *count = FI__COUNT(rows);
     return rows;
