@@ -15,6 +15,10 @@ static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
     return own_seed ? key : fi__add(g, key, fi__slice(g, state, 0, 0, 1, 1));
 }
 
+static fi__value fi__random_bits(fi__graph *g, const fi__onnx_call *call, int64_t count) {
+    return fi__binary(g, FI__RANDOM, fi__random_key(g, call), fi__iota(g, FI_U64, count));
+}
+
 /* `count` of the bits, from bit `lowest` up, as a binary fraction. */
 static fi__value fi__fraction(fi__graph *g, fi__value bits, int lowest, int count, fi_type type) {
     fi__value kept = fi__with_scalar(g, FI__AND, bits, ldexp(ldexp(1, count) - 1, lowest));
@@ -50,10 +54,63 @@ static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
     fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
     fi_type type = (fi_type)fi__int_attribute(call, "dtype", like ? like->type : FI_F32);
     FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
-    fi__value bits = fi__binary(g, FI__RANDOM, fi__random_key(g, call),
-                                fi__iota(g, FI_U64, fi__elements(&shape)));
+    fi__value bits = fi__random_bits(g, call, fi__elements(&shape));
     fi__value y = (call->variant ? fi__draw_normal : fi__draw_uniform)(g, call, bits, type);
     return fi__reshape(g, fi__cast(g, y, type), &shape);
+}
+
+/* From 0 up to 1. */
+static fi__value fi__random_fractions(fi__graph *g, const fi__onnx_call *call, fi_type type,
+                                      const fi__shape *shape) {
+    fi__value bits = fi__random_bits(g, call, fi__elements(shape));
+    return fi__reshape(g, fi__draw_uniform(g, call, bits, type), shape);
+}
+
+static fi__value fi__import_bernoulli(fi__graph *g, const fi__onnx_call *call) {
+    fi_type type = call->in[0]->type;
+    FI__REQUIRE(call, fi__is_float(type), "its input is %s, not a float", fi_type_name(type));
+    fi__value chance = fi__widened(g, call->in[0]);
+    fi__value fraction = fi__random_fractions(g, call, chance->type, &chance->shape);
+    return fi__cast(g, fi__binary(g, FI__LESS, fraction, chance),
+                    (fi_type)fi__int_attribute(call, "dtype", type));
+}
+
+/* Where `totals`, [batch, 1, classes], first exceed `targets`, [batch, samples, 1]. This is a
+   binary search with many more branches, since each round is a launch. */
+static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value targets) {
+    const int64_t branches = 256, classes = fi__dim(totals, 2);
+    int64_t stride = 1;
+    while (stride * branches < classes) stride *= branches;
+    fi__value first = fi__scalar(g, FI_I64, 0);
+    for (; stride; stride /= branches) {
+        int64_t count = FI__MIN(branches, fi__ceil_div(classes, stride));
+        fi__value starts = fi__times(g, fi__iota_along(g, FI_I64, count, 2, 3), (double)stride);
+        fi__value lasts = fi__add(g, first, fi__plus(g, starts, (double)stride - 1));
+        lasts = fi__with_scalar(g, FI__MIN, lasts, (double)classes - 1);
+        fi__value is_passed =
+            fi__binary(g, FI__LESS_EQUAL, fi__gather(g, totals, lasts, 2), targets);
+        fi__value passed = fi__reduce(g, FI__ADD, fi__cast(g, is_passed, FI_I64), 1u << 2);
+        first = fi__add(g, first, fi__times(g, passed, (double)stride));
+    }
+    return first;
+}
+
+static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 2 && fi__dim(x, 1),
+                "its input is %s of %s, not rows of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t rows[] = {fi__dim(x, 0), 1, fi__dim(x, 1)};
+    int64_t draws[] = {rows[0], fi__int_attribute(call, "sample_size", 1), 1};
+    x = fi__reshape_to(g, fi__widened(g, x), 3, rows);
+    fi__value odds = fi__unary(g, FI__EXP, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
+    /* In float32, a rare class would be lost beside the total before it. */
+    fi__value totals = fi__scan(g, fi__cast(g, odds, FI_F64), 2);
+    fi__shape shape = fi__make_shape(g->job, 3, draws);
+    fi__value targets = fi__mul(g, fi__random_fractions(g, call, FI_F64, &shape),
+                                fi__slice(g, totals, 2, rows[2] - 1, 1, 1));
+    fi__value y = fi__drop_axes(g, fi__first_class_above(g, totals, targets), 1u << 2);
+    return fi__cast(g, y, (fi_type)fi__int_attribute(call, "dtype", FI_I32));
 }
 
 #define FI__UNIFORM_ATTRIBUTES "dtype:type seed:float low:float high:float"
@@ -67,6 +124,9 @@ const fi__operator *fi__random_operators(int *count) {
          "!shape:margins " FI__NORMAL_ATTRIBUTES},
         {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
         {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
+        {"Bernoulli", fi__import_bernoulli, 0, 15, 1, 1, 1, 0, "dtype:type seed:float"},
+        {"Multinomial", fi__import_multinomial, 0, 7, 1, 1, 1, 0,
+         "dtype=6|7 sample_size:size seed:float"},
     };
     *count = FI__COUNT(rows);
     return rows;
