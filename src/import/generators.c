@@ -64,7 +64,8 @@ static int64_t fi__range_length(const fi__onnx_call *call) {
 
 static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
     fi__value start = call->in[0], delta = call->in[2];
-    fi_type type = fi__is_half(start->type) ? FI_F32 : start->type;
+    fi_type stash = fi__int_attribute(call, "stash_type", FI_F32) == FI_F64 ? FI_F64 : FI_F32;
+    fi_type type = fi__is_half(start->type) ? stash : start->type;
     fi__value y = fi__iota(g, type, fi__range_length(call));
     if (!fi__is_filled_with(delta, 1)) y = fi__mul(g, y, fi__cast(g, delta, type));
     if (!fi__is_filled_with(start, 0)) y = fi__add(g, y, fi__cast(g, start, type));
@@ -124,7 +125,7 @@ const fi__operator *fi__generator_operators(int *count) {
         {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
         {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
         {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
-         "stash_type=1"},
+         "stash_type=1|10|11|16"},
         {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
         {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
         {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},

@@ -6,14 +6,27 @@ static void fi__require_channels(const fi__onnx_call *call) {
                 fi__shape_text(call->job, &call->in[0]->shape));
 }
 
+/* A "stash_type" is the least precision that will do, so only float64 changes anything. */
+#define FI__STASH_TYPES "stash_type=1|10|11|16"
+
+static fi_type fi__stash_type(const fi__onnx_call *call) {
+    return (fi_type)fi__int_attribute(call, "stash_type", FI_F32);
+}
+
+static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    return fi__stash_type(call) == FI_F64 ? fi__cast(g, x, FI_F64) : fi__widened(g, x);
+}
+
 /* An input that holds `count` numbers, as `type`. */
 static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int input,
                                     int64_t count, fi_type type) {
     fi__value vector = call->in[input];
-    FI__REQUIRE(call, fi__rank(vector) == 1 && fi__count(vector) == count,
+    bool may_have_axes = !fi__int_attribute(call, "spatial", 1);
+    FI__REQUIRE(call, (fi__rank(vector) == 1 || may_have_axes) && fi__count(vector) == count,
                 "input \"%s\" has shape %s, not %lld", call->node->inputs[input],
                 fi__shape_text(call->job, &vector->shape), (long long)count);
-    return fi__cast(g, vector, type);
+    return fi__cast(g, fi__along(g, vector, 0, 1), type);
 }
 
 static fi__value fi__scale_and_shift(fi__graph *g, fi__value x, fi__value scale, fi__value shift) {
@@ -46,6 +59,9 @@ static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__va
 static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi__require_channels(call);
+    /* Unless it is spatial, each element of an image is a channel of its own. */
+    int64_t flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
+    if (!fi__int_attribute(call, "spatial", 1)) x = fi__reshape_to(g, x, 2, flat);
     int64_t channels = fi__dim(x, 1);
     fi_type type = x->type == FI_F64 ? FI_F64 : FI_F32;
     fi__value scale = fi__norm_parameter(g, call, 1, channels, type);
@@ -54,7 +70,9 @@ static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
     scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
-    return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+    fi__value y =
+        fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+    return fi__reshape(g, y, &call->in[0]->shape);
 }
 
 static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *call) {
@@ -65,7 +83,7 @@ static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *cal
 }
 
 static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]);
+    fi__value x = fi__stashed_input(g, call);
     fi__require_channels(call);
     int rank = fi__rank(x);
     int64_t groups = fi__int_attribute(call, "num_groups", 1);
@@ -87,19 +105,19 @@ static unsigned fi__trailing_axes(const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]);
+    fi__value x = fi__stashed_input(g, call);
     unsigned axes = fi__trailing_axes(call);
     fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
     fi__value inverse = fi__inverse_rms(g, call, centred, axes);
-    call->out[1] = fi__cast(g, mean, FI_F32);
-    call->out[2] = fi__cast(g, inverse, FI_F32);
+    call->out[1] = fi__cast(g, mean, fi__stash_type(call));
+    call->out[2] = fi__cast(g, inverse, fi__stash_type(call));
     fi__value y = fi__mul(g, fi__mul(g, centred, inverse), fi__cast(g, call->in[1], x->type));
     if (call->in[2]) y = fi__add(g, y, fi__cast(g, call->in[2], x->type));
     return fi__cast(g, y, call->in[0]->type);
 }
 
 static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]), scale = call->in[1];
+    fi__value x = fi__stashed_input(g, call), scale = call->in[1];
     fi__value y = fi__mul(g, x, fi__inverse_rms(g, call, x, fi__trailing_axes(call)));
     return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
 }
@@ -146,14 +164,14 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
         {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
-         "epsilon:float momentum:float spatial=1 training_mode=0"},
+         "epsilon:float momentum:float spatial=0|1 training_mode=0"},
         {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
         {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
-         "!num_groups:size epsilon:float stash_type=1"},
+         "!num_groups:size epsilon:float " FI__STASH_TYPES},
         {"LayerNormalization", fi__import_layer_norm, 0, 1, 2, 3, 3, 0,
-         "axis:int epsilon:float stash_type=1"},
+         "axis:int epsilon:float " FI__STASH_TYPES},
         {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
-         "axis:int epsilon:float stash_type=1"},
+         "axis:int epsilon:float " FI__STASH_TYPES},
         {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
         {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
         {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
