@@ -74,47 +74,48 @@ typedef struct fi__attending {
     int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
 } fi__attending;
 
-/* A band of ones that slides by one for each query. It takes memory linear in the lengths, and
-   rounding those up lets a few weights serve all shapes. */
-static fi__value fi__sliding_band(fi__graph *g, const fi__attending *a) {
-    int64_t middle = 1;
-    while (middle < a->past + FI__MAX(a->scores.dims[2], a->scores.dims[3])) middle *= 2;
-    int64_t left = a->left < 0 ? middle : FI__MIN(a->left, middle), before = middle - left;
-    int64_t right = a->right < 0 ? middle : FI__MIN(a->right, middle), after = middle - right;
-    fi__shape ones = {1, {left + 1 + right}}, shape = fi__make_shape(g->job, 2, a->scores.dims + 2);
-    fi__value band = fi__pad(g, fi__broadcast(g, fi__scalar(g, FI_BOOL, 1), &ones), &before, &after,
-                             fi__scalar(g, FI_BOOL, 0));
-    fi__view_rule rule = {{middle - a->past}, {-1, 1}, {0, 0}};
+/* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
+   from row to row. */
+static fi__value fi__sliding_band(fi__graph *g, const fi__attending *a, fi_type type,
+                                  int64_t size) {
+    int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
+    int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
+    fi__shape ones = {1, {2 * size + 1 - before - after}}, square = fi__make_shape(g->job, 2, dims);
+    fi__value band = fi__pad(g, fi__broadcast(g, fi__scalar(g, type, 1), &ones), &before, &after,
+                             fi__scalar(g, type, 0));
+    fi__view_rule rule = {{size}, {-1, 1}, {0, 0}};
+    return fi__view(g, band, &square, &rule);
+}
+
+/* Part of a weight, which costs no launch. Its size is rounded up, so that a few serve all shapes.
+ */
+static fi__value fi__keys_in_window(fi__graph *g, const fi__attending *a) {
+    const int64_t largest_table = 2048, queries = a->scores.dims[2], keys = a->scores.dims[3];
+    bool hides_left = a->left >= 0 && a->left < a->past + queries - 1;
+    bool hides_right = a->right >= 0 && a->right < keys - 1 - a->past;
+    if (!hides_left && !hides_right) return NULL;
+    int64_t size = 64;
+    while (size < FI__MAX(a->past + queries, keys)) size *= 2;
+    /* The cast writes a small one out in full, since the kernel reads aligned rows faster. */
+    fi__value all = fi__sliding_band(g, a, size <= largest_table ? FI_U8 : FI_BOOL, size);
+    all = fi__cast(g, all, FI_BOOL);
     fi__depend_on_shape(g, a->call, a->call->in[0]);
-    return fi__view(g, band, &shape, &rule);
+    return fi__slice(g, fi__slice(g, all, 0, a->past, queries, 1), 1, 0, keys, 1);
 }
 
-static fi__value fi__seen_by_both(fi__graph *g, fi__value a, fi__value b) {
-    return a && b ? fi__binary(g, FI__AND, a, b) : a ? a : b;
-}
-
-/* Which keys each query sees by their positions, for all heads. NULL if it sees them all. */
-static fi__value fi__visible_keys(fi__graph *g, const fi__attending *a) {
-    /* The kernel reads a whole table faster than a band, whose rows are not aligned. */
-    const int64_t largest_table = 1 << 22;
-    int64_t queries = a->scores.dims[2], keys = a->scores.dims[3];
-    bool hides_left = a->left >= 0 && (a->counts || a->left < a->past + queries - 1);
-    bool hides_right =
-        a->right >= 0 && (a->counts ? a->right < queries - 1 : a->right < keys - 1 - a->past);
-    if (!a->counts && (hides_left || hides_right) && queries * keys > largest_table)
-        return fi__sliding_band(g, a);
-    fi__value key = fi__iota_along(g, FI_I64, keys, 3, 4),
-              query = fi__iota_along(g, FI_I64, queries, 2, 4);
-    query = a->counts ? fi__add(g, fi__plus(g, query, (double)-queries), a->counts)
-                      : fi__plus(g, query, (double)a->past);
-    fi__value visible = a->counts ? fi__binary(g, FI__LESS, key, a->counts) : NULL;
-    if (hides_left)
-        visible = fi__seen_by_both(
-            g, visible, fi__binary(g, FI__LESS_EQUAL, fi__plus(g, query, (double)-a->left), key));
-    if (hides_right)
-        visible = fi__seen_by_both(
-            g, visible, fi__binary(g, FI__LESS_EQUAL, key, fi__plus(g, query, (double)a->right)));
-    return visible;
+/* The same where the last query stands at the last key that is not padding. */
+static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__attending *a) {
+    int64_t queries = a->scores.dims[2];
+    fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
+    fi__value query = fi__plus(g, fi__iota_along(g, FI_I64, queries, 2, 4), (double)-queries);
+    fi__value end = a->counts;
+    if (a->right >= 0 && a->right < queries - 1)
+        end = fi__add(g, end,
+                      fi__with_scalar(g, FI__MIN, fi__plus(g, query, (double)a->right + 1), 0));
+    fi__value visible = fi__binary(g, FI__LESS, key, end);
+    if (a->left < 0) return visible;
+    fi__value first = fi__add(g, a->counts, fi__plus(g, query, (double)-a->left));
+    return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
 }
 
 /* As bool or as floats. One that is too short hides the remaining keys. */
@@ -135,20 +136,22 @@ static fi__value fi__given_mask(fi__graph *g, const fi__attending *a) {
     return mask;
 }
 
+static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
+    return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
+}
+
+/* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
+   second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__attending *a, fi__value scores) {
-    fi__value visible = fi__visible_keys(g, a), hidden = fi__scalar(g, scores->type, -INFINITY);
+    fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__depend_on_shape(g, a->call, a->call->in[0]);
     fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
     if (mask && mask->type == FI_BOOL) {
-        /* The kernel takes one mask and one bias, and two masks may make a far larger one. */
-        fi__shape joint =
-            fi__broadcast_shapes(g->job, &mask->shape, visible ? &visible->shape : &mask->shape);
-        bool grows = fi__elements(&joint) > fi__count(mask);
-        if (!grows) visible = fi__seen_by_both(g, visible, mask);
-        mask = grows ? fi__where(g, mask, fi__scalar(g, scores->type, 0), hidden) : NULL;
+        if (!window) return fi__where_visible(g, mask, scores);
+        mask = fi__where_visible(g, mask, fi__scalar(g, scores->type, 0));
     }
     if (mask) scores = fi__add(g, scores, fi__cast(g, mask, scores->type));
-    return visible ? fi__where(g, visible, scores, hidden) : scores;
+    return window ? fi__where_visible(g, window, scores) : scores;
 }
 
 /* "softmax_precision" is the least that will do, so only float64 changes anything. */
@@ -319,6 +322,14 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     return fi__reshape(g, y, &cache->shape);
 }
 
+/* `x` after the `count` elements of the past, or as many zeros. */
+static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, int64_t count) {
+    const int64_t before[] = {0, 0, count}, after[] = {0, 0, 0};
+    const fi__value pieces[] = {past, x};
+    return past ? fi__concat(g, pieces, 2, 2)
+                : fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
 /* A sum over a view, since a CONV would want the channels last. */
 static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
     static const int taps_first[] = {2, 1, 0};
@@ -329,14 +340,14 @@ static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call)
     int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
     int64_t depthwise[] = {fi__dim(x, 1), 1, taps},
             state[] = {fi__dim(x, 0), fi__dim(x, 1), taps - 1};
-    int64_t before[FI_MAX_RANK] = {0, 0, taps - 1}, after[FI_MAX_RANK] = {0};
     fi__require_sizes(call, 1, filter, 3, depthwise);
     if (past) fi__require_sizes(call, 3, past, 3, state);
-    const fi__value pieces[] = {past, x};
-    fi__value joined = past ? fi__concat(g, pieces, 2, 2)
-                            : fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
-    call->out[1] = fi__slice(g, joined, 2, length, taps - 1, 1);
+    /* From the tail alone, so that the whole sequence has one reader and is never copied. */
+    int64_t kept = FI__MIN(length, taps - 1);
+    fi__value tail = fi__after_past(g, past, fi__slice(g, x, 2, length - kept, kept, 1), taps - 1);
+    call->out[1] = fi__slice(g, tail, 2, kept, taps - 1, 1);
 
+    fi__value joined = fi__after_past(g, past, x, taps - 1);
     int64_t dims[] = {taps, fi__dim(x, 0), fi__dim(x, 1), length},
             upright[] = {taps, 1, dims[2], 1};
     fi__shape shape = fi__make_shape(g->job, 4, dims);
