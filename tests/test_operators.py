@@ -258,8 +258,20 @@ def einsums(m):
         ("ijx,jky->k", (2, 3, 2), (3, 4, 2)),
         ("i...j->j...", (2, 3, 4, 5)),
         ("i,i", (5,), (5,)),
+        ("ii", (4, 4)),
+        ("iji,jk->ki", (3, 2, 3), (2, 4)),
+        ("...iii->...i", (2, 3, 3, 3)),
     ]:
         m.add("Einsum", *(m.x(*shape) for shape in shapes), equation=equation)
+
+
+@family(21)
+def determinants(m):
+    m.add("Det", m.x(2, 3, 4, 4))
+    m.add("Det", m.x(1, 1))
+    needs_pivots = [[0, 2, 1], [1e-20, 0, 3], [4, 1, 0]]
+    singular = [[0, 1, 2], [0, 3, 4], [0, 5, 7]]
+    m.add("Det", m.input(f32([needs_pivots, singular, np.eye(3)[::-1]])))
 
 
 def random_window(m, spatial):
@@ -330,6 +342,18 @@ def pools(m):
 def global_lp_pools(m):
     for p in [1, 2, 3]:
         m.add("GlobalLpPool", m.x(2, 3, 4, 5), p=p)
+
+
+@family(21)
+def windows_to_images(m):
+    x, window = m.x(2, 2, 7, 5), {"kernel_shape": [2, 2], "strides": [2, 2]}
+    peaks = m.node("MaxPool", x, outputs=2, **window)
+    m.add("MaxUnpool", *peaks, m.node("Shape", x), **window)
+    indices = m.input(m.random.permutation(14)[:8].reshape(1, 2, 4))
+    m.add("MaxUnpool", m.x(1, 2, 4), indices, kernel_shape=[3], strides=[2], pads=[1, 1])
+    m.add("MaxPool", m.x(2, 2, 3, 4, 5), kernel_shape=[2, 2, 2], storage_order=1, outputs=2)
+    m.add("Col2Im", m.x(2, 3 * 15, 4 * 2), [7, 8], [3, 5], strides=[2, 3], pads=[1, 0, 1, 1])
+    m.add("Col2Im", m.x(1, 2 * 6, 2 * 3), [8, 9], [3, 2], strides=[2, 3], dilations=[2, 1])
 
 
 # ---- Moving elements ----
@@ -454,6 +478,24 @@ def smooth_resizes(m):
     m.add("Resize", m.x(1, 1, 3, 4, 2), None, f32([1, 1, 2, 2, 2]), mode="linear")
 
 
+@family(19)
+def antialiased_resizes(m):
+    x = m.x(1, 2, 23, 9)
+    for mode, outside in [("linear", 0), ("cubic", 1)]:
+        rule = {"mode": mode, "antialias": 1, "exclude_outside": outside}
+        m.add("Resize", x, None, None, [1, 2, 5, 13], **rule)
+    m.add("Resize", x, None, f32([1, 1, 0.7, 0.6]), mode="linear", antialias=1)
+
+
+@family(19)
+def cropping_resizes(m):
+    x, roi = m.x(1, 2, 7, 6), f32([0, 0, -0.21, 0.93, 1, 1, 0.8, 0.1])
+    rule = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
+    for mode in ["nearest", "linear", "cubic"]:
+        m.add("Resize", x, roi, None, [1, 2, 8, 4], mode=mode, **rule)
+    m.add("Resize", x, m.input(roi), None, [1, 2, 1, 9], mode="linear", **rule)
+
+
 @family(7, 9, 10)
 def old_resizes(m):
     x = m.x(1, 2, 5, 4)
@@ -464,6 +506,93 @@ def old_resizes(m):
             m.add("Upsample" if m.opset == 9 else "Resize", x, f32(scales), mode=mode)
     if m.opset == 10:
         m.add("Resize", x, f32([1, 1, 0.7, 0.6]))
+
+
+# ---- Sampling ----
+
+
+@family(20)
+def grid_samples(m):
+    x, grid = m.x(2, 3, 5, 4), m.input(m.normal(2, 3, 7, 2) * f32(1.5))
+    paddings = ["zeros", "border", "reflection"]
+    for i, (mode, padding) in enumerate(
+        itertools.product(["nearest", "linear", "cubic"], paddings)
+    ):
+        m.add("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=i % 2)
+    grid = m.node("AffineGrid", m.x(2, 3, 4), [2, 2, 3, 2, 4])
+    m.add("GridSample", m.x(2, 2, 3, 1, 4), m.output(grid), padding_mode="reflection")
+    m.add("AffineGrid", m.x(2, 2, 3), [2, 1, 3, 4], align_corners=1)
+
+
+@family(22)
+def deformable_convolutions(m):
+    x, offsets, mask = m.x(2, 6, 7, 5), m.x(2, 3 * 6 * 2, 3, 4), m.x(2, 3 * 6, 3, 4)
+    window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]}
+    filters, bias = m.normal(4, 3, 3, 2), m.normal(4)
+    m.add("DeformConv", x, filters, offsets, bias, mask, group=2, offset_group=3, **window)
+
+
+def boxes(m):
+    """For images of 9 by 13 at a scale of a half: ordinary, tiny, outside and far larger."""
+    near = m.random.uniform(-4, 16, (8, 2))
+    odd = [[3, 3, 3.1, 3.2], [60, 50, 70, 90], [-301, -203, 410, 333], [-3.3, 15, 30.2, 21]]
+    return f32([*np.hstack([near, near + m.random.uniform(0, 20, (8, 2))]), *odd])
+
+
+@family(10, 16)
+def aligned_boxes(m):
+    x, corners, images = m.x(2, 3, 9, 13), m.input(boxes(m)), m.integers(0, 2, 12)
+    bins = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    if m.opset == 10:
+        m.add("RoiAlign", x, corners, images, **bins)
+        return
+    for mode, ratio in itertools.product(["avg", "max"], [0, 2]):
+        m.add("RoiAlign", x, corners, images, mode=mode, sampling_ratio=ratio, **bins)
+
+
+@family(21, rtol=0, atol=0)
+def pooled_boxes(m):
+    rois = np.hstack([m.random.integers(0, 2, (12, 1)).astype(f32), boxes(m)])
+    m.add("MaxRoiPool", m.x(2, 3, 9, 19), m.input(rois), pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+# ---- Sequence models and losses ----
+
+
+@family(24)
+def attentions(m):
+    packed = {"q_num_heads": 4, "kv_num_heads": 2, "is_causal": 1}
+    q, k, v = m.x(2, 5, 32), m.x(2, 5, 16), m.x(2, 5, 16)
+    m.add("Attention", q, k, v, **packed)
+    padding = m.input(np.tile(np.arange(8) != [[[[2]]], [[[6]]]], (1, 1, 5, 1)))
+    past = m.x(2, 2, 3, 8), m.x(2, 2, 3, 8)
+    m.add("Attention", q, k, v, padding, *past, outputs=3, **packed)
+    step = m.x(2, 1, 32), m.x(2, 1, 16), m.x(2, 1, 16)
+    m.add("Attention", *step, m.x(2, 4, 1, 4), *past, outputs=3, **packed)
+    cache = m.node("TensorScatter", m.x(2, 9, 16), k, m.input([1, 4]), axis=1)
+    m.add("Attention", q, m.output(cache), cache, None, None, None, m.input([6, 9]), **packed)
+    m.add("Attention", q, k, v, softcap=1.5, **packed)
+
+
+@family(23)
+def rotary_embeddings(m):
+    tables, positions = (m.normal(9, 2), m.normal(9, 2)), m.integers(0, 9, 2, 5)
+    m.add("RotaryEmbedding", m.x(2, 3, 5, 4), *tables, positions)
+    partial = {"num_heads": 3, "rotary_embedding_dim": 4, "interleaved": 1}
+    m.add("RotaryEmbedding", m.x(2, 5, 18), *tables, positions, **partial)
+
+
+@family(21)
+def losses(m):
+    x, labels = m.input(m.normal(3, 5, 4) * 30), m.integers(0, 5, 3, 4)
+    m.add("SoftmaxCrossEntropyLoss", x, labels, np.abs(m.normal(5)), ignore_index=2, outputs=2)
+    m.add("NegativeLogLikelihoodLoss", x, labels, reduction="none")
+
+
+@family(7)
+def norm_of_each_element(m):
+    scale, bias, mean = (m.normal(3, 4) for _ in range(3))
+    m.add("BatchNormalization", m.x(2, 3, 4), scale, bias, mean, m.normal(3, 4) ** 2, spatial=0)
 
 
 @family(9)
