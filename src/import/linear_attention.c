@@ -44,7 +44,7 @@ static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
 /* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
 static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t sharing) {
     static const int order[] = {0, 2, 1, 3, 4};
-    int64_t tokens = FI__MIN(fi__dim(x, 2), FI__CHUNK_TOKENS),
+    int64_t tokens = FI__MIN(fi__dim(x, 2), (int64_t)FI__CHUNK_TOKENS),
             count = fi__ceil_div(fi__dim(x, 2), tokens);
     int64_t split[] = {fi__dim(x, 0) * fi__dim(x, 1) / sharing, sharing, count, tokens,
                        fi__dim(x, 3)};

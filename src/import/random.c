@@ -15,7 +15,7 @@ static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
     return own_seed ? key : fi__add(g, key, fi__slice(g, state, 0, 0, 1, 1));
 }
 
-static fi__value fi__random_bits(fi__graph *g, const fi__onnx_call *call, int64_t count) {
+static fi__value fi__draw_bits(fi__graph *g, const fi__onnx_call *call, int64_t count) {
     return fi__binary(g, FI__RANDOM, fi__random_key(g, call), fi__iota(g, FI_U64, count));
 }
 
@@ -54,7 +54,7 @@ static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
     fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
     fi_type type = (fi_type)fi__int_attribute(call, "dtype", like ? like->type : FI_F32);
     FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
-    fi__value bits = fi__random_bits(g, call, fi__elements(&shape));
+    fi__value bits = fi__draw_bits(g, call, fi__elements(&shape));
     fi__value y = (call->variant ? fi__draw_normal : fi__draw_uniform)(g, call, bits, type);
     return fi__reshape(g, fi__cast(g, y, type), &shape);
 }
@@ -62,7 +62,7 @@ static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
 /* From 0 up to 1. */
 static fi__value fi__random_fractions(fi__graph *g, const fi__onnx_call *call, fi_type type,
                                       const fi__shape *shape) {
-    fi__value bits = fi__random_bits(g, call, fi__elements(shape));
+    fi__value bits = fi__draw_bits(g, call, fi__elements(shape));
     return fi__reshape(g, fi__draw_uniform(g, call, bits, type), shape);
 }
 

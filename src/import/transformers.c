@@ -66,18 +66,18 @@ static fi__value fi__batch_positions(fi__graph *g, const fi__onnx_call *call, in
 
 enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
 
-typedef struct fi__attending {
+/* Which keys the queries may see. */
+typedef struct fi__sight {
     const fi__onnx_call *call;
     fi__shape scores;    /* [batch, heads, query, key] */
     int64_t past;        /* the position of the first query, unless `counts` gives it */
     fi__value counts;    /* of the keys that are not padding, or NULL */
     int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
-} fi__attending;
+} fi__sight;
 
 /* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
    from row to row. */
-static fi__value fi__sliding_band(fi__graph *g, const fi__attending *a, fi_type type,
-                                  int64_t size) {
+static fi__value fi__sliding_band(fi__graph *g, const fi__sight *a, fi_type type, int64_t size) {
     int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
     int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
     fi__shape ones = {1, {2 * size + 1 - before - after}}, square = fi__make_shape(g->job, 2, dims);
@@ -89,7 +89,7 @@ static fi__value fi__sliding_band(fi__graph *g, const fi__attending *a, fi_type 
 
 /* Part of a weight, which costs no launch. Its size is rounded up, so that a few serve all shapes.
  */
-static fi__value fi__keys_in_window(fi__graph *g, const fi__attending *a) {
+static fi__value fi__keys_in_window(fi__graph *g, const fi__sight *a) {
     const int64_t largest_table = 2048, queries = a->scores.dims[2], keys = a->scores.dims[3];
     bool hides_left = a->left >= 0 && a->left < a->past + queries - 1;
     bool hides_right = a->right >= 0 && a->right < keys - 1 - a->past;
@@ -104,7 +104,7 @@ static fi__value fi__keys_in_window(fi__graph *g, const fi__attending *a) {
 }
 
 /* The same where the last query stands at the last key that is not padding. */
-static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__attending *a) {
+static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sight *a) {
     int64_t queries = a->scores.dims[2];
     fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
     fi__value query = fi__plus(g, fi__iota_along(g, FI_I64, queries, 2, 4), (double)-queries);
@@ -119,7 +119,7 @@ static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__attending *a
 }
 
 /* As bool or as floats. One that is too short hides the remaining keys. */
-static fi__value fi__given_mask(fi__graph *g, const fi__attending *a) {
+static fi__value fi__given_mask(fi__graph *g, const fi__sight *a) {
     fi__value mask = a->call->in[FI__GIVEN_MASK];
     if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
     int last = fi__rank(mask) - 1;
@@ -142,7 +142,7 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
 
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
-static fi__value fi__mask_scores(fi__graph *g, const fi__attending *a, fi__value scores) {
+static fi__value fi__mask_scores(fi__graph *g, const fi__sight *a, fi__value scores) {
     fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__depend_on_shape(g, a->call, a->call->in[0]);
     fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
@@ -155,7 +155,7 @@ static fi__value fi__mask_scores(fi__graph *g, const fi__attending *a, fi__value
 }
 
 /* "softmax_precision" is the least that will do, so only float64 changes anything. */
-static fi__value fi__attention_weights(fi__graph *g, const fi__attending *a, fi__value scores) {
+static fi__value fi__attention_weights(fi__graph *g, const fi__sight *a, fi__value scores) {
     if (fi__int_attribute(a->call, "softmax_precision", 0) == FI_F64)
         scores = fi__cast(g, scores, FI_F64);
     fi__value odds =
@@ -193,8 +193,8 @@ static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
     return FI__MIN(size, FI__MAX_ELEMENTS);
 }
 
-static fi__attending fi__read_attending(fi__graph *g, const fi__onnx_call *call, fi__value q,
-                                        fi__value k, fi__value v) {
+static fi__sight fi__read_sight(fi__graph *g, const fi__onnx_call *call, fi__value q, fi__value k,
+                                fi__value v) {
     fi__value past = call->in[FI__PAST_KEYS];
     int64_t keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
     int64_t values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
@@ -206,13 +206,13 @@ static fi__attending fi__read_attending(fi__graph *g, const fi__onnx_call *call,
                 (long long)keys[1]);
     FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
                 "past keys and values go together, and without \"nonpad_kv_seqlen\"");
-    fi__attending a = {call,
-                       fi__make_shape(g->job, 4, scores),
-                       past ? fi__dim(past, 2) : 0,
-                       call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
-                                                : NULL,
-                       fi__window_size(call, "left_window_size"),
-                       fi__window_size(call, "right_window_size")};
+    fi__sight a = {call,
+                   fi__make_shape(g->job, 4, scores),
+                   past ? fi__dim(past, 2) : 0,
+                   call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
+                                            : NULL,
+                   fi__window_size(call, "left_window_size"),
+                   fi__window_size(call, "right_window_size")};
     if (fi__int_attribute(call, "is_causal", 0)) a.right = 0;
     return a;
 }
@@ -221,7 +221,7 @@ static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
     fi__value q = fi__input_by_heads(g, call, FI__QUERIES, "q_num_heads");
     fi__value k = call->out[1] = fi__cached_heads(g, call, FI__KEYS, FI__PAST_KEYS);
     fi__value v = call->out[2] = fi__cached_heads(g, call, FI__VALUES, FI__PAST_VALUES);
-    fi__attending a = fi__read_attending(g, call, q, k, v);
+    fi__sight a = fi__read_sight(g, call, q, k, v);
     double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(fi__dim(q, 3), 1)));
     double cap = fi__float_attribute(call, "softcap", 0);
 
