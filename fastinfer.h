@@ -76,7 +76,15 @@ typedef enum fi_type {
     FI_F64 = 11,
     FI_U32 = 12,
     FI_U64 = 13,
-    FI_BF16 = 16
+    FI_BF16 = 16,
+    FI_F8_E4M3FN = 17,
+    FI_F8_E4M3FNUZ = 18,
+    FI_F8_E5M2 = 19,
+    FI_F8_E5M2FNUZ = 20,
+    /* These are not packed: each element is the low half of a byte, whose high half is 0. */
+    FI_U4 = 21,
+    FI_I4 = 22,
+    FI_F4_E2M1 = 23
 } fi_type;
 
 typedef enum fi_memory { FI_MEMORY_HOST, FI_MEMORY_DEVICE } fi_memory;
@@ -183,7 +191,10 @@ void fi_context_free(fi_context *context);
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
    valid until the next run; such a tensor may be passed again as it is, or as an input. Otherwise
    `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do. Your outputs must not
-   overlap the inputs. On success every output's `type`, `rank` and `shape` are set. */
+   overlap the inputs. On success every output's `type`, `rank` and `shape` are set.
+
+   An index out of range, as in a Gather, touches no memory. It fails the run, or after fi_enqueue
+   the next wait, with FI_ERROR_INPUT and the node's name. The context stays usable. */
 fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
                  int output_count, fi_error *error);
 
@@ -333,6 +344,15 @@ struct fi__cleanup {
 FI__LIB void fi__defer(fi__job *job, fi__cleanup *cleanup, void (*undo)(void *data), void *data);
 FI__LIB void fi__undo(fi__job *job);    /* runs the latest cleanup now */
 FI__LIB void fi__dismiss(fi__job *job); /* forgets the latest cleanup */
+
+/* Gives the job fresh scratch memory, which is freed when `cleanup` is undone. */
+typedef struct fi__interlude {
+    fi__job *job;
+    fi__arena outer;
+    fi__cleanup cleanup;
+} fi__interlude;
+
+FI__LIB void fi__begin_interlude(fi__job *job, fi__interlude *interlude);
 
 /* Zeroed, and aligned to 16 bytes. */
 FI__LIB void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size);
@@ -514,6 +534,19 @@ void fi__undo(fi__job *job) {
 }
 
 void fi__dismiss(fi__job *job) { job->cleanups = job->cleanups->outer; }
+
+static void fi__end_interlude(void *data) {
+    const fi__interlude *interlude = (const fi__interlude *)data;
+    fi__arena_free(interlude->job->options, &interlude->job->scratch);
+    interlude->job->scratch = interlude->outer;
+}
+
+void fi__begin_interlude(fi__job *job, fi__interlude *interlude) {
+    interlude->job = job;
+    interlude->outer = job->scratch;
+    memset(&job->scratch, 0, sizeof job->scratch);
+    fi__defer(job, &interlude->cleanup, fi__end_interlude, interlude);
+}
 
 void *fi__allocate_block(fi__job *job, fi__arena *arena, size_t size) {
     const fi_allocator *allocator = &job->options->allocator;
@@ -837,11 +870,13 @@ static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == 
 static inline bool fi__is_float(fi_type type) {
     return type == FI_F32 || type == FI_F64 || fi__is_half(type);
 }
+/* The 8-bit floats and the 4-bit types: a byte each, which can be moved but not computed with. */
+static inline bool fi__is_code(fi_type type) { return type > FI_BF16; }
 static inline bool fi__is_signed_integer(fi_type type) {
     return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
 }
 
-/* One element: `real` for float types, otherwise `integer` (uint64 as its bit pattern). */
+/* One element: `real` for float types, otherwise `integer` (uint64 and codes as bit patterns). */
 typedef union fi__number {
     double real;
     int64_t integer;
@@ -893,29 +928,46 @@ typedef enum fi__primitive {
     FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
     FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
     FI__ATTENTION, /* see fi__attention_rule */
-    FI__SCAN,      /* running sums along `as.axis`, each including its own element */
-    /* Input 0, [rows, width], with row indices[i] replaced by row `i` of input 2. The indices are
-       input 1, [count, 1], and negative ones count from the end. */
-    FI__SCATTER
+    /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the
+       sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of
+       the hidden state's sums, [directions, gates * units, units] and without the last axis; the
+       first hidden state and memory, [2, batch, directions, units]; and int64 lengths, [batch]. The
+       result is the hidden state at each step, 0 past the length, followed by the last state. A
+       second direction runs backwards, and so does the first if `as.is_reversed`. */
+    FI__RECURRENCE,
+    FI__SCAN,      /* see fi__scan_rule */
+    /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
+       MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
+       from the end. */
+    FI__SCATTER,
+    /* For each row of a matrix, the int64 positions of its first elements in rising order, or with
+       `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
+    FI__ORDER,
+    FI__SUPPRESS /* see FI__BOXES */
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
    ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
-   and logical on bool. Integers wrap. RANDOM gives 64 random bits for a uint64 key and counter. */
+   and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
+   for a uint64 key and counter. */
 /* clang-format off */
 #define FI__OPS(X) \
-    X(CAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
+    X(CAST, 1, false) X(BITCAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
     X(ROUND, 1, false) X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) \
     X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false) \
+    X(ASIN, 1, false) X(ACOS, 1, false) X(ATAN, 1, false) \
     X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) \
     X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
     X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
+    X(SHIFT_LEFT, 2, false) X(SHIFT_RIGHT, 2, false) \
     X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
 /* clang-format on */
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
 typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
+/* In place of an op that joins an old value and a new one. */
+#define FI__REPLACE FI__CAST
 
 typedef struct fi__op_info {
     const char *name;
@@ -938,6 +990,23 @@ typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
     unsigned axes; /* one bit for each */
 } fi__reduce_rule;
+
+/* Running totals, each including its own element. */
+typedef struct fi__scan_rule {
+    fi__op op; /* ADD or MUL */
+    int axis;
+} fi__scan_rule;
+
+/* The inputs of SUPPRESS. Each row goes through its candidates in order, and keeps those whose
+   intersection over union with every box kept so far does not pass the threshold. The result, int64
+   [rows, most], lists the boxes kept and then -1. The rows are divided evenly among the batch. */
+enum {
+    FI__BOXES,           /* float32 [batch, boxes, 4]: the low corner, then the high one */
+    FI__CANDIDATES,      /* int64 [rows, boxes]: an ORDER */
+    FI__CANDIDATE_COUNT, /* int32 [rows, 1]: how many of them take part */
+    FI__MOST_OVERLAP,    /* float32, a scalar */
+    FI__SUPPRESS_INPUTS
+};
 
 #define FI__MAX_SPATIAL 3
 
@@ -966,13 +1035,20 @@ typedef struct fi__attention_rule {
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
-    int unused;          /* rules are hashed, so they have no padding */
+    /* The bias or the mask, or 0, that has just two rows: the first serves where key - query is at
+       most `diagonal`. */
+    int split;
+    int diagonal;
+    int ends_at_diagonal; /* every score beyond it is -infinity */
 } fi__attention_rule;
+
+enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
     const struct fi__origin *left, *right;
+    const char *subject; /* of a step's messages */
 } fi__origin;
 
 typedef struct fi__node *fi__value;
@@ -986,11 +1062,13 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis;
+        int slot, axis, descends;
+        bool is_reversed;
         fi__op op;
         fi__view_rule view;
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
+        fi__scan_rule scan;
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
@@ -1031,7 +1109,9 @@ FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *input
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
 
-FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step);
+FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
+/* The step that made a node, before it was credited with others. NULL if there is none. */
+FI__LIB const fi__origin *fi__first_origin(const fi__origin *origin);
 FI__LIB const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b);
 /* Records that `value` also does the work of `origin`. */
 FI__LIB void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin);
@@ -1073,6 +1153,8 @@ FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
 FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
+/* The same bits, as another type of the same size. */
+FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
@@ -1096,12 +1178,17 @@ FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, cons
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
-FI__LIB fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates);
+FI__LIB fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices,
+                              fi__value updates);
+/* The first `count` positions for each row. */
+FI__LIB fi__value fi__order(fi__graph *g, fi__value x, int64_t count, bool descends);
+FI__LIB fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most);
 
-FI__LIB fi__value fi__scan(fi__graph *g, fi__value x, int axis);
+FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
+FI__LIB fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
@@ -1245,9 +1332,16 @@ fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape
 }
 
 static bool fi__op_takes(fi__op op, fi_type type) {
-    if (op == FI__NOT || op == FI__AND || op == FI__OR || op == FI__XOR) return !fi__is_float(type);
+    if (fi__is_code(type)) return op == FI__WHERE;
+    if (op == FI__NOT || (op >= FI__AND && op <= FI__SHIFT_RIGHT)) return !fi__is_float(type);
     if ((op >= FI__FLOOR && op <= FI__ERF) || op == FI__POW) return fi__is_float(type);
     return type != FI_BOOL || op >= FI__MIN;
+}
+
+static void fi__check_op_takes(fi__graph *g, fi__op op, fi_type type) {
+    if (!fi__op_takes(op, type))
+        fi__fail(g->job, FI_ERROR_MODEL, "%s does not take %s", fi__describe_op(op)->name,
+                 fi_type_name(type));
 }
 
 fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c) {
@@ -1257,9 +1351,7 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     if (op == FI__WHERE && a->type != FI_BOOL)
         fi__fail(g->job, FI_ERROR_MODEL, "a condition is %s, not bool", fi_type_name(a->type));
     fi__check_same_type(g, c ? b : a, last);
-    if (!fi__op_takes(op, last->type))
-        fi__fail(g->job, FI_ERROR_MODEL, "%s does not take %s", info->name,
-                 fi_type_name(last->type));
+    fi__check_op_takes(g, op, last->type);
     fi__shape shape = a->shape;
     for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
     for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
@@ -1269,11 +1361,24 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     return fi__finish(g, &draft);
 }
 
-fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
+static fi__value fi__retype(fi__graph *g, fi__op op, fi__value x, fi_type type) {
     if (x->type == type) return x;
+    bool is_possible = op == FI__CAST ? !fi__is_code(x->type) && !fi__is_code(type)
+                                      : fi_type_size(x->type) == fi_type_size(type);
+    if (!is_possible)
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot take %s as %s", fi_type_name(x->type),
+                 fi_type_name(type));
     fi__node draft = fi__draft(FI__MAP, type, &x->shape, &x, 1);
-    draft.as.op = FI__CAST;
+    draft.as.op = op;
     return fi__finish(g, &draft);
+}
+
+fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type) {
+    return fi__retype(g, FI__BITCAST, x, type);
+}
+
+fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
+    return fi__retype(g, FI__CAST, x, type);
 }
 
 /* ---- Views ---- */
@@ -1447,21 +1552,39 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
-fi__value fi__scatter(fi__graph *g, fi__value x, fi__value indices, fi__value updates) {
+fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices, fi__value updates) {
     fi__check_same_type(g, x, updates);
+    if (x->type == FI_BOOL) op = op == FI__ADD ? FI__MAX : op == FI__MUL ? FI__MIN : op;
+    if (op != FI__REPLACE) fi__check_op_takes(g, op, x->type);
     if (!fi__count(updates)) return x;
     fi__value inputs[] = {x, indices, updates};
     fi__node draft = fi__draft(FI__SCATTER, x->type, &x->shape, inputs, 3);
+    draft.as.op = op;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__order(fi__graph *g, fi__value x, int64_t count, bool descends) {
+    fi__check_op_takes(g, FI__LESS, x->type);
+    fi__shape shape = {2, {fi__dim(x, 0), count}};
+    fi__node draft = fi__draft(FI__ORDER, FI_I64, &shape, &x, 1);
+    draft.as.descends = descends;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most) {
+    fi__shape shape = {2, {fi__dim(inputs[FI__CANDIDATES], 0), most}};
+    fi__node draft = fi__draft(FI__SUPPRESS, FI_I64, &shape, inputs, FI__SUPPRESS_INPUTS);
     return fi__finish(g, &draft);
 }
 
 /* ---- Reductions and matrix work ---- */
 
-fi__value fi__scan(fi__graph *g, fi__value x, int axis) {
-    if (x->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot add bool");
+fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis) {
+    fi__check_op_takes(g, op, x->type);
     if (fi__dim(x, axis) == 1) return x;
     fi__node draft = fi__draft(FI__SCAN, x->type, &x->shape, &x, 1);
-    draft.as.axis = axis;
+    draft.as.scan.op = op;
+    draft.as.scan.axis = axis;
     return fi__finish(g, &draft);
 }
 
@@ -1543,6 +1666,13 @@ fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attenti
     int count = 1 + FI__MAX(FI__MAX(rule->bias, rule->mask), (int)FI__VALUES);
     fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
     draft.as.attention = *rule;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed) {
+    fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &inputs[3]->shape, inputs, 5);
+    draft.shape.dims[0] += fi__dim(inputs[0], 0);
+    draft.as.is_reversed = is_reversed;
     return fi__finish(g, &draft);
 }
 
@@ -1648,15 +1778,21 @@ void fi__add_output(fi__graph *g, fi__value value, int slot) {
     FI__PUSH(g->job, g->outputs, output);
 }
 
-const fi__origin *fi__origin_of_step(fi__job *job, int step) {
+const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
     fi__origin *origin = FI__NEW(job, fi__origin, 1);
     origin->step = step;
+    origin->subject = subject;
+    return origin;
+}
+
+const fi__origin *fi__first_origin(const fi__origin *origin) {
+    while (origin && origin->left) origin = origin->left;
     return origin;
 }
 
 const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b) {
     if (!a || !b || a == b) return a ? a : b;
-    fi__origin both = {-1, a, b};
+    fi__origin both = {-1, a, b, NULL};
     return FI__COPY(job, &job->scratch, fi__origin, &both, 1);
 }
 
@@ -1738,7 +1874,8 @@ bool fi__is_filled_with(fi__value x, double value) {
 const char *fi__node_text(fi__job *job, fi__value node) {
     static const char *const names[] = {"INPUT",  "CONSTANT", "IOTA",      "MAP",    "RESHAPE",
                                         "VIEW",   "PAD",      "CONCAT",    "GATHER", "REDUCE",
-                                        "MATMUL", "CONV",     "ATTENTION", "SCAN",   "SCATTER"};
+                                        "MATMUL", "CONV",     "ATTENTION", "RECURRENCE", "SCAN",   "SCATTER",
+                                        "ORDER",  "SUPPRESS"};
     fi__text text = FI__ZERO;
     fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
                fi__shape_text(job, &node->shape),
@@ -1762,12 +1899,17 @@ typedef struct fi__type_row {
 } fi__type_row;
 
 static const fi__type_row *fi__type_row_of(fi_type type) {
+    /* clang-format off */
     static const fi__type_row rows[] = {
-        {FI_F32, "float32", 4}, {FI_F16, "float16", 2},    {FI_BF16, "bfloat16", 2},
-        {FI_I64, "int64", 8},   {FI_I32, "int32", 4},      {FI_I16, "int16", 2},
-        {FI_I8, "int8", 1},     {FI_U64, "uint64", 8},     {FI_U32, "uint32", 4},
-        {FI_U16, "uint16", 2},  {FI_U8, "uint8", 1},       {FI_BOOL, "bool", 1},
-        {FI_F64, "float64", 8}, {FI_NO_TYPE, "unknown", 0}};
+        {FI_F32, "float32", 4}, {FI_F16, "float16", 2}, {FI_BF16, "bfloat16", 2},
+        {FI_I64, "int64", 8}, {FI_I32, "int32", 4}, {FI_I16, "int16", 2}, {FI_I8, "int8", 1},
+        {FI_U64, "uint64", 8}, {FI_U32, "uint32", 4}, {FI_U16, "uint16", 2}, {FI_U8, "uint8", 1},
+        {FI_BOOL, "bool", 1}, {FI_F64, "float64", 8},
+        {FI_F8_E4M3FN, "float8e4m3fn", 1}, {FI_F8_E4M3FNUZ, "float8e4m3fnuz", 1},
+        {FI_F8_E5M2, "float8e5m2", 1}, {FI_F8_E5M2FNUZ, "float8e5m2fnuz", 1},
+        {FI_U4, "uint4", 1}, {FI_I4, "int4", 1}, {FI_F4_E2M1, "float4e2m1", 1},
+        {FI_NO_TYPE, "unknown", 0}};
+    /* clang-format on */
     const fi__type_row *row = rows;
     while (row->size && row->type != type) row++;
     return row;
@@ -1953,8 +2095,11 @@ void fi__verify(const fi__graph *g, const char *after_pass) {
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 
+FI__LIB void fi__reference_recurrence(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
                                      void *out);
+FI__LIB void fi__reference_order(fi__job *job, fi__value node, const void *const *in, void *out);
+FI__LIB void fi__reference_suppress(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_scan(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out);
 
@@ -1974,6 +2119,8 @@ typedef struct fi__attending {
 static fi__number fi__attended(const fi__attending *at, int input, int64_t row, int64_t column) {
     fi__value x = at->node->inputs[input];
     int64_t matrix = at->head / at->node->as.attention.sharing[input] % fi__dim(x, 0);
+    if (input && input == at->node->as.attention.split)
+        row = column - row > at->node->as.attention.diagonal;
     int64_t line = matrix * fi__dim(x, 1) + row % fi__dim(x, 1);
     return fi__read_number(x->type, at->in[input], line * fi__dim(x, 2) + column % fi__dim(x, 2));
 }
@@ -2022,6 +2169,176 @@ void fi__reference_attention(fi__job *job, fi__value node, const void *const *in
         }
     }
 }
+#line 1 "src/reference/ordering.c"
+
+
+#line 1 "src/reference/scalar.h"
+#ifndef FI__SCALAR_H
+#define FI__SCALAR_H
+
+
+
+/* Any op but CAST and BITCAST, on operands of `type`. The result is still 64 bits wide: storing it
+   is what rounds or wraps it. */
+FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
+
+#endif
+#line 4 "src/reference/ordering.c"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* ---- ORDER ---- */
+
+typedef struct fi__sorted_element {
+    fi__value order; /* qsort passes no context */
+    fi__number value;
+    int64_t position;
+} fi__sorted_element;
+
+static bool fi__ranks_below(fi_type type, fi__number a, fi__number b) {
+    if (fi__is_float(type) && isnan(b.real)) return !isnan(a.real);
+    fi__number operands[] = {a, b};
+    return fi__apply_op(FI__LESS, type, operands).integer != 0;
+}
+
+static int fi__compare_elements(const void *left, const void *right) {
+    const fi__sorted_element *a = (const fi__sorted_element *)left;
+    const fi__sorted_element *b = (const fi__sorted_element *)right;
+    fi_type type = a->order->inputs[0]->type;
+    int sign =
+        fi__ranks_below(type, b->value, a->value) - fi__ranks_below(type, a->value, b->value);
+    if (sign) return a->order->as.descends ? -sign : sign;
+    return (a->position > b->position) - (a->position < b->position);
+}
+
+void fi__reference_order(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value x = node->inputs[0];
+    int64_t length = fi__dim(x, 1), wanted = fi__dim(node, 1), *positions = (int64_t *)out;
+    fi__sorted_element *elements = (fi__sorted_element *)fi__allocate_block(
+        job, &job->scratch, (size_t)length * sizeof *elements);
+    for (int64_t row = 0; row < fi__dim(x, 0); row++) {
+        for (int64_t i = 0; i < length; i++) {
+            fi__sorted_element element = {node, fi__read_number(x->type, in[0], row * length + i),
+                                          i};
+            elements[i] = element;
+        }
+        qsort(elements, (size_t)length, sizeof *elements, fi__compare_elements);
+        for (int64_t i = 0; i < wanted; i++) positions[row * wanted + i] = elements[i].position;
+    }
+    fi__release_block(job->options, &job->scratch, elements);
+}
+
+/* ---- SUPPRESS, in float32 throughout: rounding decides a ratio at the threshold ---- */
+
+typedef struct fi__corners {
+    float low[2], high[2];
+} fi__corners;
+
+static fi__corners fi__read_corners(const void *boxes, int64_t index) {
+    fi__corners box;
+    memcpy(&box, (const char *)boxes + (size_t)index * sizeof box, sizeof box);
+    return box;
+}
+
+static float fi__box_area(fi__corners box) {
+    return (box.high[0] - box.low[0]) * (box.high[1] - box.low[1]);
+}
+
+static bool fi__boxes_overlap(fi__corners a, fi__corners b, float most) {
+    fi__corners common = {{fmaxf(a.low[0], b.low[0]), fmaxf(a.low[1], b.low[1])},
+                          {fminf(a.high[0], b.high[0]), fminf(a.high[1], b.high[1])}};
+    float shared = fi__box_area(common);
+    return common.high[0] > common.low[0] && shared > 0 &&
+           shared / (fi__box_area(a) + fi__box_area(b) - shared) > most;
+}
+
+void fi__reference_suppress(fi__value node, const void *const *in, void *out) {
+    fi__value boxes = node->inputs[FI__BOXES];
+    int64_t rows = fi__dim(node, 0), most = fi__dim(node, 1), length = fi__dim(boxes, 1);
+    float most_overlap = (float)fi__read_number(FI_F32, in[FI__MOST_OVERLAP], 0).real;
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t first_box = row / (rows / fi__dim(boxes, 0)) * length;
+        int64_t candidates = fi__read_number(FI_I32, in[FI__CANDIDATE_COUNT], row).integer;
+        int64_t *kept = (int64_t *)out + row * most, count = 0;
+        for (int64_t i = 0; i < candidates && count < most; i++) {
+            int64_t candidate =
+                fi__read_number(FI_I64, in[FI__CANDIDATES], row * length + i).integer;
+            fi__corners box = fi__read_corners(in[FI__BOXES], first_box + candidate);
+            bool is_free = true;
+            for (int64_t k = 0; is_free && k < count; k++)
+                is_free = !fi__boxes_overlap(
+                    box, fi__read_corners(in[FI__BOXES], first_box + kept[k]), most_overlap);
+            if (is_free) kept[count++] = candidate;
+        }
+        while (count < most) kept[count++] = -1;
+    }
+}
+#line 1 "src/reference/recurrence.c"
+
+
+#include <math.h>
+
+static double fi__logistic(double x) { return 1 / (1 + exp(-x)); }
+
+/* `inputs` and `sums` hold one unit's gates: the input's share, and that of the hidden state. */
+static void fi__update_unit(int64_t gates, const double *inputs, const double *sums, double *hidden,
+                            double *memory) {
+    if (gates == FI__LSTM_GATES) {
+        *memory = fi__logistic(inputs[2] + sums[2]) * *memory +
+                  fi__logistic(inputs[0] + sums[0]) * tanh(inputs[3] + sums[3]);
+        *hidden = fi__logistic(inputs[1] + sums[1]) * tanh(*memory);
+    } else if (gates == FI__GRU_GATES) {
+        double fresh = tanh(inputs[2] + fi__logistic(inputs[1] + sums[1]) * sums[2]);
+        *hidden = fresh + fi__logistic(inputs[0] + sums[0]) * (*hidden - fresh);
+    } else {
+        *hidden = tanh(inputs[0] + sums[0]);
+    }
+}
+
+static double fi__single_at(const void *data, int64_t index) {
+    return fi__read_number(FI_F32, data, index).real;
+}
+
+static void fi__set_single(void *data, int64_t index, double value) {
+    fi__number number = {value};
+    fi__write_number(FI_F32, data, index, number);
+}
+
+void fi__reference_recurrence(fi__value node, const void *const *in, void *out) {
+    int64_t steps = fi__dim(node, 0) - 2, directions = fi__dim(node, 2), units = fi__dim(node, 3);
+    int64_t chains = fi__dim(node, 1) * directions, width = fi__dim(node->inputs[0], 3);
+    /* The last two rows of the result hold the state meanwhile. */
+    int64_t hidden_row = steps * chains * units, memory_row = hidden_row + chains * units;
+    memset(out, 0, fi__bytes(node));
+    memcpy((float *)out + hidden_row, in[3], fi__bytes(node->inputs[3]));
+    for (int64_t chain = 0; chain < chains; chain++) {
+        int64_t direction = chain % directions, own = chain * units;
+        int64_t length = FI__MIN(fi__read_number(FI_I64, in[4], chain / directions).integer, steps);
+        for (int64_t count = 0; count < length; count++) {
+            int64_t row =
+                (direction || node->as.is_reversed ? length - 1 - count : count) * chains + chain;
+            for (int64_t unit = 0; unit < units; unit++) {
+                double inputs[FI__LSTM_GATES] = {0}, sums[FI__LSTM_GATES] = {0};
+                for (int64_t gate = 0; gate < width / units; gate++) {
+                    int64_t column = direction * width + gate * units + unit;
+                    inputs[gate] = fi__single_at(in[0], row * width + gate * units + unit);
+                    sums[gate] = fi__single_at(in[2], column);
+                    for (int64_t k = 0; k < units; k++)
+                        sums[gate] += fi__single_at(in[1], column * units + k) *
+                                      fi__single_at(out, hidden_row + own + k);
+                }
+                double hidden = fi__single_at(out, hidden_row + own + unit),
+                       memory = fi__single_at(out, memory_row + own + unit);
+                fi__update_unit(width / units, inputs, sums, &hidden, &memory);
+                fi__set_single(out, row * units + unit, hidden);
+                fi__set_single(out, memory_row + own + unit, memory);
+            }
+            memcpy((float *)out + hidden_row + own, (float *)out + row * units,
+                   (size_t)units * sizeof(float));
+        }
+    }
+}
 #line 1 "src/reference/reference.c"
 #line 1 "src/reference/reference.h"
 /* Each primitive on the CPU. It is the oracle and the constant folder, so it stays plain: every
@@ -2043,18 +2360,7 @@ FI__LIB void fi__evaluate_graph(const fi__graph *g, const void **slots, double *
 #line 2 "src/reference/reference.c"
 
 
-#line 1 "src/reference/scalar.h"
-#ifndef FI__SCALAR_H
-#define FI__SCALAR_H
 
-
-
-/* Any op but CAST, on operands of `type`. The result is still 64 bits wide: storing it is what
-   rounds or wraps it. */
-FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
-
-#endif
-#line 5 "src/reference/reference.c"
 
 #include <time.h>
 
@@ -2318,15 +2624,21 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__INPUT:
     case FI__CONSTANT: break;
     case FI__IOTA: fi__reference_iota(node, out); break;
-    case FI__MAP: fi__reference_map(node, in, out); break;
+    case FI__MAP:
+        if (node->as.op == FI__BITCAST) memcpy(out, in[0], fi__bytes(node));
+        else fi__reference_map(node, in, out);
+        break;
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
     case FI__VIEW: fi__reference_view(node, in, out); break;
     case FI__PAD: fi__reference_pad(node, in, out); break;
     case FI__CONCAT: fi__reference_concat(node, in, out); break;
     case FI__GATHER: fi__reference_gather(job, node, in, out); break;
+    case FI__RECURRENCE: fi__reference_recurrence(node, in, out); break;
     case FI__ATTENTION: fi__reference_attention(job, node, in, out); break;
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
+    case FI__ORDER: fi__reference_order(job, node, in, out); break;
+    case FI__SUPPRESS: fi__reference_suppress(node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;
@@ -2353,7 +2665,10 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
+        const char *outer_subject = job->subject;
+        if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
         tensors[id] = fi__reference_node(job, node, in);
+        job->subject = outer_subject;
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);
@@ -2397,6 +2712,9 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
     case FI__LOG1P: return log1p(a);
     case FI__SIN: return sin(a);
     case FI__COS: return cos(a);
+    case FI__ASIN: return asin(a);
+    case FI__ACOS: return acos(a);
+    case FI__ATAN: return atan(a);
     case FI__TANH: return tanh(a);
     case FI__SIGMOID: return 1 / (1 + exp(-a));
     case FI__ERF: return erf(a);
@@ -2435,6 +2753,7 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     bool a_negative = is_signed && (int64_t)a < 0, b_negative = is_signed && (int64_t)b < 0;
     bool is_less = a_negative == b_negative ? a < b : a_negative;
     uint64_t a_size = a_negative ? 0 - a : a, b_size = b_negative ? 0 - b : b;
+    uint64_t sign_fill = a_negative ? UINT64_MAX : 0;
     switch (op) {
     case FI__NEG: return 0 - a;
     case FI__ABS: return a_size;
@@ -2449,6 +2768,8 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
     case FI__AND: return a & b;
     case FI__OR: return a | b;
     case FI__XOR: return a ^ b;
+    case FI__SHIFT_LEFT: return b < 64 ? a << b : 0;
+    case FI__SHIFT_RIGHT: return (b < 64 ? (a ^ sign_fill) >> b : 0) ^ sign_fill;
     case FI__RANDOM: return fi__random_bits(a, b);
     case FI__EQUAL: return a == b;
     case FI__LESS: return is_less;
@@ -2474,29 +2795,51 @@ fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
 
 
 void fi__reference_scan(fi__value node, const void *const *in, void *out) {
-    int64_t length = fi__dim(node, node->as.axis);
-    int64_t width = fi__span(&node->shape, node->as.axis + 1, fi__rank(node));
+    int64_t length = fi__dim(node, node->as.scan.axis);
+    int64_t width = fi__span(&node->shape, node->as.scan.axis + 1, fi__rank(node));
     for (int64_t line = 0, lines = fi__count(node) / length; line < lines; line++) {
-        fi__number operands[] = {fi__reduce_identity(FI__ADD, node->type), {0}};
+        fi__number operands[] = {fi__reduce_identity(node->as.scan.op, node->type), {0}};
         for (int64_t step = 0; step < length; step++) {
             int64_t at = (line / width * length + step) * width + line % width;
             operands[1] = fi__read_number(node->type, in[0], at);
-            operands[0] = fi__apply_op(FI__ADD, node->type, operands);
+            operands[0] = fi__apply_op(node->as.scan.op, node->type, operands);
             fi__write_number(node->type, out, at, operands[0]);
         }
     }
 }
 
-void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out) {
-    fi__value indices = node->inputs[1];
+static int64_t fi__scattered_row(fi__job *job, fi__value node, const void *indices, int64_t i) {
+    fi__number index = fi__read_number(node->inputs[1]->type, indices, i);
+    return fi__checked_index(job, index, fi__dim(node, 0));
+}
+
+static void fi__replace_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
     size_t row_bytes = (size_t)fi__dim(node, 1) * fi_type_size(node->type);
     memcpy(out, in[0], fi__bytes(node));
-    for (int64_t i = 0; i < fi__dim(indices, 0); i++) {
-        int64_t row =
-            fi__checked_index(job, fi__read_number(indices->type, in[1], i), fi__dim(node, 0));
-        memcpy((char *)out + (size_t)row * row_bytes, (const char *)in[2] + (size_t)i * row_bytes,
-               row_bytes);
+    for (int64_t i = 0; i < fi__dim(node->inputs[1], 0); i++)
+        memcpy((char *)out + (size_t)fi__scattered_row(job, node, in[1], i) * row_bytes,
+               (const char *)in[2] + (size_t)i * row_bytes, row_bytes);
+}
+
+/* The totals are rounded only once. */
+static void fi__join_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
+    int64_t count = fi__count(node), width = fi__dim(node, 1);
+    fi__number *totals =
+        (fi__number *)fi__allocate_block(job, &job->scratch, (size_t)count * sizeof *totals);
+    for (int64_t i = 0; i < count; i++) totals[i] = fi__read_number(node->type, in[0], i);
+    for (int64_t i = 0, updates = fi__count(node->inputs[2]); i < updates; i++) {
+        fi__number *total =
+            &totals[fi__scattered_row(job, node, in[1], i / width) * width + i % width];
+        fi__number operands[] = {*total, fi__read_number(node->type, in[2], i)};
+        *total = fi__apply_op(node->as.op, node->type, operands);
     }
+    for (int64_t i = 0; i < count; i++) fi__write_number(node->type, out, i, totals[i]);
+    fi__release_block(job->options, &job->scratch, totals);
+}
+
+void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, void *out) {
+    if (node->as.op == FI__REPLACE) fi__replace_rows(job, node, in, out);
+    else fi__join_rows(job, node, in, out);
 }
 #line 1 "src/import/activations.c"
 /* Activations that take more than one op. */
@@ -2508,15 +2851,22 @@ void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, 
 
 
 
+typedef struct fi__trim {
+    fi__value length; /* one int64: how much of `axis` is real; NULL for all */
+    int axis;
+} fi__trim;
+
 /* One ONNX node, as its lowering sees it. */
 typedef struct fi__onnx_call {
     fi__job *job;
     struct fi__importer *importer;
     const onnx_node *node;
-    int position; /* of the node in the model */
+    int position; /* tells apart the nodes of a segment, and the iterations of each */
     int opset, variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
+    /* By output. Where the data decide a size, give the longest result and set this. */
+    fi__trim *trims;
     int input_count, output_count;
     bool shapes_vary; /* the model may be lowered again, for other shapes */
 } fi__onnx_call;
@@ -2538,6 +2888,7 @@ typedef struct fi__operator {
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
          name:type               an fi_type
+         name:graph  name:type_proto
          name=a|b                one of these strings or integers
        A leading ! marks a required one. */
     const char *attributes;
@@ -2556,6 +2907,15 @@ FI__LIB const fi__operator *fi__shape_operators(int *count);
 FI__LIB const fi__operator *fi__selection_operators(int *count);
 FI__LIB const fi__operator *fi__resize_operators(int *count);
 FI__LIB const fi__operator *fi__random_operators(int *count);
+FI__LIB const fi__operator *fi__quantization_operators(int *count);
+FI__LIB const fi__operator *fi__signal_operators(int *count);
+FI__LIB const fi__operator *fi__sampling_operators(int *count);
+FI__LIB const fi__operator *fi__transformer_operators(int *count);
+FI__LIB const fi__operator *fi__loss_operators(int *count);
+FI__LIB const fi__operator *fi__ordering_operators(int *count);
+FI__LIB const fi__operator *fi__recurrent_operators(int *count);
+FI__LIB const fi__operator *fi__sequence_operators(int *count);
+FI__LIB const fi__operator *fi__control_operators(int *count);
 
 /* ---- importer.c ---- */
 
@@ -2783,6 +3143,23 @@ const fi__operator *fi__activation_operators(int *count) {
 /* Arithmetic, comparison, logic and casts. */
 
 
+#line 1 "src/import/codes.h"
+/* The 8-bit floats and the 4-bit types, to and from numbers that kernels can compute with. */
+#ifndef FI__CODES_H
+#define FI__CODES_H
+
+
+
+/* A code as float32. Any other value is returned as it is. */
+FI__LIB fi__value fi__decoded(fi__graph *g, fi__value x);
+/* ONNX's Cast, between any two types. `saturates` only concerns a result that is an 8-bit float. */
+FI__LIB fi__value fi__convert(fi__graph *g, fi__value x, fi_type type, bool saturates);
+/* Borrows `data`, which holds two elements in each byte, the first in the low half. */
+FI__LIB fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape,
+                                     const void *data);
+
+#endif
+#line 5 "src/import/arithmetic.c"
 
 
 #include <math.h>
@@ -2809,12 +3186,29 @@ static fi__value fi__import_where(fi__graph *g, const fi__onnx_call *call) {
     return fi__where(g, call->in[0], call->in[1], call->in[2]);
 }
 
-static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
-    return fi__cast(g, call->in[0], (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE));
+static fi__value fi__import_bit_shift(fi__graph *g, const fi__onnx_call *call) {
+    FI__REQUIRE(call, call->in[0]->type != FI_BOOL, "cannot shift bool");
+    fi__op op = fi__attribute_is(call, "direction", "LEFT") ? FI__SHIFT_LEFT : FI__SHIFT_RIGHT;
+    return fi__binary(g, op, call->in[0], call->in[1]);
 }
 
-static fi__value fi__import_cast_like(fi__graph *g, const fi__onnx_call *call) {
-    return fi__cast(g, call->in[0], call->in[1]->type);
+/* ---- Casts ---- */
+
+/* The variant is true for CastLike. */
+static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
+    fi_type type =
+        call->variant ? call->in[1]->type : (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    return fi__convert(g, call->in[0], type, fi__int_attribute(call, "saturate", 1) != 0);
+}
+
+static fi__value fi__import_bit_cast(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi_type type = (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    FI__REQUIRE(call, onnx_element_bits(x->type) == onnx_element_bits(type),
+                "%s and %s differ in width", fi_type_name(x->type), fi_type_name(type));
+    /* A kernel may hold a half as float32. The cast back tells it which half that was. */
+    if (fi__is_half(x->type)) x = fi__cast(g, fi__cast(g, x, FI_F32), x->type);
+    return fi__bitcast(g, x, type);
 }
 
 /* ---- Arithmetic ---- */
@@ -2877,15 +3271,16 @@ static fi__value fi__import_clip(fi__graph *g, const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_is_nan(fi__graph *g, const fi__onnx_call *call) {
-    return fi__is_nan(g, call->in[0]);
+    return fi__is_nan(g, fi__decoded(g, call->in[0]));
 }
 
 static fi__value fi__import_is_inf(fi__graph *g, const fi__onnx_call *call) {
     /* Nothing equals NaN. */
     double high = fi__int_attribute(call, "detect_positive", 1) ? INFINITY : NAN;
     double low = fi__int_attribute(call, "detect_negative", 1) ? -INFINITY : NAN;
-    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, call->in[0], high),
-                      fi__with_scalar(g, FI__EQUAL, call->in[0], low));
+    fi__value x = fi__decoded(g, call->in[0]);
+    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, x, high),
+                      fi__with_scalar(g, FI__EQUAL, x, low));
 }
 
 /* ---- Trigonometry, in forms that stay accurate near 0 ---- */
@@ -2936,7 +3331,7 @@ static fi__value fi__import_atanh(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
 }
 
-/* These only concern 8-bit floats, which are refused wherever they appear. */
+/* round_mode only concerns float8e8m0, which is refused wherever it appears. */
 #define FI__FLOAT8_ATTRIBUTES "saturate=0|1 round_mode=up|down|nearest"
 
 const fi__operator *fi__arithmetic_operators(int *count) {
@@ -2951,6 +3346,9 @@ const fi__operator *fi__arithmetic_operators(int *count) {
         {"Log", fi__import_unary, FI__LOG, 1, 1, 1, 1, 0, ""},
         {"Sin", fi__import_unary, FI__SIN, 7, 1, 1, 1, 0, ""},
         {"Cos", fi__import_unary, FI__COS, 7, 1, 1, 1, 0, ""},
+        {"Asin", fi__import_unary, FI__ASIN, 7, 1, 1, 1, 0, ""},
+        {"Acos", fi__import_unary, FI__ACOS, 7, 1, 1, 1, 0, ""},
+        {"Atan", fi__import_unary, FI__ATAN, 7, 1, 1, 1, 0, ""},
         {"Tanh", fi__import_unary, FI__TANH, 1, 1, 1, 1, 0, ""},
         {"Sigmoid", fi__import_unary, FI__SIGMOID, 1, 1, 1, 1, 0, ""},
         {"Erf", fi__import_unary, FI__ERF, 9, 1, 1, 1, 0, ""},
@@ -2976,8 +3374,10 @@ const fi__operator *fi__arithmetic_operators(int *count) {
         {"Max", fi__import_chain, FI__MAX, 1, 1, FI__VARIADIC, 1, 0, ""},
         {"Mean", fi__import_mean, 0, 1, 1, FI__VARIADIC, 1, 0, ""},
         {"Where", fi__import_where, 0, 9, 3, 3, 1, 0, ""},
-        {"Cast", fi__import_cast, 0, 6, 1, 1, 1, 0, "!to:type " FI__FLOAT8_ATTRIBUTES},
-        {"CastLike", fi__import_cast_like, 0, 15, 2, 2, 1, 0, FI__FLOAT8_ATTRIBUTES},
+        {"BitShift", fi__import_bit_shift, 0, 11, 2, 2, 1, 0, "!direction=LEFT|RIGHT"},
+        {"BitCast", fi__import_bit_cast, 0, 26, 1, 1, 1, 0, "!to:type"},
+        {"Cast", fi__import_cast, false, 6, 1, 1, 1, 0, "!to:type " FI__FLOAT8_ATTRIBUTES},
+        {"CastLike", fi__import_cast, true, 15, 2, 2, 1, 0, FI__FLOAT8_ATTRIBUTES},
         {"Reciprocal", fi__import_reciprocal, 0, 1, 1, 1, 1, 0, ""},
         {"Sign", fi__import_sign, 0, 9, 1, 1, 1, 0, ""},
         {"Mod", fi__import_mod, 0, 10, 2, 2, 1, 0, "fmod=0|1"},
@@ -2994,6 +3394,1781 @@ const fi__operator *fi__arithmetic_operators(int *count) {
     };
     *count = FI__COUNT(rows);
     return rows;
+}
+#line 1 "src/import/bookmark.c"
+/* Where one segment ends and the next begins. A bookmark holds the step at hand and what each live
+   name means, in terms of slots and constants alone. It says nothing of how the importer got there,
+   so a loop comes back to bookmarks, and to plans, that it has met before. */
+#line 1 "src/import/importer.h"
+/* The importer's state, shared by the files that lower steps and the one that keeps its place. */
+#ifndef FI__IMPORTER_H
+#define FI__IMPORTER_H
+
+#line 1 "src/import/script.h"
+/* The insides of a script, shared by the files that make it and those that lower it. A script is
+   one flat list of steps: functions are inlined, and subgraphs lie between steps that jump. */
+#ifndef FI__SCRIPT_H
+#define FI__SCRIPT_H
+
+#line 1 "src/import/import.h"
+/* From ONNX to primitives, in two stages. At load, a script resolves names and operators and makes
+   every check that needs no shapes. For each new input shape, an importer lowers the script. */
+#ifndef FI__IMPORT_H
+#define FI__IMPORT_H
+
+
+
+
+typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
+typedef struct fi__names fi__names; /* the model's tensors */
+
+/* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
+   outputs, then the random state, then whatever one segment hands to a later one. */
+typedef struct fi__script {
+    const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
+    int input_count, output_count, slot_count, step_count;
+    const fi__step *steps;
+    const fi__names *names;
+} fi__script;
+
+/* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
+   segment with random nodes raises before it draws. */
+static inline int fi__random_slot(const fi__script *script) {
+    return script->input_count + script->output_count;
+}
+
+/* Everything is kept in `arena`, and may point into `model`. */
+FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
+                                            const onnx_model *model);
+/* Both live as long as the script. A node with no name is called such as "Relu_7", or in a subgraph
+   "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
+FI__LIB const char *fi__step_name(const fi__script *script, int step);
+FI__LIB const char *fi__step_operator(const fi__script *script, int step);
+
+/* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
+   look at `data`. */
+FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs);
+
+/* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
+   shape, or the int64 number of rows in a pile. */
+typedef struct fi__question {
+    int slot;
+    size_t bytes;
+    bool is_height;
+} fi__question;
+
+/* A pile is a slot in which a long loop collects rows. Only the run knows how many there are, so
+   the same plan can serve every iteration. A deposit copies rows from a slot to the pile's end. */
+typedef struct fi__deposit {
+    int from, pile;
+    int64_t rows;
+    size_t row_bytes;
+    bool is_first; /* the pile starts anew */
+} fi__deposit;
+
+/* What follows a segment: the run makes the deposits, and then answers the questions. */
+typedef struct fi__sequel {
+    FI__ARRAY(fi__deposit) deposits;
+    FI__ARRAY(fi__question) questions;
+    const struct fi__bookmark *bookmark; /* all that the importer needs to go on */
+    fi__key key;                         /* equal keys and equal answers lead to equal segments */
+} fi__sequel;
+
+/* A stretch of a run that needs no computed value to fix its shapes and its course. */
+typedef struct fi__segment {
+    /* Its outputs are the tensors that later segments need; in the last segment, exactly the
+       model's outputs, in order. The random state follows them if the segment draws. No other slot
+       is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
+    fi__graph *graph;
+    const fi__sequel *sequel; /* NULL in the last segment */
+} fi__segment;
+
+/* Segments live in scratch memory. The first takes checked inputs, and ignores their `data`. */
+FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
+                                     const fi_tensor *inputs);
+/* `answers` holds what the sequel asks for, one question after another with no gaps. The segment
+   points into the sequel. */
+FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
+                                    const fi__sequel *sequel, const void *answers);
+/* A copy that points into nothing but `arena` and the model. NULL is allowed. */
+FI__LIB const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel);
+
+#endif
+#line 7 "src/import/script.h"
+
+
+enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or output */
+
+/* The variant of a row whose inputs may be sequences or optionals. */
+#define FI__TAKES_ANY_VALUE INT32_MIN
+
+/* Slots beyond two for each name, for the tensors of sequences that outlast a segment. */
+enum { FI__SEQUENCE_SLOTS = 8192 };
+
+/* Loop, Scan and SequenceMap are each laid out as: start, test, enter, the body, repeat, leave. */
+typedef struct fi__onnx_loop {
+    const struct fi__onnx_loop *outer;
+    const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
+    int number;
+    int test, leave; /* steps */
+    bool
+        is_counted; /* a Loop: its body takes the counter and the condition, and gives the latter */
+    bool is_map;    /* a SequenceMap: it picks from sequences, and collects sequences */
+    /* Of the start's inputs, those from `first_initial` on are the states and then the sources,
+       from which each iteration picks. The body gives the states, and then what is collected. */
+    int first_initial, state_count, source_count, collected_count;
+    /* By source and by what is collected. NULL stands for all zeros. */
+    const int64_t *source_axes, *source_directions, *collected_axes, *collected_directions;
+    /* Names of its own. The states and then the collections follow one another. */
+    int limit, counter, condition, allowance, first_state;
+} fi__onnx_loop;
+
+struct fi__step {
+    const onnx_node *node; /* with no attribute that refers to a function's caller */
+    bool is_needed;        /* by an output of the model; other steps are skipped */
+    bool is_part;          /* not its node's main step, so its row and operands are our own */
+    const fi__operator *row;
+    int opset;
+    const char *name;
+    const char *subject;  /* of its messages */
+    const char *obstacle; /* one that its row cannot express, or NULL */
+    int *inputs, *outputs;
+    int input_count, output_count;
+    int first, last;           /* of its node's steps */
+    int otherwise;             /* where an If goes if its condition is false */
+    const fi__onnx_loop *loop; /* the innermost that it lies in, or is a step of */
+};
+
+typedef struct fi__name {
+    const char *text;
+    const onnx_tensor *initializer;
+    bool is_sparse;
+    int producer; /* a step, or -1 */
+    /* A step; step_count for an output of the model; -1 if nothing needs it. What a loop reads from
+       outside is used until the loop ends. */
+    int last_use;
+} fi__name;
+
+/* One axis of one of the model's inputs. */
+typedef struct fi__input_axis {
+    int input, axis;
+} fi__input_axis;
+
+struct fi__names {
+    fi__name *all; /* by number: initializers, the model's inputs, then the rest */
+    int count, first_input, loop_count;
+    int *outputs;
+    fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
+    bool inputs_vary;
+};
+
+/* ---- flatten.c ---- */
+
+typedef struct fi__flat_model {
+    fi__step *steps; /* only parts have their rows yet */
+    int step_count;
+    fi__names *names;
+    fi__ints supplied; /* the graph's inputs that have no initializer; in scratch memory */
+} fi__flat_model;
+
+FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model);
+
+/* ---- control.c ---- */
+
+typedef enum fi__part {
+    FI__END_BRANCH,
+    FI__START_LOOP,
+    FI__TEST_LOOP,
+    FI__ENTER_BODY,
+    FI__REPEAT_LOOP,
+    FI__LEAVE_LOOP,
+    FI__PLACE_SLICE
+} fi__part;
+
+FI__LIB const fi__operator *fi__row_of_part(fi__part part);
+
+/* ---- support.c: what we can run ---- */
+
+/* Gives each needed step its row, or fails with one message that lists all that have none. */
+FI__LIB void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count);
+/* Takes any of ONNX's codes. FI_NO_TYPE if we lack that type. */
+FI__LIB fi_type fi__type_from_onnx(int64_t element_type);
+/* Why an initializer cannot be used, such as "a string tensor", or NULL. */
+FI__LIB const char *fi__initializer_obstacle(fi__job *job, const fi__name *name);
+
+#endif
+#line 6 "src/import/importer.h"
+
+/* Neighbours in a sequence that have one type and shape. Keeping them in one tensor makes the cost
+   of planning independent of their number. */
+typedef struct fi__stretch {
+    fi__value value; /* `count` equal parts along `axis`; NULL while they are in a pile */
+    int64_t count;   /* never 0, and 1 for a pile, whose height is not known */
+    int axis, pile;
+    fi_type type;
+    fi__shape shape; /* of each element */
+} fi__stretch;
+
+typedef struct fi__sequence {
+    fi__stretch *items; /* shared with the sequences that it was made from, and so never changed */
+    int count, capacity;
+    bool has_grown; /* at its end, since it was last piled up */
+} fi__sequence;
+
+/* An optional that has an element is just that element. */
+typedef enum fi__kind { FI__UNSET, FI__TENSOR, FI__SEQUENCE, FI__EMPTY_OPTIONAL } fi__kind;
+
+/* What a name stands for. */
+typedef struct fi__meaning {
+    fi__kind kind;
+    fi__value value;
+    fi__sequence sequence;
+    fi__trim trim; /* waits for its length */
+    /* A constant that may differ in the next plan. The graph cannot tell, for a scalar. */
+    bool follows_shapes;
+    /* Two requests, for when the segment ends. */
+    bool is_asked;     /* the next one must know its values, or a sequence's length */
+    bool becomes_data; /* the next one must not, so that a loop's iterations look alike */
+} fi__meaning;
+
+/* What one segment knows of a loop. */
+typedef struct fi__lap {
+    int began_at; /* the count of looped steps when this iteration began; 0 if it was earlier */
+    int64_t remaining; /* iterations that the loop's limit is known to allow */
+} fi__lap;
+
+/* Lowers one segment. */
+typedef struct fi__importer {
+    fi__job *job;
+    const fi__script *script;
+    fi__graph *g;
+    fi__meaning *meanings;
+    bool *is_slot_taken;
+    int position, next_position;
+    bool is_waiting; /* the segment ends here, and the next one takes the step at hand again */
+    bool shapes_vary;
+    fi__value random_state; /* NULL until this segment draws */
+    fi__lap *laps;
+    int looped_steps, repeats;
+} fi__importer;
+
+static inline const fi__step *fi__step_at_hand(const fi__onnx_call *call) {
+    return &call->importer->script->steps[call->importer->position];
+}
+
+static inline fi__meaning fi__tensor_meaning(fi__value value, bool follows_shapes) {
+    fi__meaning meaning = {FI__TENSOR, value, FI__ZERO, FI__ZERO, follows_shapes, false, false};
+    return meaning;
+}
+
+static inline fi__meaning fi__sequence_meaning(fi__sequence sequence, bool follows_shapes) {
+    fi__meaning meaning = {FI__SEQUENCE, NULL, sequence, FI__ZERO, follows_shapes, false, false};
+    return meaning;
+}
+
+/* ---- importer.c ---- */
+
+FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
+/* Fails if the name stands for another kind of value. */
+FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
+/* Does nothing if `name` is FI__OMITTED. */
+FI__LIB void fi__define(fi__importer *im, int name, fi__meaning meaning);
+/* Whether what is built on it may differ in the next plan, and so is no weight. */
+FI__LIB bool fi__varies(const fi__importer *im, const fi__meaning *meaning);
+/* Makes a short tensor a CONSTANT, or a sequence's length known. If only a run can tell, it asks
+   and returns false, and the lowering must return at once, having defined no output. */
+FI__LIB bool fi__learn(fi__importer *im, int name);
+FI__LIB fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies);
+/* Cuts a tensor to its trim's length, which is constant. */
+FI__LIB void fi__apply_trim(fi__importer *im, fi__meaning *meaning);
+
+/* ---- bookmark.c ---- */
+
+/* Adds to the graph's outputs all that later segments need. */
+FI__LIB const fi__sequel *fi__set_bookmark(fi__importer *im);
+FI__LIB void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *answers);
+
+/* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
+
+FI__LIB bool fi__are_alike(const fi__stretch *a, const fi__stretch *b);
+/* That of an element, with the count as a new axis at the stretch's own. */
+FI__LIB fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch);
+/* The slices of `x` along `axis`, without that axis. There is at least one. */
+FI__LIB fi__stretch fi__slices_of(fi__value x, int axis);
+FI__LIB fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stretch stretch);
+/* The same for one element, which counts as growth. */
+FI__LIB fi__sequence fi__appended(fi__job *job, fi__sequence sequence, fi__value x);
+FI__LIB int64_t fi__sequence_length(fi__sequence sequence);
+/* `position` is an integer scalar. If it is a CONSTANT, it is from 0 and in range. */
+FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position);
+/* The element of one name at the position that another holds. NULL if the importer must wait. */
+FI__LIB fi__value fi__sequence_element(const fi__onnx_call *call, int sequence, int position);
+/* The elements of some stretches joined along `axis`, which is either new or one of their own. */
+FI__LIB fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
+                                    bool is_new_axis);
+
+#endif
+#line 5 "src/import/bookmark.c"
+
+typedef struct fi__binding {
+    int name;
+    fi__meaning meaning;
+} fi__binding;
+
+typedef struct fi__bookmark {
+    int position;
+    FI__ARRAY(fi__binding) live;
+    fi__values nodes; /* by id, all that the meanings consist of */
+} fi__bookmark;
+
+/* ---- Ending a segment ---- */
+
+typedef struct fi__handover {
+    fi__importer *im;
+    fi__sequel *sequel;
+    fi__graph *next;
+    fi__table stored; /* a computed value's key, to the INPUT that stands for it */
+    int *holders;     /* by slot, how many live sequences share that pile */
+    bool *is_asked;   /* by slot */
+    int free_slot;    /* none below it is */
+} fi__handover;
+
+/* Always the lowest, so that a loop's states alternate between the same few. */
+static int fi__take_slot(fi__handover *h) {
+    const fi__importer *im = h->im;
+    while (h->free_slot < im->script->slot_count && im->is_slot_taken[h->free_slot]) h->free_slot++;
+    if (h->free_slot == im->script->slot_count)
+        fi__fail(im->job, FI_ERROR_UNSUPPORTED,
+                 "sequences hold more than %d separate tensors while the run waits for a value",
+                 FI__SEQUENCE_SLOTS / 2);
+    return h->free_slot++;
+}
+
+static int fi__store_in_slot(fi__handover *h, fi__value x) {
+    int slot = fi__take_slot(h);
+    fi__add_output(h->im->g, x, slot);
+    return slot;
+}
+
+/* What stands for `x` in later segments. */
+static fi__value fi__hand_over(fi__handover *h, fi__value x, bool becomes_data) {
+    fi__job *job = h->im->job;
+    if (x->primitive == FI__INPUT || !fi__count(x) || (x->is_constant && !becomes_data))
+        return fi__transplant(h->next, x);
+    fi__value input = (fi__value)fi__table_get(&h->stored, x->key);
+    if (!input) input = fi__slot_value(h->next, fi__store_in_slot(h, x), x->type, &x->shape);
+    /* Constants that are equal now are unlikely to stay so. */
+    if (!x->is_constant) fi__table_put(job, &job->scratch, &h->stored, x->key, input);
+    return input;
+}
+
+static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_height) {
+    fi__question question = {slot, bytes, is_height};
+    if (!h->is_asked[slot]) FI__PUSH(h->im->job, h->sequel->questions, question);
+    h->is_asked[slot] = true;
+}
+
+/* Moves the like elements at a sequence's end to a pile, so that it stops looking longer. */
+static fi__sequence fi__pile_up(fi__handover *h, fi__sequence sequence) {
+    fi__job *job = h->im->job;
+    fi__stretch pile = sequence.items[sequence.count - 1];
+    int first = sequence.count;
+    while (first && !sequence.items[first - 1].pile &&
+           fi__are_alike(&sequence.items[first - 1], &pile))
+        first--;
+    fi__sequence tail = {sequence.items + first, sequence.count - first, 0, false};
+    /* A slot has no shape. With no new axis, each element can be written straight into it. */
+    h->im->g->shape_dependent = true;
+    fi__value rows = fi__join_elements(h->im->g, tail.items, tail.count, 0, !pile.shape.rank);
+    h->im->g->shape_dependent = false;
+    const fi__stretch *before = first ? &sequence.items[first - 1] : NULL;
+    bool is_first = !before || !fi__are_alike(before, &pile) || h->holders[before->pile] > 1;
+    pile.value = NULL;
+    pile.count = 1;
+    pile.axis = 0;
+    pile.pile = is_first ? fi__take_slot(h) : before->pile;
+    fi__deposit deposit = {fi__store_in_slot(h, rows), pile.pile, fi__sequence_length(tail),
+                           (size_t)fi__elements(&pile.shape) * fi_type_size(pile.type), is_first};
+    FI__PUSH(job, h->sequel->deposits, deposit);
+    sequence.count = first - !is_first;
+    sequence = fi__extended(job, sequence, pile);
+    sequence.has_grown = false;
+    return sequence;
+}
+
+static fi__sequence fi__copy_sequence(fi__job *job, fi__arena *arena, fi__sequence sequence) {
+    sequence.items = FI__COPY(job, arena, fi__stretch, sequence.items, sequence.count);
+    sequence.capacity = sequence.count;
+    return sequence;
+}
+
+static fi__meaning fi__hand_over_meaning(fi__handover *h, fi__meaning meaning) {
+    fi__job *job = h->im->job;
+    if (meaning.value) {
+        fi__value x = meaning.value = fi__hand_over(h, meaning.value, meaning.becomes_data);
+        if (meaning.is_asked) fi__ask(h, x->as.slot, fi__bytes(x), false);
+        meaning.follows_shapes &= x->is_constant;
+    }
+    if (meaning.trim.length) {
+        meaning.trim.length = fi__hand_over(h, meaning.trim.length, false);
+        fi__ask(h, meaning.trim.length->as.slot, sizeof(int64_t), false);
+    }
+    if (meaning.becomes_data && meaning.sequence.has_grown)
+        meaning.sequence = fi__pile_up(h, meaning.sequence);
+    meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
+    FI__EACH (fi__stretch, stretch, meaning.sequence) {
+        if (stretch->value) stretch->value = fi__hand_over(h, stretch->value, meaning.becomes_data);
+        else if (meaning.is_asked) fi__ask(h, stretch->pile, sizeof(int64_t), true);
+    }
+    meaning.is_asked = meaning.becomes_data = false;
+    return meaning;
+}
+
+static fi__key fi__mix_value(fi__key key, fi__value x) {
+    return x ? fi__mix(fi__mix(key, x->key), x->is_weight) : fi__mix(key, 0);
+}
+
+static fi__key fi__mix_binding(fi__key key, const fi__binding *binding) {
+    const fi__meaning *meaning = &binding->meaning;
+    int facts[] = {binding->name,      meaning->kind,           meaning->follows_shapes,
+                   meaning->trim.axis, meaning->sequence.count, meaning->sequence.has_grown};
+    key = fi__mix_bytes(key, facts, sizeof facts);
+    key = fi__mix_value(fi__mix_value(key, meaning->value), meaning->trim.length);
+    FI__EACH (fi__stretch, stretch, meaning->sequence) {
+        int64_t form[] = {stretch->count, stretch->axis, stretch->pile, stretch->type};
+        key = fi__mix_bytes(fi__mix_value(key, stretch->value), form, sizeof form);
+        key =
+            fi__mix_bytes(key, stretch->shape.dims, (size_t)stretch->shape.rank * sizeof(int64_t));
+    }
+    return key;
+}
+
+const fi__sequel *fi__set_bookmark(fi__importer *im) {
+    fi__job *job = im->job;
+    const fi__script *script = im->script;
+    fi__sequel *sequel = FI__NEW(job, fi__sequel, 1);
+    fi__bookmark *bookmark = FI__NEW(job, fi__bookmark, 1);
+    fi__handover h = {im,
+                      sequel,
+                      fi__graph_create(job),
+                      FI__ZERO,
+                      FI__NEW(job, int, script->slot_count),
+                      FI__NEW(job, bool, script->slot_count),
+                      fi__random_slot(script) + 1};
+    for (int name = 0; name < script->names->count; name++) {
+        const fi__name *life = &script->names->all[name];
+        fi__binding binding = {name, im->meanings[name]};
+        if (!binding.meaning.kind || life->producer >= im->position ||
+            life->last_use < im->position)
+            continue;
+        FI__PUSH(job, bookmark->live, binding);
+        FI__EACH (fi__stretch, stretch, binding.meaning.sequence) h.holders[stretch->pile]++;
+    }
+    sequel->key = fi__mix(1, (uint64_t)im->position);
+    FI__EACH (fi__binding, binding, bookmark->live) {
+        binding->meaning = fi__hand_over_meaning(&h, binding->meaning);
+        sequel->key = fi__mix_binding(sequel->key, binding);
+    }
+    FI__EACH (fi__question, question, sequel->questions)
+        sequel->key = fi__mix(sequel->key, (uint64_t)question->slot);
+    bookmark->position = im->position;
+    bookmark->nodes = h.next->nodes;
+    sequel->bookmark = bookmark;
+    return sequel;
+}
+
+/* ---- Keeping it ---- */
+
+/* The step that made the node stays first. */
+static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const fi__origin *origin) {
+    if (!origin) return NULL;
+    const fi__origin *kept = FI__COPY(job, arena, fi__origin, fi__first_origin(origin), 1);
+    fi__ints steps = fi__origin_steps(job, origin);
+    for (int i = 0, maker = kept->step; i < steps.count; i++) {
+        if (steps.items[i] == maker || (i && steps.items[i] == steps.items[i - 1])) continue;
+        fi__origin one = {steps.items[i], NULL, NULL, NULL};
+        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL};
+        kept = FI__COPY(job, arena, fi__origin, &both, 1);
+    }
+    return kept;
+}
+
+/* A long constant that points into the model has the key of its address, and a literal has not. */
+static bool fi__is_borrowed(fi__graph *spare, fi__value constant) {
+    return fi__count(constant) > FI_MAX_RANK &&
+           fi__constant(spare, constant->type, &constant->shape, constant->data)->key ==
+               constant->key;
+}
+
+static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values nodes) {
+    fi__graph *spare = fi__graph_create(job);
+    fi__values kept = {FI__KEEP(job, arena, fi__value, nodes.count), nodes.count, nodes.count};
+    FI__EACH (fi__value, old, nodes) {
+        fi__value node = kept.items[(*old)->id] = FI__COPY(job, arena, fi__node, *old, 1);
+        node->inputs = FI__KEEP(job, arena, fi__value, node->input_count);
+        for (int i = 0; i < node->input_count; i++)
+            node->inputs[i] = kept.items[(*old)->inputs[i]->id];
+        node->origin = fi__keep_origin(job, arena, node->origin);
+        if (node->primitive == FI__CONSTANT && !fi__is_borrowed(spare, node))
+            node->data =
+                fi__bytes(node) ? FI__COPY(job, arena, char, node->data, fi__bytes(node)) : "";
+    }
+    return kept;
+}
+
+static void fi__point_into(const fi__values *nodes, fi__value *value) {
+    if (*value) *value = nodes->items[(*value)->id];
+}
+
+#define FI__KEEP_ITEMS(job, arena, T, array)                                                       \
+    ((array).items = FI__COPY(job, arena, T, (array).items, (array).count))
+
+const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel) {
+    if (!sequel) return NULL;
+    fi__sequel *kept = FI__COPY(job, arena, fi__sequel, sequel, 1);
+    fi__bookmark *bookmark = FI__COPY(job, arena, fi__bookmark, sequel->bookmark, 1);
+    kept->bookmark = bookmark;
+    FI__KEEP_ITEMS(job, arena, fi__deposit, kept->deposits);
+    FI__KEEP_ITEMS(job, arena, fi__question, kept->questions);
+    FI__KEEP_ITEMS(job, arena, fi__binding, bookmark->live);
+    bookmark->nodes = fi__keep_nodes(job, arena, bookmark->nodes);
+    FI__EACH (fi__binding, binding, bookmark->live) {
+        fi__meaning *meaning = &binding->meaning;
+        fi__point_into(&bookmark->nodes, &meaning->value);
+        fi__point_into(&bookmark->nodes, &meaning->trim.length);
+        meaning->sequence = fi__copy_sequence(job, arena, meaning->sequence);
+        FI__EACH (fi__stretch, stretch, meaning->sequence)
+            fi__point_into(&bookmark->nodes, &stretch->value);
+    }
+    return kept;
+}
+
+/* ---- Beginning the next ---- */
+
+/* `answers` goes by slot. An answer may differ in the next plan, and so may `meaning` then. */
+static fi__value fi__take_over(fi__importer *im, fi__value x, const char *const *answers,
+                               fi__meaning *meaning) {
+    if (x->primitive == FI__INPUT && answers[x->as.slot]) {
+        meaning->follows_shapes = true;
+        return fi__literal_like(im, x, answers[x->as.slot], true);
+    }
+    if (x->primitive == FI__INPUT) im->is_slot_taken[x->as.slot] = true;
+    return fi__transplant(im->g, x);
+}
+
+/* Once its height is known, a pile is a tensor like any other. */
+static void fi__take_over_pile(fi__importer *im, fi__stretch *pile, const char *height) {
+    im->is_slot_taken[pile->pile] = true;
+    if (!height) return;
+    pile->count = fi__read_number(FI_I64, height, 0).integer;
+    fi__shape shape = fi__stacked_shape(im->job, pile);
+    pile->value = fi__slot_value(im->g, pile->pile, pile->type, &shape);
+    pile->pile = 0;
+}
+
+void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *answers) {
+    fi__job *job = im->job;
+    const char **by_slot = FI__NEW(job, const char *, im->script->slot_count);
+    FI__EACH (fi__question, question, sequel->questions) {
+        by_slot[question->slot] = answers;
+        answers += question->bytes;
+    }
+    im->position = sequel->bookmark->position;
+    FI__EACH (fi__binding, binding, sequel->bookmark->live) {
+        fi__meaning meaning = binding->meaning;
+        if (meaning.value) meaning.value = fi__take_over(im, meaning.value, by_slot, &meaning);
+        if (meaning.trim.length) {
+            meaning.trim.length = fi__take_over(im, meaning.trim.length, by_slot, &meaning);
+            fi__apply_trim(im, &meaning);
+        }
+        meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
+        FI__EACH (fi__stretch, stretch, meaning.sequence) {
+            if (stretch->value)
+                stretch->value = fi__take_over(im, stretch->value, by_slot, &meaning);
+            else fi__take_over_pile(im, stretch, by_slot[stretch->pile]);
+        }
+        fi__define(im, binding->name, meaning);
+    }
+}
+#line 1 "src/import/codes.c"
+
+
+
+
+#include <math.h>
+
+/* ---- Small floats ---- */
+
+enum { FI__SINGLE_FRACTION_BITS = 23, FI__SINGLE_BIAS = 127, FI__SINGLE_EXPONENT = 0x7f800000 };
+
+typedef struct fi__float_format {
+    fi_type type;
+    int fraction_bits, bias;
+    /* Bit patterns, or 0 for none. A format whose NaN is its sign bit has no negative zero. */
+    int sign, nan, infinity;
+    double largest;
+} fi__float_format;
+
+/* NULL for any other type. */
+static const fi__float_format *fi__float_format_of(fi_type type) {
+    static const fi__float_format formats[] = {{FI_F8_E4M3FN, 3, 7, 0x80, 0x7f, 0, 448},
+                                               {FI_F8_E4M3FNUZ, 3, 8, 0x80, 0x80, 0, 240},
+                                               {FI_F8_E5M2, 2, 15, 0x80, 0x7e, 0x7c, 57344},
+                                               {FI_F8_E5M2FNUZ, 2, 16, 0x80, 0x80, 0, 57344},
+                                               {FI_F4_E2M1, 1, 1, 0x8, 0, 0, 6}};
+    for (int i = 0; i < FI__COUNT(formats); i++)
+        if (formats[i].type == type) return &formats[i];
+    return NULL;
+}
+
+static double fi__smallest_normal(const fi__float_format *f) { return ldexp(1, 1 - f->bias); }
+static double fi__subnormal_step(const fi__float_format *f) {
+    return ldexp(fi__smallest_normal(f), -f->fraction_bits);
+}
+/* How many more bits of fraction float32 has. */
+static int fi__dropped_bits(const fi__float_format *f) {
+    return FI__SINGLE_FRACTION_BITS - f->fraction_bits;
+}
+/* What float32's larger bias adds to a pattern of `f`. */
+static int fi__bias_excess(const fi__float_format *f) {
+    return (FI__SINGLE_BIAS - f->bias) << f->fraction_bits;
+}
+
+static fi__value fi__replaced(fi__graph *g, fi__value x, fi__value condition, double value) {
+    return fi__where(g, condition, fi__scalar(g, x->type, value), x);
+}
+
+/* The nearest number that `f` holds, still as float32. */
+static fi__value fi__round_to_format(fi__graph *g, fi__value x, const fi__float_format *f,
+                                     bool saturates) {
+    bool overflows = !saturates && f->nan;
+    double limit = f->largest * (overflows ? 2 : 1);
+    x = fi__clamp(g, x, -limit, limit);
+    fi__value bits = fi__bitcast(g, x, FI_I32), is_negative = fi__is_below(g, bits, 0);
+    fi__value power =
+        fi__bitcast(g, fi__with_scalar(g, FI__AND, bits, FI__SINGLE_EXPONENT), FI_F32);
+    power = fi__with_scalar(g, FI__MAX, power, fi__smallest_normal(f));
+    /* A sum with this has room for just the bits that `f` keeps. */
+    fi__value crowding = fi__times(g, power, ldexp(1, fi__dropped_bits(f)));
+    fi__value size = fi__sub(g, fi__add(g, fi__unary(g, FI__ABS, x), crowding), crowding);
+    if (overflows)
+        size =
+            fi__replaced(g, size, fi__is_above(g, size, f->largest), f->infinity ? INFINITY : NAN);
+    if (!f->nan) size = fi__where(g, fi__is_above(g, size, 0), size, fi__scalar(g, FI_F32, 0));
+    if (f->nan == f->sign)
+        is_negative = fi__binary(g, FI__AND, is_negative, fi__is_above(g, size, 0));
+    return fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+}
+
+/* `x` has been rounded to `f`. */
+static fi__value fi__encode_float(fi__graph *g, fi__value x, const fi__float_format *f) {
+    fi__value size = fi__unary(g, FI__ABS, x);
+    fi__value kept =
+        fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, size, FI_I32), fi__dropped_bits(f));
+    fi__value code = fi__where(g, fi__is_below(g, size, fi__smallest_normal(f)),
+                               fi__cast(g, fi__times(g, size, 1 / fi__subnormal_step(f)), FI_I32),
+                               fi__plus(g, kept, -fi__bias_excess(f)));
+    if (f->infinity) code = fi__with_scalar(g, FI__MIN, code, f->infinity);
+    code = fi__replaced(g, code, fi__is_nan(g, x), f->nan);
+    fi__value all_signs = fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, x, FI_I32), 31);
+    code = fi__binary(g, FI__OR, code, fi__with_scalar(g, FI__AND, all_signs, f->sign));
+    return fi__bitcast(g, fi__cast(g, code, FI_U8), f->type);
+}
+
+static fi__value fi__decode_float(fi__graph *g, fi__value x, const fi__float_format *f) {
+    fi__value code = fi__cast(g, fi__bitcast(g, x, FI_U8), FI_I32);
+    fi__value rank = fi__with_scalar(g, FI__AND, code, f->sign - 1);
+    fi__value normal = fi__with_scalar(g, FI__SHIFT_LEFT, fi__plus(g, rank, fi__bias_excess(f)),
+                                       fi__dropped_bits(f));
+    fi__value size = fi__where(g, fi__is_below(g, rank, 1 << f->fraction_bits),
+                               fi__times(g, fi__cast(g, rank, FI_F32), fi__subnormal_step(f)),
+                               fi__bitcast(g, normal, FI_F32));
+    if (f->nan == f->sign)
+        size = fi__replaced(g, size, fi__with_scalar(g, FI__EQUAL, code, f->nan), NAN);
+    else if (f->nan) size = fi__replaced(g, size, fi__is_above(g, size, f->largest), NAN);
+    if (f->infinity)
+        size = fi__replaced(g, size, fi__with_scalar(g, FI__EQUAL, rank, f->infinity), INFINITY);
+    fi__value is_negative = fi__cast(g, fi__with_scalar(g, FI__AND, code, f->sign), FI_BOOL);
+    return fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+}
+
+/* What `x` is the encoding of, or NULL. Equal expressions are one node, so a guess is easily
+   checked. */
+static fi__value fi__before_encoding(fi__graph *g, fi__value x, const fi__float_format *f) {
+    enum { ENCODING_DEPTH = 6 };
+    fi__value guess = x;
+    for (int i = 0; i < ENCODING_DEPTH && guess->primitive == FI__MAP; i++)
+        guess = guess->inputs[0];
+    return guess->type == FI_F32 && fi__encode_float(g, guess, f) == x ? guess : NULL;
+}
+
+/* ---- Four bits ---- */
+
+static fi__value fi__low_nibble(fi__graph *g, fi__value byte) {
+    return fi__with_scalar(g, FI__AND, byte, 0xf);
+}
+
+/* Integers wrap. ONNX leaves floats that are out of range undefined, and its tests expect 0. */
+static fi__value fi__encode_nibble(fi__graph *g, fi__value x, fi_type type) {
+    if (fi__is_float(x->type)) {
+        double lowest = type == FI_I4 ? -8 : 0;
+        fi__value fits =
+            fi__binary(g, FI__AND, fi__is_above(g, x, lowest - 1), fi__is_below(g, x, lowest + 16));
+        x = fi__where(g, fits, x, fi__scalar(g, x->type, 0));
+    }
+    return fi__bitcast(g, fi__low_nibble(g, fi__cast(g, x, FI_I8)), type);
+}
+
+static fi__value fi__decode_nibble(fi__graph *g, fi__value x) {
+    fi__value y = fi__low_nibble(g, fi__bitcast(g, x, FI_I8));
+    if (x->type == FI_I4) y = fi__plus(g, fi__with_scalar(g, FI__XOR, y, 8), -8);
+    return fi__cast(g, y, FI_F32);
+}
+
+fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
+    static const uint8_t shifts[] = {0, 4};
+    int64_t count = fi__elements(shape);
+    fi__shape column = {2, {fi__ceil_div(count, 2), 1}}, pair = {1, {2}};
+    fi__value pairs = fi__binary(g, FI__SHIFT_RIGHT, fi__constant(g, FI_U8, &column, data),
+                                 fi__constant(g, FI_U8, &pair, shifts));
+    fi__value bytes = fi__slice(g, fi__along(g, pairs, 0, 1), 0, 0, count, 1);
+    return fi__bitcast(g, fi__low_nibble(g, fi__reshape(g, bytes, shape)), type);
+}
+
+/* ---- Any type ---- */
+
+fi__value fi__decoded(fi__graph *g, fi__value x) {
+    const fi__float_format *format = fi__float_format_of(x->type);
+    if (!format) return fi__is_code(x->type) ? fi__decode_nibble(g, x) : x;
+    fi__value known = fi__before_encoding(g, x, format);
+    return known ? known : fi__decode_float(g, x, format);
+}
+
+fi__value fi__convert(fi__graph *g, fi__value x, fi_type type, bool saturates) {
+    if (x->type == type) return x;
+    x = fi__decoded(g, x);
+    if (!fi__is_code(type)) return fi__cast(g, x, type);
+    const fi__float_format *format = fi__float_format_of(type);
+    if (!format) return fi__encode_nibble(g, x, type);
+    return fi__encode_float(g, fi__round_to_format(g, fi__cast(g, x, FI_F32), format, saturates),
+                            format);
+}
+#line 1 "src/import/control.c"
+/* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
+   would, which unrolls it. Once a loop proves long or has to wait for values, the host drives it:
+   its counter and states become data, and each segment asks how many iterations follow. */
+
+
+enum {
+    FI__MOST_UNROLLED_ITERATIONS = 64, /* of one loop */
+    FI__MOST_UNROLLED_STEPS = 1 << 14, /* of all loops in one segment */
+    /* A driven loop with a short body runs a batch of iterations for each wait. */
+    FI__MOST_BATCHED_ITERATIONS = 32,
+    FI__MOST_BATCHED_STEPS = 1024
+};
+
+static fi__value fi__one_of(const fi__onnx_call *call, int name, fi_type type, const char *role) {
+    fi__value x = fi__look_up_as(call->importer, name, FI__TENSOR).value;
+    FI__REQUIRE(call, fi__count(x) == 1 && x->type == type, "its %s is %s %s, not one %s", role,
+                fi__shape_text(call->job, &x->shape), fi_type_name(x->type), fi_type_name(type));
+    return x;
+}
+
+/* Of a name that has been learnt. */
+static int64_t fi__integer_of(fi__importer *im, int name) {
+    fi__value x = fi__look_up(im, name).value;
+    return fi__read_number(x->type, x->data, 0).integer;
+}
+
+static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
+    fi__number number;
+    number.integer = integer;
+    return fi__number_value(g, FI_I64, number);
+}
+
+static void fi__forget(fi__importer *im, int name) {
+    memset(&im->meanings[name], 0, sizeof(fi__meaning));
+}
+
+/* ---- If ---- */
+
+static fi__value fi__import_if(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    (void)g;
+    fi__one_of(call, step->inputs[0], FI_BOOL, "condition");
+    if (fi__learn(im, step->inputs[0]) && !fi__integer_of(im, step->inputs[0]))
+        im->next_position = step->otherwise;
+    return NULL;
+}
+
+static fi__value fi__end_branch(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    (void)g;
+    for (int i = 0; i < step->input_count; i++)
+        fi__define(im, im->script->steps[step->last].outputs[i], fi__look_up(im, step->inputs[i]));
+    im->next_position = step->last + 1;
+    return NULL;
+}
+
+/* ---- Starting a loop ---- */
+
+static int64_t fi__entry_of(const int64_t *list, int i) { return list ? list[i] : 0; }
+
+static int fi__scanned_axis(const fi__onnx_call *call, int source, fi__value x) {
+    return fi__resolve_axis(call, fi__entry_of(fi__step_at_hand(call)->loop->source_axes, source),
+                            fi__rank(x));
+}
+
+/* The common length of the sources. Of a SequenceMap's, tensors are passed whole, and have none. */
+static fi__meaning fi__length_of_sources(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const int *sources = step->inputs + step->loop->first_initial + step->loop->state_count;
+    int64_t common = 0;
+    for (int i = 0; i < step->loop->source_count; i++) {
+        if (step->loop->is_map && i && fi__look_up(im, sources[i]).kind == FI__TENSOR) continue;
+        fi__meaning source =
+            fi__look_up_as(im, sources[i], step->loop->is_map ? FI__SEQUENCE : FI__TENSOR);
+        int64_t length = source.value
+                             ? fi__dim(source.value, fi__scanned_axis(call, i, source.value))
+                             : fi__sequence_length(source.sequence);
+        FI__REQUIRE(call, !i || length == common, "its inputs have lengths of %lld and %lld",
+                    (long long)common, (long long)length);
+        common = length;
+    }
+    return fi__tensor_meaning(fi__int64_value(g, common), call->shapes_vary);
+}
+
+/* Loop's two optional inputs. */
+static fi__meaning fi__loop_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type,
+                                  const char *role) {
+    const fi__step *step = fi__step_at_hand(call);
+    if (!step->loop->is_counted || input >= step->input_count || step->inputs[input] == FI__OMITTED)
+        return fi__tensor_meaning(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)),
+                                  false);
+    fi__one_of(call, step->inputs[input], type, role);
+    fi__learn(call->importer, step->inputs[input]);
+    return fi__look_up(call->importer, step->inputs[input]);
+}
+
+static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__onnx_loop *loop = step->loop;
+    fi__sequence empty = FI__ZERO;
+    fi__meaning limit = fi__loop_input(g, call, 0, FI_I64, "trip count");
+    fi__meaning condition = fi__loop_input(g, call, 1, FI_BOOL, "condition");
+    for (int i = 0; loop->is_map && i < step->input_count; i++)
+        if (!call->in[i]) fi__learn(im, step->inputs[i]);
+    if (im->is_waiting) return NULL;
+    fi__define(im, loop->limit, loop->is_counted ? limit : fi__length_of_sources(g, call));
+    fi__define(im, loop->counter, fi__tensor_meaning(fi__int64_value(g, 0), false));
+    fi__define(im, loop->condition, fi__tensor_meaning(condition.value, condition.follows_shapes));
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++)
+        fi__define(im, loop->first_state + i,
+                   i < loop->state_count ? fi__look_up(im, step->inputs[loop->first_initial + i])
+                                         : fi__sequence_meaning(empty, false));
+    im->laps[loop->number].began_at = im->looped_steps;
+    im->laps[loop->number].remaining = 0;
+    return NULL;
+}
+
+/* ---- Between iterations ---- */
+
+/* Ends the segment with a bookmark that later iterations can share. */
+static void fi__hand_loop_to_host(fi__graph *g, fi__importer *im, const fi__onnx_loop *loop) {
+    fi__shape scalar = FI__ZERO;
+    fi__value condition = fi__reshape(g, im->meanings[loop->condition].value, &scalar);
+    int began_at = im->laps[loop->number].began_at;
+    int batch = began_at && condition->is_constant
+                    ? FI__MOST_BATCHED_STEPS / (im->looped_steps - began_at)
+                    : 1;
+    fi__value left = fi__sub(g, fi__int64_value(g, fi__integer_of(im, loop->limit)),
+                             im->meanings[loop->counter].value);
+    fi__value allowance =
+        fi__clamp(g, left, 0, FI__MAX(FI__MIN(batch, (int)FI__MOST_BATCHED_ITERATIONS), 1));
+    if (!condition->is_constant)
+        allowance = fi__where(g, condition, allowance, fi__int64_value(g, 0));
+    fi__define(im, loop->allowance, fi__tensor_meaning(allowance, false));
+    fi__define(im, loop->condition, fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), true));
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++)
+        im->meanings[loop->first_state + i].becomes_data = true;
+    im->meanings[loop->counter].becomes_data = im->meanings[loop->allowance].becomes_data = true;
+    im->meanings[loop->allowance].is_asked = im->is_waiting = true;
+}
+
+static bool fi__is_constant_name(fi__importer *im, int name) {
+    return im->meanings[name].value->is_constant && fi__learn(im, name);
+}
+
+/* How many more iterations may be lowered with no wait: 0 if the loop is over, -1 if none may. */
+static int64_t fi__iterations_allowed(fi__importer *im, const fi__onnx_loop *loop) {
+    const fi__lap *lap = &im->laps[loop->number];
+    if (im->meanings[loop->allowance].kind) return fi__integer_of(im, loop->allowance);
+    if (!fi__is_constant_name(im, loop->condition)) return -1;
+    if (!fi__integer_of(im, loop->condition)) return 0;
+    if (lap->remaining) return lap->remaining;
+    if (!fi__is_constant_name(im, loop->counter)) return -1;
+    int64_t counter = fi__integer_of(im, loop->counter);
+    if (counter >= fi__integer_of(im, loop->limit)) return 0;
+    bool is_short =
+        counter < FI__MOST_UNROLLED_ITERATIONS && im->looped_steps < FI__MOST_UNROLLED_STEPS;
+    return lap->began_at && is_short ? 1 : -1;
+}
+
+static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
+    int64_t allowed = fi__iterations_allowed(im, loop);
+    fi__forget(im, loop->allowance);
+    if (allowed < 0) {
+        fi__hand_loop_to_host(g, im, loop);
+    } else if (allowed) {
+        im->laps[loop->number].began_at = im->looped_steps;
+        im->laps[loop->number].remaining = allowed - 1;
+    } else {
+        im->next_position = loop->leave;
+    }
+    return NULL;
+}
+
+/* ---- One iteration ---- */
+
+static fi__value fi__reversed(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+}
+
+/* Its value is NULL if the importer must wait. */
+static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    fi__meaning source = fi__look_up(im, step->inputs[i]),
+                counter = im->meanings[step->loop->counter];
+    if (step->loop->is_map && source.value) return source;
+    g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
+    if (step->loop->is_map)
+        return fi__tensor_meaning(fi__sequence_element(call, step->inputs[i], step->loop->counter),
+                                  g->shape_dependent);
+    int axis = fi__scanned_axis(call, i, source.value);
+    if (fi__entry_of(step->loop->source_directions, i))
+        source.value = fi__reversed(g, source.value, axis);
+    fi__stretch slices = fi__slices_of(source.value, axis);
+    return fi__tensor_meaning(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
+}
+
+/* Some bodies declare their counter or their condition as a vector of one. */
+static fi__meaning fi__as_declared(fi__graph *g, fi__meaning scalar,
+                                   const onnx_value_info *declared) {
+    if (declared->type.rank == 1) scalar.value = fi__along(g, scalar.value, 0, 1);
+    return scalar;
+}
+
+static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__onnx_loop *loop = step->loop;
+    const int *states = step->outputs + 2 * loop->is_counted;
+    for (int i = 0; i < loop->source_count; i++)
+        fi__define(im, states[loop->state_count + i], fi__pick_from_source(g, call, i));
+    if (im->is_waiting) return NULL;
+    if (loop->is_counted) {
+        fi__meaning goes_on = fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), false);
+        fi__define(im, step->outputs[0],
+                   fi__as_declared(g, im->meanings[loop->counter], &loop->body->inputs[0]));
+        fi__define(im, step->outputs[1], fi__as_declared(g, goes_on, &loop->body->inputs[1]));
+    }
+    /* The body's names then decide how long each lives. */
+    for (int i = 0; i < loop->state_count; i++) {
+        fi__define(im, states[i], im->meanings[loop->first_state + i]);
+        fi__forget(im, loop->first_state + i);
+    }
+    return NULL;
+}
+
+/* Each counter of a batch is the first plus a constant, which fuses, where a chain would not. */
+static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
+    fi__number number;
+    if (fi__is_uniform(counter, &number)) return fi__int64_value(g, number.integer + 1);
+    if (!fi__is_map(counter, FI__ADD)) return fi__plus(g, counter, 1);
+    return fi__add(g, counter->inputs[0], fi__next_counter(g, counter->inputs[1]));
+}
+
+static void fi__collect_output(const fi__onnx_call *call, fi__meaning *collection, int name) {
+    fi__meaning element = fi__look_up_as(call->importer, name, FI__TENSOR);
+    fi__sequence *all = &collection->sequence;
+    FI__REQUIRE(call,
+                fi__step_at_hand(call)->loop->is_map || !all->count ||
+                    fi__same_shape(&all->items->shape, &element.value->shape),
+                "scan output \"%s\" changes from %s to %s",
+                call->importer->script->names->all[name].text,
+                fi__shape_text(call->job, &all->items->shape),
+                fi__shape_text(call->job, &element.value->shape));
+    *all = fi__appended(call->job, *all, element.value);
+    collection->follows_shapes |= fi__varies(call->importer, &element);
+}
+
+/* Like ONNX Runtime, it heeds the body's condition even if the Loop was given none. */
+static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__onnx_loop *loop = step->loop;
+    const int *results = step->inputs + loop->is_counted;
+    if (loop->is_counted) {
+        fi__one_of(call, step->inputs[0], FI_BOOL, "body's condition");
+        fi__define(im, loop->condition, fi__look_up(im, step->inputs[0]));
+    }
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++) {
+        if (i < loop->state_count)
+            fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
+        else fi__collect_output(call, &im->meanings[loop->first_state + i], results[i]);
+    }
+    im->meanings[loop->counter].value = fi__next_counter(g, im->meanings[loop->counter].value);
+    im->next_position = loop->test;
+    im->repeats++;
+    return NULL;
+}
+
+/* ---- Leaving a loop ---- */
+
+/* With no iteration to go by, the body's declaration gives the type and the sizes that it can. */
+static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, int i) {
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
+    const onnx_type *declared =
+        loop->body ? &loop->body->outputs[loop->is_counted + loop->state_count + i].type : NULL;
+    if (!declared || !fi__type_from_onnx(declared->element_type))
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED,
+                 "it ran no iteration, and the type of a scan output is not declared");
+    int rank = FI__MAX(declared->rank, 0) + 1;
+    int axis = declared->rank < 0
+                   ? 0
+                   : fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), rank);
+    fi__shape shape = FI__ZERO;
+    for (int j = 0; j < rank; j++)
+        fi__append_dim(g->job, &shape,
+                       j == axis ? 0 : FI__MAX(declared->dims[j - (j > axis)].value, 0));
+    return fi__constant(g, (fi_type)declared->element_type, &shape, "");
+}
+
+static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i, fi__sequence all) {
+    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
+    if (!all.count) return fi__nothing_collected(g, call, i);
+    int axis =
+        fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
+    fi__value y = fi__join_elements(g, all.items, all.count, axis, true);
+    return fi__entry_of(loop->collected_directions, i) ? fi__reversed(g, y, axis) : y;
+}
+
+static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    const fi__onnx_loop *loop = step->loop;
+    for (int i = loop->state_count; i < step->output_count; i++)
+        fi__learn(im, loop->first_state + i);
+    if (im->is_waiting) return NULL;
+    bool count_varies = fi__varies(im, &im->meanings[loop->limit]) ||
+                        fi__varies(im, &im->meanings[loop->condition]);
+    for (int i = 0; i < step->output_count; i++) {
+        if (step->outputs[i] == FI__OMITTED) continue;
+        fi__meaning result = im->meanings[loop->first_state + i];
+        g->shape_dependent = result.follows_shapes = count_varies || fi__varies(im, &result);
+        if (i >= loop->state_count && !loop->is_map)
+            result =
+                fi__tensor_meaning(fi__scan_output(g, call, i - loop->state_count, result.sequence),
+                                   result.follows_shapes);
+        fi__define(im, step->outputs[i], result);
+    }
+    return NULL;
+}
+
+/* ---- A Slice that moves with a loop's counter ---- */
+
+static bool fi__is_index_list(fi__value x, int count) {
+    return fi__rank(x) == 1 && fi__count(x) == count && (x->type == FI_I32 || x->type == FI_I64);
+}
+
+/* The axes that a well-formed Slice with computed starts and steps of 1 cuts; else none. */
+static fi__ints fi__moving_axes(const fi__onnx_call *call) {
+    fi__value x = call->in[0], starts = call->in[1];
+    fi__integers listed = fi__known_integers(call, 3, "axes"),
+                 steps = fi__known_integers(call, 4, "steps");
+    fi__ints axes = fi__resolve_axes(call, listed, fi__rank(x));
+    if (!listed.items) axes.count = (int)FI__MIN(axes.count, fi__count(starts));
+    bool moves = !starts->is_constant && fi__is_index_list(starts, axes.count) &&
+                 fi__is_index_list(call->in[2], axes.count);
+    for (int i = 0; i < steps.count; i++) moves &= steps.items[i] == 1;
+    if (!moves) axes.count = 0;
+    return axes;
+}
+
+static fi__value fi__clamped_bounds(fi__graph *g, fi__value bounds, fi__value sizes) {
+    bounds = fi__cast(g, bounds, FI_I64);
+    bounds = fi__where(g, fi__is_below(g, bounds, 0), fi__add(g, bounds, sizes), bounds);
+    return fi__binary(g, FI__MIN, fi__with_scalar(g, FI__MAX, bounds, 0), sizes);
+}
+
+/* Asking where a Slice starts would take a plan for each iteration. This asks only how long it is,
+   gathers that much, and leaves the Slice to take all of it. */
+static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
+    fi__importer *im = call->importer;
+    const fi__step *step = fi__step_at_hand(call);
+    fi__ints axes = fi__moving_axes(call);
+    for (int i = 0; i < 3; i++) fi__define(im, step->outputs[i], fi__look_up(im, step->inputs[i]));
+    if (!axes.count) return NULL;
+    fi__value x = call->in[0];
+    int64_t dims[FI_MAX_RANK];
+    for (int i = 0; i < axes.count; i++) dims[i] = fi__dim(x, axes.items[i]);
+    fi__shape list = {1, {axes.count}};
+    g->shape_dependent = call->shapes_vary;
+    fi__value sizes = fi__literal(g, FI_I64, &list, dims),
+              starts = fi__clamped_bounds(g, call->in[1], sizes);
+    fi__meaning *lengths = &im->meanings[step->outputs[3]];
+    if (!lengths->kind) {
+        fi__value spans = fi__sub(g, fi__clamped_bounds(g, call->in[2], sizes), starts);
+        *lengths = fi__tensor_meaning(fi__with_scalar(g, FI__MAX, spans, 0), true);
+    }
+    if (!fi__learn(im, step->outputs[3])) return NULL;
+    for (int i = 0; i < axes.count; i++) {
+        fi__value offsets =
+            fi__iota(g, FI_I64, fi__read_number(FI_I64, lengths->value->data, i).integer);
+        fi__value positions = fi__add(g, offsets, fi__slice(g, starts, 0, i, 1, 1));
+        x = fi__gather(g, x, fi__along(g, positions, axes.items[i], fi__rank(x)), axes.items[i]);
+    }
+    call->out[1] = fi__broadcast(g, fi__int64_value(g, 0), &list);
+    call->out[2] = lengths->value;
+    fi__forget(im, step->outputs[3]);
+    return x;
+}
+
+/* ---- The rows ---- */
+
+#define FI__PART_ROW(lower)                                                                        \
+    { "", lower, FI__TAKES_ANY_VALUE, 1, 0, FI__VARIADIC, FI__VARIADIC, 0, "" }
+
+const fi__operator *fi__row_of_part(fi__part part) {
+    static const fi__operator rows[] = {
+        FI__PART_ROW(fi__end_branch),
+        FI__PART_ROW(fi__import_loop),
+        FI__PART_ROW(fi__test_loop),
+        FI__PART_ROW(fi__enter_body),
+        FI__PART_ROW(fi__repeat_loop),
+        FI__PART_ROW(fi__leave_loop),
+        {"", fi__place_slice, 0, 1, 3, 5, 4, FI__KNOWN(3) | FI__KNOWN(4), ""},
+    };
+    return &rows[part];
+}
+
+const fi__operator *fi__control_operators(int *count) {
+    enum { ANY = FI__TAKES_ANY_VALUE, MANY = FI__VARIADIC };
+    static const fi__operator rows[] = {
+        {"If", fi__import_if, 0, 1, 1, 1, MANY, 0, "!then_branch:graph !else_branch:graph"},
+        {"Loop", fi__import_loop, ANY, 1, 0, MANY, MANY, 0, "!body:graph"},
+        {"Scan", fi__import_loop, 0, 8, 0, MANY, MANY, 0,
+         "!body:graph !num_scan_inputs:size directions:ints"},
+        {"Scan", fi__import_loop, 0, 9, 1, MANY, MANY, 0,
+         "!body:graph !num_scan_inputs:size scan_input_axes:ints scan_input_directions:ints "
+         "scan_output_axes:ints scan_output_directions:ints"},
+        {"SequenceMap", fi__import_loop, ANY, 17, 1, MANY, MANY, 0, "!body:graph"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
+#line 1 "src/import/flatten.c"
+/* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
+   nodes of subgraphs lie between the steps of the node that holds them. */
+
+
+
+
+/* Calls can multiply a small file. The size counts each node, operand and attribute. */
+enum { FI__DEEPEST_NESTING = 100, FI__LARGEST_INLINED_SIZE = 1 << 21 };
+
+/* A graph, or the body of a function in one call. */
+typedef struct fi__scope {
+    const struct fi__scope *outer;   /* whose names it sees too */
+    const struct fi__inlining *call; /* the one that it lies in, or NULL */
+    const onnx_node *nodes;
+    int node_count, opset;
+    const char *prefix; /* for nodes that have no name */
+    fi__table numbers;  /* a name's text, to its number */
+} fi__scope;
+
+typedef struct fi__inlining {
+    const onnx_function *function;
+    const onnx_node *node;
+    const fi__scope *caller;
+    const char *prefix; /* for nodes that have a name */
+} fi__inlining;
+
+typedef struct fi__flattener {
+    fi__job *job;
+    fi__arena *arena;
+    fi__table functions;
+    FI__ARRAY(fi__step) steps;
+    FI__ARRAY(fi__name) names;
+    const fi__onnx_loop *loop; /* the innermost that is open */
+    int loop_count, depth, open_calls;
+    int64_t inlined_size;
+} fi__flattener;
+
+/* The ONNX node at hand. */
+typedef struct fi__site {
+    fi__scope *scope;
+    const onnx_node *written; /* as the file has it */
+    fi__step step;            /* what its steps have in common */
+    fi__ints inputs;
+} fi__site;
+
+static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope);
+
+static void fi__count_inlined(fi__flattener *f, int64_t size) {
+    if (f->open_calls && (f->inlined_size += size) > FI__LARGEST_INLINED_SIZE)
+        fi__fail(f->job, FI_ERROR_UNSUPPORTED,
+                 "calls of functions expand to more than %d nodes, operands and attributes",
+                 FI__LARGEST_INLINED_SIZE);
+}
+
+/* ---- Names ---- */
+
+static int fi__new_name(fi__flattener *f, const char *text, int producer) {
+    fi__name name = {text, NULL, false, producer, -1};
+    FI__PUSH(f->job, f->names, name);
+    return f->names.count - 1;
+}
+
+static const int *fi__own_number(const fi__scope *scope, const char *text) {
+    return (const int *)fi__table_get(&scope->numbers, fi__mix_string(0, text));
+}
+
+static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, int number) {
+    fi__job *job = f->job;
+    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input or initializer has no name");
+    if (fi__own_number(scope, text))
+        fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
+    fi__count_inlined(f, 1);
+    fi__table_put(job, &job->scratch, &scope->numbers, fi__mix_string(0, text),
+                  FI__COPY(job, &job->scratch, int, &number, 1));
+    return number;
+}
+
+/* One that the next step writes. */
+static int fi__define_name(fi__flattener *f, fi__scope *scope, const char *text) {
+    return fi__bind_name(f, scope, text, fi__new_name(f, text, f->steps.count));
+}
+
+static const char *fi__node_name(fi__job *job, const fi__scope *scope, const onnx_node *node) {
+    if (*node->name && !scope->call) return node->name;
+    if (*node->name) return fi__format(job, "%s%.200s", scope->call->prefix, node->name);
+    return fi__format(job, "%s%.80s_%d", scope->prefix, node->op_type, (int)(node - scope->nodes));
+}
+
+static const char *fi__node_subject(fi__job *job, const char *name, const onnx_node *node) {
+    return fi__format(job, "node \"%.300s\" (%.80s)", name, node->op_type);
+}
+
+static void fi__fail_if_written_later(fi__job *job, const fi__scope *scope, const char *text) {
+    for (const onnx_node *node = scope->nodes; node != scope->nodes + scope->node_count; node++)
+        for (int i = 0; i < node->output_count; i++)
+            if (fi__equal_strings(node->outputs[i], text))
+                fi__fail(job, FI_ERROR_MODEL,
+                         "the nodes are not sorted, or form a cycle: it reads \"%.200s\" before %s "
+                         "has written it",
+                         text, fi__node_subject(job, fi__node_name(job, scope, node), node));
+}
+
+/* `role` is for the message. An input that a function's caller leaves out gives FI__OMITTED. */
+static int fi__resolve_name(fi__flattener *f, const fi__scope *inner, const char *text,
+                            const char *role) {
+    for (const fi__scope *scope = inner; scope; scope = scope->outer) {
+        const int *number = fi__own_number(scope, text);
+        if (number) return *number;
+    }
+    for (const fi__scope *scope = inner; *text && scope; scope = scope->outer)
+        if (scope->node_count) fi__fail_if_written_later(f->job, scope, text);
+    fi__fail(f->job, FI_ERROR_MODEL, "nothing defines %s \"%s\"", role, text);
+}
+
+static fi__ints fi__resolve_inputs(fi__flattener *f, const fi__scope *scope,
+                                   const onnx_node *node) {
+    fi__ints inputs = {FI__NEW(f->job, int, node->input_count), node->input_count,
+                       node->input_count};
+    for (int i = 0; i < inputs.count; i++)
+        inputs.items[i] = *node->inputs[i]
+                              ? fi__resolve_name(f, scope, node->inputs[i], "its input")
+                              : FI__OMITTED;
+    return inputs;
+}
+
+static fi__ints fi__define_outputs(fi__flattener *f, const fi__site *site) {
+    fi__ints outputs = FI__ZERO;
+    for (int i = 0; i < site->written->output_count; i++) {
+        const char *text = site->written->outputs[i];
+        FI__PUSH(f->job, outputs, *text ? fi__define_name(f, site->scope, text) : FI__OMITTED);
+    }
+    return outputs;
+}
+
+/* ---- Attributes ---- */
+
+/* Follows references to the callers of functions, and moves `scope` to where the value is written.
+   NULL if no caller gives one and there is no default. */
+static const onnx_attribute *fi__attribute_value(const fi__scope **scope,
+                                                 const onnx_attribute *attribute) {
+    const fi__inlining *call = (*scope)->call;
+    if (!attribute || !*attribute->ref_attr_name || !call) return attribute;
+    const fi__scope *home = call->caller;
+    const onnx_attribute *given =
+        fi__attribute_value(&home, onnx_find_attribute(call->node, attribute->ref_attr_name));
+    if (!given) return onnx_find_default(call->function, attribute->ref_attr_name);
+    *scope = home;
+    return given;
+}
+
+static const onnx_node *fi__with_values(fi__flattener *f, const fi__scope *scope,
+                                        const onnx_node *node) {
+    if (!scope->call || !node->attribute_count) return node;
+    onnx_node *bound = FI__COPY(f->job, f->arena, onnx_node, node, 1);
+    onnx_attribute *attributes = FI__KEEP(f->job, f->arena, onnx_attribute, node->attribute_count);
+    bound->attributes = attributes;
+    bound->attribute_count = 0;
+    for (int i = 0; i < node->attribute_count; i++) {
+        const fi__scope *home = scope;
+        const onnx_attribute *value = fi__attribute_value(&home, &node->attributes[i]);
+        if (!value) continue;
+        attributes[bound->attribute_count] = *value;
+        attributes[bound->attribute_count++].name = node->attributes[i].name;
+    }
+    return bound;
+}
+
+/* ---- Steps ---- */
+
+static int fi__add_step(fi__flattener *f, const fi__site *site, const fi__operator *part,
+                        fi__ints inputs, fi__ints outputs) {
+    fi__step step = site->step;
+    step.row = part;
+    step.is_part = part != NULL;
+    step.inputs = FI__COPY(f->job, f->arena, int, inputs.items, inputs.count);
+    step.input_count = inputs.count;
+    step.outputs = FI__COPY(f->job, f->arena, int, outputs.items, outputs.count);
+    step.output_count = outputs.count;
+    step.first = step.last = f->steps.count;
+    step.loop = f->loop;
+    FI__PUSH(f->job, f->steps, step);
+    return step.first;
+}
+
+/* Makes steps stand or fall together. They are given in order. */
+static void fi__tie_steps(fi__flattener *f, const int *steps, int count) {
+    for (int i = 0; i < count; i++) {
+        f->steps.items[steps[i]].first = steps[0];
+        f->steps.items[steps[i]].last = steps[count - 1];
+    }
+}
+
+/* ---- Graphs ---- */
+
+typedef struct fi__open_graph {
+    const onnx_graph *graph;
+    fi__scope scope;
+    fi__ints supplied; /* positions of its inputs; one with an initializer is a constant */
+} fi__open_graph;
+
+static fi__name *fi__define_constant(fi__flattener *f, fi__scope *scope, const char *text) {
+    int number = fi__bind_name(f, scope, text, fi__new_name(f, text, -1));
+    return &f->names.items[number];
+}
+
+static fi__open_graph fi__begin_graph(fi__flattener *f, const onnx_graph *graph,
+                                      const fi__scope *outer, int opset, const char *prefix) {
+    fi__scope scope = {
+        outer,   outer ? outer->call : NULL, graph->nodes, graph->node_count, opset, prefix,
+        FI__ZERO};
+    fi__open_graph open = {graph, scope, FI__ZERO};
+    for (int i = 0; i < graph->initializer_count; i++)
+        fi__define_constant(f, &open.scope, graph->initializers[i].name)->initializer =
+            &graph->initializers[i];
+    for (int i = 0; i < graph->sparse_initializer_count; i++)
+        fi__define_constant(f, &open.scope, graph->sparse_initializers[i].values.name)->is_sparse =
+            true;
+    for (int i = 0; i < graph->input_count; i++)
+        if (!fi__own_number(&open.scope, graph->inputs[i].name)) FI__PUSH(f->job, open.supplied, i);
+    return open;
+}
+
+static fi__open_graph fi__begin_subgraph(fi__flattener *f, const fi__site *site, const char *name,
+                                         int input_count) {
+    const fi__scope *home = site->scope;
+    const onnx_attribute *attribute =
+        fi__attribute_value(&home, onnx_find_attribute(site->written, name));
+    if (!attribute || attribute->kind != ONNX_ATTRIBUTE_GRAPH || !attribute->count)
+        fi__fail(f->job, FI_ERROR_MODEL, "attribute \"%s\" is missing, or is not a graph", name);
+    fi__open_graph open = fi__begin_graph(f, attribute->graphs, home, home->opset,
+                                          fi__format(f->job, "%.200s/%s/", site->step.name, name));
+    if (open.supplied.count != input_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"%s\" has %d inputs, not %d", name, open.supplied.count,
+                 input_count);
+    return open;
+}
+
+static fi__ints fi__define_graph_inputs(fi__flattener *f, fi__open_graph *open, int producer) {
+    fi__ints inputs = FI__ZERO;
+    FI__EACH (int, position, open->supplied) {
+        const char *text = open->graph->inputs[*position].name;
+        FI__PUSH(f->job, inputs,
+                 fi__bind_name(f, &open->scope, text, fi__new_name(f, text, producer)));
+    }
+    return inputs;
+}
+
+static int fi__resolve_result(fi__flattener *f, const fi__scope *scope, const char *text) {
+    int number = fi__resolve_name(f, scope, text, "output");
+    if (number == FI__OMITTED)
+        fi__fail(f->job, FI_ERROR_MODEL, "output \"%s\" is an input that was left out", text);
+    return number;
+}
+
+/* Flattens its nodes, and returns its outputs. */
+static fi__ints fi__finish_graph(fi__flattener *f, fi__open_graph *open) {
+    fi__ints outputs = FI__ZERO;
+    fi__flatten_nodes(f, &open->scope);
+    for (int i = 0; i < open->graph->output_count; i++)
+        FI__PUSH(f->job, outputs,
+                 fi__resolve_result(f, &open->scope, open->graph->outputs[i].name));
+    return outputs;
+}
+
+/* ---- If ---- */
+
+static fi__ints fi__flatten_branch(fi__flattener *f, const fi__site *site, const char *name) {
+    fi__open_graph branch = fi__begin_subgraph(f, site, name, 0);
+    if (branch.graph->output_count != site->written->output_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"%s\" has %d outputs, not %d", name,
+                 branch.graph->output_count, site->written->output_count);
+    return fi__finish_graph(f, &branch);
+}
+
+static void fi__flatten_if(fi__flattener *f, const fi__site *site) {
+    const fi__operator *end = fi__row_of_part(FI__END_BRANCH);
+    fi__ints none = FI__ZERO;
+    int steps[3];
+    steps[0] = fi__add_step(f, site, NULL, site->inputs, none);
+    steps[1] = fi__add_step(f, site, end, fi__flatten_branch(f, site, "then_branch"), none);
+    fi__ints results = fi__flatten_branch(f, site, "else_branch");
+    steps[2] = fi__add_step(f, site, end, results, fi__define_outputs(f, site));
+    f->steps.items[steps[0]].otherwise = steps[1] + 1;
+    fi__tie_steps(f, steps, FI__COUNT(steps));
+}
+
+/* ---- Loop, Scan and SequenceMap ---- */
+
+static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count, int producer) {
+    fi__ints names = {FI__NEW(f->job, int, count), count, count};
+    fi__count_inlined(f, count);
+    for (int i = 0; i < count; i++) names.items[i] = fi__new_name(f, site->step.name, producer);
+    return names;
+}
+
+/* Adds the steps before the body. `arguments` are what the last of them writes. */
+static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
+                                    const fi__onnx_loop *draft, const fi__operator *start,
+                                    fi__ints inputs, fi__ints arguments) {
+    fi__onnx_loop *loop = FI__COPY(f->job, f->arena, fi__onnx_loop, draft, 1);
+    fi__ints none = FI__ZERO, sources = FI__ZERO;
+    for (int i = loop->first_initial; i < inputs.count; i++) {
+        if (inputs.items[i] == FI__OMITTED)
+            fi__fail(f->job, FI_ERROR_MODEL, "input %d of %d is missing", i + 1, inputs.count);
+        if (i >= loop->first_initial + loop->state_count)
+            FI__PUSH(f->job, sources, inputs.items[i]);
+    }
+    loop->outer = f->loop;
+    loop->number = f->loop_count++;
+    f->loop = loop;
+    int first = fi__add_step(f, site, start, inputs, none);
+    loop->test = fi__add_step(f, site, fi__row_of_part(FI__TEST_LOOP), none, none);
+    int enter = fi__add_step(f, site, fi__row_of_part(FI__ENTER_BODY), sources, arguments);
+    FI__EACH (int, argument, arguments) f->names.items[*argument].producer = enter;
+    loop->limit = fi__new_name(f, site->step.name, first);
+    loop->counter = fi__new_name(f, site->step.name, first);
+    loop->condition = fi__new_name(f, site->step.name, first);
+    loop->allowance = fi__new_name(f, site->step.name, first);
+    loop->first_state = f->names.count;
+    fi__new_names(f, site, loop->state_count + loop->collected_count, first);
+    return loop;
+}
+
+static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__onnx_loop *loop,
+                           fi__ints results, fi__ints outputs) {
+    fi__ints none = FI__ZERO;
+    int value_count = loop->state_count + loop->collected_count;
+    if (outputs.count > value_count)
+        fi__fail(f->job, FI_ERROR_MODEL, "it has %d outputs, but its body gives %d", outputs.count,
+                 value_count);
+    int repeat = fi__add_step(f, site, fi__row_of_part(FI__REPEAT_LOOP), results, none);
+    loop->leave = fi__add_step(f, site, fi__row_of_part(FI__LEAVE_LOOP), none, outputs);
+    FI__EACH (int, output, outputs)
+        if (*output != FI__OMITTED) f->names.items[*output].producer = loop->leave;
+    for (int name = loop->limit; name < loop->first_state + value_count; name++)
+        f->names.items[name].last_use = loop->leave;
+    int steps[] = {loop->test - 1, loop->test, loop->test + 1, repeat, loop->leave};
+    fi__tie_steps(f, steps, FI__COUNT(steps));
+    f->loop = loop->outer;
+}
+
+static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi__onnx_loop *draft) {
+    fi__open_graph body = fi__begin_subgraph(
+        f, site, "body", 2 * draft->is_counted + draft->state_count + draft->source_count);
+    draft->body = body.graph;
+    draft->collected_count = body.graph->output_count - draft->is_counted - draft->state_count;
+    if (draft->collected_count < 0)
+        fi__fail(f->job, FI_ERROR_MODEL, "\"body\" has %d outputs, and needs at least %d",
+                 body.graph->output_count, draft->is_counted + draft->state_count);
+    return body;
+}
+
+static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__onnx_loop *draft,
+                             fi__open_graph *body) {
+    fi__onnx_loop *loop =
+        fi__open_loop(f, site, draft, NULL, site->inputs, fi__define_graph_inputs(f, body, -1));
+    fi__ints results = fi__finish_graph(f, body);
+    fi__close_loop(f, site, loop, results, fi__define_outputs(f, site));
+}
+
+static void fi__flatten_loop(fi__flattener *f, const fi__site *site) {
+    fi__onnx_loop draft = FI__ZERO;
+    draft.is_counted = true;
+    draft.first_initial = 2;
+    draft.state_count = FI__MAX(site->inputs.count - 2, 0);
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    fi__lay_out_loop(f, site, &draft, &body);
+}
+
+static void fi__flatten_sequence_map(fi__flattener *f, const fi__site *site) {
+    fi__onnx_loop draft = FI__ZERO;
+    draft.is_map = true;
+    draft.source_count = site->inputs.count;
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    fi__lay_out_loop(f, site, &draft, &body);
+}
+
+static const int64_t *fi__scan_list(fi__job *job, const fi__site *site, const char *name,
+                                    int count) {
+    const onnx_attribute *list = onnx_find_attribute(site->step.node, name);
+    if (!list) return NULL;
+    if (list->kind != ONNX_ATTRIBUTE_INTS || list->count != count)
+        fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" must be a list of %d integers", name,
+                 count);
+    return list->ints;
+}
+
+static const int64_t *fi__scan_directions(fi__job *job, const fi__site *site, const char *name,
+                                          int count) {
+    const int64_t *directions = fi__scan_list(job, site, name, count);
+    for (int i = 0; directions && i < count; i++)
+        if (directions[i] != 0 && directions[i] != 1)
+            fi__fail(job, FI_ERROR_MODEL, "attribute \"%s\" must hold only 0 and 1", name);
+    return directions;
+}
+
+/* In opset 8, every tensor has a batch axis first: the scan lies in another, over that axis. */
+static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site,
+                                     const fi__onnx_loop *draft, fi__open_graph *body) {
+    fi__onnx_loop batch = FI__ZERO;
+    batch.first_initial = 1;
+    batch.source_count = draft->state_count + draft->source_count;
+    batch.collected_count = draft->state_count + draft->collected_count;
+    fi__ints given = fi__new_names(f, site, batch.source_count, -1);
+    fi__ints taken = fi__new_names(f, site, batch.collected_count, -1);
+    fi__onnx_loop *outer = fi__open_loop(f, site, &batch, NULL, site->inputs, given);
+    if (site->inputs.items[0] != FI__OMITTED)
+        f->steps.items[outer->test - 1].obstacle = "sequence_lens";
+    fi__onnx_loop *inner = fi__open_loop(f, site, draft, fi__row_of_part(FI__START_LOOP), given,
+                                         fi__define_graph_inputs(f, body, -1));
+    fi__close_loop(f, site, inner, fi__finish_graph(f, body), taken);
+    fi__close_loop(f, site, outer, taken, fi__define_outputs(f, site));
+}
+
+static void fi__flatten_scan(fi__flattener *f, const fi__site *site) {
+    fi__job *job = f->job;
+    bool is_batched = site->step.opset < 9;
+    int operand_count = site->inputs.count - is_batched;
+    const onnx_attribute *sources = onnx_find_attribute(site->step.node, "num_scan_inputs");
+    if (!sources || sources->kind != ONNX_ATTRIBUTE_INT || !sources->count ||
+        sources->ints[0] < 1 || sources->ints[0] > operand_count)
+        fi__fail(job, FI_ERROR_MODEL, "attribute \"num_scan_inputs\" must be from 1 to %d",
+                 operand_count);
+    fi__onnx_loop draft = FI__ZERO;
+    draft.source_count = (int)sources->ints[0];
+    draft.state_count = operand_count - draft.source_count;
+    fi__open_graph body = fi__begin_body(f, site, &draft);
+    draft.source_axes = fi__scan_list(job, site, "scan_input_axes", draft.source_count);
+    draft.source_directions = fi__scan_directions(
+        job, site, is_batched ? "directions" : "scan_input_directions", draft.source_count);
+    draft.collected_axes = fi__scan_list(job, site, "scan_output_axes", draft.collected_count);
+    draft.collected_directions =
+        fi__scan_directions(job, site, "scan_output_directions", draft.collected_count);
+    (is_batched ? fi__lay_out_batched_scan : fi__lay_out_loop)(f, site, &draft, &body);
+}
+
+/* In a loop, a step before each Slice gives it new data, starts and ends. See control.c. */
+static void fi__place_slice_first(fi__flattener *f, fi__site *site) {
+    if (site->inputs.count < 3 || site->inputs.count > 5) return;
+    for (int i = 0; i < 3; i++)
+        if (site->inputs.items[i] == FI__OMITTED) return;
+    fi__ints outputs = fi__new_names(f, site, 4, f->steps.count);
+    /* The fourth is for the step itself, which reads it when it is taken up again. */
+    fi__name *lengths = &f->names.items[outputs.items[3]];
+    lengths->last_use = lengths->producer--;
+    int step = fi__add_step(f, site, fi__row_of_part(FI__PLACE_SLICE), site->inputs, outputs);
+    f->steps.items[step].last = step + 1;
+    memcpy(site->inputs.items, outputs.items, 3 * sizeof(int));
+}
+
+/* ---- Functions ---- */
+
+static fi__key fi__function_key(const char *domain, const char *name, const char *overload) {
+    return fi__mix_string(fi__mix_string(fi__mix_string(0, domain), name), overload);
+}
+
+static int fi__default_opset(fi__job *job, const onnx_opset *opsets, int count, const char *user,
+                             int fallback) {
+    for (int i = 0; i < count; i++) {
+        if (*opsets[i].domain) continue;
+        if (opsets[i].version < 1 || opsets[i].version > FI__NEWEST_OPSET)
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "%s uses opset %lld, and the newest that is supported is %d", user,
+                     (long long)opsets[i].version, FI__NEWEST_OPSET);
+        return (int)opsets[i].version;
+    }
+    return fallback;
+}
+
+static void fi__inline_call(fi__flattener *f, const fi__site *site, const onnx_function *function) {
+    fi__job *job = f->job;
+    const onnx_node *node = site->written;
+    for (const fi__inlining *open = site->scope->call; open; open = open->caller->call)
+        if (open->function == function)
+            fi__fail(job, FI_ERROR_MODEL, "function \"%s\" calls itself", function->name);
+    if (node->input_count > function->input_count || node->output_count > function->output_count)
+        fi__fail(
+            job, FI_ERROR_MODEL, "it has %d inputs and %d outputs, but its function has %d and %d",
+            node->input_count, node->output_count, function->input_count, function->output_count);
+    fi__inlining call = {function, node, site->scope, fi__format(job, "%.200s/", site->step.name)};
+    int opset = fi__default_opset(job, function->opsets, function->opset_count, "its function",
+                                  site->step.opset);
+    fi__scope scope = {NULL,  &call,       function->nodes, function->node_count,
+                       opset, call.prefix, FI__ZERO};
+    f->open_calls++;
+    for (int i = 0; i < function->input_count; i++)
+        fi__bind_name(f, &scope, function->inputs[i],
+                      i < node->input_count ? site->inputs.items[i] : FI__OMITTED);
+    fi__flatten_nodes(f, &scope);
+    f->open_calls--;
+    for (int i = 0; i < node->output_count; i++)
+        if (*node->outputs[i])
+            fi__bind_name(f, site->scope, node->outputs[i],
+                          fi__resolve_result(f, &scope, function->outputs[i]));
+}
+
+/* ---- The whole model ---- */
+
+static bool fi__is_standard(const onnx_node *node, const char *op_type) {
+    return !*node->domain && fi__equal_strings(node->op_type, op_type);
+}
+
+static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node *node) {
+    fi__job *job = f->job;
+    fi__site site = {scope, node, FI__ZERO, FI__ZERO};
+    site.step.name = fi__keep_string(job, f->arena, fi__node_name(job, scope, node));
+    job->subject = site.step.subject =
+        fi__keep_string(job, f->arena, fi__node_subject(job, site.step.name, node));
+    fi__count_inlined(f,
+                      1 + (int64_t)node->attribute_count + node->input_count + node->output_count);
+    site.step.node = fi__with_values(f, scope, node);
+    site.step.opset = scope->opset;
+    site.inputs = fi__resolve_inputs(f, scope, node);
+    const onnx_function *function = (const onnx_function *)fi__table_get(
+        &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
+    if (function) fi__inline_call(f, &site, function);
+    else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
+    else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
+    else if (fi__is_standard(node, "Scan")) fi__flatten_scan(f, &site);
+    else if (fi__is_standard(node, "SequenceMap")) fi__flatten_sequence_map(f, &site);
+    else {
+        if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
+        fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
+    }
+}
+
+static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
+    const char *outer_subject = f->job->subject;
+    if (f->depth++ > FI__DEEPEST_NESTING)
+        fi__fail(f->job, FI_ERROR_UNSUPPORTED, "subgraphs and functions nest more than %d deep",
+                 FI__DEEPEST_NESTING);
+    for (int i = 0; i < scope->node_count; i++) fi__flatten_node(f, scope, &scope->nodes[i]);
+    f->depth--;
+    f->job->subject = outer_subject;
+}
+
+static void fi__note_use(fi__name *name, const fi__step *step, int position) {
+    for (const fi__onnx_loop *loop = step->loop; loop; loop = loop->outer)
+        if (name->producer < loop->test && position >= loop->test) position = loop->leave - 1;
+    name->last_use = FI__MAX(name->last_use, position);
+}
+
+static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
+    for (int position = count - 1; position >= 0; position--) {
+        fi__step *step = &steps[position];
+        if (step->last > position) step->is_needed = steps[step->last].is_needed;
+        for (int i = 0; step->last == position && i < step->output_count; i++)
+            if (step->outputs[i] != FI__OMITTED && names[step->outputs[i]].last_use >= 0)
+                step->is_needed = true;
+        for (int i = 0; step->is_needed && i < step->input_count; i++)
+            if (step->inputs[i] != FI__OMITTED)
+                fi__note_use(&names[step->inputs[i]], step, position);
+    }
+}
+
+static void fi__note_model_outputs(fi__flattener *f, const onnx_graph *graph, fi__ints outputs) {
+    if (!outputs.count) fi__fail(f->job, FI_ERROR_MODEL, "the model has no outputs");
+    for (int i = 0; i < outputs.count; i++) {
+        fi__name *name = &f->names.items[outputs.items[i]];
+        const char *obstacle = fi__initializer_obstacle(f->job, name);
+        if (obstacle)
+            fi__fail(f->job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", graph->outputs[i].name,
+                     obstacle);
+        name->last_use = f->steps.count;
+    }
+}
+
+fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
+    fi__flattener f = FI__ZERO;
+    f.job = job;
+    f.arena = arena;
+    for (int i = 0; i < model->function_count; i++) {
+        const onnx_function *function = &model->functions[i];
+        fi__key key = fi__function_key(function->domain, function->name, function->overload);
+        if (fi__table_get(&f.functions, key))
+            fi__fail(job, FI_ERROR_MODEL, "function \"%s\" is defined twice", function->name);
+        fi__table_put(job, &job->scratch, &f.functions, key, (void *)function);
+    }
+    int opset = fi__default_opset(job, model->opsets, model->opset_count, "the model", 0);
+    fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
+    fi__names *names = FI__KEEP(job, arena, fi__names, 1);
+    names->first_input = f.names.count;
+    fi__define_graph_inputs(&f, &top, -1);
+    fi__ints outputs = fi__finish_graph(&f, &top);
+    fi__note_model_outputs(&f, &model->graph, outputs);
+    fi__mark_needed_steps(f.steps.items, f.steps.count, f.names.items);
+
+    names->all = FI__COPY(job, arena, fi__name, f.names.items, f.names.count);
+    names->count = f.names.count;
+    names->loop_count = f.loop_count;
+    names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
+    fi__flat_model flat = {FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count),
+                           f.steps.count, names, top.supplied};
+    return flat;
 }
 #line 1 "src/import/generators.c"
 /* Operators that make tensors from attributes, shapes and counts. */
@@ -3062,7 +5237,8 @@ static int64_t fi__range_length(const fi__onnx_call *call) {
 
 static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
     fi__value start = call->in[0], delta = call->in[2];
-    fi_type type = fi__is_half(start->type) ? FI_F32 : start->type;
+    fi_type stash = fi__int_attribute(call, "stash_type", FI_F32) == FI_F64 ? FI_F64 : FI_F32;
+    fi_type type = fi__is_half(start->type) ? stash : start->type;
     fi__value y = fi__iota(g, type, fi__range_length(call));
     if (!fi__is_filled_with(delta, 1)) y = fi__mul(g, y, fi__cast(g, delta, type));
     if (!fi__is_filled_with(start, 0)) y = fi__add(g, y, fi__cast(g, start, type));
@@ -3122,7 +5298,7 @@ const fi__operator *fi__generator_operators(int *count) {
         {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
         {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
         {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
-         "stash_type=1"},
+         "stash_type=1|10|11|16"},
         {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
         {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
         {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},
@@ -3132,205 +5308,110 @@ const fi__operator *fi__generator_operators(int *count) {
 }
 #line 1 "src/import/importer.c"
 /* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
-#line 1 "src/import/script.h"
-/* The insides of a script, shared by the files that make it and the one that lowers it. */
-#ifndef FI__SCRIPT_H
-#define FI__SCRIPT_H
-
-#line 1 "src/import/import.h"
-/* From ONNX to primitives, in two stages. At load, a script resolves names and operators and makes
-   every check that needs no shapes. For each new input shape, an importer lowers the script. */
-#ifndef FI__IMPORT_H
-#define FI__IMPORT_H
 
 
 
 
-typedef struct fi__step fi__step;   /* one ONNX node */
-typedef struct fi__names fi__names; /* the model's tensors */
+/* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
+enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
-/* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
-   outputs, then the random state, then whatever one segment hands to a later one. */
-typedef struct fi__script {
-    const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
-    int input_count, output_count, slot_count, step_count;
-    const fi__step *steps;
-    const fi__names *names;
-} fi__script;
+/* ---- Names ---- */
 
-/* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
-   segment with random nodes raises before it draws. */
-static inline int fi__random_slot(const fi__script *script) {
-    return script->input_count + script->output_count;
+fi__meaning fi__look_up(fi__importer *im, int name) {
+    const onnx_tensor *initializer = im->script->names->all[name].initializer;
+    if (!initializer || im->meanings[name].kind) return im->meanings[name];
+    /* It is a weight, whatever the step that reads it builds on. */
+    bool shape_dependent = im->g->shape_dependent;
+    im->g->shape_dependent = false;
+    fi__value weight = fi__tensor_constant(im->g, initializer);
+    im->g->shape_dependent = shape_dependent;
+    return fi__tensor_meaning(weight, false);
 }
 
-/* Everything is kept in `arena`, and may point into `model`. */
-FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
-                                            const onnx_model *model);
-/* Both live as long as the script. A node with no name is called such as "Relu_7". */
-FI__LIB const char *fi__step_name(const fi__script *script, int step);
-FI__LIB const char *fi__step_operator(const fi__script *script, int step);
-
-/* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
-   look at `data`. */
-FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs);
-
-/* A tensor whose values the importer must know before it can go on, as a Reshape's shape. */
-typedef struct fi__question {
-    int slot;
-    size_t bytes;
-} fi__question;
-
-/* A stretch of the model that needs no computed value to fix its shapes. */
-typedef struct fi__segment {
-    /* Its outputs are the computed tensors that later segments need; in the last segment, exactly
-       the model's outputs, in order. The random state follows them if the segment draws. No other
-       slot is written twice, or both read and written by one segment. It may hold dead nodes, and
-       may have no outputs. */
-    fi__graph *graph;
-    const fi__question *questions; /* none in the last segment alone */
-    int question_count;
-} fi__segment;
-
-typedef struct fi__importer fi__importer;
-
-/* Takes checked inputs, and does not look at their `data`. Lives in scratch memory. */
-FI__LIB fi__importer *fi__importer_create(fi__job *job, const fi__script *script,
-                                          const fi_tensor *inputs);
-/* Lowers the next segment. `answers` holds the bytes that the previous segment asked for, one
-   question after another with no gaps; it is NULL for the first segment. */
-FI__LIB fi__segment fi__import_segment(fi__importer *im, const void *answers);
-
-#endif
-#line 6 "src/import/script.h"
-
-
-enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or output */
-
-struct fi__step {
-    const onnx_node *node;
-    bool is_needed; /* by an output of the model; other steps have no row, and are skipped */
-    const fi__operator *row;
-    const char *name;
-    const char *subject; /* of its messages */
-    int *inputs, *outputs;
-};
-
-typedef struct fi__name {
-    const char *text;
-    const onnx_tensor *initializer;
-    bool is_sparse;
-    int producer; /* a step, or -1 */
-    int last_use; /* a step; step_count for an output of the model; -1 if nothing needs it */
-} fi__name;
-
-/* One axis of one of the model's inputs. */
-typedef struct fi__input_axis {
-    int input, axis;
-} fi__input_axis;
-
-struct fi__names {
-    fi__name *all; /* by number: initializers, the model's inputs, then what nodes write */
-    int count, first_input;
-    int *outputs;
-    fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
-    int opset;
-    bool inputs_vary;
-};
-
-/* ---- support.c: what we can run ---- */
-
-/* Gives each needed step its row, or fails with one message that lists all that have none. */
-FI__LIB void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count);
-/* Takes any of ONNX's codes. FI_NO_TYPE if we lack that type. */
-FI__LIB fi_type fi__type_from_onnx(int64_t element_type);
-/* Why an initializer cannot be used, such as "a string tensor", or NULL. */
-FI__LIB const char *fi__initializer_obstacle(fi__job *job, const fi__name *name);
-
-#endif
-#line 3 "src/import/importer.c"
-
-
-
-/* Known inputs are shapes, axes and the like. The cap keeps planning independent of tensor sizes.
- */
-enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16 };
-
-/* What a name stands for. */
-typedef struct fi__meaning {
-    fi__value value; /* perhaps of an earlier segment's graph; NULL for an untouched initializer */
-    /* A constant that may differ in the next plan. The graph cannot tell, for a scalar. */
-    bool follows_shapes;
-} fi__meaning;
-
-struct fi__importer {
-    fi__job *job;
-    const fi__script *script;
-    fi__graph *g;
-    fi__meaning *meanings;
-    int next_step, next_slot;
-    fi__values asked;       /* the INPUTs that the last segment asked about */
-    fi__value *answers;     /* by slot, the literals that replace them */
-    fi__value random_state; /* NULL until this segment draws */
-    bool shapes_vary;
-};
-
-fi__importer *fi__importer_create(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
-    fi__importer *im = FI__NEW(job, fi__importer, 1);
-    im->job = job;
-    im->script = script;
-    im->g = fi__graph_create(job);
-    im->meanings = FI__NEW(job, fi__meaning, script->names->count);
-    im->next_slot = fi__random_slot(script) + 1;
-    im->answers = FI__NEW(job, fi__value, script->slot_count);
-    im->shapes_vary = script->names->inputs_vary;
-    for (int slot = 0; slot < script->input_count; slot++) {
-        fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
-        im->meanings[script->names->first_input + slot].value =
-            fi__slot_value(im->g, slot, inputs[slot].type, &shape);
-    }
-    return im;
+static const char *fi__kind_text(fi__kind kind) {
+    return kind == FI__TENSOR     ? "a tensor"
+           : kind == FI__SEQUENCE ? "a sequence"
+                                  : "an empty optional";
 }
 
-/* Brings a name's value into the current graph, so a segment holds only the constants it uses. */
-static fi__meaning *fi__look_up(fi__importer *im, int name) {
-    fi__meaning *meaning = &im->meanings[name];
-    fi__value value = meaning->value;
-    if (!value) value = fi__tensor_constant(im->g, im->script->names->all[name].initializer);
-    if (value->primitive == FI__INPUT && im->answers[value->as.slot]) {
-        value = im->answers[value->as.slot];
-        meaning->follows_shapes = true;
-    }
-    meaning->value = fi__transplant(im->g, value);
+fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind) {
+    fi__meaning meaning = fi__look_up(im, name);
+    if (meaning.kind != kind)
+        fi__fail(im->job, FI_ERROR_MODEL, "\"%s\" is %s, not %s", im->script->names->all[name].text,
+                 fi__kind_text(meaning.kind), fi__kind_text(kind));
     return meaning;
 }
 
-/* ---- One step ---- */
+void fi__define(fi__importer *im, int name, fi__meaning meaning) {
+    if (name != FI__OMITTED) im->meanings[name] = meaning;
+}
 
-static fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies) {
+bool fi__varies(const fi__importer *im, const fi__meaning *meaning) {
+    fi__value x = meaning->value;
+    if (!x) return im->shapes_vary && meaning->follows_shapes;
+    /* The graph takes every empty tensor for a weight, even an input. */
+    return im->shapes_vary && x->is_constant &&
+           (meaning->follows_shapes || !x->is_weight || !fi__count(x));
+}
+
+/* ---- What must be known ---- */
+
+fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies) {
+    bool shape_dependent = im->g->shape_dependent;
     im->g->shape_dependent = varies;
     fi__value literal = fi__literal(im->g, x->type, &x->shape, data);
-    im->g->shape_dependent = false;
+    im->g->shape_dependent = shape_dependent;
     return literal;
 }
 
-/* Turns the inputs that the step must know into literals. Returns the names that are computed. */
-static fi__ints fi__settle_known_inputs(fi__importer *im, const fi__step *step) {
-    fi__ints unknown = FI__ZERO;
-    for (int i = 0; step->row->known && i < step->node->input_count; i++) {
+bool fi__learn(fi__importer *im, int name) {
+    fi__meaning meaning = fi__look_up(im, name);
+    fi__value x = meaning.value;
+    bool is_known = !x || x->is_constant;
+    FI__EACH (fi__stretch, stretch, meaning.sequence) is_known &= !stretch->pile;
+    if (!is_known) {
+        im->meanings[name].is_asked = im->is_waiting = true;
+    } else if (x && x->primitive != FI__CONSTANT) {
+        meaning.value =
+            fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning.follows_shapes);
+        fi__define(im, name, meaning);
+    }
+    return is_known;
+}
+
+void fi__apply_trim(fi__importer *im, fi__meaning *meaning) {
+    fi__graph *g = im->g;
+    fi__trim trim = meaning->trim;
+    int64_t length =
+        fi__read_number(FI_I64, fi__evaluate_constant(im->job, trim.length), 0).integer;
+    if (length < 0 || length > fi__dim(meaning->value, trim.axis))
+        fi__fail(im->job, FI_ERROR_INTERNAL, "a computed length of %lld does not fit %s",
+                 (long long)length, fi__shape_text(im->job, &meaning->value->shape));
+    bool shape_dependent = g->shape_dependent;
+    g->shape_dependent = meaning->follows_shapes;
+    meaning->value = fi__slice(g, meaning->value, trim.axis, 0, length, 1);
+    meaning->trim.length = NULL;
+    g->shape_dependent = shape_dependent;
+}
+
+/* A segment goes on until a length is needed, so that one wait may bring several. */
+static void fi__wait_for_lengths(fi__importer *im, const int *names, int count) {
+    for (int i = 0; i < count; i++)
+        im->is_waiting |= names[i] != FI__OMITTED && im->meanings[names[i]].trim.length;
+}
+
+static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
+    for (int i = 0; i < FI__MIN(step->input_count, (int)FI__KNOWN_INPUT_BITS); i++) {
         if (!(step->row->known & FI__KNOWN(i)) || step->inputs[i] == FI__OMITTED) continue;
-        fi__meaning *meaning = fi__look_up(im, step->inputs[i]);
-        fi__value x = meaning->value;
+        fi__value x = fi__look_up_as(im, step->inputs[i], FI__TENSOR).value;
         if (fi__rank(x) > 1 || fi__count(x) > FI__MOST_KNOWN_ELEMENTS)
             fi__fail(im->job, FI_ERROR_MODEL, "input \"%s\" is %s, not a scalar or a short list",
                      step->node->inputs[i], fi__shape_text(im->job, &x->shape));
-        if (!x->is_constant) FI__PUSH(im->job, unknown, step->inputs[i]);
-        else if (x->primitive != FI__CONSTANT)
-            meaning->value =
-                fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning->follows_shapes);
+        fi__learn(im, step->inputs[i]);
     }
-    return unknown;
 }
+
+/* ---- One step ---- */
 
 static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
     const fi__operator *row = step->row;
@@ -3338,24 +5419,26 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
     call.job = im->job;
     call.importer = im;
     call.node = step->node;
-    call.position = im->next_step;
-    call.opset = im->script->names->opset;
+    call.position =
+        (int)((im->position + (int64_t)im->repeats * im->script->step_count) % INT32_MAX);
+    call.opset = step->opset;
     call.variant = row->variant;
-    call.input_count = step->node->input_count;
-    call.output_count = FI__MIN(step->node->output_count, row->max_outputs);
+    call.input_count = step->input_count;
+    call.output_count = FI__MIN(step->output_count, row->max_outputs);
+    int most_outputs = row->max_outputs == FI__VARIADIC ? call.output_count + 1 : row->max_outputs;
     call.in = FI__NEW(im->job, fi__value,
                       row->max_inputs == FI__VARIADIC ? call.input_count : row->max_inputs);
-    call.out = FI__NEW(im->job, fi__value,
-                       row->max_outputs == FI__VARIADIC ? call.output_count : row->max_outputs);
+    call.out = FI__NEW(im->job, fi__value, most_outputs);
+    call.trims = FI__NEW(im->job, fi__trim, most_outputs);
     call.shapes_vary = im->shapes_vary;
-    bool follows_shapes = false;
     for (int i = 0; i < call.input_count; i++) {
         if (step->inputs[i] == FI__OMITTED) continue;
-        const fi__meaning *meaning = fi__look_up(im, step->inputs[i]);
-        fi__value x = call.in[i] = meaning->value;
-        follows_shapes |= x->is_constant && (meaning->follows_shapes || !x->is_weight);
+        fi__meaning meaning = row->variant == FI__TAKES_ANY_VALUE
+                                  ? fi__look_up(im, step->inputs[i])
+                                  : fi__look_up_as(im, step->inputs[i], FI__TENSOR);
+        call.in[i] = meaning.value;
+        im->g->shape_dependent |= fi__varies(im, &meaning);
     }
-    im->g->shape_dependent = follows_shapes && im->shapes_vary;
     return call;
 }
 
@@ -3365,22 +5448,35 @@ static bool fi__is_input_of(const fi__onnx_call *call, fi__value value) {
     return false;
 }
 
+/* Outputs that a lowering leaves NULL, it has defined itself. */
 static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
     fi__onnx_call call = fi__prepare_call(im, step);
     int first_new_id = g->nodes.count;
-    g->origin = fi__origin_of_step(im->job, im->next_step);
+    g->origin = fi__origin_of_step(im->job, step->first, step->subject);
     call.out[0] = step->row->lower(g, &call);
     for (int i = 0; i < call.output_count; i++) {
-        if (step->outputs[i] == FI__OMITTED) continue;
-        fi__meaning meaning = {call.out[i], g->shape_dependent};
-        im->meanings[step->outputs[i]] = meaning;
+        if (step->outputs[i] == FI__OMITTED || !call.out[i]) continue;
         bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
         if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
             fi__credit(g, call.out[i], g->origin);
+        fi__meaning meaning = fi__tensor_meaning(call.out[i], g->shape_dependent);
+        meaning.trim = call.trims[i];
+        if (meaning.trim.length && meaning.trim.length->is_constant) fi__apply_trim(im, &meaning);
+        fi__define(im, step->outputs[i], meaning);
     }
     g->origin = NULL;
     g->shape_dependent = false;
+}
+
+static void fi__take_step(fi__importer *im, const fi__step *step) {
+    const char *outer_subject = im->job->subject;
+    im->job->subject = step->subject;
+    im->looped_steps += step->loop != NULL;
+    fi__wait_for_lengths(im, step->inputs, step->input_count);
+    if (!im->is_waiting) fi__learn_known_inputs(im, step);
+    if (!im->is_waiting) fi__lower_step(im, step);
+    im->job->subject = outer_subject;
 }
 
 /* ---- Segments ---- */
@@ -3392,81 +5488,551 @@ fi__value fi__advanced_random_state(fi__importer *im) {
     return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
 }
 
-static fi__segment fi__with_random_state(fi__importer *im, fi__segment segment) {
-    if (im->random_state)
-        fi__add_output(segment.graph, im->random_state, fi__random_slot(im->script));
-    im->random_state = NULL;
-    return segment;
-}
-
-/* Moves on to a fresh graph, in which each computed tensor that is still needed is an INPUT. */
-static void fi__carry_live_tensors(fi__importer *im) {
-    const fi__names *names = im->script->names;
-    fi__graph *next = fi__graph_create(im->job);
-    fi__value *carried = FI__NEW(im->job, fi__value, im->g->nodes.count);
-    for (int name = 0; name < names->count; name++) {
-        fi__value x = im->meanings[name].value;
-        if (!x || x->is_constant || x->primitive == FI__INPUT) continue;
-        if (names->all[name].last_use < im->next_step) continue;
-        if (!carried[x->id]) {
-            fi__add_output(im->g, x, im->next_slot);
-            carried[x->id] = fi__slot_value(next, im->next_slot++, x->type, &x->shape);
-        }
-        im->meanings[name].value = carried[x->id];
-    }
-    im->g = next;
-}
-
-static fi__segment fi__end_with_questions(fi__importer *im, fi__ints unknown) {
-    fi__question *questions = FI__NEW(im->job, fi__question, unknown.count);
-    fi__segment segment = {im->g, questions, 0};
-    fi__carry_live_tensors(im);
-    FI__EACH (int, name, unknown) {
-        fi__value x = im->meanings[*name].value;
-        fi__question question = {x->as.slot, fi__bytes(x)};
-        questions[segment.question_count++] = question;
-        FI__PUSH(im->job, im->asked, x);
-    }
-    return segment;
-}
-
-static void fi__take_answers(fi__importer *im, const char *bytes) {
-    FI__EACH (fi__value, x, im->asked) {
-        im->answers[(*x)->as.slot] = fi__literal_like(im, *x, bytes, true);
-        im->shapes_vary = true;
-        bytes += fi__bytes(*x);
-    }
-    im->asked.count = 0;
-}
-
-static fi__segment fi__end_with_outputs(fi__importer *im) {
+static void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
     for (int i = 0; i < script->output_count; i++) {
         const fi_tensor_info *info = &script->outputs[i];
-        fi__value x = fi__look_up(im, script->names->outputs[i])->value;
-        if (info->type && info->type != x->type)
+        fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
+        if (!meaning.value)
+            fi__fail(im->job, FI_ERROR_UNSUPPORTED,
+                     "output \"%s\" is %s: only dense tensors are supported", info->name,
+                     fi__kind_text(meaning.kind));
+        if (info->type && info->type != meaning.value->type)
             fi__fail(im->job, FI_ERROR_MODEL,
                      "output \"%s\" is declared as %s, but comes out as %s", info->name,
-                     fi_type_name(info->type), fi_type_name(x->type));
-        fi__add_output(im->g, x, script->input_count + i);
+                     fi_type_name(info->type), fi_type_name(meaning.value->type));
+        fi__add_output(im->g, meaning.value, script->input_count + i);
     }
-    fi__segment segment = {im->g, NULL, 0};
+}
+
+static fi__segment fi__lower_segment(fi__importer *im) {
+    const fi__script *script = im->script;
+    while (im->position < script->step_count) {
+        const fi__step *step = &script->steps[im->position];
+        im->next_position = im->position + 1;
+        if (step->is_needed) fi__take_step(im, step);
+        if (im->is_waiting) break;
+        im->position = im->next_position;
+    }
+    fi__wait_for_lengths(im, script->names->outputs, script->output_count);
+    fi__segment segment = {im->g, NULL};
+    if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
+    else fi__add_model_outputs(im);
+    if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     return segment;
 }
 
-fi__segment fi__import_segment(fi__importer *im, const void *answers) {
-    const char *outer_subject = im->job->subject;
-    fi__take_answers(im, (const char *)answers);
-    for (; im->next_step < im->script->step_count; im->next_step++) {
-        const fi__step *step = &im->script->steps[im->next_step];
-        if (!step->is_needed) continue;
-        im->job->subject = step->subject;
-        fi__ints unknown = fi__settle_known_inputs(im, step);
-        if (!unknown.count) fi__lower_step(im, step);
-        im->job->subject = outer_subject;
-        if (unknown.count) return fi__with_random_state(im, fi__end_with_questions(im, unknown));
+static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
+    fi__importer im = FI__ZERO;
+    im.job = job;
+    im.script = script;
+    im.g = fi__graph_create(job);
+    im.meanings = FI__NEW(job, fi__meaning, script->names->count);
+    im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
+    im.laps = FI__NEW(job, fi__lap, script->names->loop_count);
+    return im;
+}
+
+fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
+    fi__importer im = fi__new_importer(job, script);
+    im.shapes_vary = script->names->inputs_vary;
+    for (int slot = 0; slot < script->input_count; slot++) {
+        fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
+        fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
+        fi__define(&im, script->names->first_input + slot, fi__tensor_meaning(input, false));
     }
-    return fi__with_random_state(im, fi__end_with_outputs(im));
+    return fi__lower_segment(&im);
+}
+
+fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
+                            const void *answers) {
+    fi__importer im = fi__new_importer(job, script);
+    im.shapes_vary = true;
+    fi__resume(&im, sequel, (const char *)answers);
+    return fi__lower_segment(&im);
+}
+#line 1 "src/import/interpolation.c"
+#line 1 "src/import/interpolation.h"
+/* Reading an image between its pixels. Each axis that is interpolated has a tap axis, which runs
+   over the pixels that a sample draws on. Tap axes come before all others, and so leave the layout
+   alone. The gathers, the weights and the sum over the taps make one kernel. */
+#ifndef FI__INTERPOLATION_H
+#define FI__INTERPOLATION_H
+
+
+
+typedef struct fi__interpolator {
+    int radius;     /* 0 for the nearest pixel, 1 for linear and 2 for cubic */
+    double cubic_a; /* the free parameter of Keys' kernel */
+    double scale;   /* at most 1; less stretches the kernel over more pixels */
+} fi__interpolator;
+
+FI__LIB int64_t fi__tap_count(const fi__interpolator *kernel);
+/* Of samples at the positions `at`, whose `tap_axis` has size 1. They may lie outside the image. */
+FI__LIB fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, fi__value at,
+                                 int tap_axis, fi_type type);
+/* Pixels get no weight outside an axis of `size`, unless that is 0. */
+FI__LIB fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at,
+                                  int tap_axis, int64_t size, fi_type type);
+
+/* `x` behind `count` more axes of size 1. */
+FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
+/* Whether `low` <= x <= `high`. */
+static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, double high) {
+    return fi__binary(g, FI__EQUAL, x, fi__clamp(g, x, low, high));
+}
+static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
+    return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
+}
+/* Their product, but 0 where the weight is, even for a value that is not finite. */
+FI__LIB fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights);
+/* Reduces the first `count` axes, and drops them. */
+FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);
+
+#endif
+#line 2 "src/import/interpolation.c"
+
+#include <math.h>
+
+int64_t fi__tap_count(const fi__interpolator *kernel) {
+    return kernel->radius ? 2 * (int64_t)ceil(kernel->radius / kernel->scale) : 1;
+}
+
+/* The pixel that the taps are counted from. */
+static fi__value fi__central_pixel(fi__graph *g, const fi__interpolator *kernel, fi__value at) {
+    return fi__unary(g, kernel->radius ? FI__FLOOR : FI__ROUND, at);
+}
+
+static fi__value fi__spread_taps(fi__graph *g, const fi__interpolator *kernel, fi__value central,
+                                 int tap_axis) {
+    int64_t count = fi__tap_count(kernel), earlier = (count - 1) / 2;
+    fi__value taps = fi__iota_along(g, central->type, count, tap_axis, fi__rank(central));
+    return fi__add(g, central, fi__plus(g, taps, (double)-earlier));
+}
+
+fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
+                         fi_type type) {
+    double farthest = ldexp(1, 8 * (int)fi_type_size(type) - 2);
+    fi__value central = fi__clamp(g, fi__central_pixel(g, kernel, at), -farthest, farthest);
+    return fi__spread_taps(g, kernel, fi__cast(g, central, type), tap_axis);
+}
+
+/* Keys' kernel at a distance `d` of at most 2, with the root at 1 factored out. */
+static fi__value fi__cubic_weight(fi__graph *g, fi__value d, double a) {
+    fi__value inner = fi__plus(g, fi__mul(g, fi__plus(g, fi__times(g, d, a + 2), -1), d), -1);
+    fi__value outer = fi__times(g, fi__power(g, fi__plus(g, d, -2), 2), a);
+    return fi__mul(g, fi__plus(g, d, -1), fi__where(g, fi__is_below(g, d, 1), inner, outer));
+}
+
+fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
+                          int64_t size, fi_type type) {
+    fi__value pixels = fi__spread_taps(g, kernel, fi__central_pixel(g, kernel, at), tap_axis);
+    fi__value offset = fi__sub(g, fi__cast(g, at, type), fi__cast(g, pixels, type));
+    fi__value distance = fi__times(g, fi__unary(g, FI__ABS, offset), kernel->scale);
+    if (kernel->scale < 1) distance = fi__with_scalar(g, FI__MIN, distance, kernel->radius);
+    fi__value weights = fi__scalar(g, type, 1);
+    if (kernel->radius == 1) weights = fi__sub(g, weights, distance);
+    if (kernel->radius == 2) weights = fi__cubic_weight(g, distance, kernel->cubic_a);
+    if (!size) return weights;
+    return fi__zero_unless(g, fi__lies_within(g, pixels, 0, (double)size - 1), weights);
+}
+
+fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = -count; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
+    /* Both uses then read the weights in the same way, which keeps them out of memory. */
+    fi__shape shape = fi__broadcast_shapes(g->job, &values->shape, &weights->shape);
+    weights = fi__broadcast(g, weights, &shape);
+    return fi__where(g, fi__with_scalar(g, FI__EQUAL, weights, 0), fi__scalar(g, values->type, 0),
+                     fi__mul(g, values, weights));
+}
+
+fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
+    unsigned axes = fi__axes_from(0, count);
+    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
+}
+#line 1 "src/import/linear_attention.c"
+/* LinearAttention, with a number of nodes that is logarithmic in the length. Within a chunk of
+   tokens the recurrence is a few matrix products. A whole chunk maps the state before it to
+   keep * state + gain, and composing such maps in pairs gives the state before every chunk.
+
+   Tensors here are [batch and key head, chunk, row, column]. */
+
+#line 1 "src/import/transformers.h"
+/* What the operators of sequence models share. Their rows are in transformers.c. */
+#ifndef FI__TRANSFORMERS_H
+#define FI__TRANSFORMERS_H
+
+
+
+/* An input of [batch, position, heads * width], as [batch, heads, position, width]. The attribute
+   `heads` says how many there are. */
+FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                  const char *heads);
+/* The reverse. */
+FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
+FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
+/* Fails unless `x`, which is or comes from an input, has these sizes. */
+FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                               const int64_t *dims);
+
+FI__LIB fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call);
+
+#endif
+#line 8 "src/import/linear_attention.c"
+
+#include <math.h>
+
+enum { FI__PAST_STATE = 3, FI__DECAY, FI__UPDATE_RATE };
+enum { FI__CHUNK_TOKENS = 64, FI__FEWEST_TENSOR_CORE_ROWS = 16 };
+
+typedef struct fi__chunks {
+    fi__value keys, values;
+    fi__value decay; /* its logarithm, summed from the start of the chunk; NULL if there is none */
+    fi__value rate;  /* of the delta rule, or NULL */
+} fi__chunks;
+
+/* ---- Chunks ---- */
+
+/* `x` with a new axis of size 1 at `axis`. */
+static fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
+    fi__shape shape = FI__ZERO;
+    for (int i = 0; i <= fi__rank(x); i++)
+        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(x, i - (i > axis)));
+    return fi__reshape(g, x, &shape);
+}
+
+static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
+    /* A step of decoding then reads the state in place, and does not round it. */
+    if (fi__dim(a, 2) < FI__FEWEST_TENSOR_CORE_ROWS && fi__dim(a, 3) > 1) {
+        fi__value terms = fi__mul(g, fi__with_unit_axis(g, a, 4), fi__with_unit_axis(g, b, 2));
+        return fi__drop_axes(g, fi__reduce(g, FI__ADD, terms, 1u << 3), 1u << 3);
+    }
+    int64_t count = fi__dim(a, 0) * fi__dim(a, 1);
+    int64_t left[] = {count, fi__dim(a, 2), fi__dim(a, 3)},
+            right[] = {count, fi__dim(b, 2), fi__dim(b, 3)};
+    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), left[1], right[2]};
+    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
+    return fi__reshape_to(g, y, 4, result);
+}
+
+/* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
+static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t sharing) {
+    static const int order[] = {0, 2, 1, 3, 4};
+    int64_t tokens = FI__MIN(fi__dim(x, 2), (int64_t)FI__CHUNK_TOKENS),
+            count = fi__ceil_div(fi__dim(x, 2), tokens);
+    int64_t split[] = {fi__dim(x, 0) * fi__dim(x, 1) / sharing, sharing, count, tokens,
+                       fi__dim(x, 3)};
+    int64_t merged[] = {split[0], count, sharing * tokens, split[4]};
+    x = fi__reshape_to(g, fi__pad_to(g, fi__widened(g, x), 2, count * tokens), 5, split);
+    return fi__reshape_to(g, fi__transpose(g, x, order), 4, merged);
+}
+
+/* The reverse, to the batch, heads and tokens of `like`. */
+static fi__value fi__join_chunks(fi__graph *g, fi__value x, fi__value like, int64_t sharing) {
+    static const int order[] = {0, 2, 1, 3, 4};
+    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), sharing, fi__dim(x, 2) / sharing,
+                       fi__dim(x, 3)};
+    int64_t merged[] = {fi__dim(like, 0), fi__dim(like, 1), split[1] * split[3], split[4]};
+    x = fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, x, 5, split), order), 4, merged);
+    return fi__slice(g, x, 2, 0, fi__dim(like, 2), 1);
+}
+
+/* ---- Within a chunk ---- */
+
+/* `x`, which has a row for each token, repeated to as many rows as `like` has. */
+static fi__value fi__for_each_row(fi__graph *g, fi__value x, fi__value like) {
+    const int64_t counts[] = {1, 1, fi__dim(like, 2) / fi__dim(x, 2), 1};
+    return fi__repeat(g, x, counts, false);
+}
+
+/* What rows of queries or keys must be to read the state from before the chunk. */
+static fi__value fi__decayed_rows(fi__graph *g, const fi__chunks *c, fi__value rows) {
+    return c->decay ? fi__mul(g, rows, fi__unary(g, FI__EXP, fi__for_each_row(g, c->decay, rows)))
+                    : rows;
+}
+
+/* How strongly each row reads what each token wrote, from `lag` tokens before its own on back. */
+static fi__value fi__affinities(fi__graph *g, const fi__chunks *c, fi__value rows, int lag) {
+    int64_t tokens = fi__dim(c->keys, 2);
+    fi__value y, fading = NULL;
+    if (c->decay) {
+        /* Only differences are safe: the decay of either token alone may be out of range. */
+        fi__value own = fi__with_unit_axis(g, fi__for_each_row(g, c->decay, rows), 3);
+        fading = fi__unary(g, FI__EXP, fi__sub(g, own, fi__with_unit_axis(g, c->decay, 2)));
+    }
+    if (fading && fi__dim(fading, 4) > 1) {
+        y = fi__mul(g, fi__with_unit_axis(g, rows, 3), fi__with_unit_axis(g, c->keys, 2));
+        y = fi__drop_axes(g, fi__reduce(g, FI__ADD, fi__mul(g, y, fading), 1u << 4), 1u << 4);
+    } else {
+        y = fi__chunk_product(g, rows, fi__swap_last_axes(g, c->keys));
+        if (fading) y = fi__mul(g, y, fi__drop_axes(g, fading, 1u << 4));
+    }
+    fi__value reader = fi__for_each_row(g, fi__iota_along(g, FI_I32, tokens, 2, 4), rows);
+    fi__value writer = fi__plus(g, fi__iota(g, FI_I32, tokens), lag);
+    return fi__zero_unless(g, fi__binary(g, FI__LESS_EQUAL, writer, reader), y);
+}
+
+static fi__value fi__identity_matrix(fi__graph *g, fi_type type, int64_t size) {
+    fi__value rows = fi__iota_along(g, FI_I32, size, 0, 2);
+    return fi__cast(g, fi__binary(g, FI__EQUAL, rows, fi__iota(g, FI_I32, size)), type);
+}
+
+/* The inverse of the identity plus `lower`, which is 0 on and above its diagonal. Each round
+   doubles the diagonal blocks that are inverted; a power series would lose everything to
+   cancellation. */
+static fi__value fi__invert_unit_triangle(fi__graph *g, fi__value lower) {
+    int64_t size = fi__dim(lower, 2);
+    fi__value inverse = fi__identity_matrix(g, lower->type, size);
+    fi__value apart =
+        fi__binary(g, FI__XOR, fi__iota_along(g, FI_I32, size, 0, 2), fi__iota(g, FI_I32, size));
+    for (int64_t block = 1; block < size; block *= 2) {
+        fi__value links = fi__zero_unless(
+            g, fi__lies_within(g, apart, (double)block, 2 * (double)block - 1), lower);
+        if (block > 1) links = fi__chunk_product(g, fi__chunk_product(g, inverse, links), inverse);
+        inverse = fi__sub(g, inverse, links);
+    }
+    return inverse;
+}
+
+/* What the tokens write: `fresh`, less `erased` times the state before the chunk. */
+typedef struct fi__writes {
+    fi__value fresh, erased;
+} fi__writes;
+
+static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
+    fi__writes w = {c->values, NULL};
+    if (!c->rate) return w;
+    w.fresh = fi__mul(g, c->values, c->rate);
+    w.erased = fi__mul(g, fi__decayed_rows(g, c, c->keys), c->rate);
+    if (fi__dim(c->keys, 2) == 1) return w;
+    /* Each token also corrects what the earlier ones wrote. */
+    fi__value solver =
+        fi__invert_unit_triangle(g, fi__mul(g, fi__affinities(g, c, c->keys, 1), c->rate));
+    w.fresh = fi__chunk_product(g, solver, w.fresh);
+    w.erased = fi__chunk_product(g, solver, w.erased);
+    return w;
+}
+
+/* ---- From chunk to chunk ---- */
+
+/* A `keep` of one column stands for a diagonal matrix. */
+static fi__value fi__kept_state(fi__graph *g, fi__value keep, fi__value x) {
+    return fi__dim(keep, 3) == 1 ? fi__mul(g, keep, x) : fi__chunk_product(g, keep, x);
+}
+
+static fi__value fi__every_other_chunk(fi__graph *g, fi__value x, int first) {
+    int64_t pairs = fi__ceil_div(fi__dim(x, 1), 2);
+    return fi__slice(g, fi__pad_to(g, x, 1, 2 * pairs), 1, first, pairs, 2);
+}
+
+static fi__value fi__states_before_chunks(fi__graph *g, fi__value keep, fi__value gain,
+                                          fi__value past) {
+    if (fi__dim(gain, 1) == 1) return past;
+    fi__value first_keep = fi__every_other_chunk(g, keep, 0),
+              first_gain = fi__every_other_chunk(g, gain, 0);
+    fi__value second_keep = fi__every_other_chunk(g, keep, 1),
+              second_gain = fi__every_other_chunk(g, gain, 1);
+    fi__value even = fi__states_before_chunks(
+        g, fi__kept_state(g, second_keep, first_keep),
+        fi__add(g, fi__kept_state(g, second_keep, first_gain), second_gain), past);
+    const fi__value pair[] = {even, fi__add(g, fi__kept_state(g, first_keep, even), first_gain)};
+    int64_t dims[] = {fi__dim(even, 0), 2 * fi__dim(even, 1), fi__dim(even, 2), fi__dim(even, 3)};
+    return fi__slice(g, fi__reshape_to(g, fi__concat(g, pair, 2, 2), 4, dims), 1, 0,
+                     fi__dim(gain, 1), 1);
+}
+
+static fi__value fi__last_along(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, 1, 1);
+}
+
+/* Returns what the queries read, and brings `state` to the end of the sequence. */
+static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value queries,
+                                fi__value *state) {
+    fi__shape one_each = {4, {fi__dim(c->keys, 0), fi__dim(c->keys, 1), 1, 1}};
+    fi__value keys = c->keys, fading = fi__broadcast(g, fi__scalar(g, keys->type, 1), &one_each);
+    if (c->decay) {
+        fi__value total = fi__last_along(g, c->decay, 2);
+        keys = fi__mul(g, keys, fi__unary(g, FI__EXP, fi__sub(g, total, c->decay)));
+        fading = fi__swap_last_axes(g, fi__unary(g, FI__EXP, total));
+    }
+    keys = fi__swap_last_axes(g, keys);
+    fi__writes w = fi__chunk_writes(g, c);
+    fi__value keep = fading;
+    if (w.erased)
+        keep = fi__sub(g, fi__mul(g, fading, fi__identity_matrix(g, keys->type, fi__dim(keys, 2))),
+                       fi__chunk_product(g, keys, w.erased));
+    fi__value states =
+        fi__states_before_chunks(g, keep, fi__chunk_product(g, keys, w.fresh), *state);
+    fi__value written =
+        w.erased ? fi__sub(g, w.fresh, fi__chunk_product(g, w.erased, states)) : w.fresh;
+    *state =
+        fi__add(g, fi__mul(g, fi__last_along(g, fading, 1), fi__last_along(g, states, 1)),
+                fi__chunk_product(g, fi__last_along(g, keys, 1), fi__last_along(g, written, 1)));
+    return fi__add(g, fi__chunk_product(g, fi__decayed_rows(g, c, queries), states),
+                   fi__chunk_product(g, fi__affinities(g, c, queries, 0), written));
+}
+
+/* ---- The operator ---- */
+
+/* The decay or the rate, as [batch, key head, token, 1 or width]. NULL if the rule has none. */
+static fi__value fi__gate_input(fi__graph *g, const fi__onnx_call *call, int input,
+                                fi__value keys) {
+    const char *rule = fi__string_attribute(call, "update_rule", "gated_delta");
+    bool is_decay = input == FI__DECAY,
+         is_wanted = strstr(rule, is_decay ? "gated" : "delta") != NULL;
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, is_wanted == (x != NULL), "the rule \"%s\" %s \"%s\"", rule,
+                is_wanted ? "needs" : "takes no", is_decay ? "decay" : "beta");
+    if (!x) return NULL;
+    fi__shape shape = keys->shape;
+    bool is_shared = !is_decay && fi__rank(x) == 3 && fi__dim(x, 2) == 1;
+    x = is_shared ? fi__with_unit_axis(g, x, 1) : fi__split_heads(g, call, input, "kv_num_heads");
+    if (!is_decay || fi__dim(x, 3) == 1) shape.dims[3] = 1;
+    return fi__broadcast(g, x, &shape);
+}
+
+static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__value k,
+                                  fi__value v) {
+    /* Any less leaves as little of the state, and would swamp the sums. */
+    const double strongest_decay = -100;
+    fi__value decay = fi__gate_input(g, call, FI__DECAY, k),
+              rate = fi__gate_input(g, call, FI__UPDATE_RATE, k);
+    fi__chunks c = {fi__cut_into_chunks(g, k, 1), fi__cut_into_chunks(g, v, 1), NULL, NULL};
+    if (decay)
+        c.decay = fi__scan(
+            g, FI__ADD,
+            fi__with_scalar(g, FI__MAX, fi__cut_into_chunks(g, decay, 1), strongest_decay), 2);
+    if (rate) c.rate = fi__cut_into_chunks(g, rate, 1);
+    return c;
+}
+
+fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"),
+              past = call->in[FI__PAST_STATE];
+    fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
+    fi__value v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
+    int64_t batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2),
+            sharing = fi__dim(q, 1) / heads;
+    int64_t keys[] = {batch, heads, tokens, fi__dim(q, 3)},
+            values[] = {batch, heads, tokens, fi__dim(v, 3)};
+    int64_t matrices[] = {batch, heads, keys[3], values[3]};
+    FI__REQUIRE(call, fi__dim(q, 1) % heads == 0, "%lld heads of queries cannot share %lld of keys",
+                (long long)fi__dim(q, 1), (long long)heads);
+    fi__require_sizes(call, FI__KEYS, k, 4, keys);
+    fi__require_sizes(call, FI__VALUES, v, 4, values);
+    fi__depend_on_shape(g, call, q);
+    fi__shape state_shape = fi__make_shape(g->job, 4, matrices);
+    if (!past) past = fi__broadcast(g, fi__scalar(g, q->type, 0), &state_shape);
+    fi__require_sizes(call, FI__PAST_STATE, past, 4, matrices);
+    call->out[1] = past;
+    int64_t result[] = {batch, tokens, fi__checked_product(call, fi__dim(q, 1), values[3])};
+    fi__shape shape = fi__make_shape(g->job, 3, result);
+    if (!fi__count(k) || !fi__count(v)) return fi__broadcast(g, fi__scalar(g, q->type, 0), &shape);
+
+    int64_t one_chunk[] = {batch * heads, 1, keys[3], values[3]};
+    double scale = fi__float_attribute(call, "scale", 0);
+    fi__chunks c = fi__read_chunks(g, call, k, v);
+    fi__value state = fi__reshape_to(g, fi__cast(g, past, c.keys->type), 4, one_chunk);
+    fi__value y = fi__run_chunks(g, &c, fi__cut_into_chunks(g, q, sharing), &state);
+    call->out[1] = fi__reshape(g, fi__cast(g, state, past->type), &state_shape);
+    y = fi__times(g, y, scale != 0 ? scale : 1 / sqrt((double)keys[3]));
+    return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
+}
+#line 1 "src/import/losses.c"
+/* Classification losses, of scores [N, classes, ...] and labels [N, ...]. */
+
+
+typedef struct fi__labels {
+    fi__value classes;    /* [N, 1, ...], with 0 for those that are ignored */
+    fi__value is_ignored; /* or NULL */
+} fi__labels;
+
+static fi__labels fi__read_labels(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], given = call->in[1];
+    bool fits = fi__is_float(x->type) && fi__rank(x) >= 2 && fi__rank(given) == fi__rank(x) - 1;
+    for (int axis = 0; fits && axis < fi__rank(given); axis++)
+        fits = fi__dim(given, axis) == fi__dim(x, axis + (axis > 0));
+    FI__REQUIRE(call, fits, "labels of %s do not fit %s scores of %s",
+                fi__shape_text(g->job, &given->shape), fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    fi__shape shape = x->shape;
+    shape.dims[1] = 1;
+    fi__labels labels = {fi__reshape(g, given, &shape), NULL};
+    if (!onnx_find_attribute(call->node, "ignore_index")) return labels;
+    fi__number ignored;
+    ignored.integer = fi__int_attribute(call, "ignore_index", 0);
+    labels.is_ignored = fi__binary(g, FI__EQUAL, fi__cast(g, labels.classes, FI_I64),
+                                   fi__number_value(g, FI_I64, ignored));
+    labels.classes = fi__where(g, labels.is_ignored, fi__scalar(g, given->type, 0), labels.classes);
+    return labels;
+}
+
+static fi__value fi__unless_ignored(fi__graph *g, const fi__labels *labels, fi__value x) {
+    return labels->is_ignored ? fi__where(g, labels->is_ignored, fi__scalar(g, x->type, 0), x) : x;
+}
+
+static fi__value fi__label_weights(fi__graph *g, const fi__onnx_call *call,
+                                   const fi__labels *labels, fi_type type) {
+    fi__value x = call->in[0], by_class = call->in[2];
+    if (!by_class) return fi__broadcast(g, fi__scalar(g, type, 1), &labels->classes->shape);
+    FI__REQUIRE(call, fi__rank(by_class) == 1 && fi__count(by_class) == fi__dim(x, 1),
+                "weights of %s do not fit %lld classes", fi__shape_text(g->job, &by_class->shape),
+                (long long)fi__dim(x, 1));
+    by_class = fi__along(g, by_class, 1, fi__rank(x));
+    return fi__cast(g, fi__gather(g, by_class, labels->classes, 1), type);
+}
+
+/* From the log-probability of each label. */
+static fi__value fi__reduced_loss(fi__graph *g, const fi__onnx_call *call, const fi__labels *labels,
+                                  fi__value likelihoods) {
+    fi__depend_on_shape(g, call, labels->classes);
+    fi__value weights = fi__label_weights(g, call, labels, likelihoods->type);
+    fi__value losses = fi__unary(g, FI__NEG, fi__mul(g, likelihoods, weights));
+    losses = fi__unless_ignored(g, labels, losses);
+    if (fi__attribute_is(call, "reduction", "none"))
+        return fi__drop_axes(g, fi__cast(g, losses, call->in[0]->type), 1u << 1);
+    unsigned all = fi__axes_from(0, fi__rank(losses));
+    fi__value y = fi__reduce(g, FI__ADD, losses, all);
+    if (!fi__attribute_is(call, "reduction", "sum"))
+        y = fi__div(g, y, fi__reduce(g, FI__ADD, fi__unless_ignored(g, labels, weights), all));
+    return fi__drop_axes(g, fi__cast(g, y, call->in[0]->type), all);
+}
+
+static fi__value fi__import_likelihood_loss(fi__graph *g, const fi__onnx_call *call) {
+    fi__labels labels = fi__read_labels(g, call);
+    fi__value likelihoods = fi__gather(g, call->in[0], labels.classes, 1);
+    return fi__reduced_loss(g, call, &labels, fi__widened(g, likelihoods));
+}
+
+/* Gathering before the subtractions leaves the whole log-softmax to those who ask for it. */
+static fi__value fi__import_cross_entropy_loss(fi__graph *g, const fi__onnx_call *call) {
+    fi__labels labels = fi__read_labels(g, call);
+    fi__value x = fi__widened(g, call->in[0]), peak = fi__reduce(g, FI__MAX, x, 1u << 1);
+    fi__value shifted = fi__sub(g, x, peak);
+    fi__value log_sum =
+        fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__unary(g, FI__EXP, shifted), 1u << 1));
+    call->out[1] = fi__cast(g, fi__sub(g, shifted, log_sum), call->in[0]->type);
+    fi__value chosen = fi__sub(g, fi__gather(g, x, labels.classes, 1), peak);
+    return fi__reduced_loss(g, call, &labels, fi__sub(g, chosen, log_sum));
+}
+
+#define FI__LOSS_ATTRIBUTES "ignore_index:int reduction=none|sum|mean"
+
+const fi__operator *fi__loss_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"NegativeLogLikelihoodLoss", fi__import_likelihood_loss, 0, 12, 2, 3, 1, 0,
+         FI__LOSS_ATTRIBUTES},
+        {"SoftmaxCrossEntropyLoss", fi__import_cross_entropy_loss, 0, 12, 2, 3, 2, 0,
+         FI__LOSS_ATTRIBUTES},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }
 #line 1 "src/import/normalization.c"
 /* Norms. Each widens its input, and narrows only its result. */
@@ -3477,14 +6043,27 @@ static void fi__require_channels(const fi__onnx_call *call) {
                 fi__shape_text(call->job, &call->in[0]->shape));
 }
 
+/* A "stash_type" is the least precision that will do, so only float64 changes anything. */
+#define FI__STASH_TYPES "stash_type=1|10|11|16"
+
+static fi_type fi__stash_type(const fi__onnx_call *call) {
+    return (fi_type)fi__int_attribute(call, "stash_type", FI_F32);
+}
+
+static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    return fi__stash_type(call) == FI_F64 ? fi__cast(g, x, FI_F64) : fi__widened(g, x);
+}
+
 /* An input that holds `count` numbers, as `type`. */
 static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int input,
                                     int64_t count, fi_type type) {
     fi__value vector = call->in[input];
-    FI__REQUIRE(call, fi__rank(vector) == 1 && fi__count(vector) == count,
+    bool may_have_axes = !fi__int_attribute(call, "spatial", 1);
+    FI__REQUIRE(call, (fi__rank(vector) == 1 || may_have_axes) && fi__count(vector) == count,
                 "input \"%s\" has shape %s, not %lld", call->node->inputs[input],
                 fi__shape_text(call->job, &vector->shape), (long long)count);
-    return fi__cast(g, vector, type);
+    return fi__cast(g, fi__along(g, vector, 0, 1), type);
 }
 
 static fi__value fi__scale_and_shift(fi__graph *g, fi__value x, fi__value scale, fi__value shift) {
@@ -3517,6 +6096,9 @@ static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__va
 static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi__require_channels(call);
+    /* Unless it is spatial, each element of an image is a channel of its own. */
+    int64_t flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
+    if (!fi__int_attribute(call, "spatial", 1)) x = fi__reshape_to(g, x, 2, flat);
     int64_t channels = fi__dim(x, 1);
     fi_type type = x->type == FI_F64 ? FI_F64 : FI_F32;
     fi__value scale = fi__norm_parameter(g, call, 1, channels, type);
@@ -3525,7 +6107,9 @@ static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
     scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
-    return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+    fi__value y =
+        fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+    return fi__reshape(g, y, &call->in[0]->shape);
 }
 
 static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *call) {
@@ -3536,7 +6120,7 @@ static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *cal
 }
 
 static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]);
+    fi__value x = fi__stashed_input(g, call);
     fi__require_channels(call);
     int rank = fi__rank(x);
     int64_t groups = fi__int_attribute(call, "num_groups", 1);
@@ -3558,19 +6142,19 @@ static unsigned fi__trailing_axes(const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]);
+    fi__value x = fi__stashed_input(g, call);
     unsigned axes = fi__trailing_axes(call);
     fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
     fi__value inverse = fi__inverse_rms(g, call, centred, axes);
-    call->out[1] = fi__cast(g, mean, FI_F32);
-    call->out[2] = fi__cast(g, inverse, FI_F32);
+    call->out[1] = fi__cast(g, mean, fi__stash_type(call));
+    call->out[2] = fi__cast(g, inverse, fi__stash_type(call));
     fi__value y = fi__mul(g, fi__mul(g, centred, inverse), fi__cast(g, call->in[1], x->type));
     if (call->in[2]) y = fi__add(g, y, fi__cast(g, call->in[2], x->type));
     return fi__cast(g, y, call->in[0]->type);
 }
 
 static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]), scale = call->in[1];
+    fi__value x = fi__stashed_input(g, call), scale = call->in[1];
     fi__value y = fi__mul(g, x, fi__inverse_rms(g, call, x, fi__trailing_axes(call)));
     return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
 }
@@ -3617,14 +6201,14 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
         {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
-         "epsilon:float momentum:float spatial=1 training_mode=0"},
+         "epsilon:float momentum:float spatial=0|1 training_mode=0"},
         {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
         {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
-         "!num_groups:size epsilon:float stash_type=1"},
+         "!num_groups:size epsilon:float " FI__STASH_TYPES},
         {"LayerNormalization", fi__import_layer_norm, 0, 1, 2, 3, 3, 0,
-         "axis:int epsilon:float stash_type=1"},
+         "axis:int epsilon:float " FI__STASH_TYPES},
         {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
-         "axis:int epsilon:float stash_type=1"},
+         "axis:int epsilon:float " FI__STASH_TYPES},
         {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
         {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
         {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
@@ -3633,6 +6217,7 @@ const fi__operator *fi__normalization_operators(int *count) {
     return rows;
 }
 #line 1 "src/import/operator.c"
+
 
 
 
@@ -3742,7 +6327,9 @@ void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x) {
 
 fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
     fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
-    return fi__constant(g, (fi_type)tensor->element_type, &shape, tensor->data);
+    fi_type type = (fi_type)tensor->element_type;
+    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
+    return fi__constant(g, type, &shape, tensor->data);
 }
 
 fi__value fi__widened(fi__graph *g, fi__value x) {
@@ -3793,6 +6380,277 @@ fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each
         merged.dims[axis] *= counts[axis];
     }
     return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
+}
+#line 1 "src/import/ordering.c"
+/* Operators that sort, and those that keep as many elements as the data decide. */
+
+
+#include <math.h>
+
+static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 1); }
+
+/* Whole slices of `x` along `axis`, one for each of `positions`. */
+static fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
+    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
+}
+
+/* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
+static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    before[fi__rank(x) - 1] = by;
+    after[fi__rank(x) - 1] = -by;
+    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
+/* Puts each element of `x` at its row-major position in `places`, which has every one once. */
+static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
+    fi__value column = fi__along(g, x, 0, 2);
+    fi__value blank = fi__broadcast(g, fi__scalar(g, x->type, 0), &column->shape);
+    return fi__reshape(g, fi__scatter(g, FI__REPLACE, blank, fi__along(g, places, 0, 2), column),
+                       &x->shape);
+}
+
+/* A matrix with a row for each line of `x` along `axis`. */
+static fi__value fi__lines_along(fi__graph *g, fi__value x, int axis) {
+    static const int swap_last_two[] = {0, 2, 1};
+    int64_t split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
+                       fi__span(&x->shape, axis + 1, fi__rank(x))};
+    int64_t lines[] = {split[0] * split[2], split[1]};
+    if (split[2] != 1) x = fi__transpose(g, fi__reshape_to(g, x, 3, split), swap_last_two);
+    return fi__reshape_to(g, x, 2, lines);
+}
+
+/* The opposite, for a tensor of `shape`. */
+static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *shape, int axis) {
+    static const int swap_last_two[] = {0, 2, 1};
+    int64_t split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
+                       shape->dims[axis]};
+    if (split[1] != 1) lines = fi__transpose(g, fi__reshape_to(g, lines, 3, split), swap_last_two);
+    return fi__reshape(g, lines, shape);
+}
+
+/* ---- Compaction ---- */
+
+typedef struct fi__true_positions {
+    fi__value positions; /* row-major. The false ones follow, so all are safe to gather by. */
+    fi__value count;     /* one int64 */
+} fi__true_positions;
+
+static fi__true_positions fi__find_true(fi__graph *g, fi__value mask) {
+    int64_t size = fi__count(mask);
+    fi__value at = fi__iota(g, fi__index_type(size), size);
+    fi__true_positions found = {at, fi__scalar(g, FI_I64, 0)};
+    if (!size) return found;
+    fi__value so_far = fi__scan(g, FI__ADD, fi__cast(g, fi__flattened(g, mask), at->type), 0);
+    /* Reading the mask again would have it stored. */
+    fi__value before = fi__shifted_along(g, so_far, 1),
+              is_true = fi__binary(g, FI__LESS, before, so_far);
+    fi__value from_end = fi__plus(g, fi__sub(g, before, at), (double)size - 1);
+    found.positions = fi__permuted(g, at, fi__where(g, is_true, before, from_end));
+    found.count = fi__cast(g, fi__slice(g, so_far, 0, size - 1, 1, 1), FI_I64);
+    return found;
+}
+
+static fi__value fi__trimmed(const fi__onnx_call *call, int output, fi__value longest, int axis,
+                             fi__value length) {
+    fi__trim trim = {length, axis};
+    if (fi__dim(longest, axis)) call->trims[output] = trim;
+    return call->out[output] = longest;
+}
+
+/* Coordinate `axis` of row-major `positions` in `shape`, as int64. */
+static fi__value fi__coordinate_of(fi__graph *g, fi__value positions, const fi__shape *shape,
+                                   int axis) {
+    fi__value at = fi__over(g, positions, (double)fi__span(shape, axis + 1, shape->rank));
+    if (axis) at = fi__with_scalar(g, FI__REM, at, (double)shape->dims[axis]);
+    return fi__cast(g, at, FI_I64);
+}
+
+static fi__value fi__import_non_zero(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], rows[FI_MAX_RANK];
+    fi__true_positions found = fi__find_true(g, fi__cast(g, x, FI_BOOL));
+    fi__shape no_rows = {2, {0, 1}};
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        rows[axis] = fi__along(g, fi__coordinate_of(g, found.positions, &x->shape, axis), 1, 2);
+    fi__value y =
+        fi__rank(x) ? fi__concat(g, rows, fi__rank(x), 0) : fi__constant(g, FI_I64, &no_rows, "");
+    return fi__trimmed(call, 0, y, 1, found.count);
+}
+
+/* Compress and Unique flatten their input unless they are given an axis. */
+static fi__value fi__input_with_axis(fi__graph *g, const fi__onnx_call *call, int *axis) {
+    fi__value x =
+        onnx_find_attribute(call->node, "axis") ? call->in[0] : fi__flattened(g, call->in[0]);
+    *axis = fi__axis_attribute(call, 0, fi__rank(x));
+    return x;
+}
+
+static fi__value fi__import_compress(fi__graph *g, const fi__onnx_call *call) {
+    int axis;
+    fi__value x = fi__input_with_axis(g, call, &axis), mask = call->in[1];
+    FI__REQUIRE(call, mask->type == FI_BOOL && fi__rank(mask) == 1,
+                "its condition is %s[%s], not a list of bool", fi_type_name(mask->type),
+                fi__shape_text(g->job, &mask->shape));
+    mask = fi__slice(g, mask, 0, 0, FI__MIN(fi__count(mask), fi__dim(x, axis)), 1);
+    fi__true_positions found = fi__find_true(g, mask);
+    return fi__trimmed(call, 0, fi__slices_at(g, x, found.positions, axis), axis, found.count);
+}
+
+/* ---- TopK ---- */
+
+static fi__value fi__import_top_k(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int axis = fi__axis_attribute(call, -1, fi__rank(x));
+    int64_t k = call->opset < 10 ? fi__int_attribute(call, "k", 0)
+                                 : fi__known_number(call, 1, FI_I64).integer;
+    FI__REQUIRE(call, k >= 0 && k <= fi__dim(x, axis), "K is %lld, but axis %d has size %lld",
+                (long long)k, axis, (long long)fi__dim(x, axis));
+    fi__shape shape = x->shape;
+    shape.dims[axis] = k;
+    fi__value order =
+        fi__order(g, fi__lines_along(g, x, axis), k, fi__int_attribute(call, "largest", 1) != 0);
+    call->out[1] = fi__from_lines(g, order, &shape, axis);
+    return fi__gather(g, x, call->out[1], axis);
+}
+
+/* ---- Unique ---- */
+
+/* The rows of a matrix, each sorted by itself. */
+typedef struct fi__ranking {
+    fi__value order;
+    fi__value is_new; /* in that order: whether an element differs from the one before */
+    fi__value ranks;  /* in the original order: how many distinct values are smaller */
+} fi__ranking;
+
+static fi__ranking fi__rank_rows(fi__graph *g, fi__value x) {
+    int64_t rows = fi__dim(x, 0), length = fi__dim(x, 1);
+    fi__ranking r = {fi__order(g, x, length, false), NULL, NULL};
+    fi__value sorted = fi__gather(g, x, r.order, 1), previous = fi__shifted_along(g, sorted, 1);
+    fi__value repeats = fi__binary(g, FI__EQUAL, sorted, previous);
+    if (fi__is_float(x->type)) repeats = fi__binary(g, FI__OR, repeats, fi__is_nan(g, previous));
+    fi__value at = fi__iota_along(g, fi__index_type(length), length, 1, 2);
+    r.is_new = fi__binary(g, FI__OR, fi__unary(g, FI__NOT, repeats), fi__is_below(g, at, 1));
+    fi__value ranks = fi__plus(g, fi__scan(g, FI__ADD, fi__cast(g, r.is_new, at->type), 1), -1);
+    fi__value row_starts = fi__times(g, fi__iota_along(g, FI_I64, rows, 0, 2), (double)length);
+    r.ranks = fi__permuted(g, ranks, rows > 1 ? fi__add(g, row_starts, r.order) : r.order);
+    return r;
+}
+
+/* Ranks the columns of a matrix as words are ranked, in one row. The ranks in two rows make one
+   number, so each round halves the rows. */
+static fi__ranking fi__rank_columns(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    int64_t length = fi__dim(x, 1);
+    fi__ranking r = fi__rank_rows(g, fi__pad_to(g, x, 0, FI__MAX(fi__dim(x, 0), 1)));
+    while (fi__dim(r.ranks, 0) > 1) {
+        FI__REQUIRE(call, length <= INT32_MAX, "%lld slices are too many", (long long)length);
+        int64_t pairs = fi__ceil_div(fi__dim(r.ranks, 0), 2);
+        fi__value ranks =
+            fi__pad_to(g, fi__cast(g, r.ranks, fi__index_type(length * length)), 0, 2 * pairs);
+        fi__value major = fi__times(g, fi__slice(g, ranks, 0, 0, pairs, 2), (double)length);
+        r = fi__rank_rows(g, fi__add(g, major, fi__slice(g, ranks, 0, 1, pairs, 2)));
+    }
+    return r;
+}
+
+static fi__value fi__import_unique(fi__graph *g, const fi__onnx_call *call) {
+    int axis;
+    fi__value x = fi__input_with_axis(g, call, &axis);
+    fi__ranking r = fi__rank_columns(g, call, fi__lines_along(g, x, axis));
+    fi__true_positions starts = fi__find_true(g, r.is_new);
+    int64_t length = fi__dim(x, axis);
+    fi__value at = fi__iota(g, FI_I64, length), end = fi__scalar(g, FI_I64, (double)length);
+    fi__value begins = fi__cast(g, starts.positions, FI_I64);
+    fi__value has_next = fi__binary(g, FI__LESS, fi__plus(g, at, 1), starts.count);
+    fi__value counts =
+        fi__sub(g, fi__where(g, has_next, fi__shifted_along(g, begins, -1), end), begins);
+    fi__value firsts = fi__gather(g, fi__flattened(g, r.order), begins, 0);
+    fi__value inverse = fi__cast(g, fi__flattened(g, r.ranks), FI_I64);
+    if (!fi__int_attribute(call, "sorted", 1)) {
+        fi__value keys = fi__where(g, fi__binary(g, FI__LESS, at, starts.count), firsts, end);
+        fi__value order = fi__flattened(g, fi__order(g, fi__along(g, keys, 1, 2), length, false));
+        firsts = fi__gather(g, firsts, order, 0);
+        counts = fi__gather(g, counts, order, 0);
+        inverse = fi__gather(g, fi__permuted(g, at, order), inverse, 0);
+    }
+    fi__trimmed(call, 1, firsts, 0, starts.count);
+    call->out[2] = inverse;
+    fi__trimmed(call, 3, counts, 0, starts.count);
+    return fi__trimmed(call, 0, fi__slices_at(g, x, firsts, axis), axis, starts.count);
+}
+
+/* ---- NonMaxSuppression ---- */
+
+static fi__value fi__box_corners(fi__graph *g, const fi__onnx_call *call, fi__value boxes) {
+    fi__value a = fi__slice(g, boxes, 2, 0, 2, 1), b = fi__slice(g, boxes, 2, 2, 2, 1);
+    fi__value corners[] = {fi__binary(g, FI__MIN, a, b), fi__binary(g, FI__MAX, a, b)};
+    if (fi__int_attribute(call, "center_point_box", 0)) {
+        corners[0] = fi__sub(g, a, fi__times(g, b, 0.5));
+        corners[1] = fi__add(g, a, fi__times(g, b, 0.5));
+    }
+    return fi__concat(g, corners, 2, 2);
+}
+
+/* As a float32 scalar, or NULL if it is left out or empty. */
+static fi__value fi__optional_threshold(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = call->in[input];
+    if (!x || !fi__count(x)) return NULL;
+    FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
+                call->node->inputs[input], fi__shape_text(g->job, &x->shape));
+    return fi__cast(g, fi__reshape_to(g, x, 0, NULL), FI_F32);
+}
+
+/* For each batch and class, up to `most` boxes and then -1. */
+static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t most) {
+    fi__value scores = fi__lines_along(g, fi__cast(g, call->in[1], FI_F32), 2);
+    fi__value overlap = fi__optional_threshold(g, call, 3),
+              floor = fi__optional_threshold(g, call, 4);
+    int64_t length = fi__dim(scores, 1);
+    fi__shape column = {2, {fi__dim(scores, 0), 1}};
+    fi__value count = fi__broadcast(g, fi__scalar(g, FI_I32, (double)length), &column);
+    if (floor) {
+        fi__value passes = fi__binary(g, FI__LESS, floor, scores);
+        count = fi__reduce(g, FI__ADD, fi__cast(g, passes, FI_I32), 1u << 1);
+        /* NaN does not pass, and so must not come first. */
+        scores = fi__where(g, passes, scores, fi__scalar(g, FI_F32, -INFINITY));
+    }
+    fi__value inputs[] = {fi__box_corners(g, call, fi__cast(g, call->in[0], FI_F32)),
+                          fi__order(g, scores, length, true), count,
+                          overlap ? overlap : fi__scalar(g, FI_F32, 0)};
+    return fi__suppress(g, inputs, FI__MIN(FI__MAX(most, 0), length));
+}
+
+static fi__value fi__import_non_max_suppression(fi__graph *g, const fi__onnx_call *call) {
+    fi__value boxes = call->in[0], scores = call->in[1];
+    FI__REQUIRE(call,
+                fi__rank(boxes) == 3 && fi__rank(scores) == 3 && fi__dim(boxes, 2) == 4 &&
+                    fi__dim(boxes, 0) == fi__dim(scores, 0) &&
+                    fi__dim(boxes, 1) == fi__dim(scores, 2),
+                "boxes of %s do not fit scores of %s", fi__shape_text(g->job, &boxes->shape),
+                fi__shape_text(g->job, &scores->shape));
+    bool has_most = call->in[2] && fi__count(call->in[2]);
+    fi__value kept =
+        fi__kept_boxes(g, call, has_most ? fi__known_number(call, 2, FI_I64).integer : 0);
+    fi__true_positions found = fi__find_true(g, fi__is_above(g, kept, -1));
+    fi__shape places = {3, {fi__dim(scores, 0), fi__dim(scores, 1), fi__dim(kept, 1)}};
+    fi__value at = fi__along(g, found.positions, 0, 2);
+    fi__value columns[] = {fi__coordinate_of(g, at, &places, 0),
+                           fi__coordinate_of(g, at, &places, 1),
+                           fi__gather(g, fi__along(g, kept, 0, 2), at, 0)};
+    return fi__trimmed(call, 0, fi__concat(g, columns, 3, 1), 0, found.count);
+}
+
+const fi__operator *fi__ordering_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"TopK", fi__import_top_k, 0, 1, 1, 1, 2, 0, "axis:int !k:int"},
+        {"TopK", fi__import_top_k, 0, 10, 2, 2, 2, FI__KNOWN(1), "axis:int largest=0|1 sorted=0|1"},
+        {"Unique", fi__import_unique, 0, 11, 1, 1, 4, 0, "axis:int sorted=0|1"},
+        {"NonZero", fi__import_non_zero, 0, 9, 1, 1, 1, 0, ""},
+        {"Compress", fi__import_compress, 0, 9, 2, 2, 1, 0, "axis:int"},
+        {"NonMaxSuppression", fi__import_non_max_suppression, 0, 10, 2, 5, 1, FI__KNOWN(2),
+         "center_point_box=0|1"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }
 #line 1 "src/import/products.c"
 /* Matrix products. Each pair of operands is one MATMUL, of rank 3, between views. */
@@ -3900,9 +6758,9 @@ typedef struct fi__einsum {
 static fi__label_set fi__only_label(int label) { return (fi__label_set)1 << label; }
 
 static void fi__add_label(const fi__einsum *e, fi__subscripts *term, int label) {
-    if (term->set & fi__only_label(label) || term->rank == FI_MAX_RANK)
-        fi__fail(e->g->job, FI_ERROR_UNSUPPORTED,
-                 "a term that repeats a label, or has more than %d, is not supported", FI_MAX_RANK);
+    if (term->rank == FI_MAX_RANK)
+        fi__fail(e->g->job, FI_ERROR_UNSUPPORTED, "a term of more than %d labels is not supported",
+                 FI_MAX_RANK);
     term->labels[term->rank++] = label;
     term->set |= fi__only_label(label);
 }
@@ -3939,12 +6797,44 @@ static fi__subscripts fi__read_operand_subscripts(fi__einsum *e, fi__value x) {
         int64_t *size = &e->sizes[term.labels[axis]];
         if (!(e->seen & fi__only_label(term.labels[axis])) || *size == 1) *size = fi__dim(x, axis);
         fits &= fi__dim(x, axis) == *size || fi__dim(x, axis) == 1;
+        e->seen_again |= e->seen & fi__only_label(term.labels[axis]);
+        e->seen |= fi__only_label(term.labels[axis]);
     }
     FI__REQUIRE(e->call, fits, "an input of %s does not fit the equation",
                 fi__shape_text(e->g->job, &x->shape));
-    e->seen_again |= e->seen & term.set;
-    e->seen |= term.set;
     return term;
+}
+
+static int fi__axis_of_label(const fi__subscripts *term, int label) {
+    int axis = 0;
+    while (axis < term->rank && term->labels[axis] != label) axis++;
+    return axis;
+}
+
+static bool fi__repeats_label(const fi__subscripts *term) {
+    for (int axis = 0; axis < term->rank; axis++)
+        if (fi__axis_of_label(term, term->labels[axis]) != axis) return true;
+    return false;
+}
+
+/* Keeps one axis for each label. A step along a diagonal is a step along each of its axes. */
+static fi__value fi__take_diagonals(const fi__einsum *e, fi__value x, fi__subscripts *term) {
+    if (!fi__repeats_label(term)) return x;
+    fi__subscripts distinct = FI__ZERO;
+    fi__shape shape = FI__ZERO;
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0; axis < term->rank; axis++) {
+        int kept = fi__axis_of_label(&distinct, term->labels[axis]);
+        if (kept == distinct.rank) {
+            fi__add_label(e, &distinct, term->labels[axis]);
+            fi__append_dim(e->g->job, &shape, fi__dim(x, axis));
+        }
+        FI__REQUIRE(e->call, fi__dim(x, axis) == shape.dims[kept],
+                    "an input of %s has no such diagonal", fi__shape_text(e->g->job, &x->shape));
+        rule.step[kept] += fi__span(&x->shape, axis + 1, term->rank);
+    }
+    *term = distinct;
+    return fi__view(e->g, fi__along(e->g, x, 0, 1), &shape, &rule);
 }
 
 static fi__shape fi__labelled_shape(const fi__einsum *e, const fi__subscripts *term) {
@@ -4009,23 +6899,80 @@ static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *
 static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
     fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
+    fi__value *operands = FI__NEW(g->job, fi__value, call->input_count);
     for (int i = 0; i < call->input_count; i++) {
         FI__REQUIRE(call, !i || fi__skip_token(&e, ","), "the equation has no term for input %d",
                     i + 1);
         terms[i] = fi__read_operand_subscripts(&e, call->in[i]);
+        operands[i] = fi__take_diagonals(&e, call->in[i], &terms[i]);
     }
     fi__label_set ellipsis = e.seen & fi__axes_from(0, FI_MAX_RANK);
     if (fi__skip_token(&e, "->")) result = fi__read_subscripts(&e, ellipsis);
     else fi__add_labels(&e, &result, ellipsis | (e.seen & ~e.seen_again));
-    FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen), "the equation is malformed");
+    FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen) && !fi__repeats_label(&result),
+                "the equation is malformed");
 
     fi__label_set *wanted_after = FI__NEW(g->job, fi__label_set, call->input_count);
     for (int i = call->input_count - 1; i > 0; i--)
         wanted_after[i - 1] = wanted_after[i] | terms[i].set;
-    fi__value y = call->in[0];
+    fi__value y = operands[0];
     for (int i = 1; i < call->input_count; i++)
-        y = fi__contract(&e, y, &terms[0], call->in[i], &terms[i], wanted_after[i] | result.set);
+        y = fi__contract(&e, y, &terms[0], operands[i], &terms[i], wanted_after[i] | result.set);
     return fi__relabel(&e, y, &terms[0], &result);
+}
+
+/* ---- Det ---- */
+
+/* Elimination is unrolled, and each row costs a few launches. */
+enum { FI__LARGEST_DETERMINANT = 256 };
+
+/* In each matrix, the first row whose first element is largest in magnitude. */
+static fi__value fi__pivot_rows(fi__graph *g, fi__value x) {
+    fi__value sizes = fi__unary(g, FI__ABS, fi__slice(g, x, 2, 0, 1, 1));
+    fi__value is_smaller = fi__binary(g, FI__LESS, sizes, fi__reduce(g, FI__MAX, sizes, 1u << 1));
+    fi__value rows = fi__where(g, is_smaller, fi__scalar(g, FI_I32, (double)fi__dim(x, 1)),
+                               fi__iota_along(g, FI_I32, fi__dim(x, 1), 1, 3));
+    return fi__reduce(g, FI__MIN, rows, 1u << 1);
+}
+
+/* Returns what is left without the pivot's row and column, and sets the signed pivot. */
+static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *factor) {
+    int64_t left = fi__dim(x, 1) - 1;
+    fi__value row = fi__pivot_rows(g, x), zero = fi__scalar(g, x->type, 0);
+    fi__value firsts = fi__slice(g, x, 2, 0, 1, 1), others = fi__slice(g, x, 2, 1, left, 1);
+    fi__value pivot = fi__gather(g, firsts, row, 1);
+    *factor = fi__where(g, fi__is_above(g, row, 0), fi__unary(g, FI__NEG, pivot), pivot);
+    /* The top row takes the place of the pivot's. */
+    fi__value below = fi__plus(g, fi__iota_along(g, FI_I32, left, 1, 3), 1);
+    fi__value sources =
+        fi__where(g, fi__binary(g, FI__EQUAL, below, row), fi__scalar(g, FI_I32, 0), below);
+    fi__value multiples = fi__where(g, fi__binary(g, FI__EQUAL, pivot, zero), zero,
+                                    fi__div(g, fi__gather(g, firsts, sources, 1), pivot));
+    return fi__sub(g, fi__gather(g, others, sources, 1),
+                   fi__mul(g, multiples, fi__gather(g, others, row, 1)));
+}
+
+static fi__value fi__import_det(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int rows = fi__rank(x) - 2;
+    FI__REQUIRE(call,
+                fi__is_float(x->type) && rows >= 0 && fi__dim(x, rows) == fi__dim(x, rows + 1),
+                "its input is %s of %s, not square matrices of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t size = fi__dim(x, rows);
+    if (size > FI__LARGEST_DETERMINANT)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "a matrix of more than %d rows is not supported",
+                 FI__LARGEST_DETERMINANT);
+    fi__depend_on_shape(g, call, x);
+    fi__shape batch = fi__make_shape(g->job, rows, x->shape.dims);
+    if (!fi__count(x)) return fi__broadcast(g, fi__scalar(g, x->type, 1), &batch);
+    fi__value rest = fi__as_matrices(g, fi__widened(g, x), fi__elements(&batch), size, size);
+    fi__value product = fi__scalar(g, rest->type, 1), factor;
+    while (fi__dim(rest, 1) > 1) {
+        rest = fi__eliminate_column(g, rest, &factor);
+        product = fi__mul(g, product, factor);
+    }
+    return fi__reshape(g, fi__cast(g, fi__mul(g, product, rest), x->type), &batch);
 }
 
 const fi__operator *fi__product_operators(int *count) {
@@ -4033,6 +6980,326 @@ const fi__operator *fi__product_operators(int *count) {
         {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
         {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
         {"Einsum", fi__import_einsum, 0, 12, 1, FI__VARIADIC, 1, 0, "!equation:string"},
+        {"Det", fi__import_det, 0, 11, 1, 1, 1, 0, ""},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
+#line 1 "src/import/quantization.c"
+/* Linear quantisation. A stored level is a count of steps, each as long as the scale, plus the zero
+   point. All arithmetic is in floats, which hold such counts exactly. */
+
+
+
+
+
+#include <math.h>
+
+/* ---- Levels ---- */
+
+typedef struct fi__levels {
+    fi_type type;
+    double lowest, highest;
+} fi__levels;
+
+/* NULL unless `type` is an integer type that values are quantised to. */
+static const fi__levels *fi__levels_of(fi_type type) {
+    static const fi__levels rows[] = {{FI_U8, 0, UINT8_MAX},   {FI_I8, INT8_MIN, INT8_MAX},
+                                      {FI_U16, 0, UINT16_MAX}, {FI_I16, INT16_MIN, INT16_MAX},
+                                      {FI_U4, 0, 15},          {FI_I4, -8, 7}};
+    for (int i = 0; i < FI__COUNT(rows); i++)
+        if (rows[i].type == type) return &rows[i];
+    return NULL;
+}
+
+static bool fi__is_byte_integer(fi_type type) { return type == FI_U8 || type == FI_I8; }
+static bool fi__is_quantized(fi_type type) { return fi__levels_of(type) || fi__is_code(type); }
+
+static fi__value fi__as_number(fi__graph *g, fi__value x, fi_type type) {
+    return fi__cast(g, fi__decoded(g, x), type);
+}
+
+/* The float type in which to count steps. A half holds all of a byte's, and widening it would end
+   a fused epilogue. */
+static fi_type fi__counting_type(fi_type real, fi_type quantized) {
+    return fi__is_half(real) && fi__is_byte_integer(quantized) ? real : FI_F32;
+}
+
+/* The zero point is added last, so that a reader who takes it off again can do without both. */
+static fi__value fi__whole_steps(fi__graph *g, fi__value steps, fi__value zero,
+                                 const fi__levels *levels) {
+    fi__value fewest = fi__sub(g, fi__scalar(g, zero->type, levels->lowest), zero);
+    fi__value most = fi__sub(g, fi__scalar(g, zero->type, levels->highest), zero);
+    return fi__unary(g, FI__ROUND,
+                     fi__binary(g, FI__MIN, fi__binary(g, FI__MAX, steps, fewest), most));
+}
+
+static fi__value fi__nearest_level(fi__graph *g, fi__value steps, fi__value zero, fi_type type,
+                                   bool saturates) {
+    const fi__levels *levels = fi__levels_of(type);
+    if (!levels) return fi__convert(g, fi__add(g, steps, zero), type, saturates);
+    fi__value level = fi__add(g, fi__whole_steps(g, steps, zero, levels), zero);
+    return fi__convert(g, fi__cast(g, level, fi__is_code(type) ? FI_I8 : type), type, saturates);
+}
+
+/* If `level` came from fi__nearest_level with this zero point, the steps that went in, or NULL.
+   Equal expressions are one node, so a guess is easily checked. */
+static fi__value fi__steps_before_rounding(fi__graph *g, fi__value level, fi__value zero) {
+    enum { INTEGER_DEPTH = 5, NIBBLE_DEPTH = 7 };
+    if (!fi__levels_of(level->type)) return NULL;
+    fi__value guess = level;
+    for (int left = fi__is_code(level->type) ? NIBBLE_DEPTH : INTEGER_DEPTH; left; left--)
+        if (guess->primitive == FI__MAP) guess = guess->inputs[0];
+    bool fits = guess->type == zero->type && fi__same_shape(&guess->shape, &level->shape);
+    return fits && fi__nearest_level(g, guess, zero, level->type, true) == level ? guess : NULL;
+}
+
+/* A level that has just been computed is never turned into an integer and back. */
+static fi__value fi__steps_to(fi__graph *g, fi__value level, fi__value zero) {
+    fi__value steps = fi__steps_before_rounding(g, level, zero);
+    if (steps) return fi__whole_steps(g, steps, zero, fi__levels_of(level->type));
+    return fi__sub(g, fi__as_number(g, level, zero->type), zero);
+}
+
+/* ---- Scales and zero points ---- */
+
+/* Input `input`, the zero point of `quantized` values, as numbers of `type`. */
+static fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int input,
+                                fi_type quantized, fi_type type) {
+    fi__value zero = call->in[input];
+    if (!zero) return fi__scalar(g, type, 0);
+    FI__REQUIRE(call, zero->type == quantized, "zero point \"%s\" is %s, not %s",
+                call->node->inputs[input], fi_type_name(zero->type), fi_type_name(quantized));
+    return fi__as_number(g, zero, type);
+}
+
+static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
+                                      fi__value parameter) {
+    FI__REQUIRE(call, fi__count(parameter) == 1, "a scale or zero point is %s, not a scalar",
+                fi__shape_text(g->job, &parameter->shape));
+    return fi__reshape_to(g, parameter, 0, NULL);
+}
+
+/* One number, or one for each position on `axis` of `x`, made to broadcast against `x`. */
+static fi__value fi__axis_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
+                                    fi__value x, int64_t axis) {
+    if (fi__count(parameter) == 1) return fi__single_parameter(g, call, parameter);
+    int along = fi__resolve_axis(call, axis, fi__rank(x));
+    FI__REQUIRE(call, fi__rank(parameter) == 1 && fi__count(parameter) == fi__dim(x, along),
+                "a scale or zero point of %s does not fit axis %d of %s",
+                fi__shape_text(g->job, &parameter->shape), along,
+                fi__shape_text(g->job, &x->shape));
+    return fi__along(g, parameter, along, fi__rank(x));
+}
+
+/* The same for the node's first input, which may also have one number for each block. */
+static fi__value fi__spread_parameter(fi__graph *g, const fi__onnx_call *call,
+                                      fi__value parameter) {
+    fi__value x = call->in[0];
+    int64_t block = fi__int_attribute(call, "block_size", 0), repeats[FI_MAX_RANK];
+    FI__REQUIRE(call, block >= 0, "its block size is negative");
+    if (!block || fi__count(parameter) == 1)
+        return fi__axis_parameter(g, call, parameter, x, fi__int_attribute(call, "axis", 1));
+    int axis = fi__axis_attribute(call, 1, fi__rank(x));
+    block = FI__MIN(block, FI__MAX(fi__dim(x, axis), 1));
+    fi__shape blocks = x->shape;
+    blocks.dims[axis] = fi__ceil_div(fi__dim(x, axis), block);
+    FI__REQUIRE(call, fi__same_shape(&parameter->shape, &blocks),
+                "a scale or zero point is %s, but its blocks need %s",
+                fi__shape_text(g->job, &parameter->shape), fi__shape_text(g->job, &blocks));
+    for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = i == axis ? block : 1;
+    fi__depend_on_shape(g, call, x);
+    return fi__slice(g, fi__repeat(g, parameter, repeats, true), axis, 0, fi__dim(x, axis), 1);
+}
+
+/* ---- QuantizeLinear and DequantizeLinear ---- */
+
+/* 0 also stands for the fallback. */
+static fi_type fi__optional_type(const fi__onnx_call *call, const char *name, fi_type fallback) {
+    int64_t type = fi__int_attribute(call, name, 0);
+    return type ? (fi_type)type : fallback;
+}
+
+static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], scale = call->in[1];
+    fi_type type = fi__optional_type(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
+    FI__REQUIRE(call, fi__is_quantized(type), "cannot quantise to %s", fi_type_name(type));
+    fi_type precision = fi__optional_type(call, "precision", scale->type);
+    if (!fi__is_float(precision)) precision = FI_F64;
+    fi_type counting = fi__counting_type(precision, type);
+    fi__value zero = fi__spread_parameter(g, call, fi__zero_point(g, call, 2, type, counting));
+    scale = fi__spread_parameter(g, call, fi__cast(g, scale, precision));
+    fi__value steps = fi__cast(g, fi__div(g, fi__cast(g, x, precision), scale), counting);
+    return fi__nearest_level(g, steps, zero, type, fi__int_attribute(call, "saturate", 1) != 0);
+}
+
+static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], scale = call->in[1];
+    fi_type type = fi__optional_type(call, "output_dtype", scale->type);
+    FI__REQUIRE(call, (fi__is_quantized(x->type) || x->type == FI_I32) && fi__is_float(type),
+                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(type));
+    fi_type counting = scale->type == type ? fi__counting_type(type, x->type) : FI_F32;
+    fi__value zero = fi__spread_parameter(g, call, fi__zero_point(g, call, 2, x->type, counting));
+    scale = fi__spread_parameter(g, call, fi__cast(g, scale, counting));
+    return fi__cast(g, fi__mul(g, fi__steps_to(g, x, zero), scale), type);
+}
+
+static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+    unsigned all = fi__axes_from(0, fi__rank(x));
+    fi__value low = fi__with_scalar(g, FI__MIN, fi__reduce(g, FI__MIN, x, all), 0);
+    fi__value high = fi__with_scalar(g, FI__MAX, fi__reduce(g, FI__MAX, x, all), 0);
+    fi__value scale = fi__where(g, fi__binary(g, FI__EQUAL, low, high), fi__scalar(g, FI_F32, 1),
+                                fi__over(g, fi__sub(g, high, low), UINT8_MAX));
+    fi__value zero = fi__nearest_level(g, fi__div(g, fi__unary(g, FI__NEG, low), scale),
+                                       fi__scalar(g, FI_F32, 0), FI_U8, true);
+    scale = call->out[1] = fi__drop_axes(g, scale, all);
+    zero = call->out[2] = fi__drop_axes(g, zero, all);
+    return fi__nearest_level(g, fi__div(g, x, scale), fi__cast(g, zero, FI_F32), FI_U8, true);
+}
+
+/* ---- Products. The variant is true for a convolution. ---- */
+
+/* A byte's steps are exact in TF32, float16 and bfloat16 alike, so any mode may multiply them.
+   Their sums are exact in float32 up to this. */
+#define FI__LARGEST_EXACT_SUM 16777216.0
+
+/* What Conv or MatMul, with this node's attributes, makes of `a` and `b`. */
+static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
+                                   fi__value b) {
+    int count;
+    const fi__operator *row =
+        call->variant ? fi__window_operators(&count) : fi__product_operators(&count);
+    while (!fi__equal_strings(row->name, call->variant ? "Conv" : "MatMul")) row++;
+    fi__value inputs[] = {a, b, NULL};
+    fi__onnx_call plain = *call;
+    plain.in = inputs;
+    plain.input_count = 2;
+    plain.variant = row->variant;
+    return row->lower(g, &plain);
+}
+
+/* A parameter of the left or right operand `x` may vary along the axes that are not summed. */
+static fi__value fi__operand_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
+                                       fi__value x, bool is_right) {
+    if (fi__count(parameter) == 1 || (call->variant && !is_right) || fi__rank(x) < 2)
+        return fi__single_parameter(g, call, parameter);
+    if (call->variant) return fi__axis_parameter(g, call, parameter, x, 0);
+    if (fi__rank(parameter) == 1)
+        return fi__axis_parameter(g, call, parameter, x, is_right ? -1 : -2);
+    fi__shape lines = x->shape;
+    lines.dims[lines.rank - (is_right ? 2 : 1)] = 1;
+    fi__shape joint = fi__broadcast_shapes(g->job, &parameter->shape, &lines);
+    FI__REQUIRE(call, fi__same_shape(&joint, &lines), "a scale or zero point of %s does not fit %s",
+                fi__shape_text(g->job, &parameter->shape), fi__shape_text(g->job, &x->shape));
+    return parameter;
+}
+
+static fi__value fi__operand_steps(fi__graph *g, const fi__onnx_call *call, int input,
+                                   int zero_input) {
+    fi__value x = call->in[input], zero = fi__zero_point(g, call, zero_input, x->type, FI_F32);
+    return fi__steps_to(g, x, fi__operand_parameter(g, call, zero, x, input > 0));
+}
+
+/* How far from their zero point bytes of `type` can lie. */
+static double fi__most_steps(fi_type type, fi__value zero) {
+    enum { MOST_INSPECTED = 1 << 14 };
+    if (!zero) return type == FI_I8 ? -INT8_MIN : UINT8_MAX;
+    if (zero->primitive != FI__CONSTANT || fi__count(zero) > MOST_INSPECTED) return UINT8_MAX;
+    int most = 1;
+    for (int64_t i = 0, count = fi__count(zero); i < count; i++) {
+        int above_lowest = ((const uint8_t *)zero->data)[i] ^ (type == FI_I8 ? 0x80 : 0);
+        most = FI__MAX(most, FI__MAX(above_lowest, UINT8_MAX - above_lowest));
+    }
+    return most;
+}
+
+/* Where sums could grow inexact, the right operand is split into digits with a product each. */
+static fi__value fi__import_integer_product(fi__graph *g, const fi__onnx_call *call) {
+    for (int i = 0; i < 2; i++)
+        FI__REQUIRE(call, fi__is_byte_integer(call->in[i]->type), "an operand is %s, not 8-bit",
+                    fi_type_name(call->in[i]->type));
+    fi__value a = fi__operand_steps(g, call, 0, 2), b = fi__operand_steps(g, call, 1, 3);
+    int64_t depth = call->variant ? fi__span(&b->shape, 1, fi__rank(b))
+                    : fi__rank(a) ? fi__dim(a, fi__rank(a) - 1)
+                                  : 1;
+    double largest_digit = FI__LARGEST_EXACT_SUM / (double)FI__MAX(depth, 1) /
+                           fi__most_steps(call->in[0]->type, call->in[2]);
+    if (largest_digit < 1) {
+        fi__value y = fi__plain_product(g, call, fi__cast(g, a, FI_F64), fi__cast(g, b, FI_F64));
+        return fi__cast(g, fi__cast(g, y, FI_I64), FI_I32);
+    }
+    /* Digits of either sign reach only half of their base. */
+    int64_t base = (int64_t)2 << ilogb(largest_digit);
+    fi__values digits = FI__ZERO;
+    for (int64_t reach = (int64_t)fi__most_steps(call->in[1]->type, call->in[3]);
+         (double)reach > largest_digit; reach = fi__ceil_div(reach, base)) {
+        fi__value higher = fi__unary(g, FI__ROUND, fi__times(g, b, 1 / (double)base));
+        FI__PUSH(g->job, digits, fi__sub(g, b, fi__times(g, higher, (double)base)));
+        b = higher;
+    }
+    fi__value y = fi__cast(g, fi__plain_product(g, call, a, b), FI_I32);
+    while (digits.count) {
+        fi__value lower = fi__plain_product(g, call, a, digits.items[--digits.count]);
+        y = fi__add(g, fi__times(g, y, (double)base), fi__cast(g, lower, FI_I32));
+    }
+    return y;
+}
+
+/* The scale in `input`, of the operand before it, made to broadcast against the product `y`. */
+static fi__value fi__product_scale(fi__graph *g, const fi__onnx_call *call, int input,
+                                   fi__value y) {
+    bool is_right = input > 1;
+    fi__value other = call->in[is_right ? 0 : 3], scale = fi__cast(g, call->in[input], FI_F32);
+    scale = fi__operand_parameter(g, call, scale, call->in[input - 1], is_right);
+    if (!fi__rank(scale)) return scale;
+    if (call->variant) return fi__along(g, scale, 1, fi__rank(y));
+    /* The product with a vector lacks an axis. */
+    unsigned summed = 1u << (fi__rank(scale) - (is_right ? 2 : 1));
+    return fi__rank(other) == 1 ? fi__drop_axes(g, scale, summed) : scale;
+}
+
+/* The result is rounded to 8 bits, so sums need not be exact past 24. */
+static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *call) {
+    enum { LEFT = 0, RIGHT = 3, RESULT_SCALE = 6, RESULT_ZERO = 7, BIAS = 8 };
+    fi_type type = call->in[RESULT_ZERO]->type;
+    const fi_type types[] = {call->in[LEFT]->type, call->in[RIGHT]->type, type};
+    for (int i = 0; i < FI__COUNT(types); i++)
+        FI__REQUIRE(call, fi__is_quantized(types[i]) && onnx_element_bits(types[i]) == 8,
+                    "an operand or the result is %s, not 8-bit", fi_type_name(types[i]));
+    fi__value a = fi__operand_steps(g, call, LEFT, LEFT + 2);
+    fi__value y = fi__plain_product(g, call, a, fi__operand_steps(g, call, RIGHT, RIGHT + 2));
+    if (call->variant && call->in[BIAS])
+        y = fi__add(g, y, fi__axis_parameter(g, call, fi__cast(g, call->in[BIAS], FI_F32), y, 1));
+    fi__value scale = fi__product_scale(g, call, LEFT + 1, y);
+    scale = fi__mul(g, scale, fi__product_scale(g, call, RIGHT + 1, y));
+    scale = fi__div(g, scale,
+                    fi__single_parameter(g, call, fi__cast(g, call->in[RESULT_SCALE], FI_F32)));
+    fi__value zero = fi__single_parameter(g, call, fi__as_number(g, call->in[RESULT_ZERO], FI_F32));
+    return fi__nearest_level(g, fi__mul(g, y, scale), zero, type, true);
+}
+
+#define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
+#define FI__QUANTIZED_CONV_ATTRIBUTES                                                              \
+    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "      \
+    "kernel_shape:sizes group:size"
+
+const fi__operator *fi__quantization_operators(int *count) {
+    /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
+    static const fi__operator rows[] = {
+        {"QuantizeLinear", fi__import_quantize, 0, 10, 2, 3, 1, 0,
+         FI__GRANULARITY_ATTRIBUTES "saturate=0|1 precision=0|1|10|11|16 "
+                                    "output_dtype=0|2|3|4|5|17|18|19|20|21|22|23"},
+        {"DequantizeLinear", fi__import_dequantize, 0, 10, 2, 3, 1, 0,
+         FI__GRANULARITY_ATTRIBUTES "output_dtype=0|1|10|16"},
+        {"DynamicQuantizeLinear", fi__import_dynamic_quantize, 0, 11, 1, 1, 3, 0, ""},
+        {"MatMulInteger", fi__import_integer_product, false, 10, 2, 4, 1, 0, ""},
+        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0,
+         FI__QUANTIZED_CONV_ATTRIBUTES},
+        {"QLinearMatMul", fi__import_linear_product, false, 10, 8, 8, 1, 0, ""},
+        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0,
+         FI__QUANTIZED_CONV_ATTRIBUTES},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -4053,6 +7320,10 @@ static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
     fi__value key =
         fi__add(g, fi__literal(g, FI_U64, &scalar, &node), fi__slice(g, state, 0, 1, 1, 1));
     return own_seed ? key : fi__add(g, key, fi__slice(g, state, 0, 0, 1, 1));
+}
+
+static fi__value fi__draw_bits(fi__graph *g, const fi__onnx_call *call, int64_t count) {
+    return fi__binary(g, FI__RANDOM, fi__random_key(g, call), fi__iota(g, FI_U64, count));
 }
 
 /* `count` of the bits, from bit `lowest` up, as a binary fraction. */
@@ -4090,10 +7361,63 @@ static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
     fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
     fi_type type = (fi_type)fi__int_attribute(call, "dtype", like ? like->type : FI_F32);
     FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
-    fi__value bits = fi__binary(g, FI__RANDOM, fi__random_key(g, call),
-                                fi__iota(g, FI_U64, fi__elements(&shape)));
+    fi__value bits = fi__draw_bits(g, call, fi__elements(&shape));
     fi__value y = (call->variant ? fi__draw_normal : fi__draw_uniform)(g, call, bits, type);
     return fi__reshape(g, fi__cast(g, y, type), &shape);
+}
+
+/* From 0 up to 1. */
+static fi__value fi__random_fractions(fi__graph *g, const fi__onnx_call *call, fi_type type,
+                                      const fi__shape *shape) {
+    fi__value bits = fi__draw_bits(g, call, fi__elements(shape));
+    return fi__reshape(g, fi__draw_uniform(g, call, bits, type), shape);
+}
+
+static fi__value fi__import_bernoulli(fi__graph *g, const fi__onnx_call *call) {
+    fi_type type = call->in[0]->type;
+    FI__REQUIRE(call, fi__is_float(type), "its input is %s, not a float", fi_type_name(type));
+    fi__value chance = fi__widened(g, call->in[0]);
+    fi__value fraction = fi__random_fractions(g, call, chance->type, &chance->shape);
+    return fi__cast(g, fi__binary(g, FI__LESS, fraction, chance),
+                    (fi_type)fi__int_attribute(call, "dtype", type));
+}
+
+/* Where `totals`, [batch, 1, classes], first exceed `targets`, [batch, samples, 1]. This is a
+   binary search with many more branches, since each round is a launch. */
+static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value targets) {
+    const int64_t branches = 256, classes = fi__dim(totals, 2);
+    int64_t stride = 1;
+    while (stride * branches < classes) stride *= branches;
+    fi__value first = fi__scalar(g, FI_I64, 0);
+    for (; stride; stride /= branches) {
+        int64_t count = FI__MIN(branches, fi__ceil_div(classes, stride));
+        fi__value starts = fi__times(g, fi__iota_along(g, FI_I64, count, 2, 3), (double)stride);
+        fi__value lasts = fi__add(g, first, fi__plus(g, starts, (double)stride - 1));
+        lasts = fi__with_scalar(g, FI__MIN, lasts, (double)classes - 1);
+        fi__value is_passed =
+            fi__binary(g, FI__LESS_EQUAL, fi__gather(g, totals, lasts, 2), targets);
+        fi__value passed = fi__reduce(g, FI__ADD, fi__cast(g, is_passed, FI_I64), 1u << 2);
+        first = fi__add(g, first, fi__times(g, passed, (double)stride));
+    }
+    return first;
+}
+
+static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 2 && fi__dim(x, 1),
+                "its input is %s of %s, not rows of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t rows[] = {fi__dim(x, 0), 1, fi__dim(x, 1)};
+    int64_t draws[] = {rows[0], fi__int_attribute(call, "sample_size", 1), 1};
+    x = fi__reshape_to(g, fi__widened(g, x), 3, rows);
+    fi__value odds = fi__unary(g, FI__EXP, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
+    /* In float32, a rare class would be lost beside the total before it. */
+    fi__value totals = fi__scan(g, FI__ADD, fi__cast(g, odds, FI_F64), 2);
+    fi__shape shape = fi__make_shape(g->job, 3, draws);
+    fi__value targets = fi__mul(g, fi__random_fractions(g, call, FI_F64, &shape),
+                                fi__slice(g, totals, 2, rows[2] - 1, 1, 1));
+    fi__value y = fi__drop_axes(g, fi__first_class_above(g, totals, targets), 1u << 2);
+    return fi__cast(g, y, (fi_type)fi__int_attribute(call, "dtype", FI_I32));
 }
 
 #define FI__UNIFORM_ATTRIBUTES "dtype:type seed:float low:float high:float"
@@ -4107,6 +7431,361 @@ const fi__operator *fi__random_operators(int *count) {
          "!shape:margins " FI__NORMAL_ATTRIBUTES},
         {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
         {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
+        {"Bernoulli", fi__import_bernoulli, 0, 15, 1, 1, 1, 0, "dtype:type seed:float"},
+        {"Multinomial", fi__import_multinomial, 0, 7, 1, 1, 1, 0,
+         "dtype=6|7 sample_size:size seed:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
+#line 1 "src/import/recurrent.c"
+/* RNN, GRU and LSTM. One product gives the input's share of every step. Small layers of the usual
+   kind then take all their steps in one kernel; any other is unrolled, a product and a map to a
+   step, which suits the tensor cores. */
+
+
+
+
+#include <math.h>
+
+enum { FI__X, FI__W, FI__R, FI__B, FI__LENGTHS, FI__FIRST_HIDDEN, FI__FIRST_CELL, FI__PEEPHOLES };
+
+/* Beyond this many products in a step, the tensor cores make up for a launch in each. */
+#define FI__MOST_STEP_PRODUCTS (1 << 25)
+
+typedef struct fi__gate_function {
+    const char *name;
+    int parameters; /* how many of alpha and beta it takes */
+    double alpha, beta;
+} fi__gate_function;
+
+typedef struct fi__layer {
+    fi__graph *g;
+    const fi__onnx_call *call;
+    int gates;
+    int64_t steps, batch, directions, hidden;
+    bool is_reversed, is_batch_first;
+    fi__gate_function functions[2][3];
+    fi__value inputs;      /* [steps, batch, directions, gates * hidden] */
+    fi__value weights;     /* [directions, gates * hidden, hidden] */
+    fi__value bias;        /* [directions, gates * hidden] */
+    fi__value lengths;     /* [batch] */
+    fi__value first_state; /* [2, batch, directions, hidden] */
+} fi__layer;
+
+/* ---- Activations ---- */
+
+static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_function *f,
+                                         fi__value x) {
+    fi__graph *g = layer->g;
+    if (fi__equal_strings(f->name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
+    if (fi__equal_strings(f->name, "Tanh")) return fi__unary(g, FI__TANH, x);
+    if (fi__equal_strings(f->name, "Affine"))
+        return fi__plus(g, fi__times(g, x, f->alpha), f->beta);
+    if (fi__equal_strings(f->name, "ScaledTanh"))
+        return fi__times(g, fi__unary(g, FI__TANH, fi__times(g, x, f->beta)), f->alpha);
+    /* The others are operators of their own. */
+    float parameters[] = {(float)f->alpha, (float)f->beta};
+    onnx_attribute attributes[2] = FI__ZERO;
+    onnx_node node = FI__ZERO;
+    fi__onnx_call call = *layer->call;
+    for (int i = 0; i < FI__COUNT(attributes); i++) {
+        attributes[i].name = i ? "beta" : "alpha";
+        attributes[i].floats = &parameters[i];
+    }
+    node.attributes = attributes;
+    node.attribute_count = f->parameters;
+    call.node = &node;
+    call.in = &x;
+    int count;
+    const fi__operator *row = fi__activation_operators(&count);
+    while (!fi__equal_strings(row->name, f->name)) row++;
+    return row->lower(g, &call);
+}
+
+static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, const char *name) {
+    static const fi__gate_function known[] = {{"Sigmoid", 0, 0, 0},
+                                              {"Tanh", 0, 0, 0},
+                                              {"Relu", 0, 0, 0},
+                                              {"Softsign", 0, 0, 0},
+                                              {"Softplus", 0, 0, 0},
+                                              {"LeakyRelu", 1, 0.01f, 0},
+                                              {"ThresholdedRelu", 1, 1, 0},
+                                              {"Elu", 1, 1, 0},
+                                              {"Affine", 2, 1, 0},
+                                              {"ScaledTanh", 2, 1, 1},
+                                              {"HardSigmoid", 2, 0.2f, 0.5}};
+    for (int i = 0; i < FI__COUNT(known); i++)
+        if (fi__equal_strings(known[i].name, name)) return known[i];
+    fi__fail(call->job, FI_ERROR_UNSUPPORTED, "activation \"%.60s\" is not supported", name);
+}
+
+/* Returns whether they are the defaults. Each takes the next alpha and beta if it has any. */
+static bool fi__read_gate_functions(fi__layer *layer) {
+    const fi__onnx_call *call = layer->call;
+    const onnx_attribute *names = onnx_find_attribute(call->node, "activations");
+    const onnx_attribute *lists[] = {onnx_find_attribute(call->node, "activation_alpha"),
+                                     onnx_find_attribute(call->node, "activation_beta")};
+    int each = FI__MAX(layer->gates - 1, 1), taken[] = {0, 0};
+    bool are_defaults = true;
+    FI__REQUIRE(call, !names || names->count >= each * layer->directions,
+                "it has too few activations");
+    for (int i = 0; i < each * layer->directions; i++) {
+        const char *usual = each > 1 && i % each == 0 ? "Sigmoid" : "Tanh";
+        fi__gate_function *f = &layer->functions[i / each][i % each];
+        *f = fi__gate_function_named(call, names ? names->strings[i].data : usual);
+        for (int k = 0; k < FI__COUNT(lists); k++)
+            if (k < f->parameters && lists[k] && taken[k] < lists[k]->count)
+                *(k ? &f->beta : &f->alpha) = lists[k]->floats[taken[k]++];
+        are_defaults &= fi__equal_strings(f->name, usual);
+    }
+    return are_defaults;
+}
+
+/* ---- Unrolled steps ---- */
+
+/* One direction at one step. Its tensors are [1, batch, hidden], or a whole number of those wide.
+ */
+typedef struct fi__cell {
+    const fi__layer *layer;
+    int direction;
+    fi__value weights, bias, input, hidden, memory;
+} fi__cell;
+
+static fi__value fi__gate_part(const fi__cell *cell, fi__value x, int gate) {
+    int64_t hidden = cell->layer->hidden;
+    return fi__slice(cell->layer->g, x, 2, gate * hidden, hidden, 1);
+}
+
+static fi__value fi__recurrent_sums(const fi__cell *cell, fi__value hidden) {
+    fi__graph *g = cell->layer->g;
+    return fi__add(g, fi__matmul(g, hidden, cell->weights), cell->bias);
+}
+
+static fi__value fi__open_gate(const fi__cell *cell, int function, fi__value x) {
+    const fi__layer *layer = cell->layer;
+    double clip = fi__float_attribute(layer->call, "clip", INFINITY);
+    if (!isinf(clip)) x = fi__clamp(layer->g, x, -clip, clip);
+    return fi__apply_gate_function(layer, &layer->functions[cell->direction][function], x);
+}
+
+static fi__value fi__complement(fi__graph *g, fi__value x) {
+    return fi__sub(g, fi__scalar(g, x->type, 1), x);
+}
+
+static void fi__step_gru(fi__cell *cell) {
+    fi__graph *g = cell->layer->g;
+    fi__value own = fi__recurrent_sums(cell, cell->hidden), sums = fi__add(g, own, cell->input);
+    fi__value update = fi__open_gate(cell, 0, fi__gate_part(cell, sums, 0));
+    fi__value reset = fi__open_gate(cell, 0, fi__gate_part(cell, sums, 1));
+    fi__value recalled =
+        fi__int_attribute(cell->layer->call, "linear_before_reset", 0)
+            ? fi__mul(g, reset, fi__gate_part(cell, own, 2))
+            : fi__gate_part(cell, fi__recurrent_sums(cell, fi__mul(g, reset, cell->hidden)), 2);
+    fi__value fresh =
+        fi__open_gate(cell, 1, fi__add(g, recalled, fi__gate_part(cell, cell->input, 2)));
+    cell->hidden =
+        fi__add(g, fi__mul(g, fi__complement(g, update), fresh), fi__mul(g, update, cell->hidden));
+}
+
+static fi__value fi__lstm_gate(const fi__cell *cell, fi__value sums, int gate) {
+    fi__graph *g = cell->layer->g;
+    fi__value x = fi__gate_part(cell, sums, gate), peepholes = cell->layer->call->in[FI__PEEPHOLES];
+    if (peepholes) {
+        fi__value own = fi__along(g, fi__slice(g, peepholes, 0, cell->direction, 1, 1), 2, 3);
+        x = fi__add(g, x,
+                    fi__mul(g, fi__gate_part(cell, fi__cast(g, own, x->type), gate), cell->memory));
+    }
+    return fi__open_gate(cell, 0, x);
+}
+
+static void fi__step_lstm(fi__cell *cell) {
+    const fi__layer *layer = cell->layer;
+    fi__graph *g = layer->g;
+    fi__value sums = fi__add(g, fi__recurrent_sums(cell, cell->hidden), cell->input);
+    fi__value input = fi__lstm_gate(cell, sums, 0);
+    fi__value forget = fi__int_attribute(layer->call, "input_forget", 0)
+                           ? fi__complement(g, input)
+                           : fi__lstm_gate(cell, sums, 2);
+    fi__value fresh = fi__open_gate(cell, 1, fi__gate_part(cell, sums, 3));
+    cell->memory = fi__add(g, fi__mul(g, forget, cell->memory), fi__mul(g, input, fresh));
+    cell->hidden = fi__mul(
+        g, fi__lstm_gate(cell, sums, 1),
+        fi__apply_gate_function(layer, &layer->functions[cell->direction][2], cell->memory));
+}
+
+/* Of [any, batch, directions, width]. */
+static fi__value fi__cell_rows(const fi__cell *cell, fi__value x, int64_t at) {
+    fi__graph *g = cell->layer->g;
+    return fi__drop_axes(g, fi__slice(g, fi__slice(g, x, 0, at, 1, 1), 2, cell->direction, 1, 1),
+                         1u << 2);
+}
+
+/* One direction of what FI__RECURRENCE gives. */
+static fi__value fi__unroll_direction(const fi__layer *layer, int direction) {
+    static const int swapped[] = {0, 2, 1};
+    fi__graph *g = layer->g;
+    fi__cell cell = FI__ZERO;
+    cell.layer = layer;
+    cell.direction = direction;
+    cell.weights = fi__transpose(g, fi__slice(g, layer->weights, 0, direction, 1, 1), swapped);
+    cell.bias = fi__slice(g, layer->bias, 0, direction, 1, 1);
+    cell.hidden = fi__cell_rows(&cell, layer->first_state, 0);
+    cell.memory = fi__cell_rows(&cell, layer->first_state, 1);
+    fi__value *rows = FI__NEW(g->job, fi__value, layer->steps + 2);
+    for (int64_t count = 0; count < layer->steps; count++) {
+        int64_t step = direction || layer->is_reversed ? layer->steps - 1 - count : count;
+        const fi__cell before = cell;
+        cell.input = fi__cell_rows(&cell, layer->inputs, step);
+        if (layer->gates == FI__LSTM_GATES) fi__step_lstm(&cell);
+        else if (layer->gates == FI__GRU_GATES) fi__step_gru(&cell);
+        else
+            cell.hidden = fi__open_gate(
+                &cell, 0, fi__add(g, fi__recurrent_sums(&cell, cell.hidden), cell.input));
+        rows[step] = cell.hidden;
+        if (!layer->call->in[FI__LENGTHS]) continue;
+        fi__value is_real = fi__is_above(g, fi__along(g, layer->lengths, 1, 3), (double)step);
+        rows[step] = fi__where(g, is_real, cell.hidden, fi__scalar(g, cell.hidden->type, 0));
+        cell.hidden = fi__where(g, is_real, cell.hidden, before.hidden);
+        cell.memory = fi__where(g, is_real, cell.memory, before.memory);
+    }
+    rows[layer->steps] = cell.hidden;
+    rows[layer->steps + 1] = cell.memory;
+    int64_t dims[] = {layer->steps + 2, layer->batch, 1, layer->hidden};
+    return fi__reshape_to(g, fi__concat(g, rows, (int)dims[0], 0), 4, dims);
+}
+
+static fi__value fi__unroll_layer(const fi__layer *layer) {
+    const int most_steps = 1 << 16;
+    if (layer->steps > most_steps)
+        fi__fail(layer->g->job, FI_ERROR_UNSUPPORTED, "a layer of this kind takes at most %d steps",
+                 most_steps);
+    fi__value both[] = {fi__unroll_direction(layer, 0),
+                        layer->directions > 1 ? fi__unroll_direction(layer, 1) : NULL};
+    return fi__concat(layer->g, both, (int)layer->directions, 2);
+}
+
+/* ---- Operands ---- */
+
+/* An input of the given sizes, widened; zeros if it is left out. A last size of 0 is no axis. */
+static fi__value fi__layer_operand(const fi__layer *layer, int input, int64_t a, int64_t b,
+                                   int64_t c) {
+    const fi__onnx_call *call = layer->call;
+    int64_t dims[] = {a, b, c};
+    fi__shape shape = fi__make_shape(call->job, c ? 3 : 2, dims);
+    fi__value x = call->in[input];
+    if (!x) x = fi__broadcast(layer->g, fi__scalar(layer->g, call->in[FI__X]->type, 0), &shape);
+    FI__REQUIRE(call, fi__same_shape(&x->shape, &shape), "input \"%s\" is %s, not %s",
+                call->node->inputs[input], fi__shape_text(call->job, &x->shape),
+                fi__shape_text(call->job, &shape));
+    return fi__widened(layer->g, x);
+}
+
+/* Sets the weights and the input's share of the sums. */
+static void fi__project_inputs(fi__layer *layer, fi__value x) {
+    static const int swapped[] = {0, 2, 1};
+    fi__graph *g = layer->g;
+    int64_t width = layer->gates * layer->hidden, depth = fi__dim(x, 2);
+    FI__REQUIRE(layer->call, depth && layer->hidden, "its input or its hidden state has no width");
+    int64_t rows[] = {1, layer->steps * layer->batch, depth},
+            columns[] = {1, layer->directions * width, depth};
+    int64_t sums[] = {layer->steps, layer->batch, layer->directions, width};
+    fi__value biases = fi__layer_operand(layer, FI__B, layer->directions, 2 * width, 0);
+    fi__value weights = fi__layer_operand(layer, FI__W, layer->directions, width, depth);
+    layer->weights = fi__layer_operand(layer, FI__R, layer->directions, width, layer->hidden);
+    layer->bias = fi__slice(g, biases, 1, width, width, 1);
+    fi__value product =
+        fi__matmul(g, fi__reshape_to(g, x, 3, rows),
+                   fi__transpose(g, fi__reshape_to(g, weights, 3, columns), swapped));
+    layer->inputs = fi__reshape_to(
+        g, fi__add(g, product, fi__along(g, fi__slice(g, biases, 1, 0, width, 1), 2, 3)), 4, sums);
+    if (layer->gates == FI__LSTM_GATES)
+        fi__layer_operand(layer, FI__PEEPHOLES, layer->directions, 3 * layer->hidden, 0);
+}
+
+static fi__value fi__swap_leading_axes(fi__graph *g, fi__value x, bool swaps) {
+    static const int swapped[] = {1, 0, 2, 3};
+    return swaps ? fi__transpose(g, x, swapped) : x;
+}
+
+static void fi__read_first_state(fi__layer *layer) {
+    const fi__onnx_call *call = layer->call;
+    fi__graph *g = layer->g;
+    int64_t dims[] = {1, layer->batch, layer->directions, layer->hidden};
+    fi__value states[2], lengths = call->in[FI__LENGTHS];
+    for (int i = 0; i < FI__COUNT(states); i++) {
+        int input = layer->gates == FI__LSTM_GATES ? FI__FIRST_HIDDEN + i : FI__FIRST_HIDDEN;
+        fi__value x = fi__layer_operand(layer, input, dims[2 - layer->is_batch_first],
+                                        dims[1 + layer->is_batch_first], layer->hidden);
+        states[i] = fi__reshape_to(g, fi__swap_leading_axes(g, x, !layer->is_batch_first), 4, dims);
+    }
+    layer->first_state = fi__concat(g, states, FI__COUNT(states), 0);
+    fi__shape list = fi__make_shape(g->job, 1, &layer->batch);
+    FI__REQUIRE(call, !lengths || fi__same_shape(&lengths->shape, &list),
+                "it needs one length for each of %lld sequences", (long long)layer->batch);
+    layer->lengths = lengths ? fi__cast(g, lengths, FI_I64)
+                             : fi__broadcast(g, fi__scalar(g, FI_I64, (double)layer->steps), &list);
+}
+
+static bool fi__suits_one_kernel(const fi__layer *layer) {
+    const fi__onnx_call *call = layer->call;
+    bool is_plain =
+        layer->gates == FI__LSTM_GATES
+            ? !call->in[FI__PEEPHOLES] && !fi__int_attribute(call, "input_forget", 0)
+            : layer->gates != FI__GRU_GATES || fi__int_attribute(call, "linear_before_reset", 0);
+    return is_plain && !onnx_find_attribute(call->node, "clip") && layer->inputs->type == FI_F32 &&
+           fi__count(layer->inputs) && layer->gates * layer->hidden <= FI__MOST_RECURRENT_SUMS &&
+           layer->batch <= FI__MOST_STEP_PRODUCTS / fi__count(layer->weights);
+}
+
+/* The variant is the number of gates. */
+static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[FI__X];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 3 && fi__rank(call->in[FI__R]) == 3,
+                "its input and its recurrence weights must be floats with three axes");
+    fi__layer layer = FI__ZERO;
+    layer.g = g;
+    layer.call = call;
+    layer.gates = call->variant;
+    layer.is_batch_first = fi__int_attribute(call, "layout", 0) != 0;
+    layer.is_reversed = fi__attribute_is(call, "direction", "reverse");
+    layer.directions = 1 + fi__attribute_is(call, "direction", "bidirectional");
+    layer.steps = fi__dim(x, layer.is_batch_first);
+    layer.batch = fi__dim(x, !layer.is_batch_first);
+    layer.hidden = fi__int_attribute(call, "hidden_size", fi__dim(call->in[FI__R], 2));
+    bool has_usual_functions = fi__read_gate_functions(&layer);
+    fi__project_inputs(&layer, fi__swap_leading_axes(g, fi__widened(g, x), layer.is_batch_first));
+    bool weights_vary = g->shape_dependent;
+    fi__depend_on_shape(g, call, x);
+    fi__read_first_state(&layer);
+    g->shape_dependent = weights_vary;
+
+    const fi__value operands[] = {layer.inputs, layer.weights, layer.bias, layer.first_state,
+                                  layer.lengths};
+    fi__value all = has_usual_functions && fi__suits_one_kernel(&layer)
+                        ? fi__recurrence(g, operands, layer.is_reversed)
+                        : fi__unroll_layer(&layer);
+    for (int i = 1; i < call->output_count; i++) {
+        fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
+        call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
+    }
+    static const int orders[][4] = {{0, 2, 1, 3}, {1, 0, 2, 3}};
+    return fi__cast(
+        g, fi__transpose(g, fi__slice(g, all, 0, 0, layer.steps, 1), orders[layer.is_batch_first]),
+        x->type);
+}
+
+#define FI__RECURRENT_ATTRIBUTES                                                                   \
+    "activations:strings activation_alpha:floats activation_beta:floats clip:float "               \
+    "direction=forward|reverse|bidirectional hidden_size:size layout=0|1"
+
+const fi__operator *fi__recurrent_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"RNN", fi__import_recurrent, 1, 7, 3, 6, 2, 0, FI__RECURRENT_ATTRIBUTES},
+        {"GRU", fi__import_recurrent, FI__GRU_GATES, 7, 3, 6, 2, 0,
+         FI__RECURRENT_ATTRIBUTES " linear_before_reset:int"},
+        {"LSTM", fi__import_recurrent, FI__LSTM_GATES, 7, 3, 8, 3, 0,
+         FI__RECURRENT_ATTRIBUTES " input_forget=0|1"},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -4175,21 +7854,23 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
     return fi__apply_keepdims(g, call, fi__cast(g, y, x->type), axes);
 }
 
-/* ---- Running sums ---- */
+/* ---- Running sums and products ---- */
 
 static fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
     return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
 }
 
-static fi__value fi__import_cumsum(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *call) {
+    fi__op op = (fi__op)call->variant;
     fi__value x = call->in[0];
     int axis = fi__resolve_axis(call, fi__known_number(call, 1, FI_I64).integer, fi__rank(x));
     bool is_reversed = fi__int_attribute(call, "reverse", 0) != 0;
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
     before[axis] = fi__int_attribute(call, "exclusive", 0);
     after[axis] = -before[axis];
-    fi__value y = fi__scan(g, is_reversed ? fi__flipped(g, x, axis) : x, axis);
-    y = fi__pad(g, y, before, after, fi__scalar(g, x->type, 0));
+    fi__value y = fi__scan(g, op, is_reversed ? fi__flipped(g, x, axis) : x, axis);
+    y = fi__pad(g, y, before, after,
+                fi__number_value(g, x->type, fi__reduce_identity(op, x->type)));
     return is_reversed ? fi__flipped(g, y, axis) : y;
 }
 
@@ -4266,7 +7947,10 @@ const fi__operator *fi__reduction_operators(int *count) {
         FI__REDUCE_ROW("ReduceMean", MEAN),
         FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
         FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
-        {"CumSum", fi__import_cumsum, 0, 11, 2, 2, 1, FI__KNOWN(1), "exclusive=0|1 reverse=0|1"},
+        {"CumSum", fi__import_running_total, FI__ADD, 11, 2, 2, 1, FI__KNOWN(1),
+         "exclusive=0|1 reverse=0|1"},
+        {"CumProd", fi__import_running_total, FI__MUL, 26, 2, 2, 1, FI__KNOWN(1),
+         "exclusive=0|1 reverse=0|1"},
         {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
         {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},
@@ -4276,20 +7960,363 @@ const fi__operator *fi__reduction_operators(int *count) {
     *count = FI__COUNT(rows);
     return rows;
 }
+#line 1 "src/import/regions.c"
+/* Each box is cut into bins, whose size only a run can tell. No primitive loops for a number of
+   times that data decide, so each method here does the same work for a bin of any size. */
+#line 1 "src/import/regions.h"
+/* Pooling over boxes. The rows of these operators are in sampling.c. */
+#ifndef FI__REGIONS_H
+#define FI__REGIONS_H
+
+
+
+FI__LIB fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call);
+FI__LIB fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call);
+
+#endif
+#line 4 "src/import/regions.c"
+
+
+
+/* Tensors have the axes of the result, [box, channel, row, column], perhaps behind others. */
+enum { FI__BOX_ROWS = 2, FI__BOX_COLUMNS = 3 };
+
+typedef struct fi__boxes {
+    const fi__onnx_call *call;
+    fi__value x;
+    fi__value corners; /* [box, 4]: x1, y1, x2, y2, in pixels */
+    fi__value images;  /* [box, 1, 1, 1]: which of the batch */
+    fi__shape result;
+} fi__boxes;
+
+static void fi__require_boxes(const fi__onnx_call *call, int width) {
+    fi__value x = call->in[0], boxes = call->in[1];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 4,
+                "its input is %s of %s, not images of floats", fi_type_name(x->type),
+                fi__shape_text(call->job, &x->shape));
+    FI__REQUIRE(call, boxes->type == x->type && fi__rank(boxes) == 2 && fi__dim(boxes, 1) == width,
+                "its boxes are %s of %s, not rows of %d %s", fi_type_name(boxes->type),
+                fi__shape_text(call->job, &boxes->shape), width, fi_type_name(x->type));
+    FI__REQUIRE(call, fi__count(x) || !fi__dim(x, 1) || !fi__count(boxes), "its images are empty");
+}
+
+static fi__boxes fi__read_boxes(fi__graph *g, const fi__onnx_call *call, fi__value corners,
+                                fi__value images, const int64_t *bins) {
+    fi__value x = call->in[0];
+    int64_t dims[] = {fi__dim(corners, 0), fi__dim(x, 1), bins[0], bins[1]};
+    double scale = fi__float_attribute(call, "spatial_scale", 1);
+    fi__depend_on_shape(g, call, x);
+    /* Gathering from 0, 1, 2... checks the indices. */
+    fi__value batch = fi__iota_along(g, FI_I32, fi__dim(x, 0), 0, 4);
+    fi__boxes b = {call, x, fi__times(g, fi__widened(g, corners), scale),
+                   fi__gather(g, batch, fi__along(g, images, 0, 4), 0),
+                   fi__make_shape(g->job, 4, dims)};
+    return b;
+}
+
+static fi__value fi__box_edge(fi__graph *g, const fi__boxes *b, int axis, bool is_far) {
+    return fi__along(g, fi__slice(g, b->corners, 1, 2 * is_far + (axis == FI__BOX_ROWS), 1, 1), 0,
+                     4);
+}
+
+/* Reads `planes`, [planes, channel, row, column], at the given coordinates. */
+static fi__value fi__read_planes(fi__graph *g, fi__value planes, fi__value plane, fi__value row,
+                                 fi__value column) {
+    static const int channels_first[] = {1, 0, 2, 3};
+    int64_t flat[] = {1, fi__dim(planes, 1), 1, fi__count(planes) / fi__dim(planes, 1)};
+    const fi__value coordinates[] = {plane, NULL, row, column};
+    fi__value index = fi__cast(g, plane, fi__index_type(flat[3]));
+    for (int axis = FI__BOX_ROWS; axis <= FI__BOX_COLUMNS; axis++)
+        index = fi__add(g, fi__times(g, index, (double)fi__dim(planes, axis)),
+                        fi__cast(g, coordinates[axis], index->type));
+    fi__value pixels = fi__reshape_to(g, fi__transpose(g, planes, channels_first), 4, flat);
+    return fi__gather(g, fi__behind_axes(g, pixels, fi__rank(index) - 4), index,
+                      fi__rank(index) - 1);
+}
+
+/* ---- RoiAlign: evenly spaced linear samples ---- */
+
+/* Along one axis. */
+typedef struct fi__bins {
+    int64_t size; /* of the image */
+    fi__value starts, length;
+    fi__value samples; /* how many each has, as a float */
+} fi__bins;
+
+static fi__bins fi__aligned_bins(fi__graph *g, const fi__boxes *b, int axis) {
+    const char *transform = "coordinate_transformation_mode";
+    bool is_shifted = b->call->opset < 16
+                          ? fi__attribute_is(b->call, transform, "half_pixel")
+                          : !fi__attribute_is(b->call, transform, "output_half_pixel");
+    fi__value start = fi__plus(g, fi__box_edge(g, b, axis, false), -0.5 * is_shifted);
+    fi__value extent =
+        fi__sub(g, fi__plus(g, fi__box_edge(g, b, axis, true), -0.5 * is_shifted), start);
+    if (!is_shifted) extent = fi__with_scalar(g, FI__MAX, extent, 1);
+    int64_t count = b->result.dims[axis], ratio = fi__int_attribute(b->call, "sampling_ratio", 0);
+    fi__value length = fi__over(g, extent, (double)count);
+    fi__bins bins = {
+        fi__dim(b->x, axis),
+        fi__add(g, start, fi__mul(g, fi__iota_along(g, start->type, count, axis, 4), length)),
+        length, ratio ? fi__scalar(g, start->type, (double)ratio) : fi__unary(g, FI__CEIL, length)};
+    return bins;
+}
+
+static fi__value fi__sample_position(fi__graph *g, const fi__bins *bins, fi__value sample) {
+    fi__value offset = fi__mul(g, fi__plus(g, sample, 0.5), bins->length);
+    return fi__add(g, bins->starts, fi__div(g, offset, bins->samples));
+}
+
+/* The last sample that is not past `position`, or else the first. */
+static fi__value fi__sample_before(fi__graph *g, const fi__bins *bins, fi__value position) {
+    fi__value spacing = fi__div(g, bins->length, bins->samples);
+    fi__value sample = fi__plus(g, fi__div(g, fi__sub(g, position, bins->starts), spacing), -0.5);
+    return fi__with_scalar(g, FI__MAX, fi__unary(g, FI__FLOOR, sample), 0);
+}
+
+/* A sample up to one pixel outside the image takes the edge, and any other is 0. */
+static fi__value fi__sample_counts(fi__graph *g, const fi__bins *bins, fi__value at) {
+    return fi__lies_within(g, at, -1, (double)bins->size);
+}
+
+typedef struct fi__bin_taps {
+    fi__value pixels, weights;
+} fi__bin_taps;
+
+static fi__bin_taps fi__taps_of_samples(fi__graph *g, const fi__bins *bins, fi__value samples,
+                                        int tap_axis) {
+    static const fi__interpolator linear = {1, 0, 1};
+    double last = (double)bins->size - 1;
+    fi__value at = fi__sample_position(g, bins, samples), inside = fi__clamp(g, at, 0, last);
+    fi__value pixels = fi__tap_pixels(g, &linear, inside, tap_axis, fi__index_type(bins->size));
+    fi__value weights = fi__tap_weights(g, &linear, inside, tap_axis, 0, at->type);
+    fi__bin_taps taps = {fi__clamp(g, pixels, 0, last),
+                         fi__zero_unless(g, fi__sample_counts(g, bins, at), weights)};
+    return taps;
+}
+
+/* With `ratio` samples each way. As in ONNX, the maximum is that of the weighted pixels. */
+static fi__value fi__pool_fixed_samples(fi__graph *g, const fi__boxes *b, fi__op op,
+                                        int64_t ratio) {
+    fi__bin_taps taps[2];
+    for (int i = 0; i < 2; i++) {
+        fi__bins bins = fi__aligned_bins(g, b, FI__BOX_ROWS + i);
+        fi__value samples = fi__iota_along(g, b->corners->type, ratio, 2 * i, 8);
+        taps[i] = fi__taps_of_samples(g, &bins, samples, 2 * i + 1);
+    }
+    fi__value values = fi__read_planes(g, b->x, b->images, taps[0].pixels, taps[1].pixels);
+    fi__value terms =
+        fi__weigh(g, fi__widened(g, values), fi__mul(g, taps[0].weights, taps[1].weights));
+    fi__value y = fi__reduce_leading(g, op, terms, 4);
+    return op == FI__ADD ? fi__over(g, y, (double)ratio * (double)ratio) : y;
+}
+
+/* With no sampling ratio, samples are over half a pixel apart. So the maximum is found among as
+   many as fit in the image and one on each side, of which the last is repeated if need be. */
+static fi__bin_taps fi__taps_of_all_samples(fi__graph *g, const fi__bins *bins) {
+    fi_type type = bins->starts->type;
+    fi__value first = fi__sample_before(g, bins, fi__scalar(g, type, -2));
+    fi__value samples = fi__add(g, first, fi__iota_along(g, type, 2 * bins->size + 8, 0, 6));
+    samples = fi__binary(g, FI__MIN, samples, fi__plus(g, bins->samples, -1));
+    fi__bin_taps taps = fi__taps_of_samples(g, bins, samples, 1);
+    taps.weights = fi__zero_unless(g, fi__is_above(g, bins->samples, 0), taps.weights);
+    return taps;
+}
+
+/* Weights are not negative, so the maximum can be taken along one axis after the other. */
+static fi__value fi__largest_of_all_samples(fi__graph *g, const fi__boxes *b) {
+    fi__bins rows = fi__aligned_bins(g, b, FI__BOX_ROWS),
+             columns = fi__aligned_bins(g, b, FI__BOX_COLUMNS);
+    fi__bin_taps down = fi__taps_of_all_samples(g, &rows),
+                 across = fi__taps_of_all_samples(g, &columns);
+    fi__value every_row = fi__iota_along(g, down.pixels->type, rows.size, FI__BOX_ROWS, 4);
+    fi__value y = fi__widened(g, fi__read_planes(g, b->x, b->images, every_row, across.pixels));
+    y = fi__reduce(g, FI__MAX, fi__weigh(g, y, across.weights), fi__axes_from(0, 2));
+    y = fi__gather(g, y, down.pixels, 2 + FI__BOX_ROWS);
+    return fi__reduce_leading(g, FI__MAX, fi__weigh(g, y, down.weights), 2);
+}
+
+/* Each pixel's share in the mean of each bin, as [box, bin, pixel], padded for the tensor cores.
+   Samples are over half a pixel apart, so five in a row include all that touch a pixel. */
+static fi__value fi__pixel_shares(fi__graph *g, const fi__boxes *b, int axis) {
+    fi__bins bins = fi__aligned_bins(g, b, axis);
+    fi_type type = bins.starts->type;
+    int64_t padded = fi__round_up(bins.size, 8),
+            upright[] = {b->result.dims[0], b->result.dims[axis], 1};
+    bins.starts = fi__reshape_to(g, bins.starts, 3, upright);
+    bins.length = fi__along(g, bins.length, 0, 3);
+    bins.samples = fi__along(g, bins.samples, 0, 3);
+    fi__value pixels = fi__iota(g, type, padded), one = fi__scalar(g, type, 1);
+    fi__value first = fi__sample_before(g, &bins, fi__sub(g, pixels, one));
+    fi__value samples = fi__add(g, first, fi__iota_along(g, type, 5, 0, 4));
+    fi__value at = fi__sample_position(g, &bins, samples);
+    fi__value distance =
+        fi__unary(g, FI__ABS, fi__sub(g, fi__clamp(g, at, 0, (double)bins.size - 1), pixels));
+    fi__value weights = fi__with_scalar(g, FI__MAX, fi__sub(g, one, distance), 0);
+    fi__value counts = fi__binary(g, FI__AND, fi__binary(g, FI__LESS, samples, bins.samples),
+                                  fi__sample_counts(g, &bins, at));
+    weights = fi__zero_unless(g, counts, fi__div(g, weights, bins.samples));
+    return fi__cast(g, fi__reduce_leading(g, FI__ADD, weights, 1), b->x->type);
+}
+
+/* `pixels` is [1, image and column, channel and row]. Gives [box, row, column and channel]. */
+static fi__value fi__apply_shares(fi__graph *g, fi__value pixels, fi__value down,
+                                  fi__value across) {
+    static const int swapped[] = {0, 2, 1};
+    int64_t boxes = fi__dim(down, 0), height = fi__dim(down, 2), columns = fi__dim(across, 1);
+    int64_t stacked[] = {1, boxes * columns, fi__dim(pixels, 1)};
+    int64_t by_box[] = {boxes, columns * (fi__dim(pixels, 2) / height), height};
+    fi__value strips = fi__matmul(g, fi__reshape_to(g, across, 3, stacked), pixels);
+    return fi__matmul(g, down, fi__transpose(g, fi__reshape_to(g, strips, 3, by_box), swapped));
+}
+
+/* The mean is linear in the pixels and separable, so it is a product for each axis. */
+static fi__value fi__mean_of_all_samples(fi__graph *g, const fi__boxes *b) {
+    static const int rows_together[] = {1, 2, 0, 3}, swapped[] = {0, 2, 1},
+                     channels_first[] = {0, 3, 1, 2};
+    const int64_t most_strip_elements = 1 << 27, most_parts = 64;
+    const int64_t *dims = b->result.dims, boxes = dims[0], batch = fi__dim(b->x, 0);
+    fi__value down = fi__pixel_shares(g, b, FI__BOX_ROWS),
+              across = fi__pixel_shares(g, b, FI__BOX_COLUMNS);
+    int64_t height = fi__dim(down, 2), width = fi__dim(across, 2);
+
+    /* The images lie side by side, and a box has no share in the others. */
+    int64_t by_image[] = {boxes, dims[3], 1, width};
+    fi__value is_own = fi__binary(g, FI__EQUAL, b->images, fi__iota_along(g, FI_I32, batch, 2, 4));
+    across = fi__zero_unless(g, is_own, fi__reshape_to(g, across, 4, by_image));
+    fi__value x = fi__pad_to(g, fi__pad_to(g, b->x, FI__BOX_ROWS, height), FI__BOX_COLUMNS, width);
+    int64_t matrix[] = {1, dims[1] * height, batch * width};
+    x = fi__transpose(g, fi__reshape_to(g, fi__transpose(g, x, rows_together), 3, matrix), swapped);
+
+    int64_t strips = fi__checked_product(b->call, boxes * dims[3], matrix[1]);
+    int64_t each =
+        fi__ceil_div(boxes, FI__MIN(fi__ceil_div(strips, most_strip_elements), most_parts));
+    fi__values parts = FI__ZERO;
+    for (int64_t first = 0; first < boxes; first += each) {
+        int64_t count = FI__MIN(each, boxes - first),
+                channels_last[] = {count, dims[2], dims[3], dims[1]};
+        fi__value part = fi__apply_shares(g, x, fi__slice(g, down, 0, first, count, 1),
+                                          fi__slice(g, across, 0, first, count, 1));
+        FI__PUSH(g->job, parts, fi__reshape_to(g, part, 4, channels_last));
+    }
+    return fi__transpose(g, fi__concat(g, parts.items, parts.count, 0), channels_first);
+}
+
+fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
+    fi__value corners = call->in[1], images = call->in[2];
+    int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
+    int64_t bins[] = {fi__int_attribute(call, "output_height", 1),
+                      fi__int_attribute(call, "output_width", 1)};
+    fi__require_boxes(call, 4);
+    FI__REQUIRE(call, ratio >= 0, "\"sampling_ratio\" is negative");
+    FI__REQUIRE(call, fi__rank(images) == 1 && fi__count(images) == fi__dim(corners, 0),
+                "batch indices of %s do not fit %lld boxes", fi__shape_text(g->job, &images->shape),
+                (long long)fi__dim(corners, 0));
+    fi__boxes b = fi__read_boxes(g, call, corners, images, bins);
+    if (!fi__elements(&b.result)) return fi__constant(g, b.x->type, &b.result, "");
+    fi__op op = fi__attribute_is(call, "mode", "max") ? FI__MAX : FI__ADD;
+    fi__value y = ratio           ? fi__pool_fixed_samples(g, &b, op, ratio)
+                  : op == FI__MAX ? fi__largest_of_all_samples(g, &b)
+                                  : fi__mean_of_all_samples(g, &b);
+    return fi__cast(g, y, b.x->type);
+}
+
+/* ---- MaxRoiPool: level `k` of an axis holds the maxima of runs of 4^k pixels, and four runs of
+   the right level cover a bin. ---- */
+
+enum { FI__RUNS_IN_A_BIN = 4 };
+
+typedef struct fi__bin_cover {
+    fi__value level, starts, is_empty;
+} fi__bin_cover;
+
+/* The levels of `x`, one after another along its first axis. */
+static fi__value fi__running_maxima(fi__graph *g, fi__value x, int axis) {
+    fi__values levels = FI__ZERO;
+    int64_t size = fi__dim(x, axis);
+    FI__PUSH(g->job, levels, x);
+    for (int64_t run = 1; run * FI__RUNS_IN_A_BIN < size; run *= FI__RUNS_IN_A_BIN) {
+        fi_type type = fi__index_type(size);
+        fi__value starts =
+            fi__add(g, fi__iota_along(g, type, size, 1 + axis, 5),
+                    fi__times(g, fi__iota_along(g, type, FI__RUNS_IN_A_BIN, 0, 5), (double)run));
+        starts = fi__with_scalar(g, FI__MIN, starts, (double)size - 1);
+        x = fi__reduce_leading(g, FI__MAX,
+                               fi__gather(g, fi__behind_axes(g, x, 1), starts, 1 + axis), 1);
+        FI__PUSH(g->job, levels, x);
+    }
+    return fi__concat(g, levels.items, levels.count, 0);
+}
+
+/* Ties go away from 0. */
+static fi__value fi__rounded_edge(fi__graph *g, const fi__boxes *b, int axis, bool is_far) {
+    fi__value edge = fi__box_edge(g, b, axis, is_far);
+    return fi__where(g, fi__is_below(g, edge, 0), fi__unary(g, FI__CEIL, fi__plus(g, edge, -0.5)),
+                     fi__unary(g, FI__FLOOR, fi__plus(g, edge, 0.5)));
+}
+
+static fi__bin_cover fi__cover_bins(fi__graph *g, const fi__boxes *b, int axis) {
+    int64_t size = fi__dim(b->x, axis), count = b->result.dims[axis];
+    fi_type type = fi__index_type(size);
+    fi__value near = fi__rounded_edge(g, b, axis, false);
+    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, b, axis, true), near), 1);
+    fi__value length = fi__over(g, fi__with_scalar(g, FI__MAX, extent, 1), (double)count);
+    fi__value bin = fi__iota_along(g, near->type, count, axis, 4);
+    fi__value start = fi__unary(g, FI__FLOOR, fi__mul(g, bin, length));
+    fi__value end = fi__unary(g, FI__CEIL, fi__mul(g, fi__plus(g, bin, 1), length));
+    start = fi__cast(g, fi__clamp(g, fi__add(g, near, start), 0, (double)size), type);
+    end = fi__cast(g, fi__clamp(g, fi__add(g, near, end), 0, (double)size), type);
+
+    fi__value level = fi__scalar(g, type, 0), run = fi__scalar(g, type, 1);
+    for (int64_t longer = FI__RUNS_IN_A_BIN; longer < size; longer *= FI__RUNS_IN_A_BIN) {
+        fi__value needs_it = fi__is_above(g, fi__sub(g, end, start), (double)longer);
+        level = fi__add(g, level, fi__cast(g, needs_it, type));
+        run = fi__where(g, needs_it, fi__scalar(g, type, (double)longer), run);
+    }
+    fi__value runs = fi__iota_along(g, type, FI__RUNS_IN_A_BIN, axis - FI__BOX_ROWS, 6);
+    fi__value starts =
+        fi__binary(g, FI__MIN, fi__add(g, start, fi__mul(g, runs, run)), fi__sub(g, end, run));
+    fi__bin_cover cover = {level, fi__with_scalar(g, FI__MAX, starts, 0),
+                           fi__binary(g, FI__LESS_EQUAL, end, start)};
+    return cover;
+}
+
+fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], boxes = call->in[1];
+    fi__integers bins = fi__ints_attribute(call, "pooled_shape");
+    fi__require_boxes(call, 5);
+    FI__REQUIRE(call, bins.count == 2, "\"pooled_shape\" has %d entries, not 2", bins.count);
+    fi__boxes b = fi__read_boxes(g, call, fi__slice(g, boxes, 1, 1, 4, 1),
+                                 fi__cast(g, fi__slice(g, boxes, 1, 0, 1, 1), FI_I64), bins.items);
+    if (!fi__elements(&b.result)) return fi__constant(g, x->type, &b.result, "");
+    fi__value tall = fi__running_maxima(g, x, FI__BOX_ROWS);
+    fi__bin_cover down = fi__cover_bins(g, &b, FI__BOX_ROWS),
+                  across = fi__cover_bins(g, &b, FI__BOX_COLUMNS);
+    fi__value plane =
+        fi__add(g, fi__times(g, fi__cast(g, across.level, FI_I32), (double)fi__dim(tall, 0)),
+                fi__times(g, fi__cast(g, down.level, FI_I32), (double)fi__dim(x, 0)));
+    fi__value runs = fi__read_planes(g, fi__running_maxima(g, tall, FI__BOX_COLUMNS),
+                                     fi__add(g, plane, b.images), down.starts, across.starts);
+    return fi__where(g, fi__binary(g, FI__OR, down.is_empty, across.is_empty),
+                     fi__scalar(g, x->type, 0), fi__reduce_leading(g, FI__MAX, runs, 2));
+}
 #line 1 "src/import/resize.c"
-/* Resize and Upsample: one axis at a time, as index arithmetic and gathers. Coordinates are worked
-   out in float32, in the order that ONNX Runtime uses, so that ties fall on the same pixel. */
+/* Resize and Upsample, as index arithmetic and gathers. Coordinates are worked out in float32, in
+   the order that ONNX Runtime uses, so that ties fall on the same pixel. */
 
 
 
 
 #include <math.h>
 
+/* Axes share a kernel up to this many taps in all. With more, a second pass reads less. */
+enum { FI__MOST_JOINT_TAPS = 16 };
+
 typedef struct fi__resizing {
     const fi__onnx_call *call;
     const char *transform, *rounding;
     float scales[FI_MAX_RANK];
-    int64_t sizes[FI_MAX_RANK]; /* of the result */
+    int64_t sizes[FI_MAX_RANK];                                 /* of the result */
+    fi__value crop_starts[FI_MAX_RANK], crop_ends[FI_MAX_RANK]; /* NULL for a whole axis */
 } fi__resizing;
 
 static bool fi__transform_is(const fi__resizing *r, const char *name) {
@@ -4337,12 +8364,41 @@ static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__integers siz
     }
 }
 
+static void fi__read_crop(fi__graph *g, fi__resizing *r, fi__ints axes) {
+    fi__value roi = r->call->in[1];
+    FI__REQUIRE(r->call,
+                roi && fi__is_float(roi->type) && fi__rank(roi) == 1 &&
+                    fi__count(roi) == 2 * axes.count,
+                "\"roi\" must hold %d floats", 2 * axes.count);
+    for (int i = 0; i < axes.count; i++) {
+        int axis = axes.items[i], end = axes.count + i;
+        bool is_whole = roi->primitive == FI__CONSTANT &&
+                        fi__read_number(roi->type, roi->data, i).real == 0 &&
+                        fi__read_number(roi->type, roi->data, end).real == 1;
+        int64_t size = fi__dim(r->call->in[0], axis);
+        if (r->sizes[axis] == size && (is_whole || size == 1)) continue;
+        r->crop_starts[axis] = fi__cast(g, fi__slice(g, roi, 0, i, 1, 1), FI_F32);
+        r->crop_ends[axis] = fi__cast(g, fi__slice(g, roi, 0, end, 1, 1), FI_F32);
+    }
+}
+
 /* ---- Sampling ---- */
 
+static fi__value fi__cropped_positions(fi__graph *g, const fi__resizing *r, fi__value at,
+                                       int axis) {
+    double last = (double)fi__dim(r->call->in[0], axis) - 1, steps = (double)r->sizes[axis] - 1;
+    fi__value start = r->crop_starts[axis], end = r->crop_ends[axis];
+    if (steps == 0) return fi__add(g, at, fi__times(g, fi__add(g, start, end), last / 2));
+    fi__value travel = fi__times(g, fi__mul(g, at, fi__sub(g, end, start)), last);
+    return fi__add(g, fi__times(g, start, last), fi__over(g, travel, steps));
+}
+
 /* Where each coordinate of the result falls in the input. */
-static fi__value fi__source_positions(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
+static fi__value fi__source_positions(fi__graph *g, const fi__resizing *r, int axis) {
+    fi__value x = r->call->in[0];
     float from = (float)fi__dim(x, axis), to = (float)r->sizes[axis], scale = r->scales[axis];
     fi__value at = fi__iota_along(g, FI_F32, r->sizes[axis], axis, fi__rank(x));
+    if (r->crop_starts[axis]) return fi__cropped_positions(g, r, at, axis);
     if (fi__transform_is(r, "asymmetric")) return fi__over(g, at, scale);
     if (fi__transform_is(r, "align_corners"))
         return to == 1 ? at : fi__over(g, fi__times(g, at, from - 1), to - 1);
@@ -4363,7 +8419,7 @@ static fi__value fi__pixels_at(fi__graph *g, fi__value x, fi__value at, int axis
 }
 
 static fi__value fi__sample_nearest(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    fi__value at = fi__source_positions(g, r, x, axis), below = fi__unary(g, FI__FLOOR, at);
+    fi__value at = fi__source_positions(g, r, axis), below = fi__unary(g, FI__FLOOR, at);
     /* Before opset 11, shrinking rounds up. */
     if (fi__equal_strings(r->rounding, "ceil") || (r->call->opset < 11 && r->scales[axis] < 1))
         return fi__pixels_at(g, x, fi__unary(g, FI__CEIL, at), axis);
@@ -4374,84 +8430,111 @@ static fi__value fi__sample_nearest(fi__graph *g, const fi__resizing *r, fi__val
     return fi__pixels_at(g, x, fi__where(g, is_low, below, fi__plus(g, below, 1)), axis);
 }
 
-static fi__value fi__sample_linear(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    fi__value at =
-        fi__clamp(g, fi__source_positions(g, r, x, axis), 0, (double)fi__dim(x, axis) - 1);
-    fi__value below = fi__unary(g, FI__FLOOR, at);
-    fi__value share = fi__cast(g, fi__sub(g, at, below), x->type);
-    fi__value rest = fi__sub(g, fi__scalar(g, x->type, 1), share);
-    fi__value low = fi__mul(g, fi__pixels_at(g, x, below, axis), rest);
-    return fi__add(g, low, fi__mul(g, fi__pixels_at(g, x, fi__plus(g, below, 1), axis), share));
+static fi__interpolator fi__resize_kernel(const fi__resizing *r, int axis) {
+    fi__interpolator kernel = {fi__attribute_is(r->call, "mode", "cubic") ? 2 : 1,
+                               fi__float_attribute(r->call, "cubic_coeff_a", -0.75), 1};
+    if (fi__int_attribute(r->call, "antialias", 0)) kernel.scale = FI__MIN(r->scales[axis], 1);
+    return kernel;
 }
 
-/* Keys' cubic kernel at distance `d`, which is at most 1 if `is_inner`, and from 1 to 2 if not. */
-static fi__value fi__cubic_weight(fi__graph *g, fi__value d, double a, bool is_inner) {
-    const double inner[] = {a + 2, -(a + 3), 0, 1}, outer[] = {a, -5 * a, 8 * a, -4 * a};
-    const double *coefficients = is_inner ? inner : outer;
-    fi__value weight = fi__scalar(g, d->type, coefficients[0]);
-    for (int i = 1; i < 4; i++) weight = fi__plus(g, fi__mul(g, weight, d), coefficients[i]);
-    return weight;
-}
-
-static fi__value fi__sample_cubic(fi__graph *g, const fi__resizing *r, fi__value x, int axis) {
-    double a = fi__float_attribute(r->call, "cubic_coeff_a", -0.75);
+/* Along all of `axes` at once. */
+static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__value x,
+                                      const int *axes, int count) {
     bool excludes_outside = fi__int_attribute(r->call, "exclude_outside", 0) != 0;
-    fi__value at = fi__source_positions(g, r, x, axis), below = fi__unary(g, FI__FLOOR, at);
-    fi__value sum = NULL, total_weight = NULL;
-    for (int tap = -1; tap <= 2; tap++) {
-        fi__value pixel = fi__plus(g, below, tap);
-        fi__value distance = fi__cast(g, fi__unary(g, FI__ABS, fi__sub(g, at, pixel)), x->type);
-        fi__value weight = fi__cubic_weight(g, distance, a, tap == 0 || tap == 1);
-        if (excludes_outside) {
-            fi__value inside = fi__clamp(g, pixel, 0, (double)fi__dim(x, axis) - 1);
-            weight =
-                fi__mul(g, weight, fi__cast(g, fi__binary(g, FI__EQUAL, pixel, inside), x->type));
-            total_weight = sum ? fi__add(g, total_weight, weight) : weight;
-        }
-        fi__value term = fi__mul(g, fi__pixels_at(g, x, pixel, axis), weight);
-        sum = sum ? fi__add(g, sum, term) : term;
+    fi__value values = fi__behind_axes(g, x, count), product = NULL;
+    for (int i = 0; i < count; i++) {
+        fi__interpolator kernel = fi__resize_kernel(r, axes[i]);
+        int64_t size = fi__dim(x, axes[i]);
+        fi__value at = fi__behind_axes(g, fi__source_positions(g, r, axes[i]), count);
+        fi__value pixels = fi__tap_pixels(g, &kernel, at, i, fi__index_type(size));
+        values = fi__gather(g, values, fi__clamp(g, pixels, 0, (double)size - 1), count + axes[i]);
+        fi__value weights =
+            fi__tap_weights(g, &kernel, at, i, excludes_outside ? size : 0, x->type);
+        if (excludes_outside || kernel.scale < 1)
+            weights = fi__div(g, weights, fi__reduce(g, FI__ADD, weights, 1u << i));
+        product = product ? fi__mul(g, product, weights) : weights;
     }
-    return excludes_outside ? fi__div(g, sum, total_weight) : sum;
+    return fi__reduce_leading(g, FI__ADD, fi__mul(g, values, product), count);
+}
+
+/* As in ONNX Runtime, plain linear sampling truncates integers. Other kernels round them. */
+static fi__value fi__as_pixel_type(fi__graph *g, const fi__resizing *r, fi__value y) {
+    fi_type type = r->call->in[0]->type;
+    bool is_plain =
+        fi__attribute_is(r->call, "mode", "linear") && !fi__int_attribute(r->call, "antialias", 0);
+    if (fi__is_float(type) || is_plain) return fi__cast(g, y, type);
+    double lowest = fi__convert_number(fi__reduce_identity(FI__MAX, type), type, FI_F64).real;
+    double highest = fi__convert_number(fi__reduce_identity(FI__MIN, type), type, FI_F64).real;
+    return fi__cast(g, fi__clamp(g, fi__unary(g, FI__ROUND, y), lowest, highest), type);
+}
+
+static fi__value fi__resize_smoothly(fi__graph *g, const fi__resizing *r, fi__ints axes) {
+    fi__value x = r->call->in[0], y = fi__widened(g, x);
+    /* A product of weights is inexact, and would truncate an even patch to one less. */
+    int64_t most_taps = fi__is_float(x->type) ? FI__MOST_JOINT_TAPS : 1;
+    for (int first = 0, end = 0; first < axes.count; first = end) {
+        for (double taps = 1; end < axes.count; end++) {
+            fi__interpolator kernel = fi__resize_kernel(r, axes.items[end]);
+            taps *= (double)fi__tap_count(&kernel);
+            if (taps > (double)most_taps && end > first) break;
+        }
+        y = fi__interpolate_axes(g, r, y, axes.items + first, end - first);
+    }
+    return fi__as_pixel_type(g, r, y);
 }
 
 /* Whether nearest sampling merely repeats each pixel of this axis. */
 static bool fi__resize_repeats(const fi__resizing *r, int axis) {
     float scale = r->scales[axis];
-    if (scale != floorf(scale) || fi__transform_is(r, "align_corners")) return false;
+    if (scale != floorf(scale) || fi__transform_is(r, "align_corners") || r->crop_starts[axis])
+        return false;
     if ((double)r->sizes[axis] != scale * (double)fi__dim(r->call->in[0], axis)) return false;
     if (fi__transform_is(r, "asymmetric") || fi__transform_is(r, "tf_half_pixel_for_nn"))
         return fi__equal_strings(r->rounding, "floor");
     return fi__starts_with(r->rounding, "round");
 }
 
+static fi__value fi__resize_nearest(fi__graph *g, const fi__resizing *r, fi__ints axes) {
+    fi__value y = r->call->in[0];
+    int64_t repeats[FI_MAX_RANK];
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) repeats[axis] = 1;
+    FI__EACH (int, axis, axes) {
+        if (fi__resize_repeats(r, *axis)) repeats[*axis] = (int64_t)r->scales[*axis];
+        else y = fi__sample_nearest(g, r, y, *axis);
+    }
+    return fi__repeat(g, y, repeats, true);
+}
+
+static fi__value fi__extrapolate(fi__graph *g, const fi__resizing *r, fi__value y, int axis) {
+    double last = (double)fi__dim(r->call->in[0], axis) - 1;
+    fi__value fill = fi__scalar(g, y->type, fi__float_attribute(r->call, "extrapolation_value", 0));
+    return fi__where(g, fi__lies_within(g, fi__source_positions(g, r, axis), 0, last), y, fill);
+}
+
 static fi__value fi__resample(fi__graph *g, const fi__resizing *r) {
     fi__value x = r->call->in[0];
     fi__shape shape = fi__make_shape(g->job, fi__rank(x), r->sizes);
-    if (fi__same_shape(&shape, &x->shape)) return x;
     if (!fi__elements(&shape)) return fi__constant(g, x->type, &shape, "");
-    bool is_linear = fi__attribute_is(r->call, "mode", "linear");
-    bool is_cubic = fi__attribute_is(r->call, "mode", "cubic");
-    if (is_cubic && !fi__is_float(x->type))
-        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "cubic mode does not take %s",
-                 fi_type_name(x->type));
-    fi__value y = is_linear || is_cubic ? fi__widened(g, x) : x;
-    int64_t repeats[FI_MAX_RANK];
+    bool keeps_shape = fi__same_shape(&shape, &x->shape);
+    fi__ints axes = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        repeats[axis] = 1;
-        if (r->scales[axis] == 1 && r->sizes[axis] == fi__dim(x, axis)) continue;
-        if (is_linear) y = fi__sample_linear(g, r, y, axis);
-        else if (is_cubic) y = fi__sample_cubic(g, r, y, axis);
-        else if (fi__resize_repeats(r, axis)) repeats[axis] = (int64_t)r->scales[axis];
-        else y = fi__sample_nearest(g, r, y, axis);
+        bool is_scaled = r->scales[axis] != 1 || r->sizes[axis] != fi__dim(x, axis);
+        if (r->crop_starts[axis] || (is_scaled && !keeps_shape)) FI__PUSH(g->job, axes, axis);
     }
-    return fi__repeat(g, fi__cast(g, y, x->type), repeats, true);
+    if (!axes.count) return x;
+    bool is_nearest =
+        fi__equal_strings(fi__string_attribute(r->call, "mode", "nearest"), "nearest");
+    fi__value y = is_nearest ? fi__resize_nearest(g, r, axes) : fi__resize_smoothly(g, r, axes);
+    FI__EACH (int, axis, axes)
+        if (r->crop_starts[*axis]) y = fi__extrapolate(g, r, y, *axis);
+    return y;
 }
 
 /* ---- Operators ---- */
 
 static fi__resizing fi__unchanged_sizes(const fi__onnx_call *call, const char *transform,
                                         const char *rounding) {
-    fi__resizing r = {call, transform, rounding, FI__ZERO, FI__ZERO};
+    fi__resizing r = {call, transform, rounding, FI__ZERO, FI__ZERO, FI__ZERO, FI__ZERO};
     for (int axis = 0; axis < fi__rank(call->in[0]); axis++) {
         r.scales[axis] = 1;
         r.sizes[axis] = fi__dim(call->in[0], axis);
@@ -4479,11 +8562,11 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call, has_scales != (sizes.count > 0), "it needs either \"scales\" or \"sizes\"");
     if (has_scales) fi__resize_by_scales(&r, axes, call->in[2]);
     else fi__resize_to_sizes(&r, axes, sizes);
+    if (fi__transform_is(&r, "tf_crop_and_resize")) fi__read_crop(g, &r, axes);
     return fi__resample(g, &r);
 }
 
 const fi__operator *fi__resize_operators(int *count) {
-    /* Only tf_crop_and_resize, which is refused, reads input 1 and the extrapolation value. */
     static const fi__operator rows[] = {
         {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
          "mode=nearest|linear scales:floats"},
@@ -4491,164 +8574,260 @@ const fi__operator *fi__resize_operators(int *count) {
         {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
          "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
          "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"
-         "align_corners|asymmetric|tf_half_pixel_for_nn "
-         "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0 "
+         "align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize "
+         "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0|1 "
          "cubic_coeff_a:float exclude_outside=0|1 extrapolation_value:float"},
     };
     *count = FI__COUNT(rows);
     return rows;
 }
+#line 1 "src/import/sampling.c"
+/* Operators that read an image where their other inputs say. */
+
+
+#line 1 "src/import/windows.h"
+/* The geometry of a window that slides over the axes after batch and channel. */
+#ifndef FI__WINDOWS_H
+#define FI__WINDOWS_H
+
+
+
+typedef struct fi__sliding {
+    int spatial;
+    fi__conv_rule rule;
+    int64_t taps[FI__MAX_SPATIAL];
+    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
+    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
+    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
+} fi__sliding;
+
+/* From the node's attributes. `filter` is NULL for a pooling. */
+FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                        const fi__shape *filter);
+/* Adds `bias`, unless it is NULL, to each channel of `y`. */
+FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                                       fi__value bias);
+
+#endif
+#line 5 "src/import/sampling.c"
+
+typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;
+
+typedef struct fi__sampler {
+    fi__interpolator kernel;
+    fi__border border;
+    bool aligns_corners; /* the image ends at the centres of its outer pixels, not at their edges */
+} fi__sampler;
+
+static fi__value fi__mirrored_pixels(fi__graph *g, const fi__sampler *s, fi__value pixels,
+                                     int64_t size) {
+    int repeated = !s->aligns_corners || size == 1; /* whether the outer pixel comes twice */
+    double period = 2 * (double)(size - 1 + repeated);
+    fi__value image = fi__plus(g, fi__unary(g, FI__NEG, pixels), -repeated);
+    pixels = fi__with_scalar(g, FI__REM, fi__binary(g, FI__MAX, pixels, image), period);
+    image = fi__sub(g, fi__scalar(g, pixels->type, period - repeated), pixels);
+    return fi__binary(g, FI__MIN, pixels, image);
+}
+
+/* The last `spatial` axes of `x` become one axis of points. Each of `positions` gives one
+   coordinate of those, in pixels, and broadcasts to the result. */
+static fi__value fi__sample_points(fi__graph *g, const fi__sampler *s, fi__value x, int spatial,
+                                   const fi__value *positions) {
+    int first = fi__rank(x) - spatial;
+    fi__shape flat = fi__make_shape(g->job, first, x->shape.dims);
+    fi__append_dim(g->job, &flat, fi__span(&x->shape, first, fi__rank(x)));
+    fi_type type = fi__index_type(flat.dims[first]);
+    fi__value index = NULL, product = NULL;
+    for (int i = 0; i < spatial; i++) {
+        int64_t size = fi__dim(x, first + i);
+        fi__value at = fi__behind_axes(g, positions[i], spatial);
+        fi__value pixels = fi__tap_pixels(g, &s->kernel, at, i, type);
+        pixels = s->border == FI__MIRRORED_BORDER ? fi__mirrored_pixels(g, s, pixels, size)
+                                                  : fi__clamp(g, pixels, 0, (double)size - 1);
+        fi__value weights =
+            fi__tap_weights(g, &s->kernel, at, i, s->border == FI__ZERO_BORDER ? size : 0, x->type);
+        index = i ? fi__add(g, fi__times(g, index, (double)size), pixels) : pixels;
+        product = i ? fi__mul(g, product, weights) : weights;
+    }
+    fi__value pixels = fi__behind_axes(g, fi__reshape(g, x, &flat), spatial);
+    fi__value values = fi__gather(g, pixels, index, spatial + first);
+    return fi__reduce_leading(g, FI__ADD, fi__weigh(g, values, product), spatial);
+}
+
+/* ---- GridSample and AffineGrid. A grid's coordinates run from -1 to 1, the last axis first. ----
+ */
+
+static fi__sampler fi__read_sampler(const fi__onnx_call *call) {
+    fi__sampler s = {
+        {1, -0.75, 1}, FI__ZERO_BORDER, fi__int_attribute(call, "align_corners", 0) != 0};
+    if (fi__attribute_is(call, "mode", "nearest")) s.kernel.radius = 0;
+    if (strstr(fi__string_attribute(call, "mode", ""), "cubic")) s.kernel.radius = 2;
+    if (fi__attribute_is(call, "padding_mode", "border")) s.border = FI__EDGE_BORDER;
+    if (fi__attribute_is(call, "padding_mode", "reflection")) s.border = FI__MIRRORED_BORDER;
+    return s;
+}
+
+static fi__value fi__grid_to_pixels(fi__graph *g, const fi__sampler *s, fi__value at,
+                                    int64_t size) {
+    at = fi__times(g, fi__plus(g, at, 1), (double)(size - s->aligns_corners) / 2);
+    return s->aligns_corners ? at : fi__plus(g, at, -0.5);
+}
+
+static fi__value fi__import_grid_sample(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], grid = call->in[1], positions[FI_MAX_RANK];
+    int spatial = fi__rank(x) - 2;
+    FI__REQUIRE(call,
+                spatial > 0 && fi__is_float(grid->type) && fi__rank(grid) == fi__rank(x) &&
+                    fi__dim(grid, 0) == fi__dim(x, 0) && fi__dim(grid, spatial + 1) == spatial,
+                "a %s grid of %s does not fit input of %s", fi_type_name(grid->type),
+                fi__shape_text(g->job, &grid->shape), fi__shape_text(g->job, &x->shape));
+    fi__sampler s = fi__read_sampler(call);
+    int64_t points[] = {fi__dim(x, 0), 1, fi__span(&grid->shape, 1, spatial + 1)};
+    fi__shape shape = fi__make_shape(g->job, 2, x->shape.dims);
+    for (int i = 0; i < spatial; i++) {
+        fi__value at = fi__slice(g, grid, spatial + 1, spatial - 1 - i, 1, 1);
+        at = fi__widened(g, fi__reshape_to(g, at, 3, points));
+        positions[i] = fi__grid_to_pixels(g, &s, at, fi__dim(x, 2 + i));
+        fi__append_dim(g->job, &shape, fi__dim(grid, 1 + i));
+    }
+    fi__value y = fi__sample_points(g, &s, fi__widened(g, x), spatial, positions);
+    return fi__reshape(g, fi__cast(g, y, x->type), &shape);
+}
+
+/* Sums of products rather than a MATMUL, whose rounded operands would move the points. */
+static fi__value fi__import_affine_grid(fi__graph *g, const fi__onnx_call *call) {
+    fi__value theta = call->in[0];
+    fi__integers sizes = fi__known_integers(call, 1, "size");
+    fi__shape image = fi__make_shape(g->job, sizes.count, sizes.items);
+    int spatial = image.rank - 2, aligns_corners = (int)fi__int_attribute(call, "align_corners", 0);
+    fi__shape expected = {3, {image.dims[0], spatial, spatial + 1}};
+    FI__REQUIRE(
+        call, spatial > 0 && fi__is_float(theta->type) && fi__same_shape(&theta->shape, &expected),
+        "%s matrices of %s do not fit a size of %s", fi_type_name(theta->type),
+        fi__shape_text(g->job, &theta->shape), fi__shape_text(g->job, &image));
+    fi__shape column = image;
+    for (int axis = 1; axis < image.rank; axis++) column.dims[axis] = axis > spatial ? spatial : 1;
+    fi__value wide = fi__widened(g, theta);
+    fi__value y = fi__reshape(g, fi__slice(g, wide, 2, spatial, 1, 1), &column);
+    for (int i = 0; i < spatial; i++) {
+        int64_t size = image.dims[2 + i];
+        double step = 2 / (double)FI__MAX(size - aligns_corners, 1);
+        fi__value at = fi__times(g, fi__iota_along(g, wide->type, size, 1 + i, image.rank), step);
+        at = fi__plus(g, at, aligns_corners ? -1 : step / 2 - 1);
+        fi__value factors = fi__reshape(g, fi__slice(g, wide, 2, spatial - 1 - i, 1, 1), &column);
+        y = fi__add(g, y, fi__mul(g, factors, at));
+    }
+    return fi__cast(g, y, theta->type);
+}
+
+/* ---- DeformConv ---- */
+
+/* Input `input`, with `each` numbers for a tap, as [N, offset group, tap, each, window]. */
+static fi__value fi__per_tap_input(fi__graph *g, const fi__onnx_call *call, const fi__sliding *s,
+                                   int input, int64_t each) {
+    fi__value x = call->in[input], filter = call->in[1];
+    int64_t dims[] = {fi__dim(call->in[0], 0), fi__int_attribute(call, "offset_group", 1),
+                      fi__span(&filter->shape, 2, fi__rank(filter)), each,
+                      fi__span(&x->shape, 2, fi__rank(x))};
+    fi__shape split = fi__make_shape(g->job, 5, dims),
+              expected = {2, {dims[0], fi__span(&split, 1, 4)}};
+    for (int i = 0; i < s->spatial; i++) fi__append_dim(g->job, &expected, s->extents[i]);
+    FI__REQUIRE(call, x->type == filter->type && fi__same_shape(&x->shape, &expected),
+                "input \"%s\" is %s of %s, not %s of %s", call->node->inputs[input],
+                fi_type_name(x->type), fi__shape_text(g->job, &x->shape),
+                fi_type_name(filter->type), fi__shape_text(g->job, &expected));
+    return fi__widened(g, fi__reshape(g, x, &split));
+}
+
+/* [N, offset group, 1, taps and windows] */
+static fi__value fi__per_tap_points(fi__graph *g, fi__value x) {
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), 1, fi__dim(x, 2) * fi__dim(x, 4)};
+    return fi__reshape_to(g, x, 4, dims);
+}
+
+/* Coordinate `i` of each tap of each window before its offset, as [tap, 1, window]. */
+static fi__value fi__regular_positions(fi__graph *g, const fi__sliding *s, int i, fi_type type) {
+    int rank = 2 * s->spatial;
+    fi__value tap = fi__iota_along(g, type, s->taps[i], i, rank);
+    fi__value window = fi__iota_along(g, type, s->extents[i], s->spatial + i, rank);
+    fi__value at = fi__add(g, fi__times(g, tap, (double)s->rule.dilation[i]),
+                           fi__times(g, window, (double)s->rule.stride[i]));
+    fi__shape all = fi__make_shape(g->job, s->spatial, s->taps);
+    for (int axis = 0; axis < s->spatial; axis++) fi__append_dim(g->job, &all, s->extents[axis]);
+    int64_t dims[] = {fi__span(&all, 0, s->spatial), 1, fi__span(&all, s->spatial, rank)};
+    return fi__reshape_to(g, fi__broadcast(g, fi__plus(g, at, (double)-s->rule.pad[i]), &all), 3,
+                          dims);
+}
+
+/* What the taps meet, as [N, offset group, channel, taps and windows]. */
+static fi__value fi__deformed_windows(fi__graph *g, const fi__onnx_call *call,
+                                      const fi__sliding *s) {
+    static const fi__sampler linear = {{1, 0, 1}, FI__ZERO_BORDER, false};
+    fi__value x = call->in[0], positions[FI__MAX_SPATIAL];
+    int64_t groups = fi__int_attribute(call, "offset_group", 1);
+    FI__REQUIRE(call, fi__dim(x, 1) % groups == 0, "%lld channels do not make %lld offset groups",
+                (long long)fi__dim(x, 1), (long long)groups);
+    fi__value offsets = fi__per_tap_input(g, call, s, 2, s->spatial);
+    fi__shape grouped = {3, {fi__dim(x, 0), groups, fi__dim(x, 1) / groups}};
+    for (int i = 0; i < s->spatial; i++) {
+        fi__value regular = fi__regular_positions(g, s, i, offsets->type);
+        positions[i] =
+            fi__per_tap_points(g, fi__add(g, regular, fi__slice(g, offsets, 3, i, 1, 1)));
+        fi__append_dim(g->job, &grouped, fi__dim(x, 2 + i));
+    }
+    fi__value image = fi__reshape(g, fi__widened(g, x), &grouped);
+    fi__value y = fi__sample_points(g, &linear, image, s->spatial, positions);
+    if (call->in[4]) y = fi__mul(g, y, fi__per_tap_points(g, fi__per_tap_input(g, call, s, 4, 1)));
+    return fi__cast(g, y, x->type);
+}
+
+/* The samples make an image with a row for each tap, and an ordinary convolution sums its rows. */
+static fi__value fi__import_deform_conv(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], filter = call->in[1];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(filter) == fi__rank(x),
+                "a filter of %s does not fit %s input of %s",
+                fi__shape_text(g->job, &filter->shape), fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    fi__sliding s = fi__forward_sliding(call, &x->shape, &filter->shape);
+    int64_t taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    int64_t upright[] = {fi__dim(filter, 0), fi__dim(filter, 1), taps, 1};
+    fi__shape shape = {2, {fi__dim(x, 0), fi__dim(filter, 0)}};
+    for (int i = 0; i < s.spatial; i++) fi__append_dim(g->job, &shape, s.extents[i]);
+    int64_t extents[] = {1, fi__span(&shape, 2, shape.rank)};
+    int64_t rows[] = {fi__dim(x, 0), fi__dim(x, 1), taps, extents[1]};
+    fi__conv_rule rule = {{1, 1}, {1, 1}, FI__ZERO, s.rule.groups, false};
+    fi__value windows = fi__reshape_to(g, fi__deformed_windows(g, call, &s), 4, rows);
+    fi__value y = fi__conv(g, windows, fi__reshape_to(g, filter, 4, upright), &rule, extents);
+    return fi__reshape(g, fi__add_channel_bias(g, call, y, call->in[3]), &shape);
+}
+
+const fi__operator *fi__sampling_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"GridSample", fi__import_grid_sample, 0, 16, 2, 2, 1, 0,
+         "align_corners=0|1 padding_mode=zeros|border|reflection "
+         "mode=nearest|linear|cubic|bilinear|bicubic"},
+        {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
+        {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
+         "dilations:sizes group:size kernel_shape:sizes offset_group:size pads:margins "
+         "strides:sizes"},
+        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
+         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
+         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
+        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
+         "!pooled_shape:sizes spatial_scale:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
 #line 1 "src/import/script.c"
-/* What is done once, at load: names become numbers, and the model's interface is read. */
+/* A script as a whole: its making, the model's interface, and checking inputs against that. */
 
 
 
 
 #include <ctype.h>
 
-typedef struct fi__loader {
-    fi__job *job;
-    fi__arena *arena;
-    const onnx_graph *graph;
-    fi__step *steps;
-    fi__names *names;
-    fi__table by_text; /* points into names->all, which never moves */
-} fi__loader;
-
-/* ---- Names ---- */
-
-static int fi__find_name(const fi__loader *loader, const char *text) {
-    fi__name *name = (fi__name *)fi__table_get(&loader->by_text, fi__mix_string(0, text));
-    return name ? (int)(name - loader->names->all) : FI__OMITTED;
-}
-
-static fi__name *fi__define_name(fi__loader *loader, const char *text, int producer) {
-    fi__job *job = loader->job;
-    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input or initializer has no name");
-    if (fi__find_name(loader, text) != FI__OMITTED)
-        fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
-    fi__name *name = &loader->names->all[loader->names->count++];
-    name->text = text;
-    name->producer = producer;
-    name->last_use = -1;
-    fi__table_put(job, &job->scratch, &loader->by_text, fi__mix_string(0, text), name);
-    return name;
-}
-
-static void fi__reserve_names(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    size_t count = (size_t)graph->input_count + (size_t)graph->initializer_count +
-                   (size_t)graph->sparse_initializer_count;
-    for (int i = 0; i < graph->node_count; i++) count += (size_t)graph->nodes[i].output_count;
-    loader->names->all = FI__KEEP(loader->job, loader->arena, fi__name, count);
-}
-
-static void fi__define_initializers(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    for (int i = 0; i < graph->initializer_count; i++)
-        fi__define_name(loader, graph->initializers[i].name, -1)->initializer =
-            &graph->initializers[i];
-    for (int i = 0; i < graph->sparse_initializer_count; i++)
-        fi__define_name(loader, graph->sparse_initializers[i].values.name, -1)->is_sparse = true;
-}
-
-/* Returns those that the caller must supply: one with an initializer is a constant. */
-static fi__ints fi__define_inputs(fi__loader *loader) {
-    fi__ints positions = FI__ZERO;
-    int initializer_count = loader->names->count;
-    for (int i = 0; i < loader->graph->input_count; i++) {
-        const char *text = loader->graph->inputs[i].name;
-        int number = fi__find_name(loader, text);
-        if (number != FI__OMITTED && number < initializer_count) continue;
-        fi__define_name(loader, text, -1);
-        FI__PUSH(loader->job, positions, i);
-    }
-    loader->names->first_input = initializer_count;
-    return positions;
-}
-
-/* ---- Steps ---- */
-
-static void fi__define_step(fi__loader *loader, int position) {
-    fi__job *job = loader->job;
-    fi__step *step = &loader->steps[position];
-    const onnx_node *node = step->node = &loader->graph->nodes[position];
-    step->name = *node->name ? node->name
-                             : fi__keep_string(job, loader->arena,
-                                               fi__format(job, "%s_%d", node->op_type, position));
-    job->subject = step->subject = fi__keep_string(
-        job, loader->arena, fi__format(job, "node \"%.300s\" (%.80s)", step->name, node->op_type));
-    step->outputs = FI__KEEP(job, loader->arena, int, node->output_count);
-    for (int i = 0; i < node->output_count; i++) {
-        step->outputs[i] = *node->outputs[i] ? loader->names->count : FI__OMITTED;
-        if (*node->outputs[i]) fi__define_name(loader, node->outputs[i], position);
-    }
-}
-
-static void fi__resolve_step_inputs(fi__loader *loader, int position) {
-    fi__job *job = loader->job;
-    fi__step *step = &loader->steps[position];
-    job->subject = step->subject;
-    step->inputs = FI__KEEP(job, loader->arena, int, step->node->input_count);
-    for (int i = 0; i < step->node->input_count; i++) {
-        const char *text = step->node->inputs[i];
-        step->inputs[i] = fi__find_name(loader, text);
-        if (!*text) continue;
-        if (step->inputs[i] == FI__OMITTED)
-            fi__fail(job, FI_ERROR_MODEL, "nothing defines its input \"%s\"", text);
-        int producer = loader->names->all[step->inputs[i]].producer;
-        if (producer >= position)
-            fi__fail(job, FI_ERROR_MODEL,
-                     "the nodes are not sorted, or form a cycle: it reads \"%.200s\" before %s "
-                     "has written it",
-                     text, loader->steps[producer].subject);
-    }
-}
-
-static void fi__resolve_outputs(fi__loader *loader) {
-    const onnx_graph *graph = loader->graph;
-    fi__job *job = loader->job;
-    if (!graph->output_count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
-    loader->names->outputs = FI__KEEP(job, loader->arena, int, graph->output_count);
-    for (int i = 0; i < graph->output_count; i++) {
-        const char *text = graph->outputs[i].name;
-        int number = loader->names->outputs[i] = fi__find_name(loader, text);
-        if (number == FI__OMITTED)
-            fi__fail(job, FI_ERROR_MODEL, "nothing defines output \"%s\"", text);
-        fi__name *name = &loader->names->all[number];
-        const char *obstacle = fi__initializer_obstacle(job, name);
-        if (obstacle) fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", text, obstacle);
-        name->last_use = graph->node_count;
-    }
-}
-
-static void fi__mark_needed_steps(fi__loader *loader) {
-    fi__name *names = loader->names->all;
-    for (int position = loader->graph->node_count - 1; position >= 0; position--) {
-        fi__step *step = &loader->steps[position];
-        for (int i = 0; i < step->node->output_count; i++)
-            if (step->outputs[i] != FI__OMITTED && names[step->outputs[i]].last_use >= 0)
-                step->is_needed = true;
-        for (int i = 0; step->is_needed && i < step->node->input_count; i++)
-            if (step->inputs[i] != FI__OMITTED && names[step->inputs[i]].last_use < 0)
-                names[step->inputs[i]].last_use = position;
-    }
-}
-
 /* ---- The interface ---- */
-
-static int fi__default_opset(fi__job *job, const onnx_model *model) {
-    for (int i = 0; i < model->opset_count; i++) {
-        int64_t version = model->opsets[i].version;
-        if (*model->opsets[i].domain) continue;
-        if (version < 1 || version > FI__NEWEST_OPSET)
-            fi__fail(job, FI_ERROR_UNSUPPORTED,
-                     "the model uses opset %lld, and the newest that is supported is %d",
-                     (long long)version, FI__NEWEST_OPSET);
-        return (int)version;
-    }
-    return 0;
-}
 
 /* An output need not declare its type, and then has FI_NO_TYPE. */
 static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *declared,
@@ -4673,11 +8852,10 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
-static void fi__link_symbols(fi__loader *loader, const fi_tensor_info *inputs, int count) {
-    fi__job *job = loader->job;
-    fi__names *names = loader->names;
+static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
+                             const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;
-    names->namesakes = FI__KEEP(job, loader->arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
+    names->namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
     for (int i = 0; i < count; i++) {
         names->inputs_vary |= inputs[i].rank < 0;
         for (int axis = 0; axis < inputs[i].rank; axis++) {
@@ -4693,49 +8871,42 @@ static void fi__link_symbols(fi__loader *loader, const fi_tensor_info *inputs, i
     }
 }
 
-static void fi__describe_interface(fi__loader *loader, fi__ints supplied, fi__script *script) {
-    fi__job *job = loader->job;
-    const onnx_graph *graph = loader->graph;
-    fi_tensor_info *inputs = FI__KEEP(job, loader->arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs = FI__KEEP(job, loader->arena, fi_tensor_info, graph->output_count);
+static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
+                                   const fi__flat_model *flat, fi__script *script) {
+    fi__ints supplied = flat->supplied;
+    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
+    fi_tensor_info *outputs = FI__KEEP(job, arena, fi_tensor_info, graph->output_count);
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
-    fi__link_symbols(loader, inputs, supplied.count);
+    fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;
     script->output_count = graph->output_count;
 }
 
+/* Whatever a step writes may have to be handed to a later segment, with its length. */
+static int fi__count_slots(const fi__script *script) {
+    bool has_sequences = script->names->loop_count > 0;
+    for (int i = 0; i < script->step_count; i++)
+        has_sequences |= strstr(script->steps[i].node->op_type, "Sequence") != NULL;
+    return fi__random_slot(script) + 1 + 2 * (script->names->count - script->names->first_input) +
+           (has_sequences ? FI__SEQUENCE_SLOTS : 0);
+}
+
 const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_model *model) {
-    const onnx_graph *graph = &model->graph;
     const char *outer_subject = job->subject;
-    fi__step *steps = FI__KEEP(job, arena, fi__step, graph->node_count);
-    fi__names *names = FI__KEEP(job, arena, fi__names, 1);
-    fi__loader loader = {job, arena, graph, steps, names, FI__ZERO};
-    names->opset = fi__default_opset(job, model);
-
-    fi__reserve_names(&loader);
-    fi__define_initializers(&loader);
-    fi__ints supplied = fi__define_inputs(&loader);
-    for (int i = 0; i < graph->node_count; i++) fi__define_step(&loader, i);
-    for (int i = 0; i < graph->node_count; i++) fi__resolve_step_inputs(&loader, i);
-    job->subject = outer_subject;
-    fi__resolve_outputs(&loader);
-    fi__mark_needed_steps(&loader);
-    fi__match_operators(job, names, steps, graph->node_count);
-
+    fi__flat_model flat = fi__flatten(job, arena, model);
+    fi__match_operators(job, flat.names, flat.steps, flat.step_count);
     fi__script *script = FI__KEEP(job, arena, fi__script, 1);
-    fi__describe_interface(&loader, supplied, script);
+    fi__describe_interface(job, arena, &model->graph, &flat, script);
     job->subject = outer_subject;
-    script->steps = steps;
-    script->step_count = graph->node_count;
-    script->names = names;
-    script->slot_count = fi__random_slot(script) + 1;
-    /* Whatever a node writes may have to be handed to a later segment. */
-    script->slot_count += names->count - names->first_input - script->input_count;
+    script->steps = flat.steps;
+    script->step_count = flat.step_count;
+    script->names = flat.names;
+    script->slot_count = fi__count_slots(script);
     return script;
 }
 
@@ -4984,6 +9155,13 @@ static void fi__require_updates(const fi__onnx_call *call, const fi__shape *shap
                 fi__shape_text(call->job, &call->in[2]->shape), fi__shape_text(call->job, shape));
 }
 
+static fi__op fi__scatter_reduction(const fi__onnx_call *call) {
+    if (fi__attribute_is(call, "reduction", "add")) return FI__ADD;
+    if (fi__attribute_is(call, "reduction", "mul")) return FI__MUL;
+    if (fi__attribute_is(call, "reduction", "min")) return FI__MIN;
+    return fi__attribute_is(call, "reduction", "max") ? FI__MAX : FI__REPLACE;
+}
+
 static fi__value fi__as_column(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 2); }
 
 /* Gathering each element's own position finds where its update goes. */
@@ -4993,10 +9171,9 @@ static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *
     fi__value positions =
         fi__reshape(g, fi__iota(g, fi__index_type(fi__count(x)), fi__count(x)), &x->shape);
     fi__value rows = fi__gather_elements(g, call, positions);
-    return fi__reshape(
-        g,
-        fi__scatter(g, fi__as_column(g, x), fi__as_column(g, rows), fi__as_column(g, call->in[2])),
-        &x->shape);
+    fi__value y = fi__scatter(g, fi__scatter_reduction(call), fi__as_column(g, x),
+                              fi__as_column(g, rows), fi__as_column(g, call->in[2]));
+    return fi__reshape(g, y, &x->shape);
 }
 
 /* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
@@ -5058,9 +9235,24 @@ static fi__value fi__import_scatter_nd(fi__graph *g, const fi__onnx_call *call) 
     fi__value updates = call->in[2];
     fi__require_updates(call, &picked.shape);
     int64_t dims[] = {fi__count(picked.rows), fi__dim(picked.data, 2)};
-    fi__value y = fi__scatter(g, fi__drop_axes(g, picked.data, 1), fi__drop_axes(g, picked.rows, 1),
-                              fi__reshape_to(g, updates, 2, dims));
+    fi__value y =
+        fi__scatter(g, fi__scatter_reduction(call), fi__drop_axes(g, picked.data, 1),
+                    fi__drop_axes(g, picked.rows, 1), fi__reshape_to(g, updates, 2, dims));
     return fi__reshape(g, y, &call->in[0]->shape);
+}
+
+static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], lengths = call->in[1];
+    int batch = (int)fi__int_attribute(call, "batch_axis", 1);
+    int time = (int)fi__int_attribute(call, "time_axis", 0);
+    FI__REQUIRE(call, batch != time, "\"batch_axis\" and \"time_axis\" are both %d", time);
+    FI__REQUIRE(
+        call, fi__rank(x) >= 2 && fi__rank(lengths) == 1 && fi__count(lengths) == fi__dim(x, batch),
+        "lengths of %s do not fit data of %s", fi__shape_text(g->job, &lengths->shape),
+        fi__shape_text(g->job, &x->shape));
+    fi__value at = fi__iota_along(g, FI_I64, fi__dim(x, time), time, fi__rank(x));
+    fi__value mirrored = fi__sub(g, fi__plus(g, fi__along(g, lengths, batch, fi__rank(x)), -1), at);
+    return fi__gather(g, x, fi__where(g, fi__is_below(g, mirrored, 0), at, mirrored), time);
 }
 
 const fi__operator *fi__selection_operators(int *count) {
@@ -5078,8 +9270,330 @@ const fi__operator *fi__selection_operators(int *count) {
         {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
         {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
         {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
-         "axis:int reduction=none"},
-        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none"},
+         "axis:int reduction=none|add|mul|min|max"},
+        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none|add|mul|min|max"},
+        {"ReverseSequence", fi__import_reverse_sequence, 0, 10, 2, 2, 1, 0,
+         "batch_axis=0|1 time_axis=0|1"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
+#line 1 "src/import/sequences.c"
+/* Sequences and optionals. They exist only in the importer: a plan sees nothing but tensors. */
+
+
+/* ---- Stretches ---- */
+
+bool fi__are_alike(const fi__stretch *a, const fi__stretch *b) {
+    return a->type == b->type && fi__same_shape(&a->shape, &b->shape);
+}
+
+static fi__stretch fi__lone_element(fi__value x) {
+    fi__stretch stretch = {x, 1, 0, 0, x->type, x->shape};
+    return stretch;
+}
+
+fi__stretch fi__slices_of(fi__value x, int axis) {
+    fi__stretch stretch = {x, fi__dim(x, axis), axis, 0, x->type, FI__ZERO};
+    for (int i = 0; i < fi__rank(x); i++)
+        if (i != axis) stretch.shape.dims[stretch.shape.rank++] = fi__dim(x, i);
+    return stretch;
+}
+
+static fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
+    fi__shape larger = FI__ZERO;
+    for (int i = 0; i <= shape->rank; i++)
+        fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
+    return larger;
+}
+
+fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch) {
+    return fi__with_axis(job, &stretch->shape, stretch->axis, stretch->count);
+}
+
+/* Its elements, numbered along the new axis stretch->axis. */
+static fi__value fi__stacked(fi__graph *g, const fi__stretch *stretch) {
+    fi__shape shape = fi__stacked_shape(g->job, stretch);
+    return fi__reshape(g, stretch->value, &shape);
+}
+
+static fi__stretch fi__part_of_stretch(fi__graph *g, fi__stretch stretch, int64_t first,
+                                       int64_t count) {
+    if (count == stretch.count) return stretch;
+    int64_t size = fi__dim(stretch.value, stretch.axis) / stretch.count;
+    stretch.value = fi__slice(g, stretch.value, stretch.axis, first * size, count * size, 1);
+    stretch.count = count;
+    return stretch;
+}
+
+fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position) {
+    fi__number known;
+    if (fi__is_uniform(position, &known))
+        return fi__reshape(g, fi__part_of_stretch(g, *stretch, known.integer, 1).value,
+                           &stretch->shape);
+    fi__value all = fi__stacked(g, stretch);
+    position = fi__along(g, position, stretch->axis, fi__rank(all));
+    return fi__reshape(g, fi__gather(g, all, position, stretch->axis), &stretch->shape);
+}
+
+static fi__value fi__join_stretch(fi__graph *g, const fi__stretch *stretch, int axis,
+                                  bool is_new_axis) {
+    fi__shape shape = stretch->shape;
+    if (is_new_axis) shape = fi__with_axis(g->job, &shape, axis, stretch->count);
+    else shape.dims[axis] *= stretch->count;
+    if (stretch->count == 1) return fi__reshape(g, stretch->value, &shape);
+    int order[FI_MAX_RANK];
+    fi__value all = fi__stacked(g, stretch);
+    for (int i = 0; i < fi__rank(all); i++) {
+        int own = i - (i > axis);
+        order[i] = i == axis ? stretch->axis : own + (own >= stretch->axis);
+    }
+    return fi__reshape(g, fi__transpose(g, all, order), &shape);
+}
+
+fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
+                            bool is_new_axis) {
+    fi__value *pieces = FI__NEW(g->job, fi__value, count);
+    for (int i = 0; i < count; i++) {
+        if (stretches[i].shape.rank != stretches->shape.rank)
+            fi__fail(g->job, FI_ERROR_MODEL, "cannot join %s and %s",
+                     fi__shape_text(g->job, &stretches->shape),
+                     fi__shape_text(g->job, &stretches[i].shape));
+        pieces[i] = fi__join_stretch(g, &stretches[i], axis, is_new_axis);
+    }
+    return fi__concat(g, pieces, count, axis);
+}
+
+/* ---- Sequences ---- */
+
+/* In place if no other sequence has taken the room, so that a loop of appends takes linear time. */
+fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stretch stretch) {
+    if (sequence.count && sequence.items->type != stretch.type)
+        fi__fail(job, FI_ERROR_MODEL, "a sequence of %s cannot hold %s",
+                 fi_type_name(sequence.items->type), fi_type_name(stretch.type));
+    if (sequence.count < sequence.capacity && sequence.items[sequence.count].count)
+        sequence.capacity = sequence.count;
+    FI__PUSH(job, sequence, stretch);
+    return sequence;
+}
+
+fi__sequence fi__appended(fi__job *job, fi__sequence sequence, fi__value x) {
+    sequence.has_grown = true;
+    return fi__extended(job, sequence, fi__lone_element(x));
+}
+
+int64_t fi__sequence_length(fi__sequence sequence) {
+    int64_t length = 0;
+    FI__EACH (fi__stretch, stretch, sequence) length += stretch->count;
+    return length;
+}
+
+/* `to`, followed by the elements of `from` from `begin` up to `end`. */
+static fi__sequence fi__with_elements(fi__graph *g, fi__sequence to, fi__sequence from,
+                                      int64_t begin, int64_t end) {
+    FI__EACH (fi__stretch, stretch, from) {
+        int64_t first = FI__MAX(begin, 0), count = FI__MIN(end, stretch->count) - first;
+        if (count > 0)
+            to = fi__extended(g->job, to, fi__part_of_stretch(g, *stretch, first, count));
+        begin -= stretch->count;
+        end -= stretch->count;
+    }
+    return to;
+}
+
+static fi__value fi__position_value(const fi__onnx_call *call, int name) {
+    fi__value x = fi__look_up_as(call->importer, name, FI__TENSOR).value;
+    FI__REQUIRE(call, fi__count(x) == 1 && (x->type == FI_I32 || x->type == FI_I64),
+                "its position is %s %s, not one int32 or int64",
+                fi__shape_text(call->job, &x->shape), fi_type_name(x->type));
+    return x;
+}
+
+/* Of a name that has been learnt. Negative ones count from the end, and `last` is the highest. */
+static int64_t fi__known_position(const fi__onnx_call *call, int name, int64_t length,
+                                  int64_t last) {
+    fi__value x = fi__position_value(call, name);
+    int64_t position = fi__read_number(x->type, x->data, 0).integer;
+    FI__REQUIRE(call, position >= -length && position <= last,
+                "position %lld is out of range for a sequence of %lld", (long long)position,
+                (long long)length);
+    return position < 0 ? position + length : position;
+}
+
+fi__value fi__sequence_element(const fi__onnx_call *call, int name, int position) {
+    fi__importer *im = call->importer;
+    fi__sequence sequence = fi__look_up_as(im, name, FI__SEQUENCE).sequence, none = FI__ZERO;
+    fi__value given = fi__position_value(call, position);
+    if (!fi__learn(im, name)) return NULL;
+    if (sequence.count == 1 && !given->is_constant)
+        return fi__pick_element(im->g, sequence.items, given);
+    if (!fi__learn(im, position)) return NULL;
+    int64_t length = fi__sequence_length(sequence);
+    int64_t at = fi__known_position(call, position, length, length - 1);
+    const fi__stretch *element = fi__with_elements(im->g, none, sequence, at, at + 1).items;
+    return fi__reshape(im->g, element->value, &element->shape);
+}
+
+/* ---- The operators ---- */
+
+static int fi__operand(const fi__onnx_call *call, int input) {
+    return input < call->input_count ? fi__step_at_hand(call)->inputs[input] : FI__OMITTED;
+}
+
+static fi__sequence fi__given_sequence(const fi__onnx_call *call) {
+    return fi__look_up_as(call->importer, fi__operand(call, 0), FI__SEQUENCE).sequence;
+}
+
+static fi__value fi__give(const fi__onnx_call *call, fi__meaning meaning) {
+    fi__define(call->importer, fi__step_at_hand(call)->outputs[0], meaning);
+    return NULL;
+}
+
+static fi__value fi__give_sequence(fi__graph *g, const fi__onnx_call *call, fi__sequence sequence) {
+    return fi__give(call, fi__sequence_meaning(sequence, g->shape_dependent));
+}
+
+static fi__value fi__import_sequence_construct(fi__graph *g, const fi__onnx_call *call) {
+    fi__sequence sequence = FI__ZERO;
+    for (int i = 0; i < call->input_count; i++)
+        sequence = fi__extended(g->job, sequence, fi__lone_element(call->in[i]));
+    return fi__give_sequence(g, call, sequence);
+}
+
+static fi__value fi__import_sequence_length(fi__graph *g, const fi__onnx_call *call) {
+    fi__sequence sequence = fi__given_sequence(call);
+    if (!fi__learn(call->importer, fi__operand(call, 0))) return NULL;
+    g->shape_dependent = call->shapes_vary;
+    return fi__scalar(g, FI_I64, (double)fi__sequence_length(sequence));
+}
+
+static fi__value fi__import_sequence_at(fi__graph *g, const fi__onnx_call *call) {
+    (void)g;
+    return fi__sequence_element(call, fi__operand(call, 0), fi__operand(call, 1));
+}
+
+static fi__value fi__import_sequence_insert(fi__graph *g, const fi__onnx_call *call) {
+    fi__sequence old = fi__given_sequence(call), sequence = FI__ZERO;
+    fi__value x = fi__look_up_as(call->importer, fi__operand(call, 1), FI__TENSOR).value;
+    if (!call->in[2]) return fi__give_sequence(g, call, fi__appended(g->job, old, x));
+    if (!fi__learn(call->importer, fi__operand(call, 0))) return NULL;
+    int64_t length = fi__sequence_length(old);
+    int64_t at = fi__known_position(call, fi__operand(call, 2), length, length);
+    sequence = fi__appended(g->job, fi__with_elements(g, sequence, old, 0, at), x);
+    return fi__give_sequence(g, call, fi__with_elements(g, sequence, old, at, length));
+}
+
+static fi__value fi__import_sequence_erase(fi__graph *g, const fi__onnx_call *call) {
+    fi__sequence old = fi__given_sequence(call), sequence = FI__ZERO;
+    if (!fi__learn(call->importer, fi__operand(call, 0))) return NULL;
+    int64_t length = fi__sequence_length(old), at = length - 1;
+    FI__REQUIRE(call, length, "its sequence is empty");
+    if (call->in[1]) at = fi__known_position(call, fi__operand(call, 1), length, length - 1);
+    sequence = fi__with_elements(g, sequence, old, 0, at);
+    return fi__give_sequence(g, call, fi__with_elements(g, sequence, old, at + 1, length));
+}
+
+/* `count` parts of `size` each, from `start` on. */
+static fi__stretch fi__equal_parts(fi__graph *g, fi__value x, int axis, int64_t start,
+                                   int64_t count, int64_t size) {
+    fi__stretch stretch = {
+        fi__slice(g, x, axis, start, count * size, 1), count, axis, 0, x->type, x->shape};
+    stretch.shape.dims[axis] = size;
+    return stretch;
+}
+
+static fi__sequence fi__split_evenly(fi__graph *g, const fi__onnx_call *call, int axis,
+                                     int64_t size) {
+    fi__sequence parts = FI__ZERO;
+    fi__value x = call->in[0];
+    FI__REQUIRE(call, size > 0, "its parts have a size of %lld", (long long)size);
+    int64_t count = fi__dim(x, axis) / size, rest = fi__dim(x, axis) % size;
+    if (count) parts = fi__extended(g->job, parts, fi__equal_parts(g, x, axis, 0, count, size));
+    if (rest)
+        parts = fi__extended(g->job, parts, fi__equal_parts(g, x, axis, count * size, 1, rest));
+    return parts;
+}
+
+static fi__sequence fi__split_as_listed(fi__graph *g, const fi__onnx_call *call, int axis,
+                                        fi__integers sizes) {
+    fi__sequence parts = FI__ZERO;
+    int64_t total = fi__dim(call->in[0], axis), start = 0;
+    for (int i = 0, count; i < sizes.count; i += count) {
+        int64_t size = sizes.items[i];
+        for (count = 1; i + count < sizes.count && sizes.items[i + count] == size;) count++;
+        FI__REQUIRE(call, size >= 0 && size <= (total - start) / count,
+                    "the parts do not add up to %lld", (long long)total);
+        parts =
+            fi__extended(g->job, parts, fi__equal_parts(g, call->in[0], axis, start, count, size));
+        start += count * size;
+    }
+    FI__REQUIRE(call, start == total, "the parts do not add up to %lld", (long long)total);
+    return parts;
+}
+
+static fi__value fi__import_split_to_sequence(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], split = call->in[1];
+    int axis = fi__axis_attribute(call, 0, fi__rank(x));
+    fi__integers sizes = fi__known_integers(call, 1, "split");
+    if (split && fi__rank(split))
+        return fi__give_sequence(g, call, fi__split_as_listed(g, call, axis, sizes));
+    int64_t size = split ? sizes.items[0] : 1;
+    fi__sequence parts = fi__split_evenly(g, call, axis, size);
+    /* ONNX ignores keepdims if a size is given, but PyTorch gives 1 and ONNX Runtime heeds it. */
+    if (size == 1 && parts.count && !fi__int_attribute(call, "keepdims", 1))
+        *parts.items = fi__slices_of(x, axis);
+    return fi__give_sequence(g, call, parts);
+}
+
+static fi__value fi__import_concat_from_sequence(fi__graph *g, const fi__onnx_call *call) {
+    fi__sequence sequence = fi__given_sequence(call);
+    if (!fi__learn(call->importer, fi__operand(call, 0))) return NULL;
+    FI__REQUIRE(call, sequence.count, "its sequence is empty");
+    bool is_new_axis = fi__int_attribute(call, "new_axis", 0);
+    int axis = fi__axis_attribute(call, 0, sequence.items->shape.rank + is_new_axis);
+    return fi__join_elements(g, sequence.items, sequence.count, axis, is_new_axis);
+}
+
+/* Both Optional, which may have no input, and Identity. */
+static fi__value fi__import_any_value(fi__graph *g, const fi__onnx_call *call) {
+    fi__meaning nothing = fi__tensor_meaning(NULL, false);
+    int name = fi__operand(call, 0);
+    (void)g;
+    nothing.kind = FI__EMPTY_OPTIONAL;
+    return fi__give(call, name == FI__OMITTED ? nothing : fi__look_up(call->importer, name));
+}
+
+static bool fi__has_element(const fi__onnx_call *call) {
+    int name = fi__operand(call, 0);
+    return name != FI__OMITTED && fi__look_up(call->importer, name).kind != FI__EMPTY_OPTIONAL;
+}
+
+static fi__value fi__import_optional_has_element(fi__graph *g, const fi__onnx_call *call) {
+    return fi__scalar(g, FI_BOOL, fi__has_element(call));
+}
+
+static fi__value fi__import_optional_get_element(fi__graph *g, const fi__onnx_call *call) {
+    FI__REQUIRE(call, fi__has_element(call), "its optional is empty");
+    return fi__import_any_value(g, call);
+}
+
+const fi__operator *fi__sequence_operators(int *count) {
+    enum { ANY = FI__TAKES_ANY_VALUE };
+    static const fi__operator rows[] = {
+        {"SequenceEmpty", fi__import_sequence_construct, 0, 11, 0, 0, 1, 0, "dtype:type"},
+        {"SequenceConstruct", fi__import_sequence_construct, 0, 11, 1, FI__VARIADIC, 1, 0, ""},
+        {"SequenceLength", fi__import_sequence_length, ANY, 11, 1, 1, 1, 0, ""},
+        {"SequenceAt", fi__import_sequence_at, ANY, 11, 2, 2, 1, 0, ""},
+        {"SequenceInsert", fi__import_sequence_insert, ANY, 11, 2, 3, 1, FI__KNOWN(2), ""},
+        {"SequenceErase", fi__import_sequence_erase, ANY, 11, 1, 2, 1, FI__KNOWN(1), ""},
+        {"SplitToSequence", fi__import_split_to_sequence, 0, 11, 1, 2, 1, FI__KNOWN(1),
+         "axis:int keepdims:int"},
+        {"ConcatFromSequence", fi__import_concat_from_sequence, ANY, 11, 1, 1, 1, 0,
+         "!axis:int new_axis=0|1"},
+        {"Identity", fi__import_any_value, ANY, 13, 1, 1, 1, 0, ""},
+        {"Optional", fi__import_any_value, ANY, 15, 0, 1, 1, 0, "type:type_proto"},
+        {"OptionalHasElement", fi__import_optional_has_element, ANY, 15, 0, 1, 1, 0, ""},
+        {"OptionalGetElement", fi__import_optional_get_element, ANY, 15, 1, 1, 1, 0, ""},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -5252,6 +9766,314 @@ const fi__operator *fi__shape_operators(int *count) {
     *count = FI__COUNT(rows);
     return rows;
 }
+#line 1 "src/import/signal.c"
+/* Fourier transforms, window functions and the mel filter bank. Transforms are made of reductions,
+   since matrix work would round its operands. */
+
+
+#include <math.h>
+
+#define FI__TURN 6.283185307179586476925 /* in radians */
+
+/* ---- Complex numbers ---- */
+
+typedef struct fi__complex {
+    fi__value real, imaginary; /* the second is NULL for 0 */
+} fi__complex;
+
+static fi__complex fi__complex_times(fi__graph *g, fi__complex a, fi__complex b) {
+    fi__complex y = {fi__mul(g, a.real, b.real), fi__mul(g, a.real, b.imaginary)};
+    if (!a.imaginary) return y;
+    y.real = fi__sub(g, y.real, fi__mul(g, a.imaginary, b.imaginary));
+    y.imaginary = fi__add(g, y.imaginary, fi__mul(g, a.imaginary, b.real));
+    return y;
+}
+
+static fi__complex fi__rotation(fi__graph *g, fi__value parts, double turns_per_part) {
+    fi__value angle = fi__times(g, parts, FI__TURN * turns_per_part);
+    fi__complex y = {fi__unary(g, FI__COS, angle), fi__unary(g, FI__SIN, angle)};
+    return y;
+}
+
+static fi__complex fi__complex_reshape(fi__graph *g, fi__complex x, int rank, const int64_t *dims) {
+    x.real = fi__reshape_to(g, x.real, rank, dims);
+    if (x.imaginary) x.imaginary = fi__reshape_to(g, x.imaginary, rank, dims);
+    return x;
+}
+
+/* ---- Transforms along axis 1 of [outer, length, inner]. `direction` is -1, or 1 to invert. ----
+ */
+
+enum { FI__PREFERRED_RADIX = 16, FI__LARGEST_RADIX = 64 };
+
+/* Cuts, or pads with zeros. */
+static fi__complex fi__with_length(fi__graph *g, fi__complex x, int64_t length) {
+    x.real = fi__pad_to(g, x.real, 1, length);
+    if (x.imaginary) x.imaginary = fi__pad_to(g, x.imaginary, 1, length);
+    return x;
+}
+
+/* 0 if `length` has no factor that is small enough. */
+static int64_t fi__next_radix(int64_t length) {
+    int64_t radix = 0;
+    for (int64_t factor = 2; factor <= (radix ? FI__PREFERRED_RADIX : FI__LARGEST_RADIX); factor++)
+        if (length % factor == 0) radix = factor;
+    return radix;
+}
+
+static bool fi__is_smooth(int64_t length) {
+    for (int64_t radix; (radix = fi__next_radix(length));) length /= radix;
+    return length == 1;
+}
+
+/* [radix, radix] */
+static fi__complex fi__fourier_matrix(fi__graph *g, fi_type type, int64_t radix, int direction) {
+    fi__shape shape = {2, {radix, radix}};
+    fi__value parts[2];
+    for (int part = 0; part < 2; part++) {
+        fi__number roots[FI__LARGEST_RADIX];
+        void *entries = FI__NEW(g->job, double, fi__elements(&shape));
+        for (int64_t i = 0; i < radix; i++) {
+            double angle = direction * FI__TURN * (double)i / (double)radix;
+            roots[i].real = part ? sin(angle) : cos(angle);
+        }
+        for (int64_t i = 0; i < radix * radix; i++)
+            fi__write_number(type, entries, i, roots[i / radix * (i % radix) % radix]);
+        parts[part] = fi__literal(g, type, &shape, entries);
+    }
+    fi__complex matrix = {parts[0], parts[1]};
+    return matrix;
+}
+
+/* One launch of Stockham's FFT. It leaves transforms that are `radix` times shorter, and puts the
+   digit of the frequency that it has found in front of the inner axis. */
+static fi__complex fi__fourier_stage(fi__graph *g, fi__complex x, int64_t radix, int direction) {
+    fi_type type = x.real->type;
+    int64_t outer = fi__dim(x.real, 0), length = fi__dim(x.real, 1), inner = fi__dim(x.real, 2);
+    int64_t rest = length / radix;
+    int64_t split[] = {outer, radix, rest, 1, inner}, square[] = {1, radix, 1, radix, 1};
+    int rank = inner > 1 ? 5 : 4; /* a thread's lanes lie along the last axis */
+    fi__complex matrix = fi__fourier_matrix(g, type, radix, direction);
+    fi__complex y = fi__complex_times(g, fi__complex_reshape(g, x, rank, split),
+                                      fi__complex_reshape(g, matrix, rank, square));
+    y.real = fi__reduce(g, FI__ADD, y.real, 1u << 1);
+    y.imaginary = fi__reduce(g, FI__ADD, y.imaginary, 1u << 1);
+    if (rest > 1) {
+        fi__value position = fi__iota_along(g, type, rest, 2, rank);
+        fi__value parts = fi__mul(g, position, fi__iota_along(g, type, radix, 3, rank));
+        y = fi__complex_times(g, y, fi__rotation(g, parts, direction / (double)length));
+    }
+    int64_t merged[] = {outer, rest, radix * inner};
+    return fi__complex_reshape(g, y, 3, merged);
+}
+
+static fi__complex fi__smooth_fourier(fi__graph *g, fi__complex x, int direction) {
+    fi__shape shape = x.real->shape;
+    for (int64_t radix; (radix = fi__next_radix(fi__dim(x.real, 1)));)
+        x = fi__fourier_stage(g, x, radix, direction);
+    return fi__complex_reshape(g, x, shape.rank, shape.dims);
+}
+
+/* Whole turns are dropped in integers, where the squares are exact. */
+static fi__complex fi__chirp(fi__graph *g, fi__value position, int64_t length, fi_type type,
+                             int direction) {
+    fi__value parts =
+        fi__with_scalar(g, FI__REM, fi__mul(g, position, position), 2.0 * (double)length);
+    return fi__rotation(g, fi__cast(g, parts, type), direction / (2.0 * (double)length));
+}
+
+/* Bluestein's: a transform of any length is a convolution with a chirp, which can be made longer.
+ */
+static fi__complex fi__chirp_fourier(fi__graph *g, fi__complex x, int direction) {
+    fi_type type = x.real->type;
+    int64_t length = fi__dim(x.real, 1), padded = 1;
+    while (padded < 2 * length - 1) padded *= 2;
+    fi__complex chirp =
+        fi__chirp(g, fi__iota_along(g, FI_I64, length, 1, 3), length, type, direction);
+    fi__value ahead = fi__iota_along(g, FI_I64, padded, 1, 3);
+    fi__value distance =
+        fi__binary(g, FI__MIN, ahead, fi__sub(g, fi__scalar(g, FI_I64, (double)padded), ahead));
+    fi__complex filter =
+        fi__smooth_fourier(g, fi__chirp(g, distance, length, type, -direction), -1);
+    x = fi__smooth_fourier(g, fi__with_length(g, fi__complex_times(g, x, chirp), padded), -1);
+    x = fi__with_length(g, fi__smooth_fourier(g, fi__complex_times(g, x, filter), 1), length);
+    chirp.real = fi__times(g, chirp.real, 1 / (double)padded);
+    chirp.imaginary = fi__times(g, chirp.imaginary, 1 / (double)padded);
+    return fi__complex_times(g, x, chirp);
+}
+
+/* The whole spectrum of a real signal of `length`, from its lower half. */
+static fi__complex fi__mirrored_spectrum(fi__graph *g, fi__complex x, int64_t length) {
+    int64_t mirrored = (length - 1) / 2;
+    x = fi__with_length(g, x, length / 2 + 1);
+    fi__value real[] = {x.real, fi__slice(g, x.real, 1, mirrored, mirrored, -1)};
+    fi__value imaginary[] = {
+        x.imaginary, fi__unary(g, FI__NEG, fi__slice(g, x.imaginary, 1, mirrored, mirrored, -1))};
+    fi__complex y = {fi__concat(g, real, 2, 1), fi__concat(g, imaginary, 2, 1)};
+    return y;
+}
+
+/* ---- DFT and STFT ---- */
+
+/* `x` has its parts on its last axis. */
+static fi__complex fi__complex_signal(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                      int axis) {
+    /* Up to this size, launches take all of the time, and float64 is free. */
+    enum { MOST_IN_FLOAT64 = 1024 };
+    int last = fi__rank(x) - 1;
+    FI__REQUIRE(call, fi__is_float(x->type) && (fi__dim(x, last) == 1 || fi__dim(x, last) == 2),
+                "its input is %s of %s, not floats with a last axis of 1 or 2",
+                fi_type_name(x->type), fi__shape_text(g->job, &x->shape));
+    x = fi__count(x) <= MOST_IN_FLOAT64 ? fi__cast(g, x, FI_F64) : fi__widened(g, x);
+    fi__complex y = {fi__slice(g, x, last, 0, 1, 1), NULL};
+    if (fi__dim(x, last) == 2) y.imaginary = fi__slice(g, x, last, 1, 1, 1);
+    int64_t dims[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
+                      fi__span(&x->shape, axis + 1, last)};
+    return fi__complex_reshape(g, y, 3, dims);
+}
+
+static fi__value fi__transform_axis(fi__graph *g, const fi__onnx_call *call, fi__value x, int axis,
+                                    int64_t length, bool is_inverse, bool is_one_sided) {
+    FI__REQUIRE(call, length > 0 && length <= FI__MAX_ELEMENTS, "cannot transform a length of %lld",
+                (long long)length);
+    fi__complex y = fi__complex_signal(g, call, x, axis);
+    FI__REQUIRE(call, !is_one_sided || is_inverse == (y.imaginary != NULL),
+                "a one-sided transform needs %s input", is_inverse ? "complex" : "real");
+    bool gives_real = is_one_sided && is_inverse;
+    y = gives_real ? fi__mirrored_spectrum(g, y, length) : fi__with_length(g, y, length);
+    y = (fi__is_smooth(length) ? fi__smooth_fourier : fi__chirp_fourier)(g, y, is_inverse ? 1 : -1);
+    if (is_one_sided && !is_inverse) y = fi__with_length(g, y, length / 2 + 1);
+    /* A length of 1 has no stage to make it complex. */
+    if (!y.imaginary)
+        y.imaginary = fi__broadcast(g, fi__scalar(g, y.real->type, 0), &y.real->shape);
+
+    fi__shape shape = x->shape;
+    shape.dims[axis] = fi__dim(y.real, 1);
+    shape.dims[shape.rank - 1] = 1;
+    fi__value parts[] = {y.real, y.imaginary};
+    for (int i = 0; i < 2; i++) {
+        fi__value scaled = fi__times(g, parts[i], is_inverse ? 1 / (double)length : 1);
+        parts[i] = fi__reshape(g, fi__cast(g, scaled, x->type), &shape);
+    }
+    return fi__concat(g, parts, gives_real ? 1 : 2, shape.rank - 1);
+}
+
+static int64_t fi__known_length(const fi__onnx_call *call, int input, int64_t fallback) {
+    return call->in[input] ? fi__known_number(call, input, FI_I64).integer : fallback;
+}
+
+/* The variant is the default axis. */
+static fi__value fi__import_dft(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int64_t named = fi__int_attribute(call, "axis", call->variant);
+    if (call->input_count > 2) named = fi__known_length(call, 2, named);
+    int axis = fi__resolve_axis(call, named, fi__rank(x));
+    FI__REQUIRE(call, axis < fi__rank(x) - 1, "the last axis holds parts of complex numbers");
+    bool is_inverse = fi__int_attribute(call, "inverse", 0) != 0;
+    bool is_one_sided = fi__int_attribute(call, "onesided", 0) != 0;
+    int64_t natural = is_inverse && is_one_sided ? 2 * (fi__dim(x, axis) - 1) : fi__dim(x, axis);
+    return fi__transform_axis(g, call, x, axis, fi__known_length(call, 1, natural), is_inverse,
+                              is_one_sided);
+}
+
+static fi__value fi__import_stft(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], window = call->in[2];
+    /* PyTorch leaves out the last axis of a real signal. */
+    FI__REQUIRE(call, fi__rank(x) == 2 || fi__rank(x) == 3, "its signal is %s, not of rank 3",
+                fi__shape_text(g->job, &x->shape));
+    int64_t samples = fi__dim(x, 1), step = fi__known_number(call, 1, FI_I64).integer;
+    int64_t length = fi__known_length(call, 3, window ? fi__count(window) : samples);
+    FI__REQUIRE(call, step > 0 && length > 0 && length <= samples,
+                "frames of %lld, %lld apart, do not fit a signal of %lld", (long long)length,
+                (long long)step, (long long)samples);
+    FI__REQUIRE(call, !window || fi__count(window) == length,
+                "a window of %s does not fit frames of %lld",
+                fi__shape_text(g->job, &window->shape), (long long)length);
+    int64_t dims[] = {fi__dim(x, 0), (samples - length) / step + 1, length,
+                      fi__span(&x->shape, 2, fi__rank(x))};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__view_rule framing = {{0}, {1, step, 1, 1}, {0, 1, 1, 2}};
+    fi__value frames = fi__view(g, x, &shape, &framing);
+    if (window) frames = fi__mul(g, frames, fi__along(g, window, 2, 4));
+    return fi__transform_axis(g, call, frames, 2, length, false,
+                              fi__int_attribute(call, "onesided", 1) != 0);
+}
+
+/* ---- Windows and filter banks ---- */
+
+enum { FI__HANN, FI__HAMMING, FI__BLACKMAN };
+
+static fi_type fi__generated_type(const fi__onnx_call *call) {
+    return (fi_type)fi__int_attribute(call, "output_datatype", FI_F32);
+}
+
+static fi__value fi__import_cosine_window(fi__graph *g, const fi__onnx_call *call) {
+    static const double harmonics[][3] = {
+        {0.5, -0.5, 0}, {25 / 46.0, -21 / 46.0, 0}, {0.42, -0.5, 0.08}};
+    const double *weights = harmonics[call->variant];
+    fi_type type = fi__generated_type(call);
+    int64_t size = fi__known_number(call, 0, FI_I64).integer;
+    fi__value position = fi__iota(g, type == FI_F32 || fi__is_half(type) ? FI_F32 : FI_F64, size);
+    int64_t period = fi__int_attribute(call, "periodic", 1) ? size : size - 1;
+    fi__value y = fi__scalar(g, position->type, weights[0]);
+    for (int i = 1; i < 3 && weights[i] != 0; i++) {
+        fi__value wave = fi__rotation(g, position, i / (double)FI__MAX(period, 1)).real;
+        y = fi__add(g, y, fi__times(g, wave, weights[i]));
+    }
+    return fi__cast(g, y, type);
+}
+
+static fi__value fi__hertz_input(fi__graph *g, const fi__onnx_call *call, int input) {
+    return fi__reshape_to(g, fi__cast(g, call->in[input], FI_F64), 0, NULL);
+}
+
+static fi__value fi__import_mel_weights(fi__graph *g, const fi__onnx_call *call) {
+    /* Pitch is in proportion to log(1 + frequency / corner). */
+    const double corner = 700;
+    int64_t bands = fi__known_number(call, 0, FI_I64).integer;
+    int64_t length = fi__known_number(call, 1, FI_I64).integer;
+    FI__REQUIRE(call, length >= 0, "its DFT length is negative");
+    fi__value band = fi__iota_along(g, FI_F64, bands, 1, 2);
+    fi__value bin = fi__iota_along(g, FI_F64, length / 2 + 1, 0, 2);
+    fi__value low = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 3), corner));
+    fi__value high = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 4), corner));
+    fi__value spacing = fi__over(g, fi__sub(g, high, low), (double)bands + 2);
+    fi__value marks[3]; /* the bins in which each triangle starts, peaks and ends */
+    for (int i = 0; i < 3; i++) {
+        fi__value pitch = fi__add(g, low, fi__mul(g, fi__plus(g, band, i), spacing));
+        fi__value scaled =
+            fi__times(g, fi__unary(g, FI__EXPM1, pitch), corner * ((double)length + 1));
+        marks[i] = fi__unary(g, FI__FLOOR, fi__div(g, scaled, fi__hertz_input(g, call, 2)));
+    }
+    fi__value foot = fi__where(g, fi__binary(g, FI__LESS, bin, marks[1]), marks[0], marks[2]);
+    fi__value distance = fi__unary(g, FI__ABS, fi__sub(g, bin, marks[1]));
+    /* A side with no width still has its peak. */
+    fi__value width =
+        fi__with_scalar(g, FI__MAX, fi__unary(g, FI__ABS, fi__sub(g, foot, marks[1])), 1);
+    fi__value height = fi__div(g, fi__sub(g, width, distance), width);
+    return fi__cast(g, fi__with_scalar(g, FI__MAX, height, 0), fi__generated_type(call));
+}
+
+#define FI__DFT_ATTRIBUTES "inverse=0|1 onesided=0|1"
+#define FI__WINDOW_FUNCTION_ATTRIBUTES "output_datatype:type periodic=0|1"
+
+const fi__operator *fi__signal_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"DFT", fi__import_dft, 1, 17, 1, 2, 1, FI__KNOWN(1), FI__DFT_ATTRIBUTES " axis:int"},
+        {"DFT", fi__import_dft, -2, 20, 1, 3, 1, FI__KNOWN(1) | FI__KNOWN(2), FI__DFT_ATTRIBUTES},
+        {"STFT", fi__import_stft, 0, 17, 2, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), "onesided=0|1"},
+        {"HannWindow", fi__import_cosine_window, FI__HANN, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"HammingWindow", fi__import_cosine_window, FI__HAMMING, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"BlackmanWindow", fi__import_cosine_window, FI__BLACKMAN, 17, 1, 1, 1, FI__KNOWN(0),
+         FI__WINDOW_FUNCTION_ATTRIBUTES},
+        {"MelWeightMatrix", fi__import_mel_weights, 0, 17, 5, 5, 1, FI__KNOWN(0) | FI__KNOWN(1),
+         "output_datatype:type"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
 #line 1 "src/import/support.c"
 /* Checks nodes against the operator tables. What is malformed fails at once. What is valid but
    beyond us is an obstacle, and all obstacles are reported together. */
@@ -5264,8 +10086,7 @@ const fi__operator *fi__shape_operators(int *count) {
 /* ---- Tensors ---- */
 
 fi_type fi__type_from_onnx(int64_t element_type) {
-    bool is_ours =
-        element_type >= 0 && element_type <= FI_BF16 && fi_type_size((fi_type)element_type);
+    bool is_ours = element_type >= 0 && element_type < 32 && fi_type_size((fi_type)element_type);
     return is_ours ? (fi_type)element_type : FI_NO_TYPE;
 }
 
@@ -5323,6 +10144,9 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
         {"floats", "a list of floats", ONNX_ATTRIBUTE_FLOATS, 0, 0},
         {"tensor", "a tensor", ONNX_ATTRIBUTE_TENSOR, 0, 0},
+        {"graph", "a graph", ONNX_ATTRIBUTE_GRAPH, 0, 0},
+        {"type_proto", "a type", ONNX_ATTRIBUTE_TYPE, 0, 0},
+        {"strings", "a list of strings", ONNX_ATTRIBUTE_STRINGS, 0, 0},
         {"string", "a string", ONNX_ATTRIBUTE_STRING, 0, 0}};
     const char *name = *rule == ':' ? rule + 1 : isdigit((unsigned char)rule[1]) ? "int" : "string";
     const fi__attribute_form *form = forms;
@@ -5379,7 +10203,9 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
         fi__fail(job, FI_ERROR_MODEL, "it has %d inputs, but takes at most %d", node->input_count,
                  row->max_inputs);
     int required = row->min_inputs;
-    if (row->max_inputs == FI__VARIADIC) required = FI__MAX(required, node->input_count);
+    /* A Loop may leave out its first two, and flattening has checked the rest. */
+    if (row->max_inputs == FI__VARIADIC && step->first == step->last)
+        required = FI__MAX(required, node->input_count);
     for (int i = 0; i < required; i++)
         if (i >= node->input_count || step->inputs[i] == FI__OMITTED)
             fi__fail(job, FI_ERROR_MODEL, "input %d of %d is missing", i + 1, required);
@@ -5389,21 +10215,30 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
                      node->output_count, row->max_outputs);
 }
 
+static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
+                                        const fi__step *step) {
+    const char *detail = step->obstacle;
+    for (int i = 0; !detail && i < step->input_count; i++)
+        if (step->inputs[i] != FI__OMITTED)
+            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
+    return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
+}
+
 /* Such as "TopK" or "Resize with antialias=1", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
+    if (step->is_part) return fi__operand_obstacle(job, names, step);
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
-    if (!names->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
+    if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
-    if (step->row->since > names->opset)
-        return fi__format(job, "%s of opset %d", node->op_type, names->opset);
-    const char *detail = NULL;
-    for (int i = 0; !detail && i < node->attribute_count; i++)
-        detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
-    for (int i = 0; !detail && i < node->input_count; i++)
-        if (step->inputs[i] != FI__OMITTED)
-            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
-    if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
+    if (step->row->since > step->opset)
+        return fi__format(job, "%s of opset %d", node->op_type, step->opset);
+    for (int i = 0; i < node->attribute_count; i++) {
+        const char *detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
+        if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
+    }
+    const char *obstacle = fi__operand_obstacle(job, names, step);
+    if (obstacle) return obstacle;
     fi__check_required_attributes(job, step);
     fi__check_operand_counts(job, step);
     return NULL;
@@ -5415,12 +10250,16 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
-        fi__resize_operators,        fi__random_operators};
+        fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
+        fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
+        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
+        fi__sequence_operators,      fi__control_operators};
     fi__table table = FI__ZERO;
     for (int family = 0; family < FI__COUNT(families); family++) {
         int count;
         const fi__operator *rows = families[family](&count);
-        for (const fi__operator *row = rows; row < rows + count; row++) {
+        for (int i = 0; i < count; i++) {
+            const fi__operator *row = &rows[i];
             fi__key key = fi__mix_string(0, row->name);
             if (row->since <= opset || !fi__table_get(&table, key))
                 fi__table_put(job, &job->scratch, &table, key, (void *)row);
@@ -5490,31 +10329,413 @@ static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *
 
 void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
     const char *outer_subject = job->subject;
-    fi__table rows = fi__operators_by_name(job, names->opset);
+    fi__table *rows_by_opset = FI__NEW(job, fi__table, FI__NEWEST_OPSET + 1);
     fi__refusals refusals = FI__ZERO;
     for (fi__step *step = steps; step < steps + count; step++) {
         if (!step->is_needed) continue;
         job->subject = step->subject;
-        step->row =
-            (const fi__operator *)fi__table_get(&rows, fi__mix_string(0, step->node->op_type));
+        fi__table *rows = &rows_by_opset[step->opset];
+        if (!rows->count) *rows = fi__operators_by_name(job, step->opset);
+        if (!step->is_part)
+            step->row =
+                (const fi__operator *)fi__table_get(rows, fi__mix_string(0, step->node->op_type));
         const char *obstacle = fi__step_obstacle(job, names, step);
         if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
     }
     if (refusals.node_count) fi__report_refusals(job, &refusals);
     job->subject = outer_subject;
 }
+#line 1 "src/import/transformers.c"
+/* The operators of sequence models. Attention is written out as products and a softmax, in the form
+   that passes/attention.c makes one kernel of. */
+
+
+
+
+
+#include <math.h>
+
+/* ---- Heads ---- */
+
+static fi__value fi__swap_heads_and_positions(fi__graph *g, fi__value x) {
+    static const int order[] = {0, 2, 1, 3};
+    return fi__transpose(g, x, order);
+}
+
+fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
+    fi__value x = call->in[input];
+    int64_t count = fi__int_attribute(call, heads, 0);
+    FI__REQUIRE(
+        call, fi__is_float(x->type) && fi__rank(x) == 3 && count > 0 && fi__dim(x, 2) % count == 0,
+        "input \"%s\" is %s of %s, which does not hold %s=%lld heads of floats",
+        call->node->inputs[input], fi_type_name(x->type), fi__shape_text(g->job, &x->shape), heads,
+        (long long)count);
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), count, fi__dim(x, 2) / count};
+    return fi__swap_heads_and_positions(g, fi__reshape_to(g, x, 4, dims));
+}
+
+fi__value fi__merge_heads(fi__graph *g, fi__value x) {
+    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1) * fi__dim(x, 3)};
+    return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
+}
+
+fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
+    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        order[axis] = axis + (axis == rows) - (axis == rows + 1);
+    return fi__transpose(g, x, order);
+}
+
+void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                       const int64_t *dims) {
+    fi__shape expected = fi__make_shape(call->job, rank, dims);
+    FI__REQUIRE(call, fi__same_shape(&x->shape, &expected), "input \"%s\" comes to %s, not %s",
+                call->node->inputs[input], fi__shape_text(call->job, &x->shape),
+                fi__shape_text(call->job, &expected));
+}
+
+/* An input as [batch, heads, position, width], which it may be already. */
+static fi__value fi__input_by_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                    const char *heads) {
+    fi__value x = call->in[input];
+    return fi__rank(x) == 4 && fi__is_float(x->type) ? x : fi__split_heads(g, call, input, heads);
+}
+
+/* An input with one int64 for each of the batch, along the first of `rank` axes. */
+static fi__value fi__batch_positions(fi__graph *g, const fi__onnx_call *call, int input, int rank) {
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, x->type == FI_I64, "input \"%s\" is %s, not int64", call->node->inputs[input],
+                fi_type_name(x->type));
+    fi__require_sizes(call, input, x, 1, call->in[0]->shape.dims);
+    return fi__along(g, x, 0, rank);
+}
+
+/* ---- Attention ---- */
+
+enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
+
+/* Which keys the queries may see. */
+typedef struct fi__sight {
+    const fi__onnx_call *call;
+    fi__shape scores;    /* [batch, heads, query, key] */
+    int64_t past;        /* the position of the first query, unless `counts` gives it */
+    fi__value counts;    /* of the keys that are not padding, or NULL */
+    int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
+} fi__sight;
+
+/* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
+   from row to row. */
+static fi__value fi__sliding_band(fi__graph *g, const fi__sight *a, fi_type type, int64_t size) {
+    int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
+    int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
+    fi__shape ones = {1, {2 * size + 1 - before - after}}, square = fi__make_shape(g->job, 2, dims);
+    fi__value band = fi__pad(g, fi__broadcast(g, fi__scalar(g, type, 1), &ones), &before, &after,
+                             fi__scalar(g, type, 0));
+    fi__view_rule rule = {{size}, {-1, 1}, {0, 0}};
+    return fi__view(g, band, &square, &rule);
+}
+
+/* Part of a weight, which costs no launch. Its size is rounded up, so that a few serve all shapes.
+ */
+static fi__value fi__keys_in_window(fi__graph *g, const fi__sight *a) {
+    const int64_t largest_table = 2048, queries = a->scores.dims[2], keys = a->scores.dims[3];
+    bool hides_left = a->left >= 0 && a->left < a->past + queries - 1;
+    bool hides_right = a->right >= 0 && a->right < keys - 1 - a->past;
+    if (!hides_left && !hides_right) return NULL;
+    int64_t size = 64;
+    while (size < FI__MAX(a->past + queries, keys)) size *= 2;
+    /* The cast writes a small one out in full, since the kernel reads aligned rows faster. */
+    fi__value all = fi__sliding_band(g, a, size <= largest_table ? FI_U8 : FI_BOOL, size);
+    all = fi__cast(g, all, FI_BOOL);
+    fi__depend_on_shape(g, a->call, a->call->in[0]);
+    return fi__slice(g, fi__slice(g, all, 0, a->past, queries, 1), 1, 0, keys, 1);
+}
+
+/* The same where the last query stands at the last key that is not padding. */
+static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sight *a) {
+    int64_t queries = a->scores.dims[2];
+    fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
+    fi__value query = fi__plus(g, fi__iota_along(g, FI_I64, queries, 2, 4), (double)-queries);
+    fi__value end = a->counts;
+    if (a->right >= 0 && a->right < queries - 1)
+        end = fi__add(g, end,
+                      fi__with_scalar(g, FI__MIN, fi__plus(g, query, (double)a->right + 1), 0));
+    fi__value visible = fi__binary(g, FI__LESS, key, end);
+    if (a->left < 0) return visible;
+    fi__value first = fi__add(g, a->counts, fi__plus(g, query, (double)-a->left));
+    return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
+}
+
+/* As bool or as floats. One that is too short hides the remaining keys. */
+static fi__value fi__given_mask(fi__graph *g, const fi__sight *a) {
+    fi__value mask = a->call->in[FI__GIVEN_MASK];
+    if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
+    int last = fi__rank(mask) - 1;
+    if (last >= 0 && (fi__dim(mask, last) != 1 || a->call->opset >= 24)) {
+        int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+        after[last] = FI__MAX(a->scores.dims[3] - fi__dim(mask, last), 0);
+        mask = fi__pad(g, mask, before, after,
+                       fi__scalar(g, mask->type, mask->type == FI_BOOL ? 0 : -INFINITY));
+    }
+    fi__shape joint = fi__broadcast_shapes(g->job, &mask->shape, &a->scores);
+    FI__REQUIRE(a->call, fi__same_shape(&joint, &a->scores),
+                "a mask of %s does not fit scores of %s", fi__shape_text(g->job, &mask->shape),
+                fi__shape_text(g->job, &a->scores));
+    return mask;
+}
+
+static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
+    return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
+}
+
+/* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
+   second goes in as a bias. */
+static fi__value fi__mask_scores(fi__graph *g, const fi__sight *a, fi__value scores) {
+    fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
+    fi__depend_on_shape(g, a->call, a->call->in[0]);
+    fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
+    if (mask && mask->type == FI_BOOL) {
+        if (!window) return fi__where_visible(g, mask, scores);
+        mask = fi__where_visible(g, mask, fi__scalar(g, scores->type, 0));
+    }
+    if (mask) scores = fi__add(g, scores, fi__cast(g, mask, scores->type));
+    return window ? fi__where_visible(g, window, scores) : scores;
+}
+
+/* "softmax_precision" is the least that will do, so only float64 changes anything. */
+static fi__value fi__attention_weights(fi__graph *g, const fi__sight *a, fi__value scores) {
+    if (fi__int_attribute(a->call, "softmax_precision", 0) == FI_F64)
+        scores = fi__cast(g, scores, FI_F64);
+    fi__value odds =
+        fi__unary(g, FI__EXP, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
+    fi__value weights = fi__div(g, odds, fi__reduce(g, FI__ADD, odds, 1u << 3));
+    bool may_see_nothing = a->call->in[FI__GIVEN_MASK] || a->counts || a->left >= 0;
+    return may_see_nothing
+               ? fi__where(g, fi__is_nan(g, weights), fi__scalar(g, weights->type, 0), weights)
+               : weights;
+}
+
+/* The heads of `a` that share a matrix of `b` are more rows of one product, so `b` is not repeated.
+ */
+static fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
+    int64_t matrices = fi__dim(b, 0) * fi__dim(b, 1), sharing = fi__dim(a, 1) / fi__dim(b, 1);
+    int64_t left[] = {matrices, sharing * fi__dim(a, 2), fi__dim(a, 3)};
+    int64_t right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
+    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
+    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
+    return fi__reshape_to(g, y, 4, result);
+}
+
+/* The keys or the values, after those of the past. */
+static fi__value fi__cached_heads(fi__graph *g, const fi__onnx_call *call, int input, int past) {
+    const fi__value pieces[] = {call->in[past], fi__input_by_heads(g, call, input, "kv_num_heads")};
+    if (!pieces[0]) return pieces[1];
+    FI__REQUIRE(call, fi__rank(pieces[0]) == 4, "input \"%s\" does not have four axes",
+                call->node->inputs[past]);
+    return fi__concat(g, pieces, 2, 2);
+}
+
+static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
+    int64_t size = fi__int_attribute(call, name, -1);
+    FI__REQUIRE(call, size >= -1, "\"%s\" is below -1", name);
+    return FI__MIN(size, FI__MAX_ELEMENTS);
+}
+
+static fi__sight fi__read_sight(fi__graph *g, const fi__onnx_call *call, fi__value q, fi__value k,
+                                fi__value v) {
+    fi__value past = call->in[FI__PAST_KEYS];
+    int64_t keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
+    int64_t values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
+    int64_t scores[] = {keys[0], fi__dim(q, 1), fi__dim(q, 2), keys[2]};
+    fi__require_sizes(call, FI__KEYS, k, 4, keys);
+    fi__require_sizes(call, FI__VALUES, v, 4, values);
+    FI__REQUIRE(call, keys[1] && scores[1] % keys[1] == 0,
+                "%lld heads of queries cannot share %lld of keys", (long long)scores[1],
+                (long long)keys[1]);
+    FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
+                "past keys and values go together, and without \"nonpad_kv_seqlen\"");
+    fi__sight a = {call,
+                   fi__make_shape(g->job, 4, scores),
+                   past ? fi__dim(past, 2) : 0,
+                   call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
+                                            : NULL,
+                   fi__window_size(call, "left_window_size"),
+                   fi__window_size(call, "right_window_size")};
+    if (fi__int_attribute(call, "is_causal", 0)) a.right = 0;
+    return a;
+}
+
+static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__input_by_heads(g, call, FI__QUERIES, "q_num_heads");
+    fi__value k = call->out[1] = fi__cached_heads(g, call, FI__KEYS, FI__PAST_KEYS);
+    fi__value v = call->out[2] = fi__cached_heads(g, call, FI__VALUES, FI__PAST_VALUES);
+    fi__sight a = fi__read_sight(g, call, q, k, v);
+    double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(fi__dim(q, 3), 1)));
+    double cap = fi__float_attribute(call, "softcap", 0);
+
+    fi__value scaled = fi__times(
+        g, fi__grouped_product(g, fi__widened(g, q), fi__swap_last_axes(g, fi__widened(g, k))),
+        scale);
+    fi__value capped =
+        cap > 0 ? fi__times(g, fi__unary(g, FI__TANH, fi__over(g, scaled, cap)), cap) : scaled;
+    fi__value masked = fi__mask_scores(g, &a, capped);
+    fi__value weights = fi__cast(g, fi__attention_weights(g, &a, masked), q->type);
+    const fi__value stages[] = {scaled, capped, masked, weights};
+    call->out[3] =
+        fi__cast(g, stages[fi__int_attribute(call, "qk_matmul_output_mode", 0)], q->type);
+    fi__value y = fi__grouped_product(g, weights, fi__cast(g, v, q->type));
+    return fi__rank(call->in[0]) == 3 ? fi__merge_heads(g, y) : y;
+}
+
+/* ---- RotaryEmbedding ---- */
+
+/* The cosines or the sines, as [batch or 1, position, pair]. */
+static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
+                                    int64_t positions, int64_t pairs) {
+    fi__value table = call->in[input], ids = call->in[3];
+    if (ids) {
+        FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
+                    "its positions and its tables must be matrices");
+        int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
+        table = fi__gather(g, fi__behind_axes(g, table, 1), fi__reshape_to(g, ids, 3, column), 1);
+    }
+    int64_t expected[] = {fi__dim(table, 0) == 1 ? 1 : fi__dim(call->in[0], 0), positions, pairs};
+    fi__require_sizes(call, input, table, 3, expected);
+    return fi__widened(g, table);
+}
+
+/* `x` has its positions along axis 1 or 2, and its heads along the other. */
+static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                  int position_axis) {
+    int member_axis = fi__int_attribute(call, "interleaved", 0) ? 4 : 3,
+        pair_axis = 7 - member_axis;
+    int64_t positions = fi__dim(x, position_axis), pairs = fi__dim(x, 3) / 2;
+    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), 2, 2},
+            spread[] = {1, 1, 1, 1, 1};
+    split[pair_axis] = spread[pair_axis] = pairs;
+    spread[position_axis] = positions;
+    fi__value own = fi__widened(g, fi__reshape_to(g, x, 5, split)), tables[2];
+    for (int i = 0; i < 2; i++) {
+        fi__value table = fi__rotation_table(g, call, 1 + i, positions, pairs);
+        spread[0] = fi__dim(table, 0);
+        tables[i] = fi__reshape_to(g, table, 5, spread);
+    }
+    fi__value signs =
+        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, 2, member_axis, 5), 2), -1);
+    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, 1, 2, -1), signs);
+    fi__value y = fi__add(g, fi__mul(g, own, tables[0]), fi__mul(g, turned, tables[1]));
+    return fi__reshape(g, fi__cast(g, y, x->type), &x->shape);
+}
+
+static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__input_by_heads(g, call, 0, "num_heads");
+    bool is_packed = fi__rank(call->in[0]) == 3;
+    if (is_packed) x = fi__swap_heads_and_positions(g, x);
+    int64_t width = fi__dim(x, 3), rotated = fi__int_attribute(call, "rotary_embedding_dim", 0);
+    if (!rotated) rotated = width;
+    FI__REQUIRE(call, rotated >= 0 && rotated <= width && rotated % 2 == 0,
+                "cannot rotate %lld of %lld elements in pairs", (long long)rotated,
+                (long long)width);
+    const fi__value pieces[] = {
+        fi__rotate_pairs(g, call, fi__slice(g, x, 3, 0, rotated, 1), is_packed ? 1 : 2),
+        fi__slice(g, x, 3, rotated, width - rotated, 1)};
+    return fi__reshape(g, fi__concat(g, pieces, 2, 3), &call->in[0]->shape);
+}
+
+/* ---- Caches ---- */
+
+static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *call) {
+    fi__value cache = call->in[0], update = call->in[1];
+    int rank = fi__rank(cache), axis = fi__axis_attribute(call, -2, rank);
+    FI__REQUIRE(call, axis > 0, "its axis is that of the batch");
+    int64_t batch = fi__dim(cache, 0), room = fi__dim(cache, axis), length = fi__dim(update, axis);
+    fi__shape expected = cache->shape;
+    expected.dims[axis] = FI__MIN(length, room);
+    fi__require_sizes(call, 1, update, rank, expected.dims);
+
+    fi__value at = fi__iota_along(g, FI_I64, length, 2, 3);
+    if (call->in[2]) at = fi__add(g, at, fi__batch_positions(g, call, 2, 3));
+    if (fi__attribute_is(call, "mode", "circular"))
+        at = fi__with_scalar(g, FI__REM, at, (double)room);
+    int64_t lines[] = {batch, fi__span(&cache->shape, 1, axis), room};
+    int64_t width = fi__span(&cache->shape, axis + 1, rank);
+    int64_t old_rows[] = {batch * lines[1] * room, width},
+            new_rows[] = {batch * lines[1] * length, width};
+    /* Gathering each row's own number checks the positions. */
+    fi__value numbers =
+        fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
+    fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);
+    fi__value y = fi__scatter(g, FI__REPLACE, fi__reshape_to(g, cache, 2, old_rows), rows,
+                              fi__reshape_to(g, update, 2, new_rows));
+    return fi__reshape(g, y, &cache->shape);
+}
+
+/* `x` after the `count` elements of the past, or as many zeros. */
+static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, int64_t count) {
+    const int64_t before[] = {0, 0, count}, after[] = {0, 0, 0};
+    const fi__value pieces[] = {past, x};
+    return past ? fi__concat(g, pieces, 2, 2)
+                : fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+}
+
+/* A sum over a view, since a CONV would want the channels last. */
+static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
+    static const int taps_first[] = {2, 1, 0};
+    fi__value x = call->in[0], filter = call->in[1], past = call->in[3];
+    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 3,
+                "its input is %s of %s, not sequences of floats", fi_type_name(x->type),
+                fi__shape_text(g->job, &x->shape));
+    int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
+    int64_t depthwise[] = {fi__dim(x, 1), 1, taps},
+            state[] = {fi__dim(x, 0), fi__dim(x, 1), taps - 1};
+    fi__require_sizes(call, 1, filter, 3, depthwise);
+    if (past) fi__require_sizes(call, 3, past, 3, state);
+    /* From the tail alone, so that the whole sequence has one reader and is never copied. */
+    int64_t kept = FI__MIN(length, taps - 1);
+    fi__value tail = fi__after_past(g, past, fi__slice(g, x, 2, length - kept, kept, 1), taps - 1);
+    call->out[1] = fi__slice(g, tail, 2, kept, taps - 1, 1);
+
+    fi__value joined = fi__after_past(g, past, x, taps - 1);
+    int64_t dims[] = {taps, fi__dim(x, 0), fi__dim(x, 1), length},
+            upright[] = {taps, 1, dims[2], 1};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__view_rule windows = {FI__ZERO, {1, 1, 1, 1}, {2, 0, 1, 2}};
+    filter = fi__reshape_to(g, fi__transpose(g, filter, taps_first), 4, upright);
+    fi__value terms =
+        fi__mul(g, fi__widened(g, fi__view(g, joined, &shape, &windows)), fi__widened(g, filter));
+    fi__value y = fi__cast(g, fi__reduce_leading(g, FI__ADD, terms, 1), x->type);
+    y = fi__add_channel_bias(g, call, y, call->in[2]);
+    if (!fi__attribute_is(call, "activation", "silu") &&
+        !fi__attribute_is(call, "activation", "swish"))
+        return y;
+    y = fi__widened(g, y);
+    return fi__cast(g, fi__mul(g, y, fi__unary(g, FI__SIGMOID, y)), x->type);
+}
+
+const fi__operator *fi__transformer_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"Attention", fi__import_attention, 0, 23, 3, 7, 4, 0,
+         "is_causal=0|1 q_num_heads:size kv_num_heads:size scale:float softcap:float "
+         "softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
+         "right_window_size:int"},
+        {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
+         "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},
+        {"TensorScatter", fi__import_tensor_scatter, 0, 24, 2, 3, 1, 0,
+         "axis:int mode=linear|circular"},
+        {"CausalConvWithState", fi__import_causal_conv, 0, 27, 2, 4, 2, 0,
+         "activation=none|silu|swish"},
+        {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
+         "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
+         "update_rule=linear|gated|delta|gated_delta"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
 #line 1 "src/import/windows.c"
 /* Convolution and pooling: operators that slide a window over the axes after batch and channel. */
 
 
-typedef struct fi__sliding {
-    int spatial;
-    fi__conv_rule rule;
-    int64_t taps[FI__MAX_SPATIAL];
-    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
-    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
-    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
-} fi__sliding;
+
 
 /* ---- Geometry ---- */
 
@@ -5539,18 +10760,19 @@ static void fi__share_padding(const fi__onnx_call *call, fi__sliding *s, int i, 
 }
 
 /* All but the extents. `filter` is NULL for a pooling. */
-static fi__sliding fi__read_sliding(const fi__onnx_call *call, fi__value filter) {
+static fi__sliding fi__read_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                    const fi__shape *filter) {
     fi__sliding s = FI__ZERO;
-    int spatial = s.spatial = fi__rank(call->in[0]) - 2;
+    int spatial = s.spatial = image->rank - 2;
     FI__REQUIRE(call, spatial > 0, "its input is %s, which has no spatial axis",
-                fi__shape_text(call->job, &call->in[0]->shape));
+                fi__shape_text(call->job, image));
     if (spatial > FI__MAX_SPATIAL)
         fi__fail(call->job, FI_ERROR_UNSUPPORTED, "it has more than %d spatial axes",
                  FI__MAX_SPATIAL);
     s.rule.groups = fi__int_attribute(call, "group", 1);
     bool is_automatic = fi__pads_to_same(call) || fi__attribute_is(call, "auto_pad", "VALID");
     for (int i = 0; i < spatial; i++) {
-        int64_t in_filter = filter ? fi__dim(filter, 2 + i) : 0;
+        int64_t in_filter = filter ? filter->dims[2 + i] : 0;
         s.taps[i] = fi__listed_size(call, "kernel_shape", i, spatial, in_filter);
         FI__REQUIRE(call, s.taps[i] && (!filter || s.taps[i] == in_filter),
                     "the kernel's shape does not fit its input or its filter");
@@ -5565,11 +10787,12 @@ static fi__sliding fi__read_sliding(const fi__onnx_call *call, fi__value filter)
     return s;
 }
 
-static fi__sliding fi__forward_sliding(const fi__onnx_call *call, fi__value filter) {
-    fi__sliding s = fi__read_sliding(call, filter);
+fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                const fi__shape *filter) {
+    fi__sliding s = fi__read_sliding(call, image, filter);
     bool rounds_up = fi__int_attribute(call, "ceil_mode", 0) != 0;
     for (int i = 0; i < s.spatial; i++) {
-        int64_t size = fi__dim(call->in[0], 2 + i), stride = s.rule.stride[i];
+        int64_t size = image->dims[2 + i], stride = s.rule.stride[i];
         if (fi__pads_to_same(call))
             fi__share_padding(call, &s, i, fi__round_up(size, stride) - stride + s.reach[i] - size);
         int64_t padded = s.rule.pad[i] + size + s.pad_end[i];
@@ -5584,8 +10807,8 @@ static fi__sliding fi__forward_sliding(const fi__onnx_call *call, fi__value filt
     return s;
 }
 
-static fi__sliding fi__transposed_sliding(const fi__onnx_call *call, fi__value filter) {
-    fi__sliding s = fi__read_sliding(call, filter);
+static fi__sliding fi__transposed_sliding(const fi__onnx_call *call, const fi__shape *filter) {
+    fi__sliding s = fi__read_sliding(call, &call->in[0]->shape, filter);
     s.rule.transposed = true;
     /* Some exporters put the batch and the channels before the spatial sizes. */
     int listed = fi__ints_attribute(call, "output_shape").count;
@@ -5604,16 +10827,20 @@ static fi__sliding fi__transposed_sliding(const fi__onnx_call *call, fi__value f
 
 /* ---- Convolution ---- */
 
-/* The variant is true for ConvTranspose. */
-static fi__value fi__import_conv(fi__graph *g, const fi__onnx_call *call) {
-    fi__value filter = call->in[1], bias = call->in[2];
-    fi__sliding s =
-        call->variant ? fi__transposed_sliding(call, filter) : fi__forward_sliding(call, filter);
-    fi__value y = fi__conv(g, call->in[0], filter, &s.rule, s.extents);
+fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                               fi__value bias) {
     if (!bias) return y;
     FI__REQUIRE(call, fi__count(bias) == fi__dim(y, 1), "a bias of %s does not fit %lld channels",
                 fi__shape_text(g->job, &bias->shape), (long long)fi__dim(y, 1));
     return fi__add(g, y, fi__along(g, bias, 1, fi__rank(y)));
+}
+
+/* The variant is true for ConvTranspose. */
+static fi__value fi__import_conv(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], filter = call->in[1];
+    fi__sliding s = call->variant ? fi__transposed_sliding(call, &filter->shape)
+                                  : fi__forward_sliding(call, &x->shape, &filter->shape);
+    return fi__add_channel_bias(g, call, fi__conv(g, x, filter, &s.rule, s.extents), call->in[2]);
 }
 
 /* ---- Pooling ---- */
@@ -5645,10 +10872,26 @@ static fi__value fi__peak_indices(fi__graph *g, const fi__sliding *s, fi__value 
     return fi__drop_axes(g, fi__reduce(g, FI__MIN, candidates, fi__tap_axes(s)), fi__tap_axes(s));
 }
 
+/* Indices into `x` as they would be with its spatial axes in reverse order. */
+static fi__value fi__column_major(fi__graph *g, fi__value x, fi__value indices) {
+    fi__shape reversed = x->shape;
+    int order[FI_MAX_RANK] = {0, 1};
+    for (int axis = 2; axis < fi__rank(x); axis++) {
+        order[axis] = fi__rank(x) + 1 - axis;
+        reversed.dims[axis] = fi__dim(x, order[axis]);
+    }
+    fi__value table = fi__reshape(g, fi__iota(g, FI_I64, fi__count(x)), &reversed);
+    table = fi__along(g, fi__transpose(g, table, order), 0, fi__rank(x));
+    return fi__gather(g, table, fi__with_scalar(g, FI__MIN, indices, (double)fi__count(x) - 1), 0);
+}
+
 static fi__value fi__import_max_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, NULL);
+    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
     fi__value y = fi__pool(g, &s, FI__MAX, call->in[0]);
-    if (call->output_count > 1) call->out[1] = fi__peak_indices(g, &s, call->in[0]);
+    if (call->output_count == 1) return y;
+    call->out[1] = fi__peak_indices(g, &s, call->in[0]);
+    if (fi__int_attribute(call, "storage_order", 0))
+        call->out[1] = fi__column_major(g, call->in[0], call->out[1]);
     return y;
 }
 
@@ -5677,7 +10920,7 @@ static fi__value fi__counted_taps(fi__graph *g, const fi__onnx_call *call, const
 }
 
 static fi__value fi__import_average_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, NULL);
+    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
     fi__value sum = fi__pool(g, &s, FI__ADD, fi__widened(g, call->in[0])), varying = NULL;
     double uniform = 1;
     for (int i = 0; i < s.spatial; i++) {
@@ -5696,7 +10939,7 @@ static fi__value fi__import_average_pool(fi__graph *g, const fi__onnx_call *call
 }
 
 static fi__value fi__import_lp_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, NULL);
+    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
     fi__value windows = fi__pool_windows(g, &s, FI__ADD, fi__widened(g, call->in[0]));
     fi__value y =
         fi__lp_norm(g, windows, fi__tap_axes(&s), (double)fi__int_attribute(call, "p", 2));
@@ -5720,6 +10963,106 @@ static fi__value fi__import_global_lp_pool(fi__graph *g, const fi__onnx_call *ca
     return fi__cast(g, fi__lp_norm(g, fi__widened(g, x), fi__spatial_axes(x), p), x->type);
 }
 
+/* ---- From windows back to an image ---- */
+
+/* Indices count in the whole result, even with "output_shape", as MaxPool made them. */
+static fi__value fi__import_max_unpool(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], indices = call->in[1];
+    FI__REQUIRE(call, indices->type == FI_I64 && fi__same_shape(&indices->shape, &x->shape),
+                "its indices must be int64, of %s", fi__shape_text(g->job, &x->shape));
+    fi__sliding s = fi__transposed_sliding(call, NULL);
+    fi__integers listed = fi__known_integers(call, 2, "output_shape");
+    FI__REQUIRE(call, !listed.items || listed.count == fi__rank(x),
+                "\"output_shape\" has %d entries, not %d", listed.count, fi__rank(x));
+    fi__shape shape = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        int64_t implied = axis < 2 ? fi__dim(x, axis) : s.extents[axis - 2];
+        fi__append_dim(g->job, &shape, listed.items ? listed.items[axis] : implied);
+    }
+    FI__REQUIRE(call, fi__elements(&shape) || !fi__count(x), "its result is empty");
+    fi__depend_on_shape(g, call, x);
+    fi__shape column = {2, {fi__elements(&shape), 1}};
+    fi__value zeros = fi__broadcast(g, fi__scalar(g, x->type, 0), &column);
+    return fi__reshape(
+        g, fi__scatter(g, FI__REPLACE, zeros, fi__along(g, indices, 0, 2), fi__along(g, x, 0, 2)),
+        &shape);
+}
+
+/* The taps, and their windows, that may meet each pixel of one axis. */
+typedef struct fi__meetings {
+    fi__value taps, windows, is_real;
+} fi__meetings;
+
+/* Axis `i` runs over the meetings of the pixels `at`. */
+static fi__meetings fi__find_meetings(fi__graph *g, const fi__sliding *s, int i, fi__value at) {
+    double stride = (double)s->rule.stride[i], dilation = (double)s->rule.dilation[i];
+    /* Without dilation, only every `stride`th tap can meet a given pixel. */
+    int64_t step = dilation == 1 ? s->rule.stride[i] : 1;
+    at = fi__plus(g, at, (double)s->rule.pad[i]);
+    fi__value taps = fi__iota_along(g, at->type, fi__ceil_div(s->taps[i], step), i, fi__rank(at));
+    if (step > 1)
+        taps = fi__add(g, fi__times(g, taps, stride), fi__with_scalar(g, FI__REM, at, stride));
+    fi__value windows = fi__over(g, fi__sub(g, at, fi__times(g, taps, dilation)), stride);
+    fi__meetings m = {fi__with_scalar(g, FI__MIN, taps, (double)s->taps[i] - 1),
+                      fi__clamp(g, windows, 0, (double)s->extents[i] - 1), NULL};
+    fi__value met = fi__add(g, fi__times(g, m.windows, stride), fi__times(g, taps, dilation));
+    m.is_real = fi__binary(g, FI__AND, fi__binary(g, FI__EQUAL, met, at),
+                           fi__binary(g, FI__EQUAL, taps, m.taps));
+    return m;
+}
+
+/* Each pixel gathers what falls on it, so that no two threads add to one place. */
+static fi__value fi__sum_windows(fi__graph *g, const fi__sliding *s, fi__value x,
+                                 const fi__shape *image) {
+    int rank = s->spatial + image->rank;
+    int64_t planes[] = {image->dims[0], image->dims[1], 1, 1, 1}, largest = 0;
+    for (int i = 0; i < s->spatial; i++)
+        largest += s->rule.pad[i] + image->dims[2 + i] + s->pad_end[i] + s->rule.stride[i];
+    fi_type type = fi__index_type(FI__MAX(largest, fi__count(x)));
+    fi__value tap = NULL, window = NULL, is_real = NULL;
+    for (int i = 0; i < s->spatial; i++) {
+        fi__value at = fi__iota_along(g, type, image->dims[2 + i], s->spatial + 2 + i, rank);
+        fi__meetings m = fi__find_meetings(g, s, i, at);
+        tap = i ? fi__add(g, fi__times(g, tap, (double)s->taps[i]), m.taps) : m.taps;
+        window = i ? fi__add(g, fi__times(g, window, (double)s->extents[i]), m.windows) : m.windows;
+        is_real = i ? fi__binary(g, FI__AND, is_real, m.is_real) : m.is_real;
+    }
+    planes[image->rank - 1] = fi__dim(x, 1) / image->dims[1] * fi__dim(x, 2);
+    fi__value flat = fi__behind_axes(g, fi__reshape_to(g, x, image->rank, planes), s->spatial);
+    fi__value index = fi__add(g, fi__times(g, tap, (double)fi__dim(x, 2)), window);
+    fi__value terms = fi__zero_unless(g, is_real, fi__gather(g, flat, index, rank - 1));
+    return fi__reduce_leading(g, x->type == FI_BOOL ? FI__MAX : FI__ADD, terms, s->spatial);
+}
+
+/* Behind a batch and a channel of size 1. */
+static fi__shape fi__known_spatial_shape(const fi__onnx_call *call, int input, const char *name) {
+    fi__integers sizes = fi__known_integers(call, input, name);
+    fi__shape shape = {2, {1, 1}};
+    for (int i = 0; i < sizes.count; i++) fi__append_dim(call->job, &shape, sizes.items[i]);
+    return shape;
+}
+
+static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__shape image = fi__known_spatial_shape(call, 1, "image_shape");
+    fi__shape block = fi__known_spatial_shape(call, 2, "block_shape");
+    FI__REQUIRE(call, block.rank == image.rank,
+                "\"image_shape\" and \"block_shape\" differ in length");
+    fi__sliding s = fi__forward_sliding(call, &image, &block);
+    fi__shape windows = fi__make_shape(g->job, s.spatial, s.extents);
+    FI__REQUIRE(call,
+                fi__rank(x) == 3 && fi__dim(x, 1) % fi__elements(&block) == 0 &&
+                    fi__dim(x, 2) == fi__elements(&windows),
+                "an input of %s does not hold %lld blocks of %lld",
+                fi__shape_text(g->job, &x->shape), (long long)fi__elements(&windows),
+                (long long)fi__elements(&block));
+    image.dims[0] = fi__dim(x, 0);
+    image.dims[1] = fi__dim(x, 1) / fi__elements(&block);
+    image = fi__make_shape(g->job, image.rank, image.dims);
+    return fi__elements(&image) ? fi__sum_windows(g, &s, x, &image)
+                                : fi__constant(g, x->type, &image, "");
+}
+
 #define FI__SLIDING_ATTRIBUTES                                                                     \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
 #define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:sizes group:size"
@@ -5730,13 +11073,18 @@ const fi__operator *fi__window_operators(int *count) {
         {"Conv", fi__import_conv, false, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
         {"ConvTranspose", fi__import_conv, true, 1, 2, 3, 1, 0,
          FI__CONV_ATTRIBUTES " output_padding:margins output_shape:sizes"},
-        {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0, FI__POOL_ATTRIBUTES " storage_order=0"},
+        {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0,
+         FI__POOL_ATTRIBUTES " storage_order=0|1"},
         {"AveragePool", fi__import_average_pool, 0, 1, 1, 1, 1, 0,
          FI__POOL_ATTRIBUTES " count_include_pad=0|1"},
         {"LpPool", fi__import_lp_pool, 0, 2, 1, 1, 1, 0, FI__POOL_ATTRIBUTES " p:size"},
         {"GlobalMaxPool", fi__import_global_max_pool, 0, 1, 1, 1, 1, 0, ""},
         {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
         {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
+        {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
+         "!kernel_shape:sizes pads:margins strides:sizes"},
+        {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),
+         "dilations:sizes pads:margins strides:sizes"},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -5795,7 +11143,8 @@ static inline bool fi__is_anchor(fi__value x) {
 }
 /* Work that has kernels of its own, with nothing fused after it. */
 static inline bool fi__stands_alone(fi__value x) {
-    return x->primitive == FI__ATTENTION || x->primitive == FI__SCAN || x->primitive == FI__SCATTER;
+    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION || x->primitive == FI__SCAN ||
+           x->primitive == FI__SCATTER || x->primitive == FI__ORDER || x->primitive == FI__SUPPRESS;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
@@ -5831,6 +11180,15 @@ FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
 /* The contiguous axis that the layout pass is likely to choose. */
 FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
+
+/* Matrices that equal sides[0] where column - row is at most `diagonal`, and elsewhere sides[1]. */
+typedef struct fi__diagonal_split {
+    fi__value sides[2];
+    int64_t diagonal;
+    const fi__origin *origin; /* of the nodes that were taken apart */
+} fi__diagonal_split;
+
+FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
@@ -5876,6 +11234,7 @@ typedef struct fi__attention_match {
     int64_t heads, queries, keys;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
     fi__score_mask bias, mask;
+    fi__value row_scaling; /* of the bare scores, which moves to the queries */
 } fi__attention_match;
 
 static int64_t fi__common_divisor(int64_t a, int64_t b) {
@@ -5983,13 +11342,23 @@ static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *use
 
 /* ---- From the softmax back to the first product ---- */
 
+/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
+static fi__value fi__row_factor(fi__value x) {
+    for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
+        if (fi__rank(x) && fi__dim(x->inputs[side], fi__rank(x) - 1) == 1 &&
+            fi__dim(x, fi__rank(x) - 1) > 1)
+            return x->inputs[side];
+    return NULL;
+}
+
 static bool fi__may_carry_scores(fi__value x, int input) {
     double factor;
     fi__number fill;
     if (fi__count(x->inputs[input]) != fi__count(x)) return false;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], &fill);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           (fi__is_map(x, FI__SUB) && !input) || fi__match_scaling(x, &factor) == x->inputs[input];
+           (fi__is_map(x, FI__SUB) && !input) ||
+           fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
 }
 
 /* Fills in the path from `step` on, and returns the product that ends it. */
@@ -6065,7 +11434,11 @@ static bool fi__take_path(fi__attention_match *m) {
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
         m->g->origin = (*step)->origin;
-        fi__match_scaling(*step, &factor);
+        if (m->row_scaling && !fi__is_view(*step) && !fi__is_float_cast(*step) &&
+            !fi__match_scaling(*step, &factor))
+            return false;
+        if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
+        if (m->row_scaling == *step && fi__dim(*step, fi__rank(*step) - 1) != m->keys) return false;
         m->rule.scale *= factor;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
@@ -6080,6 +11453,7 @@ static bool fi__take_path(fi__attention_match *m) {
 
 /* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
 static int64_t fi__repeats(fi__value x, int64_t stride, int64_t extent, int depth) {
+    if (fi__count(fi__view_base(x)) == 1) return extent;
     while (x->primitive == FI__RESHAPE) x = x->inputs[0];
     int axis = 0;
     while (axis < fi__rank(x) && fi__span(&x->shape, axis + 1, fi__rank(x)) != stride) axis++;
@@ -6115,17 +11489,20 @@ static void fi__set_attention_input(fi__attention_match *m, int input, fi__value
     m->rule.sharing[input] = sharing * repeats;
 }
 
-/* `x` without the scales among its views, which go to the rule, or a cast from `type`. */
-static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, fi_type type, int depth) {
+/* `x` without a cast that widens it and, if `takes_scales`, the scales among its views. Those go to
+   the rule, unless the operand may need them to fit 16 bits. */
+static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool takes_scales,
+                                  int depth) {
     double factor = 1;
-    fi__value input = fi__match_scaling(x, &factor);
-    bool widens = fi__is_float_cast(x) && x->inputs[0]->type == type && fi__is_half(type) &&
-                  x->type == FI_F32;
+    fi__value input = takes_scales ? fi__match_scaling(x, &factor) : NULL;
+    bool widens = fi__is_float_cast(x) && fi__is_half(x->inputs[0]->type) && x->type == FI_F32;
     if (fi__is_view(x) || widens) input = x->inputs[0];
-    if (!input || depth > FI__LONGEST_WALK || !fi__has_one_use(m->r, x)) return x;
+    if (!input || factor < 1.0 / FI__WIDEST_HEAD || depth > FI__LONGEST_WALK ||
+        !fi__has_one_use(m->r, x))
+        return x;
     fi__absorb(m, x, 1);
     m->rule.scale *= factor;
-    input = fi__bare_operand(m, input, type, depth + 1);
+    input = fi__bare_operand(m, input, takes_scales, depth + 1);
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
 }
 
@@ -6134,12 +11511,23 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     fi__graph *g = m->g;
     int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
-        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], second->type, 0), 3, dims),
-        fi__transpose(g, fi__bare_operand(m, first->inputs[1], second->type, 0), swapped),
-        second->inputs[1]};
-    bool agree = operands[0]->type == second->type && operands[1]->type == second->type;
+        fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
+        fi__transpose(g, fi__bare_operand(m, first->inputs[1], true, 0), swapped),
+        fi__bare_operand(m, second->inputs[1], false, 0)};
+    if (m->row_scaling) {
+        fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
+        fi__shape rows = scaling->shape;
+        rows.dims[rows.rank - 1] = dims[2] = 1;
+        fi__value factor =
+            fi__reshape_to(g, fi__broadcast(g, fi__row_factor(scaling), &rows), 3, dims);
+        operands[FI__QUERIES] =
+            fi__cast(g, fi__binary(g, scaling->as.op, fi__cast(g, queries, factor->type), factor),
+                     queries->type);
+    }
+    fi_type type = operands[0]->type;
+    if (operands[1]->type != type || operands[2]->type != type) type = FI_F32;
     for (int i = 0; i < FI__COUNT(operands); i++)
-        fi__set_attention_input(m, i, fi__cast(g, operands[i], agree ? second->type : FI_F32),
+        fi__set_attention_input(m, i, fi__cast(g, operands[i], type),
                                 m->heads / fi__dim(operands[i], 0));
 }
 
@@ -6176,6 +11564,28 @@ static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
 }
 
+/* The mask's two rows, if it is causal and no other input is. */
+static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *sides) {
+    fi__attention_rule *rule = &m->rule;
+    fi__diagonal_split split;
+    int rows = fi__rank(sides[0]) - 2;
+    if (rule->split || !fi__split_at_diagonal(m->g, sides[0], &split) ||
+        fi__repeats_along(split.sides[0], rows) < m->queries ||
+        fi__repeats_along(split.sides[1], rows) < m->queries)
+        return false;
+    memcpy(sides, split.sides, sizeof split.sides);
+    m->origin = fi__join_origins(m->g->job, m->origin, split.origin);
+    rule->split = input;
+    rule->diagonal = (int)FI__MAX(FI__MIN(split.diagonal, m->keys), -m->queries);
+    /* A finite score still counts in a row that has no better, as under padding on the left. */
+    bool fill_hides = rule->fill == -INFINITY;
+    rule->ends_at_diagonal =
+        input == rule->mask
+            ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
+            : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    return true;
+}
+
 /* Sets an input to the smallest [matrices, query, key] that holds the mask. */
 static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
     fi__graph *g = m->g;
@@ -6186,11 +11596,19 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
         scores = fi__make_shape(g->job, 3, dims);
         rows = 1;
     }
-    fi__value whole = fi__mask_for(g, mask, &scores);
-    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : whole;
+    fi__value whole = fi__mask_for(g, mask, &scores), sides[] = {whole, whole};
+    fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
+    bool is_split = !x && fi__split_causal_mask(m, input, sides);
+    if (is_split) {
+        const fi__value both[] = {fi__slice(g, sides[0], rows, 0, 1, 1),
+                                  fi__slice(g, sides[1], rows, 0, 1, 1)};
+        x = fi__concat(g, both, FI__COUNT(both), rows);
+    }
+    if (!x) x = whole;
     int first = rows, end = 0; /* the axes of heads along which it varies */
-    for (int axis = 0; axis < scores.rank; axis++) {
-        if (fi__repeats_along(whole, axis) == fi__dim(whole, axis))
+    for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
+        if (FI__MIN(fi__repeats_along(sides[0], axis), fi__repeats_along(sides[1], axis)) ==
+            fi__dim(whole, axis))
             x = fi__slice(g, x, axis, 0, 1, 1);
         else if (axis < rows) first = FI__MIN(first, axis), end = axis + 1;
     }
@@ -6391,6 +11809,174 @@ void fi__join_in_place(fi__schedule *s) {
         }
         s->placements[id].is_joined = true;
     }
+}
+#line 1 "src/passes/diagonals.c"
+/* A causal mask is as large as the scores, but depends on its row only through one comparison of
+   row and column. With that comparison settled either way, it is two rows. */
+
+
+
+#include <math.h>
+
+enum { FI__MOST_VISITS = 96 }; /* keeps the pass linear */
+
+/* base + the sum of each coordinate times its slope */
+typedef struct fi__ramp {
+    double base, slopes[FI_MAX_RANK];
+} fi__ramp;
+
+typedef struct fi__diagonal_search {
+    fi__graph *g;
+    fi__diagonal_split *split;
+    int visits;
+    bool is_found;
+} fi__diagonal_search;
+
+static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp);
+
+static bool fi__find_ramp_of_view(fi__diagonal_search *s, fi__value view, fi__ramp *ramp) {
+    fi__value x = view->inputs[0];
+    fi__ramp inner;
+    if (!fi__find_ramp(s, x, &inner)) return false;
+    ramp->base = inner.base;
+    for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(x); axis++)
+        ramp->base += inner.slopes[axis] * (double)view->as.view.start[axis];
+    for (int axis = 0, source = 0; axis < fi__rank(view); axis++) {
+        if (fi__dim(view, axis) == 1) continue;
+        if (view->primitive == FI__VIEW) {
+            ramp->slopes[axis] =
+                inner.slopes[view->as.view.source[axis]] * (double)view->as.view.step[axis];
+            continue;
+        }
+        while (fi__dim(x, source) == 1) source++;
+        if (fi__dim(x, source) != fi__dim(view, axis)) return false;
+        ramp->slopes[axis] = inner.slopes[source++];
+    }
+    return true;
+}
+
+/* Of input 0 plus `sign` times input 1. */
+static bool fi__find_ramp_of_sum(fi__diagonal_search *s, fi__value map, double sign,
+                                 fi__ramp *ramp) {
+    fi__ramp other;
+    if (!fi__find_ramp(s, map->inputs[0], ramp) || !fi__find_ramp(s, map->inputs[1], &other))
+        return false;
+    ramp->base += sign * other.base;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) ramp->slopes[axis] += sign * other.slopes[axis];
+    return true;
+}
+
+/* Only in types that count every position exactly. */
+static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
+    const double most_exact = 1 << 22;
+    fi__number number;
+    memset(ramp, 0, sizeof *ramp);
+    if (s->visits++ > FI__MOST_VISITS ||
+        (x->type != FI_I64 && x->type != FI_I32 && x->type != FI_F32))
+        return false;
+    if (fi__is_uniform(x, &number)) {
+        ramp->base = fi__convert_number(number, x->type, FI_F64).real;
+        return ramp->base == floor(ramp->base) && fabs(ramp->base) < most_exact;
+    }
+    if (x->primitive == FI__IOTA) {
+        ramp->slopes[0] = fi__count(x) > 1;
+        return (double)fi__count(x) < most_exact;
+    }
+    if (fi__is_view(x)) return fi__find_ramp_of_view(s, x, ramp);
+    if (fi__is_map(x, FI__CAST)) return fi__find_ramp(s, x->inputs[0], ramp);
+    return (fi__is_map(x, FI__ADD) || fi__is_map(x, FI__SUB)) &&
+           fi__find_ramp_of_sum(s, x, x->as.op == FI__ADD ? 1 : -1, ramp);
+}
+
+static fi__value fi__filled_like(fi__graph *g, fi__value x, fi__number number) {
+    return fi__broadcast(g, fi__number_value(g, x->type, number), &x->shape);
+}
+
+static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
+    fi__ramp ramp;
+    if ((!fi__is_map(x, FI__LESS) && !fi__is_map(x, FI__LESS_EQUAL)) ||
+        !fi__find_ramp_of_sum(s, x, -1, &ramp))
+        return false;
+    int columns = fi__rank(x) - 1;
+    double slope = ramp.slopes[columns];
+    for (int axis = 0; axis < columns; axis++)
+        if (ramp.slopes[axis] != (axis == columns - 1 ? -slope : 0)) return false;
+    /* It holds where slope * (column - row) is at most `most`. */
+    int64_t most = (int64_t)-ramp.base - (x->as.op == FI__LESS),
+            diagonal = slope > 0 ? most : -most - 1;
+    if (fabs(slope) != 1 || (s->is_found && diagonal != s->split->diagonal)) return false;
+    s->is_found = true;
+    s->split->diagonal = diagonal;
+    for (int side = 0; side < 2; side++) {
+        fi__number holds;
+        holds.integer = side == (slope < 0);
+        sides[side] = fi__filled_like(s->g, x, holds);
+    }
+    return true;
+}
+
+/* `x` on other inputs, as a constant if they decide it. */
+static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *inputs) {
+    if (x->primitive == FI__VIEW) return fi__view(g, inputs[0], &x->shape, &x->as.view);
+    if (x->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &x->shape);
+    fi__value scalars[3] = {NULL, NULL, NULL};
+    int known = 0;
+    for (int i = 0; i < x->input_count; i++) {
+        fi__number number;
+        if (!fi__is_uniform(inputs[i], &number)) continue;
+        if (x->as.op == FI__WHERE && i == 0)
+            return fi__broadcast(g, inputs[number.integer ? 1 : 2], &x->shape);
+        if (x->type == FI_BOOL && x->as.op == (number.integer ? FI__OR : FI__AND))
+            return fi__filled_like(g, x, number);
+        scalars[i] = fi__number_value(g, inputs[i]->type, number);
+        known++;
+    }
+    if (known < x->input_count || x->as.op == FI__BITCAST) return fi__clone(g, x, inputs);
+    fi__value one = x->as.op == FI__CAST ? fi__cast(g, scalars[0], x->type)
+                                         : fi__map(g, x->as.op, scalars[0], scalars[1], scalars[2]);
+    return fi__filled_like(g, x, fi__read_number(x->type, fi__evaluate_constant(g->job, one), 0));
+}
+
+static bool fi__keeps_rows_and_columns(fi__value view) {
+    fi__value x = view->inputs[0];
+    for (int back = 1; back <= 2; back++) {
+        int axis = fi__rank(view) - back, source = fi__rank(x) - back;
+        const fi__view_rule *rule = &view->as.view;
+        if (source < 0 ||
+            (view->primitive == FI__RESHAPE
+                 ? fi__dim(view, axis) != fi__dim(x, source)
+                 : rule->source[axis] != source || rule->step[axis] != 1 || rule->start[source]))
+            return false;
+    }
+    for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(view) - 2; axis++)
+        if (view->as.view.step[axis] && view->as.view.source[axis] >= fi__rank(x) - 2) return false;
+    return true;
+}
+
+/* What cannot be taken apart stands for itself on both sides. */
+static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides) {
+    sides[0] = sides[1] = x;
+    bool is_matrix =
+        fi__rank(x) >= 2 && fi__dim(x, fi__rank(x) - 2) > 1 && fi__dim(x, fi__rank(x) - 1) > 1;
+    if (!is_matrix || s->visits++ > FI__MOST_VISITS ||
+        (x->primitive != FI__MAP && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
+        return;
+    const fi__origin **origin = &s->split->origin;
+    *origin = fi__join_origins(s->g->job, *origin, x->origin);
+    if (fi__settle_comparison(s, x, sides)) return;
+    fi__value inputs[2][3] = {{NULL, NULL, NULL}, {NULL, NULL, NULL}};
+    for (int i = 0; i < x->input_count; i++) {
+        fi__find_sides(s, x->inputs[i], sides);
+        inputs[0][i] = sides[0], inputs[1][i] = sides[1];
+    }
+    for (int side = 0; side < 2; side++) sides[side] = fi__remake_settled(s->g, x, inputs[side]);
+}
+
+bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split) {
+    fi__diagonal_search search = {g, split, 0, false};
+    split->origin = NULL;
+    fi__find_sides(&search, x, split->sides);
+    return search.is_found;
 }
 #line 1 "src/passes/fold.c"
 /* Folds small constants, drops arithmetic that changes nothing, and moves what surrounds a
@@ -6826,8 +12412,7 @@ void fi__choose_layout(fi__schedule *s) {
 
 enum {
     FI__LONGEST_WHOLE_COLUMN = 1024,
-    FI__SHORT_ROW = 8192,
-    FI__ROWS_TO_FILL_A_GPU = 256,
+
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
@@ -6836,7 +12421,7 @@ enum {
 
 /* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
 typedef struct fi__norm {
-    fi__value x, factor, squares;
+    fi__value x, centred, factor, squares;
     int64_t batch, groups, channels, pixels;
 } fi__norm;
 
@@ -6861,7 +12446,9 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     if ((!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__DIV)) || node->type != FI_F32 ||
         node->is_constant)
         return false;
-    fi__value centred = node->inputs[0], squares = norm->factor = node->inputs[1];
+    int side = node->as.op == FI__MUL && fi__count(node->inputs[0]) < fi__count(node);
+    fi__value centred = norm->centred = node->inputs[side],
+              squares = norm->factor = node->inputs[1 - side];
     for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
          length++)
         squares = fi__only_tensor_input(squares);
@@ -6979,15 +12566,15 @@ static fi__value fi__affine(fi__rewriter *r, fi__value image, fi__value scale, f
 
 /* Whether one row kernel does better. */
 static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value image) {
-    int64_t rows = fi__count(norm->squares), length = fi__count(image) / rows;
+    int64_t length = fi__count(image) / fi__count(norm->squares);
     if (fi__inner_so_far(r, image) == 1)
         return fi__dim(image, 1) == norm->groups && length <= FI__LONGEST_WHOLE_COLUMN;
-    return length <= (rows < FI__ROWS_TO_FILL_A_GPU ? (int)FI__SHORT_ROW : FI__LONGEST_HELD_ROW);
+    return length <= FI__LONGEST_HELD_ROW;
 }
 
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
-    fi__value image = fi__ungrouped(g, norm->x), centred = node->inputs[0];
+    fi__value image = fi__ungrouped(g, norm->x), centred = norm->centred;
     if (fi__suits_one_block(r, norm, image)) return node;
     norm->channels = fi__dim(image, 1);
     norm->pixels = fi__span(&image->shape, 2, fi__rank(image));
@@ -7116,8 +12703,11 @@ typedef struct fi__precision_facts {
        cost little in float32. */
     bool is_normalized;
     bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
-    bool is_statistic; /* a long sum, or computed from one and no larger */
-    bool is_large;     /* a power, or a mask with a huge constant: it may be far outside float16 */
+    bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
+    /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
+       numbers. */
+    bool is_large;
+    bool is_whole; /* holds only whole numbers */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -7127,17 +12717,38 @@ fi_type fi__operand_type(fi_precision precision, fi_type type) {
                                             : type;
 }
 
-static bool fi__magnifies_rounding(fi__value node) {
+/* A product with a fixed matrix, such as a stage of a Fourier transform, that is spelled as a
+   reduction to keep it from the tensor cores. */
+static bool fi__is_spelled_out_product(fi__value node) {
+    if (node->primitive != FI__REDUCE || node->as.reduce.op != FI__ADD) return false;
+    fi__value term = node->inputs[0];
+    if (fi__is_map(term, FI__ADD) || fi__is_map(term, FI__SUB)) term = term->inputs[0];
+    return fi__is_map(term, FI__MUL) && term->inputs[1]->is_constant &&
+           fi__count(term->inputs[0]) < fi__count(term);
+}
+
+/* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
+   error already moves what lies near the edge of a level into the next, and storage does no worse.
+ */
+static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
+    fi__value bounded = node->inputs[0];
+    return own->after_matrix && fi__is_map(bounded, FI__MIN) &&
+           fi__is_map(bounded->inputs[0], FI__MAX);
+}
+
+static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
     /* Attention's masks go into an exponential, and a scan adds up its errors. */
     if (node->primitive != FI__MAP)
-        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN;
+        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN ||
+               fi__is_spelled_out_product(node);
     switch (node->as.op) {
+    case FI__ROUND: return !fi__requantizes(own, node);
+    case FI__BITCAST: return fi__is_float(node->inputs[0]->type) && !fi__requantizes(own, node);
     case FI__SIN:
     case FI__COS:
     case FI__EXP:
     case FI__FLOOR:
     case FI__CEIL:
-    case FI__ROUND:
     case FI__REM:
     case FI__EQUAL: return true;
     case FI__CAST: return !fi__is_float(node->type);
@@ -7166,13 +12777,26 @@ static bool fi__stays_large(fi__value node) {
            !fi__is_map(node, FI__LOG);
 }
 
+static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
+    fi__number number;
+    if (!fi__is_float(node->type) || fi__is_map(node, FI__ROUND)) return true;
+    if (fi__is_uniform(node, &number)) return number.real == floor(number.real);
+    for (int i = 0; i < node->input_count; i++)
+        if (!facts[node->inputs[i]->id].is_whole) return false;
+    if (node->primitive != FI__MAP) return node->input_count > 0;
+    fi__op op = node->as.op;
+    return op == FI__CAST || op == FI__ADD || op == FI__SUB || op == FI__MUL;
+}
+
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
     own->after_matrix = is_matrix && !node->is_constant;
     own->after_matmul = node->primitive == FI__MATMUL;
-    own->is_statistic = fi__is_long_sum(node);
-    own->is_large = fi__starts_large(node);
+    own->is_statistic =
+        fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
+    own->is_whole = fi__is_whole(facts, node);
+    own->is_large = fi__starts_large(node) || (is_matrix && own->is_whole);
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
@@ -7201,7 +12825,8 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
-        input->is_sensitive |= !is_matrix && (own->is_sensitive || fi__magnifies_rounding(node));
+        input->is_sensitive |=
+            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node));
     }
 }
 
@@ -7398,19 +13023,29 @@ fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
 
 enum {
     FI__RESULTS_TO_FILL_A_GPU = 16384,
+    FI__BLOCKS_TO_FILL_A_GPU = 256,
     FI__SHORTEST_PART = 256,
     FI__FEWEST_PARTS = 8,
-    FI__LONGEST_WHOLE_ROW = 1 << 17
+    FI__COLUMNS_IN_A_BLOCK = 32,
+    FI__MOST_FOR_ONE_THREAD = 256
 };
 
+/* Unsplit, a reduction shares a kernel with what is done to its rows, so that is worth a wait. */
+static bool fi__is_better_whole(fi__rewriter *r, fi__value reduce) {
+    fi__value x = reduce->inputs[0];
+    bool is_along_rows = reduce->as.reduce.axes >> fi__inner_so_far(r, x) & 1;
+    int64_t blocks = fi__ceil_div(fi__count(reduce), is_along_rows ? 1 : FI__COLUMNS_IN_A_BLOCK);
+    int64_t threads = blocks * (is_along_rows ? 1024 : 256);
+    return blocks >= FI__BLOCKS_TO_FILL_A_GPU || fi__count(x) <= threads * FI__MOST_FOR_ONE_THREAD;
+}
+
 fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
-    if (node->primitive != FI__REDUCE || fi__rank(node) == FI_MAX_RANK) return node;
+    if (node->primitive != FI__REDUCE || fi__rank(node) == FI_MAX_RANK ||
+        fi__is_better_whole(r, node))
+        return node;
     fi__graph *g = r->g;
     fi__value x = node->inputs[0];
     unsigned axes = node->as.reduce.axes;
-    /* A row of moderate length stays whole, to share a kernel with what is done to it. */
-    if (axes == 1u << (fi__rank(x) - 1) && fi__dim(x, fi__rank(x) - 1) <= FI__LONGEST_WHOLE_ROW)
-        return node;
     int longest = 0;
     for (int axis = 0; axis < fi__rank(x); axis++)
         if (axes >> axis & 1 && (!(axes >> longest & 1) || fi__dim(x, axis) > fi__dim(x, longest)))
@@ -7419,8 +13054,7 @@ fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
     int64_t size = fi__dim(x, longest), results = fi__count(node);
     int64_t parts =
         FI__MIN(FI__RESULTS_TO_FILL_A_GPU / results, fi__count(x) / results / FI__SHORTEST_PART);
-    if (FI__MIN(parts, size) < FI__FEWEST_PARTS || fi__count(x) < 4 * FI__RESULTS_TO_FILL_A_GPU)
-        return node;
+    if (FI__MIN(parts, size) < FI__FEWEST_PARTS) return node;
     /* Whole vectors in each part keep the loads wide. */
     int64_t length = fi__ceil_div(size, parts);
     if (longest == fi__rank(x) - 1) length = fi__round_up(length, FI__CHANNEL_ALIGNMENT);
@@ -7628,11 +13262,12 @@ fi__value fi__remove_strides(fi__rewriter *r, fi__value node) {
 
 
 typedef enum fi__storage {
-    FI__IN_ARENA,    /* shared with other buffers whose lifetimes do not overlap */
-    FI__IN_SLOT,     /* an input or output of the segment, which may be the user's memory */
-    FI__IN_WEIGHTS,  /* filled once for the model */
-    FI__IN_TABLES,   /* filled once for the plan */
-    FI__IN_WORKSPACE /* cuBLASLt's */
+    FI__IN_ARENA,     /* shared with other buffers whose lifetimes do not overlap */
+    FI__IN_SLOT,      /* an input or output of the segment, which may be the user's memory */
+    FI__IN_WEIGHTS,   /* filled once for the model */
+    FI__IN_TABLES,    /* filled once for the plan */
+    FI__IN_WORKSPACE, /* cuBLASLt's */
+    FI__IN_FAULT      /* see fi__stream */
 } fi__storage;
 
 /* Every buffer but a slot starts and ends on a multiple of this. */
@@ -7666,11 +13301,13 @@ typedef struct fi__home {
 typedef struct fi__homes {
     fi__job *job;
     fi__table by_value;
+    fi__home fault;
 } fi__homes;
 
 /* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
 FI__LIB fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner);
 FI__LIB fi__home fi__slot_home(fi__job *job, fi__value value, int slot);
+FI__LIB const fi__home *fi__fault_home(fi__homes *homes);
 /* NULL if the value has to be computed. Inputs and constants always have one. */
 FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
 FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);
@@ -7760,6 +13397,10 @@ FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type,
 FI__LIB fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phase phase,
                               bool is_fixed);
 
+/* A counter for each axis, to learn how addresses depend on them. */
+FI__LIB fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape);
+
+FI__LIB int64_t fi__factor_of(fi__index index, fi__expr atom);
 FI__LIB fi__index fi__index_of(fi__program *p, fi__expr atom);
 FI__LIB fi__expr fi__index_value(fi__program *p, fi__index index);
 /* a + factor * b */
@@ -7809,6 +13450,10 @@ FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinat
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                               fi__expr condition);
+/* The same for input 1 of a gather or scatter, as a coordinate below `size`. One that is out of
+   range is clamped, and reported as a fault of `user`. */
+FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
+                                     int64_t size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
                             const fi__origin **views);
@@ -7961,16 +13606,50 @@ static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__
     return result;
 }
 
-static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,
-                                    fi__expr condition) {
-    fi__value x = gather->inputs[0], indices = gather->inputs[1];
-    fi__coordinates source = fi__broadcast_place(indices, gather, place);
+/* Whether `indices` were just clamped to coordinates below `size`. */
+static bool fi__are_clamped(fi__value indices, int64_t size) {
+    fi__number low, high;
+    indices = fi__view_base(indices);
+    return fi__is_map(indices, FI__MIN) && fi__is_map(indices->inputs[0], FI__MAX) &&
+           fi__is_uniform(indices->inputs[1], &high) && high.integer < size && high.integer >= 0 &&
+           fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
+}
+
+static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value) {
+    fi__number number;
+    number.integer = value;
+    return fi__immediate(p, type, number);
+}
+
+fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
+                             int64_t size, fi__expr condition) {
+    fi__value indices = user->inputs[1];
     fi__expression draft = FI__ZERO;
     draft.form = FI__POSITION;
-    draft.operands[0] = fi__evaluate(p, indices, &source, condition);
-    draft.number = fi__dim(x, gather->as.axis);
-    source = fi__broadcast_place(x, gather, place);
-    source.at[gather->as.axis] = fi__index_of(p, fi__express(p, &draft));
+    draft.operands[0] = fi__evaluate(p, indices, place, condition);
+    draft.number = size;
+    if (!fi__are_clamped(indices, size)) {
+        const fi__origin *culprit = fi__first_origin(user->origin);
+        fi__coordinates only = FI__ZERO;
+        fi__expr index = fi__compute(p, FI__CAST, FI_I64, draft.operands[0], NULL, NULL);
+        fi__expr is_low =
+            fi__compute(p, FI__LESS, FI_BOOL, index, fi__whole_number(p, FI_I64, -size), NULL);
+        fi__expr is_high =
+            fi__compute(p, FI__LESS_EQUAL, FI_BOOL, fi__whole_number(p, FI_I64, size), index, NULL);
+        fi__access(p, fi__fault_home(p->homes), &only,
+                   fi__both(p, condition, fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL)),
+                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1));
+    }
+    return fi__index_of(p, fi__express(p, &draft));
+}
+
+static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,
+                                    fi__expr condition) {
+    fi__value x = gather->inputs[0];
+    fi__coordinates in_indices = fi__broadcast_place(gather->inputs[1], gather, place);
+    fi__coordinates source = fi__broadcast_place(x, gather, place);
+    source.at[gather->as.axis] =
+        fi__evaluate_index(p, gather, &in_indices, fi__dim(x, gather->as.axis), condition);
     return fi__evaluate(p, x, &source, condition);
 }
 
@@ -8020,18 +13699,13 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
 }
 
 bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi__origin **views) {
-    static const char *const names[FI_MAX_RANK] = {"0", "1", "2", "3", "4",  "5",
-                                                   "6", "7", "8", "9", "10", "11"};
     const fi__home *home = fi__home_of(homes, value);
     *views = NULL;
     if (home) *alias = *home;
     if (home || !fi__is_view(value)) return home != NULL;
 
     fi__program *p = fi__program_create(homes, 1);
-    fi__coordinates place = FI__ZERO;
-    for (int axis = 0; axis < fi__rank(value); axis++)
-        place.at[axis] =
-            fi__counter(p, names[axis], fi__dim(value, axis), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = fi__every_place(p, &value->shape);
     const fi__coordinates counters = place;
     fi__value base = value;
     for (; !(home = fi__home_of(homes, base)) && fi__is_view(base); base = base->inputs[0]) {
@@ -8085,6 +13759,14 @@ fi__home fi__slot_home(fi__job *job, fi__value value, int slot) {
     home.buffer->storage = FI__IN_SLOT;
     home.buffer->slot = slot;
     return home;
+}
+
+const fi__home *fi__fault_home(fi__homes *homes) {
+    if (!homes->fault.buffer) homes->fault.buffer = FI__NEW(homes->job, fi__buffer, 1);
+    homes->fault.type = FI_I32;
+    homes->fault.buffer->storage = FI__IN_FAULT;
+    homes->fault.buffer->bytes = sizeof(int32_t);
+    return &homes->fault;
 }
 
 const fi__home *fi__home_of(fi__homes *homes, fi__value value) {
@@ -8179,6 +13861,15 @@ fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phas
     return fi__index_of(p, fi__express(p, &draft));
 }
 
+fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape) {
+    static const char *const names[FI_MAX_RANK] = {"0", "1", "2", "3", "4",  "5",
+                                                   "6", "7", "8", "9", "10", "11"};
+    fi__coordinates place = FI__ZERO;
+    for (int axis = 0; axis < shape->rank; axis++)
+        place.at[axis] = fi__counter(p, names[axis], shape->dims[axis], FI__BEFORE_ANCHOR, false);
+    return place;
+}
+
 fi__program *fi__program_create(fi__homes *homes, int lanes) {
     fi__program *p = FI__NEW(homes->job, fi__program, 1);
     p->job = homes->job;
@@ -8213,7 +13904,7 @@ fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t facto
     return sum;
 }
 
-static int64_t fi__factor_of(fi__index index, fi__expr atom) {
+int64_t fi__factor_of(fi__index index, fi__expr atom) {
     for (int i = 0; i < index.count; i++)
         if (index.terms[i].atom == atom) return index.terms[i].factor;
     return 0;
@@ -8415,6 +14106,7 @@ typedef struct fi__design {
     fi__skeleton skeleton;
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
     int64_t items;
+    fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
 
     int most_threads; /* reductions */
     int64_t steps;
@@ -8478,7 +14170,7 @@ static const char *fi__stored_type(fi_type type) {
     case FI_U32: return "u32";
     case FI_U64: return "u64";
     case FI_BOOL: return "bool";
-    default: return "Index";
+    default: return fi__is_code(type) ? "u8" : "Index";
     }
 }
 
@@ -8606,13 +14298,21 @@ static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
 
 /* ---- Expressions ---- */
 
-/* `$` is the next operand, `#` the suffix of float functions, and `@` the type. */
-static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is_rough) {
+static const char *fi__cast_pattern(fi_type type, fi_type from) {
+    if (fi__is_half(type)) return "widen(narrow<@>($))";
+    if (!fi__is_float(from) || fi__is_float(type) || type == FI_BOOL) return "@($)";
+    /* Negative numbers wrap. Converting to 64 bits is up to eight times slower. */
+    return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
+}
+
+/* `$` is the next operand, `#` the suffix of float functions, `@` the type, and `F` that of the
+   first operand. */
+static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *operands,
+                                  bool is_rough) {
     bool is_float = fi__is_float(type);
     switch (op) {
-    case FI__CAST:
-        if (fi__is_half(type)) return "widen(narrow<@>($))";
-        return fi__is_float(from) && !is_float && type != FI_BOOL ? "@(i64($))" : "@($)";
+    case FI__CAST: return fi__cast_pattern(type, operands[0]->type);
+    case FI__BITCAST: return "same_bits<@>(narrow<F>($))";
     case FI__NEG: return "-$";
     case FI__ABS: return is_float ? "fabs#($)" : "magnitude($)";
     case FI__FLOOR: return "floor#($)";
@@ -8626,6 +14326,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__LOG1P: return "log1p#($)";
     case FI__SIN: return "sin#($)";
     case FI__COS: return "cos#($)";
+    case FI__ASIN: return "asin#($)";
+    case FI__ACOS: return "acos#($)";
+    case FI__ATAN: return "atan#($)";
     case FI__TANH: return "tanh#($)";
     case FI__SIGMOID: return "sigmoid($)";
     case FI__ERF: return "erf#($)";
@@ -8633,7 +14336,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";
     case FI__MUL: return "$ * $";
-    case FI__DIV: return is_rough ? "__fdividef($, $)" : is_float ? "$ / $" : "quotient($, $)";
+    case FI__DIV:
+        if (!is_rough) return is_float ? "$ / $" : "quotient($, $)";
+        return operands[1]->form == FI__IMMEDIATE ? "$ * __fdividef(1.0f, $)" : "__fdividef($, $)";
     case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
     case FI__POW: return "pow#($, $)";
     case FI__MIN: return "minimum($, $)";
@@ -8641,6 +14346,8 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
     case FI__AND: return "$ & $";
     case FI__OR: return "$ | $";
     case FI__XOR: return "$ ^ $";
+    case FI__SHIFT_LEFT: return "shift_left($, $)";
+    case FI__SHIFT_RIGHT: return "shift_right($, $)";
     case FI__RANDOM: return "random_bits($, $)";
     case FI__EQUAL: return "$ == $";
     case FI__LESS: return "$ < $";
@@ -8651,10 +14358,14 @@ static const char *fi__op_pattern(fi__op op, fi_type type, fi_type from, bool is
 
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
                        bool is_rough) {
-    for (const char *c = fi__op_pattern(op, type, operands[0]->type, is_rough); *c; c++) {
+    fi_type from = operands[0]->type;
+    if (fi__is_half(from) && fi_type_size(type) > 2)
+        from = FI_F32; /* it was only stored as a half */
+    for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
+        else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
         else fi__put_bytes(w, c, 1);
     }
 }
@@ -8693,8 +14404,11 @@ static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
 static void fi__put_access(fi__writer *w, fi__expr e) {
     const char *type = fi__stored_type(e->type);
     bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->home->buffer);
-    fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
-            is_constant && !is_store ? ", CONSTANT" : "");
+    if (is_store && w->d->store_op != FI__REPLACE)
+        fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
+    else
+        fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
+                is_constant && !is_store ? ", CONSTANT" : "");
     fi__field *pointer = fi__put_argument(w, "char *", 8, fi__byte_offset(e->home, e->number));
     pointer->buffer = e->home->buffer;
     pointer->is_written = is_store;
@@ -8825,6 +14539,7 @@ static void fi__put_signature(fi__writer *w) {
 }
 
 static void fi__put_map(fi__writer *w) {
+    if (w->d->store_op != FI__REPLACE) fi__put(w, "#include \"update.cuh\"\n\n");
     fi__put_signature(w);
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
@@ -9049,6 +14764,8 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
+    X(cuMemAllocHost_v2, (void **memory, size_t size)) \
+    X(cuMemFreeHost, (void *memory)) \
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \
@@ -9162,6 +14879,8 @@ FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__devi
 typedef struct fi__stream {
     const fi__device *device;
     void *handle;
+    /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
+    int32_t *fault;
 } fi__stream;
 
 FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
@@ -9873,6 +15592,9 @@ void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
 
 
 
+/* In place of an entry of the table of addresses: the stream's `fault`. */
+enum { FI__FAULT_BASE = -1 };
+
 /* An address among a launch's arguments. While planning it is an offset in `buffer`; in a finished
    plan, an offset from entry `base` of the table of addresses that a run supplies. */
 typedef struct fi__reference {
@@ -9963,7 +15685,9 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     const fi__device *device = stream->device;
     for (int i = 0; i < launch->reference_count; i++) {
         const fi__reference *reference = &launch->references[i];
-        fi__address address = bases[reference->base] + reference->offset;
+        fi__address address = reference->base == FI__FAULT_BASE
+                                  ? (uintptr_t)stream->fault
+                                  : bases[reference->base] + reference->offset;
         memcpy(launch->arguments + reference->at, &address, sizeof address);
     }
     if (launch->gemm) {
@@ -10052,6 +15776,14 @@ fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double micr
 /* Completes the design. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                                    int64_t blocks);
+/* For a kernel in src/kernels/ that needs only settings and arguments. */
+FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
+/* Memory that the launches of `node` hand to one another. */
+FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
+/* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
+   `type`, if that is given. The views that it is read through are added to `origin`. */
+FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                                   const fi__origin **origin);
 FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
@@ -10091,7 +15823,10 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 /* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.
  * ---- */
 
+FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
+FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
+FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
 FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
 FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
 
@@ -10107,18 +15842,26 @@ FI__LIB void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choi
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
-/* A dense convolution in two dimensions. One of a line has a height of 1, and a matmul is one of
-   a line with one tap. Pairs are x, then y. */
+/* A convolution in two dimensions. One of a line has a height of 1, and a matmul is one of a line
+   with one tap. One of a volume takes its planes as images, and its taps in depth as channels.
+   Pairs are x, then y. */
 typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
-    int64_t batch, channels, outputs, pixels;
+    bool is_volume;
+    int64_t batch, groups, outputs, pixels;
     int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
-    int64_t all_taps, channel_bytes;
+    int64_t all_taps;
+    int64_t channels, channel_bytes; /* of one group */
 } fi__planar_conv;
 
 /* Whether the anchor is one, and the tensor cores may compute it. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
+
+/* A tile's channels must not straddle two groups. */
+static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
+    return conv->groups == 1 || conv->outputs / conv->groups % columns == 0;
+}
 
 /* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
 typedef struct fi__planar_input {
@@ -10132,7 +15875,7 @@ FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_c
 /* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
 FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
 
-/* A filter that is no weight has to be packed in each run. */
+/* A filter that is no weight is packed in each run, and so is a volume. */
 FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {
@@ -10264,7 +16007,10 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
 /* How many rows of a bias or a mask a thread holds. */
 static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
                          int input) {
-    return !input ? 0 : p->inputs[input].home.strides[2] ? 2 * tile->blocks : 1;
+    return !input                             ? 0
+           : input == p->rule->split          ? 2
+           : p->inputs[input].home.strides[2] ? 2 * tile->blocks
+                                              : 1;
 }
 
 /* Those that live through a step. Addresses and fragments in flight need the rest. */
@@ -10371,6 +16117,8 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
     fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
+    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
     fi__set(d, "MASKS_ARE_DENSE",
             p->inputs[rule->bias].home.strides[3] == 1 &&
                 p->inputs[rule->mask].home.strides[3] == 1);
@@ -10410,6 +16158,8 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_attention_output(&d, &p, output);
     fi__pass_int(&d, "queries", p.queries);
     fi__pass_int(&d, "keys", p.keys);
+    fi__pass_int(&d, "diagonal", p.rule->diagonal);
+    fi__pass_int(&d, "ends_at_diagonal", p.rule->ends_at_diagonal);
     fi__pass_int(&d, "tiles", tiles);
     fi__pass_divisor(&d, "by_tiles", tiles);
     fi__pass_float(&d, "scale", (float)p.rule->scale);
@@ -10626,7 +16376,8 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
     bool is_found =
         fi__find_matrix(&only, fi__product_view(l->g, anchor, value), home->type, result, &views);
     product->matrices[FI__GEMM_ADDEND] = *result;
-    return is_found && !result->layout.is_transposed;
+    bool has_usual_type = home->type == product->gemm.operand_type || home->type == FI_F32;
+    return is_found && has_usual_type && !result->layout.is_transposed;
 }
 
 static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,
@@ -10878,10 +16629,44 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     return &l->launches.items[l->launches.count - 1];
 }
 
+fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
+    fi__design design = FI__ZERO;
+    design.name = name;
+    design.program = fi__program_create(&l->homes, 1);
+    design.program->origin = origin;
+    return design;
+}
+
+fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes) {
+    fi__home home = fi__new_home(l->job, node, FI_U8, 0);
+    home.buffer->bytes = (size_t)bytes;
+    /* If `node` is a weight, buffers with one key would be one buffer. */
+    home.buffer->key = fi__mix(home.buffer->key, (uintptr_t)home.buffer);
+    return home;
+}
+
+static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+            return false;
+    return home->offset % fi__lanes_for(home->type) == 0;
+}
+
+fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                           const fi__origin **origin) {
+    fi__home home;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->homes, value, &home, &views) || (type && home.type != type) ||
+        !fi__is_dense_and_aligned(&home, &value->shape))
+        return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
+    *origin = fi__join_origins(l->job, *origin, views);
+    return home;
+}
+
 /* ---- Choosing ---- */
 
 fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    /* Weights are computed once, so they may as well be exact. */
+    /* Weights are computed once, so rounding their operands would gain nothing. */
     return anchor->is_weight ? anchor->type
                              : fi__operand_type(l->schedule->precision, anchor->type);
 }
@@ -11018,9 +16803,12 @@ void fi__lower(fi__lowering *l) {
         fi__value last = group->stores.items[0];
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
+        else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);
         else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
         else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
+        else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
+        else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
@@ -11048,14 +16836,60 @@ void fi__lower(fi__lowering *l) {
 /* Elementwise kernels. Threads follow the order in which the result lies in memory. */
 
 
+enum { FI__SHORTEST_CROSSING = 8 };
+
+/* The axis of `value` along which the largest tensor that it reads is contiguous, or -1. */
+static int fi__source_axis(fi__lowering *l, fi__value value) {
+    if (value->is_weight) return -1; /* computed once, so not worth another kernel */
+    fi__program *p = fi__program_create(&l->homes, 1);
+    fi__coordinates place = fi__every_place(p, &value->shape);
+    fi__expr largest = NULL;
+    fi__evaluate(p, value, &place, NULL);
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->form == FI__LOAD &&
+            (!largest || (*e)->home->buffer->bytes > largest->home->buffer->bytes))
+            largest = *e;
+    for (int axis = 0; largest && axis < fi__rank(value); axis++)
+        if (fi__dim(value, axis) >= FI__SHORTEST_CROSSING &&
+            fi__factor_of(fi__index_of(p, largest->operands[0]),
+                          fi__index_value(p, place.at[axis])) == 1)
+            return axis;
+    return -1;
+}
+
+/* A transposition. Threads write a sector of `inner` and then go along `across`, so that a warp
+   reads and writes whole sectors. */
+static fi__coordinates fi__walk_across(fi__design *design, const fi__walk *plain, int across) {
+    fi__program *p = design->program;
+    int64_t length = plain->shape.dims[plain->inner], vectors = fi__ceil_div(length, p->lanes);
+    int64_t together = vectors % 2 ? 1 : 2;
+    fi__walk others = {plain->shape, plain->inner, 1, false};
+    others.shape.dims[across] = 1;
+    others.shape.dims[plain->inner] = vectors / together;
+    design->items = fi__walk_length(&others) * plain->shape.dims[across] * together;
+    fi__index item = fi__counter(p, "item", design->items, FI__BEFORE_ANCHOR, false), within, along;
+    item = fi__divide(p, fi__divide(p, item, together, &within), plain->shape.dims[across], &along);
+    fi__coordinates place = fi__walk_to(p, &others, item);
+    fi__walk row = {fi__make_shape(p->job, 1, &length), 0, p->lanes, true};
+    place.at[across] = along;
+    place.at[plain->inner] =
+        fi__walk_to(p, &row, fi__add_scaled(p, within, place.at[plain->inner], together)).at[0];
+    return place;
+}
+
+/* `across` is the axis that is contiguous in the source, if it is known. */
 static fi__design fi__begin_map(fi__lowering *l, const fi__shape *shape, const fi__home *order,
-                                fi__coordinates *place) {
+                                int across, fi__coordinates *place) {
     int lanes = shape->rank ? fi__lanes_for(order->type) : 1;
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
     fi__design design = FI__ZERO;
     design.program = fi__program_create(&l->homes, lanes);
     design.skeleton = FI__MAP_SKELETON;
     design.name = "map";
+    if (across >= 0 && across != walk.inner && shape->dims[walk.inner] > 2 * lanes) {
+        *place = fi__walk_across(&design, &walk, across);
+        return design;
+    }
     design.items = fi__walk_length(&walk);
     *place =
         fi__walk_to(design.program, &walk,
@@ -11079,8 +16913,8 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
 void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums) {
     fi__value leader = sums ? group->anchor : group->stores.items[0];
     fi__coordinates place;
-    fi__design design =
-        fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader), &place);
+    fi__design design = fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader),
+                                      sums ? -1 : fi__source_axis(l, leader), &place);
     if (sums) fi__bind_anchor(design.program, leader, fi__load(design.program, sums, &place, NULL));
     fi__store_group(l, design.program, group, &leader->shape, &place, NULL);
     fi__end_map(l, &design);
@@ -11088,7 +16922,7 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums
 
 void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
     fi__coordinates place;
-    fi__design design = fi__begin_map(l, &value->shape, home, &place);
+    fi__design design = fi__begin_map(l, &value->shape, home, fi__source_axis(l, value), &place);
     fi__store(design.program, home, &place, fi__evaluate(design.program, value, &place, NULL));
     fi__end_map(l, &design);
 }
@@ -11167,7 +17001,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "input_height", conv.input[1]);
     fi__pass_int(&d, "dilation_x", conv.dilation[0]);
     fi__pass_int(&d, "dilation_y", conv.dilation[1]);
-    fi__pass_int(&d, "channel_bytes", conv.channel_bytes);
+
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
@@ -11206,12 +17040,237 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
         if (fi__mma_shared_bytes(v) > l->target->shared_bytes ||
+            !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
                     fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
                     fi__build_mma, v);
     }
+}
+#line 1 "src/tactics/order.c"
+/* A merge sort that drops whatever falls behind the ranks that are wanted: one launch sorts tiles,
+   and each further one merges runs. Its time does not depend on the data.
+
+   The first K elements of a row lie in the K stretches of it whose leaders come first. So where K
+   is a small part of a large input, only the leaders and then those stretches are sorted. */
+
+
+enum {
+    FI__ENTRIES_HELD = 8, /* by one thread */
+    FI__LARGEST_SORTED_TILE = FI__ENTRIES_HELD * FI__BLOCK_THREADS,
+    FI__MERGED_RUNS = 4,
+    FI__SHORTEST_STRETCH_BITS = 2
+};
+
+typedef struct fi__sorter {
+    fi__lowering *l;
+    fi__value order;
+    const fi__origin *origin;
+    fi__home input;
+    int64_t rows, length, wanted;
+    fi_type key;
+    bool is_wide;
+} fi__sorter;
+
+/* Sorted runs of `kept` entries, `total` in each row. A single run is only positions. */
+typedef struct fi__sorted_runs {
+    fi__home home;
+    int64_t kept, total;
+} fi__sorted_runs;
+
+static int64_t fi__entry_bytes(const fi__sorter *s) {
+    return s->is_wide || s->key == FI_U64 ? 16 : 8;
+}
+
+static fi__home fi__position_list(const fi__sorter *s, int64_t count) {
+    return fi__scratch_home(s->l, s->order, s->rows * count * (int64_t)sizeof(int64_t));
+}
+
+/* What is left when every `span` of `count` entries become one run. */
+static fi__sorted_runs fi__runs_after(const fi__sorter *s, int64_t count, int64_t span,
+                                      const fi__home *result) {
+    fi__sorted_runs runs = {*result, FI__MIN(s->wanted, span), 0};
+    runs.total = count / span * runs.kept + FI__MIN(count % span, runs.kept);
+    if (count > span)
+        runs.home = fi__scratch_home(s->l, s->order, s->rows * runs.total * fi__entry_bytes(s));
+    return runs;
+}
+
+/* ---- Arguments ---- */
+
+static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
+    if (d->program->is_wide) fi__pass_long(d, name, value);
+    else fi__pass_int(d, name, value);
+}
+
+static fi__design fi__order_design(const fi__sorter *s, const char *name) {
+    fi__design d = fi__plain_design(s->l, name, s->origin);
+    d.program->is_wide = s->is_wide;
+    fi__set_type(&d, "Key", s->key);
+    fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+    fi__pass_position(&d, "rows", s->rows);
+    return d;
+}
+
+static void fi__pass_elements(fi__design *d, const fi__sorter *s) {
+    fi__set_type(d, "Input", s->input.type);
+    fi__pass_pointer(d, "input", &s->input);
+    fi__pass_position(d, "length", s->length);
+    fi__pass_position(d, "row_stride", s->input.strides[0]);
+    fi__pass_position(d, "stride", s->input.strides[1]);
+    fi__pass_int(d, "descends", s->order->as.descends);
+}
+
+static void fi__pass_runs(fi__design *d, const fi__sorted_runs *runs) {
+    fi__pass_output(d, "output", &runs->home);
+    fi__pass_position(d, "kept", runs->kept);
+    fi__pass_position(d, "total", runs->total);
+}
+
+/* ---- Launches ---- */
+
+static fi__launch *fi__add_order_teams(const fi__sorter *s, fi__design *d, const char *tactic,
+                                       int64_t teams_in_row, int64_t members) {
+    int64_t teams = FI__BLOCK_THREADS / members;
+    fi__launch *launch =
+        fi__add_kernel(s->l, d, tactic, fi__ceil_div(s->rows * teams_in_row, teams));
+    launch->threads[0] = (unsigned)members;
+    launch->threads[1] = (unsigned)teams;
+    return launch;
+}
+
+static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t stretches) {
+    int64_t stretch = (int64_t)1 << stretch_bits;
+    int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
+    fi__home leaders = fi__position_list(s, stretches);
+    fi__design d = fi__order_design(s, "order_leaders");
+    fi__pass_elements(&d, s);
+    fi__pass_output(&d, "output", &leaders);
+    fi__pass_position(&d, "stretches", stretches);
+    fi__pass_int(&d, "stretch_bits", stretch_bits);
+    fi__pass_int(&d, "steps", stretch / members);
+    fi__add_order_teams(s, &d, "order.leaders", stretches, members);
+    return leaders;
+}
+
+static fi__sorted_runs fi__merge_runs(const fi__sorter *s, const fi__sorted_runs *runs,
+                                      const fi__home *result) {
+    fi__sorted_runs merged = fi__runs_after(s, runs->total, runs->kept * FI__MERGED_RUNS, result);
+    int64_t first_step = 1;
+    while (2 * first_step <= runs->kept) first_step *= 2;
+    fi__design d = fi__order_design(s, "order_merge");
+    fi__set(&d, "WAYS", FI__MERGED_RUNS);
+    fi__pass_pointer(&d, "input", &runs->home);
+    fi__pass_position(&d, "count", runs->total);
+    fi__pass_position(&d, "run_length", runs->kept);
+    fi__pass_position(&d, "first_step", first_step);
+    fi__pass_runs(&d, &merged);
+    fi__add_kernel(s->l, &d, "order.merge", fi__ceil_div(s->rows * runs->total, FI__BLOCK_THREADS));
+    return merged;
+}
+
+/* Sorts `count` elements of each row: with a `list`, the stretches around its positions. */
+static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch_bits,
+                          int64_t count, const fi__home *result) {
+    int64_t tile = FI__ENTRIES_HELD;
+    while (tile < FI__MIN(count, (int64_t)FI__LARGEST_SORTED_TILE)) tile *= 2;
+    fi__sorted_runs runs = fi__runs_after(s, count, tile, result);
+    fi__design d = fi__order_design(s, "order_tiles");
+    fi__set(&d, "HELD", FI__ENTRIES_HELD);
+    fi__pass_elements(&d, s);
+    fi__pass_pointer(&d, "list", list ? list : &s->input);
+    fi__pass_int(&d, "is_listed", list != NULL);
+    fi__pass_int(&d, "stretch_bits", stretch_bits);
+    fi__pass_position(&d, "count", count);
+    fi__pass_position(&d, "tiles", fi__ceil_div(count, tile));
+    fi__pass_runs(&d, &runs);
+    fi__add_order_teams(s, &d, "order.tiles", fi__ceil_div(count, tile), tile / FI__ENTRIES_HELD)
+        ->shared_bytes = (unsigned)(FI__LARGEST_SORTED_TILE * fi__entry_bytes(s));
+    while (runs.total > runs.kept) runs = fi__merge_runs(s, &runs, result);
+}
+
+static fi__sorter fi__make_sorter(fi__lowering *l, fi__value order) {
+    fi__value x = order->inputs[0];
+    fi__sorter s = FI__ZERO;
+    s.l = l;
+    s.order = order;
+    if (!fi__find_alias(&l->homes, x, &s.input, &s.origin)) {
+        s.input = fi__materialize(l, x, x->type, 1);
+        s.origin = NULL;
+    }
+    s.origin = fi__join_origins(l->job, order->origin, s.origin);
+    s.rows = fi__dim(x, 0);
+    s.length = fi__dim(x, 1);
+    s.wanted = fi__dim(order, 1);
+    s.key = fi_type_size(s.input.type) == 8 ? FI_U64 : FI_U32;
+    /* A merge adds up several positions. */
+    int64_t stored = (int64_t)(s.input.buffer->bytes / fi_type_size(s.input.type));
+    s.is_wide = FI__MAX(stored, fi__count(x)) > INT32_MAX / (2 * FI__MERGED_RUNS);
+    return s;
+}
+
+void fi__lower_order(fi__lowering *l, fi__value order) {
+    fi__sorter s = fi__make_sorter(l, order);
+    /* Stretches of about sqrt(length / wanted) make the two sorts equally long. */
+    int bits = 0;
+    while (s.wanted << 2 * (bits + 1) <= s.length) bits++;
+    bool fills_gpu =
+        s.rows * s.length > (int64_t)l->target->multiprocessors * FI__LARGEST_SORTED_TILE;
+    if (bits < FI__SHORTEST_STRETCH_BITS || !fills_gpu) {
+        fi__sort_into(&s, NULL, 0, s.length, fi__destination(l, order));
+        return;
+    }
+    int64_t stretches = fi__ceil_div(s.length, (int64_t)1 << bits);
+    fi__home leaders = fi__find_leaders(&s, bits, stretches),
+             best = fi__position_list(&s, s.wanted);
+    fi__sort_into(&s, &leaders, 0, stretches, &best);
+    fi__sort_into(&s, &best, bits, s.wanted << bits, fi__destination(l, order));
+}
+#line 1 "src/tactics/recurrence.c"
+/* The host's side of src/kernels/recurrence.cuh. */
+
+
+/* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
+static fi__home fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
+    static const int order[] = {0, 2, 1, 3};
+    int64_t lanes = fi__lanes_for(type), vectors = fi__ceil_div(fi__dim(weights, 2), lanes);
+    int64_t split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, lanes};
+    fi__value padded = fi__pad_to(l->g, weights, 2, vectors * lanes);
+    return fi__materialize(l, fi__transpose(l->g, fi__reshape_to(l->g, padded, 4, split), order),
+                           type, 3);
+}
+
+void fi__lower_recurrence(fi__lowering *l, fi__value node) {
+    static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
+    const fi__home *output = fi__destination(l, node);
+    int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
+    int64_t threads = fi__round_up(width, 32);
+    fi_type weight_type = fi__matrix_type(l, node);
+    fi__design d = FI__ZERO;
+    fi__program *p = d.program = fi__program_create(&l->homes, fi__lanes_for(weight_type));
+    d.name = "recurrence";
+    p->is_wide = true;
+    p->origin = node->origin;
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        fi__value x = node->inputs[i];
+        fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
+                               : fi__dense_operand(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
+        if (!i) fi__set_type(&d, "Input", home.type);
+        fi__pass_pointer(&d, names[i], &home);
+    }
+    fi__set_type(&d, "Weight", weight_type);
+    fi__set_type(&d, "Output", output->type);
+    fi__set(&d, "GATES", width / units);
+    fi__set(&d, "UNITS", units);
+    fi__set(&d, "THREADS", threads);
+    fi__pass_output(&d, "output", output);
+    fi__pass_long(&d, "steps", fi__dim(node, 0) - 2);
+    fi__pass_int(&d, "directions", fi__dim(node, 2));
+    fi__pass_int(&d, "is_reversed", node->as.is_reversed);
+    fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
+    launch->threads[0] = (unsigned)threads;
+    launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
 }
 #line 1 "src/tactics/reduce.c"
 /* Reductions, from pooling to norms. A team of threads shares each row, and lanes lie along
@@ -11448,9 +17507,9 @@ static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_t
     const int widest_team = 8; /* vectors, which make a cache line */
     const int64_t processors = l->target->multiprocessors;
     fi__scan_shape s = FI__ZERO;
-    s.rows = fi__span(&scan->shape, 0, scan->as.axis);
-    s.steps = s.length = fi__dim(scan, scan->as.axis);
-    s.width = fi__span(&scan->shape, scan->as.axis + 1, fi__rank(scan));
+    s.rows = fi__span(&scan->shape, 0, scan->as.scan.axis);
+    s.steps = s.length = fi__dim(scan, scan->as.scan.axis);
+    s.width = fi__span(&scan->shape, scan->as.scan.axis + 1, fi__rank(scan));
     s.lanes = fi__lanes_for(type);
     s.depth = fi_type_size(type) == 4 ? 4 : 2;
     s.chunks = s.across = s.members = 1;
@@ -11472,42 +17531,31 @@ static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_t
     return s;
 }
 
-static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
-    for (int axis = 0; axis < shape->rank; axis++)
-        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
-            return false;
-    return home->offset % fi__lanes_for(home->type) == 0;
-}
-
 /* Integers wrap, so they are summed as unsigned. */
-static fi_type fi__scan_sum_type(fi_type type, bool is_carried) {
+static fi_type fi__scan_sum_type(fi_type type, bool is_long) {
     bool is_wide = fi_type_size(type) == 8;
-    if (fi__is_float(type)) return is_wide || is_carried ? FI_F64 : FI_F32;
+    if (fi__is_float(type)) return is_wide || is_long ? FI_F64 : FI_F32;
     return is_wide ? FI_U64 : FI_U32;
 }
 
 void fi__lower_scan(fi__lowering *l, fi__value scan) {
     fi__value x = scan->inputs[0];
-    fi__home input;
-    const fi__origin *views;
-    if (!fi__find_alias(&l->homes, x, &input, &views) ||
-        !fi__is_dense_and_aligned(&input, &x->shape)) {
-        input = fi__materialize(l, x, x->type, fi__rank(x) - 1);
-        views = NULL;
-    }
+    const fi__origin *origin = scan->origin;
+    fi__home input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);
     const fi__home *output = fi__destination(l, scan);
     fi__scan_shape s = fi__shape_scan(l, scan, input.type);
-    fi_type sum = fi__scan_sum_type(x->type, false), carry = fi__scan_sum_type(x->type, true);
-    fi__home totals = fi__new_home(l->job, scan, carry, 0);
-    totals.buffer->bytes = (size_t)(s.rows * s.chunks * s.width) * fi_type_size(carry);
-    totals.buffer->key = fi__mix(totals.buffer->key, (uint64_t)s.chunks);
+    /* The product of a stretch may overflow float32 although no running product does. */
+    bool multiplies = scan->as.scan.op == FI__MUL;
+    fi_type sum = fi__scan_sum_type(x->type, multiplies), carry = fi__scan_sum_type(x->type, true);
+    fi__home totals =
+        fi__scratch_home(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
         fi__design d = FI__ZERO;
         d.name = "scan";
         d.program = fi__program_create(&l->homes, s.lanes);
         d.program->is_wide = true;
-        d.program->origin = fi__join_origins(l->job, scan->origin, views);
+        d.program->origin = origin;
         fi__set_type(&d, "Input", input.type);
         fi__set_type(&d, "Output", output->type);
         fi__set_type(&d, "Sum", sum);
@@ -11515,6 +17563,7 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__set(&d, "THREADS", FI__BLOCK_THREADS);
         fi__set(&d, "DEPTH", s.depth);
         fi__set(&d, "IS_CONTIGUOUS", s.width == 1);
+        fi__set(&d, "MULTIPLIES", multiplies);
         fi__set(&d, "ONLY_TOTALS", only_totals);
         fi__pass_pointer(&d, "input", &input);
         /* A launch names only the buffers that it uses, so that no other takes up memory. */
@@ -11540,75 +17589,217 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
 /* A copy of the data, and then an elementwise kernel whose stores go where the indices say. */
 
 
-void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
-    fi__value indices = scatter->inputs[1], updates = scatter->inputs[2];
-    const fi__home *home = fi__destination(l, scatter);
+static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__home *home) {
+    fi__value updates = scatter->inputs[2];
     fi__copy_into(l, scatter->inputs[0], home);
     fi__launch *copy = &l->launches.items[l->launches.count - 1];
     copy->origin = fi__join_origins(l->job, copy->origin, scatter->origin);
 
-    /* Lanes pay only if they share a row, and so an index. */
+    /* Lanes pay only if they share a row, and so an index. Atomics take one element. */
     int lanes = fi__lanes_for(home->type);
-    if (fi__dim(updates, 1) % lanes) lanes = 1;
+    if (fi__dim(updates, 1) % lanes || scatter->as.op != FI__REPLACE) lanes = 1;
     fi__walk walk = {updates->shape, 1, lanes, false};
     fi__design d = FI__ZERO;
     fi__program *p = d.program = fi__program_create(&l->homes, lanes);
     p->origin = scatter->origin;
     d.skeleton = FI__MAP_SKELETON;
     d.name = "scatter";
+    d.store_op = scatter->as.op;
     d.items = fi__walk_length(&walk);
     fi__coordinates row = FI__ZERO,
                     place = fi__walk_to(p, &walk,
                                         fi__counter(p, "item", d.items, FI__BEFORE_ANCHOR, false));
     fi__expr update = fi__evaluate(p, updates, &place, NULL);
     row.at[0] = place.at[0];
-    fi__expression position = FI__ZERO;
-    position.form = FI__POSITION;
-    position.operands[0] = fi__evaluate(p, indices, &row, NULL);
-    position.number = fi__dim(scatter, 0);
-    place.at[0] = fi__index_of(p, fi__express(p, &position));
+    place.at[0] = fi__evaluate_index(p, scatter, &row, fi__dim(scatter, 0), NULL);
     fi__store(p, home, &place, update);
     fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
 }
+
+void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+    const fi__home *home = fi__destination(l, scatter);
+    if (scatter->as.op == FI__REPLACE || fi_type_size(home->type) >= sizeof(int32_t)) {
+        fi__scatter_into(l, scatter, home);
+        return;
+    }
+    /* Atomics work on whole words, and a sum of halves should be rounded only once. */
+    fi__home wide = fi__new_home(l->job, scatter, fi__is_float(home->type) ? FI_F32 : FI_I32, 1);
+    fi__scatter_into(l, scatter, &wide);
+    fi__settle(&l->homes, scatter, &wide);
+    fi__copy_into(l, scatter, home);
+    l->launches.items[l->launches.count - 1].origin = scatter->origin;
+}
+#line 1 "src/tactics/suppress.c"
+/* Non-maximum suppression, a panel of candidates at a time. The whole GPU finds the overlaps of a
+   panel, and then a block for each row sweeps through it. Memory is that of one panel's matrix, and
+   a row that has run out of candidates or of room costs nothing further. */
+
+
+enum {
+    FI__SWEEP_THREADS = 1024,
+    FI__MOST_PANELS = 32,
+    FI__MOST_BOXES = FI__MOST_PANELS << 18 /* a panel's bits must fit in shared memory */
+};
+
+typedef struct fi__suppressor {
+    fi__lowering *l;
+    fi__value node;
+    const fi__origin *origin;
+    int64_t rows, length, panel;
+    fi__home inputs[FI__SUPPRESS_INPUTS], triangle, is_covered, kept_counts;
+} fi__suppressor;
+
+static fi__design fi__panel_design(const fi__suppressor *s, const char *name, int64_t first) {
+    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__pass_pointer(&d, "order", &s->inputs[FI__CANDIDATES]);
+    fi__pass_pointer(&d, "counts", &s->inputs[FI__CANDIDATE_COUNT]);
+    fi__pass_output(&d, "kept", fi__destination(s->l, s->node));
+    fi__pass_output(&d, "kept_counts", &s->kept_counts);
+    fi__pass_output(&d, "triangle", &s->triangle);
+    fi__pass_output(&d, "is_covered", &s->is_covered);
+    fi__pass_int(&d, "length", s->length);
+    fi__pass_int(&d, "most", fi__dim(s->node, 1));
+    fi__pass_int(&d, "panel", s->panel);
+    fi__pass_int(&d, "first", first);
+    return d;
+}
+
+static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
+    int64_t words = s->rows * s->panel / 32;
+    int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->target->multiprocessors, words);
+    fi__design d = fi__panel_design(s, "suppress_overlaps", first);
+    fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+    fi__pass_pointer(&d, "boxes", &s->inputs[FI__BOXES]);
+    fi__pass_pointer(&d, "most_overlap", &s->inputs[FI__MOST_OVERLAP]);
+    fi__pass_long(&d, "rows_in_batch", s->rows / fi__dim(s->node->inputs[FI__BOXES], 0));
+    fi__pass_int(&d, "sharers", blocks_each * FI__BLOCK_THREADS / 32);
+    fi__add_kernel(s->l, &d, "suppress.overlaps", words * blocks_each);
+}
+
+static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
+    fi__design d = fi__panel_design(s, "suppress_sweep", first);
+    fi__set(&d, "THREADS", FI__SWEEP_THREADS);
+    fi__launch *launch = fi__add_kernel(s->l, &d, "suppress.sweep", s->rows);
+    launch->threads[0] = FI__SWEEP_THREADS;
+    launch->shared_bytes = (unsigned)(s->panel / 8);
+}
+
+void fi__lower_suppress(fi__lowering *l, fi__value suppress) {
+    fi__suppressor s = FI__ZERO;
+    s.l = l;
+    s.node = suppress;
+    s.origin = suppress->origin;
+    s.rows = fi__dim(suppress, 0);
+    s.length = fi__dim(suppress->inputs[FI__BOXES], 1);
+    if (s.length > FI__MOST_BOXES)
+        fi__fail(l->job, FI_ERROR_UNSUPPORTED,
+                 "suppression among more than %d boxes is not supported", FI__MOST_BOXES);
+    s.panel = FI__MIN(fi__round_up(fi__ceil_div(s.length, FI__MOST_PANELS), FI__SWEEP_THREADS),
+                      fi__round_up(s.length, 32));
+    for (int i = 0; i < FI__SUPPRESS_INPUTS; i++) {
+        fi__value input = suppress->inputs[i];
+        s.inputs[i] = fi__dense_operand(l, input, input->type, &s.origin);
+    }
+    s.triangle = fi__scratch_home(l, suppress, s.rows * s.panel * (s.panel / 8));
+    s.is_covered = fi__scratch_home(l, suppress, s.rows * s.panel);
+    s.kept_counts = fi__scratch_home(l, suppress, s.rows * (int64_t)sizeof(int32_t));
+    for (int64_t first = 0; first < s.length; first += s.panel) {
+        fi__find_overlaps(&s, first);
+        fi__sweep_panel(&s, first);
+    }
+}
 #line 1 "src/tactics/tile.c"
 
+
+enum { FI__GROUP_MULTIPLE = 16 }; /* channels: a step in 16 bits, and the narrowest tile */
+
+/* [batch and planes, groups and taps in depth and channels, height, width] */
+static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
+    const fi__conv_rule *rule = &anchor->as.conv;
+    const fi__conv_rule in_depth = {
+        {rule->stride[0], 1}, {rule->dilation[0], 1}, {rule->pad[0]}, 1, false};
+    const int64_t *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
+    int64_t planes = fi__dim(anchor, 2), groups = rule->groups, area = x[3] * x[4];
+    int64_t flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area}, taps[] = {filter[2], 1};
+    int64_t split[] = {x[0], groups, filter[1], planes, area, filter[2]};
+    int64_t images[] = {x[0] * planes, x[1] * filter[2], x[3], x[4]};
+    int64_t stacked[] = {filter[0], filter[2] * filter[1], filter[3], filter[4]};
+    int order[] = {0, 3, 1, 5, 2, 4}, filter_order[] = {0, 2, 1, 3, 4};
+
+    fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
+                                    taps, fi__scalar(g, anchor->type, 0));
+    conv->x =
+        fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
+    conv->filter = fi__reshape_to(g, fi__transpose(g, conv->filter, filter_order), 4, stacked);
+}
+
+/* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
+static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
+    fi__shape shape = conv->filter->shape;
+    int64_t inputs = shape.dims[1], outputs = shape.dims[0] / conv->groups, joined = 1;
+    while (joined < conv->groups &&
+           (conv->groups % joined || joined * inputs % FI__GROUP_MULTIPLE ||
+            joined * outputs % FI__GROUP_MULTIPLE || joined * outputs < 2 * FI__GROUP_MULTIPLE))
+        joined++;
+    conv->groups /= joined;
+    if (joined == 1) return;
+    /* Not an iota, which would make the filter no weight. */
+    int64_t *positions = FI__NEW(g->job, int64_t, joined);
+    for (int64_t i = 0; i < joined; i++) positions[i] = i;
+    fi__shape list = fi__make_shape(g->job, 1, &joined);
+    fi__value group = fi__literal(g, FI_I64, &list, positions);
+    fi__value is_own =
+        fi__binary(g, FI__EQUAL, fi__along(g, group, 1, 6), fi__along(g, group, 3, 6));
+    int64_t apart[] = {conv->groups, joined, outputs, 1, inputs, fi__span(&shape, 2, shape.rank)};
+    shape.dims[1] *= joined;
+    conv->filter = fi__reshape(g,
+                               fi__where(g, is_own, fi__reshape_to(g, conv->filter, 6, apart),
+                                         fi__scalar(g, conv->filter->type, 0)),
+                               &shape);
+}
 
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
     static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
     static const int channels_second[] = {0, 2, 1}, outputs_first[] = {2, 1, 0};
     bool is_conv = anchor->primitive == FI__CONV;
-    if (fi__rank(anchor) > 4 || anchor->is_weight || (!is_conv && fi__dim(anchor, 0) > 1))
-        return false;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
-    fi__value x = conv->x =
-        is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
-    fi__value filter = conv->filter =
+    bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
+    if (anchor->is_weight || rule->transposed || is_depthwise ||
+        (!is_conv && fi__dim(anchor, 0) > 1))
+        return false;
+    conv->x = is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
+    conv->filter =
         is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
+    conv->groups = rule->groups;
+    conv->is_volume = fi__rank(anchor) == 5;
+    if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
+    fi__widen_groups(l->g, conv);
+    fi__value x = conv->x, filter = conv->filter;
     conv->type = fi__matrix_type(l, anchor);
     conv->batch = fi__dim(x, 0);
-    conv->channels = fi__dim(x, 1);
+    conv->channels = fi__dim(filter, 1);
     conv->outputs = fi__dim(filter, 0);
     conv->pixels = fi__count(anchor) / FI__MAX(conv->outputs, 1);
     conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
     int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
     for (int i = 0; i < 2; i++) {
-        int axis = fi__rank(x) - 1 - i;
+        int axis = fi__rank(x) - 1 - i, in_rule = fi__rank(anchor) - 3 - i;
         bool exists = axis >= 2;
         conv->input[i] = exists ? fi__dim(x, axis) : 1;
-        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, axis) : 1;
+        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, 2 + in_rule) : 1;
         conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
-        conv->stride[i] = exists ? rule->stride[axis - 2] : 1;
-        conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[axis - 2] : 1;
-        conv->pad[i] = exists ? rule->pad[axis - 2] : 0;
+        conv->stride[i] = exists ? rule->stride[in_rule] : 1;
+        conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[in_rule] : 1;
+        conv->pad[i] = exists ? rule->pad[in_rule] : 0;
         largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
                                        conv->taps[i] * conv->dilation[i]);
     }
     bool has_tensor_cores = fi__is_half(conv->type) ||
                             (conv->type == FI_F32 && l->schedule->precision != FI_PRECISION_EXACT);
     /* The kernels count pixels, tiles and depth in 32 bits. */
-    return has_tensor_cores && l->target->capability >= 80 && rule->groups == 1 &&
-           !rule->transposed && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
+    return has_tensor_cores && l->target->capability >= 80 && largest < (1 << 30) &&
+           fi__count(anchor) < (int64_t)1 << 38;
 }
 
 static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
@@ -11633,7 +17824,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     /* An axis of size 1 has no stride of its own, but the copy engine wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
     int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},
-            dense = fi__round_up(conv->channel_bytes, FI__VECTOR_BYTES);
+            dense = fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES);
     for (int i = 0; i < 3; i++) {
         input.stride_bytes[i] =
             sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
@@ -11651,9 +17842,9 @@ fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_
 }
 
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
-    return conv->filter->is_weight
-               ? 0
-               : fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+    double filter = fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
+    double input = fi__streaming_microseconds(l, (double)fi__bytes(conv->x));
+    return (conv->filter->is_weight ? 0 : filter) + (conv->is_volume ? input : 0);
 }
 
 int fi__spare_registers(const fi__tile *tile) {
@@ -11695,7 +17886,9 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
-    place.at[2] = fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
+    if (conv->is_volume) place.at[0] = fi__divide(p, place.at[0], fi__dim(anchor, 2), &place.at[2]);
+    place.at[2 + conv->is_volume] =
+        fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
     bool is_conv = anchor->primitive == FI__CONV;
     place.at[is_conv ? fi__rank(anchor) - 1 : 1] =
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
@@ -11711,6 +17904,7 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
+    fi__set(&design, "HAS_GROUPS", conv->groups > 1);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
     fi__set(&design, "TILE_N", tile->columns);
     fi__set(&design, "TAPS_X", conv->taps[0]);
@@ -11750,6 +17944,8 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_int(design, "slices", fi__dim(dealt, 0));
     fi__pass_divisor(design, "by_slices", fi__dim(dealt, 0));
+    fi__pass_divisor(design, "by_group_slices", fi__dim(dealt, 0) / conv->groups);
+    fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(design, names[0][i], conv->result[i]);
         fi__pass_divisor(design, names[1][i], conv->result[i]);
@@ -11902,7 +18098,7 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
     fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
     map->type = conv->type;
     map->gathers_taps = !v->has_halo;
-    map->sizes[0] = (uint64_t)conv->channels;
+    map->sizes[0] = (uint64_t)(conv->groups * conv->channels);
     map->sizes[3] = (uint64_t)conv->batch;
     map->box[0] = (uint32_t)((size_t)v->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
@@ -11985,8 +18181,8 @@ static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *co
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
     /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__cut_tiles(conv, &v) ||
-        !fi__plan_stages(l->target, conv, &v))
+    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
+        !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
         return;
     const char *name =
         fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
@@ -12031,6 +18227,7 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
 /* What all plans of a model share. The model's lock guards it. */
 typedef struct fi__workshop {
     fi__arena *arena;
+    const fi__script *script;
     fi__device device;
     fi__jit jit;
     fi__blas blas;
@@ -12062,7 +18259,7 @@ typedef struct fi__plan {
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
-    FI__ARRAY(fi__question) questions;
+    const fi__sequel *sequel; /* NULL if the run ends here */
     fi__replay replays[4];
     int next_replay;
 } fi__plan;
@@ -12081,6 +18278,9 @@ FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, 
    afterwards as a graph, which it captures on `spare`. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
+
+/* Waits, and fails if a kernel has met an index out of range since the last wait. */
+FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream);
 
 /* ---- memory.c ---- */
 
@@ -12185,6 +18385,7 @@ size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t 
             if (!buffer->residence) {
                 int base = buffer->storage == FI__IN_SLOT        ? FI__FIRST_SLOT + buffer->slot
                            : buffer->storage == FI__IN_WORKSPACE ? FI__WORKSPACE_BASE
+                           : buffer->storage == FI__IN_FAULT     ? (int)FI__FAULT_BASE
                            : buffer->storage == FI__IN_ARENA     ? FI__ARENA_BASE
                                                                  : FI__ABSOLUTE;
                 buffer->residence = fi__new_residence(job, buffer, base);
@@ -12255,6 +18456,15 @@ static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__tab
     return copy;
 }
 
+/* Each once, though a launch may cover several iterations of a loop. */
+static fi__ints fi__keep_steps(fi__job *job, fi__arena *arena, const fi__origin *origin) {
+    fi__ints steps = fi__origin_steps(job, origin), kept = FI__ZERO;
+    for (int i = 0; i < steps.count; i++)
+        if (!i || steps.items[i] != steps.items[i - 1])
+            FI__PUSH_IN(job, arena, kept, steps.items[i]);
+    return kept;
+}
+
 static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
     fi__arena *arena = &plan->memory;
     fi__table names = FI__ZERO, bases = FI__ZERO;
@@ -12263,16 +18473,15 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
     plan->steps = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
-        fi__ints *steps = &plan->steps[at];
         *launch = fi__bind_launch(job, arena, &launches->items[at]);
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates =
             fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
-        *steps = fi__origin_steps(job, launches->items[at].origin);
-        steps->items = FI__COPY(job, arena, int, steps->items, steps->count);
+        plan->steps[at] = fi__keep_steps(job, arena, launches->items[at].origin);
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
-            if (fi__table_get(&bases, fi__mix(0, (uint64_t)base))) continue;
+            if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
+                continue;
             fi__table_put(job, &job->scratch, &bases, fi__mix(0, (uint64_t)base), plan);
             FI__PUSH_IN(job, arena, plan->bases, base);
         }
@@ -12288,8 +18497,7 @@ static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi_
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
     }
-    for (int i = 0; i < segment->question_count; i++)
-        FI__PUSH_IN(job, &plan->memory, plan->questions, segment->questions[i]);
+    plan->sequel = fi__keep_sequel(job, &plan->memory, segment->sequel);
     fi__plan *finished = FI__KEEP(job, &plan->memory, fi__plan, 1);
     *finished = *plan;
     fi__dismiss(job);
@@ -12323,6 +18531,16 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
 }
 
 /* ---- Running ---- */
+
+void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    int step = *stream->fault - 1;
+    if (!*stream->fault) return;
+    *stream->fault = 0;
+    if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
+    fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
+             fi__step_name(shop->script, step), fi__step_operator(shop->script, step));
+}
 
 typedef struct fi__bound_plan {
     const fi__plan *plan;
@@ -12659,10 +18877,13 @@ typedef struct fi__provider {
     fi__address bases[FI__FIRST_SLOT];
 } fi__provider;
 
+static bool fi__fills_weight(const fi__reference *reference) {
+    return reference->is_written && fi__is_filled_once(reference->buffer);
+}
+
 static bool fi__fills_weights(const fi__launch *launch) {
     for (int i = 0; i < launch->reference_count; i++)
-        if (launch->references[i].is_written && fi__is_filled_once(launch->references[i].buffer))
-            return true;
+        if (fi__fills_weight(&launch->references[i])) return true;
     return false;
 }
 
@@ -12709,7 +18930,7 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     for (int at = setup->count - 1; at >= 0; at--) {
         const fi__launch *launch = &setup->items[at];
         for (int i = 0; i < launch->reference_count; i++) {
-            if (!launch->references[i].is_written) continue;
+            if (!fi__fills_weight(&launch->references[i])) continue;
             const fi__residence *residence = fi__weight_residence(p, launch->references[i].buffer);
             is_needed[at] |= residence->is_needed && !residence->is_filled;
         }
@@ -12742,7 +18963,9 @@ static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
         for (int i = 0; i < needed->items[at].reference_count; i++) {
             fi__buffer *buffer = needed->items[at].references[i].buffer;
             if (!buffer->residence)
-                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence = fi__new_residence(
+                    job, buffer,
+                    buffer->storage == FI__IN_FAULT ? (int)FI__FAULT_BASE : FI__ARENA_BASE);
             fi__residence *residence = buffer->residence;
             if (residence->base != FI__ARENA_BASE) continue;
             if (residence->first < 0) FI__PUSH(job, temporaries, residence), residence->first = at;
@@ -12776,7 +18999,7 @@ static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
         /* These kernels take their inputs for constants, so none may start early. */
         fi__issue(job, p->stream, &bound, p->bases, false);
     }
-    FI__CUDA(job, p->stream->device, cuStreamSynchronize, p->stream->handle);
+    fi__await_stream(job, p->shop, p->stream);
     fi__undo(job);
     /* The run's launches have a workspace of their own. */
     FI__EACH (fi__launch, launch, *needed)
@@ -12824,6 +19047,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
 
 
 
+
 struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
@@ -12839,11 +19063,13 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
+    int64_t height; /* while it is a pile */
 } fi__slot;
 
 typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
+    bool is_first; /* of the segments of a run */
 } fi__cached_plan;
 
 struct fi_context {
@@ -12889,7 +19115,7 @@ FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int in
 /* ---- cpu.c, gpu.c: a checked request from start to end ---- */
 
 typedef struct fi__cpu_observer {
-    /* Sees each segment before it runs, if set. */
+    /* If set, sees each distinct segment before it first runs. */
     void (*visit)(fi__job *job, const fi__segment *segment, void *data);
     void *data;
     double *step_seconds; /* if set, each ONNX node's time is added to it */
@@ -12900,6 +19126,11 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+
+/* Of the plan that follows `sequel`. */
+static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {
+    return fi__mix_bytes(sequel->key, answers->items, (size_t)answers->count);
+}
 
 static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
 static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }
@@ -12957,6 +19188,10 @@ static void fi__create_context(fi__job *job, void *data) {
     if (fi__is_on_cpu(context->model)) return;
     context->stream.device = context->own_stream.device = device;
     FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
+    void *fault;
+    FI__CUDA(job, device, cuMemAllocHost_v2, &fault, sizeof(int32_t));
+    context->stream.fault = context->own_stream.fault =
+        (int32_t *)memset(fault, 0, sizeof(int32_t));
     context->stream.handle =
         creation->options.stream ? creation->options.stream : context->own_stream.handle;
     context->arena.stream = context->workspace.stream = &context->stream;
@@ -12983,6 +19218,7 @@ static void fi__release_gpu(fi__job *job, void *data) {
         fi__free_device(&context->slots[slot].device);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
+    if (context->stream.fault) device->cuMemFreeHost(context->stream.fault);
     device->cuStreamDestroy_v2(context->own_stream.handle);
 }
 
@@ -13098,7 +19334,7 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
     const fi__stream *stream = &((const fi_context *)context)->stream;
     if (!stream->device) return;
     fi__forbid_capture(job, stream, "nothing can be waited for");
-    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
 }
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
@@ -13124,6 +19360,31 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 
 
 
+typedef struct fi__host_slot {
+    char *data;
+    size_t capacity;
+    int64_t height; /* while it is a pile */
+} fi__host_slot;
+
+/* What outlasts a segment. The rest is freed after each, so that a long loop takes no more. */
+typedef struct fi__cpu_run {
+    fi__job *job;
+    const fi__request *request;
+    fi__cpu_observer observer;
+    fi__arena memory, sequels[2];
+    const void **slots;
+    fi__host_slot *own;
+    const fi__sequel *sequel; /* of the previous segment; NULL at first */
+    fi__text answers;         /* to that */
+    fi__table visited;
+} fi__cpu_run;
+
+static void fi__end_cpu_run(void *data) {
+    fi__cpu_run *run = (fi__cpu_run *)data;
+    fi__arena_free(run->job->options, &run->memory);
+    for (int i = 0; i < FI__COUNT(run->sequels); i++)
+        fi__arena_free(run->job->options, &run->sequels[i]);
+}
 
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
@@ -13149,103 +19410,174 @@ static void fi__evaluate_segment(fi__job *job, const fi__request *request, const
     }
 }
 
+/* Keeps the first `at` bytes of the slot, and puts `data` after them. */
+static void fi__write_host_slot(fi__cpu_run *run, int slot, size_t at, const void *data,
+                                size_t bytes) {
+    fi__host_slot *own = &run->own[slot];
+    if (!own->data || at + bytes > own->capacity) {
+        own->capacity = 2 * at + bytes;
+        char *larger = (char *)fi__allocate_block(run->job, &run->memory, own->capacity);
+        if (own->data) memcpy(larger, own->data, at);
+        fi__release_block(run->job->options, &run->memory, own->data);
+        own->data = larger;
+    }
+    if (bytes) memcpy(own->data + at, data, bytes);
+    run->slots[slot] = own->data;
+}
+
+static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
+    fi__job *job = run->job;
+    FI__EACH (fi__output, output, segment->graph->outputs)
+        fi__write_host_slot(run, output->slot, 0, run->slots[output->slot],
+                            fi__bytes(output->value));
+    FI__EACH (fi__deposit, deposit, segment->sequel->deposits) {
+        int64_t *height = &run->own[deposit->pile].height;
+        if (deposit->is_first) *height = 0;
+        fi__write_host_slot(run, deposit->pile, (size_t)*height * deposit->row_bytes,
+                            run->slots[deposit->from], (size_t)deposit->rows * deposit->row_bytes);
+        *height += deposit->rows;
+    }
+    fi__text *answers = &run->answers;
+    answers->count = 0;
+    FI__EACH (fi__question, question, segment->sequel->questions) {
+        fi__require_data(job, run->request, question->slot);
+        fi__reserve(job, &run->memory, &answers->items, &answers->capacity,
+                    answers->count + (int)question->bytes, 1);
+        memcpy(answers->items + answers->count,
+               question->is_height ? &run->own[question->slot].height : run->slots[question->slot],
+               question->bytes);
+        answers->count += (int)question->bytes;
+    }
+    fi__arena_free(job->options, arena);
+    run->sequel = fi__keep_sequel(job, arena, segment->sequel);
+}
+
+static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
+    const fi__request *request = run->request;
+    const fi__script *script = request->context->model->script;
+    memmove(request->context->random_state, run->slots[fi__random_slot(script)],
+            sizeof request->context->random_state);
+    for (int i = 0; i < script->output_count; i++) {
+        const fi__output *output = &g->outputs.items[i];
+        fi__prepare_output(run->job, request, i, output->value->type, &output->value->shape);
+        if (fi__bytes(output->value))
+            memcpy(request->outputs[i].data, run->slots[output->slot], fi__bytes(output->value));
+    }
+}
+
+/* Returns whether another follows. Its sequel goes to `arena`, which does not hold the last one. */
+static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
+    fi__job *job = run->job;
+    const fi__request *request = run->request;
+    const fi__script *script = request->context->model->script;
+    fi__segment segment = run->sequel
+                              ? fi__import_next(job, script, run->sequel, run->answers.items)
+                              : fi__import_first(job, script, request->inputs);
+    fi__key key = run->sequel ? fi__key_after(run->sequel, &run->answers) : 0;
+    if (run->observer.visit && !fi__table_get(&run->visited, key)) {
+        fi__table_put(job, &run->memory, &run->visited, key, run);
+        run->observer.visit(job, &segment, run->observer.data);
+    }
+    if (!segment.sequel && !request->outputs) return false;
+    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.step_seconds);
+    if (segment.sequel) fi__follow_on_cpu(run, &segment, arena);
+    else fi__deliver_on_cpu(run, segment.graph);
+    return segment.sequel != NULL;
+}
+
 void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_observer *observer) {
     const fi__script *script = request->context->model->script;
-    const void **slots = FI__NEW(job, const void *, script->slot_count);
-    for (int i = 0; i < script->input_count; i++) slots[i] = request->inputs[i].data;
-    uint64_t *random_state = request->context->random_state;
-    slots[fi__random_slot(script)] = random_state;
-    fi__importer *importer = fi__importer_create(job, script, request->inputs);
-    fi__segment segment = fi__import_segment(importer, NULL);
-    for (;;) {
-        if (observer && observer->visit) observer->visit(job, &segment, observer->data);
-        if (!segment.question_count && !request->outputs) return;
-        fi__evaluate_segment(job, request, segment.graph, slots,
-                             observer ? observer->step_seconds : NULL);
-        if (!segment.question_count) break;
-        fi__text answers = FI__ZERO;
-        for (int i = 0; i < segment.question_count; i++) {
-            const fi__question *question = &segment.questions[i];
-            fi__require_data(job, request, question->slot);
-            fi__append_bytes(job, &answers,
-                             question->bytes ? (const char *)slots[question->slot] : "",
-                             question->bytes);
-        }
-        segment = fi__import_segment(importer, answers.items);
+    fi__cpu_run run = FI__ZERO;
+    run.job = job;
+    run.request = request;
+    if (observer) run.observer = *observer;
+    run.slots = FI__NEW(job, const void *, script->slot_count);
+    run.own = FI__NEW(job, fi__host_slot, script->slot_count);
+    for (int i = 0; i < script->input_count; i++) run.slots[i] = request->inputs[i].data;
+    run.slots[fi__random_slot(script)] = request->context->random_state;
+    fi__cleanup started;
+    fi__defer(job, &started, fi__end_cpu_run, &run);
+    for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {
+        fi__interlude segment;
+        fi__begin_interlude(job, &segment);
+        goes_on = fi__run_cpu_segment(&run, &run.sequels[is_odd]);
+        fi__undo(job);
     }
-    memmove(random_state, slots[fi__random_slot(script)], sizeof request->context->random_state);
-    for (int i = 0; i < script->output_count; i++) {
-        const fi__output *output = &segment.graph->outputs.items[i];
-        fi__prepare_output(job, request, i, output->value->type, &output->value->shape);
-        if (fi__bytes(output->value))
-            memcpy(request->outputs[i].data, slots[output->slot], fi__bytes(output->value));
-    }
+    fi__undo(job);
 }
 #line 1 "src/runtime/gpu.c"
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
 
 
-enum { FI__MOST_PLANS = 64 };
+/* Counted apart, so that a model's many answers cannot crowd out its first segments. */
+enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
 
 typedef struct fi__run {
     fi__job *job;
     const fi__request *request;
     fi_context *context;
-    fi__key key;               /* of the input shapes, and of all answers so far */
-    FI__ARRAY(char *) answers; /* by segment */
-    fi__importer *importer;    /* made only if a plan is missing */
-    int imported;
+    fi__key key;              /* of the next plan */
+    const fi__sequel *sequel; /* of the previous plan; NULL at first */
+    fi__text answers;         /* to that */
 } fi__run;
 
 /* ---- Plans ---- */
 
 static fi__plan *fi__plan_anew(fi__run *run) {
-    fi_context *context = run->context;
-    fi_model *model = context->model;
-    fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
-    if (!run->importer)
-        run->importer = fi__importer_create(run->job, model->script, run->request->inputs);
-    fi__segment segment = FI__ZERO;
-    for (; run->imported <= run->answers.count; run->imported++)
-        segment = fi__import_segment(run->importer,
-                                     run->imported ? run->answers.items[run->imported - 1] : NULL);
+    fi__job *job = run->job;
+    fi_model *model = run->context->model;
+    fi__interlude planning;
+    fi__begin_interlude(job, &planning);
+    fi__segment segment = run->sequel
+                              ? fi__import_next(job, model->script, run->sequel, run->answers.items)
+                              : fi__import_first(job, model->script, run->request->inputs);
     fi__cleanup locked;
-    fi__lock(run->job, &locked, &model->lock);
-    fi__plan *plan = fi__make_plan(run->job, &model->shop, &context->own_stream, &segment);
-    fi__undo(run->job);
+    fi__lock(job, &locked, &model->lock);
+    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
+    fi__undo(job);
+    fi__undo(job);
     return plan;
+}
+
+static fi__cached_plan fi__take_plan(fi_context *context, int at) {
+    fi__cached_plan cached = context->plans.items[at];
+    if (at >= context->plans.count - context->latest_plans) context->latest_plans--;
+    context->plans.count--;
+    memmove(&context->plans.items[at], &context->plans.items[at + 1],
+            (size_t)(context->plans.count - at) * sizeof cached);
+    return cached;
+}
+
+/* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
+   plans for the next run, and its most recent for the loop that it may be in. */
+static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
+    int count = context->plans.count, kin = 0, victim = 0;
+    for (int at = count - 1; at >= 0; at--)
+        if (context->plans.items[at].is_first == is_first) kin++, victim = at;
+    fi__reserve(job, &context->memory, &context->plans.items, &context->plans.capacity, count + 1,
+                sizeof(fi__cached_plan));
+    if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
+    if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
+    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
+    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, victim).plan);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel};
     if (at >= 0) {
-        cached = context->plans.items[at];
-        context->plans.count--;
-        memmove(&context->plans.items[at], &context->plans.items[at + 1],
-                (size_t)(context->plans.count - at) * sizeof cached);
+        cached = fi__take_plan(context, at);
     } else {
+        fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
         /* Room first, so that a finished plan cannot be lost. */
-        fi__reserve(run->job, &context->memory, &context->plans.items, &context->plans.capacity,
-                    context->plans.count + 1, sizeof cached);
+        fi__make_room_for_plan(run->job, context, cached.is_first);
         cached.plan = fi__plan_anew(run);
     }
     context->plans.items[context->plans.count++] = cached;
     context->latest_plans++;
     return cached.plan;
-}
-
-static void fi__drop_old_plans(fi__job *job, fi_context *context) {
-    int excess = context->plans.count - FI__MAX(FI__MOST_PLANS, context->latest_plans);
-    if (excess <= 0 || fi__is_capturing(job, &context->stream)) return;
-    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
-    for (int i = 0; i < excess; i++)
-        fi__free_plan(job->options, context->stream.device, context->plans.items[i].plan);
-    context->plans.count -= excess;
-    memmove(context->plans.items, context->plans.items + excess,
-            (size_t)context->plans.count * sizeof(fi__cached_plan));
 }
 
 /* ---- Tensors ---- */
@@ -13318,32 +19650,70 @@ static void fi__deliver(fi__job *job, const fi_context *context, int slot,
                  bytes, stream->handle);
 }
 
-static void fi__read_answers(fi__run *run, const fi__plan *plan) {
+/* ---- Between segments ---- */
+
+static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_t bytes) {
+    const fi__stream *stream = pile->stream;
+    fi__allocation other = {stream, 0, 0}, old = *pile;
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &other);
+    fi__reserve_device(job, &other, bytes + bytes / 2);
+    if (kept)
+        FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, other.address, old.address, kept,
+                 stream->handle);
+    *pile = other;
+    other = old;
+    fi__undo(job);
+}
+
+static void fi__deposit_on_gpu(fi__job *job, fi_context *context, const fi__deposit *deposit) {
+    fi__slot *pile = &context->slots[deposit->pile];
+    if (deposit->is_first) pile->height = 0;
+    size_t kept = (size_t)pile->height * deposit->row_bytes;
+    size_t added = (size_t)deposit->rows * deposit->row_bytes;
+    if (kept + added > pile->device.bytes) fi__grow_pile(job, &pile->device, kept, kept + added);
+    context->bases[FI__FIRST_SLOT + deposit->pile] = pile->device.address;
+    pile->height += deposit->rows;
+    if (added)
+        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->device.address + kept,
+                 context->bases[FI__FIRST_SLOT + deposit->from], added, context->stream.handle);
+}
+
+static void fi__read_answer(fi__run *run, const fi__question *question, void *answer) {
     fi__job *job = run->job;
     const fi__stream *stream = &run->context->stream;
-    size_t total = 0;
-    FI__EACH (fi__question, question, plan->questions) total += question->bytes;
-    char *answers = FI__NEW(job, char, total), *next = answers;
-    FI__EACH (fi__question, question, plan->questions) {
-        const fi_tensor *input = question->slot < run->request->input_count
-                                     ? &run->request->inputs[question->slot]
-                                     : NULL;
-        if (!question->bytes) continue;
-        if (input && input->memory == FI_MEMORY_HOST) {
-            memcpy(next, input->data, question->bytes);
-        } else {
-            if (fi__is_capturing(job, stream))
-                fi__fail(job, FI_ERROR_UNSUPPORTED,
-                         "this run cannot be captured: its shapes depend on values on the device");
-            FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, next,
-                     run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
-                     stream->handle);
-            FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
-        }
-        next += question->bytes;
+    const fi_tensor *input =
+        question->slot < run->request->input_count ? &run->request->inputs[question->slot] : NULL;
+    if (question->is_height) {
+        memcpy(answer, &run->context->slots[question->slot].height, question->bytes);
+    } else if (input && input->memory == FI_MEMORY_HOST) {
+        memcpy(answer, input->data, question->bytes);
+    } else {
+        if (fi__is_capturing(job, stream))
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "this run cannot be captured: its shapes, branches or loops depend on values "
+                     "on the device");
+        FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, answer,
+                 run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
+                 stream->handle);
+        fi__await_stream(job, &run->context->model->shop, stream);
     }
-    run->key = fi__mix_bytes(run->key, answers, total);
-    FI__PUSH(job, run->answers, answers);
+}
+
+static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
+    fi__job *job = run->job;
+    fi__text *answers = &run->answers;
+    FI__EACH (fi__deposit, deposit, sequel->deposits)
+        fi__deposit_on_gpu(job, run->context, deposit);
+    answers->count = 0;
+    FI__EACH (fi__question, question, sequel->questions) {
+        int at = answers->count;
+        answers->count += (int)question->bytes;
+        fi__reserve(job, &job->scratch, &answers->items, &answers->capacity, answers->count, 1);
+        fi__read_answer(run, question, answers->items + at);
+    }
+    run->sequel = sequel;
+    run->key = fi__key_after(sequel, answers);
 }
 
 void fi__run_on_gpu(fi__job *job, const fi__request *request) {
@@ -13352,7 +19722,6 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     run.job = job;
     run.request = request;
     run.context = context;
-    fi__drop_old_plans(job, context);
     context->latest_plans = 0;
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
@@ -13367,8 +19736,8 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         context->bases[FI__ARENA_BASE] = context->arena.address;
         context->bases[FI__WORKSPACE_BASE] = context->workspace.address;
         fi__run_plan(job, plan, &context->stream, &context->own_stream, context->bases);
-        if (!plan->questions.count) break;
-        fi__read_answers(&run, plan);
+        if (!plan->sequel) break;
+        fi__follow_sequel(&run, plan->sequel);
     }
     for (int i = 0; i < request->output_count; i++)
         fi__deliver(job, context, request->input_count + i, &request->outputs[i]);
@@ -13474,7 +19843,7 @@ static void fi__load_model(fi__job *job, void *data) {
         &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
-    model->script = fi__script_create(job, &model->memory, model->onnx);
+    model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     job->subject = NULL;
     if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
 }
@@ -13718,8 +20087,8 @@ static void fi__issue_between_events(fi__job *job, const fi__stream *stream, voi
     }
 }
 
-/* Replays the last run with an event after each launch, so each meets the caches as it really does.
- */
+/* Replays each plan of the last run once, with an event after each launch, so that each meets the
+   caches as it really does. */
 static void fi__time_launches(fi__job *job, fi__survey *survey) {
     const fi_context *context = survey->request.context;
     const fi__stream *stream = &context->own_stream;
@@ -13735,6 +20104,8 @@ static void fi__time_launches(fi__job *job, fi__survey *survey) {
         for (int at = 0; at < count; at++) FI__PUSH(job, samples[at], fi__lap_ms(job, &watch, at));
     }
     fi__undo(job);
+    /* Out of their turn, a loop's plans may have met a counter that is past its end. */
+    *stream->fault = 0;
     for (int at = 0; at < count; at++)
         survey->launches.items[at].median_ms = fi__median(&samples[at]);
 }
@@ -13745,6 +20116,7 @@ static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     fi__run_into_own_buffers(job, request);
+    fi__await_stream(job, &context->model->shop, &context->stream);
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);

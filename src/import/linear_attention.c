@@ -226,7 +226,8 @@ static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__v
     fi__chunks c = {fi__cut_into_chunks(g, k, 1), fi__cut_into_chunks(g, v, 1), NULL, NULL};
     if (decay)
         c.decay = fi__scan(
-            g, fi__with_scalar(g, FI__MAX, fi__cut_into_chunks(g, decay, 1), strongest_decay), 2);
+            g, FI__ADD,
+            fi__with_scalar(g, FI__MAX, fi__cut_into_chunks(g, decay, 1), strongest_decay), 2);
     if (rate) c.rate = fi__cut_into_chunks(g, rate, 1);
     return c;
 }

@@ -105,7 +105,7 @@ static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call)
     x = fi__reshape_to(g, fi__widened(g, x), 3, rows);
     fi__value odds = fi__unary(g, FI__EXP, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
     /* In float32, a rare class would be lost beside the total before it. */
-    fi__value totals = fi__scan(g, fi__cast(g, odds, FI_F64), 2);
+    fi__value totals = fi__scan(g, FI__ADD, fi__cast(g, odds, FI_F64), 2);
     fi__shape shape = fi__make_shape(g->job, 3, draws);
     fi__value targets = fi__mul(g, fi__random_fractions(g, call, FI_F64, &shape),
                                 fi__slice(g, totals, 2, rows[2] - 1, 1, 1));

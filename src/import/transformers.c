@@ -317,7 +317,7 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     fi__value numbers =
         fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
     fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);
-    fi__value y = fi__scatter(g, fi__reshape_to(g, cache, 2, old_rows), rows,
+    fi__value y = fi__scatter(g, FI__REPLACE, fi__reshape_to(g, cache, 2, old_rows), rows,
                               fi__reshape_to(g, update, 2, new_rows));
     return fi__reshape(g, y, &cache->shape);
 }

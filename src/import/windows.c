@@ -249,8 +249,9 @@ static fi__value fi__import_max_unpool(fi__graph *g, const fi__onnx_call *call) 
     fi__depend_on_shape(g, call, x);
     fi__shape column = {2, {fi__elements(&shape), 1}};
     fi__value zeros = fi__broadcast(g, fi__scalar(g, x->type, 0), &column);
-    return fi__reshape(g, fi__scatter(g, zeros, fi__along(g, indices, 0, 2), fi__along(g, x, 0, 2)),
-                       &shape);
+    return fi__reshape(
+        g, fi__scatter(g, FI__REPLACE, zeros, fi__along(g, indices, 0, 2), fi__along(g, x, 0, 2)),
+        &shape);
 }
 
 /* The taps, and their windows, that may meet each pixel of one axis. */

@@ -70,12 +70,13 @@ static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shap
     return home->offset % fi__lanes_for(home->type) == 0;
 }
 
-fi__home fi__dense_operand(fi__lowering *l, fi__value value, const fi__origin **origin) {
+fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                           const fi__origin **origin) {
     fi__home home;
     const fi__origin *views;
-    if (!fi__find_alias(&l->homes, value, &home, &views) ||
+    if (!fi__find_alias(&l->homes, value, &home, &views) || (type && home.type != type) ||
         !fi__is_dense_and_aligned(&home, &value->shape))
-        return fi__materialize(l, value, value->type, fi__rank(value) - 1);
+        return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
     *origin = fi__join_origins(l->job, *origin, views);
     return home;
 }

@@ -98,16 +98,3 @@ fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inn
     if (value->is_weight) home.buffer->origin = l->launches.items[l->launches.count - 1].origin;
     return home;
 }
-
-fi__home fi__dense_home(fi__lowering *l, fi__value value, fi_type type, const fi__origin **origin) {
-    fi__home home;
-    const fi__origin *views;
-    bool serves = fi__find_alias(&l->homes, value, &home, &views) && (!type || home.type == type) &&
-                  home.offset % fi__lanes_for(home.type) == 0;
-    for (int axis = 0; serves && axis < fi__rank(value); axis++)
-        serves = fi__dim(value, axis) == 1 ||
-                 home.strides[axis] == fi__span(&value->shape, axis + 1, fi__rank(value));
-    if (!serves) return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
-    *origin = fi__join_origins(l->job, *origin, views);
-    return home;
-}

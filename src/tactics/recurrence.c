@@ -25,7 +25,7 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__value x = node->inputs[i];
         fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
-                               : fi__dense_home(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
+                               : fi__dense_operand(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
         if (!i) fi__set_type(&d, "Input", home.type);
         fi__pass_pointer(&d, names[i], &home);
     }

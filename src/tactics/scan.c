@@ -59,7 +59,7 @@ static fi_type fi__scan_sum_type(fi_type type, bool is_long) {
 void fi__lower_scan(fi__lowering *l, fi__value scan) {
     fi__value x = scan->inputs[0];
     const fi__origin *origin = scan->origin;
-    fi__home input = fi__dense_operand(l, x, &origin);
+    fi__home input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);
     const fi__home *output = fi__destination(l, scan);
     fi__scan_shape s = fi__shape_scan(l, scan, input.type);
     /* The product of a stretch may overflow float32 although no running product does. */

@@ -66,9 +66,7 @@ void fi__lower_suppress(fi__lowering *l, fi__value suppress) {
                       fi__round_up(s.length, 32));
     for (int i = 0; i < FI__SUPPRESS_INPUTS; i++) {
         fi__value input = suppress->inputs[i];
-        s.inputs[i] = fi__dense_operand(l, input, &s.origin);
-        if (s.inputs[i].type != input->type)
-            s.inputs[i] = fi__materialize(l, input, input->type, fi__rank(input) - 1);
+        s.inputs[i] = fi__dense_operand(l, input, input->type, &s.origin);
     }
     s.triangle = fi__scratch_home(l, suppress, s.rows * s.panel * (s.panel / 8));
     s.is_covered = fi__scratch_home(l, suppress, s.rows * s.panel);

@@ -61,9 +61,10 @@ FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const ch
 FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
 FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
-/* `value`, row-major and aligned for vectors: where it lies, or else a copy. The views that it is
-   read through are added to `origin`. */
-FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, const fi__origin **origin);
+/* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
+   `type`, if that is given. The views that it is read through are added to `origin`. */
+FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                                   const fi__origin **origin);
 FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
@@ -83,11 +84,6 @@ FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__ho
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
-
-/* Where `value` lies dense, row-major and aligned, as `type` if that is given. It is copied if it
-   has to be; otherwise the views that lead there are added to `origin`. */
-FI__LIB fi__home fi__dense_home(fi__lowering *l, fi__value value, fi_type type,
-                                const fi__origin **origin);
 
 /* ---- reduce.c ---- */
 
