@@ -130,13 +130,33 @@ typedef struct fi_allocator {
     void *user;
 } fi_allocator;
 
-/* Strings are copied. Callbacks run on the thread that called the library. */
+/* Names of ONNX nodes, tensors or tactics. In each, `*` stands for any run of characters. */
+typedef struct fi_names {
+    const char *const *items;
+    int count;
+} fi_names;
+
+/* Where tactics whose names begin with `tactic` are open to a launch that covers a node that
+   matches `node`, only those are used. If `is_banned`, they are used only where there is no other.
+ */
+typedef struct fi_tactic_rule {
+    const char *tactic;
+    const char *node; /* may hold `*`; NULL means every node */
+    bool is_banned;
+} fi_tactic_rule;
+
+/* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
     fi_precision precision; /* the types of the model's inputs and outputs never change */
     bool no_tuning;         /* take the cost model's first choice, and time nothing */
     bool portable;          /* leave out the tactics that need one particular architecture */
-    const char *tactic;     /* where tactics whose names begin with this apply, use only those */
+    /* A name below that matches nothing in the model, or no tactic, fails the load. */
+    const fi_tactic_rule *tactic_rules;
+    int tactic_rule_count;
+    fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
+    fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
+    fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
@@ -154,6 +174,13 @@ typedef struct fi_model fi_model;
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
+/* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
+   holds so far. Both loaders read it; `precision` is then the engine's, unless the options name
+   another. It holds GPU code: trust it as you would a program. */
+fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
+/* Adds the model's tuning to a file that other models may share, or takes what applies from one. */
+fi_status fi_save_tuning(fi_model *model, const char *path, fi_error *error);
+fi_status fi_load_tuning(fi_model *model, const char *path, fi_error *error);
 /* Free the model's contexts first. NULL is allowed. */
 void fi_model_free(fi_model *model);
 
@@ -162,6 +189,17 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+
+/* An ONNX node. Its strings live as long as the model. */
+typedef struct fi_node_info {
+    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
+    const char *op_type; /* such as "Conv" */
+    fi_names inputs, outputs; /* tensors */
+} fi_node_info;
+
+/* Every node of the file, in its order, with those inside subgraphs and called functions. */
+int fi_node_count(const fi_model *model);
+const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
 const char *fi_device_name(const fi_model *model);
 
@@ -211,41 +249,100 @@ fi_status fi_wait(fi_context *context, fi_error *error);
 
 /* ---- Looking inside ---- */
 
+/* A tensor that a launch reads or writes, as it is stored. */
+typedef struct fi_operand_info {
+    fi_type type;
+    int rank;
+    int64_t shape[FI_MAX_RANK];
+    bool is_written;
+    bool is_weight;
+} fi_operand_info;
+
+typedef struct fi_candidate_info {
+    const char *tactic;
+    double ms; /* as the tuner timed it, or 0 if it did not */
+} fi_candidate_info;
+
 typedef struct fi_launch_info {
-    const char *name;   /* its ONNX operators, such as "Conv+Add+Relu" */
-    const char *tactic; /* how it runs, such as "mma.128x64" */
-    const char *source; /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
-    /* The ONNX nodes that it computes, in the model's order, with those folded into its weights.
-       A node with no name is called after its operator and position, as in "Relu_7". */
-    const char *const *nodes;
+    const char *name;     /* its ONNX operators, such as "Conv+Add+Relu" */
+    const char *tactic;   /* how it runs, such as "mma.128x64" */
+    const char *symbol;   /* the kernel's name in Nsight; "" for cuBLASLt */
+    const char *source;   /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
+    const char *boundary; /* why its results are stored, and not fused into what reads them */
+    /* The ONNX nodes that it computes, for fi_node, rising, with those folded into its weights. */
+    const int *nodes;
     int node_count;
-    const char *const *candidates; /* every tactic that was open to it, the likeliest first */
+    const fi_operand_info *operands;
+    int operand_count;
+    const fi_candidate_info *candidates; /* every tactic that was open to it, the likeliest first */
     int candidate_count;
+    bool is_copy; /* it only changes the layout or the type of a tensor */
+    double flops; /* that its work needs: a multiply-add is two, and padding counts for nothing */
+    double bytes; /* of its operands, each counted once */
+    /* The least times that this GPU's arithmetic and its memory allow; 0 on FI_DEVICE_CPU. The
+       larger, divided by `median_ms`, is the fraction of its limit that the launch reaches. */
+    double compute_limit_ms, memory_limit_ms;
     double median_ms; /* fi_profile only */
+    double share;     /* fi_profile only: of the sum over all launches, from 0 to 1 */
 } fi_launch_info;
+
+/* What became of an ONNX node. */
+typedef enum fi_fate {
+    FI_FATE_LAUNCHED, /* it is among the nodes of a launch */
+    FI_FATE_FOLDED,   /* it was computed once, while planning */
+    FI_FATE_VIEW,     /* it only changes how a tensor is addressed */
+    FI_FATE_DEAD      /* no output needed it, with these inputs */
+} fi_fate;
+
+/* The graph of primitives, as text, after one pass. */
+typedef struct fi_stage_info {
+    const char *pass;
+    const char *graph;
+} fi_stage_info;
 
 /* What a report points to belongs to the context, until its next report. */
 typedef struct fi_report {
     const fi_launch_info *launches; /* in the order in which they run */
     int launch_count;
+    const fi_fate *fates;        /* one for each of fi_node_count */
+    const fi_stage_info *stages; /* fi_inspect only */
+    int stage_count;
     size_t activation_bytes; /* working memory, less inputs, outputs and cuBLASLt's workspace */
-    double median_ms;        /* a whole run, with inputs and outputs on the device */
-    int run_count;           /* how many runs that is the median of */
+    /* The GPU's limits, per second: matrix work in the model's precision, and device memory. */
+    double peak_flops, peak_bytes;
+    const double *run_ms; /* each whole run, in order, with inputs and outputs on the device */
+    int run_count;
+    double median_ms; /* of those */
+    double serial_ms; /* fi_profile only: a whole run in which no two launches overlap */
+    /* Copying the inputs to the device and the outputs back, once. */
+    double upload_ms, download_ms;
+    double enqueue_ms; /* the host's time to enqueue a run, as a median */
 } fi_report;
+
+/* Timing goes on until both `seconds` and `runs` are reached. */
+typedef struct fi_timing {
+    double seconds;
+    int runs;
+    double warm_up_seconds; /* before any run counts */
+    bool no_graph;          /* launch one by one, and not as a CUDA graph */
+    /* fi_profile calls this once for each launch, in order, when all have been timed. */
+    void (*on_launch)(void *user, const fi_launch_info *launch);
+    void *user;
+} fi_timing;
 
 /* Reports the untuned plan for a GPU such as "sm_90", and needs no GPU: the model may be on
    FI_DEVICE_CPU. Inputs must be on the host; `data` may be NULL where no shape depends on it. */
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error);
 
-/* Times whole runs between CUDA events for about `seconds`, after warming up. */
+/* Times whole runs between CUDA events. */
 fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
-                       double seconds, fi_report *report, fi_error *error);
+                       const fi_timing *timing, fi_report *report, fi_error *error);
 
 /* As fi_benchmark, and also times each launch, in order and with no overlap. On FI_DEVICE_CPU the
    report has one entry for each ONNX node that computes something. */
-fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count, double seconds,
-                     fi_report *report, fi_error *error);
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const fi_timing *timing, fi_report *report, fi_error *error);
 
 #ifdef __cplusplus
 }
