@@ -197,7 +197,8 @@ typedef struct fi_node_info {
     fi_names inputs, outputs; /* tensors */
 } fi_node_info;
 
-/* Every node of the file, in its order, with those inside subgraphs and called functions. */
+/* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
+   those of a function take the place of each call. */
 int fi_node_count(const fi_model *model);
 const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */

@@ -362,8 +362,8 @@ static void refusals_during_capture(fi_context *unused) {
     check_refused_in_capture(fi_enqueue(context, in.tensors, 2, lent, 2, &refusal), &refusal,
                              "output's buffer");
     check_refused_in_capture(fi_wait(context, &refusal), &refusal, "waited");
-    check_refused_in_capture(fi_benchmark(context, in.tensors, 2, 0, &report, &refusal), &refusal,
-                             "timed");
+    check_refused_in_capture(fi_benchmark(context, in.tensors, 2, NULL, &report, &refusal),
+                             &refusal, "timed");
     SUCCEEDS(fi_enqueue(context, in.tensors, 2, out.tensors, 2, &error));
     CUDA(cuStreamEndCapture(stream, &graph));
 
@@ -426,7 +426,8 @@ static void contexts_on_threads(fi_context *unused) {
 static void profile(fi_context *context) {
     pair inputs;
     fi_report report;
-    SUCCEEDS(fi_profile(context, fill(&inputs, SIZES[0], 0), 2, 0.01, &report, &error));
+    fi_timing timing = {0.01, 0, 0, false, NULL, NULL};
+    SUCCEEDS(fi_profile(context, fill(&inputs, SIZES[0], 0), 2, &timing, &report, &error));
     CHECK(report.launch_count > 0 && report.run_count > 0 && report.median_ms > 0);
     for (int i = 0; i < report.launch_count; i++) CHECK(report.launches[i].median_ms > 0);
     run_and_check(context, SIZES[0], 1);

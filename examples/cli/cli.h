@@ -53,10 +53,10 @@ void write_npy(const char *path, const fi_tensor *tensor);
 
 /* ---- report.c: tables and JSON ---- */
 
-void print_launches(const fi_report *report, bool timed);
+void print_launches(const fi_model *model, const fi_report *report, bool timed);
 void print_totals(const fi_report *report);
 void print_timing(const fi_report *report, const char *device, double build_seconds);
-void export_launches(const char *path, const fi_report *report, bool timed);
+void export_launches(const char *path, const fi_model *model, const fi_report *report, bool timed);
 void export_summary(const char *path, const fi_report *report, const char *device,
                     double build_seconds);
 

@@ -41,7 +41,9 @@ static const fi_tensor *load(const cli_flags *flags) {
     options.precision = precision_of(flags);
     options.no_tuning = flags->no_tuning;
     options.portable = flags->portable;
-    options.tactic = flags->tactic;
+    fi_tactic_rule rule = {flags->tactic, NULL, false};
+    options.tactic_rules = &rule;
+    options.tactic_rule_count = flags->tactic != NULL;
     options.log = flags->verbose ? log_line : NULL;
 
     model = fi_load_file(flags->model, &options, &error);
@@ -80,12 +82,13 @@ static void measure(const cli_flags *flags) {
 
     bool by_launch = flags->command == PROFILE;
     fi_report report;
-    check((by_launch ? fi_profile : fi_benchmark)(context, inputs, fi_input_count(model),
-                                                  flags->seconds, &report, &error));
+    fi_timing timing = {flags->seconds, 0, 0, false, NULL, NULL};
+    check((by_launch ? fi_profile : fi_benchmark)(context, inputs, fi_input_count(model), &timing,
+                                                  &report, &error));
     const char *device = fi_device_name(model);
     if (flags->summary_file) export_summary(flags->summary_file, &report, device, build_seconds);
-    if (flags->layer_file) export_launches(flags->layer_file, &report, by_launch);
-    if (by_launch) print_launches(&report, true);
+    if (flags->layer_file) export_launches(flags->layer_file, model, &report, by_launch);
+    if (by_launch) print_launches(model, &report, true);
     print_totals(&report);
     print_timing(&report, device, build_seconds);
     /* A run after the timing shows the results of the plan as it is replayed. */
@@ -96,8 +99,8 @@ static void inspect(const cli_flags *flags) {
     const fi_tensor *inputs = load(flags);
     fi_report report;
     check(fi_inspect(context, inputs, fi_input_count(model), flags->architecture, &report, &error));
-    if (flags->layer_file) export_launches(flags->layer_file, &report, false);
-    print_launches(&report, false);
+    if (flags->layer_file) export_launches(flags->layer_file, model, &report, false);
+    print_launches(model, &report, false);
     print_totals(&report);
 }
 

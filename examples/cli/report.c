@@ -12,7 +12,7 @@ static int widen(int width, const char *text) {
     return length > width && length <= WIDEST_COLUMN ? length : width;
 }
 
-void print_launches(const fi_report *report, bool timed) {
+void print_launches(const fi_model *model, const fi_report *report, bool timed) {
     int name_width = widen(0, "launch"), tactic_width = widen(0, "tactic");
     double total_ms = 0;
     for (int i = 0; i < report->launch_count; i++) {
@@ -30,7 +30,7 @@ void print_launches(const fi_report *report, bool timed) {
         printf("%-*s  %-*s ", name_width, terminal_text(launch->name), tactic_width,
                launch->tactic);
         for (int node = 0; node < launch->node_count; node++)
-            printf(" %s", terminal_text(launch->nodes[node]));
+            printf(" %s", terminal_text(fi_node(model, launch->nodes[node])->name));
         putchar('\n');
     }
     if (timed) printf("%10.4f %6s  in all, timed one by one\n", total_ms, "");
@@ -61,7 +61,7 @@ static void export_strings(FILE *file, const char *key, const char *const *strin
     fputc(']', file);
 }
 
-void export_launches(const char *path, const fi_report *report, bool timed) {
+void export_launches(const char *path, const fi_model *model, const fi_report *report, bool timed) {
     FILE *file = create_file(path);
     fputc('[', file);
     for (int i = 0; i < report->launch_count; i++) {
@@ -69,8 +69,13 @@ void export_launches(const char *path, const fi_report *report, bool timed) {
         fprintf(file, "%s\n {\"name\": %s, \"tactic\": %s", i ? "," : "", json_string(launch->name),
                 json_string(launch->tactic));
         if (timed) fprintf(file, ", \"medianMs\": %s", json_number(launch->median_ms));
-        export_strings(file, "nodes", launch->nodes, launch->node_count);
-        export_strings(file, "candidates", launch->candidates, launch->candidate_count);
+        const char **names = (const char **)allocate(
+            (size_t)launch->node_count + (size_t)launch->candidate_count, sizeof *names);
+        for (int n = 0; n < launch->node_count; n++)
+            names[n] = fi_node(model, launch->nodes[n])->name;
+        export_strings(file, "nodes", names, launch->node_count);
+        for (int n = 0; n < launch->candidate_count; n++) names[n] = launch->candidates[n].tactic;
+        export_strings(file, "candidates", names, launch->candidate_count);
         fprintf(file, ", \"source\": %s}", json_string(launch->source));
     }
     fputs("\n]\n", file);

@@ -30,6 +30,7 @@ typedef struct fi__flattener {
     fi__table functions;
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
+    FI__ARRAY(fi_node_info) nodes;
     const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
     int64_t inlined_size;
@@ -513,6 +514,12 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     site.inputs = fi__resolve_inputs(f, scope, node);
     const onnx_function *function = (const onnx_function *)fi__table_get(
         &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
+    fi_node_info info = {site.step.name,
+                         node->op_type,
+                         {node->inputs, node->input_count},
+                         {node->outputs, node->output_count}};
+    site.step.node_index = f->nodes.count;
+    if (!function) FI__PUSH(job, f->nodes, info);
     if (function) fi__inline_call(f, &site, function);
     else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
@@ -590,6 +597,10 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     names->loop_count = f.loop_count;
     names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
     fi__flat_model flat = {FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count),
-                           f.steps.count, names, top.supplied};
+                           f.steps.count,
+                           FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count),
+                           f.nodes.count,
+                           names,
+                           top.supplied};
     return flat;
 }

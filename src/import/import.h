@@ -14,6 +14,8 @@ typedef struct fi__names fi__names; /* the model's tensors */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
     int input_count, output_count, slot_count, step_count;
+    const fi_node_info *nodes;
+    int node_count;
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
@@ -31,6 +33,8 @@ FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
    "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
 FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
+/* The ONNX nodes of `origin`, as rising indices into `nodes`. */
+FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin);
 
 /* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
    look at `data`. */

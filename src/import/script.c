@@ -83,6 +83,8 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     job->subject = outer_subject;
     script->steps = flat.steps;
     script->step_count = flat.step_count;
+    script->nodes = flat.nodes;
+    script->node_count = flat.node_count;
     script->names = flat.names;
     script->slot_count = fi__count_slots(script);
     return script;
@@ -92,6 +94,18 @@ const char *fi__step_name(const fi__script *script, int step) { return script->s
 
 const char *fi__step_operator(const fi__script *script, int step) {
     return script->steps[step].node->op_type;
+}
+
+fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin) {
+    fi__ints nodes = fi__origin_steps(job, origin);
+    int count = 0;
+    /* An origin names a node's first step, perhaps once for each iteration of a loop. */
+    FI__EACH (int, step, nodes) {
+        int node = script->steps[*step].node_index;
+        if (!count || nodes.items[count - 1] != node) nodes.items[count++] = node;
+    }
+    nodes.count = count;
+    return nodes;
 }
 
 /* ---- Checking inputs ---- */

@@ -34,6 +34,7 @@ typedef struct fi__onnx_loop {
 
 struct fi__step {
     const onnx_node *node; /* with no attribute that refers to a function's caller */
+    int node_index;        /* in the script's `nodes` */
     bool is_needed;        /* by an output of the model; other steps are skipped */
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
@@ -76,6 +77,8 @@ struct fi__names {
 typedef struct fi__flat_model {
     fi__step *steps; /* only parts have their rows yet */
     int step_count;
+    const fi_node_info *nodes;
+    int node_count;
     fi__names *names;
     fi__ints supplied; /* the graph's inputs that have no initializer; in scratch memory */
 } fi__flat_model;

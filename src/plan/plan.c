@@ -39,28 +39,22 @@ static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__tab
     return copy;
 }
 
-/* Each once, though a launch may cover several iterations of a loop. */
-static fi__ints fi__keep_steps(fi__job *job, fi__arena *arena, const fi__origin *origin) {
-    fi__ints steps = fi__origin_steps(job, origin), kept = FI__ZERO;
-    for (int i = 0; i < steps.count; i++)
-        if (!i || steps.items[i] != steps.items[i - 1])
-            FI__PUSH_IN(job, arena, kept, steps.items[i]);
-    return kept;
-}
-
-static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
+static void fi__keep_launches(fi__job *job, const fi__script *script, fi__plan *plan,
+                              const fi__launches *launches) {
     fi__arena *arena = &plan->memory;
     fi__table names = FI__ZERO, bases = FI__ZERO;
     plan->launches.items = FI__KEEP(job, arena, fi__launch, launches->count);
     plan->launches.count = launches->count;
-    plan->steps = FI__KEEP(job, arena, fi__ints, launches->count);
+    plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
         *launch = fi__bind_launch(job, arena, &launches->items[at]);
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates =
             fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
-        plan->steps[at] = fi__keep_steps(job, arena, launches->items[at].origin);
+        fi__ints nodes = fi__origin_nodes(job, script, launches->items[at].origin);
+        nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
+        plan->nodes[at] = nodes;
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
@@ -71,11 +65,11 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
     }
 }
 
-static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi__segment *segment,
-                                  const fi__launches *launches) {
+static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__draft_plan *draft,
+                                  const fi__segment *segment, const fi__launches *launches) {
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
-    fi__keep_launches(job, plan, launches);
+    fi__keep_launches(job, script, plan, launches);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -99,7 +93,7 @@ fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stre
     fi__start_draft(job, &draft);
     draft.plan.tables.stream = stream;
     fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
-    return fi__finish_draft(job, &draft, segment, &launches);
+    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
 fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
@@ -110,7 +104,7 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft);
-    return fi__finish_draft(job, &draft, segment, &launches);
+    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
 /* ---- Running ---- */

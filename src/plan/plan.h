@@ -35,7 +35,7 @@ typedef struct fi__replay {
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
-    fi__ints *steps; /* by launch: the ONNX nodes that it covers */
+    fi__ints *nodes; /* by launch: the ONNX nodes that it covers */
     fi__ints bases;  /* those that it uses */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;

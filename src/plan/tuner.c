@@ -84,7 +84,6 @@ static bool fi__has_trial_of_family(const fi__contest *contest, const char *name
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
                               const fi__choices *choices) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
-    const char *forced = t->job->options->tactic;
     double favourite = choices->candidates.items[0].microseconds;
     fi__contest contest = FI__ZERO;
     contest.key = key;
@@ -93,7 +92,7 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
         bool is_likely = (contest.trials.count < FI__MOST_TRIALS ||
                           !fi__has_trial_of_family(&contest, candidate->name)) &&
                          candidate->microseconds < FI__HOPELESS_RATIO * favourite;
-        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) {
+        if (!is_likely && !choices->is_forced) {
             if (!contest.substitute) contest.substitute = candidate;
             continue;
         }
@@ -271,7 +270,6 @@ fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream 
     t.shop = shop;
     t.environment =
         fi__mix_string(fi__mix(fi__kernel_library_key(), options->portable), shop->device.name);
-    t.environment = fi__mix_string(t.environment, options->tactic ? options->tactic : "");
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
     if (!t.contests.count) return launches;
     fi__hold_contests(&t, stream);

@@ -47,7 +47,8 @@ static void fi__evaluate_segment(fi__job *job, const fi__request *request, const
     double *seconds = step_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
     fi__evaluate_graph(g, slots, seconds);
     for (int id = 0; seconds && id < g->nodes.count; id++) {
-        fi__ints steps = fi__origin_steps(job, g->nodes.items[id]->origin);
+        fi__ints steps =
+            fi__origin_nodes(job, request->context->model->script, g->nodes.items[id]->origin);
         /* The clock is coarse, and a node that ran should still be seen to have. */
         if (steps.count && uses[id]) step_seconds[steps.items[0]] += FI__MAX(seconds[id], 1e-9);
     }

@@ -81,7 +81,11 @@ static void fi__load_model(fi__job *job, void *data) {
         fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
     fi_model *model = loader->model = fi__new_model(job);
     fi_options *options = &model->options;
-    options->tactic = fi__keep_string(job, &model->memory, options->tactic);
+    fi_tactic_rule *rules = FI__COPY(job, &model->memory, fi_tactic_rule, options->tactic_rules,
+                                     options->tactic_rule_count);
+    for (int i = 0; i < options->tactic_rule_count; i++)
+        rules[i].tactic = fi__keep_string(job, &model->memory, rules[i].tactic);
+    options->tactic_rules = rules;
     options->cache_dir = fi__keep_string(job, &model->memory, options->cache_dir);
     options->data_dir = NULL;
 
@@ -155,6 +159,12 @@ const fi_tensor_info *fi_input_info(const fi_model *model, int index) {
 
 const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
     return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
+}
+
+int fi_node_count(const fi_model *model) { return model->script->node_count; }
+
+const fi_node_info *fi_node(const fi_model *model, int index) {
+    return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
 
 const char *fi_device_name(const fi_model *model) {

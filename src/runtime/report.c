@@ -33,7 +33,7 @@ static double fi__median(const fi__samples *samples) {
 static const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *steps) {
     fi__text name = FI__ZERO;
     for (int i = 0; i < FI__MIN(steps->count, FI__OPERATORS_IN_A_NAME); i++)
-        fi__append(job, &name, "%s%s", i ? "+" : "", fi__step_operator(script, steps->items[i]));
+        fi__append(job, &name, "%s%s", i ? "+" : "", script->nodes[steps->items[i]].op_type);
     if (steps->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
     return steps->count ? name.items : "copy";
 }
@@ -42,12 +42,11 @@ static fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi_
                                      const char *tactic) {
     fi_context *context = survey->request.context;
     const fi__script *script = context->model->script;
-    const char **nodes = FI__KEEP(job, &context->report, const char *, steps->count);
-    for (int i = 0; i < steps->count; i++) nodes[i] = fi__step_name(script, steps->items[i]);
+    const int *nodes = FI__COPY(job, &context->report, int, steps->items, steps->count);
     fi_launch_info info = FI__ZERO;
     info.name = fi__keep_string(job, &context->report, fi__launch_name(job, script, steps));
     info.tactic = fi__keep_string(job, &context->report, tactic);
-    info.source = "";
+    info.source = info.symbol = info.boundary = "";
     info.nodes = nodes;
     info.node_count = steps->count;
     FI__PUSH_IN(job, &context->report, survey->launches, info);
@@ -59,10 +58,11 @@ static void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *
     fi__arena *arena = &survey->request.context->report;
     for (int at = 0; at < plan->launches.count; at++) {
         const fi__launch *launch = &plan->launches.items[at];
-        const char **candidates = FI__KEEP(job, arena, const char *, launch->candidate_count);
+        fi_candidate_info *candidates =
+            FI__KEEP(job, arena, fi_candidate_info, launch->candidate_count);
         for (int i = 0; i < launch->candidate_count; i++)
-            candidates[i] = fi__keep_string(job, arena, launch->candidates[i]);
-        fi_launch_info *info = fi__add_entry(job, survey, &plan->steps[at], launch->tactic);
+            candidates[i].tactic = fi__keep_string(job, arena, launch->candidates[i]);
+        fi_launch_info *info = fi__add_entry(job, survey, &plan->nodes[at], launch->tactic);
         info->candidates = candidates;
         info->candidate_count = launch->candidate_count;
         if (launch->kernel) info->source = launch->kernel->source;
@@ -117,7 +117,7 @@ static void fi__inspect_request(fi__job *job, void *data) {
 
 /* The reference is far too slow to repeat for long, so it runs once. */
 static void fi__time_on_cpu(fi__job *job, fi__survey *survey) {
-    int step_count = survey->request.context->model->script->step_count;
+    int step_count = survey->request.context->model->script->node_count;
     fi__cpu_observer observer = {NULL, NULL, FI__NEW(job, double, step_count)};
     clock_t start = clock();
     fi__run_on_cpu(job, &survey->request, &observer);
@@ -238,32 +238,32 @@ static void fi__time_request(fi__job *job, void *data) {
 /* ---- The API ---- */
 
 static fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
-                                double seconds, fi_report *report) {
+                                const fi_timing *timing, fi_report *report) {
     fi__survey survey = FI__ZERO;
     survey.request.context = context;
     survey.request.inputs = inputs;
     survey.request.input_count = input_count;
-    survey.seconds = seconds;
+    survey.seconds = timing ? timing->seconds : 0;
     survey.report = report;
     return survey;
 }
 
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, 0, report);
+    fi__survey survey = fi__survey_of(context, inputs, input_count, NULL, report);
     survey.architecture = architecture;
     return fi__with_context(context, error, fi__inspect_request, &survey);
 }
 
 fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
-                       double seconds, fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, seconds, report);
+                       const fi_timing *timing, fi_report *report, fi_error *error) {
+    fi__survey survey = fi__survey_of(context, inputs, input_count, timing, report);
     return fi__with_context(context, error, fi__time_request, &survey);
 }
 
-fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count, double seconds,
-                     fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, seconds, report);
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const fi_timing *timing, fi_report *report, fi_error *error) {
+    fi__survey survey = fi__survey_of(context, inputs, input_count, timing, report);
     survey.times_launches = true;
     return fi__with_context(context, error, fi__time_request, &survey);
 }

@@ -120,7 +120,10 @@ static void fi__keep_forced(fi__choices *choices, const char *prefix) {
     FI__EACH (fi__candidate, candidate, choices->candidates)
         if (fi__starts_with(candidate->name, prefix))
             choices->candidates.items[kept++] = *candidate;
-    if (kept) choices->candidates.count = kept;
+    if (!kept) return;
+    choices->candidates.count = kept;
+    choices->is_forced = true;
+    choices->bucket = fi__mix_string(choices->bucket, prefix);
 }
 
 /* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
@@ -161,7 +164,8 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    if (l->job->options->tactic) fi__keep_forced(choices, l->job->options->tactic);
+    for (int i = 0; i < l->job->options->tactic_rule_count; i++)
+        fi__keep_forced(choices, l->job->options->tactic_rules[i].tactic);
     qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
           fi__compare_costs);
     choices->names = FI__NEW(l->job, const char *, choices->candidates.count);

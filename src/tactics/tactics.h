@@ -19,6 +19,7 @@ struct fi__candidate {
 typedef struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* the cheapest first */
     const char **names;
+    bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
 } fi__choices;
 
