@@ -42,3 +42,14 @@ const char *fi__format(fi__job *job, const char *format, ...) {
 const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string) {
     return string ? FI__COPY(job, arena, char, string, strlen(string) + 1) : NULL;
 }
+
+bool fi__matches(const char *string, const char *pattern) {
+    const char *after_star = NULL, *skipped_to = string;
+    while (*string) {
+        if (*pattern == '*') after_star = ++pattern, skipped_to = string;
+        else if (*pattern == *string) pattern++, string++;
+        else if (after_star) pattern = after_star, string = ++skipped_to;
+        else return false;
+    }
+    return !pattern[strspn(pattern, "*")];
+}

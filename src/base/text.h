@@ -10,6 +10,8 @@ FI__LIB void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, s
 FI__LIB FI__PRINTF(3) void fi__append(fi__job *job, fi__text *text, const char *format, ...);
 FI__LIB FI__PRINTF(2) const char *fi__format(fi__job *job, const char *format, ...);
 FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string);
+/* In `pattern`, `*` stands for any run of characters. */
+FI__LIB bool fi__matches(const char *string, const char *pattern);
 
 static inline bool fi__equal_strings(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool fi__starts_with(const char *string, const char *prefix) {

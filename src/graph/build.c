@@ -150,6 +150,13 @@ fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
     return fi__retype(g, FI__CAST, x, type);
 }
 
+fi__value fi__fence(fi__graph *g, fi__value x) {
+    if (x->is_constant || x->realm == g->realm) return x;
+    fi__node draft = fi__draft(FI__FENCE, x->type, &x->shape, &x, 1);
+    draft.as.realm = g->realm;
+    return fi__finish(g, &draft);
+}
+
 /* ---- Views ---- */
 
 /* `result` takes the place of two views, of which `inner` was the first. */

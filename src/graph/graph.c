@@ -40,6 +40,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
     }
+    node->realm = node->input_count && !node->is_weight ? g->realm : 0;
     /* Unrelated ONNX nodes share leaves and weights, so a weight is only credited by name. */
     node->origin = node->input_count && !node->is_weight ? g->origin : NULL;
     /* An operator's closing reshape may end up inside its users, which do none of its work. */
@@ -71,6 +72,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
         for (int i = 0; i < copy->input_count; i++)
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
         copy->origin = (*node)->origin;
+        copy->realm = (*node)->realm;
         copy->is_weight = (*node)->is_weight;
     }
     return copy;

@@ -30,7 +30,7 @@ typedef enum fi__primitive {
        result is the hidden state at each step, 0 past the length, followed by the last state. A
        second direction runs backwards, and so does the first if `as.is_reversed`. */
     FI__RECURRENCE,
-    FI__SCAN,      /* see fi__scan_rule */
+    FI__SCAN, /* see fi__scan_rule */
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
        from the end. */
@@ -38,7 +38,9 @@ typedef enum fi__primitive {
     /* For each row of a matrix, the int64 positions of its first elements in rising order, or with
        `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
     FI__ORDER,
-    FI__SUPPRESS /* see FI__BOXES */
+    FI__SUPPRESS, /* see FI__BOXES */
+    /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
+    FI__FENCE
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
@@ -146,6 +148,10 @@ typedef struct fi__origin {
     const char *subject; /* of a step's messages */
 } fi__origin;
 
+/* Nodes are fused only within one realm. Most lie in realm 0; the options set others apart, and
+   those are stored in their own types. With this bit, matrix work is exact too. */
+enum { FI__EXACT_REALM = 1 };
+
 typedef struct fi__node *fi__value;
 typedef FI__ARRAY(fi__value) fi__values;
 
@@ -157,7 +163,7 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis, descends;
+        int slot, axis, descends, realm;
         bool is_reversed;
         fi__op op;
         fi__view_rule view;
@@ -171,6 +177,7 @@ typedef struct fi__node {
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
+    int realm;
     const fi__origin *origin;
 
     /* Set by the passes that fill in a schedule. */
@@ -190,6 +197,7 @@ typedef struct fi__graph {
     FI__ARRAY(fi__output) outputs;
     fi__table by_key;
     const fi__origin *origin; /* given to new nodes */
+    int realm;                /* the same */
     bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
 } fi__graph;
 
@@ -251,6 +259,8 @@ FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi_
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
+/* `x` for the graph's current realm to read. Constants need no fence, and stay free to fold. */
+FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
 FI__LIB fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const int64_t *dims);

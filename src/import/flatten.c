@@ -31,6 +31,7 @@ typedef struct fi__flattener {
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
     FI__ARRAY(fi_node_info) nodes;
+    fi__tensor_names tensors;  /* of the outermost graph */
     const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
     int64_t inlined_size;
@@ -71,6 +72,8 @@ static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, i
     if (fi__own_number(scope, text))
         fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
     fi__count_inlined(f, 1);
+    fi__tensor_name tensor = {text, number};
+    if (!scope->outer && !scope->call) FI__PUSH(job, f->tensors, tensor);
     fi__table_put(job, &job->scratch, &scope->numbers, fi__mix_string(0, text),
                   FI__COPY(job, &job->scratch, int, &number, 1));
     return number;
@@ -560,16 +563,15 @@ static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
     }
 }
 
-static void fi__note_model_outputs(fi__flattener *f, const onnx_graph *graph, fi__ints outputs) {
-    if (!outputs.count) fi__fail(f->job, FI_ERROR_MODEL, "the model has no outputs");
-    for (int i = 0; i < outputs.count; i++) {
-        fi__name *name = &f->names.items[outputs.items[i]];
-        const char *obstacle = fi__initializer_obstacle(f->job, name);
+void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_names *outputs) {
+    FI__EACH (fi__tensor_name, output, *outputs) {
+        fi__name *name = &flat->names->all[output->number];
+        const char *obstacle = fi__initializer_obstacle(job, name);
         if (obstacle)
-            fi__fail(f->job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", graph->outputs[i].name,
-                     obstacle);
-        name->last_use = f->steps.count;
+            fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", output->text, obstacle);
+        name->last_use = flat->step_count;
     }
+    fi__mark_needed_steps(flat->steps, flat->step_count, flat->names->all);
 }
 
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
@@ -589,8 +591,7 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     names->first_input = f.names.count;
     fi__define_graph_inputs(&f, &top, -1);
     fi__ints outputs = fi__finish_graph(&f, &top);
-    fi__note_model_outputs(&f, &model->graph, outputs);
-    fi__mark_needed_steps(f.steps.items, f.steps.count, f.names.items);
+    if (!outputs.count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
 
     names->all = FI__COPY(job, arena, fi__name, f.names.items, f.names.count);
     names->count = f.names.count;
@@ -601,6 +602,13 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
                            FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count),
                            f.nodes.count,
                            names,
-                           top.supplied};
+                           top.supplied,
+                           f.tensors};
+    fi__tensor_names own = FI__ZERO;
+    for (int i = 0; i < outputs.count; i++) {
+        fi__tensor_name output = {model->graph.outputs[i].name, outputs.items[i]};
+        FI__PUSH(job, own, output);
+    }
+    fi__require_outputs(job, &flat, &own);
     return flat;
 }

@@ -15,7 +15,9 @@ typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
     int input_count, output_count, slot_count, step_count;
     const fi_node_info *nodes;
+    const int *realms; /* by node */
     int node_count;
+    int own_output_count; /* the options ask for the rest */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
@@ -35,6 +37,11 @@ FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
 /* The ONNX nodes of `origin`, as rising indices into `nodes`. */
 FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin);
+
+/* By node, whether a pattern matches its name. One that matches none fails, and `purpose` ends that
+   message. */
+FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
+                                 const char *purpose);
 
 /* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
    look at `data`. */

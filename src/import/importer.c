@@ -1,6 +1,7 @@
 /* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
 #include "import/importer.h"
 
+#include "base/text.h"
 #include "reference/reference.h"
 
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
@@ -127,7 +128,7 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
         fi__meaning meaning = row->variant == FI__TAKES_ANY_VALUE
                                   ? fi__look_up(im, step->inputs[i])
                                   : fi__look_up_as(im, step->inputs[i], FI__TENSOR);
-        call.in[i] = meaning.value;
+        call.in[i] = meaning.value ? fi__fence(im->g, meaning.value) : NULL;
         im->g->shape_dependent |= fi__varies(im, &meaning);
     }
     return call;
@@ -142,6 +143,7 @@ static bool fi__is_input_of(const fi__onnx_call *call, fi__value value) {
 /* Outputs that a lowering leaves NULL, it has defined itself. */
 static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
+    g->realm = im->script->realms[step->node_index];
     fi__onnx_call call = fi__prepare_call(im, step);
     int first_new_id = g->nodes.count;
     g->origin = fi__origin_of_step(im->job, step->first, step->subject);
@@ -157,6 +159,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         fi__define(im, step->outputs[i], meaning);
     }
     g->origin = NULL;
+    g->realm = 0;
     g->shape_dependent = false;
 }
 
@@ -179,11 +182,23 @@ fi__value fi__advanced_random_state(fi__importer *im) {
     return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
 }
 
+static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
+    fi_names asked = im->job->options->extra_outputs;
+    for (int i = 0; i < asked.count; i++)
+        if (fi__equal_strings(asked.items[i], output)) return true;
+    return false;
+}
+
 static void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
     for (int i = 0; i < script->output_count; i++) {
         const fi_tensor_info *info = &script->outputs[i];
         fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
+        /* A wildcard cannot tell sequences and optionals from tensors. */
+        fi__shape empty = {1, {0}};
+        if (!meaning.value && i >= script->own_output_count &&
+            !fi__is_named_exactly(im, info->name))
+            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
         if (!meaning.value)
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,

@@ -50,19 +50,30 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
 }
 
 static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
-                                   const fi__flat_model *flat, fi__script *script) {
+                                   const fi__flat_model *flat, const fi__tensor_names *extras,
+                                   fi__script *script) {
     fi__ints supplied = flat->supplied;
     fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs = FI__KEEP(job, arena, fi_tensor_info, graph->output_count);
+    fi_tensor_info *outputs =
+        FI__KEEP(job, arena, fi_tensor_info, graph->output_count + extras->count);
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
+    /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
+    for (int i = 0; i < extras->count; i++) {
+        onnx_value_info undeclared = FI__ZERO;
+        undeclared.name = extras->items[i].text;
+        undeclared.type.kind = ONNX_TYPE_UNKNOWN;
+        undeclared.type.rank = -1;
+        outputs[graph->output_count + i] = fi__describe_tensor(job, &undeclared, false);
+    }
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;
-    script->output_count = graph->output_count;
+    script->own_output_count = graph->output_count;
+    script->output_count = graph->output_count + extras->count;
 }
 
 /* Whatever a step writes may have to be handed to a later segment, with its length. */
@@ -77,14 +88,16 @@ static int fi__count_slots(const fi__script *script) {
 const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_model *model) {
     const char *outer_subject = job->subject;
     fi__flat_model flat = fi__flatten(job, arena, model);
+    fi__tensor_names extras = fi__add_extra_outputs(job, arena, &flat, &model->graph);
     fi__match_operators(job, flat.names, flat.steps, flat.step_count);
     fi__script *script = FI__KEEP(job, arena, fi__script, 1);
-    fi__describe_interface(job, arena, &model->graph, &flat, script);
+    fi__describe_interface(job, arena, &model->graph, &flat, &extras, script);
     job->subject = outer_subject;
     script->steps = flat.steps;
     script->step_count = flat.step_count;
     script->nodes = flat.nodes;
     script->node_count = flat.node_count;
+    script->realms = fi__assign_realms(job, arena, script);
     script->names = flat.names;
     script->slot_count = fi__count_slots(script);
     return script;

@@ -74,16 +74,34 @@ struct fi__names {
 
 /* ---- flatten.c ---- */
 
+typedef struct fi__tensor_name {
+    const char *text;
+    int number;
+} fi__tensor_name;
+
+typedef FI__ARRAY(fi__tensor_name) fi__tensor_names;
+
 typedef struct fi__flat_model {
     fi__step *steps; /* only parts have their rows yet */
     int step_count;
     const fi_node_info *nodes;
     int node_count;
     fi__names *names;
-    fi__ints supplied; /* the graph's inputs that have no initializer; in scratch memory */
+    fi__ints supplied;        /* the graph's inputs that have no initializer; in scratch memory */
+    fi__tensor_names tensors; /* of the outermost graph, in order; the same */
 } fi__flat_model;
 
 FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model);
+/* Marks the steps that these outputs of the model need. */
+FI__LIB void fi__require_outputs(fi__job *job, fi__flat_model *flat,
+                                 const fi__tensor_names *outputs);
+
+/* ---- options.c ---- */
+
+FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__script *script);
+/* Returns those that it adds. */
+FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
+                                               const onnx_graph *graph);
 
 /* ---- control.c ---- */
 

@@ -40,7 +40,8 @@ static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
     const fi__shape *rows = &anchor->inputs[0]->shape;
     fi__key key = anchor->primitive != FI__REDUCE
                       ? anchor->key
-                      : fi__mix_bytes(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                      : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                                              (uint64_t)anchor->realm),
                                       rows->dims, (size_t)rows->rank * sizeof *rows->dims);
     fi__kin *kin = (fi__kin *)fi__table_get(&f->kins, key), unclaimed = {-1};
     if (!kin) kin = FI__COPY(job, &job->scratch, fi__kin, &unclaimed, 1);
@@ -144,6 +145,7 @@ static void fi__gather_facts(fi__fuser *f) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
                 f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
+            if (node->primitive == FI__FENCE) f->facts[input->id].needs_memory = true;
             /* Weights are computed once, not in each run. */
             if (input->is_weight && !node->is_weight)
                 f->facts[fi__view_base(input)->id].needs_memory = true;
@@ -230,6 +232,7 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     }
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
+    group->origin = fi__join_origins(job, group->origin, node->origin);
     node->is_stored = is_stored;
     if (is_stored) FI__PUSH(job, group->stores, node);
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);

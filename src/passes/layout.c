@@ -21,6 +21,7 @@ static int fi__inner_after_view(fi__value node, int inner) {
 static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
+    if (node->primitive == FI__FENCE) return inners[node->inputs[0]->id];
     if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
     if (node->primitive == FI__RESHAPE)
         return fi__inner_after_reshape(node, inners[node->inputs[0]->id]);
@@ -50,7 +51,7 @@ void fi__choose_layout(fi__schedule *s) {
     bool *is_convolved = FI__NEW(s->graph->job, bool, nodes->count);
     FI__EACH (fi__value, node, *nodes)
         if (s->uses[(*node)->id] && (*node)->primitive == FI__CONV)
-            is_convolved[(*node)->inputs[0]->id] = true;
+            is_convolved[fi__unfenced((*node)->inputs[0])->id] = true;
     for (int id = 0; id < nodes->count; id++) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];

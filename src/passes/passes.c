@@ -10,7 +10,9 @@ static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const cha
 static void fi__drop_closing_reshapes(fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
         fi__value reshape = output->value;
-        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0])) continue;
+        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0]) ||
+            reshape->inputs[0]->primitive == FI__FENCE)
+            continue;
         output->value = reshape->inputs[0];
         fi__credit(graph, output->value, reshape->origin);
     }
@@ -25,7 +27,8 @@ static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision)
     for (int id = 0; id < graph->nodes.count; id++) s.placements[id].slot = -1;
     /* Any other output is copied to its slot at the end. */
     FI__EACH (fi__output, output, graph->outputs)
-        if (output->value->input_count && !output->value->is_weight)
+        if (output->value->input_count && !output->value->is_weight &&
+            output->value->primitive != FI__FENCE)
             s.placements[output->value->id].slot = output->slot;
     return s;
 }
@@ -42,6 +45,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__schedule s = fi__start_schedule(graph, precision);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
+    fi__widen_realms(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;

@@ -30,6 +30,7 @@ typedef struct fi__group {
     fi__values reductions; /* the last first */
     fi__values stores;     /* the last first */
     int size;
+    const fi__origin *origin; /* of its nodes */
 } fi__group;
 
 typedef struct fi__schedule {
@@ -46,10 +47,11 @@ FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, in
 static inline bool fi__is_anchor(fi__value x) {
     return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
 }
-/* Work that has kernels of its own, with nothing fused after it. */
+/* Work that has kernels of its own, or a fence, with nothing fused after it. */
 static inline bool fi__stands_alone(fi__value x) {
-    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION || x->primitive == FI__SCAN ||
-           x->primitive == FI__SCATTER || x->primitive == FI__ORDER || x->primitive == FI__SUPPRESS;
+    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
+           x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
+           x->primitive == FI__SUPPRESS || x->primitive == FI__FENCE;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
@@ -61,6 +63,10 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
 }
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
+    return x;
+}
+static inline fi__value fi__unfenced(fi__value x) {
+    while (x->primitive == FI__FENCE) x = x->inputs[0];
     return x;
 }
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
@@ -106,11 +112,16 @@ FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 /* ---- Passes that fill in the schedule ---- */
 
 FI__LIB void fi__choose_precision(fi__schedule *s);
+FI__LIB void fi__widen_realms(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
 
 /* The type in which matrix work reads operands of `type`. */
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
+
+static inline fi_precision fi__precision_of(const fi__schedule *s, fi__value node) {
+    return node->realm & FI__EXACT_REALM ? FI_PRECISION_EXACT : s->precision;
+}
 
 #endif

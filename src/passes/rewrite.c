@@ -25,6 +25,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         fi__value *inputs = FI__NEW(job, fi__value, node->input_count);
         for (int i = 0; i < node->input_count; i++) inputs[i] = renamed[node->inputs[i]->id];
         r.g->origin = node->origin;
+        r.g->realm = node->realm;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
         fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs));
         fi__credit(r.g, result, r.g->origin);
@@ -35,6 +36,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         for (int i = 0; i < node->input_count; i++) r.uses.items[result->id] -= inputs[i] == result;
     }
     r.g->origin = NULL;
+    r.g->realm = 0;
     r.g->shape_dependent = false;
     FI__EACH (fi__output, output, old->outputs)
         fi__add_output(r.g, renamed[output->value->id], output->slot);

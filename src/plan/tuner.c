@@ -248,6 +248,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
                                    const fi__schedule *schedule, fi__tuner *tuner) {
     fi__lowering l = FI__ZERO;
     l.job = job;
+    l.script = shop->script;
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;

@@ -269,6 +269,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
         if (node->as.op == FI__BITCAST) memcpy(out, in[0], fi__bytes(node));
         else fi__reference_map(node, in, out);
         break;
+    case FI__FENCE:
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
     case FI__VIEW: fi__reference_view(node, in, out); break;
     case FI__PAD: fi__reference_pad(node, in, out); break;

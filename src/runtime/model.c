@@ -81,13 +81,7 @@ static void fi__load_model(fi__job *job, void *data) {
         fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
     fi_model *model = loader->model = fi__new_model(job);
     fi_options *options = &model->options;
-    fi_tactic_rule *rules = FI__COPY(job, &model->memory, fi_tactic_rule, options->tactic_rules,
-                                     options->tactic_rule_count);
-    for (int i = 0; i < options->tactic_rule_count; i++)
-        rules[i].tactic = fi__keep_string(job, &model->memory, rules[i].tactic);
-    options->tactic_rules = rules;
-    options->cache_dir = fi__keep_string(job, &model->memory, options->cache_dir);
-    options->data_dir = NULL;
+    fi__keep_options(job, &model->memory, options);
 
     job->subject = loader->path;
     const char *fault =
@@ -103,6 +97,7 @@ static void fi__load_model(fi__job *job, void *data) {
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
+    fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
     if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
 }

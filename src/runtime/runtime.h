@@ -58,6 +58,11 @@ typedef struct fi__request {
     int output_count;
 } fi__request;
 
+/* ---- options.c ---- */
+
+/* Checks the strings and lists, and replaces them with copies in `arena`. */
+FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
+
 /* ---- context.c ---- */
 
 /* Runs `work` as a job with the context's options and, if it has one, its GPU current. */

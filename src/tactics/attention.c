@@ -235,7 +235,7 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     p.rule = &attention->as.attention;
     p.type = fi__matrix_type(l, attention);
     p.output_type = output->type;
-    p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
+    p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
     p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
     p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
     const fi__origin *origin = attention->origin;

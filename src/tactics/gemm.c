@@ -218,7 +218,8 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     plain.origin = anchor->origin;
     plain.gemm.operand_type = fi__matrix_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
-                             l->schedule->precision != FI_PRECISION_EXACT && !anchor->is_weight;
+                             fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT &&
+                             !anchor->is_weight;
     plain.gemm.batch = fi__dim(left, 0);
     plain.gemm.depth = fi__dim(left, 2);
     plain.gemm.columns = fi__dim(right, 2);

@@ -85,8 +85,9 @@ fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
 
 fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
     /* Weights are computed once, so rounding their operands would gain nothing. */
-    return anchor->is_weight ? anchor->type
-                             : fi__operand_type(l->schedule->precision, anchor->type);
+    return anchor->is_weight
+               ? anchor->type
+               : fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
 }
 
 double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
@@ -115,17 +116,6 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
-static void fi__keep_forced(fi__choices *choices, const char *prefix) {
-    int kept = 0;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__starts_with(candidate->name, prefix))
-            choices->candidates.items[kept++] = *candidate;
-    if (!kept) return;
-    choices->candidates.count = kept;
-    choices->is_forced = true;
-    choices->bucket = fi__mix_string(choices->bucket, prefix);
-}
-
 /* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
  */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_exact) {
@@ -133,7 +123,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
     const fi__home *home = fi__destination(l, group->stores.items[0]);
     int64_t structure[] = {anchor->primitive,
                            fi__matrix_type(l, anchor),
-                           l->schedule->precision,
+                           fi__precision_of(l->schedule, anchor),
                            home->type,
                            home->inner,
                            group->size,
@@ -156,6 +146,8 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
 
 static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, true);
+    fi__ints rules = fi__rules_for(l, group);
+    FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
     fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
     if (choices) return choices;
     choices = FI__NEW(l->job, fi__choices, 1);
@@ -164,8 +156,7 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    for (int i = 0; i < l->job->options->tactic_rule_count; i++)
-        fi__keep_forced(choices, l->job->options->tactic_rules[i].tactic);
+    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
           fi__compare_costs);
     choices->names = FI__NEW(l->job, const char *, choices->candidates.count);
@@ -223,6 +214,10 @@ void fi__lower(fi__lowering *l) {
     l->homes.job = l->job;
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
+        if (last->primitive == FI__FENCE) {
+            fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
+            continue;
+        }
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
         else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);

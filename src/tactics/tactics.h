@@ -4,6 +4,7 @@
 #define FI__TACTICS_H
 
 #include "cuda/launch.h"
+#include "import/import.h"
 #include "passes/passes.h"
 
 typedef struct fi__lowering fi__lowering;
@@ -25,6 +26,7 @@ typedef struct fi__choices {
 
 struct fi__lowering {
     fi__job *job;
+    const fi__script *script;
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
@@ -70,6 +72,15 @@ FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
 FI__LIB double fi__multiply_adds(fi__value anchor);
+
+/* ---- rules.c ---- */
+
+/* Fails if one of the options' rules names no node or no tactic. */
+FI__LIB void fi__check_tactic_rules(fi__job *job, const fi__script *script);
+/* The numbers of those that apply, the last first. */
+FI__LIB fi__ints fi__rules_for(fi__lowering *l, const fi__group *group);
+/* Narrows the candidates, but never to none. */
+FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices);
 
 /* ---- map.c ---- */
 

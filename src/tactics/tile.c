@@ -84,8 +84,9 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
                                        conv->taps[i] * conv->dilation[i]);
     }
-    bool has_tensor_cores = fi__is_half(conv->type) ||
-                            (conv->type == FI_F32 && l->schedule->precision != FI_PRECISION_EXACT);
+    bool has_tensor_cores =
+        fi__is_half(conv->type) ||
+        (conv->type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
     /* The kernels count pixels, tiles and depth in 32 bits. */
     return has_tensor_cores && l->target->capability >= 80 && largest < (1 << 30) &&
            fi__count(anchor) < (int64_t)1 << 38;

@@ -1,0 +1,34 @@
+/* A model's own copy of its options, and the checks that they need. */
+#include "runtime/runtime.h"
+
+static void fi__check_list(fi__job *job, const void *items, int count, const char *field) {
+    if (count < 0 || (count && !items))
+        fi__fail(job, FI_ERROR_ARGUMENT, "%s is NULL, or has a negative count", field);
+}
+
+static void fi__keep_list(fi__job *job, fi__arena *arena, fi_names *names, const char *field) {
+    fi__check_list(job, names->items, names->count, field);
+    const char **kept = FI__KEEP(job, arena, const char *, names->count);
+    for (int i = 0; i < names->count; i++) {
+        if (!names->items[i]) fi__fail(job, FI_ERROR_ARGUMENT, "a name in %s is NULL", field);
+        kept[i] = fi__keep_string(job, arena, names->items[i]);
+    }
+    names->items = kept;
+}
+
+void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
+    fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
+    fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        rules[i] = options->tactic_rules[i];
+        if (!rules[i].tactic) fi__fail(job, FI_ERROR_ARGUMENT, "a rule's tactic is NULL");
+        rules[i].tactic = fi__keep_string(job, arena, rules[i].tactic);
+        rules[i].node = fi__keep_string(job, arena, rules[i].node);
+    }
+    options->tactic_rules = rules;
+    fi__keep_list(job, arena, &options->unfused_nodes, "unfused_nodes");
+    fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
+    fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
+    options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
+    options->data_dir = NULL;
+}

@@ -1,0 +1,57 @@
+/* The options' rules, which force or ban tactics. */
+#include "tactics/tactics.h"
+
+#include "base/text.h"
+
+/* Variants depend on the problem and the GPU, so only the family can be checked at load. */
+static bool fi__may_name_tactic(fi__job *job, const char *prefix) {
+    static const char *const families[] = {"direct", "gemm.", "mma.", "wgmma."};
+    const char *dot = strchr(prefix, '.');
+    int length = dot ? (int)(dot + 1 - prefix) : (int)strlen(prefix);
+    const char *pattern = fi__format(job, "%.*s*", length, prefix);
+    for (int i = 0; i < FI__COUNT(families); i++)
+        if (fi__matches(families[i], pattern)) return true;
+    return *prefix == '*';
+}
+
+void fi__check_tactic_rules(fi__job *job, const fi__script *script) {
+    for (int i = 0; i < job->options->tactic_rule_count; i++) {
+        const fi_tactic_rule *rule = &job->options->tactic_rules[i];
+        fi_names nodes = {&rule->node, rule->node != NULL};
+        fi__nodes_matching(job, script, nodes, "given a tactic");
+        if (!fi__may_name_tactic(job, rule->tactic))
+            fi__fail(job, FI_ERROR_ARGUMENT,
+                     "no tactic is called \"%.80s\": the families are wgmma, mma, gemm and direct",
+                     rule->tactic);
+    }
+}
+
+fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
+    const fi_options *options = l->job->options;
+    fi__ints rules = FI__ZERO;
+    if (!options->tactic_rule_count) return rules;
+    fi__ints nodes = fi__origin_nodes(l->job, l->script, group->origin);
+    for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
+        const char *pattern = options->tactic_rules[i].node;
+        bool applies = !pattern;
+        FI__EACH (int, node, nodes)
+            applies = applies || fi__matches(l->script->nodes[*node].name, pattern);
+        if (applies) FI__PUSH(l->job, rules, i);
+    }
+    return rules;
+}
+
+void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices) {
+    const char *pattern = fi__format(l->job, "%s*", rule->tactic);
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__matches(candidate->name, pattern) != rule->is_banned)
+            choices->candidates.items[kept++] = *candidate;
+    if (!kept && rule->node)
+        fi__log(l->job, "\"%s\" cannot run %s the tactic %s", rule->node,
+                rule->is_banned ? "without" : "with", rule->tactic);
+    if (!kept || kept == choices->candidates.count) return;
+    choices->candidates.count = kept;
+    choices->is_forced |= !rule->is_banned;
+    choices->bucket = fi__mix_string(fi__mix(choices->bucket, rule->is_banned), rule->tactic);
+}
