@@ -935,7 +935,7 @@ typedef enum fi__primitive {
        result is the hidden state at each step, 0 past the length, followed by the last state. A
        second direction runs backwards, and so does the first if `as.is_reversed`. */
     FI__RECURRENCE,
-    FI__SCAN,      /* see fi__scan_rule */
+    FI__SCAN, /* see fi__scan_rule */
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
        from the end. */
@@ -1079,8 +1079,9 @@ typedef struct fi__node {
     const fi__origin *origin;
 
     /* Set by the passes that fill in a schedule. */
-    bool is_stored; /* so a view of it must not be merged with it */
-    bool is_rough;  /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+    bool is_stored;    /* so a view of it must not be merged with it */
+    bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
+    bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 } fi__node;
 
 typedef struct fi__output {
@@ -1623,7 +1624,8 @@ fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes) {
 static fi__value fi__finish_product(fi__graph *g, const fi__node *draft) {
     fi__value a = draft->inputs[0], b = draft->inputs[1];
     fi__check_same_type(g, a, b);
-    if (a->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply bool");
+    if (a->type == FI_BOOL || fi__is_code(a->type))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply %s", fi_type_name(a->type));
     if (fi__count(a) && fi__count(b)) return fi__finish(g, draft);
     return fi__filled(g, a->type, &draft->shape, fi__reduce_identity(FI__ADD, a->type));
 }
@@ -1728,7 +1730,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
     node->id = g->nodes.count;
     node->key = key;
-    node->is_stored = node->is_rough = false;
+    node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
     node->is_constant = node->primitive != FI__INPUT;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
@@ -2916,6 +2918,8 @@ FI__LIB const fi__operator *fi__ordering_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 FI__LIB const fi__operator *fi__sequence_operators(int *count);
 FI__LIB const fi__operator *fi__control_operators(int *count);
+/* Each of those by number, and then NULL. */
+FI__LIB const fi__operator *fi__operator_family(int family, int *count);
 
 /* ---- importer.c ---- */
 
@@ -6093,6 +6097,17 @@ static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__va
     return fi__mul(g, centred, fi__inverse_rms(g, call, centred, axes));
 }
 
+static void fi__set_running_statistic(fi__graph *g, const fi__onnx_call *call, int output,
+                                      fi__value old, fi__value latest) {
+    if (output >= call->output_count) return;
+    double momentum = fi__float_attribute(call, "momentum", 0.9f);
+    fi__value blend = fi__add(g, fi__times(g, old, momentum),
+                              fi__times(g, fi__along(g, latest, 0, 1), 1 - momentum));
+    call->out[output] = fi__cast(g, blend, call->in[2 + output]->type);
+}
+
+/* Training mode is how PyTorch exports a norm by the batch's own statistics, as NFNet's of weights.
+ */
 static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi__require_channels(call);
@@ -6105,6 +6120,18 @@ static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
+    if (fi__int_attribute(call, "training_mode", 0)) {
+        unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
+        fi__value wide = fi__cast(g, x, type), centre = fi__mean_over(g, wide, axes);
+        fi__value centred = fi__sub(g, wide, centre);
+        fi__value spread = fi__mean_over(g, fi__mul(g, centred, centred), axes);
+        fi__set_running_statistic(g, call, 1, mean, centre);
+        fi__set_running_statistic(g, call, 2, variance, spread);
+        fi__value y = fi__mul(g, centred, fi__inverse_deviation(g, call, spread));
+        return fi__cast(g, fi__scale_and_shift(g, y, scale, bias), x->type);
+    }
+    FI__REQUIRE(call, call->output_count == 1, "it has %d outputs, but is not in training mode",
+                call->output_count);
     scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
     fi__value y =
@@ -6201,7 +6228,9 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
         {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
-         "epsilon:float momentum:float spatial=0|1 training_mode=0"},
+         "epsilon:float momentum:float spatial=0|1"},
+        {"BatchNormalization", fi__import_batch_norm, 0, 14, 5, 5, 3, 0,
+         "epsilon:float momentum:float training_mode=0|1"},
         {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
         {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
          "!num_groups:size epsilon:float " FI__STASH_TYPES},
@@ -7503,6 +7532,12 @@ static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_
     return row->lower(g, &call);
 }
 
+/* Some converters write "sigmoid". */
+static bool fi__equal_but_for_case(const char *a, const char *b) {
+    while (*a && (*a | ' ') == (*b | ' ') && *b) a++, b++;
+    return *a == *b;
+}
+
 static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, const char *name) {
     static const fi__gate_function known[] = {{"Sigmoid", 0, 0, 0},
                                               {"Tanh", 0, 0, 0},
@@ -7516,8 +7551,8 @@ static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, cons
                                               {"ScaledTanh", 2, 1, 1},
                                               {"HardSigmoid", 2, 0.2f, 0.5}};
     for (int i = 0; i < FI__COUNT(known); i++)
-        if (fi__equal_strings(known[i].name, name)) return known[i];
-    fi__fail(call->job, FI_ERROR_UNSUPPORTED, "activation \"%.60s\" is not supported", name);
+        if (fi__equal_but_for_case(known[i].name, name)) return known[i];
+    fi__fail(call->job, FI_ERROR_MODEL, "ONNX has no activation \"%.60s\"", name);
 }
 
 /* Returns whether they are the defaults. Each takes the next alpha and beta if it has any. */
@@ -10224,7 +10259,7 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
-/* Such as "TopK" or "Resize with antialias=1", or NULL. */
+/* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (step->is_part) return fi__operand_obstacle(job, names, step);
@@ -10244,8 +10279,7 @@ static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const
     return NULL;
 }
 
-/* By name, the row that covers `opset`, or else the oldest. */
-static fi__table fi__operators_by_name(fi__job *job, int opset) {
+const fi__operator *fi__operator_family(int family, int *count) {
     static const fi__operator *(*const families[])(int *) = {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
@@ -10254,10 +10288,14 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
         fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
         fi__sequence_operators,      fi__control_operators};
+    return family < FI__COUNT(families) ? families[family](count) : NULL;
+}
+
+/* By name, the row that covers `opset`, or else the oldest. */
+static fi__table fi__operators_by_name(fi__job *job, int opset) {
     fi__table table = FI__ZERO;
-    for (int family = 0; family < FI__COUNT(families); family++) {
-        int count;
-        const fi__operator *rows = families[family](&count);
+    const fi__operator *rows;
+    for (int family = 0, count; (rows = fi__operator_family(family, &count)); family++) {
         for (int i = 0; i < count; i++) {
             const fi__operator *row = &rows[i];
             fi__key key = fi__mix_string(0, row->name);
@@ -10295,7 +10333,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
     all->node_count++;
 }
 
-/* Such as `TopK ("a", "b" and 7 more)`, with at most `limit` names. */
+/* Such as `StringSplit ("a", "b" and 7 more)`, with at most `limit` names. */
 static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
     int count = refusal->nodes.count;
     if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);
@@ -12698,7 +12736,7 @@ typedef struct fi__precision_facts {
     bool is_operand; /* of matrix work, perhaps through views */
     bool is_more_than_operand;
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
-    bool after_matmul; /* with no other matrix work between */
+    bool after_dense_product; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
@@ -12737,9 +12775,11 @@ static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
-    /* Attention's masks go into an exponential, and a scan adds up its errors. */
+    /* Attention's masks go into an exponential, a scan adds up its errors, and
+       rounding makes ties in an order. */
     if (node->primitive != FI__MAP)
-        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN ||
+        return (fi__stands_alone(node) && node->primitive != FI__SCATTER &&
+                node->primitive != FI__RECURRENCE) ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
     case FI__ROUND: return !fi__requantizes(own, node);
@@ -12757,8 +12797,8 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
 }
 
 static bool fi__is_long_sum(fi__value node) {
-    return node->primitive == FI__REDUCE &&
-           (node->as.reduce.op == FI__MUL ||
+    if (node->primitive != FI__REDUCE) return node->primitive == FI__SCAN;
+    return (node->as.reduce.op == FI__MUL ||
             (node->as.reduce.op == FI__ADD &&
              fi__count(node->inputs[0]) > FI__LONGEST_NARROW_SUM * fi__count(node)));
 }
@@ -12792,7 +12832,8 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
     own->after_matrix = is_matrix && !node->is_constant;
-    own->after_matmul = node->primitive == FI__MATMUL;
+    own->after_dense_product =
+        node->primitive == FI__MATMUL || (node->primitive == FI__CONV && node->as.conv.groups == 1);
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
     own->is_whole = fi__is_whole(facts, node);
@@ -12800,7 +12841,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
-        own->after_matmul |= input->after_matmul && !is_matrix;
+        own->after_dense_product |= input->after_dense_product && !is_matrix;
         own->is_statistic |=
             input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
         own->is_large |= input->is_large && fi__stays_large(node);
@@ -12832,11 +12873,26 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
 
 static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
     bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
-                      !own->is_large && !(own->is_normalized && own->after_matmul);
+                      !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
            s->placements[node->id].slot < 0;
+}
+
+/* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
+static bool fi__is_wide(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
+    return fi__is_half(node->type) && own->is_statistic && !own->is_operand && !node->is_constant &&
+           (node->primitive == FI__MAP || node->primitive == FI__REDUCE) &&
+           s->placements[node->id].slot < 0;
+}
+
+/* A cast that an operator makes of its own result, and not one that the model asks for. */
+static bool fi__is_implicit_cast(fi__value node) {
+    if (!fi__is_map(node, FI__CAST)) return false;
+    const fi__origin *origin = fi__first_origin(node->origin);
+    return origin && node->inputs[0]->type == FI_F32 &&
+           origin == fi__first_origin(node->inputs[0]->origin);
 }
 
 void fi__choose_precision(fi__schedule *s) {
@@ -12849,8 +12905,11 @@ void fi__choose_precision(fi__schedule *s) {
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
-        fi_type type = s->placements[id].type =
-            fi__is_narrow(s, own, node) ? fi__operand_type(s->precision, node->type) : node->type;
+        fi_type type = s->placements[id].type = fi__is_wide(s, own, node) ? FI_F32
+                                                : fi__is_narrow(s, own, node)
+                                                    ? fi__operand_type(s->precision, node->type)
+                                                    : node->type;
+        node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
         own->is_kept_wide &= !fi__is_half(node->type);
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
                          fi__is_float(type) && type != FI_F64;
@@ -13576,6 +13635,7 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
         operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
     }
+    if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
     draft.number = map->is_rough;
     return fi__express(p, &draft);

@@ -227,6 +227,39 @@ def test_values_near_1000(gpu, norm):
     assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
 
 
+def test_values_near_1000_after_a_convolution(gpu):
+    model = Model()
+    x = model.node("Add", pointwise(model, model.input(noise(1, 16, 2, 3)), 16), np.float32(1000))
+    x = model.node("Transpose", x, perm=[0, 2, 3, 1])
+    model.output(linear(model, layer_norm_by_pow(model, x, 16), 16))
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
+
+
+@pytest.mark.parametrize("length", [64, 40_000])
+def test_the_variance_of_a_float16_model(gpu, length):
+    model, x = Model(), noise(2, length, deviation=1000).astype(np.float16)
+    centred = model.node("Sub", model.input(x, "x"), mean(model, "x"))
+    variance = mean(model, model.node("Pow", centred, np.float16(2)))
+    y = model.output(model.node("Div", centred, model.node("Sqrt", variance)))
+    assert_l2(gpu.run(model)[y].astype(np.float32), standardized(x, 1), 1e-3)
+
+
+def test_a_cast_of_a_statistic_still_rounds(gpu):
+    model = Model()
+    rounded = model.node("Cast", mean(model, model.input(noise(9, 64))), to=TensorProto.FLOAT16)
+    y = model.output(model.node("Cast", rounded, to=TensorProto.FLOAT))
+    means = gpu.run(model)[y]
+    assert means.any() and (means == means.astype(np.float16)).all()
+
+
+def test_running_sums_stay_wide(gpu):
+    model = Model()
+    x = linear(model, model.input(noise(300, 16)), 16)
+    sums = model.node("CumSum", model.node("Add", x, np.float32(1000)), np.int64(0))
+    model.output(linear(model, model.node("Mul", sums, np.float32(1e-4)), 16))
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
+
+
 def test_rms_norm_between_casts(gpu):
     model = Model()
     x = model.input(noise(6, 64, deviation=2000).astype(np.float16))

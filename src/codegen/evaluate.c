@@ -116,6 +116,7 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
         operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
     }
+    if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
     draft.number = map->is_rough;
     return fi__express(p, &draft);

@@ -392,7 +392,8 @@ fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes) {
 static fi__value fi__finish_product(fi__graph *g, const fi__node *draft) {
     fi__value a = draft->inputs[0], b = draft->inputs[1];
     fi__check_same_type(g, a, b);
-    if (a->type == FI_BOOL) fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply bool");
+    if (a->type == FI_BOOL || fi__is_code(a->type))
+        fi__fail(g->job, FI_ERROR_MODEL, "cannot multiply %s", fi_type_name(a->type));
     if (fi__count(a) && fi__count(b)) return fi__finish(g, draft);
     return fi__filled(g, a->type, &draft->shape, fi__reduce_identity(FI__ADD, a->type));
 }

@@ -31,7 +31,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
     node->id = g->nodes.count;
     node->key = key;
-    node->is_stored = node->is_rough = false;
+    node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
     node->is_constant = node->primitive != FI__INPUT;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&

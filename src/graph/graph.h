@@ -30,7 +30,7 @@ typedef enum fi__primitive {
        result is the hidden state at each step, 0 past the length, followed by the last state. A
        second direction runs backwards, and so does the first if `as.is_reversed`. */
     FI__RECURRENCE,
-    FI__SCAN,      /* see fi__scan_rule */
+    FI__SCAN, /* see fi__scan_rule */
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
        from the end. */
@@ -174,8 +174,9 @@ typedef struct fi__node {
     const fi__origin *origin;
 
     /* Set by the passes that fill in a schedule. */
-    bool is_stored; /* so a view of it must not be merged with it */
-    bool is_rough;  /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+    bool is_stored;    /* so a view of it must not be merged with it */
+    bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
+    bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 } fi__node;
 
 typedef struct fi__output {

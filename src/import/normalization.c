@@ -56,6 +56,17 @@ static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__va
     return fi__mul(g, centred, fi__inverse_rms(g, call, centred, axes));
 }
 
+static void fi__set_running_statistic(fi__graph *g, const fi__onnx_call *call, int output,
+                                      fi__value old, fi__value latest) {
+    if (output >= call->output_count) return;
+    double momentum = fi__float_attribute(call, "momentum", 0.9f);
+    fi__value blend = fi__add(g, fi__times(g, old, momentum),
+                              fi__times(g, fi__along(g, latest, 0, 1), 1 - momentum));
+    call->out[output] = fi__cast(g, blend, call->in[2 + output]->type);
+}
+
+/* Training mode is how PyTorch exports a norm by the batch's own statistics, as NFNet's of weights.
+ */
 static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi__require_channels(call);
@@ -68,6 +79,18 @@ static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
+    if (fi__int_attribute(call, "training_mode", 0)) {
+        unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
+        fi__value wide = fi__cast(g, x, type), centre = fi__mean_over(g, wide, axes);
+        fi__value centred = fi__sub(g, wide, centre);
+        fi__value spread = fi__mean_over(g, fi__mul(g, centred, centred), axes);
+        fi__set_running_statistic(g, call, 1, mean, centre);
+        fi__set_running_statistic(g, call, 2, variance, spread);
+        fi__value y = fi__mul(g, centred, fi__inverse_deviation(g, call, spread));
+        return fi__cast(g, fi__scale_and_shift(g, y, scale, bias), x->type);
+    }
+    FI__REQUIRE(call, call->output_count == 1, "it has %d outputs, but is not in training mode",
+                call->output_count);
     scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
     fi__value y =
@@ -164,7 +187,9 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
         {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
-         "epsilon:float momentum:float spatial=0|1 training_mode=0"},
+         "epsilon:float momentum:float spatial=0|1"},
+        {"BatchNormalization", fi__import_batch_norm, 0, 14, 5, 5, 3, 0,
+         "epsilon:float momentum:float training_mode=0|1"},
         {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
         {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
          "!num_groups:size epsilon:float " FI__STASH_TYPES},

@@ -70,6 +70,8 @@ FI__LIB const fi__operator *fi__ordering_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 FI__LIB const fi__operator *fi__sequence_operators(int *count);
 FI__LIB const fi__operator *fi__control_operators(int *count);
+/* Each of those by number, and then NULL. */
+FI__LIB const fi__operator *fi__operator_family(int family, int *count);
 
 /* ---- importer.c ---- */
 

@@ -62,6 +62,12 @@ static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_
     return row->lower(g, &call);
 }
 
+/* Some converters write "sigmoid". */
+static bool fi__equal_but_for_case(const char *a, const char *b) {
+    while (*a && (*a | ' ') == (*b | ' ') && *b) a++, b++;
+    return *a == *b;
+}
+
 static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, const char *name) {
     static const fi__gate_function known[] = {{"Sigmoid", 0, 0, 0},
                                               {"Tanh", 0, 0, 0},
@@ -75,8 +81,8 @@ static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, cons
                                               {"ScaledTanh", 2, 1, 1},
                                               {"HardSigmoid", 2, 0.2f, 0.5}};
     for (int i = 0; i < FI__COUNT(known); i++)
-        if (fi__equal_strings(known[i].name, name)) return known[i];
-    fi__fail(call->job, FI_ERROR_UNSUPPORTED, "activation \"%.60s\" is not supported", name);
+        if (fi__equal_but_for_case(known[i].name, name)) return known[i];
+    fi__fail(call->job, FI_ERROR_MODEL, "ONNX has no activation \"%.60s\"", name);
 }
 
 /* Returns whether they are the defaults. Each takes the next alpha and beta if it has any. */

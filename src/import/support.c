@@ -147,7 +147,7 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
-/* Such as "TopK" or "Resize with antialias=1", or NULL. */
+/* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (step->is_part) return fi__operand_obstacle(job, names, step);
@@ -167,8 +167,7 @@ static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const
     return NULL;
 }
 
-/* By name, the row that covers `opset`, or else the oldest. */
-static fi__table fi__operators_by_name(fi__job *job, int opset) {
+const fi__operator *fi__operator_family(int family, int *count) {
     static const fi__operator *(*const families[])(int *) = {
         fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
@@ -177,10 +176,14 @@ static fi__table fi__operators_by_name(fi__job *job, int opset) {
         fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
         fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
         fi__sequence_operators,      fi__control_operators};
+    return family < FI__COUNT(families) ? families[family](count) : NULL;
+}
+
+/* By name, the row that covers `opset`, or else the oldest. */
+static fi__table fi__operators_by_name(fi__job *job, int opset) {
     fi__table table = FI__ZERO;
-    for (int family = 0; family < FI__COUNT(families); family++) {
-        int count;
-        const fi__operator *rows = families[family](&count);
+    const fi__operator *rows;
+    for (int family = 0, count; (rows = fi__operator_family(family, &count)); family++) {
         for (int i = 0; i < count; i++) {
             const fi__operator *row = &rows[i];
             fi__key key = fi__mix_string(0, row->name);
@@ -218,7 +221,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
     all->node_count++;
 }
 
-/* Such as `TopK ("a", "b" and 7 more)`, with at most `limit` names. */
+/* Such as `StringSplit ("a", "b" and 7 more)`, with at most `limit` names. */
 static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
     int count = refusal->nodes.count;
     if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);

@@ -11,7 +11,7 @@ typedef struct fi__precision_facts {
     bool is_operand; /* of matrix work, perhaps through views */
     bool is_more_than_operand;
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
-    bool after_matmul; /* with no other matrix work between */
+    bool after_dense_product; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
@@ -50,9 +50,11 @@ static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
-    /* Attention's masks go into an exponential, and a scan adds up its errors. */
+    /* Attention's masks go into an exponential, a scan adds up its errors, and
+       rounding makes ties in an order. */
     if (node->primitive != FI__MAP)
-        return node->primitive == FI__ATTENTION || node->primitive == FI__SCAN ||
+        return (fi__stands_alone(node) && node->primitive != FI__SCATTER &&
+                node->primitive != FI__RECURRENCE) ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
     case FI__ROUND: return !fi__requantizes(own, node);
@@ -70,8 +72,8 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
 }
 
 static bool fi__is_long_sum(fi__value node) {
-    return node->primitive == FI__REDUCE &&
-           (node->as.reduce.op == FI__MUL ||
+    if (node->primitive != FI__REDUCE) return node->primitive == FI__SCAN;
+    return (node->as.reduce.op == FI__MUL ||
             (node->as.reduce.op == FI__ADD &&
              fi__count(node->inputs[0]) > FI__LONGEST_NARROW_SUM * fi__count(node)));
 }
@@ -105,7 +107,8 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
     own->after_matrix = is_matrix && !node->is_constant;
-    own->after_matmul = node->primitive == FI__MATMUL;
+    own->after_dense_product =
+        node->primitive == FI__MATMUL || (node->primitive == FI__CONV && node->as.conv.groups == 1);
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
     own->is_whole = fi__is_whole(facts, node);
@@ -113,7 +116,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
-        own->after_matmul |= input->after_matmul && !is_matrix;
+        own->after_dense_product |= input->after_dense_product && !is_matrix;
         own->is_statistic |=
             input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
         own->is_large |= input->is_large && fi__stays_large(node);
@@ -145,11 +148,26 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
 
 static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
     bool is_between = own->after_matrix && own->before_matrix && !own->is_statistic &&
-                      !own->is_large && !(own->is_normalized && own->after_matmul);
+                      !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
            s->placements[node->id].slot < 0;
+}
+
+/* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
+static bool fi__is_wide(const fi__schedule *s, const fi__precision_facts *own, fi__value node) {
+    return fi__is_half(node->type) && own->is_statistic && !own->is_operand && !node->is_constant &&
+           (node->primitive == FI__MAP || node->primitive == FI__REDUCE) &&
+           s->placements[node->id].slot < 0;
+}
+
+/* A cast that an operator makes of its own result, and not one that the model asks for. */
+static bool fi__is_implicit_cast(fi__value node) {
+    if (!fi__is_map(node, FI__CAST)) return false;
+    const fi__origin *origin = fi__first_origin(node->origin);
+    return origin && node->inputs[0]->type == FI_F32 &&
+           origin == fi__first_origin(node->inputs[0]->origin);
 }
 
 void fi__choose_precision(fi__schedule *s) {
@@ -162,8 +180,11 @@ void fi__choose_precision(fi__schedule *s) {
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
-        fi_type type = s->placements[id].type =
-            fi__is_narrow(s, own, node) ? fi__operand_type(s->precision, node->type) : node->type;
+        fi_type type = s->placements[id].type = fi__is_wide(s, own, node) ? FI_F32
+                                                : fi__is_narrow(s, own, node)
+                                                    ? fi__operand_type(s->precision, node->type)
+                                                    : node->type;
+        node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
         own->is_kept_wide &= !fi__is_half(node->type);
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
                          fi__is_float(type) && type != FI_F64;
