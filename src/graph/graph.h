@@ -181,8 +181,9 @@ typedef struct fi__node {
     const fi__origin *origin;
 
     /* Set by the passes that fill in a schedule. */
-    bool is_stored; /* so a view of it must not be merged with it */
-    bool is_rough;  /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+    bool is_stored;    /* so a view of it must not be merged with it */
+    bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
+    bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 } fi__node;
 
 typedef struct fi__output {
