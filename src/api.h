@@ -175,10 +175,11 @@ fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *er
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
-   holds so far. Both loaders read it; `precision` is then the engine's, unless the options name
-   another. It holds GPU code: trust it as you would a program. */
+   holds so far. Both loaders read it, and take from it each of the options from `precision` to
+   `extra_outputs` that is left zero. It holds GPU code: trust it as you would a program. */
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
-/* Adds the model's tuning to a file that other models may share, or takes what applies from one. */
+/* Adds the model's tuning to a file that other models may share, or takes what applies from one.
+   Saving creates a missing file, and refuses to replace one of another kind. */
 fi_status fi_save_tuning(fi_model *model, const char *path, fi_error *error);
 fi_status fi_load_tuning(fi_model *model, const char *path, fi_error *error);
 /* Free the model's contexts first. NULL is allowed. */

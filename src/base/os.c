@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -58,20 +59,52 @@ const char *fi__user_cache_folder(fi__job *job) {
     return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
 }
 
-bool fi__replace_file(fi__job *job, const char *path, const void *bytes, size_t size) {
-    /* The process and the job's address make the name unique among writers. */
-    char *draft = (char *)fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
-    for (char *slash = strchr(draft + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(draft, 0700);
-        *slash = '/';
+void fi__make_private_folders(fi__job *job, const char *path) {
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
+        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
+}
+
+static bool fi__write_piece(int file, fi__mapping piece) {
+    for (size_t done = 0; done < piece.size;) {
+        ssize_t written = write(file, (const char *)piece.bytes + done, piece.size - done);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) done += (size_t)written;
     }
-    FILE *file = fopen(draft, "wb");
-    if (!file) return false;
-    bool is_written = fwrite(bytes, 1, size, file) == size;
-    if (fclose(file) == 0 && is_written && rename(draft, path) == 0) return true;
-    remove(draft);
-    return false;
+    return true;
+}
+
+const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
+                             bool is_durable) {
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    /* Renaming would put a file in the place of a device or a pipe. */
+    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
+    /* The process and the job's address make the name unique among writers. */
+    const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
+    int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC, exists ? old.st_mode & 0777 : 0666);
+    if (file < 0) return strerror(errno);
+    int fault = 0;
+    for (int i = 0; i < count && !fault; i++)
+        if (!fi__write_piece(file, pieces[i])) fault = errno;
+    if (!fault && is_durable && fsync(file)) fault = errno;
+    if (close(file) && !fault) fault = errno;
+    if (!fault && rename(draft, path)) fault = errno;
+    if (fault) remove(draft);
+    return fault ? strerror(fault) : NULL;
+}
+
+static void fi__unlock_folder(void *data) {
+    int folder = *(const int *)data;
+    if (folder < 0) return;
+    flock(folder, LOCK_UN); /* closing is not enough if a child process has inherited it */
+    close(folder);
+}
+
+void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
+    int *file = FI__NEW(job, int, 1);
+    *file = open(folder, O_RDONLY | O_NONBLOCK);
+    while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
+    fi__defer(job, cleanup, fi__unlock_folder, file);
 }
 
 void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }

@@ -18,8 +18,14 @@ FI__LIB void fi__unmap_file(void *mapping);
 FI__LIB const char *fi__real_path(fi__job *job, const char *path);
 FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
 FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
-/* Readers see the old file or the whole new one. Missing folders are made, private to the user. */
-FI__LIB bool fi__replace_file(fi__job *job, const char *path, const void *bytes, size_t size);
+/* Makes the missing folders on the way to a file, private to the user. */
+FI__LIB void fi__make_private_folders(fi__job *job, const char *path);
+/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power.
+   Returns NULL, or why it cannot. */
+FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces,
+                                     int count, bool is_durable);
+/* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
+FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder);
 
 /* NULL if it is not there. It stays loaded. */
 FI__LIB void *fi__open_library(const char *name);

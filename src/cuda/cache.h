@@ -1,14 +1,34 @@
-/* The disk cache: one checksummed file for each key. It only saves time, so whatever goes wrong
-   with it counts as a miss. */
+/* Records: the kernels and tuning that a model has, as opaque bytes under keys. They come from
+   work done, from engine and tuning files, and from the disk cache, which is one checksummed file
+   for each key. That only saves time, so whatever goes wrong with it counts as a miss. */
 #ifndef FI__CACHE_H
 #define FI__CACHE_H
 
 #include "base/hash.h"
 
-/* The folder that the options ask for, or "" for none. */
-FI__LIB const char *fi__cache_folder(fi__job *job);
-/* NULL on a miss. The bytes are in scratch memory, and a NUL follows them. */
-FI__LIB const char *fi__cache_read(fi__job *job, fi__key key);
-FI__LIB void fi__cache_write(fi__job *job, fi__key key, const void *bytes, size_t size);
+typedef enum fi__record_kind { FI__KERNEL_RECORD, FI__TUNING_RECORD } fi__record_kind;
+
+typedef struct fi__record {
+    fi__record_kind kind;
+    fi__key key;       /* stands for all that decides whether the record applies */
+    const char *bytes; /* aligned to 16, and followed by a NUL */
+    size_t size;
+} fi__record;
+
+typedef struct fi__records {
+    fi__arena *arena;
+    fi__table by_key;
+} fi__records;
+
+/* Copies the record, in place of any with its key. */
+FI__LIB void fi__hold_record(fi__job *job, fi__records *records, fi__record record);
+/* The bytes, or NULL. */
+FI__LIB const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi__key key);
+
+/* These two also hold the record. The disk keeps apart what each `maker` made, such as a version
+   of NVRTC. Reading gives the bytes, or NULL on a miss. */
+FI__LIB const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind,
+                                   fi__key key, int maker);
+FI__LIB void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker);
 
 #endif

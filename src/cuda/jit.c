@@ -2,7 +2,6 @@
 
 #include "base/os.h"
 #include "base/text.h"
-#include "cuda/cache.h"
 #include "fastinfer_kernels.cuh"
 
 enum { FI__FILE_COUNT = FI__COUNT(fi__kernel_files) };
@@ -98,8 +97,19 @@ static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *
     kernel->function = function;
 }
 
-static void fi__collect(fi__job *job, const fi__nvrtc *nvrtc, const fi__device *device,
+/* A driver refuses what a much newer NVRTC made, as may be in an engine from another machine. */
+static bool fi__load_recorded(fi__job *job, const fi__device *device, fi__kernel *kernel,
+                              const char *binary) {
+    void *module = kernel->module;
+    if (!binary || (!module && device->cuModuleLoadData(&module, binary))) return false;
+    kernel->module = module;
+    fi__load_binary(job, device, kernel, binary);
+    return true;
+}
+
+static void fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
                         const fi__compilation *c) {
+    const fi__nvrtc *nvrtc = &jit->nvrtc;
     size_t size = 0;
     if (c->status || nvrtc->nvrtcGetCUBINSize(c->program, &size)) {
         if (c->program) nvrtc->nvrtcGetProgramLogSize(c->program, &size);
@@ -112,7 +122,8 @@ static void fi__collect(fi__job *job, const fi__nvrtc *nvrtc, const fi__device *
     nvrtc->nvrtcGetCUBIN(c->program, binary);
     fi__log(job, "compiled %s %016llx", c->kernel->name, (unsigned long long)c->key);
     fi__load_binary(job, device, c->kernel, binary);
-    fi__cache_write(job, c->key, binary, size);
+    fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
+    fi__cache_write(job, &jit->records, record, nvrtc->version);
 }
 
 void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
@@ -124,21 +135,22 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
         if ((*kernel)->function || (*kernel)->is_queued) continue;
-        if (!environment) {
-            fi__load_nvrtc(job, &jit->nvrtc);
-            environment = fi__mix(fi__mix(fi__kernel_library_key(), (uint64_t)jit->nvrtc.version),
-                                  (uint64_t)device->target.capability);
-        }
+        if (!environment)
+            environment = fi__mix(fi__kernel_library_key(), (uint64_t)device->target.capability);
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
-        const char *binary = fi__cache_read(job, c.key);
-        if (binary) fi__load_binary(job, device, c.kernel, binary);
-        else FI__PUSH(job, batch.work, c), c.kernel->is_queued = true;
+        const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
+        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        fi__load_nvrtc(job, &jit->nvrtc);
+        binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
+        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        FI__PUSH(job, batch.work, c);
+        c.kernel->is_queued = true;
     }
     if (batch.work.count) {
         fi__prepare_batch(job, &batch, &device->target);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
-    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, &jit->nvrtc, device, c);
+    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, jit, device, c);
     fi__undo(job);
 }
 

@@ -3,6 +3,7 @@
 #define FI__JIT_H
 
 #include "codegen/source.h"
+#include "cuda/cache.h"
 #include "cuda/device.h"
 
 typedef struct fi__kernel {
@@ -21,12 +22,13 @@ typedef struct fi__nvrtc {
 typedef struct fi__jit {
     fi__arena *arena;
     fi__table by_design;
+    fi__records records; /* the model's tuning too */
     fi__nvrtc nvrtc;
 } fi__jit;
 
 /* Completes the design. Needs no GPU. */
 FI__LIB fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design);
-/* Loads those that are not loaded, from the disk cache or else by compiling on all processors. */
+/* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);

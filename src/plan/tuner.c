@@ -45,7 +45,9 @@ static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
 static const char *fi__recall(fi__tuner *t, fi__key key) {
     const char *winner = (const char *)fi__table_get(&t->shop->tuning, key);
     if (winner || fi__table_get(&t->entered, key)) return winner;
-    winner = fi__cache_read(t->job, key);
+    fi__records *records = &t->shop->jit.records;
+    winner = fi__held_record(records, FI__TUNING_RECORD, key);
+    if (!winner) winner = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
     return winner ? fi__remember(t, key, winner) : NULL;
 }
 
@@ -196,7 +198,8 @@ static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     }
     const char *winner = fi__remember(t, contest->key, best->candidate->name);
     fi__log(job, "tuned %s: %s %.2f us", problem, winner, best->microseconds);
-    fi__cache_write(job, contest->key, winner, strlen(winner));
+    fi__record record = {FI__TUNING_RECORD, contest->key, winner, strlen(winner)};
+    fi__cache_write(job, &t->shop->jit.records, record, 0);
 }
 
 static void fi__hold_contest(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {

@@ -20,7 +20,7 @@ static fi_model *fi__new_model(fi__job *job) {
     fi_model *model = FI__KEEP(job, &memory, fi_model, 1);
     model->memory = memory;
     model->options = *options;
-    model->shop.arena = model->shop.jit.arena = &model->memory;
+    model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
     fi__mutex_init(&model->lock);
     return model;
 }
@@ -50,6 +50,8 @@ typedef struct fi__external_request {
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
+    const fi__mapping *packed = fi__weights_file(loader->model, location);
+    if (packed) return *size = packed->size, packed->bytes;
     const char *folder = job->options->data_dir ? job->options->data_dir
                          : loader->path         ? fi__folder_of(job, loader->path)
                                                 : NULL;
@@ -65,6 +67,7 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
     fi__mapping mapping = FI__ZERO;
     const char *fault = fi__map_for_model(job, loader->model, real ? real : path, &mapping);
     if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
+    fi__add_weights_file(job, loader->model, location, mapping);
     *size = mapping.size;
     return mapping.bytes;
 }
@@ -93,6 +96,7 @@ static void fi__load_model(fi__job *job, void *data) {
     const char *fault =
         loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
+    loader->bytes = fi__unpack_model(job, model, loader->bytes);
     onnx_options allocator = {options->allocator.allocate, options->allocator.release,
                               options->allocator.user};
     onnx_error error;

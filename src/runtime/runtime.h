@@ -5,11 +5,13 @@
 #include "base/os.h"
 #include "base/text.h"
 #include "plan/plan.h"
+#include "runtime/engine.h"
 
 struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
+    fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */

@@ -1,0 +1,233 @@
+/* What a model puts into engine and tuning files, and takes from them. */
+#include "runtime/runtime.h"
+
+static fi__mapping fi__bytes_of(const char *string) {
+    fi__mapping bytes = {string, string ? strlen(string) : 0};
+    return bytes;
+}
+
+static const char *fi__string_of(fi__job *job, fi__arena *arena, fi__mapping bytes) {
+    return (const char *)memcpy(FI__KEEP(job, arena, char, bytes.size + 1), bytes.bytes,
+                                bytes.size);
+}
+
+/* ---- Records ---- */
+
+static void fi__hold_sections(fi__job *job, fi__records *records, const fi__sections *sections,
+                              fi__record_kind kind, uint64_t section_kind) {
+    FI__EACH (fi__section, section, *sections) {
+        fi__record record = {kind, section->number, (const char *)section->data.bytes,
+                             section->data.size};
+        if (section->kind == section_kind && !fi__held_record(records, kind, record.key))
+            fi__hold_record(job, records, record);
+    }
+}
+
+/* A record's bytes last as long as the model, so the lock is not needed while they are written. */
+static void fi__put_records(fi__job *job, fi_model *model, fi__sections *sections,
+                            fi__record_kind kind, uint64_t section_kind) {
+    const fi__table *table = &model->shop.jit.records.by_key;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    for (size_t i = 0; i < table->capacity; i++) {
+        const fi__record *record = (const fi__record *)table->entries[i].item;
+        if (!record || record->kind != kind) continue;
+        fi__section section = {section_kind, record->key, {NULL, 0}, {record->bytes, record->size}};
+        FI__PUSH(job, *sections, section);
+    }
+    fi__undo(job);
+}
+
+/* ---- Options. Kernels and tuning fit only those that they were made with. ---- */
+
+static void fi__put_option(fi__job *job, fi__sections *sections, uint64_t kind, uint64_t number,
+                           const char *name, const char *data) {
+    fi__section section = {kind, number, fi__bytes_of(name), fi__bytes_of(data)};
+    FI__PUSH(job, *sections, section);
+}
+
+static void fi__put_names(fi__job *job, fi__sections *sections, uint64_t kind, fi_names names) {
+    for (int i = 0; i < names.count; i++)
+        fi__put_option(job, sections, kind, 0, names.items[i], NULL);
+}
+
+static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
+    fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
+    fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
+    fi__put_option(job, sections, FI__NO_TUNING_SECTION, options->no_tuning, NULL, NULL);
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        const fi_tactic_rule *rule = &options->tactic_rules[i];
+        fi__put_option(job, sections, FI__TACTIC_RULE_SECTION, rule->is_banned, rule->tactic,
+                       rule->node);
+    }
+    fi__put_names(job, sections, FI__UNFUSED_NODE_SECTION, options->unfused_nodes);
+    fi__put_names(job, sections, FI__FP32_NODE_SECTION, options->fp32_nodes);
+    fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
+}
+
+static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                           uint64_t kind, fi_names *names) {
+    FI__ARRAY(const char *) saved = FI__ZERO;
+    if (names->count) return;
+    FI__EACH (fi__section, section, *sections)
+        if (section->kind == kind)
+            FI__PUSH_IN(job, arena, saved, fi__string_of(job, arena, section->name));
+    names->items = saved.items;
+    names->count = saved.count;
+}
+
+static void fi__take_rules(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                           fi_options *options) {
+    FI__ARRAY(fi_tactic_rule) saved = FI__ZERO;
+    if (options->tactic_rule_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__TACTIC_RULE_SECTION) continue;
+        const char *node = section->data.size ? fi__string_of(job, arena, section->data) : NULL;
+        fi_tactic_rule rule = {fi__string_of(job, arena, section->name), node, section->number > 0};
+        FI__PUSH_IN(job, arena, saved, rule);
+    }
+    options->tactic_rules = saved.items;
+    options->tactic_rule_count = saved.count;
+}
+
+static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                             fi_options *options) {
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
+        if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
+        if (section->kind != FI__PRECISION_SECTION || options->precision) continue;
+        if (section->number > FI_PRECISION_BF16)
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "the engine has precision %llu, which fastinfer " FI_VERSION " lacks",
+                     (unsigned long long)section->number);
+        options->precision = (fi_precision)section->number;
+    }
+    fi__take_rules(job, arena, sections, options);
+    fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
+    fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
+    fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
+}
+
+/* ---- The model and its weights ---- */
+
+fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
+    fi__section source = {FI__MODEL_SECTION, 0, {NULL, 0}, file};
+    if (fi__has_sections(job, file)) {
+        fi__sections sections = fi__read_sections(job, file);
+        source.data.bytes = NULL;
+        FI__EACH (fi__section, section, sections) {
+            if (section->kind == FI__MODEL_SECTION) source = *section;
+            if (section->kind == FI__WEIGHTS_SECTION)
+                FI__PUSH_IN(job, &model->memory, model->sources, *section);
+        }
+        if (!source.data.bytes)
+            fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");
+        fi__take_options(job, &model->memory, &sections, &model->options);
+        fi__records *records = &model->shop.jit.records;
+        fi__hold_sections(job, records, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
+        fi__hold_sections(job, records, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    }
+    FI__PUSH_IN(job, &model->memory, model->sources, source);
+    return source.data;
+}
+
+const fi__mapping *fi__weights_file(const fi_model *model, const char *location) {
+    size_t size = strlen(location);
+    FI__EACH (fi__section, source, model->sources)
+        if (source->kind == FI__WEIGHTS_SECTION && source->name.size == size &&
+            memcmp(source->name.bytes, location, size) == 0)
+            return &source->data;
+    return NULL;
+}
+
+void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, fi__mapping data) {
+    fi__mapping name = fi__bytes_of(fi__keep_string(job, &model->memory, location));
+    fi__section source = {FI__WEIGHTS_SECTION, 0, name, data};
+    FI__PUSH_IN(job, &model->memory, model->sources, source);
+}
+
+/* ---- The three calls ---- */
+
+static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
+    fi__sections sections = FI__ZERO;
+    fi__put_options(job, &sections, &model->options);
+    FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
+    fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
+    fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    fi__write_sections(job, path, &sections);
+}
+
+/* The file stays mapped until `mapped` is undone. An empty one, as mktemp makes, has no tuning. */
+static fi__sections fi__open_tuning(fi__job *job, fi__cleanup *mapped, const char *path) {
+    fi__mapping *file = FI__NEW(job, fi__mapping, 1);
+    const char *fault = fi__map_file(path, file);
+    if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
+    fi__defer(job, mapped, fi__unmap_file, file);
+    fi__sections none = FI__ZERO;
+    if (!file->size) return none;
+    if (!fi__has_sections(job, *file))
+        fi__fail(job, FI_ERROR_FILE,
+                 "this is not a tuning file of fastinfer's (TensorRT's timing caches are of no use "
+                 "here): choose another name");
+    return fi__read_sections(job, *file);
+}
+
+static void fi__load_tuning(fi__job *job, fi_model *model, const char *path) {
+    fi__cleanup mapped, locked;
+    fi__sections sections = fi__open_tuning(job, &mapped, path);
+    fi__lock(job, &locked, &model->lock);
+    fi__hold_sections(job, &model->shop.jit.records, &sections, FI__TUNING_RECORD,
+                      FI__TUNING_SECTION);
+    while (job->cleanups) fi__undo(job);
+}
+
+/* Keeps whatever else the file holds, so that adding to an engine does no harm. */
+static void fi__save_tuning(fi__job *job, fi_model *model, const char *path) {
+    fi__sections sections = FI__ZERO, old = FI__ZERO;
+    fi__table is_new = FI__ZERO;
+    fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    FI__EACH (fi__section, section, sections)
+        fi__table_put(job, &job->scratch, &is_new, section->number, model);
+
+    fi__cleanup locked, mapped;
+    fi__lock_folder(job, &locked, fi__folder_of(job, path));
+    if (fi__real_path(job, path)) old = fi__open_tuning(job, &mapped, path);
+    FI__EACH (fi__section, section, old)
+        if (section->kind != FI__TUNING_SECTION || !fi__table_get(&is_new, section->number))
+            FI__PUSH(job, sections, *section);
+    fi__write_sections(job, path, &sections);
+    while (job->cleanups) fi__undo(job);
+}
+
+typedef struct fi__filing {
+    void (*work)(fi__job *job, fi_model *model, const char *path);
+    fi_model *model;
+    const char *path;
+} fi__filing;
+
+static void fi__run_filing(fi__job *job, void *data) {
+    const fi__filing *filing = (const fi__filing *)data;
+    if (!filing->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model is NULL");
+    if (!filing->path || !*filing->path) fi__fail(job, FI_ERROR_ARGUMENT, "no path was given");
+    job->subject = filing->path;
+    filing->work(job, filing->model, filing->path);
+}
+
+static fi_status fi__with_file(void (*work)(fi__job *job, fi_model *model, const char *path),
+                               fi_model *model, const char *path, fi_error *error) {
+    const fi_options defaults = FI__ZERO;
+    fi__filing filing = {work, model, path};
+    return fi__attempt(model ? &model->options : &defaults, error, fi__run_filing, &filing);
+}
+
+fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__save_engine, model, path, error);
+}
+
+fi_status fi_save_tuning(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__save_tuning, model, path, error);
+}
+
+fi_status fi_load_tuning(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__load_tuning, model, path, error);
+}

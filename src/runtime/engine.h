@@ -1,0 +1,47 @@
+/* Engine and tuning files. Both are a list of sections, which docs/engines.md specifies. */
+#ifndef FI__ENGINE_H
+#define FI__ENGINE_H
+
+#include "base/os.h"
+
+/* The numbers are in users' files, and so never change. */
+enum {
+    FI__MODEL_SECTION = 1,
+    FI__WEIGHTS_SECTION = 2,
+    FI__KERNEL_SECTION = 3,
+    FI__TUNING_SECTION = 4,
+    FI__PRECISION_SECTION = 5,
+    FI__PORTABLE_SECTION = 6,
+    FI__NO_TUNING_SECTION = 7,
+    FI__TACTIC_RULE_SECTION = 8,
+    FI__UNFUSED_NODE_SECTION = 9,
+    FI__FP32_NODE_SECTION = 10,
+    FI__EXTRA_OUTPUT_SECTION = 11
+};
+
+typedef struct fi__section {
+    uint64_t kind, number;
+    fi__mapping name, data; /* borrowed */
+} fi__section;
+
+typedef FI__ARRAY(fi__section) fi__sections;
+
+/* ---- engine_format.c ---- */
+
+/* Whether it starts as our files do. One of TensorRT's engines fails the job. */
+FI__LIB bool fi__has_sections(fi__job *job, fi__mapping file);
+/* Checks the whole file. */
+FI__LIB fi__sections fi__read_sections(fi__job *job, fi__mapping file);
+FI__LIB void fi__write_sections(fi__job *job, const char *path, const fi__sections *sections);
+
+/* ---- engine.c ---- */
+
+/* Returns the ONNX model that `file` is, or holds. An engine also gives `model` its records and
+   its weights files, and fills in the options that are zero. */
+FI__LIB fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file);
+/* NULL unless the model has that weights file already. */
+FI__LIB const fi__mapping *fi__weights_file(const fi_model *model, const char *location);
+FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
+                                  fi__mapping data);
+
+#endif
