@@ -1,0 +1,64 @@
+#include "profile.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+/* Parts of operators' names, the costliest kind of work first. */
+static const char *const heavy_operators[] = {
+    "Conv", "MatMul",  "Gemm",   "Attention", "Einsum", "LSTM",   "GRU",     "RNN",    "FT",
+    "Norm", "Softmax", "CumSum", "TopK",      "Pool",   "Resize", "Scatter", "Reduce", "Gather",
+};
+
+static int heaviness(const fi_node_info *node) {
+    for (int i = 0; i < COUNT(heavy_operators); i++)
+        if (strstr(node->op_type, heavy_operators[i])) return COUNT(heavy_operators) - i;
+    return 0;
+}
+
+/* Of equals it takes the last, since the nodes that prepare weights and indices come first. */
+const fi_node_info *main_node(const fi_model *model, const fi_launch_info *launch) {
+    const fi_node_info *heaviest = NULL;
+    for (int i = 0; i < launch->node_count; i++) {
+        const fi_node_info *node = fi_node(model, launch->nodes[i]);
+        if (!heaviest || heaviness(node) >= heaviness(heaviest)) heaviest = node;
+    }
+    return heaviest;
+}
+
+double limit_fraction(const fi_launch_info *launch) {
+    double limit_ms = fmax(launch->compute_limit_ms, launch->memory_limit_ms);
+    return launch->median_ms > 0 ? limit_ms / launch->median_ms : 0;
+}
+
+bool is_compute_bound(const fi_launch_info *launch) {
+    return launch->compute_limit_ms > launch->memory_limit_ms;
+}
+
+const char *shape_text(int rank, const int64_t *shape) {
+    const char *text = rank ? "" : "scalar";
+    for (int axis = 0; axis < rank; axis++)
+        text = format("%s%s%" PRId64, text, axis ? "x" : "", shape[axis]);
+    return text;
+}
+
+const char *operand_text(const fi_operand_info *operand) {
+    return format("%s %s", fi_type_name(operand->type), shape_text(operand->rank, operand->shape));
+}
+
+profile describe_profile(const char *model_path, const char *precision, const fi_model *model,
+                         const fi_report *report) {
+    profile p = {model_path, precision, model, report, NULL, NULL, 0, NULL, 0};
+    p.labels = (const char **)allocate((size_t)report->launch_count, sizeof(const char *));
+    p.modules = (const char **)allocate((size_t)report->launch_count, sizeof(const char *));
+    for (int i = 0; i < report->launch_count; i++) {
+        const fi_launch_info *launch = &report->launches[i];
+        const fi_node_info *node = main_node(model, launch);
+        const char *label = node ? node->name : launch->name, *slash = strrchr(label, '/');
+        p.labels[i] = label;
+        p.modules[i] = format("%.*s", slash ? (int)(slash - label) : 0, label);
+        p.sum_ms += launch->median_ms;
+    }
+    add_findings(&p);
+    return p;
+}

@@ -1,0 +1,42 @@
+/* A timed report with what people need to read it: labels, modules and findings. */
+#ifndef PROFILE_H
+#define PROFILE_H
+
+#include "cli.h"
+
+enum { NO_LAUNCH = -1 };
+
+typedef struct finding {
+    const char *text; /* plain sentences, which may quote names from the model */
+    int launch;       /* the one that it concerns, or NO_LAUNCH */
+} finding;
+
+/* Names are as the model has them, and so may hold any bytes. */
+typedef struct profile {
+    const char *model_path;
+    const char *precision; /* such as "fp16" */
+    const fi_model *model;
+    const fi_report *report;
+    const char **labels; /* for each launch: the name of its main node, or its own if it has none */
+    const char **modules;    /* for each launch: its label before the last `/`, or "" */
+    double sum_ms;           /* of the launches */
+    const finding *findings; /* the weightiest first */
+    int finding_count;
+} profile;
+
+/* ---- profile.c ---- */
+
+profile describe_profile(const char *model_path, const char *precision, const fi_model *model,
+                         const fi_report *report);
+/* The node that does most of the launch's work, such as the Conv of Conv+Add+Relu, or NULL. */
+const fi_node_info *main_node(const fi_model *model, const fi_launch_info *launch);
+double limit_fraction(const fi_launch_info *launch);    /* from 0 to 1; 0 where no limit is known */
+bool is_compute_bound(const fi_launch_info *launch);    /* and not bound by memory */
+const char *shape_text(int rank, const int64_t *shape); /* such as "1x3x96x96" or "scalar" */
+const char *operand_text(const fi_operand_info *operand); /* such as "float16 1x3x96x96" */
+
+/* ---- findings.c ---- */
+
+void add_findings(profile *p);
+
+#endif
