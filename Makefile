@@ -1,4 +1,4 @@
-# make           build/fastinfer, and the two generated headers if src/ has changed
+# make           build/fastinfer, and the generated files whose sources have changed
 # make run       profile a small model, on the CPU reference if there is no GPU
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
@@ -21,7 +21,8 @@ FOLDERS = base graph reference import passes codegen cuda tactics plan runtime
 SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c)))
 KERNELS := $(sort $(wildcard src/kernels/*.cuh))
 CLI := $(wildcard examples/cli/*.c)
-GENERATED = fastinfer.h fastinfer_kernels.cuh
+PAGE_SCRIPTS = common summary flame roofline table launch start
+GENERATED = fastinfer.h fastinfer_kernels.cuh examples/cli/page.inc
 
 # Files are written under a private name and then renamed, so that several makes can share a tree.
 DRAFT = build/$(@F).$$$$
@@ -46,12 +47,16 @@ build/:
 
 print_fastinfer.h = LC_ALL=C awk -f tools/join.awk $(SOURCES)
 print_fastinfer_kernels.cuh = LC_ALL=C awk -f tools/embed.awk $(KERNELS)
+# The profile's page with its style and scripts put in, as one C string for each line.
+print_page.inc = { echo '/* Generated from page/ by `make`. */'; cd examples/cli/page && \
+	sed -e '/^<style>/r page.css' $(PAGE_SCRIPTS:%=-e '/^<script>/r %.js') page.html | \
+	sed -e 's/[\\"?]/\\&/g' -e 's/.*/"&\\n",/'; }
 
 # Contents decide what is out of date here, since a checkout or a copy scrambles times.
 $(GENERATED): always | build/
-	@$(print_$@) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
+	@($(print_$(@F))) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
-build/checksums: $(GENERATED) onnx_mini.h $(CLI) examples/cli/cli.h Makefile always
+build/checksums: $(GENERATED) onnx_mini.h $(CLI) $(wildcard examples/cli/*.h) Makefile always
 	@cksum $(filter-out always,$^) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
 build/fastinfer: build/checksums
@@ -136,7 +141,7 @@ lint: lint-generated lint-layers lint-format lint-python lint-onnx_mini.h \
 	$(addprefix lint-,$(filter-out %/library.c,$(filter %.c %.cpp,$(C_FILES))))
 
 lint-generated: always
-	@$(foreach header,$(GENERATED),$(print_$(header)) | cmp -s - $(header) || \
+	@$(foreach header,$(GENERATED),$(print_$(notdir $(header))) | cmp -s - $(header) || \
 		{ echo "$(header) is stale: run make, and commit it"; exit 1; };)
 
 lint-layers: always
