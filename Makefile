@@ -51,7 +51,7 @@ print_fastinfer_kernels.cuh = LC_ALL=C awk -f tools/embed.awk $(KERNELS)
 $(GENERATED): always | build/
 	@$(print_$@) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
-build/checksums: $(GENERATED) onnx_mini.h $(CLI) examples/cli/cli.h Makefile always
+build/checksums: $(GENERATED) onnx_mini.h $(CLI) $(wildcard examples/cli/*.h) Makefile always
 	@cksum $(filter-out always,$^) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
 build/fastinfer: build/checksums

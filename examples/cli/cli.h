@@ -10,40 +10,138 @@
 #define NO_RETURN __attribute__((noreturn))
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+#define NEW(type, count) ((type *)allocate((size_t)(count), sizeof(type)))
 
-/* ---- main.c: the commands ---- */
+/* ---- flags.c: the command line ---- */
+
+typedef enum cli_command {
+    RUN = 1,
+    BENCH = 2,
+    PROFILE = 4,
+    INSPECT = 8,
+    VERIFY = 16,
+    DIFF = 32
+} cli_command;
+
+/* A flag that was not given has its default. With none it is NULL, false, empty or UNSET. */
+enum { UNSET = -1 };
+
+typedef struct cli_flags {
+    cli_command command;
+    const char *model, *engine; /* `model` is the file to load, however it was named */
+    const char *profiles[2];
+
+    const char *input_dir;
+    fi_names input_files, shapes, usual_shapes;
+    uint64_t seed;
+
+    int device;
+    bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference;
+    int optimization_level;
+    const char *architecture, *saved_engine, *tuning_file;
+
+    fi_names unfused_nodes, fp32_nodes, extra_outputs, tactics, banned_tactics;
+
+    double seconds, warm_up_ms;
+    int iterations, runs_in_an_average, streams;
+    fi_names percentiles;
+    bool no_graph, with_transfers;
+
+    int top;
+    bool dump_output, dump_profile, verbose;
+    fi_names detailed_nodes, source_nodes, passes;
+    const char *output_dir, *output_file, *summary_file, *layer_file, *profile_file, *times_file;
+
+    const char *against;
+    double tolerance, threshold;
+
+    bool help, version;
+} cli_flags;
+
+enum { GPU_OR_ELSE_CPU = FI_DEVICE_CPU - 1 };
+
+cli_flags parse_flags(int argc, char **argv);
+
+/* ---- values.c: what follows a flag's `=`. `flag` is for messages. ---- */
+
+typedef struct pair {
+    const char *name; /* NULL if there is no colon */
+    const char *value;
+} pair;
+
+double parse_amount(const char *flag, const char *text); /* finite, and 0 or more */
+uint64_t parse_whole(const char *flag, const char *text, uint64_t most);
+void append_list(const char *flag, const char *text, fi_names *list); /* a,b,'c,d' */
+const char *unquoted(const char *text);
+pair split_pair(const char *text); /* name:value, name:0:value or 'name':va:lue */
+
+/* ---- The commands ---- */
 
 enum { EXIT_USAGE = 2 };
 
 NO_RETURN void quit(int status); /* frees everything first */
 
-/* ---- flags.c: the command line ---- */
+/* Each returns the exit status. */
+int measure(const cli_flags *flags); /* bench and profile */
+int inspect(const cli_flags *flags);
+int verify(const cli_flags *flags);
+int diff(const cli_flags *flags);
 
-typedef enum cli_command { RUN = 1, BENCH = 2, PROFILE = 4, INSPECT = 8 } cli_command;
+/* ---- session.c: a loaded model. A failure ends the program. ---- */
 
-/* A flag that was not given is NULL or false. */
-typedef struct cli_flags {
-    cli_command command;
-    const char *model;
-    const char *input_dir, *output_dir, *summary_file, *layer_file;
-    const char *device, *duration, *seed, *architecture, *tactic;
-    bool fp16, bf16, no_tf32, no_tuning, portable, verbose, help, version;
+typedef struct session {
+    fi_model *model;
+    fi_context *context;
+    fi_tensor *outputs; /* of the latest run */
+    bool owns_model;
+    struct session *older;
+} session;
 
-    /* What `device`, `duration` and `seed` mean. */
-    int device_number;
-    bool cpu_if_no_gpu;
-    double seconds;
-    uint64_t seed_number;
-} cli_flags;
+extern fi_error last_error;
+void check(fi_status status); /* of a call that was given &last_error */
 
-cli_flags parse_flags(int argc, char **argv);
+fi_options options_of(const cli_flags *flags);
+const char *precision_name(const cli_flags *flags);
+/* A device of GPU_OR_ELSE_CPU is replaced by the one that was taken. */
+session *open_session(const cli_flags *flags, fi_options *options);
+/* One more context for the model of `first`, which must be closed after it. */
+session *share_session(const cli_flags *flags, const session *first);
+void close_session(session *s);
+void close_sessions(void);
+void compute(session *s, const fi_tensor *inputs);
+/* The first run, which compiles and tunes. Returns the inputs that the flags ask for. */
+const fi_tensor *first_run(session *s, const cli_flags *flags);
+void save_build(const session *s, const cli_flags *flags); /* the engine and the tuning */
 
-/* ---- tensors.c: a model's inputs and outputs ---- */
+/* ---- inputs.c and made_up.c: a model's inputs ---- */
 
+typedef struct input_set {
+    fi_tensor *tensors;
+    bool *is_made_up;
+} input_set;
+
+input_set gather_inputs(const fi_model *model, const cli_flags *flags);
+void make_up_values(const fi_model *model, input_set *inputs);
+/* Zero is an index into any table. Returns false if there is no made-up integer to change. */
+bool zero_made_up_indices(const fi_model *model, input_set *inputs);
+
+/* ---- tensors.c: elements, and folders of tensors ---- */
+
+typedef const fi_tensor_info *info_getter(const fi_model *model, int index);
+
+bool is_float(fi_type type);
+size_t element_count(const fi_tensor *tensor);
+double element_at(const fi_tensor *tensor, size_t index);
+void print_element(FILE *to, const fi_tensor *tensor, size_t index);
+const char *shape_text(int rank, const int64_t *shape); /* such as "1x3x96x96" or "scalar" */
+const char *tensor_text(const fi_tensor *tensor);       /* such as "float32 1x3x96x96" */
 size_t checked_bytes(const fi_tensor *tensor, const char *subject); /* fails on overflow */
-fi_tensor *read_inputs(const fi_model *model, const char *folder);
-fi_tensor *generate_inputs(const fi_model *model);
-void write_outputs(const fi_model *model, const fi_tensor *outputs, const char *folder);
+const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder);
+
+/* ---- outputs.c ---- */
+
+bool wants_outputs(const cli_flags *flags);
+void deliver_outputs(const session *s, const cli_flags *flags);
 
 /* ---- npy.c: NumPy's file format ---- */
 
@@ -51,32 +149,62 @@ void write_outputs(const fi_model *model, const fi_tensor *outputs, const char *
 fi_tensor read_npy(const char *path, fi_type declared);
 void write_npy(const char *path, const fi_tensor *tensor);
 
-/* ---- report.c: tables and JSON ---- */
-
-void print_launches(const fi_model *model, const fi_report *report, bool timed);
-void print_totals(const fi_report *report);
-void print_timing(const fi_report *report, const char *device, double build_seconds);
-void export_launches(const char *path, const fi_model *model, const fi_report *report, bool timed);
-void export_summary(const char *path, const fi_report *report, const char *device,
-                    double build_seconds);
-
 /* ---- text.c: names come from the model, and may hold any bytes ---- */
 
-const char *terminal_text(const char *text); /* control characters and stray bytes as \xNN */
-const char *json_string(const char *text);   /* in quotes; stray bytes become U+FFFD */
-const char *file_stem(const char *text);     /* characters outside A-Za-z0-9._- become _ */
+const char *terminal_text(const char *text);      /* control characters and stray bytes as \xNN */
+const char *json_string(const char *text);        /* in quotes; stray bytes become U+FFFD */
+const char *json_number(double number);           /* fails unless it is finite */
+const char *file_stem(const char *text);          /* characters outside A-Za-z0-9._- become _ */
+const char *shell_word(const char *text);         /* quoted if it needs to be */
+int text_width(const char *text);                 /* the columns that a terminal gives it */
+size_t bytes_within(const char *text, int width); /* of its longest start that fits */
+const char *counted(int count, const char *one, const char *many); /* such as "2 launches" */
+const char *joined(fi_names names, const char *separator);
+bool matches(const char *pattern, const char *text); /* `*` is any run of characters */
+bool any_matches(fi_names patterns, const char *text);
+
+/* ---- terminal.c: layout on standard output. Everything passes through terminal_text. ---- */
+
+/* A text that is too wide loses its end to `..`. A name loses its start to `*`, and so is still a
+   pattern that flags accept. */
+typedef enum column_kind { NUMBER_COLUMN, TEXT_COLUMN, NAME_COLUMN } column_kind;
+
+typedef struct column {
+    const char *title;
+    column_kind kind;
+} column;
+
+typedef struct table {
+    const column *columns;
+    int column_count, cell_count;
+    const char **cells;
+} table;
+
+int rows_to_show(int count, int top); /* as --top asks */
+table new_table(const column *columns, int column_count);
+void add_row(table *t, ...); /* a string for each column */
+void print_table(const table *t);
+void print_wrapped(const char *lead, int indent, const char *text);
+void print_field(const char *label, const char *text);
+void print_lines(const char *text);
 
 /* ---- system.c: messages, memory, files and time. A failure ends the program. ---- */
 
 PRINTF_LIKE void note(const char *pattern, ...);
 PRINTF_LIKE NO_RETURN void fail(const char *pattern, ...);
 PRINTF_LIKE NO_RETURN void fail_usage(const char *pattern, ...);
+void show_status(const char *text); /* on a terminal only, until the next; "" erases it */
+int terminal_width(void);
 
 void *allocate(size_t count, size_t size); /* zeroed, and kept until free_allocations */
+/* For an array that began as NULL and has grown only through this. */
+void *with_room_for_one_more(void *items, int count, size_t size);
 void free_allocations(void);
 PRINTF_LIKE char *format(const char *pattern, ...);
 
-char *read_file(const char *path, size_t *size);
+bool file_exists(const char *path);
+bool is_same_file(const char *a, const char *b);
+char *read_file(const char *path, size_t *size); /* followed by a zero */
 FILE *create_file(const char *path);
 void close_file(FILE *file, const char *path); /* reports any write that failed */
 void create_folder(const char *path);          /* with its parents */

@@ -1,165 +1,211 @@
-#include "cli.h"
+/* Reads the command line by the flag table. */
+#include "flag_table.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <limits.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { TIMED = BENCH | PROFILE, ANY = RUN | BENCH | PROFILE | INSPECT };
+enum { HIGHEST_OPTIMIZATION_LEVEL = 5, MOST_STREAMS = 256 };
 
-static const struct command_row {
-    const char *name;
-    cli_command command;
-    const char *help;
-} command_table[] = {
-    {"run", RUN, "compute the outputs"},
-    {"bench", BENCH, "time whole runs"},
-    {"profile", PROFILE, "time each launch, and name the ONNX nodes in it"},
-    {"inspect", INSPECT, "list the launches planned for a GPU, without needing one"},
-};
+/* ---- One flag ---- */
 
-#define FIELD(name) offsetof(cli_flags, name)
+static int smaller(int a, int b) { return a < b ? a : b; }
 
-static const struct flag_row {
-    const char *name;
-    const char *value; /* "" for a switch, whose field is a bool; other fields are strings */
-    size_t field;
-    int allowed_in, required_in;
-    const char *help;
-} flag_table[] = {
-    {"--inputDir", "=DIR", FIELD(input_dir), ANY, 0,
-     "read DIR/<input name>.npy; all commands but run can do with seeded values"},
-    {"--outputDir", "=DIR", FIELD(output_dir), RUN | BENCH, RUN, "write DIR/<output name>.npy"},
-    {"--device", "=N|cpu|auto", FIELD(device), ANY, 0,
-     "GPU N (default 0), the CPU reference, or the CPU if there is no GPU"},
-    {"--arch", "=sm_NN", FIELD(architecture), INSPECT, INSPECT, "the GPU to plan for"},
-    {"--fp16", "", FIELD(fp16), ANY, 0, "do matrix work in float16"},
-    {"--bf16", "", FIELD(bf16), ANY, 0, "do matrix work in bfloat16"},
-    {"--noTF32", "", FIELD(no_tf32), ANY, 0, "do float32 matrix work at full precision"},
-    {"--noTuning", "", FIELD(no_tuning), ANY, 0, "take the likeliest tactics, and time none"},
-    {"--portable", "", FIELD(portable), ANY, 0, "use no tactic that needs one particular GPU"},
-    {"--tactic", "=PREFIX", FIELD(tactic), ANY, 0, "use only these tactics where they apply"},
-    {"--seed", "=N", FIELD(seed), ANY, 0, "the seed of the model's random nodes, by default 0"},
-    {"--duration", "=SECONDS", FIELD(duration), TIMED, 0, "how long to time, by default 1"},
-    {"--exportSummary", "=FILE", FIELD(summary_file), TIMED, 0, "write the totals as JSON"},
-    {"--exportLayerInfo", "=FILE", FIELD(layer_file), TIMED | INSPECT, 0,
-     "write the launches as JSON"},
-    {"--verbose", "", FIELD(verbose), ANY, 0, "say what is compiled, timed and chosen"},
-    {"--help", "", FIELD(help), ANY, 0, "print this text"},
-    {"--version", "", FIELD(version), ANY, 0, "print the version"},
-};
-
-/* Such as "bench, profile". */
-static const char *command_names(int commands) {
-    const char *names = "";
-    for (int i = 0; i < COUNT(command_table); i++)
-        if (commands & command_table[i].command)
-            names = format("%s%s%s", names, *names ? ", " : "", command_table[i].name);
-    return names;
-}
-
-static void print_help(void) {
-    puts("usage: fastinfer COMMAND MODEL.onnx [FLAG...]\n\ncommands:");
-    for (int i = 0; i < COUNT(command_table); i++)
-        printf("  %-9s%s\n", command_table[i].name, command_table[i].help);
-    puts("\nflags:");
-    for (int i = 0; i < COUNT(flag_table); i++) {
-        const struct flag_row *flag = &flag_table[i];
-        printf("  %-24s%s", format("%s%s", flag->name, flag->value), flag->help);
-        if (flag->allowed_in != ANY) printf(" (%s)", command_names(flag->allowed_in));
-        if (flag->required_in) printf("; %s needs it", command_names(flag->required_in));
-        putchar('\n');
-    }
-    puts("\nIn file names, characters outside A-Za-z0-9._- become _.\n"
-         "The exit status is 0 on success, 1 for a bad model or input, and 2 for bad usage.");
-}
-
-static cli_command find_command(const char *name) {
-    for (int i = 0; i < COUNT(command_table); i++)
-        if (strcmp(name, command_table[i].name) == 0) return command_table[i].command;
-    fail_usage("unknown command \"%s\"", name);
-}
-
-/* Returns the flag's row number. */
-static int set_flag(cli_flags *flags, const char *argument) {
-    const char *name = format("%.*s", (int)strcspn(argument, "="), argument);
-    const char *value = argument + strlen(name);
-    for (int i = 0; i < COUNT(flag_table); i++) {
-        const struct flag_row *flag = &flag_table[i];
-        if (strcmp(name, flag->name) != 0) continue;
-        void *field = (char *)flags + flag->field;
-        if (*flag->value) {
-            if (strlen(value) < 2) fail_usage("%s needs a value: %s%s", name, name, flag->value);
-            *(const char **)field = value + 1;
-        } else {
-            if (*value) fail_usage("%s takes no value", name);
-            *(bool *)field = true;
+/* The characters to add, drop or change, whatever their case. */
+static int edit_distance(const char *a, const char *b) {
+    int length = (int)strlen(b), *row = NEW(int, length + 1);
+    for (int j = 0; j <= length; j++) row[j] = j;
+    for (; *a; a++) {
+        int diagonal = row[0]++;
+        for (int j = 1; j <= length; j++) {
+            bool differs = tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]);
+            int best = smaller(diagonal + differs, smaller(row[j], row[j - 1]) + 1);
+            diagonal = row[j];
+            row[j] = best;
         }
-        return i;
     }
-    fail_usage("unknown flag %s", name);
+    return row[length];
 }
 
-static void check_flag(const struct flag_row *flag, bool given, cli_command command) {
-    if (given && !(flag->allowed_in & command))
-        fail_usage("%s is not a flag of %s", flag->name, command_names(command));
-    if (!given && (flag->required_in & command))
-        fail_usage("%s needs %s%s", command_names(command), flag->name, flag->value);
+static const flag_row *find_flag(const char *name) {
+    const char *hint = "";
+    int nearest = 1 + (int)strlen(name) / 3;
+    for (const flag_row *flag = flag_table; flag->name; flag++) {
+        if (flag->kind == HEADING) continue;
+        if (strcmp(name, flag->name) == 0) return flag;
+        int distance = edit_distance(name, flag->name);
+        if (distance >= nearest) continue;
+        nearest = distance;
+        hint = format(": did you mean %s?", flag->name);
+    }
+    fail_usage("unknown flag %s%s", name, hint);
 }
 
 static int parse_device(const char *text) {
     if (strcmp(text, "cpu") == 0) return FI_DEVICE_CPU;
-    char *end;
-    long number = strtol(text, &end, 10);
-    if (!isdigit((unsigned char)*text) || *end || number > INT_MAX)
-        fail_usage("--device must be a GPU's number, cpu or auto, not \"%s\"", text);
-    return (int)number;
+    if (strcmp(text, "auto") == 0) return GPU_OR_ELSE_CPU;
+    return (int)parse_whole("--device, if it is not cpu or auto,", text, INT_MAX);
 }
 
-static double parse_seconds(const char *text) {
-    char *end;
-    double seconds = strtod(text, &end);
-    if (*end || !isfinite(seconds) || seconds < 0)
-        fail_usage("--duration must be a number of seconds, not \"%s\"", text);
-    return seconds;
+static void append_names(const char *flag, const char *text, fi_names *list) {
+    append_list(flag, text, list);
+    const char **names = NEW(const char *, list->count);
+    for (int i = 0; i < list->count; i++) names[i] = unquoted(list->items[i]);
+    list->items = names;
 }
 
-static uint64_t parse_seed(const char *text) {
-    char *end;
-    errno = 0;
-    uint64_t seed = strtoull(text, &end, 10);
-    if (!isdigit((unsigned char)*text) || *end || errno)
-        fail_usage("--seed must be a whole number below 2^64, not \"%s\"", text);
-    return seed;
+static void *field_of(cli_flags *flags, const flag_row *flag) {
+    return (char *)flags + flag->field;
+}
+
+static void store(cli_flags *flags, const flag_row *flag, const char *value) {
+    void *field = field_of(flags, flag);
+    switch (flag->kind) {
+    case SWITCH_FLAG: *(bool *)field = true; break;
+    case TEXT_FLAG:
+    case EXPORT_FLAG: *(const char **)field = value; break;
+    case LIST_FLAG: append_names(flag->name, value, (fi_names *)field); break;
+    case PAIRS_FLAG: append_list(flag->name, value, (fi_names *)field); break;
+    case AMOUNT_FLAG: *(double *)field = parse_amount(flag->name, value); break;
+    case COUNT_FLAG: *(int *)field = (int)parse_whole(flag->name, value, INT_MAX); break;
+    case SEED_FLAG: *(uint64_t *)field = parse_whole(flag->name, value, UINT64_MAX); break;
+    case DEVICE_FLAG: *(int *)field = parse_device(value); break;
+    default: break;
+    }
+}
+
+/* `rest` is what follows the flag's name. */
+static void set_flag(cli_flags *flags, const flag_row *flag, const char *rest) {
+    if (flag->kind == REFUSED_FLAG) fail_usage("%s is not supported: %s", flag->name, flag->help);
+    if (flag->kind == IGNORED_FLAG) note("%s has no effect: %s", flag->name, flag->help);
+    else if (!*flag->value && *rest) fail_usage("%s takes no value", flag->name);
+    else if (!*rest && *flag->value != '=') store(flags, flag, "*");
+    else if (strlen(rest) > 1) store(flags, flag, rest + 1);
+    else fail_usage("%s needs a value: %s%s", flag->name, flag->name, flag->value);
+}
+
+static void set_default(cli_flags *flags, const flag_row *flag) {
+    if (default_of(flag)) store(flags, flag, default_of(flag));
+    else if (flag->kind == AMOUNT_FLAG) *(double *)field_of(flags, flag) = UNSET;
+    else if (flag->kind == COUNT_FLAG) *(int *)field_of(flags, flag) = UNSET;
+}
+
+/* ---- The whole line ---- */
+
+typedef struct command_line {
+    const char **operands;
+    int operand_count;
+    const flag_row **flags;
+    int flag_count;
+} command_line;
+
+static bool has_flag(const command_line *line, const flag_row *flag) {
+    for (int i = 0; i < line->flag_count; i++)
+        if (line->flags[i] == flag) return true;
+    return false;
+}
+
+static command_line read_arguments(cli_flags *flags, int argc, char **argv) {
+    command_line line = {NEW(const char *, argc), 0, NEW(const flag_row *, argc), 0};
+    for (int i = 1; i < argc; i++) {
+        const char *argument = strcmp(argv[i], "-h") == 0 ? "--help" : argv[i];
+        if (*argument != '-') {
+            line.operands[line.operand_count++] = argument;
+            continue;
+        }
+        int length = (int)strcspn(argument, "=");
+        const flag_row *flag = find_flag(format("%.*s", length, argument));
+        line.flags[line.flag_count++] = flag;
+        set_flag(flags, flag, argument + length);
+    }
+    for (const flag_row *flag = flag_table; flag->name; flag++)
+        if (!has_flag(&line, flag)) set_default(flags, flag);
+    return line;
+}
+
+/* Returns NULL if the line names no command. */
+static const command_row *take_command(command_line *line) {
+    if (!line->operand_count) return NULL;
+    const char *word = line->operands[0];
+    for (const command_row *row = command_table; row->name; row++) {
+        if (strcmp(word, row->name) != 0) continue;
+        line->operands++;
+        line->operand_count--;
+        return row;
+    }
+    if (!strpbrk(word, "./") && !file_exists(word))
+        fail_usage("unknown command \"%s\": the commands are %s", word, command_names(ANY));
+    return NULL;
+}
+
+static void take_profiles(cli_flags *flags, const command_line *line) {
+    if (line->operand_count != COUNT(flags->profiles))
+        fail_usage("diff needs two files from --exportProfile");
+    memcpy(flags->profiles, line->operands, sizeof flags->profiles);
+}
+
+static void take_model(cli_flags *flags, const command_line *line) {
+    if (flags->model && flags->engine) fail_usage("give --onnx or --loadEngine, not both");
+    if (flags->engine) flags->model = flags->engine;
+    for (int i = 0; i < line->operand_count; i++) {
+        if (flags->model)
+            fail_usage("unexpected argument \"%s\" beside the model", line->operands[i]);
+        flags->model = line->operands[i];
+    }
+    if (!flags->model) fail_usage("%s needs a model", command_names(flags->command));
+}
+
+static void check_flag(cli_flags *flags, const flag_row *flag) {
+    if (!(flag->commands & flags->command))
+        fail_usage("%s is not a flag of %s, but of %s", flag->name, command_names(flags->command),
+                   command_names(flag->commands));
+    if (flag->kind != EXPORT_FLAG) return;
+    const char *path = *(const char **)field_of(flags, flag);
+    bool renews_engine = flags->engine && path == flags->saved_engine;
+    if (is_same_file(path, flags->model) && !renews_engine)
+        fail_usage("%s would overwrite the model, %s", flag->name, flags->model);
+}
+
+static void check_values(const cli_flags *flags, const command_line *line) {
+    static const pair opposites[] = {
+        {"--fp16", "--bf16"},
+        {"--useCudaGraph", "--noCudaGraph"},
+        {"--noDataTransfers", "--includeDataTransfers"},
+    };
+    for (int i = 0; i < COUNT(opposites); i++)
+        if (has_flag(line, find_flag(opposites[i].name)) &&
+            has_flag(line, find_flag(opposites[i].value)))
+            fail_usage("give %s or %s, not both", opposites[i].name, opposites[i].value);
+    if (flags->optimization_level > HIGHEST_OPTIMIZATION_LEVEL)
+        fail_usage("--builderOptimizationLevel must be from 0 to %d", HIGHEST_OPTIMIZATION_LEVEL);
+    if (flags->streams < 1 || flags->streams > MOST_STREAMS)
+        fail_usage("--infStreams must be from 1 to %d", MOST_STREAMS);
+    if (flags->runs_in_an_average == 0) fail_usage("--avgRuns must be 1 or more");
+    for (int i = 0; i < flags->percentiles.count; i++)
+        if (parse_amount("--percentile", flags->percentiles.items[i]) > 100)
+            fail_usage("--percentile must be from 0 to 100");
+    if (flags->command == RUN && !wants_outputs(flags))
+        fail_usage("run needs --outputDir=DIR, --exportOutput=FILE or --dumpOutput");
 }
 
 cli_flags parse_flags(int argc, char **argv) {
     cli_flags flags;
     memset(&flags, 0, sizeof flags);
-    bool given[COUNT(flag_table)] = {false};
-    for (int i = 1; i < argc; i++) {
-        if (argv[i][0] == '-') given[set_flag(&flags, argv[i])] = true;
-        else if (!flags.command) flags.command = find_command(argv[i]);
-        else if (!flags.model) flags.model = argv[i];
-        else fail_usage("unexpected argument \"%s\" after the model", argv[i]);
-    }
+    if (argc < 2) fail_usage("give a command (%s) and a model", command_names(ANY));
+    command_line line = read_arguments(&flags, argc, argv);
+    const command_row *command = take_command(&line);
     if (flags.help || flags.version) {
-        if (flags.help) print_help();
+        if (flags.help) print_help(command ? (int)command->command : (int)ANY);
         else puts("fastinfer " FI_VERSION);
         close_file(stdout, "standard output");
         quit(EXIT_SUCCESS);
     }
 
-    if (!flags.command) fail_usage("give a command: %s", command_names(ANY));
-    if (!flags.model) fail_usage("%s needs a model", command_names(flags.command));
-    for (int i = 0; i < COUNT(flag_table); i++) check_flag(&flag_table[i], given[i], flags.command);
-    if (flags.fp16 && flags.bf16) fail_usage("give --fp16 or --bf16, not both");
-
-    flags.cpu_if_no_gpu = flags.device && strcmp(flags.device, "auto") == 0;
-    if (flags.device && !flags.cpu_if_no_gpu) flags.device_number = parse_device(flags.device);
-    flags.seconds = flags.duration ? parse_seconds(flags.duration) : 1;
-    flags.seed_number = flags.seed ? parse_seed(flags.seed) : 0;
+    flags.command = command ? command->command : BENCH;
+    if (flags.command == DIFF) take_profiles(&flags, &line);
+    else take_model(&flags, &line);
+    for (int i = 0; i < line.flag_count; i++) check_flag(&flags, line.flags[i]);
+    check_values(&flags, &line);
     return flags;
 }

@@ -1,6 +1,5 @@
 #include "profile.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -35,22 +34,42 @@ bool is_compute_bound(const fi_launch_info *launch) {
     return launch->compute_limit_ms > launch->memory_limit_ms;
 }
 
-const char *shape_text(int rank, const int64_t *shape) {
-    const char *text = rank ? "" : "scalar";
-    for (int axis = 0; axis < rank; axis++)
-        text = format("%s%s%" PRId64, text, axis ? "x" : "", shape[axis]);
-    return text;
+bool is_bound_by_host(const fi_report *report) {
+    return report->enqueue_ms > 0.8 * report->median_ms;
 }
 
 const char *operand_text(const fi_operand_info *operand) {
     return format("%s %s", fi_type_name(operand->type), shape_text(operand->rank, operand->shape));
 }
 
+fi_names node_names(const fi_model *model, const fi_launch_info *launch) {
+    const char **items = NEW(const char *, launch->node_count);
+    for (int i = 0; i < launch->node_count; i++) items[i] = fi_node(model, launch->nodes[i])->name;
+    fi_names names = {items, launch->node_count};
+    return names;
+}
+
+const char *amount_text(double amount, const char *unit) {
+    static const char *const prefixes[] = {"", "k", "M", "G", "T", "P"};
+    int i = 0;
+    for (; amount >= 999.5 && i < COUNT(prefixes) - 1; i++) amount /= 1000;
+    return format("%.3g %s%s", amount, prefixes[i], unit);
+}
+
+const char *layer_name(const profile *p, int launch) {
+    fi_names nodes = node_names(p->model, &p->report->launches[launch]);
+    return nodes.count ? joined(nodes, " + ") : p->labels[launch];
+}
+
+const char *percent_text(double fraction) {
+    return format("%.*f%%", fraction < 0.0995 ? 1 : 0, 100 * fraction);
+}
+
 profile describe_profile(const char *model_path, const char *precision, const fi_model *model,
                          const fi_report *report) {
     profile p = {model_path, precision, model, report, NULL, NULL, 0, NULL, 0};
-    p.labels = (const char **)allocate((size_t)report->launch_count, sizeof(const char *));
-    p.modules = (const char **)allocate((size_t)report->launch_count, sizeof(const char *));
+    p.labels = NEW(const char *, report->launch_count);
+    p.modules = NEW(const char *, report->launch_count);
     for (int i = 0; i < report->launch_count; i++) {
         const fi_launch_info *launch = &report->launches[i];
         const fi_node_info *node = main_node(model, launch);

@@ -1,92 +1,92 @@
-#include "cli.h"
+/* A profile as JSON. */
+#include "profile.h"
 
-#include <math.h>
-#include <string.h>
-
-/* ---- For people ---- */
-
-enum { WIDEST_COLUMN = 32 };
-
-static int widen(int width, const char *text) {
-    int length = (int)strlen(text);
-    return length > width && length <= WIDEST_COLUMN ? length : width;
-}
-
-void print_launches(const fi_model *model, const fi_report *report, bool timed) {
-    int name_width = widen(0, "launch"), tactic_width = widen(0, "tactic");
-    double total_ms = 0;
-    for (int i = 0; i < report->launch_count; i++) {
-        name_width = widen(name_width, report->launches[i].name);
-        tactic_width = widen(tactic_width, report->launches[i].tactic);
-        total_ms += report->launches[i].median_ms;
-    }
-
-    if (timed) printf("%10s %6s  ", "ms", "share");
-    printf("%-*s  %-*s  nodes\n", name_width, "launch", tactic_width, "tactic");
-    for (int i = 0; i < report->launch_count; i++) {
-        const fi_launch_info *launch = &report->launches[i];
-        double share = total_ms > 0 ? launch->median_ms / total_ms : 0;
-        if (timed) printf("%10.4f %5.1f%%  ", launch->median_ms, 100 * share);
-        printf("%-*s  %-*s ", name_width, terminal_text(launch->name), tactic_width,
-               launch->tactic);
-        for (int node = 0; node < launch->node_count; node++)
-            printf(" %s", terminal_text(fi_node(model, launch->nodes[node])->name));
-        putchar('\n');
-    }
-    if (timed) printf("%10.4f %6s  in all, timed one by one\n", total_ms, "");
-    putchar('\n');
-}
-
-void print_totals(const fi_report *report) {
-    printf("launches     %d\n", report->launch_count);
-    printf("activations  %.2f MiB\n", (double)report->activation_bytes / (1 << 20));
-}
-
-void print_timing(const fi_report *report, const char *device, double build_seconds) {
-    printf("device       %s\n", terminal_text(device));
-    printf("build        %.2f s from loading to the first result\n", build_seconds);
-    printf("whole run    %.4f ms, the median of %d\n", report->median_ms, report->run_count);
-}
-
-/* ---- For programs ---- */
-
-static const char *json_number(double number) {
-    if (!isfinite(number)) fail("a measured time is not a finite number");
-    return format("%.6g", number);
-}
-
-static void export_strings(FILE *file, const char *key, const char *const *strings, int count) {
+static void export_strings(FILE *file, const char *key, fi_names strings) {
     fprintf(file, ", \"%s\": [", key);
-    for (int i = 0; i < count; i++) fprintf(file, "%s%s", i ? ", " : "", json_string(strings[i]));
+    for (int i = 0; i < strings.count; i++)
+        fprintf(file, "%s%s", i ? ", " : "", json_string(strings.items[i]));
     fputc(']', file);
 }
 
-void export_launches(const char *path, const fi_model *model, const fi_report *report, bool timed) {
+/* What `diff` matches launches by. */
+static void export_identity(FILE *file, const profile *p, int at) {
+    const fi_launch_info *launch = &p->report->launches[at];
+    fprintf(file, ", \"label\": %s, \"tactic\": %s", json_string(p->labels[at]),
+            json_string(launch->tactic));
+    export_strings(file, "nodes", node_names(p->model, launch));
+}
+
+static void export_operands(FILE *file, const fi_launch_info *launch) {
+    fputs(", \"operands\": [", file);
+    for (int i = 0; i < launch->operand_count; i++) {
+        const fi_operand_info *operand = &launch->operands[i];
+        const char *use = operand->is_written ? "written" : operand->is_weight ? "weight" : "read";
+        fprintf(file, "%s{\"use\": \"%s\", \"type\": \"%s\", \"shape\": \"%s\"}", i ? ", " : "",
+                use, fi_type_name(operand->type), shape_text(operand->rank, operand->shape));
+    }
+    fputc(']', file);
+}
+
+static void export_candidates(FILE *file, const fi_launch_info *launch, bool timed) {
+    const char **tactics = NEW(const char *, launch->candidate_count);
+    const char **times = NEW(const char *, launch->candidate_count);
+    for (int i = 0; i < launch->candidate_count; i++) {
+        tactics[i] = launch->candidates[i].tactic;
+        times[i] = launch->candidates[i].ms > 0 ? json_number(launch->candidates[i].ms) : "null";
+    }
+    fi_names names = {tactics, launch->candidate_count}, ms = {times, launch->candidate_count};
+    export_strings(file, "candidates", names);
+    if (timed) fprintf(file, ", \"candidateMs\": [%s]", joined(ms, ", "));
+}
+
+void export_launches(const char *path, const profile *p, bool timed) {
     FILE *file = create_file(path);
     fputc('[', file);
-    for (int i = 0; i < report->launch_count; i++) {
-        const fi_launch_info *launch = &report->launches[i];
-        fprintf(file, "%s\n {\"name\": %s, \"tactic\": %s", i ? "," : "", json_string(launch->name),
-                json_string(launch->tactic));
-        if (timed) fprintf(file, ", \"medianMs\": %s", json_number(launch->median_ms));
-        const char **names = (const char **)allocate(
-            (size_t)launch->node_count + (size_t)launch->candidate_count, sizeof *names);
-        for (int n = 0; n < launch->node_count; n++)
-            names[n] = fi_node(model, launch->nodes[n])->name;
-        export_strings(file, "nodes", names, launch->node_count);
-        for (int n = 0; n < launch->candidate_count; n++) names[n] = launch->candidates[n].tactic;
-        export_strings(file, "candidates", names, launch->candidate_count);
-        fprintf(file, ", \"source\": %s}", json_string(launch->source));
+    for (int at = 0; at < p->report->launch_count; at++) {
+        const fi_launch_info *launch = &p->report->launches[at];
+        fprintf(file, "%s\n {\"name\": %s", at ? "," : "", json_string(launch->name));
+        export_identity(file, p, at);
+        if (timed)
+            fprintf(file, ", \"medianMs\": %s, \"limitFraction\": %s",
+                    json_number(launch->median_ms), json_number(limit_fraction(launch)));
+        fprintf(file, ", \"flops\": %.0f, \"bytes\": %.0f", launch->flops, launch->bytes);
+        export_operands(file, launch);
+        export_candidates(file, launch, timed);
+        fprintf(file, ", \"boundary\": %s, \"kernel\": %s, \"source\": %s}",
+                json_string(launch->boundary), json_string(launch->symbol),
+                json_string(launch->source));
     }
     fputs("\n]\n", file);
     close_file(file, path);
 }
 
-void export_summary(const char *path, const fi_report *report, const char *device,
-                    double build_seconds) {
+void export_profile(const char *path, const profile *p) {
     FILE *file = create_file(path);
-    fprintf(file, "{\n \"device\": %s,\n", json_string(device));
+    fprintf(file, "[\n {\"count\": %d}", p->report->run_count);
+    for (int at = 0; at < p->report->launch_count; at++) {
+        const fi_launch_info *launch = &p->report->launches[at];
+        const char *ms = json_number(launch->median_ms);
+        fprintf(file,
+                ",\n {\"name\": %s, \"timeMs\": %s, \"averageMs\": %s, \"medianMs\": %s, "
+                "\"percentage\": %s",
+                json_string(layer_name(p, at)),
+                json_number(launch->median_ms * p->report->run_count), ms, ms,
+                json_number(100 * launch->share));
+        export_identity(file, p, at);
+        fputc('}', file);
+    }
+    fputs("\n]\n", file);
+    close_file(file, path);
+}
+
+void export_summary(const char *path, const profile *p, double build_seconds) {
+    const fi_report *report = p->report;
+    FILE *file = create_file(path);
+    fprintf(file, "{\n \"device\": %s,\n", json_string(fi_device_name(p->model)));
     fprintf(file, " \"medianMs\": %s,\n", json_number(report->median_ms));
+    if (p->sum_ms > 0)
+        fprintf(file, " \"launchSumMs\": %s,\n \"serialMs\": %s,\n", json_number(p->sum_ms),
+                json_number(report->serial_ms));
     fprintf(file, " \"runs\": %d,\n", report->run_count);
     fprintf(file, " \"buildSeconds\": %s,\n", json_number(build_seconds));
     fprintf(file, " \"launches\": %d,\n", report->launch_count);

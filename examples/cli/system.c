@@ -3,11 +3,14 @@
 #include "cli.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 /* ---- Memory ---- */
 
@@ -18,6 +21,8 @@ typedef union allocation {
 } allocation;
 
 static allocation *latest;
+/* The library's callbacks come on each stream's thread. */
+static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void *allocate(size_t count, size_t size) {
     bool fits = count <= (PTRDIFF_MAX - sizeof(allocation)) / size;
@@ -26,9 +31,17 @@ void *allocate(size_t count, size_t size) {
         fputs("fastinfer: out of memory\n", stderr);
         quit(EXIT_FAILURE);
     }
+    pthread_mutex_lock(&latest_lock);
     block->previous = latest;
     latest = block;
+    pthread_mutex_unlock(&latest_lock);
     return block + 1;
+}
+
+void *with_room_for_one_more(void *items, int count, size_t size) {
+    if (count & (count - 1)) return items; /* its room is a power of two */
+    void *larger = allocate(count ? 2 * (size_t)count : 1, size);
+    return count ? memcpy(larger, items, (size_t)count * size) : larger;
 }
 
 void free_allocations(void) {
@@ -59,7 +72,29 @@ char *format(const char *pattern, ...) {
 
 /* ---- Messages ---- */
 
+void show_status(const char *text) {
+    static bool is_shown;
+    flockfile(stderr);
+    if ((*text || is_shown) && isatty(STDERR_FILENO))
+        fprintf(stderr, "\r\033[K%s%s", *text ? "fastinfer: " : "", terminal_text(text));
+    is_shown = *text;
+    funlockfile(stderr);
+}
+
+int terminal_width(void) {
+    enum { NARROWEST = 60, USUAL = 80, WIDEST = 1000 };
+    const char *variable = getenv("COLUMNS");
+    long width = variable ? strtol(variable, NULL, 10) : 0;
+    struct winsize window;
+    if (width <= 0 && ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0) width = window.ws_col;
+    return width <= 0          ? USUAL
+           : width < NARROWEST ? NARROWEST
+           : width > WIDEST    ? WIDEST
+                               : (int)width;
+}
+
 static void note_list(const char *pattern, va_list arguments) {
+    show_status("");
     fprintf(stderr, "fastinfer: %s\n", terminal_text(format_list(pattern, arguments)));
 }
 
@@ -89,13 +124,26 @@ void fail_usage(const char *pattern, ...) {
 
 /* ---- Files and time ---- */
 
+bool file_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool is_same_file(const char *a, const char *b) {
+    struct stat x, y;
+    return !stat(a, &x) && !stat(b, &y) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
 char *read_file(const char *path, size_t *size) {
     struct stat status;
     FILE *file = fopen(path, "rb");
     if (!file || fstat(fileno(file), &status)) fail("cannot read %s: %s", path, strerror(errno));
-    char *bytes = (char *)allocate((size_t)status.st_size + 1, 1);
-    *size = fread(bytes, 1, (size_t)status.st_size, file);
-    if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
+    char *bytes = NULL;
+    *size = 0;
+    /* A pipe does not know its size. */
+    for (size_t room = (size_t)status.st_size + 1; !bytes || !feof(file); room *= 2) {
+        char *larger = NEW(char, room + 1);
+        bytes = bytes ? (char *)memcpy(larger, bytes, *size) : larger;
+        *size += fread(bytes + *size, 1, room - *size, file);
+        if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
+    }
     fclose(file);
     return bytes;
 }

@@ -1,5 +1,7 @@
 #include "cli.h"
 
+#include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 size_t checked_bytes(const fi_tensor *tensor, const char *subject) {
@@ -10,13 +12,19 @@ size_t checked_bytes(const fi_tensor *tensor, const char *subject) {
     return bytes;
 }
 
-/* ---- Files ---- */
+const char *shape_text(int rank, const int64_t *shape) {
+    const char *text = rank ? "" : "scalar";
+    for (int axis = 0; axis < rank; axis++)
+        text = format("%s%s%" PRId64, text, axis ? "x" : "", shape[axis]);
+    return text;
+}
 
-typedef const fi_tensor_info *info_getter(const fi_model *model, int index);
+const char *tensor_text(const fi_tensor *tensor) {
+    return format("%s %s", fi_type_name(tensor->type), shape_text(tensor->rank, tensor->shape));
+}
 
-static const char **npy_paths(const fi_model *model, info_getter *info, int count,
-                              const char *folder) {
-    const char **paths = (const char **)allocate((size_t)count, sizeof(const char *));
+const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder) {
+    const char **paths = NEW(const char *, count);
     for (int i = 0; i < count; i++) {
         const char *name = info(model, i)->name;
         paths[i] = format("%s/%s.npy", folder, file_stem(name));
@@ -29,76 +37,72 @@ static const char **npy_paths(const fi_model *model, info_getter *info, int coun
     return paths;
 }
 
-fi_tensor *read_inputs(const fi_model *model, const char *folder) {
-    int count = fi_input_count(model);
-    const char **paths = npy_paths(model, fi_input_info, count, folder);
-    fi_tensor *inputs = (fi_tensor *)allocate((size_t)count, sizeof(fi_tensor));
-    for (int i = 0; i < count; i++) inputs[i] = read_npy(paths[i], fi_input_info(model, i)->type);
-    return inputs;
+/* ---- Elements ---- */
+
+/* Where a float keeps its NaN. */
+typedef enum nan_style { AS_IEEE, AT_ALL_ONES, AT_MINUS_ZERO, NOWHERE } nan_style;
+
+typedef struct small_float {
+    fi_type type;
+    int exponent_bits, fraction_bits, bias;
+    nan_style nans;
+} small_float;
+
+static const small_float *find_small_float(fi_type type) {
+    static const small_float formats[] = {
+        {FI_F16, 5, 10, 15, AS_IEEE},         {FI_BF16, 8, 7, 127, AS_IEEE},
+        {FI_F8_E4M3FN, 4, 3, 7, AT_ALL_ONES}, {FI_F8_E4M3FNUZ, 4, 3, 8, AT_MINUS_ZERO},
+        {FI_F8_E5M2, 5, 2, 15, AS_IEEE},      {FI_F8_E5M2FNUZ, 5, 2, 16, AT_MINUS_ZERO},
+        {FI_F4_E2M1, 2, 1, 1, NOWHERE},
+    };
+    for (int i = 0; i < COUNT(formats); i++)
+        if (formats[i].type == type) return &formats[i];
+    return NULL;
 }
 
-void write_outputs(const fi_model *model, const fi_tensor *outputs, const char *folder) {
-    int count = fi_output_count(model);
-    const char **paths = npy_paths(model, fi_output_info, count, folder);
-    create_folder(folder);
-    for (int i = 0; i < count; i++) write_npy(paths[i], &outputs[i]);
+static double decode(const small_float *f, int bits) {
+    int one = 1 << f->fraction_bits, sign = one << f->exponent_bits, magnitude = bits & (sign - 1);
+    int exponent = magnitude / one, fraction = magnitude % one;
+    double value = exponent ? ldexp(one + fraction, exponent - f->bias - f->fraction_bits)
+                            : ldexp(fraction, 1 - f->bias - f->fraction_bits);
+    if (f->nans == AS_IEEE && magnitude >= sign - one) value = fraction ? NAN : INFINITY;
+    if (f->nans == AT_ALL_ONES && magnitude == sign - 1) value = NAN;
+    if (f->nans == AT_MINUS_ZERO && bits == sign) value = NAN;
+    return bits & sign ? -value : value;
 }
 
-/* ---- Seeded inputs ---- */
+bool is_float(fi_type type) { return type == FI_F32 || type == FI_F64 || find_small_float(type); }
 
-/* The little-endian bits of a float in (0, 1], or of 0 or 1, which are valid as indices. */
-static uint64_t random_element(fi_type type, uint32_t *state) {
-    *state = *state * 1664525 + 1013904223;
-    double value = ((*state >> 22) + 1) / 1024.0; /* exact and normal in float16 */
-    float single = (float)value;
-    uint64_t double_bits;
-    uint32_t single_bits;
-    memcpy(&double_bits, &value, sizeof value);
-    memcpy(&single_bits, &single, sizeof single);
-    switch (type) {
-    case FI_F64: return double_bits;
-    case FI_F32: return single_bits;
-    case FI_BF16: return single_bits >> 16;
-    case FI_F16: return (single_bits >> 13) - ((127 - 15) << 10); /* the exponent biases differ */
-    default: return *state >> 31;
+size_t element_count(const fi_tensor *tensor) {
+    return fi_tensor_bytes(tensor) / fi_type_size(tensor->type);
+}
+
+double element_at(const fi_tensor *tensor, size_t index) {
+    const void *data = tensor->data;
+    switch (tensor->type) {
+    case FI_F32: return ((const float *)data)[index];
+    case FI_F64: return ((const double *)data)[index];
+    case FI_I4: return (((const uint8_t *)data)[index] ^ 8) - 8;
+    case FI_I8: return ((const int8_t *)data)[index];
+    case FI_I16: return ((const int16_t *)data)[index];
+    case FI_I32: return ((const int32_t *)data)[index];
+    case FI_I64: return (double)((const int64_t *)data)[index];
+    case FI_U32: return ((const uint32_t *)data)[index];
+    case FI_U64: return (double)((const uint64_t *)data)[index];
+    default: break;
     }
+    int bits = fi_type_size(tensor->type) == 1 ? ((const uint8_t *)data)[index]
+                                               : ((const uint16_t *)data)[index];
+    const small_float *f = find_small_float(tensor->type);
+    return f ? decode(f, bits) : bits;
 }
 
-/* Drawing every element of a large tensor takes seconds, so they repeat, with a prime period. */
-static void fill_seeded(char *data, size_t bytes, fi_type type, uint32_t *state) {
-    size_t size = fi_type_size(type), period = 65521 * size, at = 0;
-    for (; at < bytes && at < period; at += size) {
-        uint64_t bits = random_element(type, state);
-        memcpy(data + at, &bits, size);
-    }
-    for (; at < bytes; at += period)
-        memcpy(data + at, data, bytes - at < period ? bytes - at : period);
-}
-
-static void choose_shape(fi_tensor *tensor, const fi_tensor_info *info) {
-    if (info->rank < 0) fail("input \"%s\" has no declared shape: give --inputDir", info->name);
-    tensor->rank = info->rank;
-    memcpy(tensor->shape, info->shape, sizeof tensor->shape);
-    for (int axis = 1; axis < info->rank; axis++)
-        if (info->shape[axis] < 0)
-            fail("axis %d of input \"%s\" may have any size: give --inputDir", axis, info->name);
-    if (info->rank > 0 && info->shape[0] < 0) {
-        note("taking a batch size of 1 for input \"%s\"", info->name);
-        tensor->shape[0] = 1;
-    }
-}
-
-fi_tensor *generate_inputs(const fi_model *model) {
-    fi_tensor *inputs = (fi_tensor *)allocate((size_t)fi_input_count(model), sizeof(fi_tensor));
-    uint32_t state = 1;
-    for (int i = 0; i < fi_input_count(model); i++) {
-        const fi_tensor_info *info = fi_input_info(model, i);
-        fi_tensor *input = &inputs[i];
-        input->type = info->type;
-        choose_shape(input, info);
-        size_t bytes = checked_bytes(input, format("input \"%s\"", info->name));
-        input->data = allocate(bytes, 1);
-        fill_seeded((char *)input->data, bytes, input->type, &state);
-    }
-    return inputs;
+void print_element(FILE *to, const fi_tensor *tensor, size_t index) {
+    double value = element_at(tensor, index);
+    if (tensor->type == FI_I64) fprintf(to, "%" PRId64, ((const int64_t *)tensor->data)[index]);
+    else if (tensor->type == FI_U64)
+        fprintf(to, "%" PRIu64, ((const uint64_t *)tensor->data)[index]);
+    else if (isnan(value)) fputs("NaN", to);
+    else if (isinf(value)) fputs(value < 0 ? "-Infinity" : "Infinity", to);
+    else fprintf(to, "%.*g", tensor->type == FI_F64 || !is_float(tensor->type) ? 17 : 9, value);
 }

@@ -1,0 +1,49 @@
+#include "verify.h"
+
+#include <math.h>
+#include <string.h>
+
+deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
+    deviation d = {NULL, 0, 0, 0, 0, 0, 0};
+    if (strcmp(tensor_text(actual), tensor_text(expected)) != 0) {
+        d.misfit =
+            format("is %s, but the reference is %s", tensor_text(actual), tensor_text(expected));
+        return d;
+    }
+    long double error_squares = 0, squares = 0; /* a double's square may not fit in one */
+    for (size_t i = 0, count = element_count(actual); i < count; i++) {
+        double ours = element_at(actual, i), theirs = element_at(expected, i);
+        if (isfinite(theirs)) d.largest = fmax(d.largest, fabs(theirs));
+        if (isnan(ours) || isnan(theirs)) {
+            d.nans += isnan(ours) != 0;
+            d.expected_nans += isnan(theirs) != 0;
+        } else if (isinf(ours) || isinf(theirs)) {
+            d.infinities += ours != theirs;
+        } else {
+            long double error = (long double)ours - theirs;
+            d.worst = fmax(d.worst, (double)fabsl(error));
+            error_squares += error * error;
+            squares += (long double)theirs * theirs;
+        }
+    }
+    d.relative_l2 = (double)sqrtl(error_squares / (squares > 0 ? squares : 1));
+    return d;
+}
+
+static bool is_broken(const deviation *d) {
+    return d->misfit || d->nans || d->expected_nans || d->infinities;
+}
+
+bool is_tolerable(const deviation *d, double tolerance) {
+    return !is_broken(d) && d->relative_l2 <= tolerance;
+}
+
+const char *deviation_text(const deviation *d) {
+    if (d->misfit) return d->misfit;
+    if (d->expected_nans)
+        return format("has NaN in %zu of its elements, and the reference in %zu", d->nans,
+                      d->expected_nans);
+    if (d->nans) return format("has NaN in %zu of its elements", d->nans);
+    if (d->infinities) return format("differs by infinity in %zu of its elements", d->infinities);
+    return format("has a relative error of %.3g", d->relative_l2);
+}

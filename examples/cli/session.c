@@ -1,0 +1,155 @@
+#include "cli.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+fi_error last_error;
+
+static session *newest;
+
+void check(fi_status status) {
+    show_status("");
+    if (status == FI_OK) return;
+    if (status == FI_ERROR_ARGUMENT) fail_usage("%s", last_error.message);
+    note("%s", last_error.message);
+    if (status == FI_ERROR_NO_GPU) note("--device=cpu runs a model with no GPU, slowly");
+    quit(EXIT_FAILURE);
+}
+
+/* ---- Options ---- */
+
+static void log_line(void *user, const char *line) {
+    (void)user;
+    note("%s", line);
+}
+
+static void show_progress(void *user, const char *stage, int done, int total) {
+    (void)user;
+    show_status(format("%s %d of %d", stage, done, total));
+}
+
+static fi_precision precision_of(const cli_flags *flags) {
+    if (flags->fp16) return FI_PRECISION_FP16;
+    if (flags->bf16) return FI_PRECISION_BF16;
+    return flags->no_tf32 ? FI_PRECISION_EXACT : FI_PRECISION_DEFAULT;
+}
+
+const char *precision_name(const cli_flags *flags) {
+    switch (precision_of(flags)) {
+    case FI_PRECISION_FP16: return "fp16";
+    case FI_PRECISION_BF16: return "bf16";
+    case FI_PRECISION_EXACT: return "exact";
+    default: return flags->engine ? "the engine's" : "default";
+    }
+}
+
+static void set_tactic_rules(fi_options *options, fi_names forced, fi_names banned) {
+    options->tactic_rule_count = forced.count + banned.count;
+    fi_tactic_rule *rules = NEW(fi_tactic_rule, options->tactic_rule_count);
+    options->tactic_rules = rules;
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        bool is_banned = i >= forced.count;
+        const char *text = is_banned ? banned.items[i - forced.count] : forced.items[i];
+        pair parts = split_pair(text);
+        if (!*parts.value) fail_usage("\"%s\" names no tactic: the form is [NODE:]PREFIX", text);
+        fi_tactic_rule rule = {parts.value, parts.name, is_banned};
+        rules[i] = rule;
+    }
+}
+
+fi_options options_of(const cli_flags *flags) {
+    fi_options options;
+    memset(&options, 0, sizeof options);
+    options.device = flags->command == INSPECT ? FI_DEVICE_CPU : flags->device;
+    options.precision = precision_of(flags);
+    options.no_tuning = flags->no_tuning || flags->optimization_level == 0;
+    options.portable = flags->portable;
+    options.unfused_nodes = flags->unfused_nodes;
+    options.fp32_nodes = flags->fp32_nodes;
+    options.extra_outputs = flags->extra_outputs;
+    set_tactic_rules(&options, flags->tactics, flags->banned_tactics);
+    options.log = flags->verbose ? log_line : NULL;
+    options.progress = show_progress;
+    return options;
+}
+
+/* ---- Life ---- */
+
+static fi_model *load(const char *path, fi_options *options) {
+    bool may_fall_back = options->device == GPU_OR_ELSE_CPU;
+    if (may_fall_back) options->device = 0;
+    fi_model *model = fi_load_file(path, options, &last_error);
+    if (model || last_error.status != FI_ERROR_NO_GPU || !may_fall_back) return model;
+    note("%s", last_error.message);
+    note("there is no GPU to use, so this runs on the CPU reference, which is slow");
+    options->device = FI_DEVICE_CPU;
+    return fi_load_file(path, options, &last_error);
+}
+
+/* Random nodes start their numbers again with it. */
+static void renew_context(session *s, const cli_flags *flags) {
+    fi_context_options options = {NULL, flags->seed};
+    fi_context_free(s->context);
+    s->context = fi_context_create(s->model, &options, &last_error);
+    if (!s->context) check(last_error.status);
+}
+
+static session *start_session(const cli_flags *flags, fi_model *model, bool owns_model) {
+    if (!model) check(last_error.status);
+    session *s = NEW(session, 1);
+    s->model = model;
+    s->owns_model = owns_model;
+    s->older = newest;
+    newest = s;
+    renew_context(s, flags);
+    return s;
+}
+
+session *open_session(const cli_flags *flags, fi_options *options) {
+    session *s = start_session(flags, load(flags->model, options), true);
+    if (flags->tuning_file && file_exists(flags->tuning_file))
+        check(fi_load_tuning(s->model, flags->tuning_file, &last_error));
+    return s;
+}
+
+session *share_session(const cli_flags *flags, const session *first) {
+    return start_session(flags, first->model, false);
+}
+
+void close_session(session *s) {
+    fi_context_free(s->context);
+    if (s->owns_model) fi_model_free(s->model);
+    s->context = NULL;
+    s->model = NULL;
+}
+
+void close_sessions(void) {
+    for (; newest; newest = newest->older) close_session(newest);
+}
+
+/* ---- Running ---- */
+
+static fi_status try_computing(session *s, const fi_tensor *inputs) {
+    int count = fi_output_count(s->model);
+    s->outputs = NEW(fi_tensor, count);
+    return fi_run(s->context, inputs, fi_input_count(s->model), s->outputs, count, &last_error);
+}
+
+void compute(session *s, const fi_tensor *inputs) { check(try_computing(s, inputs)); }
+
+const fi_tensor *first_run(session *s, const cli_flags *flags) {
+    input_set inputs = gather_inputs(s->model, flags);
+    fi_status status = try_computing(s, inputs.tensors);
+    /* A table may have only one row, as for one speaker or one token type. */
+    if (status == FI_ERROR_INPUT && zero_made_up_indices(s->model, &inputs)) {
+        renew_context(s, flags);
+        status = try_computing(s, inputs.tensors);
+    }
+    check(status);
+    return inputs.tensors;
+}
+
+void save_build(const session *s, const cli_flags *flags) {
+    if (flags->saved_engine) check(fi_save_engine(s->model, flags->saved_engine, &last_error));
+    if (flags->tuning_file) check(fi_save_tuning(s->model, flags->tuning_file, &last_error));
+}
