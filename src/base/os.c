@@ -10,11 +10,13 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Strict C hides it, and a feature macro would come too late after the user's own includes. */
 #ifndef __cplusplus
 extern char *realpath(const char *path, char *resolved);
+extern int clock_gettime(int clock, struct timespec *time);
 #endif
 
 enum { FI__LONGEST_PATH = 4096, FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
@@ -105,6 +107,13 @@ void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
     *file = open(folder, O_RDONLY | O_NONBLOCK);
     while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
     fi__defer(job, cleanup, fi__unlock_folder, file);
+}
+
+double fi__clock_ms(void) {
+    const int monotonic_clock = 1;
+    struct timespec now;
+    clock_gettime(monotonic_clock, &now);
+    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
 }
 
 void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }

@@ -27,6 +27,8 @@ FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__m
 /* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
 FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder);
 
+FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
+
 /* NULL if it is not there. It stays loaded. */
 FI__LIB void *fi__open_library(const char *name);
 /* Sets the function pointer at `function`, to NULL if the symbol is missing. */

@@ -201,6 +201,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
+    FI__PUSH(p->job, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
     fi__coordinates source = FI__ZERO;
@@ -256,11 +257,13 @@ bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi
     if (!home) return false;
 
     fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, home, &place)));
-    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}};
+    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}, home->value, 1};
     int matched = 0;
-    for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++)
-        if (address.terms[matched].atom == fi__index_value(p, counters.at[axis]))
-            found.strides[axis] = address.terms[matched++].factor;
+    for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++) {
+        if (address.terms[matched].atom != fi__index_value(p, counters.at[axis])) continue;
+        found.strides[axis] = address.terms[matched++].factor;
+        found.reach *= fi__dim(value, axis);
+    }
     *alias = found;
     return matched == address.count;
 }

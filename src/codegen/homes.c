@@ -6,6 +6,8 @@ fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner) {
     fi__home home = FI__ZERO;
     home.type = type;
     home.inner = inner;
+    home.value = value;
+    home.reach = fi__count(value);
     home.owns_padding = fi__is_channels_last(fi__rank(value), inner);
     int64_t stride = 1;
     if (fi__rank(value)) {

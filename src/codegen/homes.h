@@ -38,6 +38,8 @@ typedef struct fi__home {
     int inner;
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
     int64_t offset, strides[FI_MAX_RANK]; /* in elements */
+    fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
+    int64_t reach;   /* how many of its elements a kernel that is given this home touches */
 } fi__home;
 
 /* The values that can be loaded, which grow as groups are lowered. */

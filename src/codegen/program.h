@@ -74,6 +74,7 @@ typedef struct fi__program {
     bool is_wide;       /* some index needs 64 bits */
     FI__ARRAY(fi__expr) expressions;
     fi__table by_key, by_place;
+    fi__values computed;      /* and not loaded; one may be there several times */
     const fi__origin *origin; /* of everything evaluated */
 } fi__program;
 

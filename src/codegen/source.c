@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 
 /* The same code runs twice: to digest what it would write and collect the arguments, and, for a
@@ -41,8 +42,8 @@ static const char *fi__register_type(fi_type type) {
 
 static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
                                 uint64_t bits) {
-    fi__field field = {type, name, size, (int)fi__round_up(d->argument_bytes, size),
-                       bits, NULL, false};
+    fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
+                       bits, NULL, false, NULL};
     d->argument_bytes = field.at + size;
     FI__PUSH(d->program->job, d->fields, field);
     return &d->fields.items[d->fields.count - 1];
@@ -86,20 +87,25 @@ void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
     fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
 }
 
+static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
+                                const fi__home *home) {
+    fi__job *job = d->program->job;
+    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->home = FI__COPY(job, &job->scratch, fi__home, home, 1);
+    return field;
+}
+
 void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
-    fi__add_field(d, "const char *", name, 8, fi__byte_offset(home, home->offset))->buffer =
-        home->buffer;
+    fi__pass_home(d, "const char *", name, 8, home);
 }
 
 void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
-    fi__field *field = fi__add_field(d, "char *", name, 8, fi__byte_offset(home, home->offset));
-    field->buffer = home->buffer;
-    field->is_written = true;
+    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
 }
 
 void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
-    fi__add_field(d, "TensorMap", name, 128, fi__byte_offset(home, home->offset))->buffer =
-        home->buffer;
+    fi__pass_home(d, "TensorMap", name, 128, home);
 }
 
 /* ---- Text ---- */
@@ -508,11 +514,30 @@ fi__key fi__complete_design(fi__design *d) {
     return w.key;
 }
 
-const char *fi__design_text(const fi__design *d) {
+const char *fi__design_symbol(const fi__design *d, fi__key key) {
+    enum { MOST_OPS = 4 };
+    fi__job *job = d->program->job;
+    fi__text symbol = FI__ZERO;
+    bool is_named[FI__OP_COUNT] = {false};
+    int named = 0;
+    fi__append(job, &symbol, "%s", d->name);
+    FI__EACH (fi__expr, each, d->program->expressions) {
+        fi__expr e = *each;
+        bool is_arithmetic = e->form == FI__COMPUTE || e->form == FI__TOTAL;
+        if (!e->label || !is_arithmetic || !fi__is_float(e->type) || is_named[e->op]) continue;
+        is_named[e->op] = true;
+        if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
+    }
+    FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
+    return fi__format(job, "%s_%08x", symbol.items, (unsigned)key);
+}
+
+const char *fi__design_text(const fi__design *d, const char *symbol) {
     fi__design copy = *d;
     fi__writer w = FI__ZERO;
     w.d = &copy;
     while (w.next_field < d->fields.count && d->fields.items[w.next_field].name) w.next_field++;
+    fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     fi__put_body(&w);
     return w.text.items;

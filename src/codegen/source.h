@@ -14,6 +14,7 @@ typedef struct fi__field {
     uint64_t bits;           /* for a pointer, the offset in `buffer` */
     fi__buffer *buffer;
     bool is_written;
+    const fi__home *home; /* of a pointer that has a name */
 } fi__field;
 
 typedef struct fi__setting {
@@ -63,7 +64,10 @@ FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
 /* Adds the program's own fields, and returns a key that stands for the text. Builds no text. */
 FI__LIB fi__key fi__complete_design(fi__design *d);
+/* A name for the function of a completed design, such as "conv_mma_add_max_0f3a9c71". Layers share
+   kernels, so it tells only what the text does. */
+FI__LIB const char *fi__design_symbol(const fi__design *d, fi__key key);
 /* The text of a completed design, in scratch memory. */
-FI__LIB const char *fi__design_text(const fi__design *d);
+FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 
 #endif

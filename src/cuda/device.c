@@ -50,7 +50,7 @@ void fi__check_cuda(fi__job *job, const fi__device *device, int status, const ch
                  "%s failed: %s (CUDA error %d)", call, fi__cuda_message(device, status), status);
 }
 
-static int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
+int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
     int value = 0;
     FI__CUDA(job, device, cuDeviceGetAttribute, &value, attribute, device->handle);
     return value;

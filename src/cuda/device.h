@@ -36,6 +36,7 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
+FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
 /* Makes the device current on this thread, until `cleanup` is undone. */
 FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device);

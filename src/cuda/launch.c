@@ -1,5 +1,7 @@
 #include "cuda/launch.h"
 
+#include "cuda/nvtx.h"
+
 enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
 
 void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
@@ -37,21 +39,9 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
 
-void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
-               const fi__address *bases, bool may_overlap) {
+static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+                             bool may_overlap) {
     const fi__device *device = stream->device;
-    for (int i = 0; i < launch->reference_count; i++) {
-        const fi__reference *reference = &launch->references[i];
-        fi__address address = reference->base == FI__FAULT_BASE
-                                  ? (uintptr_t)stream->fault
-                                  : bases[reference->base] + reference->offset;
-        memcpy(launch->arguments + reference->at, &address, sizeof address);
-    }
-    if (launch->gemm) {
-        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
-                       stream->handle);
-        return;
-    }
     if (launch->map)
         fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
     fi__CUlaunchAttribute overlap = {
@@ -64,4 +54,22 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                                  may_overlap && device->target.capability >= 90};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
+}
+
+void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+               const fi__address *bases, bool may_overlap) {
+    for (int i = 0; i < launch->reference_count; i++) {
+        const fi__reference *reference = &launch->references[i];
+        fi__address address = reference->base == FI__FAULT_BASE
+                                  ? (uintptr_t)stream->fault
+                                  : bases[reference->base] + reference->offset;
+        memcpy(launch->arguments + reference->at, &address, sizeof address);
+    }
+    fi__cleanup ranged;
+    if (launch->label) fi__begin_range(job, &ranged, launch->label);
+    if (launch->gemm)
+        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
+                       stream->handle);
+    else fi__issue_kernel(job, stream, launch, may_overlap);
+    if (launch->label) fi__undo(job);
 }

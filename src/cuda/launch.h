@@ -4,6 +4,7 @@
 
 #include "cuda/blas.h"
 #include "cuda/jit.h"
+#include "cuda/limits.h"
 
 /* In place of an entry of the table of addresses: the stream's `fault`. */
 enum { FI__FAULT_BASE = -1 };
@@ -40,8 +41,11 @@ typedef struct fi__launch {
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
-    const char *const *candidates;
+    const char *boundary; /* a literal */
+    const char *label;    /* of its range in Nsight; NULL unless that is listening */
+    const fi_candidate_info *candidates;
     int candidate_count;
+    fi__work work;
 } fi__launch;
 
 typedef FI__ARRAY(fi__launch) fi__launches;

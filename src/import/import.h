@@ -37,6 +37,8 @@ FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
 /* The ONNX nodes of `origin`, as rising indices into `nodes`. */
 FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin);
+/* The names of the first few of `nodes`, on one line, in scratch memory. */
+FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
 
 /* By node, whether a pattern matches its name. One that matches none fails, and `purpose` ends that
    message. */
@@ -72,6 +74,16 @@ typedef struct fi__sequel {
     fi__key key;                         /* equal keys and equal answers lead to equal segments */
 } fi__sequel;
 
+/* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
+typedef struct fi__trace {
+    int node;
+    const fi__value *inputs, *outputs;
+    int input_count, output_count;
+    int first_id, end_id; /* of the primitives that it added */
+} fi__trace;
+
+typedef FI__ARRAY(fi__trace) fi__traces;
+
 /* A stretch of a run that needs no computed value to fix its shapes and its course. */
 typedef struct fi__segment {
     /* Its outputs are the tensors that later segments need; in the last segment, exactly the
@@ -79,6 +91,7 @@ typedef struct fi__segment {
        is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
     fi__graph *graph;
     const fi__sequel *sequel; /* NULL in the last segment */
+    fi__traces traces;
 } fi__segment;
 
 /* Segments live in scratch memory. The first takes checked inputs, and ignores their `data`. */

@@ -158,6 +158,9 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         if (meaning.trim.length && meaning.trim.length->is_constant) fi__apply_trim(im, &meaning);
         fi__define(im, step->outputs[i], meaning);
     }
+    fi__trace trace = {step->node_index,  call.in,      call.out,      call.input_count,
+                       call.output_count, first_new_id, g->nodes.count};
+    if (!im->is_waiting) FI__PUSH(im->job, im->traces, trace);
     g->origin = NULL;
     g->realm = 0;
     g->shape_dependent = false;
@@ -221,7 +224,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         im->position = im->next_position;
     }
     fi__wait_for_lengths(im, script->names->outputs, script->output_count);
-    fi__segment segment = {im->g, NULL};
+    fi__segment segment = {im->g, NULL, im->traces};
     if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
     else fi__add_model_outputs(im);
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));

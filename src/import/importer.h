@@ -55,6 +55,7 @@ typedef struct fi__importer {
     fi__value random_state; /* NULL until this segment draws */
     fi__lap *laps;
     int looped_steps, repeats;
+    fi__traces traces;
 } fi__importer;
 
 static inline const fi__step *fi__step_at_hand(const fi__onnx_call *call) {

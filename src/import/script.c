@@ -121,6 +121,17 @@ fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__orig
     return nodes;
 }
 
+const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    const int most = 6;
+    fi__text list = FI__ZERO;
+    for (int i = 0; i < FI__MIN(nodes->count, most); i++)
+        fi__append(job, &list, "%s%s", i ? ", " : "", script->nodes[nodes->items[i]].name);
+    if (nodes->count > most) fi__append(job, &list, " and %d more", nodes->count - most);
+    FI__EACH (char, c, list)
+        if ((unsigned char)*c < ' ') *c = '?';
+    return nodes->count ? list.items : "";
+}
+
 /* ---- Checking inputs ---- */
 
 static const char *fi__given_shape_text(fi__job *job, const fi_tensor *tensor) {

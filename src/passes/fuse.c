@@ -21,7 +21,7 @@ typedef struct fi__fusion_facts {
     fi__value latest_anchor; /* the last one that it depends on */
     fi__kin *kin;            /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
-    bool needs_memory;       /* some user takes it from memory, whatever it is */
+    const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     bool is_read;
     bool is_read_many_ways;
     fi__reading first; /* in the group that runs first; out of step if any there is */
@@ -122,33 +122,41 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         bool spreads = fi__spreads(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
                        !fi__is_better_left(node, input->latest_anchor);
-        own->is_epilogue |= spreads || (follows && !input->needs_memory);
+        own->is_epilogue |= spreads || (follows && !input->need);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
         must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;
     }
     own->is_epilogue &= !must_wait;
 }
 
+/* The first reason is the one that is reported. */
+static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
+    if (!f->facts[node->id].need) f->facts[node->id].need = reason;
+}
+
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
-        f->facts[output->value->id].needs_memory = true;
+        fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
     for (int id = 0; id < s->graph->nodes.count; id++) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        f->facts[id].needs_memory |=
-            placement->host || placement->is_joined || fi__stands_alone(node);
+        if (placement->host || placement->is_joined)
+            fi__need_memory(f, node, "it is written to its place in a concatenation");
+        if (fi__stands_alone(node))
+            fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
-                f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
-            if (node->primitive == FI__FENCE) f->facts[input->id].needs_memory = true;
-            /* Weights are computed once, not in each run. */
+                fi__need_memory(f, fi__operand_to_store(f, input),
+                                "matrix work reads it, and takes its operands from memory");
+            if (node->primitive == FI__FENCE)
+                fi__need_memory(f, input, "the options keep it apart from what reads it");
             if (input->is_weight && !node->is_weight)
-                f->facts[fi__view_base(input)->id].needs_memory = true;
+                fi__need_memory(f, fi__view_base(input), "it is a weight, computed only once");
         }
     }
 }
@@ -194,41 +202,49 @@ static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, b
     }
 }
 
-/* Whether the first group that reads `node` may also compute it. */
-static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
+/* Why the first group that reads `node` may not also compute it, or NULL if it may. `need` is why
+   it has to be stored, if it has. */
+static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, const char *need) {
     const fi__fusion_facts *own = &f->facts[node->id];
     if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
-        return false;
-    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !is_stored;
+        return need;
+    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !need;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
-        return false;
-    if (own->first.number) return !is_stored && (!own->is_epilogue || fi__is_cheap(node));
-    return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
+        return need ? need : "the kernel that reads it has reached the largest size";
+    if (own->first.number) {
+        if (need || !own->is_epilogue || fi__is_cheap(node)) return need;
+        return "it is read in another order than that in which it is computed";
+    }
+    if (!own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor)) return NULL;
+    return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
 /* One that runs before all that read `node`: with other results of its anchor, or else a new one.
  */
-static int fi__group_to_store(fi__fuser *f, fi__value node) {
+static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary) {
     const fi__fusion_facts *own = &f->facts[node->id];
     int sibling = own->is_epilogue ? own->kin->claimant : -1;
     if (sibling > (own->is_read ? own->first.group : -1) &&
         f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
         return sibling;
     fi__group empty = FI__ZERO;
+    empty.boundary = boundary;
     FI__PUSH(f->s->graph->job, f->s->groups, empty);
-
     return f->s->groups.count - 1;
 }
 
 static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
-    bool is_stored = own->needs_memory || (own->is_read_many_ways && !fi__is_cheap(node));
+    const char *need = own->need;
+    if (!need && own->is_read_many_ways && !fi__is_cheap(node))
+        need = "it is read in several ways, and would be computed again for each";
+    const char *obstacle = fi__obstacle_to_joining(f, node, need);
+    bool is_stored = need || obstacle;
     fi__reading reading = own->first;
-    if (!fi__may_join(f, node, is_stored)) {
-        reading.group = fi__group_to_store(f, node);
+    if (obstacle) {
+        reading.group = fi__group_to_store(f, node, obstacle);
         reading.number = 0;
-        is_stored = true;
     }
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;

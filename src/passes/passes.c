@@ -1,9 +1,14 @@
 #include "passes/passes.h"
 
-static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const char *name) {
-    fi__graph *rewritten = fi__rewrite(graph, rule);
-    fi__verify(rewritten, name);
-    return rewritten;
+static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass) {
+    fi__stage stage = {pass, graph};
+    FI__PUSH(graph->job, s->stages, stage);
+    s->graph = graph;
+}
+
+static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
+    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__verify(s->graph, pass);
 }
 
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
@@ -18,31 +23,31 @@ static void fi__drop_closing_reshapes(fi__graph *graph) {
     }
 }
 
-static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision) {
-    fi__schedule s = FI__ZERO;
-    s.graph = graph;
-    s.precision = precision;
-    s.uses = fi__count_uses(graph);
-    s.placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
-    for (int id = 0; id < graph->nodes.count; id++) s.placements[id].slot = -1;
+static void fi__start_placements(fi__schedule *s) {
+    const fi__graph *graph = s->graph;
+    s->uses = fi__count_uses(graph);
+    s->placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++) s->placements[id].slot = -1;
     /* Any other output is copied to its slot at the end. */
     FI__EACH (fi__output, output, graph->outputs)
         if (output->value->input_count && !output->value->is_weight &&
             output->value->primitive != FI__FENCE)
-            s.placements[output->value->id].slot = output->slot;
-    return s;
+            s->placements[output->value->id].slot = output->slot;
 }
 
 fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability) {
-    graph = fi__run_rule(graph, fi__fold, "fold");
-    if (capability >= 80) graph = fi__run_rule(graph, fi__recognize_attention, "attention");
-    graph = fi__run_rule(graph, fi__split_gates, "split gates");
-    graph = fi__run_rule(graph, fi__merge_projections, "merge projections");
-    graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
-    graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
-    graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
-    fi__drop_closing_reshapes(graph);
-    fi__schedule s = fi__start_schedule(graph, precision);
+    fi__schedule s = FI__ZERO;
+    s.precision = precision;
+    fi__reach_stage(&s, graph, "import");
+    fi__run_rule(&s, fi__fold, "fold");
+    if (capability >= 80) fi__run_rule(&s, fi__recognize_attention, "attention");
+    fi__run_rule(&s, fi__split_gates, "split gates");
+    fi__run_rule(&s, fi__merge_projections, "merge projections");
+    fi__run_rule(&s, fi__split_image_norm, "image norms");
+    fi__run_rule(&s, fi__remove_strides, "remove strides");
+    fi__run_rule(&s, fi__split_long_reduction, "split reductions");
+    fi__drop_closing_reshapes(s.graph);
+    fi__start_placements(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
     fi__widen_realms(&s);

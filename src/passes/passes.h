@@ -11,6 +11,8 @@
 /* The most elements that one block keeps in registers while it goes over them several times. */
 #define FI__LONGEST_HELD_ROW 32768
 
+#define FI__RESULT_BOUNDARY "it is an output, or is kept while the host reads a computed value"
+
 /* How a value lies in memory, if it is stored at all. */
 typedef struct fi__placement {
     fi_type type;
@@ -31,7 +33,13 @@ typedef struct fi__group {
     fi__values stores;     /* the last first */
     int size;
     const fi__origin *origin; /* of its nodes */
+    const char *boundary;     /* why its last result is stored */
 } fi__group;
+
+typedef struct fi__stage {
+    const char *pass;
+    const fi__graph *graph; /* after it */
+} fi__stage;
 
 typedef struct fi__schedule {
     fi__graph *graph;
@@ -39,6 +47,7 @@ typedef struct fi__schedule {
     const int *uses;             /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
+    FI__ARRAY(fi__stage) stages;
 } fi__schedule;
 
 /* `capability` is the GPU's, such as 90. */

@@ -27,34 +27,14 @@ static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
     fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
 }
 
-/* Launches of one problem share their list of candidates, and so do the copies. */
-static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__table *kept,
-                                         const char *const *names, int count) {
-    fi__key key = fi__mix(0, (uintptr_t)names);
-    const char **copy = (const char **)fi__table_get(kept, key);
-    if (copy) return copy;
-    copy = FI__KEEP(job, arena, const char *, count);
-    for (int i = 0; i < count; i++) copy[i] = fi__keep_string(job, arena, names[i]);
-    fi__table_put(job, &job->scratch, kept, key, copy);
-    return copy;
-}
-
-static void fi__keep_launches(fi__job *job, const fi__script *script, fi__plan *plan,
-                              const fi__launches *launches) {
+static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
     fi__arena *arena = &plan->memory;
-    fi__table names = FI__ZERO, bases = FI__ZERO;
+    fi__table bases = FI__ZERO;
     plan->launches.items = FI__KEEP(job, arena, fi__launch, launches->count);
     plan->launches.count = launches->count;
-    plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
         *launch = fi__bind_launch(job, arena, &launches->items[at]);
-        launch->tactic = fi__keep_string(job, arena, launch->tactic);
-        launch->candidates =
-            fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
-        fi__ints nodes = fi__origin_nodes(job, script, launches->items[at].origin);
-        nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
-        plan->nodes[at] = nodes;
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
@@ -69,7 +49,8 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
                                   const fi__segment *segment, const fi__launches *launches) {
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
-    fi__keep_launches(job, script, plan, launches);
+    fi__keep_launches(job, plan, launches);
+    fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -104,6 +85,7 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft);
+    fi__keep_stages(job, shop->script, &schedule, &draft.plan);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
@@ -151,8 +133,9 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
     if (!plan->launches.count) return;
     fi__bound_plan bound = {plan, bases};
     /* A graph cannot be launched into the caller's capture. */
-    fi__replay *replay =
-        fi__is_capturing(job, stream) ? NULL : fi__find_replay(plan, stream->device, bases);
+    fi__replay *replay = !spare || fi__is_capturing(job, stream)
+                             ? NULL
+                             : fi__find_replay(plan, stream->device, bases);
     if (!replay) {
         fi__issue_plan(job, stream, &bound);
         return;

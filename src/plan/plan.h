@@ -14,7 +14,7 @@ typedef struct fi__workshop {
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
     FI__ARRAY(fi__address) slabs; /* the memory that holds them */
-    fi__table tuning;             /* a bucket, to the name of the tactic that won */
+    fi__table tuning;             /* a bucket, to its verdict; see tuner.c */
 } fi__workshop;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
@@ -35,8 +35,10 @@ typedef struct fi__replay {
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
-    fi__ints *nodes; /* by launch: the ONNX nodes that it covers */
-    fi__ints bases;  /* those that it uses */
+    fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
+    fi__ints bases;                  /* those that it uses */
+    fi_fate *fates;                  /* by ONNX node */
+    FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
@@ -56,12 +58,33 @@ FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__ta
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
-   afterwards as a graph, which it captures on `spare`. */
+   afterwards as a graph, which it captures on `spare`. With no `spare`, never as a graph. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
 
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
 FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream);
+
+/* ---- accounts.c ---- */
+
+/* Makes `fate` the more telling of the two, for a node that is met more than once. */
+FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
+/* By ONNX node. Whatever the segment needs is a view, until a launch is found to cover it. */
+FI__LIB fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                                     const fi__segment *segment);
+/* Such as "Conv+Add+Relu", in scratch memory. */
+FI__LIB const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes);
+/* A copy in `arena`. Launches of one problem share their list, and through `kept` so do copies. */
+FI__LIB const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena,
+                                                     fi__table *kept, const fi__launch *launch);
+/* Gives the plan, and its copies of `launches`, all that reports and Nsight are told of them. */
+FI__LIB void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+                               const fi__launches *launches, fi__plan *plan);
+
+/* ---- stages.c ---- */
+
+FI__LIB void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
+                             fi__plan *plan);
 
 /* ---- memory.c ---- */
 

@@ -6,6 +6,8 @@
 #include "base/text.h"
 #include "cuda/cache.h"
 
+#include <stdlib.h>
+
 enum { FI__MOST_TRIALS = 8, FI__TIMING_ROUNDS = 3 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.5
@@ -36,19 +38,34 @@ typedef struct fi__tuner {
     fi__table entered;
 } fi__tuner;
 
-static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
-    char *kept = (char *)fi__keep_string(t->job, t->shop->arena, winner);
+/* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
+   its nanoseconds. */
+static const char *fi__remember(fi__tuner *t, fi__key key, const char *verdict) {
+    char *kept = (char *)fi__keep_string(t->job, t->shop->arena, verdict);
     fi__table_put(t->job, t->shop->arena, &t->shop->tuning, key, kept);
     return kept;
 }
 
 static const char *fi__recall(fi__tuner *t, fi__key key) {
-    const char *winner = (const char *)fi__table_get(&t->shop->tuning, key);
-    if (winner || fi__table_get(&t->entered, key)) return winner;
+    const char *verdict = (const char *)fi__table_get(&t->shop->tuning, key);
+    if (verdict || fi__table_get(&t->entered, key)) return verdict;
     fi__records *records = &t->shop->jit.records;
-    winner = fi__held_record(records, FI__TUNING_RECORD, key);
-    if (!winner) winner = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
-    return winner ? fi__remember(t, key, winner) : NULL;
+    verdict = fi__held_record(records, FI__TUNING_RECORD, key);
+    if (!verdict) verdict = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
+    return verdict ? fi__remember(t, key, verdict) : NULL;
+}
+
+static bool fi__is_line_of(const char *line, const char *tactic) {
+    return fi__starts_with(line, tactic) && strcspn(line, " ") == strlen(tactic);
+}
+
+static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__is_line_of(verdict, candidate->name)) choices->chosen = candidate;
+    for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
+        FI__EACH (fi_candidate_info, listed, choices->listed)
+            if (fi__is_line_of(line, listed->tactic))
+                listed->ms = 1e-6 * (double)strtoll(line + strlen(listed->tactic), NULL, 10);
 }
 
 /* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
@@ -111,16 +128,14 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
 }
 
-static int fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
-                             const fi__choices *choices) {
+static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
+                              fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
-    if (choices->candidates.count == 1 || group->anchor->is_weight) return 0;
+    if (choices->candidates.count == 1 || group->anchor->is_weight) return;
     fi__key key = fi__mix(t->environment, choices->bucket);
-    const char *winner = fi__recall(t, key);
-    if (!winner && !fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
-    for (int i = 0; winner && i < choices->candidates.count; i++)
-        if (fi__equal_strings(choices->names[i], winner)) return i;
-    return 0;
+    const char *verdict = fi__recall(t, key);
+    if (verdict) fi__apply_verdict(verdict, choices);
+    else if (!fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
 }
 
 static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
@@ -187,6 +202,10 @@ static const char *fi__problem_text(fi__job *job, fi__value anchor) {
                       fi__shape_text(job, &anchor->shape));
 }
 
+static void fi__append_trial(fi__job *job, fi__text *verdict, const fi__trial *trial) {
+    fi__append(job, verdict, "%s %.0f\n", trial->candidate->name, 1000 * trial->microseconds);
+}
+
 static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__job *job = t->job;
     const char *problem = fi__problem_text(job, contest->anchor);
@@ -196,9 +215,13 @@ static void fi__decide(fi__tuner *t, const fi__contest *contest) {
                 trial->microseconds, trial->candidate->microseconds);
         if (trial->microseconds < best->microseconds) best = trial;
     }
-    const char *winner = fi__remember(t, contest->key, best->candidate->name);
-    fi__log(job, "tuned %s: %s %.2f us", problem, winner, best->microseconds);
-    fi__record record = {FI__TUNING_RECORD, contest->key, winner, strlen(winner)};
+    fi__log(job, "tuned %s: %s %.2f us", problem, best->candidate->name, best->microseconds);
+    fi__text verdict = FI__ZERO;
+    fi__append_trial(job, &verdict, best);
+    FI__EACH (fi__trial, trial, contest->trials)
+        if (trial != best) fi__append_trial(job, &verdict, trial);
+    fi__remember(t, contest->key, verdict.items);
+    fi__record record = {FI__TUNING_RECORD, contest->key, verdict.items, (size_t)verdict.count};
     fi__cache_write(job, &t->shop->jit.records, record, 0);
 }
 

@@ -202,7 +202,7 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context, inputs, input_count, outputs, output_count};
+    fi__request request = {context, inputs, input_count, outputs, output_count, false};
     return fi__with_context(context, error, fi__enqueue_request, &request);
 }
 

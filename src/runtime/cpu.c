@@ -39,18 +39,18 @@ static void fi__require_data(fi__job *job, const fi__request *request, int slot)
 }
 
 static void fi__evaluate_segment(fi__job *job, const fi__request *request, const fi__graph *g,
-                                 const void **slots, double *step_seconds) {
+                                 const void **slots, double *node_seconds) {
     const int *uses = fi__count_uses(g);
     FI__EACH (fi__value, node, g->nodes)
         if (uses[(*node)->id] && (*node)->primitive == FI__INPUT)
             fi__require_data(job, request, (*node)->as.slot);
-    double *seconds = step_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
+    double *seconds = node_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
     fi__evaluate_graph(g, slots, seconds);
     for (int id = 0; seconds && id < g->nodes.count; id++) {
-        fi__ints steps =
+        fi__ints nodes =
             fi__origin_nodes(job, request->context->model->script, g->nodes.items[id]->origin);
         /* The clock is coarse, and a node that ran should still be seen to have. */
-        if (steps.count && uses[id]) step_seconds[steps.items[0]] += FI__MAX(seconds[id], 1e-9);
+        if (nodes.count && uses[id]) node_seconds[nodes.items[0]] += FI__MAX(seconds[id], 1e-9);
     }
 }
 
@@ -123,7 +123,7 @@ static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
         run->observer.visit(job, &segment, run->observer.data);
     }
     if (!segment.sequel && !request->outputs) return false;
-    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.step_seconds);
+    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.node_seconds);
     if (segment.sequel) fi__follow_on_cpu(run, &segment, arena);
     else fi__deliver_on_cpu(run, segment.graph);
     return segment.sequel != NULL;

@@ -128,8 +128,7 @@ static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     }
 }
 
-static void fi__deliver(fi__job *job, const fi_context *context, int slot,
-                        const fi_tensor *output) {
+void fi__deliver(fi__job *job, const fi_context *context, int slot, const fi_tensor *output) {
     const fi__stream *stream = &context->stream;
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
@@ -227,7 +226,8 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         fi__reserve_device(job, &context->workspace, plan->workspace_bytes);
         context->bases[FI__ARENA_BASE] = context->arena.address;
         context->bases[FI__WORKSPACE_BASE] = context->workspace.address;
-        fi__run_plan(job, plan, &context->stream, &context->own_stream, context->bases);
+        fi__run_plan(job, plan, &context->stream, request->no_graph ? NULL : &context->own_stream,
+                     context->bases);
         if (!plan->sequel) break;
         fi__follow_sequel(&run, plan->sequel);
     }

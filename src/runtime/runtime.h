@@ -58,6 +58,7 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
+    bool no_graph;
 } fi__request;
 
 /* ---- options.c ---- */
@@ -83,7 +84,7 @@ typedef struct fi__cpu_observer {
     /* If set, sees each distinct segment before it first runs. */
     void (*visit)(fi__job *job, const fi__segment *segment, void *data);
     void *data;
-    double *step_seconds; /* if set, each ONNX node's time is added to it */
+    double *node_seconds; /* if set, each ONNX node's time is added to it */
 } fi__cpu_observer;
 
 /* With no outputs in the request, the last segment is visited but not run. */
@@ -91,6 +92,9 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+/* Starts the copy from a slot to an output, unless the kernels wrote that in place. */
+FI__LIB void fi__deliver(fi__job *job, const fi_context *context, int slot,
+                         const fi_tensor *output);
 
 /* Of the plan that follows `sequel`. */
 static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {

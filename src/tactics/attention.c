@@ -244,6 +244,10 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
         origin = fi__join_origins(l->job, origin, p.inputs[i].views);
         origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
     }
+    /* Keys that no query sees are never loaded. */
+    for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
+        p.inputs[i].home.reach =
+            p.inputs[i].home.reach / p.keys * FI__MIN(p.queries + p.rule->diagonal, p.keys);
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
@@ -270,6 +274,7 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
 
     const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
+    fi__count_flops(l, &launch->work, attention, 1);
     launch->threads[0] = 32 * (unsigned)tile->warps;
     launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
 }

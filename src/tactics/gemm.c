@@ -14,7 +14,7 @@ typedef struct fi__matrix {
 typedef struct fi__product {
     fi__gemm gemm;
     fi__matrix matrices[FI__GEMM_RESULT + 1];
-    fi__value bias;
+    fi__value anchor, bias;
     const fi__origin *origin;
 } fi__product;
 
@@ -152,9 +152,29 @@ static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
     return (uint32_t)(bits & -bits);
 }
 
+static fi__work fi__product_work(const fi__lowering *l, const fi__product *product,
+                                 const fi__home *bias) {
+    const fi__gemm *gemm = &product->gemm;
+    double rows = (double)(gemm->batch * gemm->rows), results = rows * (double)gemm->columns;
+    const double elements[] = {rows * (double)gemm->depth,
+                               (double)(gemm->batch * gemm->depth * gemm->columns), results,
+                               results};
+    fi__work work = FI__ZERO;
+    for (int which = 0; which <= FI__GEMM_RESULT; which++) {
+        const fi__home *home = &product->matrices[which].home;
+        if (which != FI__GEMM_ADDEND || gemm->has_addend)
+            fi__count_operand(l->job, &work, home, FI__MIN(elements[which], (double)home->reach),
+                              which == FI__GEMM_RESULT);
+    }
+    if (bias->buffer) fi__count_operand(l->job, &work, bias, (double)bias->reach, false);
+    fi__count_flops(l, &work, product->anchor, results / (double)fi__count(product->anchor));
+    work.flops[FI__FLOAT_UNIT] += results * (gemm->has_addend + gemm->has_bias + gemm->has_relu);
+    return work;
+}
+
 /* The left operand holds the rows from `first_row` on. */
 static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
-                            fi__buffer *bias, const char *tactic) {
+                            const fi__home *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
@@ -162,6 +182,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
     launch.origin = product->origin;
     launch.tactic = tactic;
+    launch.work = fi__product_work(l, product, bias);
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];
         int64_t skipped = which >= FI__GEMM_ADDEND ? first_row * matrix->layout.leading : 0;
@@ -170,7 +191,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
         fi__refer(&launch, which, matrix->home.buffer, offset);
     }
-    if (bias) fi__refer(&launch, FI__GEMM_BIAS, bias, 0);
+    if (bias->buffer) fi__refer(&launch, FI__GEMM_BIAS, bias->buffer, 0);
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
@@ -215,6 +236,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     l->g->origin = NULL;
 
     fi__product plain = FI__ZERO;
+    plain.anchor = anchor;
     plain.origin = anchor->origin;
     plain.gemm.operand_type = fi__matrix_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
@@ -248,7 +270,10 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
         product.gemm.rows = FI__MIN(rows_at_once, rows - first);
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
-        fi__add_product(l, &product, first, bias.buffer, candidate->name);
+        fi__add_product(l, &product, first, &bias, candidate->name);
+        l->launches.items[l->launches.count - 1].boundary =
+            sums.buffer ? "cuBLASLt's epilogue cannot do what follows the product"
+                        : group->boundary;
     }
     if (sums.buffer) fi__lower_map(l, group, &sums);
 }

@@ -15,6 +15,8 @@ const fi__home *fi__destination(fi__lowering *l, fi__value value) {
         *home = *fi__destination(l, placement->host);
         home->offset += placement->offset * home->strides[axis];
         home->owns_padding &= axis != home->inner;
+        home->value = value;
+        home->reach = fi__count(value);
     } else if (placement->slot >= 0) {
         *home = fi__slot_home(l->job, value, placement->slot);
     } else {
@@ -43,6 +45,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     }
     launch.origin = design->program->origin;
     launch.tactic = tactic;
+    launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
@@ -57,6 +60,8 @@ fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin 
 
 fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes) {
     fi__home home = fi__new_home(l->job, node, FI_U8, 0);
+    home.value = NULL;
+    home.reach = bytes;
     home.buffer->bytes = (size_t)bytes;
     /* If `node` is a weight, buffers with one key would be one buffer. */
     home.buffer->key = fi__mix(home.buffer->key, (uintptr_t)home.buffer);
@@ -156,12 +161,15 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
           fi__compare_costs);
-    choices->names = FI__NEW(l->job, const char *, choices->candidates.count);
-    for (int i = 0; i < choices->candidates.count; i++)
-        choices->names[i] = choices->candidates.items[i].name;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        fi_candidate_info untimed = {candidate->name, 0};
+        FI__PUSH(l->job, choices->listed, untimed);
+    }
+    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
+    choices->chosen = choices->candidates.items;
+    if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
 }
@@ -178,15 +186,14 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
 
 static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
     const fi__choices *choices = fi__choices_for(l, group);
-    const fi__candidate *chosen =
-        &choices->candidates.items[l->choose ? l->choose(l->chooser, l, group, choices) : 0];
+    const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
     chosen->build(l, group, chosen);
     for (fi__launch *launch = l->launches.items + first;
          launch < l->launches.items + l->launches.count; launch++) {
         if (launch->tactic != chosen->name) continue;
-        launch->candidates = choices->names;
-        launch->candidate_count = choices->candidates.count;
+        launch->candidates = choices->listed.items;
+        launch->candidate_count = choices->listed.count;
     }
 }
 
@@ -200,11 +207,25 @@ static void fi__lower_join(fi__lowering *l, fi__value concat) {
         fi__value piece = concat->inputs[i];
         const fi__home *home = fi__home_of(&l->homes, piece);
         if (!home || home->buffer != slice.buffer || home->offset != slice.offset) {
+            slice.value = piece;
             fi__copy_into(l, piece, &slice);
             fi__launch *copy = &l->launches.items[l->launches.count - 1];
             copy->origin = fi__join_origins(l->job, copy->origin, concat->origin);
+            copy->boundary = "it is copied to its place in a concatenation";
         }
         slice.offset += fi__dim(piece, axis) * slice.strides[axis];
+    }
+}
+
+/* Completes the descriptions of the group's launches, which start at `first`. */
+static void fi__describe_launches(fi__lowering *l, const fi__group *group, int first) {
+    for (int at = first; at < l->launches.count; at++) {
+        fi__launch *launch = &l->launches.items[at];
+        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
+        if (!launch->origin && group->anchor) launch->origin = group->anchor->origin;
+        if (launch->boundary) continue;
+        launch->boundary =
+            at == l->launches.count - 1 ? group->boundary : "its operator takes several launches";
     }
 }
 
@@ -229,10 +250,7 @@ void fi__lower(fi__lowering *l) {
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
-        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
-        for (; group->anchor && first < l->launches.count; first++)
-            if (!l->launches.items[first].origin)
-                l->launches.items[first].origin = group->anchor->origin;
+        fi__describe_launches(l, group, first);
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);
             const fi__origin *latest =
@@ -247,5 +265,6 @@ void fi__lower(fi__lowering *l) {
             continue;
         fi__home home = fi__slot_home(l->job, output->value, output->slot);
         fi__copy_into(l, output->value, &home);
+        l->launches.items[l->launches.count - 1].boundary = FI__RESULT_BOUNDARY;
     }
 }

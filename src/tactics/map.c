@@ -95,6 +95,8 @@ void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
 fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__home home = fi__new_home(l->job, value, type, inner);
     fi__copy_into(l, value, &home);
-    if (value->is_weight) home.buffer->origin = l->launches.items[l->launches.count - 1].origin;
+    fi__launch *copy = &l->launches.items[l->launches.count - 1];
+    copy->boundary = "the tactic that reads it needs it in memory, in this layout and type";
+    if (value->is_weight) home.buffer->origin = copy->origin;
     return home;
 }

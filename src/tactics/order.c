@@ -62,9 +62,12 @@ static fi__design fi__order_design(const fi__sorter *s, const char *name) {
     return d;
 }
 
-static void fi__pass_elements(fi__design *d, const fi__sorter *s) {
-    fi__set_type(d, "Input", s->input.type);
-    fi__pass_pointer(d, "input", &s->input);
+/* The kernel reads `count` of them in each row. */
+static void fi__pass_elements(fi__design *d, const fi__sorter *s, int64_t count) {
+    fi__home input = s->input;
+    input.reach = FI__MIN(input.reach, s->rows * count);
+    fi__set_type(d, "Input", input.type);
+    fi__pass_pointer(d, "input", &input);
     fi__pass_position(d, "length", s->length);
     fi__pass_position(d, "row_stride", s->input.strides[0]);
     fi__pass_position(d, "stride", s->input.strides[1]);
@@ -94,7 +97,7 @@ static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t 
     int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
     fi__home leaders = fi__position_list(s, stretches);
     fi__design d = fi__order_design(s, "order_leaders");
-    fi__pass_elements(&d, s);
+    fi__pass_elements(&d, s, s->length);
     fi__pass_output(&d, "output", &leaders);
     fi__pass_position(&d, "stretches", stretches);
     fi__pass_int(&d, "stretch_bits", stretch_bits);
@@ -127,7 +130,7 @@ static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch
     fi__sorted_runs runs = fi__runs_after(s, count, tile, result);
     fi__design d = fi__order_design(s, "order_tiles");
     fi__set(&d, "HELD", FI__ENTRIES_HELD);
-    fi__pass_elements(&d, s);
+    fi__pass_elements(&d, s, count);
     fi__pass_pointer(&d, "list", list ? list : &s->input);
     fi__pass_int(&d, "is_listed", list != NULL);
     fi__pass_int(&d, "stretch_bits", stretch_bits);

@@ -97,6 +97,7 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__pass_int(&d, "members", s.members);
         fi__launch *launch =
             fi__add_kernel(l, &d, only_totals ? "scan.totals" : "scan", fi__scan_blocks(&s));
+        fi__count_flops(l, &launch->work, scan, 1);
         launch->threads[0] = (unsigned)s.across;
         launch->threads[1] = (unsigned)(FI__BLOCK_THREADS / s.across);
         launch->shared_bytes = (unsigned)((size_t)(FI__BLOCK_THREADS * s.depth) *

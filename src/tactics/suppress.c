@@ -32,6 +32,13 @@ static fi__design fi__panel_design(const fi__suppressor *s, const char *name, in
     return d;
 }
 
+static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, const char *tactic,
+                                        int64_t blocks) {
+    fi__launch *launch = fi__add_kernel(s->l, d, tactic, blocks);
+    FI__EACH (fi__operand, operand, launch->work.operands) operand->is_uncertain = true;
+    return launch;
+}
+
 static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     int64_t words = s->rows * s->panel / 32;
     int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->target->multiprocessors, words);
@@ -41,13 +48,13 @@ static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     fi__pass_pointer(&d, "most_overlap", &s->inputs[FI__MOST_OVERLAP]);
     fi__pass_long(&d, "rows_in_batch", s->rows / fi__dim(s->node->inputs[FI__BOXES], 0));
     fi__pass_int(&d, "sharers", blocks_each * FI__BLOCK_THREADS / 32);
-    fi__add_kernel(s->l, &d, "suppress.overlaps", words * blocks_each);
+    fi__add_panel_kernel(s, &d, "suppress.overlaps", words * blocks_each);
 }
 
 static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
     fi__design d = fi__panel_design(s, "suppress_sweep", first);
     fi__set(&d, "THREADS", FI__SWEEP_THREADS);
-    fi__launch *launch = fi__add_kernel(s->l, &d, "suppress.sweep", s->rows);
+    fi__launch *launch = fi__add_panel_kernel(s, &d, "suppress.sweep", s->rows);
     launch->threads[0] = FI__SWEEP_THREADS;
     launch->shared_bytes = (unsigned)(s->panel / 8);
 }

@@ -18,8 +18,9 @@ struct fi__candidate {
 };
 
 typedef struct fi__choices {
-    FI__ARRAY(fi__candidate) candidates; /* the cheapest first */
-    const char **names;
+    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave, the cheapest first */
+    FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
+    const fi__candidate *chosen;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
 } fi__choices;
@@ -30,9 +31,8 @@ struct fi__lowering {
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
-    /* Returns the index of the candidate to use. NULL takes the first. */
-    int (*choose)(void *chooser, fi__lowering *l, const fi__group *group,
-                  const fi__choices *choices);
+    /* May change `chosen`, which is the first candidate, and give times to `listed`. Or NULL. */
+    void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
 
     fi__launches launches; /* the result; those that fill weights are among them */
@@ -72,6 +72,17 @@ FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
 FI__LIB double fi__multiply_adds(fi__value anchor);
+
+/* ---- work.c ---- */
+
+FI__LIB double fi__flops(fi__value node);
+FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
+/* That of a completed design: all that it is passed, and all that its program computes. */
+FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__design *design);
+FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node,
+                             double fraction);
+FI__LIB fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
+                                       double elements, bool is_written);
 
 /* ---- rules.c ---- */
 

@@ -120,6 +120,10 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
             sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
         dense = input.stride_bytes[i] * sizes[i];
     }
+    /* A stride longer than the filter skips pixels. */
+    for (int i = 0; i < 2; i++)
+        input.home.reach = input.home.reach / conv->input[i] *
+                           FI__MIN(conv->input[i], conv->result[i] * conv->taps[i]);
     return input;
 }
 

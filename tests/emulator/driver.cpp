@@ -24,6 +24,8 @@ using namespace emulator;
 namespace {
 
 constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10;
+// Half of what the shortest launch takes, so that a profile which ignores it is far out.
+constexpr double EVENT_NANOSECONDS = 10e3;
 
 struct Context : Handle {
     int retains = 0;
@@ -137,6 +139,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
     const std::map<int, int> attributes = {
         {FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, MULTIPROCESSORS},
+        {FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 100'000},
+        {FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 200'000},
+        {FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 128},
+        {FI__CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 64 << 10},
         {FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability() / 10},
         {FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability() % 10},
         {FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes_per_block()}};
@@ -366,7 +372,7 @@ int cuEventRecordWithFlags(void *event, void *stream, unsigned flags) {
     if (is_capturing(stream) && !external) return SUCCESS;
     return enqueue(stream, [event] {
         get<Event>(event).time = now();
-        return 0.0;
+        return EVENT_NANOSECONDS;
     });
 }
 

@@ -1,0 +1,89 @@
+/* What a plan can tell of itself: the nodes and the work of each launch, and what became of the
+   nodes that are in none. */
+#include "plan/plan.h"
+
+#include "base/text.h"
+#include "cuda/nvtx.h"
+
+enum { FI__OPERATORS_IN_A_NAME = 6 };
+
+/* ---- Nodes ---- */
+
+void fi__raise_fate(fi_fate *fate, fi_fate evidence) {
+    static const int ranks[] = {3, 1, 2, 0}; /* in the order of fi_fate */
+    if (ranks[evidence] > ranks[*fate]) *fate = evidence;
+}
+
+static fi_fate fi__fate_of_output(fi__value output, const int *uses) {
+    if (output->is_constant) return FI_FATE_FOLDED;
+    /* A view may have been merged with the next one. */
+    return uses[fi__view_base(output)->id] ? FI_FATE_VIEW : FI_FATE_DEAD;
+}
+
+fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                             const fi__segment *segment) {
+    const int *uses = fi__count_uses(segment->graph);
+    fi_fate *fates = FI__KEEP(job, arena, fi_fate, script->node_count);
+    for (int node = 0; node < script->node_count; node++) fates[node] = FI_FATE_DEAD;
+    FI__EACH (fi__trace, trace, segment->traces) {
+        bool gives_tensors = false;
+        for (int i = 0; i < trace->output_count; i++) {
+            if (!trace->outputs[i]) continue;
+            gives_tensors = true;
+            fi__raise_fate(&fates[trace->node], fi__fate_of_output(trace->outputs[i], uses));
+        }
+        /* Branches, loops and sequences hand on tensors that lie elsewhere. */
+        if (!gives_tensors) fi__raise_fate(&fates[trace->node], FI_FATE_VIEW);
+    }
+    return fates;
+}
+
+/* ---- Launches ---- */
+
+const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    fi__text name = FI__ZERO;
+    for (int i = 0; i < FI__MIN(nodes->count, FI__OPERATORS_IN_A_NAME); i++)
+        fi__append(job, &name, "%s%s", i ? "+" : "", script->nodes[nodes->items[i]].op_type);
+    if (nodes->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
+    return nodes->count ? name.items : "copy";
+}
+
+/* Such as "Conv+Relu: /stem/conv, /stem/relu". */
+static const char *fi__range_label(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    return fi__format(job, "%s%s%s", fi__launch_name(job, script, nodes), nodes->count ? ": " : "",
+                      fi__node_list(job, script, nodes));
+}
+
+const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi__table *kept,
+                                             const fi__launch *launch) {
+    fi__key key = fi__mix(0, (uintptr_t)launch->candidates);
+    fi_candidate_info *copy = (fi_candidate_info *)fi__table_get(kept, key);
+    if (copy || !launch->candidate_count) return copy;
+    copy = FI__COPY(job, arena, fi_candidate_info, launch->candidates, launch->candidate_count);
+    for (int i = 0; i < launch->candidate_count; i++)
+        copy[i].tactic = fi__keep_string(job, arena, copy[i].tactic);
+    fi__table_put(job, &job->scratch, kept, key, copy);
+    return copy;
+}
+
+void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+                       const fi__launches *launches, fi__plan *plan) {
+    fi__arena *arena = &plan->memory;
+    fi__table candidates = FI__ZERO;
+    plan->fates = fi__fates_at_import(job, arena, script, segment);
+    plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
+    for (int at = 0; at < launches->count; at++) {
+        fi__launch *launch = &plan->launches.items[at];
+        fi__work *work = &launch->work;
+        fi__ints nodes = fi__origin_nodes(job, script, launches->items[at].origin);
+        FI__EACH (int, node, nodes) plan->fates[*node] = FI_FATE_LAUNCHED;
+        nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
+        plan->nodes[at] = nodes;
+        launch->tactic = fi__keep_string(job, arena, launch->tactic);
+        launch->candidates = fi__keep_candidates(job, arena, &candidates, launch);
+        work->operands.items =
+            FI__COPY(job, arena, fi__operand, work->operands.items, work->operands.count);
+        if (fi__wants_ranges())
+            launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
+    }
+}

@@ -1,0 +1,25 @@
+/* A report in the making, shared by the files that describe a run and that time it. */
+#ifndef FI__SURVEY_H
+#define FI__SURVEY_H
+
+#include "runtime/runtime.h"
+
+typedef struct fi__survey {
+    fi__request request;
+    fi_report *report;
+    FI__ARRAY(fi_launch_info) launches; /* these two are the report's */
+    fi_fate *fates;
+    fi__peaks peaks;
+} fi__survey;
+
+FI__LIB fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
+                                 fi_report *report);
+/* Empties the report, and checks the inputs. */
+FI__LIB void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data);
+/* The result is valid until the next entry is added. */
+FI__LIB fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
+                                      const char *tactic, const fi__work *work);
+FI__LIB void fi__add_fates(fi__survey *survey, const fi_fate *fates);
+FI__LIB void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan);
+
+#endif

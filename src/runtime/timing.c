@@ -1,0 +1,322 @@
+/* How long a run and its launches take. */
+#include "runtime/survey.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { FI__RUNS_IN_A_BATCH = 8, FI__FEWEST_ROUNDS = 3, FI__MOST_ROUNDS = 31 };
+/* No launch takes less, with the gap before the next. */
+#define FI__SHORTEST_LAUNCH_MS 0.001
+
+typedef FI__ARRAY(double) fi__samples;
+
+typedef struct fi__measurement {
+    fi__survey survey;
+    fi_timing timing;
+    bool times_launches;
+    fi__samples runs; /* the report's */
+} fi__measurement;
+
+static int fi__compare_samples(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double fi__quantile(fi__job *job, const fi__samples *samples, double fraction) {
+    double *sorted = FI__COPY(job, &job->scratch, double, samples->items, samples->count);
+    double rank = fraction * (samples->count - 1);
+    qsort(sorted, (size_t)samples->count, sizeof(double), fi__compare_samples);
+    return (sorted[(int)floor(rank)] + sorted[(int)ceil(rank)]) / 2;
+}
+
+static double fi__median(fi__job *job, const fi__samples *samples) {
+    return fi__quantile(job, samples, 0.5);
+}
+
+/* ---- On the CPU ---- */
+
+typedef struct fi__cpu_survey {
+    fi__survey *survey;
+    fi__work *work; /* by node; its operands are kept in the report */
+} fi__cpu_survey;
+
+static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
+                                 const fi__value *values, int count, bool is_written) {
+    for (int i = 0; i < count; i++) {
+        if (!values[i]) continue;
+        fi__operand operand = {0, fi__operand_like(values[i], is_written),
+                               (double)fi__count(values[i]), false};
+        FI__PUSH_IN(job, arena, work->operands, operand);
+    }
+}
+
+/* A node in a loop is described as in its first iteration. */
+static void fi__describe_nodes(fi__job *job, const fi__segment *segment, void *data) {
+    const fi__cpu_survey *cpu = (const fi__cpu_survey *)data;
+    fi_context *context = cpu->survey->request.context;
+    const int *uses = fi__count_uses(segment->graph);
+    fi__add_fates(cpu->survey,
+                  fi__fates_at_import(job, &job->scratch, context->model->script, segment));
+    FI__EACH (fi__trace, trace, segment->traces) {
+        fi__work *work = &cpu->work[trace->node];
+        if (work->operands.count) continue;
+        fi__add_cpu_operands(job, &context->report, work, trace->inputs, trace->input_count, false);
+        fi__add_cpu_operands(job, &context->report, work, trace->outputs, trace->output_count,
+                             true);
+        for (int id = trace->first_id; id < trace->end_id; id++)
+            if (uses[id]) work->flops[FI__FLOAT_UNIT] += fi__flops(segment->graph->nodes.items[id]);
+    }
+}
+
+/* The reference is far too slow to repeat, so it runs once. */
+static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
+    fi__survey *survey = &m->survey;
+    fi_context *context = survey->request.context;
+    int node_count = fi_node_count(context->model);
+    fi__cpu_survey cpu = {survey, FI__NEW(job, fi__work, node_count)};
+    fi__cpu_observer observer = {fi__describe_nodes, &cpu, FI__NEW(job, double, node_count)};
+    double start_ms = fi__clock_ms();
+    fi__run_on_cpu(job, &survey->request, &observer);
+    FI__PUSH_IN(job, &context->report, m->runs, fi__clock_ms() - start_ms);
+    if (m->times_launches) survey->report->serial_ms = m->runs.items[0];
+    for (int node = 0; node < node_count; node++) {
+        if (!(observer.node_seconds[node] > 0)) continue;
+        fi__ints only = {&node, 1, 1};
+        survey->fates[node] = FI_FATE_LAUNCHED;
+        fi__add_entry(job, survey, &only, "reference", &cpu.work[node])->median_ms =
+            m->times_launches ? 1000 * observer.node_seconds[node] : 0;
+    }
+}
+
+/* ---- Whole runs ---- */
+
+static void fi__run_into_own_buffers(fi__job *job, const fi__request *request) {
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].data = NULL;
+    fi__run_on_gpu(job, request);
+}
+
+/* Runs for `seconds`, and at least `least` times. Runs are queued in batches, each behind one that
+   does not count, so that the GPU never waits for the host between two events. */
+static void fi__repeat_runs(fi__job *job, const fi__request *request, double seconds, int least,
+                            fi__samples *device_ms, fi__samples *host_ms) {
+    const fi__stream *stream = &request->context->stream;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, FI__RUNS_IN_A_BATCH + 1);
+    double left_ms = 1000 * seconds, latest_ms = left_ms + 1;
+    while (left_ms > 0 || device_ms->count < least) {
+        double wanted = fmax(ceil(left_ms / latest_ms), least - device_ms->count);
+        int laps = (int)fmin(fmax(wanted, 1), FI__RUNS_IN_A_BATCH);
+        for (int event = 0; event <= laps; event++) {
+            double start_ms = fi__clock_ms();
+            fi__run_into_own_buffers(job, request);
+            /* Later calls may wait for room in the queue. */
+            if (!event) FI__PUSH(job, *host_ms, fi__clock_ms() - start_ms);
+            fi__mark_time(job, &watch, event, false);
+        }
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+        for (int lap = 0; lap < laps; lap++) {
+            double ms = fi__lap_ms(job, &watch, lap);
+            FI__PUSH(job, *device_ms, ms);
+            left_ms -= latest_ms = fmax(ms, 5 * FI__SHORTEST_LAUNCH_MS);
+        }
+    }
+    fi__undo(job);
+}
+
+static void fi__time_runs(fi__job *job, fi__measurement *m) {
+    const fi__request *request = &m->survey.request;
+    fi__samples warming = FI__ZERO, device_ms = FI__ZERO, host_ms = FI__ZERO;
+    fi__run_into_own_buffers(job, request); /* this one captures the graph */
+    fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
+    fi__await_stream(job, &request->context->model->shop, &request->context->stream);
+    host_ms.count = 0;
+    fi__repeat_runs(job, request, m->timing.seconds, FI__MAX(m->timing.runs, 1), &device_ms,
+                    &host_ms);
+    m->runs = device_ms;
+    m->runs.items =
+        FI__COPY(job, &request->context->report, double, device_ms.items, device_ms.count);
+    m->survey.report->enqueue_ms = fi__median(job, &host_ms);
+}
+
+/* Repeats the copies of the last run, whose outputs went to the host. */
+static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
+    const fi__request *request = &survey->request;
+    const fi__stream *stream = &request->context->stream;
+    const fi__address *slots = request->context->bases + FI__FIRST_SLOT;
+    fi__samples up = FI__ZERO, down = FI__ZERO;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, 3);
+    for (int round = 0; round < FI__FEWEST_ROUNDS; round++) {
+        bool uploads = false;
+        fi__mark_time(job, &watch, 0, false);
+        for (int i = 0; i < request->input_count; i++) {
+            const fi_tensor *input = &request->inputs[i];
+            if (input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input)) continue;
+            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i], input->data,
+                     fi_tensor_bytes(input), stream->handle);
+            uploads = true;
+        }
+        fi__mark_time(job, &watch, 1, false);
+        for (int i = 0; i < request->output_count; i++)
+            fi__deliver(job, request->context, request->input_count + i, &request->outputs[i]);
+        fi__mark_time(job, &watch, 2, false);
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+        FI__PUSH(job, up, uploads ? fi__lap_ms(job, &watch, 0) : 0);
+        FI__PUSH(job, down, fi__lap_ms(job, &watch, 1));
+    }
+    fi__undo(job);
+    survey->report->upload_ms = fi__median(job, &up);
+    survey->report->download_ms = fi__median(job, &down);
+}
+
+/* ---- Launches ---- */
+
+/* Each plan of the last run, once and with no overlap, between events. */
+typedef struct fi__serial_replay {
+    const fi_context *context;
+    const fi__stopwatch *watch;
+    int first_event;
+    bool marks_each_launch;
+} fi__serial_replay;
+
+static void fi__issue_serially(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__serial_replay *replay = (const fi__serial_replay *)data;
+    const fi_context *context = replay->context;
+    int event = replay->first_event;
+    fi__mark_time(job, replay->watch, event++, true);
+    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
+        FI__EACH (fi__launch, launch, context->plans.items[i].plan->launches) {
+            fi__issue(job, stream, launch, context->bases, false);
+            if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
+        }
+    }
+    if (!replay->marks_each_launch) fi__mark_time(job, replay->watch, event, true);
+}
+
+/* An event costs as much as a small launch. That cost is what the events add to the replay, shared
+   evenly. The noise of long launches can pass for it, so it is never taken to be more than the
+   short ones last, and no launch is left with less time than it can possibly take. */
+static void fi__discount_events(fi__job *job, fi__survey *survey) {
+    fi__samples laps = FI__ZERO;
+    double added_ms = -survey->report->serial_ms;
+    FI__EACH (fi_launch_info, launch, survey->launches) {
+        FI__PUSH(job, laps, launch->median_ms);
+        added_ms += launch->median_ms;
+    }
+    double event_ms = fmin(fmax(added_ms / laps.count, 0), fi__quantile(job, &laps, 0.125));
+    fi__log(job, "events add %.4f ms to a replay of %.4f ms; %.2f us is taken off each launch",
+            added_ms, survey->report->serial_ms, 1000 * event_ms);
+    FI__EACH (fi_launch_info, launch, survey->launches) {
+        double least_ms =
+            FI__SHORTEST_LAUNCH_MS + fmax(launch->compute_limit_ms, launch->memory_limit_ms);
+        launch->median_ms = fmax(launch->median_ms - event_ms, fmin(launch->median_ms, least_ms));
+    }
+}
+
+/* Launches are timed in their order, so that each meets the caches as it really does. The replays
+   with and without events take turns, so that a change of clock speed falls on both. */
+static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
+    const fi_context *context = survey->request.context;
+    const fi__stream *stream = &context->own_stream;
+    int count = survey->launches.count;
+    fi__samples *samples = FI__NEW(job, fi__samples, count), whole = FI__ZERO;
+    fi__stopwatch watch;
+    fi__serial_replay marked = {context, &watch, 0, true},
+                      plain = {context, &watch, count + 1, false};
+    fi__start_stopwatch(job, &watch, stream, count + 3);
+    void *plain_graph = fi__capture_timed(job, &watch, fi__issue_serially, &plain);
+    /* The first of a round does not count: it keeps the GPU busy while the others are queued. */
+    void *graphs[] = {plain_graph, plain_graph,
+                      fi__capture_timed(job, &watch, fi__issue_serially, &marked)};
+    for (int round = 0; round < rounds; round++) {
+        for (int i = 0; i < FI__COUNT(graphs); i++)
+            FI__CUDA(job, stream->device, cuGraphLaunch, graphs[i], stream->handle);
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+        for (int at = 0; at < count; at++) FI__PUSH(job, samples[at], fi__lap_ms(job, &watch, at));
+        FI__PUSH(job, whole, fi__lap_ms(job, &watch, plain.first_event));
+    }
+    fi__undo(job);
+    /* Out of their turn, a loop's plans may have met a counter that is past its end. */
+    *stream->fault = 0;
+    for (int at = 0; at < count; at++)
+        survey->launches.items[at].median_ms = fi__median(job, &samples[at]);
+    survey->report->serial_ms = fi__median(job, &whole);
+    fi__discount_events(job, survey);
+}
+
+static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
+    static const fi__unit units[] = {FI__TF32_UNIT, FI__FLOAT_UNIT, FI__HALF_UNIT, FI__HALF_UNIT};
+    fi__survey *survey = &m->survey;
+    fi__request *request = &survey->request;
+    const fi_context *context = request->context;
+    fi__forbid_capture(job, &context->stream, "runs cannot be timed");
+    survey->peaks = fi__peaks_of(job, context->stream.device);
+    survey->report->peak_flops = survey->peaks.flops[units[job->options->precision]];
+    survey->report->peak_bytes = survey->peaks.memory_rate;
+    request->no_graph = m->timing.no_graph;
+    fi__run_into_own_buffers(job, request);
+    fi__await_stream(job, &context->model->shop, &context->stream);
+    fi__time_transfers(job, survey);
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
+    /* That run left the inputs on the device. */
+    fi_tensor *resident =
+        FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);
+    for (int i = 0; i < request->input_count; i++) {
+        resident[i].memory = FI_MEMORY_DEVICE;
+        resident[i].data = fi__pointer_to(context->bases[FI__FIRST_SLOT + i]);
+    }
+    request->inputs = resident;
+    fi__time_runs(job, m);
+    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++)
+        fi__describe_plan(job, survey, context->plans.items[i].plan);
+    int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
+    if (m->times_launches && survey->launches.count) fi__time_launches(job, survey, rounds);
+}
+
+/* ---- The API ---- */
+
+static void fi__announce_launches(const fi__measurement *m) {
+    double total_ms = 0;
+    FI__EACH (fi_launch_info, launch, m->survey.launches) total_ms += launch->median_ms;
+    FI__EACH (fi_launch_info, launch, m->survey.launches)
+        launch->share = total_ms > 0 ? launch->median_ms / total_ms : 0;
+    FI__EACH (fi_launch_info, launch, m->survey.launches)
+        if (m->timing.on_launch) m->timing.on_launch(m->timing.user, launch);
+}
+
+static void fi__time_request(fi__job *job, void *data) {
+    fi__measurement *m = (fi__measurement *)data;
+    fi__survey *survey = &m->survey;
+    const fi_model *model = survey->request.context->model;
+    fi__begin_survey(job, survey, true);
+    if (!(m->timing.seconds >= 0 && m->timing.warm_up_seconds >= 0) ||
+        isinf(m->timing.seconds + m->timing.warm_up_seconds))
+        fi__fail(job, FI_ERROR_ARGUMENT, "the duration and the warm-up must be 0 seconds or more");
+    if (m->timing.runs < 0) fi__fail(job, FI_ERROR_ARGUMENT, "the count of runs is negative");
+    survey->request.output_count = model->script->output_count;
+    survey->request.outputs = FI__NEW(job, fi_tensor, survey->request.output_count);
+    if (fi__is_on_cpu(model)) fi__time_on_cpu(job, m);
+    else fi__time_on_gpu(job, m);
+    survey->report->run_ms = m->runs.items;
+    survey->report->run_count = m->runs.count;
+    survey->report->median_ms = fi__median(job, &m->runs);
+    if (m->times_launches) fi__announce_launches(m);
+}
+
+static fi_status fi__measure(fi__survey survey, const fi_timing *timing, bool times_launches,
+                             fi_error *error) {
+    fi__measurement m = FI__ZERO;
+    m.survey = survey;
+    m.times_launches = times_launches;
+    if (timing) m.timing = *timing;
+    return fi__with_context(survey.request.context, error, fi__time_request, &m);
+}
+
+fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
+                       const fi_timing *timing, fi_report *report, fi_error *error) {
+    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, false, error);
+}
+
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const fi_timing *timing, fi_report *report, fi_error *error) {
+    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, true, error);
+}

@@ -1,0 +1,194 @@
+/* What a launch has to do at the least: its arithmetic, and the elements that it touches. */
+#include "tactics/tactics.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* A filter as the model has it, before it was padded and arranged for a kernel. */
+static fi__value fi__unpacked(fi__value x) {
+    while ((fi__is_view(x) || x->primitive == FI__PAD || fi__is_map(x, FI__ROUND_TF32)) &&
+           fi__count(x->inputs[0]) <= fi__count(x))
+        x = x->inputs[0];
+    return x;
+}
+
+/* ---- Arithmetic ---- */
+
+static bool fi__is_free_op(fi__op op) {
+    return op == FI__CAST || op == FI__BITCAST || op == FI__NEG || op == FI__ABS ||
+           op == FI__ROUND_TF32 || op == FI__WHERE;
+}
+
+/* The pairs of a query and a key that count, in one head. */
+static double fi__attended_pairs(fi__value attention) {
+    const fi__attention_rule *rule = &attention->as.attention;
+    double queries = (double)fi__dim(attention->inputs[FI__QUERIES], 1);
+    double keys = (double)fi__dim(attention->inputs[FI__KEYS], 1);
+    if (!rule->ends_at_diagonal) return queries * keys;
+    /* Query `q` sees q + diagonal + 1 keys: none before `first`, and all from `last` on. */
+    double first = fmin(fmax(-rule->diagonal, 0), queries);
+    double last = fmin(fmax(keys - rule->diagonal, first), queries);
+    return (last - first) * ((first + last + 1) / 2 + rule->diagonal) + (queries - last) * keys;
+}
+
+double fi__flops(fi__value node) {
+    bool is_float = fi__is_float(node->type);
+    switch (node->primitive) {
+    case FI__MAP: return is_float && !fi__is_free_op(node->as.op) ? (double)fi__count(node) : 0;
+    case FI__SCAN:
+    case FI__REDUCE: return is_float ? (double)fi__count(node->inputs[0]) : 0;
+    case FI__MATMUL: return 2 * fi__multiply_adds(node);
+    case FI__CONV: /* trading a stride for channels pads the filter */
+        return 2 * fi__multiply_adds(node) * (double)fi__count(fi__unpacked(node->inputs[1])) /
+               (double)fi__count(node->inputs[1]);
+    case FI__ATTENTION:
+        return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0) *
+               (double)(fi__dim(node->inputs[FI__QUERIES], 2) +
+                        fi__dim(node->inputs[FI__VALUES], 2));
+    case FI__RECURRENCE:
+        return 2 * (double)fi__span(&node->inputs[0]->shape, 0, 2) *
+               (double)fi__count(node->inputs[1]);
+    default: return 0;
+    }
+}
+
+/* The fastest that the precision allows, whichever the tactic uses. */
+static fi__unit fi__unit_for(const fi__lowering *l, fi__value node) {
+    if (node->type == FI_F64) return FI__DOUBLE_UNIT;
+    if (!fi__matrix_operands(node) || !fi__is_float(node->type)) return FI__FLOAT_UNIT;
+    if (fi__is_half(fi__matrix_type(l, node))) return FI__HALF_UNIT;
+    /* Exact attention splits its operands for the tensor cores. */
+    bool is_exact = fi__precision_of(l->schedule, node) == FI_PRECISION_EXACT;
+    return is_exact && node->primitive != FI__ATTENTION ? FI__FLOAT_UNIT : FI__TF32_UNIT;
+}
+
+void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node, double fraction) {
+    work->flops[fi__unit_for(l, node)] += fi__flops(node) * fraction;
+}
+
+/* ---- Memory ---- */
+
+fi_operand_info fi__operand_like(fi__value value, bool is_written) {
+    fi_operand_info info = {value->type, fi__rank(value), FI__ZERO, is_written, value->is_weight};
+    memcpy(info.shape, value->shape.dims, (size_t)info.rank * sizeof *info.shape);
+    return info;
+}
+
+fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
+                               bool is_written) {
+    fi__value value =
+        home->value && home->value->is_weight ? fi__unpacked(home->value) : home->value;
+    fi__key key = fi__mix(fi__mix((uintptr_t)home->buffer, (uintptr_t)value), is_written);
+    int at = 0;
+    while (at < work->operands.count && work->operands.items[at].key != key) at++;
+    if (at == work->operands.count) {
+        fi__operand fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
+        if (value) fresh.info = fi__operand_like(value, is_written);
+        fresh.info.type = home->type;
+        FI__PUSH(job, work->operands, fresh);
+    }
+    fi__operand *operand = &work->operands.items[at];
+    operand->elements =
+        fmin(operand->elements + elements, (double)(value ? fi__count(value) : home->reach));
+    return operand;
+}
+
+/* A kernel is given one of its other pointers in place of one that it does not use. */
+static bool fi__is_stand_in(const fi__design *design, const fi__field *field) {
+    for (const fi__field *other = design->fields.items; other != field; other++)
+        if (other->buffer == field->buffer && other->bits == field->bits) return true;
+    return false;
+}
+
+/* What an expression comes to over the whole launch. For an address, that is how much of a tensor
+   a slice, a stride or a gather leaves to be touched. */
+typedef struct fi__spread {
+    double count; /* of different values */
+    bool follows_data;
+} fi__spread;
+
+/* Terms are taken from the smallest factor up. One that moves by less than those before it span,
+   as a window does, only lengthens their run. */
+static double fi__count_sums(fi__job *job, const fi__spread *spreads, fi__index sum) {
+    fi__term *terms = FI__COPY(job, &job->scratch, fi__term, sum.terms, sum.count);
+    double runs = 1, length = 1, step = 1;
+    for (int left = sum.count; left > 0; left--) {
+        fi__term *least = terms;
+        for (int i = 1; i < left; i++)
+            if (llabs(terms[i].factor) < llabs(least->factor)) least = &terms[i];
+        double factor = fabs((double)least->factor), count = spreads[least->atom->id].count;
+        if (factor < step * length) {
+            length += (count - 1) * factor / step;
+        } else {
+            runs *= length;
+            length = count;
+            step = factor;
+        }
+        *least = terms[left - 1];
+    }
+    return runs * length;
+}
+
+static const fi__spread *fi__find_spreads(const fi__program *p) {
+    fi__spread *spreads = FI__NEW(p->job, fi__spread, p->expressions.count);
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        bool is_access = e->form == FI__LOAD || e->form == FI__STORE;
+        fi__spread *own = &spreads[e->id];
+        own->count = e->form == FI__NAMED || e->form == FI__TOTAL ? INFINITY
+                     : e->form == FI__SUM ? fi__count_sums(p->job, spreads, e->index)
+                     : e->is_vector       ? (double)p->lanes
+                                          : 1;
+        own->follows_data = is_access;
+        for (int i = 0; i < (is_access ? 1 : 3); i++) {
+            if (!e->operands[i]) continue;
+            own->count *= spreads[e->operands[i]->id].count;
+            own->follows_data |= spreads[e->operands[i]->id].follows_data;
+        }
+        for (int i = 0; i < e->index.count; i++)
+            own->follows_data |= spreads[e->index.terms[i].atom->id].follows_data;
+        if (!e->type) own->count = fmin(own->count, (double)e->high - (double)e->low + 1);
+    }
+    return spreads;
+}
+
+static void fi__count_accesses(fi__work *work, const fi__design *design) {
+    const fi__program *p = design->program;
+    const fi__spread *spreads = fi__find_spreads(p);
+    FI__EACH (fi__field, field, design->fields)
+        if (field->home && !fi__is_stand_in(design, field))
+            fi__count_operand(p->job, work, field->home, (double)field->home->reach,
+                              field->is_written);
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        if (!e->label || !e->home || e->home->buffer->storage == FI__IN_FAULT) continue;
+        fi__count_operand(p->job, work, e->home, spreads[e->id].count, e->form == FI__STORE)
+            ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
+    }
+}
+
+static bool fi__only_moves(fi__value node) {
+    return fi__is_view(node) || node->primitive == FI__PAD || node->primitive == FI__CONCAT ||
+           fi__is_map(node, FI__CAST) || fi__is_map(node, FI__ROUND_TF32);
+}
+
+fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
+    const fi__program *p = design->program;
+    fi__work work = FI__ZERO;
+    fi__count_accesses(&work, design);
+
+    /* Of a value that is only sliced or gathered from, no more than this is computed. */
+    double most = (double)design->items * (double)FI__MAX(design->steps, 1) * p->lanes;
+    FI__EACH (fi__operand, operand, work.operands) most = fmax(most, operand->elements);
+    bool is_map = design->skeleton == FI__MAP_SKELETON;
+    fi__table seen = FI__ZERO;
+    work.is_copy = is_map && design->store_op == FI__REPLACE;
+    FI__EACH (fi__value, node, p->computed) {
+        /* A map takes the sums of matrix work from an earlier launch. */
+        if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;
+        fi__table_put(l->job, &l->job->scratch, &seen, (*node)->key, *node);
+        work.is_copy &= fi__only_moves(*node);
+        fi__count_flops(l, &work, *node, fmin(most / (double)fi__count(*node), 1));
+    }
+    return work;
+}
