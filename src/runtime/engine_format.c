@@ -1,7 +1,9 @@
 /* Sections to bytes and back. As everywhere in the library, the host is little-endian. */
 #include "runtime/engine.h"
 
-#define FI__ENGINE_MAGIC "\211fastinfer\r\n\032\n\0"
+/* The rest of the magic is there to be spoilt by a transfer as text. */
+#define FI__ENGINE_NAME "\211fastinfer"
+#define FI__ENGINE_MAGIC FI__ENGINE_NAME "\r\n\032\n\0"
 
 enum { FI__ENGINE_VERSION = 1, FI__ENGINE_UNIT = 32 /* each part is padded to a multiple */ };
 
@@ -55,20 +57,18 @@ bool fi__has_sections(fi__job *job, fi__mapping file) {
         fi__fail(job, FI_ERROR_MODEL,
                  "this is a TensorRT engine, which only TensorRT can read: give the ONNX model");
     return file.size &&
-           fi__has_bytes_at(file, 0, FI__ENGINE_MAGIC, FI__MIN(file.size, sizeof FI__ENGINE_MAGIC));
+           fi__has_bytes_at(file, 0, FI__ENGINE_NAME, FI__MIN(file.size, strlen(FI__ENGINE_NAME)));
 }
 
+/* Every version has the same head and checksum, so that damage is not taken for a newer file. */
 static void fi__check_envelope(fi__job *job, fi__mapping file) {
     fi__engine_head head;
     fi__checksum zero = FI__ZERO;
     if (file.size < sizeof head + sizeof zero)
         fi__fail(job, FI_ERROR_MODEL, "the file is truncated: it has only %zu bytes", file.size);
     memcpy(&head, file.bytes, sizeof head);
-    if (head.version != FI__ENGINE_VERSION)
-        fi__fail(job, FI_ERROR_UNSUPPORTED,
-                 "the file has format version %llu: it is damaged, or needs a fastinfer newer "
-                 "than " FI_VERSION,
-                 (unsigned long long)head.version);
+    if (memcmp(head.magic, FI__ENGINE_MAGIC, sizeof head.magic) != 0)
+        fi__fail(job, FI_ERROR_MODEL, "the file is damaged, perhaps by being copied as text");
     if (head.file_size != file.size || fi__padding_after(file.size))
         fi__fail(job, FI_ERROR_MODEL, "the file is %s: it has %zu bytes, and should have %llu",
                  file.size < head.file_size ? "truncated" : "damaged", file.size,
@@ -77,6 +77,10 @@ static void fi__check_envelope(fi__job *job, fi__mapping file) {
     fi__checksum sum = fi__sum_units(zero, (const char *)file.bytes, summed);
     if (!fi__has_bytes_at(file, summed, (const char *)&sum, sizeof sum))
         fi__fail(job, FI_ERROR_MODEL, "the file is damaged: its checksum is wrong");
+    if (head.version != FI__ENGINE_VERSION)
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "the file has format version %llu, and needs a fastinfer newer than " FI_VERSION,
+                 (unsigned long long)head.version);
 }
 
 /* `rest` is whole units, so it has room for the padding of whatever fits. */

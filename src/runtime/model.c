@@ -100,6 +100,7 @@ static void fi__load_model(fi__job *job, void *data) {
         &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
+    job->options = options; /* now with those of an engine */
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
