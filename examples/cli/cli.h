@@ -51,6 +51,7 @@ typedef struct cli_flags {
     bool dump_output, dump_profile, verbose;
     fi_names detailed_nodes, source_nodes, passes;
     const char *output_dir, *output_file, *summary_file, *layer_file, *profile_file, *times_file;
+    const char *page_file, *trace_file;
 
     const char *against;
     double tolerance, threshold;
@@ -101,7 +102,7 @@ extern fi_error last_error;
 void check(fi_status status); /* of a call that was given &last_error */
 
 fi_options options_of(const cli_flags *flags);
-const char *precision_name(const cli_flags *flags);
+const char *precision_name(const fi_model *model);
 /* A device of GPU_OR_ELSE_CPU is replaced by the one that was taken. */
 session *open_session(const cli_flags *flags, fi_options *options);
 /* One more context for the model of `first`, which must be closed after it. */
@@ -205,6 +206,7 @@ PRINTF_LIKE char *format(const char *pattern, ...);
 bool file_exists(const char *path);
 bool is_same_file(const char *a, const char *b);
 char *read_file(const char *path, size_t *size); /* followed by a zero */
+void check_writable(const char *path);           /* creates nothing */
 FILE *create_file(const char *path);
 void close_file(FILE *file, const char *path); /* reports any write that failed */
 void create_folder(const char *path);          /* with its parents */

@@ -128,6 +128,10 @@ const flag_row flag_table[] = {
      "the launches, as JSON"},
     {"--exportProfile", "=FILE", EXPORT_FLAG, TIMED, FIELD(profile_file),
      "each launch's time, as trtexec's JSON, for diff"},
+    {"--exportHtml", "=FILE", EXPORT_FLAG, TIMED, FIELD(page_file),
+     "the profile, as one page with a flame graph, a roofline and each kernel's source"},
+    {"--exportTrace", "=FILE", EXPORT_FLAG, TIMED, FIELD(trace_file),
+     "the profile, for Perfetto or chrome://tracing"},
 
     SECTION("Flags of trtexec that have no effect"),
     IGNORE("--minShapes", ANY_SHAPE),

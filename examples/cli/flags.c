@@ -160,11 +160,21 @@ static void check_flag(cli_flags *flags, const flag_row *flag) {
     if (!(flag->commands & flags->command))
         fail_usage("%s is not a flag of %s, but of %s", flag->name, command_names(flags->command),
                    command_names(flag->commands));
-    if (flag->kind != EXPORT_FLAG) return;
+}
+
+/* These faults would otherwise show only after the build and the timing, or never. */
+static void check_export(cli_flags *flags, const command_line *line, const flag_row *flag) {
     const char *path = *(const char **)field_of(flags, flag);
     bool renews_engine = flags->engine && path == flags->saved_engine;
     if (is_same_file(path, flags->model) && !renews_engine)
         fail_usage("%s would overwrite the model, %s", flag->name, flags->model);
+    for (int i = 0; i < line->flag_count && !matches("/dev/*", path); i++) {
+        const flag_row *other = line->flags[i];
+        if (other == flag || other->kind != EXPORT_FLAG) continue;
+        if (strcmp(path, *(const char **)field_of(flags, other)) == 0)
+            fail_usage("%s and %s would both write %s", flag->name, other->name, path);
+    }
+    check_writable(path);
 }
 
 static void check_values(const cli_flags *flags, const command_line *line) {
@@ -207,5 +217,7 @@ cli_flags parse_flags(int argc, char **argv) {
     else take_model(&flags, &line);
     for (int i = 0; i < line.flag_count; i++) check_flag(&flags, line.flags[i]);
     check_values(&flags, &line);
+    for (int i = 0; i < line.flag_count; i++)
+        if (line.flags[i]->kind == EXPORT_FLAG) check_export(&flags, &line, line.flags[i]);
     return flags;
 }

@@ -83,7 +83,7 @@ int inspect(const cli_flags *flags) {
     fi_report report;
     check(fi_inspect(s->context, inputs, fi_input_count(s->model), flags->architecture, &report,
                      &last_error));
-    profile p = describe_profile(flags->model, precision_name(flags), s->model, &report);
+    profile p = describe_profile(flags->model, s->model, &report);
 
     print_stages(&report, flags->passes);
     print_details(&p, flags);

@@ -1,5 +1,5 @@
 /* The two timed commands, bench and profile. */
-#include "profile.h"
+#include "exports.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -63,7 +63,8 @@ static fi_report *time_streams(const session *first, const fi_tensor *inputs,
 /* ---- The commands ---- */
 
 static bool times_launches(const cli_flags *flags) {
-    return flags->command == PROFILE || flags->dump_profile || flags->profile_file;
+    return flags->command == PROFILE || flags->dump_profile || flags->profile_file ||
+           flags->page_file || flags->trace_file;
 }
 
 static void print_build(const session *s, const fi_tensor *inputs, double build_seconds) {
@@ -88,10 +89,20 @@ static void print_latency(const profile *p) {
                 format("%.4f ms, the median of %d", report->median_ms, report->run_count));
 }
 
+static void export_with(void (*writer)(FILE *to, const profile *p), const char *path,
+                        const profile *p) {
+    if (!path) return;
+    FILE *file = create_file(path);
+    writer(file, p);
+    close_file(file, path);
+}
+
 static void export_files(const profile *p, const cli_flags *flags, double build_seconds) {
     if (flags->summary_file) export_summary(flags->summary_file, p, build_seconds);
     if (flags->layer_file) export_launches(flags->layer_file, p, times_launches(flags));
-    if (flags->profile_file) export_profile(flags->profile_file, p);
+    export_with(write_profile, flags->profile_file, p);
+    export_with(write_page, flags->page_file, p);
+    export_with(write_trace, flags->trace_file, p);
 }
 
 /* With no timing the plan is still described, by as few runs as there can be. */
@@ -104,7 +115,7 @@ static int finish_untimed(session *s, const fi_tensor *inputs, const cli_flags *
     memset(&least, 0, sizeof least);
     fi_report report;
     check(fi_benchmark(s->context, inputs, fi_input_count(s->model), &least, &report, &last_error));
-    profile p = describe_profile(flags->model, precision_name(flags), s->model, &report);
+    profile p = describe_profile(flags->model, s->model, &report);
     print_details(&p, flags);
     if (flags->layer_file) export_launches(flags->layer_file, &p, false);
     return EXIT_SUCCESS;
@@ -128,7 +139,7 @@ int measure(const cli_flags *flags) {
     check((times_launches(flags) ? fi_profile : fi_benchmark)(
         s->context, inputs, fi_input_count(s->model), &timing, &report, &last_error));
     const fi_report *streams = flags->streams > 1 ? time_streams(s, inputs, flags) : &report;
-    profile p = describe_profile(flags->model, precision_name(flags), s->model, &report);
+    profile p = describe_profile(flags->model, s->model, &report);
 
     print_details(&p, flags);
     if (flags->command == PROFILE) print_breakdown(&p, flags->top);

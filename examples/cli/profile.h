@@ -26,8 +26,7 @@ typedef struct profile {
 
 /* ---- profile.c ---- */
 
-profile describe_profile(const char *model_path, const char *precision, const fi_model *model,
-                         const fi_report *report);
+profile describe_profile(const char *model_path, const fi_model *model, const fi_report *report);
 /* The node that does most of the launch's work, such as the Conv of Conv+Add+Relu, or NULL. */
 const fi_node_info *main_node(const fi_model *model, const fi_launch_info *launch);
 double limit_fraction(const fi_launch_info *launch); /* from 0 to 1; 0 where no limit is known */
@@ -57,7 +56,7 @@ void print_details(const profile *p, const cli_flags *flags); /* of the launches
 /* ---- report.c: JSON ---- */
 
 void export_launches(const char *path, const profile *p, bool timed);
-void export_profile(const char *path, const profile *p);
+void write_profile(FILE *file, const profile *p); /* in trtexec's format */
 void export_summary(const char *path, const profile *p, double build_seconds);
 
 /* ---- summary.c: whole runs, in trtexec's formats. There is a report for each stream. ---- */

@@ -60,8 +60,7 @@ void export_launches(const char *path, const profile *p, bool timed) {
     close_file(file, path);
 }
 
-void export_profile(const char *path, const profile *p) {
-    FILE *file = create_file(path);
+void write_profile(FILE *file, const profile *p) {
     fprintf(file, "[\n {\"count\": %d}", p->report->run_count);
     for (int at = 0; at < p->report->launch_count; at++) {
         const fi_launch_info *launch = &p->report->launches[at];
@@ -76,7 +75,6 @@ void export_profile(const char *path, const profile *p) {
         fputc('}', file);
     }
     fputs("\n]\n", file);
-    close_file(file, path);
 }
 
 void export_summary(const char *path, const profile *p, double build_seconds) {

@@ -34,12 +34,12 @@ static fi_precision precision_of(const cli_flags *flags) {
     return flags->no_tf32 ? FI_PRECISION_EXACT : FI_PRECISION_DEFAULT;
 }
 
-const char *precision_name(const cli_flags *flags) {
-    switch (precision_of(flags)) {
+const char *precision_name(const fi_model *model) {
+    switch (fi_model_options(model)->precision) {
     case FI_PRECISION_FP16: return "fp16";
     case FI_PRECISION_BF16: return "bf16";
     case FI_PRECISION_EXACT: return "exact";
-    default: return flags->engine ? "the engine's" : "default";
+    default: return "default";
     }
 }
 

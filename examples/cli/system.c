@@ -3,6 +3,7 @@
 #include "cli.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -146,6 +147,12 @@ char *read_file(const char *path, size_t *size) {
     }
     fclose(file);
     return bytes;
+}
+
+void check_writable(const char *path) {
+    bool is_new = access(path, W_OK) != 0;
+    if (is_new && (errno != ENOENT || access(dirname(format("%s", path)), W_OK) != 0))
+        fail("cannot write %s: %s", path, strerror(errno));
 }
 
 FILE *create_file(const char *path) {

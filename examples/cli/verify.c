@@ -80,7 +80,7 @@ int verify(const cli_flags *flags) {
 
     int bad = print_outputs(&q, s->outputs);
     print_field("checked",
-                format("%s precision on %s", precision_name(flags), fi_device_name(s->model)));
+                format("%s precision on %s", precision_name(s->model), fi_device_name(s->model)));
     print_field("against", q.reference_name);
     print_field("tolerance", format("%g", q.tolerance));
     if (bad < 0) {

@@ -166,6 +166,8 @@ const fi_node_info *fi_node(const fi_model *model, int index) {
     return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
 
+const fi_options *fi_model_options(const fi_model *model) { return &model->options; }
+
 const char *fi_device_name(const fi_model *model) {
     return fi__is_on_cpu(model) ? "CPU reference" : model->shop.device.name;
 }
