@@ -100,6 +100,7 @@ static void fi__load_model(fi__job *job, void *data) {
         &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
+    job->options = options; /* now with those of an engine */
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
@@ -165,6 +166,8 @@ int fi_node_count(const fi_model *model) { return model->script->node_count; }
 const fi_node_info *fi_node(const fi_model *model, int index) {
     return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
+
+const fi_options *fi_model_options(const fi_model *model) { return &model->options; }
 
 const char *fi_device_name(const fi_model *model) {
     return fi__is_on_cpu(model) ? "CPU reference" : model->shop.device.name;
