@@ -39,5 +39,6 @@ build/probe build/api_scenarios: tests/cuda_loader.h src/cuda/abi.h | build/
 build/probe-sanitized build/api_scenarios-sanitized: tests/cuda_loader.h src/cuda/abi.h | build/
 	$(CC) $(SANITIZED_CFLAGS) $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
-build/after_passes build/operator_rows build/engine_calls: build/%: tests/%.c $(SANITIZED_LIBRARY)
+build/after_passes build/engine_calls build/node_fates build/operator_rows: \
+        build/%: tests/%.c $(SANITIZED_LIBRARY)
 	$(CC) $(SANITIZED_CFLAGS) -Isrc -I. $^ $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
