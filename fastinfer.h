@@ -131,13 +131,33 @@ typedef struct fi_allocator {
     void *user;
 } fi_allocator;
 
-/* Strings are copied. Callbacks run on the thread that called the library. */
+/* Names of ONNX nodes, tensors or tactics. In each, `*` stands for any run of characters. */
+typedef struct fi_names {
+    const char *const *items;
+    int count;
+} fi_names;
+
+/* Where tactics whose names begin with `tactic` are open to a launch that covers a node that
+   matches `node`, only those are used. If `is_banned`, they are used only where there is no other.
+   Of rules that disagree, the later prevails. */
+typedef struct fi_tactic_rule {
+    const char *tactic;
+    const char *node; /* may hold `*`; NULL means every node */
+    bool is_banned;
+} fi_tactic_rule;
+
+/* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
     fi_precision precision; /* the types of the model's inputs and outputs never change */
     bool no_tuning;         /* take the cost model's first choice, and time nothing */
     bool portable;          /* leave out the tactics that need one particular architecture */
-    const char *tactic;     /* where tactics whose names begin with this apply, use only those */
+    /* A name below that matches nothing in the model, or no tactic, fails the load. */
+    const fi_tactic_rule *tactic_rules;
+    int tactic_rule_count;
+    fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
+    fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
+    fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
@@ -155,6 +175,14 @@ typedef struct fi_model fi_model;
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
+/* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
+   holds so far. Both loaders read it, and take from it each of the options from `precision` to
+   `extra_outputs` that is left zero. It holds GPU code: trust it as you would a program. */
+fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
+/* Adds the model's tuning to a file that other models may share, or takes what applies from one.
+   Saving creates a missing file, and refuses to replace one of another kind. */
+fi_status fi_save_tuning(fi_model *model, const char *path, fi_error *error);
+fi_status fi_load_tuning(fi_model *model, const char *path, fi_error *error);
 /* Free the model's contexts first. NULL is allowed. */
 void fi_model_free(fi_model *model);
 
@@ -163,8 +191,22 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+
+/* An ONNX node. Its strings live as long as the model. */
+typedef struct fi_node_info {
+    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
+    const char *op_type; /* such as "Conv" */
+    fi_names inputs, outputs; /* tensors */
+} fi_node_info;
+
+/* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
+   those of a function take the place of each call. */
+int fi_node_count(const fi_model *model);
+const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
 const char *fi_device_name(const fi_model *model);
+/* The options in force, with those that were taken from an engine. They belong to the model. */
+const fi_options *fi_model_options(const fi_model *model);
 
 /* ---- Running ---- */
 
@@ -212,41 +254,100 @@ fi_status fi_wait(fi_context *context, fi_error *error);
 
 /* ---- Looking inside ---- */
 
+/* A tensor that a launch reads or writes, as it is stored. */
+typedef struct fi_operand_info {
+    fi_type type;
+    int rank;
+    int64_t shape[FI_MAX_RANK];
+    bool is_written;
+    bool is_weight;
+} fi_operand_info;
+
+typedef struct fi_candidate_info {
+    const char *tactic;
+    double ms; /* as the tuner timed it, or 0 if it did not */
+} fi_candidate_info;
+
 typedef struct fi_launch_info {
-    const char *name;   /* its ONNX operators, such as "Conv+Add+Relu" */
-    const char *tactic; /* how it runs, such as "mma.128x64" */
-    const char *source; /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
-    /* The ONNX nodes that it computes, in the model's order, with those folded into its weights.
-       A node with no name is called after its operator and position, as in "Relu_7". */
-    const char *const *nodes;
+    const char *name;     /* its ONNX operators, such as "Conv+Add+Relu" */
+    const char *tactic;   /* how it runs, such as "mma.128x64" */
+    const char *symbol;   /* the kernel's name in Nsight; "" for cuBLASLt */
+    const char *source;   /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
+    const char *boundary; /* why its results are stored, and not fused into what reads them */
+    /* The ONNX nodes that it computes, for fi_node, rising, with those folded into its weights. */
+    const int *nodes;
     int node_count;
-    const char *const *candidates; /* every tactic that was open to it, the likeliest first */
+    const fi_operand_info *operands;
+    int operand_count;
+    const fi_candidate_info *candidates; /* every tactic that was open to it, the likeliest first */
     int candidate_count;
+    bool is_copy; /* it only changes the layout or the type of a tensor */
+    double flops; /* that its work needs: a multiply-add is two, and padding counts for nothing */
+    double bytes; /* of its operands, each counted once */
+    /* The least times that this GPU's arithmetic and its memory allow; 0 on FI_DEVICE_CPU. The
+       larger, divided by `median_ms`, is the fraction of its limit that the launch reaches. */
+    double compute_limit_ms, memory_limit_ms;
     double median_ms; /* fi_profile only */
+    double share;     /* fi_profile only: of the sum over all launches, from 0 to 1 */
 } fi_launch_info;
+
+/* What became of an ONNX node. */
+typedef enum fi_fate {
+    FI_FATE_LAUNCHED, /* it is among the nodes of a launch */
+    FI_FATE_FOLDED,   /* it was computed once, while planning */
+    FI_FATE_VIEW,     /* it only changes how a tensor is addressed */
+    FI_FATE_DEAD      /* no output needed it, with these inputs */
+} fi_fate;
+
+/* The graph of primitives, as text, after one pass. */
+typedef struct fi_stage_info {
+    const char *pass;
+    const char *graph;
+} fi_stage_info;
 
 /* What a report points to belongs to the context, until its next report. */
 typedef struct fi_report {
     const fi_launch_info *launches; /* in the order in which they run */
     int launch_count;
+    const fi_fate *fates;        /* one for each of fi_node_count */
+    const fi_stage_info *stages; /* fi_inspect only */
+    int stage_count;
     size_t activation_bytes; /* working memory, less inputs, outputs and cuBLASLt's workspace */
-    double median_ms;        /* a whole run, with inputs and outputs on the device */
-    int run_count;           /* how many runs that is the median of */
+    /* The GPU's limits, per second: matrix work in the model's precision, and device memory. */
+    double peak_flops, peak_bytes;
+    const double *run_ms; /* each whole run, in order, with inputs and outputs on the device */
+    int run_count;
+    double median_ms; /* of those */
+    double serial_ms; /* fi_profile only: a whole run in which no two launches overlap */
+    /* Copying the inputs to the device and the outputs back, once. */
+    double upload_ms, download_ms;
+    double enqueue_ms; /* the host's time to enqueue a run, as a median */
 } fi_report;
+
+/* Timing goes on until both `seconds` and `runs` are reached. */
+typedef struct fi_timing {
+    double seconds;
+    int runs;
+    double warm_up_seconds; /* before any run counts */
+    bool no_graph;          /* launch one by one, and not as a CUDA graph */
+    /* fi_profile calls this once for each launch, in order, when all have been timed. */
+    void (*on_launch)(void *user, const fi_launch_info *launch);
+    void *user;
+} fi_timing;
 
 /* Reports the untuned plan for a GPU such as "sm_90", and needs no GPU: the model may be on
    FI_DEVICE_CPU. Inputs must be on the host; `data` may be NULL where no shape depends on it. */
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error);
 
-/* Times whole runs between CUDA events for about `seconds`, after warming up. */
+/* Times whole runs between CUDA events. */
 fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
-                       double seconds, fi_report *report, fi_error *error);
+                       const fi_timing *timing, fi_report *report, fi_error *error);
 
 /* As fi_benchmark, and also times each launch, in order and with no overlap. On FI_DEVICE_CPU the
    report has one entry for each ONNX node that computes something. */
-fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count, double seconds,
-                     fi_report *report, fi_error *error);
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const fi_timing *timing, fi_report *report, fi_error *error);
 
 #ifdef __cplusplus
 }
@@ -635,8 +736,16 @@ FI__LIB void fi__unmap_file(void *mapping);
 FI__LIB const char *fi__real_path(fi__job *job, const char *path);
 FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
 FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
-/* Readers see the old file or the whole new one. Missing folders are made, private to the user. */
-FI__LIB bool fi__replace_file(fi__job *job, const char *path, const void *bytes, size_t size);
+/* Makes the missing folders on the way to a file, private to the user. */
+FI__LIB void fi__make_private_folders(fi__job *job, const char *path);
+/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power.
+   Returns NULL, or why it cannot. */
+FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces,
+                                     int count, bool is_durable);
+/* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
+FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder);
+
+FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
 
 /* NULL if it is not there. It stays loaded. */
 FI__LIB void *fi__open_library(const char *name);
@@ -669,6 +778,8 @@ FI__LIB void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, s
 FI__LIB FI__PRINTF(3) void fi__append(fi__job *job, fi__text *text, const char *format, ...);
 FI__LIB FI__PRINTF(2) const char *fi__format(fi__job *job, const char *format, ...);
 FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string);
+/* In `pattern`, `*` stands for any run of characters. */
+FI__LIB bool fi__matches(const char *string, const char *pattern);
 
 static inline bool fi__equal_strings(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool fi__starts_with(const char *string, const char *prefix) {
@@ -683,13 +794,16 @@ static inline bool fi__starts_with(const char *string, const char *prefix) {
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Strict C hides it, and a feature macro would come too late after the user's own includes. */
 #ifndef __cplusplus
 extern char *realpath(const char *path, char *resolved);
+extern int clock_gettime(int clock, struct timespec *time);
 #endif
 
 enum { FI__LONGEST_PATH = 4096, FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
@@ -734,20 +848,59 @@ const char *fi__user_cache_folder(fi__job *job) {
     return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
 }
 
-bool fi__replace_file(fi__job *job, const char *path, const void *bytes, size_t size) {
-    /* The process and the job's address make the name unique among writers. */
-    char *draft = (char *)fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
-    for (char *slash = strchr(draft + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(draft, 0700);
-        *slash = '/';
+void fi__make_private_folders(fi__job *job, const char *path) {
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
+        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
+}
+
+static bool fi__write_piece(int file, fi__mapping piece) {
+    for (size_t done = 0; done < piece.size;) {
+        ssize_t written = write(file, (const char *)piece.bytes + done, piece.size - done);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) done += (size_t)written;
     }
-    FILE *file = fopen(draft, "wb");
-    if (!file) return false;
-    bool is_written = fwrite(bytes, 1, size, file) == size;
-    if (fclose(file) == 0 && is_written && rename(draft, path) == 0) return true;
-    remove(draft);
-    return false;
+    return true;
+}
+
+const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
+                             bool is_durable) {
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    /* Renaming would put a file in the place of a device or a pipe. */
+    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
+    /* The process and the job's address make the name unique among writers. */
+    const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
+    int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC, exists ? old.st_mode & 0777 : 0666);
+    if (file < 0) return strerror(errno);
+    int fault = 0;
+    for (int i = 0; i < count && !fault; i++)
+        if (!fi__write_piece(file, pieces[i])) fault = errno;
+    if (!fault && is_durable && fsync(file)) fault = errno;
+    if (close(file) && !fault) fault = errno;
+    if (!fault && rename(draft, path)) fault = errno;
+    if (fault) remove(draft);
+    return fault ? strerror(fault) : NULL;
+}
+
+static void fi__unlock_folder(void *data) {
+    int folder = *(const int *)data;
+    if (folder < 0) return;
+    flock(folder, LOCK_UN); /* closing is not enough if a child process has inherited it */
+    close(folder);
+}
+
+void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
+    int *file = FI__NEW(job, int, 1);
+    *file = open(folder, O_RDONLY | O_NONBLOCK);
+    while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
+    fi__defer(job, cleanup, fi__unlock_folder, file);
+}
+
+double fi__clock_ms(void) {
+    const int monotonic_clock = 1;
+    struct timespec now;
+    clock_gettime(monotonic_clock, &now);
+    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
 }
 
 void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
@@ -850,6 +1003,17 @@ const char *fi__format(fi__job *job, const char *format, ...) {
 const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string) {
     return string ? FI__COPY(job, arena, char, string, strlen(string) + 1) : NULL;
 }
+
+bool fi__matches(const char *string, const char *pattern) {
+    const char *after_star = NULL, *skipped_to = string;
+    while (*string) {
+        if (*pattern == '*') after_star = ++pattern, skipped_to = string;
+        else if (*pattern == *string) pattern++, string++;
+        else if (after_star) pattern = after_star, string = ++skipped_to;
+        else return false;
+    }
+    return !pattern[strspn(pattern, "*")];
+}
 #line 1 "src/graph/build.c"
 #line 1 "src/graph/graph.h"
 /* The graph of primitives. Shapes are concrete, a node has one result, and nodes never change once
@@ -943,7 +1107,9 @@ typedef enum fi__primitive {
     /* For each row of a matrix, the int64 positions of its first elements in rising order, or with
        `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
     FI__ORDER,
-    FI__SUPPRESS /* see FI__BOXES */
+    FI__SUPPRESS, /* see FI__BOXES */
+    /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
+    FI__FENCE
 } fi__primitive;
 
 /* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
@@ -1051,6 +1217,10 @@ typedef struct fi__origin {
     const char *subject; /* of a step's messages */
 } fi__origin;
 
+/* Nodes are fused only within one realm. Most lie in realm 0; the options set others apart, and
+   those are stored in their own types. With this bit, matrix work is exact too. */
+enum { FI__EXACT_REALM = 1 };
+
 typedef struct fi__node *fi__value;
 typedef FI__ARRAY(fi__value) fi__values;
 
@@ -1062,7 +1232,7 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis, descends;
+        int slot, axis, descends, realm;
         bool is_reversed;
         fi__op op;
         fi__view_rule view;
@@ -1076,6 +1246,7 @@ typedef struct fi__node {
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
+    int realm;
     const fi__origin *origin;
 
     /* Set by the passes that fill in a schedule. */
@@ -1096,6 +1267,7 @@ typedef struct fi__graph {
     FI__ARRAY(fi__output) outputs;
     fi__table by_key;
     const fi__origin *origin; /* given to new nodes */
+    int realm;                /* the same */
     bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
 } fi__graph;
 
@@ -1157,6 +1329,8 @@ FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi_
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
+/* `x` for the graph's current realm to read. Constants need no fence, and stay free to fold. */
+FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
 FI__LIB fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const int64_t *dims);
@@ -1380,6 +1554,13 @@ fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type) {
 
 fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
     return fi__retype(g, FI__CAST, x, type);
+}
+
+fi__value fi__fence(fi__graph *g, fi__value x) {
+    if (x->is_constant || x->realm == g->realm) return x;
+    fi__node draft = fi__draft(FI__FENCE, x->type, &x->shape, &x, 1);
+    draft.as.realm = g->realm;
+    return fi__finish(g, &draft);
 }
 
 /* ---- Views ---- */
@@ -1739,6 +1920,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
     }
+    node->realm = node->input_count && !node->is_weight ? g->realm : 0;
     /* Unrelated ONNX nodes share leaves and weights, so a weight is only credited by name. */
     node->origin = node->input_count && !node->is_weight ? g->origin : NULL;
     /* An operator's closing reshape may end up inside its users, which do none of its work. */
@@ -1770,6 +1952,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
         for (int i = 0; i < copy->input_count; i++)
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
         copy->origin = (*node)->origin;
+        copy->realm = (*node)->realm;
         copy->is_weight = (*node)->is_weight;
     }
     return copy;
@@ -1874,10 +2057,10 @@ bool fi__is_filled_with(fi__value x, double value) {
 
 
 const char *fi__node_text(fi__job *job, fi__value node) {
-    static const char *const names[] = {"INPUT",  "CONSTANT", "IOTA",      "MAP",    "RESHAPE",
-                                        "VIEW",   "PAD",      "CONCAT",    "GATHER", "REDUCE",
-                                        "MATMUL", "CONV",     "ATTENTION", "RECURRENCE", "SCAN",   "SCATTER",
-                                        "ORDER",  "SUPPRESS"};
+    static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
+                                        "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
+                                        "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
+                                        "SCATTER", "ORDER",    "SUPPRESS",  "FENCE"};
     fi__text text = FI__ZERO;
     fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
                fi__shape_text(job, &node->shape),
@@ -2630,6 +2813,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
         if (node->as.op == FI__BITCAST) memcpy(out, in[0], fi__bytes(node));
         else fi__reference_map(node, in, out);
         break;
+    case FI__FENCE:
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
     case FI__VIEW: fi__reference_view(node, in, out); break;
     case FI__PAD: fi__reference_pad(node, in, out); break;
@@ -3431,6 +3615,10 @@ typedef struct fi__names fi__names; /* the model's tensors */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
     int input_count, output_count, slot_count, step_count;
+    const fi_node_info *nodes;
+    const int *realms; /* by node */
+    int node_count;
+    int own_output_count; /* the options ask for the rest */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
@@ -3448,6 +3636,15 @@ FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
    "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
 FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
+/* The ONNX nodes of `origin`, as rising indices into `nodes`. */
+FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin);
+/* The names of the first few of `nodes`, on one line, in scratch memory. */
+FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
+
+/* By node, whether a pattern matches its name. One that matches none fails, and `purpose` ends that
+   message. */
+FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
+                                 const char *purpose);
 
 /* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
    look at `data`. */
@@ -3478,6 +3675,16 @@ typedef struct fi__sequel {
     fi__key key;                         /* equal keys and equal answers lead to equal segments */
 } fi__sequel;
 
+/* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
+typedef struct fi__trace {
+    int node;
+    const fi__value *inputs, *outputs;
+    int input_count, output_count;
+    int first_id, end_id; /* of the primitives that it added */
+} fi__trace;
+
+typedef FI__ARRAY(fi__trace) fi__traces;
+
 /* A stretch of a run that needs no computed value to fix its shapes and its course. */
 typedef struct fi__segment {
     /* Its outputs are the tensors that later segments need; in the last segment, exactly the
@@ -3485,6 +3692,7 @@ typedef struct fi__segment {
        is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
     fi__graph *graph;
     const fi__sequel *sequel; /* NULL in the last segment */
+    fi__traces traces;
 } fi__segment;
 
 /* Segments live in scratch memory. The first takes checked inputs, and ignores their `data`. */
@@ -3529,6 +3737,7 @@ typedef struct fi__onnx_loop {
 
 struct fi__step {
     const onnx_node *node; /* with no attribute that refers to a function's caller */
+    int node_index;        /* in the script's `nodes` */
     bool is_needed;        /* by an output of the model; other steps are skipped */
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
@@ -3568,14 +3777,34 @@ struct fi__names {
 
 /* ---- flatten.c ---- */
 
+typedef struct fi__tensor_name {
+    const char *text;
+    int number;
+} fi__tensor_name;
+
+typedef FI__ARRAY(fi__tensor_name) fi__tensor_names;
+
 typedef struct fi__flat_model {
     fi__step *steps; /* only parts have their rows yet */
     int step_count;
+    const fi_node_info *nodes;
+    int node_count;
     fi__names *names;
-    fi__ints supplied; /* the graph's inputs that have no initializer; in scratch memory */
+    fi__ints supplied;        /* the graph's inputs that have no initializer; in scratch memory */
+    fi__tensor_names tensors; /* of the outermost graph, in order; the same */
 } fi__flat_model;
 
 FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model);
+/* Marks the steps that these outputs of the model need. */
+FI__LIB void fi__require_outputs(fi__job *job, fi__flat_model *flat,
+                                 const fi__tensor_names *outputs);
+
+/* ---- options.c ---- */
+
+FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__script *script);
+/* Returns those that it adds. */
+FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
+                                               const onnx_graph *graph);
 
 /* ---- control.c ---- */
 
@@ -3654,6 +3883,7 @@ typedef struct fi__importer {
     fi__value random_state; /* NULL until this segment draws */
     fi__lap *laps;
     int looped_steps, repeats;
+    fi__traces traces;
 } fi__importer;
 
 static inline const fi__step *fi__step_at_hand(const fi__onnx_call *call) {
@@ -4611,6 +4841,8 @@ typedef struct fi__flattener {
     fi__table functions;
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
+    FI__ARRAY(fi_node_info) nodes;
+    fi__tensor_names tensors;  /* of the outermost graph */
     const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
     int64_t inlined_size;
@@ -4651,6 +4883,8 @@ static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, i
     if (fi__own_number(scope, text))
         fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
     fi__count_inlined(f, 1);
+    fi__tensor_name tensor = {text, number};
+    if (!scope->outer && !scope->call) FI__PUSH(job, f->tensors, tensor);
     fi__table_put(job, &job->scratch, &scope->numbers, fi__mix_string(0, text),
                   FI__COPY(job, &job->scratch, int, &number, 1));
     return number;
@@ -5094,6 +5328,12 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     site.inputs = fi__resolve_inputs(f, scope, node);
     const onnx_function *function = (const onnx_function *)fi__table_get(
         &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
+    fi_node_info info = {site.step.name,
+                         node->op_type,
+                         {node->inputs, node->input_count},
+                         {node->outputs, node->output_count}};
+    site.step.node_index = f->nodes.count;
+    if (!function) FI__PUSH(job, f->nodes, info);
     if (function) fi__inline_call(f, &site, function);
     else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
@@ -5134,16 +5374,15 @@ static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
     }
 }
 
-static void fi__note_model_outputs(fi__flattener *f, const onnx_graph *graph, fi__ints outputs) {
-    if (!outputs.count) fi__fail(f->job, FI_ERROR_MODEL, "the model has no outputs");
-    for (int i = 0; i < outputs.count; i++) {
-        fi__name *name = &f->names.items[outputs.items[i]];
-        const char *obstacle = fi__initializer_obstacle(f->job, name);
+void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_names *outputs) {
+    FI__EACH (fi__tensor_name, output, *outputs) {
+        fi__name *name = &flat->names->all[output->number];
+        const char *obstacle = fi__initializer_obstacle(job, name);
         if (obstacle)
-            fi__fail(f->job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", graph->outputs[i].name,
-                     obstacle);
-        name->last_use = f->steps.count;
+            fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", output->text, obstacle);
+        name->last_use = flat->step_count;
     }
+    fi__mark_needed_steps(flat->steps, flat->step_count, flat->names->all);
 }
 
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
@@ -5163,15 +5402,25 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     names->first_input = f.names.count;
     fi__define_graph_inputs(&f, &top, -1);
     fi__ints outputs = fi__finish_graph(&f, &top);
-    fi__note_model_outputs(&f, &model->graph, outputs);
-    fi__mark_needed_steps(f.steps.items, f.steps.count, f.names.items);
+    if (!outputs.count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
 
     names->all = FI__COPY(job, arena, fi__name, f.names.items, f.names.count);
     names->count = f.names.count;
     names->loop_count = f.loop_count;
     names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
     fi__flat_model flat = {FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count),
-                           f.steps.count, names, top.supplied};
+                           f.steps.count,
+                           FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count),
+                           f.nodes.count,
+                           names,
+                           top.supplied,
+                           f.tensors};
+    fi__tensor_names own = FI__ZERO;
+    for (int i = 0; i < outputs.count; i++) {
+        fi__tensor_name output = {model->graph.outputs[i].name, outputs.items[i]};
+        FI__PUSH(job, own, output);
+    }
+    fi__require_outputs(job, &flat, &own);
     return flat;
 }
 #line 1 "src/import/generators.c"
@@ -5316,6 +5565,7 @@ const fi__operator *fi__generator_operators(int *count) {
 
 
 
+
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
 enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
@@ -5440,7 +5690,7 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
         fi__meaning meaning = row->variant == FI__TAKES_ANY_VALUE
                                   ? fi__look_up(im, step->inputs[i])
                                   : fi__look_up_as(im, step->inputs[i], FI__TENSOR);
-        call.in[i] = meaning.value;
+        call.in[i] = meaning.value ? fi__fence(im->g, meaning.value) : NULL;
         im->g->shape_dependent |= fi__varies(im, &meaning);
     }
     return call;
@@ -5455,6 +5705,7 @@ static bool fi__is_input_of(const fi__onnx_call *call, fi__value value) {
 /* Outputs that a lowering leaves NULL, it has defined itself. */
 static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
+    g->realm = im->script->realms[step->node_index];
     fi__onnx_call call = fi__prepare_call(im, step);
     int first_new_id = g->nodes.count;
     g->origin = fi__origin_of_step(im->job, step->first, step->subject);
@@ -5469,7 +5720,11 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         if (meaning.trim.length && meaning.trim.length->is_constant) fi__apply_trim(im, &meaning);
         fi__define(im, step->outputs[i], meaning);
     }
+    fi__trace trace = {step->node_index,  call.in,      call.out,      call.input_count,
+                       call.output_count, first_new_id, g->nodes.count};
+    if (!im->is_waiting) FI__PUSH(im->job, im->traces, trace);
     g->origin = NULL;
+    g->realm = 0;
     g->shape_dependent = false;
 }
 
@@ -5492,11 +5747,23 @@ fi__value fi__advanced_random_state(fi__importer *im) {
     return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
 }
 
+static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
+    fi_names asked = im->job->options->extra_outputs;
+    for (int i = 0; i < asked.count; i++)
+        if (fi__equal_strings(asked.items[i], output)) return true;
+    return false;
+}
+
 static void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
     for (int i = 0; i < script->output_count; i++) {
         const fi_tensor_info *info = &script->outputs[i];
         fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
+        /* A wildcard cannot tell sequences and optionals from tensors. */
+        fi__shape empty = {1, {0}};
+        if (!meaning.value && i >= script->own_output_count &&
+            !fi__is_named_exactly(im, info->name))
+            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
         if (!meaning.value)
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,
@@ -5519,7 +5786,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         im->position = im->next_position;
     }
     fi__wait_for_lengths(im, script->names->outputs, script->output_count);
-    fi__segment segment = {im->g, NULL};
+    fi__segment segment = {im->g, NULL, im->traces};
     if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
     else fi__add_model_outputs(im);
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
@@ -6409,6 +6676,86 @@ fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each
         merged.dims[axis] *= counts[axis];
     }
     return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
+}
+#line 1 "src/import/options.c"
+/* What the options ask of named nodes and tensors. */
+
+
+
+
+bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
+                         const char *purpose) {
+    bool *is_chosen = FI__NEW(job, bool, script->node_count);
+    for (int i = 0; i < patterns.count; i++) {
+        bool is_found = false;
+        for (int node = 0; node < script->node_count; node++)
+            if (fi__matches(script->nodes[node].name, patterns.items[i]))
+                is_found = is_chosen[node] = true;
+        if (!is_found)
+            fi__fail(job, FI_ERROR_ARGUMENT, "no node is called \"%.300s\", so it cannot be %s",
+                     patterns.items[i], purpose);
+    }
+    return is_chosen;
+}
+
+const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__script *script) {
+    const fi_options *options = job->options;
+    const bool *is_unfused =
+        fi__nodes_matching(job, script, options->unfused_nodes, "left unfused");
+    const bool *is_exact = fi__nodes_matching(job, script, options->fp32_nodes, "kept in float32");
+    int *realms = FI__KEEP(job, arena, int, script->node_count);
+    for (int node = 0; node < script->node_count; node++)
+        realms[node] = (is_unfused[node] ? 2 * (node + 1) : 0) + is_exact[node] * FI__EXACT_REALM;
+    return realms;
+}
+
+static FI__NO_RETURN void fi__refuse_output(fi__job *job, const fi__flat_model *flat,
+                                            const char *pattern) {
+    const char *reason = "no tensor is called that";
+    for (const fi_node_info *node = flat->nodes; node < flat->nodes + flat->node_count; node++)
+        for (int i = 0; i < node->outputs.count; i++)
+            if (*node->outputs.items[i] && fi__matches(node->outputs.items[i], pattern))
+                reason = strchr(pattern, '*')
+                             ? "all that it matches is unused, or inside a loop, branch or function"
+                             : "it lies inside a loop, a branch or a function";
+    fi__fail(job, FI_ERROR_ARGUMENT, "\"%.300s\" cannot be an output: %s", pattern, reason);
+}
+
+/* A wildcard leaves out what the model does not compute, which it may be unable to. */
+static bool fi__is_asked_for(const fi__flat_model *flat, const fi__tensor_name *tensor,
+                             const char *pattern) {
+    const fi__name *name = &flat->names->all[tensor->number];
+    return fi__equal_strings(tensor->text, pattern) ||
+           (name->producer >= 0 && name->last_use >= 0 && fi__matches(tensor->text, pattern));
+}
+
+fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
+                                       const onnx_graph *graph) {
+    fi_names patterns = job->options->extra_outputs;
+    fi__tensor_names extras = FI__ZERO;
+    if (!patterns.count) return extras;
+    fi__table taken = FI__ZERO;
+    fi__ints outputs = FI__ZERO;
+    for (int i = 0; i < graph->output_count; i++) {
+        fi__table_put(job, &job->scratch, &taken, fi__mix_string(0, graph->outputs[i].name), flat);
+        FI__PUSH_IN(job, arena, outputs, flat->names->outputs[i]);
+    }
+    bool *is_found = FI__NEW(job, bool, patterns.count);
+    FI__EACH (fi__tensor_name, tensor, flat->tensors) {
+        bool is_wanted = false;
+        for (int i = 0; i < patterns.count; i++)
+            if (fi__is_asked_for(flat, tensor, patterns.items[i])) is_wanted = is_found[i] = true;
+        fi__key key = fi__mix_string(0, tensor->text);
+        if (!is_wanted || fi__table_get(&taken, key)) continue;
+        fi__table_put(job, &job->scratch, &taken, key, flat);
+        FI__PUSH(job, extras, *tensor);
+        FI__PUSH_IN(job, arena, outputs, tensor->number);
+    }
+    for (int i = 0; i < patterns.count; i++)
+        if (!is_found[i]) fi__refuse_output(job, flat, patterns.items[i]);
+    flat->names->outputs = outputs.items;
+    fi__require_outputs(job, flat, &extras);
+    return extras;
 }
 #line 1 "src/import/ordering.c"
 /* Operators that sort, and those that keep as many elements as the data decide. */
@@ -8907,19 +9254,30 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
 }
 
 static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
-                                   const fi__flat_model *flat, fi__script *script) {
+                                   const fi__flat_model *flat, const fi__tensor_names *extras,
+                                   fi__script *script) {
     fi__ints supplied = flat->supplied;
     fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs = FI__KEEP(job, arena, fi_tensor_info, graph->output_count);
+    fi_tensor_info *outputs =
+        FI__KEEP(job, arena, fi_tensor_info, graph->output_count + extras->count);
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
         outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
+    /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
+    for (int i = 0; i < extras->count; i++) {
+        onnx_value_info undeclared = FI__ZERO;
+        undeclared.name = extras->items[i].text;
+        undeclared.type.kind = ONNX_TYPE_UNKNOWN;
+        undeclared.type.rank = -1;
+        outputs[graph->output_count + i] = fi__describe_tensor(job, &undeclared, false);
+    }
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;
-    script->output_count = graph->output_count;
+    script->own_output_count = graph->output_count;
+    script->output_count = graph->output_count + extras->count;
 }
 
 /* Whatever a step writes may have to be handed to a later segment, with its length. */
@@ -8934,12 +9292,16 @@ static int fi__count_slots(const fi__script *script) {
 const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_model *model) {
     const char *outer_subject = job->subject;
     fi__flat_model flat = fi__flatten(job, arena, model);
+    fi__tensor_names extras = fi__add_extra_outputs(job, arena, &flat, &model->graph);
     fi__match_operators(job, flat.names, flat.steps, flat.step_count);
     fi__script *script = FI__KEEP(job, arena, fi__script, 1);
-    fi__describe_interface(job, arena, &model->graph, &flat, script);
+    fi__describe_interface(job, arena, &model->graph, &flat, &extras, script);
     job->subject = outer_subject;
     script->steps = flat.steps;
     script->step_count = flat.step_count;
+    script->nodes = flat.nodes;
+    script->node_count = flat.node_count;
+    script->realms = fi__assign_realms(job, arena, script);
     script->names = flat.names;
     script->slot_count = fi__count_slots(script);
     return script;
@@ -8949,6 +9311,29 @@ const char *fi__step_name(const fi__script *script, int step) { return script->s
 
 const char *fi__step_operator(const fi__script *script, int step) {
     return script->steps[step].node->op_type;
+}
+
+fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin) {
+    fi__ints nodes = fi__origin_steps(job, origin);
+    int count = 0;
+    /* An origin names a node's first step, perhaps once for each iteration of a loop. */
+    FI__EACH (int, step, nodes) {
+        int node = script->steps[*step].node_index;
+        if (!count || nodes.items[count - 1] != node) nodes.items[count++] = node;
+    }
+    nodes.count = count;
+    return nodes;
+}
+
+const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    const int most = 6;
+    fi__text list = FI__ZERO;
+    for (int i = 0; i < FI__MIN(nodes->count, most); i++)
+        fi__append(job, &list, "%s%s", i ? ", " : "", script->nodes[nodes->items[i]].name);
+    if (nodes->count > most) fi__append(job, &list, " and %d more", nodes->count - most);
+    FI__EACH (char, c, list)
+        if ((unsigned char)*c < ' ') *c = '?';
+    return nodes->count ? list.items : "";
 }
 
 /* ---- Checking inputs ---- */
@@ -11144,6 +11529,8 @@ const fi__operator *fi__window_operators(int *count) {
 /* The most elements that one block keeps in registers while it goes over them several times. */
 #define FI__LONGEST_HELD_ROW 32768
 
+#define FI__RESULT_BOUNDARY "it is an output, or is kept while the host reads a computed value"
+
 /* How a value lies in memory, if it is stored at all. */
 typedef struct fi__placement {
     fi_type type;
@@ -11163,7 +11550,14 @@ typedef struct fi__group {
     fi__values reductions; /* the last first */
     fi__values stores;     /* the last first */
     int size;
+    const fi__origin *origin; /* of its nodes */
+    const char *boundary;     /* why its last result is stored */
 } fi__group;
+
+typedef struct fi__stage {
+    const char *pass;
+    const fi__graph *graph; /* after it */
+} fi__stage;
 
 typedef struct fi__schedule {
     fi__graph *graph;
@@ -11171,6 +11565,7 @@ typedef struct fi__schedule {
     const int *uses;             /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
+    FI__ARRAY(fi__stage) stages;
 } fi__schedule;
 
 /* `capability` is the GPU's, such as 90. */
@@ -11179,10 +11574,11 @@ FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, in
 static inline bool fi__is_anchor(fi__value x) {
     return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
 }
-/* Work that has kernels of its own, with nothing fused after it. */
+/* Work that has kernels of its own, or a fence, with nothing fused after it. */
 static inline bool fi__stands_alone(fi__value x) {
-    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION || x->primitive == FI__SCAN ||
-           x->primitive == FI__SCATTER || x->primitive == FI__ORDER || x->primitive == FI__SUPPRESS;
+    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
+           x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
+           x->primitive == FI__SUPPRESS || x->primitive == FI__FENCE;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
@@ -11194,6 +11590,10 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
 }
 static inline fi__value fi__view_base(fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
+    return x;
+}
+static inline fi__value fi__unfenced(fi__value x) {
+    while (x->primitive == FI__FENCE) x = x->inputs[0];
     return x;
 }
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
@@ -11239,12 +11639,17 @@ FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 /* ---- Passes that fill in the schedule ---- */
 
 FI__LIB void fi__choose_precision(fi__schedule *s);
+FI__LIB void fi__widen_realms(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
 
 /* The type in which matrix work reads operands of `type`. */
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
+
+static inline fi_precision fi__precision_of(const fi__schedule *s, fi__value node) {
+    return node->realm & FI__EXACT_REALM ? FI_PRECISION_EXACT : s->precision;
+}
 
 #endif
 #line 4 "src/passes/attention.c"
@@ -12142,7 +12547,7 @@ typedef struct fi__fusion_facts {
     fi__value latest_anchor; /* the last one that it depends on */
     fi__kin *kin;            /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
-    bool needs_memory;       /* some user takes it from memory, whatever it is */
+    const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     bool is_read;
     bool is_read_many_ways;
     fi__reading first; /* in the group that runs first; out of step if any there is */
@@ -12161,7 +12566,8 @@ static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
     const fi__shape *rows = &anchor->inputs[0]->shape;
     fi__key key = anchor->primitive != FI__REDUCE
                       ? anchor->key
-                      : fi__mix_bytes(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                      : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                                              (uint64_t)anchor->realm),
                                       rows->dims, (size_t)rows->rank * sizeof *rows->dims);
     fi__kin *kin = (fi__kin *)fi__table_get(&f->kins, key), unclaimed = {-1};
     if (!kin) kin = FI__COPY(job, &job->scratch, fi__kin, &unclaimed, 1);
@@ -12242,32 +12648,41 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         bool spreads = fi__spreads(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
                        !fi__is_better_left(node, input->latest_anchor);
-        own->is_epilogue |= spreads || (follows && !input->needs_memory);
+        own->is_epilogue |= spreads || (follows && !input->need);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
         must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;
     }
     own->is_epilogue &= !must_wait;
 }
 
+/* The first reason is the one that is reported. */
+static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
+    if (!f->facts[node->id].need) f->facts[node->id].need = reason;
+}
+
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
-        f->facts[output->value->id].needs_memory = true;
+        fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
     for (int id = 0; id < s->graph->nodes.count; id++) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        f->facts[id].needs_memory |=
-            placement->host || placement->is_joined || fi__stands_alone(node);
+        if (placement->host || placement->is_joined)
+            fi__need_memory(f, node, "it is written to its place in a concatenation");
+        if (fi__stands_alone(node))
+            fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
-                f->facts[fi__operand_to_store(f, input)->id].needs_memory = true;
-            /* Weights are computed once, not in each run. */
+                fi__need_memory(f, fi__operand_to_store(f, input),
+                                "matrix work reads it, and takes its operands from memory");
+            if (node->primitive == FI__FENCE)
+                fi__need_memory(f, input, "the options keep it apart from what reads it");
             if (input->is_weight && !node->is_weight)
-                f->facts[fi__view_base(input)->id].needs_memory = true;
+                fi__need_memory(f, fi__view_base(input), "it is a weight, computed only once");
         }
     }
 }
@@ -12313,44 +12728,53 @@ static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, b
     }
 }
 
-/* Whether the first group that reads `node` may also compute it. */
-static bool fi__may_join(const fi__fuser *f, fi__value node, bool is_stored) {
+/* Why the first group that reads `node` may not also compute it, or NULL if it may. `need` is why
+   it has to be stored, if it has. */
+static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, const char *need) {
     const fi__fusion_facts *own = &f->facts[node->id];
     if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
-        return false;
-    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !is_stored;
+        return need;
+    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !need;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
-        return false;
-    if (own->first.number) return !is_stored && (!own->is_epilogue || fi__is_cheap(node));
-    return !own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor);
+        return need ? need : "the kernel that reads it has reached the largest size";
+    if (own->first.number) {
+        if (need || !own->is_epilogue || fi__is_cheap(node)) return need;
+        return "it is read in another order than that in which it is computed";
+    }
+    if (!own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor)) return NULL;
+    return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
 /* One that runs before all that read `node`: with other results of its anchor, or else a new one.
  */
-static int fi__group_to_store(fi__fuser *f, fi__value node) {
+static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary) {
     const fi__fusion_facts *own = &f->facts[node->id];
     int sibling = own->is_epilogue ? own->kin->claimant : -1;
     if (sibling > (own->is_read ? own->first.group : -1) &&
         f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
         return sibling;
     fi__group empty = FI__ZERO;
+    empty.boundary = boundary;
     FI__PUSH(f->s->graph->job, f->s->groups, empty);
-
     return f->s->groups.count - 1;
 }
 
 static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
-    bool is_stored = own->needs_memory || (own->is_read_many_ways && !fi__is_cheap(node));
+    const char *need = own->need;
+    if (!need && own->is_read_many_ways && !fi__is_cheap(node))
+        need = "it is read in several ways, and would be computed again for each";
+    const char *obstacle = fi__obstacle_to_joining(f, node, need);
+    bool is_stored = need || obstacle;
     fi__reading reading = own->first;
-    if (!fi__may_join(f, node, is_stored)) {
-        reading.group = fi__group_to_store(f, node);
+    if (obstacle) {
+        reading.group = fi__group_to_store(f, node, obstacle);
         reading.number = 0;
-        is_stored = true;
     }
     fi__group *group = &f->s->groups.items[reading.group];
     group->size++;
+    group->origin = fi__join_origins(job, group->origin, node->origin);
     node->is_stored = is_stored;
     if (is_stored) FI__PUSH(job, group->stores, node);
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
@@ -12401,6 +12825,7 @@ static int fi__inner_after_view(fi__value node, int inner) {
 static int fi__inherited_inner(const int *inners, fi__value node) {
     int last = fi__rank(node) - 1;
     if (node->primitive == FI__CONV) return 1;
+    if (node->primitive == FI__FENCE) return inners[node->inputs[0]->id];
     if (node->primitive == FI__MATMUL || fi__stands_alone(node) || node->is_constant) return last;
     if (node->primitive == FI__RESHAPE)
         return fi__inner_after_reshape(node, inners[node->inputs[0]->id]);
@@ -12430,7 +12855,7 @@ void fi__choose_layout(fi__schedule *s) {
     bool *is_convolved = FI__NEW(s->graph->job, bool, nodes->count);
     FI__EACH (fi__value, node, *nodes)
         if (s->uses[(*node)->id] && (*node)->primitive == FI__CONV)
-            is_convolved[(*node)->inputs[0]->id] = true;
+            is_convolved[fi__unfenced((*node)->inputs[0])->id] = true;
     for (int id = 0; id < nodes->count; id++) {
         fi__value node = nodes->items[id];
         fi__placement *placement = &s->placements[id];
@@ -12676,48 +13101,57 @@ fi__value fi__split_image_norm(fi__rewriter *r, fi__value node) {
 #line 1 "src/passes/passes.c"
 
 
-static fi__graph *fi__run_rule(const fi__graph *graph, fi__rule *rule, const char *name) {
-    fi__graph *rewritten = fi__rewrite(graph, rule);
-    fi__verify(rewritten, name);
-    return rewritten;
+static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass) {
+    fi__stage stage = {pass, graph};
+    FI__PUSH(graph->job, s->stages, stage);
+    s->graph = graph;
+}
+
+static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
+    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__verify(s->graph, pass);
 }
 
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
 static void fi__drop_closing_reshapes(fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
         fi__value reshape = output->value;
-        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0])) continue;
+        if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0]) ||
+            reshape->inputs[0]->primitive == FI__FENCE)
+            continue;
         output->value = reshape->inputs[0];
         fi__credit(graph, output->value, reshape->origin);
     }
 }
 
-static fi__schedule fi__start_schedule(fi__graph *graph, fi_precision precision) {
-    fi__schedule s = FI__ZERO;
-    s.graph = graph;
-    s.precision = precision;
-    s.uses = fi__count_uses(graph);
-    s.placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
-    for (int id = 0; id < graph->nodes.count; id++) s.placements[id].slot = -1;
+static void fi__start_placements(fi__schedule *s) {
+    const fi__graph *graph = s->graph;
+    s->uses = fi__count_uses(graph);
+    s->placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
+    for (int id = 0; id < graph->nodes.count; id++) s->placements[id].slot = -1;
     /* Any other output is copied to its slot at the end. */
     FI__EACH (fi__output, output, graph->outputs)
-        if (output->value->input_count && !output->value->is_weight)
-            s.placements[output->value->id].slot = output->slot;
-    return s;
+        if (output->value->input_count && !output->value->is_weight &&
+            output->value->primitive != FI__FENCE)
+            s->placements[output->value->id].slot = output->slot;
 }
 
 fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability) {
-    graph = fi__run_rule(graph, fi__fold, "fold");
-    if (capability >= 80) graph = fi__run_rule(graph, fi__recognize_attention, "attention");
-    graph = fi__run_rule(graph, fi__split_gates, "split gates");
-    graph = fi__run_rule(graph, fi__merge_projections, "merge projections");
-    graph = fi__run_rule(graph, fi__split_image_norm, "image norms");
-    graph = fi__run_rule(graph, fi__remove_strides, "remove strides");
-    graph = fi__run_rule(graph, fi__split_long_reduction, "split reductions");
-    fi__drop_closing_reshapes(graph);
-    fi__schedule s = fi__start_schedule(graph, precision);
+    fi__schedule s = FI__ZERO;
+    s.precision = precision;
+    fi__reach_stage(&s, graph, "import");
+    fi__run_rule(&s, fi__fold, "fold");
+    if (capability >= 80) fi__run_rule(&s, fi__recognize_attention, "attention");
+    fi__run_rule(&s, fi__split_gates, "split gates");
+    fi__run_rule(&s, fi__merge_projections, "merge projections");
+    fi__run_rule(&s, fi__split_image_norm, "image norms");
+    fi__run_rule(&s, fi__remove_strides, "remove strides");
+    fi__run_rule(&s, fi__split_long_reduction, "split reductions");
+    fi__drop_closing_reshapes(s.graph);
+    fi__start_placements(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
+    fi__widen_realms(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;
@@ -13075,6 +13509,24 @@ fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
     fi__value weight = fi__slice(g, whole.matmul->inputs[1], 2, start, half, 1);
     return fi__reshape(g, fi__project(g, whole.matmul->inputs[0], weight, bias), &node->shape);
 }
+#line 1 "src/passes/realms.c"
+/* Overrules the choice of precision where the options have set nodes apart. */
+
+
+void fi__widen_realms(fi__schedule *s) {
+    const fi__values *nodes = &s->graph->nodes;
+    bool *is_read_wide = FI__NEW(s->graph->job, bool, nodes->count);
+    for (int id = nodes->count - 1; id >= 0; id--) {
+        fi__value node = nodes->items[id];
+        bool is_fence = node->primitive == FI__FENCE;
+        if (!s->uses[id] || !(node->realm || is_fence || is_read_wide[id])) continue;
+        s->placements[id].type = node->type;
+        node->is_rough = false;
+        /* Constants cross into a realm with no fence. */
+        for (int i = 0; i < node->input_count; i++)
+            is_read_wide[node->inputs[i]->id] |= is_fence || node->inputs[i]->is_constant;
+    }
+}
 #line 1 "src/passes/reductions.c"
 /* One block computes each result of a reduction, so a few long ones would leave most of the GPU
    idle. They become two reductions: many partial results, and then those. */
@@ -13163,6 +13615,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         fi__value *inputs = FI__NEW(job, fi__value, node->input_count);
         for (int i = 0; i < node->input_count; i++) inputs[i] = renamed[node->inputs[i]->id];
         r.g->origin = node->origin;
+        r.g->realm = node->realm;
         r.g->shape_dependent = node->is_constant && !node->is_weight;
         fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs));
         fi__credit(r.g, result, r.g->origin);
@@ -13173,6 +13626,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         for (int i = 0; i < node->input_count; i++) r.uses.items[result->id] -= inputs[i] == result;
     }
     r.g->origin = NULL;
+    r.g->realm = 0;
     r.g->shape_dependent = false;
     FI__EACH (fi__output, output, old->outputs)
         fi__add_output(r.g, renamed[output->value->id], output->slot);
@@ -13354,6 +13808,8 @@ typedef struct fi__home {
     int inner;
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
     int64_t offset, strides[FI_MAX_RANK]; /* in elements */
+    fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
+    int64_t reach;   /* how many of its elements a kernel that is given this home touches */
 } fi__home;
 
 /* The values that can be loaded, which grow as groups are lowered. */
@@ -13442,6 +13898,7 @@ typedef struct fi__program {
     bool is_wide;       /* some index needs 64 bits */
     FI__ARRAY(fi__expr) expressions;
     fi__table by_key, by_place;
+    fi__values computed;      /* and not loaded; one may be there several times */
     const fi__origin *origin; /* of everything evaluated */
 } fi__program;
 
@@ -13720,6 +14177,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
+    FI__PUSH(p->job, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
     fi__coordinates source = FI__ZERO;
@@ -13775,11 +14233,13 @@ bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi
     if (!home) return false;
 
     fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, home, &place)));
-    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}};
+    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}, home->value, 1};
     int matched = 0;
-    for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++)
-        if (address.terms[matched].atom == fi__index_value(p, counters.at[axis]))
-            found.strides[axis] = address.terms[matched++].factor;
+    for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++) {
+        if (address.terms[matched].atom != fi__index_value(p, counters.at[axis])) continue;
+        found.strides[axis] = address.terms[matched++].factor;
+        found.reach *= fi__dim(value, axis);
+    }
     *alias = found;
     return matched == address.count;
 }
@@ -13792,6 +14252,8 @@ fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner) {
     fi__home home = FI__ZERO;
     home.type = type;
     home.inner = inner;
+    home.value = value;
+    home.reach = fi__count(value);
     home.owns_padding = fi__is_channels_last(fi__rank(value), inner);
     int64_t stride = 1;
     if (fi__rank(value)) {
@@ -14146,6 +14608,7 @@ typedef struct fi__field {
     uint64_t bits;           /* for a pointer, the offset in `buffer` */
     fi__buffer *buffer;
     bool is_written;
+    const fi__home *home; /* of a pointer that has a name */
 } fi__field;
 
 typedef struct fi__setting {
@@ -14195,14 +14658,18 @@ FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
 /* Adds the program's own fields, and returns a key that stands for the text. Builds no text. */
 FI__LIB fi__key fi__complete_design(fi__design *d);
+/* A name for the function of a completed design, such as "conv_mma_add_max_0f3a9c71". Layers share
+   kernels, so it tells only what the text does. */
+FI__LIB const char *fi__design_symbol(const fi__design *d, fi__key key);
 /* The text of a completed design, in scratch memory. */
-FI__LIB const char *fi__design_text(const fi__design *d);
+FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 
 #endif
 #line 2 "src/codegen/source.c"
 
 
 
+#include <ctype.h>
 #include <stdarg.h>
 
 /* The same code runs twice: to digest what it would write and collect the arguments, and, for a
@@ -14242,8 +14709,8 @@ static const char *fi__register_type(fi_type type) {
 
 static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
                                 uint64_t bits) {
-    fi__field field = {type, name, size, (int)fi__round_up(d->argument_bytes, size),
-                       bits, NULL, false};
+    fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
+                       bits, NULL, false, NULL};
     d->argument_bytes = field.at + size;
     FI__PUSH(d->program->job, d->fields, field);
     return &d->fields.items[d->fields.count - 1];
@@ -14287,20 +14754,25 @@ void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
     fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
 }
 
+static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
+                                const fi__home *home) {
+    fi__job *job = d->program->job;
+    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->home = FI__COPY(job, &job->scratch, fi__home, home, 1);
+    return field;
+}
+
 void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
-    fi__add_field(d, "const char *", name, 8, fi__byte_offset(home, home->offset))->buffer =
-        home->buffer;
+    fi__pass_home(d, "const char *", name, 8, home);
 }
 
 void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
-    fi__field *field = fi__add_field(d, "char *", name, 8, fi__byte_offset(home, home->offset));
-    field->buffer = home->buffer;
-    field->is_written = true;
+    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
 }
 
 void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
-    fi__add_field(d, "TensorMap", name, 128, fi__byte_offset(home, home->offset))->buffer =
-        home->buffer;
+    fi__pass_home(d, "TensorMap", name, 128, home);
 }
 
 /* ---- Text ---- */
@@ -14709,11 +15181,30 @@ fi__key fi__complete_design(fi__design *d) {
     return w.key;
 }
 
-const char *fi__design_text(const fi__design *d) {
+const char *fi__design_symbol(const fi__design *d, fi__key key) {
+    enum { MOST_OPS = 4 };
+    fi__job *job = d->program->job;
+    fi__text symbol = FI__ZERO;
+    bool is_named[FI__OP_COUNT] = {false};
+    int named = 0;
+    fi__append(job, &symbol, "%s", d->name);
+    FI__EACH (fi__expr, each, d->program->expressions) {
+        fi__expr e = *each;
+        bool is_arithmetic = e->form == FI__COMPUTE || e->form == FI__TOTAL;
+        if (!e->label || !is_arithmetic || !fi__is_float(e->type) || is_named[e->op]) continue;
+        is_named[e->op] = true;
+        if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
+    }
+    FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
+    return fi__format(job, "%s_%08x", symbol.items, (unsigned)key);
+}
+
+const char *fi__design_text(const fi__design *d, const char *symbol) {
     fi__design copy = *d;
     fi__writer w = FI__ZERO;
     w.d = &copy;
     while (w.next_field < d->fields.count && d->fields.items[w.next_field].name) w.next_field++;
+    fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     fi__put_body(&w);
     return w.text.items;
@@ -14746,7 +15237,11 @@ typedef unsigned long long fi__address; /* on the device */
 /* Each is FI__ and NVIDIA's name. */
 enum {
     FI__CUDA_ERROR_OUT_OF_MEMORY = 2,
+    FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE = 13,
     FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36,
+    FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH = 37,
+    FI__CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
@@ -14932,6 +15427,7 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
+FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
 /* Makes the device current on this thread, until `cleanup` is undone. */
 FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device);
@@ -15181,18 +15677,38 @@ void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *opera
 }
 #line 1 "src/cuda/cache.c"
 #line 1 "src/cuda/cache.h"
-/* The disk cache: one checksummed file for each key. It only saves time, so whatever goes wrong
-   with it counts as a miss. */
+/* Records: the kernels and tuning that a model has, as opaque bytes under keys. They come from
+   work done, from engine and tuning files, and from the disk cache, which is one checksummed file
+   for each key. That only saves time, so whatever goes wrong with it counts as a miss. */
 #ifndef FI__CACHE_H
 #define FI__CACHE_H
 
 
 
-/* The folder that the options ask for, or "" for none. */
-FI__LIB const char *fi__cache_folder(fi__job *job);
-/* NULL on a miss. The bytes are in scratch memory, and a NUL follows them. */
-FI__LIB const char *fi__cache_read(fi__job *job, fi__key key);
-FI__LIB void fi__cache_write(fi__job *job, fi__key key, const void *bytes, size_t size);
+typedef enum fi__record_kind { FI__KERNEL_RECORD, FI__TUNING_RECORD } fi__record_kind;
+
+typedef struct fi__record {
+    fi__record_kind kind;
+    fi__key key;       /* stands for all that decides whether the record applies */
+    const char *bytes; /* aligned to 16, and followed by a NUL */
+    size_t size;
+} fi__record;
+
+typedef struct fi__records {
+    fi__arena *arena;
+    fi__table by_key;
+} fi__records;
+
+/* Copies the record, in place of any with its key. */
+FI__LIB void fi__hold_record(fi__job *job, fi__records *records, fi__record record);
+/* The bytes, or NULL. */
+FI__LIB const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi__key key);
+
+/* These two also hold the record. The disk keeps apart what each `maker` made, such as a version
+   of NVRTC. Reading gives the bytes, or NULL on a miss. */
+FI__LIB const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind,
+                                   fi__key key, int maker);
+FI__LIB void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker);
 
 #endif
 #line 2 "src/cuda/cache.c"
@@ -15202,7 +15718,20 @@ FI__LIB void fi__cache_write(fi__job *job, fi__key key, const void *bytes, size_
 
 #include <stdlib.h>
 
-const char *fi__cache_folder(fi__job *job) {
+void fi__hold_record(fi__job *job, fi__records *records, fi__record record) {
+    char *bytes = FI__KEEP(job, records->arena, char, record.size + 1);
+    record.bytes = (const char *)memcpy(bytes, record.bytes, record.size);
+    fi__table_put(job, records->arena, &records->by_key, record.key,
+                  FI__COPY(job, records->arena, fi__record, &record, 1));
+}
+
+const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi__key key) {
+    const fi__record *record = (const fi__record *)fi__table_get(&records->by_key, key);
+    return record && record->kind == kind ? record->bytes : NULL;
+}
+
+/* The folder that the options ask for, or "" for none. */
+static const char *fi__cache_folder(fi__job *job) {
     const char *chosen =
         job->options->cache_dir ? job->options->cache_dir : getenv("FASTINFER_CACHE_DIR");
     if (chosen) return chosen;
@@ -15210,36 +15739,40 @@ const char *fi__cache_folder(fi__job *job) {
     return users ? fi__format(job, "%s/fastinfer", users) : "";
 }
 
-static const char *fi__cache_path(fi__job *job, fi__key key) {
+static const char *fi__cache_path(fi__job *job, fi__key name) {
     const char *folder = fi__cache_folder(job);
-    return *folder ? fi__format(job, "%s/%016llx", folder, (unsigned long long)key) : NULL;
+    return *folder ? fi__format(job, "%s/%016llx", folder, (unsigned long long)name) : NULL;
 }
 
-const char *fi__cache_read(fi__job *job, fi__key key) {
-    const char *path = fi__cache_path(job, key);
+const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind, fi__key key,
+                           int maker) {
+    fi__key name = fi__mix(key, (uint64_t)maker);
+    const char *path = fi__cache_path(job, name);
     fi__mapping file;
     if (!path || fi__map_file(path, &file)) return NULL;
     fi__cleanup mapped;
     fi__defer(job, &mapped, fi__unmap_file, &file);
-    char *payload = NULL;
-    if (file.size > sizeof(fi__key)) {
-        size_t size = file.size - sizeof(fi__key);
-        fi__key checksum = fi__mix_bytes(key, file.bytes, size);
-        if (memcmp(&checksum, (const char *)file.bytes + size, sizeof checksum) == 0)
-            payload = (char *)memcpy(FI__NEW(job, char, size + 1), file.bytes, size);
+    bool is_sound = file.size > sizeof(fi__key);
+    if (is_sound) {
+        fi__record record = {kind, key, (const char *)file.bytes, file.size - sizeof(fi__key)};
+        fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
+        is_sound = memcmp(&checksum, record.bytes + record.size, sizeof checksum) == 0;
+        if (is_sound) fi__hold_record(job, records, record);
     }
     fi__undo(job);
-    return payload;
+    return is_sound ? fi__held_record(records, kind, key) : NULL;
 }
 
-void fi__cache_write(fi__job *job, fi__key key, const void *bytes, size_t size) {
-    const char *path = fi__cache_path(job, key);
+void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker) {
+    fi__hold_record(job, records, record);
+    fi__key name = fi__mix(record.key, (uint64_t)maker);
+    const char *path = fi__cache_path(job, name);
     if (!path) return;
-    fi__key checksum = fi__mix_bytes(key, bytes, size);
-    char *contents = (char *)memcpy(FI__NEW(job, char, size + sizeof checksum), bytes, size);
-    memcpy(contents + size, &checksum, sizeof checksum);
-    if (!fi__replace_file(job, path, contents, size + sizeof checksum))
-        fi__log(job, "cannot write %s", path);
+    fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
+    const fi__mapping pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
+    fi__make_private_folders(job, path);
+    const char *fault = fi__replace_file(job, path, pieces, FI__COUNT(pieces), false);
+    if (fault) fi__log(job, "cannot write %s: %s", path, fault);
 }
 #line 1 "src/cuda/device.c"
 
@@ -15294,7 +15827,7 @@ void fi__check_cuda(fi__job *job, const fi__device *device, int status, const ch
                  "%s failed: %s (CUDA error %d)", call, fi__cuda_message(device, status), status);
 }
 
-static int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
+int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
     int value = 0;
     FI__CUDA(job, device, cuDeviceGetAttribute, &value, attribute, device->handle);
     return value;
@@ -15464,6 +15997,7 @@ double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event) {
 
 
 
+
 typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
@@ -15480,12 +16014,13 @@ typedef struct fi__nvrtc {
 typedef struct fi__jit {
     fi__arena *arena;
     fi__table by_design;
+    fi__records records; /* the model's tuning too */
     fi__nvrtc nvrtc;
 } fi__jit;
 
 /* Completes the design. Needs no GPU. */
 FI__LIB fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design);
-/* Loads those that are not loaded, from the disk cache or else by compiling on all processors. */
+/* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);
@@ -15499,7 +16034,6 @@ FI__LIB fi__key fi__kernel_library_key(void);
 
 
 
-
 enum { FI__FILE_COUNT = FI__COUNT(fi__kernel_files) };
 
 fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
@@ -15508,8 +16042,8 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
     if (kernel) return kernel;
     kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-    kernel->name = design->name;
-    kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design));
+    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design, key));
+    kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design, kernel->name));
     fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
     return kernel;
 }
@@ -15593,8 +16127,19 @@ static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *
     kernel->function = function;
 }
 
-static void fi__collect(fi__job *job, const fi__nvrtc *nvrtc, const fi__device *device,
+/* A driver refuses what a much newer NVRTC made, as may be in an engine from another machine. */
+static bool fi__load_recorded(fi__job *job, const fi__device *device, fi__kernel *kernel,
+                              const char *binary) {
+    void *module = kernel->module;
+    if (!binary || (!module && device->cuModuleLoadData(&module, binary))) return false;
+    kernel->module = module;
+    fi__load_binary(job, device, kernel, binary);
+    return true;
+}
+
+static void fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
                         const fi__compilation *c) {
+    const fi__nvrtc *nvrtc = &jit->nvrtc;
     size_t size = 0;
     if (c->status || nvrtc->nvrtcGetCUBINSize(c->program, &size)) {
         if (c->program) nvrtc->nvrtcGetProgramLogSize(c->program, &size);
@@ -15607,7 +16152,8 @@ static void fi__collect(fi__job *job, const fi__nvrtc *nvrtc, const fi__device *
     nvrtc->nvrtcGetCUBIN(c->program, binary);
     fi__log(job, "compiled %s %016llx", c->kernel->name, (unsigned long long)c->key);
     fi__load_binary(job, device, c->kernel, binary);
-    fi__cache_write(job, c->key, binary, size);
+    fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
+    fi__cache_write(job, &jit->records, record, nvrtc->version);
 }
 
 void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
@@ -15619,21 +16165,22 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
         if ((*kernel)->function || (*kernel)->is_queued) continue;
-        if (!environment) {
-            fi__load_nvrtc(job, &jit->nvrtc);
-            environment = fi__mix(fi__mix(fi__kernel_library_key(), (uint64_t)jit->nvrtc.version),
-                                  (uint64_t)device->target.capability);
-        }
+        if (!environment)
+            environment = fi__mix(fi__kernel_library_key(), (uint64_t)device->target.capability);
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
-        const char *binary = fi__cache_read(job, c.key);
-        if (binary) fi__load_binary(job, device, c.kernel, binary);
-        else FI__PUSH(job, batch.work, c), c.kernel->is_queued = true;
+        const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
+        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        fi__load_nvrtc(job, &jit->nvrtc);
+        binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
+        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        FI__PUSH(job, batch.work, c);
+        c.kernel->is_queued = true;
     }
     if (batch.work.count) {
         fi__prepare_batch(job, &batch, &device->target);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
-    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, &jit->nvrtc, device, c);
+    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, jit, device, c);
     fi__undo(job);
 }
 
@@ -15651,6 +16198,48 @@ void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
 
 
 
+#line 1 "src/cuda/limits.h"
+/* The least work of a launch, and the least time in which a GPU could do it. */
+#ifndef FI__LIMITS_H
+#define FI__LIMITS_H
+
+
+
+
+/* Arithmetic that has a rate of its own. TF32 and half precision are on the tensor cores. */
+typedef enum fi__unit {
+    FI__FLOAT_UNIT,
+    FI__DOUBLE_UNIT,
+    FI__TF32_UNIT,
+    FI__HALF_UNIT,
+    FI__UNIT_COUNT
+} fi__unit;
+
+typedef struct fi__operand {
+    fi__key key;
+    fi_operand_info info;
+    double elements;   /* those that are touched */
+    bool is_uncertain; /* the data decides, and it may be far fewer */
+} fi__operand;
+
+typedef struct fi__work {
+    FI__ARRAY(fi__operand) operands;
+    double flops[FI__UNIT_COUNT];
+    bool is_copy;
+} fi__work;
+
+/* Rates are per second, at the highest clocks. All zeros stands for no GPU. */
+typedef struct fi__peaks {
+    double flops[FI__UNIT_COUNT];
+    double memory_rate, cache_rate, cache_bytes;
+} fi__peaks;
+
+FI__LIB fi__peaks fi__peaks_of(fi__job *job, const fi__device *device);
+/* Fills in the FLOPs, the bytes, and the limits that follow from them. */
+FI__LIB void fi__weigh_work(const fi__work *work, const fi__peaks *peaks, fi_launch_info *info);
+
+#endif
+#line 8 "src/cuda/launch.h"
 
 /* In place of an entry of the table of addresses: the stream's `fault`. */
 enum { FI__FAULT_BASE = -1 };
@@ -15687,8 +16276,11 @@ typedef struct fi__launch {
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
-    const char *const *candidates;
+    const char *boundary; /* a literal */
+    const char *label;    /* of its range in Nsight; NULL unless that is listening */
+    const fi_candidate_info *candidates;
     int candidate_count;
+    fi__work work;
 } fi__launch;
 
 typedef FI__ARRAY(fi__launch) fi__launches;
@@ -15702,6 +16294,22 @@ FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch 
 
 #endif
 #line 2 "src/cuda/launch.c"
+
+#line 1 "src/cuda/nvtx.h"
+/* Named ranges for Nsight. NVTX has no library to link: a tool that wants ranges names one of its
+   own in the environment, and that fills in the program's tables of functions. */
+#ifndef FI__NVTX_H
+#define FI__NVTX_H
+
+
+
+/* Whether a tool is listening. The first call in the process attaches it. */
+FI__LIB bool fi__wants_ranges(void);
+/* Only if a tool is listening. The range ends when `cleanup` is undone. */
+FI__LIB void fi__begin_range(fi__job *job, fi__cleanup *cleanup, const char *label);
+
+#endif
+#line 4 "src/cuda/launch.c"
 
 enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
 
@@ -15740,21 +16348,9 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
 
-void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
-               const fi__address *bases, bool may_overlap) {
+static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+                             bool may_overlap) {
     const fi__device *device = stream->device;
-    for (int i = 0; i < launch->reference_count; i++) {
-        const fi__reference *reference = &launch->references[i];
-        fi__address address = reference->base == FI__FAULT_BASE
-                                  ? (uintptr_t)stream->fault
-                                  : bases[reference->base] + reference->offset;
-        memcpy(launch->arguments + reference->at, &address, sizeof address);
-    }
-    if (launch->gemm) {
-        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
-                       stream->handle);
-        return;
-    }
     if (launch->map)
         fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
     fi__CUlaunchAttribute overlap = {
@@ -15767,6 +16363,154 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                                  may_overlap && device->target.capability >= 90};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
+}
+
+void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+               const fi__address *bases, bool may_overlap) {
+    for (int i = 0; i < launch->reference_count; i++) {
+        const fi__reference *reference = &launch->references[i];
+        fi__address address = reference->base == FI__FAULT_BASE
+                                  ? (uintptr_t)stream->fault
+                                  : bases[reference->base] + reference->offset;
+        memcpy(launch->arguments + reference->at, &address, sizeof address);
+    }
+    fi__cleanup ranged;
+    if (launch->label) fi__begin_range(job, &ranged, launch->label);
+    if (launch->gemm)
+        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
+                       stream->handle);
+    else fi__issue_kernel(job, stream, launch, may_overlap);
+    if (launch->label) fi__undo(job);
+}
+#line 1 "src/cuda/limits.c"
+
+
+#include <math.h>
+
+fi__peaks fi__peaks_of(fi__job *job, const fi__device *device) {
+    /* Dense FLOPs of one multiprocessor in one clock, by unit, on the best card of each kind. */
+    static const struct {
+        int capability, flops[FI__UNIT_COUNT];
+    } rates[] = {{120, {256, 4, 512, 1024}},   {100, {256, 128, 4096, 8192}},
+                 {90, {256, 256, 2048, 4096}}, {89, {256, 4, 512, 1024}},
+                 {87, {256, 4, 1024, 2048}},   {86, {256, 4, 512, 1024}},
+                 {80, {128, 128, 1024, 2048}}, {0, {128, 4, 128, 1024}}};
+    /* No attribute tells the rate of the L2 cache, so it is taken as a sector in each clock. */
+    const double sector_bytes = 32;
+    int row = 0;
+    while (rates[row].capability > device->target.capability) row++;
+    double clocks = 1e3 * fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE) *
+                    device->target.multiprocessors;
+    double transfers =
+        2e3 * fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+    fi__peaks peaks = FI__ZERO;
+    for (int unit = 0; unit < FI__UNIT_COUNT; unit++)
+        peaks.flops[unit] = clocks * rates[row].flops[unit];
+    peaks.memory_rate =
+        transfers / 8 *
+        fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+    peaks.cache_rate = fmax(clocks * sector_bytes, peaks.memory_rate);
+    peaks.cache_bytes = fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    return peaks;
+}
+
+static double fi__ms_at(double amount, double rate) { return rate > 0 ? 1000 * amount / rate : 0; }
+
+void fi__weigh_work(const fi__work *work, const fi__peaks *peaks, fi_launch_info *info) {
+    info->flops = info->bytes = info->compute_limit_ms = 0;
+    /* The units work side by side. */
+    for (int unit = 0; unit < FI__UNIT_COUNT; unit++) {
+        info->flops += work->flops[unit];
+        info->compute_limit_ms =
+            fmax(info->compute_limit_ms, fi__ms_at(work->flops[unit], peaks->flops[unit]));
+    }
+    double certain_bytes = 0;
+    FI__EACH (fi__operand, operand, work->operands) {
+        double bytes = operand->elements * (double)fi_type_size(operand->info.type);
+        info->bytes += bytes;
+        certain_bytes += operand->is_uncertain ? 0 : bytes;
+    }
+    /* Every byte passes through the cache, and as many as it holds need go no further. */
+    info->memory_limit_ms = fmax(fi__ms_at(certain_bytes, peaks->cache_rate),
+                                 fi__ms_at(certain_bytes - peaks->cache_bytes, peaks->memory_rate));
+}
+#line 1 "src/cuda/nvtx.c"
+
+
+
+
+#include <stdlib.h>
+
+/* The numbers of NVTX 3's interface for tools. */
+enum {
+    FI__NVTX_VERSION = 3,
+    FI__NVTX_CALLBACKS_EXPORT = 1,
+    FI__NVTX_VERSION_EXPORT = 3,
+    FI__NVTX_CORE_MODULE = 1,
+    FI__NVTX_LAST_MODULE = 6,
+    FI__NVTX_PUSH_RANGE = 9,
+    FI__NVTX_POP_RANGE = 11,
+    FI__NVTX_LONGEST_MODULE = 16
+};
+
+typedef void (*fi__nvtx_function)(void);
+
+/* The library's only global state: a tool is attached to the process, and keeps these addresses. */
+static fi__nvtx_function fi__nvtx_functions[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE];
+static fi__nvtx_function *fi__nvtx_tables[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE + 1];
+static bool fi__nvtx_is_attached;
+
+/* A tool may insist on every module, though only the core is ever called. */
+static int fi__nvtx_module(int module, fi__nvtx_function ***table, unsigned *size) {
+    static const unsigned sizes[FI__NVTX_LAST_MODULE + 1] = {0, 16, 9, 15, 7, 16, 7};
+    if (module < FI__NVTX_CORE_MODULE || module > FI__NVTX_LAST_MODULE) return 0;
+    for (unsigned i = 1; i < sizes[module]; i++)
+        fi__nvtx_tables[module][i] = &fi__nvtx_functions[module][i];
+    if (table) *table = fi__nvtx_tables[module];
+    if (size) *size = sizes[module];
+    return 1;
+}
+
+static void fi__nvtx_note_version(uint32_t version) { (void)version; }
+
+static const void *fi__nvtx_export(uint32_t which) {
+    static const struct {
+        size_t size;
+        int (*find_module)(int module, fi__nvtx_function ***table, unsigned *size);
+    } callbacks = {sizeof callbacks, fi__nvtx_module};
+    static const struct {
+        size_t size;
+        uint32_t version, reserved;
+        void (*note_version)(uint32_t version);
+    } version = {sizeof version, FI__NVTX_VERSION, 0, fi__nvtx_note_version};
+    if (which == FI__NVTX_CALLBACKS_EXPORT) return &callbacks;
+    return which == FI__NVTX_VERSION_EXPORT ? &version : NULL;
+}
+
+static void fi__attach_nvtx_tool(void) {
+    const fi__nvtx_function *core = fi__nvtx_functions[FI__NVTX_CORE_MODULE];
+    const char *path = getenv("NVTX_INJECTION64_PATH");
+    void *tool = path && *path ? fi__open_library(path) : NULL;
+    int (*attach)(const void *(*find_export)(uint32_t which));
+    fi__nvtx_is_attached = tool && fi__find_function(tool, "InitializeInjectionNvtx2", &attach) &&
+                           attach(fi__nvtx_export) && core[FI__NVTX_PUSH_RANGE] &&
+                           core[FI__NVTX_POP_RANGE];
+}
+
+bool fi__wants_ranges(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fi__attach_nvtx_tool);
+    return fi__nvtx_is_attached;
+}
+
+static void fi__end_range(void *unused) {
+    (void)unused;
+    ((int (*)(void))fi__nvtx_functions[FI__NVTX_CORE_MODULE][FI__NVTX_POP_RANGE])();
+}
+
+void fi__begin_range(fi__job *job, fi__cleanup *cleanup, const char *label) {
+    ((int (*)(const char *))fi__nvtx_functions[FI__NVTX_CORE_MODULE][FI__NVTX_PUSH_RANGE])(label);
+    fi__defer(job, cleanup, fi__end_range, NULL);
 }
 #line 1 "src/tactics/attention.c"
 /* The host's side of src/kernels/attention.cuh. */
@@ -15785,6 +16529,7 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
 
 
 
+
 typedef struct fi__lowering fi__lowering;
 typedef struct fi__candidate fi__candidate;
 
@@ -15796,19 +16541,21 @@ struct fi__candidate {
 };
 
 typedef struct fi__choices {
-    FI__ARRAY(fi__candidate) candidates; /* the cheapest first */
-    const char **names;
+    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave, the cheapest first */
+    FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
+    const fi__candidate *chosen;
+    bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
 } fi__choices;
 
 struct fi__lowering {
     fi__job *job;
+    const fi__script *script;
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
-    /* Returns the index of the candidate to use. NULL takes the first. */
-    int (*choose)(void *chooser, fi__lowering *l, const fi__group *group,
-                  const fi__choices *choices);
+    /* May change `chosen`, which is the first candidate, and give times to `listed`. Or NULL. */
+    void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
 
     fi__launches launches; /* the result; those that fill weights are among them */
@@ -15848,6 +16595,26 @@ FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
 FI__LIB double fi__multiply_adds(fi__value anchor);
+
+/* ---- work.c ---- */
+
+FI__LIB double fi__flops(fi__value node);
+FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
+/* That of a completed design: all that it is passed, and all that its program computes. */
+FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__design *design);
+FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node,
+                             double fraction);
+FI__LIB fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
+                                       double elements, bool is_written);
+
+/* ---- rules.c ---- */
+
+/* Fails if one of the options' rules names no node or no tactic. */
+FI__LIB void fi__check_tactic_rules(fi__job *job, const fi__script *script);
+/* The numbers of those that apply, the last first. */
+FI__LIB fi__ints fi__rules_for(fi__lowering *l, const fi__group *group);
+/* Narrows the candidates, but never to none. */
+FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices);
 
 /* ---- map.c ---- */
 
@@ -16193,7 +16960,7 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     p.rule = &attention->as.attention;
     p.type = fi__matrix_type(l, attention);
     p.output_type = output->type;
-    p.is_exact = p.type == FI_F32 && l->schedule->precision == FI_PRECISION_EXACT;
+    p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
     p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
     p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
     const fi__origin *origin = attention->origin;
@@ -16202,6 +16969,10 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
         origin = fi__join_origins(l->job, origin, p.inputs[i].views);
         origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
     }
+    /* Keys that no query sees are never loaded. */
+    for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
+        p.inputs[i].home.reach =
+            p.inputs[i].home.reach / p.keys * FI__MIN(p.queries + p.rule->diagonal, p.keys);
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
@@ -16228,6 +16999,7 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
 
     const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
+    fi__count_flops(l, &launch->work, attention, 1);
     launch->threads[0] = 32 * (unsigned)tile->warps;
     launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
 }
@@ -16369,7 +17141,7 @@ typedef struct fi__matrix {
 typedef struct fi__product {
     fi__gemm gemm;
     fi__matrix matrices[FI__GEMM_RESULT + 1];
-    fi__value bias;
+    fi__value anchor, bias;
     const fi__origin *origin;
 } fi__product;
 
@@ -16507,9 +17279,29 @@ static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
     return (uint32_t)(bits & -bits);
 }
 
+static fi__work fi__product_work(const fi__lowering *l, const fi__product *product,
+                                 const fi__home *bias) {
+    const fi__gemm *gemm = &product->gemm;
+    double rows = (double)(gemm->batch * gemm->rows), results = rows * (double)gemm->columns;
+    const double elements[] = {rows * (double)gemm->depth,
+                               (double)(gemm->batch * gemm->depth * gemm->columns), results,
+                               results};
+    fi__work work = FI__ZERO;
+    for (int which = 0; which <= FI__GEMM_RESULT; which++) {
+        const fi__home *home = &product->matrices[which].home;
+        if (which != FI__GEMM_ADDEND || gemm->has_addend)
+            fi__count_operand(l->job, &work, home, FI__MIN(elements[which], (double)home->reach),
+                              which == FI__GEMM_RESULT);
+    }
+    if (bias->buffer) fi__count_operand(l->job, &work, bias, (double)bias->reach, false);
+    fi__count_flops(l, &work, product->anchor, results / (double)fi__count(product->anchor));
+    work.flops[FI__FLOAT_UNIT] += results * (gemm->has_addend + gemm->has_bias + gemm->has_relu);
+    return work;
+}
+
 /* The left operand holds the rows from `first_row` on. */
 static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
-                            fi__buffer *bias, const char *tactic) {
+                            const fi__home *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
@@ -16517,6 +17309,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
     launch.origin = product->origin;
     launch.tactic = tactic;
+    launch.work = fi__product_work(l, product, bias);
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];
         int64_t skipped = which >= FI__GEMM_ADDEND ? first_row * matrix->layout.leading : 0;
@@ -16525,7 +17318,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
         fi__refer(&launch, which, matrix->home.buffer, offset);
     }
-    if (bias) fi__refer(&launch, FI__GEMM_BIAS, bias, 0);
+    if (bias->buffer) fi__refer(&launch, FI__GEMM_BIAS, bias->buffer, 0);
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
@@ -16570,10 +17363,12 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     l->g->origin = NULL;
 
     fi__product plain = FI__ZERO;
+    plain.anchor = anchor;
     plain.origin = anchor->origin;
     plain.gemm.operand_type = fi__matrix_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
-                             l->schedule->precision != FI_PRECISION_EXACT && !anchor->is_weight;
+                             fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT &&
+                             !anchor->is_weight;
     plain.gemm.batch = fi__dim(left, 0);
     plain.gemm.depth = fi__dim(left, 2);
     plain.gemm.columns = fi__dim(right, 2);
@@ -16602,7 +17397,10 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
         product.gemm.rows = FI__MIN(rows_at_once, rows - first);
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
-        fi__add_product(l, &product, first, bias.buffer, candidate->name);
+        fi__add_product(l, &product, first, &bias, candidate->name);
+        l->launches.items[l->launches.count - 1].boundary =
+            sums.buffer ? "cuBLASLt's epilogue cannot do what follows the product"
+                        : group->boundary;
     }
     if (sums.buffer) fi__lower_map(l, group, &sums);
 }
@@ -16657,6 +17455,8 @@ const fi__home *fi__destination(fi__lowering *l, fi__value value) {
         *home = *fi__destination(l, placement->host);
         home->offset += placement->offset * home->strides[axis];
         home->owns_padding &= axis != home->inner;
+        home->value = value;
+        home->reach = fi__count(value);
     } else if (placement->slot >= 0) {
         *home = fi__slot_home(l->job, value, placement->slot);
     } else {
@@ -16685,6 +17485,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     }
     launch.origin = design->program->origin;
     launch.tactic = tactic;
+    launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
@@ -16699,6 +17500,8 @@ fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin 
 
 fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes) {
     fi__home home = fi__new_home(l->job, node, FI_U8, 0);
+    home.value = NULL;
+    home.reach = bytes;
     home.buffer->bytes = (size_t)bytes;
     /* If `node` is a weight, buffers with one key would be one buffer. */
     home.buffer->key = fi__mix(home.buffer->key, (uintptr_t)home.buffer);
@@ -16727,8 +17530,9 @@ fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
 
 fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
     /* Weights are computed once, so rounding their operands would gain nothing. */
-    return anchor->is_weight ? anchor->type
-                             : fi__operand_type(l->schedule->precision, anchor->type);
+    return anchor->is_weight
+               ? anchor->type
+               : fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
 }
 
 double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
@@ -16757,14 +17561,6 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
-static void fi__keep_forced(fi__choices *choices, const char *prefix) {
-    int kept = 0;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__starts_with(candidate->name, prefix))
-            choices->candidates.items[kept++] = *candidate;
-    if (kept) choices->candidates.count = kept;
-}
-
 /* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
  */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_exact) {
@@ -16772,7 +17568,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
     const fi__home *home = fi__destination(l, group->stores.items[0]);
     int64_t structure[] = {anchor->primitive,
                            fi__matrix_type(l, anchor),
-                           l->schedule->precision,
+                           fi__precision_of(l->schedule, anchor),
                            home->type,
                            home->inner,
                            group->size,
@@ -16795,6 +17591,8 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
 
 static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, true);
+    fi__ints rules = fi__rules_for(l, group);
+    FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
     fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
     if (choices) return choices;
     choices = FI__NEW(l->job, fi__choices, 1);
@@ -16803,12 +17601,15 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    if (l->job->options->tactic) fi__keep_forced(choices, l->job->options->tactic);
     qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
           fi__compare_costs);
-    choices->names = FI__NEW(l->job, const char *, choices->candidates.count);
-    for (int i = 0; i < choices->candidates.count; i++)
-        choices->names[i] = choices->candidates.items[i].name;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        fi_candidate_info untimed = {candidate->name, 0};
+        FI__PUSH(l->job, choices->listed, untimed);
+    }
+    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
+    choices->chosen = choices->candidates.items;
+    if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
 }
@@ -16825,15 +17626,14 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
 
 static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
     const fi__choices *choices = fi__choices_for(l, group);
-    const fi__candidate *chosen =
-        &choices->candidates.items[l->choose ? l->choose(l->chooser, l, group, choices) : 0];
+    const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
     chosen->build(l, group, chosen);
     for (fi__launch *launch = l->launches.items + first;
          launch < l->launches.items + l->launches.count; launch++) {
         if (launch->tactic != chosen->name) continue;
-        launch->candidates = choices->names;
-        launch->candidate_count = choices->candidates.count;
+        launch->candidates = choices->listed.items;
+        launch->candidate_count = choices->listed.count;
     }
 }
 
@@ -16847,11 +17647,25 @@ static void fi__lower_join(fi__lowering *l, fi__value concat) {
         fi__value piece = concat->inputs[i];
         const fi__home *home = fi__home_of(&l->homes, piece);
         if (!home || home->buffer != slice.buffer || home->offset != slice.offset) {
+            slice.value = piece;
             fi__copy_into(l, piece, &slice);
             fi__launch *copy = &l->launches.items[l->launches.count - 1];
             copy->origin = fi__join_origins(l->job, copy->origin, concat->origin);
+            copy->boundary = "it is copied to its place in a concatenation";
         }
         slice.offset += fi__dim(piece, axis) * slice.strides[axis];
+    }
+}
+
+/* Completes the descriptions of the group's launches, which start at `first`. */
+static void fi__describe_launches(fi__lowering *l, const fi__group *group, int first) {
+    for (int at = first; at < l->launches.count; at++) {
+        fi__launch *launch = &l->launches.items[at];
+        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
+        if (!launch->origin && group->anchor) launch->origin = group->anchor->origin;
+        if (launch->boundary) continue;
+        launch->boundary =
+            at == l->launches.count - 1 ? group->boundary : "its operator takes several launches";
     }
 }
 
@@ -16861,6 +17675,10 @@ void fi__lower(fi__lowering *l) {
     l->homes.job = l->job;
     FI__EACH (fi__group, group, s->groups) {
         fi__value last = group->stores.items[0];
+        if (last->primitive == FI__FENCE) {
+            fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
+            continue;
+        }
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
         else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);
@@ -16872,10 +17690,7 @@ void fi__lower(fi__lowering *l) {
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
-        /* A copy that only suits an operand to the tactic is part of the anchor's work. */
-        for (; group->anchor && first < l->launches.count; first++)
-            if (!l->launches.items[first].origin)
-                l->launches.items[first].origin = group->anchor->origin;
+        fi__describe_launches(l, group, first);
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);
             const fi__origin *latest =
@@ -16890,6 +17705,7 @@ void fi__lower(fi__lowering *l) {
             continue;
         fi__home home = fi__slot_home(l->job, output->value, output->slot);
         fi__copy_into(l, output->value, &home);
+        l->launches.items[l->launches.count - 1].boundary = FI__RESULT_BOUNDARY;
     }
 }
 #line 1 "src/tactics/map.c"
@@ -16990,7 +17806,9 @@ void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
 fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__home home = fi__new_home(l->job, value, type, inner);
     fi__copy_into(l, value, &home);
-    if (value->is_weight) home.buffer->origin = l->launches.items[l->launches.count - 1].origin;
+    fi__launch *copy = &l->launches.items[l->launches.count - 1];
+    copy->boundary = "the tactic that reads it needs it in memory, in this layout and type";
+    if (value->is_weight) home.buffer->origin = copy->origin;
     return home;
 }
 #line 1 "src/tactics/mma.c"
@@ -17173,9 +17991,12 @@ static fi__design fi__order_design(const fi__sorter *s, const char *name) {
     return d;
 }
 
-static void fi__pass_elements(fi__design *d, const fi__sorter *s) {
-    fi__set_type(d, "Input", s->input.type);
-    fi__pass_pointer(d, "input", &s->input);
+/* The kernel reads `count` of them in each row. */
+static void fi__pass_elements(fi__design *d, const fi__sorter *s, int64_t count) {
+    fi__home input = s->input;
+    input.reach = FI__MIN(input.reach, s->rows * count);
+    fi__set_type(d, "Input", input.type);
+    fi__pass_pointer(d, "input", &input);
     fi__pass_position(d, "length", s->length);
     fi__pass_position(d, "row_stride", s->input.strides[0]);
     fi__pass_position(d, "stride", s->input.strides[1]);
@@ -17205,7 +18026,7 @@ static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t 
     int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
     fi__home leaders = fi__position_list(s, stretches);
     fi__design d = fi__order_design(s, "order_leaders");
-    fi__pass_elements(&d, s);
+    fi__pass_elements(&d, s, s->length);
     fi__pass_output(&d, "output", &leaders);
     fi__pass_position(&d, "stretches", stretches);
     fi__pass_int(&d, "stretch_bits", stretch_bits);
@@ -17238,7 +18059,7 @@ static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch
     fi__sorted_runs runs = fi__runs_after(s, count, tile, result);
     fi__design d = fi__order_design(s, "order_tiles");
     fi__set(&d, "HELD", FI__ENTRIES_HELD);
-    fi__pass_elements(&d, s);
+    fi__pass_elements(&d, s, count);
     fi__pass_pointer(&d, "list", list ? list : &s->input);
     fi__pass_int(&d, "is_listed", list != NULL);
     fi__pass_int(&d, "stretch_bits", stretch_bits);
@@ -17329,6 +18150,7 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     fi__pass_int(&d, "directions", fi__dim(node, 2));
     fi__pass_int(&d, "is_reversed", node->as.is_reversed);
     fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
+    fi__count_flops(l, &launch->work, node, 1);
     launch->threads[0] = (unsigned)threads;
     launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
 }
@@ -17539,6 +18361,64 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }
+#line 1 "src/tactics/rules.c"
+/* The options' rules, which force or ban tactics. */
+
+
+
+
+/* Variants depend on the problem and the GPU, so only the family can be checked at load. */
+static bool fi__may_name_tactic(fi__job *job, const char *prefix) {
+    static const char *const families[] = {"direct", "gemm.", "mma.", "wgmma."};
+    const char *dot = strchr(prefix, '.');
+    int length = dot ? (int)(dot + 1 - prefix) : (int)strlen(prefix);
+    const char *pattern = fi__format(job, "%.*s*", length, prefix);
+    for (int i = 0; i < FI__COUNT(families); i++)
+        if (fi__matches(families[i], pattern)) return true;
+    return *prefix == '*';
+}
+
+void fi__check_tactic_rules(fi__job *job, const fi__script *script) {
+    for (int i = 0; i < job->options->tactic_rule_count; i++) {
+        const fi_tactic_rule *rule = &job->options->tactic_rules[i];
+        fi_names nodes = {&rule->node, rule->node != NULL};
+        fi__nodes_matching(job, script, nodes, "given a tactic");
+        if (!fi__may_name_tactic(job, rule->tactic))
+            fi__fail(job, FI_ERROR_ARGUMENT,
+                     "no tactic is called \"%.80s\": the families are wgmma, mma, gemm and direct",
+                     rule->tactic);
+    }
+}
+
+fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
+    const fi_options *options = l->job->options;
+    fi__ints rules = FI__ZERO;
+    if (!options->tactic_rule_count) return rules;
+    fi__ints nodes = fi__origin_nodes(l->job, l->script, group->origin);
+    for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
+        const char *pattern = options->tactic_rules[i].node;
+        bool applies = !pattern;
+        FI__EACH (int, node, nodes)
+            applies = applies || fi__matches(l->script->nodes[*node].name, pattern);
+        if (applies) FI__PUSH(l->job, rules, i);
+    }
+    return rules;
+}
+
+void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices) {
+    const char *pattern = fi__format(l->job, "%s*", rule->tactic);
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__matches(candidate->name, pattern) != rule->is_banned)
+            choices->candidates.items[kept++] = *candidate;
+    if (!kept && rule->node)
+        fi__log(l->job, "\"%s\" cannot run %s the tactic %s", rule->node,
+                rule->is_banned ? "without" : "with", rule->tactic);
+    if (!kept || kept == choices->candidates.count) return;
+    choices->candidates.count = kept;
+    choices->is_forced |= !rule->is_banned;
+    choices->bucket = fi__mix_string(fi__mix(choices->bucket, rule->is_banned), rule->tactic);
+}
 #line 1 "src/tactics/scan.c"
 /* The host's side of src/kernels/scan.cuh. */
 
@@ -17639,6 +18519,7 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__pass_int(&d, "members", s.members);
         fi__launch *launch =
             fi__add_kernel(l, &d, only_totals ? "scan.totals" : "scan", fi__scan_blocks(&s));
+        fi__count_flops(l, &launch->work, scan, 1);
         launch->threads[0] = (unsigned)s.across;
         launch->threads[1] = (unsigned)(FI__BLOCK_THREADS / s.across);
         launch->shared_bytes = (unsigned)((size_t)(FI__BLOCK_THREADS * s.depth) *
@@ -17724,6 +18605,13 @@ static fi__design fi__panel_design(const fi__suppressor *s, const char *name, in
     return d;
 }
 
+static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, const char *tactic,
+                                        int64_t blocks) {
+    fi__launch *launch = fi__add_kernel(s->l, d, tactic, blocks);
+    FI__EACH (fi__operand, operand, launch->work.operands) operand->is_uncertain = true;
+    return launch;
+}
+
 static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     int64_t words = s->rows * s->panel / 32;
     int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->target->multiprocessors, words);
@@ -17733,13 +18621,13 @@ static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     fi__pass_pointer(&d, "most_overlap", &s->inputs[FI__MOST_OVERLAP]);
     fi__pass_long(&d, "rows_in_batch", s->rows / fi__dim(s->node->inputs[FI__BOXES], 0));
     fi__pass_int(&d, "sharers", blocks_each * FI__BLOCK_THREADS / 32);
-    fi__add_kernel(s->l, &d, "suppress.overlaps", words * blocks_each);
+    fi__add_panel_kernel(s, &d, "suppress.overlaps", words * blocks_each);
 }
 
 static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
     fi__design d = fi__panel_design(s, "suppress_sweep", first);
     fi__set(&d, "THREADS", FI__SWEEP_THREADS);
-    fi__launch *launch = fi__add_kernel(s->l, &d, "suppress.sweep", s->rows);
+    fi__launch *launch = fi__add_panel_kernel(s, &d, "suppress.sweep", s->rows);
     launch->threads[0] = FI__SWEEP_THREADS;
     launch->shared_bytes = (unsigned)(s->panel / 8);
 }
@@ -17855,8 +18743,9 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
                                        conv->taps[i] * conv->dilation[i]);
     }
-    bool has_tensor_cores = fi__is_half(conv->type) ||
-                            (conv->type == FI_F32 && l->schedule->precision != FI_PRECISION_EXACT);
+    bool has_tensor_cores =
+        fi__is_half(conv->type) ||
+        (conv->type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
     /* The kernels count pixels, tiles and depth in 32 bits. */
     return has_tensor_cores && l->target->capability >= 80 && largest < (1 << 30) &&
            fi__count(anchor) < (int64_t)1 << 38;
@@ -17890,6 +18779,10 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
             sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
         dense = input.stride_bytes[i] * sizes[i];
     }
+    /* A stride longer than the filter skips pixels. */
+    for (int i = 0; i < 2; i++)
+        input.home.reach = input.home.reach / conv->input[i] *
+                           FI__MIN(conv->input[i], conv->result[i] * conv->taps[i]);
     return input;
 }
 
@@ -18275,7 +19168,204 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
                     fi__propose_wgmma_variant(l, &conv, v, choices);
                 }
 }
-#line 1 "src/plan/memory.c"
+#line 1 "src/tactics/work.c"
+/* What a launch has to do at the least: its arithmetic, and the elements that it touches. */
+
+
+#include <math.h>
+#include <stdlib.h>
+
+/* A filter as the model has it, before it was padded and arranged for a kernel. */
+static fi__value fi__unpacked(fi__value x) {
+    while ((fi__is_view(x) || x->primitive == FI__PAD || fi__is_map(x, FI__ROUND_TF32)) &&
+           fi__count(x->inputs[0]) <= fi__count(x))
+        x = x->inputs[0];
+    return x;
+}
+
+/* ---- Arithmetic ---- */
+
+static bool fi__is_free_op(fi__op op) {
+    return op == FI__CAST || op == FI__BITCAST || op == FI__NEG || op == FI__ABS ||
+           op == FI__ROUND_TF32 || op == FI__WHERE;
+}
+
+/* The pairs of a query and a key that count, in one head. */
+static double fi__attended_pairs(fi__value attention) {
+    const fi__attention_rule *rule = &attention->as.attention;
+    double queries = (double)fi__dim(attention->inputs[FI__QUERIES], 1);
+    double keys = (double)fi__dim(attention->inputs[FI__KEYS], 1);
+    if (!rule->ends_at_diagonal) return queries * keys;
+    /* Query `q` sees q + diagonal + 1 keys: none before `first`, and all from `last` on. */
+    double first = fmin(fmax(-rule->diagonal, 0), queries);
+    double last = fmin(fmax(keys - rule->diagonal, first), queries);
+    return (last - first) * ((first + last + 1) / 2 + rule->diagonal) + (queries - last) * keys;
+}
+
+double fi__flops(fi__value node) {
+    bool is_float = fi__is_float(node->type);
+    switch (node->primitive) {
+    case FI__MAP: return is_float && !fi__is_free_op(node->as.op) ? (double)fi__count(node) : 0;
+    case FI__SCAN:
+    case FI__REDUCE: return is_float ? (double)fi__count(node->inputs[0]) : 0;
+    case FI__MATMUL: return 2 * fi__multiply_adds(node);
+    case FI__CONV: /* trading a stride for channels pads the filter */
+        return 2 * fi__multiply_adds(node) * (double)fi__count(fi__unpacked(node->inputs[1])) /
+               (double)fi__count(node->inputs[1]);
+    case FI__ATTENTION:
+        return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0) *
+               (double)(fi__dim(node->inputs[FI__QUERIES], 2) +
+                        fi__dim(node->inputs[FI__VALUES], 2));
+    case FI__RECURRENCE:
+        return 2 * (double)fi__span(&node->inputs[0]->shape, 0, 2) *
+               (double)fi__count(node->inputs[1]);
+    default: return 0;
+    }
+}
+
+/* The fastest that the precision allows, whichever the tactic uses. */
+static fi__unit fi__unit_for(const fi__lowering *l, fi__value node) {
+    if (node->type == FI_F64) return FI__DOUBLE_UNIT;
+    if (!fi__matrix_operands(node) || !fi__is_float(node->type)) return FI__FLOAT_UNIT;
+    if (fi__is_half(fi__matrix_type(l, node))) return FI__HALF_UNIT;
+    /* Exact attention splits its operands for the tensor cores. */
+    bool is_exact = fi__precision_of(l->schedule, node) == FI_PRECISION_EXACT;
+    return is_exact && node->primitive != FI__ATTENTION ? FI__FLOAT_UNIT : FI__TF32_UNIT;
+}
+
+void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node, double fraction) {
+    work->flops[fi__unit_for(l, node)] += fi__flops(node) * fraction;
+}
+
+/* ---- Memory ---- */
+
+fi_operand_info fi__operand_like(fi__value value, bool is_written) {
+    fi_operand_info info = {value->type, fi__rank(value), FI__ZERO, is_written, value->is_weight};
+    memcpy(info.shape, value->shape.dims, (size_t)info.rank * sizeof *info.shape);
+    return info;
+}
+
+fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
+                               bool is_written) {
+    fi__value value =
+        home->value && home->value->is_weight ? fi__unpacked(home->value) : home->value;
+    fi__key key = fi__mix(fi__mix((uintptr_t)home->buffer, (uintptr_t)value), is_written);
+    int at = 0;
+    while (at < work->operands.count && work->operands.items[at].key != key) at++;
+    if (at == work->operands.count) {
+        fi__operand fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
+        if (value) fresh.info = fi__operand_like(value, is_written);
+        fresh.info.type = home->type;
+        FI__PUSH(job, work->operands, fresh);
+    }
+    fi__operand *operand = &work->operands.items[at];
+    operand->elements =
+        fmin(operand->elements + elements, (double)(value ? fi__count(value) : home->reach));
+    return operand;
+}
+
+/* A kernel is given one of its other pointers in place of one that it does not use. */
+static bool fi__is_stand_in(const fi__design *design, const fi__field *field) {
+    for (const fi__field *other = design->fields.items; other != field; other++)
+        if (other->buffer == field->buffer && other->bits == field->bits) return true;
+    return false;
+}
+
+/* What an expression comes to over the whole launch. For an address, that is how much of a tensor
+   a slice, a stride or a gather leaves to be touched. */
+typedef struct fi__spread {
+    double count; /* of different values */
+    bool follows_data;
+} fi__spread;
+
+/* Terms are taken from the smallest factor up. One that moves by less than those before it span,
+   as a window does, only lengthens their run. */
+static double fi__count_sums(fi__job *job, const fi__spread *spreads, fi__index sum) {
+    fi__term *terms = FI__COPY(job, &job->scratch, fi__term, sum.terms, sum.count);
+    double runs = 1, length = 1, step = 1;
+    for (int left = sum.count; left > 0; left--) {
+        fi__term *least = terms;
+        for (int i = 1; i < left; i++)
+            if (llabs(terms[i].factor) < llabs(least->factor)) least = &terms[i];
+        double factor = fabs((double)least->factor), count = spreads[least->atom->id].count;
+        if (factor < step * length) {
+            length += (count - 1) * factor / step;
+        } else {
+            runs *= length;
+            length = count;
+            step = factor;
+        }
+        *least = terms[left - 1];
+    }
+    return runs * length;
+}
+
+static const fi__spread *fi__find_spreads(const fi__program *p) {
+    fi__spread *spreads = FI__NEW(p->job, fi__spread, p->expressions.count);
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        bool is_access = e->form == FI__LOAD || e->form == FI__STORE;
+        fi__spread *own = &spreads[e->id];
+        own->count = e->form == FI__NAMED || e->form == FI__TOTAL ? INFINITY
+                     : e->form == FI__SUM ? fi__count_sums(p->job, spreads, e->index)
+                     : e->is_vector       ? (double)p->lanes
+                                          : 1;
+        own->follows_data = is_access;
+        for (int i = 0; i < (is_access ? 1 : 3); i++) {
+            if (!e->operands[i]) continue;
+            own->count *= spreads[e->operands[i]->id].count;
+            own->follows_data |= spreads[e->operands[i]->id].follows_data;
+        }
+        for (int i = 0; i < e->index.count; i++)
+            own->follows_data |= spreads[e->index.terms[i].atom->id].follows_data;
+        if (!e->type) own->count = fmin(own->count, (double)e->high - (double)e->low + 1);
+    }
+    return spreads;
+}
+
+static void fi__count_accesses(fi__work *work, const fi__design *design) {
+    const fi__program *p = design->program;
+    const fi__spread *spreads = fi__find_spreads(p);
+    FI__EACH (fi__field, field, design->fields)
+        if (field->home && !fi__is_stand_in(design, field))
+            fi__count_operand(p->job, work, field->home, (double)field->home->reach,
+                              field->is_written);
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        if (!e->label || !e->home || e->home->buffer->storage == FI__IN_FAULT) continue;
+        fi__count_operand(p->job, work, e->home, spreads[e->id].count, e->form == FI__STORE)
+            ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
+    }
+}
+
+static bool fi__only_moves(fi__value node) {
+    return fi__is_view(node) || node->primitive == FI__PAD || node->primitive == FI__CONCAT ||
+           fi__is_map(node, FI__CAST) || fi__is_map(node, FI__ROUND_TF32);
+}
+
+fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
+    const fi__program *p = design->program;
+    fi__work work = FI__ZERO;
+    fi__count_accesses(&work, design);
+
+    /* Of a value that is only sliced or gathered from, no more than this is computed. */
+    double most = (double)design->items * (double)FI__MAX(design->steps, 1) * p->lanes;
+    FI__EACH (fi__operand, operand, work.operands) most = fmax(most, operand->elements);
+    bool is_map = design->skeleton == FI__MAP_SKELETON;
+    fi__table seen = FI__ZERO;
+    work.is_copy = is_map && design->store_op == FI__REPLACE;
+    FI__EACH (fi__value, node, p->computed) {
+        /* A map takes the sums of matrix work from an earlier launch. */
+        if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;
+        fi__table_put(l->job, &l->job->scratch, &seen, (*node)->key, *node);
+        work.is_copy &= fi__only_moves(*node);
+        fi__count_flops(l, &work, *node, fmin(most / (double)fi__count(*node), 1));
+    }
+    return work;
+}
+#line 1 "src/plan/accounts.c"
+/* What a plan can tell of itself: the nodes and the work of each launch, and what became of the
+   nodes that are in none. */
 #line 1 "src/plan/plan.h"
 /* A plan is the flat list of launches that runs one segment at one set of shapes. */
 #ifndef FI__PLAN_H
@@ -18293,7 +19383,7 @@ typedef struct fi__workshop {
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
     FI__ARRAY(fi__address) slabs; /* the memory that holds them */
-    fi__table tuning;             /* a bucket, to the name of the tactic that won */
+    fi__table tuning;             /* a bucket, to its verdict; see tuner.c */
 } fi__workshop;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
@@ -18314,8 +19404,10 @@ typedef struct fi__replay {
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
-    fi__ints *steps; /* by launch: the ONNX nodes that it covers */
-    fi__ints bases;  /* those that it uses */
+    fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
+    fi__ints bases;                  /* those that it uses */
+    fi_fate *fates;                  /* by ONNX node */
+    FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
@@ -18335,12 +19427,33 @@ FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__ta
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
-   afterwards as a graph, which it captures on `spare`. */
+   afterwards as a graph, which it captures on `spare`. With no `spare`, never as a graph. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
 
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
 FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream);
+
+/* ---- accounts.c ---- */
+
+/* Makes `fate` the more telling of the two, for a node that is met more than once. */
+FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
+/* By ONNX node. Whatever the segment needs is a view, until a launch is found to cover it. */
+FI__LIB fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                                     const fi__segment *segment);
+/* Such as "Conv+Add+Relu", in scratch memory. */
+FI__LIB const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes);
+/* A copy in `arena`. Launches of one problem share their list, and through `kept` so do copies. */
+FI__LIB const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena,
+                                                     fi__table *kept, const fi__launch *launch);
+/* Gives the plan, and its copies of `launches`, all that reports and Nsight are told of them. */
+FI__LIB void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+                               const fi__launches *launches, fi__plan *plan);
+
+/* ---- stages.c ---- */
+
+FI__LIB void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
+                             fi__plan *plan);
 
 /* ---- memory.c ---- */
 
@@ -18384,7 +19497,95 @@ FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const f
                                        const fi__schedule *schedule);
 
 #endif
-#line 2 "src/plan/memory.c"
+#line 4 "src/plan/accounts.c"
+
+
+
+
+enum { FI__OPERATORS_IN_A_NAME = 6 };
+
+/* ---- Nodes ---- */
+
+void fi__raise_fate(fi_fate *fate, fi_fate evidence) {
+    static const int ranks[] = {3, 1, 2, 0}; /* in the order of fi_fate */
+    if (ranks[evidence] > ranks[*fate]) *fate = evidence;
+}
+
+static fi_fate fi__fate_of_output(fi__value output, const int *uses) {
+    if (output->is_constant) return FI_FATE_FOLDED;
+    /* A view may have been merged with the next one. */
+    return uses[fi__view_base(output)->id] ? FI_FATE_VIEW : FI_FATE_DEAD;
+}
+
+fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                             const fi__segment *segment) {
+    const int *uses = fi__count_uses(segment->graph);
+    fi_fate *fates = FI__KEEP(job, arena, fi_fate, script->node_count);
+    for (int node = 0; node < script->node_count; node++) fates[node] = FI_FATE_DEAD;
+    FI__EACH (fi__trace, trace, segment->traces) {
+        bool gives_tensors = false;
+        for (int i = 0; i < trace->output_count; i++) {
+            if (!trace->outputs[i]) continue;
+            gives_tensors = true;
+            fi__raise_fate(&fates[trace->node], fi__fate_of_output(trace->outputs[i], uses));
+        }
+        /* Branches, loops and sequences hand on tensors that lie elsewhere. */
+        if (!gives_tensors) fi__raise_fate(&fates[trace->node], FI_FATE_VIEW);
+    }
+    return fates;
+}
+
+/* ---- Launches ---- */
+
+const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    fi__text name = FI__ZERO;
+    for (int i = 0; i < FI__MIN(nodes->count, FI__OPERATORS_IN_A_NAME); i++)
+        fi__append(job, &name, "%s%s", i ? "+" : "", script->nodes[nodes->items[i]].op_type);
+    if (nodes->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
+    return nodes->count ? name.items : "copy";
+}
+
+/* Such as "Conv+Relu: /stem/conv, /stem/relu". */
+static const char *fi__range_label(fi__job *job, const fi__script *script, const fi__ints *nodes) {
+    return fi__format(job, "%s%s%s", fi__launch_name(job, script, nodes), nodes->count ? ": " : "",
+                      fi__node_list(job, script, nodes));
+}
+
+const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi__table *kept,
+                                             const fi__launch *launch) {
+    fi__key key = fi__mix(0, (uintptr_t)launch->candidates);
+    fi_candidate_info *copy = (fi_candidate_info *)fi__table_get(kept, key);
+    if (copy || !launch->candidate_count) return copy;
+    copy = FI__COPY(job, arena, fi_candidate_info, launch->candidates, launch->candidate_count);
+    for (int i = 0; i < launch->candidate_count; i++)
+        copy[i].tactic = fi__keep_string(job, arena, copy[i].tactic);
+    fi__table_put(job, &job->scratch, kept, key, copy);
+    return copy;
+}
+
+void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+                       const fi__launches *launches, fi__plan *plan) {
+    fi__arena *arena = &plan->memory;
+    fi__table candidates = FI__ZERO;
+    plan->fates = fi__fates_at_import(job, arena, script, segment);
+    plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
+    for (int at = 0; at < launches->count; at++) {
+        fi__launch *launch = &plan->launches.items[at];
+        fi__work *work = &launch->work;
+        fi__ints nodes = fi__origin_nodes(job, script, launches->items[at].origin);
+        FI__EACH (int, node, nodes) plan->fates[*node] = FI_FATE_LAUNCHED;
+        nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
+        plan->nodes[at] = nodes;
+        launch->tactic = fi__keep_string(job, arena, launch->tactic);
+        launch->candidates = fi__keep_candidates(job, arena, &candidates, launch);
+        work->operands.items =
+            FI__COPY(job, arena, fi__operand, work->operands.items, work->operands.count);
+        if (fi__wants_ranges())
+            launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
+    }
+}
+#line 1 "src/plan/memory.c"
+
 
 #include <stdlib.h>
 
@@ -18504,40 +19705,14 @@ static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
     fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
 }
 
-/* Launches of one problem share their list of candidates, and so do the copies. */
-static const char *const *fi__keep_names(fi__job *job, fi__arena *arena, fi__table *kept,
-                                         const char *const *names, int count) {
-    fi__key key = fi__mix(0, (uintptr_t)names);
-    const char **copy = (const char **)fi__table_get(kept, key);
-    if (copy) return copy;
-    copy = FI__KEEP(job, arena, const char *, count);
-    for (int i = 0; i < count; i++) copy[i] = fi__keep_string(job, arena, names[i]);
-    fi__table_put(job, &job->scratch, kept, key, copy);
-    return copy;
-}
-
-/* Each once, though a launch may cover several iterations of a loop. */
-static fi__ints fi__keep_steps(fi__job *job, fi__arena *arena, const fi__origin *origin) {
-    fi__ints steps = fi__origin_steps(job, origin), kept = FI__ZERO;
-    for (int i = 0; i < steps.count; i++)
-        if (!i || steps.items[i] != steps.items[i - 1])
-            FI__PUSH_IN(job, arena, kept, steps.items[i]);
-    return kept;
-}
-
 static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
     fi__arena *arena = &plan->memory;
-    fi__table names = FI__ZERO, bases = FI__ZERO;
+    fi__table bases = FI__ZERO;
     plan->launches.items = FI__KEEP(job, arena, fi__launch, launches->count);
     plan->launches.count = launches->count;
-    plan->steps = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
         *launch = fi__bind_launch(job, arena, &launches->items[at]);
-        launch->tactic = fi__keep_string(job, arena, launch->tactic);
-        launch->candidates =
-            fi__keep_names(job, arena, &names, launch->candidates, launch->candidate_count);
-        plan->steps[at] = fi__keep_steps(job, arena, launches->items[at].origin);
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
@@ -18548,11 +19723,12 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
     }
 }
 
-static fi__plan *fi__finish_draft(fi__job *job, fi__draft_plan *draft, const fi__segment *segment,
-                                  const fi__launches *launches) {
+static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__draft_plan *draft,
+                                  const fi__segment *segment, const fi__launches *launches) {
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
+    fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -18576,7 +19752,7 @@ fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stre
     fi__start_draft(job, &draft);
     draft.plan.tables.stream = stream;
     fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
-    return fi__finish_draft(job, &draft, segment, &launches);
+    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
 fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
@@ -18587,7 +19763,8 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft);
-    return fi__finish_draft(job, &draft, segment, &launches);
+    fi__keep_stages(job, shop->script, &schedule, &draft.plan);
+    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
 /* ---- Running ---- */
@@ -18634,14 +19811,61 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
     if (!plan->launches.count) return;
     fi__bound_plan bound = {plan, bases};
     /* A graph cannot be launched into the caller's capture. */
-    fi__replay *replay =
-        fi__is_capturing(job, stream) ? NULL : fi__find_replay(plan, stream->device, bases);
+    fi__replay *replay = !spare || fi__is_capturing(job, stream)
+                             ? NULL
+                             : fi__find_replay(plan, stream->device, bases);
     if (!replay) {
         fi__issue_plan(job, stream, &bound);
         return;
     }
     if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_plan, &bound);
     FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
+}
+#line 1 "src/plan/stages.c"
+/* The graph after each pass, as text. */
+
+
+
+
+static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedule *s,
+                                 fi__value node) {
+    const fi__placement *placement = &s->placements[node->id];
+    if (!node->is_stored || node->primitive == FI__FENCE) return;
+    fi__append(job, text, ", stored as %s", fi_type_name(placement->type));
+    if (placement->inner != fi__rank(node) - 1)
+        fi__append(job, text, " with axis %d last", placement->inner);
+    if (placement->host) fi__append(job, text, " in %%%d", placement->host->id);
+}
+
+/* `s` is NULL unless the graph is its own. */
+static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__script *script,
+                                    const fi__stage *stage, const fi__schedule *s) {
+    const int *uses = fi__count_uses(stage->graph);
+    fi__text text = FI__ZERO;
+    FI__EACH (fi__value, node, stage->graph->nodes) {
+        if (!uses[(*node)->id]) continue;
+        fi__append(job, &text, "%s", fi__node_text(job, *node));
+        if (s) fi__append_placement(job, &text, s, *node);
+        fi__ints origin = fi__origin_nodes(job, script, (*node)->origin);
+        fi__append(job, &text, "%s%s\n", origin.count ? "  # " : "",
+                   fi__node_list(job, script, &origin));
+    }
+    fi__append(job, &text, "return");
+    FI__EACH (fi__output, output, stage->graph->outputs)
+        fi__append(job, &text, " %%%d", output->value->id);
+    fi__append(job, &text, "\n");
+    fi_stage_info info = {stage->pass, fi__keep_string(job, arena, text.items)};
+    return info;
+}
+
+void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
+                     fi__plan *plan) {
+    const fi__stage last = {"fuse", schedule->graph};
+    FI__EACH (fi__stage, stage, schedule->stages)
+        FI__PUSH_IN(job, &plan->memory, plan->stages,
+                    fi__stage_text(job, &plan->memory, script, stage, NULL));
+    FI__PUSH_IN(job, &plan->memory, plan->stages,
+                fi__stage_text(job, &plan->memory, script, &last, schedule));
 }
 #line 1 "src/plan/tuner.c"
 /* Picks tactics by the clock. One lowering gathers the problems that have no remembered winner,
@@ -18651,6 +19875,8 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
 
 
 
+
+#include <stdlib.h>
 
 enum { FI__MOST_TRIALS = 8, FI__TIMING_ROUNDS = 3 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -18682,17 +19908,34 @@ typedef struct fi__tuner {
     fi__table entered;
 } fi__tuner;
 
-static const char *fi__remember(fi__tuner *t, fi__key key, const char *winner) {
-    char *kept = (char *)fi__keep_string(t->job, t->shop->arena, winner);
+/* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
+   its nanoseconds. */
+static const char *fi__remember(fi__tuner *t, fi__key key, const char *verdict) {
+    char *kept = (char *)fi__keep_string(t->job, t->shop->arena, verdict);
     fi__table_put(t->job, t->shop->arena, &t->shop->tuning, key, kept);
     return kept;
 }
 
 static const char *fi__recall(fi__tuner *t, fi__key key) {
-    const char *winner = (const char *)fi__table_get(&t->shop->tuning, key);
-    if (winner || fi__table_get(&t->entered, key)) return winner;
-    winner = fi__cache_read(t->job, key);
-    return winner ? fi__remember(t, key, winner) : NULL;
+    const char *verdict = (const char *)fi__table_get(&t->shop->tuning, key);
+    if (verdict || fi__table_get(&t->entered, key)) return verdict;
+    fi__records *records = &t->shop->jit.records;
+    verdict = fi__held_record(records, FI__TUNING_RECORD, key);
+    if (!verdict) verdict = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
+    return verdict ? fi__remember(t, key, verdict) : NULL;
+}
+
+static bool fi__is_line_of(const char *line, const char *tactic) {
+    return fi__starts_with(line, tactic) && strcspn(line, " ") == strlen(tactic);
+}
+
+static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__is_line_of(verdict, candidate->name)) choices->chosen = candidate;
+    for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
+        FI__EACH (fi_candidate_info, listed, choices->listed)
+            if (fi__is_line_of(line, listed->tactic))
+                listed->ms = 1e-6 * (double)strtoll(line + strlen(listed->tactic), NULL, 10);
 }
 
 /* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
@@ -18730,7 +19973,6 @@ static bool fi__has_trial_of_family(const fi__contest *contest, const char *name
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
                               const fi__choices *choices) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
-    const char *forced = t->job->options->tactic;
     double favourite = choices->candidates.items[0].microseconds;
     fi__contest contest = FI__ZERO;
     contest.key = key;
@@ -18739,7 +19981,7 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
         bool is_likely = (contest.trials.count < FI__MOST_TRIALS ||
                           !fi__has_trial_of_family(&contest, candidate->name)) &&
                          candidate->microseconds < FI__HOPELESS_RATIO * favourite;
-        if (!is_likely && !(forced && fi__starts_with(candidate->name, forced))) {
+        if (!is_likely && !choices->is_forced) {
             if (!contest.substitute) contest.substitute = candidate;
             continue;
         }
@@ -18756,16 +19998,14 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
 }
 
-static int fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
-                             const fi__choices *choices) {
+static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
+                              fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
-    if (choices->candidates.count == 1 || group->anchor->is_weight) return 0;
+    if (choices->candidates.count == 1 || group->anchor->is_weight) return;
     fi__key key = fi__mix(t->environment, choices->bucket);
-    const char *winner = fi__recall(t, key);
-    if (!winner && !fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
-    for (int i = 0; winner && i < choices->candidates.count; i++)
-        if (fi__equal_strings(choices->names[i], winner)) return i;
-    return 0;
+    const char *verdict = fi__recall(t, key);
+    if (verdict) fi__apply_verdict(verdict, choices);
+    else if (!fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
 }
 
 static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
@@ -18832,6 +20072,10 @@ static const char *fi__problem_text(fi__job *job, fi__value anchor) {
                       fi__shape_text(job, &anchor->shape));
 }
 
+static void fi__append_trial(fi__job *job, fi__text *verdict, const fi__trial *trial) {
+    fi__append(job, verdict, "%s %.0f\n", trial->candidate->name, 1000 * trial->microseconds);
+}
+
 static void fi__decide(fi__tuner *t, const fi__contest *contest) {
     fi__job *job = t->job;
     const char *problem = fi__problem_text(job, contest->anchor);
@@ -18841,9 +20085,14 @@ static void fi__decide(fi__tuner *t, const fi__contest *contest) {
                 trial->microseconds, trial->candidate->microseconds);
         if (trial->microseconds < best->microseconds) best = trial;
     }
-    const char *winner = fi__remember(t, contest->key, best->candidate->name);
-    fi__log(job, "tuned %s: %s %.2f us", problem, winner, best->microseconds);
-    fi__cache_write(job, contest->key, winner, strlen(winner));
+    fi__log(job, "tuned %s: %s %.2f us", problem, best->candidate->name, best->microseconds);
+    fi__text verdict = FI__ZERO;
+    fi__append_trial(job, &verdict, best);
+    FI__EACH (fi__trial, trial, contest->trials)
+        if (trial != best) fi__append_trial(job, &verdict, trial);
+    fi__remember(t, contest->key, verdict.items);
+    fi__record record = {FI__TUNING_RECORD, contest->key, verdict.items, (size_t)verdict.count};
+    fi__cache_write(job, &t->shop->jit.records, record, 0);
 }
 
 static void fi__hold_contest(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
@@ -18895,6 +20144,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
                                    const fi__schedule *schedule, fi__tuner *tuner) {
     fi__lowering l = FI__ZERO;
     l.job = job;
+    l.script = shop->script;
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
@@ -18917,7 +20167,6 @@ fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream 
     t.shop = shop;
     t.environment =
         fi__mix_string(fi__mix(fi__kernel_library_key(), options->portable), shop->device.name);
-    t.environment = fi__mix_string(t.environment, options->tactic ? options->tactic : "");
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
     if (!t.contests.count) return launches;
     fi__hold_contests(&t, stream);
@@ -19107,11 +20356,61 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
 
 
 
+#line 1 "src/runtime/engine.h"
+/* Engine and tuning files. Both are a list of sections, which docs/engines.md specifies. */
+#ifndef FI__ENGINE_H
+#define FI__ENGINE_H
+
+
+
+/* The numbers are in users' files, and so never change. */
+enum {
+    FI__MODEL_SECTION = 1,
+    FI__WEIGHTS_SECTION = 2,
+    FI__KERNEL_SECTION = 3,
+    FI__TUNING_SECTION = 4,
+    FI__PRECISION_SECTION = 5,
+    FI__PORTABLE_SECTION = 6,
+    FI__NO_TUNING_SECTION = 7,
+    FI__TACTIC_RULE_SECTION = 8,
+    FI__UNFUSED_NODE_SECTION = 9,
+    FI__FP32_NODE_SECTION = 10,
+    FI__EXTRA_OUTPUT_SECTION = 11
+};
+
+typedef struct fi__section {
+    uint64_t kind, number;
+    fi__mapping name, data; /* borrowed */
+} fi__section;
+
+typedef FI__ARRAY(fi__section) fi__sections;
+
+/* ---- engine_format.c ---- */
+
+/* Whether it starts as our files do. One of TensorRT's engines fails the job. */
+FI__LIB bool fi__has_sections(fi__job *job, fi__mapping file);
+/* Checks the whole file. */
+FI__LIB fi__sections fi__read_sections(fi__job *job, fi__mapping file);
+FI__LIB void fi__write_sections(fi__job *job, const char *path, const fi__sections *sections);
+
+/* ---- engine.c ---- */
+
+/* Returns the ONNX model that `file` is, or holds. An engine also gives `model` its records and
+   its weights files, and fills in the options that are zero. */
+FI__LIB fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file);
+/* NULL unless the model has that weights file already. */
+FI__LIB const fi__mapping *fi__weights_file(const fi_model *model, const char *location);
+FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
+                                  fi__mapping data);
+
+#endif
+#line 9 "src/runtime/runtime.h"
 
 struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
+    fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -19158,7 +20457,13 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
+    bool no_graph;
 } fi__request;
+
+/* ---- options.c ---- */
+
+/* Checks the strings and lists, and replaces them with copies in `arena`. */
+FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
 
 /* ---- context.c ---- */
 
@@ -19178,7 +20483,7 @@ typedef struct fi__cpu_observer {
     /* If set, sees each distinct segment before it first runs. */
     void (*visit)(fi__job *job, const fi__segment *segment, void *data);
     void *data;
-    double *step_seconds; /* if set, each ONNX node's time is added to it */
+    double *node_seconds; /* if set, each ONNX node's time is added to it */
 } fi__cpu_observer;
 
 /* With no outputs in the request, the last segment is visited but not run. */
@@ -19186,6 +20491,9 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+/* Starts the copy from a slot to an output, unless the kernels wrote that in place. */
+FI__LIB void fi__deliver(fi__job *job, const fi_context *context, int slot,
+                         const fi_tensor *output);
 
 /* Of the plan that follows `sequel`. */
 static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {
@@ -19399,7 +20707,7 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context, inputs, input_count, outputs, output_count};
+    fi__request request = {context, inputs, input_count, outputs, output_count, false};
     return fi__with_context(context, error, fi__enqueue_request, &request);
 }
 
@@ -19456,17 +20764,18 @@ static void fi__require_data(fi__job *job, const fi__request *request, int slot)
 }
 
 static void fi__evaluate_segment(fi__job *job, const fi__request *request, const fi__graph *g,
-                                 const void **slots, double *step_seconds) {
+                                 const void **slots, double *node_seconds) {
     const int *uses = fi__count_uses(g);
     FI__EACH (fi__value, node, g->nodes)
         if (uses[(*node)->id] && (*node)->primitive == FI__INPUT)
             fi__require_data(job, request, (*node)->as.slot);
-    double *seconds = step_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
+    double *seconds = node_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
     fi__evaluate_graph(g, slots, seconds);
     for (int id = 0; seconds && id < g->nodes.count; id++) {
-        fi__ints steps = fi__origin_steps(job, g->nodes.items[id]->origin);
+        fi__ints nodes =
+            fi__origin_nodes(job, request->context->model->script, g->nodes.items[id]->origin);
         /* The clock is coarse, and a node that ran should still be seen to have. */
-        if (steps.count && uses[id]) step_seconds[steps.items[0]] += FI__MAX(seconds[id], 1e-9);
+        if (nodes.count && uses[id]) node_seconds[nodes.items[0]] += FI__MAX(seconds[id], 1e-9);
     }
 }
 
@@ -19539,7 +20848,7 @@ static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
         run->observer.visit(job, &segment, run->observer.data);
     }
     if (!segment.sequel && !request->outputs) return false;
-    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.step_seconds);
+    fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.node_seconds);
     if (segment.sequel) fi__follow_on_cpu(run, &segment, arena);
     else fi__deliver_on_cpu(run, segment.graph);
     return segment.sequel != NULL;
@@ -19564,6 +20873,390 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
         fi__undo(job);
     }
     fi__undo(job);
+}
+#line 1 "src/runtime/engine.c"
+/* What a model puts into engine and tuning files, and takes from them. */
+
+
+static fi__mapping fi__bytes_of(const char *string) {
+    fi__mapping bytes = {string, string ? strlen(string) : 0};
+    return bytes;
+}
+
+static const char *fi__string_of(fi__job *job, fi__arena *arena, fi__mapping bytes) {
+    return (const char *)memcpy(FI__KEEP(job, arena, char, bytes.size + 1), bytes.bytes,
+                                bytes.size);
+}
+
+/* ---- Records ---- */
+
+static void fi__hold_sections(fi__job *job, fi__records *records, const fi__sections *sections,
+                              fi__record_kind kind, uint64_t section_kind) {
+    FI__EACH (fi__section, section, *sections) {
+        fi__record record = {kind, section->number, (const char *)section->data.bytes,
+                             section->data.size};
+        if (section->kind == section_kind && !fi__held_record(records, kind, record.key))
+            fi__hold_record(job, records, record);
+    }
+}
+
+/* A record's bytes last as long as the model, so the lock is not needed while they are written. */
+static void fi__put_records(fi__job *job, fi_model *model, fi__sections *sections,
+                            fi__record_kind kind, uint64_t section_kind) {
+    const fi__table *table = &model->shop.jit.records.by_key;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    for (size_t i = 0; i < table->capacity; i++) {
+        const fi__record *record = (const fi__record *)table->entries[i].item;
+        if (!record || record->kind != kind) continue;
+        fi__section section = {section_kind, record->key, {NULL, 0}, {record->bytes, record->size}};
+        FI__PUSH(job, *sections, section);
+    }
+    fi__undo(job);
+}
+
+/* ---- Options. Kernels and tuning fit only those that they were made with. ---- */
+
+static void fi__put_option(fi__job *job, fi__sections *sections, uint64_t kind, uint64_t number,
+                           const char *name, const char *data) {
+    fi__section section = {kind, number, fi__bytes_of(name), fi__bytes_of(data)};
+    FI__PUSH(job, *sections, section);
+}
+
+static void fi__put_names(fi__job *job, fi__sections *sections, uint64_t kind, fi_names names) {
+    for (int i = 0; i < names.count; i++)
+        fi__put_option(job, sections, kind, 0, names.items[i], NULL);
+}
+
+static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
+    fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
+    fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
+    fi__put_option(job, sections, FI__NO_TUNING_SECTION, options->no_tuning, NULL, NULL);
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        const fi_tactic_rule *rule = &options->tactic_rules[i];
+        fi__put_option(job, sections, FI__TACTIC_RULE_SECTION, rule->is_banned, rule->tactic,
+                       rule->node);
+    }
+    fi__put_names(job, sections, FI__UNFUSED_NODE_SECTION, options->unfused_nodes);
+    fi__put_names(job, sections, FI__FP32_NODE_SECTION, options->fp32_nodes);
+    fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
+}
+
+static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                           uint64_t kind, fi_names *names) {
+    FI__ARRAY(const char *) saved = FI__ZERO;
+    if (names->count) return;
+    FI__EACH (fi__section, section, *sections)
+        if (section->kind == kind)
+            FI__PUSH_IN(job, arena, saved, fi__string_of(job, arena, section->name));
+    names->items = saved.items;
+    names->count = saved.count;
+}
+
+static void fi__take_rules(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                           fi_options *options) {
+    FI__ARRAY(fi_tactic_rule) saved = FI__ZERO;
+    if (options->tactic_rule_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__TACTIC_RULE_SECTION) continue;
+        const char *node = section->data.size ? fi__string_of(job, arena, section->data) : NULL;
+        fi_tactic_rule rule = {fi__string_of(job, arena, section->name), node, section->number > 0};
+        FI__PUSH_IN(job, arena, saved, rule);
+    }
+    options->tactic_rules = saved.items;
+    options->tactic_rule_count = saved.count;
+}
+
+static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                             fi_options *options) {
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
+        if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
+        if (section->kind != FI__PRECISION_SECTION || options->precision) continue;
+        if (section->number > FI_PRECISION_BF16)
+            fi__fail(job, FI_ERROR_UNSUPPORTED,
+                     "the engine has precision %llu, which fastinfer " FI_VERSION " lacks",
+                     (unsigned long long)section->number);
+        options->precision = (fi_precision)section->number;
+    }
+    fi__take_rules(job, arena, sections, options);
+    fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
+    fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
+    fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
+}
+
+/* ---- The model and its weights ---- */
+
+fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
+    fi__section source = {FI__MODEL_SECTION, 0, {NULL, 0}, file};
+    if (fi__has_sections(job, file)) {
+        fi__sections sections = fi__read_sections(job, file);
+        source.data.bytes = NULL;
+        FI__EACH (fi__section, section, sections) {
+            if (section->kind == FI__MODEL_SECTION) source = *section;
+            if (section->kind == FI__WEIGHTS_SECTION)
+                FI__PUSH_IN(job, &model->memory, model->sources, *section);
+        }
+        if (!source.data.bytes)
+            fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");
+        fi__take_options(job, &model->memory, &sections, &model->options);
+        fi__records *records = &model->shop.jit.records;
+        fi__hold_sections(job, records, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
+        fi__hold_sections(job, records, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    }
+    FI__PUSH_IN(job, &model->memory, model->sources, source);
+    return source.data;
+}
+
+const fi__mapping *fi__weights_file(const fi_model *model, const char *location) {
+    size_t size = strlen(location);
+    FI__EACH (fi__section, source, model->sources)
+        if (source->kind == FI__WEIGHTS_SECTION && source->name.size == size &&
+            memcmp(source->name.bytes, location, size) == 0)
+            return &source->data;
+    return NULL;
+}
+
+void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, fi__mapping data) {
+    fi__mapping name = fi__bytes_of(fi__keep_string(job, &model->memory, location));
+    fi__section source = {FI__WEIGHTS_SECTION, 0, name, data};
+    FI__PUSH_IN(job, &model->memory, model->sources, source);
+}
+
+/* ---- The three calls ---- */
+
+static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
+    fi__sections sections = FI__ZERO;
+    fi__put_options(job, &sections, &model->options);
+    FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
+    fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
+    fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    fi__write_sections(job, path, &sections);
+}
+
+/* The file stays mapped until `mapped` is undone. An empty one, as mktemp makes, has no tuning. */
+static fi__sections fi__open_tuning(fi__job *job, fi__cleanup *mapped, const char *path) {
+    fi__mapping *file = FI__NEW(job, fi__mapping, 1);
+    const char *fault = fi__map_file(path, file);
+    if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
+    fi__defer(job, mapped, fi__unmap_file, file);
+    fi__sections none = FI__ZERO;
+    if (!file->size) return none;
+    if (!fi__has_sections(job, *file))
+        fi__fail(job, FI_ERROR_FILE,
+                 "this is not a tuning file of fastinfer's (TensorRT's timing caches are of no use "
+                 "here): choose another name");
+    return fi__read_sections(job, *file);
+}
+
+static void fi__load_tuning(fi__job *job, fi_model *model, const char *path) {
+    fi__cleanup mapped, locked;
+    fi__sections sections = fi__open_tuning(job, &mapped, path);
+    fi__lock(job, &locked, &model->lock);
+    fi__hold_sections(job, &model->shop.jit.records, &sections, FI__TUNING_RECORD,
+                      FI__TUNING_SECTION);
+    while (job->cleanups) fi__undo(job);
+}
+
+/* Keeps whatever else the file holds, so that adding to an engine does no harm. */
+static void fi__save_tuning(fi__job *job, fi_model *model, const char *path) {
+    fi__sections sections = FI__ZERO, old = FI__ZERO;
+    fi__table is_new = FI__ZERO;
+    fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
+    FI__EACH (fi__section, section, sections)
+        fi__table_put(job, &job->scratch, &is_new, section->number, model);
+
+    fi__cleanup locked, mapped;
+    fi__lock_folder(job, &locked, fi__folder_of(job, path));
+    if (fi__real_path(job, path)) old = fi__open_tuning(job, &mapped, path);
+    FI__EACH (fi__section, section, old)
+        if (section->kind != FI__TUNING_SECTION || !fi__table_get(&is_new, section->number))
+            FI__PUSH(job, sections, *section);
+    fi__write_sections(job, path, &sections);
+    while (job->cleanups) fi__undo(job);
+}
+
+typedef struct fi__filing {
+    void (*work)(fi__job *job, fi_model *model, const char *path);
+    fi_model *model;
+    const char *path;
+} fi__filing;
+
+static void fi__run_filing(fi__job *job, void *data) {
+    const fi__filing *filing = (const fi__filing *)data;
+    if (!filing->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model is NULL");
+    if (!filing->path || !*filing->path) fi__fail(job, FI_ERROR_ARGUMENT, "no path was given");
+    job->subject = filing->path;
+    filing->work(job, filing->model, filing->path);
+}
+
+static fi_status fi__with_file(void (*work)(fi__job *job, fi_model *model, const char *path),
+                               fi_model *model, const char *path, fi_error *error) {
+    const fi_options defaults = FI__ZERO;
+    fi__filing filing = {work, model, path};
+    return fi__attempt(model ? &model->options : &defaults, error, fi__run_filing, &filing);
+}
+
+fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__save_engine, model, path, error);
+}
+
+fi_status fi_save_tuning(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__save_tuning, model, path, error);
+}
+
+fi_status fi_load_tuning(fi_model *model, const char *path, fi_error *error) {
+    return fi__with_file(fi__load_tuning, model, path, error);
+}
+#line 1 "src/runtime/engine_format.c"
+/* Sections to bytes and back. As everywhere in the library, the host is little-endian. */
+
+
+/* The rest of the magic is there to be spoilt by a transfer as text. */
+#define FI__ENGINE_NAME "\211fastinfer"
+#define FI__ENGINE_MAGIC FI__ENGINE_NAME "\r\n\032\n\0"
+
+enum { FI__ENGINE_VERSION = 1, FI__ENGINE_UNIT = 32 /* each part is padded to a multiple */ };
+
+typedef struct fi__engine_head {
+    char magic[sizeof FI__ENGINE_MAGIC];
+    uint64_t version, file_size;
+} fi__engine_head;
+
+typedef struct fi__section_head {
+    uint64_t kind, number, name_size, data_size;
+} fi__section_head;
+
+/* Fletcher's checksum of the fourth order, which keeps up with reading gigabytes of weights. */
+typedef struct fi__checksum {
+    uint64_t a, b, c, d;
+} fi__checksum;
+
+static size_t fi__padding_after(size_t size) { return (0 - size) % FI__ENGINE_UNIT; }
+
+static fi__checksum fi__sum_units(fi__checksum sum, const char *bytes, size_t size) {
+    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
+        uint32_t word;
+        memcpy(&word, bytes + at, sizeof word);
+        sum.a += word;
+        sum.b += sum.a;
+        sum.c += sum.b;
+        sum.d += sum.c;
+    }
+    return sum;
+}
+
+/* ---- Reading ---- */
+
+static bool fi__has_bytes_at(fi__mapping file, size_t at, const char *bytes, size_t size) {
+    return at <= file.size && size <= file.size - at &&
+           memcmp((const char *)file.bytes + at, bytes, size) == 0;
+}
+
+static bool fi__is_tensorrt_engine(fi__mapping file) {
+    size_t at = 0;
+    if (fi__has_bytes_at(file, 4, "{", 1)) { /* some exporters put a length and JSON first */
+        uint32_t length;
+        memcpy(&length, file.bytes, sizeof length);
+        at = sizeof length + length;
+    }
+    return fi__has_bytes_at(file, at, "ftrt", 4) || fi__has_bytes_at(file, at, "ptrt", 4);
+}
+
+bool fi__has_sections(fi__job *job, fi__mapping file) {
+    if (fi__is_tensorrt_engine(file))
+        fi__fail(job, FI_ERROR_MODEL,
+                 "this is a TensorRT engine, which only TensorRT can read: give the ONNX model");
+    return file.size &&
+           fi__has_bytes_at(file, 0, FI__ENGINE_NAME, FI__MIN(file.size, strlen(FI__ENGINE_NAME)));
+}
+
+/* Every version has the same head and checksum, so that damage is not taken for a newer file. */
+static void fi__check_envelope(fi__job *job, fi__mapping file) {
+    fi__engine_head head;
+    fi__checksum zero = FI__ZERO;
+    if (file.size < sizeof head + sizeof zero)
+        fi__fail(job, FI_ERROR_MODEL, "the file is truncated: it has only %zu bytes", file.size);
+    memcpy(&head, file.bytes, sizeof head);
+    if (memcmp(head.magic, FI__ENGINE_MAGIC, sizeof head.magic) != 0)
+        fi__fail(job, FI_ERROR_MODEL, "the file is damaged, perhaps by being copied as text");
+    if (head.file_size != file.size || fi__padding_after(file.size))
+        fi__fail(job, FI_ERROR_MODEL, "the file is %s: it has %zu bytes, and should have %llu",
+                 file.size < head.file_size ? "truncated" : "damaged", file.size,
+                 (unsigned long long)head.file_size);
+    size_t summed = file.size - sizeof zero;
+    fi__checksum sum = fi__sum_units(zero, (const char *)file.bytes, summed);
+    if (!fi__has_bytes_at(file, summed, (const char *)&sum, sizeof sum))
+        fi__fail(job, FI_ERROR_MODEL, "the file is damaged: its checksum is wrong");
+    if (head.version != FI__ENGINE_VERSION)
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "the file has format version %llu, and needs a fastinfer newer than " FI_VERSION,
+                 (unsigned long long)head.version);
+}
+
+/* `rest` is whole units, so it has room for the padding of whatever fits. */
+static fi__mapping fi__take_part(fi__job *job, fi__mapping *rest, uint64_t size) {
+    if (size > rest->size)
+        fi__fail(job, FI_ERROR_MODEL, "the file is damaged: a section runs past its end");
+    fi__mapping part = {rest->bytes, (size_t)size};
+    size_t padded = part.size + fi__padding_after(part.size);
+    rest->bytes = (const char *)rest->bytes + padded;
+    rest->size -= padded;
+    return part;
+}
+
+fi__sections fi__read_sections(fi__job *job, fi__mapping file) {
+    fi__sections sections = FI__ZERO;
+    fi__check_envelope(job, file);
+    fi__mapping rest = {file.bytes, file.size - sizeof(fi__checksum)};
+    fi__take_part(job, &rest, sizeof(fi__engine_head));
+    while (rest.size) {
+        fi__section_head head;
+        memcpy(&head, fi__take_part(job, &rest, sizeof head).bytes, sizeof head);
+        fi__mapping name = fi__take_part(job, &rest, head.name_size);
+        fi__mapping data = fi__take_part(job, &rest, head.data_size);
+        fi__section section = {head.kind, head.number, name, data};
+        FI__PUSH(job, sections, section);
+    }
+    return sections;
+}
+
+/* ---- Writing ---- */
+
+typedef FI__ARRAY(fi__mapping) fi__pieces;
+
+/* Pieces are whole units. Only the last few bytes of a part are copied, to be padded. */
+static void fi__put_part(fi__job *job, fi__pieces *pieces, const void *bytes, size_t size) {
+    fi__mapping body = {bytes, size - size % FI__ENGINE_UNIT};
+    if (body.size) FI__PUSH(job, *pieces, body);
+    if (body.size == size) return;
+    char *unit = FI__NEW(job, char, FI__ENGINE_UNIT);
+    fi__mapping tail = {memcpy(unit, (const char *)bytes + body.size, size - body.size),
+                        FI__ENGINE_UNIT};
+    FI__PUSH(job, *pieces, tail);
+}
+
+void fi__write_sections(fi__job *job, const char *path, const fi__sections *sections) {
+    fi__checksum sum = FI__ZERO;
+    fi__engine_head head = {FI__ENGINE_MAGIC, FI__ENGINE_VERSION, sizeof sum};
+    fi__pieces pieces = FI__ZERO;
+    fi__put_part(job, &pieces, &head, sizeof head);
+    FI__EACH (fi__section, s, *sections) {
+        fi__section_head sizes = {s->kind, s->number, s->name.size, s->data.size};
+        fi__put_part(job, &pieces, FI__COPY(job, &job->scratch, fi__section_head, &sizes, 1),
+                     sizeof sizes);
+        fi__put_part(job, &pieces, s->name.bytes, s->name.size);
+        fi__put_part(job, &pieces, s->data.bytes, s->data.size);
+    }
+    FI__EACH (fi__mapping, piece, pieces) head.file_size += piece->size;
+    FI__EACH (fi__mapping, piece, pieces)
+        sum = fi__sum_units(sum, (const char *)piece->bytes, piece->size);
+    fi__put_part(job, &pieces, &sum, sizeof sum);
+
+    const char *real_path = fi__real_path(job, path); /* so that a link stays one */
+    const char *fault =
+        fi__replace_file(job, real_path ? real_path : path, pieces.items, pieces.count, true);
+    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot write it: %s", fault);
 }
 #line 1 "src/runtime/gpu.c"
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
@@ -19696,8 +21389,7 @@ static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     }
 }
 
-static void fi__deliver(fi__job *job, const fi_context *context, int slot,
-                        const fi_tensor *output) {
+void fi__deliver(fi__job *job, const fi_context *context, int slot, const fi_tensor *output) {
     const fi__stream *stream = &context->stream;
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
@@ -19795,7 +21487,8 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         fi__reserve_device(job, &context->workspace, plan->workspace_bytes);
         context->bases[FI__ARENA_BASE] = context->arena.address;
         context->bases[FI__WORKSPACE_BASE] = context->workspace.address;
-        fi__run_plan(job, plan, &context->stream, &context->own_stream, context->bases);
+        fi__run_plan(job, plan, &context->stream, request->no_graph ? NULL : &context->own_stream,
+                     context->bases);
         if (!plan->sequel) break;
         fi__follow_sequel(&run, plan->sequel);
     }
@@ -19825,7 +21518,7 @@ static fi_model *fi__new_model(fi__job *job) {
     fi_model *model = FI__KEEP(job, &memory, fi_model, 1);
     model->memory = memory;
     model->options = *options;
-    model->shop.arena = model->shop.jit.arena = &model->memory;
+    model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
     fi__mutex_init(&model->lock);
     return model;
 }
@@ -19855,6 +21548,8 @@ typedef struct fi__external_request {
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
+    const fi__mapping *packed = fi__weights_file(loader->model, location);
+    if (packed) return *size = packed->size, packed->bytes;
     const char *folder = job->options->data_dir ? job->options->data_dir
                          : loader->path         ? fi__folder_of(job, loader->path)
                                                 : NULL;
@@ -19870,6 +21565,7 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
     fi__mapping mapping = FI__ZERO;
     const char *fault = fi__map_for_model(job, loader->model, real ? real : path, &mapping);
     if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
+    fi__add_weights_file(job, loader->model, location, mapping);
     *size = mapping.size;
     return mapping.bytes;
 }
@@ -19886,14 +21582,13 @@ static void fi__load_model(fi__job *job, void *data) {
         fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
     fi_model *model = loader->model = fi__new_model(job);
     fi_options *options = &model->options;
-    options->tactic = fi__keep_string(job, &model->memory, options->tactic);
-    options->cache_dir = fi__keep_string(job, &model->memory, options->cache_dir);
-    options->data_dir = NULL;
+    fi__keep_options(job, &model->memory, options);
 
     job->subject = loader->path;
     const char *fault =
         loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
+    loader->bytes = fi__unpack_model(job, model, loader->bytes);
     onnx_options allocator = {options->allocator.allocate, options->allocator.release,
                               options->allocator.user};
     onnx_error error;
@@ -19903,7 +21598,9 @@ static void fi__load_model(fi__job *job, void *data) {
         &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
                    &error);
+    job->options = options; /* now with those of an engine */
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
+    fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
     if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
 }
@@ -19962,87 +21659,179 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
     return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
 }
 
+int fi_node_count(const fi_model *model) { return model->script->node_count; }
+
+const fi_node_info *fi_node(const fi_model *model, int index) {
+    return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
+}
+
+const fi_options *fi_model_options(const fi_model *model) { return &model->options; }
+
 const char *fi_device_name(const fi_model *model) {
     return fi__is_on_cpu(model) ? "CPU reference" : model->shop.device.name;
 }
+#line 1 "src/runtime/options.c"
+/* A model's own copy of its options, and the checks that they need. */
+
+
+static void fi__check_list(fi__job *job, const void *items, int count, const char *field) {
+    if (count < 0 || (count && !items))
+        fi__fail(job, FI_ERROR_ARGUMENT, "%s is NULL, or has a negative count", field);
+}
+
+static void fi__keep_list(fi__job *job, fi__arena *arena, fi_names *names, const char *field) {
+    fi__check_list(job, names->items, names->count, field);
+    const char **kept = FI__KEEP(job, arena, const char *, names->count);
+    for (int i = 0; i < names->count; i++) {
+        if (!names->items[i]) fi__fail(job, FI_ERROR_ARGUMENT, "a name in %s is NULL", field);
+        kept[i] = fi__keep_string(job, arena, names->items[i]);
+    }
+    names->items = kept;
+}
+
+void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
+    fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
+    fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        rules[i] = options->tactic_rules[i];
+        if (!rules[i].tactic) fi__fail(job, FI_ERROR_ARGUMENT, "a rule's tactic is NULL");
+        rules[i].tactic = fi__keep_string(job, arena, rules[i].tactic);
+        rules[i].node = fi__keep_string(job, arena, rules[i].node);
+    }
+    options->tactic_rules = rules;
+    fi__keep_list(job, arena, &options->unfused_nodes, "unfused_nodes");
+    fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
+    fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
+    options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
+    options->data_dir = NULL;
+}
 #line 1 "src/runtime/report.c"
-/* What a run consists of, and how long it and its launches take. */
+/* What a run consists of. */
+#line 1 "src/runtime/survey.h"
+/* A report in the making, shared by the files that describe a run and that time it. */
+#ifndef FI__SURVEY_H
+#define FI__SURVEY_H
 
 
-
-
-#include <stdlib.h>
-#include <time.h>
-
-enum { FI__RUNS_IN_A_BATCH = 8, FI__PROFILE_ROUNDS = 11, FI__OPERATORS_IN_A_NAME = 6 };
-
-typedef FI__ARRAY(double) fi__samples;
 
 typedef struct fi__survey {
     fi__request request;
     fi_report *report;
-    FI__ARRAY(fi_launch_info) launches;
-    const char *architecture;
-    double seconds;
-    bool times_launches;
+    FI__ARRAY(fi_launch_info) launches; /* these two are the report's */
+    fi_fate *fates;
+    fi__peaks peaks;
 } fi__survey;
 
-static int fi__compare_samples(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+FI__LIB fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
+                                 fi_report *report);
+/* Empties the report, and checks the inputs. */
+FI__LIB void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data);
+/* The result is valid until the next entry is added. */
+FI__LIB fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
+                                      const char *tactic, const fi__work *work);
+FI__LIB void fi__add_fates(fi__survey *survey, const fi_fate *fates);
+FI__LIB void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan);
+
+#endif
+#line 3 "src/runtime/report.c"
+
+fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
+                         fi_report *report) {
+    fi__survey survey = FI__ZERO;
+    survey.request.context = context;
+    survey.request.inputs = inputs;
+    survey.request.input_count = input_count;
+    survey.report = report;
+    return survey;
 }
 
-static double fi__median(const fi__samples *samples) {
-    qsort(samples->items, (size_t)samples->count, sizeof(double), fi__compare_samples);
-    return samples->items[samples->count / 2];
-}
-
-/* ---- Describing ---- */
-
-static const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *steps) {
-    fi__text name = FI__ZERO;
-    for (int i = 0; i < FI__MIN(steps->count, FI__OPERATORS_IN_A_NAME); i++)
-        fi__append(job, &name, "%s%s", i ? "+" : "", fi__step_operator(script, steps->items[i]));
-    if (steps->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
-    return steps->count ? name.items : "copy";
-}
-
-static fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *steps,
-                                     const char *tactic) {
+void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data) {
     fi_context *context = survey->request.context;
-    const fi__script *script = context->model->script;
-    const char **nodes = FI__KEEP(job, &context->report, const char *, steps->count);
-    for (int i = 0; i < steps->count; i++) nodes[i] = fi__step_name(script, steps->items[i]);
+    int node_count = fi_node_count(context->model);
+    if (!survey->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
+    memset(survey->report, 0, sizeof *survey->report);
+    fi__arena_free(job->options, &context->report);
+    fi__check_request_inputs(job, &survey->request, needs_data);
+    survey->report->fates = survey->fates = FI__KEEP(job, &context->report, fi_fate, node_count);
+    for (int node = 0; node < node_count; node++) survey->fates[node] = FI_FATE_DEAD;
+}
+
+fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
+                              const char *tactic, const fi__work *work) {
+    const fi__script *script = survey->request.context->model->script;
+    fi__arena *arena = &survey->request.context->report;
     fi_launch_info info = FI__ZERO;
-    info.name = fi__keep_string(job, &context->report, fi__launch_name(job, script, steps));
-    info.tactic = fi__keep_string(job, &context->report, tactic);
-    info.source = "";
-    info.nodes = nodes;
-    info.node_count = steps->count;
-    FI__PUSH_IN(job, &context->report, survey->launches, info);
+    info.name = fi__keep_string(job, arena, fi__launch_name(job, script, nodes));
+    info.tactic = fi__keep_string(job, arena, tactic);
+    info.symbol = info.source = info.boundary = "";
+    info.nodes = FI__COPY(job, arena, int, nodes->items, nodes->count);
+    info.node_count = nodes->count;
+    fi_operand_info *operands = FI__KEEP(job, arena, fi_operand_info, work->operands.count);
+    for (int is_written = 0; is_written < 2; is_written++)
+        FI__EACH (fi__operand, operand, work->operands)
+            if (operand->info.is_written == is_written)
+                operands[info.operand_count++] = operand->info;
+    info.operands = operands;
+    info.is_copy = work->is_copy;
+    fi__weigh_work(work, &survey->peaks, &info);
+    /* A model's own types may be faster than the precision that was asked for. */
+    if (work->flops[FI__HALF_UNIT] > 0)
+        survey->report->peak_flops = survey->peaks.flops[FI__HALF_UNIT];
+    FI__PUSH_IN(job, arena, survey->launches, info);
     survey->report->launches = survey->launches.items;
     return &survey->launches.items[survey->report->launch_count++];
 }
 
-static void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
+void fi__add_fates(fi__survey *survey, const fi_fate *fates) {
+    for (int node = 0; node < fi_node_count(survey->request.context->model); node++)
+        fi__raise_fate(&survey->fates[node], fates[node]);
+}
+
+void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
     fi__arena *arena = &survey->request.context->report;
+    fi__table candidates = FI__ZERO;
     for (int at = 0; at < plan->launches.count; at++) {
         const fi__launch *launch = &plan->launches.items[at];
-        const char **candidates = FI__KEEP(job, arena, const char *, launch->candidate_count);
-        for (int i = 0; i < launch->candidate_count; i++)
-            candidates[i] = fi__keep_string(job, arena, launch->candidates[i]);
-        fi_launch_info *info = fi__add_entry(job, survey, &plan->steps[at], launch->tactic);
-        info->candidates = candidates;
+        fi_launch_info *info =
+            fi__add_entry(job, survey, &plan->nodes[at], launch->tactic, &launch->work);
+        info->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         info->candidate_count = launch->candidate_count;
-        if (launch->kernel) info->source = launch->kernel->source;
+        info->boundary = launch->boundary;
+        if (launch->kernel) {
+            info->symbol = launch->kernel->name;
+            info->source = launch->kernel->source;
+        }
     }
+    fi__add_fates(survey, plan->fates);
     survey->report->activation_bytes = FI__MAX(survey->report->activation_bytes, plan->arena_bytes);
 }
 
-static void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data) {
-    if (!survey->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
-    memset(survey->report, 0, sizeof *survey->report);
-    fi__arena_free(job->options, &survey->request.context->report);
-    fi__check_request_inputs(job, &survey->request, needs_data);
+/* ---- Inspecting ---- */
+
+typedef struct fi__inspection {
+    fi__survey survey;
+    const char *architecture;
+    FI__ARRAY(fi__text) graphs; /* by stage: that of each segment, one after another */
+    FI__ARRAY(fi_stage_info) stages;
+} fi__inspection;
+
+static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__plan *plan) {
+    fi__arena *arena = &inspection->survey.request.context->report;
+    for (int i = 0; i < plan->stages.count; i++) {
+        fi__text empty = FI__ZERO;
+        if (i == inspection->stages.count) {
+            FI__PUSH_IN(job, arena, inspection->stages, plan->stages.items[i]);
+            FI__PUSH_IN(job, arena, inspection->graphs, empty);
+        }
+        fi__text *graph = &inspection->graphs.items[i];
+        int length = (int)strlen(plan->stages.items[i].graph);
+        fi__reserve(job, arena, &graph->items, &graph->capacity, graph->count + length + 1, 1);
+        memcpy(graph->items + graph->count, plan->stages.items[i].graph, (size_t)length + 1);
+        graph->count += length;
+        inspection->stages.items[i].graph = graph->items;
+    }
+    inspection->survey.report->stages = inspection->stages.items;
+    inspection->survey.report->stage_count = inspection->stages.count;
 }
 
 typedef struct fi__sketch {
@@ -20055,23 +21844,25 @@ static void fi__drop_sketch(void *sketch) {
 }
 
 static void fi__describe_segment(fi__job *job, const fi__segment *segment, void *data) {
-    fi__survey *survey = (fi__survey *)data;
-    fi_model *model = survey->request.context->model;
-    fi__target target = fi__target_named(job, survey->architecture ? survey->architecture : "");
+    fi__inspection *inspection = (fi__inspection *)data;
+    fi_model *model = inspection->survey.request.context->model;
+    fi__target target =
+        fi__target_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, sketched;
     fi__lock(job, &locked, &model->lock);
     fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &target, segment)};
     fi__defer(job, &sketched, fi__drop_sketch, &sketch);
-    fi__describe_plan(job, survey, sketch.plan);
+    fi__describe_plan(job, &inspection->survey, sketch.plan);
+    fi__add_stages(job, inspection, sketch.plan);
     fi__undo(job);
     fi__undo(job);
 }
 
 static void fi__inspect_request(fi__job *job, void *data) {
-    fi__survey *survey = (fi__survey *)data;
-    const fi__request *request = &survey->request;
-    fi__cpu_observer observer = {fi__describe_segment, survey, NULL};
-    fi__begin_survey(job, survey, false);
+    fi__inspection *inspection = (fi__inspection *)data;
+    const fi__request *request = &inspection->survey.request;
+    fi__cpu_observer observer = {fi__describe_segment, inspection, NULL};
+    fi__begin_survey(job, &inspection->survey, false);
     for (int i = 0; i < request->input_count; i++)
         if (request->inputs[i].memory != FI_MEMORY_HOST)
             fi__fail(job, FI_ERROR_INPUT,
@@ -20081,102 +21872,272 @@ static void fi__inspect_request(fi__job *job, void *data) {
     fi__run_on_cpu(job, request, &observer);
 }
 
-/* ---- Timing ---- */
+fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const char *architecture, fi_report *report, fi_error *error) {
+    fi__inspection inspection = {fi__survey_of(context, inputs, input_count, report), architecture,
+                                 FI__ZERO, FI__ZERO};
+    return fi__with_context(context, error, fi__inspect_request, &inspection);
+}
+#line 1 "src/runtime/timing.c"
+/* How long a run and its launches take. */
 
-/* The reference is far too slow to repeat for long, so it runs once. */
-static void fi__time_on_cpu(fi__job *job, fi__survey *survey) {
-    int step_count = survey->request.context->model->script->step_count;
-    fi__cpu_observer observer = {NULL, NULL, FI__NEW(job, double, step_count)};
-    clock_t start = clock();
-    fi__run_on_cpu(job, &survey->request, &observer);
-    survey->report->median_ms = 1000.0 * (double)(clock() - start) / CLOCKS_PER_SEC;
-    survey->report->run_count = 1;
-    for (int step = 0; step < step_count; step++) {
-        fi__ints only = {&step, 1, 1};
-        if (observer.step_seconds[step] > 0)
-            fi__add_entry(job, survey, &only, "reference")->median_ms =
-                survey->times_launches ? 1000 * observer.step_seconds[step] : 0;
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { FI__RUNS_IN_A_BATCH = 8, FI__FEWEST_ROUNDS = 3, FI__MOST_ROUNDS = 31 };
+/* No launch takes less, with the gap before the next. */
+#define FI__SHORTEST_LAUNCH_MS 0.001
+
+typedef FI__ARRAY(double) fi__samples;
+
+typedef struct fi__measurement {
+    fi__survey survey;
+    fi_timing timing;
+    bool times_launches;
+    fi__samples runs; /* the report's */
+} fi__measurement;
+
+static int fi__compare_samples(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double fi__quantile(fi__job *job, const fi__samples *samples, double fraction) {
+    double *sorted = FI__COPY(job, &job->scratch, double, samples->items, samples->count);
+    double rank = fraction * (samples->count - 1);
+    qsort(sorted, (size_t)samples->count, sizeof(double), fi__compare_samples);
+    return (sorted[(int)floor(rank)] + sorted[(int)ceil(rank)]) / 2;
+}
+
+static double fi__median(fi__job *job, const fi__samples *samples) {
+    return fi__quantile(job, samples, 0.5);
+}
+
+/* ---- On the CPU ---- */
+
+typedef struct fi__cpu_survey {
+    fi__survey *survey;
+    fi__work *work; /* by node; its operands are kept in the report */
+} fi__cpu_survey;
+
+static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
+                                 const fi__value *values, int count, bool is_written) {
+    for (int i = 0; i < count; i++) {
+        if (!values[i]) continue;
+        fi__operand operand = {0, fi__operand_like(values[i], is_written),
+                               (double)fi__count(values[i]), false};
+        FI__PUSH_IN(job, arena, work->operands, operand);
     }
 }
+
+/* A node in a loop is described as in its first iteration. */
+static void fi__describe_nodes(fi__job *job, const fi__segment *segment, void *data) {
+    const fi__cpu_survey *cpu = (const fi__cpu_survey *)data;
+    fi_context *context = cpu->survey->request.context;
+    const int *uses = fi__count_uses(segment->graph);
+    fi__add_fates(cpu->survey,
+                  fi__fates_at_import(job, &job->scratch, context->model->script, segment));
+    FI__EACH (fi__trace, trace, segment->traces) {
+        fi__work *work = &cpu->work[trace->node];
+        if (work->operands.count) continue;
+        fi__add_cpu_operands(job, &context->report, work, trace->inputs, trace->input_count, false);
+        fi__add_cpu_operands(job, &context->report, work, trace->outputs, trace->output_count,
+                             true);
+        for (int id = trace->first_id; id < trace->end_id; id++)
+            if (uses[id]) work->flops[FI__FLOAT_UNIT] += fi__flops(segment->graph->nodes.items[id]);
+    }
+}
+
+/* The reference is far too slow to repeat, so it runs once. */
+static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
+    fi__survey *survey = &m->survey;
+    fi_context *context = survey->request.context;
+    int node_count = fi_node_count(context->model);
+    fi__cpu_survey cpu = {survey, FI__NEW(job, fi__work, node_count)};
+    fi__cpu_observer observer = {fi__describe_nodes, &cpu, FI__NEW(job, double, node_count)};
+    double start_ms = fi__clock_ms();
+    fi__run_on_cpu(job, &survey->request, &observer);
+    FI__PUSH_IN(job, &context->report, m->runs, fi__clock_ms() - start_ms);
+    if (m->times_launches) survey->report->serial_ms = m->runs.items[0];
+    for (int node = 0; node < node_count; node++) {
+        if (!(observer.node_seconds[node] > 0)) continue;
+        fi__ints only = {&node, 1, 1};
+        survey->fates[node] = FI_FATE_LAUNCHED;
+        fi__add_entry(job, survey, &only, "reference", &cpu.work[node])->median_ms =
+            m->times_launches ? 1000 * observer.node_seconds[node] : 0;
+    }
+}
+
+/* ---- Whole runs ---- */
 
 static void fi__run_into_own_buffers(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->output_count; i++) request->outputs[i].data = NULL;
     fi__run_on_gpu(job, request);
 }
 
-/* Runs are queued in batches, so that the GPU never waits for the host between two events. */
-static void fi__time_runs(fi__job *job, fi__survey *survey) {
-    const fi__stream *stream = &survey->request.context->stream;
-    const double warm_up_ms = FI__MIN(200, 250 * survey->seconds), shortest_ms = 0.005;
-    fi__samples samples = FI__ZERO;
+/* Runs for `seconds`, and at least `least` times. Runs are queued in batches, each behind one that
+   does not count, so that the GPU never waits for the host between two events. */
+static void fi__repeat_runs(fi__job *job, const fi__request *request, double seconds, int least,
+                            fi__samples *device_ms, fi__samples *host_ms) {
+    const fi__stream *stream = &request->context->stream;
     fi__stopwatch watch;
     fi__start_stopwatch(job, &watch, stream, FI__RUNS_IN_A_BATCH + 1);
-    for (double elapsed_ms = -warm_up_ms; !samples.count || elapsed_ms < 1000 * survey->seconds;) {
-        bool is_warm = elapsed_ms >= 0;
-        for (int event = 0; event <= FI__RUNS_IN_A_BATCH; event++) {
-            fi__run_into_own_buffers(job, &survey->request);
+    double left_ms = 1000 * seconds, latest_ms = left_ms + 1;
+    while (left_ms > 0 || device_ms->count < least) {
+        double wanted = fmax(ceil(left_ms / latest_ms), least - device_ms->count);
+        int laps = (int)fmin(fmax(wanted, 1), FI__RUNS_IN_A_BATCH);
+        for (int event = 0; event <= laps; event++) {
+            double start_ms = fi__clock_ms();
+            fi__run_into_own_buffers(job, request);
+            /* Later calls may wait for room in the queue. */
+            if (!event) FI__PUSH(job, *host_ms, fi__clock_ms() - start_ms);
             fi__mark_time(job, &watch, event, false);
         }
         FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
-        for (int lap = 0; lap < FI__RUNS_IN_A_BATCH; lap++) {
+        for (int lap = 0; lap < laps; lap++) {
             double ms = fi__lap_ms(job, &watch, lap);
-            elapsed_ms += FI__MAX(ms, shortest_ms);
-            if (is_warm) FI__PUSH(job, samples, ms);
+            FI__PUSH(job, *device_ms, ms);
+            left_ms -= latest_ms = fmax(ms, 5 * FI__SHORTEST_LAUNCH_MS);
         }
     }
     fi__undo(job);
-    survey->report->median_ms = fi__median(&samples);
-    survey->report->run_count = samples.count;
 }
 
-typedef struct fi__timed_plans {
+static void fi__time_runs(fi__job *job, fi__measurement *m) {
+    const fi__request *request = &m->survey.request;
+    fi__samples warming = FI__ZERO, device_ms = FI__ZERO, host_ms = FI__ZERO;
+    fi__run_into_own_buffers(job, request); /* this one captures the graph */
+    fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
+    fi__await_stream(job, &request->context->model->shop, &request->context->stream);
+    host_ms.count = 0;
+    fi__repeat_runs(job, request, m->timing.seconds, FI__MAX(m->timing.runs, 1), &device_ms,
+                    &host_ms);
+    m->runs = device_ms;
+    m->runs.items =
+        FI__COPY(job, &request->context->report, double, device_ms.items, device_ms.count);
+    m->survey.report->enqueue_ms = fi__median(job, &host_ms);
+}
+
+/* Repeats the copies of the last run, whose outputs went to the host. */
+static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
+    const fi__request *request = &survey->request;
+    const fi__stream *stream = &request->context->stream;
+    const fi__address *slots = request->context->bases + FI__FIRST_SLOT;
+    fi__samples up = FI__ZERO, down = FI__ZERO;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, 3);
+    for (int round = 0; round < FI__FEWEST_ROUNDS; round++) {
+        bool uploads = false;
+        fi__mark_time(job, &watch, 0, false);
+        for (int i = 0; i < request->input_count; i++) {
+            const fi_tensor *input = &request->inputs[i];
+            if (input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input)) continue;
+            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i], input->data,
+                     fi_tensor_bytes(input), stream->handle);
+            uploads = true;
+        }
+        fi__mark_time(job, &watch, 1, false);
+        for (int i = 0; i < request->output_count; i++)
+            fi__deliver(job, request->context, request->input_count + i, &request->outputs[i]);
+        fi__mark_time(job, &watch, 2, false);
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+        FI__PUSH(job, up, uploads ? fi__lap_ms(job, &watch, 0) : 0);
+        FI__PUSH(job, down, fi__lap_ms(job, &watch, 1));
+    }
+    fi__undo(job);
+    survey->report->upload_ms = fi__median(job, &up);
+    survey->report->download_ms = fi__median(job, &down);
+}
+
+/* ---- Launches ---- */
+
+/* Each plan of the last run, once and with no overlap, between events. */
+typedef struct fi__serial_replay {
     const fi_context *context;
     const fi__stopwatch *watch;
-} fi__timed_plans;
+    int first_event;
+    bool marks_each_launch;
+} fi__serial_replay;
 
-static void fi__issue_between_events(fi__job *job, const fi__stream *stream, void *data) {
-    const fi__timed_plans *timed = (const fi__timed_plans *)data;
-    const fi_context *context = timed->context;
-    int event = 0;
-    fi__mark_time(job, timed->watch, event++, true);
+static void fi__issue_serially(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__serial_replay *replay = (const fi__serial_replay *)data;
+    const fi_context *context = replay->context;
+    int event = replay->first_event;
+    fi__mark_time(job, replay->watch, event++, true);
     for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
         FI__EACH (fi__launch, launch, context->plans.items[i].plan->launches) {
             fi__issue(job, stream, launch, context->bases, false);
-            fi__mark_time(job, timed->watch, event++, true);
+            if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
         }
+    }
+    if (!replay->marks_each_launch) fi__mark_time(job, replay->watch, event, true);
+}
+
+/* An event costs as much as a small launch. That cost is what the events add to the replay, shared
+   evenly. The noise of long launches can pass for it, so it is never taken to be more than the
+   short ones last, and no launch is left with less time than it can possibly take. */
+static void fi__discount_events(fi__job *job, fi__survey *survey) {
+    fi__samples laps = FI__ZERO;
+    double added_ms = -survey->report->serial_ms;
+    FI__EACH (fi_launch_info, launch, survey->launches) {
+        FI__PUSH(job, laps, launch->median_ms);
+        added_ms += launch->median_ms;
+    }
+    double event_ms = fmin(fmax(added_ms / laps.count, 0), fi__quantile(job, &laps, 0.125));
+    fi__log(job, "events add %.4f ms to a replay of %.4f ms; %.2f us is taken off each launch",
+            added_ms, survey->report->serial_ms, 1000 * event_ms);
+    FI__EACH (fi_launch_info, launch, survey->launches) {
+        double least_ms =
+            FI__SHORTEST_LAUNCH_MS + fmax(launch->compute_limit_ms, launch->memory_limit_ms);
+        launch->median_ms = fmax(launch->median_ms - event_ms, fmin(launch->median_ms, least_ms));
     }
 }
 
-/* Replays each plan of the last run once, with an event after each launch, so that each meets the
-   caches as it really does. */
-static void fi__time_launches(fi__job *job, fi__survey *survey) {
+/* Launches are timed in their order, so that each meets the caches as it really does. The replays
+   with and without events take turns, so that a change of clock speed falls on both. */
+static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
     const fi_context *context = survey->request.context;
     const fi__stream *stream = &context->own_stream;
     int count = survey->launches.count;
-    fi__samples *samples = FI__NEW(job, fi__samples, count);
+    fi__samples *samples = FI__NEW(job, fi__samples, count), whole = FI__ZERO;
     fi__stopwatch watch;
-    fi__timed_plans timed = {context, &watch};
-    fi__start_stopwatch(job, &watch, stream, count + 1);
-    void *graph = fi__capture_timed(job, &watch, fi__issue_between_events, &timed);
-    for (int round = 0; round < FI__PROFILE_ROUNDS; round++) {
-        FI__CUDA(job, stream->device, cuGraphLaunch, graph, stream->handle);
+    fi__serial_replay marked = {context, &watch, 0, true},
+                      plain = {context, &watch, count + 1, false};
+    fi__start_stopwatch(job, &watch, stream, count + 3);
+    void *plain_graph = fi__capture_timed(job, &watch, fi__issue_serially, &plain);
+    /* The first of a round does not count: it keeps the GPU busy while the others are queued. */
+    void *graphs[] = {plain_graph, plain_graph,
+                      fi__capture_timed(job, &watch, fi__issue_serially, &marked)};
+    for (int round = 0; round < rounds; round++) {
+        for (int i = 0; i < FI__COUNT(graphs); i++)
+            FI__CUDA(job, stream->device, cuGraphLaunch, graphs[i], stream->handle);
         FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
         for (int at = 0; at < count; at++) FI__PUSH(job, samples[at], fi__lap_ms(job, &watch, at));
+        FI__PUSH(job, whole, fi__lap_ms(job, &watch, plain.first_event));
     }
     fi__undo(job);
     /* Out of their turn, a loop's plans may have met a counter that is past its end. */
     *stream->fault = 0;
     for (int at = 0; at < count; at++)
-        survey->launches.items[at].median_ms = fi__median(&samples[at]);
+        survey->launches.items[at].median_ms = fi__median(job, &samples[at]);
+    survey->report->serial_ms = fi__median(job, &whole);
+    fi__discount_events(job, survey);
 }
 
-static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
+static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
+    static const fi__unit units[] = {FI__TF32_UNIT, FI__FLOAT_UNIT, FI__HALF_UNIT, FI__HALF_UNIT};
+    fi__survey *survey = &m->survey;
     fi__request *request = &survey->request;
     const fi_context *context = request->context;
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
-    for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
+    survey->peaks = fi__peaks_of(job, context->stream.device);
+    survey->report->peak_flops = survey->peaks.flops[units[job->options->precision]];
+    survey->report->peak_bytes = survey->peaks.memory_rate;
+    request->no_graph = m->timing.no_graph;
     fi__run_into_own_buffers(job, request);
     fi__await_stream(job, &context->model->shop, &context->stream);
+    fi__time_transfers(job, survey);
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);
@@ -20185,54 +22146,59 @@ static void fi__time_on_gpu(fi__job *job, fi__survey *survey) {
         resident[i].data = fi__pointer_to(context->bases[FI__FIRST_SLOT + i]);
     }
     request->inputs = resident;
-    fi__time_runs(job, survey);
+    fi__time_runs(job, m);
     for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++)
         fi__describe_plan(job, survey, context->plans.items[i].plan);
-    if (survey->times_launches) fi__time_launches(job, survey);
-}
-
-static void fi__time_request(fi__job *job, void *data) {
-    fi__survey *survey = (fi__survey *)data;
-    const fi_model *model = survey->request.context->model;
-    fi__begin_survey(job, survey, true);
-    if (!(survey->seconds >= 0))
-        fi__fail(job, FI_ERROR_ARGUMENT, "the duration must be 0 seconds or more");
-    survey->request.output_count = model->script->output_count;
-    survey->request.outputs = FI__NEW(job, fi_tensor, survey->request.output_count);
-    if (fi__is_on_cpu(model)) fi__time_on_cpu(job, survey);
-    else fi__time_on_gpu(job, survey);
+    int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
+    if (m->times_launches && survey->launches.count) fi__time_launches(job, survey, rounds);
 }
 
 /* ---- The API ---- */
 
-static fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
-                                double seconds, fi_report *report) {
-    fi__survey survey = FI__ZERO;
-    survey.request.context = context;
-    survey.request.inputs = inputs;
-    survey.request.input_count = input_count;
-    survey.seconds = seconds;
-    survey.report = report;
-    return survey;
+static void fi__announce_launches(const fi__measurement *m) {
+    double total_ms = 0;
+    FI__EACH (fi_launch_info, launch, m->survey.launches) total_ms += launch->median_ms;
+    FI__EACH (fi_launch_info, launch, m->survey.launches)
+        launch->share = total_ms > 0 ? launch->median_ms / total_ms : 0;
+    FI__EACH (fi_launch_info, launch, m->survey.launches)
+        if (m->timing.on_launch) m->timing.on_launch(m->timing.user, launch);
 }
 
-fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
-                     const char *architecture, fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, 0, report);
-    survey.architecture = architecture;
-    return fi__with_context(context, error, fi__inspect_request, &survey);
+static void fi__time_request(fi__job *job, void *data) {
+    fi__measurement *m = (fi__measurement *)data;
+    fi__survey *survey = &m->survey;
+    const fi_model *model = survey->request.context->model;
+    fi__begin_survey(job, survey, true);
+    if (!(m->timing.seconds >= 0 && m->timing.warm_up_seconds >= 0) ||
+        isinf(m->timing.seconds + m->timing.warm_up_seconds))
+        fi__fail(job, FI_ERROR_ARGUMENT, "the duration and the warm-up must be 0 seconds or more");
+    if (m->timing.runs < 0) fi__fail(job, FI_ERROR_ARGUMENT, "the count of runs is negative");
+    survey->request.output_count = model->script->output_count;
+    survey->request.outputs = FI__NEW(job, fi_tensor, survey->request.output_count);
+    if (fi__is_on_cpu(model)) fi__time_on_cpu(job, m);
+    else fi__time_on_gpu(job, m);
+    survey->report->run_ms = m->runs.items;
+    survey->report->run_count = m->runs.count;
+    survey->report->median_ms = fi__median(job, &m->runs);
+    if (m->times_launches) fi__announce_launches(m);
+}
+
+static fi_status fi__measure(fi__survey survey, const fi_timing *timing, bool times_launches,
+                             fi_error *error) {
+    fi__measurement m = FI__ZERO;
+    m.survey = survey;
+    m.times_launches = times_launches;
+    if (timing) m.timing = *timing;
+    return fi__with_context(survey.request.context, error, fi__time_request, &m);
 }
 
 fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
-                       double seconds, fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, seconds, report);
-    return fi__with_context(context, error, fi__time_request, &survey);
+                       const fi_timing *timing, fi_report *report, fi_error *error) {
+    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, false, error);
 }
 
-fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count, double seconds,
-                     fi_report *report, fi_error *error) {
-    fi__survey survey = fi__survey_of(context, inputs, input_count, seconds, report);
-    survey.times_launches = true;
-    return fi__with_context(context, error, fi__time_request, &survey);
+fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
+                     const fi_timing *timing, fi_report *report, fi_error *error) {
+    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, true, error);
 }
 #endif
