@@ -7,6 +7,7 @@
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make lint      every static check; `make format` mends the layout
 # make fixtures  export the bundled models again
+# make operator-page  write docs/operators.md again
 #
 # PYTEST_ARGS and BENCH_ARGS pass arguments on. Python tools are installed in .venv, unless
 # PYTHON names an interpreter that has them already.
@@ -28,7 +29,8 @@ DRAFT = build/$(@F).$$$$
 PUBLISH = mv -f $(DRAFT) $@
 PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
 
-.PHONY: all run test test-gpu test-zoo test-published memcheck bench fixtures lint format clean always
+.PHONY: all run test test-gpu test-zoo test-published memcheck bench fixtures operator-page \
+	lint format clean always
 .SUFFIXES:
 
 all: build/fastinfer
@@ -123,6 +125,9 @@ test-published: build/fastinfer $(call python_tools,bench)
 fixtures: $(call python_tools,bench)
 	$(PYTHON) -m bench.fixtures tests/fixtures
 	$(PYTHON) examples/write_classifier.py
+
+operator-page: build/fastinfer-sanitized $(call python_tools,tests)
+	$(PYTHON) tests/operator_page.py > $(DRAFT) && mv -f $(DRAFT) docs/operators.md
 
 # ---- Static checks ----
 

@@ -203,9 +203,9 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 
    This call, and no other on the context, may be captured into your own CUDA graph. Run the same
    shapes, in the same kinds of memory, once first: during a capture, a call that would have to
-   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes depend on
-   values on the device cannot be captured. Your graph points into the context's memory, so launch
-   it only while the context lives and has run no new shape since. */
+   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
+   or loops depend on values on the device cannot be captured. Your graph points into the context's
+   memory, so launch it only while the context lives and has run no new shape since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
@@ -2914,6 +2914,7 @@ FI__LIB const fi__operator *fi__signal_operators(int *count);
 FI__LIB const fi__operator *fi__sampling_operators(int *count);
 FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
+FI__LIB const fi__operator *fi__ngram_operators(int *count);
 FI__LIB const fi__operator *fi__ordering_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 FI__LIB const fi__operator *fi__sequence_operators(int *count);
@@ -6034,6 +6035,96 @@ const fi__operator *fi__loss_operators(int *count) {
          FI__LOSS_ATTRIBUTES},
         {"SoftmaxCrossEntropyLoss", fi__import_cross_entropy_loss, 0, 12, 2, 3, 2, 0,
          FI__LOSS_ATTRIBUTES},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
+#line 1 "src/import/ngrams.c"
+/* TfIdfVectorizer on integers. Each n-gram of the pool is compared with each window of a row. */
+
+
+/* How often each of `grams`, [1, grams, 1, n], occurs in the rows of `x` with `gap` elements
+   between its own: float32 [rows, grams, 1, 1]. */
+static fi__value fi__ngram_matches(fi__graph *g, fi__value x, fi__value grams, int64_t gap) {
+    int64_t n = fi__dim(grams, 3);
+    fi__shape shape = {4, {fi__dim(x, 0), 1, fi__dim(x, 1) - (n - 1) * (gap + 1), n}};
+    fi__view_rule rule = {{0}, {1, 0, 1, gap + 1}, {0, 1, 1, 1}};
+    fi__value is_same = fi__binary(g, FI__EQUAL, fi__view(g, x, &shape, &rule), grams);
+    fi__value is_match = fi__reduce(g, FI__MIN, fi__cast(g, is_same, FI_F32), 1u << 3);
+    return fi__reduce(g, FI__ADD, is_match, 1u << 2);
+}
+
+/* The same over every gap that the node allows. */
+static fi__value fi__ngram_counts(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                  fi__value grams) {
+    int64_t n = fi__dim(grams, 3);
+    fi__shape shape = {4, {fi__dim(x, 0), fi__dim(grams, 1), 1, 1}};
+    fi__value counts = fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape);
+    if (n < fi__int_attribute(call, "min_gram_length", 1) ||
+        n > fi__int_attribute(call, "max_gram_length", 1))
+        return counts;
+    int64_t widest_gap = n == 1 ? 0 : fi__int_attribute(call, "max_skip_count", 0);
+    for (int64_t gap = 0; gap <= widest_gap && (n - 1) * (gap + 1) < fi__dim(x, 1); gap++)
+        counts = fi__add(g, counts, fi__ngram_matches(g, x, grams, gap));
+    return counts;
+}
+
+/* [rows, n-grams], in the pool's order. */
+static fi__value fi__pool_counts(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    fi__integers pool = fi__ints_attribute(call, "pool_int64s"),
+                 starts = fi__ints_attribute(call, "ngram_counts");
+    FI__REQUIRE(call, starts.count > 0, "ngram_counts is empty");
+    fi__values pieces = FI__ZERO;
+    for (int n = 1; n <= starts.count; n++) {
+        int64_t start = starts.items[n - 1], end = n < starts.count ? starts.items[n] : pool.count;
+        FI__REQUIRE(call, start <= end && end <= pool.count && (end - start) % n == 0,
+                    "ngram_counts does not mark whole %d-grams in a pool of %d", n, pool.count);
+        fi__shape shape = {4, {1, (end - start) / n, 1, n}};
+        fi__value grams = fi__literal(g, FI_I64, &shape, pool.items + start);
+        FI__PUSH(g->job, pieces, fi__ngram_counts(g, call, x, grams));
+    }
+    return fi__drop_axes(g, fi__concat(g, pieces.items, pieces.count, 1), 3u << 2);
+}
+
+/* Adds each column of `counts` to the one that ngram_indexes names. */
+static fi__value fi__place_counts(fi__graph *g, const fi__onnx_call *call, fi__value counts) {
+    fi__integers places = fi__ints_attribute(call, "ngram_indexes");
+    FI__REQUIRE(call, places.count == fi__dim(counts, 1), "ngram_indexes has %d items, not %lld",
+                places.count, (long long)fi__dim(counts, 1));
+    int64_t dims[] = {0, fi__dim(counts, 0)};
+    for (int i = 0; i < places.count; i++) dims[0] = FI__MAX(dims[0], places.items[i] + 1);
+    fi__shape shape = fi__make_shape(g->job, 2, dims), column = {2, {places.count, 1}};
+    const int swap[] = {1, 0};
+    fi__value sums =
+        fi__scatter(g, FI__ADD, fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape),
+                    fi__literal(g, FI_I64, &column, places.items), fi__transpose(g, counts, swap));
+    return fi__transpose(g, sums, swap);
+}
+
+static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    int rank = fi__rank(x);
+    FI__REQUIRE(call, (x->type == FI_I32 || x->type == FI_I64) && (rank == 1 || rank == 2),
+                "the input is %s%s, not a vector or a matrix of int32 or int64",
+                fi_type_name(x->type), fi__shape_text(g->job, &x->shape));
+    fi__depend_on_shape(g, call, x);
+    int64_t dims[] = {rank == 2 ? fi__dim(x, 0) : 1, fi__dim(x, rank - 1)};
+    x = fi__reshape_to(g, fi__cast(g, x, FI_I64), 2, dims);
+    fi__value y = fi__place_counts(g, call, fi__pool_counts(g, call, x));
+    if (fi__attribute_is(call, "mode", "IDF")) y = fi__with_scalar(g, FI__MIN, y, 1);
+    const onnx_attribute *weights = onnx_find_attribute(call->node, "weights");
+    if (weights && !fi__attribute_is(call, "mode", "TF")) {
+        fi__shape shape = {1, {weights->count}};
+        y = fi__mul(g, y, fi__literal(g, FI_F32, &shape, weights->floats));
+    }
+    return fi__drop_axes(g, y, rank == 1);
+}
+
+const fi__operator *fi__ngram_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"TfIdfVectorizer", fi__import_tf_idf, 0, 9, 1, 1, 1, 0,
+         "!min_gram_length:size !max_gram_length:size !max_skip_count:int !mode=TF|IDF|TFIDF "
+         "!ngram_counts:margins !ngram_indexes:margins !pool_int64s:ints weights:floats"},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -10287,7 +10378,7 @@ const fi__operator *fi__operator_family(int family, int *count) {
         fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
         fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
         fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
-        fi__sequence_operators,      fi__control_operators};
+        fi__sequence_operators,      fi__control_operators,    fi__ngram_operators};
     return family < FI__COUNT(families) ? families[family](count) : NULL;
 }
 

@@ -202,9 +202,9 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 
    This call, and no other on the context, may be captured into your own CUDA graph. Run the same
    shapes, in the same kinds of memory, once first: during a capture, a call that would have to
-   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes depend on
-   values on the device cannot be captured. Your graph points into the context's memory, so launch
-   it only while the context lives and has run no new shape since. */
+   plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
+   or loops depend on values on the device cannot be captured. Your graph points into the context's
+   memory, so launch it only while the context lives and has run no new shape since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);

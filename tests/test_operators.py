@@ -608,6 +608,20 @@ def attributes_that_became_inputs(m):
     m.add("Dropout", x, ratio=0.2)
 
 
+@family(9)
+def ngrams(m):
+    pool = {
+        "pool_int64s": [0, 2, 0, 1, 2, 2, 1, 0, 0, 1, 2],
+        "ngram_counts": [0, 2, 8],
+        "ngram_indexes": [5, 0, 1, 2, 4, 3],
+        "weights": [0.5, 2.0, 3.0, 0.25, 1.5, 4.0],
+    }
+    for x in [m.integers(0, 3, 4, 9), m.integers(0, 3, 2, dtype=np.int32)]:
+        for mode, least, most, skip in [("TF", 1, 3, 0), ("IDF", 2, 2, 1), ("TFIDF", 1, 3, 9)]:
+            lengths = {"min_gram_length": least, "max_gram_length": most}
+            m.add("TfIdfVectorizer", x, mode=mode, max_skip_count=skip, **lengths, **pool)
+
+
 @pytest.mark.parametrize(("build", "opset", "rtol", "atol"), FAMILIES)
 def test_agrees_with_onnx_runtime(device, build, opset, rtol, atol):
     cases = Cases(opset, seed=zlib.crc32(build.__name__.encode()))

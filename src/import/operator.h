@@ -66,6 +66,7 @@ FI__LIB const fi__operator *fi__signal_operators(int *count);
 FI__LIB const fi__operator *fi__sampling_operators(int *count);
 FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
+FI__LIB const fi__operator *fi__ngram_operators(int *count);
 FI__LIB const fi__operator *fi__ordering_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 FI__LIB const fi__operator *fi__sequence_operators(int *count);

@@ -344,8 +344,9 @@ extern "C" __global__ __launch_bounds__(THREADS,
     const int head = divide(blockIdx.x, a.by_tiles);
     // The last queries may have the most keys to attend to, so they start first.
     const int block_query = ((head + 1) * a.tiles - 1 - blockIdx.x) * QUERIES;
-    const int end =
-        a.ends_at_diagonal ? min(max(block_query + QUERIES + a.diagonal, 1), a.keys) : a.keys;
+    const int end = (BIAS_IS_SPLIT || MASK_IS_SPLIT) && a.ends_at_diagonal
+                        ? min(max(block_query + QUERIES + a.diagonal, 1), a.keys)
+                        : a.keys;
     const int warp_row = threadIdx.x / 32 * 16 * BLOCKS, warp_query = block_query + warp_row;
     const u32 shared = shared_address(shared_memory());
     const char *const keys = MATRIX(key), *const values = MATRIX(value);
