@@ -6110,14 +6110,14 @@ static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {
     fi__depend_on_shape(g, call, x);
     int64_t dims[] = {rank == 2 ? fi__dim(x, 0) : 1, fi__dim(x, rank - 1)};
     x = fi__reshape_to(g, fi__cast(g, x, FI_I64), 2, dims);
-    fi__value y = fi__place_counts(g, call, fi__pool_counts(g, call, x));
+    fi__value y = fi__pool_counts(g, call, x);
     if (fi__attribute_is(call, "mode", "IDF")) y = fi__with_scalar(g, FI__MIN, y, 1);
     const onnx_attribute *weights = onnx_find_attribute(call->node, "weights");
     if (weights && !fi__attribute_is(call, "mode", "TF")) {
         fi__shape shape = {1, {weights->count}};
         y = fi__mul(g, y, fi__literal(g, FI_F32, &shape, weights->floats));
     }
-    return fi__drop_axes(g, y, rank == 1);
+    return fi__drop_axes(g, fi__place_counts(g, call, y), rank == 1);
 }
 
 const fi__operator *fi__ngram_operators(int *count) {
