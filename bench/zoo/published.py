@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import onnx
 import timm
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import Tensor, nn
 
 from ..measure import ROOT
@@ -30,6 +32,13 @@ def sentences(file: str, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     inputs = tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=True)
     download(repository, f"onnx/{file}.onnx", dict(inputs), folder)
+
+
+def halved(folder: Path) -> None:
+    """As users make float16 files: with ONNX Runtime's converter."""
+    sentences("model", folder)
+    path = folder / "model.onnx"
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
 
 
 def voice(folder: Path) -> None:
@@ -76,6 +85,7 @@ STEP += [("batch", 12, "past", 64)] * 12
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(sentences, "model"),
     "minilm_fp16": partial(sentences, "model_fp16"),
+    "minilm_halved": halved,
     "minilm_quantized": partial(sentences, "model_quantized"),
     "piper": voice,
     "whisper": partial(export, whisper, [(1, 80, 3000), Tokens((1, "length"), 50_000)]),

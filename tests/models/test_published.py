@@ -8,7 +8,8 @@ from harness import BUILD, ROOT, assert_l2, load_case, oracle
 FOLDER = ROOT / "models/published"
 EXACT = ["minilm", "piper", "whisper", "distilgpt2", "resnet18", "detr"]
 # The largest relative L2 distance from ONNX Runtime.
-LIMITS = dict.fromkeys(EXACT, 1e-4) | {"minilm_fp16": 5e-3, "minilm_quantized": 1e-4}
+LIMITS = dict.fromkeys([*EXACT, "minilm_quantized"], 1e-4)
+LIMITS |= dict.fromkeys(["minilm_fp16", "minilm_halved"], 5e-3)
 
 
 @pytest.mark.parametrize("name", LIMITS)
