@@ -16306,15 +16306,15 @@ typedef enum fi__unit {
     FI__UNIT_COUNT
 } fi__unit;
 
-typedef struct fi__operand {
+typedef struct fi__touched {
     fi__key key;
     fi_operand_info info;
     double elements;   /* those that are touched */
     bool is_uncertain; /* the data decides, and it may be far fewer */
-} fi__operand;
+} fi__touched;
 
 typedef struct fi__work {
-    FI__ARRAY(fi__operand) operands;
+    FI__ARRAY(fi__touched) operands;
     double flops[FI__UNIT_COUNT];
     bool is_copy;
 } fi__work;
@@ -16516,7 +16516,7 @@ void fi__weigh_work(const fi__work *work, const fi__peaks *peaks, fi_launch_info
             fmax(info->compute_limit_ms, fi__ms_at(work->flops[unit], peaks->flops[unit]));
     }
     double certain_bytes = 0;
-    FI__EACH (fi__operand, operand, work->operands) {
+    FI__EACH (fi__touched, operand, work->operands) {
         double bytes = operand->elements * (double)fi_type_size(operand->info.type);
         info->bytes += bytes;
         certain_bytes += operand->is_uncertain ? 0 : bytes;
@@ -16695,7 +16695,7 @@ FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
 FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__design *design);
 FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node,
                              double fraction);
-FI__LIB fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
+FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
                                        double elements, bool is_written);
 
 /* ---- rules.c ---- */
@@ -18699,7 +18699,7 @@ static fi__design fi__panel_design(const fi__suppressor *s, const char *name, in
 static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, const char *tactic,
                                         int64_t blocks) {
     fi__launch *launch = fi__add_kernel(s->l, d, tactic, blocks);
-    FI__EACH (fi__operand, operand, launch->work.operands) operand->is_uncertain = true;
+    FI__EACH (fi__touched, operand, launch->work.operands) operand->is_uncertain = true;
     return launch;
 }
 
@@ -19336,7 +19336,7 @@ fi_operand_info fi__operand_like(fi__value value, bool is_written) {
     return info;
 }
 
-fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
+fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
                                bool is_written) {
     fi__value value =
         home->value && home->value->is_weight ? fi__unpacked(home->value) : home->value;
@@ -19344,12 +19344,12 @@ fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *hom
     int at = 0;
     while (at < work->operands.count && work->operands.items[at].key != key) at++;
     if (at == work->operands.count) {
-        fi__operand fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
+        fi__touched fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
         if (value) fresh.info = fi__operand_like(value, is_written);
         fresh.info.type = home->type;
         FI__PUSH(job, work->operands, fresh);
     }
-    fi__operand *operand = &work->operands.items[at];
+    fi__touched *operand = &work->operands.items[at];
     operand->elements =
         fmin(operand->elements + elements, (double)(value ? fi__count(value) : home->reach));
     return operand;
@@ -19441,7 +19441,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
     double most = (double)design->items * (double)FI__MAX(design->steps, 1) * p->lanes;
-    FI__EACH (fi__operand, operand, work.operands) most = fmax(most, operand->elements);
+    FI__EACH (fi__touched, operand, work.operands) most = fmax(most, operand->elements);
     bool is_map = design->skeleton == FI__MAP_SKELETON;
     fi__table seen = FI__ZERO;
     work.is_copy = is_map && design->store_op == FI__REPLACE;
@@ -19670,7 +19670,7 @@ void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         work->operands.items =
-            FI__COPY(job, arena, fi__operand, work->operands.items, work->operands.count);
+            FI__COPY(job, arena, fi__touched, work->operands.items, work->operands.count);
         if (fi__wants_ranges())
             launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
     }
@@ -21859,7 +21859,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
     info.node_count = nodes->count;
     fi_operand_info *operands = FI__KEEP(job, arena, fi_operand_info, work->operands.count);
     for (int is_written = 0; is_written < 2; is_written++)
-        FI__EACH (fi__operand, operand, work->operands)
+        FI__EACH (fi__touched, operand, work->operands)
             if (operand->info.is_written == is_written)
                 operands[info.operand_count++] = operand->info;
     info.operands = operands;
@@ -22015,7 +22015,7 @@ static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
                                  const fi__value *values, int count, bool is_written) {
     for (int i = 0; i < count; i++) {
         if (!values[i]) continue;
-        fi__operand operand = {0, fi__operand_like(values[i], is_written),
+        fi__touched operand = {0, fi__operand_like(values[i], is_written),
                                (double)fi__count(values[i]), false};
         FI__PUSH_IN(job, arena, work->operands, operand);
     }

@@ -40,7 +40,7 @@ void fi__weigh_work(const fi__work *work, const fi__peaks *peaks, fi_launch_info
             fmax(info->compute_limit_ms, fi__ms_at(work->flops[unit], peaks->flops[unit]));
     }
     double certain_bytes = 0;
-    FI__EACH (fi__operand, operand, work->operands) {
+    FI__EACH (fi__touched, operand, work->operands) {
         double bytes = operand->elements * (double)fi_type_size(operand->info.type);
         info->bytes += bytes;
         certain_bytes += operand->is_uncertain ? 0 : bytes;

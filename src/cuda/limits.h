@@ -14,15 +14,15 @@ typedef enum fi__unit {
     FI__UNIT_COUNT
 } fi__unit;
 
-typedef struct fi__operand {
+typedef struct fi__touched {
     fi__key key;
     fi_operand_info info;
     double elements;   /* those that are touched */
     bool is_uncertain; /* the data decides, and it may be far fewer */
-} fi__operand;
+} fi__touched;
 
 typedef struct fi__work {
-    FI__ARRAY(fi__operand) operands;
+    FI__ARRAY(fi__touched) operands;
     double flops[FI__UNIT_COUNT];
     bool is_copy;
 } fi__work;

@@ -82,7 +82,7 @@ void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         work->operands.items =
-            FI__COPY(job, arena, fi__operand, work->operands.items, work->operands.count);
+            FI__COPY(job, arena, fi__touched, work->operands.items, work->operands.count);
         if (fi__wants_ranges())
             launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
     }

@@ -34,7 +34,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
     info.node_count = nodes->count;
     fi_operand_info *operands = FI__KEEP(job, arena, fi_operand_info, work->operands.count);
     for (int is_written = 0; is_written < 2; is_written++)
-        FI__EACH (fi__operand, operand, work->operands)
+        FI__EACH (fi__touched, operand, work->operands)
             if (operand->info.is_written == is_written)
                 operands[info.operand_count++] = operand->info;
     info.operands = operands;

@@ -43,7 +43,7 @@ static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
                                  const fi__value *values, int count, bool is_written) {
     for (int i = 0; i < count; i++) {
         if (!values[i]) continue;
-        fi__operand operand = {0, fi__operand_like(values[i], is_written),
+        fi__touched operand = {0, fi__operand_like(values[i], is_written),
                                (double)fi__count(values[i]), false};
         FI__PUSH_IN(job, arena, work->operands, operand);
     }

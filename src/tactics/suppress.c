@@ -35,7 +35,7 @@ static fi__design fi__panel_design(const fi__suppressor *s, const char *name, in
 static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, const char *tactic,
                                         int64_t blocks) {
     fi__launch *launch = fi__add_kernel(s->l, d, tactic, blocks);
-    FI__EACH (fi__operand, operand, launch->work.operands) operand->is_uncertain = true;
+    FI__EACH (fi__touched, operand, launch->work.operands) operand->is_uncertain = true;
     return launch;
 }
 

@@ -81,7 +81,7 @@ FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
 FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__design *design);
 FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node,
                              double fraction);
-FI__LIB fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
+FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
                                        double elements, bool is_written);
 
 /* ---- rules.c ---- */

@@ -74,7 +74,7 @@ fi_operand_info fi__operand_like(fi__value value, bool is_written) {
     return info;
 }
 
-fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
+fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
                                bool is_written) {
     fi__value value =
         home->value && home->value->is_weight ? fi__unpacked(home->value) : home->value;
@@ -82,12 +82,12 @@ fi__operand *fi__count_operand(fi__job *job, fi__work *work, const fi__home *hom
     int at = 0;
     while (at < work->operands.count && work->operands.items[at].key != key) at++;
     if (at == work->operands.count) {
-        fi__operand fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
+        fi__touched fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
         if (value) fresh.info = fi__operand_like(value, is_written);
         fresh.info.type = home->type;
         FI__PUSH(job, work->operands, fresh);
     }
-    fi__operand *operand = &work->operands.items[at];
+    fi__touched *operand = &work->operands.items[at];
     operand->elements =
         fmin(operand->elements + elements, (double)(value ? fi__count(value) : home->reach));
     return operand;
@@ -179,7 +179,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
     double most = (double)design->items * (double)FI__MAX(design->steps, 1) * p->lanes;
-    FI__EACH (fi__operand, operand, work.operands) most = fmax(most, operand->elements);
+    FI__EACH (fi__touched, operand, work.operands) most = fmax(most, operand->elements);
     bool is_map = design->skeleton == FI__MAP_SKELETON;
     fi__table seen = FI__ZERO;
     work.is_copy = is_map && design->store_op == FI__REPLACE;
