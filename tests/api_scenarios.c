@@ -423,13 +423,19 @@ static void contexts_on_threads(fi_context *unused) {
     for (int i = 0; i < COUNT(threads); i++) CHECK(pthread_join(threads[i], NULL) == 0);
 }
 
+static void add_share(void *total, const fi_launch_info *launch) {
+    *(double *)total += launch->share;
+}
+
 static void profile(fi_context *context) {
     pair inputs;
     fi_report report;
-    fi_timing timing = {0.01, 0, 0, false, NULL, NULL};
+    double shares = 0;
+    fi_timing timing = {0.01, 0, 0, false, add_share, &shares};
     SUCCEEDS(fi_profile(context, fill(&inputs, SIZES[0], 0), 2, &timing, &report, &error));
     CHECK(report.launch_count > 0 && report.run_count > 0 && report.median_ms > 0);
     for (int i = 0; i < report.launch_count; i++) CHECK(report.launches[i].median_ms > 0);
+    CHECK(shares > 0.999 && shares < 1.001);
     run_and_check(context, SIZES[0], 1);
 }
 

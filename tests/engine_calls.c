@@ -71,8 +71,8 @@ static void every_damaged_byte(void) {
     }
 }
 
-static fi_status (*const calls[])(fi_model *, const char *, fi_error *) = {
-    fi_save_engine, fi_save_tuning, fi_load_tuning};
+static fi_status (*const calls[])(fi_model *, const char *,
+                                  fi_error *) = {fi_save_engine, fi_save_tuning, fi_load_tuning};
 enum { CALL_COUNT = sizeof calls / sizeof *calls };
 
 static void bad_arguments(void) {

@@ -1,6 +1,7 @@
 /* Prints what becomes of each node, as the number of an fi_fate: node_fates MODEL SHAPE...
 
-   The plan is for sm_90 in float16. There is a shape such as 1x3x8 for each input, which is zeros. */
+   The plan is for sm_90 in float16. There is a shape such as 1x3x8 for each input, which is zeros.
+ */
 #include "../src/api.h"
 
 #include <stdio.h>

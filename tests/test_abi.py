@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from command_line import convolutions
 from harness import ROOT
 
 ABI = ROOT / "src/cuda/abi.h"
@@ -60,13 +61,46 @@ constexpr bool alike(int (*)(Ours...), Status (*)(Theirs...)) {
 """
 
 
-@pytest.fixture(scope="module")
-def complaints():
-    """Returns what the compiler says about some lines, which is nothing if they hold."""
+# Attaches as Nsight does, through NVIDIA's own declarations, and prints each range.
+NVTX_TOOL = """
+#include <nvtx3/nvToolsExt.h>
+#include <stdio.h>
+
+static int push(const char *label) { return printf("<%s", label); }
+static int pop(void) { return puts(">"); }
+
+int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t find) {
+    const NvtxExportTableCallbacks *callbacks = find(NVTX_ETID_CALLBACKS);
+    NvtxFunctionTable table;
+    unsigned size;
+    if (!callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size)) return 0;
+    *table[NVTX_CBID_CORE_RangePushA] = (NvtxFunctionPointer)push;
+    *table[NVTX_CBID_CORE_RangePop] = (NvtxFunctionPointer)pop;
+    return size >= NVTX_CBID_CORE_SIZE;
+}
+"""
+
+
+def cuda_headers():
     nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
     headers = Path(os.environ.get("CUDA_HOME", nvcc.parent.parent)) / "include"
     if not (headers / "cublasLt.h").exists():
         pytest.skip("needs the CUDA Toolkit's headers")
+    return headers
+
+
+def test_an_nvtx_tool_sees_each_launchs_nodes(emulator, tmp_path):
+    tool = tmp_path / "tool.so"
+    command = ["cc", "-shared", "-fPIC", f"-I{cuda_headers()}", "-xc", "-", "-o", tool]
+    subprocess.run(command, input=NVTX_TOOL, text=True, check=True)
+    emulator.run(convolutions("/stem"), NVTX_INJECTION64_PATH=tool)
+    assert re.search(r"<Conv\+Relu: .*/stem/Conv.*/stem/Relu.*>", emulator.log), emulator.log
+
+
+@pytest.fixture(scope="module")
+def complaints():
+    """Returns what the compiler says about some lines, which is nothing if they hold."""
+    headers = cuda_headers()
 
     def compile_lines(lines):
         assert lines

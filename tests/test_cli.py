@@ -1,57 +1,30 @@
 """The command line's contract: files, JSON, exit statuses and messages."""
 
 import io
-import json
 import re
 import subprocess
 
 import numpy as np
 import pytest
-from harness import (
-    BFLOAT16,
-    CODES,
-    ROOT,
-    Model,
-    assert_close,
-    load_array,
-    oracle,
-    serialized,
-    stage,
+from command_line import (
+    CLASSIFIER,
+    CONTROL_CHARACTER,
+    MATRIX,
+    ODD_NAME,
+    complaint,
+    oddly_named,
+    read_json,
+    succeed,
+    unary,
 )
+from harness import BFLOAT16, CODES, ROOT, Model, assert_close, load_array, oracle, stage
 
-CLASSIFIER = ROOT / "examples/classifier.onnx"
-MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 FLOATS = [np.float16, np.float32, np.float64, BFLOAT16]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)] + [np.bool_]
 
 
 def type_name(dtype):
     return np.dtype(dtype).name
-
-
-def unary(array, operator="Identity", shape=None, input_name="x", name="y"):
-    model = Model()
-    model.output(model.node(operator, model.input(array, input_name, shape), name=name))
-    return model
-
-
-def succeed(device, *arguments, **environment):
-    process = device.execute(device.program, *arguments, **environment)
-    assert process.returncode == 0, device.log
-    return process
-
-
-def complaint(device, status, *arguments, **environment):
-    process = device.execute(device.program, *arguments, **environment)
-    assert process.returncode == status, device.log
-    return process.stderr
-
-
-def read_json(path):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    return json.loads(path.read_text(encoding="utf-8"), parse_constant=refuse)
 
 
 @pytest.fixture
@@ -86,7 +59,13 @@ def run_arguments(tmp_path):
         *[(f"bench MODEL --duration={text}", "--duration") for text in ("1s", "-1", "nan", "inf")],
         ("run MODEL --inputDir=in", "--outputDir"),
         ("run MODEL --outputDir=out --device=cpu", "--inputDir"),
-        ("inspect MODEL", "--arch"),
+        ("bench MODEL --int8", "quantised"),
+        ("bench MODEL --saveEngin=x", "did you mean --saveEngine?"),
+        ("bench MODEL --useCudaGraph --noCudaGraph", "not both"),
+        ("bench MODEL --percentile=101", "--percentile"),
+        ("bench MODEL --device=cpu --shapes=1x3", "name and a colon"),
+        ("bench MODEL --device=cpu --shapes=image:1xbig", "1xbig"),
+        ("diff one.json", "two files"),
         ("inspect MODEL --arch=hopper", "hopper"),
     ],
 )
@@ -97,8 +76,9 @@ def test_bad_usage(cpu, line, message):
 
 def test_help_and_version(cpu):
     text = succeed(cpu, "--help").stdout
-    for word in ["run", "bench", "profile", "inspect", "--inputDir=DIR", "--noTF32", "--version"]:
-        assert word in text
+    assert max(map(len, text.splitlines())) <= 80
+    manual = (ROOT / "docs/cli.md").read_text()
+    assert set(re.findall(r"--[a-z]\w+", text)) == set(re.findall(r"--[a-z]\w+", manual))
     assert re.fullmatch(r"fastinfer \d+\.\d+\.\d+\n", succeed(cpu, "--version").stdout)
 
 
@@ -278,22 +258,11 @@ def test_two_names_may_not_share_a_file(cpu, side):
     assert '"a/b"' in message and '"a:b"' in message and "a_b.npy" in message
 
 
-ODD_NAME = '"\\%s%n\x1b[2J\n\x7f\x9b猫'.encode() + b"\xff\xc0\xaf\xed\xa0\x80\xe7"
-CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffd]")
-
-
-def oddly_named(operator):
-    """The protobuf library refuses invalid UTF-8, so the name goes into the finished bytes."""
-    placeholder = "#" * len(ODD_NAME)
-    model = serialized(unary(MATRIX, operator, name=placeholder))
-    return model.replace(placeholder.encode(), ODD_NAME)
-
-
 @pytest.mark.parametrize("line", ["inspect --arch=sm_90", "profile --device=cpu --duration=0"])
 def test_names_stay_text(cpu, tmp_path, line):
     report = tmp_path / "layers.json"
     model = stage(oddly_named("Relu"), None, tmp_path)
-    process = succeed(cpu, *line.split(), *model, f"--exportLayerInfo={report}")
+    process = succeed(cpu, *line.split(), *model, f"--exportLayerInfo={report}", COLUMNS=200)
     assert read_json(report)[0]["nodes"] == [ODD_NAME.decode(errors="replace")]
     assert r"%s%n\x1b[2J\x0a\x7f\x9b猫\xff" in process.stdout
     assert not CONTROL_CHARACTER.search(cpu.log)
@@ -325,86 +294,41 @@ def test_a_large_seeded_input_is_filled_to_its_end(cpu, tmp_path):
     assert values.min() > 0 and len(np.unique(values[-1000:])) > 500
 
 
-def test_a_varying_batch_is_one(cpu, tmp_path):
-    [path] = stage(unary(MATRIX, shape=["batch", 3]), {}, tmp_path)
-    process = succeed(cpu, "bench", path, "--device=cpu", "--duration=0", f"--outputDir={tmp_path}")
-    assert 'batch size of 1 for input "x"' in process.stderr
-    assert np.load(tmp_path / "y.npy").shape == (1, 3)
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ([], (1, 1)),
+        (["--shapes=x:4x5"], (4, 5)),
+        (["--shapes='x':4x5", "--optShapes=x:2x2"], (4, 5)),
+        (["--minShapes=x:1x1", "--optShapes=*:2x7", "--maxShapes=x:9x9"], (2, 7)),
+    ],
+)
+def test_varying_sizes_come_from_flags_or_are_one(cpu, tmp_path, flags, shape):
+    [path] = stage(unary(MATRIX, shape=["batch", "width"]), {}, tmp_path)
+    process = succeed(cpu, path, *flags, "--device=cpu", "--duration=0", f"--outputDir={tmp_path}")
+    assert np.load(tmp_path / "y.npy").shape == shape
+    assert ('taking the shape 1x1 for input "x"' in process.stderr) == (not flags)
 
 
-@pytest.mark.parametrize("line", ["bench", "profile", "inspect --arch=sm_90"])
-def test_another_varying_size_needs_inputs(cpu, tmp_path, line):
-    [path] = stage(unary(MATRIX, shape=["batch", "width"], input_name="pixels"), {}, tmp_path)
-    message = complaint(cpu, 1, *line.split(), path, "--device=cpu")
-    assert '"pixels"' in message and "--inputDir" in message
-
-
-# ---- bench, profile and inspect ----
-
-
-@pytest.fixture
-def two_layers():
-    random = np.random.default_rng(0)
+def test_seeded_integers_are_valid_indices_and_lengths(device, tmp_path):
     model = Model()
-    x = model.input(random.standard_normal((1, 8, 6, 6), np.float32))
-    for layer in "12":
-        x = model.node(
-            "Conv", x, random.standard_normal((8, 8, 3, 3), np.float32), name=f"c{layer}"
-        )
-        x = model.node("Relu", x, name=f"r{layer}")
-    model.output(x)
-    return model
-
-
-@pytest.mark.parametrize("command", ["bench", "profile"])
-def test_timed_commands_export_their_findings(gpu, tmp_path, two_layers, command):
-    summary_path, layers_path = tmp_path / "summary.json", tmp_path / "layers.json"
-    flags = [f"--exportSummary={summary_path}", f"--exportLayerInfo={layers_path}"]
-    flags += ["--fp16", "--noTuning", "--duration=0"]
-    process = succeed(gpu, command, *stage(two_layers, None, tmp_path), *flags)
-    summary, layers = read_json(summary_path), read_json(layers_path)
-    assert summary["medianMs"] > 0 and summary["buildSeconds"] > 0
-    assert isinstance(summary["activationBytes"], int) and summary["activationBytes"] > 0
-    assert summary["launches"] == len(layers)
-    assert "whole run" in process.stdout
-
-    if command == "profile":
-        assert all(layer.pop("medianMs") > 0 for layer in layers)
-        assert all(layer["tactic"] in process.stdout for layer in layers)
-        shares = [float(share) for share in re.findall(r"([\d.]+)%", process.stdout)]
-        assert len(shares) == len(layers) and sum(shares) == pytest.approx(100, abs=0.5)
-    assert [layer["nodes"] for layer in layers] == [
-        layer["nodes"] for layer in gpu.inspect(two_layers, "--fp16")
-    ]
-
-
-def test_bench_writes_the_outputs(gpu, tmp_path, two_layers):
-    flags = ["--noTF32", "--noTuning", "--duration=0", f"--outputDir={tmp_path}"]
-    succeed(gpu, "bench", *stage(two_layers, None, tmp_path), *flags)
-    assert_close(np.load(tmp_path / "r2.npy"), oracle(two_layers)["r2"], atol=1e-3)
-
-
-def test_inspect_lists_launches_with_no_gpu(cpu, two_layers):
-    cpu.environment["CUDA_VISIBLE_DEVICES"] = ""
-    layers = cpu.inspect(two_layers, "--fp16")
-    assert all(
-        layer.keys() == {"name", "tactic", "nodes", "candidates", "source"} for layer in layers
-    )
-    for nodes in (["c1", "r1"], ["c2", "r2"]):
-        assert any(layer["nodes"] == nodes and "Conv" in layer["name"] for layer in layers)
-
-
-def test_a_tactic_can_be_forced(cpu, two_layers):
-    free = cpu.inspect(two_layers, "--fp16")
-    convolution = next(layer for layer in free if "c2" in layer["nodes"])
-    likeliest, *_, unlikeliest = convolution["candidates"]
-    assert convolution["tactic"] == likeliest
-    forced = cpu.inspect(two_layers, "--fp16", f"--tactic={unlikeliest}")
-    tactics = {layer["tactic"] for layer in forced if "c2" in layer["nodes"]}
-    assert unlikeliest in tactics and likeliest not in tactics
+    model.input(np.zeros((1, 9, 4), np.float32), "phone", [1, "frames", 4])
+    lengths, speaker = model.input([9], "phone_lengths"), model.input([0] * 40, "speaker")
+    model.output(model.node("Identity", lengths, name="lengths"))
+    model.output(model.node("Gather", np.float32([7]), speaker, name="voice"))
+    where = "--device=cpu" if device.kind == "cpu" else "--device=0"
+    flags = ["--shapes=phone:1x33x4", "--duration=0", where, f"--outputDir={tmp_path}"]
+    succeed(device, *stage(model, {}, tmp_path), *flags)
+    assert np.load(tmp_path / "lengths.npy").tolist() == [33]
+    assert np.load(tmp_path / "voice.npy").tolist() == [7] * 40
 
 
 # ---- Failures to write ----
+
+
+def test_an_export_may_not_replace_the_model(cpu, tmp_path):
+    [path] = stage(unary(MATRIX), {}, tmp_path)
+    assert "would overwrite the model" in complaint(cpu, 2, path, f"--saveEngine={path}")
 
 
 @pytest.mark.parametrize("flag", ["--exportSummary", "--exportLayerInfo", "--outputDir"])

@@ -107,7 +107,8 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
         return np.prod([int(size) for size in re.search(r"(\d+)x(\d+)", name).groups()])
 
     largest = {}
-    for name in sorted(block(family)["candidates"], key=area):
+    variants = [name for name in block(family)["candidates"] if name.startswith(family)]
+    for name in sorted(variants, key=area):
         largest[name[name.find(".g") + 1 :]] = name
     assert len(largest) >= 5
     for name in largest.values():

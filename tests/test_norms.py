@@ -114,7 +114,9 @@ def test_a_row_norm_is_one_launch_with_its_residual_and_activation(gpu, norm):
     assert_l2(gpu.run(model), oracle(model), 2e-6)
 
 
-@pytest.mark.parametrize("shape", [(70, 3), (3, 7), (5, 1001), (3, 4096), (1, 2, 20_000), (2, 40_004)])
+@pytest.mark.parametrize(
+    "shape", [(70, 3), (3, 7), (5, 1001), (3, 4096), (1, 2, 20_000), (2, 40_004)]
+)
 def test_rows_of_any_length(gpu, shape):
     model = Model()
     model.output(layer_norm(model, model.input(noise(*shape)), shape[-1]))
@@ -122,7 +124,9 @@ def test_rows_of_any_length(gpu, shape):
     assert_l2(gpu.run(model), oracle(model), 2e-5)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 21, 9, 12), 1), ((50, 3, 7), 0), ((1, 2048, 64), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 21, 9, 12), 1), ((50, 3, 7), 0), ((1, 2048, 64), 1)]
+)
 def test_softmax_across_an_outer_axis(gpu, shape, axis):
     model = Model()
     model.output(model.node("Softmax", model.input(noise(*shape)), axis=axis))

@@ -78,6 +78,13 @@ def test_fp16(gpu, case):
 
 
 @pytest.mark.real_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_fusion_off(gpu, case):
+    limit = TARGETS[case.split("/")[0]]["max_error"]
+    assert_agrees(gpu, case, limit, "--fp16", "--noFusion", "--noTuning")
+
+
+@pytest.mark.real_gpu
 def test_the_random_model_draws_as_the_reference_does(cpu, gpu):
     model, inputs = load_case(FIXTURES / f"{RANDOM}/inputs")
     assert_l2(gpu.run(model, "--noTF32", inputs=inputs), cpu.run(model, inputs=inputs), 1e-2)

@@ -1,0 +1,62 @@
+"""What the tests of the command-line program share."""
+
+import json
+import re
+
+import numpy as np
+from harness import ROOT, Model, serialized
+
+CLASSIFIER = ROOT / "examples/classifier.onnx"
+MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
+BRIEFLY = ["--duration=0", "--iterations=1", "--noTuning"]
+ODD_NAME = '"\\%s%n\x1b[2J\n\x7f\x9b猫'.encode() + b"\xff\xc0\xaf\xed\xa0\x80\xe7"
+CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffd]")
+
+
+def succeed(device, *arguments, **environment):
+    process = device.execute(device.program, *arguments, **environment)
+    assert process.returncode == 0, device.log
+    return process
+
+
+def complaint(device, status, *arguments, **environment):
+    process = device.execute(device.program, *arguments, **environment)
+    assert process.returncode == status, device.log
+    return process.stderr
+
+
+def unwrapped(text):
+    return " ".join(text.split())
+
+
+def read_json(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(path.read_text(encoding="utf-8"), parse_constant=refuse)
+
+
+def unary(array, operator="Identity", shape=None, input_name="x", name="y"):
+    model = Model()
+    model.output(model.node(operator, model.input(array, input_name, shape), name=name))
+    return model
+
+
+def oddly_named(operator):
+    """The protobuf library refuses invalid UTF-8, so the name goes into the finished bytes."""
+    placeholder = "#" * len(ODD_NAME)
+    model = serialized(unary(MATRIX, operator, name=placeholder))
+    return model.replace(placeholder.encode(), ODD_NAME)
+
+
+def convolutions(*modules):
+    """A Conv and a Relu in each, called MODULE/Conv and MODULE/Relu. The images are 8x6x6."""
+    random = np.random.default_rng(0)
+    model = Model()
+    x = model.input(random.standard_normal((1, 8, 6, 6), np.float32), "image")
+    for module in modules:
+        weights = random.standard_normal((8, 8, 3, 3), np.float32) / 6
+        x = model.node("Conv", x, weights, pads=[1] * 4, name=f"{module}/Conv")
+        x = model.node("Relu", x, name=f"{module}/Relu")
+    model.output(x)
+    return model
