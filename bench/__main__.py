@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
     add("--no-peer", action="store_true", help="do not time PyTorch")
-    add("--profiles", type=Path, metavar="DIR", help="save each `fastinfer profile` table here")
+    add("--profiles", type=Path, metavar="DIR", help="save each profile's table and page here")
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
     add("--out", type=Path, default=ROOT / "build/bench.json", metavar="FILE", help="for the JSON")
     args = parser.parse_args()

@@ -152,7 +152,8 @@ def measure_fp16(result: Result, settings: Settings, profiles: Path | None) -> N
             f"--duration={settings.duration_s}", f"--outputDir={scratch}"
         )
         if profiles:
-            table = engine.call("profile", "--fp16", f"--duration={min(settings.duration_s, 0.3)}")
+            flags = "--fp16", "--top=0", f"--duration={min(settings.duration_s, 0.3)}"
+            table = engine.call("profile", *flags, f"--exportHtml={profiles / result.name}.html")
             (profiles / f"{result.name}.txt").write_text(table)
         result.fp16_error = engine.error()
         check_error(result.fp16_error, result.max_error)
