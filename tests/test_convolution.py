@@ -35,8 +35,8 @@ KINDS = {
 }
 
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2 if real_gpu() else 1)))
-MOST_VARIANTS = int(os.environ.get("FASTINFER_TEST_VARIANTS", "10"))
 CASES_PER_TEST = 26 if real_gpu() else 5
+MOST_VARIANTS = int(os.environ.get("FASTINFER_TEST_VARIANTS", 26 if real_gpu() else 10))
 LONGEST_SIDE = 70 if real_gpu() else 19
 MOST_PRODUCTS = 15_000_000 if real_gpu() else 1_000_000
 
@@ -209,37 +209,44 @@ def variants_open_to(case, launches, family):
 
 
 def deal(cases, options, most_variants, rng):
-    """The cases that each variant is to run. Of too many variants, half of those kept are the
-    cost model's favourites, and half are drawn by lot."""
+    """Rounds, each of which gives some cases a variant. Of too many variants, half of those kept
+    are the cost model's favourites, and half are drawn by lot."""
     favourites = [names[0] for names in options.values() if names][: most_variants // 2]
     everyone = sorted(set().union(*options.values()))
     rng.shuffle(everyone)
-    hands = {variant: [] for variant in list(dict.fromkeys(favourites + everyone))[:most_variants]}
-    for case in cases:
-        if takers := [hands[variant] for variant in options[case.name] if variant in hands]:
-            min(takers, key=len).append(case)
-    for variant, hand in hands.items():
-        if not hand:
-            hand.append(rng.choice([case for case in cases if variant in options[case.name]]))
-    return hands
+    uses = dict.fromkeys(list(dict.fromkeys(favourites + everyone))[:most_variants], 0)
+    hands = {case.name: [] for case in cases}
+    for name, hand in hands.items():
+        if takers := [variant for variant in options[name] if variant in uses]:
+            hand.append(min(takers, key=uses.get))
+            uses[hand[0]] += 1
+    for variant in (variant for variant, count in uses.items() if not count):
+        min((hands[name] for name in hands if variant in options[name]), key=len).append(variant)
+    return [
+        {name: hand[turn] for name, hand in hands.items() if turn < len(hand)}
+        for turn in range(max(map(len, hands.values())))
+    ]
 
 
 def force_each_variant(gpu, family, precision, cases, expected, most_variants):
     flags, tolerance = PRECISIONS[precision]
-    launches = gpu.inspect(bundle(cases), *flags, f"--tactic={family}")
+    flags = [*flags, f"--tactic={family}"]
+    launches = gpu.inspect(bundle(cases), *flags)
     options = {case.name: variants_open_to(case, launches, family) for case in cases}
     declined = [case for case in cases if not options[case.name]]
     # Hopper's tactics have limits of their own, such as on the size of the halo.
     allowed = len(cases) - 1 if family.startswith("wgmma") else 0
     assert len(declined) <= allowed, f"{family} declines {declined}"
     lot = random.Random(precision + cases[0].name)
-    for variant, hand in deal(cases, options, most_variants, lot).items():
-        model, forced = bundle(hand), [*flags, f"--tactic={variant}"]
-        launches = gpu.inspect(model, *forced)
-        for case in hand:
+    for variants in deal(cases, options, most_variants, lot):
+        players = [case for case in cases if case.name in variants]
+        model = bundle(players)
+        forced = [*flags, *(f"--tactic={name}:{variant}" for name, variant in variants.items())]
+        launches, actual = gpu.inspect(model, *forced), gpu.run(model, *forced)
+        for case in players:
             ran = {launch["tactic"] for launch in launches if case.name in launch["nodes"]}
-            assert variant in ran, f"{case} ran as {ran}"
-        compare(gpu.run(model, *forced), expected, tolerance, hand, variant)
+            assert variants[case.name] in ran, f"{case} ran as {ran}"
+            compare(actual, expected, tolerance, [case], variants[case.name])
 
 
 def require(gpu, family):

@@ -105,7 +105,8 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
     fi__conv_rule rule = *old;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
     int64_t taps[FI__MAX_SPATIAL] = {0}, coarse[FI__MAX_SPATIAL] = {0};
-    if (old->groups == fi__dim(x, 1)) return conv; /* depthwise: a direct kernel is better */
+    bool is_depthwise = old->groups > 1 && old->groups == fi__dim(x, 1);
+    if (is_depthwise) return conv; /* a direct kernel is better */
     rule.transposed = false;
     for (int i = 0; i < fi__rank(x) - 2; i++) {
         if (old->dilation[i] != 1 && old->stride[i] != 1) return conv;
