@@ -158,6 +158,7 @@ typedef struct fi_options {
     fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
     fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
+    bool ignore_saved_options; /* take none of the above from an engine */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
@@ -191,12 +192,16 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+/* The shape for which an input was last planned before its engine was saved. Returns the rank, or
+   -1 if there is none. */
+int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
 /* An ONNX node. Its strings live as long as the model. */
 typedef struct fi_node_info {
     const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
     const char *op_type; /* such as "Conv" */
     fi_names inputs, outputs; /* tensors */
+    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
 } fi_node_info;
 
 /* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
@@ -281,6 +286,9 @@ typedef struct fi_launch_info {
     int operand_count;
     const fi_candidate_info *candidates; /* every tactic that was open to it, the likeliest first */
     int candidate_count;
+    /* How often a run makes it, in a loop that the host drives; fi_inspect says 1. The figures
+       below are for all of those together. */
+    int calls;
     bool is_copy; /* it only changes the layout or the type of a tensor */
     double flops; /* that its work needs: a multiply-add is two, and padding counts for nothing */
     double bytes; /* of its operands, each counted once */
@@ -318,6 +326,10 @@ typedef struct fi_report {
     const double *run_ms; /* each whole run, in order, with inputs and outputs on the device */
     int run_count;
     double median_ms; /* of those */
+    /* The host's steady clock before and after those runs, and how many were made in that time:
+       some only keep the GPU busy, and are not timed. */
+    double started_ms, ended_ms;
+    int queued_runs;
     double serial_ms; /* fi_profile only: a whole run in which no two launches overlap */
     /* Copying the inputs to the device and the outputs back, once. */
     double upload_ms, download_ms;
@@ -3642,7 +3654,9 @@ FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const 
 /* The names of the first few of `nodes`, on one line, in scratch memory. */
 FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
 
-/* By node, whether a pattern matches its name. One that matches none fails, and `purpose` ends that
+/* Whether the pattern matches its name, or that of a node that holds it. */
+FI__LIB bool fi__names_node(const fi__script *script, const char *pattern, int node);
+/* By node, whether a pattern names it. One that matches none fails, and `purpose` ends that
    message. */
 FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
                                  const char *purpose);
@@ -4843,6 +4857,7 @@ typedef struct fi__flattener {
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
     FI__ARRAY(fi_node_info) nodes;
+    int parent;                /* of the next node */
     fi__tensor_names tensors;  /* of the outermost graph */
     const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
@@ -5332,9 +5347,13 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     fi_node_info info = {site.step.name,
                          node->op_type,
                          {node->inputs, node->input_count},
-                         {node->outputs, node->output_count}};
+                         {node->outputs, node->output_count},
+                         f->parent};
     site.step.node_index = f->nodes.count;
-    if (!function) FI__PUSH(job, f->nodes, info);
+    if (!function) {
+        FI__PUSH(job, f->nodes, info);
+        f->parent = site.step.node_index;
+    }
     if (function) fi__inline_call(f, &site, function);
     else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
@@ -5344,6 +5363,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
         if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
         fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
     }
+    f->parent = info.parent;
 }
 
 static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
@@ -5388,6 +5408,7 @@ void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_na
 
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
     fi__flattener f = FI__ZERO;
+    f.parent = -1;
     f.job = job;
     f.arena = arena;
     for (int i = 0; i < model->function_count; i++) {
@@ -6774,14 +6795,19 @@ fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each
 
 
 
+bool fi__names_node(const fi__script *script, const char *pattern, int node) {
+    for (; node >= 0; node = script->nodes[node].parent)
+        if (fi__matches(script->nodes[node].name, pattern)) return true;
+    return false;
+}
+
 bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
                          const char *purpose) {
     bool *is_chosen = FI__NEW(job, bool, script->node_count);
     for (int i = 0; i < patterns.count; i++) {
         bool is_found = false;
         for (int node = 0; node < script->node_count; node++)
-            if (fi__matches(script->nodes[node].name, patterns.items[i]))
-                is_found = is_chosen[node] = true;
+            if (fi__names_node(script, patterns.items[i], node)) is_found = is_chosen[node] = true;
         if (!is_found)
             fi__fail(job, FI_ERROR_ARGUMENT, "no node is called \"%.300s\", so it cannot be %s",
                      patterns.items[i], purpose);
@@ -13831,7 +13857,8 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
     fi__conv_rule rule = *old;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
     int64_t taps[FI__MAX_SPATIAL] = {0}, coarse[FI__MAX_SPATIAL] = {0};
-    if (old->groups == fi__dim(x, 1)) return conv; /* depthwise: a direct kernel is better */
+    bool is_depthwise = old->groups > 1 && old->groups == fi__dim(x, 1);
+    if (is_depthwise) return conv; /* a direct kernel is better */
     rule.transposed = false;
     for (int i = 0; i < fi__rank(x) - 2; i++) {
         if (old->dilation[i] != 1 && old->stride[i] != 1) return conv;
@@ -18489,8 +18516,7 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
     for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
         const char *pattern = options->tactic_rules[i].node;
         bool applies = !pattern;
-        FI__EACH (int, node, nodes)
-            applies = applies || fi__matches(l->script->nodes[*node].name, pattern);
+        FI__EACH (int, node, nodes) applies = applies || fi__names_node(l->script, pattern, *node);
         if (applies) FI__PUSH(l->job, rules, i);
     }
     return rules;
@@ -20466,7 +20492,8 @@ enum {
     FI__TACTIC_RULE_SECTION = 8,
     FI__UNFUSED_NODE_SECTION = 9,
     FI__FP32_NODE_SECTION = 10,
-    FI__EXTRA_OUTPUT_SECTION = 11
+    FI__EXTRA_OUTPUT_SECTION = 11,
+    FI__SHAPE_SECTION = 12
 };
 
 typedef struct fi__section {
@@ -20493,6 +20520,8 @@ FI__LIB fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping 
 FI__LIB const fi__mapping *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
                                   fi__mapping data);
+/* For the next engine that is saved. It takes the model's lock. */
+FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
 
 #endif
 #line 9 "src/runtime/runtime.h"
@@ -20502,6 +20531,8 @@ struct fi_model {
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
+    fi__sections saved_shapes;
+    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -20520,6 +20551,7 @@ typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
     bool is_first; /* of the segments of a run */
+    int calls;     /* in the last run that used it */
 } fi__cached_plan;
 
 struct fi_context {
@@ -20951,6 +20983,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.job = job;
     run.request = request;
     if (observer) run.observer = *observer;
+    fi__note_shapes(job, request->context->model, request->inputs);
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < script->input_count; i++) run.slots[i] = request->inputs[i].data;
@@ -21076,6 +21109,43 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
 }
 
+/* ---- Shapes ---- */
+
+void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+    int count = fi_input_count(model);
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    if (!model->planned_inputs)
+        model->planned_inputs = FI__KEEP(job, &model->memory, fi_tensor, count);
+    for (int i = 0; i < count; i++) model->planned_inputs[i] = inputs[i];
+    fi__undo(job);
+}
+
+static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    for (int i = 0; i < fi_input_count(model); i++) {
+        fi_tensor *input = FI__NEW(job, fi_tensor, 1);
+        if (model->planned_inputs) *input = model->planned_inputs[i];
+        else input->rank = fi_saved_shape(model, i, input->shape);
+        if (input->rank < 0) continue;
+        fi__mapping sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
+        fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
+        FI__PUSH(job, *sections, section);
+    }
+    fi__undo(job);
+}
+
+int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
+    FI__EACH (fi__section, saved, model->saved_shapes) {
+        size_t rank = saved->data.size / sizeof *shape;
+        if (saved->number != (uint64_t)index || rank > FI_MAX_RANK) continue;
+        memcpy(shape, saved->data.bytes, rank * sizeof *shape);
+        return (int)rank;
+    }
+    return -1;
+}
+
 /* ---- The model and its weights ---- */
 
 fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
@@ -21087,10 +21157,13 @@ fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
             if (section->kind == FI__MODEL_SECTION) source = *section;
             if (section->kind == FI__WEIGHTS_SECTION)
                 FI__PUSH_IN(job, &model->memory, model->sources, *section);
+            if (section->kind == FI__SHAPE_SECTION)
+                FI__PUSH_IN(job, &model->memory, model->saved_shapes, *section);
         }
         if (!source.data.bytes)
             fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");
-        fi__take_options(job, &model->memory, &sections, &model->options);
+        if (!model->options.ignore_saved_options)
+            fi__take_options(job, &model->memory, &sections, &model->options);
         fi__records *records = &model->shop.jit.records;
         fi__hold_sections(job, records, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
         fi__hold_sections(job, records, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
@@ -21119,6 +21192,7 @@ void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, f
 static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     fi__sections sections = FI__ZERO;
     fi__put_options(job, &sections, &model->options);
+    fi__put_shapes(job, model, &sections);
     FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
     fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
     fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
@@ -21375,6 +21449,7 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__segment segment = run->sequel
                               ? fi__import_next(job, model->script, run->sequel, run->answers.items)
                               : fi__import_first(job, model->script, run->request->inputs);
+    if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
@@ -21410,9 +21485,11 @@ static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel, 1};
     if (at >= 0) {
+        bool recurs = at >= context->plans.count - context->latest_plans;
         cached = fi__take_plan(context, at);
+        cached.calls = recurs ? cached.calls + 1 : 1;
     } else {
         fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
         /* Room first, so that a finished plan cannot be lost. */
@@ -21821,7 +21898,7 @@ FI__LIB void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data)
 FI__LIB fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
                                       const char *tactic, const fi__work *work);
 FI__LIB void fi__add_fates(fi__survey *survey, const fi_fate *fates);
-FI__LIB void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan);
+FI__LIB void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls);
 
 #endif
 #line 3 "src/runtime/report.c"
@@ -21863,6 +21940,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
             if (operand->info.is_written == is_written)
                 operands[info.operand_count++] = operand->info;
     info.operands = operands;
+    info.calls = 1;
     info.is_copy = work->is_copy;
     fi__weigh_work(work, &survey->peaks, &info);
     /* A model's own types may be faster than the precision that was asked for. */
@@ -21878,7 +21956,7 @@ void fi__add_fates(fi__survey *survey, const fi_fate *fates) {
         fi__raise_fate(&survey->fates[node], fates[node]);
 }
 
-void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
+void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls) {
     fi__arena *arena = &survey->request.context->report;
     fi__table candidates = FI__ZERO;
     for (int at = 0; at < plan->launches.count; at++) {
@@ -21888,6 +21966,11 @@ void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
         info->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         info->candidate_count = launch->candidate_count;
         info->boundary = launch->boundary;
+        info->calls = calls;
+        info->flops *= calls;
+        info->bytes *= calls;
+        info->compute_limit_ms *= calls;
+        info->memory_limit_ms *= calls;
         if (launch->kernel) {
             info->symbol = launch->kernel->name;
             info->source = launch->kernel->source;
@@ -21943,7 +22026,7 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__lock(job, &locked, &model->lock);
     fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &target, segment)};
     fi__defer(job, &sketched, fi__drop_sketch, &sketch);
-    fi__describe_plan(job, &inspection->survey, sketch.plan);
+    fi__describe_plan(job, &inspection->survey, sketch.plan, 1);
     fi__add_stages(job, inspection, sketch.plan);
     fi__undo(job);
     fi__undo(job);
@@ -21976,7 +22059,12 @@ fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_cou
 #include <math.h>
 #include <stdlib.h>
 
-enum { FI__RUNS_IN_A_BATCH = 8, FI__FEWEST_ROUNDS = 3, FI__MOST_ROUNDS = 31 };
+enum {
+    FI__RUNS_IN_A_BATCH = 8,
+    FI__FEWEST_ROUNDS = 3,
+    FI__MOST_ROUNDS = 31,
+    FI__COPIES_IN_A_ROW = 16
+};
 /* No launch takes less, with the gap before the next. */
 #define FI__SHORTEST_LAUNCH_MS 0.001
 
@@ -22046,10 +22134,13 @@ static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
     int node_count = fi_node_count(context->model);
     fi__cpu_survey cpu = {survey, FI__NEW(job, fi__work, node_count)};
     fi__cpu_observer observer = {fi__describe_nodes, &cpu, FI__NEW(job, double, node_count)};
-    double start_ms = fi__clock_ms();
+    fi_report *report = survey->report;
+    report->started_ms = fi__clock_ms();
     fi__run_on_cpu(job, &survey->request, &observer);
-    FI__PUSH_IN(job, &context->report, m->runs, fi__clock_ms() - start_ms);
-    if (m->times_launches) survey->report->serial_ms = m->runs.items[0];
+    report->ended_ms = fi__clock_ms();
+    report->queued_runs = 1;
+    FI__PUSH_IN(job, &context->report, m->runs, report->ended_ms - report->started_ms);
+    if (m->times_launches) report->serial_ms = m->runs.items[0];
     for (int node = 0; node < node_count; node++) {
         if (!(observer.node_seconds[node] > 0)) continue;
         fi__ints only = {&node, 1, 1};
@@ -22101,12 +22192,16 @@ static void fi__time_runs(fi__job *job, fi__measurement *m) {
     fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
     fi__await_stream(job, &request->context->model->shop, &request->context->stream);
     host_ms.count = 0;
+    fi_report *report = m->survey.report;
+    report->started_ms = fi__clock_ms();
     fi__repeat_runs(job, request, m->timing.seconds, FI__MAX(m->timing.runs, 1), &device_ms,
                     &host_ms);
+    report->ended_ms = fi__clock_ms();
+    report->queued_runs = device_ms.count + host_ms.count; /* one leads each batch */
     m->runs = device_ms;
     m->runs.items =
         FI__COPY(job, &request->context->report, double, device_ms.items, device_ms.count);
-    m->survey.report->enqueue_ms = fi__median(job, &host_ms);
+    report->enqueue_ms = fi__median(job, &host_ms);
 }
 
 /* Repeats the copies of the last run, whose outputs went to the host. */
@@ -22142,9 +22237,12 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
 
 /* ---- Launches ---- */
 
-/* Each plan of the last run, once and with no overlap, between events. */
+typedef FI__ARRAY(const fi__launch *) fi__launch_list;
+
+/* Launches with no overlap, between events. */
 typedef struct fi__serial_replay {
-    const fi_context *context;
+    const fi__launch_list *launches;
+    const fi__address *bases;
     const fi__stopwatch *watch;
     int first_event;
     bool marks_each_launch;
@@ -22152,48 +22250,29 @@ typedef struct fi__serial_replay {
 
 static void fi__issue_serially(fi__job *job, const fi__stream *stream, void *data) {
     const fi__serial_replay *replay = (const fi__serial_replay *)data;
-    const fi_context *context = replay->context;
     int event = replay->first_event;
     fi__mark_time(job, replay->watch, event++, true);
-    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
-        FI__EACH (fi__launch, launch, context->plans.items[i].plan->launches) {
-            fi__issue(job, stream, launch, context->bases, false);
-            if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
-        }
+    for (int at = 0; at < replay->launches->count; at++) {
+        fi__issue(job, stream, replay->launches->items[at], replay->bases, false);
+        if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
     }
     if (!replay->marks_each_launch) fi__mark_time(job, replay->watch, event, true);
 }
 
-/* An event costs as much as a small launch. That cost is what the events add to the replay, shared
-   evenly. The noise of long launches can pass for it, so it is never taken to be more than the
-   short ones last, and no launch is left with less time than it can possibly take. */
-static void fi__discount_events(fi__job *job, fi__survey *survey) {
-    fi__samples laps = FI__ZERO;
-    double added_ms = -survey->report->serial_ms;
-    FI__EACH (fi_launch_info, launch, survey->launches) {
-        FI__PUSH(job, laps, launch->median_ms);
-        added_ms += launch->median_ms;
-    }
-    double event_ms = fmin(fmax(added_ms / laps.count, 0), fi__quantile(job, &laps, 0.125));
-    fi__log(job, "events add %.4f ms to a replay of %.4f ms; %.2f us is taken off each launch",
-            added_ms, survey->report->serial_ms, 1000 * event_ms);
-    FI__EACH (fi_launch_info, launch, survey->launches) {
-        double least_ms =
-            FI__SHORTEST_LAUNCH_MS + fmax(launch->compute_limit_ms, launch->memory_limit_ms);
-        launch->median_ms = fmax(launch->median_ms - event_ms, fmin(launch->median_ms, least_ms));
-    }
-}
+typedef struct fi__laps {
+    fi__samples each; /* with an event after it */
+    double whole_ms;  /* with none between */
+} fi__laps;
 
-/* Launches are timed in their order, so that each meets the caches as it really does. The replays
-   with and without events take turns, so that a change of clock speed falls on both. */
-static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
-    const fi_context *context = survey->request.context;
+/* The replays with and without events take turns, so that a change of clock speed falls on both. */
+static fi__laps fi__time_serially(fi__job *job, const fi_context *context,
+                                  const fi__launch_list *launches, int rounds) {
     const fi__stream *stream = &context->own_stream;
-    int count = survey->launches.count;
+    int count = launches->count;
     fi__samples *samples = FI__NEW(job, fi__samples, count), whole = FI__ZERO;
     fi__stopwatch watch;
-    fi__serial_replay marked = {context, &watch, 0, true},
-                      plain = {context, &watch, count + 1, false};
+    fi__serial_replay marked = {launches, context->bases, &watch, 0, true},
+                      plain = {launches, context->bases, &watch, count + 1, false};
     fi__start_stopwatch(job, &watch, stream, count + 3);
     void *plain_graph = fi__capture_timed(job, &watch, fi__issue_serially, &plain);
     /* The first of a round does not count: it keeps the GPU busy while the others are queued. */
@@ -22207,12 +22286,41 @@ static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
         FI__PUSH(job, whole, fi__lap_ms(job, &watch, plain.first_event));
     }
     fi__undo(job);
-    /* Out of their turn, a loop's plans may have met a counter that is past its end. */
+    /* Out of its turn, a launch may have met an index that is past its end. */
     *stream->fault = 0;
-    for (int at = 0; at < count; at++)
-        survey->launches.items[at].median_ms = fi__median(job, &samples[at]);
-    survey->report->serial_ms = fi__median(job, &whole);
-    fi__discount_events(job, survey);
+    fi__laps laps = {FI__ZERO, fi__median(job, &whole)};
+    for (int at = 0; at < count; at++) FI__PUSH(job, laps.each, fi__median(job, &samples[at]));
+    return laps;
+}
+
+/* An event costs as much as a small launch. The cost is measured on a row of copies of the
+   shortest, and never taken from the whole replay, which is thus a check on the sum. */
+static double fi__event_ms(fi__job *job, const fi_context *context, const fi__launch_list *launches,
+                           const fi__samples *laps, int rounds) {
+    int shortest = 0;
+    for (int at = 0; at < laps->count; at++)
+        if (laps->items[at] < laps->items[shortest]) shortest = at;
+    fi__launch_list row = FI__ZERO;
+    while (row.count < FI__COPIES_IN_A_ROW) FI__PUSH(job, row, launches->items[shortest]);
+    fi__laps copies = fi__time_serially(job, context, &row, rounds);
+    return fmax(fi__median(job, &copies.each) - copies.whole_ms / row.count, 0);
+}
+
+/* Launches are timed in their order, so that each meets the caches as it really does. */
+static void fi__time_launches(fi__job *job, fi__survey *survey, const fi__launch_list *launches,
+                              int rounds) {
+    const fi_context *context = survey->request.context;
+    fi__laps laps = fi__time_serially(job, context, launches, rounds);
+    double event_ms = fi__event_ms(job, context, launches, &laps.each, rounds);
+    fi__log(job, "an event costs %.2f us, which is taken off each launch", 1000 * event_ms);
+    survey->report->serial_ms = laps.whole_ms;
+    for (int at = 0; at < launches->count; at++) {
+        fi_launch_info *info = &survey->launches.items[at];
+        double lap_ms = laps.each.items[at];
+        double ms = fmax(lap_ms - event_ms, fmin(lap_ms, FI__SHORTEST_LAUNCH_MS));
+        info->median_ms = info->calls * ms;
+        survey->report->serial_ms += (info->calls - 1) * ms;
+    }
 }
 
 static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
@@ -22238,10 +22346,14 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     }
     request->inputs = resident;
     fi__time_runs(job, m);
-    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++)
-        fi__describe_plan(job, survey, context->plans.items[i].plan);
+    fi__launch_list launches = FI__ZERO;
+    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
+        const fi__cached_plan *cached = &context->plans.items[i];
+        fi__describe_plan(job, survey, cached->plan, cached->calls);
+        FI__EACH (fi__launch, launch, cached->plan->launches) FI__PUSH(job, launches, launch);
+    }
     int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
-    if (m->times_launches && survey->launches.count) fi__time_launches(job, survey, rounds);
+    if (m->times_launches && launches.count) fi__time_launches(job, survey, &launches, rounds);
 }
 
 /* ---- The API ---- */

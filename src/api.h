@@ -157,6 +157,7 @@ typedef struct fi_options {
     fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
     fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
+    bool ignore_saved_options; /* take none of the above from an engine */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
@@ -190,12 +191,16 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+/* The shape for which an input was last planned before its engine was saved. Returns the rank, or
+   -1 if there is none. */
+int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
 /* An ONNX node. Its strings live as long as the model. */
 typedef struct fi_node_info {
     const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
     const char *op_type; /* such as "Conv" */
     fi_names inputs, outputs; /* tensors */
+    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
 } fi_node_info;
 
 /* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
@@ -280,6 +285,9 @@ typedef struct fi_launch_info {
     int operand_count;
     const fi_candidate_info *candidates; /* every tactic that was open to it, the likeliest first */
     int candidate_count;
+    /* How often a run makes it, in a loop that the host drives; fi_inspect says 1. The figures
+       below are for all of those together. */
+    int calls;
     bool is_copy; /* it only changes the layout or the type of a tensor */
     double flops; /* that its work needs: a multiply-add is two, and padding counts for nothing */
     double bytes; /* of its operands, each counted once */
@@ -317,6 +325,10 @@ typedef struct fi_report {
     const double *run_ms; /* each whole run, in order, with inputs and outputs on the device */
     int run_count;
     double median_ms; /* of those */
+    /* The host's steady clock before and after those runs, and how many were made in that time:
+       some only keep the GPU busy, and are not timed. */
+    double started_ms, ended_ms;
+    int queued_runs;
     double serial_ms; /* fi_profile only: a whole run in which no two launches overlap */
     /* Copying the inputs to the device and the outputs back, once. */
     double upload_ms, download_ms;

@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 from harness import ROOT, Model, serialized
+from onnx import TensorProto as Type
+from onnx import helper
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
@@ -47,6 +49,29 @@ def oddly_named(operator):
     placeholder = "#" * len(ODD_NAME)
     model = serialized(unary(MATRIX, operator, name=placeholder))
     return model.replace(placeholder.encode(), ODD_NAME)
+
+
+def counting_loop():
+    """It takes a product and a Tanh as often as an input says, which is 9 times."""
+
+    def declared(**types):
+        return [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+
+    body = Model()
+    body.node(
+        "Tanh", body.node("MatMul", "state", np.eye(8, dtype=np.float32), name="dot"), name="next"
+    )
+    body.node(
+        "Greater", body.node("Sub", "left", np.float32(1), name="fewer"), np.float32(0), name="more"
+    )
+    inputs = declared(i=Type.INT64, go=Type.BOOL, state=Type.FLOAT, left=Type.FLOAT)
+    outputs = declared(more=Type.BOOL, next=Type.FLOAT, fewer=Type.FLOAT)
+    graph = helper.make_graph(body.nodes, "body", inputs, outputs, body.initializers)
+    model = Model()
+    states = model.input(np.ones((4, 8), np.float32)), model.input(np.float32(9))
+    go = model.constant(True, "always")
+    model.output(model.node("Loop", None, go, *states, name="loop", outputs=2, body=graph)[0])
+    return model
 
 
 def convolutions(*modules):

@@ -13,8 +13,8 @@ PAGE = """\
 
 <!-- `make operator-page` writes this file. -->
 
-fastinfer runs {supported} of the {defined} operators of ONNX's default domain, up to opset {opset}, and a
-model's local functions. It lacks {missing}.
+fastinfer runs {supported} of the {defined} operators of ONNX's default domain, up to opset
+{opset}, and a model's local functions. It lacks {missing}.
 
 Loading checks every node that an output depends on, and fails with one message that lists the nodes
 it cannot run. Nothing falls back to the CPU. [Limits](limits.md) covers types, control flow and
@@ -26,9 +26,10 @@ build/fastinfer inspect model.onnx --arch=sm_90
 
 ## ONNX's node tests
 
-onnx {version} has {counted} node tests on plain numeric tensors, less those for training, random numbers
-and the 2-bit and e8m0 types. On the CPU reference {passed} pass ({share:.1%}), and none gives a wrong
-answer. `make test-gpu` requires the same ones to pass on the GPU. The others are refused at load:
+onnx {version} has {counted} node tests on plain numeric tensors, less those for training, random
+numbers and the 2-bit and e8m0 types. On the CPU reference {passed} pass ({share:.1%}), and none
+gives a wrong answer. `make test-gpu` requires the same ones to pass on the GPU. The others are
+refused at load:
 
 | Unsupported operators | Tests |
 |---|---|

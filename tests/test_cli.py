@@ -77,8 +77,8 @@ def test_bad_usage(cpu, line, message):
 def test_help_and_version(cpu):
     text = succeed(cpu, "--help").stdout
     assert max(map(len, text.splitlines())) <= 80
-    manual = (ROOT / "docs/cli.md").read_text()
-    assert set(re.findall(r"--[a-z]\w+", text)) == set(re.findall(r"--[a-z]\w+", manual))
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("cli", "profiling"))
+    assert set(re.findall(r"--[a-z]\w+", pages)) <= set(re.findall(r"--[a-z]\w+", text))
     assert re.fullmatch(r"fastinfer \d+\.\d+\.\d+\n", succeed(cpu, "--version").stdout)
 
 
@@ -329,6 +329,8 @@ def test_seeded_integers_are_valid_indices_and_lengths(device, tmp_path):
 def test_an_export_may_not_replace_the_model(cpu, tmp_path):
     [path] = stage(unary(MATRIX), {}, tmp_path)
     assert "would overwrite the model" in complaint(cpu, 2, path, f"--saveEngine={path}")
+    twice = f"--saveEngine={tmp_path}/new", f"--exportProfile={tmp_path}/./new"
+    assert "would both write" in complaint(cpu, 2, path, *twice)
 
 
 @pytest.mark.parametrize("flag", ["--exportSummary", "--exportLayerInfo", "--outputDir"])

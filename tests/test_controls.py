@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from command_line import complaint, convolutions, succeed
+from command_line import complaint, convolutions, counting_loop, succeed
 from harness import Model, assert_close, assert_l2, oracle, stage
 
 
@@ -31,6 +31,12 @@ def test_with_fusion_off_each_node_is_alone_and_stores_float32(gpu):
 def test_fusion_goes_off_for_named_nodes_alone(cpu):
     groups = [x["nodes"] for x in cpu.inspect(convolutions("a", "b"), "--fp16", "--noFusion=a/R*")]
     assert ["a/Relu"] in groups and ["b/Conv", "b/Relu"] in groups
+
+
+def test_naming_a_loop_covers_its_body(cpu):
+    assert "next" in launches_of(cpu.inspect(counting_loop()), "dot")[0]["nodes"]
+    layers = cpu.inspect(counting_loop(), "--noFusion=loop", "--tactic=loop:direct")
+    assert {(x["tactic"], *x["nodes"]) for x in launches_of(layers, "dot")} == {("direct", "dot")}
 
 
 def test_a_node_kept_in_float32_is_exact(gpu):
@@ -71,6 +77,13 @@ def test_one_variant_can_be_forced(cpu):
     unlikeliest = launches_of(cpu.inspect(model, "--fp16"), "a/Relu")[0]["candidates"][-1]
     forced = cpu.inspect(model, "--fp16", f"--tactic={unlikeliest}")
     assert unlikeliest in {layer["tactic"] for layer in forced}
+
+
+@pytest.mark.parametrize("tactic", ["mma", "mma.999x1"])
+def test_a_variant_that_never_runs_gets_a_note(cpu, tmp_path, tactic):
+    arguments = stage(convolutions("a"), None, tmp_path)
+    notes = succeed(cpu, "inspect", *arguments, f"--tactic=a/Conv:{tactic}").stderr
+    assert (f'no launch of "a/Conv" runs as {tactic}' in notes) == (tactic != "mma")
 
 
 def test_a_banned_tactic_is_used_where_there_is_no_other(gpu):

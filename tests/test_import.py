@@ -1,11 +1,9 @@
 """Importing: shapes that depend on values, and what is said of a model that cannot run."""
 
-import re
-
 import numpy as np
 import onnx
 import pytest
-from harness import ROOT, Model, assert_close, oracle
+from harness import Model, assert_close, oracle
 from onnx import TensorProto, helper
 
 f32 = np.float32

@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 import onnx
 import pytest
-from command_line import BRIEFLY, convolutions, read_json, succeed, unwrapped
+from command_line import BRIEFLY, convolutions, counting_loop, read_json, succeed, unwrapped
 from harness import ROOT, Model, assert_close, load_case, made, oracle, stage
 
 Fate = IntEnum("Fate", "LAUNCHED FOLDED VIEW DEAD", start=0)
@@ -122,6 +122,14 @@ def test_a_slow_tactic_is_flagged_and_diff_ranks_it_first(emulator, tmp_path, ne
     assert unwrapped(text.split("\n! ")[1]).startswith("/body/0/Conv (Conv+Relu, as direct)")
     first = succeed(emulator, "diff", tmp_path / "a", tmp_path / "b").stdout.splitlines()[1]
     assert "/body/0/Conv" in first and "now direct" in first
+
+
+def test_a_loops_launches_count_for_each_iteration(gpu, tmp_path):
+    arguments = stage(counting_loop(), None, tmp_path)
+    succeed(gpu, "profile", *arguments, *BRIEFLY, f"--exportLayerInfo={tmp_path}/layers")
+    products = [layer for layer in read_json(tmp_path / "layers") if "dot" in layer["nodes"]]
+    assert sum(layer["calls"] for layer in products) == 9 > len(products)
+    assert len({layer["flops"] / layer["calls"] for layer in products}) == 1
 
 
 def test_time_in_copies_is_a_finding(emulator, tmp_path):

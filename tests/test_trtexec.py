@@ -111,3 +111,10 @@ def test_a_build_shows_progress_only_on_a_terminal(emulator, tmp_path, relu):
     assert re.search(rb"compiling[a-z ]* \d+ of \d+", os.read(screen, 1 << 16))
     os.close(screen)
     os.close(terminal)
+
+
+def test_an_engine_runs_at_the_shapes_it_was_built_for(device, tmp_path, relu):
+    flags = [*BRIEFLY, "--device=cpu" if device.kind == "cpu" else "--device=0"]
+    succeed(device, *relu, *flags, "--shapes=x:7x3", f"--saveEngine={tmp_path}/engine")
+    assert "x:7x3" in succeed(device, f"--loadEngine={tmp_path}/engine", *flags).stdout
+    assert "x:5x3" in succeed(device, tmp_path / "engine", *flags, "--shapes=x:5x3").stdout

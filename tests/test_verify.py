@@ -61,3 +61,21 @@ def test_a_models_own_nan_is_traced_to_its_node(gpu, tmp_path):
     model.output(model.node("Tanh", model.node("Sqrt", x, name="root")))
     text = failure(gpu, *stage(model, None, tmp_path), "--fp16")
     assert 'from node "root" (Sqrt)' in text and "The NaN is the model's own" in text
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_an_overflow_in_a_float16_file_is_named(gpu, tmp_path, goes_on):
+    model = Model()
+    x = model.node("Mul", model.input(np.float16([[300, -300]])), np.float16(300), name="loud")
+    model.output(model.node("MatMul", x, np.ones((2, 2), np.float16)) if goes_on else x)
+    text = failure(gpu, *stage(model, None, tmp_path))
+    assert 'from node "loud" (Mul)' in text and "declares it as float16" in text
+
+
+def test_an_engine_is_judged_with_its_options(gpu, tmp_path):
+    path, inputs = stage(overflowing(), None, tmp_path)
+    engine = tmp_path / "engine"
+    build = ["--fp16", "--keepFp32=first", "--noTuning", "--skipInference"]
+    succeed(gpu, path, *build, f"--saveEngine={engine}")
+    assert "--keepFp32=first,soft" in failure(gpu, engine, inputs)
+    assert "default precision" in succeed(gpu, "verify", engine, inputs, "--resetOptions").stdout

@@ -36,7 +36,7 @@ typedef struct cli_flags {
     uint64_t seed;
 
     int device;
-    bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference;
+    bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;
     int optimization_level;
     const char *architecture, *saved_engine, *tuning_file;
 
@@ -204,7 +204,7 @@ void free_allocations(void);
 PRINTF_LIKE char *format(const char *pattern, ...);
 
 bool file_exists(const char *path);
-bool is_same_file(const char *a, const char *b);
+bool is_same_file(const char *a, const char *b); /* it need not exist yet */
 char *read_file(const char *path, size_t *size); /* followed by a zero */
 void check_writable(const char *path);           /* creates nothing */
 FILE *create_file(const char *path);

@@ -66,6 +66,7 @@ static void print_launch(const profile *p, int at) {
     print_operands(launch, "  writes", true);
     print_field("  tactic", launch->tactic);
     print_rivals(launch);
+    if (launch->calls > 1) print_field("  calls", format("%d in a run, added up", launch->calls));
     if (*launch->symbol) print_field("  kernel", launch->symbol);
     if (launch->bytes > 0)
         print_field("  work", format("%s, %s", amount_text(launch->flops, "FLOP"),
@@ -82,7 +83,8 @@ static void print_launch(const profile *p, int at) {
 static bool is_chosen(const profile *p, int at, fi_names patterns) {
     const fi_launch_info *launch = &p->report->launches[at];
     for (int i = 0; i < launch->node_count; i++)
-        if (any_matches(patterns, fi_node(p->model, launch->nodes[i])->name)) return true;
+        for (int node = launch->nodes[i]; node >= 0; node = fi_node(p->model, node)->parent)
+            if (any_matches(patterns, fi_node(p->model, node)->name)) return true;
     return any_matches(patterns, p->labels[at]);
 }
 
@@ -96,7 +98,25 @@ static void check_choice(const profile *p, fi_names patterns) {
     }
 }
 
+/* Only a tactic's family can be checked at load, since its variants depend on the shapes. */
+static void check_forced_tactics(const profile *p) {
+    const fi_options *options = fi_model_options(p->model);
+    for (int i = 0; i < options->tactic_rule_count; i++) {
+        const fi_tactic_rule *rule = &options->tactic_rules[i];
+        const char *pattern = format("%s*", rule->tactic);
+        fi_names nodes = {&rule->node, 1};
+        bool is_met = rule->is_banned;
+        for (int at = 0; at < p->report->launch_count && !is_met; at++)
+            is_met = matches(pattern, p->report->launches[at].tactic) &&
+                     (!rule->node || is_chosen(p, at, nodes));
+        if (!is_met)
+            note("no launch of \"%s\" runs as %s; --dumpLayerInfo lists the tactics that it may",
+                 rule->node ? rule->node : p->model_path, rule->tactic);
+    }
+}
+
 void print_details(const profile *p, const cli_flags *flags) {
+    check_forced_tactics(p);
     check_choice(p, flags->detailed_nodes);
     check_choice(p, flags->source_nodes);
     for (int at = 0; at < p->report->launch_count; at++) {

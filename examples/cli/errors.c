@@ -4,7 +4,7 @@
 #include <string.h>
 
 deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
-    deviation d = {NULL, 0, 0, 0, 0, 0, 0};
+    deviation d = {NULL, 0, 0, 0, 0, 0, 0, 0, actual->type == FI_F16};
     if (strcmp(tensor_text(actual), tensor_text(expected)) != 0) {
         d.misfit =
             format("is %s, but the reference is %s", tensor_text(actual), tensor_text(expected));
@@ -19,6 +19,7 @@ deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
             d.expected_nans += isnan(theirs) != 0;
         } else if (isinf(ours) || isinf(theirs)) {
             d.infinities += ours != theirs;
+            d.shared_infinities += ours == theirs;
         } else {
             long double error = (long double)ours - theirs;
             d.worst = fmax(d.worst, (double)fabsl(error));
@@ -30,8 +31,10 @@ deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
     return d;
 }
 
+bool has_overflowed(const deviation *d) { return d->is_float16 && d->shared_infinities; }
+
 static bool is_broken(const deviation *d) {
-    return d->misfit || d->nans || d->expected_nans || d->infinities;
+    return d->misfit || d->nans || d->expected_nans || d->infinities || has_overflowed(d);
 }
 
 bool is_tolerable(const deviation *d, double tolerance) {
@@ -45,5 +48,8 @@ const char *deviation_text(const deviation *d) {
                       d->expected_nans);
     if (d->nans) return format("has NaN in %zu of its elements", d->nans);
     if (d->infinities) return format("differs by infinity in %zu of its elements", d->infinities);
+    if (has_overflowed(d))
+        return format("is infinite in %zu of its elements, as is the reference",
+                      d->shared_infinities);
     return format("has a relative error of %.3g", d->relative_l2);
 }

@@ -53,7 +53,8 @@ static tally tally_launches(const profile *p, bool (*counts)(const fi_launch_inf
 static double waste(const fi_launch_info *launch) {
     double fraction = limit_fraction(launch);
     if (fraction <= 0) return 0;
-    double kept = fmax(fraction / poor_fraction, short_launch_ms / launch->median_ms);
+    double kept =
+        fmax(fraction / poor_fraction, short_launch_ms * launch->calls / launch->median_ms);
     return launch->share * fmax(0, 1 - kept);
 }
 
@@ -109,7 +110,9 @@ static void find_copies(survey *s) {
 
 /* ---- The whole run ---- */
 
-static bool is_short(const fi_launch_info *launch) { return launch->median_ms < short_launch_ms; }
+static bool is_short(const fi_launch_info *launch) {
+    return launch->median_ms < short_launch_ms * launch->calls;
+}
 
 static void find_launch_overhead(survey *s) {
     tally brief = tally_launches(s->p, is_short);
@@ -160,6 +163,8 @@ void add_findings(profile *p) {
 
     finding *findings = NEW(finding, MOST_FINDINGS);
     p->findings = findings;
-    p->finding_count = s.count < MOST_FINDINGS ? s.count : MOST_FINDINGS;
-    for (int i = 0; i < p->finding_count; i++) findings[i] = s.items[i].found;
+    /* The iterations of an unrolled loop all have the same to say. */
+    for (int i = 0; i < s.count && p->finding_count < MOST_FINDINGS; i++)
+        if (!i || strcmp(s.items[i].found.text, s.items[i - 1].found.text) != 0)
+            findings[p->finding_count++] = s.items[i].found;
 }

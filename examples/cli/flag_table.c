@@ -58,6 +58,9 @@ const flag_row flag_table[] = {
      "take tuning from this file, and add to it"},
     {"--saveEngine", "=FILE", EXPORT_FLAG, RUN | TIMED, FIELD(saved_engine),
      "write the model, its kernels and its tuning as one file"},
+    {"--resetOptions", "", SWITCH_FLAG, WITH_MODEL, FIELD(reset_options),
+     "take no precision or control from the engine"},
+    {"--buildOnly", "", SWITCH_FLAG, BENCH, FIELD(skip_inference), "build, and time nothing"},
     {"--skipInference", "", SWITCH_FLAG, BENCH, FIELD(skip_inference), "build, and time nothing"},
 
     SECTION("Control"),
@@ -144,6 +147,8 @@ const flag_row flag_table[] = {
     IGNORE("--threads", "each stream has its own thread"),
     IGNORE("--stronglyTyped", "types are the model's unless you give --fp16 or --bf16"),
     IGNORE("--tacticSources", "--tactic and --banTactic choose tactics"),
+    IGNORE("--avgTiming", "the tuner repeats each timing as it needs to"),
+    IGNORE("--noBuilderCache", "an empty FASTINFER_CACHE_DIR turns the cache off"),
     IGNORE("--profilingVerbosity", "launches are always described in full"),
 
     SECTION("Flags of trtexec that are refused"),

@@ -171,7 +171,7 @@ static void check_export(cli_flags *flags, const command_line *line, const flag_
     for (int i = 0; i < line->flag_count && !matches("/dev/*", path); i++) {
         const flag_row *other = line->flags[i];
         if (other == flag || other->kind != EXPORT_FLAG) continue;
-        if (strcmp(path, *(const char **)field_of(flags, other)) == 0)
+        if (is_same_file(path, *(const char **)field_of(flags, other)))
             fail_usage("%s and %s would both write %s", flag->name, other->name, path);
     }
     check_writable(path);

@@ -60,12 +60,13 @@ static int64_t size_of_symbol(const fi_model *model, const fi_tensor *inputs, co
     return -1;
 }
 
-/* A named size that another input has settled overrides the usual one. */
+/* From `text`, or else from an engine. A named size that another input has settled overrides it. */
 static void take_usual_shape(const fi_model *model, fi_tensor *inputs, int index,
                              const char *text) {
     const fi_tensor_info *info = fi_input_info(model, index);
     fi_tensor usual = inputs[index];
-    parse_shape(&usual, text);
+    if (text) parse_shape(&usual, text);
+    else usual.rank = fi_saved_shape(model, index, usual.shape);
     for (int axis = 0; axis < usual.rank && axis < info->rank; axis++) {
         int64_t size = size_of_symbol(model, inputs, info->symbols[axis]);
         if (size >= 0) usual.shape[axis] = size;
@@ -145,7 +146,7 @@ input_set gather_inputs(const fi_model *model, const cli_flags *flags) {
     for (int i = 0; i < count; i++) {
         if (inputs.tensors[i].rank != UNKNOWN_RANK) continue;
         const char *shape = value_for(flags->usual_shapes, fi_input_info(model, i)->name);
-        if (shape) take_usual_shape(model, inputs.tensors, i, shape);
+        take_usual_shape(model, inputs.tensors, i, shape);
     }
     for (int i = 0; i < count; i++) {
         fi_tensor *tensor = &inputs.tensors[i];

@@ -134,7 +134,7 @@ static void explain_culprit(const inquiry *q, int index) {
     int input_count = tensors.count;
     add_exposable(q, &tensors, node->outputs);
     const deviation *found = probe(q, tensors);
-    bool may_overflow = q->options.precision == FI_PRECISION_FP16 || q->flags->engine;
+    bool may_overflow = q->options.precision == FI_PRECISION_FP16;
     for (int i = 0; i < tensors.count; i++) {
         const char *name = tensors.items[i], *side = i < input_count ? "input" : "output";
         int producer = i < input_count ? producer_of(q, name) : NO_NODE;
@@ -219,7 +219,7 @@ static bool narrow(const inquiry *q, int *good, suspect *bad) {
 }
 
 void find_first_divergence(const inquiry *q, const char *output, deviation found) {
-    if (!q->has_reference_model && !found.nans) {
+    if (!q->has_reference_model && !found.nans && !has_overflowed(&found)) {
         say("Float32 does no better, so precision is not the cause. Check that the given outputs "
             "come from these inputs; --against=cpu compares inner tensors too.");
         return;
@@ -230,7 +230,10 @@ void find_first_divergence(const inquiry *q, const char *output, deviation found
     say(format("The first tensor to diverge is \"%s\", from %s. It %s.", bad.tensor,
                bad.node == NO_NODE ? "the inputs or weights" : node_text(q, bad.node),
                deviation_text(&bad.found)));
-    say(bad.found.expected_nans
-            ? "The NaN is the model's own, with these inputs, and does not come from precision."
-            : "Float32 is no cure. See whether --noFusion or --banTactic for that node is.");
+    if (has_overflowed(&bad.found))
+        say("The model declares it as float16, which ends at 65504. Unless the infinity is meant, "
+            "export that part in float32.");
+    else if (bad.found.expected_nans)
+        say("The NaN is the model's own, with these inputs, and does not come from precision.");
+    else say("Float32 is no cure. See whether --noFusion or --banTactic for that node is.");
 }

@@ -49,7 +49,8 @@ void export_launches(const char *path, const profile *p, bool timed) {
         if (timed)
             fprintf(file, ", \"medianMs\": %s, \"limitFraction\": %s",
                     json_number(launch->median_ms), json_number(limit_fraction(launch)));
-        fprintf(file, ", \"flops\": %.0f, \"bytes\": %.0f", launch->flops, launch->bytes);
+        fprintf(file, ", \"calls\": %d, \"flops\": %.0f, \"bytes\": %.0f", launch->calls,
+                launch->flops, launch->bytes);
         export_operands(file, launch);
         export_candidates(file, launch, timed);
         fprintf(file, ", \"boundary\": %s, \"kernel\": %s, \"source\": %s}",

@@ -64,6 +64,7 @@ fi_options options_of(const cli_flags *flags) {
     options.precision = precision_of(flags);
     options.no_tuning = flags->no_tuning || flags->optimization_level == 0;
     options.portable = flags->portable;
+    options.ignore_saved_options = flags->reset_options;
     options.unfused_nodes = flags->unfused_nodes;
     options.fp32_nodes = flags->fp32_nodes;
     options.extra_outputs = flags->extra_outputs;

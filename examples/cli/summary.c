@@ -20,11 +20,10 @@ typedef enum phase { LATENCY, ENQUEUE, UPLOAD, COMPUTE, DOWNLOAD, PHASE_COUNT } 
 typedef struct timeline {
     double *ms[PHASE_COUNT], *start_ms;
     int count;
-    double span_ms;
 } timeline;
 
 static timeline timeline_of(const fi_report *reports, const cli_flags *flags) {
-    timeline t = {{NULL}, NULL, 0, 0};
+    timeline t = {{NULL}, NULL, 0};
     for (int stream = 0; stream < flags->streams; stream++) t.count += reports[stream].run_count;
     for (int i = 0; i < PHASE_COUNT; i++) t.ms[i] = NEW(double, t.count);
     t.start_ms = NEW(double, t.count);
@@ -40,7 +39,6 @@ static timeline timeline_of(const fi_report *reports, const cli_flags *flags) {
             t.start_ms[at] = now_ms;
             now_ms += t.ms[LATENCY][at];
         }
-        t.span_ms = fmax(t.span_ms, now_ms);
     }
     return t;
 }
@@ -116,16 +114,33 @@ static void log_warnings(const timeline *t, const fi_report *report) {
                format("* GPU compute time varies by %s from run to run.", percent_text(deviation)));
 }
 
+static double wall_ms(const fi_report *reports, int streams) {
+    double first = reports->started_ms, last = reports->ended_ms;
+    for (int i = 1; i < streams; i++) {
+        first = fmin(first, reports[i].started_ms);
+        last = fmax(last, reports[i].ended_ms);
+    }
+    return last - first;
+}
+
+/* Transfers can overlap the computing, so they matter only where they are the slowest stage. */
+static double throughput(const fi_report *reports, const cli_flags *flags) {
+    double runs = 0;
+    for (int i = 0; i < flags->streams; i++) runs += reports[i].queued_runs;
+    double transfer_ms = flags->with_transfers ? fmax(reports->upload_ms, reports->download_ms) : 0;
+    return 1000 / fmax(wall_ms(reports, flags->streams) / runs, transfer_ms);
+}
+
 void print_summary(const fi_report *reports, const cli_flags *flags) {
     static const char *const titles[PHASE_COUNT] = {"Latency", "Enqueue Time", "H2D Latency",
                                                     "GPU Compute Time", "D2H Latency"};
     timeline t = timeline_of(reports, flags);
     if (flags->runs_in_an_average != UNSET) log_averages(&t, flags->runs_in_an_average);
     log_as('I', "=== Performance summary ===");
-    log_as('I', format("Throughput: %g qps", 1000 * t.count / t.span_ms));
+    log_as('I', format("Throughput: %g qps", throughput(reports, flags)));
     for (int i = 0; i < PHASE_COUNT; i++)
         log_statistics(titles[i], t.ms[i], t.count, flags->percentiles);
-    log_as('I', format("Total Host Walltime: %g s", t.span_ms / 1000));
+    log_as('I', format("Total Host Walltime: %g s", wall_ms(reports, flags->streams) / 1000));
     log_as('I', format("Total GPU Compute Time: %g s",
                        mean_of(t.ms[COMPUTE], t.count) * t.count / 1000));
     log_warnings(&t, reports);

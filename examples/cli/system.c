@@ -127,9 +127,15 @@ void fail_usage(const char *pattern, ...) {
 
 bool file_exists(const char *path) { return access(path, F_OK) == 0; }
 
-bool is_same_file(const char *a, const char *b) {
+static bool are_one_inode(const char *a, const char *b) {
     struct stat x, y;
     return !stat(a, &x) && !stat(b, &y) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
+bool is_same_file(const char *a, const char *b) {
+    return are_one_inode(a, b) ||
+           (strcmp(basename(format("%s", a)), basename(format("%s", b))) == 0 &&
+            are_one_inode(dirname(format("%s", a)), dirname(format("%s", b))));
 }
 
 char *read_file(const char *path, size_t *size) {

@@ -56,8 +56,8 @@ static int print_outputs(const inquiry *q, const fi_tensor *outputs) {
         deviation d = deviation_of(&outputs[i], &q->expected[i]);
         bool is_good = is_tolerable(&d, q->tolerance);
         if (!is_good && first_bad < 0) first_bad = i;
-        size_t not_finite = d.nans + d.infinities;
-        bool has_figures = !d.misfit && !not_finite;
+        size_t not_finite = d.nans + d.infinities + d.shared_infinities;
+        bool has_figures = !d.misfit && !d.nans && !d.infinities;
         add_row(&t, is_good ? "ok" : "FAIL", has_figures ? format("%.3g", d.relative_l2) : "-",
                 has_figures ? format("%.3g", d.worst) : "-", format("%zu", not_finite),
                 fi_output_info(q->model, i)->name);
@@ -71,8 +71,10 @@ int verify(const cli_flags *flags) {
     memset(&q, 0, sizeof q);
     q.flags = flags;
     q.options = options_of(flags);
-    q.tolerance = tolerance_of(flags, q.options.precision);
     session *s = open_session(flags, &q.options);
+    q.options = *fi_model_options(s->model);
+    q.options.ignore_saved_options = q.reference_options.ignore_saved_options = true;
+    q.tolerance = tolerance_of(flags, q.options.precision);
     choose_reference(&q);
     q.model = s->model;
     q.inputs = first_run(s, flags);

@@ -12,9 +12,12 @@ typedef struct deviation {
     double largest;            /* the reference's largest finite magnitude */
     size_t nans, expected_nans;
     size_t infinities; /* where only one of the two has it */
+    size_t shared_infinities;
+    bool is_float16; /* in the reference too, so the two overflow alike */
 } deviation;
 
 deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected);
+bool has_overflowed(const deviation *d);
 bool is_tolerable(const deviation *d, double tolerance);
 const char *deviation_text(const deviation *d); /* such as "has 3 NaNs" */
 

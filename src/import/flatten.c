@@ -31,6 +31,7 @@ typedef struct fi__flattener {
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
     FI__ARRAY(fi_node_info) nodes;
+    int parent;                /* of the next node */
     fi__tensor_names tensors;  /* of the outermost graph */
     const fi__onnx_loop *loop; /* the innermost that is open */
     int loop_count, depth, open_calls;
@@ -520,9 +521,13 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     fi_node_info info = {site.step.name,
                          node->op_type,
                          {node->inputs, node->input_count},
-                         {node->outputs, node->output_count}};
+                         {node->outputs, node->output_count},
+                         f->parent};
     site.step.node_index = f->nodes.count;
-    if (!function) FI__PUSH(job, f->nodes, info);
+    if (!function) {
+        FI__PUSH(job, f->nodes, info);
+        f->parent = site.step.node_index;
+    }
     if (function) fi__inline_call(f, &site, function);
     else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
@@ -532,6 +537,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
         if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
         fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
     }
+    f->parent = info.parent;
 }
 
 static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
@@ -576,6 +582,7 @@ void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_na
 
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
     fi__flattener f = FI__ZERO;
+    f.parent = -1;
     f.job = job;
     f.arena = arena;
     for (int i = 0; i < model->function_count; i++) {

@@ -40,7 +40,9 @@ FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const 
 /* The names of the first few of `nodes`, on one line, in scratch memory. */
 FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
 
-/* By node, whether a pattern matches its name. One that matches none fails, and `purpose` ends that
+/* Whether the pattern matches its name, or that of a node that holds it. */
+FI__LIB bool fi__names_node(const fi__script *script, const char *pattern, int node);
+/* By node, whether a pattern names it. One that matches none fails, and `purpose` ends that
    message. */
 FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
                                  const char *purpose);

@@ -3,14 +3,19 @@
 
 #include "base/text.h"
 
+bool fi__names_node(const fi__script *script, const char *pattern, int node) {
+    for (; node >= 0; node = script->nodes[node].parent)
+        if (fi__matches(script->nodes[node].name, pattern)) return true;
+    return false;
+}
+
 bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patterns,
                          const char *purpose) {
     bool *is_chosen = FI__NEW(job, bool, script->node_count);
     for (int i = 0; i < patterns.count; i++) {
         bool is_found = false;
         for (int node = 0; node < script->node_count; node++)
-            if (fi__matches(script->nodes[node].name, patterns.items[i]))
-                is_found = is_chosen[node] = true;
+            if (fi__names_node(script, patterns.items[i], node)) is_found = is_chosen[node] = true;
         if (!is_found)
             fi__fail(job, FI_ERROR_ARGUMENT, "no node is called \"%.300s\", so it cannot be %s",
                      patterns.items[i], purpose);

@@ -108,6 +108,43 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
 }
 
+/* ---- Shapes ---- */
+
+void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+    int count = fi_input_count(model);
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    if (!model->planned_inputs)
+        model->planned_inputs = FI__KEEP(job, &model->memory, fi_tensor, count);
+    for (int i = 0; i < count; i++) model->planned_inputs[i] = inputs[i];
+    fi__undo(job);
+}
+
+static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    for (int i = 0; i < fi_input_count(model); i++) {
+        fi_tensor *input = FI__NEW(job, fi_tensor, 1);
+        if (model->planned_inputs) *input = model->planned_inputs[i];
+        else input->rank = fi_saved_shape(model, i, input->shape);
+        if (input->rank < 0) continue;
+        fi__mapping sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
+        fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
+        FI__PUSH(job, *sections, section);
+    }
+    fi__undo(job);
+}
+
+int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
+    FI__EACH (fi__section, saved, model->saved_shapes) {
+        size_t rank = saved->data.size / sizeof *shape;
+        if (saved->number != (uint64_t)index || rank > FI_MAX_RANK) continue;
+        memcpy(shape, saved->data.bytes, rank * sizeof *shape);
+        return (int)rank;
+    }
+    return -1;
+}
+
 /* ---- The model and its weights ---- */
 
 fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
@@ -119,10 +156,13 @@ fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
             if (section->kind == FI__MODEL_SECTION) source = *section;
             if (section->kind == FI__WEIGHTS_SECTION)
                 FI__PUSH_IN(job, &model->memory, model->sources, *section);
+            if (section->kind == FI__SHAPE_SECTION)
+                FI__PUSH_IN(job, &model->memory, model->saved_shapes, *section);
         }
         if (!source.data.bytes)
             fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");
-        fi__take_options(job, &model->memory, &sections, &model->options);
+        if (!model->options.ignore_saved_options)
+            fi__take_options(job, &model->memory, &sections, &model->options);
         fi__records *records = &model->shop.jit.records;
         fi__hold_sections(job, records, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
         fi__hold_sections(job, records, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
@@ -151,6 +191,7 @@ void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, f
 static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     fi__sections sections = FI__ZERO;
     fi__put_options(job, &sections, &model->options);
+    fi__put_shapes(job, model, &sections);
     FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
     fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
     fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);

@@ -16,7 +16,8 @@ enum {
     FI__TACTIC_RULE_SECTION = 8,
     FI__UNFUSED_NODE_SECTION = 9,
     FI__FP32_NODE_SECTION = 10,
-    FI__EXTRA_OUTPUT_SECTION = 11
+    FI__EXTRA_OUTPUT_SECTION = 11,
+    FI__SHAPE_SECTION = 12
 };
 
 typedef struct fi__section {
@@ -43,5 +44,7 @@ FI__LIB fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping 
 FI__LIB const fi__mapping *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
                                   fi__mapping data);
+/* For the next engine that is saved. It takes the model's lock. */
+FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
 
 #endif

@@ -23,6 +23,7 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__segment segment = run->sequel
                               ? fi__import_next(job, model->script, run->sequel, run->answers.items)
                               : fi__import_first(job, model->script, run->request->inputs);
+    if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
@@ -58,9 +59,11 @@ static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel, 1};
     if (at >= 0) {
+        bool recurs = at >= context->plans.count - context->latest_plans;
         cached = fi__take_plan(context, at);
+        cached.calls = recurs ? cached.calls + 1 : 1;
     } else {
         fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
         /* Room first, so that a finished plan cannot be lost. */

@@ -38,6 +38,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
             if (operand->info.is_written == is_written)
                 operands[info.operand_count++] = operand->info;
     info.operands = operands;
+    info.calls = 1;
     info.is_copy = work->is_copy;
     fi__weigh_work(work, &survey->peaks, &info);
     /* A model's own types may be faster than the precision that was asked for. */
@@ -53,7 +54,7 @@ void fi__add_fates(fi__survey *survey, const fi_fate *fates) {
         fi__raise_fate(&survey->fates[node], fates[node]);
 }
 
-void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
+void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls) {
     fi__arena *arena = &survey->request.context->report;
     fi__table candidates = FI__ZERO;
     for (int at = 0; at < plan->launches.count; at++) {
@@ -63,6 +64,11 @@ void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan) {
         info->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         info->candidate_count = launch->candidate_count;
         info->boundary = launch->boundary;
+        info->calls = calls;
+        info->flops *= calls;
+        info->bytes *= calls;
+        info->compute_limit_ms *= calls;
+        info->memory_limit_ms *= calls;
         if (launch->kernel) {
             info->symbol = launch->kernel->name;
             info->source = launch->kernel->source;
@@ -118,7 +124,7 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__lock(job, &locked, &model->lock);
     fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &target, segment)};
     fi__defer(job, &sketched, fi__drop_sketch, &sketch);
-    fi__describe_plan(job, &inspection->survey, sketch.plan);
+    fi__describe_plan(job, &inspection->survey, sketch.plan, 1);
     fi__add_stages(job, inspection, sketch.plan);
     fi__undo(job);
     fi__undo(job);

@@ -12,6 +12,8 @@ struct fi_model {
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
+    fi__sections saved_shapes;
+    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -30,6 +32,7 @@ typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
     bool is_first; /* of the segments of a run */
+    int calls;     /* in the last run that used it */
 } fi__cached_plan;
 
 struct fi_context {

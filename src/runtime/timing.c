@@ -4,7 +4,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { FI__RUNS_IN_A_BATCH = 8, FI__FEWEST_ROUNDS = 3, FI__MOST_ROUNDS = 31 };
+enum {
+    FI__RUNS_IN_A_BATCH = 8,
+    FI__FEWEST_ROUNDS = 3,
+    FI__MOST_ROUNDS = 31,
+    FI__COPIES_IN_A_ROW = 16
+};
 /* No launch takes less, with the gap before the next. */
 #define FI__SHORTEST_LAUNCH_MS 0.001
 
@@ -74,10 +79,13 @@ static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
     int node_count = fi_node_count(context->model);
     fi__cpu_survey cpu = {survey, FI__NEW(job, fi__work, node_count)};
     fi__cpu_observer observer = {fi__describe_nodes, &cpu, FI__NEW(job, double, node_count)};
-    double start_ms = fi__clock_ms();
+    fi_report *report = survey->report;
+    report->started_ms = fi__clock_ms();
     fi__run_on_cpu(job, &survey->request, &observer);
-    FI__PUSH_IN(job, &context->report, m->runs, fi__clock_ms() - start_ms);
-    if (m->times_launches) survey->report->serial_ms = m->runs.items[0];
+    report->ended_ms = fi__clock_ms();
+    report->queued_runs = 1;
+    FI__PUSH_IN(job, &context->report, m->runs, report->ended_ms - report->started_ms);
+    if (m->times_launches) report->serial_ms = m->runs.items[0];
     for (int node = 0; node < node_count; node++) {
         if (!(observer.node_seconds[node] > 0)) continue;
         fi__ints only = {&node, 1, 1};
@@ -129,12 +137,16 @@ static void fi__time_runs(fi__job *job, fi__measurement *m) {
     fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
     fi__await_stream(job, &request->context->model->shop, &request->context->stream);
     host_ms.count = 0;
+    fi_report *report = m->survey.report;
+    report->started_ms = fi__clock_ms();
     fi__repeat_runs(job, request, m->timing.seconds, FI__MAX(m->timing.runs, 1), &device_ms,
                     &host_ms);
+    report->ended_ms = fi__clock_ms();
+    report->queued_runs = device_ms.count + host_ms.count; /* one leads each batch */
     m->runs = device_ms;
     m->runs.items =
         FI__COPY(job, &request->context->report, double, device_ms.items, device_ms.count);
-    m->survey.report->enqueue_ms = fi__median(job, &host_ms);
+    report->enqueue_ms = fi__median(job, &host_ms);
 }
 
 /* Repeats the copies of the last run, whose outputs went to the host. */
@@ -170,9 +182,12 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
 
 /* ---- Launches ---- */
 
-/* Each plan of the last run, once and with no overlap, between events. */
+typedef FI__ARRAY(const fi__launch *) fi__launch_list;
+
+/* Launches with no overlap, between events. */
 typedef struct fi__serial_replay {
-    const fi_context *context;
+    const fi__launch_list *launches;
+    const fi__address *bases;
     const fi__stopwatch *watch;
     int first_event;
     bool marks_each_launch;
@@ -180,48 +195,29 @@ typedef struct fi__serial_replay {
 
 static void fi__issue_serially(fi__job *job, const fi__stream *stream, void *data) {
     const fi__serial_replay *replay = (const fi__serial_replay *)data;
-    const fi_context *context = replay->context;
     int event = replay->first_event;
     fi__mark_time(job, replay->watch, event++, true);
-    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
-        FI__EACH (fi__launch, launch, context->plans.items[i].plan->launches) {
-            fi__issue(job, stream, launch, context->bases, false);
-            if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
-        }
+    for (int at = 0; at < replay->launches->count; at++) {
+        fi__issue(job, stream, replay->launches->items[at], replay->bases, false);
+        if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
     }
     if (!replay->marks_each_launch) fi__mark_time(job, replay->watch, event, true);
 }
 
-/* An event costs as much as a small launch. That cost is what the events add to the replay, shared
-   evenly. The noise of long launches can pass for it, so it is never taken to be more than the
-   short ones last, and no launch is left with less time than it can possibly take. */
-static void fi__discount_events(fi__job *job, fi__survey *survey) {
-    fi__samples laps = FI__ZERO;
-    double added_ms = -survey->report->serial_ms;
-    FI__EACH (fi_launch_info, launch, survey->launches) {
-        FI__PUSH(job, laps, launch->median_ms);
-        added_ms += launch->median_ms;
-    }
-    double event_ms = fmin(fmax(added_ms / laps.count, 0), fi__quantile(job, &laps, 0.125));
-    fi__log(job, "events add %.4f ms to a replay of %.4f ms; %.2f us is taken off each launch",
-            added_ms, survey->report->serial_ms, 1000 * event_ms);
-    FI__EACH (fi_launch_info, launch, survey->launches) {
-        double least_ms =
-            FI__SHORTEST_LAUNCH_MS + fmax(launch->compute_limit_ms, launch->memory_limit_ms);
-        launch->median_ms = fmax(launch->median_ms - event_ms, fmin(launch->median_ms, least_ms));
-    }
-}
+typedef struct fi__laps {
+    fi__samples each; /* with an event after it */
+    double whole_ms;  /* with none between */
+} fi__laps;
 
-/* Launches are timed in their order, so that each meets the caches as it really does. The replays
-   with and without events take turns, so that a change of clock speed falls on both. */
-static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
-    const fi_context *context = survey->request.context;
+/* The replays with and without events take turns, so that a change of clock speed falls on both. */
+static fi__laps fi__time_serially(fi__job *job, const fi_context *context,
+                                  const fi__launch_list *launches, int rounds) {
     const fi__stream *stream = &context->own_stream;
-    int count = survey->launches.count;
+    int count = launches->count;
     fi__samples *samples = FI__NEW(job, fi__samples, count), whole = FI__ZERO;
     fi__stopwatch watch;
-    fi__serial_replay marked = {context, &watch, 0, true},
-                      plain = {context, &watch, count + 1, false};
+    fi__serial_replay marked = {launches, context->bases, &watch, 0, true},
+                      plain = {launches, context->bases, &watch, count + 1, false};
     fi__start_stopwatch(job, &watch, stream, count + 3);
     void *plain_graph = fi__capture_timed(job, &watch, fi__issue_serially, &plain);
     /* The first of a round does not count: it keeps the GPU busy while the others are queued. */
@@ -235,12 +231,41 @@ static void fi__time_launches(fi__job *job, fi__survey *survey, int rounds) {
         FI__PUSH(job, whole, fi__lap_ms(job, &watch, plain.first_event));
     }
     fi__undo(job);
-    /* Out of their turn, a loop's plans may have met a counter that is past its end. */
+    /* Out of its turn, a launch may have met an index that is past its end. */
     *stream->fault = 0;
-    for (int at = 0; at < count; at++)
-        survey->launches.items[at].median_ms = fi__median(job, &samples[at]);
-    survey->report->serial_ms = fi__median(job, &whole);
-    fi__discount_events(job, survey);
+    fi__laps laps = {FI__ZERO, fi__median(job, &whole)};
+    for (int at = 0; at < count; at++) FI__PUSH(job, laps.each, fi__median(job, &samples[at]));
+    return laps;
+}
+
+/* An event costs as much as a small launch. The cost is measured on a row of copies of the
+   shortest, and never taken from the whole replay, which is thus a check on the sum. */
+static double fi__event_ms(fi__job *job, const fi_context *context, const fi__launch_list *launches,
+                           const fi__samples *laps, int rounds) {
+    int shortest = 0;
+    for (int at = 0; at < laps->count; at++)
+        if (laps->items[at] < laps->items[shortest]) shortest = at;
+    fi__launch_list row = FI__ZERO;
+    while (row.count < FI__COPIES_IN_A_ROW) FI__PUSH(job, row, launches->items[shortest]);
+    fi__laps copies = fi__time_serially(job, context, &row, rounds);
+    return fmax(fi__median(job, &copies.each) - copies.whole_ms / row.count, 0);
+}
+
+/* Launches are timed in their order, so that each meets the caches as it really does. */
+static void fi__time_launches(fi__job *job, fi__survey *survey, const fi__launch_list *launches,
+                              int rounds) {
+    const fi_context *context = survey->request.context;
+    fi__laps laps = fi__time_serially(job, context, launches, rounds);
+    double event_ms = fi__event_ms(job, context, launches, &laps.each, rounds);
+    fi__log(job, "an event costs %.2f us, which is taken off each launch", 1000 * event_ms);
+    survey->report->serial_ms = laps.whole_ms;
+    for (int at = 0; at < launches->count; at++) {
+        fi_launch_info *info = &survey->launches.items[at];
+        double lap_ms = laps.each.items[at];
+        double ms = fmax(lap_ms - event_ms, fmin(lap_ms, FI__SHORTEST_LAUNCH_MS));
+        info->median_ms = info->calls * ms;
+        survey->report->serial_ms += (info->calls - 1) * ms;
+    }
 }
 
 static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
@@ -266,10 +291,14 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     }
     request->inputs = resident;
     fi__time_runs(job, m);
-    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++)
-        fi__describe_plan(job, survey, context->plans.items[i].plan);
+    fi__launch_list launches = FI__ZERO;
+    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
+        const fi__cached_plan *cached = &context->plans.items[i];
+        fi__describe_plan(job, survey, cached->plan, cached->calls);
+        FI__EACH (fi__launch, launch, cached->plan->launches) FI__PUSH(job, launches, launch);
+    }
     int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
-    if (m->times_launches && survey->launches.count) fi__time_launches(job, survey, rounds);
+    if (m->times_launches && launches.count) fi__time_launches(job, survey, &launches, rounds);
 }
 
 /* ---- The API ---- */

@@ -34,8 +34,7 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
     for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
         const char *pattern = options->tactic_rules[i].node;
         bool applies = !pattern;
-        FI__EACH (int, node, nodes)
-            applies = applies || fi__matches(l->script->nodes[*node].name, pattern);
+        FI__EACH (int, node, nodes) applies = applies || fi__names_node(l->script, pattern, *node);
         if (applies) FI__PUSH(l->job, rules, i);
     }
     return rules;
