@@ -1120,6 +1120,7 @@ typedef enum fi__primitive {
        `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
     FI__ORDER,
     FI__SUPPRESS, /* see FI__BOXES */
+    FI__REGIONS,  /* see FI__PIXELS */
     /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
     FI__FENCE
 } fi__primitive;
@@ -1186,6 +1187,28 @@ enum {
     FI__SUPPRESS_INPUTS
 };
 
+/* The inputs of REGIONS, whose result is [boxes, rows, columns, channels]. Along each axis a bin
+   has a start, a length and a number of samples; sample `k` lies at start + (k + 0.5) * length /
+   samples. Up to one pixel outside the image a sample takes the edge, and beyond that it is 0. So
+   is a bin with none. */
+enum {
+    FI__PIXELS,      /* [batch, height, width, channels] */
+    FI__IMAGES,      /* int32 [boxes]: which of the batch, in range */
+    FI__ROW_BINS,    /* float32 or float64 [boxes, rows, 3] */
+    FI__COLUMN_BINS, /* the same, [boxes, columns, 3] */
+    FI__REGIONS_INPUTS,
+    FI__MOST_CLOSE_SAMPLES = 4096 /* along an axis, if they are under half a pixel apart */
+};
+
+typedef enum fi__pooling {
+    FI__MEAN_OF_SAMPLES, /* each interpolated linearly */
+    FI__LARGEST_TERM,    /* of those interpolations, a pixel times its weight, as ONNX has it */
+    FI__LARGEST_PIXEL    /* of those nearest to the samples */
+} fi__pooling;
+
+/* Given to a GATHER in place of an index that may not count from the end. */
+#define FI__NEGATIVE_INDEX INT64_MIN
+
 #define FI__MAX_SPATIAL 3
 
 /* Result position `o` and tap `k` meet input position o * stride + k * dilation - pad, and what
@@ -1247,6 +1270,7 @@ typedef struct fi__node {
         int slot, axis, descends, realm;
         bool is_reversed;
         fi__op op;
+        fi__pooling pooling;
         fi__view_rule view;
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
@@ -1375,6 +1399,7 @@ FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
+FI__LIB fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling);
 FI__LIB fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
@@ -1771,6 +1796,16 @@ fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling) {
+    fi__value x = inputs[FI__PIXELS], rows = inputs[FI__ROW_BINS];
+    int64_t dims[] = {fi__dim(rows, 0), fi__dim(rows, 1), fi__dim(inputs[FI__COLUMN_BINS], 1),
+                      fi__dim(x, 3)};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__node draft = fi__draft(FI__REGIONS, x->type, &shape, inputs, FI__REGIONS_INPUTS);
+    draft.as.pooling = pooling;
+    return fi__finish(g, &draft);
+}
+
 /* ---- Reductions and matrix work ---- */
 
 fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis) {
@@ -2072,7 +2107,7 @@ const char *fi__node_text(fi__job *job, fi__value node) {
     static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
                                         "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
                                         "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
-                                        "SCATTER", "ORDER",    "SUPPRESS",  "FENCE"};
+                                        "SCATTER", "ORDER",    "SUPPRESS",  "REGIONS",    "FENCE"};
     fi__text text = FI__ZERO;
     fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
                fi__shape_text(job, &node->shape),
@@ -2292,6 +2327,7 @@ void fi__verify(const fi__graph *g, const char *after_pass) {
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 
+FI__LIB void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_recurrence(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
                                      void *out);
@@ -2647,6 +2683,8 @@ static void fi__reference_concat(fi__value node, const void *const *in, void *ou
 }
 
 int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
+    if (index.integer == FI__NEGATIVE_INDEX)
+        fi__fail(job, FI_ERROR_INPUT, "a negative index is out of range");
     if (index.integer < -size || index.integer >= size)
         fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
                  (long long)index.integer, (long long)size);
@@ -2836,6 +2874,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
     case FI__ORDER: fi__reference_order(job, node, in, out); break;
+    case FI__REGIONS: fi__reference_regions(job, node, in, out); break;
     case FI__SUPPRESS: fi__reference_suppress(node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:
@@ -2887,6 +2926,87 @@ const void *fi__evaluate_constant(fi__job *job, fi__value value) {
     fi__add_output(g, fi__transplant(g, value), 0);
     fi__evaluate_graph(g, &result, NULL);
     return result;
+}
+#line 1 "src/reference/regions.c"
+
+
+#include <math.h>
+
+/* A pixel along one axis, and its weight in a sample. */
+typedef struct fi__tap {
+    int64_t pixel;
+    double weight;
+} fi__tap;
+
+typedef struct fi__bin_axis {
+    FI__ARRAY(fi__tap) taps;
+    double samples;
+} fi__bin_axis;
+
+/* Positions are rounded as the GPU's are, since a sample at the edge either counts or does not. */
+static double fi__rounded_as(fi_type type, double x) { return type == FI_F32 ? (float)x : x; }
+
+static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, int input,
+                          int64_t bin, fi__bin_axis *axis) {
+    fi_type type = node->inputs[input]->type;
+    double size = (double)fi__dim(node->inputs[FI__PIXELS], 1 + input - FI__ROW_BINS);
+    double start = fi__read_number(type, in[input], 3 * bin).real;
+    double length = fi__read_number(type, in[input], 3 * bin + 1).real;
+    double samples = axis->samples = fi__read_number(type, in[input], 3 * bin + 2).real;
+    double spacing = length / samples, first = 0, most = FI__MOST_CLOSE_SAMPLES;
+    if (length > 0 && spacing >= 0.5) {
+        first = fmin(fmax(floor((-2 - start) / spacing - 0.5), 0), samples - 1);
+        most = (size + 3) / spacing + 3;
+    }
+    axis->taps.count = 0;
+    int count = samples - first >= 1 ? (int)fmin(samples - first, most) : 0;
+    bool is_nearest = node->as.pooling == FI__LARGEST_PIXEL;
+    for (int i = 0; i < count; i++) {
+        double offset =
+            fi__rounded_as(type, fi__rounded_as(type, (first + i + 0.5) * length) / samples);
+        double at = fi__rounded_as(type, start + offset), counts = at >= -1 && at <= size;
+        at = fmin(fmax(is_nearest ? floor(at + 0.5) : at, 0), size - 1);
+        fi__tap low = {(int64_t)at, counts * (1 - (at - floor(at)))};
+        fi__tap high = {(int64_t)ceil(at), counts - low.weight};
+        FI__PUSH(job, axis->taps, low);
+        if (!is_nearest) FI__PUSH(job, axis->taps, high);
+    }
+}
+
+/* `corner` is the element of the bin's image and channel at row 0 and column 0. */
+static double fi__pool_bin(fi__value node, const void *pixels, int64_t corner,
+                           const fi__bin_axis *down, const fi__bin_axis *across) {
+    fi__value x = node->inputs[FI__PIXELS];
+    if (!down->taps.count || !across->taps.count) return 0;
+    double sum = 0, largest = -INFINITY;
+    FI__EACH (fi__tap, row, down->taps) {
+        FI__EACH (fi__tap, column, across->taps) {
+            int64_t at = corner + (row->pixel * fi__dim(x, 2) + column->pixel) * fi__dim(x, 3);
+            double weight = row->weight * column->weight;
+            double term = weight != 0 ? weight * fi__read_number(x->type, pixels, at).real : 0;
+            sum += term;
+            if (term > largest || isnan(term)) largest = term;
+        }
+    }
+    return node->as.pooling == FI__MEAN_OF_SAMPLES ? sum / down->samples / across->samples
+                                                   : largest;
+}
+
+void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value x = node->inputs[FI__PIXELS];
+    int64_t rows = fi__dim(node, 1), columns = fi__dim(node, 2), channels = fi__dim(node, 3);
+    fi__bin_axis down = FI__ZERO, across = FI__ZERO;
+    for (int64_t bin = 0; bin < fi__span(&node->shape, 0, 3); bin++) {
+        int64_t box = bin / columns / rows;
+        int64_t image = fi__read_number(FI_I32, in[FI__IMAGES], box).integer;
+        fi__list_taps(job, node, in, FI__ROW_BINS, bin / columns, &down);
+        fi__list_taps(job, node, in, FI__COLUMN_BINS, box * columns + bin % columns, &across);
+        for (int64_t channel = 0; channel < channels; channel++) {
+            int64_t corner = image * fi__span(&x->shape, 1, 4) + channel;
+            fi__number result = {fi__pool_bin(node, in[FI__PIXELS], corner, &down, &across)};
+            fi__write_number(node->type, out, bin * channels + channel, result);
+        }
+    }
 }
 #line 1 "src/reference/scalar.c"
 /* What each op of a MAP does to one element. */
@@ -3118,6 +3238,10 @@ FI__LIB const fi__operator *fi__control_operators(int *count);
 /* Each of those by number, and then NULL. */
 FI__LIB const fi__operator *fi__operator_family(int family, int *count);
 
+/* What another operator, which must be in `family`, makes of this call. */
+FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call,
+                               const fi__operator *(*family)(int *count), const char *name);
+
 /* ---- importer.c ---- */
 
 /* The random state (see import.h) with its count raised, which the segment also writes back. */
@@ -3208,6 +3332,8 @@ FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
 static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
 /* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
 FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
+FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 
@@ -5809,8 +5935,11 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     }
     fi__wait_for_lengths(im, script->names->outputs, script->output_count);
     fi__segment segment = {im->g, NULL, im->traces};
+    bool is_at_a_step = im->position < script->step_count;
+    im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
     else fi__add_model_outputs(im);
+    im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     return segment;
 }
@@ -6776,7 +6905,34 @@ fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, in
     return fi__along(g, fi__iota(g, type, count), axis, rank);
 }
 
+fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
+    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
+              at = fi__cast(g, index, FI_I64);
+    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
+    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
+    return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
+}
+
+fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, const fi__operator *(*family)(int *count),
+                       const char *name) {
+    int count;
+    for (const fi__operator *row = family(&count); count--; row++) {
+        call.variant = row->variant;
+        if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
+    }
+    fi__fail(g->job, FI_ERROR_INTERNAL, "%s is not in its family", name);
+}
+
 fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
+    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
+    int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        room -= counts[axis] != 1;
+        now[axis] = room < 0 ? 1 : counts[axis];
+        later[axis] = room < 0 ? counts[axis] : 1;
+    }
+    if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
     fi__shape split = FI__ZERO, merged = x->shape;
     fi__view_rule rule = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {
@@ -7389,6 +7545,31 @@ static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *
     return fi__reshape(e->g, fi__matmul(e->g, a, b), &shape);
 }
 
+typedef struct fi__pairing {
+    int a, b;
+    fi__label_set wanted; /* by the other terms, or by the result */
+    double elements;
+} fi__pairing;
+
+/* The two terms with the smallest product, among the first few so that the search stays short. */
+static fi__pairing fi__smallest_pairing(const fi__einsum *e, const fi__subscripts *terms, int count,
+                                        fi__label_set result) {
+    const int few = 16;
+    fi__pairing best = FI__ZERO;
+    for (int b = 1; b < FI__MIN(count, few); b++) {
+        for (int a = 0; a < b; a++) {
+            fi__pairing pair = {a, b, result, 1};
+            for (int i = 0; i < count; i++)
+                if (i != a && i != b) pair.wanted |= terms[i].set;
+            for (int label = 0; label < FI__LABEL_COUNT; label++)
+                if (pair.wanted & (terms[a].set | terms[b].set) & fi__only_label(label))
+                    pair.elements *= (double)e->sizes[label];
+            if (!best.b || pair.elements < best.elements) best = pair;
+        }
+    }
+    return best;
+}
+
 static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
     fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
@@ -7405,13 +7586,14 @@ static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen) && !fi__repeats_label(&result),
                 "the equation is malformed");
 
-    fi__label_set *wanted_after = FI__NEW(g->job, fi__label_set, call->input_count);
-    for (int i = call->input_count - 1; i > 0; i--)
-        wanted_after[i - 1] = wanted_after[i] | terms[i].set;
-    fi__value y = operands[0];
-    for (int i = 1; i < call->input_count; i++)
-        y = fi__contract(&e, y, &terms[0], operands[i], &terms[i], wanted_after[i] | result.set);
-    return fi__relabel(&e, y, &terms[0], &result);
+    for (int count = call->input_count; count > 1; count--) {
+        fi__pairing next = fi__smallest_pairing(&e, terms, count, result.set);
+        operands[next.a] = fi__contract(&e, operands[next.a], &terms[next.a], operands[next.b],
+                                        &terms[next.b], next.wanted);
+        operands[next.b] = operands[count - 1];
+        terms[next.b] = terms[count - 1];
+    }
+    return fi__relabel(&e, operands[0], &terms[0], &result);
 }
 
 /* ---- Det ---- */
@@ -7661,16 +7843,12 @@ static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *
 /* What Conv or MatMul, with this node's attributes, makes of `a` and `b`. */
 static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
                                    fi__value b) {
-    int count;
-    const fi__operator *row =
-        call->variant ? fi__window_operators(&count) : fi__product_operators(&count);
-    while (!fi__equal_strings(row->name, call->variant ? "Conv" : "MatMul")) row++;
     fi__value inputs[] = {a, b, NULL};
     fi__onnx_call plain = *call;
     plain.in = inputs;
     plain.input_count = 2;
-    plain.variant = row->variant;
-    return row->lower(g, &plain);
+    return call->variant ? fi__lower_as(g, plain, fi__window_operators, "Conv")
+                         : fi__lower_as(g, plain, fi__product_operators, "MatMul");
 }
 
 /* A parameter of the left or right operand `x` may vary along the axes that are not summed. */
@@ -7990,10 +8168,7 @@ static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_
     node.attribute_count = f->parameters;
     call.node = &node;
     call.in = &x;
-    int count;
-    const fi__operator *row = fi__activation_operators(&count);
-    while (!fi__equal_strings(row->name, f->name)) row++;
-    return row->lower(g, &call);
+    return fi__lower_as(g, call, fi__activation_operators, f->name);
 }
 
 /* Some converters write "sigmoid". */
@@ -8222,7 +8397,7 @@ static void fi__read_first_state(fi__layer *layer) {
     fi__shape list = fi__make_shape(g->job, 1, &layer->batch);
     FI__REQUIRE(call, !lengths || fi__same_shape(&lengths->shape, &list),
                 "it needs one length for each of %lld sequences", (long long)layer->batch);
-    layer->lengths = lengths ? fi__cast(g, lengths, FI_I64)
+    layer->lengths = lengths ? fi__index_below(g, fi__cast(g, lengths, FI_I64), layer->steps + 1)
                              : fi__broadcast(g, fi__scalar(g, FI_I64, (double)layer->steps), &list);
 }
 
@@ -8266,6 +8441,9 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
                         : fi__unroll_layer(&layer);
     for (int i = 1; i < call->output_count; i++) {
         fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
+        if (call->in[FI__LENGTHS]) /* as in ONNX Runtime, an empty sequence has no state */
+            last = fi__where(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last,
+                             fi__scalar(g, last->type, 0));
         call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
     }
     static const int orders[][4] = {{0, 2, 1, 3}, {1, 0, 2, 3}};
@@ -8460,8 +8638,7 @@ const fi__operator *fi__reduction_operators(int *count) {
     return rows;
 }
 #line 1 "src/import/regions.c"
-/* Each box is cut into bins, whose size only a run can tell. No primitive loops for a number of
-   times that data decide, so each method here does the same work for a bin of any size. */
+/* RoiAlign and MaxRoiPool: each box is cut into bins, for FI__REGIONS to pool. */
 #line 1 "src/import/regions.h"
 /* Pooling over boxes. The rows of these operators are in sampling.c. */
 #ifndef FI__REGIONS_H
@@ -8473,20 +8650,26 @@ FI__LIB fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call);
 FI__LIB fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call);
 
 #endif
-#line 4 "src/import/regions.c"
-
-
-
-/* Tensors have the axes of the result, [box, channel, row, column], perhaps behind others. */
-enum { FI__BOX_ROWS = 2, FI__BOX_COLUMNS = 3 };
+#line 3 "src/import/regions.c"
 
 typedef struct fi__boxes {
     const fi__onnx_call *call;
-    fi__value x;
-    fi__value corners; /* [box, 4]: x1, y1, x2, y2, in pixels */
-    fi__value images;  /* [box, 1, 1, 1]: which of the batch */
-    fi__shape result;
+    fi__value corners; /* [box, 4]: x1, y1, x2, y2 */
+    fi__value images;
+    const int64_t *bin_counts; /* down and across */
 } fi__boxes;
+
+/* One axis of the boxes. Its values are [box, bin or 1, 1], in pixels. */
+typedef struct fi__box_axis {
+    fi__value near, far, bin;
+    int64_t bin_count, size;
+} fi__box_axis;
+
+typedef struct fi__bins {
+    fi__value start, length, samples;
+} fi__bins;
+
+typedef fi__bins fi__cutter(fi__graph *g, const fi__onnx_call *call, const fi__box_axis *axis);
 
 static void fi__require_boxes(const fi__onnx_call *call, int width) {
     fi__value x = call->in[0], boxes = call->in[1];
@@ -8499,304 +8682,98 @@ static void fi__require_boxes(const fi__onnx_call *call, int width) {
     FI__REQUIRE(call, fi__count(x) || !fi__dim(x, 1) || !fi__count(boxes), "its images are empty");
 }
 
-static fi__boxes fi__read_boxes(fi__graph *g, const fi__onnx_call *call, fi__value corners,
-                                fi__value images, const int64_t *bins) {
-    fi__value x = call->in[0];
-    int64_t dims[] = {fi__dim(corners, 0), fi__dim(x, 1), bins[0], bins[1]};
-    double scale = fi__float_attribute(call, "spatial_scale", 1);
-    fi__depend_on_shape(g, call, x);
-    /* Gathering from 0, 1, 2... checks the indices. */
-    fi__value batch = fi__iota_along(g, FI_I32, fi__dim(x, 0), 0, 4);
-    fi__boxes b = {call, x, fi__times(g, fi__widened(g, corners), scale),
-                   fi__gather(g, batch, fi__along(g, images, 0, 4), 0),
-                   fi__make_shape(g->job, 4, dims)};
-    return b;
+/* `down` is 1 for rows, and 0 for columns. */
+static fi__value fi__cut_boxes(fi__graph *g, const fi__boxes *b, fi__cutter *cut, int down) {
+    fi__value corners =
+        fi__times(g, fi__widened(g, b->corners), fi__float_attribute(b->call, "spatial_scale", 1));
+    int64_t count = b->bin_counts[!down];
+    fi__box_axis axis = {fi__along(g, fi__slice(g, corners, 1, down, 1, 1), 0, 3),
+                         fi__along(g, fi__slice(g, corners, 1, 2 + down, 1, 1), 0, 3),
+                         fi__iota_along(g, corners->type, count, 1, 3), count,
+                         fi__dim(b->call->in[0], 3 - down)};
+    fi__bins bins = cut(g, b->call, &axis);
+    fi__shape shape = {3, {fi__dim(corners, 0), count, 1}};
+    const fi__value columns[] = {fi__broadcast(g, bins.start, &shape),
+                                 fi__broadcast(g, bins.length, &shape),
+                                 fi__broadcast(g, bins.samples, &shape)};
+    return fi__concat(g, columns, FI__COUNT(columns), 2);
 }
 
-static fi__value fi__box_edge(fi__graph *g, const fi__boxes *b, int axis, bool is_far) {
-    return fi__along(g, fi__slice(g, b->corners, 1, 2 * is_far + (axis == FI__BOX_ROWS), 1, 1), 0,
-                     4);
+static fi__value fi__pool_boxes(fi__graph *g, const fi__boxes *b, fi__cutter *cut,
+                                fi__pooling pooling) {
+    static const int channels_last[] = {0, 2, 3, 1}, channels_first[] = {0, 3, 1, 2};
+    fi__value x = b->call->in[0];
+    fi__depend_on_shape(g, b->call, x);
+    const fi__value inputs[] = {
+        fi__transpose(g, x, channels_last),
+        fi__cast(g, fi__index_below(g, fi__along(g, b->images, 0, 1), fi__dim(x, 0)), FI_I32),
+        fi__cut_boxes(g, b, cut, 1), fi__cut_boxes(g, b, cut, 0)};
+    return fi__transpose(g, fi__regions(g, inputs, pooling), channels_first);
 }
 
-/* Reads `planes`, [planes, channel, row, column], at the given coordinates. */
-static fi__value fi__read_planes(fi__graph *g, fi__value planes, fi__value plane, fi__value row,
-                                 fi__value column) {
-    static const int channels_first[] = {1, 0, 2, 3};
-    int64_t flat[] = {1, fi__dim(planes, 1), 1, fi__count(planes) / fi__dim(planes, 1)};
-    const fi__value coordinates[] = {plane, NULL, row, column};
-    fi__value index = fi__cast(g, plane, fi__index_type(flat[3]));
-    for (int axis = FI__BOX_ROWS; axis <= FI__BOX_COLUMNS; axis++)
-        index = fi__add(g, fi__times(g, index, (double)fi__dim(planes, axis)),
-                        fi__cast(g, coordinates[axis], index->type));
-    fi__value pixels = fi__reshape_to(g, fi__transpose(g, planes, channels_first), 4, flat);
-    return fi__gather(g, fi__behind_axes(g, pixels, fi__rank(index) - 4), index,
-                      fi__rank(index) - 1);
-}
+/* ---- RoiAlign ---- */
 
-/* ---- RoiAlign: evenly spaced linear samples ---- */
-
-/* Along one axis. */
-typedef struct fi__bins {
-    int64_t size; /* of the image */
-    fi__value starts, length;
-    fi__value samples; /* how many each has, as a float */
-} fi__bins;
-
-static fi__bins fi__aligned_bins(fi__graph *g, const fi__boxes *b, int axis) {
+static fi__bins fi__aligned_bins(fi__graph *g, const fi__onnx_call *call,
+                                 const fi__box_axis *axis) {
     const char *transform = "coordinate_transformation_mode";
-    bool is_shifted = b->call->opset < 16
-                          ? fi__attribute_is(b->call, transform, "half_pixel")
-                          : !fi__attribute_is(b->call, transform, "output_half_pixel");
-    fi__value start = fi__plus(g, fi__box_edge(g, b, axis, false), -0.5 * is_shifted);
-    fi__value extent =
-        fi__sub(g, fi__plus(g, fi__box_edge(g, b, axis, true), -0.5 * is_shifted), start);
+    bool is_shifted = call->opset < 16 ? fi__attribute_is(call, transform, "half_pixel")
+                                       : !fi__attribute_is(call, transform, "output_half_pixel");
+    fi__value start = fi__plus(g, axis->near, -0.5 * is_shifted);
+    fi__value extent = fi__sub(g, fi__plus(g, axis->far, -0.5 * is_shifted), start);
     if (!is_shifted) extent = fi__with_scalar(g, FI__MAX, extent, 1);
-    int64_t count = b->result.dims[axis], ratio = fi__int_attribute(b->call, "sampling_ratio", 0);
-    fi__value length = fi__over(g, extent, (double)count);
-    fi__bins bins = {
-        fi__dim(b->x, axis),
-        fi__add(g, start, fi__mul(g, fi__iota_along(g, start->type, count, axis, 4), length)),
-        length, ratio ? fi__scalar(g, start->type, (double)ratio) : fi__unary(g, FI__CEIL, length)};
+    int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
+    fi__value length = fi__over(g, extent, (double)axis->bin_count);
+    fi__bins bins = {fi__add(g, start, fi__mul(g, axis->bin, length)), length,
+                     ratio ? fi__scalar(g, start->type, (double)ratio)
+                           : fi__unary(g, FI__CEIL, length)};
     return bins;
 }
 
-static fi__value fi__sample_position(fi__graph *g, const fi__bins *bins, fi__value sample) {
-    fi__value offset = fi__mul(g, fi__plus(g, sample, 0.5), bins->length);
-    return fi__add(g, bins->starts, fi__div(g, offset, bins->samples));
-}
-
-/* The last sample that is not past `position`, or else the first. */
-static fi__value fi__sample_before(fi__graph *g, const fi__bins *bins, fi__value position) {
-    fi__value spacing = fi__div(g, bins->length, bins->samples);
-    fi__value sample = fi__plus(g, fi__div(g, fi__sub(g, position, bins->starts), spacing), -0.5);
-    return fi__with_scalar(g, FI__MAX, fi__unary(g, FI__FLOOR, sample), 0);
-}
-
-/* A sample up to one pixel outside the image takes the edge, and any other is 0. */
-static fi__value fi__sample_counts(fi__graph *g, const fi__bins *bins, fi__value at) {
-    return fi__lies_within(g, at, -1, (double)bins->size);
-}
-
-typedef struct fi__bin_taps {
-    fi__value pixels, weights;
-} fi__bin_taps;
-
-static fi__bin_taps fi__taps_of_samples(fi__graph *g, const fi__bins *bins, fi__value samples,
-                                        int tap_axis) {
-    static const fi__interpolator linear = {1, 0, 1};
-    double last = (double)bins->size - 1;
-    fi__value at = fi__sample_position(g, bins, samples), inside = fi__clamp(g, at, 0, last);
-    fi__value pixels = fi__tap_pixels(g, &linear, inside, tap_axis, fi__index_type(bins->size));
-    fi__value weights = fi__tap_weights(g, &linear, inside, tap_axis, 0, at->type);
-    fi__bin_taps taps = {fi__clamp(g, pixels, 0, last),
-                         fi__zero_unless(g, fi__sample_counts(g, bins, at), weights)};
-    return taps;
-}
-
-/* With `ratio` samples each way. As in ONNX, the maximum is that of the weighted pixels. */
-static fi__value fi__pool_fixed_samples(fi__graph *g, const fi__boxes *b, fi__op op,
-                                        int64_t ratio) {
-    fi__bin_taps taps[2];
-    for (int i = 0; i < 2; i++) {
-        fi__bins bins = fi__aligned_bins(g, b, FI__BOX_ROWS + i);
-        fi__value samples = fi__iota_along(g, b->corners->type, ratio, 2 * i, 8);
-        taps[i] = fi__taps_of_samples(g, &bins, samples, 2 * i + 1);
-    }
-    fi__value values = fi__read_planes(g, b->x, b->images, taps[0].pixels, taps[1].pixels);
-    fi__value terms =
-        fi__weigh(g, fi__widened(g, values), fi__mul(g, taps[0].weights, taps[1].weights));
-    fi__value y = fi__reduce_leading(g, op, terms, 4);
-    return op == FI__ADD ? fi__over(g, y, (double)ratio * (double)ratio) : y;
-}
-
-/* With no sampling ratio, samples are over half a pixel apart. So the maximum is found among as
-   many as fit in the image and one on each side, of which the last is repeated if need be. */
-static fi__bin_taps fi__taps_of_all_samples(fi__graph *g, const fi__bins *bins) {
-    fi_type type = bins->starts->type;
-    fi__value first = fi__sample_before(g, bins, fi__scalar(g, type, -2));
-    fi__value samples = fi__add(g, first, fi__iota_along(g, type, 2 * bins->size + 8, 0, 6));
-    samples = fi__binary(g, FI__MIN, samples, fi__plus(g, bins->samples, -1));
-    fi__bin_taps taps = fi__taps_of_samples(g, bins, samples, 1);
-    taps.weights = fi__zero_unless(g, fi__is_above(g, bins->samples, 0), taps.weights);
-    return taps;
-}
-
-/* Weights are not negative, so the maximum can be taken along one axis after the other. */
-static fi__value fi__largest_of_all_samples(fi__graph *g, const fi__boxes *b) {
-    fi__bins rows = fi__aligned_bins(g, b, FI__BOX_ROWS),
-             columns = fi__aligned_bins(g, b, FI__BOX_COLUMNS);
-    fi__bin_taps down = fi__taps_of_all_samples(g, &rows),
-                 across = fi__taps_of_all_samples(g, &columns);
-    fi__value every_row = fi__iota_along(g, down.pixels->type, rows.size, FI__BOX_ROWS, 4);
-    fi__value y = fi__widened(g, fi__read_planes(g, b->x, b->images, every_row, across.pixels));
-    y = fi__reduce(g, FI__MAX, fi__weigh(g, y, across.weights), fi__axes_from(0, 2));
-    y = fi__gather(g, y, down.pixels, 2 + FI__BOX_ROWS);
-    return fi__reduce_leading(g, FI__MAX, fi__weigh(g, y, down.weights), 2);
-}
-
-/* Each pixel's share in the mean of each bin, as [box, bin, pixel], padded for the tensor cores.
-   Samples are over half a pixel apart, so five in a row include all that touch a pixel. */
-static fi__value fi__pixel_shares(fi__graph *g, const fi__boxes *b, int axis) {
-    fi__bins bins = fi__aligned_bins(g, b, axis);
-    fi_type type = bins.starts->type;
-    int64_t padded = fi__round_up(bins.size, 8),
-            upright[] = {b->result.dims[0], b->result.dims[axis], 1};
-    bins.starts = fi__reshape_to(g, bins.starts, 3, upright);
-    bins.length = fi__along(g, bins.length, 0, 3);
-    bins.samples = fi__along(g, bins.samples, 0, 3);
-    fi__value pixels = fi__iota(g, type, padded), one = fi__scalar(g, type, 1);
-    fi__value first = fi__sample_before(g, &bins, fi__sub(g, pixels, one));
-    fi__value samples = fi__add(g, first, fi__iota_along(g, type, 5, 0, 4));
-    fi__value at = fi__sample_position(g, &bins, samples);
-    fi__value distance =
-        fi__unary(g, FI__ABS, fi__sub(g, fi__clamp(g, at, 0, (double)bins.size - 1), pixels));
-    fi__value weights = fi__with_scalar(g, FI__MAX, fi__sub(g, one, distance), 0);
-    fi__value counts = fi__binary(g, FI__AND, fi__binary(g, FI__LESS, samples, bins.samples),
-                                  fi__sample_counts(g, &bins, at));
-    weights = fi__zero_unless(g, counts, fi__div(g, weights, bins.samples));
-    return fi__cast(g, fi__reduce_leading(g, FI__ADD, weights, 1), b->x->type);
-}
-
-/* `pixels` is [1, image and column, channel and row]. Gives [box, row, column and channel]. */
-static fi__value fi__apply_shares(fi__graph *g, fi__value pixels, fi__value down,
-                                  fi__value across) {
-    static const int swapped[] = {0, 2, 1};
-    int64_t boxes = fi__dim(down, 0), height = fi__dim(down, 2), columns = fi__dim(across, 1);
-    int64_t stacked[] = {1, boxes * columns, fi__dim(pixels, 1)};
-    int64_t by_box[] = {boxes, columns * (fi__dim(pixels, 2) / height), height};
-    fi__value strips = fi__matmul(g, fi__reshape_to(g, across, 3, stacked), pixels);
-    return fi__matmul(g, down, fi__transpose(g, fi__reshape_to(g, strips, 3, by_box), swapped));
-}
-
-/* The mean is linear in the pixels and separable, so it is a product for each axis. */
-static fi__value fi__mean_of_all_samples(fi__graph *g, const fi__boxes *b) {
-    static const int rows_together[] = {1, 2, 0, 3}, swapped[] = {0, 2, 1},
-                     channels_first[] = {0, 3, 1, 2};
-    const int64_t most_strip_elements = 1 << 27, most_parts = 64;
-    const int64_t *dims = b->result.dims, boxes = dims[0], batch = fi__dim(b->x, 0);
-    fi__value down = fi__pixel_shares(g, b, FI__BOX_ROWS),
-              across = fi__pixel_shares(g, b, FI__BOX_COLUMNS);
-    int64_t height = fi__dim(down, 2), width = fi__dim(across, 2);
-
-    /* The images lie side by side, and a box has no share in the others. */
-    int64_t by_image[] = {boxes, dims[3], 1, width};
-    fi__value is_own = fi__binary(g, FI__EQUAL, b->images, fi__iota_along(g, FI_I32, batch, 2, 4));
-    across = fi__zero_unless(g, is_own, fi__reshape_to(g, across, 4, by_image));
-    fi__value x = fi__pad_to(g, fi__pad_to(g, b->x, FI__BOX_ROWS, height), FI__BOX_COLUMNS, width);
-    int64_t matrix[] = {1, dims[1] * height, batch * width};
-    x = fi__transpose(g, fi__reshape_to(g, fi__transpose(g, x, rows_together), 3, matrix), swapped);
-
-    int64_t strips = fi__checked_product(b->call, boxes * dims[3], matrix[1]);
-    int64_t each =
-        fi__ceil_div(boxes, FI__MIN(fi__ceil_div(strips, most_strip_elements), most_parts));
-    fi__values parts = FI__ZERO;
-    for (int64_t first = 0; first < boxes; first += each) {
-        int64_t count = FI__MIN(each, boxes - first),
-                channels_last[] = {count, dims[2], dims[3], dims[1]};
-        fi__value part = fi__apply_shares(g, x, fi__slice(g, down, 0, first, count, 1),
-                                          fi__slice(g, across, 0, first, count, 1));
-        FI__PUSH(g->job, parts, fi__reshape_to(g, part, 4, channels_last));
-    }
-    return fi__transpose(g, fi__concat(g, parts.items, parts.count, 0), channels_first);
-}
-
 fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
-    fi__value corners = call->in[1], images = call->in[2];
     int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
     int64_t bins[] = {fi__int_attribute(call, "output_height", 1),
                       fi__int_attribute(call, "output_width", 1)};
+    fi__boxes b = {call, call->in[1], call->in[2], bins};
     fi__require_boxes(call, 4);
-    FI__REQUIRE(call, ratio >= 0, "\"sampling_ratio\" is negative");
-    FI__REQUIRE(call, fi__rank(images) == 1 && fi__count(images) == fi__dim(corners, 0),
-                "batch indices of %s do not fit %lld boxes", fi__shape_text(g->job, &images->shape),
-                (long long)fi__dim(corners, 0));
-    fi__boxes b = fi__read_boxes(g, call, corners, images, bins);
-    if (!fi__elements(&b.result)) return fi__constant(g, b.x->type, &b.result, "");
-    fi__op op = fi__attribute_is(call, "mode", "max") ? FI__MAX : FI__ADD;
-    fi__value y = ratio           ? fi__pool_fixed_samples(g, &b, op, ratio)
-                  : op == FI__MAX ? fi__largest_of_all_samples(g, &b)
-                                  : fi__mean_of_all_samples(g, &b);
-    return fi__cast(g, y, b.x->type);
+    FI__REQUIRE(call, ratio >= 0 && ratio <= FI__MOST_CLOSE_SAMPLES,
+                "\"sampling_ratio\" is negative or too large");
+    FI__REQUIRE(call, fi__rank(b.images) == 1 && fi__count(b.images) == fi__dim(b.corners, 0),
+                "batch indices of %s do not fit %lld boxes",
+                fi__shape_text(g->job, &b.images->shape), (long long)fi__dim(b.corners, 0));
+    bool is_max = fi__attribute_is(call, "mode", "max");
+    return fi__pool_boxes(g, &b, fi__aligned_bins, is_max ? FI__LARGEST_TERM : FI__MEAN_OF_SAMPLES);
 }
 
-/* ---- MaxRoiPool: level `k` of an axis holds the maxima of runs of 4^k pixels, and four runs of
-   the right level cover a bin. ---- */
-
-enum { FI__RUNS_IN_A_BIN = 4 };
-
-typedef struct fi__bin_cover {
-    fi__value level, starts, is_empty;
-} fi__bin_cover;
-
-/* The levels of `x`, one after another along its first axis. */
-static fi__value fi__running_maxima(fi__graph *g, fi__value x, int axis) {
-    fi__values levels = FI__ZERO;
-    int64_t size = fi__dim(x, axis);
-    FI__PUSH(g->job, levels, x);
-    for (int64_t run = 1; run * FI__RUNS_IN_A_BIN < size; run *= FI__RUNS_IN_A_BIN) {
-        fi_type type = fi__index_type(size);
-        fi__value starts =
-            fi__add(g, fi__iota_along(g, type, size, 1 + axis, 5),
-                    fi__times(g, fi__iota_along(g, type, FI__RUNS_IN_A_BIN, 0, 5), (double)run));
-        starts = fi__with_scalar(g, FI__MIN, starts, (double)size - 1);
-        x = fi__reduce_leading(g, FI__MAX,
-                               fi__gather(g, fi__behind_axes(g, x, 1), starts, 1 + axis), 1);
-        FI__PUSH(g->job, levels, x);
-    }
-    return fi__concat(g, levels.items, levels.count, 0);
-}
+/* ---- MaxRoiPool ---- */
 
 /* Ties go away from 0. */
-static fi__value fi__rounded_edge(fi__graph *g, const fi__boxes *b, int axis, bool is_far) {
-    fi__value edge = fi__box_edge(g, b, axis, is_far);
+static fi__value fi__rounded_edge(fi__graph *g, fi__value edge) {
     return fi__where(g, fi__is_below(g, edge, 0), fi__unary(g, FI__CEIL, fi__plus(g, edge, -0.5)),
                      fi__unary(g, FI__FLOOR, fi__plus(g, edge, 0.5)));
 }
 
-static fi__bin_cover fi__cover_bins(fi__graph *g, const fi__boxes *b, int axis) {
-    int64_t size = fi__dim(b->x, axis), count = b->result.dims[axis];
-    fi_type type = fi__index_type(size);
-    fi__value near = fi__rounded_edge(g, b, axis, false);
-    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, b, axis, true), near), 1);
-    fi__value length = fi__over(g, fi__with_scalar(g, FI__MAX, extent, 1), (double)count);
-    fi__value bin = fi__iota_along(g, near->type, count, axis, 4);
-    fi__value start = fi__unary(g, FI__FLOOR, fi__mul(g, bin, length));
-    fi__value end = fi__unary(g, FI__CEIL, fi__mul(g, fi__plus(g, bin, 1), length));
-    start = fi__cast(g, fi__clamp(g, fi__add(g, near, start), 0, (double)size), type);
-    end = fi__cast(g, fi__clamp(g, fi__add(g, near, end), 0, (double)size), type);
-
-    fi__value level = fi__scalar(g, type, 0), run = fi__scalar(g, type, 1);
-    for (int64_t longer = FI__RUNS_IN_A_BIN; longer < size; longer *= FI__RUNS_IN_A_BIN) {
-        fi__value needs_it = fi__is_above(g, fi__sub(g, end, start), (double)longer);
-        level = fi__add(g, level, fi__cast(g, needs_it, type));
-        run = fi__where(g, needs_it, fi__scalar(g, type, (double)longer), run);
-    }
-    fi__value runs = fi__iota_along(g, type, FI__RUNS_IN_A_BIN, axis - FI__BOX_ROWS, 6);
-    fi__value starts =
-        fi__binary(g, FI__MIN, fi__add(g, start, fi__mul(g, runs, run)), fi__sub(g, end, run));
-    fi__bin_cover cover = {level, fi__with_scalar(g, FI__MAX, starts, 0),
-                           fi__binary(g, FI__LESS_EQUAL, end, start)};
-    return cover;
+/* With a sample on each pixel. */
+static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
+                                     const fi__box_axis *axis) {
+    (void)call;
+    fi__value near = fi__rounded_edge(g, axis->near);
+    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, axis->far), near), 1);
+    fi__value length = fi__over(g, fi__with_scalar(g, FI__MAX, extent, 1), (double)axis->bin_count);
+    fi__value start = fi__unary(g, FI__FLOOR, fi__mul(g, axis->bin, length));
+    fi__value end = fi__unary(g, FI__CEIL, fi__mul(g, fi__plus(g, axis->bin, 1), length));
+    start = fi__clamp(g, fi__add(g, near, start), 0, (double)axis->size);
+    end = fi__clamp(g, fi__add(g, near, end), 0, (double)axis->size);
+    fi__bins bins = {fi__plus(g, start, -0.5), fi__sub(g, end, start), fi__sub(g, end, start)};
+    return bins;
 }
 
 fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0], boxes = call->in[1];
     fi__integers bins = fi__ints_attribute(call, "pooled_shape");
     fi__require_boxes(call, 5);
     FI__REQUIRE(call, bins.count == 2, "\"pooled_shape\" has %d entries, not 2", bins.count);
-    fi__boxes b = fi__read_boxes(g, call, fi__slice(g, boxes, 1, 1, 4, 1),
-                                 fi__cast(g, fi__slice(g, boxes, 1, 0, 1, 1), FI_I64), bins.items);
-    if (!fi__elements(&b.result)) return fi__constant(g, x->type, &b.result, "");
-    fi__value tall = fi__running_maxima(g, x, FI__BOX_ROWS);
-    fi__bin_cover down = fi__cover_bins(g, &b, FI__BOX_ROWS),
-                  across = fi__cover_bins(g, &b, FI__BOX_COLUMNS);
-    fi__value plane =
-        fi__add(g, fi__times(g, fi__cast(g, across.level, FI_I32), (double)fi__dim(tall, 0)),
-                fi__times(g, fi__cast(g, down.level, FI_I32), (double)fi__dim(x, 0)));
-    fi__value runs = fi__read_planes(g, fi__running_maxima(g, tall, FI__BOX_COLUMNS),
-                                     fi__add(g, plane, b.images), down.starts, across.starts);
-    return fi__where(g, fi__binary(g, FI__OR, down.is_empty, across.is_empty),
-                     fi__scalar(g, x->type, 0), fi__reduce_leading(g, FI__MAX, runs, 2));
+    fi__boxes b = {call, fi__slice(g, call->in[1], 1, 1, 4, 1),
+                   fi__cast(g, fi__slice(g, call->in[1], 1, 0, 1, 1), FI_I64), bins.items};
+    return fi__pool_boxes(g, &b, fi__whole_pixel_bins, FI__LARGEST_PIXEL);
 }
 #line 1 "src/import/resize.c"
 /* Resize and Upsample, as index arithmetic and gathers. Coordinates are worked out in float32, in
@@ -9787,6 +9764,8 @@ static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *
         call, fi__rank(x) >= 2 && fi__rank(lengths) == 1 && fi__count(lengths) == fi__dim(x, batch),
         "lengths of %s do not fit data of %s", fi__shape_text(g->job, &lengths->shape),
         fi__shape_text(g->job, &x->shape));
+    fi__depend_on_shape(g, call, x);
+    lengths = fi__index_below(g, lengths, fi__dim(x, time) + 1);
     fi__value at = fi__iota_along(g, FI_I64, fi__dim(x, time), time, fi__rank(x));
     fi__value mirrored = fi__sub(g, fi__plus(g, fi__along(g, lengths, batch, fi__rank(x)), -1), at);
     return fi__gather(g, x, fi__where(g, fi__is_below(g, mirrored, 0), at, mirrored), time);
@@ -10719,6 +10698,8 @@ static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
     if (*rule != '=') return NULL;
     const char *value = attribute->ints ? fi__format(job, "%lld", (long long)attribute->ints[0])
                                         : attribute->strings[0].data;
+    /* Some converters write an empty auto_pad for the default. */
+    if (!*value && fi__is_among("NOTSET", rule)) return NULL;
     return fi__is_among(value, rule) ? NULL : fi__format(job, "%s=%.60s", attribute->name, value);
 }
 
@@ -10831,6 +10812,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
         fi__table_put(job, &job->scratch, &all->by_obstacle, key, refusal);
         FI__PUSH(job, all->list, refusal);
     }
+    fi__log(job, "unsupported: node \"%s\", %s", node, obstacle);
     FI__PUSH(job, refusal->nodes, node);
     all->node_count++;
 }
@@ -10846,7 +10828,8 @@ static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, in
     return fi__format(job, "%s (%s)", refusal->obstacle, names.items);
 }
 
-/* To fit the message, it gives up the names of nodes first, and whole operators last. */
+/* To fit the message, it gives up the names of nodes first, and whole operators last. The log has
+   them all. */
 static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *all) {
     const size_t room = sizeof job->error->message - sizeof "; and 2147483647 more kinds";
     job->subject = NULL;
@@ -11136,6 +11119,7 @@ static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int
     if (ids) {
         FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
                     "its positions and its tables must be matrices");
+        ids = fi__index_below(g, ids, fi__dim(table, 0));
         int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
         table = fi__gather(g, fi__behind_axes(g, table, 1), fi__reshape_to(g, ids, 3, column), 1);
     }
@@ -11201,7 +11185,7 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     int64_t width = fi__span(&cache->shape, axis + 1, rank);
     int64_t old_rows[] = {batch * lines[1] * room, width},
             new_rows[] = {batch * lines[1] * length, width};
-    /* Gathering each row's own number checks the positions. */
+    at = fi__index_below(g, at, room);
     fi__value numbers =
         fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
     fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);
@@ -11695,7 +11679,7 @@ static inline bool fi__is_anchor(fi__value x) {
 static inline bool fi__stands_alone(fi__value x) {
     return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
            x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
-           x->primitive == FI__SUPPRESS || x->primitive == FI__FENCE;
+           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS || x->primitive == FI__FENCE;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
@@ -13325,7 +13309,8 @@ static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
            fi__is_map(bounded->inputs[0], FI__MAX);
 }
 
-static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
+static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
+    if (node->primitive == FI__REGIONS) return input != FI__PIXELS;
     /* Attention's masks go into an exponential, a scan adds up its errors, and
        rounding makes ties in an order. */
     if (node->primitive != FI__MAP)
@@ -13418,7 +13403,7 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         input->is_sensitive |=
-            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node));
+            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node, i));
     }
 }
 
@@ -16769,6 +16754,7 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
  * ---- */
 
 FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
+FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
 FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
@@ -17805,6 +17791,7 @@ void fi__lower(fi__lowering *l) {
         else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
         else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
         else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
+        else if (last->primitive == FI__REGIONS) fi__lower_regions(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
@@ -18478,6 +18465,47 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
         fi__hold_rows(&rows, team, (int)fi__ceil_div(d->steps, team));
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
+}
+#line 1 "src/tactics/regions.c"
+/* The host's side of src/kernels/regions.cuh. */
+
+
+void fi__lower_regions(fi__lowering *l, fi__value node) {
+    static const char *const names[] = {"pixels", "images", "rows", "columns"};
+    const fi__home *output = fi__destination(l, node);
+    fi__value x = node->inputs[FI__PIXELS];
+    const fi__origin *origin = node->origin;
+    fi__home homes[FI__REGIONS_INPUTS];
+    for (int i = 0; i < FI__REGIONS_INPUTS; i++)
+        homes[i] =
+            fi__dense_operand(l, node->inputs[i], i ? node->inputs[i]->type : FI_NO_TYPE, &origin);
+    int lanes = fi__lanes_for(homes[FI__PIXELS].type);
+    if (fi__dim(x, 3) % lanes) lanes = 1;
+    int64_t items = fi__count(node) / lanes;
+
+    fi__design d = FI__ZERO;
+    d.program = fi__program_create(&l->homes, lanes);
+    d.name = "regions";
+    d.program->is_wide = FI__MAX(fi__count(x), fi__count(node)) > INT32_MAX / 4;
+    d.program->origin = origin;
+    for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &homes[i]);
+    fi__pass_output(&d, "output", output);
+    fi__set_type(&d, "Pixel", homes[FI__PIXELS].type);
+    fi__set_type(&d, "Real", homes[FI__ROW_BINS].type);
+    fi__set_type(&d, "Output", output->type);
+    fi__set(&d, "POOLING", node->as.pooling);
+    fi__set(&d, "MOST_CLOSE_SAMPLES", FI__MOST_CLOSE_SAMPLES);
+    fi__set(&d, "THREADS", FI__BLOCK_THREADS);
+    fi__pass_long(&d, "items", items);
+    fi__pass_int(&d, "batch", fi__dim(x, 0));
+    fi__pass_int(&d, "height", fi__dim(x, 1));
+    fi__pass_int(&d, "width", fi__dim(x, 2));
+    fi__pass_int(&d, "vectors", fi__dim(x, 3) / lanes);
+    fi__pass_int(&d, "rows_in_a_box", fi__dim(node, 1));
+    fi__pass_int(&d, "columns_in_a_box", fi__dim(node, 2));
+    fi__launch *launch = fi__add_kernel(l, &d, "regions", fi__ceil_div(items, FI__BLOCK_THREADS));
+    FI__EACH (fi__touched, operand, launch->work.operands)
+        operand->is_uncertain = !operand->info.is_written;
 }
 #line 1 "src/tactics/rules.c"
 /* The options' rules, which force or ban tactics. */

@@ -17,8 +17,9 @@ fastinfer runs {supported} of the {defined} operators of ONNX's default domain, 
 {opset}, and a model's local functions. It lacks {missing}.
 
 Loading checks every node that an output depends on, and fails with one message that lists the nodes
-it cannot run. Nothing falls back to the CPU. [Limits](limits.md) covers types, control flow and
-quantised models. To check a model with no GPU:
+it cannot run; if they do not all fit, `--verbose` or the log has the rest. Nothing falls back to
+the CPU. [Limits](limits.md) covers types, control flow and quantised models. To check a model
+with no GPU:
 
 ```sh
 build/fastinfer inspect model.onnx --arch=sm_90

@@ -68,6 +68,44 @@ def test_deformed_windows_reach_the_tensor_cores(cpu, normal):
     assert tactics(cpu, model, "--fp16")[-2:] == ["reduce", "wgmma"]
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("dtype", [f16, f32, np.float64])
+def test_a_box_reads_only_its_own_pixels(device, normal, mode, dtype):
+    x = normal(2, 8, 9, 9).astype(dtype)
+    x[0, :, 8, 8] = x[1] = np.inf
+    boxes = np.array([[1, 1, 5, 6], [-60000, 1, 60000, 3], [3, 3, 1, 1]], dtype)
+    models = {kind: Model() for kind in (dtype, f32)}
+    for kind, model in models.items():
+        inputs = map(model.input, [x.astype(kind), boxes.astype(kind), [0, 0, 0]])
+        model.output(model.node("RoiAlign", *inputs, mode=mode, output_width=2, name="y"))
+    actual = device.run(models[dtype])["y"].astype(f32)
+    assert_close(actual, oracle(models[f32])["y"], 2e-3, 1e-5)
+
+
+def test_boxes_of_no_finite_size_end(device, normal):
+    model = Model()
+    boxes = f32([[0, 0, np.inf, 4], [np.nan] * 4, [-1e30, -1e30, 1e30, 1e30]])
+    inputs = map(model.input, [normal(1, 1, 5, 5), boxes, [0, 0, 0]])
+    model.output(model.node("RoiAlign", *inputs, name="y"))
+    assert_close(device.run(model)["y"], np.zeros((3, 1, 1, 1), f32))
+
+
+def test_einsum_takes_the_smallest_product_first(cpu, normal):
+    model = Model()
+    operands = map(model.input, [normal(2, 9, 8), normal(2, 9, 8), normal(3, 8, 8)])
+    model.output(model.node("Einsum", *operands, equation="bxi,byj,oij->boxy"))
+    assert_close(cpu.run(model), oracle(model), atol=1e-4)
+    shapes = [x["shape"] for launch in cpu.inspect(model) for x in launch["operands"]]
+    assert max(np.prod([*map(int, shape.split("x"))]) for shape in shapes) == 2 * 3 * 9 * 9
+
+
+def test_tiling_many_axes_and_an_empty_auto_pad(cpu, normal):
+    model = Model()
+    model.output(model.node("Tile", model.input(normal(*[2] * 7)), [2] * 7))
+    model.output(model.node("Conv", model.input(normal(1, 2, 4)), normal(2, 2, 2), auto_pad=""))
+    assert_close(cpu.run(model), oracle(model))
+
+
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_a_detectors_boxes(gpu, normal, ratio):

@@ -49,6 +49,35 @@ def test_an_index_out_of_range_names_its_node(device, user):
         assert '"culprit"' in message and "out of range" in message
 
 
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+# Operators whose last input counts only from the start: the others, and its type, shape and limit.
+UNSIGNED = {
+    "TensorScatter": ([ones(1, 1, 4, 1), ones(1, 1, 2, 1)], np.int64, [1], 3),
+    "RoiAlign": ([ones(2, 1, 5, 5), ones(1, 4)], np.int64, [1], 2),
+    "RotaryEmbedding": ([ones(1, 1, 1, 4), ones(3, 2), ones(3, 2)], np.int64, [1, 1], 3),
+    "ReverseSequence": ([ones(4, 1)], np.int64, [1], 5),
+    "RNN": ([ones(3, 1, 2), ones(1, 2, 2), ones(1, 2, 2), ones(1, 4)], np.int32, [1], 4),
+}
+
+
+@pytest.mark.parametrize("operator", UNSIGNED)
+def test_positions_and_lengths_do_not_count_from_the_end(device, operator):
+    others, dtype, shape, limit = UNSIGNED[operator]
+    model, attributes = (
+        Model(21 if operator == "RoiAlign" else 24),
+        {"hidden_size": 2} if operator == "RNN" else {},
+    )
+    inputs = [*map(model.input, others), model.input(np.full(shape, limit - 1, dtype), "at")]
+    model.output(model.node(operator, *inputs, name="culprit", **attributes))
+    assert_close(device.run(model, "--noTF32"), oracle(model))
+    for wrong in (-1, limit):
+        message = device.refusal(model, inputs=model.feeds | {"at": np.full(shape, wrong, dtype)})
+        assert '"culprit"' in message and "out of range" in message
+
+
 def test_a_constant_index_out_of_range(device):
     model = Model()
     rows = model.node("Gather", DATA, np.arange(100), name="culprit")

@@ -43,6 +43,14 @@ def test_usual_layers_take_all_steps_in_one_launch(device):
     assert_close(device.run(model, "--noTF32"), oracle(model))
 
 
+def test_an_empty_sequence_has_no_state(device):
+    model = usual_layers()
+    for name, array in model.feeds.items():
+        if array.dtype == np.int32:
+            model.feeds[name] = np.append(array[1:], np.int32(0))
+    assert_close(device.run(model, "--noTF32"), oracle(model))
+
+
 def test_other_layers_are_unrolled(device):
     model = Model()
     add_layer(model, "GRU", direction="bidirectional")

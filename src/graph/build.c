@@ -353,6 +353,16 @@ fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling) {
+    fi__value x = inputs[FI__PIXELS], rows = inputs[FI__ROW_BINS];
+    int64_t dims[] = {fi__dim(rows, 0), fi__dim(rows, 1), fi__dim(inputs[FI__COLUMN_BINS], 1),
+                      fi__dim(x, 3)};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__node draft = fi__draft(FI__REGIONS, x->type, &shape, inputs, FI__REGIONS_INPUTS);
+    draft.as.pooling = pooling;
+    return fi__finish(g, &draft);
+}
+
 /* ---- Reductions and matrix work ---- */
 
 fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis) {

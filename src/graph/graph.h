@@ -39,6 +39,7 @@ typedef enum fi__primitive {
        `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
     FI__ORDER,
     FI__SUPPRESS, /* see FI__BOXES */
+    FI__REGIONS,  /* see FI__PIXELS */
     /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
     FI__FENCE
 } fi__primitive;
@@ -105,6 +106,28 @@ enum {
     FI__SUPPRESS_INPUTS
 };
 
+/* The inputs of REGIONS, whose result is [boxes, rows, columns, channels]. Along each axis a bin
+   has a start, a length and a number of samples; sample `k` lies at start + (k + 0.5) * length /
+   samples. Up to one pixel outside the image a sample takes the edge, and beyond that it is 0. So
+   is a bin with none. */
+enum {
+    FI__PIXELS,      /* [batch, height, width, channels] */
+    FI__IMAGES,      /* int32 [boxes]: which of the batch, in range */
+    FI__ROW_BINS,    /* float32 or float64 [boxes, rows, 3] */
+    FI__COLUMN_BINS, /* the same, [boxes, columns, 3] */
+    FI__REGIONS_INPUTS,
+    FI__MOST_CLOSE_SAMPLES = 4096 /* along an axis, if they are under half a pixel apart */
+};
+
+typedef enum fi__pooling {
+    FI__MEAN_OF_SAMPLES, /* each interpolated linearly */
+    FI__LARGEST_TERM,    /* of those interpolations, a pixel times its weight, as ONNX has it */
+    FI__LARGEST_PIXEL    /* of those nearest to the samples */
+} fi__pooling;
+
+/* Given to a GATHER in place of an index that may not count from the end. */
+#define FI__NEGATIVE_INDEX INT64_MIN
+
 #define FI__MAX_SPATIAL 3
 
 /* Result position `o` and tap `k` meet input position o * stride + k * dilation - pad, and what
@@ -166,6 +189,7 @@ typedef struct fi__node {
         int slot, axis, descends, realm;
         bool is_reversed;
         fi__op op;
+        fi__pooling pooling;
         fi__view_rule view;
         int64_t before[FI_MAX_RANK];
         fi__reduce_rule reduce;
@@ -294,6 +318,7 @@ FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
+FI__LIB fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling);
 FI__LIB fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */

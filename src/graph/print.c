@@ -5,7 +5,7 @@ const char *fi__node_text(fi__job *job, fi__value node) {
     static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
                                         "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
                                         "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
-                                        "SCATTER", "ORDER",    "SUPPRESS",  "FENCE"};
+                                        "SCATTER", "ORDER",    "SUPPRESS",  "REGIONS",    "FENCE"};
     fi__text text = FI__ZERO;
     fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
                fi__shape_text(job, &node->shape),

@@ -225,8 +225,11 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     }
     fi__wait_for_lengths(im, script->names->outputs, script->output_count);
     fi__segment segment = {im->g, NULL, im->traces};
+    bool is_at_a_step = im->position < script->step_count;
+    im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
     else fi__add_model_outputs(im);
+    im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     return segment;
 }

@@ -149,7 +149,34 @@ fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, in
     return fi__along(g, fi__iota(g, type, count), axis, rank);
 }
 
+fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
+    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
+              at = fi__cast(g, index, FI_I64);
+    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
+    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
+    return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
+}
+
+fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, const fi__operator *(*family)(int *count),
+                       const char *name) {
+    int count;
+    for (const fi__operator *row = family(&count); count--; row++) {
+        call.variant = row->variant;
+        if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
+    }
+    fi__fail(g->job, FI_ERROR_INTERNAL, "%s is not in its family", name);
+}
+
 fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
+    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
+    int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        room -= counts[axis] != 1;
+        now[axis] = room < 0 ? 1 : counts[axis];
+        later[axis] = room < 0 ? counts[axis] : 1;
+    }
+    if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
     fi__shape split = FI__ZERO, merged = x->shape;
     fi__view_rule rule = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {

@@ -74,6 +74,10 @@ FI__LIB const fi__operator *fi__control_operators(int *count);
 /* Each of those by number, and then NULL. */
 FI__LIB const fi__operator *fi__operator_family(int family, int *count);
 
+/* What another operator, which must be in `family`, makes of this call. */
+FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call,
+                               const fi__operator *(*family)(int *count), const char *name);
+
 /* ---- importer.c ---- */
 
 /* The random state (see import.h) with its count raised, which the segment also writes back. */
@@ -164,6 +168,8 @@ FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
 static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
 /* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
 FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
+FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 

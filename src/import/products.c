@@ -241,6 +241,31 @@ static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *
     return fi__reshape(e->g, fi__matmul(e->g, a, b), &shape);
 }
 
+typedef struct fi__pairing {
+    int a, b;
+    fi__label_set wanted; /* by the other terms, or by the result */
+    double elements;
+} fi__pairing;
+
+/* The two terms with the smallest product, among the first few so that the search stays short. */
+static fi__pairing fi__smallest_pairing(const fi__einsum *e, const fi__subscripts *terms, int count,
+                                        fi__label_set result) {
+    const int few = 16;
+    fi__pairing best = FI__ZERO;
+    for (int b = 1; b < FI__MIN(count, few); b++) {
+        for (int a = 0; a < b; a++) {
+            fi__pairing pair = {a, b, result, 1};
+            for (int i = 0; i < count; i++)
+                if (i != a && i != b) pair.wanted |= terms[i].set;
+            for (int label = 0; label < FI__LABEL_COUNT; label++)
+                if (pair.wanted & (terms[a].set | terms[b].set) & fi__only_label(label))
+                    pair.elements *= (double)e->sizes[label];
+            if (!best.b || pair.elements < best.elements) best = pair;
+        }
+    }
+    return best;
+}
+
 static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
     fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
@@ -257,13 +282,14 @@ static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call, !*e.unread && !(result.set & ~e.seen) && !fi__repeats_label(&result),
                 "the equation is malformed");
 
-    fi__label_set *wanted_after = FI__NEW(g->job, fi__label_set, call->input_count);
-    for (int i = call->input_count - 1; i > 0; i--)
-        wanted_after[i - 1] = wanted_after[i] | terms[i].set;
-    fi__value y = operands[0];
-    for (int i = 1; i < call->input_count; i++)
-        y = fi__contract(&e, y, &terms[0], operands[i], &terms[i], wanted_after[i] | result.set);
-    return fi__relabel(&e, y, &terms[0], &result);
+    for (int count = call->input_count; count > 1; count--) {
+        fi__pairing next = fi__smallest_pairing(&e, terms, count, result.set);
+        operands[next.a] = fi__contract(&e, operands[next.a], &terms[next.a], operands[next.b],
+                                        &terms[next.b], next.wanted);
+        operands[next.b] = operands[count - 1];
+        terms[next.b] = terms[count - 1];
+    }
+    return fi__relabel(&e, operands[0], &terms[0], &result);
 }
 
 /* ---- Det ---- */

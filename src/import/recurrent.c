@@ -56,10 +56,7 @@ static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_
     node.attribute_count = f->parameters;
     call.node = &node;
     call.in = &x;
-    int count;
-    const fi__operator *row = fi__activation_operators(&count);
-    while (!fi__equal_strings(row->name, f->name)) row++;
-    return row->lower(g, &call);
+    return fi__lower_as(g, call, fi__activation_operators, f->name);
 }
 
 /* Some converters write "sigmoid". */
@@ -288,7 +285,7 @@ static void fi__read_first_state(fi__layer *layer) {
     fi__shape list = fi__make_shape(g->job, 1, &layer->batch);
     FI__REQUIRE(call, !lengths || fi__same_shape(&lengths->shape, &list),
                 "it needs one length for each of %lld sequences", (long long)layer->batch);
-    layer->lengths = lengths ? fi__cast(g, lengths, FI_I64)
+    layer->lengths = lengths ? fi__index_below(g, fi__cast(g, lengths, FI_I64), layer->steps + 1)
                              : fi__broadcast(g, fi__scalar(g, FI_I64, (double)layer->steps), &list);
 }
 
@@ -332,6 +329,9 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
                         : fi__unroll_layer(&layer);
     for (int i = 1; i < call->output_count; i++) {
         fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
+        if (call->in[FI__LENGTHS]) /* as in ONNX Runtime, an empty sequence has no state */
+            last = fi__where(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last,
+                             fi__scalar(g, last->type, 0));
         call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
     }
     static const int orders[][4] = {{0, 2, 1, 3}, {1, 0, 2, 3}};

@@ -266,6 +266,8 @@ static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *
         call, fi__rank(x) >= 2 && fi__rank(lengths) == 1 && fi__count(lengths) == fi__dim(x, batch),
         "lengths of %s do not fit data of %s", fi__shape_text(g->job, &lengths->shape),
         fi__shape_text(g->job, &x->shape));
+    fi__depend_on_shape(g, call, x);
+    lengths = fi__index_below(g, lengths, fi__dim(x, time) + 1);
     fi__value at = fi__iota_along(g, FI_I64, fi__dim(x, time), time, fi__rank(x));
     fi__value mirrored = fi__sub(g, fi__plus(g, fi__along(g, lengths, batch, fi__rank(x)), -1), at);
     return fi__gather(g, x, fi__where(g, fi__is_below(g, mirrored, 0), at, mirrored), time);

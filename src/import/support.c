@@ -105,6 +105,8 @@ static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
     if (*rule != '=') return NULL;
     const char *value = attribute->ints ? fi__format(job, "%lld", (long long)attribute->ints[0])
                                         : attribute->strings[0].data;
+    /* Some converters write an empty auto_pad for the default. */
+    if (!*value && fi__is_among("NOTSET", rule)) return NULL;
     return fi__is_among(value, rule) ? NULL : fi__format(job, "%s=%.60s", attribute->name, value);
 }
 
@@ -217,6 +219,7 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
         fi__table_put(job, &job->scratch, &all->by_obstacle, key, refusal);
         FI__PUSH(job, all->list, refusal);
     }
+    fi__log(job, "unsupported: node \"%s\", %s", node, obstacle);
     FI__PUSH(job, refusal->nodes, node);
     all->node_count++;
 }
@@ -232,7 +235,8 @@ static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, in
     return fi__format(job, "%s (%s)", refusal->obstacle, names.items);
 }
 
-/* To fit the message, it gives up the names of nodes first, and whole operators last. */
+/* To fit the message, it gives up the names of nodes first, and whole operators last. The log has
+   them all. */
 static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *all) {
     const size_t room = sizeof job->error->message - sizeof "; and 2147483647 more kinds";
     job->subject = NULL;

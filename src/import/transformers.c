@@ -248,6 +248,7 @@ static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int
     if (ids) {
         FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
                     "its positions and its tables must be matrices");
+        ids = fi__index_below(g, ids, fi__dim(table, 0));
         int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
         table = fi__gather(g, fi__behind_axes(g, table, 1), fi__reshape_to(g, ids, 3, column), 1);
     }
@@ -313,7 +314,7 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     int64_t width = fi__span(&cache->shape, axis + 1, rank);
     int64_t old_rows[] = {batch * lines[1] * room, width},
             new_rows[] = {batch * lines[1] * length, width};
-    /* Gathering each row's own number checks the positions. */
+    at = fi__index_below(g, at, room);
     fi__value numbers =
         fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
     fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);

@@ -49,7 +49,8 @@ static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
            fi__is_map(bounded->inputs[0], FI__MAX);
 }
 
-static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node) {
+static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
+    if (node->primitive == FI__REGIONS) return input != FI__PIXELS;
     /* Attention's masks go into an exponential, a scan adds up its errors, and
        rounding makes ties in an order. */
     if (node->primitive != FI__MAP)
@@ -142,7 +143,7 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         input->is_sensitive |=
-            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node));
+            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node, i));
     }
 }
 

@@ -7,6 +7,7 @@
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 
+FI__LIB void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_recurrence(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
                                      void *out);

@@ -91,6 +91,8 @@ static void fi__reference_concat(fi__value node, const void *const *in, void *ou
 }
 
 int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
+    if (index.integer == FI__NEGATIVE_INDEX)
+        fi__fail(job, FI_ERROR_INPUT, "a negative index is out of range");
     if (index.integer < -size || index.integer >= size)
         fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
                  (long long)index.integer, (long long)size);
@@ -280,6 +282,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__SCAN: fi__reference_scan(node, in, out); break;
     case FI__SCATTER: fi__reference_scatter(job, node, in, out); break;
     case FI__ORDER: fi__reference_order(job, node, in, out); break;
+    case FI__REGIONS: fi__reference_regions(job, node, in, out); break;
     case FI__SUPPRESS: fi__reference_suppress(node, in, out); break;
     case FI__REDUCE:
     case FI__MATMUL:

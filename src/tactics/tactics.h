@@ -128,6 +128,7 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
  * ---- */
 
 FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
+FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
 FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
