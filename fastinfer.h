@@ -8125,7 +8125,7 @@ enum { FI__X, FI__W, FI__R, FI__B, FI__LENGTHS, FI__FIRST_HIDDEN, FI__FIRST_CELL
 #define FI__MOST_STEP_PRODUCTS (1 << 25)
 
 typedef struct fi__gate_function {
-    const char *name;
+    char name[16];
     int parameters; /* how many of alpha and beta it takes */
     double alpha, beta;
 } fi__gate_function;
