@@ -51,6 +51,13 @@ def test_every_code_is_decoded(device):
     assert_identical(device.run(model), expected)
 
 
+@pytest.mark.parametrize("dtype", [INT4, UINT4], ids=str)
+def test_a_cast_to_four_bits_rounds_to_even_and_wraps(device, dtype):
+    model, x = Model(21), f32([-9, -8.6, -2.5, 0.5, 1.5, 2.7, 7.6, 15, 17, 300])
+    y = model.output(model.node("Cast", model.input(x), to=element(dtype)))
+    assert device.run(model)[y].view(np.uint8).tolist() == [7, 7, 14, 0, 2, 3, 8, 15, 1, 12]
+
+
 def test_floats_round_to_the_nearest_code(device):
     model, expected = Model(23), {}
     for dtype in SMALL_FLOATS:

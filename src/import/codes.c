@@ -115,14 +115,9 @@ static fi__value fi__low_nibble(fi__graph *g, fi__value byte) {
     return fi__with_scalar(g, FI__AND, byte, 0xf);
 }
 
-/* Integers wrap. ONNX leaves floats that are out of range undefined, and its tests expect 0. */
+/* Unlike other casts to integers, ONNX has this one round to the nearest. Then it wraps. */
 static fi__value fi__encode_nibble(fi__graph *g, fi__value x, fi_type type) {
-    if (fi__is_float(x->type)) {
-        double lowest = type == FI_I4 ? -8 : 0;
-        fi__value fits =
-            fi__binary(g, FI__AND, fi__is_above(g, x, lowest - 1), fi__is_below(g, x, lowest + 16));
-        x = fi__where(g, fits, x, fi__scalar(g, x->type, 0));
-    }
+    if (fi__is_float(x->type)) x = fi__cast(g, fi__unary(g, FI__ROUND, x), FI_I32);
     return fi__bitcast(g, fi__low_nibble(g, fi__cast(g, x, FI_I8)), type);
 }
 
