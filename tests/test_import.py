@@ -189,6 +189,20 @@ def test_one_message_lists_every_unsupported_node(cpu):
     ) in cpu.refusal(model)
 
 
+def test_too_many_spatial_axes_are_listed_with_the_rest(cpu):
+    model = Model()
+    x, window = model.input(ramp(1, 1, 2, 2, 2, 2)), {"kernel_shape": [1] * 4}
+    model.output(
+        model.node("Conv", x, ramp(1, 1, 1, 1, 1, 1), name="filter", **window),
+        model.node("MaxPool", x, name="pool", **window),
+        model.node("Adam", x, name="last"),
+    )
+    assert (
+        '3 unsupported nodes: Conv with 4 spatial axes ("filter"); '
+        'MaxPool with 4 spatial axes ("pool"); Adam ("last")'
+    ) in cpu.refusal(model)
+
+
 def test_another_domain_is_not_taken_for_the_standard_one(cpu):
     model = wired(("Relu", "x", "y"))
     model.graph.node[0].domain = "com.example"

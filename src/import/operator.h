@@ -41,6 +41,7 @@ typedef struct fi__operator {
          name:int   name:float   name:string   name:tensor   name:ints   name:floats
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
+         name:window             sizes, one for each spatial axis, of which we take FI__MAX_SPATIAL
          name:type               an fi_type
          name:graph  name:type_proto
          name=a|b                one of these strings or integers

@@ -291,7 +291,7 @@ static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *ca
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
 #define FI__QUANTIZED_CONV_ATTRIBUTES                                                              \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "      \
-    "kernel_shape:sizes group:size"
+    "kernel_shape:window group:size"
 
 const fi__operator *fi__quantization_operators(int *count) {
     /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */

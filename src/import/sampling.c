@@ -200,7 +200,7 @@ const fi__operator *fi__sampling_operators(int *count) {
          "mode=nearest|linear|cubic|bilinear|bicubic"},
         {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
         {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
-         "dilations:sizes group:size kernel_shape:sizes offset_group:size pads:margins "
+         "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
          "strides:sizes"},
         {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
          "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "

@@ -62,6 +62,7 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"ints", "a list of integers", ONNX_ATTRIBUTE_INTS, INT64_MIN, INT64_MAX},
         {"size", "a positive size", ONNX_ATTRIBUTE_INT, 1, FI__MAX_ELEMENTS},
         {"sizes", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
+        {"window", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
         {"margins", "a list of sizes", ONNX_ATTRIBUTE_INTS, 0, FI__MAX_ELEMENTS},
         {"type", "an element type", ONNX_ATTRIBUTE_INT, 1, INT32_MAX},
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
@@ -102,6 +103,8 @@ static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
     if (attribute->tensors) return fi__tensor_obstacle(job, attribute->tensors);
     if (fi__equal_strings(form->name, "type") && !fi__type_from_onnx(attribute->ints[0]))
         return fi__format(job, "%s=%s", attribute->name, onnx_element_name(attribute->ints[0]));
+    if (fi__equal_strings(form->name, "window") && attribute->count > FI__MAX_SPATIAL)
+        return fi__format(job, "%d spatial axes", attribute->count);
     if (*rule != '=') return NULL;
     const char *value = attribute->ints ? fi__format(job, "%lld", (long long)attribute->ints[0])
                                         : attribute->strings[0].data;

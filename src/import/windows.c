@@ -331,8 +331,8 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
 
 #define FI__SLIDING_ATTRIBUTES                                                                     \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:sizes group:size"
-#define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:sizes ceil_mode=0|1"
+#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
+#define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:window ceil_mode=0|1"
 
 const fi__operator *fi__window_operators(int *count) {
     static const fi__operator rows[] = {
@@ -348,7 +348,7 @@ const fi__operator *fi__window_operators(int *count) {
         {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
         {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
         {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
-         "!kernel_shape:sizes pads:margins strides:sizes"},
+         "!kernel_shape:window pads:margins strides:sizes"},
         {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),
          "dilations:sizes pads:margins strides:sizes"},
     };
