@@ -210,6 +210,8 @@ int fi_node_count(const fi_model *model);
 const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
 const char *fi_device_name(const fi_model *model);
+/* The external data files that the model has mapped. The paths live as long as the model. */
+fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
 const fi_options *fi_model_options(const fi_model *model);
 
@@ -3205,6 +3207,7 @@ typedef struct fi__operator {
          name:int   name:float   name:string   name:tensor   name:ints   name:floats
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
+         name:window             sizes, one for each spatial axis, of which we take FI__MAX_SPATIAL
          name:type               an fi_type
          name:graph  name:type_proto
          name=a|b                one of these strings or integers
@@ -7949,7 +7952,7 @@ static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *ca
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
 #define FI__QUANTIZED_CONV_ATTRIBUTES                                                              \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "      \
-    "kernel_shape:sizes group:size"
+    "kernel_shape:window group:size"
 
 const fi__operator *fi__quantization_operators(int *count) {
     /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
@@ -9279,7 +9282,7 @@ const fi__operator *fi__sampling_operators(int *count) {
          "mode=nearest|linear|cubic|bilinear|bicubic"},
         {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
         {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
-         "dilations:sizes group:size kernel_shape:sizes offset_group:size pads:margins "
+         "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
          "strides:sizes"},
         {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
          "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
@@ -10650,6 +10653,7 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"ints", "a list of integers", ONNX_ATTRIBUTE_INTS, INT64_MIN, INT64_MAX},
         {"size", "a positive size", ONNX_ATTRIBUTE_INT, 1, FI__MAX_ELEMENTS},
         {"sizes", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
+        {"window", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
         {"margins", "a list of sizes", ONNX_ATTRIBUTE_INTS, 0, FI__MAX_ELEMENTS},
         {"type", "an element type", ONNX_ATTRIBUTE_INT, 1, INT32_MAX},
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
@@ -10690,6 +10694,8 @@ static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
     if (attribute->tensors) return fi__tensor_obstacle(job, attribute->tensors);
     if (fi__equal_strings(form->name, "type") && !fi__type_from_onnx(attribute->ints[0]))
         return fi__format(job, "%s=%s", attribute->name, onnx_element_name(attribute->ints[0]));
+    if (fi__equal_strings(form->name, "window") && attribute->count > FI__MAX_SPATIAL)
+        return fi__format(job, "%d spatial axes", attribute->count);
     if (*rule != '=') return NULL;
     const char *value = attribute->ints ? fi__format(job, "%lld", (long long)attribute->ints[0])
                                         : attribute->strings[0].data;
@@ -11584,8 +11590,8 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
 
 #define FI__SLIDING_ATTRIBUTES                                                                     \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:sizes group:size"
-#define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:sizes ceil_mode=0|1"
+#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
+#define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:window ceil_mode=0|1"
 
 const fi__operator *fi__window_operators(int *count) {
     static const fi__operator rows[] = {
@@ -11601,7 +11607,7 @@ const fi__operator *fi__window_operators(int *count) {
         {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
         {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
         {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
-         "!kernel_shape:sizes pads:margins strides:sizes"},
+         "!kernel_shape:window pads:margins strides:sizes"},
         {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),
          "dilations:sizes pads:margins strides:sizes"},
     };
@@ -20553,6 +20559,7 @@ struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
+    FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
@@ -21739,7 +21746,8 @@ typedef struct fi__external_request {
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
-    const fi__mapping *packed = fi__weights_file(loader->model, location);
+    fi_model *model = loader->model;
+    const fi__mapping *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
     const char *folder = job->options->data_dir ? job->options->data_dir
                          : loader->path         ? fi__folder_of(job, loader->path)
@@ -21754,9 +21762,11 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
         fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
                  path);
     fi__mapping mapping = FI__ZERO;
-    const char *fault = fi__map_for_model(job, loader->model, real ? real : path, &mapping);
+    const char *fault = fi__map_for_model(job, model, real ? real : path, &mapping);
     if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
-    fi__add_weights_file(job, loader->model, location, mapping);
+    fi__add_weights_file(job, model, location, mapping);
+    FI__PUSH_IN(job, &model->memory, model->weights_paths,
+                fi__keep_string(job, &model->memory, path));
     *size = mapping.size;
     return mapping.bytes;
 }
@@ -21854,6 +21864,11 @@ int fi_node_count(const fi_model *model) { return model->script->node_count; }
 
 const fi_node_info *fi_node(const fi_model *model, int index) {
     return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
+}
+
+fi_names fi_weights_paths(const fi_model *model) {
+    fi_names paths = {model->weights_paths.items, model->weights_paths.count};
+    return paths;
 }
 
 const fi_options *fi_model_options(const fi_model *model) { return &model->options; }

@@ -209,6 +209,8 @@ int fi_node_count(const fi_model *model);
 const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
 const char *fi_device_name(const fi_model *model);
+/* The external data files that the model has mapped. The paths live as long as the model. */
+fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
 const fi_options *fi_model_options(const fi_model *model);
 

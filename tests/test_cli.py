@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from command_line import (
     CLASSIFIER,
@@ -331,6 +332,18 @@ def test_an_export_may_not_replace_the_model(cpu, tmp_path):
     assert "would overwrite the model" in complaint(cpu, 2, path, f"--saveEngine={path}")
     twice = f"--saveEngine={tmp_path}/new", f"--exportProfile={tmp_path}/./new"
     assert "would both write" in complaint(cpu, 2, path, *twice)
+
+
+@pytest.mark.parametrize("flag", ["--saveEngine", "--exportSummary", "--exportProfile"])
+def test_an_export_may_not_replace_the_weights(cpu, tmp_path, flag):
+    model, path, weights = Model(), tmp_path / "model.onnx", tmp_path / "weights"
+    model.output(model.node("Add", model.input(MATRIX), MATRIX))
+    onnx.save(model.proto(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    (tmp_path / "link").symlink_to(weights)
+    for target in weights, tmp_path / "link":
+        message = complaint(cpu, 2, path, "--device=cpu", f"{flag}={target}")
+        assert f"{flag} would overwrite the model's weights" in message
+    assert weights.read_bytes() == MATRIX.tobytes()
 
 
 @pytest.mark.parametrize("flag", ["--exportSummary", "--exportLayerInfo", "--outputDir"])

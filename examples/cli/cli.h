@@ -62,6 +62,8 @@ typedef struct cli_flags {
 enum { GPU_OR_ELSE_CPU = FI_DEVICE_CPU - 1 };
 
 cli_flags parse_flags(int argc, char **argv);
+/* Fails if an export names one of the model's weights files, which only loading reveals. */
+void protect_weights(cli_flags flags, fi_names paths);
 
 /* ---- values.c: what follows a flag's `=`. `flag` is for messages. ---- */
 

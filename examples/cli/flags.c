@@ -177,6 +177,16 @@ static void check_export(cli_flags *flags, const command_line *line, const flag_
     check_writable(path);
 }
 
+void protect_weights(cli_flags flags, fi_names paths) {
+    for (const flag_row *flag = flag_table; flag->name; flag++) {
+        const char *path =
+            flag->kind == EXPORT_FLAG ? *(const char **)field_of(&flags, flag) : NULL;
+        for (int i = 0; path && i < paths.count; i++)
+            if (is_same_file(path, paths.items[i]))
+                fail_usage("%s would overwrite the model's weights, %s", flag->name, path);
+    }
+}
+
 static void check_values(const cli_flags *flags, const command_line *line) {
     static const pair opposites[] = {
         {"--fp16", "--bf16"},

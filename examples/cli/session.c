@@ -108,6 +108,7 @@ static session *start_session(const cli_flags *flags, fi_model *model, bool owns
 
 session *open_session(const cli_flags *flags, fi_options *options) {
     session *s = start_session(flags, load(flags->model, options), true);
+    protect_weights(*flags, fi_weights_paths(s->model));
     if (flags->tuning_file && file_exists(flags->tuning_file))
         check(fi_load_tuning(s->model, flags->tuning_file, &last_error));
     return s;

@@ -50,7 +50,8 @@ typedef struct fi__external_request {
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
-    const fi__mapping *packed = fi__weights_file(loader->model, location);
+    fi_model *model = loader->model;
+    const fi__mapping *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
     const char *folder = job->options->data_dir ? job->options->data_dir
                          : loader->path         ? fi__folder_of(job, loader->path)
@@ -65,9 +66,11 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
         fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
                  path);
     fi__mapping mapping = FI__ZERO;
-    const char *fault = fi__map_for_model(job, loader->model, real ? real : path, &mapping);
+    const char *fault = fi__map_for_model(job, model, real ? real : path, &mapping);
     if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
-    fi__add_weights_file(job, loader->model, location, mapping);
+    fi__add_weights_file(job, model, location, mapping);
+    FI__PUSH_IN(job, &model->memory, model->weights_paths,
+                fi__keep_string(job, &model->memory, path));
     *size = mapping.size;
     return mapping.bytes;
 }
@@ -165,6 +168,11 @@ int fi_node_count(const fi_model *model) { return model->script->node_count; }
 
 const fi_node_info *fi_node(const fi_model *model, int index) {
     return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
+}
+
+fi_names fi_weights_paths(const fi_model *model) {
+    fi_names paths = {model->weights_paths.items, model->weights_paths.count};
+    return paths;
 }
 
 const fi_options *fi_model_options(const fi_model *model) { return &model->options; }

@@ -11,6 +11,7 @@ struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
     FI__ARRAY(fi__mapping) files;
+    FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
