@@ -98,7 +98,7 @@ endif
 
 # ---- Tests and the benchmark ----
 
-include tests/emulator/rules.mk
+include $(wildcard tools/*.mk tests/*/rules.mk)
 
 PYTEST = $(PYTHON) -m pytest -n auto
 

@@ -15326,6 +15326,11 @@ const char *fi__design_text(const fi__design *d, const char *symbol) {
 #ifndef FI__DEVICE_H
 #define FI__DEVICE_H
 
+#line 1 "src/cuda/library.h"
+/* NVIDIA's libraries, found and opened at run time. */
+#ifndef FI__LIBRARY_H
+#define FI__LIBRARY_H
+
 
 #line 1 "src/cuda/abi.h"
 /* The part of CUDA's binary interface that we use. Declaring it here means that building needs no
@@ -15498,15 +15503,17 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 /* clang-format on */
 
 #endif
-#line 7 "src/cuda/device.h"
+#line 7 "src/cuda/library.h"
 
 #define FI__FUNCTION_POINTER(name, parameters) int(*name) parameters;
-#define FI__FUNCTION_NAME(name, parameters) #name,
 
-/* Opens the first of `files` that is there, and fills a struct of function pointers in the order
-   of `names`. Both lists end with NULL. `remedy` says what to install. */
-FI__LIB void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
-                              void *functions, const char *remedy);
+/* Each fills a struct that opens with the function pointers of its list in abi.h. */
+FI__LIB void fi__load_driver(fi__job *job, void *functions);
+FI__LIB void fi__load_compiler(fi__job *job, void *functions);
+FI__LIB void fi__load_cublaslt(fi__job *job, void *functions);
+
+#endif
+#line 6 "src/cuda/device.h"
 
 /* What plans need to know about a GPU. */
 typedef struct fi__target {
@@ -15644,11 +15651,8 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
 void fi__open_blas(fi__job *job, fi__blas *blas) {
-    static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
-    static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (blas->handle) return;
-    fi__load_library(job, files, names, blas,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    fi__load_cublaslt(job, blas);
     FI__BLAS(job, blas, cublasLtCreate, &blas->handle);
 }
 
@@ -15883,24 +15887,9 @@ void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int 
 
 
 
-
 #include <stdlib.h>
 
 enum { FI__OLDEST_CAPABILITY = 75 };
-
-void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
-                      void *functions, const char *remedy) {
-    void *library = NULL;
-    fi__text tried = FI__ZERO;
-    for (; *files && !(library = fi__open_library(*files)); files++)
-        fi__append(job, &tried, "%s%s", tried.count ? " or " : "", *files);
-    if (!library) fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s: %s", tried.items, remedy);
-    for (int i = 0; names[i]; i++)
-        if (!fi__find_function(library, names[i],
-                               (char *)functions + (size_t)i * sizeof(void (*)(void))))
-            fi__fail(job, FI_ERROR_NO_GPU, "%s is too old, as it lacks %s: %s", *files, names[i],
-                     remedy);
-}
 
 fi__target fi__target_named(fi__job *job, const char *architecture) {
     char *end = NULL;
@@ -15938,10 +15927,7 @@ int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) 
 }
 
 void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
-    static const char *const files[] = {"libcuda.so.1", NULL};
-    static const char *const names[] = {FI__DRIVER_FUNCTIONS(FI__FUNCTION_NAME) NULL};
-    fi__load_library(job, files, names, device,
-                     "a GPU needs an NVIDIA driver for CUDA 12 or later");
+    fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
     if (status)
         fi__fail(job, FI_ERROR_NO_GPU, "the NVIDIA driver finds no usable GPU: %s",
@@ -16161,11 +16147,8 @@ fi__key fi__kernel_library_key(void) {
 }
 
 static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
-    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
-    static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (nvrtc->version) return;
-    fi__load_library(job, files, names, nvrtc,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    fi__load_compiler(job, nvrtc);
     int major = 0, minor = 0;
     nvrtc->nvrtcVersion(&major, &minor);
     nvrtc->version = 100 * major + minor;
@@ -16485,6 +16468,50 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                        stream->handle);
     else fi__issue_kernel(job, stream, launch, may_overlap);
     if (launch->label) fi__undo(job);
+}
+#line 1 "src/cuda/library.c"
+
+
+
+
+
+#define FI__FUNCTION_NAME(name, parameters) #name,
+
+/* Opens the first of `files` that is there, and fills a struct of function pointers in the order
+   of `names`. Both lists end with NULL. `remedy` says what to install. */
+static void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
+                             void *functions, const char *remedy) {
+    void *library = NULL;
+    fi__text tried = FI__ZERO;
+    for (; *files && !(library = fi__open_library(*files)); files++)
+        fi__append(job, &tried, "%s%s", tried.count ? " or " : "", *files);
+    if (!library) fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s: %s", tried.items, remedy);
+    for (int i = 0; names[i]; i++)
+        if (!fi__find_function(library, names[i],
+                               (char *)functions + (size_t)i * sizeof(void (*)(void))))
+            fi__fail(job, FI_ERROR_NO_GPU, "%s is too old, as it lacks %s: %s", *files, names[i],
+                     remedy);
+}
+
+void fi__load_driver(fi__job *job, void *functions) {
+    static const char *const files[] = {"libcuda.so.1", NULL};
+    static const char *const names[] = {FI__DRIVER_FUNCTIONS(FI__FUNCTION_NAME) NULL};
+    fi__load_library(job, files, names, functions,
+                     "a GPU needs an NVIDIA driver for CUDA 12 or later");
+}
+
+void fi__load_compiler(fi__job *job, void *functions) {
+    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
+    static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
+    fi__load_library(job, files, names, functions,
+                     "install the CUDA Toolkit, and put its libraries on the library path");
+}
+
+void fi__load_cublaslt(fi__job *job, void *functions) {
+    static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
+    static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
+    fi__load_library(job, files, names, functions,
+                     "install the CUDA Toolkit, and put its libraries on the library path");
 }
 #line 1 "src/cuda/limits.c"
 

@@ -14,11 +14,8 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
 void fi__open_blas(fi__job *job, fi__blas *blas) {
-    static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
-    static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (blas->handle) return;
-    fi__load_library(job, files, names, blas,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    fi__load_cublaslt(job, blas);
     FI__BLAS(job, blas, cublasLtCreate, &blas->handle);
 }
 

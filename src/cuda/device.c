@@ -1,25 +1,10 @@
 #include "cuda/device.h"
 
-#include "base/os.h"
 #include "base/text.h"
 
 #include <stdlib.h>
 
 enum { FI__OLDEST_CAPABILITY = 75 };
-
-void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
-                      void *functions, const char *remedy) {
-    void *library = NULL;
-    fi__text tried = FI__ZERO;
-    for (; *files && !(library = fi__open_library(*files)); files++)
-        fi__append(job, &tried, "%s%s", tried.count ? " or " : "", *files);
-    if (!library) fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s: %s", tried.items, remedy);
-    for (int i = 0; names[i]; i++)
-        if (!fi__find_function(library, names[i],
-                               (char *)functions + (size_t)i * sizeof(void (*)(void))))
-            fi__fail(job, FI_ERROR_NO_GPU, "%s is too old, as it lacks %s: %s", *files, names[i],
-                     remedy);
-}
 
 fi__target fi__target_named(fi__job *job, const char *architecture) {
     char *end = NULL;
@@ -57,10 +42,7 @@ int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) 
 }
 
 void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
-    static const char *const files[] = {"libcuda.so.1", NULL};
-    static const char *const names[] = {FI__DRIVER_FUNCTIONS(FI__FUNCTION_NAME) NULL};
-    fi__load_library(job, files, names, device,
-                     "a GPU needs an NVIDIA driver for CUDA 12 or later");
+    fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
     if (status)
         fi__fail(job, FI_ERROR_NO_GPU, "the NVIDIA driver finds no usable GPU: %s",

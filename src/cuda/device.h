@@ -2,16 +2,7 @@
 #ifndef FI__DEVICE_H
 #define FI__DEVICE_H
 
-#include "base/job.h"
-#include "cuda/abi.h"
-
-#define FI__FUNCTION_POINTER(name, parameters) int(*name) parameters;
-#define FI__FUNCTION_NAME(name, parameters) #name,
-
-/* Opens the first of `files` that is there, and fills a struct of function pointers in the order
-   of `names`. Both lists end with NULL. `remedy` says what to install. */
-FI__LIB void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
-                              void *functions, const char *remedy);
+#include "cuda/library.h"
 
 /* What plans need to know about a GPU. */
 typedef struct fi__target {

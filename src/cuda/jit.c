@@ -27,11 +27,8 @@ fi__key fi__kernel_library_key(void) {
 }
 
 static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
-    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
-    static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     if (nvrtc->version) return;
-    fi__load_library(job, files, names, nvrtc,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    fi__load_compiler(job, nvrtc);
     int major = 0, minor = 0;
     nvrtc->nvrtcVersion(&major, &minor);
     nvrtc->version = 100 * major + minor;
