@@ -35,42 +35,25 @@ static const char *fi__map_for_model(fi__job *job, fi_model *model, const char *
     return fault;
 }
 
-static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
-    const char *real_folder = fi__real_path(job, folder);
-    return real_folder && (fi__equal_strings(real_folder, "/") ||
-                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
-}
-
 typedef struct fi__external_request {
     fi__job *job;
     const fi__loading *loader;
 } fi__external_request;
 
-/* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
     fi_model *model = loader->model;
     const fi__mapping *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
-    const char *folder = job->options->data_dir ? job->options->data_dir
-                         : loader->path         ? fi__folder_of(job, loader->path)
-                                                : NULL;
-    if (!folder)
-        fi__fail(job, FI_ERROR_FILE, "weights are in the file \"%s\": set data_dir to its folder",
-                 location);
-    const char *path = fi__format(job, "%s/%s", folder, location), *real = fi__real_path(job, path);
-    const char *real_model = loader->path ? fi__real_path(job, loader->path) : NULL;
-    if (real && !fi__lies_in(job, real, folder) &&
-        !(real_model && fi__lies_in(job, real, fi__folder_of(job, real_model))))
-        fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
-                 path);
+    fi__weights_path path = fi__locate_weights(job, loader->path, location);
     fi__mapping mapping = FI__ZERO;
-    const char *fault = fi__map_for_model(job, model, real ? real : path, &mapping);
-    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
+    const char *fault = fi__map_for_model(job, model, path.real, &mapping);
+    if (fault)
+        fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path.given, fault);
     fi__add_weights_file(job, model, location, mapping);
     FI__PUSH_IN(job, &model->memory, model->weights_paths,
-                fi__keep_string(job, &model->memory, path));
+                fi__keep_string(job, &model->memory, path.given));
     *size = mapping.size;
     return mapping.bytes;
 }

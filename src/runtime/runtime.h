@@ -70,6 +70,17 @@ typedef struct fi__request {
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
 FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
 
+/* ---- paths.c ---- */
+
+typedef struct fi__weights_path {
+    const char *given; /* as the user knows it */
+    const char *real;  /* with links followed */
+} fi__weights_path;
+
+/* Fails if the file lies where a model may not read. `model_path` may be NULL. */
+FI__LIB fi__weights_path fi__locate_weights(fi__job *job, const char *model_path,
+                                            const char *location);
+
 /* ---- context.c ---- */
 
 /* Runs `work` as a job with the context's options and, if it has one, its GPU current. */
