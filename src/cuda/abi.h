@@ -81,6 +81,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 /* X(exported symbol, parameters). All return an int, which is 0 on success. Handles are void *. */
 /* clang-format off */
 #define FI__DRIVER_FUNCTIONS(X) \
+    X(cuDriverGetVersion, (int *version)) \
     X(cuInit, (unsigned flags)) \
     X(cuGetErrorString, (int status, const char **text)) \
     X(cuDeviceGetCount, (int *count)) \

@@ -99,6 +99,11 @@ size_t image_size(const void *image) {
 
 // ---- Devices and contexts ----
 
+int cuDriverGetVersion(int *version) {
+    *version = int(setting("EMULATOR_DRIVER_VERSION", 13000));
+    return SUCCESS;
+}
+
 int cuInit(unsigned flags) {
     Call call(__func__);
     REQUIRE(flags == 0, INVALID_VALUE, "the flags must be 0");
