@@ -126,11 +126,12 @@ bool fi__find_function(void *library, const char *name, void *function) {
 
 void fi__mutex_init(fi__mutex *mutex) { pthread_mutex_init(mutex, NULL); }
 void fi__mutex_destroy(fi__mutex *mutex) { pthread_mutex_destroy(mutex); }
-static void fi__unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
+void fi__mutex_lock(fi__mutex *mutex) { pthread_mutex_lock(mutex); }
+void fi__mutex_unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
 
 void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
-    pthread_mutex_lock(mutex);
-    fi__defer(job, cleanup, fi__unlock, mutex);
+    fi__mutex_lock(mutex);
+    fi__defer(job, cleanup, fi__mutex_unlock, mutex);
 }
 
 typedef struct fi__queue {

@@ -37,6 +37,8 @@ FI__LIB bool fi__find_function(void *library, const char *name, void *function);
 typedef pthread_mutex_t fi__mutex;
 FI__LIB void fi__mutex_init(fi__mutex *mutex);
 FI__LIB void fi__mutex_destroy(fi__mutex *mutex);
+FI__LIB void fi__mutex_lock(fi__mutex *mutex);
+FI__LIB void fi__mutex_unlock(void *mutex);
 /* Held until `cleanup` is undone. */
 FI__LIB void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex);
 
