@@ -1,8 +1,10 @@
 # make           build/fastinfer, and the generated files whose sources have changed
 # make run       profile a small model, on the CPU reference if there is no GPU
+# make install   the headers, a shared library and the program, in PREFIX
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
 # make test-zoo, make test-published  models from other libraries; they need PyTorch
+# make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make lint      every static check; `make format` mends the layout
@@ -21,9 +23,15 @@ SANITIZED_CFLAGS = -std=c99 -O1 -g -Wall -Wextra -fsanitize=address,undefined \
 FOLDERS = base graph reference import passes codegen cuda tactics plan runtime
 SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c)))
 KERNELS := $(sort $(wildcard src/kernels/*.cuh))
-CLI := $(wildcard examples/cli/*.c)
+HEADERS = fastinfer.h fastinfer_kernels.cuh onnx_mini.h
+IMPLEMENTATION = examples/cli/library.c
+CLI := $(filter-out $(IMPLEMENTATION),$(wildcard examples/cli/*.c))
 PAGE_SCRIPTS = common summary flame roofline table launch start
 GENERATED = fastinfer.h fastinfer_kernels.cuh examples/cli/page.inc
+
+VERSION := $(shell sed -n 's/^.define FI_VERSION "\(.*\)"/\1/p' src/api.h)
+# The API's structs may grow from one minor version to the next.
+SONAME = libfastinfer.so.$(basename $(VERSION))
 
 # Files are written under a private name and then renamed, so that several makes can share a tree.
 DRAFT = build/$(@F).$$$$
@@ -40,7 +48,8 @@ run: build/fastinfer
 	build/fastinfer profile examples/classifier.onnx --device=auto --duration=0.5
 
 clean:
-	rm -rf build .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build python/fastinfer/libfastinfer.so python/*.egg-info
+	rm -rf .mypy_cache .pytest_cache .ruff_cache
 
 build/:
 	@mkdir -p $@
@@ -58,15 +67,27 @@ print_page.inc = { echo '/* Generated from page/ by `make`. */'; cd examples/cli
 $(GENERATED): always | build/
 	@($(print_$(@F))) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
-build/checksums: $(GENERATED) onnx_mini.h $(CLI) $(wildcard examples/cli/*.h) Makefile always
+build/checksums: examples/cli/page.inc $(CLI) $(wildcard examples/cli/*.h)
+build/checksums build/library-checksums: $(HEADERS) $(IMPLEMENTATION) Makefile always
 	@cksum $(filter-out always,$^) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
-build/fastinfer: build/checksums
-	$(CC) $(CFLAGS) -I. $(CLI) $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+# The slow step, which the program and the shared library have in common.
+build/library.o: build/library-checksums
+	$(CC) $(CFLAGS) -fPIC -I. -c $(IMPLEMENTATION) -o $(DRAFT) && $(PUBLISH)
+
+build/fastinfer: build/library.o build/checksums
+	$(CC) $(CFLAGS) -I. $(CLI) $< $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+build/libfastinfer.so: build/library.o
+	$(CC) $(CFLAGS) -shared -Wl,-soname,$(SONAME) $< $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+# Where `pip install -e .` would put it, so that python/ can be imported as it lies.
+python/fastinfer/libfastinfer.so: build/libfastinfer.so
+	cp $< $(DRAFT) && $(PUBLISH)
 
 # The sanitized program is built from src/ file by file, so that it is quick to rebuild.
 SANITIZED_LIBRARY := $(SOURCES:%.c=build/sanitized/%.o) build/sanitized/onnx_mini.o
-SANITIZED_CLI := $(patsubst %.c,build/sanitized/%.o,$(filter-out %/library.c,$(CLI)))
+SANITIZED_CLI := $(CLI:%.c=build/sanitized/%.o)
 
 build/fastinfer-sanitized: $(SANITIZED_LIBRARY) $(SANITIZED_CLI)
 	@echo "link $@"
