@@ -19,9 +19,10 @@
    A model holds weights, kernels and tuning, and may be shared between threads. A context holds a
    stream, working memory and plans, and belongs to one thread at a time.
 
-   Inputs may have any shape that the model allows. The first run of a shape plans it, and compiles
-   and tunes what the model and the disk cache do not hold yet. A shape that recurs is replayed as
-   a CUDA graph.
+   Inputs may have any shape that the model allows. The first run compiles and tunes what the disk
+   cache does not hold yet, and a new shape near a known one is only planned. A server calls
+   fi_prepare with its smallest and largest shapes, and then no request waits for the compiler or
+   the tuner. A shape that recurs is replayed as a CUDA graph.
 
    Zero is the default in every struct, and NULL stands for default options. `error` may be NULL.
    The library never prints, exits or aborts. */
@@ -163,6 +164,7 @@ typedef struct fi_options {
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
+    size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
     fi_allocator allocator;
     void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
     void (*progress)(void *user, const char *stage, int done, int total);
@@ -215,6 +217,16 @@ fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
 const fi_options *fi_model_options(const fi_model *model);
 
+/* What a model and all of its contexts hold. Other host memory comes from `allocator`. */
+typedef struct fi_footprint {
+    size_t weight_bytes;  /* on the GPU */
+    size_t working_bytes; /* on the GPU: everything else that `memory_limit` counts */
+    size_t pinned_bytes;  /* on the host */
+} fi_footprint;
+
+/* Any thread may ask at any time. */
+fi_footprint fi_memory_held(fi_model *model);
+
 /* ---- Running ---- */
 
 typedef struct fi_context_options {
@@ -254,10 +266,20 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
    shapes, in the same kinds of memory, once first: during a capture, a call that would have to
    plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
    or loops depend on values on the device cannot be captured. Your graph points into the context's
-   memory, so launch it only while the context lives and has run no new shape since. */
+   memory, so launch it only while the context lives, and has had no new shape, fi_prepare or
+   fi_trim since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
+
+/* Compiles and tunes for these shapes, and grows the context's memory to fit them, in one run whose
+   results are dropped. Zeros stand for `data` that is NULL. From then on no run of the model tunes:
+   each layer takes one of the tactics that it has ready. */
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error);
+/* Waits, and gives back the context's plans and working memory, except the outputs that the latest
+   run lent. Later runs take what they need again. */
+fi_status fi_trim(fi_context *context, fi_error *error);
 
 /* ---- Looking inside ---- */
 
@@ -769,6 +791,8 @@ FI__LIB bool fi__find_function(void *library, const char *name, void *function);
 typedef pthread_mutex_t fi__mutex;
 FI__LIB void fi__mutex_init(fi__mutex *mutex);
 FI__LIB void fi__mutex_destroy(fi__mutex *mutex);
+FI__LIB void fi__mutex_lock(fi__mutex *mutex);
+FI__LIB void fi__mutex_unlock(void *mutex);
 /* Held until `cleanup` is undone. */
 FI__LIB void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex);
 
@@ -927,11 +951,12 @@ bool fi__find_function(void *library, const char *name, void *function) {
 
 void fi__mutex_init(fi__mutex *mutex) { pthread_mutex_init(mutex, NULL); }
 void fi__mutex_destroy(fi__mutex *mutex) { pthread_mutex_destroy(mutex); }
-static void fi__unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
+void fi__mutex_lock(fi__mutex *mutex) { pthread_mutex_lock(mutex); }
+void fi__mutex_unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
 
 void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
-    pthread_mutex_lock(mutex);
-    fi__defer(job, cleanup, fi__unlock, mutex);
+    fi__mutex_lock(mutex);
+    fi__defer(job, cleanup, fi__mutex_unlock, mutex);
 }
 
 typedef struct fi__queue {
@@ -15354,10 +15379,13 @@ enum {
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+    FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
+    FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
     FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+    FI__CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     FI__CU_STREAM_CAPTURE_STATUS_NONE = 0,
     FI__CU_EVENT_RECORD_EXTERNAL = 1,
     FI__CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
@@ -15416,6 +15444,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 /* X(exported symbol, parameters). All return an int, which is 0 on success. Handles are void *. */
 /* clang-format off */
 #define FI__DRIVER_FUNCTIONS(X) \
+    X(cuDriverGetVersion, (int *version)) \
     X(cuInit, (unsigned flags)) \
     X(cuGetErrorString, (int status, const char **text)) \
     X(cuDeviceGetCount, (int *count)) \
@@ -15428,8 +15457,12 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
+    X(cuMemAllocAsync, (fi__address *address, size_t size, void *stream)) \
+    X(cuMemFreeAsync, (fi__address address, void *stream)) \
     X(cuMemAllocHost_v2, (void **memory, size_t size)) \
     X(cuMemFreeHost, (void *memory)) \
+    X(cuPointerGetAttributes, (unsigned count, int *attributes, void **answers, \
+                               fi__address address)) \
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \
@@ -15437,6 +15470,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \
     X(cuStreamSynchronize, (void *stream)) \
+    X(cuThreadExchangeStreamCaptureMode, (int *mode)) \
     X(cuStreamIsCapturing, (void *stream, int *status)) \
     X(cuStreamBeginCapture_v2, (void *stream, int mode)) \
     X(cuStreamEndCapture, (void *stream, void **graph)) \
@@ -15540,11 +15574,21 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
 FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
+
+typedef struct fi__visit {
+    const fi__device *device;
+    int capture_mode; /* the caller's */
+    fi__cleanup cleanup;
+} fi__visit;
+
 /* Makes the device current on this thread, until `cleanup` is undone. */
-FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device);
+FI__LIB void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device);
+
+typedef struct fi__pool fi__pool;
 
 typedef struct fi__stream {
     const fi__device *device;
+    fi__pool *pool;
     void *handle;
     /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
     int32_t *fault;
@@ -15553,21 +15597,6 @@ typedef struct fi__stream {
 FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
 /* Comes before what CUDA forbids in a capture, which would ruin it. `problem` opens the message. */
 FI__LIB void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem);
-
-/* Device memory that is used on one stream. */
-typedef struct fi__allocation {
-    const fi__stream *stream;
-    fi__address address;
-    size_t bytes;
-} fi__allocation;
-
-/* Grows it to at least `bytes`, losing its contents if it has to. If the device has too little
-   memory, it is left empty and the result is false. */
-FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
-/* The same, but too little memory fails the job. */
-FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
-/* Waits for the stream first. */
-FI__LIB void fi__free_device(void *allocation);
 
 /* Captures what `issue` puts on `stream`, and returns it as an executable graph. */
 FI__LIB void *fi__capture(fi__job *job, const fi__stream *stream,
@@ -15955,14 +15984,20 @@ void fi__close_device(fi__device *device) {
     if (device->context) device->cuDevicePrimaryCtxRelease_v2(device->handle);
 }
 
-static void fi__leave_device(void *device) {
+static void fi__leave_device(void *data) {
+    fi__visit *visit = (fi__visit *)data;
     void *popped;
-    ((const fi__device *)device)->cuCtxPopCurrent_v2(&popped);
+    visit->device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    visit->device->cuCtxPopCurrent_v2(&popped);
 }
 
-void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device) {
+void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device) {
     FI__CUDA(job, device, cuCtxPushCurrent_v2, device->context);
-    fi__defer(job, cleanup, fi__leave_device, (void *)device);
+    /* Otherwise our waits and allocations would ruin a capture of some unrelated stream. */
+    visit->device = device;
+    visit->capture_mode = FI__CU_STREAM_CAPTURE_MODE_RELAXED;
+    device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    fi__defer(job, &visit->cleanup, fi__leave_device, visit);
 }
 
 bool fi__is_capturing(fi__job *job, const fi__stream *stream) {
@@ -15977,40 +16012,6 @@ void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *prob
                  "%s while the stream is being captured: run these tensors once first, and capture "
                  "only fi_enqueue",
                  problem);
-}
-
-/* ---- Memory ---- */
-
-void fi__free_device(void *allocation) {
-    fi__allocation *memory = (fi__allocation *)allocation;
-    if (!memory->bytes) return;
-    memory->stream->device->cuStreamSynchronize(memory->stream->handle);
-    memory->stream->device->cuMemFree_v2(memory->address);
-    memory->address = memory->bytes = 0;
-}
-
-static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    const fi__device *device = allocation->stream->device;
-    int status = device->cuMemAlloc_v2(&allocation->address, bytes);
-    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
-    fi__check_cuda(job, device, status, "cuMemAlloc");
-    allocation->bytes = bytes;
-    return true;
-}
-
-/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
-bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (bytes <= allocation->bytes) return true;
-    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
-    size_t ample = allocation->bytes + allocation->bytes / 2;
-    fi__free_device(allocation);
-    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
-           fi__allocate_device(job, allocation, bytes);
-}
-
-void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (!fi__try_reserving(job, allocation, bytes))
-        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
 }
 
 /* ---- Graphs and time ---- */
@@ -16106,6 +16107,7 @@ typedef struct fi__jit {
     fi__table by_design;
     fi__records records; /* the model's tuning too */
     fi__nvrtc nvrtc;
+    fi__key library_key; /* 0 until it is asked for */
 } fi__jit;
 
 /* Completes the design. Needs no GPU. */
@@ -16115,7 +16117,7 @@ FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *devi
                               const fi__kernel_list *kernels);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);
 /* Stands for the version of the library and all of its device source. */
-FI__LIB fi__key fi__kernel_library_key(void);
+FI__LIB fi__key fi__library_key(fi__jit *jit);
 
 #endif
 #line 2 "src/cuda/jit.c"
@@ -16138,12 +16140,13 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     return kernel;
 }
 
-fi__key fi__kernel_library_key(void) {
+fi__key fi__library_key(fi__jit *jit) {
+    if (jit->library_key) return jit->library_key;
     fi__key key = fi__mix_string(0, FI_VERSION);
     for (int i = 0; i < FI__FILE_COUNT; i++)
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
             key = fi__mix_string(key, *line);
-    return key;
+    return jit->library_key = key;
 }
 
 static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
@@ -16247,13 +16250,11 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                       const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
     fi__cleanup compiling;
-    fi__key environment = 0;
+    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->target.capability);
     batch.nvrtc = &jit->nvrtc;
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
         if ((*kernel)->function || (*kernel)->is_queued) continue;
-        if (!environment)
-            environment = fi__mix(fi__kernel_library_key(), (uint64_t)device->target.capability);
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;
@@ -16565,6 +16566,225 @@ void fi__weigh_work(const fi__work *work, const fi__peaks *peaks, fi_launch_info
     info->memory_limit_ms = fmax(fi__ms_at(certain_bytes, peaks->cache_rate),
                                  fi__ms_at(certain_bytes - peaks->cache_bytes, peaks->memory_rate));
 }
+#line 1 "src/cuda/memory.c"
+#line 1 "src/cuda/memory.h"
+/* Device memory and pinned memory. Neither is freed by a call that would wait for the whole GPU,
+   except when the user gives memory back. */
+#ifndef FI__MEMORY_H
+#define FI__MEMORY_H
+
+
+
+
+typedef struct fi__pinned {
+    void *data; /* NULL if it is empty */
+    size_t bytes;
+} fi__pinned;
+
+/* What a model and its contexts hold. Any thread may use it. */
+struct fi__pool {
+    const fi__device *device;
+    void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
+    size_t limit;
+    fi__mutex lock;
+    fi_footprint held;
+    fi__pinned spare; /* each opens with the next */
+};
+
+FI__LIB void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device);
+FI__LIB void fi__close_pool(fi__pool *pool);
+
+/* Device memory that is used on one stream. */
+typedef struct fi__allocation {
+    const fi__stream *stream;
+    fi__address address;
+    size_t bytes;
+} fi__allocation;
+
+/* Grows it to at least `bytes`, losing its contents if it has to. If the device or the limit leaves
+   too little room, it is left empty and the result is false. */
+FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* The same, but too little memory fails the job. */
+FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* Waits for the stream first. */
+FI__LIB void fi__free_device(void *allocation);
+/* It then outlives its stream, and is freed by fi__free_weights. */
+FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
+FI__LIB void fi__free_weights(const fi__pool *pool, fi__address address);
+
+/* At least `bytes`, or empty if that much cannot be pinned. */
+FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes);
+/* Keeps it for another taker. No copy may still be using it. */
+FI__LIB void fi__return_pinned(fi__pool *pool, fi__pinned pinned);
+FI__LIB void fi__free_spare_pinned(fi__pool *pool);
+
+/* Whether the driver knows the address: as pinned, managed or device memory. */
+FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);
+
+#endif
+#line 2 "src/cuda/memory.c"
+
+enum {
+    FI__SMALLEST_PINNED_BYTES = 4096,
+    FI__LARGEST_PINNED_BYTES = 256 << 20 /* the system cannot page it out */
+};
+
+void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
+    pool->device = device;
+    pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
+    fi__mutex_init(&pool->lock);
+    if (fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED))
+        FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
+}
+
+void fi__close_pool(fi__pool *pool) {
+    if (!pool->device) return;
+    fi__free_spare_pinned(pool);
+    if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
+    fi__mutex_destroy(&pool->lock);
+}
+
+/* ---- On the device ---- */
+
+static bool fi__claim_room(fi__pool *pool, size_t bytes) {
+    fi__mutex_lock(&pool->lock);
+    bool fits = bytes <= pool->limit - pool->held.weight_bytes - pool->held.working_bytes;
+    if (fits) pool->held.working_bytes += bytes;
+    fi__mutex_unlock(&pool->lock);
+    return fits;
+}
+
+static void fi__yield_room(fi__pool *pool, size_t bytes) {
+    fi__mutex_lock(&pool->lock);
+    pool->held.working_bytes -= bytes;
+    fi__mutex_unlock(&pool->lock);
+}
+
+void fi__count_as_weights(const fi__allocation *allocation) {
+    fi__pool *pool = allocation->stream->pool;
+    fi__mutex_lock(&pool->lock);
+    pool->held.working_bytes -= allocation->bytes;
+    pool->held.weight_bytes += allocation->bytes;
+    fi__mutex_unlock(&pool->lock);
+}
+
+static void fi__free_address(const fi__pool *pool, fi__address address) {
+    if (!pool->stream) {
+        pool->device->cuMemFree_v2(address);
+        return;
+    }
+    pool->device->cuMemFreeAsync(address, pool->stream);
+    pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
+}
+
+void fi__free_weights(const fi__pool *pool, fi__address address) {
+    fi__free_address(pool, address);
+}
+
+void fi__free_device(void *allocation) {
+    fi__allocation *memory = (fi__allocation *)allocation;
+    if (!memory->bytes) return;
+    memory->stream->device->cuStreamSynchronize(memory->stream->handle);
+    fi__free_address(memory->stream->pool, memory->address);
+    fi__yield_room(memory->stream->pool, memory->bytes);
+    memory->address = memory->bytes = 0;
+}
+
+static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    fi__pool *pool = allocation->stream->pool;
+    const fi__device *device = pool->device;
+    if (!fi__claim_room(pool, bytes)) return false;
+    fi__address address = 0;
+    int status = pool->stream ? device->cuMemAllocAsync(&address, bytes, pool->stream)
+                              : device->cuMemAlloc_v2(&address, bytes);
+    if (status) fi__yield_room(pool, bytes);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
+    fi__check_cuda(job, device, status, "cuMemAlloc");
+    allocation->address = address;
+    allocation->bytes = bytes;
+    /* After this, every stream may use it. */
+    if (pool->stream) FI__CUDA(job, device, cuStreamSynchronize, pool->stream);
+    return true;
+}
+
+/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
+bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (bytes <= allocation->bytes) return true;
+    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
+    size_t ample = allocation->bytes + allocation->bytes / 2;
+    fi__free_device(allocation);
+    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
+           fi__allocate_device(job, allocation, bytes);
+}
+
+void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (fi__try_reserving(job, allocation, bytes)) return;
+    fi__pool *pool = allocation->stream->pool;
+    fi__mutex_lock(&pool->lock);
+    size_t held = pool->held.weight_bytes + pool->held.working_bytes;
+    fi__mutex_unlock(&pool->lock);
+    if (bytes > pool->limit - held)
+        fi__fail(job, FI_ERROR_MEMORY,
+                 "%zu bytes of GPU memory, with the %zu that are held, exceed the limit of %zu",
+                 bytes, held, pool->limit);
+    fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
+}
+
+/* ---- Pinned ---- */
+
+static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
+    fi__mutex_lock(&pool->lock);
+    fi__pinned *link = &pool->spare;
+    while (link->data && (link->bytes < least || link->bytes > most))
+        link = (fi__pinned *)link->data;
+    fi__pinned taken = *link;
+    if (taken.data) *link = *(const fi__pinned *)taken.data;
+    fi__mutex_unlock(&pool->lock);
+    return taken;
+}
+
+/* Sizes are powers of two, so that what one context outgrows fits another. */
+fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
+    fi__pinned none = FI__ZERO;
+    if (bytes > FI__LARGEST_PINNED_BYTES) return none;
+    size_t size = FI__SMALLEST_PINNED_BYTES;
+    while (size < bytes) size *= 2;
+    fi__pinned taken = fi__take_spare(pool, size, size);
+    if (taken.data) return taken;
+    int status = pool->device->cuMemAllocHost_v2(&taken.data, size);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return none;
+    fi__check_cuda(job, pool->device, status, "cuMemAllocHost");
+    taken.bytes = size;
+    fi__mutex_lock(&pool->lock);
+    pool->held.pinned_bytes += size;
+    fi__mutex_unlock(&pool->lock);
+    return taken;
+}
+
+void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
+    if (!pinned.data) return;
+    fi__mutex_lock(&pool->lock);
+    *(fi__pinned *)pinned.data = pool->spare;
+    pool->spare = pinned;
+    fi__mutex_unlock(&pool->lock);
+}
+
+void fi__free_spare_pinned(fi__pool *pool) {
+    for (fi__pinned spare; (spare = fi__take_spare(pool, 0, SIZE_MAX)).data;) {
+        pool->device->cuMemFreeHost(spare.data);
+        fi__mutex_lock(&pool->lock);
+        pool->held.pinned_bytes -= spare.bytes;
+        fi__mutex_unlock(&pool->lock);
+    }
+}
+
+bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data) {
+    int attribute = FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    void *answer = &type;
+    FI__CUDA(job, device, cuPointerGetAttributes, 1, &attribute, &answer, (uintptr_t)data);
+    return type != 0;
+}
 #line 1 "src/cuda/nvtx.c"
 
 
@@ -16676,6 +16896,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
     const fi__candidate *chosen;
     bool is_forced; /* a rule chose them, so each deserves a trial */
+    fi__key family; /* the same for problems that differ only in sizes that may vary */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
 } fi__choices;
 
@@ -16702,6 +16923,8 @@ FI__LIB void fi__lower(fi__lowering *l);
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
+/* The one whose name opens `text`, up to a space or a line's end, or NULL. */
+FI__LIB const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text);
 
 /* ---- For tactics: lower.c ---- */
 
@@ -17693,9 +17916,19 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
-/* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
- */
-static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_exact) {
+const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text) {
+    size_t length = strcspn(text, " \n");
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (strncmp(candidate->name, text, length) == 0 && !candidate->name[length])
+            return candidate;
+    return NULL;
+}
+
+/* How the sizes that may vary count in a key. */
+typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
+
+/* What decides a group's candidates. */
+static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
     const fi__home *home = fi__destination(l, group->stores.items[0]);
     int64_t structure[] = {anchor->primitive,
@@ -17714,21 +17947,23 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
             int64_t size = fi__dim(shaped[i], axis);
             bool is_fixed = shaped[i]->is_weight || (anchor->primitive == FI__CONV && axis == 1);
-            key = fi__mix(
-                key, (uint64_t)(is_exact || is_fixed ? size : llround(2 * log2((double)size))));
+            if (is_fixed || detail == FI__EXACT_SIZES) key = fi__mix(key, (uint64_t)size);
+            else if (detail == FI__ROUGH_SIZES)
+                key = fi__mix(key, (uint64_t)llround(2 * log2((double)size)));
         }
     }
     return key;
 }
 
 static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
-    fi__key key = fi__problem_key(l, group, true);
+    fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
     FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
     fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
     if (choices) return choices;
     choices = FI__NEW(l->job, fi__choices, 1);
-    choices->bucket = fi__problem_key(l, group, false);
+    choices->family = fi__problem_key(l, group, FI__NO_SIZES);
+    choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
     fi__propose_direct(l, group, choices);
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
@@ -19547,16 +19782,21 @@ fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
 
 
 
+
 /* What all plans of a model share. The model's lock guards it. */
 typedef struct fi__workshop {
     fi__arena *arena;
     const fi__script *script;
     fi__device device;
+    fi__pool pool; /* it has a lock of its own */
     fi__jit jit;
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
     FI__ARRAY(fi__address) slabs; /* the memory that holds them */
     fi__table tuning;             /* a bucket, to its verdict; see tuner.c */
+    fi__table decisions;          /* a layer and a bucket, to the verdict that it follows */
+    fi__table precedents;         /* a layer, to its list; see precedents.c */
+    bool is_prepared;             /* and so tunes only in further preparations */
 } fi__workshop;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
@@ -19574,33 +19814,47 @@ typedef struct fi__replay {
     void *graph; /* NULL until it recurs */
 } fi__replay;
 
+/* Launches in a row that are replayed as one graph. */
+typedef struct fi__stretch {
+    int first, end;
+    fi__ints bases; /* those that they use */
+    fi__replay replays[4];
+    int next_replay;
+} fi__stretch;
+
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi__ints bases;                  /* those that it uses */
     fi_fate *fates;                  /* by ONNX node */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
     const fi__sequel *sequel; /* NULL if the run ends here */
-    fi__replay replays[4];
-    int next_replay;
+    fi__stretch whole;
+    fi__stretch interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
 /* ---- plan.c ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                const fi__segment *segment);
+                                const fi__segment *segment, const fi__schedule *schedule,
+                                bool is_preparation);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                                   const fi__segment *segment);
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
+
+/* ---- replay.c ---- */
+
+FI__LIB void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan);
+FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
-   afterwards as a graph, which it captures on `spare`. With no `spare`, never as a graph. */
+   afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
+   the interior is still a graph. With no `spare`, nothing is. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
 
@@ -19661,11 +19915,30 @@ FI__LIB void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__str
                                  const fi__launches *setup, const fi__launches *launches,
                                  fi__allocation *tables);
 
+/* ---- precedents.c ---- */
+
+typedef struct fi__problem {
+    fi__key layer; /* the same at every size */
+    long size;
+} fi__problem;
+
+FI__LIB fi__problem fi__problem_of(fi__key environment, const fi__group *group,
+                                   const fi__choices *choices);
+/* The best of the tactics that this model's plans have taken for the layer, or NULL. */
+FI__LIB const fi__candidate *fi__ready_precedent(const fi__workshop *shop, fi__problem problem,
+                                                 const fi__choices *choices);
+/* The same with an engine's too, but NULL if the size is far outside of theirs. */
+FI__LIB const fi__candidate *fi__near_precedent(const fi__workshop *shop, fi__problem problem,
+                                                const fi__choices *choices);
+FI__LIB void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem problem,
+                               const char *tactic);
+
 /* ---- tuner.c ---- */
 
-/* Lowers the schedule with the fastest tactics, timing those that it does not know yet. */
+/* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
+   yet, and so does a run that has no precedent to follow. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                     const fi__schedule *schedule);
+                                     const fi__schedule *schedule, bool is_preparation);
 FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
                                        const fi__schedule *schedule);
 
@@ -19851,11 +20124,8 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
 #line 1 "src/plan/plan.c"
 
 
-
-
 void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan) {
-    for (int i = 0; device && i < FI__COUNT(plan->replays); i++)
-        if (plan->replays[i].graph) device->cuGraphExecDestroy(plan->replays[i].graph);
+    fi__forget_graphs(device, plan);
     fi__free_device(&plan->tables);
     fi__arena_free(options, &plan->memory);
 }
@@ -19879,21 +20149,10 @@ static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
 }
 
 static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *launches) {
-    fi__arena *arena = &plan->memory;
-    fi__table bases = FI__ZERO;
-    plan->launches.items = FI__KEEP(job, arena, fi__launch, launches->count);
+    plan->launches.items = FI__KEEP(job, &plan->memory, fi__launch, launches->count);
     plan->launches.count = launches->count;
-    for (int at = 0; at < launches->count; at++) {
-        fi__launch *launch = &plan->launches.items[at];
-        *launch = fi__bind_launch(job, arena, &launches->items[at]);
-        for (int i = 0; i < launch->reference_count; i++) {
-            int base = launch->references[i].base;
-            if (base == FI__FAULT_BASE || fi__table_get(&bases, fi__mix(0, (uint64_t)base)))
-                continue;
-            fi__table_put(job, &job->scratch, &bases, fi__mix(0, (uint64_t)base), plan);
-            FI__PUSH_IN(job, arena, plan->bases, base);
-        }
-    }
+    for (int at = 0; at < launches->count; at++)
+        plan->launches.items[at] = fi__bind_launch(job, &plan->memory, &launches->items[at]);
 }
 
 static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__draft_plan *draft,
@@ -19901,6 +20160,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
+    fi__find_stretches(job, script, plan);
     fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
@@ -19914,12 +20174,9 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
 }
 
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                        const fi__segment *segment) {
-    fi__schedule schedule =
-        fi__run_passes(segment->graph, job->options->precision, shop->device.target.capability);
-    fi__launches launches = job->options->no_tuning
-                                ? fi__lower_untuned(job, shop, &shop->device.target, &schedule)
-                                : fi__lower_tuned(job, shop, stream, &schedule);
+                        const fi__segment *segment, const fi__schedule *schedule,
+                        bool is_preparation) {
+    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, is_preparation);
     fi__launches setup = fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft);
@@ -19939,8 +20196,191 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__keep_stages(job, shop->script, &schedule, &draft.plan);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
+#line 1 "src/plan/precedents.c"
+/* A layer's precedents are the tactics that it has taken at other sizes. Their kernels are compiled
+   and their weights packed, so a new size that follows one costs only its planning.
 
-/* ---- Running ---- */
+   The list has a line for each: the size, a space and the tactic. The model keeps those of its own
+   plans, and a record adds those that came with an engine. */
+
+
+
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    FI__STEPS_TO_DOUBLE = 4,                         /* sizes are logarithms of the work */
+    FI__NEAR_STEPS = 2 * FI__STEPS_TO_DOUBLE,        /* beyond the precedents, and still covered */
+    FI__STEPS_WORTH_DOUBLE = 4 * FI__STEPS_TO_DOUBLE /* of the cost that the model guesses */
+};
+
+fi__problem fi__problem_of(fi__key environment, const fi__group *group,
+                           const fi__choices *choices) {
+    const fi__origin *origin = group->anchor->origin;
+    while (origin && origin->step < 0) origin = origin->left;
+    fi__problem problem = {
+        fi__mix(fi__mix(environment, choices->family), origin ? (uint64_t)origin->step + 1 : 0),
+        lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor)))};
+    return problem;
+}
+
+static const char *fi__own_precedents(const fi__workshop *shop, fi__key layer) {
+    const char *list = (const char *)fi__table_get(&shop->precedents, layer);
+    return list ? list : "";
+}
+
+static const char *fi__all_precedents(const fi__workshop *shop, fi__key layer) {
+    const char *list = fi__held_record(&shop->jit.records, FI__TUNING_RECORD, layer);
+    return list ? list : "";
+}
+
+/* The cost model judges between precedents, with a bias to the nearer and then the later. */
+static const fi__candidate *fi__best_precedent(const char *list, long size, long reach,
+                                               const fi__choices *choices) {
+    const fi__candidate *best = NULL;
+    double least_cost = INFINITY;
+    bool has_smaller = false, has_larger = false;
+    for (const char *line = list, *end; (end = strchr(line, '\n')); line = end + 1) {
+        char *tactic;
+        double steps = (double)strtol(line, &tactic, 10) - (double)size;
+        const fi__candidate *candidate = fi__candidate_named(choices, tactic + (*tactic == ' '));
+        if (!candidate) continue;
+        has_smaller |= steps <= (double)reach;
+        has_larger |= -steps <= (double)reach;
+        double cost = candidate->microseconds * (1 + fabs(steps) / FI__STEPS_WORTH_DOUBLE);
+        if (cost <= least_cost) best = candidate, least_cost = cost;
+    }
+    return has_smaller && has_larger ? best : NULL;
+}
+
+const fi__candidate *fi__ready_precedent(const fi__workshop *shop, fi__problem problem,
+                                         const fi__choices *choices) {
+    return fi__best_precedent(fi__own_precedents(shop, problem.layer), problem.size, INT32_MAX,
+                              choices);
+}
+
+const fi__candidate *fi__near_precedent(const fi__workshop *shop, fi__problem problem,
+                                        const fi__choices *choices) {
+    return fi__best_precedent(fi__all_precedents(shop, problem.layer), problem.size, FI__NEAR_STEPS,
+                              choices);
+}
+
+/* NULL if the list has the line already. */
+static const char *fi__list_with(fi__job *job, const char *list, const char *line) {
+    return strstr(fi__format(job, "\n%s", list), fi__format(job, "\n%s", line))
+               ? NULL
+               : fi__format(job, "%s%s", list, line);
+}
+
+void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem problem, const char *tactic) {
+    const char *line = fi__format(job, "%ld %s\n", problem.size, tactic);
+    const char *own = fi__list_with(job, fi__own_precedents(shop, problem.layer), line);
+    const char *all = fi__list_with(job, fi__all_precedents(shop, problem.layer), line);
+    if (own)
+        fi__table_put(job, shop->arena, &shop->precedents, problem.layer,
+                      (void *)fi__keep_string(job, shop->arena, own));
+    if (!all) return;
+    fi__record record = {FI__TUNING_RECORD, problem.layer, all, strlen(all)};
+    fi__hold_record(job, &shop->jit.records, record);
+}
+#line 1 "src/plan/replay.c"
+/* Running a plan. A CUDA graph freezes addresses, so there is one for each set that recurs. */
+
+
+static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
+    for (int i = 0; i < launch->reference_count; i++) {
+        int slot = launch->references[i].base - FI__FIRST_SLOT;
+        if (slot >= 0 && slot < fi__random_slot(script)) return true;
+    }
+    return false;
+}
+
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__stretch *stretch) {
+    fi__table listed = FI__ZERO;
+    for (int at = stretch->first; at < stretch->end; at++) {
+        const fi__launch *launch = &plan->launches.items[at];
+        for (int i = 0; i < launch->reference_count; i++) {
+            int base = launch->references[i].base;
+            fi__key key = fi__mix(0, (uint64_t)base);
+            if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
+            fi__table_put(job, &job->scratch, &listed, key, plan);
+            FI__PUSH_IN(job, &plan->memory, stretch->bases, base);
+        }
+    }
+}
+
+void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan) {
+    fi__stretch *interior = &plan->interior;
+    plan->whole.end = plan->launches.count;
+    for (int first = 0, end = 1; end <= plan->launches.count; end++) {
+        if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
+        if (end - first <= interior->end - interior->first) continue;
+        interior->first = first;
+        interior->end = end;
+    }
+    fi__list_bases(job, plan, &plan->whole);
+    fi__list_bases(job, plan, interior);
+}
+
+static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
+    if (replay->graph) device->cuGraphExecDestroy(replay->graph);
+    replay->graph = NULL;
+}
+
+void fi__forget_graphs(const fi__device *device, fi__plan *plan) {
+    for (int i = 0; i < FI__COUNT(plan->whole.replays); i++) {
+        fi__forget_replay(device, &plan->whole.replays[i]);
+        fi__forget_replay(device, &plan->interior.replays[i]);
+    }
+}
+
+typedef struct fi__bound_launches {
+    const fi__launch *items;
+    const fi__address *bases;
+    int first, end;
+} fi__bound_launches;
+
+static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__bound_launches *bound = (const fi__bound_launches *)data;
+    /* What precedes the first launch may be the user's, and is left to finish. */
+    for (int at = bound->first; at < bound->end; at++)
+        fi__issue(job, stream, &bound->items[at], bound->bases, at > bound->first);
+}
+
+/* NULL the first time, when the addresses take the place of the oldest set. */
+static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *device,
+                                   const fi__address *bases) {
+    fi__key addresses = 1;
+    FI__EACH (int, base, stretch->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(stretch->replays); i++)
+        if (stretch->replays[i].addresses == addresses) return &stretch->replays[i];
+    fi__replay *oldest = &stretch->replays[stretch->next_replay];
+    stretch->next_replay = (stretch->next_replay + 1) % FI__COUNT(stretch->replays);
+    fi__forget_replay(device, oldest);
+    oldest->addresses = addresses;
+    return NULL;
+}
+
+void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
+                  const fi__address *bases) {
+    fi__stretch *const stretches[] = {&plan->whole, &plan->interior};
+    fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count};
+    /* A graph cannot be launched into the caller's capture. */
+    bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
+    for (int i = 0; may_replay && i < FI__COUNT(stretches) && stretches[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(stretches[i], stream->device, bases);
+        if (!replay) continue;
+        fi__bound_launches before = rest, within = rest;
+        before.end = within.first = stretches[i]->first;
+        within.end = rest.first = stretches[i]->end;
+        if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
+        fi__issue_launches(job, stream, &before);
+        FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
+        break;
+    }
+    fi__issue_launches(job, stream, &rest);
+}
 
 void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {
     FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
@@ -19950,49 +20390,6 @@ void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *
     if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
     fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
              fi__step_name(shop->script, step), fi__step_operator(shop->script, step));
-}
-
-typedef struct fi__bound_plan {
-    const fi__plan *plan;
-    const fi__address *bases;
-} fi__bound_plan;
-
-static void fi__issue_plan(fi__job *job, const fi__stream *stream, void *data) {
-    const fi__bound_plan *bound = (const fi__bound_plan *)data;
-    const fi__launches *launches = &bound->plan->launches;
-    /* What precedes the first launch may be the user's, and is left to finish. */
-    for (int at = 0; at < launches->count; at++)
-        fi__issue(job, stream, &launches->items[at], bound->bases, at > 0);
-}
-
-/* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__plan *plan, const fi__device *device,
-                                   const fi__address *bases) {
-    fi__key addresses = 1;
-    FI__EACH (int, base, plan->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(plan->replays); i++)
-        if (plan->replays[i].addresses == addresses) return &plan->replays[i];
-    fi__replay *oldest = &plan->replays[plan->next_replay], fresh = {addresses, NULL};
-    plan->next_replay = (plan->next_replay + 1) % FI__COUNT(plan->replays);
-    if (oldest->graph) device->cuGraphExecDestroy(oldest->graph);
-    *oldest = fresh;
-    return NULL;
-}
-
-void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
-                  const fi__address *bases) {
-    if (!plan->launches.count) return;
-    fi__bound_plan bound = {plan, bases};
-    /* A graph cannot be launched into the caller's capture. */
-    fi__replay *replay = !spare || fi__is_capturing(job, stream)
-                             ? NULL
-                             : fi__find_replay(plan, stream->device, bases);
-    if (!replay) {
-        fi__issue_plan(job, stream, &bound);
-        return;
-    }
-    if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_plan, &bound);
-    FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
 }
 #line 1 "src/plan/stages.c"
 /* The graph after each pass, as text. */
@@ -20073,12 +20470,22 @@ typedef struct fi__contest {
     size_t scratch_bytes;
 } fi__contest;
 
+/* What a layer takes for one bucket of sizes. */
+typedef struct fi__decision {
+    fi__problem problem;
+    fi__key key;
+    const char *verdict, *tactic;
+    bool is_borrowed;
+} fi__decision;
+
 typedef struct fi__tuner {
     fi__job *job;
     fi__workshop *shop;
     fi__key environment;
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
+    FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
+    bool is_preparation;
 } fi__tuner;
 
 /* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
@@ -20103,8 +20510,8 @@ static bool fi__is_line_of(const char *line, const char *tactic) {
 }
 
 static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__is_line_of(verdict, candidate->name)) choices->chosen = candidate;
+    const fi__candidate *winner = fi__candidate_named(choices, verdict);
+    if (winner) choices->chosen = winner;
     for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
         FI__EACH (fi_candidate_info, listed, choices->listed)
             if (fi__is_line_of(line, listed->tactic))
@@ -20171,14 +20578,56 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
 }
 
+static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
+                                    fi__choices *choices, fi__decision decision) {
+    fi__key bucket = fi__mix(t->environment, choices->bucket);
+    bool is_serving = t->shop->is_prepared && !t->is_preparation,
+         tunes = !t->job->options->no_tuning;
+    /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
+    const fi__candidate *precedent =
+        is_serving ? fi__ready_precedent(t->shop, decision.problem, choices) : NULL;
+    if (!precedent && tunes) decision.verdict = fi__recall(t, bucket);
+    if (!precedent && !decision.verdict && !t->is_preparation)
+        precedent = fi__near_precedent(t->shop, decision.problem, choices);
+    if (precedent) choices->chosen = precedent;
+    else if (decision.verdict) fi__apply_verdict(decision.verdict, choices);
+    else if (tunes && !is_serving && !fi__table_get(&t->entered, bucket))
+        fi__enter_contest(t, bucket, l, group, choices);
+    decision.tactic = choices->chosen->name;
+    decision.is_borrowed = precedent != NULL;
+    return decision;
+}
+
 static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
-    fi__key key = fi__mix(t->environment, choices->bucket);
-    const char *verdict = fi__recall(t, key);
-    if (verdict) fi__apply_verdict(verdict, choices);
-    else if (!fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
+    fi__decision decision = FI__ZERO;
+    decision.problem = fi__problem_of(t->environment, group, choices);
+    decision.key = fi__mix(decision.problem.layer, choices->bucket);
+    /* So that a shape gives the same bits in every context, whatever has been tuned since. */
+    const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
+    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
+        fi__apply_verdict(earlier, choices);
+        return;
+    }
+    decision = fi__decide_anew(t, l, group, choices, decision);
+    FI__PUSH(t->job, t->decisions, decision);
+}
+
+static void fi__keep_decisions(fi__tuner *t) {
+    fi__job *job = t->job;
+    fi__workshop *shop = t->shop;
+    FI__EACH (fi__decision, decision, t->decisions) {
+        if (!decision->is_borrowed)
+            fi__add_precedent(job, shop, decision->problem, decision->tactic);
+        const char *earlier = (const char *)fi__table_get(&shop->decisions, decision->key);
+        if (earlier && !(t->is_preparation && decision->verdict)) continue;
+        const char *verdict = decision->verdict
+                                  ? decision->verdict
+                                  : fi__keep_string(job, shop->arena, decision->tactic);
+        fi__table_put(job, shop->arena, &shop->decisions, decision->key, (void *)verdict);
+    }
 }
 
 static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
@@ -20333,17 +20782,22 @@ fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__targe
 }
 
 fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                             const fi__schedule *schedule) {
-    const fi_options *options = job->options;
+                             const fi__schedule *schedule, bool is_preparation) {
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.shop = shop;
-    t.environment =
-        fi__mix_string(fi__mix(fi__kernel_library_key(), options->portable), shop->device.name);
+    t.is_preparation = is_preparation;
+    t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
+                                   shop->device.name);
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
-    if (!t.contests.count) return launches;
-    fi__hold_contests(&t, stream);
-    return fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    if (t.contests.count) {
+        fi__hold_contests(&t, stream);
+        t.decisions.count = 0;
+        launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    }
+    fi__keep_decisions(&t);
+    shop->is_prepared |= is_preparation;
+    return launches;
 }
 #line 1 "src/plan/weights.c"
 /* Weights are computed on the GPU from the model's own bytes, once, and then found by key. Only
@@ -20512,6 +20966,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     fi__run_setup(&p, &needed);
     if (slab.bytes) FI__PUSH_IN(job, shop->arena, shop->slabs, slab.address);
     fi__dismiss(job);
+    fi__count_as_weights(&slab);
     FI__EACH (const fi__buffer *, buffer, p.kept) {
         fi__address address = (*buffer)->residence->offset;
         if ((*buffer)->storage == FI__IN_WEIGHTS)
@@ -20519,8 +20974,9 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
                           FI__COPY(job, shop->arena, fi__address, &address, 1));
     }
 }
-#line 1 "src/runtime/context.c"
-/* Contexts, and the checks and output buffers that every run shares. */
+#line 1 "src/runtime/buffers.c"
+/* A context's own memory for inputs and outputs: what it lends, what it copies through, and giving
+   it all back. */
 #line 1 "src/runtime/runtime.h"
 /* The two objects of the API, and what its entry points share. */
 #ifndef FI__RUNTIME_H
@@ -20601,14 +21057,18 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
-    int64_t height; /* while it is a pile */
+    fi__pinned pinned;  /* `host`, unless that is ordinary memory */
+    void *lent;         /* as an output of the latest run */
+    const void *staged; /* where an output waits to be copied to the caller's memory */
+    int64_t height;     /* while it is a pile */
 } fi__slot;
 
 typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
     bool is_first; /* of the segments of a run */
-    int calls;     /* in the last run that used it */
+    bool is_prepared;
+    int calls; /* in the last run that used it */
 } fi__cached_plan;
 
 struct fi_context {
@@ -20623,6 +21083,8 @@ struct fi_context {
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
+    fi__text answers;                 /* to the sequel of the latest plan */
+    fi__pinned fault;
     fi__arena report;
 };
 
@@ -20637,7 +21099,7 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    bool no_graph;
+    bool waits, is_preparation, no_graph;
 } fi__request;
 
 /* ---- options.c ---- */
@@ -20645,12 +21107,36 @@ typedef struct fi__request {
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
 FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
 
+/* ---- paths.c ---- */
+
+typedef struct fi__weights_path {
+    const char *given; /* as the user knows it */
+    const char *real;  /* with links followed */
+} fi__weights_path;
+
+/* Fails if the file lies where a model may not read. `model_path` may be NULL. */
+FI__LIB fi__weights_path fi__locate_weights(fi__job *job, const char *model_path,
+                                            const char *location);
+
 /* ---- context.c ---- */
 
 /* Runs `work` as a job with the context's options and, if it has one, its GPU current. */
 FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
                                    void (*work)(fi__job *job, void *data), void *data);
+
+/* ---- run.c ---- */
+
 FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+
+/* ---- buffers.c ---- */
+
+/* Pinned memory for a host tensor to pass through, or NULL if the driver should copy it. */
+FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot,
+                              const fi_tensor *tensor);
+/* Empties the outputs that still point to the context's buffers. */
+FI__LIB void fi__recall_loans(const fi__request *request);
+/* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
+FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
 /* Gives output `index` its type and shape, and checks or supplies its memory. */
@@ -20671,9 +21157,8 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
-/* Starts the copy from a slot to an output, unless the kernels wrote that in place. */
-FI__LIB void fi__deliver(fi__job *job, const fi_context *context, int slot,
-                         const fi_tensor *output);
+/* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
+FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
 
 /* Of the plan that follows `sequel`. */
 static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {
@@ -20684,129 +21169,41 @@ static inline fi__address fi__address_of(const void *data) { return (uintptr_t)d
 static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }
 
 #endif
-#line 3 "src/runtime/context.c"
+#line 4 "src/runtime/buffers.c"
 
-/* Runs `work` with the model's GPU current. */
-typedef struct fi__errand {
-    const fi_model *model;
-    void (*work)(fi__job *job, void *data);
-    void *data;
-} fi__errand;
-
-static void fi__run_errand(fi__job *job, void *data) {
-    const fi__errand *errand = (const fi__errand *)data;
-    fi__cleanup entered;
-    if (!errand->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
-    if (!fi__is_on_cpu(errand->model)) fi__enter_device(job, &entered, &errand->model->shop.device);
-    errand->work(job, errand->data);
-    while (job->cleanups) fi__undo(job);
+static void fi__drop_host_buffer(fi_context *context, fi__slot *slot) {
+    if (slot->pinned.data) fi__return_pinned(context->stream.pool, slot->pinned);
+    else fi__release_block(&context->model->options, &context->memory, slot->host);
+    memset(&slot->pinned, 0, sizeof slot->pinned);
+    slot->host = NULL;
+    slot->host_bytes = 0;
 }
 
-static fi_status fi__with_model(const fi_model *model, fi_error *error,
-                                void (*work)(fi__job *job, void *data), void *data) {
-    const fi_options defaults = FI__ZERO;
-    fi__errand errand = {model, work, data};
-    return fi__attempt(model ? &model->options : &defaults, error, fi__run_errand, &errand);
+/* False if it is left empty, as that much cannot be pinned. */
+static bool fi__reserve_pinned(fi__job *job, fi_context *context, fi__slot *slot, size_t bytes) {
+    const fi__stream *stream = &context->stream;
+    if (bytes <= slot->host_bytes) return true;
+    if (stream->device) fi__forbid_capture(job, stream, "an output's buffer cannot grow");
+    /* A copy may still be using the old one. */
+    if (stream->device && slot->host)
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    fi__drop_host_buffer(context, slot);
+    if (stream->device) slot->pinned = fi__take_pinned(job, stream->pool, bytes);
+    slot->host = slot->pinned.data;
+    slot->host_bytes = slot->pinned.bytes;
+    return slot->host != NULL;
 }
 
-fi_status fi__with_context(fi_context *context, fi_error *error,
-                           void (*work)(fi__job *job, void *data), void *data) {
-    return fi__with_model(context ? context->model : NULL, error, work, data);
+void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const fi_tensor *tensor) {
+    fi_context *context = request->context;
+    fi__slot *own = &context->slots[slot];
+    bool is_staged = request->waits && tensor->data != own->lent &&
+                     !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
+                     fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
+    return is_staged ? own->pinned.data : NULL;
 }
 
-/* ---- Life ---- */
-
-typedef struct fi__creation {
-    fi_model *model;
-    fi_context_options options;
-    fi_context *context;
-} fi__creation;
-
-static void fi__create_context(fi__job *job, void *data) {
-    fi__creation *creation = (fi__creation *)data;
-    const fi__device *device = &creation->model->shop.device;
-    int slot_count = creation->model->script->slot_count;
-    fi__arena memory = FI__ZERO;
-    fi_context *context = creation->context = FI__KEEP(job, &memory, fi_context, 1);
-    context->memory = memory;
-    context->model = creation->model;
-    context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
-    context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
-    context->random_state[0] = fi__mix(1, creation->options.seed);
-    if (fi__is_on_cpu(context->model)) return;
-    context->stream.device = context->own_stream.device = device;
-    FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
-    void *fault;
-    FI__CUDA(job, device, cuMemAllocHost_v2, &fault, sizeof(int32_t));
-    context->stream.fault = context->own_stream.fault =
-        (int32_t *)memset(fault, 0, sizeof(int32_t));
-    context->stream.handle =
-        creation->options.stream ? creation->options.stream : context->own_stream.handle;
-    context->arena.stream = context->workspace.stream = &context->stream;
-    for (int slot = 0; slot < slot_count; slot++)
-        context->slots[slot].device.stream = &context->stream;
-}
-
-fi_context *fi_context_create(fi_model *model, const fi_context_options *options, fi_error *error) {
-    fi__creation creation = {model, FI__ZERO, NULL};
-    if (options) creation.options = *options;
-    if (fi__with_model(model, error, fi__create_context, &creation) == FI_OK)
-        return creation.context;
-    fi_context_free(creation.context);
-    return NULL;
-}
-
-static void fi__release_gpu(fi__job *job, void *data) {
-    fi_context *context = (fi_context *)data;
-    const fi__device *device = context->stream.device;
-    device->cuStreamSynchronize(context->stream.handle);
-    FI__EACH (fi__cached_plan, cached, context->plans)
-        fi__free_plan(job->options, device, cached->plan);
-    for (int slot = 0; slot < context->model->script->slot_count; slot++)
-        fi__free_device(&context->slots[slot].device);
-    fi__free_device(&context->arena);
-    fi__free_device(&context->workspace);
-    if (context->stream.fault) device->cuMemFreeHost(context->stream.fault);
-    device->cuStreamDestroy_v2(context->own_stream.handle);
-}
-
-void fi_context_free(fi_context *context) {
-    if (!context) return;
-    if (context->own_stream.handle) fi__with_context(context, NULL, fi__release_gpu, context);
-    fi__arena_free(&context->model->options, &context->report);
-    fi__arena_free(&context->model->options, &context->memory);
-}
-
-/* ---- Tensors ---- */
-
-static void fi__check_count(fi__job *job, const char *what, const fi_tensor *tensors, int given,
-                            int expected) {
-    if (given != expected)
-        fi__fail(job, FI_ERROR_INPUT, "the model has %d %s, but %d were given", expected, what,
-                 given);
-    if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
-}
-
-static void fi__check_memory(fi__job *job, const fi_model *model, const fi_tensor *tensor,
-                             const char *name) {
-    if (tensor->memory != FI_MEMORY_HOST &&
-        (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(model)))
-        fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
-                 fi_device_name(model));
-}
-
-void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
-    const fi_model *model = request->context->model;
-    const fi__script *script = model->script;
-    fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count);
-    fi__check_inputs(job, script, request->inputs);
-    for (int i = 0; i < script->input_count; i++) {
-        const fi_tensor *input = &request->inputs[i];
-        fi__check_memory(job, model, input, script->inputs[i].name);
-        if (needs_data && !input->data && fi_tensor_bytes(input))
-            fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
-    }
-}
+/* ---- Lending ---- */
 
 bool fi__is_lent(const fi_context *context, const void *data) {
     const fi__script *script = context->model->script;
@@ -20819,25 +21216,26 @@ bool fi__is_lent(const fi_context *context, const void *data) {
     return false;
 }
 
+void fi__recall_loans(const fi__request *request) {
+    for (int i = 0; i < request->output_count; i++) {
+        if (fi__is_lent(request->context, request->outputs[i].data))
+            request->outputs[i].data = NULL;
+        request->context->slots[request->input_count + i].lent = NULL;
+    }
+}
+
 static void *fi__lend(fi__job *job, fi_context *context, fi__slot *slot, fi_memory memory,
                       size_t bytes) {
     bytes = FI__MAX(bytes, 1); /* so that it can be recognised when it comes back */
     if (memory == FI_MEMORY_DEVICE) {
         fi__reserve_device(job, &slot->device, bytes);
-        return fi__pointer_to(slot->device.address);
+        return slot->lent = fi__pointer_to(slot->device.address);
     }
-    if (bytes > slot->host_bytes) {
-        if (context->stream.device)
-            fi__forbid_capture(job, &context->stream, "an output's buffer cannot grow");
-        void *larger = fi__allocate_block(job, &context->memory, bytes);
-        /* A copy may still be using the old one. */
-        if (slot->host && context->stream.device)
-            context->stream.device->cuStreamSynchronize(context->stream.handle);
-        fi__release_block(job->options, &context->memory, slot->host);
-        slot->host = larger;
+    if (!fi__reserve_pinned(job, context, slot, bytes)) {
+        slot->host = fi__allocate_block(job, &context->memory, bytes);
         slot->host_bytes = bytes;
     }
-    return slot->host;
+    return slot->lent = slot->host;
 }
 
 void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_type type,
@@ -20861,46 +21259,132 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     memcpy(output->shape, shape->dims, sizeof output->shape);
 }
 
-/* ---- Running ---- */
+/* ---- Giving back ---- */
 
-static void fi__enqueue_request(fi__job *job, void *data) {
-    const fi__request *request = (const fi__request *)data;
-    const fi_model *model = request->context->model;
-    fi__check_request_inputs(job, request, true);
-    fi__check_count(job, "output(s)", request->outputs, request->output_count,
-                    model->script->output_count);
-    for (int i = 0; i < request->output_count; i++) {
-        fi_tensor *output = &request->outputs[i];
-        fi__check_memory(job, model, output, model->script->outputs[i].name);
-        if (fi__is_lent(request->context, output->data)) output->data = NULL;
+void fi__release_memory(fi_context *context, bool keeps_state) {
+    const fi_model *model = context->model;
+    const fi__device *device = context->stream.device;
+    if (device) device->cuStreamSynchronize(context->stream.handle);
+    FI__EACH (fi__cached_plan, cached, context->plans)
+        fi__free_plan(&model->options, device, cached->plan);
+    context->plans.count = context->latest_plans = 0;
+    fi__free_device(&context->arena);
+    fi__free_device(&context->workspace);
+    for (int at = 0; at < model->script->slot_count; at++) {
+        fi__slot *slot = &context->slots[at];
+        if (!keeps_state) slot->lent = NULL;
+        else if (at == fi__random_slot(model->script)) continue;
+        if (slot->device.address != fi__address_of(slot->lent)) fi__free_device(&slot->device);
+        if (slot->host != slot->lent) fi__drop_host_buffer(context, slot);
     }
-    if (fi__is_on_cpu(model)) fi__run_on_cpu(job, request, NULL);
-    else fi__run_on_gpu(job, request);
 }
 
-static void fi__wait_for_stream(fi__job *job, void *context) {
-    const fi__stream *stream = &((const fi_context *)context)->stream;
-    if (!stream->device) return;
-    fi__forbid_capture(job, stream, "nothing can be waited for");
-    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
+static void fi__trim_context(fi__job *job, void *data) {
+    fi_context *context = (fi_context *)data;
+    const fi__stream *stream = &context->stream;
+    if (stream->device) fi__forbid_capture(job, stream, "memory cannot be given back");
+    fi__release_memory(context, true);
+    if (stream->device) fi__free_spare_pinned(stream->pool);
 }
 
-fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
-                     fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context, inputs, input_count, outputs, output_count, false};
-    return fi__with_context(context, error, fi__enqueue_request, &request);
+fi_status fi_trim(fi_context *context, fi_error *error) {
+    return fi__with_context(context, error, fi__trim_context, context);
 }
 
-fi_status fi_wait(fi_context *context, fi_error *error) {
-    return fi__with_context(context, error, fi__wait_for_stream, context);
+fi_footprint fi_memory_held(fi_model *model) {
+    fi_footprint held = FI__ZERO;
+    if (fi__is_on_cpu(model)) return held;
+    fi__mutex_lock(&model->shop.pool.lock);
+    held = model->shop.pool.held;
+    fi__mutex_unlock(&model->shop.pool.lock);
+    return held;
+}
+#line 1 "src/runtime/context.c"
+/* The life of a context. */
+
+
+/* Runs `work` with the model's GPU current. */
+typedef struct fi__errand {
+    const fi_model *model;
+    void (*work)(fi__job *job, void *data);
+    void *data;
+} fi__errand;
+
+static void fi__run_errand(fi__job *job, void *data) {
+    const fi__errand *errand = (const fi__errand *)data;
+    fi__visit visit;
+    if (!errand->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
+    if (!fi__is_on_cpu(errand->model)) fi__enter_device(job, &visit, &errand->model->shop.device);
+    errand->work(job, errand->data);
+    while (job->cleanups) fi__undo(job);
 }
 
-fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
-                 int output_count, fi_error *error) {
-    fi_status status = fi_enqueue(context, inputs, input_count, outputs, output_count, error);
-    /* After a failure too, nothing may go on reading the caller's tensors. */
-    fi_status waited = fi_wait(context, status == FI_OK ? error : NULL);
-    return status == FI_OK ? waited : status;
+static fi_status fi__with_model(const fi_model *model, fi_error *error,
+                                void (*work)(fi__job *job, void *data), void *data) {
+    const fi_options defaults = FI__ZERO;
+    fi__errand errand = {model, work, data};
+    return fi__attempt(model ? &model->options : &defaults, error, fi__run_errand, &errand);
+}
+
+fi_status fi__with_context(fi_context *context, fi_error *error,
+                           void (*work)(fi__job *job, void *data), void *data) {
+    return fi__with_model(context ? context->model : NULL, error, work, data);
+}
+
+typedef struct fi__creation {
+    fi_model *model;
+    fi_context_options options;
+    fi_context *context;
+} fi__creation;
+
+static void fi__create_context(fi__job *job, void *data) {
+    fi__creation *creation = (fi__creation *)data;
+    const fi__device *device = &creation->model->shop.device;
+    int slot_count = creation->model->script->slot_count;
+    fi__arena memory = FI__ZERO;
+    fi_context *context = creation->context = FI__KEEP(job, &memory, fi_context, 1);
+    context->memory = memory;
+    context->model = creation->model;
+    context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
+    context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    context->random_state[0] = fi__mix(1, creation->options.seed);
+    if (fi__is_on_cpu(context->model)) return;
+    context->own_stream.device = device;
+    context->own_stream.pool = &creation->model->shop.pool;
+    FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
+    context->stream = context->own_stream;
+    if (creation->options.stream) context->stream.handle = creation->options.stream;
+    context->fault = fi__take_pinned(job, context->stream.pool, sizeof(int32_t));
+    if (!context->fault.data) fi__fail(job, FI_ERROR_MEMORY, "out of pinned host memory");
+    context->stream.fault = context->own_stream.fault =
+        (int32_t *)memset(context->fault.data, 0, sizeof(int32_t));
+    context->arena.stream = context->workspace.stream = &context->stream;
+    for (int slot = 0; slot < slot_count; slot++)
+        context->slots[slot].device.stream = &context->stream;
+}
+
+fi_context *fi_context_create(fi_model *model, const fi_context_options *options, fi_error *error) {
+    fi__creation creation = {model, FI__ZERO, NULL};
+    if (options) creation.options = *options;
+    if (fi__with_model(model, error, fi__create_context, &creation) == FI_OK)
+        return creation.context;
+    fi_context_free(creation.context);
+    return NULL;
+}
+
+static void fi__release_gpu(fi__job *job, void *data) {
+    fi_context *context = (fi_context *)data;
+    (void)job;
+    fi__release_memory(context, false);
+    fi__return_pinned(context->stream.pool, context->fault);
+    context->stream.device->cuStreamDestroy_v2(context->own_stream.handle);
+}
+
+void fi_context_free(fi_context *context) {
+    if (!context) return;
+    if (context->own_stream.handle) fi__with_context(context, NULL, fi__release_gpu, context);
+    fi__arena_free(&context->model->options, &context->report);
+    fi__arena_free(&context->model->options, &context->memory);
 }
 #line 1 "src/runtime/cpu.c"
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
@@ -21493,7 +21977,6 @@ typedef struct fi__run {
     fi_context *context;
     fi__key key;              /* of the next plan */
     const fi__sequel *sequel; /* of the previous plan; NULL at first */
-    fi__text answers;         /* to that */
 } fi__run;
 
 /* ---- Plans ---- */
@@ -21503,13 +21986,16 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi_model *model = run->context->model;
     fi__interlude planning;
     fi__begin_interlude(job, &planning);
-    fi__segment segment = run->sequel
-                              ? fi__import_next(job, model->script, run->sequel, run->answers.items)
-                              : fi__import_first(job, model->script, run->request->inputs);
+    fi__segment segment =
+        run->sequel ? fi__import_next(job, model->script, run->sequel, run->context->answers.items)
+                    : fi__import_first(job, model->script, run->request->inputs);
     if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
+    fi__schedule schedule = fi__run_passes(segment.graph, job->options->precision,
+                                           model->shop.device.target.capability);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
+    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
+                                   &schedule, run->request->is_preparation);
     fi__undo(job);
     fi__undo(job);
     return plan;
@@ -21524,6 +22010,11 @@ static fi__cached_plan fi__take_plan(fi_context *context, int at) {
     return cached;
 }
 
+static void fi__drop_plan(fi__job *job, fi_context *context, int at) {
+    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
+    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, at).plan);
+}
+
 /* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
    plans for the next run, and its most recent for the loop that it may be in. */
 static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
@@ -21534,15 +22025,19 @@ static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_fi
                 sizeof(fi__cached_plan));
     if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
-    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
-    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, victim).plan);
+    fi__drop_plan(job, context, victim);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel, 1};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel, run->request->is_preparation, 1};
+    /* A run's plan may have borrowed its tactics. */
+    if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
+        fi__drop_plan(run->job, context, at);
+        at = -1;
+    }
     if (at >= 0) {
         bool recurs = at >= context->plans.count - context->latest_plans;
         cached = fi__take_plan(context, at);
@@ -21571,7 +22066,9 @@ static fi__address fi__use_own_slot(fi__job *job, fi_context *context, int slot,
     return context->bases[FI__FIRST_SLOT + slot] = context->slots[slot].device.address;
 }
 
-static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi_tensor *input) {
+static void fi__bind_input(fi__job *job, const fi__request *request, int slot) {
+    fi_context *context = request->context;
+    const fi_tensor *input = &request->inputs[slot];
     const fi__stream *stream = &context->stream;
     size_t bytes = fi_tensor_bytes(input);
     /* An earlier output is about to be overwritten. */
@@ -21580,12 +22077,14 @@ static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi
         return;
     }
     fi__address own = fi__use_own_slot(job, context, slot, bytes);
-    if (input->memory == FI_MEMORY_HOST)
-        FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own, input->data, bytes,
-                 stream->handle);
-    else
+    if (input->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, own, fi__address_of(input->data), bytes,
                  stream->handle);
+        return;
+    }
+    void *staging = fi__staging_for(job, request, slot, input);
+    FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own,
+             staging ? memcpy(staging, input->data, bytes) : input->data, bytes, stream->handle);
 }
 
 /* Not on the caller's stream, where a capture would start every replay from the seed again. */
@@ -21614,17 +22113,24 @@ static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     }
 }
 
-void fi__deliver(fi__job *job, const fi_context *context, int slot, const fi_tensor *output) {
+void fi__deliver(fi__job *job, const fi__request *request, int index) {
+    fi_context *context = request->context;
     const fi__stream *stream = &context->stream;
+    const fi_tensor *output = &request->outputs[index];
+    int slot = request->input_count + index;
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
+    context->slots[slot].staged = NULL;
     if (!bytes || fi__is_usable(output)) return;
-    if (output->memory == FI_MEMORY_HOST)
-        FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, output->data, from, bytes,
-                 stream->handle);
-    else
+    if (output->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, fi__address_of(output->data), from,
                  bytes, stream->handle);
+        return;
+    }
+    void *staging = fi__staging_for(job, request, slot, output);
+    context->slots[slot].staged = staging;
+    FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, staging ? staging : output->data, from,
+             bytes, stream->handle);
 }
 
 /* ---- Between segments ---- */
@@ -21679,14 +22185,15 @@ static void fi__read_answer(fi__run *run, const fi__question *question, void *an
 
 static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
     fi__job *job = run->job;
-    fi__text *answers = &run->answers;
+    fi__text *answers = &run->context->answers;
     FI__EACH (fi__deposit, deposit, sequel->deposits)
         fi__deposit_on_gpu(job, run->context, deposit);
     answers->count = 0;
     FI__EACH (fi__question, question, sequel->questions) {
         int at = answers->count;
+        fi__reserve(job, &run->context->memory, &answers->items, &answers->capacity,
+                    at + (int)question->bytes, 1);
         answers->count += (int)question->bytes;
-        fi__reserve(job, &job->scratch, &answers->items, &answers->capacity, answers->count, 1);
         fi__read_answer(run, question, answers->items + at);
     }
     run->sequel = sequel;
@@ -21703,7 +22210,7 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
         run.key = fi__mix_bytes(run.key, input->shape, (size_t)input->rank * sizeof *input->shape);
-        fi__bind_input(job, context, i, input);
+        fi__bind_input(job, request, i);
     }
     for (;;) {
         fi__plan *plan = fi__next_plan(&run);
@@ -21717,8 +22224,7 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         if (!plan->sequel) break;
         fi__follow_sequel(&run, plan->sequel);
     }
-    for (int i = 0; i < request->output_count; i++)
-        fi__deliver(job, context, request->input_count + i, &request->outputs[i]);
+    for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
 }
 #line 1 "src/runtime/model.c"
 
@@ -21758,42 +22264,25 @@ static const char *fi__map_for_model(fi__job *job, fi_model *model, const char *
     return fault;
 }
 
-static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
-    const char *real_folder = fi__real_path(job, folder);
-    return real_folder && (fi__equal_strings(real_folder, "/") ||
-                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
-}
-
 typedef struct fi__external_request {
     fi__job *job;
     const fi__loading *loader;
 } fi__external_request;
 
-/* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
     fi_model *model = loader->model;
     const fi__mapping *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
-    const char *folder = job->options->data_dir ? job->options->data_dir
-                         : loader->path         ? fi__folder_of(job, loader->path)
-                                                : NULL;
-    if (!folder)
-        fi__fail(job, FI_ERROR_FILE, "weights are in the file \"%s\": set data_dir to its folder",
-                 location);
-    const char *path = fi__format(job, "%s/%s", folder, location), *real = fi__real_path(job, path);
-    const char *real_model = loader->path ? fi__real_path(job, loader->path) : NULL;
-    if (real && !fi__lies_in(job, real, folder) &&
-        !(real_model && fi__lies_in(job, real, fi__folder_of(job, real_model))))
-        fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
-                 path);
+    fi__weights_path path = fi__locate_weights(job, loader->path, location);
     fi__mapping mapping = FI__ZERO;
-    const char *fault = fi__map_for_model(job, model, real ? real : path, &mapping);
-    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path, fault);
+    const char *fault = fi__map_for_model(job, model, path.real, &mapping);
+    if (fault)
+        fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path.given, fault);
     fi__add_weights_file(job, model, location, mapping);
     FI__PUSH_IN(job, &model->memory, model->weights_paths,
-                fi__keep_string(job, &model->memory, path));
+                fi__keep_string(job, &model->memory, path.given));
     *size = mapping.size;
     return mapping.bytes;
 }
@@ -21830,7 +22319,12 @@ static void fi__load_model(fi__job *job, void *data) {
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
-    if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
+    if (fi__is_on_cpu(model)) return;
+    fi__visit visit;
+    fi__open_device(job, &model->shop.device, options->device);
+    fi__enter_device(job, &visit, &model->shop.device);
+    fi__open_pool(job, &model->shop.pool, &model->shop.device);
+    fi__undo(job);
 }
 
 static fi_model *fi__try_loading(fi__loading *loader, const fi_options *options, fi_error *error) {
@@ -21857,11 +22351,12 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
 
 static void fi__clear_workshop(fi__job *job, void *data) {
     fi__workshop *shop = (fi__workshop *)data;
-    fi__cleanup entered;
-    fi__enter_device(job, &entered, &shop->device);
+    fi__visit visit;
+    fi__enter_device(job, &visit, &shop->device);
     fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
-    FI__EACH (fi__address, slab, shop->slabs) shop->device.cuMemFree_v2(*slab);
+    FI__EACH (fi__address, slab, shop->slabs) fi__free_weights(&shop->pool, *slab);
+    fi__close_pool(&shop->pool);
     fi__undo(job);
 }
 
@@ -21937,6 +22432,32 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
+}
+#line 1 "src/runtime/paths.c"
+
+
+static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
+    const char *real_folder = fi__real_path(job, folder);
+    return real_folder && (fi__equal_strings(real_folder, "/") ||
+                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
+}
+
+/* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */
+fi__weights_path fi__locate_weights(fi__job *job, const char *model_path, const char *location) {
+    const char *folder = job->options->data_dir ? job->options->data_dir
+                         : model_path           ? fi__folder_of(job, model_path)
+                                                : NULL;
+    if (!folder)
+        fi__fail(job, FI_ERROR_FILE, "weights are in the file \"%s\": set data_dir to its folder",
+                 location);
+    const char *path = fi__format(job, "%s/%s", folder, location), *real = fi__real_path(job, path);
+    const char *real_model = model_path ? fi__real_path(job, model_path) : NULL;
+    if (real && !fi__lies_in(job, real, folder) &&
+        !(real_model && fi__lies_in(job, real, fi__folder_of(job, real_model))))
+        fi__fail(job, FI_ERROR_FILE, "the weights file \"%s\" leads outside the model's folder",
+                 path);
+    fi__weights_path found = {path, real ? real : path};
+    return found;
 }
 #line 1 "src/runtime/report.c"
 /* What a run consists of. */
@@ -22117,6 +22638,157 @@ fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_cou
                                  FI__ZERO, FI__ZERO};
     return fi__with_context(context, error, fi__inspect_request, &inspection);
 }
+#line 1 "src/runtime/run.c"
+/* The calls that run a model, and the checks that come first. */
+
+
+static void fi__check_count(fi__job *job, const char *what, const fi_tensor *tensors, int given,
+                            int expected) {
+    if (given != expected)
+        fi__fail(job, FI_ERROR_INPUT, "the model has %d %s, but %d were given", expected, what,
+                 given);
+    if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
+}
+
+static void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                             const char *name) {
+    if (tensor->memory == FI_MEMORY_HOST) return;
+    if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
+        fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
+                 fi_device_name(context->model));
+    /* A kernel that touched it would end CUDA for the whole process. What a capture allocates does
+       not exist yet. */
+    if (tensor->data && fi_tensor_bytes(tensor) &&
+        !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
+        !fi__is_capturing(job, &context->stream))
+        fi__fail(job, FI_ERROR_INPUT,
+                 "\"%s\" is marked FI_MEMORY_DEVICE, but its data is not in CUDA's memory", name);
+}
+
+void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
+    const fi__script *script = request->context->model->script;
+    fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count);
+    fi__check_inputs(job, script, request->inputs);
+    for (int i = 0; i < script->input_count; i++) {
+        const fi_tensor *input = &request->inputs[i];
+        fi__check_memory(job, request->context, input, script->inputs[i].name);
+        if (needs_data && !input->data && fi_tensor_bytes(input))
+            fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
+    }
+}
+
+static void fi__check_request(fi__job *job, const fi__request *request) {
+    const fi__script *script = request->context->model->script;
+    fi__check_request_inputs(job, request, true);
+    fi__check_count(job, "output(s)", request->outputs, request->output_count,
+                    script->output_count);
+    for (int i = 0; i < request->output_count; i++)
+        fi__check_memory(job, request->context, &request->outputs[i], script->outputs[i].name);
+}
+
+/* ---- Running ---- */
+
+static void fi__wait_for_stream(fi__job *job, void *context) {
+    const fi__stream *stream = &((const fi_context *)context)->stream;
+    if (!stream->device) return;
+    fi__forbid_capture(job, stream, "nothing can be waited for");
+    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
+}
+
+/* Whether a run that finds no room can start again, with what earlier runs left given back. */
+static bool fi__can_make_room(fi__job *job, const fi__request *request) {
+    for (int i = 0; i < request->input_count; i++)
+        if (fi__is_lent(request->context, request->inputs[i].data)) return false;
+    return request->context->plans.count && !fi__is_capturing(job, &request->context->stream);
+}
+
+static void fi__try_on_gpu(fi__job *job, void *request) {
+    fi__run_on_gpu(job, (const fi__request *)request);
+}
+
+static void fi__run_making_room(fi__job *job, fi__request *request) {
+    if (fi__can_make_room(job, request)) {
+        fi_error error;
+        if (fi__attempt(job->options, &error, fi__try_on_gpu, request) == FI_OK) return;
+        if (error.status != FI_ERROR_MEMORY) fi__fail(job, error.status, "%s", error.message);
+        fi__log(job, "%s: giving back what other shapes hold", error.message);
+        fi__recall_loans(request);
+        fi__release_memory(request->context, true);
+    }
+    fi__run_on_gpu(job, request);
+}
+
+static void fi__run_request(fi__job *job, void *data) {
+    fi__request *request = (fi__request *)data;
+    fi_context *context = request->context;
+    fi__check_request(job, request);
+    if (request->waits && context->stream.device)
+        fi__forbid_capture(job, &context->stream, "nothing can be waited for");
+    fi__recall_loans(request);
+    if (fi__is_on_cpu(context->model)) fi__run_on_cpu(job, request, NULL);
+    else fi__run_making_room(job, request);
+    if (!request->waits || fi__is_on_cpu(context->model)) return;
+    fi__await_stream(job, &context->model->shop, &context->stream);
+    for (int i = 0; i < request->output_count; i++) {
+        const fi_tensor *output = &request->outputs[i];
+        const void *staged = context->slots[request->input_count + i].staged;
+        if (staged) memcpy(output->data, staged, fi_tensor_bytes(output));
+    }
+}
+
+/* Zeros stand for missing data, and the outputs go where the inputs come from. */
+static void fi__prepare_request(fi__job *job, void *data) {
+    fi__request request = *(const fi__request *)data;
+    fi_model *model = request.context->model;
+    fi__check_request_inputs(job, &request, false);
+    if (fi__is_on_cpu(model)) return;
+    fi_tensor *inputs =
+        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
+    fi_memory memory = FI_MEMORY_DEVICE;
+    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
+        if (input->data) continue;
+        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
+        input->memory = FI_MEMORY_HOST;
+    }
+    request.inputs = inputs;
+    request.output_count = fi_output_count(model);
+    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
+    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
+    fi__run_request(job, &request);
+    fi__recall_loans(&request);
+}
+
+static fi_status fi__serve(fi__request *request, fi_error *error,
+                           void (*work)(fi__job *job, void *data)) {
+    fi_status status = fi__with_context(request->context, error, work, request);
+    /* After a failure too, nothing may go on reading the caller's tensors. */
+    if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
+    return status;
+}
+
+fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_tensor *outputs, int output_count, fi_error *error) {
+    fi__request request = {context,      inputs, input_count, outputs,
+                           output_count, false,  false,       false};
+    return fi__serve(&request, error, fi__run_request);
+}
+
+fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
+                 int output_count, fi_error *error) {
+    fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
+    return fi__serve(&request, error, fi__run_request);
+}
+
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error) {
+    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    return fi__serve(&request, error, fi__prepare_request);
+}
+
+fi_status fi_wait(fi_context *context, fi_error *error) {
+    return fi__with_context(context, error, fi__wait_for_stream, context);
+}
 #line 1 "src/runtime/timing.c"
 /* How long a run and its launches take. */
 
@@ -22283,13 +22955,13 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
         for (int i = 0; i < request->input_count; i++) {
             const fi_tensor *input = &request->inputs[i];
             if (input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input)) continue;
-            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i], input->data,
-                     fi_tensor_bytes(input), stream->handle);
+            const void *staged = fi__staging_for(job, request, i, input);
+            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i],
+                     staged ? staged : input->data, fi_tensor_bytes(input), stream->handle);
             uploads = true;
         }
         fi__mark_time(job, &watch, 1, false);
-        for (int i = 0; i < request->output_count; i++)
-            fi__deliver(job, request->context, request->input_count + i, &request->outputs[i]);
+        for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
         fi__mark_time(job, &watch, 2, false);
         FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
         FI__PUSH(job, up, uploads ? fi__lap_ms(job, &watch, 0) : 0);
@@ -22398,9 +23070,11 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     survey->report->peak_flops = survey->peaks.flops[units[job->options->precision]];
     survey->report->peak_bytes = survey->peaks.memory_rate;
     request->no_graph = m->timing.no_graph;
+    request->waits = true;
     fi__run_into_own_buffers(job, request);
     fi__await_stream(job, &context->model->shop, &context->stream);
     fi__time_transfers(job, survey);
+    request->waits = false;
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     /* That run left the inputs on the device. */
     fi_tensor *resident =

@@ -18,9 +18,10 @@
    A model holds weights, kernels and tuning, and may be shared between threads. A context holds a
    stream, working memory and plans, and belongs to one thread at a time.
 
-   Inputs may have any shape that the model allows. The first run of a shape plans it, and compiles
-   and tunes what the model and the disk cache do not hold yet. A shape that recurs is replayed as
-   a CUDA graph.
+   Inputs may have any shape that the model allows. The first run compiles and tunes what the disk
+   cache does not hold yet, and a new shape near a known one is only planned. A server calls
+   fi_prepare with its smallest and largest shapes, and then no request waits for the compiler or
+   the tuner. A shape that recurs is replayed as a CUDA graph.
 
    Zero is the default in every struct, and NULL stands for default options. `error` may be NULL.
    The library never prints, exits or aborts. */
@@ -162,6 +163,7 @@ typedef struct fi_options {
        fastinfer/ in the user's cache folder; "" means no disk cache. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
+    size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
     fi_allocator allocator;
     void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
     void (*progress)(void *user, const char *stage, int done, int total);
@@ -214,6 +216,16 @@ fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
 const fi_options *fi_model_options(const fi_model *model);
 
+/* What a model and all of its contexts hold. Other host memory comes from `allocator`. */
+typedef struct fi_footprint {
+    size_t weight_bytes;  /* on the GPU */
+    size_t working_bytes; /* on the GPU: everything else that `memory_limit` counts */
+    size_t pinned_bytes;  /* on the host */
+} fi_footprint;
+
+/* Any thread may ask at any time. */
+fi_footprint fi_memory_held(fi_model *model);
+
 /* ---- Running ---- */
 
 typedef struct fi_context_options {
@@ -253,10 +265,20 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
    shapes, in the same kinds of memory, once first: during a capture, a call that would have to
    plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
    or loops depend on values on the device cannot be captured. Your graph points into the context's
-   memory, so launch it only while the context lives and has run no new shape since. */
+   memory, so launch it only while the context lives, and has had no new shape, fi_prepare or
+   fi_trim since. */
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
+
+/* Compiles and tunes for these shapes, and grows the context's memory to fit them, in one run whose
+   results are dropped. Zeros stand for `data` that is NULL. From then on no run of the model tunes:
+   each layer takes one of the tactics that it has ready. */
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error);
+/* Waits, and gives back the context's plans and working memory, except the outputs that the latest
+   run lent. Later runs take what they need again. */
+fi_status fi_trim(fi_context *context, fi_error *error);
 
 /* ---- Looking inside ---- */
 

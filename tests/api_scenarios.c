@@ -355,12 +355,15 @@ static void refusals_during_capture(fi_context *unused) {
     SUCCEEDS(fi_run(context, in.tensors, 2, out.tensors, 2, &error));
 
     CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
-    check_refused_in_capture(fi_run(context, other.tensors, 2, out.tensors, 2, &refusal), &refusal,
-                             "planned");
+    check_refused_in_capture(fi_enqueue(context, other.tensors, 2, out.tensors, 2, &refusal),
+                             &refusal, "planned");
     check_refused_in_capture(fi_enqueue(context, inputs.tensors, 2, out.tensors, 2, &refusal),
                              &refusal, "device memory");
     check_refused_in_capture(fi_enqueue(context, in.tensors, 2, lent, 2, &refusal), &refusal,
                              "output's buffer");
+    check_refused_in_capture(fi_run(context, in.tensors, 2, out.tensors, 2, &refusal), &refusal,
+                             "waited");
+    check_refused_in_capture(fi_trim(context, &refusal), &refusal, "given back");
     check_refused_in_capture(fi_wait(context, &refusal), &refusal, "waited");
     check_refused_in_capture(fi_benchmark(context, in.tensors, 2, NULL, &report, &refusal),
                              &refusal, "timed");

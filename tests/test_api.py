@@ -105,7 +105,7 @@ def test_buffers_grow_geometrically(emulator, play):
     model.output(model.node("Neg", model.node("CumSum", image, np.int64(3))))
     model.output(model.node("Neg", rows))
     trace = play(emulator, "creeping_sizes", model, EMULATOR_TRACE=1).split("growth begins")[1]
-    assert trace.count("call cuMemAlloc") == 3 * 4
+    assert trace.count("call cuMemAllocAsync") == 3 * 4
 
 
 # ---- Tuning ----

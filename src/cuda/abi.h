@@ -19,10 +19,13 @@ enum {
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+    FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
+    FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
     FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+    FI__CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     FI__CU_STREAM_CAPTURE_STATUS_NONE = 0,
     FI__CU_EVENT_RECORD_EXTERNAL = 1,
     FI__CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
@@ -94,8 +97,12 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
+    X(cuMemAllocAsync, (fi__address *address, size_t size, void *stream)) \
+    X(cuMemFreeAsync, (fi__address address, void *stream)) \
     X(cuMemAllocHost_v2, (void **memory, size_t size)) \
     X(cuMemFreeHost, (void *memory)) \
+    X(cuPointerGetAttributes, (unsigned count, int *attributes, void **answers, \
+                               fi__address address)) \
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \
@@ -103,6 +110,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \
     X(cuStreamSynchronize, (void *stream)) \
+    X(cuThreadExchangeStreamCaptureMode, (int *mode)) \
     X(cuStreamIsCapturing, (void *stream, int *status)) \
     X(cuStreamBeginCapture_v2, (void *stream, int mode)) \
     X(cuStreamEndCapture, (void *stream, void **graph)) \

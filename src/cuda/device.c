@@ -70,14 +70,20 @@ void fi__close_device(fi__device *device) {
     if (device->context) device->cuDevicePrimaryCtxRelease_v2(device->handle);
 }
 
-static void fi__leave_device(void *device) {
+static void fi__leave_device(void *data) {
+    fi__visit *visit = (fi__visit *)data;
     void *popped;
-    ((const fi__device *)device)->cuCtxPopCurrent_v2(&popped);
+    visit->device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    visit->device->cuCtxPopCurrent_v2(&popped);
 }
 
-void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device) {
+void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device) {
     FI__CUDA(job, device, cuCtxPushCurrent_v2, device->context);
-    fi__defer(job, cleanup, fi__leave_device, (void *)device);
+    /* Otherwise our waits and allocations would ruin a capture of some unrelated stream. */
+    visit->device = device;
+    visit->capture_mode = FI__CU_STREAM_CAPTURE_MODE_RELAXED;
+    device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    fi__defer(job, &visit->cleanup, fi__leave_device, visit);
 }
 
 bool fi__is_capturing(fi__job *job, const fi__stream *stream) {
@@ -92,40 +98,6 @@ void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *prob
                  "%s while the stream is being captured: run these tensors once first, and capture "
                  "only fi_enqueue",
                  problem);
-}
-
-/* ---- Memory ---- */
-
-void fi__free_device(void *allocation) {
-    fi__allocation *memory = (fi__allocation *)allocation;
-    if (!memory->bytes) return;
-    memory->stream->device->cuStreamSynchronize(memory->stream->handle);
-    memory->stream->device->cuMemFree_v2(memory->address);
-    memory->address = memory->bytes = 0;
-}
-
-static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    const fi__device *device = allocation->stream->device;
-    int status = device->cuMemAlloc_v2(&allocation->address, bytes);
-    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
-    fi__check_cuda(job, device, status, "cuMemAlloc");
-    allocation->bytes = bytes;
-    return true;
-}
-
-/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
-bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (bytes <= allocation->bytes) return true;
-    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
-    size_t ample = allocation->bytes + allocation->bytes / 2;
-    fi__free_device(allocation);
-    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
-           fi__allocate_device(job, allocation, bytes);
-}
-
-void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    if (!fi__try_reserving(job, allocation, bytes))
-        fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
 }
 
 /* ---- Graphs and time ---- */

@@ -29,11 +29,21 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
 FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
+
+typedef struct fi__visit {
+    const fi__device *device;
+    int capture_mode; /* the caller's */
+    fi__cleanup cleanup;
+} fi__visit;
+
 /* Makes the device current on this thread, until `cleanup` is undone. */
-FI__LIB void fi__enter_device(fi__job *job, fi__cleanup *cleanup, const fi__device *device);
+FI__LIB void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device);
+
+typedef struct fi__pool fi__pool;
 
 typedef struct fi__stream {
     const fi__device *device;
+    fi__pool *pool;
     void *handle;
     /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
     int32_t *fault;
@@ -42,21 +52,6 @@ typedef struct fi__stream {
 FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
 /* Comes before what CUDA forbids in a capture, which would ruin it. `problem` opens the message. */
 FI__LIB void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem);
-
-/* Device memory that is used on one stream. */
-typedef struct fi__allocation {
-    const fi__stream *stream;
-    fi__address address;
-    size_t bytes;
-} fi__allocation;
-
-/* Grows it to at least `bytes`, losing its contents if it has to. If the device has too little
-   memory, it is left empty and the result is false. */
-FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
-/* The same, but too little memory fails the job. */
-FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
-/* Waits for the stream first. */
-FI__LIB void fi__free_device(void *allocation);
 
 /* Captures what `issue` puts on `stream`, and returns it as an executable graph. */
 FI__LIB void *fi__capture(fi__job *job, const fi__stream *stream,

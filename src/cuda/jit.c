@@ -18,12 +18,13 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     return kernel;
 }
 
-fi__key fi__kernel_library_key(void) {
+fi__key fi__library_key(fi__jit *jit) {
+    if (jit->library_key) return jit->library_key;
     fi__key key = fi__mix_string(0, FI_VERSION);
     for (int i = 0; i < FI__FILE_COUNT; i++)
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
             key = fi__mix_string(key, *line);
-    return key;
+    return jit->library_key = key;
 }
 
 static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
@@ -127,13 +128,11 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                       const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
     fi__cleanup compiling;
-    fi__key environment = 0;
+    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->target.capability);
     batch.nvrtc = &jit->nvrtc;
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
         if ((*kernel)->function || (*kernel)->is_queued) continue;
-        if (!environment)
-            environment = fi__mix(fi__kernel_library_key(), (uint64_t)device->target.capability);
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;

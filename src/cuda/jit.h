@@ -24,6 +24,7 @@ typedef struct fi__jit {
     fi__table by_design;
     fi__records records; /* the model's tuning too */
     fi__nvrtc nvrtc;
+    fi__key library_key; /* 0 until it is asked for */
 } fi__jit;
 
 /* Completes the design. Needs no GPU. */
@@ -33,6 +34,6 @@ FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *devi
                               const fi__kernel_list *kernels);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);
 /* Stands for the version of the library and all of its device source. */
-FI__LIB fi__key fi__kernel_library_key(void);
+FI__LIB fi__key fi__library_key(fi__jit *jit);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef FI__PLAN_H
 #define FI__PLAN_H
 
+#include "cuda/memory.h"
 #include "import/import.h"
 #include "tactics/tactics.h"
 
@@ -10,11 +11,15 @@ typedef struct fi__workshop {
     fi__arena *arena;
     const fi__script *script;
     fi__device device;
+    fi__pool pool; /* it has a lock of its own */
     fi__jit jit;
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
     FI__ARRAY(fi__address) slabs; /* the memory that holds them */
     fi__table tuning;             /* a bucket, to its verdict; see tuner.c */
+    fi__table decisions;          /* a layer and a bucket, to the verdict that it follows */
+    fi__table precedents;         /* a layer, to its list; see precedents.c */
+    bool is_prepared;             /* and so tunes only in further preparations */
 } fi__workshop;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
@@ -32,33 +37,47 @@ typedef struct fi__replay {
     void *graph; /* NULL until it recurs */
 } fi__replay;
 
+/* Launches in a row that are replayed as one graph. */
+typedef struct fi__stretch {
+    int first, end;
+    fi__ints bases; /* those that they use */
+    fi__replay replays[4];
+    int next_replay;
+} fi__stretch;
+
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi__ints bases;                  /* those that it uses */
     fi_fate *fates;                  /* by ONNX node */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
     const fi__sequel *sequel; /* NULL if the run ends here */
-    fi__replay replays[4];
-    int next_replay;
+    fi__stretch whole;
+    fi__stretch interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
 /* ---- plan.c ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                const fi__segment *segment);
+                                const fi__segment *segment, const fi__schedule *schedule,
+                                bool is_preparation);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                                   const fi__segment *segment);
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
+
+/* ---- replay.c ---- */
+
+FI__LIB void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan);
+FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
-   afterwards as a graph, which it captures on `spare`. With no `spare`, never as a graph. */
+   afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
+   the interior is still a graph. With no `spare`, nothing is. */
 FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
 
@@ -119,11 +138,30 @@ FI__LIB void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__str
                                  const fi__launches *setup, const fi__launches *launches,
                                  fi__allocation *tables);
 
+/* ---- precedents.c ---- */
+
+typedef struct fi__problem {
+    fi__key layer; /* the same at every size */
+    long size;
+} fi__problem;
+
+FI__LIB fi__problem fi__problem_of(fi__key environment, const fi__group *group,
+                                   const fi__choices *choices);
+/* The best of the tactics that this model's plans have taken for the layer, or NULL. */
+FI__LIB const fi__candidate *fi__ready_precedent(const fi__workshop *shop, fi__problem problem,
+                                                 const fi__choices *choices);
+/* The same with an engine's too, but NULL if the size is far outside of theirs. */
+FI__LIB const fi__candidate *fi__near_precedent(const fi__workshop *shop, fi__problem problem,
+                                                const fi__choices *choices);
+FI__LIB void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem problem,
+                               const char *tactic);
+
 /* ---- tuner.c ---- */
 
-/* Lowers the schedule with the fastest tactics, timing those that it does not know yet. */
+/* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
+   yet, and so does a run that has no precedent to follow. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                     const fi__schedule *schedule);
+                                     const fi__schedule *schedule, bool is_preparation);
 FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
                                        const fi__schedule *schedule);
 

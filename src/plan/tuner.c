@@ -30,12 +30,22 @@ typedef struct fi__contest {
     size_t scratch_bytes;
 } fi__contest;
 
+/* What a layer takes for one bucket of sizes. */
+typedef struct fi__decision {
+    fi__problem problem;
+    fi__key key;
+    const char *verdict, *tactic;
+    bool is_borrowed;
+} fi__decision;
+
 typedef struct fi__tuner {
     fi__job *job;
     fi__workshop *shop;
     fi__key environment;
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
+    FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
+    bool is_preparation;
 } fi__tuner;
 
 /* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
@@ -60,8 +70,8 @@ static bool fi__is_line_of(const char *line, const char *tactic) {
 }
 
 static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__is_line_of(verdict, candidate->name)) choices->chosen = candidate;
+    const fi__candidate *winner = fi__candidate_named(choices, verdict);
+    if (winner) choices->chosen = winner;
     for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
         FI__EACH (fi_candidate_info, listed, choices->listed)
             if (fi__is_line_of(line, listed->tactic))
@@ -128,14 +138,56 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
     if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
 }
 
+static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
+                                    fi__choices *choices, fi__decision decision) {
+    fi__key bucket = fi__mix(t->environment, choices->bucket);
+    bool is_serving = t->shop->is_prepared && !t->is_preparation,
+         tunes = !t->job->options->no_tuning;
+    /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
+    const fi__candidate *precedent =
+        is_serving ? fi__ready_precedent(t->shop, decision.problem, choices) : NULL;
+    if (!precedent && tunes) decision.verdict = fi__recall(t, bucket);
+    if (!precedent && !decision.verdict && !t->is_preparation)
+        precedent = fi__near_precedent(t->shop, decision.problem, choices);
+    if (precedent) choices->chosen = precedent;
+    else if (decision.verdict) fi__apply_verdict(decision.verdict, choices);
+    else if (tunes && !is_serving && !fi__table_get(&t->entered, bucket))
+        fi__enter_contest(t, bucket, l, group, choices);
+    decision.tactic = choices->chosen->name;
+    decision.is_borrowed = precedent != NULL;
+    return decision;
+}
+
 static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
-    fi__key key = fi__mix(t->environment, choices->bucket);
-    const char *verdict = fi__recall(t, key);
-    if (verdict) fi__apply_verdict(verdict, choices);
-    else if (!fi__table_get(&t->entered, key)) fi__enter_contest(t, key, l, group, choices);
+    fi__decision decision = FI__ZERO;
+    decision.problem = fi__problem_of(t->environment, group, choices);
+    decision.key = fi__mix(decision.problem.layer, choices->bucket);
+    /* So that a shape gives the same bits in every context, whatever has been tuned since. */
+    const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
+    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
+        fi__apply_verdict(earlier, choices);
+        return;
+    }
+    decision = fi__decide_anew(t, l, group, choices, decision);
+    FI__PUSH(t->job, t->decisions, decision);
+}
+
+static void fi__keep_decisions(fi__tuner *t) {
+    fi__job *job = t->job;
+    fi__workshop *shop = t->shop;
+    FI__EACH (fi__decision, decision, t->decisions) {
+        if (!decision->is_borrowed)
+            fi__add_precedent(job, shop, decision->problem, decision->tactic);
+        const char *earlier = (const char *)fi__table_get(&shop->decisions, decision->key);
+        if (earlier && !(t->is_preparation && decision->verdict)) continue;
+        const char *verdict = decision->verdict
+                                  ? decision->verdict
+                                  : fi__keep_string(job, shop->arena, decision->tactic);
+        fi__table_put(job, shop->arena, &shop->decisions, decision->key, (void *)verdict);
+    }
 }
 
 static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
@@ -290,15 +342,20 @@ fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__targe
 }
 
 fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                             const fi__schedule *schedule) {
-    const fi_options *options = job->options;
+                             const fi__schedule *schedule, bool is_preparation) {
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.shop = shop;
-    t.environment =
-        fi__mix_string(fi__mix(fi__kernel_library_key(), options->portable), shop->device.name);
+    t.is_preparation = is_preparation;
+    t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
+                                   shop->device.name);
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
-    if (!t.contests.count) return launches;
-    fi__hold_contests(&t, stream);
-    return fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    if (t.contests.count) {
+        fi__hold_contests(&t, stream);
+        t.decisions.count = 0;
+        launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    }
+    fi__keep_decisions(&t);
+    shop->is_prepared |= is_preparation;
+    return launches;
 }

@@ -164,6 +164,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     fi__run_setup(&p, &needed);
     if (slab.bytes) FI__PUSH_IN(job, shop->arena, shop->slabs, slab.address);
     fi__dismiss(job);
+    fi__count_as_weights(&slab);
     FI__EACH (const fi__buffer *, buffer, p.kept) {
         fi__address address = (*buffer)->residence->offset;
         if ((*buffer)->storage == FI__IN_WEIGHTS)

@@ -10,7 +10,6 @@ typedef struct fi__run {
     fi_context *context;
     fi__key key;              /* of the next plan */
     const fi__sequel *sequel; /* of the previous plan; NULL at first */
-    fi__text answers;         /* to that */
 } fi__run;
 
 /* ---- Plans ---- */
@@ -20,13 +19,16 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi_model *model = run->context->model;
     fi__interlude planning;
     fi__begin_interlude(job, &planning);
-    fi__segment segment = run->sequel
-                              ? fi__import_next(job, model->script, run->sequel, run->answers.items)
-                              : fi__import_first(job, model->script, run->request->inputs);
+    fi__segment segment =
+        run->sequel ? fi__import_next(job, model->script, run->sequel, run->context->answers.items)
+                    : fi__import_first(job, model->script, run->request->inputs);
     if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
+    fi__schedule schedule = fi__run_passes(segment.graph, job->options->precision,
+                                           model->shop.device.target.capability);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment);
+    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
+                                   &schedule, run->request->is_preparation);
     fi__undo(job);
     fi__undo(job);
     return plan;
@@ -41,6 +43,11 @@ static fi__cached_plan fi__take_plan(fi_context *context, int at) {
     return cached;
 }
 
+static void fi__drop_plan(fi__job *job, fi_context *context, int at) {
+    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
+    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, at).plan);
+}
+
 /* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
    plans for the next run, and its most recent for the loop that it may be in. */
 static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
@@ -51,15 +58,19 @@ static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_fi
                 sizeof(fi__cached_plan));
     if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
-    FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
-    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, victim).plan);
+    fi__drop_plan(job, context, victim);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel, 1};
+    fi__cached_plan cached = {run->key, NULL, !run->sequel, run->request->is_preparation, 1};
+    /* A run's plan may have borrowed its tactics. */
+    if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
+        fi__drop_plan(run->job, context, at);
+        at = -1;
+    }
     if (at >= 0) {
         bool recurs = at >= context->plans.count - context->latest_plans;
         cached = fi__take_plan(context, at);
@@ -88,7 +99,9 @@ static fi__address fi__use_own_slot(fi__job *job, fi_context *context, int slot,
     return context->bases[FI__FIRST_SLOT + slot] = context->slots[slot].device.address;
 }
 
-static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi_tensor *input) {
+static void fi__bind_input(fi__job *job, const fi__request *request, int slot) {
+    fi_context *context = request->context;
+    const fi_tensor *input = &request->inputs[slot];
     const fi__stream *stream = &context->stream;
     size_t bytes = fi_tensor_bytes(input);
     /* An earlier output is about to be overwritten. */
@@ -97,12 +110,14 @@ static void fi__bind_input(fi__job *job, fi_context *context, int slot, const fi
         return;
     }
     fi__address own = fi__use_own_slot(job, context, slot, bytes);
-    if (input->memory == FI_MEMORY_HOST)
-        FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own, input->data, bytes,
-                 stream->handle);
-    else
+    if (input->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, own, fi__address_of(input->data), bytes,
                  stream->handle);
+        return;
+    }
+    void *staging = fi__staging_for(job, request, slot, input);
+    FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, own,
+             staging ? memcpy(staging, input->data, bytes) : input->data, bytes, stream->handle);
 }
 
 /* Not on the caller's stream, where a capture would start every replay from the seed again. */
@@ -131,17 +146,24 @@ static void fi__bind_results(fi__run *run, const fi__plan *plan) {
     }
 }
 
-void fi__deliver(fi__job *job, const fi_context *context, int slot, const fi_tensor *output) {
+void fi__deliver(fi__job *job, const fi__request *request, int index) {
+    fi_context *context = request->context;
     const fi__stream *stream = &context->stream;
+    const fi_tensor *output = &request->outputs[index];
+    int slot = request->input_count + index;
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
+    context->slots[slot].staged = NULL;
     if (!bytes || fi__is_usable(output)) return;
-    if (output->memory == FI_MEMORY_HOST)
-        FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, output->data, from, bytes,
-                 stream->handle);
-    else
+    if (output->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, fi__address_of(output->data), from,
                  bytes, stream->handle);
+        return;
+    }
+    void *staging = fi__staging_for(job, request, slot, output);
+    context->slots[slot].staged = staging;
+    FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, staging ? staging : output->data, from,
+             bytes, stream->handle);
 }
 
 /* ---- Between segments ---- */
@@ -196,14 +218,15 @@ static void fi__read_answer(fi__run *run, const fi__question *question, void *an
 
 static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
     fi__job *job = run->job;
-    fi__text *answers = &run->answers;
+    fi__text *answers = &run->context->answers;
     FI__EACH (fi__deposit, deposit, sequel->deposits)
         fi__deposit_on_gpu(job, run->context, deposit);
     answers->count = 0;
     FI__EACH (fi__question, question, sequel->questions) {
         int at = answers->count;
+        fi__reserve(job, &run->context->memory, &answers->items, &answers->capacity,
+                    at + (int)question->bytes, 1);
         answers->count += (int)question->bytes;
-        fi__reserve(job, &job->scratch, &answers->items, &answers->capacity, answers->count, 1);
         fi__read_answer(run, question, answers->items + at);
     }
     run->sequel = sequel;
@@ -220,7 +243,7 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
         run.key = fi__mix_bytes(run.key, input->shape, (size_t)input->rank * sizeof *input->shape);
-        fi__bind_input(job, context, i, input);
+        fi__bind_input(job, request, i);
     }
     for (;;) {
         fi__plan *plan = fi__next_plan(&run);
@@ -234,6 +257,5 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         if (!plan->sequel) break;
         fi__follow_sequel(&run, plan->sequel);
     }
-    for (int i = 0; i < request->output_count; i++)
-        fi__deliver(job, context, request->input_count + i, &request->outputs[i]);
+    for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
 }

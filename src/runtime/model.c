@@ -90,7 +90,12 @@ static void fi__load_model(fi__job *job, void *data) {
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
-    if (!fi__is_on_cpu(model)) fi__open_device(job, &model->shop.device, options->device);
+    if (fi__is_on_cpu(model)) return;
+    fi__visit visit;
+    fi__open_device(job, &model->shop.device, options->device);
+    fi__enter_device(job, &visit, &model->shop.device);
+    fi__open_pool(job, &model->shop.pool, &model->shop.device);
+    fi__undo(job);
 }
 
 static fi_model *fi__try_loading(fi__loading *loader, const fi_options *options, fi_error *error) {
@@ -117,11 +122,12 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
 
 static void fi__clear_workshop(fi__job *job, void *data) {
     fi__workshop *shop = (fi__workshop *)data;
-    fi__cleanup entered;
-    fi__enter_device(job, &entered, &shop->device);
+    fi__visit visit;
+    fi__enter_device(job, &visit, &shop->device);
     fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
-    FI__EACH (fi__address, slab, shop->slabs) shop->device.cuMemFree_v2(*slab);
+    FI__EACH (fi__address, slab, shop->slabs) fi__free_weights(&shop->pool, *slab);
+    fi__close_pool(&shop->pool);
     fi__undo(job);
 }
 

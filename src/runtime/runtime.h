@@ -26,14 +26,18 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
-    int64_t height; /* while it is a pile */
+    fi__pinned pinned;  /* `host`, unless that is ordinary memory */
+    void *lent;         /* as an output of the latest run */
+    const void *staged; /* where an output waits to be copied to the caller's memory */
+    int64_t height;     /* while it is a pile */
 } fi__slot;
 
 typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
     bool is_first; /* of the segments of a run */
-    int calls;     /* in the last run that used it */
+    bool is_prepared;
+    int calls; /* in the last run that used it */
 } fi__cached_plan;
 
 struct fi_context {
@@ -48,6 +52,8 @@ struct fi_context {
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
+    fi__text answers;                 /* to the sequel of the latest plan */
+    fi__pinned fault;
     fi__arena report;
 };
 
@@ -62,7 +68,7 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    bool no_graph;
+    bool waits, is_preparation, no_graph;
 } fi__request;
 
 /* ---- options.c ---- */
@@ -86,7 +92,20 @@ FI__LIB fi__weights_path fi__locate_weights(fi__job *job, const char *model_path
 /* Runs `work` as a job with the context's options and, if it has one, its GPU current. */
 FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
                                    void (*work)(fi__job *job, void *data), void *data);
+
+/* ---- run.c ---- */
+
 FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+
+/* ---- buffers.c ---- */
+
+/* Pinned memory for a host tensor to pass through, or NULL if the driver should copy it. */
+FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot,
+                              const fi_tensor *tensor);
+/* Empties the outputs that still point to the context's buffers. */
+FI__LIB void fi__recall_loans(const fi__request *request);
+/* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
+FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
 /* Gives output `index` its type and shape, and checks or supplies its memory. */
@@ -107,9 +126,8 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
-/* Starts the copy from a slot to an output, unless the kernels wrote that in place. */
-FI__LIB void fi__deliver(fi__job *job, const fi_context *context, int slot,
-                         const fi_tensor *output);
+/* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
+FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
 
 /* Of the plan that follows `sequel`. */
 static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {

@@ -163,13 +163,13 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
         for (int i = 0; i < request->input_count; i++) {
             const fi_tensor *input = &request->inputs[i];
             if (input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input)) continue;
-            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i], input->data,
-                     fi_tensor_bytes(input), stream->handle);
+            const void *staged = fi__staging_for(job, request, i, input);
+            FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i],
+                     staged ? staged : input->data, fi_tensor_bytes(input), stream->handle);
             uploads = true;
         }
         fi__mark_time(job, &watch, 1, false);
-        for (int i = 0; i < request->output_count; i++)
-            fi__deliver(job, request->context, request->input_count + i, &request->outputs[i]);
+        for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
         fi__mark_time(job, &watch, 2, false);
         FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
         FI__PUSH(job, up, uploads ? fi__lap_ms(job, &watch, 0) : 0);
@@ -278,9 +278,11 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     survey->report->peak_flops = survey->peaks.flops[units[job->options->precision]];
     survey->report->peak_bytes = survey->peaks.memory_rate;
     request->no_graph = m->timing.no_graph;
+    request->waits = true;
     fi__run_into_own_buffers(job, request);
     fi__await_stream(job, &context->model->shop, &context->stream);
     fi__time_transfers(job, survey);
+    request->waits = false;
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     /* That run left the inputs on the device. */
     fi_tensor *resident =

@@ -121,9 +121,19 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
-/* What decides a group's candidates. With `is_exact` unset, sizes that may vary count only roughly.
- */
-static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_exact) {
+const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text) {
+    size_t length = strcspn(text, " \n");
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (strncmp(candidate->name, text, length) == 0 && !candidate->name[length])
+            return candidate;
+    return NULL;
+}
+
+/* How the sizes that may vary count in a key. */
+typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
+
+/* What decides a group's candidates. */
+static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
     const fi__home *home = fi__destination(l, group->stores.items[0]);
     int64_t structure[] = {anchor->primitive,
@@ -142,21 +152,23 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, bool is_
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
             int64_t size = fi__dim(shaped[i], axis);
             bool is_fixed = shaped[i]->is_weight || (anchor->primitive == FI__CONV && axis == 1);
-            key = fi__mix(
-                key, (uint64_t)(is_exact || is_fixed ? size : llround(2 * log2((double)size))));
+            if (is_fixed || detail == FI__EXACT_SIZES) key = fi__mix(key, (uint64_t)size);
+            else if (detail == FI__ROUGH_SIZES)
+                key = fi__mix(key, (uint64_t)llround(2 * log2((double)size)));
         }
     }
     return key;
 }
 
 static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
-    fi__key key = fi__problem_key(l, group, true);
+    fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
     FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
     fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
     if (choices) return choices;
     choices = FI__NEW(l->job, fi__choices, 1);
-    choices->bucket = fi__problem_key(l, group, false);
+    choices->family = fi__problem_key(l, group, FI__NO_SIZES);
+    choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
     fi__propose_direct(l, group, choices);
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);

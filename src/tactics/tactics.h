@@ -22,6 +22,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
     const fi__candidate *chosen;
     bool is_forced; /* a rule chose them, so each deserves a trial */
+    fi__key family; /* the same for problems that differ only in sizes that may vary */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
 } fi__choices;
 
@@ -48,6 +49,8 @@ FI__LIB void fi__lower(fi__lowering *l);
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
+/* The one whose name opens `text`, up to a space or a line's end, or NULL. */
+FI__LIB const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text);
 
 /* ---- For tactics: lower.c ---- */
 

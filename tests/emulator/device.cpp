@@ -132,11 +132,18 @@ void finish_all_streams() {
     for (Stream *stream : streams()) stream->finish();
 }
 
+CaptureMode &threads_capture_mode() {
+    thread_local CaptureMode mode = GLOBAL;
+    return mode;
+}
+
 bool break_captures() {
+    if (threads_capture_mode() == RELAXED) return false;
     bool broken = false;
     for (Stream *stream : streams()) {
-        if (stream->capture == Stream::IDLE || stream->relaxed) continue;
-        if (stream->capturer != std::this_thread::get_id()) continue;
+        if (stream->capture == Stream::IDLE || stream->mode == RELAXED) continue;
+        bool both_are_global = stream->mode == GLOBAL && threads_capture_mode() == GLOBAL;
+        if (stream->capturer != std::this_thread::get_id() && !both_are_global) continue;
         stream->capture = Stream::INVALIDATED;
         broken = true;
     }

@@ -8,6 +8,8 @@
 //   EMULATOR_CAPABILITY  such as 75 or 89; 80 by default
 //   EMULATOR_DEVICES     how many; 1 by default
 //   EMULATOR_MEMORY      the bytes that may be allocated at once
+//   EMULATOR_POOLS       if 0, the device has no stream-ordered allocation
+//   EMULATOR_REFUSAL     which allocation of device or pinned memory fails, counting from 0
 //   EMULATOR_TRACE       if 1, the name of each call is printed
 #pragma once
 
@@ -101,11 +103,14 @@ bool is_device_memory(const void *start, size_t size);
 // Returns the nanoseconds that it took by the device's clock, which is about as slow as emulation.
 using Work = std::function<double()>;
 
+enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
+CaptureMode &threads_capture_mode();
+
 struct Stream : Handle {
     bool blocking = true; // whether it is ordered with the legacy stream
     std::vector<Work> pending, captured;
     enum { IDLE, CAPTURING, INVALIDATED } capture = IDLE;
-    bool relaxed = false;
+    CaptureMode mode = GLOBAL;
     std::thread::id capturer;
 
     Stream() : Handle("stream") {}
@@ -119,7 +124,7 @@ inline bool is_capturing(void *stream) {
 
 int enqueue(void *stream, Work work);
 void finish_all_streams();
-// For calls that a capture forbids: invalidates those of this thread, and says if there were any.
+// For calls that a capture forbids: invalidates those that object, and says if there were any.
 bool break_captures();
 double now();
 

@@ -12,6 +12,7 @@
 #include <string>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <utility>
 
 FI__DRIVER_FUNCTIONS(DECLARE)
 
@@ -64,9 +65,11 @@ struct Module : Handle {
 
 bool initialized;
 std::map<int, Context *> contexts;
+std::map<const char *, size_t> pinned;
 
 int device_count() { return int(setting("EMULATOR_DEVICES", 1)); }
 int capability() { return int(setting("EMULATOR_CAPABILITY", 80)); }
+bool has_pools() { return setting("EMULATOR_POOLS", 1); }
 bool is_device(int device) { return initialized && device >= 0 && device < device_count(); }
 
 int shared_bytes_per_block() {
@@ -80,6 +83,30 @@ int shared_bytes_per_block() {
 }
 
 char *pointer(fi__address address) { return bit_cast<char *>(address); }
+
+bool is_pinned(const void *memory) {
+    auto after = pinned.upper_bound(static_cast<const char *>(memory));
+    if (after == pinned.begin()) return false;
+    --after;
+    return size_t(static_cast<const char *>(memory) - after->first) < after->second;
+}
+
+// Counts an allocation, and says whether it is the one to refuse.
+bool is_refused() {
+    static long long countdown = setting("EMULATOR_REFUSAL", -1);
+    if (countdown-- != 0) return false;
+    fputs("emulator: refusing an allocation\n", stderr);
+    return true;
+}
+
+int allocate_on_device(fi__address *address, size_t size) {
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "a capture forbids it");
+    REQUIRE(size > 0, INVALID_VALUE, "the size is 0");
+    void *memory = is_refused() ? nullptr : allocate(size);
+    if (!memory) return OUT_OF_MEMORY;
+    *address = bit_cast<fi__address>(memory);
+    return SUCCESS;
+}
 
 Work copying(void *to, const void *from, size_t size) {
     return [=] {
@@ -144,6 +171,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
     const std::map<int, int> attributes = {
         {FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, MULTIPROCESSORS},
+        {FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, has_pools()},
         {FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 100'000},
         {FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 200'000},
         {FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 128},
@@ -192,17 +220,27 @@ int cuCtxPopCurrent_v2(void **context) {
 
 int cuMemAlloc_v2(fi__address *address, size_t size) {
     ENTER_CONTEXT();
-    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
-    REQUIRE(size > 0, INVALID_VALUE, "the size is 0");
-    void *memory = allocate(size);
-    if (!memory) return OUT_OF_MEMORY;
-    *address = bit_cast<fi__address>(memory);
-    return SUCCESS;
+    return allocate_on_device(address, size);
+}
+
+int cuMemAllocAsync(fi__address *address, size_t size, void *stream) {
+    ENTER_CONTEXT();
+    REQUIRE(has_pools() && !is_capturing(stream), NOT_SUPPORTED, "there is no pool");
+    return allocate_on_device(address, size);
+}
+
+// No other stream is waited for, so work there that still needs the memory finds it gone.
+int cuMemFreeAsync(fi__address address, void *stream) {
+    ENTER_CONTEXT();
+    return enqueue(stream, [address] {
+        if (!release(pointer(address))) fault("%#llx is no allocation", address);
+        return 0.0;
+    });
 }
 
 int cuMemFree_v2(fi__address address) {
     ENTER_CONTEXT();
-    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "a capture forbids it");
     finish_all_streams();
     if (address && !release(pointer(address))) fault("%#llx is no allocation", address);
     return SUCCESS;
@@ -210,25 +248,40 @@ int cuMemFree_v2(fi__address address) {
 
 int cuMemAllocHost_v2(void **memory, size_t size) {
     ENTER_CONTEXT();
-    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "a capture forbids it");
+    if (is_refused()) return OUT_OF_MEMORY;
     *memory = memset(malloc(size), POISON, size);
+    pinned[static_cast<char *>(*memory)] = size;
     return SUCCESS;
 }
 
 int cuMemFreeHost(void *memory) {
     ENTER_CONTEXT();
     finish_all_streams();
+    if (!pinned.erase(static_cast<char *>(memory))) fault("%p is not pinned", memory);
     free(memory);
     return SUCCESS;
 }
 
-// The source is read at once, as pageable memory is, unless a graph keeps its address.
+int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, fi__address address) {
+    ENTER_CONTEXT();
+    enum { UNKNOWN, HOST, DEVICE };
+    REQUIRE(count == 1 && *attributes == FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, INVALID_VALUE,
+            "the attribute is not emulated");
+    *static_cast<unsigned *>(*answers) = is_device_memory(pointer(address), 1) ? DEVICE
+                                         : is_pinned(pointer(address))         ? HOST
+                                                                               : UNKNOWN;
+    return SUCCESS;
+}
+
+// A pageable source is read at once, unless a graph keeps its address. A pinned one is read late.
 int cuMemcpyHtoDAsync_v2(fi__address to, const void *from, size_t size, void *stream) {
     ENTER_CONTEXT();
     if (!size) return SUCCESS;
     REQUIRE(is_device_memory(pointer(to), size), INVALID_VALUE, "the target is not allocated");
     if (is_device_memory(from, 1)) fault("the source is on the device");
-    if (is_capturing(stream)) return enqueue(stream, copying(pointer(to), from, size));
+    if (is_capturing(stream) || is_pinned(from))
+        return enqueue(stream, copying(pointer(to), from, size));
     return enqueue(stream, [to, staged = std::string(static_cast<const char *>(from), size)] {
         return copying(pointer(to), staged.data(), staged.size())();
     });
@@ -281,13 +334,19 @@ int cuStreamDestroy_v2(void *stream) {
 
 int cuStreamSynchronize(void *stream) {
     ENTER_CONTEXT();
-    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "this thread is capturing");
+    REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED, "a capture forbids it");
     if (is_legacy(stream)) return enqueue(stream, [] { return 0.0; });
     if (is_capturing(stream)) {
         get<Stream>(stream).capture = Stream::INVALIDATED;
         return refuse(CAPTURE_UNSUPPORTED, "the stream is capturing");
     }
     get<Stream>(stream).finish();
+    return SUCCESS;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    Call call(__func__);
+    *mode = std::exchange(threads_capture_mode(), CaptureMode(*mode));
     return SUCCESS;
 }
 
@@ -303,7 +362,7 @@ int cuStreamBeginCapture_v2(void *handle, int mode) {
     REQUIRE(!is_capturing(handle), ILLEGAL_STATE, "the stream is already capturing");
     auto &stream = get<Stream>(handle);
     stream.capture = Stream::CAPTURING;
-    stream.relaxed = mode > FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    stream.mode = CaptureMode(mode);
     stream.capturer = std::this_thread::get_id();
     return SUCCESS;
 }
@@ -312,8 +371,8 @@ int cuStreamEndCapture(void *handle, void **graph) {
     ENTER_CONTEXT();
     REQUIRE(is_capturing(handle), ILLEGAL_STATE, "the stream is not capturing");
     auto &stream = get<Stream>(handle);
-    REQUIRE(stream.relaxed || stream.capturer == std::this_thread::get_id(), CAPTURE_WRONG_THREAD,
-            "another thread began the capture");
+    REQUIRE(stream.mode == RELAXED || stream.capturer == std::this_thread::get_id(),
+            CAPTURE_WRONG_THREAD, "another thread began the capture");
     std::vector<Work> nodes;
     nodes.swap(stream.captured);
     bool valid = stream.capture == Stream::CAPTURING;

@@ -1,0 +1,163 @@
+#include "cuda/memory.h"
+
+enum {
+    FI__SMALLEST_PINNED_BYTES = 4096,
+    FI__LARGEST_PINNED_BYTES = 256 << 20 /* the system cannot page it out */
+};
+
+void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
+    pool->device = device;
+    pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
+    fi__mutex_init(&pool->lock);
+    if (fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED))
+        FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
+}
+
+void fi__close_pool(fi__pool *pool) {
+    if (!pool->device) return;
+    fi__free_spare_pinned(pool);
+    if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
+    fi__mutex_destroy(&pool->lock);
+}
+
+/* ---- On the device ---- */
+
+static bool fi__claim_room(fi__pool *pool, size_t bytes) {
+    fi__mutex_lock(&pool->lock);
+    bool fits = bytes <= pool->limit - pool->held.weight_bytes - pool->held.working_bytes;
+    if (fits) pool->held.working_bytes += bytes;
+    fi__mutex_unlock(&pool->lock);
+    return fits;
+}
+
+static void fi__yield_room(fi__pool *pool, size_t bytes) {
+    fi__mutex_lock(&pool->lock);
+    pool->held.working_bytes -= bytes;
+    fi__mutex_unlock(&pool->lock);
+}
+
+void fi__count_as_weights(const fi__allocation *allocation) {
+    fi__pool *pool = allocation->stream->pool;
+    fi__mutex_lock(&pool->lock);
+    pool->held.working_bytes -= allocation->bytes;
+    pool->held.weight_bytes += allocation->bytes;
+    fi__mutex_unlock(&pool->lock);
+}
+
+static void fi__free_address(const fi__pool *pool, fi__address address) {
+    if (!pool->stream) {
+        pool->device->cuMemFree_v2(address);
+        return;
+    }
+    pool->device->cuMemFreeAsync(address, pool->stream);
+    pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
+}
+
+void fi__free_weights(const fi__pool *pool, fi__address address) {
+    fi__free_address(pool, address);
+}
+
+void fi__free_device(void *allocation) {
+    fi__allocation *memory = (fi__allocation *)allocation;
+    if (!memory->bytes) return;
+    memory->stream->device->cuStreamSynchronize(memory->stream->handle);
+    fi__free_address(memory->stream->pool, memory->address);
+    fi__yield_room(memory->stream->pool, memory->bytes);
+    memory->address = memory->bytes = 0;
+}
+
+static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    fi__pool *pool = allocation->stream->pool;
+    const fi__device *device = pool->device;
+    if (!fi__claim_room(pool, bytes)) return false;
+    fi__address address = 0;
+    int status = pool->stream ? device->cuMemAllocAsync(&address, bytes, pool->stream)
+                              : device->cuMemAlloc_v2(&address, bytes);
+    if (status) fi__yield_room(pool, bytes);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
+    fi__check_cuda(job, device, status, "cuMemAlloc");
+    allocation->address = address;
+    allocation->bytes = bytes;
+    /* After this, every stream may use it. */
+    if (pool->stream) FI__CUDA(job, device, cuStreamSynchronize, pool->stream);
+    return true;
+}
+
+/* Growing waits for the stream and makes graphs stale, so what has to grow takes room to spare. */
+bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (bytes <= allocation->bytes) return true;
+    fi__forbid_capture(job, allocation->stream, "device memory cannot grow");
+    size_t ample = allocation->bytes + allocation->bytes / 2;
+    fi__free_device(allocation);
+    return (ample > bytes && fi__allocate_device(job, allocation, ample)) ||
+           fi__allocate_device(job, allocation, bytes);
+}
+
+void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
+    if (fi__try_reserving(job, allocation, bytes)) return;
+    fi__pool *pool = allocation->stream->pool;
+    fi__mutex_lock(&pool->lock);
+    size_t held = pool->held.weight_bytes + pool->held.working_bytes;
+    fi__mutex_unlock(&pool->lock);
+    if (bytes > pool->limit - held)
+        fi__fail(job, FI_ERROR_MEMORY,
+                 "%zu bytes of GPU memory, with the %zu that are held, exceed the limit of %zu",
+                 bytes, held, pool->limit);
+    fi__fail(job, FI_ERROR_MEMORY, "out of GPU memory, asking for %zu bytes", bytes);
+}
+
+/* ---- Pinned ---- */
+
+static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
+    fi__mutex_lock(&pool->lock);
+    fi__pinned *link = &pool->spare;
+    while (link->data && (link->bytes < least || link->bytes > most))
+        link = (fi__pinned *)link->data;
+    fi__pinned taken = *link;
+    if (taken.data) *link = *(const fi__pinned *)taken.data;
+    fi__mutex_unlock(&pool->lock);
+    return taken;
+}
+
+/* Sizes are powers of two, so that what one context outgrows fits another. */
+fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
+    fi__pinned none = FI__ZERO;
+    if (bytes > FI__LARGEST_PINNED_BYTES) return none;
+    size_t size = FI__SMALLEST_PINNED_BYTES;
+    while (size < bytes) size *= 2;
+    fi__pinned taken = fi__take_spare(pool, size, size);
+    if (taken.data) return taken;
+    int status = pool->device->cuMemAllocHost_v2(&taken.data, size);
+    if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return none;
+    fi__check_cuda(job, pool->device, status, "cuMemAllocHost");
+    taken.bytes = size;
+    fi__mutex_lock(&pool->lock);
+    pool->held.pinned_bytes += size;
+    fi__mutex_unlock(&pool->lock);
+    return taken;
+}
+
+void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
+    if (!pinned.data) return;
+    fi__mutex_lock(&pool->lock);
+    *(fi__pinned *)pinned.data = pool->spare;
+    pool->spare = pinned;
+    fi__mutex_unlock(&pool->lock);
+}
+
+void fi__free_spare_pinned(fi__pool *pool) {
+    for (fi__pinned spare; (spare = fi__take_spare(pool, 0, SIZE_MAX)).data;) {
+        pool->device->cuMemFreeHost(spare.data);
+        fi__mutex_lock(&pool->lock);
+        pool->held.pinned_bytes -= spare.bytes;
+        fi__mutex_unlock(&pool->lock);
+    }
+}
+
+bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data) {
+    int attribute = FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    void *answer = &type;
+    FI__CUDA(job, device, cuPointerGetAttributes, 1, &attribute, &answer, (uintptr_t)data);
+    return type != 0;
+}

@@ -1,0 +1,54 @@
+/* Device memory and pinned memory. Neither is freed by a call that would wait for the whole GPU,
+   except when the user gives memory back. */
+#ifndef FI__MEMORY_H
+#define FI__MEMORY_H
+
+#include "base/os.h"
+#include "cuda/device.h"
+
+typedef struct fi__pinned {
+    void *data; /* NULL if it is empty */
+    size_t bytes;
+} fi__pinned;
+
+/* What a model and its contexts hold. Any thread may use it. */
+struct fi__pool {
+    const fi__device *device;
+    void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
+    size_t limit;
+    fi__mutex lock;
+    fi_footprint held;
+    fi__pinned spare; /* each opens with the next */
+};
+
+FI__LIB void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device);
+FI__LIB void fi__close_pool(fi__pool *pool);
+
+/* Device memory that is used on one stream. */
+typedef struct fi__allocation {
+    const fi__stream *stream;
+    fi__address address;
+    size_t bytes;
+} fi__allocation;
+
+/* Grows it to at least `bytes`, losing its contents if it has to. If the device or the limit leaves
+   too little room, it is left empty and the result is false. */
+FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* The same, but too little memory fails the job. */
+FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
+/* Waits for the stream first. */
+FI__LIB void fi__free_device(void *allocation);
+/* It then outlives its stream, and is freed by fi__free_weights. */
+FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
+FI__LIB void fi__free_weights(const fi__pool *pool, fi__address address);
+
+/* At least `bytes`, or empty if that much cannot be pinned. */
+FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes);
+/* Keeps it for another taker. No copy may still be using it. */
+FI__LIB void fi__return_pinned(fi__pool *pool, fi__pinned pinned);
+FI__LIB void fi__free_spare_pinned(fi__pool *pool);
+
+/* Whether the driver knows the address: as pinned, managed or device memory. */
+FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);
+
+#endif

@@ -1,0 +1,106 @@
+/* Running a plan. A CUDA graph freezes addresses, so there is one for each set that recurs. */
+#include "plan/plan.h"
+
+static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
+    for (int i = 0; i < launch->reference_count; i++) {
+        int slot = launch->references[i].base - FI__FIRST_SLOT;
+        if (slot >= 0 && slot < fi__random_slot(script)) return true;
+    }
+    return false;
+}
+
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__stretch *stretch) {
+    fi__table listed = FI__ZERO;
+    for (int at = stretch->first; at < stretch->end; at++) {
+        const fi__launch *launch = &plan->launches.items[at];
+        for (int i = 0; i < launch->reference_count; i++) {
+            int base = launch->references[i].base;
+            fi__key key = fi__mix(0, (uint64_t)base);
+            if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
+            fi__table_put(job, &job->scratch, &listed, key, plan);
+            FI__PUSH_IN(job, &plan->memory, stretch->bases, base);
+        }
+    }
+}
+
+void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan) {
+    fi__stretch *interior = &plan->interior;
+    plan->whole.end = plan->launches.count;
+    for (int first = 0, end = 1; end <= plan->launches.count; end++) {
+        if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
+        if (end - first <= interior->end - interior->first) continue;
+        interior->first = first;
+        interior->end = end;
+    }
+    fi__list_bases(job, plan, &plan->whole);
+    fi__list_bases(job, plan, interior);
+}
+
+static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
+    if (replay->graph) device->cuGraphExecDestroy(replay->graph);
+    replay->graph = NULL;
+}
+
+void fi__forget_graphs(const fi__device *device, fi__plan *plan) {
+    for (int i = 0; i < FI__COUNT(plan->whole.replays); i++) {
+        fi__forget_replay(device, &plan->whole.replays[i]);
+        fi__forget_replay(device, &plan->interior.replays[i]);
+    }
+}
+
+typedef struct fi__bound_launches {
+    const fi__launch *items;
+    const fi__address *bases;
+    int first, end;
+} fi__bound_launches;
+
+static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__bound_launches *bound = (const fi__bound_launches *)data;
+    /* What precedes the first launch may be the user's, and is left to finish. */
+    for (int at = bound->first; at < bound->end; at++)
+        fi__issue(job, stream, &bound->items[at], bound->bases, at > bound->first);
+}
+
+/* NULL the first time, when the addresses take the place of the oldest set. */
+static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *device,
+                                   const fi__address *bases) {
+    fi__key addresses = 1;
+    FI__EACH (int, base, stretch->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(stretch->replays); i++)
+        if (stretch->replays[i].addresses == addresses) return &stretch->replays[i];
+    fi__replay *oldest = &stretch->replays[stretch->next_replay];
+    stretch->next_replay = (stretch->next_replay + 1) % FI__COUNT(stretch->replays);
+    fi__forget_replay(device, oldest);
+    oldest->addresses = addresses;
+    return NULL;
+}
+
+void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
+                  const fi__address *bases) {
+    fi__stretch *const stretches[] = {&plan->whole, &plan->interior};
+    fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count};
+    /* A graph cannot be launched into the caller's capture. */
+    bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
+    for (int i = 0; may_replay && i < FI__COUNT(stretches) && stretches[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(stretches[i], stream->device, bases);
+        if (!replay) continue;
+        fi__bound_launches before = rest, within = rest;
+        before.end = within.first = stretches[i]->first;
+        within.end = rest.first = stretches[i]->end;
+        if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
+        fi__issue_launches(job, stream, &before);
+        FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
+        break;
+    }
+    fi__issue_launches(job, stream, &rest);
+}
+
+void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    int step = *stream->fault - 1;
+    if (!*stream->fault) return;
+    *stream->fault = 0;
+    if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
+    fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
+             fi__step_name(shop->script, step), fi__step_operator(shop->script, step));
+}

@@ -1,0 +1,132 @@
+/* A context's own memory for inputs and outputs: what it lends, what it copies through, and giving
+   it all back. */
+#include "runtime/runtime.h"
+
+static void fi__drop_host_buffer(fi_context *context, fi__slot *slot) {
+    if (slot->pinned.data) fi__return_pinned(context->stream.pool, slot->pinned);
+    else fi__release_block(&context->model->options, &context->memory, slot->host);
+    memset(&slot->pinned, 0, sizeof slot->pinned);
+    slot->host = NULL;
+    slot->host_bytes = 0;
+}
+
+/* False if it is left empty, as that much cannot be pinned. */
+static bool fi__reserve_pinned(fi__job *job, fi_context *context, fi__slot *slot, size_t bytes) {
+    const fi__stream *stream = &context->stream;
+    if (bytes <= slot->host_bytes) return true;
+    if (stream->device) fi__forbid_capture(job, stream, "an output's buffer cannot grow");
+    /* A copy may still be using the old one. */
+    if (stream->device && slot->host)
+        FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    fi__drop_host_buffer(context, slot);
+    if (stream->device) slot->pinned = fi__take_pinned(job, stream->pool, bytes);
+    slot->host = slot->pinned.data;
+    slot->host_bytes = slot->pinned.bytes;
+    return slot->host != NULL;
+}
+
+void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const fi_tensor *tensor) {
+    fi_context *context = request->context;
+    fi__slot *own = &context->slots[slot];
+    bool is_staged = request->waits && tensor->data != own->lent &&
+                     !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
+                     fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
+    return is_staged ? own->pinned.data : NULL;
+}
+
+/* ---- Lending ---- */
+
+bool fi__is_lent(const fi_context *context, const void *data) {
+    const fi__script *script = context->model->script;
+    for (int i = 0; i < script->output_count; i++) {
+        const fi__slot *slot = &context->slots[script->input_count + i];
+        if (fi__address_of(data) - slot->device.address < slot->device.bytes ||
+            fi__address_of(data) - fi__address_of(slot->host) < slot->host_bytes)
+            return true;
+    }
+    return false;
+}
+
+void fi__recall_loans(const fi__request *request) {
+    for (int i = 0; i < request->output_count; i++) {
+        if (fi__is_lent(request->context, request->outputs[i].data))
+            request->outputs[i].data = NULL;
+        request->context->slots[request->input_count + i].lent = NULL;
+    }
+}
+
+static void *fi__lend(fi__job *job, fi_context *context, fi__slot *slot, fi_memory memory,
+                      size_t bytes) {
+    bytes = FI__MAX(bytes, 1); /* so that it can be recognised when it comes back */
+    if (memory == FI_MEMORY_DEVICE) {
+        fi__reserve_device(job, &slot->device, bytes);
+        return slot->lent = fi__pointer_to(slot->device.address);
+    }
+    if (!fi__reserve_pinned(job, context, slot, bytes)) {
+        slot->host = fi__allocate_block(job, &context->memory, bytes);
+        slot->host_bytes = bytes;
+    }
+    return slot->lent = slot->host;
+}
+
+void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_type type,
+                        const fi__shape *shape) {
+    fi_context *context = request->context;
+    const fi__script *script = context->model->script;
+    fi_tensor *output = &request->outputs[index];
+    size_t bytes = (size_t)fi__elements(shape) * fi_type_size(type);
+    size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
+    if (!output->data)
+        output->data = fi__lend(job, context, &context->slots[script->input_count + index],
+                                output->memory, bytes);
+    else if (bytes > room)
+        fi__fail(job, FI_ERROR_INPUT,
+                 "output \"%s\" is %s %s and needs %zu bytes, but its buffer has %zu",
+                 script->outputs[index].name, fi__shape_text(job, shape), fi_type_name(type), bytes,
+                 room);
+    else output->capacity = room;
+    output->type = type;
+    output->rank = shape->rank;
+    memcpy(output->shape, shape->dims, sizeof output->shape);
+}
+
+/* ---- Giving back ---- */
+
+void fi__release_memory(fi_context *context, bool keeps_state) {
+    const fi_model *model = context->model;
+    const fi__device *device = context->stream.device;
+    if (device) device->cuStreamSynchronize(context->stream.handle);
+    FI__EACH (fi__cached_plan, cached, context->plans)
+        fi__free_plan(&model->options, device, cached->plan);
+    context->plans.count = context->latest_plans = 0;
+    fi__free_device(&context->arena);
+    fi__free_device(&context->workspace);
+    for (int at = 0; at < model->script->slot_count; at++) {
+        fi__slot *slot = &context->slots[at];
+        if (!keeps_state) slot->lent = NULL;
+        else if (at == fi__random_slot(model->script)) continue;
+        if (slot->device.address != fi__address_of(slot->lent)) fi__free_device(&slot->device);
+        if (slot->host != slot->lent) fi__drop_host_buffer(context, slot);
+    }
+}
+
+static void fi__trim_context(fi__job *job, void *data) {
+    fi_context *context = (fi_context *)data;
+    const fi__stream *stream = &context->stream;
+    if (stream->device) fi__forbid_capture(job, stream, "memory cannot be given back");
+    fi__release_memory(context, true);
+    if (stream->device) fi__free_spare_pinned(stream->pool);
+}
+
+fi_status fi_trim(fi_context *context, fi_error *error) {
+    return fi__with_context(context, error, fi__trim_context, context);
+}
+
+fi_footprint fi_memory_held(fi_model *model) {
+    fi_footprint held = FI__ZERO;
+    if (fi__is_on_cpu(model)) return held;
+    fi__mutex_lock(&model->shop.pool.lock);
+    held = model->shop.pool.held;
+    fi__mutex_unlock(&model->shop.pool.lock);
+    return held;
+}

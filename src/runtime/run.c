@@ -1,0 +1,150 @@
+/* The calls that run a model, and the checks that come first. */
+#include "runtime/runtime.h"
+
+static void fi__check_count(fi__job *job, const char *what, const fi_tensor *tensors, int given,
+                            int expected) {
+    if (given != expected)
+        fi__fail(job, FI_ERROR_INPUT, "the model has %d %s, but %d were given", expected, what,
+                 given);
+    if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
+}
+
+static void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                             const char *name) {
+    if (tensor->memory == FI_MEMORY_HOST) return;
+    if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
+        fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
+                 fi_device_name(context->model));
+    /* A kernel that touched it would end CUDA for the whole process. What a capture allocates does
+       not exist yet. */
+    if (tensor->data && fi_tensor_bytes(tensor) &&
+        !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
+        !fi__is_capturing(job, &context->stream))
+        fi__fail(job, FI_ERROR_INPUT,
+                 "\"%s\" is marked FI_MEMORY_DEVICE, but its data is not in CUDA's memory", name);
+}
+
+void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
+    const fi__script *script = request->context->model->script;
+    fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count);
+    fi__check_inputs(job, script, request->inputs);
+    for (int i = 0; i < script->input_count; i++) {
+        const fi_tensor *input = &request->inputs[i];
+        fi__check_memory(job, request->context, input, script->inputs[i].name);
+        if (needs_data && !input->data && fi_tensor_bytes(input))
+            fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
+    }
+}
+
+static void fi__check_request(fi__job *job, const fi__request *request) {
+    const fi__script *script = request->context->model->script;
+    fi__check_request_inputs(job, request, true);
+    fi__check_count(job, "output(s)", request->outputs, request->output_count,
+                    script->output_count);
+    for (int i = 0; i < request->output_count; i++)
+        fi__check_memory(job, request->context, &request->outputs[i], script->outputs[i].name);
+}
+
+/* ---- Running ---- */
+
+static void fi__wait_for_stream(fi__job *job, void *context) {
+    const fi__stream *stream = &((const fi_context *)context)->stream;
+    if (!stream->device) return;
+    fi__forbid_capture(job, stream, "nothing can be waited for");
+    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
+}
+
+/* Whether a run that finds no room can start again, with what earlier runs left given back. */
+static bool fi__can_make_room(fi__job *job, const fi__request *request) {
+    for (int i = 0; i < request->input_count; i++)
+        if (fi__is_lent(request->context, request->inputs[i].data)) return false;
+    return request->context->plans.count && !fi__is_capturing(job, &request->context->stream);
+}
+
+static void fi__try_on_gpu(fi__job *job, void *request) {
+    fi__run_on_gpu(job, (const fi__request *)request);
+}
+
+static void fi__run_making_room(fi__job *job, fi__request *request) {
+    if (fi__can_make_room(job, request)) {
+        fi_error error;
+        if (fi__attempt(job->options, &error, fi__try_on_gpu, request) == FI_OK) return;
+        if (error.status != FI_ERROR_MEMORY) fi__fail(job, error.status, "%s", error.message);
+        fi__log(job, "%s: giving back what other shapes hold", error.message);
+        fi__recall_loans(request);
+        fi__release_memory(request->context, true);
+    }
+    fi__run_on_gpu(job, request);
+}
+
+static void fi__run_request(fi__job *job, void *data) {
+    fi__request *request = (fi__request *)data;
+    fi_context *context = request->context;
+    fi__check_request(job, request);
+    if (request->waits && context->stream.device)
+        fi__forbid_capture(job, &context->stream, "nothing can be waited for");
+    fi__recall_loans(request);
+    if (fi__is_on_cpu(context->model)) fi__run_on_cpu(job, request, NULL);
+    else fi__run_making_room(job, request);
+    if (!request->waits || fi__is_on_cpu(context->model)) return;
+    fi__await_stream(job, &context->model->shop, &context->stream);
+    for (int i = 0; i < request->output_count; i++) {
+        const fi_tensor *output = &request->outputs[i];
+        const void *staged = context->slots[request->input_count + i].staged;
+        if (staged) memcpy(output->data, staged, fi_tensor_bytes(output));
+    }
+}
+
+/* Zeros stand for missing data, and the outputs go where the inputs come from. */
+static void fi__prepare_request(fi__job *job, void *data) {
+    fi__request request = *(const fi__request *)data;
+    fi_model *model = request.context->model;
+    fi__check_request_inputs(job, &request, false);
+    if (fi__is_on_cpu(model)) return;
+    fi_tensor *inputs =
+        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
+    fi_memory memory = FI_MEMORY_DEVICE;
+    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
+        if (input->data) continue;
+        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
+        input->memory = FI_MEMORY_HOST;
+    }
+    request.inputs = inputs;
+    request.output_count = fi_output_count(model);
+    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
+    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
+    fi__run_request(job, &request);
+    fi__recall_loans(&request);
+}
+
+static fi_status fi__serve(fi__request *request, fi_error *error,
+                           void (*work)(fi__job *job, void *data)) {
+    fi_status status = fi__with_context(request->context, error, work, request);
+    /* After a failure too, nothing may go on reading the caller's tensors. */
+    if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
+    return status;
+}
+
+fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_tensor *outputs, int output_count, fi_error *error) {
+    fi__request request = {context,      inputs, input_count, outputs,
+                           output_count, false,  false,       false};
+    return fi__serve(&request, error, fi__run_request);
+}
+
+fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
+                 int output_count, fi_error *error) {
+    fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
+    return fi__serve(&request, error, fi__run_request);
+}
+
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error) {
+    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    return fi__serve(&request, error, fi__prepare_request);
+}
+
+fi_status fi_wait(fi_context *context, fi_error *error) {
+    return fi__with_context(context, error, fi__wait_for_stream, context);
+}
