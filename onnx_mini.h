@@ -283,7 +283,7 @@ int onnx_element_bits(int64_t element_type);         /* 8 for bool, 0 for string
 #define ONNX__NAME "\"%.120s\"" /* cut short, so that a long name leaves room for the cause */
 #define ONNX__TENSOR "tensor " ONNX__NAME
 
-#ifdef __GNUC__
+#if defined(__GNUC__) && !defined(_WIN32) /* where it would check for a printf older than C99 */
 #define ONNX__CHECK_FORMAT __attribute__((format(printf, 3, 4)))
 #else
 #define ONNX__CHECK_FORMAT

@@ -15,9 +15,14 @@
 
 #ifdef __GNUC__
 #define FI__NO_RETURN __attribute__((noreturn))
-#define FI__PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 #else
 #define FI__NO_RETURN __declspec(noreturn)
+#endif
+
+/* Not on Windows, where the compiler would check for a printf older than C99. */
+#if defined(__GNUC__) && !defined(_WIN32)
+#define FI__PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#else
 #define FI__PRINTF(format_at)
 #endif
 

@@ -2,132 +2,63 @@
 
 #include "base/text.h"
 
-#include <dlfcn.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/file.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
+/* ---- Paths ---- */
 
-/* Strict C hides it, and a feature macro would come too late after the user's own includes. */
-#ifndef __cplusplus
-extern char *realpath(const char *path, char *resolved);
-extern int clock_gettime(int clock, struct timespec *time);
-#endif
-
-enum { FI__LONGEST_PATH = 4096, FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
-
-static const char *fi__map_descriptor(int file, fi__mapping *mapping) {
-    struct stat status;
-    if (fstat(file, &status)) return strerror(errno);
-    if (!S_ISREG(status.st_mode)) return "it is not a regular file";
-    size_t size = (size_t)status.st_size;
-    const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : "";
-    if (bytes == MAP_FAILED) return strerror(errno);
-    mapping->bytes = bytes;
-    mapping->size = size;
-    return NULL;
-}
-
-const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    int file = open(path, O_RDONLY | O_NONBLOCK); /* a named pipe would block */
-    if (file < 0) return strerror(errno);
-    const char *fault = fi__map_descriptor(file, mapping);
-    close(file);
-    return fault;
-}
-
-void fi__unmap_file(void *mapping) {
-    const fi__mapping *mapped = (const fi__mapping *)mapping;
-    if (mapped->size) munmap((void *)mapped->bytes, mapped->size);
-}
-
-const char *fi__real_path(fi__job *job, const char *path) {
-    return realpath(path, FI__NEW(job, char, FI__LONGEST_PATH));
-}
+static bool fi__is_separator(char c) { return c == '/' || c == FI__ON_SYSTEM('/', '\\'); }
+static bool fi__ends_drive(char c) { return c == ':' && FI__ON_SYSTEM(false, true); }
 
 const char *fi__folder_of(fi__job *job, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? fi__format(job, "%.*s", (int)FI__MAX(slash - path, 1), path) : ".";
+    int end = (int)strlen(path);
+    while (end && !fi__is_separator(path[end - 1])) end--;
+    if (!end) return *path && fi__ends_drive(path[1]) ? fi__format(job, "%.2s.", path) : ".";
+    bool is_root = end == 1 || fi__ends_drive(path[end - 2]);
+    return fi__format(job, "%.*s", is_root ? end : end - 1, path);
 }
 
-const char *fi__user_cache_folder(fi__job *job) {
-    const char *chosen = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (chosen && *chosen == '/') return chosen;
-    return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
-}
-
-void fi__make_private_folders(fi__job *job, const char *path) {
-    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
-        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
-}
-
-static bool fi__write_piece(int file, fi__mapping piece) {
-    for (size_t done = 0; done < piece.size;) {
-        ssize_t written = write(file, (const char *)piece.bytes + done, piece.size - done);
-        if (written < 0 && errno != EINTR) return false;
-        if (written > 0) done += (size_t)written;
+static void fi__add_matches(fi__job *job, fi__paths *found, const char *folder,
+                            const char *pattern) {
+    int length = (int)strcspn(pattern, "/");
+    const char *part = fi__format(job, "%.*s", length, pattern);
+    bool is_literal = !strchr(part, '*');
+    fi__paths names = {&part, 1, 1};
+    if (!is_literal) names = fi__list_folder(job, folder);
+    FI__EACH (const char *, name, names) {
+        if (!fi__matches(*name, part)) continue;
+        const char *path = fi__format(job, "%s/%s", folder, *name);
+        fi__file_facts facts;
+        if (pattern[length]) fi__add_matches(job, found, path, pattern + length + 1);
+        else if (!is_literal || fi__examine_file(path, &facts)) FI__PUSH(job, *found, path);
     }
-    return true;
 }
 
-const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
-                             bool is_durable) {
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
-    /* Renaming would put a file in the place of a device or a pipe. */
-    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
-    /* The process and the job's address make the name unique among writers. */
-    const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
-    int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC, exists ? old.st_mode & 0777 : 0666);
-    if (file < 0) return strerror(errno);
-    int fault = 0;
-    for (int i = 0; i < count && !fault; i++)
-        if (!fi__write_piece(file, pieces[i])) fault = errno;
-    if (!fault && is_durable && fsync(file)) fault = errno;
-    if (close(file) && !fault) fault = errno;
-    if (!fault && rename(draft, path)) fault = errno;
-    if (fault) remove(draft);
-    return fault ? strerror(fault) : NULL;
+fi__paths fi__find_files(fi__job *job, const char *folder, const char *pattern) {
+    fi__paths found = FI__ZERO;
+    fi__add_matches(job, &found, folder, pattern);
+    return found;
 }
 
-static void fi__unlock_folder(void *data) {
-    int folder = *(const int *)data;
-    if (folder < 0) return;
-    flock(folder, LOCK_UN); /* closing is not enough if a child process has inherited it */
-    close(folder);
+fi__paths fi__listed_paths(fi__job *job, const char *variable) {
+    const char *separator = FI__ON_SYSTEM(":", ";"), *rest = fi__variable(job, variable);
+    fi__paths paths = FI__ZERO;
+    while (rest && *(rest += strspn(rest, separator))) {
+        int length = (int)strcspn(rest, separator);
+        FI__PUSH(job, paths, fi__format(job, "%.*s", length, rest));
+        rest += length;
+    }
+    return paths;
 }
 
-void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
-    int *file = FI__NEW(job, int, 1);
-    *file = open(folder, O_RDONLY | O_NONBLOCK);
-    while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
-    fi__defer(job, cleanup, fi__unlock_folder, file);
+/* The file's name, and then numbers with a dot before each. */
+bool fi__is_draft_of(const char *name, const char *file) {
+    if (!fi__starts_with(name, file)) return false;
+    const char *numbers = name + strlen(file);
+    return fi__matches(numbers, ".*.*") && !numbers[strspn(numbers, ".0123456789abcdefABCDEFx")];
 }
 
-double fi__clock_ms(void) {
-    const int monotonic_clock = 1;
-    struct timespec now;
-    clock_gettime(monotonic_clock, &now);
-    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
-}
+/* ---- Threads ---- */
 
-void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
-
-bool fi__find_function(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
-void fi__mutex_init(fi__mutex *mutex) { pthread_mutex_init(mutex, NULL); }
-void fi__mutex_destroy(fi__mutex *mutex) { pthread_mutex_destroy(mutex); }
-void fi__mutex_lock(fi__mutex *mutex) { pthread_mutex_lock(mutex); }
-void fi__mutex_unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
+/* Compilers recurse deeply. */
+enum { FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
 
 void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
     fi__mutex_lock(mutex);
@@ -138,37 +69,37 @@ typedef struct fi__queue {
     void (*work)(void *data, int index);
     void *data;
     int next, count;
-    fi__mutex mutex;
+    fi__mutex *mutex;
 } fi__queue;
 
 /* Returns the index that it did, or -1 if none was left. */
 static int fi__work_once(fi__queue *queue) {
-    pthread_mutex_lock(&queue->mutex);
+    fi__mutex_lock(queue->mutex);
     int index = queue->next < queue->count ? queue->next++ : -1;
-    pthread_mutex_unlock(&queue->mutex);
+    fi__mutex_unlock(queue->mutex);
     if (index >= 0) queue->work(queue->data, index);
     return index;
 }
 
-static void *fi__work_until_done(void *queue) {
+static void fi__work_until_done(void *queue) {
     while (fi__work_once((fi__queue *)queue) >= 0) continue;
-    return NULL;
 }
 
 void fi__in_parallel(const fi__job *job, const char *stage, int count,
                      void (*work)(void *data, int index), void *data) {
-    fi__queue queue = {work, data, 0, count, PTHREAD_MUTEX_INITIALIZER};
-    pthread_t helpers[FI__MOST_THREADS];
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, FI__THREAD_STACK_BYTES); /* compilers recurse deeply */
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    int started = 0, wanted = (int)FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1;
-    while (started < wanted &&
-           !pthread_create(&helpers[started], &attributes, fi__work_until_done, &queue))
-        started++;
+    fi__mutex mutex;
+    fi__mutex_init(&mutex);
+    fi__queue queue = {work, data, 0, count, &mutex};
+    fi__thread helpers[FI__MOST_THREADS];
+    int started = 0, processors = fi__processor_count();
+    for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
+        helpers[started].work = fi__work_until_done;
+        helpers[started].data = &queue;
+        helpers[started].stack_bytes = FI__THREAD_STACK_BYTES;
+        if (!fi__start_thread(&helpers[started])) break;
+    }
     for (int index; (index = fi__work_once(&queue)) >= 0;) fi__progress(job, stage, index, count);
-    while (started) pthread_join(helpers[--started], NULL);
-    pthread_attr_destroy(&attributes);
+    while (started) fi__join_thread(&helpers[--started]);
+    fi__mutex_destroy(&mutex);
     fi__progress(job, stage, count, count);
 }

@@ -1,40 +1,89 @@
-/* All that the library asks of the operating system. */
+/* All that the library asks of the operating system. os_posix.c and os_windows.c each supply it,
+   and os.c has what they share. Paths are UTF-8, and may use `/` on any system. */
 #ifndef FI__OS_H
 #define FI__OS_H
 
 #include "base/job.h"
 
+#ifdef _WIN32
+#define FI__ON_SYSTEM(posix, windows) windows
+typedef void *fi__mutex, *fi__once, *fi__thread_handle;
+#else
 #include <pthread.h>
+#define FI__ON_SYSTEM(posix, windows) posix
+typedef pthread_mutex_t fi__mutex;
+typedef pthread_once_t fi__once;
+typedef pthread_t fi__thread_handle;
+#endif
+
+/* ---- Paths and the environment ---- */
+
+typedef FI__ARRAY(const char *) fi__paths;
+
+FI__LIB bool fi__is_absolute(const char *path);
+/* With every link followed and `/` between its parts, or NULL if there is no such file. */
+FI__LIB const char *fi__real_path(fi__job *job, const char *path);
+FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
+/* The names in a folder; none if it cannot be read. */
+FI__LIB fi__paths fi__list_folder(fi__job *job, const char *folder);
+/* The paths under `folder` that match `pattern`, each part of which may hold `*`. */
+FI__LIB fi__paths fi__find_files(fi__job *job, const char *folder, const char *pattern);
+
+FI__LIB const char *fi__variable(fi__job *job, const char *name); /* NULL if it is not set */
+/* The entries of a variable that is written as PATH is, less the empty ones. */
+FI__LIB fi__paths fi__listed_paths(fi__job *job, const char *variable);
+FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
+
+/* ---- Files. Those that return a string give NULL, or why they cannot. ---- */
 
 typedef struct fi__mapping {
     const void *bytes;
     size_t size;
 } fi__mapping;
 
-/* Maps a regular file. Returns NULL, or why it cannot. */
+typedef struct fi__file_facts {
+    bool is_regular; /* a link is not */
+    int64_t size;
+    int64_t touched; /* when it was last written or touched, as time() counts */
+} fi__file_facts;
+
+FI__LIB bool fi__examine_file(const char *path, fi__file_facts *facts); /* false if there is none */
+FI__LIB void fi__touch_file(const char *path);
+FI__LIB void fi__remove_file(const char *path);
+
+/* Maps a regular file. */
 FI__LIB const char *fi__map_file(const char *path, fi__mapping *mapping);
 FI__LIB void fi__unmap_file(void *mapping);
-/* With every link followed, or NULL if there is no such file. */
-FI__LIB const char *fi__real_path(fi__job *job, const char *path);
-FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
-FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
-/* Makes the missing folders on the way to a file, private to the user. */
-FI__LIB void fi__make_private_folders(fi__job *job, const char *path);
-/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power.
-   Returns NULL, or why it cannot. */
+/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power. */
 FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces,
                                      int count, bool is_durable);
+/* Whether a name is that of a draft, such as a writer leaves if it is killed. */
+FI__LIB bool fi__is_draft_of(const char *name, const char *file);
 /* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
 FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder);
 
-FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
+/* What is private is made for the user alone, and is refused if another user could have changed
+   it. Windows leaves both to the permissions that a folder inherits. */
+FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the way to a file */
+FI__LIB const char *fi__check_private_folder(const char *folder);      /* it may be missing */
+FI__LIB const char *fi__map_private_file(const char *path, fi__mapping *mapping);
+FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
+                                             const fi__mapping *pieces, int count);
 
-/* NULL if it is not there. It stays loaded. */
+/* ---- Libraries. They stay loaded. ---- */
+
+/* By its absolute path, or by its name on the system's search path. NULL if that fails. */
 FI__LIB void *fi__open_library(const char *name);
+FI__LIB const char *fi__library_fault(fi__job *job); /* why it has just failed */
+FI__LIB void *fi__loaded_library(const char *name);  /* NULL unless the process has it already */
+FI__LIB const char *fi__library_path(fi__job *job, void *library);
 /* Sets the function pointer at `function`, to NULL if the symbol is missing. */
 FI__LIB bool fi__find_function(void *library, const char *name, void *function);
 
-typedef pthread_mutex_t fi__mutex;
+/* ---- Time and threads ---- */
+
+FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
+
 FI__LIB void fi__mutex_init(fi__mutex *mutex);
 FI__LIB void fi__mutex_destroy(fi__mutex *mutex);
 FI__LIB void fi__mutex_lock(fi__mutex *mutex);
@@ -42,6 +91,19 @@ FI__LIB void fi__mutex_unlock(void *mutex);
 /* Held until `cleanup` is undone. */
 FI__LIB void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex);
 
+#define FI__NOT_YET FI__ON_SYSTEM(PTHREAD_ONCE_INIT, NULL) /* what a fi__once starts as */
+FI__LIB void fi__call_once(fi__once *once, void (*function)(void));
+
+typedef struct fi__thread {
+    void (*work)(void *data);
+    void *data;
+    size_t stack_bytes;
+    fi__thread_handle handle;
+} fi__thread;
+
+FI__LIB int fi__processor_count(void);
+FI__LIB bool fi__start_thread(fi__thread *thread); /* which stays in place until it is joined */
+FI__LIB void fi__join_thread(const fi__thread *thread);
 /* Calls `work` for each index below `count`, on all processors. `work` must not use the job. */
 FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
                              void (*work)(void *data, int index), void *data);

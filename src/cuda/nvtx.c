@@ -2,8 +2,6 @@
 
 #include "base/os.h"
 
-#include <stdlib.h>
-
 /* The numbers of NVTX 3's interface for tools. */
 enum {
     FI__NVTX_VERSION = 3,
@@ -50,9 +48,10 @@ static const void *fi__nvtx_export(uint32_t which) {
     return which == FI__NVTX_VERSION_EXPORT ? &version : NULL;
 }
 
-static void fi__attach_nvtx_tool(void) {
+static void fi__attach_nvtx_tool(fi__job *job, void *unused) {
+    (void)unused;
     const fi__nvtx_function *core = fi__nvtx_functions[FI__NVTX_CORE_MODULE];
-    const char *path = getenv("NVTX_INJECTION64_PATH");
+    const char *path = fi__variable(job, "NVTX_INJECTION64_PATH");
     void *tool = path && *path ? fi__open_library(path) : NULL;
     int (*attach)(const void *(*find_export)(uint32_t which));
     fi__nvtx_is_attached = tool && fi__find_function(tool, "InitializeInjectionNvtx2", &attach) &&
@@ -60,9 +59,14 @@ static void fi__attach_nvtx_tool(void) {
                            core[FI__NVTX_POP_RANGE];
 }
 
+static void fi__look_for_nvtx_tool(void) {
+    const fi_options defaults = FI__ZERO;
+    fi__attempt(&defaults, NULL, fi__attach_nvtx_tool, NULL);
+}
+
 bool fi__wants_ranges(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fi__attach_nvtx_tool);
+    static fi__once once = FI__NOT_YET;
+    fi__call_once(&once, fi__look_for_nvtx_tool);
     return fi__nvtx_is_attached;
 }
 

@@ -10,7 +10,7 @@ typedef struct fi__boxes {
 
 /* One axis of the boxes. Its values are [box, bin or 1, 1], in pixels. */
 typedef struct fi__box_axis {
-    fi__value near, far, bin;
+    fi__value lower, upper, bin;
     int64_t bin_count, size;
 } fi__box_axis;
 
@@ -67,8 +67,8 @@ static fi__bins fi__aligned_bins(fi__graph *g, const fi__onnx_call *call,
     const char *transform = "coordinate_transformation_mode";
     bool is_shifted = call->opset < 16 ? fi__attribute_is(call, transform, "half_pixel")
                                        : !fi__attribute_is(call, transform, "output_half_pixel");
-    fi__value start = fi__plus(g, axis->near, -0.5 * is_shifted);
-    fi__value extent = fi__sub(g, fi__plus(g, axis->far, -0.5 * is_shifted), start);
+    fi__value start = fi__plus(g, axis->lower, -0.5 * is_shifted);
+    fi__value extent = fi__sub(g, fi__plus(g, axis->upper, -0.5 * is_shifted), start);
     if (!is_shifted) extent = fi__with_scalar(g, FI__MAX, extent, 1);
     int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
     fi__value length = fi__over(g, extent, (double)axis->bin_count);
@@ -105,13 +105,13 @@ static fi__value fi__rounded_edge(fi__graph *g, fi__value edge) {
 static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
                                      const fi__box_axis *axis) {
     (void)call;
-    fi__value near = fi__rounded_edge(g, axis->near);
-    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, axis->far), near), 1);
+    fi__value lower = fi__rounded_edge(g, axis->lower);
+    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, axis->upper), lower), 1);
     fi__value length = fi__over(g, fi__with_scalar(g, FI__MAX, extent, 1), (double)axis->bin_count);
     fi__value start = fi__unary(g, FI__FLOOR, fi__mul(g, axis->bin, length));
     fi__value end = fi__unary(g, FI__CEIL, fi__mul(g, fi__plus(g, axis->bin, 1), length));
-    start = fi__clamp(g, fi__add(g, near, start), 0, (double)axis->size);
-    end = fi__clamp(g, fi__add(g, near, end), 0, (double)axis->size);
+    start = fi__clamp(g, fi__add(g, lower, start), 0, (double)axis->size);
+    end = fi__clamp(g, fi__add(g, lower, end), 0, (double)axis->size);
     fi__bins bins = {fi__plus(g, start, -0.5), fi__sub(g, end, start), fi__sub(g, end, start)};
     return bins;
 }

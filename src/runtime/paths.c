@@ -2,8 +2,9 @@
 
 static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
     const char *real_folder = fi__real_path(job, folder);
-    return real_folder && (fi__equal_strings(real_folder, "/") ||
-                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
+    if (!real_folder || !fi__starts_with(real_path, real_folder)) return false;
+    const char *rest = real_path + strlen(real_folder);
+    return rest[0] == '/' || rest[-1] == '/'; /* a root ends with its slash */
 }
 
 /* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */

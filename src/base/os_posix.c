@@ -1,0 +1,260 @@
+#include "base/os.h"
+
+#include "base/text.h"
+
+#ifndef _WIN32
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+#include <utime.h>
+
+/* Strict C hides these, and a feature macro would come too late after the user's own includes. */
+#ifndef __cplusplus
+extern char *realpath(const char *path, char *resolved);
+extern int lstat(const char *path, struct stat *status);
+extern int clock_gettime(int clock, struct timespec *time);
+extern int dlinfo(void *library, int request, void *answer);
+#endif
+#ifdef O_CLOEXEC
+#define FI__CLOSE_ON_EXEC O_CLOEXEC
+#else
+#define FI__CLOSE_ON_EXEC __O_CLOEXEC
+#endif
+
+enum { FI__LONGEST_PATH = 4096 };
+
+/* ---- Paths and the environment ---- */
+
+bool fi__is_absolute(const char *path) { return *path == '/'; }
+
+const char *fi__real_path(fi__job *job, const char *path) {
+    return realpath(path, FI__NEW(job, char, FI__LONGEST_PATH));
+}
+
+static void fi__close_listing(void *listing) { closedir((DIR *)listing); }
+
+fi__paths fi__list_folder(fi__job *job, const char *folder) {
+    fi__paths names = FI__ZERO;
+    DIR *listing = opendir(folder);
+    if (!listing) return names;
+    fi__cleanup opened;
+    fi__defer(job, &opened, fi__close_listing, listing);
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        FI__PUSH(job, names, fi__keep_string(job, &job->scratch, entry->d_name));
+    fi__undo(job);
+    return names;
+}
+
+const char *fi__variable(fi__job *job, const char *name) {
+    (void)job;
+    return getenv(name);
+}
+
+const char *fi__user_cache_folder(fi__job *job) {
+    const char *chosen = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen && fi__is_absolute(chosen)) return chosen;
+    return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
+}
+
+/* ---- Files ---- */
+
+bool fi__examine_file(const char *path, fi__file_facts *facts) {
+    struct stat status;
+    if (lstat(path, &status)) return false;
+    facts->is_regular = S_ISREG(status.st_mode);
+    facts->size = status.st_size;
+    facts->touched = status.st_mtime;
+    return true;
+}
+
+void fi__touch_file(const char *path) { utime(path, NULL); }
+void fi__remove_file(const char *path) { unlink(path); }
+
+static const char *fi__privacy_fault(const struct stat *status) {
+    if (status->st_uid != geteuid()) return "another user owns it";
+    return status->st_mode & (S_IWGRP | S_IWOTH) ? "other users can write to it" : NULL;
+}
+
+const char *fi__check_private_folder(const char *folder) {
+    struct stat status;
+    return stat(folder, &status) ? NULL : fi__privacy_fault(&status);
+}
+
+void fi__make_private_folders(fi__job *job, const char *path) {
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
+        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
+}
+
+static int fi__open_to_read(const char *path) {
+    return open(path, O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC); /* a named pipe would block */
+}
+
+static const char *fi__map_descriptor(int file, bool must_be_private, fi__mapping *mapping) {
+    struct stat status;
+    if (fstat(file, &status)) return strerror(errno);
+    if (!S_ISREG(status.st_mode)) return "it is not a regular file";
+    const char *fault = must_be_private ? fi__privacy_fault(&status) : NULL;
+    if (fault) return fault;
+    size_t size = (size_t)status.st_size;
+    const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : "";
+    if (bytes == MAP_FAILED) return strerror(errno);
+    mapping->bytes = bytes;
+    mapping->size = size;
+    return NULL;
+}
+
+static const char *fi__map_path(const char *path, bool must_be_private, fi__mapping *mapping) {
+    int file = fi__open_to_read(path);
+    if (file < 0) return strerror(errno);
+    const char *fault = fi__map_descriptor(file, must_be_private, mapping);
+    close(file);
+    return fault;
+}
+
+const char *fi__map_file(const char *path, fi__mapping *mapping) {
+    return fi__map_path(path, false, mapping);
+}
+
+const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
+    return fi__map_path(path, true, mapping);
+}
+
+void fi__unmap_file(void *mapping) {
+    const fi__mapping *mapped = (const fi__mapping *)mapping;
+    if (mapped->size) munmap((void *)mapped->bytes, mapped->size);
+}
+
+/* Writing past this limit raises a signal, which by default ends the process. */
+static bool fi__exceeds_file_limit(const fi__mapping *pieces, int count) {
+    size_t size = 0;
+    for (int i = 0; i < count; i++) size += pieces[i].size;
+    struct rlimit limit;
+    return !getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur;
+}
+
+static bool fi__write_piece(int file, fi__mapping piece) {
+    for (size_t done = 0; done < piece.size;) {
+        ssize_t written = write(file, (const char *)piece.bytes + done, piece.size - done);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) done += (size_t)written;
+    }
+    return true;
+}
+
+static const char *fi__write_and_rename(fi__job *job, const char *path, const fi__mapping *pieces,
+                                        int count, mode_t mode, bool is_durable) {
+    if (fi__exceeds_file_limit(pieces, count)) return strerror(EFBIG);
+    /* The process and the job's address make the name unique among living writers. */
+    const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
+    unlink(draft);
+    int file = open(draft, O_WRONLY | O_CREAT | O_EXCL | FI__CLOSE_ON_EXEC, mode);
+    if (file < 0) return strerror(errno);
+    int fault = 0;
+    for (int i = 0; i < count && !fault; i++)
+        if (!fi__write_piece(file, pieces[i])) fault = errno;
+    if (!fault && is_durable && fsync(file)) fault = errno;
+    if (close(file) && !fault) fault = errno;
+    if (!fault && rename(draft, path)) fault = errno;
+    if (fault) unlink(draft);
+    return fault ? strerror(fault) : NULL;
+}
+
+const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
+                             bool is_durable) {
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    /* Renaming would put a file in the place of a device or a pipe. */
+    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
+    return fi__write_and_rename(job, path, pieces, count, exists ? old.st_mode & 0777 : 0666,
+                                is_durable);
+}
+
+const char *fi__replace_private_file(fi__job *job, const char *path, const fi__mapping *pieces,
+                                     int count) {
+    return fi__write_and_rename(job, path, pieces, count, 0600, false);
+}
+
+static void fi__unlock_folder(void *data) {
+    int folder = *(const int *)data;
+    if (folder < 0) return;
+    flock(folder, LOCK_UN); /* closing is not enough if a forked process has inherited it */
+    close(folder);
+}
+
+void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
+    int *file = FI__NEW(job, int, 1);
+    *file = fi__open_to_read(folder);
+    while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
+    fi__defer(job, cleanup, fi__unlock_folder, file);
+}
+
+/* ---- Libraries ---- */
+
+void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
+void *fi__loaded_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD); }
+
+const char *fi__library_fault(fi__job *job) {
+    const char *fault = dlerror();
+    return fi__keep_string(job, &job->scratch, fault ? fault : "the loader gives no reason");
+}
+
+const char *fi__library_path(fi__job *job, void *library) {
+    const int link_map_request = 2;
+    const struct {
+        uintptr_t base;
+        const char *path;
+    } *link_map = NULL;
+    dlinfo(library, link_map_request, &link_map);
+    return fi__keep_string(job, &job->scratch, link_map ? link_map->path : "");
+}
+
+bool fi__find_function(void *library, const char *name, void *function) {
+    void *symbol = dlsym(library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+/* ---- Time and threads ---- */
+
+double fi__clock_ms(void) {
+    const int monotonic_clock = 1;
+    struct timespec now;
+    clock_gettime(monotonic_clock, &now);
+    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
+}
+
+void fi__mutex_init(fi__mutex *mutex) { pthread_mutex_init(mutex, NULL); }
+void fi__mutex_destroy(fi__mutex *mutex) { pthread_mutex_destroy(mutex); }
+void fi__mutex_lock(fi__mutex *mutex) { pthread_mutex_lock(mutex); }
+void fi__mutex_unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
+void fi__call_once(fi__once *once, void (*function)(void)) { pthread_once(once, function); }
+int fi__processor_count(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+
+static void *fi__run_thread(void *data) {
+    const fi__thread *thread = (const fi__thread *)data;
+    thread->work(thread->data);
+    return NULL;
+}
+
+bool fi__start_thread(fi__thread *thread) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, thread->stack_bytes);
+    int fault = pthread_create(&thread->handle, &attributes, fi__run_thread, thread);
+    pthread_attr_destroy(&attributes);
+    return !fault;
+}
+
+void fi__join_thread(const fi__thread *thread) { pthread_join(thread->handle, NULL); }
+
+#endif
