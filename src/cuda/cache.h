@@ -18,6 +18,8 @@ typedef struct fi__record {
 typedef struct fi__records {
     fi__arena *arena;
     fi__table by_key;
+    int64_t room_on_disk; /* the bytes that may be written before the cache is swept again */
+    bool distrusts_disk;  /* and has logged why */
 } fi__records;
 
 /* Copies the record, in place of any with its key. */

@@ -1,0 +1,8 @@
+# Programs that call the disk cache and the library search directly. The linker sends some calls
+# through their own __wrap_ functions, which stand in for a failing disk and for another machine.
+
+build/cache_calls: WRAPPED = open write readdir
+build/library_calls: WRAPPED = fi__open_library fi__find_files
+
+build/cache_calls build/library_calls: build/%: tests/environment/%.c $(SANITIZED_LIBRARY)
+	$(CC) $(SANITIZED_CFLAGS) -Isrc $^ $(WRAPPED:%=-Wl,--wrap=%) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
