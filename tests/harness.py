@@ -343,6 +343,7 @@ def cpu_device() -> Device:
 
 def emulated_device() -> Device:
     environment = {"FASTINFER_CACHE_DIR": str(emulator_cache()), "LD_LIBRARY_PATH": str(EMULATOR)}
+    environment["FASTINFER_CUDA_PATH"] = ""  # the user's own would come before the emulator
     return Device("emulator", BUILD / "fastinfer-sanitized", "sm_80", SANITIZED | environment)
 
 

@@ -132,11 +132,10 @@ def engine(emulator, run, tmp_path):
 
 
 def test_same_gpu_needs_no_nvrtc(emulator, run, engine, tmp_path):
-    (tmp_path / "libnvrtc.so.13").touch()  # the loader stops at the first file of a name
-    (tmp_path / "libnvrtc.so.12").touch()
+    (tmp_path / "libnvrtc.so.13").symlink_to(EMULATOR / "libcublasLt.so.13")  # found, but useless
     libraries = {"LD_LIBRARY_PATH": f"{tmp_path}:{EMULATOR}"}
     assert_close(run(emulator, engine, **libraries), oracle(product()))
-    assert "libnvrtc" in emulator.refusal(product(), **libraries)
+    assert "lacks nvrtc" in emulator.refusal(product(), **libraries)
 
 
 def test_other_gpu_starts_afresh_and_can_be_added(emulator, run, engine):
