@@ -124,6 +124,7 @@ include $(wildcard tools/*.mk tests/*/rules.mk)
 PYTEST = $(PYTHON) -m pytest -n auto
 
 test test-gpu memcheck: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,tests)
+test test-gpu: python/fastinfer/libfastinfer.so
 
 test:
 	$(PYTEST) $(PYTEST_ARGS)

@@ -1,0 +1,34 @@
+"""Runs ONNX models on NVIDIA GPUs, behind the interface of ONNX Runtime's InferenceSession."""
+
+from . import _c
+from ._c import Error
+from ._model import NodeArg
+from ._onnxruntime import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+)
+from ._profile import Launch, Profile
+from ._session import InferenceSession
+
+__version__ = _c.FI_VERSION
+__all__ = [
+    "Error",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "Launch",
+    "NodeArg",
+    "Profile",
+    "RunOptions",
+    "SessionOptions",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
+    "set_default_logger_severity",
+]

@@ -1,0 +1,135 @@
+"""The arrays that a run takes and returns. A family is those of one library on one device."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from . import _dlpack, _elements
+from ._c import FI_DEVICE_CPU, FI_MEMORY_DEVICE, FI_MEMORY_HOST
+from ._tensors import Form, View, array_at
+
+# A CUDA stream, or 0 to let the library make one; and an object that keeps it alive.
+Stream = tuple[int, Any]
+
+
+class Family:
+    """NumPy's arrays, and whatever can become one. Other families replace what they need to."""
+
+    # Among a run's inputs, the highest decides its stream and the family of its outputs.
+    precedence = 0
+    device = FI_DEVICE_CPU
+    output_memory = FI_MEMORY_HOST
+
+    def stream(self) -> Stream:
+        return 0, None
+
+    def view(self, array: Any, stream: int) -> View:
+        """Of a dense form of the array, which is ready for work on the stream."""
+        if not isinstance(array, np.ndarray):
+            array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.asarray(array)
+        if not (array.flags.c_contiguous and array.flags.aligned):
+            array = array.copy()
+        form = _elements.from_numpy(array.dtype), FI_MEMORY_HOST, array.shape
+        return form, array.ctypes.data, array
+
+    def empty(self, form: Form) -> View:
+        array = np.empty(form[2], _elements.to_numpy(form[0]))
+        return form, array.ctypes.data, array
+
+    def copy(self, form: Form, address: int) -> Any:
+        """The copy may still be under way on the family's stream."""
+        return array_at(address, form[2], _elements.to_numpy(form[0])).copy()
+
+
+class Foreign(Family):
+    """Another library's tensors on a GPU, which DLPack lets us read but not make."""
+
+    precedence = 2
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+
+    def stream(self) -> Stream:
+        return _dlpack.LEGACY_STREAM, None
+
+    def view(self, array: Any, stream: int) -> View:
+        capsule = array.__dlpack__(stream=stream)
+        if not _dlpack.is_dense(capsule):
+            raise ValueError(f"a {type(array).__name__} on a GPU must be contiguous")
+        return _dlpack.view(capsule)
+
+
+class CuPy(Family):
+    precedence = 3
+    output_memory = FI_MEMORY_DEVICE
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self._cupy = sys.modules["cupy"]
+
+    def stream(self) -> Stream:
+        stream = self._cupy.cuda.get_current_stream(self.device)
+        return stream.ptr or _dlpack.LEGACY_STREAM, stream
+
+    def view(self, array: Any, stream: int) -> View:
+        with self._cupy.cuda.Device(self.device):
+            dense = array if array.flags.c_contiguous else array.copy()
+            return _dlpack.view(dense.__dlpack__(stream=stream))
+
+    def empty(self, form: Form) -> View:
+        with self._cupy.cuda.Device(self.device):
+            array = self._cupy.empty(form[2], _elements.to_numpy(form[0]))
+        return form, array.data.ptr, array
+
+    def copy(self, form: Form, address: int) -> Any:
+        with self._cupy.cuda.Device(self.device):
+            return self._cupy.from_dlpack(_dlpack.Loan(form, address, self.device)).copy()
+
+
+class Torch(Family):
+    def __init__(self, device: Any) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"fastinfer cannot use a tensor on {device}")
+        self._torch, self._torch_device = sys.modules["torch"], device
+        self.precedence = 1
+        if device.type == "cuda":
+            self.precedence, self.device, self.output_memory = 4, device.index, FI_MEMORY_DEVICE
+
+    def stream(self) -> Stream:
+        if self.device == FI_DEVICE_CPU:
+            return super().stream()
+        # As Triton does: torch.cuda.current_stream builds an object, which takes microseconds.
+        return self._torch._C._cuda_getCurrentRawStream(self.device) or _dlpack.LEGACY_STREAM, None
+
+    def view(self, array: Any, stream: int) -> View:
+        # On a GPU no family precedes this one, so the stream is PyTorch's own.
+        return _dlpack.view(self._torch.to_dlpack(array.contiguous()))
+
+    def empty(self, form: Form) -> View:
+        dtype = getattr(self._torch, _elements.ELEMENTS[form[0]].name)
+        tensor = self._torch.empty(form[2], dtype=dtype, device=self._torch_device)
+        return form, tensor.data_ptr(), tensor
+
+    def copy(self, form: Form, address: int) -> Any:
+        return self._torch.from_dlpack(_dlpack.Loan(form, address, self.device)).clone()
+
+
+NUMPY = Family()
+_foreign_on, _cupy_on, _torch_on = map(functools.cache, (Foreign, CuPy, Torch))
+
+
+def family_of(array: Any) -> Family:
+    """Imports nothing: a program that holds a library's array has already done so."""
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _torch_on(array.device)
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return _cupy_on(array.device.id)
+    if hasattr(array, "__dlpack_device__"):
+        device_type, device = array.__dlpack_device__()
+        if device_type in _dlpack.ON_GPU:
+            return _foreign_on(device)
+    return NUMPY

@@ -1,0 +1,53 @@
+"""An fi_model, and what it declares."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from . import _c
+from ._elements import ELEMENTS
+
+
+@dataclass
+class NodeArg:
+    """An input or output, as the model declares it."""
+
+    name: str
+    type: str  # such as "tensor(float)"
+    shape: list[int | str | None]  # a size that may vary is its symbol, or None if it has none
+
+
+def node_arg(info: _c.fi_tensor_info) -> NodeArg:
+    element = ELEMENTS[info.type].onnx_name if info.type else "undefined"
+    shape = [
+        info.shape[axis] if info.shape[axis] >= 0 else _c.text(info.symbols[axis]) or None
+        for axis in range(info.rank)
+    ]
+    return NodeArg(_c.text(info.name), f"tensor({element})", shape)
+
+
+def free_with(owner: object, free: Callable[[int], Any], handle: int, needed: object) -> None:
+    """Frees the handle once its owner has gone, and keeps `needed` alive until after that."""
+    finalizer = weakref.finalize(owner, lambda _: free(handle), needed)
+    finalizer.atexit = False  # a daemon thread may be in the middle of a run
+
+
+class Model:
+    def __init__(self, source: str | os.PathLike | bytes, options: _c.fi_options) -> None:
+        if isinstance(source, bytes):
+            self.handle = _c.call(_c.load_memory, source, len(source), options)
+        else:
+            self.handle = _c.call(_c.load_file, _c.path(source), options)
+        free_with(self, _c.model_free, self.handle, source)
+        self.device: int = options.device
+        self.inputs: list[_c.fi_tensor_info] = [
+            _c.input_info(self.handle, index)[0] for index in range(_c.input_count(self.handle))
+        ]
+        self.outputs: list[_c.fi_tensor_info] = [
+            _c.output_info(self.handle, index)[0] for index in range(_c.output_count(self.handle))
+        ]
+
+    def node_name(self, index: int) -> str:
+        return _c.text(_c.node(self.handle, index)[0].name)

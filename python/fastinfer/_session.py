@@ -1,0 +1,144 @@
+"""InferenceSession: checks a call's arguments, and hands it to one of the model's contexts."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _c, _elements, _onnxruntime, _profile
+from ._contexts import Context, Contexts
+from ._families import NUMPY, Family, family_of
+from ._model import Model, NodeArg, node_arg
+from ._onnxruntime import Precision, Provider
+from ._runner import Runner
+from ._tensors import View
+
+Path = str | os.PathLike[str]
+
+
+def _device_number(device: int | str) -> int:
+    if device == "cpu":
+        return _c.FI_DEVICE_CPU
+    if isinstance(device, str) or operator.index(device) not in range(2**31):
+        raise ValueError(f'device must be the number of a GPU, or "cpu", not {device!r}')
+    return device
+
+
+def _device_text(device: int) -> str:
+    return "the CPU" if device == _c.FI_DEVICE_CPU else f"GPU {device}"
+
+
+def _precision_number(precision: str) -> int:
+    if precision not in _c.PRECISIONS:
+        raise ValueError(f"precision must be one of {_c.PRECISIONS}, not {precision!r}")
+    return _c.PRECISIONS.index(precision)
+
+
+class InferenceSession:
+    """An ONNX model or an engine, loaded on one device. Any number of threads may call it."""
+
+    def __init__(
+        self,
+        path_or_bytes: Path | bytes,
+        sess_options: object = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        device: int | Literal["cpu"] | None = None,
+        precision: Precision | None = None,
+        tuning: bool = True,
+        seed: int = 0,
+        cache_dir: Path | None = None,
+        data_dir: Path | None = None,
+        disabled_optimizers: object = None,
+        enable_fallback: object = None,
+    ) -> None:
+        """`device` and `precision` prevail over what the providers say; the default is GPU 0.
+
+        `sess_options`, `disabled_optimizers` and `enable_fallback` are ONNX Runtime's, and ignored.
+        """
+        implied_device, implied_precision = _onnxruntime.settings_of(
+            providers or (), provider_options or ()
+        )
+        options = _c.fi_options(
+            device=_device_number(implied_device if device is None else device),
+            precision=_precision_number(implied_precision if precision is None else precision),
+            no_tuning=not tuning,
+            cache_dir=None if cache_dir is None else _c.path(cache_dir),
+            data_dir=None if data_dir is None else _c.path(data_dir),
+        )
+        self._model = model = Model(path_or_bytes, options)
+        self._contexts, self._runner = Contexts(model, seed), Runner(model)
+        self._input_types = {_c.text(info.name): info.type for info in model.inputs}
+        self._output_positions = {_c.text(info.name): i for i, info in enumerate(model.outputs)}
+        self._every_output = tuple(range(len(model.outputs)))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [node_arg(info) for info in self._model.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [node_arg(info) for info in self._model.outputs]
+
+    def get_providers(self) -> list[str]:
+        is_on_cpu = self._model.device == _c.FI_DEVICE_CPU
+        return [_onnxruntime.CPU_PROVIDER if is_on_cpu else _onnxruntime.CUDA_PROVIDER]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """Runs the model, waits for it, and returns the named outputs, or all of them for None.
+
+        They are new NumPy arrays, or tensors of PyTorch or CuPy if such were given.
+        """
+        wanted = self._positions_of(output_names) if output_names else self._every_output
+        context, inputs, family = self._begin(input_feed)
+        try:
+            return self._runner.run(context.handle, inputs, wanted, family)
+        finally:
+            context.lock.release()
+
+    def profile(self, input_feed: Mapping[str, Any], *, seconds: float = 1.0) -> _profile.Profile:
+        """Times whole runs for that long, and then each launch."""
+        context, inputs, _ = self._begin(input_feed)
+        try:
+            return _profile.measure(self._model, context.handle, inputs, seconds)
+        finally:
+            context.lock.release()
+
+    def save_engine(self, path: Path) -> None:
+        """Writes the model with the kernels and tuning so far, as a file that a session loads."""
+        _c.call(_c.save_engine, self._model.handle, _c.path(path))
+
+    def _positions_of(self, output_names: Sequence[str]) -> tuple[int, ...]:
+        try:
+            return tuple([self._output_positions[name] for name in output_names])
+        except KeyError:
+            known = list(self._output_positions)
+            raise ValueError(f"the model's outputs are {known}, not {output_names!r}") from None
+
+    def _begin(self, feed: Mapping[str, Any]) -> tuple[Context, list[View], Family]:
+        """Returns a context for the caller to release, the inputs, and the family that leads."""
+        if feed.keys() != self._input_types.keys():
+            raise ValueError(f"the model's inputs are {list(self._input_types)}, not {list(feed)}")
+        arrays, leader = [], NUMPY
+        for name, element in self._input_types.items():
+            array = feed[name]
+            if isinstance(array, list):
+                array = np.array(array, _elements.to_numpy(element))
+            family = family_of(array)
+            if family.device not in (_c.FI_DEVICE_CPU, self._model.device):
+                raise ValueError(
+                    f'input "{name}" is on {_device_text(family.device)}, but the session is on '
+                    f"{_device_text(self._model.device)}"
+                )
+            if family.precedence > leader.precedence:
+                leader = family
+            arrays.append((family, array))
+        stream = leader.stream()
+        inputs = [family.view(array, stream[0]) for family, array in arrays]
+        return self._contexts.acquire(stream), inputs, leader

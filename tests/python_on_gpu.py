@@ -1,0 +1,160 @@
+"""The Python package on a GPU. test_python.py runs this file, in a process set up for one."""
+
+import gc
+import os
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import fastinfer
+import mock_cupy as cupy
+import numpy as np
+import pytest
+from fastinfer import _c, _contexts
+from harness import Model, assert_close, serialized
+
+X = np.arange(-4, 4, dtype=np.float32).reshape(2, 4)
+
+os.environ.pop("LD_PRELOAD", None)  # the emulator's compiler is slow under the sanitizer
+
+
+@pytest.fixture(autouse=True)
+def mocked_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    with cupy.primary_context():
+        yield
+        cupy.exported.clear()
+        gc.collect()
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """Those of the tensors in each fi_run, with None for an output that the context lends."""
+    runs, run = [], _c.run
+
+    def spy(context, inputs, input_count, outputs, *rest):
+        runs.append([tensor.data for tensor in [*inputs, *outputs]])
+        return run(context, inputs, input_count, outputs, *rest)
+
+    monkeypatch.setattr(_c, "run", spy)
+    return runs
+
+
+def difference(**options):
+    model = Model()
+    x, y = (model.input(X, name, ["rows", "columns"]) for name in "xy")
+    model.output(model.node("Sub", x, y, name="difference"))
+    return fastinfer.InferenceSession(serialized(model), **options)
+
+
+class Foreign:
+    """A tensor of a library that the package does not know."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_threads_with_numpy_arrays():
+    session = difference()
+    with ThreadPoolExecutor(3) as pool:
+        outputs = pool.map(lambda i: session.run(None, {"x": i * X, "y": X})[0], range(20))
+    for i, output in enumerate(outputs):
+        assert_close(output, (i - 1) * X)
+
+
+def test_repeated_shape_is_read_and_written_in_place(addresses):
+    session, y = difference(), cupy.asarray(X)
+    inputs = [cupy.asarray(i * X) for i in range(4)]
+    outputs = [session.run(None, {"x": x, "y": y})[0] for x in inputs]
+    del session
+    for i, (x, output) in enumerate(zip(inputs, outputs, strict=True)):
+        assert addresses[i] == [x.data.ptr, y.data.ptr, output.data.ptr if i else None]
+        assert_close(output.get(), (i - 1) * X)
+
+
+def test_runs_follow_the_current_stream_and_end_before_returning():
+    session = difference()
+    for i, stream in enumerate([cupy.Stream(), cupy.Stream()] * 3):
+        with stream:
+            x = cupy.asarray(i * X)
+            (output,) = session.run(None, {"x": x, "y": X})
+        assert x.streams_made_to_wait == []
+        assert_close(output.get(), (i - 1) * X)
+
+
+def test_only_the_latest_streams_are_kept():
+    session, streams = difference(), weakref.WeakSet()
+    for _ in range(_contexts.MOST_STREAMS + 3):
+        with cupy.Stream() as stream:
+            streams.add(stream)
+            session.run(None, {"x": cupy.asarray(X), "y": X})
+    assert len(streams) == _contexts.MOST_STREAMS
+
+
+@pytest.mark.parametrize("host", [X.T, X[:0]], ids=["transposed", "empty"])
+def test_odd_tensors(host):
+    session, x = difference(), cupy.asarray(host.T).T
+    for _ in range(2):
+        assert_close(session.run(None, {"x": x, "y": -host})[0].get(), 2 * host)
+
+
+def test_other_libraries_are_told_the_stream(addresses):
+    with cupy.Stream():
+        x = cupy.asarray(3 * X)
+        (output,) = difference().run(None, {"x": Foreign(x), "y": X})
+    assert x.streams_made_to_wait == [cupy.LEGACY] and addresses[0][0] == x.data.ptr
+    assert_close(output, 2 * X)
+    with pytest.raises(ValueError, match="must be contiguous"):
+        difference().run(None, {"x": Foreign(x.T), "y": X.T})
+
+
+def test_tensor_on_another_device():
+    x = cupy.asarray(X)
+    with pytest.raises(ValueError, match='"y" is on GPU 0, but the session is on the CPU'):
+        difference(device="cpu").run(None, {"x": X, "y": x})
+    x.device.id = 1
+    with pytest.raises(ValueError, match='"x" is on GPU 1, but the session is on GPU 0'):
+        difference().run(None, {"x": x, "y": X})
+
+
+def test_shape_that_depends_on_values_runs_twice_only_once(addresses):
+    model = Model()
+    x, size = model.input(X[0], "x"), model.input([1, 4], "size")
+    model.output(model.node("Expand", x, size))
+    session, x = fastinfer.InferenceSession(serialized(model)), cupy.asarray(X[0])
+    heights = [2, 2, 3, 2, 3]
+    for height in heights:
+        (output,) = session.run(None, {"x": x, "size": [height, 4]})
+        assert_close(output.get(), X[[0] * height])
+    assert len(addresses) == len(heights) + 1
+
+
+def test_bad_index_is_raised_by_its_own_run(addresses):
+    model = Model()
+    model.output(model.node("Gather", X, model.input([0], "index"), name="lookup"))
+    session = fastinfer.InferenceSession(serialized(model))
+    session.run(None, {"index": cupy.asarray([0])})
+    with pytest.raises(fastinfer.Error, match="lookup"):
+        session.run(None, {"index": cupy.asarray([2])})
+    (output,) = session.run(None, {"index": cupy.asarray([1])})
+    assert_close(output.get(), X[1:])
+    assert addresses[-1][-1] == output.data.ptr
+
+
+def test_engine_holds_its_kernels(tmp_path):
+    engine, cache, feed = tmp_path / "model.engine", tmp_path / "cache", {"x": 3 * X, "y": X}
+    session = difference()
+    session.run(None, feed)
+    session.save_engine(engine)
+    for source in engine, engine.read_bytes():
+        assert_close(fastinfer.InferenceSession(source, cache_dir=cache).run(None, feed)[0], 2 * X)
+    assert not list(cache.rglob("*"))
+    difference(cache_dir=cache).run(None, feed)
+    assert list(cache.rglob("*"))
+
+
+def test_profile_of_tensors_on_the_gpu():
+    x = cupy.asarray(X)
+    (launch,) = difference().profile({"x": x, "y": x}, seconds=0.001).launches
+    assert (launch.name, launch.nodes, launch.bytes) == ("Sub", ["difference"], 3 * X.nbytes)
+    assert launch.median_ms > launch.memory_limit_ms > 0

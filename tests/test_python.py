@@ -1,0 +1,309 @@
+"""The Python package: here on the CPU reference, and through python_on_gpu.py on a GPU."""
+
+import ctypes
+import gc
+import pickle
+import re
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import fastinfer
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from fastinfer import _c, _elements
+from harness import ROOT, Model, assert_close, oracle, serialized
+from onnx import TensorProto, helper
+
+CLASSIFIER = ROOT / "examples/classifier.onnx"
+IMAGE = {"image": np.random.default_rng(0).random((1, 3, 96, 96), np.float32)}
+X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
+
+
+def on_cpu(model, **options):
+    return fastinfer.InferenceSession(serialized(model), device="cpu", **options)
+
+
+def unary(operator, x=X, shape=("rows", None), **attributes):
+    model = Model(opset=23)
+    model.output(model.node(operator, model.input(x, "x", shape), name="y", **attributes))
+    return model
+
+
+def sum_and_product():
+    model = Model()
+    x, y = model.input(X, "x", ["rows", 3]), model.input(X + 1, "y", ["rows", 3])
+    model.output(model.node("Add", x, y, name="sum"), model.node("Mul", x, y, name="product"))
+    return model
+
+
+def test_on_a_gpu(gpu):
+    environment = {}
+    if not gpu.is_real:
+        # The emulator's kernels need the sanitizers' runtimes, which must be loaded first.
+        environment["LD_PRELOAD"] = " ".join(
+            subprocess.getoutput(f"g++ -print-file-name=lib{name}.so") for name in ("asan", "ubsan")
+        )
+        environment["ASAN_OPTIONS"] = gpu.environment["ASAN_OPTIONS"] + ":detect_leaks=0"
+    command = sys.executable, "-m", "pytest", "-q", ROOT / "tests/python_on_gpu.py"
+    assert gpu.execute(*command, **environment).returncode == 0, gpu.log
+
+
+# ---- The declarations ----
+
+
+def test_declarations_match_the_header():
+    claims = [f"{name} == {value}" for name, value in vars(_c).items() if is_number(name, value)]
+    claims += [f"FI_PRECISION_{name.upper()} == {i}" for i, name in enumerate(_c.PRECISIONS)]
+    claims += [f"FI_ERROR_{name.upper()} == {i}" for i, name in enumerate(_c.STATUSES) if i]
+    header = (ROOT / "src/api.h").read_text()
+    for name in filter(re.compile("fi_").match, vars(_c)):
+        struct = getattr(_c, name)
+        claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
+        for field, field_type in struct._fields_:
+            member, is_real = f"(({name} *)0)->{field}", int(field_type is ctypes.c_double)
+            claims.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
+            claims.append(f"sizeof {member} == {ctypes.sizeof(field_type)}")
+            claims.append(f"_Generic({member}, double: 1, default: 0) == {is_real}")
+    source = header + "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
+    command = ["cc", "-fsyntax-only", "-xc", "-"]
+    assert subprocess.run(command, input=source, capture_output=True, text=True).stderr == ""
+    assert f'FI_VERSION "{fastinfer.__version__}"' in header
+    assert len(_c.STATUSES) == len(set(re.findall(r"FI_ERROR_\w+", header))) + 1
+    types = re.search(r"enum fi_type \{(.*?)\}", header, re.S)[1]
+    assert [0, *_elements.ELEMENTS] == [int(code) for code in re.findall(r"= (\d+)", types)]
+
+
+def is_number(name, value):
+    return name.startswith("FI_") and isinstance(value, int)
+
+
+@pytest.mark.parametrize("element", _elements.ELEMENTS)
+def test_every_type_passes_through(element):
+    x = np.array([[0, 1], [1, 1]]).astype(helper.tensor_dtype_to_np_dtype(element))
+    session = on_cpu(unary("Transpose", x))
+    assert session.get_inputs()[0].type == f"tensor({TensorProto.DataType.Name(element).lower()})"
+    for _ in range(2):
+        assert_close(session.run(None, {"x": x})[0], x.T, 0, 0)
+
+
+# ---- As ONNX Runtime ----
+
+
+def ordinary_program(ort):
+    ort.set_default_logger_severity(3)
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(CLASSIFIER, options, providers=["CPUExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    names = [output.name for output in session.get_outputs()]
+    return session.run(output_names=names, input_feed=IMAGE, run_options=ort.RunOptions())[0]
+
+
+def test_ordinary_program():
+    assert_close(ordinary_program(fastinfer), ordinary_program(onnxruntime))
+
+
+def test_inputs_and_outputs_are_described_alike():
+    model = sum_and_product()
+    model.output(model.node("Not", model.input(np.array([[True]]), "unnamed", [None, 1])))
+    model.output(model.node("Neg", model.input(np.int64(1), "scalar")))
+
+    def described(session):
+        return [(x.name, x.type, x.shape) for x in session.get_inputs() + session.get_outputs()]
+
+    assert described(on_cpu(model)) == described(onnxruntime.InferenceSession(serialized(model)))
+
+
+@pytest.mark.parametrize(
+    ("providers", "options", "settings"),
+    [
+        ([], [], (0, "default")),
+        (["CPUExecutionProvider"], [], ("cpu", "default")),
+        (["CPUExecutionProvider", "CUDAExecutionProvider"], [], (0, "default")),
+        (["CoreMLExecutionProvider", "CPUExecutionProvider"], [], (0, "default")),
+        (["CUDAExecutionProvider"], [{"device_id": "2", "use_tf32": 0}], (2, "exact")),
+        ([("TensorrtExecutionProvider", {"trt_fp16_enable": True})], [], (0, "fp16")),
+        ([("TensorrtExecutionProvider", {"trt_fp16_enable": "0"})], [], (0, "default")),
+    ],
+)
+def test_providers(providers, options, settings):
+    assert fastinfer._onnxruntime.settings_of(providers, options) == settings
+
+
+def test_missing_gpu_is_no_reason_to_use_the_cpu():
+    providers = [("CUDAExecutionProvider", {"device_id": 99}), "CPUExecutionProvider"]
+    with pytest.raises(fastinfer.Error) as caught:
+        fastinfer.InferenceSession(CLASSIFIER, providers=providers)
+    assert caught.value.status == "no_gpu"
+    assert fastinfer.InferenceSession(CLASSIFIER, providers=providers, device="cpu").run([], IMAGE)
+
+
+# ---- Runs ----
+
+
+@pytest.mark.parametrize("names", [None, [], ["product"], ["product", "sum", "product"]])
+def test_outputs_are_chosen_by_name(names):
+    model = sum_and_product()
+    session, expected = on_cpu(model), oracle(model)
+    for _ in range(2):
+        outputs = session.run(names, dict(reversed(model.feeds.items())))
+        np.testing.assert_array_equal(outputs, [expected[name] for name in names or expected])
+
+
+def test_outputs_outlive_later_runs_and_the_session():
+    session = on_cpu(unary("Neg"))
+    inputs = [np.full((rows, 3), i, np.float32) for i, rows in enumerate([2, 2, 2, 0, 0, 900, 2])]
+    outputs = [session.run(None, {"x": x})[0] for x in inputs]
+    del session
+    for x, y in zip(inputs, outputs, strict=True):
+        assert y.flags.owndata and y.flags.writeable
+        assert_close(y, -x)
+
+
+@pytest.mark.parametrize("counts", [[3, 3, 1, 3], [1, 1, 3, 0], [0, 0, 2]])
+def test_shapes_that_depend_on_values(counts):
+    session = on_cpu(unary("NonZero"))
+    for count in counts:
+        x = np.float32([np.arange(4) < count])
+        assert_close(session.run(None, {"x": x})[0], np.array(x.nonzero()))
+
+
+class OnlyDLPack:
+    __dlpack__, __dlpack_device__ = X.T.__dlpack__, X.T.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    ("given", "dense"),
+    [
+        (X.T, X.T),
+        (X[::-1, ::2], X[::-1, ::2]),
+        (np.broadcast_to(X[0], (2, 3)), X[[0, 0]]),
+        (np.frombuffer(b"." + X.tobytes(), np.float32, offset=1).reshape(2, 3), X),
+        (X.tolist(), X),
+        (OnlyDLPack(), X.T),
+    ],
+    ids=["transposed", "strided", "broadcast", "misaligned", "list", "dlpack"],
+)
+def test_inputs_in_any_layout(given, dense):
+    assert_close(on_cpu(unary("Neg")).run(None, {"x": given})[0], -dense)
+
+
+def test_scalars_keep_their_rank():
+    session = on_cpu(unary("Neg", np.int64(0), shape=[]))
+    for x in np.int64(3), np.array(3), 3:
+        assert_close(session.run(None, {"x": x})[0], np.array(-3))
+
+
+def test_seed():
+    def draws(seed):
+        session = on_cpu(unary("RandomUniformLike"), seed=seed)
+        return [session.run(None, {"x": X})[0].tolist() for _ in range(2)]
+
+    assert draws(1) == draws(1) != draws(2)
+    assert draws(1)[0] != draws(1)[1]
+
+
+def test_profile():
+    profile = on_cpu(sum_and_product()).profile(sum_and_product().feeds, seconds=0.01)
+    assert [(launch.name, launch.nodes) for launch in profile.launches] == [
+        ("Add", ["sum"]),
+        ("Mul", ["product"]),
+    ]
+    assert profile.device == "CPU reference" and profile.median_ms > 0
+    assert sum(launch.share for launch in profile.launches) == pytest.approx(1)
+
+
+def test_bytes_are_kept_and_may_name_external_weights(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(onnx.load(CLASSIFIER), path, save_as_external_data=True)
+    session = fastinfer.InferenceSession(path.read_bytes(), device="cpu", data_dir=tmp_path)
+    _litter = [bytes([0xFF]) * path.stat().st_size for _ in range(10)]
+    assert_close(session.run(None, IMAGE)[0], oracle(CLASSIFIER, IMAGE)["logits"])
+
+
+def test_session_in_a_cycle_frees_its_contexts_before_its_model(monkeypatch):
+    freed = []
+    monkeypatch.setattr(_c, "model_free", lambda _: freed.append("model"))
+    monkeypatch.setattr(_c, "context_free", lambda _: freed.append("context"))
+    session = on_cpu(unary("Neg"))
+    session.run(None, {"x": X})
+    session.itself = session
+    del session
+    gc.collect()
+    assert freed == ["context", "model"]
+
+
+# ---- Threads ----
+
+
+def test_threads_share_a_session():
+    session = on_cpu(unary("Neg"))
+    inputs = [np.full((1 + i % 3, 20_000), i, np.float32) for i in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = pool.map(lambda x: session.run(None, {"x": x})[0], inputs)
+    assert all(np.array_equal(y, -x) for x, y in zip(inputs, outputs, strict=True))
+
+
+def test_a_run_releases_the_gil():
+    session, ticks = on_cpu(CLASSIFIER), 0
+    worker = threading.Thread(target=session.run, args=(None, IMAGE))
+    worker.start()
+    while worker.is_alive():
+        ticks += 1
+        time.sleep(1e-4)
+    assert ticks > 20
+
+
+# ---- Errors ----
+
+
+@pytest.mark.parametrize(
+    ("names", "feed", "kind", "message"),
+    [
+        (None, {}, ValueError, r"inputs are \['x'\], not \[\]"),
+        (None, {"x": X, "z": X}, ValueError, r"not \['x', 'z'\]"),
+        (["z"], {"x": X}, ValueError, r"outputs are \['y'\], not \['z'\]"),
+        (None, {"x": X.astype(np.float64)}, fastinfer.Error, 'input "x".*float64'),
+        (None, {"x": X.astype(">f4")}, TypeError, "no type like >f4"),
+        (None, {"x": None}, TypeError, "no type like object"),
+        (None, {"x": X[0]}, fastinfer.Error, 'input "x"'),
+        (None, {"x": np.ones([1] * 30, np.float32)}, fastinfer.Error, 'input "x"'),
+    ],
+)
+def test_bad_call_leaves_the_session_usable(names, feed, kind, message):
+    session = on_cpu(unary("Neg"))
+    with pytest.raises(kind, match=message):
+        session.run(names, feed)
+    assert_close(session.run(None, {"x": X})[0], -X)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "kind", "message"),
+    [
+        ("missing.onnx", {}, fastinfer.Error, "missing.onnx: No such file"),
+        (f"{CLASSIFIER}\0", {}, ValueError, "null character"),
+        (CLASSIFIER, {"device": -1}, ValueError, "not -1"),
+        (CLASSIFIER, {"device": "tpu"}, ValueError, "not 'tpu'"),
+        (CLASSIFIER, {"precision": "int8"}, ValueError, "fp16.*not 'int8'"),
+        (CLASSIFIER, {"precison": "fp16"}, TypeError, "precison"),
+        (CLASSIFIER, {"providers": "CPUExecutionProvider"}, TypeError, "must be a list"),
+    ],
+)
+def test_bad_session(source, options, kind, message):
+    with pytest.raises(kind, match=message):
+        fastinfer.InferenceSession(source, **{"device": "cpu", **options})
+
+
+def test_error_crosses_processes():
+    with pytest.raises(fastinfer.Error) as caught:
+        on_cpu(b"not a model")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (copy.status, str(copy)) == ("model", str(caught.value))

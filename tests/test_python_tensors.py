@@ -1,0 +1,100 @@
+"""The Python package with the real PyTorch and CuPy, where they are installed."""
+
+import fastinfer
+import numpy as np
+import pytest
+from harness import BFLOAT16, BUILD, Model, assert_close, serialized
+
+X = np.arange(-4, 4, dtype=np.float32).reshape(2, 4)
+BUSY_CYCLES = 200_000_000  # far longer than a run takes to start
+
+on_each_device = pytest.mark.parametrize(
+    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)]
+)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="needs PyTorch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy", reason="needs CuPy")
+
+
+def session_of(operator, place="cuda", dtype=np.float32, names="x"):
+    model = Model()
+    inputs = [model.input(X.astype(dtype), name, ["rows", "columns"]) for name in names]
+    model.output(model.node(operator, *inputs))
+    device, cache = "cpu" if place == "cpu" else 0, BUILD / "test-cache/gpu"
+    return fastinfer.InferenceSession(serialized(model), device=device, cache_dir=cache)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16, np.int64, np.bool_])
+def test_torch_types(torch, place, dtype):
+    session = session_of("Transpose", place, dtype)
+    x = torch.tensor(X, device=place).to(getattr(torch, np.dtype(dtype).name))
+    inputs = [x, x.flip(0), x.T, x.T, x[:, 1:], x[1:], x[:0], x[:0]]
+    outputs = [session.run(None, {"x": x})[0] for x in inputs]
+    del session
+    for x, y in zip(inputs, outputs, strict=True):
+        torch.testing.assert_close(y, x.T, rtol=0, atol=0)
+
+
+@on_each_device
+def test_torch_parameters_and_shapes_that_depend_on_values(torch, place):
+    session = session_of("NonZero", place)
+    for least in 1, 1, -2, 9:
+        x = torch.nn.Parameter(torch.tensor(np.float32(least < X), device=place))
+        torch.testing.assert_close(session.run(None, {"x": x})[0], x.nonzero().T)
+
+
+def test_torch_tensor_with_no_data(torch):
+    with pytest.raises(ValueError, match="on meta"):
+        session_of("Neg", "cpu").run(None, {"x": torch.empty(2, 4, device="meta")})
+
+
+@pytest.mark.real_gpu
+def test_torch_tensors_are_not_copied(torch):
+    session, x = session_of("Neg"), torch.tensor(X, device="cuda")
+    session.run(None, {"x": x})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        session.run(None, {"x": x})
+    work = [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+    assert len(work) == 1 and "memcpy" not in work[0].lower(), work
+
+
+@pytest.mark.real_gpu
+def test_run_waits_for_torchs_current_stream(torch):
+    session, x = session_of("Neg"), torch.zeros(2, 4, device="cuda")
+    torch.cuda.synchronize()
+    for value, stream in enumerate([torch.cuda.default_stream(), torch.cuda.Stream()] * 4):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(BUSY_CYCLES)
+            (y,) = session.run(None, {"x": x.fill_(value)})
+        assert_close(y.cpu().numpy(), np.full_like(X, -value))
+
+
+@pytest.mark.real_gpu
+def test_cupy_on_its_current_stream(cupy):
+    source = f"for (long long start = clock64(); clock64() - start < {BUSY_CYCLES};); y = x"
+    slow_copy = cupy.ElementwiseKernel("T x", "T y", source)
+    session = session_of("Neg")
+    for value, stream in enumerate(
+        [cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)] * 4
+    ):
+        with stream:
+            x = slow_copy(cupy.asarray(X + value))
+            (y,) = session.run(None, {"x": x.T if value > 5 else x})
+        assert isinstance(y, cupy.ndarray)
+        assert_close(y.get(), -(X.T if value > 5 else X) - value)
+
+
+@pytest.mark.real_gpu
+def test_torch_and_cupy_in_one_feed(torch, cupy):
+    with cupy.cuda.Stream(non_blocking=True):
+        feed = {"x": cupy.asarray(X) * 3, "y": torch.tensor(X, device="cuda")}
+        (difference,) = session_of("Sub", names="xy").run(None, feed)
+    assert_close(difference.cpu().numpy(), 2 * X)
