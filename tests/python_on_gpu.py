@@ -158,3 +158,23 @@ def test_profile_of_tensors_on_the_gpu():
     (launch,) = difference().profile({"x": x, "y": x}, seconds=0.001).launches
     assert (launch.name, launch.nodes, launch.bytes) == ("Sub", ["difference"], 3 * X.nbytes)
     assert launch.median_ms > launch.memory_limit_ms > 0
+
+
+def test_prepare_makes_room_and_trim_gives_it_back():
+    session = difference()
+    session.prepare({"x": (100, 400), "y": np.ones((100, 400), np.float32)})
+    prepared = session.memory_held()
+    assert prepared.working_bytes >= 3 * 100 * 400 * X.itemsize and prepared.weight_bytes == 0
+    session.run(None, {"x": X, "y": X})
+    session.trim()
+    assert session.memory_held().working_bytes == 0
+    assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
+
+
+def test_memory_limit():
+    session, large = difference(memory_limit=1 << 20), np.ones((512, 512), np.float32)
+    with pytest.raises(fastinfer.Error) as caught:
+        session.run(None, {"x": large, "y": large})
+    session.trim()  # while the traceback still holds the context
+    assert caught.value.status == "memory" and session.memory_held().working_bytes == 0
+    assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)

@@ -16,8 +16,10 @@ import onnx
 import onnxruntime
 import pytest
 from fastinfer import _c, _elements
-from harness import ROOT, Model, assert_close, oracle, serialized
+from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
 from onnx import TensorProto, helper
+from pages import code_blocks, run_in_folder
+from sanitized_python import sanitized_python
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
 IMAGE = {"image": np.random.default_rng(0).random((1, 3, 96, 96), np.float32)}
@@ -42,13 +44,8 @@ def sum_and_product():
 
 
 def test_on_a_gpu(gpu):
-    environment = {}
-    if not gpu.is_real:
-        # The emulator's kernels need the sanitizers' runtimes, which must be loaded first.
-        environment["LD_PRELOAD"] = " ".join(
-            subprocess.getoutput(f"g++ -print-file-name=lib{name}.so") for name in ("asan", "ubsan")
-        )
-        environment["ASAN_OPTIONS"] = gpu.environment["ASAN_OPTIONS"] + ":detect_leaks=0"
+    # The emulator goes ahead of any of NVIDIA's wheels.
+    environment = {} if gpu.is_real else {"FASTINFER_CUDA_PATH": EMULATOR, **sanitized_python()}
     command = sys.executable, "-m", "pytest", "-q", ROOT / "tests/python_on_gpu.py"
     assert gpu.execute(*command, **environment).returncode == 0, gpu.log
 
@@ -241,6 +238,13 @@ def test_session_in_a_cycle_frees_its_contexts_before_its_model(monkeypatch):
     assert freed == ["context", "model"]
 
 
+def test_code_in_the_docs(tmp_path, monkeypatch):
+    """With the CPU in place of the GPU. test_python_tensors.py runs what needs PyTorch."""
+    monkeypatch.setattr(fastinfer._session, "_device_number", lambda _: _c.FI_DEVICE_CPU)
+    blocks = [block for block in code_blocks("python.md", "python") if "torch" not in block]
+    assert run_in_folder(blocks, tmp_path)["logits"].shape == (1, 10)
+
+
 # ---- Threads ----
 
 
@@ -292,6 +296,7 @@ def test_bad_call_leaves_the_session_usable(names, feed, kind, message):
         (f"{CLASSIFIER}\0", {}, ValueError, "null character"),
         (CLASSIFIER, {"device": -1}, ValueError, "not -1"),
         (CLASSIFIER, {"device": "tpu"}, ValueError, "not 'tpu'"),
+        (CLASSIFIER, {"memory_limit": -1}, ValueError, "not -1"),
         (CLASSIFIER, {"precision": "int8"}, ValueError, "fp16.*not 'int8'"),
         (CLASSIFIER, {"precison": "fp16"}, TypeError, "precison"),
         (CLASSIFIER, {"providers": "CPUExecutionProvider"}, TypeError, "must be a list"),

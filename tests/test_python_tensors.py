@@ -4,6 +4,7 @@ import fastinfer
 import numpy as np
 import pytest
 from harness import BFLOAT16, BUILD, Model, assert_close, serialized
+from pages import code_blocks, run_in_folder
 
 X = np.arange(-4, 4, dtype=np.float32).reshape(2, 4)
 BUSY_CYCLES = 200_000_000  # far longer than a run takes to start
@@ -54,6 +55,14 @@ def test_torch_parameters_and_shapes_that_depend_on_values(torch, place):
 def test_torch_tensor_with_no_data(torch):
     with pytest.raises(ValueError, match="on meta"):
         session_of("Neg", "cpu").run(None, {"x": torch.empty(2, 4, device="meta")})
+
+
+@on_each_device
+def test_code_in_the_docs(torch, place, tmp_path):
+    (block,) = [block for block in code_blocks("python.md", "python") if "torch" in block]
+    if place == "cpu":
+        block = block.replace('"cuda"', '"cpu"').replace("device=0", 'device="cpu"')
+    assert run_in_folder([block], tmp_path)["logits"].device.type == place
 
 
 @pytest.mark.real_gpu

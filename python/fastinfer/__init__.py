@@ -1,8 +1,8 @@
 """Runs ONNX models on NVIDIA GPUs, behind the interface of ONNX Runtime's InferenceSession."""
 
-from . import _c
+from . import _c, _wheels
 from ._c import Error
-from ._model import NodeArg
+from ._model import Footprint, NodeArg
 from ._onnxruntime import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -16,10 +16,13 @@ from ._onnxruntime import (
 from ._profile import Launch, Profile
 from ._session import InferenceSession
 
+_wheels.offer_to_library()
+
 __version__ = _c.FI_VERSION
 __all__ = [
     "Error",
     "ExecutionMode",
+    "Footprint",
     "GraphOptimizationLevel",
     "InferenceSession",
     "Launch",

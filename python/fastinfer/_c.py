@@ -89,6 +89,7 @@ class fi_options(Structure):
         ("ignore_saved_options", c_bool),
         ("cache_dir", c_char_p),
         ("data_dir", c_char_p),
+        ("memory_limit", c_size_t),
         ("allocator", fi_allocator),
         ("log", c_void_p),
         ("progress", c_void_p),
@@ -104,6 +105,10 @@ class fi_node_info(Structure):
         ("outputs", fi_names),
         ("parent", c_int),
     )
+
+
+class fi_footprint(Structure):
+    _fields_ = (("weight_bytes", c_size_t), ("working_bytes", c_size_t), ("pinned_bytes", c_size_t))
 
 
 class fi_context_options(Structure):
@@ -191,12 +196,15 @@ input_info = _declare("fi_input_info", POINTER(fi_tensor_info), _handle, c_int)
 output_info = _declare("fi_output_info", POINTER(fi_tensor_info), _handle, c_int)
 node = _declare("fi_node", POINTER(fi_node_info), _handle, c_int)
 device_name = _declare("fi_device_name", c_char_p, _handle)
+memory_held = _declare("fi_memory_held", fi_footprint, _handle)
 context_create = _declare(
     "fi_context_create", _handle, _handle, POINTER(fi_context_options), _error
 )
 context_free = _declare("fi_context_free", None, _handle)
 run = _declare("fi_run", c_int, _handle, *_tensors, *_tensors, _error)
 wait = _declare("fi_wait", c_int, _handle, _error)
+prepare = _declare("fi_prepare", c_int, _handle, *_tensors, _error)
+trim = _declare("fi_trim", c_int, _handle, _error)
 profile = _declare(
     "fi_profile", c_int, _handle, *_tensors, POINTER(fi_timing), POINTER(fi_report), _error
 )

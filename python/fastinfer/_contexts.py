@@ -1,5 +1,6 @@
 """A model's contexts. Each is bound to a stream, and serves one thread at a time."""
 
+import itertools
 import threading
 
 from . import _c
@@ -38,6 +39,10 @@ class Contexts:
                 del self._by_stream[next(iter(self._by_stream))]
             return context
 
-    def all(self) -> list[Context]:
+    def clear(self) -> None:
         with self._lock:
-            return [context for contexts in self._by_stream.values() for context in contexts]
+            dropped, self._by_stream = self._by_stream, {}
+        # Dropping is not enough: the traceback of a run that ran out of memory holds its context.
+        for context in itertools.chain(*dropped.values()):
+            with context.lock:
+                _c.call(_c.trim, context.handle)

@@ -19,6 +19,15 @@ class NodeArg:
     shape: list[int | str | None]  # a size that may vary is its symbol, or None if it has none
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a session holds. The arrays that its runs return are not counted."""
+
+    weight_bytes: int  # on the GPU
+    working_bytes: int  # on the GPU
+    pinned_bytes: int  # on the host
+
+
 def node_arg(info: _c.fi_tensor_info) -> NodeArg:
     element = ELEMENTS[info.type].onnx_name if info.type else "undefined"
     shape = [

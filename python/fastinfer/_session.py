@@ -10,10 +10,10 @@ import numpy as np
 from . import _c, _elements, _onnxruntime, _profile
 from ._contexts import Context, Contexts
 from ._families import NUMPY, Family, family_of
-from ._model import Model, NodeArg, node_arg
+from ._model import Footprint, Model, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._runner import Runner
-from ._tensors import View
+from ._tensors import View, tensors_of
 
 Path = str | os.PathLike[str]
 
@@ -36,6 +36,12 @@ def _precision_number(precision: str) -> int:
     return _c.PRECISIONS.index(precision)
 
 
+def _limit_number(memory_limit: int | None) -> int:
+    if memory_limit is not None and not 0 < memory_limit < 2**64:
+        raise ValueError(f"memory_limit must be a number of bytes, or None, not {memory_limit!r}")
+    return int(memory_limit or 0)
+
+
 class InferenceSession:
     """An ONNX model or an engine, loaded on one device. Any number of threads may call it."""
 
@@ -50,6 +56,7 @@ class InferenceSession:
         precision: Precision | None = None,
         tuning: bool = True,
         seed: int = 0,
+        memory_limit: int | None = None,
         cache_dir: Path | None = None,
         data_dir: Path | None = None,
         disabled_optimizers: object = None,
@@ -66,6 +73,7 @@ class InferenceSession:
             device=_device_number(implied_device if device is None else device),
             precision=_precision_number(implied_precision if precision is None else precision),
             no_tuning=not tuning,
+            memory_limit=_limit_number(memory_limit),
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),
         )
@@ -101,6 +109,30 @@ class InferenceSession:
             return self._runner.run(context.handle, inputs, wanted, family)
         finally:
             context.lock.release()
+
+    def prepare(self, input_feed: Mapping[str, Any]) -> None:
+        """Compiles, tunes and allocates for these inputs, after which no run tunes.
+
+        A tuple stands for zeros of that shape.
+        """
+        zeros = {
+            name: np.zeros(input_feed[name], _elements.to_numpy(element))
+            for name, element in self._input_types.items()
+            if isinstance(input_feed.get(name), tuple)
+        }
+        context, inputs, _ = self._begin({**input_feed, **zeros})
+        try:
+            _c.call(_c.prepare, context.handle, tensors_of(inputs), len(inputs))
+        finally:
+            context.lock.release()
+
+    def trim(self) -> None:
+        """Waits for runs in progress, and gives back plans and working memory."""
+        self._contexts.clear()
+
+    def memory_held(self) -> Footprint:
+        held = _c.memory_held(self._model.handle)
+        return Footprint(held.weight_bytes, held.working_bytes, held.pinned_bytes)
 
     def profile(self, input_feed: Mapping[str, Any], *, seconds: float = 1.0) -> _profile.Profile:
         """Times whole runs for that long, and then each launch."""

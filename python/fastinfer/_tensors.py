@@ -41,4 +41,4 @@ def form_of(tensor: fi_tensor) -> Form:
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Neither owns the memory nor touches it."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, dtype, memoryview(memory))
