@@ -7,6 +7,7 @@
 # make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
+# make bench-python  time what the Python package adds to a call; needs a GPU
 # make lint      every static check; `make format` mends the layout
 # make fixtures  export the bundled models again
 # make operator-page  write docs/operators.md again
@@ -38,8 +39,8 @@ DRAFT = build/$(@F).$$$$
 PUBLISH = mv -f $(DRAFT) $@
 PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
 
-.PHONY: all run test test-gpu test-zoo test-published memcheck bench fixtures operator-page \
-	lint format clean always
+.PHONY: all run test test-gpu test-zoo test-published test-install test-ray memcheck bench \
+	bench-python fixtures operator-page lint format clean always
 .SUFFIXES:
 
 all: build/fastinfer
@@ -115,7 +116,7 @@ endif
 
 # The copy of a requirements file records what has been installed.
 .venv/%.txt: %/requirements.txt always | .venv/bin/python
-	@cmp -s $< $@ || { .venv/bin/python -m pip install -r $< && cp $< $@; }
+	@cmp -s $< $@ || { .venv/bin/python -m pip install -r $< && install -D -m 644 $< $@; }
 
 # ---- Tests and the benchmark ----
 
@@ -140,6 +141,9 @@ memcheck:
 bench: build/fastinfer $(call python_tools,bench)
 	$(PYTHON) -m bench $(BENCH_ARGS)
 
+bench-python: python/fastinfer/libfastinfer.so $(call python_tools,bench)
+	PYTHONPATH=python $(PYTHON) -m bench.python_overhead $(BENCH_ARGS)
+
 test-zoo: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,bench)
 	$(PYTHON) -m bench.zoo
 	$(PYTEST) tests/models/test_zoo.py $(PYTEST_ARGS)
@@ -148,6 +152,12 @@ test-zoo: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools
 test-published: build/fastinfer $(call python_tools,bench)
 	-$(PYTHON) -m bench.zoo.published
 	$(PYTEST) tests/models/test_published.py $(PYTEST_ARGS)
+
+test-install: emulator $(GENERATED) $(call python_tools,tests)
+	$(PYTHON) -m pytest tests/packaging/test_install.py $(PYTEST_ARGS)
+
+test-ray: python/fastinfer/libfastinfer.so $(call python_tools,tests/packaging)
+	$(PYTHON) -m pytest tests/packaging/test_ray.py $(PYTEST_ARGS)
 
 fixtures: $(call python_tools,bench)
 	$(PYTHON) -m bench.fixtures tests/fixtures
