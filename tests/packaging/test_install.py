@@ -75,9 +75,7 @@ def test_make_install(clone, project, tmp_path):
     (tmp_path / "home/.local").symlink_to(prefix)
     assert call(project, "sh", "-ec", commands, HOME=tmp_path / "home") == C_RESULT
     assert "[libfastinfer.so.0." in call(project, "readelf", "--dynamic", "a.out")
-    call(
-        project, prefix / "bin/fastinfer", "run", "classifier.onnx", "--device=cpu", "--dumpOutput"
-    )
+    call(project, prefix / "bin/fastinfer", "classifier.onnx", "--device=cpu", "--duration=0")
     table = call(prefix, "nm", "--dynamic", "--defined-only", "-j", "lib/libfastinfer.so").split()
     assert "fi_run" in table
     assert [name for name in table if not name.startswith(("fi_", "onnx_")) or "__" in name] == []
@@ -194,6 +192,6 @@ def test_make_takes_only_the_wheels_that_are_missing(clone, driver_only):
     assert not (clone / ".venv").exists()
 
     call(clone, *make, **driver_only, PIP_NO_INDEX=1)
-    run = "build/fastinfer run examples/classifier.onnx --noTuning --tactic=gemm --dumpOutput"
+    run = "build/fastinfer examples/classifier.onnx --noTuning --tactic=gemm --skipInference"
     log = call(clone, "sh", "-c", f". .venv/bin/activate && {run} --verbose 2>&1", **driver_only)
     assert "cuda_nvrtc/lib/libnvrtc.so.12" in log and "cublas/lib/libcublasLt.so.12" in log
