@@ -420,9 +420,14 @@ fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_cou
 
 #ifdef __GNUC__
 #define FI__NO_RETURN __attribute__((noreturn))
-#define FI__PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 #else
 #define FI__NO_RETURN __declspec(noreturn)
+#endif
+
+/* Not on Windows, where the compiler would check for a printf older than C99. */
+#if defined(__GNUC__) && !defined(_WIN32)
+#define FI__PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#else
 #define FI__PRINTF(format_at)
 #endif
 
@@ -564,13 +569,28 @@ FI__LIB void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi_
 #endif
 #line 2 "src/base/hash.c"
 
+/* Planning is mostly hashing. Each step is a bijection, and four lanes of them overlap. */
+static uint64_t fi__stir(uint64_t lane, const char *bytes) {
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    lane = (lane ^ word) * 0x9e3779b97f4a7c15u;
+    lane = (lane ^ (lane >> 32)) * 0xd6e8feb86659fd93u;
+    return lane ^ (lane >> 32);
+}
+
 fi__key fi__mix_bytes(fi__key key, const void *bytes, size_t size) {
-    for (size_t at = 0; at < size; at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, (const char *)bytes + at, FI__MIN(sizeof word, size - at));
-        key = fi__mix(key, word);
+    const char *at = (const char *)bytes;
+    size_t left = size;
+    if (left >= 64) {
+        uint64_t lanes[] = {1, 2, 3, 4};
+        for (; left >= sizeof lanes; left -= sizeof lanes)
+            for (int i = 0; i < FI__COUNT(lanes); i++, at += 8) lanes[i] = fi__stir(lanes[i], at);
+        for (int i = 0; i < FI__COUNT(lanes); i++) key = fi__mix(key, lanes[i]);
     }
-    return fi__mix(key, size);
+    for (; left >= 8; left -= 8, at += 8) key = fi__stir(key + 1, at);
+    uint64_t last = size;
+    while (left) last = last << 8 | (unsigned char)at[--left];
+    return fi__mix(key + size, last);
 }
 
 static fi__entry *fi__table_entry(const fi__table *table, fi__key key) {
@@ -718,24 +738,28 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
         fi__release_block(&kept_options, &doomed, (char *)doomed.blocks + FI__ALIGNMENT);
 }
 
-void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
     if (size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
         FI__MIN(FI__SMALLEST_BLOCK + arena->bytes, (size_t)FI__LARGEST_SHARED_BLOCK);
     arena->bytes += bytes;
-    if (bytes > block_size / 2) return memset(fi__allocate_block(job, arena, bytes), 0, bytes);
     if (!arena->next || bytes > (size_t)(arena->end - arena->next)) {
+        if (bytes > block_size / 2) return fi__allocate_block(job, arena, bytes);
         arena->next = (char *)fi__allocate_block(job, arena, block_size);
         arena->end = arena->next + block_size;
     }
     arena->next += bytes;
-    return memset(arena->next - bytes, 0, bytes);
+    return arena->next - bytes;
+}
+
+void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    return memset(fi__allocate_raw(job, arena, count, size), 0, count * size);
 }
 
 void *fi__duplicate(fi__job *job, fi__arena *arena, const void *items, size_t count, size_t size) {
-    void *copy = fi__allocate(job, arena, count, size);
+    void *copy = fi__allocate_raw(job, arena, count, size);
     return count ? memcpy(copy, items, count * size) : copy;
 }
 
@@ -752,43 +776,92 @@ void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int *capacit
 }
 #line 1 "src/base/os.c"
 #line 1 "src/base/os.h"
-/* All that the library asks of the operating system. */
+/* All that the library asks of the operating system. os_posix.c and os_windows.c each supply it,
+   and os.c has what they share. Paths are UTF-8, and may use `/` on any system. */
 #ifndef FI__OS_H
 #define FI__OS_H
 
 
 
+#ifdef _WIN32
+#define FI__ON_SYSTEM(posix, windows) windows
+typedef void *fi__mutex, *fi__once, *fi__thread_handle;
+#else
 #include <pthread.h>
+#define FI__ON_SYSTEM(posix, windows) posix
+typedef pthread_mutex_t fi__mutex;
+typedef pthread_once_t fi__once;
+typedef pthread_t fi__thread_handle;
+#endif
+
+/* ---- Paths and the environment ---- */
+
+typedef FI__ARRAY(const char *) fi__paths;
+
+FI__LIB bool fi__is_absolute(const char *path);
+/* With every link followed and `/` between its parts, or NULL if there is no such file. */
+FI__LIB const char *fi__real_path(fi__job *job, const char *path);
+FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
+/* The names in a folder; none if it cannot be read. */
+FI__LIB fi__paths fi__list_folder(fi__job *job, const char *folder);
+/* The paths under `folder` that match `pattern`, each part of which may hold `*`. */
+FI__LIB fi__paths fi__find_files(fi__job *job, const char *folder, const char *pattern);
+
+FI__LIB const char *fi__variable(fi__job *job, const char *name); /* NULL if it is not set */
+/* The entries of a variable that is written as PATH is, less the empty ones. */
+FI__LIB fi__paths fi__listed_paths(fi__job *job, const char *variable);
+FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
+
+/* ---- Files. Those that return a string give NULL, or why they cannot. ---- */
 
 typedef struct fi__mapping {
     const void *bytes;
     size_t size;
 } fi__mapping;
 
-/* Maps a regular file. Returns NULL, or why it cannot. */
+typedef struct fi__file_facts {
+    bool is_regular; /* a link is not */
+    int64_t size;
+    int64_t touched; /* when it was last written or touched, as time() counts */
+} fi__file_facts;
+
+FI__LIB bool fi__examine_file(const char *path, fi__file_facts *facts); /* false if there is none */
+FI__LIB void fi__touch_file(const char *path);
+FI__LIB void fi__remove_file(const char *path);
+
+/* Maps a regular file. */
 FI__LIB const char *fi__map_file(const char *path, fi__mapping *mapping);
 FI__LIB void fi__unmap_file(void *mapping);
-/* With every link followed, or NULL if there is no such file. */
-FI__LIB const char *fi__real_path(fi__job *job, const char *path);
-FI__LIB const char *fi__folder_of(fi__job *job, const char *path);
-FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is none */
-/* Makes the missing folders on the way to a file, private to the user. */
-FI__LIB void fi__make_private_folders(fi__job *job, const char *path);
-/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power.
-   Returns NULL, or why it cannot. */
+/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power. */
 FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces,
                                      int count, bool is_durable);
+/* Whether a name is that of a draft, such as a writer leaves if it is killed. */
+FI__LIB bool fi__is_draft_of(const char *name, const char *file);
 /* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
 FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder);
 
-FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
+/* What is private is made for the user alone, and is refused if another user could have changed
+   it. Windows leaves both to the permissions that a folder inherits. */
+FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the way to a file */
+FI__LIB const char *fi__check_private_folder(const char *folder);      /* it may be missing */
+FI__LIB const char *fi__map_private_file(const char *path, fi__mapping *mapping);
+FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
+                                             const fi__mapping *pieces, int count);
 
-/* NULL if it is not there. It stays loaded. */
+/* ---- Libraries. They stay loaded. ---- */
+
+/* By its absolute path, or by its name on the system's search path. NULL if that fails. */
 FI__LIB void *fi__open_library(const char *name);
+FI__LIB const char *fi__library_fault(fi__job *job); /* why it has just failed */
+FI__LIB void *fi__loaded_library(const char *name);  /* NULL unless the process has it already */
+FI__LIB const char *fi__library_path(fi__job *job, void *library);
 /* Sets the function pointer at `function`, to NULL if the symbol is missing. */
 FI__LIB bool fi__find_function(void *library, const char *name, void *function);
 
-typedef pthread_mutex_t fi__mutex;
+/* ---- Time and threads ---- */
+
+FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
+
 FI__LIB void fi__mutex_init(fi__mutex *mutex);
 FI__LIB void fi__mutex_destroy(fi__mutex *mutex);
 FI__LIB void fi__mutex_lock(fi__mutex *mutex);
@@ -796,6 +869,19 @@ FI__LIB void fi__mutex_unlock(void *mutex);
 /* Held until `cleanup` is undone. */
 FI__LIB void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex);
 
+#define FI__NOT_YET FI__ON_SYSTEM(PTHREAD_ONCE_INIT, NULL) /* what a fi__once starts as */
+FI__LIB void fi__call_once(fi__once *once, void (*function)(void));
+
+typedef struct fi__thread {
+    void (*work)(void *data);
+    void *data;
+    size_t stack_bytes;
+    fi__thread_handle handle;
+} fi__thread;
+
+FI__LIB int fi__processor_count(void);
+FI__LIB bool fi__start_thread(fi__thread *thread); /* which stays in place until it is joined */
+FI__LIB void fi__join_thread(const fi__thread *thread);
 /* Calls `work` for each index below `count`, on all processors. `work` must not use the job. */
 FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
                              void (*work)(void *data, int index), void *data);
@@ -827,6 +913,115 @@ static inline bool fi__starts_with(const char *string, const char *prefix) {
 #endif
 #line 4 "src/base/os.c"
 
+/* ---- Paths ---- */
+
+static bool fi__is_separator(char c) { return c == '/' || c == FI__ON_SYSTEM('/', '\\'); }
+static bool fi__ends_drive(char c) { return c == ':' && FI__ON_SYSTEM(false, true); }
+
+const char *fi__folder_of(fi__job *job, const char *path) {
+    int end = (int)strlen(path);
+    while (end && !fi__is_separator(path[end - 1])) end--;
+    if (!end) return *path && fi__ends_drive(path[1]) ? fi__format(job, "%.2s.", path) : ".";
+    bool is_root = end == 1 || fi__ends_drive(path[end - 2]);
+    return fi__format(job, "%.*s", is_root ? end : end - 1, path);
+}
+
+static void fi__add_matches(fi__job *job, fi__paths *found, const char *folder,
+                            const char *pattern) {
+    int length = (int)strcspn(pattern, "/");
+    const char *part = fi__format(job, "%.*s", length, pattern);
+    bool is_literal = !strchr(part, '*');
+    fi__paths names = {&part, 1, 1};
+    if (!is_literal) names = fi__list_folder(job, folder);
+    FI__EACH (const char *, name, names) {
+        if (!fi__matches(*name, part)) continue;
+        const char *path = fi__format(job, "%s/%s", folder, *name);
+        fi__file_facts facts;
+        if (pattern[length]) fi__add_matches(job, found, path, pattern + length + 1);
+        else if (!is_literal || fi__examine_file(path, &facts)) FI__PUSH(job, *found, path);
+    }
+}
+
+fi__paths fi__find_files(fi__job *job, const char *folder, const char *pattern) {
+    fi__paths found = FI__ZERO;
+    fi__add_matches(job, &found, folder, pattern);
+    return found;
+}
+
+fi__paths fi__listed_paths(fi__job *job, const char *variable) {
+    const char *separator = FI__ON_SYSTEM(":", ";"), *rest = fi__variable(job, variable);
+    fi__paths paths = FI__ZERO;
+    while (rest && *(rest += strspn(rest, separator))) {
+        int length = (int)strcspn(rest, separator);
+        FI__PUSH(job, paths, fi__format(job, "%.*s", length, rest));
+        rest += length;
+    }
+    return paths;
+}
+
+/* The file's name, and then numbers with a dot before each. */
+bool fi__is_draft_of(const char *name, const char *file) {
+    if (!fi__starts_with(name, file)) return false;
+    const char *numbers = name + strlen(file);
+    return fi__matches(numbers, ".*.*") && !numbers[strspn(numbers, ".0123456789abcdefABCDEFx")];
+}
+
+/* ---- Threads ---- */
+
+/* Compilers recurse deeply. */
+enum { FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
+
+void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
+    fi__mutex_lock(mutex);
+    fi__defer(job, cleanup, fi__mutex_unlock, mutex);
+}
+
+typedef struct fi__queue {
+    void (*work)(void *data, int index);
+    void *data;
+    int next, count;
+    fi__mutex *mutex;
+} fi__queue;
+
+/* Returns the index that it did, or -1 if none was left. */
+static int fi__work_once(fi__queue *queue) {
+    fi__mutex_lock(queue->mutex);
+    int index = queue->next < queue->count ? queue->next++ : -1;
+    fi__mutex_unlock(queue->mutex);
+    if (index >= 0) queue->work(queue->data, index);
+    return index;
+}
+
+static void fi__work_until_done(void *queue) {
+    while (fi__work_once((fi__queue *)queue) >= 0) continue;
+}
+
+void fi__in_parallel(const fi__job *job, const char *stage, int count,
+                     void (*work)(void *data, int index), void *data) {
+    fi__mutex mutex;
+    fi__mutex_init(&mutex);
+    fi__queue queue = {work, data, 0, count, &mutex};
+    fi__thread helpers[FI__MOST_THREADS];
+    int started = 0, processors = fi__processor_count();
+    for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
+        helpers[started].work = fi__work_until_done;
+        helpers[started].data = &queue;
+        helpers[started].stack_bytes = FI__THREAD_STACK_BYTES;
+        if (!fi__start_thread(&helpers[started])) break;
+    }
+    for (int index; (index = fi__work_once(&queue)) >= 0;) fi__progress(job, stage, index, count);
+    while (started) fi__join_thread(&helpers[--started]);
+    fi__mutex_destroy(&mutex);
+    fi__progress(job, stage, count, count);
+}
+#line 1 "src/base/os_posix.c"
+
+
+
+
+#ifndef _WIN32
+
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -834,22 +1029,99 @@ static inline bool fi__starts_with(const char *string, const char *prefix) {
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+#include <utime.h>
 
-/* Strict C hides it, and a feature macro would come too late after the user's own includes. */
+/* Strict C hides these, and a feature macro would come too late after the user's own includes. */
 #ifndef __cplusplus
 extern char *realpath(const char *path, char *resolved);
+extern int lstat(const char *path, struct stat *status);
 extern int clock_gettime(int clock, struct timespec *time);
+extern int dlinfo(void *library, int request, void *answer);
+#endif
+#ifdef O_CLOEXEC
+#define FI__CLOSE_ON_EXEC O_CLOEXEC
+#else
+#define FI__CLOSE_ON_EXEC __O_CLOEXEC
 #endif
 
-enum { FI__LONGEST_PATH = 4096, FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
+enum { FI__LONGEST_PATH = 4096 };
 
-static const char *fi__map_descriptor(int file, fi__mapping *mapping) {
+/* ---- Paths and the environment ---- */
+
+bool fi__is_absolute(const char *path) { return *path == '/'; }
+
+const char *fi__real_path(fi__job *job, const char *path) {
+    return realpath(path, FI__NEW(job, char, FI__LONGEST_PATH));
+}
+
+static void fi__close_listing(void *listing) { closedir((DIR *)listing); }
+
+fi__paths fi__list_folder(fi__job *job, const char *folder) {
+    fi__paths names = FI__ZERO;
+    DIR *listing = opendir(folder);
+    if (!listing) return names;
+    fi__cleanup opened;
+    fi__defer(job, &opened, fi__close_listing, listing);
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        FI__PUSH(job, names, fi__keep_string(job, &job->scratch, entry->d_name));
+    fi__undo(job);
+    return names;
+}
+
+const char *fi__variable(fi__job *job, const char *name) {
+    (void)job;
+    return getenv(name);
+}
+
+const char *fi__user_cache_folder(fi__job *job) {
+    const char *chosen = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen && fi__is_absolute(chosen)) return chosen;
+    return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
+}
+
+/* ---- Files ---- */
+
+bool fi__examine_file(const char *path, fi__file_facts *facts) {
+    struct stat status;
+    if (lstat(path, &status)) return false;
+    facts->is_regular = S_ISREG(status.st_mode);
+    facts->size = status.st_size;
+    facts->touched = status.st_mtime;
+    return true;
+}
+
+void fi__touch_file(const char *path) { utime(path, NULL); }
+void fi__remove_file(const char *path) { unlink(path); }
+
+static const char *fi__privacy_fault(const struct stat *status) {
+    if (status->st_uid != geteuid()) return "another user owns it";
+    return status->st_mode & (S_IWGRP | S_IWOTH) ? "other users can write to it" : NULL;
+}
+
+const char *fi__check_private_folder(const char *folder) {
+    struct stat status;
+    return stat(folder, &status) ? NULL : fi__privacy_fault(&status);
+}
+
+void fi__make_private_folders(fi__job *job, const char *path) {
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
+        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
+}
+
+static int fi__open_to_read(const char *path) {
+    return open(path, O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC); /* a named pipe would block */
+}
+
+static const char *fi__map_descriptor(int file, bool must_be_private, fi__mapping *mapping) {
     struct stat status;
     if (fstat(file, &status)) return strerror(errno);
     if (!S_ISREG(status.st_mode)) return "it is not a regular file";
+    const char *fault = must_be_private ? fi__privacy_fault(&status) : NULL;
+    if (fault) return fault;
     size_t size = (size_t)status.st_size;
     const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : "";
     if (bytes == MAP_FAILED) return strerror(errno);
@@ -858,12 +1130,20 @@ static const char *fi__map_descriptor(int file, fi__mapping *mapping) {
     return NULL;
 }
 
-const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    int file = open(path, O_RDONLY | O_NONBLOCK); /* a named pipe would block */
+static const char *fi__map_path(const char *path, bool must_be_private, fi__mapping *mapping) {
+    int file = fi__open_to_read(path);
     if (file < 0) return strerror(errno);
-    const char *fault = fi__map_descriptor(file, mapping);
+    const char *fault = fi__map_descriptor(file, must_be_private, mapping);
     close(file);
     return fault;
+}
+
+const char *fi__map_file(const char *path, fi__mapping *mapping) {
+    return fi__map_path(path, false, mapping);
+}
+
+const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
+    return fi__map_path(path, true, mapping);
 }
 
 void fi__unmap_file(void *mapping) {
@@ -871,24 +1151,12 @@ void fi__unmap_file(void *mapping) {
     if (mapped->size) munmap((void *)mapped->bytes, mapped->size);
 }
 
-const char *fi__real_path(fi__job *job, const char *path) {
-    return realpath(path, FI__NEW(job, char, FI__LONGEST_PATH));
-}
-
-const char *fi__folder_of(fi__job *job, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? fi__format(job, "%.*s", (int)FI__MAX(slash - path, 1), path) : ".";
-}
-
-const char *fi__user_cache_folder(fi__job *job) {
-    const char *chosen = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (chosen && *chosen == '/') return chosen;
-    return home && *home ? fi__format(job, "%s/.cache", home) : NULL;
-}
-
-void fi__make_private_folders(fi__job *job, const char *path) {
-    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/'))
-        mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
+/* Writing past this limit raises a signal, which by default ends the process. */
+static bool fi__exceeds_file_limit(const fi__mapping *pieces, int count) {
+    size_t size = 0;
+    for (int i = 0; i < count; i++) size += pieces[i].size;
+    struct rlimit limit;
+    return !getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur;
 }
 
 static bool fi__write_piece(int file, fi__mapping piece) {
@@ -900,15 +1168,13 @@ static bool fi__write_piece(int file, fi__mapping piece) {
     return true;
 }
 
-const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
-                             bool is_durable) {
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
-    /* Renaming would put a file in the place of a device or a pipe. */
-    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
-    /* The process and the job's address make the name unique among writers. */
+static const char *fi__write_and_rename(fi__job *job, const char *path, const fi__mapping *pieces,
+                                        int count, mode_t mode, bool is_durable) {
+    if (fi__exceeds_file_limit(pieces, count)) return strerror(EFBIG);
+    /* The process and the job's address make the name unique among living writers. */
     const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
-    int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC, exists ? old.st_mode & 0777 : 0666);
+    unlink(draft);
+    int file = open(draft, O_WRONLY | O_CREAT | O_EXCL | FI__CLOSE_ON_EXEC, mode);
     if (file < 0) return strerror(errno);
     int fault = 0;
     for (int i = 0; i < count && !fault; i++)
@@ -916,23 +1182,66 @@ const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *
     if (!fault && is_durable && fsync(file)) fault = errno;
     if (close(file) && !fault) fault = errno;
     if (!fault && rename(draft, path)) fault = errno;
-    if (fault) remove(draft);
+    if (fault) unlink(draft);
     return fault ? strerror(fault) : NULL;
+}
+
+const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
+                             bool is_durable) {
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    /* Renaming would put a file in the place of a device or a pipe. */
+    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
+    return fi__write_and_rename(job, path, pieces, count, exists ? old.st_mode & 0777 : 0666,
+                                is_durable);
+}
+
+const char *fi__replace_private_file(fi__job *job, const char *path, const fi__mapping *pieces,
+                                     int count) {
+    return fi__write_and_rename(job, path, pieces, count, 0600, false);
 }
 
 static void fi__unlock_folder(void *data) {
     int folder = *(const int *)data;
     if (folder < 0) return;
-    flock(folder, LOCK_UN); /* closing is not enough if a child process has inherited it */
+    flock(folder, LOCK_UN); /* closing is not enough if a forked process has inherited it */
     close(folder);
 }
 
 void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
     int *file = FI__NEW(job, int, 1);
-    *file = open(folder, O_RDONLY | O_NONBLOCK);
+    *file = fi__open_to_read(folder);
     while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
     fi__defer(job, cleanup, fi__unlock_folder, file);
 }
+
+/* ---- Libraries ---- */
+
+void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
+void *fi__loaded_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_NOLOAD); }
+
+const char *fi__library_fault(fi__job *job) {
+    const char *fault = dlerror();
+    return fi__keep_string(job, &job->scratch, fault ? fault : "the loader gives no reason");
+}
+
+const char *fi__library_path(fi__job *job, void *library) {
+    const int link_map_request = 2;
+    const struct {
+        uintptr_t base;
+        const char *path;
+    } *link_map = NULL;
+    dlinfo(library, link_map_request, &link_map);
+    return fi__keep_string(job, &job->scratch, link_map ? link_map->path : "");
+}
+
+bool fi__find_function(void *library, const char *name, void *function) {
+    void *symbol = dlsym(library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+/* ---- Time and threads ---- */
 
 double fi__clock_ms(void) {
     const int monotonic_clock = 1;
@@ -941,62 +1250,527 @@ double fi__clock_ms(void) {
     return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
 }
 
-void *fi__open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
-
-bool fi__find_function(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
 void fi__mutex_init(fi__mutex *mutex) { pthread_mutex_init(mutex, NULL); }
 void fi__mutex_destroy(fi__mutex *mutex) { pthread_mutex_destroy(mutex); }
 void fi__mutex_lock(fi__mutex *mutex) { pthread_mutex_lock(mutex); }
 void fi__mutex_unlock(void *mutex) { pthread_mutex_unlock((fi__mutex *)mutex); }
+void fi__call_once(fi__once *once, void (*function)(void)) { pthread_once(once, function); }
+int fi__processor_count(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
 
-void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
-    fi__mutex_lock(mutex);
-    fi__defer(job, cleanup, fi__mutex_unlock, mutex);
-}
-
-typedef struct fi__queue {
-    void (*work)(void *data, int index);
-    void *data;
-    int next, count;
-    fi__mutex mutex;
-} fi__queue;
-
-/* Returns the index that it did, or -1 if none was left. */
-static int fi__work_once(fi__queue *queue) {
-    pthread_mutex_lock(&queue->mutex);
-    int index = queue->next < queue->count ? queue->next++ : -1;
-    pthread_mutex_unlock(&queue->mutex);
-    if (index >= 0) queue->work(queue->data, index);
-    return index;
-}
-
-static void *fi__work_until_done(void *queue) {
-    while (fi__work_once((fi__queue *)queue) >= 0) continue;
+static void *fi__run_thread(void *data) {
+    const fi__thread *thread = (const fi__thread *)data;
+    thread->work(thread->data);
     return NULL;
 }
 
-void fi__in_parallel(const fi__job *job, const char *stage, int count,
-                     void (*work)(void *data, int index), void *data) {
-    fi__queue queue = {work, data, 0, count, PTHREAD_MUTEX_INITIALIZER};
-    pthread_t helpers[FI__MOST_THREADS];
+bool fi__start_thread(fi__thread *thread) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, FI__THREAD_STACK_BYTES); /* compilers recurse deeply */
-    long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    int started = 0, wanted = (int)FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1;
-    while (started < wanted &&
-           !pthread_create(&helpers[started], &attributes, fi__work_until_done, &queue))
-        started++;
-    for (int index; (index = fi__work_once(&queue)) >= 0;) fi__progress(job, stage, index, count);
-    while (started) pthread_join(helpers[--started], NULL);
+    pthread_attr_setstacksize(&attributes, thread->stack_bytes);
+    int fault = pthread_create(&thread->handle, &attributes, fi__run_thread, thread);
     pthread_attr_destroy(&attributes);
-    fi__progress(job, stage, count, count);
+    return !fault;
 }
+
+void fi__join_thread(const fi__thread *thread) { pthread_join(thread->handle, NULL); }
+
+#endif
+#line 1 "src/base/os_windows.c"
+
+
+
+
+
+#ifdef _WIN32
+
+#line 1 "src/base/os_windows_abi.h"
+/* The part of kernel32 that we use. windows.h would leave its macros, such as `min` and `near`, in
+   the user's file. The types are exactly its own, so that the user may include it too. */
+#ifndef FI__OS_WINDOWS_ABI_H
+#define FI__OS_WINDOWS_ABI_H
+
+#include <stddef.h>
+
+/* Each is FI__WIN_ and Microsoft's name. */
+enum {
+    FI__WIN_CP_UTF8 = 65001,
+    FI__WIN_MB_ERR_INVALID_CHARS = 8,
+    FI__WIN_FILE_GENERIC_READ = 0x120089,
+    FI__WIN_FILE_GENERIC_WRITE = 0x120116,
+    FI__WIN_FILE_READ_ATTRIBUTES = 0x80,
+    FI__WIN_FILE_WRITE_ATTRIBUTES = 0x100,
+    FI__WIN_DELETE = 0x10000,
+    FI__WIN_FILE_SHARE_VALID_FLAGS = 7,
+    FI__WIN_CREATE_ALWAYS = 2,
+    FI__WIN_OPEN_EXISTING = 3,
+    FI__WIN_FILE_FLAG_OPEN_REPARSE_POINT = 0x200000,
+    FI__WIN_FILE_FLAG_BACKUP_SEMANTICS = 0x2000000,
+    FI__WIN_FILE_FLAG_DELETE_ON_CLOSE = 0x4000000,
+    FI__WIN_FILE_ATTRIBUTE_DIRECTORY = 0x10,
+    FI__WIN_FILE_ATTRIBUTE_REPARSE_POINT = 0x400,
+    FI__WIN_FILE_TYPE_DISK = 1,
+    FI__WIN_PAGE_READONLY = 2,
+    FI__WIN_FILE_MAP_READ = 4,
+    FI__WIN_MOVEFILE_REPLACE_EXISTING = 1,
+    FI__WIN_MOVEFILE_WRITE_THROUGH = 8,
+    FI__WIN_LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR = 0x100,
+    FI__WIN_LOAD_LIBRARY_SEARCH_DEFAULT_DIRS = 0x1000,
+    FI__WIN_GET_MODULE_HANDLE_EX_FLAG_PIN = 1,
+    FI__WIN_ALL_PROCESSOR_GROUPS = 0xffff,
+    FI__WIN_STACK_SIZE_PARAM_IS_A_RESERVATION = 0x10000,
+
+    FI__WIN_ERROR_FILE_NOT_FOUND = 2,
+    FI__WIN_ERROR_PATH_NOT_FOUND = 3,
+    FI__WIN_ERROR_ACCESS_DENIED = 5,
+    FI__WIN_ERROR_NOT_ENOUGH_MEMORY = 8,
+    FI__WIN_ERROR_WRITE_PROTECT = 19,
+    FI__WIN_ERROR_SHARING_VIOLATION = 32,
+    FI__WIN_ERROR_DISK_FULL = 112,
+    FI__WIN_ERROR_INSUFFICIENT_BUFFER = 122,
+    FI__WIN_ERROR_INVALID_NAME = 123,
+    FI__WIN_ERROR_MOD_NOT_FOUND = 126,
+    FI__WIN_ERROR_BAD_EXE_FORMAT = 193,
+    FI__WIN_ERROR_FILENAME_EXCED_RANGE = 206,
+    FI__WIN_ERROR_NO_UNICODE_TRANSLATION = 1113
+};
+
+typedef unsigned long fi__dword;
+
+/* BY_HANDLE_FILE_INFORMATION. Times are a low half and then a high one. */
+typedef struct fi__handle_information {
+    fi__dword attributes, created[2], accessed[2], written[2], volume;
+    fi__dword size_high, size_low, links, index_high, index_low;
+} fi__handle_information;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct _BY_HANDLE_FILE_INFORMATION;
+struct _FILETIME;
+struct _OVERLAPPED;
+struct _RTL_RUN_ONCE;
+struct _RTL_SRWLOCK;
+struct _SECURITY_ATTRIBUTES;
+struct HINSTANCE__;
+union _LARGE_INTEGER;
+
+/* MinGW's own headers leave the attribute off some of these. */
+#ifdef __clang__
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wdll-attribute-on-redeclaration"
+#endif
+#define FI__KERNEL32 __declspec(dllimport)
+FI__KERNEL32 fi__dword GetLastError(void);
+FI__KERNEL32 int CloseHandle(void *handle);
+FI__KERNEL32 int MultiByteToWideChar(unsigned page, fi__dword flags, const char *text, int size,
+                                     wchar_t *wide, int room);
+FI__KERNEL32 int WideCharToMultiByte(unsigned page, fi__dword flags, const wchar_t *wide, int size,
+                                     char *text, int room, const char *stand_in, int *stood_in);
+FI__KERNEL32 fi__dword GetEnvironmentVariableW(const wchar_t *name, wchar_t *value, fi__dword room);
+
+FI__KERNEL32 void *CreateFileW(const wchar_t *path, fi__dword access, fi__dword sharing,
+                               struct _SECURITY_ATTRIBUTES *security, fi__dword disposition,
+                               fi__dword flags, void *model);
+FI__KERNEL32 fi__dword GetFileType(void *file);
+FI__KERNEL32 int GetFileInformationByHandle(void *file, struct _BY_HANDLE_FILE_INFORMATION *answer);
+FI__KERNEL32 fi__dword GetFinalPathNameByHandleW(void *file, wchar_t *path, fi__dword room,
+                                                 fi__dword flags);
+FI__KERNEL32 int SetFileTime(void *file, const struct _FILETIME *created,
+                             const struct _FILETIME *accessed, const struct _FILETIME *written);
+FI__KERNEL32 int WriteFile(void *file, const void *bytes, fi__dword size, fi__dword *written,
+                           struct _OVERLAPPED *overlapped);
+FI__KERNEL32 int FlushFileBuffers(void *file);
+FI__KERNEL32 int MoveFileExW(const wchar_t *from, const wchar_t *to, fi__dword flags);
+FI__KERNEL32 int CreateDirectoryW(const wchar_t *path, struct _SECURITY_ATTRIBUTES *security);
+FI__KERNEL32 void *CreateFileMappingW(void *file, struct _SECURITY_ATTRIBUTES *security,
+                                      fi__dword protection, fi__dword size_high, fi__dword size_low,
+                                      const wchar_t *name);
+FI__KERNEL32 void *MapViewOfFile(void *section, fi__dword access, fi__dword offset_high,
+                                 fi__dword offset_low, size_t size);
+FI__KERNEL32 int UnmapViewOfFile(const void *bytes);
+
+FI__KERNEL32 struct HINSTANCE__ *LoadLibraryExW(const wchar_t *name, void *unused, fi__dword flags);
+FI__KERNEL32 int GetModuleHandleExW(fi__dword flags, const wchar_t *name,
+                                    struct HINSTANCE__ **library);
+FI__KERNEL32 fi__dword GetModuleFileNameW(struct HINSTANCE__ *library, wchar_t *path,
+                                          fi__dword room);
+typedef long long (*fi__procedure)();
+FI__KERNEL32 fi__procedure GetProcAddress(struct HINSTANCE__ *library, const char *name);
+
+FI__KERNEL32 void GetSystemTimeAsFileTime(struct _FILETIME *time);
+FI__KERNEL32 int QueryPerformanceCounter(union _LARGE_INTEGER *ticks);
+FI__KERNEL32 int QueryPerformanceFrequency(union _LARGE_INTEGER *ticks);
+FI__KERNEL32 fi__dword GetCurrentProcessId(void);
+FI__KERNEL32 fi__dword GetActiveProcessorCount(unsigned short group);
+FI__KERNEL32 fi__dword WaitForSingleObject(void *handle, fi__dword ms);
+FI__KERNEL32 void *CreateMutexW(struct _SECURITY_ATTRIBUTES *security, int is_held,
+                                const wchar_t *name);
+FI__KERNEL32 int ReleaseMutex(void *mutex);
+FI__KERNEL32 void AcquireSRWLockExclusive(struct _RTL_SRWLOCK *lock);
+FI__KERNEL32 void ReleaseSRWLockExclusive(struct _RTL_SRWLOCK *lock);
+FI__KERNEL32 int InitOnceBeginInitialize(struct _RTL_RUN_ONCE *once, fi__dword flags,
+                                         int *is_pending, void **context);
+FI__KERNEL32 int InitOnceComplete(struct _RTL_RUN_ONCE *once, fi__dword flags, void *context);
+#ifdef __clang__
+#pragma clang diagnostic pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+#endif
+#line 9 "src/base/os_windows.c"
+
+#include <io.h>
+#include <process.h>
+#include <stdlib.h>
+
+enum { FI__LONGEST_PATH = 4096 };
+
+#define FI__FOREVER ((fi__dword)-1)
+
+/* Why the latest call failed. */
+static const char *fi__system_fault(void) {
+    switch (GetLastError()) {
+    case FI__WIN_ERROR_FILE_NOT_FOUND:
+    case FI__WIN_ERROR_PATH_NOT_FOUND: return "No such file or directory";
+    case FI__WIN_ERROR_ACCESS_DENIED: return "Permission denied";
+    case FI__WIN_ERROR_NOT_ENOUGH_MEMORY: return "Not enough memory";
+    case FI__WIN_ERROR_WRITE_PROTECT: return "Read-only file system";
+    case FI__WIN_ERROR_SHARING_VIOLATION: return "another program is using it";
+    case FI__WIN_ERROR_DISK_FULL: return "No space left on device";
+    case FI__WIN_ERROR_INVALID_NAME: return "Windows does not allow that name";
+    case FI__WIN_ERROR_MOD_NOT_FOUND: return "it, or a library that it needs, is missing";
+    case FI__WIN_ERROR_BAD_EXE_FORMAT: return "it is not a library for this system";
+    case FI__WIN_ERROR_INSUFFICIENT_BUFFER:
+    case FI__WIN_ERROR_FILENAME_EXCED_RANGE: return "File name too long";
+    case FI__WIN_ERROR_NO_UNICODE_TRANSLATION: return "its name is not UTF-8";
+    default: return "Input/output error";
+    }
+}
+
+/* ---- Paths and the environment ---- */
+
+typedef wchar_t fi__wide_path[FI__LONGEST_PATH];
+
+/* Some calls take only backslashes. */
+static bool fi__widen(const char *path, fi__wide_path wide) {
+    if (!MultiByteToWideChar(FI__WIN_CP_UTF8, FI__WIN_MB_ERR_INVALID_CHARS, path, -1, wide,
+                             FI__LONGEST_PATH))
+        return false;
+    for (; *wide; wide++)
+        if (*wide == '/') *wide = '\\';
+    return true;
+}
+
+static char *fi__narrow(fi__job *job, const wchar_t *wide) {
+    int size = WideCharToMultiByte(FI__WIN_CP_UTF8, 0, wide, -1, NULL, 0, NULL, NULL);
+    char *text = FI__NEW(job, char, size + 1);
+    WideCharToMultiByte(FI__WIN_CP_UTF8, 0, wide, -1, text, size, NULL, NULL);
+    return text;
+}
+
+/* NULL if it fails. Others may still rename or delete the file, and no child inherits it. */
+static void *fi__open_handle(const char *path, fi__dword access, fi__dword disposition,
+                             fi__dword flags) {
+    fi__wide_path wide;
+    if (!fi__widen(path, wide)) return NULL;
+    void *file =
+        CreateFileW(wide, access, FI__WIN_FILE_SHARE_VALID_FLAGS, NULL, disposition, flags, NULL);
+    return (intptr_t)file == -1 ? NULL : file;
+}
+
+static void *fi__open_file_or_folder(const char *path, fi__dword access, fi__dword flags) {
+    return fi__open_handle(path, access, FI__WIN_OPEN_EXISTING,
+                           flags | FI__WIN_FILE_FLAG_BACKUP_SEMANTICS);
+}
+
+/* On a server, or from the root of a named drive. */
+bool fi__is_absolute(const char *path) {
+    return strspn(path, "/\\") >= 2 || (*path && path[1] == ':' && strspn(path + 2, "/\\"));
+}
+
+const char *fi__real_path(fi__job *job, const char *path) {
+    void *file = fi__open_file_or_folder(path, 0, 0);
+    if (!file) return NULL;
+    fi__wide_path wide, given;
+    fi__dword length = GetFinalPathNameByHandleW(file, wide, FI__LONGEST_PATH, 0);
+    CloseHandle(file);
+    bool is_named = length && length < FI__LONGEST_PATH; /* some file systems cannot say */
+    if (!is_named && !(fi__widen(path, given) && _wfullpath(wide, given, FI__LONGEST_PATH)))
+        return NULL;
+    char *real = fi__narrow(job, wide);
+    for (char *at = real; (at = strchr(at, '\\'));) *at = '/';
+    return real;
+}
+
+static void fi__close_listing(void *listing) { _findclose(*(const intptr_t *)listing); }
+
+fi__paths fi__list_folder(fi__job *job, const char *folder) {
+    fi__paths names = FI__ZERO;
+    fi__wide_path pattern;
+    struct _wfinddata64_t entry;
+    if (!fi__widen(fi__format(job, "%s/*", folder), pattern)) return names;
+    intptr_t listing = _wfindfirst64(pattern, &entry);
+    if (listing == -1) return names;
+    fi__cleanup opened;
+    fi__defer(job, &opened, fi__close_listing, &listing);
+    do FI__PUSH(job, names, fi__narrow(job, entry.name));
+    while (!_wfindnext64(listing, &entry));
+    fi__undo(job);
+    return names;
+}
+
+const char *fi__variable(fi__job *job, const char *name) {
+    fi__wide_path wide_name;
+    fi__dword room = fi__widen(name, wide_name) ? GetEnvironmentVariableW(wide_name, NULL, 0) : 0;
+    if (!room) return NULL;
+    wchar_t *value = FI__NEW(job, wchar_t, room);
+    GetEnvironmentVariableW(wide_name, value, room);
+    return fi__narrow(job, value);
+}
+
+const char *fi__user_cache_folder(fi__job *job) {
+    const char *folder = fi__variable(job, "LOCALAPPDATA");
+    return folder && fi__is_absolute(folder) ? folder : NULL;
+}
+
+/* ---- Files ---- */
+
+static bool fi__examine_handle(void *file, fi__file_facts *facts) {
+    const int64_t ticks_a_second = 10000000, seconds_from_1601_to_1970 = 11644473600;
+    const fi__dword irregular =
+        FI__WIN_FILE_ATTRIBUTE_DIRECTORY | FI__WIN_FILE_ATTRIBUTE_REPARSE_POINT;
+    fi__handle_information about = FI__ZERO;
+    bool is_on_disk = GetFileType(file) == FI__WIN_FILE_TYPE_DISK;
+    if (is_on_disk &&
+        !GetFileInformationByHandle(file, (struct _BY_HANDLE_FILE_INFORMATION *)&about))
+        return false;
+    facts->is_regular = is_on_disk && !(about.attributes & irregular);
+    facts->size = (int64_t)about.size_high << 32 | about.size_low;
+    int64_t ticks = (int64_t)about.written[1] << 32 | about.written[0];
+    facts->touched = ticks / ticks_a_second - seconds_from_1601_to_1970;
+    return true;
+}
+
+bool fi__examine_file(const char *path, fi__file_facts *facts) {
+    void *file = fi__open_file_or_folder(path, FI__WIN_FILE_READ_ATTRIBUTES,
+                                         FI__WIN_FILE_FLAG_OPEN_REPARSE_POINT);
+    bool is_known = file && fi__examine_handle(file, facts);
+    if (file) CloseHandle(file);
+    return is_known;
+}
+
+void fi__touch_file(const char *path) {
+    void *file = fi__open_file_or_folder(path, FI__WIN_FILE_WRITE_ATTRIBUTES, 0);
+    if (!file) return;
+    uint64_t now;
+    GetSystemTimeAsFileTime((struct _FILETIME *)&now);
+    SetFileTime(file, NULL, NULL, (const struct _FILETIME *)&now);
+    CloseHandle(file);
+}
+
+/* DeleteFile would refuse one that is mapped. */
+void fi__remove_file(const char *path) {
+    void *file = fi__open_handle(path, FI__WIN_DELETE, FI__WIN_OPEN_EXISTING,
+                                 FI__WIN_FILE_FLAG_DELETE_ON_CLOSE);
+    if (file) CloseHandle(file);
+}
+
+static const char *fi__map_handle(void *file, fi__mapping *mapping) {
+    fi__file_facts facts;
+    if (!fi__examine_handle(file, &facts)) return fi__system_fault();
+    if (!facts.is_regular) return "it is not a regular file";
+    fi__mapping whole = {"", (size_t)facts.size};
+    if (whole.size) {
+        void *section = CreateFileMappingW(file, NULL, FI__WIN_PAGE_READONLY, 0, 0, NULL);
+        whole.bytes = section ? MapViewOfFile(section, FI__WIN_FILE_MAP_READ, 0, 0, 0) : NULL;
+        const char *fault = whole.bytes ? NULL : fi__system_fault();
+        if (section) CloseHandle(section);
+        if (fault) return fault;
+    }
+    *mapping = whole;
+    return NULL;
+}
+
+const char *fi__map_file(const char *path, fi__mapping *mapping) {
+    void *file = fi__open_file_or_folder(path, FI__WIN_FILE_GENERIC_READ, 0);
+    if (!file) return fi__system_fault();
+    const char *fault = fi__map_handle(file, mapping);
+    CloseHandle(file);
+    return fault;
+}
+
+void fi__unmap_file(void *mapping) {
+    const fi__mapping *mapped = (const fi__mapping *)mapping;
+    if (mapped->size) UnmapViewOfFile(mapped->bytes);
+}
+
+static bool fi__write_piece(void *file, fi__mapping piece) {
+    const size_t most_at_once = 16 << 20;
+    fi__dword written = 0;
+    for (size_t done = 0; done < piece.size; done += written)
+        if (!WriteFile(file, (const char *)piece.bytes + done,
+                       (fi__dword)FI__MIN(piece.size - done, most_at_once), &written, NULL))
+            return false;
+    return true;
+}
+
+static bool fi__move_file(const char *from, const char *to) {
+    fi__wide_path wide_from, wide_to;
+    return fi__widen(from, wide_from) && fi__widen(to, wide_to) &&
+           MoveFileExW(wide_from, wide_to,
+                       FI__WIN_MOVEFILE_REPLACE_EXISTING | FI__WIN_MOVEFILE_WRITE_THROUGH);
+}
+
+/* A file that is mapped cannot be replaced, but it can be moved aside. */
+static const char *fi__publish_draft(const char *draft, const char *path, const char *aside) {
+    if (fi__move_file(draft, path)) return NULL;
+    const char *fault = fi__system_fault();
+    if (!fi__move_file(path, aside)) return fault;
+    fault = fi__move_file(draft, path) ? NULL : fi__system_fault();
+    if (fault) fi__move_file(aside, path);
+    else fi__remove_file(aside);
+    return fault;
+}
+
+const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
+                             bool is_durable) {
+    fi__file_facts old;
+    if (fi__examine_file(path, &old) && !old.is_regular) return "it is not a regular file";
+    /* The process and the job's address make the name unique among living writers. */
+    const char *draft = fi__format(job, "%s.%lu.%p", path, GetCurrentProcessId(), (void *)job);
+    /* An earlier file may still be aside, if it is still mapped. */
+    const char *aside = fi__format(job, "%s.%.0f", draft, 1e3 * fi__clock_ms());
+    void *file = fi__open_handle(draft, FI__WIN_FILE_GENERIC_WRITE, FI__WIN_CREATE_ALWAYS, 0);
+    if (!file) return fi__system_fault();
+    const char *fault = NULL;
+    for (int i = 0; i < count && !fault; i++)
+        if (!fi__write_piece(file, pieces[i])) fault = fi__system_fault();
+    if (!fault && is_durable && !FlushFileBuffers(file)) fault = fi__system_fault();
+    CloseHandle(file);
+    if (!fault) fault = fi__publish_draft(draft, path, aside);
+    if (fault) fi__remove_file(draft);
+    return fault;
+}
+
+static void fi__unlock_folder(void *mutex) {
+    if (!mutex) return;
+    ReleaseMutex(mutex);
+    CloseHandle(mutex);
+}
+
+/* Folders cannot be locked, so a mutex that is named after this one stands for it. */
+void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
+    const char *real = fi__real_path(job, folder);
+    unsigned long long key = fi__mix_string(0, real ? real : folder);
+    fi__wide_path name;
+    fi__widen(fi__format(job, "Global/fastinfer-%016llx", key), name);
+    void *mutex = CreateMutexW(NULL, false, name);
+    if (mutex) WaitForSingleObject(mutex, FI__FOREVER);
+    fi__defer(job, cleanup, fi__unlock_folder, mutex);
+}
+
+void fi__make_private_folders(fi__job *job, const char *path) {
+    fi__wide_path folder;
+    for (const char *slash = strpbrk(path + 1, "/\\"); slash; slash = strpbrk(slash + 1, "/\\"))
+        if (fi__widen(fi__format(job, "%.*s", (int)(slash - path), path), folder))
+            CreateDirectoryW(folder, NULL);
+}
+
+const char *fi__check_private_folder(const char *folder) {
+    (void)folder;
+    return NULL;
+}
+
+const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
+    return fi__map_file(path, mapping);
+}
+
+const char *fi__replace_private_file(fi__job *job, const char *path, const fi__mapping *pieces,
+                                     int count) {
+    return fi__replace_file(job, path, pieces, count, false);
+}
+
+/* ---- Libraries ---- */
+
+/* These flags leave out the current folder, and PATH with it. */
+void *fi__open_library(const char *name) {
+    fi__dword flags = FI__WIN_LOAD_LIBRARY_SEARCH_DEFAULT_DIRS;
+    if (fi__is_absolute(name)) flags |= FI__WIN_LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR;
+    fi__wide_path wide;
+    return fi__widen(name, wide) ? LoadLibraryExW(wide, NULL, flags) : NULL;
+}
+
+const char *fi__library_fault(fi__job *job) {
+    (void)job;
+    return fi__system_fault();
+}
+
+void *fi__loaded_library(const char *name) {
+    struct HINSTANCE__ *library = NULL;
+    fi__wide_path wide;
+    if (fi__widen(name, wide))
+        GetModuleHandleExW(FI__WIN_GET_MODULE_HANDLE_EX_FLAG_PIN, wide, &library);
+    return library;
+}
+
+const char *fi__library_path(fi__job *job, void *library) {
+    fi__wide_path wide = FI__ZERO;
+    GetModuleFileNameW((struct HINSTANCE__ *)library, wide, FI__LONGEST_PATH - 1);
+    return fi__narrow(job, wide);
+}
+
+bool fi__find_function(void *library, const char *name, void *function) {
+    fi__procedure symbol = GetProcAddress((struct HINSTANCE__ *)library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+/* ---- Time and threads ---- */
+
+double fi__clock_ms(void) {
+    int64_t ticks, ticks_a_second;
+    QueryPerformanceCounter((union _LARGE_INTEGER *)&ticks);
+    QueryPerformanceFrequency((union _LARGE_INTEGER *)&ticks_a_second);
+    return 1e3 * (double)ticks / (double)ticks_a_second;
+}
+
+void fi__mutex_init(fi__mutex *mutex) { *mutex = NULL; }
+void fi__mutex_destroy(fi__mutex *mutex) { (void)mutex; }
+void fi__mutex_lock(fi__mutex *mutex) { AcquireSRWLockExclusive((struct _RTL_SRWLOCK *)mutex); }
+void fi__mutex_unlock(void *mutex) { ReleaseSRWLockExclusive((struct _RTL_SRWLOCK *)mutex); }
+
+void fi__call_once(fi__once *once, void (*function)(void)) {
+    int is_pending = false;
+    InitOnceBeginInitialize((struct _RTL_RUN_ONCE *)once, 0, &is_pending, NULL);
+    if (!is_pending) return;
+    function();
+    InitOnceComplete((struct _RTL_RUN_ONCE *)once, 0, NULL);
+}
+
+int fi__processor_count(void) { return (int)GetActiveProcessorCount(FI__WIN_ALL_PROCESSOR_GROUPS); }
+
+static unsigned fi__run_thread(void *data) {
+    const fi__thread *thread = (const fi__thread *)data;
+    thread->work(thread->data);
+    return 0;
+}
+
+bool fi__start_thread(fi__thread *thread) {
+    thread->handle =
+        (void *)_beginthreadex(NULL, (unsigned)thread->stack_bytes, fi__run_thread, thread,
+                               FI__WIN_STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+    return thread->handle != NULL;
+}
+
+void fi__join_thread(const fi__thread *thread) {
+    WaitForSingleObject(thread->handle, FI__FOREVER);
+    CloseHandle(thread->handle);
+}
+
+#endif
 #line 1 "src/base/text.c"
 
 
@@ -1968,17 +2742,22 @@ fi__graph *fi__graph_create(fi__job *job) {
     return g;
 }
 
-static fi__key fi__node_key(const fi__node *node) {
+static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
     fi__key key = fi__mix(node->primitive, node->type);
     key = fi__mix_bytes(key, node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
-    key = fi__mix_bytes(key, &node->as, sizeof node->as);
-    for (int i = 0; i < node->input_count; i++) key = fi__mix(key, node->inputs[i]->key);
+    /* Most nodes are these, which use little of the union. */
+    size_t used = node->primitive == FI__MAP       ? sizeof node->as.op
+                  : node->primitive == FI__RESHAPE ? 0
+                                                   : sizeof node->as;
+    key = fi__mix_bytes(key, &node->as, used);
+    for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
 }
 
-static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) {
+static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
+                              fi__key key) {
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
@@ -1986,7 +2765,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     node->id = g->nodes.count;
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
-    node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
+    node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
     node->is_constant = node->primitive != FI__INPUT;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
                       (!g->shape_dependent || fi__count(node) == 1);
@@ -2005,14 +2784,13 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
 }
 
 fi__value fi__intern(fi__graph *g, const fi__node *draft) {
-    return fi__add_node(g, draft, fi__node_key(draft));
+    return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
 }
 
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
-    if (!node->input_count) return fi__add_node(g, node, node->key);
-    fi__node draft = *node;
-    draft.inputs = (fi__value *)inputs;
-    return fi__intern(g, &draft);
+    bool is_same = true;
+    for (int i = 0; i < node->input_count; i++) is_same &= inputs[i]->key == node->inputs[i]->key;
+    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
 fi__value fi__transplant(fi__graph *g, fi__value value) {
@@ -2021,7 +2799,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
     fi__values nodes = fi__dependencies(g->job, value);
     FI__EACH (fi__value, node, nodes) {
         int fresh_id = g->nodes.count;
-        copy = fi__add_node(g, *node, (*node)->key);
+        copy = fi__add_node(g, *node, (*node)->inputs, (*node)->key);
         if (copy->id != fresh_id) continue;
         for (int i = 0; i < copy->input_count; i++)
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
@@ -8684,7 +9462,7 @@ typedef struct fi__boxes {
 
 /* One axis of the boxes. Its values are [box, bin or 1, 1], in pixels. */
 typedef struct fi__box_axis {
-    fi__value near, far, bin;
+    fi__value lower, upper, bin;
     int64_t bin_count, size;
 } fi__box_axis;
 
@@ -8741,8 +9519,8 @@ static fi__bins fi__aligned_bins(fi__graph *g, const fi__onnx_call *call,
     const char *transform = "coordinate_transformation_mode";
     bool is_shifted = call->opset < 16 ? fi__attribute_is(call, transform, "half_pixel")
                                        : !fi__attribute_is(call, transform, "output_half_pixel");
-    fi__value start = fi__plus(g, axis->near, -0.5 * is_shifted);
-    fi__value extent = fi__sub(g, fi__plus(g, axis->far, -0.5 * is_shifted), start);
+    fi__value start = fi__plus(g, axis->lower, -0.5 * is_shifted);
+    fi__value extent = fi__sub(g, fi__plus(g, axis->upper, -0.5 * is_shifted), start);
     if (!is_shifted) extent = fi__with_scalar(g, FI__MAX, extent, 1);
     int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
     fi__value length = fi__over(g, extent, (double)axis->bin_count);
@@ -8779,13 +9557,13 @@ static fi__value fi__rounded_edge(fi__graph *g, fi__value edge) {
 static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
                                      const fi__box_axis *axis) {
     (void)call;
-    fi__value near = fi__rounded_edge(g, axis->near);
-    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, axis->far), near), 1);
+    fi__value lower = fi__rounded_edge(g, axis->lower);
+    fi__value extent = fi__plus(g, fi__sub(g, fi__rounded_edge(g, axis->upper), lower), 1);
     fi__value length = fi__over(g, fi__with_scalar(g, FI__MAX, extent, 1), (double)axis->bin_count);
     fi__value start = fi__unary(g, FI__FLOOR, fi__mul(g, axis->bin, length));
     fi__value end = fi__unary(g, FI__CEIL, fi__mul(g, fi__plus(g, axis->bin, 1), length));
-    start = fi__clamp(g, fi__add(g, near, start), 0, (double)axis->size);
-    end = fi__clamp(g, fi__add(g, near, end), 0, (double)axis->size);
+    start = fi__clamp(g, fi__add(g, lower, start), 0, (double)axis->size);
+    end = fi__clamp(g, fi__add(g, lower, end), 0, (double)axis->size);
     fi__bins bins = {fi__plus(g, start, -0.5), fi__sub(g, end, start), fi__sub(g, end, start)};
     return bins;
 }
@@ -13239,6 +14017,15 @@ static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
     fi__verify(s->graph, pass);
 }
 
+/* For a rule whose every pattern holds `needed`. Copying the graph is most of a pass's cost. */
+static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
+                            const char *pass) {
+    bool applies = false;
+    FI__EACH (fi__value, node, s->graph->nodes) applies = applies || (*node)->primitive == needed;
+    if (applies) fi__run_rule(s, rule, pass);
+    else fi__reach_stage(s, s->graph, pass);
+}
+
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
 static void fi__drop_closing_reshapes(fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
@@ -13268,12 +14055,12 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__run_rule(&s, fi__fold, "fold");
-    if (capability >= 80) fi__run_rule(&s, fi__recognize_attention, "attention");
-    fi__run_rule(&s, fi__split_gates, "split gates");
-    fi__run_rule(&s, fi__merge_projections, "merge projections");
-    fi__run_rule(&s, fi__split_image_norm, "image norms");
-    fi__run_rule(&s, fi__remove_strides, "remove strides");
-    fi__run_rule(&s, fi__split_long_reduction, "split reductions");
+    if (capability >= 80) fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
+    fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
+    fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
+    fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(s.graph);
     fi__start_placements(&s);
     fi__choose_layout(&s);
@@ -13956,6 +14743,10 @@ FI__LIB const fi__home *fi__fault_home(fi__homes *homes);
 FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
 FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);
 
+static inline fi__key fi__storage_key(const fi__buffer *buffer) {
+    return fi__mix(buffer->key, buffer->storage);
+}
+
 #endif
 #line 8 "src/codegen/program.h"
 
@@ -14006,6 +14797,7 @@ typedef struct fi__expression {
     int64_t number;
     const fi__home *home;
     const char *name;
+    fi__key role;   /* of an immediate */
     bool is_vector; /* one access serves all lanes; operand 0 is the first lane's address */
 
     int id;
@@ -14059,6 +14851,8 @@ FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
                              fi__index *remainder);
 /* NULL stands for true, here and in every condition. */
 FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
+/* The same, even where it must hold, so that the text does not depend on `extent`. */
+FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
 FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);
 /* The element of `to` that has the same row-major position as `place` in `from`. */
@@ -14082,7 +14876,9 @@ FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__in
 FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
-FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number);
+/* Numbers with different roles are different arguments, lest the text change at a size where they
+   happen to be equal. */
+FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role);
 /* With `by_lane`, each lane keeps a total of its own. */
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                            bool by_lane);
@@ -14128,9 +14924,10 @@ fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b) {
     return a && b ? fi__compute(p, FI__AND, FI_BOOL, a, b, NULL) : a ? a : b;
 }
 
-fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number) {
+fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__IMMEDIATE;
+    draft.role = role;
     draft.type = fi__is_half(type) ? FI_F32 : type;
     fi__write_number(draft.type, &draft.number, 0, number);
     return fi__express(p, &draft);
@@ -14143,7 +14940,7 @@ fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__p
     draft.op = op;
     draft.type = type;
     draft.operands[0] = term;
-    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type));
+    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type), 0);
     draft.number = loop;
     fi__expr total = fi__express(p, &draft);
     total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;
@@ -14219,7 +15016,11 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     fi__expr operands[3] = {NULL, NULL, NULL};
     for (int i = 0; i < map->input_count; i++) {
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
-        operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
+        fi__number number;
+        operands[i] =
+            fi__is_uniform(map->inputs[i], &number)
+                ? fi__immediate(p, map->inputs[i]->type, number, fi__mix(map->key, (uint64_t)i))
+                : fi__evaluate(p, map->inputs[i], &source, condition);
     }
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
@@ -14261,10 +15062,10 @@ static bool fi__are_clamped(fi__value indices, int64_t size) {
            fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
 }
 
-static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value) {
+static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value, fi__value user) {
     fi__number number;
     number.integer = value;
-    return fi__immediate(p, type, number);
+    return fi__immediate(p, type, number, user->key);
 }
 
 fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
@@ -14278,13 +15079,13 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
         const fi__origin *culprit = fi__first_origin(user->origin);
         fi__coordinates only = FI__ZERO;
         fi__expr index = fi__compute(p, FI__CAST, FI_I64, draft.operands[0], NULL, NULL);
-        fi__expr is_low =
-            fi__compute(p, FI__LESS, FI_BOOL, index, fi__whole_number(p, FI_I64, -size), NULL);
-        fi__expr is_high =
-            fi__compute(p, FI__LESS_EQUAL, FI_BOOL, fi__whole_number(p, FI_I64, size), index, NULL);
+        fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index,
+                                      fi__whole_number(p, FI_I64, -size, user), NULL);
+        fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL,
+                                       fi__whole_number(p, FI_I64, size, user), index, NULL);
         fi__access(p, fi__fault_home(p->homes), &only,
                    fi__both(p, condition, fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL)),
-                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1));
+                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user));
     }
     return fi__index_of(p, fi__express(p, &draft));
 }
@@ -14302,7 +15103,7 @@ static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__
 static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coordinates *place,
                                   fi__expr condition) {
     fi__number number;
-    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number);
+    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number, value->key);
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
@@ -14444,7 +15245,8 @@ void fi__settle(fi__homes *homes, fi__value value, const fi__home *home) {
 
 static fi__key fi__expression_key(const fi__expression *e) {
     fi__key key =
-        fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number);
+        fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number) ^
+        e->role;
     for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
     if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
@@ -14642,9 +15444,12 @@ fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index
 
 fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent) {
     int64_t low, high;
-    fi__index first;
     fi__index_range(index, &low, &high);
-    if (low >= 0 && high < extent) return NULL;
+    return low >= 0 && high < extent ? NULL : fi__test_inside(p, index, extent);
+}
+
+fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent) {
+    fi__index first;
     if (extent % p->lanes == 0 && fi__is_aligned_run(p, index, &first)) index = first;
     fi__expression draft = FI__ZERO;
     draft.form = FI__INSIDE;
@@ -14785,11 +15590,12 @@ FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home
 /* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
 FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
-/* Adds the program's own fields, and returns a key that stands for the text. Builds no text. */
+/* Adds the program's own fields, and returns a key that stands for the text in this process. Builds
+ * no text. */
 FI__LIB fi__key fi__complete_design(fi__design *d);
 /* A name for the function of a completed design, such as "conv_mma_add_max_0f3a9c71". Layers share
    kernels, so it tells only what the text does. */
-FI__LIB const char *fi__design_symbol(const fi__design *d, fi__key key);
+FI__LIB const char *fi__design_symbol(const fi__design *d);
 /* The text of a completed design, in scratch memory. */
 FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 
@@ -14925,18 +15731,19 @@ static void fi__put_reference(fi__writer *w, fi__expr e) {
         fi__put_string(w, e ? e->name : "true");
         return;
     }
-    fi__put_string(w, "v");
-    fi__put_int(w, e->label);
-    if (e->varies) fi__put_string(w, "[l]");
+    if (w->is_digest) w->key = fi__mix(~w->key, 2 * (uint64_t)e->label + e->varies);
+    else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
+/* In `pattern`, @ takes a string, ~ an int and $ an expression. It is a literal, so its address
+   stands for it. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
+    if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
     while (*pattern) {
         size_t plain = strcspn(pattern, "@~$");
-        fi__put_bytes(w, pattern, plain);
+        if (!w->is_digest) fi__put_bytes(w, pattern, plain);
         pattern += plain;
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
@@ -15310,7 +16117,7 @@ fi__key fi__complete_design(fi__design *d) {
     return w.key;
 }
 
-const char *fi__design_symbol(const fi__design *d, fi__key key) {
+const char *fi__design_symbol(const fi__design *d) {
     enum { MOST_OPS = 4 };
     fi__job *job = d->program->job;
     fi__text symbol = FI__ZERO;
@@ -15325,7 +16132,8 @@ const char *fi__design_symbol(const fi__design *d, fi__key key) {
         if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
     }
     FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
-    return fi__format(job, "%s_%08x", symbol.items, (unsigned)key);
+    return fi__format(job, "%s_%08x", symbol.items,
+                      (unsigned)fi__mix_string(0, fi__design_text(d, "")));
 }
 
 const char *fi__design_text(const fi__design *d, const char *symbol) {
@@ -15584,11 +16392,11 @@ typedef struct fi__visit {
 /* Makes the device current on this thread, until `cleanup` is undone. */
 FI__LIB void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device);
 
-typedef struct fi__pool fi__pool;
+typedef struct fi__memory_pool fi__memory_pool;
 
 typedef struct fi__stream {
     const fi__device *device;
-    fi__pool *pool;
+    fi__memory_pool *pool;
     void *handle;
     /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
     int32_t *fault;
@@ -15834,6 +16642,8 @@ typedef struct fi__record {
 typedef struct fi__records {
     fi__arena *arena;
     fi__table by_key;
+    int64_t room_on_disk; /* the bytes that may be written before the cache is swept again */
+    bool distrusts_disk;  /* and has logged why */
 } fi__records;
 
 /* Copies the record, in place of any with its key. */
@@ -15854,6 +16664,18 @@ FI__LIB void fi__cache_write(fi__job *job, fi__records *records, fi__record reco
 
 
 #include <stdlib.h>
+#include <time.h>
+
+/* An entry's name is 16 hexadecimal digits and this. Nothing else in the folder is ours. */
+#define FI__CACHE_SUFFIX ".fastinfer-cache"
+
+enum {
+    FI__CACHE_NAME_DIGITS = 16,
+    FI__DEFAULT_CACHE_MIB = 256,
+    FI__DISK_BLOCK_BYTES = 4096,
+    FI__SWEEPS_TO_FILL = 8, /* a sweep makes room for this fraction of the limit */
+    FI__DRAFT_LIFE_SECONDS = 3600
+};
 
 void fi__hold_record(fi__job *job, fi__records *records, fi__record record) {
     char *bytes = FI__KEEP(job, records->arena, char, record.size + 1);
@@ -15867,48 +16689,163 @@ const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi
     return record && record->kind == kind ? record->bytes : NULL;
 }
 
-/* The folder that the options ask for, or "" for none. */
+/* ---- The folder ---- */
+
+/* NULL if there is to be no cache. */
 static const char *fi__cache_folder(fi__job *job) {
-    const char *chosen =
-        job->options->cache_dir ? job->options->cache_dir : getenv("FASTINFER_CACHE_DIR");
-    if (chosen) return chosen;
+    const char *chosen = job->options->cache_dir;
+    if (!chosen) chosen = fi__variable(job, "FASTINFER_CACHE_DIR");
+    if (chosen) return *chosen ? chosen : NULL;
     const char *users = fi__user_cache_folder(job);
-    return users ? fi__format(job, "%s/fastinfer", users) : "";
+    return users ? fi__format(job, "%s/fastinfer", users) : NULL;
 }
 
-static const char *fi__cache_path(fi__job *job, fi__key name) {
-    const char *folder = fi__cache_folder(job);
-    return *folder ? fi__format(job, "%s/%016llx", folder, (unsigned long long)name) : NULL;
+/* Asked at each use, since the folder may be deleted and made again by anyone. */
+static bool fi__trusts_folder(const fi__job *job, fi__records *records, const char *folder) {
+    const char *fault = fi__check_private_folder(folder);
+    if (fault && !records->distrusts_disk)
+        fi__log(job, "not using the cache in %s: %s", folder, fault);
+    records->distrusts_disk = fault != NULL;
+    return !fault;
+}
+
+static const char *fi__cache_path(fi__job *job, const char *folder, fi__key name) {
+    return fi__format(job, "%s/%016llx" FI__CACHE_SUFFIX, folder, (unsigned long long)name);
+}
+
+/* ---- Its size ---- */
+
+static int64_t fi__cache_limit(fi__job *job) {
+    const char *chosen = fi__variable(job, "FASTINFER_CACHE_MIB");
+    int64_t mib = FI__DEFAULT_CACHE_MIB;
+    if (chosen && *chosen) {
+        if (!chosen[strspn(chosen, "0123456789")]) mib = strtoll(chosen, NULL, 10);
+        else fi__log(job, "ignoring FASTINFER_CACHE_MIB=%s, which is not a whole number", chosen);
+    }
+    return FI__MIN(mib, INT32_MAX) << 20;
+}
+
+static int64_t fi__space_on_disk(int64_t size) {
+    return fi__round_up(FI__MAX(size, 1), FI__DISK_BLOCK_BYTES);
+}
+
+typedef struct fi__cache_file {
+    const char *path;
+    fi__file_facts facts;
+    bool is_draft;
+} fi__cache_file;
+
+typedef FI__ARRAY(fi__cache_file) fi__cache_files;
+
+static int fi__compare_latest_use(const void *a, const void *b) {
+    int64_t first = ((const fi__cache_file *)a)->facts.touched;
+    int64_t second = ((const fi__cache_file *)b)->facts.touched;
+    return (first < second) - (first > second);
+}
+
+/* Our entries and their drafts, the most recently used first. */
+static fi__cache_files fi__list_cache(fi__job *job, const char *folder) {
+    fi__cache_files files = FI__ZERO;
+    fi__paths names = fi__list_folder(job, folder);
+    FI__EACH (const char *, name, names) {
+        if (strspn(*name, "0123456789abcdef") != FI__CACHE_NAME_DIGITS) continue;
+        const char *suffix = *name + FI__CACHE_NAME_DIGITS;
+        fi__cache_file file = FI__ZERO;
+        file.is_draft = fi__is_draft_of(suffix, FI__CACHE_SUFFIX);
+        if (!file.is_draft && !fi__equal_strings(suffix, FI__CACHE_SUFFIX)) continue;
+        file.path = fi__format(job, "%s/%s", folder, *name);
+        if (fi__examine_file(file.path, &file.facts) && file.facts.is_regular)
+            FI__PUSH(job, files, file);
+    }
+    if (files.count)
+        qsort(files.items, (size_t)files.count, sizeof *files.items, fi__compare_latest_use);
+    return files;
+}
+
+/* Needs no lock: whoever loses a file to it has only a miss, or a write that fails. */
+static void fi__sweep_cache(fi__job *job, const char *folder, int64_t bytes_to_keep) {
+    fi__interlude listing;
+    fi__begin_interlude(job, &listing);
+    fi__cache_files files = fi__list_cache(job, folder);
+    int64_t now = (int64_t)time(NULL);
+    FI__EACH (fi__cache_file, file, files) {
+        bool is_abandoned = file->is_draft && file->facts.touched < now - FI__DRAFT_LIFE_SECONDS;
+        if (!is_abandoned) bytes_to_keep -= fi__space_on_disk(file->facts.size);
+        if (is_abandoned || bytes_to_keep < 0) fi__remove_file(file->path);
+    }
+    fi__undo(job);
+}
+
+/* A sweep reads the whole folder, so it makes room for many writes. Returns false if the entry is
+   larger than the whole cache. */
+static bool fi__make_cache_room(fi__job *job, fi__records *records, const char *folder,
+                                size_t size) {
+    int64_t needed = fi__space_on_disk((int64_t)size);
+    if (needed > records->room_on_disk) {
+        int64_t limit = fi__cache_limit(job), room = FI__MAX(needed, limit / FI__SWEEPS_TO_FILL);
+        if (room > limit) return false;
+        fi__sweep_cache(job, folder, limit - room);
+        records->room_on_disk = room;
+    }
+    records->room_on_disk -= needed;
+    return true;
+}
+
+/* ---- Entries: a record's bytes, and then their checksum ---- */
+
+static bool fi__is_sound_entry(fi__key name, fi__mapping file) {
+    if (file.size <= sizeof(fi__key)) return false;
+    size_t size = file.size - sizeof(fi__key);
+    fi__key checksum = fi__mix_bytes(name, file.bytes, size);
+    return memcmp(&checksum, (const char *)file.bytes + size, sizeof checksum) == 0;
+}
+
+/* Holds `record` with the entry's bytes. Returns NULL, or why it cannot. */
+static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record record,
+                                  fi__key name, const char *path) {
+    fi__mapping file;
+    const char *fault = fi__map_private_file(path, &file);
+    if (fault) return fault;
+    fi__cleanup mapped;
+    fi__defer(job, &mapped, fi__unmap_file, &file);
+    bool is_sound = fi__is_sound_entry(name, file);
+    if (is_sound) {
+        record.bytes = (const char *)file.bytes;
+        record.size = file.size - sizeof(fi__key);
+        fi__hold_record(job, records, record);
+    }
+    fi__undo(job);
+    return is_sound ? NULL : "it is damaged";
 }
 
 const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind, fi__key key,
                            int maker) {
+    const char *folder = fi__cache_folder(job);
+    if (!folder || !fi__trusts_folder(job, records, folder)) return NULL;
     fi__key name = fi__mix(key, (uint64_t)maker);
-    const char *path = fi__cache_path(job, name);
-    fi__mapping file;
-    if (!path || fi__map_file(path, &file)) return NULL;
-    fi__cleanup mapped;
-    fi__defer(job, &mapped, fi__unmap_file, &file);
-    bool is_sound = file.size > sizeof(fi__key);
-    if (is_sound) {
-        fi__record record = {kind, key, (const char *)file.bytes, file.size - sizeof(fi__key)};
-        fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
-        is_sound = memcmp(&checksum, record.bytes + record.size, sizeof checksum) == 0;
-        if (is_sound) fi__hold_record(job, records, record);
-    }
-    fi__undo(job);
-    return is_sound ? fi__held_record(records, kind, key) : NULL;
+    const char *path = fi__cache_path(job, folder, name);
+    fi__file_facts facts;
+    if (!fi__examine_file(path, &facts)) return NULL;
+    fi__record record = {kind, key, NULL, 0};
+    const char *fault = fi__read_entry(job, records, record, name, path);
+    if (fault) fi__log(job, "not using %s: %s", path, fault);
+    else fi__touch_file(path);
+    return fault ? NULL : fi__held_record(records, kind, key);
 }
 
 void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker) {
     fi__hold_record(job, records, record);
+    const char *folder = fi__cache_folder(job);
+    if (!folder) return;
     fi__key name = fi__mix(record.key, (uint64_t)maker);
-    const char *path = fi__cache_path(job, name);
-    if (!path) return;
+    const char *path = fi__cache_path(job, folder, name);
+    fi__make_private_folders(job, path);
+    if (!fi__trusts_folder(job, records, folder)) return;
     fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
     const fi__mapping pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
-    fi__make_private_folders(job, path);
-    const char *fault = fi__replace_file(job, path, pieces, FI__COUNT(pieces), false);
+    const char *fault = fi__make_cache_room(job, records, folder, record.size + sizeof checksum)
+                            ? fi__replace_private_file(job, path, pieces, FI__COUNT(pieces))
+                            : "it is larger than FASTINFER_CACHE_MIB allows";
     if (fault) fi__log(job, "cannot write %s: %s", path, fault);
 }
 #line 1 "src/cuda/device.c"
@@ -16134,7 +17071,7 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
     if (kernel) return kernel;
     kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design, key));
+    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design));
     kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design, kernel->name));
     fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
     return kernel;
@@ -16477,42 +17414,186 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
 
 
 #define FI__FUNCTION_NAME(name, parameters) #name,
+#define FI__DRIVER_FILE FI__ON_SYSTEM("libcuda.so.1", "nvcuda.dll")
 
-/* Opens the first of `files` that is there, and fills a struct of function pointers in the order
-   of `names`. Both lists end with NULL. `remedy` says what to install. */
-static void fi__load_library(fi__job *job, const char *const *files, const char *const *names,
-                             void *functions, const char *remedy) {
-    void *library = NULL;
-    fi__text tried = FI__ZERO;
-    for (; *files && !(library = fi__open_library(*files)); files++)
-        fi__append(job, &tried, "%s%s", tried.count ? " or " : "", *files);
-    if (!library) fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s: %s", tried.items, remedy);
+enum { FI__OLDEST_CUDA = 12, FI__NEWEST_CUDA = 13 };
+
+/* Fills a struct of function pointers in the order of `names`, which ends with NULL. */
+static void fi__bind_functions(fi__job *job, void *library, const char *const *names,
+                               void *functions) {
+    const char *path = fi__library_path(job, library);
     for (int i = 0; names[i]; i++)
         if (!fi__find_function(library, names[i],
                                (char *)functions + (size_t)i * sizeof(void (*)(void))))
-            fi__fail(job, FI_ERROR_NO_GPU, "%s is too old, as it lacks %s: %s", *files, names[i],
-                     remedy);
+            fi__fail(job, FI_ERROR_NO_GPU, "%s lacks %s: replace it with one from CUDA 12 or 13",
+                     path, names[i]);
+    fi__log(job, "using %s", path);
+}
+
+/* ---- The driver, which only the system supplies ---- */
+
+typedef struct fi__driver {
+    void *library;
+    int major, minor; /* of the newest CUDA that it runs */
+} fi__driver;
+
+static fi__driver fi__open_driver(fi__job *job) {
+    void *library = fi__open_library(FI__DRIVER_FILE);
+    if (!library)
+        fi__fail(job, FI_ERROR_NO_GPU,
+                 "cannot load the NVIDIA driver, " FI__DRIVER_FILE
+                 ": install one for CUDA 12 or later (%s)",
+                 fi__library_fault(job));
+    int version = 0, (*get_version)(int *version);
+    if (!fi__find_function(library, "cuDriverGetVersion", &get_version) || get_version(&version))
+        fi__fail(job, FI_ERROR_NO_GPU, "%s is not a working NVIDIA driver: it may be a stub",
+                 fi__library_path(job, library));
+    fi__driver driver = {library, version / 1000, version % 1000 / 10};
+    if (driver.major < FI__OLDEST_CUDA)
+        fi__fail(job, FI_ERROR_NO_GPU,
+                 "the NVIDIA driver is too old: it is for CUDA %d.%d, and fastinfer needs one for "
+                 "CUDA 12 or later",
+                 driver.major, driver.minor);
+    return driver;
 }
 
 void fi__load_driver(fi__job *job, void *functions) {
-    static const char *const files[] = {"libcuda.so.1", NULL};
     static const char *const names[] = {FI__DRIVER_FUNCTIONS(FI__FUNCTION_NAME) NULL};
-    fi__load_library(job, files, names, functions,
-                     "a GPU needs an NVIDIA driver for CUDA 12 or later");
+    fi__bind_functions(job, fi__open_driver(job).library, names, functions);
+}
+
+/* ---- The toolkit's libraries ---- */
+
+/* Where they lie under a folder of their own, a toolkit, site-packages/nvidia, site-packages, and a
+   Python environment. */
+static const char *const fi__library_layouts[] = {
+#ifdef _WIN32
+    "",
+    "bin/",
+    "bin/x64/",
+    "cu*/bin/",
+    "cu*/bin/x86_64/",
+    "nvidia/cu*/bin/",
+    "nvidia/cu*/bin/x86_64/",
+    "Library/bin/",
+    "Library/bin/x64/",
+    "Lib/site-packages/nvidia/cu*/bin/",
+    "Lib/site-packages/nvidia/cu*/bin/x86_64/",
+#else
+    "",         "lib64/",          "lib/",
+    "cu*/lib/", "nvidia/cu*/lib/", "lib/python*/site-packages/nvidia/cu*/lib/",
+#endif
+};
+
+typedef struct fi__library_search {
+    fi__job *job;
+    fi__paths files;     /* the names that suit the driver, the newest first */
+    const char *refusal; /* of the first file that was found and would not load */
+    void *library;
+} fi__library_search;
+
+static bool fi__search_by_name(fi__library_search *search, void *(*load)(const char *name)) {
+    FI__EACH (const char *, file, search->files)
+        if ((search->library = load(*file))) return true;
+    return false;
+}
+
+static bool fi__try_library(fi__library_search *search, const char *path) {
+    if ((search->library = fi__open_library(path))) return true;
+    fi__job *job = search->job;
+    const char *fault = fi__library_fault(job);
+    if (!fi__starts_with(fault, path)) fault = fi__format(job, "%s: %s", path, fault);
+    fi__log(job, "cannot load %s", fault);
+    if (!search->refusal) search->refusal = fault;
+    return false;
+}
+
+static bool fi__search_folder(fi__library_search *search, const char *folder) {
+    fi__job *job = search->job;
+    FI__EACH (const char *, file, search->files)
+        for (int i = 0; i < FI__COUNT(fi__library_layouts); i++) {
+            const char *pattern = fi__format(job, "%s%s", fi__library_layouts[i], *file);
+            fi__paths found = fi__find_files(job, folder, pattern);
+            FI__EACH (const char *, path, found)
+                if (fi__try_library(search, *path)) return true;
+        }
+    return false;
+}
+
+/* A relative entry would run code from whichever folder the program happens to be in. */
+static bool fi__search_variable(fi__library_search *search, const char *variable) {
+    fi__paths folders = fi__listed_paths(search->job, variable);
+    FI__EACH (const char *, folder, folders) {
+        if (!fi__is_absolute(*folder))
+            fi__log(search->job, "ignoring \"%s\" in %s, as it is relative", *folder, variable);
+        else if (fi__search_folder(search, *folder)) return true;
+    }
+    return false;
+}
+
+static bool fi__search_everywhere(fi__library_search *search) {
+    return fi__search_by_name(search, fi__loaded_library) ||
+           fi__search_variable(search, "FASTINFER_CUDA_PATH") ||
+           fi__search_by_name(search, fi__open_library) ||
+           FI__ON_SYSTEM(false, fi__search_variable(search, "PATH")) ||
+           fi__search_variable(search, "CUDA_HOME") || fi__search_variable(search, "CUDA_PATH") ||
+           FI__ON_SYSTEM(fi__search_folder(search, "/usr/local/cuda"), false) ||
+           fi__search_variable(search, "VIRTUAL_ENV") ||
+           fi__search_variable(search, "CONDA_PREFIX");
+}
+
+typedef struct fi__component {
+    const char *title;
+    const char *file_start, *file_end; /* CUDA's major version goes between them */
+    const char *package;               /* for pip */
+} fi__component;
+
+static void *fi__open_component(fi__job *job, const fi__component *component) {
+    fi__driver driver = fi__open_driver(job);
+    int newest = FI__MIN(driver.major, (int)FI__NEWEST_CUDA);
+    fi__library_search search = {job, FI__ZERO, NULL, NULL};
+    fi__text wanted = FI__ZERO;
+    for (int major = newest; major >= FI__OLDEST_CUDA; major--) {
+        const char *file =
+            fi__format(job, "%s%d%s", component->file_start, major, component->file_end);
+        FI__PUSH(job, search.files, file);
+        fi__append(job, &wanted, "%s%s", major < newest ? " or " : "", file);
+    }
+    if (fi__search_everywhere(&search)) return search.library;
+    if (search.refusal)
+        fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s from %s", component->title, search.refusal);
+    fi__fail(job, FI_ERROR_NO_GPU,
+             "cannot find %s (%s, as the driver is for CUDA %d.%d): install the CUDA %d Toolkit or "
+             "pip's %s%s, or name its folder in FASTINFER_CUDA_PATH",
+             component->title, wanted.items, driver.major, driver.minor, newest, component->package,
+             newest == 12 ? "-cu12" : "");
+}
+
+/* NVRTC opens this by its bare name, and so may miss the one that lies beside it. */
+static void fi__preload_builtins(fi__job *job, void *nvrtc) {
+    int major = 0, minor = 0, (*get_version)(int *major, int *minor);
+    if (fi__find_function(nvrtc, "nvrtcVersion", &get_version)) get_version(&major, &minor);
+    const char *folder = fi__folder_of(job, fi__library_path(job, nvrtc));
+    if (!fi__is_absolute(folder)) return;
+    fi__open_library(fi__format(
+        job, FI__ON_SYSTEM("%s/libnvrtc-builtins.so.%d.%d", "%s/nvrtc-builtins64_%d%d.dll"), folder,
+        major, minor));
 }
 
 void fi__load_compiler(fi__job *job, void *functions) {
-    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
+    static const fi__component nvrtc = {"NVRTC", FI__ON_SYSTEM("libnvrtc.so.", "nvrtc64_"),
+                                        FI__ON_SYSTEM("", "0_0.dll"), "nvidia-cuda-nvrtc"};
     static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
-    fi__load_library(job, files, names, functions,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    void *library = fi__open_component(job, &nvrtc);
+    fi__bind_functions(job, library, names, functions);
+    fi__preload_builtins(job, library);
 }
 
 void fi__load_cublaslt(fi__job *job, void *functions) {
-    static const char *const files[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
+    static const fi__component blas = {"cuBLASLt", FI__ON_SYSTEM("libcublasLt.so.", "cublasLt64_"),
+                                       FI__ON_SYSTEM("", ".dll"), "nvidia-cublas"};
     static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
-    fi__load_library(job, files, names, functions,
-                     "install the CUDA Toolkit, and put its libraries on the library path");
+    fi__bind_functions(job, fi__open_component(job, &blas), names, functions);
 }
 #line 1 "src/cuda/limits.c"
 
@@ -16582,7 +17663,7 @@ typedef struct fi__pinned {
 } fi__pinned;
 
 /* What a model and its contexts hold. Any thread may use it. */
-struct fi__pool {
+struct fi__memory_pool {
     const fi__device *device;
     void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
     size_t limit;
@@ -16591,8 +17672,8 @@ struct fi__pool {
     fi__pinned spare; /* each opens with the next */
 };
 
-FI__LIB void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device);
-FI__LIB void fi__close_pool(fi__pool *pool);
+FI__LIB void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device);
+FI__LIB void fi__close_pool(fi__memory_pool *pool);
 
 /* Device memory that is used on one stream. */
 typedef struct fi__allocation {
@@ -16610,13 +17691,13 @@ FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t
 FI__LIB void fi__free_device(void *allocation);
 /* It then outlives its stream, and is freed by fi__free_weights. */
 FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
-FI__LIB void fi__free_weights(const fi__pool *pool, fi__address address);
+FI__LIB void fi__free_weights(const fi__memory_pool *pool, fi__address address);
 
 /* At least `bytes`, or empty if that much cannot be pinned. */
-FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes);
+FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes);
 /* Keeps it for another taker. No copy may still be using it. */
-FI__LIB void fi__return_pinned(fi__pool *pool, fi__pinned pinned);
-FI__LIB void fi__free_spare_pinned(fi__pool *pool);
+FI__LIB void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned);
+FI__LIB void fi__free_spare_pinned(fi__memory_pool *pool);
 
 /* Whether the driver knows the address: as pinned, managed or device memory. */
 FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);
@@ -16629,7 +17710,7 @@ enum {
     FI__LARGEST_PINNED_BYTES = 256 << 20 /* the system cannot page it out */
 };
 
-void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
+void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device) {
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
@@ -16637,7 +17718,7 @@ void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
         FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 
-void fi__close_pool(fi__pool *pool) {
+void fi__close_pool(fi__memory_pool *pool) {
     if (!pool->device) return;
     fi__free_spare_pinned(pool);
     if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
@@ -16646,7 +17727,7 @@ void fi__close_pool(fi__pool *pool) {
 
 /* ---- On the device ---- */
 
-static bool fi__claim_room(fi__pool *pool, size_t bytes) {
+static bool fi__claim_room(fi__memory_pool *pool, size_t bytes) {
     fi__mutex_lock(&pool->lock);
     bool fits = bytes <= pool->limit - pool->held.weight_bytes - pool->held.working_bytes;
     if (fits) pool->held.working_bytes += bytes;
@@ -16654,21 +17735,21 @@ static bool fi__claim_room(fi__pool *pool, size_t bytes) {
     return fits;
 }
 
-static void fi__yield_room(fi__pool *pool, size_t bytes) {
+static void fi__yield_room(fi__memory_pool *pool, size_t bytes) {
     fi__mutex_lock(&pool->lock);
     pool->held.working_bytes -= bytes;
     fi__mutex_unlock(&pool->lock);
 }
 
 void fi__count_as_weights(const fi__allocation *allocation) {
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     fi__mutex_lock(&pool->lock);
     pool->held.working_bytes -= allocation->bytes;
     pool->held.weight_bytes += allocation->bytes;
     fi__mutex_unlock(&pool->lock);
 }
 
-static void fi__free_address(const fi__pool *pool, fi__address address) {
+static void fi__free_address(const fi__memory_pool *pool, fi__address address) {
     if (!pool->stream) {
         pool->device->cuMemFree_v2(address);
         return;
@@ -16677,7 +17758,7 @@ static void fi__free_address(const fi__pool *pool, fi__address address) {
     pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
 }
 
-void fi__free_weights(const fi__pool *pool, fi__address address) {
+void fi__free_weights(const fi__memory_pool *pool, fi__address address) {
     fi__free_address(pool, address);
 }
 
@@ -16691,7 +17772,7 @@ void fi__free_device(void *allocation) {
 }
 
 static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     const fi__device *device = pool->device;
     if (!fi__claim_room(pool, bytes)) return false;
     fi__address address = 0;
@@ -16719,7 +17800,7 @@ bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
 
 void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
     if (fi__try_reserving(job, allocation, bytes)) return;
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     fi__mutex_lock(&pool->lock);
     size_t held = pool->held.weight_bytes + pool->held.working_bytes;
     fi__mutex_unlock(&pool->lock);
@@ -16732,7 +17813,7 @@ void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) 
 
 /* ---- Pinned ---- */
 
-static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
+static fi__pinned fi__take_spare(fi__memory_pool *pool, size_t least, size_t most) {
     fi__mutex_lock(&pool->lock);
     fi__pinned *link = &pool->spare;
     while (link->data && (link->bytes < least || link->bytes > most))
@@ -16744,7 +17825,7 @@ static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
 }
 
 /* Sizes are powers of two, so that what one context outgrows fits another. */
-fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
+fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes) {
     fi__pinned none = FI__ZERO;
     if (bytes > FI__LARGEST_PINNED_BYTES) return none;
     size_t size = FI__SMALLEST_PINNED_BYTES;
@@ -16761,7 +17842,7 @@ fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
     return taken;
 }
 
-void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
+void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned) {
     if (!pinned.data) return;
     fi__mutex_lock(&pool->lock);
     *(fi__pinned *)pinned.data = pool->spare;
@@ -16769,7 +17850,7 @@ void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
     fi__mutex_unlock(&pool->lock);
 }
 
-void fi__free_spare_pinned(fi__pool *pool) {
+void fi__free_spare_pinned(fi__memory_pool *pool) {
     for (fi__pinned spare; (spare = fi__take_spare(pool, 0, SIZE_MAX)).data;) {
         pool->device->cuMemFreeHost(spare.data);
         fi__mutex_lock(&pool->lock);
@@ -16789,8 +17870,6 @@ bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *da
 
 
 
-
-#include <stdlib.h>
 
 /* The numbers of NVTX 3's interface for tools. */
 enum {
@@ -16838,9 +17917,10 @@ static const void *fi__nvtx_export(uint32_t which) {
     return which == FI__NVTX_VERSION_EXPORT ? &version : NULL;
 }
 
-static void fi__attach_nvtx_tool(void) {
+static void fi__attach_nvtx_tool(fi__job *job, void *unused) {
+    (void)unused;
     const fi__nvtx_function *core = fi__nvtx_functions[FI__NVTX_CORE_MODULE];
-    const char *path = getenv("NVTX_INJECTION64_PATH");
+    const char *path = fi__variable(job, "NVTX_INJECTION64_PATH");
     void *tool = path && *path ? fi__open_library(path) : NULL;
     int (*attach)(const void *(*find_export)(uint32_t which));
     fi__nvtx_is_attached = tool && fi__find_function(tool, "InitializeInjectionNvtx2", &attach) &&
@@ -16848,9 +17928,14 @@ static void fi__attach_nvtx_tool(void) {
                            core[FI__NVTX_POP_RANGE];
 }
 
+static void fi__look_for_nvtx_tool(void) {
+    const fi_options defaults = FI__ZERO;
+    fi__attempt(&defaults, NULL, fi__attach_nvtx_tool, NULL);
+}
+
 bool fi__wants_ranges(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fi__attach_nvtx_tool);
+    static fi__once once = FI__NOT_YET;
+    fi__call_once(&once, fi__look_for_nvtx_tool);
     return fi__nvtx_is_attached;
 }
 
@@ -16906,6 +17991,8 @@ struct fi__lowering {
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
+    const fi__table
+        *weights; /* those on the GPU already, by fi__storage_key; they need no launch */
     /* May change `chosen`, which is the first candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
@@ -17447,7 +18534,7 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
     fi__expr element = fi__evaluate(p, x, &source, exists);
     if (element->form != FI__LOAD)
         element = fi__compute(p, FI__WHERE, x->type, exists, element,
-                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type)));
+                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type), 0));
     fi__expr product =
         fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
     fi__end_loop(l, group, &loop, product, candidate->name);
@@ -18171,12 +19258,28 @@ void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
     fi__end_map(l, &design);
 }
 
+/* The nodes that a kernel would compute `value` from, as far as what is stored. */
+static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, fi__table *seen) {
+    if (!value->input_count || fi__table_get(seen, value->key)) return NULL;
+    const fi__home *home = fi__home_of(&l->homes, value);
+    if (home) return home->buffer->origin;
+    if (value->input_count > 1) fi__table_put(l->job, &l->job->scratch, seen, value->key, value);
+    const fi__origin *origin = value->origin;
+    for (int i = 0; i < value->input_count; i++)
+        origin = fi__join_origins(l->job, origin, fi__origin_of_weight(l, value->inputs[i], seen));
+    return origin;
+}
+
 fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__home home = fi__new_home(l->job, value, type, inner);
+    if (value->is_weight) {
+        fi__table seen = FI__ZERO;
+        home.buffer->origin = fi__origin_of_weight(l, value, &seen);
+        if (fi__table_get(l->weights, fi__storage_key(home.buffer))) return home;
+    }
     fi__copy_into(l, value, &home);
-    fi__launch *copy = &l->launches.items[l->launches.count - 1];
-    copy->boundary = "the tactic that reads it needs it in memory, in this layout and type";
-    if (value->is_weight) home.buffer->origin = copy->origin;
+    l->launches.items[l->launches.count - 1].boundary =
+        "the tactic that reads it needs it in memory, in this layout and type";
     return home;
 }
 #line 1 "src/tactics/mma.c"
@@ -18528,6 +19631,8 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
    registers if it fits, and is otherwise read again in each pass. */
 
 
+
+
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
     FI__ALWAYS_UNROLLED = 16,
@@ -18657,21 +19762,23 @@ static void fi__pass_over_rows(fi__rows *rows) {
     fi__store_elements(rows, &place, NULL);
 }
 
+/* The first half of the `held` steps lie within the row. */
 static void fi__hold_rows(fi__rows *rows, int team, int held) {
     const fi__design *d = &rows->loop.design;
     fi__program *p = d->program;
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
-        fi__index at = fi__offset_by(fi__counter(p, "team.member", team, FI__BEFORE_ANCHOR, false),
-                                     (int64_t)step * team);
+        const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
+        fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
         places[step] = fi__element_at(rows, at);
-        is_inside[step] = fi__inside(p, at, d->steps);
+        is_inside[step] = step < held / 2 ? NULL : fi__test_inside(p, at, d->steps);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
         fi__op op = reduce->as.reduce.op;
-        fi__expr identity = fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type)),
+        fi__expr identity =
+                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
                  own = NULL;
         for (int step = 0; step < held; step++) {
             fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
@@ -18724,8 +19831,11 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
         fi__pass_over_rows(&rows);
     } else {
-        while ((int64_t)team * most_held < d->steps) team *= 2;
-        fi__hold_rows(&rows, team, (int)fi__ceil_div(d->steps, team));
+        /* A row's length may vary from run to run, so three kernels have to serve them all. */
+        int held = d->steps <= team ? 1 : d->steps <= 2 * team ? 2 : most_held;
+        if (held > 2)
+            for (team = 1; (int64_t)team * held < d->steps;) team *= 2;
+        fi__hold_rows(&rows, team, held);
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }
@@ -19788,7 +20898,7 @@ typedef struct fi__workshop {
     fi__arena *arena;
     const fi__script *script;
     fi__device device;
-    fi__pool pool; /* it has a lock of its own */
+    fi__memory_pool pool; /* it has a lock of its own */
     fi__jit jit;
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
@@ -19815,12 +20925,12 @@ typedef struct fi__replay {
 } fi__replay;
 
 /* Launches in a row that are replayed as one graph. */
-typedef struct fi__stretch {
+typedef struct fi__passage {
     int first, end;
     fi__ints bases; /* those that they use */
     fi__replay replays[4];
     int next_replay;
-} fi__stretch;
+} fi__passage;
 
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
@@ -19832,8 +20942,8 @@ typedef struct fi__plan {
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
     const fi__sequel *sequel; /* NULL if the run ends here */
-    fi__stretch whole;
-    fi__stretch interior; /* the longest that touches no input or output of the model */
+    fi__passage whole;
+    fi__passage interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
 /* ---- plan.c ---- */
@@ -19850,7 +20960,7 @@ FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, 
 
 /* ---- replay.c ---- */
 
-FI__LIB void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan);
+FI__LIB void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan);
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
@@ -20160,7 +21270,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
-    fi__find_stretches(job, script, plan);
+    fi__find_passages(job, script, plan);
     fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
@@ -20217,8 +21327,7 @@ enum {
 
 fi__problem fi__problem_of(fi__key environment, const fi__group *group,
                            const fi__choices *choices) {
-    const fi__origin *origin = group->anchor->origin;
-    while (origin && origin->step < 0) origin = origin->left;
+    const fi__origin *origin = fi__first_origin(group->anchor->origin);
     fi__problem problem = {
         fi__mix(fi__mix(environment, choices->family), origin ? (uint64_t)origin->step + 1 : 0),
         lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor)))};
@@ -20296,22 +21405,22 @@ static bool fi__touches_callers_tensor(const fi__script *script, const fi__launc
     return false;
 }
 
-static void fi__list_bases(fi__job *job, fi__plan *plan, fi__stretch *stretch) {
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__passage *passage) {
     fi__table listed = FI__ZERO;
-    for (int at = stretch->first; at < stretch->end; at++) {
+    for (int at = passage->first; at < passage->end; at++) {
         const fi__launch *launch = &plan->launches.items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             fi__key key = fi__mix(0, (uint64_t)base);
             if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
             fi__table_put(job, &job->scratch, &listed, key, plan);
-            FI__PUSH_IN(job, &plan->memory, stretch->bases, base);
+            FI__PUSH_IN(job, &plan->memory, passage->bases, base);
         }
     }
 }
 
-void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan) {
-    fi__stretch *interior = &plan->interior;
+void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan) {
+    fi__passage *interior = &plan->interior;
     plan->whole.end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
         if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
@@ -20349,14 +21458,14 @@ static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *dat
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *device,
+static fi__replay *fi__find_replay(fi__passage *passage, const fi__device *device,
                                    const fi__address *bases) {
     fi__key addresses = 1;
-    FI__EACH (int, base, stretch->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(stretch->replays); i++)
-        if (stretch->replays[i].addresses == addresses) return &stretch->replays[i];
-    fi__replay *oldest = &stretch->replays[stretch->next_replay];
-    stretch->next_replay = (stretch->next_replay + 1) % FI__COUNT(stretch->replays);
+    FI__EACH (int, base, passage->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(passage->replays); i++)
+        if (passage->replays[i].addresses == addresses) return &passage->replays[i];
+    fi__replay *oldest = &passage->replays[passage->next_replay];
+    passage->next_replay = (passage->next_replay + 1) % FI__COUNT(passage->replays);
     fi__forget_replay(device, oldest);
     oldest->addresses = addresses;
     return NULL;
@@ -20364,16 +21473,16 @@ static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *devic
 
 void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
                   const fi__address *bases) {
-    fi__stretch *const stretches[] = {&plan->whole, &plan->interior};
+    fi__passage *const passages[] = {&plan->whole, &plan->interior};
     fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__COUNT(stretches) && stretches[i]->end; i++) {
-        fi__replay *replay = fi__find_replay(stretches[i], stream->device, bases);
+    for (int i = 0; may_replay && i < FI__COUNT(passages) && passages[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(passages[i], stream->device, bases);
         if (!replay) continue;
         fi__bound_launches before = rest, within = rest;
-        before.end = within.first = stretches[i]->first;
-        within.end = rest.first = stretches[i]->end;
+        before.end = within.first = passages[i]->first;
+        within.end = rest.first = passages[i]->end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
         FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
@@ -20770,6 +21879,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
+    l.weights = &shop->weights;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
     fi__lower(&l);
@@ -20836,7 +21946,7 @@ fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
 
 /* Buffers with one key have one residence, which is filled already if the model has that weight. */
 static fi__residence *fi__weight_residence(fi__provider *p, fi__buffer *buffer) {
-    fi__key key = fi__mix(buffer->key, buffer->storage);
+    fi__key key = fi__storage_key(buffer);
     fi__residence *residence = (fi__residence *)fi__table_get(&p->by_key, key);
     if (!residence) {
         const fi__address *known = (const fi__address *)fi__table_get(&p->shop->weights, key);
@@ -20970,7 +22080,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     FI__EACH (const fi__buffer *, buffer, p.kept) {
         fi__address address = (*buffer)->residence->offset;
         if ((*buffer)->storage == FI__IN_WEIGHTS)
-            fi__table_put(job, shop->arena, &shop->weights, fi__mix((*buffer)->key, FI__IN_WEIGHTS),
+            fi__table_put(job, shop->arena, &shop->weights, fi__storage_key(*buffer),
                           FI__COPY(job, shop->arena, fi__address, &address, 1));
     }
 }
@@ -21045,7 +22155,8 @@ struct fi_model {
     FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    fi_tensor *planned_inputs;     /* the latest, or NULL; only their shapes count */
+    fi_tensor *smallest, *largest; /* axis by axis, of the inputs that were prepared; or NULL */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -21071,6 +22182,12 @@ typedef struct fi__cached_plan {
     int calls; /* in the last run that used it */
 } fi__cached_plan;
 
+/* Planning's scratch memory is kept, since fresh pages would cost as much as the planning. */
+typedef struct fi__sketchpad {
+    char *memory;
+    size_t bytes, wanted_bytes;
+} fi__sketchpad;
+
 struct fi_context {
     fi_model *model;
     fi__arena memory; /* holds the context itself */
@@ -21083,7 +22200,8 @@ struct fi_context {
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
-    fi__text answers;                 /* to the sequel of the latest plan */
+    fi__sketchpad sketchpad;
+    fi__text answers; /* to the sequel of the latest plan */
     fi__pinned fault;
     fi__arena report;
 };
@@ -21127,6 +22245,11 @@ FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
 /* ---- run.c ---- */
 
 FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+/* Checks a fi__request, and runs it. */
+FI__LIB void fi__run_request(fi__job *job, void *data);
+/* Runs `work` on the request as a job. If the request waits, it does so after a failure too. */
+FI__LIB fi_status fi__serve(fi__request *request, fi_error *error,
+                            void (*work)(fi__job *job, void *data));
 
 /* ---- buffers.c ---- */
 
@@ -21135,6 +22258,7 @@ FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot
                               const fi_tensor *tensor);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
+FI__LIB void fi__drop_sketchpad(fi_context *context);
 /* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
@@ -21261,6 +22385,11 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
 
 /* ---- Giving back ---- */
 
+void fi__drop_sketchpad(fi_context *context) {
+    fi__release_block(&context->model->options, &context->memory, context->sketchpad.memory);
+    memset(&context->sketchpad, 0, sizeof context->sketchpad);
+}
+
 void fi__release_memory(fi_context *context, bool keeps_state) {
     const fi_model *model = context->model;
     const fi__device *device = context->stream.device;
@@ -21268,6 +22397,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     FI__EACH (fi__cached_plan, cached, context->plans)
         fi__free_plan(&model->options, device, cached->plan);
     context->plans.count = context->latest_plans = 0;
+    fi__drop_sketchpad(context);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {
@@ -21970,6 +23100,7 @@ void fi__write_sections(fi__job *job, const char *path, const fi__sections *sect
 
 /* Counted apart, so that a model's many answers cannot crowd out its first segments. */
 enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
+enum { FI__LARGEST_SKETCHPAD = 32 << 20 };
 
 typedef struct fi__run {
     fi__job *job;
@@ -21981,11 +23112,26 @@ typedef struct fi__run {
 
 /* ---- Plans ---- */
 
+/* A context that meets only one shape keeps none. */
+static void fi__use_sketchpad(fi__job *job, fi_context *context) {
+    fi__sketchpad *pad = &context->sketchpad;
+    if (pad->wanted_bytes > pad->bytes) {
+        size_t bytes = pad->wanted_bytes + pad->wanted_bytes / 4;
+        fi__drop_sketchpad(context);
+        pad->memory = (char *)fi__allocate_block(job, &context->memory, bytes);
+        pad->bytes = bytes;
+    }
+    if (!pad->memory) return;
+    job->scratch.next = pad->memory;
+    job->scratch.end = pad->memory + pad->bytes;
+}
+
 static fi__plan *fi__plan_anew(fi__run *run) {
     fi__job *job = run->job;
     fi_model *model = run->context->model;
     fi__interlude planning;
     fi__begin_interlude(job, &planning);
+    fi__use_sketchpad(job, run->context);
     fi__segment segment =
         run->sequel ? fi__import_next(job, model->script, run->sequel, run->context->answers.items)
                     : fi__import_first(job, model->script, run->request->inputs);
@@ -21997,6 +23143,8 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
                                    &schedule, run->request->is_preparation);
     fi__undo(job);
+    run->context->sketchpad.wanted_bytes =
+        FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
     fi__undo(job);
     return plan;
 }
@@ -22438,8 +23586,9 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
 
 static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {
     const char *real_folder = fi__real_path(job, folder);
-    return real_folder && (fi__equal_strings(real_folder, "/") ||
-                           fi__starts_with(real_path, fi__format(job, "%s/", real_folder)));
+    if (!real_folder || !fi__starts_with(real_path, real_folder)) return false;
+    const char *rest = real_path + strlen(real_folder);
+    return rest[0] == '/' || rest[-1] == '/'; /* a root ends with its slash */
 }
 
 /* A link may lead next to where the model really is, as in Hugging Face's cache, but no further. */
@@ -22458,6 +23607,153 @@ fi__weights_path fi__locate_weights(fi__job *job, const char *model_path, const 
                  path);
     fi__weights_path found = {path, real ? real : path};
     return found;
+}
+#line 1 "src/runtime/prepare.c"
+/* Getting ready for a range of shapes. Kernels take sizes as arguments, but some have variants: for
+   a row that is no multiple of a vector, say, or one that fits in registers. No rule could list
+   those for every model, so shapes from within the range are run until none brings anything new. */
+
+
+#include <math.h>
+
+enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 8 };
+
+/* After a failure too, nothing may go on reading the zeros. */
+static void fi__end_rehearsal(void *data) {
+    const fi__request *request = (const fi__request *)data;
+    const fi__stream *stream = &request->context->stream;
+    stream->device->cuStreamSynchronize(stream->handle);
+    *stream->fault = 0;
+    fi__recall_loans(request);
+}
+
+/* Zeros stand for missing data, and the outputs go where the inputs come from. */
+static void fi__rehearse(fi__job *job, void *data) {
+    fi__request request = *(const fi__request *)data;
+    fi_tensor *inputs =
+        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
+    fi_memory memory = FI_MEMORY_DEVICE;
+    fi__check_request_inputs(job, &request, false);
+    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
+        if (input->data) continue;
+        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
+        input->memory = FI_MEMORY_HOST;
+    }
+    request.inputs = inputs;
+    request.output_count = fi_output_count(request.context->model);
+    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
+    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
+    fi__cleanup loans;
+    fi__defer(job, &loans, fi__end_rehearsal, &request);
+    fi__run_request(job, &request);
+    fi__undo(job);
+}
+
+typedef struct fi__range {
+    fi_tensor *smallest, *largest;
+    bool varies;
+} fi__range;
+
+/* An input of another rank starts its range anew. */
+static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+    int count = fi_input_count(model);
+    fi__range range = FI__ZERO;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    if (!model->largest) {
+        model->smallest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+        model->largest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+    }
+    for (int i = 0; i < count; i++) {
+        fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
+        if (smallest->rank != inputs[i].rank) *smallest = *largest = inputs[i];
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            smallest->shape[axis] = FI__MIN(smallest->shape[axis], inputs[i].shape[axis]);
+            largest->shape[axis] = FI__MAX(largest->shape[axis], inputs[i].shape[axis]);
+            range.varies |= smallest->shape[axis] != largest->shape[axis];
+        }
+    }
+    range.smallest = FI__COPY(job, &job->scratch, fi_tensor, model->smallest, count);
+    range.largest = FI__COPY(job, &job->scratch, fi_tensor, model->largest, count);
+    fi__undo(job);
+    return range;
+}
+
+/* Even on a linear scale or on a logarithmic one, and as often a multiple of 64 as of 4. */
+static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
+    double fraction = ldexp((double)(draw >> 32), -32), span = (double)(most - least + 1);
+    int64_t size = least + (int64_t)(draw & 1 ? fraction * span : pow(span + 1, fraction) - 1);
+    int64_t step = (int64_t)1 << (draw >> 1) % FI__ALIGNMENTS;
+    while (fi__round_up(size, step) > most) step /= 2;
+    return fi__round_up(size, step);
+}
+
+/* Axes with one name take one size. Models often leave such a tie unnamed, so in every other sample
+   all axes with one range do. */
+static void fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
+                              fi_tensor *inputs) {
+    for (int i = 0; i < given->input_count; i++) {
+        const fi_tensor_info *info = fi_input_info(given->context->model, i);
+        inputs[i] = given->inputs[i];
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            int64_t least = range->smallest[i].shape[axis], most = range->largest[i].shape[axis];
+            if (least == most) continue;
+            const char *symbol = axis < info->rank ? info->symbols[axis] : "";
+            fi__key tie = sample % 2 ? (uint64_t)(most - least)
+                          : *symbol  ? fi__mix_string(0, symbol)
+                                     : fi__mix((uint64_t)i, (uint64_t)axis);
+            inputs[i].shape[axis] = fi__sample_size(least, most, fi__mix(tie, (uint64_t)sample));
+            inputs[i].data = NULL;
+        }
+    }
+}
+
+static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    size_t count = model->shop.jit.by_design.count + model->shop.weights.count;
+    fi__undo(job);
+    return count;
+}
+
+static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__range *range) {
+    fi_model *model = given->context->model;
+    fi_tensor *inputs = FI__NEW(job, fi_tensor, given->input_count);
+    fi__request request = *given;
+    request.inputs = inputs;
+    request.is_preparation = false;
+    for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
+        fi_error error;
+        size_t parts = fi__count_of_parts(job, model);
+        fi__progress(job, "preparing", sample, end);
+        fi__sample_inputs(given, range, sample, inputs);
+        /* The model need not accept every shape in between, nor need each fit. */
+        if (fi__attempt(job->options, &error, fi__rehearse, &request) == FI_ERROR_CUDA)
+            fi__fail(job, error.status, "%s", error.message);
+        if (fi__count_of_parts(job, model) > parts)
+            end = FI__MIN(sample + 1 + FI__QUIET_SAMPLES, (int)FI__MOST_SAMPLES);
+    }
+    fi__progress(job, "preparing", 1, 1);
+}
+
+static void fi__prepare_request(fi__job *job, void *data) {
+    fi__request *request = (fi__request *)data;
+    fi_model *model = request->context->model;
+    fi__check_request_inputs(job, request, false);
+    if (!fi__is_on_cpu(model)) {
+        fi__forbid_capture(job, &request->context->stream, "nothing can be prepared");
+        fi__rehearse(job, request);
+        fi__range range = fi__widen_range(job, model, request->inputs);
+        if (range.varies) fi__sweep_range(job, request, &range);
+    }
+    fi__note_shapes(job, model, request->inputs);
+}
+
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error) {
+    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    return fi__serve(&request, error, fi__prepare_request);
 }
 #line 1 "src/runtime/report.c"
 /* What a run consists of. */
@@ -22718,7 +24014,7 @@ static void fi__run_making_room(fi__job *job, fi__request *request) {
     fi__run_on_gpu(job, request);
 }
 
-static void fi__run_request(fi__job *job, void *data) {
+void fi__run_request(fi__job *job, void *data) {
     fi__request *request = (fi__request *)data;
     fi_context *context = request->context;
     fi__check_request(job, request);
@@ -22736,31 +24032,7 @@ static void fi__run_request(fi__job *job, void *data) {
     }
 }
 
-/* Zeros stand for missing data, and the outputs go where the inputs come from. */
-static void fi__prepare_request(fi__job *job, void *data) {
-    fi__request request = *(const fi__request *)data;
-    fi_model *model = request.context->model;
-    fi__check_request_inputs(job, &request, false);
-    if (fi__is_on_cpu(model)) return;
-    fi_tensor *inputs =
-        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
-    fi_memory memory = FI_MEMORY_DEVICE;
-    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
-        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
-        if (input->data) continue;
-        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
-        input->memory = FI_MEMORY_HOST;
-    }
-    request.inputs = inputs;
-    request.output_count = fi_output_count(model);
-    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
-    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
-    fi__run_request(job, &request);
-    fi__recall_loans(&request);
-}
-
-static fi_status fi__serve(fi__request *request, fi_error *error,
-                           void (*work)(fi__job *job, void *data)) {
+fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
@@ -22778,12 +24050,6 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
                  int output_count, fi_error *error) {
     fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
     return fi__serve(&request, error, fi__run_request);
-}
-
-fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
-                     fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
-    return fi__serve(&request, error, fi__prepare_request);
 }
 
 fi_status fi_wait(fi_context *context, fi_error *error) {

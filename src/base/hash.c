@@ -1,12 +1,27 @@
 #include "base/hash.h"
 
+/* Planning is mostly hashing. Each step is a bijection, and four lanes of them overlap. */
+static uint64_t fi__stir(uint64_t lane, const char *bytes) {
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    lane = (lane ^ word) * 0x9e3779b97f4a7c15u;
+    lane = (lane ^ (lane >> 32)) * 0xd6e8feb86659fd93u;
+    return lane ^ (lane >> 32);
+}
+
 fi__key fi__mix_bytes(fi__key key, const void *bytes, size_t size) {
-    for (size_t at = 0; at < size; at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, (const char *)bytes + at, FI__MIN(sizeof word, size - at));
-        key = fi__mix(key, word);
+    const char *at = (const char *)bytes;
+    size_t left = size;
+    if (left >= 64) {
+        uint64_t lanes[] = {1, 2, 3, 4};
+        for (; left >= sizeof lanes; left -= sizeof lanes)
+            for (int i = 0; i < FI__COUNT(lanes); i++, at += 8) lanes[i] = fi__stir(lanes[i], at);
+        for (int i = 0; i < FI__COUNT(lanes); i++) key = fi__mix(key, lanes[i]);
     }
-    return fi__mix(key, size);
+    for (; left >= 8; left -= 8, at += 8) key = fi__stir(key + 1, at);
+    uint64_t last = size;
+    while (left) last = last << 8 | (unsigned char)at[--left];
+    return fi__mix(key + size, last);
 }
 
 static fi__entry *fi__table_entry(const fi__table *table, fi__key key) {

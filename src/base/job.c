@@ -117,24 +117,28 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
         fi__release_block(&kept_options, &doomed, (char *)doomed.blocks + FI__ALIGNMENT);
 }
 
-void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
     if (size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
         FI__MIN(FI__SMALLEST_BLOCK + arena->bytes, (size_t)FI__LARGEST_SHARED_BLOCK);
     arena->bytes += bytes;
-    if (bytes > block_size / 2) return memset(fi__allocate_block(job, arena, bytes), 0, bytes);
     if (!arena->next || bytes > (size_t)(arena->end - arena->next)) {
+        if (bytes > block_size / 2) return fi__allocate_block(job, arena, bytes);
         arena->next = (char *)fi__allocate_block(job, arena, block_size);
         arena->end = arena->next + block_size;
     }
     arena->next += bytes;
-    return memset(arena->next - bytes, 0, bytes);
+    return arena->next - bytes;
+}
+
+void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    return memset(fi__allocate_raw(job, arena, count, size), 0, count * size);
 }
 
 void *fi__duplicate(fi__job *job, fi__arena *arena, const void *items, size_t count, size_t size) {
-    void *copy = fi__allocate(job, arena, count, size);
+    void *copy = fi__allocate_raw(job, arena, count, size);
     return count ? memcpy(copy, items, count * size) : copy;
 }
 

@@ -23,9 +23,10 @@ fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b) {
     return a && b ? fi__compute(p, FI__AND, FI_BOOL, a, b, NULL) : a ? a : b;
 }
 
-fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number) {
+fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__IMMEDIATE;
+    draft.role = role;
     draft.type = fi__is_half(type) ? FI_F32 : type;
     fi__write_number(draft.type, &draft.number, 0, number);
     return fi__express(p, &draft);
@@ -38,7 +39,7 @@ fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__p
     draft.op = op;
     draft.type = type;
     draft.operands[0] = term;
-    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type));
+    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type), 0);
     draft.number = loop;
     fi__expr total = fi__express(p, &draft);
     total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;
@@ -114,7 +115,11 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     fi__expr operands[3] = {NULL, NULL, NULL};
     for (int i = 0; i < map->input_count; i++) {
         fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
-        operands[i] = fi__evaluate(p, map->inputs[i], &source, condition);
+        fi__number number;
+        operands[i] =
+            fi__is_uniform(map->inputs[i], &number)
+                ? fi__immediate(p, map->inputs[i]->type, number, fi__mix(map->key, (uint64_t)i))
+                : fi__evaluate(p, map->inputs[i], &source, condition);
     }
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
@@ -156,10 +161,10 @@ static bool fi__are_clamped(fi__value indices, int64_t size) {
            fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
 }
 
-static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value) {
+static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value, fi__value user) {
     fi__number number;
     number.integer = value;
-    return fi__immediate(p, type, number);
+    return fi__immediate(p, type, number, user->key);
 }
 
 fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
@@ -173,13 +178,13 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
         const fi__origin *culprit = fi__first_origin(user->origin);
         fi__coordinates only = FI__ZERO;
         fi__expr index = fi__compute(p, FI__CAST, FI_I64, draft.operands[0], NULL, NULL);
-        fi__expr is_low =
-            fi__compute(p, FI__LESS, FI_BOOL, index, fi__whole_number(p, FI_I64, -size), NULL);
-        fi__expr is_high =
-            fi__compute(p, FI__LESS_EQUAL, FI_BOOL, fi__whole_number(p, FI_I64, size), index, NULL);
+        fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index,
+                                      fi__whole_number(p, FI_I64, -size, user), NULL);
+        fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL,
+                                       fi__whole_number(p, FI_I64, size, user), index, NULL);
         fi__access(p, fi__fault_home(p->homes), &only,
                    fi__both(p, condition, fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL)),
-                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1));
+                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user));
     }
     return fi__index_of(p, fi__express(p, &draft));
 }
@@ -197,7 +202,7 @@ static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__
 static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coordinates *place,
                                   fi__expr condition) {
     fi__number number;
-    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number);
+    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number, value->key);
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);

@@ -57,4 +57,8 @@ FI__LIB const fi__home *fi__fault_home(fi__homes *homes);
 FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
 FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);
 
+static inline fi__key fi__storage_key(const fi__buffer *buffer) {
+    return fi__mix(buffer->key, buffer->storage);
+}
+
 #endif

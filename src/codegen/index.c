@@ -3,7 +3,8 @@
 
 static fi__key fi__expression_key(const fi__expression *e) {
     fi__key key =
-        fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number);
+        fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number) ^
+        e->role;
     for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
     if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
@@ -201,9 +202,12 @@ fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index
 
 fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent) {
     int64_t low, high;
-    fi__index first;
     fi__index_range(index, &low, &high);
-    if (low >= 0 && high < extent) return NULL;
+    return low >= 0 && high < extent ? NULL : fi__test_inside(p, index, extent);
+}
+
+fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent) {
+    fi__index first;
     if (extent % p->lanes == 0 && fi__is_aligned_run(p, index, &first)) index = first;
     fi__expression draft = FI__ZERO;
     draft.form = FI__INSIDE;

@@ -53,6 +53,7 @@ typedef struct fi__expression {
     int64_t number;
     const fi__home *home;
     const char *name;
+    fi__key role;   /* of an immediate */
     bool is_vector; /* one access serves all lanes; operand 0 is the first lane's address */
 
     int id;
@@ -106,6 +107,8 @@ FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
                              fi__index *remainder);
 /* NULL stands for true, here and in every condition. */
 FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
+/* The same, even where it must hold, so that the text does not depend on `extent`. */
+FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
 FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);
 /* The element of `to` that has the same row-major position as `place` in `from`. */
@@ -129,7 +132,9 @@ FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__in
 FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
-FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number);
+/* Numbers with different roles are different arguments, lest the text change at a size where they
+   happen to be equal. */
+FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role);
 /* With `by_lane`, each lane keeps a total of its own. */
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                            bool by_lane);

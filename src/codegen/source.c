@@ -129,18 +129,19 @@ static void fi__put_reference(fi__writer *w, fi__expr e) {
         fi__put_string(w, e ? e->name : "true");
         return;
     }
-    fi__put_string(w, "v");
-    fi__put_int(w, e->label);
-    if (e->varies) fi__put_string(w, "[l]");
+    if (w->is_digest) w->key = fi__mix(~w->key, 2 * (uint64_t)e->label + e->varies);
+    else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
+/* In `pattern`, @ takes a string, ~ an int and $ an expression. It is a literal, so its address
+   stands for it. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
+    if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
     while (*pattern) {
         size_t plain = strcspn(pattern, "@~$");
-        fi__put_bytes(w, pattern, plain);
+        if (!w->is_digest) fi__put_bytes(w, pattern, plain);
         pattern += plain;
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
@@ -514,7 +515,7 @@ fi__key fi__complete_design(fi__design *d) {
     return w.key;
 }
 
-const char *fi__design_symbol(const fi__design *d, fi__key key) {
+const char *fi__design_symbol(const fi__design *d) {
     enum { MOST_OPS = 4 };
     fi__job *job = d->program->job;
     fi__text symbol = FI__ZERO;
@@ -529,7 +530,8 @@ const char *fi__design_symbol(const fi__design *d, fi__key key) {
         if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
     }
     FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
-    return fi__format(job, "%s_%08x", symbol.items, (unsigned)key);
+    return fi__format(job, "%s_%08x", symbol.items,
+                      (unsigned)fi__mix_string(0, fi__design_text(d, "")));
 }
 
 const char *fi__design_text(const fi__design *d, const char *symbol) {

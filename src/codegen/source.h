@@ -62,11 +62,12 @@ FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home
 /* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
 FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
-/* Adds the program's own fields, and returns a key that stands for the text. Builds no text. */
+/* Adds the program's own fields, and returns a key that stands for the text in this process. Builds
+ * no text. */
 FI__LIB fi__key fi__complete_design(fi__design *d);
 /* A name for the function of a completed design, such as "conv_mma_add_max_0f3a9c71". Layers share
    kernels, so it tells only what the text does. */
-FI__LIB const char *fi__design_symbol(const fi__design *d, fi__key key);
+FI__LIB const char *fi__design_symbol(const fi__design *d);
 /* The text of a completed design, in scratch memory. */
 FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 

@@ -39,11 +39,11 @@ typedef struct fi__visit {
 /* Makes the device current on this thread, until `cleanup` is undone. */
 FI__LIB void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device);
 
-typedef struct fi__pool fi__pool;
+typedef struct fi__memory_pool fi__memory_pool;
 
 typedef struct fi__stream {
     const fi__device *device;
-    fi__pool *pool;
+    fi__memory_pool *pool;
     void *handle;
     /* Pinned. A kernel that meets an index out of range sets it to its step plus 1, or to -1. */
     int32_t *fault;

@@ -12,7 +12,7 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
     if (kernel) return kernel;
     kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design, key));
+    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design));
     kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design, kernel->name));
     fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
     return kernel;

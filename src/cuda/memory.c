@@ -5,7 +5,7 @@ enum {
     FI__LARGEST_PINNED_BYTES = 256 << 20 /* the system cannot page it out */
 };
 
-void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
+void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device) {
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
@@ -13,7 +13,7 @@ void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device) {
         FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 
-void fi__close_pool(fi__pool *pool) {
+void fi__close_pool(fi__memory_pool *pool) {
     if (!pool->device) return;
     fi__free_spare_pinned(pool);
     if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
@@ -22,7 +22,7 @@ void fi__close_pool(fi__pool *pool) {
 
 /* ---- On the device ---- */
 
-static bool fi__claim_room(fi__pool *pool, size_t bytes) {
+static bool fi__claim_room(fi__memory_pool *pool, size_t bytes) {
     fi__mutex_lock(&pool->lock);
     bool fits = bytes <= pool->limit - pool->held.weight_bytes - pool->held.working_bytes;
     if (fits) pool->held.working_bytes += bytes;
@@ -30,21 +30,21 @@ static bool fi__claim_room(fi__pool *pool, size_t bytes) {
     return fits;
 }
 
-static void fi__yield_room(fi__pool *pool, size_t bytes) {
+static void fi__yield_room(fi__memory_pool *pool, size_t bytes) {
     fi__mutex_lock(&pool->lock);
     pool->held.working_bytes -= bytes;
     fi__mutex_unlock(&pool->lock);
 }
 
 void fi__count_as_weights(const fi__allocation *allocation) {
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     fi__mutex_lock(&pool->lock);
     pool->held.working_bytes -= allocation->bytes;
     pool->held.weight_bytes += allocation->bytes;
     fi__mutex_unlock(&pool->lock);
 }
 
-static void fi__free_address(const fi__pool *pool, fi__address address) {
+static void fi__free_address(const fi__memory_pool *pool, fi__address address) {
     if (!pool->stream) {
         pool->device->cuMemFree_v2(address);
         return;
@@ -53,7 +53,7 @@ static void fi__free_address(const fi__pool *pool, fi__address address) {
     pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
 }
 
-void fi__free_weights(const fi__pool *pool, fi__address address) {
+void fi__free_weights(const fi__memory_pool *pool, fi__address address) {
     fi__free_address(pool, address);
 }
 
@@ -67,7 +67,7 @@ void fi__free_device(void *allocation) {
 }
 
 static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     const fi__device *device = pool->device;
     if (!fi__claim_room(pool, bytes)) return false;
     fi__address address = 0;
@@ -95,7 +95,7 @@ bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t bytes) {
 
 void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) {
     if (fi__try_reserving(job, allocation, bytes)) return;
-    fi__pool *pool = allocation->stream->pool;
+    fi__memory_pool *pool = allocation->stream->pool;
     fi__mutex_lock(&pool->lock);
     size_t held = pool->held.weight_bytes + pool->held.working_bytes;
     fi__mutex_unlock(&pool->lock);
@@ -108,7 +108,7 @@ void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes) 
 
 /* ---- Pinned ---- */
 
-static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
+static fi__pinned fi__take_spare(fi__memory_pool *pool, size_t least, size_t most) {
     fi__mutex_lock(&pool->lock);
     fi__pinned *link = &pool->spare;
     while (link->data && (link->bytes < least || link->bytes > most))
@@ -120,7 +120,7 @@ static fi__pinned fi__take_spare(fi__pool *pool, size_t least, size_t most) {
 }
 
 /* Sizes are powers of two, so that what one context outgrows fits another. */
-fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
+fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes) {
     fi__pinned none = FI__ZERO;
     if (bytes > FI__LARGEST_PINNED_BYTES) return none;
     size_t size = FI__SMALLEST_PINNED_BYTES;
@@ -137,7 +137,7 @@ fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes) {
     return taken;
 }
 
-void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
+void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned) {
     if (!pinned.data) return;
     fi__mutex_lock(&pool->lock);
     *(fi__pinned *)pinned.data = pool->spare;
@@ -145,7 +145,7 @@ void fi__return_pinned(fi__pool *pool, fi__pinned pinned) {
     fi__mutex_unlock(&pool->lock);
 }
 
-void fi__free_spare_pinned(fi__pool *pool) {
+void fi__free_spare_pinned(fi__memory_pool *pool) {
     for (fi__pinned spare; (spare = fi__take_spare(pool, 0, SIZE_MAX)).data;) {
         pool->device->cuMemFreeHost(spare.data);
         fi__mutex_lock(&pool->lock);

@@ -12,7 +12,7 @@ typedef struct fi__pinned {
 } fi__pinned;
 
 /* What a model and its contexts hold. Any thread may use it. */
-struct fi__pool {
+struct fi__memory_pool {
     const fi__device *device;
     void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
     size_t limit;
@@ -21,8 +21,8 @@ struct fi__pool {
     fi__pinned spare; /* each opens with the next */
 };
 
-FI__LIB void fi__open_pool(fi__job *job, fi__pool *pool, const fi__device *device);
-FI__LIB void fi__close_pool(fi__pool *pool);
+FI__LIB void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device);
+FI__LIB void fi__close_pool(fi__memory_pool *pool);
 
 /* Device memory that is used on one stream. */
 typedef struct fi__allocation {
@@ -40,13 +40,13 @@ FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t
 FI__LIB void fi__free_device(void *allocation);
 /* It then outlives its stream, and is freed by fi__free_weights. */
 FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
-FI__LIB void fi__free_weights(const fi__pool *pool, fi__address address);
+FI__LIB void fi__free_weights(const fi__memory_pool *pool, fi__address address);
 
 /* At least `bytes`, or empty if that much cannot be pinned. */
-FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__pool *pool, size_t bytes);
+FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes);
 /* Keeps it for another taker. No copy may still be using it. */
-FI__LIB void fi__return_pinned(fi__pool *pool, fi__pinned pinned);
-FI__LIB void fi__free_spare_pinned(fi__pool *pool);
+FI__LIB void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned);
+FI__LIB void fi__free_spare_pinned(fi__memory_pool *pool);
 
 /* Whether the driver knows the address: as pinned, managed or device memory. */
 FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);

@@ -14,17 +14,22 @@ fi__graph *fi__graph_create(fi__job *job) {
     return g;
 }
 
-static fi__key fi__node_key(const fi__node *node) {
+static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
     fi__key key = fi__mix(node->primitive, node->type);
     key = fi__mix_bytes(key, node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
-    key = fi__mix_bytes(key, &node->as, sizeof node->as);
-    for (int i = 0; i < node->input_count; i++) key = fi__mix(key, node->inputs[i]->key);
+    /* Most nodes are these, which use little of the union. */
+    size_t used = node->primitive == FI__MAP       ? sizeof node->as.op
+                  : node->primitive == FI__RESHAPE ? 0
+                                                   : sizeof node->as;
+    key = fi__mix_bytes(key, &node->as, used);
+    for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
 }
 
-static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) {
+static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
+                              fi__key key) {
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
@@ -32,7 +37,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
     node->id = g->nodes.count;
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
-    node->inputs = FI__COPY(job, &job->scratch, fi__value, draft->inputs, draft->input_count);
+    node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
     node->is_constant = node->primitive != FI__INPUT;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
                       (!g->shape_dependent || fi__count(node) == 1);
@@ -51,14 +56,13 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, fi__key key) 
 }
 
 fi__value fi__intern(fi__graph *g, const fi__node *draft) {
-    return fi__add_node(g, draft, fi__node_key(draft));
+    return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
 }
 
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
-    if (!node->input_count) return fi__add_node(g, node, node->key);
-    fi__node draft = *node;
-    draft.inputs = (fi__value *)inputs;
-    return fi__intern(g, &draft);
+    bool is_same = true;
+    for (int i = 0; i < node->input_count; i++) is_same &= inputs[i]->key == node->inputs[i]->key;
+    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
 fi__value fi__transplant(fi__graph *g, fi__value value) {
@@ -67,7 +71,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
     fi__values nodes = fi__dependencies(g->job, value);
     FI__EACH (fi__value, node, nodes) {
         int fresh_id = g->nodes.count;
-        copy = fi__add_node(g, *node, (*node)->key);
+        copy = fi__add_node(g, *node, (*node)->inputs, (*node)->key);
         if (copy->id != fresh_id) continue;
         for (int i = 0; i < copy->input_count; i++)
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);

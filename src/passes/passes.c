@@ -11,6 +11,15 @@ static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
     fi__verify(s->graph, pass);
 }
 
+/* For a rule whose every pattern holds `needed`. Copying the graph is most of a pass's cost. */
+static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
+                            const char *pass) {
+    bool applies = false;
+    FI__EACH (fi__value, node, s->graph->nodes) applies = applies || (*node)->primitive == needed;
+    if (applies) fi__run_rule(s, rule, pass);
+    else fi__reach_stage(s, s->graph, pass);
+}
+
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
 static void fi__drop_closing_reshapes(fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
@@ -40,12 +49,12 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__run_rule(&s, fi__fold, "fold");
-    if (capability >= 80) fi__run_rule(&s, fi__recognize_attention, "attention");
-    fi__run_rule(&s, fi__split_gates, "split gates");
-    fi__run_rule(&s, fi__merge_projections, "merge projections");
-    fi__run_rule(&s, fi__split_image_norm, "image norms");
-    fi__run_rule(&s, fi__remove_strides, "remove strides");
-    fi__run_rule(&s, fi__split_long_reduction, "split reductions");
+    if (capability >= 80) fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
+    fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
+    fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
+    fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(s.graph);
     fi__start_placements(&s);
     fi__choose_layout(&s);

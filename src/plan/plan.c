@@ -36,7 +36,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
-    fi__find_stretches(job, script, plan);
+    fi__find_passages(job, script, plan);
     fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};

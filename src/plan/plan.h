@@ -11,7 +11,7 @@ typedef struct fi__workshop {
     fi__arena *arena;
     const fi__script *script;
     fi__device device;
-    fi__pool pool; /* it has a lock of its own */
+    fi__memory_pool pool; /* it has a lock of its own */
     fi__jit jit;
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
@@ -38,12 +38,12 @@ typedef struct fi__replay {
 } fi__replay;
 
 /* Launches in a row that are replayed as one graph. */
-typedef struct fi__stretch {
+typedef struct fi__passage {
     int first, end;
     fi__ints bases; /* those that they use */
     fi__replay replays[4];
     int next_replay;
-} fi__stretch;
+} fi__passage;
 
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
@@ -55,8 +55,8 @@ typedef struct fi__plan {
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
     const fi__sequel *sequel; /* NULL if the run ends here */
-    fi__stretch whole;
-    fi__stretch interior; /* the longest that touches no input or output of the model */
+    fi__passage whole;
+    fi__passage interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
 /* ---- plan.c ---- */
@@ -73,7 +73,7 @@ FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, 
 
 /* ---- replay.c ---- */
 
-FI__LIB void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan);
+FI__LIB void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan);
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,

@@ -18,8 +18,7 @@ enum {
 
 fi__problem fi__problem_of(fi__key environment, const fi__group *group,
                            const fi__choices *choices) {
-    const fi__origin *origin = group->anchor->origin;
-    while (origin && origin->step < 0) origin = origin->left;
+    const fi__origin *origin = fi__first_origin(group->anchor->origin);
     fi__problem problem = {
         fi__mix(fi__mix(environment, choices->family), origin ? (uint64_t)origin->step + 1 : 0),
         lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor)))};

@@ -9,22 +9,22 @@ static bool fi__touches_callers_tensor(const fi__script *script, const fi__launc
     return false;
 }
 
-static void fi__list_bases(fi__job *job, fi__plan *plan, fi__stretch *stretch) {
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__passage *passage) {
     fi__table listed = FI__ZERO;
-    for (int at = stretch->first; at < stretch->end; at++) {
+    for (int at = passage->first; at < passage->end; at++) {
         const fi__launch *launch = &plan->launches.items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             fi__key key = fi__mix(0, (uint64_t)base);
             if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
             fi__table_put(job, &job->scratch, &listed, key, plan);
-            FI__PUSH_IN(job, &plan->memory, stretch->bases, base);
+            FI__PUSH_IN(job, &plan->memory, passage->bases, base);
         }
     }
 }
 
-void fi__find_stretches(fi__job *job, const fi__script *script, fi__plan *plan) {
-    fi__stretch *interior = &plan->interior;
+void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan) {
+    fi__passage *interior = &plan->interior;
     plan->whole.end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
         if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
@@ -62,14 +62,14 @@ static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *dat
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *device,
+static fi__replay *fi__find_replay(fi__passage *passage, const fi__device *device,
                                    const fi__address *bases) {
     fi__key addresses = 1;
-    FI__EACH (int, base, stretch->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(stretch->replays); i++)
-        if (stretch->replays[i].addresses == addresses) return &stretch->replays[i];
-    fi__replay *oldest = &stretch->replays[stretch->next_replay];
-    stretch->next_replay = (stretch->next_replay + 1) % FI__COUNT(stretch->replays);
+    FI__EACH (int, base, passage->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(passage->replays); i++)
+        if (passage->replays[i].addresses == addresses) return &passage->replays[i];
+    fi__replay *oldest = &passage->replays[passage->next_replay];
+    passage->next_replay = (passage->next_replay + 1) % FI__COUNT(passage->replays);
     fi__forget_replay(device, oldest);
     oldest->addresses = addresses;
     return NULL;
@@ -77,16 +77,16 @@ static fi__replay *fi__find_replay(fi__stretch *stretch, const fi__device *devic
 
 void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
                   const fi__address *bases) {
-    fi__stretch *const stretches[] = {&plan->whole, &plan->interior};
+    fi__passage *const passages[] = {&plan->whole, &plan->interior};
     fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__COUNT(stretches) && stretches[i]->end; i++) {
-        fi__replay *replay = fi__find_replay(stretches[i], stream->device, bases);
+    for (int i = 0; may_replay && i < FI__COUNT(passages) && passages[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(passages[i], stream->device, bases);
         if (!replay) continue;
         fi__bound_launches before = rest, within = rest;
-        before.end = within.first = stretches[i]->first;
-        within.end = rest.first = stretches[i]->end;
+        before.end = within.first = passages[i]->first;
+        within.end = rest.first = passages[i]->end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
         FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);

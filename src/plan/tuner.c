@@ -330,6 +330,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
+    l.weights = &shop->weights;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
     fi__lower(&l);

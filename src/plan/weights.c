@@ -34,7 +34,7 @@ fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
 
 /* Buffers with one key have one residence, which is filled already if the model has that weight. */
 static fi__residence *fi__weight_residence(fi__provider *p, fi__buffer *buffer) {
-    fi__key key = fi__mix(buffer->key, buffer->storage);
+    fi__key key = fi__storage_key(buffer);
     fi__residence *residence = (fi__residence *)fi__table_get(&p->by_key, key);
     if (!residence) {
         const fi__address *known = (const fi__address *)fi__table_get(&p->shop->weights, key);
@@ -168,7 +168,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     FI__EACH (const fi__buffer *, buffer, p.kept) {
         fi__address address = (*buffer)->residence->offset;
         if ((*buffer)->storage == FI__IN_WEIGHTS)
-            fi__table_put(job, shop->arena, &shop->weights, fi__mix((*buffer)->key, FI__IN_WEIGHTS),
+            fi__table_put(job, shop->arena, &shop->weights, fi__storage_key(*buffer),
                           FI__COPY(job, shop->arena, fi__address, &address, 1));
     }
 }

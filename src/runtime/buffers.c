@@ -92,6 +92,11 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
 
 /* ---- Giving back ---- */
 
+void fi__drop_sketchpad(fi_context *context) {
+    fi__release_block(&context->model->options, &context->memory, context->sketchpad.memory);
+    memset(&context->sketchpad, 0, sizeof context->sketchpad);
+}
+
 void fi__release_memory(fi_context *context, bool keeps_state) {
     const fi_model *model = context->model;
     const fi__device *device = context->stream.device;
@@ -99,6 +104,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     FI__EACH (fi__cached_plan, cached, context->plans)
         fi__free_plan(&model->options, device, cached->plan);
     context->plans.count = context->latest_plans = 0;
+    fi__drop_sketchpad(context);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {

@@ -3,6 +3,7 @@
 
 /* Counted apart, so that a model's many answers cannot crowd out its first segments. */
 enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
+enum { FI__LARGEST_SKETCHPAD = 32 << 20 };
 
 typedef struct fi__run {
     fi__job *job;
@@ -14,11 +15,26 @@ typedef struct fi__run {
 
 /* ---- Plans ---- */
 
+/* A context that meets only one shape keeps none. */
+static void fi__use_sketchpad(fi__job *job, fi_context *context) {
+    fi__sketchpad *pad = &context->sketchpad;
+    if (pad->wanted_bytes > pad->bytes) {
+        size_t bytes = pad->wanted_bytes + pad->wanted_bytes / 4;
+        fi__drop_sketchpad(context);
+        pad->memory = (char *)fi__allocate_block(job, &context->memory, bytes);
+        pad->bytes = bytes;
+    }
+    if (!pad->memory) return;
+    job->scratch.next = pad->memory;
+    job->scratch.end = pad->memory + pad->bytes;
+}
+
 static fi__plan *fi__plan_anew(fi__run *run) {
     fi__job *job = run->job;
     fi_model *model = run->context->model;
     fi__interlude planning;
     fi__begin_interlude(job, &planning);
+    fi__use_sketchpad(job, run->context);
     fi__segment segment =
         run->sequel ? fi__import_next(job, model->script, run->sequel, run->context->answers.items)
                     : fi__import_first(job, model->script, run->request->inputs);
@@ -30,6 +46,8 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
                                    &schedule, run->request->is_preparation);
     fi__undo(job);
+    run->context->sketchpad.wanted_bytes =
+        FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
     fi__undo(job);
     return plan;
 }

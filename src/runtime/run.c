@@ -77,7 +77,7 @@ static void fi__run_making_room(fi__job *job, fi__request *request) {
     fi__run_on_gpu(job, request);
 }
 
-static void fi__run_request(fi__job *job, void *data) {
+void fi__run_request(fi__job *job, void *data) {
     fi__request *request = (fi__request *)data;
     fi_context *context = request->context;
     fi__check_request(job, request);
@@ -95,31 +95,7 @@ static void fi__run_request(fi__job *job, void *data) {
     }
 }
 
-/* Zeros stand for missing data, and the outputs go where the inputs come from. */
-static void fi__prepare_request(fi__job *job, void *data) {
-    fi__request request = *(const fi__request *)data;
-    fi_model *model = request.context->model;
-    fi__check_request_inputs(job, &request, false);
-    if (fi__is_on_cpu(model)) return;
-    fi_tensor *inputs =
-        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
-    fi_memory memory = FI_MEMORY_DEVICE;
-    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
-        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
-        if (input->data) continue;
-        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
-        input->memory = FI_MEMORY_HOST;
-    }
-    request.inputs = inputs;
-    request.output_count = fi_output_count(model);
-    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
-    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
-    fi__run_request(job, &request);
-    fi__recall_loans(&request);
-}
-
-static fi_status fi__serve(fi__request *request, fi_error *error,
-                           void (*work)(fi__job *job, void *data)) {
+fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
@@ -137,12 +113,6 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
                  int output_count, fi_error *error) {
     fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
     return fi__serve(&request, error, fi__run_request);
-}
-
-fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
-                     fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
-    return fi__serve(&request, error, fi__prepare_request);
 }
 
 fi_status fi_wait(fi_context *context, fi_error *error) {

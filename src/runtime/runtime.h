@@ -14,7 +14,8 @@ struct fi_model {
     FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    fi_tensor *planned_inputs;     /* the latest, or NULL; only their shapes count */
+    fi_tensor *smallest, *largest; /* axis by axis, of the inputs that were prepared; or NULL */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -40,6 +41,12 @@ typedef struct fi__cached_plan {
     int calls; /* in the last run that used it */
 } fi__cached_plan;
 
+/* Planning's scratch memory is kept, since fresh pages would cost as much as the planning. */
+typedef struct fi__sketchpad {
+    char *memory;
+    size_t bytes, wanted_bytes;
+} fi__sketchpad;
+
 struct fi_context {
     fi_model *model;
     fi__arena memory; /* holds the context itself */
@@ -52,7 +59,8 @@ struct fi_context {
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
-    fi__text answers;                 /* to the sequel of the latest plan */
+    fi__sketchpad sketchpad;
+    fi__text answers; /* to the sequel of the latest plan */
     fi__pinned fault;
     fi__arena report;
 };
@@ -96,6 +104,11 @@ FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
 /* ---- run.c ---- */
 
 FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+/* Checks a fi__request, and runs it. */
+FI__LIB void fi__run_request(fi__job *job, void *data);
+/* Runs `work` on the request as a job. If the request waits, it does so after a failure too. */
+FI__LIB fi_status fi__serve(fi__request *request, fi_error *error,
+                            void (*work)(fi__job *job, void *data));
 
 /* ---- buffers.c ---- */
 
@@ -104,6 +117,7 @@ FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot
                               const fi_tensor *tensor);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
+FI__LIB void fi__drop_sketchpad(fi_context *context);
 /* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */

@@ -86,7 +86,7 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
     fi__expr element = fi__evaluate(p, x, &source, exists);
     if (element->form != FI__LOAD)
         element = fi__compute(p, FI__WHERE, x->type, exists, element,
-                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type)));
+                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type), 0));
     fi__expr product =
         fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
     fi__end_loop(l, group, &loop, product, candidate->name);

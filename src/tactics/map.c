@@ -92,11 +92,27 @@ void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
     fi__end_map(l, &design);
 }
 
+/* The nodes that a kernel would compute `value` from, as far as what is stored. */
+static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, fi__table *seen) {
+    if (!value->input_count || fi__table_get(seen, value->key)) return NULL;
+    const fi__home *home = fi__home_of(&l->homes, value);
+    if (home) return home->buffer->origin;
+    if (value->input_count > 1) fi__table_put(l->job, &l->job->scratch, seen, value->key, value);
+    const fi__origin *origin = value->origin;
+    for (int i = 0; i < value->input_count; i++)
+        origin = fi__join_origins(l->job, origin, fi__origin_of_weight(l, value->inputs[i], seen));
+    return origin;
+}
+
 fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__home home = fi__new_home(l->job, value, type, inner);
+    if (value->is_weight) {
+        fi__table seen = FI__ZERO;
+        home.buffer->origin = fi__origin_of_weight(l, value, &seen);
+        if (fi__table_get(l->weights, fi__storage_key(home.buffer))) return home;
+    }
     fi__copy_into(l, value, &home);
-    fi__launch *copy = &l->launches.items[l->launches.count - 1];
-    copy->boundary = "the tactic that reads it needs it in memory, in this layout and type";
-    if (value->is_weight) home.buffer->origin = copy->origin;
+    l->launches.items[l->launches.count - 1].boundary =
+        "the tactic that reads it needs it in memory, in this layout and type";
     return home;
 }

@@ -3,6 +3,8 @@
    registers if it fits, and is otherwise read again in each pass. */
 #include "tactics/tactics.h"
 
+#include "base/text.h"
+
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
     FI__ALWAYS_UNROLLED = 16,
@@ -132,21 +134,23 @@ static void fi__pass_over_rows(fi__rows *rows) {
     fi__store_elements(rows, &place, NULL);
 }
 
+/* The first half of the `held` steps lie within the row. */
 static void fi__hold_rows(fi__rows *rows, int team, int held) {
     const fi__design *d = &rows->loop.design;
     fi__program *p = d->program;
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
-        fi__index at = fi__offset_by(fi__counter(p, "team.member", team, FI__BEFORE_ANCHOR, false),
-                                     (int64_t)step * team);
+        const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
+        fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
         places[step] = fi__element_at(rows, at);
-        is_inside[step] = fi__inside(p, at, d->steps);
+        is_inside[step] = step < held / 2 ? NULL : fi__test_inside(p, at, d->steps);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
         fi__op op = reduce->as.reduce.op;
-        fi__expr identity = fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type)),
+        fi__expr identity =
+                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
                  own = NULL;
         for (int step = 0; step < held; step++) {
             fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
@@ -199,8 +203,11 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
         fi__pass_over_rows(&rows);
     } else {
-        while ((int64_t)team * most_held < d->steps) team *= 2;
-        fi__hold_rows(&rows, team, (int)fi__ceil_div(d->steps, team));
+        /* A row's length may vary from run to run, so three kernels have to serve them all. */
+        int held = d->steps <= team ? 1 : d->steps <= 2 * team ? 2 : most_held;
+        if (held > 2)
+            for (team = 1; (int64_t)team * held < d->steps;) team *= 2;
+        fi__hold_rows(&rows, team, held);
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }

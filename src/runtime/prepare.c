@@ -1,0 +1,146 @@
+/* Getting ready for a range of shapes. Kernels take sizes as arguments, but some have variants: for
+   a row that is no multiple of a vector, say, or one that fits in registers. No rule could list
+   those for every model, so shapes from within the range are run until none brings anything new. */
+#include "runtime/runtime.h"
+
+#include <math.h>
+
+enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 8 };
+
+/* After a failure too, nothing may go on reading the zeros. */
+static void fi__end_rehearsal(void *data) {
+    const fi__request *request = (const fi__request *)data;
+    const fi__stream *stream = &request->context->stream;
+    stream->device->cuStreamSynchronize(stream->handle);
+    *stream->fault = 0;
+    fi__recall_loans(request);
+}
+
+/* Zeros stand for missing data, and the outputs go where the inputs come from. */
+static void fi__rehearse(fi__job *job, void *data) {
+    fi__request request = *(const fi__request *)data;
+    fi_tensor *inputs =
+        FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
+    fi_memory memory = FI_MEMORY_DEVICE;
+    fi__check_request_inputs(job, &request, false);
+    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
+        if (input->data) continue;
+        input->data = FI__NEW(job, char, fi_tensor_bytes(input));
+        input->memory = FI_MEMORY_HOST;
+    }
+    request.inputs = inputs;
+    request.output_count = fi_output_count(request.context->model);
+    request.outputs = FI__NEW(job, fi_tensor, request.output_count);
+    for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
+    fi__cleanup loans;
+    fi__defer(job, &loans, fi__end_rehearsal, &request);
+    fi__run_request(job, &request);
+    fi__undo(job);
+}
+
+typedef struct fi__range {
+    fi_tensor *smallest, *largest;
+    bool varies;
+} fi__range;
+
+/* An input of another rank starts its range anew. */
+static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+    int count = fi_input_count(model);
+    fi__range range = FI__ZERO;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    if (!model->largest) {
+        model->smallest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+        model->largest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+    }
+    for (int i = 0; i < count; i++) {
+        fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
+        if (smallest->rank != inputs[i].rank) *smallest = *largest = inputs[i];
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            smallest->shape[axis] = FI__MIN(smallest->shape[axis], inputs[i].shape[axis]);
+            largest->shape[axis] = FI__MAX(largest->shape[axis], inputs[i].shape[axis]);
+            range.varies |= smallest->shape[axis] != largest->shape[axis];
+        }
+    }
+    range.smallest = FI__COPY(job, &job->scratch, fi_tensor, model->smallest, count);
+    range.largest = FI__COPY(job, &job->scratch, fi_tensor, model->largest, count);
+    fi__undo(job);
+    return range;
+}
+
+/* Even on a linear scale or on a logarithmic one, and as often a multiple of 64 as of 4. */
+static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
+    double fraction = ldexp((double)(draw >> 32), -32), span = (double)(most - least + 1);
+    int64_t size = least + (int64_t)(draw & 1 ? fraction * span : pow(span + 1, fraction) - 1);
+    int64_t step = (int64_t)1 << (draw >> 1) % FI__ALIGNMENTS;
+    while (fi__round_up(size, step) > most) step /= 2;
+    return fi__round_up(size, step);
+}
+
+/* Axes with one name take one size. Models often leave such a tie unnamed, so in every other sample
+   all axes with one range do. */
+static void fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
+                              fi_tensor *inputs) {
+    for (int i = 0; i < given->input_count; i++) {
+        const fi_tensor_info *info = fi_input_info(given->context->model, i);
+        inputs[i] = given->inputs[i];
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            int64_t least = range->smallest[i].shape[axis], most = range->largest[i].shape[axis];
+            if (least == most) continue;
+            const char *symbol = axis < info->rank ? info->symbols[axis] : "";
+            fi__key tie = sample % 2 ? (uint64_t)(most - least)
+                          : *symbol  ? fi__mix_string(0, symbol)
+                                     : fi__mix((uint64_t)i, (uint64_t)axis);
+            inputs[i].shape[axis] = fi__sample_size(least, most, fi__mix(tie, (uint64_t)sample));
+            inputs[i].data = NULL;
+        }
+    }
+}
+
+static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    size_t count = model->shop.jit.by_design.count + model->shop.weights.count;
+    fi__undo(job);
+    return count;
+}
+
+static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__range *range) {
+    fi_model *model = given->context->model;
+    fi_tensor *inputs = FI__NEW(job, fi_tensor, given->input_count);
+    fi__request request = *given;
+    request.inputs = inputs;
+    request.is_preparation = false;
+    for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
+        fi_error error;
+        size_t parts = fi__count_of_parts(job, model);
+        fi__progress(job, "preparing", sample, end);
+        fi__sample_inputs(given, range, sample, inputs);
+        /* The model need not accept every shape in between, nor need each fit. */
+        if (fi__attempt(job->options, &error, fi__rehearse, &request) == FI_ERROR_CUDA)
+            fi__fail(job, error.status, "%s", error.message);
+        if (fi__count_of_parts(job, model) > parts)
+            end = FI__MIN(sample + 1 + FI__QUIET_SAMPLES, (int)FI__MOST_SAMPLES);
+    }
+    fi__progress(job, "preparing", 1, 1);
+}
+
+static void fi__prepare_request(fi__job *job, void *data) {
+    fi__request *request = (fi__request *)data;
+    fi_model *model = request->context->model;
+    fi__check_request_inputs(job, request, false);
+    if (!fi__is_on_cpu(model)) {
+        fi__forbid_capture(job, &request->context->stream, "nothing can be prepared");
+        fi__rehearse(job, request);
+        fi__range range = fi__widen_range(job, model, request->inputs);
+        if (range.varies) fi__sweep_range(job, request, &range);
+    }
+    fi__note_shapes(job, model, request->inputs);
+}
+
+fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
+                     fi_error *error) {
+    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    return fi__serve(&request, error, fi__prepare_request);
+}
