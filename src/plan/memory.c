@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+enum { FI__LEAST_PACKING_EFFORT = 1 << 20, FI__EFFORT_PER_LAUNCH = 32 };
+
 fi__residence *fi__new_residence(fi__job *job, const fi__buffer *buffer, int base) {
     fi__residence *residence = FI__NEW(job, fi__residence, 1);
     residence->base = base;
@@ -20,31 +22,83 @@ static int fi__lower_first(const void *left, const void *right) {
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-/* The largest go first, each into the lowest gap that is free for its whole life. */
+/* What happens at one launch. */
+typedef struct fi__moment {
+    fi__residences born, alive, dying;
+} fi__moment;
+
+/* Into the lowest gap that is free for its whole life. Returns how much work that was. */
+static int64_t fi__fit_in(fi__job *job, fi__residence *own, fi__moment *moments,
+                          fi__residences *neighbours) {
+    neighbours->count = 0;
+    for (int launch = own->first; launch <= own->last; launch++) {
+        fi__moment *now = &moments[launch];
+        const fi__residences *met = launch == own->first ? &now->alive : &now->born;
+        FI__EACH (fi__residence *, other, *met) FI__PUSH(job, *neighbours, *other);
+        FI__PUSH(job, now->alive, own);
+    }
+    FI__PUSH(job, moments[own->first].born, own);
+    if (neighbours->count)
+        qsort(neighbours->items, (size_t)neighbours->count, sizeof(fi__residence *),
+              fi__lower_first);
+    own->offset = 0;
+    FI__EACH (fi__residence *, other, *neighbours) {
+        if ((*other)->offset >= own->offset + own->bytes) break;
+        own->offset = FI__MAX(own->offset, (*other)->offset + (*other)->bytes);
+    }
+    return own->last - own->first + neighbours->count;
+}
+
+static int fi__size_class(const fi__residence *residence) {
+    int power = 0;
+    while ((size_t)1 << power < residence->bytes) power++;
+    return power;
+}
+
+/* From `total` on, in linear time: sizes are rounded up to powers of two, and each takes the place
+   of a dead one of its size. Returns the new total. */
+static size_t fi__pack_loosely(fi__job *job, fi__residence **rest, int count, int launch_count,
+                               size_t total) {
+    fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
+    fi__residences vacant[64] = {FI__ZERO};
+    for (int i = 0; i < count; i++) {
+        FI__PUSH(job, moments[rest[i]->first].born, rest[i]);
+        FI__PUSH(job, moments[rest[i]->last].dying, rest[i]);
+    }
+    for (const fi__moment *now = moments; now < moments + launch_count; now++) {
+        FI__EACH (fi__residence *, own, now->born) {
+            int power = fi__size_class(*own);
+            if (vacant[power].count) {
+                (*own)->offset = vacant[power].items[--vacant[power].count]->offset;
+            } else {
+                (*own)->offset = total;
+                total += (size_t)1 << power;
+            }
+        }
+        FI__EACH (fi__residence *, own, now->dying) {
+            int power = fi__size_class(*own);
+            FI__PUSH(job, vacant[power], *own);
+        }
+    }
+    return total;
+}
+
+/* The largest go first. Fitting is quadratic in how many are alive at once, so where those are
+   thousands the effort runs out, and the smallest are packed loosely. */
 size_t fi__pack_residences(fi__job *job, const fi__residences *residences, int launch_count) {
-    fi__residences *placed_at = FI__NEW(job, fi__residences, launch_count), neighbours = FI__ZERO;
+    fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
+    fi__residences neighbours = FI__ZERO;
+    int64_t effort = FI__LEAST_PACKING_EFFORT + (int64_t)FI__EFFORT_PER_LAUNCH * launch_count;
     size_t total = 0;
     if (residences->count)
         qsort(residences->items, (size_t)residences->count, sizeof(fi__residence *),
               fi__larger_first);
     for (int i = 0; i < residences->count; i++) {
-        fi__residence *own = residences->items[i];
-        neighbours.count = 0;
-        for (int launch = own->first; launch <= own->last; launch++) {
-            FI__EACH (fi__residence *, other, placed_at[launch])
-                if (launch == FI__MAX(own->first, (*other)->first))
-                    FI__PUSH(job, neighbours, *other);
-            FI__PUSH(job, placed_at[launch], own);
-        }
-        if (neighbours.count)
-            qsort(neighbours.items, (size_t)neighbours.count, sizeof(fi__residence *),
-                  fi__lower_first);
-        own->offset = 0;
-        FI__EACH (fi__residence *, other, neighbours) {
-            if ((*other)->offset >= own->offset + own->bytes) break;
-            own->offset = FI__MAX(own->offset, (*other)->offset + (*other)->bytes);
-        }
-        total = FI__MAX(total, (size_t)own->offset + own->bytes);
+        fi__residence **own = &residences->items[i];
+        if (effort < 0)
+            return fi__pack_loosely(job, own, residences->count - i, launch_count, total);
+        effort -= fi__fit_in(job, *own, moments, &neighbours);
+        total = FI__MAX(total, (size_t)(*own)->offset + (*own)->bytes);
     }
     return total;
 }
