@@ -1,7 +1,5 @@
 #include "graph/types.h"
 
-#include "base/text.h"
-
 #include <math.h>
 
 typedef struct fi__type_row {
@@ -138,11 +136,4 @@ int64_t fi__span(const fi__shape *shape, int begin, int end) {
 
 bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
-}
-
-const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
-    fi__text text = FI__ZERO;
-    for (int axis = 0; axis < shape->rank; axis++)
-        fi__append(job, &text, "%s%lld", axis ? "x" : "", (long long)shape->dims[axis]);
-    return shape->rank ? text.items : "scalar";
 }

@@ -3,8 +3,6 @@
 
 #include "base/text.h"
 
-#include <ctype.h>
-
 /* ---- The interface ---- */
 
 /* An output need not declare its type, and then has FI_NO_TYPE. */
@@ -30,6 +28,9 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
+/* isalpha would follow the host's locale. */
+static bool fi__is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
+
 static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
                              const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;
@@ -42,7 +43,7 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
             const fi__input_axis *first = (const fi__input_axis *)fi__table_get(&first_uses, key);
             *namesake = first ? *first : here;
             /* Some converters write "?" for every unknown size, which promises nothing. */
-            if (isalpha((unsigned char)inputs[i].symbols[axis][0]))
+            if (fi__is_letter(inputs[i].symbols[axis][0]))
                 fi__table_put(job, &job->scratch, &first_uses, key, namesake);
             names->inputs_vary |= inputs[i].shape[axis] < 0;
         }
@@ -124,8 +125,11 @@ fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__orig
 const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {
     const int most = 6;
     fi__text list = FI__ZERO;
-    for (int i = 0; i < FI__MIN(nodes->count, most); i++)
-        fi__append(job, &list, "%s%s", i ? ", " : "", script->nodes[nodes->items[i]].name);
+    for (int i = 0; i < FI__MIN(nodes->count, most); i++) {
+        const char *name = script->nodes[nodes->items[i]].name;
+        if (i) fi__append_bytes(job, &list, ", ", 2);
+        fi__append_bytes(job, &list, name, strlen(name));
+    }
     if (nodes->count > most) fi__append(job, &list, " and %d more", nodes->count - most);
     FI__EACH (char, c, list)
         if ((unsigned char)*c < ' ') *c = '?';
