@@ -1,0 +1,113 @@
+"""Writes the inputs that each fuzzer starts from: python -m fuzz.seeds FOLDER."""
+
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import test_attention
+import test_control
+from backend_suite import all_cases, inputs_of
+from command_line import MATRIX, convolutions, counting_loop
+from harness import Model, serialized
+from onnx import numpy_helper
+from random_graph import RandomGraph
+from test_cli import npy_bytes
+from test_engines import VERSION_1, Section, packed, product
+from test_onnx_mini import full_model
+
+LARGEST_SEED, LARGEST_BAKED_INPUT = 4096, 256
+
+
+def loosened(model: onnx.ModelProto) -> bytes:
+    """With no declarations of results, which would hold a mutant to its parent's types."""
+    model = onnx.load_from_string(model.SerializeToString())
+    del model.graph.value_info[:]
+    constants = [a.t for node in model.graph.node for a in node.attribute if a.HasField("t")]
+    for tensor in [*constants, *model.graph.initializer]:  # the mutator resizes only raw data
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model.SerializeToString()
+
+
+def node_test(case) -> bytes:
+    """Shapes, axes and the like become initialisers, since made-up ones would be refused."""
+    model, arrays = onnx.load_from_string(case.model.SerializeToString()), inputs_of(case)
+    for info in model.graph.input[1:]:
+        if info.name in arrays and arrays[info.name].nbytes <= LARGEST_BAKED_INPUT:
+            model.graph.initializer.append(numpy_helper.from_array(arrays[info.name], info.name))
+            model.graph.input.remove(info)
+    return loosened(model)
+
+
+def fusable_models():
+    """Node tests are too plain to interest the passes."""
+    for seed, dtype in enumerate([np.float32, np.float16, np.float32, np.int32] * 8):
+        model = Model()
+        RandomGraph(model, dtype, seed).grow(6)
+        yield model
+    for spelling in test_attention.SPELLINGS:
+        model = test_attention.Attention()
+        model.output(spelling.values[0](model))
+        yield model
+    yield from (convolutions("first", "second"), counting_loop(), product())
+
+
+def models():
+    yield from (node_test(case) for case in all_cases().values())
+    yield from (loosened(model.proto()) for model in fusable_models())
+    yield from (loosened(x) for x in vars(test_control).values() if isinstance(x, onnx.ModelProto))
+    yield loosened(test_control.chain_of_functions(3, 2))
+
+
+def engines():
+    """Between them, they have every kind of section."""
+    model = product().proto()
+    weights = model.graph.initializer[0]
+    data = weights.raw_data
+    onnx.external_data_helper.set_external_data(weights, "w.bin")
+    weights.ClearField("raw_data")
+    least = [Section(1, data=serialized(model)), Section(2, name=b"w.bin", data=data)]
+    extras = [
+        *(Section(kind, 1, data=b"mma 12\n") for kind in range(3, 8)),
+        Section(8, 1, b"gemm", b"d*"),
+        *(Section(kind, name=b"dot") for kind in range(9, 12)),
+        Section(12, data=struct.pack("<2q", 3, 16)),
+    ]
+    yield from (packed([extra, *least]) for extra in extras)
+    yield from (packed(extras + least), packed(extras), VERSION_1.read_bytes())
+
+
+def arrays():
+    for version, order, descr in [
+        (1, "C", "<f4"),
+        (2, "F", ">i8"),
+        (3, "F", "|b1"),
+        (1, "C", "V1"),
+    ]:
+        yield npy_bytes(np.ones(MATRIX.shape, descr, order), (version, 0))
+    yield from (npy_bytes(np.zeros(shape, np.float16)) for shape in [(), (0, 2), (1,) * 12])
+
+
+def onnx_files():
+    yield from (serialized(model) for model in (full_model(), counting_loop(), product()))
+    yield serialized(test_control.chain_of_functions(3, 2))
+
+
+SEEDS = {"onnx_mini": onnx_files, "import": models, "engine": engines, "npy": arrays}
+
+
+def write_seeds(fuzzer: str, folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    seeds = [seed for seed in SEEDS[fuzzer]() if len(seed) <= LARGEST_SEED]
+    paths = [folder / str(number) for number in range(len(seeds))]
+    for path, seed in zip(paths, seeds, strict=True):
+        path.write_bytes(seed)
+    return paths
+
+
+if __name__ == "__main__":
+    for name in SEEDS:
+        write_seeds(name, Path(sys.argv[1]) / name)
