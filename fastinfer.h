@@ -4,7 +4,8 @@
    Copy fastinfer.h, fastinfer_kernels.cuh and onnx_mini.h into your project. In one C or C++ file,
    define FASTINFER_IMPLEMENTATION before including fastinfer.h. Link with -lm (and -ldl -lpthread
    before glibc 2.34). The CUDA driver, NVRTC and cuBLASLt are opened at run time, when first
-   needed, so building takes no CUDA Toolkit.
+   needed, so building takes no CUDA Toolkit. The last two may come from pip, and
+   $FASTINFER_CUDA_PATH names folders to search for them. Paths are UTF-8.
 
        fi_error error;
        fi_options options = {0};
@@ -147,6 +148,16 @@ typedef struct fi_tactic_rule {
     bool is_banned;
 } fi_tactic_rule;
 
+/* Has float NCHW inputs and outputs, of up to 4 channels, passed as uint8 NHWC. The model sees
+   (byte * scale - mean) / deviation, and an output gets the inverse, rounded and clamped. The
+   conversion fuses with the model's own work. Of bindings that overlap, the later prevails. */
+typedef struct fi_pixel_binding {
+    const char *name;            /* of inputs and outputs; may hold `*` */
+    bool is_bgr;                 /* the first three channels are reversed */
+    float scale;                 /* 0 means 1/255 */
+    float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
+} fi_pixel_binding;
+
 /* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
@@ -159,9 +170,12 @@ typedef struct fi_options {
     fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
     fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
+    const fi_pixel_binding *pixel_bindings;
+    int pixel_binding_count;
     bool ignore_saved_options; /* take none of the above from an engine */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
-       fastinfer/ in the user's cache folder; "" means no disk cache. */
+       fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
+       $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
     size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
@@ -180,7 +194,7 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
-   `extra_outputs` that is left zero. It holds GPU code: trust it as you would a program. */
+   `pixel_bindings` that is left zero. It holds GPU code: trust it as you would a program. */
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
 /* Adds the model's tuning to a file that other models may share, or takes what applies from one.
    Saving creates a missing file, and refuses to replace one of another kind. */
@@ -2905,26 +2919,56 @@ bool fi__is_filled_with(fi__value x, double value) {
     return fi__is_uniform(x, &number) && fi__convert_number(number, x->type, FI_F64).real == value;
 }
 #line 1 "src/graph/print.c"
+/* Inspecting prints every node after every pass, so this does without printf, which is slow. */
 
 
+
+static void fi__print_string(fi__job *job, fi__text *text, const char *string) {
+    fi__append_bytes(job, text, string, strlen(string));
+}
+
+static void fi__print_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer) {
+    char digits[24], *end = digits + sizeof digits, *first = end;
+    uint64_t rest = integer < 0 ? 0 - (uint64_t)integer : (uint64_t)integer;
+    for (; rest || first == end; rest /= 10) *--first = (char)('0' + rest % 10);
+    if (integer < 0) *--first = '-';
+    fi__print_string(job, text, prefix);
+    fi__append_bytes(job, text, first, (size_t)(end - first));
+}
+
+static void fi__print_shape(fi__job *job, fi__text *text, const fi__shape *shape) {
+    if (!shape->rank) fi__print_string(job, text, "scalar");
+    for (int axis = 0; axis < shape->rank; axis++)
+        fi__print_integer(job, text, axis ? "x" : "", shape->dims[axis]);
+}
+
+const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
+    fi__text text = FI__ZERO;
+    fi__print_shape(job, &text, shape);
+    return text.items;
+}
 
 const char *fi__node_text(fi__job *job, fi__value node) {
     static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
                                         "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
                                         "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
                                         "SCATTER", "ORDER",    "SUPPRESS",  "REGIONS",    "FENCE"};
-    fi__text text = FI__ZERO;
-    fi__append(job, &text, "%%%d = %s[%s] %s", node->id, fi_type_name(node->type),
-               fi__shape_text(job, &node->shape),
-               node->primitive == FI__MAP ? fi__describe_op(node->as.op)->name
-                                          : names[node->primitive]);
+    const int usual_length = 64;
+    fi__text text = {FI__NEW(job, char, usual_length), 0, usual_length};
+    fi__print_integer(job, &text, "%", node->id);
+    fi__print_string(job, &text, " = ");
+    fi__print_string(job, &text, fi_type_name(node->type));
+    fi__print_string(job, &text, "[");
+    fi__print_shape(job, &text, &node->shape);
+    fi__print_string(job, &text, "] ");
+    fi__print_string(job, &text,
+                     node->primitive == FI__MAP ? fi__describe_op(node->as.op)->name
+                                                : names[node->primitive]);
     for (int i = 0; i < node->input_count; i++)
-        fi__append(job, &text, " %%%d", node->inputs[i]->id);
+        fi__print_integer(job, &text, " %", node->inputs[i]->id);
     return text.items;
 }
 #line 1 "src/graph/types.c"
-
-
 
 
 #include <math.h>
@@ -3063,13 +3107,6 @@ int64_t fi__span(const fi__shape *shape, int begin, int end) {
 
 bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
-}
-
-const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
-    fi__text text = FI__ZERO;
-    for (int axis = 0; axis < shape->rank; axis++)
-        fi__append(job, &text, "%s%lld", axis ? "x" : "", (long long)shape->dims[axis]);
-    return shape->rank ? text.items : "scalar";
 }
 #line 1 "src/graph/verify.c"
 /* Checks what the builders take on trust, and what would otherwise be a stray read on the GPU. */
@@ -4714,11 +4751,17 @@ typedef struct fi__input_axis {
     int input, axis;
 } fi__input_axis;
 
+typedef struct fi__pixel_slot {
+    const fi_pixel_binding *binding; /* NULL if the tensor is passed as it is */
+    fi_type type;                    /* that the model declares */
+} fi__pixel_slot;
+
 struct fi__names {
     fi__name *all; /* by number: initializers, the model's inputs, then the rest */
     int count, first_input, loop_count;
     int *outputs;
     fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
+    const fi__pixel_slot *pixels; /* by input, and then by output */
     bool inputs_vary;
 };
 
@@ -4752,6 +4795,16 @@ FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__s
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);
+
+/* ---- pixels.c ---- */
+
+/* Changes the descriptions of those among the first `bindable_count` that the options bind. */
+FI__LIB const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, fi_tensor_info *infos,
+                                              int bindable_count, int count);
+FI__LIB fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
+                                  fi__value pixels);
+FI__LIB fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
+                                fi__value x);
 
 /* ---- control.c ---- */
 
@@ -6717,6 +6770,9 @@ static void fi__add_model_outputs(fi__importer *im) {
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,
                      fi__kind_text(meaning.kind));
+        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
+        if (pixels->binding)
+            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
         if (info->type && info->type != meaning.value->type)
             fi__fail(im->job, FI_ERROR_MODEL,
                      "output \"%s\" is declared as %s, but comes out as %s", info->name,
@@ -6762,6 +6818,9 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
         fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
+        const fi__pixel_slot *pixels = &script->names->pixels[slot];
+        if (pixels->binding)
+            input = fi__from_pixels(im.g, pixels, script->inputs[slot].name, input);
         fi__define(&im, script->names->first_input + slot, fi__tensor_meaning(input, false));
     }
     return fi__lower_segment(&im);
@@ -8101,6 +8160,128 @@ const fi__operator *fi__ordering_operators(int *count) {
     };
     *count = FI__COUNT(rows);
     return rows;
+}
+#line 1 "src/import/pixels.c"
+/* Float NCHW inputs and outputs that the caller passes as uint8 NHWC. The conversion is a few more
+   maps and views, which fuse into the first and last kernels. */
+
+
+
+
+#include <math.h>
+
+enum { FI__MOST_PIXEL_CHANNELS = 4 };
+
+static const int fi__channels_first[] = {0, 3, 1, 2}, fi__channels_last[] = {0, 2, 3, 1};
+
+/* ---- The interface ---- */
+
+/* An output may leave its type and its rank to be found. */
+static bool fi__may_be_picture(const fi_tensor_info *info) {
+    return (!info->type || fi__is_float(info->type)) &&
+           (info->rank < 0 || (info->rank == 4 && info->shape[1] <= FI__MOST_PIXEL_CHANNELS));
+}
+
+static void fi__check_binding(fi__job *job, const fi_pixel_binding *binding) {
+    double sum = binding->scale;
+    for (int i = 0; i < FI__MOST_PIXEL_CHANNELS; i++)
+        sum += (double)binding->mean[i] + binding->deviation[i];
+    if (!isfinite(sum))
+        fi__fail(job, FI_ERROR_ARGUMENT, "the pixel binding \"%s\" has a number that is not finite",
+                 binding->name);
+}
+
+static void fi__describe_as_pixels(fi_tensor_info *info) {
+    const fi_tensor_info declared = *info;
+    info->type = FI_U8;
+    info->rank = 4;
+    for (int axis = 0; axis < 4; axis++) {
+        info->shape[axis] = declared.rank < 0 ? -1 : declared.shape[fi__channels_last[axis]];
+        info->symbols[axis] = declared.symbols[fi__channels_last[axis]];
+    }
+}
+
+const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, fi_tensor_info *infos,
+                                      int bindable_count, int count) {
+    const fi_options *options = job->options;
+    fi__pixel_slot *slots = FI__KEEP(job, arena, fi__pixel_slot, count);
+    for (int b = 0; b < options->pixel_binding_count; b++) {
+        const fi_pixel_binding *binding = &options->pixel_bindings[b];
+        bool is_used = false;
+        fi__check_binding(job, binding);
+        for (int i = 0; i < bindable_count; i++) {
+            if (!fi__matches(infos[i].name, binding->name) || !fi__may_be_picture(&infos[i]))
+                continue;
+            fi__pixel_slot slot = {binding, infos[i].type};
+            slots[i] = slot;
+            is_used = true;
+        }
+        if (!is_used)
+            fi__fail(job, FI_ERROR_ARGUMENT,
+                     "the pixel binding \"%s\" matches no input or output that is float NCHW, with "
+                     "at most 4 channels",
+                     binding->name);
+    }
+    for (int i = 0; i < count; i++)
+        if (slots[i].binding) fi__describe_as_pixels(&infos[i]);
+    return slots;
+}
+
+/* ---- The conversions ---- */
+
+static void fi__check_picture(fi__job *job, const char *name, fi__value x) {
+    if (fi__rank(x) != 4 || !fi__is_float(x->type) || fi__dim(x, 1) > FI__MOST_PIXEL_CHANNELS)
+        fi__fail(job, FI_ERROR_INPUT,
+                 "\"%s\" is bound as pixels, but in the model it is %s %s, and not float NCHW with "
+                 "at most 4 channels",
+                 name, fi__shape_text(job, &x->shape), fi_type_name(x->type));
+}
+
+/* Grey and alpha stay where they are. */
+static fi__value fi__in_bound_order(fi__graph *g, const fi_pixel_binding *binding, fi__value x) {
+    int64_t channels = fi__dim(x, 1);
+    if (!binding->is_bgr || channels < 3) return x;
+    const fi__value pieces[] = {fi__slice(g, x, 1, 2, 3, -1),
+                                fi__slice(g, x, 1, 3, channels - 3, 1)};
+    return fi__concat(g, pieces, channels > 3 ? 2 : 1, 1);
+}
+
+static fi__value fi__by_channel(fi__graph *g, const float *numbers, int64_t channels) {
+    fi__shape shape = {4, {1, 1, 1, 1}};
+    for (int i = 1; i < channels; i++)
+        if (numbers[i] != numbers[0]) shape.dims[1] = channels;
+    return fi__literal(g, FI_F32, &shape, numbers);
+}
+
+/* From bytes to the model's values, or back. */
+static fi__value fi__rescale(fi__graph *g, const fi_pixel_binding *binding, fi__value x,
+                             bool is_back) {
+    double scale = binding->scale != 0 ? binding->scale : 1.0 / 255;
+    float factors[FI__MOST_PIXEL_CHANNELS], terms[FI__MOST_PIXEL_CHANNELS];
+    for (int i = 0; i < FI__MOST_PIXEL_CHANNELS; i++) {
+        double deviation = binding->deviation[i] != 0 ? binding->deviation[i] : 1;
+        factors[i] = (float)(is_back ? deviation / scale : scale / deviation);
+        terms[i] = (float)(binding->mean[i] / (is_back ? scale : -deviation));
+    }
+    fi__value scaled =
+        fi__mul(g, fi__cast(g, x, FI_F32), fi__by_channel(g, factors, fi__dim(x, 1)));
+    return fi__add(g, scaled, fi__by_channel(g, terms, fi__dim(x, 1)));
+}
+
+fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
+                          fi__value pixels) {
+    fi__value x = fi__cast(g, fi__transpose(g, pixels, fi__channels_first), FI_F32);
+    fi__check_picture(g->job, name, x);
+    return fi__cast(g,
+                    fi__rescale(g, slot->binding, fi__in_bound_order(g, slot->binding, x), false),
+                    slot->type);
+}
+
+fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name, fi__value x) {
+    fi__check_picture(g->job, name, x);
+    fi__value levels = fi__unary(g, FI__ROUND, fi__rescale(g, slot->binding, x, true));
+    fi__value bytes = fi__cast(g, fi__clamp(g, levels, 0, 255), FI_U8);
+    return fi__transpose(g, fi__in_bound_order(g, slot->binding, bytes), fi__channels_last);
 }
 #line 1 "src/import/products.c"
 /* Matrix products. Each pair of operands is one MATMUL, of rank 3, between views. */
@@ -10102,8 +10283,6 @@ const fi__operator *fi__sampling_operators(int *count) {
 
 
 
-#include <ctype.h>
-
 /* ---- The interface ---- */
 
 /* An output need not declare its type, and then has FI_NO_TYPE. */
@@ -10129,6 +10308,9 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
+/* isalpha would follow the host's locale. */
+static bool fi__is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
+
 static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
                              const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;
@@ -10141,7 +10323,7 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
             const fi__input_axis *first = (const fi__input_axis *)fi__table_get(&first_uses, key);
             *namesake = first ? *first : here;
             /* Some converters write "?" for every unknown size, which promises nothing. */
-            if (isalpha((unsigned char)inputs[i].symbols[axis][0]))
+            if (fi__is_letter(inputs[i].symbols[axis][0]))
                 fi__table_put(job, &job->scratch, &first_uses, key, namesake);
             names->inputs_vary |= inputs[i].shape[axis] < 0;
         }
@@ -10152,9 +10334,9 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
                                    const fi__flat_model *flat, const fi__tensor_names *extras,
                                    fi__script *script) {
     fi__ints supplied = flat->supplied;
-    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs =
-        FI__KEEP(job, arena, fi_tensor_info, graph->output_count + extras->count);
+    int own_count = supplied.count + graph->output_count;
+    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, own_count + extras->count);
+    fi_tensor_info *outputs = inputs + supplied.count;
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
@@ -10167,6 +10349,7 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
         undeclared.type.rank = -1;
         outputs[graph->output_count + i] = fi__describe_tensor(job, &undeclared, false);
     }
+    flat->names->pixels = fi__bind_pixels(job, arena, inputs, own_count, own_count + extras->count);
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;
@@ -10223,8 +10406,11 @@ fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__orig
 const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {
     const int most = 6;
     fi__text list = FI__ZERO;
-    for (int i = 0; i < FI__MIN(nodes->count, most); i++)
-        fi__append(job, &list, "%s%s", i ? ", " : "", script->nodes[nodes->items[i]].name);
+    for (int i = 0; i < FI__MIN(nodes->count, most); i++) {
+        const char *name = script->nodes[nodes->items[i]].name;
+        if (i) fi__append_bytes(job, &list, ", ", 2);
+        fi__append_bytes(job, &list, name, strlen(name));
+    }
     if (nodes->count > most) fi__append(job, &list, " and %d more", nodes->count - most);
     FI__EACH (char, c, list)
         if ((unsigned char)*c < ' ') *c = '?';
@@ -21145,6 +21331,8 @@ void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment
 
 #include <stdlib.h>
 
+enum { FI__LEAST_PACKING_EFFORT = 1 << 20, FI__EFFORT_PER_LAUNCH = 32 };
+
 fi__residence *fi__new_residence(fi__job *job, const fi__buffer *buffer, int base) {
     fi__residence *residence = FI__NEW(job, fi__residence, 1);
     residence->base = base;
@@ -21163,31 +21351,83 @@ static int fi__lower_first(const void *left, const void *right) {
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-/* The largest go first, each into the lowest gap that is free for its whole life. */
+/* What happens at one launch. */
+typedef struct fi__moment {
+    fi__residences born, alive, dying;
+} fi__moment;
+
+/* Into the lowest gap that is free for its whole life. Returns how much work that was. */
+static int64_t fi__fit_in(fi__job *job, fi__residence *own, fi__moment *moments,
+                          fi__residences *neighbours) {
+    neighbours->count = 0;
+    for (int launch = own->first; launch <= own->last; launch++) {
+        fi__moment *now = &moments[launch];
+        const fi__residences *met = launch == own->first ? &now->alive : &now->born;
+        FI__EACH (fi__residence *, other, *met) FI__PUSH(job, *neighbours, *other);
+        FI__PUSH(job, now->alive, own);
+    }
+    FI__PUSH(job, moments[own->first].born, own);
+    if (neighbours->count)
+        qsort(neighbours->items, (size_t)neighbours->count, sizeof(fi__residence *),
+              fi__lower_first);
+    own->offset = 0;
+    FI__EACH (fi__residence *, other, *neighbours) {
+        if ((*other)->offset >= own->offset + own->bytes) break;
+        own->offset = FI__MAX(own->offset, (*other)->offset + (*other)->bytes);
+    }
+    return own->last - own->first + neighbours->count;
+}
+
+static int fi__size_class(const fi__residence *residence) {
+    int power = 0;
+    while ((size_t)1 << power < residence->bytes) power++;
+    return power;
+}
+
+/* From `total` on, in linear time: sizes are rounded up to powers of two, and each takes the place
+   of a dead one of its size. Returns the new total. */
+static size_t fi__pack_loosely(fi__job *job, fi__residence **rest, int count, int launch_count,
+                               size_t total) {
+    fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
+    fi__residences vacant[64] = {FI__ZERO};
+    for (int i = 0; i < count; i++) {
+        FI__PUSH(job, moments[rest[i]->first].born, rest[i]);
+        FI__PUSH(job, moments[rest[i]->last].dying, rest[i]);
+    }
+    for (const fi__moment *now = moments; now < moments + launch_count; now++) {
+        FI__EACH (fi__residence *, own, now->born) {
+            int power = fi__size_class(*own);
+            if (vacant[power].count) {
+                (*own)->offset = vacant[power].items[--vacant[power].count]->offset;
+            } else {
+                (*own)->offset = total;
+                total += (size_t)1 << power;
+            }
+        }
+        FI__EACH (fi__residence *, own, now->dying) {
+            int power = fi__size_class(*own);
+            FI__PUSH(job, vacant[power], *own);
+        }
+    }
+    return total;
+}
+
+/* The largest go first. Fitting is quadratic in how many are alive at once, so where those are
+   thousands the effort runs out, and the smallest are packed loosely. */
 size_t fi__pack_residences(fi__job *job, const fi__residences *residences, int launch_count) {
-    fi__residences *placed_at = FI__NEW(job, fi__residences, launch_count), neighbours = FI__ZERO;
+    fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
+    fi__residences neighbours = FI__ZERO;
+    int64_t effort = FI__LEAST_PACKING_EFFORT + (int64_t)FI__EFFORT_PER_LAUNCH * launch_count;
     size_t total = 0;
     if (residences->count)
         qsort(residences->items, (size_t)residences->count, sizeof(fi__residence *),
               fi__larger_first);
     for (int i = 0; i < residences->count; i++) {
-        fi__residence *own = residences->items[i];
-        neighbours.count = 0;
-        for (int launch = own->first; launch <= own->last; launch++) {
-            FI__EACH (fi__residence *, other, placed_at[launch])
-                if (launch == FI__MAX(own->first, (*other)->first))
-                    FI__PUSH(job, neighbours, *other);
-            FI__PUSH(job, placed_at[launch], own);
-        }
-        if (neighbours.count)
-            qsort(neighbours.items, (size_t)neighbours.count, sizeof(fi__residence *),
-                  fi__lower_first);
-        own->offset = 0;
-        FI__EACH (fi__residence *, other, neighbours) {
-            if ((*other)->offset >= own->offset + own->bytes) break;
-            own->offset = FI__MAX(own->offset, (*other)->offset + (*other)->bytes);
-        }
-        total = FI__MAX(total, (size_t)own->offset + own->bytes);
+        fi__residence **own = &residences->items[i];
+        if (effort < 0)
+            return fi__pack_loosely(job, own, residences->count - i, launch_count, total);
+        effort -= fi__fit_in(job, *own, moments, &neighbours);
+        total = FI__MAX(total, (size_t)(*own)->offset + (*own)->bytes);
     }
     return total;
 }
@@ -22115,7 +22355,8 @@ enum {
     FI__UNFUSED_NODE_SECTION = 9,
     FI__FP32_NODE_SECTION = 10,
     FI__EXTRA_OUTPUT_SECTION = 11,
-    FI__SHAPE_SECTION = 12
+    FI__SHAPE_SECTION = 12,
+    FI__PIXEL_BINDING_SECTION = 13
 };
 
 typedef struct fi__section {
@@ -22723,6 +22964,18 @@ static void fi__put_names(fi__job *job, fi__sections *sections, uint64_t kind, f
         fi__put_option(job, sections, kind, 0, names.items[i], NULL);
 }
 
+/* The scale, the means and the deviations, which lie in a row. */
+#define FI__BINDING_NUMBERS_AT offsetof(fi_pixel_binding, scale)
+#define FI__BINDING_NUMBERS_BYTES (9 * sizeof(float))
+
+static void fi__put_binding(fi__job *job, fi__sections *sections, const fi_pixel_binding *binding) {
+    fi__mapping numbers = {(const char *)binding + FI__BINDING_NUMBERS_AT,
+                           FI__BINDING_NUMBERS_BYTES};
+    fi__section section = {FI__PIXEL_BINDING_SECTION, binding->is_bgr, fi__bytes_of(binding->name),
+                           numbers};
+    FI__PUSH(job, *sections, section);
+}
+
 static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
     fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
     fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
@@ -22735,6 +22988,8 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     fi__put_names(job, sections, FI__UNFUSED_NODE_SECTION, options->unfused_nodes);
     fi__put_names(job, sections, FI__FP32_NODE_SECTION, options->fp32_nodes);
     fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
+    for (int i = 0; i < options->pixel_binding_count; i++)
+        fi__put_binding(job, sections, &options->pixel_bindings[i]);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
@@ -22762,6 +23017,24 @@ static void fi__take_rules(fi__job *job, fi__arena *arena, const fi__sections *s
     options->tactic_rule_count = saved.count;
 }
 
+static void fi__take_bindings(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                              fi_options *options) {
+    FI__ARRAY(fi_pixel_binding) saved = FI__ZERO;
+    if (options->pixel_binding_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__PIXEL_BINDING_SECTION) continue;
+        if (section->data.size != FI__BINDING_NUMBERS_BYTES)
+            fi__fail(job, FI_ERROR_MODEL, "the engine has a damaged pixel binding");
+        fi_pixel_binding binding = FI__ZERO;
+        binding.name = fi__string_of(job, arena, section->name);
+        binding.is_bgr = section->number > 0;
+        memcpy((char *)&binding + FI__BINDING_NUMBERS_AT, section->data.bytes, section->data.size);
+        FI__PUSH_IN(job, arena, saved, binding);
+    }
+    options->pixel_bindings = saved.items;
+    options->pixel_binding_count = saved.count;
+}
+
 static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
@@ -22775,6 +23048,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
         options->precision = (fi_precision)section->number;
     }
     fi__take_rules(job, arena, sections, options);
+    fi__take_bindings(job, arena, sections, options);
     fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
     fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
@@ -23565,6 +23839,17 @@ static void fi__keep_list(fi__job *job, fi__arena *arena, fi_names *names, const
     names->items = kept;
 }
 
+static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->pixel_binding_count;
+    fi__check_list(job, options->pixel_bindings, count, "pixel_bindings");
+    fi_pixel_binding *kept = FI__COPY(job, arena, fi_pixel_binding, options->pixel_bindings, count);
+    for (int i = 0; i < count; i++) {
+        if (!kept[i].name) fi__fail(job, FI_ERROR_ARGUMENT, "a pixel binding's name is NULL");
+        kept[i].name = fi__keep_string(job, arena, kept[i].name);
+    }
+    options->pixel_bindings = kept;
+}
+
 void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
     fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
@@ -23578,6 +23863,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->unfused_nodes, "unfused_nodes");
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
+    fi__keep_bindings(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
 }

@@ -3,7 +3,8 @@
    Copy fastinfer.h, fastinfer_kernels.cuh and onnx_mini.h into your project. In one C or C++ file,
    define FASTINFER_IMPLEMENTATION before including fastinfer.h. Link with -lm (and -ldl -lpthread
    before glibc 2.34). The CUDA driver, NVRTC and cuBLASLt are opened at run time, when first
-   needed, so building takes no CUDA Toolkit.
+   needed, so building takes no CUDA Toolkit. The last two may come from pip, and
+   $FASTINFER_CUDA_PATH names folders to search for them. Paths are UTF-8.
 
        fi_error error;
        fi_options options = {0};
@@ -146,6 +147,16 @@ typedef struct fi_tactic_rule {
     bool is_banned;
 } fi_tactic_rule;
 
+/* Has float NCHW inputs and outputs, of up to 4 channels, passed as uint8 NHWC. The model sees
+   (byte * scale - mean) / deviation, and an output gets the inverse, rounded and clamped. The
+   conversion fuses with the model's own work. Of bindings that overlap, the later prevails. */
+typedef struct fi_pixel_binding {
+    const char *name;            /* of inputs and outputs; may hold `*` */
+    bool is_bgr;                 /* the first three channels are reversed */
+    float scale;                 /* 0 means 1/255 */
+    float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
+} fi_pixel_binding;
+
 /* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
@@ -158,9 +169,12 @@ typedef struct fi_options {
     fi_names unfused_nodes; /* each runs apart from all others, with float32 before and after */
     fi_names fp32_nodes;    /* these read, compute and store float32, with no TF32 */
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
+    const fi_pixel_binding *pixel_bindings;
+    int pixel_binding_count;
     bool ignore_saved_options; /* take none of the above from an engine */
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
-       fastinfer/ in the user's cache folder; "" means no disk cache. */
+       fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
+       $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
     size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
@@ -179,7 +193,7 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
-   `extra_outputs` that is left zero. It holds GPU code: trust it as you would a program. */
+   `pixel_bindings` that is left zero. It holds GPU code: trust it as you would a program. */
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
 /* Adds the model's tuning to a file that other models may share, or takes what applies from one.
    Saving creates a missing file, and refuses to replace one of another kind. */

@@ -32,7 +32,7 @@ typedef struct cli_flags {
     const char *profiles[2];
 
     const char *input_dir;
-    fi_names input_files, shapes, usual_shapes;
+    fi_names input_files, shapes, usual_shapes, smallest_shapes, largest_shapes;
     uint64_t seed;
 
     int device;
@@ -122,6 +122,10 @@ typedef struct input_set {
     fi_tensor *tensors;
     bool *is_made_up;
 } input_set;
+
+/* `inputs` with the shapes that a flag lists. Those that change have no data. */
+fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const char *flag,
+                           fi_names shapes);
 
 input_set gather_inputs(const fi_model *model, const cli_flags *flags);
 void make_up_values(const fi_model *model, input_set *inputs);

@@ -92,6 +92,19 @@ static void infer_shape(const fi_model *model, fi_tensor *inputs, int index) {
              shape_text(tensor->rank, tensor->shape), info->name);
 }
 
+fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const char *flag,
+                           fi_names shapes) {
+    fi_tensor *reshaped = NEW(fi_tensor, fi_input_count(model));
+    check_names(model, flag, shapes);
+    for (int i = 0; i < fi_input_count(model); i++) {
+        const char *shape = value_for(shapes, fi_input_info(model, i)->name);
+        reshaped[i] = inputs[i];
+        if (shape) parse_shape(&reshaped[i], shape);
+        if (fi_tensor_bytes(&reshaped[i]) != fi_tensor_bytes(&inputs[i])) reshaped[i].data = NULL;
+    }
+    return reshaped;
+}
+
 /* ---- Files ---- */
 
 static void read_npy_input(fi_tensor *tensor, const char *name, const char *path) {

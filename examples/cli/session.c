@@ -139,6 +139,13 @@ static fi_status try_computing(session *s, const fi_tensor *inputs) {
 
 void compute(session *s, const fi_tensor *inputs) { check(try_computing(s, inputs)); }
 
+static void prepare(session *s, const fi_tensor *inputs, const char *flag, fi_names shapes) {
+    const fi_tensor *reshaped = reshaped_inputs(s->model, inputs, flag, shapes);
+    fi_status status = fi_prepare(s->context, reshaped, fi_input_count(s->model), &last_error);
+    if (status != FI_OK) note("%s does not suit the model", flag);
+    check(status);
+}
+
 const fi_tensor *first_run(session *s, const cli_flags *flags) {
     input_set inputs = gather_inputs(s->model, flags);
     fi_status status = try_computing(s, inputs.tensors);
@@ -148,6 +155,12 @@ const fi_tensor *first_run(session *s, const cli_flags *flags) {
         status = try_computing(s, inputs.tensors);
     }
     check(status);
+    if (flags->smallest_shapes.count || flags->largest_shapes.count) {
+        prepare(s, inputs.tensors, "--minShapes", flags->smallest_shapes);
+        prepare(s, inputs.tensors, "--maxShapes", flags->largest_shapes);
+        renew_context(s, flags);
+        compute(s, inputs.tensors);
+    }
     return inputs.tensors;
 }
 

@@ -13,6 +13,7 @@ from ctypes import (
     c_char,
     c_char_p,
     c_double,
+    c_float,
     c_int,
     c_int64,
     c_size_t,
@@ -75,6 +76,16 @@ class fi_names(Structure):
     _fields_ = (("items", c_void_p), ("count", c_int))
 
 
+class fi_pixel_binding(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("is_bgr", c_bool),
+        ("scale", c_float),
+        ("mean", c_float * 4),
+        ("deviation", c_float * 4),
+    )
+
+
 class fi_options(Structure):
     _fields_ = (
         ("device", c_int),
@@ -86,6 +97,8 @@ class fi_options(Structure):
         ("unfused_nodes", fi_names),
         ("fp32_nodes", fi_names),
         ("extra_outputs", fi_names),
+        ("pixel_bindings", POINTER(fi_pixel_binding)),
+        ("pixel_binding_count", c_int),
         ("ignore_saved_options", c_bool),
         ("cache_dir", c_char_p),
         ("data_dir", c_char_p),

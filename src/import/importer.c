@@ -206,6 +206,9 @@ static void fi__add_model_outputs(fi__importer *im) {
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,
                      fi__kind_text(meaning.kind));
+        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
+        if (pixels->binding)
+            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
         if (info->type && info->type != meaning.value->type)
             fi__fail(im->job, FI_ERROR_MODEL,
                      "output \"%s\" is declared as %s, but comes out as %s", info->name,
@@ -251,6 +254,9 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
         fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
+        const fi__pixel_slot *pixels = &script->names->pixels[slot];
+        if (pixels->binding)
+            input = fi__from_pixels(im.g, pixels, script->inputs[slot].name, input);
         fi__define(&im, script->names->first_input + slot, fi__tensor_meaning(input, false));
     }
     return fi__lower_segment(&im);

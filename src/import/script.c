@@ -54,9 +54,9 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
                                    const fi__flat_model *flat, const fi__tensor_names *extras,
                                    fi__script *script) {
     fi__ints supplied = flat->supplied;
-    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, supplied.count);
-    fi_tensor_info *outputs =
-        FI__KEEP(job, arena, fi_tensor_info, graph->output_count + extras->count);
+    int own_count = supplied.count + graph->output_count;
+    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, own_count + extras->count);
+    fi_tensor_info *outputs = inputs + supplied.count;
     for (int i = 0; i < supplied.count; i++)
         inputs[i] = fi__describe_tensor(job, &graph->inputs[supplied.items[i]], true);
     for (int i = 0; i < graph->output_count; i++)
@@ -69,6 +69,7 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
         undeclared.type.rank = -1;
         outputs[graph->output_count + i] = fi__describe_tensor(job, &undeclared, false);
     }
+    flat->names->pixels = fi__bind_pixels(job, arena, inputs, own_count, own_count + extras->count);
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
     script->inputs = inputs;
     script->input_count = supplied.count;

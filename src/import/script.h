@@ -64,11 +64,17 @@ typedef struct fi__input_axis {
     int input, axis;
 } fi__input_axis;
 
+typedef struct fi__pixel_slot {
+    const fi_pixel_binding *binding; /* NULL if the tensor is passed as it is */
+    fi_type type;                    /* that the model declares */
+} fi__pixel_slot;
+
 struct fi__names {
     fi__name *all; /* by number: initializers, the model's inputs, then the rest */
     int count, first_input, loop_count;
     int *outputs;
     fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
+    const fi__pixel_slot *pixels; /* by input, and then by output */
     bool inputs_vary;
 };
 
@@ -102,6 +108,16 @@ FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__s
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);
+
+/* ---- pixels.c ---- */
+
+/* Changes the descriptions of those among the first `bindable_count` that the options bind. */
+FI__LIB const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, fi_tensor_info *infos,
+                                              int bindable_count, int count);
+FI__LIB fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
+                                  fi__value pixels);
+FI__LIB fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
+                                fi__value x);
 
 /* ---- control.c ---- */
 

@@ -51,6 +51,18 @@ static void fi__put_names(fi__job *job, fi__sections *sections, uint64_t kind, f
         fi__put_option(job, sections, kind, 0, names.items[i], NULL);
 }
 
+/* The scale, the means and the deviations, which lie in a row. */
+#define FI__BINDING_NUMBERS_AT offsetof(fi_pixel_binding, scale)
+#define FI__BINDING_NUMBERS_BYTES (9 * sizeof(float))
+
+static void fi__put_binding(fi__job *job, fi__sections *sections, const fi_pixel_binding *binding) {
+    fi__mapping numbers = {(const char *)binding + FI__BINDING_NUMBERS_AT,
+                           FI__BINDING_NUMBERS_BYTES};
+    fi__section section = {FI__PIXEL_BINDING_SECTION, binding->is_bgr, fi__bytes_of(binding->name),
+                           numbers};
+    FI__PUSH(job, *sections, section);
+}
+
 static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
     fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
     fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
@@ -63,6 +75,8 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     fi__put_names(job, sections, FI__UNFUSED_NODE_SECTION, options->unfused_nodes);
     fi__put_names(job, sections, FI__FP32_NODE_SECTION, options->fp32_nodes);
     fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
+    for (int i = 0; i < options->pixel_binding_count; i++)
+        fi__put_binding(job, sections, &options->pixel_bindings[i]);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
@@ -90,6 +104,24 @@ static void fi__take_rules(fi__job *job, fi__arena *arena, const fi__sections *s
     options->tactic_rule_count = saved.count;
 }
 
+static void fi__take_bindings(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                              fi_options *options) {
+    FI__ARRAY(fi_pixel_binding) saved = FI__ZERO;
+    if (options->pixel_binding_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__PIXEL_BINDING_SECTION) continue;
+        if (section->data.size != FI__BINDING_NUMBERS_BYTES)
+            fi__fail(job, FI_ERROR_MODEL, "the engine has a damaged pixel binding");
+        fi_pixel_binding binding = FI__ZERO;
+        binding.name = fi__string_of(job, arena, section->name);
+        binding.is_bgr = section->number > 0;
+        memcpy((char *)&binding + FI__BINDING_NUMBERS_AT, section->data.bytes, section->data.size);
+        FI__PUSH_IN(job, arena, saved, binding);
+    }
+    options->pixel_bindings = saved.items;
+    options->pixel_binding_count = saved.count;
+}
+
 static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
@@ -103,6 +135,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
         options->precision = (fi_precision)section->number;
     }
     fi__take_rules(job, arena, sections, options);
+    fi__take_bindings(job, arena, sections, options);
     fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
     fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);

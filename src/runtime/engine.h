@@ -17,7 +17,8 @@ enum {
     FI__UNFUSED_NODE_SECTION = 9,
     FI__FP32_NODE_SECTION = 10,
     FI__EXTRA_OUTPUT_SECTION = 11,
-    FI__SHAPE_SECTION = 12
+    FI__SHAPE_SECTION = 12,
+    FI__PIXEL_BINDING_SECTION = 13
 };
 
 typedef struct fi__section {

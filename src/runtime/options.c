@@ -16,6 +16,17 @@ static void fi__keep_list(fi__job *job, fi__arena *arena, fi_names *names, const
     names->items = kept;
 }
 
+static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->pixel_binding_count;
+    fi__check_list(job, options->pixel_bindings, count, "pixel_bindings");
+    fi_pixel_binding *kept = FI__COPY(job, arena, fi_pixel_binding, options->pixel_bindings, count);
+    for (int i = 0; i < count; i++) {
+        if (!kept[i].name) fi__fail(job, FI_ERROR_ARGUMENT, "a pixel binding's name is NULL");
+        kept[i].name = fi__keep_string(job, arena, kept[i].name);
+    }
+    options->pixel_bindings = kept;
+}
+
 void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
     fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
@@ -29,6 +40,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->unfused_nodes, "unfused_nodes");
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
+    fi__keep_bindings(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
 }
