@@ -111,6 +111,9 @@ PYTHON = .venv/bin/python
 python_tools = .venv/$(1).txt
 endif
 
+# ONNX Runtime, the tests' oracle, would otherwise report to its makers.
+export ORT_DISABLE_TELEMETRY = 1
+
 .venv/bin/python:
 	python3 -m venv .venv
 
