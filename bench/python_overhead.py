@@ -21,7 +21,7 @@ from onnx import TensorProto, helper
 
 SHAPE = [1, 16]
 MOST_OVERHEAD_US = 30
-BATCHES, CALLS_IN_BATCH = 25, 200
+BATCHES, CALLS_IN_BATCH = 500, 10  # short, so that few are interrupted
 
 
 def tiny_model() -> bytes:

@@ -208,6 +208,13 @@ def test_seed():
     assert draws(1)[0] != draws(1)[1]
 
 
+def test_each_context_draws_its_own_numbers():
+    session = on_cpu(unary("RandomUniformLike"))
+    (first,) = session.run(None, {"x": X})
+    session.trim()
+    assert not np.array_equal(session.run(None, {"x": X})[0], first)
+
+
 def test_profile():
     profile = on_cpu(sum_and_product()).profile(sum_and_product().feeds, seconds=0.01)
     assert [(launch.name, launch.nodes) for launch in profile.launches] == [
