@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+enum { FI__MOST_NODES = 1 << 20, FI__NODES_IN_A_BLOCK = 64 };
+
 const fi__op_info *fi__describe_op(fi__op op) {
 #define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
     static const fi__op_info rows[] = {FI__OPS(FI__OP_ROW)};
@@ -28,12 +30,24 @@ static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
     return key;
 }
 
+/* Nodes have blocks of their own, so that fi__drop_if_repeat can free them. */
+static fi__value fi__room_for_node(const fi__graph *g) {
+    if (g->nodes.count % FI__NODES_IN_A_BLOCK) return g->nodes.items[g->nodes.count - 1] + 1;
+    if (g->nodes.count == FI__MOST_NODES)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives",
+                 FI__MOST_NODES);
+    return (fi__value)fi__allocate_block(g->job, &g->job->scratch,
+                                         FI__NODES_IN_A_BLOCK * sizeof(fi__node));
+}
+
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
                               fi__key key) {
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
-    node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
+    node = fi__room_for_node(g);
+    *node = *draft;
+    if (node->primitive != FI__CONSTANT) node->data = NULL;
     node->id = g->nodes.count;
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
@@ -65,10 +79,14 @@ fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
+static bool fi__has_twin_in(fi__value node, const void *graph) {
+    return fi__table_get(&((const fi__graph *)graph)->by_key, node->key) != NULL;
+}
+
 fi__value fi__transplant(fi__graph *g, fi__value value) {
     fi__value copy = (fi__value)fi__table_get(&g->by_key, value->key);
     if (copy) return copy;
-    fi__values nodes = fi__dependencies(g->job, value);
+    fi__values nodes = fi__dependencies(g->job, value, fi__has_twin_in, g);
     FI__EACH (fi__value, node, nodes) {
         int fresh_id = g->nodes.count;
         copy = fi__add_node(g, *node, (*node)->inputs, (*node)->key);
@@ -87,6 +105,19 @@ void fi__add_output(fi__graph *g, fi__value value, int slot) {
     FI__PUSH(g->job, g->outputs, output);
 }
 
+const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original) {
+    if (g->nodes.count != original->nodes.count) return g;
+    for (int id = 0; id < g->nodes.count; id++) {
+        fi__value node = g->nodes.items[id], old = original->nodes.items[id];
+        if (node->key != old->key || node->origin != old->origin) return g;
+    }
+    for (int i = 0; i < g->outputs.count; i++)
+        if (g->outputs.items[i].value->id != original->outputs.items[i].value->id) return g;
+    for (int id = 0; id < g->nodes.count; id += FI__NODES_IN_A_BLOCK)
+        fi__release_block(g->job->options, &g->job->scratch, g->nodes.items[id]);
+    return original;
+}
+
 const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
     fi__origin *origin = FI__NEW(job, fi__origin, 1);
     origin->step = step;
@@ -95,13 +126,12 @@ const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject
 }
 
 const fi__origin *fi__first_origin(const fi__origin *origin) {
-    while (origin && origin->left) origin = origin->left;
-    return origin;
+    return origin && origin->first ? origin->first : origin;
 }
 
 const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b) {
     if (!a || !b || a == b) return a ? a : b;
-    fi__origin both = {-1, a, b, NULL};
+    fi__origin both = {-1, a, b, NULL, fi__first_origin(a)};
     return FI__COPY(job, &job->scratch, fi__origin, &both, 1);
 }
 
@@ -127,14 +157,15 @@ fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin) {
     fi__ints steps = FI__ZERO;
     fi__table seen = FI__ZERO;
     FI__ARRAY(const fi__origin *) pending = FI__ZERO;
-    if (origin) FI__PUSH(job, pending, origin);
+    if (origin && origin->step >= 0) FI__PUSH(job, steps, origin->step);
+    else if (origin) FI__PUSH(job, pending, origin);
     while (pending.count) {
         const fi__origin *next = pending.items[--pending.count];
         if (!fi__first_visit(job, &seen, next)) continue;
         if (next->step >= 0) FI__PUSH(job, steps, next->step);
         else FI__PUSH(job, pending, next->left), FI__PUSH(job, pending, next->right);
     }
-    if (steps.count) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
+    if (steps.count > 1) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
     return steps;
 }
 
@@ -152,14 +183,16 @@ static int fi__compare_ids(const void *a, const void *b) {
     return (*(const fi__value *)a)->id - (*(const fi__value *)b)->id;
 }
 
-fi__values fi__dependencies(fi__job *job, fi__value value) {
+fi__values fi__dependencies(fi__job *job, fi__value value,
+                            bool (*is_done)(fi__value node, const void *data), const void *data) {
     fi__values found = FI__ZERO;
     fi__table seen = FI__ZERO;
     FI__PUSH(job, found, value);
     for (int next = 0; next < found.count; next++) {
         fi__value node = found.items[next];
         for (int i = 0; i < node->input_count; i++)
-            if (fi__first_visit(job, &seen, node->inputs[i])) FI__PUSH(job, found, node->inputs[i]);
+            if (!is_done(node->inputs[i], data) && fi__first_visit(job, &seen, node->inputs[i]))
+                FI__PUSH(job, found, node->inputs[i]);
     }
     qsort(found.items, (size_t)found.count, sizeof(fi__value), fi__compare_ids);
     return found;

@@ -168,7 +168,8 @@ enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 typedef struct fi__origin {
     int step; /* -1 in a union */
     const struct fi__origin *left, *right;
-    const char *subject; /* of a step's messages */
+    const char *subject;            /* of a step's messages */
+    const struct fi__origin *first; /* the leftmost step of a union */
 } fi__origin;
 
 /* Nodes are fused only within one realm. Most lie in realm 0; the options set others apart, and
@@ -197,7 +198,7 @@ typedef struct fi__node {
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
-    const void *data;
+    const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
@@ -236,6 +237,8 @@ FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *input
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
+/* If `g` says the same as `original`, frees its nodes and returns `original`. Otherwise `g`. */
+FI__LIB const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
 /* The step that made a node, before it was credited with others. NULL if there is none. */
@@ -247,8 +250,10 @@ FI__LIB fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin); /* as
 
 /* By node id, how often live nodes and outputs use it: 0 for a dead node. */
 FI__LIB int *fi__count_uses(const fi__graph *g);
-/* `value` and all that it depends on, inputs first. */
-FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value);
+/* `value` and all that it depends on, inputs first, short of the nodes that are done. */
+FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value,
+                                    bool (*is_done)(fi__value node, const void *data),
+                                    const void *data);
 
 static inline int fi__rank(fi__value x) { return x->shape.rank; }
 static inline int64_t fi__dim(fi__value x, int axis) { return x->shape.dims[axis]; }

@@ -179,8 +179,9 @@ static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const f
     fi__ints steps = fi__origin_steps(job, origin);
     for (int i = 0, maker = kept->step; i < steps.count; i++) {
         if (steps.items[i] == maker || (i && steps.items[i] == steps.items[i - 1])) continue;
-        fi__origin one = {steps.items[i], NULL, NULL, NULL};
-        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL};
+        fi__origin one = {steps.items[i], NULL, NULL, NULL, NULL};
+        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL,
+                           fi__first_origin(kept)};
         kept = FI__COPY(job, arena, fi__origin, &both, 1);
     }
     return kept;

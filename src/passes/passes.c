@@ -6,8 +6,19 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
     s->graph = graph;
 }
 
+/* From here on the current graph is only for show, and often shows nothing new. */
+static void fi__retire_graph(fi__schedule *s) {
+    int first = s->stages.count;
+    while (first && s->stages.items[first - 1].graph == s->graph) first--;
+    if (!first) return;
+    const fi__graph *shown = fi__drop_if_repeat(s->graph, s->stages.items[first - 1].graph);
+    for (int i = first; i < s->stages.count; i++) s->stages.items[i].graph = shown;
+}
+
 static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__graph *rewritten = fi__rewrite(s->graph, rule);
+    fi__retire_graph(s);
+    fi__reach_stage(s, rewritten, pass);
     fi__verify(s->graph, pass);
 }
 

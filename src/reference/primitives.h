@@ -1,8 +1,11 @@
-/* The primitives that have a file of their own. `in` holds each input's elements. */
+/* The primitives one by one. `in` holds each input's elements. */
 #ifndef FI__PRIMITIVES_H
 #define FI__PRIMITIVES_H
 
 #include "graph/graph.h"
+
+/* Any primitive. Returns a block of scratch memory. */
+FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in);
 
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);

@@ -260,8 +260,9 @@ static bool fi__is_given(fi__value node) {
     return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
 }
 
-/* Returns a block of scratch memory. */
-static const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+    const char *outer_subject = job->subject;
+    if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
     void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
     switch (node->primitive) {
     case FI__INPUT:
@@ -288,6 +289,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__MATMUL:
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;
     }
+    job->subject = outer_subject;
     return out;
 }
 
@@ -310,10 +312,7 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
-        const char *outer_subject = job->subject;
-        if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
         tensors[id] = fi__reference_node(job, node, in);
-        job->subject = outer_subject;
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);
@@ -324,14 +323,4 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
             FI__COPY(job, &job->scratch, char, tensors[node->id], fi__bytes(node));
         fi__drop_use(job, node, uses, tensors);
     }
-}
-
-const void *fi__evaluate_constant(fi__job *job, fi__value value) {
-    if (value->primitive == FI__CONSTANT) return value->data;
-    /* In a graph of its own, the cost is that of the expression, however large its home is. */
-    fi__graph *g = fi__graph_create(job);
-    const void *result = NULL;
-    fi__add_output(g, fi__transplant(g, value), 0);
-    fi__evaluate_graph(g, &result, NULL);
-    return result;
 }

@@ -5,7 +5,8 @@
 
 #include "graph/graph.h"
 
-/* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned. */
+/* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned.
+   Fails if they would take too long to compute. */
 FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);
 
 /* Reads each INPUT from slots[its slot], and points slots[each output's slot] at a copy in scratch

@@ -1,0 +1,56 @@
+/* Evaluates constants while planning, at a cost that is bounded and is paid only once. */
+#include "reference/reference.h"
+
+#include "reference/primitives.h"
+
+enum {
+    FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */
+    /* Nodes up to this size remember their elements, or each link of a chain of shape arithmetic
+       would compute all those before it again. */
+    FI__MOST_REMEMBERED_ELEMENTS = 64
+};
+
+/* Roughly: the elements that it reads and writes, and the rounds of its inner loops. */
+static double fi__reference_steps(fi__value node) {
+    double count = (double)fi__count(node), steps = count;
+    fi__value *in = node->inputs;
+    for (int i = 0; i < node->input_count; i++) steps += (double)fi__count(in[i]);
+    switch (node->primitive) {
+    case FI__MATMUL: return steps + count * (double)fi__dim(in[0], 2);
+    case FI__CONV:
+        return steps + (double)fi__count(node->as.conv.transposed ? in[0] : node) *
+                           (double)fi__span(&in[1]->shape, 1, fi__rank(node));
+    case FI__RECURRENCE: return steps + (double)fi__count(in[0]) * (double)fi__dim(node, 3);
+    case FI__SUPPRESS: return steps + count * (double)fi__dim(in[FI__CANDIDATES], 1);
+    case FI__REGIONS: return steps + count * (double)fi__span(&in[FI__PIXELS]->shape, 1, 3);
+    default: return steps;
+    }
+}
+
+static bool fi__has_elements(fi__value node, const void *unused) {
+    (void)unused;
+    return node->primitive == FI__CONSTANT || node->data;
+}
+
+const void *fi__evaluate_constant(fi__job *job, fi__value value) {
+    if (fi__has_elements(value, NULL)) return value->data;
+    fi__values nodes = fi__dependencies(job, value, fi__has_elements, NULL);
+    double steps = 0;
+    FI__EACH (fi__value, node, nodes) {
+        if ((steps += fi__reference_steps(*node)) <= FI__MOST_FOLDING_STEPS) continue;
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "a constant that it needs is too large to fold: it takes more than %d operations",
+                 FI__MOST_FOLDING_STEPS);
+    }
+    FI__EACH (fi__value, node, nodes) {
+        const void **in = FI__NEW(job, const void *, (*node)->input_count);
+        for (int i = 0; i < (*node)->input_count; i++) in[i] = (*node)->inputs[i]->data;
+        (*node)->data = fi__reference_node(job, *node, in);
+    }
+    FI__EACH (fi__value, node, nodes) {
+        if (*node == value || fi__count(*node) <= FI__MOST_REMEMBERED_ELEMENTS) continue;
+        fi__release_block(job->options, &job->scratch, (void *)(*node)->data);
+        (*node)->data = NULL;
+    }
+    return value->data;
+}
