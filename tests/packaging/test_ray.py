@@ -1,4 +1,4 @@
-"""examples/ray/, on a Ray of its own that it starts on loopback, and that only pretends to have GPUs."""
+"""examples/ray/, on a Ray that is started here on loopback, and only pretends to have GPUs."""
 
 import io
 import socket
