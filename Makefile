@@ -7,6 +7,7 @@
 # make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
+# make bench-serving  measure new shapes, threads and memory, as in a server; needs a GPU
 # make bench-python  time what the Python package adds to a call; needs a GPU
 # make lint      every static check; `make format` mends the layout
 # make fixtures  export the bundled models again
@@ -40,7 +41,7 @@ PUBLISH = mv -f $(DRAFT) $@
 PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
 
 .PHONY: all run test test-gpu test-zoo test-published test-install test-ray memcheck bench \
-	bench-python fixtures operator-page lint format clean always
+	bench-serving bench-python fixtures operator-page lint format clean always
 .SUFFIXES:
 
 all: build/fastinfer
@@ -144,6 +145,12 @@ memcheck:
 bench: build/fastinfer $(call python_tools,bench)
 	$(PYTHON) -m bench $(BENCH_ARGS)
 
+build/serving: bench/serving.c build/library.o
+	$(CC) $(CFLAGS) -I. $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+bench-serving: build/serving build/fastinfer $(call python_tools,bench)
+	$(PYTHON) -m bench.serving $(BENCH_ARGS)
+
 bench-python: python/fastinfer/libfastinfer.so $(call python_tools,bench)
 	PYTHONPATH=python $(PYTHON) -m bench.python_overhead $(BENCH_ARGS)
 
@@ -171,7 +178,7 @@ operator-page: build/fastinfer-sanitized $(call python_tools,tests)
 
 # ---- Static checks ----
 
-C_FILES := $(shell find onnx_mini.h src examples tests -name '*.[ch]' -o -name '*.cpp' -o \
+C_FILES := $(shell find onnx_mini.h src examples tests bench -name '*.[ch]' -o -name '*.cpp' -o \
 	-name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 STRICT_CFLAGS = -std=c99 -pedantic -Wall -Wextra -Wshadow -Werror -Isrc -I.
 TIDY = clang-tidy --quiet

@@ -2064,7 +2064,8 @@ enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 typedef struct fi__origin {
     int step; /* -1 in a union */
     const struct fi__origin *left, *right;
-    const char *subject; /* of a step's messages */
+    const char *subject;            /* of a step's messages */
+    const struct fi__origin *first; /* the leftmost step of a union */
 } fi__origin;
 
 /* Nodes are fused only within one realm. Most lie in realm 0; the options set others apart, and
@@ -2093,7 +2094,7 @@ typedef struct fi__node {
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
-    const void *data;
+    const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
@@ -2132,6 +2133,8 @@ FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *input
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
+/* If `g` says the same as `original`, frees its nodes and returns `original`. Otherwise `g`. */
+FI__LIB const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
 /* The step that made a node, before it was credited with others. NULL if there is none. */
@@ -2143,8 +2146,10 @@ FI__LIB fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin); /* as
 
 /* By node id, how often live nodes and outputs use it: 0 for a dead node. */
 FI__LIB int *fi__count_uses(const fi__graph *g);
-/* `value` and all that it depends on, inputs first. */
-FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value);
+/* `value` and all that it depends on, inputs first, short of the nodes that are done. */
+FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value,
+                                    bool (*is_done)(fi__value node, const void *data),
+                                    const void *data);
 
 static inline int fi__rank(fi__value x) { return x->shape.rank; }
 static inline int64_t fi__dim(fi__value x, int axis) { return x->shape.dims[axis]; }
@@ -2744,6 +2749,8 @@ fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, cons
 
 #include <stdlib.h>
 
+enum { FI__MOST_NODES = 1 << 20, FI__NODES_IN_A_BLOCK = 64 };
+
 const fi__op_info *fi__describe_op(fi__op op) {
 #define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
     static const fi__op_info rows[] = {FI__OPS(FI__OP_ROW)};
@@ -2770,12 +2777,24 @@ static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
     return key;
 }
 
+/* Nodes have blocks of their own, so that fi__drop_if_repeat can free them. */
+static fi__value fi__room_for_node(const fi__graph *g) {
+    if (g->nodes.count % FI__NODES_IN_A_BLOCK) return g->nodes.items[g->nodes.count - 1] + 1;
+    if (g->nodes.count == FI__MOST_NODES)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives",
+                 FI__MOST_NODES);
+    return (fi__value)fi__allocate_block(g->job, &g->job->scratch,
+                                         FI__NODES_IN_A_BLOCK * sizeof(fi__node));
+}
+
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
                               fi__key key) {
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
-    node = FI__COPY(job, &job->scratch, fi__node, draft, 1);
+    node = fi__room_for_node(g);
+    *node = *draft;
+    if (node->primitive != FI__CONSTANT) node->data = NULL;
     node->id = g->nodes.count;
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
@@ -2807,10 +2826,14 @@ fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
+static bool fi__has_twin_in(fi__value node, const void *graph) {
+    return fi__table_get(&((const fi__graph *)graph)->by_key, node->key) != NULL;
+}
+
 fi__value fi__transplant(fi__graph *g, fi__value value) {
     fi__value copy = (fi__value)fi__table_get(&g->by_key, value->key);
     if (copy) return copy;
-    fi__values nodes = fi__dependencies(g->job, value);
+    fi__values nodes = fi__dependencies(g->job, value, fi__has_twin_in, g);
     FI__EACH (fi__value, node, nodes) {
         int fresh_id = g->nodes.count;
         copy = fi__add_node(g, *node, (*node)->inputs, (*node)->key);
@@ -2829,6 +2852,19 @@ void fi__add_output(fi__graph *g, fi__value value, int slot) {
     FI__PUSH(g->job, g->outputs, output);
 }
 
+const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original) {
+    if (g->nodes.count != original->nodes.count) return g;
+    for (int id = 0; id < g->nodes.count; id++) {
+        fi__value node = g->nodes.items[id], old = original->nodes.items[id];
+        if (node->key != old->key || node->origin != old->origin) return g;
+    }
+    for (int i = 0; i < g->outputs.count; i++)
+        if (g->outputs.items[i].value->id != original->outputs.items[i].value->id) return g;
+    for (int id = 0; id < g->nodes.count; id += FI__NODES_IN_A_BLOCK)
+        fi__release_block(g->job->options, &g->job->scratch, g->nodes.items[id]);
+    return original;
+}
+
 const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
     fi__origin *origin = FI__NEW(job, fi__origin, 1);
     origin->step = step;
@@ -2837,13 +2873,12 @@ const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject
 }
 
 const fi__origin *fi__first_origin(const fi__origin *origin) {
-    while (origin && origin->left) origin = origin->left;
-    return origin;
+    return origin && origin->first ? origin->first : origin;
 }
 
 const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b) {
     if (!a || !b || a == b) return a ? a : b;
-    fi__origin both = {-1, a, b, NULL};
+    fi__origin both = {-1, a, b, NULL, fi__first_origin(a)};
     return FI__COPY(job, &job->scratch, fi__origin, &both, 1);
 }
 
@@ -2869,14 +2904,15 @@ fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin) {
     fi__ints steps = FI__ZERO;
     fi__table seen = FI__ZERO;
     FI__ARRAY(const fi__origin *) pending = FI__ZERO;
-    if (origin) FI__PUSH(job, pending, origin);
+    if (origin && origin->step >= 0) FI__PUSH(job, steps, origin->step);
+    else if (origin) FI__PUSH(job, pending, origin);
     while (pending.count) {
         const fi__origin *next = pending.items[--pending.count];
         if (!fi__first_visit(job, &seen, next)) continue;
         if (next->step >= 0) FI__PUSH(job, steps, next->step);
         else FI__PUSH(job, pending, next->left), FI__PUSH(job, pending, next->right);
     }
-    if (steps.count) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
+    if (steps.count > 1) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
     return steps;
 }
 
@@ -2894,14 +2930,16 @@ static int fi__compare_ids(const void *a, const void *b) {
     return (*(const fi__value *)a)->id - (*(const fi__value *)b)->id;
 }
 
-fi__values fi__dependencies(fi__job *job, fi__value value) {
+fi__values fi__dependencies(fi__job *job, fi__value value,
+                            bool (*is_done)(fi__value node, const void *data), const void *data) {
     fi__values found = FI__ZERO;
     fi__table seen = FI__ZERO;
     FI__PUSH(job, found, value);
     for (int next = 0; next < found.count; next++) {
         fi__value node = found.items[next];
         for (int i = 0; i < node->input_count; i++)
-            if (fi__first_visit(job, &seen, node->inputs[i])) FI__PUSH(job, found, node->inputs[i]);
+            if (!is_done(node->inputs[i], data) && fi__first_visit(job, &seen, node->inputs[i]))
+                FI__PUSH(job, found, node->inputs[i]);
     }
     qsort(found.items, (size_t)found.count, sizeof(fi__value), fi__compare_ids);
     return found;
@@ -3160,11 +3198,14 @@ void fi__verify(const fi__graph *g, const char *after_pass) {
 }
 #line 1 "src/reference/attention.c"
 #line 1 "src/reference/primitives.h"
-/* The primitives that have a file of their own. `in` holds each input's elements. */
+/* The primitives one by one. `in` holds each input's elements. */
 #ifndef FI__PRIMITIVES_H
 #define FI__PRIMITIVES_H
 
 
+
+/* Any primitive. Returns a block of scratch memory. */
+FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in);
 
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
@@ -3243,6 +3284,81 @@ void fi__reference_attention(fi__job *job, fi__value node, const void *const *in
             fi__write_number(node->type, out, row * width + i, result);
         }
     }
+}
+#line 1 "src/reference/folding.c"
+/* Evaluates constants while planning, at a cost that is bounded and is paid only once. */
+#line 1 "src/reference/reference.h"
+/* Each primitive on the CPU. It is the oracle and the constant folder, so it stays plain: every
+   node is computed whole, row-major, in its own type, with float64 for sums. */
+#ifndef FI__REFERENCE_H
+#define FI__REFERENCE_H
+
+
+
+/* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned.
+   Fails if they would take too long to compute. */
+FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);
+
+/* Reads each INPUT from slots[its slot], and points slots[each output's slot] at a copy in scratch
+   memory. Skips dead nodes, and frees each tensor after its last use. If `seconds` is not NULL,
+   each node's processor time is added to seconds[its id]. */
+FI__LIB void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds);
+
+#endif
+#line 3 "src/reference/folding.c"
+
+
+
+enum {
+    FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */
+    /* Nodes up to this size remember their elements, or each link of a chain of shape arithmetic
+       would compute all those before it again. */
+    FI__MOST_REMEMBERED_ELEMENTS = 64
+};
+
+/* Roughly: the elements that it reads and writes, and the rounds of its inner loops. */
+static double fi__reference_steps(fi__value node) {
+    double count = (double)fi__count(node), steps = count;
+    fi__value *in = node->inputs;
+    for (int i = 0; i < node->input_count; i++) steps += (double)fi__count(in[i]);
+    switch (node->primitive) {
+    case FI__MATMUL: return steps + count * (double)fi__dim(in[0], 2);
+    case FI__CONV:
+        return steps + (double)fi__count(node->as.conv.transposed ? in[0] : node) *
+                           (double)fi__span(&in[1]->shape, 1, fi__rank(node));
+    case FI__RECURRENCE: return steps + (double)fi__count(in[0]) * (double)fi__dim(node, 3);
+    case FI__SUPPRESS: return steps + count * (double)fi__dim(in[FI__CANDIDATES], 1);
+    case FI__REGIONS: return steps + count * (double)fi__span(&in[FI__PIXELS]->shape, 1, 3);
+    default: return steps;
+    }
+}
+
+static bool fi__has_elements(fi__value node, const void *unused) {
+    (void)unused;
+    return node->primitive == FI__CONSTANT || node->data;
+}
+
+const void *fi__evaluate_constant(fi__job *job, fi__value value) {
+    if (fi__has_elements(value, NULL)) return value->data;
+    fi__values nodes = fi__dependencies(job, value, fi__has_elements, NULL);
+    double steps = 0;
+    FI__EACH (fi__value, node, nodes) {
+        if ((steps += fi__reference_steps(*node)) <= FI__MOST_FOLDING_STEPS) continue;
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "a constant that it needs is too large to fold: it takes more than %d operations",
+                 FI__MOST_FOLDING_STEPS);
+    }
+    FI__EACH (fi__value, node, nodes) {
+        const void **in = FI__NEW(job, const void *, (*node)->input_count);
+        for (int i = 0; i < (*node)->input_count; i++) in[i] = (*node)->inputs[i]->data;
+        (*node)->data = fi__reference_node(job, *node, in);
+    }
+    FI__EACH (fi__value, node, nodes) {
+        if (*node == value || fi__count(*node) <= FI__MOST_REMEMBERED_ELEMENTS) continue;
+        fi__release_block(job->options, &job->scratch, (void *)(*node)->data);
+        (*node)->data = NULL;
+    }
+    return value->data;
 }
 #line 1 "src/reference/ordering.c"
 
@@ -3415,24 +3531,7 @@ void fi__reference_recurrence(fi__value node, const void *const *in, void *out) 
     }
 }
 #line 1 "src/reference/reference.c"
-#line 1 "src/reference/reference.h"
-/* Each primitive on the CPU. It is the oracle and the constant folder, so it stays plain: every
-   node is computed whole, row-major, in its own type, with float64 for sums. */
-#ifndef FI__REFERENCE_H
-#define FI__REFERENCE_H
 
-
-
-/* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned. */
-FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);
-
-/* Reads each INPUT from slots[its slot], and points slots[each output's slot] at a copy in scratch
-   memory. Skips dead nodes, and frees each tensor after its last use. If `seconds` is not NULL,
-   each node's processor time is added to seconds[its id]. */
-FI__LIB void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds);
-
-#endif
-#line 2 "src/reference/reference.c"
 
 
 
@@ -3694,8 +3793,9 @@ static bool fi__is_given(fi__value node) {
     return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
 }
 
-/* Returns a block of scratch memory. */
-static const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+    const char *outer_subject = job->subject;
+    if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
     void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
     switch (node->primitive) {
     case FI__INPUT:
@@ -3722,6 +3822,7 @@ static const void *fi__reference_node(fi__job *job, fi__value node, const void *
     case FI__MATMUL:
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;
     }
+    job->subject = outer_subject;
     return out;
 }
 
@@ -3744,10 +3845,7 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
         const void **in = FI__NEW(job, const void *, node->input_count);
         for (int i = 0; i < node->input_count; i++) in[i] = tensors[node->inputs[i]->id];
         clock_t start = seconds ? clock() : 0;
-        const char *outer_subject = job->subject;
-        if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
         tensors[id] = fi__reference_node(job, node, in);
-        job->subject = outer_subject;
         if (seconds) seconds[id] += (double)(clock() - start) / CLOCKS_PER_SEC;
         for (int i = 0; i < node->input_count; i++)
             fi__drop_use(job, node->inputs[i], uses, tensors);
@@ -3758,16 +3856,6 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
             FI__COPY(job, &job->scratch, char, tensors[node->id], fi__bytes(node));
         fi__drop_use(job, node, uses, tensors);
     }
-}
-
-const void *fi__evaluate_constant(fi__job *job, fi__value value) {
-    if (value->primitive == FI__CONSTANT) return value->data;
-    /* In a graph of its own, the cost is that of the expression, however large its home is. */
-    fi__graph *g = fi__graph_create(job);
-    const void *result = NULL;
-    fi__add_output(g, fi__transplant(g, value), 0);
-    fi__evaluate_graph(g, &result, NULL);
-    return result;
 }
 #line 1 "src/reference/regions.c"
 
@@ -5120,8 +5208,9 @@ static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const f
     fi__ints steps = fi__origin_steps(job, origin);
     for (int i = 0, maker = kept->step; i < steps.count; i++) {
         if (steps.items[i] == maker || (i && steps.items[i] == steps.items[i - 1])) continue;
-        fi__origin one = {steps.items[i], NULL, NULL, NULL};
-        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL};
+        fi__origin one = {steps.items[i], NULL, NULL, NULL, NULL};
+        fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL,
+                           fi__first_origin(kept)};
         kept = FI__COPY(job, arena, fi__origin, &both, 1);
     }
     return kept;
@@ -14198,8 +14287,19 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
     s->graph = graph;
 }
 
+/* From here on the current graph is only for show, and often shows nothing new. */
+static void fi__retire_graph(fi__schedule *s) {
+    int first = s->stages.count;
+    while (first && s->stages.items[first - 1].graph == s->graph) first--;
+    if (!first) return;
+    const fi__graph *shown = fi__drop_if_repeat(s->graph, s->stages.items[first - 1].graph);
+    for (int i = first; i < s->stages.count; i++) s->stages.items[i].graph = shown;
+}
+
 static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__graph *rewritten = fi__rewrite(s->graph, rule);
+    fi__retire_graph(s);
+    fi__reach_stage(s, rewritten, pass);
     fi__verify(s->graph, pass);
 }
 
@@ -23902,7 +24002,7 @@ fi__weights_path fi__locate_weights(fi__job *job, const char *model_path, const 
 
 #include <math.h>
 
-enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 8 };
+enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 7 };
 
 /* After a failure too, nothing may go on reading the zeros. */
 static void fi__end_rehearsal(void *data) {
@@ -23966,12 +24066,12 @@ static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor 
     return range;
 }
 
-/* Even on a linear scale or on a logarithmic one, and as often a multiple of 64 as of 4. */
+/* Even on a linear scale or on a logarithmic one, and half of the time a multiple of 2 to 128. */
 static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
     double fraction = ldexp((double)(draw >> 32), -32), span = (double)(most - least + 1);
     int64_t size = least + (int64_t)(draw & 1 ? fraction * span : pow(span + 1, fraction) - 1);
-    int64_t step = (int64_t)1 << (draw >> 1) % FI__ALIGNMENTS;
-    while (fi__round_up(size, step) > most) step /= 2;
+    int64_t step = draw & 2 ? 1 : (int64_t)2 << (draw >> 2) % FI__ALIGNMENTS;
+    while (step > 1 && (step > size || fi__round_up(size, step) > most)) step /= 2;
     return fi__round_up(size, step);
 }
 

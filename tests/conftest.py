@@ -46,6 +46,12 @@ def emulator():
     return harness.emulated_device()
 
 
+@pytest.fixture
+def idle():
+    """A driver that does nothing, for counting what the host does."""
+    return harness.idle_device()
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request):
     """Each of `cpu` and `gpu` in turn."""

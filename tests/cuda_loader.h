@@ -20,11 +20,16 @@
 #define DECLARE_POINTER(name, parameters) int(*name) parameters;
 #define LOAD_POINTER(name, parameters) CHECK((*(void **)&cuda.name = dlsym(library, #name)));
 
-static struct {
+struct cuda_functions {
     FI__DRIVER_FUNCTIONS(DECLARE_POINTER)
     FI__NVRTC_FUNCTIONS(DECLARE_POINTER)
     void *context;
-} cuda;
+};
+
+#ifndef CUDA_LOADER_IMPLEMENTATION
+extern
+#endif
+    struct cuda_functions cuda;
 
 static inline void load_nvrtc(void) {
     void *library = dlopen("libnvrtc.so.13", RTLD_NOW);

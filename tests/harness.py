@@ -243,7 +243,7 @@ class Crash(AssertionError):
 class Device:
     """The command-line program on one device. Flags are its own, such as "--fp16"."""
 
-    kind: str  # "cpu", "gpu" or "emulator"
+    kind: str  # "cpu", "gpu", "emulator" or "idle"
     program: Path
     architecture: str
     environment: dict[str, str]
@@ -345,6 +345,13 @@ def emulated_device() -> Device:
     environment = {"FASTINFER_CACHE_DIR": str(emulator_cache()), "LD_LIBRARY_PATH": str(EMULATOR)}
     environment["FASTINFER_CUDA_PATH"] = ""  # the user's own would come before the emulator
     return Device("emulator", BUILD / "fastinfer-sanitized", "sm_80", SANITIZED | environment)
+
+
+def idle_device() -> Device:
+    """It computes nothing: see emulator/idle.c."""
+    folder = str(made("build/idle/libcuda.so.1").parent)
+    environment = {"FASTINFER_CACHE_DIR": "", "LD_LIBRARY_PATH": folder}
+    return Device("idle", BUILD / "fastinfer-sanitized", "sm_90", SANITIZED | environment)
 
 
 def gpu_device() -> Device:

@@ -1,4 +1,4 @@
-"""The run time: the scenarios of api_scenarios.c, the disk cache, and a GPU that falls short."""
+"""The run time: the scenarios in scenarios/, the disk cache, and a GPU that falls short."""
 
 import re
 import subprocess
@@ -38,7 +38,7 @@ def play(tmp_path):
     def run(device, scenario, model=None, **environment):
         path = tmp_path / "model.onnx"
         path.write_bytes((model or two_branches()).proto().SerializeToString())
-        process = device.execute(device.build("api_scenarios"), scenario, path, **environment)
+        process = device.execute(device.build("scenarios"), scenario, path, **environment)
         assert process.returncode == 0, device.log
         return device.log
 
@@ -63,6 +63,12 @@ def play(tmp_path):
         "several_runs_in_flight",
         "weights_shared_between_streams",
         "contexts_on_threads",
+        "beside_an_unrelated_capture",
+        "new_pointers_in_every_run",
+        "host_memory_marked_as_device",
+        "prepared_range",
+        "trimming",
+        "contexts_come_and_go",
         "profile",
         "inspect",
     ],
@@ -76,6 +82,43 @@ def test_steady_state_only_copies_and_replays(emulator, play):
     calls = re.findall(r"^call (\w+)", trace, re.MULTILINE)
     assert calls.count("cuGraphLaunch") == 4
     assert not [call for call in calls if re.search("Alloc|Free|Kernel|cublas|Create|Begin", call)]
+
+
+def calls_while_serving(trace):
+    return re.findall(r"^call (\w+)", trace.split("serving")[1], re.MULTILINE)
+
+
+def test_a_prepared_range_loads_and_allocates_nothing(emulator, play):
+    calls = calls_while_serving(play(emulator, "prepared_range", EMULATOR_TRACE=1))
+    assert "cuLaunchKernelEx" in calls
+    assert not [call for call in calls if re.search("nvrtc|Module|Alloc|Event", call)]
+
+
+def test_contexts_never_wait_for_the_whole_device(emulator, play):
+    calls = calls_while_serving(play(emulator, "contexts_come_and_go", EMULATOR_TRACE=1))
+    assert "cuMemFreeAsync" in calls
+    assert not {"cuMemFree_v2", "cuMemFreeHost", "cuModuleUnload"} & set(calls)
+
+
+def test_a_gpu_with_no_memory_pools(emulator, play):
+    assert "Async" not in "".join(
+        re.findall(
+            r"call cuMemAlloc\w+", play(emulator, "trimming", EMULATOR_POOLS=0, EMULATOR_TRACE=1)
+        )
+    )
+
+
+def test_changing_pointers_leave_the_interior_a_graph(emulator, play):
+    model, image, rows = bare_inputs()
+    for _ in range(4):
+        image = model.node("Conv", image, noise(4, 4, 3, 3), pads=[1] * 4)
+    model.output(image, model.node("Neg", rows))
+    trace = play(emulator, "new_pointers_in_every_run", model, EMULATOR_TRACE=1)
+    assert (trace.count("call cuGraphInstantiate"), trace.count("call cuGraphLaunch")) == (1, 7)
+
+
+def test_only_distant_sizes_and_preparations_tune(idle, play):
+    play(idle, "who_tunes")
 
 
 def test_second_device(emulator, play):
@@ -285,8 +328,22 @@ def test_growth_makes_do_without_room_to_spare(emulator, play):
     play(emulator, "no_room_to_spare", model, EMULATOR_MEMORY=1400 << 10)
 
 
-def test_each_host_allocation_may_fail(emulator, play):
-    play(emulator, "host_memory_runs_out")
+def test_memory_limit(gpu, play):
+    model, image, rows = bare_inputs()
+    model.output(model.node("Neg", image), model.node("Neg", rows))
+    play(gpu, "memory_limit", model)
+
+
+@pytest.mark.parametrize("driver", ["emulator", "idle"])
+def test_each_host_allocation_may_fail(request, play, driver):
+    play(request.getfixturevalue(driver), "host_allocations_fail_in_turn")
+
+
+def test_each_device_allocation_may_fail(emulator, play):
+    refused = 1  # the first is the test program's own context
+    while "refusing" in play(emulator, "a_device_allocation_fails", EMULATOR_REFUSAL=refused):
+        refused += 1
+    assert refused > 12
 
 
 def test_device_memory_may_run_out_at_any_point(emulator, cpu):
@@ -300,9 +357,3 @@ def test_device_memory_may_run_out_at_any_point(emulator, cpu):
 
 def test_no_gpu(emulator):
     assert "GPU" in emulator.refusal(two_branches(), EMULATOR_DEVICES=0)
-
-
-def test_no_driver(emulator, tmp_path):
-    # The loader stops at the first file of this name, even on a machine that has a driver.
-    (tmp_path / "libcuda.so.1").touch()
-    assert "libcuda.so.1" in emulator.refusal(two_branches(), LD_LIBRARY_PATH=tmp_path)

@@ -605,7 +605,7 @@ def test_what_is_valid_but_not_supported(cpu):
 
 # ---- The run time ----
 
-# It has the interface that api_scenarios.c expects.
+# It has the interface that tests/scenarios/ expects.
 SCENARIO_MODEL = parsed("""
 g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 8] b)
 <bool yes = {1}, float zero = {0}, int64[1] first = {0}> {
@@ -626,7 +626,7 @@ g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 
 def play(device, scenario, folder, model=SCENARIO_MODEL, **environment):
     path = folder / "model.onnx"
     path.write_bytes(model.SerializeToString())
-    process = device.execute(device.build("api_scenarios"), scenario, path, **environment)
+    process = device.execute(device.build("scenarios"), scenario, path, **environment)
     assert process.returncode == 0, device.log
     return device.log
 

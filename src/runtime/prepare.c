@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 8 };
+enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 7 };
 
 /* After a failure too, nothing may go on reading the zeros. */
 static void fi__end_rehearsal(void *data) {
@@ -69,12 +69,12 @@ static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor 
     return range;
 }
 
-/* Even on a linear scale or on a logarithmic one, and as often a multiple of 64 as of 4. */
+/* Even on a linear scale or on a logarithmic one, and half of the time a multiple of 2 to 128. */
 static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
     double fraction = ldexp((double)(draw >> 32), -32), span = (double)(most - least + 1);
     int64_t size = least + (int64_t)(draw & 1 ? fraction * span : pow(span + 1, fraction) - 1);
-    int64_t step = (int64_t)1 << (draw >> 1) % FI__ALIGNMENTS;
-    while (fi__round_up(size, step) > most) step /= 2;
+    int64_t step = draw & 2 ? 1 : (int64_t)2 << (draw >> 2) % FI__ALIGNMENTS;
+    while (step > 1 && (step > size || fi__round_up(size, step) > most)) step /= 2;
     return fi__round_up(size, step);
 }
 

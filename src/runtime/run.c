@@ -58,23 +58,28 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
 static bool fi__can_make_room(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->input_count; i++)
         if (fi__is_lent(request->context, request->inputs[i].data)) return false;
-    return request->context->plans.count && !fi__is_capturing(job, &request->context->stream);
+    return !fi__is_capturing(job, &request->context->stream);
 }
 
 static void fi__try_on_gpu(fi__job *job, void *request) {
     fi__run_on_gpu(job, (const fi__request *)request);
 }
 
+/* A run that still fails leaves nothing behind to crowd out the next. */
 static void fi__run_making_room(fi__job *job, fi__request *request) {
-    if (fi__can_make_room(job, request)) {
-        fi_error error;
+    if (!fi__can_make_room(job, request)) {
+        fi__run_on_gpu(job, request);
+        return;
+    }
+    fi_error error;
+    for (int tries = 0; tries < 2; tries++) {
         if (fi__attempt(job->options, &error, fi__try_on_gpu, request) == FI_OK) return;
-        if (error.status != FI_ERROR_MEMORY) fi__fail(job, error.status, "%s", error.message);
-        fi__log(job, "%s: giving back what other shapes hold", error.message);
+        if (error.status != FI_ERROR_MEMORY) break;
+        fi__log(job, "%s: giving back the context's memory", error.message);
         fi__recall_loans(request);
         fi__release_memory(request->context, true);
     }
-    fi__run_on_gpu(job, request);
+    fi__fail(job, error.status, "%s", error.message);
 }
 
 void fi__run_request(fi__job *job, void *data) {

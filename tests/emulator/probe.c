@@ -3,6 +3,7 @@
    probe KERNEL PTX_HEADER DATA GRID BLOCK SHARED  runs a kernel on the bytes of the file DATA
    probe rules                                     breaks the driver's rules, and expects refusals
    probe leak                                      exits with a stream alive */
+#define CUDA_LOADER_IMPLEMENTATION
 #include "../cuda_loader.h"
 
 #include <string.h>

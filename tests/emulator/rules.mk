@@ -28,16 +28,26 @@ $(addprefix $(EMULATOR)/,builtins.h kernel.h ptx.cuh): $(EMULATOR)/%: tests/emul
 	@mkdir -p $(@D)
 	cp $< $@
 
+# The idle driver; see idle.c. One file serves under all three names.
+build/idle/libcuda.so.1: tests/emulator/idle.c src/cuda/abi.h
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) -fPIC -DDEFAULTS -c $< -o $(@D)/defaults.o
+	$(CC) $(CFLAGS) -fPIC -shared $< $(@D)/defaults.o -o $(DRAFT) && $(PUBLISH)
+	ln -sf $(@F) $(@D)/libnvrtc.so.13 && ln -sf $(@F) $(@D)/libcublasLt.so.13
+
 # The C programs of the tests, which ask for them: plain for a real GPU, sanitized for the emulator.
 build/probe build/probe-sanitized: tests/emulator/probe.c
-build/api_scenarios: tests/api_scenarios.c examples/cli/library.c build/checksums
-build/api_scenarios-sanitized: tests/api_scenarios.c $(SANITIZED_LIBRARY)
+build/scenarios: $(wildcard tests/scenarios/*.[ch]) build/library.o
+build/scenarios-sanitized: $(wildcard tests/scenarios/*.[ch]) $(SANITIZED_LIBRARY)
 
-build/probe build/api_scenarios: tests/cuda_loader.h src/cuda/abi.h | build/
-	$(CC) $(CFLAGS) -I. $(filter %.c,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+build/probe build/scenarios: tests/cuda_loader.h src/cuda/abi.h | build/
+	$(CC) $(CFLAGS) -I. $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
-build/probe-sanitized build/api_scenarios-sanitized: tests/cuda_loader.h src/cuda/abi.h | build/
+build/probe-sanitized build/scenarios-sanitized: tests/cuda_loader.h src/cuda/abi.h | build/
 	$(CC) $(SANITIZED_CFLAGS) $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+
+build/serving-threads: bench/serving.c build/library-checksums
+	$(CC) -std=c99 -g -fsanitize=thread -I. $< $(IMPLEMENTATION) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
 build/after_passes build/engine_calls build/node_fates build/operator_rows: \
         build/%: tests/%.c $(SANITIZED_LIBRARY)
