@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from command_line import CLASSIFIER, MATRIX, complaint, unary
 from harness import BUILD, Device, serialized
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from test_cli import npy_bytes, with_shape
 from test_control import chain_of_functions, function, parsed
 from test_engines import VERSION_1
 from test_onnx_mini import field, nested_sequences
 
 CAPPED = ["prlimit", f"--as={2 * 10**9}", "--cpu=10", "timeout", "60"]
-VAST = 2**40
+VAST, VAST_PRIME = 2**40, 2**40 + 15
 
 
 def graph(nodes, constants="", functions=""):
@@ -139,6 +139,13 @@ BAD_MODELS = {
     "piped_data": (stored_in("pipe.bin"), "not a regular file"),
 }
 
+# Valid, but for no machine: a node that reads `t` and `w`, and their shapes.
+VAST_NODES = {
+    "elements": ("Add(t, w)", [2**46], [1]),
+    "rows": ("LayerNormalization<axis = 1>(t, w)", [6, 2**41, 5], [1]),
+    "groups": (f"Conv<group = {VAST_PRIME}>(t, w)", [1, 2 * VAST_PRIME, 8], [VAST_PRIME, 2, 1]),
+}
+
 BAD_INPUTS = {
     "type": (npy_bytes(MATRIX.astype(np.float64)), '"x" is float64, but the model takes float32'),
     "shape": (npy_bytes(MATRIX.T), '"x" has shape 3x2, but the model takes [2, 3]'),
@@ -168,18 +175,27 @@ def folder(tmp_path):
     return folder
 
 
-def check_refused(cpu: Device, folder: Path, model, cause: str):
+def check_refused(cpu: Device, folder: Path, model, cause: str, cause_on_cpu: str = ""):
     (folder / "model.onnx").write_bytes(serialized(model))
     plain = Device("cpu", BUILD / "fastinfer", cpu.architecture, cpu.environment, CAPPED)
+    arguments = [folder / "model.onnx", f"--inputDir={folder}"]
     for device in (plain, cpu):
-        for command in (["run", "--device=cpu", "--dumpOutput"], ["inspect"]):
-            arguments = [*command, folder / "model.onnx", f"--inputDir={folder}"]
-            assert cause in complaint(device, 1, *arguments)
+        assert cause in complaint(device, 1, "inspect", *arguments)
+        refusal = complaint(device, 1, "run", *arguments, "--device=cpu", "--dumpOutput")
+        assert (cause_on_cpu or cause) in refusal
 
 
 @pytest.mark.parametrize(("model", "cause"), BAD_MODELS.values(), ids=BAD_MODELS)
 def test_bad_model(cpu, folder, model, cause):
     check_refused(cpu, folder, model, cause)
+
+
+@pytest.mark.parametrize(("node", "t", "w"), VAST_NODES.values(), ids=VAST_NODES)
+def test_vast_tensors(cpu, folder, node, t, w):
+    model = graph(f"s = ReduceSum(x) t = Expand(s, t_shape) w = Expand(s, w_shape) y = {node}")
+    for name, shape in {"t_shape": t, "w_shape": w}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.int64(shape), name))
+    check_refused(cpu, folder, model, "too large for one launch", "out of host memory")
 
 
 @pytest.mark.parametrize(("contents", "cause"), BAD_INPUTS.values(), ids=BAD_INPUTS)

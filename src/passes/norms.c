@@ -56,7 +56,7 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     norm->squares = squares;
     norm->batch = fi__dim(x, 0);
     norm->groups = fi__dim(x, 1);
-    return !(axes & 3) && fi__count(squares) * length == fi__count(x) &&
+    return !(axes & 3) && fi__count(squares) == fi__count(x) / length &&
            fi__is_sum_of(squares, square, axes) && fi__is_map(square, FI__MUL) &&
            square->inputs[0] == centred && square->inputs[1] == centred &&
            fi__is_map(mean, FI__DIV) && fi__is_sum_of(mean->inputs[0], x, axes) &&

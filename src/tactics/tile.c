@@ -1,6 +1,7 @@
 #include "tactics/tile.h"
 
-enum { FI__GROUP_MULTIPLE = 16 }; /* channels: a step in 16 bits, and the narrowest tile */
+enum { FI__GROUP_MULTIPLE = 16 };   /* channels: a step in 16 bits, and the narrowest tile */
+enum { FI__MOST_GROUPS = 1 << 16 }; /* widening them is linear in their number */
 
 /* [batch and planes, groups and taps in depth and channels, height, width] */
 static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
@@ -53,7 +54,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
     bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
-    if (anchor->is_weight || rule->transposed || is_depthwise ||
+    if (anchor->is_weight || rule->transposed || is_depthwise || rule->groups > FI__MOST_GROUPS ||
         (!is_conv && fi__dim(anchor, 0) > 1))
         return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
