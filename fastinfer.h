@@ -158,6 +158,59 @@ typedef struct fi_pixel_binding {
     float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
 } fi_pixel_binding;
 
+/* An ONNX node. Its strings live as long as the model. */
+typedef struct fi_node_info {
+    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
+    const char *op_type; /* such as "Conv" */
+    fi_names inputs, outputs; /* tensors */
+    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
+} fi_node_info;
+
+/* An attribute of a node. One of the three pointers is set, unless it is an empty list. */
+typedef struct fi_attribute {
+    const char *name;
+    int count;
+    const int64_t *ints;
+    const float *floats;
+    const char *string;
+} fi_attribute;
+
+/* One use of a custom operator. It lasts for the callback. */
+typedef struct fi_custom_call {
+    const fi_node_info *node;
+    const fi_attribute *attributes;
+    int attribute_count;
+    const fi_tensor *inputs; /* one that is left out has FI_NO_TYPE; an empty one has no data */
+    int input_count;
+    fi_tensor *outputs;
+    int output_count;
+    void *stream; /* for `launch`: a CUstream or cudaStream_t */
+    void *user;
+} fi_custom_call;
+
+/* An operator of your own, with either an `expression` or a `launch`. Its outputs depend only on
+   its inputs and attributes. Callbacks return NULL, or a message that fails the run, and may be
+   called from every thread that runs the model. An engine does not hold them. */
+typedef struct fi_custom_operator {
+    const char *domain, *name; /* the domain NULL or "" is ONNX's own, and takes precedence */
+    /* Sets each output's type, rank and shape, which start as those of the first input. Tensors
+       have no data yet. NULL means that the inputs broadcast, as they always do for an expression.
+     */
+    const char *(*shape)(const fi_custom_call *call);
+    /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
+       has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
+       name. */
+    const char *expression;
+    /* Puts the work on the stream. Tensors are on the device, in the model's types, dense, and
+       aligned for their elements. It may be captured and replayed, so it must not wait or allocate.
+     */
+    const char *(*launch)(const fi_custom_call *call);
+    /* The same on the host, for FI_DEVICE_CPU; may be NULL. An expression's inputs come broadcast.
+     */
+    const char *(*reference)(const fi_custom_call *call);
+    void *user;
+} fi_custom_operator;
+
 /* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
@@ -173,6 +226,8 @@ typedef struct fi_options {
     const fi_pixel_binding *pixel_bindings;
     int pixel_binding_count;
     bool ignore_saved_options; /* take none of the above from an engine */
+    const fi_custom_operator *custom_operators;
+    int custom_operator_count;
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
        $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
@@ -211,14 +266,6 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
 /* The shape for which an input was last planned before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
-
-/* An ONNX node. Its strings live as long as the model. */
-typedef struct fi_node_info {
-    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
-    const char *op_type; /* such as "Conv" */
-    fi_names inputs, outputs; /* tensors */
-    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
-} fi_node_info;
 
 /* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
    those of a function take the place of each call. */
@@ -314,8 +361,8 @@ typedef struct fi_candidate_info {
 typedef struct fi_launch_info {
     const char *name;     /* its ONNX operators, such as "Conv+Add+Relu" */
     const char *tactic;   /* how it runs, such as "mma.128x64" */
-    const char *symbol;   /* the kernel's name in Nsight; "" for cuBLASLt */
-    const char *source;   /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
+    const char *symbol;   /* the kernel's name in Nsight; "" if it is not ours */
+    const char *source;   /* its CUDA text, which includes files of src/kernels/; or "" */
     const char *boundary; /* why its results are stored, and not fused into what reads them */
     /* The ONNX nodes that it computes, for fi_node, rising, with those folded into its weights. */
     const int *nodes;
@@ -1936,6 +1983,9 @@ typedef enum fi__primitive {
     FI__ORDER,
     FI__SUPPRESS, /* see FI__BOXES */
     FI__REGIONS,  /* see FI__PIXELS */
+    /* Output `as.output` of `custom`. Its inputs are those of the call that are not
+       empty, or else a scalar that nothing reads. */
+    FI__CALL,
     /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
     FI__FENCE
 } fi__primitive;
@@ -1944,7 +1994,8 @@ typedef enum fi__primitive {
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
    ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
    and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
-   for a uint64 key and counter. */
+   for a uint64 key and counter. CUSTOM is the expression of `custom`, with up to
+   three operands of any types. */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST, 1, false) X(BITCAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
@@ -1955,7 +2006,8 @@ typedef enum fi__primitive {
     X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
     X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
     X(SHIFT_LEFT, 2, false) X(SHIFT_RIGHT, 2, false) \
-    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false) \
+    X(CUSTOM, 3, false)
 /* clang-format on */
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
@@ -2060,6 +2112,14 @@ typedef struct fi__attention_rule {
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
+/* One use of a custom operator, at concrete shapes. The host may be unable to evaluate it, so it
+   is never a constant. */
+typedef struct fi__custom {
+    const fi_custom_operator *definition;
+    fi_custom_call call; /* with no data */
+    const char *body;    /* of the function that an expression makes */
+} fi__custom;
+
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
@@ -2083,7 +2143,7 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis, descends, realm;
+        int slot, axis, descends, realm, output;
         bool is_reversed;
         fi__op op;
         fi__pooling pooling;
@@ -2094,6 +2154,7 @@ typedef struct fi__node {
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
+    const fi__custom *custom;
     const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
@@ -2158,6 +2219,10 @@ static inline size_t fi__bytes(fi__value x) { return (size_t)fi__count(x) * fi_t
 static inline bool fi__is_map(fi__value x, fi__op op) {
     return x->primitive == FI__MAP && x->as.op == op;
 }
+/* One that a pass may build again from its op alone. */
+static inline bool fi__is_own_map(fi__value x) {
+    return x->primitive == FI__MAP && x->as.op != FI__CUSTOM;
+}
 static inline bool fi__is_view(fi__value x) {
     return x->primitive == FI__VIEW || x->primitive == FI__RESHAPE;
 }
@@ -2182,6 +2247,10 @@ FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
 FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
+/* `inputs` are those of the call, with NULL for one that is left out. */
+FI__LIB fi__value fi__custom_map(fi__graph *g, const fi__custom *custom, const fi__value *inputs);
+FI__LIB fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__value *inputs,
+                           int output);
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
@@ -2390,6 +2459,38 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     fi__node draft =
         fi__draft(FI__MAP, info->gives_bool ? FI_BOOL : last->type, &shape, inputs, count);
     draft.as.op = op;
+    return fi__finish(g, &draft);
+}
+
+static fi__node fi__custom_draft(fi__graph *g, fi__primitive primitive, const fi__custom *custom,
+                                 int output, const fi__values *inputs) {
+    const fi_tensor *result = &custom->call.outputs[output];
+    fi__shape shape = fi__make_shape(g->job, result->rank, result->shape);
+    fi__node draft = fi__draft(primitive, result->type, &shape, inputs->items, inputs->count);
+    draft.custom = custom;
+    return draft;
+}
+
+fi__value fi__custom_map(fi__graph *g, const fi__custom *custom, const fi__value *inputs) {
+    fi__values aligned = FI__ZERO;
+    for (int i = 0; i < custom->call.input_count; i++) {
+        fi__check_op_takes(g, FI__CUSTOM, inputs[i]->type);
+        fi__value x = fi__with_rank(g, inputs[i], custom->call.outputs->rank);
+        FI__PUSH(g->job, aligned, x);
+    }
+    fi__node draft = fi__custom_draft(g, FI__MAP, custom, 0, &aligned);
+    fi__check_op_takes(g, FI__CUSTOM, draft.type);
+    draft.as.op = FI__CUSTOM;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__value *inputs, int output) {
+    fi__values present = FI__ZERO;
+    for (int i = 0; i < custom->call.input_count; i++)
+        if (inputs[i] && fi__count(inputs[i])) FI__PUSH(g->job, present, inputs[i]);
+    if (!present.count) FI__PUSH(g->job, present, fi__scalar(g, FI_F32, 0));
+    fi__node draft = fi__custom_draft(g, FI__CALL, custom, output, &present);
+    draft.as.output = output;
     return fi__finish(g, &draft);
 }
 
@@ -2773,6 +2874,7 @@ static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
                   : node->primitive == FI__RESHAPE ? 0
                                                    : sizeof node->as;
     key = fi__mix_bytes(key, &node->as, used);
+    if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
 }
@@ -2799,7 +2901,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
-    node->is_constant = node->primitive != FI__INPUT;
+    node->is_constant = node->primitive != FI__INPUT && !node->custom;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
                       (!g->shape_dependent || fi__count(node) == 1);
     for (int i = 0; i < node->input_count; i++) {
@@ -2987,10 +3089,10 @@ const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
 }
 
 const char *fi__node_text(fi__job *job, fi__value node) {
-    static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
-                                        "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
-                                        "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
-                                        "SCATTER", "ORDER",    "SUPPRESS",  "REGIONS",    "FENCE"};
+    static const char *const names[] = {
+        "INPUT",  "CONSTANT", "IOTA",   "MAP",      "RESHAPE", "VIEW",      "PAD",
+        "CONCAT", "GATHER",   "REDUCE", "MATMUL",   "CONV",    "ATTENTION", "RECURRENCE",
+        "SCAN",   "SCATTER",  "ORDER",  "SUPPRESS", "REGIONS", "CALL",      "FENCE"};
     const int usual_length = 64;
     fi__text text = {FI__NEW(job, char, usual_length), 0, usual_length};
     fi__print_integer(job, &text, "%", node->id);
@@ -3210,6 +3312,10 @@ FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void 
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 
+/* The elements of `x` as a tensor of `shape`, in scratch memory. */
+FI__LIB void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, const fi__shape *shape);
+
+FI__LIB void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_recurrence(fi__value node, const void *const *in, void *out);
 FI__LIB void fi__reference_attention(fi__job *job, fi__value node, const void *const *in,
@@ -3284,6 +3390,37 @@ void fi__reference_attention(fi__job *job, fi__value node, const void *const *in
             fi__write_number(node->type, out, row * width + i, result);
         }
     }
+}
+#line 1 "src/reference/custom.c"
+/* A custom operator on the CPU, through the user's own reference. */
+
+
+void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, void *out) {
+    const fi__custom *custom = node->custom;
+    if (!custom->definition->reference)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "this custom operator has no reference for the CPU");
+    fi__interlude interlude;
+    fi__begin_interlude(job, &interlude);
+    fi_custom_call call = custom->call;
+    fi_tensor *inputs = FI__COPY(job, &job->scratch, fi_tensor, call.inputs, call.input_count);
+    call.inputs = inputs;
+    call.outputs = FI__COPY(job, &job->scratch, fi_tensor, call.outputs, call.output_count);
+    for (int i = 0, taken = 0; i < call.input_count; i++) {
+        if (!fi_tensor_bytes(&inputs[i])) continue;
+        /* A copy, since weights may be misaligned. */
+        fi__value x = node->inputs[taken];
+        const fi__shape *shape = node->primitive == FI__MAP ? &node->shape : &x->shape;
+        inputs[i].data = fi__broadcast_copy(job, x, in[taken++], shape);
+        inputs[i].rank = shape->rank;
+        memcpy(inputs[i].shape, shape->dims, sizeof shape->dims);
+    }
+    int own = node->primitive == FI__CALL ? node->as.output : 0;
+    for (int i = 0; i < call.output_count; i++)
+        call.outputs[i].data =
+            i == own ? out : FI__NEW(job, char, fi_tensor_bytes(&call.outputs[i]));
+    const char *fault = custom->definition->reference(&call);
+    if (fault) fi__fail(job, FI_ERROR_INPUT, "%s", fault);
+    fi__undo(job);
 }
 #line 1 "src/reference/folding.c"
 /* Evaluates constants while planning, at a cost that is bounded and is paid only once. */
@@ -3574,6 +3711,14 @@ static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
         fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
 }
 
+void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, const fi__shape *shape) {
+    int64_t count = fi__elements(shape);
+    void *copy = fi__allocate(job, &job->scratch, (size_t)count, fi_type_size(x->type));
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, shape))
+        fi__copy_element(x->type, copy, p.index, in, fi__element_index(x, p.at));
+    return copy;
+}
+
 /* ---- Maps and selections ---- */
 
 static void fi__reference_iota(fi__value node, void *out) {
@@ -3803,8 +3948,10 @@ const void *fi__reference_node(fi__job *job, fi__value node, const void *const *
     case FI__IOTA: fi__reference_iota(node, out); break;
     case FI__MAP:
         if (node->as.op == FI__BITCAST) memcpy(out, in[0], fi__bytes(node));
+        else if (node->as.op == FI__CUSTOM) fi__reference_custom(job, node, in, out);
         else fi__reference_map(node, in, out);
         break;
+    case FI__CALL: fi__reference_custom(job, node, in, out); break;
     case FI__FENCE:
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
     case FI__VIEW: fi__reference_view(node, in, out); break;
@@ -4813,6 +4960,7 @@ struct fi__step {
     bool is_needed;        /* by an output of the model; other steps are skipped */
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
+    const fi_custom_operator *custom; /* or NULL */
     int opset;
     const char *name;
     const char *subject;  /* of its messages */
@@ -4883,6 +5031,14 @@ FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__s
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);
+
+/* ---- custom.c ---- */
+
+FI__LIB const fi_custom_operator *fi__custom_operator_of(const fi_options *options,
+                                                         const onnx_node *node);
+/* What the node has that its operator cannot take, or NULL. */
+FI__LIB const char *fi__custom_obstacle(fi__job *job, const fi__step *step);
+FI__LIB const fi__operator *fi__custom_row(void);
 
 /* ---- pixels.c ---- */
 
@@ -5891,6 +6047,151 @@ const fi__operator *fi__control_operators(int *count) {
     };
     *count = FI__COUNT(rows);
     return rows;
+}
+#line 1 "src/import/custom.c"
+/* The user's own operators. One with an expression becomes a map, and any other a call. */
+
+
+
+
+#include <ctype.h>
+
+enum { FI__MOST_EXPRESSION_INPUTS = 3 };
+
+/* ---- At load ---- */
+
+const fi_custom_operator *fi__custom_operator_of(const fi_options *options, const onnx_node *node) {
+    for (int i = options->custom_operator_count - 1; i >= 0; i--) {
+        const fi_custom_operator *each = &options->custom_operators[i];
+        if (fi__equal_strings(each->domain, node->domain) &&
+            fi__equal_strings(each->name, node->op_type))
+            return each;
+    }
+    return NULL;
+}
+
+const char *fi__custom_obstacle(fi__job *job, const fi__step *step) {
+    const onnx_node *node = step->node;
+    for (int i = 0; i < node->attribute_count; i++) {
+        onnx_attribute_kind kind = node->attributes[i].kind;
+        if (kind != ONNX_ATTRIBUTE_INT && kind != ONNX_ATTRIBUTE_INTS &&
+            kind != ONNX_ATTRIBUTE_FLOAT && kind != ONNX_ATTRIBUTE_FLOATS &&
+            kind != ONNX_ATTRIBUTE_STRING)
+            return fi__format(job, "attribute %.60s, which is neither numbers nor a string",
+                              node->attributes[i].name);
+    }
+    if (!step->custom->expression) return NULL;
+    bool has_inputs = node->input_count >= 1 && node->input_count <= FI__MOST_EXPRESSION_INPUTS;
+    for (int i = 0; i < step->input_count; i++) has_inputs &= step->inputs[i] != FI__OMITTED;
+    return has_inputs && node->output_count == 1
+               ? NULL
+               : "other operands than an expression's 1 to 3 inputs and 1 output";
+}
+
+/* ---- The node, as callbacks see it ---- */
+
+static fi_tensor fi__tensor_like(fi_type type, const fi__shape *shape) {
+    fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0};
+    memcpy(tensor.shape, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
+    return tensor;
+}
+
+static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
+    fi__job *job = call->job;
+    const fi__step *step = fi__step_at_hand(call);
+    fi_attribute *attributes = FI__NEW(job, fi_attribute, call->node->attribute_count);
+    for (int i = 0; i < call->node->attribute_count; i++) {
+        const onnx_attribute *given = &call->node->attributes[i];
+        fi_attribute attribute = {given->name, given->count, given->ints, given->floats,
+                                  given->strings ? given->strings->data : NULL};
+        attributes[i] = attribute;
+    }
+    fi_tensor *inputs = FI__NEW(job, fi_tensor, call->input_count);
+    for (int i = 0; i < call->input_count; i++)
+        if (call->in[i]) inputs[i] = fi__tensor_like(call->in[i]->type, &call->in[i]->shape);
+    fi__custom custom = {step->custom,
+                         {&call->importer->script->nodes[step->node_index], attributes,
+                          call->node->attribute_count, inputs, call->input_count,
+                          FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL,
+                          step->custom->user},
+                         NULL};
+    return FI__COPY(job, &job->scratch, fi__custom, &custom, 1);
+}
+
+/* Each output starts with the type of the first input, and the shape that all broadcast to. */
+static void fi__settle_outputs(const fi__onnx_call *call, fi__custom *custom) {
+    fi__shape shape = FI__ZERO;
+    fi_type type = call->input_count && call->in[0] ? call->in[0]->type : FI_NO_TYPE;
+    bool broadcasts = custom->definition->expression || !custom->definition->shape;
+    for (int i = 0; i < (broadcasts ? call->input_count : FI__MIN(call->input_count, 1)); i++)
+        if (call->in[i]) shape = fi__broadcast_shapes(call->job, &shape, &call->in[i]->shape);
+    fi_tensor *outputs = custom->call.outputs;
+    for (int i = 0; i < call->output_count; i++) outputs[i] = fi__tensor_like(type, &shape);
+    const char *fault = custom->definition->shape ? custom->definition->shape(&custom->call) : NULL;
+    FI__REQUIRE(call, !fault, "%s", fault);
+    for (int i = 0; i < call->output_count; i++) {
+        FI__REQUIRE(call, fi_type_size(outputs[i].type), "output %d has been given no type", i + 1);
+        FI__REQUIRE(call, outputs[i].rank >= 0 && outputs[i].rank <= FI_MAX_RANK,
+                    "output %d has been given rank %d", i + 1, outputs[i].rank);
+        fi__shape own = fi__make_shape(call->job, outputs[i].rank, outputs[i].shape);
+        FI__REQUIRE(call, !custom->definition->expression || fi__same_shape(&own, &shape),
+                    "an expression gives the shape %s, not %s", fi__shape_text(call->job, &shape),
+                    fi__shape_text(call->job, &own));
+        outputs[i] = fi__tensor_like(outputs[i].type, &own);
+    }
+}
+
+/* ---- Expressions ---- */
+
+static bool fi__is_word_character(char c) {
+    return c == '_' || ((unsigned char)c < 128 && isalnum((unsigned char)c));
+}
+
+/* A name from the model enters the source only as a word that the user's own text has already. */
+static bool fi__has_word(const char *text, const char *word) {
+    for (size_t length; *text; text += FI__MAX(length, 1)) {
+        for (length = 0; fi__is_word_character(text[length]);) length++;
+        if (length && !strncmp(text, word, length) && !word[length])
+            return !isdigit((unsigned char)*word);
+    }
+    return false;
+}
+
+static const char *fi__expression_body(fi__job *job, const fi__custom *custom) {
+    fi__text body = FI__ZERO;
+    for (int i = 0; i < custom->call.attribute_count; i++) {
+        const fi_attribute *attribute = &custom->call.attributes[i];
+        if (attribute->count != 1 || !fi__has_word(custom->definition->expression, attribute->name))
+            continue;
+        uint32_t bits = 0;
+        if (attribute->floats) {
+            memcpy(&bits, attribute->floats, sizeof bits);
+            fi__append(job, &body, "const float %s = __uint_as_float(%luu); ", attribute->name,
+                       (unsigned long)bits);
+        } else if (attribute->ints) {
+            fi__append(job, &body, "const i64 %s = i64(%lluu); ", attribute->name,
+                       (unsigned long long)attribute->ints[0]);
+        }
+    }
+    fi__append(job, &body, "return %s\n;", custom->definition->expression);
+    return body.items;
+}
+
+static fi__value fi__import_custom(fi__graph *g, const fi__onnx_call *call) {
+    fi__custom *custom = fi__describe_custom(call);
+    fi__settle_outputs(call, custom);
+    if (custom->definition->expression) {
+        custom->body = fi__expression_body(call->job, custom);
+        return fi__custom_map(g, custom, call->in);
+    }
+    for (int i = 0; i < call->output_count; i++) call->out[i] = fi__call(g, custom, call->in, i);
+    return call->out[0];
+}
+
+const fi__operator *fi__custom_row(void) {
+    static const fi__operator row = {"",           fi__import_custom, 0, 1, 0,
+                                     FI__VARIADIC, FI__VARIADIC,      0, ""};
+    return &row;
 }
 #line 1 "src/import/flatten.c"
 /* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
@@ -11814,7 +12115,7 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
 
 static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
                                         const fi__step *step) {
-    const char *detail = step->obstacle;
+    const char *detail = step->custom ? fi__custom_obstacle(job, step) : step->obstacle;
     for (int i = 0; !detail && i < step->input_count; i++)
         if (step->inputs[i] != FI__OMITTED)
             detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
@@ -11824,7 +12125,7 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
-    if (step->is_part) return fi__operand_obstacle(job, names, step);
+    if (step->is_part || step->custom) return fi__operand_obstacle(job, names, step);
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
     if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
@@ -11938,7 +12239,11 @@ void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, 
         job->subject = step->subject;
         fi__table *rows = &rows_by_opset[step->opset];
         if (!rows->count) *rows = fi__operators_by_name(job, step->opset);
-        if (!step->is_part)
+        /* Branches and loops have several steps, and stay ours. */
+        if (step->first == step->last)
+            step->custom = fi__custom_operator_of(job->options, step->node);
+        if (step->custom) step->row = fi__custom_row();
+        else if (!step->is_part)
             step->row =
                 (const fi__operator *)fi__table_get(rows, fi__mix_string(0, step->node->op_type));
         const char *obstacle = fi__step_obstacle(job, names, step);
@@ -12758,7 +13063,8 @@ static inline bool fi__is_anchor(fi__value x) {
 static inline bool fi__stands_alone(fi__value x) {
     return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
            x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
-           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS || x->primitive == FI__FENCE;
+           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS ||
+           x->primitive == FI__CALL || x->primitive == FI__FENCE;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {
@@ -13173,7 +13479,7 @@ static bool fi__is_from_weight(fi__value x, int depth) {
     fi__number number;
     if (x->is_weight) return true;
     bool is_unary =
-        x->primitive == FI__MAP && fi__count(x->inputs[0]) == fi__count(x) &&
+        fi__is_own_map(x) && fi__count(x->inputs[0]) == fi__count(x) &&
         (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
     return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
            fi__is_from_weight(x->inputs[0], depth + 1);
@@ -13582,7 +13888,7 @@ static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides
     bool is_matrix =
         fi__rank(x) >= 2 && fi__dim(x, fi__rank(x) - 2) > 1 && fi__dim(x, fi__rank(x) - 1) > 1;
     if (!is_matrix || s->visits++ > FI__MOST_VISITS ||
-        (x->primitive != FI__MAP && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
+        (!fi__is_own_map(x) && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
         return;
     const fi__origin **origin = &s->split->origin;
     *origin = fi__join_origins(s->g->job, *origin, x->origin);
@@ -13611,7 +13917,8 @@ enum { FI__LARGEST_FOLDED = 64 };
 
 /* Scalars become kernel arguments, and short integer lists are what is left of shape arithmetic. */
 static bool fi__is_worth_evaluating(fi__value node) {
-    if (!node->input_count || fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+    if (!node->input_count || !node->is_constant ||
+        fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
         return false;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = fi__view_base(node->inputs[i]);
@@ -14092,7 +14399,7 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     int side = node->as.op == FI__MUL && fi__count(node->inputs[0]) < fi__count(node);
     fi__value centred = norm->centred = node->inputs[side],
               squares = norm->factor = node->inputs[1 - side];
-    for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
+    for (int length = 0; squares && fi__is_own_map(squares) && length < FI__LONGEST_FACTOR;
          length++)
         squares = fi__only_tensor_input(squares);
     if (!fi__is_map(centred, FI__SUB) || !squares || squares->primitive != FI__REDUCE ||
@@ -14105,7 +14412,7 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     norm->squares = squares;
     norm->batch = fi__dim(x, 0);
     norm->groups = fi__dim(x, 1);
-    return !(axes & 3) && fi__count(squares) * length == fi__count(x) &&
+    return !(axes & 3) && fi__count(squares) == fi__count(x) / length &&
            fi__is_sum_of(squares, square, axes) && fi__is_map(square, FI__MUL) &&
            square->inputs[0] == centred && square->inputs[1] == centred &&
            fi__is_map(mean, FI__DIV) && fi__is_sum_of(mean->inputs[0], x, axes) &&
@@ -14425,7 +14732,8 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
     case FI__FLOOR:
     case FI__CEIL:
     case FI__REM:
-    case FI__EQUAL: return true;
+    case FI__EQUAL:
+    case FI__CUSTOM: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
     }
@@ -14512,7 +14820,7 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
-           s->placements[node->id].slot < 0;
+           node->primitive != FI__CALL && s->placements[node->id].slot < 0;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -15311,6 +15619,7 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
     draft.number = map->is_rough;
+    if (map->custom) draft.name = map->custom->body;
     return fi__express(p, &draft);
 }
 
@@ -16124,6 +16433,15 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
     }
 }
 
+static void fi__put_custom(fi__writer *w, fi__expr e) {
+    fi__put(w, "[](");
+    for (int i = 0; i < 3 && e->operands[i]; i++)
+        fi__put(w, "@@ x~", i ? ", " : "", fi__register_type(e->operands[i]->type), i);
+    fi__put(w, ") -> @ { @ }(", fi__register_type(e->type), e->name);
+    for (int i = 0; i < 3 && e->operands[i]; i++) fi__put(w, "@$", i ? ", " : "", e->operands[i]);
+    fi__put(w, ")");
+}
+
 static void fi__put_sum(fi__writer *w, fi__expr sum) {
     for (int i = 0; i < sum->index.count; i++) {
         const fi__term *term = &sum->index.terms[i];
@@ -16193,7 +16511,10 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
                          (uint64_t)e->number);
         break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
-    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands, e->number != 0); break;
+    case FI__COMPUTE:
+        if (e->op == FI__CUSTOM) fi__put_custom(w, e);
+        else fi__put_op(w, e->op, e->type, e->operands, e->number != 0);
+        break;
     default: fi__put_access(w, e); break;
     }
 }
@@ -17503,7 +17824,7 @@ void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
 }
 #line 1 "src/cuda/launch.c"
 #line 1 "src/cuda/launch.h"
-/* One piece of work for a stream: a kernel of ours, or a cuBLASLt product. */
+/* One piece of work for a stream: a kernel of ours, a cuBLASLt product, or a custom operator's. */
 #ifndef FI__LAUNCH_H
 #define FI__LAUNCH_H
 
@@ -17577,7 +17898,8 @@ typedef struct fi__tensor_map {
 
 typedef struct fi__launch {
     fi__kernel *kernel;
-    fi__gemm *gemm; /* in place of a kernel; the arguments are its operands */
+    fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
+    fi__custom *custom; /* the same; the arguments are its inputs and then its outputs */
     unsigned blocks, threads[2], shared_bytes;
     char *arguments;
     size_t argument_bytes;
@@ -17629,7 +17951,7 @@ void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, 
     fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__launch, launch, *launches) {
         if (launch->gemm) fi__prepare_gemm(job, blas, launch->gemm);
-        else FI__PUSH(job, kernels, launch->kernel);
+        else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
     }
     fi__load_kernels(job, jit, device, &kernels);
 }
@@ -17676,6 +17998,22 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
 
+static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__launch *launch) {
+    fi_custom_call call = launch->custom->call;
+    call.stream = stream->handle;
+    for (int i = 0; i < call.input_count + call.output_count; i++) {
+        fi_tensor *tensor = i < call.input_count ? (fi_tensor *)&call.inputs[i]
+                                                 : &call.outputs[i - call.input_count];
+        memcpy(&tensor->data, launch->arguments + (size_t)i * sizeof(fi__address),
+               sizeof tensor->data);
+        tensor->memory = FI_MEMORY_DEVICE;
+    }
+    const char *fault = launch->custom->definition->launch(&call);
+    if (fault)
+        fi__fail(job, FI_ERROR_CUDA, "node \"%.300s\" (%.80s): %s", call.node->name,
+                 call.node->op_type, fault);
+}
+
 void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                const fi__address *bases, bool may_overlap) {
     for (int i = 0; i < launch->reference_count; i++) {
@@ -17690,6 +18028,7 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     if (launch->gemm)
         fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
                        stream->handle);
+    else if (launch->custom) fi__issue_custom(job, stream, launch);
     else fi__issue_kernel(job, stream, launch, may_overlap);
     if (launch->label) fi__undo(job);
 }
@@ -18287,7 +18626,7 @@ struct fi__lowering {
 
     fi__graph *g;    /* tactics describe their own copies as further nodes */
     fi__homes homes; /* of what has been computed so far */
-    fi__table destinations, choices;
+    fi__table destinations, choices, calls;
     fi__buffer *workspace;
 };
 
@@ -18378,6 +18717,7 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
  * ---- */
 
 FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
+FI__LIB void fi__lower_call(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
@@ -18730,6 +19070,65 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__count_flops(l, &launch->work, attention, 1);
     launch->threads[0] = 32 * (unsigned)tile->warps;
     launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
+}
+#line 1 "src/tactics/call.c"
+/* A custom operator that launches its own work. The first of its outputs to be lowered makes the
+   launch, and any other is copied from where that left it. */
+
+
+static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position, const fi__home *home,
+                            bool is_written) {
+    fi__reference reference = {position * (int)sizeof(fi__address), is_written, home->buffer, 0,
+                               (uint64_t)home->offset * fi_type_size(home->type)};
+    launch->references[launch->reference_count++] = reference;
+    fi__count_operand(l->job, &launch->work, home, (double)home->reach, is_written);
+}
+
+/* Returns the homes of its outputs. */
+static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
+    const fi__custom *custom = node->custom;
+    const fi_custom_call *call = &custom->call;
+    int count = call->input_count + call->output_count;
+    fi__launch launch = FI__ZERO;
+    launch.custom = (fi__custom *)custom;
+    launch.origin = node->origin;
+    launch.tactic = "custom";
+    launch.argument_bytes = (size_t)count * sizeof(fi__address);
+    launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
+    launch.references = FI__NEW(l->job, fi__reference, count);
+    for (int i = 0, taken = 0; i < call->input_count; i++) {
+        if (!fi_tensor_bytes(&call->inputs[i])) continue;
+        fi__value x = node->inputs[taken++];
+        fi__home home = fi__dense_operand(l, x, x->type, &launch.origin);
+        fi__add_operand(l, &launch, i, &home, false);
+    }
+    fi__home *homes = FI__NEW(l->job, fi__home, call->output_count);
+    for (int i = 0; i < call->output_count; i++) {
+        if (!fi_tensor_bytes(&call->outputs[i])) continue;
+        fi__node sibling = *node;
+        sibling.type = call->outputs[i].type;
+        sibling.shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
+        homes[i] =
+            i == node->as.output
+                ? *fi__destination(l, node)
+                : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
+                               sibling.type, sibling.shape.rank - 1);
+        fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
+    }
+    FI__PUSH(l->job, l->launches, launch);
+    return homes;
+}
+
+void fi__lower_call(fi__lowering *l, fi__value node) {
+    fi__key key = fi__mix(0, (uintptr_t)node->custom);
+    const fi__home *homes = (const fi__home *)fi__table_get(&l->calls, key);
+    if (!homes) {
+        fi__table_put(l->job, &l->job->scratch, &l->calls, key, fi__add_call(l, node));
+        return;
+    }
+    fi__settle(&l->homes, node, &homes[node->as.output]);
+    fi__copy_into(l, node, fi__destination(l, node));
+    l->launches.items[l->launches.count - 1].origin = node->origin;
 }
 #line 1 "src/tactics/direct.c"
 /* Matrix work as a plain loop for each result, with no tensor cores. It takes any type and any
@@ -19428,6 +19827,7 @@ void fi__lower(fi__lowering *l) {
         else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
         else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
         else if (last->primitive == FI__REGIONS) fi__lower_regions(l, last);
+        else if (last->primitive == FI__CALL) fi__lower_call(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);
@@ -20463,7 +20863,8 @@ void fi__lower_suppress(fi__lowering *l, fi__value suppress) {
 #line 1 "src/tactics/tile.c"
 
 
-enum { FI__GROUP_MULTIPLE = 16 }; /* channels: a step in 16 bits, and the narrowest tile */
+enum { FI__GROUP_MULTIPLE = 16 };   /* channels: a step in 16 bits, and the narrowest tile */
+enum { FI__MOST_GROUPS = 1 << 16 }; /* widening them is linear in their number */
 
 /* [batch and planes, groups and taps in depth and channels, height, width] */
 static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
@@ -20516,7 +20917,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
     bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
-    if (anchor->is_weight || rule->transposed || is_depthwise ||
+    if (anchor->is_weight || rule->transposed || is_depthwise || rule->groups > FI__MOST_GROUPS ||
         (!is_conv && fi__dim(anchor, 0) > 1))
         return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
@@ -21555,6 +21956,15 @@ size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t 
     return fi__pack_residences(job, &in_arena, launches->count);
 }
 
+static fi__custom *fi__keep_custom(fi__job *job, fi__arena *arena, const fi__custom *custom) {
+    fi__custom *kept = FI__COPY(job, arena, fi__custom, custom, 1);
+    fi_custom_call *call = &kept->call;
+    call->attributes = FI__COPY(job, arena, fi_attribute, call->attributes, call->attribute_count);
+    call->inputs = FI__COPY(job, arena, fi_tensor, call->inputs, call->input_count);
+    call->outputs = FI__COPY(job, arena, fi_tensor, call->outputs, call->output_count);
+    return kept;
+}
+
 fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch) {
     fi__launch bound = *launch;
     bound.origin = NULL;
@@ -21562,6 +21972,7 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     bound.references =
         FI__COPY(job, arena, fi__reference, launch->references, launch->reference_count);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
+    if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
     if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
     for (fi__reference *reference = bound.references;
          reference < bound.references + bound.reference_count; reference++) {
@@ -21792,9 +22203,10 @@ typedef struct fi__bound_launches {
 
 static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
-    /* What precedes the first launch may be the user's, and is left to finish. */
+    /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
     for (int at = bound->first; at < bound->end; at++)
-        fi__issue(job, stream, &bound->items[at], bound->bases, at > bound->first);
+        fi__issue(job, stream, &bound->items[at], bound->bases,
+                  at > bound->first && !bound->items[at - 1].custom);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
@@ -23950,6 +24362,24 @@ static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *option
     options->pixel_bindings = kept;
 }
 
+static void fi__keep_operators(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->custom_operator_count;
+    fi__check_list(job, options->custom_operators, count, "custom_operators");
+    fi_custom_operator *kept =
+        FI__COPY(job, arena, fi_custom_operator, options->custom_operators, count);
+    for (fi_custom_operator *each = kept; each < kept + count; each++) {
+        if (!each->name) fi__fail(job, FI_ERROR_ARGUMENT, "a custom operator's name is NULL");
+        if (!each->expression == !each->launch)
+            fi__fail(job, FI_ERROR_ARGUMENT,
+                     "the custom operator %s needs either an expression or a launch", each->name);
+        bool is_onnx = !each->domain || fi__equal_strings(each->domain, "ai.onnx");
+        each->domain = is_onnx ? "" : fi__keep_string(job, arena, each->domain);
+        each->name = fi__keep_string(job, arena, each->name);
+        each->expression = fi__keep_string(job, arena, each->expression);
+    }
+    options->custom_operators = kept;
+}
+
 void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
     fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
@@ -23964,6 +24394,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
     fi__keep_bindings(job, arena, options);
+    fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
 }
@@ -24381,23 +24812,28 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
 static bool fi__can_make_room(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->input_count; i++)
         if (fi__is_lent(request->context, request->inputs[i].data)) return false;
-    return request->context->plans.count && !fi__is_capturing(job, &request->context->stream);
+    return !fi__is_capturing(job, &request->context->stream);
 }
 
 static void fi__try_on_gpu(fi__job *job, void *request) {
     fi__run_on_gpu(job, (const fi__request *)request);
 }
 
+/* A run that still fails leaves nothing behind to crowd out the next. */
 static void fi__run_making_room(fi__job *job, fi__request *request) {
-    if (fi__can_make_room(job, request)) {
-        fi_error error;
+    if (!fi__can_make_room(job, request)) {
+        fi__run_on_gpu(job, request);
+        return;
+    }
+    fi_error error;
+    for (int tries = 0; tries < 2; tries++) {
         if (fi__attempt(job->options, &error, fi__try_on_gpu, request) == FI_OK) return;
-        if (error.status != FI_ERROR_MEMORY) fi__fail(job, error.status, "%s", error.message);
-        fi__log(job, "%s: giving back what other shapes hold", error.message);
+        if (error.status != FI_ERROR_MEMORY) break;
+        fi__log(job, "%s: giving back the context's memory", error.message);
         fi__recall_loans(request);
         fi__release_memory(request->context, true);
     }
-    fi__run_on_gpu(job, request);
+    fi__fail(job, error.status, "%s", error.message);
 }
 
 void fi__run_request(fi__job *job, void *data) {

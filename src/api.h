@@ -157,6 +157,59 @@ typedef struct fi_pixel_binding {
     float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
 } fi_pixel_binding;
 
+/* An ONNX node. Its strings live as long as the model. */
+typedef struct fi_node_info {
+    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
+    const char *op_type; /* such as "Conv" */
+    fi_names inputs, outputs; /* tensors */
+    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
+} fi_node_info;
+
+/* An attribute of a node. One of the three pointers is set, unless it is an empty list. */
+typedef struct fi_attribute {
+    const char *name;
+    int count;
+    const int64_t *ints;
+    const float *floats;
+    const char *string;
+} fi_attribute;
+
+/* One use of a custom operator. It lasts for the callback. */
+typedef struct fi_custom_call {
+    const fi_node_info *node;
+    const fi_attribute *attributes;
+    int attribute_count;
+    const fi_tensor *inputs; /* one that is left out has FI_NO_TYPE; an empty one has no data */
+    int input_count;
+    fi_tensor *outputs;
+    int output_count;
+    void *stream; /* for `launch`: a CUstream or cudaStream_t */
+    void *user;
+} fi_custom_call;
+
+/* An operator of your own, with either an `expression` or a `launch`. Its outputs depend only on
+   its inputs and attributes. Callbacks return NULL, or a message that fails the run, and may be
+   called from every thread that runs the model. An engine does not hold them. */
+typedef struct fi_custom_operator {
+    const char *domain, *name; /* the domain NULL or "" is ONNX's own, and takes precedence */
+    /* Sets each output's type, rank and shape, which start as those of the first input. Tensors
+       have no data yet. NULL means that the inputs broadcast, as they always do for an expression.
+     */
+    const char *(*shape)(const fi_custom_call *call);
+    /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
+       has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
+       name. */
+    const char *expression;
+    /* Puts the work on the stream. Tensors are on the device, in the model's types, dense, and
+       aligned for their elements. It may be captured and replayed, so it must not wait or allocate.
+     */
+    const char *(*launch)(const fi_custom_call *call);
+    /* The same on the host, for FI_DEVICE_CPU; may be NULL. An expression's inputs come broadcast.
+     */
+    const char *(*reference)(const fi_custom_call *call);
+    void *user;
+} fi_custom_operator;
+
 /* Strings and lists are copied. Callbacks run on the thread that called the library. */
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
@@ -172,6 +225,8 @@ typedef struct fi_options {
     const fi_pixel_binding *pixel_bindings;
     int pixel_binding_count;
     bool ignore_saved_options; /* take none of the above from an engine */
+    const fi_custom_operator *custom_operators;
+    int custom_operator_count;
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
        $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
@@ -210,14 +265,6 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
 /* The shape for which an input was last planned before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
-
-/* An ONNX node. Its strings live as long as the model. */
-typedef struct fi_node_info {
-    const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
-    const char *op_type; /* such as "Conv" */
-    fi_names inputs, outputs; /* tensors */
-    int parent; /* the If or loop that holds it, or -1; options that name a node cover its body */
-} fi_node_info;
 
 /* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
    those of a function take the place of each call. */
@@ -313,8 +360,8 @@ typedef struct fi_candidate_info {
 typedef struct fi_launch_info {
     const char *name;     /* its ONNX operators, such as "Conv+Add+Relu" */
     const char *tactic;   /* how it runs, such as "mma.128x64" */
-    const char *symbol;   /* the kernel's name in Nsight; "" for cuBLASLt */
-    const char *source;   /* its CUDA text, which includes files of src/kernels/; "" for cuBLASLt */
+    const char *symbol;   /* the kernel's name in Nsight; "" if it is not ours */
+    const char *source;   /* its CUDA text, which includes files of src/kernels/; or "" */
     const char *boundary; /* why its results are stored, and not fused into what reads them */
     /* The ONNX nodes that it computes, for fi_node, rising, with those folded into its weights. */
     const int *nodes;

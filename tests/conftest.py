@@ -5,6 +5,7 @@ from collections import Counter
 
 import harness
 import pytest
+from scenario_models import two_branches
 
 
 def pytest_configure(config):
@@ -56,3 +57,17 @@ def idle():
 def device(request):
     """Each of `cpu` and `gpu` in turn."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def play(tmp_path):
+    """Runs one of scenarios/, and returns what it printed."""
+
+    def run(device, scenario, model=None, **environment):
+        path = tmp_path / "model.onnx"
+        path.write_bytes(harness.serialized(model or two_branches()))
+        process = device.execute(device.build("scenarios"), scenario, path, **environment)
+        assert process.returncode == 0, device.log
+        return device.log
+
+    return run

@@ -45,6 +45,7 @@ class Model:
 
     def __init__(self, opset: int = 21):
         self.opset = opset
+        self.domains: list[onnx.OperatorSetIdProto] = []  # other than ONNX's own
         self.feeds: Arrays = {}
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
@@ -89,7 +90,7 @@ class Model:
         graph = helper.make_graph(self.nodes, "test", self.inputs, outputs, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
         version = max(4, helper.find_min_ir_version_for(opsets))
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=version)
+        model = helper.make_model(graph, opset_imports=opsets + self.domains, ir_version=version)
         model = onnx.shape_inference.infer_shapes(model)
         del model.graph.value_info[:]
         return model

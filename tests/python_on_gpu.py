@@ -178,3 +178,22 @@ def test_memory_limit():
     session.trim()  # while the traceback still holds the context
     assert caught.value.status == "memory" and session.memory_held().working_bytes == 0
     assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
+
+
+def test_pixel_conversion_fuses():
+    rng = np.random.default_rng(0)
+    model, pixels = Model(), rng.integers(0, 256, (1, 9, 11, 3), np.uint8)
+    x = model.input(np.zeros((1, 3, 9, 11), np.float32), "x")
+    for channels in ((8, 3), (3, 8)):
+        x = model.node("Conv", x, rng.normal(0, 0.2, (*channels, 3, 3)).astype("f"), pads=[1] * 4)
+    model.output(x)
+    bound = {"*": fastinfer.Pixels(bgr=True, mean=(0.4, 0.5, 0.6), deviation=0.25)}
+    plain, on_gpu, on_cpu = (
+        fastinfer.InferenceSession(serialized(model), precision="fp16", tuning=False, **options)
+        for options in ({}, {"pixels": bound}, {"pixels": bound, "device": "cpu"})
+    )
+    [actual], [expected] = (session.run(None, {"x": pixels}) for session in (on_gpu, on_cpu))
+    np.testing.assert_allclose(actual.astype(int), expected, atol=1)
+    *computing, reordering = on_gpu.profile({"x": pixels}, seconds=0).launches
+    assert len(computing) == len(plain.profile(model.feeds, seconds=0).launches)
+    assert reordering.flops == 0 and reordering.bytes == 2 * pixels.size

@@ -8,41 +8,7 @@ import numpy as np
 import pytest
 from harness import EMULATOR, Model, assert_close, stage
 from onnx import TensorProto
-
-
-def noise(*shape):
-    return np.random.default_rng(shape).uniform(-0.5, 0.5, shape).astype(np.float32)
-
-
-def bare_inputs():
-    """A model with the inputs that the scenarios give, and no nodes yet."""
-    model = Model()
-    image = model.input(noise(1, 4, 5, 7), "image", ["n", 4, "h", "w"])
-    return model, image, model.input(noise(3, 8), "rows", ["m", 8])
-
-
-def two_branches():
-    """Our own kernels touch the caller's image, and cuBLASLt the caller's rows."""
-    model, image, rows = bare_inputs()
-    hidden = model.node("Conv", image, noise(8, 4, 3, 3), noise(8), pads=[1] * 4)
-    detail = model.node("Conv", model.node("Tanh", hidden), noise(4, 8, 3, 3), pads=[1] * 4)
-    model.output(model.node("Add", detail, image, name="sharpened"))
-    model.output(model.node("Gemm", rows, noise(8, 8), noise(8), name="projected"))
-    return model
-
-
-@pytest.fixture
-def play(tmp_path):
-    """Runs a scenario, and returns what it printed."""
-
-    def run(device, scenario, model=None, **environment):
-        path = tmp_path / "model.onnx"
-        path.write_bytes((model or two_branches()).proto().SerializeToString())
-        process = device.execute(device.build("scenarios"), scenario, path, **environment)
-        assert process.returncode == 0, device.log
-        return device.log
-
-    return run
+from scenario_models import bare_inputs, noise, two_branches
 
 
 @pytest.mark.parametrize(

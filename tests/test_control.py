@@ -623,26 +623,18 @@ g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 
 }""")
 
 
-def play(device, scenario, folder, model=SCENARIO_MODEL, **environment):
-    path = folder / "model.onnx"
-    path.write_bytes(model.SerializeToString())
-    process = device.execute(device.build("scenarios"), scenario, path, **environment)
-    assert process.returncode == 0, device.log
-    return device.log
-
-
 @pytest.mark.parametrize("scenario", ["changing_shapes", "more_shapes_than_plans", "profile"])
-def test_scenario_with_a_loop(gpu, tmp_path, scenario):
-    play(gpu, scenario, tmp_path)
+def test_scenario_with_a_loop(gpu, play, scenario):
+    play(gpu, scenario, SCENARIO_MODEL)
 
 
-def test_steady_state_of_a_loop_only_copies_and_replays(emulator, tmp_path):
-    trace = play(emulator, "replay", tmp_path, EMULATOR_TRACE=1).split("steady state")[1]
+def test_steady_state_of_a_loop_only_copies_and_replays(emulator, play):
+    trace = play(emulator, "replay", SCENARIO_MODEL, EMULATOR_TRACE=1).split("steady state")[1]
     assert "call cuGraphLaunch" in trace
     assert not re.search(r"^call \w*(Alloc|Free|Kernel|Create|Begin)", trace, re.MULTILINE)
 
 
-def test_a_run_that_overflows_the_cache_keeps_its_earliest_plans(emulator, tmp_path):
+def test_a_run_that_overflows_the_cache_keeps_its_earliest_plans(emulator, play):
     """Its 560 iterations each need a plan. Dropping the oldest would leave none to replay."""
     model = parsed("""
     g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[k] b)
@@ -657,5 +649,5 @@ def test_a_run_that_overflows_the_cache_keeps_its_earliest_plans(emulator, tmp_p
             on = Less(token, limit)
         }>
     }""")
-    trace = play(emulator, "replay", tmp_path, model, EMULATOR_TRACE=1).split("steady state")[1]
+    trace = play(emulator, "replay", model, EMULATOR_TRACE=1).split("steady state")[1]
     assert trace.count("call cuGraphLaunch") > 4 * 400

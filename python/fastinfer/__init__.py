@@ -13,6 +13,7 @@ from ._onnxruntime import (
     preload_dlls,
     set_default_logger_severity,
 )
+from ._pixels import Pixels
 from ._profile import Launch, Profile
 from ._session import InferenceSession
 
@@ -27,6 +28,7 @@ __all__ = [
     "InferenceSession",
     "Launch",
     "NodeArg",
+    "Pixels",
     "Profile",
     "RunOptions",
     "SessionOptions",

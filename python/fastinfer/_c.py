@@ -100,6 +100,8 @@ class fi_options(Structure):
         ("pixel_bindings", POINTER(fi_pixel_binding)),
         ("pixel_binding_count", c_int),
         ("ignore_saved_options", c_bool),
+        ("custom_operators", c_void_p),
+        ("custom_operator_count", c_int),
         ("cache_dir", c_char_p),
         ("data_dir", c_char_p),
         ("memory_limit", c_size_t),

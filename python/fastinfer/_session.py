@@ -12,6 +12,7 @@ from ._contexts import Context, Contexts
 from ._families import NUMPY, Family, family_of
 from ._model import Footprint, Model, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
+from ._pixels import Pixels, bindings_of
 from ._runner import Runner
 from ._tensors import View, tensors_of
 
@@ -55,6 +56,7 @@ class InferenceSession:
         device: int | Literal["cpu"] | None = None,
         precision: Precision | None = None,
         tuning: bool = True,
+        pixels: Mapping[str, Pixels] | None = None,
         seed: int = 0,
         memory_limit: int | None = None,
         cache_dir: Path | None = None,
@@ -73,6 +75,8 @@ class InferenceSession:
             device=_device_number(implied_device if device is None else device),
             precision=_precision_number(implied_precision if precision is None else precision),
             no_tuning=not tuning,
+            pixel_bindings=bindings_of(pixels or {}),
+            pixel_binding_count=len(pixels or {}),
             memory_limit=_limit_number(memory_limit),
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),

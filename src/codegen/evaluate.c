@@ -124,6 +124,7 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
     draft.number = map->is_rough;
+    if (map->custom) draft.name = map->custom->body;
     return fi__express(p, &draft);
 }
 

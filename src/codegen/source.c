@@ -236,6 +236,15 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
     }
 }
 
+static void fi__put_custom(fi__writer *w, fi__expr e) {
+    fi__put(w, "[](");
+    for (int i = 0; i < 3 && e->operands[i]; i++)
+        fi__put(w, "@@ x~", i ? ", " : "", fi__register_type(e->operands[i]->type), i);
+    fi__put(w, ") -> @ { @ }(", fi__register_type(e->type), e->name);
+    for (int i = 0; i < 3 && e->operands[i]; i++) fi__put(w, "@$", i ? ", " : "", e->operands[i]);
+    fi__put(w, ")");
+}
+
 static void fi__put_sum(fi__writer *w, fi__expr sum) {
     for (int i = 0; i < sum->index.count; i++) {
         const fi__term *term = &sum->index.terms[i];
@@ -305,7 +314,10 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
                          (uint64_t)e->number);
         break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
-    case FI__COMPUTE: fi__put_op(w, e->op, e->type, e->operands, e->number != 0); break;
+    case FI__COMPUTE:
+        if (e->op == FI__CUSTOM) fi__put_custom(w, e);
+        else fi__put_op(w, e->op, e->type, e->operands, e->number != 0);
+        break;
     default: fi__put_access(w, e); break;
     }
 }

@@ -9,7 +9,7 @@ void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, 
     fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__launch, launch, *launches) {
         if (launch->gemm) fi__prepare_gemm(job, blas, launch->gemm);
-        else FI__PUSH(job, kernels, launch->kernel);
+        else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
     }
     fi__load_kernels(job, jit, device, &kernels);
 }
@@ -56,6 +56,22 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
 
+static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__launch *launch) {
+    fi_custom_call call = launch->custom->call;
+    call.stream = stream->handle;
+    for (int i = 0; i < call.input_count + call.output_count; i++) {
+        fi_tensor *tensor = i < call.input_count ? (fi_tensor *)&call.inputs[i]
+                                                 : &call.outputs[i - call.input_count];
+        memcpy(&tensor->data, launch->arguments + (size_t)i * sizeof(fi__address),
+               sizeof tensor->data);
+        tensor->memory = FI_MEMORY_DEVICE;
+    }
+    const char *fault = launch->custom->definition->launch(&call);
+    if (fault)
+        fi__fail(job, FI_ERROR_CUDA, "node \"%.300s\" (%.80s): %s", call.node->name,
+                 call.node->op_type, fault);
+}
+
 void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                const fi__address *bases, bool may_overlap) {
     for (int i = 0; i < launch->reference_count; i++) {
@@ -70,6 +86,7 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     if (launch->gemm)
         fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
                        stream->handle);
+    else if (launch->custom) fi__issue_custom(job, stream, launch);
     else fi__issue_kernel(job, stream, launch, may_overlap);
     if (launch->label) fi__undo(job);
 }

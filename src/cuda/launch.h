@@ -1,4 +1,4 @@
-/* One piece of work for a stream: a kernel of ours, or a cuBLASLt product. */
+/* One piece of work for a stream: a kernel of ours, a cuBLASLt product, or a custom operator's. */
 #ifndef FI__LAUNCH_H
 #define FI__LAUNCH_H
 
@@ -31,7 +31,8 @@ typedef struct fi__tensor_map {
 
 typedef struct fi__launch {
     fi__kernel *kernel;
-    fi__gemm *gemm; /* in place of a kernel; the arguments are its operands */
+    fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
+    fi__custom *custom; /* the same; the arguments are its inputs and then its outputs */
     unsigned blocks, threads[2], shared_bytes;
     char *arguments;
     size_t argument_bytes;

@@ -130,6 +130,38 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     return fi__finish(g, &draft);
 }
 
+static fi__node fi__custom_draft(fi__graph *g, fi__primitive primitive, const fi__custom *custom,
+                                 int output, const fi__values *inputs) {
+    const fi_tensor *result = &custom->call.outputs[output];
+    fi__shape shape = fi__make_shape(g->job, result->rank, result->shape);
+    fi__node draft = fi__draft(primitive, result->type, &shape, inputs->items, inputs->count);
+    draft.custom = custom;
+    return draft;
+}
+
+fi__value fi__custom_map(fi__graph *g, const fi__custom *custom, const fi__value *inputs) {
+    fi__values aligned = FI__ZERO;
+    for (int i = 0; i < custom->call.input_count; i++) {
+        fi__check_op_takes(g, FI__CUSTOM, inputs[i]->type);
+        fi__value x = fi__with_rank(g, inputs[i], custom->call.outputs->rank);
+        FI__PUSH(g->job, aligned, x);
+    }
+    fi__node draft = fi__custom_draft(g, FI__MAP, custom, 0, &aligned);
+    fi__check_op_takes(g, FI__CUSTOM, draft.type);
+    draft.as.op = FI__CUSTOM;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__value *inputs, int output) {
+    fi__values present = FI__ZERO;
+    for (int i = 0; i < custom->call.input_count; i++)
+        if (inputs[i] && fi__count(inputs[i])) FI__PUSH(g->job, present, inputs[i]);
+    if (!present.count) FI__PUSH(g->job, present, fi__scalar(g, FI_F32, 0));
+    fi__node draft = fi__custom_draft(g, FI__CALL, custom, output, &present);
+    draft.as.output = output;
+    return fi__finish(g, &draft);
+}
+
 static fi__value fi__retype(fi__graph *g, fi__op op, fi__value x, fi_type type) {
     if (x->type == type) return x;
     bool is_possible = op == FI__CAST ? !fi__is_code(x->type) && !fi__is_code(type)

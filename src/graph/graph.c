@@ -26,6 +26,7 @@ static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
                   : node->primitive == FI__RESHAPE ? 0
                                                    : sizeof node->as;
     key = fi__mix_bytes(key, &node->as, used);
+    if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
 }
@@ -52,7 +53,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     node->key = key;
     node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
-    node->is_constant = node->primitive != FI__INPUT;
+    node->is_constant = node->primitive != FI__INPUT && !node->custom;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
                       (!g->shape_dependent || fi__count(node) == 1);
     for (int i = 0; i < node->input_count; i++) {

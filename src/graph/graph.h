@@ -40,6 +40,9 @@ typedef enum fi__primitive {
     FI__ORDER,
     FI__SUPPRESS, /* see FI__BOXES */
     FI__REGIONS,  /* see FI__PIXELS */
+    /* Output `as.output` of `custom`. Its inputs are those of the call that are not
+       empty, or else a scalar that nothing reads. */
+    FI__CALL,
     /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
     FI__FENCE
 } fi__primitive;
@@ -48,7 +51,8 @@ typedef enum fi__primitive {
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
    ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
    and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
-   for a uint64 key and counter. */
+   for a uint64 key and counter. CUSTOM is the expression of `custom`, with up to
+   three operands of any types. */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST, 1, false) X(BITCAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
@@ -59,7 +63,8 @@ typedef enum fi__primitive {
     X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
     X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
     X(SHIFT_LEFT, 2, false) X(SHIFT_RIGHT, 2, false) \
-    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false)
+    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false) \
+    X(CUSTOM, 3, false)
 /* clang-format on */
 
 #define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
@@ -164,6 +169,14 @@ typedef struct fi__attention_rule {
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
+/* One use of a custom operator, at concrete shapes. The host may be unable to evaluate it, so it
+   is never a constant. */
+typedef struct fi__custom {
+    const fi_custom_operator *definition;
+    fi_custom_call call; /* with no data */
+    const char *body;    /* of the function that an expression makes */
+} fi__custom;
+
 /* A set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
@@ -187,7 +200,7 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     union {
-        int slot, axis, descends, realm;
+        int slot, axis, descends, realm, output;
         bool is_reversed;
         fi__op op;
         fi__pooling pooling;
@@ -198,6 +211,7 @@ typedef struct fi__node {
         fi__conv_rule conv;
         fi__attention_rule attention;
     } as;
+    const fi__custom *custom;
     const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
@@ -262,6 +276,10 @@ static inline size_t fi__bytes(fi__value x) { return (size_t)fi__count(x) * fi_t
 static inline bool fi__is_map(fi__value x, fi__op op) {
     return x->primitive == FI__MAP && x->as.op == op;
 }
+/* One that a pass may build again from its op alone. */
+static inline bool fi__is_own_map(fi__value x) {
+    return x->primitive == FI__MAP && x->as.op != FI__CUSTOM;
+}
 static inline bool fi__is_view(fi__value x) {
     return x->primitive == FI__VIEW || x->primitive == FI__RESHAPE;
 }
@@ -286,6 +304,10 @@ FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
 FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
+/* `inputs` are those of the call, with NULL for one that is left out. */
+FI__LIB fi__value fi__custom_map(fi__graph *g, const fi__custom *custom, const fi__value *inputs);
+FI__LIB fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__value *inputs,
+                           int output);
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);

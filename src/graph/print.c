@@ -28,10 +28,10 @@ const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
 }
 
 const char *fi__node_text(fi__job *job, fi__value node) {
-    static const char *const names[] = {"INPUT",   "CONSTANT", "IOTA",      "MAP",        "RESHAPE",
-                                        "VIEW",    "PAD",      "CONCAT",    "GATHER",     "REDUCE",
-                                        "MATMUL",  "CONV",     "ATTENTION", "RECURRENCE", "SCAN",
-                                        "SCATTER", "ORDER",    "SUPPRESS",  "REGIONS",    "FENCE"};
+    static const char *const names[] = {
+        "INPUT",  "CONSTANT", "IOTA",   "MAP",      "RESHAPE", "VIEW",      "PAD",
+        "CONCAT", "GATHER",   "REDUCE", "MATMUL",   "CONV",    "ATTENTION", "RECURRENCE",
+        "SCAN",   "SCATTER",  "ORDER",  "SUPPRESS", "REGIONS", "CALL",      "FENCE"};
     const int usual_length = 64;
     fi__text text = {FI__NEW(job, char, usual_length), 0, usual_length};
     fi__print_integer(job, &text, "%", node->id);

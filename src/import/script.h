@@ -38,6 +38,7 @@ struct fi__step {
     bool is_needed;        /* by an output of the model; other steps are skipped */
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
+    const fi_custom_operator *custom; /* or NULL */
     int opset;
     const char *name;
     const char *subject;  /* of its messages */
@@ -108,6 +109,14 @@ FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__s
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);
+
+/* ---- custom.c ---- */
+
+FI__LIB const fi_custom_operator *fi__custom_operator_of(const fi_options *options,
+                                                         const onnx_node *node);
+/* What the node has that its operator cannot take, or NULL. */
+FI__LIB const char *fi__custom_obstacle(fi__job *job, const fi__step *step);
+FI__LIB const fi__operator *fi__custom_row(void);
 
 /* ---- pixels.c ---- */
 

@@ -145,7 +145,7 @@ static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
 
 static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
                                         const fi__step *step) {
-    const char *detail = step->obstacle;
+    const char *detail = step->custom ? fi__custom_obstacle(job, step) : step->obstacle;
     for (int i = 0; !detail && i < step->input_count; i++)
         if (step->inputs[i] != FI__OMITTED)
             detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
@@ -155,7 +155,7 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
-    if (step->is_part) return fi__operand_obstacle(job, names, step);
+    if (step->is_part || step->custom) return fi__operand_obstacle(job, names, step);
     if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
     if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
@@ -269,7 +269,11 @@ void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, 
         job->subject = step->subject;
         fi__table *rows = &rows_by_opset[step->opset];
         if (!rows->count) *rows = fi__operators_by_name(job, step->opset);
-        if (!step->is_part)
+        /* Branches and loops have several steps, and stay ours. */
+        if (step->first == step->last)
+            step->custom = fi__custom_operator_of(job->options, step->node);
+        if (step->custom) step->row = fi__custom_row();
+        else if (!step->is_part)
             step->row =
                 (const fi__operator *)fi__table_get(rows, fi__mix_string(0, step->node->op_type));
         const char *obstacle = fi__step_obstacle(job, names, step);

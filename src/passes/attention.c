@@ -341,7 +341,7 @@ static bool fi__is_from_weight(fi__value x, int depth) {
     fi__number number;
     if (x->is_weight) return true;
     bool is_unary =
-        x->primitive == FI__MAP && fi__count(x->inputs[0]) == fi__count(x) &&
+        fi__is_own_map(x) && fi__count(x->inputs[0]) == fi__count(x) &&
         (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
     return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
            fi__is_from_weight(x->inputs[0], depth + 1);

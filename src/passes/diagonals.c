@@ -146,7 +146,7 @@ static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides
     bool is_matrix =
         fi__rank(x) >= 2 && fi__dim(x, fi__rank(x) - 2) > 1 && fi__dim(x, fi__rank(x) - 1) > 1;
     if (!is_matrix || s->visits++ > FI__MOST_VISITS ||
-        (x->primitive != FI__MAP && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
+        (!fi__is_own_map(x) && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
         return;
     const fi__origin **origin = &s->split->origin;
     *origin = fi__join_origins(s->g->job, *origin, x->origin);

@@ -7,7 +7,8 @@ enum { FI__LARGEST_FOLDED = 64 };
 
 /* Scalars become kernel arguments, and short integer lists are what is left of shape arithmetic. */
 static bool fi__is_worth_evaluating(fi__value node) {
-    if (!node->input_count || fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+    if (!node->input_count || !node->is_constant ||
+        fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
         return false;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = fi__view_base(node->inputs[i]);

@@ -43,7 +43,7 @@ static bool fi__match_norm(fi__value node, fi__norm *norm) {
     int side = node->as.op == FI__MUL && fi__count(node->inputs[0]) < fi__count(node);
     fi__value centred = norm->centred = node->inputs[side],
               squares = norm->factor = node->inputs[1 - side];
-    for (int length = 0; squares && squares->primitive == FI__MAP && length < FI__LONGEST_FACTOR;
+    for (int length = 0; squares && fi__is_own_map(squares) && length < FI__LONGEST_FACTOR;
          length++)
         squares = fi__only_tensor_input(squares);
     if (!fi__is_map(centred, FI__SUB) || !squares || squares->primitive != FI__REDUCE ||

@@ -60,7 +60,8 @@ static inline bool fi__is_anchor(fi__value x) {
 static inline bool fi__stands_alone(fi__value x) {
     return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
            x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
-           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS || x->primitive == FI__FENCE;
+           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS ||
+           x->primitive == FI__CALL || x->primitive == FI__FENCE;
 }
 /* How many of its first inputs the tensor cores read. */
 static inline int fi__matrix_operands(fi__value x) {

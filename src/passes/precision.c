@@ -66,7 +66,8 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
     case FI__FLOOR:
     case FI__CEIL:
     case FI__REM:
-    case FI__EQUAL: return true;
+    case FI__EQUAL:
+    case FI__CUSTOM: return true;
     case FI__CAST: return !fi__is_float(node->type);
     default: return false;
     }
@@ -153,7 +154,7 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
-           s->placements[node->id].slot < 0;
+           node->primitive != FI__CALL && s->placements[node->id].slot < 0;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */

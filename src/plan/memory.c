@@ -126,6 +126,15 @@ size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t 
     return fi__pack_residences(job, &in_arena, launches->count);
 }
 
+static fi__custom *fi__keep_custom(fi__job *job, fi__arena *arena, const fi__custom *custom) {
+    fi__custom *kept = FI__COPY(job, arena, fi__custom, custom, 1);
+    fi_custom_call *call = &kept->call;
+    call->attributes = FI__COPY(job, arena, fi_attribute, call->attributes, call->attribute_count);
+    call->inputs = FI__COPY(job, arena, fi_tensor, call->inputs, call->input_count);
+    call->outputs = FI__COPY(job, arena, fi_tensor, call->outputs, call->output_count);
+    return kept;
+}
+
 fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch) {
     fi__launch bound = *launch;
     bound.origin = NULL;
@@ -133,6 +142,7 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     bound.references =
         FI__COPY(job, arena, fi__reference, launch->references, launch->reference_count);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
+    if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
     if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
     for (fi__reference *reference = bound.references;
          reference < bound.references + bound.reference_count; reference++) {

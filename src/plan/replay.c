@@ -56,9 +56,10 @@ typedef struct fi__bound_launches {
 
 static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
-    /* What precedes the first launch may be the user's, and is left to finish. */
+    /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
     for (int at = bound->first; at < bound->end; at++)
-        fi__issue(job, stream, &bound->items[at], bound->bases, at > bound->first);
+        fi__issue(job, stream, &bound->items[at], bound->bases,
+                  at > bound->first && !bound->items[at - 1].custom);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */

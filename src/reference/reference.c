@@ -41,6 +41,14 @@ static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
         fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
 }
 
+void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, const fi__shape *shape) {
+    int64_t count = fi__elements(shape);
+    void *copy = fi__allocate(job, &job->scratch, (size_t)count, fi_type_size(x->type));
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, shape))
+        fi__copy_element(x->type, copy, p.index, in, fi__element_index(x, p.at));
+    return copy;
+}
+
 /* ---- Maps and selections ---- */
 
 static void fi__reference_iota(fi__value node, void *out) {
@@ -270,8 +278,10 @@ const void *fi__reference_node(fi__job *job, fi__value node, const void *const *
     case FI__IOTA: fi__reference_iota(node, out); break;
     case FI__MAP:
         if (node->as.op == FI__BITCAST) memcpy(out, in[0], fi__bytes(node));
+        else if (node->as.op == FI__CUSTOM) fi__reference_custom(job, node, in, out);
         else fi__reference_map(node, in, out);
         break;
+    case FI__CALL: fi__reference_custom(job, node, in, out); break;
     case FI__FENCE:
     case FI__RESHAPE: memcpy(out, in[0], fi__bytes(node)); break;
     case FI__VIEW: fi__reference_view(node, in, out); break;

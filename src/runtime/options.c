@@ -27,6 +27,24 @@ static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *option
     options->pixel_bindings = kept;
 }
 
+static void fi__keep_operators(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->custom_operator_count;
+    fi__check_list(job, options->custom_operators, count, "custom_operators");
+    fi_custom_operator *kept =
+        FI__COPY(job, arena, fi_custom_operator, options->custom_operators, count);
+    for (fi_custom_operator *each = kept; each < kept + count; each++) {
+        if (!each->name) fi__fail(job, FI_ERROR_ARGUMENT, "a custom operator's name is NULL");
+        if (!each->expression == !each->launch)
+            fi__fail(job, FI_ERROR_ARGUMENT,
+                     "the custom operator %s needs either an expression or a launch", each->name);
+        bool is_onnx = !each->domain || fi__equal_strings(each->domain, "ai.onnx");
+        each->domain = is_onnx ? "" : fi__keep_string(job, arena, each->domain);
+        each->name = fi__keep_string(job, arena, each->name);
+        each->expression = fi__keep_string(job, arena, each->expression);
+    }
+    options->custom_operators = kept;
+}
+
 void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
     fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
@@ -41,6 +59,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
     fi__keep_bindings(job, arena, options);
+    fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
 }

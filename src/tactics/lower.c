@@ -260,6 +260,7 @@ void fi__lower(fi__lowering *l) {
         else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
         else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
         else if (last->primitive == FI__REGIONS) fi__lower_regions(l, last);
+        else if (last->primitive == FI__CALL) fi__lower_call(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
         else fi__lower_matrix_work(l, group);

@@ -42,7 +42,7 @@ struct fi__lowering {
 
     fi__graph *g;    /* tactics describe their own copies as further nodes */
     fi__homes homes; /* of what has been computed so far */
-    fi__table destinations, choices;
+    fi__table destinations, choices, calls;
     fi__buffer *workspace;
 };
 
@@ -133,6 +133,7 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
  * ---- */
 
 FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
+FI__LIB void fi__lower_call(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);

@@ -62,6 +62,7 @@ typedef struct scenario {
 #define SCENARIO(name)                                                                             \
     { #name, name }
 
-extern const scenario TENSOR_SCENARIOS[], STREAM_SCENARIOS[], MEMORY_SCENARIOS[], SHAPE_SCENARIOS[];
+extern const scenario TENSOR_SCENARIOS[], STREAM_SCENARIOS[], MEMORY_SCENARIOS[], SHAPE_SCENARIOS[],
+    CUSTOM_SCENARIOS[];
 
 #endif

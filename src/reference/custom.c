@@ -1,0 +1,30 @@
+/* A custom operator on the CPU, through the user's own reference. */
+#include "reference/primitives.h"
+
+void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, void *out) {
+    const fi__custom *custom = node->custom;
+    if (!custom->definition->reference)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "this custom operator has no reference for the CPU");
+    fi__interlude interlude;
+    fi__begin_interlude(job, &interlude);
+    fi_custom_call call = custom->call;
+    fi_tensor *inputs = FI__COPY(job, &job->scratch, fi_tensor, call.inputs, call.input_count);
+    call.inputs = inputs;
+    call.outputs = FI__COPY(job, &job->scratch, fi_tensor, call.outputs, call.output_count);
+    for (int i = 0, taken = 0; i < call.input_count; i++) {
+        if (!fi_tensor_bytes(&inputs[i])) continue;
+        /* A copy, since weights may be misaligned. */
+        fi__value x = node->inputs[taken];
+        const fi__shape *shape = node->primitive == FI__MAP ? &node->shape : &x->shape;
+        inputs[i].data = fi__broadcast_copy(job, x, in[taken++], shape);
+        inputs[i].rank = shape->rank;
+        memcpy(inputs[i].shape, shape->dims, sizeof shape->dims);
+    }
+    int own = node->primitive == FI__CALL ? node->as.output : 0;
+    for (int i = 0; i < call.output_count; i++)
+        call.outputs[i].data =
+            i == own ? out : FI__NEW(job, char, fi_tensor_bytes(&call.outputs[i]));
+    const char *fault = custom->definition->reference(&call);
+    if (fault) fi__fail(job, FI_ERROR_INPUT, "%s", fault);
+    fi__undo(job);
+}

@@ -1,0 +1,58 @@
+/* A custom operator that launches its own work. The first of its outputs to be lowered makes the
+   launch, and any other is copied from where that left it. */
+#include "tactics/tactics.h"
+
+static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position, const fi__home *home,
+                            bool is_written) {
+    fi__reference reference = {position * (int)sizeof(fi__address), is_written, home->buffer, 0,
+                               (uint64_t)home->offset * fi_type_size(home->type)};
+    launch->references[launch->reference_count++] = reference;
+    fi__count_operand(l->job, &launch->work, home, (double)home->reach, is_written);
+}
+
+/* Returns the homes of its outputs. */
+static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
+    const fi__custom *custom = node->custom;
+    const fi_custom_call *call = &custom->call;
+    int count = call->input_count + call->output_count;
+    fi__launch launch = FI__ZERO;
+    launch.custom = (fi__custom *)custom;
+    launch.origin = node->origin;
+    launch.tactic = "custom";
+    launch.argument_bytes = (size_t)count * sizeof(fi__address);
+    launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
+    launch.references = FI__NEW(l->job, fi__reference, count);
+    for (int i = 0, taken = 0; i < call->input_count; i++) {
+        if (!fi_tensor_bytes(&call->inputs[i])) continue;
+        fi__value x = node->inputs[taken++];
+        fi__home home = fi__dense_operand(l, x, x->type, &launch.origin);
+        fi__add_operand(l, &launch, i, &home, false);
+    }
+    fi__home *homes = FI__NEW(l->job, fi__home, call->output_count);
+    for (int i = 0; i < call->output_count; i++) {
+        if (!fi_tensor_bytes(&call->outputs[i])) continue;
+        fi__node sibling = *node;
+        sibling.type = call->outputs[i].type;
+        sibling.shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
+        homes[i] =
+            i == node->as.output
+                ? *fi__destination(l, node)
+                : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
+                               sibling.type, sibling.shape.rank - 1);
+        fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
+    }
+    FI__PUSH(l->job, l->launches, launch);
+    return homes;
+}
+
+void fi__lower_call(fi__lowering *l, fi__value node) {
+    fi__key key = fi__mix(0, (uintptr_t)node->custom);
+    const fi__home *homes = (const fi__home *)fi__table_get(&l->calls, key);
+    if (!homes) {
+        fi__table_put(l->job, &l->job->scratch, &l->calls, key, fi__add_call(l, node));
+        return;
+    }
+    fi__settle(&l->homes, node, &homes[node->as.output]);
+    fi__copy_into(l, node, fi__destination(l, node));
+    l->launches.items[l->launches.count - 1].origin = node->origin;
+}
