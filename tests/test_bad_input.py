@@ -18,7 +18,7 @@ from test_engines import VERSION_1
 from test_onnx_mini import field, nested_sequences
 
 CAPPED = ["prlimit", f"--as={2 * 10**9}", "--cpu=10", "timeout", "60"]
-VAST, VAST_PRIME = 2**40, 2**40 + 15
+VAST, PRIME = 2**40, 2**40 + 15
 
 
 def graph(nodes, constants="", functions=""):
@@ -139,11 +139,23 @@ BAD_MODELS = {
     "piped_data": (stored_in("pipe.bin"), "not a regular file"),
 }
 
-# Valid, but for no machine: a node that reads `t` and `w`, and their shapes.
+# Valid, but for no machine: nodes that read `t` and `w`, and the shapes of those.
 VAST_NODES = {
-    "elements": ("Add(t, w)", [2**46], [1]),
-    "rows": ("LayerNormalization<axis = 1>(t, w)", [6, 2**41, 5], [1]),
-    "groups": (f"Conv<group = {VAST_PRIME}>(t, w)", [1, 2 * VAST_PRIME, 8], [VAST_PRIME, 2, 1]),
+    "elements": ("y = Add(t, w)", [2**46], [1]),
+    "rows": ("y = LayerNormalization<axis = 1>(t, w)", [6, 2**41, 5], [1]),
+    "channels": ("y = GroupNormalization<num_groups = 2>(t, w, w)", [4, VAST, 4], [VAST]),
+    "groups": (f"y = Conv<group = {PRIME}>(t, w)", [1, 2 * PRIME, 8], [PRIME, 2, 1]),
+    "windows": ("y = Conv(t, w)", [2047, 2047, 2**22], [2047, 2047, 3]),
+    "strides": (
+        f"y = ConvTranspose<strides = [{VAST}], output_shape = [4096]>(t, w)",
+        [1, 1, 3],
+        [1, 2**34, 3],
+    ),
+    "padded_crop": (
+        "size = Shape(w) stored = Softmax(t) y = CenterCropPad(stored, size)",
+        [2, 2**20, 2**16],
+        [2**30, 1, 1],
+    ),
 }
 
 BAD_INPUTS = {
@@ -190,12 +202,12 @@ def test_bad_model(cpu, folder, model, cause):
     check_refused(cpu, folder, model, cause)
 
 
-@pytest.mark.parametrize(("node", "t", "w"), VAST_NODES.values(), ids=VAST_NODES)
-def test_vast_tensors(cpu, folder, node, t, w):
-    model = graph(f"s = ReduceSum(x) t = Expand(s, t_shape) w = Expand(s, w_shape) y = {node}")
+@pytest.mark.parametrize(("nodes", "t", "w"), VAST_NODES.values(), ids=VAST_NODES)
+def test_vast_tensors(cpu, folder, nodes, t, w):
+    model = graph(f"s = ReduceSum(x) t = Expand(s, t_shape) w = Expand(s, w_shape) {nodes}")
     for name, shape in {"t_shape": t, "w_shape": w}.items():
         model.graph.initializer.append(numpy_helper.from_array(np.int64(shape), name))
-    check_refused(cpu, folder, model, "too large for one launch", "out of host memory")
+    check_refused(cpu, folder, model, "too large", "out of host memory")
 
 
 @pytest.mark.parametrize(("contents", "cause"), BAD_INPUTS.values(), ids=BAD_INPUTS)

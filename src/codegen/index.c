@@ -21,12 +21,22 @@ static void fi__inherit(fi__expr e, fi__expr operand) {
     e->is_fixed &= operand->is_fixed;
 }
 
-static void fi__index_range(fi__index index, int64_t *low, int64_t *high) {
+/* Padding puts coordinates outside a tensor, so its size does not bound their addresses. */
+static int64_t fi__index_product(const fi__program *p, int64_t a, int64_t b) {
+    const double limit = (double)((int64_t)1 << 56), product = (double)a * (double)b;
+    if (product > limit || product < -limit)
+        fi__fail(p->job, FI_ERROR_UNSUPPORTED, "a tensor is too large to be addressed");
+    return a * b;
+}
+
+static void fi__index_range(const fi__program *p, fi__index index, int64_t *low, int64_t *high) {
     *low = *high = index.offset;
     for (int i = 0; i < index.count; i++) {
         const fi__term *term = &index.terms[i];
-        *low += term->factor * (term->factor > 0 ? term->atom->low : term->atom->high);
-        *high += term->factor * (term->factor > 0 ? term->atom->high : term->atom->low);
+        *low += fi__index_product(p, term->factor,
+                                  term->factor > 0 ? term->atom->low : term->atom->high);
+        *high += fi__index_product(p, term->factor,
+                                   term->factor > 0 ? term->atom->high : term->atom->low);
     }
 }
 
@@ -42,7 +52,7 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
         for (int i = 0; i < 3; i++) fi__inherit(e, e->operands[i]);
         for (int i = 0; i < e->index.count; i++) fi__inherit(e, e->index.terms[i].atom);
     }
-    if (e->form == FI__SUM) fi__index_range(e->index, &e->low, &e->high);
+    if (e->form == FI__SUM) fi__index_range(p, e->index, &e->low, &e->high);
     if (e->form == FI__QUOTIENT) e->high = e->operands[0]->high / e->number;
     if (e->form == FI__REMAINDER || e->form == FI__POSITION) e->high = e->number - 1;
     /* The margin lets a loop counter or a thread number pass the end. */
@@ -99,13 +109,13 @@ fi__index fi__index_of(fi__program *p, fi__expr atom) {
 }
 
 fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor) {
-    a.offset += factor * b.offset;
+    a.offset += fi__index_product(p, factor, b.offset);
     if (!b.count || !factor) return a;
     fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
     int i = 0;
     for (int j = 0; j < b.count; j++) {
-        fi__term term = {b.terms[j].atom, factor * b.terms[j].factor};
+        fi__term term = {b.terms[j].atom, fi__index_product(p, factor, b.terms[j].factor)};
         while (i < a.count && a.terms[i].atom->id < term.atom->id)
             terms[sum.count++] = a.terms[i++];
         if (i < a.count && a.terms[i].atom == term.atom) term.factor += a.terms[i++].factor;
@@ -160,7 +170,7 @@ static fi__index fi__split_multiples(fi__program *p, fi__index index, int64_t di
     }
     int64_t low, high;
     *rest = fi__add_scaled(p, index, whole, -divisor);
-    fi__index_range(*rest, &low, &high);
+    fi__index_range(p, *rest, &low, &high);
     whole.offset = fi__floor_div(low, divisor);
     rest->offset -= whole.offset * divisor;
     return whole;
@@ -178,7 +188,7 @@ bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first) {
 fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index *remainder) {
     fi__index rest, first, whole = fi__split_multiples(p, fi__recombine(p, index), divisor, &rest);
     int64_t low, high;
-    fi__index_range(rest, &low, &high);
+    fi__index_range(p, rest, &low, &high);
     if (high < divisor) {
         *remainder = rest;
         return whole;
@@ -202,7 +212,7 @@ fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index
 
 fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent) {
     int64_t low, high;
-    fi__index_range(index, &low, &high);
+    fi__index_range(p, index, &low, &high);
     return low >= 0 && high < extent ? NULL : fi__test_inside(p, index, extent);
 }
 

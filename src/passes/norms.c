@@ -87,7 +87,7 @@ typedef struct fi__moments {
 static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
     int64_t rows = norm->batch * norm->channels, group_size = norm->channels / norm->groups;
     int64_t runs =
-        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / (rows * group_size));
+        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / rows / group_size);
     int64_t length = fi__round_up(fi__ceil_div(norm->pixels, FI__MAX(runs, 1)), FI__SHORTEST_RUN);
     length = FI__MIN(length, norm->pixels);
     runs = fi__ceil_div(norm->pixels, length);

@@ -24,6 +24,7 @@ static fi__value fi__split_phases(fi__graph *g, fi__value x, const int64_t *befo
 static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *before,
                                     const int64_t *coarse, const int64_t *stride) {
     int spatial = fi__rank(x) - 2, order[FI_MAX_RANK] = {0};
+    fi__value split = fi__split_phases(g, x, before, coarse, stride); /* it checks the sizes */
     fi__shape merged = x->shape;
     order[1 + spatial] = 1;
     for (int i = 0; i < spatial; i++) {
@@ -32,7 +33,6 @@ static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *be
         merged.dims[1] *= stride[i];
         merged.dims[2 + i] = coarse[i];
     }
-    fi__value split = fi__split_phases(g, x, before, coarse, stride);
     return fi__reshape(g, fi__transpose(g, split, order), &merged);
 }
 

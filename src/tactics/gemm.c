@@ -293,6 +293,8 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     double windows = is_conv ? (double)fi__count(anchor) / (double)fi__dim(anchor, 1) *
                                    (double)fi__dim(x, 1) * taps
                              : (double)fi__count(x);
+    const double most_chunks = 4096; /* each takes launches of its own */
+    if (is_conv && size * windows > most_chunks * FI__MOST_WINDOW_BYTES) return;
     double microseconds =
         1.5 +
         fi__streaming_microseconds(
