@@ -1,4 +1,4 @@
-"""The scenarios of scenarios/custom.c, on a model that is also spelled with ONNX's own operators."""
+"""The scenarios of scenarios/custom.c, on a model that is also spelled with ONNX operators."""
 
 import numpy as np
 import pytest
