@@ -1850,12 +1850,15 @@ void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t si
     memcpy(fi__extend(job, text, size), bytes, size);
 }
 
+/* Most text is short, and is then formatted only once. */
 static void fi__append_list(fi__job *job, fi__text *text, const char *format, va_list arguments) {
-    va_list again;
-    va_copy(again, arguments);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, again);
-    va_end(again);
-    vsnprintf(fi__extend(job, text, size), size + 1, format, arguments);
+    char brief[256];
+    va_list first;
+    va_copy(first, arguments);
+    size_t size = (size_t)vsnprintf(brief, sizeof brief, format, first);
+    va_end(first);
+    if (size < sizeof brief) fi__append_bytes(job, text, brief, size);
+    else vsnprintf(fi__extend(job, text, size), size + 1, format, arguments);
 }
 
 void fi__append(fi__job *job, fi__text *text, const char *format, ...) {
@@ -1939,7 +1942,11 @@ typedef struct fi__shape {
 FI__LIB fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims);
 FI__LIB void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size);
 /* The product of the sizes from `begin` up to `end`. */
-FI__LIB int64_t fi__span(const fi__shape *shape, int begin, int end);
+static inline int64_t fi__span(const fi__shape *shape, int begin, int end) {
+    int64_t product = 1;
+    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
+    return product;
+}
 static inline int64_t fi__elements(const fi__shape *shape) {
     return fi__span(shape, 0, shape->rank);
 }
@@ -3237,12 +3244,6 @@ fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
     fi__shape shape = FI__ZERO;
     for (int axis = 0; axis < rank; axis++) fi__append_dim(job, &shape, dims[axis]);
     return shape;
-}
-
-int64_t fi__span(const fi__shape *shape, int begin, int end) {
-    int64_t product = 1;
-    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
-    return product;
 }
 
 bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
@@ -14443,7 +14444,7 @@ typedef struct fi__moments {
 static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
     int64_t rows = norm->batch * norm->channels, group_size = norm->channels / norm->groups;
     int64_t runs =
-        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / (rows * group_size));
+        FI__MIN(fi__ceil_div(FI__WANTED_MOMENTS, rows), FI__MOST_COMBINED / rows / group_size);
     int64_t length = fi__round_up(fi__ceil_div(norm->pixels, FI__MAX(runs, 1)), FI__SHORTEST_RUN);
     length = FI__MIN(length, norm->pixels);
     runs = fi__ceil_div(norm->pixels, length);
@@ -15168,6 +15169,7 @@ static fi__value fi__split_phases(fi__graph *g, fi__value x, const int64_t *befo
 static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *before,
                                     const int64_t *coarse, const int64_t *stride) {
     int spatial = fi__rank(x) - 2, order[FI_MAX_RANK] = {0};
+    fi__value split = fi__split_phases(g, x, before, coarse, stride); /* it checks the sizes */
     fi__shape merged = x->shape;
     order[1 + spatial] = 1;
     for (int i = 0; i < spatial; i++) {
@@ -15176,7 +15178,6 @@ static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *be
         merged.dims[1] *= stride[i];
         merged.dims[2 + i] = coarse[i];
     }
-    fi__value split = fi__split_phases(g, x, before, coarse, stride);
     return fi__reshape(g, fi__transpose(g, split, order), &merged);
 }
 
@@ -15858,12 +15859,22 @@ static void fi__inherit(fi__expr e, fi__expr operand) {
     e->is_fixed &= operand->is_fixed;
 }
 
-static void fi__index_range(fi__index index, int64_t *low, int64_t *high) {
+/* Padding puts coordinates outside a tensor, so its size does not bound their addresses. */
+static int64_t fi__index_product(const fi__program *p, int64_t a, int64_t b) {
+    const double limit = (double)((int64_t)1 << 56), product = (double)a * (double)b;
+    if (product > limit || product < -limit)
+        fi__fail(p->job, FI_ERROR_UNSUPPORTED, "a tensor is too large to be addressed");
+    return a * b;
+}
+
+static void fi__index_range(const fi__program *p, fi__index index, int64_t *low, int64_t *high) {
     *low = *high = index.offset;
     for (int i = 0; i < index.count; i++) {
         const fi__term *term = &index.terms[i];
-        *low += term->factor * (term->factor > 0 ? term->atom->low : term->atom->high);
-        *high += term->factor * (term->factor > 0 ? term->atom->high : term->atom->low);
+        *low += fi__index_product(p, term->factor,
+                                  term->factor > 0 ? term->atom->low : term->atom->high);
+        *high += fi__index_product(p, term->factor,
+                                   term->factor > 0 ? term->atom->high : term->atom->low);
     }
 }
 
@@ -15879,7 +15890,7 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
         for (int i = 0; i < 3; i++) fi__inherit(e, e->operands[i]);
         for (int i = 0; i < e->index.count; i++) fi__inherit(e, e->index.terms[i].atom);
     }
-    if (e->form == FI__SUM) fi__index_range(e->index, &e->low, &e->high);
+    if (e->form == FI__SUM) fi__index_range(p, e->index, &e->low, &e->high);
     if (e->form == FI__QUOTIENT) e->high = e->operands[0]->high / e->number;
     if (e->form == FI__REMAINDER || e->form == FI__POSITION) e->high = e->number - 1;
     /* The margin lets a loop counter or a thread number pass the end. */
@@ -15936,13 +15947,13 @@ fi__index fi__index_of(fi__program *p, fi__expr atom) {
 }
 
 fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor) {
-    a.offset += factor * b.offset;
+    a.offset += fi__index_product(p, factor, b.offset);
     if (!b.count || !factor) return a;
     fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
     int i = 0;
     for (int j = 0; j < b.count; j++) {
-        fi__term term = {b.terms[j].atom, factor * b.terms[j].factor};
+        fi__term term = {b.terms[j].atom, fi__index_product(p, factor, b.terms[j].factor)};
         while (i < a.count && a.terms[i].atom->id < term.atom->id)
             terms[sum.count++] = a.terms[i++];
         if (i < a.count && a.terms[i].atom == term.atom) term.factor += a.terms[i++].factor;
@@ -15997,7 +16008,7 @@ static fi__index fi__split_multiples(fi__program *p, fi__index index, int64_t di
     }
     int64_t low, high;
     *rest = fi__add_scaled(p, index, whole, -divisor);
-    fi__index_range(*rest, &low, &high);
+    fi__index_range(p, *rest, &low, &high);
     whole.offset = fi__floor_div(low, divisor);
     rest->offset -= whole.offset * divisor;
     return whole;
@@ -16015,7 +16026,7 @@ bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first) {
 fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index *remainder) {
     fi__index rest, first, whole = fi__split_multiples(p, fi__recombine(p, index), divisor, &rest);
     int64_t low, high;
-    fi__index_range(rest, &low, &high);
+    fi__index_range(p, rest, &low, &high);
     if (high < divisor) {
         *remainder = rest;
         return whole;
@@ -16039,7 +16050,7 @@ fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor, fi__index
 
 fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent) {
     int64_t low, high;
-    fi__index_range(index, &low, &high);
+    fi__index_range(p, index, &low, &high);
     return low >= 0 && high < extent ? NULL : fi__test_inside(p, index, extent);
 }
 
@@ -16307,13 +16318,21 @@ void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) 
 
 /* ---- Text ---- */
 
-static void fi__put_bytes(fi__writer *w, const char *bytes, size_t size) {
-    if (w->is_digest) w->key = fi__mix_bytes(w->key, bytes, size);
-    else fi__append_bytes(w->d->program->job, &w->text, bytes, size);
+/* A step of FNV, for characters and small numbers. Much of planning is spent here. */
+static void fi__digest(fi__writer *w, uint64_t small) {
+    w->key = (w->key ^ small) * 0x100000001b3u;
+}
+
+static void fi__put_character(fi__writer *w, char c) {
+    if (w->is_digest) fi__digest(w, (unsigned char)c);
+    else fi__append_bytes(w->d->program->job, &w->text, &c, 1);
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    fi__put_bytes(w, string, strlen(string));
+    if (!w->is_digest) fi__append_bytes(w->d->program->job, &w->text, string, strlen(string));
+    else do
+            fi__digest(w, (unsigned char)*string);
+        while (*string++);
 }
 
 static void fi__put_int(fi__writer *w, int64_t number) {
@@ -16336,14 +16355,11 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
     if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
-    while (*pattern) {
-        size_t plain = strcspn(pattern, "@~$");
-        if (!w->is_digest) fi__put_bytes(w, pattern, plain);
-        pattern += plain;
+    for (; *pattern; pattern++) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
-        if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
-        if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
-        if (*pattern) pattern++;
+        else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
+        else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        else if (!w->is_digest) fi__put_character(w, *pattern);
     }
     va_end(arguments);
 }
@@ -16429,7 +16445,7 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
         else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
-        else fi__put_bytes(w, c, 1);
+        else fi__put_character(w, *c);
     }
 }
 
@@ -16721,7 +16737,7 @@ fi__key fi__complete_design(fi__design *d) {
     w.next_field = d->fields.count;
     fi__put_body(&w);
     fi__put_declarations(&w);
-    return w.key;
+    return fi__mix(0, w.key);
 }
 
 const char *fi__design_symbol(const fi__design *d) {
@@ -19547,6 +19563,8 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     double windows = is_conv ? (double)fi__count(anchor) / (double)fi__dim(anchor, 1) *
                                    (double)fi__dim(x, 1) * taps
                              : (double)fi__count(x);
+    const double most_chunks = 4096; /* each takes launches of its own */
+    if (is_conv && size * windows > most_chunks * FI__MOST_WINDOW_BYTES) return;
     double microseconds =
         1.5 +
         fi__streaming_microseconds(

@@ -15,12 +15,15 @@ void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t si
     memcpy(fi__extend(job, text, size), bytes, size);
 }
 
+/* Most text is short, and is then formatted only once. */
 static void fi__append_list(fi__job *job, fi__text *text, const char *format, va_list arguments) {
-    va_list again;
-    va_copy(again, arguments);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, again);
-    va_end(again);
-    vsnprintf(fi__extend(job, text, size), size + 1, format, arguments);
+    char brief[256];
+    va_list first;
+    va_copy(first, arguments);
+    size_t size = (size_t)vsnprintf(brief, sizeof brief, format, first);
+    va_end(first);
+    if (size < sizeof brief) fi__append_bytes(job, text, brief, size);
+    else vsnprintf(fi__extend(job, text, size), size + 1, format, arguments);
 }
 
 void fi__append(fi__job *job, fi__text *text, const char *format, ...) {

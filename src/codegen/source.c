@@ -110,13 +110,21 @@ void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) 
 
 /* ---- Text ---- */
 
-static void fi__put_bytes(fi__writer *w, const char *bytes, size_t size) {
-    if (w->is_digest) w->key = fi__mix_bytes(w->key, bytes, size);
-    else fi__append_bytes(w->d->program->job, &w->text, bytes, size);
+/* A step of FNV, for characters and small numbers. Much of planning is spent here. */
+static void fi__digest(fi__writer *w, uint64_t small) {
+    w->key = (w->key ^ small) * 0x100000001b3u;
+}
+
+static void fi__put_character(fi__writer *w, char c) {
+    if (w->is_digest) fi__digest(w, (unsigned char)c);
+    else fi__append_bytes(w->d->program->job, &w->text, &c, 1);
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    fi__put_bytes(w, string, strlen(string));
+    if (!w->is_digest) fi__append_bytes(w->d->program->job, &w->text, string, strlen(string));
+    else do
+            fi__digest(w, (unsigned char)*string);
+        while (*string++);
 }
 
 static void fi__put_int(fi__writer *w, int64_t number) {
@@ -139,14 +147,11 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
     if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
-    while (*pattern) {
-        size_t plain = strcspn(pattern, "@~$");
-        if (!w->is_digest) fi__put_bytes(w, pattern, plain);
-        pattern += plain;
+    for (; *pattern; pattern++) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
-        if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
-        if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
-        if (*pattern) pattern++;
+        else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
+        else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        else if (!w->is_digest) fi__put_character(w, *pattern);
     }
     va_end(arguments);
 }
@@ -232,7 +237,7 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
         else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
-        else fi__put_bytes(w, c, 1);
+        else fi__put_character(w, *c);
     }
 }
 
@@ -524,7 +529,7 @@ fi__key fi__complete_design(fi__design *d) {
     w.next_field = d->fields.count;
     fi__put_body(&w);
     fi__put_declarations(&w);
-    return w.key;
+    return fi__mix(0, w.key);
 }
 
 const char *fi__design_symbol(const fi__design *d) {

@@ -128,12 +128,6 @@ fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
     return shape;
 }
 
-int64_t fi__span(const fi__shape *shape, int begin, int end) {
-    int64_t product = 1;
-    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
-    return product;
-}
-
 bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
 }

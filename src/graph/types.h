@@ -39,7 +39,11 @@ typedef struct fi__shape {
 FI__LIB fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims);
 FI__LIB void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size);
 /* The product of the sizes from `begin` up to `end`. */
-FI__LIB int64_t fi__span(const fi__shape *shape, int begin, int end);
+static inline int64_t fi__span(const fi__shape *shape, int begin, int end) {
+    int64_t product = 1;
+    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
+    return product;
+}
 static inline int64_t fi__elements(const fi__shape *shape) {
     return fi__span(shape, 0, shape->rank);
 }
