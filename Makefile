@@ -172,6 +172,7 @@ test-ray: python/fastinfer/libfastinfer.so $(call python_tools,tests/packaging)
 fixtures: $(call python_tools,bench)
 	$(PYTHON) -m bench.fixtures tests/fixtures
 	$(PYTHON) examples/write_classifier.py
+	$(PYTHON) examples/write_snake.py
 
 operator-page: build/fastinfer-sanitized $(call python_tools,tests)
 	$(PYTHON) tests/operator_page.py > $(DRAFT) && mv -f $(DRAFT) docs/operators.md

@@ -99,6 +99,7 @@ typedef struct fi_tensor {
     void *data;
     fi_memory memory; /* where `data` points */
     size_t capacity;  /* outputs only: the bytes at `data`; see fi_run */
+    const void *loan; /* set by the library: `data`, while that is a buffer that it has lent */
 } fi_tensor;
 
 /* An input or output as the model declares it. Its strings live as long as the model. */
@@ -184,7 +185,9 @@ typedef struct fi_custom_call {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    void *stream; /* for `launch`: a CUstream or cudaStream_t */
+    void *stream;           /* for `launch`: a CUstream or cudaStream_t */
+    size_t workspace_bytes; /* `shape` may ask for scratch memory, */
+    void *workspace;        /* which lies where the tensors do */
     void *user;
 } fi_custom_call;
 
@@ -193,10 +196,11 @@ typedef struct fi_custom_call {
    called from every thread that runs the model. An engine does not hold them. */
 typedef struct fi_custom_operator {
     const char *domain, *name; /* the domain NULL or "" is ONNX's own, and takes precedence */
-    /* Sets each output's type, rank and shape, which start as those of the first input. Tensors
-       have no data yet. NULL means that the inputs broadcast, as they always do for an expression.
+    /* Sets each output's type, rank and shape, which start as those of the first input. Only
+     * constant inputs of up to 64 elements have data. NULL means that the inputs broadcast, as they
+     * always do for an expression.
      */
-    const char *(*shape)(const fi_custom_call *call);
+    const char *(*shape)(fi_custom_call *call);
     /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
        has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
        name. */
@@ -311,9 +315,10 @@ void fi_context_free(fi_context *context);
 /* Runs the model and waits for it. Tensors are in the model's order.
 
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
-   valid until the next run; such a tensor may be passed again as it is, or as an input. Otherwise
-   `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do. Your outputs must not
-   overlap the inputs. On success every output's `type`, `rank` and `shape` are set.
+   valid until the next run, even one that fails; such a tensor may be passed again as it is, or as
+   an input. Otherwise `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do.
+   Your outputs must not overlap the inputs. On success every output's `type`, `rank` and `shape`
+   are set.
 
    An index out of range, as in a Gather, touches no memory. It fails the run, or after fi_enqueue
    the next wait, with FI_ERROR_INPUT and the node's name. The context stays usable. */
@@ -333,9 +338,10 @@ fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_cou
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
 
-/* Compiles and tunes for these shapes, and grows the context's memory to fit them, in one run whose
-   results are dropped. Zeros stand for `data` that is NULL. From then on no run of the model tunes:
-   each layer takes one of the tactics that it has ready. */
+/* Compiles and tunes for these shapes, compiles for those between them and any prepared before, and
+   grows the context's memory to fit. It does so by runs whose results are dropped, in which zeros
+   stand for `data` that is NULL. From then on no run of the model tunes: each layer takes one of
+   the tactics that it has ready. */
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Waits, and gives back the context's plans and working memory, except the outputs that the latest
@@ -2123,7 +2129,7 @@ enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
    is never a constant. */
 typedef struct fi__custom {
     const fi_custom_operator *definition;
-    fi_custom_call call; /* with no data */
+    fi_custom_call call; /* as its `shape` left it */
     const char *body;    /* of the function that an expression makes */
 } fi__custom;
 
@@ -3419,6 +3425,7 @@ void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, v
     for (int i = 0; i < call.output_count; i++)
         call.outputs[i].data =
             i == own ? out : FI__NEW(job, char, fi_tensor_bytes(&call.outputs[i]));
+    call.workspace = FI__NEW(job, char, call.workspace_bytes);
     const char *fault = custom->definition->reference(&call);
     if (fault) fi__fail(job, FI_ERROR_INPUT, "%s", fault);
     fi__undo(job);
@@ -4837,6 +4844,7 @@ typedef struct fi__script {
     const int *realms; /* by node */
     int node_count;
     int own_output_count; /* the options ask for the rest */
+    bool inputs_vary;     /* in shape, from run to run */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
@@ -4999,7 +5007,6 @@ struct fi__names {
     int *outputs;
     fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
     const fi__pixel_slot *pixels; /* by input, and then by output */
-    bool inputs_vary;
 };
 
 /* ---- flatten.c ---- */
@@ -6055,9 +6062,10 @@ const fi__operator *fi__control_operators(int *count) {
 
 
 
+
 #include <ctype.h>
 
-enum { FI__MOST_EXPRESSION_INPUTS = 3 };
+enum { FI__MOST_EXPRESSION_INPUTS = 3, FI__MOST_SHOWN_ELEMENTS = 64 };
 
 /* ---- At load ---- */
 
@@ -6092,7 +6100,7 @@ const char *fi__custom_obstacle(fi__job *job, const fi__step *step) {
 /* ---- The node, as callbacks see it ---- */
 
 static fi_tensor fi__tensor_like(fi_type type, const fi__shape *shape) {
-    fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0};
+    fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0, NULL};
     memcpy(tensor.shape, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
     return tensor;
 }
@@ -6108,13 +6116,19 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
         attributes[i] = attribute;
     }
     fi_tensor *inputs = FI__NEW(job, fi_tensor, call->input_count);
-    for (int i = 0; i < call->input_count; i++)
-        if (call->in[i]) inputs[i] = fi__tensor_like(call->in[i]->type, &call->in[i]->shape);
+    for (int i = 0; i < call->input_count; i++) {
+        fi__value x = call->in[i];
+        if (!x) continue;
+        inputs[i] = fi__tensor_like(x->type, &x->shape);
+        if (x->is_constant && fi__count(x) && fi__count(x) <= FI__MOST_SHOWN_ELEMENTS)
+            inputs[i].data =
+                FI__COPY(job, &job->scratch, char, fi__evaluate_constant(job, x), fi__bytes(x));
+    }
     fi__custom custom = {step->custom,
                          {&call->importer->script->nodes[step->node_index], attributes,
                           call->node->attribute_count, inputs, call->input_count,
-                          FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL,
-                          step->custom->user},
+                          FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL, 0,
+                          NULL, step->custom->user},
                          NULL};
     return FI__COPY(job, &job->scratch, fi__custom, &custom, 1);
 }
@@ -7205,7 +7219,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
     fi__importer im = fi__new_importer(job, script);
-    im.shapes_vary = script->names->inputs_vary;
+    im.shapes_vary = script->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
         fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
@@ -10707,7 +10721,6 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
     fi__table first_uses = FI__ZERO;
     names->namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
     for (int i = 0; i < count; i++) {
-        names->inputs_vary |= inputs[i].rank < 0;
         for (int axis = 0; axis < inputs[i].rank; axis++) {
             fi__input_axis here = {i, axis}, *namesake = &names->namesakes[i * FI_MAX_RANK + axis];
             fi__key key = fi__mix_string(0, inputs[i].symbols[axis]);
@@ -10716,7 +10729,6 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
             /* Some converters write "?" for every unknown size, which promises nothing. */
             if (fi__is_letter(inputs[i].symbols[axis][0]))
                 fi__table_put(job, &job->scratch, &first_uses, key, namesake);
-            names->inputs_vary |= inputs[i].shape[axis] < 0;
         }
     }
 }
@@ -10742,6 +10754,11 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
     }
     flat->names->pixels = fi__bind_pixels(job, arena, inputs, own_count, own_count + extras->count);
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
+    for (int i = 0; i < supplied.count; i++) {
+        script->inputs_vary |= inputs[i].rank < 0;
+        for (int axis = 0; axis < inputs[i].rank; axis++)
+            script->inputs_vary |= inputs[i].shape[axis] < 0;
+    }
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;
@@ -16812,6 +16829,11 @@ enum {
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
     FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
     FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    FI__CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
+    FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    FI__CU_MEMORYTYPE_DEVICE = 2,
+    FI__CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+    FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
@@ -16864,6 +16886,12 @@ typedef struct fi__CUlaunchConfig {
     unsigned attribute_count;
 } fi__CUlaunchConfig;
 
+typedef struct fi__CUmemPoolProps {
+    int allocation_type, handle_types, location_type, location;
+    void *security;
+    uint64_t reserved[8];
+} fi__CUmemPoolProps;
+
 typedef struct fi__cublasLtMatmulHeuristicResult_t {
     uint64_t algorithm[8];
     size_t workspace_bytes;
@@ -16888,7 +16916,9 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
-    X(cuMemAllocAsync, (fi__address *address, size_t size, void *stream)) \
+    X(cuMemPoolCreate, (void **pool, const fi__CUmemPoolProps *properties)) \
+    X(cuMemPoolDestroy, (void *pool)) \
+    X(cuMemAllocFromPoolAsync, (fi__address *address, size_t size, void *pool, void *stream)) \
     X(cuMemFreeAsync, (fi__address address, void *stream)) \
     X(cuMemAllocHost_v2, (void **memory, size_t size)) \
     X(cuMemFreeHost, (void *memory)) \
@@ -17915,7 +17945,7 @@ typedef struct fi__tensor_map {
 typedef struct fi__launch {
     fi__kernel *kernel;
     fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
-    fi__custom *custom; /* the same; the arguments are its inputs and then its outputs */
+    fi__custom *custom; /* the same; the arguments are its inputs, outputs and workspace */
     unsigned blocks, threads[2], shared_bytes;
     char *arguments;
     size_t argument_bytes;
@@ -18024,9 +18054,11 @@ static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__l
                sizeof tensor->data);
         tensor->memory = FI_MEMORY_DEVICE;
     }
+    memcpy(&call.workspace, launch->arguments + launch->argument_bytes - sizeof(fi__address),
+           sizeof call.workspace);
     const char *fault = launch->custom->definition->launch(&call);
     if (fault)
-        fi__fail(job, FI_ERROR_CUDA, "node \"%.300s\" (%.80s): %s", call.node->name,
+        fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): %s", call.node->name,
                  call.node->op_type, fault);
 }
 
@@ -18306,7 +18338,9 @@ typedef struct fi__pinned {
 /* What a model and its contexts hold. Any thread may use it. */
 struct fi__memory_pool {
     const fi__device *device;
-    void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
+    /* The driver's pool, and the stream that orders its use; NULL if the GPU has none. Sharing the
+       program's pool would make us wait for its streams, and keep what we give back. */
+    void *handle, *stream;
     size_t limit;
     fi__mutex lock;
     fi_footprint held;
@@ -18340,8 +18374,14 @@ FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t b
 FI__LIB void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned);
 FI__LIB void fi__free_spare_pinned(fi__memory_pool *pool);
 
-/* Whether the driver knows the address: as pinned, managed or device memory. */
-FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);
+typedef enum fi__whereabouts {
+    FI__UNKNOWN_TO_CUDA,
+    FI__WITHIN_REACH, /* pinned, managed, or on this GPU */
+    FI__ON_ANOTHER_GPU
+} fi__whereabouts;
+
+FI__LIB fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device,
+                                           const void *data);
 
 #endif
 #line 2 "src/cuda/memory.c"
@@ -18355,14 +18395,20 @@ void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
-    if (fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED))
-        FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
+    if (!fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return;
+    fi__CUmemPoolProps properties = FI__ZERO;
+    properties.allocation_type = FI__CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location_type = FI__CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location = device->handle;
+    FI__CUDA(job, device, cuMemPoolCreate, &pool->handle, &properties);
+    FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 
 void fi__close_pool(fi__memory_pool *pool) {
     if (!pool->device) return;
     fi__free_spare_pinned(pool);
     if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
+    if (pool->handle) pool->device->cuMemPoolDestroy(pool->handle);
     fi__mutex_destroy(&pool->lock);
 }
 
@@ -18417,8 +18463,9 @@ static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t
     const fi__device *device = pool->device;
     if (!fi__claim_room(pool, bytes)) return false;
     fi__address address = 0;
-    int status = pool->stream ? device->cuMemAllocAsync(&address, bytes, pool->stream)
-                              : device->cuMemAlloc_v2(&address, bytes);
+    int status = pool->stream
+                     ? device->cuMemAllocFromPoolAsync(&address, bytes, pool->handle, pool->stream)
+                     : device->cuMemAlloc_v2(&address, bytes);
     if (status) fi__yield_room(pool, bytes);
     if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
     fi__check_cuda(job, device, status, "cuMemAlloc");
@@ -18500,12 +18547,16 @@ void fi__free_spare_pinned(fi__memory_pool *pool) {
     }
 }
 
-bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data) {
-    int attribute = FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    unsigned type = 0;
-    void *answer = &type;
-    FI__CUDA(job, device, cuPointerGetAttributes, 1, &attribute, &answer, (uintptr_t)data);
-    return type != 0;
+fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device, const void *data) {
+    int attributes[] = {FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, FI__CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                        FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    int type = 0, is_managed = 0, ordinal = 0;
+    void *answers[] = {&type, &is_managed, &ordinal};
+    FI__CUDA(job, device, cuPointerGetAttributes, FI__COUNT(attributes), attributes, answers,
+             (uintptr_t)data);
+    if (type == FI__CU_MEMORYTYPE_DEVICE && !is_managed && ordinal != device->handle)
+        return FI__ON_ANOTHER_GPU;
+    return type ? FI__WITHIN_REACH : FI__UNKNOWN_TO_CUDA;
 }
 #line 1 "src/cuda/nvtx.c"
 
@@ -19109,9 +19160,9 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     launch.custom = (fi__custom *)custom;
     launch.origin = node->origin;
     launch.tactic = "custom";
-    launch.argument_bytes = (size_t)count * sizeof(fi__address);
+    launch.argument_bytes = (size_t)(count + 1) * sizeof(fi__address);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, count);
+    launch.references = FI__NEW(l->job, fi__reference, count + 1);
     for (int i = 0, taken = 0; i < call->input_count; i++) {
         if (!fi_tensor_bytes(&call->inputs[i])) continue;
         fi__value x = node->inputs[taken++];
@@ -19130,6 +19181,11 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
                 : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
                                sibling.type, sibling.shape.rank - 1);
         fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
+    }
+    if (call->workspace_bytes) {
+        fi__home workspace = fi__scratch_home(
+            l, node, (int64_t)FI__MIN(call->workspace_bytes, (size_t)FI__MAX_ELEMENTS));
+        fi__add_operand(l, &launch, count, &workspace, true);
     }
     FI__PUSH(l->job, l->launches, launch);
     return homes;
@@ -20466,17 +20522,37 @@ static void fi__pass_over_rows(fi__rows *rows) {
     fi__store_elements(rows, &place, NULL);
 }
 
-/* The first half of the `held` steps lie within the row. */
-static void fi__hold_rows(fi__rows *rows, int team, int held) {
+/* Whether a weight as long as a row, such as a norm's scale, shows that the length cannot vary. */
+static bool fi__has_row_weight(fi__rows *rows, fi__value value, fi__table *seen) {
+    fi__job *job = rows->l->job;
+    if (value->is_weight) return fi__count(value) == fi__elements(&rows->steps.shape);
+    if (fi__table_get(seen, value->key) || fi__home_of(&rows->l->homes, value)) return false;
+    fi__table_put(job, &job->scratch, seen, value->key, value);
+    for (int i = 0; i < value->input_count; i++)
+        if (fi__has_row_weight(rows, value->inputs[i], seen)) return true;
+    return false;
+}
+
+/* A row whose length may vary has one of three kernels: for 1, 2 or `most` steps in a thread.
+   Returns the size of the team. */
+static int fi__hold_rows(fi__rows *rows, int team, int most) {
     const fi__design *d = &rows->loop.design;
     fi__program *p = d->program;
+    fi__table seen = FI__ZERO;
+    bool is_fixed = !rows->l->script->inputs_vary ||
+                    fi__has_row_weight(rows, rows->group->stores.items[0], &seen);
+    while ((int64_t)team * most < d->steps) team *= 2;
+    int held = (int)fi__ceil_div(d->steps, team);
+    if (!is_fixed && held > 2)
+        for (held = most; (int64_t)team / 2 * held >= d->steps;) team /= 2;
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
         const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
         fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
         places[step] = fi__element_at(rows, at);
-        is_inside[step] = step < held / 2 ? NULL : fi__test_inside(p, at, d->steps);
+        is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
+                                                      : fi__test_inside(p, at, d->steps);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
@@ -20493,6 +20569,7 @@ static void fi__hold_rows(fi__rows *rows, int team, int held) {
     }
     for (int step = 0; step < held; step++)
         fi__store_elements(rows, &places[step], is_inside[step]);
+    return team;
 }
 
 static void fi__start_rows(fi__rows *rows) {
@@ -20535,11 +20612,7 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
         fi__pass_over_rows(&rows);
     } else {
-        /* A row's length may vary from run to run, so three kernels have to serve them all. */
-        int held = d->steps <= team ? 1 : d->steps <= 2 * team ? 2 : most_held;
-        if (held > 2)
-            for (team = 1; (int64_t)team * held < d->steps;) team *= 2;
-        fi__hold_rows(&rows, team, held);
+        team = fi__hold_rows(&rows, team, most_held);
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }
@@ -22926,8 +22999,10 @@ struct fi_model {
     FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs;     /* the latest, or NULL; only their shapes count */
-    fi_tensor *smallest, *largest; /* axis by axis, of the inputs that were prepared; or NULL */
+    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    /* Axis by axis, of the inputs that were prepared; or NULL. `capacity` is the most bytes of any.
+     */
+    fi_tensor *smallest, *largest;
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
@@ -23092,9 +23167,10 @@ static bool fi__reserve_pinned(fi__job *job, fi_context *context, fi__slot *slot
 void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const fi_tensor *tensor) {
     fi_context *context = request->context;
     fi__slot *own = &context->slots[slot];
-    bool is_staged = request->waits && tensor->data != own->lent &&
-                     !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
-                     fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
+    bool is_staged =
+        request->waits && tensor->data != own->lent &&
+        fi__whereabouts_of(job, context->stream.device, tensor->data) == FI__UNKNOWN_TO_CUDA &&
+        fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
     return is_staged ? own->pinned.data : NULL;
 }
 
@@ -23113,8 +23189,11 @@ bool fi__is_lent(const fi_context *context, const void *data) {
 
 void fi__recall_loans(const fi__request *request) {
     for (int i = 0; i < request->output_count; i++) {
-        if (fi__is_lent(request->context, request->outputs[i].data))
-            request->outputs[i].data = NULL;
+        /* The buffer of an older loan may have moved since. */
+        fi_tensor *output = &request->outputs[i];
+        if (output->data == output->loan || fi__is_lent(request->context, output->data))
+            output->data = NULL;
+        output->loan = NULL;
         request->context->slots[request->input_count + i].lent = NULL;
     }
 }
@@ -23141,8 +23220,8 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     size_t bytes = (size_t)fi__elements(shape) * fi_type_size(type);
     size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
     if (!output->data)
-        output->data = fi__lend(job, context, &context->slots[script->input_count + index],
-                                output->memory, bytes);
+        output->loan = output->data = fi__lend(
+            job, context, &context->slots[script->input_count + index], output->memory, bytes);
     else if (bytes > room)
         fi__fail(job, FI_ERROR_INPUT,
                  "output \"%s\" is %s %s and needs %zu bytes, but its buffer has %zu",
@@ -24121,7 +24200,8 @@ static void fi__read_answer(fi__run *run, const fi__question *question, void *an
         question->slot < run->request->input_count ? &run->request->inputs[question->slot] : NULL;
     if (question->is_height) {
         memcpy(answer, &run->context->slots[question->slot].height, question->bytes);
-    } else if (input && input->memory == FI_MEMORY_HOST) {
+    } else if (input && input->memory == FI_MEMORY_HOST &&
+               !fi__is_lent(run->context, input->data)) { /* a loan may still be on its way */
         memcpy(answer, input->data, question->bytes);
     } else {
         if (fi__is_capturing(job, stream))
@@ -24487,7 +24567,7 @@ static void fi__rehearse(fi__job *job, void *data) {
 
 typedef struct fi__range {
     fi_tensor *smallest, *largest;
-    bool varies;
+    bool varies, has_widened;
 } fi__range;
 
 /* An input of another rank starts its range anew. */
@@ -24497,13 +24577,20 @@ static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor 
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     if (!model->largest) {
-        model->smallest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
-        model->largest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+        model->smallest = FI__KEEP(job, &model->memory, fi_tensor, count);
+        model->largest = FI__KEEP(job, &model->memory, fi_tensor, count);
+        for (int i = 0; i < count; i++) model->largest[i].rank = -1;
     }
     for (int i = 0; i < count; i++) {
         fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
-        if (smallest->rank != inputs[i].rank) *smallest = *largest = inputs[i];
+        if (largest->rank != inputs[i].rank) {
+            *smallest = *largest = inputs[i];
+            largest->capacity = 0;
+        }
+        largest->capacity = FI__MAX(largest->capacity, fi_tensor_bytes(&inputs[i]));
         for (int axis = 0; axis < inputs[i].rank; axis++) {
+            range.has_widened |= inputs[i].shape[axis] < smallest->shape[axis] ||
+                                 inputs[i].shape[axis] > largest->shape[axis];
             smallest->shape[axis] = FI__MIN(smallest->shape[axis], inputs[i].shape[axis]);
             largest->shape[axis] = FI__MAX(largest->shape[axis], inputs[i].shape[axis]);
             range.varies |= smallest->shape[axis] != largest->shape[axis];
@@ -24525,8 +24612,9 @@ static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
 }
 
 /* Axes with one name take one size. Models often leave such a tie unnamed, so in every other sample
-   all axes with one range do. */
-static void fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
+   all axes with one range do. False if an input would be larger than any that was prepared, as a
+   square is between a tall picture and a wide one. */
+static bool fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
                               fi_tensor *inputs) {
     for (int i = 0; i < given->input_count; i++) {
         const fi_tensor_info *info = fi_input_info(given->context->model, i);
@@ -24541,7 +24629,9 @@ static void fi__sample_inputs(const fi__request *given, const fi__range *range, 
             inputs[i].shape[axis] = fi__sample_size(least, most, fi__mix(tie, (uint64_t)sample));
             inputs[i].data = NULL;
         }
+        if (fi_tensor_bytes(&inputs[i]) > range->largest[i].capacity) return false;
     }
+    return true;
 }
 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
@@ -24562,7 +24652,7 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
         fi_error error;
         size_t parts = fi__count_of_parts(job, model);
         fi__progress(job, "preparing", sample, end);
-        fi__sample_inputs(given, range, sample, inputs);
+        if (!fi__sample_inputs(given, range, sample, inputs)) continue;
         /* The model need not accept every shape in between, nor need each fit. */
         if (fi__attempt(job->options, &error, fi__rehearse, &request) == FI_ERROR_CUDA)
             fi__fail(job, error.status, "%s", error.message);
@@ -24572,17 +24662,46 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     fi__progress(job, "preparing", 1, 1);
 }
 
+/* Rehearsals draw from a random state of their own, so that a seed's sequence does not depend on
+ * them. */
+typedef struct fi__kept_randomness {
+    fi_context *context;
+    fi__allocation state;
+    fi__cleanup cleanup;
+} fi__kept_randomness;
+
+static void fi__restore_randomness(void *data) {
+    const fi__kept_randomness *kept = (const fi__kept_randomness *)data;
+    int slot = fi__random_slot(kept->context->model->script);
+    fi__free_device(&kept->context->slots[slot].device);
+    kept->context->slots[slot].device = kept->state;
+    kept->context->bases[FI__FIRST_SLOT + slot] = kept->state.address;
+}
+
+static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
+    fi_context *context = request->context;
+    fi_model *model = context->model;
+    fi__forbid_capture(job, &context->stream, "nothing can be prepared");
+    fi__allocation *state = &context->slots[fi__random_slot(model->script)].device;
+    fi__kept_randomness kept = {context, *state, FI__ZERO};
+    state->address = state->bytes = 0;
+    fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
+
+    size_t parts = fi__count_of_parts(job, model);
+    fi__rehearse(job, request);
+    fi__range range = fi__widen_range(job, model, request->inputs);
+    if (range.varies && (range.has_widened || fi__count_of_parts(job, model) > parts)) {
+        fi__sweep_range(job, request, &range);
+        fi__rehearse(job, request); /* the samples have pushed its plan out */
+    }
+    fi__undo(job);
+}
+
 static void fi__prepare_request(fi__job *job, void *data) {
     fi__request *request = (fi__request *)data;
-    fi_model *model = request->context->model;
     fi__check_request_inputs(job, request, false);
-    if (!fi__is_on_cpu(model)) {
-        fi__forbid_capture(job, &request->context->stream, "nothing can be prepared");
-        fi__rehearse(job, request);
-        fi__range range = fi__widen_range(job, model, request->inputs);
-        if (range.varies) fi__sweep_range(job, request, &range);
-    }
-    fi__note_shapes(job, model, request->inputs);
+    if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, request);
+    fi__note_shapes(job, request->context->model, request->inputs);
 }
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
@@ -24787,13 +24906,13 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
     if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
         fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
                  fi_device_name(context->model));
+    if (!tensor->data || !fi_tensor_bytes(tensor)) return;
     /* A kernel that touched it would end CUDA for the whole process. What a capture allocates does
        not exist yet. */
-    if (tensor->data && fi_tensor_bytes(tensor) &&
-        !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
-        !fi__is_capturing(job, &context->stream))
-        fi__fail(job, FI_ERROR_INPUT,
-                 "\"%s\" is marked FI_MEMORY_DEVICE, but its data is not in CUDA's memory", name);
+    fi__whereabouts whereabouts = fi__whereabouts_of(job, context->stream.device, tensor->data);
+    if (whereabouts != FI__WITHIN_REACH && !fi__is_capturing(job, &context->stream))
+        fi__fail(job, FI_ERROR_INPUT, "\"%s\" is marked FI_MEMORY_DEVICE, but its data is %s", name,
+                 whereabouts == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
 }
 
 void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {

@@ -223,7 +223,6 @@ static void obey(char *line, fi_context *context, request *r) {
     double start_ms = clock_ms();
     if (strcmp(command, "prepare") == 0) {
         fi_error error;
-        memset(r->outputs, 0, sizeof r->outputs);
         require(fi_prepare(context, r->inputs, fi_input_count(model), &error) == FI_OK,
                 error.message);
     } else if (threads > 0) {

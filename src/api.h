@@ -98,6 +98,7 @@ typedef struct fi_tensor {
     void *data;
     fi_memory memory; /* where `data` points */
     size_t capacity;  /* outputs only: the bytes at `data`; see fi_run */
+    const void *loan; /* set by the library: `data`, while that is a buffer that it has lent */
 } fi_tensor;
 
 /* An input or output as the model declares it. Its strings live as long as the model. */
@@ -183,7 +184,9 @@ typedef struct fi_custom_call {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    void *stream; /* for `launch`: a CUstream or cudaStream_t */
+    void *stream;           /* for `launch`: a CUstream or cudaStream_t */
+    size_t workspace_bytes; /* `shape` may ask for scratch memory, */
+    void *workspace;        /* which lies where the tensors do */
     void *user;
 } fi_custom_call;
 
@@ -192,10 +195,11 @@ typedef struct fi_custom_call {
    called from every thread that runs the model. An engine does not hold them. */
 typedef struct fi_custom_operator {
     const char *domain, *name; /* the domain NULL or "" is ONNX's own, and takes precedence */
-    /* Sets each output's type, rank and shape, which start as those of the first input. Tensors
-       have no data yet. NULL means that the inputs broadcast, as they always do for an expression.
+    /* Sets each output's type, rank and shape, which start as those of the first input. Only
+     * constant inputs of up to 64 elements have data. NULL means that the inputs broadcast, as they
+     * always do for an expression.
      */
-    const char *(*shape)(const fi_custom_call *call);
+    const char *(*shape)(fi_custom_call *call);
     /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
        has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
        name. */
@@ -310,9 +314,10 @@ void fi_context_free(fi_context *context);
 /* Runs the model and waits for it. Tensors are in the model's order.
 
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
-   valid until the next run; such a tensor may be passed again as it is, or as an input. Otherwise
-   `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do. Your outputs must not
-   overlap the inputs. On success every output's `type`, `rank` and `shape` are set.
+   valid until the next run, even one that fails; such a tensor may be passed again as it is, or as
+   an input. Otherwise `data` is yours: `capacity` gives its size or, if 0, `type` and `shape` do.
+   Your outputs must not overlap the inputs. On success every output's `type`, `rank` and `shape`
+   are set.
 
    An index out of range, as in a Gather, touches no memory. It fails the run, or after fi_enqueue
    the next wait, with FI_ERROR_INPUT and the node's name. The context stays usable. */
@@ -332,9 +337,10 @@ fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_cou
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
 
-/* Compiles and tunes for these shapes, and grows the context's memory to fit them, in one run whose
-   results are dropped. Zeros stand for `data` that is NULL. From then on no run of the model tunes:
-   each layer takes one of the tactics that it has ready. */
+/* Compiles and tunes for these shapes, compiles for those between them and any prepared before, and
+   grows the context's memory to fit. It does so by runs whose results are dropped, in which zeros
+   stand for `data` that is NULL. From then on no run of the model tunes: each layer takes one of
+   the tactics that it has ready. */
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Waits, and gives back the context's plans and working memory, except the outputs that the latest

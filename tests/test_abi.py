@@ -23,6 +23,13 @@ STRUCTS = {
         "attributes": "attrs",
         "attribute_count": "numAttrs",
     },
+    "CUmemPoolProps": {
+        "allocation_type": "allocType",
+        "handle_types": "handleTypes",
+        "location_type": "location.type",
+        "location": "location.id",
+        "security": "win32SecurityAttributes",
+    },
     "cublasLtMatmulHeuristicResult_t": {
         "algorithm": "algo",
         "workspace_bytes": "workspaceSize",

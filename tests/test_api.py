@@ -33,6 +33,7 @@ from scenario_models import bare_inputs, noise, two_branches
         "new_pointers_in_every_run",
         "host_memory_marked_as_device",
         "prepared_range",
+        "preparing_disturbs_nothing",
         "trimming",
         "contexts_come_and_go",
         "profile",
@@ -83,6 +84,12 @@ def test_changing_pointers_leave_the_interior_a_graph(emulator, play):
     assert (trace.count("call cuGraphInstantiate"), trace.count("call cuGraphLaunch")) == (1, 7)
 
 
+def test_preparing_leaves_random_numbers_alone(gpu, play):
+    model, image, rows = bare_inputs()
+    model.output(model.node("RandomUniformLike", image), model.node("RandomUniformLike", rows))
+    play(gpu, "random_numbers_around_a_preparation", model)
+
+
 def test_only_distant_sizes_and_preparations_tune(idle, play):
     play(idle, "who_tunes")
 
@@ -114,7 +121,7 @@ def test_buffers_grow_geometrically(emulator, play):
     model.output(model.node("Neg", model.node("CumSum", image, np.int64(3))))
     model.output(model.node("Neg", rows))
     trace = play(emulator, "creeping_sizes", model, EMULATOR_TRACE=1).split("growth begins")[1]
-    assert trace.count("call cuMemAllocAsync") == 3 * 4
+    assert trace.count("call cuMemAllocFromPool") == 3 * 4
 
 
 # ---- Tuning ----

@@ -34,7 +34,7 @@ def custom_gate(model, x, factor):
 
 
 def custom_halves(model, x):
-    return model.node("Halves", x, None, name="halves", outputs=2, domain="test", mode="even")
+    return model.node("Halves", x, None, [2], name="halves", outputs=2, domain="test", mode="even")
 
 
 @pytest.fixture

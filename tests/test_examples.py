@@ -51,7 +51,7 @@ def output_of(device, *command):
     return process.stdout
 
 
-# ---- hello and zero_copy ----
+# ---- hello, custom_operator and zero_copy ----
 
 
 @needs_nvcc
@@ -66,6 +66,14 @@ def test_hello_prints_the_scores_of_a_blank_picture(gpu):
         classifier.write_bytes(serialized(model))
     scores = output_of(gpu, *build_as_its_header_says("hello.c")).split()
     assert_l2(np.float32(scores), oracle(classifier, {"image": blank})["logits"][0], 5e-3)
+
+
+@needs_nvcc
+def test_custom_operator_computes_snake_inside_the_convolution(gpu):
+    lines = output_of(gpu, *build_as_its_header_says("custom_operator.c")).splitlines()
+    smooth = np.convolve(np.arange(64) / 64, [0.25, 0.5, 0.25], "same")[::16]
+    assert np.float64(lines[:4]) == pytest.approx(smooth + np.sin(4 * smooth) ** 2 / 4, abs=2e-3)
+    assert "Conv+Snake" in [line.split()[0] for line in lines[4:]]
 
 
 @needs_nvcc

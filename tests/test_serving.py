@@ -41,6 +41,7 @@ def test_prepared_sizes_are_only_planned(idle, workload):
 
 def test_threads_do_not_race(idle):
     """Under ThreadSanitizer, which fails the process. They race to compile and tune too."""
-    commands = [("threads 8 20", {"height": side, "width": side}) for side in (8, 40)]
+    steps = ("threads 8 20", 8), ("threads 8 20", 40), ("prepare", 16), ("threads 8 20", 25)
+    commands = [(command, {"height": side, "width": side}) for command, side in steps]
     answers = served(idle, "esrgan_u8", commands, "build/serving-threads")
     assert all(answer.loads for answer in answers)

@@ -55,6 +55,7 @@ class fi_tensor(Structure):
         ("data", c_void_p),
         ("memory", c_int),
         ("capacity", c_size_t),
+        ("loan", c_void_p),
     )
 
 

@@ -21,6 +21,11 @@ enum {
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
     FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
     FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    FI__CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
+    FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    FI__CU_MEMORYTYPE_DEVICE = 2,
+    FI__CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+    FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
@@ -73,6 +78,12 @@ typedef struct fi__CUlaunchConfig {
     unsigned attribute_count;
 } fi__CUlaunchConfig;
 
+typedef struct fi__CUmemPoolProps {
+    int allocation_type, handle_types, location_type, location;
+    void *security;
+    uint64_t reserved[8];
+} fi__CUmemPoolProps;
+
 typedef struct fi__cublasLtMatmulHeuristicResult_t {
     uint64_t algorithm[8];
     size_t workspace_bytes;
@@ -97,7 +108,9 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
     X(cuMemFree_v2, (fi__address address)) \
-    X(cuMemAllocAsync, (fi__address *address, size_t size, void *stream)) \
+    X(cuMemPoolCreate, (void **pool, const fi__CUmemPoolProps *properties)) \
+    X(cuMemPoolDestroy, (void *pool)) \
+    X(cuMemAllocFromPoolAsync, (fi__address *address, size_t size, void *pool, void *stream)) \
     X(cuMemFreeAsync, (fi__address address, void *stream)) \
     X(cuMemAllocHost_v2, (void **memory, size_t size)) \
     X(cuMemFreeHost, (void *memory)) \

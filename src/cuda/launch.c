@@ -66,9 +66,11 @@ static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__l
                sizeof tensor->data);
         tensor->memory = FI_MEMORY_DEVICE;
     }
+    memcpy(&call.workspace, launch->arguments + launch->argument_bytes - sizeof(fi__address),
+           sizeof call.workspace);
     const char *fault = launch->custom->definition->launch(&call);
     if (fault)
-        fi__fail(job, FI_ERROR_CUDA, "node \"%.300s\" (%.80s): %s", call.node->name,
+        fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): %s", call.node->name,
                  call.node->op_type, fault);
 }
 

@@ -32,7 +32,7 @@ typedef struct fi__tensor_map {
 typedef struct fi__launch {
     fi__kernel *kernel;
     fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
-    fi__custom *custom; /* the same; the arguments are its inputs and then its outputs */
+    fi__custom *custom; /* the same; the arguments are its inputs, outputs and workspace */
     unsigned blocks, threads[2], shared_bytes;
     char *arguments;
     size_t argument_bytes;

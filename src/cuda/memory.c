@@ -9,14 +9,20 @@ void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
-    if (fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED))
-        FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
+    if (!fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return;
+    fi__CUmemPoolProps properties = FI__ZERO;
+    properties.allocation_type = FI__CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location_type = FI__CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location = device->handle;
+    FI__CUDA(job, device, cuMemPoolCreate, &pool->handle, &properties);
+    FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 
 void fi__close_pool(fi__memory_pool *pool) {
     if (!pool->device) return;
     fi__free_spare_pinned(pool);
     if (pool->stream) pool->device->cuStreamDestroy_v2(pool->stream);
+    if (pool->handle) pool->device->cuMemPoolDestroy(pool->handle);
     fi__mutex_destroy(&pool->lock);
 }
 
@@ -71,8 +77,9 @@ static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t
     const fi__device *device = pool->device;
     if (!fi__claim_room(pool, bytes)) return false;
     fi__address address = 0;
-    int status = pool->stream ? device->cuMemAllocAsync(&address, bytes, pool->stream)
-                              : device->cuMemAlloc_v2(&address, bytes);
+    int status = pool->stream
+                     ? device->cuMemAllocFromPoolAsync(&address, bytes, pool->handle, pool->stream)
+                     : device->cuMemAlloc_v2(&address, bytes);
     if (status) fi__yield_room(pool, bytes);
     if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
     fi__check_cuda(job, device, status, "cuMemAlloc");
@@ -154,10 +161,14 @@ void fi__free_spare_pinned(fi__memory_pool *pool) {
     }
 }
 
-bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data) {
-    int attribute = FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    unsigned type = 0;
-    void *answer = &type;
-    FI__CUDA(job, device, cuPointerGetAttributes, 1, &attribute, &answer, (uintptr_t)data);
-    return type != 0;
+fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device, const void *data) {
+    int attributes[] = {FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, FI__CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                        FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    int type = 0, is_managed = 0, ordinal = 0;
+    void *answers[] = {&type, &is_managed, &ordinal};
+    FI__CUDA(job, device, cuPointerGetAttributes, FI__COUNT(attributes), attributes, answers,
+             (uintptr_t)data);
+    if (type == FI__CU_MEMORYTYPE_DEVICE && !is_managed && ordinal != device->handle)
+        return FI__ON_ANOTHER_GPU;
+    return type ? FI__WITHIN_REACH : FI__UNKNOWN_TO_CUDA;
 }

@@ -14,7 +14,9 @@ typedef struct fi__pinned {
 /* What a model and its contexts hold. Any thread may use it. */
 struct fi__memory_pool {
     const fi__device *device;
-    void *stream; /* allocations and frees are ordered on it; NULL if the GPU cannot do that */
+    /* The driver's pool, and the stream that orders its use; NULL if the GPU has none. Sharing the
+       program's pool would make us wait for its streams, and keep what we give back. */
+    void *handle, *stream;
     size_t limit;
     fi__mutex lock;
     fi_footprint held;
@@ -48,7 +50,13 @@ FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t b
 FI__LIB void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned);
 FI__LIB void fi__free_spare_pinned(fi__memory_pool *pool);
 
-/* Whether the driver knows the address: as pinned, managed or device memory. */
-FI__LIB bool fi__is_known_to_cuda(fi__job *job, const fi__device *device, const void *data);
+typedef enum fi__whereabouts {
+    FI__UNKNOWN_TO_CUDA,
+    FI__WITHIN_REACH, /* pinned, managed, or on this GPU */
+    FI__ON_ANOTHER_GPU
+} fi__whereabouts;
+
+FI__LIB fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device,
+                                           const void *data);
 
 #endif

@@ -173,7 +173,7 @@ enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
    is never a constant. */
 typedef struct fi__custom {
     const fi_custom_operator *definition;
-    fi_custom_call call; /* with no data */
+    fi_custom_call call; /* as its `shape` left it */
     const char *body;    /* of the function that an expression makes */
 } fi__custom;
 

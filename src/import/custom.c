@@ -2,10 +2,11 @@
 #include "import/importer.h"
 
 #include "base/text.h"
+#include "reference/reference.h"
 
 #include <ctype.h>
 
-enum { FI__MOST_EXPRESSION_INPUTS = 3 };
+enum { FI__MOST_EXPRESSION_INPUTS = 3, FI__MOST_SHOWN_ELEMENTS = 64 };
 
 /* ---- At load ---- */
 
@@ -40,7 +41,7 @@ const char *fi__custom_obstacle(fi__job *job, const fi__step *step) {
 /* ---- The node, as callbacks see it ---- */
 
 static fi_tensor fi__tensor_like(fi_type type, const fi__shape *shape) {
-    fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0};
+    fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0, NULL};
     memcpy(tensor.shape, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
     return tensor;
 }
@@ -56,13 +57,19 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
         attributes[i] = attribute;
     }
     fi_tensor *inputs = FI__NEW(job, fi_tensor, call->input_count);
-    for (int i = 0; i < call->input_count; i++)
-        if (call->in[i]) inputs[i] = fi__tensor_like(call->in[i]->type, &call->in[i]->shape);
+    for (int i = 0; i < call->input_count; i++) {
+        fi__value x = call->in[i];
+        if (!x) continue;
+        inputs[i] = fi__tensor_like(x->type, &x->shape);
+        if (x->is_constant && fi__count(x) && fi__count(x) <= FI__MOST_SHOWN_ELEMENTS)
+            inputs[i].data =
+                FI__COPY(job, &job->scratch, char, fi__evaluate_constant(job, x), fi__bytes(x));
+    }
     fi__custom custom = {step->custom,
                          {&call->importer->script->nodes[step->node_index], attributes,
                           call->node->attribute_count, inputs, call->input_count,
-                          FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL,
-                          step->custom->user},
+                          FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL, 0,
+                          NULL, step->custom->user},
                          NULL};
     return FI__COPY(job, &job->scratch, fi__custom, &custom, 1);
 }

@@ -18,6 +18,7 @@ typedef struct fi__script {
     const int *realms; /* by node */
     int node_count;
     int own_output_count; /* the options ask for the rest */
+    bool inputs_vary;     /* in shape, from run to run */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;

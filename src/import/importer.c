@@ -250,7 +250,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
     fi__importer im = fi__new_importer(job, script);
-    im.shapes_vary = script->names->inputs_vary;
+    im.shapes_vary = script->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
         fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);

@@ -36,7 +36,6 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
     fi__table first_uses = FI__ZERO;
     names->namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
     for (int i = 0; i < count; i++) {
-        names->inputs_vary |= inputs[i].rank < 0;
         for (int axis = 0; axis < inputs[i].rank; axis++) {
             fi__input_axis here = {i, axis}, *namesake = &names->namesakes[i * FI_MAX_RANK + axis];
             fi__key key = fi__mix_string(0, inputs[i].symbols[axis]);
@@ -45,7 +44,6 @@ static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
             /* Some converters write "?" for every unknown size, which promises nothing. */
             if (fi__is_letter(inputs[i].symbols[axis][0]))
                 fi__table_put(job, &job->scratch, &first_uses, key, namesake);
-            names->inputs_vary |= inputs[i].shape[axis] < 0;
         }
     }
 }
@@ -71,6 +69,11 @@ static void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_gr
     }
     flat->names->pixels = fi__bind_pixels(job, arena, inputs, own_count, own_count + extras->count);
     fi__link_symbols(job, arena, flat->names, inputs, supplied.count);
+    for (int i = 0; i < supplied.count; i++) {
+        script->inputs_vary |= inputs[i].rank < 0;
+        for (int axis = 0; axis < inputs[i].rank; axis++)
+            script->inputs_vary |= inputs[i].shape[axis] < 0;
+    }
     script->inputs = inputs;
     script->input_count = supplied.count;
     script->outputs = outputs;

@@ -76,7 +76,6 @@ struct fi__names {
     int *outputs;
     fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
     const fi__pixel_slot *pixels; /* by input, and then by output */
-    bool inputs_vary;
 };
 
 /* ---- flatten.c ---- */

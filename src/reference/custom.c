@@ -24,6 +24,7 @@ void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, v
     for (int i = 0; i < call.output_count; i++)
         call.outputs[i].data =
             i == own ? out : FI__NEW(job, char, fi_tensor_bytes(&call.outputs[i]));
+    call.workspace = FI__NEW(job, char, call.workspace_bytes);
     const char *fault = custom->definition->reference(&call);
     if (fault) fi__fail(job, FI_ERROR_INPUT, "%s", fault);
     fi__undo(job);

@@ -28,9 +28,10 @@ static bool fi__reserve_pinned(fi__job *job, fi_context *context, fi__slot *slot
 void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const fi_tensor *tensor) {
     fi_context *context = request->context;
     fi__slot *own = &context->slots[slot];
-    bool is_staged = request->waits && tensor->data != own->lent &&
-                     !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
-                     fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
+    bool is_staged =
+        request->waits && tensor->data != own->lent &&
+        fi__whereabouts_of(job, context->stream.device, tensor->data) == FI__UNKNOWN_TO_CUDA &&
+        fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
     return is_staged ? own->pinned.data : NULL;
 }
 
@@ -49,8 +50,11 @@ bool fi__is_lent(const fi_context *context, const void *data) {
 
 void fi__recall_loans(const fi__request *request) {
     for (int i = 0; i < request->output_count; i++) {
-        if (fi__is_lent(request->context, request->outputs[i].data))
-            request->outputs[i].data = NULL;
+        /* The buffer of an older loan may have moved since. */
+        fi_tensor *output = &request->outputs[i];
+        if (output->data == output->loan || fi__is_lent(request->context, output->data))
+            output->data = NULL;
+        output->loan = NULL;
         request->context->slots[request->input_count + i].lent = NULL;
     }
 }
@@ -77,8 +81,8 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     size_t bytes = (size_t)fi__elements(shape) * fi_type_size(type);
     size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
     if (!output->data)
-        output->data = fi__lend(job, context, &context->slots[script->input_count + index],
-                                output->memory, bytes);
+        output->loan = output->data = fi__lend(
+            job, context, &context->slots[script->input_count + index], output->memory, bytes);
     else if (bytes > room)
         fi__fail(job, FI_ERROR_INPUT,
                  "output \"%s\" is %s %s and needs %zu bytes, but its buffer has %zu",

@@ -220,7 +220,8 @@ static void fi__read_answer(fi__run *run, const fi__question *question, void *an
         question->slot < run->request->input_count ? &run->request->inputs[question->slot] : NULL;
     if (question->is_height) {
         memcpy(answer, &run->context->slots[question->slot].height, question->bytes);
-    } else if (input && input->memory == FI_MEMORY_HOST) {
+    } else if (input && input->memory == FI_MEMORY_HOST &&
+               !fi__is_lent(run->context, input->data)) { /* a loan may still be on its way */
         memcpy(answer, input->data, question->bytes);
     } else {
         if (fi__is_capturing(job, stream))

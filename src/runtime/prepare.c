@@ -41,7 +41,7 @@ static void fi__rehearse(fi__job *job, void *data) {
 
 typedef struct fi__range {
     fi_tensor *smallest, *largest;
-    bool varies;
+    bool varies, has_widened;
 } fi__range;
 
 /* An input of another rank starts its range anew. */
@@ -51,13 +51,20 @@ static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor 
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     if (!model->largest) {
-        model->smallest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
-        model->largest = FI__COPY(job, &model->memory, fi_tensor, inputs, count);
+        model->smallest = FI__KEEP(job, &model->memory, fi_tensor, count);
+        model->largest = FI__KEEP(job, &model->memory, fi_tensor, count);
+        for (int i = 0; i < count; i++) model->largest[i].rank = -1;
     }
     for (int i = 0; i < count; i++) {
         fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
-        if (smallest->rank != inputs[i].rank) *smallest = *largest = inputs[i];
+        if (largest->rank != inputs[i].rank) {
+            *smallest = *largest = inputs[i];
+            largest->capacity = 0;
+        }
+        largest->capacity = FI__MAX(largest->capacity, fi_tensor_bytes(&inputs[i]));
         for (int axis = 0; axis < inputs[i].rank; axis++) {
+            range.has_widened |= inputs[i].shape[axis] < smallest->shape[axis] ||
+                                 inputs[i].shape[axis] > largest->shape[axis];
             smallest->shape[axis] = FI__MIN(smallest->shape[axis], inputs[i].shape[axis]);
             largest->shape[axis] = FI__MAX(largest->shape[axis], inputs[i].shape[axis]);
             range.varies |= smallest->shape[axis] != largest->shape[axis];
@@ -79,8 +86,9 @@ static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
 }
 
 /* Axes with one name take one size. Models often leave such a tie unnamed, so in every other sample
-   all axes with one range do. */
-static void fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
+   all axes with one range do. False if an input would be larger than any that was prepared, as a
+   square is between a tall picture and a wide one. */
+static bool fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
                               fi_tensor *inputs) {
     for (int i = 0; i < given->input_count; i++) {
         const fi_tensor_info *info = fi_input_info(given->context->model, i);
@@ -95,7 +103,9 @@ static void fi__sample_inputs(const fi__request *given, const fi__range *range, 
             inputs[i].shape[axis] = fi__sample_size(least, most, fi__mix(tie, (uint64_t)sample));
             inputs[i].data = NULL;
         }
+        if (fi_tensor_bytes(&inputs[i]) > range->largest[i].capacity) return false;
     }
+    return true;
 }
 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
@@ -116,7 +126,7 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
         fi_error error;
         size_t parts = fi__count_of_parts(job, model);
         fi__progress(job, "preparing", sample, end);
-        fi__sample_inputs(given, range, sample, inputs);
+        if (!fi__sample_inputs(given, range, sample, inputs)) continue;
         /* The model need not accept every shape in between, nor need each fit. */
         if (fi__attempt(job->options, &error, fi__rehearse, &request) == FI_ERROR_CUDA)
             fi__fail(job, error.status, "%s", error.message);
@@ -126,17 +136,46 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     fi__progress(job, "preparing", 1, 1);
 }
 
+/* Rehearsals draw from a random state of their own, so that a seed's sequence does not depend on
+ * them. */
+typedef struct fi__kept_randomness {
+    fi_context *context;
+    fi__allocation state;
+    fi__cleanup cleanup;
+} fi__kept_randomness;
+
+static void fi__restore_randomness(void *data) {
+    const fi__kept_randomness *kept = (const fi__kept_randomness *)data;
+    int slot = fi__random_slot(kept->context->model->script);
+    fi__free_device(&kept->context->slots[slot].device);
+    kept->context->slots[slot].device = kept->state;
+    kept->context->bases[FI__FIRST_SLOT + slot] = kept->state.address;
+}
+
+static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
+    fi_context *context = request->context;
+    fi_model *model = context->model;
+    fi__forbid_capture(job, &context->stream, "nothing can be prepared");
+    fi__allocation *state = &context->slots[fi__random_slot(model->script)].device;
+    fi__kept_randomness kept = {context, *state, FI__ZERO};
+    state->address = state->bytes = 0;
+    fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
+
+    size_t parts = fi__count_of_parts(job, model);
+    fi__rehearse(job, request);
+    fi__range range = fi__widen_range(job, model, request->inputs);
+    if (range.varies && (range.has_widened || fi__count_of_parts(job, model) > parts)) {
+        fi__sweep_range(job, request, &range);
+        fi__rehearse(job, request); /* the samples have pushed its plan out */
+    }
+    fi__undo(job);
+}
+
 static void fi__prepare_request(fi__job *job, void *data) {
     fi__request *request = (fi__request *)data;
-    fi_model *model = request->context->model;
     fi__check_request_inputs(job, request, false);
-    if (!fi__is_on_cpu(model)) {
-        fi__forbid_capture(job, &request->context->stream, "nothing can be prepared");
-        fi__rehearse(job, request);
-        fi__range range = fi__widen_range(job, model, request->inputs);
-        if (range.varies) fi__sweep_range(job, request, &range);
-    }
-    fi__note_shapes(job, model, request->inputs);
+    if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, request);
+    fi__note_shapes(job, request->context->model, request->inputs);
 }
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,

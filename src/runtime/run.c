@@ -15,13 +15,13 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
     if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
         fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
                  fi_device_name(context->model));
+    if (!tensor->data || !fi_tensor_bytes(tensor)) return;
     /* A kernel that touched it would end CUDA for the whole process. What a capture allocates does
        not exist yet. */
-    if (tensor->data && fi_tensor_bytes(tensor) &&
-        !fi__is_known_to_cuda(job, context->stream.device, tensor->data) &&
-        !fi__is_capturing(job, &context->stream))
-        fi__fail(job, FI_ERROR_INPUT,
-                 "\"%s\" is marked FI_MEMORY_DEVICE, but its data is not in CUDA's memory", name);
+    fi__whereabouts whereabouts = fi__whereabouts_of(job, context->stream.device, tensor->data);
+    if (whereabouts != FI__WITHIN_REACH && !fi__is_capturing(job, &context->stream))
+        fi__fail(job, FI_ERROR_INPUT, "\"%s\" is marked FI_MEMORY_DEVICE, but its data is %s", name,
+                 whereabouts == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
 }
 
 void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {

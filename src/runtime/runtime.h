@@ -14,8 +14,10 @@ struct fi_model {
     FI__ARRAY(const char *) weights_paths;
     fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs;     /* the latest, or NULL; only their shapes count */
-    fi_tensor *smallest, *largest; /* axis by axis, of the inputs that were prepared; or NULL */
+    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    /* Axis by axis, of the inputs that were prepared; or NULL. `capacity` is the most bytes of any.
+     */
+    fi_tensor *smallest, *largest;
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */

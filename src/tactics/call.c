@@ -19,9 +19,9 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     launch.custom = (fi__custom *)custom;
     launch.origin = node->origin;
     launch.tactic = "custom";
-    launch.argument_bytes = (size_t)count * sizeof(fi__address);
+    launch.argument_bytes = (size_t)(count + 1) * sizeof(fi__address);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, count);
+    launch.references = FI__NEW(l->job, fi__reference, count + 1);
     for (int i = 0, taken = 0; i < call->input_count; i++) {
         if (!fi_tensor_bytes(&call->inputs[i])) continue;
         fi__value x = node->inputs[taken++];
@@ -40,6 +40,11 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
                 : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
                                sibling.type, sibling.shape.rank - 1);
         fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
+    }
+    if (call->workspace_bytes) {
+        fi__home workspace = fi__scratch_home(
+            l, node, (int64_t)FI__MIN(call->workspace_bytes, (size_t)FI__MAX_ELEMENTS));
+        fi__add_operand(l, &launch, count, &workspace, true);
     }
     FI__PUSH(l->job, l->launches, launch);
     return homes;

@@ -134,17 +134,37 @@ static void fi__pass_over_rows(fi__rows *rows) {
     fi__store_elements(rows, &place, NULL);
 }
 
-/* The first half of the `held` steps lie within the row. */
-static void fi__hold_rows(fi__rows *rows, int team, int held) {
+/* Whether a weight as long as a row, such as a norm's scale, shows that the length cannot vary. */
+static bool fi__has_row_weight(fi__rows *rows, fi__value value, fi__table *seen) {
+    fi__job *job = rows->l->job;
+    if (value->is_weight) return fi__count(value) == fi__elements(&rows->steps.shape);
+    if (fi__table_get(seen, value->key) || fi__home_of(&rows->l->homes, value)) return false;
+    fi__table_put(job, &job->scratch, seen, value->key, value);
+    for (int i = 0; i < value->input_count; i++)
+        if (fi__has_row_weight(rows, value->inputs[i], seen)) return true;
+    return false;
+}
+
+/* A row whose length may vary has one of three kernels: for 1, 2 or `most` steps in a thread.
+   Returns the size of the team. */
+static int fi__hold_rows(fi__rows *rows, int team, int most) {
     const fi__design *d = &rows->loop.design;
     fi__program *p = d->program;
+    fi__table seen = FI__ZERO;
+    bool is_fixed = !rows->l->script->inputs_vary ||
+                    fi__has_row_weight(rows, rows->group->stores.items[0], &seen);
+    while ((int64_t)team * most < d->steps) team *= 2;
+    int held = (int)fi__ceil_div(d->steps, team);
+    if (!is_fixed && held > 2)
+        for (held = most; (int64_t)team / 2 * held >= d->steps;) team /= 2;
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
         const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
         fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
         places[step] = fi__element_at(rows, at);
-        is_inside[step] = step < held / 2 ? NULL : fi__test_inside(p, at, d->steps);
+        is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
+                                                      : fi__test_inside(p, at, d->steps);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
@@ -161,6 +181,7 @@ static void fi__hold_rows(fi__rows *rows, int team, int held) {
     }
     for (int step = 0; step < held; step++)
         fi__store_elements(rows, &places[step], is_inside[step]);
+    return team;
 }
 
 static void fi__start_rows(fi__rows *rows) {
@@ -203,11 +224,7 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
         fi__pass_over_rows(&rows);
     } else {
-        /* A row's length may vary from run to run, so three kernels have to serve them all. */
-        int held = d->steps <= team ? 1 : d->steps <= 2 * team ? 2 : most_held;
-        if (held > 2)
-            for (team = 1; (int64_t)team * held < d->steps;) team *= 2;
-        fi__hold_rows(&rows, team, held);
+        team = fi__hold_rows(&rows, team, most_held);
     }
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }

@@ -17,6 +17,7 @@ struct Device {
     const char *call = "";
     std::set<Handle *> handles;
     std::map<uintptr_t, size_t> allocations;
+    std::map<uintptr_t, int> owners;
     size_t allocated = 0;
     double clock = 0;
 
@@ -96,6 +97,7 @@ void *allocate(size_t size) {
     void *memory = nullptr;
     if (size > limit - state.allocated || posix_memalign(&memory, 256, size)) return nullptr;
     state.allocations[uintptr_t(memory)] = size;
+    state.owners[uintptr_t(memory)] = current_device();
     state.allocated += size;
     return memset(memory, POISON, size);
 }
@@ -103,6 +105,7 @@ void *allocate(size_t size) {
 bool release(void *memory) {
     auto allocation = state.allocations.extract(uintptr_t(memory));
     if (!allocation) return false;
+    state.owners.erase(allocation.key());
     state.allocated -= allocation.mapped();
     free(memory);
     return true;
@@ -113,6 +116,12 @@ bool is_device_memory(const void *start, size_t size) {
     if (after == state.allocations.begin()) return false;
     auto [base, length] = *--after;
     return size <= length && uintptr_t(start) - base <= length - size;
+}
+
+int device_of(const void *memory) {
+    return is_device_memory(memory, 1)
+               ? std::prev(state.owners.upper_bound(uintptr_t(memory)))->second
+               : -1;
 }
 
 void Stream::finish() {

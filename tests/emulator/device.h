@@ -97,6 +97,7 @@ inline int current_device() { return context_stack().empty() ? -1 : context_stac
 void *allocate(size_t size); // null if it does not fit
 bool release(void *memory);
 bool is_device_memory(const void *start, size_t size);
+int device_of(const void *memory); // whose context allocated it, or -1
 
 // ---- Streams ----
 

@@ -33,6 +33,10 @@ struct Context : Handle {
     Context() : Handle("context") {}
 };
 
+struct Pool : Handle {
+    Pool() : Handle("memory pool") {}
+};
+
 struct Graph : Handle {
     std::vector<Work> nodes;
     Graph() : Handle("graph") {}
@@ -223,9 +227,23 @@ int cuMemAlloc_v2(fi__address *address, size_t size) {
     return allocate_on_device(address, size);
 }
 
-int cuMemAllocAsync(fi__address *address, size_t size, void *stream) {
+int cuMemPoolCreate(void **pool, const fi__CUmemPoolProps *properties) {
     ENTER_CONTEXT();
-    REQUIRE(has_pools() && !is_capturing(stream), NOT_SUPPORTED, "there is no pool");
+    REQUIRE(has_pools(), NOT_SUPPORTED, "the device has no pools");
+    REQUIRE(properties->location == current_device(), INVALID_VALUE, "that is another device");
+    *pool = new Pool;
+    return SUCCESS;
+}
+
+int cuMemPoolDestroy(void *pool) {
+    ENTER_CONTEXT();
+    return destroy<Pool>(pool);
+}
+
+int cuMemAllocFromPoolAsync(fi__address *address, size_t size, void *pool, void *stream) {
+    ENTER_CONTEXT();
+    REQUIRE(get<Pool>(pool).device == current_device(), INVALID_VALUE, "that is another device");
+    REQUIRE(!is_capturing(stream), NOT_SUPPORTED, "allocation in a graph is not emulated");
     return allocate_on_device(address, size);
 }
 
@@ -266,11 +284,14 @@ int cuMemFreeHost(void *memory) {
 int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, fi__address address) {
     ENTER_CONTEXT();
     enum { UNKNOWN, HOST, DEVICE };
-    REQUIRE(count == 1 && *attributes == FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, INVALID_VALUE,
-            "the attribute is not emulated");
-    *static_cast<unsigned *>(*answers) = is_device_memory(pointer(address), 1) ? DEVICE
-                                         : is_pinned(pointer(address))         ? HOST
-                                                                               : UNKNOWN;
+    const char *memory = pointer(address);
+    const std::map<int, int> known = {
+        {FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, is_device_memory(memory, 1) ? DEVICE
+                                               : is_pinned(memory)         ? HOST
+                                                                           : UNKNOWN},
+        {FI__CU_POINTER_ATTRIBUTE_IS_MANAGED, 0},
+        {FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, device_of(memory)}};
+    for (unsigned i = 0; i < count; i++) *static_cast<int *>(answers[i]) = known.at(attributes[i]);
     return SUCCESS;
 }
 

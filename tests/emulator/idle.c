@@ -27,6 +27,7 @@ GIVE(cuDriverGetVersion, int, 13000)
 GIVE(cuDeviceGetCount, int, 1)
 GIVE(cuDevicePrimaryCtxRetain, void *, &handle)
 GIVE(cuCtxPopCurrent_v2, void *, &handle)
+GIVE(cuMemPoolCreate, void *, &handle)
 GIVE(cuStreamCreate, void *, &handle)
 GIVE(cuGraphInstantiateWithFlags, void *, &handle)
 GIVE(cuModuleLoadData, void *, &handle)
@@ -48,7 +49,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 
 #define FIRST_DEVICE_ADDRESS (1ull << 56)
 
-int cuMemAllocAsync(fi__address *address, size_t size) {
+int cuMemAllocFromPoolAsync(fi__address *address, size_t size) {
     static fi__address next = FIRST_DEVICE_ADDRESS;
     *address = __atomic_fetch_add(&next, (size / 256 + 1) * 256, __ATOMIC_RELAXED);
     return 0;

@@ -47,7 +47,7 @@ static void fill(fi_tensor *input, size_t count, uint64_t *random) {
 static fi_tensor made_up_input(const fi_model *model, int index, int64_t varying_size,
                                uint64_t *random) {
     const fi_tensor_info *info = fi_input_info(model, index);
-    fi_tensor input = {info->type, 0, {0}, NULL, FI_MEMORY_HOST, 0};
+    fi_tensor input = {info->type, 0, {0}, NULL, FI_MEMORY_HOST, 0, NULL};
     input.rank = fi_saved_shape(model, index, input.shape);
     if (input.rank < 0) {
         input.rank = info->rank < 0 ? (int)draw(random, 5) : info->rank;

@@ -19,8 +19,10 @@ static const char *compute_gate(const fi_custom_call *call) {
 }
 
 /* The first and the second half of the elements, as vectors. */
-static const char *shape_halves(const fi_custom_call *call) {
-    CHECK(call->input_count == 2 && call->inputs[1].type == FI_NO_TYPE && !call->inputs->data);
+static const char *shape_halves(fi_custom_call *call) {
+    CHECK(call->input_count == 3 && call->inputs[1].type == FI_NO_TYPE && !call->inputs->data);
+    CHECK(*(const int64_t *)call->inputs[2].data == 2);
+    call->workspace_bytes = fi_tensor_bytes(call->inputs);
     CHECK(strcmp(attribute(call, "mode")->string, "even") == 0);
     if (call->inputs->shape[0] == 13) return "13 rows are unlucky";
     for (int i = 0; i < 2; i++) {
@@ -30,17 +32,18 @@ static const char *shape_halves(const fi_custom_call *call) {
     return NULL;
 }
 
+static void copy(const fi_custom_call *call, void *to, const void *from, size_t bytes) {
+    if (call->inputs->memory == FI_MEMORY_HOST) memcpy(to, from, bytes);
+    else CUDA(cuMemcpyDtoDAsync_v2((uintptr_t)to, (uintptr_t)from, bytes, call->stream));
+}
+
 static const char *copy_halves(const fi_custom_call *call) {
     size_t bytes = fi_tensor_bytes(call->outputs);
     if (call->inputs->shape[0] == 14) return "14 rows are no better";
     ++*(int *)call->user;
-    for (size_t i = 0; i < 2; i++) {
-        const char *from = (const char *)call->inputs->data + i * bytes;
-        if (call->inputs->memory == FI_MEMORY_HOST) memcpy(call->outputs[i].data, from, bytes);
-        else
-            CUDA(cuMemcpyDtoDAsync_v2(address_of(&call->outputs[i]), (uintptr_t)from, bytes,
-                                      call->stream));
-    }
+    copy(call, call->workspace, call->inputs->data, 2 * bytes);
+    for (size_t i = 0; i < 2; i++)
+        copy(call, call->outputs[i].data, (char *)call->workspace + i * bytes, bytes);
     return NULL;
 }
 

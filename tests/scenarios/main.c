@@ -31,8 +31,8 @@ fi_context *create(fi_model *owner, void *callers_stream) {
 }
 
 fi_tensor *fill(pair *p, size s, unsigned seed) {
-    fi_tensor image = {FI_F32, 4, {s.n, 4, s.h, s.w}, p->floats[0], FI_MEMORY_HOST, 0};
-    fi_tensor rows = {FI_F32, 2, {s.m, 8}, p->floats[1], FI_MEMORY_HOST, 0};
+    fi_tensor image = {FI_F32, 4, {s.n, 4, s.h, s.w}, p->floats[0], FI_MEMORY_HOST, 0, NULL};
+    fi_tensor rows = {FI_F32, 2, {s.m, 8}, p->floats[1], FI_MEMORY_HOST, 0, NULL};
     p->tensors[0] = image;
     p->tensors[1] = rows;
     for (int i = 0; i < 2 * MOST_FLOATS; i++) {

@@ -52,6 +52,43 @@ static void prepared_range(fi_context *context) {
     run_and_check(context, SIZES[3], 0);
 }
 
+/* A tall picture and a wide one have no large square between them. */
+static void preparing_disturbs_nothing(fi_context *unused) {
+    (void)unused;
+    const size tall = {1, 256, 2, 3}, wide = {1, 2, 256, 3};
+    pair inputs;
+    void *graph;
+    fi_tensor lent[2] = {{0}};
+    lent[1].memory = FI_MEMORY_DEVICE;
+    fi_context *context = create(model, stream);
+    SUCCEEDS(fi_run(context, fill(&inputs, SIZES[2], 0), 2, lent, 2, &error));
+    prepare(context, tall);
+    fi_footprint before = fi_memory_held(model);
+    prepare(context, wide);
+    CHECK(fi_memory_held(model).pinned_bytes == before.pinned_bytes);
+
+    CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    SUCCEEDS(fi_enqueue(context, fill(&inputs, wide, 0), 2, lent, 2, &error));
+    CUDA(cuStreamEndCapture(stream, &graph));
+    CUDA(cuGraphDestroy(graph));
+    SUCCEEDS(fi_run(context, inputs.tensors, 2, lent, 2, &error));
+    check_outputs(inputs.tensors, lent);
+    fi_context_free(context);
+}
+
+static void random_numbers_around_a_preparation(fi_context *context) {
+    fi_context *on_cpu = create(reference, NULL);
+    for (int turn = 0; turn < 3; turn++) {
+        pair inputs;
+        fi_tensor drawn[2] = {{0}}, expected[2] = {{0}};
+        prepare(context, SIZES[turn / 2]);
+        SUCCEEDS(fi_run(context, fill(&inputs, SIZES[0], 0), 2, drawn, 2, &error));
+        SUCCEEDS(fi_run(on_cpu, inputs.tensors, 2, expected, 2, &error));
+        CHECK(!memcmp(drawn->data, expected->data, fi_tensor_bytes(expected)));
+    }
+    fi_context_free(on_cpu);
+}
+
 static void count_tuned(void *count, const char *line) {
     *(int *)count += strncmp(line, "tuned", strlen("tuned")) == 0;
 }
@@ -85,7 +122,12 @@ static void who_tunes(fi_context *unused) {
 }
 
 const scenario SHAPE_SCENARIOS[] = {
-    SCENARIO(changing_shapes), SCENARIO(more_shapes_than_plans),
-    SCENARIO(creeping_sizes),  SCENARIO(prepared_range),
-    SCENARIO(who_tunes),       {NULL, NULL},
+    SCENARIO(changing_shapes),
+    SCENARIO(more_shapes_than_plans),
+    SCENARIO(creeping_sizes),
+    SCENARIO(prepared_range),
+    SCENARIO(preparing_disturbs_nothing),
+    SCENARIO(random_numbers_around_a_preparation),
+    SCENARIO(who_tunes),
+    {NULL, NULL},
 };

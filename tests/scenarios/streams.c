@@ -209,6 +209,13 @@ static void second_device(fi_context *context) {
     fi_model *other_model = load(exact_options(1));
     fi_context *other = create(other_model, NULL);
     for (int turn = 0; turn < 8; turn++) run_and_check(turn % 2 ? context : other, SIZES[0], turn);
+    pair inputs;
+    fi_error error;
+    fi_tensor outputs[2] = {{0}};
+    device_pair elsewhere = allocate_like(fill(&inputs, SIZES[0], 0), 0);
+    CHECK(fi_run(other, elsewhere.tensors, 2, outputs, 2, &error) == FI_ERROR_INPUT);
+    CHECK(strstr(error.message, "on another GPU"));
+    check_guards_and_free(&elsewhere);
     fi_context_free(other);
     fi_model_free(other_model);
 }

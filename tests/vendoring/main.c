@@ -13,7 +13,7 @@ int main(int argc, char **argv) {
     options.device = strcmp(argv[2], "cpu") == 0 ? FI_DEVICE_CPU : 0;
     options.precision = FI_PRECISION_EXACT;
     options.no_tuning = true;
-    fi_tensor in = {FI_F32, 4, {1, 3, 96, 96}, image, FI_MEMORY_HOST, 0};
+    fi_tensor in = {FI_F32, 4, {1, 3, 96, 96}, image, FI_MEMORY_HOST, 0, NULL};
     static fi_tensor out;
 
     fi_error error;
