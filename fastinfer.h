@@ -19376,6 +19376,7 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
         fi__home copy =
             fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
         if (is_repeated) copy.strides[0] = 0;
+        matrix->home = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
         views = NULL;
     }
