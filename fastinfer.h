@@ -966,6 +966,9 @@ FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
 typedef FI__ARRAY(char) fi__text;
 
 FI__LIB void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t size);
+/* These two are for planning's inner loops, where printf is too slow. */
+FI__LIB void fi__append_string(fi__job *job, fi__text *text, const char *string);
+FI__LIB void fi__append_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer);
 FI__LIB FI__PRINTF(3) void fi__append(fi__job *job, fi__text *text, const char *format, ...);
 FI__LIB FI__PRINTF(2) const char *fi__format(fi__job *job, const char *format, ...);
 FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string);
@@ -1854,6 +1857,19 @@ static char *fi__extend(fi__job *job, fi__text *text, size_t size) {
 
 void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t size) {
     memcpy(fi__extend(job, text, size), bytes, size);
+}
+
+void fi__append_string(fi__job *job, fi__text *text, const char *string) {
+    fi__append_bytes(job, text, string, strlen(string));
+}
+
+void fi__append_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer) {
+    char digits[24], *end = digits + sizeof digits, *first = end;
+    uint64_t rest = integer < 0 ? 0 - (uint64_t)integer : (uint64_t)integer;
+    for (; rest || first == end; rest /= 10) *--first = (char)('0' + rest % 10);
+    if (integer < 0) *--first = '-';
+    fi__append_string(job, text, prefix);
+    fi__append_bytes(job, text, first, (size_t)(end - first));
 }
 
 /* Most text is short, and is then formatted only once. */
@@ -3076,23 +3092,10 @@ bool fi__is_filled_with(fi__value x, double value) {
 
 
 
-static void fi__print_string(fi__job *job, fi__text *text, const char *string) {
-    fi__append_bytes(job, text, string, strlen(string));
-}
-
-static void fi__print_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer) {
-    char digits[24], *end = digits + sizeof digits, *first = end;
-    uint64_t rest = integer < 0 ? 0 - (uint64_t)integer : (uint64_t)integer;
-    for (; rest || first == end; rest /= 10) *--first = (char)('0' + rest % 10);
-    if (integer < 0) *--first = '-';
-    fi__print_string(job, text, prefix);
-    fi__append_bytes(job, text, first, (size_t)(end - first));
-}
-
 static void fi__print_shape(fi__job *job, fi__text *text, const fi__shape *shape) {
-    if (!shape->rank) fi__print_string(job, text, "scalar");
+    if (!shape->rank) fi__append_string(job, text, "scalar");
     for (int axis = 0; axis < shape->rank; axis++)
-        fi__print_integer(job, text, axis ? "x" : "", shape->dims[axis]);
+        fi__append_integer(job, text, axis ? "x" : "", shape->dims[axis]);
 }
 
 const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
@@ -3108,17 +3111,17 @@ const char *fi__node_text(fi__job *job, fi__value node) {
         "SCAN",   "SCATTER",  "ORDER",  "SUPPRESS", "REGIONS", "CALL",      "FENCE"};
     const int usual_length = 64;
     fi__text text = {FI__NEW(job, char, usual_length), 0, usual_length};
-    fi__print_integer(job, &text, "%", node->id);
-    fi__print_string(job, &text, " = ");
-    fi__print_string(job, &text, fi_type_name(node->type));
-    fi__print_string(job, &text, "[");
+    fi__append_integer(job, &text, "%", node->id);
+    fi__append_string(job, &text, " = ");
+    fi__append_string(job, &text, fi_type_name(node->type));
+    fi__append_string(job, &text, "[");
     fi__print_shape(job, &text, &node->shape);
-    fi__print_string(job, &text, "] ");
-    fi__print_string(job, &text,
-                     node->primitive == FI__MAP ? fi__describe_op(node->as.op)->name
-                                                : names[node->primitive]);
+    fi__append_string(job, &text, "] ");
+    fi__append_string(job, &text,
+                      node->primitive == FI__MAP ? fi__describe_op(node->as.op)->name
+                                                 : names[node->primitive]);
     for (int i = 0; i < node->input_count; i++)
-        fi__print_integer(job, &text, " %", node->inputs[i]->id);
+        fi__append_integer(job, &text, " %", node->inputs[i]->id);
     return text.items;
 }
 #line 1 "src/graph/types.c"
@@ -16346,7 +16349,7 @@ static void fi__put_character(fi__writer *w, char c) {
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    if (!w->is_digest) fi__append_bytes(w->d->program->job, &w->text, string, strlen(string));
+    if (!w->is_digest) fi__append_string(w->d->program->job, &w->text, string);
     else do
             fi__digest(w, (unsigned char)*string);
         while (*string++);
@@ -20549,8 +20552,12 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
-        const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
-        fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
+        /* An offset saves registers, but at some lengths it would cancel another. */
+        const char *name =
+            is_fixed ? "team.member" : fi__format(p->job, "(team.member + %d * team.size)", step);
+        int64_t start = (int64_t)step * team, offset = is_fixed ? start : 0;
+        fi__index at = fi__offset_by(
+            fi__counter(p, name, start + team - offset, FI__BEFORE_ANCHOR, false), offset);
         places[step] = fi__element_at(rows, at);
         is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
                                                       : fi__test_inside(p, at, d->steps);
@@ -21427,6 +21434,19 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
 }
 
+/* Such as "wgmma.halo.128x64x128.g2.o1". */
+static const char *fi__wgmma_name(fi__job *job, const fi__wgmma_variant *v) {
+    const int usual_length = 40;
+    fi__text name = {FI__NEW(job, char, usual_length), 0, usual_length};
+    fi__append_integer(job, &name, v->has_halo ? "wgmma.halo." : "wgmma.im2col.",
+                       fi__wgmma_rows(v));
+    fi__append_integer(job, &name, "x", v->columns);
+    fi__append_integer(job, &name, "x", v->row_bytes);
+    fi__append_integer(job, &name, ".g", v->groups);
+    fi__append_integer(job, &name, ".o", v->occupancy);
+    return name.items;
+}
+
 static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
@@ -21434,10 +21454,7 @@ static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *co
     if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
         !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
         return;
-    const char *name =
-        fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
-                   tile.columns, v.row_bytes, v.groups, v.occupancy);
-    fi__propose(l, choices, name,
+    fi__propose(l, choices, fi__wgmma_name(l->job, &v),
                 fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
                 fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
 }

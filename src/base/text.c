@@ -15,6 +15,19 @@ void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t si
     memcpy(fi__extend(job, text, size), bytes, size);
 }
 
+void fi__append_string(fi__job *job, fi__text *text, const char *string) {
+    fi__append_bytes(job, text, string, strlen(string));
+}
+
+void fi__append_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer) {
+    char digits[24], *end = digits + sizeof digits, *first = end;
+    uint64_t rest = integer < 0 ? 0 - (uint64_t)integer : (uint64_t)integer;
+    for (; rest || first == end; rest /= 10) *--first = (char)('0' + rest % 10);
+    if (integer < 0) *--first = '-';
+    fi__append_string(job, text, prefix);
+    fi__append_bytes(job, text, first, (size_t)(end - first));
+}
+
 /* Most text is short, and is then formatted only once. */
 static void fi__append_list(fi__job *job, fi__text *text, const char *format, va_list arguments) {
     char brief[256];

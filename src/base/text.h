@@ -7,6 +7,9 @@
 typedef FI__ARRAY(char) fi__text;
 
 FI__LIB void fi__append_bytes(fi__job *job, fi__text *text, const char *bytes, size_t size);
+/* These two are for planning's inner loops, where printf is too slow. */
+FI__LIB void fi__append_string(fi__job *job, fi__text *text, const char *string);
+FI__LIB void fi__append_integer(fi__job *job, fi__text *text, const char *prefix, int64_t integer);
 FI__LIB FI__PRINTF(3) void fi__append(fi__job *job, fi__text *text, const char *format, ...);
 FI__LIB FI__PRINTF(2) const char *fi__format(fi__job *job, const char *format, ...);
 FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *string);

@@ -121,7 +121,7 @@ static void fi__put_character(fi__writer *w, char c) {
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    if (!w->is_digest) fi__append_bytes(w->d->program->job, &w->text, string, strlen(string));
+    if (!w->is_digest) fi__append_string(w->d->program->job, &w->text, string);
     else do
             fi__digest(w, (unsigned char)*string);
         while (*string++);

@@ -160,8 +160,12 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
-        const char *name = fi__format(p->job, "(team.member + %d * team.size)", step);
-        fi__index at = fi__counter(p, name, (int64_t)(step + 1) * team, FI__BEFORE_ANCHOR, false);
+        /* An offset saves registers, but at some lengths it would cancel another. */
+        const char *name =
+            is_fixed ? "team.member" : fi__format(p->job, "(team.member + %d * team.size)", step);
+        int64_t start = (int64_t)step * team, offset = is_fixed ? start : 0;
+        fi__index at = fi__offset_by(
+            fi__counter(p, name, start + team - offset, FI__BEFORE_ANCHOR, false), offset);
         places[step] = fi__element_at(rows, at);
         is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
                                                       : fi__test_inside(p, at, d->steps);

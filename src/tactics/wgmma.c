@@ -221,6 +221,19 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
 }
 
+/* Such as "wgmma.halo.128x64x128.g2.o1". */
+static const char *fi__wgmma_name(fi__job *job, const fi__wgmma_variant *v) {
+    const int usual_length = 40;
+    fi__text name = {FI__NEW(job, char, usual_length), 0, usual_length};
+    fi__append_integer(job, &name, v->has_halo ? "wgmma.halo." : "wgmma.im2col.",
+                       fi__wgmma_rows(v));
+    fi__append_integer(job, &name, "x", v->columns);
+    fi__append_integer(job, &name, "x", v->row_bytes);
+    fi__append_integer(job, &name, ".g", v->groups);
+    fi__append_integer(job, &name, ".o", v->occupancy);
+    return name.items;
+}
+
 static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
                                       fi__wgmma_variant v, fi__choices *choices) {
     fi__tile tile = fi__wgmma_tile(&v);
@@ -228,10 +241,7 @@ static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *co
     if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
         !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
         return;
-    const char *name =
-        fi__format(l->job, "wgmma.%s.%dx%dx%d.g%d.o%d", v.has_halo ? "halo" : "im2col", tile.rows,
-                   tile.columns, v.row_bytes, v.groups, v.occupancy);
-    fi__propose(l, choices, name,
+    fi__propose(l, choices, fi__wgmma_name(l->job, &v),
                 fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
                 fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
 }
