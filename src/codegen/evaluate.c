@@ -48,7 +48,7 @@ fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__p
 }
 
 void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result) {
-    fi__table_put(p->job, &p->job->scratch, &p->anchors, anchor->key, result);
+    fi__table_put(p->job, p->memory, &p->anchors, anchor->key, result);
 }
 
 static fi__index fi__address_in(fi__program *p, const fi__home *home,
@@ -65,7 +65,7 @@ static fi__expr fi__access(fi__program *p, const fi__home *home, const fi__coord
     fi__expression draft = FI__ZERO;
     draft.form = stored ? FI__STORE : FI__LOAD;
     draft.type = home->type;
-    draft.home = FI__COPY(p->job, &p->job->scratch, fi__home, home, 1);
+    draft.home = FI__COPY(p->job, p->memory, fi__home, home, 1);
     draft.is_vector = p->lanes > 1 && p->lanes * fi_type_size(home->type) >= sizeof(uint32_t) &&
                       !(condition && condition->varies) && fi__is_aligned_run(p, address, &first);
     if (draft.is_vector) address = first;
@@ -207,7 +207,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
-    FI__PUSH(p->job, p->computed, value);
+    FI__PUSH_IN(p->job, p->memory, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
     fi__coordinates source = FI__ZERO;
@@ -241,7 +241,7 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
     fi__expr result = (fi__expr)fi__table_get(&p->by_place, key);
     if (!result) {
         result = fi__evaluate_anew(p, value, place, condition);
-        fi__table_put(p->job, &p->job->scratch, &p->by_place, key, result);
+        fi__table_put(p->job, p->memory, &p->by_place, key, result);
     }
     return result;
 }

@@ -47,6 +47,7 @@ typedef struct fi__homes {
     fi__job *job;
     fi__table by_value;
     fi__home fault;
+    fi__arena *programs; /* and their designs, which last only until their group is lowered */
 } fi__homes;
 
 /* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */

@@ -44,7 +44,7 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
     fi__key key = fi__expression_key(draft);
     fi__expr e = (fi__expr)fi__table_get(&p->by_key, key);
     if (e) return e;
-    e = FI__COPY(p->job, &p->job->scratch, fi__expression, draft, 1);
+    e = FI__COPY(p->job, p->memory, fi__expression, draft, 1);
     e->id = p->expressions.count;
     if (e->form != FI__NAMED) {
         e->varies = e->is_vector;
@@ -57,8 +57,8 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
     if (e->form == FI__REMAINDER || e->form == FI__POSITION) e->high = e->number - 1;
     /* The margin lets a loop counter or a thread number pass the end. */
     p->is_wide |= FI__MAX(e->high, -e->low) > INT32_MAX - (1 << 20);
-    FI__PUSH(p->job, p->expressions, e);
-    fi__table_put(p->job, &p->job->scratch, &p->by_key, key, e);
+    FI__PUSH_IN(p->job, p->memory, p->expressions, e);
+    fi__table_put(p->job, p->memory, &p->by_key, key, e);
     return e;
 }
 
@@ -92,8 +92,9 @@ fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape) {
 }
 
 fi__program *fi__program_create(fi__homes *homes, int lanes) {
-    fi__program *p = FI__NEW(homes->job, fi__program, 1);
+    fi__program *p = FI__KEEP(homes->job, homes->programs, fi__program, 1);
     p->job = homes->job;
+    p->memory = homes->programs;
     p->homes = homes;
     p->lanes = lanes;
     p->lane = fi__counter(p, "l", lanes, FI__BEFORE_ANCHOR, true).terms[0].atom;
@@ -104,14 +105,14 @@ fi__program *fi__program_create(fi__homes *homes, int lanes) {
 fi__index fi__index_of(fi__program *p, fi__expr atom) {
     if (atom->form == FI__SUM) return atom->index;
     fi__term term = {atom, 1};
-    fi__index index = {0, 1, FI__COPY(p->job, &p->job->scratch, fi__term, &term, 1)};
+    fi__index index = {0, 1, FI__COPY(p->job, p->memory, fi__term, &term, 1)};
     return index;
 }
 
 fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor) {
     a.offset += fi__index_product(p, factor, b.offset);
     if (!b.count || !factor) return a;
-    fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
+    fi__term *terms = FI__KEEP(p->job, p->memory, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
     int i = 0;
     for (int j = 0; j < b.count; j++) {
@@ -161,7 +162,7 @@ static int64_t fi__floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0);
    value is in [0, divisor). */
 static fi__index fi__split_multiples(fi__program *p, fi__index index, int64_t divisor,
                                      fi__index *rest) {
-    fi__term *terms = FI__NEW(p->job, fi__term, index.count);
+    fi__term *terms = FI__KEEP(p->job, p->memory, fi__term, index.count);
     fi__index whole = {0, 0, terms};
     for (int i = 0; i < index.count; i++) {
         if (index.terms[i].factor % divisor) continue;

@@ -66,6 +66,7 @@ typedef struct fi__expression {
 
 typedef struct fi__program {
     fi__job *job;
+    fi__arena *memory;
     fi__homes *homes;
     int lanes;
     fi__expr lane;

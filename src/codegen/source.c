@@ -45,7 +45,7 @@ static fi__field *fi__add_field(fi__design *d, const char *type, const char *nam
     fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
                        bits, NULL, false, NULL};
     d->argument_bytes = field.at + size;
-    FI__PUSH(d->program->job, d->fields, field);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
     return &d->fields.items[d->fields.count - 1];
 }
 
@@ -62,12 +62,12 @@ static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
 
 void fi__set(fi__design *d, const char *name, int64_t value) {
     fi__setting setting = {name, (int)value, FI_NO_TYPE};
-    FI__PUSH(d->program->job, d->settings, setting);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
 void fi__set_type(fi__design *d, const char *name, fi_type type) {
     fi__setting setting = {name, 0, type};
-    FI__PUSH(d->program->job, d->settings, setting);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
 void fi__pass_float(fi__design *d, const char *name, float value) {
@@ -397,7 +397,7 @@ static void fi__label_live(fi__design *d) {
 
 /* Weights that wait in registers while a team adds up its row would crowd out other teams. */
 static void fi__put_off_weights(const fi__program *p) {
-    fi__phase *first_use = FI__NEW(p->job, fi__phase, p->expressions.count);
+    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
     for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];

@@ -16,6 +16,8 @@ static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedul
 /* `s` is NULL unless the graph is its own. */
 static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__script *script,
                                     const fi__stage *stage, const fi__schedule *s) {
+    fi__interlude printing;
+    fi__begin_interlude(job, &printing);
     const int *uses = fi__count_uses(stage->graph);
     fi__text text = FI__ZERO;
     FI__EACH (fi__value, node, stage->graph->nodes) {
@@ -31,6 +33,7 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
         fi__append(job, &text, " %%%d", output->value->id);
     fi__append(job, &text, "\n");
     fi_stage_info info = {stage->pass, fi__keep_string(job, arena, text.items)};
+    fi__undo(job);
     return info;
 }
 

@@ -77,6 +77,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
     const fi__origin *views;
     fi__matrix *result = &product->matrices[FI__GEMM_RESULT];
     only.job = l->job;
+    only.programs = l->homes.programs;
     fi__settle(&only, value, home);
     product->gemm.result_type = home->type;
     bool is_found =

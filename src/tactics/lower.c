@@ -241,11 +241,20 @@ static void fi__describe_launches(fi__lowering *l, const fi__group *group, int f
     }
 }
 
+static void fi__free_programs(void *data) {
+    fi__homes *homes = (fi__homes *)data;
+    fi__arena_free(homes->job->options, homes->programs);
+}
+
 void fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->homes.job = l->job;
+    l->homes.programs = FI__NEW(l->job, fi__arena, 1);
+    fi__cleanup lowered;
+    fi__defer(l->job, &lowered, fi__free_programs, &l->homes);
     FI__EACH (fi__group, group, s->groups) {
+        fi__free_programs(&l->homes);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
             fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
@@ -281,4 +290,5 @@ void fi__lower(fi__lowering *l) {
         fi__copy_into(l, output->value, &home);
         l->launches.items[l->launches.count - 1].boundary = FI__RESULT_BOUNDARY;
     }
+    fi__undo(l->job);
 }
