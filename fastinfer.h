@@ -4020,10 +4020,11 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
 
 #include <math.h>
 
-/* A pixel along one axis, and its weight in a sample. */
+/* A pixel along one axis, and its weights in the samples of a bin. Gathering them keeps a bin's
+   cost to its area, however many samples it has. */
 typedef struct fi__tap {
     int64_t pixel;
-    double weight;
+    double total, least, most;
 } fi__tap;
 
 typedef struct fi__bin_axis {
@@ -4033,6 +4034,20 @@ typedef struct fi__bin_axis {
 
 /* Positions are rounded as the GPU's are, since a sample at the edge either counts or does not. */
 static double fi__rounded_as(fi_type type, double x) { return type == FI_F32 ? (float)x : x; }
+
+/* Samples come in order, so a pixel that recurs is among the last two. */
+static void fi__add_tap(fi__job *job, fi__bin_axis *axis, double pixel, double weight) {
+    for (int at = FI__MAX(axis->taps.count - 2, 0); at < axis->taps.count; at++) {
+        fi__tap *tap = &axis->taps.items[at];
+        if (tap->pixel != (int64_t)pixel) continue;
+        fi__tap joined = {tap->pixel, tap->total + weight, fmin(tap->least, weight),
+                          fmax(tap->most, weight)};
+        *tap = joined;
+        return;
+    }
+    fi__tap first = {(int64_t)pixel, weight, weight, weight};
+    FI__PUSH(job, axis->taps, first);
+}
 
 static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, int input,
                           int64_t bin, fi__bin_axis *axis) {
@@ -4054,10 +4069,9 @@ static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, i
             fi__rounded_as(type, fi__rounded_as(type, (first + i + 0.5) * length) / samples);
         double at = fi__rounded_as(type, start + offset), counts = at >= -1 && at <= size;
         at = fmin(fmax(is_nearest ? floor(at + 0.5) : at, 0), size - 1);
-        fi__tap low = {(int64_t)at, counts * (1 - (at - floor(at)))};
-        fi__tap high = {(int64_t)ceil(at), counts - low.weight};
-        FI__PUSH(job, axis->taps, low);
-        if (!is_nearest) FI__PUSH(job, axis->taps, high);
+        double low_weight = counts * (1 - (at - floor(at)));
+        fi__add_tap(job, axis, floor(at), low_weight);
+        if (!is_nearest) fi__add_tap(job, axis, ceil(at), counts - low_weight);
     }
 }
 
@@ -4070,9 +4084,11 @@ static double fi__pool_bin(fi__value node, const void *pixels, int64_t corner,
     FI__EACH (fi__tap, row, down->taps) {
         FI__EACH (fi__tap, column, across->taps) {
             int64_t at = corner + (row->pixel * fi__dim(x, 2) + column->pixel) * fi__dim(x, 3);
-            double weight = row->weight * column->weight;
-            double term = weight != 0 ? weight * fi__read_number(x->type, pixels, at).real : 0;
-            sum += term;
+            double pixel = fi__read_number(x->type, pixels, at).real;
+            double total = row->total * column->total;
+            double weight = pixel < 0 ? row->least * column->least : row->most * column->most;
+            double term = weight != 0 ? weight * pixel : 0;
+            if (total != 0) sum += total * pixel;
             if (term > largest || isnan(term)) largest = term;
         }
     }
@@ -15348,6 +15364,7 @@ typedef struct fi__homes {
     fi__job *job;
     fi__table by_value;
     fi__home fault;
+    fi__arena *programs; /* and their designs, which last only until their group is lowered */
 } fi__homes;
 
 /* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
@@ -15425,6 +15442,7 @@ typedef struct fi__expression {
 
 typedef struct fi__program {
     fi__job *job;
+    fi__arena *memory;
     fi__homes *homes;
     int lanes;
     fi__expr lane;
@@ -15564,7 +15582,7 @@ fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__p
 }
 
 void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result) {
-    fi__table_put(p->job, &p->job->scratch, &p->anchors, anchor->key, result);
+    fi__table_put(p->job, p->memory, &p->anchors, anchor->key, result);
 }
 
 static fi__index fi__address_in(fi__program *p, const fi__home *home,
@@ -15581,7 +15599,7 @@ static fi__expr fi__access(fi__program *p, const fi__home *home, const fi__coord
     fi__expression draft = FI__ZERO;
     draft.form = stored ? FI__STORE : FI__LOAD;
     draft.type = home->type;
-    draft.home = FI__COPY(p->job, &p->job->scratch, fi__home, home, 1);
+    draft.home = FI__COPY(p->job, p->memory, fi__home, home, 1);
     draft.is_vector = p->lanes > 1 && p->lanes * fi_type_size(home->type) >= sizeof(uint32_t) &&
                       !(condition && condition->varies) && fi__is_aligned_run(p, address, &first);
     if (draft.is_vector) address = first;
@@ -15723,7 +15741,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     const fi__home *home = fi__home_of(p->homes, value);
     if (home) return fi__load(p, home, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
-    FI__PUSH(p->job, p->computed, value);
+    FI__PUSH_IN(p->job, p->memory, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
     fi__coordinates source = FI__ZERO;
@@ -15757,7 +15775,7 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
     fi__expr result = (fi__expr)fi__table_get(&p->by_place, key);
     if (!result) {
         result = fi__evaluate_anew(p, value, place, condition);
-        fi__table_put(p->job, &p->job->scratch, &p->by_place, key, result);
+        fi__table_put(p->job, p->memory, &p->by_place, key, result);
     }
     return result;
 }
@@ -15902,7 +15920,7 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
     fi__key key = fi__expression_key(draft);
     fi__expr e = (fi__expr)fi__table_get(&p->by_key, key);
     if (e) return e;
-    e = FI__COPY(p->job, &p->job->scratch, fi__expression, draft, 1);
+    e = FI__COPY(p->job, p->memory, fi__expression, draft, 1);
     e->id = p->expressions.count;
     if (e->form != FI__NAMED) {
         e->varies = e->is_vector;
@@ -15915,8 +15933,8 @@ fi__expr fi__express(fi__program *p, const fi__expression *draft) {
     if (e->form == FI__REMAINDER || e->form == FI__POSITION) e->high = e->number - 1;
     /* The margin lets a loop counter or a thread number pass the end. */
     p->is_wide |= FI__MAX(e->high, -e->low) > INT32_MAX - (1 << 20);
-    FI__PUSH(p->job, p->expressions, e);
-    fi__table_put(p->job, &p->job->scratch, &p->by_key, key, e);
+    FI__PUSH_IN(p->job, p->memory, p->expressions, e);
+    fi__table_put(p->job, p->memory, &p->by_key, key, e);
     return e;
 }
 
@@ -15950,8 +15968,9 @@ fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape) {
 }
 
 fi__program *fi__program_create(fi__homes *homes, int lanes) {
-    fi__program *p = FI__NEW(homes->job, fi__program, 1);
+    fi__program *p = FI__KEEP(homes->job, homes->programs, fi__program, 1);
     p->job = homes->job;
+    p->memory = homes->programs;
     p->homes = homes;
     p->lanes = lanes;
     p->lane = fi__counter(p, "l", lanes, FI__BEFORE_ANCHOR, true).terms[0].atom;
@@ -15962,14 +15981,14 @@ fi__program *fi__program_create(fi__homes *homes, int lanes) {
 fi__index fi__index_of(fi__program *p, fi__expr atom) {
     if (atom->form == FI__SUM) return atom->index;
     fi__term term = {atom, 1};
-    fi__index index = {0, 1, FI__COPY(p->job, &p->job->scratch, fi__term, &term, 1)};
+    fi__index index = {0, 1, FI__COPY(p->job, p->memory, fi__term, &term, 1)};
     return index;
 }
 
 fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor) {
     a.offset += fi__index_product(p, factor, b.offset);
     if (!b.count || !factor) return a;
-    fi__term *terms = FI__NEW(p->job, fi__term, a.count + b.count);
+    fi__term *terms = FI__KEEP(p->job, p->memory, fi__term, a.count + b.count);
     fi__index sum = {a.offset, 0, terms};
     int i = 0;
     for (int j = 0; j < b.count; j++) {
@@ -16019,7 +16038,7 @@ static int64_t fi__floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0);
    value is in [0, divisor). */
 static fi__index fi__split_multiples(fi__program *p, fi__index index, int64_t divisor,
                                      fi__index *rest) {
-    fi__term *terms = FI__NEW(p->job, fi__term, index.count);
+    fi__term *terms = FI__KEEP(p->job, p->memory, fi__term, index.count);
     fi__index whole = {0, 0, terms};
     for (int i = 0; i < index.count; i++) {
         if (index.terms[i].factor % divisor) continue;
@@ -16230,7 +16249,6 @@ FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 
 
 
-#include <ctype.h>
 #include <stdarg.h>
 
 /* The same code runs twice: to digest what it would write and collect the arguments, and, for a
@@ -16273,7 +16291,7 @@ static fi__field *fi__add_field(fi__design *d, const char *type, const char *nam
     fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
                        bits, NULL, false, NULL};
     d->argument_bytes = field.at + size;
-    FI__PUSH(d->program->job, d->fields, field);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
     return &d->fields.items[d->fields.count - 1];
 }
 
@@ -16290,12 +16308,12 @@ static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
 
 void fi__set(fi__design *d, const char *name, int64_t value) {
     fi__setting setting = {name, (int)value, FI_NO_TYPE};
-    FI__PUSH(d->program->job, d->settings, setting);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
 void fi__set_type(fi__design *d, const char *name, fi_type type) {
     fi__setting setting = {name, 0, type};
-    FI__PUSH(d->program->job, d->settings, setting);
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
 void fi__pass_float(fi__design *d, const char *name, float value) {
@@ -16625,7 +16643,7 @@ static void fi__label_live(fi__design *d) {
 
 /* Weights that wait in registers while a team adds up its row would crowd out other teams. */
 static void fi__put_off_weights(const fi__program *p) {
-    fi__phase *first_use = FI__NEW(p->job, fi__phase, p->expressions.count);
+    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
     for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
@@ -16774,7 +16792,8 @@ const char *fi__design_symbol(const fi__design *d) {
         is_named[e->op] = true;
         if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
     }
-    FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
+    FI__EACH (char, c, symbol)
+        if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A'; /* tolower would follow the host's locale */
     return fi__format(job, "%s_%08x", symbol.items,
                       (unsigned)fi__mix_string(0, fi__design_text(d, "")));
 }
@@ -19406,6 +19425,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
     const fi__origin *views;
     fi__matrix *result = &product->matrices[FI__GEMM_RESULT];
     only.job = l->job;
+    only.programs = l->homes.programs;
     fi__settle(&only, value, home);
     product->gemm.result_type = home->type;
     bool is_found =
@@ -19886,11 +19906,20 @@ static void fi__describe_launches(fi__lowering *l, const fi__group *group, int f
     }
 }
 
+static void fi__free_programs(void *data) {
+    fi__homes *homes = (fi__homes *)data;
+    fi__arena_free(homes->job->options, homes->programs);
+}
+
 void fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->homes.job = l->job;
+    l->homes.programs = FI__NEW(l->job, fi__arena, 1);
+    fi__cleanup lowered;
+    fi__defer(l->job, &lowered, fi__free_programs, &l->homes);
     FI__EACH (fi__group, group, s->groups) {
+        fi__free_programs(&l->homes);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
             fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
@@ -19926,6 +19955,7 @@ void fi__lower(fi__lowering *l) {
         fi__copy_into(l, output->value, &home);
         l->launches.items[l->launches.count - 1].boundary = FI__RESULT_BOUNDARY;
     }
+    fi__undo(l->job);
 }
 #line 1 "src/tactics/map.c"
 /* Elementwise kernels. Threads follow the order in which the result lies in memory. */
@@ -22380,6 +22410,8 @@ static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedul
 /* `s` is NULL unless the graph is its own. */
 static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__script *script,
                                     const fi__stage *stage, const fi__schedule *s) {
+    fi__interlude printing;
+    fi__begin_interlude(job, &printing);
     const int *uses = fi__count_uses(stage->graph);
     fi__text text = FI__ZERO;
     FI__EACH (fi__value, node, stage->graph->nodes) {
@@ -22395,6 +22427,7 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
         fi__append(job, &text, " %%%d", output->value->id);
     fi__append(job, &text, "\n");
     fi_stage_info info = {stage->pass, fi__keep_string(job, arena, text.items)};
+    fi__undo(job);
     return info;
 }
 

@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 
-#include <ctype.h>
 #include <stdarg.h>
 
 /* The same code runs twice: to digest what it would write and collect the arguments, and, for a
@@ -546,7 +545,8 @@ const char *fi__design_symbol(const fi__design *d) {
         is_named[e->op] = true;
         if (named++ < MOST_OPS) fi__append(job, &symbol, "_%s", fi__describe_op(e->op)->name);
     }
-    FI__EACH (char, c, symbol) *c = (char)tolower((unsigned char)*c);
+    FI__EACH (char, c, symbol)
+        if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A'; /* tolower would follow the host's locale */
     return fi__format(job, "%s_%08x", symbol.items,
                       (unsigned)fi__mix_string(0, fi__design_text(d, "")));
 }

@@ -2,10 +2,11 @@
 
 #include <math.h>
 
-/* A pixel along one axis, and its weight in a sample. */
+/* A pixel along one axis, and its weights in the samples of a bin. Gathering them keeps a bin's
+   cost to its area, however many samples it has. */
 typedef struct fi__tap {
     int64_t pixel;
-    double weight;
+    double total, least, most;
 } fi__tap;
 
 typedef struct fi__bin_axis {
@@ -15,6 +16,20 @@ typedef struct fi__bin_axis {
 
 /* Positions are rounded as the GPU's are, since a sample at the edge either counts or does not. */
 static double fi__rounded_as(fi_type type, double x) { return type == FI_F32 ? (float)x : x; }
+
+/* Samples come in order, so a pixel that recurs is among the last two. */
+static void fi__add_tap(fi__job *job, fi__bin_axis *axis, double pixel, double weight) {
+    for (int at = FI__MAX(axis->taps.count - 2, 0); at < axis->taps.count; at++) {
+        fi__tap *tap = &axis->taps.items[at];
+        if (tap->pixel != (int64_t)pixel) continue;
+        fi__tap joined = {tap->pixel, tap->total + weight, fmin(tap->least, weight),
+                          fmax(tap->most, weight)};
+        *tap = joined;
+        return;
+    }
+    fi__tap first = {(int64_t)pixel, weight, weight, weight};
+    FI__PUSH(job, axis->taps, first);
+}
 
 static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, int input,
                           int64_t bin, fi__bin_axis *axis) {
@@ -36,10 +51,9 @@ static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, i
             fi__rounded_as(type, fi__rounded_as(type, (first + i + 0.5) * length) / samples);
         double at = fi__rounded_as(type, start + offset), counts = at >= -1 && at <= size;
         at = fmin(fmax(is_nearest ? floor(at + 0.5) : at, 0), size - 1);
-        fi__tap low = {(int64_t)at, counts * (1 - (at - floor(at)))};
-        fi__tap high = {(int64_t)ceil(at), counts - low.weight};
-        FI__PUSH(job, axis->taps, low);
-        if (!is_nearest) FI__PUSH(job, axis->taps, high);
+        double low_weight = counts * (1 - (at - floor(at)));
+        fi__add_tap(job, axis, floor(at), low_weight);
+        if (!is_nearest) fi__add_tap(job, axis, ceil(at), counts - low_weight);
     }
 }
 
@@ -52,9 +66,11 @@ static double fi__pool_bin(fi__value node, const void *pixels, int64_t corner,
     FI__EACH (fi__tap, row, down->taps) {
         FI__EACH (fi__tap, column, across->taps) {
             int64_t at = corner + (row->pixel * fi__dim(x, 2) + column->pixel) * fi__dim(x, 3);
-            double weight = row->weight * column->weight;
-            double term = weight != 0 ? weight * fi__read_number(x->type, pixels, at).real : 0;
-            sum += term;
+            double pixel = fi__read_number(x->type, pixels, at).real;
+            double total = row->total * column->total;
+            double weight = pixel < 0 ? row->least * column->least : row->most * column->most;
+            double term = weight != 0 ? weight * pixel : 0;
+            if (total != 0) sum += total * pixel;
             if (term > largest || isnan(term)) largest = term;
         }
     }
