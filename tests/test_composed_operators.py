@@ -82,6 +82,14 @@ def test_a_box_reads_only_its_own_pixels(device, normal, mode, dtype):
     assert_close(actual, oracle(models[f32])["y"], 2e-3, 1e-5)
 
 
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_many_samples_to_a_pixel(device, normal, mode):
+    model = Model()
+    inputs = map(model.input, [normal(1, 2, 5, 5) - 1, f32([[0, 0, 4, 3], [-3, 1, 2, 7]]), [0, 0]])
+    model.output(model.node("RoiAlign", *inputs, mode=mode, output_width=2, sampling_ratio=24))
+    assert_close(device.run(model), oracle(model))
+
+
 def test_boxes_of_no_finite_size_end(device, normal):
     model = Model()
     boxes = f32([[0, 0, np.inf, 4], [np.nan] * 4, [-1e30, -1e30, 1e30, 1e30]])
