@@ -806,7 +806,8 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
 }
 
 static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
-    if (size && count > SIZE_MAX / 4 / size)
+    bool is_small = (count | size) < 1 << 15; /* and so spared a division */
+    if (!is_small && size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
@@ -3242,10 +3243,11 @@ void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
         fi__fail(job, FI_ERROR_UNSUPPORTED, "a tensor has more than %d axes", FI_MAX_RANK);
     if (size < 0) fi__fail(job, FI_ERROR_MODEL, "a size is negative: %lld", (long long)size);
     /* Empty axes count as 1, so that no partial product of the sizes can overflow. */
-    int64_t room = FI__MAX_ELEMENTS;
-    for (int axis = 0; axis < shape->rank; axis++) room /= FI__MAX(shape->dims[axis], 1);
+    double elements = 1; /* exact up to the limit */
     shape->dims[shape->rank++] = size;
-    if (size > room)
+    for (int axis = 0; axis < shape->rank; axis++)
+        elements *= (double)FI__MAX(shape->dims[axis], 1);
+    if (elements > (double)FI__MAX_ELEMENTS)
         fi__fail(job, FI_ERROR_MODEL, "a tensor of %s is too large", fi__shape_text(job, shape));
 }
 

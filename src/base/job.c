@@ -118,7 +118,8 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
 }
 
 static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
-    if (size && count > SIZE_MAX / 4 / size)
+    bool is_small = (count | size) < 1 << 15; /* and so spared a division */
+    if (!is_small && size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
