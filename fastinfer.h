@@ -16851,7 +16851,6 @@ enum {
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
-    FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
     FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     FI__CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
     FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
@@ -18419,12 +18418,14 @@ void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
-    if (!fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return;
     fi__CUmemPoolProps properties = FI__ZERO;
     properties.allocation_type = FI__CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location_type = FI__CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location = device->handle;
-    FI__CUDA(job, device, cuMemPoolCreate, &pool->handle, &properties);
+    /* Some GPUs have no pools, and a limit on the address space may forbid one. */
+    void *handle = NULL;
+    if (device->cuMemPoolCreate(&handle, &properties)) return;
+    pool->handle = handle;
     FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 

@@ -9,12 +9,14 @@ void fi__open_pool(fi__job *job, fi__memory_pool *pool, const fi__device *device
     pool->device = device;
     pool->limit = job->options->memory_limit ? job->options->memory_limit : SIZE_MAX;
     fi__mutex_init(&pool->lock);
-    if (!fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return;
     fi__CUmemPoolProps properties = FI__ZERO;
     properties.allocation_type = FI__CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location_type = FI__CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location = device->handle;
-    FI__CUDA(job, device, cuMemPoolCreate, &pool->handle, &properties);
+    /* Some GPUs have no pools, and a limit on the address space may forbid one. */
+    void *handle = NULL;
+    if (device->cuMemPoolCreate(&handle, &properties)) return;
+    pool->handle = handle;
     FI__CUDA(job, device, cuStreamCreate, &pool->stream, FI__CU_STREAM_NON_BLOCKING);
 }
 

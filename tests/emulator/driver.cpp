@@ -175,7 +175,6 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
     const std::map<int, int> attributes = {
         {FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, MULTIPROCESSORS},
-        {FI__CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, has_pools()},
         {FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 100'000},
         {FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 200'000},
         {FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 128},
