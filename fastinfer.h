@@ -6904,6 +6904,10 @@ static double fi__integer_range_length(int64_t start, int64_t limit, int64_t del
 }
 
 static int64_t fi__range_length(const fi__onnx_call *call) {
+    for (int i = 1; i < 3; i++)
+        FI__REQUIRE(call, call->in[i]->type == call->in[0]->type,
+                    "operands have different types, %s and %s", fi_type_name(call->in[0]->type),
+                    fi_type_name(call->in[i]->type));
     fi_type type = fi__is_float(call->in[0]->type) ? FI_F64 : FI_I64;
     fi__number start = fi__known_number(call, 0, type), limit = fi__known_number(call, 1, type);
     fi__number delta = fi__known_number(call, 2, type);

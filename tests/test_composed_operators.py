@@ -270,6 +270,7 @@ BAD_NODES = [
     ("GridSample", [IMAGE, (1, 4, 4, 3)], {}, "does not fit input of 1x2x4x4"),
     ("AffineGrid", [(1, 2, 3), [2, 1, 4, 4]], {}, "do not fit a size of 2x1x4x4"),
     ("DeformConv", [IMAGE, (2, 2, 3, 3), (1, 9, 2, 2)], {}, "not float32 of 1x18x2x2"),
+    ("Range", [[2], [9], [0.5]], {}, "different types, int64 and float64"),
     ("RoiAlign", [IMAGE, (1, 5), [0]], {}, "not rows of 4 float32"),
     ("RoiAlign", [IMAGE, (1, 4), [1]], {}, "index 1 is out of range"),
     ("RoiAlign", [IMAGE, (1, 4), [0]], {"sampling_ratio": 2**62}, "too large"),
