@@ -976,6 +976,10 @@ FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *
 /* In `pattern`, `*` stands for any run of characters. */
 FI__LIB bool fi__matches(const char *string, const char *pattern);
 
+/* isalpha would follow the host's locale. */
+static inline bool fi__is_letter(char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+}
 static inline bool fi__equal_strings(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool fi__starts_with(const char *string, const char *prefix) {
     return strncmp(string, prefix, strlen(prefix)) == 0;
@@ -6180,7 +6184,7 @@ static void fi__settle_outputs(const fi__onnx_call *call, fi__custom *custom) {
 /* ---- Expressions ---- */
 
 static bool fi__is_word_character(char c) {
-    return c == '_' || ((unsigned char)c < 128 && isalnum((unsigned char)c));
+    return c == '_' || fi__is_letter(c) || isdigit((unsigned char)c);
 }
 
 /* A name from the model enters the source only as a word that the user's own text has already. */
@@ -10737,9 +10741,6 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     job->subject = NULL;
     return info;
 }
-
-/* isalpha would follow the host's locale. */
-static bool fi__is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
 
 static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
                              const fi_tensor_info *inputs, int count) {
@@ -18391,9 +18392,9 @@ FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t 
 FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
 /* Waits for the stream first. */
 FI__LIB void fi__free_device(void *allocation);
-/* It then outlives its stream, and is freed by fi__free_weights. */
+/* It then outlives its stream, and is freed by its address. */
 FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
-FI__LIB void fi__free_weights(const fi__memory_pool *pool, fi__address address);
+FI__LIB void fi__free_address(const fi__memory_pool *pool, fi__address address);
 
 /* At least `bytes`, or empty if that much cannot be pinned. */
 FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes);
@@ -18465,17 +18466,13 @@ void fi__count_as_weights(const fi__allocation *allocation) {
     fi__mutex_unlock(&pool->lock);
 }
 
-static void fi__free_address(const fi__memory_pool *pool, fi__address address) {
+void fi__free_address(const fi__memory_pool *pool, fi__address address) {
     if (!pool->stream) {
         pool->device->cuMemFree_v2(address);
         return;
     }
     pool->device->cuMemFreeAsync(address, pool->stream);
     pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
-}
-
-void fi__free_weights(const fi__memory_pool *pool, fi__address address) {
-    fi__free_address(pool, address);
 }
 
 void fi__free_device(void *allocation) {
@@ -24445,7 +24442,7 @@ static void fi__clear_workshop(fi__job *job, void *data) {
     fi__enter_device(job, &visit, &shop->device);
     fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
-    FI__EACH (fi__address, slab, shop->slabs) fi__free_weights(&shop->pool, *slab);
+    FI__EACH (fi__address, slab, shop->slabs) fi__free_address(&shop->pool, *slab);
     fi__close_pool(&shop->pool);
     fi__undo(job);
 }

@@ -16,6 +16,10 @@ FI__LIB const char *fi__keep_string(fi__job *job, fi__arena *arena, const char *
 /* In `pattern`, `*` stands for any run of characters. */
 FI__LIB bool fi__matches(const char *string, const char *pattern);
 
+/* isalpha would follow the host's locale. */
+static inline bool fi__is_letter(char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+}
 static inline bool fi__equal_strings(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool fi__starts_with(const char *string, const char *prefix) {
     return strncmp(string, prefix, strlen(prefix)) == 0;

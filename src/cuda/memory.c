@@ -52,17 +52,13 @@ void fi__count_as_weights(const fi__allocation *allocation) {
     fi__mutex_unlock(&pool->lock);
 }
 
-static void fi__free_address(const fi__memory_pool *pool, fi__address address) {
+void fi__free_address(const fi__memory_pool *pool, fi__address address) {
     if (!pool->stream) {
         pool->device->cuMemFree_v2(address);
         return;
     }
     pool->device->cuMemFreeAsync(address, pool->stream);
     pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
-}
-
-void fi__free_weights(const fi__memory_pool *pool, fi__address address) {
-    fi__free_address(pool, address);
 }
 
 void fi__free_device(void *allocation) {

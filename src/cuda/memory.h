@@ -40,9 +40,9 @@ FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t 
 FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
 /* Waits for the stream first. */
 FI__LIB void fi__free_device(void *allocation);
-/* It then outlives its stream, and is freed by fi__free_weights. */
+/* It then outlives its stream, and is freed by its address. */
 FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
-FI__LIB void fi__free_weights(const fi__memory_pool *pool, fi__address address);
+FI__LIB void fi__free_address(const fi__memory_pool *pool, fi__address address);
 
 /* At least `bytes`, or empty if that much cannot be pinned. */
 FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes);

@@ -100,7 +100,7 @@ static void fi__settle_outputs(const fi__onnx_call *call, fi__custom *custom) {
 /* ---- Expressions ---- */
 
 static bool fi__is_word_character(char c) {
-    return c == '_' || ((unsigned char)c < 128 && isalnum((unsigned char)c));
+    return c == '_' || fi__is_letter(c) || isdigit((unsigned char)c);
 }
 
 /* A name from the model enters the source only as a word that the user's own text has already. */

@@ -28,9 +28,6 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
-/* isalpha would follow the host's locale. */
-static bool fi__is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
-
 static void fi__link_symbols(fi__job *job, fi__arena *arena, fi__names *names,
                              const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;

@@ -126,7 +126,7 @@ static void fi__clear_workshop(fi__job *job, void *data) {
     fi__enter_device(job, &visit, &shop->device);
     fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
-    FI__EACH (fi__address, slab, shop->slabs) fi__free_weights(&shop->pool, *slab);
+    FI__EACH (fi__address, slab, shop->slabs) fi__free_address(&shop->pool, *slab);
     fi__close_pool(&shop->pool);
     fi__undo(job);
 }
