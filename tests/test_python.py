@@ -233,6 +233,26 @@ def test_bytes_are_kept_and_may_name_external_weights(tmp_path):
     assert_close(session.run(None, IMAGE)[0], oracle(CLASSIFIER, IMAGE)["logits"])
 
 
+def test_file_may_be_written_again_under_a_session(tmp_path):
+    path, sessions = tmp_path / "model.onnx", {}
+    for factor in 2, 3:
+        model = Model()
+        model.output(model.node("Mul", model.input(X, "x"), np.full((999, 2, 3), factor, "f")))
+        path.write_bytes(serialized(model))
+        sessions[factor] = fastinfer.InferenceSession(path, device="cpu")
+    for factor, session in sessions.items():
+        assert_close(session.run(None, {"x": X})[0][-1], factor * X)
+
+
+def test_path_finds_external_weights_and_is_named_in_errors(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(onnx.load(CLASSIFIER), path, save_as_external_data=True)
+    session = fastinfer.InferenceSession(path, device="cpu")
+    assert_close(session.run(None, IMAGE)[0], oracle(CLASSIFIER, IMAGE)["logits"])
+    with pytest.raises(fastinfer.Error, match=r"README\.md: "):
+        fastinfer.InferenceSession(ROOT / "README.md", device="cpu")
+
+
 def test_session_in_a_cycle_frees_its_contexts_before_its_model(monkeypatch):
     freed = []
     monkeypatch.setattr(_c, "model_free", lambda _: freed.append("model"))

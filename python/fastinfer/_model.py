@@ -1,5 +1,6 @@
 """An fi_model, and what it declares."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from typing import Any
 
 from . import _c
 from ._elements import ELEMENTS
+
+LARGEST_COPIED_FILE = 2**31  # protobuf's limit, so only an engine is larger
 
 
 @dataclass
@@ -43,13 +46,24 @@ def free_with(owner: object, free: Callable[[int], Any], handle: int, needed: ob
     finalizer.atexit = False  # a daemon thread may be in the middle of a run
 
 
+def _load(source: str | os.PathLike | bytes, options: _c.fi_options) -> tuple[int, bytes | None]:
+    """Returns an fi_model, and any bytes that it borrows."""
+    if isinstance(source, bytes):
+        return _c.call(_c.load_memory, source, len(source), options), source
+    path = _c.path(source)
+    # Programs export over a file that a session has loaded, which a mapping would not survive.
+    with contextlib.suppress(OSError, MemoryError, _c.Error):
+        if os.path.isfile(path) and os.path.getsize(path) < LARGEST_COPIED_FILE:
+            with open(path, "rb") as file:
+                return _load(file.read(), options)
+    # Given the path, the library finds external weights, and names the file in its errors.
+    return _c.call(_c.load_file, path, options), None
+
+
 class Model:
     def __init__(self, source: str | os.PathLike | bytes, options: _c.fi_options) -> None:
-        if isinstance(source, bytes):
-            self.handle = _c.call(_c.load_memory, source, len(source), options)
-        else:
-            self.handle = _c.call(_c.load_file, _c.path(source), options)
-        free_with(self, _c.model_free, self.handle, source)
+        self.handle, borrowed = _load(source, options)
+        free_with(self, _c.model_free, self.handle, borrowed)
         self.device: int = options.device
         self.inputs: list[_c.fi_tensor_info] = [
             _c.input_info(self.handle, index)[0] for index in range(_c.input_count(self.handle))
