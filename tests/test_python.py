@@ -334,6 +334,12 @@ def test_bad_session(source, options, kind, message):
         fastinfer.InferenceSession(source, **{"device": "cpu", **options})
 
 
+@pytest.mark.parametrize("misplaced", ["cpu", 1, ["CPUExecutionProvider"]])
+def test_device_in_the_place_of_the_session_options(misplaced):
+    with pytest.raises(TypeError, match="use device= or providers="):
+        fastinfer.InferenceSession(CLASSIFIER, misplaced)
+
+
 def test_error_crosses_processes():
     with pytest.raises(fastinfer.Error) as caught:
         on_cpu(b"not a model")

@@ -68,6 +68,8 @@ class InferenceSession:
 
         `sess_options`, `disabled_optimizers` and `enable_fallback` are ONNX Runtime's, and ignored.
         """
+        if isinstance(sess_options, str | int | list | tuple):
+            raise TypeError(f"sess_options cannot be {sess_options!r}: use device= or providers=")
         implied_device, implied_precision = _onnxruntime.settings_of(
             providers or (), provider_options or ()
         )
