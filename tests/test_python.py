@@ -324,6 +324,7 @@ def test_bad_call_leaves_the_session_usable(names, feed, kind, message):
         (CLASSIFIER, {"device": -1}, ValueError, "not -1"),
         (CLASSIFIER, {"device": "tpu"}, ValueError, "not 'tpu'"),
         (CLASSIFIER, {"memory_limit": -1}, ValueError, "not -1"),
+        (CLASSIFIER, {"memory_limit": 0.5}, ValueError, "number of bytes.*not 0.5"),
         (CLASSIFIER, {"precision": "int8"}, ValueError, "fp16.*not 'int8'"),
         (CLASSIFIER, {"precison": "fp16"}, TypeError, "precison"),
         (CLASSIFIER, {"providers": "CPUExecutionProvider"}, TypeError, "must be a list"),

@@ -38,7 +38,7 @@ def _precision_number(precision: str) -> int:
 
 
 def _limit_number(memory_limit: int | None) -> int:
-    if memory_limit is not None and not 0 < memory_limit < 2**64:
+    if memory_limit is not None and not 1 <= memory_limit < 2**64:
         raise ValueError(f"memory_limit must be a number of bytes, or None, not {memory_limit!r}")
     return int(memory_limit or 0)
 
