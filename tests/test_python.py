@@ -302,6 +302,7 @@ def test_a_run_releases_the_gil():
         (None, {}, ValueError, r"inputs are \['x'\], not \[\]"),
         (None, {"x": X, "z": X}, ValueError, r"not \['x', 'z'\]"),
         (["z"], {"x": X}, ValueError, r"outputs are \['y'\], not \['z'\]"),
+        ("sum", {"x": X}, TypeError, r"must be a list, such as \['sum'\]"),
         (None, {"x": X.astype(np.float64)}, fastinfer.Error, 'input "x".*float64'),
         (None, {"x": X.astype(">f4")}, TypeError, "no type like >f4"),
         (None, {"x": None}, TypeError, "no type like object"),
@@ -328,6 +329,7 @@ def test_bad_call_leaves_the_session_usable(names, feed, kind, message):
         (CLASSIFIER, {"precision": "int8"}, ValueError, "fp16.*not 'int8'"),
         (CLASSIFIER, {"precison": "fp16"}, TypeError, "precison"),
         (CLASSIFIER, {"providers": "CPUExecutionProvider"}, TypeError, "must be a list"),
+        (CLASSIFIER, {"provider_options": {"device_id": 1}}, TypeError, "must be a list"),
     ],
 )
 def test_bad_session(source, options, kind, message):

@@ -80,6 +80,8 @@ def settings_of(
     """The device and the precision that the first provider other than the CPU's asks for."""
     if isinstance(providers, str):
         raise TypeError("providers must be a list")
+    if isinstance(provider_options, Mapping):
+        raise TypeError("provider_options must be a list, with a dict for each provider")
     if provider_options and len(provider_options) != len(providers):
         raise ValueError("provider_options must have one entry for each provider")
     for index, provider in enumerate(providers):

@@ -153,6 +153,8 @@ class InferenceSession:
         _c.call(_c.save_engine, self._model.handle, _c.path(path))
 
     def _positions_of(self, output_names: Sequence[str]) -> tuple[int, ...]:
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
         try:
             return tuple([self._output_positions[name] for name in output_names])
         except KeyError:
