@@ -1,7 +1,9 @@
 # `make install`. PREFIX is where the files will be used, and DESTDIR where a package is staged.
 
 PREFIX ?= /usr/local
-prefix = $(if $(filter /%,$(firstword $(PREFIX))),,$(CURDIR)/)$(PREFIX)
+# zsh and dash leave the ~ in PREFIX=~/.local, and the quotes below would make a folder of it.
+given_prefix = $(patsubst ~/%,$(HOME)/%,$(patsubst ~,$(HOME),$(PREFIX)))
+prefix = $(if $(filter /%,$(firstword $(given_prefix))),,$(CURDIR)/)$(given_prefix)
 staged = $(DESTDIR)$(prefix)
 
 # With this, a program finds the library wherever it was installed. /usr is always searched.

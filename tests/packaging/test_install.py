@@ -96,6 +96,12 @@ def test_staged_install(clone, tmp_path):
     assert description.startswith("prefix=/usr\n") and "rpath" not in description
 
 
+@pytest.mark.parametrize(("prefix", "folder"), [("~", "bin"), ("~/.local", ".local/bin")])
+def test_prefix_with_a_tilde_that_the_shell_left(tmp_path, prefix, folder):
+    commands = call(ROOT, "make", "--dry-run", "install", f"PREFIX={prefix}", HOME=tmp_path)
+    assert f'build/fastinfer "{tmp_path}/{folder}"' in commands
+
+
 # ---- CMake ----
 
 
