@@ -15,5 +15,6 @@ target_compile_features(fastinfer PRIVATE c_std_99)
 target_compile_options(fastinfer PRIVATE $<$<CONFIG:>:-O2>)
 target_link_libraries(fastinfer PRIVATE m ${CMAKE_DL_LIBS} Threads::Threads)
 set_target_properties(fastinfer PROPERTIES
+    C_VISIBILITY_PRESET default # a project that hides its own symbols must not hide the API
     POSITION_INDEPENDENT_CODE ON
     SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

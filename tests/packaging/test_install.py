@@ -113,7 +113,8 @@ def test_cmake(origin, project, way):
         lists = with_subdirectory
     (project / "CMakeLists.txt").write_text(lists.replace("/path/to/fastinfer", str(origin)))
     shared = f"-DBUILD_SHARED_LIBS={way == 'FetchContent'}"
-    call(project, "cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Debug", shared)
+    hidden = "-DCMAKE_C_VISIBILITY_PRESET=hidden"
+    call(project, "cmake", "-B", "build", "-DCMAKE_BUILD_TYPE=Debug", shared, hidden)
     call(project, "cmake", "--build", "build")
     assert call(project, "build/app") == C_RESULT
 
