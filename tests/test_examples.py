@@ -1,10 +1,13 @@
 """The examples, built by the commands in their header comments, and the upscaler in detail."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -265,3 +268,16 @@ def test_other_kinds_of_model_are_refused(cpu, upscale, model, message):
 @pytest.mark.parametrize("arguments", [[], ["--sharpen", "a.png"]], ids=["no_picture", "bad_flag"])
 def test_a_wrong_command_gets_the_usage(cpu, upscale, arguments):
     assert "usage: upscale" in upscale(cpu, *arguments, status=2).stderr
+
+
+# ---- The Ray example's replica, with no Ray; packaging/test_ray.py has the rest ----
+
+
+def test_a_replica_serves_a_model_whose_batch_is_one(monkeypatch):
+    for name in "ray", "starlette.requests", "starlette.responses":
+        monkeypatch.setitem(sys.modules, name, MagicMock())
+    replica = runpy.run_path("examples/ray/deployment.py")["Replica"](CLASSIFIER, {"device": "cpu"})
+    images = np.random.default_rng(0).random((2, 3, 96, 96), np.float32)
+    replies = replica.run([{"image": image} for image in images])
+    for image, reply in zip(images, replies, strict=True):
+        assert_l2(reply["logits"], oracle(CLASSIFIER, {"image": image[None]})["logits"][0], 1e-4)

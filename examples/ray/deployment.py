@@ -38,9 +38,11 @@ class Replica:
         self.session = fastinfer.InferenceSession(path, **session_options)
         self.output_names = [output.name for output in self.session.get_outputs()]
         # Where only the batch varies, no request need wait for the compiler or the tuner.
-        shapes = {x.name: x.shape[1:] for x in self.session.get_inputs()}
+        inputs = self.session.get_inputs()
+        shapes = {x.name: x.shape[1:] for x in inputs}
+        takes_one = any(x.shape[:1] == [1] for x in inputs)  # `run` then goes one by one
         if all(isinstance(size, int) for shape in shapes.values() for size in shape):
-            for batch in 1, LARGEST_BATCH:
+            for batch in [1] if takes_one else [1, LARGEST_BATCH]:
                 self.session.prepare({name: (batch, *shape) for name, shape in shapes.items()})
 
     async def __call__(self, request: Request) -> Response:
