@@ -125,7 +125,8 @@ def test_the_current_folder_is_never_searched(machine, monkeypatch, entry):
     machine.install(".")
     machine.install("lib")
     monkeypatch.chdir(machine.root)
-    assert "cannot find NVRTC" in machine.refusal(**dict.fromkeys(VARIABLES, entry))
+    message = machine.refusal(**dict.fromkeys(VARIABLES, entry))
+    assert "cannot find NVRTC" in message and "by an absolute path" in message
 
 
 def test_a_run_uses_the_named_folder(emulator, tmp_path):

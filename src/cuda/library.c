@@ -154,7 +154,7 @@ static void *fi__open_component(fi__job *job, const fi__component *component) {
         fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s from %s", component->title, search.refusal);
     fi__fail(job, FI_ERROR_NO_GPU,
              "cannot find %s (%s, as the driver is for CUDA %d.%d): install the CUDA %d Toolkit or "
-             "pip's %s%s, or name its folder in FASTINFER_CUDA_PATH",
+             "pip's %s%s, or name its folder in FASTINFER_CUDA_PATH, by an absolute path",
              component->title, wanted.items, driver.major, driver.minor, newest, component->package,
              newest == 12 ? "-cu12" : "");
 }
