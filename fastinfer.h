@@ -15312,8 +15312,14 @@ fi__value fi__remove_strides(fi__rewriter *r, fi__value node) {
     return node->as.conv.transposed ? fi__unstride_output(r->g, node)
                                     : fi__unstride_input(r->g, node);
 }
-#line 1 "src/codegen/evaluate.c"
-/* From graph values to the expressions of a program. */
+#line 1 "src/codegen/design.c"
+#line 1 "src/codegen/design.h"
+/* A design is a program with what a kernel needs around it. Its text holds only structure; sizes,
+   strides, scalars and pointers are arguments, so one kernel serves many shapes. Every name that
+   it is given is a literal. */
+#ifndef FI__DESIGN_H
+#define FI__DESIGN_H
+
 #line 1 "src/codegen/program.h"
 /* What one thread of a kernel computes, as a list of scalar expressions with no repeats. A thread
    works on a few neighbouring elements at once, its lanes. Coordinates are kept as sums of terms
@@ -15442,9 +15448,10 @@ typedef struct fi__expression {
     int id;
     int64_t low, high; /* of an index, inclusive */
     fi__phase phase;
-    bool varies;   /* from lane to lane */
-    bool is_fixed; /* known to the compiler once it has unrolled the loops */
-    int label;     /* its number in the source; 0 while unused */
+    bool varies;     /* from lane to lane */
+    bool is_fixed;   /* known to the compiler once it has unrolled the loops */
+    int label;       /* its number in the source; 0 while unused */
+    int first_field; /* of its arguments */
 } fi__expression;
 
 typedef struct fi__program {
@@ -15540,7 +15547,319 @@ FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
                             const fi__origin **views);
 
 #endif
-#line 3 "src/codegen/evaluate.c"
+#line 8 "src/codegen/design.h"
+
+#define FI__BLOCK_THREADS 256
+
+/* A member of the kernel's one parameter, `Arguments`. */
+typedef struct fi__field {
+    const char *type, *prefix, *name; /* with no name, it is called after its position */
+    int size, at;                     /* bytes */
+    uint64_t bits;                    /* for a pointer, the offset in `buffer` */
+    fi__buffer *buffer;
+    bool is_written;
+    const fi__home *home; /* of a pointer that has a name */
+} fi__field;
+
+typedef struct fi__setting {
+    const char *name;
+    int value;
+    fi_type type; /* if set, it is a typedef */
+} fi__setting;
+
+typedef enum fi__skeleton {
+    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
+    FI__MAP_SKELETON,     /* a thread for each `item` */
+    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
+    FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
+} fi__skeleton;
+
+typedef struct fi__design {
+    fi__program *program;
+    fi__skeleton skeleton;
+    const char *name; /* of the function; for an epilogue, also of the file that defines it */
+    int64_t items;
+    fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
+
+    int most_threads; /* reductions */
+    int64_t steps;
+    bool is_unrolled;      /* one thread takes all steps, whose number is built in */
+    bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
+
+    FI__ARRAY(fi__setting) settings;
+    FI__ARRAY(fi__field) fields;
+    const char *prefix; /* for the names of the next fields, or NULL */
+    int argument_bytes;
+} fi__design;
+
+FI__LIB void fi__set(fi__design *d, const char *name, int64_t value); /* a compile-time constant */
+FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
+FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
+FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
+FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
+/* A typedef of the type in which elements of `type` are stored. */
+FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
+/* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
+FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
+
+FI__LIB const char *fi__stored_type(fi_type type); /* in CUDA */
+/* The lanes that an access may touch, or NULL for all. */
+FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);
+
+/* Whether a factor in a sum is in the text, and not an argument. */
+static inline bool fi__is_built_in(const fi__program *p, int64_t factor) {
+    return factor == 1 || factor == -1 || factor == p->lanes;
+}
+
+static inline bool fi__is_fetched(fi__expr e) {
+    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR;
+}
+
+/* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
+FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
+
+/* Adds the program's own fields, and returns a key that stands for the text in this process. */
+FI__LIB fi__key fi__complete_design(fi__design *d);
+
+#endif
+#line 2 "src/codegen/design.c"
+
+enum { FI__USUAL_FIELDS = 48, FI__LABEL_BITS = 21 };
+
+const char *fi__stored_type(fi_type type) {
+    switch (type) {
+    case FI_F32: return "float";
+    case FI_F64: return "double";
+    case FI_F16: return "f16";
+    case FI_BF16: return "bf16";
+    case FI_I8: return "i8";
+    case FI_I16: return "i16";
+    case FI_I32: return "i32";
+    case FI_I64: return "i64";
+    case FI_U8: return "u8";
+    case FI_U16: return "u16";
+    case FI_U32: return "u32";
+    case FI_U64: return "u64";
+    case FI_BOOL: return "bool";
+    default: return fi__is_code(type) ? "u8" : "Index";
+    }
+}
+
+/* ---- Arguments ---- */
+
+static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
+                                uint64_t bits) {
+    fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
+                       bits, NULL,      false, NULL};
+    if (!d->fields.capacity)
+        fi__reserve(d->program->job, d->program->memory, &d->fields.items, &d->fields.capacity,
+                    FI__USUAL_FIELDS, sizeof field);
+    d->argument_bytes = field.at + size;
+    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
+    return &d->fields.items[d->fields.count - 1];
+}
+
+/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
+static uint64_t fi__divisor_bits(int64_t divisor) {
+    uint64_t shift = 0, d = (uint64_t)divisor;
+    while ((uint64_t)1 << shift < d) shift++;
+    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
+}
+
+static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
+    return (uint64_t)offset * fi_type_size(home->type);
+}
+
+void fi__set(fi__design *d, const char *name, int64_t value) {
+    fi__setting setting = {name, (int)value, FI_NO_TYPE};
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
+}
+
+void fi__set_type(fi__design *d, const char *name, fi_type type) {
+    fi__setting setting = {name, 0, type};
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
+}
+
+void fi__pass_float(fi__design *d, const char *name, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    fi__add_field(d, "float", name, 4, bits);
+}
+
+void fi__pass_int(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "int", name, 4, (uint64_t)value);
+}
+void fi__pass_long(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "i64", name, 8, (uint64_t)value);
+}
+
+void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
+    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
+}
+
+static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
+                                const fi__home *home) {
+    fi__job *job = d->program->job;
+    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->home = FI__COPY(job, d->program->memory, fi__home, home, 1);
+    return field;
+}
+
+void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "const char *", name, 8, home);
+}
+
+void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
+}
+
+void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "TensorMap", name, 128, home);
+}
+
+/* ---- The program ---- */
+
+fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
+    if (!access->varies || !p->tail) return NULL;
+    if (!access->is_vector) return p->tail;
+    /* An aligned vector that starts inside one of our buffers also ends inside it. */
+    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
+                                                  : access->home->owns_padding;
+    return may_overshoot ? NULL : p->tail;
+}
+
+int fi__fetched_registers(const fi__program *p, int pixels) {
+    int registers = 0;
+    FI__EACH (fi__expr, e, p->expressions) {
+        if (!fi__is_fetched(*e)) continue;
+        fi__expr address = (*e)->operands[0];
+        bool is_per_channel = address->form == FI__SUM && address->index.count == 1;
+        registers += p->lanes * (int)fi_type_size((*e)->type) / 4 * (is_per_channel ? 1 : pixels);
+    }
+    return registers;
+}
+
+/* Numbers the expressions that the stores need. */
+static void fi__label_live(fi__design *d) {
+    fi__program *p = d->program;
+
+    if (p->tail) p->tail->label = 1;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (e->form == FI__STORE) e->label = 1;
+        for (int i = 0; e->label && i < 3; i++)
+            if (e->operands[i]) e->operands[i]->label = 1;
+        for (int i = 0; e->label && i < e->index.count; i++) e->index.terms[i].atom->label = 1;
+    }
+    int count = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label) (*e)->label = ++count;
+}
+
+/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
+static void fi__put_off_weights(const fi__program *p) {
+    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
+    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (!e->label) continue;
+        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
+            e->phase = first_use[id];
+        for (int i = 0; i < 3; i++) {
+            if (!e->operands[i]) continue;
+            fi__phase *earliest = &first_use[e->operands[i]->id];
+            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
+        }
+    }
+}
+
+/* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
+
+static void fi__pass_size(fi__design *d, const char *name, int64_t size) {
+    fi__add_field(d, "Index", name, d->program->is_wide ? 8 : 4, (uint64_t)size);
+}
+
+static fi__key fi__complete_sum(fi__design *d, fi__key key, fi__index sum) {
+    for (const fi__term *term = sum.terms; term && term < sum.terms + sum.count; term++) {
+        bool is_built_in = fi__is_built_in(d->program, term->factor);
+        if (!is_built_in) fi__pass_size(d, NULL, term->factor);
+        key = fi__mix(key, (uint64_t)term->atom->label << 32 |
+                               (is_built_in ? (uint32_t)term->factor : 0));
+    }
+    if (sum.offset) fi__pass_size(d, NULL, sum.offset);
+    return fi__mix(key, sum.offset != 0);
+}
+
+static fi__key fi__complete_access(fi__design *d, fi__key key, fi__expr e) {
+    fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->home, e->number));
+    pointer->buffer = e->home->buffer;
+    pointer->is_written = e->form == FI__STORE;
+    fi__expr tail = fi__tail_of(d->program, e);
+    return fi__mix(key,
+                   2 * (uint64_t)(tail ? tail->label : 0) + fi__is_filled_once(pointer->buffer));
+}
+
+static fi__key fi__complete_expression(fi__design *d, fi__key key, fi__expr e) {
+    uint64_t operands = 0;
+    for (int i = 0; i < 3; i++)
+        operands =
+            operands << FI__LABEL_BITS | (uint64_t)(e->operands[i] ? e->operands[i]->label : 0);
+    key = fi__mix(fi__mix(key, operands), (uint64_t)e->phase << 32 | e->form | e->type << 8 |
+                                              e->op << 16 | e->is_vector << 24 | e->varies << 25);
+    e->first_field = d->fields.count;
+    switch (e->form) {
+    case FI__NAMED: return fi__mix_string(key, e->name);
+    case FI__SUM: return fi__complete_sum(d, key, e->index);
+    case FI__QUOTIENT:
+    case FI__REMAINDER:
+        if (e->is_fixed) return fi__mix(key, (uint64_t)e->number);
+        if (e->form == FI__QUOTIENT && !d->program->is_wide) fi__pass_divisor(d, NULL, e->number);
+        else fi__pass_size(d, NULL, e->number);
+        return key;
+    case FI__INSIDE:
+    case FI__POSITION: fi__pass_size(d, NULL, e->number); return key;
+    case FI__IMMEDIATE:
+        fi__add_field(d, fi__stored_type(e->type), NULL, (int)fi_type_size(e->type),
+                      (uint64_t)e->number);
+        return key;
+    case FI__COMPUTE:
+    case FI__TOTAL:
+        return fi__mix(e->name ? fi__mix_string(key, e->name) : key, (uint64_t)e->number);
+    default: return fi__complete_access(d, key, e);
+    }
+}
+
+/* Names are literals, so their addresses stand for them. */
+static fi__key fi__declarations_key(const fi__design *d) {
+    const fi__program *p = d->program;
+    const int64_t form[] = {
+        d->skeleton,         d->store_op, d->most_threads, d->is_unrolled ? d->steps : -1,
+        d->lanes_are_summed, p->is_wide,  p->lanes,        fi__fetched_registers(p, 1) != 0};
+    fi__key key = fi__mix_bytes(fi__mix_string(0, d->name), form, sizeof form);
+    key = fi__mix_bytes(key, d->settings.items, (size_t)d->settings.count * sizeof(fi__setting));
+    FI__EACH (fi__field, field, d->fields)
+        key = fi__mix(key ^ (uintptr_t)field->name,
+                      (uintptr_t)field->type ^ (uint64_t)(uintptr_t)field->prefix << 16);
+    return key;
+}
+
+fi__key fi__complete_design(fi__design *d) {
+    fi__program *p = d->program;
+    if (d->items) fi__pass_size(d, "items", d->items);
+    if (d->steps) fi__pass_size(d, "steps", d->steps);
+    fi__label_live(d);
+    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
+    fi__key key = fi__declarations_key(d);
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    return key;
+}
+#line 1 "src/codegen/evaluate.c"
+/* From graph values to the expressions of a program. */
+
 
 
 
@@ -16178,73 +16497,12 @@ fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__index step
 }
 #line 1 "src/codegen/source.c"
 #line 1 "src/codegen/source.h"
-/* From a program to CUDA text and the bytes of its arguments. The text holds only structure; sizes,
-   strides, scalars and pointers are arguments, so one kernel serves many shapes. */
+/* From a completed design to CUDA text. */
 #ifndef FI__SOURCE_H
 #define FI__SOURCE_H
 
 
 
-#define FI__BLOCK_THREADS 256
-
-/* A member of the kernel's one parameter, `Arguments`. */
-typedef struct fi__field {
-    const char *type, *name; /* with no name, it is called after its position */
-    int size, at;            /* bytes */
-    uint64_t bits;           /* for a pointer, the offset in `buffer` */
-    fi__buffer *buffer;
-    bool is_written;
-    const fi__home *home; /* of a pointer that has a name */
-} fi__field;
-
-typedef struct fi__setting {
-    const char *name;
-    int value;
-    fi_type type; /* if set, it is a typedef */
-} fi__setting;
-
-typedef enum fi__skeleton {
-    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
-    FI__MAP_SKELETON,     /* a thread for each `item` */
-    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
-    FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
-} fi__skeleton;
-
-typedef struct fi__design {
-    fi__program *program;
-    fi__skeleton skeleton;
-    const char *name; /* of the function; for an epilogue, also of the file that defines it */
-    int64_t items;
-    fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
-
-    int most_threads; /* reductions */
-    int64_t steps;
-    bool is_unrolled;      /* one thread takes all steps, whose number is built in */
-    bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
-
-    FI__ARRAY(fi__setting) settings;
-    FI__ARRAY(fi__field) fields;
-    int argument_bytes;
-} fi__design;
-
-FI__LIB void fi__set(fi__design *d, const char *name, int64_t value); /* a compile-time constant */
-FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
-FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
-FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
-FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
-FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
-FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
-/* A typedef of the type in which elements of `type` are stored. */
-FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
-/* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
-FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
-
-/* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
-FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
-
-/* Adds the program's own fields, and returns a key that stands for the text in this process. Builds
- * no text. */
-FI__LIB fi__key fi__complete_design(fi__design *d);
 /* A name for the function of a completed design, such as "conv_mma_add_max_0f3a9c71". Layers share
    kernels, so it tells only what the text does. */
 FI__LIB const char *fi__design_symbol(const fi__design *d);
@@ -16258,166 +16516,53 @@ FI__LIB const char *fi__design_text(const fi__design *d, const char *symbol);
 
 #include <stdarg.h>
 
-/* The same code runs twice: to digest what it would write and collect the arguments, and, for a
-   kernel that is new, to write it. So the key and the text cannot disagree. */
 typedef struct fi__writer {
-    fi__design *d;
-    bool is_digest;
-    fi__key key;
+    const fi__design *d;
     fi__text text;
     int next_field;
 } fi__writer;
-
-static const char *fi__stored_type(fi_type type) {
-    switch (type) {
-    case FI_F32: return "float";
-    case FI_F64: return "double";
-    case FI_F16: return "f16";
-    case FI_BF16: return "bf16";
-    case FI_I8: return "i8";
-    case FI_I16: return "i16";
-    case FI_I32: return "i32";
-    case FI_I64: return "i64";
-    case FI_U8: return "u8";
-    case FI_U16: return "u16";
-    case FI_U32: return "u32";
-    case FI_U64: return "u64";
-    case FI_BOOL: return "bool";
-    default: return fi__is_code(type) ? "u8" : "Index";
-    }
-}
 
 static const char *fi__register_type(fi_type type) {
     return fi__stored_type(fi__is_half(type) ? FI_F32 : type);
 }
 
-/* ---- Arguments ---- */
-
-static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
-                                uint64_t bits) {
-    fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
-                       bits, NULL, false, NULL};
-    d->argument_bytes = field.at + size;
-    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
-    return &d->fields.items[d->fields.count - 1];
-}
-
-/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
-static uint64_t fi__divisor_bits(int64_t divisor) {
-    uint64_t shift = 0, d = (uint64_t)divisor;
-    while ((uint64_t)1 << shift < d) shift++;
-    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
-}
-
-static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
-    return (uint64_t)offset * fi_type_size(home->type);
-}
-
-void fi__set(fi__design *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value, FI_NO_TYPE};
-    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
-}
-
-void fi__set_type(fi__design *d, const char *name, fi_type type) {
-    fi__setting setting = {name, 0, type};
-    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
-}
-
-void fi__pass_float(fi__design *d, const char *name, float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    fi__add_field(d, "float", name, 4, bits);
-}
-
-void fi__pass_int(fi__design *d, const char *name, int64_t value) {
-    fi__add_field(d, "int", name, 4, (uint64_t)value);
-}
-void fi__pass_long(fi__design *d, const char *name, int64_t value) {
-    fi__add_field(d, "i64", name, 8, (uint64_t)value);
-}
-
-void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
-    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
-}
-
-static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
-                                const fi__home *home) {
-    fi__job *job = d->program->job;
-    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
-    field->buffer = home->buffer;
-    field->home = FI__COPY(job, &job->scratch, fi__home, home, 1);
-    return field;
-}
-
-void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "const char *", name, 8, home);
-}
-
-void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
-}
-
-void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "TensorMap", name, 128, home);
-}
-
 /* ---- Text ---- */
 
-/* A step of FNV, for characters and small numbers. Much of planning is spent here. */
-static void fi__digest(fi__writer *w, uint64_t small) {
-    w->key = (w->key ^ small) * 0x100000001b3u;
-}
-
 static void fi__put_character(fi__writer *w, char c) {
-    if (w->is_digest) fi__digest(w, (unsigned char)c);
-    else fi__append_bytes(w->d->program->job, &w->text, &c, 1);
+    fi__append_bytes(w->d->program->job, &w->text, &c, 1);
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    if (!w->is_digest) fi__append_string(w->d->program->job, &w->text, string);
-    else do
-            fi__digest(w, (unsigned char)*string);
-        while (*string++);
+    fi__append_string(w->d->program->job, &w->text, string);
 }
 
 static void fi__put_int(fi__writer *w, int64_t number) {
-    if (w->is_digest) w->key = fi__mix(w->key, (uint64_t)number);
-    else fi__append(w->d->program->job, &w->text, "%lld", (long long)number);
+    fi__append_integer(w->d->program->job, &w->text, "", number);
 }
 
 static void fi__put_reference(fi__writer *w, fi__expr e) {
-    if (!e || e->form == FI__NAMED) {
-        fi__put_string(w, e ? e->name : "true");
-        return;
-    }
-    if (w->is_digest) w->key = fi__mix(~w->key, 2 * (uint64_t)e->label + e->varies);
+    if (!e || e->form == FI__NAMED) fi__put_string(w, e ? e->name : "true");
     else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression. It is a literal, so its address
-   stands for it. */
+/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
-    if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
     for (; *pattern; pattern++) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
         else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
-        else if (!w->is_digest) fi__put_character(w, *pattern);
+        else fi__put_character(w, *pattern);
     }
     va_end(arguments);
 }
 
-static fi__field *fi__put_argument(fi__writer *w, const char *type, int size, uint64_t bits) {
-    if (w->is_digest) fi__add_field(w->d, type, NULL, size, bits);
-    fi__put(w, "a.k~", w->next_field);
-    return &w->d->fields.items[w->next_field++];
-}
+static void fi__put_argument(fi__writer *w) { fi__put(w, "a.k~", w->next_field++); }
 
 static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
     if (is_fixed) fi__put_int(w, size);
-    else fi__put_argument(w, "Index", w->d->program->is_wide ? 8 : 4, (uint64_t)size);
+    else fi__put_argument(w);
 }
 
 /* ---- Expressions ---- */
@@ -16509,7 +16654,7 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
         fi__put(w, term->factor == -1 ? "@-$" : "@$", i ? " + " : "", term->atom);
         if (term->factor == 1 || term->factor == -1) continue;
         fi__put(w, " * ");
-        fi__put_size(w, term->factor, term->factor == w->d->program->lanes);
+        fi__put_size(w, term->factor, fi__is_built_in(w->d->program, term->factor));
     }
     if (!sum->index.count && !sum->index.offset) fi__put(w, "0");
     if (!sum->index.offset) return;
@@ -16520,18 +16665,8 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
 static void fi__put_quotient(fi__writer *w, fi__expr e) {
     bool is_plain = e->is_fixed || w->d->program->is_wide;
     fi__put(w, is_plain ? "$ / " : "divide($, ", e->operands[0]);
-    if (is_plain) fi__put_size(w, e->number, e->is_fixed);
-    else fi__put_argument(w, "Divisor", 8, fi__divisor_bits(e->number)), fi__put(w, ")");
-}
-
-/* The lanes that an access may touch. */
-static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
-    if (!access->varies || !p->tail) return NULL;
-    if (!access->is_vector) return p->tail;
-    /* An aligned vector that starts inside one of our buffers also ends inside it. */
-    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
-                                                  : access->home->owns_padding;
-    return may_overshoot ? NULL : p->tail;
+    fi__put_size(w, e->number, e->is_fixed);
+    if (!is_plain) fi__put(w, ")");
 }
 
 static void fi__put_access(fi__writer *w, fi__expr e) {
@@ -16542,9 +16677,7 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     else
         fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
                 is_constant && !is_store ? ", CONSTANT" : "");
-    fi__field *pointer = fi__put_argument(w, "char *", 8, fi__byte_offset(e->home, e->number));
-    pointer->buffer = e->home->buffer;
-    pointer->is_written = is_store;
+    fi__put_argument(w);
     fi__expr tail = fi__tail_of(w->d->program, e);
     fi__put(w, ", $, $", e->operands[0], e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
@@ -16554,6 +16687,7 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
 }
 
 static void fi__put_value(fi__writer *w, fi__expr e) {
+    w->next_field = e->first_field;
     switch (e->form) {
     case FI__SUM: fi__put_sum(w, e); break;
     case FI__QUOTIENT: fi__put_quotient(w, e); break;
@@ -16567,10 +16701,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         fi__put_size(w, e->number, false);
         fi__put(w, ")");
         break;
-    case FI__IMMEDIATE:
-        fi__put_argument(w, fi__stored_type(e->type), (int)fi_type_size(e->type),
-                         (uint64_t)e->number);
-        break;
+    case FI__IMMEDIATE: fi__put_argument(w); break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
@@ -16605,21 +16736,6 @@ static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
     fi__put(w, ";\n");
 }
 
-static bool fi__is_fetched(fi__expr e) {
-    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR;
-}
-
-int fi__fetched_registers(const fi__program *p, int pixels) {
-    int registers = 0;
-    FI__EACH (fi__expr, e, p->expressions) {
-        if (!fi__is_fetched(*e)) continue;
-        fi__expr address = (*e)->operands[0];
-        bool is_per_channel = address->form == FI__SUM && address->index.count == 1;
-        registers += p->lanes * (int)fi_type_size((*e)->type) / 4 * (is_per_channel ? 1 : pixels);
-    }
-    return registers;
-}
-
 static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bool takes_fetched) {
     FI__EACH (fi__expr, e, w->d->program->expressions) {
         bool is_held_back = (*e)->form == FI__STORE && w->d->skeleton != FI__REDUCE_SKELETON;
@@ -16628,40 +16744,6 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
         if (takes_fetched && fi__is_fetched(*e))
             fi__put(w, "@const auto v~ = fetched.v~;\n", indent, (*e)->label, (*e)->label);
         else fi__put_statement(w, *e, indent);
-    }
-}
-
-/* Numbers the expressions that the stores need. */
-static void fi__label_live(fi__design *d) {
-    fi__program *p = d->program;
-
-    if (p->tail) p->tail->label = 1;
-    for (int id = p->expressions.count - 1; id >= 0; id--) {
-        fi__expr e = p->expressions.items[id];
-        if (e->form == FI__STORE) e->label = 1;
-        for (int i = 0; e->label && i < 3; i++)
-            if (e->operands[i]) e->operands[i]->label = 1;
-        for (int i = 0; e->label && i < e->index.count; i++) e->index.terms[i].atom->label = 1;
-    }
-    int count = 0;
-    FI__EACH (fi__expr, e, p->expressions)
-        if ((*e)->label && (*e)->form != FI__NAMED) (*e)->label = ++count;
-}
-
-/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
-static void fi__put_off_weights(const fi__program *p) {
-    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
-    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
-    for (int id = p->expressions.count - 1; id >= 0; id--) {
-        fi__expr e = p->expressions.items[id];
-        if (!e->label) continue;
-        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
-            e->phase = first_use[id];
-        for (int i = 0; i < 3; i++) {
-            if (!e->operands[i]) continue;
-            fi__phase *earliest = &first_use[e->operands[i]->id];
-            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
-        }
     }
 }
 
@@ -16763,26 +16845,11 @@ static void fi__put_declarations(fi__writer *w) {
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {
         const fi__field *field = &d->fields.items[i];
-        if (field->name) fi__put(w, "    @ @;\n", field->type, field->name);
+        if (field->name)
+            fi__put(w, "    @ @@;\n", field->type, field->prefix ? field->prefix : "", field->name);
         else fi__put(w, "    @ k~;\n", field->type, i);
     }
     fi__put(w, "};\n\n");
-}
-
-fi__key fi__complete_design(fi__design *d) {
-    fi__program *p = d->program;
-    int index_size = p->is_wide ? 8 : 4;
-    if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
-    if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
-    fi__label_live(d);
-    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
-    fi__writer w = FI__ZERO;
-    w.d = d;
-    w.is_digest = true;
-    w.next_field = d->fields.count;
-    fi__put_body(&w);
-    fi__put_declarations(&w);
-    return fi__mix(0, w.key);
 }
 
 const char *fi__design_symbol(const fi__design *d) {
@@ -16806,10 +16873,8 @@ const char *fi__design_symbol(const fi__design *d) {
 }
 
 const char *fi__design_text(const fi__design *d, const char *symbol) {
-    fi__design copy = *d;
     fi__writer w = FI__ZERO;
-    w.d = &copy;
-    while (w.next_field < d->fields.count && d->fields.items[w.next_field].name) w.next_field++;
+    w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     fi__put_body(&w);
@@ -17722,8 +17787,8 @@ typedef struct fi__nvrtc {
 
 typedef struct fi__jit {
     fi__arena *arena;
-    fi__table by_design;
-    fi__records records; /* the model's tuning too */
+    fi__table by_design, by_source; /* several designs may have one text */
+    fi__records records;            /* the model's tuning too */
     fi__nvrtc nvrtc;
     fi__key library_key; /* 0 until it is asked for */
 } fi__jit;
@@ -17751,9 +17816,15 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     fi__key key = fi__complete_design(design);
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
     if (kernel) return kernel;
-    kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design));
-    kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design, kernel->name));
+    const char *name = fi__design_symbol(design), *source = fi__design_text(design, name);
+    fi__key text = fi__mix_string(0, source);
+    kernel = (fi__kernel *)fi__table_get(&jit->by_source, text);
+    if (!kernel) {
+        kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
+        kernel->name = fi__keep_string(job, jit->arena, name);
+        kernel->source = fi__keep_string(job, jit->arena, source);
+        fi__table_put(job, jit->arena, &jit->by_source, text, kernel);
+    }
     fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
     return kernel;
 }
@@ -17891,8 +17962,8 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
 }
 
 void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
-    for (size_t i = 0; i < jit->by_design.capacity; i++) {
-        const fi__kernel *kernel = (const fi__kernel *)jit->by_design.entries[i].item;
+    for (size_t i = 0; i < jit->by_source.capacity; i++) {
+        const fi__kernel *kernel = (const fi__kernel *)jit->by_source.entries[i].item;
         if (kernel && kernel->module) device->cuModuleUnload(kernel->module);
     }
 }
@@ -18265,7 +18336,7 @@ static void *fi__open_component(fi__job *job, const fi__component *component) {
         fi__fail(job, FI_ERROR_NO_GPU, "cannot load %s from %s", component->title, search.refusal);
     fi__fail(job, FI_ERROR_NO_GPU,
              "cannot find %s (%s, as the driver is for CUDA %d.%d): install the CUDA %d Toolkit or "
-             "pip's %s%s, or name its folder in FASTINFER_CUDA_PATH",
+             "pip's %s%s, or name its folder in FASTINFER_CUDA_PATH, by an absolute path",
              component->title, wanted.items, driver.major, driver.minor, newest, component->package,
              newest == 12 ? "-cu12" : "");
 }
@@ -19049,17 +19120,18 @@ static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l
    the outer, and one that returns to the first matrix. */
 static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrices *x,
                               int64_t sharing) {
-    fi__job *job = d->program->job;
+    static const char *const names[][2] = {
+        {"_by0", "_step0"}, {"_by1", "_step1"}, {"_by2", "_step2"}};
     int64_t outer = x->home.strides[0], inner = x->home.strides[1];
     int64_t periods[] = {1, x->inner, x->inner * x->outer};
     int64_t steps[] = {inner, outer - x->inner * inner, -x->outer * outer};
+    d->prefix = name;
     for (int i = 0; i < FI__COUNT(steps); i++) {
-        fi__pass_divisor(d, fi__format(job, "%s_by%d", name, i), sharing * periods[i]);
-        fi__pass_long(d, fi__format(job, "%s_step%d", name, i),
-                      steps[i] * (int64_t)fi_type_size(x->home.type));
+        fi__pass_divisor(d, names[i][0], sharing * periods[i]);
+        fi__pass_long(d, names[i][1], steps[i] * (int64_t)fi_type_size(x->home.type));
     }
-    fi__pass_long(d, fi__format(job, "%s_stride", name),
-                  x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+    fi__pass_long(d, "_stride", x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+    d->prefix = NULL;
 }
 
 static void fi__pass_attention_input(fi__design *d, const char *name,
@@ -19072,12 +19144,12 @@ static void fi__pass_attention_input(fi__design *d, const char *name,
 /* The queries, input 0, stand in for one that is absent. */
 static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_problem *p,
                           int input) {
-    fi__job *job = d->program->job;
     const fi__home *home = &p->inputs[input].home;
     fi__pass_attention_input(d, name, p, input);
-    fi__pass_long(d, fi__format(job, "%s_key_stride", name),
-                  home->strides[3] * (int64_t)fi_type_size(home->type));
-    fi__pass_int(d, fi__format(job, "%s_is_aligned", name), fi__has_aligned_rows(home));
+    d->prefix = name;
+    fi__pass_long(d, "_key_stride", home->strides[3] * (int64_t)fi_type_size(home->type));
+    fi__pass_int(d, "_is_aligned", fi__has_aligned_rows(home));
+    d->prefix = NULL;
 }
 
 static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,
@@ -24692,7 +24764,7 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    size_t count = model->shop.jit.by_design.count + model->shop.weights.count;
+    size_t count = model->shop.jit.by_source.count + model->shop.weights.count;
     fi__undo(job);
     return count;
 }

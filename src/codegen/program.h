@@ -59,9 +59,10 @@ typedef struct fi__expression {
     int id;
     int64_t low, high; /* of an index, inclusive */
     fi__phase phase;
-    bool varies;   /* from lane to lane */
-    bool is_fixed; /* known to the compiler once it has unrolled the loops */
-    int label;     /* its number in the source; 0 while unused */
+    bool varies;     /* from lane to lane */
+    bool is_fixed;   /* known to the compiler once it has unrolled the loops */
+    int label;       /* its number in the source; 0 while unused */
+    int first_field; /* of its arguments */
 } fi__expression;
 
 typedef struct fi__program {

@@ -4,166 +4,53 @@
 
 #include <stdarg.h>
 
-/* The same code runs twice: to digest what it would write and collect the arguments, and, for a
-   kernel that is new, to write it. So the key and the text cannot disagree. */
 typedef struct fi__writer {
-    fi__design *d;
-    bool is_digest;
-    fi__key key;
+    const fi__design *d;
     fi__text text;
     int next_field;
 } fi__writer;
-
-static const char *fi__stored_type(fi_type type) {
-    switch (type) {
-    case FI_F32: return "float";
-    case FI_F64: return "double";
-    case FI_F16: return "f16";
-    case FI_BF16: return "bf16";
-    case FI_I8: return "i8";
-    case FI_I16: return "i16";
-    case FI_I32: return "i32";
-    case FI_I64: return "i64";
-    case FI_U8: return "u8";
-    case FI_U16: return "u16";
-    case FI_U32: return "u32";
-    case FI_U64: return "u64";
-    case FI_BOOL: return "bool";
-    default: return fi__is_code(type) ? "u8" : "Index";
-    }
-}
 
 static const char *fi__register_type(fi_type type) {
     return fi__stored_type(fi__is_half(type) ? FI_F32 : type);
 }
 
-/* ---- Arguments ---- */
-
-static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
-                                uint64_t bits) {
-    fi__field field = {type, name, size,  (int)fi__round_up(d->argument_bytes, size),
-                       bits, NULL, false, NULL};
-    d->argument_bytes = field.at + size;
-    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
-    return &d->fields.items[d->fields.count - 1];
-}
-
-/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
-static uint64_t fi__divisor_bits(int64_t divisor) {
-    uint64_t shift = 0, d = (uint64_t)divisor;
-    while ((uint64_t)1 << shift < d) shift++;
-    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
-}
-
-static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
-    return (uint64_t)offset * fi_type_size(home->type);
-}
-
-void fi__set(fi__design *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value, FI_NO_TYPE};
-    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
-}
-
-void fi__set_type(fi__design *d, const char *name, fi_type type) {
-    fi__setting setting = {name, 0, type};
-    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
-}
-
-void fi__pass_float(fi__design *d, const char *name, float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    fi__add_field(d, "float", name, 4, bits);
-}
-
-void fi__pass_int(fi__design *d, const char *name, int64_t value) {
-    fi__add_field(d, "int", name, 4, (uint64_t)value);
-}
-void fi__pass_long(fi__design *d, const char *name, int64_t value) {
-    fi__add_field(d, "i64", name, 8, (uint64_t)value);
-}
-
-void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
-    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
-}
-
-static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
-                                const fi__home *home) {
-    fi__job *job = d->program->job;
-    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
-    field->buffer = home->buffer;
-    field->home = FI__COPY(job, &job->scratch, fi__home, home, 1);
-    return field;
-}
-
-void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "const char *", name, 8, home);
-}
-
-void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
-}
-
-void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "TensorMap", name, 128, home);
-}
-
 /* ---- Text ---- */
 
-/* A step of FNV, for characters and small numbers. Much of planning is spent here. */
-static void fi__digest(fi__writer *w, uint64_t small) {
-    w->key = (w->key ^ small) * 0x100000001b3u;
-}
-
 static void fi__put_character(fi__writer *w, char c) {
-    if (w->is_digest) fi__digest(w, (unsigned char)c);
-    else fi__append_bytes(w->d->program->job, &w->text, &c, 1);
+    fi__append_bytes(w->d->program->job, &w->text, &c, 1);
 }
 
 static void fi__put_string(fi__writer *w, const char *string) {
-    if (!w->is_digest) fi__append_string(w->d->program->job, &w->text, string);
-    else do
-            fi__digest(w, (unsigned char)*string);
-        while (*string++);
+    fi__append_string(w->d->program->job, &w->text, string);
 }
 
 static void fi__put_int(fi__writer *w, int64_t number) {
-    if (w->is_digest) w->key = fi__mix(w->key, (uint64_t)number);
-    else fi__append(w->d->program->job, &w->text, "%lld", (long long)number);
+    fi__append_integer(w->d->program->job, &w->text, "", number);
 }
 
 static void fi__put_reference(fi__writer *w, fi__expr e) {
-    if (!e || e->form == FI__NAMED) {
-        fi__put_string(w, e ? e->name : "true");
-        return;
-    }
-    if (w->is_digest) w->key = fi__mix(~w->key, 2 * (uint64_t)e->label + e->varies);
+    if (!e || e->form == FI__NAMED) fi__put_string(w, e ? e->name : "true");
     else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression. It is a literal, so its address
-   stands for it. */
+/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
-    if (w->is_digest) w->key = fi__mix(w->key, (uintptr_t)pattern);
     for (; *pattern; pattern++) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
         else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
-        else if (!w->is_digest) fi__put_character(w, *pattern);
+        else fi__put_character(w, *pattern);
     }
     va_end(arguments);
 }
 
-static fi__field *fi__put_argument(fi__writer *w, const char *type, int size, uint64_t bits) {
-    if (w->is_digest) fi__add_field(w->d, type, NULL, size, bits);
-    fi__put(w, "a.k~", w->next_field);
-    return &w->d->fields.items[w->next_field++];
-}
+static void fi__put_argument(fi__writer *w) { fi__put(w, "a.k~", w->next_field++); }
 
 static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
     if (is_fixed) fi__put_int(w, size);
-    else fi__put_argument(w, "Index", w->d->program->is_wide ? 8 : 4, (uint64_t)size);
+    else fi__put_argument(w);
 }
 
 /* ---- Expressions ---- */
@@ -255,7 +142,7 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
         fi__put(w, term->factor == -1 ? "@-$" : "@$", i ? " + " : "", term->atom);
         if (term->factor == 1 || term->factor == -1) continue;
         fi__put(w, " * ");
-        fi__put_size(w, term->factor, term->factor == w->d->program->lanes);
+        fi__put_size(w, term->factor, fi__is_built_in(w->d->program, term->factor));
     }
     if (!sum->index.count && !sum->index.offset) fi__put(w, "0");
     if (!sum->index.offset) return;
@@ -266,18 +153,8 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
 static void fi__put_quotient(fi__writer *w, fi__expr e) {
     bool is_plain = e->is_fixed || w->d->program->is_wide;
     fi__put(w, is_plain ? "$ / " : "divide($, ", e->operands[0]);
-    if (is_plain) fi__put_size(w, e->number, e->is_fixed);
-    else fi__put_argument(w, "Divisor", 8, fi__divisor_bits(e->number)), fi__put(w, ")");
-}
-
-/* The lanes that an access may touch. */
-static fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
-    if (!access->varies || !p->tail) return NULL;
-    if (!access->is_vector) return p->tail;
-    /* An aligned vector that starts inside one of our buffers also ends inside it. */
-    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
-                                                  : access->home->owns_padding;
-    return may_overshoot ? NULL : p->tail;
+    fi__put_size(w, e->number, e->is_fixed);
+    if (!is_plain) fi__put(w, ")");
 }
 
 static void fi__put_access(fi__writer *w, fi__expr e) {
@@ -288,9 +165,7 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     else
         fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
                 is_constant && !is_store ? ", CONSTANT" : "");
-    fi__field *pointer = fi__put_argument(w, "char *", 8, fi__byte_offset(e->home, e->number));
-    pointer->buffer = e->home->buffer;
-    pointer->is_written = is_store;
+    fi__put_argument(w);
     fi__expr tail = fi__tail_of(w->d->program, e);
     fi__put(w, ", $, $", e->operands[0], e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
@@ -300,6 +175,7 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
 }
 
 static void fi__put_value(fi__writer *w, fi__expr e) {
+    w->next_field = e->first_field;
     switch (e->form) {
     case FI__SUM: fi__put_sum(w, e); break;
     case FI__QUOTIENT: fi__put_quotient(w, e); break;
@@ -313,10 +189,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         fi__put_size(w, e->number, false);
         fi__put(w, ")");
         break;
-    case FI__IMMEDIATE:
-        fi__put_argument(w, fi__stored_type(e->type), (int)fi_type_size(e->type),
-                         (uint64_t)e->number);
-        break;
+    case FI__IMMEDIATE: fi__put_argument(w); break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
@@ -351,21 +224,6 @@ static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
     fi__put(w, ";\n");
 }
 
-static bool fi__is_fetched(fi__expr e) {
-    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR;
-}
-
-int fi__fetched_registers(const fi__program *p, int pixels) {
-    int registers = 0;
-    FI__EACH (fi__expr, e, p->expressions) {
-        if (!fi__is_fetched(*e)) continue;
-        fi__expr address = (*e)->operands[0];
-        bool is_per_channel = address->form == FI__SUM && address->index.count == 1;
-        registers += p->lanes * (int)fi_type_size((*e)->type) / 4 * (is_per_channel ? 1 : pixels);
-    }
-    return registers;
-}
-
 static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bool takes_fetched) {
     FI__EACH (fi__expr, e, w->d->program->expressions) {
         bool is_held_back = (*e)->form == FI__STORE && w->d->skeleton != FI__REDUCE_SKELETON;
@@ -374,40 +232,6 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
         if (takes_fetched && fi__is_fetched(*e))
             fi__put(w, "@const auto v~ = fetched.v~;\n", indent, (*e)->label, (*e)->label);
         else fi__put_statement(w, *e, indent);
-    }
-}
-
-/* Numbers the expressions that the stores need. */
-static void fi__label_live(fi__design *d) {
-    fi__program *p = d->program;
-
-    if (p->tail) p->tail->label = 1;
-    for (int id = p->expressions.count - 1; id >= 0; id--) {
-        fi__expr e = p->expressions.items[id];
-        if (e->form == FI__STORE) e->label = 1;
-        for (int i = 0; e->label && i < 3; i++)
-            if (e->operands[i]) e->operands[i]->label = 1;
-        for (int i = 0; e->label && i < e->index.count; i++) e->index.terms[i].atom->label = 1;
-    }
-    int count = 0;
-    FI__EACH (fi__expr, e, p->expressions)
-        if ((*e)->label && (*e)->form != FI__NAMED) (*e)->label = ++count;
-}
-
-/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
-static void fi__put_off_weights(const fi__program *p) {
-    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
-    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
-    for (int id = p->expressions.count - 1; id >= 0; id--) {
-        fi__expr e = p->expressions.items[id];
-        if (!e->label) continue;
-        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
-            e->phase = first_use[id];
-        for (int i = 0; i < 3; i++) {
-            if (!e->operands[i]) continue;
-            fi__phase *earliest = &first_use[e->operands[i]->id];
-            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
-        }
     }
 }
 
@@ -509,26 +333,11 @@ static void fi__put_declarations(fi__writer *w) {
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {
         const fi__field *field = &d->fields.items[i];
-        if (field->name) fi__put(w, "    @ @;\n", field->type, field->name);
+        if (field->name)
+            fi__put(w, "    @ @@;\n", field->type, field->prefix ? field->prefix : "", field->name);
         else fi__put(w, "    @ k~;\n", field->type, i);
     }
     fi__put(w, "};\n\n");
-}
-
-fi__key fi__complete_design(fi__design *d) {
-    fi__program *p = d->program;
-    int index_size = p->is_wide ? 8 : 4;
-    if (d->items) fi__add_field(d, "Index", "items", index_size, (uint64_t)d->items);
-    if (d->steps) fi__add_field(d, "Index", "steps", index_size, (uint64_t)d->steps);
-    fi__label_live(d);
-    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
-    fi__writer w = FI__ZERO;
-    w.d = d;
-    w.is_digest = true;
-    w.next_field = d->fields.count;
-    fi__put_body(&w);
-    fi__put_declarations(&w);
-    return fi__mix(0, w.key);
 }
 
 const char *fi__design_symbol(const fi__design *d) {
@@ -552,10 +361,8 @@ const char *fi__design_symbol(const fi__design *d) {
 }
 
 const char *fi__design_text(const fi__design *d, const char *symbol) {
-    fi__design copy = *d;
     fi__writer w = FI__ZERO;
-    w.d = &copy;
-    while (w.next_field < d->fields.count && d->fields.items[w.next_field].name) w.next_field++;
+    w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     fi__put_body(&w);

@@ -11,9 +11,15 @@ fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
     fi__key key = fi__complete_design(design);
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
     if (kernel) return kernel;
-    kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-    kernel->name = fi__keep_string(job, jit->arena, fi__design_symbol(design));
-    kernel->source = fi__keep_string(job, jit->arena, fi__design_text(design, kernel->name));
+    const char *name = fi__design_symbol(design), *source = fi__design_text(design, name);
+    fi__key text = fi__mix_string(0, source);
+    kernel = (fi__kernel *)fi__table_get(&jit->by_source, text);
+    if (!kernel) {
+        kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
+        kernel->name = fi__keep_string(job, jit->arena, name);
+        kernel->source = fi__keep_string(job, jit->arena, source);
+        fi__table_put(job, jit->arena, &jit->by_source, text, kernel);
+    }
     fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
     return kernel;
 }
@@ -151,8 +157,8 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
 }
 
 void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
-    for (size_t i = 0; i < jit->by_design.capacity; i++) {
-        const fi__kernel *kernel = (const fi__kernel *)jit->by_design.entries[i].item;
+    for (size_t i = 0; i < jit->by_source.capacity; i++) {
+        const fi__kernel *kernel = (const fi__kernel *)jit->by_source.entries[i].item;
         if (kernel && kernel->module) device->cuModuleUnload(kernel->module);
     }
 }

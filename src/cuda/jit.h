@@ -21,8 +21,8 @@ typedef struct fi__nvrtc {
 
 typedef struct fi__jit {
     fi__arena *arena;
-    fi__table by_design;
-    fi__records records; /* the model's tuning too */
+    fi__table by_design, by_source; /* several designs may have one text */
+    fi__records records;            /* the model's tuning too */
     fi__nvrtc nvrtc;
     fi__key library_key; /* 0 until it is asked for */
 } fi__jit;

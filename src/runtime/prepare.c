@@ -111,7 +111,7 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    size_t count = model->shop.jit.by_design.count + model->shop.weights.count;
+    size_t count = model->shop.jit.by_source.count + model->shop.weights.count;
     fi__undo(job);
     return count;
 }

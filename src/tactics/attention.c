@@ -163,17 +163,18 @@ static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l
    the outer, and one that returns to the first matrix. */
 static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrices *x,
                               int64_t sharing) {
-    fi__job *job = d->program->job;
+    static const char *const names[][2] = {
+        {"_by0", "_step0"}, {"_by1", "_step1"}, {"_by2", "_step2"}};
     int64_t outer = x->home.strides[0], inner = x->home.strides[1];
     int64_t periods[] = {1, x->inner, x->inner * x->outer};
     int64_t steps[] = {inner, outer - x->inner * inner, -x->outer * outer};
+    d->prefix = name;
     for (int i = 0; i < FI__COUNT(steps); i++) {
-        fi__pass_divisor(d, fi__format(job, "%s_by%d", name, i), sharing * periods[i]);
-        fi__pass_long(d, fi__format(job, "%s_step%d", name, i),
-                      steps[i] * (int64_t)fi_type_size(x->home.type));
+        fi__pass_divisor(d, names[i][0], sharing * periods[i]);
+        fi__pass_long(d, names[i][1], steps[i] * (int64_t)fi_type_size(x->home.type));
     }
-    fi__pass_long(d, fi__format(job, "%s_stride", name),
-                  x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+    fi__pass_long(d, "_stride", x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+    d->prefix = NULL;
 }
 
 static void fi__pass_attention_input(fi__design *d, const char *name,
@@ -186,12 +187,12 @@ static void fi__pass_attention_input(fi__design *d, const char *name,
 /* The queries, input 0, stand in for one that is absent. */
 static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_problem *p,
                           int input) {
-    fi__job *job = d->program->job;
     const fi__home *home = &p->inputs[input].home;
     fi__pass_attention_input(d, name, p, input);
-    fi__pass_long(d, fi__format(job, "%s_key_stride", name),
-                  home->strides[3] * (int64_t)fi_type_size(home->type));
-    fi__pass_int(d, fi__format(job, "%s_is_aligned", name), fi__has_aligned_rows(home));
+    d->prefix = name;
+    fi__pass_long(d, "_key_stride", home->strides[3] * (int64_t)fi_type_size(home->type));
+    fi__pass_int(d, "_is_aligned", fi__has_aligned_rows(home));
+    d->prefix = NULL;
 }
 
 static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,

@@ -1,0 +1,233 @@
+#include "codegen/design.h"
+
+enum { FI__USUAL_FIELDS = 48, FI__LABEL_BITS = 21 };
+
+const char *fi__stored_type(fi_type type) {
+    switch (type) {
+    case FI_F32: return "float";
+    case FI_F64: return "double";
+    case FI_F16: return "f16";
+    case FI_BF16: return "bf16";
+    case FI_I8: return "i8";
+    case FI_I16: return "i16";
+    case FI_I32: return "i32";
+    case FI_I64: return "i64";
+    case FI_U8: return "u8";
+    case FI_U16: return "u16";
+    case FI_U32: return "u32";
+    case FI_U64: return "u64";
+    case FI_BOOL: return "bool";
+    default: return fi__is_code(type) ? "u8" : "Index";
+    }
+}
+
+/* ---- Arguments ---- */
+
+static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
+                                uint64_t bits) {
+    fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
+                       bits, NULL,      false, NULL};
+    if (!d->fields.capacity)
+        fi__reserve(d->program->job, d->program->memory, &d->fields.items, &d->fields.capacity,
+                    FI__USUAL_FIELDS, sizeof field);
+    d->argument_bytes = field.at + size;
+    FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
+    return &d->fields.items[d->fields.count - 1];
+}
+
+/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
+static uint64_t fi__divisor_bits(int64_t divisor) {
+    uint64_t shift = 0, d = (uint64_t)divisor;
+    while ((uint64_t)1 << shift < d) shift++;
+    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
+}
+
+static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
+    return (uint64_t)offset * fi_type_size(home->type);
+}
+
+void fi__set(fi__design *d, const char *name, int64_t value) {
+    fi__setting setting = {name, (int)value, FI_NO_TYPE};
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
+}
+
+void fi__set_type(fi__design *d, const char *name, fi_type type) {
+    fi__setting setting = {name, 0, type};
+    FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
+}
+
+void fi__pass_float(fi__design *d, const char *name, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    fi__add_field(d, "float", name, 4, bits);
+}
+
+void fi__pass_int(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "int", name, 4, (uint64_t)value);
+}
+void fi__pass_long(fi__design *d, const char *name, int64_t value) {
+    fi__add_field(d, "i64", name, 8, (uint64_t)value);
+}
+
+void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
+    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
+}
+
+static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
+                                const fi__home *home) {
+    fi__job *job = d->program->job;
+    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
+    field->buffer = home->buffer;
+    field->home = FI__COPY(job, d->program->memory, fi__home, home, 1);
+    return field;
+}
+
+void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "const char *", name, 8, home);
+}
+
+void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
+}
+
+void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
+    fi__pass_home(d, "TensorMap", name, 128, home);
+}
+
+/* ---- The program ---- */
+
+fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
+    if (!access->varies || !p->tail) return NULL;
+    if (!access->is_vector) return p->tail;
+    /* An aligned vector that starts inside one of our buffers also ends inside it. */
+    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
+                                                  : access->home->owns_padding;
+    return may_overshoot ? NULL : p->tail;
+}
+
+int fi__fetched_registers(const fi__program *p, int pixels) {
+    int registers = 0;
+    FI__EACH (fi__expr, e, p->expressions) {
+        if (!fi__is_fetched(*e)) continue;
+        fi__expr address = (*e)->operands[0];
+        bool is_per_channel = address->form == FI__SUM && address->index.count == 1;
+        registers += p->lanes * (int)fi_type_size((*e)->type) / 4 * (is_per_channel ? 1 : pixels);
+    }
+    return registers;
+}
+
+/* Numbers the expressions that the stores need. */
+static void fi__label_live(fi__design *d) {
+    fi__program *p = d->program;
+
+    if (p->tail) p->tail->label = 1;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (e->form == FI__STORE) e->label = 1;
+        for (int i = 0; e->label && i < 3; i++)
+            if (e->operands[i]) e->operands[i]->label = 1;
+        for (int i = 0; e->label && i < e->index.count; i++) e->index.terms[i].atom->label = 1;
+    }
+    int count = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label) (*e)->label = ++count;
+}
+
+/* Weights that wait in registers while a team adds up its row would crowd out other teams. */
+static void fi__put_off_weights(const fi__program *p) {
+    fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
+    for (int id = 0; id < p->expressions.count; id++) first_use[id] = INT32_MAX;
+    for (int id = p->expressions.count - 1; id >= 0; id--) {
+        fi__expr e = p->expressions.items[id];
+        if (!e->label) continue;
+        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
+            e->phase = first_use[id];
+        for (int i = 0; i < 3; i++) {
+            if (!e->operands[i]) continue;
+            fi__phase *earliest = &first_use[e->operands[i]->id];
+            *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
+        }
+    }
+}
+
+/* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
+
+static void fi__pass_size(fi__design *d, const char *name, int64_t size) {
+    fi__add_field(d, "Index", name, d->program->is_wide ? 8 : 4, (uint64_t)size);
+}
+
+static fi__key fi__complete_sum(fi__design *d, fi__key key, fi__index sum) {
+    for (const fi__term *term = sum.terms; term && term < sum.terms + sum.count; term++) {
+        bool is_built_in = fi__is_built_in(d->program, term->factor);
+        if (!is_built_in) fi__pass_size(d, NULL, term->factor);
+        key = fi__mix(key, (uint64_t)term->atom->label << 32 |
+                               (is_built_in ? (uint32_t)term->factor : 0));
+    }
+    if (sum.offset) fi__pass_size(d, NULL, sum.offset);
+    return fi__mix(key, sum.offset != 0);
+}
+
+static fi__key fi__complete_access(fi__design *d, fi__key key, fi__expr e) {
+    fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->home, e->number));
+    pointer->buffer = e->home->buffer;
+    pointer->is_written = e->form == FI__STORE;
+    fi__expr tail = fi__tail_of(d->program, e);
+    return fi__mix(key,
+                   2 * (uint64_t)(tail ? tail->label : 0) + fi__is_filled_once(pointer->buffer));
+}
+
+static fi__key fi__complete_expression(fi__design *d, fi__key key, fi__expr e) {
+    uint64_t operands = 0;
+    for (int i = 0; i < 3; i++)
+        operands =
+            operands << FI__LABEL_BITS | (uint64_t)(e->operands[i] ? e->operands[i]->label : 0);
+    key = fi__mix(fi__mix(key, operands), (uint64_t)e->phase << 32 | e->form | e->type << 8 |
+                                              e->op << 16 | e->is_vector << 24 | e->varies << 25);
+    e->first_field = d->fields.count;
+    switch (e->form) {
+    case FI__NAMED: return fi__mix_string(key, e->name);
+    case FI__SUM: return fi__complete_sum(d, key, e->index);
+    case FI__QUOTIENT:
+    case FI__REMAINDER:
+        if (e->is_fixed) return fi__mix(key, (uint64_t)e->number);
+        if (e->form == FI__QUOTIENT && !d->program->is_wide) fi__pass_divisor(d, NULL, e->number);
+        else fi__pass_size(d, NULL, e->number);
+        return key;
+    case FI__INSIDE:
+    case FI__POSITION: fi__pass_size(d, NULL, e->number); return key;
+    case FI__IMMEDIATE:
+        fi__add_field(d, fi__stored_type(e->type), NULL, (int)fi_type_size(e->type),
+                      (uint64_t)e->number);
+        return key;
+    case FI__COMPUTE:
+    case FI__TOTAL:
+        return fi__mix(e->name ? fi__mix_string(key, e->name) : key, (uint64_t)e->number);
+    default: return fi__complete_access(d, key, e);
+    }
+}
+
+/* Names are literals, so their addresses stand for them. */
+static fi__key fi__declarations_key(const fi__design *d) {
+    const fi__program *p = d->program;
+    const int64_t form[] = {
+        d->skeleton,         d->store_op, d->most_threads, d->is_unrolled ? d->steps : -1,
+        d->lanes_are_summed, p->is_wide,  p->lanes,        fi__fetched_registers(p, 1) != 0};
+    fi__key key = fi__mix_bytes(fi__mix_string(0, d->name), form, sizeof form);
+    key = fi__mix_bytes(key, d->settings.items, (size_t)d->settings.count * sizeof(fi__setting));
+    FI__EACH (fi__field, field, d->fields)
+        key = fi__mix(key ^ (uintptr_t)field->name,
+                      (uintptr_t)field->type ^ (uint64_t)(uintptr_t)field->prefix << 16);
+    return key;
+}
+
+fi__key fi__complete_design(fi__design *d) {
+    fi__program *p = d->program;
+    if (d->items) fi__pass_size(d, "items", d->items);
+    if (d->steps) fi__pass_size(d, "steps", d->steps);
+    fi__label_live(d);
+    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
+    fi__key key = fi__declarations_key(d);
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    return key;
+}

@@ -1,0 +1,83 @@
+/* A design is a program with what a kernel needs around it. Its text holds only structure; sizes,
+   strides, scalars and pointers are arguments, so one kernel serves many shapes. Every name that
+   it is given is a literal. */
+#ifndef FI__DESIGN_H
+#define FI__DESIGN_H
+
+#include "codegen/program.h"
+
+#define FI__BLOCK_THREADS 256
+
+/* A member of the kernel's one parameter, `Arguments`. */
+typedef struct fi__field {
+    const char *type, *prefix, *name; /* with no name, it is called after its position */
+    int size, at;                     /* bytes */
+    uint64_t bits;                    /* for a pointer, the offset in `buffer` */
+    fi__buffer *buffer;
+    bool is_written;
+    const fi__home *home; /* of a pointer that has a name */
+} fi__field;
+
+typedef struct fi__setting {
+    const char *name;
+    int value;
+    fi_type type; /* if set, it is a typedef */
+} fi__setting;
+
+typedef enum fi__skeleton {
+    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
+    FI__MAP_SKELETON,     /* a thread for each `item` */
+    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
+    FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
+} fi__skeleton;
+
+typedef struct fi__design {
+    fi__program *program;
+    fi__skeleton skeleton;
+    const char *name; /* of the function; for an epilogue, also of the file that defines it */
+    int64_t items;
+    fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
+
+    int most_threads; /* reductions */
+    int64_t steps;
+    bool is_unrolled;      /* one thread takes all steps, whose number is built in */
+    bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
+
+    FI__ARRAY(fi__setting) settings;
+    FI__ARRAY(fi__field) fields;
+    const char *prefix; /* for the names of the next fields, or NULL */
+    int argument_bytes;
+} fi__design;
+
+FI__LIB void fi__set(fi__design *d, const char *name, int64_t value); /* a compile-time constant */
+FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
+FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
+FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
+FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
+/* A typedef of the type in which elements of `type` are stored. */
+FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
+/* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
+FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
+
+FI__LIB const char *fi__stored_type(fi_type type); /* in CUDA */
+/* The lanes that an access may touch, or NULL for all. */
+FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);
+
+/* Whether a factor in a sum is in the text, and not an argument. */
+static inline bool fi__is_built_in(const fi__program *p, int64_t factor) {
+    return factor == 1 || factor == -1 || factor == p->lanes;
+}
+
+static inline bool fi__is_fetched(fi__expr e) {
+    return e->form == FI__LOAD && e->is_vector && e->phase == FI__BEFORE_ANCHOR;
+}
+
+/* The registers that an epilogue's loads fill, for one vector of channels at several pixels. */
+FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
+
+/* Adds the program's own fields, and returns a key that stands for the text in this process. */
+FI__LIB fi__key fi__complete_design(fi__design *d);
+
+#endif
