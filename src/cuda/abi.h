@@ -103,6 +103,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuDeviceGetAttribute, (int *value, int attribute, int device)) \
     X(cuDevicePrimaryCtxRetain, (void **context, int device)) \
     X(cuDevicePrimaryCtxRelease_v2, (int device)) \
+    X(cuCtxGetId, (void *context, unsigned long long *id)) \
     X(cuCtxPushCurrent_v2, (void *context)) \
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
@@ -164,7 +165,6 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 
 #define FI__CUBLASLT_FUNCTIONS(X) \
     X(cublasLtCreate, (void **handle)) \
-    X(cublasLtDestroy, (void *handle)) \
     X(cublasLtMatmulDescCreate, (void **operation, int compute_type, int scale_type)) \
     X(cublasLtMatmulDescSetAttribute, (void *operation, int attribute, const void *value, \
                                        size_t size)) \

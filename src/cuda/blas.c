@@ -2,7 +2,9 @@
    and its B our left. */
 #include "cuda/blas.h"
 
-enum { FI__MOST_SUGGESTIONS = 8 };
+#include "base/os.h"
+
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_GPUS = 64 };
 
 static void fi__check_blas(fi__job *job, int status, const char *call) {
     if (status) fi__fail(job, FI_ERROR_CUDA, "%s failed with cuBLAS status %d", call, status);
@@ -13,14 +15,32 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
 #define FI__BLAS_SET(job, blas, kind, object, attribute, value)                                    \
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
-void fi__open_blas(fi__job *job, fi__blas *blas) {
-    if (blas->handle) return;
-    fi__load_cublaslt(job, blas);
-    FI__BLAS(job, blas, cublasLtCreate, &blas->handle);
-}
+/* Destroying a handle waits for the whole GPU, which ruins any capture on it. So all models share
+   one for each CUDA context, and it is never destroyed. */
+static struct {
+    unsigned long long context_id;
+    void *handle;
+} fi__blas_handles[FI__MOST_GPUS];
+static fi__mutex fi__blas_lock;
 
-void fi__close_blas(fi__blas *blas) {
-    if (blas->handle) blas->cublasLtDestroy(blas->handle);
+static void fi__init_blas_lock(void) { fi__mutex_init(&fi__blas_lock); }
+
+void fi__open_blas(fi__job *job, fi__blas *blas) {
+    static fi__once once = FI__NOT_YET;
+    if (blas->handle) return;
+    int gpu = blas->device->handle % FI__MOST_GPUS;
+    unsigned long long context_id = 0;
+    FI__CUDA(job, blas->device, cuCtxGetId, blas->device->context, &context_id);
+    fi__load_cublaslt(job, blas);
+    fi__cleanup locked;
+    fi__call_once(&once, fi__init_blas_lock);
+    fi__lock(job, &locked, &fi__blas_lock);
+    void *handle = fi__blas_handles[gpu].handle;
+    if (!handle || fi__blas_handles[gpu].context_id != context_id)
+        FI__BLAS(job, blas, cublasLtCreate, &handle);
+    fi__blas_handles[gpu].context_id = context_id;
+    fi__blas_handles[gpu].handle = blas->handle = handle;
+    fi__undo(job);
 }
 
 /* Descriptors are cheap to make, so none outlives a call. */

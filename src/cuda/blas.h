@@ -6,6 +6,7 @@
 
 typedef struct fi__blas {
     FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
+    const fi__device *device;
     void *handle; /* NULL until it is loaded */
 } fi__blas;
 
@@ -44,6 +45,5 @@ FI__LIB void fi__open_blas(fi__job *job, fi__blas *blas);
 FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
 FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
                             void *stream);
-FI__LIB void fi__close_blas(fi__blas *blas);
 
 #endif

@@ -21,6 +21,7 @@ static fi_model *fi__new_model(fi__job *job) {
     model->memory = memory;
     model->options = *options;
     model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
+    model->shop.blas.device = &model->shop.device;
     fi__mutex_init(&model->lock);
     return model;
 }
@@ -124,7 +125,6 @@ static void fi__clear_workshop(fi__job *job, void *data) {
     fi__workshop *shop = (fi__workshop *)data;
     fi__visit visit;
     fi__enter_device(job, &visit, &shop->device);
-    fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
     FI__EACH (fi__address, slab, shop->slabs) fi__free_address(&shop->pool, *slab);
     fi__close_pool(&shop->pool);

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <set>
 
 FI__CUBLASLT_FUNCTIONS(DECLARE)
 
@@ -58,7 +59,12 @@ struct Preference {
     std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
 };
 
-struct Library {};
+// A handle is the address of the id of the context that it belongs to.
+std::set<unsigned long long> libraries;
+
+bool is_current(void *handle) {
+    return *static_cast<unsigned long long *>(handle) == context_id(current_device());
+}
 
 template <class T> struct Descriptor : Handle {
     T value;
@@ -221,12 +227,9 @@ int cublasLtCreate(void **handle) {
     Call call(__func__);
     REQUIRE(current_device() >= 0, BLAS_NOT_INITIALIZED, "no context is current");
     REQUIRE(!break_captures(), BLAS_NOT_INITIALIZED, "this thread is capturing");
-    return create(handle, Library{});
-}
-
-int cublasLtDestroy(void *handle) {
-    Call call(__func__);
-    return destroy<Descriptor<Library>>(handle);
+    const auto &library = *libraries.insert(context_id(current_device())).first;
+    *handle = const_cast<unsigned long long *>(&library);
+    return SUCCESS;
 }
 
 int cublasLtMatmulDescCreate(void **operation, int compute_type, int scale_type) {
@@ -305,8 +308,7 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
                                    void *d, void *preferences, int wanted,
                                    fi__cublasLtMatmulHeuristicResult_t *results, int *found) {
     Call call(__func__);
-    REQUIRE(get<Descriptor<Library>>(handle).device == current_device(), BLAS_NOT_INITIALIZED,
-            "the handle's context is not current");
+    REQUIRE(is_current(handle), BLAS_NOT_INITIALIZED, "the handle's context is not current");
     const auto &preference = value_of<Preference>(preferences);
     Problem problem(operation, a, b, c, d);
     *found = 0;
@@ -336,8 +338,7 @@ int cublasLtMatmul(void *handle, void *operation, const void *alpha, const void 
                    void *d, void *d_layout, const void *chosen, void *workspace,
                    size_t workspace_bytes, void *stream) {
     Call call(__func__);
-    REQUIRE(get<Descriptor<Library>>(handle).device == current_device(), BLAS_NOT_INITIALIZED,
-            "the handle's context is not current");
+    REQUIRE(is_current(handle), BLAS_NOT_INITIALIZED, "the handle's context is not current");
     Problem problem(operation, a_layout, b_layout, c_layout, d_layout);
     if (int status = problem.check()) return status;
     problem.matrices = {a, b, c, d};

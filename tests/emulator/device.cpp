@@ -18,6 +18,7 @@ struct Device {
     std::set<Handle *> handles;
     std::map<uintptr_t, size_t> allocations;
     std::map<uintptr_t, int> owners;
+    std::map<int, unsigned long long> context_ids;
     size_t allocated = 0;
     double clock = 0;
 
@@ -86,6 +87,8 @@ Handle::~Handle() { state.handles.erase(this); }
 bool is_alive(const void *handle) {
     return state.handles.count(static_cast<Handle *>(const_cast<void *>(handle)));
 }
+
+unsigned long long &context_id(int device) { return state.context_ids[device]; }
 
 std::vector<int> &context_stack() {
     thread_local std::vector<int> stack;

@@ -88,6 +88,8 @@ template <class T> int destroy(void *handle) {
     return SUCCESS;
 }
 
+// Of the latest primary context on a device.
+unsigned long long &context_id(int device);
 // The devices whose contexts this thread has pushed.
 std::vector<int> &context_stack();
 inline int current_device() { return context_stack().empty() ? -1 : context_stack().back(); }

@@ -191,7 +191,11 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     Call call(__func__);
     REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
     Context *&primary = contexts[device];
-    if (!primary) primary = new Context;
+    if (!primary) {
+        static unsigned long long created;
+        primary = new Context;
+        context_id(device) = ++created;
+    }
     primary->device = device;
     primary->retains++;
     *context = primary;
@@ -202,6 +206,12 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
     Call call(__func__);
     REQUIRE(contexts.count(device), INVALID_CONTEXT, "the context is not retained");
     if (--contexts[device]->retains == 0) delete contexts.extract(device).mapped();
+    return SUCCESS;
+}
+
+int cuCtxGetId(void *context, unsigned long long *id) {
+    Call call(__func__);
+    *id = context_id(get<Context>(context).device);
     return SUCCESS;
 }
 
