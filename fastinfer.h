@@ -585,14 +585,19 @@ FI__LIB void fi__arena_free(const fi_options *options, fi__arena *arena);
         int count, capacity;                                                                       \
     }
 
-FI__LIB void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int *capacity,
-                         int needed, size_t size);
+/* The new room is not zeroed. */
+FI__LIB void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
+                      size_t size);
+
+#define FI__RESERVE(job, arena, array, needed)                                                     \
+    ((needed) <= (array).capacity                                                                  \
+         ? (void)0                                                                                 \
+         : fi__grow(job, arena, &(array).items, &(array).capacity, needed, sizeof *(array).items))
 
 /* `item` must not itself push to the array. */
 #define FI__PUSH_IN(job, arena, array, item)                                                       \
-    (fi__reserve(job, arena, &(array).items, &(array).capacity, (array).count + 1,                 \
-                 sizeof *(array).items),                                                           \
-     (array).items[(array).count] = (item), (void)(array).count++)
+    (FI__RESERVE(job, arena, array, (array).count + 1), (array).items[(array).count] = (item),     \
+     (void)(array).count++)
 #define FI__PUSH(job, array, item) FI__PUSH_IN(job, &(job)->scratch, array, item)
 #define FI__EACH(T, item, array)                                                                   \
     for (T *item = (array).items; (item) && (item) != (array).items + (array).count; (item)++)
@@ -629,6 +634,8 @@ typedef struct fi__table {
 } fi__table;
 
 FI__LIB void *fi__table_get(const fi__table *table, fi__key key); /* NULL if absent */
+/* Makes room for `count` items in all. */
+FI__LIB void fi__table_reserve(fi__job *job, fi__arena *arena, fi__table *table, size_t count);
 /* Adds or replaces. `item` is not NULL. */
 FI__LIB void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key,
                            void *item);
@@ -670,16 +677,19 @@ void *fi__table_get(const fi__table *table, fi__key key) {
     return table->capacity ? fi__table_entry(table, key)->item : NULL;
 }
 
+void fi__table_reserve(fi__job *job, fi__arena *arena, fi__table *table, size_t count) {
+    if (2 * count <= table->capacity) return;
+    fi__table grown = {NULL, table->count, 16};
+    while (grown.capacity < 2 * count) grown.capacity *= 2;
+    grown.entries = FI__KEEP(job, arena, fi__entry, grown.capacity);
+    for (size_t i = 0; i < table->capacity; i++)
+        if (table->entries[i].item)
+            *fi__table_entry(&grown, table->entries[i].key) = table->entries[i];
+    *table = grown;
+}
+
 void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key, void *item) {
-    if (2 * table->count >= table->capacity) {
-        fi__table grown = *table;
-        grown.capacity = FI__MAX(16, 2 * table->capacity);
-        grown.entries = FI__KEEP(job, arena, fi__entry, grown.capacity);
-        for (size_t i = 0; i < table->capacity; i++)
-            if (table->entries[i].item)
-                *fi__table_entry(&grown, table->entries[i].key) = table->entries[i];
-        *table = grown;
-    }
+    if (2 * table->count >= table->capacity) fi__table_reserve(job, arena, table, table->count + 1);
     fi__entry *entry = fi__table_entry(table, key);
     table->count += !entry->item;
     entry->key = key;
@@ -805,9 +815,8 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
         fi__release_block(&kept_options, &doomed, (char *)doomed.blocks + FI__ALIGNMENT);
 }
 
-static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
-    bool is_small = (count | size) < 1 << 15; /* and so spared a division */
-    if (!is_small && size && count > SIZE_MAX / 4 / size)
+static void *fi__allocate_anyhow(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    if (size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
@@ -822,6 +831,16 @@ static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size
     return arena->next - bytes;
 }
 
+/* Planning allocates so often that the usual case is worth inlining. */
+static inline void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
+    if ((count | size) >= 1 << 15 || bytes >= (uintptr_t)arena->end - (uintptr_t)arena->next)
+        return fi__allocate_anyhow(job, arena, count, size);
+    arena->bytes += bytes;
+    arena->next += bytes;
+    return arena->next - bytes;
+}
+
 void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
     return memset(fi__allocate_raw(job, arena, count, size), 0, count * size);
 }
@@ -831,12 +850,11 @@ void *fi__duplicate(fi__job *job, fi__arena *arena, const void *items, size_t co
     return count ? memcpy(copy, items, count * size) : copy;
 }
 
-void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
-                 size_t size) {
-    if (needed <= *capacity) return;
+void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
+              size_t size) {
     if (needed > INT_MAX / 2) fi__fail(job, FI_ERROR_MEMORY, "a list is too long");
     int grown = FI__MAX(needed, FI__MAX(4, 2 * *capacity));
-    void *old, *items = fi__allocate(job, arena, (size_t)grown, size);
+    void *old, *items = fi__allocate_raw(job, arena, (size_t)grown, size);
     memcpy(&old, items_field, sizeof old);
     if (*capacity) memcpy(items, old, (size_t)*capacity * size);
     memcpy(items_field, &items, sizeof items);
@@ -1855,8 +1873,9 @@ void fi__join_thread(const fi__thread *thread) {
 
 static char *fi__extend(fi__job *job, fi__text *text, size_t size) {
     if (size >= (size_t)(INT_MAX - text->count)) fi__fail(job, FI_ERROR_MEMORY, "text is too long");
-    fi__reserve(job, &job->scratch, &text->items, &text->capacity, text->count + (int)size + 1, 1);
+    FI__RESERVE(job, &job->scratch, *text, text->count + (int)size + 1);
     text->count += (int)size;
+    text->items[text->count] = 0;
     return text->items + text->count - size;
 }
 
@@ -2176,18 +2195,6 @@ typedef struct fi__node {
     fi__shape shape;
     int input_count;
     fi__value *inputs;
-    union {
-        int slot, axis, descends, realm, output;
-        bool is_reversed;
-        fi__op op;
-        fi__pooling pooling;
-        fi__view_rule view;
-        int64_t before[FI_MAX_RANK];
-        fi__reduce_rule reduce;
-        fi__scan_rule scan;
-        fi__conv_rule conv;
-        fi__attention_rule attention;
-    } as;
     const fi__custom *custom;
     const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
@@ -2200,6 +2207,20 @@ typedef struct fi__node {
     bool is_stored;    /* so a view of it must not be merged with it */
     bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
     bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+
+    /* Last, since a node has room only for the member that its primitive uses. */
+    union {
+        int slot, axis, descends, realm, output;
+        bool is_reversed;
+        fi__op op;
+        fi__pooling pooling;
+        fi__view_rule view;
+        int64_t before[FI_MAX_RANK];
+        fi__reduce_rule reduce;
+        fi__scan_rule scan;
+        fi__conv_rule conv;
+        fi__attention_rule attention;
+    } as;
 } fi__node;
 
 typedef struct fi__output {
@@ -2213,6 +2234,7 @@ typedef struct fi__graph {
     fi__values nodes;
     FI__ARRAY(fi__output) outputs;
     fi__table by_key;
+    unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
     int realm;                /* the same */
     bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
@@ -2220,16 +2242,17 @@ typedef struct fi__graph {
 
 /* ---- graph.c: nodes, provenance and walks ---- */
 
-FI__LIB fi__graph *fi__graph_create(fi__job *job);
-/* Adds a copy of `draft`, of which the fields from `primitive` to `data` count. */
+FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
+/* How much of `as` a node has. */
+FI__LIB size_t fi__rule_bytes(fi__primitive primitive);
+FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
+/* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
-/* If `g` says the same as `original`, frees its nodes and returns `original`. Otherwise `g`. */
-FI__LIB const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
 /* The step that made a node, before it was credited with others. NULL if there is none. */
@@ -2373,7 +2396,7 @@ FI__LIB void fi__verify(const fi__graph *g, const char *after_pass);
 static fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
                           const fi__value *inputs, int input_count) {
     fi__node draft;
-    memset(&draft, 0, sizeof draft); /* every byte of the union is hashed */
+    memset(&draft, 0, sizeof draft); /* padding is hashed too */
     draft.primitive = primitive;
     draft.type = type;
     draft.shape = *shape;
@@ -2447,6 +2470,7 @@ fi__value fi__iota(fi__graph *g, fi_type type, int64_t count) {
 /* ---- Maps ---- */
 
 static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
+    if (fi__rank(x) == rank) return x;
     fi__shape shape = FI__ZERO;
     for (int axis = fi__rank(x) - rank; axis < fi__rank(x); axis++)
         shape.dims[shape.rank++] = axis < 0 ? 1 : fi__dim(x, axis);
@@ -2454,16 +2478,17 @@ static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
 }
 
 fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b) {
-    fi__shape shape = FI__ZERO;
-    for (int back = FI__MAX(a->rank, b->rank); back > 0; back--) {
+    int64_t dims[FI_MAX_RANK];
+    int rank = FI__MAX(a->rank, b->rank);
+    for (int back = rank; back > 0; back--) {
         int64_t in_a = back <= a->rank ? a->dims[a->rank - back] : 1;
         int64_t in_b = back <= b->rank ? b->dims[b->rank - back] : 1;
         if (in_a != in_b && in_a != 1 && in_b != 1)
             fi__fail(job, FI_ERROR_MODEL, "shapes %s and %s do not broadcast",
                      fi__shape_text(job, a), fi__shape_text(job, b));
-        fi__append_dim(job, &shape, in_a == 1 ? in_b : in_a);
+        dims[rank - back] = in_a == 1 ? in_b : in_a;
     }
-    return shape;
+    return fi__make_shape(job, rank, dims);
 }
 
 static bool fi__op_takes(fi__op op, fi_type type) {
@@ -2884,7 +2909,7 @@ fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule, cons
 
 #include <stdlib.h>
 
-enum { FI__MOST_NODES = 1 << 20, FI__NODES_IN_A_BLOCK = 64 };
+enum { FI__MOST_NODES = 1 << 20 };
 
 const fi__op_info *fi__describe_op(fi__op op) {
 #define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
@@ -2892,35 +2917,39 @@ const fi__op_info *fi__describe_op(fi__op op) {
     return &rows[op];
 }
 
-fi__graph *fi__graph_create(fi__job *job) {
+fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     fi__graph *g = FI__NEW(job, fi__graph, 1);
     g->job = job;
+    FI__RESERVE(job, &job->scratch, g->nodes, expected_nodes);
+    fi__table_reserve(job, &job->scratch, &g->by_key, (size_t)expected_nodes);
     return g;
 }
 
+size_t fi__rule_bytes(fi__primitive primitive) {
+    switch (primitive) {
+    case FI__VIEW: return sizeof(fi__view_rule);
+    case FI__PAD: return FI_MAX_RANK * sizeof(int64_t);
+    case FI__CONV: return sizeof(fi__conv_rule);
+    case FI__ATTENTION: return sizeof(fi__attention_rule);
+    default: return sizeof(fi__reduce_rule); /* the largest of the others */
+    }
+}
+
+fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node) {
+    return (fi__value)fi__duplicate(job, arena, node, 1,
+                                    offsetof(fi__node, as) + fi__rule_bytes(node->primitive));
+}
+
 static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
-    fi__key key = fi__mix(node->primitive, node->type);
-    key = fi__mix_bytes(key, node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
+    fi__key key = fi__mix_bytes((fi__key)node->primitive << 40 | (fi__key)node->type << 48,
+                                node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
-    /* Most nodes are these, which use little of the union. */
-    size_t used = node->primitive == FI__MAP       ? sizeof node->as.op
-                  : node->primitive == FI__RESHAPE ? 0
-                                                   : sizeof node->as;
-    key = fi__mix_bytes(key, &node->as, used);
+    if (node->primitive != FI__RESHAPE)
+        key = fi__mix_bytes(key, &node->as, fi__rule_bytes(node->primitive));
     if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
-}
-
-/* Nodes have blocks of their own, so that fi__drop_if_repeat can free them. */
-static fi__value fi__room_for_node(const fi__graph *g) {
-    if (g->nodes.count % FI__NODES_IN_A_BLOCK) return g->nodes.items[g->nodes.count - 1] + 1;
-    if (g->nodes.count == FI__MOST_NODES)
-        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives",
-                 FI__MOST_NODES);
-    return (fi__value)fi__allocate_block(g->job, &g->job->scratch,
-                                         FI__NODES_IN_A_BLOCK * sizeof(fi__node));
 }
 
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
@@ -2928,8 +2957,10 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
-    node = fi__room_for_node(g);
-    *node = *draft;
+    if (g->nodes.count == FI__MOST_NODES)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives", FI__MOST_NODES);
+    node = fi__copy_node(job, &job->scratch, draft);
+    g->primitives |= 1u << node->primitive;
     if (node->primitive != FI__CONSTANT) node->data = NULL;
     node->id = g->nodes.count;
     node->key = key;
@@ -2986,19 +3017,6 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
 void fi__add_output(fi__graph *g, fi__value value, int slot) {
     fi__output output = {value, slot};
     FI__PUSH(g->job, g->outputs, output);
-}
-
-const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original) {
-    if (g->nodes.count != original->nodes.count) return g;
-    for (int id = 0; id < g->nodes.count; id++) {
-        fi__value node = g->nodes.items[id], old = original->nodes.items[id];
-        if (node->key != old->key || node->origin != old->origin) return g;
-    }
-    for (int i = 0; i < g->outputs.count; i++)
-        if (g->outputs.items[i].value->id != original->outputs.items[i].value->id) return g;
-    for (int id = 0; id < g->nodes.count; id += FI__NODES_IN_A_BLOCK)
-        fi__release_block(g->job->options, &g->job->scratch, g->nodes.items[id]);
-    return original;
 }
 
 const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
@@ -3242,22 +3260,31 @@ fi__number fi__convert_number(fi__number number, fi_type from, fi_type to) {
     return fi__read_number(to, &stored, 0);
 }
 
-void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
+static void fi__push_dim(fi__job *job, fi__shape *shape, int64_t size) {
     if (shape->rank == FI_MAX_RANK)
         fi__fail(job, FI_ERROR_UNSUPPORTED, "a tensor has more than %d axes", FI_MAX_RANK);
     if (size < 0) fi__fail(job, FI_ERROR_MODEL, "a size is negative: %lld", (long long)size);
+    shape->dims[shape->rank++] = size;
+}
+
+static void fi__check_elements(fi__job *job, const fi__shape *shape) {
     /* Empty axes count as 1, so that no partial product of the sizes can overflow. */
     double elements = 1; /* exact up to the limit */
-    shape->dims[shape->rank++] = size;
     for (int axis = 0; axis < shape->rank; axis++)
         elements *= (double)FI__MAX(shape->dims[axis], 1);
     if (elements > (double)FI__MAX_ELEMENTS)
         fi__fail(job, FI_ERROR_MODEL, "a tensor of %s is too large", fi__shape_text(job, shape));
 }
 
+void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
+    fi__push_dim(job, shape, size);
+    fi__check_elements(job, shape);
+}
+
 fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
     fi__shape shape = FI__ZERO;
-    for (int axis = 0; axis < rank; axis++) fi__append_dim(job, &shape, dims[axis]);
+    for (int axis = 0; axis < rank; axis++) fi__push_dim(job, &shape, dims[axis]);
+    fi__check_elements(job, &shape);
     return shape;
 }
 
@@ -5361,7 +5388,7 @@ const fi__sequel *fi__set_bookmark(fi__importer *im) {
     fi__bookmark *bookmark = FI__NEW(job, fi__bookmark, 1);
     fi__handover h = {im,
                       sequel,
-                      fi__graph_create(job),
+                      fi__graph_create(job, 0),
                       FI__ZERO,
                       FI__NEW(job, int, script->slot_count),
                       FI__NEW(job, bool, script->slot_count),
@@ -5413,10 +5440,10 @@ static bool fi__is_borrowed(fi__graph *spare, fi__value constant) {
 }
 
 static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values nodes) {
-    fi__graph *spare = fi__graph_create(job);
+    fi__graph *spare = fi__graph_create(job, 0);
     fi__values kept = {FI__KEEP(job, arena, fi__value, nodes.count), nodes.count, nodes.count};
     FI__EACH (fi__value, old, nodes) {
-        fi__value node = kept.items[(*old)->id] = FI__COPY(job, arena, fi__node, *old, 1);
+        fi__value node = kept.items[(*old)->id] = fi__copy_node(job, arena, *old);
         node->inputs = FI__KEEP(job, arena, fi__value, node->input_count);
         for (int i = 0; i < node->input_count; i++)
             node->inputs[i] = kept.items[(*old)->inputs[i]->id];
@@ -7239,7 +7266,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
     fi__importer im = FI__ZERO;
     im.job = job;
     im.script = script;
-    im.g = fi__graph_create(job);
+    im.g = fi__graph_create(job, 0);
     im.meanings = FI__NEW(job, fi__meaning, script->names->count);
     im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
     im.laps = FI__NEW(job, fi__lap, script->names->loop_count);
@@ -13142,6 +13169,8 @@ typedef struct fi__rewriter {
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
 typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 
+/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
+FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
 /* A new graph without the dead nodes, in which `rule` has seen each of the others. */
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
@@ -14638,28 +14667,16 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
     s->graph = graph;
 }
 
-/* From here on the current graph is only for show, and often shows nothing new. */
-static void fi__retire_graph(fi__schedule *s) {
-    int first = s->stages.count;
-    while (first && s->stages.items[first - 1].graph == s->graph) first--;
-    if (!first) return;
-    const fi__graph *shown = fi__drop_if_repeat(s->graph, s->stages.items[first - 1].graph);
-    for (int i = first; i < s->stages.count; i++) s->stages.items[i].graph = shown;
-}
-
-static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__graph *rewritten = fi__rewrite(s->graph, rule);
-    fi__retire_graph(s);
-    fi__reach_stage(s, rewritten, pass);
+static void fi__apply_to_copy(fi__schedule *s, fi__rule *rule, const char *pass) {
+    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
     fi__verify(s->graph, pass);
 }
 
-/* For a rule whose every pattern holds `needed`. Copying the graph is most of a pass's cost. */
+/* Copying the graph is most of a pass's cost. Every pattern of the rule holds `needed`. */
 static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
                             const char *pass) {
-    bool applies = false;
-    FI__EACH (fi__value, node, s->graph->nodes) applies = applies || (*node)->primitive == needed;
-    if (applies) fi__run_rule(s, rule, pass);
+    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s->graph, rule))
+        fi__apply_to_copy(s, rule, pass);
     else fi__reach_stage(s, s->graph, pass);
 }
 
@@ -14691,7 +14708,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__schedule s = FI__ZERO;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
-    fi__run_rule(&s, fi__fold, "fold");
+    fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
     if (capability >= 80) fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
     fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
@@ -14987,6 +15004,7 @@ static void fi__find_siblings(fi__rewriter *r) {
     const int *uses = fi__count_uses(r->old);
     const bool *is_computed_with = fi__find_computed_with(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
+    fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
     FI__EACH (fi__value, node, r->old->nodes) {
         fi__projection found;
         if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
@@ -15021,7 +15039,7 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
 }
 
 fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
-    if (!r->uses.count) fi__find_siblings(r);
+    if (!r->notes.count) fi__find_siblings(r);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
     fi__projection own;
     if (!siblings || siblings->members.count < 2 || !fi__match_projection(node, &own)) return node;
@@ -15149,38 +15167,59 @@ bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
 
 /* A rule may have ended in a view, which the next view should merge with. */
 static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inputs) {
-    if (node->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &node->shape);
-    if (node->primitive == FI__VIEW) return fi__view(g, inputs[0], &node->shape, &node->as.view);
-    return fi__clone(g, node, inputs);
+    if (!fi__is_view(node) || inputs[0]->primitive != node->primitive)
+        return fi__clone(g, node, inputs);
+    return node->primitive == FI__RESHAPE ? fi__reshape(g, inputs[0], &node->shape)
+                                          : fi__view(g, inputs[0], &node->shape, &node->as.view);
+}
+
+/* What is built from now on stands in for `node`, or with NULL for nothing. */
+static void fi__build_for(fi__graph *g, fi__value node) {
+    g->origin = node ? node->origin : NULL;
+    g->realm = node ? node->realm : 0;
+    g->shape_dependent = node && node->is_constant && !node->is_weight;
+}
+
+bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
+    fi__rewriter r = FI__ZERO;
+    r.old = r.g = g;
+    r.uses.items = fi__count_uses(g);
+    r.uses.count = g->nodes.count;
+    bool applies = false;
+    for (int id = 0; id < r.uses.count && !applies; id++) {
+        if (!r.uses.items[id]) continue;
+        fi__build_for(g, r.original = g->nodes.items[id]);
+        applies = rule(&r, r.original) != r.original;
+    }
+    fi__build_for(g, NULL);
+    return applies;
 }
 
 fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__job *job = old->job;
     const int *old_uses = fi__count_uses(old);
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
+    fi__values inputs = FI__ZERO;
 
     fi__rewriter r = FI__ZERO;
-    r.g = fi__graph_create(job);
+    r.g = fi__graph_create(job, old->nodes.count);
+    FI__RESERVE(job, &job->scratch, r.uses, old->nodes.count);
     r.old = old;
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
         fi__value node = r.original = old->nodes.items[id];
-        fi__value *inputs = FI__NEW(job, fi__value, node->input_count);
-        for (int i = 0; i < node->input_count; i++) inputs[i] = renamed[node->inputs[i]->id];
-        r.g->origin = node->origin;
-        r.g->realm = node->realm;
-        r.g->shape_dependent = node->is_constant && !node->is_weight;
-        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs));
+        for (inputs.count = 0; inputs.count < node->input_count;)
+            FI__PUSH(job, inputs, renamed[node->inputs[inputs.count]->id]);
+        fi__build_for(r.g, node);
+        fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs.items));
         fi__credit(r.g, result, r.g->origin);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];
         /* A node that gives way to its own input no longer uses it. */
-        for (int i = 0; i < node->input_count; i++) r.uses.items[result->id] -= inputs[i] == result;
+        FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
     }
-    r.g->origin = NULL;
-    r.g->realm = 0;
-    r.g->shape_dependent = false;
+    fi__build_for(r.g, NULL);
     FI__EACH (fi__output, output, old->outputs)
         fi__add_output(r.g, renamed[output->value->id], output->slot);
     return r.g;
@@ -15470,6 +15509,13 @@ typedef struct fi__program {
     const fi__origin *origin; /* of everything evaluated */
 } fi__program;
 
+static inline fi__key fi__mix_index(fi__key key, const fi__index *index) {
+    for (int i = 0; i < index->count; i++)
+        key = fi__mix(key + ((fi__key)index->terms[i].atom->id << 32) + 1,
+                      (uint64_t)index->terms[i].factor);
+    return fi__mix(key, (uint64_t)index->offset);
+}
+
 /* ---- index.c ---- */
 
 FI__LIB fi__program *fi__program_create(fi__homes *homes, int lanes);
@@ -15626,7 +15672,7 @@ FI__LIB fi__key fi__complete_design(fi__design *d);
 #endif
 #line 2 "src/codegen/design.c"
 
-enum { FI__USUAL_FIELDS = 48, FI__LABEL_BITS = 21 };
+enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
 const char *fi__stored_type(fi_type type) {
     switch (type) {
@@ -15653,9 +15699,7 @@ static fi__field *fi__add_field(fi__design *d, const char *type, const char *nam
                                 uint64_t bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
                        bits, NULL,      false, NULL};
-    if (!d->fields.capacity)
-        fi__reserve(d->program->job, d->program->memory, &d->fields.items, &d->fields.capacity,
-                    FI__USUAL_FIELDS, sizeof field);
+    FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
     return &d->fields.items[d->fields.count - 1];
@@ -15915,7 +15959,8 @@ static fi__index fi__address_in(fi__program *p, const fi__home *home,
                                 const fi__coordinates *place) {
     fi__index address = FI__ZERO;
     for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
+        if (home->strides[axis])
+            address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
     return fi__offset_by(address, home->offset);
 }
 
@@ -15974,12 +16019,16 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
     for (int i = 0; i < map->input_count; i++) {
-        fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
+        fi__value input = map->inputs[i];
         fi__number number;
-        operands[i] =
-            fi__is_uniform(map->inputs[i], &number)
-                ? fi__immediate(p, map->inputs[i]->type, number, fi__mix(map->key, (uint64_t)i))
-                : fi__evaluate(p, map->inputs[i], &source, condition);
+        if (fi__is_uniform(input, &number)) {
+            operands[i] = fi__immediate(p, input->type, number, fi__mix(map->key, (uint64_t)i));
+        } else if (fi__same_shape(&input->shape, &map->shape)) {
+            operands[i] = fi__evaluate(p, input, place, condition);
+        } else {
+            fi__coordinates source = fi__broadcast_place(input, map, place);
+            operands[i] = fi__evaluate(p, input, &source, condition);
+        }
     }
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
@@ -16070,7 +16119,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     FI__PUSH_IN(p->job, p->memory, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
-    fi__coordinates source = FI__ZERO;
+    fi__coordinates source;
     switch (value->primitive) {
     case FI__IOTA:
         return fi__compute(p, FI__CAST, value->type, fi__index_value(p, place->at[0]), NULL, NULL);
@@ -16081,7 +16130,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
         return fi__evaluate(p, value->inputs[0], &source, condition);
     case FI__PAD:
         return fi__overlay(p, value, value->inputs[0], value->as.before, place, condition,
-                           fi__evaluate(p, value->inputs[1], &source, NULL));
+                           fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
     default:
@@ -16093,11 +16142,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
 fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                       fi__expr condition) {
     fi__key key = fi__mix(value->key, (uintptr_t)condition);
-    for (int axis = 0; axis < fi__rank(value); axis++) {
-        const fi__index *at = &place->at[axis];
-        key = fi__mix_bytes(fi__mix(key, (uint64_t)at->offset), at->terms,
-                            (size_t)at->count * sizeof(fi__term));
-    }
+    for (int axis = 0; axis < fi__rank(value); axis++) key = fi__mix_index(key, &place->at[axis]);
     fi__expr result = (fi__expr)fi__table_get(&p->by_place, key);
     if (!result) {
         result = fi__evaluate_anew(p, value, place, condition);
@@ -16203,17 +16248,17 @@ void fi__settle(fi__homes *homes, fi__value value, const fi__home *home) {
 /* Index arithmetic, simplified as it is built. */
 
 
+enum { FI__USUAL_EXPRESSIONS = 32 };
+
 static fi__key fi__expression_key(const fi__expression *e) {
     fi__key key =
         fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number) ^
         e->role;
-    for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
+    for (int i = 0; i < 3; i++)
+        if (e->operands[i]) key = fi__mix(key, (uint64_t)e->operands[i]->id << 2 | (uint64_t)i);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
     if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
-    for (int i = 0; i < e->index.count; i++)
-        key = fi__mix(fi__mix(key, (uintptr_t)e->index.terms[i].atom),
-                      (uint64_t)e->index.terms[i].factor);
-    return fi__mix(key, (uint64_t)e->index.offset);
+    return e->form == FI__SUM ? fi__mix_index(key, &e->index) : key;
 }
 
 static void fi__inherit(fi__expr e, fi__expr operand) {
@@ -16299,6 +16344,8 @@ fi__program *fi__program_create(fi__homes *homes, int lanes) {
     p->memory = homes->programs;
     p->homes = homes;
     p->lanes = lanes;
+    FI__RESERVE(p->job, p->memory, p->expressions, FI__USUAL_EXPRESSIONS);
+    fi__table_reserve(p->job, p->memory, &p->by_key, FI__USUAL_EXPRESSIONS);
     p->lane = fi__counter(p, "l", lanes, FI__BEFORE_ANCHOR, true).terms[0].atom;
     p->lane->varies = true;
     return p;
@@ -17005,6 +17052,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuDeviceGetAttribute, (int *value, int attribute, int device)) \
     X(cuDevicePrimaryCtxRetain, (void **context, int device)) \
     X(cuDevicePrimaryCtxRelease_v2, (int device)) \
+    X(cuCtxGetId, (void *context, unsigned long long *id)) \
     X(cuCtxPushCurrent_v2, (void *context)) \
     X(cuCtxPopCurrent_v2, (void **context)) \
     X(cuMemAlloc_v2, (fi__address *address, size_t size)) \
@@ -17066,7 +17114,6 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
 
 #define FI__CUBLASLT_FUNCTIONS(X) \
     X(cublasLtCreate, (void **handle)) \
-    X(cublasLtDestroy, (void *handle)) \
     X(cublasLtMatmulDescCreate, (void **operation, int compute_type, int scale_type)) \
     X(cublasLtMatmulDescSetAttribute, (void *operation, int attribute, const void *value, \
                                        size_t size)) \
@@ -17179,6 +17226,7 @@ FI__LIB double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event);
 
 typedef struct fi__blas {
     FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
+    const fi__device *device;
     void *handle; /* NULL until it is loaded */
 } fi__blas;
 
@@ -17217,12 +17265,13 @@ FI__LIB void fi__open_blas(fi__job *job, fi__blas *blas);
 FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
 FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
                             void *stream);
-FI__LIB void fi__close_blas(fi__blas *blas);
 
 #endif
 #line 4 "src/cuda/blas.c"
 
-enum { FI__MOST_SUGGESTIONS = 8 };
+
+
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_GPUS = 64 };
 
 static void fi__check_blas(fi__job *job, int status, const char *call) {
     if (status) fi__fail(job, FI_ERROR_CUDA, "%s failed with cuBLAS status %d", call, status);
@@ -17233,14 +17282,32 @@ static void fi__check_blas(fi__job *job, int status, const char *call) {
 #define FI__BLAS_SET(job, blas, kind, object, attribute, value)                                    \
     FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
-void fi__open_blas(fi__job *job, fi__blas *blas) {
-    if (blas->handle) return;
-    fi__load_cublaslt(job, blas);
-    FI__BLAS(job, blas, cublasLtCreate, &blas->handle);
-}
+/* Destroying a handle waits for the whole GPU, which ruins any capture on it. So all models share
+   one for each CUDA context, and it is never destroyed. */
+static struct {
+    unsigned long long context_id;
+    void *handle;
+} fi__blas_handles[FI__MOST_GPUS];
+static fi__mutex fi__blas_lock;
 
-void fi__close_blas(fi__blas *blas) {
-    if (blas->handle) blas->cublasLtDestroy(blas->handle);
+static void fi__init_blas_lock(void) { fi__mutex_init(&fi__blas_lock); }
+
+void fi__open_blas(fi__job *job, fi__blas *blas) {
+    static fi__once once = FI__NOT_YET;
+    if (blas->handle) return;
+    int gpu = blas->device->handle % FI__MOST_GPUS;
+    unsigned long long context_id = 0;
+    FI__CUDA(job, blas->device, cuCtxGetId, blas->device->context, &context_id);
+    fi__load_cublaslt(job, blas);
+    fi__cleanup locked;
+    fi__call_once(&once, fi__init_blas_lock);
+    fi__lock(job, &locked, &fi__blas_lock);
+    void *handle = fi__blas_handles[gpu].handle;
+    if (!handle || fi__blas_handles[gpu].context_id != context_id)
+        FI__BLAS(job, blas, cublasLtCreate, &handle);
+    fi__blas_handles[gpu].context_id = context_id;
+    fi__blas_handles[gpu].handle = blas->handle = handle;
+    fi__undo(job);
 }
 
 /* Descriptors are cheap to make, so none outlives a call. */
@@ -18759,15 +18826,15 @@ typedef struct fi__lowering fi__lowering;
 typedef struct fi__candidate fi__candidate;
 
 struct fi__candidate {
-    const char *name;
+    const char *name;    /* it lasts as long as the process */
     double microseconds; /* a guess */
     void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
     const void *variant; /* for `build` */
 };
 
 typedef struct fi__choices {
-    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave, the cheapest first */
-    FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
+    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
+    FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -18782,9 +18849,10 @@ struct fi__lowering {
     fi__jit *jit;
     const fi__table
         *weights; /* those on the GPU already, by fi__storage_key; they need no launch */
-    /* May change `chosen`, which is the first candidate, and give times to `listed`. Or NULL. */
+    /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
+    bool keeps_accounts; /* counts work and ranks candidates, as reports and contests need */
 
     fi__launches launches; /* the result; those that fill weights are among them */
 
@@ -18858,6 +18926,10 @@ FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *g
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
+/* Whether a new home is that of a weight on the GPU already. It gives any weight its origin. */
+FI__LIB bool fi__is_resident(fi__lowering *l, const fi__home *home);
+/* Fills a new home with its value. */
+FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__home *home);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 
@@ -18931,9 +19003,6 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
-FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
-
 /* A filter that is no weight is packed in each run, and so is a volume. */
 FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
@@ -18950,10 +19019,16 @@ FI__LIB int fi__spare_registers(const fi__tile *tile);
 FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
                                   const fi__planar_conv *conv, const fi__tile *tile,
                                   const char *name);
-/* Packs `filter`, which is [outputs, vectors in the order of the main loop, a vector's elements],
-   and passes it with the other arguments that both kernels have. */
+/* How a kernel wants its filter: the channels are padded to chunks of `chunk_bytes`, and the depth
+   runs over chunks, groups of `stage_taps` taps, a chunk's vectors and a group's taps. Or, with no
+   `stage_taps`, over taps and then vectors. It is padded to `vectors`. */
+typedef struct fi__filter_order {
+    int64_t chunk_bytes, stage_taps, vectors;
+} fi__filter_order;
+
+/* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
-                           const fi__tile *tile, fi__value filter);
+                           const fi__tile *tile, const fi__filter_order *order);
 
 #endif
 #line 3 "src/tactics/attention.c"
@@ -19270,14 +19345,12 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     fi__home *homes = FI__NEW(l->job, fi__home, call->output_count);
     for (int i = 0; i < call->output_count; i++) {
         if (!fi_tensor_bytes(&call->outputs[i])) continue;
-        fi__node sibling = *node;
-        sibling.type = call->outputs[i].type;
-        sibling.shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
-        homes[i] =
-            i == node->as.output
-                ? *fi__destination(l, node)
-                : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
-                               sibling.type, sibling.shape.rank - 1);
+        fi__value sibling = fi__copy_node(l->job, &l->job->scratch, node);
+        sibling->type = call->outputs[i].type;
+        sibling->shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
+        homes[i] = i == node->as.output
+                       ? *fi__destination(l, node)
+                       : fi__new_home(l->job, sibling, sibling->type, fi__rank(sibling) - 1);
         fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
     }
     if (call->workspace_bytes) {
@@ -19746,6 +19819,8 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
 #include <math.h>
 #include <stdlib.h>
 
+enum { FI__DESK_BYTES = 64 << 10 };
+
 const fi__home *fi__destination(fi__lowering *l, fi__value value) {
     fi__home *home = (fi__home *)fi__table_get(&l->destinations, value->key);
     if (home) return home;
@@ -19778,15 +19853,17 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     launch.threads[1] = 1;
     launch.argument_bytes = (size_t)fi__round_up(design->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, design->fields.count);
+    FI__ARRAY(fi__reference) references = FI__ZERO;
     FI__EACH (fi__field, field, design->fields) {
         fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
-        if (field->buffer) launch.references[launch.reference_count++] = reference;
+        if (field->buffer) FI__PUSH(l->job, references, reference);
         else memcpy(launch.arguments + field->at, &field->bits, (size_t)field->size);
     }
+    launch.references = references.items;
+    launch.reference_count = references.count;
     launch.origin = design->program->origin;
     launch.tactic = tactic;
-    launch.work = fi__work_of(l, design);
+    if (l->keeps_accounts) launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
@@ -19862,6 +19939,15 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
+static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
+    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
+          fi__compare_costs);
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        fi_candidate_info untimed = {candidate->name, 0};
+        FI__PUSH(job, choices->listed, untimed);
+    }
+}
+
 const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text) {
     size_t length = strcspn(text, " \n");
     FI__EACH (fi__candidate, candidate, choices->candidates)
@@ -19887,7 +19973,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            filter->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_bytes(fi__mix_bytes(0, structure, sizeof structure), &anchor->as,
-                                sizeof anchor->as);
+                                fi__rule_bytes(anchor->primitive));
     const fi__value shaped[] = {anchor, x, filter};
     for (int i = 0; i < FI__COUNT(shaped); i++) {
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
@@ -19914,14 +20000,11 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
-          fi__compare_costs);
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        fi_candidate_info untimed = {candidate->name, 0};
-        FI__PUSH(l->job, choices->listed, untimed);
-    }
+    if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
@@ -19987,15 +20070,24 @@ static void fi__free_programs(void *data) {
     fi__arena_free(homes->job->options, homes->programs);
 }
 
+/* Every group's programs start in the same memory, which stays in the processor's cache. */
+static void fi__restart_programs(fi__homes *homes, char *desk) {
+    fi__free_programs(homes);
+    homes->programs->next = desk;
+    homes->programs->end = desk + FI__DESK_BYTES;
+}
+
 void fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->homes.job = l->job;
+    FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
     l->homes.programs = FI__NEW(l->job, fi__arena, 1);
+    char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->homes);
     FI__EACH (fi__group, group, s->groups) {
-        fi__free_programs(&l->homes);
+        fi__restart_programs(&l->homes, desk);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
             fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
@@ -20140,27 +20232,32 @@ static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, 
     return origin;
 }
 
-fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
-    fi__home home = fi__new_home(l->job, value, type, inner);
-    if (value->is_weight) {
-        fi__table seen = FI__ZERO;
-        home.buffer->origin = fi__origin_of_weight(l, value, &seen);
-        if (fi__table_get(l->weights, fi__storage_key(home.buffer))) return home;
-    }
-    fi__copy_into(l, value, &home);
+bool fi__is_resident(fi__lowering *l, const fi__home *home) {
+    fi__table seen = FI__ZERO;
+    if (!home->value->is_weight) return false;
+    home->buffer->origin = fi__origin_of_weight(l, home->value, &seen);
+    return fi__table_get(l->weights, fi__storage_key(home->buffer)) != NULL;
+}
+
+void fi__copy_for_tactic(fi__lowering *l, const fi__home *home) {
+    fi__copy_into(l, home->value, home);
     l->launches.items[l->launches.count - 1].boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
+}
+
+fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
+    fi__home home = fi__new_home(l->job, value, type, inner);
+    if (!fi__is_resident(l, &home)) fi__copy_for_tactic(l, &home);
     return home;
 }
 #line 1 "src/tactics/mma.c"
 /* The host's side of src/kernels/conv_mma.cuh. */
 
 
-
-
 #include <math.h>
 
 typedef struct fi__mma_variant {
+    const char *name;
     int rows, columns, warps_down, warps_across;
     int depth; /* vectors in a stage */
     int stages, occupancy;
@@ -20187,14 +20284,6 @@ static int64_t fi__mma_stage_count(const fi__planar_conv *conv, const fi__mma_va
 
 static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
     return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
-}
-
-static fi__value fi__mma_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t depth) {
-    int order[] = {0, 2, 1};
-    fi__value by_tap = fi__transpose(l->g, fi__padded_filter(l, conv, FI__VECTOR_BYTES), order);
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type);
-    int64_t dims[] = {conv->outputs, conv->all_taps * fi__dim(by_tap, 2) / elements, elements};
-    return fi__pad_to(l->g, fi__reshape_to(l->g, by_tap, 3, dims), 1, depth);
 }
 
 static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
@@ -20224,7 +20313,8 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
-    fi__pass_tile(l, &d, &conv, &tile, fi__mma_filter(l, &conv, stage_count * v->depth));
+    fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
+    fi__pass_tile(l, &d, &conv, &tile, &order);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
@@ -20251,10 +20341,11 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static const fi__mma_variant variants[] = {{128, 128, 2, 2, 4, 4, 2}, {256, 64, 4, 1, 4, 3, 2},
-                                               {128, 64, 2, 2, 4, 4, 3},  {128, 32, 4, 1, 4, 4, 4},
-                                               {256, 16, 4, 1, 4, 3, 3},  {64, 64, 2, 2, 8, 4, 3},
-                                               {64, 32, 4, 1, 8, 4, 4},   {32, 32, 2, 2, 8, 6, 4}};
+    static const fi__mma_variant variants[] = {
+        {"mma.128x128", 128, 128, 2, 2, 4, 4, 2}, {"mma.256x64", 256, 64, 4, 1, 4, 3, 2},
+        {"mma.128x64", 128, 64, 2, 2, 4, 4, 3},   {"mma.128x32", 128, 32, 4, 1, 4, 4, 4},
+        {"mma.256x16", 256, 16, 4, 1, 4, 3, 3},   {"mma.64x64", 64, 64, 2, 2, 8, 4, 3},
+        {"mma.64x32", 64, 32, 4, 1, 8, 4, 4},     {"mma.32x32", 32, 32, 2, 2, 8, 6, 4}};
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
@@ -20262,7 +20353,7 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
-        fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
+        fi__propose(l, choices, v->name,
                     fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
                     fi__build_mma, v);
     }
@@ -21196,14 +21287,6 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     return input;
 }
 
-fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes) {
-    int64_t dims[] = {conv->outputs, conv->channels, conv->all_taps};
-    fi__value filter = fi__reshape_to(l->g, conv->filter, 3, dims);
-    if (conv->type == FI_F32) filter = fi__unary(l->g, FI__ROUND_TF32, filter);
-    return fi__pad_to(l->g, filter, 1,
-                      fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
-}
-
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter = fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
     double input = fi__streaming_microseconds(l, (double)fi__bytes(conv->x));
@@ -21275,6 +21358,23 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
     return design;
 }
 
+/* [outputs, vectors in the order of the main loop, a vector's elements] */
+static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
+                                    const fi__filter_order *order) {
+    static const int by_chunk[] = {0, 1, 4, 2, 5, 3}, by_tap[] = {0, 4, 5, 1, 2, 3};
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
+            chunks = fi__ceil_div(conv->channel_bytes, order->chunk_bytes),
+            vectors = order->chunk_bytes / FI__VECTOR_BYTES, taps = FI__MAX(order->stage_taps, 1);
+    int64_t flat[] = {conv->outputs, conv->channels, conv->all_taps};
+    int64_t split[] = {conv->outputs, chunks, vectors, elements, conv->all_taps / taps, taps};
+    int64_t merged[] = {conv->outputs, chunks * vectors * conv->all_taps, elements};
+    fi__value filter = fi__reshape_to(g, conv->filter, 3, flat);
+    if (conv->type == FI_F32) filter = fi__unary(g, FI__ROUND_TF32, filter);
+    filter = fi__reshape_to(g, fi__pad_to(g, filter, 1, chunks * vectors * elements), 6, split);
+    filter = fi__transpose(g, filter, order->stage_taps ? by_chunk : by_tap);
+    return fi__pad_to(g, fi__reshape_to(g, filter, 3, merged), 1, order->vectors);
+}
+
 /* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
    to the columns so that those are consecutive channels, which it can store at once. */
 static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
@@ -21292,22 +21392,39 @@ static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__til
         g, fi__reshape_to(g, fi__pad_to(g, filter, 0, slices * tile->columns), 7, split), order);
 }
 
+/* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
+static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
+                                  const fi__tile *tile, const fi__filter_order *order, int lanes) {
+    const int64_t recipe[] = {order->chunk_bytes, order->stage_taps, order->vectors, tile->columns,
+                              lanes};
+    fi__home home = fi__new_home(l->job, conv->filter, conv->type, 0);
+    home.buffer->key = fi__mix_bytes(home.buffer->key, recipe, sizeof recipe);
+    home.buffer->bytes =
+        (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
+    if (fi__is_resident(l, &home)) return home;
+    fi__value dealt = fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, lanes);
+    fi__home target = fi__new_home(l->job, dealt, conv->type, fi__rank(dealt) - 1);
+    target.buffer = home.buffer;
+    fi__copy_for_tactic(l, &target);
+    return home;
+}
+
 void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
-                   const fi__tile *tile, fi__value filter) {
+                   const fi__tile *tile, const fi__filter_order *order) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = design->program;
-    fi__value dealt = fi__deal_channels(l->g, filter, tile, p->lanes);
-    fi__home packed = fi__materialize(l, dealt, conv->type, fi__rank(dealt) - 1);
+    fi__home packed = fi__packed_filter(l, conv, tile, order, p->lanes);
+    int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
     fi__pass_pointer(design, "filter", &packed);
     fi__pass_int(design, "pixels", conv->pixels);
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_int(design, "slices", fi__dim(dealt, 0));
-    fi__pass_divisor(design, "by_slices", fi__dim(dealt, 0));
-    fi__pass_divisor(design, "by_group_slices", fi__dim(dealt, 0) / conv->groups);
+    fi__pass_int(design, "slices", slices);
+    fi__pass_divisor(design, "by_slices", slices);
+    fi__pass_divisor(design, "by_group_slices", slices / conv->groups);
     fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(design, names[0][i], conv->result[i]);
@@ -21323,6 +21440,7 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
 
 
 #include <math.h>
+#include <stdio.h>
 
 /* In one ring. Two rings' barriers fit in the reserve. */
 #define FI__MOST_STAGES 30
@@ -21334,27 +21452,31 @@ enum {
     FI__LARGEST_BOX = 256
 };
 
-typedef struct fi__wgmma_variant {
+typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
+    char name[96]; /* such as "wgmma.halo.128x64x128.g2.o1" */
+} fi__wgmma_form;
 
-    /* What follows from those and the convolution. */
+/* What follows from a form and a convolution. */
+typedef struct fi__wgmma_variant {
+    const fi__wgmma_form *form;
     bool is_line, filter_stays;
     int64_t box[2], tiles_along[2], tiles, grid;
     int64_t chunks, last_steps, stage_taps;
     int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
 } fi__wgmma_variant;
 
-static int fi__wgmma_rows(const fi__wgmma_variant *v) { return 64 * v->groups * v->blocks; }
+static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
 
-static fi__tile fi__wgmma_tile(const fi__wgmma_variant *v) {
-    fi__tile tile = {fi__wgmma_rows(v),
-                     v->columns,
-                     16 * v->blocks,
-                     v->columns,
-                     128 * v->groups + 64,
-                     v->occupancy,
-                     v->blocks * v->columns / 2};
+static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
+    fi__tile tile = {fi__wgmma_rows(f),
+                     f->columns,
+                     16 * f->blocks,
+                     f->columns,
+                     128 * f->groups + 64,
+                     f->occupancy,
+                     f->blocks * f->columns / 2};
     return tile;
 }
 
@@ -21365,39 +21487,42 @@ static int64_t fi__last_corner(const fi__planar_conv *conv, int i) {
 
 /* Cuts the result into tiles. False if the copy engine cannot load them. */
 static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     v->is_line = conv->result[1] == 1 && conv->taps[1] == 1;
-    int64_t width = v->is_line ? fi__wgmma_rows(v) : 8 * v->blocks,
-            sides[] = {width, fi__wgmma_rows(v) / width};
+    int64_t width = v->is_line ? fi__wgmma_rows(f) : 8 * f->blocks,
+            sides[] = {width, fi__wgmma_rows(f) / width};
     for (int i = 0; i < 2; i++) {
         int64_t reach = (conv->taps[i] - 1) * conv->dilation[i], last = fi__last_corner(conv, i);
         v->box[i] = sides[i] + reach;
         v->tiles_along[i] = fi__ceil_div(conv->result[i], sides[i]);
-        bool fits = v->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
+        bool fits = f->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
                                 : conv->stride[i] <= 8 && reach < 256 && conv->pad[i] <= 128 &&
                                       last >= -128 && last < 128;
         if (!fits) return false;
     }
-    int64_t pixel_tiles = v->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
-                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(v));
-    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, v->columns);
+    int64_t pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
+                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
+    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, f->columns);
     return v->tiles < (1 << 30);
 }
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
+    const fi__wgmma_form *f = v->form;
     v->stage_taps = stage_taps;
-    v->filter_bytes = stage_taps * v->columns * v->row_bytes;
+    v->filter_bytes = stage_taps * f->columns * f->row_bytes;
     v->pixel_pitch = fi__round_up(
-        (v->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(v)) * v->row_bytes,
+        (f->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(f)) * f->row_bytes,
         1024);
 }
 
 /* Shares out the shared memory. False if there is too little. */
 static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
                             fi__wgmma_variant *v) {
-    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / v->occupancy -
+    const fi__wgmma_form *f = v->form;
+    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / f->occupancy -
                    FI__SYSTEM_SHARED_BYTES - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
-            chunk_steps = v->row_bytes / FI__STEP_BYTES;
+            chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
     v->last_steps = steps - (v->chunks - 1) * chunk_steps;
 
@@ -21406,16 +21531,16 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     for (int i = 0; i < FI__COUNT(lengths); i++) {
         fi__size_stages(v, lengths[i]);
         int64_t needed =
-            v->has_halo ? 2 * v->pixel_pitch +
+            f->has_halo ? 2 * v->pixel_pitch +
                               FI__MIN(3, v->chunks * conv->all_taps / lengths[i]) * v->filter_bytes
                         : 4 * (v->pixel_pitch + v->filter_bytes);
-        if (needed <= room && lengths[i] * chunk_steps * v->blocks <= FI__MOST_UNROLLED_PRODUCTS)
+        if (needed <= room && lengths[i] * chunk_steps * f->blocks <= FI__MOST_UNROLLED_PRODUCTS)
             break;
     }
-    int64_t slices = fi__ceil_div(conv->outputs, v->columns),
+    int64_t slices = fi__ceil_div(conv->outputs, f->columns),
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
-    int64_t least_pixel_stages = v->has_halo ? 2 : 4;
-    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * v->occupancy);
+    int64_t least_pixel_stages = f->has_halo ? 2 : 4;
+    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
     int64_t rounds = fi__ceil_div(v->tiles, v->grid), whole_slices = v->grid / slices * slices;
     /* A block keeps its filter if all of its tiles have the same slice. */
     v->filter_stays = filter_loads <= FI__MOST_STAGES && whole_slices * rounds >= v->tiles &&
@@ -21423,7 +21548,7 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     if (v->filter_stays) {
         v->grid = whole_slices;
         v->filter_stages = filter_loads;
-    } else if (v->has_halo) {
+    } else if (f->has_halo) {
         int64_t pixel_stages =
             3 * v->pixel_pitch + 4 * v->filter_bytes <= room &&
                     v->filter_bytes * filter_loads < 2 * v->chunks * v->pixel_pitch
@@ -21439,36 +21564,30 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
     if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
     /* What is never used is better left for the next kernel to start in. */
-    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (v->has_halo ? v->chunks : filter_loads));
+    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (f->has_halo ? v->chunks : filter_loads));
     return true;
 }
 
-static fi__value fi__wgmma_filter(fi__lowering *l, const fi__planar_conv *conv,
-                                  const fi__wgmma_variant *v) {
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
-            vectors = v->row_bytes / FI__VECTOR_BYTES;
-    int64_t split[] = {conv->outputs, v->chunks, vectors, elements, conv->all_taps / v->stage_taps,
-                       v->stage_taps};
-    int64_t merged[] = {conv->outputs, v->chunks * vectors * conv->all_taps, elements};
-    int order[] = {0, 1, 4, 2, 5, 3};
-    fi__value padded = fi__padded_filter(l, conv, v->row_bytes);
-    return fi__reshape_to(l->g, fi__transpose(l->g, fi__reshape_to(l->g, padded, 6, split), order),
-                          3, merged);
+static bool fi__fit_wgmma(const fi__target *target, const fi__planar_conv *conv,
+                          const fi__wgmma_form *form, fi__wgmma_variant *v) {
+    v->form = form;
+    return fi__cut_tiles(conv, v) && fi__plan_stages(target, conv, v);
 }
 
 static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
                                      const fi__planar_input *input, const fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
     map->type = conv->type;
-    map->gathers_taps = !v->has_halo;
+    map->gathers_taps = !f->has_halo;
     map->sizes[0] = (uint64_t)(conv->groups * conv->channels);
     map->sizes[3] = (uint64_t)conv->batch;
-    map->box[0] = (uint32_t)((size_t)v->row_bytes / fi_type_size(conv->type));
+    map->box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
     for (int i = 0; i < 3; i++) map->strides[i] = (uint64_t)input->stride_bytes[i];
     for (int i = 0; i < 2; i++) {
         map->sizes[1 + i] = (uint64_t)conv->input[i];
-        map->box[1 + i] = (uint32_t)(v->has_halo ? v->box[i] : fi__wgmma_rows(v));
+        map->box[1 + i] = (uint32_t)(f->has_halo ? v->box[i] : fi__wgmma_rows(f));
         map->steps[1 + i] = (uint32_t)conv->stride[i];
         map->first_corner[i] = (int)-conv->pad[i];
         map->last_corner[i] = (int)fi__last_corner(conv, i);
@@ -21478,18 +21597,20 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
 
 static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
                             const fi__candidate *candidate) {
-    const fi__wgmma_variant *v = (const fi__wgmma_variant *)candidate->variant;
+    const fi__wgmma_form *f = (const fi__wgmma_form *)candidate->variant;
     fi__planar_conv conv;
+    fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
-    fi__tile tile = fi__wgmma_tile(v);
+    fi__fit_wgmma(l->target, &conv, f, v);
+    fi__tile tile = fi__wgmma_tile(f);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
-    fi__set(&d, "HALO", v->has_halo);
-    fi__set(&d, "IS_LINE", v->has_halo && v->is_line);
-    fi__set(&d, "GROUPS", v->groups);
-    fi__set(&d, "BLOCKS", v->blocks);
-    fi__set(&d, "ROW_BYTES", v->row_bytes);
+    fi__set(&d, "HALO", f->has_halo);
+    fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
+    fi__set(&d, "GROUPS", f->groups);
+    fi__set(&d, "BLOCKS", f->blocks);
+    fi__set(&d, "ROW_BYTES", f->row_bytes);
     fi__set(&d, "LAST_STEPS", v->last_steps);
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
@@ -21505,7 +21626,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, &conv, v));
+    fi__filter_order order = {f->row_bytes, v->stage_taps,
+                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    fi__pass_tile(l, &d, &conv, &tile, &order);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
@@ -21517,19 +21640,20 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
 static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                      const fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     /* Cycles for one tile. A narrow product waits for shared memory, not for the tensor cores. */
-    double columns = v->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
+    double columns = f->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
     double steps = taps * (double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
            rounds = chunks * taps / (double)v->stage_taps;
-    double multiplying = steps * v->groups * v->blocks * fmax(columns / 2, 16 + columns / 4);
+    double multiplying = steps * f->groups * f->blocks * fmax(columns / 2, 16 + columns / 4);
     double pixel_rows =
-        chunks * (v->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(v));
+        chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(f));
     double filter_bytes = steps * FI__STEP_BYTES * columns;
     double tiles = ceil((double)v->tiles / l->target->multiprocessors),
-           together = fmin(tiles, v->occupancy);
-    double loaded = pixel_rows * fmax(v->row_bytes, 64) +
+           together = fmin(tiles, f->occupancy);
+    double loaded = pixel_rows * fmax(f->row_bytes, 64) +
                     filter_bytes * (v->filter_stays ? together / tiles : 1);
-    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(v) * columns / 12;
+    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(f) * columns / 12;
     double alone = fmax(fmax(multiplying, loading), rounds * 150) + storing;
     double cycles =
         fmax(tiles * fmax(multiplying + loaded / 256, loading), ceil(tiles / together) * alone) +
@@ -21540,53 +21664,57 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
 }
 
-/* Such as "wgmma.halo.128x64x128.g2.o1". */
-static const char *fi__wgmma_name(fi__job *job, const fi__wgmma_variant *v) {
-    const int usual_length = 40;
-    fi__text name = {FI__NEW(job, char, usual_length), 0, usual_length};
-    fi__append_integer(job, &name, v->has_halo ? "wgmma.halo." : "wgmma.im2col.",
-                       fi__wgmma_rows(v));
-    fi__append_integer(job, &name, "x", v->columns);
-    fi__append_integer(job, &name, "x", v->row_bytes);
-    fi__append_integer(job, &name, ".g", v->groups);
-    fi__append_integer(job, &name, ".o", v->occupancy);
-    return name.items;
+/* ---- The variants ---- */
+
+/* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
+static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
+                                          {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+enum { FI__WIDTHS = 6, FI__ROW_LENGTHS = 3 }; /* 8 to 256 columns, and 32 to 128 bytes */
+
+static FI__ARRAY(fi__wgmma_form) fi__wgmma_forms;
+
+static void fi__list_wgmma_forms(void) {
+    static fi__wgmma_form forms[FI__WIDTHS * FI__COUNT(fi__wgmma_shapes) * FI__ROW_LENGTHS * 2];
+    fi__wgmma_forms.items = forms;
+    for (int number = 0; number < FI__COUNT(forms); number++) {
+        const int *shape = fi__wgmma_shapes[number / 2 / FI__ROW_LENGTHS / FI__WIDTHS];
+        fi__wgmma_form form = {number % 2 != 0,
+                               shape[0],
+                               shape[1],
+                               8 << number / 2 / FI__ROW_LENGTHS % FI__WIDTHS,
+                               shape[2],
+                               32 << number / 2 % FI__ROW_LENGTHS,
+                               ""};
+        fi__tile tile = fi__wgmma_tile(&form);
+        /* With a halo, pixels are found with fewer registers. */
+        if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) continue;
+        snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+                 form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
+                 form.groups, form.occupancy);
+        forms[fi__wgmma_forms.count++] = form;
+    }
 }
 
-static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
-                                      fi__wgmma_variant v, fi__choices *choices) {
-    fi__tile tile = fi__wgmma_tile(&v);
-    /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
-        !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
-        return;
-    fi__propose(l, choices, fi__wgmma_name(l->job, &v),
-                fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
-                fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
+static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
+    int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
+    bool has_width = form->columns == 8 ? conv->outputs <= 8 : form->columns < 2 * conv->outputs;
+    return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
+           (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    /* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
-    static const int shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
-                                    {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+    static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
-    int widest_row = conv.channel_bytes > 64 ? 128 : conv.channel_bytes > 32 ? 64 : 32;
-    int narrowest_row = conv.channel_bytes % 128 == 64 ? 64 : widest_row;
-    for (int columns = conv.outputs <= 8 ? 8 : 16;
-         columns <= 256 && (columns < 2 * conv.outputs || columns == 8); columns *= 2)
-        for (int shape = 0; shape < FI__COUNT(shapes); shape++)
-            for (int row_bytes = narrowest_row; row_bytes <= widest_row; row_bytes *= 2)
-                for (int has_halo = 0; has_halo <= (conv.all_taps > 1); has_halo++) {
-                    fi__wgmma_variant v = FI__ZERO;
-                    v.has_halo = has_halo != 0;
-                    v.groups = shapes[shape][0];
-                    v.blocks = shapes[shape][1];
-                    v.occupancy = shapes[shape][2];
-                    v.columns = columns;
-                    v.row_bytes = row_bytes;
-                    fi__propose_wgmma_variant(l, &conv, v, choices);
-                }
+    double packing = fi__packing_microseconds(l, &conv);
+    fi__call_once(&once, fi__list_wgmma_forms);
+    FI__EACH (fi__wgmma_form, form, fi__wgmma_forms) {
+        fi__wgmma_variant v;
+        if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
+            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
+                        fi__build_wgmma, form);
+    }
 }
 #line 1 "src/tactics/work.c"
 /* What a launch has to do at the least: its arithmetic, and the elements that it touches. */
@@ -21838,7 +21966,7 @@ typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi_fate *fates;                  /* by ONNX node */
+    fi_fate *fates;                  /* by ONNX node; NULL in a plan with no accounts */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
@@ -21848,12 +21976,14 @@ typedef struct fi__plan {
     fi__passage interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
+typedef enum fi__purpose { FI__FOR_A_RUN, FI__FOR_A_REPORT, FI__FOR_PREPARATION } fi__purpose;
+
 /* ---- plan.c ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                                 const fi__segment *segment, const fi__schedule *schedule,
-                                bool is_preparation);
+                                fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                                   const fi__segment *segment);
@@ -21875,6 +22005,8 @@ FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__
 
 /* ---- accounts.c ---- */
 
+/* A prepared model's requests do not wait for what only a report would read. */
+FI__LIB bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
 /* By ONNX node. Whatever the segment needs is a view, until a launch is found to cover it. */
@@ -21950,7 +22082,7 @@ FI__LIB void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem pro
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
    yet, and so does a run that has no precedent to follow. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                     const fi__schedule *schedule, bool is_preparation);
+                                     const fi__schedule *schedule, fi__purpose purpose);
 FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
                                        const fi__schedule *schedule);
 
@@ -21961,6 +22093,10 @@ FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const f
 
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
+
+bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose) {
+    return purpose != FI__FOR_A_RUN || !shop->is_prepared || fi__wants_ranges();
+}
 
 /* ---- Nodes ---- */
 
@@ -22015,8 +22151,6 @@ const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi_
     fi_candidate_info *copy = (fi_candidate_info *)fi__table_get(kept, key);
     if (copy || !launch->candidate_count) return copy;
     copy = FI__COPY(job, arena, fi_candidate_info, launch->candidates, launch->candidate_count);
-    for (int i = 0; i < launch->candidate_count; i++)
-        copy[i].tactic = fi__keep_string(job, arena, copy[i].tactic);
     fi__table_put(job, &job->scratch, kept, key, copy);
     return copy;
 }
@@ -22210,6 +22344,7 @@ void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan
 typedef struct fi__draft_plan {
     const fi_options *options;
     fi__plan plan;
+    bool has_accounts;
     fi__cleanup cleanup;
 } fi__draft_plan;
 
@@ -22218,8 +22353,9 @@ static void fi__drop_draft(void *data) {
     fi__free_plan(draft->options, NULL, &draft->plan);
 }
 
-static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
+static void fi__start_draft(fi__job *job, fi__draft_plan *draft, bool has_accounts) {
     memset(draft, 0, sizeof *draft);
+    draft->has_accounts = has_accounts;
     draft->options = job->options;
     fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
 }
@@ -22237,7 +22373,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
     fi__find_passages(job, script, plan);
-    fi__keep_accounts(job, script, segment, launches, plan);
+    if (draft->has_accounts) fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -22251,11 +22387,11 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
 
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                         const fi__segment *segment, const fi__schedule *schedule,
-                        bool is_preparation) {
-    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, is_preparation);
+                        fi__purpose purpose) {
+    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, purpose);
     fi__launches setup = fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
-    fi__start_draft(job, &draft);
+    fi__start_draft(job, &draft, fi__needs_accounts(shop, purpose));
     draft.plan.tables.stream = stream;
     fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
@@ -22268,7 +22404,7 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
-    fi__start_draft(job, &draft);
+    fi__start_draft(job, &draft, true);
     fi__keep_stages(job, shop->script, &schedule, &draft.plan);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
@@ -22564,7 +22700,7 @@ typedef struct fi__tuner {
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
     FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    bool is_preparation;
+    bool is_preparation, keeps_accounts;
 } fi__tuner;
 
 /* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
@@ -22852,6 +22988,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.weights = &shop->weights;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
+    l.keeps_accounts = !tuner || tuner->keeps_accounts;
     fi__lower(&l);
     return l.launches;
 }
@@ -22862,11 +22999,12 @@ fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__targe
 }
 
 fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                             const fi__schedule *schedule, bool is_preparation) {
+                             const fi__schedule *schedule, fi__purpose purpose) {
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.shop = shop;
-    t.is_preparation = is_preparation;
+    t.is_preparation = purpose == FI__FOR_PREPARATION;
+    t.keeps_accounts = fi__needs_accounts(shop, purpose);
     t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
                                    shop->device.name);
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
@@ -22876,7 +23014,7 @@ fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream 
         launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
     }
     fi__keep_decisions(&t);
-    shop->is_prepared |= is_preparation;
+    shop->is_prepared |= t.is_preparation;
     return launches;
 }
 #line 1 "src/plan/weights.c"
@@ -23190,7 +23328,8 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    bool waits, is_preparation, no_graph;
+    fi__purpose purpose;
+    bool waits, no_graph;
 } fi__request;
 
 /* ---- options.c ---- */
@@ -23581,8 +23720,7 @@ static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__
     answers->count = 0;
     FI__EACH (fi__question, question, segment->sequel->questions) {
         fi__require_data(job, run->request, question->slot);
-        fi__reserve(job, &run->memory, &answers->items, &answers->capacity,
-                    answers->count + (int)question->bytes, 1);
+        FI__RESERVE(job, &run->memory, *answers, answers->count + (int)question->bytes);
         memcpy(answers->items + answers->count,
                question->is_height ? &run->own[question->slot].height : run->slots[question->slot],
                question->bytes);
@@ -24151,7 +24289,7 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
-                                   &schedule, run->request->is_preparation);
+                                   &schedule, run->request->purpose);
     fi__undo(job);
     run->context->sketchpad.wanted_bytes =
         FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
@@ -24179,18 +24317,23 @@ static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_fi
     int count = context->plans.count, kin = 0, victim = 0;
     for (int at = count - 1; at >= 0; at--)
         if (context->plans.items[at].is_first == is_first) kin++, victim = at;
-    fi__reserve(job, &context->memory, &context->plans.items, &context->plans.capacity, count + 1,
-                sizeof(fi__cached_plan));
+    FI__RESERVE(job, &context->memory, context->plans, count + 1);
     if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
     fi__drop_plan(job, context, victim);
 }
 
+static bool fi__plan_serves(const fi__cached_plan *cached, const fi__run *run) {
+    return cached->key == run->key &&
+           (cached->plan->fates || run->request->purpose != FI__FOR_A_REPORT);
+}
+
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
-    while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel, run->request->is_preparation, 1};
+    while (at >= 0 && !fi__plan_serves(&context->plans.items[at], run)) at--;
+    fi__cached_plan cached = {run->key, NULL, !run->sequel,
+                              run->request->purpose == FI__FOR_PREPARATION, 1};
     /* A run's plan may have borrowed its tactics. */
     if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
         fi__drop_plan(run->job, context, at);
@@ -24350,8 +24493,7 @@ static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
     answers->count = 0;
     FI__EACH (fi__question, question, sequel->questions) {
         int at = answers->count;
-        fi__reserve(job, &run->context->memory, &answers->items, &answers->capacity,
-                    at + (int)question->bytes, 1);
+        FI__RESERVE(job, &run->context->memory, *answers, at + (int)question->bytes);
         answers->count += (int)question->bytes;
         fi__read_answer(run, question, answers->items + at);
     }
@@ -24409,6 +24551,7 @@ static fi_model *fi__new_model(fi__job *job) {
     model->memory = memory;
     model->options = *options;
     model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
+    model->shop.blas.device = &model->shop.device;
     fi__mutex_init(&model->lock);
     return model;
 }
@@ -24512,7 +24655,6 @@ static void fi__clear_workshop(fi__job *job, void *data) {
     fi__workshop *shop = (fi__workshop *)data;
     fi__visit visit;
     fi__enter_device(job, &visit, &shop->device);
-    fi__close_blas(&shop->blas);
     fi__unload_kernels(&shop->jit, &shop->device);
     FI__EACH (fi__address, slab, shop->slabs) fi__free_address(&shop->pool, *slab);
     fi__close_pool(&shop->pool);
@@ -24774,7 +24916,7 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     fi_tensor *inputs = FI__NEW(job, fi_tensor, given->input_count);
     fi__request request = *given;
     request.inputs = inputs;
-    request.is_preparation = false;
+    request.purpose = FI__FOR_A_RUN;
     for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
         fi_error error;
         size_t parts = fi__count_of_parts(job, model);
@@ -24833,7 +24975,7 @@ static void fi__prepare_request(fi__job *job, void *data) {
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION, true, false};
     return fi__serve(&request, error, fi__prepare_request);
 }
 #line 1 "src/runtime/report.c"
@@ -24872,6 +25014,7 @@ fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input
     survey.request.context = context;
     survey.request.inputs = inputs;
     survey.request.input_count = input_count;
+    survey.request.purpose = FI__FOR_A_REPORT;
     survey.report = report;
     return survey;
 }
@@ -24962,7 +25105,7 @@ static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__p
         }
         fi__text *graph = &inspection->graphs.items[i];
         int length = (int)strlen(plan->stages.items[i].graph);
-        fi__reserve(job, arena, &graph->items, &graph->capacity, graph->count + length + 1, 1);
+        FI__RESERVE(job, arena, *graph, graph->count + length + 1);
         memcpy(graph->items + graph->count, plan->stages.items[i].graph, (size_t)length + 1);
         graph->count += length;
         inspection->stages.items[i].graph = graph->items;
@@ -25127,14 +25270,15 @@ fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job 
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context,      inputs, input_count, outputs,
-                           output_count, false,  false,       false};
+    fi__request request = {context,      inputs,        input_count, outputs,
+                           output_count, FI__FOR_A_RUN, false,       false};
     return fi__serve(&request, error, fi__run_request);
 }
 
 fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
                  int output_count, fi_error *error) {
-    fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
+    fi__request request = {context,      inputs,        input_count, outputs,
+                           output_count, FI__FOR_A_RUN, true,        false};
     return fi__serve(&request, error, fi__run_request);
 }
 

@@ -134,7 +134,7 @@ static void read_input(fi_tensor *input, fi_type type) {
     input->data = calloc(fi_tensor_bytes(input) + 1, 1);
     require(input->data, "out of memory");
     uint32_t noise = 1;
-    for (size_t i = 0; i < fi_tensor_bytes(input) / fi_type_size(type); i++) {
+    for (size_t i = 0, count = fi_tensor_bytes(input) / fi_type_size(type); i < count; i++) {
         noise = noise * 1664525u + 1013904223u;
         if (type == FI_F32) ((float *)input->data)[i] = (float)(noise >> 8) / (1 << 24);
         if (type == FI_U8) ((uint8_t *)input->data)[i] = (uint8_t)(noise >> 24);

@@ -34,16 +34,19 @@ void *fi__table_get(const fi__table *table, fi__key key) {
     return table->capacity ? fi__table_entry(table, key)->item : NULL;
 }
 
+void fi__table_reserve(fi__job *job, fi__arena *arena, fi__table *table, size_t count) {
+    if (2 * count <= table->capacity) return;
+    fi__table grown = {NULL, table->count, 16};
+    while (grown.capacity < 2 * count) grown.capacity *= 2;
+    grown.entries = FI__KEEP(job, arena, fi__entry, grown.capacity);
+    for (size_t i = 0; i < table->capacity; i++)
+        if (table->entries[i].item)
+            *fi__table_entry(&grown, table->entries[i].key) = table->entries[i];
+    *table = grown;
+}
+
 void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key, void *item) {
-    if (2 * table->count >= table->capacity) {
-        fi__table grown = *table;
-        grown.capacity = FI__MAX(16, 2 * table->capacity);
-        grown.entries = FI__KEEP(job, arena, fi__entry, grown.capacity);
-        for (size_t i = 0; i < table->capacity; i++)
-            if (table->entries[i].item)
-                *fi__table_entry(&grown, table->entries[i].key) = table->entries[i];
-        *table = grown;
-    }
+    if (2 * table->count >= table->capacity) fi__table_reserve(job, arena, table, table->count + 1);
     fi__entry *entry = fi__table_entry(table, key);
     table->count += !entry->item;
     entry->key = key;

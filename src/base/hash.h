@@ -31,6 +31,8 @@ typedef struct fi__table {
 } fi__table;
 
 FI__LIB void *fi__table_get(const fi__table *table, fi__key key); /* NULL if absent */
+/* Makes room for `count` items in all. */
+FI__LIB void fi__table_reserve(fi__job *job, fi__arena *arena, fi__table *table, size_t count);
 /* Adds or replaces. `item` is not NULL. */
 FI__LIB void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key,
                            void *item);

@@ -117,9 +117,8 @@ void fi__arena_free(const fi_options *options, fi__arena *arena) {
         fi__release_block(&kept_options, &doomed, (char *)doomed.blocks + FI__ALIGNMENT);
 }
 
-static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
-    bool is_small = (count | size) < 1 << 15; /* and so spared a division */
-    if (!is_small && size && count > SIZE_MAX / 4 / size)
+static void *fi__allocate_anyhow(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    if (size && count > SIZE_MAX / 4 / size)
         fi__fail(job, FI_ERROR_MEMORY, "out of host memory, asking for %zu items", count);
     size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
     size_t block_size =
@@ -134,6 +133,16 @@ static void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size
     return arena->next - bytes;
 }
 
+/* Planning allocates so often that the usual case is worth inlining. */
+static inline void *fi__allocate_raw(fi__job *job, fi__arena *arena, size_t count, size_t size) {
+    size_t bytes = (count * size + FI__ALIGNMENT - 1) / FI__ALIGNMENT * FI__ALIGNMENT;
+    if ((count | size) >= 1 << 15 || bytes >= (uintptr_t)arena->end - (uintptr_t)arena->next)
+        return fi__allocate_anyhow(job, arena, count, size);
+    arena->bytes += bytes;
+    arena->next += bytes;
+    return arena->next - bytes;
+}
+
 void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size) {
     return memset(fi__allocate_raw(job, arena, count, size), 0, count * size);
 }
@@ -143,12 +152,11 @@ void *fi__duplicate(fi__job *job, fi__arena *arena, const void *items, size_t co
     return count ? memcpy(copy, items, count * size) : copy;
 }
 
-void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
-                 size_t size) {
-    if (needed <= *capacity) return;
+void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
+              size_t size) {
     if (needed > INT_MAX / 2) fi__fail(job, FI_ERROR_MEMORY, "a list is too long");
     int grown = FI__MAX(needed, FI__MAX(4, 2 * *capacity));
-    void *old, *items = fi__allocate(job, arena, (size_t)grown, size);
+    void *old, *items = fi__allocate_raw(job, arena, (size_t)grown, size);
     memcpy(&old, items_field, sizeof old);
     if (*capacity) memcpy(items, old, (size_t)*capacity * size);
     memcpy(items_field, &items, sizeof items);

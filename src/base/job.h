@@ -113,14 +113,19 @@ FI__LIB void fi__arena_free(const fi_options *options, fi__arena *arena);
         int count, capacity;                                                                       \
     }
 
-FI__LIB void fi__reserve(fi__job *job, fi__arena *arena, void *items_field, int *capacity,
-                         int needed, size_t size);
+/* The new room is not zeroed. */
+FI__LIB void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *capacity, int needed,
+                      size_t size);
+
+#define FI__RESERVE(job, arena, array, needed)                                                     \
+    ((needed) <= (array).capacity                                                                  \
+         ? (void)0                                                                                 \
+         : fi__grow(job, arena, &(array).items, &(array).capacity, needed, sizeof *(array).items))
 
 /* `item` must not itself push to the array. */
 #define FI__PUSH_IN(job, arena, array, item)                                                       \
-    (fi__reserve(job, arena, &(array).items, &(array).capacity, (array).count + 1,                 \
-                 sizeof *(array).items),                                                           \
-     (array).items[(array).count] = (item), (void)(array).count++)
+    (FI__RESERVE(job, arena, array, (array).count + 1), (array).items[(array).count] = (item),     \
+     (void)(array).count++)
 #define FI__PUSH(job, array, item) FI__PUSH_IN(job, &(job)->scratch, array, item)
 #define FI__EACH(T, item, array)                                                                   \
     for (T *item = (array).items; (item) && (item) != (array).items + (array).count; (item)++)

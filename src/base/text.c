@@ -6,8 +6,9 @@
 
 static char *fi__extend(fi__job *job, fi__text *text, size_t size) {
     if (size >= (size_t)(INT_MAX - text->count)) fi__fail(job, FI_ERROR_MEMORY, "text is too long");
-    fi__reserve(job, &job->scratch, &text->items, &text->capacity, text->count + (int)size + 1, 1);
+    FI__RESERVE(job, &job->scratch, *text, text->count + (int)size + 1);
     text->count += (int)size;
+    text->items[text->count] = 0;
     return text->items + text->count - size;
 }
 

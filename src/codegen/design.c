@@ -1,6 +1,6 @@
 #include "codegen/design.h"
 
-enum { FI__USUAL_FIELDS = 48, FI__LABEL_BITS = 21 };
+enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
 const char *fi__stored_type(fi_type type) {
     switch (type) {
@@ -27,9 +27,7 @@ static fi__field *fi__add_field(fi__design *d, const char *type, const char *nam
                                 uint64_t bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
                        bits, NULL,      false, NULL};
-    if (!d->fields.capacity)
-        fi__reserve(d->program->job, d->program->memory, &d->fields.items, &d->fields.capacity,
-                    FI__USUAL_FIELDS, sizeof field);
+    FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
     return &d->fields.items[d->fields.count - 1];

@@ -55,7 +55,8 @@ static fi__index fi__address_in(fi__program *p, const fi__home *home,
                                 const fi__coordinates *place) {
     fi__index address = FI__ZERO;
     for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
+        if (home->strides[axis])
+            address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
     return fi__offset_by(address, home->offset);
 }
 
@@ -114,12 +115,16 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
     for (int i = 0; i < map->input_count; i++) {
-        fi__coordinates source = fi__broadcast_place(map->inputs[i], map, place);
+        fi__value input = map->inputs[i];
         fi__number number;
-        operands[i] =
-            fi__is_uniform(map->inputs[i], &number)
-                ? fi__immediate(p, map->inputs[i]->type, number, fi__mix(map->key, (uint64_t)i))
-                : fi__evaluate(p, map->inputs[i], &source, condition);
+        if (fi__is_uniform(input, &number)) {
+            operands[i] = fi__immediate(p, input->type, number, fi__mix(map->key, (uint64_t)i));
+        } else if (fi__same_shape(&input->shape, &map->shape)) {
+            operands[i] = fi__evaluate(p, input, place, condition);
+        } else {
+            fi__coordinates source = fi__broadcast_place(input, map, place);
+            operands[i] = fi__evaluate(p, input, &source, condition);
+        }
     }
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
@@ -210,7 +215,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     FI__PUSH_IN(p->job, p->memory, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
     if (bound) return bound;
-    fi__coordinates source = FI__ZERO;
+    fi__coordinates source;
     switch (value->primitive) {
     case FI__IOTA:
         return fi__compute(p, FI__CAST, value->type, fi__index_value(p, place->at[0]), NULL, NULL);
@@ -221,7 +226,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
         return fi__evaluate(p, value->inputs[0], &source, condition);
     case FI__PAD:
         return fi__overlay(p, value, value->inputs[0], value->as.before, place, condition,
-                           fi__evaluate(p, value->inputs[1], &source, NULL));
+                           fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
     default:
@@ -233,11 +238,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
 fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                       fi__expr condition) {
     fi__key key = fi__mix(value->key, (uintptr_t)condition);
-    for (int axis = 0; axis < fi__rank(value); axis++) {
-        const fi__index *at = &place->at[axis];
-        key = fi__mix_bytes(fi__mix(key, (uint64_t)at->offset), at->terms,
-                            (size_t)at->count * sizeof(fi__term));
-    }
+    for (int axis = 0; axis < fi__rank(value); axis++) key = fi__mix_index(key, &place->at[axis]);
     fi__expr result = (fi__expr)fi__table_get(&p->by_place, key);
     if (!result) {
         result = fi__evaluate_anew(p, value, place, condition);

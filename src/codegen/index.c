@@ -1,17 +1,17 @@
 /* Index arithmetic, simplified as it is built. */
 #include "codegen/program.h"
 
+enum { FI__USUAL_EXPRESSIONS = 32 };
+
 static fi__key fi__expression_key(const fi__expression *e) {
     fi__key key =
         fi__mix(e->form | e->type << 8 | e->op << 16 | e->is_vector << 24, (uint64_t)e->number) ^
         e->role;
-    for (int i = 0; i < 3 && e->operands[0]; i++) key = fi__mix(key, (uintptr_t)e->operands[i]);
+    for (int i = 0; i < 3; i++)
+        if (e->operands[i]) key = fi__mix(key, (uint64_t)e->operands[i]->id << 2 | (uint64_t)i);
     if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
     if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
-    for (int i = 0; i < e->index.count; i++)
-        key = fi__mix(fi__mix(key, (uintptr_t)e->index.terms[i].atom),
-                      (uint64_t)e->index.terms[i].factor);
-    return fi__mix(key, (uint64_t)e->index.offset);
+    return e->form == FI__SUM ? fi__mix_index(key, &e->index) : key;
 }
 
 static void fi__inherit(fi__expr e, fi__expr operand) {
@@ -97,6 +97,8 @@ fi__program *fi__program_create(fi__homes *homes, int lanes) {
     p->memory = homes->programs;
     p->homes = homes;
     p->lanes = lanes;
+    FI__RESERVE(p->job, p->memory, p->expressions, FI__USUAL_EXPRESSIONS);
+    fi__table_reserve(p->job, p->memory, &p->by_key, FI__USUAL_EXPRESSIONS);
     p->lane = fi__counter(p, "l", lanes, FI__BEFORE_ANCHOR, true).terms[0].atom;
     p->lane->varies = true;
     return p;

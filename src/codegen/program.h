@@ -81,6 +81,13 @@ typedef struct fi__program {
     const fi__origin *origin; /* of everything evaluated */
 } fi__program;
 
+static inline fi__key fi__mix_index(fi__key key, const fi__index *index) {
+    for (int i = 0; i < index->count; i++)
+        key = fi__mix(key + ((fi__key)index->terms[i].atom->id << 32) + 1,
+                      (uint64_t)index->terms[i].factor);
+    return fi__mix(key, (uint64_t)index->offset);
+}
+
 /* ---- index.c ---- */
 
 FI__LIB fi__program *fi__program_create(fi__homes *homes, int lanes);

@@ -7,7 +7,7 @@
 static fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
                           const fi__value *inputs, int input_count) {
     fi__node draft;
-    memset(&draft, 0, sizeof draft); /* every byte of the union is hashed */
+    memset(&draft, 0, sizeof draft); /* padding is hashed too */
     draft.primitive = primitive;
     draft.type = type;
     draft.shape = *shape;
@@ -81,6 +81,7 @@ fi__value fi__iota(fi__graph *g, fi_type type, int64_t count) {
 /* ---- Maps ---- */
 
 static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
+    if (fi__rank(x) == rank) return x;
     fi__shape shape = FI__ZERO;
     for (int axis = fi__rank(x) - rank; axis < fi__rank(x); axis++)
         shape.dims[shape.rank++] = axis < 0 ? 1 : fi__dim(x, axis);
@@ -88,16 +89,17 @@ static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
 }
 
 fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b) {
-    fi__shape shape = FI__ZERO;
-    for (int back = FI__MAX(a->rank, b->rank); back > 0; back--) {
+    int64_t dims[FI_MAX_RANK];
+    int rank = FI__MAX(a->rank, b->rank);
+    for (int back = rank; back > 0; back--) {
         int64_t in_a = back <= a->rank ? a->dims[a->rank - back] : 1;
         int64_t in_b = back <= b->rank ? b->dims[b->rank - back] : 1;
         if (in_a != in_b && in_a != 1 && in_b != 1)
             fi__fail(job, FI_ERROR_MODEL, "shapes %s and %s do not broadcast",
                      fi__shape_text(job, a), fi__shape_text(job, b));
-        fi__append_dim(job, &shape, in_a == 1 ? in_b : in_a);
+        dims[rank - back] = in_a == 1 ? in_b : in_a;
     }
-    return shape;
+    return fi__make_shape(job, rank, dims);
 }
 
 static bool fi__op_takes(fi__op op, fi_type type) {

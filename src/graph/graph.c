@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FI__MOST_NODES = 1 << 20, FI__NODES_IN_A_BLOCK = 64 };
+enum { FI__MOST_NODES = 1 << 20 };
 
 const fi__op_info *fi__describe_op(fi__op op) {
 #define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
@@ -10,35 +10,39 @@ const fi__op_info *fi__describe_op(fi__op op) {
     return &rows[op];
 }
 
-fi__graph *fi__graph_create(fi__job *job) {
+fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     fi__graph *g = FI__NEW(job, fi__graph, 1);
     g->job = job;
+    FI__RESERVE(job, &job->scratch, g->nodes, expected_nodes);
+    fi__table_reserve(job, &job->scratch, &g->by_key, (size_t)expected_nodes);
     return g;
 }
 
+size_t fi__rule_bytes(fi__primitive primitive) {
+    switch (primitive) {
+    case FI__VIEW: return sizeof(fi__view_rule);
+    case FI__PAD: return FI_MAX_RANK * sizeof(int64_t);
+    case FI__CONV: return sizeof(fi__conv_rule);
+    case FI__ATTENTION: return sizeof(fi__attention_rule);
+    default: return sizeof(fi__reduce_rule); /* the largest of the others */
+    }
+}
+
+fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node) {
+    return (fi__value)fi__duplicate(job, arena, node, 1,
+                                    offsetof(fi__node, as) + fi__rule_bytes(node->primitive));
+}
+
 static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
-    fi__key key = fi__mix(node->primitive, node->type);
-    key = fi__mix_bytes(key, node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
+    fi__key key = fi__mix_bytes((fi__key)node->primitive << 40 | (fi__key)node->type << 48,
+                                node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
-    /* Most nodes are these, which use little of the union. */
-    size_t used = node->primitive == FI__MAP       ? sizeof node->as.op
-                  : node->primitive == FI__RESHAPE ? 0
-                                                   : sizeof node->as;
-    key = fi__mix_bytes(key, &node->as, used);
+    if (node->primitive != FI__RESHAPE)
+        key = fi__mix_bytes(key, &node->as, fi__rule_bytes(node->primitive));
     if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
-}
-
-/* Nodes have blocks of their own, so that fi__drop_if_repeat can free them. */
-static fi__value fi__room_for_node(const fi__graph *g) {
-    if (g->nodes.count % FI__NODES_IN_A_BLOCK) return g->nodes.items[g->nodes.count - 1] + 1;
-    if (g->nodes.count == FI__MOST_NODES)
-        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives",
-                 FI__MOST_NODES);
-    return (fi__value)fi__allocate_block(g->job, &g->job->scratch,
-                                         FI__NODES_IN_A_BLOCK * sizeof(fi__node));
 }
 
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
@@ -46,8 +50,10 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     fi__job *job = g->job;
     fi__value node = (fi__value)fi__table_get(&g->by_key, key);
     if (node) return node;
-    node = fi__room_for_node(g);
-    *node = *draft;
+    if (g->nodes.count == FI__MOST_NODES)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "the graph grows past %d primitives", FI__MOST_NODES);
+    node = fi__copy_node(job, &job->scratch, draft);
+    g->primitives |= 1u << node->primitive;
     if (node->primitive != FI__CONSTANT) node->data = NULL;
     node->id = g->nodes.count;
     node->key = key;
@@ -104,19 +110,6 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
 void fi__add_output(fi__graph *g, fi__value value, int slot) {
     fi__output output = {value, slot};
     FI__PUSH(g->job, g->outputs, output);
-}
-
-const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original) {
-    if (g->nodes.count != original->nodes.count) return g;
-    for (int id = 0; id < g->nodes.count; id++) {
-        fi__value node = g->nodes.items[id], old = original->nodes.items[id];
-        if (node->key != old->key || node->origin != old->origin) return g;
-    }
-    for (int i = 0; i < g->outputs.count; i++)
-        if (g->outputs.items[i].value->id != original->outputs.items[i].value->id) return g;
-    for (int id = 0; id < g->nodes.count; id += FI__NODES_IN_A_BLOCK)
-        fi__release_block(g->job->options, &g->job->scratch, g->nodes.items[id]);
-    return original;
 }
 
 const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {

@@ -199,18 +199,6 @@ typedef struct fi__node {
     fi__shape shape;
     int input_count;
     fi__value *inputs;
-    union {
-        int slot, axis, descends, realm, output;
-        bool is_reversed;
-        fi__op op;
-        fi__pooling pooling;
-        fi__view_rule view;
-        int64_t before[FI_MAX_RANK];
-        fi__reduce_rule reduce;
-        fi__scan_rule scan;
-        fi__conv_rule conv;
-        fi__attention_rule attention;
-    } as;
     const fi__custom *custom;
     const void *data; /* of a CONSTANT, or what folding has remembered */
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
@@ -223,6 +211,20 @@ typedef struct fi__node {
     bool is_stored;    /* so a view of it must not be merged with it */
     bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
     bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+
+    /* Last, since a node has room only for the member that its primitive uses. */
+    union {
+        int slot, axis, descends, realm, output;
+        bool is_reversed;
+        fi__op op;
+        fi__pooling pooling;
+        fi__view_rule view;
+        int64_t before[FI_MAX_RANK];
+        fi__reduce_rule reduce;
+        fi__scan_rule scan;
+        fi__conv_rule conv;
+        fi__attention_rule attention;
+    } as;
 } fi__node;
 
 typedef struct fi__output {
@@ -236,6 +238,7 @@ typedef struct fi__graph {
     fi__values nodes;
     FI__ARRAY(fi__output) outputs;
     fi__table by_key;
+    unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
     int realm;                /* the same */
     bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
@@ -243,16 +246,17 @@ typedef struct fi__graph {
 
 /* ---- graph.c: nodes, provenance and walks ---- */
 
-FI__LIB fi__graph *fi__graph_create(fi__job *job);
-/* Adds a copy of `draft`, of which the fields from `primitive` to `data` count. */
+FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
+/* How much of `as` a node has. */
+FI__LIB size_t fi__rule_bytes(fi__primitive primitive);
+FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
+/* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
-/* If `g` says the same as `original`, frees its nodes and returns `original`. Otherwise `g`. */
-FI__LIB const fi__graph *fi__drop_if_repeat(const fi__graph *g, const fi__graph *original);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
 /* The step that made a node, before it was credited with others. NULL if there is none. */

@@ -110,22 +110,31 @@ fi__number fi__convert_number(fi__number number, fi_type from, fi_type to) {
     return fi__read_number(to, &stored, 0);
 }
 
-void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
+static void fi__push_dim(fi__job *job, fi__shape *shape, int64_t size) {
     if (shape->rank == FI_MAX_RANK)
         fi__fail(job, FI_ERROR_UNSUPPORTED, "a tensor has more than %d axes", FI_MAX_RANK);
     if (size < 0) fi__fail(job, FI_ERROR_MODEL, "a size is negative: %lld", (long long)size);
+    shape->dims[shape->rank++] = size;
+}
+
+static void fi__check_elements(fi__job *job, const fi__shape *shape) {
     /* Empty axes count as 1, so that no partial product of the sizes can overflow. */
     double elements = 1; /* exact up to the limit */
-    shape->dims[shape->rank++] = size;
     for (int axis = 0; axis < shape->rank; axis++)
         elements *= (double)FI__MAX(shape->dims[axis], 1);
     if (elements > (double)FI__MAX_ELEMENTS)
         fi__fail(job, FI_ERROR_MODEL, "a tensor of %s is too large", fi__shape_text(job, shape));
 }
 
+void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size) {
+    fi__push_dim(job, shape, size);
+    fi__check_elements(job, shape);
+}
+
 fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
     fi__shape shape = FI__ZERO;
-    for (int axis = 0; axis < rank; axis++) fi__append_dim(job, &shape, dims[axis]);
+    for (int axis = 0; axis < rank; axis++) fi__push_dim(job, &shape, dims[axis]);
+    fi__check_elements(job, &shape);
     return shape;
 }
 

@@ -143,7 +143,7 @@ const fi__sequel *fi__set_bookmark(fi__importer *im) {
     fi__bookmark *bookmark = FI__NEW(job, fi__bookmark, 1);
     fi__handover h = {im,
                       sequel,
-                      fi__graph_create(job),
+                      fi__graph_create(job, 0),
                       FI__ZERO,
                       FI__NEW(job, int, script->slot_count),
                       FI__NEW(job, bool, script->slot_count),
@@ -195,10 +195,10 @@ static bool fi__is_borrowed(fi__graph *spare, fi__value constant) {
 }
 
 static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values nodes) {
-    fi__graph *spare = fi__graph_create(job);
+    fi__graph *spare = fi__graph_create(job, 0);
     fi__values kept = {FI__KEEP(job, arena, fi__value, nodes.count), nodes.count, nodes.count};
     FI__EACH (fi__value, old, nodes) {
-        fi__value node = kept.items[(*old)->id] = FI__COPY(job, arena, fi__node, *old, 1);
+        fi__value node = kept.items[(*old)->id] = fi__copy_node(job, arena, *old);
         node->inputs = FI__KEEP(job, arena, fi__value, node->input_count);
         for (int i = 0; i < node->input_count; i++)
             node->inputs[i] = kept.items[(*old)->inputs[i]->id];

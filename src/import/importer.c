@@ -241,7 +241,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
     fi__importer im = FI__ZERO;
     im.job = job;
     im.script = script;
-    im.g = fi__graph_create(job);
+    im.g = fi__graph_create(job, 0);
     im.meanings = FI__NEW(job, fi__meaning, script->names->count);
     im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
     im.laps = FI__NEW(job, fi__lap, script->names->loop_count);

@@ -6,28 +6,16 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
     s->graph = graph;
 }
 
-/* From here on the current graph is only for show, and often shows nothing new. */
-static void fi__retire_graph(fi__schedule *s) {
-    int first = s->stages.count;
-    while (first && s->stages.items[first - 1].graph == s->graph) first--;
-    if (!first) return;
-    const fi__graph *shown = fi__drop_if_repeat(s->graph, s->stages.items[first - 1].graph);
-    for (int i = first; i < s->stages.count; i++) s->stages.items[i].graph = shown;
-}
-
-static void fi__run_rule(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__graph *rewritten = fi__rewrite(s->graph, rule);
-    fi__retire_graph(s);
-    fi__reach_stage(s, rewritten, pass);
+static void fi__apply_to_copy(fi__schedule *s, fi__rule *rule, const char *pass) {
+    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
     fi__verify(s->graph, pass);
 }
 
-/* For a rule whose every pattern holds `needed`. Copying the graph is most of a pass's cost. */
+/* Copying the graph is most of a pass's cost. Every pattern of the rule holds `needed`. */
 static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
                             const char *pass) {
-    bool applies = false;
-    FI__EACH (fi__value, node, s->graph->nodes) applies = applies || (*node)->primitive == needed;
-    if (applies) fi__run_rule(s, rule, pass);
+    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s->graph, rule))
+        fi__apply_to_copy(s, rule, pass);
     else fi__reach_stage(s, s->graph, pass);
 }
 
@@ -59,7 +47,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__schedule s = FI__ZERO;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
-    fi__run_rule(&s, fi__fold, "fold");
+    fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
     if (capability >= 80) fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
     fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");

@@ -95,6 +95,8 @@ typedef struct fi__rewriter {
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
 typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 
+/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
+FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
 /* A new graph without the dead nodes, in which `rule` has seen each of the others. */
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);

@@ -81,6 +81,7 @@ static void fi__find_siblings(fi__rewriter *r) {
     const int *uses = fi__count_uses(r->old);
     const bool *is_computed_with = fi__find_computed_with(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
+    fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
     FI__EACH (fi__value, node, r->old->nodes) {
         fi__projection found;
         if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
@@ -115,7 +116,7 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
 }
 
 fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
-    if (!r->uses.count) fi__find_siblings(r);
+    if (!r->notes.count) fi__find_siblings(r);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
     fi__projection own;
     if (!siblings || siblings->members.count < 2 || !fi__match_projection(node, &own)) return node;

@@ -7,6 +7,10 @@
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
 
+bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose) {
+    return purpose != FI__FOR_A_RUN || !shop->is_prepared || fi__wants_ranges();
+}
+
 /* ---- Nodes ---- */
 
 void fi__raise_fate(fi_fate *fate, fi_fate evidence) {
@@ -60,8 +64,6 @@ const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi_
     fi_candidate_info *copy = (fi_candidate_info *)fi__table_get(kept, key);
     if (copy || !launch->candidate_count) return copy;
     copy = FI__COPY(job, arena, fi_candidate_info, launch->candidates, launch->candidate_count);
-    for (int i = 0; i < launch->candidate_count; i++)
-        copy[i].tactic = fi__keep_string(job, arena, copy[i].tactic);
     fi__table_put(job, &job->scratch, kept, key, copy);
     return copy;
 }

@@ -10,6 +10,7 @@ void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan
 typedef struct fi__draft_plan {
     const fi_options *options;
     fi__plan plan;
+    bool has_accounts;
     fi__cleanup cleanup;
 } fi__draft_plan;
 
@@ -18,8 +19,9 @@ static void fi__drop_draft(void *data) {
     fi__free_plan(draft->options, NULL, &draft->plan);
 }
 
-static void fi__start_draft(fi__job *job, fi__draft_plan *draft) {
+static void fi__start_draft(fi__job *job, fi__draft_plan *draft, bool has_accounts) {
     memset(draft, 0, sizeof *draft);
+    draft->has_accounts = has_accounts;
     draft->options = job->options;
     fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
 }
@@ -37,7 +39,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
     fi__find_passages(job, script, plan);
-    fi__keep_accounts(job, script, segment, launches, plan);
+    if (draft->has_accounts) fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -51,11 +53,11 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
 
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                         const fi__segment *segment, const fi__schedule *schedule,
-                        bool is_preparation) {
-    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, is_preparation);
+                        fi__purpose purpose) {
+    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, purpose);
     fi__launches setup = fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
-    fi__start_draft(job, &draft);
+    fi__start_draft(job, &draft, fi__needs_accounts(shop, purpose));
     draft.plan.tables.stream = stream;
     fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
@@ -68,7 +70,7 @@ fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *ta
     fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
-    fi__start_draft(job, &draft);
+    fi__start_draft(job, &draft, true);
     fi__keep_stages(job, shop->script, &schedule, &draft.plan);
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }

@@ -49,7 +49,7 @@ typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi_fate *fates;                  /* by ONNX node */
+    fi_fate *fates;                  /* by ONNX node; NULL in a plan with no accounts */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
@@ -59,12 +59,14 @@ typedef struct fi__plan {
     fi__passage interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
+typedef enum fi__purpose { FI__FOR_A_RUN, FI__FOR_A_REPORT, FI__FOR_PREPARATION } fi__purpose;
+
 /* ---- plan.c ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                                 const fi__segment *segment, const fi__schedule *schedule,
-                                bool is_preparation);
+                                fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
                                   const fi__segment *segment);
@@ -86,6 +88,8 @@ FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__
 
 /* ---- accounts.c ---- */
 
+/* A prepared model's requests do not wait for what only a report would read. */
+FI__LIB bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
 /* By ONNX node. Whatever the segment needs is a view, until a launch is found to cover it. */
@@ -161,7 +165,7 @@ FI__LIB void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem pro
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
    yet, and so does a run that has no precedent to follow. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                                     const fi__schedule *schedule, bool is_preparation);
+                                     const fi__schedule *schedule, fi__purpose purpose);
 FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
                                        const fi__schedule *schedule);
 

@@ -45,7 +45,7 @@ typedef struct fi__tuner {
     FI__ARRAY(fi__contest) contests;
     fi__table entered;
     FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    bool is_preparation;
+    bool is_preparation, keeps_accounts;
 } fi__tuner;
 
 /* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
@@ -333,6 +333,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.weights = &shop->weights;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
+    l.keeps_accounts = !tuner || tuner->keeps_accounts;
     fi__lower(&l);
     return l.launches;
 }
@@ -343,11 +344,12 @@ fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__targe
 }
 
 fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
-                             const fi__schedule *schedule, bool is_preparation) {
+                             const fi__schedule *schedule, fi__purpose purpose) {
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.shop = shop;
-    t.is_preparation = is_preparation;
+    t.is_preparation = purpose == FI__FOR_PREPARATION;
+    t.keeps_accounts = fi__needs_accounts(shop, purpose);
     t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
                                    shop->device.name);
     fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
@@ -357,6 +359,6 @@ fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream 
         launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
     }
     fi__keep_decisions(&t);
-    shop->is_prepared |= is_preparation;
+    shop->is_prepared |= t.is_preparation;
     return launches;
 }

@@ -85,8 +85,7 @@ static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__
     answers->count = 0;
     FI__EACH (fi__question, question, segment->sequel->questions) {
         fi__require_data(job, run->request, question->slot);
-        fi__reserve(job, &run->memory, &answers->items, &answers->capacity,
-                    answers->count + (int)question->bytes, 1);
+        FI__RESERVE(job, &run->memory, *answers, answers->count + (int)question->bytes);
         memcpy(answers->items + answers->count,
                question->is_height ? &run->own[question->slot].height : run->slots[question->slot],
                question->bytes);

@@ -44,7 +44,7 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
-                                   &schedule, run->request->is_preparation);
+                                   &schedule, run->request->purpose);
     fi__undo(job);
     run->context->sketchpad.wanted_bytes =
         FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
@@ -72,18 +72,23 @@ static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_fi
     int count = context->plans.count, kin = 0, victim = 0;
     for (int at = count - 1; at >= 0; at--)
         if (context->plans.items[at].is_first == is_first) kin++, victim = at;
-    fi__reserve(job, &context->memory, &context->plans.items, &context->plans.capacity, count + 1,
-                sizeof(fi__cached_plan));
+    FI__RESERVE(job, &context->memory, context->plans, count + 1);
     if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
     fi__drop_plan(job, context, victim);
 }
 
+static bool fi__plan_serves(const fi__cached_plan *cached, const fi__run *run) {
+    return cached->key == run->key &&
+           (cached->plan->fates || run->request->purpose != FI__FOR_A_REPORT);
+}
+
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
-    while (at >= 0 && context->plans.items[at].key != run->key) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel, run->request->is_preparation, 1};
+    while (at >= 0 && !fi__plan_serves(&context->plans.items[at], run)) at--;
+    fi__cached_plan cached = {run->key, NULL, !run->sequel,
+                              run->request->purpose == FI__FOR_PREPARATION, 1};
     /* A run's plan may have borrowed its tactics. */
     if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
         fi__drop_plan(run->job, context, at);
@@ -243,8 +248,7 @@ static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
     answers->count = 0;
     FI__EACH (fi__question, question, sequel->questions) {
         int at = answers->count;
-        fi__reserve(job, &run->context->memory, &answers->items, &answers->capacity,
-                    at + (int)question->bytes, 1);
+        FI__RESERVE(job, &run->context->memory, *answers, at + (int)question->bytes);
         answers->count += (int)question->bytes;
         fi__read_answer(run, question, answers->items + at);
     }

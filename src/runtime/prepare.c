@@ -121,7 +121,7 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     fi_tensor *inputs = FI__NEW(job, fi_tensor, given->input_count);
     fi__request request = *given;
     request.inputs = inputs;
-    request.is_preparation = false;
+    request.purpose = FI__FOR_A_RUN;
     for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
         fi_error error;
         size_t parts = fi__count_of_parts(job, model);
@@ -180,6 +180,6 @@ static void fi__prepare_request(fi__job *job, void *data) {
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, true, true, false};
+    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION, true, false};
     return fi__serve(&request, error, fi__prepare_request);
 }

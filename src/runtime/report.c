@@ -7,6 +7,7 @@ fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input
     survey.request.context = context;
     survey.request.inputs = inputs;
     survey.request.input_count = input_count;
+    survey.request.purpose = FI__FOR_A_REPORT;
     survey.report = report;
     return survey;
 }
@@ -97,7 +98,7 @@ static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__p
         }
         fi__text *graph = &inspection->graphs.items[i];
         int length = (int)strlen(plan->stages.items[i].graph);
-        fi__reserve(job, arena, &graph->items, &graph->capacity, graph->count + length + 1, 1);
+        FI__RESERVE(job, arena, *graph, graph->count + length + 1);
         memcpy(graph->items + graph->count, plan->stages.items[i].graph, (size_t)length + 1);
         graph->count += length;
         inspection->stages.items[i].graph = graph->items;

@@ -109,14 +109,15 @@ fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job 
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context,      inputs, input_count, outputs,
-                           output_count, false,  false,       false};
+    fi__request request = {context,      inputs,        input_count, outputs,
+                           output_count, FI__FOR_A_RUN, false,       false};
     return fi__serve(&request, error, fi__run_request);
 }
 
 fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
                  int output_count, fi_error *error) {
-    fi__request request = {context, inputs, input_count, outputs, output_count, true, false, false};
+    fi__request request = {context,      inputs,        input_count, outputs,
+                           output_count, FI__FOR_A_RUN, true,        false};
     return fi__serve(&request, error, fi__run_request);
 }
 

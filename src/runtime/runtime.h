@@ -78,7 +78,8 @@ typedef struct fi__request {
     int input_count;
     fi_tensor *outputs;
     int output_count;
-    bool waits, is_preparation, no_graph;
+    fi__purpose purpose;
+    bool waits, no_graph;
 } fi__request;
 
 /* ---- options.c ---- */

@@ -31,14 +31,12 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     fi__home *homes = FI__NEW(l->job, fi__home, call->output_count);
     for (int i = 0; i < call->output_count; i++) {
         if (!fi_tensor_bytes(&call->outputs[i])) continue;
-        fi__node sibling = *node;
-        sibling.type = call->outputs[i].type;
-        sibling.shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
-        homes[i] =
-            i == node->as.output
-                ? *fi__destination(l, node)
-                : fi__new_home(l->job, FI__COPY(l->job, &l->job->scratch, fi__node, &sibling, 1),
-                               sibling.type, sibling.shape.rank - 1);
+        fi__value sibling = fi__copy_node(l->job, &l->job->scratch, node);
+        sibling->type = call->outputs[i].type;
+        sibling->shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
+        homes[i] = i == node->as.output
+                       ? *fi__destination(l, node)
+                       : fi__new_home(l->job, sibling, sibling->type, fi__rank(sibling) - 1);
         fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
     }
     if (call->workspace_bytes) {

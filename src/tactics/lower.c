@@ -5,6 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum { FI__DESK_BYTES = 64 << 10 };
+
 const fi__home *fi__destination(fi__lowering *l, fi__value value) {
     fi__home *home = (fi__home *)fi__table_get(&l->destinations, value->key);
     if (home) return home;
@@ -37,15 +39,17 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     launch.threads[1] = 1;
     launch.argument_bytes = (size_t)fi__round_up(design->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, design->fields.count);
+    FI__ARRAY(fi__reference) references = FI__ZERO;
     FI__EACH (fi__field, field, design->fields) {
         fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
-        if (field->buffer) launch.references[launch.reference_count++] = reference;
+        if (field->buffer) FI__PUSH(l->job, references, reference);
         else memcpy(launch.arguments + field->at, &field->bits, (size_t)field->size);
     }
+    launch.references = references.items;
+    launch.reference_count = references.count;
     launch.origin = design->program->origin;
     launch.tactic = tactic;
-    launch.work = fi__work_of(l, design);
+    if (l->keeps_accounts) launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
@@ -121,6 +125,15 @@ static int fi__compare_costs(const void *left, const void *right) {
                                               : strcmp(a->name, b->name);
 }
 
+static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
+    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
+          fi__compare_costs);
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        fi_candidate_info untimed = {candidate->name, 0};
+        FI__PUSH(job, choices->listed, untimed);
+    }
+}
+
 const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text) {
     size_t length = strcspn(text, " \n");
     FI__EACH (fi__candidate, candidate, choices->candidates)
@@ -146,7 +159,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            filter->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_bytes(fi__mix_bytes(0, structure, sizeof structure), &anchor->as,
-                                sizeof anchor->as);
+                                fi__rule_bytes(anchor->primitive));
     const fi__value shaped[] = {anchor, x, filter};
     for (int i = 0; i < FI__COUNT(shaped); i++) {
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
@@ -173,14 +186,11 @@ static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *grou
     fi__propose_gemm(l, group, choices);
     fi__propose_mma(l, group, choices);
     if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
-    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
-          fi__compare_costs);
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        fi_candidate_info untimed = {candidate->name, 0};
-        FI__PUSH(l->job, choices->listed, untimed);
-    }
+    if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
@@ -246,15 +256,24 @@ static void fi__free_programs(void *data) {
     fi__arena_free(homes->job->options, homes->programs);
 }
 
+/* Every group's programs start in the same memory, which stays in the processor's cache. */
+static void fi__restart_programs(fi__homes *homes, char *desk) {
+    fi__free_programs(homes);
+    homes->programs->next = desk;
+    homes->programs->end = desk + FI__DESK_BYTES;
+}
+
 void fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->homes.job = l->job;
+    FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
     l->homes.programs = FI__NEW(l->job, fi__arena, 1);
+    char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->homes);
     FI__EACH (fi__group, group, s->groups) {
-        fi__free_programs(&l->homes);
+        fi__restart_programs(&l->homes, desk);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
             fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));

@@ -104,15 +104,21 @@ static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, 
     return origin;
 }
 
-fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
-    fi__home home = fi__new_home(l->job, value, type, inner);
-    if (value->is_weight) {
-        fi__table seen = FI__ZERO;
-        home.buffer->origin = fi__origin_of_weight(l, value, &seen);
-        if (fi__table_get(l->weights, fi__storage_key(home.buffer))) return home;
-    }
-    fi__copy_into(l, value, &home);
+bool fi__is_resident(fi__lowering *l, const fi__home *home) {
+    fi__table seen = FI__ZERO;
+    if (!home->value->is_weight) return false;
+    home->buffer->origin = fi__origin_of_weight(l, home->value, &seen);
+    return fi__table_get(l->weights, fi__storage_key(home->buffer)) != NULL;
+}
+
+void fi__copy_for_tactic(fi__lowering *l, const fi__home *home) {
+    fi__copy_into(l, home->value, home);
     l->launches.items[l->launches.count - 1].boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
+}
+
+fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
+    fi__home home = fi__new_home(l->job, value, type, inner);
+    if (!fi__is_resident(l, &home)) fi__copy_for_tactic(l, &home);
     return home;
 }

@@ -1,11 +1,10 @@
 /* The host's side of src/kernels/conv_mma.cuh. */
 #include "tactics/tile.h"
 
-#include "base/text.h"
-
 #include <math.h>
 
 typedef struct fi__mma_variant {
+    const char *name;
     int rows, columns, warps_down, warps_across;
     int depth; /* vectors in a stage */
     int stages, occupancy;
@@ -32,14 +31,6 @@ static int64_t fi__mma_stage_count(const fi__planar_conv *conv, const fi__mma_va
 
 static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
     return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
-}
-
-static fi__value fi__mma_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t depth) {
-    int order[] = {0, 2, 1};
-    fi__value by_tap = fi__transpose(l->g, fi__padded_filter(l, conv, FI__VECTOR_BYTES), order);
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type);
-    int64_t dims[] = {conv->outputs, conv->all_taps * fi__dim(by_tap, 2) / elements, elements};
-    return fi__pad_to(l->g, fi__reshape_to(l->g, by_tap, 3, dims), 1, depth);
 }
 
 static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
@@ -69,7 +60,8 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "stage_count", stage_count);
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
-    fi__pass_tile(l, &d, &conv, &tile, fi__mma_filter(l, &conv, stage_count * v->depth));
+    fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
+    fi__pass_tile(l, &d, &conv, &tile, &order);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
@@ -96,10 +88,11 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static const fi__mma_variant variants[] = {{128, 128, 2, 2, 4, 4, 2}, {256, 64, 4, 1, 4, 3, 2},
-                                               {128, 64, 2, 2, 4, 4, 3},  {128, 32, 4, 1, 4, 4, 4},
-                                               {256, 16, 4, 1, 4, 3, 3},  {64, 64, 2, 2, 8, 4, 3},
-                                               {64, 32, 4, 1, 8, 4, 4},   {32, 32, 2, 2, 8, 6, 4}};
+    static const fi__mma_variant variants[] = {
+        {"mma.128x128", 128, 128, 2, 2, 4, 4, 2}, {"mma.256x64", 256, 64, 4, 1, 4, 3, 2},
+        {"mma.128x64", 128, 64, 2, 2, 4, 4, 3},   {"mma.128x32", 128, 32, 4, 1, 4, 4, 4},
+        {"mma.256x16", 256, 16, 4, 1, 4, 3, 3},   {"mma.64x64", 64, 64, 2, 2, 8, 4, 3},
+        {"mma.64x32", 64, 32, 4, 1, 8, 4, 4},     {"mma.32x32", 32, 32, 2, 2, 8, 6, 4}};
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
@@ -107,7 +100,7 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
-        fi__propose(l, choices, fi__format(l->job, "mma.%dx%d", v->rows, v->columns),
+        fi__propose(l, choices, v->name,
                     fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
                     fi__build_mma, v);
     }

@@ -11,15 +11,15 @@ typedef struct fi__lowering fi__lowering;
 typedef struct fi__candidate fi__candidate;
 
 struct fi__candidate {
-    const char *name;
+    const char *name;    /* it lasts as long as the process */
     double microseconds; /* a guess */
     void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
     const void *variant; /* for `build` */
 };
 
 typedef struct fi__choices {
-    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave, the cheapest first */
-    FI__ARRAY(fi_candidate_info) listed; /* all of them, for reports */
+    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
+    FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -34,9 +34,10 @@ struct fi__lowering {
     fi__jit *jit;
     const fi__table
         *weights; /* those on the GPU already, by fi__storage_key; they need no launch */
-    /* May change `chosen`, which is the first candidate, and give times to `listed`. Or NULL. */
+    /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
+    bool keeps_accounts; /* counts work and ranks candidates, as reports and contests need */
 
     fi__launches launches; /* the result; those that fill weights are among them */
 
@@ -110,6 +111,10 @@ FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *g
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
+/* Whether a new home is that of a weight on the GPU already. It gives any weight its origin. */
+FI__LIB bool fi__is_resident(fi__lowering *l, const fi__home *home);
+/* Fills a new home with its value. */
+FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__home *home);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 

@@ -128,14 +128,6 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     return input;
 }
 
-fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes) {
-    int64_t dims[] = {conv->outputs, conv->channels, conv->all_taps};
-    fi__value filter = fi__reshape_to(l->g, conv->filter, 3, dims);
-    if (conv->type == FI_F32) filter = fi__unary(l->g, FI__ROUND_TF32, filter);
-    return fi__pad_to(l->g, filter, 1,
-                      fi__round_up(conv->channel_bytes, bytes) / (int64_t)fi_type_size(conv->type));
-}
-
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter = fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
     double input = fi__streaming_microseconds(l, (double)fi__bytes(conv->x));
@@ -207,6 +199,23 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
     return design;
 }
 
+/* [outputs, vectors in the order of the main loop, a vector's elements] */
+static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
+                                    const fi__filter_order *order) {
+    static const int by_chunk[] = {0, 1, 4, 2, 5, 3}, by_tap[] = {0, 4, 5, 1, 2, 3};
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
+            chunks = fi__ceil_div(conv->channel_bytes, order->chunk_bytes),
+            vectors = order->chunk_bytes / FI__VECTOR_BYTES, taps = FI__MAX(order->stage_taps, 1);
+    int64_t flat[] = {conv->outputs, conv->channels, conv->all_taps};
+    int64_t split[] = {conv->outputs, chunks, vectors, elements, conv->all_taps / taps, taps};
+    int64_t merged[] = {conv->outputs, chunks * vectors * conv->all_taps, elements};
+    fi__value filter = fi__reshape_to(g, conv->filter, 3, flat);
+    if (conv->type == FI_F32) filter = fi__unary(g, FI__ROUND_TF32, filter);
+    filter = fi__reshape_to(g, fi__pad_to(g, filter, 1, chunks * vectors * elements), 6, split);
+    filter = fi__transpose(g, filter, order->stage_taps ? by_chunk : by_tap);
+    return fi__pad_to(g, fi__reshape_to(g, filter, 3, merged), 1, order->vectors);
+}
+
 /* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
    to the columns so that those are consecutive channels, which it can store at once. */
 static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
@@ -224,22 +233,39 @@ static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__til
         g, fi__reshape_to(g, fi__pad_to(g, filter, 0, slices * tile->columns), 7, split), order);
 }
 
+/* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
+static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
+                                  const fi__tile *tile, const fi__filter_order *order, int lanes) {
+    const int64_t recipe[] = {order->chunk_bytes, order->stage_taps, order->vectors, tile->columns,
+                              lanes};
+    fi__home home = fi__new_home(l->job, conv->filter, conv->type, 0);
+    home.buffer->key = fi__mix_bytes(home.buffer->key, recipe, sizeof recipe);
+    home.buffer->bytes =
+        (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
+    if (fi__is_resident(l, &home)) return home;
+    fi__value dealt = fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, lanes);
+    fi__home target = fi__new_home(l->job, dealt, conv->type, fi__rank(dealt) - 1);
+    target.buffer = home.buffer;
+    fi__copy_for_tactic(l, &target);
+    return home;
+}
+
 void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
-                   const fi__tile *tile, fi__value filter) {
+                   const fi__tile *tile, const fi__filter_order *order) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = design->program;
-    fi__value dealt = fi__deal_channels(l->g, filter, tile, p->lanes);
-    fi__home packed = fi__materialize(l, dealt, conv->type, fi__rank(dealt) - 1);
+    fi__home packed = fi__packed_filter(l, conv, tile, order, p->lanes);
+    int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
     fi__pass_pointer(design, "filter", &packed);
     fi__pass_int(design, "pixels", conv->pixels);
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_int(design, "slices", fi__dim(dealt, 0));
-    fi__pass_divisor(design, "by_slices", fi__dim(dealt, 0));
-    fi__pass_divisor(design, "by_group_slices", fi__dim(dealt, 0) / conv->groups);
+    fi__pass_int(design, "slices", slices);
+    fi__pass_divisor(design, "by_slices", slices);
+    fi__pass_divisor(design, "by_group_slices", slices / conv->groups);
     fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(design, names[0][i], conv->result[i]);

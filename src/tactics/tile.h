@@ -37,9 +37,6 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* [outputs, input channels padded to a multiple of `bytes`, taps], rounded for the tensor cores. */
-FI__LIB fi__value fi__padded_filter(fi__lowering *l, const fi__planar_conv *conv, int64_t bytes);
-
 /* A filter that is no weight is packed in each run, and so is a volume. */
 FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
@@ -56,9 +53,15 @@ FI__LIB int fi__spare_registers(const fi__tile *tile);
 FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
                                   const fi__planar_conv *conv, const fi__tile *tile,
                                   const char *name);
-/* Packs `filter`, which is [outputs, vectors in the order of the main loop, a vector's elements],
-   and passes it with the other arguments that both kernels have. */
+/* How a kernel wants its filter: the channels are padded to chunks of `chunk_bytes`, and the depth
+   runs over chunks, groups of `stage_taps` taps, a chunk's vectors and a group's taps. Or, with no
+   `stage_taps`, over taps and then vectors. It is padded to `vectors`. */
+typedef struct fi__filter_order {
+    int64_t chunk_bytes, stage_taps, vectors;
+} fi__filter_order;
+
+/* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
-                           const fi__tile *tile, fi__value filter);
+                           const fi__tile *tile, const fi__filter_order *order);
 
 #endif

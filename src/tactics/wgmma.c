@@ -1,9 +1,10 @@
 /* The host's side of src/kernels/conv_wgmma.cuh. */
 #include "tactics/tile.h"
 
-#include "base/text.h"
+#include "base/os.h"
 
 #include <math.h>
+#include <stdio.h>
 
 /* In one ring. Two rings' barriers fit in the reserve. */
 #define FI__MOST_STAGES 30
@@ -15,27 +16,31 @@ enum {
     FI__LARGEST_BOX = 256
 };
 
-typedef struct fi__wgmma_variant {
+typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
+    char name[96]; /* such as "wgmma.halo.128x64x128.g2.o1" */
+} fi__wgmma_form;
 
-    /* What follows from those and the convolution. */
+/* What follows from a form and a convolution. */
+typedef struct fi__wgmma_variant {
+    const fi__wgmma_form *form;
     bool is_line, filter_stays;
     int64_t box[2], tiles_along[2], tiles, grid;
     int64_t chunks, last_steps, stage_taps;
     int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
 } fi__wgmma_variant;
 
-static int fi__wgmma_rows(const fi__wgmma_variant *v) { return 64 * v->groups * v->blocks; }
+static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
 
-static fi__tile fi__wgmma_tile(const fi__wgmma_variant *v) {
-    fi__tile tile = {fi__wgmma_rows(v),
-                     v->columns,
-                     16 * v->blocks,
-                     v->columns,
-                     128 * v->groups + 64,
-                     v->occupancy,
-                     v->blocks * v->columns / 2};
+static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
+    fi__tile tile = {fi__wgmma_rows(f),
+                     f->columns,
+                     16 * f->blocks,
+                     f->columns,
+                     128 * f->groups + 64,
+                     f->occupancy,
+                     f->blocks * f->columns / 2};
     return tile;
 }
 
@@ -46,39 +51,42 @@ static int64_t fi__last_corner(const fi__planar_conv *conv, int i) {
 
 /* Cuts the result into tiles. False if the copy engine cannot load them. */
 static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     v->is_line = conv->result[1] == 1 && conv->taps[1] == 1;
-    int64_t width = v->is_line ? fi__wgmma_rows(v) : 8 * v->blocks,
-            sides[] = {width, fi__wgmma_rows(v) / width};
+    int64_t width = v->is_line ? fi__wgmma_rows(f) : 8 * f->blocks,
+            sides[] = {width, fi__wgmma_rows(f) / width};
     for (int i = 0; i < 2; i++) {
         int64_t reach = (conv->taps[i] - 1) * conv->dilation[i], last = fi__last_corner(conv, i);
         v->box[i] = sides[i] + reach;
         v->tiles_along[i] = fi__ceil_div(conv->result[i], sides[i]);
-        bool fits = v->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
+        bool fits = f->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
                                 : conv->stride[i] <= 8 && reach < 256 && conv->pad[i] <= 128 &&
                                       last >= -128 && last < 128;
         if (!fits) return false;
     }
-    int64_t pixel_tiles = v->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
-                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(v));
-    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, v->columns);
+    int64_t pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
+                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
+    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, f->columns);
     return v->tiles < (1 << 30);
 }
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
+    const fi__wgmma_form *f = v->form;
     v->stage_taps = stage_taps;
-    v->filter_bytes = stage_taps * v->columns * v->row_bytes;
+    v->filter_bytes = stage_taps * f->columns * f->row_bytes;
     v->pixel_pitch = fi__round_up(
-        (v->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(v)) * v->row_bytes,
+        (f->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(f)) * f->row_bytes,
         1024);
 }
 
 /* Shares out the shared memory. False if there is too little. */
 static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
                             fi__wgmma_variant *v) {
-    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / v->occupancy -
+    const fi__wgmma_form *f = v->form;
+    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / f->occupancy -
                    FI__SYSTEM_SHARED_BYTES - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
-            chunk_steps = v->row_bytes / FI__STEP_BYTES;
+            chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
     v->last_steps = steps - (v->chunks - 1) * chunk_steps;
 
@@ -87,16 +95,16 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     for (int i = 0; i < FI__COUNT(lengths); i++) {
         fi__size_stages(v, lengths[i]);
         int64_t needed =
-            v->has_halo ? 2 * v->pixel_pitch +
+            f->has_halo ? 2 * v->pixel_pitch +
                               FI__MIN(3, v->chunks * conv->all_taps / lengths[i]) * v->filter_bytes
                         : 4 * (v->pixel_pitch + v->filter_bytes);
-        if (needed <= room && lengths[i] * chunk_steps * v->blocks <= FI__MOST_UNROLLED_PRODUCTS)
+        if (needed <= room && lengths[i] * chunk_steps * f->blocks <= FI__MOST_UNROLLED_PRODUCTS)
             break;
     }
-    int64_t slices = fi__ceil_div(conv->outputs, v->columns),
+    int64_t slices = fi__ceil_div(conv->outputs, f->columns),
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
-    int64_t least_pixel_stages = v->has_halo ? 2 : 4;
-    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * v->occupancy);
+    int64_t least_pixel_stages = f->has_halo ? 2 : 4;
+    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
     int64_t rounds = fi__ceil_div(v->tiles, v->grid), whole_slices = v->grid / slices * slices;
     /* A block keeps its filter if all of its tiles have the same slice. */
     v->filter_stays = filter_loads <= FI__MOST_STAGES && whole_slices * rounds >= v->tiles &&
@@ -104,7 +112,7 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     if (v->filter_stays) {
         v->grid = whole_slices;
         v->filter_stages = filter_loads;
-    } else if (v->has_halo) {
+    } else if (f->has_halo) {
         int64_t pixel_stages =
             3 * v->pixel_pitch + 4 * v->filter_bytes <= room &&
                     v->filter_bytes * filter_loads < 2 * v->chunks * v->pixel_pitch
@@ -120,36 +128,30 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
     if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
     /* What is never used is better left for the next kernel to start in. */
-    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (v->has_halo ? v->chunks : filter_loads));
+    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (f->has_halo ? v->chunks : filter_loads));
     return true;
 }
 
-static fi__value fi__wgmma_filter(fi__lowering *l, const fi__planar_conv *conv,
-                                  const fi__wgmma_variant *v) {
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
-            vectors = v->row_bytes / FI__VECTOR_BYTES;
-    int64_t split[] = {conv->outputs, v->chunks, vectors, elements, conv->all_taps / v->stage_taps,
-                       v->stage_taps};
-    int64_t merged[] = {conv->outputs, v->chunks * vectors * conv->all_taps, elements};
-    int order[] = {0, 1, 4, 2, 5, 3};
-    fi__value padded = fi__padded_filter(l, conv, v->row_bytes);
-    return fi__reshape_to(l->g, fi__transpose(l->g, fi__reshape_to(l->g, padded, 6, split), order),
-                          3, merged);
+static bool fi__fit_wgmma(const fi__target *target, const fi__planar_conv *conv,
+                          const fi__wgmma_form *form, fi__wgmma_variant *v) {
+    v->form = form;
+    return fi__cut_tiles(conv, v) && fi__plan_stages(target, conv, v);
 }
 
 static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
                                      const fi__planar_input *input, const fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
     map->type = conv->type;
-    map->gathers_taps = !v->has_halo;
+    map->gathers_taps = !f->has_halo;
     map->sizes[0] = (uint64_t)(conv->groups * conv->channels);
     map->sizes[3] = (uint64_t)conv->batch;
-    map->box[0] = (uint32_t)((size_t)v->row_bytes / fi_type_size(conv->type));
+    map->box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
     for (int i = 0; i < 3; i++) map->strides[i] = (uint64_t)input->stride_bytes[i];
     for (int i = 0; i < 2; i++) {
         map->sizes[1 + i] = (uint64_t)conv->input[i];
-        map->box[1 + i] = (uint32_t)(v->has_halo ? v->box[i] : fi__wgmma_rows(v));
+        map->box[1 + i] = (uint32_t)(f->has_halo ? v->box[i] : fi__wgmma_rows(f));
         map->steps[1 + i] = (uint32_t)conv->stride[i];
         map->first_corner[i] = (int)-conv->pad[i];
         map->last_corner[i] = (int)fi__last_corner(conv, i);
@@ -159,18 +161,20 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
 
 static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
                             const fi__candidate *candidate) {
-    const fi__wgmma_variant *v = (const fi__wgmma_variant *)candidate->variant;
+    const fi__wgmma_form *f = (const fi__wgmma_form *)candidate->variant;
     fi__planar_conv conv;
+    fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
-    fi__tile tile = fi__wgmma_tile(v);
+    fi__fit_wgmma(l->target, &conv, f, v);
+    fi__tile tile = fi__wgmma_tile(f);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
-    fi__set(&d, "HALO", v->has_halo);
-    fi__set(&d, "IS_LINE", v->has_halo && v->is_line);
-    fi__set(&d, "GROUPS", v->groups);
-    fi__set(&d, "BLOCKS", v->blocks);
-    fi__set(&d, "ROW_BYTES", v->row_bytes);
+    fi__set(&d, "HALO", f->has_halo);
+    fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
+    fi__set(&d, "GROUPS", f->groups);
+    fi__set(&d, "BLOCKS", f->blocks);
+    fi__set(&d, "ROW_BYTES", f->row_bytes);
     fi__set(&d, "LAST_STEPS", v->last_steps);
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
@@ -186,7 +190,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__pass_tile(l, &d, &conv, &tile, fi__wgmma_filter(l, &conv, v));
+    fi__filter_order order = {f->row_bytes, v->stage_taps,
+                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    fi__pass_tile(l, &d, &conv, &tile, &order);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
@@ -198,19 +204,20 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
 static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                      const fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
     /* Cycles for one tile. A narrow product waits for shared memory, not for the tensor cores. */
-    double columns = v->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
+    double columns = f->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
     double steps = taps * (double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
            rounds = chunks * taps / (double)v->stage_taps;
-    double multiplying = steps * v->groups * v->blocks * fmax(columns / 2, 16 + columns / 4);
+    double multiplying = steps * f->groups * f->blocks * fmax(columns / 2, 16 + columns / 4);
     double pixel_rows =
-        chunks * (v->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(v));
+        chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(f));
     double filter_bytes = steps * FI__STEP_BYTES * columns;
     double tiles = ceil((double)v->tiles / l->target->multiprocessors),
-           together = fmin(tiles, v->occupancy);
-    double loaded = pixel_rows * fmax(v->row_bytes, 64) +
+           together = fmin(tiles, f->occupancy);
+    double loaded = pixel_rows * fmax(f->row_bytes, 64) +
                     filter_bytes * (v->filter_stays ? together / tiles : 1);
-    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(v) * columns / 12;
+    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(f) * columns / 12;
     double alone = fmax(fmax(multiplying, loading), rounds * 150) + storing;
     double cycles =
         fmax(tiles * fmax(multiplying + loaded / 256, loading), ceil(tiles / together) * alone) +
@@ -221,51 +228,55 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
 }
 
-/* Such as "wgmma.halo.128x64x128.g2.o1". */
-static const char *fi__wgmma_name(fi__job *job, const fi__wgmma_variant *v) {
-    const int usual_length = 40;
-    fi__text name = {FI__NEW(job, char, usual_length), 0, usual_length};
-    fi__append_integer(job, &name, v->has_halo ? "wgmma.halo." : "wgmma.im2col.",
-                       fi__wgmma_rows(v));
-    fi__append_integer(job, &name, "x", v->columns);
-    fi__append_integer(job, &name, "x", v->row_bytes);
-    fi__append_integer(job, &name, ".g", v->groups);
-    fi__append_integer(job, &name, ".o", v->occupancy);
-    return name.items;
+/* ---- The variants ---- */
+
+/* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
+static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
+                                          {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+enum { FI__WIDTHS = 6, FI__ROW_LENGTHS = 3 }; /* 8 to 256 columns, and 32 to 128 bytes */
+
+static FI__ARRAY(fi__wgmma_form) fi__wgmma_forms;
+
+static void fi__list_wgmma_forms(void) {
+    static fi__wgmma_form forms[FI__WIDTHS * FI__COUNT(fi__wgmma_shapes) * FI__ROW_LENGTHS * 2];
+    fi__wgmma_forms.items = forms;
+    for (int number = 0; number < FI__COUNT(forms); number++) {
+        const int *shape = fi__wgmma_shapes[number / 2 / FI__ROW_LENGTHS / FI__WIDTHS];
+        fi__wgmma_form form = {number % 2 != 0,
+                               shape[0],
+                               shape[1],
+                               8 << number / 2 / FI__ROW_LENGTHS % FI__WIDTHS,
+                               shape[2],
+                               32 << number / 2 % FI__ROW_LENGTHS,
+                               ""};
+        fi__tile tile = fi__wgmma_tile(&form);
+        /* With a halo, pixels are found with fewer registers. */
+        if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) continue;
+        snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+                 form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
+                 form.groups, form.occupancy);
+        forms[fi__wgmma_forms.count++] = form;
+    }
 }
 
-static void fi__propose_wgmma_variant(fi__lowering *l, const fi__planar_conv *conv,
-                                      fi__wgmma_variant v, fi__choices *choices) {
-    fi__tile tile = fi__wgmma_tile(&v);
-    /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (v.has_halo ? -8 : 0) || !fi__suits_groups(conv, v.columns) ||
-        !fi__cut_tiles(conv, &v) || !fi__plan_stages(l->target, conv, &v))
-        return;
-    fi__propose(l, choices, fi__wgmma_name(l->job, &v),
-                fi__wgmma_microseconds(l, conv, &v) + fi__packing_microseconds(l, conv),
-                fi__build_wgmma, FI__COPY(l->job, &l->job->scratch, fi__wgmma_variant, &v, 1));
+static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
+    int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
+    bool has_width = form->columns == 8 ? conv->outputs <= 8 : form->columns < 2 * conv->outputs;
+    return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
+           (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    /* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
-    static const int shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
-                                    {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+    static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
-    int widest_row = conv.channel_bytes > 64 ? 128 : conv.channel_bytes > 32 ? 64 : 32;
-    int narrowest_row = conv.channel_bytes % 128 == 64 ? 64 : widest_row;
-    for (int columns = conv.outputs <= 8 ? 8 : 16;
-         columns <= 256 && (columns < 2 * conv.outputs || columns == 8); columns *= 2)
-        for (int shape = 0; shape < FI__COUNT(shapes); shape++)
-            for (int row_bytes = narrowest_row; row_bytes <= widest_row; row_bytes *= 2)
-                for (int has_halo = 0; has_halo <= (conv.all_taps > 1); has_halo++) {
-                    fi__wgmma_variant v = FI__ZERO;
-                    v.has_halo = has_halo != 0;
-                    v.groups = shapes[shape][0];
-                    v.blocks = shapes[shape][1];
-                    v.occupancy = shapes[shape][2];
-                    v.columns = columns;
-                    v.row_bytes = row_bytes;
-                    fi__propose_wgmma_variant(l, &conv, v, choices);
-                }
+    double packing = fi__packing_microseconds(l, &conv);
+    fi__call_once(&once, fi__list_wgmma_forms);
+    FI__EACH (fi__wgmma_form, form, fi__wgmma_forms) {
+        fi__wgmma_variant v;
+        if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
+            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
+                        fi__build_wgmma, form);
+    }
 }
