@@ -65,6 +65,19 @@ def rewritten_convolutions():
     return model
 
 
+def upsampled_convolutions():
+    model, rng = Model(), np.random.default_rng(2)
+    for scales in ([2, 2], [2, 2], [2, 2], [1, 3], [4], [3], [2, 1, 2]):
+        size = {1: [2051], 2: [45, 47], 3: [13, 12, 14]}[len(scales)]
+        kernel = [int(rng.integers(scale, 6)) for scale in scales]
+        before = [int(rng.integers(0, side)) for side in kernel]
+        pads = before + [side - 1 - pad for side, pad in zip(kernel, before, strict=True)]
+        x = model.node("Resize", model.input(noise(1, 3, *size)), "", np.float32([1, 1, *scales]))
+        y = model.node("Conv", x, filters(2, 3, *kernel), noise(2), pads=pads)
+        model.output(model.node("LeakyRelu", y), model.node("Add", y, noise(size[-1] * scales[-1])))
+    return model
+
+
 def long_reductions():
     model = Model()
     x = model.input(noise(2, 3, 131, 173) + 1)
@@ -74,7 +87,7 @@ def long_reductions():
     return model
 
 
-@pytest.mark.parametrize("make", [rewritten_convolutions, long_reductions])
+@pytest.mark.parametrize("make", [rewritten_convolutions, upsampled_convolutions, long_reductions])
 def test_rewrites_keep_their_values(cpu, gpu, tmp_path, make):
     model = make()
     check_values_kept(cpu, model, tmp_path, 1e-5)
@@ -97,6 +110,17 @@ def test_a_long_reduction_is_split_and_a_short_one_is_not(cpu):
         model = Model()
         model.output(model.node("ReduceSum", model.input(noise(*shape)), [1], name="sum"))
         assert launched(cpu, model) == [["sum"]] * launches
+
+
+def test_a_convolution_of_an_upsampled_image_is_four_small_ones(cpu, gpu):
+    model = Model()
+    x = conv(model, model.input(noise(1, 8, 48, 44)), 8, 8, "first")
+    x = model.node("Resize", x, "", np.float32([1, 1, 2, 2]), name="resize")
+    x = model.node("LeakyRelu", conv(model, x, 8, 8, "second"), name="leaky")
+    model.output(conv(model, x, 8, 3, "last"))
+    phase = ["resize", "second", "leaky"]
+    assert after_conversion(cpu, model) == [["first"], phase, phase, phase, phase, ["last"]]
+    assert_l2(gpu.run(model, "--fp16", "--noTuning"), oracle(model), 2e-3)
 
 
 def test_what_surrounds_a_convolution_joins_its_launch(cpu):

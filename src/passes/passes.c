@@ -52,6 +52,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
     fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
+    fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(s.graph);
