@@ -13192,6 +13192,7 @@ FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
@@ -14713,6 +14714,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
     fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
+    fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(s.graph);
@@ -14723,6 +14725,154 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capabi
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;
+}
+#line 1 "src/passes/phases.c"
+/* A convolution of an image whose pixels are repeated, as after nearest upsampling, meets each
+   pixel with several taps. It becomes a smaller convolution for each phase of its result, with
+   those taps summed: 4/9 of the work for a 3x3 filter on a doubled image, and no large input. The
+   phases are interleaved by concatenations, which they fill in place. */
+
+
+enum {
+    FI__MOST_PHASES = 4,
+    FI__FEWEST_PHASE_PIXELS =
+        2048 /* with fewer, reading the filters takes longer than using them */
+};
+
+/* Phases are numbered in row-major order. */
+typedef struct fi__phases {
+    int64_t repeats[FI__MAX_SPATIAL];
+    int count;
+    fi__value values[FI__MOST_PHASES];
+} fi__phases;
+
+/* The image that `x` repeats, or NULL. */
+static fi__value fi__unrepeated(fi__graph *g, fi__value x, fi__phases *phases) {
+    if (x->primitive != FI__RESHAPE || x->inputs[0]->primitive != FI__VIEW) return NULL;
+    fi__value view = x->inputs[0];
+    fi__view_rule rule = view->as.view;
+    fi__shape shape = x->shape;
+    int at = 0;
+    phases->count = 1;
+    for (int axis = 0; axis < fi__rank(x); axis++, at++) {
+        if (at >= fi__rank(view)) return NULL;
+        shape.dims[axis] = fi__dim(view, at);
+        rule.source[axis] = rule.source[at];
+        rule.step[axis] = rule.step[at];
+        int64_t repeats = fi__dim(x, axis) / shape.dims[axis];
+        if (repeats * shape.dims[axis] != fi__dim(x, axis)) return NULL;
+        if (axis >= 2) phases->repeats[axis - 2] = repeats;
+        if (repeats == 1) continue;
+        if (axis < 2 || ++at == fi__rank(view) || fi__dim(view, at) != repeats || rule.step[at] ||
+            phases->count * repeats > FI__MOST_PHASES)
+            return NULL;
+        phases->count *= (int)repeats;
+    }
+    return phases->count > 1 ? fi__view(g, view->inputs[0], &shape, &rule) : NULL;
+}
+
+/* Sums runs of `length` taps along `axis`, of which the first run lacks `missing`. */
+static fi__value fi__sum_taps(fi__graph *g, fi__value filter, int axis, int64_t length,
+                              int64_t missing) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    int64_t runs = fi__ceil_div(missing + fi__dim(filter, axis), length);
+    before[axis] = missing;
+    after[axis] = runs * length - missing - fi__dim(filter, axis);
+    fi__value padded = fi__pad(g, filter, before, after, fi__scalar(g, filter->type, 0));
+    fi__value sum = fi__slice(g, padded, axis, 0, runs, length);
+    for (int64_t i = 1; i < length; i++)
+        sum = fi__add(g, sum, fi__slice(g, padded, axis, i, runs, length));
+    return sum;
+}
+
+static fi__value fi__convolve_phase(fi__graph *g, fi__value conv, fi__value image,
+                                    const fi__phases *phases, int64_t number) {
+    fi__conv_rule rule = conv->as.conv;
+    fi__value filter = conv->inputs[1];
+    int64_t extents[FI__MAX_SPATIAL] = {0};
+    for (int i = fi__rank(conv) - 3; i >= 0; i--) {
+        int64_t repeats = phases->repeats[i], first_tap = number % repeats - rule.pad[i];
+        rule.pad[i] = fi__ceil_div(FI__MAX(-first_tap, 0), repeats);
+        filter = fi__sum_taps(g, filter, 2 + i, repeats, first_tap + rule.pad[i] * repeats);
+        extents[i] = fi__dim(conv, 2 + i) / repeats;
+        number /= repeats;
+    }
+    return fi__conv(g, image, filter, &rule, extents);
+}
+
+/* Notes the result's phases, for the maps that follow. */
+static fi__value fi__interleave(fi__rewriter *r, const fi__phases *phases, const fi__shape *shape) {
+    fi__graph *g = r->g;
+    fi__value pieces[FI__MOST_PHASES] = {NULL};
+    fi__shape apart = fi__make_shape(g->job, 2, shape->dims);
+    for (int axis = 2; axis < shape->rank; axis++) {
+        fi__append_dim(g->job, &apart, shape->dims[axis] / phases->repeats[axis - 2]);
+        fi__append_dim(g->job, &apart, 1);
+    }
+    int count = phases->count;
+    for (int i = 0; i < count; i++) pieces[i] = fi__reshape(g, phases->values[i], &apart);
+    for (int axis = shape->rank - 1; axis >= 2; axis--) {
+        int repeats = (int)phases->repeats[axis - 2];
+        for (int first = 0; first < count; first += repeats)
+            pieces[first / repeats] = fi__concat(g, pieces + first, repeats, 2 * axis - 1);
+        count /= repeats;
+    }
+    fi__value whole = fi__reshape(g, pieces[0], shape);
+    fi__table_put(g->job, &g->job->scratch, &r->notes, whole->key,
+                  FI__COPY(g->job, &g->job->scratch, fi__phases, phases, 1));
+    return whole;
+}
+
+static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    fi__value x = conv->inputs[0], filter = conv->inputs[1];
+    fi__phases phases = FI__ZERO;
+    bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
+                    fi__is_float(conv->type) && !conv->is_constant;
+    fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;
+    if (!image || fi__count(image) / fi__dim(image, 1) < FI__FEWEST_PHASE_PIXELS) return conv;
+    for (int i = 0; i < fi__rank(conv) - 2; i++)
+        if (rule->stride[i] != 1 || rule->dilation[i] != 1 ||
+            fi__dim(conv, 2 + i) % phases.repeats[i] || fi__dim(filter, 2 + i) < phases.repeats[i])
+            return conv;
+    fi__job *job = r->g->job;
+    r->g->origin =
+        fi__join_origins(job, r->g->origin, fi__join_origins(job, x->origin, x->inputs[0]->origin));
+    for (int i = 0; i < phases.count; i++)
+        phases.values[i] = fi__convolve_phase(r->g, conv, image, &phases, i);
+    return fi__interleave(r, &phases, &conv->shape);
+}
+
+/* A bias or an activation is applied to each phase, and so becomes its epilogue. */
+static fi__value fi__map_phases(fi__rewriter *r, fi__value map) {
+    const fi__phases *inputs[3] = {NULL, NULL, NULL}, *some = NULL;
+    for (int i = 0; i < map->input_count; i++) {
+        fi__value x = map->inputs[i];
+        inputs[i] = (const fi__phases *)fi__table_get(&r->notes, x->key);
+        bool suits =
+            inputs[i]
+                ? fi__same_shape(&x->shape, &map->shape) &&
+                      (!some || !memcmp(some->repeats, inputs[i]->repeats, sizeof some->repeats))
+                : x->is_weight && fi__span(&x->shape, 2, fi__rank(x)) == 1;
+        if (!suits) return map;
+        if (inputs[i]) some = inputs[i];
+    }
+    if (!some) return map;
+    fi__phases mapped = *some;
+    for (int phase = 0; phase < mapped.count; phase++) {
+        fi__value operands[3] = {NULL, NULL, NULL};
+        for (int i = 0; i < map->input_count; i++)
+            operands[i] = inputs[i] ? inputs[i]->values[phase] : map->inputs[i];
+        mapped.values[phase] = fi__map(r->g, map->as.op, operands[0], operands[1], operands[2]);
+    }
+    return fi__interleave(r, &mapped, &map->shape);
+}
+
+fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node) {
+    if (node->primitive == FI__CONV) return fi__split_convolution(r, node);
+    bool may_follow = r->notes.count && fi__is_own_map(node) && node->as.op != FI__CAST &&
+                      node->as.op != FI__BITCAST;
+    return may_follow ? fi__map_phases(r, node) : node;
 }
 #line 1 "src/passes/precision.c"
 /* Chooses the type in which each value would be stored. Arithmetic in a kernel is float32 whatever
@@ -16645,9 +16795,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
     case FI__ASIN: return "asin#($)";
     case FI__ACOS: return "acos#($)";
     case FI__ATAN: return "atan#($)";
-    case FI__TANH: return "tanh#($)";
+    case FI__TANH: return is_rough ? "rough_tanh($)" : "tanh#($)";
     case FI__SIGMOID: return "sigmoid($)";
-    case FI__ERF: return "erf#($)";
+    case FI__ERF: return is_rough ? "rough_erf($)" : "erf#($)";
     case FI__NOT: return type == FI_BOOL ? "!$" : "~$";
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";
@@ -19029,6 +19179,9 @@ typedef struct fi__filter_order {
 /* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__filter_order *order);
+/* The order of `count` tiles. If a block keeps its filter, its tiles must all have one slice. */
+FI__LIB void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv,
+                                 const fi__tile *tile, int64_t count, bool keeps_filter);
 
 #endif
 #line 3 "src/tactics/attention.c"
@@ -19972,8 +20125,14 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            group->stores.count,
                            filter->is_weight,
                            anchor->is_weight};
-    fi__key key = fi__mix_bytes(fi__mix_bytes(0, structure, sizeof structure), &anchor->as,
-                                fi__rule_bytes(anchor->primitive));
+    fi__key key = fi__mix_bytes(0, structure, sizeof structure);
+    if (anchor->primitive == FI__CONV) {
+        fi__conv_rule rule = anchor->as.conv;
+        /* These barely change which tactic is the fastest. */
+        for (int i = 0; detail != FI__EXACT_SIZES && i < FI__MAX_SPATIAL; i++)
+            rule.pad[i] = rule.dilation[i] = 0;
+        key = fi__mix_bytes(key, &rule, sizeof rule);
+    }
     const fi__value shaped[] = {anchor, x, filter};
     for (int i = 0; i < FI__COUNT(shaped); i++) {
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
@@ -20315,6 +20474,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
     fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
     fi__pass_tile(l, &d, &conv, &tile, &order);
+    fi__pass_tile_order(&d, &conv, &tile, fi__mma_blocks(&conv, v), false);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
@@ -21308,13 +21468,13 @@ static int fi__library_registers(const fi__program *p) {
     return 0;
 }
 
-/* Rows that allow no wide store are best written two channels to a thread, side by side. */
+/* Rows that allow no wide store are best written a channel to each thread of a warp. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT &&
                      !fi__destination(l, group->stores.items[0])->owns_padding;
-    return is_ragged ? 2 : FI__MIN(tile->warp_columns / 4, 8);
+    return is_ragged && tile->warp_columns >= 32 ? 1 : FI__MIN(tile->warp_columns / 4, 8);
 }
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
@@ -21402,11 +21562,21 @@ static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
     home.buffer->bytes =
         (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
     if (fi__is_resident(l, &home)) return home;
-    fi__value dealt = fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, lanes);
+    fi__value dealt =
+        fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
     fi__home target = fi__new_home(l->job, dealt, conv->type, fi__rank(dealt) - 1);
     target.buffer = home.buffer;
     fi__copy_for_tactic(l, &target);
     return home;
+}
+
+void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv, const fi__tile *tile,
+                         int64_t count, bool keeps_filter) {
+    int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
+    bool shares_filter = !keeps_filter && fi__count(conv->filter) > fi__count(conv->x);
+    fi__pass_int(design, "shares_filter", shares_filter);
+    fi__pass_int(design, "neighbours", shares_filter ? count / slices : slices);
+    fi__pass_divisor(design, "by_neighbours", shares_filter ? count / slices : slices);
 }
 
 void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
@@ -21422,8 +21592,6 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
     fi__pass_pointer(design, "filter", &packed);
     fi__pass_int(design, "pixels", conv->pixels);
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_int(design, "slices", slices);
-    fi__pass_divisor(design, "by_slices", slices);
     fi__pass_divisor(design, "by_group_slices", slices / conv->groups);
     fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
@@ -21629,6 +21797,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__filter_order order = {f->row_bytes, v->stage_taps,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
     fi__pass_tile(l, &d, &conv, &tile, &order);
+    fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
@@ -21669,36 +21838,42 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 /* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
 static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
                                           {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
-enum { FI__WIDTHS = 6, FI__ROW_LENGTHS = 3 }; /* 8 to 256 columns, and 32 to 128 bytes */
+static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 
-static FI__ARRAY(fi__wgmma_form) fi__wgmma_forms;
+static fi__wgmma_form
+    fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) * 2 * 3];
+static int fi__wgmma_form_count;
+
+static void fi__list_wgmma_form(fi__wgmma_form form) {
+    fi__tile tile = fi__wgmma_tile(&form);
+    /* With a halo, pixels are found with fewer registers. */
+    if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
+    snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+             form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
+             form.groups, form.occupancy);
+    fi__wgmma_forms[fi__wgmma_form_count++] = form;
+}
 
 static void fi__list_wgmma_forms(void) {
-    static fi__wgmma_form forms[FI__WIDTHS * FI__COUNT(fi__wgmma_shapes) * FI__ROW_LENGTHS * 2];
-    fi__wgmma_forms.items = forms;
-    for (int number = 0; number < FI__COUNT(forms); number++) {
-        const int *shape = fi__wgmma_shapes[number / 2 / FI__ROW_LENGTHS / FI__WIDTHS];
-        fi__wgmma_form form = {number % 2 != 0,
-                               shape[0],
-                               shape[1],
-                               8 << number / 2 / FI__ROW_LENGTHS % FI__WIDTHS,
-                               shape[2],
-                               32 << number / 2 % FI__ROW_LENGTHS,
-                               ""};
-        fi__tile tile = fi__wgmma_tile(&form);
-        /* With a halo, pixels are found with fewer registers. */
-        if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) continue;
-        snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-                 form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
-                 form.groups, form.occupancy);
-        forms[fi__wgmma_forms.count++] = form;
-    }
+    for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++)
+        for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++)
+            for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2)
+                for (int has_halo = 0; has_halo < 2; has_halo++) {
+                    const int *shape = fi__wgmma_shapes[at];
+                    fi__wgmma_form form = {
+                        has_halo != 0, shape[0],  shape[1], fi__wgmma_widths[width],
+                        shape[2],      row_bytes, ""};
+                    fi__list_wgmma_form(form);
+                }
 }
 
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
-    bool has_width = form->columns == 8 ? conv->outputs <= 8 : form->columns < 2 * conv->outputs;
+    bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
+    bool has_width = is_odd_width         ? conv->outputs % form->columns == 0
+                     : form->columns == 8 ? conv->outputs <= 8
+                                          : form->columns < 2 * conv->outputs;
     return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
@@ -21709,7 +21884,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
     double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
-    FI__EACH (fi__wgmma_form, form, fi__wgmma_forms) {
+    for (int i = 0; i < fi__wgmma_form_count; i++) {
+        const fi__wgmma_form *form = &fi__wgmma_forms[i];
         fi__wgmma_variant v;
         if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
             fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,

@@ -291,6 +291,7 @@ LARGE = [
     square("bottleneck", 8, 64, 256, 56, 1),
     square("downsample", 24, 64, 128, 56, 3, stride=2),
     square("unet", 2, 1280, 160, 32, 3),
+    square("projection", 4, 768, 1920, 16, 1),
 ]
 
 

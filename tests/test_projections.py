@@ -1,5 +1,7 @@
 """Matrix products by weights: what fuses into them, and which of them merge."""
 
+import math
+
 import numpy as np
 import pytest
 from harness import Model, assert_l2, oracle
@@ -59,12 +61,22 @@ def test_erf_stays_erf(gpu):
     assert_l2(gpu.run(model, "--noTF32"), oracle(model), 1e-6)
 
 
-@pytest.mark.parametrize("tactic", ["gemm", "mma", "direct"])
-@pytest.mark.parametrize("outputs", [5, 43])
+@pytest.mark.parametrize(("operator", "exact"), [("Erf", math.erf), ("Tanh", math.tanh)])
+def test_short_forms_are_right_for_every_float16(gpu, operator, exact):
+    model, x = Model(), np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    model.output(model.node(operator, model.input(x)))
+    assert f"rough_{operator.lower()}" in gpu.inspect(model)[0]["source"]
+    [actual] = gpu.run(model).values()
+    expected = [exact(value) for value in x.tolist()]
+    np.testing.assert_allclose(actual.astype(float), expected, 2**-11 + 1e-4, 2**-25 + 1e-9)
+
+
+@pytest.mark.parametrize("tactic", ["gemm", "mma", "mma.128x128", "wgmma", "direct"])
+@pytest.mark.parametrize("outputs", [5, 43, 301])
 def test_rows_that_are_no_whole_vectors(gpu, tactic, outputs):
     model = Model()
-    x = linear(model, model.input(noise(3, 7, 13)), outputs, inputs=13)
-    model.output(x, model.node("Relu", x))
+    x = linear(model, model.input(noise(3, 47, 13)), outputs, inputs=13)
+    model.output(x, model.node("Add", model.node("Relu", x), model.input(noise(3, 47, outputs))))
     assert_l2(gpu.run(model, "--fp16", f"--tactic={tactic}"), oracle(model), 1e-3)
 
 

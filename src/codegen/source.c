@@ -86,9 +86,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
     case FI__ASIN: return "asin#($)";
     case FI__ACOS: return "acos#($)";
     case FI__ATAN: return "atan#($)";
-    case FI__TANH: return "tanh#($)";
+    case FI__TANH: return is_rough ? "rough_tanh($)" : "tanh#($)";
     case FI__SIGMOID: return "sigmoid($)";
-    case FI__ERF: return "erf#($)";
+    case FI__ERF: return is_rough ? "rough_erf($)" : "erf#($)";
     case FI__NOT: return type == FI_BOOL ? "!$" : "~$";
     case FI__ADD: return "$ + $";
     case FI__SUB: return "$ - $";

@@ -48,6 +48,19 @@ template <class T> DEVICE T shift_right(T x, T by) {
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+// For results that are rounded to 16 bits. Both are within 1e-6 of the truth, and 1e-4 of its
+// size: near zero, where they would cancel, they are a line.
+DEVICE float rough_tanh(float x) {
+    const float curve = 1 - __fdividef(2, 1 + power_of_two(x * 2.88539008f));
+    return fabsf(x) < 0.01f ? x : curve;
+}
+DEVICE float rough_erf(float x) {
+    const float t = fabsf(x); // a minimax fit of log2(erfc(t)) follows
+    const float tail = (-0.00294415716f * t + 0.0295900401f) * t - 0.148665627f;
+    const float curve = 1 - power_of_two(((tail * t - 0.918509365f) * t - 1.62788901f) * t);
+    return t < 0.01f ? 1.12837917f * x : copysignf(curve, x);
+}
+
 // Philox 4x32 with ten rounds, as in src/reference/scalar.c.
 DEVICE u64 random_bits(u64 key, u64 counter) {
     u32 a = u32(counter), b = u32(counter >> 32), c = 0, d = 0, k0 = u32(key), k1 = u32(key >> 32);

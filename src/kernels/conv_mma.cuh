@@ -93,8 +93,8 @@ DEVICE void multiply_stage(float (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int fi
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_mma(const __grid_constant__ Arguments a) {
     const u32 stages = shared_address(shared_memory());
-    const int pixel_tile = divide(blockIdx.x, a.by_slices),
-              slice = blockIdx.x - pixel_tile * a.slices;
+    const TileNumber tile = split_tile_number(a, blockIdx.x);
+    const int pixel_tile = tile.pixel_tile, slice = tile.slice;
     const int warp = threadIdx.x / 32;
     const int first_row = warp / WARPS_N * BLOCKS * 16, first_column = warp % WARPS_N * COLUMNS;
     const Loader loader(a, pixel_tile * TILE_M, slice);

@@ -18,23 +18,52 @@ DEVICE Place numbered_pixel(const Arguments &a, int pixel) {
     return {n, row - n * a.height, pixel - row * a.width, 0, is_wanted};
 }
 
+struct TileNumber {
+    int pixel_tile, slice;
+};
+
+// Tiles that share the larger operand are neighbours, so that it crosses device memory once.
+DEVICE TileNumber split_tile_number(const Arguments &a, int number) {
+    const int slow = divide(number, a.by_neighbours), fast = number - slow * a.neighbours;
+    return {a.shares_filter ? fast : slow, a.shares_filter ? slow : fast};
+}
+
 // Where in a pixel the input channels of a slice's group start.
 DEVICE int group_bytes(const Arguments &a, int slice) {
     return HAS_GROUPS ? divide(slice, a.by_group_slices) * a.channel_bytes : 0;
 }
 
+// Of eight threads that are four apart, the one at place `i` gets every one's value(i).
+template <class Value> DEVICE void transpose_rows(Value value) {
+    UNROLL for (int bit = 1; bit < 8; bit *= 2) {
+        const bool is_upper = threadIdx.x / 4 & bit;
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (i & bit) continue;
+            float &low = value(i), &high = value(i + bit);
+            const float got = __shfl_xor_sync(~0u, is_upper ? low : high, 4 * bit);
+            low = is_upper ? got : low, high = is_upper ? high : got;
+        }
+    }
+}
+
 // A warp's sums: BLOCKS of 16 pixels by COLUMNS channels, as the tensor cores leave them.
-// `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block.
+// `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block. With one lane, the sums are
+// first exchanged so that the warp writes 32 neighbouring channels at once.
 template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
     static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
+    static constexpr int RUNS = (COLUMNS + 31) / 32;
     const Arguments &a;
     const PixelAt pixel_at;
     const int first_vector;
     Fetched fetched[FETCH_AHEAD];
 
     DEVICE Place place(int item) const {
-        const int lane = threadIdx.x % 32, vector = first_vector + item / ROWS * 4 + lane % 4;
-        Place at = pixel_at(item % ROWS / 2, item % 2 * 8 + lane / 4);
+        const int lane = threadIdx.x % 32, row = item / RUNS;
+        const int vector = first_vector + (LANES > 1 ? item / ROWS * 4 + lane % 4
+                                                     : item % RUNS * 32 + lane / 8 * 8 +
+                                                           lane % 4 * 2 + lane / 4 % 2);
+        Place at = LANES > 1 ? pixel_at(item % ROWS / 2, item % 2 * 8 + lane / 4)
+                             : pixel_at(row / 16, row % 16);
         at.vector = FILLS_SLICES ? vector : min(vector, a.vectors - 1);
         at.is_wanted &= FILLS_SLICES || vector < a.vectors;
         return at;
@@ -45,9 +74,17 @@ template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
         UNROLL for (int item = 0; item < FETCH_AHEAD; item++) fetch(a, place(item), fetched[item]);
     }
 
-    DEVICE void store(const float (&sums)[BLOCKS][COLUMNS / 2]) {
+    DEVICE void store(float (&sums)[BLOCKS][COLUMNS / 2]) {
+        // Sum `i` of eight that are in one of the thread's rows, and in one run of 32 columns.
+        const auto in_run = [&](int row, int run, int i) -> float & {
+            return sums[row / 2][run * 16 + i / 2 * 4 + row % 2 * 2 + i % 2];
+        };
+        UNROLL for (int at = 0; LANES == 1 && at < ROWS * RUNS; at++)
+            transpose_rows([&](int i) -> float & { return in_run(at / RUNS, at % RUNS, i); });
         UNROLL for (int item = 0; item < ITEMS; item++) {
-            const float *from = sums[item % ROWS / 2] + item / ROWS * 2 * LANES + item % 2 * 2;
+            const float *from = LANES > 1
+                                    ? sums[item % ROWS / 2] + item / ROWS * 2 * LANES + item % 2 * 2
+                                    : &in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);
             float total[LANES];
             EACH_LANE (l) total[l] = from[l / 2 * 4 + l % 2];
             finish(a, place(item), fetched[item % FETCH_AHEAD], total);

@@ -64,8 +64,8 @@ struct Tile {
     Place corner;
 
     DEVICE Tile(const Arguments &a, int number) {
-        const int pixel_tile = divide(number, a.by_slices);
-        slice = number - pixel_tile * a.slices;
+        const auto [pixel_tile, own_slice] = split_tile_number(a, number);
+        slice = own_slice;
         first_pixel = pixel_tile * TILE_M;
         if (HALO) {
             const int row = divide(pixel_tile, a.by_tiles_across), n = divide(row, a.by_tiles_down);
@@ -203,7 +203,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
         };
         Epilogue<BLOCKS, TILE_N, decltype(pixel_at)> epilogue{a, pixel_at,
                                                               tile.slice * TILE_N / LANES};
-        float sums[BLOCKS][TILE_N / 2];
+        float sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
         epilogue.start();
         multiplier.multiply(a, sums);
         epilogue.store(sums);

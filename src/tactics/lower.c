@@ -158,8 +158,14 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            group->stores.count,
                            filter->is_weight,
                            anchor->is_weight};
-    fi__key key = fi__mix_bytes(fi__mix_bytes(0, structure, sizeof structure), &anchor->as,
-                                fi__rule_bytes(anchor->primitive));
+    fi__key key = fi__mix_bytes(0, structure, sizeof structure);
+    if (anchor->primitive == FI__CONV) {
+        fi__conv_rule rule = anchor->as.conv;
+        /* These barely change which tactic is the fastest. */
+        for (int i = 0; detail != FI__EXACT_SIZES && i < FI__MAX_SPATIAL; i++)
+            rule.pad[i] = rule.dilation[i] = 0;
+        key = fi__mix_bytes(key, &rule, sizeof rule);
+    }
     const fi__value shaped[] = {anchor, x, filter};
     for (int i = 0; i < FI__COUNT(shaped); i++) {
         for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {

@@ -149,13 +149,13 @@ static int fi__library_registers(const fi__program *p) {
     return 0;
 }
 
-/* Rows that allow no wide store are best written two channels to a thread, side by side. */
+/* Rows that allow no wide store are best written a channel to each thread of a warp. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT &&
                      !fi__destination(l, group->stores.items[0])->owns_padding;
-    return is_ragged ? 2 : FI__MIN(tile->warp_columns / 4, 8);
+    return is_ragged && tile->warp_columns >= 32 ? 1 : FI__MIN(tile->warp_columns / 4, 8);
 }
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
@@ -243,11 +243,21 @@ static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
     home.buffer->bytes =
         (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
     if (fi__is_resident(l, &home)) return home;
-    fi__value dealt = fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, lanes);
+    fi__value dealt =
+        fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
     fi__home target = fi__new_home(l->job, dealt, conv->type, fi__rank(dealt) - 1);
     target.buffer = home.buffer;
     fi__copy_for_tactic(l, &target);
     return home;
+}
+
+void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv, const fi__tile *tile,
+                         int64_t count, bool keeps_filter) {
+    int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
+    bool shares_filter = !keeps_filter && fi__count(conv->filter) > fi__count(conv->x);
+    fi__pass_int(design, "shares_filter", shares_filter);
+    fi__pass_int(design, "neighbours", shares_filter ? count / slices : slices);
+    fi__pass_divisor(design, "by_neighbours", shares_filter ? count / slices : slices);
 }
 
 void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
@@ -263,8 +273,6 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
     fi__pass_pointer(design, "filter", &packed);
     fi__pass_int(design, "pixels", conv->pixels);
     fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_int(design, "slices", slices);
-    fi__pass_divisor(design, "by_slices", slices);
     fi__pass_divisor(design, "by_group_slices", slices / conv->groups);
     fi__pass_int(design, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {

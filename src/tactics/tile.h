@@ -63,5 +63,8 @@ typedef struct fi__filter_order {
 /* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__filter_order *order);
+/* The order of `count` tiles. If a block keeps its filter, its tiles must all have one slice. */
+FI__LIB void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv,
+                                 const fi__tile *tile, int64_t count, bool keeps_filter);
 
 #endif

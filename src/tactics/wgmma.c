@@ -193,6 +193,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__filter_order order = {f->row_bytes, v->stage_taps,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
     fi__pass_tile(l, &d, &conv, &tile, &order);
+    fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
@@ -233,36 +234,42 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 /* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
 static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
                                           {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
-enum { FI__WIDTHS = 6, FI__ROW_LENGTHS = 3 }; /* 8 to 256 columns, and 32 to 128 bytes */
+static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 
-static FI__ARRAY(fi__wgmma_form) fi__wgmma_forms;
+static fi__wgmma_form
+    fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) * 2 * 3];
+static int fi__wgmma_form_count;
+
+static void fi__list_wgmma_form(fi__wgmma_form form) {
+    fi__tile tile = fi__wgmma_tile(&form);
+    /* With a halo, pixels are found with fewer registers. */
+    if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
+    snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+             form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
+             form.groups, form.occupancy);
+    fi__wgmma_forms[fi__wgmma_form_count++] = form;
+}
 
 static void fi__list_wgmma_forms(void) {
-    static fi__wgmma_form forms[FI__WIDTHS * FI__COUNT(fi__wgmma_shapes) * FI__ROW_LENGTHS * 2];
-    fi__wgmma_forms.items = forms;
-    for (int number = 0; number < FI__COUNT(forms); number++) {
-        const int *shape = fi__wgmma_shapes[number / 2 / FI__ROW_LENGTHS / FI__WIDTHS];
-        fi__wgmma_form form = {number % 2 != 0,
-                               shape[0],
-                               shape[1],
-                               8 << number / 2 / FI__ROW_LENGTHS % FI__WIDTHS,
-                               shape[2],
-                               32 << number / 2 % FI__ROW_LENGTHS,
-                               ""};
-        fi__tile tile = fi__wgmma_tile(&form);
-        /* With a halo, pixels are found with fewer registers. */
-        if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) continue;
-        snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-                 form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
-                 form.groups, form.occupancy);
-        forms[fi__wgmma_forms.count++] = form;
-    }
+    for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++)
+        for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++)
+            for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2)
+                for (int has_halo = 0; has_halo < 2; has_halo++) {
+                    const int *shape = fi__wgmma_shapes[at];
+                    fi__wgmma_form form = {
+                        has_halo != 0, shape[0],  shape[1], fi__wgmma_widths[width],
+                        shape[2],      row_bytes, ""};
+                    fi__list_wgmma_form(form);
+                }
 }
 
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
-    bool has_width = form->columns == 8 ? conv->outputs <= 8 : form->columns < 2 * conv->outputs;
+    bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
+    bool has_width = is_odd_width         ? conv->outputs % form->columns == 0
+                     : form->columns == 8 ? conv->outputs <= 8
+                                          : form->columns < 2 * conv->outputs;
     return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
@@ -273,7 +280,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
     double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
-    FI__EACH (fi__wgmma_form, form, fi__wgmma_forms) {
+    for (int i = 0; i < fi__wgmma_form_count; i++) {
+        const fi__wgmma_form *form = &fi__wgmma_forms[i];
         fi__wgmma_variant v;
         if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
             fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,

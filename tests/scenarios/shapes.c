@@ -49,6 +49,15 @@ static void prepared_range(fi_context *context) {
     fputs("serving ends\n", stderr);
     fi_footprint after = fi_memory_held(model);
     CHECK(!memcmp(&before, &after, sizeof after));
+
+    /* Its plan was made with no accounts. */
+    const size served = {1, 3, 4, 2};
+    pair inputs;
+    fi_report report;
+    fi_timing timing = {0};
+    SUCCEEDS(fi_profile(context, fill(&inputs, served, 0), 2, &timing, &report, &error));
+    CHECK(report.launch_count > 0);
+    for (int i = 0; i < report.launch_count; i++) CHECK(report.launches[i].bytes > 0);
     run_and_check(context, SIZES[3], 0);
 }
 
