@@ -26,7 +26,8 @@ template <class T, int COLUMNS> struct Rows {
     static constexpr int BYTES = COLUMNS * sizeof(T), VECTORS = (COLUMNS + 7) / 8 * sizeof(T) / 2;
     static constexpr int PITCH = (VECTORS | 1) * 16; // odd, so that eight rows cover all the banks
 
-    // Row `r` gets row first + order(r) of `from`, or else its `last`. `order` permutes bits.
+    // Row `r` gets row first + order(r) of `from`, or zeros past its `last`: reading that one
+    // again would queue every block at one line of L2. `order` permutes bits.
     template <int COUNT, class Order> static DEVICE void copy(u32 to, const char *from, u32 stride,
                                                               int first, int last, Order order) {
         constexpr int ACROSS = VECTORS > 4 ? 8 : VECTORS > 2 ? 4 : VECTORS, DOWN = THREADS / ACROSS;
@@ -34,12 +35,15 @@ template <class T, int COLUMNS> struct Rows {
         if ((DOWN > COUNT && row >= COUNT) || (ACROSS > VECTORS && column >= VECTORS)) return;
         const char *const corner = from + u64(first) * stride + column * 16;
         UNROLL for (int down = 0; down < COUNT; down += DOWN) {
-            const char *source = corner + u32(min(order(row) + order(down), last - first)) * stride;
+            const bool exists = order(row) + order(down) <= last - first;
+            const char *source = corner + u32(exists ? order(row) + order(down) : 0) * stride;
             UNROLL for (int across = 0; across < VECTORS; across += ACROSS) {
                 const int vector = across + column;
                 if (across && across + ACROSS > VECTORS && vector >= VECTORS) continue;
                 copy_async<false>(to + (down + row) * PITCH + vector * 16, source + across * 16,
-                                  COLUMNS % 8 ? max(min(BYTES - vector * 16, 16), 0) : 16);
+                                  !exists       ? 0
+                                  : COLUMNS % 8 ? max(min(BYTES - vector * 16, 16), 0)
+                                                : 16);
             }
         }
     }
