@@ -175,6 +175,15 @@ struct Multiplier {
     }
 };
 
+// Blocks that share a slice all wait for the same few stages, which leaves device memory idle. So
+// the grid first asks for the whole filter, a piece to each thread of a warp.
+DEVICE void prefetch_filter(const Arguments &a) {
+    constexpr int PIECE = 4096;
+    for (int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * PIECE; at < a.prefetched_bytes;
+         at += 32 * gridDim.x * PIECE)
+        prefetch_bytes(a.filter + at, min(PIECE, a.prefetched_bytes - at));
+}
+
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
     const u32 first_pixels = (shared_address(shared_memory()) + 1023) & ~1023u;
@@ -190,6 +199,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
     // The shuffle tells the compiler that a warp agrees on its role.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp >= 4 * GROUPS) {
+        if (warp == 4 * GROUPS) prefetch_filter(a);
         if (threadIdx.x == 128 * GROUPS) load_pixels(a, pixels);
         if (threadIdx.x == 128 * GROUPS + 32) load_filters(a, filters);
         return;

@@ -240,8 +240,7 @@ static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
                               lanes};
     fi__home home = fi__new_home(l->job, conv->filter, conv->type, 0);
     home.buffer->key = fi__mix_bytes(home.buffer->key, recipe, sizeof recipe);
-    home.buffer->bytes =
-        (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
+    home.buffer->bytes = (size_t)fi__packed_filter_bytes(conv, tile, order);
     if (fi__is_resident(l, &home)) return home;
     fi__value dealt =
         fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));

@@ -60,6 +60,11 @@ typedef struct fi__filter_order {
     int64_t chunk_bytes, stage_taps, vectors;
 } fi__filter_order;
 
+static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const fi__tile *tile,
+                                              const fi__filter_order *order) {
+    return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
+}
+
 /* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__filter_order *order);

@@ -13,7 +13,8 @@ enum {
     FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
     FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
     FI__MOST_UNROLLED_PRODUCTS = 100,
-    FI__LARGEST_BOX = 256
+    FI__LARGEST_BOX = 256,
+    FI__MOST_PREFETCHED_BYTES = 16 << 20 /* more would push itself out of L2 */
 };
 
 typedef struct fi__wgmma_form {
@@ -192,6 +193,10 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
     fi__filter_order order = {f->row_bytes, v->stage_taps,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
+    bool prefetches =
+        conv.filter->is_weight && !v->filter_stays && filter_bytes <= FI__MOST_PREFETCHED_BYTES;
+    fi__pass_int(&d, "prefetched_bytes", prefetches ? filter_bytes : 0);
     fi__pass_tile(l, &d, &conv, &tile, &order);
     fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
 
