@@ -14431,7 +14431,8 @@ void fi__choose_layout(fi__schedule *s) {
 /* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
    block, or cut across the channels-last order. So they become three steps that read the tensor
    twice: moments of each channel over short runs of pixels; a scale and a shift for each channel;
-   and x * scale + shift, into which later per-channel arithmetic is folded. */
+   and x * scale + shift, into which later per-channel arithmetic is folded. Small groups are only
+   reshaped for one row kernel. */
 
 
 enum {
@@ -14440,7 +14441,8 @@ enum {
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
-    FI__LONGEST_FACTOR = 8
+    FI__LONGEST_FACTOR = 8,
+    FI__WHOLE_GROUP = 3 << 2 /* the axes of a group's channels, and of their pixels or runs */
 };
 
 /* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
@@ -14596,6 +14598,28 @@ static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value
     return length <= FI__LONGEST_HELD_ROW;
 }
 
+/* Whether a block can hold a group whose channels lie last, and read it in whole vectors. */
+static bool fi__suits_held_groups(fi__rewriter *r, const fi__norm *norm, fi__value image) {
+    int64_t size = norm->channels / norm->groups;
+    return fi__inner_so_far(r, image) == 1 && size % FI__CHANNEL_ALIGNMENT == 0 &&
+           size * norm->pixels <= FI__LONGEST_HELD_ROW;
+}
+
+/* The same norm with a group's channels as an axis of their own, which a row kernel can follow. */
+static fi__value fi__hold_groups(fi__graph *g, fi__value node, const fi__norm *norm,
+                                 fi__value image) {
+    int64_t dims[] = {norm->batch, norm->groups, norm->channels / norm->groups, norm->pixels};
+    const fi__origin *origin = g->origin;
+    g->origin = NULL; /* whoever stores the image may store it in this shape */
+    fi__value x = fi__reshape_to(g, image, 4, dims);
+    g->origin = origin;
+    fi__value sum = fi__reduce(g, FI__ADD, x, FI__WHOLE_GROUP);
+    fi__value centred = fi__sub(g, x, fi__scaled(g, sum, 1 / (double)(dims[2] * dims[3])));
+    fi__value squares = fi__reduce(g, FI__ADD, fi__mul(g, centred, centred), FI__WHOLE_GROUP);
+    fi__value factor = fi__rebuild_factor(g, norm, norm->factor, squares);
+    return fi__reshape(g, fi__binary(g, node->as.op, centred, factor), &node->shape);
+}
+
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
     fi__value image = fi__ungrouped(g, norm->x), centred = norm->centred;
@@ -14606,19 +14630,20 @@ static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm)
                                   norm->squares->inputs[0]};
     for (int i = 0; i < FI__COUNT(absorbed); i++)
         g->origin = fi__join_origins(g->job, g->origin, absorbed[i]->origin);
+    if (fi__suits_held_groups(r, norm, image)) return fi__hold_groups(g, node, norm, image);
 
     fi__moments runs = fi__run_moments(g, norm, image);
     const fi__shape *shape = &runs.means->shape;
-    const unsigned whole_group = 3 << 2;
     fi__value counts = fi__group_runs(g, norm, runs.counts, shape),
               means = fi__group_runs(g, norm, runs.means, shape);
     double length = (double)fi__span(&norm->x->shape, 2, fi__rank(norm->x));
-    fi__value mean =
-        fi__scaled(g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), whole_group), 1 / length);
+    fi__value mean = fi__scaled(
+        g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), FI__WHOLE_GROUP), 1 / length);
     fi__value apart = fi__sub(g, means, mean),
               between = fi__mul(g, fi__mul(g, apart, apart), counts);
-    fi__value squares = fi__reduce(
-        g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)), whole_group);
+    fi__value squares =
+        fi__reduce(g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)),
+                   FI__WHOLE_GROUP);
     fi__value scale = fi__rebuild_factor(g, norm, norm->factor, squares);
     if (node->as.op == FI__DIV) scale = fi__div(g, fi__scalar(g, FI_F32, 1), scale);
     scale = fi__per_channel(g, scale, image);
@@ -15696,6 +15721,8 @@ FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
 FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
 /* The same, even where it must hold, so that the text does not depend on `extent`. */
 FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent);
+/* `index` is not negative. */
+FI__LIB fi__index fi__clamp_below(fi__program *p, fi__index index, int64_t extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
 FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);
 /* The element of `to` that has the same row-major position as `place` in `from`. */
@@ -16626,6 +16653,14 @@ fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent) {
     draft.number = extent;
     p->is_wide |= extent > INT32_MAX;
     return fi__express(p, &draft);
+}
+
+fi__index fi__clamp_below(fi__program *p, fi__index index, int64_t extent) {
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__POSITION;
+    draft.operands[0] = fi__index_value(p, index);
+    draft.number = extent;
+    return fi__index_of(p, fi__express(p, &draft));
 }
 
 /* Spreads a row-major position over `count` axes. The first of them is not wrapped. */
@@ -19176,6 +19211,11 @@ typedef struct fi__filter_order {
     int64_t chunk_bytes, stage_taps, vectors;
 } fi__filter_order;
 
+static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const fi__tile *tile,
+                                              const fi__filter_order *order) {
+    return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
+}
+
 /* Packs the filter, and passes it with the other arguments that both kernels have. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__filter_order *order);
@@ -20906,6 +20946,8 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
     int held = (int)fi__ceil_div(d->steps, team);
     if (!is_fixed && held > 2)
         for (held = most; (int64_t)team / 2 * held >= d->steps;) team /= 2;
+    bool has_several_axes =
+        rows->steps.shape.dims[rows->steps.inner] < fi__elements(&rows->steps.shape);
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
@@ -20915,9 +20957,11 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
         int64_t start = (int64_t)step * team, offset = is_fixed ? start : 0;
         fi__index at = fi__offset_by(
             fi__counter(p, name, start + team - offset, FI__BEFORE_ANCHOR, false), offset);
-        places[step] = fi__element_at(rows, at);
         is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
                                                       : fi__test_inside(p, at, d->steps);
+        /* Coordinates past the end would keep reshapes of a row's axes from cancelling. */
+        if (is_inside[step] && has_several_axes) at = fi__clamp_below(p, at, d->steps);
+        places[step] = fi__element_at(rows, at);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
@@ -21559,8 +21603,7 @@ static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
                               lanes};
     fi__home home = fi__new_home(l->job, conv->filter, conv->type, 0);
     home.buffer->key = fi__mix_bytes(home.buffer->key, recipe, sizeof recipe);
-    home.buffer->bytes =
-        (size_t)(fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES);
+    home.buffer->bytes = (size_t)fi__packed_filter_bytes(conv, tile, order);
     if (fi__is_resident(l, &home)) return home;
     fi__value dealt =
         fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
@@ -21617,7 +21660,8 @@ enum {
     FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
     FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
     FI__MOST_UNROLLED_PRODUCTS = 100,
-    FI__LARGEST_BOX = 256
+    FI__LARGEST_BOX = 256,
+    FI__MOST_PREFETCHED_BYTES = 16 << 20 /* more would push itself out of L2 */
 };
 
 typedef struct fi__wgmma_form {
@@ -21796,6 +21840,10 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
     fi__filter_order order = {f->row_bytes, v->stage_taps,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
+    bool prefetches =
+        conv.filter->is_weight && !v->filter_stays && filter_bytes <= FI__MOST_PREFETCHED_BYTES;
+    fi__pass_int(&d, "prefetched_bytes", prefetches ? filter_bytes : 0);
     fi__pass_tile(l, &d, &conv, &tile, &order);
     fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
 

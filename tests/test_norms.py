@@ -184,6 +184,17 @@ def test_an_image_norm_between_convolutions_is_three_launches(gpu, norm, shape, 
     assert_l2(gpu.run(model, "--tactic=direct"), oracle(model), 1e-5)
 
 
+@pytest.mark.parametrize("norm", [norm for norm in IMAGE_NORMS if norm is not instance_norm])
+@pytest.mark.parametrize(("shape", "groups"), [((2, 80, 7, 9), 2), ((1, 24, 31, 33), 3)])
+def test_small_groups_of_whole_vectors_are_one_launch(gpu, norm, shape, groups):
+    model = Model()
+    x = pointwise(model, model.input(noise(*shape, mean=3)), shape[1])
+    model.output(pointwise(model, silu(model, norm(model, x, shape, groups)), shape[1]))
+    assert tactics(gpu, model, "--fp16", "--tactic=direct") == ["direct", "reduce", "direct"]
+    assert_l2(gpu.run(model, "--tactic=direct"), oracle(model), 1e-5)
+    assert_l2(gpu.run(model, "--fp16", "--tactic=direct"), oracle(model), 2e-3)
+
+
 @pytest.mark.parametrize("norm", IMAGE_NORMS)
 @pytest.mark.parametrize(("shape", "launches"), [((2, 6, 9, 10), 1), ((1, 4, 191, 189), 3)])
 def test_an_image_norm_of_an_input(gpu, norm, shape, launches):

@@ -231,6 +231,14 @@ fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent) {
     return fi__express(p, &draft);
 }
 
+fi__index fi__clamp_below(fi__program *p, fi__index index, int64_t extent) {
+    fi__expression draft = FI__ZERO;
+    draft.form = FI__POSITION;
+    draft.operands[0] = fi__index_value(p, index);
+    draft.number = extent;
+    return fi__index_of(p, fi__express(p, &draft));
+}
+
 /* Spreads a row-major position over `count` axes. The first of them is not wrapped. */
 static void fi__unflatten(fi__program *p, fi__index position, const int64_t *dims, int count,
                           fi__index *at) {

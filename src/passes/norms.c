@@ -1,7 +1,8 @@
 /* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
    block, or cut across the channels-last order. So they become three steps that read the tensor
    twice: moments of each channel over short runs of pixels; a scale and a shift for each channel;
-   and x * scale + shift, into which later per-channel arithmetic is folded. */
+   and x * scale + shift, into which later per-channel arithmetic is folded. Small groups are only
+   reshaped for one row kernel. */
 #include "passes/passes.h"
 
 enum {
@@ -10,7 +11,8 @@ enum {
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
-    FI__LONGEST_FACTOR = 8
+    FI__LONGEST_FACTOR = 8,
+    FI__WHOLE_GROUP = 3 << 2 /* the axes of a group's channels, and of their pixels or runs */
 };
 
 /* (x - mean) times or over `factor`, a function of the summed squares `squares`. */
@@ -166,6 +168,28 @@ static bool fi__suits_one_block(fi__rewriter *r, const fi__norm *norm, fi__value
     return length <= FI__LONGEST_HELD_ROW;
 }
 
+/* Whether a block can hold a group whose channels lie last, and read it in whole vectors. */
+static bool fi__suits_held_groups(fi__rewriter *r, const fi__norm *norm, fi__value image) {
+    int64_t size = norm->channels / norm->groups;
+    return fi__inner_so_far(r, image) == 1 && size % FI__CHANNEL_ALIGNMENT == 0 &&
+           size * norm->pixels <= FI__LONGEST_HELD_ROW;
+}
+
+/* The same norm with a group's channels as an axis of their own, which a row kernel can follow. */
+static fi__value fi__hold_groups(fi__graph *g, fi__value node, const fi__norm *norm,
+                                 fi__value image) {
+    int64_t dims[] = {norm->batch, norm->groups, norm->channels / norm->groups, norm->pixels};
+    const fi__origin *origin = g->origin;
+    g->origin = NULL; /* whoever stores the image may store it in this shape */
+    fi__value x = fi__reshape_to(g, image, 4, dims);
+    g->origin = origin;
+    fi__value sum = fi__reduce(g, FI__ADD, x, FI__WHOLE_GROUP);
+    fi__value centred = fi__sub(g, x, fi__scaled(g, sum, 1 / (double)(dims[2] * dims[3])));
+    fi__value squares = fi__reduce(g, FI__ADD, fi__mul(g, centred, centred), FI__WHOLE_GROUP);
+    fi__value factor = fi__rebuild_factor(g, norm, norm->factor, squares);
+    return fi__reshape(g, fi__binary(g, node->as.op, centred, factor), &node->shape);
+}
+
 static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm) {
     fi__graph *g = r->g;
     fi__value image = fi__ungrouped(g, norm->x), centred = norm->centred;
@@ -176,19 +200,20 @@ static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm)
                                   norm->squares->inputs[0]};
     for (int i = 0; i < FI__COUNT(absorbed); i++)
         g->origin = fi__join_origins(g->job, g->origin, absorbed[i]->origin);
+    if (fi__suits_held_groups(r, norm, image)) return fi__hold_groups(g, node, norm, image);
 
     fi__moments runs = fi__run_moments(g, norm, image);
     const fi__shape *shape = &runs.means->shape;
-    const unsigned whole_group = 3 << 2;
     fi__value counts = fi__group_runs(g, norm, runs.counts, shape),
               means = fi__group_runs(g, norm, runs.means, shape);
     double length = (double)fi__span(&norm->x->shape, 2, fi__rank(norm->x));
-    fi__value mean =
-        fi__scaled(g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), whole_group), 1 / length);
+    fi__value mean = fi__scaled(
+        g, fi__reduce(g, FI__ADD, fi__mul(g, means, counts), FI__WHOLE_GROUP), 1 / length);
     fi__value apart = fi__sub(g, means, mean),
               between = fi__mul(g, fi__mul(g, apart, apart), counts);
-    fi__value squares = fi__reduce(
-        g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)), whole_group);
+    fi__value squares =
+        fi__reduce(g, FI__ADD, fi__add(g, between, fi__group_runs(g, norm, runs.squares, shape)),
+                   FI__WHOLE_GROUP);
     fi__value scale = fi__rebuild_factor(g, norm, norm->factor, squares);
     if (node->as.op == FI__DIV) scale = fi__div(g, fi__scalar(g, FI_F32, 1), scale);
     scale = fi__per_channel(g, scale, image);

@@ -157,6 +157,8 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
     int held = (int)fi__ceil_div(d->steps, team);
     if (!is_fixed && held > 2)
         for (held = most; (int64_t)team / 2 * held >= d->steps;) team /= 2;
+    bool has_several_axes =
+        rows->steps.shape.dims[rows->steps.inner] < fi__elements(&rows->steps.shape);
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
@@ -166,9 +168,11 @@ static int fi__hold_rows(fi__rows *rows, int team, int most) {
         int64_t start = (int64_t)step * team, offset = is_fixed ? start : 0;
         fi__index at = fi__offset_by(
             fi__counter(p, name, start + team - offset, FI__BEFORE_ANCHOR, false), offset);
-        places[step] = fi__element_at(rows, at);
         is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
                                                       : fi__test_inside(p, at, d->steps);
+        /* Coordinates past the end would keep reshapes of a row's axes from cancelling. */
+        if (is_inside[step] && has_several_axes) at = fi__clamp_below(p, at, d->steps);
+        places[step] = fi__element_at(rows, at);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
