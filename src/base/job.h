@@ -118,7 +118,7 @@ FI__LIB void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *ca
                       size_t size);
 
 #define FI__RESERVE(job, arena, array, needed)                                                     \
-    ((needed) <= (array).capacity                                                                  \
+    ((array).items && (needed) <= (array).capacity                                                 \
          ? (void)0                                                                                 \
          : fi__grow(job, arena, &(array).items, &(array).capacity, needed, sizeof *(array).items))
 

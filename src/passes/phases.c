@@ -24,7 +24,6 @@ static fi__value fi__unrepeated(fi__graph *g, fi__value x, fi__phases *phases) {
     fi__view_rule rule = view->as.view;
     fi__shape shape = x->shape;
     int at = 0;
-    phases->count = 1;
     for (int axis = 0; axis < fi__rank(x); axis++, at++) {
         if (at >= fi__rank(view)) return NULL;
         shape.dims[axis] = fi__dim(view, at);
@@ -61,7 +60,8 @@ static fi__value fi__convolve_phase(fi__graph *g, fi__value conv, fi__value imag
     fi__conv_rule rule = conv->as.conv;
     fi__value filter = conv->inputs[1];
     int64_t extents[FI__MAX_SPATIAL] = {0};
-    for (int i = fi__rank(conv) - 3; i >= 0; i--) {
+    for (int i = FI__MAX_SPATIAL - 1; i >= 0; i--) {
+        if (2 + i >= fi__rank(conv)) continue;
         int64_t repeats = phases->repeats[i], first_tap = number % repeats - rule.pad[i];
         rule.pad[i] = fi__ceil_div(FI__MAX(-first_tap, 0), repeats);
         filter = fi__sum_taps(g, filter, 2 + i, repeats, first_tap + rule.pad[i] * repeats);
@@ -97,7 +97,7 @@ static fi__value fi__interleave(fi__rewriter *r, const fi__phases *phases, const
 static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     const fi__conv_rule *rule = &conv->as.conv;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
-    fi__phases phases = FI__ZERO;
+    fi__phases phases = {{1, 1, 1}, 1, {NULL}};
     bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
                     fi__is_float(conv->type) && !conv->is_constant;
     fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;

@@ -39,6 +39,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     const int *old_uses = fi__count_uses(old);
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
     fi__values inputs = FI__ZERO;
+    FI__RESERVE(job, &job->scratch, inputs, 1);
 
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job, old->nodes.count);
