@@ -19033,8 +19033,8 @@ struct fi__lowering {
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
-    const fi__table
-        *weights; /* those on the GPU already, by fi__storage_key; they need no launch */
+    /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
+    const fi__table *weights;
     /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
@@ -20436,7 +20436,7 @@ bool fi__is_resident(fi__lowering *l, const fi__home *home) {
     fi__table seen = FI__ZERO;
     if (!home->value->is_weight) return false;
     home->buffer->origin = fi__origin_of_weight(l, home->value, &seen);
-    return fi__table_get(l->weights, fi__storage_key(home->buffer)) != NULL;
+    return !l->weights || fi__table_get(l->weights, fi__storage_key(home->buffer));
 }
 
 void fi__copy_for_tactic(fi__lowering *l, const fi__home *home) {
@@ -22871,9 +22871,12 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
 void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
                      fi__plan *plan) {
     const fi__stage last = {"fuse", schedule->graph};
-    FI__EACH (fi__stage, stage, schedule->stages)
-        FI__PUSH_IN(job, &plan->memory, plan->stages,
-                    fi__stage_text(job, &plan->memory, script, stage, NULL));
+    fi_stage_info info = FI__ZERO;
+    FI__EACH (fi__stage, stage, schedule->stages) {
+        if (info.graph && stage->graph == stage[-1].graph) info.pass = stage->pass;
+        else info = fi__stage_text(job, &plan->memory, script, stage, NULL);
+        FI__PUSH_IN(job, &plan->memory, plan->stages, info);
+    }
     FI__PUSH_IN(job, &plan->memory, plan->stages,
                 fi__stage_text(job, &plan->memory, script, &last, schedule));
 }
@@ -23210,7 +23213,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
-    l.weights = &shop->weights;
+    l.weights = tuner ? &shop->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
     l.keeps_accounts = !tuner || tuner->keeps_accounts;

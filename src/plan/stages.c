@@ -40,9 +40,12 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
 void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
                      fi__plan *plan) {
     const fi__stage last = {"fuse", schedule->graph};
-    FI__EACH (fi__stage, stage, schedule->stages)
-        FI__PUSH_IN(job, &plan->memory, plan->stages,
-                    fi__stage_text(job, &plan->memory, script, stage, NULL));
+    fi_stage_info info = FI__ZERO;
+    FI__EACH (fi__stage, stage, schedule->stages) {
+        if (info.graph && stage->graph == stage[-1].graph) info.pass = stage->pass;
+        else info = fi__stage_text(job, &plan->memory, script, stage, NULL);
+        FI__PUSH_IN(job, &plan->memory, plan->stages, info);
+    }
     FI__PUSH_IN(job, &plan->memory, plan->stages,
                 fi__stage_text(job, &plan->memory, script, &last, schedule));
 }

@@ -330,7 +330,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
-    l.weights = &shop->weights;
+    l.weights = tuner ? &shop->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.chooser = tuner;
     l.keeps_accounts = !tuner || tuner->keeps_accounts;

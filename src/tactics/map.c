@@ -108,7 +108,7 @@ bool fi__is_resident(fi__lowering *l, const fi__home *home) {
     fi__table seen = FI__ZERO;
     if (!home->value->is_weight) return false;
     home->buffer->origin = fi__origin_of_weight(l, home->value, &seen);
-    return fi__table_get(l->weights, fi__storage_key(home->buffer)) != NULL;
+    return !l->weights || fi__table_get(l->weights, fi__storage_key(home->buffer));
 }
 
 void fi__copy_for_tactic(fi__lowering *l, const fi__home *home) {

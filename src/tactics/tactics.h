@@ -32,8 +32,8 @@ struct fi__lowering {
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
-    const fi__table
-        *weights; /* those on the GPU already, by fi__storage_key; they need no launch */
+    /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
+    const fi__table *weights;
     /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
     void *chooser;
