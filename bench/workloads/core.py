@@ -34,6 +34,8 @@ class Workload:
     """Inputs that stay float32 when the module runs in lower precision."""
     random: bool = False
     """The graph draws random numbers, so its output cannot be compared."""
+    drifts_on_gpu: bool = False
+    """PyTorch's float32 result is less accurate on a GPU, so the reference comes from the CPU."""
     tolerance: float = 1e-4
     """How far two float32 implementations may differ, relative to the largest output."""
 

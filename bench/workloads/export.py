@@ -44,8 +44,8 @@ def export(
 
 
 def reference(workload: Workload, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
-    """The outputs with TF32 off. Moves `model` to the GPU if there is one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    """The outputs with TF32 off. May move `model` to the GPU."""
+    device = "cuda" if torch.cuda.is_available() and not workload.drifts_on_gpu else "cpu"
     with torch.no_grad(), _no_tf32():
         result = model.to(device)(*(x.to(device) for x in inputs.values()))
     outputs = result if isinstance(result, tuple) else (result,)
