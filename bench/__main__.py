@@ -22,7 +22,8 @@ TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=list(TARGETS), metavar="NAME", help=", ".join(TARGETS))
+    add("names", nargs="*", metavar="NAME", help=", ".join(TARGETS))
+    add("--others", action="store_true", help="take other sizes and architectures instead")
     add("--size", choices=("full", "tiny"), default="full", help="targets are for the full size")
     add("--dynamo", action="store_true", help="export with torch.export, not TorchScript")
     add("--duration", type=seconds, default=1.0, metavar="SECONDS", help="of each timing")
@@ -33,7 +34,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
     add("--out", type=Path, default=ROOT / "build/bench.json", metavar="FILE", help="for the JSON")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in TARGETS]:
+    known = list(TARGETS)
+    if args.others:
+        from .workloads.others import OTHERS  # it loads PyTorch
+
+        known = list(OTHERS)
+    args.names = args.names or known
+    if unknown := [name for name in args.names if name not in known]:
         parser.error(f"no such workload: {', '.join(unknown)}")
     return args
 
@@ -62,7 +69,7 @@ def main() -> int:
     args = parse_arguments()
     for folder in filter(None, (args.out.parent, args.profiles)):
         folder.mkdir(parents=True, exist_ok=True)
-    results = [Result(name, **TARGETS[name]) for name in dict.fromkeys(args.names)]
+    results = [Result(name, **TARGETS.get(name, {})) for name in dict.fromkeys(args.names)]
     with ExitStack() as stack:
         peers = [] if args.no_peer else [PeerProcess(result, args.size) for result in results]
         for peer in peers:

@@ -46,8 +46,8 @@ class Result:
     """Errors are relative L2 distances from float32 PyTorch or, for uint8 outputs, levels."""
 
     name: str
-    target_ms: float | None
-    max_error: float | None
+    target_ms: float | None = None
+    max_error: float | None = None
     fastinfer: dict[str, Any] = field(default_factory=dict)
     """The summary of `fastinfer bench --fp16` with a filled cache."""
     pytorch: dict[str, Any] = field(default_factory=dict)

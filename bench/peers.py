@@ -16,7 +16,8 @@ from typing import cast
 import torch
 from torch._inductor import config as inductor
 
-from .workloads import WORKLOADS, Size
+from .workloads import Size
+from .workloads.others import EVERY_WORKLOAD
 
 Figures = dict[str, float | str]
 
@@ -50,7 +51,7 @@ class Peer:
     """One workload in float16, in PyTorch's fastest forms. The steps go in the order below."""
 
     def __init__(self, name: str, size: Size) -> None:
-        self.workload, self.size = WORKLOADS[name], size
+        self.workload, self.size = EVERY_WORKLOAD[name], size
 
     def load(self) -> Figures:
         with torch.device("cuda"):

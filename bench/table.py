@@ -1,5 +1,7 @@
 """The benchmark's results as Markdown."""
 
+from statistics import geometric_mean
+
 from .measure import Result
 
 
@@ -13,15 +15,22 @@ def error_cell(error: float | None) -> str:
     return cell(error, ".1e")
 
 
+def pytorch_ms(result: Result) -> float | None:
+    return min((ms for key, ms in result.pytorch.items() if key.endswith("_ms")), default=None)
+
+
+def speed_up(result: Result) -> float | None:
+    ours, theirs = result.fastinfer.get("medianMs"), pytorch_ms(result)
+    return theirs / ours if ours and theirs else None
+
+
 def row(result: Result) -> dict[str, str]:
-    summary = result.fastinfer
-    ours = summary.get("medianMs")
-    theirs = min((ms for key, ms in result.pytorch.items() if key.endswith("_ms")), default=None)
+    summary, ratio = result.fastinfer, speed_up(result)
     return {
         "Workload": result.name,
-        "fastinfer, ms": cell(ours, ".3f") if summary else "refused",
-        "PyTorch, ms": cell(theirs, ".3f"),
-        "Speed-up": f"{theirs / ours:.2f}x" if ours and theirs else "",
+        "fastinfer, ms": cell(summary.get("medianMs"), ".3f") if summary else "refused",
+        "PyTorch, ms": cell(pytorch_ms(result), ".3f"),
+        "Speed-up": f"{ratio:.2f}x" if ratio else "",
         "Target, ms": cell(result.target_ms, "g"),
         "fp16 error": error_cell(result.fp16_error),
         "Limit": error_cell(result.max_error),
@@ -48,5 +57,9 @@ def markdown(results: list[Result]) -> str:
     devices = {result.fastinfer["device"] for result in results if result.fastinfer}
     peers = {f"PyTorch {result.pytorch['version']}" for result in results if result.pytorch}
     lines += ["", ", ".join([*devices, *peers])]
+    if ratios := list(filter(None, map(speed_up, results))):
+        lines.append(
+            f"The geometric mean of {len(ratios)} speed-ups is {geometric_mean(ratios):.2f}x."
+        )
     lines += [f"- {result.name}, {problem}" for result in results for problem in result.problems]
     return "\n".join(lines)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from . import WORKLOADS
 from .export import export
+from .others import EVERY_WORKLOAD
 
 
 def parse_arguments() -> argparse.Namespace:
     common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("names", nargs="+", choices=[*WORKLOADS, "all"], metavar="NAME")
+    common.add_argument("names", nargs="+", choices=[*EVERY_WORKLOAD, "all"], metavar="NAME")
     common.add_argument("--size", choices=("tiny", "full"), required=True)
     common.add_argument("--out", type=Path, required=True, metavar="DIR")
 
@@ -27,13 +28,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     if args.command == "list":
-        for workload in WORKLOADS.values():
-            print(f"{workload.name:14}{workload.summary}")
+        for workload in EVERY_WORKLOAD.values():
+            print(f"{workload.name:21}{workload.summary}")
         return 0
 
     failed = False
     for name in WORKLOADS if "all" in args.names else args.names:
-        workload = WORKLOADS[name]
+        workload = EVERY_WORKLOAD[name]
         if args.command == "export":
             folder = export(workload, args.size, args.out, args.dynamo, not args.no_expected)
             print(folder, flush=True)

@@ -1,0 +1,69 @@
+"""Sizes and architectures that the engine was not tuned on."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+from torchvision import models
+
+from . import WORKLOADS
+from .core import Size, Workload, seeded
+from .standard import resnet_inputs
+
+CLASSIFIERS = (
+    "resnext50_32x4d",
+    "convnext_tiny",
+    "efficientnet_b0",
+    "vit_b_16",
+    "swin_t",
+    "mobilenet_v2",
+    "densenet121",
+    "shufflenet_v2_x1_0",
+    "mobilenet_v3_large",
+    "vgg16",
+)
+# Their gates would otherwise shrink the signal to nothing.
+GAINS = {"efficientnet_b0": 1.5, "mobilenet_v3_large": 1.25}
+
+
+def resized(base: str, name: str, **dims: int) -> Workload:
+    workload = WORKLOADS[base]
+    return replace(
+        workload,
+        name=name,
+        summary=f"{base} at another size",
+        dims={**workload.dims, "full": {**workload.dims["full"], **dims}},
+    )
+
+
+def build_classifier(name: str, size: Size) -> nn.Module:
+    torch.backends.mha.set_fastpath_enabled(False)  # it cannot be exported
+    return seeded(partial(models.get_model, name), {"features.*.0.weight": GAINS.get(name, 1)})
+
+
+def classifier(name: str) -> Workload:
+    return Workload(
+        name=name,
+        summary="from torchvision, batch 8, 224x224",
+        build=partial(build_classifier, name),
+        make_inputs=resnet_inputs,
+        dims={"full": {"batch": 8, "side": 224}, "tiny": {"batch": 1, "side": 224}},
+        output_names=("logits",),
+        opset=17,
+    )
+
+
+OTHERS = {
+    workload.name: workload
+    for workload in (
+        resized("esrgan", "esrgan_270x480", height=270, width=480),
+        resized("vae_encoder", "vae_encoder_768x512", height=768, width=512),
+        resized("vae_decoder", "vae_decoder_768x512", height=96, width=64),
+        resized("rvc_quiet", "rvc_300", frames=300),
+        resized("bert_base", "bert_base_1x384", batch=1, sequence=384),
+        resized("resnet50_b1", "resnet50_b8", batch=8),
+        *map(classifier, CLASSIFIERS),
+    )
+}
+EVERY_WORKLOAD = WORKLOADS | OTHERS
