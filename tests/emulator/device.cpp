@@ -56,14 +56,10 @@ long long setting(const char *variable, long long otherwise) {
     return text ? strtoll(text, nullptr, 10) : otherwise;
 }
 
-bool is_tracing() {
-    static const bool tracing = setting("EMULATOR_TRACE", 0);
-    return tracing;
-}
-
 Call::Call(const char *function) : lock(state.lock) {
+    static const bool tracing = setting("EMULATOR_TRACE", 0);
     state.call = function;
-    if (is_tracing()) fprintf(stderr, "call %s\n", function);
+    if (tracing) fprintf(stderr, "call %s\n", function);
 }
 
 int refuse(int status, const char *reason) {
