@@ -17161,6 +17161,7 @@ enum {
     FI__CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+    FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
     FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
@@ -17336,12 +17337,25 @@ FI__LIB void fi__load_cublaslt(fi__job *job, void *functions);
 #endif
 #line 6 "src/cuda/device.h"
 
+/* The shared memory that each block costs beyond what it asks for. */
+#define FI__SYSTEM_SHARED_BYTES 1024
+
 /* What plans need to know about a GPU. */
 typedef struct fi__target {
     int capability; /* such as 90 */
     int multiprocessors;
     int shared_bytes; /* the most that one block may have */
 } fi__target;
+
+/* Whether a kernel can start while the one before it finishes. */
+static inline bool fi__overlaps_kernels(const fi__target *target) {
+    return target->capability >= 90;
+}
+
+/* The most that each of several blocks on one multiprocessor may ask for. */
+static inline int fi__shared_bytes_each(const fi__target *target, int blocks) {
+    return (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / blocks - FI__SYSTEM_SHARED_BYTES;
+}
 
 /* A typical GPU of an architecture such as "sm_90". */
 FI__LIB fi__target fi__target_named(fi__job *job, const char *architecture);
@@ -18029,6 +18043,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_queued;
+    bool forgoes_cache; /* to leave shared memory for the next kernel to start in */
 } fi__kernel;
 
 typedef FI__ARRAY(fi__kernel *) fi__kernel_list;
@@ -18156,6 +18171,9 @@ static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *
     FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->target.shared_bytes);
+    if (kernel->forgoes_cache)
+        FI__CUDA(job, device, cuFuncSetAttribute, function,
+                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
     kernel->function = function;
 }
 
@@ -18391,7 +18409,7 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
                                  launch->shared_bytes,
                                  stream->handle,
                                  &overlap,
-                                 may_overlap && device->target.capability >= 90};
+                                 may_overlap && fi__overlaps_kernels(&device->target)};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
@@ -19067,6 +19085,8 @@ fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double micr
 /* Completes the design. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                                    int64_t blocks);
+/* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
+FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
 /* For a kernel in src/kernels/ that needs only settings and arguments. */
 FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
@@ -19503,7 +19523,7 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
     fi__count_flops(l, &launch->work, attention, 1);
     launch->threads[0] = 32 * (unsigned)tile->warps;
-    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
+    fi__spread_blocks(l, launch, fi__attention_shared_bytes(&p, tile));
 }
 #line 1 "src/tactics/call.c"
 /* A custom operator that launches its own work. The first of its outputs to be lowered makes the
@@ -20062,6 +20082,17 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     return &l->launches.items[l->launches.count - 1];
 }
 
+/* A kernel that starts early lands wherever there is room, so a small grid would crowd onto the
+   first multiprocessors to come free. Asking for more shared memory keeps each to its share. */
+void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes) {
+    const int most_each = 3, granule = 256;
+    int each = (int)fi__ceil_div(launch->blocks, l->target->multiprocessors);
+    launch->kernel->forgoes_cache = fi__overlaps_kernels(l->target);
+    if (fi__overlaps_kernels(l->target) && each <= most_each)
+        shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->target, each + 1) + granule);
+    launch->shared_bytes = (unsigned)shared_bytes;
+}
+
 fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
     fi__design design = FI__ZERO;
     design.name = name;
@@ -20519,7 +20550,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
-    launch->shared_bytes = (unsigned)fi__mma_shared_bytes(v);
+    fi__spread_blocks(l, launch, fi__mma_shared_bytes(v));
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }
 
@@ -20800,6 +20831,8 @@ enum {
     FI__ALWAYS_UNROLLED = 16,
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
+    /* Each has all its loads in flight at once, and more would keep the next kernel waiting. */
+    FI__HOLDING_THREADS_PER_MULTIPROCESSOR = 256,
     FI__WARP_THREADS = 32,
     FI__LARGEST_BLOCK = 1024,
     FI__MOST_HELD_STEPS = 8,
@@ -20840,10 +20873,13 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
-/* A power of two, that leaves each member at least about `steps_each`. */
-static int fi__team_size(const fi__lowering *l, const fi__design *d, int64_t steps_each,
+/* A power of two, that leaves each member of a loop a few steps at least. */
+static int fi__team_size(const fi__lowering *l, const fi__design *d, bool holds_rows,
                          int64_t block) {
-    int64_t wanted_threads = (int64_t)l->target->multiprocessors * FI__THREADS_PER_MULTIPROCESSOR;
+    int64_t steps_each = holds_rows ? 1 : 4;
+    int64_t wanted_threads =
+        (int64_t)l->target->multiprocessors *
+        (holds_rows ? FI__HOLDING_THREADS_PER_MULTIPROCESSOR : FI__THREADS_PER_MULTIPROCESSOR);
     /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
     int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;
     int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
@@ -20874,7 +20910,8 @@ void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__e
     fi__program *p = loop->design.program;
     fi__bind_anchor(p, group->anchor,
                     fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
-    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, 4, FI__BLOCK_THREADS), tactic);
+    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, false, FI__BLOCK_THREADS),
+                     tactic);
 }
 
 /* ---- Rows ---- */
@@ -21014,9 +21051,8 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
     bool is_held =
         !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__LARGEST_BLOCK;
-    int team =
-        fi__team_size(l, d, is_held ? 1 : 4,
-                      d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
+    int team = fi__team_size(
+        l, d, is_held, d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
     if (!is_held) {
         /* Short steps keep a row in the cache from one pass to the next. */
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
@@ -21658,8 +21694,7 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
 #define FI__MOST_STAGES 30
 
 enum {
-    FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
-    FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
+    FI__RESERVED_BYTES = 2048, /* to align the stages, and for their barriers */
     FI__MOST_UNROLLED_PRODUCTS = 100,
     FI__LARGEST_BOX = 256,
     FI__MOST_PREFETCHED_BYTES = 16 << 20 /* more would push itself out of L2 */
@@ -21732,8 +21767,7 @@ static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
 static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
                             fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / f->occupancy -
-                   FI__SYSTEM_SHARED_BYTES - FI__RESERVED_BYTES;
+    int64_t room = fi__shared_bytes_each(target, f->occupancy) - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
             chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
@@ -21850,8 +21884,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
-    launch->shared_bytes = (unsigned)(FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
-                                      v->filter_stages * v->filter_bytes);
+    fi__spread_blocks(l, launch,
+                      FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
+                          v->filter_stages * v->filter_bytes);
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }
@@ -22891,7 +22926,7 @@ void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule 
 
 #include <stdlib.h>
 
-enum { FI__MOST_TRIALS = 8, FI__TIMING_ROUNDS = 3 };
+enum { FI__MOST_TRIALS = 6, FI__TIMING_ROUNDS = 3 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.5
 /* Small and finite, read as any float type. */

@@ -98,6 +98,9 @@ static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *
     FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->target.shared_bytes);
+    if (kernel->forgoes_cache)
+        FI__CUDA(job, device, cuFuncSetAttribute, function,
+                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
     kernel->function = function;
 }
 

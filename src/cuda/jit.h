@@ -10,6 +10,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_queued;
+    bool forgoes_cache; /* to leave shared memory for the next kernel to start in */
 } fi__kernel;
 
 typedef FI__ARRAY(fi__kernel *) fi__kernel_list;

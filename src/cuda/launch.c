@@ -51,7 +51,7 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
                                  launch->shared_bytes,
                                  stream->handle,
                                  &overlap,
-                                 may_overlap && device->target.capability >= 90};
+                                 may_overlap && fi__overlaps_kernels(&device->target)};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }

@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-enum { FI__MOST_TRIALS = 8, FI__TIMING_ROUNDS = 3 };
+enum { FI__MOST_TRIALS = 6, FI__TIMING_ROUNDS = 3 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.5
 /* Small and finite, read as any float type. */

@@ -277,5 +277,5 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
     fi__count_flops(l, &launch->work, attention, 1);
     launch->threads[0] = 32 * (unsigned)tile->warps;
-    launch->shared_bytes = (unsigned)fi__attention_shared_bytes(&p, tile);
+    fi__spread_blocks(l, launch, fi__attention_shared_bytes(&p, tile));
 }

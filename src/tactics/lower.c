@@ -54,6 +54,17 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     return &l->launches.items[l->launches.count - 1];
 }
 
+/* A kernel that starts early lands wherever there is room, so a small grid would crowd onto the
+   first multiprocessors to come free. Asking for more shared memory keeps each to its share. */
+void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes) {
+    const int most_each = 3, granule = 256;
+    int each = (int)fi__ceil_div(launch->blocks, l->target->multiprocessors);
+    launch->kernel->forgoes_cache = fi__overlaps_kernels(l->target);
+    if (fi__overlaps_kernels(l->target) && each <= most_each)
+        shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->target, each + 1) + granule);
+    launch->shared_bytes = (unsigned)shared_bytes;
+}
+
 fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
     fi__design design = FI__ZERO;
     design.name = name;

@@ -66,7 +66,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
-    launch->shared_bytes = (unsigned)fi__mma_shared_bytes(v);
+    fi__spread_blocks(l, launch, fi__mma_shared_bytes(v));
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }
 

@@ -10,6 +10,8 @@ enum {
     FI__ALWAYS_UNROLLED = 16,
     FI__WIDEST_WINDOW = 7,
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
+    /* Each has all its loads in flight at once, and more would keep the next kernel waiting. */
+    FI__HOLDING_THREADS_PER_MULTIPROCESSOR = 256,
     FI__WARP_THREADS = 32,
     FI__LARGEST_BLOCK = 1024,
     FI__MOST_HELD_STEPS = 8,
@@ -50,10 +52,13 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
-/* A power of two, that leaves each member at least about `steps_each`. */
-static int fi__team_size(const fi__lowering *l, const fi__design *d, int64_t steps_each,
+/* A power of two, that leaves each member of a loop a few steps at least. */
+static int fi__team_size(const fi__lowering *l, const fi__design *d, bool holds_rows,
                          int64_t block) {
-    int64_t wanted_threads = (int64_t)l->target->multiprocessors * FI__THREADS_PER_MULTIPROCESSOR;
+    int64_t steps_each = holds_rows ? 1 : 4;
+    int64_t wanted_threads =
+        (int64_t)l->target->multiprocessors *
+        (holds_rows ? FI__HOLDING_THREADS_PER_MULTIPROCESSOR : FI__THREADS_PER_MULTIPROCESSOR);
     /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
     int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;
     int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
@@ -84,7 +89,8 @@ void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__e
     fi__program *p = loop->design.program;
     fi__bind_anchor(p, group->anchor,
                     fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
-    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, 4, FI__BLOCK_THREADS), tactic);
+    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, false, FI__BLOCK_THREADS),
+                     tactic);
 }
 
 /* ---- Rows ---- */
@@ -224,9 +230,8 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
     bool is_held =
         !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__LARGEST_BLOCK;
-    int team =
-        fi__team_size(l, d, is_held ? 1 : 4,
-                      d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
+    int team = fi__team_size(
+        l, d, is_held, d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
     if (!is_held) {
         /* Short steps keep a row in the cache from one pass to the next. */
         while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;

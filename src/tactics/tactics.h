@@ -66,6 +66,8 @@ fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double micr
 /* Completes the design. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                                    int64_t blocks);
+/* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
+FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
 /* For a kernel in src/kernels/ that needs only settings and arguments. */
 FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */

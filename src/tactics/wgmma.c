@@ -10,8 +10,7 @@
 #define FI__MOST_STAGES 30
 
 enum {
-    FI__RESERVED_BYTES = 2048,      /* to align the stages, and for their barriers */
-    FI__SYSTEM_SHARED_BYTES = 1024, /* what each block costs beyond what it asks for */
+    FI__RESERVED_BYTES = 2048, /* to align the stages, and for their barriers */
     FI__MOST_UNROLLED_PRODUCTS = 100,
     FI__LARGEST_BOX = 256,
     FI__MOST_PREFETCHED_BYTES = 16 << 20 /* more would push itself out of L2 */
@@ -84,8 +83,7 @@ static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
 static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
                             fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    int64_t room = (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / f->occupancy -
-                   FI__SYSTEM_SHARED_BYTES - FI__RESERVED_BYTES;
+    int64_t room = fi__shared_bytes_each(target, f->occupancy) - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
             chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
@@ -202,8 +200,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
-    launch->shared_bytes = (unsigned)(FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
-                                      v->filter_stages * v->filter_bytes);
+    fi__spread_blocks(l, launch,
+                      FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
+                          v->filter_stages * v->filter_bytes);
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }

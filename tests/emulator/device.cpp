@@ -56,10 +56,14 @@ long long setting(const char *variable, long long otherwise) {
     return text ? strtoll(text, nullptr, 10) : otherwise;
 }
 
-Call::Call(const char *function) : lock(state.lock) {
+bool is_tracing() {
     static const bool tracing = setting("EMULATOR_TRACE", 0);
+    return tracing;
+}
+
+Call::Call(const char *function) : lock(state.lock) {
     state.call = function;
-    if (tracing) fprintf(stderr, "call %s\n", function);
+    if (is_tracing()) fprintf(stderr, "call %s\n", function);
 }
 
 int refuse(int status, const char *reason) {

@@ -10,7 +10,7 @@
 //   EMULATOR_MEMORY      the bytes that may be allocated at once
 //   EMULATOR_POOLS       if 0, the device has no stream-ordered allocation
 //   EMULATOR_REFUSAL     which allocation of device or pinned memory fails, counting from 0
-//   EMULATOR_TRACE       if 1, the name of each call is printed
+//   EMULATOR_TRACE       if 1, the name of each call is printed, and the size of each launch
 #pragma once
 
 #include "../../src/cuda/abi.h"
@@ -54,6 +54,7 @@ constexpr int MULTIPROCESSORS = 4;
 constexpr int POISON = 0xff; // repeated, it is a NaN of every float type
 
 long long setting(const char *variable, long long otherwise);
+bool is_tracing();
 
 // Held for the length of a call: the device does one thing at a time.
 class Call {

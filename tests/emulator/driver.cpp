@@ -517,6 +517,10 @@ int cuModuleGetFunction(void **function, void *handle, const char *name) {
 
 int cuFuncSetAttribute(void *function, int attribute, int value) {
     ENTER_CONTEXT();
+    if (attribute == FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+        REQUIRE(value >= -1 && value <= 100, INVALID_VALUE, "the carveout is no percentage");
+        return SUCCESS;
+    }
     REQUIRE(attribute == FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE,
             "the attribute is not emulated");
     REQUIRE(value >= 0 && value <= shared_bytes_per_block(), INVALID_VALUE,
@@ -551,6 +555,9 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
     }
     Launch launch = {module.name.c_str(), module.kernel, module.info, nullptr, grid, block,
                      config->shared_bytes};
+    if (is_tracing())
+        fprintf(stderr, "launch %s: %u blocks, %u shared bytes\n", module.name.c_str(), grid.x,
+                config->shared_bytes);
     struct alignas(128) Line {
         char bytes[128];
     };
