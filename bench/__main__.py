@@ -13,7 +13,16 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
-from .measure import ROOT, PeerProcess, Result, Settings, measure_exact, measure_fp16, seconds
+from .measure import (
+    ROOT,
+    PeerProcess,
+    Result,
+    Settings,
+    measure_exact,
+    measure_fp16,
+    measure_other_modes,
+    seconds,
+)
 from .table import markdown
 
 TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
@@ -29,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--duration", type=seconds, default=1.0, metavar="SECONDS", help="of each timing")
     add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
+    add("--all-modes", action="store_true", help="also time portable tactics, and TF32")
     add("--no-peer", action="store_true", help="do not time PyTorch")
     add("--profiles", type=Path, metavar="DIR", help="save each profile's table and page here")
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
@@ -56,6 +66,8 @@ def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Name
 
         for result in results:
             measure_fp16(result, settings, args.profiles)
+            if args.all_modes:
+                measure_other_modes(result, settings)
             print(result, file=sys.stderr)
         for peer in peers:
             peer.step(f"time_eager {args.duration}")

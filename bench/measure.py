@@ -16,6 +16,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 EXACT_LIMIT = 1e-4
+OTHER_MODES = {"Portable": ["--fp16", "--portable"], "TF32": []}
 TIMEOUT_S = 180
 # PyTorch processes run side by side, and would each start a spinning thread on every core.
 FEW_THREADS = {"OMP_NUM_THREADS": "2"}
@@ -54,6 +55,7 @@ class Result:
     cold_build_s: float | None = None
     fp16_error: float | None = None
     exact_error: float | None = None
+    other_modes_ms: dict[str, float | None] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
     @contextmanager
@@ -121,7 +123,7 @@ class Engine:
 
     def summary(self, *flags: str, **environment: str) -> dict[str, Any]:
         path = self.scratch / "summary.json"
-        self.call("bench", "--fp16", f"--exportSummary={path}", *flags, **environment)
+        self.call("bench", f"--exportSummary={path}", *flags, **environment)
         return json.loads(path.read_text())
 
     def error(self) -> float | None:
@@ -147,9 +149,10 @@ def measure_exact(result: Result, settings: Settings) -> None:
 def measure_fp16(result: Result, settings: Settings, profiles: Path | None) -> None:
     with result.recording_failure("--fp16"), TemporaryDirectory() as scratch:
         engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
-        result.cold_build_s = engine.summary("--duration=0", CUDA_CACHE_DISABLE="1")["buildSeconds"]
+        cold = engine.summary("--fp16", "--duration=0", CUDA_CACHE_DISABLE="1")
+        result.cold_build_s = cold["buildSeconds"]
         result.fastinfer = engine.summary(
-            f"--duration={settings.duration_s}", f"--outputDir={scratch}"
+            "--fp16", f"--duration={settings.duration_s}", f"--outputDir={scratch}"
         )
         if profiles:
             flags = "--fp16", "--top=0", f"--duration={min(settings.duration_s, 0.3)}"
@@ -157,6 +160,16 @@ def measure_fp16(result: Result, settings: Settings, profiles: Path | None) -> N
             (profiles / f"{result.name}.txt").write_text(table)
         result.fp16_error = engine.error()
         check_error(result.fp16_error, result.max_error)
+
+
+def measure_other_modes(result: Result, settings: Settings) -> None:
+    for mode, flags in OTHER_MODES.items():
+        result.other_modes_ms[mode] = None
+        with result.recording_failure(mode), TemporaryDirectory() as scratch:
+            engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
+            timing = f"--duration={settings.duration_s}", f"--outputDir={scratch}"
+            result.other_modes_ms[mode] = engine.summary(*flags, *timing)["medianMs"]
+            check_error(engine.error(), result.max_error)
 
 
 class PeerProcess:

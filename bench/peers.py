@@ -15,6 +15,7 @@ from typing import cast
 
 import torch
 from torch._inductor import config as inductor
+from torch.utils.flop_counter import FlopCounterMode
 
 from .workloads import Size
 from .workloads.others import EVERY_WORKLOAD
@@ -57,8 +58,10 @@ class Peer:
         with torch.device("cuda"):
             self.call = self.model = self.workload.build(self.size).half()
             self.inputs = self.workload.inputs(self.size, torch.half)
+        with FlopCounterMode(display=False) as counter:
+            self._run()
         torch.cuda.synchronize()
-        return {"version": str(torch.__version__)}
+        return {"version": str(torch.__version__), "flops": counter.get_total_flops()}
 
     def time_eager(self, duration_s: str) -> Figures:
         times = []

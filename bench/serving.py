@@ -108,7 +108,7 @@ def decoding() -> Iterator[Figure]:
 def activations() -> Iterator[Figure]:
     for name, limit in json.loads((ROOT / "bench/activations.json").read_text()).items():
         with TemporaryDirectory() as scratch:
-            summary = Engine(folder_of(name), Path(scratch), []).summary("--duration=0")
+            summary = Engine(folder_of(name), Path(scratch), []).summary("--fp16", "--duration=0")
         yield Figure(f"{name}: activations, MiB", summary["activationBytes"] / MIB, limit)
 
 

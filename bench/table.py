@@ -4,6 +4,8 @@ from statistics import geometric_mean
 
 from .measure import Result
 
+FLOPS_IN_A_MS = 790e9  # about what a large product reaches in cuBLAS on an H100
+
 
 def cell(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
@@ -25,12 +27,13 @@ def speed_up(result: Result) -> float | None:
 
 
 def row(result: Result) -> dict[str, str]:
-    summary, ratio = result.fastinfer, speed_up(result)
+    summary, ratio, flops = result.fastinfer, speed_up(result), result.pytorch.get("flops")
     return {
         "Workload": result.name,
         "fastinfer, ms": cell(summary.get("medianMs"), ".3f") if summary else "refused",
         "PyTorch, ms": cell(pytorch_ms(result), ".3f"),
         "Speed-up": f"{ratio:.2f}x" if ratio else "",
+        "Floor, ms": cell(flops and flops / FLOPS_IN_A_MS, ".2f"),
         "Target, ms": cell(result.target_ms, "g"),
         "fp16 error": error_cell(result.fp16_error),
         "Limit": error_cell(result.max_error),
@@ -39,6 +42,7 @@ def row(result: Result) -> dict[str, str]:
         "Warm build, s": cell(summary.get("buildSeconds"), ".2f"),
         "Launches": cell(summary.get("launches"), "d"),
         "Activations, MiB": f"{summary['activationBytes'] / 2**20:.1f}" if summary else "",
+        **{f"{mode}, ms": cell(ms, ".3f") for mode, ms in result.other_modes_ms.items()},
     }
 
 
