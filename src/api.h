@@ -233,7 +233,7 @@ typedef struct fi_options {
     int custom_operator_count;
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
-       $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
+       $FASTINFER_CACHE_MIB (256). Where others can write, it is kept in a private subfolder. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
     size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */

@@ -115,13 +115,60 @@ exposures = pytest.mark.parametrize(
 )
 
 
-@exposures
-def test_an_exposed_folder_is_left_alone_and_logged_once(cache, expose, reason):
+def share(cache, mode=0o775):
+    """Lets others write to the folder, and returns where the entries then go."""
+    cache.folder.mkdir(parents=True, exist_ok=True)
+    cache.folder.chmod(mode)
+    return cache.folder / f"fastinfer-{os.geteuid()}"
+
+
+def test_another_users_folder_is_left_alone_and_logged_once(cache):
     cache.write([1, 2])
-    expose(cache.folder)
+    give_away(cache.folder)
     assert cache.hits([1, 2]) == []
-    assert cache.log.count(f"not using the cache in {cache.folder}: {reason}") == 1
+    assert cache.log.count(f"not using the cache in {cache.folder}: another user owns it") == 1
     assert not cache.write([3])
+
+
+@pytest.mark.parametrize("mode", [0o775, 0o707, 0o1777], ids=oct)
+def test_a_shared_folder_gets_a_private_one_inside(cache, mode):
+    cache.write([1])
+    own = share(cache, mode)
+    assert cache.write([2]) == {own}
+    assert stat.S_IMODE(own.stat().st_mode) == 0o700
+    assert cache.hits([1, 2]) == [2]
+
+
+def test_a_shared_folder_may_be_another_users(cache):
+    share(cache)
+    give_away(cache.folder)
+    cache.write([1])
+    assert cache.hits([1]) == [1]
+
+
+@exposures
+def test_an_exposed_inner_folder_is_left_alone_and_logged_once(cache, expose, reason):
+    own = share(cache)
+    cache.write([1, 2])
+    expose(own)
+    assert cache.hits([1, 2]) == []
+    assert cache.log.count(f"not using the cache in {own}: {reason}") == 1
+    cache.write([3])
+    assert len(list(own.iterdir())) == 2
+
+
+def test_an_inner_folder_may_not_be_a_link(cache, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir(0o700)
+    share(cache).symlink_to(elsewhere)
+    cache.write([1])
+    assert "it is a link or a file" in cache.log and not list(elsewhere.iterdir())
+
+
+def test_a_folder_that_is_exposed_just_before_a_read_is_refused(cache):
+    (entry,) = cache.write([1])
+    assert cache.hits([1], DISK="exposed") == []
+    assert f"not using {entry}: its folder is not private" in cache.log
 
 
 @exposures
@@ -282,6 +329,8 @@ def test_a_run_compiles_again_what_it_cannot_trust(emulator, cache):
         return "fastinfer: compiled " in emulator.log
 
     assert compiles() and not compiles()
-    cache.folder.chmod(0o777)
+    own = share(cache)
+    assert compiles() and not compiles()
+    own.chmod(0o777)
     assert compiles()
     assert "other users can write to it" in emulator.log

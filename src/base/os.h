@@ -65,8 +65,10 @@ FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *fol
 /* What is private is made for the user alone, and is refused if another user could have changed
    it. Windows leaves both to the permissions that a folder inherits. */
 FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the way to a file */
-FI__LIB const char *fi__check_private_folder(const char *folder);      /* it may be missing */
-FI__LIB const char *fi__map_private_file(const char *path, fi__mapping *mapping);
+/* Where others can write to `*folder`, it becomes one of the user's own inside that. Either may be
+   missing. */
+FI__LIB const char *fi__choose_private_folder(fi__job *job, const char **folder);
+FI__LIB const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping);
 FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
                                              const fi__mapping *pieces, int count);
 

@@ -22,6 +22,7 @@
 #ifndef __cplusplus
 extern char *realpath(const char *path, char *resolved);
 extern int lstat(const char *path, struct stat *status);
+extern int openat(int folder, const char *name, int flags, ...);
 extern int clock_gettime(int clock, struct timespec *time);
 extern int dlinfo(void *library, int request, void *answer);
 #endif
@@ -80,14 +81,23 @@ bool fi__examine_file(const char *path, fi__file_facts *facts) {
 void fi__touch_file(const char *path) { utime(path, NULL); }
 void fi__remove_file(const char *path) { unlink(path); }
 
-static const char *fi__privacy_fault(const struct stat *status) {
-    if (status->st_uid != geteuid()) return "another user owns it";
-    return status->st_mode & (S_IWGRP | S_IWOTH) ? "other users can write to it" : NULL;
+static bool fi__is_shared(const struct stat *status) {
+    return status->st_mode & (S_IWGRP | S_IWOTH);
 }
 
-const char *fi__check_private_folder(const char *folder) {
+static const char *fi__privacy_fault(const struct stat *status) {
+    if (status->st_uid != geteuid()) return "another user owns it";
+    return fi__is_shared(status) ? "other users can write to it" : NULL;
+}
+
+const char *fi__choose_private_folder(fi__job *job, const char **folder) {
     struct stat status;
-    return stat(folder, &status) ? NULL : fi__privacy_fault(&status);
+    if (stat(*folder, &status)) return NULL;
+    if (!fi__is_shared(&status)) return fi__privacy_fault(&status);
+    *folder = fi__format(job, "%s/fastinfer-%lu", *folder, (unsigned long)geteuid());
+    if (lstat(*folder, &status)) return NULL;
+    /* Another user may have made a link of that name. */
+    return S_ISDIR(status.st_mode) ? fi__privacy_fault(&status) : "it is a link or a file";
 }
 
 void fi__make_private_folders(fi__job *job, const char *path) {
@@ -95,9 +105,8 @@ void fi__make_private_folders(fi__job *job, const char *path) {
         mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
 }
 
-static int fi__open_to_read(const char *path) {
-    return open(path, O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC); /* a named pipe would block */
-}
+/* A named pipe would block. */
+#define FI__TO_READ (O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC)
 
 static const char *fi__map_descriptor(int file, bool must_be_private, fi__mapping *mapping) {
     struct stat status;
@@ -113,8 +122,8 @@ static const char *fi__map_descriptor(int file, bool must_be_private, fi__mappin
     return NULL;
 }
 
-static const char *fi__map_path(const char *path, bool must_be_private, fi__mapping *mapping) {
-    int file = fi__open_to_read(path);
+/* `file` is what opening has just returned. */
+static const char *fi__map_and_close(int file, bool must_be_private, fi__mapping *mapping) {
     if (file < 0) return strerror(errno);
     const char *fault = fi__map_descriptor(file, must_be_private, mapping);
     close(file);
@@ -122,11 +131,20 @@ static const char *fi__map_path(const char *path, bool must_be_private, fi__mapp
 }
 
 const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    return fi__map_path(path, false, mapping);
+    return fi__map_and_close(open(path, FI__TO_READ), false, mapping);
 }
 
-const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
-    return fi__map_path(path, true, mapping);
+/* Whoever can write above the folder can swap it at any moment, so it is checked while open. */
+const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    int folder = open(fi__folder_of(job, path), FI__TO_READ);
+    if (folder < 0) return strerror(errno);
+    struct stat status;
+    const char *fault = fstat(folder, &status) || fi__privacy_fault(&status)
+                            ? "its folder is not private"
+                            : fi__map_and_close(openat(folder, name, FI__TO_READ), true, mapping);
+    close(folder);
+    return fault;
 }
 
 void fi__unmap_file(void *mapping) {
@@ -193,7 +211,7 @@ static void fi__unlock_folder(void *data) {
 
 void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
     int *file = FI__NEW(job, int, 1);
-    *file = fi__open_to_read(folder);
+    *file = open(folder, FI__TO_READ);
     while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
     fi__defer(job, cleanup, fi__unlock_folder, file);
 }

@@ -264,12 +264,13 @@ void fi__make_private_folders(fi__job *job, const char *path) {
             CreateDirectoryW(folder, NULL);
 }
 
-const char *fi__check_private_folder(const char *folder) {
-    (void)folder;
+const char *fi__choose_private_folder(fi__job *job, const char **folder) {
+    (void)job, (void)folder;
     return NULL;
 }
 
-const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
+const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+    (void)job;
     return fi__map_file(path, mapping);
 }
 

@@ -32,7 +32,7 @@ const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi
 /* ---- The folder ---- */
 
 /* NULL if there is to be no cache. */
-static const char *fi__cache_folder(fi__job *job) {
+static const char *fi__named_cache_folder(fi__job *job) {
     const char *chosen = job->options->cache_dir;
     if (!chosen) chosen = fi__variable(job, "FASTINFER_CACHE_DIR");
     if (chosen) return *chosen ? chosen : NULL;
@@ -40,13 +40,15 @@ static const char *fi__cache_folder(fi__job *job) {
     return users ? fi__format(job, "%s/fastinfer", users) : NULL;
 }
 
-/* Asked at each use, since the folder may be deleted and made again by anyone. */
-static bool fi__trusts_folder(const fi__job *job, fi__records *records, const char *folder) {
-    const char *fault = fi__check_private_folder(folder);
+/* Where the entries go, or NULL. Asked at each use, since the folder may be deleted and made again
+   by anyone. */
+static const char *fi__cache_folder(fi__job *job, fi__records *records) {
+    const char *folder = fi__named_cache_folder(job);
+    const char *fault = folder ? fi__choose_private_folder(job, &folder) : NULL;
     if (fault && !records->distrusts_disk)
         fi__log(job, "not using the cache in %s: %s", folder, fault);
     records->distrusts_disk = fault != NULL;
-    return !fault;
+    return fault ? NULL : folder;
 }
 
 static const char *fi__cache_path(fi__job *job, const char *folder, fi__key name) {
@@ -144,7 +146,7 @@ static bool fi__is_sound_entry(fi__key name, fi__mapping file) {
 static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record record,
                                   fi__key name, const char *path) {
     fi__mapping file;
-    const char *fault = fi__map_private_file(path, &file);
+    const char *fault = fi__map_private_file(job, path, &file);
     if (fault) return fault;
     fi__cleanup mapped;
     fi__defer(job, &mapped, fi__unmap_file, &file);
@@ -160,8 +162,8 @@ static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record
 
 const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind, fi__key key,
                            int maker) {
-    const char *folder = fi__cache_folder(job);
-    if (!folder || !fi__trusts_folder(job, records, folder)) return NULL;
+    const char *folder = fi__cache_folder(job, records);
+    if (!folder) return NULL;
     fi__key name = fi__mix(key, (uint64_t)maker);
     const char *path = fi__cache_path(job, folder, name);
     fi__file_facts facts;
@@ -175,12 +177,11 @@ const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind k
 
 void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker) {
     fi__hold_record(job, records, record);
-    const char *folder = fi__cache_folder(job);
+    const char *folder = fi__cache_folder(job, records);
     if (!folder) return;
     fi__key name = fi__mix(record.key, (uint64_t)maker);
     const char *path = fi__cache_path(job, folder, name);
     fi__make_private_folders(job, path);
-    if (!fi__trusts_folder(job, records, folder)) return;
     fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
     const fi__mapping pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
     const char *fault = fi__make_cache_room(job, records, folder, record.size + sizeof checksum)

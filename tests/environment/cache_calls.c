@@ -1,6 +1,7 @@
 /* Usage: cache_calls read|write FIRST COUNT SIZE. Uses the disk cache for records of SIZE bytes
    under COUNT keys. It prints its log, the keys that it hit, and how many names it listed.
-   $DISK may be "full", "read-only", or "fatal", which kills the process in mid-write. */
+   $DISK may be "full", "read-only", "fatal", which kills the process in mid-write, or "exposed",
+   where all may write to whatever is about to be opened. */
 #define _POSIX_C_SOURCE 200809L
 
 #include "base/text.h"
@@ -13,6 +14,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 int __real_open(const char *path, int flags, mode_t mode);
@@ -28,6 +30,7 @@ static bool disk_is(const char *state) {
 
 int __wrap_open(const char *path, int flags, mode_t mode) {
     if (disk_is("read-only") && flags & O_CREAT) return errno = EROFS, -1;
+    if (disk_is("exposed")) chmod(path, 0777);
     int file = __real_open(path, flags, mode);
     assert(file < 0 || fcntl(file, F_GETFD) & FD_CLOEXEC);
     return file;
