@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +20,9 @@ int nvrtcCompileProgram(void) { return !dlopen("libnvrtc-builtins.so.MAJOR.99", 
 """
 
 
-def build_library(path, source=""):
+def build_library(path, source="", *flags):
     command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-xc", "-", "-o", path]
-    subprocess.run(command, input=source, text=True, check=True)
+    subprocess.run([*command, *flags], input=source, text=True, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +155,9 @@ def test_libraries_too_new_for_the_driver(machine):
     assert "CUDA 12 Toolkit or pip's nvidia-cuda-nvrtc-cu12" in message
 
 
-def test_a_damaged_library_is_passed_over_or_else_named(machine):
-    _, damaged = machine.install("cuda")
+@pytest.mark.parametrize("place", ["cuda", "system"])
+def test_a_damaged_library_is_passed_over_or_else_named(machine, place):
+    _, damaged = machine.install(place)
     open(damaged, "w").close()
     message = machine.refusal(CUDA_HOME=machine.root / "cuda")
     assert message == f"cannot load NVRTC from {damaged}: file too short"
@@ -163,6 +165,13 @@ def test_a_damaged_library_is_passed_over_or_else_named(machine):
     assert sound in machine.found(
         CUDA_HOME=machine.root / "cuda", VIRTUAL_ENV=machine.root / "venv"
     )
+
+
+def test_a_library_that_needs_a_missing_one_is_not_called_missing(machine, tmp_path):
+    _, nvrtc = machine.install("system")
+    build_library(tmp_path / "libneeded.so")
+    build_library(Path(nvrtc), "", "-Wl,--no-as-needed", f"-L{tmp_path}", "-lneeded")
+    assert machine.refusal().startswith("cannot load NVRTC from libnvrtc.so.13: libneeded.so: ")
 
 
 def test_a_library_that_lacks_a_function(machine):

@@ -77,7 +77,9 @@ FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
 /* By its absolute path, or by its name on the system's search path. NULL if that fails. */
 FI__LIB void *fi__open_library(const char *name);
 FI__LIB const char *fi__library_fault(fi__job *job); /* why it has just failed */
-FI__LIB void *fi__loaded_library(const char *name);  /* NULL unless the process has it already */
+/* Whether that fault only says that there is no such library. */
+FI__LIB bool fi__means_missing(const char *fault, const char *name);
+FI__LIB void *fi__loaded_library(const char *name); /* NULL unless the process has it already */
 FI__LIB const char *fi__library_path(fi__job *job, void *library);
 /* Sets the function pointer at `function`, to NULL if the symbol is missing. */
 FI__LIB bool fi__find_function(void *library, const char *name, void *function);

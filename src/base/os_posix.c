@@ -226,6 +226,11 @@ const char *fi__library_fault(fi__job *job) {
     return fi__keep_string(job, &job->scratch, fault ? fault : "the loader gives no reason");
 }
 
+/* If what is missing is a library that it needs, the loader names that one. */
+bool fi__means_missing(const char *fault, const char *name) {
+    return strstr(fault, name) && strstr(fault, strerror(ENOENT));
+}
+
 const char *fi__library_path(fi__job *job, void *library) {
     const int link_map_request = 2;
     const struct {

@@ -14,6 +14,7 @@
 enum { FI__LONGEST_PATH = 4096 };
 
 #define FI__FOREVER ((fi__dword)-1)
+#define FI__NO_SUCH_LIBRARY "it, or a library that it needs, is missing"
 
 /* Why the latest call failed. */
 static const char *fi__system_fault(void) {
@@ -26,7 +27,7 @@ static const char *fi__system_fault(void) {
     case FI__WIN_ERROR_SHARING_VIOLATION: return "another program is using it";
     case FI__WIN_ERROR_DISK_FULL: return "No space left on device";
     case FI__WIN_ERROR_INVALID_NAME: return "Windows does not allow that name";
-    case FI__WIN_ERROR_MOD_NOT_FOUND: return "it, or a library that it needs, is missing";
+    case FI__WIN_ERROR_MOD_NOT_FOUND: return FI__NO_SUCH_LIBRARY;
     case FI__WIN_ERROR_BAD_EXE_FORMAT: return "it is not a library for this system";
     case FI__WIN_ERROR_INSUFFICIENT_BUFFER:
     case FI__WIN_ERROR_FILENAME_EXCED_RANGE: return "File name too long";
@@ -292,6 +293,11 @@ void *fi__open_library(const char *name) {
 const char *fi__library_fault(fi__job *job) {
     (void)job;
     return fi__system_fault();
+}
+
+bool fi__means_missing(const char *fault, const char *name) {
+    (void)name;
+    return fi__equal_strings(fault, FI__NO_SUCH_LIBRARY);
 }
 
 void *fi__loaded_library(const char *name) {

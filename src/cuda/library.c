@@ -82,19 +82,27 @@ typedef struct fi__library_search {
     void *library;
 } fi__library_search;
 
-static bool fi__search_by_name(fi__library_search *search, void *(*load)(const char *name)) {
-    FI__EACH (const char *, file, search->files)
-        if ((search->library = load(*file))) return true;
+/* `name` is the path of a file that exists, or a bare name for the system to look for. */
+static bool fi__try_library(fi__library_search *search, const char *name) {
+    if ((search->library = fi__open_library(name))) return true;
+    fi__job *job = search->job;
+    const char *fault = fi__library_fault(job);
+    if (!fi__is_absolute(name) && fi__means_missing(fault, name)) return false;
+    if (!strstr(fault, name)) fault = fi__format(job, "%s: %s", name, fault);
+    fi__log(job, "cannot load %s", fault);
+    if (!search->refusal) search->refusal = fault;
     return false;
 }
 
-static bool fi__try_library(fi__library_search *search, const char *path) {
-    if ((search->library = fi__open_library(path))) return true;
-    fi__job *job = search->job;
-    const char *fault = fi__library_fault(job);
-    if (!fi__starts_with(fault, path)) fault = fi__format(job, "%s: %s", path, fault);
-    fi__log(job, "cannot load %s", fault);
-    if (!search->refusal) search->refusal = fault;
+static bool fi__search_process(fi__library_search *search) {
+    FI__EACH (const char *, file, search->files)
+        if ((search->library = fi__loaded_library(*file))) return true;
+    return false;
+}
+
+static bool fi__search_system(fi__library_search *search) {
+    FI__EACH (const char *, file, search->files)
+        if (fi__try_library(search, *file)) return true;
     return false;
 }
 
@@ -122,10 +130,8 @@ static bool fi__search_variable(fi__library_search *search, const char *variable
 }
 
 static bool fi__search_everywhere(fi__library_search *search) {
-    return fi__search_by_name(search, fi__loaded_library) ||
-           fi__search_variable(search, "FASTINFER_CUDA_PATH") ||
-           fi__search_by_name(search, fi__open_library) ||
-           FI__ON_SYSTEM(false, fi__search_variable(search, "PATH")) ||
+    return fi__search_process(search) || fi__search_variable(search, "FASTINFER_CUDA_PATH") ||
+           fi__search_system(search) || FI__ON_SYSTEM(false, fi__search_variable(search, "PATH")) ||
            fi__search_variable(search, "CUDA_HOME") || fi__search_variable(search, "CUDA_PATH") ||
            FI__ON_SYSTEM(fi__search_folder(search, "/usr/local/cuda"), false) ||
            fi__search_variable(search, "VIRTUAL_ENV") ||
