@@ -270,6 +270,12 @@ def test_a_wrong_command_gets_the_usage(cpu, upscale, arguments):
     assert "usage: upscale" in upscale(cpu, *arguments, status=2).stderr
 
 
+@pytest.mark.parametrize("flag", ["--help", "-h"])
+def test_asking_for_help_is_no_mistake(cpu, upscale, flag):
+    process = upscale(cpu, flag)
+    assert process.stdout.startswith("usage: upscale") and not process.stderr
+
+
 # ---- The Ray example's replica, with no Ray; packaging/test_ray.py has the rest ----
 
 

@@ -23,7 +23,8 @@ static const char usage[] =
     "  --model=FILE  float NCHW RGB in 0..1, in and out (default examples/upscale/model.onnx)\n"
     "  --fp16        compute in float16\n"
     "  --noTuning    start sooner, and run slower\n"
-    "  --cpu         use the slow CPU reference\n";
+    "  --cpu         use the slow CPU reference\n"
+    "  -h, --help    print this\n";
 
 enum { RGB = 3, LARGEST_TILE = 1024, TILE_MARGIN = 16, JPEG_QUALITY = 95 };
 /* JPEG's sides have 16 bits, and stb counts bytes in an int. */
@@ -205,21 +206,22 @@ static bool upscale(fi_model *model, fi_context *context, const char *path) {
 
 /* ---- The program ---- */
 
-/* Returns false unless the flags are known and pictures follow, from `optind` on. */
-static bool parse_flags(int argc, char **argv, const char **model_path, fi_options *options) {
-    static const struct option flags[] = {{"model", required_argument, NULL, 'm'},
-                                          {"fp16", no_argument, NULL, 'h'},
-                                          {"noTuning", no_argument, NULL, 'n'},
-                                          {"cpu", no_argument, NULL, 'c'},
-                                          {0}};
-    for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
+typedef enum command { ENLARGE, HELP, MISTAKE } command;
+
+/* The pictures follow from `optind` on. */
+static command parse_flags(int argc, char **argv, const char **model_path, fi_options *options) {
+    static const struct option flags[] = {
+        {"model", required_argument, NULL, 'm'}, {"fp16", no_argument, NULL, 'f'},
+        {"noTuning", no_argument, NULL, 'n'},    {"cpu", no_argument, NULL, 'c'},
+        {"help", no_argument, NULL, 'h'},        {0}};
+    for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag == 'm') *model_path = optarg;
-        else if (flag == 'h') options->precision = FI_PRECISION_FP16;
+        else if (flag == 'f') options->precision = FI_PRECISION_FP16;
         else if (flag == 'n') options->no_tuning = true;
         else if (flag == 'c') options->device = FI_DEVICE_CPU;
-        else return false;
+        else return flag == 'h' ? HELP : MISTAKE;
     }
-    return optind < argc;
+    return optind < argc ? ENLARGE : MISTAKE;
 }
 
 int main(int argc, char **argv) {
@@ -227,9 +229,10 @@ int main(int argc, char **argv) {
     const fi_pixel_binding as_bytes = {.name = "*"};
     fi_options options = {.pixel_bindings = &as_bytes, .pixel_binding_count = 1};
     const char *model_path = "examples/upscale/model.onnx";
-    if (!parse_flags(argc, argv, &model_path, &options)) {
-        fputs(usage, stderr);
-        return 2;
+    command asked = parse_flags(argc, argv, &model_path, &options);
+    if (asked != ENLARGE) {
+        fputs(usage, asked == HELP ? stdout : stderr);
+        return asked == HELP ? 0 : 2;
     }
 
     fi_error error;
