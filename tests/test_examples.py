@@ -279,11 +279,30 @@ def test_asking_for_help_is_no_mistake(cpu, upscale, flag):
 # ---- The Ray example's replica, with no Ray; packaging/test_ray.py has the rest ----
 
 
-def test_a_replica_serves_a_model_whose_batch_is_one(monkeypatch):
+@pytest.fixture
+def replica_of(monkeypatch):
     for name in "ray", "starlette.requests", "starlette.responses":
         monkeypatch.setitem(sys.modules, name, MagicMock())
-    replica = runpy.run_path("examples/ray/deployment.py")["Replica"](CLASSIFIER, {"device": "cpu"})
+    replica = runpy.run_path("examples/ray/deployment.py")["Replica"]
+    return lambda model: replica(serialized(model), {"device": "cpu"})
+
+
+def test_a_replica_serves_a_model_whose_batch_is_one(replica_of):
+    replica = replica_of(CLASSIFIER)
     images = np.random.default_rng(0).random((2, 3, 96, 96), np.float32)
     replies = replica.run([{"image": image} for image in images])
     for image, reply in zip(images, replies, strict=True):
         assert_l2(reply["logits"], oracle(CLASSIFIER, {"image": image[None]})["logits"][0], 1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("axes", [(0,), (0, 1)], ids=["vector", "scalar"])
+def test_a_replica_serves_an_output_with_no_batch_axis(replica_of, axes, count):
+    model, rows = Model(), np.arange(3 * count, dtype=np.float32).reshape(count, 3)
+    x = model.input(rows, "x", ["batch", 3])
+    model.output(model.node("Neg", x, name="negated"))
+    model.output(model.node("ReduceSum", x, np.int64(axes), keepdims=0, name="sum"))
+    replies = replica_of(model).run([{"x": row} for row in rows])
+    for row, reply in zip(rows, replies, strict=True):
+        np.testing.assert_array_equal(reply["negated"], -row, strict=True)
+        np.testing.assert_array_equal(reply["sum"], row[None].sum(axes), strict=True)

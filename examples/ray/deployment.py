@@ -3,7 +3,8 @@
     python examples/ray/deployment.py /models/resnet50.onnx --precision=fp16
 
 A request's body is an .npz file with one sample of each input, and the reply's has the outputs.
-The first axis of each of the model's inputs and outputs must be the batch.
+The first axis of each of the model's inputs must be the batch. If an output lacks that axis,
+samples run one by one, and each gets all of it.
 """
 
 import argparse
@@ -32,11 +33,17 @@ def is_senders_fault(error: Exception) -> bool:
     return isinstance(error, TypeError | ValueError)
 
 
+def has_batch_axis(declared: fastinfer.NodeArg, output: np.ndarray, batch: int) -> bool:
+    # A fixed size may equal the batch by chance.
+    is_fixed = any(isinstance(size, int) and size != 1 for size in declared.shape[:1])
+    return not is_fixed and output.shape[:1] == (batch,)
+
+
 class Replica:
     def __init__(self, path: str, session_options: dict[str, Any]) -> None:
         # Ray hides all GPUs but the replica's own, which is therefore the default one.
         self.session = fastinfer.InferenceSession(path, **session_options)
-        self.output_names = [output.name for output in self.session.get_outputs()]
+        self.outputs = self.session.get_outputs()
         # Where only the batch varies, no request need wait for the compiler or the tuner.
         inputs = self.session.get_inputs()
         shapes = {x.name: x.shape[1:] for x in inputs}
@@ -84,8 +91,15 @@ class Replica:
                 return [str(error)]
             # One sample's bad index must not fail the others.
             return [self.run([sample])[0] for sample in samples]
-        rows = zip(*outputs, strict=True)
-        return [dict(zip(self.output_names, row, strict=True)) for row in rows]
+        replies: list[Sample] = [{} for _ in samples]
+        for declared, output in zip(self.outputs, outputs, strict=True):
+            is_batched = has_batch_axis(declared, output, len(samples))
+            if not is_batched and len(samples) > 1:
+                # It may mix the samples, as a mean over the batch does.
+                return [self.run([sample])[0] for sample in samples]
+            for reply, part in zip(replies, output if is_batched else [output], strict=True):
+                reply[declared.name] = part
+        return [*replies]
 
 
 def application(path: str, **session_options: Any) -> serve.Application:
