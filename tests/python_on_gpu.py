@@ -180,6 +180,15 @@ def test_memory_limit():
     assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
 
 
+def test_setting_providers_moves_the_session():
+    session = difference(providers=["CPUExecutionProvider"])
+    for provider in "CUDAExecutionProvider", "CPUExecutionProvider":
+        session.set_providers([provider])
+        assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
+        assert session.get_providers() == [provider]
+        assert bool(session.memory_held().working_bytes) == (provider == "CUDAExecutionProvider")
+
+
 def test_pixel_conversion_fuses():
     rng = np.random.default_rng(0)
     model, pixels = Model(), rng.integers(0, 256, (1, 9, 11, 3), np.uint8)

@@ -143,6 +143,33 @@ def test_missing_gpu_is_no_reason_to_use_the_cpu():
     assert fastinfer.InferenceSession(CLASSIFIER, providers=providers, device="cpu").run([], IMAGE)
 
 
+def test_providers_that_cannot_be_set_change_nothing():
+    session = fastinfer.InferenceSession(serialized(unary("Neg")), None, ["CPUExecutionProvider"])
+    with pytest.raises(fastinfer.Error) as caught:
+        session.set_providers(["CUDAExecutionProvider"], [{"device_id": 99}])
+    assert caught.value.status == "no_gpu" and session.get_providers() == ["CPUExecutionProvider"]
+    assert_close(session.run(None, {"x": X})[0], -X)
+
+
+def test_setting_providers_keeps_the_keywords():
+    session = on_cpu(unary("RandomUniformLike"), seed=7)
+    [first] = session.run(None, {"x": X})
+    session.set_providers([("CUDAExecutionProvider", {"device_id": 99})])
+    assert_close(session.run(None, {"x": X})[0], first, 0, 0)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_setting_providers_after_a_change_of_folder(tmp_path, monkeypatch, is_external):
+    model = Model()
+    model.output(model.node("Add", model.input(X, "x"), X))
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model.proto(), "model.onnx", save_as_external_data=is_external, size_threshold=0)
+    session = fastinfer.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    monkeypatch.chdir(ROOT)
+    session.set_providers(["CPUExecutionProvider"])
+    assert_close(session.run(None, {"x": X})[0], 2 * X)
+
+
 # ---- Runs ----
 
 

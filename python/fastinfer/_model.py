@@ -64,6 +64,8 @@ class Model:
     def __init__(self, source: str | os.PathLike | bytes, options: _c.fi_options) -> None:
         self.handle, borrowed = _load(source, options)
         free_with(self, _c.model_free, self.handle, borrowed)
+        # What loads it again, even from another working folder.
+        self.source: str | bytes = borrowed or os.path.abspath(source)
         self.device: int = options.device
         self.inputs: list[_c.fi_tensor_info] = [
             _c.input_info(self.handle, index)[0] for index in range(_c.input_count(self.handle))

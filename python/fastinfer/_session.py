@@ -70,12 +70,8 @@ class InferenceSession:
         """
         if isinstance(sess_options, str | int | list | tuple):
             raise TypeError(f"sess_options cannot be {sess_options!r}: use device= or providers=")
-        implied_device, implied_precision = _onnxruntime.settings_of(
-            providers or (), provider_options or ()
-        )
-        options = _c.fi_options(
-            device=_device_number(implied_device if device is None else device),
-            precision=_precision_number(implied_precision if precision is None else precision),
+        self._device, self._precision, self._seed = device, precision, seed
+        self._options = _c.fi_options(
             no_tuning=not tuning,
             pixel_bindings=bindings_of(pixels or {}),
             pixel_binding_count=len(pixels or {}),
@@ -83,8 +79,22 @@ class InferenceSession:
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),
         )
-        self._model = model = Model(path_or_bytes, options)
-        self._contexts, self._runner = Contexts(model, seed), Runner(model)
+        self._load(path_or_bytes, providers, provider_options)
+
+    def _load(
+        self,
+        source: Path | bytes,
+        providers: Sequence[Provider] | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+    ) -> None:
+        device, precision = _onnxruntime.settings_of(providers or (), provider_options or ())
+        options = self._options
+        options.device = _device_number(device if self._device is None else self._device)
+        options.precision = _precision_number(
+            precision if self._precision is None else self._precision
+        )
+        self._model = model = Model(source, options)
+        self._contexts, self._runner = Contexts(model, self._seed), Runner(model)
         self._input_types = {_c.text(info.name): info.type for info in model.inputs}
         self._output_positions = {_c.text(info.name): i for i, info in enumerate(model.outputs)}
         self._every_output = tuple(range(len(model.outputs)))
@@ -98,6 +108,17 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         is_on_cpu = self._model.device == _c.FI_DEVICE_CPU
         return [_onnxruntime.CPU_PROVIDER if is_on_cpu else _onnxruntime.CUDA_PROVIDER]
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Loads the model again, as if the session had been made with these.
+
+        If that fails, the session stays as it was. No other call may be in progress.
+        """
+        self._load(self._model.source, providers, provider_options)
 
     def run(
         self,
