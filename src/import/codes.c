@@ -1,6 +1,6 @@
 #include "import/codes.h"
 
-#include "import/operator.h"
+#include "import/expressions.h"
 
 #include <math.h>
 

@@ -45,22 +45,10 @@ fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__valu
     return fi__zero_unless(g, fi__lies_within(g, pixels, 0, (double)size - 1), weights);
 }
 
-fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
-    fi__shape shape = FI__ZERO;
-    for (int axis = -count; axis < fi__rank(x); axis++)
-        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
-    return fi__reshape(g, x, &shape);
-}
-
 fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
     /* Both uses then read the weights in the same way, which keeps them out of memory. */
     fi__shape shape = fi__broadcast_shapes(g->job, &values->shape, &weights->shape);
     weights = fi__broadcast(g, weights, &shape);
     return fi__where(g, fi__with_scalar(g, FI__EQUAL, weights, 0), fi__scalar(g, values->type, 0),
                      fi__mul(g, values, weights));
-}
-
-fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
-    unsigned axes = fi__axes_from(0, count);
-    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
 }

@@ -4,7 +4,7 @@
 #ifndef FI__INTERPOLATION_H
 #define FI__INTERPOLATION_H
 
-#include "import/operator.h"
+#include "import/expressions.h"
 
 typedef struct fi__interpolator {
     int radius;     /* 0 for the nearest pixel, 1 for linear and 2 for cubic */
@@ -20,18 +20,7 @@ FI__LIB fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, f
 FI__LIB fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at,
                                   int tap_axis, int64_t size, fi_type type);
 
-/* `x` behind `count` more axes of size 1. */
-FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
-/* Whether `low` <= x <= `high`. */
-static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, double high) {
-    return fi__binary(g, FI__EQUAL, x, fi__clamp(g, x, low, high));
-}
-static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
-    return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
-}
 /* Their product, but 0 where the weight is, even for a value that is not finite. */
 FI__LIB fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights);
-/* Reduces the first `count` axes, and drops them. */
-FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);
 
 #endif

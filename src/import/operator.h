@@ -2,7 +2,7 @@
 #ifndef FI__OPERATOR_H
 #define FI__OPERATOR_H
 
-#include "graph/graph.h"
+#include "import/expressions.h"
 #include "onnx_mini.h"
 
 typedef struct fi__trim {
@@ -101,6 +101,8 @@ FI__LIB const char *fi__string_attribute(const fi__onnx_call *call, const char *
                                          const char *fallback);
 FI__LIB bool fi__attribute_is(const fi__onnx_call *call, const char *name, const char *string);
 FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name);
+/* Borrows the data of an initializer or an attribute. */
+FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 
 /* Later opsets turned many attributes into inputs. These two take whichever the node has. */
 FI__LIB fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name);
@@ -117,61 +119,10 @@ FI__LIB int fi__axis_attribute(const fi__onnx_call *call, int64_t fallback, int 
 FI__LIB fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, int rank);
 
 FI__LIB unsigned fi__axis_mask(fi__ints axes);
-static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
 
 /* Of two sizes. Fails past FI__MAX_ELEMENTS. */
 FI__LIB int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b);
 /* Declares that the rest of this lowering builds on the shape of `x`, and so makes no weights. */
 FI__LIB void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x);
-
-/* ---- operator.c: expressions that the families share ---- */
-
-static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
-    return fi__binary(g, op, x, fi__scalar(g, x->type, value));
-}
-static inline fi__value fi__plus(fi__graph *g, fi__value x, double term) {
-    return term == 0 ? x : fi__with_scalar(g, FI__ADD, x, term);
-}
-static inline fi__value fi__times(fi__graph *g, fi__value x, double factor) {
-    return factor == 1 ? x : fi__with_scalar(g, FI__MUL, x, factor);
-}
-static inline fi__value fi__over(fi__graph *g, fi__value x, double divisor) {
-    return divisor == 1 ? x : fi__with_scalar(g, FI__DIV, x, divisor);
-}
-static inline fi__value fi__clamp(fi__graph *g, fi__value x, double low, double high) {
-    return fi__with_scalar(g, FI__MIN, fi__with_scalar(g, FI__MAX, x, low), high);
-}
-static inline fi__value fi__reciprocal(fi__graph *g, fi__value x) {
-    return fi__div(g, fi__scalar(g, x->type, 1), x);
-}
-static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
-    return fi__with_scalar(g, FI__LESS, x, value);
-}
-static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
-    return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
-}
-static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
-    return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
-}
-
-/* Borrows the data of an initializer or an attribute. */
-FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
-/* `x` in a type fit for statistics: halves as float32, and integers as float64. */
-FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
-/* Uses POW only where products and square roots will not do. */
-FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
-FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
-/* The p-th root of the sum of the p-th powers of the magnitudes. */
-FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
-FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
-
-/* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
-static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
-/* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
-FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
-/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
-FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
-/* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
-FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 
 #endif

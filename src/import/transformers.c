@@ -2,7 +2,6 @@
    that passes/attention.c makes one kernel of. */
 #include "import/transformers.h"
 
-#include "import/interpolation.h"
 #include "import/windows.h"
 
 #include <math.h>

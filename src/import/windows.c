@@ -1,8 +1,6 @@
 /* Convolution and pooling: operators that slide a window over the axes after batch and channel. */
 #include "import/windows.h"
 
-#include "import/interpolation.h"
-
 /* ---- Geometry ---- */
 
 /* Element `index` of an attribute that holds `count` of them. */

@@ -1,0 +1,88 @@
+#include "import/expressions.h"
+
+/* ---- Arithmetic ---- */
+
+fi__value fi__widened(fi__graph *g, fi__value x) {
+    return fi__cast(g, x, x->type == FI_F32 || fi__is_half(x->type) ? FI_F32 : FI_F64);
+}
+
+fi__value fi__power(fi__graph *g, fi__value x, double exponent) {
+    if (exponent == 1) return x;
+    if (exponent == 2) return fi__mul(g, x, x);
+    if (exponent == 3) return fi__mul(g, fi__mul(g, x, x), x);
+    if (exponent == 0.5) return fi__unary(g, FI__SQRT, x);
+    if (exponent == -0.5 || exponent == -1) return fi__reciprocal(g, fi__power(g, x, -exponent));
+    return fi__with_scalar(g, FI__POW, x, exponent);
+}
+
+/* ---- Reductions ---- */
+
+fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
+    double count = 1;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
+    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
+}
+
+fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
+    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
+    return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
+}
+
+fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
+    unsigned axes = fi__axes_from(0, count);
+    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
+}
+
+/* ---- Views ---- */
+
+fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!(axes >> axis & 1)) shape.dims[shape.rank++] = fi__dim(x, axis);
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = -count; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
+    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
+    int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        room -= counts[axis] != 1;
+        now[axis] = room < 0 ? 1 : counts[axis];
+        later[axis] = room < 0 ? counts[axis] : 1;
+    }
+    if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
+    fi__shape split = FI__ZERO, merged = x->shape;
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (counts[axis] != 1 && !each_element) fi__append_dim(g->job, &split, counts[axis]);
+        fi__append_dim(g->job, &split, fi__dim(x, axis));
+        rule.source[split.rank - 1] = axis;
+        rule.step[split.rank - 1] = 1;
+        if (counts[axis] != 1 && each_element) fi__append_dim(g->job, &split, counts[axis]);
+        merged.dims[axis] *= counts[axis];
+    }
+    return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
+}
+
+/* ---- Indices ---- */
+
+fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
+    return fi__along(g, fi__iota(g, type, count), axis, rank);
+}
+
+fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
+    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
+              at = fi__cast(g, index, FI_I64);
+    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
+    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
+    return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
+}

@@ -1,0 +1,75 @@
+/* Expressions that the operator families share. They know nothing of ONNX nodes. */
+#ifndef FI__EXPRESSIONS_H
+#define FI__EXPRESSIONS_H
+
+#include "graph/graph.h"
+
+/* ---- Arithmetic ---- */
+
+static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
+    return fi__binary(g, op, x, fi__scalar(g, x->type, value));
+}
+static inline fi__value fi__plus(fi__graph *g, fi__value x, double term) {
+    return term == 0 ? x : fi__with_scalar(g, FI__ADD, x, term);
+}
+static inline fi__value fi__times(fi__graph *g, fi__value x, double factor) {
+    return factor == 1 ? x : fi__with_scalar(g, FI__MUL, x, factor);
+}
+static inline fi__value fi__over(fi__graph *g, fi__value x, double divisor) {
+    return divisor == 1 ? x : fi__with_scalar(g, FI__DIV, x, divisor);
+}
+static inline fi__value fi__clamp(fi__graph *g, fi__value x, double low, double high) {
+    return fi__with_scalar(g, FI__MIN, fi__with_scalar(g, FI__MAX, x, low), high);
+}
+static inline fi__value fi__reciprocal(fi__graph *g, fi__value x) {
+    return fi__div(g, fi__scalar(g, x->type, 1), x);
+}
+static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
+    return fi__with_scalar(g, FI__LESS, x, value);
+}
+static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
+    return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
+}
+static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
+    return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
+}
+/* Whether `low` <= x <= `high`. */
+static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, double high) {
+    return fi__binary(g, FI__EQUAL, x, fi__clamp(g, x, low, high));
+}
+static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
+    return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
+}
+
+/* `x` in a type fit for statistics: halves as float32, and integers as float64. */
+FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
+/* Uses POW only where products and square roots will not do. */
+FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
+
+/* ---- Reductions. `axes` has a bit for each. ---- */
+
+static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
+FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
+/* The p-th root of the sum of the p-th powers of the magnitudes. */
+FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
+/* Reduces the first `count` axes, and drops them. */
+FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);
+
+/* ---- Views ---- */
+
+FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
+/* `x` behind `count` more axes of size 1. */
+FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
+/* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
+FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
+
+/* ---- Indices ---- */
+
+/* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
+static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
+/* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
+FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
+FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
+
+#endif
