@@ -180,10 +180,6 @@ static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- One iteration ---- */
 
-static fi__value fi__reversed(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
-}
-
 /* Its value is NULL if the importer must wait. */
 static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
     fi__importer *im = call->importer;
@@ -197,7 +193,7 @@ static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call,
                                   g->shape_dependent);
     int axis = fi__scanned_axis(call, i, source.value);
     if (fi__entry_of(step->loop->source_directions, i))
-        source.value = fi__reversed(g, source.value, axis);
+        source.value = fi__flipped(g, source.value, axis);
     fi__stretch slices = fi__slices_of(source.value, axis);
     return fi__tensor_meaning(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
 }
@@ -301,7 +297,7 @@ static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i,
     int axis =
         fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
     fi__value y = fi__join_elements(g, all.items, all.count, axis, true);
-    return fi__entry_of(loop->collected_directions, i) ? fi__reversed(g, y, axis) : y;
+    return fi__entry_of(loop->collected_directions, i) ? fi__flipped(g, y, axis) : y;
 }
 
 static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
@@ -377,7 +373,7 @@ static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
         fi__value offsets =
             fi__iota(g, FI_I64, fi__read_number(FI_I64, lengths->value->data, i).integer);
         fi__value positions = fi__add(g, offsets, fi__slice(g, starts, 0, i, 1, 1));
-        x = fi__gather(g, x, fi__along(g, positions, axes.items[i], fi__rank(x)), axes.items[i]);
+        x = fi__slices_at(g, x, positions, axes.items[i]);
     }
     call->out[1] = fi__broadcast(g, fi__int64_value(g, 0), &list);
     call->out[2] = lengths->value;

@@ -43,11 +43,34 @@ fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
     return fi__reshape(g, x, &shape);
 }
 
+fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
+    fi__shape larger = FI__ZERO;
+    for (int i = 0; i <= shape->rank; i++)
+        fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
+    return larger;
+}
+
+fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
+    fi__shape shape = fi__with_axis(g->job, &x->shape, axis, 1);
+    return fi__reshape(g, x, &shape);
+}
+
 fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
     fi__shape shape = FI__ZERO;
     for (int axis = -count; axis < fi__rank(x); axis++)
         fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
     return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+}
+
+fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
+    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        order[axis] = axis + (axis == rows) - (axis == rows + 1);
+    return fi__transpose(g, x, order);
 }
 
 fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
@@ -76,6 +99,10 @@ fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each
 
 fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
     return fi__along(g, fi__iota(g, type, count), axis, rank);
+}
+
+fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
+    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
 }
 
 fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {

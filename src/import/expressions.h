@@ -6,6 +6,8 @@
 
 /* ---- Arithmetic ---- */
 
+#define FI__TURN 6.283185307179586476925 /* in radians */
+
 static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
     return fi__binary(g, op, x, fi__scalar(g, x->type, value));
 }
@@ -58,8 +60,13 @@ FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int c
 /* ---- Views ---- */
 
 FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
+/* With a new axis at `axis`, of `size` or else of 1. */
+FI__LIB fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size);
+FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
 /* `x` behind `count` more axes of size 1. */
 FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
+FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
+FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 
@@ -69,6 +76,8 @@ FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, b
 static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
 /* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
 FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* Whole slices of `x` along `axis`, one for each of `positions`. */
+FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis);
 /* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
 FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
 

@@ -109,10 +109,7 @@ static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
                 "it needs exactly two values");
     int64_t depth = fi__known_number(call, 1, FI_I64).integer;
     int rank = fi__rank(indices) + 1, axis = fi__axis_attribute(call, -1, rank);
-    fi__shape shape = FI__ZERO;
-    for (int i = 0; i < rank; i++)
-        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(indices, i - (i > axis)));
-    indices = fi__reshape(g, indices, &shape);
+    indices = fi__with_unit_axis(g, indices, axis);
     indices =
         fi__where(g, fi__is_below(g, indices, 0), fi__plus(g, indices, (double)depth), indices);
     fi__value is_hot =

@@ -18,14 +18,6 @@ typedef struct fi__chunks {
 
 /* ---- Chunks ---- */
 
-/* `x` with a new axis of size 1 at `axis`. */
-static fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
-    fi__shape shape = FI__ZERO;
-    for (int i = 0; i <= fi__rank(x); i++)
-        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(x, i - (i > axis)));
-    return fi__reshape(g, x, &shape);
-}
-
 static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
     /* A step of decoding then reads the state in place, and does not round it. */
     if (fi__dim(a, 2) < FI__FEWEST_TENSOR_CORE_ROWS && fi__dim(a, 3) > 1) {

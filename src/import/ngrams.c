@@ -52,11 +52,10 @@ static fi__value fi__place_counts(fi__graph *g, const fi__onnx_call *call, fi__v
     int64_t dims[] = {0, fi__dim(counts, 0)};
     for (int i = 0; i < places.count; i++) dims[0] = FI__MAX(dims[0], places.items[i] + 1);
     fi__shape shape = fi__make_shape(g->job, 2, dims), column = {2, {places.count, 1}};
-    const int swap[] = {1, 0};
     fi__value sums =
         fi__scatter(g, FI__ADD, fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape),
-                    fi__literal(g, FI_I64, &column, places.items), fi__transpose(g, counts, swap));
-    return fi__transpose(g, sums, swap);
+                    fi__literal(g, FI_I64, &column, places.items), fi__swap_last_axes(g, counts));
+    return fi__swap_last_axes(g, sums);
 }
 
 static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {

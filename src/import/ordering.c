@@ -5,11 +5,6 @@
 
 static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 1); }
 
-/* Whole slices of `x` along `axis`, one for each of `positions`. */
-static fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
-    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
-}
-
 /* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
 static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
@@ -28,20 +23,18 @@ static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
 
 /* A matrix with a row for each line of `x` along `axis`. */
 static fi__value fi__lines_along(fi__graph *g, fi__value x, int axis) {
-    static const int swap_last_two[] = {0, 2, 1};
     int64_t split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
                        fi__span(&x->shape, axis + 1, fi__rank(x))};
     int64_t lines[] = {split[0] * split[2], split[1]};
-    if (split[2] != 1) x = fi__transpose(g, fi__reshape_to(g, x, 3, split), swap_last_two);
+    if (split[2] != 1) x = fi__swap_last_axes(g, fi__reshape_to(g, x, 3, split));
     return fi__reshape_to(g, x, 2, lines);
 }
 
 /* The opposite, for a tensor of `shape`. */
 static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *shape, int axis) {
-    static const int swap_last_two[] = {0, 2, 1};
     int64_t split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
                        shape->dims[axis]};
-    if (split[1] != 1) lines = fi__transpose(g, fi__reshape_to(g, lines, 3, split), swap_last_two);
+    if (split[1] != 1) lines = fi__swap_last_axes(g, fi__reshape_to(g, lines, 3, split));
     return fi__reshape(g, lines, shape);
 }
 

@@ -56,12 +56,11 @@ static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__gemm_operand(fi__graph *g, const fi__onnx_call *call, int input,
                                   const char *transposed) {
-    static const int swapped[] = {0, 2, 1};
     fi__value x = call->in[input];
     FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
                 call->node->inputs[input], fi__shape_text(g->job, &x->shape));
     x = fi__as_matrices(g, x, 1, fi__dim(x, 0), fi__dim(x, 1));
-    return fi__int_attribute(call, transposed, 0) ? fi__transpose(g, x, swapped) : x;
+    return fi__int_attribute(call, transposed, 0) ? fi__swap_last_axes(g, x) : x;
 }
 
 static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {

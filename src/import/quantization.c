@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "import/codes.h"
+#include "import/windows.h"
 
 #include <math.h>
 
@@ -289,9 +290,6 @@ static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *ca
 }
 
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
-#define FI__QUANTIZED_CONV_ATTRIBUTES                                                              \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "      \
-    "kernel_shape:window group:size"
 
 const fi__operator *fi__quantization_operators(int *count) {
     /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
@@ -303,11 +301,9 @@ const fi__operator *fi__quantization_operators(int *count) {
          FI__GRANULARITY_ATTRIBUTES "output_dtype=0|1|10|16"},
         {"DynamicQuantizeLinear", fi__import_dynamic_quantize, 0, 11, 1, 1, 3, 0, ""},
         {"MatMulInteger", fi__import_integer_product, false, 10, 2, 4, 1, 0, ""},
-        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0,
-         FI__QUANTIZED_CONV_ATTRIBUTES},
+        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0, FI__CONV_ATTRIBUTES},
         {"QLinearMatMul", fi__import_linear_product, false, 10, 8, 8, 1, 0, ""},
-        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0,
-         FI__QUANTIZED_CONV_ATTRIBUTES},
+        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0, FI__CONV_ATTRIBUTES},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -37,11 +37,10 @@ static fi__value fi__draw_uniform(fi__graph *g, const fi__onnx_call *call, fi__v
 /* The Box-Muller transform. */
 static fi__value fi__draw_normal(fi__graph *g, const fi__onnx_call *call, fi__value bits,
                                  fi_type type) {
-    const double turn = 6.283185307179586;
     if (type != FI_F64) type = FI_F32;
     fi__value above_zero = fi__plus(g, fi__fraction(g, bits, 0, 32, type), ldexp(1, -32));
     fi__value radius = fi__unary(g, FI__SQRT, fi__times(g, fi__unary(g, FI__LOG, above_zero), -2));
-    fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), turn);
+    fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), FI__TURN);
     fi__value y = fi__mul(g, radius, fi__unary(g, FI__COS, angle));
     return fi__plus(g, fi__times(g, y, fi__float_attribute(call, "scale", 1)),
                     fi__float_attribute(call, "mean", 0));

@@ -185,12 +185,11 @@ static fi__value fi__cell_rows(const fi__cell *cell, fi__value x, int64_t at) {
 
 /* One direction of what FI__RECURRENCE gives. */
 static fi__value fi__unroll_direction(const fi__layer *layer, int direction) {
-    static const int swapped[] = {0, 2, 1};
     fi__graph *g = layer->g;
     fi__cell cell = FI__ZERO;
     cell.layer = layer;
     cell.direction = direction;
-    cell.weights = fi__transpose(g, fi__slice(g, layer->weights, 0, direction, 1, 1), swapped);
+    cell.weights = fi__swap_last_axes(g, fi__slice(g, layer->weights, 0, direction, 1, 1));
     cell.bias = fi__slice(g, layer->bias, 0, direction, 1, 1);
     cell.hidden = fi__cell_rows(&cell, layer->first_state, 0);
     cell.memory = fi__cell_rows(&cell, layer->first_state, 1);
@@ -245,7 +244,6 @@ static fi__value fi__layer_operand(const fi__layer *layer, int input, int64_t a,
 
 /* Sets the weights and the input's share of the sums. */
 static void fi__project_inputs(fi__layer *layer, fi__value x) {
-    static const int swapped[] = {0, 2, 1};
     fi__graph *g = layer->g;
     int64_t width = layer->gates * layer->hidden, depth = fi__dim(x, 2);
     FI__REQUIRE(layer->call, depth && layer->hidden, "its input or its hidden state has no width");
@@ -256,9 +254,8 @@ static void fi__project_inputs(fi__layer *layer, fi__value x) {
     fi__value weights = fi__layer_operand(layer, FI__W, layer->directions, width, depth);
     layer->weights = fi__layer_operand(layer, FI__R, layer->directions, width, layer->hidden);
     layer->bias = fi__slice(g, biases, 1, width, width, 1);
-    fi__value product =
-        fi__matmul(g, fi__reshape_to(g, x, 3, rows),
-                   fi__transpose(g, fi__reshape_to(g, weights, 3, columns), swapped));
+    fi__value product = fi__matmul(g, fi__reshape_to(g, x, 3, rows),
+                                   fi__swap_last_axes(g, fi__reshape_to(g, weights, 3, columns)));
     layer->inputs = fi__reshape_to(
         g, fi__add(g, product, fi__along(g, fi__slice(g, biases, 1, 0, width, 1), 2, 3)), 4, sums);
     if (layer->gates == FI__LSTM_GATES)

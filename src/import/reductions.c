@@ -63,10 +63,6 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- Running sums and products ---- */
 
-static fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
-}
-
 static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *call) {
     fi__op op = (fi__op)call->variant;
     fi__value x = call->in[0];

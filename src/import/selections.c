@@ -87,7 +87,7 @@ static fi__value fi__pad_with_copies(fi__graph *g, const fi__onnx_call *call, fi
     x = fi__slice(g, x, axis, FI__MAX(-before, 0), size, 1);
     if (!grows) return x;
     fi__value sources = fi__padding_sources(g, call, FI__MAX(before, 0), size, FI__MAX(after, 0));
-    return fi__gather(g, x, fi__along(g, sources, axis, fi__rank(x)), axis);
+    return fi__slices_at(g, x, sources, axis);
 }
 
 static fi__value fi__import_pad(fi__graph *g, const fi__onnx_call *call) {
@@ -137,7 +137,7 @@ static fi__value fi__take_slices(fi__graph *g, fi__value x, fi__value indices, i
     if (fi__count(indices) == 1 && indices->type == FI_I64 && fi__is_uniform(indices, &index) &&
         index.integer >= -size && index.integer < size)
         return fi__slice(g, x, axis, (index.integer + size) % size, 1, 1);
-    return fi__gather(g, x, fi__along(g, indices, axis, fi__rank(x)), axis);
+    return fi__slices_at(g, x, indices, axis);
 }
 
 static fi__value fi__import_gather(fi__graph *g, const fi__onnx_call *call) {

@@ -19,13 +19,6 @@ fi__stretch fi__slices_of(fi__value x, int axis) {
     return stretch;
 }
 
-static fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
-    fi__shape larger = FI__ZERO;
-    for (int i = 0; i <= shape->rank; i++)
-        fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
-    return larger;
-}
-
 fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch) {
     return fi__with_axis(job, &stretch->shape, stretch->axis, stretch->count);
 }
@@ -50,9 +43,8 @@ fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value p
     if (fi__is_uniform(position, &known))
         return fi__reshape(g, fi__part_of_stretch(g, *stretch, known.integer, 1).value,
                            &stretch->shape);
-    fi__value all = fi__stacked(g, stretch);
-    position = fi__along(g, position, stretch->axis, fi__rank(all));
-    return fi__reshape(g, fi__gather(g, all, position, stretch->axis), &stretch->shape);
+    fi__value element = fi__slices_at(g, fi__stacked(g, stretch), position, stretch->axis);
+    return fi__reshape(g, element, &stretch->shape);
 }
 
 static fi__value fi__join_stretch(fi__graph *g, const fi__stretch *stretch, int axis,

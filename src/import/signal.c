@@ -4,8 +4,6 @@
 
 #include <math.h>
 
-#define FI__TURN 6.283185307179586476925 /* in radians */
-
 /* ---- Complex numbers ---- */
 
 typedef struct fi__complex {

@@ -30,13 +30,6 @@ fi__value fi__merge_heads(fi__graph *g, fi__value x) {
     return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
 }
 
-fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
-    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
-    for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        order[axis] = axis + (axis == rows) - (axis == rows + 1);
-    return fi__transpose(g, x, order);
-}
-
 void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
                        const int64_t *dims) {
     fi__shape expected = fi__make_shape(call->job, rank, dims);

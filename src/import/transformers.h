@@ -10,7 +10,6 @@ FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int i
                                   const char *heads);
 /* The reverse. */
 FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
-FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
 /* Fails unless `x`, which is or comes from an input, has these sizes. */
 FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
                                const int64_t *dims);

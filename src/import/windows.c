@@ -327,9 +327,6 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
                                 : fi__constant(g, x->type, &image, "");
 }
 
-#define FI__SLIDING_ATTRIBUTES                                                                     \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
 #define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:window ceil_mode=0|1"
 
 const fi__operator *fi__window_operators(int *count) {
