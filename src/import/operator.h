@@ -65,6 +65,7 @@ FI__LIB const fi__operator *fi__random_operators(int *count);
 FI__LIB const fi__operator *fi__quantization_operators(int *count);
 FI__LIB const fi__operator *fi__signal_operators(int *count);
 FI__LIB const fi__operator *fi__sampling_operators(int *count);
+FI__LIB const fi__operator *fi__region_operators(int *count);
 FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
 FI__LIB const fi__operator *fi__ngram_operators(int *count);

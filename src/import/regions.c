@@ -1,5 +1,5 @@
 /* RoiAlign and MaxRoiPool: each box is cut into bins, for FI__REGIONS to pool. */
-#include "import/regions.h"
+#include "import/operator.h"
 
 typedef struct fi__boxes {
     const fi__onnx_call *call;
@@ -78,7 +78,7 @@ static fi__bins fi__aligned_bins(fi__graph *g, const fi__onnx_call *call,
     return bins;
 }
 
-fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
     int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
     int64_t bins[] = {fi__int_attribute(call, "output_height", 1),
                       fi__int_attribute(call, "output_width", 1)};
@@ -116,11 +116,23 @@ static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
     return bins;
 }
 
-fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
     fi__integers bins = fi__ints_attribute(call, "pooled_shape");
     fi__require_boxes(call, 5);
     FI__REQUIRE(call, bins.count == 2, "\"pooled_shape\" has %d entries, not 2", bins.count);
     fi__boxes b = {call, fi__slice(g, call->in[1], 1, 1, 4, 1),
                    fi__cast(g, fi__slice(g, call->in[1], 1, 0, 1, 1), FI_I64), bins.items};
     return fi__pool_boxes(g, &b, fi__whole_pixel_bins, FI__LARGEST_PIXEL);
+}
+
+const fi__operator *fi__region_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
+         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
+         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
+        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
+         "!pooled_shape:sizes spatial_scale:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
 }

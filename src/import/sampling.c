@@ -1,6 +1,5 @@
 /* Operators that read an image where their other inputs say. */
 #include "import/interpolation.h"
-#include "import/regions.h"
 #include "import/windows.h"
 
 typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;
@@ -202,11 +201,6 @@ const fi__operator *fi__sampling_operators(int *count) {
         {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
          "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
          "strides:sizes"},
-        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
-         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
-         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
-        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
-         "!pooled_shape:sizes spatial_scale:float"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -178,9 +178,10 @@ const fi__operator *fi__operator_family(int family, int *count) {
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
         fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
-        fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
-        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
-        fi__sequence_operators,      fi__control_operators,    fi__ngram_operators};
+        fi__signal_operators,        fi__sampling_operators,   fi__region_operators,
+        fi__transformer_operators,   fi__loss_operators,       fi__ordering_operators,
+        fi__recurrent_operators,     fi__sequence_operators,   fi__control_operators,
+        fi__ngram_operators};
     return family < FI__COUNT(families) ? families[family](count) : NULL;
 }
 
