@@ -18,7 +18,8 @@ fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     return g;
 }
 
-size_t fi__rule_bytes(fi__primitive primitive) {
+/* How much of `as` a node has. */
+static size_t fi__rule_bytes(fi__primitive primitive) {
     switch (primitive) {
     case FI__VIEW: return sizeof(fi__view_rule);
     case FI__PAD: return FI_MAX_RANK * sizeof(int64_t);

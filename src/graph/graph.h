@@ -247,8 +247,6 @@ typedef struct fi__graph {
 /* ---- graph.c: nodes, provenance and walks ---- */
 
 FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
-/* How much of `as` a node has. */
-FI__LIB size_t fi__rule_bytes(fi__primitive primitive);
 FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
 /* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);

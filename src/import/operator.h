@@ -38,7 +38,8 @@ typedef struct fi__operator {
     /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
     unsigned known;
     /* Every attribute that we implement, with spaces between. Loading checks nodes against it.
-         name:int   name:float   name:string   name:tensor   name:ints   name:floats
+         name:int   name:float   name:string   name:tensor
+         name:ints  name:floats  name:strings
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
          name:window             sizes, one for each spatial axis, of which we take FI__MAX_SPATIAL

@@ -20,9 +20,8 @@ typedef struct fi__onnx_loop {
     const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
     int number;
     int test, leave; /* steps */
-    bool
-        is_counted; /* a Loop: its body takes the counter and the condition, and gives the latter */
-    bool is_map;    /* a SequenceMap: it picks from sequences, and collects sequences */
+    bool is_counted; /* a Loop: its body takes a counter and a condition, and gives the latter */
+    bool is_map;     /* a SequenceMap: it picks from sequences, and collects sequences */
     /* Of the start's inputs, those from `first_initial` on are the states and then the sources,
        from which each iteration picks. The body gives the states, and then what is collected. */
     int first_initial, state_count, source_count, collected_count;

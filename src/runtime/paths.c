@@ -1,3 +1,4 @@
+/* Where external weights are. A model is untrusted, so it may name no file outside its folder. */
 #include "runtime/runtime.h"
 
 static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {

@@ -53,8 +53,7 @@ struct fi_context {
     fi_model *model;
     fi__arena memory; /* holds the context itself */
     fi__stream stream;
-    fi__stream
-        own_stream; /* plans are made and captured here; also `stream`, unless the user gave one */
+    fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
     fi__address *bases;
