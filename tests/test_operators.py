@@ -136,6 +136,8 @@ def casts(m):
             m.add("Cast", source, to=getattr(TensorProto, name))
     m.add("Cast", m.node("Cast", m.x(9), to=TensorProto.BFLOAT16), to=TensorProto.FLOAT)
     m.add("CastLike", m.x(9), np.float16(0))
+    for dtype in (np.float32, np.float64):
+        m.add("Cast", m.input(dtype([0, 2.5, 5e9, 2**63, 1e19])), to=TensorProto.UINT64)
 
 
 # ---- Reductions and norms ----

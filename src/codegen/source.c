@@ -59,6 +59,7 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
     if (fi__is_half(type)) return "widen(narrow<@>($))";
     if (!fi__is_float(from) || fi__is_float(type) || type == FI_BOOL) return "@($)";
     /* Negative numbers wrap. Converting to 64 bits is up to eight times slower. */
+    if (type == FI_U64) return "wrapped_u64($)";
     return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
 }
 

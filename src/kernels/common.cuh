@@ -45,6 +45,7 @@ template <class T> DEVICE T shift_left(T x, T by) {
 template <class T> DEVICE T shift_right(T x, T by) {
     return u64(by) < 8 * sizeof(T) ? T(x >> by) : T(-(x < T(1) && x != 0));
 }
+template <class T> DEVICE u64 wrapped_u64(T x) { return x > 0 ? u64(x) : u64(i64(x)); }
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
