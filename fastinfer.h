@@ -234,7 +234,7 @@ typedef struct fi_options {
     int custom_operator_count;
     /* Compiled kernels and tuning are kept here. NULL means $FASTINFER_CACHE_DIR, or else
        fastinfer/ in the user's cache folder; "" means no disk cache. It is limited to
-       $FASTINFER_CACHE_MIB (256), and is not used if another user can write to it. */
+       $FASTINFER_CACHE_MIB (256). Where others can write, it is kept in a private subfolder. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
     size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
@@ -929,8 +929,10 @@ FI__LIB void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *fol
 /* What is private is made for the user alone, and is refused if another user could have changed
    it. Windows leaves both to the permissions that a folder inherits. */
 FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the way to a file */
-FI__LIB const char *fi__check_private_folder(const char *folder);      /* it may be missing */
-FI__LIB const char *fi__map_private_file(const char *path, fi__mapping *mapping);
+/* Where others can write to `*folder`, it becomes one of the user's own inside that. Either may be
+   missing. */
+FI__LIB const char *fi__choose_private_folder(fi__job *job, const char **folder);
+FI__LIB const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping);
 FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
                                              const fi__mapping *pieces, int count);
 
@@ -939,7 +941,9 @@ FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
 /* By its absolute path, or by its name on the system's search path. NULL if that fails. */
 FI__LIB void *fi__open_library(const char *name);
 FI__LIB const char *fi__library_fault(fi__job *job); /* why it has just failed */
-FI__LIB void *fi__loaded_library(const char *name);  /* NULL unless the process has it already */
+/* Whether that fault only says that there is no such library. */
+FI__LIB bool fi__means_missing(const char *fault, const char *name);
+FI__LIB void *fi__loaded_library(const char *name); /* NULL unless the process has it already */
 FI__LIB const char *fi__library_path(fi__job *job, void *library);
 /* Sets the function pointer at `function`, to NULL if the symbol is missing. */
 FI__LIB bool fi__find_function(void *library, const char *name, void *function);
@@ -1132,6 +1136,7 @@ void fi__in_parallel(const fi__job *job, const char *stage, int count,
 #ifndef __cplusplus
 extern char *realpath(const char *path, char *resolved);
 extern int lstat(const char *path, struct stat *status);
+extern int openat(int folder, const char *name, int flags, ...);
 extern int clock_gettime(int clock, struct timespec *time);
 extern int dlinfo(void *library, int request, void *answer);
 #endif
@@ -1190,14 +1195,23 @@ bool fi__examine_file(const char *path, fi__file_facts *facts) {
 void fi__touch_file(const char *path) { utime(path, NULL); }
 void fi__remove_file(const char *path) { unlink(path); }
 
-static const char *fi__privacy_fault(const struct stat *status) {
-    if (status->st_uid != geteuid()) return "another user owns it";
-    return status->st_mode & (S_IWGRP | S_IWOTH) ? "other users can write to it" : NULL;
+static bool fi__is_shared(const struct stat *status) {
+    return status->st_mode & (S_IWGRP | S_IWOTH);
 }
 
-const char *fi__check_private_folder(const char *folder) {
+static const char *fi__privacy_fault(const struct stat *status) {
+    if (status->st_uid != geteuid()) return "another user owns it";
+    return fi__is_shared(status) ? "other users can write to it" : NULL;
+}
+
+const char *fi__choose_private_folder(fi__job *job, const char **folder) {
     struct stat status;
-    return stat(folder, &status) ? NULL : fi__privacy_fault(&status);
+    if (stat(*folder, &status)) return NULL;
+    if (!fi__is_shared(&status)) return fi__privacy_fault(&status);
+    *folder = fi__format(job, "%s/fastinfer-%lu", *folder, (unsigned long)geteuid());
+    if (lstat(*folder, &status)) return NULL;
+    /* Another user may have made a link of that name. */
+    return S_ISDIR(status.st_mode) ? fi__privacy_fault(&status) : "it is a link or a file";
 }
 
 void fi__make_private_folders(fi__job *job, const char *path) {
@@ -1205,9 +1219,8 @@ void fi__make_private_folders(fi__job *job, const char *path) {
         mkdir(fi__format(job, "%.*s", (int)(slash - path), path), 0700);
 }
 
-static int fi__open_to_read(const char *path) {
-    return open(path, O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC); /* a named pipe would block */
-}
+/* A named pipe would block. */
+#define FI__TO_READ (O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC)
 
 static const char *fi__map_descriptor(int file, bool must_be_private, fi__mapping *mapping) {
     struct stat status;
@@ -1223,8 +1236,8 @@ static const char *fi__map_descriptor(int file, bool must_be_private, fi__mappin
     return NULL;
 }
 
-static const char *fi__map_path(const char *path, bool must_be_private, fi__mapping *mapping) {
-    int file = fi__open_to_read(path);
+/* `file` is what opening has just returned. */
+static const char *fi__map_and_close(int file, bool must_be_private, fi__mapping *mapping) {
     if (file < 0) return strerror(errno);
     const char *fault = fi__map_descriptor(file, must_be_private, mapping);
     close(file);
@@ -1232,11 +1245,20 @@ static const char *fi__map_path(const char *path, bool must_be_private, fi__mapp
 }
 
 const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    return fi__map_path(path, false, mapping);
+    return fi__map_and_close(open(path, FI__TO_READ), false, mapping);
 }
 
-const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
-    return fi__map_path(path, true, mapping);
+/* Whoever can write above the folder can swap it at any moment, so it is checked while open. */
+const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    int folder = open(fi__folder_of(job, path), FI__TO_READ);
+    if (folder < 0) return strerror(errno);
+    struct stat status;
+    const char *fault = fstat(folder, &status) || fi__privacy_fault(&status)
+                            ? "its folder is not private"
+                            : fi__map_and_close(openat(folder, name, FI__TO_READ), true, mapping);
+    close(folder);
+    return fault;
 }
 
 void fi__unmap_file(void *mapping) {
@@ -1303,7 +1325,7 @@ static void fi__unlock_folder(void *data) {
 
 void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
     int *file = FI__NEW(job, int, 1);
-    *file = fi__open_to_read(folder);
+    *file = open(folder, FI__TO_READ);
     while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
     fi__defer(job, cleanup, fi__unlock_folder, file);
 }
@@ -1316,6 +1338,11 @@ void *fi__loaded_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD
 const char *fi__library_fault(fi__job *job) {
     const char *fault = dlerror();
     return fi__keep_string(job, &job->scratch, fault ? fault : "the loader gives no reason");
+}
+
+/* If what is missing is a library that it needs, the loader names that one. */
+bool fi__means_missing(const char *fault, const char *name) {
+    return strstr(fault, name) && strstr(fault, strerror(ENOENT));
 }
 
 const char *fi__library_path(fi__job *job, void *library) {
@@ -1522,6 +1549,7 @@ FI__KERNEL32 int InitOnceComplete(struct _RTL_RUN_ONCE *once, fi__dword flags, v
 enum { FI__LONGEST_PATH = 4096 };
 
 #define FI__FOREVER ((fi__dword)-1)
+#define FI__NO_SUCH_LIBRARY "it, or a library that it needs, is missing"
 
 /* Why the latest call failed. */
 static const char *fi__system_fault(void) {
@@ -1534,7 +1562,7 @@ static const char *fi__system_fault(void) {
     case FI__WIN_ERROR_SHARING_VIOLATION: return "another program is using it";
     case FI__WIN_ERROR_DISK_FULL: return "No space left on device";
     case FI__WIN_ERROR_INVALID_NAME: return "Windows does not allow that name";
-    case FI__WIN_ERROR_MOD_NOT_FOUND: return "it, or a library that it needs, is missing";
+    case FI__WIN_ERROR_MOD_NOT_FOUND: return FI__NO_SUCH_LIBRARY;
     case FI__WIN_ERROR_BAD_EXE_FORMAT: return "it is not a library for this system";
     case FI__WIN_ERROR_INSUFFICIENT_BUFFER:
     case FI__WIN_ERROR_FILENAME_EXCED_RANGE: return "File name too long";
@@ -1772,12 +1800,13 @@ void fi__make_private_folders(fi__job *job, const char *path) {
             CreateDirectoryW(folder, NULL);
 }
 
-const char *fi__check_private_folder(const char *folder) {
-    (void)folder;
+const char *fi__choose_private_folder(fi__job *job, const char **folder) {
+    (void)job, (void)folder;
     return NULL;
 }
 
-const char *fi__map_private_file(const char *path, fi__mapping *mapping) {
+const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+    (void)job;
     return fi__map_file(path, mapping);
 }
 
@@ -1799,6 +1828,11 @@ void *fi__open_library(const char *name) {
 const char *fi__library_fault(fi__job *job) {
     (void)job;
     return fi__system_fault();
+}
+
+bool fi__means_missing(const char *fault, const char *name) {
+    (void)name;
+    return fi__equal_strings(fault, FI__NO_SUCH_LIBRARY);
 }
 
 void *fi__loaded_library(const char *name) {
@@ -2243,11 +2277,11 @@ typedef struct fi__graph {
 /* ---- graph.c: nodes, provenance and walks ---- */
 
 FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
-/* How much of `as` a node has. */
-FI__LIB size_t fi__rule_bytes(fi__primitive primitive);
 FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
 /* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
+/* Of a matmul or a convolution. */
+FI__LIB double fi__multiply_adds(fi__value anchor);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
@@ -2311,6 +2345,10 @@ FI__LIB fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__val
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
+/* What `map` does, of inputs that may have other shapes. */
+FI__LIB fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs);
+/* What `view` does, of another tensor of the same shape. */
+FI__LIB fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x);
 /* `x` for the graph's current realm to read. Constants need no fence, and stay free to fold. */
 FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 
@@ -2571,6 +2609,18 @@ fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type) {
 
 fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
     return fi__retype(g, FI__CAST, x, type);
+}
+
+fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs) {
+    fi__op op = map->as.op;
+    if (op == FI__CAST || op == FI__BITCAST) return fi__retype(g, op, inputs[0], map->type);
+    return fi__map(g, op, inputs[0], map->input_count > 1 ? inputs[1] : NULL,
+                   map->input_count > 2 ? inputs[2] : NULL);
+}
+
+fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
+    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
+                                       : fi__reshape(g, x, &view->shape);
 }
 
 fi__value fi__fence(fi__graph *g, fi__value x) {
@@ -2925,7 +2975,8 @@ fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     return g;
 }
 
-size_t fi__rule_bytes(fi__primitive primitive) {
+/* How much of `as` a node has. */
+static size_t fi__rule_bytes(fi__primitive primitive) {
     switch (primitive) {
     case FI__VIEW: return sizeof(fi__view_rule);
     case FI__PAD: return FI_MAX_RANK * sizeof(int64_t);
@@ -2985,6 +3036,13 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
 
 fi__value fi__intern(fi__graph *g, const fi__node *draft) {
     return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
+}
+
+double fi__multiply_adds(fi__value anchor) {
+    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
+    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
+           (double)fi__span(&filter->shape, 1, fi__rank(filter));
 }
 
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
@@ -3503,10 +3561,8 @@ static double fi__reference_steps(fi__value node) {
     fi__value *in = node->inputs;
     for (int i = 0; i < node->input_count; i++) steps += (double)fi__count(in[i]);
     switch (node->primitive) {
-    case FI__MATMUL: return steps + count * (double)fi__dim(in[0], 2);
-    case FI__CONV:
-        return steps + (double)fi__count(node->as.conv.transposed ? in[0] : node) *
-                           (double)fi__span(&in[1]->shape, 1, fi__rank(node));
+    case FI__MATMUL:
+    case FI__CONV: return steps + fi__multiply_adds(node);
     case FI__RECURRENCE: return steps + (double)fi__count(in[0]) * (double)fi__dim(node, 3);
     case FI__SUPPRESS: return steps + count * (double)fi__dim(in[FI__CANDIDATES], 1);
     case FI__REGIONS: return steps + count * (double)fi__span(&in[FI__PIXELS]->shape, 1, 3);
@@ -4244,7 +4300,7 @@ fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
     else result.real = fi__apply_to_reals(op, a.real, b.real);
     return result;
 }
-#line 1 "src/reference/sequences.c"
+#line 1 "src/reference/scan.c"
 
 
 
@@ -4262,6 +4318,10 @@ void fi__reference_scan(fi__value node, const void *const *in, void *out) {
         }
     }
 }
+#line 1 "src/reference/scatter.c"
+
+
+
 
 static int64_t fi__scattered_row(fi__job *job, fi__value node, const void *indices, int64_t i) {
     fi__number index = fi__read_number(node->inputs[1]->type, indices, i);
@@ -4303,7 +4363,92 @@ void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, 
 #ifndef FI__OPERATOR_H
 #define FI__OPERATOR_H
 
+#line 1 "src/import/expressions.h"
+/* Expressions that the operator families share. They know nothing of ONNX nodes. */
+#ifndef FI__EXPRESSIONS_H
+#define FI__EXPRESSIONS_H
 
+
+
+/* ---- Arithmetic ---- */
+
+#define FI__TURN 6.283185307179586476925 /* in radians */
+
+static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
+    return fi__binary(g, op, x, fi__scalar(g, x->type, value));
+}
+static inline fi__value fi__plus(fi__graph *g, fi__value x, double term) {
+    return term == 0 ? x : fi__with_scalar(g, FI__ADD, x, term);
+}
+static inline fi__value fi__times(fi__graph *g, fi__value x, double factor) {
+    return factor == 1 ? x : fi__with_scalar(g, FI__MUL, x, factor);
+}
+static inline fi__value fi__over(fi__graph *g, fi__value x, double divisor) {
+    return divisor == 1 ? x : fi__with_scalar(g, FI__DIV, x, divisor);
+}
+static inline fi__value fi__clamp(fi__graph *g, fi__value x, double low, double high) {
+    return fi__with_scalar(g, FI__MIN, fi__with_scalar(g, FI__MAX, x, low), high);
+}
+static inline fi__value fi__reciprocal(fi__graph *g, fi__value x) {
+    return fi__div(g, fi__scalar(g, x->type, 1), x);
+}
+static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
+    return fi__with_scalar(g, FI__LESS, x, value);
+}
+static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
+    return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
+}
+static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
+    return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
+}
+/* Whether `low` <= x <= `high`. */
+static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, double high) {
+    return fi__binary(g, FI__EQUAL, x, fi__clamp(g, x, low, high));
+}
+static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
+    return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
+}
+
+/* `x` in a type fit for statistics: halves as float32, and integers as float64. */
+FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
+/* Uses POW only where products and square roots will not do. */
+FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
+
+/* ---- Reductions. `axes` has a bit for each. ---- */
+
+static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
+FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
+/* The p-th root of the sum of the p-th powers of the magnitudes. */
+FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
+/* Reduces the first `count` axes, and drops them. */
+FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);
+
+/* ---- Views ---- */
+
+FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
+/* With a new axis at `axis`, of `size` or else of 1. */
+FI__LIB fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size);
+FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
+/* `x` behind `count` more axes of size 1. */
+FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
+FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
+FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
+/* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
+FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
+
+/* ---- Indices ---- */
+
+/* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
+static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
+/* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
+FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
+/* Whole slices of `x` along `axis`, one for each of `positions`. */
+FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis);
+/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
+FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
+
+#endif
+#line 6 "src/import/operator.h"
 
 
 typedef struct fi__trim {
@@ -4339,7 +4484,8 @@ typedef struct fi__operator {
     /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
     unsigned known;
     /* Every attribute that we implement, with spaces between. Loading checks nodes against it.
-         name:int   name:float   name:string   name:tensor   name:ints   name:floats
+         name:int   name:float   name:string   name:tensor
+         name:ints  name:floats  name:strings
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
          name:window             sizes, one for each spatial axis, of which we take FI__MAX_SPATIAL
@@ -4366,6 +4512,7 @@ FI__LIB const fi__operator *fi__random_operators(int *count);
 FI__LIB const fi__operator *fi__quantization_operators(int *count);
 FI__LIB const fi__operator *fi__signal_operators(int *count);
 FI__LIB const fi__operator *fi__sampling_operators(int *count);
+FI__LIB const fi__operator *fi__region_operators(int *count);
 FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
 FI__LIB const fi__operator *fi__ngram_operators(int *count);
@@ -4402,6 +4549,8 @@ FI__LIB const char *fi__string_attribute(const fi__onnx_call *call, const char *
                                          const char *fallback);
 FI__LIB bool fi__attribute_is(const fi__onnx_call *call, const char *name, const char *string);
 FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name);
+/* Borrows the data of an initializer or an attribute. */
+FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 
 /* Later opsets turned many attributes into inputs. These two take whichever the node has. */
 FI__LIB fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name);
@@ -4418,62 +4567,11 @@ FI__LIB int fi__axis_attribute(const fi__onnx_call *call, int64_t fallback, int 
 FI__LIB fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, int rank);
 
 FI__LIB unsigned fi__axis_mask(fi__ints axes);
-static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
 
 /* Of two sizes. Fails past FI__MAX_ELEMENTS. */
 FI__LIB int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b);
 /* Declares that the rest of this lowering builds on the shape of `x`, and so makes no weights. */
 FI__LIB void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x);
-
-/* ---- operator.c: expressions that the families share ---- */
-
-static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
-    return fi__binary(g, op, x, fi__scalar(g, x->type, value));
-}
-static inline fi__value fi__plus(fi__graph *g, fi__value x, double term) {
-    return term == 0 ? x : fi__with_scalar(g, FI__ADD, x, term);
-}
-static inline fi__value fi__times(fi__graph *g, fi__value x, double factor) {
-    return factor == 1 ? x : fi__with_scalar(g, FI__MUL, x, factor);
-}
-static inline fi__value fi__over(fi__graph *g, fi__value x, double divisor) {
-    return divisor == 1 ? x : fi__with_scalar(g, FI__DIV, x, divisor);
-}
-static inline fi__value fi__clamp(fi__graph *g, fi__value x, double low, double high) {
-    return fi__with_scalar(g, FI__MIN, fi__with_scalar(g, FI__MAX, x, low), high);
-}
-static inline fi__value fi__reciprocal(fi__graph *g, fi__value x) {
-    return fi__div(g, fi__scalar(g, x->type, 1), x);
-}
-static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
-    return fi__with_scalar(g, FI__LESS, x, value);
-}
-static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
-    return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
-}
-static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
-    return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
-}
-
-/* Borrows the data of an initializer or an attribute. */
-FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
-/* `x` in a type fit for statistics: halves as float32, and integers as float64. */
-FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
-/* Uses POW only where products and square roots will not do. */
-FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
-FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
-/* The p-th root of the sum of the p-th powers of the magnitudes. */
-FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
-FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
-
-/* The cheaper of int32 and int64 that leaves room for sums of a few numbers up to `limit`. */
-static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? FI_I32 : FI_I64; }
-/* 0, 1, 2... along `axis` of a tensor of `rank` axes. */
-FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
-/* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
-FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
-/* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
-FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
 
 #endif
 #line 3 "src/import/activations.c"
@@ -5003,9 +5101,8 @@ typedef struct fi__onnx_loop {
     const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
     int number;
     int test, leave; /* steps */
-    bool
-        is_counted; /* a Loop: its body takes the counter and the condition, and gives the latter */
-    bool is_map;    /* a SequenceMap: it picks from sequences, and collects sequences */
+    bool is_counted; /* a Loop: its body takes a counter and a condition, and gives the latter */
+    bool is_map;     /* a SequenceMap: it picks from sequences, and collects sequences */
     /* Of the start's inputs, those from `first_initial` on are the states and then the sources,
        from which each iteration picks. The body gives the states, and then what is collected. */
     int first_initial, state_count, source_count, collected_count;
@@ -5870,10 +5967,6 @@ static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- One iteration ---- */
 
-static fi__value fi__reversed(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
-}
-
 /* Its value is NULL if the importer must wait. */
 static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
     fi__importer *im = call->importer;
@@ -5887,7 +5980,7 @@ static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call,
                                   g->shape_dependent);
     int axis = fi__scanned_axis(call, i, source.value);
     if (fi__entry_of(step->loop->source_directions, i))
-        source.value = fi__reversed(g, source.value, axis);
+        source.value = fi__flipped(g, source.value, axis);
     fi__stretch slices = fi__slices_of(source.value, axis);
     return fi__tensor_meaning(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
 }
@@ -5991,7 +6084,7 @@ static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i,
     int axis =
         fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
     fi__value y = fi__join_elements(g, all.items, all.count, axis, true);
-    return fi__entry_of(loop->collected_directions, i) ? fi__reversed(g, y, axis) : y;
+    return fi__entry_of(loop->collected_directions, i) ? fi__flipped(g, y, axis) : y;
 }
 
 static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
@@ -6067,7 +6160,7 @@ static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
         fi__value offsets =
             fi__iota(g, FI_I64, fi__read_number(FI_I64, lengths->value->data, i).integer);
         fi__value positions = fi__add(g, offsets, fi__slice(g, starts, 0, i, 1, 1));
-        x = fi__gather(g, x, fi__along(g, positions, axes.items[i], fi__rank(x)), axes.items[i]);
+        x = fi__slices_at(g, x, positions, axes.items[i]);
     }
     call->out[1] = fi__broadcast(g, fi__int64_value(g, 0), &list);
     call->out[2] = lengths->value;
@@ -6259,6 +6352,122 @@ const fi__operator *fi__custom_row(void) {
     static const fi__operator row = {"",           fi__import_custom, 0, 1, 0,
                                      FI__VARIADIC, FI__VARIADIC,      0, ""};
     return &row;
+}
+#line 1 "src/import/expressions.c"
+
+
+/* ---- Arithmetic ---- */
+
+fi__value fi__widened(fi__graph *g, fi__value x) {
+    return fi__cast(g, x, x->type == FI_F32 || fi__is_half(x->type) ? FI_F32 : FI_F64);
+}
+
+fi__value fi__power(fi__graph *g, fi__value x, double exponent) {
+    if (exponent == 1) return x;
+    if (exponent == 2) return fi__mul(g, x, x);
+    if (exponent == 3) return fi__mul(g, fi__mul(g, x, x), x);
+    if (exponent == 0.5) return fi__unary(g, FI__SQRT, x);
+    if (exponent == -0.5 || exponent == -1) return fi__reciprocal(g, fi__power(g, x, -exponent));
+    return fi__with_scalar(g, FI__POW, x, exponent);
+}
+
+/* ---- Reductions ---- */
+
+fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
+    double count = 1;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
+    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
+}
+
+fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
+    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
+    return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
+}
+
+fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
+    unsigned axes = fi__axes_from(0, count);
+    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
+}
+
+/* ---- Views ---- */
+
+fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!(axes >> axis & 1)) shape.dims[shape.rank++] = fi__dim(x, axis);
+    return fi__reshape(g, x, &shape);
+}
+
+fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
+    fi__shape larger = FI__ZERO;
+    for (int i = 0; i <= shape->rank; i++)
+        fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
+    return larger;
+}
+
+fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
+    fi__shape shape = fi__with_axis(g->job, &x->shape, axis, 1);
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
+    fi__shape shape = FI__ZERO;
+    for (int axis = -count; axis < fi__rank(x); axis++)
+        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
+    return fi__reshape(g, x, &shape);
+}
+
+fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
+    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+}
+
+fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
+    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        order[axis] = axis + (axis == rows) - (axis == rows + 1);
+    return fi__transpose(g, x, order);
+}
+
+fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
+    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
+    int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        room -= counts[axis] != 1;
+        now[axis] = room < 0 ? 1 : counts[axis];
+        later[axis] = room < 0 ? counts[axis] : 1;
+    }
+    if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
+    fi__shape split = FI__ZERO, merged = x->shape;
+    fi__view_rule rule = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (counts[axis] != 1 && !each_element) fi__append_dim(g->job, &split, counts[axis]);
+        fi__append_dim(g->job, &split, fi__dim(x, axis));
+        rule.source[split.rank - 1] = axis;
+        rule.step[split.rank - 1] = 1;
+        if (counts[axis] != 1 && each_element) fi__append_dim(g->job, &split, counts[axis]);
+        merged.dims[axis] *= counts[axis];
+    }
+    return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
+}
+
+/* ---- Indices ---- */
+
+fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
+    return fi__along(g, fi__iota(g, type, count), axis, rank);
+}
+
+fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
+    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
+}
+
+fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
+    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
+              at = fi__cast(g, index, FI_I64);
+    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
+    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
+    return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
 }
 #line 1 "src/import/flatten.c"
 /* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
@@ -6994,10 +7203,7 @@ static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
                 "it needs exactly two values");
     int64_t depth = fi__known_number(call, 1, FI_I64).integer;
     int rank = fi__rank(indices) + 1, axis = fi__axis_attribute(call, -1, rank);
-    fi__shape shape = FI__ZERO;
-    for (int i = 0; i < rank; i++)
-        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(indices, i - (i > axis)));
-    indices = fi__reshape(g, indices, &shape);
+    indices = fi__with_unit_axis(g, indices, axis);
     indices =
         fi__where(g, fi__is_below(g, indices, 0), fi__plus(g, indices, (double)depth), indices);
     fi__value is_hot =
@@ -7318,19 +7524,8 @@ FI__LIB fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, f
 FI__LIB fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at,
                                   int tap_axis, int64_t size, fi_type type);
 
-/* `x` behind `count` more axes of size 1. */
-FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
-/* Whether `low` <= x <= `high`. */
-static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, double high) {
-    return fi__binary(g, FI__EQUAL, x, fi__clamp(g, x, low, high));
-}
-static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
-    return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
-}
 /* Their product, but 0 where the weight is, even for a value that is not finite. */
 FI__LIB fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights);
-/* Reduces the first `count` axes, and drops them. */
-FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);
 
 #endif
 #line 2 "src/import/interpolation.c"
@@ -7380,13 +7575,6 @@ fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__valu
     return fi__zero_unless(g, fi__lies_within(g, pixels, 0, (double)size - 1), weights);
 }
 
-fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
-    fi__shape shape = FI__ZERO;
-    for (int axis = -count; axis < fi__rank(x); axis++)
-        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
-    return fi__reshape(g, x, &shape);
-}
-
 fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
     /* Both uses then read the weights in the same way, which keeps them out of memory. */
     fi__shape shape = fi__broadcast_shapes(g->job, &values->shape, &weights->shape);
@@ -7394,18 +7582,12 @@ fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
     return fi__where(g, fi__with_scalar(g, FI__EQUAL, weights, 0), fi__scalar(g, values->type, 0),
                      fi__mul(g, values, weights));
 }
-
-fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
-    unsigned axes = fi__axes_from(0, count);
-    return fi__drop_axes(g, fi__reduce(g, op, x, axes), axes);
-}
 #line 1 "src/import/linear_attention.c"
 /* LinearAttention, with a number of nodes that is logarithmic in the length. Within a chunk of
    tokens the recurrence is a few matrix products. A whole chunk maps the state before it to
    keep * state + gain, and composing such maps in pairs gives the state before every chunk.
 
    Tensors here are [batch and key head, chunk, row, column]. */
-
 #line 1 "src/import/transformers.h"
 /* What the operators of sequence models share. Their rows are in transformers.c. */
 #ifndef FI__TRANSFORMERS_H
@@ -7419,7 +7601,6 @@ FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int i
                                   const char *heads);
 /* The reverse. */
 FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
-FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
 /* Fails unless `x`, which is or comes from an input, has these sizes. */
 FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
                                const int64_t *dims);
@@ -7427,7 +7608,7 @@ FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x
 FI__LIB fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call);
 
 #endif
-#line 8 "src/import/linear_attention.c"
+#line 7 "src/import/linear_attention.c"
 
 #include <math.h>
 
@@ -7441,14 +7622,6 @@ typedef struct fi__chunks {
 } fi__chunks;
 
 /* ---- Chunks ---- */
-
-/* `x` with a new axis of size 1 at `axis`. */
-static fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
-    fi__shape shape = FI__ZERO;
-    for (int i = 0; i <= fi__rank(x); i++)
-        fi__append_dim(g->job, &shape, i == axis ? 1 : fi__dim(x, i - (i > axis)));
-    return fi__reshape(g, x, &shape);
-}
 
 static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
     /* A step of decoding then reads the state in place, and does not round it. */
@@ -7832,11 +8005,10 @@ static fi__value fi__place_counts(fi__graph *g, const fi__onnx_call *call, fi__v
     int64_t dims[] = {0, fi__dim(counts, 0)};
     for (int i = 0; i < places.count; i++) dims[0] = FI__MAX(dims[0], places.items[i] + 1);
     fi__shape shape = fi__make_shape(g->job, 2, dims), column = {2, {places.count, 1}};
-    const int swap[] = {1, 0};
     fi__value sums =
         fi__scatter(g, FI__ADD, fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape),
-                    fi__literal(g, FI_I64, &column, places.items), fi__transpose(g, counts, swap));
-    return fi__transpose(g, sums, swap);
+                    fi__literal(g, FI_I64, &column, places.items), fi__swap_last_axes(g, counts));
+    return fi__swap_last_axes(g, sums);
 }
 
 static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {
@@ -8112,6 +8284,13 @@ fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name) {
     return list;
 }
 
+fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
+    fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
+    fi_type type = (fi_type)tensor->element_type;
+    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
+    return fi__constant(g, type, &shape, tensor->data);
+}
+
 static fi__value fi__sole_input(const fi__onnx_call *call, int input, const char *name) {
     FI__REQUIRE(call, !call->in[input] || !onnx_find_attribute(call->node, name),
                 "\"%s\" is both an input and an attribute", name);
@@ -8181,59 +8360,7 @@ void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x) {
     g->shape_dependent |= call->shapes_vary && !x->is_weight;
 }
 
-/* ---- Shared expressions ---- */
-
-fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
-    fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
-    fi_type type = (fi_type)tensor->element_type;
-    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
-    return fi__constant(g, type, &shape, tensor->data);
-}
-
-fi__value fi__widened(fi__graph *g, fi__value x) {
-    return fi__cast(g, x, x->type == FI_F32 || fi__is_half(x->type) ? FI_F32 : FI_F64);
-}
-
-fi__value fi__power(fi__graph *g, fi__value x, double exponent) {
-    if (exponent == 1) return x;
-    if (exponent == 2) return fi__mul(g, x, x);
-    if (exponent == 3) return fi__mul(g, fi__mul(g, x, x), x);
-    if (exponent == 0.5) return fi__unary(g, FI__SQRT, x);
-    if (exponent == -0.5 || exponent == -1) return fi__reciprocal(g, fi__power(g, x, -exponent));
-    return fi__with_scalar(g, FI__POW, x, exponent);
-}
-
-fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
-    double count = 1;
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
-    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
-}
-
-fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
-    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
-    return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
-}
-
-fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
-    fi__shape shape = FI__ZERO;
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(axes >> axis & 1)) shape.dims[shape.rank++] = fi__dim(x, axis);
-    return fi__reshape(g, x, &shape);
-}
-
-fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
-    return fi__along(g, fi__iota(g, type, count), axis, rank);
-}
-
-fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
-    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
-              at = fi__cast(g, index, FI_I64);
-    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
-    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
-    fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
-    return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
-}
+/* ---- One operator as another ---- */
 
 fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, const fi__operator *(*family)(int *count),
                        const char *name) {
@@ -8243,28 +8370,6 @@ fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, const fi__operator *(*f
         if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
     }
     fi__fail(g->job, FI_ERROR_INTERNAL, "%s is not in its family", name);
-}
-
-fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
-    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
-    int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        room -= counts[axis] != 1;
-        now[axis] = room < 0 ? 1 : counts[axis];
-        later[axis] = room < 0 ? counts[axis] : 1;
-    }
-    if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
-    fi__shape split = FI__ZERO, merged = x->shape;
-    fi__view_rule rule = FI__ZERO;
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (counts[axis] != 1 && !each_element) fi__append_dim(g->job, &split, counts[axis]);
-        fi__append_dim(g->job, &split, fi__dim(x, axis));
-        rule.source[split.rank - 1] = axis;
-        rule.step[split.rank - 1] = 1;
-        if (counts[axis] != 1 && each_element) fi__append_dim(g->job, &split, counts[axis]);
-        merged.dims[axis] *= counts[axis];
-    }
-    return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
 }
 #line 1 "src/import/options.c"
 /* What the options ask of named nodes and tensors. */
@@ -8359,11 +8464,6 @@ fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_
 
 static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 1); }
 
-/* Whole slices of `x` along `axis`, one for each of `positions`. */
-static fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
-    return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
-}
-
 /* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
 static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
@@ -8382,20 +8482,18 @@ static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
 
 /* A matrix with a row for each line of `x` along `axis`. */
 static fi__value fi__lines_along(fi__graph *g, fi__value x, int axis) {
-    static const int swap_last_two[] = {0, 2, 1};
     int64_t split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
                        fi__span(&x->shape, axis + 1, fi__rank(x))};
     int64_t lines[] = {split[0] * split[2], split[1]};
-    if (split[2] != 1) x = fi__transpose(g, fi__reshape_to(g, x, 3, split), swap_last_two);
+    if (split[2] != 1) x = fi__swap_last_axes(g, fi__reshape_to(g, x, 3, split));
     return fi__reshape_to(g, x, 2, lines);
 }
 
 /* The opposite, for a tensor of `shape`. */
 static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *shape, int axis) {
-    static const int swap_last_two[] = {0, 2, 1};
     int64_t split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
                        shape->dims[axis]};
-    if (split[1] != 1) lines = fi__transpose(g, fi__reshape_to(g, lines, 3, split), swap_last_two);
+    if (split[1] != 1) lines = fi__swap_last_axes(g, fi__reshape_to(g, lines, 3, split));
     return fi__reshape(g, lines, shape);
 }
 
@@ -8803,12 +8901,11 @@ static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__gemm_operand(fi__graph *g, const fi__onnx_call *call, int input,
                                   const char *transposed) {
-    static const int swapped[] = {0, 2, 1};
     fi__value x = call->in[input];
     FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
                 call->node->inputs[input], fi__shape_text(g->job, &x->shape));
     x = fi__as_matrices(g, x, 1, fi__dim(x, 0), fi__dim(x, 1));
-    return fi__int_attribute(call, transposed, 0) ? fi__transpose(g, x, swapped) : x;
+    return fi__int_attribute(call, transposed, 0) ? fi__swap_last_axes(g, x) : x;
 }
 
 static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {
@@ -9110,6 +9207,35 @@ const fi__operator *fi__product_operators(int *count) {
 
 
 
+#line 1 "src/import/windows.h"
+/* The geometry of a window that slides over the axes after batch and channel. */
+#ifndef FI__WINDOWS_H
+#define FI__WINDOWS_H
+
+
+
+#define FI__SLIDING_ATTRIBUTES                                                                     \
+    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
+#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
+
+typedef struct fi__sliding {
+    int spatial;
+    fi__conv_rule rule;
+    int64_t taps[FI__MAX_SPATIAL];
+    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
+    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
+    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
+} fi__sliding;
+
+/* From the node's attributes. `filter` is NULL for a pooling. */
+FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                        const fi__shape *filter);
+/* Adds `bias`, unless it is NULL, to each channel of `y`. */
+FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                                       fi__value bias);
+
+#endif
+#line 8 "src/import/quantization.c"
 
 #include <math.h>
 
@@ -9395,9 +9521,6 @@ static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *ca
 }
 
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
-#define FI__QUANTIZED_CONV_ATTRIBUTES                                                              \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "      \
-    "kernel_shape:window group:size"
 
 const fi__operator *fi__quantization_operators(int *count) {
     /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
@@ -9409,11 +9532,9 @@ const fi__operator *fi__quantization_operators(int *count) {
          FI__GRANULARITY_ATTRIBUTES "output_dtype=0|1|10|16"},
         {"DynamicQuantizeLinear", fi__import_dynamic_quantize, 0, 11, 1, 1, 3, 0, ""},
         {"MatMulInteger", fi__import_integer_product, false, 10, 2, 4, 1, 0, ""},
-        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0,
-         FI__QUANTIZED_CONV_ATTRIBUTES},
+        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0, FI__CONV_ATTRIBUTES},
         {"QLinearMatMul", fi__import_linear_product, false, 10, 8, 8, 1, 0, ""},
-        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0,
-         FI__QUANTIZED_CONV_ATTRIBUTES},
+        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0, FI__CONV_ATTRIBUTES},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -9458,11 +9579,10 @@ static fi__value fi__draw_uniform(fi__graph *g, const fi__onnx_call *call, fi__v
 /* The Box-Muller transform. */
 static fi__value fi__draw_normal(fi__graph *g, const fi__onnx_call *call, fi__value bits,
                                  fi_type type) {
-    const double turn = 6.283185307179586;
     if (type != FI_F64) type = FI_F32;
     fi__value above_zero = fi__plus(g, fi__fraction(g, bits, 0, 32, type), ldexp(1, -32));
     fi__value radius = fi__unary(g, FI__SQRT, fi__times(g, fi__unary(g, FI__LOG, above_zero), -2));
-    fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), turn);
+    fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), FI__TURN);
     fi__value y = fi__mul(g, radius, fi__unary(g, FI__COS, angle));
     return fi__plus(g, fi__times(g, y, fi__float_attribute(call, "scale", 1)),
                     fi__float_attribute(call, "mean", 0));
@@ -9740,12 +9860,11 @@ static fi__value fi__cell_rows(const fi__cell *cell, fi__value x, int64_t at) {
 
 /* One direction of what FI__RECURRENCE gives. */
 static fi__value fi__unroll_direction(const fi__layer *layer, int direction) {
-    static const int swapped[] = {0, 2, 1};
     fi__graph *g = layer->g;
     fi__cell cell = FI__ZERO;
     cell.layer = layer;
     cell.direction = direction;
-    cell.weights = fi__transpose(g, fi__slice(g, layer->weights, 0, direction, 1, 1), swapped);
+    cell.weights = fi__swap_last_axes(g, fi__slice(g, layer->weights, 0, direction, 1, 1));
     cell.bias = fi__slice(g, layer->bias, 0, direction, 1, 1);
     cell.hidden = fi__cell_rows(&cell, layer->first_state, 0);
     cell.memory = fi__cell_rows(&cell, layer->first_state, 1);
@@ -9800,7 +9919,6 @@ static fi__value fi__layer_operand(const fi__layer *layer, int input, int64_t a,
 
 /* Sets the weights and the input's share of the sums. */
 static void fi__project_inputs(fi__layer *layer, fi__value x) {
-    static const int swapped[] = {0, 2, 1};
     fi__graph *g = layer->g;
     int64_t width = layer->gates * layer->hidden, depth = fi__dim(x, 2);
     FI__REQUIRE(layer->call, depth && layer->hidden, "its input or its hidden state has no width");
@@ -9811,9 +9929,8 @@ static void fi__project_inputs(fi__layer *layer, fi__value x) {
     fi__value weights = fi__layer_operand(layer, FI__W, layer->directions, width, depth);
     layer->weights = fi__layer_operand(layer, FI__R, layer->directions, width, layer->hidden);
     layer->bias = fi__slice(g, biases, 1, width, width, 1);
-    fi__value product =
-        fi__matmul(g, fi__reshape_to(g, x, 3, rows),
-                   fi__transpose(g, fi__reshape_to(g, weights, 3, columns), swapped));
+    fi__value product = fi__matmul(g, fi__reshape_to(g, x, 3, rows),
+                                   fi__swap_last_axes(g, fi__reshape_to(g, weights, 3, columns)));
     layer->inputs = fi__reshape_to(
         g, fi__add(g, product, fi__along(g, fi__slice(g, biases, 1, 0, width, 1), 2, 3)), 4, sums);
     if (layer->gates == FI__LSTM_GATES)
@@ -9976,10 +10093,6 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- Running sums and products ---- */
 
-static fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
-}
-
 static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *call) {
     fi__op op = (fi__op)call->variant;
     fi__value x = call->in[0];
@@ -10082,18 +10195,7 @@ const fi__operator *fi__reduction_operators(int *count) {
 }
 #line 1 "src/import/regions.c"
 /* RoiAlign and MaxRoiPool: each box is cut into bins, for FI__REGIONS to pool. */
-#line 1 "src/import/regions.h"
-/* Pooling over boxes. The rows of these operators are in sampling.c. */
-#ifndef FI__REGIONS_H
-#define FI__REGIONS_H
 
-
-
-FI__LIB fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call);
-FI__LIB fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call);
-
-#endif
-#line 3 "src/import/regions.c"
 
 typedef struct fi__boxes {
     const fi__onnx_call *call;
@@ -10172,7 +10274,7 @@ static fi__bins fi__aligned_bins(fi__graph *g, const fi__onnx_call *call,
     return bins;
 }
 
-fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
     int64_t ratio = fi__int_attribute(call, "sampling_ratio", 0);
     int64_t bins[] = {fi__int_attribute(call, "output_height", 1),
                       fi__int_attribute(call, "output_width", 1)};
@@ -10210,7 +10312,7 @@ static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
     return bins;
 }
 
-fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
     fi__integers bins = fi__ints_attribute(call, "pooled_shape");
     fi__require_boxes(call, 5);
     FI__REQUIRE(call, bins.count == 2, "\"pooled_shape\" has %d entries, not 2", bins.count);
@@ -10218,9 +10320,22 @@ fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
                    fi__cast(g, fi__slice(g, call->in[1], 1, 0, 1, 1), FI_I64), bins.items};
     return fi__pool_boxes(g, &b, fi__whole_pixel_bins, FI__LARGEST_PIXEL);
 }
+
+const fi__operator *fi__region_operators(int *count) {
+    static const fi__operator rows[] = {
+        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
+         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
+         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
+        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
+         "!pooled_shape:sizes spatial_scale:float"},
+    };
+    *count = FI__COUNT(rows);
+    return rows;
+}
 #line 1 "src/import/resize.c"
 /* Resize and Upsample, as index arithmetic and gathers. Coordinates are worked out in float32, in
    the order that ONNX Runtime uses, so that ties fall on the same pixel. */
+
 
 
 
@@ -10504,31 +10619,6 @@ const fi__operator *fi__resize_operators(int *count) {
 /* Operators that read an image where their other inputs say. */
 
 
-#line 1 "src/import/windows.h"
-/* The geometry of a window that slides over the axes after batch and channel. */
-#ifndef FI__WINDOWS_H
-#define FI__WINDOWS_H
-
-
-
-typedef struct fi__sliding {
-    int spatial;
-    fi__conv_rule rule;
-    int64_t taps[FI__MAX_SPATIAL];
-    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
-    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
-    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
-} fi__sliding;
-
-/* From the node's attributes. `filter` is NULL for a pooling. */
-FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
-                                        const fi__shape *filter);
-/* Adds `bias`, unless it is NULL, to each channel of `y`. */
-FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
-                                       fi__value bias);
-
-#endif
-#line 5 "src/import/sampling.c"
 
 typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;
 
@@ -10729,11 +10819,6 @@ const fi__operator *fi__sampling_operators(int *count) {
         {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
          "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
          "strides:sizes"},
-        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
-         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
-         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
-        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
-         "!pooled_shape:sizes spatial_scale:float"},
     };
     *count = FI__COUNT(rows);
     return rows;
@@ -11033,7 +11118,7 @@ static fi__value fi__pad_with_copies(fi__graph *g, const fi__onnx_call *call, fi
     x = fi__slice(g, x, axis, FI__MAX(-before, 0), size, 1);
     if (!grows) return x;
     fi__value sources = fi__padding_sources(g, call, FI__MAX(before, 0), size, FI__MAX(after, 0));
-    return fi__gather(g, x, fi__along(g, sources, axis, fi__rank(x)), axis);
+    return fi__slices_at(g, x, sources, axis);
 }
 
 static fi__value fi__import_pad(fi__graph *g, const fi__onnx_call *call) {
@@ -11083,7 +11168,7 @@ static fi__value fi__take_slices(fi__graph *g, fi__value x, fi__value indices, i
     if (fi__count(indices) == 1 && indices->type == FI_I64 && fi__is_uniform(indices, &index) &&
         index.integer >= -size && index.integer < size)
         return fi__slice(g, x, axis, (index.integer + size) % size, 1, 1);
-    return fi__gather(g, x, fi__along(g, indices, axis, fi__rank(x)), axis);
+    return fi__slices_at(g, x, indices, axis);
 }
 
 static fi__value fi__import_gather(fi__graph *g, const fi__onnx_call *call) {
@@ -11264,13 +11349,6 @@ fi__stretch fi__slices_of(fi__value x, int axis) {
     return stretch;
 }
 
-static fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
-    fi__shape larger = FI__ZERO;
-    for (int i = 0; i <= shape->rank; i++)
-        fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
-    return larger;
-}
-
 fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch) {
     return fi__with_axis(job, &stretch->shape, stretch->axis, stretch->count);
 }
@@ -11295,9 +11373,8 @@ fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value p
     if (fi__is_uniform(position, &known))
         return fi__reshape(g, fi__part_of_stretch(g, *stretch, known.integer, 1).value,
                            &stretch->shape);
-    fi__value all = fi__stacked(g, stretch);
-    position = fi__along(g, position, stretch->axis, fi__rank(all));
-    return fi__reshape(g, fi__gather(g, all, position, stretch->axis), &stretch->shape);
+    fi__value element = fi__slices_at(g, fi__stacked(g, stretch), position, stretch->axis);
+    return fi__reshape(g, element, &stretch->shape);
 }
 
 static fi__value fi__join_stretch(fi__graph *g, const fi__stretch *stretch, int axis,
@@ -11736,8 +11813,6 @@ const fi__operator *fi__shape_operators(int *count) {
 
 
 #include <math.h>
-
-#define FI__TURN 6.283185307179586476925 /* in radians */
 
 /* ---- Complex numbers ---- */
 
@@ -12219,9 +12294,10 @@ const fi__operator *fi__operator_family(int family, int *count) {
         fi__normalization_operators, fi__product_operators,    fi__window_operators,
         fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
         fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
-        fi__signal_operators,        fi__sampling_operators,   fi__transformer_operators,
-        fi__loss_operators,          fi__ordering_operators,   fi__recurrent_operators,
-        fi__sequence_operators,      fi__control_operators,    fi__ngram_operators};
+        fi__signal_operators,        fi__sampling_operators,   fi__region_operators,
+        fi__transformer_operators,   fi__loss_operators,       fi__ordering_operators,
+        fi__recurrent_operators,     fi__sequence_operators,   fi__control_operators,
+        fi__ngram_operators};
     return family < FI__COUNT(families) ? families[family](count) : NULL;
 }
 
@@ -12330,7 +12406,6 @@ void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, 
 
 
 
-
 #include <math.h>
 
 /* ---- Heads ---- */
@@ -12355,13 +12430,6 @@ fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, co
 fi__value fi__merge_heads(fi__graph *g, fi__value x) {
     int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1) * fi__dim(x, 3)};
     return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
-}
-
-fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
-    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
-    for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        order[axis] = axis + (axis == rows) - (axis == rows + 1);
-    return fi__transpose(g, x, order);
 }
 
 void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
@@ -12714,8 +12782,6 @@ const fi__operator *fi__transformer_operators(int *count) {
 /* Convolution and pooling: operators that slide a window over the axes after batch and channel. */
 
 
-
-
 /* ---- Geometry ---- */
 
 /* Element `index` of an attribute that holds `count` of them. */
@@ -13042,9 +13108,6 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
                                 : fi__constant(g, x->type, &image, "");
 }
 
-#define FI__SLIDING_ATTRIBUTES                                                                     \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
 #define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:window ceil_mode=0|1"
 
 const fi__operator *fi__window_operators(int *count) {
@@ -13266,12 +13329,6 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
         return x->inputs[side];
     }
     return NULL;
-}
-
-/* `view` of another tensor of the same shape. */
-static fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
-    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
-                                       : fi__reshape(g, x, &view->shape);
 }
 
 /* ---- The softmax ---- */
@@ -13542,8 +13599,8 @@ static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
     fi__value other = map->input_count > 1 && fi__is_uniform(map->inputs[1], &number)
                           ? fi__number_value(g, x->type, number)
                           : NULL;
-    fi__value mapped =
-        map->as.op == FI__CAST ? fi__cast(g, x, map->type) : fi__map(g, map->as.op, x, other, NULL);
+    const fi__value inputs[] = {x, other};
+    fi__value mapped = fi__same_map_of(g, map, inputs);
     g->shape_dependent = true;
     return mapped;
 }
@@ -13920,8 +13977,7 @@ static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value
 
 /* `x` on other inputs, as a constant if they decide it. */
 static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *inputs) {
-    if (x->primitive == FI__VIEW) return fi__view(g, inputs[0], &x->shape, &x->as.view);
-    if (x->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &x->shape);
+    if (fi__is_view(x)) return fi__same_view_of(g, x, inputs[0]);
     fi__value scalars[3] = {NULL, NULL, NULL};
     int known = 0;
     for (int i = 0; i < x->input_count; i++) {
@@ -13934,9 +13990,8 @@ static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *
         scalars[i] = fi__number_value(g, inputs[i]->type, number);
         known++;
     }
-    if (known < x->input_count || x->as.op == FI__BITCAST) return fi__clone(g, x, inputs);
-    fi__value one = x->as.op == FI__CAST ? fi__cast(g, scalars[0], x->type)
-                                         : fi__map(g, x->as.op, scalars[0], scalars[1], scalars[2]);
+    if (known < x->input_count) return fi__clone(g, x, inputs);
+    fi__value one = fi__same_map_of(g, x, scalars);
     return fi__filled_like(g, x, fi__read_number(x->type, fi__evaluate_constant(g->job, one), 0));
 }
 
@@ -14568,9 +14623,7 @@ static fi__value fi__rebuild_factor(fi__graph *g, const fi__norm *norm, fi__valu
         inputs[i] = fi__is_uniform(input, &number) ? fi__number_value(g, input->type, number)
                                                    : fi__rebuild_factor(g, norm, input, squares);
     }
-    fi__value rebuilt = factor->as.op == FI__CAST
-                            ? fi__cast(g, inputs[0], factor->type)
-                            : fi__map(g, factor->as.op, inputs[0], inputs[1], inputs[2]);
+    fi__value rebuilt = fi__same_map_of(g, factor, inputs);
     fi__credit(g, rebuilt, factor->origin);
     return rebuilt;
 }
@@ -14888,7 +14941,7 @@ static fi__value fi__map_phases(fi__rewriter *r, fi__value map) {
         fi__value operands[3] = {NULL, NULL, NULL};
         for (int i = 0; i < map->input_count; i++)
             operands[i] = inputs[i] ? inputs[i]->values[phase] : map->inputs[i];
-        mapped.values[phase] = fi__map(r->g, map->as.op, operands[0], operands[1], operands[2]);
+        mapped.values[phase] = fi__same_map_of(r->g, map, operands);
     }
     return fi__interleave(r, &mapped, &map->shape);
 }
@@ -15230,24 +15283,42 @@ fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
 
 /* ---- Splitting ---- */
 
-/* Where a view that takes one half of the last axis starts, or -1. */
-static int64_t fi__half_taken(fi__graph *g, fi__value view) {
-    if (view->primitive != FI__VIEW) return -1;
-    fi__value x = view->inputs[0];
-    int last = fi__rank(x) - 1;
-    if (last < 0 || fi__rank(view) != fi__rank(x) || fi__dim(x, last) != 2 * fi__dim(view, last))
-        return -1;
-    int64_t start = view->as.view.start[last], half = fi__dim(view, last);
-    return start % half == 0 && fi__slice(g, x, last, start, half, 1) == view ? start : -1;
+/* Whether it is a view of one half of the last axis. */
+static bool fi__is_half_of_row(fi__value view) {
+    int last = fi__rank(view) - 1;
+    if (view->primitive != FI__VIEW || last < 0 || fi__rank(view->inputs[0]) != last + 1)
+        return false;
+    const fi__view_rule *rule = &view->as.view;
+    for (int axis = 0; axis <= last; axis++) {
+        int64_t size = fi__dim(view, axis);
+        if (fi__dim(view->inputs[0], axis) != (axis == last ? 2 * size : size) ||
+            (size > 1 && (rule->source[axis] != axis || rule->step[axis] != 1)))
+            return false;
+    }
+    return fi__count(view) && rule->start[last] % fi__dim(view, last) == 0;
+}
+
+/* Whether its two halves are all that reads `whole`, of the old graph. */
+static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
+    int *others = (int *)fi__table_get(&r->notes, 1);
+    if (!others) {
+        const int *uses = fi__count_uses(r->old);
+        others = FI__COPY(r->g->job, &r->g->job->scratch, int, uses, r->old->nodes.count);
+        FI__EACH (fi__value, node, r->old->nodes)
+            if (uses[(*node)->id] && fi__is_half_of_row(*node)) others[(*node)->inputs[0]->id]--;
+        fi__table_put(r->g->job, &r->g->job->scratch, &r->notes, 1, others);
+    }
+    return !others[whole->id];
 }
 
 fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__projection whole;
-    int64_t start = fi__half_taken(g, node);
-    if (start < 0 || r->uses.items[node->inputs[0]->id] != 2 ||
-        !fi__match_projection(node->inputs[0], &whole))
+    if (!fi__is_half_of_row(node) || r->uses.items[node->inputs[0]->id] != 2 ||
+        !fi__match_projection(node->inputs[0], &whole) ||
+        !fi__is_only_halved(r, r->original->inputs[0]))
         return node;
+    int64_t start = node->as.view.start[fi__rank(node) - 1];
     int64_t half = fi__dim(whole.matmul, 2) / 2;
     g->origin = fi__join_origins(g->job, g->origin, fi__projection_origin(g->job, &whole));
     fi__value bias =
@@ -15342,10 +15413,8 @@ bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
 
 /* A rule may have ended in a view, which the next view should merge with. */
 static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inputs) {
-    if (!fi__is_view(node) || inputs[0]->primitive != node->primitive)
-        return fi__clone(g, node, inputs);
-    return node->primitive == FI__RESHAPE ? fi__reshape(g, inputs[0], &node->shape)
-                                          : fi__view(g, inputs[0], &node->shape, &node->as.view);
+    bool merges = fi__is_view(node) && inputs[0]->primitive == node->primitive;
+    return merges ? fi__same_view_of(g, node, inputs[0]) : fi__clone(g, node, inputs);
 }
 
 /* What is built from now on stands in for `node`, or with NULL for nothing. */
@@ -16804,6 +16873,7 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
     if (fi__is_half(type)) return "widen(narrow<@>($))";
     if (!fi__is_float(from) || fi__is_float(type) || type == FI_BOOL) return "@($)";
     /* Negative numbers wrap. Converting to 64 bits is up to eight times slower. */
+    if (type == FI_U64) return "wrapped_u64($)";
     return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
 }
 
@@ -17705,7 +17775,7 @@ const char *fi__held_record(const fi__records *records, fi__record_kind kind, fi
 /* ---- The folder ---- */
 
 /* NULL if there is to be no cache. */
-static const char *fi__cache_folder(fi__job *job) {
+static const char *fi__named_cache_folder(fi__job *job) {
     const char *chosen = job->options->cache_dir;
     if (!chosen) chosen = fi__variable(job, "FASTINFER_CACHE_DIR");
     if (chosen) return *chosen ? chosen : NULL;
@@ -17713,13 +17783,15 @@ static const char *fi__cache_folder(fi__job *job) {
     return users ? fi__format(job, "%s/fastinfer", users) : NULL;
 }
 
-/* Asked at each use, since the folder may be deleted and made again by anyone. */
-static bool fi__trusts_folder(const fi__job *job, fi__records *records, const char *folder) {
-    const char *fault = fi__check_private_folder(folder);
+/* Where the entries go, or NULL. Asked at each use, since the folder may be deleted and made again
+   by anyone. */
+static const char *fi__cache_folder(fi__job *job, fi__records *records) {
+    const char *folder = fi__named_cache_folder(job);
+    const char *fault = folder ? fi__choose_private_folder(job, &folder) : NULL;
     if (fault && !records->distrusts_disk)
         fi__log(job, "not using the cache in %s: %s", folder, fault);
     records->distrusts_disk = fault != NULL;
-    return !fault;
+    return fault ? NULL : folder;
 }
 
 static const char *fi__cache_path(fi__job *job, const char *folder, fi__key name) {
@@ -17817,7 +17889,7 @@ static bool fi__is_sound_entry(fi__key name, fi__mapping file) {
 static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record record,
                                   fi__key name, const char *path) {
     fi__mapping file;
-    const char *fault = fi__map_private_file(path, &file);
+    const char *fault = fi__map_private_file(job, path, &file);
     if (fault) return fault;
     fi__cleanup mapped;
     fi__defer(job, &mapped, fi__unmap_file, &file);
@@ -17833,8 +17905,8 @@ static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record
 
 const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind kind, fi__key key,
                            int maker) {
-    const char *folder = fi__cache_folder(job);
-    if (!folder || !fi__trusts_folder(job, records, folder)) return NULL;
+    const char *folder = fi__cache_folder(job, records);
+    if (!folder) return NULL;
     fi__key name = fi__mix(key, (uint64_t)maker);
     const char *path = fi__cache_path(job, folder, name);
     fi__file_facts facts;
@@ -17848,12 +17920,11 @@ const char *fi__cache_read(fi__job *job, fi__records *records, fi__record_kind k
 
 void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int maker) {
     fi__hold_record(job, records, record);
-    const char *folder = fi__cache_folder(job);
+    const char *folder = fi__cache_folder(job, records);
     if (!folder) return;
     fi__key name = fi__mix(record.key, (uint64_t)maker);
     const char *path = fi__cache_path(job, folder, name);
     fi__make_private_folders(job, path);
-    if (!fi__trusts_folder(job, records, folder)) return;
     fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
     const fi__mapping pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
     const char *fault = fi__make_cache_room(job, records, folder, record.size + sizeof checksum)
@@ -18535,19 +18606,27 @@ typedef struct fi__library_search {
     void *library;
 } fi__library_search;
 
-static bool fi__search_by_name(fi__library_search *search, void *(*load)(const char *name)) {
-    FI__EACH (const char *, file, search->files)
-        if ((search->library = load(*file))) return true;
+/* `name` is the path of a file that exists, or a bare name for the system to look for. */
+static bool fi__try_library(fi__library_search *search, const char *name) {
+    if ((search->library = fi__open_library(name))) return true;
+    fi__job *job = search->job;
+    const char *fault = fi__library_fault(job);
+    if (!fi__is_absolute(name) && fi__means_missing(fault, name)) return false;
+    if (!strstr(fault, name)) fault = fi__format(job, "%s: %s", name, fault);
+    fi__log(job, "cannot load %s", fault);
+    if (!search->refusal) search->refusal = fault;
     return false;
 }
 
-static bool fi__try_library(fi__library_search *search, const char *path) {
-    if ((search->library = fi__open_library(path))) return true;
-    fi__job *job = search->job;
-    const char *fault = fi__library_fault(job);
-    if (!fi__starts_with(fault, path)) fault = fi__format(job, "%s: %s", path, fault);
-    fi__log(job, "cannot load %s", fault);
-    if (!search->refusal) search->refusal = fault;
+static bool fi__search_process(fi__library_search *search) {
+    FI__EACH (const char *, file, search->files)
+        if ((search->library = fi__loaded_library(*file))) return true;
+    return false;
+}
+
+static bool fi__search_system(fi__library_search *search) {
+    FI__EACH (const char *, file, search->files)
+        if (fi__try_library(search, *file)) return true;
     return false;
 }
 
@@ -18575,10 +18654,8 @@ static bool fi__search_variable(fi__library_search *search, const char *variable
 }
 
 static bool fi__search_everywhere(fi__library_search *search) {
-    return fi__search_by_name(search, fi__loaded_library) ||
-           fi__search_variable(search, "FASTINFER_CUDA_PATH") ||
-           fi__search_by_name(search, fi__open_library) ||
-           FI__ON_SYSTEM(false, fi__search_variable(search, "PATH")) ||
+    return fi__search_process(search) || fi__search_variable(search, "FASTINFER_CUDA_PATH") ||
+           fi__search_system(search) || FI__ON_SYSTEM(false, fi__search_variable(search, "PATH")) ||
            fi__search_variable(search, "CUDA_HOME") || fi__search_variable(search, "CUDA_PATH") ||
            FI__ON_SYSTEM(fi__search_folder(search, "/usr/local/cuda"), false) ||
            fi__search_variable(search, "VIRTUAL_ENV") ||
@@ -18945,7 +19022,7 @@ enum {
 
 typedef void (*fi__nvtx_function)(void);
 
-/* The library's only global state: a tool is attached to the process, and keeps these addresses. */
+/* Global, since a tool is attached to the process, and keeps these addresses. */
 static fi__nvtx_function fi__nvtx_functions[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE];
 static fi__nvtx_function *fi__nvtx_tables[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE + 1];
 static bool fi__nvtx_is_attached;
@@ -19088,7 +19165,8 @@ FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const ch
 /* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
 FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
 /* For a kernel in src/kernels/ that needs only settings and arguments. */
-FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
+FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
+                                    const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
 FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
 /* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
@@ -19098,7 +19176,6 @@ FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
-FI__LIB double fi__multiply_adds(fi__value anchor);
 
 /* ---- work.c ---- */
 
@@ -20093,10 +20170,11 @@ void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared
     launch->shared_bytes = (unsigned)shared_bytes;
 }
 
-fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
+fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
+                            const fi__origin *origin) {
     fi__design design = FI__ZERO;
     design.name = name;
-    design.program = fi__program_create(&l->homes, 1);
+    design.program = fi__program_create(&l->homes, lanes);
     design.program->origin = origin;
     return design;
 }
@@ -20141,13 +20219,6 @@ fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
 double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
     const double launch = 1.5, bytes_per_multiprocessor = 20e3;
     return launch + bytes / (bytes_per_multiprocessor * l->target->multiprocessors);
-}
-
-double fi__multiply_adds(fi__value anchor) {
-    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
-    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
-    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
-           (double)fi__span(&filter->shape, 1, fi__rank(filter));
 }
 
 void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
@@ -20647,7 +20718,7 @@ static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
 }
 
 static fi__design fi__order_design(const fi__sorter *s, const char *name) {
-    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
     d.program->is_wide = s->is_wide;
     fi__set_type(&d, "Key", s->key);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);
@@ -20792,11 +20863,9 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
     int64_t threads = fi__round_up(width, 32);
     fi_type weight_type = fi__matrix_type(l, node);
-    fi__design d = FI__ZERO;
-    fi__program *p = d.program = fi__program_create(&l->homes, fi__lanes_for(weight_type));
-    d.name = "recurrence";
+    fi__design d = fi__plain_design(l, "recurrence", fi__lanes_for(weight_type), node->origin);
+    fi__program *p = d.program;
     p->is_wide = true;
-    p->origin = node->origin;
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__value x = node->inputs[i];
         fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
@@ -21079,11 +21148,8 @@ void fi__lower_regions(fi__lowering *l, fi__value node) {
     if (fi__dim(x, 3) % lanes) lanes = 1;
     int64_t items = fi__count(node) / lanes;
 
-    fi__design d = FI__ZERO;
-    d.program = fi__program_create(&l->homes, lanes);
-    d.name = "regions";
+    fi__design d = fi__plain_design(l, "regions", lanes, origin);
     d.program->is_wide = FI__MAX(fi__count(x), fi__count(node)) > INT32_MAX / 4;
-    d.program->origin = origin;
     for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &homes[i]);
     fi__pass_output(&d, "output", output);
     fi__set_type(&d, "Pixel", homes[FI__PIXELS].type);
@@ -21232,11 +21298,8 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__scratch_home(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
-        fi__design d = FI__ZERO;
-        d.name = "scan";
-        d.program = fi__program_create(&l->homes, s.lanes);
+        fi__design d = fi__plain_design(l, "scan", s.lanes, origin);
         d.program->is_wide = true;
-        d.program->origin = origin;
         fi__set_type(&d, "Input", input.type);
         fi__set_type(&d, "Output", output->type);
         fi__set_type(&d, "Sum", sum);
@@ -21332,7 +21395,7 @@ typedef struct fi__suppressor {
 } fi__suppressor;
 
 static fi__design fi__panel_design(const fi__suppressor *s, const char *name, int64_t first) {
-    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
     fi__pass_pointer(&d, "order", &s->inputs[FI__CANDIDATES]);
     fi__pass_pointer(&d, "counts", &s->inputs[FI__CANDIDATE_COUNT]);
     fi__pass_output(&d, "kept", fi__destination(s->l, s->node));
@@ -23566,8 +23629,7 @@ struct fi_context {
     fi_model *model;
     fi__arena memory; /* holds the context itself */
     fi__stream stream;
-    fi__stream
-        own_stream; /* plans are made and captured here; also `stream`, unless the user gave one */
+    fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
     fi__address *bases;
@@ -25029,6 +25091,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     options->data_dir = NULL;
 }
 #line 1 "src/runtime/paths.c"
+/* Where external weights are. A model is untrusted, so it may name no file outside its folder. */
 
 
 static bool fi__lies_in(fi__job *job, const char *real_path, const char *folder) {

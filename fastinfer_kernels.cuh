@@ -463,6 +463,7 @@ static const char *const fi__lines_common[] = {
 "template <class T> DEVICE T shift_right(T x, T by) {\n",
 "    return u64(by) < 8 * sizeof(T) ? T(x >> by) : T(-(x < T(1) && x != 0));\n",
 "}\n",
+"template <class T> DEVICE u64 wrapped_u64(T x) { return x > 0 ? u64(x) : u64(i64(x)); }\n",
 "DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }\n",
 "DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }\n",
 "\n",

@@ -212,6 +212,18 @@ def test_a_float16_image_is_not_stored_wider(gpu, norm):
     assert_l2(gpu.run(model), oracle(model), 1e-3)
 
 
+def test_a_divisor_may_pass_through_its_bits(gpu):
+    model, x = Model(26), noise(1, 2, 40_000, mean=3)
+    source = model.input(x)
+    centred = model.node("Sub", source, mean(model, source))
+    divisor = deviation(model, mean(model, model.node("Mul", centred, centred)))
+    bits = model.node("BitCast", divisor, to=TensorProto.INT32)
+    bits = model.node("BitwiseOr", bits, np.int32(1))
+    y = model.output(model.node("Div", centred, model.node("BitCast", bits, to=TensorProto.FLOAT)))
+    assert tactics(gpu, model) == ["reduce", "reduce", "map"]
+    assert_l2(gpu.run(model)[y], standardized(x, 2), 1e-5)
+
+
 def standardized(x, axes):
     x = x.astype(np.float64)
     return ((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)).astype(

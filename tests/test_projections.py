@@ -100,6 +100,14 @@ def test_halves_that_gate_each_other_need_no_launch_of_their_own(gpu):
     assert_l2(gpu.run(model, "--noTF32"), oracle(model), 1e-6)
 
 
+def test_a_product_that_is_also_read_whole_is_not_split(gpu):
+    model = Model()
+    both = linear(model, model.input(noise(300, WIDTH)), 2 * WIDTH, "expand")
+    model.output(model.node("Slice", both, [0], [WIDTH], [1]), model.node("Neg", both))
+    assert sum("expand" in nodes for nodes in launched(gpu, model, "sm_90")) == 1
+    assert_l2(gpu.run(model, "--noTF32"), oracle(model), 1e-6)
+
+
 @pytest.mark.parametrize("tactic", ["gemm", "mma"])
 def test_sums_beyond_float16_are_scaled_before_they_are_rounded(gpu, tactic):
     model = Model()

@@ -16,7 +16,7 @@ enum {
 
 typedef void (*fi__nvtx_function)(void);
 
-/* The library's only global state: a tool is attached to the process, and keeps these addresses. */
+/* Global, since a tool is attached to the process, and keeps these addresses. */
 static fi__nvtx_function fi__nvtx_functions[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE];
 static fi__nvtx_function *fi__nvtx_tables[FI__NVTX_LAST_MODULE + 1][FI__NVTX_LONGEST_MODULE + 1];
 static bool fi__nvtx_is_attached;

@@ -184,6 +184,18 @@ fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
     return fi__retype(g, FI__CAST, x, type);
 }
 
+fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs) {
+    fi__op op = map->as.op;
+    if (op == FI__CAST || op == FI__BITCAST) return fi__retype(g, op, inputs[0], map->type);
+    return fi__map(g, op, inputs[0], map->input_count > 1 ? inputs[1] : NULL,
+                   map->input_count > 2 ? inputs[2] : NULL);
+}
+
+fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
+    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
+                                       : fi__reshape(g, x, &view->shape);
+}
+
 fi__value fi__fence(fi__graph *g, fi__value x) {
     if (x->is_constant || x->realm == g->realm) return x;
     fi__node draft = fi__draft(FI__FENCE, x->type, &x->shape, &x, 1);

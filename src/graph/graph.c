@@ -81,6 +81,13 @@ fi__value fi__intern(fi__graph *g, const fi__node *draft) {
     return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
 }
 
+double fi__multiply_adds(fi__value anchor) {
+    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
+    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
+           (double)fi__span(&filter->shape, 1, fi__rank(filter));
+}
+
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     bool is_same = true;
     for (int i = 0; i < node->input_count; i++) is_same &= inputs[i]->key == node->inputs[i]->key;

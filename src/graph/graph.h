@@ -250,6 +250,8 @@ FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
 FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
 /* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
+/* Of a matmul or a convolution. */
+FI__LIB double fi__multiply_adds(fi__value anchor);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
@@ -313,6 +315,10 @@ FI__LIB fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__val
 /* The same bits, as another type of the same size. */
 FI__LIB fi__value fi__bitcast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
+/* What `map` does, of inputs that may have other shapes. */
+FI__LIB fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs);
+/* What `view` does, of another tensor of the same shape. */
+FI__LIB fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x);
 /* `x` for the graph's current realm to read. Constants need no fence, and stay free to fold. */
 FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 

@@ -56,12 +56,6 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
     return NULL;
 }
 
-/* `view` of another tensor of the same shape. */
-static fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
-    return view->primitive == FI__VIEW ? fi__view(g, x, &view->shape, &view->as.view)
-                                       : fi__reshape(g, x, &view->shape);
-}
-
 /* ---- The softmax ---- */
 
 /* The value under reshapes and casts. `uses` are those expected of the uppermost, and are updated.
@@ -330,8 +324,8 @@ static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
     fi__value other = map->input_count > 1 && fi__is_uniform(map->inputs[1], &number)
                           ? fi__number_value(g, x->type, number)
                           : NULL;
-    fi__value mapped =
-        map->as.op == FI__CAST ? fi__cast(g, x, map->type) : fi__map(g, map->as.op, x, other, NULL);
+    const fi__value inputs[] = {x, other};
+    fi__value mapped = fi__same_map_of(g, map, inputs);
     g->shape_dependent = true;
     return mapped;
 }

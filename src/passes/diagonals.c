@@ -104,8 +104,7 @@ static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value
 
 /* `x` on other inputs, as a constant if they decide it. */
 static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *inputs) {
-    if (x->primitive == FI__VIEW) return fi__view(g, inputs[0], &x->shape, &x->as.view);
-    if (x->primitive == FI__RESHAPE) return fi__reshape(g, inputs[0], &x->shape);
+    if (fi__is_view(x)) return fi__same_view_of(g, x, inputs[0]);
     fi__value scalars[3] = {NULL, NULL, NULL};
     int known = 0;
     for (int i = 0; i < x->input_count; i++) {
@@ -118,9 +117,8 @@ static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *
         scalars[i] = fi__number_value(g, inputs[i]->type, number);
         known++;
     }
-    if (known < x->input_count || x->as.op == FI__BITCAST) return fi__clone(g, x, inputs);
-    fi__value one = x->as.op == FI__CAST ? fi__cast(g, scalars[0], x->type)
-                                         : fi__map(g, x->as.op, scalars[0], scalars[1], scalars[2]);
+    if (known < x->input_count) return fi__clone(g, x, inputs);
+    fi__value one = fi__same_map_of(g, x, scalars);
     return fi__filled_like(g, x, fi__read_number(x->type, fi__evaluate_constant(g->job, one), 0));
 }
 

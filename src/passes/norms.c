@@ -138,9 +138,7 @@ static fi__value fi__rebuild_factor(fi__graph *g, const fi__norm *norm, fi__valu
         inputs[i] = fi__is_uniform(input, &number) ? fi__number_value(g, input->type, number)
                                                    : fi__rebuild_factor(g, norm, input, squares);
     }
-    fi__value rebuilt = factor->as.op == FI__CAST
-                            ? fi__cast(g, inputs[0], factor->type)
-                            : fi__map(g, factor->as.op, inputs[0], inputs[1], inputs[2]);
+    fi__value rebuilt = fi__same_map_of(g, factor, inputs);
     fi__credit(g, rebuilt, factor->origin);
     return rebuilt;
 }

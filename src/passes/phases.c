@@ -134,7 +134,7 @@ static fi__value fi__map_phases(fi__rewriter *r, fi__value map) {
         fi__value operands[3] = {NULL, NULL, NULL};
         for (int i = 0; i < map->input_count; i++)
             operands[i] = inputs[i] ? inputs[i]->values[phase] : map->inputs[i];
-        mapped.values[phase] = fi__map(r->g, map->as.op, operands[0], operands[1], operands[2]);
+        mapped.values[phase] = fi__same_map_of(r->g, map, operands);
     }
     return fi__interleave(r, &mapped, &map->shape);
 }

@@ -132,24 +132,42 @@ fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
 
 /* ---- Splitting ---- */
 
-/* Where a view that takes one half of the last axis starts, or -1. */
-static int64_t fi__half_taken(fi__graph *g, fi__value view) {
-    if (view->primitive != FI__VIEW) return -1;
-    fi__value x = view->inputs[0];
-    int last = fi__rank(x) - 1;
-    if (last < 0 || fi__rank(view) != fi__rank(x) || fi__dim(x, last) != 2 * fi__dim(view, last))
-        return -1;
-    int64_t start = view->as.view.start[last], half = fi__dim(view, last);
-    return start % half == 0 && fi__slice(g, x, last, start, half, 1) == view ? start : -1;
+/* Whether it is a view of one half of the last axis. */
+static bool fi__is_half_of_row(fi__value view) {
+    int last = fi__rank(view) - 1;
+    if (view->primitive != FI__VIEW || last < 0 || fi__rank(view->inputs[0]) != last + 1)
+        return false;
+    const fi__view_rule *rule = &view->as.view;
+    for (int axis = 0; axis <= last; axis++) {
+        int64_t size = fi__dim(view, axis);
+        if (fi__dim(view->inputs[0], axis) != (axis == last ? 2 * size : size) ||
+            (size > 1 && (rule->source[axis] != axis || rule->step[axis] != 1)))
+            return false;
+    }
+    return fi__count(view) && rule->start[last] % fi__dim(view, last) == 0;
+}
+
+/* Whether its two halves are all that reads `whole`, of the old graph. */
+static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
+    int *others = (int *)fi__table_get(&r->notes, 1);
+    if (!others) {
+        const int *uses = fi__count_uses(r->old);
+        others = FI__COPY(r->g->job, &r->g->job->scratch, int, uses, r->old->nodes.count);
+        FI__EACH (fi__value, node, r->old->nodes)
+            if (uses[(*node)->id] && fi__is_half_of_row(*node)) others[(*node)->inputs[0]->id]--;
+        fi__table_put(r->g->job, &r->g->job->scratch, &r->notes, 1, others);
+    }
+    return !others[whole->id];
 }
 
 fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__projection whole;
-    int64_t start = fi__half_taken(g, node);
-    if (start < 0 || r->uses.items[node->inputs[0]->id] != 2 ||
-        !fi__match_projection(node->inputs[0], &whole))
+    if (!fi__is_half_of_row(node) || r->uses.items[node->inputs[0]->id] != 2 ||
+        !fi__match_projection(node->inputs[0], &whole) ||
+        !fi__is_only_halved(r, r->original->inputs[0]))
         return node;
+    int64_t start = node->as.view.start[fi__rank(node) - 1];
     int64_t half = fi__dim(whole.matmul, 2) / 2;
     g->origin = fi__join_origins(g->job, g->origin, fi__projection_origin(g->job, &whole));
     fi__value bias =

@@ -6,10 +6,8 @@ bool fi__has_one_use(const fi__rewriter *r, fi__value node) {
 
 /* A rule may have ended in a view, which the next view should merge with. */
 static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inputs) {
-    if (!fi__is_view(node) || inputs[0]->primitive != node->primitive)
-        return fi__clone(g, node, inputs);
-    return node->primitive == FI__RESHAPE ? fi__reshape(g, inputs[0], &node->shape)
-                                          : fi__view(g, inputs[0], &node->shape, &node->as.view);
+    bool merges = fi__is_view(node) && inputs[0]->primitive == node->primitive;
+    return merges ? fi__same_view_of(g, node, inputs[0]) : fi__clone(g, node, inputs);
 }
 
 /* What is built from now on stands in for `node`, or with NULL for nothing. */

@@ -16,10 +16,8 @@ static double fi__reference_steps(fi__value node) {
     fi__value *in = node->inputs;
     for (int i = 0; i < node->input_count; i++) steps += (double)fi__count(in[i]);
     switch (node->primitive) {
-    case FI__MATMUL: return steps + count * (double)fi__dim(in[0], 2);
-    case FI__CONV:
-        return steps + (double)fi__count(node->as.conv.transposed ? in[0] : node) *
-                           (double)fi__span(&in[1]->shape, 1, fi__rank(node));
+    case FI__MATMUL:
+    case FI__CONV: return steps + fi__multiply_adds(node);
     case FI__RECURRENCE: return steps + (double)fi__count(in[0]) * (double)fi__dim(node, 3);
     case FI__SUPPRESS: return steps + count * (double)fi__dim(in[FI__CANDIDATES], 1);
     case FI__REGIONS: return steps + count * (double)fi__span(&in[FI__PIXELS]->shape, 1, 3);

@@ -65,10 +65,11 @@ void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared
     launch->shared_bytes = (unsigned)shared_bytes;
 }
 
-fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin) {
+fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
+                            const fi__origin *origin) {
     fi__design design = FI__ZERO;
     design.name = name;
-    design.program = fi__program_create(&l->homes, 1);
+    design.program = fi__program_create(&l->homes, lanes);
     design.program->origin = origin;
     return design;
 }
@@ -113,13 +114,6 @@ fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
 double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
     const double launch = 1.5, bytes_per_multiprocessor = 20e3;
     return launch + bytes / (bytes_per_multiprocessor * l->target->multiprocessors);
-}
-
-double fi__multiply_adds(fi__value anchor) {
-    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
-    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
-    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
-           (double)fi__span(&filter->shape, 1, fi__rank(filter));
 }
 
 void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,

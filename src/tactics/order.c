@@ -54,7 +54,7 @@ static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
 }
 
 static fi__design fi__order_design(const fi__sorter *s, const char *name) {
-    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
     d.program->is_wide = s->is_wide;
     fi__set_type(&d, "Key", s->key);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);

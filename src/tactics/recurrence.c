@@ -17,11 +17,9 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
     int64_t threads = fi__round_up(width, 32);
     fi_type weight_type = fi__matrix_type(l, node);
-    fi__design d = FI__ZERO;
-    fi__program *p = d.program = fi__program_create(&l->homes, fi__lanes_for(weight_type));
-    d.name = "recurrence";
+    fi__design d = fi__plain_design(l, "recurrence", fi__lanes_for(weight_type), node->origin);
+    fi__program *p = d.program;
     p->is_wide = true;
-    p->origin = node->origin;
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__value x = node->inputs[i];
         fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)

@@ -14,11 +14,8 @@ void fi__lower_regions(fi__lowering *l, fi__value node) {
     if (fi__dim(x, 3) % lanes) lanes = 1;
     int64_t items = fi__count(node) / lanes;
 
-    fi__design d = FI__ZERO;
-    d.program = fi__program_create(&l->homes, lanes);
-    d.name = "regions";
+    fi__design d = fi__plain_design(l, "regions", lanes, origin);
     d.program->is_wide = FI__MAX(fi__count(x), fi__count(node)) > INT32_MAX / 4;
-    d.program->origin = origin;
     for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &homes[i]);
     fi__pass_output(&d, "output", output);
     fi__set_type(&d, "Pixel", homes[FI__PIXELS].type);

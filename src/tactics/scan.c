@@ -69,11 +69,8 @@ void fi__lower_scan(fi__lowering *l, fi__value scan) {
         fi__scratch_home(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
-        fi__design d = FI__ZERO;
-        d.name = "scan";
-        d.program = fi__program_create(&l->homes, s.lanes);
+        fi__design d = fi__plain_design(l, "scan", s.lanes, origin);
         d.program->is_wide = true;
-        d.program->origin = origin;
         fi__set_type(&d, "Input", input.type);
         fi__set_type(&d, "Output", output->type);
         fi__set_type(&d, "Sum", sum);

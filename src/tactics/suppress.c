@@ -18,7 +18,7 @@ typedef struct fi__suppressor {
 } fi__suppressor;
 
 static fi__design fi__panel_design(const fi__suppressor *s, const char *name, int64_t first) {
-    fi__design d = fi__plain_design(s->l, name, s->origin);
+    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
     fi__pass_pointer(&d, "order", &s->inputs[FI__CANDIDATES]);
     fi__pass_pointer(&d, "counts", &s->inputs[FI__CANDIDATE_COUNT]);
     fi__pass_output(&d, "kept", fi__destination(s->l, s->node));

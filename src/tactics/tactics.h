@@ -69,7 +69,8 @@ FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const ch
 /* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
 FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
 /* For a kernel in src/kernels/ that needs only settings and arguments. */
-FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, const fi__origin *origin);
+FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
+                                    const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
 FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
 /* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
@@ -79,7 +80,6 @@ FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
 /* The time to move `bytes` through device memory, with the launch. */
 FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
-FI__LIB double fi__multiply_adds(fi__value anchor);
 
 /* ---- work.c ---- */
 
