@@ -131,6 +131,10 @@ static void fi__label_live(fi__design *d) {
         if ((*e)->label) (*e)->label = ++count;
 }
 
+static bool fi__is_weight_load(fi__expr e) {
+    return e->form == FI__LOAD && fi__is_filled_once(e->home->buffer);
+}
+
 /* Weights that wait in registers while a team adds up its row would crowd out other teams. */
 static void fi__put_off_weights(const fi__program *p) {
     fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
@@ -138,14 +142,31 @@ static void fi__put_off_weights(const fi__program *p) {
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
         if (!e->label) continue;
-        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
-            e->phase = first_use[id];
+        if (fi__is_weight_load(e) && first_use[id] % 2 == 0) e->phase = first_use[id];
         for (int i = 0; i < 3; i++) {
             if (!e->operands[i]) continue;
             fi__phase *earliest = &first_use[e->operands[i]->id];
             *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
         }
     }
+}
+
+/* Weights usually come from device memory, so a few are best asked for before the wait. */
+static bool fi__bring_weights_forward(const fi__program *p) {
+    const int most_bytes = 128; /* for a thread */
+    int bytes = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label && !(*e)->phase && fi__is_weight_load(*e))
+            bytes += ((*e)->varies ? p->lanes : 1) * FI__MAX((int)fi_type_size((*e)->type), 2);
+    if (bytes > most_bytes) return false;
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        bool is_early = !e->phase && (e->form < FI__TOTAL || fi__is_weight_load(e));
+        for (int i = 0; i < 3; i++) is_early &= !e->operands[i] || e->operands[i]->phase < 0;
+        for (int i = 0; i < e->index.count; i++) is_early &= e->index.terms[i].atom->phase < 0;
+        if (is_early) e->phase = FI__BEFORE_WAIT;
+    }
+    return true;
 }
 
 /* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
@@ -223,7 +244,7 @@ fi__key fi__complete_design(fi__design *d) {
     if (d->items) fi__pass_size(d, "items", d->items);
     if (d->steps) fi__pass_size(d, "steps", d->steps);
     fi__label_live(d);
-    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
+    if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);

@@ -238,16 +238,18 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 
 /* ---- Kernels ---- */
 
-static void fi__put_signature(fi__writer *w) {
+/* These kernels take little room, so the next may as well set itself up beside them. */
+static void fi__open_kernel(fi__writer *w) {
     fi__put(
         w,
-        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n",
+        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n"
+        "    admit_later_kernel();\n",
         FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
 }
 
 static void fi__put_map(fi__writer *w) {
     if (w->d->store_op != FI__REPLACE) fi__put(w, "#include \"update.cuh\"\n\n");
-    fi__put_signature(w);
+    fi__open_kernel(w);
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
             "    await_earlier_kernels();\n"
@@ -286,9 +288,11 @@ static void fi__put_loop(fi__writer *w, fi__phase loop) {
 static void fi__put_reduce(fi__writer *w) {
     fi__phase last = 0;
     FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
-    fi__put_signature(w);
-    fi__put(w, "    const Team<@> team(a.items);\n    await_earlier_kernels();\n",
+    fi__open_kernel(w);
+    fi__put(w, "    const Team<@> team(a.items);\n",
             w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    fi__put_phase(w, FI__BEFORE_WAIT, "    ", false);
+    fi__put(w, "    await_earlier_kernels();\n");
     for (fi__phase phase = 0; phase <= last; phase++) {
         if (phase % 2) fi__put_loop(w, phase);
         else fi__put_phase(w, phase, "    ", false);

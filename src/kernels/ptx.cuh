@@ -29,12 +29,20 @@ DEVICE char *shared_memory() {
 
 DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// A kernel may start while the one before it still runs. It calls this before it touches any
-// tensor but a weight, and thereby lets the kernel after it start in turn.
+// Lets the next kernel start, once every block has said so.
+DEVICE void admit_later_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A kernel may start while those before it still run. It calls this before it touches any tensor
+// but a weight, and thereby admits the next at the latest.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+    admit_later_kernel();
 }
 
 // Rounds both to nearest even; `low` goes in the low half.
@@ -108,6 +116,14 @@ template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 byte
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                      "r"(bytes)
                      : "memory");
+}
+
+// The same for all 16 or none, in fewer instructions.
+DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
+    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+                 "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
+                 "l"(from), "r"(int(exists))
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

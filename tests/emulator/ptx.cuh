@@ -23,6 +23,7 @@ DEVICE char *shared_memory() { return emulator::shared_memory(); }
 DEVICE u32 shared_address(const void *pointer) { return emulator::shared_address(pointer); }
 
 // Emulated kernels never overlap.
+DEVICE void admit_later_kernel() {}
 DEVICE void await_earlier_kernels() {}
 
 DEVICE u32 pack_pair(f16, float low, float high) {
@@ -46,6 +47,10 @@ template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 byte
     char data[16] = {};
     if (bytes) memcpy(data, from, bytes);
     emulator::copy_async(to, data);
+}
+
+DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
+    copy_async<false>(to, from, exists ? 16 : 0);
 }
 
 DEVICE void commit_copies() { emulator::commit_copies(); }
