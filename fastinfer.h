@@ -142,7 +142,7 @@ typedef struct fi_names {
 
 /* Where tactics whose names begin with `tactic` are open to a launch that covers a node that
    matches `node`, only those are used. If `is_banned`, they are used only where there is no other.
-   Of rules that disagree, the later prevails. */
+   A tactic's whole name means that one alone. Of rules that disagree, the later prevails. */
 typedef struct fi_tactic_rule {
     const char *tactic;
     const char *node; /* may hold `*`; NULL means every node */
@@ -15715,7 +15715,12 @@ typedef enum fi__form {
 
 /* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
 typedef int fi__phase;
-enum { FI__BEFORE_ANCHOR, FI__IN_LOOP, FI__AFTER_ANCHOR };
+enum {
+    FI__BEFORE_WAIT = -1 /* for the kernel before */,
+    FI__BEFORE_ANCHOR,
+    FI__IN_LOOP,
+    FI__AFTER_ANCHOR
+};
 
 typedef struct fi__expression {
     fi__form form;
@@ -16050,6 +16055,10 @@ static void fi__label_live(fi__design *d) {
         if ((*e)->label) (*e)->label = ++count;
 }
 
+static bool fi__is_weight_load(fi__expr e) {
+    return e->form == FI__LOAD && fi__is_filled_once(e->home->buffer);
+}
+
 /* Weights that wait in registers while a team adds up its row would crowd out other teams. */
 static void fi__put_off_weights(const fi__program *p) {
     fi__phase *first_use = FI__KEEP(p->job, p->memory, fi__phase, p->expressions.count);
@@ -16057,14 +16066,31 @@ static void fi__put_off_weights(const fi__program *p) {
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
         if (!e->label) continue;
-        if (e->form == FI__LOAD && fi__is_filled_once(e->home->buffer) && first_use[id] % 2 == 0)
-            e->phase = first_use[id];
+        if (fi__is_weight_load(e) && first_use[id] % 2 == 0) e->phase = first_use[id];
         for (int i = 0; i < 3; i++) {
             if (!e->operands[i]) continue;
             fi__phase *earliest = &first_use[e->operands[i]->id];
             *earliest = FI__MIN(*earliest, e->form == FI__TOTAL ? e->phase - 1 : e->phase);
         }
     }
+}
+
+/* Weights usually come from device memory, so a few are best asked for before the wait. */
+static bool fi__bring_weights_forward(const fi__program *p) {
+    const int most_bytes = 128; /* for a thread */
+    int bytes = 0;
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->label && !(*e)->phase && fi__is_weight_load(*e))
+            bytes += ((*e)->varies ? p->lanes : 1) * FI__MAX((int)fi_type_size((*e)->type), 2);
+    if (bytes > most_bytes) return false;
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        bool is_early = !e->phase && (e->form < FI__TOTAL || fi__is_weight_load(e));
+        for (int i = 0; i < 3; i++) is_early &= !e->operands[i] || e->operands[i]->phase < 0;
+        for (int i = 0; i < e->index.count; i++) is_early &= e->index.terms[i].atom->phase < 0;
+        if (is_early) e->phase = FI__BEFORE_WAIT;
+    }
+    return true;
 }
 
 /* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
@@ -16142,7 +16168,7 @@ fi__key fi__complete_design(fi__design *d) {
     if (d->items) fi__pass_size(d, "items", d->items);
     if (d->steps) fi__pass_size(d, "steps", d->steps);
     fi__label_live(d);
-    if (d->skeleton == FI__REDUCE_SKELETON) fi__put_off_weights(p);
+    if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
@@ -17052,16 +17078,18 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 
 /* ---- Kernels ---- */
 
-static void fi__put_signature(fi__writer *w) {
+/* These kernels take little room, so the next may as well set itself up beside them. */
+static void fi__open_kernel(fi__writer *w) {
     fi__put(
         w,
-        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n",
+        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n"
+        "    admit_later_kernel();\n",
         FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
 }
 
 static void fi__put_map(fi__writer *w) {
     if (w->d->store_op != FI__REPLACE) fi__put(w, "#include \"update.cuh\"\n\n");
-    fi__put_signature(w);
+    fi__open_kernel(w);
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
             "    await_earlier_kernels();\n"
@@ -17100,9 +17128,11 @@ static void fi__put_loop(fi__writer *w, fi__phase loop) {
 static void fi__put_reduce(fi__writer *w) {
     fi__phase last = 0;
     FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
-    fi__put_signature(w);
-    fi__put(w, "    const Team<@> team(a.items);\n    await_earlier_kernels();\n",
+    fi__open_kernel(w);
+    fi__put(w, "    const Team<@> team(a.items);\n",
             w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    fi__put_phase(w, FI__BEFORE_WAIT, "    ", false);
+    fi__put(w, "    await_earlier_kernels();\n");
     for (fi__phase phase = 0; phase <= last; phase++) {
         if (phase % 2) fi__put_loop(w, phase);
         else fi__put_phase(w, phase, "    ", false);
@@ -17232,6 +17262,7 @@ enum {
     FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
+    FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
     FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
@@ -18388,11 +18419,13 @@ typedef struct fi__launch {
     fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
     fi__custom *custom; /* the same; the arguments are its inputs, outputs and workspace */
     unsigned blocks, threads[2], shared_bytes;
+    int cluster; /* blocks that work together, if it is more than 1 */
     char *arguments;
     size_t argument_bytes;
     fi__reference *references;
     int reference_count;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
+    bool takes_any_data; /* so it may be timed on scratch memory */
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
@@ -18473,14 +18506,19 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
     const fi__device *device = stream->device;
     if (launch->map)
         fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
-    fi__CUlaunchAttribute overlap = {
-        FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}};
+    const fi__CUlaunchAttribute
+        overlap = {FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
+        cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
+    fi__CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (may_overlap && fi__overlaps_kernels(&device->target)) attributes[count++] = overlap;
+    if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
                                  {launch->threads[0], launch->threads[1], 1},
                                  launch->shared_bytes,
                                  stream->handle,
-                                 &overlap,
-                                 may_overlap && fi__overlaps_kernels(&device->target)};
+                                 attributes,
+                                 count};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }
@@ -19086,7 +19124,7 @@ void fi__begin_range(fi__job *job, fi__cleanup *cleanup, const char *label) {
     fi__defer(job, cleanup, fi__end_range, NULL);
 }
 #line 1 "src/tactics/attention.c"
-/* The host's side of src/kernels/attention.cuh. */
+/* The host's side of src/kernels/attention*.cuh. */
 #line 1 "src/tactics/tile.h"
 /* What the tensor-core convolutions share on the host; src/kernels/conv_tile.cuh is the other side.
  */
@@ -19117,6 +19155,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
+    int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
@@ -19272,6 +19311,12 @@ typedef struct fi__planar_conv {
 /* Whether the anchor is one, and the tensor cores may compute it. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
+/* Of the input and the result. */
+static inline double fi__image_bytes(const fi__planar_conv *conv) {
+    return (double)conv->pixels *
+           ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+}
+
 /* A tile's channels must not straddle two groups. */
 static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
     return conv->groups == 1 || conv->outputs / conv->groups % columns == 0;
@@ -19326,6 +19371,8 @@ FI__LIB void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv
 
 
 
+enum { FI__MOST_ATTENTION_REGISTERS = 176 };
+
 /* A stack of matrices in memory, as [outer, inner, row, column]. */
 typedef struct fi__matrices {
     fi__home home;
@@ -19337,6 +19384,8 @@ typedef struct fi__attention_tile {
     int warps, blocks; /* a warp has `blocks` of 16 queries */
     int keys;          /* in a step */
     bool holds_queries;
+    bool uses_wgmma;
+    int stages, occupancy;
 } fi__attention_tile;
 
 typedef struct fi__attention_problem {
@@ -19423,10 +19472,14 @@ static int fi__tile_queries(const fi__attention_tile *tile) {
 
 static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
                                           const fi__attention_tile *tile) {
-    int64_t queries = fi__tile_queries(tile), staged = 2 * (int64_t)tile->keys;
-    return FI__MAX((queries + staged) * fi__attention_pitch(p->type, p->width) +
-                       staged * fi__attention_pitch(p->type, p->value_width),
-                   queries * fi__attention_pitch(p->output_type, p->value_width));
+    const int64_t panel = 128, alignment = 1024;
+    int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
+    int64_t operands = tile->uses_wgmma
+                           ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
+                                 staged * fi__round_up(2 * p->value_width, panel)
+                           : (queries + staged) * fi__attention_pitch(p->type, p->width) +
+                                 staged * fi__attention_pitch(p->type, p->value_width);
+    return FI__MAX(operands, queries * fi__attention_pitch(p->output_type, p->value_width));
 }
 
 /* How many rows of a bias or a mask a thread holds. */
@@ -19445,35 +19498,55 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
     int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
     int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
-    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks +
+           (tile->uses_wgmma ? tile->keys / 4 : 0);
 }
 
 static bool fi__suits_attention(const fi__lowering *l, const fi__attention_problem *p,
                                 const fi__attention_tile *tile) {
-    const int64_t most_registers = 176;
     int queries = fi__tile_queries(tile);
     int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
     /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
     bool is_full =
         2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
     return (tile->blocks == 1 || is_full) && !(p->is_exact && tile->holds_queries) &&
-           fi__attention_registers(p, tile) <= most_registers &&
+           fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
            fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes;
+}
+
+/* Or NULL. Two warpgroups halve the copying, but leave registers only for narrow, unmasked heads.
+ */
+static const fi__attention_tile *fi__choose_wgmma_tile(const fi__lowering *l,
+                                                       const fi__attention_problem *p) {
+    static const fi__attention_tile one_group = {4, 1, 64, false, true, 3, 1},
+                                    two_groups = {8, 1, 64, false, true, 4, 2};
+    if (l->target->capability != 90 || l->job->options->portable || !fi__is_half(p->type))
+        return NULL;
+    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
+    bool is_full = p->heads * (p->queries / fi__tile_queries(&two_groups)) >=
+                   3 * (int64_t)l->target->multiprocessors;
+    const fi__attention_tile *tile = is_light && is_full ? &two_groups : &one_group;
+    return fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
+                   fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes
+               ? tile
+               : NULL;
 }
 
 /* The first that suits. The last of each list takes the widest head on any card, in 99 KiB. */
 static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l,
                                                            const fi__attention_problem *p) {
-    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true},
-                                                   {4, 1, 32, true},
-                                                   {4, 1, 32, false},
-                                                   {4, 1, 16, false},
-                                                   {2, 1, 16, false}},
-                                                  {{4, 2, 64, true},
-                                                   {4, 1, 64, true},
-                                                   {4, 1, 64, false},
-                                                   {4, 1, 32, true},
-                                                   {4, 1, 32, false}}};
+    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true, false, 2, 1},
+                                                   {4, 1, 32, true, false, 2, 1},
+                                                   {4, 1, 32, false, false, 2, 1},
+                                                   {4, 1, 16, false, false, 2, 1},
+                                                   {2, 1, 16, false, false, 2, 1}},
+                                                  {{4, 2, 64, true, false, 2, 1},
+                                                   {4, 1, 64, true, false, 2, 1},
+                                                   {4, 1, 64, false, false, 2, 1},
+                                                   {4, 1, 32, true, false, 2, 1},
+                                                   {4, 1, 32, false, false, 2, 1}}};
+    const fi__attention_tile *for_hopper = fi__choose_wgmma_tile(l, p);
+    if (for_hopper) return for_hopper;
     const fi__attention_tile *list = tiles[fi__is_half(p->type)];
     int chosen = 0;
     while (chosen < FI__COUNT(tiles[0]) - 1 && !fi__suits_attention(l, p, &list[chosen])) chosen++;
@@ -19540,6 +19613,8 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "WARPS", tile->warps);
     fi__set(d, "BLOCKS", tile->blocks);
     fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "STAGES", tile->stages);
+    fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
     fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
@@ -19575,10 +19650,8 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
-    fi__design d = FI__ZERO;
-    d.name = "attention";
-    d.program = fi__program_create(&l->homes, tile->keys / 4);
-    d.program->origin = origin;
+    fi__design d = fi__plain_design(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
+                                    tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);
@@ -19596,9 +19669,12 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_float(&d, "fill", (float)p.rule->fill);
     fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
 
-    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
+    const char *tactic =
+        fi__format(l->job, "attention.%s.%dx%d", tile->uses_wgmma ? "wgmma" : "mma",
+                   fi__tile_queries(tile), tile->keys);
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
     fi__count_flops(l, &launch->work, attention, 1);
+    launch->takes_any_data = true;
     launch->threads[0] = 32 * (unsigned)tile->warps;
     fi__spread_blocks(l, launch, fi__attention_shared_bytes(&p, tile));
 }
@@ -19972,6 +20048,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
     launch.origin = product->origin;
     launch.tactic = tactic;
+    launch.takes_any_data = true;
     launch.work = fi__product_work(l, product, bias);
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];
@@ -20154,6 +20231,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     launch.reference_count = references.count;
     launch.origin = design->program->origin;
     launch.tactic = tactic;
+    launch.takes_any_data = design->skeleton != FI__PLAIN_SKELETON;
     if (l->keeps_accounts) launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
@@ -20289,7 +20367,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     return key;
 }
 
-static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
+static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
     FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
@@ -20323,7 +20401,8 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
 }
 
 static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
-    const fi__choices *choices = fi__choices_for(l, group);
+    fi__choices *choices = fi__choices_for(l, group);
+    choices->uses++;
     const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
     chosen->build(l, group, chosen);
@@ -20637,10 +20716,7 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
     double cycles = fmax(blocks * (stages * busy + storing),
                          ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
-    double moved =
-        (double)conv->pixels *
-        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
-    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved));
+    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, fi__image_bytes(conv)));
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -21213,7 +21289,9 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
 }
 
 void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices) {
-    const char *pattern = fi__format(l->job, "%s*", rule->tactic);
+    /* One tactic's whole name may be the start of another's. */
+    bool is_whole = fi__candidate_named(choices, rule->tactic) != NULL;
+    const char *pattern = fi__format(l->job, is_whole ? "%s" : "%s*", rule->tactic);
     int kept = 0;
     FI__EACH (fi__candidate, candidate, choices->candidates)
         if (fi__matches(candidate->name, pattern) != rule->is_banned)
@@ -21612,13 +21690,16 @@ static int fi__library_registers(const fi__program *p) {
     return 0;
 }
 
-/* Rows that allow no wide store are best written a channel to each thread of a warp. */
+/* A vector to a thread, so that one store fills whole sectors. Rows that allow no wide store are
+   best written a channel to each thread of a warp. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
+    const fi__home *result = fi__destination(l, group->stores.items[0]);
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
-                     conv->outputs % FI__CHANNEL_ALIGNMENT &&
-                     !fi__destination(l, group->stores.items[0])->owns_padding;
-    return is_ragged && tile->warp_columns >= 32 ? 1 : FI__MIN(tile->warp_columns / 4, 8);
+                     conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
+    return is_ragged && tile->warp_columns >= 32
+               ? 1
+               : FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
 }
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
@@ -21766,19 +21847,24 @@ enum {
 typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
-    char name[96]; /* such as "wgmma.halo.128x64x128.g2.o1" */
+    int sharers, splits; /* of a cluster */
+    char name[48];       /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* What follows from a form and a convolution. */
 typedef struct fi__wgmma_variant {
     const fi__wgmma_form *form;
     bool is_line, filter_stays;
-    int64_t box[2], tiles_along[2], tiles, grid;
+    int64_t box[2], tiles_along[2], pixel_tiles;
+    int64_t tiles; /* those of a cluster count as one */
+    int64_t grid;
     int64_t chunks, last_steps, stage_taps;
     int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
 } fi__wgmma_variant;
 
 static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
+
+static int fi__cluster_size(const fi__wgmma_form *f) { return f->sharers * f->splits; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
     fi__tile tile = {fi__wgmma_rows(f),
@@ -21811,9 +21897,9 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
                                       last >= -128 && last < 128;
         if (!fits) return false;
     }
-    int64_t pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
-                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
-    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, f->columns);
+    v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
+                                 : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
+    v->tiles = fi__ceil_div(v->pixel_tiles, f->sharers) * fi__ceil_div(conv->outputs, f->columns);
     return v->tiles < (1 << 30);
 }
 
@@ -21824,6 +21910,11 @@ static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
     v->pixel_pitch = fi__round_up(
         (f->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(f)) * f->row_bytes,
         1024);
+}
+
+/* Those of one tile, which a block with a part of the depth passes through shared memory. */
+static int64_t fi__exchanged_bytes(const fi__wgmma_form *f) {
+    return f->splits > 1 ? (int64_t)sizeof(float) * fi__wgmma_rows(f) * f->columns : 0;
 }
 
 /* Shares out the shared memory. False if there is too little. */
@@ -21850,10 +21941,18 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     int64_t slices = fi__ceil_div(conv->outputs, f->columns),
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
     int64_t least_pixel_stages = f->has_halo ? 2 : 4;
-    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
-    int64_t rounds = fi__ceil_div(v->tiles, v->grid), whole_slices = v->grid / slices * slices;
+    int cluster = fi__cluster_size(f);
+    /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
+    int64_t slots =
+        cluster > 2 ? target->multiprocessors * 7 / 8 : target->multiprocessors * f->occupancy;
+    v->grid = FI__MIN(v->tiles * cluster, slots);
+    int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
+            whole_slices = v->grid / slices * slices;
+    if ((cluster > 1 && rounds > 1) || f->splits > v->chunks || fi__exchanged_bytes(f) > room)
+        return false;
     /* A block keeps its filter if all of its tiles have the same slice. */
-    v->filter_stays = filter_loads <= FI__MOST_STAGES && whole_slices * rounds >= v->tiles &&
+    v->filter_stays = cluster == 1 && filter_loads <= FI__MOST_STAGES &&
+                      whole_slices * rounds >= v->tiles &&
                       filter_loads * v->filter_bytes + least_pixel_stages * v->pixel_pitch <= room;
     if (v->filter_stays) {
         v->grid = whole_slices;
@@ -21874,7 +21973,10 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
     if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
     /* What is never used is better left for the next kernel to start in. */
-    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (f->has_halo ? v->chunks : filter_loads));
+    int64_t chunks = rounds * fi__ceil_div(v->chunks, f->splits),
+            loads = chunks * conv->all_taps / v->stage_taps;
+    v->pixel_stages = FI__MIN(v->pixel_stages, f->has_halo ? chunks : loads);
+    v->filter_stages = FI__MIN(v->filter_stages, loads);
     return true;
 }
 
@@ -21916,6 +22018,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__set(&d, "SHARERS", f->sharers);
+    fi__set(&d, "SPLITS", f->splits);
     fi__set(&d, "HALO", f->has_halo);
     fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
     fi__set(&d, "GROUPS", f->groups);
@@ -21932,6 +22036,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "filter_stays", v->filter_stays);
     fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
+    fi__pass_int(&d, "pixel_tiles", v->pixel_tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
@@ -21947,37 +22052,45 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
-    fi__spread_blocks(l, launch,
-                      FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
-                          v->filter_stages * v->filter_bytes);
+    launch->cluster = fi__cluster_size(f);
+    int64_t staged = v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes;
+    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + FI__MAX(staged, fi__exchanged_bytes(f)));
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }
 
+/* The constants are fitted to an H100's timings of the benchmark's layers. */
 static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                      const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    /* Cycles for one tile. A narrow product waits for shared memory, not for the tensor cores. */
-    double columns = f->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
-    double steps = taps * (double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
-           rounds = chunks * taps / (double)v->stage_taps;
-    double multiplying = steps * f->groups * f->blocks * fmax(columns / 2, 16 + columns / 4);
-    double pixel_rows =
-        chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(f));
-    double filter_bytes = steps * FI__STEP_BYTES * columns;
-    double tiles = ceil((double)v->tiles / l->target->multiprocessors),
-           together = fmin(tiles, f->occupancy);
-    double loaded = pixel_rows * fmax(f->row_bytes, 64) +
-                    filter_bytes * (v->filter_stays ? together / tiles : 1);
-    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(f) * columns / 12;
-    double alone = fmax(fmax(multiplying, loading), rounds * 150) + storing;
-    double cycles =
-        fmax(tiles * fmax(multiplying + loaded / 256, loading), ceil(tiles / together) * alone) +
-        storing;
-    double moved =
-        (double)conv->pixels *
-        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
-    return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
+    const fi__tile tile = fi__wgmma_tile(f);
+    /* Cycles for one block's tile. A narrow product waits for shared memory, and an epilogue with
+       few spare registers waits for its loads. */
+    double columns = f->columns, taps = (double)conv->all_taps,
+           chunks = (double)fi__ceil_div(v->chunks, f->splits);
+    double steps = taps * FI__MIN((double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
+                                  chunks * f->row_bytes / FI__STEP_BYTES);
+    double multiplying = steps * f->groups * f->blocks * FI__MAX(columns / 2, 16.5 + columns / 4);
+    double signalling = 235 * chunks * taps / (double)v->stage_taps;
+    double storing = 315 + (3.4 + 88.0 / FI__MAX(fi__spare_registers(&tile), 8)) *
+                               tile.sum_registers / f->splits;
+    double joining =
+        f->splits > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->sharers - 1);
+
+    /* Cycles for the busiest multiprocessor. */
+    double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->target->multiprocessors;
+    double tiles = ceil(mean_tiles), together = FI__MIN(tiles, f->occupancy);
+    double pixel_rows = chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * tile.rows);
+    double pixel_bytes = pixel_rows * FI__MAX(f->row_bytes, 64),
+           filter_bytes =
+               steps * FI__STEP_BYTES * columns * (v->filter_stays ? together / tiles : 1);
+    double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->sharers) / 59,
+                             tiles * (pixel_bytes + filter_bytes) / 65);
+    double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
+    double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
+    double computing = FI__MAX(busy + storing, waiting) / 1750;
+    double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
+    return 1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
 }
 
 /* ---- The variants ---- */
@@ -21986,19 +22099,29 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
                                           {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
 static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
+/* Sharers and splits. */
+static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-static fi__wgmma_form
-    fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) * 2 * 3];
+/* Each with each kind of cluster. */
+static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
+                                      2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
 
 static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
     if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
-    snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-             form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
-             form.groups, form.occupancy);
-    fi__wgmma_forms[fi__wgmma_form_count++] = form;
+    size_t length = (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+                                     form.has_halo ? "halo" : "im2col", tile.rows, form.columns,
+                                     form.row_bytes, form.groups, form.occupancy);
+    for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
+        form.sharers = fi__wgmma_clusters[i][0], form.splits = fi__wgmma_clusters[i][1];
+        if (i)
+            snprintf(form.name + length, sizeof form.name - length, ".%s%d",
+                     form.splits > 1 ? "split" : "share", fi__cluster_size(&form));
+        fi__wgmma_forms[fi__wgmma_form_count][i] = form;
+    }
+    fi__wgmma_form_count++;
 }
 
 static void fi__list_wgmma_forms(void) {
@@ -22007,9 +22130,15 @@ static void fi__list_wgmma_forms(void) {
             for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2)
                 for (int has_halo = 0; has_halo < 2; has_halo++) {
                     const int *shape = fi__wgmma_shapes[at];
-                    fi__wgmma_form form = {
-                        has_halo != 0, shape[0],  shape[1], fi__wgmma_widths[width],
-                        shape[2],      row_bytes, ""};
+                    fi__wgmma_form form = {has_halo != 0,
+                                           shape[0],
+                                           shape[1],
+                                           fi__wgmma_widths[width],
+                                           shape[2],
+                                           row_bytes,
+                                           1,
+                                           1,
+                                           ""};
                     fi__list_wgmma_form(form);
                 }
 }
@@ -22018,11 +22147,20 @@ static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *f
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
     bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
-    bool has_width = is_odd_width         ? conv->outputs % form->columns == 0
+    /* Those may leave a sixteenth unused. */
+    bool has_width = is_odd_width
+                         ? 16 * fi__round_up(conv->outputs, form->columns) <= 17 * conv->outputs
                      : form->columns == 8 ? conv->outputs <= 8
                                           : form->columns < 2 * conv->outputs;
     return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
+}
+
+/* Clusters pay only for deep products on tiles of some size, and splits exchange whole vectors. */
+static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    return conv->channel_bytes * conv->all_taps >= 1024 &&
+           conv->outputs % FI__CHANNEL_ALIGNMENT == 0 && form->row_bytes == 128 &&
+           form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -22032,9 +22170,13 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
-        const fi__wgmma_form *form = &fi__wgmma_forms[i];
+        const fi__wgmma_form *forms = fi__wgmma_forms[i];
+        if (!fi__suits_wgmma(&conv, forms)) continue;
+        int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
-        if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
+        /* If one cluster does not fit, nor do those after it. */
+        for (const fi__wgmma_form *form = forms;
+             form < forms + count && fi__fit_wgmma(l->target, &conv, form, &v); form++)
             fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
                         fi__build_wgmma, form);
     }
@@ -22498,6 +22640,249 @@ void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment
         if (fi__wants_ranges())
             launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
     }
+}
+#line 1 "src/plan/contest.c"
+#line 1 "src/plan/contest.h"
+/* The candidates for one problem, and their timing on scratch memory. */
+#ifndef FI__CONTEST_H
+#define FI__CONTEST_H
+
+
+
+typedef struct fi__trial {
+    const fi__candidate *candidate;
+    fi__launches launches;
+    int repeats;
+    size_t scratch_bytes;
+    fi__address bases[FI__FIRST_SLOT];
+    double microseconds;
+} fi__trial;
+
+typedef FI__ARRAY(fi__trial) fi__trials;
+
+typedef struct fi__contest {
+    fi__key key;
+    fi__value anchor;
+    bool is_forced;
+    int uses;     /* in the plan */
+    double share; /* of the plan's time */
+    fi__trials trials;
+    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
+    const fi__candidate *winner;
+} fi__contest;
+
+/* It leaves out the launches that fill weights, and those that need real data. */
+FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
+                                 fi__launches launches, int repeats);
+FI__LIB fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group,
+                                      const fi__choices *choices);
+/* Keeps as many trials as its share is worth, since each costs a compilation. */
+FI__LIB void fi__ration_trials(fi__contest *contest);
+FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
+FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
+/* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */
+FI__LIB bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+                             fi__trials *trials);
+
+#endif
+#line 2 "src/plan/contest.c"
+
+#include <stdlib.h>
+
+enum {
+    FI__MOST_TRIALS = 14,
+    FI__TRIALS_TO_SHARE = 64, /* among a plan's contests */
+    FI__TIMING_ROUNDS = 3
+};
+/* Candidates that the cost model puts this far behind its favourite are not timed. */
+#define FI__HOPELESS_RATIO 2.25
+#define FI__NEGLIGIBLE_SHARE 0.004
+/* Small and finite, read as any float type. */
+#define FI__SCRATCH_PATTERN 0x2e663c29u
+
+/* ---- Entries ---- */
+
+/* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
+   except that inputs last throughout, so that every repeat reads the same numbers. */
+static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
+    FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
+    fi__residences residences = FI__ZERO;
+    for (int at = 0; at < launches->count; at++) {
+        for (int i = 0; i < launches->items[at].reference_count; i++) {
+            const fi__reference *reference = &launches->items[at].references[i];
+            fi__buffer *buffer = reference->buffer;
+            if (!buffer->residence) {
+                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence->first = reference->is_written ? at : 0;
+                buffer->residence->last = reference->is_written ? at : launches->count - 1;
+                FI__PUSH(job, buffers, buffer);
+                FI__PUSH(job, residences, buffer->residence);
+            }
+            buffer->residence->last = FI__MAX(buffer->residence->last, at);
+        }
+    }
+    size_t bytes = fi__pack_residences(job, &residences, launches->count);
+    FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
+    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
+    return bytes;
+}
+
+fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launches launches,
+                         int repeats) {
+    fi__trial trial = FI__ZERO;
+    trial.candidate = candidate;
+    trial.repeats = repeats;
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->takes_any_data) FI__PUSH(job, trial.launches, *launch);
+    trial.scratch_bytes = fi__bind_to_scratch(job, &trial.launches);
+    return trial;
+}
+
+/* The two that use our tiles count as one. */
+static char fi__family(const fi__candidate *candidate) {
+    return (char)(strstr(candidate->name, "mma") ? 'm' : candidate->name[0]);
+}
+
+/* The cost model is at its worst between one family of tactics and another, so each has a trial. */
+static bool fi__deserves_trial(const fi__contest *contest, const fi__candidate *candidate,
+                               int places) {
+    const fi__trials *entered = &contest->trials;
+    if (contest->is_forced || !entered->count) return true;
+    if (!places ||
+        candidate->microseconds >= FI__HOPELESS_RATIO * entered->items[0].candidate->microseconds)
+        return false;
+    FI__EACH (fi__trial, trial, *entered)
+        if (fi__family(trial->candidate) == fi__family(candidate)) return entered->count < places;
+    return true;
+}
+
+fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group, const fi__choices *choices) {
+    const double long_enough = 150; /* microseconds, against the noise of the events */
+    int repeats = (int)FI__MIN(1 + long_enough / choices->candidates.items[0].microseconds, 16);
+    fi__contest *contest = FI__NEW(l->job, fi__contest, 1);
+    contest->anchor = group->anchor;
+    contest->is_forced = choices->is_forced;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        if (fi__deserves_trial(contest, candidate, FI__MOST_TRIALS))
+            FI__PUSH(
+                l->job, contest->trials,
+                fi__make_trial(l->job, candidate, fi__try_candidate(l, group, candidate), repeats));
+        else if (!contest->substitute) contest->substitute = candidate;
+    }
+    return contest;
+}
+
+void fi__ration_trials(fi__contest *contest) {
+    int places =
+        contest->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * contest->share);
+    const fi__trials all = contest->trials;
+    contest->trials.count = 0;
+    FI__EACH (fi__trial, trial, all) {
+        const fi__candidate *candidate = trial->candidate;
+        if (fi__deserves_trial(contest, candidate, places))
+            contest->trials.items[contest->trials.count++] = *trial;
+        else if (!contest->substitute || candidate < contest->substitute)
+            contest->substitute = candidate;
+    }
+}
+
+void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
+    FI__EACH (fi__trial, trial, *trials)
+        FI__EACH (fi__launch, launch, trial->launches)
+            if (launch->kernel) FI__PUSH(job, *kernels, launch->kernel);
+}
+
+size_t fi__scratch_bytes(const fi__trials *trials) {
+    size_t bytes = 0;
+    FI__EACH (fi__trial, trial, *trials) bytes = FI__MAX(bytes, trial->scratch_bytes);
+    return bytes;
+}
+
+/* ---- Timing ---- */
+
+static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__trial *trial = (const fi__trial *)data;
+    for (int repeat = 0; repeat < trial->repeats; repeat++)
+        FI__EACH (fi__launch, launch, trial->launches)
+            fi__issue(job, stream, launch, trial->bases, true);
+}
+
+typedef struct fi__rehearsal {
+    fi__blas *blas;
+    const fi__stream *stream;
+    const fi__launch *launch;
+    const fi__address *bases;
+} fi__rehearsal;
+
+static void fi__rehearse_product(fi__job *job, void *data) {
+    const fi__rehearsal *r = (const fi__rehearsal *)data;
+    fi__prepare_gemm(job, r->blas, r->launch->gemm);
+    fi__issue(job, r->stream, r->launch, r->bases, false);
+}
+
+/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
+   use, which could not be captured. */
+static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *stream,
+                             const fi__trial *trial) {
+    FI__EACH (fi__launch, launch, trial->launches) {
+        if (!launch->gemm) continue;
+        fi__rehearsal rehearsal = {blas, stream, launch, trial->bases};
+        fi_error error;
+        fi__open_blas(job, blas);
+        if (fi__attempt(job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK) continue;
+        fi__log(job, "refused %s: %s", trial->candidate->name, error.message);
+        return false;
+    }
+    return true;
+}
+
+/* The trials take turns, so that a change of clock speed falls on all of them. */
+static void fi__race(fi__job *job, const fi__stream *stream, const fi__trials *trials) {
+    int count = trials->count, laps = FI__TIMING_ROUNDS * count;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, laps + 1);
+    FI__EACH (fi__trial, trial, *trials) fi__capture_timed(job, &watch, fi__issue_trial, trial);
+    for (int lap = 0; lap < laps; lap++) {
+        fi__mark_time(job, &watch, lap, false);
+        FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
+                 stream->handle);
+    }
+    fi__mark_time(job, &watch, laps, false);
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    for (int lap = 0; lap < laps; lap++) {
+        fi__trial *trial = &trials->items[lap % count];
+        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats;
+        if (lap < count || microseconds < trial->microseconds) trial->microseconds = microseconds;
+    }
+    fi__undo(job);
+}
+
+static int fi__compare_trials(const void *left, const void *right) {
+    const fi__trial *a = (const fi__trial *)left, *b = (const fi__trial *)right;
+    if (a->microseconds != b->microseconds) return a->microseconds > b->microseconds ? 1 : -1;
+    return (a->candidate > b->candidate) - (a->candidate < b->candidate);
+}
+
+bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+                     fi__trials *trials) {
+    const fi__stream *stream = scratch->stream;
+    size_t bytes = fi__scratch_bytes(trials);
+    if (!fi__try_reserving(job, scratch, bytes)) return false;
+    fi__kernel_list kernels = FI__ZERO;
+    fi__list_kernels(job, trials, &kernels);
+    fi__load_kernels(job, &shop->jit, &shop->device, &kernels);
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
+             bytes / 4, stream->handle);
+    int accepted = 0;
+    FI__EACH (fi__trial, trial, *trials) {
+        trial->bases[FI__ARENA_BASE] = scratch->address;
+        if (fi__blas_accepts(job, &shop->blas, stream, trial)) trials->items[accepted++] = *trial;
+    }
+    trials->count = accepted;
+    if (accepted) fi__race(job, stream, trials);
+    qsort(trials->items, (size_t)accepted, sizeof(fi__trial), fi__compare_trials);
+    return true;
 }
 #line 1 "src/plan/memory.c"
 
@@ -22981,7 +23366,7 @@ void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule 
 #line 1 "src/plan/tuner.c"
 /* Picks tactics by the clock. One lowering gathers the problems that have no remembered winner,
    so that all their kernels compile at once; they are timed on scratch memory, with no need of
-   real weights; a second lowering uses the winners. */
+   real weights; a last lowering uses the winners. */
 
 
 
@@ -22989,32 +23374,13 @@ void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule 
 
 #include <stdlib.h>
 
-enum { FI__MOST_TRIALS = 6, FI__TIMING_ROUNDS = 3 };
-/* Candidates that the cost model puts this far behind its favourite are not timed. */
-#define FI__HOPELESS_RATIO 2.5
-/* Small and finite, read as any float type. */
-#define FI__SCRATCH_PATTERN 0x2e663c29u
-
-typedef struct fi__trial {
-    const fi__candidate *candidate;
-    fi__launches launches;
-    int repeats;
-    fi__address bases[FI__FIRST_SLOT];
-    double microseconds;
-} fi__trial;
-
-typedef struct fi__contest {
-    fi__key key;
-    fi__value anchor;
-    FI__ARRAY(fi__trial) trials;
-    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
-    size_t scratch_bytes;
-} fi__contest;
+enum { FI__MOST_FINALISTS = 8, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
     fi__problem problem;
     fi__key key;
+    const fi__choices *choices;
     const char *verdict, *tactic;
     bool is_borrowed;
 } fi__decision;
@@ -23023,8 +23389,9 @@ typedef struct fi__tuner {
     fi__job *job;
     fi__workshop *shop;
     fi__key environment;
-    FI__ARRAY(fi__contest) contests;
-    fi__table entered;
+    const fi__schedule *schedule;
+    FI__ARRAY(fi__contest *) contests;
+    fi__table entered, standings; /* by bucket: contests, and verdicts that are not yet final */
     FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
     bool is_preparation, keeps_accounts;
 } fi__tuner;
@@ -23039,7 +23406,8 @@ static const char *fi__remember(fi__tuner *t, fi__key key, const char *verdict) 
 
 static const char *fi__recall(fi__tuner *t, fi__key key) {
     const char *verdict = (const char *)fi__table_get(&t->shop->tuning, key);
-    if (verdict || fi__table_get(&t->entered, key)) return verdict;
+    if (verdict) return verdict;
+    if (fi__table_get(&t->entered, key)) return (const char *)fi__table_get(&t->standings, key);
     fi__records *records = &t->shop->jit.records;
     verdict = fi__held_record(records, FI__TUNING_RECORD, key);
     if (!verdict) verdict = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
@@ -23050,8 +23418,16 @@ static bool fi__is_line_of(const char *line, const char *tactic) {
     return fi__starts_with(line, tactic) && strcspn(line, " ") == strlen(tactic);
 }
 
+/* Or NULL. The first may not fit every size of its bucket. */
+static const fi__candidate *fi__winner_among(const fi__choices *choices, const char *verdict) {
+    const fi__candidate *winner = NULL;
+    for (const char *line = verdict; line && !winner; line = strchr(line, '\n'))
+        winner = fi__candidate_named(choices, line += *line == '\n');
+    return winner;
+}
+
 static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
-    const fi__candidate *winner = fi__candidate_named(choices, verdict);
+    const fi__candidate *winner = fi__winner_among(choices, verdict);
     if (winner) choices->chosen = winner;
     for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
         FI__EACH (fi_candidate_info, listed, choices->listed)
@@ -23059,64 +23435,12 @@ static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
                 listed->ms = 1e-6 * (double)strtoll(line + strlen(listed->tactic), NULL, 10);
 }
 
-/* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
-   except that inputs last throughout, so that every repeat reads the same numbers. */
-static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
-    FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
-    fi__residences residences = FI__ZERO;
-    for (int at = 0; at < launches->count; at++) {
-        for (int i = 0; i < launches->items[at].reference_count; i++) {
-            const fi__reference *reference = &launches->items[at].references[i];
-            fi__buffer *buffer = reference->buffer;
-            if (!buffer->residence) {
-                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
-                buffer->residence->first = reference->is_written ? at : 0;
-                buffer->residence->last = reference->is_written ? at : launches->count - 1;
-                FI__PUSH(job, buffers, buffer);
-                FI__PUSH(job, residences, buffer->residence);
-            }
-            buffer->residence->last = FI__MAX(buffer->residence->last, at);
-        }
-    }
-    size_t bytes = fi__pack_residences(job, &residences, launches->count);
-    FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
-    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
-    return bytes;
-}
-
-/* The cost model is at its worst between one family of tactics and another. */
-static bool fi__has_trial_of_family(const fi__contest *contest, const char *name) {
-    FI__EACH (fi__trial, trial, contest->trials)
-        if (strncmp(trial->candidate->name, name, strcspn(name, ".")) == 0) return true;
-    return false;
-}
-
 static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
                               const fi__choices *choices) {
-    const double long_enough = 150; /* microseconds, against the noise of the events */
-    double favourite = choices->candidates.items[0].microseconds;
-    fi__contest contest = FI__ZERO;
-    contest.key = key;
-    contest.anchor = group->anchor;
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        bool is_likely = (contest.trials.count < FI__MOST_TRIALS ||
-                          !fi__has_trial_of_family(&contest, candidate->name)) &&
-                         candidate->microseconds < FI__HOPELESS_RATIO * favourite;
-        if (!is_likely && !choices->is_forced) {
-            if (!contest.substitute) contest.substitute = candidate;
-            continue;
-        }
-        fi__trial trial = FI__ZERO;
-        trial.candidate = candidate;
-        trial.launches = fi__try_candidate(l, group, candidate);
-        trial.repeats = (int)FI__MIN(1 + long_enough / favourite, 16);
-        fi__split_off_setup(t->job, &trial.launches);
-        size_t bytes = fi__bind_to_scratch(t->job, &trial.launches);
-        contest.scratch_bytes = FI__MAX(contest.scratch_bytes, bytes);
-        FI__PUSH(t->job, contest.trials, trial);
-    }
-    fi__table_put(t->job, &t->job->scratch, &t->entered, key, t);
-    if (contest.trials.count > 1) FI__PUSH(t->job, t->contests, contest);
+    fi__contest *contest = fi__plan_contest(l, group, choices);
+    contest->key = key;
+    fi__table_put(t->job, &t->job->scratch, &t->entered, key, contest);
+    if (contest->trials.count > 1) FI__PUSH(t->job, t->contests, contest);
 }
 
 static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
@@ -23145,10 +23469,11 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
     fi__decision decision = FI__ZERO;
     decision.problem = fi__problem_of(t->environment, group, choices);
+    decision.choices = choices;
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
     /* So that a shape gives the same bits in every context, whatever has been tuned since. */
     const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
-    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
+    if (earlier && !t->is_preparation && fi__winner_among(choices, earlier)) {
         fi__apply_verdict(earlier, choices);
         return;
     }
@@ -23169,138 +23494,6 @@ static void fi__keep_decisions(fi__tuner *t) {
                                   : fi__keep_string(job, shop->arena, decision->tactic);
         fi__table_put(job, shop->arena, &shop->decisions, decision->key, (void *)verdict);
     }
-}
-
-static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
-    const fi__trial *trial = (const fi__trial *)data;
-    for (int repeat = 0; repeat < trial->repeats; repeat++)
-        FI__EACH (fi__launch, launch, trial->launches)
-            fi__issue(job, stream, launch, trial->bases, true);
-}
-
-typedef struct fi__rehearsal {
-    fi__blas *blas;
-    const fi__stream *stream;
-    const fi__launch *launch;
-    const fi__address *bases;
-} fi__rehearsal;
-
-static void fi__rehearse_product(fi__job *job, void *data) {
-    const fi__rehearsal *r = (const fi__rehearsal *)data;
-    fi__prepare_gemm(job, r->blas, r->launch->gemm);
-    fi__issue(job, r->stream, r->launch, r->bases, false);
-}
-
-/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
-   use, which could not be captured. */
-static bool fi__blas_accepts(fi__tuner *t, const fi__stream *stream, const fi__trial *trial) {
-    FI__EACH (fi__launch, launch, trial->launches) {
-        if (!launch->gemm) continue;
-        fi__rehearsal rehearsal = {&t->shop->blas, stream, launch, trial->bases};
-        fi_error error;
-        fi__open_blas(t->job, rehearsal.blas);
-        if (fi__attempt(t->job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK)
-            continue;
-        fi__log(t->job, "refused %s: %s", trial->candidate->name, error.message);
-        return false;
-    }
-    return true;
-}
-
-/* The trials take turns, so that a change of clock speed falls on all of them. */
-static void fi__time_trials(fi__job *job, const fi__stream *stream, const fi__contest *contest) {
-    int count = contest->trials.count, laps = FI__TIMING_ROUNDS * count;
-    fi__stopwatch watch;
-    fi__start_stopwatch(job, &watch, stream, laps + 1);
-    FI__EACH (fi__trial, trial, contest->trials)
-        fi__capture_timed(job, &watch, fi__issue_trial, trial);
-    for (int lap = 0; lap < laps; lap++) {
-        fi__mark_time(job, &watch, lap, false);
-        FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
-                 stream->handle);
-    }
-    fi__mark_time(job, &watch, laps, false);
-    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
-    for (int lap = 0; lap < laps; lap++) {
-        fi__trial *trial = &contest->trials.items[lap % count];
-        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats;
-        if (lap < count || microseconds < trial->microseconds) trial->microseconds = microseconds;
-    }
-    fi__undo(job);
-}
-
-static const char *fi__problem_text(fi__job *job, fi__value anchor) {
-    return fi__format(job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
-                      fi__shape_text(job, &anchor->inputs[1]->shape),
-                      fi__shape_text(job, &anchor->shape));
-}
-
-static void fi__append_trial(fi__job *job, fi__text *verdict, const fi__trial *trial) {
-    fi__append(job, verdict, "%s %.0f\n", trial->candidate->name, 1000 * trial->microseconds);
-}
-
-static void fi__decide(fi__tuner *t, const fi__contest *contest) {
-    fi__job *job = t->job;
-    const char *problem = fi__problem_text(job, contest->anchor);
-    const fi__trial *best = contest->trials.items;
-    FI__EACH (fi__trial, trial, contest->trials) {
-        fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
-                trial->microseconds, trial->candidate->microseconds);
-        if (trial->microseconds < best->microseconds) best = trial;
-    }
-    fi__log(job, "tuned %s: %s %.2f us", problem, best->candidate->name, best->microseconds);
-    fi__text verdict = FI__ZERO;
-    fi__append_trial(job, &verdict, best);
-    FI__EACH (fi__trial, trial, contest->trials)
-        if (trial != best) fi__append_trial(job, &verdict, trial);
-    fi__remember(t, contest->key, verdict.items);
-    fi__record record = {FI__TUNING_RECORD, contest->key, verdict.items, (size_t)verdict.count};
-    fi__cache_write(job, &t->shop->jit.records, record, 0);
-}
-
-static void fi__hold_contest(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
-    fi__job *job = t->job;
-    const fi__stream *stream = scratch->stream;
-    /* The cost model's choice stands, and is not remembered: there may be room another time. */
-    if (!fi__try_reserving(job, scratch, contest->scratch_bytes)) {
-        fi__log(job, "not tuning %s: no room for %zu bytes on the GPU",
-                fi__problem_text(job, contest->anchor), contest->scratch_bytes);
-        return;
-    }
-    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
-             contest->scratch_bytes / 4, stream->handle);
-    int accepted = 0;
-    FI__EACH (fi__trial, trial, contest->trials) {
-        trial->bases[FI__ARENA_BASE] = scratch->address;
-        if (fi__blas_accepts(t, stream, trial)) contest->trials.items[accepted++] = *trial;
-    }
-    contest->trials.count = accepted;
-    if (accepted) {
-        fi__time_trials(job, stream, contest);
-        fi__decide(t, contest);
-    } else if (contest->substitute) {
-        fi__remember(t, contest->key, contest->substitute->name);
-    }
-}
-
-static void fi__hold_contests(fi__tuner *t, const fi__stream *stream) {
-    fi__job *job = t->job;
-    fi__kernel_list kernels = FI__ZERO;
-    FI__EACH (fi__contest, contest, t->contests)
-        FI__EACH (fi__trial, trial, contest->trials)
-            FI__EACH (fi__launch, launch, trial->launches)
-                if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
-    fi__load_kernels(job, &t->shop->jit, &t->shop->device, &kernels);
-
-    fi__allocation scratch = {stream, 0, 0};
-    fi__cleanup allocated;
-    fi__defer(job, &allocated, fi__free_device, &scratch);
-    for (int i = 0; i < t->contests.count; i++) {
-        fi__progress(job, "tuning", i, t->contests.count);
-        fi__hold_contest(t, &t->contests.items[i], &scratch);
-    }
-    fi__progress(job, "tuning", t->contests.count, t->contests.count);
-    fi__undo(job);
 }
 
 static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__target *target,
@@ -23324,20 +23517,164 @@ fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__targe
     return fi__lower_with(job, shop, target, schedule, NULL);
 }
 
+/* ---- Contests ---- */
+
+static fi__launches fi__lower_anew(fi__tuner *t) {
+    t->decisions.count = 0;
+    return fi__lower_with(t->job, t->shop, &t->shop->device.target, t->schedule, t);
+}
+
+static const char *fi__problem_text(fi__job *job, fi__value anchor) {
+    return fi__format(job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),
+                      fi__shape_text(job, &anchor->inputs[1]->shape),
+                      fi__shape_text(job, &anchor->shape));
+}
+
+static const char *fi__verdict(fi__job *job, const fi__contest *contest) {
+    fi__text verdict = FI__ZERO;
+    for (int is_loser = 0; is_loser < 2; is_loser++)
+        FI__EACH (fi__trial, trial, contest->trials)
+            if ((trial->candidate != contest->winner) == is_loser)
+                fi__append(job, &verdict, "%s %.0f\n", trial->candidate->name,
+                           1000 * trial->microseconds);
+    return verdict.items;
+}
+
+static void fi__declare_winner(fi__tuner *t, fi__contest *contest, const fi__candidate *winner) {
+    contest->winner = winner;
+    fi__table_put(t->job, &t->job->scratch, &t->standings, contest->key,
+                  (void *)fi__verdict(t->job, contest));
+}
+
+static void fi__hold_heat(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
+    fi__job *job = t->job;
+    const char *problem = fi__problem_text(job, contest->anchor);
+    /* The cost model's choice stands, and is not remembered: there may be room another time. */
+    if (!fi__time_trials(job, t->shop, scratch, &contest->trials)) {
+        fi__log(job, "not tuning %s: no room for %zu bytes on the GPU", problem,
+                fi__scratch_bytes(&contest->trials));
+        return;
+    }
+    FI__EACH (fi__trial, trial, contest->trials)
+        fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
+                trial->microseconds, trial->candidate->microseconds);
+    if (contest->trials.count) fi__declare_winner(t, contest, contest->trials.items[0].candidate);
+    else if (contest->substitute) fi__remember(t, contest->key, contest->substitute->name);
+}
+
+/* A short kernel's time depends on its neighbours: on whether it finds room to start beside the one
+   before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
+   each of the best. */
+static int fi__finalists(const fi__contest *contest) {
+    const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.2;
+    const int fewest_uses = 4, most = FI__MIN(contest->trials.count, FI__MOST_FINALISTS);
+    const fi__trial *heats = contest->trials.items;
+    if (!contest->winner || contest->uses < fewest_uses || contest->share < least_share ||
+        heats->candidate->microseconds > longest)
+        return 0;
+    int count = 1;
+    while (count < most && heats[count].microseconds < furthest_behind * heats->microseconds)
+        count++;
+    return count;
+}
+
+static void fi__hold_final(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
+    const fi__candidate *winner = contest->winner;
+    fi__trials finals = FI__ZERO;
+    for (const fi__trial *heat = contest->trials.items; finals.count < fi__finalists(contest);
+         heat++) {
+        fi__declare_winner(t, contest, heat->candidate);
+        FI__PUSH(t->job, finals, fi__make_trial(t->job, heat->candidate, fi__lower_anew(t), 1));
+    }
+    if (fi__time_trials(t->job, t->shop, scratch, &finals) && finals.count) {
+        FI__EACH (fi__trial, trial, finals)
+            fi__log(t->job, "timed the plan with %s: %.2f us", trial->candidate->name,
+                    trial->microseconds);
+        winner = finals.items[0].candidate;
+    }
+    fi__declare_winner(t, contest, winner);
+}
+
+/* A second round lets each layer answer what its neighbours chose in the first. */
+static void fi__hold_finals(fi__tuner *t, fi__allocation *scratch) {
+    FI__ARRAY(fi__contest *) close = FI__ZERO;
+    FI__EACH (fi__contest *, contest, t->contests)
+        if (fi__finalists(*contest) > 1) FI__PUSH(t->job, close, *contest);
+    if (!close.count) return;
+    fi__trial plan = fi__make_trial(t->job, NULL, fi__lower_anew(t), 1);
+    if (plan.launches.count > FI__LONGEST_TIMED_PLAN || plan.scratch_bytes > FI__MOST_PLAN_BYTES)
+        return;
+    for (int round = 0; round < FI__MIN(close.count, 2); round++)
+        FI__EACH (fi__contest *, contest, close) fi__hold_final(t, *contest, scratch);
+}
+
+static void fi__record_verdict(fi__tuner *t, const fi__contest *contest) {
+    const char *verdict = fi__remember(t, contest->key, fi__verdict(t->job, contest));
+    fi__record record = {FI__TUNING_RECORD, contest->key, verdict, strlen(verdict)};
+    fi__log(t->job, "tuned %s: %s", fi__problem_text(t->job, contest->anchor),
+            contest->winner->name);
+    fi__cache_write(t->job, &t->shop->jit.records, record, 0);
+}
+
+static double fi__guessed_total(const fi__choices *choices) {
+    return choices->uses * choices->candidates.items[0].microseconds;
+}
+
+/* Gives each its trials, by its share of the matrix work. Those left with one are called off. */
+static void fi__ration_contests(fi__tuner *t) {
+    double total = 0;
+    FI__EACH (fi__decision, decision, t->decisions) total += fi__guessed_total(decision->choices);
+    FI__EACH (fi__decision, decision, t->decisions) {
+        fi__key bucket = fi__mix(t->environment, decision->choices->bucket);
+        fi__contest *contest = (fi__contest *)fi__table_get(&t->entered, bucket);
+        if (!contest) continue;
+        contest->uses += decision->choices->uses;
+        contest->share += fi__guessed_total(decision->choices) / total;
+    }
+    int kept = 0;
+    FI__EACH (fi__contest *, contest, t->contests) {
+        fi__ration_trials(*contest);
+        if ((*contest)->trials.count > 1) t->contests.items[kept++] = *contest;
+    }
+    t->contests.count = kept;
+}
+
+static void fi__hold_contests(fi__tuner *t, const fi__stream *stream) {
+    fi__job *job = t->job;
+    fi__kernel_list kernels = FI__ZERO;
+    FI__EACH (fi__contest *, contest, t->contests)
+        fi__list_kernels(job, &(*contest)->trials, &kernels);
+    fi__load_kernels(job, &t->shop->jit, &t->shop->device, &kernels);
+
+    fi__allocation scratch = {stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(job, &allocated, fi__free_device, &scratch);
+    for (int i = 0; i < t->contests.count; i++) {
+        fi__progress(job, "tuning", i, t->contests.count);
+        fi__hold_heat(t, t->contests.items[i], &scratch);
+    }
+    fi__hold_finals(t, &scratch);
+    FI__EACH (fi__contest *, contest, t->contests)
+        if ((*contest)->winner) fi__record_verdict(t, *contest);
+    fi__progress(job, "tuning", t->contests.count, t->contests.count);
+    fi__undo(job);
+}
+
 fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                              const fi__schedule *schedule, fi__purpose purpose) {
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.shop = shop;
+    t.schedule = schedule;
     t.is_preparation = purpose == FI__FOR_PREPARATION;
     t.keeps_accounts = fi__needs_accounts(shop, purpose);
     t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
                                    shop->device.name);
-    fi__launches launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+    fi__launches launches = fi__lower_anew(&t);
+    if (t.contests.count) fi__ration_contests(&t);
     if (t.contests.count) {
         fi__hold_contests(&t, stream);
-        t.decisions.count = 0;
-        launches = fi__lower_with(job, shop, &shop->device.target, schedule, &t);
+        launches = fi__lower_anew(&t);
     }
     fi__keep_decisions(&t);
     shop->is_prepared |= t.is_preparation;

@@ -141,7 +141,7 @@ typedef struct fi_names {
 
 /* Where tactics whose names begin with `tactic` are open to a launch that covers a node that
    matches `node`, only those are used. If `is_banned`, they are used only where there is no other.
-   Of rules that disagree, the later prevails. */
+   A tactic's whole name means that one alone. Of rules that disagree, the later prevails. */
 typedef struct fi_tactic_rule {
     const char *tactic;
     const char *node; /* may hold `*`; NULL means every node */

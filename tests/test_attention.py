@@ -429,6 +429,8 @@ def test_a_spelling_is_fused(cpu, gpu, tmp_path, spell, launches):
     model.output(spell(model))
     assert tactics(cpu, model, EXACT) == launches
     assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
+    if gpu.is_real:  # where 16 bits may have a kernel of their own
+        assert_l2(gpu.run(model, "--fp16"), oracle(model), LIMITS["--fp16"])
     if spell is not a_slice_of_a_stored_triangle:  # the checker takes only fixed shapes
         check_values_kept(cpu, model, tmp_path, LIMITS[EXACT])
 
@@ -505,8 +507,35 @@ def test_the_widest_head_fits_a_card_with_99_kib(emulator, flag):
 
 def test_many_queries_take_the_larger_tile(cpu, gpu):
     model = plain(200, 70, 5, 8)
-    assert "attention.128x64" in [launch["tactic"] for launch in cpu.inspect(model, "--fp16")]
-    check(cpu, gpu, model, "--fp16")
+    launches = cpu.inspect(model, "--fp16", "--portable")
+    assert "attention.mma.128x64" in [launch["tactic"] for launch in launches]
+    assert_l2(gpu.run(model, "--fp16", "--portable"), oracle(model), LIMITS["--fp16"])
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "flags", "tactic"),
+    [
+        (2, 40, ["--fp16"], "attention.wgmma.64x64"),
+        (400, 40, ["--bf16"], "attention.wgmma.128x64"),
+        (400, 80, ["--fp16"], "attention.wgmma.64x64"),
+        (2, 40, ["--fp16", "--portable"], "attention.mma.64x64"),
+        (2, 40, [], "attention.mma.64x32"),
+    ],
+)
+def test_hopper_has_a_kernel_of_its_own_for_16_bits(cpu, heads, width, flags, tactic):
+    launches = cpu.inspect(plain(heads, 130, 5, width), *flags, architecture="sm_90")
+    assert launches[-1]["tactic"] == tactic
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("flag", ["--fp16", "--bf16"])
+@pytest.mark.parametrize("width", [8, 12, 24, 32, 48, 56, 72, 128, 160, 200])
+def test_each_width_of_panel_and_number_of_steps(gpu, flag, width):
+    model = Attention()
+    for heads, queries, keys in [(1, 1, 1), (3, 70, 64), (2, 33, 129), (400, 130, 330)]:
+        q, k, v = model.operands((1, heads), queries, keys, width)
+        model.output(model.attend(model.scores(q, k, width=width), v))
+    assert_l2(gpu.run(model, flag), oracle(model), LIMITS[flag])
 
 
 def test_a_huge_finite_mask_survives_fp16(cpu, gpu):

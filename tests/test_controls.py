@@ -72,6 +72,18 @@ def test_tactics_are_forced_and_banned(cpu, flags, first, second):
     assert (tactics_of(layers, "a/Conv"), tactics_of(layers, "b/Conv")) == ({first}, {second})
 
 
+def test_a_whole_name_does_not_force_those_that_begin_with_it(cpu):
+    model, name = Model(), "wgmma.im2col.64x64x128.g1.o1"
+    x = model.input(np.ones((64, 4096), np.float16))
+    model.output(model.node("MatMul", x, np.ones((4096, 64), np.float16)))
+
+    def forced(prefix):
+        return cpu.inspect(model, f"--tactic={prefix}", architecture="sm_90")[-1]["tactic"]
+
+    assert forced(f"{name}*").startswith(f"{name}.split")
+    assert forced(name) == name
+
+
 def test_one_variant_can_be_forced(cpu):
     model = convolutions("a")
     unlikeliest = launches_of(cpu.inspect(model, "--fp16"), "a/Relu")[0]["candidates"][-1]

@@ -202,10 +202,11 @@ def compare(actual, expected, tolerance, cases, context):
                 assert_close(actual[name], expected[name], tolerance, tolerance, what)
 
 
-def variants_open_to(case, launches, family):
+def variants_open_to(case, launches, family, ending):
     """The likeliest first."""
     offered = (launch["candidates"] for launch in launches if case.name in launch["nodes"])
-    return [name for names in offered for name in names if name.startswith(family)]
+    names = (name for names in offered for name in names)
+    return [name for name in names if name.startswith(family) and name.endswith(ending)]
 
 
 def deal(cases, options, most_variants, rng):
@@ -228,11 +229,11 @@ def deal(cases, options, most_variants, rng):
     ]
 
 
-def force_each_variant(gpu, family, precision, cases, expected, most_variants):
+def force_each_variant(gpu, family, precision, cases, expected, most_variants, ending=""):
     flags, tolerance = PRECISIONS[precision]
     flags = [*flags, f"--tactic={family}"]
     launches = gpu.inspect(bundle(cases), *flags)
-    options = {case.name: variants_open_to(case, launches, family) for case in cases}
+    options = {case.name: variants_open_to(case, launches, family, ending) for case in cases}
     declined = [case for case in cases if not options[case.name]]
     # Hopper's tactics have limits of their own, such as on the size of the halo.
     allowed = len(cases) - 1 if family.startswith("wgmma") else 0
@@ -301,6 +302,24 @@ LARGE = [
 def test_forced_tactic_on_large_shapes(gpu, family, precision):
     require(gpu, family)
     force_each_variant(gpu, family, precision, LARGE, oracle(bundle(LARGE)), most_variants=4)
+
+
+# With an odd number of tiles, a short last chunk, and a last slice that is not full.
+DEEP = [
+    square("small-image", 1, 520, 96, 5, 3),
+    square("few-rows", 1, 1100, 184, 13, 1),
+    square("strided", 3, 576, 40, 14, 3, stride=2),
+    square("wide", 2, 1024, 320, 8, 1),
+]
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("cluster", ["share2", "split2", "split4", "split8"])
+def test_clusters(gpu, cluster, precision):
+    require(gpu, "wgmma")
+    expected = oracle(bundle(DEEP))
+    force_each_variant(gpu, "wgmma", precision, DEEP, expected, 8, ending=cluster)
 
 
 def test_tuned_choice(gpu, reference, tmp_path):

@@ -108,11 +108,21 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
 
     largest = {}
     variants = [name for name in block(family)["candidates"] if name.startswith(family)]
+    variants = [name for name in variants if not re.search("share|split", name)]
     for name in sorted(variants, key=area):
         largest[name[name.find(".g") + 1 :]] = name
     assert len(largest) >= 5
     for name in largest.values():
         check_compiles(nvrtc, block(name), architecture)
+
+
+@pytest.mark.parametrize("cluster", ["share2", "split2", "split8"])
+def test_clusters(nvrtc, cpu, cluster):
+    flags = "--fp16", f"--tactic=block:wgmma.*{cluster}"
+    launches = cpu.inspect(residual_block(520, 8), *flags, architecture="sm_90a")
+    (launch,) = (launch for launch in launches if "block" in launch["nodes"])
+    assert launch["tactic"].endswith(cluster)
+    check_compiles(nvrtc, launch, "sm_90a")
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_120"])

@@ -44,14 +44,19 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
     const fi__device *device = stream->device;
     if (launch->map)
         fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
-    fi__CUlaunchAttribute overlap = {
-        FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}};
+    const fi__CUlaunchAttribute
+        overlap = {FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
+        cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
+    fi__CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (may_overlap && fi__overlaps_kernels(&device->target)) attributes[count++] = overlap;
+    if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
                                  {launch->threads[0], launch->threads[1], 1},
                                  launch->shared_bytes,
                                  stream->handle,
-                                 &overlap,
-                                 may_overlap && fi__overlaps_kernels(&device->target)};
+                                 attributes,
+                                 count};
     void *parameters[] = {launch->arguments};
     FI__CUDA(job, device, cuLaunchKernelEx, &config, launch->kernel->function, parameters, NULL);
 }

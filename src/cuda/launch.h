@@ -34,11 +34,13 @@ typedef struct fi__launch {
     fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
     fi__custom *custom; /* the same; the arguments are its inputs, outputs and workspace */
     unsigned blocks, threads[2], shared_bytes;
+    int cluster; /* blocks that work together, if it is more than 1 */
     char *arguments;
     size_t argument_bytes;
     fi__reference *references;
     int reference_count;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
+    bool takes_any_data; /* so it may be timed on scratch memory */
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;

@@ -49,29 +49,48 @@ template <class Value> DEVICE void transpose_rows(Value value) {
 // A warp's sums: BLOCKS of 16 pixels by COLUMNS channels, as the tensor cores leave them.
 // `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block. With one lane, the sums are
 // first exchanged so that the warp writes 32 neighbouring channels at once.
-template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
+//
+// If PARTS warps have sums for the same places, each finishes every PARTS-th item, from `part` on.
+template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue {
     static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
+    static constexpr int TURNS = (ITEMS + PARTS - 1) / PARTS;
+    static constexpr int AHEAD = FETCH_AHEAD < TURNS ? FETCH_AHEAD : TURNS;
     static constexpr int RUNS = (COLUMNS + 31) / 32;
     const Arguments &a;
     const PixelAt pixel_at;
-    const int first_vector;
-    Fetched fetched[FETCH_AHEAD];
+    const int first_vector, part = 0;
+    Fetched fetched[AHEAD];
 
-    DEVICE Place place(int item) const {
-        const int lane = threadIdx.x % 32, row = item / RUNS;
+    DEVICE bool has_item(int turn) const {
+        return (turn + 1) * PARTS <= ITEMS || part < ITEMS % PARTS;
+    }
+    DEVICE int item_of(int turn) const { return has_item(turn) ? turn * PARTS + part : ITEMS - 1; }
+
+    DEVICE Place place(int turn) const {
+        const int lane = threadIdx.x % 32, item = item_of(turn), row = item / RUNS;
         const int vector = first_vector + (LANES > 1 ? item / ROWS * 4 + lane % 4
                                                      : item % RUNS * 32 + lane / 8 * 8 +
                                                            lane % 4 * 2 + lane / 4 % 2);
         Place at = LANES > 1 ? pixel_at(item % ROWS / 2, item % 2 * 8 + lane / 4)
                              : pixel_at(row / 16, row % 16);
         at.vector = FILLS_SLICES ? vector : min(vector, a.vectors - 1);
-        at.is_wanted &= FILLS_SLICES || vector < a.vectors;
+        at.is_wanted &= (FILLS_SLICES || vector < a.vectors) && has_item(turn);
         return at;
     }
 
     // Before the main loop, which then hides the loads.
     DEVICE void start() {
-        UNROLL for (int item = 0; item < FETCH_AHEAD; item++) fetch(a, place(item), fetched[item]);
+        UNROLL for (int turn = 0; turn < AHEAD; turn++) fetch(a, place(turn), fetched[turn]);
+    }
+
+    DEVICE void take_turn(int turn, const float (&total)[LANES]) {
+        finish(a, place(turn), fetched[turn % AHEAD], total);
+        if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);
+    }
+
+    // With several lanes.
+    static DEVICE float sum_of(const float (&sums)[BLOCKS][COLUMNS / 2], int item, int l) {
+        return sums[item % ROWS / 2][item / ROWS * 2 * LANES + item % 2 * 2 + l / 2 * 4 + l % 2];
     }
 
     DEVICE void store(float (&sums)[BLOCKS][COLUMNS / 2]) {
@@ -82,14 +101,11 @@ template <int BLOCKS, int COLUMNS, class PixelAt> struct Epilogue {
         UNROLL for (int at = 0; LANES == 1 && at < ROWS * RUNS; at++)
             transpose_rows([&](int i) -> float & { return in_run(at / RUNS, at % RUNS, i); });
         UNROLL for (int item = 0; item < ITEMS; item++) {
-            const float *from = LANES > 1
-                                    ? sums[item % ROWS / 2] + item / ROWS * 2 * LANES + item % 2 * 2
-                                    : &in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);
             float total[LANES];
-            EACH_LANE (l) total[l] = from[l / 2 * 4 + l % 2];
-            finish(a, place(item), fetched[item % FETCH_AHEAD], total);
-            if (item + FETCH_AHEAD < ITEMS)
-                fetch(a, place(item + FETCH_AHEAD), fetched[item % FETCH_AHEAD]);
+            EACH_LANE (l)
+                total[l] = LANES > 1 ? sum_of(sums, item, l)
+                                     : in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);
+            take_turn(item, total);
         }
     }
 };

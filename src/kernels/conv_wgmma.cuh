@@ -9,12 +9,17 @@
 // then crosses L2 once rather than once for each tap. Otherwise the engine gathers each tap's
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
-// Settings: HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X, TAPS, STAGE_TAPS,
-// DILATION_X, DILATION_Y, OCCUPANCY.
+// Where there is only one tile for each, blocks may form clusters. Either SHARERS of them have
+// neighbouring tiles of one slice, and each loads a part of the filter for all; or SPLITS of them
+// divide one tile's chunks, and add up their sums through shared memory.
+//
+// Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
+// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY.
 #include "conv_tile.cuh"
 #include "hopper.cuh"
 
 constexpr int TILE_M = 64 * BLOCKS * GROUPS, THREADS = 128 * GROUPS + 64;
+constexpr int CLUSTER = SHARERS * SPLITS;
 constexpr int STEPS = ROW_BYTES / STEP_BYTES, TAP_GROUPS = TAPS / STAGE_TAPS;
 
 // With HALO, 64 pixels are a square of 8 by 8, or a stretch of a line.
@@ -39,6 +44,19 @@ DEVICE constexpr int tap_row(int tap) {
                 : tap % STAGE_TAPS * TILE_M;
 }
 
+DEVICE int own_rank() { return blockIdx.x % CLUSTER; }
+
+// Where the share of the block of that rank starts.
+DEVICE int first_chunk(const Arguments &a, int rank) {
+    return SPLITS > 1 ? rank * a.chunks / SPLITS : 0;
+}
+DEVICE int end_chunk(const Arguments &a) {
+    return SPLITS > 1 ? first_chunk(a, own_rank() + 1) : a.chunks;
+}
+
+#define EACH_TILE(number)                                                                          \
+    for (int number = blockIdx.x / CLUSTER; number < a.tiles; number += gridDim.x / CLUSTER)
+
 // Stages of shared memory, each with one barrier that says "full" and one that says "empty".
 template <int PITCH> struct Ring {
     u32 first, barriers;
@@ -51,8 +69,9 @@ template <int PITCH> struct Ring {
     DEVICE void advance() {
         if (++stage == count) stage = 0, phase ^= 1;
     }
+    DEVICE void await_empty() const { await_phase(empty(), phase ^ 1); }
     DEVICE void refill(u32 bytes) const {
-        await_phase(empty(), phase ^ 1);
+        await_empty();
         arrive_expecting(full(), bytes);
     }
 };
@@ -61,10 +80,16 @@ typedef Ring<FILTER_BYTES> FilterRing;
 
 struct Tile {
     int slice, first_pixel;
+    bool is_spare = false; // past the last, and only there to share the filter
     Place corner;
 
     DEVICE Tile(const Arguments &a, int number) {
-        const auto [pixel_tile, own_slice] = split_tile_number(a, number);
+        auto [pixel_tile, own_slice] = split_tile_number(a, number);
+        if (SHARERS > 1) {
+            pixel_tile = pixel_tile * SHARERS + own_rank();
+            is_spare = pixel_tile >= a.pixel_tiles;
+            pixel_tile = min(pixel_tile, a.pixel_tiles - 1);
+        }
         slice = own_slice;
         first_pixel = pixel_tile * TILE_M;
         if (HALO) {
@@ -88,11 +113,11 @@ struct Tile {
 DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
     prefetch_map(a.input);
     await_earlier_kernels();
-    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
+    EACH_TILE (number) {
         const Tile tile(a, number);
         const Place at = tile.corner;
         const int x = at.x * a.stride_x - a.pad_x, y = at.y * a.stride_y - a.pad_y;
-        for (int chunk = 0; chunk < a.chunks; chunk++) {
+        for (int chunk = first_chunk(a, own_rank()); chunk < end_chunk(a); chunk++) {
             const int channel = (group_bytes(a, tile.slice) + chunk * ROW_BYTES) / sizeof(Element);
 #pragma unroll 1
             for (int first = 0; first < (HALO ? 1 : TAPS); first += STAGE_TAPS, ring.advance()) {
@@ -110,16 +135,21 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
 // A constant filter does not wait for the kernel before, and one that fits is loaded only once.
 DEVICE void load_filters(const Arguments &a, FilterRing ring) {
     if (!a.filter_is_constant) await_earlier_kernels();
-    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
-        const int stages = a.chunks * TAP_GROUPS;
-        const char *from = a.filter + i64(Tile(a, number).slice) * stages * FILTER_BYTES;
-        for (int stage = 0; stage < stages; stage++, from += FILTER_BYTES, ring.advance()) {
+    const int stages = a.chunks * TAP_GROUPS, end = end_chunk(a) * TAP_GROUPS;
+    EACH_TILE (number) {
+        int stage = first_chunk(a, own_rank()) * TAP_GROUPS;
+        const char *from = a.filter + (i64(Tile(a, number).slice) * stages + stage) * FILTER_BYTES;
+        for (; stage < end; stage++, from += FILTER_BYTES, ring.advance()) {
             const u32 bytes = stage < stages - TAP_GROUPS ? FILTER_BYTES : LAST_STEPS * FILTER_STEP;
+            const u32 part = bytes / SHARERS, at = own_rank() * part;
             ring.refill(bytes);
-            copy_bytes(ring.data(), from, bytes, ring.full());
+            if (SHARERS == 1) copy_bytes(ring.data(), from, bytes, ring.full());
+            else multicast<SHARERS>(ring.data() + at, from + at, part, ring.full());
         }
         if (a.filter_stays) return;
     }
+    // The block must last until the others have handed back every stage.
+    for (int i = 0; SHARERS > 1 && i < ring.count; i++, ring.advance()) ring.await_empty();
 }
 
 // One warpgroup's main loop. A stage is handed back one round late, when its products are done.
@@ -131,7 +161,10 @@ struct Multiplier {
 
     DEVICE void hand_back() {
         if (threadIdx.x % 128 == 0 && spent_pixels) arrive(spent_pixels);
-        if (threadIdx.x % 128 == 0 && spent_filters) arrive(spent_filters);
+        if (threadIdx.x % 128 < SHARERS && spent_filters) {
+            if (SHARERS == 1) arrive(spent_filters);
+            else arrive_in_cluster(in_block(threadIdx.x % 128, spent_filters));
+        }
         spent_pixels = spent_filters = 0;
     }
 
@@ -165,15 +198,46 @@ struct Multiplier {
     }
 
     DEVICE void multiply(const Arguments &a, float (&sums)[BLOCKS][TILE_N / 2]) {
-        const int whole_chunks = a.chunks - (LAST_STEPS != STEPS);
+        const bool ends_short = LAST_STEPS != STEPS && end_chunk(a) == a.chunks;
+        const int whole_chunks = end_chunk(a) - first_chunk(a, own_rank()) - ends_short;
 #pragma unroll 1
         for (int chunk = 0; chunk < whole_chunks; chunk++) add_chunk<STEPS>(a, sums, chunk == 0);
-        if constexpr (LAST_STEPS != STEPS) add_chunk<LAST_STEPS>(a, sums, whole_chunks == 0);
+        if constexpr (LAST_STEPS != STEPS)
+            if (ends_short) add_chunk<LAST_STEPS>(a, sums, whole_chunks == 0);
         await_products<0>();
         hand_back();
         UNROLL for (int i = 0; i < BLOCKS * TILE_N / 2; i++) pin(sums[i % BLOCKS][i / BLOCKS]);
     }
 };
+
+// Each block lays its sums where its stages were, and finishes its share of the items.
+template <class Shared>
+DEVICE void join_splits(Shared &epilogue, float (&sums)[BLOCKS][TILE_N / 2]) {
+    constexpr int QUADS = LANES / 4, THREADS_ACROSS = 128 * GROUPS;
+    float4 *const own = (float4 *)__cvta_shared_to_generic(aligned_shared_memory()) + threadIdx.x;
+    synchronize<THREADS_ACROSS>();
+    UNROLL for (int quad = 0; quad < Shared::ITEMS * QUADS; quad++) {
+        const auto sum = [&](int i) {
+            return Shared::sum_of(sums, quad / QUADS, quad % QUADS * 4 + i);
+        };
+        own[quad * THREADS_ACROSS] = {sum(0), sum(1), sum(2), sum(3)};
+    }
+    synchronize_cluster();
+    float totals[Shared::TURNS][LANES] = {};
+    UNROLL for (int other = SPLITS - 1; other >= 0; other--) {
+        UNROLL for (int i = 0; i < Shared::TURNS * QUADS; i++) {
+            const float4 *place =
+                own + (epilogue.item_of(i / QUADS) * QUADS + i % QUADS) * THREADS_ACROSS;
+            const float4 part =
+                other ? load_from_cluster(in_block(own_rank() ^ other, shared_address(place)))
+                      : *place;
+            float *total = totals[i / QUADS] + i % QUADS * 4;
+            total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+        }
+    }
+    UNROLL for (int turn = 0; turn < Shared::TURNS; turn++) epilogue.take_turn(turn, totals[turn]);
+    meet_cluster(); // the others may still be reading
+}
 
 // Blocks that share a slice all wait for the same few stages, which leaves device memory idle. So
 // the grid first asks for the whole filter, a piece to each thread of a warp.
@@ -186,15 +250,18 @@ DEVICE void prefetch_filter(const Arguments &a) {
 
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
-    const u32 first_pixels = (shared_address(shared_memory()) + 1023) & ~1023u;
+    const u32 first_pixels = aligned_shared_memory();
     const u32 first_filters = first_pixels + a.pixel_stages * PIXEL_PITCH;
     const u32 barriers = first_filters + a.filter_stages * FILTER_BYTES;
     const PixelRing pixels{first_pixels, barriers, a.pixel_stages};
     const FilterRing filters{first_filters, barriers + 16 * a.pixel_stages, a.filter_stages};
+    const int readers = threadIdx.x < 2 * a.pixel_stages ? GROUPS : GROUPS * SHARERS;
     if (threadIdx.x < 2 * (a.pixel_stages + a.filter_stages))
-        init_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? GROUPS : 1);
-    publish_barriers();
+        init_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? readers : 1);
+    publish_shared_memory();
+    if (SHARERS > 1) publish_barriers();
     __syncthreads();
+    if (SHARERS > 1) meet_cluster();
 
     // The shuffle tells the compiler that a warp agrees on its role.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -206,16 +273,17 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
     }
     Multiplier multiplier{pixels, filters, warp / 4};
     await_earlier_kernels();
-    for (int number = blockIdx.x; number < a.tiles; number += gridDim.x) {
+    EACH_TILE (number) {
         const Tile tile(a, number);
         const auto pixel_at = [&](int block, int row) {
             return tile.pixel(a, warp / 4, block, warp % 4 * 16 + row);
         };
-        Epilogue<BLOCKS, TILE_N, decltype(pixel_at)> epilogue{a, pixel_at,
-                                                              tile.slice * TILE_N / LANES};
+        Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS> epilogue{
+            a, pixel_at, tile.slice * TILE_N / LANES, own_rank() % SPLITS};
         float sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
         epilogue.start();
         multiplier.multiply(a, sums);
-        epilogue.store(sums);
+        if constexpr (SPLITS > 1) join_splits(epilogue, sums);
+        else if (!tile.is_spare) epilogue.store(sums);
     }
 }

@@ -9,8 +9,16 @@ DEVICE void init_barrier(u32 barrier, u32 arrivals) {
                  : "memory");
 }
 
-// Makes new barriers visible to the copy engine.
-DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Makes this thread's stores visible to the copy engine and to wgmma.
+DEVICE void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int FIRST_THREADS> DEVICE void synchronize() {
+    asm volatile("bar.sync 1, %0;" ::"n"(FIRST_THREADS) : "memory");
+}
 
 DEVICE void await_phase(u32 barrier, u32 phase) {
     asm volatile(
@@ -28,6 +36,36 @@ DEVICE void arrive(u32 barrier) {
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");
+}
+
+// ---- Clusters ----
+
+// Where the block of that rank has what this one has at `address`.
+DEVICE u32 in_block(int rank, u32 address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+DEVICE void arrive_in_cluster(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE float4 load_from_cluster(u32 address) {
+    float4 x;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+                 : "r"(address));
+    return x;
+}
+
+// Of all threads that have not returned.
+DEVICE void synchronize_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, without waiting for stores to land.
+DEVICE void meet_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // ---- The copy engine. What lies outside a tensor arrives as zeros. ----
@@ -49,6 +87,14 @@ DEVICE void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
         : "memory");
 }
 
+// To the same place in each of a cluster's blocks.
+template <int BLOCKS> DEVICE void multicast(u32 to, const void *from, u32 bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "h"(u16((1 << BLOCKS) - 1))
+                 : "memory");
+}
+
 DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, int n, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
@@ -68,6 +114,9 @@ DEVICE void copy_tap(u32 to, const TensorMap &map, int channel, int x, int y, in
 
 // ---- wgmma ----
 
+// Swizzling repeats every 1024 bytes of the address.
+DEVICE u32 aligned_shared_memory() { return (shared_address(shared_memory()) + 1023) & ~1023u; }
+
 // An operand is made of groups of eight rows. Adding bytes / 16 to a descriptor moves its start.
 DEVICE u64 descriptor(u32 address, u32 vector_stride, u32 group_stride, int swizzle_bytes) {
     const u64 swizzle = swizzle_bytes == 128  ? 1
@@ -85,16 +134,20 @@ template <int PENDING> DEVICE void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from reading a sum before the wait.
+// Keeps the compiler from moving a register's uses across a wait.
 DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // The descriptors and the flag are listed as outputs only so that they are operands 0 to 2.
 // clang-format off
 #define SUMS_4 "%3, %4, %5, %6"
 #define SUMS_8 SUMS_4 ", %7, %8, %9, %10"
-#define SUMS_16 SUMS_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define SUMS_32 SUMS_16  \
-    ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define SUMS_12 SUMS_8 ", %11, %12, %13, %14"
+#define SUMS_16 SUMS_12 ", %15, %16, %17, %18"
+#define SUMS_20 SUMS_16 ", %19, %20, %21, %22"
+#define SUMS_24 SUMS_20 ", %23, %24, %25, %26"
+#define SUMS_28 SUMS_24 ", %27, %28, %29, %30"
+#define SUMS_32 SUMS_28 ", %31, %32, %33, %34"
 #define SUMS_48 SUMS_32  \
     ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
 #define SUMS_64 SUMS_48  \
@@ -109,7 +162,11 @@ DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
     "%129, %130"
 #define BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define BIND_8(i) BIND_4(i), BIND_4(i + 4)
+#define BIND_12(i) BIND_8(i), BIND_4(i + 8)
 #define BIND_16(i) BIND_8(i), BIND_8(i + 8)
+#define BIND_20(i) BIND_16(i), BIND_4(i + 16)
+#define BIND_24(i) BIND_16(i), BIND_8(i + 16)
+#define BIND_28(i) BIND_16(i), BIND_12(i + 16)
 #define BIND_32(i) BIND_16(i), BIND_16(i + 16)
 #define BIND_48(i) BIND_32(i), BIND_16(i + 32)
 #define BIND_64(i) BIND_32(i), BIND_32(i + 32)
@@ -132,4 +189,25 @@ DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
     }
 WGMMA(8, 4) WGMMA(16, 8) WGMMA(32, 16) WGMMA(64, 32) WGMMA(96, 48) WGMMA(128, 64)
 WGMMA(160, 80) WGMMA(192, 96) WGMMA(256, 128)
+
+// `after` names the four operands that follow the sums.
+#define WGMMA_BY_ROWS_ASM(COUNT, shape, after) \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64" \
+                 shape " {" SUMS_##COUNT "}, " after ", %1, keep, 1, 1, 1; }" \
+                 : "+r"(unused), "+l"(b), "+r"(accumulate), BIND_##COUNT(0) \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+
+// The same in 16 bits, with `a` in registers as for mma, and with the rows of `b` contiguous.
+#define WGMMA_BY_ROWS(COLUMNS, COUNT, after) \
+    template <class T> \
+    DEVICE void wgmma_by_rows(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) { \
+        u32 unused = 0; \
+        if constexpr (IS_SAME<T, f16>) \
+            WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after); \
+        else WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after); \
+    }
+WGMMA_BY_ROWS(8, 4, "{%7, %8, %9, %10}") WGMMA_BY_ROWS(16, 8, "{%11, %12, %13, %14}")
+WGMMA_BY_ROWS(24, 12, "{%15, %16, %17, %18}") WGMMA_BY_ROWS(32, 16, "{%19, %20, %21, %22}")
+WGMMA_BY_ROWS(40, 20, "{%23, %24, %25, %26}") WGMMA_BY_ROWS(48, 24, "{%27, %28, %29, %30}")
+WGMMA_BY_ROWS(56, 28, "{%31, %32, %33, %34}") WGMMA_BY_ROWS(64, 32, "{%35, %36, %37, %38}")
     // clang-format on

@@ -1,7 +1,9 @@
-/* The host's side of src/kernels/attention.cuh. */
+/* The host's side of src/kernels/attention*.cuh. */
 #include "tactics/tile.h"
 
 #include "base/text.h"
+
+enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
 /* A stack of matrices in memory, as [outer, inner, row, column]. */
 typedef struct fi__matrices {
@@ -14,6 +16,8 @@ typedef struct fi__attention_tile {
     int warps, blocks; /* a warp has `blocks` of 16 queries */
     int keys;          /* in a step */
     bool holds_queries;
+    bool uses_wgmma;
+    int stages, occupancy;
 } fi__attention_tile;
 
 typedef struct fi__attention_problem {
@@ -100,10 +104,14 @@ static int fi__tile_queries(const fi__attention_tile *tile) {
 
 static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
                                           const fi__attention_tile *tile) {
-    int64_t queries = fi__tile_queries(tile), staged = 2 * (int64_t)tile->keys;
-    return FI__MAX((queries + staged) * fi__attention_pitch(p->type, p->width) +
-                       staged * fi__attention_pitch(p->type, p->value_width),
-                   queries * fi__attention_pitch(p->output_type, p->value_width));
+    const int64_t panel = 128, alignment = 1024;
+    int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
+    int64_t operands = tile->uses_wgmma
+                           ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
+                                 staged * fi__round_up(2 * p->value_width, panel)
+                           : (queries + staged) * fi__attention_pitch(p->type, p->width) +
+                                 staged * fi__attention_pitch(p->type, p->value_width);
+    return FI__MAX(operands, queries * fi__attention_pitch(p->output_type, p->value_width));
 }
 
 /* How many rows of a bias or a mask a thread holds. */
@@ -122,35 +130,55 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
     int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
     int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
-    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks +
+           (tile->uses_wgmma ? tile->keys / 4 : 0);
 }
 
 static bool fi__suits_attention(const fi__lowering *l, const fi__attention_problem *p,
                                 const fi__attention_tile *tile) {
-    const int64_t most_registers = 176;
     int queries = fi__tile_queries(tile);
     int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
     /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
     bool is_full =
         2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
     return (tile->blocks == 1 || is_full) && !(p->is_exact && tile->holds_queries) &&
-           fi__attention_registers(p, tile) <= most_registers &&
+           fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
            fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes;
+}
+
+/* Or NULL. Two warpgroups halve the copying, but leave registers only for narrow, unmasked heads.
+ */
+static const fi__attention_tile *fi__choose_wgmma_tile(const fi__lowering *l,
+                                                       const fi__attention_problem *p) {
+    static const fi__attention_tile one_group = {4, 1, 64, false, true, 3, 1},
+                                    two_groups = {8, 1, 64, false, true, 4, 2};
+    if (l->target->capability != 90 || l->job->options->portable || !fi__is_half(p->type))
+        return NULL;
+    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
+    bool is_full = p->heads * (p->queries / fi__tile_queries(&two_groups)) >=
+                   3 * (int64_t)l->target->multiprocessors;
+    const fi__attention_tile *tile = is_light && is_full ? &two_groups : &one_group;
+    return fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
+                   fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes
+               ? tile
+               : NULL;
 }
 
 /* The first that suits. The last of each list takes the widest head on any card, in 99 KiB. */
 static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l,
                                                            const fi__attention_problem *p) {
-    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true},
-                                                   {4, 1, 32, true},
-                                                   {4, 1, 32, false},
-                                                   {4, 1, 16, false},
-                                                   {2, 1, 16, false}},
-                                                  {{4, 2, 64, true},
-                                                   {4, 1, 64, true},
-                                                   {4, 1, 64, false},
-                                                   {4, 1, 32, true},
-                                                   {4, 1, 32, false}}};
+    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true, false, 2, 1},
+                                                   {4, 1, 32, true, false, 2, 1},
+                                                   {4, 1, 32, false, false, 2, 1},
+                                                   {4, 1, 16, false, false, 2, 1},
+                                                   {2, 1, 16, false, false, 2, 1}},
+                                                  {{4, 2, 64, true, false, 2, 1},
+                                                   {4, 1, 64, true, false, 2, 1},
+                                                   {4, 1, 64, false, false, 2, 1},
+                                                   {4, 1, 32, true, false, 2, 1},
+                                                   {4, 1, 32, false, false, 2, 1}}};
+    const fi__attention_tile *for_hopper = fi__choose_wgmma_tile(l, p);
+    if (for_hopper) return for_hopper;
     const fi__attention_tile *list = tiles[fi__is_half(p->type)];
     int chosen = 0;
     while (chosen < FI__COUNT(tiles[0]) - 1 && !fi__suits_attention(l, p, &list[chosen])) chosen++;
@@ -217,6 +245,8 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "WARPS", tile->warps);
     fi__set(d, "BLOCKS", tile->blocks);
     fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "STAGES", tile->stages);
+    fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
     fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
@@ -252,10 +282,8 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
-    fi__design d = FI__ZERO;
-    d.name = "attention";
-    d.program = fi__program_create(&l->homes, tile->keys / 4);
-    d.program->origin = origin;
+    fi__design d = fi__plain_design(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
+                                    tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);
@@ -273,9 +301,12 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_float(&d, "fill", (float)p.rule->fill);
     fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
 
-    const char *tactic = fi__format(l->job, "attention.%dx%d", fi__tile_queries(tile), tile->keys);
+    const char *tactic =
+        fi__format(l->job, "attention.%s.%dx%d", tile->uses_wgmma ? "wgmma" : "mma",
+                   fi__tile_queries(tile), tile->keys);
     fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
     fi__count_flops(l, &launch->work, attention, 1);
+    launch->takes_any_data = true;
     launch->threads[0] = 32 * (unsigned)tile->warps;
     fi__spread_blocks(l, launch, fi__attention_shared_bytes(&p, tile));
 }

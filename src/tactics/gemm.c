@@ -184,6 +184,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
     launch.origin = product->origin;
     launch.tactic = tactic;
+    launch.takes_any_data = true;
     launch.work = fi__product_work(l, product, bias);
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];

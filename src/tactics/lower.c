@@ -49,6 +49,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
     launch.reference_count = references.count;
     launch.origin = design->program->origin;
     launch.tactic = tactic;
+    launch.takes_any_data = design->skeleton != FI__PLAIN_SKELETON;
     if (l->keeps_accounts) launch.work = fi__work_of(l, design);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
@@ -184,7 +185,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     return key;
 }
 
-static const fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
+static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
     FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
@@ -218,7 +219,8 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
 }
 
 static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
-    const fi__choices *choices = fi__choices_for(l, group);
+    fi__choices *choices = fi__choices_for(l, group);
+    choices->uses++;
     const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
     chosen->build(l, group, chosen);

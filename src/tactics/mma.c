@@ -82,10 +82,7 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
     double cycles = fmax(blocks * (stages * busy + storing),
                          ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
-    double moved =
-        (double)conv->pixels *
-        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
-    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved));
+    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, fi__image_bytes(conv)));
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {

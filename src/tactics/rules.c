@@ -41,7 +41,9 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
 }
 
 void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices) {
-    const char *pattern = fi__format(l->job, "%s*", rule->tactic);
+    /* One tactic's whole name may be the start of another's. */
+    bool is_whole = fi__candidate_named(choices, rule->tactic) != NULL;
+    const char *pattern = fi__format(l->job, is_whole ? "%s" : "%s*", rule->tactic);
     int kept = 0;
     FI__EACH (fi__candidate, candidate, choices->candidates)
         if (fi__matches(candidate->name, pattern) != rule->is_banned)

@@ -21,6 +21,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
+    int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */

@@ -149,13 +149,16 @@ static int fi__library_registers(const fi__program *p) {
     return 0;
 }
 
-/* Rows that allow no wide store are best written a channel to each thread of a warp. */
+/* A vector to a thread, so that one store fills whole sectors. Rows that allow no wide store are
+   best written a channel to each thread of a warp. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
+    const fi__home *result = fi__destination(l, group->stores.items[0]);
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
-                     conv->outputs % FI__CHANNEL_ALIGNMENT &&
-                     !fi__destination(l, group->stores.items[0])->owns_padding;
-    return is_ragged && tile->warp_columns >= 32 ? 1 : FI__MIN(tile->warp_columns / 4, 8);
+                     conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
+    return is_ragged && tile->warp_columns >= 32
+               ? 1
+               : FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
 }
 
 fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,

@@ -23,6 +23,12 @@ typedef struct fi__planar_conv {
 /* Whether the anchor is one, and the tensor cores may compute it. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
+/* Of the input and the result. */
+static inline double fi__image_bytes(const fi__planar_conv *conv) {
+    return (double)conv->pixels *
+           ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+}
+
 /* A tile's channels must not straddle two groups. */
 static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
     return conv->groups == 1 || conv->outputs / conv->groups % columns == 0;

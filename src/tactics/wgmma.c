@@ -19,19 +19,24 @@ enum {
 typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
-    char name[96]; /* such as "wgmma.halo.128x64x128.g2.o1" */
+    int sharers, splits; /* of a cluster */
+    char name[48];       /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* What follows from a form and a convolution. */
 typedef struct fi__wgmma_variant {
     const fi__wgmma_form *form;
     bool is_line, filter_stays;
-    int64_t box[2], tiles_along[2], tiles, grid;
+    int64_t box[2], tiles_along[2], pixel_tiles;
+    int64_t tiles; /* those of a cluster count as one */
+    int64_t grid;
     int64_t chunks, last_steps, stage_taps;
     int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
 } fi__wgmma_variant;
 
 static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
+
+static int fi__cluster_size(const fi__wgmma_form *f) { return f->sharers * f->splits; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
     fi__tile tile = {fi__wgmma_rows(f),
@@ -64,9 +69,9 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
                                       last >= -128 && last < 128;
         if (!fits) return false;
     }
-    int64_t pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
-                                      : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
-    v->tiles = pixel_tiles * fi__ceil_div(conv->outputs, f->columns);
+    v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
+                                 : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
+    v->tiles = fi__ceil_div(v->pixel_tiles, f->sharers) * fi__ceil_div(conv->outputs, f->columns);
     return v->tiles < (1 << 30);
 }
 
@@ -77,6 +82,11 @@ static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
     v->pixel_pitch = fi__round_up(
         (f->has_halo ? v->box[0] * v->box[1] : stage_taps * fi__wgmma_rows(f)) * f->row_bytes,
         1024);
+}
+
+/* Those of one tile, which a block with a part of the depth passes through shared memory. */
+static int64_t fi__exchanged_bytes(const fi__wgmma_form *f) {
+    return f->splits > 1 ? (int64_t)sizeof(float) * fi__wgmma_rows(f) * f->columns : 0;
 }
 
 /* Shares out the shared memory. False if there is too little. */
@@ -103,10 +113,18 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     int64_t slices = fi__ceil_div(conv->outputs, f->columns),
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
     int64_t least_pixel_stages = f->has_halo ? 2 : 4;
-    v->grid = FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
-    int64_t rounds = fi__ceil_div(v->tiles, v->grid), whole_slices = v->grid / slices * slices;
+    int cluster = fi__cluster_size(f);
+    /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
+    int64_t slots =
+        cluster > 2 ? target->multiprocessors * 7 / 8 : target->multiprocessors * f->occupancy;
+    v->grid = FI__MIN(v->tiles * cluster, slots);
+    int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
+            whole_slices = v->grid / slices * slices;
+    if ((cluster > 1 && rounds > 1) || f->splits > v->chunks || fi__exchanged_bytes(f) > room)
+        return false;
     /* A block keeps its filter if all of its tiles have the same slice. */
-    v->filter_stays = filter_loads <= FI__MOST_STAGES && whole_slices * rounds >= v->tiles &&
+    v->filter_stays = cluster == 1 && filter_loads <= FI__MOST_STAGES &&
+                      whole_slices * rounds >= v->tiles &&
                       filter_loads * v->filter_bytes + least_pixel_stages * v->pixel_pitch <= room;
     if (v->filter_stays) {
         v->grid = whole_slices;
@@ -127,7 +145,10 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
     if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
     /* What is never used is better left for the next kernel to start in. */
-    v->pixel_stages = FI__MIN(v->pixel_stages, rounds * (f->has_halo ? v->chunks : filter_loads));
+    int64_t chunks = rounds * fi__ceil_div(v->chunks, f->splits),
+            loads = chunks * conv->all_taps / v->stage_taps;
+    v->pixel_stages = FI__MIN(v->pixel_stages, f->has_halo ? chunks : loads);
+    v->filter_stages = FI__MIN(v->filter_stages, loads);
     return true;
 }
 
@@ -169,6 +190,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__set(&d, "SHARERS", f->sharers);
+    fi__set(&d, "SPLITS", f->splits);
     fi__set(&d, "HALO", f->has_halo);
     fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
     fi__set(&d, "GROUPS", f->groups);
@@ -185,6 +208,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "filter_stays", v->filter_stays);
     fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
+    fi__pass_int(&d, "pixel_tiles", v->pixel_tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
@@ -200,37 +224,45 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
-    fi__spread_blocks(l, launch,
-                      FI__RESERVED_BYTES + v->pixel_stages * v->pixel_pitch +
-                          v->filter_stages * v->filter_bytes);
+    launch->cluster = fi__cluster_size(f);
+    int64_t staged = v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes;
+    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + FI__MAX(staged, fi__exchanged_bytes(f)));
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
 }
 
+/* The constants are fitted to an H100's timings of the benchmark's layers. */
 static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                      const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    /* Cycles for one tile. A narrow product waits for shared memory, not for the tensor cores. */
-    double columns = f->columns, taps = (double)conv->all_taps, chunks = (double)v->chunks;
-    double steps = taps * (double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
-           rounds = chunks * taps / (double)v->stage_taps;
-    double multiplying = steps * f->groups * f->blocks * fmax(columns / 2, 16 + columns / 4);
-    double pixel_rows =
-        chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * fi__wgmma_rows(f));
-    double filter_bytes = steps * FI__STEP_BYTES * columns;
-    double tiles = ceil((double)v->tiles / l->target->multiprocessors),
-           together = fmin(tiles, f->occupancy);
-    double loaded = pixel_rows * fmax(f->row_bytes, 64) +
-                    filter_bytes * (v->filter_stays ? together / tiles : 1);
-    double loading = loaded / 40, storing = 300 + fi__wgmma_rows(f) * columns / 12;
-    double alone = fmax(fmax(multiplying, loading), rounds * 150) + storing;
-    double cycles =
-        fmax(tiles * fmax(multiplying + loaded / 256, loading), ceil(tiles / together) * alone) +
-        storing;
-    double moved =
-        (double)conv->pixels *
-        ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
-    return hypot(1.5 + cycles / 1700, fi__streaming_microseconds(l, moved) / 2);
+    const fi__tile tile = fi__wgmma_tile(f);
+    /* Cycles for one block's tile. A narrow product waits for shared memory, and an epilogue with
+       few spare registers waits for its loads. */
+    double columns = f->columns, taps = (double)conv->all_taps,
+           chunks = (double)fi__ceil_div(v->chunks, f->splits);
+    double steps = taps * FI__MIN((double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
+                                  chunks * f->row_bytes / FI__STEP_BYTES);
+    double multiplying = steps * f->groups * f->blocks * FI__MAX(columns / 2, 16.5 + columns / 4);
+    double signalling = 235 * chunks * taps / (double)v->stage_taps;
+    double storing = 315 + (3.4 + 88.0 / FI__MAX(fi__spare_registers(&tile), 8)) *
+                               tile.sum_registers / f->splits;
+    double joining =
+        f->splits > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->sharers - 1);
+
+    /* Cycles for the busiest multiprocessor. */
+    double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->target->multiprocessors;
+    double tiles = ceil(mean_tiles), together = FI__MIN(tiles, f->occupancy);
+    double pixel_rows = chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * tile.rows);
+    double pixel_bytes = pixel_rows * FI__MAX(f->row_bytes, 64),
+           filter_bytes =
+               steps * FI__STEP_BYTES * columns * (v->filter_stays ? together / tiles : 1);
+    double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->sharers) / 59,
+                             tiles * (pixel_bytes + filter_bytes) / 65);
+    double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
+    double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
+    double computing = FI__MAX(busy + storing, waiting) / 1750;
+    double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
+    return 1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
 }
 
 /* ---- The variants ---- */
@@ -239,19 +271,29 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
                                           {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
 static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
+/* Sharers and splits. */
+static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-static fi__wgmma_form
-    fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) * 2 * 3];
+/* Each with each kind of cluster. */
+static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
+                                      2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
 
 static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
     if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
-    snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-             form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
-             form.groups, form.occupancy);
-    fi__wgmma_forms[fi__wgmma_form_count++] = form;
+    size_t length = (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
+                                     form.has_halo ? "halo" : "im2col", tile.rows, form.columns,
+                                     form.row_bytes, form.groups, form.occupancy);
+    for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
+        form.sharers = fi__wgmma_clusters[i][0], form.splits = fi__wgmma_clusters[i][1];
+        if (i)
+            snprintf(form.name + length, sizeof form.name - length, ".%s%d",
+                     form.splits > 1 ? "split" : "share", fi__cluster_size(&form));
+        fi__wgmma_forms[fi__wgmma_form_count][i] = form;
+    }
+    fi__wgmma_form_count++;
 }
 
 static void fi__list_wgmma_forms(void) {
@@ -260,9 +302,15 @@ static void fi__list_wgmma_forms(void) {
             for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2)
                 for (int has_halo = 0; has_halo < 2; has_halo++) {
                     const int *shape = fi__wgmma_shapes[at];
-                    fi__wgmma_form form = {
-                        has_halo != 0, shape[0],  shape[1], fi__wgmma_widths[width],
-                        shape[2],      row_bytes, ""};
+                    fi__wgmma_form form = {has_halo != 0,
+                                           shape[0],
+                                           shape[1],
+                                           fi__wgmma_widths[width],
+                                           shape[2],
+                                           row_bytes,
+                                           1,
+                                           1,
+                                           ""};
                     fi__list_wgmma_form(form);
                 }
 }
@@ -271,11 +319,20 @@ static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *f
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
     bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
-    bool has_width = is_odd_width         ? conv->outputs % form->columns == 0
+    /* Those may leave a sixteenth unused. */
+    bool has_width = is_odd_width
+                         ? 16 * fi__round_up(conv->outputs, form->columns) <= 17 * conv->outputs
                      : form->columns == 8 ? conv->outputs <= 8
                                           : form->columns < 2 * conv->outputs;
     return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
+}
+
+/* Clusters pay only for deep products on tiles of some size, and splits exchange whole vectors. */
+static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    return conv->channel_bytes * conv->all_taps >= 1024 &&
+           conv->outputs % FI__CHANNEL_ALIGNMENT == 0 && form->row_bytes == 128 &&
+           form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -285,9 +342,13 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
-        const fi__wgmma_form *form = &fi__wgmma_forms[i];
+        const fi__wgmma_form *forms = fi__wgmma_forms[i];
+        if (!fi__suits_wgmma(&conv, forms)) continue;
+        int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
-        if (fi__suits_wgmma(&conv, form) && fi__fit_wgmma(l->target, &conv, form, &v))
+        /* If one cluster does not fit, nor do those after it. */
+        for (const fi__wgmma_form *form = forms;
+             form < forms + count && fi__fit_wgmma(l->target, &conv, form, &v); form++)
             fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
                         fi__build_wgmma, form);
     }

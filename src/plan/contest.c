@@ -1,0 +1,199 @@
+#include "plan/contest.h"
+
+#include <stdlib.h>
+
+enum {
+    FI__MOST_TRIALS = 14,
+    FI__TRIALS_TO_SHARE = 64, /* among a plan's contests */
+    FI__TIMING_ROUNDS = 3
+};
+/* Candidates that the cost model puts this far behind its favourite are not timed. */
+#define FI__HOPELESS_RATIO 2.25
+#define FI__NEGLIGIBLE_SHARE 0.004
+/* Small and finite, read as any float type. */
+#define FI__SCRATCH_PATTERN 0x2e663c29u
+
+/* ---- Entries ---- */
+
+/* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
+   except that inputs last throughout, so that every repeat reads the same numbers. */
+static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
+    FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
+    fi__residences residences = FI__ZERO;
+    for (int at = 0; at < launches->count; at++) {
+        for (int i = 0; i < launches->items[at].reference_count; i++) {
+            const fi__reference *reference = &launches->items[at].references[i];
+            fi__buffer *buffer = reference->buffer;
+            if (!buffer->residence) {
+                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
+                buffer->residence->first = reference->is_written ? at : 0;
+                buffer->residence->last = reference->is_written ? at : launches->count - 1;
+                FI__PUSH(job, buffers, buffer);
+                FI__PUSH(job, residences, buffer->residence);
+            }
+            buffer->residence->last = FI__MAX(buffer->residence->last, at);
+        }
+    }
+    size_t bytes = fi__pack_residences(job, &residences, launches->count);
+    FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
+    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
+    return bytes;
+}
+
+fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launches launches,
+                         int repeats) {
+    fi__trial trial = FI__ZERO;
+    trial.candidate = candidate;
+    trial.repeats = repeats;
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->takes_any_data) FI__PUSH(job, trial.launches, *launch);
+    trial.scratch_bytes = fi__bind_to_scratch(job, &trial.launches);
+    return trial;
+}
+
+/* The two that use our tiles count as one. */
+static char fi__family(const fi__candidate *candidate) {
+    return (char)(strstr(candidate->name, "mma") ? 'm' : candidate->name[0]);
+}
+
+/* The cost model is at its worst between one family of tactics and another, so each has a trial. */
+static bool fi__deserves_trial(const fi__contest *contest, const fi__candidate *candidate,
+                               int places) {
+    const fi__trials *entered = &contest->trials;
+    if (contest->is_forced || !entered->count) return true;
+    if (!places ||
+        candidate->microseconds >= FI__HOPELESS_RATIO * entered->items[0].candidate->microseconds)
+        return false;
+    FI__EACH (fi__trial, trial, *entered)
+        if (fi__family(trial->candidate) == fi__family(candidate)) return entered->count < places;
+    return true;
+}
+
+fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group, const fi__choices *choices) {
+    const double long_enough = 150; /* microseconds, against the noise of the events */
+    int repeats = (int)FI__MIN(1 + long_enough / choices->candidates.items[0].microseconds, 16);
+    fi__contest *contest = FI__NEW(l->job, fi__contest, 1);
+    contest->anchor = group->anchor;
+    contest->is_forced = choices->is_forced;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        if (fi__deserves_trial(contest, candidate, FI__MOST_TRIALS))
+            FI__PUSH(
+                l->job, contest->trials,
+                fi__make_trial(l->job, candidate, fi__try_candidate(l, group, candidate), repeats));
+        else if (!contest->substitute) contest->substitute = candidate;
+    }
+    return contest;
+}
+
+void fi__ration_trials(fi__contest *contest) {
+    int places =
+        contest->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * contest->share);
+    const fi__trials all = contest->trials;
+    contest->trials.count = 0;
+    FI__EACH (fi__trial, trial, all) {
+        const fi__candidate *candidate = trial->candidate;
+        if (fi__deserves_trial(contest, candidate, places))
+            contest->trials.items[contest->trials.count++] = *trial;
+        else if (!contest->substitute || candidate < contest->substitute)
+            contest->substitute = candidate;
+    }
+}
+
+void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
+    FI__EACH (fi__trial, trial, *trials)
+        FI__EACH (fi__launch, launch, trial->launches)
+            if (launch->kernel) FI__PUSH(job, *kernels, launch->kernel);
+}
+
+size_t fi__scratch_bytes(const fi__trials *trials) {
+    size_t bytes = 0;
+    FI__EACH (fi__trial, trial, *trials) bytes = FI__MAX(bytes, trial->scratch_bytes);
+    return bytes;
+}
+
+/* ---- Timing ---- */
+
+static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) {
+    const fi__trial *trial = (const fi__trial *)data;
+    for (int repeat = 0; repeat < trial->repeats; repeat++)
+        FI__EACH (fi__launch, launch, trial->launches)
+            fi__issue(job, stream, launch, trial->bases, true);
+}
+
+typedef struct fi__rehearsal {
+    fi__blas *blas;
+    const fi__stream *stream;
+    const fi__launch *launch;
+    const fi__address *bases;
+} fi__rehearsal;
+
+static void fi__rehearse_product(fi__job *job, void *data) {
+    const fi__rehearsal *r = (const fi__rehearsal *)data;
+    fi__prepare_gemm(job, r->blas, r->launch->gemm);
+    fi__issue(job, r->stream, r->launch, r->bases, false);
+}
+
+/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
+   use, which could not be captured. */
+static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *stream,
+                             const fi__trial *trial) {
+    FI__EACH (fi__launch, launch, trial->launches) {
+        if (!launch->gemm) continue;
+        fi__rehearsal rehearsal = {blas, stream, launch, trial->bases};
+        fi_error error;
+        fi__open_blas(job, blas);
+        if (fi__attempt(job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK) continue;
+        fi__log(job, "refused %s: %s", trial->candidate->name, error.message);
+        return false;
+    }
+    return true;
+}
+
+/* The trials take turns, so that a change of clock speed falls on all of them. */
+static void fi__race(fi__job *job, const fi__stream *stream, const fi__trials *trials) {
+    int count = trials->count, laps = FI__TIMING_ROUNDS * count;
+    fi__stopwatch watch;
+    fi__start_stopwatch(job, &watch, stream, laps + 1);
+    FI__EACH (fi__trial, trial, *trials) fi__capture_timed(job, &watch, fi__issue_trial, trial);
+    for (int lap = 0; lap < laps; lap++) {
+        fi__mark_time(job, &watch, lap, false);
+        FI__CUDA(job, stream->device, cuGraphLaunch, watch.graphs.items[lap % count],
+                 stream->handle);
+    }
+    fi__mark_time(job, &watch, laps, false);
+    FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
+    for (int lap = 0; lap < laps; lap++) {
+        fi__trial *trial = &trials->items[lap % count];
+        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats;
+        if (lap < count || microseconds < trial->microseconds) trial->microseconds = microseconds;
+    }
+    fi__undo(job);
+}
+
+static int fi__compare_trials(const void *left, const void *right) {
+    const fi__trial *a = (const fi__trial *)left, *b = (const fi__trial *)right;
+    if (a->microseconds != b->microseconds) return a->microseconds > b->microseconds ? 1 : -1;
+    return (a->candidate > b->candidate) - (a->candidate < b->candidate);
+}
+
+bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+                     fi__trials *trials) {
+    const fi__stream *stream = scratch->stream;
+    size_t bytes = fi__scratch_bytes(trials);
+    if (!fi__try_reserving(job, scratch, bytes)) return false;
+    fi__kernel_list kernels = FI__ZERO;
+    fi__list_kernels(job, trials, &kernels);
+    fi__load_kernels(job, &shop->jit, &shop->device, &kernels);
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
+             bytes / 4, stream->handle);
+    int accepted = 0;
+    FI__EACH (fi__trial, trial, *trials) {
+        trial->bases[FI__ARENA_BASE] = scratch->address;
+        if (fi__blas_accepts(job, &shop->blas, stream, trial)) trials->items[accepted++] = *trial;
+    }
+    trials->count = accepted;
+    if (accepted) fi__race(job, stream, trials);
+    qsort(trials->items, (size_t)accepted, sizeof(fi__trial), fi__compare_trials);
+    return true;
+}

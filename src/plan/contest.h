@@ -1,0 +1,42 @@
+/* The candidates for one problem, and their timing on scratch memory. */
+#ifndef FI__CONTEST_H
+#define FI__CONTEST_H
+
+#include "plan/plan.h"
+
+typedef struct fi__trial {
+    const fi__candidate *candidate;
+    fi__launches launches;
+    int repeats;
+    size_t scratch_bytes;
+    fi__address bases[FI__FIRST_SLOT];
+    double microseconds;
+} fi__trial;
+
+typedef FI__ARRAY(fi__trial) fi__trials;
+
+typedef struct fi__contest {
+    fi__key key;
+    fi__value anchor;
+    bool is_forced;
+    int uses;     /* in the plan */
+    double share; /* of the plan's time */
+    fi__trials trials;
+    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
+    const fi__candidate *winner;
+} fi__contest;
+
+/* It leaves out the launches that fill weights, and those that need real data. */
+FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
+                                 fi__launches launches, int repeats);
+FI__LIB fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group,
+                                      const fi__choices *choices);
+/* Keeps as many trials as its share is worth, since each costs a compilation. */
+FI__LIB void fi__ration_trials(fi__contest *contest);
+FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
+FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
+/* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */
+FI__LIB bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+                             fi__trials *trials);
+
+#endif

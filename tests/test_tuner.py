@@ -1,0 +1,54 @@
+"""Where the tuner spends its trials, on a driver whose timings are noise."""
+
+import re
+from itertools import pairwise
+
+import numpy as np
+from harness import Model
+
+
+def layers(*widths, rows=1024):
+    model = Model()
+    x = model.input(np.ones((rows, widths[0]), np.float32))
+    for inputs, outputs in pairwise(widths):
+        x = model.node("Relu", model.node("MatMul", x, np.ones((inputs, outputs), np.float32)))
+    model.output(x)
+    return model
+
+
+def log_of(idle, model, cache):
+    idle.run(model, "--fp16", "--verbose", tune=True, FASTINFER_CACHE_DIR=cache)
+    return idle.log
+
+
+def trials(log, inputs, outputs):
+    return re.findall(rf"timed \S+ by 1x{inputs}x{outputs} to \S+ (\S+) ([\d.]+) us", log)
+
+
+def test_trials_follow_a_layers_share_of_the_time(idle, tmp_path):
+    model = layers(1024, 4096, 64, 32, rows=2048)
+    x = model.input(np.ones((1, 16), np.float32))
+    for _ in range(400):  # so that what follows is a small part of the whole
+        x = model.node("Relu", model.node("MatMul", x, np.ones((16, 16), np.float32)))
+    model.output(x)
+    small = model.input(np.ones((1, 24), np.float32))
+    model.output(model.node("MatMul", small, np.ones((24, 24), np.float32)))
+    log = log_of(idle, model, tmp_path)
+    assert len(trials(log, 1024, 4096)) > len(trials(log, 4096, 64)) >= 2
+    assert not trials(log, 24, 24)
+    assert not re.search("compiled|timed", log_of(idle, model, tmp_path))
+
+
+def test_a_short_layer_that_recurs_is_chosen_by_the_whole_plan(idle, tmp_path):
+    model = layers(*[512] * 7)
+    log = log_of(idle, model, tmp_path)
+    finals = re.findall(r"timed the plan with (\S+): ([\d.]+) us", log)
+    assert len(finals) > 1
+    winner = min(finals, key=lambda final: float(final[1]))[0]
+    assert re.search(rf"^fastinfer: tuned .*: {re.escape(winner)}$", log, re.MULTILINE)
+    assert not re.search("compiled|timed", log_of(idle, model, tmp_path))
+
+
+def test_a_layer_that_stands_alone_is_timed_alone(idle, tmp_path):
+    log = log_of(idle, layers(512, 512), tmp_path)
+    assert trials(log, 512, 512) and "the plan" not in log
