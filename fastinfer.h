@@ -203,7 +203,7 @@ typedef struct fi_custom_operator {
     const char *(*shape)(fi_custom_call *call);
     /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
        has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
-       name. */
+       name. Tuning runs it on made-up numbers, so it must end for any. */
     const char *expression;
     /* Puts the work on the stream. Tensors are on the device, in the model's types, dense, and
        aligned for their elements. It may be captured and replayed, so it must not wait or allocate.
@@ -21900,7 +21900,7 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
     v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
                                  : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
     v->tiles = fi__ceil_div(v->pixel_tiles, f->sharers) * fi__ceil_div(conv->outputs, f->columns);
-    return v->tiles < (1 << 30);
+    return v->tiles * fi__cluster_size(f) < (1 << 30);
 }
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
@@ -21942,14 +21942,12 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
     int64_t least_pixel_stages = f->has_halo ? 2 : 4;
     int cluster = fi__cluster_size(f);
-    /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
-    int64_t slots =
-        cluster > 2 ? target->multiprocessors * 7 / 8 : target->multiprocessors * f->occupancy;
-    v->grid = FI__MIN(v->tiles * cluster, slots);
+    if (f->splits > v->chunks || fi__exchanged_bytes(f) > room) return false;
+    /* A cluster takes one tile, at any size, since other sizes must be able to follow its lead. */
+    v->grid = cluster > 1 ? v->tiles * cluster
+                          : FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
     int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
             whole_slices = v->grid / slices * slices;
-    if ((cluster > 1 && rounds > 1) || f->splits > v->chunks || fi__exchanged_bytes(f) > room)
-        return false;
     /* A block keeps its filter if all of its tiles have the same slice. */
     v->filter_stays = cluster == 1 && filter_loads <= FI__MOST_STAGES &&
                       whole_slices * rounds >= v->tiles &&
@@ -22033,6 +22031,10 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "chunks", v->chunks);
     fi__pass_int(&d, "pixel_stages", v->pixel_stages);
     fi__pass_int(&d, "filter_stages", v->filter_stages);
+    int64_t data_bytes =
+        FI__MAX(v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes,
+                fi__exchanged_bytes(f));
+    fi__pass_int(&d, "data_bytes", data_bytes);
     fi__pass_int(&d, "filter_stays", v->filter_stays);
     fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
@@ -22053,10 +22055,16 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
     launch->cluster = fi__cluster_size(f);
-    int64_t staged = v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes;
-    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + FI__MAX(staged, fi__exchanged_bytes(f)));
+    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + data_bytes);
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+}
+
+/* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
+static bool fi__is_one_wave(const fi__target *target, const fi__wgmma_variant *v) {
+    return v->grid <= (fi__cluster_size(v->form) > 2
+                           ? target->multiprocessors * 7 / 8
+                           : target->multiprocessors * v->form->occupancy);
 }
 
 /* The constants are fitted to an H100's timings of the benchmark's layers. */
@@ -22090,7 +22098,9 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
     double computing = FI__MAX(busy + storing, waiting) / 1750;
     double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
-    return 1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
+    double microseconds =
+        1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
+    return fi__is_one_wave(l->target, v) ? microseconds : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
@@ -22174,11 +22184,10 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
         if (!fi__suits_wgmma(&conv, forms)) continue;
         int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
-        /* If one cluster does not fit, nor do those after it. */
-        for (const fi__wgmma_form *form = forms;
-             form < forms + count && fi__fit_wgmma(l->target, &conv, form, &v); form++)
-            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
-                        fi__build_wgmma, form);
+        for (const fi__wgmma_form *form = forms; form < forms + count; form++)
+            if (fi__fit_wgmma(l->target, &conv, form, &v))
+                fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
+                            fi__build_wgmma, form);
     }
 }
 #line 1 "src/tactics/work.c"
@@ -22665,7 +22674,7 @@ typedef struct fi__contest {
     fi__value anchor;
     bool is_forced;
     int uses;     /* in the plan */
-    double share; /* of the plan's time */
+    double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
     const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
     const fi__candidate *winner;
@@ -23418,16 +23427,8 @@ static bool fi__is_line_of(const char *line, const char *tactic) {
     return fi__starts_with(line, tactic) && strcspn(line, " ") == strlen(tactic);
 }
 
-/* Or NULL. The first may not fit every size of its bucket. */
-static const fi__candidate *fi__winner_among(const fi__choices *choices, const char *verdict) {
-    const fi__candidate *winner = NULL;
-    for (const char *line = verdict; line && !winner; line = strchr(line, '\n'))
-        winner = fi__candidate_named(choices, line += *line == '\n');
-    return winner;
-}
-
 static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
-    const fi__candidate *winner = fi__winner_among(choices, verdict);
+    const fi__candidate *winner = fi__candidate_named(choices, verdict);
     if (winner) choices->chosen = winner;
     for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
         FI__EACH (fi_candidate_info, listed, choices->listed)
@@ -23473,7 +23474,7 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
     /* So that a shape gives the same bits in every context, whatever has been tuned since. */
     const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
-    if (earlier && !t->is_preparation && fi__winner_among(choices, earlier)) {
+    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
         fi__apply_verdict(earlier, choices);
         return;
     }

@@ -42,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-peer", action="store_true", help="do not time PyTorch")
     add("--profiles", type=Path, metavar="DIR", help="save each profile's table and page here")
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
+    add("--cache", type=Path, metavar="DIR", help="for the builds that are not timed")
     add("--out", type=Path, default=ROOT / "build/bench.json", metavar="FILE", help="for the JSON")
     args = parser.parse_args()
     known = list(TARGETS)
@@ -57,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Namespace) -> None:
     """What is not timed runs side by side, and what is timed has the machine to itself."""
-    settings = Settings(args.size, args.dynamo, args.duration, args.flags)
+    settings = Settings(args.size, args.dynamo, args.duration, args.flags, args.cache)
     with ThreadPoolExecutor() as pool:
         tasks = [pool.submit(measure_exact, result, settings) for result in results]
         tasks += [pool.submit(peer.step, "load") for peer in peers]

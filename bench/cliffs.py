@@ -113,9 +113,7 @@ def our_ms(name: str, duration_s: float, cache: Path | None) -> float | None:
         path = Path(scratch, "summary.json")
         flags = "--fp16", f"--duration={duration_s}", f"--exportSummary={path}"
         try:
-            Engine(FOLDER / name, Path(scratch), []).call(
-                "bench", *flags, FASTINFER_CACHE_DIR=str(cache or scratch)
-            )
+            Engine(FOLDER / name, Path(scratch), [], cache).call("bench", *flags)
         except (Failure, SubprocessError) as failure:
             print(f"{name}: {failure}", file=sys.stderr)
             return None

@@ -40,6 +40,8 @@ class Settings:
     duration_s: float
     flags: list[str]
     """For every call of fastinfer."""
+    cache: Path | None = None
+    """For the builds that are not timed."""
 
 
 @dataclass
@@ -97,12 +99,13 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> float:
 class Engine:
     """fastinfer on `folder`/model.onnx, with the inputs beside it or else seeded ones.
 
-    Its cache is in `scratch`, so it starts empty.
+    Unless it is given a cache, that is in `scratch`, and so starts empty.
     """
 
     folder: Path
     scratch: Path
     flags: list[str]
+    cache: Path | None = None
 
     def call(self, command: str, *flags: str, **environment: str) -> str:
         model = [str(self.folder / "model.onnx")]
@@ -110,7 +113,9 @@ class Engine:
             model.append(f"--inputDir={inputs}")
         process = subprocess.run(
             [ROOT / "build/fastinfer", command, *model, *flags, *self.flags],
-            env=os.environ | {"FASTINFER_CACHE_DIR": str(self.scratch / "cache")} | environment,
+            env=os.environ
+            | {"FASTINFER_CACHE_DIR": str(self.cache or self.scratch / "cache")}
+            | environment,
             capture_output=True,
             text=True,
             timeout=TIMEOUT_S,
@@ -140,7 +145,9 @@ def check_error(error: float | None, limit: float | None) -> None:
 def measure_exact(result: Result, settings: Settings) -> None:
     """Times nothing, so several may run at once."""
     with result.recording_failure("--noTF32"), TemporaryDirectory() as scratch:
-        engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
+        engine = Engine(
+            export(result.name, settings), Path(scratch), settings.flags, settings.cache
+        )
         engine.call("run", "--noTF32", f"--outputDir={scratch}")
         error = result.exact_error = engine.error()
         check_error(error, result.max_error if isinstance(error, int) else EXACT_LIMIT)
@@ -166,7 +173,9 @@ def measure_other_modes(result: Result, settings: Settings) -> None:
     for mode, flags in OTHER_MODES.items():
         result.other_modes_ms[mode] = None
         with result.recording_failure(mode), TemporaryDirectory() as scratch:
-            engine = Engine(export(result.name, settings), Path(scratch), settings.flags)
+            engine = Engine(
+                export(result.name, settings), Path(scratch), settings.flags, settings.cache
+            )
             timing = f"--duration={settings.duration_s}", f"--outputDir={scratch}"
             result.other_modes_ms[mode] = engine.summary(*flags, *timing)["medianMs"]
             check_error(engine.error(), result.max_error)

@@ -202,7 +202,7 @@ typedef struct fi_custom_operator {
     const char *(*shape)(fi_custom_call *call);
     /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
        has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
-       name. */
+       name. Tuning runs it on made-up numbers, so it must end for any. */
     const char *expression;
     /* Puts the work on the stream. Tensors are on the device, in the model's types, dense, and
        aligned for their elements. It may be captured and replayed, so it must not wait or allocate.

@@ -49,6 +49,19 @@ def test_a_short_layer_that_recurs_is_chosen_by_the_whole_plan(idle, tmp_path):
     assert not re.search("compiled|timed", log_of(idle, model, tmp_path))
 
 
+def test_a_tactic_is_open_to_every_number_of_rows(cpu):
+    """So that a new size can always follow a prepared one."""
+    few, many = (
+        set(
+            cpu.inspect(layers(2048, 512, rows=rows), "--fp16", architecture="sm_90")[-1][
+                "candidates"
+            ]
+        )
+        for rows in (3, 5000)
+    )
+    assert few == many and any("split8" in name for name in few)
+
+
 def test_a_layer_that_stands_alone_is_timed_alone(idle, tmp_path):
     log = log_of(idle, layers(512, 512), tmp_path)
     assert trials(log, 512, 512) and "the plan" not in log

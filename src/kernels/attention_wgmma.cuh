@@ -91,7 +91,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void attention_wgmma(const __grid_constant
         __syncthreads();
         begin_products();
         score_keys(scores, queries, panel_at(stage_of(step)));
-        // The first time there are none, and the next overwrites what comes of it.
+        // Step 0 adds whatever lies there, NaNs perhaps, and step 1 starts the totals afresh.
         add_values(totals, weights, values_before(step), step > 1);
         copy_keys(step + STAGES_AHEAD);
 

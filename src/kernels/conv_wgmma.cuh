@@ -9,7 +9,7 @@
 // then crosses L2 once rather than once for each tap. Otherwise the engine gathers each tap's
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
-// Where there is only one tile for each, blocks may form clusters. Either SHARERS of them have
+// Blocks that take only one tile may form clusters. Either SHARERS of them have
 // neighbouring tiles of one slice, and each loads a part of the filter for all; or SPLITS of them
 // divide one tile's chunks, and add up their sums through shared memory.
 //
@@ -252,7 +252,7 @@ extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
     const u32 first_pixels = aligned_shared_memory();
     const u32 first_filters = first_pixels + a.pixel_stages * PIXEL_PITCH;
-    const u32 barriers = first_filters + a.filter_stages * FILTER_BYTES;
+    const u32 barriers = first_pixels + a.data_bytes;
     const PixelRing pixels{first_pixels, barriers, a.pixel_stages};
     const FilterRing filters{first_filters, barriers + 16 * a.pixel_stages, a.filter_stages};
     const int readers = threadIdx.x < 2 * a.pixel_stages ? GROUPS : GROUPS * SHARERS;

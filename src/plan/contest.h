@@ -20,7 +20,7 @@ typedef struct fi__contest {
     fi__value anchor;
     bool is_forced;
     int uses;     /* in the plan */
-    double share; /* of the plan's time */
+    double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
     const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
     const fi__candidate *winner;

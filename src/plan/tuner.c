@@ -52,16 +52,8 @@ static bool fi__is_line_of(const char *line, const char *tactic) {
     return fi__starts_with(line, tactic) && strcspn(line, " ") == strlen(tactic);
 }
 
-/* Or NULL. The first may not fit every size of its bucket. */
-static const fi__candidate *fi__winner_among(const fi__choices *choices, const char *verdict) {
-    const fi__candidate *winner = NULL;
-    for (const char *line = verdict; line && !winner; line = strchr(line, '\n'))
-        winner = fi__candidate_named(choices, line += *line == '\n');
-    return winner;
-}
-
 static void fi__apply_verdict(const char *verdict, fi__choices *choices) {
-    const fi__candidate *winner = fi__winner_among(choices, verdict);
+    const fi__candidate *winner = fi__candidate_named(choices, verdict);
     if (winner) choices->chosen = winner;
     for (const char *line = verdict, *end; (end = strchr(line, '\n')); line = end + 1)
         FI__EACH (fi_candidate_info, listed, choices->listed)
@@ -107,7 +99,7 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
     /* So that a shape gives the same bits in every context, whatever has been tuned since. */
     const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
-    if (earlier && !t->is_preparation && fi__winner_among(choices, earlier)) {
+    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
         fi__apply_verdict(earlier, choices);
         return;
     }

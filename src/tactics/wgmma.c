@@ -72,7 +72,7 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
     v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
                                  : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
     v->tiles = fi__ceil_div(v->pixel_tiles, f->sharers) * fi__ceil_div(conv->outputs, f->columns);
-    return v->tiles < (1 << 30);
+    return v->tiles * fi__cluster_size(f) < (1 << 30);
 }
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
@@ -114,14 +114,12 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
     int64_t least_pixel_stages = f->has_halo ? 2 : 4;
     int cluster = fi__cluster_size(f);
-    /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
-    int64_t slots =
-        cluster > 2 ? target->multiprocessors * 7 / 8 : target->multiprocessors * f->occupancy;
-    v->grid = FI__MIN(v->tiles * cluster, slots);
+    if (f->splits > v->chunks || fi__exchanged_bytes(f) > room) return false;
+    /* A cluster takes one tile, at any size, since other sizes must be able to follow its lead. */
+    v->grid = cluster > 1 ? v->tiles * cluster
+                          : FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
     int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
             whole_slices = v->grid / slices * slices;
-    if ((cluster > 1 && rounds > 1) || f->splits > v->chunks || fi__exchanged_bytes(f) > room)
-        return false;
     /* A block keeps its filter if all of its tiles have the same slice. */
     v->filter_stays = cluster == 1 && filter_loads <= FI__MOST_STAGES &&
                       whole_slices * rounds >= v->tiles &&
@@ -205,6 +203,10 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "chunks", v->chunks);
     fi__pass_int(&d, "pixel_stages", v->pixel_stages);
     fi__pass_int(&d, "filter_stages", v->filter_stages);
+    int64_t data_bytes =
+        FI__MAX(v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes,
+                fi__exchanged_bytes(f));
+    fi__pass_int(&d, "data_bytes", data_bytes);
     fi__pass_int(&d, "filter_stays", v->filter_stays);
     fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
@@ -225,10 +227,16 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
     launch->cluster = fi__cluster_size(f);
-    int64_t staged = v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes;
-    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + FI__MAX(staged, fi__exchanged_bytes(f)));
+    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + data_bytes);
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+}
+
+/* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
+static bool fi__is_one_wave(const fi__target *target, const fi__wgmma_variant *v) {
+    return v->grid <= (fi__cluster_size(v->form) > 2
+                           ? target->multiprocessors * 7 / 8
+                           : target->multiprocessors * v->form->occupancy);
 }
 
 /* The constants are fitted to an H100's timings of the benchmark's layers. */
@@ -262,7 +270,9 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
     double computing = FI__MAX(busy + storing, waiting) / 1750;
     double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
-    return 1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
+    double microseconds =
+        1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
+    return fi__is_one_wave(l->target, v) ? microseconds : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
@@ -346,10 +356,9 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
         if (!fi__suits_wgmma(&conv, forms)) continue;
         int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
-        /* If one cluster does not fit, nor do those after it. */
-        for (const fi__wgmma_form *form = forms;
-             form < forms + count && fi__fit_wgmma(l->target, &conv, form, &v); form++)
-            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
-                        fi__build_wgmma, form);
+        for (const fi__wgmma_form *form = forms; form < forms + count; form++)
+            if (fi__fit_wgmma(l->target, &conv, form, &v))
+                fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
+                            fi__build_wgmma, form);
     }
 }
