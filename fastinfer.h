@@ -18426,6 +18426,8 @@ typedef struct fi__launch {
     int reference_count;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
     bool takes_any_data; /* so it may be timed on scratch memory */
+    /* It relies on L1, and a multiprocessor that is still busy cannot resize that. */
+    bool starts_late;
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
@@ -18511,7 +18513,8 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
     fi__CUlaunchAttribute attributes[2];
     unsigned count = 0;
-    if (may_overlap && fi__overlaps_kernels(&device->target)) attributes[count++] = overlap;
+    if (may_overlap && !launch->starts_late && fi__overlaps_kernels(&device->target))
+        attributes[count++] = overlap;
     if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
                                  {launch->threads[0], launch->threads[1], 1},
@@ -20961,6 +20964,7 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
     fi__count_flops(l, &launch->work, node, 1);
     launch->threads[0] = (unsigned)threads;
+    launch->starts_late = true;
     launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
 }
 #line 1 "src/tactics/reduce.c"

@@ -49,7 +49,8 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
     fi__CUlaunchAttribute attributes[2];
     unsigned count = 0;
-    if (may_overlap && fi__overlaps_kernels(&device->target)) attributes[count++] = overlap;
+    if (may_overlap && !launch->starts_late && fi__overlaps_kernels(&device->target))
+        attributes[count++] = overlap;
     if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
                                  {launch->threads[0], launch->threads[1], 1},

@@ -41,6 +41,8 @@ typedef struct fi__launch {
     int reference_count;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
     bool takes_any_data; /* so it may be timed on scratch memory */
+    /* It relies on L1, and a multiprocessor that is still busy cannot resize that. */
+    bool starts_late;
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;

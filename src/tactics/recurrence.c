@@ -39,5 +39,6 @@ void fi__lower_recurrence(fi__lowering *l, fi__value node) {
     fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
     fi__count_flops(l, &launch->work, node, 1);
     launch->threads[0] = (unsigned)threads;
+    launch->starts_late = true;
     launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
 }
