@@ -7468,11 +7468,12 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     return segment;
 }
 
-static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
+static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int expected_steps) {
     fi__importer im = FI__ZERO;
     im.job = job;
     im.script = script;
-    im.g = fi__graph_create(job, 0);
+    im.g = fi__graph_create(job, expected_steps);
+    FI__RESERVE(job, &job->scratch, im.traces, expected_steps);
     im.meanings = FI__NEW(job, fi__meaning, script->names->count);
     im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
     im.laps = FI__NEW(job, fi__lap, script->names->loop_count);
@@ -7480,7 +7481,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
 }
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
-    fi__importer im = fi__new_importer(job, script);
+    fi__importer im = fi__new_importer(job, script, script->step_count);
     im.shapes_vary = script->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
@@ -7495,7 +7496,7 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
 
 fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
                             const void *answers) {
-    fi__importer im = fi__new_importer(job, script);
+    fi__importer im = fi__new_importer(job, script, 0);
     im.shapes_vary = true;
     fi__resume(&im, sequel, (const char *)answers);
     return fi__lower_segment(&im);
@@ -17221,6 +17222,7 @@ const char *fi__design_text(const fi__design *d, const char *symbol) {
 #ifndef FI__BLAS_H
 #define FI__BLAS_H
 
+
 #line 1 "src/cuda/device.h"
 /* One GPU, through the driver API and its primary context. */
 #ifndef FI__DEVICE_H
@@ -17523,18 +17525,20 @@ FI__LIB void fi__mark_time(fi__job *job, const fi__stopwatch *watch, int event, 
 FI__LIB double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event);
 
 #endif
-#line 6 "src/cuda/blas.h"
+#line 7 "src/cuda/blas.h"
 
 typedef struct fi__blas {
     FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
     const fi__device *device;
     void *handle; /* NULL until it is loaded */
+    fi__arena *arena;
+    fi__table algorithms; /* those met so far; the first use of each may load a kernel */
 } fi__blas;
 
 /* In elements. Rows are `leading` apart, or with `is_transposed` columns are. */
 typedef struct fi__matrix_layout {
     int64_t leading, batch_stride;
-    bool is_transposed;
+    int is_transposed;
     uint32_t alignment; /* of its first element, in bytes */
 } fi__matrix_layout;
 
@@ -17549,14 +17553,15 @@ enum {
     FI__GEMM_OPERAND_COUNT
 };
 
-/* result = relu(left * right + addend + bias), with the last three optional. */
+/* result = relu(left * right + addend + bias), with the last three optional. It is hashed whole,
+   and so has no padding. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
     int64_t batch, rows, columns, depth;
     fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
     bool allows_tf32, has_addend, has_bias, has_relu;
+    int choice; /* among cuBLASLt's suggestions, from its first */
     size_t workspace_bytes;
-    int choice;           /* among cuBLASLt's suggestions, from its first */
     const fi__blas *blas; /* NULL until it is prepared */
     uint64_t algorithm[8];
 } fi__gemm;
@@ -17572,7 +17577,7 @@ FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__addres
 
 
 
-enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_GPUS = 64 };
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_GPUS = 64 };
 
 static void fi__check_blas(fi__job *job, int status, const char *call) {
     if (status) fi__fail(job, FI_ERROR_CUDA, "%s failed with cuBLAS status %d", call, status);
@@ -17700,6 +17705,7 @@ void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
                      gemm->layouts[which].alignment);
 
     fi__cublasLtMatmulHeuristicResult_t suggestions[FI__MOST_SUGGESTIONS];
+    memset(suggestions, 0, sizeof suggestions);
     int found = 0;
     FI__BLAS(job, blas, cublasLtMatmulAlgoGetHeuristic, blas->handle, d.operation,
              d.layouts[FI__GEMM_RIGHT], d.layouts[FI__GEMM_LEFT], d.layouts[FI__GEMM_ADDEND],
@@ -17713,6 +17719,10 @@ void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
                  (long long)gemm->columns, fi_type_name(gemm->operand_type));
     memcpy(gemm->algorithm, suggestions[found - 1].algorithm, sizeof gemm->algorithm);
     gemm->blas = blas;
+    /* They are opaque, so nothing says how many there can be. */
+    if (blas->algorithms.count < FI__MOST_NOTED_ALGORITHMS)
+        fi__table_put(job, blas->arena, &blas->algorithms,
+                      fi__mix_bytes(0, gemm->algorithm, sizeof gemm->algorithm), blas);
     fi__undo(job);
 }
 
@@ -18468,11 +18478,21 @@ FI__LIB void fi__begin_range(fi__job *job, fi__cleanup *cleanup, const char *lab
 
 enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
 
+/* Repeated layers have equal products, and cuBLASLt takes long to suggest an algorithm. */
+static void fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, fi__gemm *gemm) {
+    fi__key key = fi__mix_bytes(0, gemm, sizeof *gemm);
+    const fi__gemm *twin = (const fi__gemm *)fi__table_get(prepared, key);
+    if (twin) *gemm = *twin;
+    else fi__prepare_gemm(job, blas, gemm);
+    fi__table_put(job, &job->scratch, prepared, key, gemm);
+}
+
 void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
                           const fi__launches *launches) {
     fi__kernel_list kernels = FI__ZERO;
+    fi__table prepared = FI__ZERO;
     FI__EACH (fi__launch, launch, *launches) {
-        if (launch->gemm) fi__prepare_gemm(job, blas, launch->gemm);
+        if (launch->gemm) fi__prepare_once(job, blas, &prepared, launch->gemm);
         else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
     }
     fi__load_kernels(job, jit, device, &kernels);
@@ -19158,6 +19178,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
+    const char *sought; /* if set, it opens with the name of the only one that is needed */
     int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -19174,6 +19195,8 @@ struct fi__lowering {
     const fi__table *weights;
     /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
+    /* What `choose` will name, if it knows before it sees the candidates. Either may be NULL. */
+    const char *(*foresee)(void *chooser, const fi__group *group, const fi__choices *choices);
     void *chooser;
     bool keeps_accounts; /* counts work and ranks candidates, as reports and contests need */
 
@@ -20370,6 +20393,19 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     return key;
 }
 
+static bool fi__seeks(const fi__choices *choices, const char *family) {
+    return !choices->sought || fi__starts_with(choices->sought, family);
+}
+
+static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    choices->candidates.count = 0;
+    if (fi__seeks(choices, "direct")) fi__propose_direct(l, group, choices);
+    if (fi__seeks(choices, "gemm.")) fi__propose_gemm(l, group, choices);
+    if (fi__seeks(choices, "mma.")) fi__propose_mma(l, group, choices);
+    if (fi__seeks(choices, "wgmma.") && !l->job->options->portable)
+        fi__propose_wgmma(l, group, choices);
+}
+
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
@@ -20379,10 +20415,14 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices = FI__NEW(l->job, fi__choices, 1);
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
-    fi__propose_direct(l, group, choices);
-    fi__propose_gemm(l, group, choices);
-    fi__propose_mma(l, group, choices);
-    if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
+    /* Costing hundreds of candidates would be much of a new size's planning. */
+    if (l->foresee && !l->keeps_accounts && !rules.count)
+        choices->sought = l->foresee(l->chooser, group, choices);
+    fi__gather_candidates(l, group, choices);
+    if (choices->sought && !fi__candidate_named(choices, choices->sought)) {
+        choices->sought = NULL;
+        fi__gather_candidates(l, group, choices);
+    }
     if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
@@ -20466,6 +20506,7 @@ void fi__lower(fi__lowering *l) {
     l->g = s->graph;
     l->homes.job = l->job;
     FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
+    fi__table_reserve(l->job, &l->job->scratch, &l->destinations, (size_t)s->groups.count);
     l->homes.programs = FI__NEW(l->job, fi__arena, 1);
     char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
     fi__cleanup lowered;
@@ -21837,6 +21878,7 @@ void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *c
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* In one ring. Two rings' barriers fit in the reserve. */
 #define FI__MOST_STAGES 30
@@ -22116,7 +22158,7 @@ static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Sharers and splits. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-/* Each with each kind of cluster. */
+/* In the order of their names, each with each kind of cluster. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
                                       2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
@@ -22138,6 +22180,16 @@ static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__wgmma_form_count++;
 }
 
+/* A cluster's name opens with that of the plain form, and no other name does. */
+static int fi__compare_with_form(const void *text, const void *form) {
+    const char *name = ((const fi__wgmma_form *)form)->name;
+    return strncmp((const char *)text, name, strlen(name));
+}
+
+static int fi__compare_forms(const void *left, const void *right) {
+    return fi__compare_with_form(((const fi__wgmma_form *)left)->name, right);
+}
+
 static void fi__list_wgmma_forms(void) {
     for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++)
         for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++)
@@ -22155,6 +22207,8 @@ static void fi__list_wgmma_forms(void) {
                                            ""};
                     fi__list_wgmma_form(form);
                 }
+    qsort(fi__wgmma_forms, (size_t)fi__wgmma_form_count, sizeof *fi__wgmma_forms,
+          fi__compare_forms);
 }
 
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
@@ -22177,22 +22231,31 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
+static void fi__propose_clusters(fi__lowering *l, const fi__planar_conv *conv,
+                                 const fi__wgmma_form *plain, fi__choices *choices) {
+    if (!plain || !fi__suits_wgmma(conv, plain)) return;
+    int count = fi__suits_clusters(conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
+    double packing = fi__packing_microseconds(l, conv);
+    fi__wgmma_variant v;
+    for (const fi__wgmma_form *form = plain; form < plain + count; form++)
+        if (fi__fit_wgmma(l->target, conv, form, &v))
+            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, conv, &v) + packing,
+                        fi__build_wgmma, form);
+}
+
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
-    double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
-    for (int i = 0; i < fi__wgmma_form_count; i++) {
-        const fi__wgmma_form *forms = fi__wgmma_forms[i];
-        if (!fi__suits_wgmma(&conv, forms)) continue;
-        int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
-        fi__wgmma_variant v;
-        for (const fi__wgmma_form *form = forms; form < forms + count; form++)
-            if (fi__fit_wgmma(l->target, &conv, form, &v))
-                fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
-                            fi__build_wgmma, form);
+    if (choices->sought) {
+        const void *plain = bsearch(choices->sought, fi__wgmma_forms, (size_t)fi__wgmma_form_count,
+                                    sizeof *fi__wgmma_forms, fi__compare_with_form);
+        fi__propose_clusters(l, &conv, (const fi__wgmma_form *)plain, choices);
+        return;
     }
+    for (int i = 0; i < fi__wgmma_form_count; i++)
+        fi__propose_clusters(l, &conv, fi__wgmma_forms[i], choices);
 }
 #line 1 "src/tactics/work.c"
 /* What a launch has to do at the least: its arithmetic, and the elements that it touches. */
@@ -23387,7 +23450,7 @@ void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule 
 
 #include <stdlib.h>
 
-enum { FI__MOST_FINALISTS = 8, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
+enum { FI__MOST_FINALISTS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
@@ -23468,20 +23531,28 @@ static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__gro
     return decision;
 }
 
+/* So that a shape gives the same bits in every context, whatever has been tuned since. */
+static const char *fi__earlier_verdict(void *tuner, const fi__group *group,
+                                       const fi__choices *choices) {
+    const fi__tuner *t = (const fi__tuner *)tuner;
+    if (t->is_preparation || group->anchor->is_weight) return NULL;
+    fi__key key = fi__mix(fi__problem_of(t->environment, group, choices).layer, choices->bucket);
+    return (const char *)fi__table_get(&t->shop->decisions, key);
+}
+
 static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
+    const char *earlier = fi__earlier_verdict(t, group, choices);
+    if (earlier && fi__candidate_named(choices, earlier)) {
+        fi__apply_verdict(earlier, choices);
+        return;
+    }
     fi__decision decision = FI__ZERO;
     decision.problem = fi__problem_of(t->environment, group, choices);
     decision.choices = choices;
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
-    /* So that a shape gives the same bits in every context, whatever has been tuned since. */
-    const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
-    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
-        fi__apply_verdict(earlier, choices);
-        return;
-    }
     decision = fi__decide_anew(t, l, group, choices, decision);
     FI__PUSH(t->job, t->decisions, decision);
 }
@@ -23511,6 +23582,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.jit = &shop->jit;
     l.weights = tuner ? &shop->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
+    l.foresee = tuner ? fi__earlier_verdict : NULL;
     l.chooser = tuner;
     l.keeps_accounts = !tuner || tuner->keeps_accounts;
     fi__lower(&l);
@@ -23571,7 +23643,7 @@ static void fi__hold_heat(fi__tuner *t, fi__contest *contest, fi__allocation *sc
    before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
    each of the best. */
 static int fi__finalists(const fi__contest *contest) {
-    const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.2;
+    const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.4;
     const int fewest_uses = 4, most = FI__MIN(contest->trials.count, FI__MOST_FINALISTS);
     const fi__trial *heats = contest->trials.items;
     if (!contest->winner || contest->uses < fewest_uses || contest->share < least_share ||
@@ -23839,6 +23911,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
     fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
+    FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
     FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
     FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
     fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all);
@@ -25218,6 +25291,7 @@ static fi_model *fi__new_model(fi__job *job) {
     model->memory = memory;
     model->options = *options;
     model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
+    model->shop.blas.arena = &model->memory;
     model->shop.blas.device = &model->shop.device;
     fi__mutex_init(&model->lock);
     return model;
@@ -25574,7 +25648,8 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    size_t count = model->shop.jit.by_source.count + model->shop.weights.count;
+    const fi__workshop *shop = &model->shop;
+    size_t count = shop->jit.by_source.count + shop->weights.count + shop->blas.algorithms.count;
     fi__undo(job);
     return count;
 }

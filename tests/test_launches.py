@@ -31,3 +31,26 @@ def test_large_grids_and_cards_with_no_overlap_ask_only_for_what_they_use(
     emulator, tiles, capability
 ):
     assert product(emulator, 64 * tiles, capability) == (tiles, 4)
+
+
+def test_a_recurrence_waits_for_a_multiprocessor_with_its_cache(emulator):
+    model, rng = Model(), np.random.default_rng(0)
+    x = model.input(rng.standard_normal((5, 2, 8), np.float32))
+    weights = [rng.standard_normal((1, 8, 8), np.float32) for _ in range(2)]
+    model.output(model.node("Neg", model.node("RNN", x, *weights, hidden_size=8)))
+    actual = emulator.run(model, "--noTF32", EMULATOR_CAPABILITY=90, EMULATOR_TRACE=1)
+    assert_l2(actual, oracle(model), 1e-5)
+    *_, recurrence, after = re.findall(r"^launch .*", emulator.log, re.MULTILINE)
+    assert "recurrence" in recurrence and "early" not in recurrence and "early" in after
+
+
+def test_equal_products_ask_for_one_algorithm(emulator):
+    model, rng = Model(), np.random.default_rng(0)
+    x = model.node("Neg", model.input(rng.standard_normal((24, 16), np.float32)))
+    for depth, columns in [(16, 16)] * 4 + [(16, 8)]:
+        x = model.node("MatMul", x, rng.standard_normal((depth, columns), np.float32))
+    model.output(x)
+    actual = emulator.run(model, "--noTF32", "--tactic=gemm.0", EMULATOR_TRACE=1)
+    assert_l2(actual, oracle(model), 1e-5)
+    calls = re.findall(r"^call (\w+)", emulator.log, re.MULTILINE)
+    assert (calls.count("cublasLtMatmul"), calls.count("cublasLtMatmulAlgoGetHeuristic")) == (5, 2)

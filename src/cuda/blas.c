@@ -4,7 +4,7 @@
 
 #include "base/os.h"
 
-enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_GPUS = 64 };
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_GPUS = 64 };
 
 static void fi__check_blas(fi__job *job, int status, const char *call) {
     if (status) fi__fail(job, FI_ERROR_CUDA, "%s failed with cuBLAS status %d", call, status);
@@ -132,6 +132,7 @@ void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
                      gemm->layouts[which].alignment);
 
     fi__cublasLtMatmulHeuristicResult_t suggestions[FI__MOST_SUGGESTIONS];
+    memset(suggestions, 0, sizeof suggestions);
     int found = 0;
     FI__BLAS(job, blas, cublasLtMatmulAlgoGetHeuristic, blas->handle, d.operation,
              d.layouts[FI__GEMM_RIGHT], d.layouts[FI__GEMM_LEFT], d.layouts[FI__GEMM_ADDEND],
@@ -145,6 +146,10 @@ void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
                  (long long)gemm->columns, fi_type_name(gemm->operand_type));
     memcpy(gemm->algorithm, suggestions[found - 1].algorithm, sizeof gemm->algorithm);
     gemm->blas = blas;
+    /* They are opaque, so nothing says how many there can be. */
+    if (blas->algorithms.count < FI__MOST_NOTED_ALGORITHMS)
+        fi__table_put(job, blas->arena, &blas->algorithms,
+                      fi__mix_bytes(0, gemm->algorithm, sizeof gemm->algorithm), blas);
     fi__undo(job);
 }
 

@@ -2,18 +2,21 @@
 #ifndef FI__BLAS_H
 #define FI__BLAS_H
 
+#include "base/hash.h"
 #include "cuda/device.h"
 
 typedef struct fi__blas {
     FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
     const fi__device *device;
     void *handle; /* NULL until it is loaded */
+    fi__arena *arena;
+    fi__table algorithms; /* those met so far; the first use of each may load a kernel */
 } fi__blas;
 
 /* In elements. Rows are `leading` apart, or with `is_transposed` columns are. */
 typedef struct fi__matrix_layout {
     int64_t leading, batch_stride;
-    bool is_transposed;
+    int is_transposed;
     uint32_t alignment; /* of its first element, in bytes */
 } fi__matrix_layout;
 
@@ -28,14 +31,15 @@ enum {
     FI__GEMM_OPERAND_COUNT
 };
 
-/* result = relu(left * right + addend + bias), with the last three optional. */
+/* result = relu(left * right + addend + bias), with the last three optional. It is hashed whole,
+   and so has no padding. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
     int64_t batch, rows, columns, depth;
     fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
     bool allows_tf32, has_addend, has_bias, has_relu;
+    int choice; /* among cuBLASLt's suggestions, from its first */
     size_t workspace_bytes;
-    int choice;           /* among cuBLASLt's suggestions, from its first */
     const fi__blas *blas; /* NULL until it is prepared */
     uint64_t algorithm[8];
 } fi__gemm;

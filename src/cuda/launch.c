@@ -4,11 +4,21 @@
 
 enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
 
+/* Repeated layers have equal products, and cuBLASLt takes long to suggest an algorithm. */
+static void fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, fi__gemm *gemm) {
+    fi__key key = fi__mix_bytes(0, gemm, sizeof *gemm);
+    const fi__gemm *twin = (const fi__gemm *)fi__table_get(prepared, key);
+    if (twin) *gemm = *twin;
+    else fi__prepare_gemm(job, blas, gemm);
+    fi__table_put(job, &job->scratch, prepared, key, gemm);
+}
+
 void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
                           const fi__launches *launches) {
     fi__kernel_list kernels = FI__ZERO;
+    fi__table prepared = FI__ZERO;
     FI__EACH (fi__launch, launch, *launches) {
-        if (launch->gemm) fi__prepare_gemm(job, blas, launch->gemm);
+        if (launch->gemm) fi__prepare_once(job, blas, &prepared, launch->gemm);
         else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
     }
     fi__load_kernels(job, jit, device, &kernels);

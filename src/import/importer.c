@@ -237,11 +237,12 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     return segment;
 }
 
-static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
+static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int expected_steps) {
     fi__importer im = FI__ZERO;
     im.job = job;
     im.script = script;
-    im.g = fi__graph_create(job, 0);
+    im.g = fi__graph_create(job, expected_steps);
+    FI__RESERVE(job, &job->scratch, im.traces, expected_steps);
     im.meanings = FI__NEW(job, fi__meaning, script->names->count);
     im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
     im.laps = FI__NEW(job, fi__lap, script->names->loop_count);
@@ -249,7 +250,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script) {
 }
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
-    fi__importer im = fi__new_importer(job, script);
+    fi__importer im = fi__new_importer(job, script, script->step_count);
     im.shapes_vary = script->inputs_vary;
     for (int slot = 0; slot < script->input_count; slot++) {
         fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
@@ -264,7 +265,7 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
 
 fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
                             const void *answers) {
-    fi__importer im = fi__new_importer(job, script);
+    fi__importer im = fi__new_importer(job, script, 0);
     im.shapes_vary = true;
     fi__resume(&im, sequel, (const char *)answers);
     return fi__lower_segment(&im);

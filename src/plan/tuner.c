@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-enum { FI__MOST_FINALISTS = 8, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
+enum { FI__MOST_FINALISTS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
@@ -89,20 +89,28 @@ static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__gro
     return decision;
 }
 
+/* So that a shape gives the same bits in every context, whatever has been tuned since. */
+static const char *fi__earlier_verdict(void *tuner, const fi__group *group,
+                                       const fi__choices *choices) {
+    const fi__tuner *t = (const fi__tuner *)tuner;
+    if (t->is_preparation || group->anchor->is_weight) return NULL;
+    fi__key key = fi__mix(fi__problem_of(t->environment, group, choices).layer, choices->bucket);
+    return (const char *)fi__table_get(&t->shop->decisions, key);
+}
+
 static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
+    const char *earlier = fi__earlier_verdict(t, group, choices);
+    if (earlier && fi__candidate_named(choices, earlier)) {
+        fi__apply_verdict(earlier, choices);
+        return;
+    }
     fi__decision decision = FI__ZERO;
     decision.problem = fi__problem_of(t->environment, group, choices);
     decision.choices = choices;
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
-    /* So that a shape gives the same bits in every context, whatever has been tuned since. */
-    const char *earlier = (const char *)fi__table_get(&t->shop->decisions, decision.key);
-    if (earlier && !t->is_preparation && fi__candidate_named(choices, earlier)) {
-        fi__apply_verdict(earlier, choices);
-        return;
-    }
     decision = fi__decide_anew(t, l, group, choices, decision);
     FI__PUSH(t->job, t->decisions, decision);
 }
@@ -132,6 +140,7 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.jit = &shop->jit;
     l.weights = tuner ? &shop->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
+    l.foresee = tuner ? fi__earlier_verdict : NULL;
     l.chooser = tuner;
     l.keeps_accounts = !tuner || tuner->keeps_accounts;
     fi__lower(&l);
@@ -192,7 +201,7 @@ static void fi__hold_heat(fi__tuner *t, fi__contest *contest, fi__allocation *sc
    before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
    each of the best. */
 static int fi__finalists(const fi__contest *contest) {
-    const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.2;
+    const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.4;
     const int fewest_uses = 4, most = FI__MIN(contest->trials.count, FI__MOST_FINALISTS);
     const fi__trial *heats = contest->trials.items;
     if (!contest->winner || contest->uses < fewest_uses || contest->share < least_share ||

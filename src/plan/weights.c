@@ -151,6 +151,7 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
     fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
+    FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
     FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
     FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
     fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all);

@@ -21,6 +21,7 @@ static fi_model *fi__new_model(fi__job *job) {
     model->memory = memory;
     model->options = *options;
     model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
+    model->shop.blas.arena = &model->memory;
     model->shop.blas.device = &model->shop.device;
     fi__mutex_init(&model->lock);
     return model;

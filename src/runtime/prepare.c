@@ -111,7 +111,8 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    size_t count = model->shop.jit.by_source.count + model->shop.weights.count;
+    const fi__workshop *shop = &model->shop;
+    size_t count = shop->jit.by_source.count + shop->weights.count + shop->blas.algorithms.count;
     fi__undo(job);
     return count;
 }

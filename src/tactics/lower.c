@@ -185,6 +185,19 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     return key;
 }
 
+static bool fi__seeks(const fi__choices *choices, const char *family) {
+    return !choices->sought || fi__starts_with(choices->sought, family);
+}
+
+static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    choices->candidates.count = 0;
+    if (fi__seeks(choices, "direct")) fi__propose_direct(l, group, choices);
+    if (fi__seeks(choices, "gemm.")) fi__propose_gemm(l, group, choices);
+    if (fi__seeks(choices, "mma.")) fi__propose_mma(l, group, choices);
+    if (fi__seeks(choices, "wgmma.") && !l->job->options->portable)
+        fi__propose_wgmma(l, group, choices);
+}
+
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
@@ -194,10 +207,14 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices = FI__NEW(l->job, fi__choices, 1);
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
-    fi__propose_direct(l, group, choices);
-    fi__propose_gemm(l, group, choices);
-    fi__propose_mma(l, group, choices);
-    if (!l->job->options->portable) fi__propose_wgmma(l, group, choices);
+    /* Costing hundreds of candidates would be much of a new size's planning. */
+    if (l->foresee && !l->keeps_accounts && !rules.count)
+        choices->sought = l->foresee(l->chooser, group, choices);
+    fi__gather_candidates(l, group, choices);
+    if (choices->sought && !fi__candidate_named(choices, choices->sought)) {
+        choices->sought = NULL;
+        fi__gather_candidates(l, group, choices);
+    }
     if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
@@ -281,6 +298,7 @@ void fi__lower(fi__lowering *l) {
     l->g = s->graph;
     l->homes.job = l->job;
     FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
+    fi__table_reserve(l->job, &l->job->scratch, &l->destinations, (size_t)s->groups.count);
     l->homes.programs = FI__NEW(l->job, fi__arena, 1);
     char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
     fi__cleanup lowered;

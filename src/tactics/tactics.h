@@ -21,6 +21,7 @@ typedef struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
+    const char *sought; /* if set, it opens with the name of the only one that is needed */
     int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -37,6 +38,8 @@ struct fi__lowering {
     const fi__table *weights;
     /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
+    /* What `choose` will name, if it knows before it sees the candidates. Either may be NULL. */
+    const char *(*foresee)(void *chooser, const fi__group *group, const fi__choices *choices);
     void *chooser;
     bool keeps_accounts; /* counts work and ranks candidates, as reports and contests need */
 

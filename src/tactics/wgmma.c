@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* In one ring. Two rings' barriers fit in the reserve. */
 #define FI__MOST_STAGES 30
@@ -284,7 +285,7 @@ static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Sharers and splits. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-/* Each with each kind of cluster. */
+/* In the order of their names, each with each kind of cluster. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
                                       2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
@@ -306,6 +307,16 @@ static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__wgmma_form_count++;
 }
 
+/* A cluster's name opens with that of the plain form, and no other name does. */
+static int fi__compare_with_form(const void *text, const void *form) {
+    const char *name = ((const fi__wgmma_form *)form)->name;
+    return strncmp((const char *)text, name, strlen(name));
+}
+
+static int fi__compare_forms(const void *left, const void *right) {
+    return fi__compare_with_form(((const fi__wgmma_form *)left)->name, right);
+}
+
 static void fi__list_wgmma_forms(void) {
     for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++)
         for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++)
@@ -323,6 +334,8 @@ static void fi__list_wgmma_forms(void) {
                                            ""};
                     fi__list_wgmma_form(form);
                 }
+    qsort(fi__wgmma_forms, (size_t)fi__wgmma_form_count, sizeof *fi__wgmma_forms,
+          fi__compare_forms);
 }
 
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
@@ -345,20 +358,29 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
+static void fi__propose_clusters(fi__lowering *l, const fi__planar_conv *conv,
+                                 const fi__wgmma_form *plain, fi__choices *choices) {
+    if (!plain || !fi__suits_wgmma(conv, plain)) return;
+    int count = fi__suits_clusters(conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
+    double packing = fi__packing_microseconds(l, conv);
+    fi__wgmma_variant v;
+    for (const fi__wgmma_form *form = plain; form < plain + count; form++)
+        if (fi__fit_wgmma(l->target, conv, form, &v))
+            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, conv, &v) + packing,
+                        fi__build_wgmma, form);
+}
+
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
-    double packing = fi__packing_microseconds(l, &conv);
     fi__call_once(&once, fi__list_wgmma_forms);
-    for (int i = 0; i < fi__wgmma_form_count; i++) {
-        const fi__wgmma_form *forms = fi__wgmma_forms[i];
-        if (!fi__suits_wgmma(&conv, forms)) continue;
-        int count = fi__suits_clusters(&conv, forms) ? FI__COUNT(fi__wgmma_clusters) : 1;
-        fi__wgmma_variant v;
-        for (const fi__wgmma_form *form = forms; form < forms + count; form++)
-            if (fi__fit_wgmma(l->target, &conv, form, &v))
-                fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, &conv, &v) + packing,
-                            fi__build_wgmma, form);
+    if (choices->sought) {
+        const void *plain = bsearch(choices->sought, fi__wgmma_forms, (size_t)fi__wgmma_form_count,
+                                    sizeof *fi__wgmma_forms, fi__compare_with_form);
+        fi__propose_clusters(l, &conv, (const fi__wgmma_form *)plain, choices);
+        return;
     }
+    for (int i = 0; i < fi__wgmma_form_count; i++)
+        fi__propose_clusters(l, &conv, fi__wgmma_forms[i], choices);
 }

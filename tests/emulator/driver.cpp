@@ -546,18 +546,20 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
     REQUIRE(config->shared_bytes <= module.shared_limit, INVALID_VALUE,
             "the shared memory exceeds the kernel's attribute");
     REQUIRE(parameters && !extra, INVALID_VALUE, "only `parameters` is emulated");
+    bool is_early = false;
     for (unsigned i = 0; i < config->attribute_count; i++) {
         const fi__CUlaunchAttribute &attribute = config->attributes[i];
         REQUIRE(attribute.id == FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                 INVALID_VALUE, "the attribute is not emulated");
         REQUIRE(!attribute.value[0] || capability() >= 90, NOT_SUPPORTED,
                 "dependent launch needs capability 9.0");
+        is_early = attribute.value[0];
     }
     Launch launch = {module.name.c_str(), module.kernel, module.info, nullptr, grid, block,
                      config->shared_bytes};
     if (is_tracing())
-        fprintf(stderr, "launch %s: %u blocks, %u shared bytes\n", module.name.c_str(), grid.x,
-                config->shared_bytes);
+        fprintf(stderr, "launch %s: %u blocks, %u shared bytes%s\n", module.name.c_str(), grid.x,
+                config->shared_bytes, is_early ? ", early" : "");
     struct alignas(128) Line {
         char bytes[128];
     };
