@@ -121,7 +121,8 @@ typedef enum fi_precision {
     FI_PRECISION_DEFAULT, /* the model's types, with TF32 in float32 matrix work */
     FI_PRECISION_EXACT,   /* the model's types, with no TF32 */
     FI_PRECISION_FP16,    /* matrix operands, and the tensors between matrix work, in float16 */
-    FI_PRECISION_BF16     /* the same in bfloat16 */
+    FI_PRECISION_BF16,    /* the same in bfloat16 */
+    FI_PRECISION_TF32     /* the default, also where an engine was saved with another precision */
 } fi_precision;
 
 /* The plain CPU evaluator, in place of a GPU. It is slow, and keeps the model's own types. */
@@ -267,6 +268,10 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+/* An optional input is one that has an initializer. That is its value, unless a run gives another;
+   see fi_run. These are not among fi_input_count. */
+int fi_optional_input_count(const fi_model *model);
+const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
 /* The shape for which an input was last planned before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
@@ -312,7 +317,9 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
 /* Waits for the context's work. NULL is allowed. */
 void fi_context_free(fi_context *context);
 
-/* Runs the model and waits for it. Tensors are in the model's order.
+/* Runs the model and waits for it. Tensors are in the model's order. Optional inputs may follow the
+   required ones, here and in every call that takes inputs. One that is past `input_count`, or has
+   FI_NO_TYPE, keeps its default.
 
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
    valid until the next run, even one that fails; such a tensor may be passed again as it is, or as
@@ -4989,7 +4996,7 @@ typedef struct fi__names fi__names; /* the model's tensors */
    outputs, then the random state, then whatever one segment hands to a later one. */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
-    int input_count, output_count, slot_count, step_count;
+    int input_count, optional_input_count, output_count, slot_count, step_count;
     const fi_node_info *nodes;
     const int *realms; /* by node */
     int node_count;
@@ -5303,6 +5310,7 @@ static inline fi__meaning fi__sequence_meaning(fi__sequence sequence, bool follo
 
 /* ---- importer.c ---- */
 
+FI__LIB const char *fi__kind_text(fi__kind kind); /* such as "a sequence" */
 FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
 /* Fails if the name stands for another kind of value. */
 FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
@@ -5316,6 +5324,11 @@ FI__LIB bool fi__learn(fi__importer *im, int name);
 FI__LIB fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies);
 /* Cuts a tensor to its trim's length, which is constant. */
 FI__LIB void fi__apply_trim(fi__importer *im, fi__meaning *meaning);
+
+/* ---- interface.c ---- */
+
+FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs);
+FI__LIB void fi__add_model_outputs(fi__importer *im);
 
 /* ---- bookmark.c ---- */
 
@@ -7234,7 +7247,6 @@ const fi__operator *fi__generator_operators(int *count) {
 
 
 
-
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
 enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
@@ -7251,7 +7263,7 @@ fi__meaning fi__look_up(fi__importer *im, int name) {
     return fi__tensor_meaning(weight, false);
 }
 
-static const char *fi__kind_text(fi__kind kind) {
+const char *fi__kind_text(fi__kind kind) {
     return kind == FI__TENSOR     ? "a tensor"
            : kind == FI__SEQUENCE ? "a sequence"
                                   : "an empty optional";
@@ -7416,38 +7428,6 @@ fi__value fi__advanced_random_state(fi__importer *im) {
     return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
 }
 
-static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
-    fi_names asked = im->job->options->extra_outputs;
-    for (int i = 0; i < asked.count; i++)
-        if (fi__equal_strings(asked.items[i], output)) return true;
-    return false;
-}
-
-static void fi__add_model_outputs(fi__importer *im) {
-    const fi__script *script = im->script;
-    for (int i = 0; i < script->output_count; i++) {
-        const fi_tensor_info *info = &script->outputs[i];
-        fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
-        /* A wildcard cannot tell sequences and optionals from tensors. */
-        fi__shape empty = {1, {0}};
-        if (!meaning.value && i >= script->own_output_count &&
-            !fi__is_named_exactly(im, info->name))
-            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
-        if (!meaning.value)
-            fi__fail(im->job, FI_ERROR_UNSUPPORTED,
-                     "output \"%s\" is %s: only dense tensors are supported", info->name,
-                     fi__kind_text(meaning.kind));
-        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
-        if (pixels->binding)
-            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
-        if (info->type && info->type != meaning.value->type)
-            fi__fail(im->job, FI_ERROR_MODEL,
-                     "output \"%s\" is declared as %s, but comes out as %s", info->name,
-                     fi_type_name(info->type), fi_type_name(meaning.value->type));
-        fi__add_output(im->g, meaning.value, script->input_count + i);
-    }
-}
-
 static fi__segment fi__lower_segment(fi__importer *im) {
     const fi__script *script = im->script;
     while (im->position < script->step_count) {
@@ -7482,15 +7462,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
     fi__importer im = fi__new_importer(job, script, script->step_count);
-    im.shapes_vary = script->inputs_vary;
-    for (int slot = 0; slot < script->input_count; slot++) {
-        fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
-        fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
-        const fi__pixel_slot *pixels = &script->names->pixels[slot];
-        if (pixels->binding)
-            input = fi__from_pixels(im.g, pixels, script->inputs[slot].name, input);
-        fi__define(&im, script->names->first_input + slot, fi__tensor_meaning(input, false));
-    }
+    fi__define_model_inputs(&im, inputs);
     return fi__lower_segment(&im);
 }
 
@@ -7500,6 +7472,56 @@ fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__se
     im.shapes_vary = true;
     fi__resume(&im, sequel, (const char *)answers);
     return fi__lower_segment(&im);
+}
+#line 1 "src/import/interface.c"
+/* The model's inputs and outputs, as they enter the first segment and leave the last. */
+
+
+
+
+void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
+    const fi__script *script = im->script;
+    im->shapes_vary = script->inputs_vary;
+    for (int slot = 0; slot < script->input_count; slot++) {
+        fi__shape shape = fi__make_shape(im->job, inputs[slot].rank, inputs[slot].shape);
+        fi__value input = fi__slot_value(im->g, slot, inputs[slot].type, &shape);
+        const fi__pixel_slot *pixels = &script->names->pixels[slot];
+        if (pixels->binding)
+            input = fi__from_pixels(im->g, pixels, script->inputs[slot].name, input);
+        fi__define(im, script->names->first_input + slot, fi__tensor_meaning(input, false));
+    }
+}
+
+static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
+    fi_names asked = im->job->options->extra_outputs;
+    for (int i = 0; i < asked.count; i++)
+        if (fi__equal_strings(asked.items[i], output)) return true;
+    return false;
+}
+
+void fi__add_model_outputs(fi__importer *im) {
+    const fi__script *script = im->script;
+    for (int i = 0; i < script->output_count; i++) {
+        const fi_tensor_info *info = &script->outputs[i];
+        fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
+        /* A wildcard cannot tell sequences and optionals from tensors. */
+        fi__shape empty = {1, {0}};
+        if (!meaning.value && i >= script->own_output_count &&
+            !fi__is_named_exactly(im, info->name))
+            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
+        if (!meaning.value)
+            fi__fail(im->job, FI_ERROR_UNSUPPORTED,
+                     "output \"%s\" is %s: only dense tensors are supported", info->name,
+                     fi__kind_text(meaning.kind));
+        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
+        if (pixels->binding)
+            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
+        if (info->type && info->type != meaning.value->type)
+            fi__fail(im->job, FI_ERROR_MODEL,
+                     "output \"%s\" is declared as %s, but comes out as %s", info->name,
+                     fi_type_name(info->type), fi_type_name(meaning.value->type));
+        fi__add_output(im->g, meaning.value, script->input_count + i);
+    }
 }
 #line 1 "src/import/interpolation.c"
 #line 1 "src/import/interpolation.h"
@@ -25282,7 +25304,7 @@ static fi_model *fi__new_model(fi__job *job) {
     const fi_options *options = job->options;
     if (options->device < FI_DEVICE_CPU)
         fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a device", options->device);
-    if ((unsigned)options->precision > FI_PRECISION_BF16)
+    if ((unsigned)options->precision > FI_PRECISION_TF32)
         fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a precision", (int)options->precision);
     if (!options->allocator.allocate != !options->allocator.release)
         fi__fail(job, FI_ERROR_ARGUMENT, "an allocator needs both of its functions");
@@ -25349,6 +25371,7 @@ static void fi__load_model(fi__job *job, void *data) {
         loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
     loader->bytes = fi__unpack_model(job, model, loader->bytes);
+    if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
     onnx_options allocator = {options->allocator.allocate, options->allocator.release,
                               options->allocator.user};
     onnx_error error;
@@ -25411,23 +25434,6 @@ void fi_model_free(fi_model *model) {
     FI__EACH (fi__mapping, file, model->files) fi__unmap_file(file);
     fi__mutex_destroy(&model->lock);
     fi__arena_free(&model->options, &model->memory);
-}
-
-int fi_input_count(const fi_model *model) { return model->script->input_count; }
-int fi_output_count(const fi_model *model) { return model->script->output_count; }
-
-const fi_tensor_info *fi_input_info(const fi_model *model, int index) {
-    return index >= 0 && index < fi_input_count(model) ? &model->script->inputs[index] : NULL;
-}
-
-const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
-    return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
-}
-
-int fi_node_count(const fi_model *model) { return model->script->node_count; }
-
-const fi_node_info *fi_node(const fi_model *model, int index) {
-    return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
 
 fi_names fi_weights_paths(const fi_model *model) {
@@ -26027,6 +26033,33 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 
 fi_status fi_wait(fi_context *context, fi_error *error) {
     return fi__with_context(context, error, fi__wait_for_stream, context);
+}
+#line 1 "src/runtime/signature.c"
+/* What a model says of its inputs, outputs and nodes. */
+
+
+int fi_input_count(const fi_model *model) { return model->script->input_count; }
+int fi_output_count(const fi_model *model) { return model->script->output_count; }
+
+const fi_tensor_info *fi_input_info(const fi_model *model, int index) {
+    return index >= 0 && index < fi_input_count(model) ? &model->script->inputs[index] : NULL;
+}
+
+int fi_optional_input_count(const fi_model *model) { return model->script->optional_input_count; }
+
+const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index) {
+    if (index < 0 || index >= fi_optional_input_count(model)) return NULL;
+    return &model->script->inputs[fi_input_count(model) + index];
+}
+
+const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
+    return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
+}
+
+int fi_node_count(const fi_model *model) { return model->script->node_count; }
+
+const fi_node_info *fi_node(const fi_model *model, int index) {
+    return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
 #line 1 "src/runtime/timing.c"
 /* How long a run and its launches take. */

@@ -120,7 +120,8 @@ typedef enum fi_precision {
     FI_PRECISION_DEFAULT, /* the model's types, with TF32 in float32 matrix work */
     FI_PRECISION_EXACT,   /* the model's types, with no TF32 */
     FI_PRECISION_FP16,    /* matrix operands, and the tensors between matrix work, in float16 */
-    FI_PRECISION_BF16     /* the same in bfloat16 */
+    FI_PRECISION_BF16,    /* the same in bfloat16 */
+    FI_PRECISION_TF32     /* the default, also where an engine was saved with another precision */
 } fi_precision;
 
 /* The plain CPU evaluator, in place of a GPU. It is slow, and keeps the model's own types. */
@@ -266,6 +267,10 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
+/* An optional input is one that has an initializer. That is its value, unless a run gives another;
+   see fi_run. These are not among fi_input_count. */
+int fi_optional_input_count(const fi_model *model);
+const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
 /* The shape for which an input was last planned before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
@@ -311,7 +316,9 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
 /* Waits for the context's work. NULL is allowed. */
 void fi_context_free(fi_context *context);
 
-/* Runs the model and waits for it. Tensors are in the model's order.
+/* Runs the model and waits for it. Tensors are in the model's order. Optional inputs may follow the
+   required ones, here and in every call that takes inputs. One that is past `input_count`, or has
+   FI_NO_TYPE, keeps its default.
 
    An output whose `data` is NULL gets a buffer of the context's, in the memory that it names,
    valid until the next run, even one that fails; such a tensor may be passed again as it is, or as

@@ -13,7 +13,7 @@ typedef struct fi__names fi__names; /* the model's tensors */
    outputs, then the random state, then whatever one segment hands to a later one. */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
-    int input_count, output_count, slot_count, step_count;
+    int input_count, optional_input_count, output_count, slot_count, step_count;
     const fi_node_info *nodes;
     const int *realms; /* by node */
     int node_count;

@@ -1,7 +1,6 @@
 /* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
 #include "import/importer.h"
 
-#include "base/text.h"
 #include "reference/reference.h"
 
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
@@ -20,7 +19,7 @@ fi__meaning fi__look_up(fi__importer *im, int name) {
     return fi__tensor_meaning(weight, false);
 }
 
-static const char *fi__kind_text(fi__kind kind) {
+const char *fi__kind_text(fi__kind kind) {
     return kind == FI__TENSOR     ? "a tensor"
            : kind == FI__SEQUENCE ? "a sequence"
                                   : "an empty optional";
@@ -185,38 +184,6 @@ fi__value fi__advanced_random_state(fi__importer *im) {
     return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
 }
 
-static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
-    fi_names asked = im->job->options->extra_outputs;
-    for (int i = 0; i < asked.count; i++)
-        if (fi__equal_strings(asked.items[i], output)) return true;
-    return false;
-}
-
-static void fi__add_model_outputs(fi__importer *im) {
-    const fi__script *script = im->script;
-    for (int i = 0; i < script->output_count; i++) {
-        const fi_tensor_info *info = &script->outputs[i];
-        fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
-        /* A wildcard cannot tell sequences and optionals from tensors. */
-        fi__shape empty = {1, {0}};
-        if (!meaning.value && i >= script->own_output_count &&
-            !fi__is_named_exactly(im, info->name))
-            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
-        if (!meaning.value)
-            fi__fail(im->job, FI_ERROR_UNSUPPORTED,
-                     "output \"%s\" is %s: only dense tensors are supported", info->name,
-                     fi__kind_text(meaning.kind));
-        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
-        if (pixels->binding)
-            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
-        if (info->type && info->type != meaning.value->type)
-            fi__fail(im->job, FI_ERROR_MODEL,
-                     "output \"%s\" is declared as %s, but comes out as %s", info->name,
-                     fi_type_name(info->type), fi_type_name(meaning.value->type));
-        fi__add_output(im->g, meaning.value, script->input_count + i);
-    }
-}
-
 static fi__segment fi__lower_segment(fi__importer *im) {
     const fi__script *script = im->script;
     while (im->position < script->step_count) {
@@ -251,15 +218,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int
 
 fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
     fi__importer im = fi__new_importer(job, script, script->step_count);
-    im.shapes_vary = script->inputs_vary;
-    for (int slot = 0; slot < script->input_count; slot++) {
-        fi__shape shape = fi__make_shape(job, inputs[slot].rank, inputs[slot].shape);
-        fi__value input = fi__slot_value(im.g, slot, inputs[slot].type, &shape);
-        const fi__pixel_slot *pixels = &script->names->pixels[slot];
-        if (pixels->binding)
-            input = fi__from_pixels(im.g, pixels, script->inputs[slot].name, input);
-        fi__define(&im, script->names->first_input + slot, fi__tensor_meaning(input, false));
-    }
+    fi__define_model_inputs(&im, inputs);
     return fi__lower_segment(&im);
 }
 

@@ -74,6 +74,7 @@ static inline fi__meaning fi__sequence_meaning(fi__sequence sequence, bool follo
 
 /* ---- importer.c ---- */
 
+FI__LIB const char *fi__kind_text(fi__kind kind); /* such as "a sequence" */
 FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
 /* Fails if the name stands for another kind of value. */
 FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
@@ -87,6 +88,11 @@ FI__LIB bool fi__learn(fi__importer *im, int name);
 FI__LIB fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies);
 /* Cuts a tensor to its trim's length, which is constant. */
 FI__LIB void fi__apply_trim(fi__importer *im, fi__meaning *meaning);
+
+/* ---- interface.c ---- */
+
+FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs);
+FI__LIB void fi__add_model_outputs(fi__importer *im);
 
 /* ---- bookmark.c ---- */
 

@@ -12,7 +12,7 @@ static fi_model *fi__new_model(fi__job *job) {
     const fi_options *options = job->options;
     if (options->device < FI_DEVICE_CPU)
         fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a device", options->device);
-    if ((unsigned)options->precision > FI_PRECISION_BF16)
+    if ((unsigned)options->precision > FI_PRECISION_TF32)
         fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a precision", (int)options->precision);
     if (!options->allocator.allocate != !options->allocator.release)
         fi__fail(job, FI_ERROR_ARGUMENT, "an allocator needs both of its functions");
@@ -79,6 +79,7 @@ static void fi__load_model(fi__job *job, void *data) {
         loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
     loader->bytes = fi__unpack_model(job, model, loader->bytes);
+    if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
     onnx_options allocator = {options->allocator.allocate, options->allocator.release,
                               options->allocator.user};
     onnx_error error;
@@ -141,23 +142,6 @@ void fi_model_free(fi_model *model) {
     FI__EACH (fi__mapping, file, model->files) fi__unmap_file(file);
     fi__mutex_destroy(&model->lock);
     fi__arena_free(&model->options, &model->memory);
-}
-
-int fi_input_count(const fi_model *model) { return model->script->input_count; }
-int fi_output_count(const fi_model *model) { return model->script->output_count; }
-
-const fi_tensor_info *fi_input_info(const fi_model *model, int index) {
-    return index >= 0 && index < fi_input_count(model) ? &model->script->inputs[index] : NULL;
-}
-
-const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
-    return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
-}
-
-int fi_node_count(const fi_model *model) { return model->script->node_count; }
-
-const fi_node_info *fi_node(const fi_model *model, int index) {
-    return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
 }
 
 fi_names fi_weights_paths(const fi_model *model) {
