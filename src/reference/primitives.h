@@ -6,6 +6,8 @@
 
 /* Any primitive. Returns a block of scratch memory. */
 FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in);
+/* The same into `out`. Maps and indexing allocate nothing. */
+FI__LIB void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out);
 
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
