@@ -25,7 +25,7 @@ static void evaluate(fi__job *job, void *data) {
         slots[i] = next;
         next += fi_tensor_bytes(&inputs[i]);
     }
-    fi__segment segment = fi__import_first(job, script, inputs);
+    fi__segment segment = fi__import_segment(job, script, inputs, script->input_count, NULL, NULL);
     const fi__graph *graph = fi__run_passes(segment.graph, FI_PRECISION_EXACT, 90).graph;
     fi__evaluate_graph(graph, slots, NULL);
     FI__EACH (fi__output, output, graph->outputs)

@@ -94,14 +94,6 @@ def test_outputs_that_need_no_work(device):
     agrees(device, model)
 
 
-def test_an_input_with_an_initializer_is_a_constant(cpu):
-    model = Model()
-    model.constant([3, 2], "shape")
-    model.inputs.append(helper.make_tensor_value_info("shape", TensorProto.INT64, [2]))
-    model.output(model.node("Reshape", model.input(ramp(6)), "shape"))
-    agrees(cpu, model)
-
-
 @pytest.mark.parametrize("length", [0, 2])
 def test_a_cache_of_keys_and_values_may_be_empty(device, length):
     model = Model()
@@ -304,7 +296,7 @@ def test_a_bad_node_is_named(cpu, operator, operands, attributes, message):
 @pytest.mark.parametrize(
     ("pitch", "message"),
     [
-        (ramp(1, 9), 'input "pitch" has shape 1x9, but "frames" is 8 in input "phone"'),
+        (ramp(1, 9), 'broadcast; "frames" is 8 in input "phone", but 9 in input "pitch"'),
         (ramp(2, 8), 'input "pitch" has shape 2x8, but the model takes [1, frames]'),
         (ramp(8), 'input "pitch" has shape 8, but the model takes [1, frames]'),
         (np.zeros((1, 8)), 'input "pitch" is float64, but the model takes float32'),

@@ -459,17 +459,18 @@ static fi__key fi__function_key(const char *domain, const char *name, const char
     return fi__mix_string(fi__mix_string(fi__mix_string(0, domain), name), overload);
 }
 
+/* If the standard domain is imported several times, the highest version binds. */
 static int fi__default_opset(fi__job *job, const onnx_opset *opsets, int count, const char *user,
                              int fallback) {
-    for (int i = 0; i < count; i++) {
-        if (*opsets[i].domain) continue;
-        if (opsets[i].version < 1 || opsets[i].version > FI__NEWEST_OPSET)
-            fi__fail(job, FI_ERROR_UNSUPPORTED,
-                     "%s uses opset %lld, and the newest that is supported is %d", user,
-                     (long long)opsets[i].version, FI__NEWEST_OPSET);
-        return (int)opsets[i].version;
-    }
-    return fallback;
+    const onnx_opset *highest = NULL;
+    for (int i = 0; i < count; i++)
+        if (!*opsets[i].domain && (!highest || opsets[i].version > highest->version))
+            highest = &opsets[i];
+    if (highest && (highest->version < 1 || highest->version > FI__NEWEST_OPSET))
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "%s uses opset %lld, and the newest that is supported is %d", user,
+                 (long long)highest->version, FI__NEWEST_OPSET);
+    return highest ? (int)highest->version : fallback;
 }
 
 static void fi__inline_call(fi__flattener *f, const fi__site *site, const onnx_function *function) {
@@ -580,6 +581,26 @@ void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_na
     fi__mark_needed_steps(flat->steps, flat->step_count, flat->names->all);
 }
 
+/* The required ones, and then those with a default of a kind that a caller could give. */
+static void fi__list_model_inputs(fi__flattener *f, fi__open_graph *top, fi__flat_model *flat) {
+    fi__job *job = f->job;
+    bool *is_listed = FI__NEW(job, bool, f->names.count);
+    int constant_count = flat->names->first_input = f->names.count;
+    fi__ints numbers = fi__define_graph_inputs(f, top, -1);
+    flat->inputs = top->supplied;
+    flat->required_count = numbers.count;
+    for (int i = 0; i < top->graph->input_count; i++) {
+        int number = *fi__own_number(&top->scope, top->graph->inputs[i].name);
+        if (number >= constant_count || is_listed[number] ||
+            fi__initializer_obstacle(job, &f->names.items[number]))
+            continue;
+        is_listed[number] = true;
+        FI__PUSH(job, flat->inputs, i);
+        FI__PUSH(job, numbers, number);
+    }
+    flat->names->inputs = FI__COPY(job, f->arena, int, numbers.items, numbers.count);
+}
+
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
     fi__flattener f = FI__ZERO;
     f.parent = -1;
@@ -592,11 +613,13 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
             fi__fail(job, FI_ERROR_MODEL, "function \"%s\" is defined twice", function->name);
         fi__table_put(job, &job->scratch, &f.functions, key, (void *)function);
     }
-    int opset = fi__default_opset(job, model->opsets, model->opset_count, "the model", 0);
+    /* A model that imports only other domains gets the newest, as in ONNX Runtime. */
+    int opset = fi__default_opset(job, model->opsets, model->opset_count, "the model",
+                                  model->opset_count ? FI__NEWEST_OPSET : 0);
     fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
-    fi__names *names = FI__KEEP(job, arena, fi__names, 1);
-    names->first_input = f.names.count;
-    fi__define_graph_inputs(&f, &top, -1);
+    fi__flat_model flat = FI__ZERO;
+    fi__names *names = flat.names = FI__KEEP(job, arena, fi__names, 1);
+    fi__list_model_inputs(&f, &top, &flat);
     fi__ints outputs = fi__finish_graph(&f, &top);
     if (!outputs.count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
 
@@ -604,13 +627,11 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     names->count = f.names.count;
     names->loop_count = f.loop_count;
     names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
-    fi__flat_model flat = {FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count),
-                           f.steps.count,
-                           FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count),
-                           f.nodes.count,
-                           names,
-                           top.supplied,
-                           f.tensors};
+    flat.steps = FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count);
+    flat.step_count = f.steps.count;
+    flat.nodes = FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count);
+    flat.node_count = f.nodes.count;
+    flat.tensors = f.tensors;
     fi__tensor_names own = FI__ZERO;
     for (int i = 0; i < outputs.count; i++) {
         fi__tensor_name output = {model->graph.outputs[i].name, outputs.items[i]};

@@ -9,24 +9,37 @@
 typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
 typedef struct fi__names fi__names; /* the model's tensors */
 
-/* Tensors enter and leave graphs through numbered slots: first the model's inputs, then its
-   outputs, then the random state, then whatever one segment hands to a later one. */
+/* Tensors enter and leave graphs through numbered slots: first the model's required inputs, then
+   its optional ones, its outputs, the random state, and whatever one segment hands to a later one.
+ */
 typedef struct fi__script {
-    const fi_tensor_info *inputs, *outputs; /* an input with an initialiser is not among them */
+    const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
     int input_count, optional_input_count, output_count, slot_count, step_count;
     const fi_node_info *nodes;
     const int *realms; /* by node */
     int node_count;
     int own_output_count; /* the options ask for the rest */
-    bool inputs_vary;     /* in shape, from run to run */
+    bool inputs_vary;     /* the required ones, in shape, from run to run */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
 
+/* Required and optional ones. */
+static inline int fi__input_slot_count(const fi__script *script) {
+    return script->input_count + script->optional_input_count;
+}
+
+static inline int fi__output_slot(const fi__script *script, int output) {
+    return fi__input_slot_count(script) + output;
+}
+
+/* An optional input that is not given keeps its default, and its other fields mean nothing. */
+static inline bool fi__is_given(const fi_tensor *input) { return input->type != FI_NO_TYPE; }
+
 /* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
    segment with random nodes raises before it draws. */
 static inline int fi__random_slot(const fi__script *script) {
-    return script->input_count + script->output_count;
+    return fi__output_slot(script, script->output_count);
 }
 
 /* Everything is kept in `arena`, and may point into `model`. */
@@ -50,7 +63,8 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
 
 /* Fails with FI_ERROR_INPUT unless types, ranks and sizes are what the model declares. It does not
    look at `data`. */
-FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs);
+FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
+                              int count);
 
 /* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
    shape, or the int64 number of rows in a pile. */
@@ -97,13 +111,19 @@ typedef struct fi__segment {
     fi__traces traces;
 } fi__segment;
 
-/* Segments live in scratch memory. The first takes checked inputs, and ignores their `data`. */
+/* Segments live in scratch memory. The first takes a checked tensor for each input slot, and
+ * ignores their `data`. */
 FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
                                      const fi_tensor *inputs);
 /* `answers` holds what the sequel asks for, one question after another with no gaps. The segment
    points into the sequel. */
 FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
                                     const fi__sequel *sequel, const void *answers);
+/* The first segment of a run if `sequel` is NULL, and otherwise the next. A shape error also says
+   where the run's inputs depart from what the model declares. */
+FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
+                                       const fi_tensor *inputs, int count, const fi__sequel *sequel,
+                                       const void *answers);
 /* A copy that points into nothing but `arena` and the model. NULL is allowed. */
 FI__LIB const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel);
 

@@ -3,18 +3,84 @@
 
 #include "base/text.h"
 
+#include <stdio.h>
+
+enum { FI__MOST_REMARKS = 3 };
+
+/* ---- Inputs ---- */
+
 void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
     const fi__script *script = im->script;
-    im->shapes_vary = script->inputs_vary;
-    for (int slot = 0; slot < script->input_count; slot++) {
+    for (int slot = 0; slot < fi__input_slot_count(script); slot++) {
+        const fi_tensor_info *info = &script->inputs[slot];
+        if (!fi__is_given(&inputs[slot])) continue;
+        im->shapes_vary |= fi__shape_may_vary(info) || inputs[slot].rank != info->rank;
         fi__shape shape = fi__make_shape(im->job, inputs[slot].rank, inputs[slot].shape);
         fi__value input = fi__slot_value(im->g, slot, inputs[slot].type, &shape);
         const fi__pixel_slot *pixels = &script->names->pixels[slot];
-        if (pixels->binding)
-            input = fi__from_pixels(im->g, pixels, script->inputs[slot].name, input);
-        fi__define(im, script->names->first_input + slot, fi__tensor_meaning(input, false));
+        if (pixels->binding) input = fi__from_pixels(im->g, pixels, info->name, input);
+        fi__define(im, script->names->inputs[slot], fi__tensor_meaning(input, false));
     }
 }
+
+/* Axes that share a name need not be equal, nor a declared scalar be one. If shapes then do not
+   fit, though, that is the likely cause. */
+typedef struct fi__suspects {
+    const fi__script *script;
+    const fi_tensor *inputs;
+    int count;
+    fi_error *error;
+} fi__suspects;
+
+/* Appends to the error what is odd about one input, and returns whether anything is. */
+static bool fi__remark_on_input(const fi__suspects *s, int slot) {
+    const fi_tensor_info *infos = s->script->inputs, *info = &infos[slot];
+    size_t used = strlen(s->error->message), room = sizeof s->error->message - used;
+    char *end = s->error->message + used;
+    if (!info->rank && s->inputs[slot].rank)
+        return snprintf(end, room, "; input \"%s\" has rank %d, but is declared as a scalar",
+                        info->name, s->inputs[slot].rank) > 0;
+    for (int axis = 0; axis < info->rank; axis++) {
+        fi__input_axis first = s->script->names->namesakes[slot * FI_MAX_RANK + axis];
+        const fi_tensor *other = &s->inputs[first.input];
+        long long size = s->inputs[slot].shape[axis];
+        if (fi__is_given(other) && other->shape[first.axis] != size)
+            return snprintf(end, room, "; \"%s\" is %lld in input \"%s\", but %lld in input \"%s\"",
+                            info->symbols[axis], (long long)other->shape[first.axis],
+                            infos[first.input].name, size, info->name) > 0;
+    }
+    return false;
+}
+
+static void fi__blame_inputs(void *data) {
+    const fi__suspects *s = (const fi__suspects *)data;
+    if (s->error->status != FI_ERROR_MODEL) return;
+    int remarks = 0;
+    for (int slot = 0; slot < s->count && remarks < FI__MOST_REMARKS; slot++)
+        remarks += fi__is_given(&s->inputs[slot]) && fi__remark_on_input(s, slot);
+    if (remarks) s->error->status = FI_ERROR_INPUT;
+}
+
+static const fi_tensor *fi__inputs_by_slot(fi__job *job, const fi__script *script,
+                                           const fi_tensor *inputs, int count) {
+    fi_tensor *all = FI__NEW(job, fi_tensor, fi__input_slot_count(script));
+    for (int slot = 0; slot < count; slot++) all[slot] = inputs[slot];
+    return all;
+}
+
+fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
+                               int count, const fi__sequel *sequel, const void *answers) {
+    fi__suspects suspects = {script, inputs, count, job->error};
+    fi__cleanup on_failure;
+    fi__defer(job, &on_failure, fi__blame_inputs, &suspects);
+    fi__segment segment =
+        sequel ? fi__import_next(job, script, sequel, answers)
+               : fi__import_first(job, script, fi__inputs_by_slot(job, script, inputs, count));
+    fi__dismiss(job);
+    return segment;
+}
+
+/* ---- Outputs ---- */
 
 static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
     fi_names asked = im->job->options->extra_outputs;
@@ -37,13 +103,13 @@ void fi__add_model_outputs(fi__importer *im) {
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,
                      fi__kind_text(meaning.kind));
-        const fi__pixel_slot *pixels = &script->names->pixels[script->input_count + i];
+        const fi__pixel_slot *pixels = &script->names->pixels[fi__output_slot(script, i)];
         if (pixels->binding)
             meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
         if (info->type && info->type != meaning.value->type)
             fi__fail(im->job, FI_ERROR_MODEL,
                      "output \"%s\" is declared as %s, but comes out as %s", info->name,
                      fi_type_name(info->type), fi_type_name(meaning.value->type));
-        fi__add_output(im->g, meaning.value, script->input_count + i);
+        fi__add_output(im->g, meaning.value, fi__output_slot(script, i));
     }
 }

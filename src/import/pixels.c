@@ -37,16 +37,24 @@ static void fi__describe_as_pixels(fi_tensor_info *info) {
     }
 }
 
-const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, fi_tensor_info *infos,
-                                      int bindable_count, int count) {
+/* Not optional inputs: old files list their filters as such, and a wildcard would match those. */
+static bool fi__is_bindable(const fi__script *script, int slot) {
+    int output = slot - fi__output_slot(script, 0);
+    return slot < script->input_count || (output >= 0 && output < script->own_output_count);
+}
+
+const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, const fi__script *script,
+                                      fi_tensor_info *infos) {
     const fi_options *options = job->options;
+    int count = fi__output_slot(script, script->output_count);
     fi__pixel_slot *slots = FI__KEEP(job, arena, fi__pixel_slot, count);
     for (int b = 0; b < options->pixel_binding_count; b++) {
         const fi_pixel_binding *binding = &options->pixel_bindings[b];
         bool is_used = false;
         fi__check_binding(job, binding);
-        for (int i = 0; i < bindable_count; i++) {
-            if (!fi__matches(infos[i].name, binding->name) || !fi__may_be_picture(&infos[i]))
+        for (int i = 0; i < count; i++) {
+            if (!fi__is_bindable(script, i) || !fi__matches(infos[i].name, binding->name) ||
+                !fi__may_be_picture(&infos[i]))
                 continue;
             fi__pixel_slot slot = {binding, infos[i].type};
             slots[i] = slot;

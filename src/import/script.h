@@ -72,9 +72,10 @@ typedef struct fi__pixel_slot {
 struct fi__names {
     fi__name *all; /* by number: initializers, the model's inputs, then the rest */
     int count, first_input, loop_count;
-    int *outputs;
-    fi__input_axis *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
-    const fi__pixel_slot *pixels; /* by input, and then by output */
+    const int *inputs, *outputs;
+    const fi__input_axis
+        *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
+    const fi__pixel_slot *pixels; /* by slot */
 };
 
 /* ---- flatten.c ---- */
@@ -92,14 +93,23 @@ typedef struct fi__flat_model {
     const fi_node_info *nodes;
     int node_count;
     fi__names *names;
-    fi__ints supplied;        /* the graph's inputs that have no initializer; in scratch memory */
-    fi__tensor_names tensors; /* of the outermost graph, in order; the same */
+    fi__ints inputs; /* by slot, their positions among the graph's; in scratch memory */
+    int required_count;
+    fi__tensor_names tensors; /* of the outermost graph, in order; in scratch memory */
 } fi__flat_model;
 
 FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model);
 /* Marks the steps that these outputs of the model need. */
 FI__LIB void fi__require_outputs(fi__job *job, fi__flat_model *flat,
                                  const fi__tensor_names *outputs);
+
+/* ---- declarations.c ---- */
+
+/* Gives the script its inputs and outputs. */
+FI__LIB void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
+                                    const fi__flat_model *flat, const fi__tensor_names *extras,
+                                    fi__script *script);
+FI__LIB bool fi__shape_may_vary(const fi_tensor_info *info);
 
 /* ---- options.c ---- */
 
@@ -118,9 +128,9 @@ FI__LIB const fi__operator *fi__custom_row(void);
 
 /* ---- pixels.c ---- */
 
-/* Changes the descriptions of those among the first `bindable_count` that the options bind. */
-FI__LIB const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, fi_tensor_info *infos,
-                                              int bindable_count, int count);
+/* `infos` goes by slot. Changes those that the options bind. */
+FI__LIB const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena,
+                                              const fi__script *script, fi_tensor_info *infos);
 FI__LIB fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
                                   fi__value pixels);
 FI__LIB fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,

@@ -40,7 +40,7 @@ void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const 
 bool fi__is_lent(const fi_context *context, const void *data) {
     const fi__script *script = context->model->script;
     for (int i = 0; i < script->output_count; i++) {
-        const fi__slot *slot = &context->slots[script->input_count + i];
+        const fi__slot *slot = &context->slots[fi__output_slot(script, i)];
         if (fi__address_of(data) - slot->device.address < slot->device.bytes ||
             fi__address_of(data) - fi__address_of(slot->host) < slot->host_bytes)
             return true;
@@ -55,7 +55,7 @@ void fi__recall_loans(const fi__request *request) {
         if (output->data == output->loan || fi__is_lent(request->context, output->data))
             output->data = NULL;
         output->loan = NULL;
-        request->context->slots[request->input_count + i].lent = NULL;
+        request->context->slots[fi__output_slot(request->context->model->script, i)].lent = NULL;
     }
 }
 
@@ -82,7 +82,7 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
     if (!output->data)
         output->loan = output->data = fi__lend(
-            job, context, &context->slots[script->input_count + index], output->memory, bytes);
+            job, context, &context->slots[fi__output_slot(script, index)], output->memory, bytes);
     else if (bytes > room)
         fi__fail(job, FI_ERROR_INPUT,
                  "output \"%s\" is %s %s and needs %zu bytes, but its buffer has %zu",

@@ -112,10 +112,8 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
 static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     fi__job *job = run->job;
     const fi__request *request = run->request;
-    const fi__script *script = request->context->model->script;
-    fi__segment segment = run->sequel
-                              ? fi__import_next(job, script, run->sequel, run->answers.items)
-                              : fi__import_first(job, script, request->inputs);
+    fi__segment segment = fi__import_segment(job, request->context->model->script, request->inputs,
+                                             request->input_count, run->sequel, run->answers.items);
     fi__key key = run->sequel ? fi__key_after(run->sequel, &run->answers) : 0;
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);
@@ -137,7 +135,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     fi__note_shapes(job, request->context->model, request->inputs);
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
-    for (int i = 0; i < script->input_count; i++) run.slots[i] = request->inputs[i].data;
+    for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
     run.slots[fi__random_slot(script)] = request->context->random_state;
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);

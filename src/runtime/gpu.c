@@ -36,8 +36,8 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__begin_interlude(job, &planning);
     fi__use_sketchpad(job, run->context);
     fi__segment segment =
-        run->sequel ? fi__import_next(job, model->script, run->sequel, run->context->answers.items)
-                    : fi__import_first(job, model->script, run->request->inputs);
+        fi__import_segment(job, model->script, run->request->inputs, run->request->input_count,
+                           run->sequel, run->context->answers.items);
     if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
     fi__schedule schedule = fi__run_passes(segment.graph, job->options->precision,
                                            model->shop.device.target.capability);
@@ -173,7 +173,7 @@ void fi__deliver(fi__job *job, const fi__request *request, int index) {
     fi_context *context = request->context;
     const fi__stream *stream = &context->stream;
     const fi_tensor *output = &request->outputs[index];
-    int slot = request->input_count + index;
+    int slot = fi__output_slot(context->model->script, index);
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
     context->slots[slot].staged = NULL;
@@ -265,7 +265,9 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     context->latest_plans = 0;
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
-        run.key = fi__mix_bytes(run.key, input->shape, (size_t)input->rank * sizeof *input->shape);
+        if (!fi__is_given(input)) continue;
+        run.key = fi__mix_bytes(fi__mix(run.key, (uint64_t)i), input->shape,
+                                (size_t)input->rank * sizeof *input->shape);
         fi__bind_input(job, request, i);
     }
     for (;;) {

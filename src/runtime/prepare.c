@@ -24,6 +24,7 @@ static void fi__rehearse(fi__job *job, void *data) {
     fi_memory memory = FI_MEMORY_DEVICE;
     fi__check_request_inputs(job, &request, false);
     for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+        if (!fi__is_given(input)) continue;
         if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
         if (input->data) continue;
         input->data = FI__NEW(job, char, fi_tensor_bytes(input));
@@ -45,8 +46,10 @@ typedef struct fi__range {
 } fi__range;
 
 /* An input of another rank starts its range anew. */
-static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor *inputs) {
-    int count = fi_input_count(model);
+static fi__range fi__widen_range(fi__job *job, const fi__request *request) {
+    fi_model *model = request->context->model;
+    const fi_tensor *inputs = request->inputs;
+    int count = fi__input_slot_count(model->script);
     fi__range range = FI__ZERO;
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
@@ -55,7 +58,8 @@ static fi__range fi__widen_range(fi__job *job, fi_model *model, const fi_tensor 
         model->largest = FI__KEEP(job, &model->memory, fi_tensor, count);
         for (int i = 0; i < count; i++) model->largest[i].rank = -1;
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < request->input_count; i++) {
+        if (!fi__is_given(&inputs[i])) continue;
         fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
         if (largest->rank != inputs[i].rank) {
             *smallest = *largest = inputs[i];
@@ -85,14 +89,15 @@ static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
     return fi__round_up(size, step);
 }
 
-/* Axes with one name take one size. Models often leave such a tie unnamed, so in every other sample
-   all axes with one range do. False if an input would be larger than any that was prepared, as a
-   square is between a tall picture and a wide one. */
+/* Axes with one name and range take one size. Models often leave such a tie unnamed, so in every
+   other sample all axes with one range do. False if an input would be larger than any that was
+   prepared, as a square is between a tall picture and a wide one. */
 static bool fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
                               fi_tensor *inputs) {
     for (int i = 0; i < given->input_count; i++) {
-        const fi_tensor_info *info = fi_input_info(given->context->model, i);
+        const fi_tensor_info *info = &given->context->model->script->inputs[i];
         inputs[i] = given->inputs[i];
+        if (!fi__is_given(&inputs[i])) continue;
         for (int axis = 0; axis < inputs[i].rank; axis++) {
             int64_t least = range->smallest[i].shape[axis], most = range->largest[i].shape[axis];
             if (least == most) continue;
@@ -164,7 +169,7 @@ static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
 
     size_t parts = fi__count_of_parts(job, model);
     fi__rehearse(job, request);
-    fi__range range = fi__widen_range(job, model, request->inputs);
+    fi__range range = fi__widen_range(job, request);
     if (range.varies && (range.has_widened || fi__count_of_parts(job, model) > parts)) {
         fi__sweep_range(job, request, &range);
         fi__rehearse(job, request); /* the samples have pushed its plan out */

@@ -137,7 +137,7 @@ static void fi__inspect_request(fi__job *job, void *data) {
     fi__cpu_observer observer = {fi__describe_segment, inspection, NULL};
     fi__begin_survey(job, &inspection->survey, false);
     for (int i = 0; i < request->input_count; i++)
-        if (request->inputs[i].memory != FI_MEMORY_HOST)
+        if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory != FI_MEMORY_HOST)
             fi__fail(job, FI_ERROR_INPUT,
                      "input \"%s\" is on the device, and fi_inspect takes only host tensors; their "
                      "data may be NULL",

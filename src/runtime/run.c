@@ -2,10 +2,10 @@
 #include "runtime/runtime.h"
 
 static void fi__check_count(fi__job *job, const char *what, const fi_tensor *tensors, int given,
-                            int expected) {
-    if (given != expected)
-        fi__fail(job, FI_ERROR_INPUT, "the model has %d %s, but %d were given", expected, what,
-                 given);
+                            int required, int optional) {
+    if (given < required || given > required + optional)
+        fi__fail(job, FI_ERROR_INPUT, "the model has %d %s%s, but %d were given", required, what,
+                 optional ? fi__format(job, " and %d optional", optional) : "", given);
     if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
 }
 
@@ -26,10 +26,12 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
 
 void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
     const fi__script *script = request->context->model->script;
-    fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count);
-    fi__check_inputs(job, script, request->inputs);
-    for (int i = 0; i < script->input_count; i++) {
+    fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count,
+                    script->optional_input_count);
+    fi__check_inputs(job, script, request->inputs, request->input_count);
+    for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
+        if (!fi__is_given(input)) continue;
         fi__check_memory(job, request->context, input, script->inputs[i].name);
         if (needs_data && !input->data && fi_tensor_bytes(input))
             fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
@@ -39,8 +41,8 @@ void fi__check_request_inputs(fi__job *job, const fi__request *request, bool nee
 static void fi__check_request(fi__job *job, const fi__request *request) {
     const fi__script *script = request->context->model->script;
     fi__check_request_inputs(job, request, true);
-    fi__check_count(job, "output(s)", request->outputs, request->output_count,
-                    script->output_count);
+    fi__check_count(job, "output(s)", request->outputs, request->output_count, script->output_count,
+                    0);
     for (int i = 0; i < request->output_count; i++)
         fi__check_memory(job, request->context, &request->outputs[i], script->outputs[i].name);
 }
@@ -57,7 +59,9 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
 /* Whether a run that finds no room can start again, with what earlier runs left given back. */
 static bool fi__can_make_room(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->input_count; i++)
-        if (fi__is_lent(request->context, request->inputs[i].data)) return false;
+        if (fi__is_given(&request->inputs[i]) &&
+            fi__is_lent(request->context, request->inputs[i].data))
+            return false;
     return !fi__is_capturing(job, &request->context->stream);
 }
 
@@ -95,7 +99,7 @@ void fi__run_request(fi__job *job, void *data) {
     fi__await_stream(job, &context->model->shop, &context->stream);
     for (int i = 0; i < request->output_count; i++) {
         const fi_tensor *output = &request->outputs[i];
-        const void *staged = context->slots[request->input_count + i].staged;
+        const void *staged = context->slots[fi__output_slot(context->model->script, i)].staged;
         if (staged) memcpy(output->data, staged, fi_tensor_bytes(output));
     }
 }

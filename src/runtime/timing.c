@@ -162,7 +162,8 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
         fi__mark_time(job, &watch, 0, false);
         for (int i = 0; i < request->input_count; i++) {
             const fi_tensor *input = &request->inputs[i];
-            if (input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input)) continue;
+            if (!fi__is_given(input) || input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input))
+                continue;
             const void *staged = fi__staging_for(job, request, i, input);
             FI__CUDA(job, stream->device, cuMemcpyHtoDAsync_v2, slots[i],
                      staged ? staged : input->data, fi_tensor_bytes(input), stream->handle);

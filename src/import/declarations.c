@@ -1,0 +1,151 @@
+/* What a model declares of its inputs and outputs, and checking a run's inputs against that. */
+#include "import/script.h"
+
+#include "base/text.h"
+
+/* ---- Describing ---- */
+
+/* A shape that no tensor of ours could have is left unknown. `declared` may be NULL. */
+static fi_tensor_info fi__tensor_info(const char *name, fi_type type, const onnx_type *declared) {
+    int rank = declared && declared->rank <= FI_MAX_RANK ? declared->rank : -1;
+    fi_tensor_info info = {name, type, rank, FI__ZERO, FI__ZERO};
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) {
+        info.shape[axis] = axis < rank ? declared->dims[axis].value : 0;
+        info.symbols[axis] = axis < rank ? declared->dims[axis].symbol : "";
+    }
+    return info;
+}
+
+/* An output need not declare its type, and then has FI_NO_TYPE. */
+static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *declared,
+                                          bool is_input) {
+    const onnx_type *type = &declared->type;
+    fi_tensor_info info =
+        fi__tensor_info(declared->name, fi__type_from_onnx(type->element_type), type);
+    job->subject = fi__format(job, "%s \"%s\"", is_input ? "input" : "output", declared->name);
+    if (type->kind != ONNX_TYPE_TENSOR && type->kind != ONNX_TYPE_UNKNOWN)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "only dense tensors are supported");
+    if (is_input && !type->element_type) fi__fail(job, FI_ERROR_MODEL, "it has no known type");
+    if (type->element_type && !info.type)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "type %s is not supported",
+                 onnx_element_name(type->element_type));
+    if (is_input && type->rank > FI_MAX_RANK)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "it has more than %d axes", FI_MAX_RANK);
+    job->subject = NULL;
+    return info;
+}
+
+/* An optional input has the type of its default, which the nodes were written for. */
+static fi_tensor_info fi__describe_input(fi__job *job, const fi__name *name,
+                                         const onnx_value_info *declared) {
+    if (!name->initializer) return fi__describe_tensor(job, declared, true);
+    return fi__tensor_info(declared->name, fi__type_from_onnx(name->initializer->element_type),
+                           &declared->type);
+}
+
+static const fi__input_axis *fi__link_symbols(fi__job *job, fi__arena *arena,
+                                              const fi_tensor_info *inputs, int count) {
+    fi__table first_uses = FI__ZERO;
+    fi__input_axis *namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
+    for (int i = 0; i < count; i++) {
+        for (int axis = 0; axis < inputs[i].rank; axis++) {
+            fi__input_axis here = {i, axis}, *namesake = &namesakes[i * FI_MAX_RANK + axis];
+            fi__key key = fi__mix_string(0, inputs[i].symbols[axis]);
+            const fi__input_axis *first = (const fi__input_axis *)fi__table_get(&first_uses, key);
+            *namesake = first ? *first : here;
+            /* Some converters write "?" for every unknown size. */
+            if (fi__is_letter(inputs[i].symbols[axis][0]))
+                fi__table_put(job, &job->scratch, &first_uses, key, namesake);
+        }
+    }
+    return namesakes;
+}
+
+bool fi__shape_may_vary(const fi_tensor_info *info) {
+    for (int axis = 0; axis < info->rank; axis++)
+        if (info->shape[axis] < 0) return true;
+    return info->rank < 0;
+}
+
+void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
+                            const fi__flat_model *flat, const fi__tensor_names *extras,
+                            fi__script *script) {
+    fi__names *names = flat->names;
+    script->input_count = flat->required_count;
+    script->optional_input_count = flat->inputs.count - flat->required_count;
+    script->own_output_count = graph->output_count;
+    script->output_count = graph->output_count + extras->count;
+    fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, fi__random_slot(script));
+    fi_tensor_info *outputs = inputs + flat->inputs.count;
+    for (int i = 0; i < flat->inputs.count; i++)
+        inputs[i] = fi__describe_input(job, &names->all[names->inputs[i]],
+                                       &graph->inputs[flat->inputs.items[i]]);
+    for (int i = 0; i < graph->output_count; i++)
+        outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
+    /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
+    for (int i = 0; i < extras->count; i++)
+        outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);
+    names->pixels = fi__bind_pixels(job, arena, script, inputs);
+    names->namesakes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
+    for (int i = 0; i < script->input_count; i++)
+        script->inputs_vary |= fi__shape_may_vary(&inputs[i]);
+    script->inputs = inputs;
+    script->outputs = outputs;
+}
+
+/* ---- Checking inputs ---- */
+
+static const char *fi__given_shape_text(fi__job *job, const fi_tensor *tensor) {
+    fi__shape shape = {tensor->rank, FI__ZERO};
+    memcpy(shape.dims, tensor->shape, sizeof shape.dims);
+    return fi__shape_text(job, &shape);
+}
+
+static const char *fi__declared_shape_text(fi__job *job, const fi_tensor_info *info) {
+    fi__text text = FI__ZERO;
+    for (int axis = 0; axis < info->rank; axis++) {
+        const char *symbol = *info->symbols[axis] ? info->symbols[axis] : "?";
+        if (axis) fi__append(job, &text, ", ");
+        if (info->shape[axis] < 0) fi__append(job, &text, "%s", symbol);
+        else fi__append(job, &text, "%lld", (long long)info->shape[axis]);
+    }
+    return fi__format(job, "[%s]", text.items);
+}
+
+static bool fi__is_possible_shape(const fi_tensor *tensor) {
+    int64_t room = FI__MAX_ELEMENTS;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (tensor->shape[axis] < 0 || tensor->shape[axis] > room) return false;
+        room /= FI__MAX(tensor->shape[axis], 1);
+    }
+    return true;
+}
+
+/* Converters also write an empty shape where they know none, so that promises nothing. */
+static bool fi__is_declared_shape(const fi_tensor *tensor, const fi_tensor_info *info) {
+    if (info->rank > 0 && tensor->rank != info->rank) return false;
+    for (int axis = 0; axis < info->rank; axis++)
+        if (info->shape[axis] >= 0 && tensor->shape[axis] != info->shape[axis]) return false;
+    return true;
+}
+
+static void fi__check_one_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info) {
+    if (tensor->type != info->type)
+        fi__fail(job, FI_ERROR_INPUT, "input \"%s\" is %s, but the model takes %s", info->name,
+                 fi_type_name(tensor->type), fi_type_name(info->type));
+    if (tensor->rank < 0 || tensor->rank > FI_MAX_RANK)
+        fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has rank %d, which is not from 0 to %d",
+                 info->name, tensor->rank, FI_MAX_RANK);
+    if (!fi__is_possible_shape(tensor))
+        fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has shape %s, which is negative or too large",
+                 info->name, fi__given_shape_text(job, tensor));
+    if (!fi__is_declared_shape(tensor, info))
+        fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has shape %s, but the model takes %s",
+                 info->name, fi__given_shape_text(job, tensor), fi__declared_shape_text(job, info));
+}
+
+void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs, int count) {
+    for (int i = 0; i < count; i++)
+        if (i < script->input_count || fi__is_given(&inputs[i]))
+            fi__check_one_input(job, &inputs[i], &script->inputs[i]);
+}
