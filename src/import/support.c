@@ -24,7 +24,6 @@ static const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor) 
 }
 
 const char *fi__initializer_obstacle(fi__job *job, const fi__name *name) {
-    if (name->is_sparse) return "a sparse tensor";
     return name->initializer ? fi__tensor_obstacle(job, name->initializer) : NULL;
 }
 
