@@ -204,8 +204,10 @@ typedef struct fi__node {
     fi__key key;      /* of the whole expression; a weight has the same key in every plan */
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
+    bool was_folded;  /* whether or not `data` remembers the result */
     int realm;
     const fi__origin *origin;
+    fi__value base; /* of a view or reshape: the first node under it that is neither */
 
     /* Set by the passes that fill in a schedule. */
     bool is_stored;    /* so a view of it must not be merged with it */

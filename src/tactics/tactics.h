@@ -48,6 +48,7 @@ struct fi__lowering {
     fi__graph *g;    /* tactics describe their own copies as further nodes */
     fi__homes homes; /* of what has been computed so far */
     fi__table destinations, choices, calls;
+    fi__table listed; /* see fi__list_nodes */
     fi__buffer *workspace;
 };
 
