@@ -268,10 +268,9 @@ static bool fi__is_given(fi__value node) {
     return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
 }
 
-const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out) {
     const char *outer_subject = job->subject;
     if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
-    void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
     switch (node->primitive) {
     case FI__INPUT:
     case FI__CONSTANT: break;
@@ -300,6 +299,11 @@ const void *fi__reference_node(fi__job *job, fi__value node, const void *const *
     case FI__CONV: fi__reference_decoded(job, node, in, out); break;
     }
     job->subject = outer_subject;
+}
+
+const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
+    void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
+    fi__reference_into(job, node, in, out);
     return out;
 }
 
