@@ -281,6 +281,23 @@ int fi_node_count(const fi_model *model);
 const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */
 const char *fi_device_name(const fi_model *model);
+
+/* What the file says about itself. Its strings live as long as the model. */
+typedef struct fi_model_info {
+    const char *producer, *domain, *graph_name;
+    int64_t version;
+    int metadata_count;
+} fi_model_info;
+
+/* One of ONNX's metadata_props, such as the names of a detector's classes. */
+typedef struct fi_metadata_entry {
+    const char *key, *value;
+    size_t size; /* of `value`, which may hold zeros and need not end with one */
+} fi_metadata_entry;
+
+fi_model_info fi_describe(const fi_model *model);
+fi_metadata_entry fi_metadata(const fi_model *model, int index); /* zeros if out of range */
+
 /* The external data files that the model has mapped. The paths live as long as the model. */
 fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
