@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "cuda/nvtx.h"
+#include "import/listing.h"
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
 
@@ -71,13 +72,13 @@ const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi_
 void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
                        const fi__launches *launches, fi__plan *plan) {
     fi__arena *arena = &plan->memory;
-    fi__table candidates = FI__ZERO;
+    fi__table candidates = FI__ZERO, listed = FI__ZERO;
     plan->fates = fi__fates_at_import(job, arena, script, segment);
     plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
         fi__work *work = &launch->work;
-        fi__ints nodes = fi__origin_nodes(job, script, launches->items[at].origin);
+        fi__ints nodes = fi__list_nodes(job, script, launches->items[at].origin, &listed);
         FI__EACH (int, node, nodes) plan->fates[*node] = FI_FATE_LAUNCHED;
         nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
         plan->nodes[at] = nodes;

@@ -2,6 +2,7 @@
 #include "plan/plan.h"
 
 #include "base/text.h"
+#include "import/listing.h"
 
 static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedule *s,
                                  fi__value node) {
@@ -20,11 +21,12 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
     fi__begin_interlude(job, &printing);
     const int *uses = fi__count_uses(stage->graph);
     fi__text text = FI__ZERO;
+    fi__table listed = FI__ZERO;
     FI__EACH (fi__value, node, stage->graph->nodes) {
         if (!uses[(*node)->id]) continue;
         fi__append(job, &text, "%s", fi__node_text(job, *node));
         if (s) fi__append_placement(job, &text, s, *node);
-        fi__ints origin = fi__origin_nodes(job, script, (*node)->origin);
+        fi__ints origin = fi__list_nodes(job, script, (*node)->origin, &listed);
         fi__append(job, &text, "%s%s\n", origin.count ? "  # " : "",
                    fi__node_list(job, script, &origin));
     }

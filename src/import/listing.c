@@ -1,0 +1,72 @@
+#include "import/listing.h"
+
+#include <stdlib.h>
+
+enum { FI__MOST_REPEATED_UNIONS = 128 }; /* of one shared part, in one list */
+
+typedef FI__ARRAY(const fi__origin *) fi__origins;
+
+typedef struct fi__lister {
+    fi__job *job;
+    fi__table *listed; /* from a union to the mark of the last list that took it apart */
+    void *mark;
+    fi__ints steps;
+} fi__lister;
+
+/* A step is listed at once, and a union waits to be taken apart. */
+static void fi__meet_origin(fi__lister *l, const fi__origin *origin, fi__origins *unions) {
+    if (origin->step >= 0) FI__PUSH(l->job, l->steps, origin->step);
+    else FI__PUSH(l->job, *unions, origin);
+}
+
+static const void *fi__mark_of(const fi__lister *l, const fi__origin *both) {
+    return fi__table_get(l->listed, fi__mix(0, (uintptr_t)both));
+}
+
+static void fi__take_apart(fi__lister *l, const fi__origin *both, fi__origins *unions) {
+    fi__table_put(l->job, &l->job->scratch, l->listed, fi__mix(0, (uintptr_t)both), l->mark);
+    fi__meet_origin(l, both->left, unions);
+    fi__meet_origin(l, both->right, unions);
+}
+
+/* Breadth first, so that what is left out is the most remote. */
+static void fi__repeat_part(fi__lister *l, const fi__origin *part, fi__origins *queue) {
+    fi__meet_origin(l, part->first, queue);
+    queue->count = 0;
+    fi__meet_origin(l, part, queue);
+    for (int at = 0; at < FI__MIN(queue->count, (int)FI__MOST_REPEATED_UNIONS); at++)
+        if (fi__mark_of(l, queue->items[at]) != l->mark) fi__take_apart(l, queue->items[at], queue);
+}
+
+static int fi__compare_steps(const void *a, const void *b) {
+    return *(const int *)a - *(const int *)b;
+}
+
+static fi__ints fi__without_repeats(fi__ints rising) {
+    int count = 0;
+    FI__EACH (int, item, rising)
+        if (!count || rising.items[count - 1] != *item) rising.items[count++] = *item;
+    rising.count = count;
+    return rising;
+}
+
+fi__ints fi__list_steps(fi__job *job, const fi__origin *origin, fi__table *listed) {
+    fi__lister l = {job, listed, FI__NEW(job, char, 1), FI__ZERO};
+    fi__origins pending = FI__ZERO, queue = FI__ZERO;
+    if (origin) fi__meet_origin(&l, origin, &pending);
+    while (pending.count) {
+        const fi__origin *both = pending.items[--pending.count];
+        if (fi__mark_of(&l, both)) fi__repeat_part(&l, both, &queue);
+        else fi__take_apart(&l, both, &pending);
+    }
+    if (l.steps.count > 1)
+        qsort(l.steps.items, (size_t)l.steps.count, sizeof(int), fi__compare_steps);
+    return fi__without_repeats(l.steps);
+}
+
+fi__ints fi__list_nodes(fi__job *job, const fi__script *script, const fi__origin *origin,
+                        fi__table *listed) {
+    fi__ints nodes = fi__list_steps(job, origin, listed);
+    FI__EACH (int, item, nodes) *item = script->steps[*item].node_index;
+    return fi__without_repeats(nodes);
+}
