@@ -11,6 +11,8 @@ typedef struct fi__projection {
 typedef struct fi__siblings {
     FI__ARRAY(fi__projection) members;
     fi__value merged; /* in the new graph */
+    int met;          /* how many the rule has come to, which it does in their order */
+    int64_t columns;  /* of those */
 } fi__siblings;
 
 static fi__value fi__without_reshape(fi__value x) {
@@ -118,13 +120,12 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
 fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
     if (!r->notes.count) fi__find_siblings(r);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
+    if (!siblings || siblings->members.count < 2) return node;
+    int64_t start = siblings->columns;
+    siblings->columns += fi__dim(siblings->members.items[siblings->met++].matmul, 2);
     fi__projection own;
-    if (!siblings || siblings->members.count < 2 || !fi__match_projection(node, &own)) return node;
+    if (!fi__match_projection(node, &own)) return node;
     if (!siblings->merged) siblings->merged = fi__merge(r->g, own.matmul->inputs[0], siblings);
-    int64_t start = 0;
-    for (const fi__projection *member = siblings->members.items; member->result != r->original;
-         member++)
-        start += fi__dim(member->matmul, 2);
     r->g->origin = NULL; /* the product has it, and the views do none of its work */
     return fi__reshape(r->g, fi__slice(r->g, siblings->merged, 2, start, fi__dim(own.matmul, 2), 1),
                        &node->shape);
