@@ -188,9 +188,9 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
                                       fi__whole_number(p, FI_I64, -size, user), NULL);
         fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL,
                                        fi__whole_number(p, FI_I64, size, user), index, NULL);
-        fi__access(p, fi__fault_home(p->homes), &only,
-                   fi__both(p, condition, fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL)),
-                   fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user));
+        fi__expr fault = fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user);
+        fi__expr is_outside = fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL);
+        fi__access(p, fi__fault_home(p->homes), &only, fi__both(p, condition, is_outside), fault);
     }
     return fi__index_of(p, fi__express(p, &draft));
 }
