@@ -57,6 +57,7 @@ class Case:
     groups: int = 1
     output_padding: list[int] | None = None  # makes it transposed
     variable_filter: bool = False
+    non_finite: tuple[float, ...] = ()  # put at random places of the input
 
     def output_size(self):
         sizes = []
@@ -159,9 +160,12 @@ def add_case(model, case):
     attributes = {key: getattr(case, key) for key in keys}
     many, few = (case.inputs, case.outputs) if case.output_padding else (case.outputs, case.inputs)
     weights = noise(many, few // case.groups, *case.kernel, terms=case.depth())
+    x = noise(case.batch, case.inputs, *case.size)
+    for value in case.non_finite:
+        x.flat[numbers.integers(x.size)] = value
     y = model.node(
         "ConvTranspose" if case.output_padding else "Conv",
-        model.input(noise(case.batch, case.inputs, *case.size)),
+        model.input(x),
         model.input(weights) if case.variable_filter else weights,
         *([noise(case.outputs, terms=4)] if rng.random() < 0.7 else []),
         name=case.name,
@@ -320,6 +324,58 @@ def test_clusters(gpu, cluster, precision):
     require(gpu, "wgmma")
     expected = oracle(bundle(DEEP))
     force_each_variant(gpu, "wgmma", precision, DEEP, expected, 8, ending=cluster)
+
+
+def with_gaps(name, inputs, outputs, size, kernel, stride=1, **rest):
+    rank = len(size)
+    window = [kernel] * rank, [stride] * rank, [1] * rank, [kernel // 2] * 2 * rank
+    return Case(
+        name, 2, inputs, outputs, size, *window, non_finite=(np.nan, np.inf, -np.inf), **rest
+    )
+
+
+# Each has zeros added to its filter on the way to the tensor cores.
+PADDED = [
+    with_gaps("stem", 3, 24, [17, 19], 7, stride=2),
+    with_gaps("line", 1, 5, [61], 10, stride=3, variable_filter=True),
+    with_gaps("narrow-groups", 32, 32, [6, 9], 3, groups=8),
+    with_gaps("odd-groups", 6, 9, [4, 5, 3], 3, groups=3),
+    with_gaps("transposed", 16, 3, [5, 6], 3, stride=2, output_padding=[1, 0]),
+    with_gaps("transposed-groups", 8, 12, [9], 5, stride=3, groups=4, output_padding=[2]),
+]
+DEEP_AND_PADDED = [with_gaps("deep", 520, 32, [7, 6], 3, stride=2, output_padding=[1, 1])]
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    FORCED
+    if real_gpu()
+    else [("direct", "fp16"), ("gemm", "exact"), ("mma", "fp16"), ("mma", "tf32")],
+)
+def test_nan_and_infinity_reach_only_what_depends_on_them(gpu, reference, family, precision):
+    require(gpu, family)
+    expected = reference.run(bundle(PADDED))
+    assert all(0 < np.isfinite(y).mean() < 1 for y in expected.values())
+    force_each_variant(
+        gpu, family, precision, PADDED, expected, MOST_VARIANTS if gpu.is_real else 2
+    )
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("cluster", ["share2", "split2", "split8"])
+def test_nan_and_infinity_in_clusters(gpu, reference, cluster):
+    require(gpu, "wgmma")
+    expected = reference.run(bundle(DEEP_AND_PADDED))
+    force_each_variant(gpu, "wgmma", "fp16", DEEP_AND_PADDED, expected, 4, ending=cluster)
+
+
+def test_infinite_filter_of_a_transposed_convolution(gpu, cpu):
+    rng = np.random.default_rng(0)
+    model, weights = Model(), rng.standard_normal((4, 8, 4, 4), np.float32)
+    weights[1, 2, 0, 3] = np.inf
+    x = model.input(rng.standard_normal((1, 4, 5, 5), np.float32))
+    model.output(model.node("ConvTranspose", x, model.input(weights), strides=[2, 2]))
+    assert_close(gpu.run(model), cpu.run(model), *[PRECISIONS["tf32"][1]] * 2)
 
 
 def test_tuned_choice(gpu, reference, tmp_path):

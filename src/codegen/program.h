@@ -34,7 +34,8 @@ typedef enum fi__form {
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
     FI__COMPUTE,   /* `op`; if `number` is set, a few bits may be traded for speed */
     /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
-       phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. */
+       phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. A map or an
+       epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */
     FI__TOTAL,
     FI__LOAD, /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
     FI__STORE /* the same place and condition; operand 2 is the value */

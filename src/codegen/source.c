@@ -214,7 +214,7 @@ static void fi__start_total(fi__writer *w, fi__expr total) {
 
 static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
     if (e->form == FI__TOTAL && !e->number) fi__start_total(w, e);
-    if (e->form == FI__TOTAL && !w->d->is_unrolled)
+    if (e->form == FI__TOTAL && !e->operands[2] && !w->d->is_unrolled)
         fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
     const char *type = fi__register_type(e->type);
@@ -247,6 +247,31 @@ static void fi__open_kernel(fi__writer *w) {
         FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
 }
 
+/* The total of a map or an epilogue, if it has one. Its loop runs only where `is_allowed` holds. */
+static void fi__put_fallback(fi__writer *w, const char *is_allowed) {
+    const fi__program *p = w->d->program;
+    FI__EACH (fi__expr, each, p->expressions) {
+        fi__expr e = *each;
+        if (!e->label || e->form != FI__TOTAL) continue;
+        fi__put(w, "    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", fi__register_type(e->type),
+                e->label, e->label, e->operands[2]);
+        fi__put(w,
+                p->tail ? "    const Index real_lanes = $;\n"
+                        : "    const Index real_lanes = LANES;\n",
+                p->tail);
+        fi__put(
+            w,
+            "    if (@ && has_nan(total~, real_lanes)) {\n"
+            "        EACH_LANE(l) total~[l] = 0;\n"
+            "#pragma unroll 1\n"
+            "        for (Index step = 0; step < a.steps && !is_all_nan(total~, real_lanes); step++) {\n",
+            is_allowed, e->label, e->label, e->label);
+        fi__put_phase(w, FI__IN_LOOP, "            ", false);
+        fi__put(w, "            EACH_LANE(l) total~[l] += $;\n        }\n    }\n", e->label,
+                e->operands[0]);
+    }
+}
+
 static void fi__put_map(fi__writer *w) {
     if (w->d->store_op != FI__REPLACE) fi__put(w, "#include \"update.cuh\"\n\n");
     fi__open_kernel(w);
@@ -256,6 +281,7 @@ static void fi__put_map(fi__writer *w) {
             "    if (item >= a.items) return;\n",
             FI__BLOCK_THREADS);
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
+    fi__put_fallback(w, "true");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
     fi__put(w, "}\n");
 }
@@ -312,9 +338,11 @@ static void fi__put_epilogue(fi__writer *w) {
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
-    fi__put(w, "}\n\nDEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
+    fi__put(w, "}\n\ntemplate <bool RECOMPUTES>\n"
+               "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
                "const float (&total)[LANES]) {\n");
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
+    fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
     fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
 }

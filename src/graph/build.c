@@ -492,6 +492,13 @@ fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_r
     return fi__finish_product(g, &draft);
 }
 
+fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask) {
+    fi__value inputs[] = {conv->inputs[0], conv->inputs[1], mask};
+    fi__node draft = fi__draft(FI__CONV, conv->type, &conv->shape, inputs, 3);
+    draft.as.conv = conv->as.conv;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attention_rule *rule,
                         const fi__shape *shape) {
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);

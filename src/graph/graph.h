@@ -19,9 +19,12 @@ typedef enum fi__primitive {
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the
        end. Both have the result's rank, and sizes of 1 broadcast. */
     FI__GATHER,
-    FI__REDUCE,    /* see fi__reduce_rule; reduced axes stay, with size 1 */
-    FI__MATMUL,    /* [batch, M, K] by [batch, K, N] */
-    FI__CONV,      /* input and filter in ONNX's axis orders; see fi__conv_rule */
+    FI__REDUCE, /* see fi__reduce_rule; reduced axes stay, with size 1 */
+    FI__MATMUL, /* [batch, M, K] by [batch, K, N] */
+    /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the
+       filter's shape. Where it is false the filter is 0, and a NaN or an infinity in the input adds
+       nothing either. */
+    FI__CONV,
     FI__ATTENTION, /* see fi__attention_rule */
     /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the
        sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of
@@ -240,6 +243,7 @@ typedef struct fi__graph {
     fi__values nodes;
     FI__ARRAY(fi__output) outputs;
     fi__table by_key;
+    fi__ints step_ends;       /* see fi__mark_step */
     unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
     int realm;                /* the same */
@@ -291,6 +295,9 @@ static inline bool fi__is_view(fi__value x) {
 }
 static inline bool fi__is_matrix_work(fi__value x) {
     return x->primitive == FI__CONV || x->primitive == FI__MATMUL;
+}
+static inline fi__value fi__filter_mask(fi__value x) {
+    return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
 /* Whether every element is one known number, which then goes to `number`. */
 FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
@@ -361,6 +368,8 @@ FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
                            const int64_t *extents);
+/* `conv`, which is not transposed, with a mask for its filter. */
+FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
                                 const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
@@ -388,6 +397,13 @@ static inline fi__value fi__div(fi__graph *g, fi__value a, fi__value b) {
 static inline fi__value fi__where(fi__graph *g, fi__value condition, fi__value a, fi__value b) {
     return fi__map(g, FI__WHERE, condition, a, b);
 }
+
+/* ---- numbering.c ---- */
+
+/* Ends a step of building, such as one operator's lowering, and begins the next. */
+FI__LIB void fi__mark_step(fi__graph *g);
+/* Orders the nodes within each step by the finished graph alone, whatever order made them. */
+FI__LIB void fi__renumber(fi__graph *g);
 
 /* ---- print.c, verify.c ---- */
 

@@ -49,6 +49,18 @@ template <class T> DEVICE u64 wrapped_u64(T x) { return x > 0 ? u64(x) : u64(i64
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+// Both look at the first `count` lanes.
+template <class T> DEVICE bool has_nan(const T (&x)[LANES], Index count = LANES) {
+    bool found = false;
+    EACH_LANE (l) found |= l < count && x[l] != x[l];
+    return found;
+}
+template <class T> DEVICE bool is_all_nan(const T (&x)[LANES], Index count) {
+    bool is_all = true;
+    EACH_LANE (l) is_all &= l >= count || x[l] != x[l];
+    return is_all;
+}
+
 // For results that are rounded to 16 bits. Both are within 1e-6 of the truth, and 1e-4 of its
 // size: near zero, where they would cancel, they are a line.
 DEVICE float rough_tanh(float x) {

@@ -3,7 +3,8 @@
 // Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
 // tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
 //
-// Settings: FETCH_AHEAD, HAS_GROUPS, and FILLS_SLICES if the channels are a multiple of TILE_N.
+// Settings: FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the channels are a multiple of TILE_N, and
+// IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
 #pragma once
 #include "common.cuh"
 
@@ -60,6 +61,7 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     const PixelAt pixel_at;
     const int first_vector, part = 0;
     Fetched fetched[AHEAD];
+    u32 nan_turns = 0; // a bit for each, modulo 32
 
     DEVICE bool has_item(int turn) const {
         return (turn + 1) * PARTS <= ITEMS || part < ITEMS % PARTS;
@@ -84,8 +86,22 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     }
 
     DEVICE void take_turn(int turn, const float (&total)[LANES]) {
-        finish(a, place(turn), fetched[turn % AHEAD], total);
+        if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
+        finish<false>(a, place(turn), fetched[turn % AHEAD], total);
         if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);
+    }
+
+    // Stores those turns again, from their true terms. It comes last, when no sums fill registers.
+    DEVICE void recompute_nans() const {
+        if (!nan_turns) return;
+#pragma unroll 1
+        for (int turn = 0; turn < TURNS; turn++) {
+            const Place at = place(turn);
+            if (!at.is_wanted || !(nan_turns >> turn % 32 & 1)) continue;
+            Fetched again;
+            fetch(a, at, again);
+            finish<true>(a, at, again, {__uint_as_float(~0u)});
+        }
     }
 
     // With several lanes.
@@ -107,5 +123,6 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
                                      : in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);
             take_turn(item, total);
         }
+        recompute_nans();
     }
 };

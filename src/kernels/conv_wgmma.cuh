@@ -236,6 +236,7 @@ DEVICE void join_splits(Shared &epilogue, float (&sums)[BLOCKS][TILE_N / 2]) {
         }
     }
     UNROLL for (int turn = 0; turn < Shared::TURNS; turn++) epilogue.take_turn(turn, totals[turn]);
+    epilogue.recompute_nans();
     meet_cluster(); // the others may still be reading
 }
 

@@ -36,6 +36,24 @@ static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *be
     return fi__reshape(g, fi__transpose(g, split, order), &merged);
 }
 
+/* Which taps of `filter` are its own, once it is padded to `taps` whole strides. Returns NULL if no
+   mask is needed: zeros that are added to it, or to the input, would meet only finite numbers. */
+static fi__value fi__own_taps(fi__graph *g, fi__value filter, const int64_t *taps,
+                              const int64_t *stride) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
+    fi__shape one = filter->shape, padded = filter->shape;
+    one.dims[0] = one.dims[1] = 1;
+    for (int axis = 2; axis < padded.rank; axis++) {
+        padded.dims[axis] = taps[axis - 2] * stride[axis - 2];
+        after[axis] = padded.dims[axis] - one.dims[axis];
+    }
+    if (!fi__is_float(filter->type) ||
+        (filter->is_weight && fi__same_shape(&padded, &filter->shape)))
+        return NULL;
+    fi__value all = fi__broadcast(g, fi__scalar(g, FI_BOOL, 1), &one);
+    return fi__broadcast(g, fi__pad(g, all, before, after, fi__scalar(g, FI_BOOL, 0)), &padded);
+}
+
 /* A strided convolution of a few channels, such as the first of an image network. */
 static fi__value fi__unstride_input(fi__graph *g, fi__value conv) {
     const fi__conv_rule *old = &conv->as.conv;
@@ -52,9 +70,12 @@ static fi__value fi__unstride_input(fi__graph *g, fi__value conv) {
     }
     if (old->groups != 1 || channels == fi__dim(x, 1) || 2 * fi__dim(x, 1) > FI__CHANNELS_PER_STEP)
         return conv;
-    return fi__conv(g, fi__space_to_depth(g, x, old->pad, coarse, old->stride),
-                    fi__space_to_depth(g, filter, NULL, taps, old->stride), &rule,
-                    conv->shape.dims + 2);
+    fi__value deep = fi__space_to_depth(g, x, old->pad, coarse, old->stride);
+    fi__value unstrided = fi__conv(g, deep, fi__space_to_depth(g, filter, NULL, taps, old->stride),
+                                   &rule, conv->shape.dims + 2);
+    fi__value mask = fi__own_taps(g, filter, taps, old->stride);
+    if (!mask) return unstrided;
+    return fi__masked_conv(g, unstrided, fi__space_to_depth(g, mask, NULL, taps, old->stride));
 }
 
 /* A transposed filter [in, out per group, taps...] as an ordinary one with outputs ordered by
@@ -116,6 +137,8 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
         rule.pad[i] = (taps[i] - 1) * old->dilation[i];
     }
     fi__value phased = fi__conv(g, x, fi__phase_filter(g, filter, old, taps), &rule, coarse);
+    fi__value mask = fi__own_taps(g, filter, taps, old->stride);
+    if (mask) phased = fi__masked_conv(g, phased, fi__phase_filter(g, mask, old, taps));
     return fi__depth_to_space(g, phased, conv);
 }
 

@@ -191,9 +191,10 @@ static void fi__list_tap_runs(fi__job *job, fi__arena *arena, fi__tap_runs *runs
 
 /* Adds what one channel of the input gives to one channel of the result. */
 static void fi__convolve_channel(fi__value node, const fi__tap_runs *runs, const fi__number *in,
-                                 const fi__number *taps, fi__number *out) {
+                                 const fi__number *taps, const char *mask, fi__number *out) {
     int64_t stride = node->as.conv.stride[fi__rank(node) - 3];
     FI__EACH (fi__tap_run, run, *runs) {
+        if (mask && !mask[run->tap]) continue;
         if (node->as.conv.transposed)
             fi__add_multiple(node->type, out + run->fine, stride, in + run->coarse, 1,
                              taps[run->tap], run->count);
@@ -204,7 +205,7 @@ static void fi__convolve_channel(fi__value node, const fi__tap_runs *runs, const
 }
 
 static void fi__reference_conv(fi__job *job, fi__arena *arena, fi__value node, const fi__number *in,
-                               const fi__number *filter, fi__number *out) {
+                               const fi__number *filter, const char *mask, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__tap_runs runs = FI__ZERO;
     fi__tap_run whole = FI__ZERO;
@@ -214,12 +215,14 @@ static void fi__reference_conv(fi__job *job, fi__arena *arena, fi__value node, c
     int64_t sources = fi__dim(x, 1) / groups, in_area = fi__span(&x->shape, 2, rank);
     int64_t targets = fi__dim(node, 1) / groups, out_area = fi__span(&node->shape, 2, rank);
     for (int64_t group = 0; group < fi__dim(x, 0) * groups; group++) {
-        const fi__number *bank = filter + group % groups * sources * targets * taps;
+        int64_t bank = group % groups * sources * targets * taps;
         for (int64_t to = 0; to < targets; to++) {
             for (int64_t from = 0; from < sources; from++) {
                 int64_t pair = node->as.conv.transposed ? from * targets + to : to * sources + from;
+                int64_t first = bank + pair * taps;
                 fi__convolve_channel(node, &runs, in + (group * sources + from) * in_area,
-                                     bank + pair * taps, out + (group * targets + to) * out_area);
+                                     filter + first, mask ? mask + first : NULL,
+                                     out + (group * targets + to) * out_area);
             }
         }
     }
@@ -255,8 +258,9 @@ static void fi__reference_decoded(fi__job *job, fi__value node, const void *cons
         fi__reference_reduce(node, a, sums);
     } else {
         const fi__number *b = fi__decode_numbers(job, &bench.arena, node->inputs[1], in[1]);
+        const char *mask = fi__filter_mask(node) ? (const char *)in[2] : NULL;
         if (node->primitive == FI__MATMUL) fi__reference_matmul(node, a, b, sums);
-        else fi__reference_conv(job, &bench.arena, node, a, b, sums);
+        else fi__reference_conv(job, &bench.arena, node, a, b, mask, sums);
     }
     for (int64_t i = 0; i < count; i++) fi__write_number(node->type, out, i, sums[i]);
     fi__undo(job);

@@ -55,41 +55,68 @@ static fi__home fi__direct_filter(fi__lowering *l, fi__value conv) {
     return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);
 }
 
-static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
-                                  const fi__candidate *candidate) {
-    fi__value conv = group->anchor, x = conv->inputs[0];
-    int64_t groups = conv->as.conv.groups;
-    fi__home filter = fi__direct_filter(l, conv);
+/* Over the input channels of a group, and the taps. */
+static fi__walk fi__conv_steps(fi__value conv) {
     fi__walk steps = {conv->shape, 1, 1, false};
     steps.shape.dims[0] = 1;
-    steps.shape.dims[1] = fi__dim(x, 1) / groups;
-    for (int axis = 2; axis < fi__rank(x); axis++)
+    steps.shape.dims[1] = fi__dim(conv->inputs[0], 1) / conv->as.conv.groups;
+    for (int axis = 2; axis < fi__rank(conv); axis++)
         steps.shape.dims[axis] = fi__taps_met(conv, axis - 2);
-    fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
-    fi__program *p = loop.design.program;
+    return steps;
+}
 
-    fi__coordinates tap = fi__walk_to(p, &steps, loop.step), source = loop.place;
+/* What one step adds to the result at `place`. With no `filter`, it reads the node's own. */
+static fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__home *filter,
+                              const fi__coordinates *place, fi__index step) {
+    fi__value x = conv->inputs[0], mask = fi__filter_mask(conv);
+    int64_t groups = conv->as.conv.groups;
+    fi__walk steps = fi__conv_steps(conv);
+    fi__coordinates tap = fi__walk_to(p, &steps, step), source = *place;
     fi__index within_group;
-    tap.at[0] = loop.place.at[1];
+    tap.at[0] = place->at[1];
     source.at[1] = tap.at[1];
     if (groups > 1) {
-        fi__index own_group =
-            fi__divide(p, loop.place.at[1], fi__dim(conv, 1) / groups, &within_group);
+        fi__index own_group = fi__divide(p, place->at[1], fi__dim(conv, 1) / groups, &within_group);
         source.at[1] = fi__add_scaled(p, tap.at[1], own_group, steps.shape.dims[1]);
     }
     fi__expr exists = NULL;
     for (int axis = 2; axis < fi__rank(x); axis++)
-        exists = fi__both(
-            p, exists,
-            fi__meet(p, conv, axis - 2, loop.place.at[axis], &tap.at[axis], &source.at[axis]));
+        exists =
+            fi__both(p, exists,
+                     fi__meet(p, conv, axis - 2, place->at[axis], &tap.at[axis], &source.at[axis]));
     /* A load that is not wanted gives 0, but a computed input may give anything. */
     fi__expr element = fi__evaluate(p, x, &source, exists);
+    fi__expr zero = fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type), 0);
     if (element->form != FI__LOAD)
-        element = fi__compute(p, FI__WHERE, x->type, exists, element,
-                              fi__immediate(p, x->type, fi__reduce_identity(FI__ADD, x->type), 0));
-    fi__expr product =
-        fi__compute(p, FI__MUL, conv->type, element, fi__load(p, &filter, &tap, exists), NULL);
-    fi__end_loop(l, group, &loop, product, candidate->name);
+        element = fi__compute(p, FI__WHERE, x->type, exists, element, zero);
+    if (mask)
+        element =
+            fi__compute(p, FI__WHERE, x->type, fi__evaluate(p, mask, &tap, NULL), element, zero);
+    fi__expr weight =
+        filter ? fi__load(p, filter, &tap, exists) : fi__evaluate(p, conv->inputs[1], &tap, exists);
+    return fi__compute(p, FI__MUL, conv->type, element, weight, NULL);
+}
+
+static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
+                                  const fi__candidate *candidate) {
+    fi__value conv = group->anchor;
+    fi__home filter = fi__direct_filter(l, conv);
+    fi__walk steps = fi__conv_steps(conv);
+    fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
+    fi__expr term = fi__conv_term(loop.design.program, conv, &filter, &loop.place, loop.step);
+    fi__end_loop(l, group, &loop, term, candidate->name);
+}
+
+fi__expr fi__recompute_if_nan(fi__design *design, fi__value conv, const fi__coordinates *place,
+                              fi__expr sum) {
+    fi__program *p = design->program;
+    fi__walk steps = fi__conv_steps(conv);
+    design->steps = fi__walk_length(&steps);
+    fi__index step = fi__counter(p, "step", design->steps, FI__IN_LOOP, false);
+    fi__expr term = fi__conv_term(p, conv, NULL, place, step);
+    fi__expr total = fi__total(p, FI__ADD, conv->type, term, FI__IN_LOOP, true);
+    total->operands[2] = sum;
+    return total;
 }
 
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,

@@ -80,7 +80,11 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums
     fi__coordinates place;
     fi__design design = fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader),
                                       sums ? -1 : fi__source_axis(l, leader), &place);
-    if (sums) fi__bind_anchor(design.program, leader, fi__load(design.program, sums, &place, NULL));
+    if (sums) {
+        fi__expr sum = fi__load(design.program, sums, &place, NULL);
+        if (fi__filter_mask(leader)) sum = fi__recompute_if_nan(&design, leader, &place, sum);
+        fi__bind_anchor(design.program, leader, sum);
+    }
     fi__store_group(l, design.program, group, &leader->shape, &place, NULL);
     fi__end_map(l, &design);
 }

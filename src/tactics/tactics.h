@@ -34,6 +34,7 @@ struct fi__lowering {
     const fi__schedule *schedule;
     const fi__target *target;
     fi__jit *jit;
+    const fi__blas *blas; /* knows which of its tactics it has refused */
     /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
     const fi__table *weights;
     /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
@@ -152,6 +153,13 @@ FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
 FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
 FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
 FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
+
+/* ---- direct.c ---- */
+
+/* Tensor cores multiply by the zeros that pad a filter, and 0 times NaN or infinity is NaN. This is
+   `sum`, the result of `conv` at `place`, or where that is NaN the sum of the true terms alone. */
+FI__LIB fi__expr fi__recompute_if_nan(fi__design *design, fi__value conv,
+                                      const fi__coordinates *place, fi__expr sum);
 
 /* ---- The tactics of matrix work. Each proposes its variants that apply. ---- */
 

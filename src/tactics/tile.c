@@ -33,6 +33,7 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
         joined++;
     conv->groups /= joined;
     if (joined == 1) return;
+    conv->is_padded = true;
     /* Not an iota, which would make the filter no weight. */
     int64_t *positions = FI__NEW(g->job, int64_t, joined);
     for (int64_t i = 0; i < joined; i++) positions[i] = i;
@@ -62,6 +63,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
     conv->groups = rule->groups;
     conv->is_volume = fi__rank(anchor) == 5;
+    conv->is_padded = fi__filter_mask(anchor) != NULL;
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -184,8 +186,9 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
     place.at[is_conv ? 1 : 2] = fi__walk_to(p, &channels, vector).at[0];
     p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__expr sum = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
     fi__bind_anchor(p, anchor,
-                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+                    conv->is_padded ? fi__recompute_if_nan(&design, anchor, &place, sum) : sum);
     fi__store_group(l, p, group, &anchor->shape, &place, NULL);
 
     int pixels = tile->warp_rows / 8;
@@ -194,6 +197,7 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
+    fi__set(&design, "IS_PADDED", conv->is_padded);
     fi__set(&design, "HAS_GROUPS", conv->groups > 1);
     fi__set(&design, "OCCUPANCY", tile->occupancy);
     fi__set(&design, "TILE_N", tile->columns);

@@ -14,6 +14,7 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     bool is_volume;
+    bool is_padded; /* the filter holds zeros that are no terms of the sums */
     int64_t batch, groups, outputs, pixels;
     int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
     int64_t all_taps;

@@ -161,7 +161,9 @@ static void fi__count_accesses(fi__work *work, const fi__design *design) {
                               field->is_written);
     FI__EACH (fi__expr, each, p->expressions) {
         fi__expr e = *each;
-        if (!e->label || !e->home || e->home->buffer->storage == FI__IN_FAULT) continue;
+        bool is_fallback = e->phase == FI__IN_LOOP && design->skeleton != FI__REDUCE_SKELETON;
+        if (!e->label || !e->home || e->home->buffer->storage == FI__IN_FAULT || is_fallback)
+            continue;
         fi__count_operand(p->job, work, e->home, spreads[e->id].count, e->form == FI__STORE)
             ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
     }
