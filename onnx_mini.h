@@ -111,7 +111,7 @@ typedef struct onnx_tensor {
 
 typedef struct onnx_sparse_tensor {
     onnx_tensor values;  /* shape [n]; its name is the sparse tensor's */
-    onnx_tensor indices; /* int64: flat positions of shape [n], or coordinates of shape [n, rank] */
+    onnx_tensor indices; /* signed: flat positions of shape [n], or coordinates of [n, rank] */
     int rank;
     const int64_t *dims; /* of the dense tensor; none is negative */
     size_t element_count;
@@ -135,7 +135,7 @@ typedef enum onnx_type_kind {
 
 typedef struct onnx_type {
     onnx_type_kind kind;
-    onnx_element_type element_type; /* of a tensor, or of a map's keys */
+    onnx_element_type element_type; /* of a tensor or a map's keys; may be ONNX_UNDEFINED */
     int rank;                       /* -1 when unknown */
     const onnx_dim *dims;
     const struct onnx_type *inner; /* what a sequence, optional or map holds, otherwise NULL */
@@ -605,6 +605,11 @@ static const char *onnx__name(const onnx__message *m, int number) {
     return onnx__take_name(&value);
 }
 
+/* A name that nothing refers to, and that may therefore end at a NUL. */
+static const char *onnx__label(const onnx__message *m, int number) {
+    return onnx__copy_string(m->decoder, onnx__single(m, number, ONNX__BYTES).run).data;
+}
+
 static const char *onnx__domain(const onnx__message *m, int number) {
     const char *domain = onnx__name(m, number);
     return strcmp(domain, "ai.onnx") == 0 ? "" : domain;
@@ -765,7 +770,7 @@ static void onnx__read_typed_data(const onnx__message *m, onnx_tensor *tensor) {
     onnx__values entries = onnx__repeated(m, element->field, wire);
     uint64_t bits = (uint64_t)tensor->element_count * element->bits;
     size_t needed = (size_t)((bits + element->entry_bits - 1) / element->entry_bits);
-    if (!onnx__check_count(m, tensor, "values", entries.count, needed) || needed == 0) return;
+    if (!onnx__check_count(m, tensor, "values", entries.count, needed)) return;
 
     /* One packed run of floats or doubles already has the layout of raw_data. */
     if (wire != ONNX__VARINT && onnx__next_run(&entries) && entries.run.size == tensor->size) {
@@ -821,8 +826,9 @@ static void onnx__read_tensor(onnx__message m, onnx_tensor *tensor) {
     tensor->size = (size_t)(((uint64_t)tensor->element_count * onnx__elements[code].bits + 7) / 8);
     tensor->data = tensor->location = ""; /* memcpy wants a real pointer even for no bytes */
 
+    if (tensor->element_count == 0) return; /* whatever data it has */
     if (tensor->element_type == ONNX_STRING) onnx__read_string_data(&m, tensor);
-    else if (is_external && tensor->size > 0) onnx__read_external_data(&m, tensor);
+    else if (is_external) onnx__read_external_data(&m, tensor);
     else if (onnx__has(&m, ONNX__RAW_DATA)) onnx__read_raw_data(&m, tensor);
     else onnx__read_typed_data(&m, tensor);
 }
@@ -839,10 +845,12 @@ static void onnx__read_sparse_tensor(onnx__message m, onnx_sparse_tensor *sparse
     }
     sparse->dims = onnx__int_list(onnx__repeated(&m, 3, ONNX__VARINT), &sparse->rank);
     sparse->element_count = onnx__count_elements(&m, values, sparse->dims, sparse->rank);
-    int is_index = indices->element_type == ONNX_INT64 &&
-                   (indices->rank == 1 || (indices->rank == 2 && indices->dims[1] == sparse->rank));
+    onnx_element_type type = indices->element_type;
+    int is_index =
+        (type == ONNX_INT64 || type == ONNX_INT32 || type == ONNX_INT16 || type == ONNX_INT8) &&
+        (indices->rank == 1 || (indices->rank == 2 && indices->dims[1] == sparse->rank));
     if (!is_index || values->rank != 1 || values->dims[0] != indices->dims[0])
-        ONNX__REJECT_TENSOR(&m, values, "needs [n] sparse values and [n] or [n, %d] int64 indices",
+        ONNX__REJECT_TENSOR(&m, values, "needs [n] sparse values and [n] or [n, %d] signed indices",
                             sparse->rank);
 }
 
@@ -856,14 +864,6 @@ static void onnx__read_dim(onnx__message m, onnx_dim *dim) {
     if (dim->value < 0) dim->value = -1; /* some exporters mark a free dim by a negative number */
 }
 
-static onnx_element_type onnx__element_type(const onnx__message *m, int number) {
-    int64_t code = onnx__int(m, number);
-    if (code != (int64_t)onnx__known_element_type(code))
-        ONNX__REJECT(m->decoder, "the type at byte %zu has unknown element type %lld",
-                     m->bytes.offset, (long long)code);
-    return onnx__known_element_type(code);
-}
-
 static void onnx__read_type(onnx__message m, onnx_type *type) {
     static const uint8_t field_of_kind[] = {0, 1, 8, 4, 9, 5, 7};
     type->kind = (onnx_type_kind)onnx__which(&m, field_of_kind, ONNX__COUNT(field_of_kind));
@@ -873,7 +873,7 @@ static void onnx__read_type(onnx__message m, onnx_type *type) {
     switch (type->kind) {
     case ONNX_TYPE_TENSOR:
     case ONNX_TYPE_SPARSE_TENSOR:
-        type->element_type = onnx__element_type(&details, 1);
+        type->element_type = onnx__known_element_type(onnx__int(&details, 1));
         if (onnx__has(&details, 2)) {
             onnx__message shape = onnx__child(&details, 2);
             type->dims = onnx__dim_list(onnx__each(&shape, 1), &type->rank);
@@ -882,7 +882,7 @@ static void onnx__read_type(onnx__message m, onnx_type *type) {
     case ONNX_TYPE_SEQUENCE:
     case ONNX_TYPE_OPTIONAL: type->inner = onnx__type_list(onnx__merged(&details, 1), &one); break;
     case ONNX_TYPE_MAP:
-        type->element_type = onnx__element_type(&details, 1);
+        type->element_type = onnx__known_element_type(onnx__int(&details, 1));
         type->inner = onnx__type_list(onnx__merged(&details, 2), &one);
         break;
     case ONNX_TYPE_UNKNOWN:
@@ -960,7 +960,7 @@ static void onnx__read_attribute(onnx__message m, onnx_attribute *attribute) {
 
 static void onnx__read_node(onnx__message m, onnx_node *node) {
     const onnx_node *outer = m.decoder->node;
-    node->name = onnx__name(&m, 3);
+    node->name = onnx__label(&m, 3);
     node->op_type = onnx__name(&m, 4);
     m.decoder->node = node;
     node->domain = onnx__domain(&m, 7);
@@ -972,7 +972,7 @@ static void onnx__read_node(onnx__message m, onnx_node *node) {
 }
 
 static void onnx__read_graph(onnx__message m, onnx_graph *graph) {
-    graph->name = onnx__name(&m, 2);
+    graph->name = onnx__label(&m, 2);
     graph->nodes = onnx__node_list(onnx__each(&m, 1), &graph->node_count);
     graph->initializers = onnx__tensor_list(onnx__each(&m, 5), &graph->initializer_count);
     graph->sparse_initializers =
@@ -1005,8 +1005,8 @@ static void onnx__read_model(onnx__message m, onnx_model *model) {
         ONNX__REJECT(m.decoder, "the file has no graph: it is not an ONNX model");
     model->ir_version = onnx__int(&m, 1);
     model->model_version = onnx__int(&m, 5);
-    model->producer_name = onnx__name(&m, 2);
-    model->producer_version = onnx__name(&m, 3);
+    model->producer_name = onnx__label(&m, 2);
+    model->producer_version = onnx__label(&m, 3);
     model->domain = onnx__domain(&m, 4);
     model->opsets = onnx__opset_list(onnx__each(&m, 8), &model->opset_count);
     model->metadata = onnx__metadata_list(onnx__each(&m, 14), &model->metadata_count);
@@ -1045,9 +1045,10 @@ static const char *onnx__location_fault(onnx_string location) {
     return NULL;
 }
 
+/* 0 if it is absent. */
 static uint64_t onnx__decimal(onnx__decoder *d, const onnx_tensor *tensor, const char *key,
-                              onnx_string text, uint64_t fallback) {
-    if (!text.data) return fallback;
+                              onnx_string text) {
+    if (!text.data) return 0;
     /* Any 19 digits fit in 64 bits. */
     if (text.size == 0 || text.size > 19 || strspn(text.data, "0123456789") != text.size)
         ONNX__REJECT(d, ONNX__TENSOR " has external %s " ONNX__NAME ", not a byte count",
@@ -1058,8 +1059,9 @@ static uint64_t onnx__decimal(onnx__decoder *d, const onnx_tensor *tensor, const
 static void onnx__attach(onnx__decoder *d, const onnx__external *external, const void *file,
                          size_t file_size) {
     onnx_tensor *tensor = external->tensor;
-    unsigned long long offset = onnx__decimal(d, tensor, "offset", external->offset, 0);
-    unsigned long long length = onnx__decimal(d, tensor, "length", external->length, tensor->size);
+    unsigned long long offset = onnx__decimal(d, tensor, "offset", external->offset);
+    unsigned long long length = onnx__decimal(d, tensor, "length", external->length);
+    if (length == 0) length = tensor->size; /* some writers put 0 for "all that it needs" */
     if (!file)
         onnx__fail(d, ONNX_ERROR_FILE, "cannot read " ONNX__NAME ", which holds " ONNX__TENSOR,
                    tensor->location, tensor->name);

@@ -137,9 +137,13 @@ def wired(*nodes, output="y", opset=21, output_type=TensorProto.FLOAT):
         (wired(("Abs", "x", "y"), output="z"), 'nothing defines output "z"'),
         (wired(("Abs", "x", "y"), ("Neg", "x", "y")), '(Neg): tensor "y" is defined twice'),
         (wired(("Abs", "x", "x"), output="x"), 'tensor "x" is defined twice'),
-        (wired(("Abs", "a", "y"), ("Neg", "x", "a")), 'reads "a" before node "Neg_1" (Neg)'),
-        (wired(("Abs", "y", "a"), ("Neg", "a", "y")), "not sorted, or form a cycle"),
-        (wired(("Abs", "y", "y")), "not sorted, or form a cycle"),
+        (
+            wired(("Abs", "a", "y"), ("Abs", "b", "a"), ("Neg", "a", "b")),
+            'form a cycle: node "Abs_1" (Abs) reads "b" from node "Neg_2" (Neg), '
+            'which reads "a" from node "Abs_1" (Abs)',
+        ),
+        (wired(("Abs", "y", "y")), "form a cycle"),
+        (wired(*(("Abs", a, b) for a, b in zip("abcdefy", "yabcdef", strict=True))), "7 nodes"),
         (wired(("Add", "x", "y")), "(Add): input 2 of 2 is missing"),
         (wired(("Sum", ["x", "x", ""], "y")), "(Sum): input 3 of 3 is missing"),
         (wired(("Abs", "xx", "y")), "it has 2 inputs, but takes at most 1"),

@@ -407,7 +407,7 @@ def test_memory_grows_with_the_graph_and_not_with_the_weights(run):
 
 
 PAIR = helper.make_tensor("s", TensorProto.FLOAT, [2], [1, 2])
-BAD_SPARSE = 'tensor "s" at byte 4 needs [n] sparse values and [n] or [n, 1] int64 indices'
+BAD_SPARSE = 'tensor "s" at byte 4 needs [n] sparse values and [n] or [n, 1] signed indices'
 HTML = "the file is an HTML or XML page, not a model: download the raw file"
 W = 'tensor "w" at byte 4'
 REJECTED = [
@@ -434,7 +434,7 @@ REJECTED = [
     (field(7, field(1, b"", 3)), "damaged, or not ONNX: no field can start as byte 2 does"),
     (field(7, b"\1", 0), "damaged, or not ONNX: field 7 at byte 0 has wire type 0, not 2"),
     (nested_sequences(200), "the message at byte 300 is nested more than 100 deep"),
-    (model_of(name="a\0b"), "the name at byte 4 contains a NUL"),
+    (model_of(input=[{"name": "a\0b"}]), "the name at byte 6 contains a NUL"),
     (with_tensor(data_type=0), f"{W} has unknown element type 0"),
     (with_tensor(data_type=29), f"{W} has unknown element type 29"),
     (
@@ -453,10 +453,6 @@ REJECTED = [
     (model_of(sparse_initializer=[sparse_of(PAIR, [1], [4])]), BAD_SPARSE),
     (model_of(sparse_initializer=[sparse_of(PAIR, [1.0, 2.0], [4])]), BAD_SPARSE),
     (model_of(sparse_initializer=[sparse_of(PAIR, [[0, 1], [0, 2]], [4])]), BAD_SPARSE),
-    (
-        model_of(input=[helper.make_tensor_value_info("x", 99, None)]),
-        "the type at byte 11 has unknown element type 99",
-    ),
     (
         field(
             7,

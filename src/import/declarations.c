@@ -19,7 +19,9 @@ static fi_tensor_info fi__tensor_info(const char *name, fi_type type, const onnx
 /* An output need not declare its type, and then has FI_NO_TYPE. */
 static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *declared,
                                           bool is_input) {
-    const onnx_type *type = &declared->type;
+    /* An optional that has an element is just that element. */
+    const onnx_type *type =
+        declared->type.kind == ONNX_TYPE_OPTIONAL ? declared->type.inner : &declared->type;
     fi_tensor_info info =
         fi__tensor_info(declared->name, fi__type_from_onnx(type->element_type), type);
     job->subject = fi__format(job, "%s \"%s\"", is_input ? "input" : "output", declared->name);
@@ -35,12 +37,33 @@ static fi_tensor_info fi__describe_tensor(fi__job *job, const onnx_value_info *d
     return info;
 }
 
-/* An optional input has the type of its default, which the nodes were written for. */
-static fi_tensor_info fi__describe_input(fi__job *job, const fi__name *name,
-                                         const onnx_value_info *declared) {
-    if (!name->initializer) return fi__describe_tensor(job, declared, true);
-    return fi__tensor_info(declared->name, fi__type_from_onnx(name->initializer->element_type),
-                           &declared->type);
+/* A declaration does not change a type that is settled: that of a weight, or of a tensor that was
+   declared before. Converters to float16 leave such outputs behind. `types` goes by name. */
+static fi_tensor_info fi__describe_name(fi__job *job, const fi__flat_model *flat, fi_type *types,
+                                        int name, const onnx_value_info *declared, bool is_input) {
+    const onnx_tensor *weight = fi__stored_tensor(job, &flat->names->all[name], flat->steps);
+    if (weight) types[name] = fi__type_from_onnx(weight->element_type);
+    fi_tensor_info info = types[name]
+                              ? fi__tensor_info(declared->name, types[name], &declared->type)
+                              : fi__describe_tensor(job, declared, is_input);
+    types[name] = info.type;
+    return info;
+}
+
+/* An input with no type of its own may have one among the graph's other values. */
+static const onnx_value_info *fi__input_declaration(const fi__table *values,
+                                                    const onnx_value_info *input) {
+    const void *other =
+        input->type.kind ? NULL : fi__table_get(values, fi__mix_string(0, input->name));
+    return other ? (const onnx_value_info *)other : input;
+}
+
+static fi__table fi__declared_values(fi__job *job, const onnx_graph *graph) {
+    fi__table values = FI__ZERO;
+    for (int i = 0; i < graph->value_info_count; i++)
+        fi__table_put(job, &job->scratch, &values, fi__mix_string(0, graph->value_infos[i].name),
+                      (void *)&graph->value_infos[i]);
+    return values;
 }
 
 static const fi__input_axis *fi__link_symbols(fi__job *job, fi__arena *arena,
@@ -77,11 +100,16 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
     script->output_count = graph->output_count + extras->count;
     fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, fi__random_slot(script));
     fi_tensor_info *outputs = inputs + flat->inputs.count;
-    for (int i = 0; i < flat->inputs.count; i++)
-        inputs[i] = fi__describe_input(job, &names->all[names->inputs[i]],
-                                       &graph->inputs[flat->inputs.items[i]]);
+    fi_type *types = FI__NEW(job, fi_type, names->count);
+    fi__table values = fi__declared_values(job, graph);
+    for (int i = 0; i < flat->inputs.count; i++) {
+        const onnx_value_info *declared =
+            fi__input_declaration(&values, &graph->inputs[flat->inputs.items[i]]);
+        inputs[i] = fi__describe_name(job, flat, types, names->inputs[i], declared, true);
+    }
     for (int i = 0; i < graph->output_count; i++)
-        outputs[i] = fi__describe_tensor(job, &graph->outputs[i], false);
+        outputs[i] =
+            fi__describe_name(job, flat, types, names->outputs[i], &graph->outputs[i], false);
     /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
     for (int i = 0; i < extras->count; i++)
         outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);

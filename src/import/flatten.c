@@ -1,33 +1,16 @@
 /* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
    nodes of subgraphs lie between the steps of the node that holds them. */
-#include "import/script.h"
-
-#include "base/text.h"
+#include "import/scope.h"
 
 /* Calls can multiply a small file. The size counts each node, operand and attribute. */
 enum { FI__DEEPEST_NESTING = 100, FI__LARGEST_INLINED_SIZE = 1 << 21 };
-
-/* A graph, or the body of a function in one call. */
-typedef struct fi__scope {
-    const struct fi__scope *outer;   /* whose names it sees too */
-    const struct fi__inlining *call; /* the one that it lies in, or NULL */
-    const onnx_node *nodes;
-    int node_count, opset;
-    const char *prefix; /* for nodes that have no name */
-    fi__table numbers;  /* a name's text, to its number */
-} fi__scope;
-
-typedef struct fi__inlining {
-    const onnx_function *function;
-    const onnx_node *node;
-    const fi__scope *caller;
-    const char *prefix; /* for nodes that have a name */
-} fi__inlining;
 
 typedef struct fi__flattener {
     fi__job *job;
     fi__arena *arena;
     fi__table functions;
+    fi__sorter sorter;
+    fi__densifier densifier;
     FI__ARRAY(fi__step) steps;
     FI__ARRAY(fi__name) names;
     FI__ARRAY(fi_node_info) nodes;
@@ -58,18 +41,14 @@ static void fi__count_inlined(fi__flattener *f, int64_t size) {
 /* ---- Names ---- */
 
 static int fi__new_name(fi__flattener *f, const char *text, int producer) {
-    fi__name name = {text, NULL, false, producer, -1};
+    fi__name name = {text, NULL, producer, -1};
     FI__PUSH(f->job, f->names, name);
     return f->names.count - 1;
 }
 
-static const int *fi__own_number(const fi__scope *scope, const char *text) {
-    return (const int *)fi__table_get(&scope->numbers, fi__mix_string(0, text));
-}
-
 static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, int number) {
     fi__job *job = f->job;
-    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input or initializer has no name");
+    if (!*text) fi__fail(job, FI_ERROR_MODEL, "an input has no name");
     if (fi__own_number(scope, text))
         fi__fail(job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice", text);
     fi__count_inlined(f, 1);
@@ -85,36 +64,25 @@ static int fi__define_name(fi__flattener *f, fi__scope *scope, const char *text)
     return fi__bind_name(f, scope, text, fi__new_name(f, text, f->steps.count));
 }
 
-static const char *fi__node_name(fi__job *job, const fi__scope *scope, const onnx_node *node) {
-    if (*node->name && !scope->call) return node->name;
-    if (*node->name) return fi__format(job, "%s%.200s", scope->call->prefix, node->name);
-    return fi__format(job, "%s%.80s_%d", scope->prefix, node->op_type, (int)(node - scope->nodes));
-}
-
-static const char *fi__node_subject(fi__job *job, const char *name, const onnx_node *node) {
-    return fi__format(job, "node \"%.300s\" (%.80s)", name, node->op_type);
-}
-
-static void fi__fail_if_written_later(fi__job *job, const fi__scope *scope, const char *text) {
-    for (const onnx_node *node = scope->nodes; node != scope->nodes + scope->node_count; node++)
-        for (int i = 0; i < node->output_count; i++)
-            if (fi__equal_strings(node->outputs[i], text))
-                fi__fail(job, FI_ERROR_MODEL,
-                         "the nodes are not sorted, or form a cycle: it reads \"%.200s\" before %s "
-                         "has written it",
-                         text, fi__node_subject(job, fi__node_name(job, scope, node), node));
-}
-
 /* `role` is for the message. An input that a function's caller leaves out gives FI__OMITTED. */
-static int fi__resolve_name(fi__flattener *f, const fi__scope *inner, const char *text,
+static int fi__resolve_name(fi__flattener *f, const fi__scope *scope, const char *text,
                             const char *role) {
-    for (const fi__scope *scope = inner; scope; scope = scope->outer) {
-        const int *number = fi__own_number(scope, text);
-        if (number) return *number;
-    }
-    for (const fi__scope *scope = inner; *text && scope; scope = scope->outer)
-        if (scope->node_count) fi__fail_if_written_later(f->job, scope, text);
-    fi__fail(f->job, FI_ERROR_MODEL, "nothing defines %s \"%s\"", role, text);
+    const int *number = fi__visible_number(scope, text);
+    if (!number) fi__fail(f->job, FI_ERROR_MODEL, "nothing defines %s \"%s\"", role, text);
+    return *number;
+}
+
+/* Tools that merge graphs write a shared weight twice. If the two differ, the file has no one
+   meaning: ONNX Runtime takes the last of small ones, and the first of large ones. */
+static bool fi__repeats_weight(fi__flattener *f, const fi__scope *scope, const char *text,
+                               const onnx_tensor *tensor) {
+    const int *number = tensor ? fi__own_number(scope, text) : NULL;
+    if (!number || *number == FI__OMITTED) return false;
+    const onnx_tensor *first = fi__stored_tensor(f->job, &f->names.items[*number], f->steps.items);
+    if (first && !fi__are_equal_tensors(first, tensor))
+        fi__fail(f->job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice, with different values",
+                 text);
+    return first != NULL;
 }
 
 static fi__ints fi__resolve_inputs(fi__flattener *f, const fi__scope *scope,
@@ -203,9 +171,10 @@ typedef struct fi__open_graph {
     fi__ints supplied; /* positions of its inputs; one with an initializer is a constant */
 } fi__open_graph;
 
-static fi__name *fi__define_constant(fi__flattener *f, fi__scope *scope, const char *text) {
-    int number = fi__bind_name(f, scope, text, fi__new_name(f, text, -1));
-    return &f->names.items[number];
+static void fi__define_initializer(fi__flattener *f, fi__scope *scope, const onnx_tensor *tensor) {
+    if (!*tensor->name || fi__repeats_weight(f, scope, tensor->name, tensor)) return;
+    int number = fi__bind_name(f, scope, tensor->name, fi__new_name(f, tensor->name, -1));
+    f->names.items[number].initializer = tensor;
 }
 
 static fi__open_graph fi__begin_graph(fi__flattener *f, const onnx_graph *graph,
@@ -215,11 +184,10 @@ static fi__open_graph fi__begin_graph(fi__flattener *f, const onnx_graph *graph,
         FI__ZERO};
     fi__open_graph open = {graph, scope, FI__ZERO};
     for (int i = 0; i < graph->initializer_count; i++)
-        fi__define_constant(f, &open.scope, graph->initializers[i].name)->initializer =
-            &graph->initializers[i];
+        fi__define_initializer(f, &open.scope, &graph->initializers[i]);
     for (int i = 0; i < graph->sparse_initializer_count; i++)
-        fi__define_constant(f, &open.scope, graph->sparse_initializers[i].values.name)->is_sparse =
-            true;
+        fi__define_initializer(f, &open.scope,
+                               fi__densify(&f->densifier, &graph->sparse_initializers[i]));
     for (int i = 0; i < graph->input_count; i++)
         if (!fi__own_number(&open.scope, graph->inputs[i].name)) FI__PUSH(f->job, open.supplied, i);
     return open;
@@ -506,6 +474,12 @@ static bool fi__is_standard(const onnx_node *node, const char *op_type) {
     return !*node->domain && fi__equal_strings(node->op_type, op_type);
 }
 
+static bool fi__repeats_constant(fi__flattener *f, const fi__site *site) {
+    const onnx_node *node = site->step.node;
+    return node->output_count == 1 && fi__repeats_weight(f, site->scope, node->outputs[0],
+                                                         fi__tensor_of_constant(f->job, node));
+}
+
 static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node *node) {
     fi__job *job = f->job;
     fi__site site = {scope, node, FI__ZERO, FI__ZERO};
@@ -514,7 +488,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
         fi__keep_string(job, f->arena, fi__node_subject(job, site.step.name, node));
     fi__count_inlined(f,
                       1 + (int64_t)node->attribute_count + node->input_count + node->output_count);
-    site.step.node = fi__with_values(f, scope, node);
+    site.step.node = fi__with_dense_value(&f->densifier, fi__with_values(f, scope, node));
     site.step.opset = scope->opset;
     site.inputs = fi__resolve_inputs(f, scope, node);
     const onnx_function *function = (const onnx_function *)fi__table_get(
@@ -534,11 +508,32 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
     else if (fi__is_standard(node, "Scan")) fi__flatten_scan(f, &site);
     else if (fi__is_standard(node, "SequenceMap")) fi__flatten_sequence_map(f, &site);
-    else {
+    else if (!fi__repeats_constant(f, &site)) {
         if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
         fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
     }
     f->parent = info.parent;
+}
+
+/* What one node of a scope added to the list of nodes: itself and those in it, or a function's. */
+typedef struct fi__node_span {
+    int first, end;
+} fi__node_span;
+
+/* Steps stay as they were sorted, but users see the nodes from `first` on in the file's order. */
+static void fi__restore_node_order(fi__flattener *f, const fi__node_span *spans, int span_count,
+                                   int first, int first_step) {
+    int count = f->nodes.count - first, *places = FI__NEW(f->job, int, count), place = first;
+    for (int i = 0; i < span_count; i++)
+        for (int node = spans[i].first; node < spans[i].end; node++) places[node - first] = place++;
+    fi_node_info *sorted =
+        FI__COPY(f->job, &f->job->scratch, fi_node_info, f->nodes.items + first, count);
+    for (int i = 0; i < count; i++) {
+        if (sorted[i].parent >= first) sorted[i].parent = places[sorted[i].parent - first];
+        f->nodes.items[places[i]] = sorted[i];
+    }
+    for (int i = first_step; i < f->steps.count; i++)
+        f->steps.items[i].node_index = places[f->steps.items[i].node_index - first];
 }
 
 static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
@@ -546,7 +541,18 @@ static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
     if (f->depth++ > FI__DEEPEST_NESTING)
         fi__fail(f->job, FI_ERROR_UNSUPPORTED, "subgraphs and functions nest more than %d deep",
                  FI__DEEPEST_NESTING);
-    for (int i = 0; i < scope->node_count; i++) fi__flatten_node(f, scope, &scope->nodes[i]);
+    const int *order = fi__sort_nodes(&f->sorter, scope);
+    fi__node_span *spans = FI__NEW(f->job, fi__node_span, scope->node_count);
+    int first = f->nodes.count, first_step = f->steps.count;
+    bool has_moved = false;
+    for (int i = 0; i < scope->node_count; i++) {
+        spans[order[i]].first = f->nodes.count;
+        fi__flatten_node(f, scope, &scope->nodes[order[i]]);
+        spans[order[i]].end = f->nodes.count;
+        has_moved |= order[i] != i;
+    }
+    if (has_moved && f->nodes.count > first)
+        fi__restore_node_order(f, spans, scope->node_count, first, first_step);
     f->depth--;
     f->job->subject = outer_subject;
 }
@@ -581,36 +587,38 @@ void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_na
     fi__mark_needed_steps(flat->steps, flat->step_count, flat->names->all);
 }
 
-/* The required ones, and then those with a default of a kind that a caller could give. */
-static void fi__list_model_inputs(fi__flattener *f, fi__open_graph *top, fi__flat_model *flat) {
-    fi__job *job = f->job;
-    bool *is_listed = FI__NEW(job, bool, f->names.count);
-    int constant_count = flat->names->first_input = f->names.count;
-    fi__ints numbers = fi__define_graph_inputs(f, top, -1);
-    flat->inputs = top->supplied;
-    flat->required_count = numbers.count;
-    for (int i = 0; i < top->graph->input_count; i++) {
-        int number = *fi__own_number(&top->scope, top->graph->inputs[i].name);
-        if (number >= constant_count || is_listed[number] ||
-            fi__initializer_obstacle(job, &f->names.items[number]))
-            continue;
-        is_listed[number] = true;
-        FI__PUSH(job, flat->inputs, i);
-        FI__PUSH(job, numbers, number);
+/* The required ones, and then those that a run may leave out. */
+static void fi__list_model_inputs(fi__job *job, fi__arena *arena, const fi__open_graph *top,
+                                  fi__flat_model *flat) {
+    fi__ints numbers = FI__ZERO;
+    bool *is_listed = FI__NEW(job, bool, flat->names->count);
+    for (int lists_optional = 0; lists_optional < 2; lists_optional++) {
+        flat->required_count = numbers.count;
+        for (int i = 0; i < top->graph->input_count; i++) {
+            const onnx_value_info *input = &top->graph->inputs[i];
+            int number = *fi__own_number(&top->scope, input->name);
+            const fi__name *name = &flat->names->all[number];
+            bool is_optional = name->initializer || input->type.kind == ONNX_TYPE_OPTIONAL;
+            if (is_optional != lists_optional || is_listed[number]) continue;
+            /* No node can read such a default, and no caller could give its like. */
+            if (fi__initializer_obstacle(job, name)) continue;
+            is_listed[number] = true;
+            FI__PUSH(job, flat->inputs, i);
+            FI__PUSH(job, numbers, number);
+        }
     }
-    flat->names->inputs = FI__COPY(job, f->arena, int, numbers.items, numbers.count);
+    flat->names->inputs = FI__COPY(job, arena, int, numbers.items, numbers.count);
 }
 
 fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *model) {
     fi__flattener f = FI__ZERO;
     f.parent = -1;
-    f.job = job;
-    f.arena = arena;
+    f.job = f.sorter.job = f.densifier.job = job;
+    f.arena = f.densifier.arena = arena;
+    /* Of functions with one name the last counts, as in ONNX Runtime. */
     for (int i = 0; i < model->function_count; i++) {
         const onnx_function *function = &model->functions[i];
         fi__key key = fi__function_key(function->domain, function->name, function->overload);
-        if (fi__table_get(&f.functions, key))
-            fi__fail(job, FI_ERROR_MODEL, "function \"%s\" is defined twice", function->name);
         fi__table_put(job, &job->scratch, &f.functions, key, (void *)function);
     }
     /* A model that imports only other domains gets the newest, as in ONNX Runtime. */
@@ -619,7 +627,8 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
     fi__flat_model flat = FI__ZERO;
     fi__names *names = flat.names = FI__KEEP(job, arena, fi__names, 1);
-    fi__list_model_inputs(&f, &top, &flat);
+    names->first_input = f.names.count;
+    fi__define_graph_inputs(&f, &top, -1);
     fi__ints outputs = fi__finish_graph(&f, &top);
     if (!outputs.count) fi__fail(job, FI_ERROR_MODEL, "the model has no outputs");
 
@@ -632,6 +641,7 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
     flat.nodes = FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count);
     flat.node_count = f.nodes.count;
     flat.tensors = f.tensors;
+    fi__list_model_inputs(job, arena, &top, &flat);
     fi__tensor_names own = FI__ZERO;
     for (int i = 0; i < outputs.count; i++) {
         fi__tensor_name output = {model->graph.outputs[i].name, outputs.items[i]};

@@ -9,17 +9,24 @@ enum { FI__MOST_REMARKS = 3 };
 
 /* ---- Inputs ---- */
 
-void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
+static void fi__define_given_input(fi__importer *im, int slot, const fi_tensor *given) {
     const fi__script *script = im->script;
-    for (int slot = 0; slot < fi__input_slot_count(script); slot++) {
-        const fi_tensor_info *info = &script->inputs[slot];
-        if (!fi__is_given(&inputs[slot])) continue;
-        im->shapes_vary |= fi__shape_may_vary(info) || inputs[slot].rank != info->rank;
-        fi__shape shape = fi__make_shape(im->job, inputs[slot].rank, inputs[slot].shape);
-        fi__value input = fi__slot_value(im->g, slot, inputs[slot].type, &shape);
-        const fi__pixel_slot *pixels = &script->names->pixels[slot];
-        if (pixels->binding) input = fi__from_pixels(im->g, pixels, info->name, input);
-        fi__define(im, script->names->inputs[slot], fi__tensor_meaning(input, false));
+    const fi_tensor_info *info = &script->inputs[slot];
+    im->shapes_vary |= fi__shape_may_vary(info) || given->rank != info->rank;
+    fi__shape shape = fi__make_shape(im->job, given->rank, given->shape);
+    fi__value input = fi__slot_value(im->g, slot, given->type, &shape);
+    const fi__pixel_slot *pixels = &script->names->pixels[slot];
+    if (pixels->binding) input = fi__from_pixels(im->g, pixels, info->name, input);
+    fi__define(im, script->names->inputs[slot], fi__tensor_meaning(input, false));
+}
+
+/* A default needs no defining: it is looked up as any other weight is. */
+void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
+    const fi__names *names = im->script->names;
+    for (int slot = 0; slot < fi__input_slot_count(im->script); slot++) {
+        int name = names->inputs[slot];
+        if (fi__is_given(&inputs[slot])) fi__define_given_input(im, slot, &inputs[slot]);
+        else if (!names->all[name].initializer) im->meanings[name].kind = FI__EMPTY_OPTIONAL;
     }
 }
 

@@ -52,7 +52,6 @@ struct fi__step {
 typedef struct fi__name {
     const char *text;
     const onnx_tensor *initializer;
-    bool is_sparse;
     int producer; /* a step, or -1 */
     /* A step; step_count for an output of the model; -1 if nothing needs it. What a loop reads from
        outside is used until the loop ends. */
@@ -102,6 +101,26 @@ FI__LIB fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_mo
 /* Marks the steps that these outputs of the model need. */
 FI__LIB void fi__require_outputs(fi__job *job, fi__flat_model *flat,
                                  const fi__tensor_names *outputs);
+
+/* ---- constants.c ---- */
+
+/* Makes each of a model's sparse tensors dense once, in `arena`. */
+typedef struct fi__densifier {
+    fi__job *job;
+    fi__arena *arena;
+    fi__table made;
+    uint64_t excess_bytes;
+} fi__densifier;
+
+FI__LIB const onnx_tensor *fi__densify(fi__densifier *d, const onnx_sparse_tensor *sparse);
+/* The node itself, unless it is a Constant with a sparse value. */
+FI__LIB const onnx_node *fi__with_dense_value(fi__densifier *d, const onnx_node *node);
+/* The value of a Constant, and of a name that is an initializer or a Constant's; otherwise NULL. */
+FI__LIB const onnx_tensor *fi__tensor_of_constant(fi__job *job, const onnx_node *node);
+FI__LIB const onnx_tensor *fi__stored_tensor(fi__job *job, const fi__name *name,
+                                             const fi__step *steps);
+/* Bit for bit. Strings, which no node can read, are not compared. */
+FI__LIB bool fi__are_equal_tensors(const onnx_tensor *a, const onnx_tensor *b);
 
 /* ---- declarations.c ---- */
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import test_attention
 import test_control
+import test_loading
 from backend_suite import all_cases, inputs_of
 from command_line import MATRIX, convolutions, counting_loop
 from harness import Model, serialized
@@ -55,11 +56,21 @@ def fusable_models():
     yield from (convolutions("first", "second"), counting_loop(), product())
 
 
+def unusual_models():
+    unsorted = test_loading.nested()
+    test_loading.shuffle(unsorted.graph.node, np.random.default_rng(0))
+    yield unsorted
+    for indices in (np.int64([1, 4]), np.int8([[0, 1], [1, 1]])):
+        tensor = test_loading.sparse(np.float32([5, 7]), indices, [2, 3])
+        yield test_loading.with_sparse(tensor, as_constant=indices.ndim == 1)
+
+
 def models():
     yield from (node_test(case) for case in all_cases().values())
     yield from (loosened(model.proto()) for model in fusable_models())
     yield from (loosened(x) for x in vars(test_control).values() if isinstance(x, onnx.ModelProto))
     yield loosened(test_control.chain_of_functions(3, 2))
+    yield from (loosened(model) for model in unusual_models())
 
 
 def engines():
