@@ -52,11 +52,13 @@ typedef struct fi__arena {
 } fi__arena;
 
 typedef struct fi__cleanup fi__cleanup;
+typedef struct fi__snapshot fi__snapshot;
 
 typedef struct fi__job {
     const fi_options *options;
     fi__arena scratch;
-    const char *subject; /* if set, put before the message of a failure */
+    const char *subject;    /* if set, put before the message of a failure */
+    fi__snapshot *snapshot; /* of the files that it reads, or NULL */
     fi_error *error;
     fi__cleanup *cleanups;
     jmp_buf escape;

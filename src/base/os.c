@@ -48,6 +48,50 @@ fi__paths fi__listed_paths(fi__job *job, const char *variable) {
     return paths;
 }
 
+/* ---- Files ---- */
+
+static const char *fi__read_and_close(fi__job *job, fi__file *file, fi__blob *contents) {
+    fi__cleanup opened;
+    fi__defer(job, &opened, fi__close_file, file);
+    void *bytes = fi__allocate_block(job, &job->scratch, file->size);
+    const char *fault = fi__read_at(file, 0, bytes, file->size);
+    fi__undo(job);
+    contents->bytes = bytes;
+    contents->size = file->size;
+    return fault;
+}
+
+const char *fi__read_file(fi__job *job, const char *path, fi__blob *contents) {
+    fi__file file = FI__ZERO;
+    const char *fault = fi__open_file(path, &file);
+    return fault ? fault : fi__read_and_close(job, &file, contents);
+}
+
+const char *fi__read_private_file(fi__job *job, const char *path, fi__blob *contents) {
+    fi__file file = FI__ZERO;
+    const char *fault = fi__open_private_file(job, path, &file);
+    return fault ? fault : fi__read_and_close(job, &file, contents);
+}
+
+void fi__discard_draft(void *data) {
+    fi__draft_file *draft = (fi__draft_file *)data;
+    fi__close_file(&draft->file);
+    if (draft->name) fi__remove_file(draft->name);
+}
+
+const char *fi__replace_private_file(fi__job *job, const char *path, const fi__blob *pieces,
+                                     int count) {
+    fi__draft_file draft = {path, 0, true, false, NULL, FI__ZERO};
+    for (int i = 0; i < count; i++) draft.size += pieces[i].size;
+    fi__cleanup drafted;
+    fi__defer(job, &drafted, fi__discard_draft, &draft);
+    const char *fault = fi__create_draft(job, &draft);
+    for (int i = 0; i < count && !fault; i++) fault = fi__append_to_draft(&draft, pieces[i]);
+    if (!fault) fault = fi__publish_draft(job, &draft);
+    fi__undo(job);
+    return fault;
+}
+
 /* The file's name, and then numbers with a dot before each. */
 bool fi__is_draft_of(const char *name, const char *file) {
     if (!fi__starts_with(name, file)) return false;
@@ -91,15 +135,16 @@ void fi__in_parallel(const fi__job *job, const char *stage, int count,
     fi__mutex_init(&mutex);
     fi__queue queue = {work, data, 0, count, &mutex};
     fi__thread helpers[FI__MOST_THREADS];
-    int started = 0, processors = fi__processor_count();
+    int started = 0, processors = count > 1 ? fi__processor_count() : 1;
     for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
         helpers[started].work = fi__work_until_done;
         helpers[started].data = &queue;
         helpers[started].stack_bytes = FI__THREAD_STACK_BYTES;
         if (!fi__start_thread(&helpers[started])) break;
     }
-    for (int index; (index = fi__work_once(&queue)) >= 0;) fi__progress(job, stage, index, count);
+    for (int index; (index = fi__work_once(&queue)) >= 0;)
+        if (stage) fi__progress(job, stage, index, count);
     while (started) fi__join_thread(&helpers[--started]);
     fi__mutex_destroy(&mutex);
-    fi__progress(job, stage, count, count);
+    if (stage) fi__progress(job, stage, count, count);
 }

@@ -36,10 +36,12 @@ FI__LIB const char *fi__user_cache_folder(fi__job *job); /* NULL if there is non
 
 /* ---- Files. Those that return a string give NULL, or why they cannot. ---- */
 
-typedef struct fi__mapping {
+typedef struct fi__blob {
     const void *bytes;
     size_t size;
-} fi__mapping;
+} fi__blob;
+
+#define FI__CUT_SHORT "it has been cut short"
 
 typedef struct fi__file_facts {
     bool is_regular; /* a link is not */
@@ -51,12 +53,44 @@ FI__LIB bool fi__examine_file(const char *path, fi__file_facts *facts); /* false
 FI__LIB void fi__touch_file(const char *path);
 FI__LIB void fi__remove_file(const char *path);
 
-/* Maps a regular file. */
-FI__LIB const char *fi__map_file(const char *path, fi__mapping *mapping);
-FI__LIB void fi__unmap_file(void *mapping);
-/* Readers see the old file or the whole new one; if `is_durable`, also after a loss of power. */
-FI__LIB const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces,
-                                     int count, bool is_durable);
+typedef struct fi__file {
+    intptr_t handle;
+    bool is_open, is_sparse;
+    size_t size;      /* when it was opened */
+    uint64_t written; /* the same; in the finest unit that the system has */
+} fi__file;
+
+/* Opens a regular file to read. */
+FI__LIB const char *fi__open_file(const char *path, fi__file *file);
+FI__LIB void fi__close_file(void *file); /* if it is open */
+/* All `size` bytes or a fault. Threads may share the file. */
+FI__LIB const char *fi__read_at(const fi__file *file, size_t offset, void *to, size_t size);
+/* Whether the bytes are known to be zeros, without reading them. */
+FI__LIB bool fi__is_hole(const fi__file *file, size_t offset, size_t size);
+/* As far as its size and time show. */
+FI__LIB bool fi__was_written_since_opening(const fi__file *file);
+/* Whether the process has descriptors to spare. */
+FI__LIB bool fi__can_stay_open(const fi__file *file);
+/* Both read a whole file into a block of scratch memory. */
+FI__LIB const char *fi__read_file(fi__job *job, const char *path, fi__blob *contents);
+FI__LIB const char *fi__read_private_file(fi__job *job, const char *path, fi__blob *contents);
+
+/* A file that is written beside `path`, and then takes its place. So readers see the old file or
+   the whole new one; if `is_durable`, also after a loss of power. */
+typedef struct fi__draft_file {
+    const char *path;
+    size_t size; /* that it will have */
+    bool is_private, is_durable;
+    /* The caller sets only the fields above. */
+    const char *name;
+    fi__file file;
+} fi__draft_file;
+
+FI__LIB const char *fi__create_draft(fi__job *job, fi__draft_file *draft);
+FI__LIB const char *fi__append_to_draft(const fi__draft_file *draft, fi__blob piece);
+FI__LIB const char *fi__publish_draft(fi__job *job, fi__draft_file *draft);
+/* Ends any draft that was created, and removes it unless it was published. */
+FI__LIB void fi__discard_draft(void *draft);
 /* Whether a name is that of a draft, such as a writer leaves if it is killed. */
 FI__LIB bool fi__is_draft_of(const char *name, const char *file);
 /* Keeps out others who call this, until `cleanup` is undone, where the file system allows. */
@@ -68,9 +102,29 @@ FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the
 /* Where others can write to `*folder`, it becomes one of the user's own inside that. Either may be
    missing. */
 FI__LIB const char *fi__choose_private_folder(fi__job *job, const char **folder);
-FI__LIB const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping);
-FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path,
-                                             const fi__mapping *pieces, int count);
+FI__LIB const char *fi__open_private_file(fi__job *job, const char *path, fi__file *file);
+FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path, const fi__blob *pieces,
+                                             int count);
+
+/* Until cache.c and after_passes.c have moved to the two readers above. */
+#include <stdlib.h>
+typedef fi__blob fi__mapping;
+#define fi__map_private_file fi__read_private_file
+static inline void fi__unmap_file(void *blob) { (void)blob; }
+static inline bool fi__map_file(const char *path, fi__blob *blob) {
+    static const void *volatile kept;
+    fi__file file = FI__ZERO;
+    return fi__open_file(path, &file) ||
+           fi__read_at(&file, 0, (void *)(kept = blob->bytes = malloc(file.size + 1)), file.size) ||
+           !kept;
+}
+
+/* ---- Addresses that have memory only where it is asked for, in multiples of 64 KiB ---- */
+
+FI__LIB void *fi__reserve_pages(size_t size);            /* NULL if it fails */
+FI__LIB bool fi__commit_pages(void *pages, size_t size); /* new ones are zeros */
+FI__LIB void fi__decommit_pages(void *pages, size_t size);
+FI__LIB void fi__release_pages(void *pages, size_t size); /* all that were reserved together */
 
 /* ---- Libraries. They stay loaded. ---- */
 
@@ -108,7 +162,8 @@ typedef struct fi__thread {
 FI__LIB int fi__processor_count(void);
 FI__LIB bool fi__start_thread(fi__thread *thread); /* which stays in place until it is joined */
 FI__LIB void fi__join_thread(const fi__thread *thread);
-/* Calls `work` for each index below `count`, on all processors. `work` must not use the job. */
+/* Calls `work` for each index below `count`, on all processors. `work` must not use the job.
+   Progress is reported unless `stage` is NULL. */
 FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
                              void (*work)(void *data, int index), void *data);
 

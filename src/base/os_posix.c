@@ -23,6 +23,8 @@
 extern char *realpath(const char *path, char *resolved);
 extern int lstat(const char *path, struct stat *status);
 extern int openat(int folder, const char *name, int flags, ...);
+extern ssize_t pread(int file, void *to, size_t size, off_t offset);
+extern int madvise(void *pages, size_t size, int advice);
 extern int clock_gettime(int clock, struct timespec *time);
 extern int dlinfo(void *library, int request, void *answer);
 #endif
@@ -31,6 +33,12 @@ extern int dlinfo(void *library, int request, void *answer);
 #else
 #define FI__CLOSE_ON_EXEC __O_CLOEXEC
 #endif
+#ifdef st_mtime
+#define FI__WRITTEN_NANOSECONDS st_mtim.tv_nsec
+#else
+#define FI__WRITTEN_NANOSECONDS st_mtimensec
+#endif
+enum { FI__SEEK_DATA = 3, FI__MAP_ANONYMOUS = 0x20, FI__MADV_HUGEPAGE = 14 };
 
 enum { FI__LONGEST_PATH = 4096 };
 
@@ -108,98 +116,110 @@ void fi__make_private_folders(fi__job *job, const char *path) {
 /* A named pipe would block. */
 #define FI__TO_READ (O_RDONLY | O_NONBLOCK | FI__CLOSE_ON_EXEC)
 
-static const char *fi__map_descriptor(int file, bool must_be_private, fi__mapping *mapping) {
+static const char *fi__describe_file(bool must_be_private, fi__file *file) {
     struct stat status;
-    if (fstat(file, &status)) return strerror(errno);
+    if (fstat((int)file->handle, &status)) return strerror(errno);
     if (!S_ISREG(status.st_mode)) return "it is not a regular file";
-    const char *fault = must_be_private ? fi__privacy_fault(&status) : NULL;
-    if (fault) return fault;
-    size_t size = (size_t)status.st_size;
-    const void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : "";
-    if (bytes == MAP_FAILED) return strerror(errno);
-    mapping->bytes = bytes;
-    mapping->size = size;
-    return NULL;
+    file->size = (size_t)status.st_size;
+    file->is_sparse = status.st_blocks < status.st_size / 512;
+    file->written =
+        (uint64_t)status.st_mtime * 1000000000 + (uint64_t)status.FI__WRITTEN_NANOSECONDS;
+    return must_be_private ? fi__privacy_fault(&status) : NULL;
 }
 
-/* `file` is what opening has just returned. */
-static const char *fi__map_and_close(int file, bool must_be_private, fi__mapping *mapping) {
-    if (file < 0) return strerror(errno);
-    const char *fault = fi__map_descriptor(file, must_be_private, mapping);
-    close(file);
+/* `descriptor` is what opening has just returned. */
+static const char *fi__adopt_descriptor(int descriptor, bool must_be_private, fi__file *file) {
+    file->handle = descriptor;
+    file->is_open = descriptor >= 0;
+    const char *fault = file->is_open ? fi__describe_file(must_be_private, file) : strerror(errno);
+    if (fault) fi__close_file(file);
     return fault;
 }
 
-const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    return fi__map_and_close(open(path, FI__TO_READ), false, mapping);
+const char *fi__open_file(const char *path, fi__file *file) {
+    return fi__adopt_descriptor(open(path, FI__TO_READ), false, file);
 }
 
 /* Whoever can write above the folder can swap it at any moment, so it is checked while open. */
-const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+const char *fi__open_private_file(fi__job *job, const char *path, fi__file *file) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     int folder = open(fi__folder_of(job, path), FI__TO_READ);
     if (folder < 0) return strerror(errno);
     struct stat status;
     const char *fault = fstat(folder, &status) || fi__privacy_fault(&status)
                             ? "its folder is not private"
-                            : fi__map_and_close(openat(folder, name, FI__TO_READ), true, mapping);
+                            : fi__adopt_descriptor(openat(folder, name, FI__TO_READ), true, file);
     close(folder);
     return fault;
 }
 
-void fi__unmap_file(void *mapping) {
-    const fi__mapping *mapped = (const fi__mapping *)mapping;
-    if (mapped->size) munmap((void *)mapped->bytes, mapped->size);
+void fi__close_file(void *data) {
+    fi__file *file = (fi__file *)data;
+    if (file->is_open) close((int)file->handle);
+    file->is_open = false;
 }
 
-/* Writing past this limit raises a signal, which by default ends the process. */
-static bool fi__exceeds_file_limit(const fi__mapping *pieces, int count) {
-    size_t size = 0;
-    for (int i = 0; i < count; i++) size += pieces[i].size;
+const char *fi__read_at(const fi__file *file, size_t offset, void *to, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t got =
+            pread((int)file->handle, (char *)to + done, size - done, (off_t)(offset + done));
+        if (!got) return FI__CUT_SHORT;
+        if (got < 0 && errno != EINTR) return strerror(errno);
+        if (got > 0) done += (size_t)got;
+    }
+    return NULL;
+}
+
+bool fi__is_hole(const fi__file *file, size_t offset, size_t size) {
+    if (!file->is_sparse) return false;
+    off_t data = lseek((int)file->handle, (off_t)offset, FI__SEEK_DATA);
+    return data < 0 ? errno == ENXIO : (size_t)data >= offset + size;
+}
+
+bool fi__was_written_since_opening(const fi__file *file) {
+    fi__file now = *file;
+    return fi__describe_file(false, &now) || now.size != file->size || now.written != file->written;
+}
+
+/* A new descriptor is the lowest that is free, so its number says how many are taken. */
+bool fi__can_stay_open(const fi__file *file) {
     struct rlimit limit;
-    return !getrlimit(RLIMIT_FSIZE, &limit) && size > limit.rlim_cur;
+    return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)file->handle < limit.rlim_cur / 2;
 }
 
-static bool fi__write_piece(int file, fi__mapping piece) {
+const char *fi__create_draft(fi__job *job, fi__draft_file *draft) {
+    struct stat old;
+    bool inherits = !draft->is_private && stat(draft->path, &old) == 0;
+    /* Renaming would put a file in the place of a device or a pipe. */
+    if (inherits && !S_ISREG(old.st_mode)) return "it is not a regular file";
+    /* Writing past this limit raises a signal, which by default ends the process. */
+    struct rlimit limit;
+    if (!getrlimit(RLIMIT_FSIZE, &limit) && draft->size > limit.rlim_cur) return strerror(EFBIG);
+    /* The process and the job's address make the name unique among living writers. */
+    draft->name = fi__format(job, "%s.%ld.%p", draft->path, (long)getpid(), (void *)job);
+    unlink(draft->name);
+    mode_t mode = inherits ? old.st_mode & 0777 : draft->is_private ? 0600 : 0666;
+    int descriptor = open(draft->name, O_WRONLY | O_CREAT | O_EXCL | FI__CLOSE_ON_EXEC, mode);
+    return fi__adopt_descriptor(descriptor, false, &draft->file);
+}
+
+const char *fi__append_to_draft(const fi__draft_file *draft, fi__blob piece) {
     for (size_t done = 0; done < piece.size;) {
-        ssize_t written = write(file, (const char *)piece.bytes + done, piece.size - done);
-        if (written < 0 && errno != EINTR) return false;
+        ssize_t written =
+            write((int)draft->file.handle, (const char *)piece.bytes + done, piece.size - done);
+        if (written < 0 && errno != EINTR) return strerror(errno);
         if (written > 0) done += (size_t)written;
     }
-    return true;
+    return NULL;
 }
 
-static const char *fi__write_and_rename(fi__job *job, const char *path, const fi__mapping *pieces,
-                                        int count, mode_t mode, bool is_durable) {
-    if (fi__exceeds_file_limit(pieces, count)) return strerror(EFBIG);
-    /* The process and the job's address make the name unique among living writers. */
-    const char *draft = fi__format(job, "%s.%ld.%p", path, (long)getpid(), (void *)job);
-    unlink(draft);
-    int file = open(draft, O_WRONLY | O_CREAT | O_EXCL | FI__CLOSE_ON_EXEC, mode);
-    if (file < 0) return strerror(errno);
-    int fault = 0;
-    for (int i = 0; i < count && !fault; i++)
-        if (!fi__write_piece(file, pieces[i])) fault = errno;
-    if (!fault && is_durable && fsync(file)) fault = errno;
-    if (close(file) && !fault) fault = errno;
-    if (!fault && rename(draft, path)) fault = errno;
-    if (fault) unlink(draft);
-    return fault ? strerror(fault) : NULL;
-}
-
-const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
-                             bool is_durable) {
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
-    /* Renaming would put a file in the place of a device or a pipe. */
-    if (exists && !S_ISREG(old.st_mode)) return "it is not a regular file";
-    return fi__write_and_rename(job, path, pieces, count, exists ? old.st_mode & 0777 : 0666,
-                                is_durable);
-}
-
-const char *fi__replace_private_file(fi__job *job, const char *path, const fi__mapping *pieces,
-                                     int count) {
-    return fi__write_and_rename(job, path, pieces, count, 0600, false);
+const char *fi__publish_draft(fi__job *job, fi__draft_file *draft) {
+    (void)job;
+    if (draft->is_durable && fsync((int)draft->file.handle)) return strerror(errno);
+    draft->file.is_open = false;
+    if (close((int)draft->file.handle) || rename(draft->name, draft->path)) return strerror(errno);
+    draft->name = NULL;
+    return NULL;
 }
 
 static void fi__unlock_folder(void *data) {
@@ -215,6 +235,26 @@ void fi__lock_folder(fi__job *job, fi__cleanup *cleanup, const char *folder) {
     while (*file >= 0 && flock(*file, LOCK_EX) && errno == EINTR) continue;
     fi__defer(job, cleanup, fi__unlock_folder, file);
 }
+
+/* ---- Pages ---- */
+
+static void *fi__map_nothing(void *where, size_t size, int flags) {
+    return mmap(where, size, PROT_NONE, MAP_PRIVATE | FI__MAP_ANONYMOUS | flags, -1, 0);
+}
+
+void *fi__reserve_pages(size_t size) {
+    void *pages = fi__map_nothing(NULL, size, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
+/* Faults on small pages would take longer than filling them. */
+bool fi__commit_pages(void *pages, size_t size) {
+    madvise(pages, size, FI__MADV_HUGEPAGE);
+    return mprotect(pages, size, PROT_READ | PROT_WRITE) == 0;
+}
+
+void fi__decommit_pages(void *pages, size_t size) { fi__map_nothing(pages, size, MAP_FIXED); }
+void fi__release_pages(void *pages, size_t size) { munmap(pages, size); }
 
 /* ---- Libraries ---- */
 

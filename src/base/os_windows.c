@@ -25,6 +25,7 @@ static const char *fi__system_fault(void) {
     case FI__WIN_ERROR_NOT_ENOUGH_MEMORY: return "Not enough memory";
     case FI__WIN_ERROR_WRITE_PROTECT: return "Read-only file system";
     case FI__WIN_ERROR_SHARING_VIOLATION: return "another program is using it";
+    case FI__WIN_ERROR_HANDLE_EOF: return FI__CUT_SHORT;
     case FI__WIN_ERROR_DISK_FULL: return "No space left on device";
     case FI__WIN_ERROR_INVALID_NAME: return "Windows does not allow that name";
     case FI__WIN_ERROR_MOD_NOT_FOUND: return FI__NO_SUCH_LIBRARY;
@@ -124,27 +125,30 @@ const char *fi__user_cache_folder(fi__job *job) {
 
 /* ---- Files ---- */
 
-static bool fi__examine_handle(void *file, fi__file_facts *facts) {
-    const int64_t ticks_a_second = 10000000, seconds_from_1601_to_1970 = 11644473600;
+/* `file->written` counts tenths of a microsecond from 1601. */
+static bool fi__examine_handle(void *handle, bool *is_regular, fi__file *file) {
     const fi__dword irregular =
         FI__WIN_FILE_ATTRIBUTE_DIRECTORY | FI__WIN_FILE_ATTRIBUTE_REPARSE_POINT;
     fi__handle_information about = FI__ZERO;
-    bool is_on_disk = GetFileType(file) == FI__WIN_FILE_TYPE_DISK;
+    bool is_on_disk = GetFileType(handle) == FI__WIN_FILE_TYPE_DISK;
     if (is_on_disk &&
-        !GetFileInformationByHandle(file, (struct _BY_HANDLE_FILE_INFORMATION *)&about))
+        !GetFileInformationByHandle(handle, (struct _BY_HANDLE_FILE_INFORMATION *)&about))
         return false;
-    facts->is_regular = is_on_disk && !(about.attributes & irregular);
-    facts->size = (int64_t)about.size_high << 32 | about.size_low;
-    int64_t ticks = (int64_t)about.written[1] << 32 | about.written[0];
-    facts->touched = ticks / ticks_a_second - seconds_from_1601_to_1970;
+    *is_regular = is_on_disk && !(about.attributes & irregular);
+    file->size = (size_t)about.size_high << 32 | about.size_low;
+    file->written = (uint64_t)about.written[1] << 32 | about.written[0];
     return true;
 }
 
 bool fi__examine_file(const char *path, fi__file_facts *facts) {
-    void *file = fi__open_file_or_folder(path, FI__WIN_FILE_READ_ATTRIBUTES,
-                                         FI__WIN_FILE_FLAG_OPEN_REPARSE_POINT);
-    bool is_known = file && fi__examine_handle(file, facts);
-    if (file) CloseHandle(file);
+    const int64_t ticks_a_second = 10000000, seconds_from_1601_to_1970 = 11644473600;
+    void *handle = fi__open_file_or_folder(path, FI__WIN_FILE_READ_ATTRIBUTES,
+                                           FI__WIN_FILE_FLAG_OPEN_REPARSE_POINT);
+    fi__file file = FI__ZERO;
+    bool is_known = handle && fi__examine_handle(handle, &facts->is_regular, &file);
+    if (handle) CloseHandle(handle);
+    facts->size = (int64_t)file.size;
+    facts->touched = (int64_t)file.written / ticks_a_second - seconds_from_1601_to_1970;
     return is_known;
 }
 
@@ -157,50 +161,87 @@ void fi__touch_file(const char *path) {
     CloseHandle(file);
 }
 
-/* DeleteFile would refuse one that is mapped. */
 void fi__remove_file(const char *path) {
-    void *file = fi__open_handle(path, FI__WIN_DELETE, FI__WIN_OPEN_EXISTING,
-                                 FI__WIN_FILE_FLAG_DELETE_ON_CLOSE);
-    if (file) CloseHandle(file);
+    fi__wide_path wide;
+    if (fi__widen(path, wide)) DeleteFileW(wide);
 }
 
-static const char *fi__map_handle(void *file, fi__mapping *mapping) {
-    fi__file_facts facts;
-    if (!fi__examine_handle(file, &facts)) return fi__system_fault();
-    if (!facts.is_regular) return "it is not a regular file";
-    fi__mapping whole = {"", (size_t)facts.size};
-    if (whole.size) {
-        void *section = CreateFileMappingW(file, NULL, FI__WIN_PAGE_READONLY, 0, 0, NULL);
-        whole.bytes = section ? MapViewOfFile(section, FI__WIN_FILE_MAP_READ, 0, 0, 0) : NULL;
-        const char *fault = whole.bytes ? NULL : fi__system_fault();
-        if (section) CloseHandle(section);
-        if (fault) return fault;
-    }
-    *mapping = whole;
-    return NULL;
-}
-
-const char *fi__map_file(const char *path, fi__mapping *mapping) {
-    void *file = fi__open_file_or_folder(path, FI__WIN_FILE_GENERIC_READ, 0);
-    if (!file) return fi__system_fault();
-    const char *fault = fi__map_handle(file, mapping);
-    CloseHandle(file);
+/* `handle` is what opening has just returned. */
+static const char *fi__adopt_handle(void *handle, fi__file *file) {
+    bool is_regular;
+    file->handle = (intptr_t)handle;
+    file->is_open = handle != NULL;
+    const char *fault = !handle || !fi__examine_handle(handle, &is_regular, file)
+                            ? fi__system_fault()
+                        : is_regular ? NULL
+                                     : "it is not a regular file";
+    if (fault) fi__close_file(file);
     return fault;
 }
 
-void fi__unmap_file(void *mapping) {
-    const fi__mapping *mapped = (const fi__mapping *)mapping;
-    if (mapped->size) UnmapViewOfFile(mapped->bytes);
+const char *fi__open_file(const char *path, fi__file *file) {
+    return fi__adopt_handle(fi__open_file_or_folder(path, FI__WIN_FILE_GENERIC_READ, 0), file);
 }
 
-static bool fi__write_piece(void *file, fi__mapping piece) {
-    const size_t most_at_once = 16 << 20;
+void fi__close_file(void *data) {
+    fi__file *file = (fi__file *)data;
+    if (file->is_open) CloseHandle((void *)file->handle);
+    file->is_open = false;
+}
+
+static fi__dword fi__at_once(size_t size) { return (fi__dword)FI__MIN(size, (size_t)16 << 20); }
+
+const char *fi__read_at(const fi__file *file, size_t offset, void *to, size_t size) {
+    fi__dword got = 0;
+    for (size_t done = 0; done < size; done += got) {
+        fi__overlapped place = FI__ZERO;
+        place.offset_low = (fi__dword)(offset + done);
+        place.offset_high = (fi__dword)((offset + done) >> 32);
+        if (!ReadFile((void *)file->handle, (char *)to + done, fi__at_once(size - done), &got,
+                      (struct _OVERLAPPED *)&place))
+            return fi__system_fault();
+        if (!got) return FI__CUT_SHORT;
+    }
+    return NULL;
+}
+
+bool fi__is_hole(const fi__file *file, size_t offset, size_t size) {
+    (void)file, (void)offset, (void)size;
+    return false;
+}
+
+bool fi__was_written_since_opening(const fi__file *file) {
+    fi__file now = *file;
+    bool is_regular;
+    return !fi__examine_handle((void *)file->handle, &is_regular, &now) || now.size != file->size ||
+           now.written != file->written;
+}
+
+/* A process may have millions of handles. */
+bool fi__can_stay_open(const fi__file *file) {
+    (void)file;
+    return true;
+}
+
+const char *fi__create_draft(fi__job *job, fi__draft_file *draft) {
+    fi__file_facts old;
+    if (fi__examine_file(draft->path, &old) && !old.is_regular) return "it is not a regular file";
+    /* The process and the job's address make the name unique among living writers. */
+    draft->name = fi__format(job, "%s.%lu.%p", draft->path, GetCurrentProcessId(), (void *)job);
+    void *handle =
+        fi__open_handle(draft->name, FI__WIN_FILE_GENERIC_WRITE, FI__WIN_CREATE_ALWAYS, 0);
+    draft->file.handle = (intptr_t)handle;
+    draft->file.is_open = handle != NULL;
+    return handle ? NULL : fi__system_fault();
+}
+
+const char *fi__append_to_draft(const fi__draft_file *draft, fi__blob piece) {
     fi__dword written = 0;
     for (size_t done = 0; done < piece.size; done += written)
-        if (!WriteFile(file, (const char *)piece.bytes + done,
-                       (fi__dword)FI__MIN(piece.size - done, most_at_once), &written, NULL))
-            return false;
-    return true;
+        if (!WriteFile((void *)draft->file.handle, (const char *)piece.bytes + done,
+                       fi__at_once(piece.size - done), &written, NULL))
+            return fi__system_fault();
+    return NULL;
 }
 
 static bool fi__move_file(const char *from, const char *to) {
@@ -210,8 +251,8 @@ static bool fi__move_file(const char *from, const char *to) {
                        FI__WIN_MOVEFILE_REPLACE_EXISTING | FI__WIN_MOVEFILE_WRITE_THROUGH);
 }
 
-/* A file that is mapped cannot be replaced, but it can be moved aside. */
-static const char *fi__publish_draft(const char *draft, const char *path, const char *aside) {
+/* A file that is open, as a large model's are, cannot be replaced. But it can be moved aside. */
+static const char *fi__move_over(const char *draft, const char *path, const char *aside) {
     if (fi__move_file(draft, path)) return NULL;
     const char *fault = fi__system_fault();
     if (!fi__move_file(path, aside)) return fault;
@@ -221,23 +262,14 @@ static const char *fi__publish_draft(const char *draft, const char *path, const 
     return fault;
 }
 
-const char *fi__replace_file(fi__job *job, const char *path, const fi__mapping *pieces, int count,
-                             bool is_durable) {
-    fi__file_facts old;
-    if (fi__examine_file(path, &old) && !old.is_regular) return "it is not a regular file";
-    /* The process and the job's address make the name unique among living writers. */
-    const char *draft = fi__format(job, "%s.%lu.%p", path, GetCurrentProcessId(), (void *)job);
-    /* An earlier file may still be aside, if it is still mapped. */
-    const char *aside = fi__format(job, "%s.%.0f", draft, 1e3 * fi__clock_ms());
-    void *file = fi__open_handle(draft, FI__WIN_FILE_GENERIC_WRITE, FI__WIN_CREATE_ALWAYS, 0);
-    if (!file) return fi__system_fault();
-    const char *fault = NULL;
-    for (int i = 0; i < count && !fault; i++)
-        if (!fi__write_piece(file, pieces[i])) fault = fi__system_fault();
-    if (!fault && is_durable && !FlushFileBuffers(file)) fault = fi__system_fault();
-    CloseHandle(file);
-    if (!fault) fault = fi__publish_draft(draft, path, aside);
-    if (fault) fi__remove_file(draft);
+const char *fi__publish_draft(fi__job *job, fi__draft_file *draft) {
+    if (draft->is_durable && !FlushFileBuffers((void *)draft->file.handle))
+        return fi__system_fault();
+    fi__close_file(&draft->file);
+    /* An earlier file may still be aside, if it is still open. */
+    const char *aside = fi__format(job, "%s.%.0f", draft->name, 1e3 * fi__clock_ms());
+    const char *fault = fi__move_over(draft->name, draft->path, aside);
+    if (!fault) draft->name = NULL;
     return fault;
 }
 
@@ -270,14 +302,28 @@ const char *fi__choose_private_folder(fi__job *job, const char **folder) {
     return NULL;
 }
 
-const char *fi__map_private_file(fi__job *job, const char *path, fi__mapping *mapping) {
+const char *fi__open_private_file(fi__job *job, const char *path, fi__file *file) {
     (void)job;
-    return fi__map_file(path, mapping);
+    return fi__open_file(path, file);
 }
 
-const char *fi__replace_private_file(fi__job *job, const char *path, const fi__mapping *pieces,
-                                     int count) {
-    return fi__replace_file(job, path, pieces, count, false);
+/* ---- Pages ---- */
+
+void *fi__reserve_pages(size_t size) {
+    return VirtualAlloc(NULL, size, FI__WIN_MEM_RESERVE, FI__WIN_PAGE_NOACCESS);
+}
+
+bool fi__commit_pages(void *pages, size_t size) {
+    return VirtualAlloc(pages, size, FI__WIN_MEM_COMMIT, FI__WIN_PAGE_READWRITE) != NULL;
+}
+
+void fi__decommit_pages(void *pages, size_t size) {
+    VirtualFree(pages, size, FI__WIN_MEM_DECOMMIT);
+}
+
+void fi__release_pages(void *pages, size_t size) {
+    (void)size;
+    VirtualFree(pages, 0, FI__WIN_MEM_RELEASE);
 }
 
 /* ---- Libraries ---- */

@@ -13,18 +13,20 @@ enum {
     FI__WIN_FILE_GENERIC_WRITE = 0x120116,
     FI__WIN_FILE_READ_ATTRIBUTES = 0x80,
     FI__WIN_FILE_WRITE_ATTRIBUTES = 0x100,
-    FI__WIN_DELETE = 0x10000,
     FI__WIN_FILE_SHARE_VALID_FLAGS = 7,
     FI__WIN_CREATE_ALWAYS = 2,
     FI__WIN_OPEN_EXISTING = 3,
     FI__WIN_FILE_FLAG_OPEN_REPARSE_POINT = 0x200000,
     FI__WIN_FILE_FLAG_BACKUP_SEMANTICS = 0x2000000,
-    FI__WIN_FILE_FLAG_DELETE_ON_CLOSE = 0x4000000,
     FI__WIN_FILE_ATTRIBUTE_DIRECTORY = 0x10,
     FI__WIN_FILE_ATTRIBUTE_REPARSE_POINT = 0x400,
     FI__WIN_FILE_TYPE_DISK = 1,
-    FI__WIN_PAGE_READONLY = 2,
-    FI__WIN_FILE_MAP_READ = 4,
+    FI__WIN_PAGE_NOACCESS = 1,
+    FI__WIN_PAGE_READWRITE = 4,
+    FI__WIN_MEM_COMMIT = 0x1000,
+    FI__WIN_MEM_RESERVE = 0x2000,
+    FI__WIN_MEM_DECOMMIT = 0x4000,
+    FI__WIN_MEM_RELEASE = 0x8000,
     FI__WIN_MOVEFILE_REPLACE_EXISTING = 1,
     FI__WIN_MOVEFILE_WRITE_THROUGH = 8,
     FI__WIN_LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR = 0x100,
@@ -39,6 +41,7 @@ enum {
     FI__WIN_ERROR_NOT_ENOUGH_MEMORY = 8,
     FI__WIN_ERROR_WRITE_PROTECT = 19,
     FI__WIN_ERROR_SHARING_VIOLATION = 32,
+    FI__WIN_ERROR_HANDLE_EOF = 38,
     FI__WIN_ERROR_DISK_FULL = 112,
     FI__WIN_ERROR_INSUFFICIENT_BUFFER = 122,
     FI__WIN_ERROR_INVALID_NAME = 123,
@@ -55,6 +58,13 @@ typedef struct fi__handle_information {
     fi__dword attributes, created[2], accessed[2], written[2], volume;
     fi__dword size_high, size_low, links, index_high, index_low;
 } fi__handle_information;
+
+/* OVERLAPPED. */
+typedef struct fi__overlapped {
+    size_t status, transferred;
+    fi__dword offset_low, offset_high;
+    void *event;
+} fi__overlapped;
 
 #ifdef __cplusplus
 extern "C" {
@@ -92,17 +102,17 @@ FI__KERNEL32 fi__dword GetFinalPathNameByHandleW(void *file, wchar_t *path, fi__
                                                  fi__dword flags);
 FI__KERNEL32 int SetFileTime(void *file, const struct _FILETIME *created,
                              const struct _FILETIME *accessed, const struct _FILETIME *written);
+FI__KERNEL32 int ReadFile(void *file, void *bytes, fi__dword size, fi__dword *read,
+                          struct _OVERLAPPED *overlapped);
 FI__KERNEL32 int WriteFile(void *file, const void *bytes, fi__dword size, fi__dword *written,
                            struct _OVERLAPPED *overlapped);
 FI__KERNEL32 int FlushFileBuffers(void *file);
 FI__KERNEL32 int MoveFileExW(const wchar_t *from, const wchar_t *to, fi__dword flags);
 FI__KERNEL32 int CreateDirectoryW(const wchar_t *path, struct _SECURITY_ATTRIBUTES *security);
-FI__KERNEL32 void *CreateFileMappingW(void *file, struct _SECURITY_ATTRIBUTES *security,
-                                      fi__dword protection, fi__dword size_high, fi__dword size_low,
-                                      const wchar_t *name);
-FI__KERNEL32 void *MapViewOfFile(void *section, fi__dword access, fi__dword offset_high,
-                                 fi__dword offset_low, size_t size);
-FI__KERNEL32 int UnmapViewOfFile(const void *bytes);
+FI__KERNEL32 int DeleteFileW(const wchar_t *path);
+
+FI__KERNEL32 void *VirtualAlloc(void *pages, size_t size, fi__dword action, fi__dword protection);
+FI__KERNEL32 int VirtualFree(void *pages, size_t size, fi__dword action);
 
 FI__KERNEL32 struct HINSTANCE__ *LoadLibraryExW(const wchar_t *name, void *unused, fi__dword flags);
 FI__KERNEL32 int GetModuleHandleExW(fi__dword flags, const wchar_t *name,

@@ -2,6 +2,8 @@
    those that a run reads are kept; what they were made from passes through a temporary arena. */
 #include "plan/plan.h"
 
+#include "base/snapshot.h"
+
 typedef struct fi__provider {
     fi__job *job;
     fi__workshop *shop;
@@ -9,6 +11,8 @@ typedef struct fi__provider {
     fi__table by_key;
     FI__ARRAY(const fi__buffer *) kept; /* those not filled yet */
     fi__address bases[FI__FIRST_SLOT];
+    char *staging;     /* for a large model's weights to pass through, or NULL */
+    fi__pinned pinned; /* `staging`, unless that is ordinary memory */
 } fi__provider;
 
 static bool fi__fills_weight(const fi__reference *reference) {
@@ -109,20 +113,51 @@ static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
     return fi__pack_residences(job, &temporaries, needed->count);
 }
 
+static void fi__send(fi__provider *p, fi__address to, fi__blob from) {
+    FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to, from.bytes, from.size,
+             p->stream->handle);
+}
+
+static char *fi__idle_staging(fi__provider *p) {
+    if (p->staging) {
+        FI__CUDA(p->job, p->stream->device, cuStreamSynchronize, p->stream->handle);
+        return p->staging;
+    }
+    p->pinned = fi__take_pinned(p->job, &p->shop->pool, FI__PIECE_BYTES);
+    p->staging = (char *)p->pinned.data;
+    if (!p->staging)
+        p->staging = (char *)fi__allocate_block(p->job, &p->job->scratch, FI__PIECE_BYTES);
+    return p->staging;
+}
+
+static void fi__return_staging(void *data) {
+    const fi__provider *p = (const fi__provider *)data;
+    if (p->pinned.data) p->stream->device->cuStreamSynchronize(p->stream->handle);
+    fi__return_pinned(&p->shop->pool, p->pinned);
+}
+
 static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     fi__residence *residence = buffer->residence;
     if (!buffer->contents || residence->is_filled) return;
-    FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2,
-             p->bases[residence->base] + residence->offset, buffer->contents, buffer->bytes,
-             p->stream->handle);
     residence->is_filled = true;
+    fi__address to = p->bases[residence->base] + residence->offset;
+    fi__blob rest = {buffer->contents, buffer->bytes};
+    if (fi__stays_in_memory(p->job, rest)) {
+        fi__send(p, to, rest);
+        return;
+    }
+    for (fi__blob piece; rest.size; to += piece.size) {
+        piece = fi__copy_piece(p->job, &rest, fi__idle_staging(p));
+        fi__send(p, to, piece);
+    }
 }
 
 static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__job *job = p->job;
     fi__allocation temporary = {p->stream, 0, 0};
-    fi__cleanup allocated;
+    fi__cleanup allocated, staged;
     fi__defer(job, &allocated, fi__free_device, &temporary);
+    fi__defer(job, &staged, fi__return_staging, p);
     fi__reserve_device(job, &temporary, fi__place_temporaries(job, needed));
     p->bases[FI__ARENA_BASE] = temporary.address;
     FI__EACH (const fi__buffer *, buffer, p->kept) fi__upload(p, *buffer);
@@ -134,6 +169,7 @@ static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
         fi__issue(job, p->stream, &bound, p->bases, false);
     }
     fi__await_stream(job, p->shop, p->stream);
+    fi__undo(job);
     fi__undo(job);
     /* The run's launches have a workspace of their own. */
     FI__EACH (fi__launch, launch, *needed)

@@ -1,12 +1,12 @@
 /* What a model puts into engine and tuning files, and takes from them. */
 #include "runtime/runtime.h"
 
-static fi__mapping fi__bytes_of(const char *string) {
-    fi__mapping bytes = {string, string ? strlen(string) : 0};
+static fi__blob fi__bytes_of(const char *string) {
+    fi__blob bytes = {string, string ? strlen(string) : 0};
     return bytes;
 }
 
-static const char *fi__string_of(fi__job *job, fi__arena *arena, fi__mapping bytes) {
+static const char *fi__string_of(fi__job *job, fi__arena *arena, fi__blob bytes) {
     return (const char *)memcpy(FI__KEEP(job, arena, char, bytes.size + 1), bytes.bytes,
                                 bytes.size);
 }
@@ -56,8 +56,7 @@ static void fi__put_names(fi__job *job, fi__sections *sections, uint64_t kind, f
 #define FI__BINDING_NUMBERS_BYTES (9 * sizeof(float))
 
 static void fi__put_binding(fi__job *job, fi__sections *sections, const fi_pixel_binding *binding) {
-    fi__mapping numbers = {(const char *)binding + FI__BINDING_NUMBERS_AT,
-                           FI__BINDING_NUMBERS_BYTES};
+    fi__blob numbers = {(const char *)binding + FI__BINDING_NUMBERS_AT, FI__BINDING_NUMBERS_BYTES};
     fi__section section = {FI__PIXEL_BINDING_SECTION, binding->is_bgr, fi__bytes_of(binding->name),
                            numbers};
     FI__PUSH(job, *sections, section);
@@ -161,7 +160,7 @@ static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections
         if (model->planned_inputs) *input = model->planned_inputs[i];
         else input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
-        fi__mapping sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
+        fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
         fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
@@ -180,7 +179,7 @@ int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK])
 
 /* ---- The model and its weights ---- */
 
-fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
+fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file) {
     fi__section source = {FI__MODEL_SECTION, 0, {NULL, 0}, file};
     if (fi__has_sections(job, file)) {
         fi__sections sections = fi__read_sections(job, file);
@@ -188,7 +187,8 @@ fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
         FI__EACH (fi__section, section, sections) {
             if (section->kind == FI__MODEL_SECTION) source = *section;
             if (section->kind == FI__WEIGHTS_SECTION)
-                FI__PUSH_IN(job, &model->memory, model->sources, *section);
+                fi__add_weights_file(job, model, fi__string_of(job, &job->scratch, section->name),
+                                     section->data);
             if (section->kind == FI__SHAPE_SECTION)
                 FI__PUSH_IN(job, &model->memory, model->saved_shapes, *section);
         }
@@ -204,25 +204,24 @@ fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file) {
     return source.data;
 }
 
-const fi__mapping *fi__weights_file(const fi_model *model, const char *location) {
-    size_t size = strlen(location);
-    FI__EACH (fi__section, source, model->sources)
-        if (source->kind == FI__WEIGHTS_SECTION && source->name.size == size &&
-            memcmp(source->name.bytes, location, size) == 0)
-            return &source->data;
-    return NULL;
+const fi__blob *fi__weights_file(const fi_model *model, const char *location) {
+    return (const fi__blob *)fi__table_get(&model->weights_files, fi__mix_string(0, location));
 }
 
-void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, fi__mapping data) {
-    fi__mapping name = fi__bytes_of(fi__keep_string(job, &model->memory, location));
+void fi__add_weights_file(fi__job *job, fi_model *model, const char *location, fi__blob data) {
+    fi__arena *arena = &model->memory;
+    fi__blob name = fi__bytes_of(fi__keep_string(job, arena, location));
     fi__section source = {FI__WEIGHTS_SECTION, 0, name, data};
-    FI__PUSH_IN(job, &model->memory, model->sources, source);
+    FI__PUSH_IN(job, arena, model->sources, source);
+    fi__table_put(job, arena, &model->weights_files, fi__mix_string(0, location),
+                  FI__COPY(job, arena, fi__blob, &data, 1));
 }
 
 /* ---- The three calls ---- */
 
 static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     fi__sections sections = FI__ZERO;
+    job->snapshot = &model->snapshot;
     fi__put_options(job, &sections, &model->options);
     fi__put_shapes(job, model, &sections);
     FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
@@ -231,24 +230,25 @@ static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     fi__write_sections(job, path, &sections);
 }
 
-/* The file stays mapped until `mapped` is undone. An empty one, as mktemp makes, has no tuning. */
-static fi__sections fi__open_tuning(fi__job *job, fi__cleanup *mapped, const char *path) {
-    fi__mapping *file = FI__NEW(job, fi__mapping, 1);
-    const char *fault = fi__map_file(path, file);
+/* The sections last until `opened` is undone. An empty file, as mktemp makes, has no tuning. */
+static fi__sections fi__open_tuning(fi__job *job, fi__cleanup *opened, const char *path) {
+    fi__init_snapshot(job->snapshot = FI__NEW(job, fi__snapshot, 1), &job->scratch);
+    fi__defer(job, opened, fi__free_snapshot, job->snapshot);
+    fi__blob file;
+    const char *fault = fi__add_to_snapshot(job, path, &file);
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
-    fi__defer(job, mapped, fi__unmap_file, file);
     fi__sections none = FI__ZERO;
-    if (!file->size) return none;
-    if (!fi__has_sections(job, *file))
+    if (!file.size) return none;
+    if (!fi__has_sections(job, file))
         fi__fail(job, FI_ERROR_FILE,
                  "this is not a tuning file of fastinfer's (TensorRT's timing caches are of no use "
                  "here): choose another name");
-    return fi__read_sections(job, *file);
+    return fi__read_sections(job, file);
 }
 
 static void fi__load_tuning(fi__job *job, fi_model *model, const char *path) {
-    fi__cleanup mapped, locked;
-    fi__sections sections = fi__open_tuning(job, &mapped, path);
+    fi__cleanup opened, locked;
+    fi__sections sections = fi__open_tuning(job, &opened, path);
     fi__lock(job, &locked, &model->lock);
     fi__hold_sections(job, &model->shop.jit.records, &sections, FI__TUNING_RECORD,
                       FI__TUNING_SECTION);
@@ -263,9 +263,9 @@ static void fi__save_tuning(fi__job *job, fi_model *model, const char *path) {
     FI__EACH (fi__section, section, sections)
         fi__table_put(job, &job->scratch, &is_new, section->number, model);
 
-    fi__cleanup locked, mapped;
+    fi__cleanup locked, opened;
     fi__lock_folder(job, &locked, fi__folder_of(job, path));
-    if (fi__real_path(job, path)) old = fi__open_tuning(job, &mapped, path);
+    if (fi__real_path(job, path)) old = fi__open_tuning(job, &opened, path);
     FI__EACH (fi__section, section, old)
         if (section->kind != FI__TUNING_SECTION || !fi__table_get(&is_new, section->number))
             FI__PUSH(job, sections, *section);

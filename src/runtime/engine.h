@@ -2,7 +2,7 @@
 #ifndef FI__ENGINE_H
 #define FI__ENGINE_H
 
-#include "base/os.h"
+#include "base/snapshot.h"
 
 /* The numbers are in users' files, and so never change. */
 enum {
@@ -23,7 +23,7 @@ enum {
 
 typedef struct fi__section {
     uint64_t kind, number;
-    fi__mapping name, data; /* borrowed */
+    fi__blob name, data; /* borrowed */
 } fi__section;
 
 typedef FI__ARRAY(fi__section) fi__sections;
@@ -31,20 +31,20 @@ typedef FI__ARRAY(fi__section) fi__sections;
 /* ---- engine_format.c ---- */
 
 /* Whether it starts as our files do. One of TensorRT's engines fails the job. */
-FI__LIB bool fi__has_sections(fi__job *job, fi__mapping file);
-/* Checks the whole file. */
-FI__LIB fi__sections fi__read_sections(fi__job *job, fi__mapping file);
+FI__LIB bool fi__has_sections(fi__job *job, fi__blob file);
+/* Checks the whole file, and fetches all but the data of the model and its weights. */
+FI__LIB fi__sections fi__read_sections(fi__job *job, fi__blob file);
 FI__LIB void fi__write_sections(fi__job *job, const char *path, const fi__sections *sections);
 
 /* ---- engine.c ---- */
 
 /* Returns the ONNX model that `file` is, or holds. An engine also gives `model` its records and
    its weights files, and fills in the options that are zero. */
-FI__LIB fi__mapping fi__unpack_model(fi__job *job, fi_model *model, fi__mapping file);
+FI__LIB fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file);
 /* NULL unless the model has that weights file already. */
-FI__LIB const fi__mapping *fi__weights_file(const fi_model *model, const char *location);
+FI__LIB const fi__blob *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
-                                  fi__mapping data);
+                                  fi__blob data);
 /* For the next engine that is saved. It takes the model's lock. */
 FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
 

@@ -16,66 +16,49 @@ typedef struct fi__section_head {
     uint64_t kind, number, name_size, data_size;
 } fi__section_head;
 
-/* Fletcher's checksum of the fourth order, which keeps up with reading gigabytes of weights. */
-typedef struct fi__checksum {
-    uint64_t a, b, c, d;
-} fi__checksum;
-
-static size_t fi__padding_after(size_t size) { return (0 - size) % FI__ENGINE_UNIT; }
-
-static fi__checksum fi__sum_units(fi__checksum sum, const char *bytes, size_t size) {
-    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
-        uint32_t word;
-        memcpy(&word, bytes + at, sizeof word);
-        sum.a += word;
-        sum.b += sum.a;
-        sum.c += sum.b;
-        sum.d += sum.c;
-    }
-    return sum;
-}
+static size_t fi__padded_size(size_t size) { return size + (0 - size) % FI__ENGINE_UNIT; }
 
 /* ---- Reading ---- */
 
-static bool fi__has_bytes_at(fi__mapping file, size_t at, const char *bytes, size_t size) {
+static bool fi__has_bytes_at(fi__job *job, fi__blob file, size_t at, const char *bytes,
+                             size_t size) {
     return at <= file.size && size <= file.size - at &&
-           memcmp((const char *)file.bytes + at, bytes, size) == 0;
+           memcmp(fi__fetch(job, (const char *)file.bytes + at, size), bytes, size) == 0;
 }
 
-static bool fi__is_tensorrt_engine(fi__mapping file) {
+static bool fi__is_tensorrt_engine(fi__job *job, fi__blob file) {
     size_t at = 0;
-    if (fi__has_bytes_at(file, 4, "{", 1)) { /* some exporters put a length and JSON first */
+    if (fi__has_bytes_at(job, file, 4, "{", 1)) { /* some exporters put a length and JSON first */
         uint32_t length;
-        memcpy(&length, file.bytes, sizeof length);
+        memcpy(&length, fi__fetch(job, file.bytes, sizeof length), sizeof length);
         at = sizeof length + length;
     }
-    return fi__has_bytes_at(file, at, "ftrt", 4) || fi__has_bytes_at(file, at, "ptrt", 4);
+    return fi__has_bytes_at(job, file, at, "ftrt", 4) || fi__has_bytes_at(job, file, at, "ptrt", 4);
 }
 
-bool fi__has_sections(fi__job *job, fi__mapping file) {
-    if (fi__is_tensorrt_engine(file))
+bool fi__has_sections(fi__job *job, fi__blob file) {
+    if (fi__is_tensorrt_engine(job, file))
         fi__fail(job, FI_ERROR_MODEL,
                  "this is a TensorRT engine, which only TensorRT can read: give the ONNX model");
-    return file.size &&
-           fi__has_bytes_at(file, 0, FI__ENGINE_NAME, FI__MIN(file.size, strlen(FI__ENGINE_NAME)));
+    return file.size && fi__has_bytes_at(job, file, 0, FI__ENGINE_NAME,
+                                         FI__MIN(file.size, strlen(FI__ENGINE_NAME)));
 }
 
 /* Every version has the same head and checksum, so that damage is not taken for a newer file. */
-static void fi__check_envelope(fi__job *job, fi__mapping file) {
+static void fi__check_envelope(fi__job *job, fi__blob file) {
     fi__engine_head head;
-    fi__checksum zero = FI__ZERO;
-    if (file.size < sizeof head + sizeof zero)
+    if (file.size < sizeof head + sizeof(fi__checksum))
         fi__fail(job, FI_ERROR_MODEL, "the file is truncated: it has only %zu bytes", file.size);
-    memcpy(&head, file.bytes, sizeof head);
+    memcpy(&head, fi__fetch(job, file.bytes, sizeof head), sizeof head);
     if (memcmp(head.magic, FI__ENGINE_MAGIC, sizeof head.magic) != 0)
         fi__fail(job, FI_ERROR_MODEL, "the file is damaged, perhaps by being copied as text");
-    if (head.file_size != file.size || fi__padding_after(file.size))
+    if (head.file_size != file.size || file.size % FI__ENGINE_UNIT)
         fi__fail(job, FI_ERROR_MODEL, "the file is %s: it has %zu bytes, and should have %llu",
                  file.size < head.file_size ? "truncated" : "damaged", file.size,
                  (unsigned long long)head.file_size);
-    size_t summed = file.size - sizeof zero;
-    fi__checksum sum = fi__sum_units(zero, (const char *)file.bytes, summed);
-    if (!fi__has_bytes_at(file, summed, (const char *)&sum, sizeof sum))
+    fi__blob summed = {file.bytes, file.size - sizeof(fi__checksum)};
+    fi__checksum sum = fi__checksum_of(job, summed);
+    if (!fi__has_bytes_at(job, file, summed.size, (const char *)&sum, sizeof sum))
         fi__fail(job, FI_ERROR_MODEL, "the file is damaged: its checksum is wrong");
     if (head.version != FI__ENGINE_VERSION)
         fi__fail(job, FI_ERROR_UNSUPPORTED,
@@ -84,26 +67,30 @@ static void fi__check_envelope(fi__job *job, fi__mapping file) {
 }
 
 /* `rest` is whole units, so it has room for the padding of whatever fits. */
-static fi__mapping fi__take_part(fi__job *job, fi__mapping *rest, uint64_t size) {
+static fi__blob fi__take_part(fi__job *job, fi__blob *rest, uint64_t size) {
     if (size > rest->size)
         fi__fail(job, FI_ERROR_MODEL, "the file is damaged: a section runs past its end");
-    fi__mapping part = {rest->bytes, (size_t)size};
-    size_t padded = part.size + fi__padding_after(part.size);
+    fi__blob part = {rest->bytes, (size_t)size};
+    size_t padded = fi__padded_size(part.size);
     rest->bytes = (const char *)rest->bytes + padded;
     rest->size -= padded;
     return part;
 }
 
-fi__sections fi__read_sections(fi__job *job, fi__mapping file) {
+fi__sections fi__read_sections(fi__job *job, fi__blob file) {
     fi__sections sections = FI__ZERO;
     fi__check_envelope(job, file);
-    fi__mapping rest = {file.bytes, file.size - sizeof(fi__checksum)};
+    fi__blob rest = {file.bytes, file.size - sizeof(fi__checksum)};
     fi__take_part(job, &rest, sizeof(fi__engine_head));
     while (rest.size) {
         fi__section_head head;
-        memcpy(&head, fi__take_part(job, &rest, sizeof head).bytes, sizeof head);
-        fi__mapping name = fi__take_part(job, &rest, head.name_size);
-        fi__mapping data = fi__take_part(job, &rest, head.data_size);
+        fi__blob sizes = fi__take_part(job, &rest, sizeof head);
+        memcpy(&head, fi__fetch(job, sizes.bytes, sizes.size), sizeof head);
+        fi__blob name = fi__take_part(job, &rest, head.name_size);
+        fi__blob data = fi__take_part(job, &rest, head.data_size);
+        fi__fetch(job, name.bytes, name.size);
+        if (head.kind != FI__MODEL_SECTION && head.kind != FI__WEIGHTS_SECTION)
+            fi__fetch(job, data.bytes, data.size);
         fi__section section = {head.kind, head.number, name, data};
         FI__PUSH(job, sections, section);
     }
@@ -112,38 +99,72 @@ fi__sections fi__read_sections(fi__job *job, fi__mapping file) {
 
 /* ---- Writing ---- */
 
-typedef FI__ARRAY(fi__mapping) fi__pieces;
+typedef struct fi__engine_writer {
+    fi__job *job;
+    fi__draft_file draft;
+    fi__checksum sum;
+} fi__engine_writer;
 
-/* Pieces are whole units. Only the last few bytes of a part are copied, to be padded. */
-static void fi__put_part(fi__job *job, fi__pieces *pieces, const void *bytes, size_t size) {
-    fi__mapping body = {bytes, size - size % FI__ENGINE_UNIT};
-    if (body.size) FI__PUSH(job, *pieces, body);
+static void fi__check_writing(fi__job *job, const char *fault) {
+    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot write it: %s", fault);
+}
+
+static void fi__write_units(fi__engine_writer *w, fi__blob units) {
+    fi__check_writing(w->job, fi__append_to_draft(&w->draft, units));
+    w->sum = fi__sum_bytes(w->sum, units.bytes, units.size);
+}
+
+static void fi__write_padded(fi__engine_writer *w, const void *bytes, size_t size) {
+    char unit[FI__ENGINE_UNIT] = {0};
+    fi__blob body = {bytes, size - size % sizeof unit}, tail = {unit, sizeof unit};
+    fi__write_units(w, body);
     if (body.size == size) return;
-    char *unit = FI__NEW(job, char, FI__ENGINE_UNIT);
-    fi__mapping tail = {memcpy(unit, (const char *)bytes + body.size, size - body.size),
-                        FI__ENGINE_UNIT};
-    FI__PUSH(job, *pieces, tail);
+    memcpy(unit, (const char *)bytes + body.size, size - body.size);
+    fi__write_units(w, tail);
+}
+
+/* Data starts on a unit of the file that it came from, so only its last piece needs padding. */
+static void fi__write_in_pieces(fi__engine_writer *w, fi__blob data) {
+    fi__job *job = w->job;
+    char *buffer = (char *)fi__allocate_block(job, &job->scratch, FI__PIECE_BYTES);
+    while (data.size) {
+        fi__blob piece = fi__copy_piece(job, &data, buffer);
+        fi__write_padded(w, piece.bytes, piece.size);
+    }
+    fi__release_block(job->options, &job->scratch, buffer);
+}
+
+static void fi__write_section(fi__engine_writer *w, const fi__section *s) {
+    fi__section_head head = {s->kind, s->number, s->name.size, s->data.size};
+    fi__write_padded(w, &head, sizeof head);
+    fi__write_padded(w, s->name.bytes, s->name.size);
+    if (fi__stays_in_memory(w->job, s->data)) fi__write_padded(w, s->data.bytes, s->data.size);
+    else fi__write_in_pieces(w, s->data);
+}
+
+static size_t fi__size_of_file(const fi__sections *sections) {
+    size_t size = sizeof(fi__engine_head) + sizeof(fi__checksum);
+    FI__EACH (fi__section, s, *sections)
+        size += sizeof(fi__section_head) + fi__padded_size(s->name.size) +
+                fi__padded_size(s->data.size);
+    return size;
 }
 
 void fi__write_sections(fi__job *job, const char *path, const fi__sections *sections) {
-    fi__checksum sum = FI__ZERO;
-    fi__engine_head head = {FI__ENGINE_MAGIC, FI__ENGINE_VERSION, sizeof sum};
-    fi__pieces pieces = FI__ZERO;
-    fi__put_part(job, &pieces, &head, sizeof head);
-    FI__EACH (fi__section, s, *sections) {
-        fi__section_head sizes = {s->kind, s->number, s->name.size, s->data.size};
-        fi__put_part(job, &pieces, FI__COPY(job, &job->scratch, fi__section_head, &sizes, 1),
-                     sizeof sizes);
-        fi__put_part(job, &pieces, s->name.bytes, s->name.size);
-        fi__put_part(job, &pieces, s->data.bytes, s->data.size);
-    }
-    FI__EACH (fi__mapping, piece, pieces) head.file_size += piece->size;
-    FI__EACH (fi__mapping, piece, pieces)
-        sum = fi__sum_units(sum, (const char *)piece->bytes, piece->size);
-    fi__put_part(job, &pieces, &sum, sizeof sum);
-
     const char *real_path = fi__real_path(job, path); /* so that a link stays one */
-    const char *fault =
-        fi__replace_file(job, real_path ? real_path : path, pieces.items, pieces.count, true);
-    if (fault) fi__fail(job, FI_ERROR_FILE, "cannot write it: %s", fault);
+    fi__engine_writer w = FI__ZERO;
+    w.job = job;
+    w.draft.path = real_path ? real_path : path;
+    w.draft.size = fi__size_of_file(sections);
+    w.draft.is_durable = true;
+    fi__cleanup drafted;
+    fi__defer(job, &drafted, fi__discard_draft, &w.draft);
+    fi__check_writing(job, fi__create_draft(job, &w.draft));
+    fi__engine_head head = {FI__ENGINE_MAGIC, FI__ENGINE_VERSION, w.draft.size};
+    fi__write_padded(&w, &head, sizeof head);
+    FI__EACH (fi__section, section, *sections) fi__write_section(&w, section);
+    fi__checksum sum = w.sum;
+    fi__write_padded(&w, &sum, sizeof sum);
+    fi__check_writing(job, fi__publish_draft(job, &w.draft));
+    fi__undo(job);
 }

@@ -4,7 +4,7 @@
 
 typedef struct fi__loading {
     const char *path; /* NULL if the bytes are given */
-    fi__mapping bytes;
+    fi__blob bytes;
     fi_model *model;
 } fi__loading;
 
@@ -24,17 +24,8 @@ static fi_model *fi__new_model(fi__job *job) {
     model->shop.blas.arena = &model->memory;
     model->shop.blas.device = &model->shop.device;
     fi__mutex_init(&model->lock);
+    fi__init_snapshot(job->snapshot = &model->snapshot, &model->memory);
     return model;
-}
-
-/* Returns NULL, or why it cannot. */
-static const char *fi__map_for_model(fi__job *job, fi_model *model, const char *path,
-                                     fi__mapping *mapping) {
-    fi__mapping none = FI__ZERO;
-    FI__PUSH_IN(job, &model->memory, model->files, none);
-    const char *fault = fi__map_file(path, mapping);
-    if (!fault) model->files.items[model->files.count - 1] = *mapping;
-    return fault;
 }
 
 typedef struct fi__external_request {
@@ -46,24 +37,41 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
     fi__job *job = ((const fi__external_request *)user)->job;
     const fi__loading *loader = ((const fi__external_request *)user)->loader;
     fi_model *model = loader->model;
-    const fi__mapping *packed = fi__weights_file(model, location);
+    const fi__blob *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
     fi__weights_path path = fi__locate_weights(job, loader->path, location);
-    fi__mapping mapping = FI__ZERO;
-    const char *fault = fi__map_for_model(job, model, path.real, &mapping);
+    fi__blob contents = FI__ZERO;
+    const char *fault = fi__add_to_snapshot(job, path.real, &contents);
     if (fault)
         fi__fail(job, FI_ERROR_FILE, "cannot read the weights file \"%s\": %s", path.given, fault);
-    fi__add_weights_file(job, model, location, mapping);
+    fi__add_weights_file(job, model, location, contents);
     FI__PUSH_IN(job, &model->memory, model->weights_paths,
                 fi__keep_string(job, &model->memory, path.given));
-    *size = mapping.size;
-    return mapping.bytes;
+    *size = contents.size;
+    return contents.bytes;
 }
 
 static void fi__check_onnx(fi__job *job, onnx_result result, const onnx_error *error) {
     if (result != ONNX_OK)
         fi__fail(job, result == ONNX_ERROR_MEMORY ? FI_ERROR_MEMORY : FI_ERROR_MODEL, "%s",
                  error->message);
+}
+
+static void fi__decode_model(fi__job *job, const fi__loading *loader) {
+    fi_model *model = loader->model;
+    fi__blob onnx = loader->bytes;
+    const fi_allocator *given = &model->options.allocator;
+    onnx_options allocator = {given->allocate, given->release, given->user};
+    onnx_error error;
+    fi__external_request request = {job, loader};
+    if (onnx.size <= FI__LARGEST_SMALL_SNAPSHOT) fi__fetch(job, onnx.bytes, onnx.size);
+    else fi__fetch_until_shed(job, onnx);
+    fi__check_onnx(job, onnx_parse(onnx.bytes, onnx.size, &allocator, &model->onnx, &error),
+                   &error);
+    fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
+                   &error);
+    fi__finish_snapshot(job);
+    fi__fetch_short_constants(job, model->onnx);
 }
 
 static void fi__load_model(fi__job *job, void *data) {
@@ -76,19 +84,11 @@ static void fi__load_model(fi__job *job, void *data) {
 
     job->subject = loader->path;
     const char *fault =
-        loader->path ? fi__map_for_model(job, model, loader->path, &loader->bytes) : NULL;
+        loader->path ? fi__add_to_snapshot(job, loader->path, &loader->bytes) : NULL;
     if (fault) fi__fail(job, FI_ERROR_FILE, "%s", fault);
     loader->bytes = fi__unpack_model(job, model, loader->bytes);
     if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
-    onnx_options allocator = {options->allocator.allocate, options->allocator.release,
-                              options->allocator.user};
-    onnx_error error;
-    fi__external_request request = {job, loader};
-    fi__check_onnx(
-        job, onnx_parse(loader->bytes.bytes, loader->bytes.size, &allocator, &model->onnx, &error),
-        &error);
-    fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
-                   &error);
+    fi__decode_model(job, loader);
     job->options = options; /* now with those of an engine */
     model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
@@ -139,7 +139,7 @@ void fi_model_free(fi_model *model) {
         fi__attempt(&model->options, NULL, fi__clear_workshop, &model->shop);
     fi__close_device(&model->shop.device);
     onnx_free(model->onnx);
-    FI__EACH (fi__mapping, file, model->files) fi__unmap_file(file);
+    fi__free_snapshot(&model->snapshot);
     fi__mutex_destroy(&model->lock);
     fi__arena_free(&model->options, &model->memory);
 }

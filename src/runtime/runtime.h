@@ -10,9 +10,10 @@
 struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
-    FI__ARRAY(fi__mapping) files;
+    fi__snapshot snapshot;
     FI__ARRAY(const char *) weights_paths;
-    fi__sections sources; /* the ONNX file and its weights files, as an engine holds them */
+    fi__sections sources;    /* the ONNX file and its weights files, as an engine holds them */
+    fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
     /* Axis by axis, of the inputs that were prepared; or NULL. `capacity` is the most bytes of any.
@@ -61,7 +62,8 @@ struct fi_context {
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
     fi__sketchpad sketchpad;
-    fi__text answers; /* to the sequel of the latest plan */
+    fi__text answers;        /* to the sequel of the latest plan */
+    struct fi__relay *relay; /* what the host keeps between segments; NULL until it is needed */
     fi__pinned fault;
     fi__arena report;
 };
@@ -85,6 +87,11 @@ typedef struct fi__request {
 
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
 FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
+
+/* ---- constants.c ---- */
+
+/* Fetches the tensors that are short enough for planning to read them without asking. */
+FI__LIB void fi__fetch_short_constants(fi__job *job, const onnx_model *model);
 
 /* ---- paths.c ---- */
 
