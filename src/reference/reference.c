@@ -268,7 +268,7 @@ static void fi__reference_decoded(fi__job *job, fi__value node, const void *cons
 
 /* ---- Graphs ---- */
 
-static bool fi__is_given(fi__value node) {
+static bool fi__is_supplied(fi__value node) {
     return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
 }
 
@@ -312,7 +312,7 @@ const void *fi__reference_node(fi__job *job, fi__value node, const void *const *
 }
 
 static void fi__drop_use(fi__job *job, fi__value node, int *uses, const void **tensors) {
-    if (!--uses[node->id] && !fi__is_given(node))
+    if (!--uses[node->id] && !fi__is_supplied(node))
         fi__release_block(job->options, &job->scratch, (void *)tensors[node->id]);
 }
 
@@ -323,7 +323,7 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
     for (int id = 0; id < g->nodes.count; id++) {
         fi__value node = g->nodes.items[id];
         if (!uses[id]) continue;
-        if (fi__is_given(node)) {
+        if (fi__is_supplied(node)) {
             tensors[id] = node->primitive == FI__INPUT ? slots[node->as.slot] : node->data;
             continue;
         }

@@ -12,7 +12,7 @@ enum {
     FI__SHORTEST_STRETCH_BITS = 2
 };
 
-typedef struct fi__sorter {
+typedef struct fi__merge_sort {
     fi__lowering *l;
     fi__value order;
     const fi__origin *origin;
@@ -20,7 +20,7 @@ typedef struct fi__sorter {
     int64_t rows, length, wanted;
     fi_type key;
     bool is_wide;
-} fi__sorter;
+} fi__merge_sort;
 
 /* Sorted runs of `kept` entries, `total` in each row. A single run is only positions. */
 typedef struct fi__sorted_runs {
@@ -28,16 +28,16 @@ typedef struct fi__sorted_runs {
     int64_t kept, total;
 } fi__sorted_runs;
 
-static int64_t fi__entry_bytes(const fi__sorter *s) {
+static int64_t fi__entry_bytes(const fi__merge_sort *s) {
     return s->is_wide || s->key == FI_U64 ? 16 : 8;
 }
 
-static fi__home fi__position_list(const fi__sorter *s, int64_t count) {
+static fi__home fi__position_list(const fi__merge_sort *s, int64_t count) {
     return fi__scratch_home(s->l, s->order, s->rows * count * (int64_t)sizeof(int64_t));
 }
 
 /* What is left when every `span` of `count` entries become one run. */
-static fi__sorted_runs fi__runs_after(const fi__sorter *s, int64_t count, int64_t span,
+static fi__sorted_runs fi__runs_after(const fi__merge_sort *s, int64_t count, int64_t span,
                                       const fi__home *result) {
     fi__sorted_runs runs = {*result, FI__MIN(s->wanted, span), 0};
     runs.total = count / span * runs.kept + FI__MIN(count % span, runs.kept);
@@ -53,7 +53,7 @@ static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
     else fi__pass_int(d, name, value);
 }
 
-static fi__design fi__order_design(const fi__sorter *s, const char *name) {
+static fi__design fi__order_design(const fi__merge_sort *s, const char *name) {
     fi__design d = fi__plain_design(s->l, name, 1, s->origin);
     d.program->is_wide = s->is_wide;
     fi__set_type(&d, "Key", s->key);
@@ -63,7 +63,7 @@ static fi__design fi__order_design(const fi__sorter *s, const char *name) {
 }
 
 /* The kernel reads `count` of them in each row. */
-static void fi__pass_elements(fi__design *d, const fi__sorter *s, int64_t count) {
+static void fi__pass_elements(fi__design *d, const fi__merge_sort *s, int64_t count) {
     fi__home input = s->input;
     input.reach = FI__MIN(input.reach, s->rows * count);
     fi__set_type(d, "Input", input.type);
@@ -82,7 +82,7 @@ static void fi__pass_runs(fi__design *d, const fi__sorted_runs *runs) {
 
 /* ---- Launches ---- */
 
-static fi__launch *fi__add_order_teams(const fi__sorter *s, fi__design *d, const char *tactic,
+static fi__launch *fi__add_order_teams(const fi__merge_sort *s, fi__design *d, const char *tactic,
                                        int64_t teams_in_row, int64_t members) {
     int64_t teams = FI__BLOCK_THREADS / members;
     fi__launch *launch =
@@ -92,7 +92,7 @@ static fi__launch *fi__add_order_teams(const fi__sorter *s, fi__design *d, const
     return launch;
 }
 
-static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t stretches) {
+static fi__home fi__find_leaders(const fi__merge_sort *s, int stretch_bits, int64_t stretches) {
     int64_t stretch = (int64_t)1 << stretch_bits;
     int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
     fi__home leaders = fi__position_list(s, stretches);
@@ -106,7 +106,7 @@ static fi__home fi__find_leaders(const fi__sorter *s, int stretch_bits, int64_t 
     return leaders;
 }
 
-static fi__sorted_runs fi__merge_runs(const fi__sorter *s, const fi__sorted_runs *runs,
+static fi__sorted_runs fi__merge_runs(const fi__merge_sort *s, const fi__sorted_runs *runs,
                                       const fi__home *result) {
     fi__sorted_runs merged = fi__runs_after(s, runs->total, runs->kept * FI__MERGED_RUNS, result);
     int64_t first_step = 1;
@@ -123,7 +123,7 @@ static fi__sorted_runs fi__merge_runs(const fi__sorter *s, const fi__sorted_runs
 }
 
 /* Sorts `count` elements of each row: with a `list`, the stretches around its positions. */
-static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch_bits,
+static void fi__sort_into(const fi__merge_sort *s, const fi__home *list, int stretch_bits,
                           int64_t count, const fi__home *result) {
     int64_t tile = FI__ENTRIES_HELD;
     while (tile < FI__MIN(count, (int64_t)FI__LARGEST_SORTED_TILE)) tile *= 2;
@@ -142,9 +142,9 @@ static void fi__sort_into(const fi__sorter *s, const fi__home *list, int stretch
     while (runs.total > runs.kept) runs = fi__merge_runs(s, &runs, result);
 }
 
-static fi__sorter fi__make_sorter(fi__lowering *l, fi__value order) {
+static fi__merge_sort fi__make_sorter(fi__lowering *l, fi__value order) {
     fi__value x = order->inputs[0];
-    fi__sorter s = FI__ZERO;
+    fi__merge_sort s = FI__ZERO;
     s.l = l;
     s.order = order;
     if (!fi__find_alias(&l->homes, x, &s.input, &s.origin)) {
@@ -163,7 +163,7 @@ static fi__sorter fi__make_sorter(fi__lowering *l, fi__value order) {
 }
 
 void fi__lower_order(fi__lowering *l, fi__value order) {
-    fi__sorter s = fi__make_sorter(l, order);
+    fi__merge_sort s = fi__make_sorter(l, order);
     /* Stretches of about sqrt(length / wanted) make the two sorts equally long. */
     int bits = 0;
     while (s.wanted << 2 * (bits + 1) <= s.length) bits++;
