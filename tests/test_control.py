@@ -526,7 +526,7 @@ BAD_GRAPHS = [
     (f"y = If(x) <{BRANCHES}>", "its condition is 3 float32, not one bool"),
     (f"y, z = If(yes) <{BRANCHES}>", '"then_branch" has 1 outputs, not 2'),
     ("y = If(yes) <then_branch = a () => (x) {}>", '"else_branch" is missing'),
-    (f"y = If(yes) <{BRANCHES.replace('(x)', '(y)')}>", "not sorted, or form a cycle"),
+    (f"y = If(yes) <{BRANCHES.replace('(x)', '(y)')}>", "form a cycle"),
     (f"y = If(yes) <{BRANCHES.replace('(x)', '(q)')}>", 'nothing defines output "q"'),
     ("y = Loop(two, yes, x) <body = b (i, c) => (c, x) {}>", '"body" has 2 inputs, not 3'),
     ("y = Loop(two, yes, x) <body = b (i, c, s) => (c) {}>", "needs at least 2"),
@@ -597,7 +597,7 @@ def test_what_is_valid_but_not_supported(cpu):
     assert "Scan with sequence_lens" in cpu.refusal(
         parsed(BATCHED_SCAN.replace("LENGTHS", "lengths"), 8), inputs={"h": ramp(2, 3)}
     )
-    for declared in ["seq(float[3])", "optional(float[3])"]:
+    for declared in ["seq(float[3])", "optional(seq(float[3]))"]:
         model = parsed(f"g ({declared} x) => (y) {{ y = Identity(x) }}")
         message = cpu.refusal(model, inputs={"x": ramp(3)})
         assert 'input "x": only dense tensors are supported' in message

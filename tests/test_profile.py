@@ -125,10 +125,11 @@ def test_a_slow_tactic_is_flagged_and_diff_ranks_it_first(emulator, tmp_path, ne
 
 
 def test_a_loops_launches_count_for_each_iteration(gpu, tmp_path):
-    arguments = stage(counting_loop(), None, tmp_path)
+    model = counting_loop()
+    arguments = stage(model, model.feeds | {"input1": np.float32(131)}, tmp_path)
     succeed(gpu, "profile", *arguments, *BRIEFLY, f"--exportLayerInfo={tmp_path}/layers")
     products = [layer for layer in read_json(tmp_path / "layers") if "dot" in layer["nodes"]]
-    assert sum(layer["calls"] for layer in products) == 9 > len(products)
+    assert sum(layer["calls"] for layer in products) == 131 > len(products)
     assert len({layer["flops"] / layer["calls"] for layer in products}) == 1
 
 

@@ -3,10 +3,9 @@
    so a loop comes back to bookmarks, and to plans, that it has met before. */
 #include "import/importer.h"
 
-typedef struct fi__binding {
-    int name;
-    fi__meaning meaning;
-} fi__binding;
+#include "import/listing.h"
+
+#include <stdlib.h>
 
 typedef struct fi__bookmark {
     int position;
@@ -20,16 +19,16 @@ typedef struct fi__handover {
     fi__importer *im;
     fi__sequel *sequel;
     fi__graph *next;
-    fi__table stored; /* a computed value's key, to the INPUT that stands for it */
-    int *holders;     /* by slot, how many live sequences share that pile */
-    bool *is_asked;   /* by slot */
-    int free_slot;    /* none below it is */
+    fi__table stored;  /* a computed value's key, to the INPUT that stands for it */
+    fi__table holders; /* by slot, how many live sequences share that pile */
+    fi__table asked;   /* by slot */
+    int free_slot;     /* none below it is */
 } fi__handover;
 
 /* Always the lowest, so that a loop's states alternate between the same few. */
 static int fi__take_slot(fi__handover *h) {
     const fi__importer *im = h->im;
-    while (h->free_slot < im->script->slot_count && im->is_slot_taken[h->free_slot]) h->free_slot++;
+    while (fi__item_at(&im->taken_slots, h->free_slot)) h->free_slot++;
     if (h->free_slot == im->script->slot_count)
         fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                  "sequences hold more than %d separate tensors while the run waits for a value",
@@ -55,38 +54,41 @@ static fi__value fi__hand_over(fi__handover *h, fi__value x, bool becomes_data) 
     return input;
 }
 
-static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_height) {
-    fi__question question = {slot, bytes, is_height};
-    if (!h->is_asked[slot]) FI__PUSH(h->im->job, h->sequel->questions, question);
-    h->is_asked[slot] = true;
+static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_of_pile) {
+    fi__question question = {slot, bytes, is_of_pile};
+    bool *is_asked = FI__TOUCH(h->im->job, bool, h->asked, slot);
+    if (!*is_asked) FI__PUSH(h->im->job, h->sequel->questions, question);
+    *is_asked = true;
 }
 
-/* Moves the like elements at a sequence's end to a pile, so that it stops looking longer. */
+/* Whether its last pile is there, and is no other sequence's too. */
+static bool fi__has_own_pile(fi__handover *h, fi__sequence sequence) {
+    int at = fi__last_pile(sequence);
+    return at >= 0 && *FI__TOUCH(h->im->job, int, h->holders, sequence.items[at].pile) == 1;
+}
+
+/* Moves the elements at a sequence's end to a pile, so that it stops looking longer. */
 static fi__sequence fi__pile_up(fi__handover *h, fi__sequence sequence) {
     fi__job *job = h->im->job;
-    fi__stretch pile = sequence.items[sequence.count - 1];
-    int first = sequence.count;
-    while (first && !sequence.items[first - 1].pile &&
-           fi__are_alike(&sequence.items[first - 1], &pile))
-        first--;
-    fi__sequence tail = {sequence.items + first, sequence.count - first, 0, false};
-    /* A slot has no shape. With no new axis, each element can be written straight into it. */
+    int first = fi__last_pile(sequence) + 1;
+    fi__sequence loose = {sequence.items + first, sequence.count - first, 0, false};
+    fi__deposit deposit = FI__ZERO;
+    deposit.is_first = !fi__has_own_pile(h, sequence);
     h->im->g->shape_dependent = true;
-    fi__value rows = fi__join_elements(h->im->g, tail.items, tail.count, 0, !pile.shape.rank);
+    fi__value packed = fi__pack_tiers(h->im->g, loose, &deposit.tiers);
     h->im->g->shape_dependent = false;
-    const fi__stretch *before = first ? &sequence.items[first - 1] : NULL;
-    bool is_first = !before || !fi__are_alike(before, &pile) || h->holders[before->pile] > 1;
-    pile.value = NULL;
-    pile.count = 1;
-    pile.axis = 0;
-    pile.pile = is_first ? fi__take_slot(h) : before->pile;
-    fi__deposit deposit = {fi__store_in_slot(h, rows), pile.pile, fi__sequence_length(tail),
-                           (size_t)fi__elements(&pile.shape) * fi_type_size(pile.type), is_first};
+    sequence.count = first - !deposit.is_first;
+    const fi__stretch *bottom = &sequence.items[sequence.count];
+    fi__stretch pile = {NULL, 1, 0, bottom->pile, bottom->type, FI__ZERO};
+    if (deposit.tiers.count == 1 && fi__same_shape(&bottom->shape, &loose.items->shape))
+        pile.shape = bottom->shape;
+    if (deposit.is_first) pile.pile = fi__take_slot(h);
+    deposit.pile = pile.pile;
+    deposit.from = fi__store_in_slot(h, packed);
+    deposit.bytes = fi__bytes(packed);
     FI__PUSH(job, h->sequel->deposits, deposit);
-    sequence.count = first - !is_first;
-    sequence = fi__extended(job, sequence, pile);
     sequence.has_grown = false;
-    return sequence;
+    return fi__extended(job, sequence, pile);
 }
 
 static fi__sequence fi__copy_sequence(fi__job *job, fi__arena *arena, fi__sequence sequence) {
@@ -106,12 +108,13 @@ static fi__meaning fi__hand_over_meaning(fi__handover *h, fi__meaning meaning) {
         meaning.trim.length = fi__hand_over(h, meaning.trim.length, false);
         fi__ask(h, meaning.trim.length->as.slot, sizeof(int64_t), false);
     }
-    if (meaning.becomes_data && meaning.sequence.has_grown)
+    if (meaning.sequence.has_grown &&
+        (meaning.becomes_data || fi__has_own_pile(h, meaning.sequence)))
         meaning.sequence = fi__pile_up(h, meaning.sequence);
     meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
     FI__EACH (fi__stretch, stretch, meaning.sequence) {
         if (stretch->value) stretch->value = fi__hand_over(h, stretch->value, meaning.becomes_data);
-        else if (meaning.is_asked) fi__ask(h, stretch->pile, sizeof(int64_t), true);
+        else if (meaning.is_asked) fi__ask(h, stretch->pile, 0, true);
     }
     meaning.is_asked = meaning.becomes_data = false;
     return meaning;
@@ -136,27 +139,36 @@ static fi__key fi__mix_binding(fi__key key, const fi__binding *binding) {
     return key;
 }
 
+static int fi__compare_names(const void *a, const void *b) {
+    return ((const fi__binding *)a)->name - ((const fi__binding *)b)->name;
+}
+
+static void fi__list_live_names(fi__importer *im, fi__bookmark *bookmark) {
+    for (size_t i = 0; i < im->bindings.capacity; i++) {
+        const fi__binding *binding = (const fi__binding *)im->bindings.entries[i].item;
+        if (!binding || !binding->meaning.kind) continue;
+        const fi__name *life = &im->script->names->all[binding->name];
+        if (life->producer < im->position && life->last_use >= im->position)
+            FI__PUSH(im->job, bookmark->live, *binding);
+    }
+    if (bookmark->live.count)
+        qsort(bookmark->live.items, (size_t)bookmark->live.count, sizeof(fi__binding),
+              fi__compare_names);
+}
+
 const fi__sequel *fi__set_bookmark(fi__importer *im) {
     fi__job *job = im->job;
-    const fi__script *script = im->script;
     fi__sequel *sequel = FI__NEW(job, fi__sequel, 1);
     fi__bookmark *bookmark = FI__NEW(job, fi__bookmark, 1);
-    fi__handover h = {im,
-                      sequel,
-                      fi__graph_create(job, 0),
-                      FI__ZERO,
-                      FI__NEW(job, int, script->slot_count),
-                      FI__NEW(job, bool, script->slot_count),
-                      fi__random_slot(script) + 1};
-    for (int name = 0; name < script->names->count; name++) {
-        const fi__name *life = &script->names->all[name];
-        fi__binding binding = {name, im->meanings[name]};
-        if (!binding.meaning.kind || life->producer >= im->position ||
-            life->last_use < im->position)
-            continue;
-        FI__PUSH(job, bookmark->live, binding);
-        FI__EACH (fi__stretch, stretch, binding.meaning.sequence) h.holders[stretch->pile]++;
-    }
+    fi__handover h = FI__ZERO;
+    h.im = im;
+    h.sequel = sequel;
+    h.next = fi__graph_create(job, 0);
+    h.free_slot = fi__random_slot(im->script) + 1;
+    fi__list_live_names(im, bookmark);
+    FI__EACH (fi__binding, binding, bookmark->live)
+        FI__EACH (fi__stretch, stretch, binding->meaning.sequence)
+            ++*FI__TOUCH(job, int, h.holders, stretch->pile);
     sequel->key = fi__mix(1, (uint64_t)im->position);
     FI__EACH (fi__binding, binding, bookmark->live) {
         binding->meaning = fi__hand_over_meaning(&h, binding->meaning);
@@ -167,18 +179,20 @@ const fi__sequel *fi__set_bookmark(fi__importer *im) {
     bookmark->position = im->position;
     bookmark->nodes = h.next->nodes;
     sequel->bookmark = bookmark;
+    sequel->shadow = fi__finish_shadow(im, &h.asked);
     return sequel;
 }
 
 /* ---- Keeping it ---- */
 
 /* The step that made the node stays first. */
-static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const fi__origin *origin) {
+static const fi__origin *fi__keep_origin(fi__job *job, fi__arena *arena, const fi__origin *origin,
+                                         fi__table *listed) {
     if (!origin) return NULL;
     const fi__origin *kept = FI__COPY(job, arena, fi__origin, fi__first_origin(origin), 1);
-    fi__ints steps = fi__origin_steps(job, origin);
+    fi__ints steps = fi__list_steps(job, origin, listed);
     for (int i = 0, maker = kept->step; i < steps.count; i++) {
-        if (steps.items[i] == maker || (i && steps.items[i] == steps.items[i - 1])) continue;
+        if (steps.items[i] == maker) continue;
         fi__origin one = {steps.items[i], NULL, NULL, NULL, NULL};
         fi__origin both = {-1, kept, FI__COPY(job, arena, fi__origin, &one, 1), NULL,
                            fi__first_origin(kept)};
@@ -194,7 +208,12 @@ static bool fi__is_borrowed(fi__graph *spare, fi__value constant) {
                constant->key;
 }
 
+static void fi__point_into(const fi__values *nodes, fi__value *value) {
+    if (*value) *value = nodes->items[(*value)->id];
+}
+
 static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values nodes) {
+    fi__table listed = FI__ZERO;
     fi__graph *spare = fi__graph_create(job, 0);
     fi__values kept = {FI__KEEP(job, arena, fi__value, nodes.count), nodes.count, nodes.count};
     FI__EACH (fi__value, old, nodes) {
@@ -202,7 +221,8 @@ static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values node
         node->inputs = FI__KEEP(job, arena, fi__value, node->input_count);
         for (int i = 0; i < node->input_count; i++)
             node->inputs[i] = kept.items[(*old)->inputs[i]->id];
-        node->origin = fi__keep_origin(job, arena, node->origin);
+        node->origin = fi__keep_origin(job, arena, node->origin, &listed);
+        fi__point_into(&kept, &node->base);
         if (node->primitive == FI__CONSTANT && !fi__is_borrowed(spare, node))
             node->data =
                 fi__bytes(node) ? FI__COPY(job, arena, char, node->data, fi__bytes(node)) : "";
@@ -210,12 +230,19 @@ static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values node
     return kept;
 }
 
-static void fi__point_into(const fi__values *nodes, fi__value *value) {
-    if (*value) *value = nodes->items[(*value)->id];
-}
-
 #define FI__KEEP_ITEMS(job, arena, T, array)                                                       \
     ((array).items = FI__COPY(job, arena, T, (array).items, (array).count))
+
+static void fi__keep_shadow(fi__job *job, fi__arena *arena, fi__shadow *shadow) {
+    fi__values nodes = FI__ZERO;
+    FI__EACH (fi__shadow_node, node, shadow->nodes) FI__PUSH(job, nodes, node->value);
+    nodes = fi__keep_nodes(job, arena, nodes);
+    FI__KEEP_ITEMS(job, arena, fi__shadow_node, shadow->nodes);
+    FI__KEEP_ITEMS(job, arena, fi__guard, shadow->guards);
+    FI__KEEP_ITEMS(job, arena, fi__shadow_output, shadow->outputs);
+    for (int id = 0; id < nodes.count; id++)
+        shadow->nodes.items[id] = fi__shadow_node_for(job, arena, nodes.items[id]);
+}
 
 const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel) {
     if (!sequel) return NULL;
@@ -223,6 +250,9 @@ const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequ
     fi__bookmark *bookmark = FI__COPY(job, arena, fi__bookmark, sequel->bookmark, 1);
     kept->bookmark = bookmark;
     FI__KEEP_ITEMS(job, arena, fi__deposit, kept->deposits);
+    FI__EACH (fi__deposit, deposit, kept->deposits)
+        FI__KEEP_ITEMS(job, arena, fi__tier, deposit->tiers);
+    fi__keep_shadow(job, arena, &kept->shadow);
     FI__KEEP_ITEMS(job, arena, fi__question, kept->questions);
     FI__KEEP_ITEMS(job, arena, fi__binding, bookmark->live);
     bookmark->nodes = fi__keep_nodes(job, arena, bookmark->nodes);
@@ -239,48 +269,53 @@ const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequ
 
 /* ---- Beginning the next ---- */
 
-/* `answers` goes by slot. An answer may differ in the next plan, and so may `meaning` then. */
-static fi__value fi__take_over(fi__importer *im, fi__value x, const char *const *answers,
+static const char *fi__answer_for(const fi__table *answers, int slot) {
+    const char *const *answer = (const char *const *)fi__item_at(answers, slot);
+    return answer ? *answer : NULL;
+}
+
+/* An answer may differ in the next plan, and so may `meaning` then. */
+static fi__value fi__take_over(fi__importer *im, fi__value x, const fi__table *answers,
                                fi__meaning *meaning) {
-    if (x->primitive == FI__INPUT && answers[x->as.slot]) {
+    const char *answer = x->primitive == FI__INPUT ? fi__answer_for(answers, x->as.slot) : NULL;
+    if (answer) {
         meaning->follows_shapes = true;
-        return fi__literal_like(im, x, answers[x->as.slot], true);
+        return fi__literal_like(im, x, answer, true);
     }
-    if (x->primitive == FI__INPUT) im->is_slot_taken[x->as.slot] = true;
+    if (x->primitive == FI__INPUT) FI__TOUCH(im->job, bool, im->taken_slots, x->as.slot);
     return fi__transplant(im->g, x);
 }
 
-/* Once its height is known, a pile is a tensor like any other. */
-static void fi__take_over_pile(fi__importer *im, fi__stretch *pile, const char *height) {
-    im->is_slot_taken[pile->pile] = true;
-    if (!height) return;
-    pile->count = fi__read_number(FI_I64, height, 0).integer;
-    fi__shape shape = fi__stacked_shape(im->job, pile);
-    pile->value = fi__slot_value(im->g, pile->pile, pile->type, &shape);
-    pile->pile = 0;
+/* Once its tiers are known, a pile is tensors like any others. */
+static void fi__take_over_sequence(fi__importer *im, const fi__table *answers,
+                                   fi__meaning *meaning) {
+    fi__sequence sequence = {NULL, 0, 0, meaning->sequence.has_grown};
+    FI__EACH (fi__stretch, kept, meaning->sequence) {
+        fi__stretch stretch = *kept;
+        const char *tiers = stretch.pile ? fi__answer_for(answers, stretch.pile) : NULL;
+        if (stretch.pile) FI__TOUCH(im->job, bool, im->taken_slots, stretch.pile);
+        else stretch.value = fi__take_over(im, stretch.value, answers, meaning);
+        sequence = tiers ? fi__unpack_pile(im->g, sequence, &stretch, tiers)
+                         : fi__extended(im->job, sequence, stretch);
+    }
+    meaning->sequence = sequence;
 }
 
 void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *answers) {
-    fi__job *job = im->job;
-    const char **by_slot = FI__NEW(job, const char *, im->script->slot_count);
+    fi__table by_slot = FI__ZERO;
     FI__EACH (fi__question, question, sequel->questions) {
-        by_slot[question->slot] = answers;
-        answers += question->bytes;
+        *FI__TOUCH(im->job, const char *, by_slot, question->slot) = answers;
+        answers += fi__answer_bytes(question, answers);
     }
     im->position = sequel->bookmark->position;
     FI__EACH (fi__binding, binding, sequel->bookmark->live) {
         fi__meaning meaning = binding->meaning;
-        if (meaning.value) meaning.value = fi__take_over(im, meaning.value, by_slot, &meaning);
+        if (meaning.value) meaning.value = fi__take_over(im, meaning.value, &by_slot, &meaning);
         if (meaning.trim.length) {
-            meaning.trim.length = fi__take_over(im, meaning.trim.length, by_slot, &meaning);
+            meaning.trim.length = fi__take_over(im, meaning.trim.length, &by_slot, &meaning);
             fi__apply_trim(im, &meaning);
         }
-        meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
-        FI__EACH (fi__stretch, stretch, meaning.sequence) {
-            if (stretch->value)
-                stretch->value = fi__take_over(im, stretch->value, by_slot, &meaning);
-            else fi__take_over_pile(im, stretch, by_slot[stretch->pile]);
-        }
+        fi__take_over_sequence(im, &by_slot, &meaning);
         fi__define(im, binding->name, meaning);
     }
 }

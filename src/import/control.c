@@ -1,12 +1,12 @@
 /* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
    would, which unrolls it. Once a loop proves long or has to wait for values, the host drives it:
-   its counter and states become data, and each segment asks how many iterations follow. */
+   its counter and states become data, and the same few segments serve all its iterations. */
 #include "import/importer.h"
 
 enum {
     FI__MOST_UNROLLED_ITERATIONS = 64, /* of one loop */
     FI__MOST_UNROLLED_STEPS = 1 << 14, /* of all loops in one segment */
-    /* A driven loop with a short body runs a batch of iterations for each wait. */
+    /* A driven loop with a short body runs a batch of iterations in each segment. */
     FI__MOST_BATCHED_ITERATIONS = 32,
     FI__MOST_BATCHED_STEPS = 1024
 };
@@ -31,7 +31,11 @@ static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
 }
 
 static void fi__forget(fi__importer *im, int name) {
-    memset(&im->meanings[name], 0, sizeof(fi__meaning));
+    memset(fi__meaning_of(im, name), 0, sizeof(fi__meaning));
+}
+
+static fi__lap *fi__lap_of(fi__importer *im, const fi__onnx_loop *loop) {
+    return FI__TOUCH(im->job, fi__lap, im->laps, loop->number);
 }
 
 /* ---- If ---- */
@@ -114,67 +118,79 @@ static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
         fi__define(im, loop->first_state + i,
                    i < loop->state_count ? fi__look_up(im, step->inputs[loop->first_initial + i])
                                          : fi__sequence_meaning(empty, false));
-    im->laps[loop->number].began_at = im->looped_steps;
-    im->laps[loop->number].remaining = 0;
+    memset(fi__lap_of(im, loop), 0, sizeof(fi__lap));
     return NULL;
 }
 
 /* ---- Between iterations ---- */
 
 /* Ends the segment with a bookmark that later iterations can share. */
-static void fi__hand_loop_to_host(fi__graph *g, fi__importer *im, const fi__onnx_loop *loop) {
-    fi__shape scalar = FI__ZERO;
-    fi__value condition = fi__reshape(g, im->meanings[loop->condition].value, &scalar);
-    int began_at = im->laps[loop->number].began_at;
-    int batch = began_at && condition->is_constant
-                    ? FI__MOST_BATCHED_STEPS / (im->looped_steps - began_at)
-                    : 1;
-    fi__value left = fi__sub(g, fi__int64_value(g, fi__integer_of(im, loop->limit)),
-                             im->meanings[loop->counter].value);
-    fi__value allowance =
-        fi__clamp(g, left, 0, FI__MAX(FI__MIN(batch, (int)FI__MOST_BATCHED_ITERATIONS), 1));
-    if (!condition->is_constant)
-        allowance = fi__where(g, condition, allowance, fi__int64_value(g, 0));
-    fi__define(im, loop->allowance, fi__tensor_meaning(allowance, false));
-    fi__define(im, loop->condition, fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), true));
+static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
-        im->meanings[loop->first_state + i].becomes_data = true;
-    im->meanings[loop->counter].becomes_data = im->meanings[loop->allowance].becomes_data = true;
-    im->meanings[loop->allowance].is_asked = im->is_waiting = true;
+        fi__meaning_of(im, loop->first_state + i)->becomes_data = true;
+    fi__meaning_of(im, loop->counter)->becomes_data = im->is_waiting = true;
 }
 
-static bool fi__is_constant_name(fi__importer *im, int name) {
-    return im->meanings[name].value->is_constant && fi__learn(im, name);
+/* Whether it will look the same in every iteration, wherever the segment ends. */
+static bool fi__is_settled(const fi__meaning *state) {
+    if (state->value) return !state->value->is_constant || !fi__count(state->value);
+    int pile = fi__last_pile(state->sequence);
+    return !state->sequence.has_grown || (pile >= 0 && pile == state->sequence.count - 2);
 }
 
-/* How many more iterations may be lowered with no wait: 0 if the loop is over, -1 if none may. */
-static int64_t fi__iterations_allowed(fi__importer *im, const fi__onnx_loop *loop) {
-    const fi__lap *lap = &im->laps[loop->number];
-    if (im->meanings[loop->allowance].kind) return fi__integer_of(im, loop->allowance);
-    if (!fi__is_constant_name(im, loop->condition)) return -1;
-    if (!fi__integer_of(im, loop->condition)) return 0;
-    if (lap->remaining) return lap->remaining;
-    if (!fi__is_constant_name(im, loop->counter)) return -1;
-    int64_t counter = fi__integer_of(im, loop->counter);
-    if (counter >= fi__integer_of(im, loop->limit)) return 0;
-    bool is_short =
-        counter < FI__MOST_UNROLLED_ITERATIONS && im->looped_steps < FI__MOST_UNROLLED_STEPS;
-    return lap->began_at && is_short ? 1 : -1;
+static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *loop) {
+    int begun = fi__lap_of(im, loop)->begun;
+    fi__number counter;
+    if (im->looped_steps == 1) return true; /* the segment begins here */
+    if (fi__is_uniform(fi__meaning_of(im, loop->counter)->value, &counter))
+        return counter.integer == begun && begun < FI__MOST_UNROLLED_ITERATIONS &&
+               im->looped_steps < FI__MOST_UNROLLED_STEPS;
+    if (begun == FI__MOST_BATCHED_ITERATIONS ||
+        (begun && im->looped_steps >= FI__MOST_BATCHED_STEPS))
+        return false;
+    for (int i = 0; !begun && i < loop->state_count + loop->collected_count; i++)
+        if (!fi__is_settled(fi__meaning_of(im, loop->first_state + i))) return false;
+    return true;
 }
 
+static bool fi__guard_loop(fi__importer *im, const fi__onnx_loop *loop, fi__value condition) {
+    fi__lap_of(im, loop)->is_guarded = true;
+    return fi__guard_condition(im, condition);
+}
+
+static bool fi__is_below_limit(fi__importer *im, const fi__onnx_loop *loop) {
+    fi__value counter = fi__meaning_of(im, loop->counter)->value;
+    int64_t limit = fi__integer_of(im, loop->limit);
+    fi__number known;
+    if (fi__is_uniform(counter, &known)) return known.integer < limit;
+    return fi__guard_loop(im, loop,
+                          fi__binary(im->g, FI__LESS, counter, fi__int64_value(im->g, limit)));
+}
+
+/* If it has to ask for the condition, the importer is left waiting. */
+static bool fi__goes_on(fi__importer *im, const fi__onnx_loop *loop) {
+    fi__value condition = fi__meaning_of(im, loop->condition)->value;
+    if (condition->is_constant && fi__learn(im, loop->condition) &&
+        !fi__integer_of(im, loop->condition))
+        return false;
+    if (!fi__is_below_limit(im, loop)) return false;
+    if (condition->is_constant) return true;
+    if (im->reader && fi__can_follow(im, condition)) return fi__guard_loop(im, loop, condition);
+    return fi__learn(im, loop->condition);
+}
+
+/* A segment ends with the loop that it guards. Its guards then differ from its rivals' only in
+   their number, and what follows the loop is planned once. */
 static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
     const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
-    int64_t allowed = fi__iterations_allowed(im, loop);
-    fi__forget(im, loop->allowance);
-    if (allowed < 0) {
-        fi__hand_loop_to_host(g, im, loop);
-    } else if (allowed) {
-        im->laps[loop->number].began_at = im->looped_steps;
-        im->laps[loop->number].remaining = allowed - 1;
-    } else {
-        im->next_position = loop->leave;
-    }
+    fi__lap *lap = fi__lap_of(im, loop);
+    bool goes_on = fi__goes_on(im, loop);
+    if (lap->is_guarded && !im->is_waiting)
+        fi__define(im, loop->condition, fi__tensor_meaning(fi__scalar(g, FI_BOOL, goes_on), true));
+    if (goes_on && fi__has_room_for_iteration(im, loop)) lap->begun++;
+    else if (goes_on || lap->is_guarded || im->is_waiting) fi__hand_loop_to_host(im, loop);
+    else im->next_position = loop->leave;
     return NULL;
 }
 
@@ -185,7 +201,7 @@ static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call,
     fi__importer *im = call->importer;
     const fi__step *step = fi__step_at_hand(call);
     fi__meaning source = fi__look_up(im, step->inputs[i]),
-                counter = im->meanings[step->loop->counter];
+                counter = *fi__meaning_of(im, step->loop->counter);
     if (step->loop->is_map && source.value) return source;
     g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
     if (step->loop->is_map)
@@ -216,23 +232,44 @@ static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
     if (loop->is_counted) {
         fi__meaning goes_on = fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), false);
         fi__define(im, step->outputs[0],
-                   fi__as_declared(g, im->meanings[loop->counter], &loop->body->inputs[0]));
+                   fi__as_declared(g, *fi__meaning_of(im, loop->counter), &loop->body->inputs[0]));
         fi__define(im, step->outputs[1], fi__as_declared(g, goes_on, &loop->body->inputs[1]));
     }
     /* The body's names then decide how long each lives. */
     for (int i = 0; i < loop->state_count; i++) {
-        fi__define(im, states[i], im->meanings[loop->first_state + i]);
+        fi__define(im, states[i], *fi__meaning_of(im, loop->first_state + i));
         fi__forget(im, loop->first_state + i);
     }
     return NULL;
 }
 
-/* Each counter of a batch is the first plus a constant, which fuses, where a chain would not. */
+/* If `x` is another value plus a constant, returns that value and adds the constant to `sum`. */
+static fi__value fi__split_increment(fi__value x, uint64_t *sum) {
+    bool adds = fi__is_map(x, FI__ADD);
+    fi__number number;
+    for (int side = !adds; side < 2 && (adds || fi__is_map(x, FI__SUB)); side++) {
+        if (!fi__is_uniform(x->inputs[side], &number)) continue;
+        *sum += adds ? (uint64_t)number.integer : 0 - (uint64_t)number.integer;
+        return x->inputs[1 - side];
+    }
+    return NULL;
+}
+
+fi__value fi__merge_increments(fi__graph *g, fi__value x) {
+    uint64_t sum = 0;
+    if (x->is_constant || fi__is_float(x->type) || fi__count(x) != 1) return x;
+    fi__value inner = fi__split_increment(x, &sum);
+    fi__value first = inner ? fi__split_increment(inner, &sum) : NULL;
+    if (!first) return x;
+    fi__number increment;
+    increment.integer = (int64_t)sum;
+    return fi__add(g, first, fi__number_value(g, x->type, increment));
+}
+
 static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
     fi__number number;
     if (fi__is_uniform(counter, &number)) return fi__int64_value(g, number.integer + 1);
-    if (!fi__is_map(counter, FI__ADD)) return fi__plus(g, counter, 1);
-    return fi__add(g, counter->inputs[0], fi__next_counter(g, counter->inputs[1]));
+    return fi__merge_increments(g, fi__plus(g, counter, 1));
 }
 
 static void fi__collect_output(const fi__onnx_call *call, fi__meaning *collection, int name) {
@@ -262,9 +299,10 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++) {
         if (i < loop->state_count)
             fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
-        else fi__collect_output(call, &im->meanings[loop->first_state + i], results[i]);
+        else fi__collect_output(call, fi__meaning_of(im, loop->first_state + i), results[i]);
     }
-    im->meanings[loop->counter].value = fi__next_counter(g, im->meanings[loop->counter].value);
+    fi__meaning *counter = fi__meaning_of(im, loop->counter);
+    counter->value = fi__next_counter(g, counter->value);
     im->next_position = loop->test;
     im->repeats++;
     return NULL;
@@ -307,11 +345,11 @@ static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
     for (int i = loop->state_count; i < step->output_count; i++)
         fi__learn(im, loop->first_state + i);
     if (im->is_waiting) return NULL;
-    bool count_varies = fi__varies(im, &im->meanings[loop->limit]) ||
-                        fi__varies(im, &im->meanings[loop->condition]);
+    bool count_varies = fi__varies(im, fi__meaning_of(im, loop->limit)) ||
+                        fi__varies(im, fi__meaning_of(im, loop->condition));
     for (int i = 0; i < step->output_count; i++) {
         if (step->outputs[i] == FI__OMITTED) continue;
-        fi__meaning result = im->meanings[loop->first_state + i];
+        fi__meaning result = *fi__meaning_of(im, loop->first_state + i);
         g->shape_dependent = result.follows_shapes = count_varies || fi__varies(im, &result);
         if (i >= loop->state_count && !loop->is_map)
             result =
@@ -363,7 +401,7 @@ static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
     g->shape_dependent = call->shapes_vary;
     fi__value sizes = fi__literal(g, FI_I64, &list, dims),
               starts = fi__clamped_bounds(g, call->in[1], sizes);
-    fi__meaning *lengths = &im->meanings[step->outputs[3]];
+    fi__meaning *lengths = fi__meaning_of(im, step->outputs[3]);
     if (!lengths->kind) {
         fi__value spans = fi__sub(g, fi__clamped_bounds(g, call->in[2], sizes), starts);
         *lengths = fi__tensor_meaning(fi__with_scalar(g, FI__MAX, spans, 0), true);

@@ -3,7 +3,8 @@
 #ifndef FI__IMPORT_H
 #define FI__IMPORT_H
 
-#include "graph/graph.h"
+#include "base/text.h"
+#include "import/shadow.h"
 #include "onnx_mini.h"
 
 typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
@@ -66,29 +67,44 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                               int count);
 
-/* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
-   shape, or the int64 number of rows in a pile. */
-typedef struct fi__question {
-    int slot;
-    size_t bytes;
-    bool is_height;
-} fi__question;
+/* Elements in a row that have one shape. It has no padding, so that it can be hashed. */
+typedef struct fi__tier {
+    int64_t count, rank, dims[FI_MAX_RANK];
+} fi__tier;
 
-/* A pile is a slot in which a long loop collects rows. Only the run knows how many there are, so
-   the same plan can serve every iteration. A deposit copies rows from a slot to the pile's end. */
+typedef FI__ARRAY(fi__tier) fi__tiers;
+
+/* A pile is a slot in which a long loop collects tensors, one after another. Only the run knows
+   their number and shapes, so the same plan can serve every iteration. A deposit copies some from a
+   slot to the pile's end. */
 typedef struct fi__deposit {
     int from, pile;
-    int64_t rows;
-    size_t row_bytes;
+    size_t bytes;
+    fi__tiers tiers;
     bool is_first; /* the pile starts anew */
 } fi__deposit;
 
-/* What follows a segment: the run makes the deposits, and then answers the questions. */
+/* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
+   shape, or what is in a pile, as an int64 count and that many tiers. */
+typedef struct fi__question {
+    int slot;
+    size_t bytes; /* of a tensor */
+    bool is_of_pile;
+} fi__question;
+
+typedef struct fi__answers {
+    fi__text bytes;         /* for one question after another, with no gaps */
+    fi__slot_reader reader; /* for guards */
+} fi__answers;
+
+/* What follows a segment: the run evaluates the shadow, makes the deposits, and then answers the
+   questions. A segment that has guards is never the last. */
 typedef struct fi__sequel {
+    fi__shadow shadow;
     FI__ARRAY(fi__deposit) deposits;
     FI__ARRAY(fi__question) questions;
     const struct fi__bookmark *bookmark; /* all that the importer needs to go on */
-    fi__key key;                         /* equal keys and equal answers lead to equal segments */
+    fi__key key;                         /* equal keys, answers and guards lead to equal segments */
 } fi__sequel;
 
 /* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
@@ -109,14 +125,14 @@ typedef struct fi__segment {
     fi__graph *graph;
     const fi__sequel *sequel; /* NULL in the last segment */
     fi__traces traces;
+    fi__table followed; /* by key, the nodes that its shadow computes */
 } fi__segment;
 
 /* Segments live in scratch memory. The first takes a checked tensor for each input slot, and
  * ignores their `data`. */
 FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
                                      const fi_tensor *inputs);
-/* `answers` holds what the sequel asks for, one question after another with no gaps. The segment
-   points into the sequel. */
+/* `answers` is a fi__answers. The segment points into the sequel. */
 FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
                                     const fi__sequel *sequel, const void *answers);
 /* The first segment of a run if `sequel` is NULL, and otherwise the next. A shape error also says

@@ -8,9 +8,15 @@ enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
 /* ---- Names ---- */
 
+fi__meaning *fi__meaning_of(fi__importer *im, int name) {
+    fi__binding *binding = FI__TOUCH(im->job, fi__binding, im->bindings, name);
+    binding->name = name;
+    return &binding->meaning;
+}
+
 fi__meaning fi__look_up(fi__importer *im, int name) {
     const onnx_tensor *initializer = im->script->names->all[name].initializer;
-    if (!initializer || im->meanings[name].kind) return im->meanings[name];
+    if (!initializer || fi__item_at(&im->bindings, name)) return *fi__meaning_of(im, name);
     /* It is a weight, whatever the step that reads it builds on. */
     bool shape_dependent = im->g->shape_dependent;
     im->g->shape_dependent = false;
@@ -34,7 +40,7 @@ fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind) {
 }
 
 void fi__define(fi__importer *im, int name, fi__meaning meaning) {
-    if (name != FI__OMITTED) im->meanings[name] = meaning;
+    if (name != FI__OMITTED) *fi__meaning_of(im, name) = meaning;
 }
 
 bool fi__varies(const fi__importer *im, const fi__meaning *meaning) {
@@ -61,7 +67,7 @@ bool fi__learn(fi__importer *im, int name) {
     bool is_known = !x || x->is_constant;
     FI__EACH (fi__stretch, stretch, meaning.sequence) is_known &= !stretch->pile;
     if (!is_known) {
-        im->meanings[name].is_asked = im->is_waiting = true;
+        fi__meaning_of(im, name)->is_asked = im->is_waiting = true;
     } else if (x && x->primitive != FI__CONSTANT) {
         meaning.value =
             fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning.follows_shapes);
@@ -87,8 +93,10 @@ void fi__apply_trim(fi__importer *im, fi__meaning *meaning) {
 
 /* A segment goes on until a length is needed, so that one wait may bring several. */
 static void fi__wait_for_lengths(fi__importer *im, const int *names, int count) {
-    for (int i = 0; i < count; i++)
-        im->is_waiting |= names[i] != FI__OMITTED && im->meanings[names[i]].trim.length;
+    for (int i = 0; i < count; i++) {
+        const fi__binding *binding = (const fi__binding *)fi__item_at(&im->bindings, names[i]);
+        im->is_waiting |= binding && binding->meaning.trim.length;
+    }
 }
 
 static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
@@ -149,6 +157,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     call.out[0] = step->row->lower(g, &call);
     for (int i = 0; i < call.output_count; i++) {
         if (step->outputs[i] == FI__OMITTED || !call.out[i]) continue;
+        if (step->loop) call.out[i] = fi__merge_increments(g, call.out[i]);
         bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
         if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
             fi__credit(g, call.out[i], g->origin);
@@ -194,11 +203,12 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         im->position = im->next_position;
     }
     fi__wait_for_lengths(im, script->names->outputs, script->output_count);
-    fi__segment segment = {im->g, NULL, im->traces};
+    fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
     bool is_at_a_step = im->position < script->step_count;
     im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
     else fi__add_model_outputs(im);
+    segment.followed = im->follower.copies;
     im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     return segment;
@@ -210,9 +220,7 @@ static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int
     im.script = script;
     im.g = fi__graph_create(job, expected_steps);
     FI__RESERVE(job, &job->scratch, im.traces, expected_steps);
-    im.meanings = FI__NEW(job, fi__meaning, script->names->count);
-    im.is_slot_taken = FI__NEW(job, bool, script->slot_count);
-    im.laps = FI__NEW(job, fi__lap, script->names->loop_count);
+    fi__table_reserve(job, &job->scratch, &im.bindings, (size_t)expected_steps);
     return im;
 }
 
@@ -223,9 +231,11 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
 }
 
 fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
-                            const void *answers) {
+                            const void *given) {
+    const fi__answers *answers = (const fi__answers *)given;
     fi__importer im = fi__new_importer(job, script, 0);
+    im.reader = &answers->reader;
     im.shapes_vary = true;
-    fi__resume(&im, sequel, (const char *)answers);
+    fi__resume(&im, sequel, answers->bytes.items);
     return fi__lower_segment(&im);
 }

@@ -8,10 +8,10 @@
    of planning independent of their number. */
 typedef struct fi__stretch {
     fi__value value; /* `count` equal parts along `axis`; NULL while they are in a pile */
-    int64_t count;   /* never 0, and 1 for a pile, whose height is not known */
+    int64_t count;   /* never 0, and 1 for a pile, whose contents only the run knows */
     int axis, pile;
     fi_type type;
-    fi__shape shape; /* of each element */
+    fi__shape shape; /* of each element; a scalar for a pile of several shapes */
 } fi__stretch;
 
 typedef struct fi__sequence {
@@ -36,25 +36,40 @@ typedef struct fi__meaning {
     bool becomes_data; /* the next one must not, so that a loop's iterations look alike */
 } fi__meaning;
 
+typedef struct fi__binding {
+    int name;
+    fi__meaning meaning;
+} fi__binding;
+
 /* What one segment knows of a loop. */
 typedef struct fi__lap {
-    int began_at; /* the count of looped steps when this iteration began; 0 if it was earlier */
-    int64_t remaining; /* iterations that the loop's limit is known to allow */
+    int begun;       /* iterations */
+    bool is_guarded; /* the host must check their number in each run */
 } fi__lap;
 
-/* Lowers one segment. */
+/* Builds the segment's shadow. */
+typedef struct fi__follower {
+    FI__ARRAY(bool) can_follow; /* by id in the segment's graph, as far as has been asked */
+    fi__graph *g;
+    fi__table copies; /* a key in the segment's graph, to its value in `g` */
+    fi__shadow shadow;
+} fi__follower;
+
+/* Lowers one segment. Its tables are sparse, so that a short segment of a long script is cheap. */
 typedef struct fi__importer {
     fi__job *job;
     const fi__script *script;
     fi__graph *g;
-    fi__meaning *meanings;
-    bool *is_slot_taken;
+    fi__table bindings;    /* by name */
+    fi__table taken_slots; /* those that it reads */
     int position, next_position;
     bool is_waiting; /* the segment ends here, and the next one takes the step at hand again */
     bool shapes_vary;
     fi__value random_state; /* NULL until this segment draws */
-    fi__lap *laps;
+    fi__table laps;         /* by loop */
     int looped_steps, repeats;
+    const fi__slot_reader *reader; /* NULL in the first segment, which only shapes decide */
+    fi__follower follower;
     fi__traces traces;
 } fi__importer;
 
@@ -75,6 +90,8 @@ static inline fi__meaning fi__sequence_meaning(fi__sequence sequence, bool follo
 /* ---- importer.c ---- */
 
 FI__LIB const char *fi__kind_text(fi__kind kind); /* such as "a sequence" */
+/* To be changed in place. An initializer's is unset. */
+FI__LIB fi__meaning *fi__meaning_of(fi__importer *im, int name);
 FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
 /* Fails if the name stands for another kind of value. */
 FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
@@ -94,6 +111,34 @@ FI__LIB void fi__apply_trim(fi__importer *im, fi__meaning *meaning);
 FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs);
 FI__LIB void fi__add_model_outputs(fi__importer *im);
 
+/* ---- control.c ---- */
+
+/* (a + 1) + 1 as a + 2, for integers. Each counter of a batch of iterations is then the first plus
+   a constant, which fuses, where a chain would not. */
+FI__LIB fi__value fi__merge_increments(fi__graph *g, fi__value x);
+
+/* ---- shadow.c ---- */
+
+/* Whether the host can compute it cheaply, from constants and from slots that it may fetch. */
+FI__LIB bool fi__can_follow(fi__importer *im, fi__value x);
+/* Returns a condition that the host can follow. The segment then serves only runs that agree. */
+FI__LIB bool fi__guard_condition(fi__importer *im, fi__value condition);
+/* Adds the graph's outputs, and takes over those that the host alone needs. `asked` goes by slot.
+ */
+FI__LIB fi__shadow fi__finish_shadow(fi__importer *im, const fi__table *asked);
+FI__LIB fi__shadow_node fi__shadow_node_for(fi__job *job, fi__arena *arena, fi__value x);
+
+/* ---- piles.c ---- */
+
+/* Its place among the stretches, or -1. */
+FI__LIB int fi__last_pile(fi__sequence sequence);
+/* The elements one after another, of a sequence that has no pile. It lists them in `tiers`. */
+FI__LIB fi__value fi__pack_tiers(fi__graph *g, fi__sequence loose, fi__tiers *tiers);
+FI__LIB size_t fi__answer_bytes(const fi__question *question, const char *answer);
+/* `sequence`, followed by the elements of the pile as `answer` lists them. */
+FI__LIB fi__sequence fi__unpack_pile(fi__graph *g, fi__sequence sequence, const fi__stretch *pile,
+                                     const char *answer);
+
 /* ---- bookmark.c ---- */
 
 /* Adds to the graph's outputs all that later segments need. */
@@ -102,7 +147,6 @@ FI__LIB void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *
 
 /* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
 
-FI__LIB bool fi__are_alike(const fi__stretch *a, const fi__stretch *b);
 /* That of an element, with the count as a new axis at the stretch's own. */
 FI__LIB fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch);
 /* The slices of `x` along `axis`, without that axis. There is at least one. */
@@ -115,6 +159,8 @@ FI__LIB int64_t fi__sequence_length(fi__sequence sequence);
 FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position);
 /* The element of one name at the position that another holds. NULL if the importer must wait. */
 FI__LIB fi__value fi__sequence_element(const fi__onnx_call *call, int sequence, int position);
+/* A concat, in which pieces that lie one after another in a vector are a single view of it. */
+FI__LIB fi__value fi__join_pieces(fi__graph *g, const fi__value *pieces, int count, int axis);
 /* The elements of some stretches joined along `axis`, which is either new or one of their own. */
 FI__LIB fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
                                     bool is_new_axis);

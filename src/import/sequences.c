@@ -3,10 +3,6 @@
 
 /* ---- Stretches ---- */
 
-bool fi__are_alike(const fi__stretch *a, const fi__stretch *b) {
-    return a->type == b->type && fi__same_shape(&a->shape, &b->shape);
-}
-
 static fi__stretch fi__lone_element(fi__value x) {
     fi__stretch stretch = {x, 1, 0, 0, x->type, x->shape};
     return stretch;
@@ -62,6 +58,38 @@ static fi__value fi__join_stretch(fi__graph *g, const fi__stretch *stretch, int 
     return fi__reshape(g, fi__transpose(g, all, order), &shape);
 }
 
+/* The slice of a vector that holds the elements of `x` in order, or NULL. */
+static fi__value fi__underlying_slice(fi__value x) {
+    if (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    if (x->primitive != FI__VIEW || fi__rank(x) != 1 || fi__rank(x->inputs[0]) != 1) return NULL;
+    return x->as.view.step[0] == 1 || fi__count(x) == 1 ? x : NULL;
+}
+
+/* `a` and `b` joined on their first axis, if that takes no copy; else NULL. */
+static fi__value fi__adjoined(fi__graph *g, fi__value a, fi__value b) {
+    fi__shape shape = a->shape;
+    shape.dims[0] = fi__dim(b, 0);
+    if (!fi__same_shape(&shape, &b->shape)) return NULL;
+    if (!fi__dim(b, 0)) return a;
+    fi__value left = fi__underlying_slice(a), right = fi__underlying_slice(b);
+    if (!left || !right || left->inputs[0] != right->inputs[0]) return NULL;
+    int64_t start = left->as.view.start[0];
+    if (right->as.view.start[0] != start + fi__count(a)) return NULL;
+    shape.dims[0] += fi__dim(a, 0);
+    return fi__reshape(g, fi__slice(g, left->inputs[0], 0, start, fi__elements(&shape), 1), &shape);
+}
+
+fi__value fi__join_pieces(fi__graph *g, const fi__value *pieces, int count, int axis) {
+    fi__values apart = FI__ZERO;
+    for (int i = 0; i < count; i++) {
+        fi__value both =
+            i && !axis ? fi__adjoined(g, apart.items[apart.count - 1], pieces[i]) : NULL;
+        if (both) apart.items[apart.count - 1] = both;
+        else FI__PUSH(g->job, apart, pieces[i]);
+    }
+    return fi__concat(g, apart.items, apart.count, axis);
+}
+
 fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
                             bool is_new_axis) {
     fi__value *pieces = FI__NEW(g->job, fi__value, count);
@@ -72,7 +100,7 @@ fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int coun
                      fi__shape_text(g->job, &stretches[i].shape));
         pieces[i] = fi__join_stretch(g, &stretches[i], axis, is_new_axis);
     }
-    return fi__concat(g, pieces, count, axis);
+    return fi__join_pieces(g, pieces, count, axis);
 }
 
 /* ---- Sequences ---- */
@@ -85,6 +113,7 @@ fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stretch stret
     if (sequence.count < sequence.capacity && sequence.items[sequence.count].count)
         sequence.capacity = sequence.count;
     FI__PUSH(job, sequence, stretch);
+    if (sequence.count < sequence.capacity) sequence.items[sequence.count].count = 0;
     return sequence;
 }
 

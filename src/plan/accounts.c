@@ -19,26 +19,29 @@ void fi__raise_fate(fi_fate *fate, fi_fate evidence) {
     if (ranks[evidence] > ranks[*fate]) *fate = evidence;
 }
 
-static fi_fate fi__fate_of_output(fi__value output, const int *uses) {
+static fi_fate fi__fate_of_output(const fi__segment *segment, fi__value output, const int *uses) {
     if (output->is_constant) return FI_FATE_FOLDED;
     /* A view may have been merged with the next one. */
-    return uses[fi__view_base(output)->id] ? FI_FATE_VIEW : FI_FATE_DEAD;
+    if (uses[fi__view_base(output)->id]) return FI_FATE_VIEW;
+    return fi__table_get(&segment->followed, output->key) ? FI_FATE_FOLDED : FI_FATE_DEAD;
 }
 
-fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
-                             const fi__segment *segment) {
+fi__fates fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                              const fi__segment *segment) {
     const int *uses = fi__count_uses(segment->graph);
-    fi_fate *fates = FI__KEEP(job, arena, fi_fate, script->node_count);
-    for (int node = 0; node < script->node_count; node++) fates[node] = FI_FATE_DEAD;
+    fi__fates fates = FI__ZERO;
+    FI__RESERVE(job, arena, fates, FI__MIN(segment->traces.count, script->node_count));
     FI__EACH (fi__trace, trace, segment->traces) {
+        fi__node_fate entry = {trace->node, FI_FATE_DEAD};
         bool gives_tensors = false;
         for (int i = 0; i < trace->output_count; i++) {
             if (!trace->outputs[i]) continue;
             gives_tensors = true;
-            fi__raise_fate(&fates[trace->node], fi__fate_of_output(trace->outputs[i], uses));
+            fi__raise_fate(&entry.fate, fi__fate_of_output(segment, trace->outputs[i], uses));
         }
         /* Branches, loops and sequences hand on tensors that lie elsewhere. */
-        if (!gives_tensors) fi__raise_fate(&fates[trace->node], FI_FATE_VIEW);
+        if (!gives_tensors) entry.fate = FI_FATE_VIEW;
+        FI__PUSH_IN(job, arena, fates, entry);
     }
     return fates;
 }
@@ -79,7 +82,6 @@ void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment
         fi__launch *launch = &plan->launches.items[at];
         fi__work *work = &launch->work;
         fi__ints nodes = fi__list_nodes(job, script, launches->items[at].origin, &listed);
-        FI__EACH (int, node, nodes) plan->fates[*node] = FI_FATE_LAUNCHED;
         nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
         plan->nodes[at] = nodes;
         launch->tactic = fi__keep_string(job, arena, launch->tactic);

@@ -45,11 +45,19 @@ typedef struct fi__passage {
     int next_replay;
 } fi__passage;
 
+typedef struct fi__node_fate {
+    int node;
+    fi_fate fate;
+} fi__node_fate;
+
+/* A node may be listed often, and the most telling fate counts. Launches list their own. */
+typedef FI__ARRAY(fi__node_fate) fi__fates;
+
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi_fate *fates;                  /* by ONNX node; NULL in a plan with no accounts */
+    fi__fates fates;                 /* `items` is NULL in a plan with no accounts */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
@@ -92,9 +100,9 @@ FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__
 FI__LIB bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
-/* By ONNX node. Whatever the segment needs is a view, until a launch is found to cover it. */
-FI__LIB fi_fate *fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
-                                     const fi__segment *segment);
+/* Whatever the segment needs is a view, until a launch is found to cover it. */
+FI__LIB fi__fates fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
+                                      const fi__segment *segment);
 /* Such as "Conv+Add+Relu", in scratch memory. */
 FI__LIB const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes);
 /* A copy in `arena`. Launches of one problem share their list, and through `kept` so do copies. */

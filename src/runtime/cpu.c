@@ -1,12 +1,11 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
-#include "runtime/runtime.h"
+#include "runtime/relay.h"
 
 #include "reference/reference.h"
 
 typedef struct fi__host_slot {
     char *data;
     size_t capacity;
-    int64_t height; /* while it is a pile */
 } fi__host_slot;
 
 /* What outlasts a segment. The rest is freed after each, so that a long loop takes no more. */
@@ -18,7 +17,8 @@ typedef struct fi__cpu_run {
     const void **slots;
     fi__host_slot *own;
     const fi__sequel *sequel; /* of the previous segment; NULL at first */
-    fi__text answers;         /* to that */
+    fi__key key;              /* of the next segment */
+    fi__relay relay;
     fi__table visited;
 } fi__cpu_run;
 
@@ -69,28 +69,23 @@ static void fi__write_host_slot(fi__cpu_run *run, int slot, size_t at, const voi
     run->slots[slot] = own->data;
 }
 
+static void fi__fetch_on_cpu(void *data, int slot, size_t bytes, void *to) {
+    const fi__cpu_run *run = (const fi__cpu_run *)data;
+    fi__require_data(run->job, run->request, slot);
+    memcpy(to, run->slots[slot], bytes);
+}
+
+static void fi__deposit_on_cpu(void *data, const fi__deposit *deposit, size_t offset) {
+    fi__cpu_run *run = (fi__cpu_run *)data;
+    fi__write_host_slot(run, deposit->pile, offset, run->slots[deposit->from], deposit->bytes);
+}
+
 static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
     fi__job *job = run->job;
     FI__EACH (fi__output, output, segment->graph->outputs)
         fi__write_host_slot(run, output->slot, 0, run->slots[output->slot],
                             fi__bytes(output->value));
-    FI__EACH (fi__deposit, deposit, segment->sequel->deposits) {
-        int64_t *height = &run->own[deposit->pile].height;
-        if (deposit->is_first) *height = 0;
-        fi__write_host_slot(run, deposit->pile, (size_t)*height * deposit->row_bytes,
-                            run->slots[deposit->from], (size_t)deposit->rows * deposit->row_bytes);
-        *height += deposit->rows;
-    }
-    fi__text *answers = &run->answers;
-    answers->count = 0;
-    FI__EACH (fi__question, question, segment->sequel->questions) {
-        fi__require_data(job, run->request, question->slot);
-        FI__RESERVE(job, &run->memory, *answers, answers->count + (int)question->bytes);
-        memcpy(answers->items + answers->count,
-               question->is_height ? &run->own[question->slot].height : run->slots[question->slot],
-               question->bytes);
-        answers->count += (int)question->bytes;
-    }
+    run->key = fi__follow_sequel(&run->relay, segment->sequel);
     fi__arena_free(job->options, arena);
     run->sequel = fi__keep_sequel(job, arena, segment->sequel);
 }
@@ -108,13 +103,21 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     }
 }
 
+/* Guards tell apart the segments that follow from one key. */
+static fi__key fi__key_of_course(fi__key key, const fi__sequel *sequel) {
+    if (!sequel) return key;
+    FI__EACH (fi__guard, guard, sequel->shadow.guards) key = fi__mix(key, guard->holds);
+    return key;
+}
+
 /* Returns whether another follows. Its sequel goes to `arena`, which does not hold the last one. */
 static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     fi__job *job = run->job;
     const fi__request *request = run->request;
-    fi__segment segment = fi__import_segment(job, request->context->model->script, request->inputs,
-                                             request->input_count, run->sequel, run->answers.items);
-    fi__key key = run->sequel ? fi__key_after(run->sequel, &run->answers) : 0;
+    fi__segment segment =
+        fi__import_segment(job, request->context->model->script, request->inputs,
+                           request->input_count, run->sequel, &run->relay.answers);
+    fi__key key = fi__key_of_course(run->key, segment.sequel);
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);
         run->observer.visit(job, &segment, run->observer.data);
@@ -137,6 +140,8 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
     run.slots[fi__random_slot(script)] = request->context->random_state;
+    fi__slot_access access = {fi__fetch_on_cpu, fi__deposit_on_cpu, &run};
+    fi__start_relay(job, &run.memory, &run.relay, request, access);
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);
     for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {

@@ -1,5 +1,5 @@
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
-#include "runtime/runtime.h"
+#include "runtime/relay.h"
 
 /* Counted apart, so that a model's many answers cannot crowd out its first segments. */
 enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
@@ -35,9 +35,9 @@ static fi__plan *fi__plan_anew(fi__run *run) {
     fi__interlude planning;
     fi__begin_interlude(job, &planning);
     fi__use_sketchpad(job, run->context);
-    fi__segment segment =
-        fi__import_segment(job, model->script, run->request->inputs, run->request->input_count,
-                           run->sequel, run->context->answers.items);
+    const fi__answers *answers = run->sequel ? &run->context->relay->answers : NULL;
+    fi__segment segment = fi__import_segment(job, model->script, run->request->inputs,
+                                             run->request->input_count, run->sequel, answers);
     if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
     fi__schedule schedule = fi__run_passes(segment.graph, job->options->precision,
                                            model->shop.device.target.capability);
@@ -79,8 +79,11 @@ static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_fi
 }
 
 static bool fi__plan_serves(const fi__cached_plan *cached, const fi__run *run) {
-    return cached->key == run->key &&
-           (cached->plan->fates || run->request->purpose != FI__FOR_A_REPORT);
+    const fi__plan *plan = cached->plan;
+    if (cached->key != run->key) return false;
+    if (!plan->fates.items && run->request->purpose == FI__FOR_A_REPORT) return false;
+    return !run->sequel || !plan->sequel ||
+           fi__passes_guards(run->job, &plan->sequel->shadow, &run->context->relay->answers.reader);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
@@ -205,55 +208,40 @@ static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_
     fi__undo(job);
 }
 
-static void fi__deposit_on_gpu(fi__job *job, fi_context *context, const fi__deposit *deposit) {
-    fi__slot *pile = &context->slots[deposit->pile];
-    if (deposit->is_first) pile->height = 0;
-    size_t kept = (size_t)pile->height * deposit->row_bytes;
-    size_t added = (size_t)deposit->rows * deposit->row_bytes;
-    if (kept + added > pile->device.bytes) fi__grow_pile(job, &pile->device, kept, kept + added);
-    context->bases[FI__FIRST_SLOT + deposit->pile] = pile->device.address;
-    pile->height += deposit->rows;
-    if (added)
-        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->device.address + kept,
-                 context->bases[FI__FIRST_SLOT + deposit->from], added, context->stream.handle);
+static void fi__deposit_on_gpu(void *data, const fi__deposit *deposit, size_t offset) {
+    const fi__run *run = (const fi__run *)data;
+    fi_context *context = run->context;
+    fi__allocation *pile = &context->slots[deposit->pile].device;
+    size_t end = offset + deposit->bytes;
+    if (end > pile->bytes) fi__grow_pile(run->job, pile, offset, end);
+    context->bases[FI__FIRST_SLOT + deposit->pile] = pile->address;
+    if (deposit->bytes)
+        FI__CUDA(run->job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->address + offset,
+                 context->bases[FI__FIRST_SLOT + deposit->from], deposit->bytes,
+                 context->stream.handle);
 }
 
-static void fi__read_answer(fi__run *run, const fi__question *question, void *answer) {
+static void fi__fetch_from_gpu(void *data, int slot, size_t bytes, void *to) {
+    const fi__run *run = (const fi__run *)data;
     fi__job *job = run->job;
     const fi__stream *stream = &run->context->stream;
-    const fi_tensor *input =
-        question->slot < run->request->input_count ? &run->request->inputs[question->slot] : NULL;
-    if (question->is_height) {
-        memcpy(answer, &run->context->slots[question->slot].height, question->bytes);
-    } else if (input && input->memory == FI_MEMORY_HOST &&
-               !fi__is_lent(run->context, input->data)) { /* a loan may still be on its way */
-        memcpy(answer, input->data, question->bytes);
-    } else {
-        if (fi__is_capturing(job, stream))
-            fi__fail(job, FI_ERROR_UNSUPPORTED,
-                     "this run cannot be captured: its shapes, branches or loops depend on values "
-                     "on the device");
-        FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, answer,
-                 run->context->bases[FI__FIRST_SLOT + question->slot], question->bytes,
-                 stream->handle);
-        fi__await_stream(job, &run->context->model->shop, stream);
-    }
+    if (fi__is_capturing(job, stream))
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "this run cannot be captured: its shapes, branches or loops depend on values on "
+                 "the device");
+    FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to,
+             run->context->bases[FI__FIRST_SLOT + slot], bytes, stream->handle);
+    fi__await_stream(job, &run->context->model->shop, stream);
 }
 
-static void fi__follow_sequel(fi__run *run, const fi__sequel *sequel) {
-    fi__job *job = run->job;
-    fi__text *answers = &run->context->answers;
-    FI__EACH (fi__deposit, deposit, sequel->deposits)
-        fi__deposit_on_gpu(job, run->context, deposit);
-    answers->count = 0;
-    FI__EACH (fi__question, question, sequel->questions) {
-        int at = answers->count;
-        FI__RESERVE(job, &run->context->memory, *answers, at + (int)question->bytes);
-        answers->count += (int)question->bytes;
-        fi__read_answer(run, question, answers->items + at);
-    }
+static void fi__follow_on_gpu(fi__run *run, const fi__sequel *sequel) {
+    fi_context *context = run->context;
+    fi__slot_access access = {fi__fetch_from_gpu, fi__deposit_on_gpu, run};
+    if (!context->relay) context->relay = FI__KEEP(run->job, &context->memory, fi__relay, 1);
+    if (!run->sequel)
+        fi__start_relay(run->job, &context->memory, context->relay, run->request, access);
     run->sequel = sequel;
-    run->key = fi__key_after(sequel, answers);
+    run->key = fi__follow_sequel(context->relay, sequel);
 }
 
 void fi__run_on_gpu(fi__job *job, const fi__request *request) {
@@ -280,7 +268,7 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         fi__run_plan(job, plan, &context->stream, request->no_graph ? NULL : &context->own_stream,
                      context->bases);
         if (!plan->sequel) break;
-        fi__follow_sequel(&run, plan->sequel);
+        fi__follow_on_gpu(&run, plan->sequel);
     }
     for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
 }

@@ -50,9 +50,8 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
     return &survey->launches.items[survey->report->launch_count++];
 }
 
-void fi__add_fates(fi__survey *survey, const fi_fate *fates) {
-    for (int node = 0; node < fi_node_count(survey->request.context->model); node++)
-        fi__raise_fate(&survey->fates[node], fates[node]);
+void fi__add_fates(fi__survey *survey, fi__fates fates) {
+    FI__EACH (fi__node_fate, entry, fates) fi__raise_fate(&survey->fates[entry->node], entry->fate);
 }
 
 void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls) {
@@ -64,6 +63,7 @@ void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, i
             fi__add_entry(job, survey, &plan->nodes[at], launch->tactic, &launch->work);
         info->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         info->candidate_count = launch->candidate_count;
+        FI__EACH (int, node, plan->nodes[at]) survey->fates[*node] = FI_FATE_LAUNCHED;
         info->boundary = launch->boundary;
         info->calls = calls;
         info->flops *= calls;

@@ -19,7 +19,7 @@ FI__LIB void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data)
 /* The result is valid until the next entry is added. */
 FI__LIB fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
                                       const char *tactic, const fi__work *work);
-FI__LIB void fi__add_fates(fi__survey *survey, const fi_fate *fates);
+FI__LIB void fi__add_fates(fi__survey *survey, fi__fates fates);
 FI__LIB void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls);
 
 #endif
