@@ -67,6 +67,36 @@ def test_a_transform_between_products_stays_in_float32(cpu):
     assert not any("<f16" in stage["source"] for stage in stages[:-1])
 
 
+def quiet_spectrum(model, loudness):
+    """The parts of the STFT of a product's result, as [batch, frames, bins]."""
+    x = model.node("MatMul", model.input(noise(2, 200, 8)), noise(8, 1))
+    window = model.node("HannWindow", np.int64(20))
+    spectrum = model.node("STFT", model.node("Mul", x, f32(loudness)), np.int64(5), window)
+    return [model.node("Gather", spectrum, np.int64(part), axis=3) for part in (0, 1)]
+
+
+@pytest.mark.parametrize("loudness", [1e-9, 1e6])
+def test_phase_of_a_spectrum_in_fp16(gpu, loudness):
+    model = Model(17)
+    real, imaginary = quiet_spectrum(model, loudness)
+    # Atan itself jumps where the real part changes sign.
+    phase = model.node("Abs", model.node("Atan", model.node("Div", imaginary, real)))
+    model.output(model.node("MatMul", phase, noise(11, 8)))
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), 4e-3)
+
+
+@pytest.mark.parametrize("loudness", [1e-5, 3e4])
+def test_logarithm_of_a_mel_spectrum_in_fp16(gpu, loudness):
+    model = Model(17)
+    squares = [model.node("Mul", part, part) for part in quiet_spectrum(model, loudness)]
+    mel = model.node("MatMul", model.node("Add", *squares), np.abs(noise(11, 8)), name="mel")
+    model.output(model.node("MatMul", model.node("Log", mel), noise(8, 16), name="encoder"))
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
+    launches = gpu.inspect(model, "--fp16", "--tactic=mma", architecture="sm_80")
+    (encoder,) = (launch for launch in launches if "encoder" in launch["nodes"])
+    assert "typedef f16 Element" in encoder["source"]
+
+
 def test_a_mel_spectrogram(device):
     model = Model(17)
     window = model.node("HannWindow", np.int64(48))

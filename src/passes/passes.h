@@ -16,11 +16,12 @@
 /* How a value lies in memory, if it is stored at all. */
 typedef struct fi__placement {
     fi_type type;
-    int inner;      /* the contiguous axis; the others follow in their own order */
-    int slot;       /* the output slot that is its home, or -1 */
-    fi__value host; /* the concatenation that is its home, or NULL */
-    int64_t offset; /* along the axis of `host` */
-    bool is_joined; /* a concatenation that its pieces fill in place */
+    int inner;              /* the contiguous axis; the others follow in their own order */
+    int slot;               /* the output slot that is its home, or -1 */
+    fi__value host;         /* the concatenation that is its home, or NULL */
+    int64_t offset;         /* along the axis of `host` */
+    bool is_joined;         /* a concatenation that its pieces fill in place */
+    bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
 } fi__placement;
 
 /* Nodes that run together: a convolution, a matmul or some reductions of the same rows, and the
@@ -134,7 +135,9 @@ FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
 
 static inline fi_precision fi__precision_of(const fi__schedule *s, fi__value node) {
-    return node->realm & FI__EXACT_REALM ? FI_PRECISION_EXACT : s->precision;
+    if (node->realm & FI__EXACT_REALM || s->precision == FI_PRECISION_EXACT)
+        return FI_PRECISION_EXACT;
+    return s->placements[node->id].has_wide_operands ? FI_PRECISION_DEFAULT : s->precision;
 }
 
 #endif

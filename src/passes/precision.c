@@ -11,14 +11,16 @@ typedef struct fi__precision_facts {
     bool is_operand; /* of matrix work, perhaps through views */
     bool is_more_than_operand;
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
+    bool needs_range;
     bool after_dense_product; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
     bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
     bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
-    /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
-       numbers. */
+    /* It may be far outside float16: a power, a spectrum, a mask with a huge constant, or matrix
+       work on whole numbers. */
     bool is_large;
     bool is_whole; /* holds only whole numbers */
 } fi__precision_facts;
@@ -85,6 +87,7 @@ static bool fi__starts_large(fi__value node) {
     if (fi__is_float(node->type) && fi__is_uniform(node, &number))
         return isfinite(number.real) && fabs(number.real) > FI__LARGE_CONSTANT;
     return fi__is_map(node, FI__POW) || fi__is_map(node, FI__EXP) ||
+           fi__is_spelled_out_product(node) ||
            (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
 }
 
@@ -92,6 +95,15 @@ static bool fi__stays_large(fi__value node) {
     return !fi__matrix_operands(node) && !fi__is_map(node, FI__TANH) &&
            !fi__is_map(node, FI__SIGMOID) && !fi__is_map(node, FI__SQRT) &&
            !fi__is_map(node, FI__LOG);
+}
+
+/* Whether the inputs of `node` need their range. It goes back as far as the operands of the nearest
+   matrix work, such as a bank of mel filters. */
+static bool fi__passes_range_back(const fi__precision_facts *own, fi__value node) {
+    if (fi__is_map(node, FI__LOG) || fi__is_map(node, FI__ATAN)) return true;
+    return own->needs_range && fi__is_float(node->type) && !fi__matrix_operands(node) &&
+           !fi__is_map(node, FI__EXP) && !fi__is_map(node, FI__SIGMOID) &&
+           !fi__is_map(node, FI__TANH);
 }
 
 static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
@@ -137,14 +149,17 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         fi__precision_facts *input = &facts[node->inputs[i]->id];
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
-        input->is_kept_wide |= is_matrix ? !fi__is_half(fi__operand_type(s->precision, node->type))
-                                         : own->is_kept_wide;
+        input->is_kept_wide |=
+            is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
+                      : own->is_kept_wide;
+        input->needs_range |= fi__passes_range_back(own, node);
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
-        input->is_sensitive |=
-            !is_matrix && (own->is_sensitive || fi__magnifies_rounding(own, node, i));
+        input->is_sensitive |= is_matrix ? s->placements[node->id].has_wide_operands
+                                         : own->is_sensitive || input->needs_range ||
+                                               fi__magnifies_rounding(own, node, i);
     }
 }
 
@@ -186,6 +201,7 @@ void fi__choose_precision(fi__schedule *s) {
                                                 : fi__is_narrow(s, own, node)
                                                     ? fi__operand_type(s->precision, node->type)
                                                     : node->type;
+        s->placements[id].has_wide_operands = own->needs_range && fi__is_matrix_work(node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
         own->is_kept_wide &= !fi__is_half(node->type);
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
