@@ -62,6 +62,22 @@ static fi__value fi__for_each_row(fi__graph *g, fi__value x, fi__value like) {
     return fi__repeat(g, x, counts, false);
 }
 
+static fi__value fi__finite_part(fi__graph *g, fi__value x) {
+    return fi__zero_unless(g, fi__is_below(g, fi__unary(g, FI__ABS, x), INFINITY), x);
+}
+
+/* 0 in each column of `x` before its first NaN or infinity, and NaN from there on. */
+static fi__value fi__nan_from_first_fault(fi__graph *g, fi__value x) {
+    return fi__scan(g, FI__ADD, fi__sub(g, x, x), 2);
+}
+
+/* For a `lower` that is 0 where a token would read a later one. Those zeros must not meet a NaN. */
+static fi__value fi__causal_product(fi__graph *g, fi__value lower, fi__value x) {
+    if (fi__dim(x, 2) == 1) return fi__chunk_product(g, lower, x);
+    fi__value y = fi__chunk_product(g, lower, fi__finite_part(g, x));
+    return fi__add(g, y, fi__for_each_row(g, fi__nan_from_first_fault(g, x), y));
+}
+
 /* What rows of queries or keys must be to read the state from before the chunk. */
 static fi__value fi__decayed_rows(fi__graph *g, const fi__chunks *c, fi__value rows) {
     return c->decay ? fi__mul(g, rows, fi__unary(g, FI__EXP, fi__for_each_row(g, c->decay, rows)))
@@ -123,10 +139,11 @@ static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
     w.erased = fi__mul(g, fi__decayed_rows(g, c, c->keys), c->rate);
     if (fi__dim(c->keys, 2) == 1) return w;
     /* Each token also corrects what the earlier ones wrote. */
-    fi__value solver =
-        fi__invert_unit_triangle(g, fi__mul(g, fi__affinities(g, c, c->keys, 1), c->rate));
-    w.fresh = fi__chunk_product(g, solver, w.fresh);
-    w.erased = fi__chunk_product(g, solver, w.erased);
+    fi__value links = fi__mul(g, fi__affinities(g, c, c->keys, 1), c->rate);
+    fi__value solver = fi__invert_unit_triangle(g, fi__finite_part(g, links));
+    solver = fi__add(g, solver, fi__nan_from_first_fault(g, links));
+    w.fresh = fi__causal_product(g, solver, w.fresh);
+    w.erased = fi__causal_product(g, solver, w.erased);
     return w;
 }
 
@@ -186,7 +203,7 @@ static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value que
         fi__add(g, fi__mul(g, fi__last_along(g, fading, 1), fi__last_along(g, states, 1)),
                 fi__chunk_product(g, fi__last_along(g, keys, 1), fi__last_along(g, written, 1)));
     return fi__add(g, fi__chunk_product(g, fi__decayed_rows(g, c, queries), states),
-                   fi__chunk_product(g, fi__affinities(g, c, queries, 0), written));
+                   fi__causal_product(g, fi__affinities(g, c, queries, 0), written));
 }
 
 /* ---- The operator ---- */
