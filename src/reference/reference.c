@@ -1,5 +1,6 @@
 #include "reference/reference.h"
 
+#include "base/snapshot.h"
 #include "reference/primitives.h"
 #include "reference/scalar.h"
 
@@ -110,11 +111,13 @@ int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
 static void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
     int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
+    size_t width = fi_type_size(x->type);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
         fi__number index = fi__read_number(indices->type, in[1], fi__element_index(indices, p.at));
         memcpy(at, p.at, sizeof at);
         at[node->as.axis] = fi__checked_index(job, index, size);
-        fi__copy_element(node->type, out, p.index, in[0], fi__element_index(x, at));
+        const char *element = (const char *)in[0] + (size_t)fi__element_index(x, at) * width;
+        fi__copy_element(node->type, out, p.index, fi__fetch(job, element, width), 0);
     }
 }
 
@@ -275,6 +278,9 @@ static bool fi__is_supplied(fi__value node) {
 void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out) {
     const char *outer_subject = job->subject;
     if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
+    /* A gather fetches only what it picks, since its table may be gigabytes long. */
+    for (int i = node->primitive == FI__GATHER; i < node->input_count; i++)
+        fi__fetch(job, in[i], fi__bytes(node->inputs[i]));
     switch (node->primitive) {
     case FI__INPUT:
     case FI__CONSTANT: break;
@@ -337,8 +343,8 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
     }
     FI__EACH (fi__output, output, g->outputs) {
         fi__value node = output->value;
-        slots[output->slot] =
-            FI__COPY(job, &job->scratch, char, tensors[node->id], fi__bytes(node));
+        const void *result = fi__fetch(job, tensors[node->id], fi__bytes(node));
+        slots[output->slot] = FI__COPY(job, &job->scratch, char, result, fi__bytes(node));
         fi__drop_use(job, node, uses, tensors);
     }
 }
