@@ -85,22 +85,25 @@ const onnx_node *fi__with_dense_value(fi__densifier *d, const onnx_node *node) {
     return copy;
 }
 
-const onnx_tensor *fi__tensor_of_constant(fi__job *job, const onnx_node *node) {
+const onnx_tensor *fi__tensor_of_constant(fi__job *job, fi__arena *arena, const onnx_node *node) {
     const onnx_attribute *value = fi__value_of_constant(node);
     if (!value || !(value->ints || value->floats)) return value ? value->tensors : NULL;
-    onnx_tensor *tensor = FI__NEW(job, onnx_tensor, 1);
+    onnx_tensor *tensor = FI__KEEP(job, arena, onnx_tensor, 1);
+    tensor->name = tensor->location = "";
     int64_t length = value->count;
     tensor->element_type = value->ints ? ONNX_INT64 : ONNX_FLOAT;
     tensor->rank = value->kind == ONNX_ATTRIBUTE_INTS || value->kind == ONNX_ATTRIBUTE_FLOATS;
-    tensor->dims = FI__COPY(job, &job->scratch, int64_t, &length, 1);
+    tensor->dims = FI__COPY(job, arena, int64_t, &length, 1);
+    tensor->element_count = (size_t)length;
     tensor->data = value->ints ? (const void *)value->ints : (const void *)value->floats;
     tensor->size = (size_t)length * (value->ints ? sizeof *value->ints : sizeof *value->floats);
     return tensor;
 }
 
 const onnx_tensor *fi__stored_tensor(fi__job *job, const fi__name *name, const fi__step *steps) {
-    return name->producer < 0 ? name->initializer
-                              : fi__tensor_of_constant(job, steps[name->producer].node);
+    return name->producer < 0
+               ? name->initializer
+               : fi__tensor_of_constant(job, &job->scratch, steps[name->producer].node);
 }
 
 bool fi__are_equal_tensors(const onnx_tensor *a, const onnx_tensor *b) {

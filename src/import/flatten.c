@@ -76,7 +76,7 @@ static int fi__resolve_name(fi__flattener *f, const fi__scope *scope, const char
    meaning: ONNX Runtime takes the last of small ones, and the first of large ones. */
 static bool fi__repeats_weight(fi__flattener *f, const fi__scope *scope, const char *text,
                                const onnx_tensor *tensor) {
-    const int *number = tensor ? fi__own_number(scope, text) : NULL;
+    const int *number = fi__own_number(scope, text);
     if (!number || *number == FI__OMITTED) return false;
     const onnx_tensor *first = fi__stored_tensor(f->job, &f->names.items[*number], f->steps.items);
     if (first && !fi__are_equal_tensors(first, tensor))
@@ -474,10 +474,20 @@ static bool fi__is_standard(const onnx_node *node, const char *op_type) {
     return !*node->domain && fi__equal_strings(node->op_type, op_type);
 }
 
-static bool fi__repeats_constant(fi__flattener *f, const fi__site *site) {
+/* A Constant needs no step if its name is taken: by its like, or by an input of the model, whose
+   default it then is. */
+static bool fi__absorb_constant(fi__flattener *f, const fi__site *site) {
     const onnx_node *node = site->step.node;
-    return node->output_count == 1 && fi__repeats_weight(f, site->scope, node->outputs[0],
-                                                         fi__tensor_of_constant(f->job, node));
+    const fi__scope *scope = site->scope;
+    const int *number = node->output_count == 1 ? fi__own_number(scope, node->outputs[0]) : NULL;
+    const onnx_tensor *value = number ? fi__tensor_of_constant(f->job, f->arena, node) : NULL;
+    if (!value) return false;
+    if (fi__repeats_weight(f, scope, node->outputs[0], value)) return true;
+    if (scope->outer || scope->call) return false;
+    fi__name *name = &f->names.items[*number];
+    bool is_input = name->producer < 0 && fi__equal_strings(name->text, node->outputs[0]);
+    if (is_input) name->initializer = value;
+    return is_input;
 }
 
 static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node *node) {
@@ -508,7 +518,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
     else if (fi__is_standard(node, "Scan")) fi__flatten_scan(f, &site);
     else if (fi__is_standard(node, "SequenceMap")) fi__flatten_sequence_map(f, &site);
-    else if (!fi__repeats_constant(f, &site)) {
+    else if (!fi__absorb_constant(f, &site)) {
         if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
         fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
     }

@@ -26,7 +26,7 @@ void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
     for (int slot = 0; slot < fi__input_slot_count(im->script); slot++) {
         int name = names->inputs[slot];
         if (fi__is_given(&inputs[slot])) fi__define_given_input(im, slot, &inputs[slot]);
-        else if (!names->all[name].initializer) im->meanings[name].kind = FI__EMPTY_OPTIONAL;
+        else if (!names->all[name].initializer) fi__meaning_of(im, name)->kind = FI__EMPTY_OPTIONAL;
     }
 }
 

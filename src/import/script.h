@@ -116,7 +116,8 @@ FI__LIB const onnx_tensor *fi__densify(fi__densifier *d, const onnx_sparse_tenso
 /* The node itself, unless it is a Constant with a sparse value. */
 FI__LIB const onnx_node *fi__with_dense_value(fi__densifier *d, const onnx_node *node);
 /* The value of a Constant, and of a name that is an initializer or a Constant's; otherwise NULL. */
-FI__LIB const onnx_tensor *fi__tensor_of_constant(fi__job *job, const onnx_node *node);
+FI__LIB const onnx_tensor *fi__tensor_of_constant(fi__job *job, fi__arena *arena,
+                                                  const onnx_node *node);
 FI__LIB const onnx_tensor *fi__stored_tensor(fi__job *job, const fi__name *name,
                                              const fi__step *steps);
 /* Bit for bit. Strings, which no node can read, are not compared. */
