@@ -82,15 +82,35 @@ static fi__value fi__import_softsign(fi__graph *g, const fi__onnx_call *call) {
     return fi__div(g, call->in[0], fi__plus(g, fi__unary(g, FI__ABS, call->in[0]), 1));
 }
 
-static fi__value fi__import_softplus(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__softplus(fi__graph *g, fi__value x) {
     /* exp(x) overflows above 88; this form never exceeds exp(0). */
-    fi__value decay =
-        fi__unary(g, FI__EXP, fi__unary(g, FI__NEG, fi__unary(g, FI__ABS, call->in[0])));
-    return fi__add(g, fi__import_relu(g, call), fi__unary(g, FI__LOG1P, decay));
+    fi__value decay = fi__unary(g, FI__EXP, fi__unary(g, FI__NEG, fi__unary(g, FI__ABS, x)));
+    fi__value tail = fi__unary(g, FI__LOG1P, decay);
+    return fi__add(g, fi__with_scalar(g, FI__MAX, x, 0), tail);
+}
+
+/* ParametricSoftplus adds the attributes. */
+static fi__value fi__import_softplus(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = fi__softplus(g, fi__times(g, call->in[0], fi__float_attribute(call, "beta", 1)));
+    return fi__times(g, y, fi__float_attribute(call, "alpha", 1));
 }
 
 static fi__value fi__import_mish(fi__graph *g, const fi__onnx_call *call) {
-    return fi__mul(g, call->in[0], fi__unary(g, FI__TANH, fi__import_softplus(g, call)));
+    return fi__mul(g, call->in[0], fi__unary(g, FI__TANH, fi__softplus(g, call->in[0])));
+}
+
+static fi__value fi__import_scaled_tanh(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__times(g, call->in[0], fi__float_attribute(call, "beta", 1));
+    return fi__times(g, fi__unary(g, FI__TANH, x), fi__float_attribute(call, "alpha", 1));
+}
+
+static fi__value fi__import_affine(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = fi__times(g, call->in[0], fi__float_attribute(call, "alpha", 1));
+    return fi__plus(g, y, fi__float_attribute(call, "beta", 0));
+}
+
+static fi__value fi__import_scale(fi__graph *g, const fi__onnx_call *call) {
+    return fi__times(g, call->in[0], fi__float_attribute(call, "scale", 1));
 }
 
 static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
@@ -123,6 +143,11 @@ const fi__operator *fi__activation_operators(int *count) {
         {"Softplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, ""},
         {"Mish", fi__import_mish, 0, 18, 1, 1, 1, 0, ""},
         {"Gelu", fi__import_gelu, 0, 20, 1, 1, 1, 0, "approximate=none|tanh"},
+        /* ONNX has retired these. */
+        {"ParametricSoftplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
+        {"ScaledTanh", fi__import_scaled_tanh, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
+        {"Affine", fi__import_affine, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
+        {"Scale", fi__import_scale, 0, 1, 1, 1, 1, 0, "scale:float"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -4,6 +4,7 @@
 #include "import/codes.h"
 #include "reference/reference.h"
 
+#include <float.h>
 #include <math.h>
 
 /* ---- One op of a MAP, which is the variant ---- */
@@ -55,10 +56,14 @@ static fi__value fi__import_bit_cast(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- Arithmetic ---- */
 
+/* Each term is divided first, since their sum may overflow. */
 static fi__value fi__import_mean(fi__graph *g, const fi__onnx_call *call) {
-    fi__value sum = fi__widened(g, call->in[0]);
-    for (int i = 1; i < call->input_count; i++) sum = fi__add(g, sum, fi__widened(g, call->in[i]));
-    return fi__cast(g, fi__over(g, sum, call->input_count), call->in[0]->type);
+    fi__value sum = NULL;
+    for (int i = 0; i < call->input_count; i++) {
+        fi__value share = fi__over(g, fi__widened(g, call->in[i]), call->input_count);
+        sum = sum ? fi__add(g, sum, share) : share;
+    }
+    return fi__cast(g, sum, call->in[0]->type);
 }
 
 static fi__value fi__import_reciprocal(fi__graph *g, const fi__onnx_call *call) {
@@ -96,7 +101,9 @@ static fi__value fi__import_pow(fi__graph *g, const fi__onnx_call *call) {
     fi__shape shape = fi__broadcast_shapes(g->job, &x->shape, &exponent->shape);
     double uniform = fi__uniform_exponent(g->job, exponent);
     if (uniform == 2 || uniform == 3) return fi__broadcast(g, fi__power(g, x, uniform), &shape);
-    fi__value base = fi__widened(g, x);
+    /* In float32, a large odd exponent would become even. */
+    bool is_exact = fi__is_float(exponent->type) || fabs(uniform) <= 1 << FLT_MANT_DIG;
+    fi__value base = is_exact ? fi__widened(g, x) : fi__cast(g, x, FI_F64);
     fi__value y = isnan(uniform) ? fi__binary(g, FI__POW, base, fi__cast(g, exponent, base->type))
                                  : fi__broadcast(g, fi__power(g, base, uniform), &shape);
     /* POW may fall just short of a whole result, which the cast would then truncate. */
@@ -104,10 +111,16 @@ static fi__value fi__import_pow(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, y, x->type);
 }
 
+/* A bound of one element adds no axes to the result. */
+static fi__value fi__clip_bound(fi__graph *g, const fi__onnx_call *call, int input,
+                                const char *name) {
+    fi__value bound = fi__input_or_attribute(g, call, input, name, call->in[0]->type);
+    return bound && fi__count(bound) == 1 ? fi__reshape_to(g, bound, 0, NULL) : bound;
+}
+
 static fi__value fi__import_clip(fi__graph *g, const fi__onnx_call *call) {
     fi__value y = call->in[0];
-    fi__value low = fi__input_or_attribute(g, call, 1, "min", y->type);
-    fi__value high = fi__input_or_attribute(g, call, 2, "max", y->type);
+    fi__value low = fi__clip_bound(g, call, 1, "min"), high = fi__clip_bound(g, call, 2, "max");
     if (low) y = fi__binary(g, FI__MAX, y, low);
     return high ? fi__binary(g, FI__MIN, y, high) : y;
 }
@@ -125,7 +138,8 @@ static fi__value fi__import_is_inf(fi__graph *g, const fi__onnx_call *call) {
                       fi__with_scalar(g, FI__EQUAL, x, low));
 }
 
-/* ---- Trigonometry, in forms that stay accurate near 0 ---- */
+/* ---- Trigonometry, in forms that stay accurate near 0 and overflow only if the result does ----
+ */
 
 static fi__value fi__import_tan(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]);
@@ -133,17 +147,21 @@ static fi__value fi__import_tan(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, y, call->in[0]->type);
 }
 
+/* 2 sinh(x / 2) cosh(x / 2) */
 static fi__value fi__import_sinh(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]);
-    fi__value twice =
-        fi__sub(g, fi__unary(g, FI__EXPM1, x), fi__unary(g, FI__EXPM1, fi__unary(g, FI__NEG, x)));
-    return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
+    fi__value half = fi__times(g, fi__widened(g, call->in[0]), 0.5);
+    fi__value up = fi__unary(g, FI__EXPM1, half);
+    fi__value down = fi__unary(g, FI__EXPM1, fi__unary(g, FI__NEG, half));
+    fi__value even = fi__plus(g, fi__times(g, fi__add(g, up, down), 0.5), 1);
+    return fi__cast(g, fi__mul(g, fi__sub(g, up, down), even), call->in[0]->type);
 }
 
 static fi__value fi__import_cosh(fi__graph *g, const fi__onnx_call *call) {
-    fi__value growth = fi__unary(g, FI__EXP, fi__unary(g, FI__ABS, fi__widened(g, call->in[0])));
-    fi__value twice = fi__add(g, growth, fi__reciprocal(g, growth));
-    return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
+    fi__value size = fi__unary(g, FI__ABS, fi__widened(g, call->in[0]));
+    fi__value root = fi__unary(g, FI__EXP, fi__times(g, size, 0.5));
+    fi__value growth = fi__mul(g, fi__times(g, root, 0.5), root);
+    fi__value y = fi__add(g, growth, fi__times(g, fi__reciprocal(g, growth), 0.25));
+    return fi__cast(g, y, call->in[0]->type);
 }
 
 static fi__value fi__import_asinh(fi__graph *g, const fi__onnx_call *call) {
@@ -159,11 +177,16 @@ static fi__value fi__import_asinh(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, y, call->in[0]->type);
 }
 
+/* log(x) + log(1 + sqrt(1 - 1 / x^2)), where that root is sqrt(t (2 - t)) for t = (x - 1) / x. */
 static fi__value fi__import_acosh(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]), excess = fi__plus(g, x, -1);
+    fi__value bounded =
+        fi__with_scalar(g, FI__MIN, x, 1 / DBL_EPSILON); /* infinity would give NaN */
+    fi__value t = fi__div(g, fi__plus(g, bounded, -1), bounded);
     fi__value root =
-        fi__mul(g, fi__unary(g, FI__SQRT, excess), fi__unary(g, FI__SQRT, fi__plus(g, x, 1)));
-    return fi__cast(g, fi__unary(g, FI__LOG1P, fi__add(g, excess, root)), call->in[0]->type);
+        fi__unary(g, FI__SQRT, fi__mul(g, t, fi__plus(g, fi__unary(g, FI__NEG, t), 2)));
+    fi__value y = fi__unary(g, FI__LOG1P, excess);
+    return fi__cast(g, fi__add(g, y, fi__unary(g, FI__LOG1P, root)), call->in[0]->type);
 }
 
 static fi__value fi__import_atanh(fi__graph *g, const fi__onnx_call *call) {

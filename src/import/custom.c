@@ -24,6 +24,7 @@ const char *fi__custom_obstacle(fi__job *job, const fi__step *step) {
     const onnx_node *node = step->node;
     for (int i = 0; i < node->attribute_count; i++) {
         onnx_attribute_kind kind = node->attributes[i].kind;
+        if (fi__is_annotation(&node->attributes[i])) continue;
         if (kind != ONNX_ATTRIBUTE_INT && kind != ONNX_ATTRIBUTE_INTS &&
             kind != ONNX_ATTRIBUTE_FLOAT && kind != ONNX_ATTRIBUTE_FLOATS &&
             kind != ONNX_ATTRIBUTE_STRING)
@@ -50,11 +51,13 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
     fi__job *job = call->job;
     const fi__step *step = fi__step_at_hand(call);
     fi_attribute *attributes = FI__NEW(job, fi_attribute, call->node->attribute_count);
+    int attribute_count = 0;
     for (int i = 0; i < call->node->attribute_count; i++) {
         const onnx_attribute *given = &call->node->attributes[i];
+        if (fi__is_annotation(given)) continue;
         fi_attribute attribute = {given->name, given->count, given->ints, given->floats,
                                   given->strings ? given->strings->data : NULL};
-        attributes[i] = attribute;
+        attributes[attribute_count++] = attribute;
     }
     fi_tensor *inputs = FI__NEW(job, fi_tensor, call->input_count);
     for (int i = 0; i < call->input_count; i++) {
@@ -67,7 +70,7 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
     }
     fi__custom custom = {step->custom,
                          {&call->importer->script->nodes[step->node_index], attributes,
-                          call->node->attribute_count, inputs, call->input_count,
+                          attribute_count, inputs, call->input_count,
                           FI__NEW(job, fi_tensor, call->output_count), call->output_count, NULL, 0,
                           NULL, step->custom->user},
                          NULL};

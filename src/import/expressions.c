@@ -1,5 +1,8 @@
 #include "import/expressions.h"
 
+#include <float.h>
+#include <math.h>
+
 /* ---- Arithmetic ---- */
 
 fi__value fi__widened(fi__graph *g, fi__value x) {
@@ -24,9 +27,22 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
     return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
 }
 
+fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
+    bool is_double = x->type == FI_F64;
+    /* The other half of the exponent's range is room for the sum. */
+    double ordinary = exp2((is_double ? DBL_MAX_EXP : FLT_MAX_EXP) / (2 * p));
+    fi__value peak = fi__reduce(g, FI__MAX, fi__unary(g, FI__ABS, x), axes);
+    peak = fi__clamp(g, peak, is_double ? DBL_MIN : FLT_MIN, is_double ? DBL_MAX : FLT_MAX);
+    fi__value is_ordinary = fi__lies_within(g, peak, 1 / ordinary, ordinary);
+    return fi__where(g, is_ordinary, fi__scalar(g, x->type, 1), peak);
+}
+
 fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
-    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
-    return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
+    if (p == 1) return fi__reduce(g, FI__ADD, fi__unary(g, FI__ABS, x), axes);
+    fi__value scale = fi__safe_scale(g, x, axes, p), scaled = fi__div(g, x, scale);
+    fi__value magnitude = p == 2 ? scaled : fi__unary(g, FI__ABS, scaled);
+    fi__value sum = fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes);
+    return fi__mul(g, fi__power(g, sum, 1 / p), scale);
 }
 
 fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count) {
@@ -112,4 +128,18 @@ fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
     at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
     fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
     return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
+}
+
+/* ---- Boxes ---- */
+
+fi__value fi__ordered_corners(fi__graph *g, fi__value boxes) {
+    fi__value a = fi__box_half(g, boxes, 0), b = fi__box_half(g, boxes, 1);
+    fi__value corners[] = {fi__binary(g, FI__MIN, a, b), fi__binary(g, FI__MAX, a, b)};
+    return fi__concat(g, corners, 2, 2);
+}
+
+fi__value fi__corners_around(fi__graph *g, fi__value centres, fi__value sizes) {
+    fi__value half = fi__times(g, sizes, 0.5);
+    fi__value corners[] = {fi__sub(g, centres, half), fi__add(g, centres, half)};
+    return fi__concat(g, corners, 2, 2);
 }

@@ -52,6 +52,9 @@ FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
 
 static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
 FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
+/* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
+   numbers of ordinary size, whose results then lose nothing. */
+FI__LIB fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p);
 /* The p-th root of the sum of the p-th powers of the magnitudes. */
 FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
 /* Reduces the first `count` axes, and drops them. */
@@ -80,5 +83,15 @@ FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int 
 FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis);
 /* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
 FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
+
+/* ---- Boxes, as [batch, box, 4] ---- */
+
+/* The first two numbers of each box, or the last two. */
+static inline fi__value fi__box_half(fi__graph *g, fi__value boxes, int half) {
+    return fi__slice(g, boxes, 2, 2 * (int64_t)half, 2, 1);
+}
+/* From any two opposite corners, the low one and then the high one. */
+FI__LIB fi__value fi__ordered_corners(fi__graph *g, fi__value boxes);
+FI__LIB fi__value fi__corners_around(fi__graph *g, fi__value centres, fi__value sizes);
 
 #endif

@@ -3,9 +3,19 @@
 
 #include <math.h>
 
+static const onnx_attribute *fi__sole_attribute(const fi__onnx_call *call) {
+    const onnx_attribute *sole = NULL;
+    for (int i = 0; i < call->node->attribute_count; i++) {
+        if (fi__is_annotation(&call->node->attributes[i])) continue;
+        FI__REQUIRE(call, !sole, "it has more than one value");
+        sole = &call->node->attributes[i];
+    }
+    FI__REQUIRE(call, sole, "it has no value");
+    return sole;
+}
+
 static fi__value fi__import_constant(fi__graph *g, const fi__onnx_call *call) {
-    FI__REQUIRE(call, call->node->attribute_count == 1, "it needs exactly one attribute");
-    const onnx_attribute *value = call->node->attributes;
+    const onnx_attribute *value = fi__sole_attribute(call);
     if (value->tensors) return fi__tensor_constant(g, value->tensors);
     fi__shape shape = FI__ZERO;
     if (value->kind == ONNX_ATTRIBUTE_INTS || value->kind == ONNX_ATTRIBUTE_FLOATS)
@@ -126,7 +136,7 @@ const fi__operator *fi__generator_operators(int *count) {
         {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
         {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
         {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
-         "stash_type=1|10|11|16"},
+         "stash_type=0|1|10|11|16"},
         {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
         {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
         {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},

@@ -1,16 +1,19 @@
 /* Norms. Each widens its input, and narrows only its result. */
 #include "import/operator.h"
 
+#include "import/windows.h"
+
 static void fi__require_channels(const fi__onnx_call *call) {
     FI__REQUIRE(call, fi__rank(call->in[0]) >= 2, "its input is %s, which has no channel axis",
                 fi__shape_text(call->job, &call->in[0]->shape));
 }
 
 /* A "stash_type" is the least precision that will do, so only float64 changes anything. */
-#define FI__STASH_TYPES "stash_type=1|10|11|16"
+#define FI__STASH_TYPES "stash_type=0|1|10|11|16"
 
 static fi_type fi__stash_type(const fi__onnx_call *call) {
-    return (fi_type)fi__int_attribute(call, "stash_type", FI_F32);
+    fi_type type = (fi_type)fi__int_attribute(call, "stash_type", FI_NO_TYPE);
+    return type ? type : FI_F32;
 }
 
 static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
@@ -57,45 +60,73 @@ static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__va
 }
 
 static void fi__set_running_statistic(fi__graph *g, const fi__onnx_call *call, int output,
-                                      fi__value old, fi__value latest) {
+                                      fi__value latest) {
     if (output >= call->output_count) return;
+    fi__value old = fi__norm_parameter(g, call, 2 + output, fi__count(latest), latest->type);
     double momentum = fi__float_attribute(call, "momentum", 0.9f);
     fi__value blend = fi__add(g, fi__times(g, old, momentum),
                               fi__times(g, fi__along(g, latest, 0, 1), 1 - momentum));
     call->out[output] = fi__cast(g, blend, call->in[2 + output]->type);
 }
 
+/* With its channels on axis 1. A vector has just one, and unless the norm is spatial, each element
+   of an image is a channel of its own. */
+static fi__value fi__batch_norm_input(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    if (fi__rank(x) == 1) return fi__with_unit_axis(g, x, 1);
+    fi__require_channels(call);
+    int64_t flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
+    return fi__int_attribute(call, "spatial", 1) ? x : fi__reshape_to(g, x, 2, flat);
+}
+
+/* Before opset 14, asking for statistics is what turns training mode on. */
+static bool fi__is_training(const fi__onnx_call *call) {
+    bool gives_statistics = false;
+    for (int i = 1; i < call->output_count; i++) gives_statistics |= *call->node->outputs[i] != 0;
+    bool is_training =
+        fi__int_attribute(call, "training_mode", call->opset < 14 && gives_statistics) != 0;
+    FI__REQUIRE(call, is_training || !gives_statistics,
+                "it has %d outputs, but is not in training mode", call->output_count);
+    return is_training;
+}
+
 /* Training mode is how PyTorch exports a norm by the batch's own statistics, as NFNet's of weights.
  */
-static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    fi__require_channels(call);
-    /* Unless it is spatial, each element of an image is a channel of its own. */
-    int64_t flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
-    if (!fi__int_attribute(call, "spatial", 1)) x = fi__reshape_to(g, x, 2, flat);
+static fi__value fi__standardize_batch(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
+    fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
+    fi__value variance = fi__mean_over(g, fi__mul(g, centred, centred), axes);
+    fi__value inverse = fi__inverse_deviation(g, call, variance);
+    fi__set_running_statistic(g, call, 1, mean);
+    fi__set_running_statistic(g, call, 2, variance);
+    if (call->output_count > 3) {
+        /* As in ONNX Runtime and cuDNN, the "saved variance" is the inverse of the deviation. */
+        call->out[3] = fi__cast(g, fi__along(g, mean, 0, 1), call->in[0]->type);
+        call->out[4] = fi__cast(g, fi__along(g, inverse, 0, 1), call->in[0]->type);
+    }
+    return fi__mul(g, centred, inverse);
+}
+
+static fi__value fi__apply_known_statistics(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                            fi_type type) {
     int64_t channels = fi__dim(x, 1);
-    fi_type type = x->type == FI_F64 ? FI_F64 : FI_F32;
     fi__value scale = fi__norm_parameter(g, call, 1, channels, type);
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
-    if (fi__int_attribute(call, "training_mode", 0)) {
-        unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
-        fi__value wide = fi__cast(g, x, type), centre = fi__mean_over(g, wide, axes);
-        fi__value centred = fi__sub(g, wide, centre);
-        fi__value spread = fi__mean_over(g, fi__mul(g, centred, centred), axes);
-        fi__set_running_statistic(g, call, 1, mean, centre);
-        fi__set_running_statistic(g, call, 2, variance, spread);
-        fi__value y = fi__mul(g, centred, fi__inverse_deviation(g, call, spread));
-        return fi__cast(g, fi__scale_and_shift(g, y, scale, bias), x->type);
-    }
-    FI__REQUIRE(call, call->output_count == 1, "it has %d outputs, but is not in training mode",
-                call->output_count);
     scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
+    return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
+}
+
+static fi__value fi__import_batch_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__batch_norm_input(g, call);
+    fi_type type = x->type == FI_F64 ? FI_F64 : FI_F32;
     fi__value y =
-        fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
-    return fi__reshape(g, y, &call->in[0]->shape);
+        fi__is_training(call)
+            ? fi__channel_affine(g, call, fi__standardize_batch(g, call, fi__cast(g, x, type)))
+            : fi__apply_known_statistics(g, call, x, type);
+    return fi__reshape(g, fi__cast(g, y, x->type), &call->in[0]->shape);
 }
 
 static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *call) {
@@ -141,17 +172,27 @@ static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) 
 
 static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__stashed_input(g, call), scale = call->in[1];
-    fi__value y = fi__mul(g, x, fi__inverse_rms(g, call, x, fi__trailing_axes(call)));
+    fi__value inverse = fi__inverse_rms(g, call, x, fi__trailing_axes(call));
+    if (call->output_count > 1) call->out[1] = fi__cast(g, inverse, fi__stash_type(call));
+    fi__value y = fi__mul(g, x, inverse);
     return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
 }
 
+/* By default, the axes of a batch of images other than the channels. */
+static unsigned fi__mean_variance_axes(const fi__onnx_call *call) {
+    int rank = fi__rank(call->in[0]);
+    fi__integers listed = fi__ints_attribute(call, "axes");
+    if (listed.items) return fi__axis_mask(call, listed, rank);
+    unsigned axes = fi__axes_from(0, FI__MIN(rank, 4));
+    return fi__int_attribute(call, "across_channels", 0) ? axes : axes & ~2u;
+}
+
 static fi__value fi__import_mean_variance_norm(fi__graph *g, const fi__onnx_call *call) {
-    static const int64_t all_but_channels[] = {0, 2, 3};
     fi__value x = fi__widened(g, call->in[0]);
-    fi__integers listed = fi__ints_attribute(call, "axes"), usual = {all_but_channels, 3};
-    unsigned axes =
-        fi__axis_mask(fi__resolve_axes(call, listed.items ? listed : usual, fi__rank(x)));
+    unsigned axes = fi__mean_variance_axes(call);
     fi__value centred = fi__sub(g, x, fi__mean_over(g, x, axes));
+    if (!fi__int_attribute(call, "normalize_variance", 1))
+        return fi__cast(g, centred, call->in[0]->type);
     fi__value deviation = fi__power(g, fi__mean_over(g, fi__mul(g, centred, centred), axes), 0.5);
     return fi__cast(g, fi__div(g, centred, fi__plus(g, deviation, 1e-9)), call->in[0]->type);
 }
@@ -169,14 +210,17 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
     fi__require_channels(call);
     int rank = fi__rank(x);
     int64_t size = fi__int_attribute(call, "size", 1);
-    int64_t before[FI_MAX_RANK] = {0, (size - 1) / 2}, after[FI_MAX_RANK] = {0, size / 2};
+    int64_t farthest = FI__MAX(fi__dim(x, 1) - 1, 0); /* neighbour that any channel has */
+    int64_t before[FI_MAX_RANK] = {0, FI__MIN((size - 1) / 2, farthest)};
+    int64_t after[FI_MAX_RANK] = {0, FI__MIN(size / 2, farthest)};
     fi__value squares = fi__pad(g, fi__mul(g, x, x), before, after, fi__scalar(g, x->type, 0));
     /* One more axis runs over each channel's neighbours. */
     fi__shape shape = x->shape;
-    fi__append_dim(g->job, &shape, size);
+    fi__append_dim(g->job, &shape, before[1] + 1 + after[1]);
     fi__view_rule neighbours = fi__identity_view(rank + 1);
     neighbours.source[rank] = 1;
-    fi__value energy = fi__mean_over(g, fi__view(g, squares, &shape, &neighbours), 1u << rank);
+    fi__value sum = fi__reduce(g, FI__ADD, fi__view(g, squares, &shape, &neighbours), 1u << rank);
+    fi__value energy = fi__over(g, sum, (double)size);
     energy =
         fi__times(g, fi__reshape(g, energy, &x->shape), fi__float_attribute(call, "alpha", 1e-4f));
     fi__value base = fi__plus(g, energy, fi__float_attribute(call, "bias", 1));
@@ -184,9 +228,15 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, y, call->in[0]->type);
 }
 
+static fi__value fi__import_image_scaler(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_channels(call);
+    fi__value y = fi__times(g, call->in[0], fi__float_attribute(call, "scale", 1));
+    return fi__add_channel_bias(g, call, y, fi__floats_attribute(g, call, "bias", y->type));
+}
+
 const fi__operator *fi__normalization_operators(int *count) {
     static const fi__operator rows[] = {
-        {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 1, 0,
+        {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 5, 0,
          "epsilon:float momentum:float spatial=0|1"},
         {"BatchNormalization", fi__import_batch_norm, 0, 14, 5, 5, 3, 0,
          "epsilon:float momentum:float training_mode=0|1"},
@@ -197,9 +247,17 @@ const fi__operator *fi__normalization_operators(int *count) {
          "axis:int epsilon:float " FI__STASH_TYPES},
         {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
          "axis:int epsilon:float " FI__STASH_TYPES},
+        /* ONNX Runtime's own name for the same, which its optimiser writes in the default domain.
+         */
+        {"SimplifiedLayerNormalization", fi__import_rms_norm, 0, 1, 2, 2, 2, 0,
+         "axis:int epsilon:float " FI__STASH_TYPES},
+        {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 1, 1, 1, 1, 0,
+         "across_channels=0|1 normalize_variance=0|1"},
         {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
         {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
         {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
+        /* ONNX has retired this. */
+        {"ImageScaler", fi__import_image_scaler, 0, 1, 1, 1, 1, 0, "bias:floats scale:float"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -5,6 +5,10 @@
 
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
+bool fi__is_annotation(const onnx_attribute *attribute) {
+    return fi__starts_with(attribute->name, "__");
+}
+
 int64_t fi__int_attribute(const fi__onnx_call *call, const char *name, int64_t fallback) {
     const onnx_attribute *attribute = onnx_find_attribute(call->node, name);
     return attribute ? attribute->ints[0] : fallback;
@@ -35,6 +39,15 @@ fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name) {
     return list;
 }
 
+fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const char *name,
+                               fi_type type) {
+    const onnx_attribute *attribute = onnx_find_attribute(call->node, name);
+    if (!attribute) return NULL;
+    if (attribute->kind == ONNX_ATTRIBUTE_FLOAT) return fi__scalar(g, type, attribute->floats[0]);
+    fi__shape shape = {1, {attribute->count}};
+    return fi__cast(g, fi__literal(g, FI_F32, &shape, attribute->floats), type);
+}
+
 fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
     fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
     fi_type type = (fi_type)tensor->element_type;
@@ -61,11 +74,8 @@ fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char
 
 fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call, int input,
                                  const char *name, fi_type type) {
-    const onnx_attribute *attribute = onnx_find_attribute(call->node, name);
-    if (fi__sole_input(call, input, name) || !attribute) return call->in[input];
-    if (attribute->kind == ONNX_ATTRIBUTE_FLOAT) return fi__scalar(g, type, attribute->floats[0]);
-    fi__shape shape = {1, {attribute->count}};
-    return fi__cast(g, fi__literal(g, FI_F32, &shape, attribute->floats), type);
+    fi__value x = fi__sole_input(call, input, name);
+    return x ? x : fi__floats_attribute(g, call, name, type);
 }
 
 fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type) {
@@ -87,17 +97,19 @@ int fi__axis_attribute(const fi__onnx_call *call, int64_t fallback, int rank) {
 
 fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, int rank) {
     fi__ints resolved = FI__ZERO;
+    bool is_named[FI_MAX_RANK] = {false};
     for (int i = 0; i < (axes.items ? axes.count : rank); i++) {
         int axis = axes.items ? fi__resolve_axis(call, axes.items[i], rank) : i;
-        FI__REQUIRE(call, !(fi__axis_mask(resolved) >> axis & 1), "axis %d is named twice", axis);
+        FI__REQUIRE(call, !is_named[axis], "axis %d is named twice", axis);
+        is_named[axis] = true;
         FI__PUSH(call->job, resolved, axis);
     }
     return resolved;
 }
 
-unsigned fi__axis_mask(fi__ints axes) {
+unsigned fi__axis_mask(const fi__onnx_call *call, fi__integers axes, int rank) {
     unsigned mask = 0;
-    FI__EACH (int, axis, axes) mask |= 1u << *axis;
+    for (int i = 0; i < axes.count; i++) mask |= 1u << fi__resolve_axis(call, axes.items[i], rank);
     return mask;
 }
 

@@ -42,11 +42,12 @@ typedef struct fi__operator {
          name:ints  name:floats  name:strings
          name:size  name:sizes   at least 1, and at most FI__MAX_ELEMENTS
          name:margins            the same, but from 0
+         name:offsets            the same, but of either sign
          name:window             sizes, one for each spatial axis, of which we take FI__MAX_SPATIAL
          name:type               an fi_type
          name:graph  name:type_proto
          name=a|b                one of these strings or integers
-       A leading ! marks a required one. */
+       A leading ! marks a required one. A list of one number will do for a number. */
     const char *attributes;
 } fi__operator;
 
@@ -58,6 +59,7 @@ FI__LIB const fi__operator *fi__reduction_operators(int *count);
 FI__LIB const fi__operator *fi__normalization_operators(int *count);
 FI__LIB const fi__operator *fi__product_operators(int *count);
 FI__LIB const fi__operator *fi__window_operators(int *count);
+FI__LIB const fi__operator *fi__pooling_operators(int *count);
 FI__LIB const fi__operator *fi__generator_operators(int *count);
 FI__LIB const fi__operator *fi__shape_operators(int *count);
 FI__LIB const fi__operator *fi__selection_operators(int *count);
@@ -71,6 +73,7 @@ FI__LIB const fi__operator *fi__transformer_operators(int *count);
 FI__LIB const fi__operator *fi__loss_operators(int *count);
 FI__LIB const fi__operator *fi__ngram_operators(int *count);
 FI__LIB const fi__operator *fi__ordering_operators(int *count);
+FI__LIB const fi__operator *fi__detection_operators(int *count);
 FI__LIB const fi__operator *fi__recurrent_operators(int *count);
 FI__LIB const fi__operator *fi__sequence_operators(int *count);
 FI__LIB const fi__operator *fi__control_operators(int *count);
@@ -97,12 +100,17 @@ typedef struct fi__integers {
     int count;
 } fi__integers;
 
+/* Tools leave notes of their own on nodes, under names that start with two underscores. */
+FI__LIB bool fi__is_annotation(const onnx_attribute *attribute);
 FI__LIB int64_t fi__int_attribute(const fi__onnx_call *call, const char *name, int64_t fallback);
 FI__LIB double fi__float_attribute(const fi__onnx_call *call, const char *name, double fallback);
 FI__LIB const char *fi__string_attribute(const fi__onnx_call *call, const char *name,
                                          const char *fallback);
 FI__LIB bool fi__attribute_is(const fi__onnx_call *call, const char *name, const char *string);
 FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *name);
+/* A float or a list of them, cast to `type`, or NULL. */
+FI__LIB fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const char *name,
+                                       fi_type type);
 /* Borrows the data of an initializer or an attribute. */
 FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 
@@ -114,13 +122,13 @@ FI__LIB fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call
 /* The only element of a known input, cast to `type`. */
 FI__LIB fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type);
 
-/* All three check the range, and count negative axes from the end. */
+/* All four check the range, and count negative axes from the end. */
 FI__LIB int fi__resolve_axis(const fi__onnx_call *call, int64_t axis, int rank);
 FI__LIB int fi__axis_attribute(const fi__onnx_call *call, int64_t fallback, int rank);
 /* Distinct axes, in the order given. With no list at all, every axis. */
 FI__LIB fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, int rank);
-
-FI__LIB unsigned fi__axis_mask(fi__ints axes);
+/* A bit for each of `axes`, which may repeat. */
+FI__LIB unsigned fi__axis_mask(const fi__onnx_call *call, fi__integers axes, int rank);
 
 /* Of two sizes. Fails past FI__MAX_ELEMENTS. */
 FI__LIB int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b);

@@ -96,10 +96,9 @@ static fi__value fi__input_with_axis(fi__graph *g, const fi__onnx_call *call, in
 
 static fi__value fi__import_compress(fi__graph *g, const fi__onnx_call *call) {
     int axis;
-    fi__value x = fi__input_with_axis(g, call, &axis), mask = call->in[1];
-    FI__REQUIRE(call, mask->type == FI_BOOL && fi__rank(mask) == 1,
-                "its condition is %s[%s], not a list of bool", fi_type_name(mask->type),
-                fi__shape_text(g->job, &mask->shape));
+    fi__value x = fi__input_with_axis(g, call, &axis), mask = fi__flattened(g, call->in[1]);
+    FI__REQUIRE(call, mask->type == FI_BOOL, "its condition is %s, not bool",
+                fi_type_name(mask->type));
     mask = fi__slice(g, mask, 0, 0, FI__MIN(fi__count(mask), fi__dim(x, axis)), 1);
     fi__true_positions found = fi__find_true(g, mask);
     return fi__trimmed(call, 0, fi__slices_at(g, x, found.positions, axis), axis, found.count);
@@ -190,13 +189,9 @@ static fi__value fi__import_unique(fi__graph *g, const fi__onnx_call *call) {
 /* ---- NonMaxSuppression ---- */
 
 static fi__value fi__box_corners(fi__graph *g, const fi__onnx_call *call, fi__value boxes) {
-    fi__value a = fi__slice(g, boxes, 2, 0, 2, 1), b = fi__slice(g, boxes, 2, 2, 2, 1);
-    fi__value corners[] = {fi__binary(g, FI__MIN, a, b), fi__binary(g, FI__MAX, a, b)};
-    if (fi__int_attribute(call, "center_point_box", 0)) {
-        corners[0] = fi__sub(g, a, fi__times(g, b, 0.5));
-        corners[1] = fi__add(g, a, fi__times(g, b, 0.5));
-    }
-    return fi__concat(g, corners, 2, 2);
+    if (!fi__int_attribute(call, "center_point_box", 0)) return fi__ordered_corners(g, boxes);
+    fi__value centres = fi__box_half(g, boxes, 0);
+    return fi__corners_around(g, centres, fi__box_half(g, boxes, 1));
 }
 
 /* As a float32 scalar, or NULL if it is left out or empty. */
@@ -224,7 +219,7 @@ static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t
     }
     fi__value inputs[] = {fi__box_corners(g, call, fi__cast(g, call->in[0], FI_F32)),
                           fi__order(g, scores, length, true), count,
-                          overlap ? overlap : fi__scalar(g, FI_F32, 0)};
+                          overlap ? overlap : fi__scalar(g, FI_F32, 0), fi__scalar(g, FI_I32, 0)};
     return fi__suppress(g, inputs, FI__MIN(FI__MAX(most, 0), length));
 }
 

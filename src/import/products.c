@@ -57,6 +57,7 @@ static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__gemm_operand(fi__graph *g, const fi__onnx_call *call, int input,
                                   const char *transposed) {
     fi__value x = call->in[input];
+    if (fi__rank(x) == 1 && input == 0) x = fi__along(g, x, 1, 2);
     FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
                 call->node->inputs[input], fi__shape_text(g->job, &x->shape));
     x = fi__as_matrices(g, x, 1, fi__dim(x, 0), fi__dim(x, 1));

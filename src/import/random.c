@@ -8,7 +8,9 @@ static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
     fi__value state = fi__advanced_random_state(call->importer);
     fi__key node = fi__mix(0, (uint64_t)call->position);
     const onnx_attribute *own_seed = onnx_find_attribute(call->node, "seed");
-    if (own_seed) node = fi__mix_bytes(node, own_seed->floats, sizeof(float));
+    if (own_seed)
+        node = own_seed->ints ? fi__mix(node, (uint64_t)own_seed->ints[0])
+                              : fi__mix_bytes(node, own_seed->floats, sizeof(float));
     fi__shape scalar = FI__ZERO;
     fi__value key =
         fi__add(g, fi__literal(g, FI_U64, &scalar, &node), fi__slice(g, state, 0, 1, 1, 1));
@@ -74,6 +76,36 @@ static fi__value fi__import_bernoulli(fi__graph *g, const fi__onnx_call *call) {
                     (fi_type)fi__int_attribute(call, "dtype", type));
 }
 
+static fi__value fi__dropout_ratio(fi__graph *g, const fi__onnx_call *call, fi_type type) {
+    fi__value ratio = call->in[1];
+    if (!ratio) return fi__scalar(g, type, fi__float_attribute(call, "ratio", 0.5));
+    if (ratio->primitive == FI__CONSTANT) {
+        double known = fi__known_number(call, 1, FI_F64).real;
+        FI__REQUIRE(call, known >= 0 && known < 1, "its ratio is %g, not from 0 up to 1", known);
+    }
+    return fi__cast(g, fi__reshape_to(g, ratio, 0, NULL), type);
+}
+
+static fi__value fi__drop_at_random(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__widened(g, call->in[0]), ratio = fi__dropout_ratio(g, call, x->type);
+    fi__value fraction = fi__random_fractions(g, call, x->type, &x->shape);
+    call->out[1] = fi__binary(g, FI__LESS_EQUAL, ratio, fraction);
+    fi__value kept = fi__mul(g, x, fi__cast(g, call->out[1], x->type));
+    fi__value y = fi__div(g, kept, fi__sub(g, fi__scalar(g, x->type, 1), ratio));
+    return fi__cast(g, y, call->in[0]->type);
+}
+
+static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    if (call->in[2] && fi__known_number(call, 2, FI_BOOL).integer)
+        return fi__drop_at_random(g, call);
+    if (call->output_count == 1) return x;
+    fi__depend_on_shape(g, call, x);
+    call->out[1] =
+        fi__broadcast(g, fi__scalar(g, call->opset < 10 ? x->type : FI_BOOL, 1), &x->shape);
+    return x;
+}
+
 /* Where `totals`, [batch, 1, classes], first exceed `targets`, [batch, samples, 1]. This is a
    binary search with many more branches, since each round is a launch. */
 static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value targets) {
@@ -124,6 +156,7 @@ const fi__operator *fi__random_operators(int *count) {
         {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
         {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
         {"Bernoulli", fi__import_bernoulli, 0, 15, 1, 1, 1, 0, "dtype:type seed:float"},
+        {"Dropout", fi__import_dropout, 0, 7, 1, 3, 2, FI__KNOWN(2), "ratio:float seed:int"},
         {"Multinomial", fi__import_multinomial, 0, 7, 1, 1, 1, 0,
          "dtype=6|7 sample_size:size seed:float"},
     };

@@ -27,6 +27,12 @@ static fi__value fi__log_sum_exp(fi__graph *g, fi__value x, unsigned axes) {
     return fi__add(g, fi__unary(g, FI__LOG, sum), peak);
 }
 
+static fi__value fi__log_sum(fi__graph *g, fi__value x, unsigned axes) {
+    fi__value scale = fi__safe_scale(g, x, axes, 1);
+    fi__value y = fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__div(g, x, scale), axes));
+    return fi__add(g, y, fi__unary(g, FI__LOG, scale));
+}
+
 /* The result may be of a wider type than `x`. */
 static fi__value fi__statistic_of(fi__graph *g, fi__statistic statistic, fi__value x,
                                   unsigned axes) {
@@ -40,8 +46,7 @@ static fi__value fi__statistic_of(fi__graph *g, fi__statistic statistic, fi__val
     case FI__STATISTIC_L1: return fi__lp_norm(g, x, axes, 1);
     case FI__STATISTIC_L2: return fi__lp_norm(g, fi__widened(g, x), axes, 2);
     case FI__STATISTIC_MEAN: return fi__mean_over(g, fi__widened(g, x), axes);
-    case FI__STATISTIC_LOG_SUM:
-        return fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__widened(g, x), axes));
+    case FI__STATISTIC_LOG_SUM: return fi__log_sum(g, fi__widened(g, x), axes);
     default: return fi__log_sum_exp(g, fi__widened(g, x), axes);
     }
 }
@@ -56,7 +61,8 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
     fi__integers listed = fi__known_integers(call, 1, "axes");
     unsigned axes =
         fi__int_attribute(call, "noop_with_empty_axes", 0) ? 0 : fi__axes_from(0, fi__rank(x));
-    if (listed.count) axes = fi__axis_mask(fi__resolve_axes(call, listed, fi__rank(x)));
+    /* As in PyTorch, a scalar answers to axes 0 and -1. */
+    if (listed.count) axes = fi__axis_mask(call, listed, FI__MAX(fi__rank(x), 1));
     fi__value y = fi__statistic_of(g, (fi__statistic)call->variant, x, axes);
     return fi__apply_keepdims(g, call, fi__cast(g, y, x->type), axes);
 }
@@ -92,7 +98,8 @@ static fi__value fi__extreme_position(fi__graph *g, fi__op op, fi__value x, int 
 
 static fi__value fi__import_arg_extreme(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    int axis = fi__axis_attribute(call, 0, fi__rank(x));
+    int axis = fi__axis_attribute(call, 0, FI__MAX(fi__rank(x), 1));
+    if (!fi__rank(x)) return fi__scalar(g, FI_I64, 0);
     FI__REQUIRE(call, fi__dim(x, axis), "axis %d is empty", axis);
     fi__value at = fi__extreme_position(g, (fi__op)call->variant, x, axis,
                                         fi__int_attribute(call, "select_last_index", 0) != 0);

@@ -63,11 +63,18 @@ static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__integers siz
     }
 }
 
+/* Starts of 0, and then ends of 1. */
+static fi__value fi__whole_roi(fi__graph *g, int axes) {
+    float bounds[2 * FI_MAX_RANK];
+    for (int i = 0; i < 2 * axes; i++) bounds[i] = i < axes ? 0.0f : 1.0f;
+    fi__shape shape = {1, {2 * (int64_t)axes}};
+    return fi__literal(g, FI_F32, &shape, bounds);
+}
+
 static void fi__read_crop(fi__graph *g, fi__resizing *r, fi__ints axes) {
-    fi__value roi = r->call->in[1];
+    fi__value roi = r->call->in[1] ? r->call->in[1] : fi__whole_roi(g, axes.count);
     FI__REQUIRE(r->call,
-                roi && fi__is_float(roi->type) && fi__rank(roi) == 1 &&
-                    fi__count(roi) == 2 * axes.count,
+                fi__is_float(roi->type) && fi__rank(roi) == 1 && fi__count(roi) == 2 * axes.count,
                 "\"roi\" must hold %d floats", 2 * axes.count);
     for (int i = 0; i < axes.count; i++) {
         int axis = axes.items[i], end = axes.count + i;
@@ -255,7 +262,8 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
     fi__resizing r = fi__unchanged_sizes(
         call, fi__string_attribute(call, "coordinate_transformation_mode", "half_pixel"),
         fi__string_attribute(call, "nearest_mode", "round_prefer_floor"));
-    fi__ints axes = fi__resolve_axes(call, fi__ints_attribute(call, "axes"), fi__rank(call->in[0]));
+    fi__integers listed = fi__ints_attribute(call, "axes"), all = FI__ZERO;
+    fi__ints axes = fi__resolve_axes(call, listed.count ? listed : all, fi__rank(call->in[0]));
     fi__integers sizes = fi__known_integers(call, 3, "sizes");
     bool has_scales = call->in[2] && fi__count(call->in[2]);
     FI__REQUIRE(call, has_scales != (sizes.count > 0), "it needs either \"scales\" or \"sizes\"");
@@ -268,8 +276,8 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
 const fi__operator *fi__resize_operators(int *count) {
     static const fi__operator rows[] = {
         {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
-         "mode=nearest|linear scales:floats"},
-        {"Resize", fi__import_upsample, 0, 10, 2, 2, 1, FI__KNOWN(1), "mode=nearest|linear"},
+         "mode=nearest|linear|cubic scales:floats"},
+        {"Resize", fi__import_upsample, 0, 10, 2, 2, 1, FI__KNOWN(1), "mode=nearest|linear|cubic"},
         {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
          "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
          "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"

@@ -35,7 +35,28 @@ static fi__value fi__import_slice(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 0; i < axes.count; i++) {
         int64_t step = steps.items ? steps.items[i] : 1;
         FI__REQUIRE(call, step, "a step is 0");
-        y = fi__slice_between(g, y, axes.items[i], starts.items[i], ends.items[i], step);
+        /* Converters write the largest integer for "to the end", whichever way that is. */
+        bool is_open = ends.items[i] == INT64_MAX || ends.items[i] == INT32_MAX;
+        int64_t end = is_open && step < 0 ? INT64_MIN : ends.items[i];
+        y = fi__slice_between(g, y, axes.items[i], starts.items[i], end, step);
+    }
+    return y;
+}
+
+/* "border" is left, top, right and bottom. "scale", a height and a width, overrides the last two.
+ */
+static fi__value fi__import_crop(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = call->in[0];
+    fi__integers border = fi__ints_attribute(call, "border"),
+                 sizes = fi__ints_attribute(call, "scale");
+    FI__REQUIRE(call, fi__rank(y) == 4 && border.count == 4 && (!sizes.count || sizes.count == 2),
+                "it needs an input of rank 4, 4 entries in \"border\", and 2 in any \"scale\"");
+    for (int axis = 2; axis < 4; axis++) {
+        int64_t start = border.items[3 - axis], room = fi__dim(y, axis) - start;
+        int64_t size = sizes.count ? sizes.items[axis - 2] : room - border.items[5 - axis];
+        FI__REQUIRE(call, size >= 0 && size <= room, "the crop does not fit axis %d of %s", axis,
+                    fi__shape_text(g->job, &call->in[0]->shape));
+        y = fi__slice(g, y, axis, start, size, 1);
     }
     return y;
 }
@@ -57,9 +78,20 @@ static fi__value fi__import_split(fi__graph *g, const fi__onnx_call *call) {
     return call->out[0];
 }
 
+/* An operand that adds nothing, such as a cache before the first step, may have any shape. */
 static fi__value fi__import_concat(fi__graph *g, const fi__onnx_call *call) {
-    int axis = fi__axis_attribute(call, 0, fi__rank(call->in[0]));
-    return fi__concat(g, call->in, call->input_count, axis);
+    fi__value pattern = call->in[0];
+    for (int i = 1; i < call->input_count && !fi__count(pattern); i++)
+        if (fi__count(call->in[i]) || fi__rank(call->in[i]) > fi__rank(pattern))
+            pattern = call->in[i];
+    int axis = fi__axis_attribute(call, 0, fi__rank(pattern));
+    fi__values pieces = FI__ZERO;
+    for (int i = 0; i < call->input_count; i++) {
+        fi__value x = call->in[i];
+        bool adds_nothing = fi__rank(x) == fi__rank(pattern) ? !fi__dim(x, axis) : !fi__count(x);
+        if (x == pattern || !adds_nothing) FI__PUSH(g->job, pieces, x);
+    }
+    return fi__concat(g, pieces.items, pieces.count, axis);
 }
 
 /* ---- Padding ---- */
@@ -292,6 +324,9 @@ const fi__operator *fi__selection_operators(int *count) {
         {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none|add|mul|min|max"},
         {"ReverseSequence", fi__import_reverse_sequence, 0, 10, 2, 2, 1, 0,
          "batch_axis=0|1 time_axis=0|1"},
+        /* ONNX has retired these. */
+        {"DynamicSlice", fi__import_slice, 0, 1, 3, 4, 1, ~FI__KNOWN(0), ""},
+        {"Crop", fi__import_crop, 0, 1, 1, 1, 1, 0, "!border:margins scale:margins"},
     };
     *count = FI__COUNT(rows);
     return rows;

@@ -6,15 +6,24 @@ static fi__value fi__import_identity(fi__graph *g, const fi__onnx_call *call) {
     return call->in[0];
 }
 
-static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    if (call->in[2] && fi__known_number(call, 2, FI_BOOL).integer)
-        fi__fail(g->job, FI_ERROR_UNSUPPORTED, "training mode is not supported");
-    if (call->output_count == 1) return x;
-    fi__depend_on_shape(g, call, x);
-    call->out[1] =
-        fi__broadcast(g, fi__scalar(g, call->opset < 10 ? x->type : FI_BOOL, 1), &x->shape);
-    return x;
+/* The product of the sizes other than 0. */
+static int64_t fi__nonzero_volume(const fi__onnx_call *call, const fi__shape *shape) {
+    int64_t volume = 1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        volume = fi__checked_product(call, volume, FI__MAX(shape->dims[axis], 1));
+    return volume;
+}
+
+/* What -1 stands for beside `others`. If those are empty, as with a batch of none, any size would
+   do, so it is the one that it would be without the empty axes. */
+static int64_t fi__inferred_size(const fi__onnx_call *call, const fi__shape *others) {
+    const fi__shape *whole = &call->in[0]->shape;
+    int64_t total = fi__elements(others) ? fi__elements(whole) : fi__nonzero_volume(call, whole);
+    int64_t part = fi__nonzero_volume(call, others);
+    FI__REQUIRE(call, total % part == 0,
+                "cannot reshape %s: the sizes beside -1 hold %lld elements",
+                fi__shape_text(call->job, whole), (long long)fi__elements(others));
+    return total / part;
 }
 
 static fi__value fi__import_reshape(fi__graph *g, const fi__onnx_call *call) {
@@ -33,13 +42,7 @@ static fi__value fi__import_reshape(fi__graph *g, const fi__onnx_call *call) {
         }
         fi__append_dim(g->job, &shape, size);
     }
-    if (inferred >= 0) {
-        int64_t others = fi__elements(&shape);
-        FI__REQUIRE(call, others && fi__count(x) % others == 0,
-                    "cannot reshape %s: the sizes beside -1 hold %lld elements",
-                    fi__shape_text(g->job, &x->shape), (long long)others);
-        shape.dims[inferred] = fi__count(x) / others;
-    }
+    if (inferred >= 0) shape.dims[inferred] = fi__inferred_size(call, &shape);
     return fi__reshape(g, x, &shape);
 }
 
@@ -58,8 +61,7 @@ static fi__value fi__import_squeeze(fi__graph *g, const fi__onnx_call *call) {
     unsigned units = 0;
     for (int axis = 0; axis < fi__rank(x); axis++)
         units |= (unsigned)(fi__dim(x, axis) == 1) << axis;
-    unsigned axes =
-        listed.count ? fi__axis_mask(fi__resolve_axes(call, listed, fi__rank(x))) : units;
+    unsigned axes = listed.count ? fi__axis_mask(call, listed, fi__rank(x)) : units;
     FI__REQUIRE(call, !(axes & ~units), "cannot squeeze an axis of %s whose size is not 1",
                 fi__shape_text(g->job, &x->shape));
     return fi__drop_axes(g, x, axes);
@@ -72,7 +74,9 @@ static fi__value fi__import_unsqueeze(fi__graph *g, const fi__onnx_call *call) {
     if (listed.count > FI_MAX_RANK - fi__rank(x))
         fi__fail(g->job, FI_ERROR_UNSUPPORTED, "the result has more than %d axes", FI_MAX_RANK);
     fi__shape shape = {fi__rank(x) + listed.count, FI__ZERO};
-    unsigned added = fi__axis_mask(fi__resolve_axes(call, listed, shape.rank));
+    unsigned added = 0;
+    fi__ints axes = fi__resolve_axes(call, listed, shape.rank);
+    FI__EACH (int, axis, axes) added |= 1u << *axis;
     for (int axis = 0, source = 0; axis < shape.rank; axis++)
         shape.dims[axis] = added >> axis & 1 ? 1 : fi__dim(x, source++);
     return fi__reshape(g, x, &shape);
@@ -151,7 +155,11 @@ static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *ca
 const fi__operator *fi__shape_operators(int *count) {
     static const fi__operator rows[] = {
         {"Identity", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
-        {"Dropout", fi__import_dropout, 0, 7, 1, 3, 2, FI__KNOWN(2), "ratio:float seed:int"},
+        /* ONNX Runtime leaves these in the models that it saves. */
+        {"MemcpyFromHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+        {"MemcpyToHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+        {"Reshape", fi__import_reshape, 0, 1, 1, 2, 1, FI__KNOWN(1),
+         "!shape:ints consumed_inputs:ints"},
         {"Reshape", fi__import_reshape, 0, 5, 2, 2, 1, FI__KNOWN(1), "allowzero:int"},
         {"Flatten", fi__import_flatten, 0, 1, 1, 1, 1, 0, "axis:int"},
         {"Squeeze", fi__import_squeeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},

@@ -63,6 +63,7 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
         {"sizes", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
         {"window", "a list of positive sizes", ONNX_ATTRIBUTE_INTS, 1, FI__MAX_ELEMENTS},
         {"margins", "a list of sizes", ONNX_ATTRIBUTE_INTS, 0, FI__MAX_ELEMENTS},
+        {"offsets", "a list of offsets", ONNX_ATTRIBUTE_INTS, -FI__MAX_ELEMENTS, FI__MAX_ELEMENTS},
         {"type", "an element type", ONNX_ATTRIBUTE_INT, 1, INT32_MAX},
         {"float", "a float", ONNX_ATTRIBUTE_FLOAT, 0, 0},
         {"floats", "a list of floats", ONNX_ATTRIBUTE_FLOATS, 0, 0},
@@ -77,8 +78,15 @@ static const fi__attribute_form *fi__attribute_form_of(const char *rule) {
     return form;
 }
 
+static bool fi__has_kind(const onnx_attribute *attribute, onnx_attribute_kind kind) {
+    if (attribute->kind == kind) return true;
+    if (attribute->count != 1) return false;
+    return (kind == ONNX_ATTRIBUTE_INT && attribute->kind == ONNX_ATTRIBUTE_INTS) ||
+           (kind == ONNX_ATTRIBUTE_FLOAT && attribute->kind == ONNX_ATTRIBUTE_FLOATS);
+}
+
 static bool fi__has_form(const onnx_attribute *attribute, const fi__attribute_form *form) {
-    if (attribute->kind != form->kind || *attribute->ref_attr_name) return false;
+    if (!fi__has_kind(attribute, form->kind) || *attribute->ref_attr_name) return false;
     for (int i = 0; attribute->ints && i < attribute->count; i++)
         if (attribute->ints[i] < form->least || attribute->ints[i] > form->most) return false;
     return true;
@@ -93,6 +101,7 @@ static bool fi__is_among(const char *value, const char *choices) {
 
 static const char *fi__attribute_obstacle(fi__job *job, const fi__operator *row,
                                           const onnx_attribute *attribute) {
+    if (fi__is_annotation(attribute)) return NULL;
     const char *rule = fi__attribute_rule(row, attribute->name);
     if (!rule) return fi__format(job, "attribute %.60s", attribute->name);
     const fi__attribute_form *form = fi__attribute_form_of(rule);
@@ -151,11 +160,15 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
+/* TensorRT finds a plugin by its name alone, so exporters put one in any domain. */
+static bool fi__is_plugin(const fi__operator *row) { return row && strstr(row->name, "_TRT"); }
+
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (step->is_part || step->custom) return fi__operand_obstacle(job, names, step);
-    if (*node->domain) return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
+    if (*node->domain && !fi__is_plugin(step->row))
+        return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
     if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
     if (step->row->since > step->opset)
@@ -180,7 +193,7 @@ const fi__operator *fi__operator_family(int family, int *count) {
         fi__signal_operators,        fi__sampling_operators,   fi__region_operators,
         fi__transformer_operators,   fi__loss_operators,       fi__ordering_operators,
         fi__recurrent_operators,     fi__sequence_operators,   fi__control_operators,
-        fi__ngram_operators};
+        fi__ngram_operators,         fi__detection_operators,  fi__pooling_operators};
     return family < FI__COUNT(families) ? families[family](count) : NULL;
 }
 
@@ -227,37 +240,53 @@ static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacl
     all->node_count++;
 }
 
-/* Such as `StringSplit ("a", "b" and 7 more)`, with at most `limit` names. */
-static const char *fi__refusal_text(fi__job *job, const fi__refusal *refusal, int limit) {
-    int count = refusal->nodes.count;
-    if (!limit) return fi__format(job, "%s (%d)", refusal->obstacle, count);
-    fi__text names = FI__ZERO;
-    for (int i = 0; i < FI__MIN(count, limit); i++)
-        fi__append(job, &names, "%s\"%.300s\"", i ? ", " : "", refusal->nodes.items[i]);
-    if (count > limit) fi__append(job, &names, " and %d more", count - limit);
-    return fi__format(job, "%s (%s)", refusal->obstacle, names.items);
+static const char fi__refusal_remedy[] =
+    "Export the model again without them, for example at another opset or with no optimiser's "
+    "fused operators, or supply them as custom operators (fi_options.custom_operators).";
+
+/* Such as `9 unsupported nodes: StringSplit (8), Adam (1)`, with as many kinds as fit `room`. */
+static const char *fi__refusal_counts(fi__job *job, const fi__refusals *all, size_t room) {
+    fi__text text = FI__ZERO;
+    fi__append(job, &text, "%d unsupported node%s:", all->node_count,
+               all->node_count == 1 ? "" : "s");
+    for (int i = 0; i < all->list.count; i++) {
+        const fi__refusal *refusal = all->list.items[i];
+        const char *next = fi__format(job, "%s (%d)", refusal->obstacle, refusal->nodes.count);
+        if ((size_t)text.count + strlen(next) + sizeof ",  and 2147483647 more kinds" > room)
+            return fi__format(job, "%s and %d more kinds", text.items, all->list.count - i);
+        fi__append(job, &text, "%s %s", i ? "," : "", next);
+    }
+    return text.items;
 }
 
-/* To fit the message, it gives up the names of nodes first, and whole operators last. The log has
-   them all. */
-static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *all) {
-    const size_t room = sizeof job->error->message - sizeof "; and 2147483647 more kinds";
-    job->subject = NULL;
-    for (int limit = FI__MIN(all->node_count, (int)room);; limit = limit * 7 / 8) {
-        fi__text text = FI__ZERO;
-        fi__append(job, &text, "%d unsupported node%s:", all->node_count,
-                   all->node_count == 1 ? "" : "s");
-        int shown = 0;
-        for (; shown < all->list.count; shown++) {
-            const char *next = fi__refusal_text(job, all->list.items[shown], limit);
-            if ((size_t)text.count + strlen("; ") + strlen(next) > room) break;
-            fi__append(job, &text, "%s %s", shown ? ";" : "", next);
-        }
-        if (shown == all->list.count) fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", text.items);
-        if (!limit)
-            fi__fail(job, FI_ERROR_UNSUPPORTED, "%s; and %d more kinds", text.items,
-                     all->list.count - shown);
+/* Such as `StringSplit ("a", "b" and 7 more); Adam ("c")`, with up to `limit` names of a kind. */
+static const char *fi__refused_names(fi__job *job, const fi__refusals *all, int limit) {
+    fi__text text = FI__ZERO;
+    for (int kind = 0; kind < all->list.count; kind++) {
+        const fi__refusal *refusal = all->list.items[kind];
+        int count = refusal->nodes.count;
+        fi__append(job, &text, "%s%s (", kind ? "; " : "", refusal->obstacle);
+        for (int i = 0; i < FI__MIN(count, limit); i++)
+            fi__append(job, &text, "%s\"%.300s\"", i ? ", " : "", refusal->nodes.items[i]);
+        if (count > limit) fi__append(job, &text, " and %d more", count - limit);
+        fi__append(job, &text, ")");
     }
+    return text.items;
+}
+
+/* The names of the nodes get what room is left. The log has them all. */
+static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *all) {
+    const size_t room = sizeof job->error->message;
+    const char *counts =
+        fi__refusal_counts(job, all, room - sizeof fi__refusal_remedy - strlen(". "));
+    const char *summary = fi__format(job, "%s. %s", counts, fi__refusal_remedy);
+    job->subject = NULL;
+    for (int limit = FI__MIN(all->node_count, (int)room); limit; limit = limit * 7 / 8) {
+        const char *whole =
+            fi__format(job, "%s The nodes: %s", summary, fi__refused_names(job, all, limit));
+        if (strlen(whole) < room) fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", whole);
+    }
+    fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", summary);
 }
 
 void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {

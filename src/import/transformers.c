@@ -360,8 +360,8 @@ static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call)
 const fi__operator *fi__transformer_operators(int *count) {
     static const fi__operator rows[] = {
         {"Attention", fi__import_attention, 0, 23, 3, 7, 4, 0,
-         "is_causal=0|1 q_num_heads:size kv_num_heads:size scale:float softcap:float "
-         "softmax_precision=1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
+         "is_causal=0|1 q_num_heads:int kv_num_heads:int scale:float softcap:float "
+         "softmax_precision=0|1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
          "right_window_size:int"},
         {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
          "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},

@@ -1,4 +1,4 @@
-/* Convolution and pooling: operators that slide a window over the axes after batch and channel. */
+/* Windows that slide over the axes after batch and channel: their geometry, and convolution. */
 #include "import/windows.h"
 
 /* ---- Geometry ---- */
@@ -43,9 +43,10 @@ static fi__sliding fi__read_sliding(const fi__onnx_call *call, const fi__shape *
         s.rule.stride[i] = fi__listed_size(call, "strides", i, spatial, 1);
         s.rule.dilation[i] = fi__listed_size(call, "dilations", i, spatial, 1);
         s.reach[i] = fi__checked_product(call, s.taps[i] - 1, s.rule.dilation[i]) + 1;
+        if (is_automatic && !filter) continue; /* ONNX Runtime ignores a pooling's "pads" then */
         s.rule.pad[i] = fi__listed_size(call, "pads", i, 2 * spatial, 0);
         s.pad_end[i] = fi__listed_size(call, "pads", spatial + i, 2 * spatial, 0);
-        FI__REQUIRE(call, !is_automatic || s.rule.pad[i] + s.pad_end[i] == 0,
+        FI__REQUIRE(call, !is_automatic || (!s.rule.pad[i] && !s.pad_end[i]),
                     "it has both \"pads\" and \"auto_pad\"");
     }
     return s;
@@ -61,10 +62,12 @@ fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *imag
             fi__share_padding(call, &s, i, fi__round_up(size, stride) - stride + s.reach[i] - size);
         int64_t padded = s.rule.pad[i] + size + s.pad_end[i];
         int64_t travel = padded - s.reach[i] + (rounds_up ? stride - 1 : 0);
-        FI__REQUIRE(call, travel >= 0,
+        /* A pooling's window may be larger than its input. The division truncates, as ONNX's
+           shape inference has it, so that leaves one window or none. */
+        s.extents[i] = (rounds_up && travel < 0 ? travel - stride + 1 : travel) / stride + 1;
+        FI__REQUIRE(call, (filter ? travel : s.extents[i]) >= 0,
                     "a window of %lld does not fit axis %d, of %lld with padding",
                     (long long)s.reach[i], 2 + i, (long long)padded);
-        s.extents[i] = travel / stride + 1;
         /* Rounding up adds no window that would start past the input. */
         if (rounds_up && (s.extents[i] - 1) * stride >= s.rule.pad[i] + size) s.extents[i]--;
     }
@@ -99,132 +102,36 @@ fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__valu
     return fi__add(g, y, fi__along(g, bias, 1, fi__rank(y)));
 }
 
+/* Negative padding crops the input of a convolution, and extends the result of a transposed one. */
+static fi__value fi__apply_negative_padding(fi__graph *g, const fi__sliding *s, fi__value x) {
+    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0}, sign = s->rule.transposed ? -1 : 1;
+    bool has_any = false;
+    for (int i = 0; i < s->spatial; i++) {
+        before[2 + i] = sign * FI__MIN(s->rule.pad[i], 0);
+        after[2 + i] = sign * FI__MIN(s->pad_end[i], 0);
+        has_any |= before[2 + i] || after[2 + i];
+    }
+    return has_any ? fi__pad(g, x, before, after, fi__scalar(g, x->type, 0)) : x;
+}
+
+static fi__value fi__convolve(fi__graph *g, const fi__sliding *s, fi__value x, fi__value filter) {
+    fi__sliding core = *s;
+    for (int i = 0; i < s->spatial; i++) {
+        core.rule.pad[i] = FI__MAX(s->rule.pad[i], 0);
+        if (s->rule.transposed)
+            core.extents[i] += FI__MIN(s->rule.pad[i], 0) + FI__MIN(s->pad_end[i], 0);
+    }
+    if (!s->rule.transposed) x = fi__apply_negative_padding(g, s, x);
+    fi__value y = fi__conv(g, x, filter, &core.rule, core.extents);
+    return s->rule.transposed ? fi__apply_negative_padding(g, s, y) : y;
+}
+
 /* The variant is true for ConvTranspose. */
 static fi__value fi__import_conv(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], filter = call->in[1];
     fi__sliding s = call->variant ? fi__transposed_sliding(call, &filter->shape)
                                   : fi__forward_sliding(call, &x->shape, &filter->shape);
-    return fi__add_channel_bias(g, call, fi__conv(g, x, filter, &s.rule, s.extents), call->in[2]);
-}
-
-/* ---- Pooling ---- */
-
-static unsigned fi__tap_axes(const fi__sliding *s) {
-    return fi__axes_from(2 + s->spatial, 2 + 2 * s->spatial);
-}
-
-/* Padded with what `op` ignores. */
-static fi__value fi__pool_windows(fi__graph *g, const fi__sliding *s, fi__op op, fi__value x) {
-    fi__value fill = fi__number_value(g, x->type, fi__reduce_identity(op, x->type));
-    return fi__windows(g, x, &s->rule, s->extents, s->taps, fill);
-}
-
-static fi__value fi__pool(fi__graph *g, const fi__sliding *s, fi__op op, fi__value x) {
-    fi__value pooled = fi__reduce(g, op, fi__pool_windows(g, s, op, x), fi__tap_axes(s));
-    return fi__drop_axes(g, pooled, fi__tap_axes(s));
-}
-
-/* The index in the whole input of the first maximum of each window. */
-static fi__value fi__peak_indices(fi__graph *g, const fi__sliding *s, fi__value x) {
-    fi__value values = fi__pool_windows(g, s, FI__MAX, x);
-    fi__value indices = fi__reshape(g, fi__iota(g, FI_I64, fi__count(x)), &x->shape);
-    fi__value is_peak =
-        fi__binary(g, FI__EQUAL, values, fi__reduce(g, FI__MAX, values, fi__tap_axes(s)));
-    is_peak = fi__binary(g, FI__OR, is_peak, fi__is_nan(g, values));
-    fi__value candidates = fi__where(g, is_peak, fi__pool_windows(g, s, FI__MIN, indices),
-                                     fi__scalar(g, FI_I64, (double)fi__count(x)));
-    return fi__drop_axes(g, fi__reduce(g, FI__MIN, candidates, fi__tap_axes(s)), fi__tap_axes(s));
-}
-
-/* Indices into `x` as they would be with its spatial axes in reverse order. */
-static fi__value fi__column_major(fi__graph *g, fi__value x, fi__value indices) {
-    fi__shape reversed = x->shape;
-    int order[FI_MAX_RANK] = {0, 1};
-    for (int axis = 2; axis < fi__rank(x); axis++) {
-        order[axis] = fi__rank(x) + 1 - axis;
-        reversed.dims[axis] = fi__dim(x, order[axis]);
-    }
-    fi__value table = fi__reshape(g, fi__iota(g, FI_I64, fi__count(x)), &reversed);
-    table = fi__along(g, fi__transpose(g, table, order), 0, fi__rank(x));
-    return fi__gather(g, table, fi__with_scalar(g, FI__MIN, indices, (double)fi__count(x) - 1), 0);
-}
-
-static fi__value fi__import_max_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
-    fi__value y = fi__pool(g, &s, FI__MAX, call->in[0]);
-    if (call->output_count == 1) return y;
-    call->out[1] = fi__peak_indices(g, &s, call->in[0]);
-    if (fi__int_attribute(call, "storage_order", 0))
-        call->out[1] = fi__column_major(g, call->in[0], call->out[1]);
-    return y;
-}
-
-/* How many taps, `dilation` apart, lie in a stretch of `length`, which may be negative. */
-static fi__value fi__taps_within(fi__graph *g, fi__value length, int64_t dilation) {
-    length = fi__with_scalar(g, FI__MAX, length, 0);
-    return fi__over(g, fi__plus(g, length, (double)dilation - 1), (double)dilation);
-}
-
-/* How many taps of each window count, along spatial axis `i`. NULL if they all do. */
-static fi__value fi__counted_taps(fi__graph *g, const fi__onnx_call *call, const fi__sliding *s,
-                                  int i) {
-    /* The stretch that counts, measured from the start of the padding. */
-    int64_t begin = s->rule.pad[i], end = begin + fi__dim(call->in[0], 2 + i);
-    if (fi__int_attribute(call, "count_include_pad", 0)) begin = 0, end += s->pad_end[i];
-    int64_t stride = s->rule.stride[i], dilation = s->rule.dilation[i];
-    if (!begin && (s->extents[i] - 1) * stride + s->reach[i] <= end) return NULL;
-    fi_type type = fi__index_type(end + s->pad_end[i] + stride + dilation + s->reach[i]);
-    fi__value window = fi__iota_along(g, type, s->extents[i], 2 + i, 2 + s->spatial);
-    fi__value start = fi__times(g, window, (double)stride);
-    fi__value early = fi__sub(g, fi__scalar(g, type, (double)begin), start);
-    fi__value late = fi__plus(g, start, (double)(s->reach[i] - end));
-    fi__value lost =
-        fi__add(g, fi__taps_within(g, early, dilation), fi__taps_within(g, late, dilation));
-    return fi__sub(g, fi__scalar(g, type, (double)s->taps[i]), lost);
-}
-
-static fi__value fi__import_average_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
-    fi__value sum = fi__pool(g, &s, FI__ADD, fi__widened(g, call->in[0])), varying = NULL;
-    double uniform = 1;
-    for (int i = 0; i < s.spatial; i++) {
-        fi__value counted = fi__counted_taps(g, call, &s, i);
-        if (!counted) {
-            uniform *= (double)s.taps[i];
-            continue;
-        }
-        /* A window that holds only padding gives 0. */
-        counted = fi__cast(g, fi__with_scalar(g, FI__MAX, counted, 1), sum->type);
-        varying = varying ? fi__mul(g, varying, counted) : counted;
-    }
-    fi__value y =
-        varying ? fi__div(g, sum, fi__times(g, varying, uniform)) : fi__over(g, sum, uniform);
-    return fi__cast(g, y, call->in[0]->type);
-}
-
-static fi__value fi__import_lp_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__sliding s = fi__forward_sliding(call, &call->in[0]->shape, NULL);
-    fi__value windows = fi__pool_windows(g, &s, FI__ADD, fi__widened(g, call->in[0]));
-    fi__value y =
-        fi__lp_norm(g, windows, fi__tap_axes(&s), (double)fi__int_attribute(call, "p", 2));
-    return fi__cast(g, fi__drop_axes(g, y, fi__tap_axes(&s)), call->in[0]->type);
-}
-
-static unsigned fi__spatial_axes(fi__value x) { return fi__axes_from(0, fi__rank(x)) & ~3u; }
-
-static fi__value fi__import_global_max_pool(fi__graph *g, const fi__onnx_call *call) {
-    return fi__reduce(g, FI__MAX, call->in[0], fi__spatial_axes(call->in[0]));
-}
-
-static fi__value fi__import_global_average_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    return fi__cast(g, fi__mean_over(g, fi__widened(g, x), fi__spatial_axes(x)), x->type);
-}
-
-static fi__value fi__import_global_lp_pool(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    double p = (double)fi__int_attribute(call, "p", 2);
-    return fi__cast(g, fi__lp_norm(g, fi__widened(g, x), fi__spatial_axes(x), p), x->type);
+    return fi__add_channel_bias(g, call, fi__convolve(g, &s, x, filter), call->in[2]);
 }
 
 /* ---- From windows back to an image ---- */
@@ -327,21 +234,11 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
                                 : fi__constant(g, x->type, &image, "");
 }
 
-#define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "!kernel_shape:window ceil_mode=0|1"
-
 const fi__operator *fi__window_operators(int *count) {
     static const fi__operator rows[] = {
         {"Conv", fi__import_conv, false, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
         {"ConvTranspose", fi__import_conv, true, 1, 2, 3, 1, 0,
          FI__CONV_ATTRIBUTES " output_padding:margins output_shape:sizes"},
-        {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0,
-         FI__POOL_ATTRIBUTES " storage_order=0|1"},
-        {"AveragePool", fi__import_average_pool, 0, 1, 1, 1, 1, 0,
-         FI__POOL_ATTRIBUTES " count_include_pad=0|1"},
-        {"LpPool", fi__import_lp_pool, 0, 2, 1, 1, 1, 0, FI__POOL_ATTRIBUTES " p:size"},
-        {"GlobalMaxPool", fi__import_global_max_pool, 0, 1, 1, 1, 1, 0, ""},
-        {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
-        {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
         {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
          "!kernel_shape:window pads:margins strides:sizes"},
         {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),

@@ -5,8 +5,8 @@
 #include "import/operator.h"
 
 #define FI__SLIDING_ATTRIBUTES                                                                     \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes pads:margins strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "kernel_shape:window group:size"
+    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes strides:sizes "
+#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "pads:offsets kernel_shape:window group:size"
 
 typedef struct fi__sliding {
     int spatial;
