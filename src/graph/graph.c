@@ -46,6 +46,11 @@ static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
     return key;
 }
 
+static void fi__find_base(fi__value node) {
+    fi__value x = fi__is_view(node) ? node->inputs[0] : NULL;
+    node->base = x && x->base ? x->base : x;
+}
+
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
                               fi__key key) {
     fi__job *job = g->job;
@@ -58,8 +63,9 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     if (node->primitive != FI__CONSTANT) node->data = NULL;
     node->id = g->nodes.count;
     node->key = key;
-    node->is_stored = node->is_unrounded = node->is_rough = false;
+    node->was_folded = node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
+    fi__find_base(node);
     node->is_constant = node->primitive != FI__INPUT && !node->custom;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
                       (!g->shape_dependent || fi__count(node) == 1);
@@ -108,6 +114,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
         if (copy->id != fresh_id) continue;
         for (int i = 0; i < copy->input_count; i++)
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
+        fi__find_base(copy);
         copy->origin = (*node)->origin;
         copy->realm = (*node)->realm;
         copy->is_weight = (*node)->is_weight;
@@ -201,7 +208,7 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
 }
 
 bool fi__is_uniform(fi__value x, fi__number *number) {
-    while (fi__is_view(x)) x = x->inputs[0];
+    if (x->base) x = x->base;
     if (x->primitive != FI__CONSTANT || fi__count(x) != 1) return false;
     *number = fi__read_number(x->type, x->data, 0);
     return true;

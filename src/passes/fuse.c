@@ -6,6 +6,9 @@
 /* Bounds compile time, the size of a kernel's arguments, and the depth of recursion. */
 enum { FI__LARGEST_GROUP = 96 };
 
+/* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
+enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
+
 /* One way of reading: a function from a group's coordinates to a value's. */
 typedef struct fi__reading {
     int group;  /* groups are numbered backwards, so the highest runs first */
@@ -22,6 +25,7 @@ typedef struct fi__fusion_facts {
     fi__kin *kin;            /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
+    int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
     bool is_read;
     bool is_read_many_ways;
     fi__reading first; /* in the group that runs first; out of step if any there is */
@@ -75,10 +79,17 @@ static bool fi__widens(fi__value node) {
            fi_type_size(node->type) > fi_type_size(node->inputs[0]->type);
 }
 
-/* Cheap enough to compute again wherever it is read. */
-static bool fi__is_cheap(fi__value node) {
-    return fi__is_view(node) || node->primitive == FI__PAD || fi__widens(node) ||
-           (node->primitive == FI__MAP && node->is_constant && !node->is_weight);
+/* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
+   them is not, since the reader of each link would repeat all the links before it. */
+static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
+    fi__number number;
+    if (fi__is_view(node) && fi__is_uniform(node, &number)) return 1;
+    bool indexes = fi__is_view(node) || node->primitive == FI__PAD;
+    bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
+    if (!indexes && !follows_shapes && !fi__widens(node)) return 0;
+    int cost = indexes ? FI__COST_OF_INDEXING : 1;
+    for (int i = 0; i < node->input_count; i++) cost += f->facts[node->inputs[i]->id].recomputed;
+    return cost <= FI__MOST_RECOMPUTED ? cost : 0;
 }
 
 /* A view of what is stored anyway needs no memory of its own: tactics read through it. */
@@ -147,6 +158,7 @@ static void fi__gather_facts(fi__fuser *f) {
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
+        f->facts[id].recomputed = fi__recomputing_cost(f, node);
         fi__find_epilogue(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
@@ -212,7 +224,7 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return need ? need : "the kernel that reads it has reached the largest size";
     if (own->first.number) {
-        if (need || !own->is_epilogue || fi__is_cheap(node)) return need;
+        if (need || !own->is_epilogue || own->recomputed) return need;
         return "it is read in another order than that in which it is computed";
     }
     if (!own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor)) return NULL;
@@ -237,7 +249,7 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
     const char *need = own->need;
-    if (!need && own->is_read_many_ways && !fi__is_cheap(node))
+    if (!need && own->is_read_many_ways && !own->recomputed)
         need = "it is read in several ways, and would be computed again for each";
     const char *obstacle = fi__obstacle_to_joining(f, node, need);
     bool is_stored = need || obstacle;

@@ -72,10 +72,7 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
            fi__count(input) == fi__count(node);
 }
-static inline fi__value fi__view_base(fi__value x) {
-    while (fi__is_view(x)) x = x->inputs[0];
-    return x;
-}
+static inline fi__value fi__view_base(fi__value x) { return x->base ? x->base : x; }
 static inline fi__value fi__unfenced(fi__value x) {
     while (x->primitive == FI__FENCE) x = x->inputs[0];
     return x;

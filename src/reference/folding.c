@@ -1,12 +1,11 @@
-/* Evaluates constants while planning, at a cost that is bounded and is paid only once. */
+/* Evaluates constants while planning, at a cost that is bounded and is paid at most twice. */
 #include "reference/reference.h"
 
 #include "reference/primitives.h"
 
 enum {
     FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */
-    /* Nodes up to this size remember their elements, or each link of a chain of shape arithmetic
-       would compute all those before it again. */
+    /* A larger step on the way to a value is remembered only when it is needed a second time. */
     FI__MOST_REMEMBERED_ELEMENTS = 64
 };
 
@@ -46,7 +45,10 @@ const void *fi__evaluate_constant(fi__job *job, fi__value value) {
         (*node)->data = fi__reference_node(job, *node, in);
     }
     FI__EACH (fi__value, node, nodes) {
-        if (*node == value || fi__count(*node) <= FI__MOST_REMEMBERED_ELEMENTS) continue;
+        bool is_remembered = *node == value || (*node)->was_folded ||
+                             fi__count(*node) <= FI__MOST_REMEMBERED_ELEMENTS;
+        (*node)->was_folded = true;
+        if (is_remembered) continue;
         fi__release_block(job->options, &job->scratch, (void *)(*node)->data);
         (*node)->data = NULL;
     }

@@ -2,6 +2,7 @@
 #include "tactics/tactics.h"
 
 #include "base/text.h"
+#include "import/listing.h"
 
 /* Variants depend on the problem and the GPU, so only the family can be checked at load. */
 static bool fi__may_name_tactic(fi__job *job, const char *prefix) {
@@ -30,7 +31,7 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
     const fi_options *options = l->job->options;
     fi__ints rules = FI__ZERO;
     if (!options->tactic_rule_count) return rules;
-    fi__ints nodes = fi__origin_nodes(l->job, l->script, group->origin);
+    fi__ints nodes = fi__list_nodes(l->job, l->script, group->origin, &l->listed);
     for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
         const char *pattern = options->tactic_rules[i].node;
         bool applies = !pattern;
