@@ -34,8 +34,19 @@ fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node) {
                                     offsetof(fi__node, as) + fi__rule_bytes(node->primitive));
 }
 
-static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
-    fi__key key = fi__mix_bytes((fi__key)node->primitive << 40 | (fi__key)node->type << 48,
+/* A number that follows from a shape may equal a weight at one size, but is another node. */
+static bool fi__is_varying_number(const fi__graph *g, const fi__node *node,
+                                  const fi__value *inputs) {
+    if (!g->shape_dependent || node->primitive == FI__INPUT || fi__elements(&node->shape) != 1)
+        return false;
+    for (int i = 0; i < node->input_count; i++)
+        if (!inputs[i]->is_weight) return false;
+    return true;
+}
+
+static fi__key fi__node_key(const fi__graph *g, const fi__node *node, const fi__value *inputs) {
+    fi__key key = fi__mix_bytes((fi__key)node->primitive << 40 | (fi__key)node->type << 48 |
+                                    (fi__key)fi__is_varying_number(g, node, inputs) << 56,
                                 node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
@@ -67,8 +78,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
     fi__find_base(node);
     node->is_constant = node->primitive != FI__INPUT && !node->custom;
-    node->is_weight = node->is_constant && node->primitive != FI__IOTA &&
-                      (!g->shape_dependent || fi__count(node) == 1);
+    node->is_weight = node->is_constant && node->primitive != FI__IOTA && !g->shape_dependent;
     for (int i = 0; i < node->input_count; i++) {
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
@@ -84,7 +94,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
 }
 
 fi__value fi__intern(fi__graph *g, const fi__node *draft) {
-    return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
+    return fi__add_node(g, draft, draft->inputs, fi__node_key(g, draft, draft->inputs));
 }
 
 double fi__multiply_adds(fi__value anchor) {
@@ -97,7 +107,7 @@ double fi__multiply_adds(fi__value anchor) {
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     bool is_same = true;
     for (int i = 0; i < node->input_count; i++) is_same &= inputs[i]->key == node->inputs[i]->key;
-    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
+    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(g, node, inputs));
 }
 
 static bool fi__has_twin_in(fi__value node, const void *graph) {

@@ -247,7 +247,7 @@ typedef struct fi__graph {
     unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
     int realm;                /* the same */
-    bool shape_dependent;     /* while set, new nodes other than scalars are not weights */
+    bool shape_dependent;     /* while set, new nodes are not weights */
 } fi__graph;
 
 /* ---- graph.c: nodes, provenance and walks ---- */
