@@ -51,6 +51,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         fi__build_for(r.g, node);
         fi__value result = renamed[id] = rule(&r, fi__rebuild(r.g, node, inputs.items));
         fi__credit(r.g, result, r.g->origin);
+        fi__mark_step(r.g);
 
         while (r.uses.count < r.g->nodes.count) FI__PUSH(job, r.uses, 0);
         r.uses.items[result->id] += old_uses[id];
@@ -60,5 +61,6 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__build_for(r.g, NULL);
     FI__EACH (fi__output, output, old->outputs)
         fi__add_output(r.g, renamed[output->value->id], output->slot);
+    fi__renumber(r.g);
     return r.g;
 }
