@@ -38,16 +38,17 @@ static void fi__repeat_part(fi__lister *l, const fi__origin *part, fi__origins *
         if (fi__mark_of(l, queue->items[at]) != l->mark) fi__take_apart(l, queue->items[at], queue);
 }
 
-static int fi__compare_steps(const void *a, const void *b) {
+static int fi__compare_listed(const void *a, const void *b) {
     return *(const int *)a - *(const int *)b;
 }
 
-static fi__ints fi__without_repeats(fi__ints rising) {
+static fi__ints fi__sorted_set(fi__ints list) {
+    if (list.count > 1) qsort(list.items, (size_t)list.count, sizeof(int), fi__compare_listed);
     int count = 0;
-    FI__EACH (int, item, rising)
-        if (!count || rising.items[count - 1] != *item) rising.items[count++] = *item;
-    rising.count = count;
-    return rising;
+    FI__EACH (int, item, list)
+        if (!count || list.items[count - 1] != *item) list.items[count++] = *item;
+    list.count = count;
+    return list;
 }
 
 fi__ints fi__list_steps(fi__job *job, const fi__origin *origin, fi__table *listed) {
@@ -59,14 +60,12 @@ fi__ints fi__list_steps(fi__job *job, const fi__origin *origin, fi__table *liste
         if (fi__mark_of(&l, both)) fi__repeat_part(&l, both, &queue);
         else fi__take_apart(&l, both, &pending);
     }
-    if (l.steps.count > 1)
-        qsort(l.steps.items, (size_t)l.steps.count, sizeof(int), fi__compare_steps);
-    return fi__without_repeats(l.steps);
+    return fi__sorted_set(l.steps);
 }
 
 fi__ints fi__list_nodes(fi__job *job, const fi__script *script, const fi__origin *origin,
                         fi__table *listed) {
     fi__ints nodes = fi__list_steps(job, origin, listed);
     FI__EACH (int, item, nodes) *item = script->steps[*item].node_index;
-    return fi__without_repeats(nodes);
+    return fi__sorted_set(nodes);
 }
