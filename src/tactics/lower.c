@@ -7,14 +7,14 @@
 
 enum { FI__DESK_BYTES = 64 << 10 };
 
-const fi__home *fi__destination(fi__lowering *l, fi__value value) {
-    fi__home *home = (fi__home *)fi__table_get(&l->destinations, value->key);
-    if (home) return home;
+/* `hosts` is the destination of its host, if it has one. */
+static const fi__home *fi__add_destination(fi__lowering *l, fi__value value,
+                                           const fi__home *hosts) {
     const fi__placement *placement = &l->schedule->placements[value->id];
-    home = FI__NEW(l->job, fi__home, 1);
-    if (placement->host) {
+    fi__home *home = FI__NEW(l->job, fi__home, 1);
+    if (hosts) {
         int axis = placement->host->as.axis;
-        *home = *fi__destination(l, placement->host);
+        *home = *hosts;
         home->offset += placement->offset * home->strides[axis];
         home->owns_padding &= axis != home->inner;
         home->value = value;
@@ -25,6 +25,17 @@ const fi__home *fi__destination(fi__lowering *l, fi__value value) {
         *home = fi__new_home(l->job, value, placement->type, placement->inner);
     }
     fi__table_put(l->job, &l->job->scratch, &l->destinations, value->key, home);
+    return home;
+}
+
+/* Concatenations may be nested too deeply for recursion. */
+const fi__home *fi__destination(fi__lowering *l, fi__value value) {
+    const fi__home *home = NULL;
+    fi__values guests = FI__ZERO;
+    for (; value && !(home = (const fi__home *)fi__table_get(&l->destinations, value->key));
+         value = l->schedule->placements[value->id].host)
+        FI__PUSH(l->job, guests, value);
+    while (guests.count) home = fi__add_destination(l, guests.items[--guests.count], home);
     return home;
 }
 
