@@ -8,8 +8,7 @@
 
 typedef struct task {
     const fi_model *model;
-    fi__mapping inputs;
-    FILE *outputs;
+    FILE *inputs, *outputs;
 } task;
 
 static void evaluate(fi__job *job, void *data) {
@@ -17,13 +16,14 @@ static void evaluate(fi__job *job, void *data) {
     const fi__script *script = t->model->script;
     fi_tensor *inputs = FI__NEW(job, fi_tensor, script->input_count);
     const void **slots = FI__NEW(job, const void *, script->slot_count);
-    const char *next = t->inputs.bytes;
     for (int i = 0; i < script->input_count; i++) {
         inputs[i].type = script->inputs[i].type;
         inputs[i].rank = script->inputs[i].rank;
         memcpy(inputs[i].shape, script->inputs[i].shape, sizeof inputs[i].shape);
-        slots[i] = next;
-        next += fi_tensor_bytes(&inputs[i]);
+        size_t size = fi_tensor_bytes(&inputs[i]);
+        char *bytes = FI__NEW(job, char, size);
+        if (fread(bytes, 1, size, t->inputs) < size) fi__fail(job, FI_ERROR_FILE, "too few inputs");
+        slots[i] = bytes;
     }
     fi__segment segment = fi__import_segment(job, script, inputs, script->input_count, NULL, NULL);
     const fi__graph *graph = fi__run_passes(segment.graph, FI_PRECISION_EXACT, 90).graph;
@@ -36,13 +36,15 @@ int main(int argc, char **argv) {
     fi_options options = {.device = FI_DEVICE_CPU};
     fi_error error = {0};
     task t = {0};
-    if (argc != 4 || fi__map_file(argv[2], &t.inputs)) return 2;
+    if (argc != 4) return 2;
+    t.inputs = fopen(argv[2], "rb");
     t.outputs = fopen(argv[3], "wb");
-    if (!t.outputs) return 2;
+    if (!t.inputs || !t.outputs) return 2;
     fi_model *model = fi_load_file(argv[1], &options, &error);
     t.model = model;
     if (model) fi__attempt(&options, &error, evaluate, &t);
     fi_model_free(model);
+    fclose(t.inputs);
     fclose(t.outputs);
     fputs(error.message, stderr);
     return error.status != FI_OK;

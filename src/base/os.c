@@ -50,27 +50,18 @@ fi__paths fi__listed_paths(fi__job *job, const char *variable) {
 
 /* ---- Files ---- */
 
-static const char *fi__read_and_close(fi__job *job, fi__file *file, fi__blob *contents) {
-    fi__cleanup opened;
-    fi__defer(job, &opened, fi__close_file, file);
-    void *bytes = fi__allocate_block(job, &job->scratch, file->size);
-    const char *fault = fi__read_at(file, 0, bytes, file->size);
-    fi__undo(job);
-    contents->bytes = bytes;
-    contents->size = file->size;
-    return fault;
-}
-
-const char *fi__read_file(fi__job *job, const char *path, fi__blob *contents) {
-    fi__file file = FI__ZERO;
-    const char *fault = fi__open_file(path, &file);
-    return fault ? fault : fi__read_and_close(job, &file, contents);
-}
-
 const char *fi__read_private_file(fi__job *job, const char *path, fi__blob *contents) {
     fi__file file = FI__ZERO;
     const char *fault = fi__open_private_file(job, path, &file);
-    return fault ? fault : fi__read_and_close(job, &file, contents);
+    if (fault) return fault;
+    fi__cleanup opened;
+    fi__defer(job, &opened, fi__close_file, &file);
+    void *bytes = fi__allocate_block(job, &job->scratch, file.size);
+    fault = fi__read_at(&file, 0, bytes, file.size);
+    fi__undo(job);
+    contents->bytes = bytes;
+    contents->size = file.size;
+    return fault;
 }
 
 void fi__discard_draft(void *data) {

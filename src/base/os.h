@@ -71,9 +71,6 @@ FI__LIB bool fi__is_hole(const fi__file *file, size_t offset, size_t size);
 FI__LIB bool fi__was_written_since_opening(const fi__file *file);
 /* Whether the process has descriptors to spare. */
 FI__LIB bool fi__can_stay_open(const fi__file *file);
-/* Both read a whole file into a block of scratch memory. */
-FI__LIB const char *fi__read_file(fi__job *job, const char *path, fi__blob *contents);
-FI__LIB const char *fi__read_private_file(fi__job *job, const char *path, fi__blob *contents);
 
 /* A file that is written beside `path`, and then takes its place. So readers see the old file or
    the whole new one; if `is_durable`, also after a loss of power. */
@@ -103,21 +100,15 @@ FI__LIB void fi__make_private_folders(fi__job *job, const char *path); /* on the
    missing. */
 FI__LIB const char *fi__choose_private_folder(fi__job *job, const char **folder);
 FI__LIB const char *fi__open_private_file(fi__job *job, const char *path, fi__file *file);
+/* Reads all of it into a block of scratch memory. */
+FI__LIB const char *fi__read_private_file(fi__job *job, const char *path, fi__blob *contents);
 FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path, const fi__blob *pieces,
                                              int count);
 
 /* Until cache.c and after_passes.c have moved to the two readers above. */
-#include <stdlib.h>
 typedef fi__blob fi__mapping;
 #define fi__map_private_file fi__read_private_file
 static inline void fi__unmap_file(void *blob) { (void)blob; }
-static inline bool fi__map_file(const char *path, fi__blob *blob) {
-    static const void *volatile kept;
-    fi__file file = FI__ZERO;
-    return fi__open_file(path, &file) ||
-           fi__read_at(&file, 0, (void *)(kept = blob->bytes = malloc(file.size + 1)), file.size) ||
-           !kept;
-}
 
 /* ---- Addresses that have memory only where it is asked for, in multiples of 64 KiB ---- */
 

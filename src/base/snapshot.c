@@ -86,7 +86,10 @@ static const char *fi__read_chunk(const fi__chunk_reading *r, size_t index, char
     fi__chunk *chunk = &image->chunks[index];
     size_t offset = index * FI__CHUNK_BYTES;
     size_t size = FI__MIN(image->file.size - offset, (size_t)FI__CHUNK_BYTES);
-    if (chunk->state >= FI__COPIED) return memcpy(to, image->pages + offset, size), NULL;
+    if (chunk->state >= FI__COPIED) {
+        memcpy(to, image->pages + offset, size);
+        return NULL;
+    }
     /* Its checksum and its fresh pages are zeros already. */
     if (chunk->state == FI__UNREAD && fi__is_hole(&r->file, offset, size)) return NULL;
     const char *fault = fi__read_at(&r->file, offset, to, size);
