@@ -1,6 +1,7 @@
 /* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
 #include "import/importer.h"
 
+#include "base/snapshot.h"
 #include "reference/reference.h"
 
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
@@ -72,6 +73,8 @@ bool fi__learn(fi__importer *im, int name) {
         meaning.value =
             fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning.follows_shapes);
         fi__define(im, name, meaning);
+    } else if (x) {
+        fi__fetch(im->job, x->data, fi__bytes(x));
     }
     return is_known;
 }
@@ -152,6 +155,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
     g->realm = im->script->realms[step->node_index];
     fi__onnx_call call = fi__prepare_call(im, step);
+    fi__mark_step(g);
     int first_new_id = g->nodes.count;
     g->origin = fi__origin_of_step(im->job, step->first, step->subject);
     call.out[0] = step->row->lower(g, &call);
@@ -166,6 +170,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         if (meaning.trim.length && meaning.trim.length->is_constant) fi__apply_trim(im, &meaning);
         fi__define(im, step->outputs[i], meaning);
     }
+    fi__mark_step(g);
     fi__trace trace = {step->node_index,  call.in,      call.out,      call.input_count,
                        call.output_count, first_new_id, g->nodes.count};
     if (!im->is_waiting) FI__PUSH(im->job, im->traces, trace);
@@ -211,6 +216,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     segment.followed = im->follower.copies;
     im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
+    fi__renumber(im->g);
     return segment;
 }
 

@@ -1,6 +1,7 @@
 /* Which values the host can follow, and how it does. */
 #include "import/importer.h"
 
+#include "base/snapshot.h"
 #include "reference/primitives.h"
 #include "reference/reference.h"
 
@@ -19,7 +20,7 @@ static const void *fi__shadow_elements(fi__job *job, const fi__shadow *shadow, i
     fi__value x = node->value;
     if (x->primitive == FI__CONSTANT) return x->data;
     if (x->primitive == FI__INPUT)
-        return reader->read(reader->data, x->as.slot, fi__bytes(x), id < shadow->needed_count);
+        return reader->read(job, reader->data, x->as.slot, fi__bytes(x), id < shadow->needed_count);
     const void *in[FI__MOST_COMPUTED_ON_HOST] = {NULL}; /* no piece of a concat is empty */
     for (int i = 0; i < x->input_count; i++) {
         in[i] = shadow->nodes.items[x->inputs[i]->id].elements;
@@ -59,7 +60,7 @@ void fi__evaluate_shadow(fi__job *job, const fi__shadow *shadow, const fi__slot_
 
 /* Floats count only as scalars, or the host would repeat a small model's real work. */
 static bool fi__suits_the_host(const fi__script *script, fi__value x) {
-    if (x->primitive == FI__CONSTANT || fi__is_alias(x)) return true;
+    if (fi__is_alias(x)) return true;
     if (x->primitive > FI__REDUCE || x->custom) return false;
     int64_t size = fi__count(x->primitive == FI__REDUCE ? x->inputs[0] : x);
     if (x->is_constant) return size <= FI__MOST_LOOKED_UP_ON_HOST;
@@ -95,6 +96,7 @@ static bool fi__needs_no_copying(fi__value x, const void *follower) {
 static fi__value fi__copy_to_shadow(fi__job *job, fi__follower *f, fi__value x) {
     fi__value copy = (fi__value)fi__table_get(&f->copies, x->key);
     if (copy) return copy;
+    if (x->primitive == FI__CONSTANT) fi__fetch(job, x->data, fi__bytes(x));
     if (x->is_constant && x->primitive != FI__CONSTANT) {
         copy = fi__literal(f->g, x->type, &x->shape, fi__evaluate_constant(job, x));
     } else {

@@ -7,7 +7,7 @@
 
 /* Gives the bytes of a slot. Unless it `may_wait`, it gives NULL if only the device has them. */
 typedef struct fi__slot_reader {
-    const void *(*read)(void *data, int slot, size_t bytes, bool may_wait);
+    const void *(*read)(fi__job *job, void *data, int slot, size_t bytes, bool may_wait);
     void *data;
 } fi__slot_reader;
 

@@ -55,37 +55,38 @@ static void fi__evaluate_segment(fi__job *job, const fi__request *request, const
 }
 
 /* Keeps the first `at` bytes of the slot, and puts `data` after them. */
-static void fi__write_host_slot(fi__cpu_run *run, int slot, size_t at, const void *data,
-                                size_t bytes) {
+static void fi__write_host_slot(fi__job *job, fi__cpu_run *run, int slot, size_t at,
+                                const void *data, size_t bytes) {
     fi__host_slot *own = &run->own[slot];
     if (!own->data || at + bytes > own->capacity) {
         own->capacity = 2 * at + bytes;
-        char *larger = (char *)fi__allocate_block(run->job, &run->memory, own->capacity);
+        char *larger = (char *)fi__allocate_block(job, &run->memory, own->capacity);
         if (own->data) memcpy(larger, own->data, at);
-        fi__release_block(run->job->options, &run->memory, own->data);
+        fi__release_block(job->options, &run->memory, own->data);
         own->data = larger;
     }
     if (bytes) memcpy(own->data + at, data, bytes);
     run->slots[slot] = own->data;
 }
 
-static void fi__fetch_on_cpu(void *data, int slot, size_t bytes, void *to) {
+static void fi__fetch_on_cpu(fi__job *job, void *data, int slot, size_t bytes, void *to) {
     const fi__cpu_run *run = (const fi__cpu_run *)data;
-    fi__require_data(run->job, run->request, slot);
+    fi__require_data(job, run->request, slot);
     memcpy(to, run->slots[slot], bytes);
 }
 
-static void fi__deposit_on_cpu(void *data, const fi__deposit *deposit, size_t offset) {
+static void fi__deposit_on_cpu(fi__job *job, void *data, const fi__deposit *deposit,
+                               size_t offset) {
     fi__cpu_run *run = (fi__cpu_run *)data;
-    fi__write_host_slot(run, deposit->pile, offset, run->slots[deposit->from], deposit->bytes);
+    fi__write_host_slot(job, run, deposit->pile, offset, run->slots[deposit->from], deposit->bytes);
 }
 
 static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
     fi__job *job = run->job;
     FI__EACH (fi__output, output, segment->graph->outputs)
-        fi__write_host_slot(run, output->slot, 0, run->slots[output->slot],
+        fi__write_host_slot(job, run, output->slot, 0, run->slots[output->slot],
                             fi__bytes(output->value));
-    run->key = fi__follow_sequel(&run->relay, segment->sequel);
+    run->key = fi__follow_sequel(job, &run->relay, segment->sequel);
     fi__arena_free(job->options, arena);
     run->sequel = fi__keep_sequel(job, arena, segment->sequel);
 }
@@ -131,6 +132,7 @@ static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
 
 void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_observer *observer) {
     const fi__script *script = request->context->model->script;
+    job->snapshot = &request->context->model->snapshot;
     fi__cpu_run run = FI__ZERO;
     run.job = job;
     run.request = request;
@@ -141,7 +143,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
     run.slots[fi__random_slot(script)] = request->context->random_state;
     fi__slot_access access = {fi__fetch_on_cpu, fi__deposit_on_cpu, &run};
-    fi__start_relay(job, &run.memory, &run.relay, request, access);
+    fi__start_relay(&run.relay, &run.memory, request, access);
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);
     for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {

@@ -29,11 +29,16 @@ static void fi__use_sketchpad(fi__job *job, fi_context *context) {
     job->scratch.end = pad->memory + pad->bytes;
 }
 
-static fi__plan *fi__plan_anew(fi__run *run) {
-    fi__job *job = run->job;
+typedef struct fi__planning {
+    const fi__run *run;
+    fi__plan *plan;
+} fi__planning;
+
+static void fi__plan_segment(fi__job *job, void *data) {
+    fi__planning *planning = (fi__planning *)data;
+    const fi__run *run = planning->run;
     fi_model *model = run->context->model;
-    fi__interlude planning;
-    fi__begin_interlude(job, &planning);
+    job->snapshot = &model->snapshot;
     fi__use_sketchpad(job, run->context);
     const fi__answers *answers = run->sequel ? &run->context->relay->answers : NULL;
     fi__segment segment = fi__import_segment(job, model->script, run->request->inputs,
@@ -43,13 +48,22 @@ static fi__plan *fi__plan_anew(fi__run *run) {
                                            model->shop.device.target.capability);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    fi__plan *plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
+    planning->plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
                                    &schedule, run->request->purpose);
     fi__undo(job);
     run->context->sketchpad.wanted_bytes =
         FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
-    fi__undo(job);
-    return plan;
+    if (!planning->plan->sequel) fi__shed_snapshot(job); /* the weights have reached the GPU */
+}
+
+/* Once a file is known to have changed, a second try keeps to the weights that are on the GPU. */
+static fi__plan *fi__plan_anew(const fi__run *run) {
+    fi__planning planning = {run, NULL};
+    fi_error error;
+    if (fi__attempt(run->job->options, &error, fi__plan_segment, &planning) == FI_ERROR_FILE)
+        fi__attempt(run->job->options, &error, fi__plan_segment, &planning);
+    if (!planning.plan) fi__fail(run->job, error.status, "%s", error.message);
+    return planning.plan;
 }
 
 static fi__cached_plan fi__take_plan(fi_context *context, int at) {
@@ -208,44 +222,43 @@ static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_
     fi__undo(job);
 }
 
-static void fi__deposit_on_gpu(void *data, const fi__deposit *deposit, size_t offset) {
-    const fi__run *run = (const fi__run *)data;
-    fi_context *context = run->context;
+static void fi__deposit_on_gpu(fi__job *job, void *data, const fi__deposit *deposit,
+                               size_t offset) {
+    fi_context *context = (fi_context *)data;
     fi__allocation *pile = &context->slots[deposit->pile].device;
     size_t end = offset + deposit->bytes;
-    if (end > pile->bytes) fi__grow_pile(run->job, pile, offset, end);
+    if (end > pile->bytes) fi__grow_pile(job, pile, offset, end);
     context->bases[FI__FIRST_SLOT + deposit->pile] = pile->address;
     if (deposit->bytes)
-        FI__CUDA(run->job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->address + offset,
+        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->address + offset,
                  context->bases[FI__FIRST_SLOT + deposit->from], deposit->bytes,
                  context->stream.handle);
 }
 
-static void fi__fetch_from_gpu(void *data, int slot, size_t bytes, void *to) {
-    const fi__run *run = (const fi__run *)data;
-    fi__job *job = run->job;
-    const fi__stream *stream = &run->context->stream;
+static void fi__fetch_from_gpu(fi__job *job, void *data, int slot, size_t bytes, void *to) {
+    fi_context *context = (fi_context *)data;
+    const fi__stream *stream = &context->stream;
     if (fi__is_capturing(job, stream))
         fi__fail(job, FI_ERROR_UNSUPPORTED,
                  "this run cannot be captured: its shapes, branches or loops depend on values on "
                  "the device");
-    FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to,
-             run->context->bases[FI__FIRST_SLOT + slot], bytes, stream->handle);
-    fi__await_stream(job, &run->context->model->shop, stream);
+    FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to, context->bases[FI__FIRST_SLOT + slot],
+             bytes, stream->handle);
+    fi__await_stream(job, &context->model->shop, stream);
 }
 
 static void fi__follow_on_gpu(fi__run *run, const fi__sequel *sequel) {
     fi_context *context = run->context;
-    fi__slot_access access = {fi__fetch_from_gpu, fi__deposit_on_gpu, run};
+    fi__slot_access access = {fi__fetch_from_gpu, fi__deposit_on_gpu, context};
     if (!context->relay) context->relay = FI__KEEP(run->job, &context->memory, fi__relay, 1);
-    if (!run->sequel)
-        fi__start_relay(run->job, &context->memory, context->relay, run->request, access);
+    if (!run->sequel) fi__start_relay(context->relay, &context->memory, run->request, access);
     run->sequel = sequel;
-    run->key = fi__follow_sequel(context->relay, sequel);
+    run->key = fi__follow_sequel(run->job, context->relay, sequel);
 }
 
 void fi__run_on_gpu(fi__job *job, const fi__request *request) {
     fi_context *context = request->context;
+    job->snapshot = &context->model->snapshot;
     fi__run run = FI__ZERO;
     run.job = job;
     run.request = request;

@@ -9,18 +9,19 @@ typedef struct fi__slot_record {
     size_t piled_bytes;
 } fi__slot_record;
 
-static fi__slot_record *fi__record_of(fi__relay *relay, int slot) {
-    return (fi__slot_record *)fi__touch_item(relay->job, relay->arena, &relay->slots, slot,
+static fi__slot_record *fi__record_of(fi__job *job, fi__relay *relay, int slot) {
+    return (fi__slot_record *)fi__touch_item(job, relay->arena, &relay->slots, slot,
                                              sizeof(fi__slot_record));
 }
 
-static char *fi__room_for_copy(fi__relay *relay, fi__slot_record *record, size_t bytes) {
-    FI__RESERVE(relay->job, relay->arena, record->copy, (int)bytes);
+static char *fi__room_for_copy(fi__job *job, fi__relay *relay, fi__slot_record *record,
+                               size_t bytes) {
+    FI__RESERVE(job, relay->arena, record->copy, (int)bytes);
     record->copied_in = relay->run_number;
     return record->copy.items;
 }
 
-static const void *fi__read_slot(void *data, int slot, size_t bytes, bool may_wait) {
+static const void *fi__read_slot(fi__job *job, void *data, int slot, size_t bytes, bool may_wait) {
     fi__relay *relay = (fi__relay *)data;
     const fi__request *request = relay->request;
     const fi_tensor *input = slot < request->input_count ? &request->inputs[slot] : NULL;
@@ -28,16 +29,16 @@ static const void *fi__read_slot(void *data, int slot, size_t bytes, bool may_wa
     if (input && input->data && input->memory == FI_MEMORY_HOST &&
         !fi__is_lent(request->context, input->data))
         return input->data;
-    fi__slot_record *record = fi__record_of(relay, slot);
+    fi__slot_record *record = fi__record_of(job, relay, slot);
     if (record->copied_in == relay->run_number) return record->copy.items;
     if (!may_wait) return NULL;
-    relay->access.fetch(relay->access.run, slot, bytes, fi__room_for_copy(relay, record, bytes));
+    relay->access.fetch(job, relay->access.data, slot, bytes,
+                        fi__room_for_copy(job, relay, record, bytes));
     return record->copy.items;
 }
 
-void fi__start_relay(fi__job *job, fi__arena *arena, fi__relay *relay, const fi__request *request,
+void fi__start_relay(fi__relay *relay, fi__arena *arena, const fi__request *request,
                      fi__slot_access access) {
-    relay->job = job;
     relay->arena = arena;
     relay->request = request;
     relay->access = access;
@@ -46,59 +47,59 @@ void fi__start_relay(fi__job *job, fi__arena *arena, fi__relay *relay, const fi_
     relay->answers.reader.data = relay;
 }
 
-static void fi__record_outputs(fi__relay *relay, const fi__shadow *shadow) {
-    fi__evaluate_shadow(relay->job, shadow, &relay->answers.reader);
+static void fi__record_outputs(fi__job *job, fi__relay *relay, const fi__shadow *shadow) {
+    fi__evaluate_shadow(job, shadow, &relay->answers.reader);
     FI__EACH (fi__shadow_output, output, shadow->outputs) {
-        fi__slot_record *record = fi__record_of(relay, output->slot);
+        fi__slot_record *record = fi__record_of(job, relay, output->slot);
         const fi__shadow_node *node = output->node < 0 ? NULL : &shadow->nodes.items[output->node];
         record->copied_in = 0;
         if (!node || !node->elements) continue;
         size_t bytes = fi__bytes(node->value);
-        memcpy(fi__room_for_copy(relay, record, bytes), node->elements, bytes);
+        memcpy(fi__room_for_copy(job, relay, record, bytes), node->elements, bytes);
     }
 }
 
-static void fi__make_deposit(fi__relay *relay, const fi__deposit *deposit) {
-    fi__slot_record *pile = fi__record_of(relay, deposit->pile);
+static void fi__make_deposit(fi__job *job, fi__relay *relay, const fi__deposit *deposit) {
+    fi__slot_record *pile = fi__record_of(job, relay, deposit->pile);
     fi__tiers *tiers = &pile->tiers;
     if (deposit->is_first) tiers->count = 0, pile->piled_bytes = 0;
-    relay->access.deposit(relay->access.run, deposit, pile->piled_bytes);
+    relay->access.deposit(job, relay->access.data, deposit, pile->piled_bytes);
     pile->piled_bytes += deposit->bytes;
     pile->copied_in = 0;
     FI__EACH (fi__tier, tier, deposit->tiers) {
         fi__tier *top = tiers->count ? &tiers->items[tiers->count - 1] : NULL;
         if (top && top->rank == tier->rank && !memcmp(top->dims, tier->dims, sizeof top->dims))
             top->count += tier->count;
-        else FI__PUSH_IN(relay->job, relay->arena, *tiers, *tier);
+        else FI__PUSH_IN(job, relay->arena, *tiers, *tier);
     }
 }
 
-static void fi__add_answer(fi__relay *relay, const void *answer, size_t bytes) {
+static void fi__add_answer(fi__job *job, fi__relay *relay, const void *answer, size_t bytes) {
     fi__text *all = &relay->answers.bytes;
     if (bytes > (size_t)(INT32_MAX / 2 - all->count))
-        fi__fail(relay->job, FI_ERROR_UNSUPPORTED, "a sequence changes its shape too many times");
-    FI__RESERVE(relay->job, relay->arena, *all, all->count + (int)bytes);
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "a sequence changes its shape too many times");
+    FI__RESERVE(job, relay->arena, *all, all->count + (int)bytes);
     memcpy(all->items + all->count, answer, bytes);
     all->count += (int)bytes;
 }
 
-static void fi__answer_question(fi__relay *relay, const fi__question *question) {
+static void fi__answer_question(fi__job *job, fi__relay *relay, const fi__question *question) {
     if (!question->is_of_pile) {
-        fi__add_answer(relay, fi__read_slot(relay, question->slot, question->bytes, true),
+        fi__add_answer(job, relay, fi__read_slot(job, relay, question->slot, question->bytes, true),
                        question->bytes);
         return;
     }
-    const fi__tiers *tiers = &fi__record_of(relay, question->slot)->tiers;
+    const fi__tiers *tiers = &fi__record_of(job, relay, question->slot)->tiers;
     int64_t count = tiers->count;
-    fi__add_answer(relay, &count, sizeof count);
-    fi__add_answer(relay, tiers->items, (size_t)count * sizeof *tiers->items);
+    fi__add_answer(job, relay, &count, sizeof count);
+    fi__add_answer(job, relay, tiers->items, (size_t)count * sizeof *tiers->items);
 }
 
-fi__key fi__follow_sequel(fi__relay *relay, const fi__sequel *sequel) {
+fi__key fi__follow_sequel(fi__job *job, fi__relay *relay, const fi__sequel *sequel) {
     fi__text *answers = &relay->answers.bytes;
-    fi__record_outputs(relay, &sequel->shadow);
-    FI__EACH (fi__deposit, deposit, sequel->deposits) fi__make_deposit(relay, deposit);
+    fi__record_outputs(job, relay, &sequel->shadow);
+    FI__EACH (fi__deposit, deposit, sequel->deposits) fi__make_deposit(job, relay, deposit);
     answers->count = 0;
-    FI__EACH (fi__question, question, sequel->questions) fi__answer_question(relay, question);
+    FI__EACH (fi__question, question, sequel->questions) fi__answer_question(job, relay, question);
     return fi__mix_bytes(sequel->key, answers->items, (size_t)answers->count);
 }

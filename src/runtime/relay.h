@@ -6,14 +6,13 @@
 
 /* The device's part. */
 typedef struct fi__slot_access {
-    void (*fetch)(void *run, int slot, size_t bytes, void *to); /* it waits */
-    void (*deposit)(void *run, const fi__deposit *deposit, size_t offset);
-    void *run;
+    void (*fetch)(fi__job *job, void *data, int slot, size_t bytes, void *to); /* it waits */
+    void (*deposit)(fi__job *job, void *data, const fi__deposit *deposit, size_t offset);
+    void *data;
 } fi__slot_access;
 
 /* All zeros is ready to start. It may serve run after run, and then soon allocates no more. */
 typedef struct fi__relay {
-    fi__job *job;
     fi__arena *arena;
     const fi__request *request;
     fi__slot_access access;
@@ -22,9 +21,9 @@ typedef struct fi__relay {
     fi__answers answers; /* to the latest sequel */
 } fi__relay;
 
-FI__LIB void fi__start_relay(fi__job *job, fi__arena *arena, fi__relay *relay,
-                             const fi__request *request, fi__slot_access access);
+FI__LIB void fi__start_relay(fi__relay *relay, fi__arena *arena, const fi__request *request,
+                             fi__slot_access access);
 /* Does what follows a segment that has been started, and returns the key of the next. */
-FI__LIB fi__key fi__follow_sequel(fi__relay *relay, const fi__sequel *sequel);
+FI__LIB fi__key fi__follow_sequel(fi__job *job, fi__relay *relay, const fi__sequel *sequel);
 
 #endif
