@@ -1,6 +1,7 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
 #include "runtime/relay.h"
 
+#include "import/listing.h"
 #include "reference/reference.h"
 
 typedef struct fi__host_slot {
@@ -46,9 +47,10 @@ static void fi__evaluate_segment(fi__job *job, const fi__request *request, const
             fi__require_data(job, request, (*node)->as.slot);
     double *seconds = node_seconds ? FI__NEW(job, double, g->nodes.count) : NULL;
     fi__evaluate_graph(g, slots, seconds);
+    fi__table listed = FI__ZERO;
     for (int id = 0; seconds && id < g->nodes.count; id++) {
-        fi__ints nodes =
-            fi__origin_nodes(job, request->context->model->script, g->nodes.items[id]->origin);
+        fi__ints nodes = fi__list_nodes(job, request->context->model->script,
+                                        g->nodes.items[id]->origin, &listed);
         /* The clock is coarse, and a node that ran should still be seen to have. */
         if (nodes.count && uses[id]) node_seconds[nodes.items[0]] += FI__MAX(seconds[id], 1e-9);
     }
