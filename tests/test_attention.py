@@ -538,6 +538,20 @@ def test_each_width_of_panel_and_number_of_steps(gpu, flag, width):
     assert_l2(gpu.run(model, flag), oracle(model), LIMITS[flag])
 
 
+@pytest.mark.parametrize(
+    ("flag", "width"),
+    [("--fp16", WIDTH), pytest.param("--fp16", 64, marks=pytest.mark.real_gpu), ("", WIDTH)],
+)
+def test_a_nan_stays_in_its_head_and_behind_its_mask(gpu, flag, width):
+    model = Attention()
+    q, k, v = model.operands(width=width)
+    scores = model.scores(q, k, width=width)
+    y = model.output(model.attend(model.node("Where", triangle(), scores, np.float32(-np.inf)), v))
+    # The first two lie just past the ragged last tile of another head.
+    model.feeds[q][0, 1, 0, 0] = model.feeds[v][1, 0, 0, 0] = model.feeds[k][1, 2, 20, 3] = np.nan
+    assert_l2(gpu.run(model, *filter(None, [flag]))[y], oracle(model)[y], LIMITS[flag])
+
+
 def test_a_huge_finite_mask_survives_fp16(cpu, gpu):
     model = Attention()
     q, k, v = model.operands(keys=80)

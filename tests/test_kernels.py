@@ -116,6 +116,18 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
         check_compiles(nvrtc, block(name), architecture)
 
 
+@pytest.mark.parametrize("family", ["mma.128x128", "wgmma.halo.128x256", "wgmma.im2col.128x128"])
+def test_tiles_that_may_recompute_a_nan(nvrtc, cpu, family):
+    model = Model()
+    x = model.input(ones(1, 3, 128, 128))
+    y = model.node("Conv", x, ones(256, 3, 7, 7), ones(256), strides=[2, 2], name="stem")
+    model.output(model.node("Conv", model.node("Relu", y), ones(8, 256, 1, 1)))
+    launches = cpu.inspect(model, "--fp16", f"--tactic=stem:{family}", architecture="sm_90a")
+    (launch,) = (launch for launch in launches if "IS_PADDED = 1" in launch["source"])
+    assert launch["tactic"].startswith(family)
+    check_compiles(nvrtc, launch, "sm_90a")
+
+
 @pytest.mark.parametrize("cluster", ["share2", "split2", "split8"])
 def test_clusters(nvrtc, cpu, cluster):
     flags = "--fp16", f"--tactic=block:wgmma.*{cluster}"

@@ -195,6 +195,16 @@ def test_small_groups_of_whole_vectors_are_one_launch(gpu, norm, shape, groups):
     assert_l2(gpu.run(model, "--fp16", "--tactic=direct"), oracle(model), 2e-3)
 
 
+@pytest.mark.parametrize("norm", [instance_norm, group_norm])
+def test_a_nan_stays_in_its_group(gpu, norm):
+    model, shape = Model(), (2, 20, 35, 37)
+    gaps = np.zeros(shape, np.float32)
+    gaps[1, 0, 0, 0] = gaps[0, 19, 34, 36] = np.nan
+    x = model.node("Add", pointwise(model, model.input(noise(*shape)), 20), model.input(gaps))
+    model.output(model.node("Conv", norm(model, x, shape, 4), noise(20, 1, 1, 1), group=20))
+    assert_l2(gpu.run(model, "--tactic=direct"), oracle(model), 1e-5)
+
+
 @pytest.mark.parametrize("norm", IMAGE_NORMS)
 @pytest.mark.parametrize(("shape", "launches"), [((2, 6, 9, 10), 1), ((1, 4, 191, 189), 3)])
 def test_an_image_norm_of_an_input(gpu, norm, shape, launches):

@@ -55,6 +55,18 @@ def test_gpu_agrees_with_reference(gpu, cpu, mode, seed):
     compare(gpu.run(model, *flags), cpu.run(model), tolerance)
 
 
+@pytest.mark.parametrize("seed", seeds("tf32"))
+@pytest.mark.parametrize("mode", ["exact", "fp16"])
+def test_a_nan_goes_where_it_does_on_the_reference(gpu, cpu, mode, seed):
+    model, rng = random_model(mode, seed), np.random.default_rng(seed)
+    for x in model.feeds.values():
+        if x.dtype.kind == "f" and x.size > 8:
+            x.flat[rng.integers(x.size)] = np.nan
+    actual, expected = gpu.run(model, *MODES[mode][1]), cpu.run(model)
+    for name, array in expected.items():
+        np.testing.assert_array_equal(np.isnan(actual[name]), np.isnan(array), name)
+
+
 @pytest.mark.parametrize("mode", ["exact", "float16", "float64", "int32", "int64", "uint8"])
 def test_reference_agrees_with_onnx_runtime(cpu, mode):
     model = random_model(mode, 0, graphs=12)
