@@ -116,7 +116,7 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
         check_compiles(nvrtc, block(name), architecture)
 
 
-@pytest.mark.parametrize("family", ["mma.128x128", "wgmma.halo.128x256", "wgmma.im2col.128x128"])
+@pytest.mark.parametrize("family", ["mma.128x128", "wgmma.halo.256x64", "wgmma.im2col.128x128"])
 def test_tiles_that_may_recompute_a_nan(nvrtc, cpu, family):
     model = Model()
     x = model.input(ones(1, 3, 128, 128))

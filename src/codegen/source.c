@@ -382,6 +382,9 @@ const char *fi__design_symbol(const fi__design *d) {
     fi__append(job, &symbol, "%s", d->name);
     FI__EACH (fi__expr, each, d->program->expressions) {
         fi__expr e = *each;
+        bool loops = e->form == FI__TOTAL || e->phase == FI__IN_LOOP;
+        /* Outside a reduction, a loop only replaces a NaN. */
+        if (loops && d->skeleton != FI__REDUCE_SKELETON) continue;
         bool is_arithmetic = e->form == FI__COMPUTE || e->form == FI__TOTAL;
         if (!e->label || !is_arithmetic || !fi__is_float(e->type) || is_named[e->op]) continue;
         is_named[e->op] = true;

@@ -347,6 +347,8 @@ static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *f
                          ? 16 * fi__round_up(conv->outputs, form->columns) <= 17 * conv->outputs
                      : form->columns == 8 ? conv->outputs <= 8
                                           : form->columns < 2 * conv->outputs;
+    /* Keeping track of NaNs takes a register, which the widest tiles do not leave. */
+    if (conv->is_padded && form->columns * form->blocks >= 256) return false;
     return has_width && form->row_bytes >= narrowest_row && form->row_bytes <= widest_row &&
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }

@@ -6,9 +6,11 @@
 
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
 static fi__value fi__unpacked(fi__value x) {
-    while ((fi__is_view(x) || x->primitive == FI__PAD || fi__is_map(x, FI__ROUND_TF32)) &&
-           fi__count(x->inputs[0]) <= fi__count(x))
-        x = x->inputs[0];
+    enum { MOST_PACKING_STEPS = 16 };
+    for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0]) {
+        bool packs = fi__is_view(x) || x->primitive == FI__PAD || fi__is_map(x, FI__ROUND_TF32);
+        if (!packs || fi__count(x->inputs[0]) > fi__count(x)) break;
+    }
     return x;
 }
 
