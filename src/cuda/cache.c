@@ -135,7 +135,7 @@ static bool fi__make_cache_room(fi__job *job, fi__records *records, const char *
 
 /* ---- Entries: a record's bytes, and then their checksum ---- */
 
-static bool fi__is_sound_entry(fi__key name, fi__mapping file) {
+static bool fi__is_sound_entry(fi__key name, fi__blob file) {
     if (file.size <= sizeof(fi__key)) return false;
     size_t size = file.size - sizeof(fi__key);
     fi__key checksum = fi__mix_bytes(name, file.bytes, size);
@@ -145,18 +145,16 @@ static bool fi__is_sound_entry(fi__key name, fi__mapping file) {
 /* Holds `record` with the entry's bytes. Returns NULL, or why it cannot. */
 static const char *fi__read_entry(fi__job *job, fi__records *records, fi__record record,
                                   fi__key name, const char *path) {
-    fi__mapping file;
-    const char *fault = fi__map_private_file(job, path, &file);
+    fi__blob file;
+    const char *fault = fi__read_private_file(job, path, &file);
     if (fault) return fault;
-    fi__cleanup mapped;
-    fi__defer(job, &mapped, fi__unmap_file, &file);
     bool is_sound = fi__is_sound_entry(name, file);
     if (is_sound) {
         record.bytes = (const char *)file.bytes;
         record.size = file.size - sizeof(fi__key);
         fi__hold_record(job, records, record);
     }
-    fi__undo(job);
+    fi__release_block(job->options, &job->scratch, (void *)file.bytes);
     return is_sound ? NULL : "it is damaged";
 }
 
@@ -183,7 +181,7 @@ void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int 
     const char *path = fi__cache_path(job, folder, name);
     fi__make_private_folders(job, path);
     fi__key checksum = fi__mix_bytes(name, record.bytes, record.size);
-    const fi__mapping pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
+    const fi__blob pieces[] = {{record.bytes, record.size}, {&checksum, sizeof checksum}};
     const char *fault = fi__make_cache_room(job, records, folder, record.size + sizeof checksum)
                             ? fi__replace_private_file(job, path, pieces, FI__COUNT(pieces))
                             : "it is larger than FASTINFER_CACHE_MIB allows";

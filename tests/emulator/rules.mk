@@ -49,6 +49,6 @@ build/probe-sanitized build/scenarios-sanitized: tests/cuda_loader.h src/cuda/ab
 build/serving-threads: bench/serving.c build/library-checksums
 	$(CC) -std=c99 -g -fsanitize=thread -I. $< $(IMPLEMENTATION) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
-build/after_passes build/engine_calls build/node_fates build/operator_rows: \
+build/after_passes build/engine_calls build/file_calls build/node_fates build/operator_rows: \
         build/%: tests/%.c $(SANITIZED_LIBRARY)
 	$(CC) $(SANITIZED_CFLAGS) -Isrc -I. $^ $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
