@@ -136,7 +136,8 @@ def test_structs(complaints):
 
 def test_functions(complaints):
     lists = re.findall(r"#define (FI__\w+_FUNCTIONS)", ABI.read_text())
-    assert not complaints([f"{functions}(SAME_FUNCTION)" for functions in lists])
+    lines = ["static_assert(std::is_same_v<fi__cublasLtGetVersion, decltype(cublasLtGetVersion)>);"]
+    assert not complaints(lines + [f"{functions}(SAME_FUNCTION)" for functions in lists])
 
 
 def test_symbols_are_the_current_versions(complaints):

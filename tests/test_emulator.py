@@ -183,6 +183,7 @@ def test_leaked_handle_is_reported(emulator):
 
 def test_exports_are_those_of_the_abi():
     declared = re.findall(r"^ +X\((\w+),", (ROOT / "src/cuda/abi.h").read_text(), re.MULTILINE)
+    declared.append("cublasLtGetVersion")
     libraries = [
         EMULATOR / name for name in ("libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13")
     ]

@@ -2,10 +2,11 @@
 
 import math
 import re
+import shutil
 
 import numpy as np
 import pytest
-from harness import Model, assert_l2, oracle
+from harness import EMULATOR, Model, assert_l2, oracle, stage
 
 MULTIPROCESSORS, SHARED_BYTES, BYTES_FOR_A_BLOCK = 4, 228 << 10, 1 << 10  # of the emulated sm_90
 
@@ -54,3 +55,18 @@ def test_equal_products_ask_for_one_algorithm(emulator):
     assert_l2(actual, oracle(model), 1e-5)
     calls = re.findall(r"^call (\w+)", emulator.log, re.MULTILINE)
     assert (calls.count("cublasLtMatmul"), calls.count("cublasLtMatmulAlgoGetHeuristic")) == (5, 2)
+
+
+@pytest.mark.parametrize(("driver", "in_graph"), [(12020, False), (12030, True)])
+def test_a_graph_has_programmatic_edges_if_the_driver_does(emulator, tmp_path, driver, in_graph):
+    model = Model()
+    x = model.node("Softmax", model.input(np.ones((8, 8), np.float32)), axis=0)
+    model.output(model.node("Softmax", x, axis=1))
+    command = "bench", *stage(model, None, tmp_path), "--noTuning", "--duration=0", "--warmUp=0"
+    variables = {"EMULATOR_CAPABILITY": 90, "EMULATOR_TRACE": 1, "EMULATOR_DRIVER_VERSION": driver}
+    variables["FASTINFER_CUDA_PATH"] = folder = shutil.copytree(EMULATOR, tmp_path / "cuda")
+    (folder / "libnvrtc.so.13").rename(folder / "libnvrtc.so.12")
+    assert emulator.execute(emulator.program, *command, **variables).returncode == 0, emulator.log
+    direct, captured = emulator.log.split("call cuStreamBeginCapture_v2", 1)
+    assert ", early" in direct
+    assert (", early" in captured.split("call cuStreamEndCapture")[0]) == in_graph

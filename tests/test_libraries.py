@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import EMULATOR, ROOT, Model, assert_close, made, oracle
+from harness import EMULATOR, ROOT, Model, assert_close, made, oracle, serialized
 
 FUNCTIONS = re.findall(r"^ +X\((\w+),", (ROOT / "src/cuda/abi.h").read_text(), re.M)
 VARIABLES = ["FASTINFER_CUDA_PATH", "CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
@@ -17,6 +17,8 @@ NVRTC = """
 #include <dlfcn.h>
 int nvrtcVersion(int *major, int *minor) { *major = MAJOR, *minor = 99; return 0; }
 int nvrtcCompileProgram(void) { return !dlopen("libnvrtc-builtins.so.MAJOR.99", RTLD_NOW); }
+int nvrtcGetNumSupportedArchs(int *count) { *count = 2; return 0; }
+int nvrtcGetSupportedArchs(int *list) { list[0] = 80, list[1] = MAJOR == 12 ? 101 : 120; return 0; }
 """
 
 
@@ -42,6 +44,10 @@ class Machine:
 
     def __init__(self, root, emulator, stand_ins):
         self.root, self.emulator, self.stand_ins = root, emulator, stand_ins
+        self.driver = root / "path"
+        self.driver.mkdir(parents=True)
+        for name in "libcuda.so.1", "libemulator.so":
+            (self.driver / name).symlink_to(EMULATOR / name)
 
     def install(self, folder, major=13, only="*"):
         """Returns the libraries that are to be found."""
@@ -52,7 +58,8 @@ class Machine:
 
     def search(self, *preloaded, **environment):
         command = made("build/library_calls"), self.root, *preloaded
-        return self.emulator.execute(*command, **dict.fromkeys(VARIABLES, "") | environment)
+        bare = dict.fromkeys(VARIABLES, "") | {"LD_LIBRARY_PATH": self.driver}
+        return self.emulator.execute(*command, **bare | environment)
 
     def found(self, *preloaded, **environment):
         process = self.search(*preloaded, **environment)
@@ -88,7 +95,35 @@ def test_order_of_places(machine):
         libraries = machine.install(place, major=13 - position % 2)
         assert machine.found(**variables) == libraries
     preloaded = machine.install("torch", major=12)
-    assert machine.found(*preloaded, **variables) == preloaded
+    assert machine.found(*preloaded, **variables | {"FASTINFER_CUDA_PATH": ""}) == preloaded
+
+
+@pytest.mark.parametrize(("loaded", "named"), [(12, 12), (12, 13), (13, 12)])
+def test_the_variable_beats_what_is_loaded(machine, loaded, named):
+    preloaded, libraries = machine.install("torch", loaded), machine.install("named", named)
+    assert machine.found(*preloaded, FASTINFER_CUDA_PATH=machine.root / "named") == libraries
+
+
+@pytest.mark.parametrize(("capability", "fit", "unfit"), [(120, 13, 12), (101, 12, 13)])
+@pytest.mark.parametrize("place", ["torch", "named", "system"])
+def test_an_nvrtc_that_does_not_know_the_gpu_is_passed_over(machine, place, capability, fit, unfit):
+    _, useless = libraries = machine.install(place, unfit)
+    preloaded = libraries if place == "torch" else []
+    variables = {"EMULATOR_CAPABILITY": capability, "FASTINFER_CUDA_PATH": machine.root / "named"}
+    message = machine.search(*preloaded, **variables).stdout.splitlines()[-1]
+    assert f"{useless} is version {unfit}.99, which cannot compile for this GPU" in message
+    assert f"sm_{capability}. Install the CUDA 13.0 Toolkit or pip's nvidia-cuda-nvrtc," in message
+    _, nvrtc = machine.install("venv", fit)
+    assert nvrtc in machine.found(*preloaded, **variables, VIRTUAL_ENV=machine.root / "venv")
+
+
+@pytest.mark.parametrize("place", ["path", "usr/local/cuda-13.1/lib64", "usr/lib/x86_64-linux-gnu"])
+def test_an_unfit_nvrtc_does_not_hide_others_of_its_name(machine, place):
+    _, nvrtc = machine.install(place)
+    machine.install("torch")
+    old = machine.root / "torch/libnvrtc.so.13"
+    build_library(old, NVRTC.replace("MAJOR", "12"))
+    assert nvrtc in machine.found(old, EMULATOR_CAPABILITY=120)
 
 
 @pytest.mark.parametrize("entry", ["", "lib/python3.12/site-packages", "lib/*/*/nvidia"])
@@ -137,7 +172,65 @@ def test_a_run_uses_the_named_folder(emulator, tmp_path):
     assert f"using {tmp_path}/cuda/lib/libnvrtc.so.13" in emulator.log
 
 
+# ---- Several versions in one process ----
+
+
+def variant(folder, name, source=""):
+    """A copy of one of the emulator's libraries, with the functions in `source` replaced."""
+    shutil.copytree(EMULATOR, folder, ignore=shutil.ignore_patterns("lib[cn]*"))
+    original = f"{name.rpartition('.')[0]}.13"
+    inner = folder / original.replace(".13", ".00")
+    inner.write_bytes((EMULATOR / original).read_bytes().replace(b".so.13\0", b".so.00\0"))
+    build_library(
+        folder / name, source, "-xnone", "-Wl,--no-as-needed", inner, "-Wl,-rpath,$ORIGIN"
+    )
+    return folder / name
+
+
+def libraries_used(emulator, tmp_path, model, *steps):
+    """With None among the steps standing for the model."""
+    path = tmp_path / "model.onnx"
+    path.write_bytes(serialized(model))
+    process = emulator.execute(made("build/host_program"), *(step or path for step in steps))
+    assert process.returncode == 0 and "refused" not in emulator.log, emulator.log
+    return [Path(path) for path in re.findall(r"^using (.*)", process.stdout, re.M)]
+
+
+def test_a_handle_meets_only_the_cublaslt_that_made_it(emulator, tmp_path):
+    model = Model()
+    model.output(model.node("MatMul", *[model.input(np.ones((8, 8), np.float32))] * 2))
+    old, new = variant(tmp_path / "old", "libcublasLt.so.12"), EMULATOR / "libcublasLt.so.13"
+    steps = [f"FASTINFER_CUDA_PATH={old.parent}", None, "FASTINFER_CUDA_PATH=", new, None]
+    used = libraries_used(emulator, tmp_path, model, *steps)
+    assert [path for path in used if "cublas" in path.name] == [old, new]
+
+
+def test_each_gpu_gets_an_nvrtc_that_knows_it(emulator, tmp_path):
+    source = "int nvrtcGetNumSupportedArchs(int *count) { *count = 2; return 0; }"
+    source += "int nvrtcGetSupportedArchs(int *list) { list[0] = 80, list[1] = 101; return 0; }"
+    old, new = variant(tmp_path / "old", "libnvrtc.so.12", source), EMULATOR / "libnvrtc.so.13"
+    steps = ["FASTINFER_CACHE_DIR=", "EMULATOR_CAPABILITY=101", old, None]
+    used = libraries_used(emulator, tmp_path, negation(), *steps, "EMULATOR_CAPABILITY=120", None)
+    assert [path for path in used if "nvrtc" in path.name] == [old, new]
+
+
+def test_an_nvrtc_whose_kernels_the_driver_refuses_gives_way(emulator, tmp_path):
+    source = "int nvrtcVersion(int *major, int *minor) { *major = 13, *minor = 9; return 0; }"
+    source += "int nvrtcGetCUBIN(void *program, char *image) { *image = 0; return 0; }"
+    new = variant(tmp_path / "new", "libnvrtc.so.13", source)
+    outputs = emulator.run(negation(), "--verbose", FASTINFER_CUDA_PATH=new.parent)
+    assert_close(outputs, oracle(negation()))
+    assert f"{new} is version 13.9, whose kernels need a newer driver" in emulator.log
+
+
 # ---- Messages ----
+
+
+@pytest.mark.parametrize("lack", [{"EMULATOR_DEVICES": 0}, {"EMULATOR_CAPABILITY": 70}])
+def test_with_no_usable_gpu_the_library_names_the_cpu_device(emulator, tmp_path, lack):
+    (tmp_path / "model.onnx").write_bytes(serialized(negation()))
+    message = emulator.execute(made("build/host_program"), tmp_path / "model.onnx", **lack).stdout
+    assert all(way in message for way in ("--device=cpu", 'device="cpu"', "FI_DEVICE_CPU"))
 
 
 def test_missing_libraries(machine):
@@ -160,7 +253,7 @@ def test_a_damaged_library_is_passed_over_or_else_named(machine, place):
     _, damaged = machine.install(place)
     open(damaged, "w").close()
     message = machine.refusal(CUDA_HOME=machine.root / "cuda")
-    assert message == f"cannot load NVRTC from {damaged}: file too short"
+    assert message.startswith(f"cannot load NVRTC from {damaged}: file too short. ")
     _, sound = machine.install("venv")
     assert sound in machine.found(
         CUDA_HOME=machine.root / "cuda", VIRTUAL_ENV=machine.root / "venv"
@@ -185,6 +278,7 @@ def test_missing_driver(emulator, tmp_path):
     (tmp_path / "libcuda.so.1").touch()
     message = emulator.refusal(negation(), LD_LIBRARY_PATH=tmp_path)
     assert "cannot load the NVIDIA driver, libcuda.so.1: install one" in message
+    assert "FI_DEVICE_CPU" in message
 
 
 def test_the_toolkits_stub_of_a_driver(emulator, tmp_path):

@@ -9,9 +9,10 @@ ifdef python_tools
 export VIRTUAL_ENV = $(CURDIR)/.venv
 
 # The library knows where it looks and what suits the driver, so a run that needs both libraries
-# is asked. Its message names the wheel for the first that is missing. With no GPU it names none.
+# is asked. Its log names the wheel for the first that is missing. With no GPU it names none.
 MISSING_WHEEL = FASTINFER_CACHE_DIR= build/fastinfer bench examples/classifier.onnx --device=0 \
-	--noTuning --tactic=gemm --skipInference 2>&1 | sed -n "s/.* pip's \([a-z0-9-]*\),.*/\1/p"
+	--noTuning --tactic=gemm --skipInference --verbose 2>&1 | \
+	sed -n "s/.* pip's \([a-z0-9-]*\),.*/\1/p" | head -n 1
 
 # Two pips must not write to one venv at once.
 toolkit: build/fastinfer | $(if $(filter test% memcheck,$(MAKECMDGOALS)),$(call python_tools,tests))

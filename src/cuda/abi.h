@@ -11,6 +11,9 @@ typedef unsigned long long fi__address; /* on the device */
 /* Each is FI__ and NVIDIA's name. */
 enum {
     FI__CUDA_ERROR_OUT_OF_MEMORY = 2,
+    FI__CUDA_ERROR_INVALID_IMAGE = 200,
+    FI__CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
+    FI__CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
     FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE = 13,
     FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36,
@@ -45,6 +48,7 @@ enum {
     FI__CUDA_R_64F = 1,
     FI__CUDA_R_16F = 2,
     FI__CUDA_R_16BF = 14,
+    FI__CUBLAS_STATUS_NOT_SUPPORTED = 15,
     FI__CUBLAS_OP_T = 1,
     FI__CUBLAS_COMPUTE_32F = 68,
     FI__CUBLAS_COMPUTE_64F = 70,
@@ -165,6 +169,10 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(nvrtcGetCUBIN, (void *program, char *cubin)) \
     X(nvrtcDestroyProgram, (void **program))
 
+#define FI__NVRTC_ARCHITECTURE_FUNCTIONS(X) \
+    X(nvrtcGetNumSupportedArchs, (int *count)) \
+    X(nvrtcGetSupportedArchs, (int *capabilities))
+
 #define FI__CUBLASLT_FUNCTIONS(X) \
     X(cublasLtCreate, (void **handle)) \
     X(cublasLtMatmulDescCreate, (void **operation, int compute_type, int scale_type)) \
@@ -189,5 +197,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
                        const void *algorithm, void *workspace, size_t workspace_bytes, \
                        void *stream))
 /* clang-format on */
+
+typedef size_t fi__cublasLtGetVersion(void);
 
 #endif

@@ -3,60 +3,108 @@
 #include "cuda/blas.h"
 
 #include "base/os.h"
+#include "base/text.h"
 
-enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_GPUS = 64 };
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_HANDLES = 256 };
 
-static void fi__check_blas(fi__job *job, int status, const char *call) {
-    if (status) fi__fail(job, FI_ERROR_CUDA, "%s failed with cuBLAS status %d", call, status);
+/* It guards the handles, and each model's refusals, which runs add to. */
+static fi__mutex fi__blas_mutex;
+
+static void fi__init_blas_mutex(void) { fi__mutex_init(&fi__blas_mutex); }
+
+static void fi__lock_blas(void) {
+    static fi__once once = FI__NOT_YET;
+    fi__call_once(&once, fi__init_blas_mutex);
+    fi__mutex_lock(&fi__blas_mutex);
 }
 
-#define FI__BLAS(job, blas, function, ...)                                                         \
-    fi__check_blas(job, (blas)->function(__VA_ARGS__), #function)
-#define FI__BLAS_SET(job, blas, kind, object, attribute, value)                                    \
-    FI__BLAS(job, blas, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
+/* ---- Handles ---- */
 
-/* Destroying a handle waits for the whole GPU, which ruins any capture on it. So all models share
-   one for each CUDA context, and it is never destroyed. */
-static struct {
+typedef struct fi__blas_handle {
+    int (*maker)(void **handle); /* it stands for the library: a process may hold several */
     unsigned long long context_id;
     void *handle;
-} fi__blas_handles[FI__MOST_GPUS];
-static fi__mutex fi__blas_lock;
+} fi__blas_handle;
 
-static void fi__init_blas_lock(void) { fi__mutex_init(&fi__blas_lock); }
-
-void fi__open_blas(fi__job *job, fi__blas *blas) {
-    static fi__once once = FI__NOT_YET;
-    if (blas->handle) return;
-    int gpu = blas->device->handle % FI__MOST_GPUS;
-    unsigned long long context_id = 0;
-    FI__CUDA(job, blas->device, cuCtxGetId, blas->device->context, &context_id);
-    fi__load_cublaslt(job, blas);
-    fi__cleanup locked;
-    fi__call_once(&once, fi__init_blas_lock);
-    fi__lock(job, &locked, &fi__blas_lock);
-    void *handle = fi__blas_handles[gpu].handle;
-    if (!handle || fi__blas_handles[gpu].context_id != context_id)
-        FI__BLAS(job, blas, cublasLtCreate, &handle);
-    fi__blas_handles[gpu].context_id = context_id;
-    fi__blas_handles[gpu].handle = blas->handle = handle;
-    fi__undo(job);
+/* Destroying a handle waits for the whole GPU, which ruins any capture on it. So all models share
+   one for each library and CUDA context, and it is never destroyed. */
+static int fi__share_handle(fi__blas_handle *wanted) {
+    static fi__blas_handle handles[FI__MOST_HANDLES];
+    static unsigned count;
+    for (const fi__blas_handle *known = handles; known < handles + FI__MOST_HANDLES; known++) {
+        if (known->maker != wanted->maker || known->context_id != wanted->context_id) continue;
+        *wanted = *known;
+        return 0;
+    }
+    int status = wanted->maker(&wanted->handle);
+    if (!status) handles[count++ % FI__MOST_HANDLES] = *wanted;
+    return status;
 }
 
-/* Descriptors are cheap to make, so none outlives a call. */
-typedef struct fi__descriptors {
-    const fi__blas *blas;
+/* Returns NULL, or why it cannot. */
+static const char *fi__open_blas(fi__job *job, fi__blas *blas) {
+    const char *fault = fi__load_cublaslt(job, blas, &blas->version);
+    if (fault) return fault;
+    fi__blas_handle shared = {blas->cublasLtCreate, 0, NULL};
+    FI__CUDA(job, blas->device, cuCtxGetId, blas->device->context, &shared.context_id);
+    fi__lock_blas();
+    int status = fi__share_handle(&shared);
+    fi__mutex_unlock(&fi__blas_mutex);
+    if (status) return fi__format(job, "cublasLtCreate failed with cuBLAS status %d", status);
+    blas->handle = shared.handle;
+    return NULL;
+}
+
+int fi__blas_version(fi__job *job, fi__blas *blas) {
+    if (blas->handle || blas->version == FI__NO_BLAS) return blas->version;
+    const char *fault = fi__open_blas(job, blas);
+    if (!fault) return blas->version;
+    fi__log(job, "doing without cuBLASLt, which may be slower: %s", fault);
+    return blas->version = FI__NO_BLAS;
+}
+
+/* ---- Refusals ---- */
+
+bool fi__has_refused(const fi__blas *blas, fi__key tactic) {
+    if (!blas) return false;
+    fi__lock_blas();
+    bool has_refused = blas->refusals[tactic % FI__REFUSAL_BITS / 8] >> tactic % 8 & 1;
+    fi__mutex_unlock(&fi__blas_mutex);
+    return has_refused || blas->version == FI__NO_BLAS;
+}
+
+/* One request to cuBLASLt. Descriptors are cheap to make, so none outlives it. */
+typedef struct fi__blas_request {
+    fi__blas *blas;
+    const fi__gemm *gemm;
     void *operation, *preference, *layouts[FI__GEMM_RESULT + 1];
-    fi__cleanup cleanup;
-} fi__descriptors;
+    int status;       /* of the first call that failed; no other follows it */
+    const char *call; /* the latest */
+} fi__blas_request;
 
-static void fi__drop_descriptors(void *data) {
-    const fi__descriptors *d = (const fi__descriptors *)data;
-    if (d->operation) d->blas->cublasLtMatmulDescDestroy(d->operation);
-    if (d->preference) d->blas->cublasLtMatmulPreferenceDestroy(d->preference);
-    for (int i = 0; i < FI__COUNT(d->layouts); i++)
-        if (d->layouts[i]) d->blas->cublasLtMatrixLayoutDestroy(d->layouts[i]);
+#define FI__BLAS(r, function, ...)                                                                 \
+    ((r)->status ? 0 : ((r)->call = #function, (r)->status = (r)->blas->function(__VA_ARGS__)))
+#define FI__BLAS_SET(r, kind, object, attribute, value)                                            \
+    FI__BLAS(r, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
+
+/* Returns whether it was granted. */
+static bool fi__end_blas_request(const fi__job *job, const fi__blas_request *r) {
+    const fi__gemm *gemm = r->gemm;
+    if (r->operation) r->blas->cublasLtMatmulDescDestroy(r->operation);
+    if (r->preference) r->blas->cublasLtMatmulPreferenceDestroy(r->preference);
+    for (int i = 0; i < FI__COUNT(r->layouts); i++)
+        if (r->layouts[i]) r->blas->cublasLtMatrixLayoutDestroy(r->layouts[i]);
+    if (!r->status) return true;
+    fi__log(job, "cuBLASLt refused gemm.%d for %lldx%lld by %lldx%lld in %s: status %d from %s",
+            gemm->choice, (long long)gemm->rows, (long long)gemm->depth, (long long)gemm->depth,
+            (long long)gemm->columns, fi_type_name(gemm->operand_type), r->status, r->call);
+    fi__lock_blas();
+    r->blas->refusals[gemm->tactic % FI__REFUSAL_BITS / 8] |= (uint8_t)(1 << gemm->tactic % 8);
+    fi__mutex_unlock(&fi__blas_mutex);
+    return false;
 }
+
+/* ---- Products ---- */
 
 static int fi__blas_type(fi_type type) {
     return type == FI_F16    ? FI__CUDA_R_16F
@@ -65,27 +113,27 @@ static int fi__blas_type(fi_type type) {
                              : FI__CUDA_R_32F;
 }
 
-static void fi__describe_matrix(fi__job *job, fi__descriptors *d, const fi__gemm *gemm, int which) {
+static void fi__describe_matrix(fi__blas_request *r, int which) {
+    const fi__gemm *gemm = r->gemm;
     const fi__matrix_layout *layout = &gemm->layouts[which];
     uint64_t rows = (uint64_t)(which == FI__GEMM_RIGHT ? gemm->depth : gemm->rows);
     uint64_t columns = (uint64_t)(which == FI__GEMM_LEFT ? gemm->depth : gemm->columns);
     int32_t batch = (int32_t)gemm->batch;
-    FI__BLAS(job, d->blas, cublasLtMatrixLayoutCreate, &d->layouts[which],
+    FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which],
              fi__blas_type(which <= FI__GEMM_RIGHT ? gemm->operand_type : gemm->result_type),
              layout->is_transposed ? rows : columns, layout->is_transposed ? columns : rows,
              layout->leading);
     if (batch == 1) return;
-    FI__BLAS_SET(job, d->blas, MatrixLayout, d->layouts[which],
-                 FI__CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-    FI__BLAS_SET(job, d->blas, MatrixLayout, d->layouts[which],
+    FI__BLAS_SET(r, MatrixLayout, r->layouts[which], FI__CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    FI__BLAS_SET(r, MatrixLayout, r->layouts[which],
                  FI__CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, layout->batch_stride);
 }
 
-static void fi__describe_gemm(fi__job *job, fi__descriptors *d, const fi__blas *blas,
-                              const fi__gemm *gemm, fi__address bias) {
-    memset(d, 0, sizeof *d);
-    d->blas = blas;
-    fi__defer(job, &d->cleanup, fi__drop_descriptors, d);
+static void fi__begin_blas_request(fi__blas_request *r, fi__blas *blas, const fi__gemm *gemm,
+                                   fi__address bias) {
+    memset(r, 0, sizeof *r);
+    r->blas = blas;
+    r->gemm = gemm;
     bool is_double = gemm->operand_type == FI_F64;
     int compute = is_double           ? FI__CUBLAS_COMPUTE_64F
                   : gemm->allows_tf32 ? FI__CUBLAS_COMPUTE_32F_FAST_TF32
@@ -93,67 +141,63 @@ static void fi__describe_gemm(fi__job *job, fi__descriptors *d, const fi__blas *
     int32_t transposed = FI__CUBLAS_OP_T;
     uint32_t epilogue = (gemm->has_bias ? FI__CUBLASLT_EPILOGUE_BIAS : 0) |
                         (gemm->has_relu ? FI__CUBLASLT_EPILOGUE_RELU : 0);
-    FI__BLAS(job, blas, cublasLtMatmulDescCreate, &d->operation, compute,
+    FI__BLAS(r, cublasLtMatmulDescCreate, &r->operation, compute,
              is_double ? FI__CUDA_R_64F : FI__CUDA_R_32F);
     if (gemm->layouts[FI__GEMM_RIGHT].is_transposed)
-        FI__BLAS_SET(job, blas, MatmulDesc, d->operation, FI__CUBLASLT_MATMUL_DESC_TRANSA,
-                     transposed);
+        FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_TRANSA, transposed);
     if (gemm->layouts[FI__GEMM_LEFT].is_transposed)
-        FI__BLAS_SET(job, blas, MatmulDesc, d->operation, FI__CUBLASLT_MATMUL_DESC_TRANSB,
-                     transposed);
+        FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_TRANSB, transposed);
     if (epilogue)
-        FI__BLAS_SET(job, blas, MatmulDesc, d->operation, FI__CUBLASLT_MATMUL_DESC_EPILOGUE,
-                     epilogue);
+        FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
     if (gemm->has_bias)
-        FI__BLAS_SET(job, blas, MatmulDesc, d->operation, FI__CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                     bias);
-    for (int which = 0; which < FI__COUNT(d->layouts); which++)
-        fi__describe_matrix(job, d, gemm, which);
+        FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    for (int which = 0; which < FI__COUNT(r->layouts); which++) fi__describe_matrix(r, which);
 }
 
-void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
+static void fi__state_preferences(fi__blas_request *r) {
     static const int alignment_of[] = {FI__CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                                        FI__CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
                                        FI__CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                                        FI__CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
-    const fi__address any_aligned_bias = 256; /* the heuristic looks only at its alignment */
-    fi__descriptors d;
-    fi__open_blas(job, blas);
-    fi__describe_gemm(job, &d, blas, gemm, any_aligned_bias);
+    const fi__gemm *gemm = r->gemm;
     uint64_t workspace = gemm->workspace_bytes;
     uint32_t partial_sums = FI__CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* never in 16 bits */
-    FI__BLAS(job, blas, cublasLtMatmulPreferenceCreate, &d.preference);
-    FI__BLAS_SET(job, blas, MatmulPreference, d.preference,
-                 FI__CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace);
-    FI__BLAS_SET(job, blas, MatmulPreference, d.preference,
-                 FI__CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, partial_sums);
+    FI__BLAS(r, cublasLtMatmulPreferenceCreate, &r->preference);
+    FI__BLAS_SET(r, MatmulPreference, r->preference, FI__CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                 workspace);
+    FI__BLAS_SET(r, MatmulPreference, r->preference, FI__CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                 partial_sums);
     for (int which = 0; which < FI__COUNT(alignment_of); which++)
-        FI__BLAS_SET(job, blas, MatmulPreference, d.preference, alignment_of[which],
+        FI__BLAS_SET(r, MatmulPreference, r->preference, alignment_of[which],
                      gemm->layouts[which].alignment);
+}
 
+bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
+    const fi__address any_aligned_bias = 256; /* the heuristic looks only at its alignment */
+    if (fi__blas_version(job, blas) == FI__NO_BLAS) return false;
+    fi__blas_request r;
+    fi__begin_blas_request(&r, blas, gemm, any_aligned_bias);
+    fi__state_preferences(&r);
     fi__cublasLtMatmulHeuristicResult_t suggestions[FI__MOST_SUGGESTIONS];
     memset(suggestions, 0, sizeof suggestions);
     int found = 0;
-    FI__BLAS(job, blas, cublasLtMatmulAlgoGetHeuristic, blas->handle, d.operation,
-             d.layouts[FI__GEMM_RIGHT], d.layouts[FI__GEMM_LEFT], d.layouts[FI__GEMM_ADDEND],
-             d.layouts[FI__GEMM_RESULT], d.preference,
+    FI__BLAS(&r, cublasLtMatmulAlgoGetHeuristic, blas->handle, r.operation,
+             r.layouts[FI__GEMM_RIGHT], r.layouts[FI__GEMM_LEFT], r.layouts[FI__GEMM_ADDEND],
+             r.layouts[FI__GEMM_RESULT], r.preference,
              FI__MIN(gemm->choice + 1, FI__MOST_SUGGESTIONS), suggestions, &found);
     while (found && suggestions[found - 1].state) found--;
-    if (!found)
-        fi__fail(job, FI_ERROR_UNSUPPORTED,
-                 "cuBLASLt cannot multiply %lldx%lld by %lldx%lld in %s on this GPU",
-                 (long long)gemm->rows, (long long)gemm->depth, (long long)gemm->depth,
-                 (long long)gemm->columns, fi_type_name(gemm->operand_type));
+    if (!found && !r.status) r.status = FI__CUBLAS_STATUS_NOT_SUPPORTED;
+    if (!fi__end_blas_request(job, &r)) return false;
     memcpy(gemm->algorithm, suggestions[found - 1].algorithm, sizeof gemm->algorithm);
     gemm->blas = blas;
     /* They are opaque, so nothing says how many there can be. */
     if (blas->algorithms.count < FI__MOST_NOTED_ALGORITHMS)
         fi__table_put(job, blas->arena, &blas->algorithms,
                       fi__mix_bytes(0, gemm->algorithm, sizeof gemm->algorithm), blas);
-    fi__undo(job);
+    return true;
 }
 
-void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands, void *stream) {
+bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands, void *stream) {
     static const float singles[] = {0, 1};
     static const double doubles[] = {0, 1};
     bool is_double = gemm->operand_type == FI_F64;
@@ -162,12 +206,12 @@ void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *opera
         is_double ? (const void *)&doubles[gemm->has_addend] : &singles[gemm->has_addend];
     void *at[FI__GEMM_OPERAND_COUNT];
     memcpy(at, operands, sizeof at);
-    fi__descriptors d;
-    fi__describe_gemm(job, &d, gemm->blas, gemm, operands[FI__GEMM_BIAS]);
-    FI__BLAS(job, gemm->blas, cublasLtMatmul, gemm->blas->handle, d.operation, one,
-             at[FI__GEMM_RIGHT], d.layouts[FI__GEMM_RIGHT], at[FI__GEMM_LEFT],
-             d.layouts[FI__GEMM_LEFT], beta, at[FI__GEMM_ADDEND], d.layouts[FI__GEMM_ADDEND],
-             at[FI__GEMM_RESULT], d.layouts[FI__GEMM_RESULT], gemm->algorithm,
-             at[FI__GEMM_WORKSPACE], gemm->workspace_bytes, stream);
-    fi__undo(job);
+    fi__blas_request r;
+    fi__begin_blas_request(&r, gemm->blas, gemm, operands[FI__GEMM_BIAS]);
+    FI__BLAS(&r, cublasLtMatmul, gemm->blas->handle, r.operation, one, at[FI__GEMM_RIGHT],
+             r.layouts[FI__GEMM_RIGHT], at[FI__GEMM_LEFT], r.layouts[FI__GEMM_LEFT], beta,
+             at[FI__GEMM_ADDEND], r.layouts[FI__GEMM_ADDEND], at[FI__GEMM_RESULT],
+             r.layouts[FI__GEMM_RESULT], gemm->algorithm, at[FI__GEMM_WORKSPACE],
+             gemm->workspace_bytes, stream);
+    return fi__end_blas_request(job, &r);
 }

@@ -5,12 +5,17 @@
 #include "base/hash.h"
 #include "cuda/device.h"
 
+enum { FI__NO_BLAS = -1, FI__REFUSAL_BITS = 1 << 15 };
+
 typedef struct fi__blas {
     FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
     const fi__device *device;
     void *handle; /* NULL until it is loaded */
+    int version;  /* FI__NO_BLAS if it cannot be */
     fi__arena *arena;
     fi__table algorithms; /* those met so far; the first use of each may load a kernel */
+    /* A bit for each tactic. Two may share one, which at worst costs a candidate. */
+    uint8_t refusals[FI__REFUSAL_BITS / 8];
 } fi__blas;
 
 /* In elements. Rows are `leading` apart, or with `is_transposed` columns are. */
@@ -31,8 +36,8 @@ enum {
     FI__GEMM_OPERAND_COUNT
 };
 
-/* result = relu(left * right + addend + bias), with the last three optional. It is hashed whole,
-   and so has no padding. */
+/* result = relu(left * right + addend + bias), with the last three optional. What precedes `tactic`
+   is hashed, and so has no padding. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
     int64_t batch, rows, columns, depth;
@@ -40,14 +45,19 @@ typedef struct fi__gemm {
     bool allows_tf32, has_addend, has_bias, has_relu;
     int choice; /* among cuBLASLt's suggestions, from its first */
     size_t workspace_bytes;
-    const fi__blas *blas; /* NULL until it is prepared */
+    fi__key tactic; /* for a bucket of problems; a refusal counts against it */
+    fi__blas *blas; /* NULL until it is prepared */
     uint64_t algorithm[8];
 } fi__gemm;
 
-/* Does nothing the second time. */
-FI__LIB void fi__open_blas(fi__job *job, fi__blas *blas);
-FI__LIB void fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
-FI__LIB void fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
+/* Loads it if need be. FI__NO_BLAS if it is missing or will not start. */
+FI__LIB int fi__blas_version(fi__job *job, fi__blas *blas);
+/* Where cuBLASLt is missing, it has refused every tactic. `blas` may be NULL. */
+FI__LIB bool fi__has_refused(const fi__blas *blas, fi__key tactic);
+
+/* Each returns false if cuBLASLt refuses, and then remembers that. */
+FI__LIB bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
+FI__LIB bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
                             void *stream);
 
 #endif

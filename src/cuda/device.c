@@ -42,14 +42,14 @@ int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) 
 }
 
 void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
-    fi__load_driver(job, device);
+    device->driver_version = fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
     if (status)
-        fi__fail(job, FI_ERROR_NO_GPU, "the NVIDIA driver finds no usable GPU: %s",
-                 fi__cuda_message(device, status));
+        FI__FAIL_WITHOUT_GPU(job, "the NVIDIA driver finds no usable GPU: %s",
+                             fi__cuda_message(device, status));
     FI__CUDA(job, device, cuDeviceGetCount, &count);
     if (ordinal >= count)
-        fi__fail(job, FI_ERROR_NO_GPU, "there is no GPU %d: the driver sees %d", ordinal, count);
+        FI__FAIL_WITHOUT_GPU(job, "there is no GPU %d: the driver sees %d", ordinal, count);
     FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);
     FI__CUDA(job, device, cuDeviceGetName, device->name, (int)sizeof device->name, device->handle);
     fi__target *target = &device->target;
@@ -61,8 +61,8 @@ void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
     target->shared_bytes = fi__device_attribute(
         job, device, FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     if (target->capability < FI__OLDEST_CAPABILITY)
-        fi__fail(job, FI_ERROR_NO_GPU, "%s is sm_%d, and fastinfer needs sm_%d or later",
-                 device->name, target->capability, FI__OLDEST_CAPABILITY);
+        FI__FAIL_WITHOUT_GPU(job, "%s is sm_%d, and fastinfer needs sm_%d or later", device->name,
+                             target->capability, FI__OLDEST_CAPABILITY);
     FI__CUDA(job, device, cuDevicePrimaryCtxRetain, &device->context, device->handle);
 }
 

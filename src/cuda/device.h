@@ -29,6 +29,7 @@ FI__LIB fi__target fi__target_named(fi__job *job, const char *architecture);
 
 typedef struct fi__device {
     FI__DRIVER_FUNCTIONS(FI__FUNCTION_POINTER)
+    int driver_version; /* such as 1203 for CUDA 12.3 */
     int handle;
     void *context; /* NULL until it is open */
     fi__target target;

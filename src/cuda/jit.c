@@ -33,12 +33,24 @@ fi__key fi__library_key(fi__jit *jit) {
     return jit->library_key = key;
 }
 
-static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc) {
-    if (nvrtc->version) return;
-    fi__load_compiler(job, nvrtc);
-    int major = 0, minor = 0;
-    nvrtc->nvrtcVersion(&major, &minor);
-    nvrtc->version = 100 * major + minor;
+static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc, const fi__device *device) {
+    fi__compiler_needs needs = {device->target.capability, nvrtc->refused_version};
+    if (!nvrtc->version) nvrtc->version = fi__load_compiler(job, nvrtc, needs);
+}
+
+typedef struct fi__compiler_request {
+    fi__nvrtc *nvrtc;
+    const fi__device *device;
+} fi__compiler_request;
+
+static void fi__request_compiler(fi__job *job, void *data) {
+    const fi__compiler_request *request = (const fi__compiler_request *)data;
+    fi__load_nvrtc(job, request->nvrtc, request->device);
+}
+
+bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device) {
+    fi__compiler_request request = {&jit->nvrtc, device};
+    return fi__attempt(job->options, NULL, fi__request_compiler, &request) == FI_OK;
 }
 
 typedef struct fi__compilation {
@@ -91,10 +103,15 @@ static void fi__drop_batch(void *data) {
     }
 }
 
-static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *kernel,
-                            const void *binary) {
+static int fi__load_module(const fi__device *device, fi__kernel *kernel, const void *binary) {
+    void *module = kernel->module;
+    int status = module ? 0 : device->cuModuleLoadData(&module, binary);
+    if (!status) kernel->module = module;
+    return status;
+}
+
+static void fi__load_function(fi__job *job, const fi__device *device, fi__kernel *kernel) {
     void *function = NULL;
-    if (!kernel->module) FI__CUDA(job, device, cuModuleLoadData, &kernel->module, binary);
     FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->target.shared_bytes);
@@ -107,14 +124,18 @@ static void fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *
 /* A driver refuses what a much newer NVRTC made, as may be in an engine from another machine. */
 static bool fi__load_recorded(fi__job *job, const fi__device *device, fi__kernel *kernel,
                               const char *binary) {
-    void *module = kernel->module;
-    if (!binary || (!module && device->cuModuleLoadData(&module, binary))) return false;
-    kernel->module = module;
-    fi__load_binary(job, device, kernel, binary);
+    if (!binary || fi__load_module(device, kernel, binary)) return false;
+    fi__load_function(job, device, kernel);
     return true;
 }
 
-static void fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
+static bool fi__is_bad_image(int status) {
+    return status == FI__CUDA_ERROR_INVALID_IMAGE || status == FI__CUDA_ERROR_NO_BINARY_FOR_GPU ||
+           status == FI__CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+}
+
+/* False if the kernel is too new for the driver. */
+static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
                         const fi__compilation *c) {
     const fi__nvrtc *nvrtc = &jit->nvrtc;
     size_t size = 0;
@@ -128,13 +149,17 @@ static void fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     char *binary = FI__NEW(job, char, size);
     nvrtc->nvrtcGetCUBIN(c->program, binary);
     fi__log(job, "compiled %s %016llx", c->kernel->name, (unsigned long long)c->key);
-    fi__load_binary(job, device, c->kernel, binary);
+    int status = fi__load_module(device, c->kernel, binary);
+    if (fi__is_bad_image(status) && nvrtc->version > device->driver_version) return false;
+    fi__check_cuda(job, device, status, "cuModuleLoadData");
+    fi__load_function(job, device, c->kernel);
     fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
     fi__cache_write(job, &jit->records, record, nvrtc->version);
+    return true;
 }
 
-void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
-                      const fi__kernel_list *kernels) {
+static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
+                           const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
     fi__cleanup compiling;
     fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->target.capability);
@@ -145,7 +170,7 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;
-        fi__load_nvrtc(job, &jit->nvrtc);
+        fi__load_nvrtc(job, &jit->nvrtc, device);
         binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;
         FI__PUSH(job, batch.work, c);
@@ -155,8 +180,20 @@ void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
         fi__prepare_batch(job, &batch, &device->target);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
-    FI__EACH (fi__compilation, c, batch.work) fi__collect(job, jit, device, c);
+    bool is_loaded = true;
+    FI__EACH (fi__compilation, c, batch.work)
+        is_loaded = is_loaded && fi__collect(job, jit, device, c);
     fi__undo(job);
+    return is_loaded;
+}
+
+/* A driver usually loads what a slightly newer NVRTC makes, and only trying tells. */
+void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
+                      const fi__kernel_list *kernels) {
+    while (!fi__load_batch(job, jit, device, kernels)) {
+        jit->nvrtc.refused_version = jit->nvrtc.version;
+        jit->nvrtc.version = 0;
+    }
 }
 
 void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {

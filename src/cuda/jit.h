@@ -17,7 +17,8 @@ typedef FI__ARRAY(fi__kernel *) fi__kernel_list;
 
 typedef struct fi__nvrtc {
     FI__NVRTC_FUNCTIONS(FI__FUNCTION_POINTER)
-    int version; /* such as 1300; 0 until it is loaded */
+    int version;         /* such as 1300; 0 until it is loaded */
+    int refused_version; /* see fi__compiler_needs */
 } fi__nvrtc;
 
 typedef struct fi__jit {
@@ -33,6 +34,8 @@ FI__LIB fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design);
 /* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
+/* Loads NVRTC if need be. */
+FI__LIB bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);
 /* Stands for the version of the library and all of its device source. */
 FI__LIB fi__key fi__library_key(fi__jit *jit);

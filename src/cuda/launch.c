@@ -3,25 +3,33 @@
 #include "cuda/nvtx.h"
 
 enum { FI__TENSOR_MAP_BYTES = 128, FI__TENSOR_MAP_ALIGNMENT = 64 };
+enum { FI__FIRST_DRIVER_WITH_PROGRAMMATIC_EDGES = 1203 };
 
 /* Repeated layers have equal products, and cuBLASLt takes long to suggest an algorithm. */
-static void fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, fi__gemm *gemm) {
-    fi__key key = fi__mix_bytes(0, gemm, sizeof *gemm);
+static bool fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, fi__gemm *gemm) {
+    fi__key key = fi__mix_bytes(0, gemm, offsetof(fi__gemm, tactic));
     const fi__gemm *twin = (const fi__gemm *)fi__table_get(prepared, key);
-    if (twin) *gemm = *twin;
-    else fi__prepare_gemm(job, blas, gemm);
+    if (twin) {
+        gemm->blas = blas;
+        memcpy(gemm->algorithm, twin->algorithm, sizeof gemm->algorithm);
+        return true;
+    }
+    if (!fi__prepare_gemm(job, blas, gemm)) return false;
     fi__table_put(job, &job->scratch, prepared, key, gemm);
+    return true;
 }
 
-void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
+bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
                           const fi__launches *launches) {
     fi__kernel_list kernels = FI__ZERO;
     fi__table prepared = FI__ZERO;
+    bool is_accepted = true;
     FI__EACH (fi__launch, launch, *launches) {
-        if (launch->gemm) fi__prepare_once(job, blas, &prepared, launch->gemm);
+        if (launch->gemm) is_accepted &= fi__prepare_once(job, blas, &prepared, launch->gemm);
         else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
     }
-    fi__load_kernels(job, jit, device, &kernels);
+    if (is_accepted) fi__load_kernels(job, jit, device, &kernels);
+    return is_accepted;
 }
 
 /* Replaces the address at `argument` with a descriptor of the tensor there. */
@@ -49,6 +57,13 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
 
+/* In a capture, ours or the caller's, an early start becomes a programmatic edge of the graph. */
+static bool fi__allows_early_starts(fi__job *job, const fi__stream *stream) {
+    return fi__overlaps_kernels(&stream->device->target) &&
+           (stream->device->driver_version >= FI__FIRST_DRIVER_WITH_PROGRAMMATIC_EDGES ||
+            !fi__is_capturing(job, stream));
+}
+
 static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                              bool may_overlap) {
     const fi__device *device = stream->device;
@@ -59,7 +74,7 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
     fi__CUlaunchAttribute attributes[2];
     unsigned count = 0;
-    if (may_overlap && !launch->starts_late && fi__overlaps_kernels(&device->target))
+    if (may_overlap && !launch->starts_late && fi__allows_early_starts(job, stream))
         attributes[count++] = overlap;
     if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},
@@ -90,8 +105,9 @@ static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__l
                  call.node->op_type, fault);
 }
 
-void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
-               const fi__address *bases, bool may_overlap) {
+void fi__try_issuing(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+                     const fi__address *bases, bool may_overlap, bool *is_refused) {
+    if (*is_refused && !launch->gemm) return;
     for (int i = 0; i < launch->reference_count; i++) {
         const fi__reference *reference = &launch->references[i];
         fi__address address = reference->base == FI__FAULT_BASE
@@ -102,9 +118,16 @@ void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
     fi__cleanup ranged;
     if (launch->label) fi__begin_range(job, &ranged, launch->label);
     if (launch->gemm)
-        fi__issue_gemm(job, launch->gemm, (const fi__address *)(void *)launch->arguments,
-                       stream->handle);
+        *is_refused |= !fi__issue_gemm(
+            job, launch->gemm, (const fi__address *)(void *)launch->arguments, stream->handle);
     else if (launch->custom) fi__issue_custom(job, stream, launch);
     else fi__issue_kernel(job, stream, launch, may_overlap);
     if (launch->label) fi__undo(job);
+}
+
+void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+               const fi__address *bases, bool may_overlap) {
+    bool is_refused = false;
+    fi__try_issuing(job, stream, launch, bases, may_overlap, &is_refused);
+    if (is_refused) fi__fail(job, FI_ERROR_CUDA, "cuBLASLt refused %s", launch->tactic);
 }

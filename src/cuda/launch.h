@@ -55,11 +55,15 @@ typedef struct fi__launch {
 
 typedef FI__ARRAY(fi__launch) fi__launches;
 
-/* Loads every kernel and prepares every product. */
-FI__LIB void fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
+/* Prepares every product and loads every kernel. False if cuBLASLt refuses any product. */
+FI__LIB bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
                                   fi__blas *blas, const fi__launches *launches);
 /* With `may_overlap`, a kernel can start while the one before it finishes. */
 FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                        const fi__address *bases, bool may_overlap);
+/* The same for one of a row of launches, but a refusal by cuBLASLt only sets `is_refused`. From
+   then on only products are issued, so that one attempt finds all that it refuses. */
+FI__LIB void fi__try_issuing(fi__job *job, const fi__stream *stream, const fi__launch *launch,
+                             const fi__address *bases, bool may_overlap, bool *is_refused);
 
 #endif

@@ -76,13 +76,11 @@ fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group, const fi_
     fi__contest *contest = FI__NEW(l->job, fi__contest, 1);
     contest->anchor = group->anchor;
     contest->is_forced = choices->is_forced;
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
+    FI__EACH (fi__candidate, candidate, choices->candidates)
         if (fi__deserves_trial(contest, candidate, FI__MOST_TRIALS))
             FI__PUSH(
                 l->job, contest->trials,
                 fi__make_trial(l->job, candidate, fi__try_candidate(l, group, candidate), repeats));
-        else if (!contest->substitute) contest->substitute = candidate;
-    }
     return contest;
 }
 
@@ -91,13 +89,9 @@ void fi__ration_trials(fi__contest *contest) {
         contest->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * contest->share);
     const fi__trials all = contest->trials;
     contest->trials.count = 0;
-    FI__EACH (fi__trial, trial, all) {
-        const fi__candidate *candidate = trial->candidate;
-        if (fi__deserves_trial(contest, candidate, places))
+    FI__EACH (fi__trial, trial, all)
+        if (fi__deserves_trial(contest, trial->candidate, places))
             contest->trials.items[contest->trials.count++] = *trial;
-        else if (!contest->substitute || candidate < contest->substitute)
-            contest->substitute = candidate;
-    }
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
@@ -121,33 +115,17 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
             fi__issue(job, stream, launch, trial->bases, true);
 }
 
-typedef struct fi__rehearsal {
-    fi__blas *blas;
-    const fi__stream *stream;
-    const fi__launch *launch;
-    const fi__address *bases;
-} fi__rehearsal;
-
-static void fi__rehearse_product(fi__job *job, void *data) {
-    const fi__rehearsal *r = (const fi__rehearsal *)data;
-    fi__prepare_gemm(job, r->blas, r->launch->gemm);
-    fi__issue(job, r->stream, r->launch, r->bases, false);
-}
-
-/* Runs each product once, as a job of its own that may fail. cuBLASLt also loads a kernel on first
-   use, which could not be captured. */
+/* Runs each product once. cuBLASLt also loads a kernel on first use, which could not be captured.
+ */
 static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *stream,
                              const fi__trial *trial) {
+    bool is_refused = false;
     FI__EACH (fi__launch, launch, trial->launches) {
         if (!launch->gemm) continue;
-        fi__rehearsal rehearsal = {blas, stream, launch, trial->bases};
-        fi_error error;
-        fi__open_blas(job, blas);
-        if (fi__attempt(job->options, &error, fi__rehearse_product, &rehearsal) == FI_OK) continue;
-        fi__log(job, "refused %s: %s", trial->candidate->name, error.message);
-        return false;
+        if (!fi__prepare_gemm(job, blas, launch->gemm)) return false;
+        fi__try_issuing(job, stream, launch, trial->bases, false, &is_refused);
     }
-    return true;
+    return !is_refused;
 }
 
 /* The trials take turns, so that a change of clock speed falls on all of them. */

@@ -22,7 +22,6 @@ typedef struct fi__contest {
     int uses;     /* in the plan */
     double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
-    const fi__candidate *substitute; /* the likeliest without a trial, if there is one */
     const fi__candidate *winner;
 } fi__contest;
 

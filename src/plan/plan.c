@@ -54,12 +54,15 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
 fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                         const fi__segment *segment, const fi__schedule *schedule,
                         fi__purpose purpose) {
-    fi__launches launches = fi__lower_tuned(job, shop, stream, schedule, purpose);
-    fi__launches setup = fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft, fi__needs_accounts(shop, purpose));
     draft.plan.tables.stream = stream;
-    fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables);
+    fi__launches launches, setup;
+    /* A tactic that cuBLASLt has refused is not proposed again. */
+    do {
+        launches = fi__lower_tuned(job, shop, stream, schedule, purpose);
+        setup = fi__split_off_setup(job, &launches);
+    } while (!fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables));
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 

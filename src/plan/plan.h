@@ -87,8 +87,9 @@ FI__LIB void fi__find_passages(fi__job *job, const fi__script *script, fi__plan 
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
-   the interior is still a graph. With no `spare`, nothing is. */
-FI__LIB void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
+   the interior is still a graph. With no `spare`, nothing is. False if cuBLASLt refuses a product:
+   the plan is then of no use, and the next that is made takes another tactic. */
+FI__LIB bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
                           const fi__stream *spare, const fi__address *bases);
 
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
@@ -145,8 +146,8 @@ FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__lau
 /* Moves the launches that fill weights out of `launches`. */
 FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
 /* Finds or fills every weight and table that `launches` read. Prepares them and `setup` together.
- */
-FI__LIB void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+   False if cuBLASLt refuses a product. */
+FI__LIB bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                                  const fi__launches *setup, const fi__launches *launches,
                                  fi__allocation *tables);
 

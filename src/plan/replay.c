@@ -52,14 +52,15 @@ typedef struct fi__bound_launches {
     const fi__launch *items;
     const fi__address *bases;
     int first, end;
+    bool *is_refused;
 } fi__bound_launches;
 
 static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
     /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
     for (int at = bound->first; at < bound->end; at++)
-        fi__issue(job, stream, &bound->items[at], bound->bases,
-                  at > bound->first && !bound->items[at - 1].custom);
+        fi__try_issuing(job, stream, &bound->items[at], bound->bases,
+                        at > bound->first && !bound->items[at - 1].custom, bound->is_refused);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
@@ -76,10 +77,11 @@ static fi__replay *fi__find_replay(fi__passage *passage, const fi__device *devic
     return NULL;
 }
 
-void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
+bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
                   const fi__address *bases) {
     fi__passage *const passages[] = {&plan->whole, &plan->interior};
-    fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count};
+    bool is_refused = false;
+    fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
     for (int i = 0; may_replay && i < FI__COUNT(passages) && passages[i]->end; i++) {
@@ -90,10 +92,12 @@ void fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
         within.end = rest.first = passages[i]->end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
+        if (is_refused) return false;
         FI__CUDA(job, stream->device, cuGraphLaunch, replay->graph, stream->handle);
         break;
     }
     fi__issue_launches(job, stream, &rest);
+    return !is_refused;
 }
 
 void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {

@@ -3,8 +3,10 @@
    real weights; a last lowering uses the winners. */
 #include "plan/contest.h"
 
+#include "base/snapshot.h"
 #include "base/text.h"
 #include "cuda/cache.h"
+#include "plan/resident.h"
 
 #include <stdlib.h>
 
@@ -13,7 +15,7 @@ enum { FI__MOST_FINALISTS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTE
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
     fi__problem problem;
-    fi__key key;
+    fi__key key, bucket; /* of the decision, and of its verdict */
     const fi__choices *choices;
     const char *verdict, *tactic;
     bool is_borrowed;
@@ -31,7 +33,9 @@ typedef struct fi__tuner {
 } fi__tuner;
 
 /* A verdict has a line for each tactic that was timed, the winner's first: its name, a space and
-   its nanoseconds. */
+   its nanoseconds. One that holds only for one version of cuBLASLt ends with a line for that. */
+#define FI__BLAS_LINE "cuBLASLt "
+
 static const char *fi__remember(fi__tuner *t, fi__key key, const char *verdict) {
     char *kept = (char *)fi__keep_string(t->job, t->shop->arena, verdict);
     fi__table_put(t->job, t->shop->arena, &t->shop->tuning, key, kept);
@@ -46,6 +50,17 @@ static const char *fi__recall(fi__tuner *t, fi__key key) {
     verdict = fi__held_record(records, FI__TUNING_RECORD, key);
     if (!verdict) verdict = fi__cache_read(t->job, records, FI__TUNING_RECORD, key, 0);
     return verdict ? fi__remember(t, key, verdict) : NULL;
+}
+
+/* Only a verdict that depends on cuBLASLt's version pays for loading it. With no compiler for the
+   trials, as where an engine is deployed, an old verdict is the best there is. */
+static bool fi__is_outdated(fi__tuner *t, const char *verdict) {
+    const char *line = verdict ? strstr(verdict, FI__BLAS_LINE) : NULL;
+    fi__workshop *shop = t->shop;
+    return line &&
+           strtol(line + strlen(FI__BLAS_LINE), NULL, 10) !=
+               fi__blas_version(t->job, &shop->blas) &&
+           fi__can_compile(t->job, &shop->jit, &shop->device);
 }
 
 static bool fi__is_line_of(const char *line, const char *tactic) {
@@ -71,19 +86,22 @@ static void fi__enter_contest(fi__tuner *t, fi__key key, fi__lowering *l, const 
 
 static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
                                     fi__choices *choices, fi__decision decision) {
-    fi__key bucket = fi__mix(t->environment, choices->bucket);
     bool is_serving = t->shop->is_prepared && !t->is_preparation,
          tunes = !t->job->options->no_tuning;
     /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
     const fi__candidate *precedent =
         is_serving ? fi__ready_precedent(t->shop, decision.problem, choices) : NULL;
-    if (!precedent && tunes) decision.verdict = fi__recall(t, bucket);
-    if (!precedent && !decision.verdict && !t->is_preparation)
+    if (!precedent && tunes) decision.verdict = fi__recall(t, decision.bucket);
+    if (fi__is_outdated(t, decision.verdict)) {
+        decision.bucket = fi__mix(decision.bucket, (uint64_t)t->shop->blas.version);
+        decision.verdict = fi__recall(t, decision.bucket);
+    } else if (!precedent && !decision.verdict && !t->is_preparation) {
         precedent = fi__near_precedent(t->shop, decision.problem, choices);
+    }
     if (precedent) choices->chosen = precedent;
     else if (decision.verdict) fi__apply_verdict(decision.verdict, choices);
-    else if (tunes && !is_serving && !fi__table_get(&t->entered, bucket))
-        fi__enter_contest(t, bucket, l, group, choices);
+    else if (tunes && !is_serving && !fi__table_get(&t->entered, decision.bucket))
+        fi__enter_contest(t, decision.bucket, l, group, choices);
     decision.tactic = choices->chosen->name;
     decision.is_borrowed = precedent != NULL;
     return decision;
@@ -102,6 +120,7 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
+    if (fi__files_have_changed(t->job)) fi__keep_to_resident_weights(l, group, choices);
     const char *earlier = fi__earlier_verdict(t, group, choices);
     if (earlier && fi__candidate_named(choices, earlier)) {
         fi__apply_verdict(earlier, choices);
@@ -111,6 +130,7 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     decision.problem = fi__problem_of(t->environment, group, choices);
     decision.choices = choices;
     decision.key = fi__mix(decision.problem.layer, choices->bucket);
+    decision.bucket = fi__mix(t->environment, choices->bucket);
     decision = fi__decide_anew(t, l, group, choices, decision);
     FI__PUSH(t->job, t->decisions, decision);
 }
@@ -138,9 +158,10 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__t
     l.schedule = schedule;
     l.target = target;
     l.jit = &shop->jit;
+    l.blas = tuner ? &shop->blas : NULL;
     l.weights = tuner ? &shop->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
-    l.foresee = tuner ? fi__earlier_verdict : NULL;
+    l.foresee = tuner && !fi__files_have_changed(job) ? fi__earlier_verdict : NULL;
     l.chooser = tuner;
     l.keeps_accounts = !tuner || tuner->keeps_accounts;
     fi__lower(&l);
@@ -165,20 +186,25 @@ static const char *fi__problem_text(fi__job *job, fi__value anchor) {
                       fi__shape_text(job, &anchor->shape));
 }
 
-static const char *fi__verdict(fi__job *job, const fi__contest *contest) {
+static const char *fi__verdict(const fi__tuner *t, const fi__contest *contest) {
+    fi__job *job = t->job;
     fi__text verdict = FI__ZERO;
     for (int is_loser = 0; is_loser < 2; is_loser++)
         FI__EACH (fi__trial, trial, contest->trials)
             if ((trial->candidate != contest->winner) == is_loser)
                 fi__append(job, &verdict, "%s %.0f\n", trial->candidate->name,
                            1000 * trial->microseconds);
+    /* Which algorithm gemm.1 stands for is up to each version. */
+    int version = t->shop->blas.version;
+    if (version == FI__NO_BLAS || fi__starts_with(contest->winner->name, "gemm."))
+        fi__append(job, &verdict, FI__BLAS_LINE "%d\n", version);
     return verdict.items;
 }
 
 static void fi__declare_winner(fi__tuner *t, fi__contest *contest, const fi__candidate *winner) {
     contest->winner = winner;
     fi__table_put(t->job, &t->job->scratch, &t->standings, contest->key,
-                  (void *)fi__verdict(t->job, contest));
+                  (void *)fi__verdict(t, contest));
 }
 
 static void fi__hold_heat(fi__tuner *t, fi__contest *contest, fi__allocation *scratch) {
@@ -194,7 +220,6 @@ static void fi__hold_heat(fi__tuner *t, fi__contest *contest, fi__allocation *sc
         fi__log(job, "timed %s: %s %.2f us, guessed %.2f", problem, trial->candidate->name,
                 trial->microseconds, trial->candidate->microseconds);
     if (contest->trials.count) fi__declare_winner(t, contest, contest->trials.items[0].candidate);
-    else if (contest->substitute) fi__remember(t, contest->key, contest->substitute->name);
 }
 
 /* A short kernel's time depends on its neighbours: on whether it finds room to start beside the one
@@ -244,7 +269,7 @@ static void fi__hold_finals(fi__tuner *t, fi__allocation *scratch) {
 }
 
 static void fi__record_verdict(fi__tuner *t, const fi__contest *contest) {
-    const char *verdict = fi__remember(t, contest->key, fi__verdict(t->job, contest));
+    const char *verdict = fi__remember(t, contest->key, fi__verdict(t, contest));
     fi__record record = {FI__TUNING_RECORD, contest->key, verdict, strlen(verdict)};
     fi__log(t->job, "tuned %s: %s", fi__problem_text(t->job, contest->anchor),
             contest->winner->name);
@@ -260,8 +285,7 @@ static void fi__ration_contests(fi__tuner *t) {
     double total = 0;
     FI__EACH (fi__decision, decision, t->decisions) total += fi__guessed_total(decision->choices);
     FI__EACH (fi__decision, decision, t->decisions) {
-        fi__key bucket = fi__mix(t->environment, decision->choices->bucket);
-        fi__contest *contest = (fi__contest *)fi__table_get(&t->entered, bucket);
+        fi__contest *contest = (fi__contest *)fi__table_get(&t->entered, decision->bucket);
         if (!contest) continue;
         contest->uses += decision->choices->uses;
         contest->share += fi__guessed_total(decision->choices) / total;

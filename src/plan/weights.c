@@ -152,7 +152,7 @@ static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     }
 }
 
-static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
+static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__job *job = p->job;
     fi__allocation temporary = {p->stream, 0, 0};
     fi__cleanup allocated, staged;
@@ -161,12 +161,13 @@ static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__reserve_device(job, &temporary, fi__place_temporaries(job, needed));
     p->bases[FI__ARENA_BASE] = temporary.address;
     FI__EACH (const fi__buffer *, buffer, p->kept) fi__upload(p, *buffer);
+    bool is_refused = false;
     FI__EACH (fi__launch, launch, *needed) {
         for (int i = 0; i < launch->reference_count; i++)
             fi__upload(p, launch->references[i].buffer);
         fi__launch bound = fi__bind_launch(job, &job->scratch, launch);
         /* These kernels take their inputs for constants, so none may start early. */
-        fi__issue(job, p->stream, &bound, p->bases, false);
+        fi__try_issuing(job, p->stream, &bound, p->bases, false, &is_refused);
     }
     fi__await_stream(job, p->shop, p->stream);
     fi__undo(job);
@@ -176,9 +177,10 @@ static void fi__run_setup(fi__provider *p, const fi__launches *needed) {
         for (int i = 0; i < launch->reference_count; i++)
             if (launch->references[i].buffer->storage == FI__IN_WORKSPACE)
                 launch->references[i].buffer->residence = NULL;
+    return !is_refused;
 }
 
-void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                          const fi__launches *setup, const fi__launches *launches,
                          fi__allocation *tables) {
     fi__provider p = FI__ZERO;
@@ -190,15 +192,18 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
     FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
     FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
     FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
-    fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all);
-    if (!p.kept.count) return;
+    if (!fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all)) return false;
+    if (!p.kept.count) return true;
 
     fi__allocation slab = {stream, 0, 0};
     fi__cleanup allocated;
     fi__defer(job, &allocated, fi__free_device, &slab);
     fi__place_kept(&p, FI__IN_WEIGHTS, &slab);
     fi__place_kept(&p, FI__IN_TABLES, tables);
-    fi__run_setup(&p, &needed);
+    if (!fi__run_setup(&p, &needed)) {
+        fi__undo(job);
+        return false;
+    }
     if (slab.bytes) FI__PUSH_IN(job, shop->arena, shop->slabs, slab.address);
     fi__dismiss(job);
     fi__count_as_weights(&slab);
@@ -208,4 +213,5 @@ void fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
             fi__table_put(job, shop->arena, &shop->weights, fi__storage_key(*buffer),
                           FI__COPY(job, shop->arena, fi__address, &address, 1));
     }
+    return true;
 }

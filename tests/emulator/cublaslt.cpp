@@ -3,11 +3,13 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstring>
 #include <numeric>
 #include <set>
 
 FI__CUBLASLT_FUNCTIONS(DECLARE)
+extern "C" fi__cublasLtGetVersion cublasLtGetVersion;
 
 using namespace emulator;
 
@@ -63,7 +65,9 @@ struct Preference {
 std::set<unsigned long long> libraries;
 
 bool is_current(void *handle) {
-    return *static_cast<unsigned long long *>(handle) == context_id(current_device());
+    auto own = libraries.find(*static_cast<unsigned long long *>(handle));
+    if (own == libraries.end() || &*own != handle) fault("the handle is another cuBLASLt's");
+    return *own == context_id(current_device());
 }
 
 template <class T> struct Descriptor : Handle {
@@ -223,6 +227,8 @@ struct Problem {
 
 } // namespace
 
+size_t cublasLtGetVersion() { return setting("EMULATOR_BLAS_VERSION", 130100); }
+
 int cublasLtCreate(void **handle) {
     Call call(__func__);
     REQUIRE(current_device() >= 0, BLAS_NOT_INITIALIZED, "no context is current");
@@ -324,7 +330,8 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
                 "a matrix is less aligned than its elements");
         algorithm.stride_alignments[i] = problem.layouts[i].stride_alignment();
     }
-    *found = std::min(wanted, preference.workspace_bytes >= SPLIT_WORKSPACE_BYTES ? 2 : 1);
+    *found = std::min({wanted, preference.workspace_bytes >= SPLIT_WORKSPACE_BYTES ? 2 : 1,
+                       int(setting("EMULATOR_BLAS_SUGGESTIONS", 2))});
     for (int i = 0; i < *found; i++) {
         algorithm.split = i == 1;
         results[i] = {{}, algorithm.split ? SPLIT_WORKSPACE_BYTES : 0, SUCCESS, 1, {}};
@@ -349,6 +356,8 @@ int cublasLtMatmul(void *handle, void *operation, const void *alpha, const void 
         memcpy(&algorithm, chosen, sizeof algorithm);
         if (int status = problem.check(algorithm)) return status;
     }
+    static long long launches_left = setting("EMULATOR_BLAS_LAUNCHES", LLONG_MAX);
+    REQUIRE(launches_left-- > 0, BLAS_UNSUPPORTED, "EMULATOR_BLAS_LAUNCHES are used up");
     REQUIRE(uintptr_t(workspace) % 256 == 0, BLAS_INVALID, "the workspace is misaligned");
     REQUIRE(!algorithm.split || workspace_bytes >= SPLIT_WORKSPACE_BYTES, BLAS_INVALID,
             "the workspace is too small");

@@ -5,12 +5,7 @@
 // and a handle still alive at exit, aborts. Work waits on its stream for as long as it legally can,
 // so that a missing wait shows. Nothing here is evidence about a real GPU's behaviour or speed.
 //
-//   EMULATOR_CAPABILITY  such as 75 or 89; 80 by default
-//   EMULATOR_DEVICES     how many; 1 by default
-//   EMULATOR_MEMORY      the bytes that may be allocated at once
-//   EMULATOR_POOLS       if 0, the device has no stream-ordered allocation
-//   EMULATOR_REFUSAL     which allocation of device or pinned memory fails, counting from 0
-//   EMULATOR_TRACE       if 1, the name of each call is printed, and the size of each launch
+// docs/testing.md lists the variables that set it up, such as EMULATOR_CAPABILITY.
 #pragma once
 
 #include "../../src/cuda/abi.h"

@@ -73,6 +73,7 @@ std::map<const char *, size_t> pinned;
 
 int device_count() { return int(setting("EMULATOR_DEVICES", 1)); }
 int capability() { return int(setting("EMULATOR_CAPABILITY", 80)); }
+int driver_version() { return int(setting("EMULATOR_DRIVER_VERSION", 13000)); }
 bool has_pools() { return setting("EMULATOR_POOLS", 1); }
 bool is_device(int device) { return initialized && device >= 0 && device < device_count(); }
 
@@ -131,7 +132,7 @@ size_t image_size(const void *image) {
 // ---- Devices and contexts ----
 
 int cuDriverGetVersion(int *version) {
-    *version = int(setting("EMULATOR_DRIVER_VERSION", 13000));
+    *version = driver_version();
     return SUCCESS;
 }
 
@@ -554,6 +555,10 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
         REQUIRE(!attribute.value[0] || capability() >= 90, NOT_SUPPORTED,
                 "dependent launch needs capability 9.0");
         is_early = attribute.value[0];
+    }
+    if (is_early && is_capturing(config->stream) && driver_version() < 12030) {
+        get<Stream>(config->stream).capture = Stream::INVALIDATED;
+        return refuse(CAPTURE_UNSUPPORTED, "a programmatic edge needs a driver for CUDA 12.3");
     }
     Launch launch = {module.name.c_str(), module.kernel, module.info, nullptr, grid, block,
                      config->shared_bytes};

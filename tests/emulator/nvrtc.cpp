@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 FI__NVRTC_FUNCTIONS(DECLARE)
+FI__NVRTC_ARCHITECTURE_FUNCTIONS(DECLARE)
 
 namespace {
 
@@ -28,6 +29,7 @@ struct Program {
     std::string log, image;
 };
 
+const int CAPABILITIES[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
 const char *const SOURCE_NAME = "kernel.cu";
 const char *const MODULE_INFO = R"(
 static_assert(sizeof(Arguments) <= 4096, "older drivers pass no more than 4096 bytes");
@@ -93,6 +95,16 @@ Command compiler_command() {
 int nvrtcVersion(int *major, int *minor) {
     *major = 13;
     *minor = 0;
+    return SUCCESS;
+}
+
+int nvrtcGetNumSupportedArchs(int *count) {
+    *count = std::size(CAPABILITIES);
+    return SUCCESS;
+}
+
+int nvrtcGetSupportedArchs(int *capabilities) {
+    memcpy(capabilities, CAPABILITIES, sizeof CAPABILITIES);
     return SUCCESS;
 }
 

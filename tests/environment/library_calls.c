@@ -1,11 +1,13 @@
 /* Usage: library_calls MACHINE [LIBRARY...]. Opens each LIBRARY, as a host program might, and then
-   finds NVRTC and cuBLASLt, and prints the log. The toolkit that is really installed stays hidden:
-   MACHINE/system stands for the system's search path, and MACHINE/usr for /usr. */
+   finds cuBLASLt, and NVRTC for $EMULATOR_CAPABILITY, and prints the log. The toolkit that is
+   really installed stays hidden: MACHINE/system stands for the system's search path, and
+   MACHINE/usr for /usr. */
 #include "base/os.h"
 #include "base/text.h"
 #include "cuda/library.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 void *__real_fi__open_library(const char *name);
 fi__paths __real_fi__find_files(fi__job *job, const char *folder, const char *pattern);
@@ -21,7 +23,7 @@ void *__wrap_fi__open_library(const char *name) {
 }
 
 fi__paths __wrap_fi__find_files(fi__job *job, const char *folder, const char *pattern) {
-    if (fi__starts_with(folder, "/usr/")) folder = fi__format(job, "%s%s", machine, folder);
+    if (fi__starts_with(folder, "/usr")) folder = fi__format(job, "%s%s", machine, folder);
     return __real_fi__find_files(job, folder, pattern);
 }
 
@@ -38,8 +40,12 @@ static void load_libraries(fi__job *job, void *unused) {
     struct {
         FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_POINTER)
     } blas;
-    fi__load_compiler(job, &nvrtc);
-    fi__load_cublaslt(job, &blas);
+    const char *capability = getenv("EMULATOR_CAPABILITY");
+    fi__compiler_needs needs = {capability ? (int)strtol(capability, NULL, 10) : 80, 0};
+    fi__load_compiler(job, &nvrtc, needs);
+    int version;
+    const char *fault = fi__load_cublaslt(job, &blas, &version);
+    if (fault) fi__fail(job, FI_ERROR_NO_GPU, "%s", fault);
     if (nvrtc.nvrtcCompileProgram(NULL, 0, NULL)) fi__log(job, "NVRTC misses its builtins");
 }
 
