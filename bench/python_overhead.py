@@ -16,6 +16,7 @@ from typing import Any
 import fastinfer
 import numpy as np
 from fastinfer import _c
+from fastinfer._contexts import Context
 from fastinfer._tensors import tensors_of
 from onnx import TensorProto, helper
 
@@ -55,13 +56,15 @@ def median_us(call: Callable[[], object]) -> float:
 
 def bare_us(session: fastinfer.InferenceSession, feed: dict[str, Any]) -> float:
     """On the session's own context, with every argument made beforehand."""
-    context, views, family = session._begin(feed)
+    views, family, stream = session._read(feed)
     output = family.empty(views[0][0])
-    arguments = context.handle, tensors_of(views), 1, tensors_of([output]), 1
-    _c.call(_c.run, *arguments)
-    elapsed = median_us(lambda: _c.run(*arguments, None))
-    context.lock.release()
-    return elapsed
+
+    def measure(context: Context) -> float:
+        arguments = context.handle, tensors_of(views), 1, tensors_of([output]), 1
+        _c.call(_c.run, *arguments)
+        return median_us(lambda: _c.run(*arguments, None))
+
+    return session._contexts.call(stream, measure)
 
 
 def main() -> int:

@@ -44,6 +44,17 @@ def unary(array, operator="Identity", shape=None, input_name="x", name="y"):
     return model
 
 
+def with_defaults():
+    """y = x * scale + bias, where the last two are optional, and come to 2 and 1."""
+    model = Model()
+    scale = model.constant(np.float32([2]), model.input(np.float32([2]), "scale", ["n"]))
+    x = model.input(MATRIX, "x", ["rows", 3])
+    bias = model.constant(np.ones(3, np.float32), model.input(MATRIX[0], "bias"))
+    model.output(model.node("Add", model.node("Mul", x, scale), bias, name="y"))
+    model.feeds = {"x": MATRIX}
+    return model
+
+
 def oddly_named(operator):
     """The protobuf library refuses invalid UTF-8, so the name goes into the finished bytes."""
     placeholder = "#" * len(ODD_NAME)

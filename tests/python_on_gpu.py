@@ -10,6 +10,7 @@ import fastinfer
 import mock_cupy as cupy
 import numpy as np
 import pytest
+from bursts import burst
 from fastinfer import _c, _contexts
 from harness import Model, assert_close, serialized
 
@@ -70,6 +71,16 @@ def test_repeated_shape_is_read_and_written_in_place(addresses):
     for i, (x, output) in enumerate(zip(inputs, outputs, strict=True)):
         assert addresses[i] == [x.data.ptr, y.data.ptr, output.data.ptr if i else None]
         assert_close(output.get(), (i - 1) * X)
+
+
+@pytest.mark.parametrize("place", [np.asarray, cupy.asarray])
+def test_output_that_is_named_twice(place):
+    session = difference()
+    for i in range(3):
+        first, second = session.run(["difference"] * 2, {"x": place(i * X), "y": X})
+        assert first is not second
+        for output in first, second:
+            assert_close(output if place is np.asarray else output.get(), (i - 1) * X)
 
 
 def test_runs_follow_the_current_stream_and_end_before_returning():
@@ -178,6 +189,35 @@ def test_memory_limit():
     session.trim()  # while the traceback still holds the context
     assert caught.value.status == "memory" and session.memory_held().working_bytes == 0
     assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
+
+
+def test_idle_contexts_make_way_for_a_request_that_fitted():
+    session, large = difference(memory_limit=1 << 20), np.ones((200, 256), np.float32)
+    session.run(None, {"x": large, "y": large})
+    session.trim()
+    feed = {"x": large[:60], "y": large[:60]}
+    burst(session, feed, 4)
+    assert session.memory_held().working_bytes >= 4 * 3 * feed["x"].nbytes
+    assert_close(session.run(None, {"x": 3 * large, "y": large})[0], 2 * large)
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [
+        ({}, "fp16"),
+        ({"providers": ["CUDAExecutionProvider"]}, "fp16"),
+        ({"precision": "default"}, "default"),
+        ({"providers": [("TensorrtExecutionProvider", {"trt_fp16_enable": False})]}, "default"),
+    ],
+)
+def test_an_engine_keeps_its_precision_unless_told(tmp_path, options, precision):
+    model = Model()
+    model.output(model.node("MatMul", model.input(X, "x"), np.eye(4, dtype=np.float32)))
+    engine = tmp_path / "model.engine"
+    fastinfer.InferenceSession(serialized(model), precision="fp16").save_engine(engine)
+    session = fastinfer.InferenceSession(engine, tuning=False, **options)
+    (y,) = session.run(None, {"x": np.full_like(X, 2**17)})  # beyond float16
+    assert np.all(y == 2**17) == (precision == "default")
 
 
 def test_setting_providers_moves_the_session():

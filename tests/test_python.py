@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import pickle
 import re
 import subprocess
@@ -15,6 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from command_line import with_defaults
 from fastinfer import _c, _elements
 from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
 from onnx import TensorProto, helper
@@ -55,7 +57,6 @@ def test_on_a_gpu(gpu):
 
 def test_declarations_match_the_header():
     claims = [f"{name} == {value}" for name, value in vars(_c).items() if is_number(name, value)]
-    claims += [f"FI_PRECISION_{name.upper()} == {i}" for i, name in enumerate(_c.PRECISIONS)]
     claims += [f"FI_ERROR_{name.upper()} == {i}" for i, name in enumerate(_c.STATUSES) if i]
     header = (ROOT / "src/api.h").read_text()
     for name in filter(re.compile("fi_").match, vars(_c)):
@@ -100,6 +101,7 @@ def ordinary_program(ort):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = ort.InferenceSession(CLASSIFIER, options, providers=["CPUExecutionProvider"])
     assert session.get_providers() == ["CPUExecutionProvider"]
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
     names = [output.name for output in session.get_outputs()]
     return session.run(output_names=names, input_feed=IMAGE, run_options=ort.RunOptions())[0]
 
@@ -119,13 +121,26 @@ def test_inputs_and_outputs_are_described_alike():
     assert described(on_cpu(model)) == described(onnxruntime.InferenceSession(serialized(model)))
 
 
+def test_metadata_is_described_alike(tmp_path):
+    model = unary("Neg").proto()
+    model.producer_name, model.model_version = "écrivain", 2**40
+    helper.set_model_props(model, {"names": "{0: '猫'}", "empty": "", "odd": "a\0b"})
+    on_cpu(model).save_engine(tmp_path / "engine")
+    expected = onnxruntime.InferenceSession(serialized(model)).get_modelmeta()
+    for source in model, tmp_path / "engine":
+        described = vars(on_cpu(source).get_modelmeta())
+        assert described == {name: getattr(expected, name) for name in described}
+        assert len(described["custom_metadata_map"]) == 3
+
+
 @pytest.mark.parametrize(
     ("providers", "options", "settings"),
     [
-        ([], [], (0, "default")),
-        (["CPUExecutionProvider"], [], ("cpu", "default")),
-        (["CPUExecutionProvider", "CUDAExecutionProvider"], [], (0, "default")),
-        (["CoreMLExecutionProvider", "CPUExecutionProvider"], [], (0, "default")),
+        ([], [], (0, None)),
+        (["CPUExecutionProvider"], [], ("cpu", None)),
+        (["CPUExecutionProvider", "CUDAExecutionProvider"], [], (0, None)),
+        (["CoreMLExecutionProvider", "CPUExecutionProvider"], [], (0, None)),
+        (["CUDAExecutionProvider"], [{"use_tf32": "1"}], (0, "default")),
         (["CUDAExecutionProvider"], [{"device_id": "2", "use_tf32": 0}], (2, "exact")),
         ([("TensorrtExecutionProvider", {"trt_fp16_enable": True})], [], (0, "fp16")),
         ([("TensorrtExecutionProvider", {"trt_fp16_enable": "0"})], [], (0, "default")),
@@ -151,6 +166,16 @@ def test_providers_that_cannot_be_set_change_nothing():
     assert_close(session.run(None, {"x": X})[0], -X)
 
 
+@pytest.mark.parametrize(("saved", "number"), [("default", 0), ("bf16", _c.FI_PRECISION_BF16)])
+def test_setting_providers_forgets_the_precision_of_earlier_ones(tmp_path, saved, number):
+    on_cpu(unary("Neg"), precision=saved).save_engine(tmp_path / "engine")
+    session = on_cpu(tmp_path / "engine")
+    session.set_providers([("TensorrtExecutionProvider", {"trt_fp16_enable": True})])
+    assert session._model.precision == _c.FI_PRECISION_FP16
+    session.set_providers(["CUDAExecutionProvider"])
+    assert session._model.precision == number
+
+
 def test_setting_providers_keeps_the_keywords():
     session = on_cpu(unary("RandomUniformLike"), seed=7)
     [first] = session.run(None, {"x": X})
@@ -159,12 +184,15 @@ def test_setting_providers_keeps_the_keywords():
 
 
 @pytest.mark.parametrize("is_external", [False, True])
-def test_setting_providers_after_a_change_of_folder(tmp_path, monkeypatch, is_external):
+def test_setting_providers_keeps_the_weights(tmp_path, monkeypatch, is_external):
     model = Model()
     model.output(model.node("Add", model.input(X, "x"), X))
     monkeypatch.chdir(tmp_path)
     onnx.save(model.proto(), "model.onnx", save_as_external_data=is_external, size_threshold=0)
     session = fastinfer.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    model.initializers[0].raw_data = (5 * X).tobytes()
+    for path in tmp_path.iterdir():
+        path.write_bytes(serialized(model))
     monkeypatch.chdir(ROOT)
     session.set_providers(["CPUExecutionProvider"])
     assert_close(session.run(None, {"x": X})[0], 2 * X)
@@ -176,10 +204,21 @@ def test_setting_providers_after_a_change_of_folder(tmp_path, monkeypatch, is_ex
 @pytest.mark.parametrize("names", [None, [], ["product"], ["product", "sum", "product"]])
 def test_outputs_are_chosen_by_name(names):
     model = sum_and_product()
-    session, expected = on_cpu(model), oracle(model)
-    for _ in range(2):
-        outputs = session.run(names, dict(reversed(model.feeds.items())))
+    session = on_cpu(model)
+    for factor in 1, 2, 3:
+        feed = {name: factor * x for name, x in reversed(model.feeds.items())}
+        outputs, expected = session.run(names, feed), oracle(model, feed)
         np.testing.assert_array_equal(outputs, [expected[name] for name in names or expected])
+        assert not any(np.shares_memory(*pair) for pair in itertools.combinations(outputs, 2))
+
+
+def test_output_that_the_model_lists_twice_or_only_passes_on():
+    model = unary("Neg")
+    model.outputs += ["y", "x"]
+    session = on_cpu(model)
+    for x in X, 2 * X, 3 * X:
+        np.testing.assert_array_equal(session.run(None, {"x": x}), [-x, -x, x])
+        np.testing.assert_array_equal(session.run(["x", "y", "x"], {"x": x}), [x, -x, x])
 
 
 def test_outputs_outlive_later_runs_and_the_session():
@@ -218,6 +257,33 @@ class OnlyDLPack:
 )
 def test_inputs_in_any_layout(given, dense):
     assert_close(on_cpu(unary("Neg")).run(None, {"x": given})[0], -dense)
+
+
+def test_list_for_an_input_that_is_declared_a_scalar():
+    session = on_cpu(unary("Neg", np.float32(0), shape=[]))
+    for x in [2], [2], np.float32([2]), np.float32(2):
+        assert_close(session.run(None, {"x": x})[0], -np.float32(x))
+
+
+def test_optional_inputs():
+    model = with_defaults()
+    session, reference = on_cpu(model), onnxruntime.InferenceSession(serialized(model))
+    for method in "get_inputs", "get_overridable_initializers":
+        ours, theirs = (getattr(each, method)() for each in (session, reference))
+        assert [(x.name, x.type, x.shape) for x in ours] == [
+            (x.name, x.type, x.shape) for x in theirs
+        ]
+    scale, bias = {"scale": np.float32([5])}, {"bias": X[1]}
+    for given in [{}, bias, scale, bias | scale, {"scale": [1, 2, 3]}] * 2:
+        expected = np.float32(X * given.get("scale", 2) + given.get("bias", 1))
+        assert_close(session.run(None, given | {"x": X})[0], expected)
+    session.prepare({"x": X, "bias": (3,)})
+    assert session.profile({"x": X} | bias, seconds=0).launches
+    for feed in bias, {"x": X, "basis": X}:
+        with pytest.raises(ValueError, match=r"\['x'\] and optionally \['scale', 'bias'\], not"):
+            session.run(None, feed)
+    with pytest.raises(fastinfer.Error, match=r'"bias".*float64'):
+        session.run(None, {"x": X, "bias": np.ones(3)})
 
 
 def test_scalars_keep_their_rank():
@@ -295,7 +361,7 @@ def test_session_in_a_cycle_frees_its_contexts_before_its_model(monkeypatch):
 def test_code_in_the_docs(tmp_path, monkeypatch):
     """With the CPU in place of the GPU. test_python_tensors.py runs what needs PyTorch."""
     monkeypatch.setattr(fastinfer._session, "_device_number", lambda _: _c.FI_DEVICE_CPU)
-    blocks = [block for block in code_blocks("python.md", "python") if "torch" not in block]
+    blocks = [x for x in code_blocks("python.md", "python") if not re.search("torch|optimum", x)]
     assert run_in_folder(blocks, tmp_path)["logits"].shape == (1, 10)
 
 

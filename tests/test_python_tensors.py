@@ -52,6 +52,16 @@ def test_torch_parameters_and_shapes_that_depend_on_values(torch, place):
         torch.testing.assert_close(session.run(None, {"x": x})[0], x.nonzero().T)
 
 
+@on_each_device
+def test_torch_tensors_whose_values_are_put_off(torch, place):
+    session, x = session_of("Neg", place), torch.tensor(X, device=place)
+    imaginary = torch.complex(x, x).conj().imag
+    zeros = torch._efficientzerotensor(X.shape, device=place)
+    for lazy in [x._neg_view(), x._neg_view().T, imaginary, imaginary[:1, :1], zeros] * 2:
+        assert lazy.is_neg() or lazy._is_zerotensor()
+        torch.testing.assert_close(session.run(None, {"x": lazy})[0], -lazy.clone())
+
+
 def test_torch_tensor_with_no_data(torch):
     with pytest.raises(ValueError, match="on meta"):
         session_of("Neg", "cpu").run(None, {"x": torch.empty(2, 4, device="meta")})

@@ -2,7 +2,7 @@
 
 from . import _c, _wheels
 from ._c import Error
-from ._model import Footprint, NodeArg
+from ._model import Footprint, ModelMetadata, NodeArg
 from ._onnxruntime import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -27,6 +27,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "Launch",
+    "ModelMetadata",
     "NodeArg",
     "Pixels",
     "Profile",

@@ -27,8 +27,9 @@ FI_VERSION = "0.1.0"
 FI_MAX_RANK = 12
 FI_DEVICE_CPU = -1
 FI_MEMORY_HOST, FI_MEMORY_DEVICE = range(2)
-# In the order of their enums.
-PRECISIONS = ["default", "exact", "fp16", "bf16"]
+FI_PRECISION_DEFAULT, FI_PRECISION_EXACT, FI_PRECISION_FP16, FI_PRECISION_BF16 = range(4)
+FI_PRECISION_TF32 = 4
+# In the order of their enum.
 STATUSES = [
     "ok",
     "argument",
@@ -123,6 +124,20 @@ class fi_node_info(Structure):
     )
 
 
+class fi_model_info(Structure):
+    _fields_ = (
+        ("producer", c_char_p),
+        ("domain", c_char_p),
+        ("graph_name", c_char_p),
+        ("version", c_int64),
+        ("metadata_count", c_int),
+    )
+
+
+class fi_metadata_entry(Structure):
+    _fields_ = (("key", c_char_p), ("value", c_void_p), ("size", c_size_t))
+
+
 class fi_footprint(Structure):
     _fields_ = (("weight_bytes", c_size_t), ("working_bytes", c_size_t), ("pinned_bytes", c_size_t))
 
@@ -207,11 +222,16 @@ load_memory = _declare("fi_load_memory", _handle, c_void_p, c_size_t, POINTER(fi
 save_engine = _declare("fi_save_engine", c_int, _handle, c_char_p, _error)
 model_free = _declare("fi_model_free", None, _handle)
 input_count = _declare("fi_input_count", c_int, _handle)
+optional_input_count = _declare("fi_optional_input_count", c_int, _handle)
 output_count = _declare("fi_output_count", c_int, _handle)
 input_info = _declare("fi_input_info", POINTER(fi_tensor_info), _handle, c_int)
+optional_input_info = _declare("fi_optional_input_info", POINTER(fi_tensor_info), _handle, c_int)
 output_info = _declare("fi_output_info", POINTER(fi_tensor_info), _handle, c_int)
 node = _declare("fi_node", POINTER(fi_node_info), _handle, c_int)
 device_name = _declare("fi_device_name", c_char_p, _handle)
+model_options = _declare("fi_model_options", POINTER(fi_options), _handle)
+describe = _declare("fi_describe", fi_model_info, _handle)
+metadata = _declare("fi_metadata", fi_metadata_entry, _handle, c_int)
 memory_held = _declare("fi_memory_held", fi_footprint, _handle)
 context_create = _declare(
     "fi_context_create", _handle, _handle, POINTER(fi_context_options), _error
@@ -244,12 +264,17 @@ def path(name: str | os.PathLike[str]) -> bytes:
     return encoded
 
 
+def _error_of(report: fi_error) -> Error:
+    error = Error(text(report.message))
+    error.status = STATUSES[report.status]
+    return error
+
+
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Supplies the fi_error that ends the function's arguments, and raises what it reports."""
     report = fi_error()
     result = function(*arguments, report)
     if report.status:
-        error = Error(text(report.message))
-        error.status = STATUSES[report.status]
-        raise error
+        # In a variable here, it would form a cycle with its traceback, which holds the session.
+        raise _error_of(report)
     return result

@@ -1,48 +1,122 @@
-"""A model's contexts. Each is bound to a stream, and serves one thread at a time."""
+"""A model's contexts. Each is bound to a stream, and serves one caller at a time.
 
+There are no locks here, since Ctrl-C can strike between taking a lock and noting that it was taken.
+A claim is one step that also says whose it is, so it can be found and given up afterwards.
+"""
+
+import contextlib
 import itertools
 import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from . import _c
 from ._families import Stream
-from ._model import Model, free_with
+from ._handles import Handle
+from ._model import Model
 
 # A program may make a stream for each request, and every context has working memory.
 MOST_STREAMS = 8
+# A spare context goes when it has been idle for between one and two of these periods.
+IDLE_SECONDS = 5.0
+POLL_SECONDS = 0.001
+
+Result = TypeVar("Result")
 
 
-class Context:
+class Context(Handle):
     def __init__(self, model: Model, stream: Stream, seed: int) -> None:
-        options = _c.fi_context_options(stream[0], seed)
-        self.handle: int = _c.call(_c.context_create, model.handle, options)
-        free_with(self, _c.context_free, self.handle, (model, stream))
-        self.lock = threading.Lock()
+        arguments = model.handle, _c.fi_context_options(stream[0], seed)
+        super().__init__(_c.context_create, arguments, _c.context_free, (model, stream))
+        self.stream: int | None = stream[0]  # None once it takes no more calls
+        self.claim: dict[str, object] = {}
+        self.used_at = time.monotonic()
+        self.is_prepared = False
 
 
 class Contexts:
     def __init__(self, model: Model, seed: int) -> None:
-        self._model, self._next_seed = model, seed
-        self._by_stream: dict[int, list[Context]] = {}
-        self._lock = threading.Lock()
+        self._model = model
+        self._seeds = itertools.count(seed)  # or all would draw the same numbers
+        self._contexts: list[Context] = []
+        self._timer: threading.Timer | None = None
 
-    def acquire(self, stream: Stream) -> Context:
-        """An idle context, or else a new one. The caller releases its lock."""
-        for context in self._by_stream.get(stream[0], ()):
-            if context.lock.acquire(blocking=False):
-                return context
-        with self._lock:
-            context = Context(self._model, stream, self._next_seed)
-            context.lock.acquire()
-            self._next_seed += 1  # or all would draw the same numbers
-            self._by_stream.setdefault(stream[0], []).append(context)
-            if len(self._by_stream) > MOST_STREAMS:
-                del self._by_stream[next(iter(self._by_stream))]
-            return context
+    def call(self, stream: Stream, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls work(context, *arguments), with an idle context or else a new one."""
+        caller = object()
+        try:
+            try:
+                context = self._claim(stream, caller)
+                result = work(context, *arguments)
+            except _c.Error as error:
+                self._release(caller)
+                if error.status != "memory":
+                    raise
+                self.clear()  # other contexts may hold what this one lacks
+                context = self._claim(stream, caller)
+                result = work(context, *arguments)
+            context.used_at = time.monotonic()
+            context.claim.clear()
+            return result
+        except BaseException:
+            self._release(caller)
+            raise
 
     def clear(self) -> None:
-        with self._lock:
-            dropped, self._by_stream = self._by_stream, {}
-        # Dropping is not enough: the traceback of a run that ran out of memory holds its context.
-        for context in itertools.chain(*dropped.values()):
-            with context.lock:
-                _c.call(_c.trim, context.handle)
+        """Waits for the calls in progress."""
+        contexts = self._contexts.copy()
+        while contexts := self._drop(contexts):
+            time.sleep(POLL_SECONDS)
+
+    def _claim(self, stream: Stream, caller: object) -> Context:
+        for context in self._contexts:
+            if context.stream == stream[0] and context.claim.setdefault("by", caller) is caller:
+                return context
+        context = Context(self._model, stream, next(self._seeds))
+        context.claim["by"] = caller
+        self._contexts.append(context)
+        streams = [*dict.fromkeys(other.stream for other in self._contexts)]
+        self._drop([other for other in self._contexts if other.stream in streams[:-MOST_STREAMS]])
+        self._sweep_later()
+        return context
+
+    def _release(self, caller: object) -> None:
+        for context in self._contexts.copy():
+            if context.claim.get("by") is caller:
+                context.claim.clear()
+
+    def _drop(self, contexts: list[Context]) -> list[Context]:
+        """Returns those that have to stay until their calls end."""
+        caller = object()
+        try:
+            for context in contexts:
+                context.stream = None
+                if context.claim.setdefault("by", caller) is caller:
+                    # Forgetting it is not enough, as a traceback may hold it.
+                    _c.trim(context.handle, None)
+                    self._contexts.remove(context)
+        except BaseException:
+            self._release(caller)
+            raise
+        return [context for context in contexts if context in self._contexts]
+
+    def _spare(self) -> list[Context]:
+        """All but the latest to be used, and those that were prepared."""
+        by_age = sorted(self._contexts, key=lambda context: context.used_at)
+        return [context for context in by_age[:-1] if not context.is_prepared]
+
+    def _sweep_later(self) -> None:
+        if self._spare() and not (self._timer and self._timer.is_alive()):
+            sweep = weakref.WeakMethod(self._sweep)  # the timer must not keep the model
+            self._timer = timer = threading.Timer(IDLE_SECONDS, lambda: (f := sweep()) and f())
+            timer.daemon = True
+            with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+                timer.start()
+
+    def _sweep(self) -> None:
+        stale = time.monotonic() - IDLE_SECONDS
+        self._drop([spare for spare in self._spare() if spare.used_at < stale and not spare.claim])
+        self._timer = None
+        self._sweep_later()

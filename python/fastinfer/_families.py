@@ -105,7 +105,13 @@ class Torch(Family):
 
     def view(self, array: Any, stream: int) -> View:
         # On a GPU no family precedes this one, so the stream is PyTorch's own.
-        return _dlpack.view(self._torch.to_dlpack(array.contiguous()))
+        if not array.is_neg():
+            view = _dlpack.view(self._torch.to_dlpack(array.contiguous()))
+            if view[1]:
+                return view
+        # PyTorch may put off a negation, or the writing of zeros. A copy holds the values.
+        copy = array.clone(memory_format=self._torch.contiguous_format)
+        return _dlpack.view(self._torch.to_dlpack(copy))
 
     def empty(self, form: Form) -> View:
         dtype = getattr(self._torch, _elements.ELEMENTS[form[0]].name)

@@ -1,16 +1,13 @@
 """An fi_model, and what it declares."""
 
-import contextlib
+import ctypes
 import os
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from . import _c
 from ._elements import ELEMENTS
-
-LARGEST_COPIED_FILE = 2**31  # protobuf's limit, so only an engine is larger
+from ._handles import Handle
 
 
 @dataclass
@@ -20,6 +17,17 @@ class NodeArg:
     name: str
     type: str  # such as "tensor(float)"
     shape: list[int | str | None]  # a size that may vary is its symbol, or None if it has none
+
+
+@dataclass
+class ModelMetadata:
+    """What the file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -40,39 +48,34 @@ def node_arg(info: _c.fi_tensor_info) -> NodeArg:
     return NodeArg(_c.text(info.name), f"tensor({element})", shape)
 
 
-def free_with(owner: object, free: Callable[[int], Any], handle: int, needed: object) -> None:
-    """Frees the handle once its owner has gone, and keeps `needed` alive until after that."""
-    finalizer = weakref.finalize(owner, lambda _: free(handle), needed)
-    finalizer.atexit = False  # a daemon thread may be in the middle of a run
-
-
-def _load(source: str | os.PathLike | bytes, options: _c.fi_options) -> tuple[int, bytes | None]:
-    """Returns an fi_model, and any bytes that it borrows."""
-    if isinstance(source, bytes):
-        return _c.call(_c.load_memory, source, len(source), options), source
-    path = _c.path(source)
-    # Programs export over a file that a session has loaded, which a mapping would not survive.
-    with contextlib.suppress(OSError, MemoryError, _c.Error):
-        if os.path.isfile(path) and os.path.getsize(path) < LARGEST_COPIED_FILE:
-            with open(path, "rb") as file:
-                return _load(file.read(), options)
-    # Given the path, the library finds external weights, and names the file in its errors.
-    return _c.call(_c.load_file, path, options), None
-
-
-class Model:
+class Model(Handle):
     def __init__(self, source: str | os.PathLike | bytes, options: _c.fi_options) -> None:
-        self.handle, borrowed = _load(source, options)
-        free_with(self, _c.model_free, self.handle, borrowed)
-        # What loads it again, even from another working folder.
-        self.source: str | bytes = borrowed or os.path.abspath(source)
+        if isinstance(source, bytes):  # which the library borrows
+            super().__init__(_c.load_memory, (source, len(source), options), _c.model_free, source)
+        else:
+            super().__init__(_c.load_file, (_c.path(source), options), _c.model_free, None)
+        self.precision: int = _c.model_options(self.handle)[0].precision
         self.device: int = options.device
-        self.inputs: list[_c.fi_tensor_info] = [
-            _c.input_info(self.handle, index)[0] for index in range(_c.input_count(self.handle))
-        ]
-        self.outputs: list[_c.fi_tensor_info] = [
-            _c.output_info(self.handle, index)[0] for index in range(_c.output_count(self.handle))
-        ]
+        self.inputs = self._infos(_c.input_count, _c.input_info)
+        self.optional_inputs = self._infos(_c.optional_input_count, _c.optional_input_info)
+        self.outputs = self._infos(_c.output_count, _c.output_info)
+
+    def _infos(self, count: Callable, info: Callable) -> list[_c.fi_tensor_info]:
+        return [info(self.handle, index)[0] for index in range(count(self.handle))]
+
+    def metadata(self) -> ModelMetadata:
+        info = _c.describe(self.handle)
+        entries = [_c.metadata(self.handle, index) for index in range(info.metadata_count)]
+        return ModelMetadata(
+            producer_name=_c.text(info.producer),
+            graph_name=_c.text(info.graph_name),
+            domain=_c.text(info.domain),
+            version=info.version,
+            custom_metadata_map={
+                _c.text(entry.key): _c.text(ctypes.string_at(entry.value, entry.size))
+                for entry in entries
+            },
+        )
 
     def node_name(self, index: int) -> str:
         return _c.text(_c.node(self.handle, index)[0].name)

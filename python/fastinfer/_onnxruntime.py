@@ -76,7 +76,7 @@ def preload_dlls(*args: Any, **kwargs: Any) -> None:
 
 def settings_of(
     providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]
-) -> tuple[int | Literal["cpu"], Precision]:
+) -> tuple[int | Literal["cpu"], Precision | None]:
     """The device and the precision that the first provider other than the CPU's asks for."""
     if isinstance(providers, str):
         raise TypeError("providers must be a list")
@@ -90,10 +90,13 @@ def settings_of(
         name, options = provider
         if name != CPU_PROVIDER:
             return int(options.get("device_id", 0)), _precision_of(options)
-    return "cpu" if providers else 0, "default"
+    return "cpu" if providers else 0, None
 
 
-def _precision_of(options: Mapping[str, Any]) -> Precision:
+def _precision_of(options: Mapping[str, Any]) -> Precision | None:
+    if options.keys().isdisjoint(["trt_fp16_enable", "trt_bf16_enable", "use_tf32"]):
+        return None
+
     def is_set(name: str, default: bool) -> bool:
         return str(options.get(name, default)).lower() in ("1", "true")
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from . import _c
+from ._contexts import Context
 from ._model import Model
 from ._tensors import View, tensors_of
 
@@ -47,9 +48,9 @@ def _launch(model: Model, info: _c.fi_launch_info) -> Launch:
     )
 
 
-def measure(model: Model, context: int, inputs: list[View], seconds: float) -> Profile:
+def measure(context: Context, model: Model, inputs: list[View], seconds: float) -> Profile:
     timing, report = _c.fi_timing(seconds=seconds, warm_up_seconds=seconds / 5), _c.fi_report()
-    _c.call(_c.profile, context, tensors_of(inputs), len(inputs), timing, report)
+    _c.call(_c.profile, context.handle, tensors_of(inputs), len(inputs), timing, report)
     return Profile(
         device=_c.text(_c.device_name(model.handle)),
         median_ms=report.median_ms,

@@ -7,6 +7,7 @@ buffers and copies from them, and later ones write straight into new arrays of t
 from typing import Any
 
 from . import _c
+from ._contexts import Context
 from ._families import Family
 from ._model import Model
 from ._tensors import Form, View, form_of, tensors_of
@@ -27,7 +28,7 @@ class Runner:
         self._forms_depend_on_values = False
 
     def run(
-        self, context: int, inputs: list[View], wanted: tuple[int, ...], family: Family
+        self, context: Context, inputs: list[View], wanted: tuple[int, ...], family: Family
     ) -> list[Any]:
         """Returns the outputs at the `wanted` positions, as arrays of the family."""
         key = family, wanted, *[view[0] for view in inputs]
@@ -50,17 +51,19 @@ class Runner:
             self._forms_depend_on_values = True
         if len(self._output_forms) >= MOST_REMEMBERED_SHAPES:
             self._output_forms.clear()
-        self._output_forms[key] = [form_of(result) for result in results]
+        # A run writes each output to one place, so one that is wanted twice is always copied.
+        if len(set(wanted)) == len(wanted):
+            self._output_forms[key] = [form_of(result) for result in results]
         copies = [family.copy(form_of(result), result.data) for result in results]
-        _c.call(_c.wait, context)
+        _c.call(_c.wait, context.handle)
         return copies
 
     def _call(
-        self, context: int, inputs: list[View], wanted: tuple[int, ...], outputs: list[View]
+        self, context: Context, inputs: list[View], wanted: tuple[int, ...], outputs: list[View]
     ) -> list[_c.fi_tensor]:
         views = self._unwanted.copy()
         for index, view in zip(wanted, outputs, strict=True):
             views[index] = view
         results = tensors_of(views)
-        _c.call(_c.run, context, tensors_of(inputs), len(inputs), results, len(views))
+        _c.call(_c.run, context.handle, tensors_of(inputs), len(inputs), results, len(views))
         return [results[index] for index in wanted]

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,14 +10,21 @@ import numpy as np
 
 from . import _c, _elements, _onnxruntime, _profile
 from ._contexts import Context, Contexts
-from ._families import NUMPY, Family, family_of
-from ._model import Footprint, Model, NodeArg, node_arg
+from ._families import NUMPY, Family, Stream, family_of
+from ._model import Footprint, Model, ModelMetadata, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._pixels import Pixels, bindings_of
 from ._runner import Runner
-from ._tensors import View, tensors_of
+from ._tensors import ABSENT, View, tensors_of
 
 Path = str | os.PathLike[str]
+
+PRECISIONS = {
+    "default": _c.FI_PRECISION_TF32,
+    "exact": _c.FI_PRECISION_EXACT,
+    "fp16": _c.FI_PRECISION_FP16,
+    "bf16": _c.FI_PRECISION_BF16,
+}
 
 
 def _device_number(device: int | str) -> int:
@@ -32,15 +40,20 @@ def _device_text(device: int) -> str:
 
 
 def _precision_number(precision: str) -> int:
-    if precision not in _c.PRECISIONS:
-        raise ValueError(f"precision must be one of {_c.PRECISIONS}, not {precision!r}")
-    return _c.PRECISIONS.index(precision)
+    if precision not in list(PRECISIONS):
+        raise ValueError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
+    return PRECISIONS[precision]
 
 
 def _limit_number(memory_limit: int | None) -> int:
     if memory_limit is not None and not 1 <= memory_limit < 2**64:
         raise ValueError(f"memory_limit must be a number of bytes, or None, not {memory_limit!r}")
     return int(memory_limit or 0)
+
+
+def _prepare(context: Context, inputs: list[View]) -> None:
+    _c.call(_c.prepare, context.handle, tensors_of(inputs), len(inputs))
+    context.is_prepared = True
 
 
 class InferenceSession:
@@ -79,6 +92,7 @@ class InferenceSession:
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),
         )
+        self._usual_precision = _c.FI_PRECISION_DEFAULT  # which leaves it to an engine
         self._load(path_or_bytes, providers, provider_options)
 
     def _load(
@@ -90,24 +104,42 @@ class InferenceSession:
         device, precision = _onnxruntime.settings_of(providers or (), provider_options or ())
         options = self._options
         options.device = _device_number(device if self._device is None else self._device)
-        options.precision = _precision_number(
-            precision if self._precision is None else self._precision
+        precision = precision if self._precision is None else self._precision
+        options.precision = (
+            self._usual_precision if precision is None else _precision_number(precision)
         )
-        self._model = model = Model(source, options)
-        self._contexts, self._runner = Contexts(model, self._seed), Runner(model)
-        self._input_types = {_c.text(info.name): info.type for info in model.inputs}
+        model = Model(source, options)
+        # What set_providers goes back to, whatever the providers before it asked for.
+        if not self._usual_precision:
+            self._usual_precision = (precision is None and model.precision) or _c.FI_PRECISION_TF32
+        contexts, runner = Contexts(model, self._seed), Runner(model)
+        self._model, self._contexts, self._runner = model, contexts, runner
+        self._required_types = {_c.text(info.name): info.type for info in model.inputs}
+        self._optional_types = {_c.text(info.name): info.type for info in model.optional_inputs}
+        self._input_types = self._required_types | self._optional_types
         self._output_positions = {_c.text(info.name): i for i, info in enumerate(model.outputs)}
         self._every_output = tuple(range(len(model.outputs)))
 
     def get_inputs(self) -> list[NodeArg]:
         return [node_arg(info) for info in self._model.inputs]
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default, which a feed may replace."""
+        return [node_arg(info) for info in self._model.optional_inputs]
+
     def get_outputs(self) -> list[NodeArg]:
         return [node_arg(info) for info in self._model.outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._model.metadata()
 
     def get_providers(self) -> list[str]:
         is_on_cpu = self._model.device == _c.FI_DEVICE_CPU
         return [_onnxruntime.CPU_PROVIDER if is_on_cpu else _onnxruntime.CUDA_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        [provider], device = self.get_providers(), self._model.device
+        return {provider: {} if device == _c.FI_DEVICE_CPU else {"device_id": str(device)}}
 
     def set_providers(
         self,
@@ -118,7 +150,10 @@ class InferenceSession:
 
         If that fails, the session stays as it was. No other call may be in progress.
         """
-        self._load(self._model.source, providers, provider_options)
+        with tempfile.TemporaryDirectory() as folder:
+            engine = os.path.join(folder, "model.engine")
+            self.save_engine(engine)  # the model's own files may have changed
+            self._load(engine, providers, provider_options)
 
     def run(
         self,
@@ -131,11 +166,8 @@ class InferenceSession:
         They are new NumPy arrays, or tensors of PyTorch or CuPy if such were given.
         """
         wanted = self._positions_of(output_names) if output_names else self._every_output
-        context, inputs, family = self._begin(input_feed)
-        try:
-            return self._runner.run(context.handle, inputs, wanted, family)
-        finally:
-            context.lock.release()
+        inputs, family, stream = self._read(input_feed)
+        return self._contexts.call(stream, self._runner.run, inputs, wanted, family)
 
     def prepare(self, input_feed: Mapping[str, Any]) -> None:
         """Compiles, tunes and allocates for these inputs, after which no run tunes.
@@ -147,11 +179,8 @@ class InferenceSession:
             for name, element in self._input_types.items()
             if isinstance(input_feed.get(name), tuple)
         }
-        context, inputs, _ = self._begin({**input_feed, **zeros})
-        try:
-            _c.call(_c.prepare, context.handle, tensors_of(inputs), len(inputs))
-        finally:
-            context.lock.release()
+        inputs, _, stream = self._read({**input_feed, **zeros})
+        self._contexts.call(stream, _prepare, inputs)
 
     def trim(self) -> None:
         """Waits for runs in progress, and gives back plans and working memory."""
@@ -163,11 +192,8 @@ class InferenceSession:
 
     def profile(self, input_feed: Mapping[str, Any], *, seconds: float = 1.0) -> _profile.Profile:
         """Times whole runs for that long, and then each launch."""
-        context, inputs, _ = self._begin(input_feed)
-        try:
-            return _profile.measure(self._model, context.handle, inputs, seconds)
-        finally:
-            context.lock.release()
+        inputs, _, stream = self._read(input_feed)
+        return self._contexts.call(stream, _profile.measure, self._model, inputs, seconds)
 
     def save_engine(self, path: Path) -> None:
         """Writes the model with the kernels and tuning so far, as a file that a session loads."""
@@ -182,12 +208,21 @@ class InferenceSession:
             known = list(self._output_positions)
             raise ValueError(f"the model's outputs are {known}, not {output_names!r}") from None
 
-    def _begin(self, feed: Mapping[str, Any]) -> tuple[Context, list[View], Family]:
-        """Returns a context for the caller to release, the inputs, and the family that leads."""
-        if feed.keys() != self._input_types.keys():
-            raise ValueError(f"the model's inputs are {list(self._input_types)}, not {list(feed)}")
+    def _types_in(self, feed: Mapping[str, Any]) -> dict[str, int]:
+        """Those of the inputs that it has, in the model's order."""
+        if not self._required_types.keys() <= feed.keys() <= self._input_types.keys():
+            known = str(list(self._required_types))
+            if self._optional_types:
+                known += f" and optionally {list(self._optional_types)}"
+            raise ValueError(f"the model's inputs are {known}, not {list(feed)}")
+        return {name: element for name, element in self._input_types.items() if name in feed}
+
+    def _read(self, feed: Mapping[str, Any]) -> tuple[list[View], Family, Stream]:
+        """Returns the inputs, the family that leads, and the stream on which they are ready."""
+        is_plain = feed.keys() == self._required_types.keys()
+        types = self._required_types if is_plain else self._types_in(feed)
         arrays, leader = [], NUMPY
-        for name, element in self._input_types.items():
+        for name, element in types.items():
             array = feed[name]
             if isinstance(array, list):
                 array = np.array(array, _elements.to_numpy(element))
@@ -202,4 +237,7 @@ class InferenceSession:
             arrays.append((family, array))
         stream = leader.stream()
         inputs = [family.view(array, stream[0]) for family, array in arrays]
-        return self._contexts.acquire(stream), inputs, leader
+        if not is_plain:
+            given = dict(zip(types, inputs, strict=True))
+            inputs = [given.get(name, ABSENT) for name in self._input_types]
+        return inputs, leader, stream

@@ -15,6 +15,8 @@ Form = tuple[int, int, tuple[int, ...]]
 # A form, the address of the first element, and an object that keeps that memory alive.
 View = tuple[Form, int, Any]
 
+ABSENT: View = (0, 0, ()), 0, None  # an optional input that keeps its default
+
 
 @functools.lru_cache(maxsize=1024)
 def _blank_tensors(forms: tuple[Form, ...]) -> ctypes.Array[fi_tensor]:
