@@ -56,10 +56,25 @@ def test_the_summary(gpu, relu, flags):
     assert ("Average on 1 runs" in text) == ("--avgRuns" in flags)
 
 
-@pytest.mark.parametrize("flag", ["--memPoolSize=workspace:4096", "--useSpinWait"])
-def test_a_flag_with_no_meaning_gets_one_line(cpu, relu, flag):
-    [line] = succeed(cpu, *relu, "--device=cpu", flag).stderr.splitlines()
-    assert f"{flag.split('=')[0]} has no effect" in line
+def test_a_flag_with_no_meaning_gets_one_line(cpu, relu):
+    flags = """--memPoolSize=workspace:4096 --useSpinWait --precisionConstraints=obey --strictTypes
+        --sparsity=enable --minTiming=1 --maxBatch=8 --exposeDMA --refit --vc --maxAuxStreams=2
+        --hardwareCompatibilityLevel=ampere+ --preview=+profileSharing0806 --allowGPUFallback
+        --useManagedMemory --idleTime=5 --tilingOptimizationLevel=2 --nvtxMode=verbose""".split()  # noqa: SIM905
+    lines = succeed(cpu, *relu, "--device=cpu", *flags).stderr.splitlines()
+    for flag, line in zip(flags, lines, strict=True):
+        assert f"{flag.split('=')[0]} has no effect" in line
+
+
+@pytest.mark.parametrize("flag", ["--batch=8", "--safe", "--dynamicPlugins=a.so", "--uff=a.uff"])
+def test_a_flag_that_cannot_be_honoured_is_an_error(cpu, relu, flag):
+    assert f"{flag.split('=')[0]} is not supported: " in complaint(cpu, 2, *relu, flag)
+
+
+def test_the_older_name_for_streams(cpu, tmp_path, relu):
+    flags = ["--device=cpu", "--streams=3", f"--exportTimes={tmp_path}/times"]
+    assert "--streams is taken as --infStreams" in succeed(cpu, *relu, *flags).stderr
+    assert len(read_json(tmp_path / "times")) == 3
 
 
 @pytest.mark.parametrize("transfers", ["--noDataTransfers", "--includeDataTransfers"])

@@ -55,11 +55,15 @@ def test_against_given_outputs(cpu, tmp_path, offset):
     assert ("precision is not the cause" in unwrapped(cpu.log)) == bool(offset)
 
 
-def test_a_models_own_nan_is_traced_to_its_node(gpu, tmp_path):
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_models_own_nan_is_traced_to_its_node(gpu, tmp_path, is_sorted):
     model = Model()
     x = model.node("Neg", model.input(np.float32([1, 2])))
     model.output(model.node("Tanh", model.node("Sqrt", x, name="root")))
-    text = failure(gpu, *stage(model, None, tmp_path), "--fp16")
+    proto = model.proto()
+    if not is_sorted:
+        proto.graph.node.reverse()
+    text = failure(gpu, *stage(proto, model.feeds, tmp_path), "--fp16")
     assert 'from node "root" (Sqrt)' in text and "The NaN is the model's own" in text
 
 

@@ -123,6 +123,12 @@ typedef struct input_set {
     bool *is_made_up;
 } input_set;
 
+/* Inputs are numbered as in a run: the required ones, and then the optional ones. A list of tensors
+   has a place for each, and one that keeps its default has FI_NO_TYPE. */
+int all_input_count(const fi_model *model);
+const fi_tensor_info *input_info(const fi_model *model, int index);
+int fed_count(const fi_model *model, const fi_tensor *inputs); /* up to the last that is given */
+
 /* `inputs` with the shapes that a flag lists. Those that change have no data. */
 fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const char *flag,
                            fi_names shapes);
@@ -143,6 +149,9 @@ void print_element(FILE *to, const fi_tensor *tensor, size_t index);
 const char *shape_text(int rank, const int64_t *shape); /* such as "1x3x96x96" or "scalar" */
 const char *tensor_text(const fi_tensor *tensor);       /* such as "float32 1x3x96x96" */
 size_t checked_bytes(const fi_tensor *tensor, const char *subject); /* fails on overflow */
+const char *npy_path(const char *folder, const char *name);
+/* Fails if two tensors would share a file. A path may be NULL. */
+void check_paths_differ(const fi_model *model, info_getter *info, int count, const char **paths);
 const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder);
 
 /* ---- outputs.c ---- */
@@ -212,6 +221,7 @@ PRINTF_LIKE char *format(const char *pattern, ...);
 bool file_exists(const char *path);
 bool is_same_file(const char *a, const char *b); /* it need not exist yet */
 char *read_file(const char *path, size_t *size); /* followed by a zero */
+fi_names files_in(const char *folder);           /* their paths, sorted; none that is hidden */
 void check_writable(const char *path);           /* creates nothing */
 FILE *create_file(const char *path);
 void close_file(FILE *file, const char *path); /* reports any write that failed */

@@ -26,6 +26,22 @@ const command_row command_table[] = {
 #define QUANTISE "export a quantised model, or give --fp16"
 #define OWN_FORMATS "inputs and outputs keep the model's types and layout"
 #define NO_PLUGINS "TensorRT's plugins cannot be loaded"
+#define ON_GPU "weights stay on the GPU"
+#define NO_PAUSE "runs follow each other with no pause"
+#define KEEP_FP32 "--keepFp32=NODES keeps nodes in float32"
+#define NO_CALIBRATION "nothing is calibrated"
+#define TACTICS "--tactic and --banTactic choose tactics"
+#define REPEATS "the tuner repeats each timing as it needs to"
+#define NO_CACHE "an empty FASTINFER_CACHE_DIR turns the cache off"
+#define IN_FULL "launches are always described in full"
+#define WITH_WEIGHTS "an engine holds its weights; for others, build it again"
+#define WITH_ONNX "an engine holds its model, and compiles what another GPU or version needs"
+#define TENSORRT_ONLY "it sets up TensorRT's own runtime"
+#define NO_DLA "only GPUs are used"
+#define EXTRA_OUTPUTS "--extraOutputs makes outputs of inner tensors"
+#define COMPARE "verify --against=DIR compares outputs, within --tolerance"
+#define ONLY_ONNX "it is for Caffe and UFF models: convert yours to ONNX"
+#define NO_SAFETY "there is no runtime that is certified for safety"
 
 const flag_row flag_table[] = {
     SECTION("Model and inputs"),
@@ -95,6 +111,7 @@ const flag_row flag_table[] = {
     {"--separateProfileRun", "", USUAL_FLAG, TIMED, 0,
      "time launches apart from whole runs, as always"},
     {"--infStreams", "=N", COUNT_FLAG, BENCH, FIELD(streams), "time N streams at once"},
+    {"--streams", "=N", RENAMED_FLAG, BENCH, 0, "--infStreams"},
     {"--avgRuns", "=N", COUNT_FLAG, BENCH, FIELD(runs_in_an_average),
      "print the average of each N runs"},
     {"--percentile", "=P,...", LIST_FLAG, BENCH, FIELD(percentiles),
@@ -142,16 +159,81 @@ const flag_row flag_table[] = {
 
     SECTION("Flags of trtexec that have no effect"),
     IGNORE("--explicitBatch", ANY_SHAPE),
+    IGNORE("--maxBatch", ANY_SHAPE),
+    IGNORE("--profile", ANY_SHAPE),
+    IGNORE("--useProfile", ANY_SHAPE),
+    IGNORE("--dumpOptimizationProfile", ANY_SHAPE),
     IGNORE("--memPoolSize", BY_NEED),
     IGNORE("--workspace", BY_NEED),
+    IGNORE("--allocationStrategy", BY_NEED),
+    IGNORE("--useManagedMemory", BY_NEED),
+    IGNORE("--monitorMemory", BY_NEED),
+    IGNORE("--allowWeightStreaming", ON_GPU),
+    IGNORE("--weightStreamingBudget", ON_GPU),
     IGNORE("--useSpinWait", ONE_WAIT),
     IGNORE("--noSpinWait", ONE_WAIT),
+    IGNORE("--sleepTime", NO_PAUSE),
+    IGNORE("--idleTime", NO_PAUSE),
     IGNORE("--threads", "each stream has its own thread"),
+    IGNORE("--maxAuxStreams", "a run uses one stream"),
+    IGNORE("--exposeDMA", "transfers are timed apart from runs"),
+    IGNORE("--timeDeserialize", "the time of the build includes loading"),
     IGNORE("--stronglyTyped", "types are the model's unless you give --fp16 or --bf16"),
-    IGNORE("--tacticSources", "--tactic and --banTactic choose tactics"),
-    IGNORE("--avgTiming", "the tuner repeats each timing as it needs to"),
-    IGNORE("--noBuilderCache", "an empty FASTINFER_CACHE_DIR turns the cache off"),
-    IGNORE("--profilingVerbosity", "launches are always described in full"),
+    IGNORE("--precisionConstraints", KEEP_FP32),
+    IGNORE("--strictTypes", KEEP_FP32),
+    IGNORE("--directIO", OWN_FORMATS),
+    IGNORE("--sparsity", "weights are used as they are, by dense kernels"),
+    IGNORE("--calibProfile", NO_CALIBRATION),
+    IGNORE("--minShapesCalib", NO_CALIBRATION),
+    IGNORE("--optShapesCalib", NO_CALIBRATION),
+    IGNORE("--maxShapesCalib", NO_CALIBRATION),
+    IGNORE("--tacticSources", TACTICS),
+    IGNORE("--maxTactics", TACTICS),
+    IGNORE("--heuristic", TACTICS),
+    IGNORE("--tilingOptimizationLevel", TACTICS),
+    IGNORE("--l2LimitForTiling", TACTICS),
+    IGNORE("--persistentCacheRatio", TACTICS),
+    IGNORE("--decomposableAttentions", TACTICS),
+    IGNORE("--distributiveIndependence", TACTICS),
+    IGNORE("--avgTiming", REPEATS),
+    IGNORE("--minTiming", REPEATS),
+    IGNORE("--noBuilderCache", NO_CACHE),
+    IGNORE("--noCompilationCache", NO_CACHE),
+    IGNORE("--errorOnTimingCacheMiss", "--noTuning times nothing"),
+    IGNORE("--profilingVerbosity", IN_FULL),
+    IGNORE("--nvtxMode", IN_FULL),
+    IGNORE("--refit", WITH_WEIGHTS),
+    IGNORE("--timeRefit", WITH_WEIGHTS),
+    IGNORE("--dumpRefit", WITH_WEIGHTS),
+    IGNORE("--stripWeights", WITH_WEIGHTS),
+    IGNORE("--stripAllWeights", WITH_WEIGHTS),
+    IGNORE("--weightless", WITH_WEIGHTS),
+    IGNORE("--versionCompatible", WITH_ONNX),
+    IGNORE("--vc", WITH_ONNX),
+    IGNORE("--hardwareCompatibilityLevel", WITH_ONNX),
+    IGNORE("--runtimePlatform", WITH_ONNX),
+    IGNORE("--useRuntime", TENSORRT_ONLY),
+    IGNORE("--leanDLLPath", TENSORRT_ONLY),
+    IGNORE("--excludeLeanRuntime", TENSORRT_ONLY),
+    IGNORE("--tempdir", TENSORRT_ONLY),
+    IGNORE("--tempfileControls", TENSORRT_ONLY),
+    IGNORE("--asyncFileReader", TENSORRT_ONLY),
+    IGNORE("--preview", TENSORRT_ONLY),
+    IGNORE("--pluginInstanceNorm", NO_PLUGINS),
+    IGNORE("--pi", NO_PLUGINS),
+    IGNORE("--nativeInstanceNorm", NO_PLUGINS),
+    IGNORE("--ni", NO_PLUGINS),
+    IGNORE("--ignoreParsedPluginLibs", NO_PLUGINS),
+    IGNORE("--enablePluginOverride", NO_PLUGINS),
+    IGNORE("--allowGPUFallback", NO_DLA),
+    IGNORE("--layerDeviceTypes", NO_DLA),
+    IGNORE("--adjustForDLA", NO_DLA),
+    IGNORE("--reportCapabilityDLA", NO_DLA),
+    IGNORE("--uint8AsymmetricQuantizationDLA", NO_DLA),
+    IGNORE("--markDebug", EXTRA_OUTPUTS),
+    IGNORE("--markUnfusedTensorsAsDebugTensors", EXTRA_OUTPUTS),
+    IGNORE("--dumpKernelText", "--dumpSource prints kernels"),
+    IGNORE("--cpuOnly", "inspect plans with no GPU"),
 
     SECTION("Flags of trtexec that are refused"),
     REFUSE("--int8", QUANTISE),
@@ -163,9 +245,35 @@ const flag_row flag_table[] = {
     REFUSE("--outputIOFormats", OWN_FORMATS),
     REFUSE("--plugins", NO_PLUGINS),
     REFUSE("--staticPlugins", NO_PLUGINS),
-    REFUSE("--useDLACore", "only GPUs are used"),
-    REFUSE("--layerPrecisions", "--keepFp32=NODES keeps nodes in float32"),
-    REFUSE("--loadRefOutputs", "verify --against=DIR compares outputs"),
+    REFUSE("--dynamicPlugins", NO_PLUGINS),
+    REFUSE("--safetyPlugins", NO_PLUGINS),
+    REFUSE("--setPluginsToSerialize", NO_PLUGINS),
+    REFUSE("--useDLACore", NO_DLA),
+    REFUSE("--buildDLAStandalone", NO_DLA),
+    REFUSE("--layerPrecisions", KEEP_FP32),
+    REFUSE("--layerOutputTypes", KEEP_FP32),
+    REFUSE("--loadRefOutputs", COMPARE),
+    REFUSE("--refPair", COMPARE),
+    REFUSE("--atol", COMPARE),
+    REFUSE("--rtol", COMPARE),
+    REFUSE("--accuracyThreshold", COMPARE),
+    REFUSE("--accuracyAlgorithm", COMPARE),
+    REFUSE("--uff", ONLY_ONNX),
+    REFUSE("--uffInput", ONLY_ONNX),
+    REFUSE("--uffNHWC", ONLY_ONNX),
+    REFUSE("--deploy", ONLY_ONNX),
+    REFUSE("--model", ONLY_ONNX),
+    REFUSE("--output", ONLY_ONNX),
+    REFUSE("--batch", "--shapes gives the size of a batch"),
+    REFUSE("--safe", NO_SAFETY),
+    REFUSE("--consistency", NO_SAFETY),
+    REFUSE("--restricted", NO_SAFETY),
+    REFUSE("--remoteAutoTuningConfig", NO_SAFETY),
+    REFUSE("--refitFromOnnx", WITH_WEIGHTS),
+    REFUSE("--saveDebugTensors", EXTRA_OUTPUTS),
+    REFUSE("--saveAllDebugTensors", EXTRA_OUTPUTS),
+    REFUSE("--dumpRawBindingsToFile", "--outputDir writes the outputs"),
+    REFUSE("--getPlanVersionOnly", "TensorRT's engines cannot be read"),
     {NULL, NULL, HEADING, 0, 0, NULL},
 };
 
@@ -195,6 +303,7 @@ enum { COMMAND_HELP_AT = 22, FLAG_HELP_AT = 26 };
 /* `commands` are those that the reader asks about. */
 static const char *flag_help(const flag_row *flag, int commands) {
     const char *help = flag->help;
+    if (flag->kind == RENAMED_FLAG) help = format("the older name of %s", help);
     if (default_of(flag)) help = format("%s; by default %s", help, default_of(flag));
     if (commands == ANY && (flag->commands & WITH_MODEL) != WITH_MODEL)
         help = format("%s (%s)", help, command_names(flag->commands));
@@ -209,8 +318,10 @@ static void print_flags(int commands) {
         if (heading) printf("\n%s:\n", heading);
         heading = NULL;
         lead = format("%s %s%s", lead, flag->name, flag->value);
-        if (flag[1].name && strcmp(flag[1].help, flag->help) == 0) continue;
-        print_wrapped(lead, FLAG_HELP_AT, flag_help(flag, commands));
+        if (!flag[1].name || strcmp(flag[1].help, flag->help) != 0)
+            print_wrapped(lead, FLAG_HELP_AT, flag_help(flag, commands));
+        else if (text_width(format("%s %s", lead, flag[1].name)) > terminal_width()) puts(lead);
+        else continue;
         lead = " ";
     }
 }

@@ -30,6 +30,7 @@ typedef enum flag_kind {
     DEVICE_FLAG, /* int */
     /* These have no field. */
     USUAL_FLAG,   /* asks for what happens anyway */
+    RENAMED_FLAG, /* stands for the flag that its help names */
     IGNORED_FLAG, /* means nothing here, which its help explains in a note */
     REFUSED_FLAG, /* cannot be honoured, which its help explains in an error */
     HEADING

@@ -116,6 +116,10 @@ static command_line read_arguments(cli_flags *flags, int argc, char **argv) {
         }
         int length = (int)strcspn(argument, "=");
         const flag_row *flag = find_flag(format("%.*s", length, argument));
+        if (flag->kind == RENAMED_FLAG) {
+            note("%s is taken as %s", flag->name, flag->help);
+            flag = find_flag(flag->help);
+        }
         line.flags[line.flag_count++] = flag;
         set_flag(flags, flag, argument + length);
     }

@@ -5,31 +5,63 @@
 
 enum { UNKNOWN_RANK = -1 };
 
+int all_input_count(const fi_model *model) {
+    return fi_input_count(model) + fi_optional_input_count(model);
+}
+
+static bool is_optional(const fi_model *model, int index) { return index >= fi_input_count(model); }
+
+const fi_tensor_info *input_info(const fi_model *model, int index) {
+    return is_optional(model, index) ? fi_optional_input_info(model, index - fi_input_count(model))
+                                     : fi_input_info(model, index);
+}
+
+int fed_count(const fi_model *model, const fi_tensor *inputs) {
+    int count = all_input_count(model);
+    while (is_optional(model, count - 1) && inputs[count - 1].type == FI_NO_TYPE) count--;
+    return count;
+}
+
+/* ---- Names ---- */
+
+/* A pattern never stands for an optional input, since old files list every weight as one. */
+static bool names_input(const fi_model *model, const char *pattern, int index) {
+    const char *name = input_info(model, index)->name;
+    return is_optional(model, index) ? strcmp(pattern, name) == 0 : matches(pattern, name);
+}
+
 /* The value that a list of NAME:VALUE gives to an input. Its own name beats a pattern. */
-static const char *value_for(fi_names pairs, const char *name) {
+static const char *value_for(const fi_model *model, fi_names pairs, int index) {
     const char *value = NULL;
     for (int i = pairs.count - 1; i >= 0; i--) {
         pair parts = split_pair(pairs.items[i]);
-        if (strcmp(parts.name, name) == 0) return parts.value;
-        if (!value && matches(parts.name, name)) value = parts.value;
+        if (strcmp(parts.name, input_info(model, index)->name) == 0) return parts.value;
+        if (!value && names_input(model, parts.name, index)) value = parts.value;
     }
     return value;
 }
 
-static void check_names(const fi_model *model, const char *flag, fi_names pairs) {
-    int count = fi_input_count(model);
+static const char *inputs_text(const fi_model *model) {
+    int count = all_input_count(model);
     const char **names = NEW(const char *, count);
-    for (int i = 0; i < count; i++) names[i] = fi_input_info(model, i)->name;
+    for (int i = 0; i < count; i++)
+        names[i] =
+            format("%s%s", input_info(model, i)->name, is_optional(model, i) ? " (optional)" : "");
     fi_names inputs = {names, count};
+    return joined(inputs, ", ");
+}
+
+static void check_names(const fi_model *model, const char *flag, fi_names pairs) {
+    int count = all_input_count(model);
     for (int p = 0; p < pairs.count; p++) {
         pair parts = split_pair(pairs.items[p]);
         if (!parts.name)
             fail_usage("%s needs an input's name and a colon before \"%s\"", flag, parts.value);
         int i = 0;
-        while (i < count && !matches(parts.name, names[i])) i++;
+        while (i < count && !names_input(model, parts.name, i)) i++;
         if (i == count)
             fail("%s names \"%s\", but the model's inputs are: %s", flag, parts.name,
-                 joined(inputs, ", "));
+                 inputs_text(model));
     }
 }
 
@@ -51,8 +83,8 @@ static void parse_shape(fi_tensor *tensor, const char *text) {
 
 /* The size that another input has on an axis of this name, or -1. */
 static int64_t size_of_symbol(const fi_model *model, const fi_tensor *inputs, const char *symbol) {
-    for (int i = 0; *symbol && i < fi_input_count(model); i++) {
-        const fi_tensor_info *info = fi_input_info(model, i);
+    for (int i = 0; *symbol && i < all_input_count(model); i++) {
+        const fi_tensor_info *info = input_info(model, i);
         for (int axis = 0; axis < info->rank && axis < inputs[i].rank; axis++)
             if (info->shape[axis] < 0 && strcmp(info->symbols[axis], symbol) == 0)
                 return inputs[i].shape[axis];
@@ -60,22 +92,34 @@ static int64_t size_of_symbol(const fi_model *model, const fi_tensor *inputs, co
     return -1;
 }
 
-/* From `text`, or else from an engine. A named size that another input has settled overrides it. */
-static void take_usual_shape(const fi_model *model, fi_tensor *inputs, int index,
-                             const char *text) {
-    const fi_tensor_info *info = fi_input_info(model, index);
-    fi_tensor usual = inputs[index];
-    if (text) parse_shape(&usual, text);
-    else usual.rank = fi_saved_shape(model, index, usual.shape);
-    for (int axis = 0; axis < usual.rank && axis < info->rank; axis++) {
-        int64_t size = size_of_symbol(model, inputs, info->symbols[axis]);
-        if (size >= 0) usual.shape[axis] = size;
+/* From --optShapes, or else from an engine. */
+static fi_tensor *usual_shapes(const fi_model *model, const cli_flags *flags) {
+    fi_tensor *usual = NEW(fi_tensor, all_input_count(model));
+    for (int i = 0; i < all_input_count(model); i++) {
+        const char *text = value_for(model, flags->usual_shapes, i);
+        if (text) parse_shape(&usual[i], text);
+        else usual[i].rank = fi_saved_shape(model, i, usual[i].shape);
     }
-    inputs[index] = usual;
+    return usual;
+}
+
+/* A named size that another input has settled prevails, unless the usual shapes show that axes of
+   that name differ. */
+static void take_usual_shape(const fi_model *model, fi_tensor *inputs, int index,
+                             const fi_tensor *usual) {
+    const fi_tensor_info *info = input_info(model, index);
+    fi_tensor taken = usual[index];
+    for (int axis = 0; axis < taken.rank && axis < info->rank; axis++) {
+        int64_t size = size_of_symbol(model, inputs, info->symbols[axis]);
+        if (size >= 0 && size_of_symbol(model, usual, info->symbols[axis]) == taken.shape[axis])
+            taken.shape[axis] = size;
+    }
+    taken.type = info->type;
+    inputs[index] = taken;
 }
 
 static void infer_shape(const fi_model *model, fi_tensor *inputs, int index) {
-    const fi_tensor_info *info = fi_input_info(model, index);
+    const fi_tensor_info *info = input_info(model, index);
     if (info->rank < 0)
         fail("input \"%s\" has no declared shape: give --shapes or --inputDir", info->name);
     fi_tensor *tensor = &inputs[index];
@@ -94,12 +138,14 @@ static void infer_shape(const fi_model *model, fi_tensor *inputs, int index) {
 
 fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const char *flag,
                            fi_names shapes) {
-    fi_tensor *reshaped = NEW(fi_tensor, fi_input_count(model));
+    fi_tensor *reshaped = NEW(fi_tensor, all_input_count(model));
     check_names(model, flag, shapes);
-    for (int i = 0; i < fi_input_count(model); i++) {
-        const char *shape = value_for(shapes, fi_input_info(model, i)->name);
+    for (int i = 0; i < all_input_count(model); i++) {
+        const char *shape = value_for(model, shapes, i);
         reshaped[i] = inputs[i];
-        if (shape) parse_shape(&reshaped[i], shape);
+        if (!shape) continue;
+        reshaped[i].type = input_info(model, i)->type;
+        parse_shape(&reshaped[i], shape);
         if (fi_tensor_bytes(&reshaped[i]) != fi_tensor_bytes(&inputs[i])) reshaped[i].data = NULL;
     }
     return reshaped;
@@ -124,49 +170,79 @@ static void read_raw_input(fi_tensor *tensor, const char *name, const char *path
              tensor_text(tensor), needed, path, held);
 }
 
+/* NULL for an optional input whose file is not there. */
+static const char **paths_in(const fi_model *model, const char *folder) {
+    int count = all_input_count(model);
+    const char **paths = NEW(const char *, count);
+    for (int i = 0; folder && i < count; i++) {
+        const char *path = npy_path(folder, input_info(model, i)->name);
+        if (!is_optional(model, i) || file_exists(path)) paths[i] = path;
+    }
+    check_paths_differ(model, input_info, count, paths);
+    return paths;
+}
+
+/* A misnamed file would otherwise leave an optional input at its default, with no sign. */
+static void note_stray_files(const fi_model *model, const char *folder) {
+    const char **paths = paths_in(model, folder);
+    fi_names files = files_in(folder);
+    for (int f = 0, count = all_input_count(model); f < files.count; f++) {
+        int i = 0;
+        while (i < count && !(paths[i] && strcmp(paths[i], files.items[f]) == 0)) i++;
+        if (i == count) note("%s is not named after any input, and is ignored", files.items[f]);
+    }
+}
+
 /* NULL for an input that has no file. */
 static const char **input_paths(const fi_model *model, const cli_flags *flags) {
-    int count = fi_input_count(model);
-    const char **paths = flags->input_dir ? npy_paths(model, fi_input_info, count, flags->input_dir)
-                                          : NEW(const char *, count);
-    for (int i = 0; i < count; i++) {
-        const char *name = fi_input_info(model, i)->name;
-        const char *named = value_for(flags->input_files, name);
+    const char **paths = paths_in(model, flags->input_dir);
+    for (int i = 0; i < all_input_count(model); i++) {
+        const char *named = value_for(model, flags->input_files, i);
         if (named) paths[i] = named;
-        if (!paths[i] && flags->command == RUN)
-            fail_usage("run needs --inputDir=DIR or --loadInputs, for input \"%s\"", name);
     }
     return paths;
+}
+
+/* ---- All together ---- */
+
+/* With what --shapes and a .npy file say of it. */
+static fi_tensor begin_input(const fi_model *model, const cli_flags *flags, int index,
+                             const char *path) {
+    const fi_tensor_info *info = input_info(model, index);
+    const char *shape = value_for(model, flags->shapes, index);
+    fi_tensor tensor;
+    memset(&tensor, 0, sizeof tensor);
+    if (is_optional(model, index) && !path && !shape &&
+        !value_for(model, flags->usual_shapes, index))
+        return tensor;
+    if (!path && flags->command == RUN)
+        fail_usage("run needs --inputDir=DIR or --loadInputs, for input \"%s\"", info->name);
+    tensor.type = info->type;
+    tensor.rank = UNKNOWN_RANK;
+    if (shape) parse_shape(&tensor, shape);
+    if (path && matches("*.npy", path)) read_npy_input(&tensor, info->name, path);
+    return tensor;
 }
 
 input_set gather_inputs(const fi_model *model, const cli_flags *flags) {
     check_names(model, "--shapes", flags->shapes);
     check_names(model, "--optShapes", flags->usual_shapes);
     check_names(model, "--loadInputs", flags->input_files);
-    int count = fi_input_count(model);
+    if (flags->input_dir) note_stray_files(model, flags->input_dir);
+    int count = all_input_count(model);
     const char **paths = input_paths(model, flags);
+    const fi_tensor *usual = usual_shapes(model, flags);
     input_set inputs = {NEW(fi_tensor, count), NEW(bool, count)};
 
-    for (int i = 0; i < count; i++) {
-        const fi_tensor_info *info = fi_input_info(model, i);
-        fi_tensor *tensor = &inputs.tensors[i];
-        tensor->type = info->type;
-        tensor->rank = UNKNOWN_RANK;
-        const char *shape = value_for(flags->shapes, info->name);
-        if (shape) parse_shape(tensor, shape);
-        if (paths[i] && matches("*.npy", paths[i])) read_npy_input(tensor, info->name, paths[i]);
-    }
-    for (int i = 0; i < count; i++) {
-        if (inputs.tensors[i].rank != UNKNOWN_RANK) continue;
-        const char *shape = value_for(flags->usual_shapes, fi_input_info(model, i)->name);
-        take_usual_shape(model, inputs.tensors, i, shape);
-    }
+    for (int i = 0; i < count; i++) inputs.tensors[i] = begin_input(model, flags, i, paths[i]);
+    for (int i = 0; i < count; i++)
+        if (inputs.tensors[i].rank == UNKNOWN_RANK)
+            take_usual_shape(model, inputs.tensors, i, usual);
     for (int i = 0; i < count; i++) {
         fi_tensor *tensor = &inputs.tensors[i];
         if (tensor->rank == UNKNOWN_RANK) infer_shape(model, inputs.tensors, i);
-        if (paths[i] && !tensor->data)
-            read_raw_input(tensor, fi_input_info(model, i)->name, paths[i]);
-        inputs.is_made_up[i] = !paths[i];
+        if (paths[i] && !tensor->data) read_raw_input(tensor, input_info(model, i)->name, paths[i]);
+        inputs.is_made_up[i] = !paths[i] && tensor->type != FI_NO_TYPE;
     }
     make_up_values(model, &inputs);
     return inputs;

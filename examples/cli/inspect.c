@@ -23,10 +23,11 @@ static void print_tensors(const fi_model *model, const fi_tensor *inputs) {
                                      {"declared shape", NAME_COLUMN},
                                      {"planned for", NAME_COLUMN}};
     table t = new_table(columns, COUNT(columns));
-    for (int i = 0; i < fi_input_count(model); i++) {
-        const fi_tensor_info *info = fi_input_info(model, i);
-        add_row(&t, "input", info->name, fi_type_name(info->type), declared_text(info),
-                shape_text(inputs[i].rank, inputs[i].shape));
+    for (int i = 0; i < all_input_count(model); i++) {
+        const fi_tensor_info *info = input_info(model, i);
+        add_row(&t, i < fi_input_count(model) ? "input" : "optional", info->name,
+                fi_type_name(info->type), declared_text(info),
+                inputs[i].type ? shape_text(inputs[i].rank, inputs[i].shape) : "its default");
     }
     for (int i = 0; i < fi_output_count(model); i++) {
         const fi_tensor_info *info = fi_output_info(model, i);
@@ -81,7 +82,7 @@ int inspect(const cli_flags *flags) {
     session *s = open_session(flags, &options);
     const fi_tensor *inputs = gather_inputs(s->model, flags).tensors;
     fi_report report;
-    check(fi_inspect(s->context, inputs, fi_input_count(s->model), flags->architecture, &report,
+    check(fi_inspect(s->context, inputs, fed_count(s->model, inputs), flags->architecture, &report,
                      &last_error));
     profile p = describe_profile(flags->model, s->model, &report);
 

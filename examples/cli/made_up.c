@@ -27,12 +27,12 @@ static size_t common_start(const char *a, const char *b) {
 
 /* The input that "phone_lengths" measures is "phone", or else the first with two axes. */
 static int measured_input(const fi_model *model, const fi_tensor *inputs, int lengths) {
-    const char *name = fi_input_info(model, lengths)->name;
+    const char *name = input_info(model, lengths)->name;
     int best = -1;
-    for (int i = 0; i < fi_input_count(model); i++) {
+    for (int i = 0; i < all_input_count(model); i++) {
         if (i == lengths || inputs[i].rank < 2) continue;
-        if (best < 0 || common_start(name, fi_input_info(model, i)->name) >
-                            common_start(name, fi_input_info(model, best)->name))
+        if (best < 0 || common_start(name, input_info(model, i)->name) >
+                            common_start(name, input_info(model, best)->name))
             best = i;
     }
     return best;
@@ -43,7 +43,7 @@ static int measured_input(const fi_model *model, const fi_tensor *inputs, int le
 static int64_t full_length(const fi_model *model, const fi_tensor *inputs, int lengths) {
     int measured = measured_input(model, inputs, lengths);
     if (measured < 0) return 1;
-    const fi_tensor_info *info = fi_input_info(model, measured);
+    const fi_tensor_info *info = input_info(model, measured);
     int64_t batch = (int64_t)element_count(&inputs[lengths]), varying = 0, fixed = 0;
     bool has_met_batch = false;
     for (int axis = 0; axis < inputs[measured].rank; axis++) {
@@ -104,9 +104,9 @@ static void fill(char *data, size_t bytes, fi_type type, source *from) {
 
 void make_up_values(const fi_model *model, input_set *inputs) {
     source from = {NUMBERS, 0, 1};
-    for (int i = 0; i < fi_input_count(model); i++) {
+    for (int i = 0; i < all_input_count(model); i++) {
         if (!inputs->is_made_up[i]) continue;
-        const char *name = fi_input_info(model, i)->name;
+        const char *name = input_info(model, i)->name;
         fi_tensor *input = &inputs->tensors[i];
         size_t bytes = checked_bytes(input, format("input \"%s\"", name));
         from.kind = role_of(input, name);
@@ -121,9 +121,9 @@ void make_up_values(const fi_model *model, input_set *inputs) {
 
 bool zero_made_up_indices(const fi_model *model, input_set *inputs) {
     bool has_any = false;
-    for (int i = 0; i < fi_input_count(model); i++) {
+    for (int i = 0; i < all_input_count(model); i++) {
         fi_tensor *input = &inputs->tensors[i];
-        role kind = role_of(input, fi_input_info(model, i)->name);
+        role kind = role_of(input, input_info(model, i)->name);
         if (!inputs->is_made_up[i] || (kind != INDICES && kind != PIXELS)) continue;
         memset(input->data, 0, fi_tensor_bytes(input));
         has_any = true;

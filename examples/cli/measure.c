@@ -30,7 +30,7 @@ typedef struct stream {
 
 static void *time_stream(void *data) {
     stream *own = (stream *)data;
-    fi_benchmark(own->s->context, own->inputs, fi_input_count(own->s->model), &own->timing,
+    fi_benchmark(own->s->context, own->inputs, fed_count(own->s->model, own->inputs), &own->timing,
                  own->report, &own->error);
     return NULL;
 }
@@ -68,11 +68,12 @@ static bool times_launches(const cli_flags *flags) {
 }
 
 static void print_build(const session *s, const fi_tensor *inputs, double build_seconds) {
-    int count = fi_input_count(s->model);
-    const char **shapes = NEW(const char *, count);
-    for (int i = 0; i < count; i++)
-        shapes[i] = format("%s:%s", fi_input_info(s->model, i)->name,
-                           shape_text(inputs[i].rank, inputs[i].shape));
+    int count = 0;
+    const char **shapes = NEW(const char *, all_input_count(s->model));
+    for (int i = 0; i < all_input_count(s->model); i++)
+        if (inputs[i].type != FI_NO_TYPE)
+            shapes[count++] = format("%s:%s", input_info(s->model, i)->name,
+                                     shape_text(inputs[i].rank, inputs[i].shape));
     fi_names list = {shapes, count};
     print_field("device", fi_device_name(s->model));
     if (count) print_field("inputs", joined(list, ", "));
@@ -114,7 +115,8 @@ static int finish_untimed(session *s, const fi_tensor *inputs, const cli_flags *
     fi_timing least;
     memset(&least, 0, sizeof least);
     fi_report report;
-    check(fi_benchmark(s->context, inputs, fi_input_count(s->model), &least, &report, &last_error));
+    check(fi_benchmark(s->context, inputs, fed_count(s->model, inputs), &least, &report,
+                       &last_error));
     profile p = describe_profile(flags->model, s->model, &report);
     print_details(&p, flags);
     if (flags->layer_file) export_launches(flags->layer_file, &p, false);
@@ -137,7 +139,7 @@ int measure(const cli_flags *flags) {
     fi_timing timing = timing_of(flags);
     fi_report report;
     check((times_launches(flags) ? fi_profile : fi_benchmark)(
-        s->context, inputs, fi_input_count(s->model), &timing, &report, &last_error));
+        s->context, inputs, fed_count(s->model, inputs), &timing, &report, &last_error));
     const fi_report *streams = flags->streams > 1 ? time_streams(s, inputs, flags) : &report;
     profile p = describe_profile(flags->model, s->model, &report);
 

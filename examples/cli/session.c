@@ -134,14 +134,14 @@ void close_sessions(void) {
 static fi_status try_computing(session *s, const fi_tensor *inputs) {
     int count = fi_output_count(s->model);
     s->outputs = NEW(fi_tensor, count);
-    return fi_run(s->context, inputs, fi_input_count(s->model), s->outputs, count, &last_error);
+    return fi_run(s->context, inputs, fed_count(s->model, inputs), s->outputs, count, &last_error);
 }
 
 void compute(session *s, const fi_tensor *inputs) { check(try_computing(s, inputs)); }
 
 static void prepare(session *s, const fi_tensor *inputs, const char *flag, fi_names shapes) {
     const fi_tensor *reshaped = reshaped_inputs(s->model, inputs, flag, shapes);
-    fi_status status = fi_prepare(s->context, reshaped, fi_input_count(s->model), &last_error);
+    fi_status status = fi_prepare(s->context, reshaped, fed_count(s->model, reshaped), &last_error);
     if (status != FI_OK) note("%s does not suit the model", flag);
     check(status);
 }

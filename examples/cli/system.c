@@ -2,6 +2,7 @@
 
 #include "cli.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <libgen.h>
 #include <pthread.h>
@@ -153,6 +154,22 @@ char *read_file(const char *path, size_t *size) {
     }
     fclose(file);
     return bytes;
+}
+
+static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+fi_names files_in(const char *folder) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_visible, alphasort);
+    if (count < 0) fail("cannot read %s: %s", folder, strerror(errno));
+    const char **paths = NEW(const char *, count);
+    for (int i = 0; i < count; i++) {
+        paths[i] = format("%s/%s", folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    fi_names files = {paths, count};
+    return files;
 }
 
 void check_writable(const char *path) {

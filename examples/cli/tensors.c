@@ -23,17 +23,24 @@ const char *tensor_text(const fi_tensor *tensor) {
     return format("%s %s", fi_type_name(tensor->type), shape_text(tensor->rank, tensor->shape));
 }
 
-const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder) {
-    const char **paths = NEW(const char *, count);
-    for (int i = 0; i < count; i++) {
-        const char *name = info(model, i)->name;
-        paths[i] = format("%s/%s.npy", folder, file_stem(name));
-        for (int earlier = 0; earlier < i; earlier++) {
-            const char *other = info(model, earlier)->name;
-            if (strcmp(paths[earlier], paths[i]) == 0 && strcmp(other, name) != 0)
+const char *npy_path(const char *folder, const char *name) {
+    return format("%s/%s.npy", folder, file_stem(name));
+}
+
+void check_paths_differ(const fi_model *model, info_getter *info, int count, const char **paths) {
+    for (int i = 0; i < count; i++)
+        for (int earlier = 0; paths[i] && earlier < i; earlier++) {
+            if (!paths[earlier] || strcmp(paths[earlier], paths[i]) != 0) continue;
+            const char *name = info(model, i)->name, *other = info(model, earlier)->name;
+            if (strcmp(other, name) != 0)
                 fail("\"%s\" and \"%s\" would share the file %s", other, name, paths[i]);
         }
-    }
+}
+
+const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder) {
+    const char **paths = NEW(const char *, count);
+    for (int i = 0; i < count; i++) paths[i] = npy_path(folder, info(model, i)->name);
+    check_paths_differ(model, info, count, paths);
     return paths;
 }
 
