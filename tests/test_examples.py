@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 from harness import ROOT, Model, assert_l2, oracle, serialized
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw, ImageOps
 from sanitized_python import sanitized_python
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
@@ -32,10 +32,10 @@ def checkout(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def stb():
-    probe = ["cc", "-E", "-include", "stb/stb_image.h", "-x", "c", "/dev/null"]
-    if subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs libstb-dev")
+def picture_libraries():
+    headers = ["-include", "stb/stb_image.h", "-include", "libexif/exif-data.h"]
+    if subprocess.run(["cc", "-E", *headers, "-xc", "/dev/null"], capture_output=True).returncode:
+        pytest.skip("needs libstb-dev and libexif-dev")
 
 
 def build_as_its_header_says(source):
@@ -104,7 +104,7 @@ def test_zero_copy_judges_each_frame(gpu):
 
 
 @pytest.fixture
-def upscale(stb):
+def upscale(picture_libraries):
     def run(device, *arguments, model=UPSCALER, status=0):
         if not isinstance(model, Path):
             Path("model.onnx").write_bytes(serialized(model))
@@ -165,7 +165,7 @@ def psnr(pixels, original):
 
 
 @needs_nvcc
-def test_upscale_equals_onnx_runtime_and_beats_bicubic(gpu, stb):
+def test_upscale_equals_onnx_runtime_and_beats_bicubic(gpu, picture_libraries):
     original = scene()
     small = original.resize((24, 16), Image.Resampling.BICUBIC)
     small.save("logo.png")
@@ -191,6 +191,22 @@ def test_upscale_takes_real_esrgan(cpu, upscale):
     model, pixels = FIXTURES / "esrgan/model.onnx", noise("a.png", 7, 5)
     upscale(cpu, "a.png", model=model)
     assert_within_one_level("a-upscaled.png", enlarged(model, pixels))
+
+
+@pytest.mark.parametrize(("mode", "byte_order"), [("RGB", "<"), ("L", ">")])
+def test_upscale_turns_photographs_upright(cpu, upscale, mode, byte_order):
+    names = [f"{orientation}.jpg" for orientation in range(10)]  # 0 and 9 mean nothing
+    for orientation, name in enumerate(names):
+        exif = Image.Exif()
+        exif.endian, exif[ExifTags.Base.Orientation] = byte_order, orientation
+        scene().reduce(4).convert(mode).save(name, exif=exif, quality=100, subsampling=0)
+    same = Model()
+    same.output(same.node("Identity", same.input(np.float32(0), "input", [1, 3, "h", "w"])))
+    upscale(cpu, *names, model=same)
+    for name in names:
+        with Image.open(name) as stored:
+            upright = ImageOps.exif_transpose(stored).convert("RGB")
+        assert psnr(read(name.replace(".", "-upscaled.")), upright) > 35, name
 
 
 def test_upscale_takes_a_float16_export(device, upscale):

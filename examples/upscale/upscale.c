@@ -1,7 +1,7 @@
 /* Enlarges pictures with the bundled network, or with an export of Real-ESRGAN. It needs stb_image
-   (Debian's libstb-dev). From the repository's root:
+   and libexif (Debian's libstb-dev and libexif-dev). From the repository's root:
 
-       nvcc -I. -DFASTINFER_IMPLEMENTATION examples/upscale/upscale.c -lstb -o upscale
+       nvcc -I. -DFASTINFER_IMPLEMENTATION examples/upscale/upscale.c -lstb -lexif -o upscale
        ./upscale photo.jpg logo.png
 */
 #define _POSIX_C_SOURCE 200809L
@@ -9,6 +9,7 @@
 
 #include <errno.h>
 #include <getopt.h>
+#include <libexif/exif-data.h>
 #include <stb/stb_image.h>
 #include <stb/stb_image_write.h>
 #include <stdio.h>
@@ -152,6 +153,42 @@ static bool enlarge(job *j, int multiple) {
     return true;
 }
 
+/* ---- Orientation: a camera stores pixels as its sensor lay, and notes how to show them ---- */
+
+/* EXIF's code. 1 is upright. */
+static int orientation_of(const char *path) {
+    ExifData *exif = exif_data_new_from_file(path);
+    if (!exif) return 1;
+    const ExifEntry *entry = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+    bool is_sound = entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= sizeof(ExifShort);
+    int code = is_sound ? exif_get_short(entry->data, exif_data_get_byte_order(exif)) : 1;
+    exif_data_unref(exif);
+    return code >= 1 && code <= 8 ? code : 1;
+}
+
+/* Replaces the stored pixels with upright ones. */
+static bool turn(job *j, int orientation) {
+    static const struct {
+        bool mirrors_x, mirrors_y, transposes; /* in that order */
+    } steps[] = {[1] = {0, 0, 0}, [2] = {1, 0, 0}, [3] = {1, 1, 0}, [4] = {0, 1, 0},
+                 [5] = {0, 0, 1}, [6] = {0, 1, 1}, [7] = {1, 1, 1}, [8] = {1, 0, 1}};
+    picture from = j->small;
+    bool transposes = steps[orientation].transposes;
+    picture to = {transposes ? from.height : from.width, transposes ? from.width : from.height,
+                  from.channels, malloc((size_t)from.width * from.height * from.channels)};
+    if (!to.bytes) return fail(j, "out of memory");
+    for (int y = 0; y < from.height; y++)
+        for (int x = 0; x < from.width; x++) {
+            int across = steps[orientation].mirrors_x ? from.width - 1 - x : x;
+            int down = steps[orientation].mirrors_y ? from.height - 1 - y : y;
+            memcpy(transposes ? pixel(to, down, across) : pixel(to, across, down),
+                   pixel(from, x, y), from.channels);
+        }
+    free(from.bytes);
+    j->small = to;
+    return true;
+}
+
 /* ---- Files ---- */
 
 static bool read_small(job *j, const char *path) {
@@ -160,7 +197,10 @@ static bool read_small(job *j, const char *path) {
     picture *p = &j->small;
     p->bytes = stbi_load_from_file(file, &p->width, &p->height, &p->channels, 0);
     fclose(file);
-    return (p->bytes && p->width && p->height) || fail(j, "damaged, or not a PNG or JPEG picture");
+    if (!p->bytes || !p->width || !p->height)
+        return fail(j, "damaged, or not a PNG or JPEG picture");
+    int orientation = orientation_of(path);
+    return orientation == 1 || turn(j, orientation);
 }
 
 static void append(void *file, void *bytes, int size) { fwrite(bytes, 1, size, file); }
@@ -199,7 +239,7 @@ static bool upscale(fi_model *model, fi_context *context, const char *path) {
                j.small.width, j.small.height, j.large.width, j.large.height, j.model_ms,
                now_ms() - start_ms);
     else fprintf(stderr, "%s: %s\n", is_enlarged ? result : path, j.problem);
-    stbi_image_free(j.small.bytes);
+    free(j.small.bytes); /* stb allocates with malloc */
     free(j.large.bytes);
     return is_done;
 }
