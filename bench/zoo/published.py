@@ -84,7 +84,6 @@ STEP: list[Input] = [Tokens(("batch", "length"), 50_000), Mask(("batch", "both")
 STEP += [("batch", 12, "past", 64)] * 12
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(sentences, "model"),
-    "minilm_fp16": partial(sentences, "model_fp16"),
     "minilm_halved": halved,
     "minilm_quantized": partial(sentences, "model_quantized"),
     "piper": voice,
