@@ -124,11 +124,12 @@ def test_a_tuning_file_is_for_one_version_unless_nothing_can_be_compiled(
     assert "tuned" in emulator.log
 
 
-def test_a_win_of_our_own_kernel_does_not_load_cublaslt(emulator, tmp_path):
-    model = Model()
-    x = model.node("Conv", model.input(noise(1, 8, 6, 6)), noise(8, 1, 3, 3), group=8)
-    model.output(model.node("Tanh", x))
-    for is_cold in True, False:
-        emulator.run(model, "--noTF32", "--verbose", tune=True, FASTINFER_CACHE_DIR=tmp_path)
-        assert bool(re.search(r"timed .*: gemm", emulator.log)) == is_cold
-        assert ("libcublasLt" in emulator.log) == is_cold
+def test_a_warm_run_loads_cublaslt_only_if_it_won(idle, tmp_path):
+    losses = 0
+    for size in 16, 32, 64, 128:
+        idle.run(product(size), "--fp16", "--verbose", tune=True, FASTINFER_CACHE_DIR=tmp_path)
+        has_won = bool(re.search(r"tuned .*: gemm", idle.log))
+        losses += not has_won and bool(re.search(r"timed .*: gemm", idle.log))
+        idle.run(product(size), "--fp16", "--verbose", tune=True, FASTINFER_CACHE_DIR=tmp_path)
+        assert idle.log.count("using ") == 2 + has_won  # the driver and NVRTC
+    assert losses
