@@ -72,6 +72,13 @@ def test_an_odd_declaration_does_not_spoil_a_default(cpu, declared):
     assert_close(cpu.run(model, inputs=X)["y"], X["x"] + 5)
 
 
+def test_a_constant_may_be_the_default_of_an_input(cpu):
+    nodes = "y = Add(x, w) w = Constant<value_floats = [1.0, 2.0, 3.0]>()"
+    model = graph(nodes, inputs="float[3] w, float[3] x")
+    agrees(cpu, model)
+    agrees(cpu, model, X | {"w": f32([4, 5, 6])})
+
+
 def test_an_input_of_optional_type_may_be_left_out(cpu):
     given = "given () => (float[] t) { v = OptionalGetElement(w) t = Add(x, v) }"
     absent = "absent () => (float[] t) { t = Neg(x) }"
@@ -80,6 +87,7 @@ def test_an_input_of_optional_type_may_be_left_out(cpu):
     )
     model = graph(nodes, inputs="optional(float[3]) w, float[3] x")
     agrees(cpu, model)
+    agrees(cpu, model, X | {"w": f32([4, 5, 6])})
 
 
 # ---- Declarations ----
