@@ -178,7 +178,7 @@ def test_one_message_lists_every_unsupported_node(cpu):
         model.node("Identity", np.complex64(1), name="complex"),
     )
     assert (
-        '7 unsupported nodes: StringSplit ("first", "second"); '
+        'The nodes: StringSplit ("first", "second"); '
         'Resize with mode=lanczos ("smooth"); '
         'Relu with attribute slope ("odd"); Pad with mode=mirror ("border"); '
         'Cast with to=float8e8m0 ("tiny"); Identity with a tensor of type complex64 ("complex")'
@@ -194,7 +194,7 @@ def test_too_many_spatial_axes_are_listed_with_the_rest(cpu):
         model.node("Adam", x, name="last"),
     )
     assert (
-        '3 unsupported nodes: Conv with 4 spatial axes ("filter"); '
+        'The nodes: Conv with 4 spatial axes ("filter"); '
         'MaxPool with 4 spatial axes ("pool"); Adam ("last")'
     ) in cpu.refusal(model)
 
@@ -212,7 +212,8 @@ def test_a_long_list_gives_up_names_before_operators(cpu):
         model.output(model.node("StringSplit", x, name=f"/encoder/layer.{i}/Split"))
     model.output(model.node("Adam", x, name="last"))
     message = cpu.refusal(model)
-    assert '201 unsupported nodes: StringSplit ("/encoder/layer.0/Split", ' in message
+    assert 'The nodes: StringSplit ("/encoder/layer.0/Split", ' in message
+    assert "201 unsupported nodes: StringSplit (200), Adam (1). Export the model again" in message
     assert ' more); Adam ("last")' in message
 
 
@@ -222,8 +223,8 @@ def test_a_longer_list_counts_the_operators_that_it_leaves_out(cpu):
     for i in range(200):
         model.output(model.node(f"Unheard{i}", x))
     message = cpu.refusal(model)
-    assert "200 unsupported nodes: Unheard0 (1); Unheard1 (1); " in message
-    assert f"; and {200 - message.count('Unheard')} more kinds" in message
+    assert "200 unsupported nodes: Unheard0 (1), Unheard1 (1), " in message
+    assert f" and {200 - message.count('Unheard')} more kinds. Export the model again" in message
 
 
 # ---- Bad attributes and values ----
@@ -259,7 +260,7 @@ BAD_NODES = [
     ("Reshape", [[-1, 5]], {}, "cannot reshape 1x2x4x4"),
     ("Reshape", [[2**40, 2**40]], {}, "too large"),
     ("Reshape", [[1] * 12 + [32]], {}, "more than 12 axes"),
-    ("Reshape", [[[32]]], {}, "not a scalar or a short list"),
+    ("Reshape", [[1] * 70000], {}, "not a scalar or a short list"),
     ("Reshape", [f32([32])], {}, "float32, not int32 or int64"),
     ("Squeeze", [[1]], {}, "whose size is not 1"),
     ("Tile", [[1, 1, -1, 1]], {}, "a size is negative"),
@@ -274,7 +275,7 @@ BAD_NODES = [
     ("Resize", [None, f32([1, 1, np.nan, 1])], {}, "is not positive"),
     ("Resize", [None, f32([1, 1, 1e30, 1])], {}, "too large"),
     ("Resize", [], {}, 'either "scales" or "sizes"'),
-    ("Dropout", [f32(0.5), np.bool_(True)], {}, "training mode is not supported"),
+    ("Dropout", [f32(1), np.bool_(True)], {}, "its ratio is 1, not from 0 up to 1"),
 ]
 
 

@@ -45,6 +45,15 @@ def test_every_call_takes_optional_inputs(gpu, play):
     play(gpu, "optional_inputs", graph(nodes, constants, inputs, "float[] y, float[] gain"))
 
 
+def test_an_override_of_another_shape_and_of_a_sparse_default(device):
+    model = graph(
+        "t = Add(x, w) y = Mul(t, v)", "float[1] v = {2}", "float[3] x, float[3] w, float[n] v"
+    )
+    model.graph.sparse_initializer.append(sparse(f32([5]), np.int64([1]), [3]))
+    for given in ({}, {"w": f32([1, 2, 3])}, {"v": f32([4, 5, 6])}):
+        agrees(device, model, X | given)
+
+
 def test_a_default_is_planned_as_a_weight(cpu):
     def launches(more_inputs):
         nodes = "v = Exp(w) t = Mul(x, v) y = Reshape(t, s)"

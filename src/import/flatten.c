@@ -288,7 +288,6 @@ static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
     loop->limit = fi__new_name(f, site->step.name, first);
     loop->counter = fi__new_name(f, site->step.name, first);
     loop->condition = fi__new_name(f, site->step.name, first);
-    loop->allowance = fi__new_name(f, site->step.name, first);
     loop->first_state = f->names.count;
     fi__new_names(f, site, loop->state_count + loop->collected_count, first);
     return loop;

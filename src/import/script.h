@@ -28,7 +28,7 @@ typedef struct fi__onnx_loop {
     /* By source and by what is collected. NULL stands for all zeros. */
     const int64_t *source_axes, *source_directions, *collected_axes, *collected_directions;
     /* Names of its own. The states and then the collections follow one another. */
-    int limit, counter, condition, allowance, first_state;
+    int limit, counter, condition, first_state;
 } fi__onnx_loop;
 
 struct fi__step {
