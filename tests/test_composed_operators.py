@@ -177,6 +177,17 @@ def test_linear_attention_over_several_chunks(cpu, normal, rule, decay_width):
     assert_l2(cpu.run(model), by_definition(model), 1e-4)
 
 
+@pytest.mark.parametrize("rule", ["linear", "gated_delta"])
+def test_linear_attention_keeps_a_nan_from_earlier_tokens(cpu, normal, rule):
+    model = linear_attention(normal, rule, 100)
+    for name in [name for name, x in model.feeds.items() if x.ndim == 3]:
+        feeds = model.feeds | {name: model.feeds[name].copy()}
+        feeds[name][0, 83, 1] = np.nan
+        y, clean = (cpu.run(model, inputs=inputs)[model.outputs[0]] for inputs in (feeds, None))
+        assert_close(y[:, :83], clean[:, :83])
+        assert np.isnan(y[:, 83]).any()
+
+
 @pytest.mark.parametrize("tokens", [1, pytest.param(300, marks=pytest.mark.real_gpu)])
 def test_gated_delta_rule(gpu, normal, tokens):
     model = linear_attention(normal, "gated_delta", tokens)
@@ -266,7 +277,7 @@ def test_empty_tensors(cpu, operator, operands, attributes, expected):
 
 IMAGE = (1, 2, 4, 4)
 BAD_NODES = [
-    ("Resize", [IMAGE, None, None, [1, 2, 3, 3]], CROP, '"roi" must hold 8 floats'),
+    ("Resize", [IMAGE, (3,), None, [1, 2, 3, 3]], CROP, '"roi" must hold 8 floats'),
     ("GridSample", [IMAGE, (1, 4, 4, 3)], {}, "does not fit input of 1x2x4x4"),
     ("AffineGrid", [(1, 2, 3), [2, 1, 4, 4]], {}, "do not fit a size of 2x1x4x4"),
     ("DeformConv", [IMAGE, (2, 2, 3, 3), (1, 9, 2, 2)], {}, "not float32 of 1x18x2x2"),

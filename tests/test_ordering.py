@@ -224,7 +224,7 @@ def test_suppression_at_real_sizes(gpu):
         ("TopK", [numbers((2, 3)), [4]], "K is 4, but axis 1 has size 3"),
         ("TopK", [numbers((2, 3)), [-1]], "K is -1"),
         ("TopK", [np.float32(1), [1]], "out of range for rank 0"),
-        ("Compress", [numbers((2, 3)), [[True]]], "not a list of bool"),
+        ("Compress", [numbers((2, 3)), [1]], "its condition is int64, not bool"),
         ("NonMaxSuppression", [numbers((1, 3, 4)), numbers((1, 1, 4))], "do not fit"),
         ("NonMaxSuppression", [*detections(1, 1, 3), [1], numbers((2,))], "not a scalar"),
     ],

@@ -86,6 +86,11 @@ def odd_ranks(m):
     m.add("MeanVarianceNormalization", m.x(2, 3, 4))
 
 
+@case(21)
+def parameters_with_axes_of_one(m):
+    m.add("GroupNormalization", m.x(1, 4, 2, 3), m.x(4, 1, 1), m.x(4, 1, 1), num_groups=2)
+
+
 @case(7, 9, 15)
 def batch_norms(m):
     for shape, channels in [((7,), 1), ((3, 2, 4), 2)]:

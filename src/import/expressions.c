@@ -28,13 +28,14 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
 }
 
 fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
-    bool is_double = x->type == FI_F64;
     /* The other half of the exponent's range is room for the sum. */
-    double ordinary = exp2((is_double ? DBL_MAX_EXP : FLT_MAX_EXP) / (2 * p));
+    double edge = exp2((x->type == FI_F64 ? DBL_MIN_EXP : FLT_MIN_EXP) / (2 * p));
     fi__value peak = fi__reduce(g, FI__MAX, fi__unary(g, FI__ABS, x), axes);
-    peak = fi__clamp(g, peak, is_double ? DBL_MIN : FLT_MIN, is_double ? DBL_MAX : FLT_MAX);
-    fi__value is_ordinary = fi__lies_within(g, peak, 1 / ordinary, ordinary);
-    return fi__where(g, is_ordinary, fi__scalar(g, x->type, 1), peak);
+    /* Near 0 for a peak near either end of the range. A peak of 0 or infinity is no scale. */
+    fi__value margin = fi__binary(g, FI__MIN, peak, fi__reciprocal(g, peak));
+    fi__value is_extreme = fi__is_below(g, margin, edge);
+    is_extreme = fi__binary(g, FI__AND, is_extreme, fi__is_above(g, margin, 0));
+    return fi__where(g, is_extreme, peak, fi__scalar(g, x->type, 1));
 }
 
 fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {

@@ -25,10 +25,9 @@ static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int input,
                                     int64_t count, fi_type type) {
     fi__value vector = call->in[input];
-    bool may_have_axes = !fi__int_attribute(call, "spatial", 1);
-    FI__REQUIRE(call, (fi__rank(vector) == 1 || may_have_axes) && fi__count(vector) == count,
-                "input \"%s\" has shape %s, not %lld", call->node->inputs[input],
-                fi__shape_text(call->job, &vector->shape), (long long)count);
+    FI__REQUIRE(call, fi__count(vector) == count, "input \"%s\" has shape %s, not %lld",
+                call->node->inputs[input], fi__shape_text(call->job, &vector->shape),
+                (long long)count);
     return fi__cast(g, fi__along(g, vector, 0, 1), type);
 }
 
