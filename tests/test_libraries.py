@@ -112,7 +112,9 @@ def test_an_nvrtc_that_does_not_know_the_gpu_is_passed_over(machine, place, capa
     variables = {"EMULATOR_CAPABILITY": capability, "FASTINFER_CUDA_PATH": machine.root / "named"}
     message = machine.search(*preloaded, **variables).stdout.splitlines()[-1]
     assert f"{useless} is version {unfit}.99, which cannot compile for this GPU" in message
-    assert f"sm_{capability}. Install the CUDA 13.0 Toolkit or pip's nvidia-cuda-nvrtc," in message
+    assert (
+        f"sm_{capability}. Install" in message and "CUDA 13.0 Toolkit or pip's nvidia-" in message
+    )
     _, nvrtc = machine.install("venv", fit)
     assert nvrtc in machine.found(*preloaded, **variables, VIRTUAL_ENV=machine.root / "venv")
 

@@ -96,7 +96,7 @@ typedef struct fi__component {
     const char *title;
     const char *file_start, *file_end; /* CUDA's major version goes between them */
     const char *package;               /* for pip */
-    /* Why one that loads will not do, or NULL. Either may be NULL. */
+    /* If set, it says why one that loads will not do, or returns NULL. */
     const char *(*objection)(const fi__library_search *search, void *library);
 } fi__component;
 
@@ -214,8 +214,10 @@ static const char *fi__open_component(fi__library_search *search) {
         "Toolkit or pip's %s%s, or name its folder in FASTINFER_CUDA_PATH, by an absolute path",
         component->package, newest == 12 ? "-cu12" : "");
     if (search->objection)
-        return fi__format(job, "no %s that was found will do: %s. Install the CUDA %d.%d %s",
-                          component->title, search->objection, driver.major, driver.minor, sources);
+        return fi__format(
+            job,
+            "no %s that was found will do: %s. Install the driver's version, from the CUDA %d.%d %s",
+            component->title, search->objection, driver.major, driver.minor, sources);
     if (search->refusal)
         return fi__format(job, "cannot load %s from %s", component->title, search->refusal);
     return fi__format(
