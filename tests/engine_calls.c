@@ -115,6 +115,46 @@ static void memory_runs_out(void) {
     CHECK(failures >= CALL_COUNT);
 }
 
+/* ---- Of tests/fixtures/b239093.engine ---- */
+
+static bool is_only(fi_names names, const char *name) {
+    return names.count == 1 && strcmp(names.items[0], name) == 0;
+}
+
+static void check_saved_controls(const fi_options *saved) {
+    const fi_tactic_rule *rules = saved->tactic_rules;
+    CHECK(saved->no_tuning && saved->portable && saved->tactic_rule_count == 2);
+    CHECK(strcmp(rules[0].tactic, "wgmma") == 0 && !rules[0].node && rules[0].is_banned);
+    CHECK(strcmp(rules[1].tactic, "mma") == 0 && strcmp(rules[1].node, "conv") == 0 &&
+          !rules[1].is_banned);
+    CHECK(is_only(saved->unfused_nodes, "y") && is_only(saved->fp32_nodes, "sum") &&
+          is_only(saved->extra_outputs, "conv"));
+    const fi_pixel_binding *image = saved->pixel_bindings;
+    CHECK(saved->pixel_binding_count == 1 && strcmp(image->name, "image") == 0);
+    CHECK(image->is_bgr && image->scale == 0.5f);
+    for (int i = 0; i < 3; i++) CHECK(image->mean[i] == i + 1 && image->deviation[i] == 2 << i);
+}
+
+static void released_options(void) {
+    fi_model *model = fi_load_memory(engine.bytes, engine.size, &options, &error);
+    CHECK(model && fi_model_options(model)->precision == FI_PRECISION_FP16);
+    check_saved_controls(fi_model_options(model));
+    int64_t shape[FI_MAX_RANK], planned[] = {2, 5, 7, 3};
+    CHECK(fi_saved_shape(model, 0, shape) == 4 && memcmp(shape, planned, sizeof planned) == 0);
+    fi_model_free(model);
+}
+
+/* Only the precision is undone, and it stays so in an engine that is saved then. */
+static void undone_precision(void) {
+    options.precision = FI_PRECISION_TF32;
+    CHECK(save_from_memory(0, engine.size) == FI_OK);
+    options.precision = FI_PRECISION_DEFAULT;
+    fi_model *model = fi_load_file(scratch_path, &options, &error);
+    CHECK(model && fi_model_options(model)->precision == FI_PRECISION_DEFAULT);
+    check_saved_controls(fi_model_options(model));
+    fi_model_free(model);
+}
+
 #define SCENARIO(name)                                                                             \
     { #name, name }
 
@@ -122,9 +162,10 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {SCENARIO(any_address), SCENARIO(every_truncation),
+    } scenarios[] = {SCENARIO(any_address),        SCENARIO(every_truncation),
                      SCENARIO(every_damaged_byte), SCENARIO(bad_arguments),
-                     SCENARIO(memory_runs_out)};
+                     SCENARIO(memory_runs_out),    SCENARIO(released_options),
+                     SCENARIO(undone_precision)};
     CHECK(argc == 4);
     read_file(argv[2], &engine);
     scratch_path = argv[3];

@@ -14,8 +14,11 @@ import onnx
 import pytest
 from harness import EMULATOR, ROOT, Model, assert_close, made, oracle, serialized, stage
 
-# Never write this file again: it stands for the engines that users have saved.
+# Never write these files again: they stand for those that users have saved.
 VERSION_1 = ROOT / "tests/fixtures/version-1.engine"
+# Release 0.1.0 wrote these two, at the commit that names them, on the idle driver.
+RELEASED_ENGINE = ROOT / "tests/fixtures/b239093.engine"
+RELEASED_TUNING = ROOT / "tests/fixtures/b239093.tuning"
 MAGIC = b"\x89fastinfer\r\n\x1a\n\0\0"
 Kind = IntEnum("Kind", "MODEL WEIGHTS KERNEL TUNING PRECISION PORTABLE NO_TUNING RULE")
 
@@ -221,6 +224,43 @@ def test_version_1_still_opens(device, run):
     dot = x @ np.float32([[1, 2], [3, -4]])
     assert outputs.keys() == {"dot", "y"}
     assert_close(outputs, {"dot": dot, "y": np.maximum(dot, 0)}, 0, 0)
+
+
+def test_released_engine_runs(device, run):
+    image = np.random.default_rng(0).integers(0, 16, (2, 5, 7, 3), np.uint8)
+    planes = (image[..., ::-1] * np.float32(0.5) - np.float32([1, 2, 3])) / np.float32([2, 4, 8])
+    conv = np.einsum("nhwc,kc->nkhw", planes, np.arange(-12, 12, dtype=np.float32).reshape(8, 3))
+    y = np.maximum(conv + np.arange(8, dtype=np.float32).reshape(8, 1, 1), 0)
+    outputs = run(device, RELEASED_ENGINE, feeds={"image": image})
+    assert outputs.keys() == {"conv", "y"}
+    assert_close(outputs, {"conv": conv, "y": y}, 0, 0)  # float16 holds all of these exactly
+
+
+@pytest.mark.parametrize("scenario", ["released_options", "undone_precision"])
+def test_released_engine_keeps_its_options(cpu, tmp_path, scenario):
+    process = cpu.execute(made("build/engine_calls"), scenario, RELEASED_ENGINE, tmp_path / "saved")
+    assert process.returncode == 0, cpu.log
+
+
+def test_released_files_are_saved_again_whole(cpu, tmp_path):
+    engine, tuning = tmp_path / "saved.engine", tmp_path / "tuning"
+    shutil.copy(RELEASED_TUNING, tuning)
+    flags = "--device=cpu", "--skipInference", f"--saveEngine={engine}"
+    assert cpu.execute(cpu.program, RELEASED_ENGINE, *flags).returncode == 0, cpu.log
+    assert sorted(sections_of(engine)) == sorted(sections_of(RELEASED_ENGINE))
+    process = cpu.execute(cpu.program, VERSION_1, *flags, f"--timingCacheFile={tuning}")
+    assert process.returncode == 0, cpu.log
+    for path in engine, tuning:
+        assert set(sections_of(path)) > set(sections_of(RELEASED_TUNING)) != set()
+
+
+def test_checksum_of_a_long_file(cpu, run, tmp_path):
+    """It is joined from those of the file's chunks."""
+    path, filling = tmp_path / "long.engine", Section(1000, data=noise(50001).tobytes())
+    path.write_bytes(packed([filling, Section(Kind.MODEL, data=serialized(product()))]))
+    assert_close(run(cpu, path), oracle(product()))
+    path.write_bytes(path.read_bytes().replace(filling.data[70000:70008], bytes(8)))
+    assert "checksum is wrong" in refusal(cpu, f"--loadEngine={path}")
 
 
 def test_files_are_as_documented(engine):
