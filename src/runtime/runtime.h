@@ -33,7 +33,6 @@ typedef struct fi__slot {
     fi__pinned pinned;  /* `host`, unless that is ordinary memory */
     void *lent;         /* as an output of the latest run */
     const void *staged; /* where an output waits to be copied to the caller's memory */
-    int64_t height;     /* while it is a pile */
 } fi__slot;
 
 typedef struct fi__cached_plan {
@@ -57,12 +56,12 @@ struct fi_context {
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
+    struct fi__lendable *lendables;
     fi__address *bases;
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
     fi__sketchpad sketchpad;
-    fi__text answers;        /* to the sequel of the latest plan */
     struct fi__relay *relay; /* what the host keeps between segments; NULL until it is needed */
     fi__pinned fault;
     fi__arena report;
@@ -124,6 +123,7 @@ FI__LIB fi_status fi__serve(fi__request *request, fi_error *error,
 /* Pinned memory for a host tensor to pass through, or NULL if the driver should copy it. */
 FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot,
                               const fi_tensor *tensor);
+FI__LIB void fi__list_lendables(fi__job *job, fi_context *context);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
 FI__LIB void fi__drop_sketchpad(fi_context *context);
@@ -151,11 +151,6 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
 FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
 /* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
 FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
-
-/* Of the plan that follows `sequel`. */
-static inline fi__key fi__key_after(const fi__sequel *sequel, const fi__text *answers) {
-    return fi__mix_bytes(sequel->key, answers->items, (size_t)answers->count);
-}
 
 static inline fi__address fi__address_of(const void *data) { return (uintptr_t)data; }
 static inline void *fi__pointer_to(fi__address address) { return (void *)(uintptr_t)address; }
