@@ -105,11 +105,6 @@ FI__LIB const char *fi__read_private_file(fi__job *job, const char *path, fi__bl
 FI__LIB const char *fi__replace_private_file(fi__job *job, const char *path, const fi__blob *pieces,
                                              int count);
 
-/* Until cache.c and after_passes.c have moved to the two readers above. */
-typedef fi__blob fi__mapping;
-#define fi__map_private_file fi__read_private_file
-static inline void fi__unmap_file(void *blob) { (void)blob; }
-
 /* ---- Addresses that have memory only where it is asked for, in multiples of 64 KiB ---- */
 
 FI__LIB void *fi__reserve_pages(size_t size);            /* NULL if it fails */

@@ -38,7 +38,7 @@ extern int dlinfo(void *library, int request, void *answer);
 #else
 #define FI__WRITTEN_NANOSECONDS st_mtimensec
 #endif
-enum { FI__SEEK_DATA = 3, FI__MAP_ANONYMOUS = 0x20, FI__MADV_HUGEPAGE = 14 };
+enum { FI__SEEK_DATA = 3, FI__MAP_ANONYMOUS = 0x20, FI__MADV_FREE = 8, FI__MADV_HUGEPAGE = 14 };
 
 enum { FI__LONGEST_PATH = 4096 };
 
@@ -253,7 +253,12 @@ bool fi__commit_pages(void *pages, size_t size) {
     return mprotect(pages, size, PROT_READ | PROT_WRITE) == 0;
 }
 
-void fi__decommit_pages(void *pages, size_t size) { fi__map_nothing(pages, size, MAP_FIXED); }
+/* The advice splits the huge pages at either end, of which none would otherwise be freed yet. */
+void fi__decommit_pages(void *pages, size_t size) {
+    madvise(pages, size, FI__MADV_FREE);
+    fi__map_nothing(pages, size, MAP_FIXED);
+}
+
 void fi__release_pages(void *pages, size_t size) { munmap(pages, size); }
 
 /* ---- Libraries ---- */
