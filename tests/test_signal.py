@@ -97,6 +97,18 @@ def test_logarithm_of_a_mel_spectrum_in_fp16(gpu, loudness):
     assert "typedef f16 Element" in encoder["source"]
 
 
+def test_inverse_transform_of_a_loud_spectrum_in_fp16(gpu):
+    """As a vocoder ends, with the transform spelled as a convolution."""
+    model = Model(17)
+    x = model.node("Conv", model.input(noise(1, 8, 30)), noise(12, 8, 1) / 4)
+    level, phase = model.node("Split", x, outputs=2, axis=1)
+    magnitude = model.node("Exp", model.node("Add", level, f32(12)))
+    parts = [model.node("Mul", magnitude, model.node(wave, phase)) for wave in ("Cos", "Sin")]
+    spectrum = model.node("Concat", *parts, axis=1)
+    model.output(model.node("ConvTranspose", spectrum, noise(12, 1, 10), strides=[5]))
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
+
+
 def test_a_mel_spectrogram(device):
     model = Model(17)
     window = model.node("HannWindow", np.int64(48))

@@ -13,14 +13,17 @@ typedef struct fi__precision_facts {
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
     /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
     bool needs_range;
+    /* The bins of a Fourier transform, or an exponential times a sine, as a vocoder makes them. */
+    bool is_spectrum;
+    bool is_exponential;      /* or a clamp or a view of one */
     bool after_dense_product; /* with no other matrix work between */
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
     bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
     bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
-    /* It may be far outside float16: a power, a spectrum, a mask with a huge constant, or matrix
-       work on whole numbers. */
+    /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
+       numbers. */
     bool is_large;
     bool is_whole; /* holds only whole numbers */
 } fi__precision_facts;
@@ -87,7 +90,6 @@ static bool fi__starts_large(fi__value node) {
     if (fi__is_float(node->type) && fi__is_uniform(node, &number))
         return isfinite(number.real) && fabs(number.real) > FI__LARGE_CONSTANT;
     return fi__is_map(node, FI__POW) || fi__is_map(node, FI__EXP) ||
-           fi__is_spelled_out_product(node) ||
            (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
 }
 
@@ -104,6 +106,39 @@ static bool fi__passes_range_back(const fi__precision_facts *own, fi__value node
     return own->needs_range && fi__is_float(node->type) && !fi__matrix_operands(node) &&
            !fi__is_map(node, FI__EXP) && !fi__is_map(node, FI__SIGMOID) &&
            !fi__is_map(node, FI__TANH);
+}
+
+static bool fi__is_exponential(const fi__precision_facts *facts, fi__value node) {
+    bool keeps = fi__is_view(node) || fi__is_map(node, FI__MIN) || fi__is_map(node, FI__MAX);
+    return keeps ? facts[node->inputs[0]->id].is_exponential
+                 : fi__is_map(node, FI__EXP) && !node->is_constant;
+}
+
+static bool fi__is_wave(fi__value node) {
+    return fi__is_map(node, FI__SIN) || fi__is_map(node, FI__COS);
+}
+
+static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
+    if (fi__is_spelled_out_product(node)) return true;
+    /* These bound it, or normalise it. */
+    if (fi__matrix_operands(node) || !fi__is_float(node->type) || fi__is_wave(node) ||
+        fi__is_map(node, FI__LOG) || fi__is_map(node, FI__LOG1P) || fi__is_map(node, FI__TANH) ||
+        fi__is_map(node, FI__SIGMOID) ||
+        (fi__is_map(node, FI__DIV) && !node->inputs[1]->is_constant))
+        return false;
+    for (int i = 0; i < node->input_count; i++) {
+        const fi__precision_facts *input = &facts[node->inputs[i]->id];
+        if (input->is_spectrum || (fi__is_map(node, FI__MUL) && input->is_exponential &&
+                                   fi__is_wave(node->inputs[1 - i])))
+            return true;
+    }
+    return false;
+}
+
+static bool fi__has_wide_operands(const fi__precision_facts *facts, fi__value node) {
+    return fi__is_matrix_work(node) &&
+           (facts[node->id].needs_range || facts[node->inputs[0]->id].is_spectrum ||
+            facts[node->inputs[1]->id].is_spectrum);
 }
 
 static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
@@ -126,6 +161,8 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
     own->is_whole = fi__is_whole(facts, node);
+    own->is_exponential = fi__is_exponential(facts, node);
+    own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
     own->is_large = fi__starts_large(node) || (is_matrix && own->is_whole);
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
@@ -168,8 +205,8 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
                       !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
-    return (is_between || is_only_operand) && !own->is_sensitive && node->input_count &&
-           node->primitive != FI__CALL && s->placements[node->id].slot < 0;
+    return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
+           node->input_count && node->primitive != FI__CALL && s->placements[node->id].slot < 0;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -201,7 +238,7 @@ void fi__choose_precision(fi__schedule *s) {
                                                 : fi__is_narrow(s, own, node)
                                                     ? fi__operand_type(s->precision, node->type)
                                                     : node->type;
-        s->placements[id].has_wide_operands = own->needs_range && fi__is_matrix_work(node);
+        s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
         own->is_kept_wide &= !fi__is_half(node->type);
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
