@@ -18,6 +18,11 @@ typedef struct fi__product {
     const fi__origin *origin;
 } fi__product;
 
+typedef struct fi__gemm_variant {
+    int choice;
+    fi__key tactic;
+} fi__gemm_variant;
+
 static bool fi__as_matrix(const fi__home *home, const fi__shape *shape, fi__matrix *matrix) {
     for (int transposed = 0; transposed < 2; transposed++) {
         int along = 2 - transposed, across = 1 + transposed;
@@ -248,7 +253,9 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     plain.gemm.batch = fi__dim(left, 0);
     plain.gemm.depth = fi__dim(left, 2);
     plain.gemm.columns = fi__dim(right, 2);
-    plain.gemm.choice = *(const int *)candidate->variant;
+    const fi__gemm_variant *variant = (const fi__gemm_variant *)candidate->variant;
+    plain.gemm.choice = variant->choice;
+    plain.gemm.tactic = variant->tactic;
     fi__set_operand(l, &plain, FI__GEMM_RIGHT, right);
 
     fi__product product = plain;
@@ -283,7 +290,6 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
 
 void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
-    static const int suggestions[] = {0, 1, 2};
     const double multiply_adds_per_multiprocessor = 2e6; /* in a microsecond, in 16 bits */
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
     fi_type type = fi__matrix_type(l, anchor);
@@ -311,7 +317,10 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     if (!fi__match_epilogue(l, &trial, group))
         microseconds +=
             fi__streaming_microseconds(l, 2 * sizeof(float) * (double)fi__count(anchor));
-    for (int i = 0; i < FI__COUNT(names); i++)
-        fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
-                    &suggestions[i]);
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
+        if (!fi__has_refused(l->blas, variant.tactic))
+            fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
+                        FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
+    }
 }
