@@ -278,8 +278,12 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
         fi__reserve_device(job, &context->workspace, plan->workspace_bytes);
         context->bases[FI__ARENA_BASE] = context->arena.address;
         context->bases[FI__WORKSPACE_BASE] = context->workspace.address;
-        fi__run_plan(job, plan, &context->stream, request->no_graph ? NULL : &context->own_stream,
-                     context->bases);
+        const fi__stream *spare = request->no_graph ? NULL : &context->own_stream;
+        if (!fi__run_plan(job, plan, &context->stream, spare, context->bases)) {
+            fi__forbid_capture(job, &context->stream, "cuBLASLt's refusal cannot be worked around");
+            fi__drop_plan(job, context, context->plans.count - 1);
+            continue;
+        }
         if (!plan->sequel) break;
         fi__follow_on_gpu(&run, plan->sequel);
     }
