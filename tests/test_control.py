@@ -516,7 +516,7 @@ def test_one_message_lists_unsupported_nodes_at_every_depth(cpu):
         + function("F (x) => (y) { [odd] t = Relu<slope = 2.0>(x) y = local.Missing(t) }")
     )
     assert (
-        '4 unsupported nodes: Unheard ("top", "choice/then_branch/Unheard_1"); '
+        'The nodes: Unheard ("top", "choice/then_branch/Unheard_1"); '
         'Relu with attribute slope ("call/odd"); local.Missing ("call/Missing_1")'
     ) in cpu.refusal(model, inputs={"x": ramp(3), "c": np.array(True)})
 
@@ -532,6 +532,7 @@ BAD_GRAPHS = [
     ("y = Loop(two, yes, x) <body = b (i, c, s) => (c) {}>", "needs at least 2"),
     ("y, z = Loop(two, yes, x) <body = b (i, c, s) => (c, s) {}>", "its body gives 1"),
     ('y = Loop(two, yes, "") <body = b (i, c, s) => (c, s) {}>', "input 3 of 3 is missing"),
+    ('y = Loop(two, yes, x) <body = b (i, c, s) => (c, t) { t = Identity("") }>', "missing"),
     ("y = Loop(x, yes) <body = b (i, c) => (c, x) {}>", "trip count is 3 float32, not one int64"),
     ("y = Loop(two, yes) <body = b (i, c) => (i, x) {}>", "body's condition is scalar int64"),
     ("y = Loop(two, no) <body = b (i, c) => (c, x) {}>", "scan output is not declared"),

@@ -110,6 +110,41 @@ def test_an_iteration_of_a_counting_loop_is_one_launch(emulator):
     assert emulator.log.count("call cuLaunchKernel") < 1.2 * (64 + 32)
 
 
+def test_a_state_that_is_only_handed_on_stays_a_constant(cpu):
+    model = parsed("""
+    g (float[4] x, int64 count) => (float[4] y) <int64[2] square = {2, 2}, int64[1] flat = {4}> {
+        y, same = Loop(count, "", x, square) <body = b (int64 i, bool go, float[4] s, int64[2] k)
+                                                        => (go, float[4] t, int64[2] m) {
+            matrix = Reshape(s, k)
+            turned = Transpose(matrix)
+            t = Reshape(turned, flat)
+            m = Identity(k)
+        }>
+    }""")
+    agrees(cpu, model, x=ramp(4), count=151)
+    assert not [
+        operand
+        for launch in launches(cpu, model, x=ramp(4), count=151)
+        for operand in launch["operands"]
+        if operand["shape"] == [2]
+    ]
+
+
+def test_a_long_counting_loop_can_be_captured(gpu, play):
+    model = parsed("""
+    g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 8] b)
+    <bool yes = {1}, int32 zero = {0}, int32 one = {1}, int32 most = {100}> {
+        a = Neg(image)
+        end, b = Loop("", yes, zero, rows) <body = b (int64 i, bool go, int32 t, float[m, 8] s)
+                                                      => (bool on, int32 u, float[m, 8] next) {
+            u = Add(t, one)
+            on = Less(u, most)
+            next = Sub(rows, s)
+        }>
+    }""")
+    play(gpu, "callers_capture", model)
+
+
 def test_an_index_that_the_host_follows_is_checked(device):
     model = while_loop(
         "limits = Constant<value_ints = [9, 9, 9]>()",
@@ -189,18 +224,21 @@ def test_a_pile_of_differing_shapes_is_a_sequence_like_any_other(cpu, seed):
 
 
 def allocated_mib(cpu, model, inputs):
-    """All that a run on the CPU and the plans for a GPU allocate, freed or not."""
+    """All that a run on the CPU allocates, freed or not."""
     options = cpu.environment["ASAN_OPTIONS"] + ":atexit=1:print_stats=1"
     cpu.run(model, inputs=inputs, ASAN_OPTIONS=options)
     return int(re.search(r"Stats: (\d+)M malloced", cpu.log)[1])
 
 
 def row_of_computed_shapes(count):
+    """It also sums their sizes."""
     links = " ".join(
         f"k{i} = Greater(x{i}, low) c{i} = Compress(x{i}, k{i}) x{i + 1} = Neg(c{i})"
+        f" s{i} = Size(c{i}) n{i + 1} = Add(n{i}, s{i})"
         for i in range(count)
     )
-    graph = f"g (float[4] x0) => (float[] x{count}) <float low = {{-2}}> {{ {links} }}"
+    signature = f"(float[4] x0) => (float[] x{count}, int64 n{count})"
+    graph = f"g {signature} <float low = {{-2}}, int64 n0 = {{0}}> {{ {links} }}"
     return parsed(graph), {"x0": ramp(4)}
 
 

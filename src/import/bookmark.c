@@ -4,6 +4,7 @@
 #include "import/importer.h"
 
 #include "import/listing.h"
+#include "reference/reference.h"
 
 #include <stdlib.h>
 
@@ -97,9 +98,20 @@ static fi__sequence fi__copy_sequence(fi__job *job, fi__arena *arena, fi__sequen
     return sequence;
 }
 
+/* Or a sum of sizes would carry all its terms through every later segment. */
+static void fi__fold_shape_arithmetic(fi__importer *im, fi__meaning *meaning) {
+    fi__value x = meaning->value;
+    if (!x->is_constant || !x->input_count ||
+        fi__count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK) || !fi__can_follow(im, x))
+        return;
+    meaning->follows_shapes |= !x->is_weight;
+    meaning->value = fi__literal_like(im, x, fi__evaluate_constant(im->job, x), !x->is_weight);
+}
+
 static fi__meaning fi__hand_over_meaning(fi__handover *h, fi__meaning meaning) {
     fi__job *job = h->im->job;
     if (meaning.value) {
+        fi__fold_shape_arithmetic(h->im, &meaning);
         fi__value x = meaning.value = fi__hand_over(h, meaning.value, meaning.becomes_data);
         if (meaning.is_asked) fi__ask(h, x->as.slot, fi__bytes(x), false);
         meaning.follows_shapes &= x->is_constant;

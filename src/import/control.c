@@ -124,10 +124,24 @@ static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- Between iterations ---- */
 
+/* Whether the body hands a state on as it is. Converters pass weights and limits that way. */
+static bool fi__is_invariant(const fi__script *script, const fi__onnx_loop *loop, int state) {
+    if (state >= loop->state_count) return false;
+    int given = script->steps[loop->test + 1].outputs[2 * loop->is_counted + state];
+    int name = script->steps[loop->leave - 1].inputs[loop->is_counted + state];
+    while (name != given && script->names->all[name].producer > loop->test) {
+        const fi__step *step = &script->steps[script->names->all[name].producer];
+        if (step->custom || !fi__equal_strings(step->node->op_type, "Identity")) break;
+        name = step->inputs[0];
+    }
+    return name == given;
+}
+
 /* Ends the segment with a bookmark that later iterations can share. */
 static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
-        fi__meaning_of(im, loop->first_state + i)->becomes_data = true;
+        fi__meaning_of(im, loop->first_state + i)->becomes_data =
+            !fi__is_invariant(im->script, loop, i);
     fi__meaning_of(im, loop->counter)->becomes_data = im->is_waiting = true;
 }
 
@@ -149,7 +163,9 @@ static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *lo
         (begun && im->looped_steps >= FI__MOST_BATCHED_STEPS))
         return false;
     for (int i = 0; !begun && i < loop->state_count + loop->collected_count; i++)
-        if (!fi__is_settled(fi__meaning_of(im, loop->first_state + i))) return false;
+        if (!fi__is_settled(fi__meaning_of(im, loop->first_state + i)) &&
+            !fi__is_invariant(im->script, loop, i))
+            return false;
     return true;
 }
 

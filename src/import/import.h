@@ -50,8 +50,6 @@ FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
    "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
 FI__LIB const char *fi__step_name(const fi__script *script, int step);
 FI__LIB const char *fi__step_operator(const fi__script *script, int step);
-/* The ONNX nodes of `origin`, as rising indices into `nodes`. */
-FI__LIB fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin);
 /* The names of the first few of `nodes`, on one line, in scratch memory. */
 FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
 
@@ -132,14 +130,14 @@ typedef struct fi__segment {
  * ignores their `data`. */
 FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
                                      const fi_tensor *inputs);
-/* `answers` is a fi__answers. The segment points into the sequel. */
+/* The segment points into the sequel. */
 FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
-                                    const fi__sequel *sequel, const void *answers);
+                                    const fi__sequel *sequel, const fi__answers *answers);
 /* The first segment of a run if `sequel` is NULL, and otherwise the next. A shape error also says
    where the run's inputs depart from what the model declares. */
 FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
                                        const fi_tensor *inputs, int count, const fi__sequel *sequel,
-                                       const void *answers);
+                                       const fi__answers *answers);
 /* A copy that points into nothing but `arena` and the model. NULL is allowed. */
 FI__LIB const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel);
 

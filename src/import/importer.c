@@ -106,7 +106,7 @@ static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
     for (int i = 0; i < FI__MIN(step->input_count, (int)FI__KNOWN_INPUT_BITS); i++) {
         if (!(step->row->known & FI__KNOWN(i)) || step->inputs[i] == FI__OMITTED) continue;
         fi__value x = fi__look_up_as(im, step->inputs[i], FI__TENSOR).value;
-        if (fi__rank(x) > 1 || fi__count(x) > FI__MOST_KNOWN_ELEMENTS)
+        if (fi__count(x) > FI__MOST_KNOWN_ELEMENTS)
             fi__fail(im->job, FI_ERROR_MODEL, "input \"%s\" is %s, not a scalar or a short list",
                      step->node->inputs[i], fi__shape_text(im->job, &x->shape));
         fi__learn(im, step->inputs[i]);
@@ -237,8 +237,7 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
 }
 
 fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
-                            const void *given) {
-    const fi__answers *answers = (const fi__answers *)given;
+                            const fi__answers *answers) {
     fi__importer im = fi__new_importer(job, script, 0);
     im.reader = &answers->reader;
     im.shapes_vary = true;

@@ -76,7 +76,7 @@ static const fi_tensor *fi__inputs_by_slot(fi__job *job, const fi__script *scrip
 }
 
 fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
-                               int count, const fi__sequel *sequel, const void *answers) {
+                               int count, const fi__sequel *sequel, const fi__answers *answers) {
     fi__suspects suspects = {script, inputs, count, job->error};
     fi__cleanup on_failure;
     fi__defer(job, &on_failure, fi__blame_inputs, &suspects);

@@ -36,18 +36,6 @@ const char *fi__step_operator(const fi__script *script, int step) {
     return script->steps[step].node->op_type;
 }
 
-fi__ints fi__origin_nodes(fi__job *job, const fi__script *script, const fi__origin *origin) {
-    fi__ints nodes = fi__origin_steps(job, origin);
-    int count = 0;
-    /* An origin names a node's first step, perhaps once for each iteration of a loop. */
-    FI__EACH (int, step, nodes) {
-        int node = script->steps[*step].node_index;
-        if (!count || nodes.items[count - 1] != node) nodes.items[count++] = node;
-    }
-    nodes.count = count;
-    return nodes;
-}
-
 const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {
     const int most = 6;
     fi__text list = FI__ZERO;
