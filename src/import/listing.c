@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FI__MOST_REPEATED_UNIONS = 128 }; /* of one shared part, in one list */
+enum { FI__SPARE_UNIONS = 32 }; /* that a list may repeat, beyond one for each step of its own */
 
 typedef FI__ARRAY(const fi__origin *) fi__origins;
 
@@ -29,13 +29,24 @@ static void fi__take_apart(fi__lister *l, const fi__origin *both, fi__origins *u
     fi__meet_origin(l, both->right, unions);
 }
 
+/* Takes apart the unions that no list has, and returns the others that it meets. */
+static fi__origins fi__list_new_parts(fi__lister *l, const fi__origin *origin) {
+    fi__origins pending = FI__ZERO, shared = FI__ZERO;
+    fi__meet_origin(l, origin, &pending);
+    while (pending.count) {
+        const fi__origin *both = pending.items[--pending.count];
+        if (fi__mark_of(l, both)) FI__PUSH(l->job, shared, both);
+        else fi__take_apart(l, both, &pending);
+    }
+    return shared;
+}
+
 /* Breadth first, so that what is left out is the most remote. */
-static void fi__repeat_part(fi__lister *l, const fi__origin *part, fi__origins *queue) {
-    fi__meet_origin(l, part->first, queue);
-    queue->count = 0;
-    fi__meet_origin(l, part, queue);
-    for (int at = 0; at < FI__MIN(queue->count, (int)FI__MOST_REPEATED_UNIONS); at++)
-        if (fi__mark_of(l, queue->items[at]) != l->mark) fi__take_apart(l, queue->items[at], queue);
+static void fi__list_shared_parts(fi__lister *l, fi__origins queue) {
+    FI__EACH (const fi__origin *, part, queue) FI__PUSH(l->job, l->steps, (*part)->first->step);
+    int most = l->steps.count + FI__SPARE_UNIONS;
+    for (int at = 0; at < FI__MIN(queue.count, most); at++)
+        if (fi__mark_of(l, queue.items[at]) != l->mark) fi__take_apart(l, queue.items[at], &queue);
 }
 
 static int fi__compare_listed(const void *a, const void *b) {
@@ -53,13 +64,7 @@ static fi__ints fi__sorted_set(fi__ints list) {
 
 fi__ints fi__list_steps(fi__job *job, const fi__origin *origin, fi__table *listed) {
     fi__lister l = {job, listed, FI__NEW(job, char, 1), FI__ZERO};
-    fi__origins pending = FI__ZERO, queue = FI__ZERO;
-    if (origin) fi__meet_origin(&l, origin, &pending);
-    while (pending.count) {
-        const fi__origin *both = pending.items[--pending.count];
-        if (fi__mark_of(&l, both)) fi__repeat_part(&l, both, &queue);
-        else fi__take_apart(&l, both, &pending);
-    }
+    if (origin) fi__list_shared_parts(&l, fi__list_new_parts(&l, origin));
     return fi__sorted_set(l.steps);
 }
 

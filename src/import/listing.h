@@ -3,7 +3,7 @@
    Origins share their parts, and a part may be as large as the model: each of a chain of weights
    comes from all those before it. To list them whole would take quadratic time and space. So the
    lists of one report share a table, `listed`, which starts empty. Each has all that no earlier
-   list has, and about a hundred nodes of any part that they have in common. */
+   list has, and of the rest about as much again, and a few dozen more. */
 #ifndef FI__LISTING_H
 #define FI__LISTING_H
 
