@@ -203,7 +203,8 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
     fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
     fill.real *= m->rule.scale;
     if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
-    for (; fi__is_map(x, FI__NOT); x = x->inputs[0]) {
+    for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
+         depth++, x = x->inputs[0]) {
         m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
         fills_where = !fills_where;
     }
