@@ -302,6 +302,13 @@ def test_planning_reads_long_constants_as_they_were(device, tmp_path):
         assert_close(session.run(3), features(3)[:, :100] * np.float32(table[30000]))
 
 
+def test_long_weight_that_is_written_twice(cpu, tmp_path):
+    model = layer()
+    model.initializers.append(model.initializers[0])
+    with Session(cpu, export(model, tmp_path, NEVER_COPIED)) as session:
+        session.check(2)
+
+
 def test_large_model_is_saved_over_its_own_file(emulator, tmp_path):
     engine = tmp_path / "weights.bin"
     with Session(emulator, export(layer(), tmp_path, (256 << 20) + 5)) as session:

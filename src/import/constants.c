@@ -1,6 +1,7 @@
 /* The tensors that a file holds, in any of their forms, as dense ones. */
 #include "import/script.h"
 
+#include "base/snapshot.h"
 #include "base/text.h"
 
 /* A few bytes can describe a sparse tensor of any size. Together they may grow to so many times
@@ -106,9 +107,11 @@ const onnx_tensor *fi__stored_tensor(fi__job *job, const fi__name *name, const f
                : fi__tensor_of_constant(job, &job->scratch, steps[name->producer].node);
 }
 
-bool fi__are_equal_tensors(const onnx_tensor *a, const onnx_tensor *b) {
+bool fi__are_equal_tensors(fi__job *job, const onnx_tensor *a, const onnx_tensor *b) {
     if (a->element_type != b->element_type || a->rank != b->rank) return false;
     for (int axis = 0; axis < a->rank; axis++)
         if (a->dims[axis] != b->dims[axis]) return false;
+    fi__blob both[] = {{a->data, a->size}, {b->data, b->size}};
+    for (int i = 0; i < FI__COUNT(both); i++) fi__fetch_until_shed(job, both[i]);
     return a->data == b->data || memcmp(a->data, b->data, a->size) == 0;
 }

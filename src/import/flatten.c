@@ -79,7 +79,7 @@ static bool fi__repeats_weight(fi__flattener *f, const fi__scope *scope, const c
     const int *number = fi__own_number(scope, text);
     if (!number || *number == FI__OMITTED) return false;
     const onnx_tensor *first = fi__stored_tensor(f->job, &f->names.items[*number], f->steps.items);
-    if (first && !fi__are_equal_tensors(first, tensor))
+    if (first && !fi__are_equal_tensors(f->job, first, tensor))
         fi__fail(f->job, FI_ERROR_MODEL, "tensor \"%s\" is defined twice, with different values",
                  text);
     return first != NULL;

@@ -121,7 +121,7 @@ FI__LIB const onnx_tensor *fi__tensor_of_constant(fi__job *job, fi__arena *arena
 FI__LIB const onnx_tensor *fi__stored_tensor(fi__job *job, const fi__name *name,
                                              const fi__step *steps);
 /* Bit for bit. Strings, which no node can read, are not compared. */
-FI__LIB bool fi__are_equal_tensors(const onnx_tensor *a, const onnx_tensor *b);
+FI__LIB bool fi__are_equal_tensors(fi__job *job, const onnx_tensor *a, const onnx_tensor *b);
 
 /* ---- declarations.c ---- */
 

@@ -87,7 +87,7 @@ typedef struct fi__request {
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
 FI__LIB void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options);
 
-/* ---- constants.c ---- */
+/* ---- short_constants.c ---- */
 
 /* Fetches the tensors that are short enough for planning to read them without asking. */
 FI__LIB void fi__fetch_short_constants(fi__job *job, const onnx_model *model);
