@@ -111,8 +111,9 @@ def refusal_by_reference(case) -> str:
 
 @functools.cache
 def reference_results() -> dict[str, str]:
-    """By name, each case's refusal. Bernoulli's expected values are one draw of NumPy's."""
-    cases = [case for case in all_cases().values() if "bernoulli" not in case.name]
+    """By name, each case's refusal. Random cases expect one draw of NumPy's, and are left out."""
+    random = re.compile("bernoulli|training_dropout(?!_zero_ratio)")
+    cases = [case for case in all_cases().values() if not random.search(case.name)]
     with ThreadPoolExecutor(4) as pool:
         runs = {case.name: pool.submit(refusal_by_reference, case) for case in cases}
     wrong = [f"{name}: {run.exception()!r:.400}" for name, run in runs.items() if run.exception()]

@@ -16,10 +16,17 @@ PAGE = """\
 fastinfer runs {supported} of the {defined} operators of ONNX's default domain, up to opset
 {opset}, and a model's local functions. It lacks {missing}.
 
-Loading checks every node that an output depends on, and fails with one message that lists the nodes
-it cannot run; if they do not all fit, `--verbose` or the log has the rest. Nothing falls back to
-the CPU. [Limits](limits.md) covers types, control flow and quantised models. To check a model
-with no GPU:
+It also runs operators that ONNX does not define:
+{others}.
+Most are retired from ONNX or are ONNX Runtime's own. `EfficientNMS_TRT` is TensorRT's plugin, and
+may be in any domain. Like the plugin, it considers the 5,000 best scores of each image, and pads its
+results with zeros.
+
+Loading checks every node that an output depends on. If any cannot run, it fails with one message
+that counts each missing operator and then names the nodes; if they do not all fit, `--verbose` or
+the log has the rest. You can supply one as a [custom operator](api.md#custom-operators). Nothing
+falls back to the CPU. [Limits](limits.md) covers types, control flow and quantised models. To check
+a model with no GPU:
 
 ```sh
 build/fastinfer inspect model.onnx --arch=sm_90
@@ -44,8 +51,9 @@ These tests are not judged by their own expected values:
 
 ## Supported operators
 
-An attribute that is not listed is refused, and so is a value outside the brackets after it. A test
-counts for an operator if that is its only node.
+An attribute that is not listed is refused, and so is a value outside the brackets after it. One
+whose name starts with two underscores is ignored. A test counts for an operator if that is its only
+node.
 
 | Operator | From opset | Attributes | Tests passed |
 |---|---|---|---|
@@ -105,6 +113,7 @@ def page() -> str:
         supported=len(defined & rows.keys()),
         defined=len(defined),
         missing=", ".join(sorted(defined - rows.keys())),
+        others=", ".join(sorted(rows.keys() - defined)),
         opset=onnx.defs.onnx_opset_version(),
         version=onnx.__version__,
         counted=len(results),
