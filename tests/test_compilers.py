@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from backend_suite import all_cases
 from harness import ROOT, Model, made, stage
 from random_graph import RandomGraph
 
@@ -58,6 +59,15 @@ def test_fixtures(cpu, programs, tmp_path, fixture):
 def test_random_graphs(cpu, programs, tmp_path, seed):
     model, flags = stage(assortment(seed), None, tmp_path), ["--fp16"] * (seed % 2)
     assert_same_launches(cpu, programs, tmp_path / "report", *model, "--arch=sm_90", *flags)
+
+
+def test_a_lowering_that_makes_products_in_argument_lists(cpu, programs, tmp_path):
+    model = Model(opset=27)
+    inputs = *(model.input(ones(2, 4, 32)) for _ in "qkv"), None, None, model.input(ones(2, 4, 4))
+    attributes = {"q_num_heads": 4, "kv_num_heads": 4, "update_rule": "delta"}
+    model.output(*model.node("LinearAttention", *inputs, outputs=2, **attributes))
+    arguments = stage(model, None, tmp_path)
+    assert_same_launches(cpu, programs, tmp_path / "report", *arguments, "--arch=sm_90", "--fp16")
 
 
 @pytest.mark.parametrize("name", ["gptj_tiny", "rvc", "sd_unet"])

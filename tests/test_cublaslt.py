@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import EMULATOR, Model, assert_close, oracle, stage
+from onnx import parser
 
 NO_SUGGESTION, NO_LAUNCH = {"EMULATOR_BLAS_SUGGESTIONS": 0}, {"EMULATOR_BLAS_LAUNCHES": 0}
 FORCED = "--noTuning", "--tactic=gemm"
@@ -74,6 +75,27 @@ def test_the_profile_names_what_ran(tactics, refusing):
 def test_a_product_that_has_run_may_be_refused_in_a_capture(tactics):
     assert tactics("bench", 4, *FORCED) == ["gemm.0"]
     assert tactics("bench", 4, *FORCED, EMULATOR_BLAS_LAUNCHES=1) == ["direct"]
+
+
+LOOP = """
+<ir_version: 10, opset_import: ["": 21]>
+main (float[4,4] x, float[4,4] w) => (float[4,4] y) <int64 laps = {300}> {
+    y = Loop (laps, "", x) <body = lap (int64 i, bool go, float[4,4] a) => (bool on, float[4,4] b) {
+        on = Identity(go)
+        turned = MatMul(a, w)
+        b = Add(turned, x)
+    }>
+}
+"""
+
+
+@pytest.mark.parametrize("granted", [0, 3, 6])
+def test_a_loop_goes_on_after_a_refusal(emulator, granted):
+    model, inputs = parser.parse_model(LOOP), {"x": noise(4, 4), "w": np.eye(4, dtype=np.float32)}
+    flags = "--noTF32", "--tactic=gemm", "--verbose"
+    actual = emulator.run(model, *flags, inputs=inputs, EMULATOR_BLAS_LAUNCHES=granted)
+    assert_close(actual, oracle(model, inputs))
+    assert has_given_way(emulator)
 
 
 def test_a_verdict_or_precedent_gives_way(emulator, tmp_path, refusing):
