@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from backend_suite import all_cases
 from harness import ROOT, Model, made, stage
 from random_graph import RandomGraph
 
