@@ -55,6 +55,15 @@ def with_defaults():
     return model
 
 
+def loosely_declared():
+    """Its input is declared as a scalar, and its second output, a float64 weight, as float16."""
+    model = unary(np.float32(0), "Neg")
+    model.output(model.constant(np.float64(MATRIX) / 3, "weight"))
+    proto = model.proto()
+    proto.graph.output[1].CopyFrom(helper.make_tensor_value_info("weight", Type.FLOAT16, [2, 3]))
+    return proto
+
+
 def oddly_named(operator):
     """The protobuf library refuses invalid UTF-8, so the name goes into the finished bytes."""
     placeholder = "#" * len(ODD_NAME)

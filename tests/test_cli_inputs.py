@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from command_line import BRIEFLY, MATRIX, complaint, succeed, unwrapped, with_defaults
+from command_line import (
+    BRIEFLY,
+    MATRIX,
+    complaint,
+    loosely_declared,
+    succeed,
+    unwrapped,
+    with_defaults,
+)
 from harness import Model, assert_close, stage
 
 SCALE, BIAS = np.float32([3, 4, 5]), np.float32([-1, 0, 7])
@@ -56,3 +64,11 @@ def test_axes_of_one_name_keep_the_sizes_that_they_are_given(cpu, tmp_path):
     model.output(*(model.node("Neg", model.input(MATRIX, name, ["None"] * 2)) for name in "xy"))
     arguments = [*stage(model, {}, tmp_path), *BRIEFLY, "--device=cpu"]
     assert "x:2x3, y:5x7" in succeed(cpu, *arguments, "--optShapes=x:2x3,y:5x7").stdout
+
+
+def test_a_list_for_a_scalar_and_an_output_of_another_type(cpu, tmp_path):
+    arguments = [*stage(loosely_declared(), {"x": np.float32([2])}, tmp_path), "--device=cpu"]
+    succeed(cpu, "run", *arguments, f"--outputDir={tmp_path}")
+    assert_close(np.load(tmp_path / "y.npy"), np.float32([-2]))
+    assert_close(np.load(tmp_path / "weight.npy"), np.float64(MATRIX) / 3, 0, 0)
+    succeed(cpu, "verify", *arguments, f"--against={tmp_path}")

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from command_line import with_defaults
+from command_line import MATRIX, loosely_declared, with_defaults
 from fastinfer import _c, _elements
 from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
 from onnx import TensorProto, helper
@@ -259,10 +259,12 @@ def test_inputs_in_any_layout(given, dense):
     assert_close(on_cpu(unary("Neg")).run(None, {"x": given})[0], -dense)
 
 
-def test_list_for_an_input_that_is_declared_a_scalar():
-    session = on_cpu(unary("Neg", np.float32(0), shape=[]))
-    for x in [2], [2], np.float32([2]), np.float32(2):
-        assert_close(session.run(None, {"x": x})[0], -np.float32(x))
+def test_list_for_a_scalar_and_an_output_of_another_type():
+    session = on_cpu(loosely_declared())
+    for x in [2], [3], np.float32([2]), np.float32(2):
+        y, weight = session.run(None, {"x": x})
+        assert_close(y, -np.float32(x))
+        assert_close(weight, np.float64(MATRIX) / 3, 0, 0)
 
 
 def test_optional_inputs():

@@ -57,14 +57,30 @@ def test_torch_tensors_whose_values_are_put_off(torch, place):
     session, x = session_of("Neg", place), torch.tensor(X, device=place)
     imaginary = torch.complex(x, x).conj().imag
     zeros = torch._efficientzerotensor(X.shape, device=place)
-    for lazy in [x._neg_view(), x._neg_view().T, imaginary, imaginary[:1, :1], zeros] * 2:
+    for lazy in [
+        x._neg_view(),
+        x._neg_view().T,
+        imaginary,
+        imaginary[:1, :1],
+        zeros,
+        zeros[1:],
+    ] * 2:
         assert lazy.is_neg() or lazy._is_zerotensor()
         torch.testing.assert_close(session.run(None, {"x": lazy})[0], -lazy.clone())
+
+
+def test_torch_tensor_of_a_conjugate_is_refused(torch):
+    with pytest.raises(TypeError, match=r"torch\.complex64"):
+        session_of("Neg", "cpu").run(None, {"x": torch.tensor(X + 1j).conj()})
 
 
 def test_torch_tensor_with_no_data(torch):
     with pytest.raises(ValueError, match="on meta"):
         session_of("Neg", "cpu").run(None, {"x": torch.empty(2, 4, device="meta")})
+    freed = torch.tensor(X)[1:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(fastinfer.Error, match='"x" has no data'):
+        session_of("Neg", "cpu").run(None, {"x": freed})
 
 
 @on_each_device

@@ -34,11 +34,11 @@ def sentences(file: str, folder: Path) -> None:
     download(repository, f"onnx/{file}.onnx", dict(inputs), folder)
 
 
-def halved(folder: Path) -> None:
+def halved(folder: Path, **options: object) -> None:
     """As users make float16 files: with ONNX Runtime's converter."""
     sentences("model", folder)
     path = folder / "model.onnx"
-    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    onnx.save(convert_float_to_float16(onnx.load(path), **options), path)
 
 
 def voice(folder: Path) -> None:
@@ -84,7 +84,9 @@ STEP: list[Input] = [Tokens(("batch", "length"), 50_000), Mask(("batch", "both")
 STEP += [("batch", 12, "past", 64)] * 12
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(sentences, "model"),
-    "minilm_halved": halved,
+    # The converter puts the casts around a blocked operator last, so these nodes are not sorted.
+    "minilm_fp16": partial(halved, op_block_list=["Softmax"]),
+    "minilm_halved": partial(halved, keep_io_types=True),
     "minilm_quantized": partial(sentences, "model_quantized"),
     "piper": voice,
     "whisper": partial(export, whisper, [(1, 80, 3000), Tokens((1, "length"), 50_000)]),

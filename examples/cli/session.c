@@ -12,7 +12,6 @@ void check(fi_status status) {
     if (status == FI_OK) return;
     if (status == FI_ERROR_ARGUMENT) fail_usage("%s", last_error.message);
     note("%s", last_error.message);
-    if (status == FI_ERROR_NO_GPU) note("--device=cpu runs a model with no GPU, slowly");
     quit(EXIT_FAILURE);
 }
 

@@ -54,6 +54,14 @@ def from_numpy(dtype: np.dtype) -> int:
     raise TypeError(f"fastinfer has no type like {dtype}")
 
 
+@functools.cache
+def from_torch(dtype: object) -> int:
+    for element, known in ELEMENTS.items():
+        if f"torch.{known.name}" == str(dtype) and known.dlpack:
+            return element
+    raise TypeError(f"fastinfer has no type like {dtype}")
+
+
 def to_dlpack(element: int) -> tuple[int, int]:
     known = ELEMENTS[element]
     if not known.dlpack:

@@ -29,7 +29,8 @@ class Family:
         """Of a dense form of the array, which is ready for work on the stream."""
         if not isinstance(array, np.ndarray):
             array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.asarray(array)
-        if not (array.flags.c_contiguous and array.flags.aligned):
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
             array = array.copy()
         form = _elements.from_numpy(array.dtype), FI_MEMORY_HOST, array.shape
         return form, array.ctypes.data, array
@@ -105,13 +106,15 @@ class Torch(Family):
 
     def view(self, array: Any, stream: int) -> View:
         # On a GPU no family precedes this one, so the stream is PyTorch's own.
-        if not array.is_neg():
-            view = _dlpack.view(self._torch.to_dlpack(array.contiguous()))
-            if view[1]:
-                return view
+        dense = array.contiguous()
         # PyTorch may put off a negation, or the writing of zeros. A copy holds the values.
-        copy = array.clone(memory_format=self._torch.contiguous_format)
-        return _dlpack.view(self._torch.to_dlpack(copy))
+        if dense.is_neg() or dense._is_zerotensor():
+            dense = dense.clone()
+        form = _elements.from_torch(dense.dtype), self.output_memory, tuple(dense.shape)
+        address = dense.data_ptr()
+        if address == dense.storage_offset() * dense.element_size():
+            address = 0  # it has no storage, which the library reports
+        return form, address, dense
 
     def empty(self, form: Form) -> View:
         dtype = getattr(self._torch, _elements.ELEMENTS[form[0]].name)

@@ -62,8 +62,8 @@ class Runner:
         self, context: Context, inputs: list[View], wanted: tuple[int, ...], outputs: list[View]
     ) -> list[_c.fi_tensor]:
         views = self._unwanted.copy()
-        for index, view in zip(wanted, outputs, strict=True):
-            views[index] = view
+        for place, index in enumerate(wanted):
+            views[index] = outputs[place]
         results = tensors_of(views)
         _c.call(_c.run, context.handle, tensors_of(inputs), len(inputs), results, len(views))
         return [results[index] for index in wanted]

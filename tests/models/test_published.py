@@ -9,7 +9,7 @@ FOLDER = ROOT / "models/published"
 EXACT = ["minilm", "piper", "whisper", "distilgpt2", "resnet18", "detr"]
 # The largest relative L2 distance from ONNX Runtime.
 LIMITS = dict.fromkeys([*EXACT, "minilm_quantized"], 1e-4)
-LIMITS["minilm_halved"] = 5e-3
+LIMITS |= dict.fromkeys(["minilm_fp16", "minilm_halved"], 5e-3)
 
 
 @pytest.mark.parametrize("name", LIMITS)
