@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from harness import assert_close, oracle
+from onnx import numpy_helper
 from test_control import agrees, launches, parsed, ramp
 
 f32, i32, i64 = np.float32, np.int32, np.int64
@@ -104,10 +105,22 @@ def test_a_computed_limit_is_waited_for_only_at_the_start(emulator):
     assert waits(emulator, model, x=ramp(150, 4), given=i32(0)) <= 2
 
 
-def test_an_iteration_of_a_counting_loop_is_one_launch(emulator):
-    model = while_loop("", "zero", UP + " row = Gather(x, t)", result="Mul(plain, row)")
-    waits(emulator, model, x=ramp(64 + 32, 4), given=i32(0))
-    assert emulator.log.count("call cuLaunchKernel") < 1.2 * (64 + 32)
+def test_a_batch_of_iterations_takes_one_launch_for_each(cpu):
+    model = parsed("""
+    g (float[n, 1, 32] x, float[1, 32] rest) => (float[n, 1, 32] y)
+    <bool yes = {1}, int32 zero = {0}, int32 one = {1}, int32 length = {96}> {
+        end, last, y = Loop("", yes, zero, rest) <body = b (int64 i, bool go, int32 t,
+                float[1, 32] h) => (bool on, int32 u, float[1, 32] next, float[1, 32] seen) {
+            now = Gather(x, t)
+            fed_back = MatMul(h, w)
+            next = Add(now, fed_back)
+            seen = Identity(next)
+            u = Add(t, one)
+            on = Less(u, length)
+        }>
+    }""")
+    model.graph.initializer.append(numpy_helper.from_array(ramp(32, 32), "w"))
+    assert 96 <= len(launches(cpu, model, x=ramp(96, 1, 32), rest=ramp(1, 32))) < 106
 
 
 def test_a_state_that_is_only_handed_on_stays_a_constant(cpu):
@@ -126,7 +139,7 @@ def test_a_state_that_is_only_handed_on_stays_a_constant(cpu):
         operand
         for launch in launches(cpu, model, x=ramp(4), count=151)
         for operand in launch["operands"]
-        if operand["shape"] == [2]
+        if operand["shape"] == "2"
     ]
 
 
