@@ -19,8 +19,8 @@ fastinfer runs {supported} of the {defined} operators of ONNX's default domain, 
 It also runs operators that ONNX does not define:
 {others}.
 Most are retired from ONNX or are ONNX Runtime's own. `EfficientNMS_TRT` is TensorRT's plugin, and
-may be in any domain. Like the plugin, it considers the 5,000 best scores of each image, and pads its
-results with zeros.
+may be in any domain. Like the plugin, it considers the 5,000 best scores of each image, and pads
+its results with zeros.
 
 Loading checks every node that an output depends on. If any cannot run, it fails with one message
 that counts each missing operator and then names the nodes; if they do not all fit, `--verbose` or

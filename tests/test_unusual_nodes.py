@@ -83,6 +83,8 @@ def odd_ranks(m):
     m.add("Clip", m.x(), f32([0]), f32([0.1]))
     m.add("Compress", m.x(2, 3), m.input([[True, False], [True, True]]))
     m.add("Gemm", m.x(3), m.x(3, 4))
+    m.add("Pad", m.x(2, 3), m.input([[1, 0, 0, 1]]))
+    m.add("Expand", m.x(1, 3), m.input([[2, 3]]))
     m.add("MeanVarianceNormalization", m.x(2, 3, 4))
 
 
