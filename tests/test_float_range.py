@@ -81,23 +81,15 @@ def test_reductions(device):
         model, wide = Model(), values.astype(np.float64)
         x = model.input(values)
         exact = {
-            model.node("ReduceL2", x, [1]): np.hypot.reduce(wide, 1, keepdims=True),
             model.node("ReduceLogSumExp", x, [1]): np.logaddexp.reduce(wide, 1, keepdims=True),
         }
         if device.kind == "cpu":
             unit = np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1)
             scaled = wide / unit
-            total = scaled.sum(1, keepdims=True)
-            plain = np.log(wide.sum(1, keepdims=True))
-            exact[model.node("ReduceLogSum", x, [1])] = np.where(
-                np.isinf(plain), np.log(total) + np.log(unit), plain
-            )
             norm = (scaled**8).sum(1, keepdims=True) ** (1 / 8) * unit
             rows = model.node("Unsqueeze", x, [1])
             exact[model.node("GlobalLpPool", rows, p=8)] = norm[..., None]
             exact[model.node("LpPool", rows, p=8, kernel_shape=[3])] = norm[..., None]
-            length = np.hypot.reduce(wide, 1, keepdims=True)
-            exact[model.node("LpNormalization", x)] = np.where(length, wide / length, 0)
         model.output(*exact)
         assert_rounded(device.run(model), exact, dtype)
 

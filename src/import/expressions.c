@@ -27,7 +27,9 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
     return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
 }
 
-fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
+/* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
+   numbers of ordinary size, whose results then lose nothing. */
+static fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
     /* The other half of the exponent's range is room for the sum. */
     double edge = exp2((x->type == FI_F64 ? DBL_MIN_EXP : FLT_MIN_EXP) / (2 * p));
     fi__value peak = fi__reduce(g, FI__MAX, fi__unary(g, FI__ABS, x), axes);
@@ -39,10 +41,12 @@ fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
 }
 
 fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
-    if (p == 1) return fi__reduce(g, FI__ADD, fi__unary(g, FI__ABS, x), axes);
-    fi__value scale = fi__safe_scale(g, x, axes, p), scaled = fi__div(g, x, scale);
-    fi__value magnitude = p == 2 ? scaled : fi__unary(g, FI__ABS, scaled);
-    fi__value sum = fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes);
+    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
+    /* Squares leave the range only past 1e19, which is not worth another pass over `x`. */
+    if (p <= 2)
+        return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
+    fi__value scale = fi__safe_scale(g, x, axes, p);
+    fi__value sum = fi__reduce(g, FI__ADD, fi__power(g, fi__div(g, magnitude, scale), p), axes);
     return fi__mul(g, fi__power(g, sum, 1 / p), scale);
 }
 

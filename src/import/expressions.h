@@ -52,10 +52,6 @@ FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
 
 static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
 FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
-/* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
-   numbers of ordinary size, whose results then lose nothing. */
-FI__LIB fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p);
-/* The p-th root of the sum of the p-th powers of the magnitudes. */
 FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
 /* Reduces the first `count` axes, and drops them. */
 FI__LIB fi__value fi__reduce_leading(fi__graph *g, fi__op op, fi__value x, int count);

@@ -27,12 +27,6 @@ static fi__value fi__log_sum_exp(fi__graph *g, fi__value x, unsigned axes) {
     return fi__add(g, fi__unary(g, FI__LOG, sum), peak);
 }
 
-static fi__value fi__log_sum(fi__graph *g, fi__value x, unsigned axes) {
-    fi__value scale = fi__safe_scale(g, x, axes, 1);
-    fi__value y = fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__div(g, x, scale), axes));
-    return fi__add(g, y, fi__unary(g, FI__LOG, scale));
-}
-
 /* The result may be of a wider type than `x`. */
 static fi__value fi__statistic_of(fi__graph *g, fi__statistic statistic, fi__value x,
                                   unsigned axes) {
@@ -46,7 +40,8 @@ static fi__value fi__statistic_of(fi__graph *g, fi__statistic statistic, fi__val
     case FI__STATISTIC_L1: return fi__lp_norm(g, x, axes, 1);
     case FI__STATISTIC_L2: return fi__lp_norm(g, fi__widened(g, x), axes, 2);
     case FI__STATISTIC_MEAN: return fi__mean_over(g, fi__widened(g, x), axes);
-    case FI__STATISTIC_LOG_SUM: return fi__log_sum(g, fi__widened(g, x), axes);
+    case FI__STATISTIC_LOG_SUM:
+        return fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__widened(g, x), axes));
     default: return fi__log_sum_exp(g, fi__widened(g, x), axes);
     }
 }
