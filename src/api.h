@@ -37,7 +37,7 @@
 extern "C" {
 #endif
 
-#define FI_VERSION "0.1.0"
+#define FI_VERSION "0.2.0"
 #define FI_MAX_RANK 12
 
 /* ---- Errors ---- */
@@ -45,7 +45,7 @@ extern "C" {
 typedef enum fi_status {
     FI_OK,
     FI_ERROR_ARGUMENT,    /* the call itself is wrong */
-    FI_ERROR_FILE,        /* a file cannot be read */
+    FI_ERROR_FILE,        /* a file cannot be read, or has changed */
     FI_ERROR_MODEL,       /* the model is malformed, or its shapes do not fit together */
     FI_ERROR_UNSUPPORTED, /* the model is valid, but uses something that fastinfer lacks */
     FI_ERROR_INPUT,       /* a tensor does not match the model */
@@ -101,7 +101,8 @@ typedef struct fi_tensor {
     const void *loan; /* set by the library: `data`, while that is a buffer that it has lent */
 } fi_tensor;
 
-/* An input or output as the model declares it. Its strings live as long as the model. */
+/* An input or output as the model declares it. Its strings live as long as the model. Axes with one
+   symbol need not be equal, and an input of rank 0 takes any shape. */
 typedef struct fi_tensor_info {
     const char *name;
     fi_type type;
@@ -246,8 +247,10 @@ typedef struct fi_options {
 
 typedef struct fi_model fi_model;
 
-/* Both return NULL on failure. The file is mapped, and the bytes are borrowed: neither may change
-   or go away before fi_model_free. */
+/* Both return NULL on failure. A model keeps what it loaded, whatever then happens to its files. If
+   they exceed 256 MiB, long weights may be read from them again, and a call that needs one that has
+   changed fails with FI_ERROR_FILE. `bytes` are borrowed: they may not change or go away before
+   fi_model_free. */
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
@@ -267,8 +270,8 @@ int fi_output_count(const fi_model *model);
 /* NULL if `index` is out of range. */
 const fi_tensor_info *fi_input_info(const fi_model *model, int index);
 const fi_tensor_info *fi_output_info(const fi_model *model, int index);
-/* An optional input is one that has an initializer. That is its value, unless a run gives another;
-   see fi_run. These are not among fi_input_count. */
+/* An optional input has an initializer, which is its value unless a run gives another (see fi_run),
+   or is of ONNX's optional type, and is then empty. These are not among fi_input_count. */
 int fi_optional_input_count(const fi_model *model);
 const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
 /* The shape for which an input was last planned before its engine was saved. Returns the rank, or
@@ -298,12 +301,13 @@ typedef struct fi_metadata_entry {
 fi_model_info fi_describe(const fi_model *model);
 fi_metadata_entry fi_metadata(const fi_model *model, int index); /* zeros if out of range */
 
-/* The external data files that the model has mapped. The paths live as long as the model. */
+/* The external data files that the model has read. The paths live as long as the model. */
 fi_names fi_weights_paths(const fi_model *model);
 /* The options in force, with those that were taken from an engine. They belong to the model. */
 const fi_options *fi_model_options(const fi_model *model);
 
-/* What a model and all of its contexts hold. Other host memory comes from `allocator`. */
+/* What a model and all of its contexts hold. Other host memory, but for the copy of the
+   model's files, comes from `allocator`. */
 typedef struct fi_footprint {
     size_t weight_bytes;  /* on the GPU */
     size_t working_bytes; /* on the GPU: everything else that `memory_limit` counts */

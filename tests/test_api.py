@@ -210,7 +210,7 @@ def lookup_in_sparse_file(folder, rows, offset):
 
 
 @pytest.mark.parametrize("offset", [0, 4097])
-def test_weights_are_mapped_and_not_copied(cpu, tmp_path, offset):
+def test_weights_do_not_pass_through_the_allocator(cpu, tmp_path, offset):
     path, inputs, expected = lookup_in_sparse_file(tmp_path, (5 << 30) // 4096, offset)
     arguments = stage(path, inputs, tmp_path)
     for command, *flags in [
