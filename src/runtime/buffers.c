@@ -2,6 +2,8 @@
    it all back. */
 #include "runtime/runtime.h"
 
+#include <stdlib.h>
+
 static void fi__drop_host_buffer(fi_context *context, fi__slot *slot) {
     if (slot->pinned.data) fi__return_pinned(context->stream.pool, slot->pinned);
     else fi__release_block(&context->model->options, &context->memory, slot->host);
@@ -37,18 +39,54 @@ void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const 
 
 /* ---- Lending ---- */
 
-bool fi__is_lent(const fi_context *context, const void *data) {
+/* One of an output's two buffers. Every tensor of a request is sought among them, so they are
+   put in order of address when a run begins. */
+typedef struct fi__lendable {
+    const fi__slot *slot;
+    bool is_on_host;
+} fi__lendable;
+
+static fi__address fi__start_of(const fi__lendable *buffer) {
+    return buffer->is_on_host ? fi__address_of(buffer->slot->host) : buffer->slot->device.address;
+}
+
+static int fi__compare_starts(const void *left, const void *right) {
+    fi__address a = fi__start_of((const fi__lendable *)left);
+    fi__address b = fi__start_of((const fi__lendable *)right);
+    return (a > b) - (a < b);
+}
+
+void fi__list_lendables(fi__job *job, fi_context *context) {
     const fi__script *script = context->model->script;
-    for (int i = 0; i < script->output_count; i++) {
-        const fi__slot *slot = &context->slots[fi__output_slot(script, i)];
-        if (fi__address_of(data) - slot->device.address < slot->device.bytes ||
-            fi__address_of(data) - fi__address_of(slot->host) < slot->host_bytes)
-            return true;
+    context->lendables = FI__KEEP(job, &context->memory, fi__lendable, 2 * script->output_count);
+    for (int i = 0; i < 2 * script->output_count; i++) {
+        context->lendables[i].slot = &context->slots[fi__output_slot(script, i / 2)];
+        context->lendables[i].is_on_host = i % 2;
     }
-    return false;
+}
+
+static void fi__sort_lendables(fi_context *context) {
+    fi__lendable *all = context->lendables;
+    int count = 2 * context->model->script->output_count, sorted = 1;
+    while (sorted < count && fi__start_of(&all[sorted - 1]) <= fi__start_of(&all[sorted])) sorted++;
+    if (sorted < count) qsort(all, (size_t)count, sizeof *all, fi__compare_starts);
+}
+
+bool fi__is_lent(const fi_context *context, const void *data) {
+    const fi__lendable *nearest = NULL;
+    int low = 0, high = 2 * context->model->script->output_count;
+    while (low < high) {
+        int middle = low + (high - low) / 2;
+        if (fi__start_of(&context->lendables[middle]) > fi__address_of(data)) high = middle;
+        else nearest = &context->lendables[middle], low = middle + 1;
+    }
+    return nearest &&
+           fi__address_of(data) - fi__start_of(nearest) <
+               (nearest->is_on_host ? nearest->slot->host_bytes : nearest->slot->device.bytes);
 }
 
 void fi__recall_loans(const fi__request *request) {
+    fi__sort_lendables(request->context);
     for (int i = 0; i < request->output_count; i++) {
         /* The buffer of an older loan may have moved since. */
         fi_tensor *output = &request->outputs[i];

@@ -45,6 +45,7 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    fi__list_lendables(job, context);
     context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
     context->own_stream.device = device;
