@@ -168,26 +168,6 @@ static bool fi__first_visit(fi__job *job, fi__table *seen, const void *item) {
     return true;
 }
 
-static int fi__compare_ints(const void *a, const void *b) {
-    return *(const int *)a - *(const int *)b;
-}
-
-fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin) {
-    fi__ints steps = FI__ZERO;
-    fi__table seen = FI__ZERO;
-    FI__ARRAY(const fi__origin *) pending = FI__ZERO;
-    if (origin && origin->step >= 0) FI__PUSH(job, steps, origin->step);
-    else if (origin) FI__PUSH(job, pending, origin);
-    while (pending.count) {
-        const fi__origin *next = pending.items[--pending.count];
-        if (!fi__first_visit(job, &seen, next)) continue;
-        if (next->step >= 0) FI__PUSH(job, steps, next->step);
-        else FI__PUSH(job, pending, next->left), FI__PUSH(job, pending, next->right);
-    }
-    if (steps.count > 1) qsort(steps.items, (size_t)steps.count, sizeof(int), fi__compare_ints);
-    return steps;
-}
-
 int *fi__count_uses(const fi__graph *g) {
     int *uses = FI__NEW(g->job, int, g->nodes.count);
     FI__EACH (fi__output, output, g->outputs) uses[output->value->id]++;

@@ -270,7 +270,6 @@ FI__LIB const fi__origin *fi__first_origin(const fi__origin *origin);
 FI__LIB const fi__origin *fi__join_origins(fi__job *job, const fi__origin *a, const fi__origin *b);
 /* Records that `value` also does the work of `origin`. */
 FI__LIB void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin);
-FI__LIB fi__ints fi__origin_steps(fi__job *job, const fi__origin *origin); /* ascending */
 
 /* By node id, how often live nodes and outputs use it: 0 for a dead node. */
 FI__LIB int *fi__count_uses(const fi__graph *g);
