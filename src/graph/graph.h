@@ -104,13 +104,15 @@ typedef struct fi__scan_rule {
 } fi__scan_rule;
 
 /* The inputs of SUPPRESS. Each row goes through its candidates in order, and keeps those whose
-   intersection over union with every box kept so far does not pass the threshold. The result, int64
-   [rows, most], lists the boxes kept and then -1. The rows are divided evenly among the batch. */
+   intersection over union with every box of their class kept so far does not pass the threshold.
+   The result, int64 [rows, most], lists the boxes kept and then -1. The rows are divided evenly
+   among the batch. */
 enum {
     FI__BOXES,           /* float32 [batch, boxes, 4]: the low corner, then the high one */
     FI__CANDIDATES,      /* int64 [rows, boxes]: an ORDER */
     FI__CANDIDATE_COUNT, /* int32 [rows, 1]: how many of them take part */
     FI__MOST_OVERLAP,    /* float32, a scalar */
+    FI__BOX_CLASSES,     /* int32 [batch, boxes], or a scalar if all have one class */
     FI__SUPPRESS_INPUTS
 };
 

@@ -39,18 +39,27 @@ __launch_bounds__(THREADS) void suppress_overlaps(const __grid_constant__ Argume
     const auto box_at = [&](const i64 *list, int at, int count) {
         return at < count ? boxes[list[at]] : Box{};
     };
+    const int *classes = (const int *)a.classes + HAS_CLASSES * (row / a.rows_in_batch * a.length);
+    const auto class_at = [&](const i64 *list, int at, int count) {
+        return HAS_CLASSES && at < count ? classes[list[at]] : 0;
+    };
     const Box own = box_at(panel, candidate, candidates);
+    const int own_class = class_at(panel, candidate, candidates);
     const float most_overlap = *(const float *)a.most_overlap;
 
     // The words of the panel, and after them those of the boxes kept.
     for (int other = sharer; other <= word + (kept + 31) / 32; other += a.sharers) {
-        const Box others = other <= word ? box_at(panel, other * 32 + lane, candidates)
-                                         : box_at((const i64 *)a.kept + row * a.most,
-                                                  (other - word - 1) * 32 + lane, kept);
+        const bool is_kept = other > word;
+        const i64 *list = is_kept ? (const i64 *)a.kept + row * a.most : panel;
+        const int at = (is_kept ? other - word - 1 : other) * 32 + lane;
+        const Box others = box_at(list, at, is_kept ? kept : candidates);
+        const int others_class = class_at(list, at, is_kept ? kept : candidates);
         u32 bits = 0;
 #pragma unroll 8
-        for (int i = 0; i < 32; i++)
-            bits |= u32(own.overlaps(others.in_lane(i), most_overlap)) << i;
+        for (int i = 0; i < 32; i++) {
+            const bool is_rival = !HAS_CLASSES || __shfl_sync(~0u, others_class, i) == own_class;
+            bits |= u32(own.overlaps(others.in_lane(i), most_overlap) && is_rival) << i;
+        }
         if (other == word) bits &= (1u << lane) - 1;
         if (other <= word) ((u32 *)a.triangle)[(row * words + other) * a.panel + candidate] = bits;
         else if (bits) ((bool *)a.is_covered)[row * a.panel + candidate] = true;

@@ -70,6 +70,11 @@ static bool fi__boxes_overlap(fi__corners a, fi__corners b, float most) {
            shared / (fi__box_area(a) + fi__box_area(b) - shared) > most;
 }
 
+static int64_t fi__box_class(fi__value suppress, const void *const *in, int64_t box) {
+    if (!fi__rank(suppress->inputs[FI__BOX_CLASSES])) return 0;
+    return fi__read_number(FI_I32, in[FI__BOX_CLASSES], box).integer;
+}
+
 void fi__reference_suppress(fi__value node, const void *const *in, void *out) {
     fi__value boxes = node->inputs[FI__BOXES];
     int64_t rows = fi__dim(node, 0), most = fi__dim(node, 1), length = fi__dim(boxes, 1);
@@ -82,10 +87,13 @@ void fi__reference_suppress(fi__value node, const void *const *in, void *out) {
             int64_t candidate =
                 fi__read_number(FI_I64, in[FI__CANDIDATES], row * length + i).integer;
             fi__corners box = fi__read_corners(in[FI__BOXES], first_box + candidate);
+            int64_t own_class = fi__box_class(node, in, first_box + candidate);
             bool is_free = true;
             for (int64_t k = 0; is_free && k < count; k++)
-                is_free = !fi__boxes_overlap(
-                    box, fi__read_corners(in[FI__BOXES], first_box + kept[k]), most_overlap);
+                is_free =
+                    fi__box_class(node, in, first_box + kept[k]) != own_class ||
+                    !fi__boxes_overlap(box, fi__read_corners(in[FI__BOXES], first_box + kept[k]),
+                                       most_overlap);
             if (is_free) kept[count++] = candidate;
         }
         while (count < most) kept[count++] = -1;

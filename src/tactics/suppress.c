@@ -45,6 +45,8 @@ static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     fi__design d = fi__panel_design(s, "suppress_overlaps", first);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);
     fi__pass_pointer(&d, "boxes", &s->inputs[FI__BOXES]);
+    fi__set(&d, "HAS_CLASSES", fi__rank(s->node->inputs[FI__BOX_CLASSES]) > 0);
+    fi__pass_pointer(&d, "classes", &s->inputs[FI__BOX_CLASSES]);
     fi__pass_pointer(&d, "most_overlap", &s->inputs[FI__MOST_OVERLAP]);
     fi__pass_long(&d, "rows_in_batch", s->rows / fi__dim(s->node->inputs[FI__BOXES], 0));
     fi__pass_int(&d, "sharers", blocks_each * FI__BLOCK_THREADS / 32);
