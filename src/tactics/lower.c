@@ -32,9 +32,15 @@ static const fi__home *fi__add_destination(fi__lowering *l, fi__value value,
 const fi__home *fi__destination(fi__lowering *l, fi__value value) {
     const fi__home *home = NULL;
     fi__values guests = FI__ZERO;
-    for (; value && !(home = (const fi__home *)fi__table_get(&l->destinations, value->key));
-         value = l->schedule->placements[value->id].host)
+    while (!(home = (const fi__home *)fi__table_get(&l->destinations, value->key))) {
+        fi__value host = l->schedule->placements[value->id].host;
+        if (!host) {
+            home = fi__add_destination(l, value, NULL);
+            break;
+        }
         FI__PUSH(l->job, guests, value);
+        value = host;
+    }
     while (guests.count) home = fi__add_destination(l, guests.items[--guests.count], home);
     return home;
 }
