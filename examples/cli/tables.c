@@ -92,7 +92,7 @@ static bool is_mere_wrapper(const totals *all, const total *outer) {
 }
 
 /* A launch counts in its module and in each that holds it. */
-static totals by_module(const profile *p) {
+static totals by_module(const profile *p, int top) {
     totals all = {NULL, 0}, kept = {NULL, 0};
     for (int at = 0; at < p->report->launch_count; at++) {
         const char *path = p->modules[at];
@@ -104,13 +104,13 @@ static totals by_module(const profile *p) {
     }
     settle_totals(&all);
     kept.items = NEW(total, all.count);
-    for (int i = 0; i < all.count; i++)
+    for (int i = 0; i < all.count && kept.count < rows_to_show(all.count, top); i++)
         if (!is_mere_wrapper(&all, &all.items[i])) kept.items[kept.count++] = all.items[i];
     return kept;
 }
 
 void print_breakdown(const profile *p, int top) {
-    totals operators = by_operator(p), modules = by_module(p);
+    totals operators = by_operator(p), modules = by_module(p, (top + 1) / 2);
     print_launches(p, top);
     print_totals(p, "main operator", &operators, (top + 1) / 2);
     print_totals(p, "module, with those inside it", &modules, (top + 1) / 2);

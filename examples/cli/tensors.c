@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 size_t checked_bytes(const fi_tensor *tensor, const char *subject) {
@@ -27,14 +28,25 @@ const char *npy_path(const char *folder, const char *name) {
     return format("%s/%s.npy", folder, file_stem(name));
 }
 
+/* Takes pointers into one list, whose order decides between equal paths. */
+static int compare_paths(const void *left, const void *right) {
+    const char **a = *(const char **const *)left, **b = *(const char **const *)right;
+    int order = strcmp(*a, *b);
+    return order ? order : (a > b) - (a < b);
+}
+
 void check_paths_differ(const fi_model *model, info_getter *info, int count, const char **paths) {
+    const char ***sorted = NEW(const char **, count);
+    int given = 0;
     for (int i = 0; i < count; i++)
-        for (int earlier = 0; paths[i] && earlier < i; earlier++) {
-            if (!paths[earlier] || strcmp(paths[earlier], paths[i]) != 0) continue;
-            const char *name = info(model, i)->name, *other = info(model, earlier)->name;
-            if (strcmp(other, name) != 0)
-                fail("\"%s\" and \"%s\" would share the file %s", other, name, paths[i]);
-        }
+        if (paths[i]) sorted[given++] = &paths[i];
+    qsort(sorted, (size_t)given, sizeof *sorted, compare_paths);
+    for (int i = 1; i < given; i++) {
+        const char *first = info(model, (int)(sorted[i - 1] - paths))->name;
+        const char *second = info(model, (int)(sorted[i] - paths))->name;
+        if (strcmp(*sorted[i - 1], *sorted[i]) == 0 && strcmp(first, second) != 0)
+            fail("\"%s\" and \"%s\" would share the file %s", first, second, *sorted[i]);
+    }
 }
 
 const char **npy_paths(const fi_model *model, info_getter *info, int count, const char *folder) {
