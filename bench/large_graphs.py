@@ -282,6 +282,10 @@ def appends_of_differing_shapes(g: Graph, x: str) -> str:
     return g.node("ConcatFromSequence", parts, axis=3)
 
 
+def form_names() -> list[str]:
+    return list(FORMS)
+
+
 def write_model(name: str, size: int, path: Path) -> None:
     g = Graph(size)
     last = FORMS[name](g, g.input(1, WIDTH, WIDTH, WIDTH))

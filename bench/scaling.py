@@ -5,15 +5,14 @@ The exit status is 1 if a larger graph takes 5 s, or grows over 1.5 times as fas
 """
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
-
-from bench.large_graphs import FORMS, write_model
+from typing import Any, NamedTuple
 
 PROGRAM = Path(__file__).resolve().parent.parent / "build/fastinfer"
 SMALL, LARGE = 6_000, 60_000
@@ -33,9 +32,20 @@ def cost_of(path: Path) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
+def call_here(function: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module("bench.large_graphs"), function)(*arguments)
+
+
+def call_apart(function: str, *arguments: Any) -> Any:
+    """A child's peak memory starts from its parent's, so this process never imports onnx."""
+    with ProcessPoolExecutor(1) as process:
+        return process.submit(call_here, function, *arguments).result()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="*", default=list(FORMS), help=", ".join(FORMS))
+    forms = call_apart("form_names")
+    parser.add_argument("forms", nargs="*", default=forms, help=", ".join(forms))
     parser.add_argument("--runs", type=int, default=3, help="of each graph; the fastest counts")
     arguments = parser.parse_args()
     print("| Form | 6,000 nodes | 60,000 nodes | Growth of time | Growth of memory |")
@@ -44,10 +54,9 @@ def main() -> int:
     for form in arguments.forms:
         costs = []
         for size in (SMALL, LARGE):
-            # A child's peak memory starts from its parent's, so another process builds the graph.
-            with TemporaryDirectory() as folder, ProcessPoolExecutor(1) as builder:
+            with TemporaryDirectory() as folder:
                 path = Path(folder) / f"{form}.onnx"
-                builder.submit(write_model, form, size, path).result()
+                call_apart("write_model", form, size, path)
                 costs.append(min(cost_of(path) for _ in range(arguments.runs)))
         growths = [large / small for small, large in zip(*costs, strict=True)]
         cells = [f"{cost.seconds:.2f} s, {cost.mebibytes:.0f} MiB" for cost in costs]
