@@ -108,6 +108,8 @@ def empty_tensors(m):
     m.add("Concat", m.x(1, 1, 0, 1), m.x(2, 3, 4, 5), axis=-2)
     m.add("Concat", m.x(0, 1), m.x(0, 3), axis=0)
     m.add("Reshape", m.x(0, 3, 4), m.input([0, -1]), allowzero=1)
+    m.add("ReduceMean", m.x(0, 3), [0])
+    m.add("ReduceMean", m.input(np.zeros((2, 0, 3), np.float16)), keepdims=0)
 
 
 @case(23)

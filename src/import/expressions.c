@@ -24,7 +24,8 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
     double count = 1;
     for (int axis = 0; axis < fi__rank(x); axis++)
         if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
-    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), count);
+    /* The mean of nothing is 0, as in ONNX Runtime. PyTorch's export of an empty bag needs that. */
+    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), FI__MAX(count, 1));
 }
 
 /* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
