@@ -68,3 +68,17 @@ def test_windows_too_large_to_visit(device):
         expected[model.node("LRN", x, size=side, alpha=float(side))] = values / (1 + energy) ** 0.75
     model.output(*expected)
     assert_close(device.run(model), expected)
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_counts_dilation_and_is_never_negative(cpu, auto_pad):
+    """ONNX Runtime does neither, so it is given the padding that ONNX's shape inference finds."""
+    values = np.random.default_rng(0).standard_normal((1, 2, 10), f32)
+    automatic, explicit = Model(19), Model(19)
+    for taps, dilation, stride, total in [(3, 2, 1, 4), (2, 2, 2, 1), (1, 1, 5, 0), (2, 1, 5, 0)]:
+        window = {"kernel_shape": [taps], "dilations": [dilation], "strides": [stride]}
+        before = (total + (auto_pad == "SAME_LOWER")) // 2
+        pads = [before, total - before]
+        add_poolings(automatic, automatic.input(values), auto_pad=auto_pad, **window)
+        add_poolings(explicit, explicit.input(values), pads=pads, **window)
+    assert_close(cpu.run(automatic), oracle(explicit))
