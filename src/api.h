@@ -278,8 +278,8 @@ const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
-/* Every node of the file, in its order. Those of a subgraph follow the node that holds it, and
-   those of a function take the place of each call. */
+/* Every node of the file, in its order, except that each comes after those that it reads. Those of
+   a subgraph follow the node that holds it, and those of a function take the place of each call. */
 int fi_node_count(const fi_model *model);
 const fi_node_info *fi_node(const fi_model *model, int index); /* NULL if out of range */
 /* Such as "NVIDIA H100 80GB HBM3" or "CPU reference". */

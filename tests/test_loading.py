@@ -224,15 +224,15 @@ def test_a_long_chain_in_reverse(cpu):
     assert_close(cpu.run(model)[y], -X["x"])
 
 
-def test_nodes_are_listed_in_the_order_of_the_file(cpu, tmp_path):
+def test_nodes_are_listed_sorted_and_named_by_their_place_in_the_file(cpu, tmp_path):
     branches = """then_branch = a () => (float[] r) { r = Sin(t) t = Cos(late) },
                   else_branch = b () => (float[] r) { r = Tan(x) }"""
     model = graph(f"y = If(yes) <{branches}> unused = Abs(x) late = Exp(x)", "bool yes = {1}")
     (tmp_path / "model.onnx").write_bytes(serialized(model))
     lines = cpu.execute(made("build/node_fates"), tmp_path / "model.onnx", "3").stdout.splitlines()
     fates = dict(line.split()[::-1] for line in lines)
-    inside = ["If_0/then_branch/Sin_0", "If_0/then_branch/Cos_1", "If_0/else_branch/Tan_0"]
-    assert list(fates) == ["If_0", *inside, "Abs_1", "Exp_2"]
+    inside = ["If_0/then_branch/Cos_1", "If_0/then_branch/Sin_0", "If_0/else_branch/Tan_0"]
+    assert list(fates) == ["Exp_2", "If_0", *inside, "Abs_1"]
     assert [name for name in fates if fates[name] == fates["Abs_1"]] == [inside[2], "Abs_1"]
     launches = cpu.inspect(model, "--noFusion=If_0", inputs=X)
     assert len(launches) == 3

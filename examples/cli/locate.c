@@ -36,19 +36,14 @@ static fi_names names_of(name_list list) {
 
 static void say(const char *text) { print_wrapped("", 0, text); }
 
-/* Nodes are numbered here in the order of dataflow. */
-static const fi_node_info *node_at(const inquiry *q, int index) {
-    return fi_node(q->model, q->order[index]);
-}
-
 static const char *node_text(const inquiry *q, int index) {
-    const fi_node_info *node = node_at(q, index);
+    const fi_node_info *node = fi_node(q->model, index);
     return format("node \"%s\" (%s)", node->name, node->op_type);
 }
 
 static int producer_of(const inquiry *q, const char *tensor) {
     for (int index = 0; index < fi_node_count(q->model); index++) {
-        fi_names outputs = node_at(q, index)->outputs;
+        fi_names outputs = fi_node(q->model, index)->outputs;
         for (int i = 0; i < outputs.count; i++)
             if (strcmp(outputs.items[i], tensor) == 0) return index;
     }
@@ -107,7 +102,8 @@ static deviation *probe(const inquiry *q, name_list tensors) {
 /* Whether the outputs agree when the nodes in `kept`, and all from `first` on, are in float32. */
 static bool is_cured(const inquiry *q, name_list kept, int first) {
     name_list nodes = list_of(names_of(kept));
-    for (int i = first; i < fi_node_count(q->model); i++) add_name(&nodes, node_at(q, i)->name);
+    for (int i = first; i < fi_node_count(q->model); i++)
+        add_name(&nodes, fi_node(q->model, i)->name);
     fi_options options = q->options;
     options.fp32_nodes = names_of(nodes);
     session *s = run_with(q, options);
@@ -132,7 +128,7 @@ static int next_culprit(const inquiry *q, name_list kept, int cured) {
 }
 
 static void explain_culprit(const inquiry *q, int index) {
-    const fi_node_info *node = node_at(q, index);
+    const fi_node_info *node = fi_node(q->model, index);
     name_list tensors = {NULL, 0};
     add_exposable(q, &tensors, node->inputs);
     int input_count = tensors.count;
@@ -175,7 +171,7 @@ bool blame_precision(const inquiry *q) {
                    node_text(q, culprit)));
         if (!round) explain_culprit(q, culprit);
         fflush(stdout);
-        add_name(&kept, node_at(q, culprit)->name);
+        add_name(&kept, fi_node(q->model, culprit)->name);
         first = culprit + 1;
         if (!is_cured(q, kept, count)) continue;
         printf("\nEvery output agrees with:\n  %s\n", terminal_text(keeping_flag(kept)));
@@ -194,8 +190,8 @@ static name_list samples_before(const inquiry *q, int good, int bad) {
     name_list tensors = {NULL, 0};
     int step = (bad - good + SAMPLES_IN_A_ROUND - 1) / SAMPLES_IN_A_ROUND;
     for (int index = good + step; index < bad; index += step)
-        add_exposable(q, &tensors, node_at(q, index)->outputs);
-    add_exposable(q, &tensors, node_at(q, bad)->inputs);
+        add_exposable(q, &tensors, fi_node(q->model, index)->outputs);
+    add_exposable(q, &tensors, fi_node(q->model, bad)->inputs);
     return tensors;
 }
 

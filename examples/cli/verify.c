@@ -94,7 +94,6 @@ int verify(const cli_flags *flags) {
     print_field("verdict", format("\"%s\" %s", name, deviation_text(&d)));
     putchar('\n');
     fflush(stdout);
-    q.order = dataflow_order(s->model);
     if (!blame_precision(&q)) find_first_divergence(&q, name, d);
     return EXIT_FAILURE;
 }

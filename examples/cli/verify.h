@@ -32,12 +32,7 @@ typedef struct inquiry {
     const fi_model *model;
     const fi_tensor *inputs;
     const fi_tensor *expected; /* one for each output of `model` */
-    const int *order;          /* from dataflow_order */
 } inquiry;
-
-/* ---- order.c ---- */
-
-const int *dataflow_order(const fi_model *model); /* every node, after those that it reads */
 
 /* ---- locate.c: each prints what it finds. ---- */
 

@@ -524,44 +524,13 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     f->parent = info.parent;
 }
 
-/* What one node of a scope added to the list of nodes: itself and those in it, or a function's. */
-typedef struct fi__node_span {
-    int first, end;
-} fi__node_span;
-
-/* Steps stay as they were sorted, but users see the nodes from `first` on in the file's order. */
-static void fi__restore_node_order(fi__flattener *f, const fi__node_span *spans, int span_count,
-                                   int first, int first_step) {
-    int count = f->nodes.count - first, *places = FI__NEW(f->job, int, count), place = first;
-    for (int i = 0; i < span_count; i++)
-        for (int node = spans[i].first; node < spans[i].end; node++) places[node - first] = place++;
-    fi_node_info *sorted =
-        FI__COPY(f->job, &f->job->scratch, fi_node_info, f->nodes.items + first, count);
-    for (int i = 0; i < count; i++) {
-        if (sorted[i].parent >= first) sorted[i].parent = places[sorted[i].parent - first];
-        f->nodes.items[places[i]] = sorted[i];
-    }
-    for (int i = first_step; i < f->steps.count; i++)
-        f->steps.items[i].node_index = places[f->steps.items[i].node_index - first];
-}
-
 static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
     const char *outer_subject = f->job->subject;
     if (f->depth++ > FI__DEEPEST_NESTING)
         fi__fail(f->job, FI_ERROR_UNSUPPORTED, "subgraphs and functions nest more than %d deep",
                  FI__DEEPEST_NESTING);
     const int *order = fi__sort_nodes(&f->sorter, scope);
-    fi__node_span *spans = FI__NEW(f->job, fi__node_span, scope->node_count);
-    int first = f->nodes.count, first_step = f->steps.count;
-    bool has_moved = false;
-    for (int i = 0; i < scope->node_count; i++) {
-        spans[order[i]].first = f->nodes.count;
-        fi__flatten_node(f, scope, &scope->nodes[order[i]]);
-        spans[order[i]].end = f->nodes.count;
-        has_moved |= order[i] != i;
-    }
-    if (has_moved && f->nodes.count > first)
-        fi__restore_node_order(f, spans, scope->node_count, first, first_step);
+    for (int i = 0; i < scope->node_count; i++) fi__flatten_node(f, scope, &scope->nodes[order[i]]);
     f->depth--;
     f->job->subject = outer_subject;
 }
