@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import BFLOAT16, Model, assert_close
+from harness import BFLOAT16, Model, assert_close, oracle
 
 TYPES = [np.float32, np.float64, np.float16, BFLOAT16]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -72,6 +72,17 @@ def test_infinite_arguments(cpu):
     names = ["Sinh", "Cosh", "Asinh", "Acosh", "Softplus"]
     exact = {model.output(model.node(name, x)): FUNCTIONS[name](values) for name in names}
     assert_close(cpu.run(model), exact)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_antialiasing_spreads_a_nan_no_further_than_its_kernel(device, mode):
+    impulses = np.eye(23, dtype=np.float32)[None, None]
+    model = Model()
+    x = model.input(impulses, "x")
+    scales = np.float32([1, 1, 1, 0.4])
+    y = model.output(model.node("Resize", x, None, scales, mode=mode, antialias=1))
+    gaps = device.run(model, inputs={x: np.where(impulses, np.float32("nan"), impulses)})[y]
+    assert_close(np.isnan(gaps), oracle(model)[y] != 0)
 
 
 def test_reductions(device):

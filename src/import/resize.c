@@ -147,6 +147,7 @@ static fi__interpolator fi__resize_kernel(const fi__resizing *r, int axis) {
 static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__value x,
                                       const int *axes, int count) {
     bool excludes_outside = fi__int_attribute(r->call, "exclude_outside", 0) != 0;
+    bool has_spare_taps = false; /* of no weight, as a stretched kernel's count is rounded up */
     fi__value values = fi__behind_axes(g, x, count), product = NULL;
     for (int i = 0; i < count; i++) {
         fi__interpolator kernel = fi__resize_kernel(r, axes[i]);
@@ -159,8 +160,10 @@ static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__v
         if (excludes_outside || kernel.scale < 1)
             weights = fi__div(g, weights, fi__reduce(g, FI__ADD, weights, 1u << i));
         product = product ? fi__mul(g, product, weights) : weights;
+        has_spare_taps |= kernel.scale < 1;
     }
-    return fi__reduce_leading(g, FI__ADD, fi__mul(g, values, product), count);
+    fi__value terms = has_spare_taps ? fi__weigh(g, values, product) : fi__mul(g, values, product);
+    return fi__reduce_leading(g, FI__ADD, terms, count);
 }
 
 /* As in ONNX Runtime, plain linear sampling truncates integers. Other kernels round them. */
