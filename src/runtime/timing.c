@@ -98,7 +98,7 @@ static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
 /* ---- Whole runs ---- */
 
 static void fi__run_into_own_buffers(fi__job *job, const fi__request *request) {
-    for (int i = 0; i < request->output_count; i++) request->outputs[i].data = NULL;
+    fi__recall_loans(request);
     fi__run_on_gpu(job, request);
 }
 
