@@ -22,7 +22,7 @@ SANITIZED_CFLAGS = -std=c99 -O1 -g -Wall -Wextra -fsanitize=address,undefined \
 	-fno-sanitize-recover=all -fno-omit-frame-pointer
 
 # A folder may include only from those before it.
-FOLDERS = base graph reference import passes codegen cuda tactics plan runtime
+FOLDERS = base cuda graph reference import passes codegen launch tactics plan runtime
 SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c)))
 KERNELS := $(sort $(wildcard src/kernels/*.cuh))
 HEADERS = fastinfer.h fastinfer_kernels.cuh onnx_mini.h

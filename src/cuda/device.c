@@ -1,28 +1,5 @@
 #include "cuda/device.h"
 
-#include "base/text.h"
-
-#include <stdlib.h>
-
-enum { FI__OLDEST_CAPABILITY = 75 };
-
-fi__target fi__target_named(fi__job *job, const char *architecture) {
-    char *end = NULL;
-    long capability = fi__starts_with(architecture, "sm_") ? strtol(architecture + 3, &end, 10) : 0;
-    if (capability < FI__OLDEST_CAPABILITY || capability > 999 ||
-        (*end && !fi__equal_strings(end, "a")))
-        fi__fail(job, FI_ERROR_ARGUMENT,
-                 "\"%s\" is not an architecture: give sm_75 or later, such as sm_90", architecture);
-    static const fi__target typical[] = {
-        {120, 170, 99 << 10}, {100, 148, 227 << 10}, {90, 132, 227 << 10}, {89, 128, 99 << 10},
-        {86, 82, 99 << 10},   {80, 108, 163 << 10},  {75, 40, 64 << 10}};
-    const fi__target *nearest = typical;
-    while (nearest->capability > capability) nearest++;
-    fi__target target = *nearest;
-    target.capability = (int)capability;
-    return target;
-}
-
 static const char *fi__cuda_message(const fi__device *device, int status) {
     const char *text = NULL;
     device->cuGetErrorString(status, &text);
@@ -41,6 +18,24 @@ int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) 
     return value;
 }
 
+#define FI__ATTRIBUTE(name) fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_##name)
+
+/* No attribute tells what its instructions are, or how much each cycle does. */
+static fi__card fi__card_of(fi__job *job, const fi__device *device) {
+    fi__card card = fi__typical_card(10 * FI__ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR) +
+                                     FI__ATTRIBUTE(COMPUTE_CAPABILITY_MINOR));
+    card.multiprocessors = FI__ATTRIBUTE(MULTIPROCESSOR_COUNT);
+    card.shared_bytes = FI__ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    card.cache_bytes = FI__ATTRIBUTE(L2_CACHE_SIZE);
+    /* Clocks are in kHz, and memory moves a bus's width twice in each cycle. A card that shares the
+       host's memory may not tell. */
+    double cycles = 1e-3 * FI__ATTRIBUTE(CLOCK_RATE);
+    double bits = 2e-3 * FI__ATTRIBUTE(MEMORY_CLOCK_RATE) * FI__ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH);
+    if (cycles > 0) card.cycles = cycles;
+    if (bits > 0) card.memory_rate = bits / 8;
+    return card;
+}
+
 void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
     device->driver_version = fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
@@ -52,17 +47,10 @@ void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
         FI__FAIL_WITHOUT_GPU(job, "there is no GPU %d: the driver sees %d", ordinal, count);
     FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);
     FI__CUDA(job, device, cuDeviceGetName, device->name, (int)sizeof device->name, device->handle);
-    fi__target *target = &device->target;
-    target->capability =
-        10 * fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-        fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    target->multiprocessors =
-        fi__device_attribute(job, device, FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    target->shared_bytes = fi__device_attribute(
-        job, device, FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-    if (target->capability < FI__OLDEST_CAPABILITY)
+    device->card = fi__card_of(job, device);
+    if (device->card.capability < FI__OLDEST_CAPABILITY)
         FI__FAIL_WITHOUT_GPU(job, "%s is sm_%d, and fastinfer needs sm_%d or later", device->name,
-                             target->capability, FI__OLDEST_CAPABILITY);
+                             device->card.capability, FI__OLDEST_CAPABILITY);
     FI__CUDA(job, device, cuDevicePrimaryCtxRetain, &device->context, device->handle);
 }
 

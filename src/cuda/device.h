@@ -2,37 +2,15 @@
 #ifndef FI__DEVICE_H
 #define FI__DEVICE_H
 
+#include "cuda/card.h"
 #include "cuda/library.h"
-
-/* The shared memory that each block costs beyond what it asks for. */
-#define FI__SYSTEM_SHARED_BYTES 1024
-
-/* What plans need to know about a GPU. */
-typedef struct fi__target {
-    int capability; /* such as 90 */
-    int multiprocessors;
-    int shared_bytes; /* the most that one block may have */
-} fi__target;
-
-/* Whether a kernel can start while the one before it finishes. */
-static inline bool fi__overlaps_kernels(const fi__target *target) {
-    return target->capability >= 90;
-}
-
-/* The most that each of several blocks on one multiprocessor may ask for. */
-static inline int fi__shared_bytes_each(const fi__target *target, int blocks) {
-    return (target->shared_bytes + FI__SYSTEM_SHARED_BYTES) / blocks - FI__SYSTEM_SHARED_BYTES;
-}
-
-/* A typical GPU of an architecture such as "sm_90". */
-FI__LIB fi__target fi__target_named(fi__job *job, const char *architecture);
 
 typedef struct fi__device {
     FI__DRIVER_FUNCTIONS(FI__FUNCTION_POINTER)
     int driver_version; /* such as 1203 for CUDA 12.3 */
     int handle;
     void *context; /* NULL until it is open */
-    fi__target target;
+    fi__card card;
     char name[256];
 } fi__device;
 

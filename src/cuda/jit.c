@@ -6,21 +6,14 @@
 
 enum { FI__FILE_COUNT = FI__COUNT(fi__kernel_files) };
 
-fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design) {
-    fi__job *job = design->program->job;
-    fi__key key = fi__complete_design(design);
-    fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_design, key);
-    if (kernel) return kernel;
-    const char *name = fi__design_symbol(design), *source = fi__design_text(design, name);
+fi__kernel *fi__register_kernel(fi__job *job, fi__jit *jit, const char *name, const char *source) {
     fi__key text = fi__mix_string(0, source);
-    kernel = (fi__kernel *)fi__table_get(&jit->by_source, text);
-    if (!kernel) {
-        kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
-        kernel->name = fi__keep_string(job, jit->arena, name);
-        kernel->source = fi__keep_string(job, jit->arena, source);
-        fi__table_put(job, jit->arena, &jit->by_source, text, kernel);
-    }
-    fi__table_put(job, jit->arena, &jit->by_design, key, kernel);
+    fi__kernel *kernel = (fi__kernel *)fi__table_get(&jit->by_source, text);
+    if (kernel) return kernel;
+    kernel = FI__KEEP(job, jit->arena, fi__kernel, 1);
+    kernel->name = fi__keep_string(job, jit->arena, name);
+    kernel->source = fi__keep_string(job, jit->arena, source);
+    fi__table_put(job, jit->arena, &jit->by_source, text, kernel);
     return kernel;
 }
 
@@ -34,7 +27,7 @@ fi__key fi__library_key(fi__jit *jit) {
 }
 
 static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc, const fi__device *device) {
-    fi__compiler_needs needs = {device->target.capability, nvrtc->refused_version};
+    fi__compiler_needs needs = {device->card.capability, nvrtc->refused_version};
     if (!nvrtc->version) nvrtc->version = fi__load_compiler(job, nvrtc, needs);
 }
 
@@ -67,7 +60,7 @@ typedef struct fi__batch {
     FI__ARRAY(fi__compilation) work;
 } fi__batch;
 
-static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__target *target) {
+static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *card) {
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
@@ -75,8 +68,8 @@ static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__target *
         batch->headers[i] = text.items;
         batch->header_names[i] = fi__kernel_files[i].name;
     }
-    const char *architecture =
-        fi__format(job, "-arch=sm_%d%s", target->capability, target->capability == 90 ? "a" : "");
+    const char *architecture = fi__format(job, "-arch=sm_%d%s", card->capability,
+                                          card->features & FI__ONE_ARCHITECTURE ? "a" : "");
     FI__PUSH(job, batch->options, architecture);
     FI__PUSH(job, batch->options, "-std=c++17");
     if (batch->nvrtc->version >= 1204) FI__PUSH(job, batch->options, "--minimal");
@@ -114,7 +107,7 @@ static void fi__load_function(fi__job *job, const fi__device *device, fi__kernel
     void *function = NULL;
     FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
-             FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->target.shared_bytes);
+             FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->card.shared_bytes);
     if (kernel->forgoes_cache)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
                  FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
@@ -144,7 +137,7 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
         char *log = FI__NEW(job, char, size + 1);
         if (size) nvrtc->nvrtcGetProgramLog(c->program, log);
         fi__fail(job, FI_ERROR_CUDA, "NVRTC cannot compile the kernel %s for sm_%d (error %d): %s",
-                 c->kernel->name, device->target.capability, c->status, log);
+                 c->kernel->name, device->card.capability, c->status, log);
     }
     char *binary = FI__NEW(job, char, size);
     nvrtc->nvrtcGetCUBIN(c->program, binary);
@@ -162,7 +155,7 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
                            const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
     fi__cleanup compiling;
-    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->target.capability);
+    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->card.capability);
     batch.nvrtc = &jit->nvrtc;
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
@@ -177,7 +170,7 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
         c.kernel->is_queued = true;
     }
     if (batch.work.count) {
-        fi__prepare_batch(job, &batch, &device->target);
+        fi__prepare_batch(job, &batch, &device->card);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
     bool is_loaded = true;

@@ -1,8 +1,8 @@
-/* A model's kernels: registered by their design, and compiled only when a launch needs them. */
+/* A model's kernels: registered by their text, and compiled with NVRTC only when a launch needs
+ * them. */
 #ifndef FI__JIT_H
 #define FI__JIT_H
 
-#include "codegen/source.h"
 #include "cuda/cache.h"
 #include "cuda/device.h"
 
@@ -23,14 +23,16 @@ typedef struct fi__nvrtc {
 
 typedef struct fi__jit {
     fi__arena *arena;
-    fi__table by_design, by_source; /* several designs may have one text */
-    fi__records records;            /* the model's tuning too */
+    fi__table by_source;
+    fi__table by_structure; /* for those who would rather not write a text to find it */
+    fi__records records;    /* the model's tuning too */
     fi__nvrtc nvrtc;
     fi__key library_key; /* 0 until it is asked for */
 } fi__jit;
 
-/* Completes the design. Needs no GPU. */
-FI__LIB fi__kernel *fi__kernel_for(fi__jit *jit, fi__design *design);
+/* Needs no GPU. */
+FI__LIB fi__kernel *fi__register_kernel(fi__job *job, fi__jit *jit, const char *name,
+                                        const char *source);
 /* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);

@@ -100,6 +100,8 @@ fi__value fi__intern(fi__graph *g, const fi__node *draft) {
 double fi__multiply_adds(fi__value anchor) {
     fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
     if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
+    if (anchor->primitive == FI__ATTENTION)
+        return (double)(fi__count(x) + fi__count(anchor)) * (double)fi__dim(filter, 1);
     return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
            (double)fi__span(&filter->shape, 1, fi__rank(filter));
 }

@@ -258,7 +258,7 @@ FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
 FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
 /* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
-/* Of a matmul or a convolution. */
+/* Of a matmul, a convolution or attention, with no regard to masks. */
 FI__LIB double fi__multiply_adds(fi__value anchor);
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);

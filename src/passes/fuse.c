@@ -266,7 +266,7 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
     /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
     bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
-    if (fi__is_anchor(node)) group->anchor = node;
+    if (fi__is_anchor(node) || fi__stands_alone(node)) group->anchor = node;
     else if (mixes_sizes && !group->anchor) group->anchor = f->claims[reading.group];
     if (own->is_epilogue && !reading.number) fi__claim(f, reading.group, own->latest_anchor);
     fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);

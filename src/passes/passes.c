@@ -43,12 +43,13 @@ static void fi__start_placements(fi__schedule *s) {
             s->placements[output->value->id].slot = output->slot;
 }
 
-fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability) {
+fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card) {
     fi__schedule s = FI__ZERO;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
-    if (capability >= 80) fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    if (card->features & FI__HAS_MMA)
+        fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
     fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");

@@ -3,6 +3,7 @@
 #ifndef FI__PASSES_H
 #define FI__PASSES_H
 
+#include "cuda/card.h"
 #include "graph/graph.h"
 
 /* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
@@ -51,8 +52,7 @@ typedef struct fi__schedule {
     FI__ARRAY(fi__stage) stages;
 } fi__schedule;
 
-/* `capability` is the GPU's, such as 90. */
-FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, int capability);
+FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
 
 static inline bool fi__is_anchor(fi__value x) {
     return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;

@@ -66,11 +66,10 @@ fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stre
     return fi__finish_draft(job, shop->script, &draft, segment, &launches);
 }
 
-fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
+fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__card *card,
                           const fi__segment *segment) {
-    fi__schedule schedule =
-        fi__run_passes(segment->graph, job->options->precision, target->capability);
-    fi__launches launches = fi__lower_untuned(job, shop, target, &schedule);
+    fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision, card);
+    fi__launches launches = fi__lower_untuned(job, shop, card, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft, true);

@@ -16,9 +16,9 @@ typedef struct fi__workshop {
     fi__blas blas;
     fi__table weights;            /* a buffer's key, to its fi__address */
     FI__ARRAY(fi__address) slabs; /* the memory that holds them */
-    fi__table tuning;             /* a bucket, to its verdict; see tuner.c */
-    fi__table decisions;          /* a layer and a bucket, to the verdict that it follows */
-    fi__table precedents;         /* a layer, to its list; see precedents.c */
+    fi__table results;            /* a bucket, to its fi__tuning_result */
+    fi__table decisions;          /* a layer and a bucket, to the result that it follows */
+    fi__table known_tactics;      /* a layer, to its list; see tuning.h */
     bool is_prepared;             /* and so tunes only in further preparations */
 } fi__workshop;
 
@@ -76,7 +76,7 @@ FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stre
                                 const fi__segment *segment, const fi__schedule *schedule,
                                 fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
-FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__target *target,
+FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__card *card,
                                   const fi__segment *segment);
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
@@ -151,31 +151,13 @@ FI__LIB bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__str
                                  const fi__launches *setup, const fi__launches *launches,
                                  fi__allocation *tables);
 
-/* ---- precedents.c ---- */
-
-typedef struct fi__problem {
-    fi__key layer; /* the same at every size */
-    long size;
-} fi__problem;
-
-FI__LIB fi__problem fi__problem_of(fi__key environment, const fi__group *group,
-                                   const fi__choices *choices);
-/* The best of the tactics that this model's plans have taken for the layer, or NULL. */
-FI__LIB const fi__candidate *fi__ready_precedent(const fi__workshop *shop, fi__problem problem,
-                                                 const fi__choices *choices);
-/* The same with an engine's too, but NULL if the size is far outside of theirs. */
-FI__LIB const fi__candidate *fi__near_precedent(const fi__workshop *shop, fi__problem problem,
-                                                const fi__choices *choices);
-FI__LIB void fi__add_precedent(fi__job *job, fi__workshop *shop, fi__problem problem,
-                               const char *tactic);
-
 /* ---- tuner.c ---- */
 
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
-   yet, and so does a run that has no precedent to follow. */
+   yet, and so does a run that has no known tactic to take. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
-FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__target *target,
+FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__card *card,
                                        const fi__schedule *schedule);
 
 #endif

@@ -25,7 +25,7 @@ void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group, fi__c
     choices->chosen = choices->candidates.items;
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (candidate->microseconds < choices->chosen->microseconds) choices->chosen = candidate;
-        /* A contest among these must not pass for one among all. */
+        /* Tuning among these must not pass for one among all. */
         choices->bucket = fi__mix_string(choices->bucket, candidate->name);
     }
 }

@@ -1,6 +1,8 @@
 /* What a model puts into engine and tuning files, and takes from them. */
 #include "runtime/runtime.h"
 
+#include "plan/tuning.h"
+
 static fi__blob fi__bytes_of(const char *string) {
     fi__blob bytes = {string, string ? strlen(string) : 0};
     return bytes;
@@ -29,6 +31,7 @@ static void fi__put_records(fi__job *job, fi_model *model, fi__sections *section
     const fi__table *table = &model->shop.jit.records.by_key;
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
+    if (kind == FI__TUNING_RECORD) fi__record_known_tactics(job, &model->shop);
     for (size_t i = 0; i < table->capacity; i++) {
         const fi__record *record = (const fi__record *)table->entries[i].item;
         if (!record || record->kind != kind) continue;

@@ -44,8 +44,8 @@ static void fi__plan_segment(fi__job *job, void *data) {
     fi__segment segment = fi__import_segment(job, model->script, run->request->inputs,
                                              run->request->input_count, run->sequel, answers);
     if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
-    fi__schedule schedule = fi__run_passes(segment.graph, job->options->precision,
-                                           model->shop.device.target.capability);
+    fi__schedule schedule =
+        fi__run_passes(segment.graph, job->options->precision, &model->shop.device.card);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     planning->plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,

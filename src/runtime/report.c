@@ -41,10 +41,10 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
     info.operands = operands;
     info.calls = 1;
     info.is_copy = work->is_copy;
-    fi__weigh_work(work, &survey->peaks, &info);
+    fi__weigh_work(work, survey->card, &info);
     /* A model's own types may be faster than the precision that was asked for. */
-    if (work->flops[FI__HALF_UNIT] > 0)
-        survey->report->peak_flops = survey->peaks.flops[FI__HALF_UNIT];
+    if (survey->card && work->flops[FI__HALF_UNIT] > 0)
+        survey->report->peak_flops = 1e6 * fi__flop_rate(survey->card, FI__HALF_UNIT);
     FI__PUSH_IN(job, arena, survey->launches, info);
     survey->report->launches = survey->launches.items;
     return &survey->launches.items[survey->report->launch_count++];
@@ -119,11 +119,10 @@ static void fi__drop_sketch(void *sketch) {
 static void fi__describe_segment(fi__job *job, const fi__segment *segment, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
     fi_model *model = inspection->survey.request.context->model;
-    fi__target target =
-        fi__target_named(job, inspection->architecture ? inspection->architecture : "");
+    fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, sketched;
     fi__lock(job, &locked, &model->lock);
-    fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &target, segment)};
+    fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &card, segment)};
     fi__defer(job, &sketched, fi__drop_sketch, &sketch);
     fi__describe_plan(job, &inspection->survey, sketch.plan, 1);
     fi__add_stages(job, inspection, sketch.plan);

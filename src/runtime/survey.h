@@ -9,7 +9,7 @@ typedef struct fi__survey {
     fi_report *report;
     FI__ARRAY(fi_launch_info) launches; /* these two are the report's */
     fi_fate *fates;
-    fi__peaks peaks;
+    const fi__card *card; /* NULL unless it is timed on a GPU */
 } fi__survey;
 
 FI__LIB fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,

@@ -275,9 +275,9 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     fi__request *request = &survey->request;
     const fi_context *context = request->context;
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
-    survey->peaks = fi__peaks_of(job, context->stream.device);
-    survey->report->peak_flops = survey->peaks.flops[units[job->options->precision]];
-    survey->report->peak_bytes = survey->peaks.memory_rate;
+    survey->card = &context->stream.device->card;
+    survey->report->peak_flops = 1e6 * fi__flop_rate(survey->card, units[job->options->precision]);
+    survey->report->peak_bytes = 1e6 * survey->card->memory_rate;
     request->no_graph = m->timing.no_graph;
     request->waits = true;
     fi__run_into_own_buffers(job, request);

@@ -1,7 +1,5 @@
-/* The host's side of src/kernels/attention*.cuh. */
+/* Flash attention: the host's side of src/kernels/attention*.cuh. */
 #include "tactics/tile.h"
-
-#include "base/text.h"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
@@ -13,6 +11,7 @@ typedef struct fi__matrices {
 } fi__matrices;
 
 typedef struct fi__attention_tile {
+    const char *name;  /* with its queries and keys */
     int warps, blocks; /* a warp has `blocks` of 16 queries */
     int keys;          /* in a step */
     bool holds_queries;
@@ -78,20 +77,37 @@ static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type ty
     return fi__plain_matrices(x, &copy, NULL);
 }
 
+/* One that must be copied first has no buffer. */
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
     const uint64_t longest_stride = 1
                                     << 22; /* offsets within a tile are unsigned and 32 bits wide */
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
-    fi__matrices found;
+    fi__matrices found, absent = FI__ZERO;
     bool serves =
         fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
         (input > FI__VALUES || (found.home.type == type && fi__has_aligned_rows(&found.home) &&
                                 (uint64_t)found.home.strides[2] < longest_stride));
-    return serves ? found : fi__copied_matrices(l, x, type);
+    absent.home.type = type;
+    absent.home.strides[2] = fi__dim(x, 1) > 1;
+    return serves ? found : absent;
 }
 
-/* ---- Choosing the tile ---- */
+static fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attention) {
+    fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
+    fi__attention_problem p = FI__ZERO;
+    p.rule = &attention->as.attention;
+    p.type = fi__matrix_type(l, attention);
+    p.output_type = fi__destination(l, attention)->type;
+    p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
+    p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
+    p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
+    for (int i = 0; i < attention->input_count; i++)
+        p.inputs[i] = fi__attention_input(l, attention, i);
+    return p;
+}
+
+/* ---- What a tile needs ---- */
 
 static int64_t fi__attention_pitch(fi_type type, int64_t width) {
     return (fi__round_up(width, 8) * (int64_t)fi_type_size(type) / FI__VECTOR_BYTES | 1) *
@@ -134,55 +150,11 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
            (tile->uses_wgmma ? tile->keys / 4 : 0);
 }
 
-static bool fi__suits_attention(const fi__lowering *l, const fi__attention_problem *p,
-                                const fi__attention_tile *tile) {
-    int queries = fi__tile_queries(tile);
-    int64_t blocks = p->heads * fi__ceil_div(p->queries, queries);
-    /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
-    bool is_full =
-        2 * p->queries > queries && 2 * blocks >= 3 * (int64_t)l->target->multiprocessors;
-    return (tile->blocks == 1 || is_full) && !(p->is_exact && tile->holds_queries) &&
+static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
+                               const fi__attention_tile *tile) {
+    return !(p->is_exact && tile->holds_queries) &&
            fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
-           fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes;
-}
-
-/* Or NULL. Two warpgroups halve the copying, but leave registers only for narrow, unmasked heads.
- */
-static const fi__attention_tile *fi__choose_wgmma_tile(const fi__lowering *l,
-                                                       const fi__attention_problem *p) {
-    static const fi__attention_tile one_group = {4, 1, 64, false, true, 3, 1},
-                                    two_groups = {8, 1, 64, false, true, 4, 2};
-    if (l->target->capability != 90 || l->job->options->portable || !fi__is_half(p->type))
-        return NULL;
-    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
-    bool is_full = p->heads * (p->queries / fi__tile_queries(&two_groups)) >=
-                   3 * (int64_t)l->target->multiprocessors;
-    const fi__attention_tile *tile = is_light && is_full ? &two_groups : &one_group;
-    return fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
-                   fi__attention_shared_bytes(p, tile) <= l->target->shared_bytes
-               ? tile
-               : NULL;
-}
-
-/* The first that suits. The last of each list takes the widest head on any card, in 99 KiB. */
-static const fi__attention_tile *fi__choose_attention_tile(const fi__lowering *l,
-                                                           const fi__attention_problem *p) {
-    static const fi__attention_tile tiles[][5] = {{{4, 2, 32, true, false, 2, 1},
-                                                   {4, 1, 32, true, false, 2, 1},
-                                                   {4, 1, 32, false, false, 2, 1},
-                                                   {4, 1, 16, false, false, 2, 1},
-                                                   {2, 1, 16, false, false, 2, 1}},
-                                                  {{4, 2, 64, true, false, 2, 1},
-                                                   {4, 1, 64, true, false, 2, 1},
-                                                   {4, 1, 64, false, false, 2, 1},
-                                                   {4, 1, 32, true, false, 2, 1},
-                                                   {4, 1, 32, false, false, 2, 1}}};
-    const fi__attention_tile *for_hopper = fi__choose_wgmma_tile(l, p);
-    if (for_hopper) return for_hopper;
-    const fi__attention_tile *list = tiles[fi__is_half(p->type)];
-    int chosen = 0;
-    while (chosen < FI__COUNT(tiles[0]) - 1 && !fi__suits_attention(l, p, &list[chosen])) chosen++;
-    return &list[chosen];
+           fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
 }
 
 /* ---- The launch ---- */
@@ -259,19 +231,16 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "FILLS_LAST", rule->fills_last);
 }
 
-void fi__lower_attention(fi__lowering *l, fi__value attention) {
+static void fi__build_attention(fi__lowering *l, const fi__group *group,
+                                const fi__candidate *candidate) {
+    const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
+    fi__value attention = group->anchor;
     const fi__home *output = fi__destination(l, attention);
-    fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
-    fi__attention_problem p = FI__ZERO;
-    p.rule = &attention->as.attention;
-    p.type = fi__matrix_type(l, attention);
-    p.output_type = output->type;
-    p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
-    p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.width = fi__dim(queries, 2);
-    p.keys = fi__dim(values, 1), p.value_width = fi__dim(values, 2);
+    fi__attention_problem p = fi__attention_problem_of(l, attention);
     const fi__origin *origin = attention->origin;
     for (int i = 0; i < attention->input_count; i++) {
-        p.inputs[i] = fi__attention_input(l, attention, i);
+        if (!p.inputs[i].home.buffer)
+            p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].home.type);
         origin = fi__join_origins(l->job, origin, p.inputs[i].views);
         origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
     }
@@ -279,7 +248,6 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
         p.inputs[i].home.reach =
             p.inputs[i].home.reach / p.keys * FI__MIN(p.queries + p.rule->diagonal, p.keys);
-    const fi__attention_tile *tile = fi__choose_attention_tile(l, &p);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
     fi__design d = fi__plain_design(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
@@ -301,12 +269,69 @@ void fi__lower_attention(fi__lowering *l, fi__value attention) {
     fi__pass_float(&d, "fill", (float)p.rule->fill);
     fi__pass_int(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
 
-    const char *tactic =
-        fi__format(l->job, "attention.%s.%dx%d", tile->uses_wgmma ? "wgmma" : "mma",
-                   fi__tile_queries(tile), tile->keys);
-    fi__launch *launch = fi__add_kernel(l, &d, tactic, p.heads * tiles);
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, p.heads * tiles);
     fi__count_flops(l, &launch->work, attention, 1);
     launch->takes_any_data = true;
     launch->threads[0] = 32 * (unsigned)tile->warps;
     fi__spread_blocks(l, launch, fi__attention_shared_bytes(&p, tile));
+}
+
+/* ---- The variants ---- */
+
+/* Each is guessed to be somewhat slower than the one that was proposed before it. */
+static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__choices *choices,
+                                  const fi__attention_tile *tile, int rank) {
+    const double share_of_peak = 0.5, step = 0.25;
+    const fi__card *card = l->card;
+    double each_cycle =
+        tile->uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    double rate = each_cycle * card->cycles * card->multiprocessors;
+    double size = (double)fi_type_size(fi__matrix_type(l, group->anchor)) / 2;
+    double microseconds = 3 * fi__launch_microseconds(card) +
+                          size * fi__flops(group->anchor) / (share_of_peak * rate);
+    fi__propose(l, choices, tile->name, microseconds * (1 + step * (rank + !tile->uses_wgmma)),
+                fi__build_attention, tile);
+}
+
+void fi__propose_attention_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    static const fi__attention_tile
+        one_group = {"attention.wgmma.64x64", 4, 1, 64, false, true, 3, 1},
+        two_groups = {"attention.wgmma.128x64", 8, 1, 64, false, true, 4, 2};
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    if (!fi__is_half(p.type) || !fi__fits_attention(l, &p, &one_group)) return;
+    /* Two warpgroups halve the copying, but leave registers only for narrow, unmasked heads. */
+    bool is_light = FI__MAX(p.width, p.value_width) <= 64 && !p.rule->bias && !p.rule->mask;
+    bool is_full = p.heads * (p.queries / fi__tile_queries(&two_groups)) >=
+                   3 * (int64_t)l->card->multiprocessors;
+    fi__propose_attention(l, group, choices, &one_group, is_light && is_full);
+    if (is_light) fi__propose_attention(l, group, choices, &two_groups, !is_full);
+}
+
+void fi__propose_attention_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    /* For float32 and for 16 bits. The last of each takes the widest head on any card, in 99 KiB.
+     */
+    static const fi__attention_tile tiles[][5] = {
+        {{"attention.mma.128x32", 4, 2, 32, true, false, 2, 1},
+         {"attention.mma.64x32", 4, 1, 32, true, false, 2, 1},
+         {"attention.mma.64x32", 4, 1, 32, false, false, 2, 1},
+         {"attention.mma.64x16", 4, 1, 16, false, false, 2, 1},
+         {"attention.mma.32x16", 2, 1, 16, false, false, 2, 1}},
+        {{"attention.mma.128x64", 4, 2, 64, true, false, 2, 1},
+         {"attention.mma.64x64", 4, 1, 64, true, false, 2, 1},
+         {"attention.mma.64x64", 4, 1, 64, false, false, 2, 1},
+         {"attention.mma.64x32", 4, 1, 32, true, false, 2, 1},
+         {"attention.mma.64x32", 4, 1, 32, false, false, 2, 1}}};
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    const fi__attention_tile *list = tiles[fi__is_half(p.type)],
+                             *last = list + FI__COUNT(*tiles) - 1;
+    /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
+    int queries = fi__tile_queries(list), rank = 0;
+    bool is_full = 2 * p.queries > queries && 2 * p.heads * fi__ceil_div(p.queries, queries) >=
+                                                  3 * (int64_t)l->card->multiprocessors;
+    for (const fi__attention_tile *tile = list + !is_full; tile <= last; tile++)
+        if (!fi__candidate_named(choices, tile->name) &&
+            (fi__fits_attention(l, &p, tile) || (tile == last && !rank)))
+            fi__propose_attention(l, group, choices, tile, rank++);
+    if (!is_full && fi__fits_attention(l, &p, list))
+        fi__propose_attention(l, group, choices, list, rank);
 }

@@ -133,13 +133,14 @@ static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
 }
 
 void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    const double multiply_adds_per_multiprocessor = 30e3; /* in a microsecond */
+    const double share_of_peak = 0.11837;
     fi__value anchor = group->anchor;
     double bytes = (double)(fi__count(anchor) + fi__count(anchor->inputs[0])) *
                    (double)fi_type_size(fi__matrix_type(l, anchor));
+    fi__unit unit = anchor->type == FI_F64 ? FI__DOUBLE_UNIT : FI__FLOAT_UNIT;
     double microseconds =
         fi__streaming_microseconds(l, bytes) +
-        fi__multiply_adds(anchor) / (multiply_adds_per_multiprocessor * l->target->multiprocessors);
+        2 * fi__multiply_adds(anchor) / (share_of_peak * fi__flop_rate(l->card, unit));
     bool is_conv = anchor->primitive == FI__CONV;
     if (!is_conv || fi__dim(anchor->inputs[0], 1) > anchor->as.conv.groups) microseconds *= 3;
     fi__propose(l, choices, "direct", microseconds,

@@ -203,7 +203,7 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
-        l->workspace->bytes = (size_t)(l->target->capability >= 90 ? 32 : 4) << 20;
+        l->workspace->bytes = (size_t)(l->card->capability >= 90 ? 32 : 4) << 20;
     }
     launch.gemm->workspace_bytes = l->workspace->bytes;
     fi__refer(&launch, FI__GEMM_WORKSPACE, l->workspace, 0);
@@ -290,12 +290,12 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
 
 void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
-    const double multiply_adds_per_multiprocessor = 2e6; /* in a microsecond, in 16 bits */
+    const double share_of_peak = 0.4932;
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
     fi_type type = fi__matrix_type(l, anchor);
     bool is_conv = anchor->primitive == FI__CONV;
     if (!fi__is_float(type) || (is_conv && anchor->as.conv.transposed)) return;
-    if (type == FI_BF16 && l->target->capability < 80) return;
+    if (type == FI_BF16 && !(l->card->features & FI__HAS_MMA)) return;
 
     double size = (double)fi_type_size(type),
            taps = is_conv ? (double)fi__span(&filter->shape, 2, fi__rank(filter)) : 1;
@@ -304,12 +304,14 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
                              : (double)fi__count(x);
     const double most_chunks = 4096; /* each takes launches of its own */
     if (is_conv && size * windows > most_chunks * FI__MOST_WINDOW_BYTES) return;
+    fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT
+                    : type == FI_F64  ? FI__DOUBLE_UNIT
+                                      : FI__TF32_UNIT;
     double microseconds =
-        1.5 +
+        fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(
             l, size * (windows + (double)(fi__count(anchor) + fi__count(filter)))) +
-        fi__multiply_adds(anchor) * size / 2 /
-            (multiply_adds_per_multiprocessor * l->target->multiprocessors);
+        2 * fi__multiply_adds(anchor) / (share_of_peak * fi__flop_rate(l->card, unit));
     if (windows != (double)fi__count(x))
         microseconds += fi__streaming_microseconds(l, size * windows);
     fi__product trial = FI__ZERO;

@@ -1,9 +1,6 @@
 #include "tactics/tactics.h"
 
-#include "base/text.h"
-
-#include <math.h>
-#include <stdlib.h>
+#include "codegen/source.h"
 
 enum { FI__DESK_BYTES = 64 << 10 };
 
@@ -45,12 +42,23 @@ const fi__home *fi__destination(fi__lowering *l, fi__value value) {
     return home;
 }
 
+/* Completes the design. Its text is written only if its structure is new. */
+static fi__kernel *fi__kernel_for(fi__lowering *l, fi__design *design) {
+    fi__key key = fi__complete_design(design);
+    fi__kernel *kernel = (fi__kernel *)fi__table_get(&l->jit->by_structure, key);
+    if (kernel) return kernel;
+    const char *name = fi__design_symbol(design);
+    kernel = fi__register_kernel(l->job, l->jit, name, fi__design_text(design, name));
+    fi__table_put(l->job, l->jit->arena, &l->jit->by_structure, key, kernel);
+    return kernel;
+}
+
 fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                            int64_t blocks) {
     if (blocks > INT32_MAX)
         fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
     fi__launch launch = FI__ZERO;
-    launch.kernel = fi__kernel_for(l->jit, design);
+    launch.kernel = fi__kernel_for(l, design);
     launch.blocks = (unsigned)blocks;
     launch.threads[0] = FI__BLOCK_THREADS;
     launch.threads[1] = 1;
@@ -76,10 +84,11 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tact
    first multiprocessors to come free. Asking for more shared memory keeps each to its share. */
 void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes) {
     const int most_each = 3, granule = 256;
-    int each = (int)fi__ceil_div(launch->blocks, l->target->multiprocessors);
-    launch->kernel->forgoes_cache = fi__overlaps_kernels(l->target);
-    if (fi__overlaps_kernels(l->target) && each <= most_each)
-        shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->target, each + 1) + granule);
+    int each = (int)fi__ceil_div(launch->blocks, l->card->multiprocessors);
+    bool starts_early = (l->card->features & FI__HAS_PDL) != 0;
+    launch->kernel->forgoes_cache = starts_early;
+    if (starts_early && each <= most_each)
+        shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->card, each + 1) + granule);
     launch->shared_bytes = (unsigned)shared_bytes;
 }
 
@@ -118,152 +127,6 @@ fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
         return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
     *origin = fi__join_origins(l->job, *origin, views);
     return home;
-}
-
-/* ---- Choosing ---- */
-
-fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    /* Weights are computed once, so rounding their operands would gain nothing. */
-    return anchor->is_weight
-               ? anchor->type
-               : fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
-}
-
-double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
-    const double launch = 1.5, bytes_per_multiprocessor = 20e3;
-    return launch + bytes / (bytes_per_multiprocessor * l->target->multiprocessors);
-}
-
-void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
-                 void (*build)(fi__lowering *l, const fi__group *group,
-                               const fi__candidate *candidate),
-                 const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant};
-    FI__PUSH(l->job, choices->candidates, candidate);
-}
-
-static int fi__compare_costs(const void *left, const void *right) {
-    const fi__candidate *a = (const fi__candidate *)left, *b = (const fi__candidate *)right;
-    return a->microseconds != b->microseconds ? (a->microseconds > b->microseconds ? 1 : -1)
-                                              : strcmp(a->name, b->name);
-}
-
-static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
-    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
-          fi__compare_costs);
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        fi_candidate_info untimed = {candidate->name, 0};
-        FI__PUSH(job, choices->listed, untimed);
-    }
-}
-
-const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text) {
-    size_t length = strcspn(text, " \n");
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (strncmp(candidate->name, text, length) == 0 && !candidate->name[length])
-            return candidate;
-    return NULL;
-}
-
-/* How the sizes that may vary count in a key. */
-typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
-
-/* What decides a group's candidates. */
-static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
-    fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
-    const fi__home *home = fi__destination(l, group->stores.items[0]);
-    int64_t structure[] = {anchor->primitive,
-                           fi__matrix_type(l, anchor),
-                           fi__precision_of(l->schedule, anchor),
-                           home->type,
-                           home->inner,
-                           group->size,
-                           group->stores.count,
-                           filter->is_weight,
-                           anchor->is_weight};
-    fi__key key = fi__mix_bytes(0, structure, sizeof structure);
-    if (anchor->primitive == FI__CONV) {
-        fi__conv_rule rule = anchor->as.conv;
-        /* These barely change which tactic is the fastest. */
-        for (int i = 0; detail != FI__EXACT_SIZES && i < FI__MAX_SPATIAL; i++)
-            rule.pad[i] = rule.dilation[i] = 0;
-        key = fi__mix_bytes(key, &rule, sizeof rule);
-    }
-    const fi__value shaped[] = {anchor, x, filter};
-    for (int i = 0; i < FI__COUNT(shaped); i++) {
-        for (int axis = 0; axis < fi__rank(shaped[i]); axis++) {
-            int64_t size = fi__dim(shaped[i], axis);
-            bool is_fixed = shaped[i]->is_weight || (anchor->primitive == FI__CONV && axis == 1);
-            if (is_fixed || detail == FI__EXACT_SIZES) key = fi__mix(key, (uint64_t)size);
-            else if (detail == FI__ROUGH_SIZES)
-                key = fi__mix(key, (uint64_t)llround(2 * log2((double)size)));
-        }
-    }
-    return key;
-}
-
-static bool fi__seeks(const fi__choices *choices, const char *family) {
-    return !choices->sought || fi__starts_with(choices->sought, family);
-}
-
-static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    choices->candidates.count = 0;
-    if (fi__seeks(choices, "direct")) fi__propose_direct(l, group, choices);
-    if (fi__seeks(choices, "gemm.")) fi__propose_gemm(l, group, choices);
-    if (fi__seeks(choices, "mma.")) fi__propose_mma(l, group, choices);
-    if (fi__seeks(choices, "wgmma.") && !l->job->options->portable)
-        fi__propose_wgmma(l, group, choices);
-}
-
-static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
-    fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
-    fi__ints rules = fi__rules_for(l, group);
-    FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
-    fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
-    if (choices) return choices;
-    choices = FI__NEW(l->job, fi__choices, 1);
-    choices->family = fi__problem_key(l, group, FI__NO_SIZES);
-    choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
-    /* Costing hundreds of candidates would be much of a new size's planning. */
-    if (l->foresee && !l->keeps_accounts && !rules.count)
-        choices->sought = l->foresee(l->chooser, group, choices);
-    fi__gather_candidates(l, group, choices);
-    if (choices->sought && !fi__candidate_named(choices, choices->sought)) {
-        choices->sought = NULL;
-        fi__gather_candidates(l, group, choices);
-    }
-    if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
-    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
-    choices->chosen = choices->candidates.items;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
-    if (l->choose) l->choose(l->chooser, l, group, choices);
-    fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
-    return choices;
-}
-
-fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
-                               const fi__candidate *candidate) {
-    fi__launches real = l->launches, tried = FI__ZERO;
-    l->launches = tried;
-    candidate->build(l, group, candidate);
-    tried = l->launches;
-    l->launches = real;
-    return tried;
-}
-
-static void fi__lower_matrix_work(fi__lowering *l, const fi__group *group) {
-    fi__choices *choices = fi__choices_for(l, group);
-    choices->uses++;
-    const fi__candidate *chosen = choices->chosen;
-    int first = l->launches.count;
-    chosen->build(l, group, chosen);
-    for (fi__launch *launch = l->launches.items + first;
-         launch < l->launches.items + l->launches.count; launch++) {
-        if (launch->tactic != chosen->name) continue;
-        launch->candidates = choices->listed.items;
-        launch->candidate_count = choices->listed.count;
-    }
 }
 
 /* ---- The schedule ---- */
@@ -330,7 +193,6 @@ void fi__lower(fi__lowering *l) {
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
         else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);
-        else if (last->primitive == FI__ATTENTION) fi__lower_attention(l, last);
         else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
         else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
         else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
@@ -339,7 +201,7 @@ void fi__lower(fi__lowering *l) {
         else if (last->primitive == FI__CALL) fi__lower_call(l, last);
         else if (!group->anchor) fi__lower_map(l, group, NULL);
         else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
-        else fi__lower_matrix_work(l, group);
+        else fi__lower_by_tactic(l, group);
         fi__describe_launches(l, group, first);
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);

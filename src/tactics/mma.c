@@ -75,14 +75,19 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     /* Cycles for one block's stage: the tensor cores, shared memory, and the least that it takes.
      */
     double bytes = v->depth * FI__VECTOR_BYTES, rows = v->rows, columns = v->columns;
-    double multiplying = rows * columns * bytes / 2600;
+    double multiplying = rows * columns * bytes / l->card->mma_flops_per_cycle;
     double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;
     double busy = fmax(multiplying, reading), latency = 250 + busy;
-    double blocks = ceil((double)fi__mma_blocks(conv, v) / l->target->multiprocessors);
+    double blocks = ceil((double)fi__mma_blocks(conv, v) / l->card->multiprocessors);
     double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
+    int occupancy = v->occupancy;
+    while (occupancy > 1 && fi__shared_bytes_each(l->card, occupancy) < fi__mma_shared_bytes(v))
+        occupancy--;
     double cycles = fmax(blocks * (stages * busy + storing),
-                         ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
-    return fmax(1.5 + cycles / 1700, fi__streaming_microseconds(l, fi__image_bytes(conv)));
+                         ceil(blocks / occupancy) * (stages * latency + storing + 1500));
+    double computing = 1.0294 * cycles / fi__sustained_cycles(l->card);
+    return fmax(fi__launch_microseconds(l->card) + computing,
+                fi__streaming_microseconds(l, fi__image_bytes(conv)));
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -94,7 +99,7 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
-        if (fi__mma_shared_bytes(v) > l->target->shared_bytes ||
+        if (fi__mma_shared_bytes(v) > l->card->shared_bytes ||
             !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;

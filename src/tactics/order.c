@@ -168,7 +168,7 @@ void fi__lower_order(fi__lowering *l, fi__value order) {
     int bits = 0;
     while (s.wanted << 2 * (bits + 1) <= s.length) bits++;
     bool fills_gpu =
-        s.rows * s.length > (int64_t)l->target->multiprocessors * FI__LARGEST_SORTED_TILE;
+        s.rows * s.length > (int64_t)l->card->multiprocessors * FI__LARGEST_SORTED_TILE;
     if (bits < FI__SHORTEST_STRETCH_BITS || !fills_gpu) {
         fi__sort_into(&s, NULL, 0, s.length, fi__destination(l, order));
         return;

@@ -39,7 +39,7 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
 static bool fi__unrolls(const fi__lowering *l, int64_t items, const fi__shape *steps) {
     for (int axis = 0; axis < steps->rank; axis++)
         if (steps->dims[axis] > FI__WIDEST_WINDOW) return false;
-    bool has_many_items = items >= (int64_t)l->target->multiprocessors * FI__BLOCK_THREADS;
+    bool has_many_items = items >= (int64_t)l->card->multiprocessors * FI__BLOCK_THREADS;
     return fi__elements(steps) <= (has_many_items ? FI__LONGEST_UNROLLED : FI__ALWAYS_UNROLLED);
 }
 
@@ -57,7 +57,7 @@ static int fi__team_size(const fi__lowering *l, const fi__design *d, bool holds_
                          int64_t block) {
     int64_t steps_each = holds_rows ? 1 : 4;
     int64_t wanted_threads =
-        (int64_t)l->target->multiprocessors *
+        (int64_t)l->card->multiprocessors *
         (holds_rows ? FI__HOLDING_THREADS_PER_MULTIPROCESSOR : FI__THREADS_PER_MULTIPROCESSOR);
     /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
     int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;

@@ -4,15 +4,27 @@
 #include "base/text.h"
 #include "import/listing.h"
 
-/* Variants depend on the problem and the GPU, so only the family can be checked at load. */
-static bool fi__may_name_tactic(fi__job *job, const char *prefix) {
-    static const char *const families[] = {"direct", "gemm.", "mma.", "wgmma."};
-    const char *dot = strchr(prefix, '.');
-    int length = dot ? (int)(dot + 1 - prefix) : (int)strlen(prefix);
-    const char *pattern = fi__format(job, "%.*s*", length, prefix);
-    for (int i = 0; i < FI__COUNT(families); i++)
-        if (fi__matches(families[i], pattern)) return true;
-    return *prefix == '*';
+/* Variants depend on the problem and the GPU, so only the family can be checked at load: by as many
+   parts of the name as it has. */
+static bool fi__may_name_family(fi__job *job, const char *prefix, const char *family) {
+    const char *whole = fi__format(job, "%s.", family), *end = prefix;
+    for (const char *dot = strchr(whole, '.'); dot && *end; dot = strchr(dot + 1, '.')) {
+        end += strcspn(end, ".");
+        end += *end == '.';
+    }
+    return *prefix == '*' ||
+           fi__matches(whole, fi__format(job, "%.*s*", (int)(end - prefix), prefix));
+}
+
+static void fi__check_tactic_name(fi__job *job, const char *prefix) {
+    fi__text families = FI__ZERO;
+    const fi__tactic *tactic;
+    for (int i = 0; (tactic = fi__tactic_family(i)); i++) {
+        if (fi__may_name_family(job, prefix, tactic->family)) return;
+        fi__append(job, &families, "%s%s", i ? ", " : "", tactic->family);
+    }
+    fi__fail(job, FI_ERROR_ARGUMENT, "no tactic is called \"%.80s\": the families are %s", prefix,
+             families.items);
 }
 
 void fi__check_tactic_rules(fi__job *job, const fi__script *script) {
@@ -20,10 +32,7 @@ void fi__check_tactic_rules(fi__job *job, const fi__script *script) {
         const fi_tactic_rule *rule = &job->options->tactic_rules[i];
         fi_names nodes = {&rule->node, rule->node != NULL};
         fi__nodes_matching(job, script, nodes, "given a tactic");
-        if (!fi__may_name_tactic(job, rule->tactic))
-            fi__fail(job, FI_ERROR_ARGUMENT,
-                     "no tactic is called \"%.80s\": the families are wgmma, mma, gemm and direct",
-                     rule->tactic);
+        fi__check_tactic_name(job, rule->tactic);
     }
 }
 

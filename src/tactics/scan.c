@@ -23,7 +23,7 @@ static int64_t fi__scan_tiles(const fi__scan_shape *s) {
 
 static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_type type) {
     const int widest_team = 8; /* vectors, which make a cache line */
-    const int64_t processors = l->target->multiprocessors;
+    const int64_t processors = l->card->multiprocessors;
     fi__scan_shape s = FI__ZERO;
     s.rows = fi__span(&scan->shape, 0, scan->as.scan.axis);
     s.steps = s.length = fi__dim(scan, scan->as.scan.axis);

@@ -41,7 +41,7 @@ static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, 
 
 static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     int64_t words = s->rows * s->panel / 32;
-    int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->target->multiprocessors, words);
+    int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->card->multiprocessors, words);
     fi__design d = fi__panel_design(s, "suppress_overlaps", first);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);
     fi__pass_pointer(&d, "boxes", &s->inputs[FI__BOXES]);

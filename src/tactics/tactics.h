@@ -3,36 +3,48 @@
 #ifndef FI__TACTICS_H
 #define FI__TACTICS_H
 
-#include "cuda/launch.h"
+#include "codegen/design.h"
 #include "import/import.h"
+#include "launch/launch.h"
 #include "passes/passes.h"
+#include "tactics/table.h"
 
 typedef struct fi__lowering fi__lowering;
 typedef struct fi__candidate fi__candidate;
+typedef struct fi__choices fi__choices;
+
+/* A row of table.h. */
+typedef struct fi__tactic {
+    const char *family;
+    void (*propose)(fi__lowering *l, const fi__group *group, fi__choices *choices);
+    unsigned primitives, features;
+    const char *cost_model;
+} fi__tactic;
 
 struct fi__candidate {
     const char *name;    /* it lasts as long as the process */
     double microseconds; /* a guess */
     void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
     const void *variant; /* for `build` */
+    const fi__tactic *tactic;
 };
 
-typedef struct fi__choices {
+struct fi__choices {
     FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
     const fi__candidate *chosen;
-    const char *sought; /* if set, it opens with the name of the only one that is needed */
+    const char *sought; /* if set, the name of the only one that is needed */
     int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
     fi__key bucket; /* the same for problems that are alike enough to share a choice */
-} fi__choices;
+};
 
 struct fi__lowering {
     fi__job *job;
     const fi__script *script;
     const fi__schedule *schedule;
-    const fi__target *target;
+    const fi__card *card;
     fi__jit *jit;
     const fi__blas *blas; /* knows which of its tactics it has refused */
     /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
@@ -55,20 +67,32 @@ struct fi__lowering {
 
 /* Takes a zeroed lowering with the fields before `launches` set. */
 FI__LIB void fi__lower(fi__lowering *l);
+
+/* ---- choose.c ---- */
+
+FI__LIB const fi__tactic *fi__tactic_family(int number); /* NULL past the last */
+FI__LIB void fi__lower_by_tactic(fi__lowering *l, const fi__group *group);
+FI__LIB void
+fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
+            void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate),
+            const void *variant);
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
-/* The one whose name opens `text`, up to a space or a line's end, or NULL. */
-FI__LIB const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *text);
+/* Or NULL. */
+FI__LIB const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *name);
+FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
+/* The time to move `bytes` through device memory, with the launch. */
+FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
+
+#define FI__DECLARE_TACTIC(family, propose, primitives, features, model)                           \
+    FI__LIB void propose(fi__lowering *l, const fi__group *group, fi__choices *choices);
+FI__TACTICS(FI__DECLARE_TACTIC)
 
 /* ---- For tactics: lower.c ---- */
 
 /* Where a stored value is to be written. */
 FI__LIB const fi__home *fi__destination(fi__lowering *l, fi__value value);
-FI__LIB void
-fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
-            void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate),
-            const void *variant);
 /* Completes the design. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
                                    int64_t blocks);
@@ -83,9 +107,6 @@ FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes
    `type`, if that is given. The views that it is read through are added to `origin`. */
 FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                    const fi__origin **origin);
-FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
-/* The time to move `bytes` through device memory, with the launch. */
-FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
 
 /* ---- work.c ---- */
 
@@ -148,7 +169,6 @@ FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_call(fi__lowering *l, fi__value node);
 FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
-FI__LIB void fi__lower_attention(fi__lowering *l, fi__value attention);
 FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
 FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
 FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
@@ -160,12 +180,5 @@ FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
    `sum`, the result of `conv` at `place`, or where that is NaN the sum of the true terms alone. */
 FI__LIB fi__expr fi__recompute_if_nan(fi__design *design, fi__value conv,
                                       const fi__coordinates *place, fi__expr sum);
-
-/* ---- The tactics of matrix work. Each proposes its variants that apply. ---- */
-
-FI__LIB void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices);
-FI__LIB void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices);
-FI__LIB void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices);
-FI__LIB void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices);
 
 #endif

@@ -91,8 +91,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
         fi__is_half(conv->type) ||
         (conv->type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
     /* The kernels count pixels, tiles and depth in 32 bits. */
-    return has_tensor_cores && l->target->capability >= 80 && largest < (1 << 30) &&
-           fi__count(anchor) < (int64_t)1 << 38;
+    return has_tensor_cores && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
 }
 
 static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {

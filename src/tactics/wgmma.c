@@ -91,10 +91,10 @@ static int64_t fi__exchanged_bytes(const fi__wgmma_form *f) {
 }
 
 /* Shares out the shared memory. False if there is too little. */
-static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *conv,
+static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
                             fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    int64_t room = fi__shared_bytes_each(target, f->occupancy) - FI__RESERVED_BYTES;
+    int64_t room = fi__shared_bytes_each(card, f->occupancy) - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
             chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
@@ -118,7 +118,7 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     if (f->splits > v->chunks || fi__exchanged_bytes(f) > room) return false;
     /* A cluster takes one tile, at any size, since other sizes must be able to follow its lead. */
     v->grid = cluster > 1 ? v->tiles * cluster
-                          : FI__MIN(v->tiles, (int64_t)target->multiprocessors * f->occupancy);
+                          : FI__MIN(v->tiles, (int64_t)card->multiprocessors * f->occupancy);
     int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
             whole_slices = v->grid / slices * slices;
     /* A block keeps its filter if all of its tiles have the same slice. */
@@ -151,10 +151,10 @@ static bool fi__plan_stages(const fi__target *target, const fi__planar_conv *con
     return true;
 }
 
-static bool fi__fit_wgmma(const fi__target *target, const fi__planar_conv *conv,
+static bool fi__fit_wgmma(const fi__card *card, const fi__planar_conv *conv,
                           const fi__wgmma_form *form, fi__wgmma_variant *v) {
     v->form = form;
-    return fi__cut_tiles(conv, v) && fi__plan_stages(target, conv, v);
+    return fi__cut_tiles(conv, v) && fi__plan_stages(card, conv, v);
 }
 
 static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
@@ -184,7 +184,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
-    fi__fit_wgmma(l->target, &conv, f, v);
+    fi__fit_wgmma(l->card, &conv, f, v);
     fi__tile tile = fi__wgmma_tile(f);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
@@ -234,13 +234,12 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
 }
 
 /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
-static bool fi__is_one_wave(const fi__target *target, const fi__wgmma_variant *v) {
-    return v->grid <= (fi__cluster_size(v->form) > 2
-                           ? target->multiprocessors * 7 / 8
-                           : target->multiprocessors * v->form->occupancy);
+static bool fi__is_one_wave(const fi__card *card, const fi__wgmma_variant *v) {
+    return v->grid <= (fi__cluster_size(v->form) > 2 ? card->multiprocessors * 7 / 8
+                                                     : card->multiprocessors * v->form->occupancy);
 }
 
-/* The constants are fitted to an H100's timings of the benchmark's layers. */
+/* The counts of cycles are fitted to timings on Hopper, the one architecture that has wgmma. */
 static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                      const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
@@ -259,7 +258,7 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
         f->splits > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->sharers - 1);
 
     /* Cycles for the busiest multiprocessor. */
-    double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->target->multiprocessors;
+    double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->card->multiprocessors;
     double tiles = ceil(mean_tiles), together = FI__MIN(tiles, f->occupancy);
     double pixel_rows = chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * tile.rows);
     double pixel_bytes = pixel_rows * FI__MAX(f->row_bytes, 64),
@@ -269,11 +268,12 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
                              tiles * (pixel_bytes + filter_bytes) / 65);
     double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
     double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
-    double computing = FI__MAX(busy + storing, waiting) / 1750;
+    double clock = fi__sustained_cycles(l->card),
+           computing = FI__MAX(busy + storing, waiting) / clock;
     double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
     double microseconds =
-        1.8 + sqrt(computing * computing + streaming * streaming) + joining / 1750;
-    return fi__is_one_wave(l->target, v) ? microseconds : 1.5 * microseconds;
+        1.8 + sqrt(computing * computing + streaming * streaming) + joining / clock;
+    return fi__is_one_wave(l->card, v) ? microseconds : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
@@ -367,7 +367,7 @@ static void fi__propose_clusters(fi__lowering *l, const fi__planar_conv *conv,
     double packing = fi__packing_microseconds(l, conv);
     fi__wgmma_variant v;
     for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-        if (fi__fit_wgmma(l->target, conv, form, &v))
+        if (fi__fit_wgmma(l->card, conv, form, &v))
             fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, conv, &v) + packing,
                         fi__build_wgmma, form);
 }
@@ -375,7 +375,7 @@ static void fi__propose_clusters(fi__lowering *l, const fi__planar_conv *conv,
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
-    if (l->target->capability != 90 || !fi__as_planar_conv(l, group->anchor, &conv)) return;
+    if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     fi__call_once(&once, fi__list_wgmma_forms);
     if (choices->sought) {
         const void *plain = bsearch(choices->sought, fi__wgmma_forms, (size_t)fi__wgmma_form_count,

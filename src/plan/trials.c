@@ -1,10 +1,12 @@
-#include "plan/contest.h"
+#include "plan/trials.h"
+
+#include "base/text.h"
 
 #include <stdlib.h>
 
 enum {
     FI__MOST_TRIALS = 14,
-    FI__TRIALS_TO_SHARE = 64, /* among a plan's contests */
+    FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
     FI__TIMING_ROUNDS = 3
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -13,7 +15,7 @@ enum {
 /* Small and finite, read as any float type. */
 #define FI__SCRATCH_PATTERN 0x2e663c29u
 
-/* ---- Entries ---- */
+/* ---- Making trials ---- */
 
 /* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
    except that inputs last throughout, so that every repeat reads the same numbers. */
@@ -52,46 +54,43 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
     return trial;
 }
 
-/* The two that use our tiles count as one. */
-static char fi__family(const fi__candidate *candidate) {
-    return (char)(strstr(candidate->name, "mma") ? 'm' : candidate->name[0]);
-}
-
-/* The cost model is at its worst between one family of tactics and another, so each has a trial. */
-static bool fi__deserves_trial(const fi__contest *contest, const fi__candidate *candidate,
+/* Guesses are at their worst between one cost model and another, so each has a trial. */
+static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
-    const fi__trials *entered = &contest->trials;
-    if (contest->is_forced || !entered->count) return true;
+    const fi__trials *listed = &task->trials;
+    if (task->is_forced || !listed->count) return true;
     if (!places ||
-        candidate->microseconds >= FI__HOPELESS_RATIO * entered->items[0].candidate->microseconds)
+        candidate->microseconds >= FI__HOPELESS_RATIO * listed->items[0].candidate->microseconds)
         return false;
-    FI__EACH (fi__trial, trial, *entered)
-        if (fi__family(trial->candidate) == fi__family(candidate)) return entered->count < places;
+    FI__EACH (fi__trial, trial, *listed)
+        if (fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model))
+            return listed->count < places;
     return true;
 }
 
-fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group, const fi__choices *choices) {
+fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
+                               const fi__choices *choices) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
     int repeats = (int)FI__MIN(1 + long_enough / choices->candidates.items[0].microseconds, 16);
-    fi__contest *contest = FI__NEW(l->job, fi__contest, 1);
-    contest->anchor = group->anchor;
-    contest->is_forced = choices->is_forced;
+    fi__tuning_task *task = FI__NEW(l->job, fi__tuning_task, 1);
+    task->anchor = group->anchor;
+    task->is_forced = choices->is_forced;
     FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__deserves_trial(contest, candidate, FI__MOST_TRIALS))
+        if (fi__deserves_trial(task, candidate, FI__MOST_TRIALS))
             FI__PUSH(
-                l->job, contest->trials,
+                l->job, task->trials,
                 fi__make_trial(l->job, candidate, fi__try_candidate(l, group, candidate), repeats));
-    return contest;
+    return task;
 }
 
-void fi__ration_trials(fi__contest *contest) {
+void fi__ration_trials(fi__tuning_task *task) {
     int places =
-        contest->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * contest->share);
-    const fi__trials all = contest->trials;
-    contest->trials.count = 0;
+        task->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * task->share);
+    const fi__trials all = task->trials;
+    task->trials.count = 0;
     FI__EACH (fi__trial, trial, all)
-        if (fi__deserves_trial(contest, trial->candidate, places))
-            contest->trials.items[contest->trials.count++] = *trial;
+        if (fi__deserves_trial(task, trial->candidate, places))
+            task->trials.items[task->trials.count++] = *trial;
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
@@ -129,7 +128,7 @@ static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *str
 }
 
 /* The trials take turns, so that a change of clock speed falls on all of them. */
-static void fi__race(fi__job *job, const fi__stream *stream, const fi__trials *trials) {
+static void fi__time_in_turns(fi__job *job, const fi__stream *stream, const fi__trials *trials) {
     int count = trials->count, laps = FI__TIMING_ROUNDS * count;
     fi__stopwatch watch;
     fi__start_stopwatch(job, &watch, stream, laps + 1);
@@ -171,7 +170,7 @@ bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
         if (fi__blas_accepts(job, &shop->blas, stream, trial)) trials->items[accepted++] = *trial;
     }
     trials->count = accepted;
-    if (accepted) fi__race(job, stream, trials);
+    if (accepted) fi__time_in_turns(job, stream, trials);
     qsort(trials->items, (size_t)accepted, sizeof(fi__trial), fi__compare_trials);
     return true;
 }

@@ -2,9 +2,10 @@
 #ifndef FI__LAUNCH_H
 #define FI__LAUNCH_H
 
+#include "codegen/homes.h"
 #include "cuda/blas.h"
 #include "cuda/jit.h"
-#include "cuda/limits.h"
+#include "launch/roofline.h"
 
 /* In place of an entry of the table of addresses: the stream's `fault`. */
 enum { FI__FAULT_BASE = -1 };

@@ -1,4 +1,4 @@
-#include "cuda/launch.h"
+#include "launch/launch.h"
 
 #include "cuda/nvtx.h"
 
@@ -57,9 +57,10 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
 
-/* In a capture, ours or the caller's, an early start becomes a programmatic edge of the graph. */
+/* By programmatic dependent launch. In a capture, ours or the caller's, an early start becomes a
+ * programmatic edge of the graph. */
 static bool fi__allows_early_starts(fi__job *job, const fi__stream *stream) {
-    return fi__overlaps_kernels(&stream->device->target) &&
+    return (stream->device->card.features & FI__HAS_PDL) &&
            (stream->device->driver_version >= FI__FIRST_DRIVER_WITH_PROGRAMMATIC_EDGES ||
             !fi__is_capturing(job, stream));
 }

@@ -1,8 +1,8 @@
-/* The candidates for one problem, and their timing on scratch memory. */
-#ifndef FI__CONTEST_H
-#define FI__CONTEST_H
+/* A tuning task is one problem to autotune. Its trials time its candidates on scratch memory. */
+#ifndef FI__TRIALS_H
+#define FI__TRIALS_H
 
-#include "plan/plan.h"
+#include "plan/tuning.h"
 
 typedef struct fi__trial {
     const fi__candidate *candidate;
@@ -15,23 +15,24 @@ typedef struct fi__trial {
 
 typedef FI__ARRAY(fi__trial) fi__trials;
 
-typedef struct fi__contest {
+typedef struct fi__tuning_task {
     fi__key key;
     fi__value anchor;
     bool is_forced;
     int uses;     /* in the plan */
     double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
-    const fi__candidate *winner;
-} fi__contest;
+    const fi__candidate *winner; /* NULL until it has been timed */
+    fi__tuning_result result;
+} fi__tuning_task;
 
 /* It leaves out the launches that fill weights, and those that need real data. */
 FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
                                  fi__launches launches, int repeats);
-FI__LIB fi__contest *fi__plan_contest(fi__lowering *l, const fi__group *group,
-                                      const fi__choices *choices);
+FI__LIB fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
+                                       const fi__choices *choices);
 /* Keeps as many trials as its share is worth, since each costs a compilation. */
-FI__LIB void fi__ration_trials(fi__contest *contest);
+FI__LIB void fi__ration_trials(fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
 FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
 /* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */

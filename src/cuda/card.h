@@ -1,0 +1,61 @@
+/* What is known of a GPU: its instructions, limits and rates. Passes, cost models and the profiler
+   all read this, and none has figures for a card of its own. */
+#ifndef FI__CARD_H
+#define FI__CARD_H
+
+#include "base/job.h"
+
+enum { FI__OLDEST_CAPABILITY = 75 };
+
+/* The shared memory that each block costs beyond what it asks for. */
+#define FI__SYSTEM_SHARED_BYTES 1024
+
+enum {
+    FI__HAS_MMA = 1, /* mma.sync m16n8k16, with TF32, bfloat16 and cp.async */
+    /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
+    FI__HAS_PDL = 2,
+    FI__HAS_WGMMA = 4,                  /* with TMA and thread block clusters */
+    FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
+};
+
+/* Arithmetic that has a rate of its own. TF32 and half precision are on the tensor cores. */
+typedef enum fi__unit {
+    FI__FLOAT_UNIT,
+    FI__DOUBLE_UNIT,
+    FI__TF32_UNIT,
+    FI__HALF_UNIT,
+    FI__UNIT_COUNT
+} fi__unit;
+
+/* Rates are peaks, for each microsecond, at the highest clocks. */
+typedef struct fi__card {
+    int capability; /* such as 90 */
+    unsigned features;
+    int multiprocessors;
+    int shared_bytes; /* the most that one block may have */
+    double cycles;
+    double memory_rate, cache_bytes; /* of device memory, and of L2 */
+    double flops_per_cycle[FI__UNIT_COUNT], mma_flops_per_cycle; /* of one multiprocessor */
+} fi__card;
+
+/* The best-known card of the nearest architecture that is no newer. */
+FI__LIB fi__card fi__typical_card(int capability);
+/* The same for a name such as "sm_90". */
+FI__LIB fi__card fi__card_named(fi__job *job, const char *architecture);
+
+static inline double fi__flop_rate(const fi__card *card, fi__unit unit) {
+    return card->flops_per_cycle[unit] * card->cycles * card->multiprocessors;
+}
+
+/* Under matrix work, a card's power limit holds its clock below the highest. */
+static inline double fi__sustained_cycles(const fi__card *card) { return 0.8838 * card->cycles; }
+
+/* What a kernel takes to start and to end. */
+static inline double fi__launch_microseconds(const fi__card *card) { return 2970 / card->cycles; }
+
+/* The most that each of several blocks on one multiprocessor may ask for. */
+static inline int fi__shared_bytes_each(const fi__card *card, int blocks) {
+    return (card->shared_bytes + FI__SYSTEM_SHARED_BYTES) / blocks - FI__SYSTEM_SHARED_BYTES;
+}
+
+#endif

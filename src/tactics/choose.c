@@ -1,0 +1,177 @@
+/* Choosing among the tactics that can run a group. */
+#include "tactics/tactics.h"
+
+#include "base/text.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+const fi__tactic *fi__tactic_family(int number) {
+#define FI__TACTIC_ROW(family, propose, primitives, features, model)                               \
+    {family, propose, primitives, features, model},
+    static const fi__tactic rows[] = {FI__TACTICS(FI__TACTIC_ROW)};
+    return number < FI__COUNT(rows) ? &rows[number] : NULL;
+}
+
+fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
+    /* Weights are computed once, so rounding their operands would gain nothing. */
+    return anchor->is_weight
+               ? anchor->type
+               : fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
+}
+
+double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
+    const double share_of_peak = 0.7875;
+    return fi__launch_microseconds(l->card) + bytes / (share_of_peak * l->card->memory_rate);
+}
+
+void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
+                 void (*build)(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate),
+                 const void *variant) {
+    fi__candidate candidate = {name, microseconds, build, variant, NULL};
+    FI__PUSH(l->job, choices->candidates, candidate);
+}
+
+static int fi__compare_costs(const void *left, const void *right) {
+    const fi__candidate *a = (const fi__candidate *)left, *b = (const fi__candidate *)right;
+    return a->microseconds != b->microseconds ? (a->microseconds > b->microseconds ? 1 : -1)
+                                              : strcmp(a->name, b->name);
+}
+
+static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
+    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
+          fi__compare_costs);
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        fi_candidate_info untimed = {candidate->name, 0};
+        FI__PUSH(job, choices->listed, untimed);
+    }
+}
+
+const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *name) {
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__equal_strings(candidate->name, name)) return candidate;
+    return NULL;
+}
+
+/* How the sizes that may vary count in a key. */
+typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
+
+/* Channels, and the widths of heads, never vary. */
+static fi__key fi__mix_sizes(fi__key key, fi__value anchor, fi__value x, fi__size_detail detail) {
+    int fixed_axis = anchor->primitive == FI__CONV                       ? 1
+                     : anchor->primitive == FI__ATTENTION && x != anchor ? 2
+                                                                         : -1;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        int64_t size = fi__dim(x, axis);
+        if (x->is_weight || axis == fixed_axis || detail == FI__EXACT_SIZES)
+            key = fi__mix(key, (uint64_t)size);
+        else if (detail == FI__ROUGH_SIZES)
+            key = fi__mix(key, (uint64_t)llround(2 * log2((double)size)));
+    }
+    return key;
+}
+
+static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detail) {
+    if (anchor->primitive == FI__ATTENTION) {
+        const fi__attention_rule *rule = &anchor->as.attention;
+        const int masks[] = {rule->bias, rule->mask, rule->split, rule->ends_at_diagonal};
+        for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
+            key = fi__mix_sizes(key, anchor, anchor->inputs[i], detail);
+        return fi__mix_bytes(key, masks, sizeof masks);
+    }
+    if (anchor->primitive != FI__CONV) return key;
+    fi__conv_rule rule = anchor->as.conv;
+    /* These barely change which tactic is the fastest. */
+    for (int i = 0; detail != FI__EXACT_SIZES && i < FI__MAX_SPATIAL; i++)
+        rule.pad[i] = rule.dilation[i] = 0;
+    return fi__mix_bytes(key, &rule, sizeof rule);
+}
+
+/* What decides a group's candidates. */
+static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
+    fi__value anchor = group->anchor;
+    const fi__home *home = fi__destination(l, group->stores.items[0]);
+    int64_t structure[] = {anchor->primitive,
+                           anchor->input_count,
+                           fi__matrix_type(l, anchor),
+                           fi__precision_of(l->schedule, anchor),
+                           home->type,
+                           home->inner,
+                           group->size,
+                           group->stores.count,
+                           anchor->inputs[1]->is_weight,
+                           anchor->is_weight};
+    fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
+    key = fi__mix_sizes(key, anchor, anchor, detail);
+    for (int i = 0; i < fi__matrix_operands(anchor); i++)
+        key = fi__mix_sizes(key, anchor, anchor->inputs[i], detail);
+    return key;
+}
+
+static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    unsigned features = l->card->features;
+    if (l->job->options->portable) features &= ~(unsigned)FI__ONE_ARCHITECTURE;
+    const fi__tactic *tactic;
+    choices->candidates.count = 0;
+    for (int i = 0; (tactic = fi__tactic_family(i)); i++) {
+        if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features ||
+            (choices->sought && !fi__starts_with(choices->sought, tactic->family)))
+            continue;
+        int first = choices->candidates.count;
+        tactic->propose(l, group, choices);
+        while (first < choices->candidates.count)
+            choices->candidates.items[first++].tactic = tactic;
+    }
+}
+
+static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
+    fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
+    fi__ints rules = fi__rules_for(l, group);
+    FI__EACH (int, rule, rules) key = fi__mix(key, (uint64_t)*rule);
+    fi__choices *choices = (fi__choices *)fi__table_get(&l->choices, key);
+    if (choices) return choices;
+    choices = FI__NEW(l->job, fi__choices, 1);
+    choices->family = fi__problem_key(l, group, FI__NO_SIZES);
+    choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
+    /* Costing hundreds of candidates would be much of a new size's planning. */
+    if (l->foresee && !l->keeps_accounts && !rules.count)
+        choices->sought = l->foresee(l->chooser, group, choices);
+    fi__gather_candidates(l, group, choices);
+    if (choices->sought && !fi__candidate_named(choices, choices->sought)) {
+        choices->sought = NULL;
+        fi__gather_candidates(l, group, choices);
+    }
+    if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
+    FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
+    choices->chosen = choices->candidates.items;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
+    if (l->choose) l->choose(l->chooser, l, group, choices);
+    fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
+    return choices;
+}
+
+fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate) {
+    fi__launches real = l->launches, tried = FI__ZERO;
+    l->launches = tried;
+    candidate->build(l, group, candidate);
+    tried = l->launches;
+    l->launches = real;
+    return tried;
+}
+
+void fi__lower_by_tactic(fi__lowering *l, const fi__group *group) {
+    fi__choices *choices = fi__choices_for(l, group);
+    choices->uses++;
+    const fi__candidate *chosen = choices->chosen;
+    int first = l->launches.count;
+    chosen->build(l, group, chosen);
+    for (fi__launch *launch = l->launches.items + first;
+         launch < l->launches.items + l->launches.count; launch++) {
+        if (launch->tactic != chosen->name) continue;
+        launch->candidates = choices->listed.items;
+        launch->candidate_count = choices->listed.count;
+    }
+}
