@@ -161,7 +161,8 @@ static bool fi__bring_weights_forward(const fi__program *p) {
     if (bytes > most_bytes) return false;
     FI__EACH (fi__expr, each, p->expressions) {
         fi__expr e = *each;
-        bool is_early = !e->phase && (e->form < FI__TOTAL || fi__is_weight_load(e));
+        bool waits = e->form == FI__TOTAL || e->form == FI__LOAD || e->form == FI__STORE;
+        bool is_early = !e->phase && (!waits || fi__is_weight_load(e));
         for (int i = 0; i < 3; i++) is_early &= !e->operands[i] || e->operands[i]->phase < 0;
         for (int i = 0; i < e->index.count; i++) is_early &= e->index.terms[i].atom->phase < 0;
         if (is_early) e->phase = FI__BEFORE_WAIT;

@@ -4,8 +4,8 @@
 
 #define FI__SHAPE_OF(g, x) fi__shape_text((g)->job, &(x)->shape)
 
-static fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
-                          const fi__value *inputs, int input_count) {
+fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
+                   const fi__value *inputs, int input_count) {
     fi__node draft;
     memset(&draft, 0, sizeof draft); /* padding is hashed too */
     draft.primitive = primitive;
@@ -17,7 +17,7 @@ static fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape
 }
 
 /* An empty result needs nothing computed, so no primitive ever sees one. */
-static fi__value fi__finish(fi__graph *g, const fi__node *draft) {
+fi__value fi__finish(fi__graph *g, const fi__node *draft) {
     if (fi__elements(&draft->shape)) return fi__intern(g, draft);
     return fi__constant(g, draft->type, &draft->shape, "");
 }
@@ -103,10 +103,11 @@ fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape
 }
 
 static bool fi__op_takes(fi__op op, fi_type type) {
-    if (fi__is_code(type)) return op == FI__WHERE;
-    if (op == FI__NOT || (op >= FI__AND && op <= FI__SHIFT_RIGHT)) return !fi__is_float(type);
-    if ((op >= FI__FLOOR && op <= FI__ERF) || op == FI__POW) return fi__is_float(type);
-    return type != FI_BOOL || op >= FI__MIN;
+    unsigned kind = fi__is_code(type)    ? FI__CODES
+                    : fi__is_float(type) ? FI__FLOATS
+                    : type == FI_BOOL    ? FI__BOOLS
+                                         : FI__INTEGERS;
+    return (fi__describe_op(op)->takes & kind) != 0;
 }
 
 static void fi__check_op_takes(fi__graph *g, fi__op op, fi_type type) {
@@ -126,8 +127,8 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     fi__shape shape = a->shape;
     for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
     for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
-    fi__node draft =
-        fi__draft(FI__MAP, info->gives_bool ? FI_BOOL : last->type, &shape, inputs, count);
+    fi__node draft = fi__draft(FI__MAP, info->traits & FI__COMPARES ? FI_BOOL : last->type, &shape,
+                               inputs, count);
     draft.as.op = op;
     return fi__finish(g, &draft);
 }
@@ -186,7 +187,7 @@ fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
 
 fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs) {
     fi__op op = map->as.op;
-    if (op == FI__CAST || op == FI__BITCAST) return fi__retype(g, op, inputs[0], map->type);
+    if (fi__is_map_with(map, FI__RETYPES)) return fi__retype(g, op, inputs[0], map->type);
     return fi__map(g, op, inputs[0], map->input_count > 1 ? inputs[1] : NULL,
                    map->input_count > 2 ? inputs[2] : NULL);
 }

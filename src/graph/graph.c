@@ -4,12 +4,6 @@
 
 enum { FI__MOST_NODES = 1 << 20 };
 
-const fi__op_info *fi__describe_op(fi__op op) {
-#define FI__OP_ROW(name, operands, gives_bool) {#name, operands, gives_bool},
-    static const fi__op_info rows[] = {FI__OPS(FI__OP_ROW)};
-    return &rows[op];
-}
-
 fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     fi__graph *g = FI__NEW(job, fi__graph, 1);
     g->job = job;
@@ -18,20 +12,10 @@ fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
     return g;
 }
 
-/* How much of `as` a node has. */
-static size_t fi__rule_bytes(fi__primitive primitive) {
-    switch (primitive) {
-    case FI__VIEW: return sizeof(fi__view_rule);
-    case FI__PAD: return FI_MAX_RANK * sizeof(int64_t);
-    case FI__CONV: return sizeof(fi__conv_rule);
-    case FI__ATTENTION: return sizeof(fi__attention_rule);
-    default: return sizeof(fi__reduce_rule); /* the largest of the others */
-    }
-}
-
 fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node) {
     return (fi__value)fi__duplicate(job, arena, node, 1,
-                                    offsetof(fi__node, as) + fi__rule_bytes(node->primitive));
+                                    offsetof(fi__node, as) +
+                                        fi__describe_primitive(node->primitive)->rule_bytes);
 }
 
 /* A number that follows from a shape may equal a weight at one size, but is another node. */
@@ -51,7 +35,7 @@ static fi__key fi__node_key(const fi__graph *g, const fi__node *node, const fi__
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
     if (node->primitive != FI__RESHAPE)
-        key = fi__mix_bytes(key, &node->as, fi__rule_bytes(node->primitive));
+        key = fi__mix_bytes(key, &node->as, fi__describe_primitive(node->primitive)->rule_bytes);
     if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;

@@ -5,174 +5,7 @@
 #define FI__GRAPH_H
 
 #include "base/hash.h"
-#include "graph/types.h"
-
-typedef enum fi__primitive {
-    FI__INPUT,    /* the tensor in slot `as.slot` */
-    FI__CONSTANT, /* `data`, row-major on the host and perhaps unaligned */
-    FI__IOTA,     /* 0, 1, 2... along its one axis */
-    FI__MAP,      /* `as.op` on each element; inputs have its rank, and sizes of 1 broadcast */
-    FI__RESHAPE,  /* the same elements in row-major order */
-    FI__VIEW,     /* see fi__view_rule */
-    FI__PAD,      /* input 0, `as.before` elements in, surrounded by input 1, a scalar */
-    FI__CONCAT,   /* its inputs, joined on `as.axis` */
-    /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the
-       end. Both have the result's rank, and sizes of 1 broadcast. */
-    FI__GATHER,
-    FI__REDUCE, /* see fi__reduce_rule; reduced axes stay, with size 1 */
-    FI__MATMUL, /* [batch, M, K] by [batch, K, N] */
-    /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the
-       filter's shape. Where it is false the filter is 0, and a NaN or an infinity in the input adds
-       nothing either. */
-    FI__CONV,
-    FI__ATTENTION, /* see fi__attention_rule */
-    /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the
-       sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of
-       the hidden state's sums, [directions, gates * units, units] and without the last axis; the
-       first hidden state and memory, [2, batch, directions, units]; and int64 lengths, [batch]. The
-       result is the hidden state at each step, 0 past the length, followed by the last state. A
-       second direction runs backwards, and so does the first if `as.is_reversed`. */
-    FI__RECURRENCE,
-    FI__SCAN, /* see fi__scan_rule */
-    /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD,
-       MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count
-       from the end. */
-    FI__SCATTER,
-    /* For each row of a matrix, the int64 positions of its first elements in rising order, or with
-       `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */
-    FI__ORDER,
-    FI__SUPPRESS, /* see FI__BOXES */
-    FI__REGIONS,  /* see FI__PIXELS */
-    /* Output `as.output` of `custom`. Its inputs are those of the call that are not
-       empty, or else a scalar that nothing reads. */
-    FI__CALL,
-    /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */
-    FI__FENCE
-} fi__primitive;
-
-/* X(name, operands, gives bool). Operands share one type, but for WHERE's first.
-   DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
-   and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
-   for a uint64 key and counter. CUSTOM is the expression of `custom`, with up to
-   three operands of any types. */
-/* clang-format off */
-#define FI__OPS(X) \
-    X(CAST, 1, false) X(BITCAST, 1, false) X(NEG, 1, false) X(ABS, 1, false) X(FLOOR, 1, false) X(CEIL, 1, false) \
-    X(ROUND, 1, false) X(ROUND_TF32, 1, false) X(SQRT, 1, false) X(EXP, 1, false) \
-    X(EXPM1, 1, false) X(LOG, 1, false) X(LOG1P, 1, false) X(SIN, 1, false) X(COS, 1, false) \
-    X(ASIN, 1, false) X(ACOS, 1, false) X(ATAN, 1, false) \
-    X(TANH, 1, false) X(SIGMOID, 1, false) X(ERF, 1, false) X(NOT, 1, false) X(ADD, 2, false) \
-    X(SUB, 2, false) X(MUL, 2, false) X(DIV, 2, false) X(REM, 2, false) X(POW, 2, false) \
-    X(MIN, 2, false) X(MAX, 2, false) X(AND, 2, false) X(OR, 2, false) X(XOR, 2, false) \
-    X(SHIFT_LEFT, 2, false) X(SHIFT_RIGHT, 2, false) \
-    X(RANDOM, 2, false) X(EQUAL, 2, true) X(LESS, 2, true) X(LESS_EQUAL, 2, true) X(WHERE, 3, false) \
-    X(CUSTOM, 3, false)
-/* clang-format on */
-
-#define FI__OP_ENUMERATOR(name, operands, gives_bool) FI__##name,
-typedef enum fi__op { FI__OPS(FI__OP_ENUMERATOR) FI__OP_COUNT } fi__op;
-/* In place of an op that joins an old value and a new one. */
-#define FI__REPLACE FI__CAST
-
-typedef struct fi__op_info {
-    const char *name;
-    int operands;
-    bool gives_bool;
-} fi__op_info;
-
-FI__LIB const fi__op_info *fi__describe_op(fi__op op);
-
-/* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
-   step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. A step of 0 repeats.
- */
-typedef struct fi__view_rule {
-    int64_t start[FI_MAX_RANK];
-    int64_t step[FI_MAX_RANK];
-    int source[FI_MAX_RANK];
-} fi__view_rule;
-
-typedef struct fi__reduce_rule {
-    fi__op op;     /* ADD, MUL, MIN or MAX */
-    unsigned axes; /* one bit for each */
-} fi__reduce_rule;
-
-/* Running totals, each including its own element. */
-typedef struct fi__scan_rule {
-    fi__op op; /* ADD or MUL */
-    int axis;
-} fi__scan_rule;
-
-/* The inputs of SUPPRESS. Each row goes through its candidates in order, and keeps those whose
-   intersection over union with every box of their class kept so far does not pass the threshold.
-   The result, int64 [rows, most], lists the boxes kept and then -1. The rows are divided evenly
-   among the batch. */
-enum {
-    FI__BOXES,           /* float32 [batch, boxes, 4]: the low corner, then the high one */
-    FI__CANDIDATES,      /* int64 [rows, boxes]: an ORDER */
-    FI__CANDIDATE_COUNT, /* int32 [rows, 1]: how many of them take part */
-    FI__MOST_OVERLAP,    /* float32, a scalar */
-    FI__BOX_CLASSES,     /* int32 [batch, boxes], or a scalar if all have one class */
-    FI__SUPPRESS_INPUTS
-};
-
-/* The inputs of REGIONS, whose result is [boxes, rows, columns, channels]. Along each axis a bin
-   has a start, a length and a number of samples; sample `k` lies at start + (k + 0.5) * length /
-   samples. Up to one pixel outside the image a sample takes the edge, and beyond that it is 0. So
-   is a bin with none. */
-enum {
-    FI__PIXELS,      /* [batch, height, width, channels] */
-    FI__IMAGES,      /* int32 [boxes]: which of the batch, in range */
-    FI__ROW_BINS,    /* float32 or float64 [boxes, rows, 3] */
-    FI__COLUMN_BINS, /* the same, [boxes, columns, 3] */
-    FI__REGIONS_INPUTS,
-    FI__MOST_CLOSE_SAMPLES = 4096 /* along an axis, if they are under half a pixel apart */
-};
-
-typedef enum fi__pooling {
-    FI__MEAN_OF_SAMPLES, /* each interpolated linearly */
-    FI__LARGEST_TERM,    /* of those interpolations, a pixel times its weight, as ONNX has it */
-    FI__LARGEST_PIXEL    /* of those nearest to the samples */
-} fi__pooling;
-
-/* Given to a GATHER in place of an index that may not count from the end. */
-#define FI__NEGATIVE_INDEX INT64_MIN
-
-#define FI__MAX_SPATIAL 3
-
-/* Result position `o` and tap `k` meet input position o * stride + k * dilation - pad, and what
-   lies outside the input is 0. Transposed, the input and the result swap roles in that rule. The
-   result's shape implies the padding at the far end. Unused entries are 0. */
-typedef struct fi__conv_rule {
-    int64_t stride[FI__MAX_SPATIAL], dilation[FI__MAX_SPATIAL], pad[FI__MAX_SPATIAL];
-    int64_t groups;
-    int64_t transposed;
-} fi__conv_rule;
-
-enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
-
-/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
-   mask says so, plus the bias. The heads of a whole batch are numbered together.
-
-   Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
-   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
-   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
-   holds [heads / merged_heads, query, merged_heads, width]. */
-typedef struct fi__attention_rule {
-    double scale, fill; /* the scale is positive */
-    int64_t sharing[FI__MOST_ATTENTION_INPUTS], merged_heads;
-    int bias, mask;      /* which input each is, or 0 */
-    int fills_where;     /* the value of the mask that selects `fill` */
-    int fills_last;      /* `fill` replaces the bias too */
-    int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
-    /* The bias or the mask, or 0, that has just two rows: the first serves where key - query is at
-       most `diagonal`. */
-    int split;
-    int diagonal;
-    int ends_at_diagonal; /* every score beyond it is -infinity */
-} fi__attention_rule;
-
-enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
+#include "graph/primitives.h"
 
 /* One use of a custom operator, at concrete shapes. The host may be unable to evaluate it, so it
    is never a constant. */
@@ -220,18 +53,7 @@ typedef struct fi__node {
     bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
 
     /* Last, since a node has room only for the member that its primitive uses. */
-    union {
-        int slot, axis, descends, realm, output;
-        bool is_reversed;
-        fi__op op;
-        fi__pooling pooling;
-        fi__view_rule view;
-        int64_t before[FI_MAX_RANK];
-        fi__reduce_rule reduce;
-        fi__scan_rule scan;
-        fi__conv_rule conv;
-        fi__attention_rule attention;
-    } as;
+    fi__primitive_rule as;
 } fi__node;
 
 typedef struct fi__output {
@@ -291,11 +113,20 @@ static inline bool fi__is_map(fi__value x, fi__op op) {
 static inline bool fi__is_own_map(fi__value x) {
     return x->primitive == FI__MAP && x->as.op != FI__CUSTOM;
 }
-static inline bool fi__is_view(fi__value x) {
-    return x->primitive == FI__VIEW || x->primitive == FI__RESHAPE;
+/* Whether its primitive has any of these traits. */
+static inline bool fi__has_trait(fi__value x, unsigned traits) {
+    return (fi__describe_primitive(x->primitive)->traits & traits) != 0;
 }
-static inline bool fi__is_matrix_work(fi__value x) {
-    return x->primitive == FI__CONV || x->primitive == FI__MATMUL;
+/* Whether it is a map whose operation has any of these. */
+static inline bool fi__is_map_with(fi__value x, unsigned traits) {
+    return x->primitive == FI__MAP && (fi__describe_op(x->as.op)->traits & traits);
+}
+static inline bool fi__is_view(fi__value x) { return fi__has_trait(x, FI__ALIASES); }
+static inline bool fi__is_matrix_work(fi__value x) { return fi__has_trait(x, FI__IS_PRODUCT); }
+static inline bool fi__is_anchor(fi__value x) { return fi__has_trait(x, FI__TAKES_EPILOGUE); }
+static inline bool fi__stands_alone(fi__value x) { return fi__has_trait(x, FI__STANDS_ALONE); }
+static inline int fi__matrix_operands(fi__value x) {
+    return fi__describe_primitive(x->primitive)->matrix_operands;
 }
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
@@ -305,6 +136,12 @@ FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
 FI__LIB bool fi__is_filled_with(fi__value x, double value);
 
 /* ---- build.c: the primitives. Axes are never negative here. ---- */
+
+/* A primitive that one operator uses may be built there with these two: make a draft, fill in its
+   `as`, and add it. An empty result becomes a constant. */
+FI__LIB fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shape *shape,
+                           const fi__value *inputs, int input_count);
+FI__LIB fi__value fi__finish(fi__graph *g, const fi__node *draft);
 
 FI__LIB fi__value fi__slot_value(fi__graph *g, int slot, fi_type type, const fi__shape *shape);
 /* Borrows `data`, which outlives the model's plans. */

@@ -141,3 +141,15 @@ fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims) {
 bool fi__same_shape(const fi__shape *a, const fi__shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
 }
+
+void fi__append_shape(fi__job *job, fi__text *text, const fi__shape *shape) {
+    if (!shape->rank) fi__append_string(job, text, "scalar");
+    for (int axis = 0; axis < shape->rank; axis++)
+        fi__append_integer(job, text, axis ? "x" : "", shape->dims[axis]);
+}
+
+const char *fi__shape_text(fi__job *job, const fi__shape *shape) {
+    fi__text text = FI__ZERO;
+    fi__append_shape(job, &text, shape);
+    return text.items;
+}

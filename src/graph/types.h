@@ -2,7 +2,7 @@
 #ifndef FI__TYPES_H
 #define FI__TYPES_H
 
-#include "base/job.h"
+#include "base/text.h"
 
 static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == FI_BF16; }
 static inline bool fi__is_float(fi_type type) {
@@ -50,5 +50,6 @@ static inline int64_t fi__elements(const fi__shape *shape) {
 FI__LIB bool fi__same_shape(const fi__shape *a, const fi__shape *b);
 /* Such as "1x3x224x224" or "scalar". */
 FI__LIB const char *fi__shape_text(fi__job *job, const fi__shape *shape);
+FI__LIB void fi__append_shape(fi__job *job, fi__text *text, const fi__shape *shape);
 
 #endif

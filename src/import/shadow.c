@@ -2,7 +2,7 @@
 #include "import/importer.h"
 
 #include "base/snapshot.h"
-#include "reference/primitives.h"
+#include "reference/node.h"
 #include "reference/reference.h"
 
 /* What is computed in each iteration must be tiny. What is only looked up is fetched once. */
@@ -61,7 +61,7 @@ void fi__evaluate_shadow(fi__job *job, const fi__shadow *shadow, const fi__slot_
 /* Floats count only as scalars, or the host would repeat a small model's real work. */
 static bool fi__suits_the_host(const fi__script *script, fi__value x) {
     if (fi__is_alias(x)) return true;
-    if (x->primitive > FI__REDUCE || x->custom) return false;
+    if (fi__has_trait(x, FI__IS_PRODUCT | FI__STANDS_ALONE) || x->custom) return false;
     int64_t size = fi__count(x->primitive == FI__REDUCE ? x->inputs[0] : x);
     if (x->is_constant) return size <= FI__MOST_LOOKED_UP_ON_HOST;
     if ((fi__is_float(x->type) || fi__is_code(x->type)) && fi__count(x) > 1) return false;

@@ -30,7 +30,9 @@ typedef struct fi__placement {
    reductions, their input. A joined concatenation is a group too, which copies in the pieces that
    live elsewhere. */
 typedef struct fi__group {
-    fi__value anchor;      /* NULL if it is all maps; of reductions, any one of those rows */
+    /* NULL if it is all maps. Of reductions, any one of those rows. Work that stands alone is the
+       anchor of a group that holds nothing else. */
+    fi__value anchor;
     fi__values reductions; /* the last first */
     fi__values stores;     /* the last first */
     int size;
@@ -54,20 +56,6 @@ typedef struct fi__schedule {
 
 FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
 
-static inline bool fi__is_anchor(fi__value x) {
-    return fi__is_matrix_work(x) || x->primitive == FI__REDUCE;
-}
-/* Work that has kernels of its own, or a fence, with nothing fused after it. */
-static inline bool fi__stands_alone(fi__value x) {
-    return x->primitive == FI__RECURRENCE || x->primitive == FI__ATTENTION ||
-           x->primitive == FI__SCAN || x->primitive == FI__SCATTER || x->primitive == FI__ORDER ||
-           x->primitive == FI__SUPPRESS || x->primitive == FI__REGIONS ||
-           x->primitive == FI__CALL || x->primitive == FI__FENCE;
-}
-/* How many of its first inputs the tensor cores read. */
-static inline int fi__matrix_operands(fi__value x) {
-    return x->primitive == FI__ATTENTION ? 3 : fi__is_matrix_work(x) ? 2 : 0;
-}
 static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
            fi__count(input) == fi__count(node);

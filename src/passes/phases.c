@@ -141,7 +141,6 @@ static fi__value fi__map_phases(fi__rewriter *r, fi__value map) {
 
 fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node) {
     if (node->primitive == FI__CONV) return fi__split_convolution(r, node);
-    bool may_follow = r->notes.count && fi__is_own_map(node) && node->as.op != FI__CAST &&
-                      node->as.op != FI__BITCAST;
+    bool may_follow = r->notes.count && fi__is_own_map(node) && !fi__is_map_with(node, FI__RETYPES);
     return may_follow ? fi__map_phases(r, node) : node;
 }

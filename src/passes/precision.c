@@ -55,26 +55,14 @@ static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
-    if (node->primitive == FI__REGIONS) return input != FI__PIXELS;
-    /* Attention's masks go into an exponential, a scan adds up its errors, and
-       rounding makes ties in an order. */
     if (node->primitive != FI__MAP)
-        return (fi__stands_alone(node) && node->primitive != FI__SCATTER &&
-                node->primitive != FI__RECURRENCE) ||
+        return fi__describe_primitive(node->primitive)->wide_inputs >> FI__MIN(input, 31) & 1 ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
     case FI__ROUND: return !fi__requantizes(own, node);
     case FI__BITCAST: return fi__is_float(node->inputs[0]->type) && !fi__requantizes(own, node);
-    case FI__SIN:
-    case FI__COS:
-    case FI__EXP:
-    case FI__FLOOR:
-    case FI__CEIL:
-    case FI__REM:
-    case FI__EQUAL:
-    case FI__CUSTOM: return true;
     case FI__CAST: return !fi__is_float(node->type);
-    default: return false;
+    default: return fi__is_map_with(node, FI__MAGNIFIES);
     }
 }
 
@@ -94,18 +82,15 @@ static bool fi__starts_large(fi__value node) {
 }
 
 static bool fi__stays_large(fi__value node) {
-    return !fi__matrix_operands(node) && !fi__is_map(node, FI__TANH) &&
-           !fi__is_map(node, FI__SIGMOID) && !fi__is_map(node, FI__SQRT) &&
-           !fi__is_map(node, FI__LOG);
+    return !fi__matrix_operands(node) && !fi__is_map_with(node, FI__SHRINKS);
 }
 
 /* Whether the inputs of `node` need their range. It goes back as far as the operands of the nearest
    matrix work, such as a bank of mel filters. */
 static bool fi__passes_range_back(const fi__precision_facts *own, fi__value node) {
-    if (fi__is_map(node, FI__LOG) || fi__is_map(node, FI__ATAN)) return true;
-    return own->needs_range && fi__is_float(node->type) && !fi__matrix_operands(node) &&
-           !fi__is_map(node, FI__EXP) && !fi__is_map(node, FI__SIGMOID) &&
-           !fi__is_map(node, FI__TANH);
+    return fi__is_map_with(node, FI__NEEDS_RANGE) ||
+           (own->needs_range && fi__is_float(node->type) && !fi__matrix_operands(node) &&
+            !fi__is_map_with(node, FI__IS_EXPONENTIAL));
 }
 
 static bool fi__is_exponential(const fi__precision_facts *facts, fi__value node) {
@@ -120,11 +105,9 @@ static bool fi__is_wave(fi__value node) {
 
 static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
     if (fi__is_spelled_out_product(node)) return true;
-    /* These bound it, or normalise it. */
-    if (fi__matrix_operands(node) || !fi__is_float(node->type) || fi__is_wave(node) ||
-        fi__is_map(node, FI__LOG) || fi__is_map(node, FI__LOG1P) || fi__is_map(node, FI__TANH) ||
-        fi__is_map(node, FI__SIGMOID) ||
-        (fi__is_map(node, FI__DIV) && !node->inputs[1]->is_constant))
+    bool normalizes = fi__is_map(node, FI__DIV) && !node->inputs[1]->is_constant;
+    if (fi__matrix_operands(node) || !fi__is_float(node->type) ||
+        fi__is_map_with(node, FI__IS_BOUNDED) || normalizes)
         return false;
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
@@ -148,8 +131,7 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
     for (int i = 0; i < node->input_count; i++)
         if (!facts[node->inputs[i]->id].is_whole) return false;
     if (node->primitive != FI__MAP) return node->input_count > 0;
-    fi__op op = node->as.op;
-    return op == FI__CAST || op == FI__ADD || op == FI__SUB || op == FI__MUL;
+    return fi__is_map_with(node, FI__KEEPS_WHOLE);
 }
 
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {

@@ -1,5 +1,14 @@
 /* A custom operator on the CPU, through the user's own reference. */
-#include "reference/primitives.h"
+#include "reference/node.h"
+
+/* The elements of `x` as a tensor of `shape`, in scratch memory. */
+static void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, const fi__shape *shape) {
+    int64_t count = fi__elements(shape);
+    void *copy = fi__allocate(job, &job->scratch, (size_t)count, fi_type_size(x->type));
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, shape))
+        fi__copy_element(x->type, copy, p.index, in, fi__element_index(x, p.at));
+    return copy;
+}
 
 void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, void *out) {
     const fi__custom *custom = node->custom;

@@ -1,7 +1,7 @@
 /* Evaluates constants while planning, at a cost that is bounded and is paid at most twice. */
 #include "reference/reference.h"
 
-#include "reference/primitives.h"
+#include "reference/node.h"
 
 enum {
     FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */
@@ -9,19 +9,18 @@ enum {
     FI__MOST_REMEMBERED_ELEMENTS = 64
 };
 
+static double fi__times_dim(fi__value counted, fi__value x, int axis) {
+    return (double)fi__count(counted) * (double)fi__dim(x, axis);
+}
+
 /* Roughly: the elements that it reads and writes, and the rounds of its inner loops. */
-static double fi__reference_steps(fi__value node) {
-    double count = (double)fi__count(node), steps = count;
-    fi__value *in = node->inputs;
-    for (int i = 0; i < node->input_count; i++) steps += (double)fi__count(in[i]);
-    switch (node->primitive) {
-    case FI__MATMUL:
-    case FI__CONV: return steps + fi__multiply_adds(node);
-    case FI__RECURRENCE: return steps + (double)fi__count(in[0]) * (double)fi__dim(node, 3);
-    case FI__SUPPRESS: return steps + count * (double)fi__dim(in[FI__CANDIDATES], 1);
-    case FI__REGIONS: return steps + count * (double)fi__span(&in[FI__PIXELS]->shape, 1, 3);
-    default: return steps;
-    }
+static double fi__reference_steps(fi__value x) {
+    double steps = (double)fi__count(x);
+    for (int i = 0; i < x->input_count; i++) steps += (double)fi__count(x->inputs[i]);
+#define FI__ADD_STEPS(name, rule, traits, operands, wide, reference, lowering, inner_steps)        \
+    if (x->primitive == FI__##name) steps += (inner_steps);
+    FI__PRIMITIVES(FI__ADD_STEPS)
+    return steps;
 }
 
 static bool fi__has_elements(fi__value node, const void *unused) {

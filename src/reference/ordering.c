@@ -1,4 +1,4 @@
-#include "reference/primitives.h"
+#include "reference/node.h"
 
 #include "reference/scalar.h"
 
@@ -75,7 +75,8 @@ static int64_t fi__box_class(fi__value suppress, const void *const *in, int64_t 
     return fi__read_number(FI_I32, in[FI__BOX_CLASSES], box).integer;
 }
 
-void fi__reference_suppress(fi__value node, const void *const *in, void *out) {
+void fi__reference_suppress(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
     fi__value boxes = node->inputs[FI__BOXES];
     int64_t rows = fi__dim(node, 0), most = fi__dim(node, 1), length = fi__dim(boxes, 1);
     float most_overlap = (float)fi__read_number(FI_F32, in[FI__MOST_OVERLAP], 0).real;

@@ -1,4 +1,4 @@
-#include "reference/primitives.h"
+#include "reference/node.h"
 
 #include <math.h>
 
@@ -28,7 +28,8 @@ static void fi__set_single(void *data, int64_t index, double value) {
     fi__write_number(FI_F32, data, index, number);
 }
 
-void fi__reference_recurrence(fi__value node, const void *const *in, void *out) {
+void fi__reference_recurrence(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
     int64_t steps = fi__dim(node, 0) - 2, directions = fi__dim(node, 2), units = fi__dim(node, 3);
     int64_t chains = fi__dim(node, 1) * directions, width = fi__dim(node->inputs[0], 3);
     /* The last two rows of the result hold the state meanwhile. */

@@ -92,7 +92,8 @@ fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
     if (!fi__is_float(type))
         result.integer =
             (int64_t)fi__apply_to_integers(op, type, (uint64_t)a.integer, (uint64_t)b.integer);
-    else if (info->gives_bool) result.integer = fi__apply_to_reals(op, a.real, b.real) != 0;
+    else if (info->traits & FI__COMPARES)
+        result.integer = fi__apply_to_reals(op, a.real, b.real) != 0;
     else result.real = fi__apply_to_reals(op, a.real, b.real);
     return result;
 }

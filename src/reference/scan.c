@@ -1,8 +1,9 @@
-#include "reference/primitives.h"
+#include "reference/node.h"
 
 #include "reference/scalar.h"
 
-void fi__reference_scan(fi__value node, const void *const *in, void *out) {
+void fi__reference_scan(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
     int64_t length = fi__dim(node, node->as.scan.axis);
     int64_t width = fi__span(&node->shape, node->as.scan.axis + 1, fi__rank(node));
     for (int64_t line = 0, lines = fi__count(node) / length; line < lines; line++) {

@@ -1,4 +1,4 @@
-#include "reference/primitives.h"
+#include "reference/node.h"
 
 #include "reference/scalar.h"
 

@@ -48,7 +48,8 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     return homes;
 }
 
-void fi__lower_call(fi__lowering *l, fi__value node) {
+void fi__lower_call(fi__lowering *l, const fi__group *group) {
+    fi__value node = group->anchor;
     fi__key key = fi__mix(0, (uintptr_t)node->custom);
     const fi__home *homes = (const fi__home *)fi__table_get(&l->calls, key);
     if (!homes) {

@@ -174,6 +174,10 @@ static void fi__restart_programs(fi__homes *homes, char *desk) {
 }
 
 void fi__lower(fi__lowering *l) {
+#define FI__LOWERING_ROW(name, rule, traits, operands, wide, reference, lowering, steps)           \
+    fi__lower_##lowering,
+    static void (*const lowerings[])(fi__lowering *,
+                                     const fi__group *) = {FI__PRIMITIVES(FI__LOWERING_ROW)};
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->homes.job = l->job;
@@ -192,16 +196,7 @@ void fi__lower(fi__lowering *l) {
         }
         int first = l->launches.count;
         if (s->placements[last->id].is_joined) fi__lower_join(l, last);
-        else if (last->primitive == FI__RECURRENCE) fi__lower_recurrence(l, last);
-        else if (last->primitive == FI__SCAN) fi__lower_scan(l, last);
-        else if (last->primitive == FI__SCATTER) fi__lower_scatter(l, last);
-        else if (last->primitive == FI__ORDER) fi__lower_order(l, last);
-        else if (last->primitive == FI__SUPPRESS) fi__lower_suppress(l, last);
-        else if (last->primitive == FI__REGIONS) fi__lower_regions(l, last);
-        else if (last->primitive == FI__CALL) fi__lower_call(l, last);
-        else if (!group->anchor) fi__lower_map(l, group, NULL);
-        else if (group->anchor->primitive == FI__REDUCE) fi__lower_reduce(l, group);
-        else fi__lower_by_tactic(l, group);
+        else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
         fi__describe_launches(l, group, first);
         FI__EACH (fi__value, stored, group->stores) {
             const fi__home *home = fi__destination(l, *stored);

@@ -89,6 +89,8 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums
     fi__end_map(l, &design);
 }
 
+void fi__lower_maps(fi__lowering *l, const fi__group *group) { fi__lower_map(l, group, NULL); }
+
 void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
     fi__coordinates place;
     fi__design design = fi__begin_map(l, &value->shape, home, fi__source_axis(l, value), &place);

@@ -162,7 +162,8 @@ static fi__merge_sort fi__make_sorter(fi__lowering *l, fi__value order) {
     return s;
 }
 
-void fi__lower_order(fi__lowering *l, fi__value order) {
+void fi__lower_order(fi__lowering *l, const fi__group *group) {
+    fi__value order = group->anchor;
     fi__merge_sort s = fi__make_sorter(l, order);
     /* Stretches of about sqrt(length / wanted) make the two sorts equally long. */
     int bits = 0;

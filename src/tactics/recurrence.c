@@ -11,7 +11,8 @@ static fi__home fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, f
                            type, 3);
 }
 
-void fi__lower_recurrence(fi__lowering *l, fi__value node) {
+void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
+    fi__value node = group->anchor;
     static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
     const fi__home *output = fi__destination(l, node);
     int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);

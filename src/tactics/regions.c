@@ -1,7 +1,8 @@
 /* The host's side of src/kernels/regions.cuh. */
 #include "tactics/tactics.h"
 
-void fi__lower_regions(fi__lowering *l, fi__value node) {
+void fi__lower_regions(fi__lowering *l, const fi__group *group) {
+    fi__value node = group->anchor;
     static const char *const names[] = {"pixels", "images", "rows", "columns"};
     const fi__home *output = fi__destination(l, node);
     fi__value x = node->inputs[FI__PIXELS];

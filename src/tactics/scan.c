@@ -56,7 +56,8 @@ static fi_type fi__scan_sum_type(fi_type type, bool is_long) {
     return is_wide ? FI_U64 : FI_U32;
 }
 
-void fi__lower_scan(fi__lowering *l, fi__value scan) {
+void fi__lower_scan(fi__lowering *l, const fi__group *group) {
+    fi__value scan = group->anchor;
     fi__value x = scan->inputs[0];
     const fi__origin *origin = scan->origin;
     fi__home input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);

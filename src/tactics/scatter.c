@@ -28,7 +28,8 @@ static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__home 
     fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
 }
 
-void fi__lower_scatter(fi__lowering *l, fi__value scatter) {
+void fi__lower_scatter(fi__lowering *l, const fi__group *group) {
+    fi__value scatter = group->anchor;
     const fi__home *home = fi__destination(l, scatter);
     if (scatter->as.op == FI__REPLACE || fi_type_size(home->type) >= sizeof(int32_t)) {
         fi__scatter_into(l, scatter, home);

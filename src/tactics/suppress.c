@@ -61,7 +61,8 @@ static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
     launch->shared_bytes = (unsigned)(s->panel / 8);
 }
 
-void fi__lower_suppress(fi__lowering *l, fi__value suppress) {
+void fi__lower_suppress(fi__lowering *l, const fi__group *group) {
+    fi__value suppress = group->anchor;
     fi__suppressor s = FI__ZERO;
     s.l = l;
     s.node = suppress;

@@ -71,7 +71,6 @@ FI__LIB void fi__lower(fi__lowering *l);
 /* ---- choose.c ---- */
 
 FI__LIB const fi__tactic *fi__tactic_family(int number); /* NULL past the last */
-FI__LIB void fi__lower_by_tactic(fi__lowering *l, const fi__group *group);
 FI__LIB void
 fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
             void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate),
@@ -161,18 +160,13 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
                                 const fi__shape *steps);
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
-FI__LIB void fi__lower_reduce(fi__lowering *l, const fi__group *group);
 
-/* ---- Work that stands alone. Each fills the node's destination, which is dense and row-major.
- * ---- */
+/* ---- Each primitive's lowering. One that stands alone fills its destination, which is dense and
+   row-major. ---- */
 
-FI__LIB void fi__lower_recurrence(fi__lowering *l, fi__value node);
-FI__LIB void fi__lower_call(fi__lowering *l, fi__value node);
-FI__LIB void fi__lower_regions(fi__lowering *l, fi__value node);
-FI__LIB void fi__lower_order(fi__lowering *l, fi__value order);
-FI__LIB void fi__lower_suppress(fi__lowering *l, fi__value suppress);
-FI__LIB void fi__lower_scan(fi__lowering *l, fi__value scan);
-FI__LIB void fi__lower_scatter(fi__lowering *l, fi__value scatter);
+#define FI__DECLARE_LOWERING(name, rule, traits, operands, wide, reference, lowering, steps)       \
+    FI__LIB void fi__lower_##lowering(fi__lowering *l, const fi__group *group);
+FI__PRIMITIVES(FI__DECLARE_LOWERING)
 
 /* ---- direct.c ---- */
 

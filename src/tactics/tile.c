@@ -145,7 +145,7 @@ int fi__spare_registers(const fi__tile *tile) {
 /* Those that functions such as erf need, as the compiler interleaves their lanes. */
 static int fi__library_registers(const fi__program *p) {
     FI__EACH (fi__expr, e, p->expressions)
-        if ((*e)->form == FI__COMPUTE && (*e)->op >= FI__EXP && (*e)->op <= FI__ERF)
+        if ((*e)->form == FI__COMPUTE && fi__describe_op((*e)->op)->traits & FI__IS_TRANSCENDENTAL)
             return 3 * p->lanes;
     return 0;
 }

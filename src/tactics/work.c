@@ -16,11 +16,6 @@ static fi__value fi__unpacked(fi__value x) {
 
 /* ---- Arithmetic ---- */
 
-static bool fi__is_free_op(fi__op op) {
-    return op == FI__CAST || op == FI__BITCAST || op == FI__NEG || op == FI__ABS ||
-           op == FI__ROUND_TF32 || op == FI__WHERE;
-}
-
 /* The pairs of a query and a key that count, in one head. */
 static double fi__attended_pairs(fi__value attention) {
     const fi__attention_rule *rule = &attention->as.attention;
@@ -36,7 +31,8 @@ static double fi__attended_pairs(fi__value attention) {
 double fi__flops(fi__value node) {
     bool is_float = fi__is_float(node->type);
     switch (node->primitive) {
-    case FI__MAP: return is_float && !fi__is_free_op(node->as.op) ? (double)fi__count(node) : 0;
+    case FI__MAP:
+        return is_float && !fi__is_map_with(node, FI__IS_FREE) ? (double)fi__count(node) : 0;
     case FI__SCAN:
     case FI__REDUCE: return is_float ? (double)fi__count(node->inputs[0]) : 0;
     case FI__MATMUL: return 2 * fi__multiply_adds(node);
@@ -172,8 +168,8 @@ static void fi__count_accesses(fi__work *work, const fi__design *design) {
 }
 
 static bool fi__only_moves(fi__value node) {
-    return fi__is_view(node) || node->primitive == FI__PAD || node->primitive == FI__CONCAT ||
-           fi__is_map(node, FI__CAST) || fi__is_map(node, FI__ROUND_TF32);
+    return fi__has_trait(node, FI__MOVES) || fi__is_map(node, FI__CAST) ||
+           fi__is_map(node, FI__ROUND_TF32);
 }
 
 fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {

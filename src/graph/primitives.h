@@ -1,0 +1,210 @@
+/* The primitives that every operator is lowered to: their table, and the rules that they carry. */
+#ifndef FI__PRIMITIVES_H
+#define FI__PRIMITIVES_H
+
+#include "graph/operations.h"
+
+/* One that neither takes an epilogue nor stands alone is computed inside whatever reads it. */
+enum {
+    FI__ALIASES = 1, /* it only changes how its input is addressed */
+    FI__MOVES = 2,   /* it puts its inputs' elements at places that their values do not decide */
+    FI__TAKES_EPILOGUE = 4, /* the maps after it are fused into its kernel */
+    FI__IS_PRODUCT = 8,
+    FI__STANDS_ALONE = 16 /* it has kernels of its own, with nothing fused after them */
+};
+
+/* X(name, rule, traits, matrix operands, wide inputs, reference, lowering, steps)
+     rule             The member of fi__primitive_rule that it uses; `slot` if none.
+     matrix operands  How many of its first inputs the tensor cores read.
+     wide inputs      A bit for each other input that stays in float32 in the 16-bit modes.
+     reference        fi__reference_THIS computes it on the CPU,
+     lowering         and fi__lower_THIS adds its launches.
+     steps            The rounds of the inner loops of node `x`, which bound constant folding. */
+/* clang-format off */
+#define FI__PRIMITIVES(X) \
+    /* The tensor in slot `as.slot`. */ \
+    X(INPUT, slot, 0, 0, 0, source, maps, 0) \
+    /* `data`, row-major on the host and perhaps unaligned. */ \
+    X(CONSTANT, slot, 0, 0, 0, source, maps, 0) \
+    /* 0, 1, 2... along its one axis. */ \
+    X(IOTA, slot, 0, 0, 0, iota, maps, 0) \
+    /* `as.op` on each element; inputs have its rank, and sizes of 1 broadcast. */ \
+    X(MAP, op, 0, 0, 0, map, maps, 0) \
+    /* The same elements in row-major order. */ \
+    X(RESHAPE, slot, FI__ALIASES | FI__MOVES, 0, 0, copy, maps, 0) \
+    /* See fi__view_rule. */ \
+    X(VIEW, view, FI__ALIASES | FI__MOVES, 0, 0, view, maps, 0) \
+    /* Input 0, `as.before` elements in, surrounded by input 1, a scalar. */ \
+    X(PAD, before, FI__MOVES, 0, 0, pad, maps, 0) \
+    /* Its inputs, joined on `as.axis`. */ \
+    X(CONCAT, axis, FI__MOVES, 0, 0, concat, maps, 0) \
+    /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the \
+       end. Both have the result's rank, and sizes of 1 broadcast. */ \
+    X(GATHER, axis, 0, 0, 0, gather, maps, 0) \
+    /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
+    X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
+    /* [batch, M, K] by [batch, K, N]. */ \
+    X(MATMUL, slot, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
+      fi__multiply_adds(x)) \
+    /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the \
+       filter's shape. Where it is false the filter is 0, and a NaN or an infinity in the input adds \
+       nothing either. */ \
+    X(CONV, conv, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
+      fi__multiply_adds(x)) \
+    /* See fi__attention_rule. Its masks go into an exponential. */ \
+    X(ATTENTION, attention, FI__STANDS_ALONE, 3, ~0u, attention, by_tactic, fi__multiply_adds(x)) \
+    /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the \
+       sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of \
+       the hidden state's sums, [directions, gates * units, units] and without the last axis; the \
+       first hidden state and memory, [2, batch, directions, units]; and int64 lengths, [batch]. The \
+       result is the hidden state at each step, 0 past the length, followed by the last state. A \
+       second direction runs backwards, and so does the first if `as.is_reversed`. */ \
+    X(RECURRENCE, is_reversed, FI__STANDS_ALONE, 0, 0, recurrence, recurrence, \
+      fi__times_dim(x->inputs[0], x, 3)) \
+    /* See fi__scan_rule. It adds up the errors of its input. */ \
+    X(SCAN, scan, FI__STANDS_ALONE, 0, ~0u, scan, scan, 0) \
+    /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD, \
+       MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count \
+       from the end. */ \
+    X(SCATTER, op, FI__STANDS_ALONE, 0, 0, scatter, scatter, 0) \
+    /* For each row of a matrix, the int64 positions of its first elements in rising order, or with \
+       `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */ \
+    X(ORDER, descends, FI__STANDS_ALONE, 0, ~0u, order, order, 0) \
+    /* Non-maximum suppression; see FI__BOXES. */ \
+    X(SUPPRESS, slot, FI__STANDS_ALONE, 0, ~0u, suppress, suppress, \
+      fi__times_dim(x, x->inputs[FI__CANDIDATES], 1)) \
+    /* Pooling over regions of interest; see FI__PIXELS. */ \
+    X(REGIONS, pooling, FI__STANDS_ALONE, 0, ~(1u << FI__PIXELS), regions, regions, \
+      (double)fi__span(&x->inputs[FI__PIXELS]->shape, 1, 3) * (double)fi__count(x)) \
+    /* Output `as.output` of `custom`. Its inputs are those of the call that are not empty, or else \
+       a scalar that nothing reads. */ \
+    X(CALL, output, FI__STANDS_ALONE, 0, ~0u, custom, call, 0) \
+    /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */ \
+    X(FENCE, realm, FI__STANDS_ALONE, 0, ~0u, copy, maps, 0)
+/* clang-format on */
+
+#define FI__PRIMITIVE_ENUMERATOR(name, ...) FI__##name,
+typedef enum fi__primitive {
+    FI__PRIMITIVES(FI__PRIMITIVE_ENUMERATOR) FI__PRIMITIVE_COUNT
+} fi__primitive;
+
+/* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
+   step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. A step of 0 repeats.
+ */
+typedef struct fi__view_rule {
+    int64_t start[FI_MAX_RANK];
+    int64_t step[FI_MAX_RANK];
+    int source[FI_MAX_RANK];
+} fi__view_rule;
+
+typedef struct fi__reduce_rule {
+    fi__op op;     /* ADD, MUL, MIN or MAX */
+    unsigned axes; /* one bit for each */
+} fi__reduce_rule;
+
+/* Running totals, each including its own element. */
+typedef struct fi__scan_rule {
+    fi__op op; /* ADD or MUL */
+    int axis;
+} fi__scan_rule;
+
+/* The inputs of SUPPRESS. Each row goes through its candidates in order, and keeps those whose
+   intersection over union with every box of their class kept so far does not pass the threshold.
+   The result, int64 [rows, most], lists the boxes kept and then -1. The rows are divided evenly
+   among the batch. */
+enum {
+    FI__BOXES,           /* float32 [batch, boxes, 4]: the low corner, then the high one */
+    FI__CANDIDATES,      /* int64 [rows, boxes]: an ORDER */
+    FI__CANDIDATE_COUNT, /* int32 [rows, 1]: how many of them take part */
+    FI__MOST_OVERLAP,    /* float32, a scalar */
+    FI__BOX_CLASSES,     /* int32 [batch, boxes], or a scalar if all have one class */
+    FI__SUPPRESS_INPUTS
+};
+
+/* The inputs of REGIONS, whose result is [boxes, rows, columns, channels]. Along each axis a bin
+   has a start, a length and a number of samples; sample `k` lies at start + (k + 0.5) * length /
+   samples. Up to one pixel outside the image a sample takes the edge, and beyond that it is 0. So
+   is a bin with none. */
+enum {
+    FI__PIXELS,      /* [batch, height, width, channels] */
+    FI__IMAGES,      /* int32 [boxes]: which of the batch, in range */
+    FI__ROW_BINS,    /* float32 or float64 [boxes, rows, 3] */
+    FI__COLUMN_BINS, /* the same, [boxes, columns, 3] */
+    FI__REGIONS_INPUTS,
+    FI__MOST_CLOSE_SAMPLES = 4096 /* along an axis, if they are under half a pixel apart */
+};
+
+typedef enum fi__pooling {
+    FI__MEAN_OF_SAMPLES, /* each interpolated linearly */
+    FI__LARGEST_TERM,    /* of those interpolations, a pixel times its weight, as ONNX has it */
+    FI__LARGEST_PIXEL    /* of those nearest to the samples */
+} fi__pooling;
+
+/* Given to a GATHER in place of an index that may not count from the end. */
+#define FI__NEGATIVE_INDEX INT64_MIN
+
+#define FI__MAX_SPATIAL 3
+
+/* Result position `o` and tap `k` meet input position o * stride + k * dilation - pad, and what
+   lies outside the input is 0. Transposed, the input and the result swap roles in that rule. The
+   result's shape implies the padding at the far end. Unused entries are 0. */
+typedef struct fi__conv_rule {
+    int64_t stride[FI__MAX_SPATIAL], dilation[FI__MAX_SPATIAL], pad[FI__MAX_SPATIAL];
+    int64_t groups;
+    int64_t transposed;
+} fi__conv_rule;
+
+enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
+
+/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
+   mask says so, plus the bias. The heads of a whole batch are numbered together.
+
+   Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
+   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
+   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
+   holds [heads / merged_heads, query, merged_heads, width]. */
+typedef struct fi__attention_rule {
+    double scale, fill; /* the scale is positive */
+    int64_t sharing[FI__MOST_ATTENTION_INPUTS], merged_heads;
+    int bias, mask;      /* which input each is, or 0 */
+    int fills_where;     /* the value of the mask that selects `fill` */
+    int fills_last;      /* `fill` replaces the bias too */
+    int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
+    /* The bias or the mask, or 0, that has just two rows: the first serves where key - query is at
+       most `diagonal`. */
+    int split;
+    int diagonal;
+    int ends_at_diagonal; /* every score beyond it is -infinity */
+} fi__attention_rule;
+
+enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
+
+typedef union fi__primitive_rule {
+    int slot, axis, descends, realm, output;
+    bool is_reversed;
+    fi__op op;
+    fi__pooling pooling;
+    fi__view_rule view;
+    int64_t before[FI_MAX_RANK];
+    fi__reduce_rule reduce;
+    fi__scan_rule scan;
+    fi__conv_rule conv;
+    fi__attention_rule attention;
+} fi__primitive_rule;
+
+typedef struct fi__primitive_info {
+    const char *name;
+    size_t rule_bytes;
+    unsigned traits;
+    int matrix_operands;
+    unsigned wide_inputs;
+} fi__primitive_info;
+
+static inline const fi__primitive_info *fi__describe_primitive(fi__primitive primitive) {
+#define FI__PRIMITIVE_ROW(name, rule, traits, operands, wide, ...)                                 \
+    {#name, sizeof((fi__primitive_rule *)0)->rule, traits, operands, wide},
+    static const fi__primitive_info rows[] = {FI__PRIMITIVES(FI__PRIMITIVE_ROW)};
+    return &rows[primitive];
+}
+
+#endif

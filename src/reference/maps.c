@@ -1,0 +1,101 @@
+/* The primitives that give each element by itself: maps and indexing. */
+#include "reference/node.h"
+
+#include "base/snapshot.h"
+#include "reference/scalar.h"
+
+/* Writes all of `x` into the larger `node`, with its first element at coordinates `corner`. */
+static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
+                      const int64_t *corner) {
+    int64_t first = fi__element_index(node, corner), count = fi__count(x);
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape))
+        fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
+}
+
+void fi__reference_source(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job, (void)node, (void)in, (void)out;
+}
+
+void fi__reference_copy(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    memcpy(out, in[0], fi__bytes(node));
+}
+
+void fi__reference_iota(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job, (void)in;
+    fi__number index;
+    for (index.integer = 0; index.integer < fi__dim(node, 0); index.integer++)
+        fi__write_number(node->type, out, index.integer,
+                         fi__convert_number(index, FI_I64, node->type));
+}
+
+static void fi__apply_to_each(fi__value node, const void *const *in, void *out) {
+    fi_type type = node->inputs[node->input_count - 1]->type;
+    int64_t count = fi__count(node);
+    fi__number operands[3] = {{0}, {0}, {0}};
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        for (int i = 0; i < node->input_count; i++) {
+            fi__value x = node->inputs[i];
+            operands[i] = fi__read_number(x->type, in[i], fi__element_index(x, p.at));
+        }
+        fi__write_number(node->type, out, p.index,
+                         node->as.op == FI__CAST ? fi__convert_number(operands[0], type, node->type)
+                                                 : fi__apply_op(node->as.op, type, operands));
+    }
+}
+
+void fi__reference_map(fi__job *job, fi__value node, const void *const *in, void *out) {
+    if (node->as.op == FI__BITCAST) fi__reference_copy(job, node, in, out);
+    else if (node->as.op == FI__CUSTOM) fi__reference_custom(job, node, in, out);
+    else fi__apply_to_each(node, in, out);
+}
+
+void fi__reference_view(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    const fi__view_rule *rule = &node->as.view;
+    int64_t count = fi__count(node), at[FI_MAX_RANK];
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        memcpy(at, rule->start, sizeof at);
+        for (int axis = 0; axis < fi__rank(node); axis++)
+            at[rule->source[axis]] += rule->step[axis] * p.at[axis];
+        fi__copy_element(node->type, out, p.index, in[0], fi__element_index(node->inputs[0], at));
+    }
+}
+
+void fi__reference_pad(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    for (int64_t i = 0, count = fi__count(node); i < count; i++)
+        fi__copy_element(node->type, out, i, in[1], 0);
+    fi__paste(node, out, node->inputs[0], in[0], node->as.before);
+}
+
+void fi__reference_concat(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    int64_t corner[FI_MAX_RANK] = {0};
+    for (int i = 0; i < node->input_count; i++) {
+        fi__paste(node, out, node->inputs[i], in[i], corner);
+        corner[node->as.axis] += fi__dim(node->inputs[i], node->as.axis);
+    }
+}
+
+int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
+    if (index.integer == FI__NEGATIVE_INDEX)
+        fi__fail(job, FI_ERROR_INPUT, "a negative index is out of range");
+    if (index.integer < -size || index.integer >= size)
+        fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
+                 (long long)index.integer, (long long)size);
+    return index.integer < 0 ? index.integer + size : index.integer;
+}
+
+void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value x = node->inputs[0], indices = node->inputs[1];
+    int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
+    size_t width = fi_type_size(x->type);
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
+        fi__number index = fi__read_number(indices->type, in[1], fi__element_index(indices, p.at));
+        memcpy(at, p.at, sizeof at);
+        at[node->as.axis] = fi__checked_index(job, index, size);
+        const char *element = (const char *)in[0] + (size_t)fi__element_index(x, at) * width;
+        fi__copy_element(node->type, out, p.index, fi__fetch(job, element, width), 0);
+    }
+}
