@@ -85,13 +85,13 @@ FI__LIB void fi__undo(fi__job *job);    /* runs the latest cleanup now */
 FI__LIB void fi__dismiss(fi__job *job); /* forgets the latest cleanup */
 
 /* Gives the job fresh scratch memory, which is freed when `cleanup` is undone. */
-typedef struct fi__interlude {
+typedef struct fi__scratch_scope {
     fi__job *job;
     fi__arena outer;
     fi__cleanup cleanup;
-} fi__interlude;
+} fi__scratch_scope;
 
-FI__LIB void fi__begin_interlude(fi__job *job, fi__interlude *interlude);
+FI__LIB void fi__begin_scratch_scope(fi__job *job, fi__scratch_scope *scratch_scope);
 
 /* Zeroed, and aligned to 16 bytes. */
 FI__LIB void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size);

@@ -22,10 +22,10 @@ typedef struct fi__buffer {
     fi__storage storage;
     size_t bytes;
     int slot;
-    fi__key key;                     /* of a weight: its expression, type and layout */
-    const void *contents;            /* on the host, if it is filled by copying */
-    const fi__origin *origin;        /* the ONNX nodes that were computed into a weight */
-    struct fi__residence *residence; /* for the plan to fill in */
+    fi__key key;                       /* of a weight: its expression, type and layout */
+    const void *contents;              /* on the host, if it is filled by copying */
+    const fi__origin *origin;          /* the ONNX nodes that were computed into a weight */
+    struct fi__assignment *assignment; /* for the plan to fill in */
 } fi__buffer;
 
 static inline bool fi__is_filled_once(const fi__buffer *buffer) {

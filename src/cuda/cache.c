@@ -106,8 +106,8 @@ static fi__cache_files fi__list_cache(fi__job *job, const char *folder) {
 
 /* Needs no lock: whoever loses a file to it has only a miss, or a write that fails. */
 static void fi__sweep_cache(fi__job *job, const char *folder, int64_t bytes_to_keep) {
-    fi__interlude listing;
-    fi__begin_interlude(job, &listing);
+    fi__scratch_scope listing;
+    fi__begin_scratch_scope(job, &listing);
     fi__cache_files files = fi__list_cache(job, folder);
     int64_t now = (int64_t)time(NULL);
     FI__EACH (fi__cache_file, file, files) {

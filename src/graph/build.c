@@ -198,9 +198,9 @@ fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
 }
 
 fi__value fi__fence(fi__graph *g, fi__value x) {
-    if (x->is_constant || x->realm == g->realm) return x;
+    if (x->is_constant || x->partition == g->partition) return x;
     fi__node draft = fi__draft(FI__FENCE, x->type, &x->shape, &x, 1);
-    draft.as.realm = g->realm;
+    draft.as.partition = g->partition;
     return fi__finish(g, &draft);
 }
 

@@ -67,7 +67,7 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
     }
-    node->realm = node->input_count && !node->is_weight ? g->realm : 0;
+    node->partition = node->input_count && !node->is_weight ? g->partition : 0;
     /* Unrelated ONNX nodes share leaves and weights, so a weight is only credited by name. */
     node->origin = node->input_count && !node->is_weight ? g->origin : NULL;
     /* An operator's closing reshape may end up inside its users, which do none of its work. */
@@ -112,7 +112,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
             copy->inputs[i] = (fi__value)fi__table_get(&g->by_key, copy->inputs[i]->key);
         fi__find_base(copy);
         copy->origin = (*node)->origin;
-        copy->realm = (*node)->realm;
+        copy->partition = (*node)->partition;
         copy->is_weight = (*node)->is_weight;
     }
     return copy;

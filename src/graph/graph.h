@@ -23,9 +23,9 @@ typedef struct fi__origin {
     const struct fi__origin *first; /* the leftmost step of a union */
 } fi__origin;
 
-/* Nodes are fused only within one realm. Most lie in realm 0; the options set others apart, and
-   those are stored in their own types. With this bit, matrix work is exact too. */
-enum { FI__EXACT_REALM = 1 };
+/* Nodes are fused only within one partition. Most lie in partition 0; the options set others apart,
+   and those are stored in their own types. With this bit, matrix work is exact too. */
+enum { FI__EXACT_PARTITION = 1 };
 
 typedef struct fi__node *fi__value;
 typedef FI__ARRAY(fi__value) fi__values;
@@ -43,7 +43,7 @@ typedef struct fi__node {
     bool is_constant; /* depends on no input's values */
     bool is_weight;   /* nor on any input's shape */
     bool was_folded;  /* whether or not `data` remembers the result */
-    int realm;
+    int partition;
     const fi__origin *origin;
     fi__value base; /* of a view or reshape: the first node under it that is neither */
 
@@ -70,7 +70,7 @@ typedef struct fi__graph {
     fi__ints step_ends;       /* see fi__mark_step */
     unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
-    int realm;                /* the same */
+    int partition;            /* the same */
     bool shape_dependent;     /* while set, new nodes are not weights */
 } fi__graph;
 
@@ -166,7 +166,7 @@ FI__LIB fi__value fi__cast(fi__graph *g, fi__value x, fi_type type);
 FI__LIB fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs);
 /* What `view` does, of another tensor of the same shape. */
 FI__LIB fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x);
-/* `x` for the graph's current realm to read. Constants need no fence, and stay free to fold. */
+/* `x` for the graph's current partition to read. Constants need no fence, and stay free to fold. */
 FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);

@@ -79,8 +79,8 @@ enum {
     /* Output `as.output` of `custom`. Its inputs are those of the call that are not empty, or else \
        a scalar that nothing reads. */ \
     X(CALL, output, FI__STANDS_ALONE, 0, ~0u, custom, call, 0) \
-    /* Its input, as realm `as.realm` reads it. No pass sees through it, and the input is stored. */ \
-    X(FENCE, realm, FI__STANDS_ALONE, 0, ~0u, copy, maps, 0)
+    /* Its input, as partition `as.partition` reads it. No pass sees through it, and the input is stored. */ \
+    X(FENCE, partition, FI__STANDS_ALONE, 0, ~0u, copy, maps, 0)
 /* clang-format on */
 
 #define FI__PRIMITIVE_ENUMERATOR(name, ...) FI__##name,
@@ -180,7 +180,7 @@ typedef struct fi__attention_rule {
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
 typedef union fi__primitive_rule {
-    int slot, axis, descends, realm, output;
+    int slot, axis, descends, partition, output;
     bool is_reversed;
     fi__op op;
     fi__pooling pooling;

@@ -137,7 +137,7 @@ static bool fi__is_invariant(const fi__script *script, const fi__onnx_loop *loop
     return name == given;
 }
 
-/* Ends the segment with a bookmark that later iterations can share. */
+/* Ends the segment with a checkpoint that later iterations can share. */
 static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
         fi__meaning_of(im, loop->first_state + i)->becomes_data =
@@ -148,8 +148,9 @@ static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
 /* Whether it will look the same in every iteration, wherever the segment ends. */
 static bool fi__is_settled(const fi__meaning *state) {
     if (state->value) return !state->value->is_constant || !fi__count(state->value);
-    int pile = fi__last_pile(state->sequence);
-    return !state->sequence.has_grown || (pile >= 0 && pile == state->sequence.count - 2);
+    int append_buffer = fi__last_append_buffer(state->sequence);
+    return !state->sequence.has_grown ||
+           (append_buffer >= 0 && append_buffer == state->sequence.count - 2);
 }
 
 static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *loop) {

@@ -17,7 +17,7 @@ typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
     int input_count, optional_input_count, output_count, slot_count, step_count;
     const fi_node_info *nodes;
-    const int *realms; /* by node */
+    const int *partitions; /* by node */
     int node_count;
     int own_output_count; /* the options ask for the rest */
     bool inputs_vary;     /* the required ones, in shape, from run to run */
@@ -72,22 +72,22 @@ typedef struct fi__tier {
 
 typedef FI__ARRAY(fi__tier) fi__tiers;
 
-/* A pile is a slot in which a long loop collects tensors, one after another. Only the run knows
-   their number and shapes, so the same plan can serve every iteration. A deposit copies some from a
-   slot to the pile's end. */
+/* An append buffer is a slot in which a long loop collects tensors, one after another. Only the run
+   knows their number and shapes, so the same plan can serve every iteration. A deposit copies some
+   from a slot to the append buffer's end. */
 typedef struct fi__deposit {
-    int from, pile;
+    int from, append_buffer;
     size_t bytes;
     fi__tiers tiers;
-    bool is_first; /* the pile starts anew */
+    bool is_first; /* the append buffer starts anew */
 } fi__deposit;
 
 /* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
-   shape, or what is in a pile, as an int64 count and that many tiers. */
+   shape, or what is in an append buffer, as an int64 count and that many tiers. */
 typedef struct fi__question {
     int slot;
     size_t bytes; /* of a tensor */
-    bool is_of_pile;
+    bool is_of_append_buffer;
 } fi__question;
 
 typedef struct fi__answers {
@@ -97,13 +97,13 @@ typedef struct fi__answers {
 
 /* What follows a segment: the run evaluates the shadow, makes the deposits, and then answers the
    questions. A segment that has guards is never the last. */
-typedef struct fi__sequel {
+typedef struct fi__continuation {
     fi__shadow shadow;
     FI__ARRAY(fi__deposit) deposits;
     FI__ARRAY(fi__question) questions;
-    const struct fi__bookmark *bookmark; /* all that the importer needs to go on */
-    fi__key key;                         /* equal keys, answers and guards lead to equal segments */
-} fi__sequel;
+    const struct fi__checkpoint *checkpoint; /* all that the importer needs to go on */
+    fi__key key; /* equal keys, answers and guards lead to equal segments */
+} fi__continuation;
 
 /* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
 typedef struct fi__trace {
@@ -121,7 +121,7 @@ typedef struct fi__segment {
        model's outputs, in order. The random state follows them if the segment draws. No other slot
        is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
     fi__graph *graph;
-    const fi__sequel *sequel; /* NULL in the last segment */
+    const fi__continuation *continuation; /* NULL in the last segment */
     fi__traces traces;
     fi__table followed; /* by key, the nodes that its shadow computes */
 } fi__segment;
@@ -130,15 +130,18 @@ typedef struct fi__segment {
  * ignores their `data`. */
 FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
                                      const fi_tensor *inputs);
-/* The segment points into the sequel. */
+/* The segment points into the continuation. */
 FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
-                                    const fi__sequel *sequel, const fi__answers *answers);
-/* The first segment of a run if `sequel` is NULL, and otherwise the next. A shape error also says
-   where the run's inputs depart from what the model declares. */
+                                    const fi__continuation *continuation,
+                                    const fi__answers *answers);
+/* The first segment of a run if `continuation` is NULL, and otherwise the next. A shape error also
+   says where the run's inputs depart from what the model declares. */
 FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
-                                       const fi_tensor *inputs, int count, const fi__sequel *sequel,
+                                       const fi_tensor *inputs, int count,
+                                       const fi__continuation *continuation,
                                        const fi__answers *answers);
 /* A copy that points into nothing but `arena` and the model. NULL is allowed. */
-FI__LIB const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel);
+FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
+                                                      const fi__continuation *continuation);
 
 #endif

@@ -66,7 +66,7 @@ bool fi__learn(fi__importer *im, int name) {
     fi__meaning meaning = fi__look_up(im, name);
     fi__value x = meaning.value;
     bool is_known = !x || x->is_constant;
-    FI__EACH (fi__stretch, stretch, meaning.sequence) is_known &= !stretch->pile;
+    FI__EACH (fi__stretch, stretch, meaning.sequence) is_known &= !stretch->append_buffer;
     if (!is_known) {
         fi__meaning_of(im, name)->is_asked = im->is_waiting = true;
     } else if (x && x->primitive != FI__CONSTANT) {
@@ -153,7 +153,7 @@ static bool fi__is_input_of(const fi__onnx_call *call, fi__value value) {
 /* Outputs that a lowering leaves NULL, it has defined itself. */
 static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__graph *g = im->g;
-    g->realm = im->script->realms[step->node_index];
+    g->partition = im->script->partitions[step->node_index];
     fi__onnx_call call = fi__prepare_call(im, step);
     fi__mark_step(g);
     int first_new_id = g->nodes.count;
@@ -175,7 +175,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
                        call.output_count, first_new_id, g->nodes.count};
     if (!im->is_waiting) FI__PUSH(im->job, im->traces, trace);
     g->origin = NULL;
-    g->realm = 0;
+    g->partition = 0;
     g->shape_dependent = false;
 }
 
@@ -211,7 +211,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
     bool is_at_a_step = im->position < script->step_count;
     im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
-    if (im->is_waiting) segment.sequel = fi__set_bookmark(im);
+    if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);
     segment.followed = im->follower.copies;
     im->job->subject = NULL;
@@ -236,11 +236,11 @@ fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_te
     return fi__lower_segment(&im);
 }
 
-fi__segment fi__import_next(fi__job *job, const fi__script *script, const fi__sequel *sequel,
-                            const fi__answers *answers) {
+fi__segment fi__import_next(fi__job *job, const fi__script *script,
+                            const fi__continuation *continuation, const fi__answers *answers) {
     fi__importer im = fi__new_importer(job, script, 0);
     im.reader = &answers->reader;
     im.shapes_vary = true;
-    fi__resume(&im, sequel, answers->bytes.items);
+    fi__resume(&im, continuation, answers->bytes.items);
     return fi__lower_segment(&im);
 }

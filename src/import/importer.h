@@ -7,11 +7,11 @@
 /* Neighbours in a sequence that have one type and shape. Keeping them in one tensor makes the cost
    of planning independent of their number. */
 typedef struct fi__stretch {
-    fi__value value; /* `count` equal parts along `axis`; NULL while they are in a pile */
-    int64_t count;   /* never 0, and 1 for a pile, whose contents only the run knows */
-    int axis, pile;
+    fi__value value; /* `count` equal parts along `axis`; NULL while they are in an append buffer */
+    int64_t count;   /* never 0, and 1 for an append buffer, whose contents only the run knows */
+    int axis, append_buffer;
     fi_type type;
-    fi__shape shape; /* of each element; a scalar for a pile of several shapes */
+    fi__shape shape; /* of each element; a scalar for an append buffer of several shapes */
 } fi__stretch;
 
 typedef struct fi__sequence {
@@ -128,22 +128,24 @@ FI__LIB bool fi__guard_condition(fi__importer *im, fi__value condition);
 FI__LIB fi__shadow fi__finish_shadow(fi__importer *im, const fi__table *asked);
 FI__LIB fi__shadow_node fi__shadow_node_for(fi__job *job, fi__arena *arena, fi__value x);
 
-/* ---- piles.c ---- */
+/* ---- append_buffers.c ---- */
 
 /* Its place among the stretches, or -1. */
-FI__LIB int fi__last_pile(fi__sequence sequence);
-/* The elements one after another, of a sequence that has no pile. It lists them in `tiers`. */
+FI__LIB int fi__last_append_buffer(fi__sequence sequence);
+/* The elements one after another, of a sequence that has no append buffer. It lists them in
+ * `tiers`. */
 FI__LIB fi__value fi__pack_tiers(fi__graph *g, fi__sequence loose, fi__tiers *tiers);
 FI__LIB size_t fi__answer_bytes(const fi__question *question, const char *answer);
-/* `sequence`, followed by the elements of the pile as `answer` lists them. */
-FI__LIB fi__sequence fi__unpack_pile(fi__graph *g, fi__sequence sequence, const fi__stretch *pile,
-                                     const char *answer);
+/* `sequence`, followed by the elements of the append buffer as `answer` lists them. */
+FI__LIB fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
+                                              const fi__stretch *append_buffer, const char *answer);
 
-/* ---- bookmark.c ---- */
+/* ---- checkpoint.c ---- */
 
 /* Adds to the graph's outputs all that later segments need. */
-FI__LIB const fi__sequel *fi__set_bookmark(fi__importer *im);
-FI__LIB void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *answers);
+FI__LIB const fi__continuation *fi__set_checkpoint(fi__importer *im);
+FI__LIB void fi__resume(fi__importer *im, const fi__continuation *continuation,
+                        const char *answers);
 
 /* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
 

@@ -76,13 +76,15 @@ static const fi_tensor *fi__inputs_by_slot(fi__job *job, const fi__script *scrip
 }
 
 fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
-                               int count, const fi__sequel *sequel, const fi__answers *answers) {
+                               int count, const fi__continuation *continuation,
+                               const fi__answers *answers) {
     fi__suspects suspects = {script, inputs, count, job->error};
     fi__cleanup on_failure;
     fi__defer(job, &on_failure, fi__blame_inputs, &suspects);
     fi__segment segment =
-        sequel ? fi__import_next(job, script, sequel, answers)
-               : fi__import_first(job, script, fi__inputs_by_slot(job, script, inputs, count));
+        continuation
+            ? fi__import_next(job, script, continuation, answers)
+            : fi__import_first(job, script, fi__inputs_by_slot(job, script, inputs, count));
     fi__dismiss(job);
     return segment;
 }

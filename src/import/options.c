@@ -23,15 +23,16 @@ bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_names patter
     return is_chosen;
 }
 
-const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__script *script) {
+const int *fi__assign_partitions(fi__job *job, fi__arena *arena, const fi__script *script) {
     const fi_options *options = job->options;
     const bool *is_unfused =
         fi__nodes_matching(job, script, options->unfused_nodes, "left unfused");
     const bool *is_exact = fi__nodes_matching(job, script, options->fp32_nodes, "kept in float32");
-    int *realms = FI__KEEP(job, arena, int, script->node_count);
+    int *partitions = FI__KEEP(job, arena, int, script->node_count);
     for (int node = 0; node < script->node_count; node++)
-        realms[node] = (is_unfused[node] ? 2 * (node + 1) : 0) + is_exact[node] * FI__EXACT_REALM;
-    return realms;
+        partitions[node] =
+            (is_unfused[node] ? 2 * (node + 1) : 0) + is_exact[node] * FI__EXACT_PARTITION;
+    return partitions;
 }
 
 static FI__NO_RETURN void fi__refuse_output(fi__job *job, const fi__flat_model *flat,

@@ -1,4 +1,4 @@
-/* Reductions, and the operators that are built on a maximum: ArgMax, Softmax and their kin. */
+/* Reductions, and the operators that are built on a maximum: ArgMax, Softmax and their like. */
 #include "import/operator.h"
 
 #include <math.h>

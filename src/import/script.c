@@ -24,7 +24,7 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     script->step_count = flat.step_count;
     script->nodes = flat.nodes;
     script->node_count = flat.node_count;
-    script->realms = fi__assign_realms(job, arena, script);
+    script->partitions = fi__assign_partitions(job, arena, script);
     script->names = flat.names;
     script->slot_count = fi__count_slots(script);
     return script;

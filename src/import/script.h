@@ -133,7 +133,7 @@ FI__LIB bool fi__shape_may_vary(const fi_tensor_info *info);
 
 /* ---- options.c ---- */
 
-FI__LIB const int *fi__assign_realms(fi__job *job, fi__arena *arena, const fi__script *script);
+FI__LIB const int *fi__assign_partitions(fi__job *job, fi__arena *arena, const fi__script *script);
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);

@@ -16,13 +16,13 @@ typedef struct fi__reading {
 } fi__reading;
 
 /* Anchors that can share a kernel: one matrix product, or all reductions of equal rows. */
-typedef struct fi__kin {
+typedef struct fi__peers {
     int claimant; /* the first group to run that holds some of their epilogue, or -1 */
-} fi__kin;
+} fi__peers;
 
 typedef struct fi__fusion_facts {
     fi__value latest_anchor; /* the last one that it depends on */
-    fi__kin *kin;            /* of that anchor */
+    fi__peers *peers;        /* of that anchor */
     bool is_epilogue;        /* it can be computed in step with that anchor */
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
@@ -34,23 +34,23 @@ typedef struct fi__fusion_facts {
 typedef struct fi__fuser {
     fi__schedule *s;
     fi__fusion_facts *facts;
-    fi__table kins;
+    fi__table peer_sets;
     fi__value *claims; /* by group: an anchor whose epilogue it holds, or NULL */
     int readings;
 } fi__fuser;
 
-static fi__kin *fi__kin_of(fi__fuser *f, fi__value anchor) {
+static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
     fi__job *job = f->s->graph->job;
     const fi__shape *rows = &anchor->inputs[0]->shape;
     fi__key key = anchor->primitive != FI__REDUCE
                       ? anchor->key
                       : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
-                                              (uint64_t)anchor->realm),
+                                              (uint64_t)anchor->partition),
                                       rows->dims, (size_t)rows->rank * sizeof *rows->dims);
-    fi__kin *kin = (fi__kin *)fi__table_get(&f->kins, key), unclaimed = {-1};
-    if (!kin) kin = FI__COPY(job, &job->scratch, fi__kin, &unclaimed, 1);
-    fi__table_put(job, &job->scratch, &f->kins, key, kin);
-    return kin;
+    fi__peers *peers = (fi__peers *)fi__table_get(&f->peer_sets, key), unclaimed = {-1};
+    if (!peers) peers = FI__COPY(job, &job->scratch, fi__peers, &unclaimed, 1);
+    fi__table_put(job, &job->scratch, &f->peer_sets, key, peers);
+    return peers;
 }
 
 static bool fi__is_broadcast(fi__value view) {
@@ -116,7 +116,7 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     fi__fusion_facts *own = &f->facts[node->id];
     if (fi__is_anchor(node)) {
         own->latest_anchor = node;
-        own->kin = fi__kin_of(f, node);
+        own->peers = fi__peers_of(f, node);
         own->is_epilogue = true;
         return;
     }
@@ -124,12 +124,12 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
         if (node->inputs[i]->is_weight != node->is_weight || !input->latest_anchor) continue;
         if (!own->latest_anchor || input->latest_anchor->id > own->latest_anchor->id)
-            own->latest_anchor = input->latest_anchor, own->kin = input->kin;
+            own->latest_anchor = input->latest_anchor, own->peers = input->peers;
     }
     bool must_wait = false;
-    for (int i = 0; own->kin && i < node->input_count; i++) {
+    for (int i = 0; own->peers && i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
-        if (input->kin != own->kin) continue;
+        if (input->peers != own->peers) continue;
         bool spreads = fi__spreads(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
                        !fi__is_better_left(node, input->latest_anchor);
@@ -185,11 +185,11 @@ static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
 
 static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
     fi__value claim = f->claims[group];
-    return !claim || f->facts[claim->id].kin == f->facts[anchor->id].kin;
+    return !claim || f->facts[claim->id].peers == f->facts[anchor->id].peers;
 }
 
 static void fi__claim(fi__fuser *f, int group, fi__value anchor) {
-    int *claimant = &f->facts[anchor->id].kin->claimant;
+    int *claimant = &f->facts[anchor->id].peers->claimant;
     *claimant = FI__MAX(*claimant, group);
     f->claims[group] = anchor;
 }
@@ -235,7 +235,7 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
  */
 static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary) {
     const fi__fusion_facts *own = &f->facts[node->id];
-    int sibling = own->is_epilogue ? own->kin->claimant : -1;
+    int sibling = own->is_epilogue ? own->peers->claimant : -1;
     if (sibling > (own->is_read ? own->first.group : -1) &&
         f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
         return sibling;

@@ -60,7 +60,7 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__
     fi__start_placements(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
-    fi__widen_realms(&s);
+    fi__widen_partitions(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;

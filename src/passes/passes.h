@@ -111,7 +111,7 @@ FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 /* ---- Passes that fill in the schedule ---- */
 
 FI__LIB void fi__choose_precision(fi__schedule *s);
-FI__LIB void fi__widen_realms(fi__schedule *s);
+FI__LIB void fi__widen_partitions(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
@@ -120,7 +120,7 @@ FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
 
 static inline fi_precision fi__precision_of(const fi__schedule *s, fi__value node) {
-    if (node->realm & FI__EXACT_REALM || s->precision == FI_PRECISION_EXACT)
+    if (node->partition & FI__EXACT_PARTITION || s->precision == FI_PRECISION_EXACT)
         return FI_PRECISION_EXACT;
     return s->placements[node->id].has_wide_operands ? FI_PRECISION_DEFAULT : s->precision;
 }

@@ -13,7 +13,7 @@ static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inpu
 /* What is built from now on stands in for `node`, or with NULL for nothing. */
 static void fi__build_for(fi__graph *g, fi__value node) {
     g->origin = node ? node->origin : NULL;
-    g->realm = node ? node->realm : 0;
+    g->partition = node ? node->partition : 0;
     g->shape_dependent = node && node->is_constant && !node->is_weight;
 }
 

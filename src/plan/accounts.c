@@ -8,8 +8,8 @@
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
 
-bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose) {
-    return purpose != FI__FOR_A_RUN || !shop->is_prepared || fi__wants_ranges();
+bool fi__needs_accounts(const fi__planner *planner, fi__purpose purpose) {
+    return purpose != FI__FOR_A_RUN || !planner->is_prepared || fi__wants_ranges();
 }
 
 /* ---- Nodes ---- */

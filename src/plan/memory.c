@@ -4,69 +4,69 @@
 
 enum { FI__LEAST_PACKING_EFFORT = 1 << 20, FI__EFFORT_PER_LAUNCH = 32 };
 
-fi__residence *fi__new_residence(fi__job *job, const fi__buffer *buffer, int base) {
-    fi__residence *residence = FI__NEW(job, fi__residence, 1);
-    residence->base = base;
-    residence->bytes = (size_t)fi__round_up((int64_t)buffer->bytes, FI__BUFFER_ALIGNMENT);
-    residence->first = -1;
-    return residence;
+fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffer, int base) {
+    fi__assignment *assignment = FI__NEW(job, fi__assignment, 1);
+    assignment->base = base;
+    assignment->bytes = (size_t)fi__round_up((int64_t)buffer->bytes, FI__BUFFER_ALIGNMENT);
+    assignment->first = -1;
+    return assignment;
 }
 
 static int fi__larger_first(const void *left, const void *right) {
-    const fi__residence *a = *(fi__residence *const *)left, *b = *(fi__residence *const *)right;
+    const fi__assignment *a = *(fi__assignment *const *)left, *b = *(fi__assignment *const *)right;
     return a->bytes != b->bytes ? (a->bytes < b->bytes ? 1 : -1) : a->first - b->first;
 }
 
 static int fi__lower_first(const void *left, const void *right) {
-    const fi__residence *a = *(fi__residence *const *)left, *b = *(fi__residence *const *)right;
+    const fi__assignment *a = *(fi__assignment *const *)left, *b = *(fi__assignment *const *)right;
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
 /* What happens at one launch. */
 typedef struct fi__moment {
-    fi__residences born, alive, dying;
+    fi__assignments born, alive, dying;
 } fi__moment;
 
 /* Into the lowest gap that is free for its whole life. Returns how much work that was. */
-static int64_t fi__fit_in(fi__job *job, fi__residence *own, fi__moment *moments,
-                          fi__residences *neighbours) {
+static int64_t fi__fit_in(fi__job *job, fi__assignment *own, fi__moment *moments,
+                          fi__assignments *neighbours) {
     neighbours->count = 0;
     for (int launch = own->first; launch <= own->last; launch++) {
         fi__moment *now = &moments[launch];
-        const fi__residences *met = launch == own->first ? &now->alive : &now->born;
-        FI__EACH (fi__residence *, other, *met) FI__PUSH(job, *neighbours, *other);
+        const fi__assignments *met = launch == own->first ? &now->alive : &now->born;
+        FI__EACH (fi__assignment *, other, *met) FI__PUSH(job, *neighbours, *other);
         FI__PUSH(job, now->alive, own);
     }
     FI__PUSH(job, moments[own->first].born, own);
     if (neighbours->count)
-        qsort(neighbours->items, (size_t)neighbours->count, sizeof(fi__residence *),
+        qsort(neighbours->items, (size_t)neighbours->count, sizeof(fi__assignment *),
               fi__lower_first);
     own->offset = 0;
-    FI__EACH (fi__residence *, other, *neighbours) {
+    FI__EACH (fi__assignment *, other, *neighbours) {
         if ((*other)->offset >= own->offset + own->bytes) break;
         own->offset = FI__MAX(own->offset, (*other)->offset + (*other)->bytes);
     }
     return own->last - own->first + neighbours->count;
 }
 
-static int fi__size_class(const fi__residence *residence) {
+static int fi__size_class(const fi__assignment *assignment) {
     int power = 0;
-    while ((size_t)1 << power < residence->bytes) power++;
+    while ((size_t)1 << power < assignment->bytes) power++;
     return power;
 }
 
 /* From `total` on, in linear time: sizes are rounded up to powers of two, and each takes the place
    of a dead one of its size. Returns the new total. */
-static size_t fi__pack_loosely(fi__job *job, fi__residence **rest, int count, int launch_count,
+static size_t fi__pack_loosely(fi__job *job, fi__assignment **rest, int count, int launch_count,
                                size_t total) {
     fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
-    fi__residences vacant[64] = {FI__ZERO};
+    fi__assignments vacant[64] = {FI__ZERO};
     for (int i = 0; i < count; i++) {
         FI__PUSH(job, moments[rest[i]->first].born, rest[i]);
         FI__PUSH(job, moments[rest[i]->last].dying, rest[i]);
     }
     for (const fi__moment *now = moments; now < moments + launch_count; now++) {
-        FI__EACH (fi__residence *, own, now->born) {
+        FI__EACH (fi__assignment *, own, now->born) {
             int power = fi__size_class(*own);
             if (vacant[power].count) {
                 (*own)->offset = vacant[power].items[--vacant[power].count]->offset;
@@ -75,7 +75,7 @@ static size_t fi__pack_loosely(fi__job *job, fi__residence **rest, int count, in
                 total += (size_t)1 << power;
             }
         }
-        FI__EACH (fi__residence *, own, now->dying) {
+        FI__EACH (fi__assignment *, own, now->dying) {
             int power = fi__size_class(*own);
             FI__PUSH(job, vacant[power], *own);
         }
@@ -85,18 +85,18 @@ static size_t fi__pack_loosely(fi__job *job, fi__residence **rest, int count, in
 
 /* The largest go first. Fitting is quadratic in how many are alive at once, so where those are
    thousands the effort runs out, and the smallest are packed loosely. */
-size_t fi__pack_residences(fi__job *job, const fi__residences *residences, int launch_count) {
+size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments, int launch_count) {
     fi__moment *moments = FI__NEW(job, fi__moment, launch_count);
-    fi__residences neighbours = FI__ZERO;
+    fi__assignments neighbours = FI__ZERO;
     int64_t effort = FI__LEAST_PACKING_EFFORT + (int64_t)FI__EFFORT_PER_LAUNCH * launch_count;
     size_t total = 0;
-    if (residences->count)
-        qsort(residences->items, (size_t)residences->count, sizeof(fi__residence *),
+    if (assignments->count)
+        qsort(assignments->items, (size_t)assignments->count, sizeof(fi__assignment *),
               fi__larger_first);
-    for (int i = 0; i < residences->count; i++) {
-        fi__residence **own = &residences->items[i];
+    for (int i = 0; i < assignments->count; i++) {
+        fi__assignment **own = &assignments->items[i];
         if (effort < 0)
-            return fi__pack_loosely(job, own, residences->count - i, launch_count, total);
+            return fi__pack_loosely(job, own, assignments->count - i, launch_count, total);
         effort -= fi__fit_in(job, *own, moments, &neighbours);
         total = FI__MAX(total, (size_t)(*own)->offset + (*own)->bytes);
     }
@@ -104,26 +104,26 @@ size_t fi__pack_residences(fi__job *job, const fi__residences *residences, int l
 }
 
 size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t *workspace_bytes) {
-    fi__residences in_arena = FI__ZERO;
+    fi__assignments in_arena = FI__ZERO;
     for (int at = 0; at < launches->count; at++) {
         const fi__launch *launch = &launches->items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             fi__buffer *buffer = launch->references[i].buffer;
             if (buffer->storage == FI__IN_WORKSPACE) *workspace_bytes = buffer->bytes;
-            if (!buffer->residence) {
+            if (!buffer->assignment) {
                 int base = buffer->storage == FI__IN_SLOT        ? FI__FIRST_SLOT + buffer->slot
                            : buffer->storage == FI__IN_WORKSPACE ? FI__WORKSPACE_BASE
                            : buffer->storage == FI__IN_FAULT     ? (int)FI__FAULT_BASE
                            : buffer->storage == FI__IN_ARENA     ? FI__ARENA_BASE
                                                                  : FI__ABSOLUTE;
-                buffer->residence = fi__new_residence(job, buffer, base);
-                buffer->residence->first = at;
-                if (base == FI__ARENA_BASE) FI__PUSH(job, in_arena, buffer->residence);
+                buffer->assignment = fi__new_assignment(job, buffer, base);
+                buffer->assignment->first = at;
+                if (base == FI__ARENA_BASE) FI__PUSH(job, in_arena, buffer->assignment);
             }
-            buffer->residence->last = at;
+            buffer->assignment->last = at;
         }
     }
-    return fi__pack_residences(job, &in_arena, launches->count);
+    return fi__pack_assignments(job, &in_arena, launches->count);
 }
 
 static fi__custom *fi__keep_custom(fi__job *job, fi__arena *arena, const fi__custom *custom) {
@@ -146,8 +146,8 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
     for (fi__reference *reference = bound.references;
          reference < bound.references + bound.reference_count; reference++) {
-        reference->base = reference->buffer->residence->base;
-        reference->offset += reference->buffer->residence->offset;
+        reference->base = reference->buffer->assignment->base;
+        reference->offset += reference->buffer->assignment->offset;
         reference->buffer = NULL;
     }
     return bound;

@@ -38,41 +38,41 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     fi__plan *plan = &draft->plan;
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
-    fi__find_passages(job, script, plan);
+    fi__find_launch_ranges(job, script, plan);
     if (draft->has_accounts) fi__keep_accounts(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
     }
-    plan->sequel = fi__keep_sequel(job, &plan->memory, segment->sequel);
+    plan->continuation = fi__keep_continuation(job, &plan->memory, segment->continuation);
     fi__plan *finished = FI__KEEP(job, &plan->memory, fi__plan, 1);
     *finished = *plan;
     fi__dismiss(job);
     return finished;
 }
 
-fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
                         const fi__segment *segment, const fi__schedule *schedule,
                         fi__purpose purpose) {
     fi__draft_plan draft;
-    fi__start_draft(job, &draft, fi__needs_accounts(shop, purpose));
+    fi__start_draft(job, &draft, fi__needs_accounts(planner, purpose));
     draft.plan.tables.stream = stream;
     fi__launches launches, setup;
     /* A tactic that cuBLASLt has refused is not proposed again. */
     do {
-        launches = fi__lower_tuned(job, shop, stream, schedule, purpose);
+        launches = fi__lower_tuned(job, planner, stream, schedule, purpose);
         setup = fi__split_off_setup(job, &launches);
-    } while (!fi__provide_weights(job, shop, stream, &setup, &launches, &draft.plan.tables));
-    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
+    } while (!fi__provide_weights(job, planner, stream, &setup, &launches, &draft.plan.tables));
+    return fi__finish_draft(job, planner->script, &draft, segment, &launches);
 }
 
-fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__card *card,
+fi__plan *fi__sketch_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                           const fi__segment *segment) {
     fi__schedule schedule = fi__run_passes(segment->graph, job->options->precision, card);
-    fi__launches launches = fi__lower_untuned(job, shop, card, &schedule);
+    fi__launches launches = fi__lower_untuned(job, planner, card, &schedule);
     fi__split_off_setup(job, &launches);
     fi__draft_plan draft;
     fi__start_draft(job, &draft, true);
-    fi__keep_stages(job, shop->script, &schedule, &draft.plan);
-    return fi__finish_draft(job, shop->script, &draft, segment, &launches);
+    fi__keep_stages(job, planner->script, &schedule, &draft.plan);
+    return fi__finish_draft(job, planner->script, &draft, segment, &launches);
 }

@@ -7,7 +7,7 @@
 #include "tactics/tactics.h"
 
 /* What all plans of a model share. The model's lock guards it. */
-typedef struct fi__workshop {
+typedef struct fi__planner {
     fi__arena *arena;
     const fi__script *script;
     fi__device device;
@@ -20,7 +20,7 @@ typedef struct fi__workshop {
     fi__table decisions;          /* a layer and a bucket, to the result that it follows */
     fi__table known_tactics;      /* a layer, to its list; see tuning.h */
     bool is_prepared;             /* and so tunes only in further preparations */
-} fi__workshop;
+} fi__planner;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
 enum { FI__ABSOLUTE, FI__ARENA_BASE, FI__WORKSPACE_BASE, FI__FIRST_SLOT };
@@ -38,12 +38,12 @@ typedef struct fi__replay {
 } fi__replay;
 
 /* Launches in a row that are replayed as one graph. */
-typedef struct fi__passage {
+typedef struct fi__launch_range {
     int first, end;
     fi__ints bases; /* those that they use */
     fi__replay replays[4];
     int next_replay;
-} fi__passage;
+} fi__launch_range;
 
 typedef struct fi__node_fate {
     int node;
@@ -62,9 +62,9 @@ typedef struct fi__plan {
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
-    const fi__sequel *sequel; /* NULL if the run ends here */
-    fi__passage whole;
-    fi__passage interior; /* the longest that touches no input or output of the model */
+    const fi__continuation *continuation; /* NULL if the run ends here */
+    fi__launch_range whole;
+    fi__launch_range interior; /* the longest that touches no input or output of the model */
 } fi__plan;
 
 typedef enum fi__purpose { FI__FOR_A_RUN, FI__FOR_A_REPORT, FI__FOR_PREPARATION } fi__purpose;
@@ -72,18 +72,18 @@ typedef enum fi__purpose { FI__FOR_A_RUN, FI__FOR_A_REPORT, FI__FOR_PREPARATION 
 /* ---- plan.c ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
-FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                 const fi__segment *segment, const fi__schedule *schedule,
                                 fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
-FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__workshop *shop, const fi__card *card,
+FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                                   const fi__segment *segment);
 /* No run of it is in flight. `device` is NULL for a sketch. */
 FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
 
 /* ---- replay.c ---- */
 
-FI__LIB void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan);
+FI__LIB void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan);
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
 /* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
@@ -93,12 +93,12 @@ FI__LIB bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream
                           const fi__stream *spare, const fi__address *bases);
 
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
-FI__LIB void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream);
+FI__LIB void fi__await_stream(fi__job *job, const fi__planner *planner, const fi__stream *stream);
 
 /* ---- accounts.c ---- */
 
 /* A prepared model's requests do not wait for what only a report would read. */
-FI__LIB bool fi__needs_accounts(const fi__workshop *shop, fi__purpose purpose);
+FI__LIB bool fi__needs_accounts(const fi__planner *planner, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
 /* Whatever the segment needs is a view, until a launch is found to cover it. */
@@ -121,20 +121,20 @@ FI__LIB void fi__keep_stages(fi__job *job, const fi__script *script, const fi__s
 /* ---- memory.c ---- */
 
 /* Where a buffer ends up, and from which launch to which it is needed. */
-typedef struct fi__residence {
+typedef struct fi__assignment {
     int base;
     uint64_t offset;
     size_t bytes;
     int first, last;
     bool is_kept, is_needed, is_filled; /* buffers that are filled once */
-} fi__residence;
+} fi__assignment;
 
-typedef FI__ARRAY(fi__residence *) fi__residences;
+typedef FI__ARRAY(fi__assignment *) fi__assignments;
 
-FI__LIB fi__residence *fi__new_residence(fi__job *job, const fi__buffer *buffer, int base);
+FI__LIB fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffer, int base);
 /* Gives each an offset, overlapping only those with disjoint lifetimes. Returns the bytes used. */
-FI__LIB size_t fi__pack_residences(fi__job *job, const fi__residences *residences,
-                                   int launch_count);
+FI__LIB size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments,
+                                    int launch_count);
 /* Places the buffers of the arena, the slots and the workspace. Returns the size of the arena. */
 FI__LIB size_t fi__place_activations(fi__job *job, const fi__launches *launches,
                                      size_t *workspace_bytes);
@@ -147,7 +147,7 @@ FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__lau
 FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
 /* Finds or fills every weight and table that `launches` read. Prepares them and `setup` together.
    False if cuBLASLt refuses a product. */
-FI__LIB bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+FI__LIB bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                  const fi__launches *setup, const fi__launches *launches,
                                  fi__allocation *tables);
 
@@ -155,9 +155,9 @@ FI__LIB bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__str
 
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
    yet, and so does a run that has no known tactic to take. */
-FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
-FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__card *card,
+FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__planner *planner, const fi__card *card,
                                        const fi__schedule *schedule);
 
 #endif

@@ -9,22 +9,22 @@ static bool fi__touches_callers_tensor(const fi__script *script, const fi__launc
     return false;
 }
 
-static void fi__list_bases(fi__job *job, fi__plan *plan, fi__passage *passage) {
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *launch_range) {
     fi__table listed = FI__ZERO;
-    for (int at = passage->first; at < passage->end; at++) {
+    for (int at = launch_range->first; at < launch_range->end; at++) {
         const fi__launch *launch = &plan->launches.items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             fi__key key = fi__mix(0, (uint64_t)base);
             if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
             fi__table_put(job, &job->scratch, &listed, key, plan);
-            FI__PUSH_IN(job, &plan->memory, passage->bases, base);
+            FI__PUSH_IN(job, &plan->memory, launch_range->bases, base);
         }
     }
 }
 
-void fi__find_passages(fi__job *job, const fi__script *script, fi__plan *plan) {
-    fi__passage *interior = &plan->interior;
+void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan) {
+    fi__launch_range *interior = &plan->interior;
     plan->whole.end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
         if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
@@ -64,14 +64,14 @@ static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *dat
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__passage *passage, const fi__device *device,
+static fi__replay *fi__find_replay(fi__launch_range *launch_range, const fi__device *device,
                                    const fi__address *bases) {
     fi__key addresses = 1;
-    FI__EACH (int, base, passage->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(passage->replays); i++)
-        if (passage->replays[i].addresses == addresses) return &passage->replays[i];
-    fi__replay *oldest = &passage->replays[passage->next_replay];
-    passage->next_replay = (passage->next_replay + 1) % FI__COUNT(passage->replays);
+    FI__EACH (int, base, launch_range->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(launch_range->replays); i++)
+        if (launch_range->replays[i].addresses == addresses) return &launch_range->replays[i];
+    fi__replay *oldest = &launch_range->replays[launch_range->next_replay];
+    launch_range->next_replay = (launch_range->next_replay + 1) % FI__COUNT(launch_range->replays);
     fi__forget_replay(device, oldest);
     oldest->addresses = addresses;
     return NULL;
@@ -79,17 +79,17 @@ static fi__replay *fi__find_replay(fi__passage *passage, const fi__device *devic
 
 bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
                   const fi__address *bases) {
-    fi__passage *const passages[] = {&plan->whole, &plan->interior};
+    fi__launch_range *const launch_ranges[] = {&plan->whole, &plan->interior};
     bool is_refused = false;
     fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__COUNT(passages) && passages[i]->end; i++) {
-        fi__replay *replay = fi__find_replay(passages[i], stream->device, bases);
+    for (int i = 0; may_replay && i < FI__COUNT(launch_ranges) && launch_ranges[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(launch_ranges[i], stream->device, bases);
         if (!replay) continue;
         fi__bound_launches before = rest, within = rest;
-        before.end = within.first = passages[i]->first;
-        within.end = rest.first = passages[i]->end;
+        before.end = within.first = launch_ranges[i]->first;
+        within.end = rest.first = launch_ranges[i]->end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
         if (is_refused) return false;
@@ -100,12 +100,12 @@ bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const 
     return !is_refused;
 }
 
-void fi__await_stream(fi__job *job, const fi__workshop *shop, const fi__stream *stream) {
+void fi__await_stream(fi__job *job, const fi__planner *planner, const fi__stream *stream) {
     FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
     int step = *stream->fault - 1;
     if (!*stream->fault) return;
     *stream->fault = 0;
     if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
     fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
-             fi__step_name(shop->script, step), fi__step_operator(shop->script, step));
+             fi__step_name(planner->script, step), fi__step_operator(planner->script, step));
 }

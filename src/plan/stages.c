@@ -17,8 +17,8 @@ static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedul
 /* `s` is NULL unless the graph is its own. */
 static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__script *script,
                                     const fi__stage *stage, const fi__schedule *s) {
-    fi__interlude printing;
-    fi__begin_interlude(job, &printing);
+    fi__scratch_scope printing;
+    fi__begin_scratch_scope(job, &printing);
     const int *uses = fi__count_uses(stage->graph);
     fi__text text = FI__ZERO;
     fi__table listed = FI__ZERO;

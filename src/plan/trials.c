@@ -21,24 +21,24 @@ enum {
    except that inputs last throughout, so that every repeat reads the same numbers. */
 static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
-    fi__residences residences = FI__ZERO;
+    fi__assignments assignments = FI__ZERO;
     for (int at = 0; at < launches->count; at++) {
         for (int i = 0; i < launches->items[at].reference_count; i++) {
             const fi__reference *reference = &launches->items[at].references[i];
             fi__buffer *buffer = reference->buffer;
-            if (!buffer->residence) {
-                buffer->residence = fi__new_residence(job, buffer, FI__ARENA_BASE);
-                buffer->residence->first = reference->is_written ? at : 0;
-                buffer->residence->last = reference->is_written ? at : launches->count - 1;
+            if (!buffer->assignment) {
+                buffer->assignment = fi__new_assignment(job, buffer, FI__ARENA_BASE);
+                buffer->assignment->first = reference->is_written ? at : 0;
+                buffer->assignment->last = reference->is_written ? at : launches->count - 1;
                 FI__PUSH(job, buffers, buffer);
-                FI__PUSH(job, residences, buffer->residence);
+                FI__PUSH(job, assignments, buffer->assignment);
             }
-            buffer->residence->last = FI__MAX(buffer->residence->last, at);
+            buffer->assignment->last = FI__MAX(buffer->assignment->last, at);
         }
     }
-    size_t bytes = fi__pack_residences(job, &residences, launches->count);
+    size_t bytes = fi__pack_assignments(job, &assignments, launches->count);
     FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
-    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->residence = NULL;
+    FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->assignment = NULL;
     return bytes;
 }
 
@@ -154,20 +154,21 @@ static int fi__compare_trials(const void *left, const void *right) {
     return (a->candidate > b->candidate) - (a->candidate < b->candidate);
 }
 
-bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch,
                      fi__trials *trials) {
     const fi__stream *stream = scratch->stream;
     size_t bytes = fi__scratch_bytes(trials);
     if (!fi__try_reserving(job, scratch, bytes)) return false;
     fi__kernel_list kernels = FI__ZERO;
     fi__list_kernels(job, trials, &kernels);
-    fi__load_kernels(job, &shop->jit, &shop->device, &kernels);
+    fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
     FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
              bytes / 4, stream->handle);
     int accepted = 0;
     FI__EACH (fi__trial, trial, *trials) {
         trial->bases[FI__ARENA_BASE] = scratch->address;
-        if (fi__blas_accepts(job, &shop->blas, stream, trial)) trials->items[accepted++] = *trial;
+        if (fi__blas_accepts(job, &planner->blas, stream, trial))
+            trials->items[accepted++] = *trial;
     }
     trials->count = accepted;
     if (accepted) fi__time_in_turns(job, stream, trials);

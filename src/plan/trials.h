@@ -36,7 +36,7 @@ FI__LIB void fi__ration_trials(fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
 FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
 /* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */
-FI__LIB bool fi__time_trials(fi__job *job, fi__workshop *shop, fi__allocation *scratch,
+FI__LIB bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch,
                              fi__trials *trials);
 
 #endif

@@ -21,7 +21,7 @@ typedef struct fi__decision {
 
 typedef struct fi__tuner {
     fi__job *job;
-    fi__workshop *shop;
+    fi__planner *planner;
     fi__key environment;
     const fi__schedule *schedule;
     FI__ARRAY(fi__tuning_task *) tasks;
@@ -34,18 +34,18 @@ typedef struct fi__tuner {
 static const fi__tuning_result *fi__result_for(fi__tuner *t, fi__key bucket) {
     const fi__tuning_task *task =
         (const fi__tuning_task *)fi__table_get(&t->tasks_by_bucket, bucket);
-    if (!task || fi__table_get(&t->shop->results, bucket))
-        return fi__find_result(t->job, t->shop, bucket);
+    if (!task || fi__table_get(&t->planner->results, bucket))
+        return fi__find_result(t->job, t->planner, bucket);
     return task->winner ? &task->result : NULL;
 }
 
 /* Only a result that depends on cuBLASLt's version pays for loading it. With no compiler for the
    trials, as where an engine is deployed, an old result is the best there is. */
 static bool fi__is_outdated(fi__tuner *t, const fi__tuning_result *result) {
-    fi__workshop *shop = t->shop;
+    fi__planner *planner = t->planner;
     return result && result->blas_version &&
-           result->blas_version != fi__blas_version(t->job, &shop->blas) &&
-           fi__can_compile(t->job, &shop->jit, &shop->device);
+           result->blas_version != fi__blas_version(t->job, &planner->blas) &&
+           fi__can_compile(t->job, &planner->jit, &planner->device);
 }
 
 static void fi__apply_result(const fi__tuning_result *result, fi__choices *choices) {
@@ -67,17 +67,17 @@ static void fi__add_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__g
 
 static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
                                     fi__choices *choices, fi__decision decision) {
-    bool is_serving = t->shop->is_prepared && !t->is_preparation,
+    bool is_serving = t->planner->is_prepared && !t->is_preparation,
          tunes = !t->job->options->no_tuning;
     /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
     const fi__candidate *known =
-        is_serving ? fi__ready_tactic(t->job, t->shop, decision.problem, choices) : NULL;
+        is_serving ? fi__ready_tactic(t->job, t->planner, decision.problem, choices) : NULL;
     if (!known && tunes) decision.result = fi__result_for(t, decision.bucket);
     if (fi__is_outdated(t, decision.result)) {
-        decision.bucket = fi__mix(decision.bucket, (uint64_t)t->shop->blas.version);
+        decision.bucket = fi__mix(decision.bucket, (uint64_t)t->planner->blas.version);
         decision.result = fi__result_for(t, decision.bucket);
     } else if (!known && !decision.result && !t->is_preparation) {
-        known = fi__near_tactic(t->job, t->shop, decision.problem, choices);
+        known = fi__near_tactic(t->job, t->planner, decision.problem, choices);
     }
     if (known) choices->chosen = known;
     else if (decision.result) fi__apply_result(decision.result, choices);
@@ -93,7 +93,7 @@ static const fi__tuning_result *fi__earlier_result(const fi__tuner *t, const fi_
                                                    const fi__choices *choices) {
     if (t->is_preparation || group->anchor->is_weight) return NULL;
     fi__key key = fi__mix(fi__problem_of(t->environment, group, choices).layer, choices->bucket);
-    return (const fi__tuning_result *)fi__table_get(&t->shop->decisions, key);
+    return (const fi__tuning_result *)fi__table_get(&t->planner->decisions, key);
 }
 
 static const char *fi__earlier_tactic(void *tuner, const fi__group *group,
@@ -130,30 +130,30 @@ static const fi__tuning_result *fi__untimed_result(fi__job *job, fi__arena *aren
 
 static void fi__keep_decisions(fi__tuner *t) {
     fi__job *job = t->job;
-    fi__workshop *shop = t->shop;
+    fi__planner *planner = t->planner;
     FI__EACH (fi__decision, decision, t->decisions) {
         if (!decision->is_borrowed)
-            fi__add_known_tactic(job, shop, decision->problem, decision->tactic);
-        if (fi__table_get(&shop->decisions, decision->key) &&
+            fi__add_known_tactic(job, planner, decision->problem, decision->tactic);
+        if (fi__table_get(&planner->decisions, decision->key) &&
             !(t->is_preparation && decision->result))
             continue;
         const fi__tuning_result *result =
             decision->result ? decision->result
-                             : fi__untimed_result(job, shop->arena, decision->tactic);
-        fi__table_put(job, shop->arena, &shop->decisions, decision->key, (void *)result);
+                             : fi__untimed_result(job, planner->arena, decision->tactic);
+        fi__table_put(job, planner->arena, &planner->decisions, decision->key, (void *)result);
     }
 }
 
-static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__card *card,
+static fi__launches fi__lower_with(fi__job *job, fi__planner *planner, const fi__card *card,
                                    const fi__schedule *schedule, fi__tuner *tuner) {
     fi__lowering l = FI__ZERO;
     l.job = job;
-    l.script = shop->script;
+    l.script = planner->script;
     l.schedule = schedule;
     l.card = card;
-    l.jit = &shop->jit;
-    l.blas = tuner ? &shop->blas : NULL;
-    l.weights = tuner ? &shop->weights : NULL;
+    l.jit = &planner->jit;
+    l.blas = tuner ? &planner->blas : NULL;
+    l.weights = tuner ? &planner->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
     l.foresee = tuner && !fi__files_have_changed(job) ? fi__earlier_tactic : NULL;
     l.chooser = tuner;
@@ -162,16 +162,16 @@ static fi__launches fi__lower_with(fi__job *job, fi__workshop *shop, const fi__c
     return l.launches;
 }
 
-fi__launches fi__lower_untuned(fi__job *job, fi__workshop *shop, const fi__card *card,
+fi__launches fi__lower_untuned(fi__job *job, fi__planner *planner, const fi__card *card,
                                const fi__schedule *schedule) {
-    return fi__lower_with(job, shop, card, schedule, NULL);
+    return fi__lower_with(job, planner, card, schedule, NULL);
 }
 
 /* ---- Tuning tasks ---- */
 
 static fi__launches fi__lower_anew(fi__tuner *t) {
     t->decisions.count = 0;
-    return fi__lower_with(t->job, t->shop, &t->shop->device.card, t->schedule, t);
+    return fi__lower_with(t->job, t->planner, &t->planner->device.card, t->schedule, t);
 }
 
 static const char *fi__problem_text(fi__job *job, fi__value anchor) {
@@ -191,7 +191,7 @@ static void fi__set_winner(fi__tuner *t, fi__tuning_task *task, const fi__candid
         }
     }
     /* Which algorithm one of cuBLASLt's tactics stands for is up to each version. */
-    int version = t->shop->blas.version;
+    int version = t->planner->blas.version;
     bool depends = version == FI__NO_BLAS || winner->tactic->propose == fi__propose_gemm;
     task->result.blas_version = depends ? version : 0;
 }
@@ -200,7 +200,7 @@ static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *
     fi__job *job = t->job;
     const char *problem = fi__problem_text(job, task->anchor);
     /* The cost model's choice stands, and is not remembered: there may be room another time. */
-    if (!fi__time_trials(job, t->shop, scratch, &task->trials)) {
+    if (!fi__time_trials(job, t->planner, scratch, &task->trials)) {
         fi__log(job, "not tuning %s: no room for %zu bytes on the GPU", problem,
                 fi__scratch_bytes(&task->trials));
         return;
@@ -234,7 +234,7 @@ static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation
         fi__set_winner(t, task, alone->candidate);
         FI__PUSH(t->job, plans, fi__make_trial(t->job, alone->candidate, fi__lower_anew(t), 1));
     }
-    if (fi__time_trials(t->job, t->shop, scratch, &plans) && plans.count) {
+    if (fi__time_trials(t->job, t->planner, scratch, &plans) && plans.count) {
         FI__EACH (fi__trial, trial, plans)
             fi__log(t->job, "timed the plan with %s: %.2f us", trial->candidate->name,
                     trial->microseconds);
@@ -259,7 +259,7 @@ static void fi__refine_in_plan(fi__tuner *t, fi__allocation *scratch) {
 static void fi__finish_task(fi__tuner *t, const fi__tuning_task *task) {
     if (!task->winner) return;
     fi__log(t->job, "tuned %s: %s", fi__problem_text(t->job, task->anchor), task->winner->name);
-    fi__store_result(t->job, t->shop, task->key, &task->result);
+    fi__store_result(t->job, t->planner, task->key, &task->result);
 }
 
 static double fi__guessed_total(const fi__choices *choices) {
@@ -289,7 +289,7 @@ static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     fi__job *job = t->job;
     fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__list_kernels(job, &(*task)->trials, &kernels);
-    fi__load_kernels(job, &t->shop->jit, &t->shop->device, &kernels);
+    fi__load_kernels(job, &t->planner->jit, &t->planner->device, &kernels);
 
     fi__allocation scratch = {stream, 0, 0};
     fi__cleanup allocated;
@@ -304,16 +304,16 @@ static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     fi__undo(job);
 }
 
-fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                              const fi__schedule *schedule, fi__purpose purpose) {
     fi__tuner t = FI__ZERO;
     t.job = job;
-    t.shop = shop;
+    t.planner = planner;
     t.schedule = schedule;
     t.is_preparation = purpose == FI__FOR_PREPARATION;
-    t.keeps_accounts = fi__needs_accounts(shop, purpose);
-    t.environment = fi__mix_string(fi__mix(fi__library_key(&shop->jit), job->options->portable),
-                                   shop->device.name);
+    t.keeps_accounts = fi__needs_accounts(planner, purpose);
+    t.environment = fi__mix_string(fi__mix(fi__library_key(&planner->jit), job->options->portable),
+                                   planner->device.name);
     fi__launches launches = fi__lower_anew(&t);
     if (t.tasks.count) fi__ration_tasks(&t);
     if (t.tasks.count) {
@@ -321,6 +321,6 @@ fi__launches fi__lower_tuned(fi__job *job, fi__workshop *shop, const fi__stream 
         launches = fi__lower_anew(&t);
     }
     fi__keep_decisions(&t);
-    shop->is_prepared |= t.is_preparation;
+    planner->is_prepared |= t.is_preparation;
     return launches;
 }

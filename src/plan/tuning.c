@@ -12,11 +12,11 @@ typedef struct fi__record_line {
 } fi__record_line;
 
 /* Takes a line off `text`, with its words in the model's memory. False if there is none. */
-static bool fi__take_line(fi__job *job, fi__workshop *shop, const char **text,
+static bool fi__take_line(fi__job *job, fi__planner *planner, const char **text,
                           fi__record_line *line) {
     const char *end = *text ? strchr(*text, '\n') : NULL;
     if (!end) return false;
-    char *words = FI__COPY(job, shop->arena, char, *text, end + 1 - *text);
+    char *words = FI__COPY(job, planner->arena, char, *text, end + 1 - *text);
     words[end - *text] = 0;
     char *gap = words + strcspn(words, " ");
     line->first = words;
@@ -35,35 +35,35 @@ static fi__record fi__tuning_record(fi__key key, const fi__text *text) {
 
 #define FI__BLAS_WORD "cuBLASLt"
 
-const fi__tuning_result *fi__find_result(fi__job *job, fi__workshop *shop, fi__key bucket) {
-    fi__tuning_result *result = (fi__tuning_result *)fi__table_get(&shop->results, bucket);
+const fi__tuning_result *fi__find_result(fi__job *job, fi__planner *planner, fi__key bucket) {
+    fi__tuning_result *result = (fi__tuning_result *)fi__table_get(&planner->results, bucket);
     if (result) return result;
-    const char *text = fi__held_record(&shop->jit.records, FI__TUNING_RECORD, bucket);
-    if (!text) text = fi__cache_read(job, &shop->jit.records, FI__TUNING_RECORD, bucket, 0);
+    const char *text = fi__held_record(&planner->jit.records, FI__TUNING_RECORD, bucket);
+    if (!text) text = fi__cache_read(job, &planner->jit.records, FI__TUNING_RECORD, bucket, 0);
     fi__tuning_result read = FI__ZERO;
-    for (fi__record_line line; fi__take_line(job, shop, &text, &line);) {
+    for (fi__record_line line; fi__take_line(job, planner, &text, &line);) {
         long long number = strtoll(line.second, NULL, 10);
         fi__tactic_time time = {line.first, 1e-3 * (double)number};
         if (fi__equal_strings(line.first, FI__BLAS_WORD)) read.blas_version = (int)number;
-        else FI__PUSH_IN(job, shop->arena, read.times, time);
+        else FI__PUSH_IN(job, planner->arena, read.times, time);
     }
     if (!read.times.count) return NULL;
-    result = FI__COPY(job, shop->arena, fi__tuning_result, &read, 1);
-    fi__table_put(job, shop->arena, &shop->results, bucket, result);
+    result = FI__COPY(job, planner->arena, fi__tuning_result, &read, 1);
+    fi__table_put(job, planner->arena, &planner->results, bucket, result);
     return result;
 }
 
-void fi__store_result(fi__job *job, fi__workshop *shop, fi__key bucket,
+void fi__store_result(fi__job *job, fi__planner *planner, fi__key bucket,
                       const fi__tuning_result *result) {
     fi__text text = FI__ZERO;
-    fi__tuning_result *kept = FI__COPY(job, shop->arena, fi__tuning_result, result, 1);
+    fi__tuning_result *kept = FI__COPY(job, planner->arena, fi__tuning_result, result, 1);
     kept->times.items =
-        FI__COPY(job, shop->arena, fi__tactic_time, result->times.items, result->times.count);
-    fi__table_put(job, shop->arena, &shop->results, bucket, kept);
+        FI__COPY(job, planner->arena, fi__tactic_time, result->times.items, result->times.count);
+    fi__table_put(job, planner->arena, &planner->results, bucket, kept);
     FI__EACH (fi__tactic_time, time, result->times)
         fi__append(job, &text, "%s %.0f\n", time->tactic, 1000 * time->microseconds);
     if (result->blas_version) fi__append(job, &text, FI__BLAS_WORD " %d\n", result->blas_version);
-    fi__cache_write(job, &shop->jit.records, fi__tuning_record(bucket, &text), 0);
+    fi__cache_write(job, &planner->jit.records, fi__tuning_record(bucket, &text), 0);
 }
 
 /* ---- Known tactics. A line has a size and a tactic. ---- */
@@ -91,17 +91,17 @@ fi__problem fi__problem_of(fi__key environment, const fi__group *group,
     return problem;
 }
 
-static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__workshop *shop, fi__key layer) {
-    fi__known_tactics *list = (fi__known_tactics *)fi__table_get(&shop->known_tactics, layer);
+static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__planner *planner, fi__key layer) {
+    fi__known_tactics *list = (fi__known_tactics *)fi__table_get(&planner->known_tactics, layer);
     if (!list) {
-        list = FI__KEEP(job, shop->arena, fi__known_tactics, 1);
-        fi__table_put(job, shop->arena, &shop->known_tactics, layer, list);
+        list = FI__KEEP(job, planner->arena, fi__known_tactics, 1);
+        fi__table_put(job, planner->arena, &planner->known_tactics, layer, list);
     }
     const char *text =
-        list->count ? NULL : fi__held_record(&shop->jit.records, FI__TUNING_RECORD, layer);
-    for (fi__record_line line; fi__take_line(job, shop, &text, &line);) {
+        list->count ? NULL : fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
+    for (fi__record_line line; fi__take_line(job, planner, &text, &line);) {
         fi__known_tactic known = {strtol(line.first, NULL, 10), line.second, false};
-        FI__PUSH_IN(job, shop->arena, *list, known);
+        FI__PUSH_IN(job, planner->arena, *list, known);
     }
     return list;
 }
@@ -124,38 +124,41 @@ static const fi__candidate *fi__best_known(const fi__known_tactics *list, long s
     return has_smaller && has_larger ? best : NULL;
 }
 
-const fi__candidate *fi__ready_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
+const fi__candidate *fi__ready_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
                                       const fi__choices *choices) {
-    return fi__best_known(fi__known_tactics_of(job, shop, problem.layer), problem.size, true, choices);
+    return fi__best_known(fi__known_tactics_of(job, planner, problem.layer), problem.size, true,
+                          choices);
 }
 
-const fi__candidate *fi__near_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
+const fi__candidate *fi__near_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
                                      const fi__choices *choices) {
-    return fi__best_known(fi__known_tactics_of(job, shop, problem.layer), problem.size, false, choices);
+    return fi__best_known(fi__known_tactics_of(job, planner, problem.layer), problem.size, false,
+                          choices);
 }
 
-void fi__add_known_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
+void fi__add_known_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
                           const char *tactic) {
-    fi__known_tactics *list = fi__known_tactics_of(job, shop, problem.layer);
+    fi__known_tactics *list = fi__known_tactics_of(job, planner, problem.layer);
     FI__EACH (fi__known_tactic, known, *list) {
         if (known->size != problem.size || !fi__equal_strings(known->tactic, tactic)) continue;
         known->is_ready = true;
         return;
     }
     fi__known_tactic fresh = {problem.size, tactic, true};
-    FI__PUSH_IN(job, shop->arena, *list, fresh);
+    FI__PUSH_IN(job, planner->arena, *list, fresh);
 }
 
-void fi__record_known_tactics(fi__job *job, fi__workshop *shop) {
-    for (size_t i = 0; i < shop->known_tactics.capacity; i++) {
-        const fi__known_tactics *list = (const fi__known_tactics *)shop->known_tactics.entries[i].item;
-        fi__key layer = shop->known_tactics.entries[i].key;
+void fi__record_known_tactics(fi__job *job, fi__planner *planner) {
+    for (size_t i = 0; i < planner->known_tactics.capacity; i++) {
+        const fi__known_tactics *list =
+            (const fi__known_tactics *)planner->known_tactics.entries[i].item;
+        fi__key layer = planner->known_tactics.entries[i].key;
         if (!list || !list->count) continue;
         fi__text text = FI__ZERO;
         FI__EACH (fi__known_tactic, known, *list)
             fi__append(job, &text, "%ld %s\n", known->size, known->tactic);
-        const char *held = fi__held_record(&shop->jit.records, FI__TUNING_RECORD, layer);
+        const char *held = fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
         if (!held || !fi__equal_strings(held, text.items))
-            fi__hold_record(job, &shop->jit.records, fi__tuning_record(layer, &text));
+            fi__hold_record(job, &planner->jit.records, fi__tuning_record(layer, &text));
     }
 }

@@ -17,9 +17,10 @@ typedef struct fi__tuning_result {
 } fi__tuning_result;
 
 /* From the model's memory, its files or the disk cache; or NULL. */
-FI__LIB const fi__tuning_result *fi__find_result(fi__job *job, fi__workshop *shop, fi__key bucket);
+FI__LIB const fi__tuning_result *fi__find_result(fi__job *job, fi__planner *planner,
+                                                 fi__key bucket);
 /* Keeps a copy for the model, and in the disk cache. */
-FI__LIB void fi__store_result(fi__job *job, fi__workshop *shop, fi__key bucket,
+FI__LIB void fi__store_result(fi__job *job, fi__planner *planner, fi__key bucket,
                               const fi__tuning_result *result);
 
 /* ---- Known tactics: those that a layer has taken at other sizes. Their kernels are compiled and
@@ -33,14 +34,14 @@ typedef struct fi__problem {
 FI__LIB fi__problem fi__problem_of(fi__key environment, const fi__group *group,
                                    const fi__choices *choices);
 /* The best of those that this model's plans have taken, or NULL. */
-FI__LIB const fi__candidate *fi__ready_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
-                                              const fi__choices *choices);
+FI__LIB const fi__candidate *fi__ready_tactic(fi__job *job, fi__planner *planner,
+                                              fi__problem problem, const fi__choices *choices);
 /* The same with an engine's too, but NULL if the size is far outside of theirs. */
-FI__LIB const fi__candidate *fi__near_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
-                                             const fi__choices *choices);
-FI__LIB void fi__add_known_tactic(fi__job *job, fi__workshop *shop, fi__problem problem,
+FI__LIB const fi__candidate *fi__near_tactic(fi__job *job, fi__planner *planner,
+                                             fi__problem problem, const fi__choices *choices);
+FI__LIB void fi__add_known_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
                                   const char *tactic);
 /* Brings their records up to date, for saving. */
-FI__LIB void fi__record_known_tactics(fi__job *job, fi__workshop *shop);
+FI__LIB void fi__record_known_tactics(fi__job *job, fi__planner *planner);
 
 #endif

@@ -6,7 +6,7 @@
 
 typedef struct fi__provider {
     fi__job *job;
-    fi__workshop *shop;
+    fi__planner *planner;
     const fi__stream *stream;
     fi__table by_key;
     FI__ARRAY(const fi__buffer *) kept; /* those not filled yet */
@@ -36,18 +36,19 @@ fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
     return setup;
 }
 
-/* Buffers with one key have one residence, which is filled already if the model has that weight. */
-static fi__residence *fi__weight_residence(fi__provider *p, fi__buffer *buffer) {
+/* Buffers with one key have one assignment, which is filled already if the model has that weight.
+ */
+static fi__assignment *fi__weight_assignment(fi__provider *p, fi__buffer *buffer) {
     fi__key key = fi__storage_key(buffer);
-    fi__residence *residence = (fi__residence *)fi__table_get(&p->by_key, key);
-    if (!residence) {
-        const fi__address *known = (const fi__address *)fi__table_get(&p->shop->weights, key);
-        residence = fi__new_residence(p->job, buffer, known ? FI__ABSOLUTE : FI__ARENA_BASE);
-        residence->offset = known ? *known : 0;
-        residence->is_filled = known != NULL;
-        fi__table_put(p->job, &p->job->scratch, &p->by_key, key, residence);
+    fi__assignment *assignment = (fi__assignment *)fi__table_get(&p->by_key, key);
+    if (!assignment) {
+        const fi__address *known = (const fi__address *)fi__table_get(&p->planner->weights, key);
+        assignment = fi__new_assignment(p->job, buffer, known ? FI__ABSOLUTE : FI__ARENA_BASE);
+        assignment->offset = known ? *known : 0;
+        assignment->is_filled = known != NULL;
+        fi__table_put(p->job, &p->job->scratch, &p->by_key, key, assignment);
     }
-    return buffer->residence = residence;
+    return buffer->assignment = assignment;
 }
 
 static void fi__keep_what_runs_read(fi__provider *p, const fi__launches *launches) {
@@ -55,9 +56,9 @@ static void fi__keep_what_runs_read(fi__provider *p, const fi__launches *launche
         for (int i = 0; i < launch->reference_count; i++) {
             fi__buffer *buffer = launch->references[i].buffer;
             if (!fi__is_filled_once(buffer)) continue;
-            fi__residence *residence = fi__weight_residence(p, buffer);
-            if (!residence->is_filled && !residence->is_kept) FI__PUSH(p->job, p->kept, buffer);
-            residence->is_kept = residence->is_needed = true;
+            fi__assignment *assignment = fi__weight_assignment(p, buffer);
+            if (!assignment->is_filled && !assignment->is_kept) FI__PUSH(p->job, p->kept, buffer);
+            assignment->is_kept = assignment->is_needed = true;
         }
     }
 }
@@ -69,12 +70,13 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
         const fi__launch *launch = &setup->items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             if (!fi__fills_weight(&launch->references[i])) continue;
-            const fi__residence *residence = fi__weight_residence(p, launch->references[i].buffer);
-            is_needed[at] |= residence->is_needed && !residence->is_filled;
+            const fi__assignment *assignment =
+                fi__weight_assignment(p, launch->references[i].buffer);
+            is_needed[at] |= assignment->is_needed && !assignment->is_filled;
         }
         for (int i = 0; is_needed[at] && i < launch->reference_count; i++)
             if (fi__is_filled_once(launch->references[i].buffer))
-                fi__weight_residence(p, launch->references[i].buffer)->is_needed = true;
+                fi__weight_assignment(p, launch->references[i].buffer)->is_needed = true;
     }
     for (int at = 0; at < setup->count; at++)
         if (is_needed[at]) FI__PUSH(p->job, needed, setup->items[at]);
@@ -84,33 +86,34 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
 static void fi__place_kept(fi__provider *p, fi__storage storage, fi__allocation *slab) {
     size_t bytes = 0;
     FI__EACH (const fi__buffer *, buffer, p->kept)
-        bytes += (*buffer)->storage == storage ? (*buffer)->residence->bytes : 0;
+        bytes += (*buffer)->storage == storage ? (*buffer)->assignment->bytes : 0;
     fi__reserve_device(p->job, slab, bytes);
     fi__address next = slab->address;
     FI__EACH (const fi__buffer *, buffer, p->kept) {
         if ((*buffer)->storage != storage) continue;
-        (*buffer)->residence->base = FI__ABSOLUTE;
-        (*buffer)->residence->offset = next;
-        next += (*buffer)->residence->bytes;
+        (*buffer)->assignment->base = FI__ABSOLUTE;
+        (*buffer)->assignment->offset = next;
+        next += (*buffer)->assignment->bytes;
     }
 }
 
 static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
-    fi__residences temporaries = FI__ZERO;
+    fi__assignments temporaries = FI__ZERO;
     for (int at = 0; at < needed->count; at++) {
         for (int i = 0; i < needed->items[at].reference_count; i++) {
             fi__buffer *buffer = needed->items[at].references[i].buffer;
-            if (!buffer->residence)
-                buffer->residence = fi__new_residence(
+            if (!buffer->assignment)
+                buffer->assignment = fi__new_assignment(
                     job, buffer,
                     buffer->storage == FI__IN_FAULT ? (int)FI__FAULT_BASE : FI__ARENA_BASE);
-            fi__residence *residence = buffer->residence;
-            if (residence->base != FI__ARENA_BASE) continue;
-            if (residence->first < 0) FI__PUSH(job, temporaries, residence), residence->first = at;
-            residence->last = at;
+            fi__assignment *assignment = buffer->assignment;
+            if (assignment->base != FI__ARENA_BASE) continue;
+            if (assignment->first < 0)
+                FI__PUSH(job, temporaries, assignment), assignment->first = at;
+            assignment->last = at;
         }
     }
-    return fi__pack_residences(job, &temporaries, needed->count);
+    return fi__pack_assignments(job, &temporaries, needed->count);
 }
 
 static void fi__send(fi__provider *p, fi__address to, fi__blob from) {
@@ -123,7 +126,7 @@ static char *fi__idle_staging(fi__provider *p) {
         FI__CUDA(p->job, p->stream->device, cuStreamSynchronize, p->stream->handle);
         return p->staging;
     }
-    p->pinned = fi__take_pinned(p->job, &p->shop->pool, FI__PIECE_BYTES);
+    p->pinned = fi__take_pinned(p->job, &p->planner->pool, FI__PIECE_BYTES);
     p->staging = (char *)p->pinned.data;
     if (!p->staging)
         p->staging = (char *)fi__allocate_block(p->job, &p->job->scratch, FI__PIECE_BYTES);
@@ -133,14 +136,14 @@ static char *fi__idle_staging(fi__provider *p) {
 static void fi__return_staging(void *data) {
     const fi__provider *p = (const fi__provider *)data;
     if (p->pinned.data) p->stream->device->cuStreamSynchronize(p->stream->handle);
-    fi__return_pinned(&p->shop->pool, p->pinned);
+    fi__return_pinned(&p->planner->pool, p->pinned);
 }
 
 static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
-    fi__residence *residence = buffer->residence;
-    if (!buffer->contents || residence->is_filled) return;
-    residence->is_filled = true;
-    fi__address to = p->bases[residence->base] + residence->offset;
+    fi__assignment *assignment = buffer->assignment;
+    if (!buffer->contents || assignment->is_filled) return;
+    assignment->is_filled = true;
+    fi__address to = p->bases[assignment->base] + assignment->offset;
     fi__blob rest = {buffer->contents, buffer->bytes};
     if (fi__stays_in_memory(p->job, rest)) {
         fi__send(p, to, rest);
@@ -169,30 +172,31 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
         /* These kernels take their inputs for constants, so none may start early. */
         fi__try_issuing(job, p->stream, &bound, p->bases, false, &is_refused);
     }
-    fi__await_stream(job, p->shop, p->stream);
+    fi__await_stream(job, p->planner, p->stream);
     fi__undo(job);
     fi__undo(job);
     /* The run's launches have a workspace of their own. */
     FI__EACH (fi__launch, launch, *needed)
         for (int i = 0; i < launch->reference_count; i++)
             if (launch->references[i].buffer->storage == FI__IN_WORKSPACE)
-                launch->references[i].buffer->residence = NULL;
+                launch->references[i].buffer->assignment = NULL;
     return !is_refused;
 }
 
-bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *stream,
+bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__stream *stream,
                          const fi__launches *setup, const fi__launches *launches,
                          fi__allocation *tables) {
     fi__provider p = FI__ZERO;
     p.job = job;
-    p.shop = shop;
+    p.planner = planner;
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
     fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
     FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
     FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
     FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
-    if (!fi__prepare_launches(job, &shop->device, &shop->jit, &shop->blas, &all)) return false;
+    if (!fi__prepare_launches(job, &planner->device, &planner->jit, &planner->blas, &all))
+        return false;
     if (!p.kept.count) return true;
 
     fi__allocation slab = {stream, 0, 0};
@@ -204,14 +208,14 @@ bool fi__provide_weights(fi__job *job, fi__workshop *shop, const fi__stream *str
         fi__undo(job);
         return false;
     }
-    if (slab.bytes) FI__PUSH_IN(job, shop->arena, shop->slabs, slab.address);
+    if (slab.bytes) FI__PUSH_IN(job, planner->arena, planner->slabs, slab.address);
     fi__dismiss(job);
     fi__count_as_weights(&slab);
     FI__EACH (const fi__buffer *, buffer, p.kept) {
-        fi__address address = (*buffer)->residence->offset;
+        fi__address address = (*buffer)->assignment->offset;
         if ((*buffer)->storage == FI__IN_WEIGHTS)
-            fi__table_put(job, shop->arena, &shop->weights, fi__storage_key(*buffer),
-                          FI__COPY(job, shop->arena, fi__address, &address, 1));
+            fi__table_put(job, planner->arena, &planner->weights, fi__storage_key(*buffer),
+                          FI__COPY(job, planner->arena, fi__address, &address, 1));
     }
     return true;
 }

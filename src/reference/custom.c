@@ -14,8 +14,8 @@ void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, v
     const fi__custom *custom = node->custom;
     if (!custom->definition->reference)
         fi__fail(job, FI_ERROR_UNSUPPORTED, "this custom operator has no reference for the CPU");
-    fi__interlude interlude;
-    fi__begin_interlude(job, &interlude);
+    fi__scratch_scope scratch_scope;
+    fi__begin_scratch_scope(job, &scratch_scope);
     fi_custom_call call = custom->call;
     fi_tensor *inputs = FI__COPY(job, &job->scratch, fi_tensor, call.inputs, call.input_count);
     call.inputs = inputs;

@@ -120,8 +120,8 @@ static fi__number *fi__decode_numbers(fi__job *job, fi__value x, const void *in)
 
 /* Decodes the operands once, so that inner loops meet neither narrow types nor misalignment. */
 void fi__reference_sums(fi__job *job, fi__value node, const void *const *in, void *out) {
-    fi__interlude decoding;
-    fi__begin_interlude(job, &decoding);
+    fi__scratch_scope decoding;
+    fi__begin_scratch_scope(job, &decoding);
     int64_t count = fi__count(node);
     fi__number *sums = FI__NEW(job, fi__number, count);
     const fi__number *a = fi__decode_numbers(job, node->inputs[0], in[0]);

@@ -134,9 +134,9 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
 
 /* ---- Giving back ---- */
 
-void fi__drop_sketchpad(fi_context *context) {
-    fi__release_block(&context->model->options, &context->memory, context->sketchpad.memory);
-    memset(&context->sketchpad, 0, sizeof context->sketchpad);
+void fi__drop_planning_arena(fi_context *context) {
+    fi__release_block(&context->model->options, &context->memory, context->planning_arena.memory);
+    memset(&context->planning_arena, 0, sizeof context->planning_arena);
 }
 
 void fi__release_memory(fi_context *context, bool keeps_state) {
@@ -146,7 +146,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     FI__EACH (fi__cached_plan, cached, context->plans)
         fi__free_plan(&model->options, device, cached->plan);
     context->plans.count = context->latest_plans = 0;
-    fi__drop_sketchpad(context);
+    fi__drop_planning_arena(context);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {
@@ -173,8 +173,8 @@ fi_status fi_trim(fi_context *context, fi_error *error) {
 fi_footprint fi_memory_held(fi_model *model) {
     fi_footprint held = FI__ZERO;
     if (fi__is_on_cpu(model)) return held;
-    fi__mutex_lock(&model->shop.pool.lock);
-    held = model->shop.pool.held;
-    fi__mutex_unlock(&model->shop.pool.lock);
+    fi__mutex_lock(&model->planner.pool.lock);
+    held = model->planner.pool.held;
+    fi__mutex_unlock(&model->planner.pool.lock);
     return held;
 }

@@ -12,7 +12,8 @@ static void fi__run_errand(fi__job *job, void *data) {
     const fi__errand *errand = (const fi__errand *)data;
     fi__visit visit;
     if (!errand->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
-    if (!fi__is_on_cpu(errand->model)) fi__enter_device(job, &visit, &errand->model->shop.device);
+    if (!fi__is_on_cpu(errand->model))
+        fi__enter_device(job, &visit, &errand->model->planner.device);
     errand->work(job, errand->data);
     while (job->cleanups) fi__undo(job);
 }
@@ -37,7 +38,7 @@ typedef struct fi__creation {
 
 static void fi__create_context(fi__job *job, void *data) {
     fi__creation *creation = (fi__creation *)data;
-    const fi__device *device = &creation->model->shop.device;
+    const fi__device *device = &creation->model->planner.device;
     int slot_count = creation->model->script->slot_count;
     fi__arena memory = FI__ZERO;
     fi_context *context = creation->context = FI__KEEP(job, &memory, fi_context, 1);
@@ -49,7 +50,7 @@ static void fi__create_context(fi__job *job, void *data) {
     context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
     context->own_stream.device = device;
-    context->own_stream.pool = &creation->model->shop.pool;
+    context->own_stream.pool = &creation->model->planner.pool;
     FI__CUDA(job, device, cuStreamCreate, &context->own_stream.handle, FI__CU_STREAM_NON_BLOCKING);
     context->stream = context->own_stream;
     if (creation->options.stream) context->stream.handle = creation->options.stream;

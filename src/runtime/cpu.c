@@ -14,11 +14,11 @@ typedef struct fi__cpu_run {
     fi__job *job;
     const fi__request *request;
     fi__cpu_observer observer;
-    fi__arena memory, sequels[2];
+    fi__arena memory, continuations[2];
     const void **slots;
     fi__host_slot *own;
-    const fi__sequel *sequel; /* of the previous segment; NULL at first */
-    fi__key key;              /* of the next segment */
+    const fi__continuation *continuation; /* of the previous segment; NULL at first */
+    fi__key key;                          /* of the next segment */
     fi__relay relay;
     fi__table visited;
 } fi__cpu_run;
@@ -26,8 +26,8 @@ typedef struct fi__cpu_run {
 static void fi__end_cpu_run(void *data) {
     fi__cpu_run *run = (fi__cpu_run *)data;
     fi__arena_free(run->job->options, &run->memory);
-    for (int i = 0; i < FI__COUNT(run->sequels); i++)
-        fi__arena_free(run->job->options, &run->sequels[i]);
+    for (int i = 0; i < FI__COUNT(run->continuations); i++)
+        fi__arena_free(run->job->options, &run->continuations[i]);
 }
 
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
@@ -80,7 +80,8 @@ static void fi__fetch_on_cpu(fi__job *job, void *data, int slot, size_t bytes, v
 static void fi__deposit_on_cpu(fi__job *job, void *data, const fi__deposit *deposit,
                                size_t offset) {
     fi__cpu_run *run = (fi__cpu_run *)data;
-    fi__write_host_slot(job, run, deposit->pile, offset, run->slots[deposit->from], deposit->bytes);
+    fi__write_host_slot(job, run, deposit->append_buffer, offset, run->slots[deposit->from],
+                        deposit->bytes);
 }
 
 static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
@@ -88,9 +89,9 @@ static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__
     FI__EACH (fi__output, output, segment->graph->outputs)
         fi__write_host_slot(job, run, output->slot, 0, run->slots[output->slot],
                             fi__bytes(output->value));
-    run->key = fi__follow_sequel(job, &run->relay, segment->sequel);
+    run->key = fi__follow_continuation(job, &run->relay, segment->continuation);
     fi__arena_free(job->options, arena);
-    run->sequel = fi__keep_sequel(job, arena, segment->sequel);
+    run->continuation = fi__keep_continuation(job, arena, segment->continuation);
 }
 
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
@@ -107,29 +108,30 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
 }
 
 /* Guards tell apart the segments that follow from one key. */
-static fi__key fi__key_of_course(fi__key key, const fi__sequel *sequel) {
-    if (!sequel) return key;
-    FI__EACH (fi__guard, guard, sequel->shadow.guards) key = fi__mix(key, guard->holds);
+static fi__key fi__key_of_course(fi__key key, const fi__continuation *continuation) {
+    if (!continuation) return key;
+    FI__EACH (fi__guard, guard, continuation->shadow.guards) key = fi__mix(key, guard->holds);
     return key;
 }
 
-/* Returns whether another follows. Its sequel goes to `arena`, which does not hold the last one. */
+/* Returns whether another follows. Its continuation goes to `arena`, which does not hold the last
+ * one. */
 static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     fi__job *job = run->job;
     const fi__request *request = run->request;
     fi__segment segment =
         fi__import_segment(job, request->context->model->script, request->inputs,
-                           request->input_count, run->sequel, &run->relay.answers);
-    fi__key key = fi__key_of_course(run->key, segment.sequel);
+                           request->input_count, run->continuation, &run->relay.answers);
+    fi__key key = fi__key_of_course(run->key, segment.continuation);
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);
         run->observer.visit(job, &segment, run->observer.data);
     }
-    if (!segment.sequel && !request->outputs) return false;
+    if (!segment.continuation && !request->outputs) return false;
     fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.node_seconds);
-    if (segment.sequel) fi__follow_on_cpu(run, &segment, arena);
+    if (segment.continuation) fi__follow_on_cpu(run, &segment, arena);
     else fi__deliver_on_cpu(run, segment.graph);
-    return segment.sequel != NULL;
+    return segment.continuation != NULL;
 }
 
 void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_observer *observer) {
@@ -149,9 +151,9 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);
     for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {
-        fi__interlude segment;
-        fi__begin_interlude(job, &segment);
-        goes_on = fi__run_cpu_segment(&run, &run.sequels[is_odd]);
+        fi__scratch_scope segment;
+        fi__begin_scratch_scope(job, &segment);
+        goes_on = fi__run_cpu_segment(&run, &run.continuations[is_odd]);
         fi__undo(job);
     }
     fi__undo(job);

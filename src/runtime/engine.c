@@ -28,10 +28,10 @@ static void fi__hold_sections(fi__job *job, fi__records *records, const fi__sect
 /* A record's bytes last as long as the model, so the lock is not needed while they are written. */
 static void fi__put_records(fi__job *job, fi_model *model, fi__sections *sections,
                             fi__record_kind kind, uint64_t section_kind) {
-    const fi__table *table = &model->shop.jit.records.by_key;
+    const fi__table *table = &model->planner.jit.records.by_key;
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    if (kind == FI__TUNING_RECORD) fi__record_known_tactics(job, &model->shop);
+    if (kind == FI__TUNING_RECORD) fi__record_known_tactics(job, &model->planner);
     for (size_t i = 0; i < table->capacity; i++) {
         const fi__record *record = (const fi__record *)table->entries[i].item;
         if (!record || record->kind != kind) continue;
@@ -199,7 +199,7 @@ fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file) {
             fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");
         if (!model->options.ignore_saved_options)
             fi__take_options(job, &model->memory, &sections, &model->options);
-        fi__records *records = &model->shop.jit.records;
+        fi__records *records = &model->planner.jit.records;
         fi__hold_sections(job, records, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
         fi__hold_sections(job, records, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
     }
@@ -253,7 +253,7 @@ static void fi__load_tuning(fi__job *job, fi_model *model, const char *path) {
     fi__cleanup opened, locked;
     fi__sections sections = fi__open_tuning(job, &opened, path);
     fi__lock(job, &locked, &model->lock);
-    fi__hold_sections(job, &model->shop.jit.records, &sections, FI__TUNING_RECORD,
+    fi__hold_sections(job, &model->planner.jit.records, &sections, FI__TUNING_RECORD,
                       FI__TUNING_SECTION);
     while (job->cleanups) fi__undo(job);
 }

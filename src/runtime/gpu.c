@@ -3,24 +3,24 @@
 
 /* Counted apart, so that a model's many answers cannot crowd out its first segments. */
 enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
-enum { FI__LARGEST_SKETCHPAD = 32 << 20 };
+enum { FI__LARGEST_PLANNING_ARENA = 32 << 20 };
 
 typedef struct fi__run {
     fi__job *job;
     const fi__request *request;
     fi_context *context;
-    fi__key key;              /* of the next plan */
-    const fi__sequel *sequel; /* of the previous plan; NULL at first */
+    fi__key key;                          /* of the next plan */
+    const fi__continuation *continuation; /* of the previous plan; NULL at first */
 } fi__run;
 
 /* ---- Plans ---- */
 
 /* A context that meets only one shape keeps none. */
-static void fi__use_sketchpad(fi__job *job, fi_context *context) {
-    fi__sketchpad *pad = &context->sketchpad;
+static void fi__use_planning_arena(fi__job *job, fi_context *context) {
+    fi__planning_arena *pad = &context->planning_arena;
     if (pad->wanted_bytes > pad->bytes) {
         size_t bytes = pad->wanted_bytes + pad->wanted_bytes / 4;
-        fi__drop_sketchpad(context);
+        fi__drop_planning_arena(context);
         pad->memory = (char *)fi__allocate_block(job, &context->memory, bytes);
         pad->bytes = bytes;
     }
@@ -39,21 +39,22 @@ static void fi__plan_segment(fi__job *job, void *data) {
     const fi__run *run = planning->run;
     fi_model *model = run->context->model;
     job->snapshot = &model->snapshot;
-    fi__use_sketchpad(job, run->context);
-    const fi__answers *answers = run->sequel ? &run->context->relay->answers : NULL;
+    fi__use_planning_arena(job, run->context);
+    const fi__answers *answers = run->continuation ? &run->context->relay->answers : NULL;
     fi__segment segment = fi__import_segment(job, model->script, run->request->inputs,
-                                             run->request->input_count, run->sequel, answers);
-    if (!run->sequel) fi__note_shapes(job, model, run->request->inputs);
+                                             run->request->input_count, run->continuation, answers);
+    if (!run->continuation) fi__note_shapes(job, model, run->request->inputs);
     fi__schedule schedule =
-        fi__run_passes(segment.graph, job->options->precision, &model->shop.device.card);
+        fi__run_passes(segment.graph, job->options->precision, &model->planner.device.card);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    planning->plan = fi__make_plan(job, &model->shop, &run->context->own_stream, &segment,
+    planning->plan = fi__make_plan(job, &model->planner, &run->context->own_stream, &segment,
                                    &schedule, run->request->purpose);
     fi__undo(job);
-    run->context->sketchpad.wanted_bytes =
-        FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_SKETCHPAD);
-    if (!planning->plan->sequel) fi__shed_snapshot(job); /* the weights have reached the GPU */
+    run->context->planning_arena.wanted_bytes =
+        FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_PLANNING_ARENA);
+    if (!planning->plan->continuation)
+        fi__shed_snapshot(job); /* the weights have reached the GPU */
 }
 
 /* Once a file is known to have changed, a second try keeps to the weights that are on the GPU. */
@@ -83,11 +84,11 @@ static void fi__drop_plan(fi__job *job, fi_context *context, int at) {
 /* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
    plans for the next run, and its most recent for the loop that it may be in. */
 static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
-    int count = context->plans.count, kin = 0, victim = 0;
+    int count = context->plans.count, alike = 0, victim = 0;
     for (int at = count - 1; at >= 0; at--)
-        if (context->plans.items[at].is_first == is_first) kin++, victim = at;
+        if (context->plans.items[at].is_first == is_first) alike++, victim = at;
     FI__RESERVE(job, &context->memory, context->plans, count + 1);
-    if (kin < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
+    if (alike < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
     fi__drop_plan(job, context, victim);
 }
@@ -96,15 +97,16 @@ static bool fi__plan_serves(const fi__cached_plan *cached, const fi__run *run) {
     const fi__plan *plan = cached->plan;
     if (cached->key != run->key) return false;
     if (!plan->fates.items && run->request->purpose == FI__FOR_A_REPORT) return false;
-    return !run->sequel || !plan->sequel ||
-           fi__passes_guards(run->job, &plan->sequel->shadow, &run->context->relay->answers.reader);
+    return !run->continuation || !plan->continuation ||
+           fi__passes_guards(run->job, &plan->continuation->shadow,
+                             &run->context->relay->answers.reader);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
     fi_context *context = run->context;
     int at = context->plans.count - 1;
     while (at >= 0 && !fi__plan_serves(&context->plans.items[at], run)) at--;
-    fi__cached_plan cached = {run->key, NULL, !run->sequel,
+    fi__cached_plan cached = {run->key, NULL, !run->continuation,
                               run->request->purpose == FI__FOR_PREPARATION, 1};
     /* A run's plan may have borrowed its tactics. */
     if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
@@ -208,16 +210,17 @@ void fi__deliver(fi__job *job, const fi__request *request, int index) {
 
 /* ---- Between segments ---- */
 
-static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_t bytes) {
-    const fi__stream *stream = pile->stream;
-    fi__allocation other = {stream, 0, 0}, old = *pile;
+static void fi__grow_append_buffer(fi__job *job, fi__allocation *append_buffer, size_t kept,
+                                   size_t bytes) {
+    const fi__stream *stream = append_buffer->stream;
+    fi__allocation other = {stream, 0, 0}, old = *append_buffer;
     fi__cleanup allocated;
     fi__defer(job, &allocated, fi__free_device, &other);
     fi__reserve_device(job, &other, bytes + bytes / 2);
     if (kept)
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, other.address, old.address, kept,
                  stream->handle);
-    *pile = other;
+    *append_buffer = other;
     other = old;
     fi__undo(job);
 }
@@ -225,12 +228,12 @@ static void fi__grow_pile(fi__job *job, fi__allocation *pile, size_t kept, size_
 static void fi__deposit_on_gpu(fi__job *job, void *data, const fi__deposit *deposit,
                                size_t offset) {
     fi_context *context = (fi_context *)data;
-    fi__allocation *pile = &context->slots[deposit->pile].device;
+    fi__allocation *append_buffer = &context->slots[deposit->append_buffer].device;
     size_t end = offset + deposit->bytes;
-    if (end > pile->bytes) fi__grow_pile(job, pile, offset, end);
-    context->bases[FI__FIRST_SLOT + deposit->pile] = pile->address;
+    if (end > append_buffer->bytes) fi__grow_append_buffer(job, append_buffer, offset, end);
+    context->bases[FI__FIRST_SLOT + deposit->append_buffer] = append_buffer->address;
     if (deposit->bytes)
-        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, pile->address + offset,
+        FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, append_buffer->address + offset,
                  context->bases[FI__FIRST_SLOT + deposit->from], deposit->bytes,
                  context->stream.handle);
 }
@@ -244,16 +247,16 @@ static void fi__fetch_from_gpu(fi__job *job, void *data, int slot, size_t bytes,
                  "the device");
     FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to, context->bases[FI__FIRST_SLOT + slot],
              bytes, stream->handle);
-    fi__await_stream(job, &context->model->shop, stream);
+    fi__await_stream(job, &context->model->planner, stream);
 }
 
-static void fi__follow_on_gpu(fi__run *run, const fi__sequel *sequel) {
+static void fi__follow_on_gpu(fi__run *run, const fi__continuation *continuation) {
     fi_context *context = run->context;
     fi__slot_access access = {fi__fetch_from_gpu, fi__deposit_on_gpu, context};
     if (!context->relay) context->relay = FI__KEEP(run->job, &context->memory, fi__relay, 1);
-    if (!run->sequel) fi__start_relay(context->relay, &context->memory, run->request, access);
-    run->sequel = sequel;
-    run->key = fi__follow_sequel(run->job, context->relay, sequel);
+    if (!run->continuation) fi__start_relay(context->relay, &context->memory, run->request, access);
+    run->continuation = continuation;
+    run->key = fi__follow_continuation(run->job, context->relay, continuation);
 }
 
 void fi__run_on_gpu(fi__job *job, const fi__request *request) {
@@ -284,8 +287,8 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
             fi__drop_plan(job, context, context->plans.count - 1);
             continue;
         }
-        if (!plan->sequel) break;
-        fi__follow_on_gpu(&run, plan->sequel);
+        if (!plan->continuation) break;
+        fi__follow_on_gpu(&run, plan->continuation);
     }
     for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
 }

@@ -20,9 +20,10 @@ static fi_model *fi__new_model(fi__job *job) {
     fi_model *model = FI__KEEP(job, &memory, fi_model, 1);
     model->memory = memory;
     model->options = *options;
-    model->shop.arena = model->shop.jit.arena = model->shop.jit.records.arena = &model->memory;
-    model->shop.blas.arena = &model->memory;
-    model->shop.blas.device = &model->shop.device;
+    model->planner.arena = model->planner.jit.arena = model->planner.jit.records.arena =
+        &model->memory;
+    model->planner.blas.arena = &model->memory;
+    model->planner.blas.device = &model->planner.device;
     fi__mutex_init(&model->lock);
     fi__init_snapshot(job->snapshot = &model->snapshot, &model->memory);
     return model;
@@ -90,14 +91,14 @@ static void fi__load_model(fi__job *job, void *data) {
     if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
     fi__decode_model(job, loader);
     job->options = options; /* now with those of an engine */
-    model->script = model->shop.script = fi__script_create(job, &model->memory, model->onnx);
+    model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
     fi__visit visit;
-    fi__open_device(job, &model->shop.device, options->device);
-    fi__enter_device(job, &visit, &model->shop.device);
-    fi__open_pool(job, &model->shop.pool, &model->shop.device);
+    fi__open_device(job, &model->planner.device, options->device);
+    fi__enter_device(job, &visit, &model->planner.device);
+    fi__open_pool(job, &model->planner.pool, &model->planner.device);
     fi__undo(job);
 }
 
@@ -123,21 +124,21 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
     return fi__try_loading(&loader, options, error);
 }
 
-static void fi__clear_workshop(fi__job *job, void *data) {
-    fi__workshop *shop = (fi__workshop *)data;
+static void fi__clear_planner(fi__job *job, void *data) {
+    fi__planner *planner = (fi__planner *)data;
     fi__visit visit;
-    fi__enter_device(job, &visit, &shop->device);
-    fi__unload_kernels(&shop->jit, &shop->device);
-    FI__EACH (fi__address, slab, shop->slabs) fi__free_address(&shop->pool, *slab);
-    fi__close_pool(&shop->pool);
+    fi__enter_device(job, &visit, &planner->device);
+    fi__unload_kernels(&planner->jit, &planner->device);
+    FI__EACH (fi__address, slab, planner->slabs) fi__free_address(&planner->pool, *slab);
+    fi__close_pool(&planner->pool);
     fi__undo(job);
 }
 
 void fi_model_free(fi_model *model) {
     if (!model) return;
-    if (model->shop.device.context)
-        fi__attempt(&model->options, NULL, fi__clear_workshop, &model->shop);
-    fi__close_device(&model->shop.device);
+    if (model->planner.device.context)
+        fi__attempt(&model->options, NULL, fi__clear_planner, &model->planner);
+    fi__close_device(&model->planner.device);
     onnx_free(model->onnx);
     fi__free_snapshot(&model->snapshot);
     fi__mutex_destroy(&model->lock);
@@ -152,5 +153,5 @@ fi_names fi_weights_paths(const fi_model *model) {
 const fi_options *fi_model_options(const fi_model *model) { return &model->options; }
 
 const char *fi_device_name(const fi_model *model) {
-    return fi__is_on_cpu(model) ? "CPU reference" : model->shop.device.name;
+    return fi__is_on_cpu(model) ? "CPU reference" : model->planner.device.name;
 }

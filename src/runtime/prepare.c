@@ -116,8 +116,9 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    const fi__workshop *shop = &model->shop;
-    size_t count = shop->jit.by_source.count + shop->weights.count + shop->blas.algorithms.count;
+    const fi__planner *planner = &model->planner;
+    size_t count =
+        planner->jit.by_source.count + planner->weights.count + planner->blas.algorithms.count;
     fi__undo(job);
     return count;
 }

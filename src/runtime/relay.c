@@ -5,7 +5,7 @@
 typedef struct fi__slot_record {
     fi__text copy;
     uint64_t copied_in; /* the number of a run; any other's copy is stale */
-    fi__tiers tiers;    /* while it is a pile */
+    fi__tiers tiers;    /* while it is an append buffer */
     size_t piled_bytes;
 } fi__slot_record;
 
@@ -60,12 +60,12 @@ static void fi__record_outputs(fi__job *job, fi__relay *relay, const fi__shadow 
 }
 
 static void fi__make_deposit(fi__job *job, fi__relay *relay, const fi__deposit *deposit) {
-    fi__slot_record *pile = fi__record_of(job, relay, deposit->pile);
-    fi__tiers *tiers = &pile->tiers;
-    if (deposit->is_first) tiers->count = 0, pile->piled_bytes = 0;
-    relay->access.deposit(job, relay->access.data, deposit, pile->piled_bytes);
-    pile->piled_bytes += deposit->bytes;
-    pile->copied_in = 0;
+    fi__slot_record *append_buffer = fi__record_of(job, relay, deposit->append_buffer);
+    fi__tiers *tiers = &append_buffer->tiers;
+    if (deposit->is_first) tiers->count = 0, append_buffer->piled_bytes = 0;
+    relay->access.deposit(job, relay->access.data, deposit, append_buffer->piled_bytes);
+    append_buffer->piled_bytes += deposit->bytes;
+    append_buffer->copied_in = 0;
     FI__EACH (fi__tier, tier, deposit->tiers) {
         fi__tier *top = tiers->count ? &tiers->items[tiers->count - 1] : NULL;
         if (top && top->rank == tier->rank && !memcmp(top->dims, tier->dims, sizeof top->dims))
@@ -84,7 +84,7 @@ static void fi__add_answer(fi__job *job, fi__relay *relay, const void *answer, s
 }
 
 static void fi__answer_question(fi__job *job, fi__relay *relay, const fi__question *question) {
-    if (!question->is_of_pile) {
+    if (!question->is_of_append_buffer) {
         fi__add_answer(job, relay, fi__read_slot(job, relay, question->slot, question->bytes, true),
                        question->bytes);
         return;
@@ -95,11 +95,13 @@ static void fi__answer_question(fi__job *job, fi__relay *relay, const fi__questi
     fi__add_answer(job, relay, tiers->items, (size_t)count * sizeof *tiers->items);
 }
 
-fi__key fi__follow_sequel(fi__job *job, fi__relay *relay, const fi__sequel *sequel) {
+fi__key fi__follow_continuation(fi__job *job, fi__relay *relay,
+                                const fi__continuation *continuation) {
     fi__text *answers = &relay->answers.bytes;
-    fi__record_outputs(job, relay, &sequel->shadow);
-    FI__EACH (fi__deposit, deposit, sequel->deposits) fi__make_deposit(job, relay, deposit);
+    fi__record_outputs(job, relay, &continuation->shadow);
+    FI__EACH (fi__deposit, deposit, continuation->deposits) fi__make_deposit(job, relay, deposit);
     answers->count = 0;
-    FI__EACH (fi__question, question, sequel->questions) fi__answer_question(job, relay, question);
-    return fi__mix_bytes(sequel->key, answers->items, (size_t)answers->count);
+    FI__EACH (fi__question, question, continuation->questions)
+        fi__answer_question(job, relay, question);
+    return fi__mix_bytes(continuation->key, answers->items, (size_t)answers->count);
 }

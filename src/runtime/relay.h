@@ -18,12 +18,13 @@ typedef struct fi__relay {
     fi__slot_access access;
     fi__table slots;
     uint64_t run_number;
-    fi__answers answers; /* to the latest sequel */
+    fi__answers answers; /* to the latest continuation */
 } fi__relay;
 
 FI__LIB void fi__start_relay(fi__relay *relay, fi__arena *arena, const fi__request *request,
                              fi__slot_access access);
 /* Does what follows a segment that has been started, and returns the key of the next. */
-FI__LIB fi__key fi__follow_sequel(fi__job *job, fi__relay *relay, const fi__sequel *sequel);
+FI__LIB fi__key fi__follow_continuation(fi__job *job, fi__relay *relay,
+                                        const fi__continuation *continuation);
 
 #endif

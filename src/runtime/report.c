@@ -122,7 +122,7 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, sketched;
     fi__lock(job, &locked, &model->lock);
-    fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->shop, &card, segment)};
+    fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->planner, &card, segment)};
     fi__defer(job, &sketched, fi__drop_sketch, &sketch);
     fi__describe_plan(job, &inspection->survey, sketch.plan, 1);
     fi__add_stages(job, inspection, sketch.plan);

@@ -53,7 +53,7 @@ static void fi__wait_for_stream(fi__job *job, void *context) {
     const fi__stream *stream = &((const fi_context *)context)->stream;
     if (!stream->device) return;
     fi__forbid_capture(job, stream, "nothing can be waited for");
-    fi__await_stream(job, &((const fi_context *)context)->model->shop, stream);
+    fi__await_stream(job, &((const fi_context *)context)->model->planner, stream);
 }
 
 /* Whether a run that finds no room can start again, with what earlier runs left given back. */
@@ -96,7 +96,7 @@ void fi__run_request(fi__job *job, void *data) {
     if (fi__is_on_cpu(context->model)) fi__run_on_cpu(job, request, NULL);
     else fi__run_making_room(job, request);
     if (!request->waits || fi__is_on_cpu(context->model)) return;
-    fi__await_stream(job, &context->model->shop, &context->stream);
+    fi__await_stream(job, &context->model->planner, &context->stream);
     for (int i = 0; i < request->output_count; i++) {
         const fi_tensor *output = &request->outputs[i];
         const void *staged = context->slots[fi__output_slot(context->model->script, i)].staged;

@@ -22,7 +22,7 @@ struct fi_model {
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
-    fi__workshop shop;
+    fi__planner planner;
 };
 
 /* The context's own memory for a slot. */
@@ -44,10 +44,10 @@ typedef struct fi__cached_plan {
 } fi__cached_plan;
 
 /* Planning's scratch memory is kept, since fresh pages would cost as much as the planning. */
-typedef struct fi__sketchpad {
+typedef struct fi__planning_arena {
     char *memory;
     size_t bytes, wanted_bytes;
-} fi__sketchpad;
+} fi__planning_arena;
 
 struct fi_context {
     fi_model *model;
@@ -61,7 +61,7 @@ struct fi_context {
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
-    fi__sketchpad sketchpad;
+    fi__planning_arena planning_arena;
     struct fi__relay *relay; /* what the host keeps between segments; NULL until it is needed */
     fi__pinned fault;
     fi__arena report;
@@ -126,7 +126,7 @@ FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot
 FI__LIB void fi__list_lendables(fi__job *job, fi_context *context);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
-FI__LIB void fi__drop_sketchpad(fi_context *context);
+FI__LIB void fi__drop_planning_arena(fi_context *context);
 /* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */

@@ -135,7 +135,7 @@ static void fi__time_runs(fi__job *job, fi__measurement *m) {
     fi__samples warming = FI__ZERO, device_ms = FI__ZERO, host_ms = FI__ZERO;
     fi__run_into_own_buffers(job, request); /* this one captures the graph */
     fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
-    fi__await_stream(job, &request->context->model->shop, &request->context->stream);
+    fi__await_stream(job, &request->context->model->planner, &request->context->stream);
     host_ms.count = 0;
     fi_report *report = m->survey.report;
     report->started_ms = fi__clock_ms();
@@ -281,7 +281,7 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     request->no_graph = m->timing.no_graph;
     request->waits = true;
     fi__run_into_own_buffers(job, request);
-    fi__await_stream(job, &context->model->shop, &context->stream);
+    fi__await_stream(job, &context->model->planner, &context->stream);
     fi__time_transfers(job, survey);
     request->waits = false;
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;

@@ -1,13 +1,13 @@
-/* Piles: how a sequence that a long loop grows leaves the importer, and comes back. */
+/* Append buffers: how a sequence that a long loop grows leaves the importer, and comes back. */
 #include "import/importer.h"
 
 static bool fi__are_alike(const fi__stretch *a, const fi__stretch *b) {
     return a->type == b->type && fi__same_shape(&a->shape, &b->shape);
 }
 
-int fi__last_pile(fi__sequence sequence) {
+int fi__last_append_buffer(fi__sequence sequence) {
     int at = sequence.count - 1;
-    while (at >= 0 && !sequence.items[at].pile) at--;
+    while (at >= 0 && !sequence.items[at].append_buffer) at--;
     return at;
 }
 
@@ -39,13 +39,13 @@ static fi__tiers fi__read_tiers(fi__job *job, const char *answer) {
 
 size_t fi__answer_bytes(const fi__question *question, const char *answer) {
     int64_t count;
-    if (!question->is_of_pile) return question->bytes;
+    if (!question->is_of_append_buffer) return question->bytes;
     memcpy(&count, answer, sizeof count);
     return sizeof count + (size_t)count * sizeof(fi__tier);
 }
 
-fi__sequence fi__unpack_pile(fi__graph *g, fi__sequence sequence, const fi__stretch *pile,
-                             const char *answer) {
+fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
+                                      const fi__stretch *append_buffer, const char *answer) {
     fi__job *job = g->job;
     fi__tiers tiers = fi__read_tiers(job, answer);
     int64_t total = 0, start = 0;
@@ -55,11 +55,11 @@ fi__sequence fi__unpack_pile(fi__graph *g, fi__sequence sequence, const fi__stre
     }
     fi__shape flat = fi__make_shape(job, 1, &total);
     FI__EACH (fi__tier, tier, tiers) {
-        fi__stretch stretch = {NULL, tier->count, 0, 0, pile->type, FI__ZERO};
+        fi__stretch stretch = {NULL, tier->count, 0, 0, append_buffer->type, FI__ZERO};
         stretch.shape = fi__make_shape(job, (int)tier->rank, tier->dims);
         fi__shape stacked = fi__stacked_shape(job, &stretch);
-        stretch.value =
-            fi__slot_value(g, pile->pile, pile->type, tiers.count > 1 ? &flat : &stacked);
+        stretch.value = fi__slot_value(g, append_buffer->append_buffer, append_buffer->type,
+                                       tiers.count > 1 ? &flat : &stacked);
         if (tiers.count > 1)
             stretch.value = fi__reshape(
                 g, fi__slice(g, stretch.value, 0, start, fi__elements(&stacked), 1), &stacked);

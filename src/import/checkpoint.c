@@ -1,6 +1,6 @@
-/* Where one segment ends and the next begins. A bookmark holds the step at hand and what each live
-   name means, in terms of slots and constants alone. It says nothing of how the importer got there,
-   so a loop comes back to bookmarks, and to plans, that it has met before. */
+/* Where one segment ends and the next begins. A checkpoint holds the step at hand and what each
+   live name means, in terms of slots and constants alone. It says nothing of how the importer got
+   there, so a loop comes back to checkpoints, and to plans, that it has met before. */
 #include "import/importer.h"
 
 #include "import/listing.h"
@@ -8,20 +8,20 @@
 
 #include <stdlib.h>
 
-typedef struct fi__bookmark {
+typedef struct fi__checkpoint {
     int position;
     FI__ARRAY(fi__binding) live;
     fi__values nodes; /* by id, all that the meanings consist of */
-} fi__bookmark;
+} fi__checkpoint;
 
 /* ---- Ending a segment ---- */
 
 typedef struct fi__handover {
     fi__importer *im;
-    fi__sequel *sequel;
+    fi__continuation *continuation;
     fi__graph *next;
     fi__table stored;  /* a computed value's key, to the INPUT that stands for it */
-    fi__table holders; /* by slot, how many live sequences share that pile */
+    fi__table holders; /* by slot, how many live sequences share that append buffer */
     fi__table asked;   /* by slot */
     int free_slot;     /* none below it is */
 } fi__handover;
@@ -55,41 +55,42 @@ static fi__value fi__hand_over(fi__handover *h, fi__value x, bool becomes_data) 
     return input;
 }
 
-static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_of_pile) {
-    fi__question question = {slot, bytes, is_of_pile};
+static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_of_append_buffer) {
+    fi__question question = {slot, bytes, is_of_append_buffer};
     bool *is_asked = FI__TOUCH(h->im->job, bool, h->asked, slot);
-    if (!*is_asked) FI__PUSH(h->im->job, h->sequel->questions, question);
+    if (!*is_asked) FI__PUSH(h->im->job, h->continuation->questions, question);
     *is_asked = true;
 }
 
-/* Whether its last pile is there, and is no other sequence's too. */
-static bool fi__has_own_pile(fi__handover *h, fi__sequence sequence) {
-    int at = fi__last_pile(sequence);
-    return at >= 0 && *FI__TOUCH(h->im->job, int, h->holders, sequence.items[at].pile) == 1;
+/* Whether its last append buffer is there, and is no other sequence's too. */
+static bool fi__has_own_append_buffer(fi__handover *h, fi__sequence sequence) {
+    int at = fi__last_append_buffer(sequence);
+    return at >= 0 &&
+           *FI__TOUCH(h->im->job, int, h->holders, sequence.items[at].append_buffer) == 1;
 }
 
-/* Moves the elements at a sequence's end to a pile, so that it stops looking longer. */
-static fi__sequence fi__pile_up(fi__handover *h, fi__sequence sequence) {
+/* Moves the elements at a sequence's end to an append buffer, so that it stops looking longer. */
+static fi__sequence fi__append_buffer_up(fi__handover *h, fi__sequence sequence) {
     fi__job *job = h->im->job;
-    int first = fi__last_pile(sequence) + 1;
+    int first = fi__last_append_buffer(sequence) + 1;
     fi__sequence loose = {sequence.items + first, sequence.count - first, 0, false};
     fi__deposit deposit = FI__ZERO;
-    deposit.is_first = !fi__has_own_pile(h, sequence);
+    deposit.is_first = !fi__has_own_append_buffer(h, sequence);
     h->im->g->shape_dependent = true;
     fi__value packed = fi__pack_tiers(h->im->g, loose, &deposit.tiers);
     h->im->g->shape_dependent = false;
     sequence.count = first - !deposit.is_first;
     const fi__stretch *bottom = &sequence.items[sequence.count];
-    fi__stretch pile = {NULL, 1, 0, bottom->pile, bottom->type, FI__ZERO};
+    fi__stretch append_buffer = {NULL, 1, 0, bottom->append_buffer, bottom->type, FI__ZERO};
     if (deposit.tiers.count == 1 && fi__same_shape(&bottom->shape, &loose.items->shape))
-        pile.shape = bottom->shape;
-    if (deposit.is_first) pile.pile = fi__take_slot(h);
-    deposit.pile = pile.pile;
+        append_buffer.shape = bottom->shape;
+    if (deposit.is_first) append_buffer.append_buffer = fi__take_slot(h);
+    deposit.append_buffer = append_buffer.append_buffer;
     deposit.from = fi__store_in_slot(h, packed);
     deposit.bytes = fi__bytes(packed);
-    FI__PUSH(job, h->sequel->deposits, deposit);
+    FI__PUSH(job, h->continuation->deposits, deposit);
     sequence.has_grown = false;
-    return fi__extended(job, sequence, pile);
+    return fi__extended(job, sequence, append_buffer);
 }
 
 static fi__sequence fi__copy_sequence(fi__job *job, fi__arena *arena, fi__sequence sequence) {
@@ -121,12 +122,12 @@ static fi__meaning fi__hand_over_meaning(fi__handover *h, fi__meaning meaning) {
         fi__ask(h, meaning.trim.length->as.slot, sizeof(int64_t), false);
     }
     if (meaning.sequence.has_grown &&
-        (meaning.becomes_data || fi__has_own_pile(h, meaning.sequence)))
-        meaning.sequence = fi__pile_up(h, meaning.sequence);
+        (meaning.becomes_data || fi__has_own_append_buffer(h, meaning.sequence)))
+        meaning.sequence = fi__append_buffer_up(h, meaning.sequence);
     meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
     FI__EACH (fi__stretch, stretch, meaning.sequence) {
         if (stretch->value) stretch->value = fi__hand_over(h, stretch->value, meaning.becomes_data);
-        else if (meaning.is_asked) fi__ask(h, stretch->pile, 0, true);
+        else if (meaning.is_asked) fi__ask(h, stretch->append_buffer, 0, true);
     }
     meaning.is_asked = meaning.becomes_data = false;
     return meaning;
@@ -143,7 +144,7 @@ static fi__key fi__mix_binding(fi__key key, const fi__binding *binding) {
     key = fi__mix_bytes(key, facts, sizeof facts);
     key = fi__mix_value(fi__mix_value(key, meaning->value), meaning->trim.length);
     FI__EACH (fi__stretch, stretch, meaning->sequence) {
-        int64_t form[] = {stretch->count, stretch->axis, stretch->pile, stretch->type};
+        int64_t form[] = {stretch->count, stretch->axis, stretch->append_buffer, stretch->type};
         key = fi__mix_bytes(fi__mix_value(key, stretch->value), form, sizeof form);
         key =
             fi__mix_bytes(key, stretch->shape.dims, (size_t)stretch->shape.rank * sizeof(int64_t));
@@ -155,44 +156,44 @@ static int fi__compare_names(const void *a, const void *b) {
     return ((const fi__binding *)a)->name - ((const fi__binding *)b)->name;
 }
 
-static void fi__list_live_names(fi__importer *im, fi__bookmark *bookmark) {
+static void fi__list_live_names(fi__importer *im, fi__checkpoint *checkpoint) {
     for (size_t i = 0; i < im->bindings.capacity; i++) {
         const fi__binding *binding = (const fi__binding *)im->bindings.entries[i].item;
         if (!binding || !binding->meaning.kind) continue;
         const fi__name *life = &im->script->names->all[binding->name];
         if (life->producer < im->position && life->last_use >= im->position)
-            FI__PUSH(im->job, bookmark->live, *binding);
+            FI__PUSH(im->job, checkpoint->live, *binding);
     }
-    if (bookmark->live.count)
-        qsort(bookmark->live.items, (size_t)bookmark->live.count, sizeof(fi__binding),
+    if (checkpoint->live.count)
+        qsort(checkpoint->live.items, (size_t)checkpoint->live.count, sizeof(fi__binding),
               fi__compare_names);
 }
 
-const fi__sequel *fi__set_bookmark(fi__importer *im) {
+const fi__continuation *fi__set_checkpoint(fi__importer *im) {
     fi__job *job = im->job;
-    fi__sequel *sequel = FI__NEW(job, fi__sequel, 1);
-    fi__bookmark *bookmark = FI__NEW(job, fi__bookmark, 1);
+    fi__continuation *continuation = FI__NEW(job, fi__continuation, 1);
+    fi__checkpoint *checkpoint = FI__NEW(job, fi__checkpoint, 1);
     fi__handover h = FI__ZERO;
     h.im = im;
-    h.sequel = sequel;
+    h.continuation = continuation;
     h.next = fi__graph_create(job, 0);
     h.free_slot = fi__random_slot(im->script) + 1;
-    fi__list_live_names(im, bookmark);
-    FI__EACH (fi__binding, binding, bookmark->live)
+    fi__list_live_names(im, checkpoint);
+    FI__EACH (fi__binding, binding, checkpoint->live)
         FI__EACH (fi__stretch, stretch, binding->meaning.sequence)
-            ++*FI__TOUCH(job, int, h.holders, stretch->pile);
-    sequel->key = fi__mix(1, (uint64_t)im->position);
-    FI__EACH (fi__binding, binding, bookmark->live) {
+            ++*FI__TOUCH(job, int, h.holders, stretch->append_buffer);
+    continuation->key = fi__mix(1, (uint64_t)im->position);
+    FI__EACH (fi__binding, binding, checkpoint->live) {
         binding->meaning = fi__hand_over_meaning(&h, binding->meaning);
-        sequel->key = fi__mix_binding(sequel->key, binding);
+        continuation->key = fi__mix_binding(continuation->key, binding);
     }
-    FI__EACH (fi__question, question, sequel->questions)
-        sequel->key = fi__mix(sequel->key, (uint64_t)question->slot);
-    bookmark->position = im->position;
-    bookmark->nodes = h.next->nodes;
-    sequel->bookmark = bookmark;
-    sequel->shadow = fi__finish_shadow(im, &h.asked);
-    return sequel;
+    FI__EACH (fi__question, question, continuation->questions)
+        continuation->key = fi__mix(continuation->key, (uint64_t)question->slot);
+    checkpoint->position = im->position;
+    checkpoint->nodes = h.next->nodes;
+    continuation->checkpoint = checkpoint;
+    continuation->shadow = fi__finish_shadow(im, &h.asked);
+    return continuation;
 }
 
 /* ---- Keeping it ---- */
@@ -256,25 +257,26 @@ static void fi__keep_shadow(fi__job *job, fi__arena *arena, fi__shadow *shadow) 
         shadow->nodes.items[id] = fi__shadow_node_for(job, arena, nodes.items[id]);
 }
 
-const fi__sequel *fi__keep_sequel(fi__job *job, fi__arena *arena, const fi__sequel *sequel) {
-    if (!sequel) return NULL;
-    fi__sequel *kept = FI__COPY(job, arena, fi__sequel, sequel, 1);
-    fi__bookmark *bookmark = FI__COPY(job, arena, fi__bookmark, sequel->bookmark, 1);
-    kept->bookmark = bookmark;
+const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
+                                              const fi__continuation *continuation) {
+    if (!continuation) return NULL;
+    fi__continuation *kept = FI__COPY(job, arena, fi__continuation, continuation, 1);
+    fi__checkpoint *checkpoint = FI__COPY(job, arena, fi__checkpoint, continuation->checkpoint, 1);
+    kept->checkpoint = checkpoint;
     FI__KEEP_ITEMS(job, arena, fi__deposit, kept->deposits);
     FI__EACH (fi__deposit, deposit, kept->deposits)
         FI__KEEP_ITEMS(job, arena, fi__tier, deposit->tiers);
     fi__keep_shadow(job, arena, &kept->shadow);
     FI__KEEP_ITEMS(job, arena, fi__question, kept->questions);
-    FI__KEEP_ITEMS(job, arena, fi__binding, bookmark->live);
-    bookmark->nodes = fi__keep_nodes(job, arena, bookmark->nodes);
-    FI__EACH (fi__binding, binding, bookmark->live) {
+    FI__KEEP_ITEMS(job, arena, fi__binding, checkpoint->live);
+    checkpoint->nodes = fi__keep_nodes(job, arena, checkpoint->nodes);
+    FI__EACH (fi__binding, binding, checkpoint->live) {
         fi__meaning *meaning = &binding->meaning;
-        fi__point_into(&bookmark->nodes, &meaning->value);
-        fi__point_into(&bookmark->nodes, &meaning->trim.length);
+        fi__point_into(&checkpoint->nodes, &meaning->value);
+        fi__point_into(&checkpoint->nodes, &meaning->trim.length);
         meaning->sequence = fi__copy_sequence(job, arena, meaning->sequence);
         FI__EACH (fi__stretch, stretch, meaning->sequence)
-            fi__point_into(&bookmark->nodes, &stretch->value);
+            fi__point_into(&checkpoint->nodes, &stretch->value);
     }
     return kept;
 }
@@ -298,29 +300,30 @@ static fi__value fi__take_over(fi__importer *im, fi__value x, const fi__table *a
     return fi__transplant(im->g, x);
 }
 
-/* Once its tiers are known, a pile is tensors like any others. */
+/* Once its tiers are known, an append buffer is tensors like any others. */
 static void fi__take_over_sequence(fi__importer *im, const fi__table *answers,
                                    fi__meaning *meaning) {
     fi__sequence sequence = {NULL, 0, 0, meaning->sequence.has_grown};
     FI__EACH (fi__stretch, kept, meaning->sequence) {
         fi__stretch stretch = *kept;
-        const char *tiers = stretch.pile ? fi__answer_for(answers, stretch.pile) : NULL;
-        if (stretch.pile) FI__TOUCH(im->job, bool, im->taken_slots, stretch.pile);
+        const char *tiers =
+            stretch.append_buffer ? fi__answer_for(answers, stretch.append_buffer) : NULL;
+        if (stretch.append_buffer) FI__TOUCH(im->job, bool, im->taken_slots, stretch.append_buffer);
         else stretch.value = fi__take_over(im, stretch.value, answers, meaning);
-        sequence = tiers ? fi__unpack_pile(im->g, sequence, &stretch, tiers)
+        sequence = tiers ? fi__unpack_append_buffer(im->g, sequence, &stretch, tiers)
                          : fi__extended(im->job, sequence, stretch);
     }
     meaning->sequence = sequence;
 }
 
-void fi__resume(fi__importer *im, const fi__sequel *sequel, const char *answers) {
+void fi__resume(fi__importer *im, const fi__continuation *continuation, const char *answers) {
     fi__table by_slot = FI__ZERO;
-    FI__EACH (fi__question, question, sequel->questions) {
+    FI__EACH (fi__question, question, continuation->questions) {
         *FI__TOUCH(im->job, const char *, by_slot, question->slot) = answers;
         answers += fi__answer_bytes(question, answers);
     }
-    im->position = sequel->bookmark->position;
-    FI__EACH (fi__binding, binding, sequel->bookmark->live) {
+    im->position = continuation->checkpoint->position;
+    FI__EACH (fi__binding, binding, continuation->checkpoint->live) {
         fi__meaning meaning = binding->meaning;
         if (meaning.value) meaning.value = fi__take_over(im, meaning.value, &by_slot, &meaning);
         if (meaning.trim.length) {
