@@ -2,7 +2,7 @@
 #ifndef FI__OPERATIONS_H
 #define FI__OPERATIONS_H
 
-#include "graph/types.h"
+#include "base/types.h"
 
 /* Kinds of element. */
 enum {

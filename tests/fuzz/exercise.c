@@ -1,7 +1,7 @@
 #include "fuzz.h"
 
 #include "base/hash.h"
-#include "graph/types.h"
+#include "base/types.h"
 
 #include <sanitizer/common_interface_defs.h>
 #include <stdio.h>
