@@ -23,7 +23,7 @@ SANITIZED_CFLAGS = -std=c99 -O1 -g -Wall -Wextra -fsanitize=address,undefined \
 
 # A folder may include only from those before it.
 FOLDERS = base cuda graph reference import passes codegen launch tactics plan runtime
-SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c)))
+SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c src/$(folder)/*/*.c)))
 KERNELS := $(sort $(wildcard src/kernels/*.cuh))
 HEADERS = fastinfer.h fastinfer_kernels.cuh onnx_mini.h
 IMPLEMENTATION = examples/cli/library.c

@@ -1,5 +1,5 @@
 /* Prints each row of the operator table: its name, its first opset and its attributes. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <stdio.h>
 

@@ -4,7 +4,7 @@
 #define FI__SCRIPT_H
 
 #include "import/import.h"
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or output */
 

@@ -70,4 +70,4 @@ $(FUZZ)/objects/onnx_mini.o: onnx_mini.h
 	@$(FUZZ_CC) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -DONNX_MINI_IMPLEMENTATION \
 	    -DONNX_MINI_BLOCK_SIZE=0 -x c -c $< -o $@.$$$$ && mv $@.$$$$ $@
 
--include $(wildcard $(FUZZ)/objects/*/*/*.d)
+-include $(wildcard $(FUZZ)/objects/*/*/*.d $(FUZZ)/objects/*/*/*/*.d)

@@ -1,4 +1,4 @@
-#include "import/interpolation.h"
+#include "import/operators/interpolation.h"
 
 #include <math.h>
 

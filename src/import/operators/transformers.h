@@ -2,7 +2,7 @@
 #ifndef FI__TRANSFORMERS_H
 #define FI__TRANSFORMERS_H
 
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 /* An input of [batch, position, heads * width], as [batch, heads, position, width]. The attribute
    `heads` says how many there are. */

@@ -1,7 +1,7 @@
 /* Arithmetic, comparison, logic and casts. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
-#include "import/codes.h"
+#include "import/operators/codes.h"
 #include "reference/reference.h"
 
 #include <float.h>

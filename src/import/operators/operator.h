@@ -2,7 +2,7 @@
 #ifndef FI__OPERATOR_H
 #define FI__OPERATOR_H
 
-#include "import/expressions.h"
+#include "import/operators/expressions.h"
 #include "onnx_mini.h"
 
 typedef struct fi__trim {

@@ -1,5 +1,5 @@
 /* TfIdfVectorizer on integers. Each n-gram of the pool is compared with each window of a row. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 /* How often each of `grams`, [1, grams, 1, n], occurs in the rows of `x` with `gap` elements
    between its own: float32 [rows, grams, 1, 1]. */

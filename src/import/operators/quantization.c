@@ -1,10 +1,10 @@
 /* Linear quantisation. A stored level is a count of steps, each as long as the scale, plus the zero
    point. All arithmetic is in floats, which hold such counts exactly. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include "base/text.h"
-#include "import/codes.h"
-#include "import/windows.h"
+#include "import/operators/codes.h"
+#include "import/operators/windows.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* RoiAlign and MaxRoiPool: each box is cut into bins, for FI__REGIONS to pool. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 typedef struct fi__boxes {
     const fi__onnx_call *call;

@@ -1,5 +1,5 @@
 /* Windows that slide over the axes after batch and channel: their geometry, and convolution. */
-#include "import/windows.h"
+#include "import/operators/windows.h"
 
 /* ---- Geometry ---- */
 

@@ -4,7 +4,7 @@
 #ifndef FI__INTERPOLATION_H
 #define FI__INTERPOLATION_H
 
-#include "import/expressions.h"
+#include "import/operators/expressions.h"
 
 typedef struct fi__interpolator {
     int radius;     /* 0 for the nearest pixel, 1 for linear and 2 for cubic */

@@ -1,5 +1,5 @@
 /* Activations that take more than one op. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

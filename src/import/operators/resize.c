@@ -1,9 +1,9 @@
 /* Resize and Upsample, as index arithmetic and gathers. Coordinates are worked out in float32, in
    the order that ONNX Runtime uses, so that ties fall on the same pixel. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include "base/text.h"
-#include "import/interpolation.h"
+#include "import/operators/interpolation.h"
 
 #include <math.h>
 

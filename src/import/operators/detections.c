@@ -1,6 +1,6 @@
 /* TensorRT's EfficientNMS_TRT plugin, which ends many exported detectors. Its results are padded
    with zeros to a fixed size, so unlike NonMaxSuppression it never makes the host wait. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

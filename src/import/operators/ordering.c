@@ -1,5 +1,5 @@
 /* Operators that sort, and those that keep as many elements as the data decide. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

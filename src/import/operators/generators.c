@@ -1,5 +1,5 @@
 /* Operators that make tensors from attributes, shapes and counts. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

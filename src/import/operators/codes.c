@@ -1,6 +1,6 @@
-#include "import/codes.h"
+#include "import/operators/codes.h"
 
-#include "import/expressions.h"
+#include "import/operators/expressions.h"
 
 #include <math.h>
 

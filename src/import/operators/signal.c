@@ -1,6 +1,6 @@
 /* Fourier transforms, window functions and the mel filter bank. Transforms are made of reductions,
    since matrix work would round its operands. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

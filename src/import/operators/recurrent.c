@@ -1,7 +1,7 @@
 /* RNN, GRU and LSTM. One product gives the input's share of every step. Small layers of the usual
    kind then take all their steps in one kernel; any other is unrolled, a product and a map to a
    step, which suits the tensor cores. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include "base/text.h"
 

@@ -1,5 +1,5 @@
 /* Pooling, as reductions over windows. */
-#include "import/windows.h"
+#include "import/operators/windows.h"
 
 /* ---- Windows ---- */
 

@@ -3,7 +3,7 @@
    keep * state + gain, and composing such maps in pairs gives the state before every chunk.
 
    Tensors here are [batch and key head, chunk, row, column]. */
-#include "import/transformers.h"
+#include "import/operators/transformers.h"
 
 #include <math.h>
 

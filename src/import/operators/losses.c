@@ -1,5 +1,5 @@
 /* Classification losses, of scores [N, classes, ...] and labels [N, ...]. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 typedef struct fi__labels {
     fi__value classes;    /* [N, 1, ...], with 0 for those that are ignored */

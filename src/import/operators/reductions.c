@@ -1,5 +1,5 @@
 /* Reductions, and the operators that are built on a maximum: ArgMax, Softmax and their like. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include "base/text.h"
-#include "import/codes.h"
+#include "import/operators/codes.h"
 
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 

@@ -2,7 +2,7 @@
 #ifndef FI__WINDOWS_H
 #define FI__WINDOWS_H
 
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #define FI__SLIDING_ATTRIBUTES                                                                     \
     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes strides:sizes "

@@ -1,5 +1,5 @@
 /* Random numbers are ordinary maps: each element is a function of a key and of its own position. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* Operators that rearrange or repeat all of their input. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 static fi__value fi__import_identity(fi__graph *g, const fi__onnx_call *call) {
     (void)g;

@@ -1,8 +1,8 @@
 /* The operators of sequence models. Attention is written out as products and a softmax, in the form
    that passes/attention.c makes one kernel of. */
-#include "import/transformers.h"
+#include "import/operators/transformers.h"
 
-#include "import/windows.h"
+#include "import/operators/windows.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "import/expressions.h"
+#include "import/operators/expressions.h"
 
 #include <float.h>
 #include <math.h>

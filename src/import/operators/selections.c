@@ -1,5 +1,5 @@
 /* Operators that cut, join, pad and index. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 static int64_t fi__limit(int64_t value, int64_t low, int64_t high) {
     return FI__MIN(FI__MAX(value, low), high);

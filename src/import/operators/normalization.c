@@ -1,7 +1,7 @@
 /* Norms. Each widens its input, and narrows only its result. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
-#include "import/windows.h"
+#include "import/operators/windows.h"
 
 static void fi__require_channels(const fi__onnx_call *call) {
     FI__REQUIRE(call, fi__rank(call->in[0]) >= 2, "its input is %s, which has no channel axis",

@@ -1,5 +1,5 @@
 /* Matrix products. Each pair of operands is one MATMUL, of rank 3, between views. */
-#include "import/operator.h"
+#include "import/operators/operator.h"
 
 #include "base/text.h"
 
