@@ -229,13 +229,13 @@ static void fi__bring_in(fi__job *job, fi__blob blob, fi__chunk_state state) {
     fi__undo(job);
 }
 
-const void *fi__fetch(fi__job *job, const void *bytes, size_t size) {
+const void *fi__page_in(fi__job *job, const void *bytes, size_t size) {
     fi__blob blob = {bytes, size};
     fi__bring_in(job, blob, FI__FETCHED);
     return bytes;
 }
 
-void fi__fetch_until_shed(fi__job *job, fi__blob blob) { fi__bring_in(job, blob, FI__COPIED); }
+void fi__page_in_evictable(fi__job *job, fi__blob blob) { fi__bring_in(job, blob, FI__COPIED); }
 
 bool fi__stays_in_memory(fi__job *job, fi__blob blob) {
     fi__extent c = fi__extent_of(job->snapshot, blob);
@@ -267,7 +267,7 @@ fi__checksum fi__checksum_of(fi__job *job, fi__blob start) {
     for (size_t i = 0; i < whole; i++)
         sum = fi__join_checksums(sum, c.image->chunks[i].sum, FI__CHUNK_BYTES);
     size_t left = start.size - done;
-    return fi__sum_bytes(sum, fi__fetch(job, (const char *)start.bytes + done, left), left);
+    return fi__sum_bytes(sum, fi__page_in(job, (const char *)start.bytes + done, left), left);
 }
 
 /* The copy stays if it is known to be the only one. */
@@ -279,7 +279,7 @@ static void fi__shed_image(fi__image *image) {
     }
 }
 
-void fi__shed_snapshot(fi__job *job) {
+void fi__evict_snapshot(fi__job *job) {
     fi__snapshot *snapshot = job->snapshot;
     if (!snapshot || snapshot->is_whole) return;
     fi__mutex_lock(&snapshot->lock);

@@ -42,9 +42,9 @@ FI__LIB void fi__free_snapshot(void *snapshot);
 /* ---- Reading. Any thread may, once it is finished. ---- */
 
 /* Makes the bytes readable for as long as the snapshot lives. Returns `bytes`. */
-FI__LIB const void *fi__fetch(fi__job *job, const void *bytes, size_t size);
+FI__LIB const void *fi__page_in(fi__job *job, const void *bytes, size_t size);
 /* The same, but only until the snapshot is shed. */
-FI__LIB void fi__fetch_until_shed(fi__job *job, fi__blob blob);
+FI__LIB void fi__page_in_evictable(fi__job *job, fi__blob blob);
 /* Whether the bytes are readable, and stay so. */
 FI__LIB bool fi__stays_in_memory(fi__job *job, fi__blob blob);
 /* Takes a piece off the front of `rest`, which is not fetched, and gives a copy of it that lies in
@@ -54,7 +54,7 @@ FI__LIB fi__blob fi__copy_piece(fi__job *job, fi__blob *rest, char *buffer);
 FI__LIB fi__checksum fi__checksum_of(fi__job *job, fi__blob start);
 
 /* Gives back the memory of what has not been fetched. Only the first call does anything. */
-FI__LIB void fi__shed_snapshot(fi__job *job);
+FI__LIB void fi__evict_snapshot(fi__job *job);
 /* Whether a job has failed because a file no longer holds what was loaded. */
 FI__LIB bool fi__files_have_changed(fi__job *job);
 

@@ -59,19 +59,19 @@ void fi__close_device(fi__device *device) {
 }
 
 static void fi__leave_device(void *data) {
-    fi__visit *visit = (fi__visit *)data;
+    fi__device_scope *scope = (fi__device_scope *)data;
     void *popped;
-    visit->device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
-    visit->device->cuCtxPopCurrent_v2(&popped);
+    scope->device->cuThreadExchangeStreamCaptureMode(&scope->capture_mode);
+    scope->device->cuCtxPopCurrent_v2(&popped);
 }
 
-void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device) {
+void fi__enter_device(fi__job *job, fi__device_scope *scope, const fi__device *device) {
     FI__CUDA(job, device, cuCtxPushCurrent_v2, device->context);
     /* Otherwise our waits and allocations would ruin a capture of some unrelated stream. */
-    visit->device = device;
-    visit->capture_mode = FI__CU_STREAM_CAPTURE_MODE_RELAXED;
-    device->cuThreadExchangeStreamCaptureMode(&visit->capture_mode);
-    fi__defer(job, &visit->cleanup, fi__leave_device, visit);
+    scope->device = device;
+    scope->capture_mode = FI__CU_STREAM_CAPTURE_MODE_RELAXED;
+    device->cuThreadExchangeStreamCaptureMode(&scope->capture_mode);
+    fi__defer(job, &scope->cleanup, fi__leave_device, scope);
 }
 
 bool fi__is_capturing(fi__job *job, const fi__stream *stream) {

@@ -22,14 +22,14 @@ FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
 FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
 
-typedef struct fi__visit {
+typedef struct fi__device_scope {
     const fi__device *device;
     int capture_mode; /* the caller's */
     fi__cleanup cleanup;
-} fi__visit;
+} fi__device_scope;
 
 /* Makes the device current on this thread, until `cleanup` is undone. */
-FI__LIB void fi__enter_device(fi__job *job, fi__visit *visit, const fi__device *device);
+FI__LIB void fi__enter_device(fi__job *job, fi__device_scope *scope, const fi__device *device);
 
 typedef struct fi__memory_pool fi__memory_pool;
 

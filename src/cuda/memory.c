@@ -159,7 +159,7 @@ void fi__free_spare_pinned(fi__memory_pool *pool) {
     }
 }
 
-fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device, const void *data) {
+fi__pointer_kind fi__pointer_kind_of(fi__job *job, const fi__device *device, const void *data) {
     int attributes[] = {FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE, FI__CU_POINTER_ATTRIBUTE_IS_MANAGED,
                         FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     int type = 0, is_managed = 0, ordinal = 0;
@@ -168,5 +168,5 @@ fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device, const
              (uintptr_t)data);
     if (type == FI__CU_MEMORYTYPE_DEVICE && !is_managed && ordinal != device->handle)
         return FI__ON_ANOTHER_GPU;
-    return type ? FI__WITHIN_REACH : FI__UNKNOWN_TO_CUDA;
+    return type ? FI__ACCESSIBLE : FI__UNKNOWN_TO_CUDA;
 }

@@ -50,13 +50,13 @@ FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t b
 FI__LIB void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned);
 FI__LIB void fi__free_spare_pinned(fi__memory_pool *pool);
 
-typedef enum fi__whereabouts {
+typedef enum fi__pointer_kind {
     FI__UNKNOWN_TO_CUDA,
-    FI__WITHIN_REACH, /* pinned, managed, or on this GPU */
+    FI__ACCESSIBLE, /* pinned, managed, or on this GPU */
     FI__ON_ANOTHER_GPU
-} fi__whereabouts;
+} fi__pointer_kind;
 
-FI__LIB fi__whereabouts fi__whereabouts_of(fi__job *job, const fi__device *device,
-                                           const void *data);
+FI__LIB fi__pointer_kind fi__pointer_kind_of(fi__job *job, const fi__device *device,
+                                             const void *data);
 
 #endif

@@ -112,6 +112,6 @@ bool fi__are_equal_tensors(fi__job *job, const onnx_tensor *a, const onnx_tensor
     for (int axis = 0; axis < a->rank; axis++)
         if (a->dims[axis] != b->dims[axis]) return false;
     fi__blob both[] = {{a->data, a->size}, {b->data, b->size}};
-    for (int i = 0; i < FI__COUNT(both); i++) fi__fetch_until_shed(job, both[i]);
+    for (int i = 0; i < FI__COUNT(both); i++) fi__page_in_evictable(job, both[i]);
     return a->data == b->data || memcmp(a->data, b->data, a->size) == 0;
 }

@@ -74,7 +74,7 @@ bool fi__learn(fi__importer *im, int name) {
             fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning.follows_shapes);
         fi__define(im, name, meaning);
     } else if (x) {
-        fi__fetch(im->job, x->data, fi__bytes(x));
+        fi__page_in(im->job, x->data, fi__bytes(x));
     }
     return is_known;
 }

@@ -96,7 +96,7 @@ static bool fi__needs_no_copying(fi__value x, const void *follower) {
 static fi__value fi__copy_to_shadow(fi__job *job, fi__follower *f, fi__value x) {
     fi__value copy = (fi__value)fi__table_get(&f->copies, x->key);
     if (copy) return copy;
-    if (x->primitive == FI__CONSTANT) fi__fetch(job, x->data, fi__bytes(x));
+    if (x->primitive == FI__CONSTANT) fi__page_in(job, x->data, fi__bytes(x));
     if (x->is_constant && x->primitive != FI__CONSTANT) {
         copy = fi__literal(f->g, x->type, &x->shape, fi__evaluate_constant(job, x));
     } else {

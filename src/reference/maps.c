@@ -96,6 +96,6 @@ void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, v
         memcpy(at, p.at, sizeof at);
         at[node->as.axis] = fi__checked_index(job, index, size);
         const char *element = (const char *)in[0] + (size_t)fi__element_index(x, at) * width;
-        fi__copy_element(node->type, out, p.index, fi__fetch(job, element, width), 0);
+        fi__copy_element(node->type, out, p.index, fi__page_in(job, element, width), 0);
     }
 }

@@ -32,7 +32,7 @@ void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const 
     fi__slot *own = &context->slots[slot];
     bool is_staged =
         request->waits && tensor->data != own->lent &&
-        fi__whereabouts_of(job, context->stream.device, tensor->data) == FI__UNKNOWN_TO_CUDA &&
+        fi__pointer_kind_of(job, context->stream.device, tensor->data) == FI__UNKNOWN_TO_CUDA &&
         fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
     return is_staged ? own->pinned.data : NULL;
 }

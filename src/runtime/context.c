@@ -10,10 +10,10 @@ typedef struct fi__errand {
 
 static void fi__run_errand(fi__job *job, void *data) {
     const fi__errand *errand = (const fi__errand *)data;
-    fi__visit visit;
+    fi__device_scope scope;
     if (!errand->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
     if (!fi__is_on_cpu(errand->model))
-        fi__enter_device(job, &visit, &errand->model->planner.device);
+        fi__enter_device(job, &scope, &errand->model->planner.device);
     errand->work(job, errand->data);
     while (job->cleanups) fi__undo(job);
 }

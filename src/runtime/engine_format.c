@@ -23,14 +23,14 @@ static size_t fi__padded_size(size_t size) { return size + (0 - size) % FI__ENGI
 static bool fi__has_bytes_at(fi__job *job, fi__blob file, size_t at, const char *bytes,
                              size_t size) {
     return at <= file.size && size <= file.size - at &&
-           memcmp(fi__fetch(job, (const char *)file.bytes + at, size), bytes, size) == 0;
+           memcmp(fi__page_in(job, (const char *)file.bytes + at, size), bytes, size) == 0;
 }
 
 static bool fi__is_tensorrt_engine(fi__job *job, fi__blob file) {
     size_t at = 0;
     if (fi__has_bytes_at(job, file, 4, "{", 1)) { /* some exporters put a length and JSON first */
         uint32_t length;
-        memcpy(&length, fi__fetch(job, file.bytes, sizeof length), sizeof length);
+        memcpy(&length, fi__page_in(job, file.bytes, sizeof length), sizeof length);
         at = sizeof length + length;
     }
     return fi__has_bytes_at(job, file, at, "ftrt", 4) || fi__has_bytes_at(job, file, at, "ptrt", 4);
@@ -49,7 +49,7 @@ static void fi__check_envelope(fi__job *job, fi__blob file) {
     fi__engine_head head;
     if (file.size < sizeof head + sizeof(fi__checksum))
         fi__fail(job, FI_ERROR_MODEL, "the file is truncated: it has only %zu bytes", file.size);
-    memcpy(&head, fi__fetch(job, file.bytes, sizeof head), sizeof head);
+    memcpy(&head, fi__page_in(job, file.bytes, sizeof head), sizeof head);
     if (memcmp(head.magic, FI__ENGINE_MAGIC, sizeof head.magic) != 0)
         fi__fail(job, FI_ERROR_MODEL, "the file is damaged, perhaps by being copied as text");
     if (head.file_size != file.size || file.size % FI__ENGINE_UNIT)
@@ -85,12 +85,12 @@ fi__sections fi__read_sections(fi__job *job, fi__blob file) {
     while (rest.size) {
         fi__section_head head;
         fi__blob sizes = fi__take_part(job, &rest, sizeof head);
-        memcpy(&head, fi__fetch(job, sizes.bytes, sizes.size), sizeof head);
+        memcpy(&head, fi__page_in(job, sizes.bytes, sizes.size), sizeof head);
         fi__blob name = fi__take_part(job, &rest, head.name_size);
         fi__blob data = fi__take_part(job, &rest, head.data_size);
-        fi__fetch(job, name.bytes, name.size);
+        fi__page_in(job, name.bytes, name.size);
         if (head.kind != FI__MODEL_SECTION && head.kind != FI__WEIGHTS_SECTION)
-            fi__fetch(job, data.bytes, data.size);
+            fi__page_in(job, data.bytes, data.size);
         fi__section section = {head.kind, head.number, name, data};
         FI__PUSH(job, sections, section);
     }

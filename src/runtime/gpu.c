@@ -54,7 +54,7 @@ static void fi__plan_segment(fi__job *job, void *data) {
     run->context->planning_arena.wanted_bytes =
         FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_PLANNING_ARENA);
     if (!planning->plan->continuation)
-        fi__shed_snapshot(job); /* the weights have reached the GPU */
+        fi__evict_snapshot(job); /* the weights have reached the GPU */
 }
 
 /* Once a file is known to have changed, a second try keeps to the weights that are on the GPU. */

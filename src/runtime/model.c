@@ -65,8 +65,8 @@ static void fi__decode_model(fi__job *job, const fi__loading *loader) {
     onnx_options allocator = {given->allocate, given->release, given->user};
     onnx_error error;
     fi__external_request request = {job, loader};
-    if (onnx.size <= FI__LARGEST_SMALL_SNAPSHOT) fi__fetch(job, onnx.bytes, onnx.size);
-    else fi__fetch_until_shed(job, onnx);
+    if (onnx.size <= FI__LARGEST_SMALL_SNAPSHOT) fi__page_in(job, onnx.bytes, onnx.size);
+    else fi__page_in_evictable(job, onnx);
     fi__check_onnx(job, onnx_parse(onnx.bytes, onnx.size, &allocator, &model->onnx, &error),
                    &error);
     fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
@@ -95,9 +95,9 @@ static void fi__load_model(fi__job *job, void *data) {
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
-    fi__visit visit;
+    fi__device_scope scope;
     fi__open_device(job, &model->planner.device, options->device);
-    fi__enter_device(job, &visit, &model->planner.device);
+    fi__enter_device(job, &scope, &model->planner.device);
     fi__open_pool(job, &model->planner.pool, &model->planner.device);
     fi__undo(job);
 }
@@ -126,8 +126,8 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
 
 static void fi__clear_planner(fi__job *job, void *data) {
     fi__planner *planner = (fi__planner *)data;
-    fi__visit visit;
-    fi__enter_device(job, &visit, &planner->device);
+    fi__device_scope scope;
+    fi__enter_device(job, &scope, &planner->device);
     fi__unload_kernels(&planner->jit, &planner->device);
     FI__EACH (fi__address, slab, planner->slabs) fi__free_address(&planner->pool, *slab);
     fi__close_pool(&planner->pool);

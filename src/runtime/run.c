@@ -18,10 +18,10 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
     if (!tensor->data || !fi_tensor_bytes(tensor)) return;
     /* A kernel that touched it would end CUDA for the whole process. What a capture allocates does
        not exist yet. */
-    fi__whereabouts whereabouts = fi__whereabouts_of(job, context->stream.device, tensor->data);
-    if (whereabouts != FI__WITHIN_REACH && !fi__is_capturing(job, &context->stream))
+    fi__pointer_kind kind = fi__pointer_kind_of(job, context->stream.device, tensor->data);
+    if (kind != FI__ACCESSIBLE && !fi__is_capturing(job, &context->stream))
         fi__fail(job, FI_ERROR_INPUT, "\"%s\" is marked FI_MEMORY_DEVICE, but its data is %s", name,
-                 whereabouts == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
+                 kind == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
 }
 
 void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {

@@ -4,12 +4,12 @@
 static void fi__fetch_from_graph(fi__job *job, const onnx_graph *graph);
 
 static void fi__fetch_if_short(fi__job *job, const onnx_tensor *tensor) {
-    if (tensor->size <= FI__CHUNK_BYTES) fi__fetch(job, tensor->data, tensor->size);
+    if (tensor->size <= FI__CHUNK_BYTES) fi__page_in(job, tensor->data, tensor->size);
 }
 
 static void fi__fetch_sparse(fi__job *job, const onnx_sparse_tensor *sparse) {
-    fi__fetch(job, sparse->values.data, sparse->values.size);
-    fi__fetch(job, sparse->indices.data, sparse->indices.size);
+    fi__page_in(job, sparse->values.data, sparse->values.size);
+    fi__page_in(job, sparse->indices.data, sparse->indices.size);
 }
 
 static void fi__fetch_from_attributes(fi__job *job, const onnx_attribute *attributes, int count) {
