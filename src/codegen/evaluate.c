@@ -51,23 +51,23 @@ void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result) {
     fi__table_put(p->job, p->memory, &p->anchors, anchor->key, result);
 }
 
-static fi__index fi__address_in(fi__program *p, const fi__home *home,
+static fi__index fi__address_in(fi__program *p, const fi__memref *memref,
                                 const fi__coordinates *place) {
     fi__index address = FI__ZERO;
     for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        if (home->strides[axis])
-            address = fi__add_scaled(p, address, place->at[axis], home->strides[axis]);
-    return fi__offset_by(address, home->offset);
+        if (memref->strides[axis])
+            address = fi__add_scaled(p, address, place->at[axis], memref->strides[axis]);
+    return fi__offset_by(address, memref->offset);
 }
 
-static fi__expr fi__access(fi__program *p, const fi__home *home, const fi__coordinates *place,
+static fi__expr fi__access(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                            fi__expr condition, fi__expr stored) {
-    fi__index address = fi__address_in(p, home, place), first;
+    fi__index address = fi__address_in(p, memref, place), first;
     fi__expression draft = FI__ZERO;
     draft.form = stored ? FI__STORE : FI__LOAD;
-    draft.type = home->type;
-    draft.home = FI__COPY(p->job, p->memory, fi__home, home, 1);
-    draft.is_vector = p->lanes > 1 && p->lanes * fi_type_size(home->type) >= sizeof(uint32_t) &&
+    draft.type = memref->type;
+    draft.memref = FI__COPY(p->job, p->memory, fi__memref, memref, 1);
+    draft.is_vector = p->lanes > 1 && p->lanes * fi_type_size(memref->type) >= sizeof(uint32_t) &&
                       !(condition && condition->varies) && fi__is_aligned_run(p, address, &first);
     if (draft.is_vector) address = first;
     /* The offset goes into the pointer, so that all slices of a buffer share one kernel. */
@@ -78,14 +78,15 @@ static fi__expr fi__access(fi__program *p, const fi__home *home, const fi__coord
     return fi__express(p, &draft);
 }
 
-fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
+fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                   fi__expr condition) {
-    p->origin = fi__join_origins(p->job, p->origin, home->buffer->origin);
-    return fi__access(p, home, place, condition, NULL);
+    p->origin = fi__join_origins(p->job, p->origin, memref->buffer->origin);
+    return fi__access(p, memref, place, condition, NULL);
 }
 
-void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place, fi__expr value) {
-    fi__access(p, home, place, p->is_wanted, value);
+void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
+               fi__expr value) {
+    fi__access(p, memref, place, p->is_wanted, value);
 }
 
 /* Where the input of a view or reshape is read. */
@@ -190,7 +191,8 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
                                        fi__whole_number(p, FI_I64, size, user), index, NULL);
         fi__expr fault = fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user);
         fi__expr is_outside = fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL);
-        fi__access(p, fi__fault_home(p->homes), &only, fi__both(p, condition, is_outside), fault);
+        fi__access(p, fi__fault_memref(p->memrefs), &only, fi__both(p, condition, is_outside),
+                   fault);
     }
     return fi__index_of(p, fi__express(p, &draft));
 }
@@ -209,8 +211,8 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
                                   fi__expr condition) {
     fi__number number;
     if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number, value->key);
-    const fi__home *home = fi__home_of(p->homes, value);
-    if (home) return fi__load(p, home, place, condition);
+    const fi__memref *memref = fi__memref_of(p->memrefs, value);
+    if (memref) return fi__load(p, memref, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
     FI__PUSH_IN(p->job, p->memory, p->computed, value);
     fi__expr bound = (fi__expr)fi__table_get(&p->anchors, value->key);
@@ -247,24 +249,26 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
     return result;
 }
 
-bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias, const fi__origin **views) {
-    const fi__home *home = fi__home_of(homes, value);
+bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias,
+                    const fi__origin **views) {
+    const fi__memref *memref = fi__memref_of(memrefs, value);
     *views = NULL;
-    if (home) *alias = *home;
-    if (home || !fi__is_view(value)) return home != NULL;
+    if (memref) *alias = *memref;
+    if (memref || !fi__is_view(value)) return memref != NULL;
 
-    fi__program *p = fi__program_create(homes, 1);
+    fi__program *p = fi__program_create(memrefs, 1);
     fi__coordinates place = fi__every_place(p, &value->shape);
     const fi__coordinates counters = place;
     fi__value base = value;
-    for (; !(home = fi__home_of(homes, base)) && fi__is_view(base); base = base->inputs[0]) {
+    for (; !(memref = fi__memref_of(memrefs, base)) && fi__is_view(base); base = base->inputs[0]) {
         place = fi__look_through(p, base, &place);
         *views = fi__join_origins(p->job, *views, base->origin);
     }
-    if (!home) return false;
+    if (!memref) return false;
 
-    fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, home, &place)));
-    fi__home found = {home->buffer, home->type, -1, false, address.offset, {0}, home->value, 1};
+    fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, memref, &place)));
+    fi__memref found = {
+        memref->buffer, memref->type, -1, false, address.offset, {0}, memref->value, 1};
     int matched = 0;
     for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++) {
         if (address.terms[matched].atom != fi__index_value(p, counters.at[axis])) continue;

@@ -9,7 +9,7 @@ static fi__key fi__expression_key(const fi__expression *e) {
         e->role;
     for (int i = 0; i < 3; i++)
         if (e->operands[i]) key = fi__mix(key, (uint64_t)e->operands[i]->id << 2 | (uint64_t)i);
-    if (e->home) key = fi__mix(key, (uintptr_t)e->home->buffer);
+    if (e->memref) key = fi__mix(key, (uintptr_t)e->memref->buffer);
     if (e->name) key = fi__mix(fi__mix_string(key, e->name), (uint64_t)e->phase);
     return e->form == FI__SUM ? fi__mix_index(key, &e->index) : key;
 }
@@ -91,11 +91,11 @@ fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape) {
     return place;
 }
 
-fi__program *fi__program_create(fi__homes *homes, int lanes) {
-    fi__program *p = FI__KEEP(homes->job, homes->programs, fi__program, 1);
-    p->job = homes->job;
-    p->memory = homes->programs;
-    p->homes = homes;
+fi__program *fi__program_create(fi__memrefs *memrefs, int lanes) {
+    fi__program *p = FI__KEEP(memrefs->job, memrefs->programs, fi__program, 1);
+    p->job = memrefs->job;
+    p->memory = memrefs->programs;
+    p->memrefs = memrefs;
     p->lanes = lanes;
     FI__RESERVE(p->job, p->memory, p->expressions, FI__USUAL_EXPRESSIONS);
     fi__table_reserve(p->job, p->memory, &p->by_key, FI__USUAL_EXPRESSIONS);

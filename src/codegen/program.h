@@ -4,7 +4,7 @@
 #ifndef FI__PROGRAM_H
 #define FI__PROGRAM_H
 
-#include "codegen/homes.h"
+#include "codegen/memrefs.h"
 
 typedef struct fi__expression *fi__expr;
 
@@ -37,7 +37,7 @@ typedef enum fi__form {
        phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. A map or an
        epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */
     FI__TOTAL,
-    FI__LOAD, /* element operand 0 + `number` of `home`, or 0 unless operand 1 holds */
+    FI__LOAD, /* element operand 0 + `number` of `memref`, or 0 unless operand 1 holds */
     FI__STORE /* the same place and condition; operand 2 is the value */
 } fi__form;
 
@@ -57,7 +57,7 @@ typedef struct fi__expression {
     fi__expr operands[3];
     fi__index index;
     int64_t number;
-    const fi__home *home;
+    const fi__memref *memref;
     const char *name;
     fi__key role;   /* of an immediate */
     bool is_vector; /* one access serves all lanes; operand 0 is the first lane's address */
@@ -74,7 +74,7 @@ typedef struct fi__expression {
 typedef struct fi__program {
     fi__job *job;
     fi__arena *memory;
-    fi__homes *homes;
+    fi__memrefs *memrefs;
     int lanes;
     fi__expr lane;
     fi__expr tail;      /* how many lanes are real, if not all; at least 1 */
@@ -96,7 +96,7 @@ static inline fi__key fi__mix_index(fi__key key, const fi__index *index) {
 
 /* ---- index.c ---- */
 
-FI__LIB fi__program *fi__program_create(fi__homes *homes, int lanes);
+FI__LIB fi__program *fi__program_create(fi__memrefs *memrefs, int lanes);
 /* Adds a copy of `draft`, whose fields from `id` on count only if it is FI__NAMED. */
 FI__LIB fi__expr fi__express(fi__program *p, const fi__expression *draft);
 FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type, fi__phase phase,
@@ -156,11 +156,11 @@ FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, 
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                            bool by_lane);
 FI__LIB void fi__bind_anchor(fi__program *p, fi__value anchor, fi__expr result);
-FI__LIB fi__expr fi__load(fi__program *p, const fi__home *home, const fi__coordinates *place,
+FI__LIB fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                           fi__expr condition);
-FI__LIB void fi__store(fi__program *p, const fi__home *home, const fi__coordinates *place,
+FI__LIB void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                        fi__expr value);
-/* One element of `value`: loaded if it has a home, and otherwise computed from its inputs. Where
+/* One element of `value`: loaded if it has a memref, and otherwise computed from its inputs. Where
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
                               fi__expr condition);
@@ -169,7 +169,7 @@ FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordin
 FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
                                      int64_t size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
-FI__LIB bool fi__find_alias(fi__homes *homes, fi__value value, fi__home *alias,
+FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias,
                             const fi__origin **views);
 
 #endif

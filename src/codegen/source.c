@@ -5,7 +5,7 @@
 #include <stdarg.h>
 
 typedef struct fi__writer {
-    const fi__design *d;
+    const fi__kernel_desc *d;
     fi__text text;
     int next_field;
 } fi__writer;
@@ -160,7 +160,7 @@ static void fi__put_quotient(fi__writer *w, fi__expr e) {
 
 static void fi__put_access(fi__writer *w, fi__expr e) {
     const char *type = fi__stored_type(e->type);
-    bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->home->buffer);
+    bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->memref->buffer);
     if (is_store && w->d->store_op != FI__REPLACE)
         fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
     else
@@ -291,7 +291,7 @@ static bool fi__is_total_of(fi__expr e, fi__phase loop) {
 }
 
 static void fi__put_loop(fi__writer *w, fi__phase loop) {
-    const fi__design *d = w->d;
+    const fi__kernel_desc *d = w->d;
     bool has_work = false;
     FI__EACH (fi__expr, e, d->program->expressions) {
         if (fi__is_total_of(*e, loop)) fi__start_total(w, *e);
@@ -355,7 +355,7 @@ static void fi__put_body(fi__writer *w) {
 }
 
 static void fi__put_declarations(fi__writer *w) {
-    const fi__design *d = w->d;
+    const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
             d->program->is_wide ? "i64" : "int", d->program->lanes);
     FI__EACH (fi__setting, setting, d->settings) {
@@ -373,7 +373,7 @@ static void fi__put_declarations(fi__writer *w) {
     fi__put(w, "};\n\n");
 }
 
-const char *fi__design_symbol(const fi__design *d) {
+const char *fi__kernel_symbol(const fi__kernel_desc *d) {
     enum { MOST_OPS = 4 };
     fi__job *job = d->program->job;
     fi__text symbol = FI__ZERO;
@@ -393,10 +393,10 @@ const char *fi__design_symbol(const fi__design *d) {
     FI__EACH (char, c, symbol)
         if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A'; /* tolower would follow the host's locale */
     return fi__format(job, "%s_%08x", symbol.items,
-                      (unsigned)fi__mix_string(0, fi__design_text(d, "")));
+                      (unsigned)fi__mix_string(0, fi__kernel_text(d, "")));
 }
 
-const char *fi__design_text(const fi__design *d, const char *symbol) {
+const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     fi__writer w = FI__ZERO;
     w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);

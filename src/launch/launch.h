@@ -2,7 +2,7 @@
 #ifndef FI__LAUNCH_H
 #define FI__LAUNCH_H
 
-#include "codegen/homes.h"
+#include "codegen/memrefs.h"
 #include "cuda/blas.h"
 #include "cuda/jit.h"
 #include "launch/roofline.h"

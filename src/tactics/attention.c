@@ -5,7 +5,7 @@ enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
 /* A stack of matrices in memory, as [outer, inner, row, column]. */
 typedef struct fi__matrices {
-    fi__home home;
+    fi__memref memref;
     int64_t outer, inner;
     const fi__origin *views;
 } fi__matrices;
@@ -29,12 +29,13 @@ typedef struct fi__attention_problem {
 
 /* ---- Finding the inputs ---- */
 
-/* Of a home of `x` itself. Axes of size 1 get no stride, and so broadcast. */
-static fi__matrices fi__plain_matrices(fi__value x, const fi__home *home, const fi__origin *views) {
-    fi__matrices matrices = {*home, fi__dim(x, 0), 1, views};
+/* Of a memref of `x` itself. Axes of size 1 get no stride, and so broadcast. */
+static fi__matrices fi__plain_matrices(fi__value x, const fi__memref *memref,
+                                       const fi__origin *views) {
+    fi__matrices matrices = {*memref, fi__dim(x, 0), 1, views};
     for (int axis = 0; axis < 3; axis++)
-        matrices.home.strides[axis + 1] = fi__dim(x, axis) > 1 ? home->strides[axis] : 0;
-    matrices.home.strides[0] = matrices.home.strides[1];
+        matrices.memref.strides[axis + 1] = fi__dim(x, axis) > 1 ? memref->strides[axis] : 0;
+    matrices.memref.strides[0] = matrices.memref.strides[1];
     return matrices;
 }
 
@@ -42,19 +43,19 @@ static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matr
     int64_t dims[] = {fi__dim(x, 0) / inner, inner, fi__dim(x, 1), fi__dim(x, 2)};
     found->outer = dims[0];
     found->inner = inner;
-    if (fi__dim(x, 0) % inner ||
-        !fi__find_alias(&l->homes, fi__reshape_to(l->g, x, 4, dims), &found->home, &found->views))
+    if (fi__dim(x, 0) % inner || !fi__find_alias(&l->memrefs, fi__reshape_to(l->g, x, 4, dims),
+                                                 &found->memref, &found->views))
         return false;
-    for (int axis = 0; axis < 4; axis++) found->home.strides[axis] *= dims[axis] > 1;
+    for (int axis = 0; axis < 4; axis++) found->memref.strides[axis] *= dims[axis] > 1;
     return true;
 }
 
 /* Heads that were split from a wider row take two strides. They are usually those to be merged. */
 static bool fi__find_matrices(fi__lowering *l, fi__value x, int64_t likely, fi__matrices *found) {
-    fi__home home;
+    fi__memref memref;
     const fi__origin *views;
-    if (fi__find_alias(&l->homes, x, &home, &views)) {
-        *found = fi__plain_matrices(x, &home, views);
+    if (fi__find_alias(&l->memrefs, x, &memref, &views)) {
+        *found = fi__plain_matrices(x, &memref, views);
         return true;
     }
     if (fi__find_split(l, x, likely, found)) return true;
@@ -65,15 +66,17 @@ static bool fi__find_matrices(fi__lowering *l, fi__value x, int64_t likely, fi__
     return false;
 }
 
-static bool fi__has_aligned_rows(const fi__home *home) {
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(home->type);
-    return home->strides[3] == 1 &&
-           (home->offset | home->strides[0] | home->strides[1] | home->strides[2]) % elements == 0;
+static bool fi__has_aligned_rows(const fi__memref *memref) {
+    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(memref->type);
+    return memref->strides[3] == 1 &&
+           (memref->offset | memref->strides[0] | memref->strides[1] | memref->strides[2]) %
+                   elements ==
+               0;
 }
 
 static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
     int64_t width = fi__round_up(fi__dim(x, 2), FI__VECTOR_BYTES / (int64_t)fi_type_size(type));
-    fi__home copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
+    fi__memref copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
     return fi__plain_matrices(x, &copy, NULL);
 }
 
@@ -86,10 +89,10 @@ static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, in
     fi__matrices found, absent = FI__ZERO;
     bool serves =
         fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-        (input > FI__VALUES || (found.home.type == type && fi__has_aligned_rows(&found.home) &&
-                                (uint64_t)found.home.strides[2] < longest_stride));
-    absent.home.type = type;
-    absent.home.strides[2] = fi__dim(x, 1) > 1;
+        (input > FI__VALUES || (found.memref.type == type && fi__has_aligned_rows(&found.memref) &&
+                                (uint64_t)found.memref.strides[2] < longest_stride));
+    absent.memref.type = type;
+    absent.memref.strides[2] = fi__dim(x, 1) > 1;
     return serves ? found : absent;
 }
 
@@ -133,10 +136,10 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
 /* How many rows of a bias or a mask a thread holds. */
 static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
                          int input) {
-    return !input                             ? 0
-           : input == p->rule->split          ? 2
-           : p->inputs[input].home.strides[2] ? 2 * tile->blocks
-                                              : 1;
+    return !input                               ? 0
+           : input == p->rule->split            ? 2
+           : p->inputs[input].memref.strides[2] ? 2 * tile->blocks
+                                                : 1;
 }
 
 /* Those that live through a step. Addresses and fragments in flight need the rest. */
@@ -161,56 +164,56 @@ static bool fi__fits_attention(const fi__lowering *l, const fi__attention_proble
 
 /* A head's offset is a sum of three quotients, each times a step: one for the inner axis, one for
    the outer, and one that returns to the first matrix. */
-static void fi__pass_matrices(fi__design *d, const char *name, const fi__matrices *x,
+static void fi__pass_matrices(fi__kernel_desc *d, const char *name, const fi__matrices *x,
                               int64_t sharing) {
     static const char *const names[][2] = {
         {"_by0", "_step0"}, {"_by1", "_step1"}, {"_by2", "_step2"}};
-    int64_t outer = x->home.strides[0], inner = x->home.strides[1];
+    int64_t outer = x->memref.strides[0], inner = x->memref.strides[1];
     int64_t periods[] = {1, x->inner, x->inner * x->outer};
     int64_t steps[] = {inner, outer - x->inner * inner, -x->outer * outer};
     d->prefix = name;
     for (int i = 0; i < FI__COUNT(steps); i++) {
         fi__pass_divisor(d, names[i][0], sharing * periods[i]);
-        fi__pass_long(d, names[i][1], steps[i] * (int64_t)fi_type_size(x->home.type));
+        fi__pass_long(d, names[i][1], steps[i] * (int64_t)fi_type_size(x->memref.type));
     }
-    fi__pass_long(d, "_stride", x->home.strides[2] * (int64_t)fi_type_size(x->home.type));
+    fi__pass_long(d, "_stride", x->memref.strides[2] * (int64_t)fi_type_size(x->memref.type));
     d->prefix = NULL;
 }
 
-static void fi__pass_attention_input(fi__design *d, const char *name,
+static void fi__pass_attention_input(fi__kernel_desc *d, const char *name,
                                      const fi__attention_problem *p, int input) {
     const fi__matrices *x = &p->inputs[input];
-    fi__pass_pointer(d, name, &x->home);
+    fi__pass_pointer(d, name, &x->memref);
     fi__pass_matrices(d, name, x, p->rule->sharing[input]);
 }
 
 /* The queries, input 0, stand in for one that is absent. */
-static void fi__pass_mask(fi__design *d, const char *name, const fi__attention_problem *p,
+static void fi__pass_mask(fi__kernel_desc *d, const char *name, const fi__attention_problem *p,
                           int input) {
-    const fi__home *home = &p->inputs[input].home;
+    const fi__memref *memref = &p->inputs[input].memref;
     fi__pass_attention_input(d, name, p, input);
     d->prefix = name;
-    fi__pass_long(d, "_key_stride", home->strides[3] * (int64_t)fi_type_size(home->type));
-    fi__pass_int(d, "_is_aligned", fi__has_aligned_rows(home));
+    fi__pass_long(d, "_key_stride", memref->strides[3] * (int64_t)fi_type_size(memref->type));
+    fi__pass_int(d, "_is_aligned", fi__has_aligned_rows(memref));
     d->prefix = NULL;
 }
 
-static void fi__pass_attention_output(fi__design *d, const fi__attention_problem *p,
-                                      const fi__home *home) {
+static void fi__pass_attention_output(fi__kernel_desc *d, const fi__attention_problem *p,
+                                      const fi__memref *memref) {
     int64_t merged = p->rule->merged_heads;
-    fi__matrices output = {*home, p->heads / merged, merged, NULL};
-    output.home.strides[1] = p->value_width;
-    output.home.strides[2] = p->value_width * output.inner;
-    output.home.strides[0] = output.home.strides[2] * p->queries;
-    fi__pass_output(d, "output", home);
+    fi__matrices output = {*memref, p->heads / merged, merged, NULL};
+    output.memref.strides[1] = p->value_width;
+    output.memref.strides[2] = p->value_width * output.inner;
+    output.memref.strides[0] = output.memref.strides[2] * p->queries;
+    fi__pass_output(d, "output", memref);
     fi__pass_matrices(d, "output", &output, 1);
 }
 
-static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
+static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p,
                               const fi__attention_tile *tile) {
     const fi__attention_rule *rule = p->rule;
     fi__set_type(d, "Element", p->type);
-    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].home.type : FI_F32);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
     fi__set_type(d, "Output", p->output_type);
     fi__set(d, "WIDTH", p->width);
     fi__set(d, "VALUE_WIDTH", p->value_width);
@@ -225,8 +228,8 @@ static void fi__set_attention(fi__design *d, const fi__attention_problem *p,
     fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
     fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
     fi__set(d, "MASKS_ARE_DENSE",
-            p->inputs[rule->bias].home.strides[3] == 1 &&
-                p->inputs[rule->mask].home.strides[3] == 1);
+            p->inputs[rule->bias].memref.strides[3] == 1 &&
+                p->inputs[rule->mask].memref.strides[3] == 1);
     fi__set(d, "FILLS_WHERE", rule->fills_where);
     fi__set(d, "FILLS_LAST", rule->fills_last);
 }
@@ -235,23 +238,23 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
-    const fi__home *output = fi__destination(l, attention);
+    const fi__memref *output = fi__destination(l, attention);
     fi__attention_problem p = fi__attention_problem_of(l, attention);
     const fi__origin *origin = attention->origin;
     for (int i = 0; i < attention->input_count; i++) {
-        if (!p.inputs[i].home.buffer)
-            p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].home.type);
+        if (!p.inputs[i].memref.buffer)
+            p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].memref.type);
         origin = fi__join_origins(l->job, origin, p.inputs[i].views);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].home.buffer->origin);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.buffer->origin);
     }
     /* Keys that no query sees are never loaded. */
     for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
-        p.inputs[i].home.reach =
-            p.inputs[i].home.reach / p.keys * FI__MIN(p.queries + p.rule->diagonal, p.keys);
+        p.inputs[i].memref.reach =
+            p.inputs[i].memref.reach / p.keys * FI__MIN(p.queries + p.rule->diagonal, p.keys);
     int64_t tiles = fi__ceil_div(p.queries, fi__tile_queries(tile));
 
-    fi__design d = fi__plain_design(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
-                                    tile->keys / 4, origin);
+    fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
+                                       tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
     fi__pass_attention_input(&d, "key", &p, FI__KEYS);

@@ -2,16 +2,16 @@
    launch, and any other is copied from where that left it. */
 #include "tactics/tactics.h"
 
-static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position, const fi__home *home,
-                            bool is_written) {
-    fi__reference reference = {position * (int)sizeof(fi__address), is_written, home->buffer, 0,
-                               (uint64_t)home->offset * fi_type_size(home->type)};
+static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position,
+                            const fi__memref *memref, bool is_written) {
+    fi__reference reference = {position * (int)sizeof(fi__address), is_written, memref->buffer, 0,
+                               (uint64_t)memref->offset * fi_type_size(memref->type)};
     launch->references[launch->reference_count++] = reference;
-    fi__count_operand(l->job, &launch->work, home, (double)home->reach, is_written);
+    fi__count_operand(l->job, &launch->work, memref, (double)memref->reach, is_written);
 }
 
-/* Returns the homes of its outputs. */
-static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
+/* Returns the memrefs of its outputs. */
+static fi__memref *fi__add_call(fi__lowering *l, fi__value node) {
     const fi__custom *custom = node->custom;
     const fi_custom_call *call = &custom->call;
     int count = call->input_count + call->output_count;
@@ -25,38 +25,38 @@ static fi__home *fi__add_call(fi__lowering *l, fi__value node) {
     for (int i = 0, taken = 0; i < call->input_count; i++) {
         if (!fi_tensor_bytes(&call->inputs[i])) continue;
         fi__value x = node->inputs[taken++];
-        fi__home home = fi__dense_operand(l, x, x->type, &launch.origin);
-        fi__add_operand(l, &launch, i, &home, false);
+        fi__memref memref = fi__dense_operand(l, x, x->type, &launch.origin);
+        fi__add_operand(l, &launch, i, &memref, false);
     }
-    fi__home *homes = FI__NEW(l->job, fi__home, call->output_count);
+    fi__memref *memrefs = FI__NEW(l->job, fi__memref, call->output_count);
     for (int i = 0; i < call->output_count; i++) {
         if (!fi_tensor_bytes(&call->outputs[i])) continue;
         fi__value sibling = fi__copy_node(l->job, &l->job->scratch, node);
         sibling->type = call->outputs[i].type;
         sibling->shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
-        homes[i] = i == node->as.output
-                       ? *fi__destination(l, node)
-                       : fi__new_home(l->job, sibling, sibling->type, fi__rank(sibling) - 1);
-        fi__add_operand(l, &launch, call->input_count + i, &homes[i], true);
+        memrefs[i] = i == node->as.output
+                         ? *fi__destination(l, node)
+                         : fi__new_memref(l->job, sibling, sibling->type, fi__rank(sibling) - 1);
+        fi__add_operand(l, &launch, call->input_count + i, &memrefs[i], true);
     }
     if (call->workspace_bytes) {
-        fi__home workspace = fi__scratch_home(
+        fi__memref workspace = fi__scratch_memref(
             l, node, (int64_t)FI__MIN(call->workspace_bytes, (size_t)FI__MAX_ELEMENTS));
         fi__add_operand(l, &launch, count, &workspace, true);
     }
     FI__PUSH(l->job, l->launches, launch);
-    return homes;
+    return memrefs;
 }
 
 void fi__lower_call(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
     fi__key key = fi__mix(0, (uintptr_t)node->custom);
-    const fi__home *homes = (const fi__home *)fi__table_get(&l->calls, key);
-    if (!homes) {
+    const fi__memref *memrefs = (const fi__memref *)fi__table_get(&l->calls, key);
+    if (!memrefs) {
         fi__table_put(l->job, &l->job->scratch, &l->calls, key, fi__add_call(l, node));
         return;
     }
-    fi__settle(&l->homes, node, &homes[node->as.output]);
+    fi__set_memref(&l->memrefs, node, &memrefs[node->as.output]);
     fi__copy_into(l, node, fi__destination(l, node));
     l->launches.items[l->launches.count - 1].origin = node->origin;
 }

@@ -91,13 +91,13 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
 /* What decides a group's candidates. */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
     fi__value anchor = group->anchor;
-    const fi__home *home = fi__destination(l, group->stores.items[0]);
+    const fi__memref *memref = fi__destination(l, group->stores.items[0]);
     int64_t structure[] = {anchor->primitive,
                            anchor->input_count,
                            fi__matrix_type(l, anchor),
                            fi__precision_of(l->schedule, anchor),
-                           home->type,
-                           home->inner,
+                           memref->type,
+                           memref->inner,
                            group->size,
                            group->stores.count,
                            anchor->inputs[1]->is_weight,

@@ -38,7 +38,7 @@ static fi__expr fi__meet(fi__program *p, fi__value conv, int i, fi__index result
 }
 
 /* [outputs, inputs per group, taps...], with outputs contiguous so that lanes load them at once. */
-static fi__home fi__direct_filter(fi__lowering *l, fi__value conv) {
+static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
     fi__value filter = conv->inputs[1];
     fi__shape shape = filter->shape;
     if (conv->as.conv.transposed) {
@@ -66,7 +66,7 @@ static fi__walk fi__conv_steps(fi__value conv) {
 }
 
 /* What one step adds to the result at `place`. With no `filter`, it reads the node's own. */
-static fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__home *filter,
+static fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__memref *filter,
                               const fi__coordinates *place, fi__index step) {
     fi__value x = conv->inputs[0], mask = fi__filter_mask(conv);
     int64_t groups = conv->as.conv.groups;
@@ -100,19 +100,19 @@ static fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__home *fi
 static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
                                   const fi__candidate *candidate) {
     fi__value conv = group->anchor;
-    fi__home filter = fi__direct_filter(l, conv);
+    fi__memref filter = fi__direct_filter(l, conv);
     fi__walk steps = fi__conv_steps(conv);
     fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
-    fi__expr term = fi__conv_term(loop.design.program, conv, &filter, &loop.place, loop.step);
+    fi__expr term = fi__conv_term(loop.desc.program, conv, &filter, &loop.place, loop.step);
     fi__end_loop(l, group, &loop, term, candidate->name);
 }
 
-fi__expr fi__recompute_if_nan(fi__design *design, fi__value conv, const fi__coordinates *place,
+fi__expr fi__recompute_if_nan(fi__kernel_desc *desc, fi__value conv, const fi__coordinates *place,
                               fi__expr sum) {
-    fi__program *p = design->program;
+    fi__program *p = desc->program;
     fi__walk steps = fi__conv_steps(conv);
-    design->steps = fi__walk_length(&steps);
-    fi__index step = fi__counter(p, "step", design->steps, FI__IN_LOOP, false);
+    desc->steps = fi__walk_length(&steps);
+    fi__index step = fi__counter(p, "step", desc->steps, FI__IN_LOOP, false);
     fi__expr term = fi__conv_term(p, conv, NULL, place, step);
     fi__expr total = fi__total(p, FI__ADD, conv->type, term, FI__IN_LOOP, true);
     total->operands[2] = sum;
@@ -124,7 +124,7 @@ static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
     fi__value matmul = group->anchor, a = matmul->inputs[0], b = matmul->inputs[1];
     fi__shape steps = fi__make_shape(l->job, 1, &a->shape.dims[2]);
     fi__loop loop = fi__begin_loop(l, group, 2, fi__lanes_for(matmul->type), &steps);
-    fi__program *p = loop.design.program;
+    fi__program *p = loop.desc.program;
     fi__coordinates in_a = loop.place, in_b = loop.place;
     in_a.at[2] = in_b.at[1] = loop.step;
     fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);

@@ -7,7 +7,7 @@
 
 /* A [batch, rows, columns] tensor that cuBLASLt can address. */
 typedef struct fi__matrix {
-    fi__home home;
+    fi__memref memref;
     fi__matrix_layout layout;
 } fi__matrix;
 
@@ -23,24 +23,24 @@ typedef struct fi__gemm_variant {
     fi__key tactic;
 } fi__gemm_variant;
 
-static bool fi__as_matrix(const fi__home *home, const fi__shape *shape, fi__matrix *matrix) {
+static bool fi__as_matrix(const fi__memref *memref, const fi__shape *shape, fi__matrix *matrix) {
     for (int transposed = 0; transposed < 2; transposed++) {
         int along = 2 - transposed, across = 1 + transposed;
-        int64_t leading = shape->dims[across] > 1 ? home->strides[across] : shape->dims[along];
-        if ((shape->dims[along] > 1 && home->strides[along] != 1) || leading < shape->dims[along] ||
-            home->strides[0] < 0)
+        int64_t leading = shape->dims[across] > 1 ? memref->strides[across] : shape->dims[along];
+        if ((shape->dims[along] > 1 && memref->strides[along] != 1) ||
+            leading < shape->dims[along] || memref->strides[0] < 0)
             continue;
-        fi__matrix found = {*home, {leading, home->strides[0], transposed != 0, 0}};
+        fi__matrix found = {*memref, {leading, memref->strides[0], transposed != 0, 0}};
         *matrix = found;
         return true;
     }
     return false;
 }
 
-static bool fi__find_matrix(fi__homes *homes, fi__value value, fi_type type, fi__matrix *matrix,
+static bool fi__find_matrix(fi__memrefs *memrefs, fi__value value, fi_type type, fi__matrix *matrix,
                             const fi__origin **views) {
-    fi__home alias;
-    return fi__find_alias(homes, value, &alias, views) && alias.type == type &&
+    fi__memref alias;
+    return fi__find_alias(memrefs, value, &alias, views) && alias.type == type &&
            fi__as_matrix(&alias, &value->shape, matrix);
 }
 
@@ -49,18 +49,18 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
     fi_type type = product->gemm.operand_type;
     const fi__origin *views = NULL;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (!fi__find_matrix(&l->homes, value, type, matrix, &views)) {
+    if (!fi__find_matrix(&l->memrefs, value, type, matrix, &views)) {
         fi__value once = is_repeated ? fi__slice(l->g, value, 0, 0, 1, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
-        fi__home copy =
+        fi__memref copy =
             fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
         if (is_repeated) copy.strides[0] = 0;
-        matrix->home = copy;
+        matrix->memref = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
         views = NULL;
     }
     product->origin = fi__join_origins(l->job, fi__join_origins(l->job, product->origin, views),
-                                       matrix->home.buffer->origin);
+                                       matrix->memref.buffer->origin);
 }
 
 /* ---- The result ---- */
@@ -77,18 +77,18 @@ static fi__value fi__product_view(fi__graph *g, fi__value anchor, fi__value valu
 }
 
 static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anchor, fi__value value,
-                           const fi__home *home) {
-    fi__homes only = FI__ZERO;
+                           const fi__memref *memref) {
+    fi__memrefs only = FI__ZERO;
     const fi__origin *views;
     fi__matrix *result = &product->matrices[FI__GEMM_RESULT];
     only.job = l->job;
-    only.programs = l->homes.programs;
-    fi__settle(&only, value, home);
-    product->gemm.result_type = home->type;
+    only.programs = l->memrefs.programs;
+    fi__set_memref(&only, value, memref);
+    product->gemm.result_type = memref->type;
     bool is_found =
-        fi__find_matrix(&only, fi__product_view(l->g, anchor, value), home->type, result, &views);
+        fi__find_matrix(&only, fi__product_view(l->g, anchor, value), memref->type, result, &views);
     product->matrices[FI__GEMM_ADDEND] = *result;
-    bool has_usual_type = home->type == product->gemm.operand_type || home->type == FI_F32;
+    bool has_usual_type = memref->type == product->gemm.operand_type || memref->type == FI_F32;
     return is_found && has_usual_type && !result->layout.is_transposed;
 }
 
@@ -96,9 +96,9 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
                              fi__value summand) {
     fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
     fi__value base = fi__view_base(summand);
-    fi__home alias;
+    fi__memref alias;
     const fi__origin *views;
-    if (!fi__find_alias(&l->homes, view, &alias, &views)) return false;
+    if (!fi__find_alias(&l->memrefs, view, &alias, &views)) return false;
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? views : NULL, alias.buffer->origin));
@@ -122,7 +122,7 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
         return false;
     fi__gemm *gemm = &product->gemm;
     for (bool is_last = true; node != anchor;) {
-        if (fi__home_of(&l->homes, node)) return false;
+        if (fi__memref_of(&l->memrefs, node)) return false;
         product->origin = fi__join_origins(l->job, product->origin, node->origin);
         if (node->primitive == FI__RESHAPE) {
             node = node->inputs[0];
@@ -130,7 +130,7 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
         }
         if (node->primitive != FI__MAP || node->input_count != 2 || gemm->operand_type == FI_F64)
             return false;
-        int side = fi__home_of(&l->homes, fi__view_base(node->inputs[0])) != NULL;
+        int side = fi__memref_of(&l->memrefs, fi__view_base(node->inputs[0])) != NULL;
         fi__value other = node->inputs[1 - side];
         if (is_last && node->as.op == FI__MAX && fi__is_filled_with(other, 0))
             gemm->has_relu = true;
@@ -152,15 +152,15 @@ static void fi__refer(fi__launch *launch, int which, fi__buffer *buffer, int64_t
 }
 
 static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
-    int64_t size = (int64_t)fi_type_size(matrix->home.type);
+    int64_t size = (int64_t)fi_type_size(matrix->memref.type);
     int64_t bits =
         offset | matrix->layout.leading * size | matrix->layout.batch_stride * size |
-        (matrix->home.buffer->storage == FI__IN_SLOT ? FI__SLOT_ALIGNMENT : FI__BUFFER_ALIGNMENT);
+        (matrix->memref.buffer->storage == FI__IN_SLOT ? FI__SLOT_ALIGNMENT : FI__BUFFER_ALIGNMENT);
     return (uint32_t)(bits & -bits);
 }
 
 static fi__work fi__product_work(const fi__lowering *l, const fi__product *product,
-                                 const fi__home *bias) {
+                                 const fi__memref *bias) {
     const fi__gemm *gemm = &product->gemm;
     double rows = (double)(gemm->batch * gemm->rows), results = rows * (double)gemm->columns;
     const double elements[] = {rows * (double)gemm->depth,
@@ -168,9 +168,10 @@ static fi__work fi__product_work(const fi__lowering *l, const fi__product *produ
                                results};
     fi__work work = FI__ZERO;
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
-        const fi__home *home = &product->matrices[which].home;
+        const fi__memref *memref = &product->matrices[which].memref;
         if (which != FI__GEMM_ADDEND || gemm->has_addend)
-            fi__count_operand(l->job, &work, home, FI__MIN(elements[which], (double)home->reach),
+            fi__count_operand(l->job, &work, memref,
+                              FI__MIN(elements[which], (double)memref->reach),
                               which == FI__GEMM_RESULT);
     }
     if (bias->buffer) fi__count_operand(l->job, &work, bias, (double)bias->reach, false);
@@ -181,7 +182,7 @@ static fi__work fi__product_work(const fi__lowering *l, const fi__product *produ
 
 /* The left operand holds the rows from `first_row` on. */
 static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
-                            const fi__home *bias, const char *tactic) {
+                            const fi__memref *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
@@ -194,10 +195,11 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];
         int64_t skipped = which >= FI__GEMM_ADDEND ? first_row * matrix->layout.leading : 0;
-        int64_t offset = (matrix->home.offset + skipped) * (int64_t)fi_type_size(matrix->home.type);
+        int64_t offset =
+            (matrix->memref.offset + skipped) * (int64_t)fi_type_size(matrix->memref.type);
         launch.gemm->layouts[which] = matrix->layout;
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
-        fi__refer(&launch, which, matrix->home.buffer, offset);
+        fi__refer(&launch, which, matrix->memref.buffer, offset);
     }
     if (bias->buffer) fi__refer(&launch, FI__GEMM_BIAS, bias->buffer, 0);
     if (!l->workspace) {
@@ -259,12 +261,12 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__set_operand(l, &plain, FI__GEMM_RIGHT, right);
 
     fi__product product = plain;
-    fi__home sums = FI__ZERO, bias = FI__ZERO;
+    fi__memref sums = FI__ZERO, bias = FI__ZERO;
     if (!fi__match_epilogue(l, &product, group)) {
         product = plain;
         /* The epilogue may scale down sums that would overflow 16 bits. */
-        sums =
-            fi__new_home(l->job, anchor, anchor->type == FI_F64 ? FI_F64 : FI_F32, is_conv ? 1 : 2);
+        sums = fi__new_memref(l->job, anchor, anchor->type == FI_F64 ? FI_F64 : FI_F32,
+                              is_conv ? 1 : 2);
         fi__set_result(l, &product, anchor, anchor, &sums);
     }
     if (product.bias)

@@ -5,77 +5,77 @@
 enum { FI__DESK_BYTES = 64 << 10 };
 
 /* `hosts` is the destination of its host, if it has one. */
-static const fi__home *fi__add_destination(fi__lowering *l, fi__value value,
-                                           const fi__home *hosts) {
+static const fi__memref *fi__add_destination(fi__lowering *l, fi__value value,
+                                             const fi__memref *hosts) {
     const fi__placement *placement = &l->schedule->placements[value->id];
-    fi__home *home = FI__NEW(l->job, fi__home, 1);
+    fi__memref *memref = FI__NEW(l->job, fi__memref, 1);
     if (hosts) {
         int axis = placement->host->as.axis;
-        *home = *hosts;
-        home->offset += placement->offset * home->strides[axis];
-        home->owns_padding &= axis != home->inner;
-        home->value = value;
-        home->reach = fi__count(value);
+        *memref = *hosts;
+        memref->offset += placement->offset * memref->strides[axis];
+        memref->owns_padding &= axis != memref->inner;
+        memref->value = value;
+        memref->reach = fi__count(value);
     } else if (placement->slot >= 0) {
-        *home = fi__slot_home(l->job, value, placement->slot);
+        *memref = fi__slot_memref(l->job, value, placement->slot);
     } else {
-        *home = fi__new_home(l->job, value, placement->type, placement->inner);
+        *memref = fi__new_memref(l->job, value, placement->type, placement->inner);
     }
-    fi__table_put(l->job, &l->job->scratch, &l->destinations, value->key, home);
-    return home;
+    fi__table_put(l->job, &l->job->scratch, &l->destinations, value->key, memref);
+    return memref;
 }
 
 /* Concatenations may be nested too deeply for recursion. */
-const fi__home *fi__destination(fi__lowering *l, fi__value value) {
-    const fi__home *home = NULL;
+const fi__memref *fi__destination(fi__lowering *l, fi__value value) {
+    const fi__memref *memref = NULL;
     fi__values guests = FI__ZERO;
-    while (!(home = (const fi__home *)fi__table_get(&l->destinations, value->key))) {
+    while (!(memref = (const fi__memref *)fi__table_get(&l->destinations, value->key))) {
         fi__value host = l->schedule->placements[value->id].host;
         if (!host) {
-            home = fi__add_destination(l, value, NULL);
+            memref = fi__add_destination(l, value, NULL);
             break;
         }
         FI__PUSH(l->job, guests, value);
         value = host;
     }
-    while (guests.count) home = fi__add_destination(l, guests.items[--guests.count], home);
-    return home;
+    while (guests.count) memref = fi__add_destination(l, guests.items[--guests.count], memref);
+    return memref;
 }
 
-/* Completes the design. Its text is written only if its structure is new. */
-static fi__kernel *fi__kernel_for(fi__lowering *l, fi__design *design) {
-    fi__key key = fi__complete_design(design);
+/* Completes the descriptor. Its text is written only if its structure is new. */
+static fi__kernel *fi__kernel_for(fi__lowering *l, fi__kernel_desc *desc) {
+    fi__key key = fi__complete_desc(desc);
     fi__kernel *kernel = (fi__kernel *)fi__table_get(&l->jit->by_structure, key);
     if (kernel) return kernel;
-    const char *name = fi__design_symbol(design);
-    kernel = fi__register_kernel(l->job, l->jit, name, fi__design_text(design, name));
+    const char *name = fi__kernel_symbol(desc);
+    kernel = fi__register_kernel(l->job, l->jit, name, fi__kernel_text(desc, name));
     fi__table_put(l->job, l->jit->arena, &l->jit->by_structure, key, kernel);
     return kernel;
 }
 
-fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
+fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
                            int64_t blocks) {
     if (blocks > INT32_MAX)
         fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
     fi__launch launch = FI__ZERO;
-    launch.kernel = fi__kernel_for(l, design);
+    launch.kernel = fi__kernel_for(l, desc);
     launch.blocks = (unsigned)blocks;
     launch.threads[0] = FI__BLOCK_THREADS;
     launch.threads[1] = 1;
-    launch.argument_bytes = (size_t)fi__round_up(design->argument_bytes, 64);
+    launch.argument_bytes = (size_t)fi__round_up(desc->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
     FI__ARRAY(fi__reference) references = FI__ZERO;
-    FI__EACH (fi__field, field, design->fields) {
+    FI__EACH (fi__field, field, desc->fields) {
         fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
         if (field->buffer) FI__PUSH(l->job, references, reference);
         else memcpy(launch.arguments + field->at, &field->bits, (size_t)field->size);
     }
     launch.references = references.items;
     launch.reference_count = references.count;
-    launch.origin = design->program->origin;
+    launch.origin = desc->program->origin;
     launch.tactic = tactic;
-    launch.takes_any_data = design->skeleton != FI__PLAIN_SKELETON;
-    if (l->keeps_accounts) launch.work = fi__work_of(l, design);
+    launch.takes_any_data = desc->skeleton != FI__PLAIN_SKELETON;
+    if (l->keeps_accounts) launch.work = fi__work_of(l, desc);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
@@ -92,53 +92,54 @@ void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared
     launch->shared_bytes = (unsigned)shared_bytes;
 }
 
-fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
-                            const fi__origin *origin) {
-    fi__design design = FI__ZERO;
-    design.name = name;
-    design.program = fi__program_create(&l->homes, lanes);
-    design.program->origin = origin;
-    return design;
+fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
+                               const fi__origin *origin) {
+    fi__kernel_desc desc = FI__ZERO;
+    desc.name = name;
+    desc.program = fi__program_create(&l->memrefs, lanes);
+    desc.program->origin = origin;
+    return desc;
 }
 
-fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes) {
-    fi__home home = fi__new_home(l->job, node, FI_U8, 0);
-    home.value = NULL;
-    home.reach = bytes;
-    home.buffer->bytes = (size_t)bytes;
+fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes) {
+    fi__memref memref = fi__new_memref(l->job, node, FI_U8, 0);
+    memref.value = NULL;
+    memref.reach = bytes;
+    memref.buffer->bytes = (size_t)bytes;
     /* If `node` is a weight, buffers with one key would be one buffer. */
-    home.buffer->key = fi__mix(home.buffer->key, (uintptr_t)home.buffer);
-    return home;
+    memref.buffer->key = fi__mix(memref.buffer->key, (uintptr_t)memref.buffer);
+    return memref;
 }
 
-static bool fi__is_dense_and_aligned(const fi__home *home, const fi__shape *shape) {
+static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *shape) {
     for (int axis = 0; axis < shape->rank; axis++)
-        if (shape->dims[axis] > 1 && home->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+        if (shape->dims[axis] > 1 &&
+            memref->strides[axis] != fi__span(shape, axis + 1, shape->rank))
             return false;
-    return home->offset % fi__lanes_for(home->type) == 0;
+    return memref->offset % fi__lanes_for(memref->type) == 0;
 }
 
-fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
-                           const fi__origin **origin) {
-    fi__home home;
+fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                             const fi__origin **origin) {
+    fi__memref memref;
     const fi__origin *views;
-    if (!fi__find_alias(&l->homes, value, &home, &views) || (type && home.type != type) ||
-        !fi__is_dense_and_aligned(&home, &value->shape))
+    if (!fi__find_alias(&l->memrefs, value, &memref, &views) || (type && memref.type != type) ||
+        !fi__is_dense_and_aligned(&memref, &value->shape))
         return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
     *origin = fi__join_origins(l->job, *origin, views);
-    return home;
+    return memref;
 }
 
 /* ---- The schedule ---- */
 
 static void fi__lower_join(fi__lowering *l, fi__value concat) {
-    fi__home slice = *fi__destination(l, concat);
+    fi__memref slice = *fi__destination(l, concat);
     int axis = concat->as.axis;
     slice.owns_padding &= axis != slice.inner;
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
-        const fi__home *home = fi__home_of(&l->homes, piece);
-        if (!home || home->buffer != slice.buffer || home->offset != slice.offset) {
+        const fi__memref *memref = fi__memref_of(&l->memrefs, piece);
+        if (!memref || memref->buffer != slice.buffer || memref->offset != slice.offset) {
             slice.value = piece;
             fi__copy_into(l, piece, &slice);
             fi__launch *copy = &l->launches.items[l->launches.count - 1];
@@ -162,15 +163,15 @@ static void fi__describe_launches(fi__lowering *l, const fi__group *group, int f
 }
 
 static void fi__free_programs(void *data) {
-    fi__homes *homes = (fi__homes *)data;
-    fi__arena_free(homes->job->options, homes->programs);
+    fi__memrefs *memrefs = (fi__memrefs *)data;
+    fi__arena_free(memrefs->job->options, memrefs->programs);
 }
 
 /* Every group's programs start in the same memory, which stays in the processor's cache. */
-static void fi__restart_programs(fi__homes *homes, char *desk) {
-    fi__free_programs(homes);
-    homes->programs->next = desk;
-    homes->programs->end = desk + FI__DESK_BYTES;
+static void fi__restart_programs(fi__memrefs *memrefs, char *desk) {
+    fi__free_programs(memrefs);
+    memrefs->programs->next = desk;
+    memrefs->programs->end = desk + FI__DESK_BYTES;
 }
 
 void fi__lower(fi__lowering *l) {
@@ -180,18 +181,18 @@ void fi__lower(fi__lowering *l) {
                                      const fi__group *) = {FI__PRIMITIVES(FI__LOWERING_ROW)};
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
-    l->homes.job = l->job;
+    l->memrefs.job = l->job;
     FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
     fi__table_reserve(l->job, &l->job->scratch, &l->destinations, (size_t)s->groups.count);
-    l->homes.programs = FI__NEW(l->job, fi__arena, 1);
+    l->memrefs.programs = FI__NEW(l->job, fi__arena, 1);
     char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
     fi__cleanup lowered;
-    fi__defer(l->job, &lowered, fi__free_programs, &l->homes);
+    fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     FI__EACH (fi__group, group, s->groups) {
-        fi__restart_programs(&l->homes, desk);
+        fi__restart_programs(&l->memrefs, desk);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
-            fi__settle(&l->homes, last, fi__home_of(&l->homes, last->inputs[0]));
+            fi__set_memref(&l->memrefs, last, fi__memref_of(&l->memrefs, last->inputs[0]));
             continue;
         }
         int first = l->launches.count;
@@ -199,19 +200,19 @@ void fi__lower(fi__lowering *l) {
         else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
         fi__describe_launches(l, group, first);
         FI__EACH (fi__value, stored, group->stores) {
-            const fi__home *home = fi__destination(l, *stored);
+            const fi__memref *memref = fi__destination(l, *stored);
             const fi__origin *latest =
                 l->launches.count ? l->launches.items[l->launches.count - 1].origin : NULL;
             if ((*stored)->is_weight)
-                home->buffer->origin = fi__join_origins(l->job, home->buffer->origin, latest);
-            fi__settle(&l->homes, *stored, home);
+                memref->buffer->origin = fi__join_origins(l->job, memref->buffer->origin, latest);
+            fi__set_memref(&l->memrefs, *stored, memref);
         }
     }
     FI__EACH (fi__output, output, s->graph->outputs) {
         if (s->placements[output->value->id].slot == output->slot || !fi__count(output->value))
             continue;
-        fi__home home = fi__slot_home(l->job, output->value, output->slot);
-        fi__copy_into(l, output->value, &home);
+        fi__memref memref = fi__slot_memref(l->job, output->value, output->slot);
+        fi__copy_into(l, output->value, &memref);
         l->launches.items[l->launches.count - 1].boundary = FI__RESULT_BOUNDARY;
     }
     fi__undo(l->job);

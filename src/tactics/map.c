@@ -6,13 +6,13 @@ enum { FI__SHORTEST_CROSSING = 8 };
 /* The axis of `value` along which the largest tensor that it reads is contiguous, or -1. */
 static int fi__source_axis(fi__lowering *l, fi__value value) {
     if (value->is_weight) return -1; /* computed once, so not worth another kernel */
-    fi__program *p = fi__program_create(&l->homes, 1);
+    fi__program *p = fi__program_create(&l->memrefs, 1);
     fi__coordinates place = fi__every_place(p, &value->shape);
     fi__expr largest = NULL;
     fi__evaluate(p, value, &place, NULL);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->form == FI__LOAD &&
-            (!largest || (*e)->home->buffer->bytes > largest->home->buffer->bytes))
+            (!largest || (*e)->memref->buffer->bytes > largest->memref->buffer->bytes))
             largest = *e;
     for (int axis = 0; largest && axis < fi__rank(value); axis++)
         if (fi__dim(value, axis) >= FI__SHORTEST_CROSSING &&
@@ -24,15 +24,15 @@ static int fi__source_axis(fi__lowering *l, fi__value value) {
 
 /* A transposition. Threads write a sector of `inner` and then go along `across`, so that a warp
    reads and writes whole sectors. */
-static fi__coordinates fi__walk_across(fi__design *design, const fi__walk *plain, int across) {
-    fi__program *p = design->program;
+static fi__coordinates fi__walk_across(fi__kernel_desc *desc, const fi__walk *plain, int across) {
+    fi__program *p = desc->program;
     int64_t length = plain->shape.dims[plain->inner], vectors = fi__ceil_div(length, p->lanes);
     int64_t together = vectors % 2 ? 1 : 2;
     fi__walk others = {plain->shape, plain->inner, 1, false};
     others.shape.dims[across] = 1;
     others.shape.dims[plain->inner] = vectors / together;
-    design->items = fi__walk_length(&others) * plain->shape.dims[across] * together;
-    fi__index item = fi__counter(p, "item", design->items, FI__BEFORE_ANCHOR, false), within, along;
+    desc->items = fi__walk_length(&others) * plain->shape.dims[across] * together;
+    fi__index item = fi__counter(p, "item", desc->items, FI__BEFORE_ANCHOR, false), within, along;
     item = fi__divide(p, fi__divide(p, item, together, &within), plain->shape.dims[across], &along);
     fi__coordinates place = fi__walk_to(p, &others, item);
     fi__walk row = {fi__make_shape(p->job, 1, &length), 0, p->lanes, true};
@@ -43,27 +43,26 @@ static fi__coordinates fi__walk_across(fi__design *design, const fi__walk *plain
 }
 
 /* `across` is the axis that is contiguous in the source, if it is known. */
-static fi__design fi__begin_map(fi__lowering *l, const fi__shape *shape, const fi__home *order,
-                                int across, fi__coordinates *place) {
+static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
+                                     const fi__memref *order, int across, fi__coordinates *place) {
     int lanes = shape->rank ? fi__lanes_for(order->type) : 1;
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
-    fi__design design = FI__ZERO;
-    design.program = fi__program_create(&l->homes, lanes);
-    design.skeleton = FI__MAP_SKELETON;
-    design.name = "map";
+    fi__kernel_desc desc = FI__ZERO;
+    desc.program = fi__program_create(&l->memrefs, lanes);
+    desc.skeleton = FI__MAP_SKELETON;
+    desc.name = "map";
     if (across >= 0 && across != walk.inner && shape->dims[walk.inner] > 2 * lanes) {
-        *place = fi__walk_across(&design, &walk, across);
-        return design;
+        *place = fi__walk_across(&desc, &walk, across);
+        return desc;
     }
-    design.items = fi__walk_length(&walk);
-    *place =
-        fi__walk_to(design.program, &walk,
-                    fi__counter(design.program, "item", design.items, FI__BEFORE_ANCHOR, false));
-    return design;
+    desc.items = fi__walk_length(&walk);
+    *place = fi__walk_to(desc.program, &walk,
+                         fi__counter(desc.program, "item", desc.items, FI__BEFORE_ANCHOR, false));
+    return desc;
 }
 
-static void fi__end_map(fi__lowering *l, fi__design *design) {
-    fi__add_kernel(l, design, "map", fi__ceil_div(design->items, FI__BLOCK_THREADS));
+static void fi__end_map(fi__lowering *l, fi__kernel_desc *desc) {
+    fi__add_kernel(l, desc, "map", fi__ceil_div(desc->items, FI__BLOCK_THREADS));
 }
 
 void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
@@ -75,34 +74,36 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
     }
 }
 
-void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums) {
+void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums) {
     fi__value leader = sums ? group->anchor : group->stores.items[0];
     fi__coordinates place;
-    fi__design design = fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader),
-                                      sums ? -1 : fi__source_axis(l, leader), &place);
+    fi__kernel_desc desc =
+        fi__begin_map(l, &leader->shape, sums ? sums : fi__destination(l, leader),
+                      sums ? -1 : fi__source_axis(l, leader), &place);
     if (sums) {
-        fi__expr sum = fi__load(design.program, sums, &place, NULL);
-        if (fi__filter_mask(leader)) sum = fi__recompute_if_nan(&design, leader, &place, sum);
-        fi__bind_anchor(design.program, leader, sum);
+        fi__expr sum = fi__load(desc.program, sums, &place, NULL);
+        if (fi__filter_mask(leader)) sum = fi__recompute_if_nan(&desc, leader, &place, sum);
+        fi__bind_anchor(desc.program, leader, sum);
     }
-    fi__store_group(l, design.program, group, &leader->shape, &place, NULL);
-    fi__end_map(l, &design);
+    fi__store_group(l, desc.program, group, &leader->shape, &place, NULL);
+    fi__end_map(l, &desc);
 }
 
 void fi__lower_maps(fi__lowering *l, const fi__group *group) { fi__lower_map(l, group, NULL); }
 
-void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home) {
+void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref) {
     fi__coordinates place;
-    fi__design design = fi__begin_map(l, &value->shape, home, fi__source_axis(l, value), &place);
-    fi__store(design.program, home, &place, fi__evaluate(design.program, value, &place, NULL));
-    fi__end_map(l, &design);
+    fi__kernel_desc desc =
+        fi__begin_map(l, &value->shape, memref, fi__source_axis(l, value), &place);
+    fi__store(desc.program, memref, &place, fi__evaluate(desc.program, value, &place, NULL));
+    fi__end_map(l, &desc);
 }
 
 /* The nodes that a kernel would compute `value` from, as far as what is stored. */
 static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, fi__table *seen) {
     if (!value->input_count || fi__table_get(seen, value->key)) return NULL;
-    const fi__home *home = fi__home_of(&l->homes, value);
-    if (home) return home->buffer->origin;
+    const fi__memref *memref = fi__memref_of(&l->memrefs, value);
+    if (memref) return memref->buffer->origin;
     if (value->input_count > 1) fi__table_put(l->job, &l->job->scratch, seen, value->key, value);
     const fi__origin *origin = value->origin;
     for (int i = 0; i < value->input_count; i++)
@@ -110,21 +111,21 @@ static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, 
     return origin;
 }
 
-bool fi__is_resident(fi__lowering *l, const fi__home *home) {
+bool fi__is_resident(fi__lowering *l, const fi__memref *memref) {
     fi__table seen = FI__ZERO;
-    if (!home->value->is_weight) return false;
-    home->buffer->origin = fi__origin_of_weight(l, home->value, &seen);
-    return !l->weights || fi__table_get(l->weights, fi__storage_key(home->buffer));
+    if (!memref->value->is_weight) return false;
+    memref->buffer->origin = fi__origin_of_weight(l, memref->value, &seen);
+    return !l->weights || fi__table_get(l->weights, fi__storage_key(memref->buffer));
 }
 
-void fi__copy_for_tactic(fi__lowering *l, const fi__home *home) {
-    fi__copy_into(l, home->value, home);
+void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
+    fi__copy_into(l, memref->value, memref);
     l->launches.items[l->launches.count - 1].boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
 }
 
-fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
-    fi__home home = fi__new_home(l->job, value, type, inner);
-    if (!fi__is_resident(l, &home)) fi__copy_for_tactic(l, &home);
-    return home;
+fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
+    fi__memref memref = fi__new_memref(l->job, value, type, inner);
+    if (!fi__is_resident(l, &memref)) fi__copy_for_tactic(l, &memref);
+    return memref;
 }

@@ -42,13 +42,13 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     int64_t stage_count = fi__mma_stage_count(&conv, v),
             tap_vectors = fi__ceil_div(conv.channel_bytes, FI__VECTOR_BYTES);
 
-    fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_mma");
+    fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_mma");
     fi__set(&d, "TILE_M", v->rows);
     fi__set(&d, "WARPS_M", v->warps_down);
     fi__set(&d, "WARPS_N", v->warps_across);
     fi__set(&d, "DEPTH", v->depth);
     fi__set(&d, "STAGES", v->stages);
-    fi__pass_pointer(&d, "input", &input.home);
+    fi__pass_pointer(&d, "input", &input.memref);
     fi__pass_long(&d, "pixel_bytes", input.stride_bytes[0]);
     fi__pass_long(&d, "row_bytes", input.stride_bytes[1]);
     fi__pass_long(&d, "image_bytes", input.stride_bytes[2]);

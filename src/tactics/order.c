@@ -16,7 +16,7 @@ typedef struct fi__merge_sort {
     fi__lowering *l;
     fi__value order;
     const fi__origin *origin;
-    fi__home input;
+    fi__memref input;
     int64_t rows, length, wanted;
     fi_type key;
     bool is_wide;
@@ -24,7 +24,7 @@ typedef struct fi__merge_sort {
 
 /* Sorted runs of `kept` entries, `total` in each row. A single run is only positions. */
 typedef struct fi__sorted_runs {
-    fi__home home;
+    fi__memref memref;
     int64_t kept, total;
 } fi__sorted_runs;
 
@@ -32,29 +32,29 @@ static int64_t fi__entry_bytes(const fi__merge_sort *s) {
     return s->is_wide || s->key == FI_U64 ? 16 : 8;
 }
 
-static fi__home fi__position_list(const fi__merge_sort *s, int64_t count) {
-    return fi__scratch_home(s->l, s->order, s->rows * count * (int64_t)sizeof(int64_t));
+static fi__memref fi__position_list(const fi__merge_sort *s, int64_t count) {
+    return fi__scratch_memref(s->l, s->order, s->rows * count * (int64_t)sizeof(int64_t));
 }
 
 /* What is left when every `span` of `count` entries become one run. */
 static fi__sorted_runs fi__runs_after(const fi__merge_sort *s, int64_t count, int64_t span,
-                                      const fi__home *result) {
+                                      const fi__memref *result) {
     fi__sorted_runs runs = {*result, FI__MIN(s->wanted, span), 0};
     runs.total = count / span * runs.kept + FI__MIN(count % span, runs.kept);
     if (count > span)
-        runs.home = fi__scratch_home(s->l, s->order, s->rows * runs.total * fi__entry_bytes(s));
+        runs.memref = fi__scratch_memref(s->l, s->order, s->rows * runs.total * fi__entry_bytes(s));
     return runs;
 }
 
 /* ---- Arguments ---- */
 
-static void fi__pass_position(fi__design *d, const char *name, int64_t value) {
+static void fi__pass_position(fi__kernel_desc *d, const char *name, int64_t value) {
     if (d->program->is_wide) fi__pass_long(d, name, value);
     else fi__pass_int(d, name, value);
 }
 
-static fi__design fi__order_design(const fi__merge_sort *s, const char *name) {
-    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
+static fi__kernel_desc fi__order_desc(const fi__merge_sort *s, const char *name) {
+    fi__kernel_desc d = fi__plain_desc(s->l, name, 1, s->origin);
     d.program->is_wide = s->is_wide;
     fi__set_type(&d, "Key", s->key);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);
@@ -63,8 +63,8 @@ static fi__design fi__order_design(const fi__merge_sort *s, const char *name) {
 }
 
 /* The kernel reads `count` of them in each row. */
-static void fi__pass_elements(fi__design *d, const fi__merge_sort *s, int64_t count) {
-    fi__home input = s->input;
+static void fi__pass_elements(fi__kernel_desc *d, const fi__merge_sort *s, int64_t count) {
+    fi__memref input = s->input;
     input.reach = FI__MIN(input.reach, s->rows * count);
     fi__set_type(d, "Input", input.type);
     fi__pass_pointer(d, "input", &input);
@@ -74,16 +74,16 @@ static void fi__pass_elements(fi__design *d, const fi__merge_sort *s, int64_t co
     fi__pass_int(d, "descends", s->order->as.descends);
 }
 
-static void fi__pass_runs(fi__design *d, const fi__sorted_runs *runs) {
-    fi__pass_output(d, "output", &runs->home);
+static void fi__pass_runs(fi__kernel_desc *d, const fi__sorted_runs *runs) {
+    fi__pass_output(d, "output", &runs->memref);
     fi__pass_position(d, "kept", runs->kept);
     fi__pass_position(d, "total", runs->total);
 }
 
 /* ---- Launches ---- */
 
-static fi__launch *fi__add_order_teams(const fi__merge_sort *s, fi__design *d, const char *tactic,
-                                       int64_t teams_in_row, int64_t members) {
+static fi__launch *fi__add_order_teams(const fi__merge_sort *s, fi__kernel_desc *d,
+                                       const char *tactic, int64_t teams_in_row, int64_t members) {
     int64_t teams = FI__BLOCK_THREADS / members;
     fi__launch *launch =
         fi__add_kernel(s->l, d, tactic, fi__ceil_div(s->rows * teams_in_row, teams));
@@ -92,11 +92,11 @@ static fi__launch *fi__add_order_teams(const fi__merge_sort *s, fi__design *d, c
     return launch;
 }
 
-static fi__home fi__find_leaders(const fi__merge_sort *s, int stretch_bits, int64_t stretches) {
+static fi__memref fi__find_leaders(const fi__merge_sort *s, int stretch_bits, int64_t stretches) {
     int64_t stretch = (int64_t)1 << stretch_bits;
     int64_t members = FI__MIN(fi__ceil_div(stretch, FI__ENTRIES_HELD), 32);
-    fi__home leaders = fi__position_list(s, stretches);
-    fi__design d = fi__order_design(s, "order_leaders");
+    fi__memref leaders = fi__position_list(s, stretches);
+    fi__kernel_desc d = fi__order_desc(s, "order_leaders");
     fi__pass_elements(&d, s, s->length);
     fi__pass_output(&d, "output", &leaders);
     fi__pass_position(&d, "stretches", stretches);
@@ -107,13 +107,13 @@ static fi__home fi__find_leaders(const fi__merge_sort *s, int stretch_bits, int6
 }
 
 static fi__sorted_runs fi__merge_runs(const fi__merge_sort *s, const fi__sorted_runs *runs,
-                                      const fi__home *result) {
+                                      const fi__memref *result) {
     fi__sorted_runs merged = fi__runs_after(s, runs->total, runs->kept * FI__MERGED_RUNS, result);
     int64_t first_step = 1;
     while (2 * first_step <= runs->kept) first_step *= 2;
-    fi__design d = fi__order_design(s, "order_merge");
+    fi__kernel_desc d = fi__order_desc(s, "order_merge");
     fi__set(&d, "WAYS", FI__MERGED_RUNS);
-    fi__pass_pointer(&d, "input", &runs->home);
+    fi__pass_pointer(&d, "input", &runs->memref);
     fi__pass_position(&d, "count", runs->total);
     fi__pass_position(&d, "run_length", runs->kept);
     fi__pass_position(&d, "first_step", first_step);
@@ -123,12 +123,12 @@ static fi__sorted_runs fi__merge_runs(const fi__merge_sort *s, const fi__sorted_
 }
 
 /* Sorts `count` elements of each row: with a `list`, the stretches around its positions. */
-static void fi__sort_into(const fi__merge_sort *s, const fi__home *list, int stretch_bits,
-                          int64_t count, const fi__home *result) {
+static void fi__sort_into(const fi__merge_sort *s, const fi__memref *list, int stretch_bits,
+                          int64_t count, const fi__memref *result) {
     int64_t tile = FI__ENTRIES_HELD;
     while (tile < FI__MIN(count, (int64_t)FI__LARGEST_SORTED_TILE)) tile *= 2;
     fi__sorted_runs runs = fi__runs_after(s, count, tile, result);
-    fi__design d = fi__order_design(s, "order_tiles");
+    fi__kernel_desc d = fi__order_desc(s, "order_tiles");
     fi__set(&d, "HELD", FI__ENTRIES_HELD);
     fi__pass_elements(&d, s, count);
     fi__pass_pointer(&d, "list", list ? list : &s->input);
@@ -147,7 +147,7 @@ static fi__merge_sort fi__make_sorter(fi__lowering *l, fi__value order) {
     fi__merge_sort s = FI__ZERO;
     s.l = l;
     s.order = order;
-    if (!fi__find_alias(&l->homes, x, &s.input, &s.origin)) {
+    if (!fi__find_alias(&l->memrefs, x, &s.input, &s.origin)) {
         s.input = fi__materialize(l, x, x->type, 1);
         s.origin = NULL;
     }
@@ -175,8 +175,8 @@ void fi__lower_order(fi__lowering *l, const fi__group *group) {
         return;
     }
     int64_t stretches = fi__ceil_div(s.length, (int64_t)1 << bits);
-    fi__home leaders = fi__find_leaders(&s, bits, stretches),
-             best = fi__position_list(&s, s.wanted);
+    fi__memref leaders = fi__find_leaders(&s, bits, stretches),
+               best = fi__position_list(&s, s.wanted);
     fi__sort_into(&s, &leaders, 0, stretches, &best);
     fi__sort_into(&s, &best, bits, s.wanted << bits, fi__destination(l, order));
 }

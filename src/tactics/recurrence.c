@@ -2,7 +2,7 @@
 #include "tactics/tactics.h"
 
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
-static fi__home fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
+static fi__memref fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
     static const int order[] = {0, 2, 1, 3};
     int64_t lanes = fi__lanes_for(type), vectors = fi__ceil_div(fi__dim(weights, 2), lanes);
     int64_t split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, lanes};
@@ -14,19 +14,19 @@ static fi__home fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, f
 void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
     static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
-    const fi__home *output = fi__destination(l, node);
+    const fi__memref *output = fi__destination(l, node);
     int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
     int64_t threads = fi__round_up(width, 32);
     fi_type weight_type = fi__matrix_type(l, node);
-    fi__design d = fi__plain_design(l, "recurrence", fi__lanes_for(weight_type), node->origin);
+    fi__kernel_desc d = fi__plain_desc(l, "recurrence", fi__lanes_for(weight_type), node->origin);
     fi__program *p = d.program;
     p->is_wide = true;
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__value x = node->inputs[i];
-        fi__home home = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
-                               : fi__dense_operand(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
-        if (!i) fi__set_type(&d, "Input", home.type);
-        fi__pass_pointer(&d, names[i], &home);
+        fi__memref memref = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
+                                   : fi__dense_operand(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
+        if (!i) fi__set_type(&d, "Input", memref.type);
+        fi__pass_pointer(&d, names[i], &memref);
     }
     fi__set_type(&d, "Weight", weight_type);
     fi__set_type(&d, "Output", output->type);

@@ -23,14 +23,14 @@ enum {
 static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, int64_t steps,
                                bool is_unrolled) {
     fi__loop loop = FI__ZERO;
-    fi__program *p = loop.design.program = fi__program_create(&l->homes, lanes);
-    loop.design.skeleton = FI__REDUCE_SKELETON;
-    loop.design.name = "reduce";
-    loop.design.items = fi__walk_length(items);
-    loop.design.steps = steps;
-    loop.design.is_unrolled = is_unrolled;
+    fi__program *p = loop.desc.program = fi__program_create(&l->memrefs, lanes);
+    loop.desc.skeleton = FI__REDUCE_SKELETON;
+    loop.desc.name = "reduce";
+    loop.desc.items = fi__walk_length(items);
+    loop.desc.steps = steps;
+    loop.desc.is_unrolled = is_unrolled;
     loop.place = fi__walk_to(
-        p, items, fi__counter(p, "team.item", loop.design.items, FI__BEFORE_ANCHOR, false));
+        p, items, fi__counter(p, "team.item", loop.desc.items, FI__BEFORE_ANCHOR, false));
     loop.step = fi__counter(p, "step", steps, FI__IN_LOOP, is_unrolled);
     return loop;
 }
@@ -53,7 +53,7 @@ fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int 
 }
 
 /* A power of two, that leaves each member of a loop a few steps at least. */
-static int fi__team_size(const fi__lowering *l, const fi__design *d, bool holds_rows,
+static int fi__team_size(const fi__lowering *l, const fi__kernel_desc *d, bool holds_rows,
                          int64_t block) {
     int64_t steps_each = holds_rows ? 1 : 4;
     int64_t wanted_threads =
@@ -71,7 +71,7 @@ static int fi__team_size(const fi__lowering *l, const fi__design *d, bool holds_
 
 static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *loop, int team,
                              const char *tactic) {
-    fi__design *d = &loop->design;
+    fi__kernel_desc *d = &loop->desc;
     fi__program *p = d->program;
     p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
@@ -86,10 +86,10 @@ static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *
 
 void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                   const char *tactic) {
-    fi__program *p = loop->design.program;
+    fi__program *p = loop->desc.program;
     fi__bind_anchor(p, group->anchor,
                     fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
-    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->design, false, FI__BLOCK_THREADS),
+    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->desc, false, FI__BLOCK_THREADS),
                      tactic);
 }
 
@@ -103,14 +103,14 @@ typedef struct fi__rows {
 } fi__rows;
 
 static fi__coordinates fi__element_at(fi__rows *rows, fi__index step) {
-    fi__coordinates place = fi__walk_to(rows->loop.design.program, &rows->steps, step);
+    fi__coordinates place = fi__walk_to(rows->loop.desc.program, &rows->steps, step);
     for (int axis = 0; axis < rows->steps.shape.rank; axis++)
         if (rows->steps.shape.dims[axis] == 1) place.at[axis] = rows->loop.place.at[axis];
     return place;
 }
 
 static void fi__store_elements(fi__rows *rows, const fi__coordinates *place, fi__expr is_inside) {
-    fi__program *p = rows->loop.design.program;
+    fi__program *p = rows->loop.desc.program;
     p->is_wanted = fi__both(
         p, fi__named_value(p, "team.is_real", FI_BOOL, FI__BEFORE_ANCHOR, false), is_inside);
     fi__store_group(rows->l, p, rows->group, &rows->group->anchor->inputs[0]->shape, place,
@@ -118,13 +118,13 @@ static void fi__store_elements(fi__rows *rows, const fi__coordinates *place, fi_
 }
 
 static fi__coordinates fi__element_in_loop(fi__rows *rows, fi__phase loop) {
-    const fi__design *d = &rows->loop.design;
+    const fi__kernel_desc *d = &rows->loop.desc;
     return fi__element_at(rows, fi__counter(d->program, "step", d->steps, loop, d->is_unrolled));
 }
 
 /* Reductions share a loop unless one needs the total of another. */
 static void fi__pass_over_rows(fi__rows *rows) {
-    const fi__design *d = &rows->loop.design;
+    const fi__kernel_desc *d = &rows->loop.desc;
     fi__phase loop = FI__IN_LOOP;
     fi__coordinates place = fi__element_in_loop(rows, loop);
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
@@ -144,7 +144,7 @@ static void fi__pass_over_rows(fi__rows *rows) {
 static bool fi__has_row_weight(fi__rows *rows, fi__value value, fi__table *seen) {
     fi__job *job = rows->l->job;
     if (value->is_weight) return fi__count(value) == fi__elements(&rows->steps.shape);
-    if (fi__table_get(seen, value->key) || fi__home_of(&rows->l->homes, value)) return false;
+    if (fi__table_get(seen, value->key) || fi__memref_of(&rows->l->memrefs, value)) return false;
     fi__table_put(job, &job->scratch, seen, value->key, value);
     for (int i = 0; i < value->input_count; i++)
         if (fi__has_row_weight(rows, value->inputs[i], seen)) return true;
@@ -154,7 +154,7 @@ static bool fi__has_row_weight(fi__rows *rows, fi__value value, fi__table *seen)
 /* A row whose length may vary has one of three kernels: for 1, 2 or `most` steps in a thread.
    Returns the size of the team. */
 static int fi__hold_rows(fi__rows *rows, int team, int most) {
-    const fi__design *d = &rows->loop.design;
+    const fi__kernel_desc *d = &rows->loop.desc;
     fi__program *p = d->program;
     fi__table seen = FI__ZERO;
     bool is_fixed = !rows->l->script->inputs_vary ||
@@ -214,7 +214,7 @@ static void fi__start_rows(fi__rows *rows) {
         fi__walk items = {anchor->shape, source->inner, 1, false};
         steps.lanes = along % lanes ? 1 : lanes;
         rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);
-        rows->loop.design.lanes_are_summed = true;
+        rows->loop.desc.lanes_are_summed = true;
     }
     rows->steps = steps;
 }
@@ -224,7 +224,7 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     rows.l = l;
     rows.group = group;
     fi__start_rows(&rows);
-    const fi__design *d = &rows.loop.design;
+    const fi__kernel_desc *d = &rows.loop.desc;
     bool is_one_pass = group->reductions.count == 1 &&
                        fi__count(group->stores.items[0]) == fi__count(group->anchor);
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);

@@ -4,23 +4,23 @@
 void fi__lower_regions(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
     static const char *const names[] = {"pixels", "images", "rows", "columns"};
-    const fi__home *output = fi__destination(l, node);
+    const fi__memref *output = fi__destination(l, node);
     fi__value x = node->inputs[FI__PIXELS];
     const fi__origin *origin = node->origin;
-    fi__home homes[FI__REGIONS_INPUTS];
+    fi__memref memrefs[FI__REGIONS_INPUTS];
     for (int i = 0; i < FI__REGIONS_INPUTS; i++)
-        homes[i] =
+        memrefs[i] =
             fi__dense_operand(l, node->inputs[i], i ? node->inputs[i]->type : FI_NO_TYPE, &origin);
-    int lanes = fi__lanes_for(homes[FI__PIXELS].type);
+    int lanes = fi__lanes_for(memrefs[FI__PIXELS].type);
     if (fi__dim(x, 3) % lanes) lanes = 1;
     int64_t items = fi__count(node) / lanes;
 
-    fi__design d = fi__plain_design(l, "regions", lanes, origin);
+    fi__kernel_desc d = fi__plain_desc(l, "regions", lanes, origin);
     d.program->is_wide = FI__MAX(fi__count(x), fi__count(node)) > INT32_MAX / 4;
-    for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &homes[i]);
+    for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &memrefs[i]);
     fi__pass_output(&d, "output", output);
-    fi__set_type(&d, "Pixel", homes[FI__PIXELS].type);
-    fi__set_type(&d, "Real", homes[FI__ROW_BINS].type);
+    fi__set_type(&d, "Pixel", memrefs[FI__PIXELS].type);
+    fi__set_type(&d, "Real", memrefs[FI__ROW_BINS].type);
     fi__set_type(&d, "Output", output->type);
     fi__set(&d, "POOLING", node->as.pooling);
     fi__set(&d, "MOST_CLOSE_SAMPLES", FI__MOST_CLOSE_SAMPLES);

@@ -60,17 +60,17 @@ void fi__lower_scan(fi__lowering *l, const fi__group *group) {
     fi__value scan = group->anchor;
     fi__value x = scan->inputs[0];
     const fi__origin *origin = scan->origin;
-    fi__home input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);
-    const fi__home *output = fi__destination(l, scan);
+    fi__memref input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);
+    const fi__memref *output = fi__destination(l, scan);
     fi__scan_shape s = fi__shape_scan(l, scan, input.type);
     /* The product of a stretch may overflow float32 although no running product does. */
     bool multiplies = scan->as.scan.op == FI__MUL;
     fi_type sum = fi__scan_sum_type(x->type, multiplies), carry = fi__scan_sum_type(x->type, true);
-    fi__home totals =
-        fi__scratch_home(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
+    fi__memref totals =
+        fi__scratch_memref(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
-        fi__design d = fi__plain_design(l, "scan", s.lanes, origin);
+        fi__kernel_desc d = fi__plain_desc(l, "scan", s.lanes, origin);
         d.program->is_wide = true;
         fi__set_type(&d, "Input", input.type);
         fi__set_type(&d, "Output", output->type);

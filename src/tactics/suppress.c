@@ -14,11 +14,11 @@ typedef struct fi__suppressor {
     fi__value node;
     const fi__origin *origin;
     int64_t rows, length, panel;
-    fi__home inputs[FI__SUPPRESS_INPUTS], triangle, is_covered, kept_counts;
+    fi__memref inputs[FI__SUPPRESS_INPUTS], triangle, is_covered, kept_counts;
 } fi__suppressor;
 
-static fi__design fi__panel_design(const fi__suppressor *s, const char *name, int64_t first) {
-    fi__design d = fi__plain_design(s->l, name, 1, s->origin);
+static fi__kernel_desc fi__panel_desc(const fi__suppressor *s, const char *name, int64_t first) {
+    fi__kernel_desc d = fi__plain_desc(s->l, name, 1, s->origin);
     fi__pass_pointer(&d, "order", &s->inputs[FI__CANDIDATES]);
     fi__pass_pointer(&d, "counts", &s->inputs[FI__CANDIDATE_COUNT]);
     fi__pass_output(&d, "kept", fi__destination(s->l, s->node));
@@ -32,8 +32,8 @@ static fi__design fi__panel_design(const fi__suppressor *s, const char *name, in
     return d;
 }
 
-static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, const char *tactic,
-                                        int64_t blocks) {
+static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__kernel_desc *d,
+                                        const char *tactic, int64_t blocks) {
     fi__launch *launch = fi__add_kernel(s->l, d, tactic, blocks);
     FI__EACH (fi__touched, operand, launch->work.operands) operand->is_uncertain = true;
     return launch;
@@ -42,7 +42,7 @@ static fi__launch *fi__add_panel_kernel(const fi__suppressor *s, fi__design *d, 
 static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
     int64_t words = s->rows * s->panel / 32;
     int64_t blocks_each = fi__ceil_div(4 * (int64_t)s->l->card->multiprocessors, words);
-    fi__design d = fi__panel_design(s, "suppress_overlaps", first);
+    fi__kernel_desc d = fi__panel_desc(s, "suppress_overlaps", first);
     fi__set(&d, "THREADS", FI__BLOCK_THREADS);
     fi__pass_pointer(&d, "boxes", &s->inputs[FI__BOXES]);
     fi__set(&d, "HAS_CLASSES", fi__rank(s->node->inputs[FI__BOX_CLASSES]) > 0);
@@ -54,7 +54,7 @@ static void fi__find_overlaps(const fi__suppressor *s, int64_t first) {
 }
 
 static void fi__sweep_panel(const fi__suppressor *s, int64_t first) {
-    fi__design d = fi__panel_design(s, "suppress_sweep", first);
+    fi__kernel_desc d = fi__panel_desc(s, "suppress_sweep", first);
     fi__set(&d, "THREADS", FI__SWEEP_THREADS);
     fi__launch *launch = fi__add_panel_kernel(s, &d, "suppress.sweep", s->rows);
     launch->threads[0] = FI__SWEEP_THREADS;
@@ -78,9 +78,9 @@ void fi__lower_suppress(fi__lowering *l, const fi__group *group) {
         fi__value input = suppress->inputs[i];
         s.inputs[i] = fi__dense_operand(l, input, input->type, &s.origin);
     }
-    s.triangle = fi__scratch_home(l, suppress, s.rows * s.panel * (s.panel / 8));
-    s.is_covered = fi__scratch_home(l, suppress, s.rows * s.panel);
-    s.kept_counts = fi__scratch_home(l, suppress, s.rows * (int64_t)sizeof(int32_t));
+    s.triangle = fi__scratch_memref(l, suppress, s.rows * s.panel * (s.panel / 8));
+    s.is_covered = fi__scratch_memref(l, suppress, s.rows * s.panel);
+    s.kept_counts = fi__scratch_memref(l, suppress, s.rows * (int64_t)sizeof(int32_t));
     for (int64_t first = 0; first < s.length; first += s.panel) {
         fi__find_overlaps(&s, first);
         fi__sweep_panel(&s, first);

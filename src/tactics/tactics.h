@@ -3,7 +3,7 @@
 #ifndef FI__TACTICS_H
 #define FI__TACTICS_H
 
-#include "codegen/design.h"
+#include "codegen/kernel_desc.h"
 #include "import/import.h"
 #include "launch/launch.h"
 #include "passes/passes.h"
@@ -58,8 +58,8 @@ struct fi__lowering {
 
     fi__launches launches; /* the result; those that fill weights are among them */
 
-    fi__graph *g;    /* tactics describe their own copies as further nodes */
-    fi__homes homes; /* of what has been computed so far */
+    fi__graph *g;        /* tactics describe their own copies as further nodes */
+    fi__memrefs memrefs; /* of what has been computed so far */
     fi__table destinations, choices, calls;
     fi__table listed; /* see fi__list_nodes */
     fi__buffer *workspace;
@@ -91,31 +91,31 @@ FI__TACTICS(FI__DECLARE_TACTIC)
 /* ---- For tactics: lower.c ---- */
 
 /* Where a stored value is to be written. */
-FI__LIB const fi__home *fi__destination(fi__lowering *l, fi__value value);
-/* Completes the design. The result is valid until the next launch is added. */
-FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__design *design, const char *tactic,
+FI__LIB const fi__memref *fi__destination(fi__lowering *l, fi__value value);
+/* Completes the descriptor. The result is valid until the next launch is added. */
+FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
                                    int64_t blocks);
 /* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
 FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
 /* For a kernel in src/kernels/ that needs only settings and arguments. */
-FI__LIB fi__design fi__plain_design(fi__lowering *l, const char *name, int lanes,
-                                    const fi__origin *origin);
+FI__LIB fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
+                                       const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
-FI__LIB fi__home fi__scratch_home(fi__lowering *l, fi__value node, int64_t bytes);
+FI__LIB fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes);
 /* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
    `type`, if that is given. The views that it is read through are added to `origin`. */
-FI__LIB fi__home fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
-                                   const fi__origin **origin);
+FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                                     const fi__origin **origin);
 
 /* ---- work.c ---- */
 
 FI__LIB double fi__flops(fi__value node);
 FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
-/* That of a completed design: all that it is passed, and all that its program computes. */
-FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__design *design);
+/* That of a completed descriptor: all that it is passed, and all that its program computes. */
+FI__LIB fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc);
 FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node,
                              double fraction);
-FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home,
+FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *memref,
                                        double elements, bool is_written);
 
 /* ---- rules.c ---- */
@@ -137,20 +137,20 @@ FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *g
                              const fi__shape *shape, const fi__coordinates *place,
                              fi__expr is_inside);
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
-FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__home *sums);
-FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__home *home);
-/* Whether a new home is that of a weight on the GPU already. It gives any weight its origin. */
-FI__LIB bool fi__is_resident(fi__lowering *l, const fi__home *home);
-/* Fills a new home with its value. */
-FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__home *home);
+FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums);
+FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref);
+/* Whether a new memref is that of a weight on the GPU already. It gives any weight its origin. */
+FI__LIB bool fi__is_resident(fi__lowering *l, const fi__memref *memref);
+/* Fills a new memref with its value. */
+FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
-FI__LIB fi__home fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
+FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 
 /* ---- reduce.c ---- */
 
 /* A kernel in which each result of the anchor is a sum over steps. */
 typedef struct fi__loop {
-    fi__design design;
+    fi__kernel_desc desc;
     fi__coordinates place; /* in the anchor */
     fi__index step;
 } fi__loop;
@@ -172,7 +172,7 @@ FI__PRIMITIVES(FI__DECLARE_LOWERING)
 
 /* Tensor cores multiply by the zeros that pad a filter, and 0 times NaN or infinity is NaN. This is
    `sum`, the result of `conv` at `place`, or where that is NaN the sum of the true terms alone. */
-FI__LIB fi__expr fi__recompute_if_nan(fi__design *design, fi__value conv,
+FI__LIB fi__expr fi__recompute_if_nan(fi__kernel_desc *desc, fi__value conv,
                                       const fi__coordinates *place, fi__expr sum);
 
 #endif

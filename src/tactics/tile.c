@@ -94,23 +94,23 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     return has_tensor_cores && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
 }
 
-static bool fi__is_channels_aligned(const fi__home *home, fi__value x) {
-    int64_t size = (int64_t)fi_type_size(home->type);
+static bool fi__is_channels_aligned(const fi__memref *memref, fi__value x) {
+    int64_t size = (int64_t)fi_type_size(memref->type);
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        int64_t stride = home->strides[axis];
+        int64_t stride = memref->strides[axis];
         if (fi__dim(x, axis) > 1 &&
             (axis == 1 ? stride != 1 : stride <= 0 || stride * size % FI__VECTOR_BYTES))
             return false;
     }
-    return home->offset * size % FI__VECTOR_BYTES == 0;
+    return memref->offset * size % FI__VECTOR_BYTES == 0;
 }
 
 fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
     fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
-    if (!fi__find_alias(&l->homes, x, &input.home, &input.views) || input.home.type != conv->type ||
-        !fi__is_channels_aligned(&input.home, x)) {
-        input.home = fi__materialize(l, x, conv->type, 1);
+    if (!fi__find_alias(&l->memrefs, x, &input.memref, &input.views) ||
+        input.memref.type != conv->type || !fi__is_channels_aligned(&input.memref, x)) {
+        input.memref = fi__materialize(l, x, conv->type, 1);
         input.views = NULL;
     }
     /* An axis of size 1 has no stride of its own, but the copy engine wants a sensible one. */
@@ -119,13 +119,14 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
             dense = fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES);
     for (int i = 0; i < 3; i++) {
         input.stride_bytes[i] =
-            sizes[i] > 1 ? input.home.strides[axes[i]] * (int64_t)fi_type_size(conv->type) : dense;
+            sizes[i] > 1 ? input.memref.strides[axes[i]] * (int64_t)fi_type_size(conv->type)
+                         : dense;
         dense = input.stride_bytes[i] * sizes[i];
     }
     /* A stride longer than the filter skips pixels. */
     for (int i = 0; i < 2; i++)
-        input.home.reach = input.home.reach / conv->input[i] *
-                           FI__MIN(conv->input[i], conv->result[i] * conv->taps[i]);
+        input.memref.reach = input.memref.reach / conv->input[i] *
+                             FI__MIN(conv->input[i], conv->result[i] * conv->taps[i]);
     return input;
 }
 
@@ -154,7 +155,7 @@ static int fi__library_registers(const fi__program *p) {
    best written a channel to each thread of a warp. */
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
-    const fi__home *result = fi__destination(l, group->stores.items[0]);
+    const fi__memref *result = fi__destination(l, group->stores.items[0]);
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
     return is_ragged && tile->warp_columns >= 32
@@ -162,15 +163,15 @@ static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__pla
                : FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
 }
 
-fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
-                          const fi__tile *tile, const char *name) {
+fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
+                               const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
-    fi__design design = FI__ZERO;
-    fi__program *p = design.program =
-        fi__program_create(&l->homes, fi__tile_lanes(l, group, conv, tile));
-    design.skeleton = FI__EPILOGUE_SKELETON;
-    design.name = name;
-    fi__set_type(&design, "Element", conv->type);
+    fi__kernel_desc desc = FI__ZERO;
+    fi__program *p = desc.program =
+        fi__program_create(&l->memrefs, fi__tile_lanes(l, group, conv, tile));
+    desc.skeleton = FI__EPILOGUE_SKELETON;
+    desc.name = name;
+    fi__set_type(&desc, "Element", conv->type);
 
     fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
@@ -187,22 +188,22 @@ fi__design fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__pla
     p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__expr sum = fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true);
     fi__bind_anchor(p, anchor,
-                    conv->is_padded ? fi__recompute_if_nan(&design, anchor, &place, sum) : sum);
+                    conv->is_padded ? fi__recompute_if_nan(&desc, anchor, &place, sum) : sum);
     fi__store_group(l, p, group, &anchor->shape, &place, NULL);
 
     int pixels = tile->warp_rows / 8;
     int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
     int ahead =
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
-    fi__set(&design, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
-    fi__set(&design, "FILLS_SLICES", conv->outputs % tile->columns == 0);
-    fi__set(&design, "IS_PADDED", conv->is_padded);
-    fi__set(&design, "HAS_GROUPS", conv->groups > 1);
-    fi__set(&design, "OCCUPANCY", tile->occupancy);
-    fi__set(&design, "TILE_N", tile->columns);
-    fi__set(&design, "TAPS_X", conv->taps[0]);
-    fi__set(&design, "TAPS", conv->all_taps);
-    return design;
+    fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
+    fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
+    fi__set(&desc, "IS_PADDED", conv->is_padded);
+    fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
+    fi__set(&desc, "OCCUPANCY", tile->occupancy);
+    fi__set(&desc, "TILE_N", tile->columns);
+    fi__set(&desc, "TAPS_X", conv->taps[0]);
+    fi__set(&desc, "TAPS", conv->all_taps);
+    return desc;
 }
 
 /* [outputs, vectors in the order of the main loop, a vector's elements] */
@@ -240,50 +241,51 @@ static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__til
 }
 
 /* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
-static fi__home fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
-                                  const fi__tile *tile, const fi__filter_order *order, int lanes) {
+static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
+                                    const fi__tile *tile, const fi__filter_order *order,
+                                    int lanes) {
     const int64_t recipe[] = {order->chunk_bytes, order->stage_taps, order->vectors, tile->columns,
                               lanes};
-    fi__home home = fi__new_home(l->job, conv->filter, conv->type, 0);
-    home.buffer->key = fi__mix_bytes(home.buffer->key, recipe, sizeof recipe);
-    home.buffer->bytes = (size_t)fi__packed_filter_bytes(conv, tile, order);
-    if (fi__is_resident(l, &home)) return home;
+    fi__memref memref = fi__new_memref(l->job, conv->filter, conv->type, 0);
+    memref.buffer->key = fi__mix_bytes(memref.buffer->key, recipe, sizeof recipe);
+    memref.buffer->bytes = (size_t)fi__packed_filter_bytes(conv, tile, order);
+    if (fi__is_resident(l, &memref)) return memref;
     fi__value dealt =
         fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
-    fi__home target = fi__new_home(l->job, dealt, conv->type, fi__rank(dealt) - 1);
-    target.buffer = home.buffer;
+    fi__memref target = fi__new_memref(l->job, dealt, conv->type, fi__rank(dealt) - 1);
+    target.buffer = memref.buffer;
     fi__copy_for_tactic(l, &target);
-    return home;
+    return memref;
 }
 
-void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv, const fi__tile *tile,
+void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv, const fi__tile *tile,
                          int64_t count, bool keeps_filter) {
     int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
     bool shares_filter = !keeps_filter && fi__count(conv->filter) > fi__count(conv->x);
-    fi__pass_int(design, "shares_filter", shares_filter);
-    fi__pass_int(design, "neighbours", shares_filter ? count / slices : slices);
-    fi__pass_divisor(design, "by_neighbours", shares_filter ? count / slices : slices);
+    fi__pass_int(desc, "shares_filter", shares_filter);
+    fi__pass_int(desc, "neighbours", shares_filter ? count / slices : slices);
+    fi__pass_divisor(desc, "by_neighbours", shares_filter ? count / slices : slices);
 }
 
-void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
+void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
                    const fi__tile *tile, const fi__filter_order *order) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
-    fi__program *p = design->program;
-    fi__home packed = fi__packed_filter(l, conv, tile, order, p->lanes);
+    fi__program *p = desc->program;
+    fi__memref packed = fi__packed_filter(l, conv, tile, order, p->lanes);
     int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
-    fi__pass_pointer(design, "filter", &packed);
-    fi__pass_int(design, "pixels", conv->pixels);
-    fi__pass_int(design, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_divisor(design, "by_group_slices", slices / conv->groups);
-    fi__pass_int(design, "channel_bytes", conv->channel_bytes);
+    fi__pass_pointer(desc, "filter", &packed);
+    fi__pass_int(desc, "pixels", conv->pixels);
+    fi__pass_int(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
+    fi__pass_divisor(desc, "by_group_slices", slices / conv->groups);
+    fi__pass_int(desc, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
-        fi__pass_int(design, names[0][i], conv->result[i]);
-        fi__pass_divisor(design, names[1][i], conv->result[i]);
-        fi__pass_int(design, names[2][i], conv->stride[i]);
-        fi__pass_int(design, names[3][i], conv->pad[i]);
+        fi__pass_int(desc, names[0][i], conv->result[i]);
+        fi__pass_divisor(desc, names[1][i], conv->result[i]);
+        fi__pass_int(desc, names[2][i], conv->stride[i]);
+        fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
 }

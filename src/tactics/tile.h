@@ -37,7 +37,7 @@ static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
 
 /* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
 typedef struct fi__planar_input {
-    fi__home home;
+    fi__memref memref;
     int64_t stride_bytes[3]; /* to the next pixel, row and image */
     const fi__origin *views;
 } fi__planar_input;
@@ -56,10 +56,10 @@ typedef struct fi__tile {
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
 
-/* A design with its epilogue. */
-FI__LIB fi__design fi__begin_tile(fi__lowering *l, const fi__group *group,
-                                  const fi__planar_conv *conv, const fi__tile *tile,
-                                  const char *name);
+/* A descriptor with its epilogue. */
+FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
+                                       const fi__planar_conv *conv, const fi__tile *tile,
+                                       const char *name);
 /* How a kernel wants its filter: the channels are padded to chunks of `chunk_bytes`, and the depth
    runs over chunks, groups of `stage_taps` taps, a chunk's vectors and a group's taps. Or, with no
    `stage_taps`, over taps and then vectors. It is padded to `vectors`. */
@@ -73,10 +73,10 @@ static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const
 }
 
 /* Packs the filter, and passes it with the other arguments that both kernels have. */
-FI__LIB void fi__pass_tile(fi__lowering *l, fi__design *design, const fi__planar_conv *conv,
+FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__filter_order *order);
 /* The order of `count` tiles. If a block keeps its filter, its tiles must all have one slice. */
-FI__LIB void fi__pass_tile_order(fi__design *design, const fi__planar_conv *conv,
+FI__LIB void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv,
                                  const fi__tile *tile, int64_t count, bool keeps_filter);
 
 #endif

@@ -188,7 +188,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__tile tile = fi__wgmma_tile(f);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
-    fi__design d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
     fi__set(&d, "SHARERS", f->sharers);
     fi__set(&d, "SPLITS", f->splits);
     fi__set(&d, "HALO", f->has_halo);
@@ -200,7 +200,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
-    fi__pass_tensor_map(&d, "input", &input.home);
+    fi__pass_tensor_map(&d, "input", &input.memref);
     fi__pass_int(&d, "chunks", v->chunks);
     fi__pass_int(&d, "pixel_stages", v->pixel_stages);
     fi__pass_int(&d, "filter_stages", v->filter_stages);

@@ -72,28 +72,28 @@ fi_operand_info fi__operand_like(fi__value value, bool is_written) {
     return info;
 }
 
-fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__home *home, double elements,
-                               bool is_written) {
+fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *memref,
+                               double elements, bool is_written) {
     fi__value value =
-        home->value && home->value->is_weight ? fi__unpacked(home->value) : home->value;
-    fi__key key = fi__mix(fi__mix((uintptr_t)home->buffer, (uintptr_t)value), is_written);
+        memref->value && memref->value->is_weight ? fi__unpacked(memref->value) : memref->value;
+    fi__key key = fi__mix(fi__mix((uintptr_t)memref->buffer, (uintptr_t)value), is_written);
     int at = 0;
     while (at < work->operands.count && work->operands.items[at].key != key) at++;
     if (at == work->operands.count) {
-        fi__touched fresh = {key, {FI_U8, 1, {home->reach}, is_written, false}, 0, false};
+        fi__touched fresh = {key, {FI_U8, 1, {memref->reach}, is_written, false}, 0, false};
         if (value) fresh.info = fi__operand_like(value, is_written);
-        fresh.info.type = home->type;
+        fresh.info.type = memref->type;
         FI__PUSH(job, work->operands, fresh);
     }
     fi__touched *operand = &work->operands.items[at];
     operand->elements =
-        fmin(operand->elements + elements, (double)(value ? fi__count(value) : home->reach));
+        fmin(operand->elements + elements, (double)(value ? fi__count(value) : memref->reach));
     return operand;
 }
 
 /* A kernel is given one of its other pointers in place of one that it does not use. */
-static bool fi__is_stand_in(const fi__design *design, const fi__field *field) {
-    for (const fi__field *other = design->fields.items; other != field; other++)
+static bool fi__is_stand_in(const fi__kernel_desc *desc, const fi__field *field) {
+    for (const fi__field *other = desc->fields.items; other != field; other++)
         if (other->buffer == field->buffer && other->bits == field->bits) return true;
     return false;
 }
@@ -150,19 +150,19 @@ static const fi__spread *fi__find_spreads(const fi__program *p) {
     return spreads;
 }
 
-static void fi__count_accesses(fi__work *work, const fi__design *design) {
-    const fi__program *p = design->program;
+static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
+    const fi__program *p = desc->program;
     const fi__spread *spreads = fi__find_spreads(p);
-    FI__EACH (fi__field, field, design->fields)
-        if (field->home && !fi__is_stand_in(design, field))
-            fi__count_operand(p->job, work, field->home, (double)field->home->reach,
+    FI__EACH (fi__field, field, desc->fields)
+        if (field->memref && !fi__is_stand_in(desc, field))
+            fi__count_operand(p->job, work, field->memref, (double)field->memref->reach,
                               field->is_written);
     FI__EACH (fi__expr, each, p->expressions) {
         fi__expr e = *each;
-        bool is_fallback = e->phase == FI__IN_LOOP && design->skeleton != FI__REDUCE_SKELETON;
-        if (!e->label || !e->home || e->home->buffer->storage == FI__IN_FAULT || is_fallback)
+        bool is_fallback = e->phase == FI__IN_LOOP && desc->skeleton != FI__REDUCE_SKELETON;
+        if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback)
             continue;
-        fi__count_operand(p->job, work, e->home, spreads[e->id].count, e->form == FI__STORE)
+        fi__count_operand(p->job, work, e->memref, spreads[e->id].count, e->form == FI__STORE)
             ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
     }
 }
@@ -172,17 +172,17 @@ static bool fi__only_moves(fi__value node) {
            fi__is_map(node, FI__ROUND_TF32);
 }
 
-fi__work fi__work_of(const fi__lowering *l, const fi__design *design) {
-    const fi__program *p = design->program;
+fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
+    const fi__program *p = desc->program;
     fi__work work = FI__ZERO;
-    fi__count_accesses(&work, design);
+    fi__count_accesses(&work, desc);
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
-    double most = (double)design->items * (double)FI__MAX(design->steps, 1) * p->lanes;
+    double most = (double)desc->items * (double)FI__MAX(desc->steps, 1) * p->lanes;
     FI__EACH (fi__touched, operand, work.operands) most = fmax(most, operand->elements);
-    bool is_map = design->skeleton == FI__MAP_SKELETON;
+    bool is_map = desc->skeleton == FI__MAP_SKELETON;
     fi__table seen = FI__ZERO;
-    work.is_copy = is_map && design->store_op == FI__REPLACE;
+    work.is_copy = is_map && desc->store_op == FI__REPLACE;
     FI__EACH (fi__value, node, p->computed) {
         /* A map takes the sums of matrix work from an earlier launch. */
         if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;

@@ -1,8 +1,8 @@
-/* A design is a program with what a kernel needs around it. Its text holds only structure; sizes,
-   strides, scalars and pointers are arguments, so one kernel serves many shapes. Every name that
-   it is given is a literal. */
-#ifndef FI__DESIGN_H
-#define FI__DESIGN_H
+/* A descriptor is a program with what a kernel needs around it. Its text holds only structure;
+   sizes, strides, scalars and pointers are arguments, so one kernel serves many shapes. Every name
+   that it is given is a literal. */
+#ifndef FI__KERNEL_DESC_H
+#define FI__KERNEL_DESC_H
 
 #include "codegen/program.h"
 
@@ -15,7 +15,7 @@ typedef struct fi__field {
     uint64_t bits;                    /* for a pointer, the offset in `buffer` */
     fi__buffer *buffer;
     bool is_written;
-    const fi__home *home; /* of a pointer that has a name */
+    const fi__memref *memref; /* of a pointer that has a name */
 } fi__field;
 
 typedef struct fi__setting {
@@ -31,7 +31,7 @@ typedef enum fi__skeleton {
     FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
 } fi__skeleton;
 
-typedef struct fi__design {
+typedef struct fi__kernel_desc {
     fi__program *program;
     fi__skeleton skeleton;
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
@@ -47,19 +47,20 @@ typedef struct fi__design {
     FI__ARRAY(fi__field) fields;
     const char *prefix; /* for the names of the next fields, or NULL */
     int argument_bytes;
-} fi__design;
+} fi__kernel_desc;
 
-FI__LIB void fi__set(fi__design *d, const char *name, int64_t value); /* a compile-time constant */
-FI__LIB void fi__pass_int(fi__design *d, const char *name, int64_t value);
-FI__LIB void fi__pass_long(fi__design *d, const char *name, int64_t value);
-FI__LIB void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor);
-FI__LIB void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home);
-FI__LIB void fi__pass_output(fi__design *d, const char *name, const fi__home *home);
-FI__LIB void fi__pass_float(fi__design *d, const char *name, float value);
+FI__LIB void fi__set(fi__kernel_desc *d, const char *name,
+                     int64_t value); /* a compile-time constant */
+FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, int64_t value);
+FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, int64_t value);
+FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, int64_t divisor);
+FI__LIB void fi__pass_pointer(fi__kernel_desc *d, const char *name, const fi__memref *memref);
+FI__LIB void fi__pass_output(fi__kernel_desc *d, const char *name, const fi__memref *memref);
+FI__LIB void fi__pass_float(fi__kernel_desc *d, const char *name, float value);
 /* A typedef of the type in which elements of `type` are stored. */
-FI__LIB void fi__set_type(fi__design *d, const char *name, fi_type type);
-/* Reserves room for a descriptor of the tensor at `home`. It must be the first field. */
-FI__LIB void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home);
+FI__LIB void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type);
+/* Reserves room for a descriptor of the tensor at `memref`. It must be the first field. */
+FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi__memref *memref);
 
 FI__LIB const char *fi__stored_type(fi_type type); /* in CUDA */
 /* The lanes that an access may touch, or NULL for all. */
@@ -78,6 +79,6 @@ static inline bool fi__is_fetched(fi__expr e) {
 FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
 /* Adds the program's own fields, and returns a key that stands for the text in this process. */
-FI__LIB fi__key fi__complete_design(fi__design *d);
+FI__LIB fi__key fi__complete_desc(fi__kernel_desc *d);
 
 #endif

@@ -1,6 +1,6 @@
 /* Where stored values lie. Buffers get their addresses only when a plan is finished. */
-#ifndef FI__HOMES_H
-#define FI__HOMES_H
+#ifndef FI__MEMREFS_H
+#define FI__MEMREFS_H
 
 #include "graph/graph.h"
 
@@ -32,31 +32,31 @@ static inline bool fi__is_filled_once(const fi__buffer *buffer) {
     return buffer->storage == FI__IN_WEIGHTS || buffer->storage == FI__IN_TABLES;
 }
 
-typedef struct fi__home {
+typedef struct fi__memref {
     fi__buffer *buffer;
     fi_type type;
     int inner;
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
     int64_t offset, strides[FI_MAX_RANK]; /* in elements */
     fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
-    int64_t reach;   /* how many of its elements a kernel that is given this home touches */
-} fi__home;
+    int64_t reach;   /* how many of its elements a kernel that is given this memref touches */
+} fi__memref;
 
 /* The values that can be loaded, which grow as groups are lowered. */
-typedef struct fi__homes {
+typedef struct fi__memrefs {
     fi__job *job;
     fi__table by_value;
-    fi__home fault;
-    fi__arena *programs; /* and their designs, which last only until their group is lowered */
-} fi__homes;
+    fi__memref fault;
+    fi__arena *programs; /* and their descriptors, which last only until their group is lowered */
+} fi__memrefs;
 
-/* A dense home in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
-FI__LIB fi__home fi__new_home(fi__job *job, fi__value value, fi_type type, int inner);
-FI__LIB fi__home fi__slot_home(fi__job *job, fi__value value, int slot);
-FI__LIB const fi__home *fi__fault_home(fi__homes *homes);
+/* A dense memref in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
+FI__LIB fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner);
+FI__LIB fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot);
+FI__LIB const fi__memref *fi__fault_memref(fi__memrefs *memrefs);
 /* NULL if the value has to be computed. Inputs and constants always have one. */
-FI__LIB const fi__home *fi__home_of(fi__homes *homes, fi__value value);
-FI__LIB void fi__settle(fi__homes *homes, fi__value value, const fi__home *home);
+FI__LIB const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value);
+FI__LIB void fi__set_memref(fi__memrefs *memrefs, fi__value value, const fi__memref *memref);
 
 static inline fi__key fi__storage_key(const fi__buffer *buffer) {
     return fi__mix(buffer->key, buffer->storage);

@@ -1,4 +1,4 @@
-#include "codegen/design.h"
+#include "codegen/kernel_desc.h"
 
 enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
@@ -23,7 +23,7 @@ const char *fi__stored_type(fi_type type) {
 
 /* ---- Arguments ---- */
 
-static fi__field *fi__add_field(fi__design *d, const char *type, const char *name, int size,
+static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
                                 uint64_t bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
                        bits, NULL,      false, NULL};
@@ -40,56 +40,56 @@ static uint64_t fi__divisor_bits(int64_t divisor) {
     return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
 }
 
-static uint64_t fi__byte_offset(const fi__home *home, int64_t offset) {
-    return (uint64_t)offset * fi_type_size(home->type);
+static uint64_t fi__byte_offset(const fi__memref *memref, int64_t offset) {
+    return (uint64_t)offset * fi_type_size(memref->type);
 }
 
-void fi__set(fi__design *d, const char *name, int64_t value) {
+void fi__set(fi__kernel_desc *d, const char *name, int64_t value) {
     fi__setting setting = {name, (int)value, FI_NO_TYPE};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
-void fi__set_type(fi__design *d, const char *name, fi_type type) {
+void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type) {
     fi__setting setting = {name, 0, type};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
-void fi__pass_float(fi__design *d, const char *name, float value) {
+void fi__pass_float(fi__kernel_desc *d, const char *name, float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     fi__add_field(d, "float", name, 4, bits);
 }
 
-void fi__pass_int(fi__design *d, const char *name, int64_t value) {
+void fi__pass_int(fi__kernel_desc *d, const char *name, int64_t value) {
     fi__add_field(d, "int", name, 4, (uint64_t)value);
 }
-void fi__pass_long(fi__design *d, const char *name, int64_t value) {
+void fi__pass_long(fi__kernel_desc *d, const char *name, int64_t value) {
     fi__add_field(d, "i64", name, 8, (uint64_t)value);
 }
 
-void fi__pass_divisor(fi__design *d, const char *name, int64_t divisor) {
+void fi__pass_divisor(fi__kernel_desc *d, const char *name, int64_t divisor) {
     fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
 }
 
-static fi__field *fi__pass_home(fi__design *d, const char *type, const char *name, int size,
-                                const fi__home *home) {
+static fi__field *fi__pass_memref(fi__kernel_desc *d, const char *type, const char *name, int size,
+                                  const fi__memref *memref) {
     fi__job *job = d->program->job;
-    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(home, home->offset));
-    field->buffer = home->buffer;
-    field->home = FI__COPY(job, d->program->memory, fi__home, home, 1);
+    fi__field *field = fi__add_field(d, type, name, size, fi__byte_offset(memref, memref->offset));
+    field->buffer = memref->buffer;
+    field->memref = FI__COPY(job, d->program->memory, fi__memref, memref, 1);
     return field;
 }
 
-void fi__pass_pointer(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "const char *", name, 8, home);
+void fi__pass_pointer(fi__kernel_desc *d, const char *name, const fi__memref *memref) {
+    fi__pass_memref(d, "const char *", name, 8, memref);
 }
 
-void fi__pass_output(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "char *", name, 8, home)->is_written = true;
+void fi__pass_output(fi__kernel_desc *d, const char *name, const fi__memref *memref) {
+    fi__pass_memref(d, "char *", name, 8, memref)->is_written = true;
 }
 
-void fi__pass_tensor_map(fi__design *d, const char *name, const fi__home *home) {
-    fi__pass_home(d, "TensorMap", name, 128, home);
+void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi__memref *memref) {
+    fi__pass_memref(d, "TensorMap", name, 128, memref);
 }
 
 /* ---- The program ---- */
@@ -98,8 +98,8 @@ fi__expr fi__tail_of(const fi__program *p, fi__expr access) {
     if (!access->varies || !p->tail) return NULL;
     if (!access->is_vector) return p->tail;
     /* An aligned vector that starts inside one of our buffers also ends inside it. */
-    bool may_overshoot = access->form == FI__LOAD ? access->home->buffer->storage != FI__IN_SLOT
-                                                  : access->home->owns_padding;
+    bool may_overshoot = access->form == FI__LOAD ? access->memref->buffer->storage != FI__IN_SLOT
+                                                  : access->memref->owns_padding;
     return may_overshoot ? NULL : p->tail;
 }
 
@@ -115,7 +115,7 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 }
 
 /* Numbers the expressions that the stores need. */
-static void fi__label_live(fi__design *d) {
+static void fi__label_live(fi__kernel_desc *d) {
     fi__program *p = d->program;
 
     if (p->tail) p->tail->label = 1;
@@ -132,7 +132,7 @@ static void fi__label_live(fi__design *d) {
 }
 
 static bool fi__is_weight_load(fi__expr e) {
-    return e->form == FI__LOAD && fi__is_filled_once(e->home->buffer);
+    return e->form == FI__LOAD && fi__is_filled_once(e->memref->buffer);
 }
 
 /* Weights that wait in registers while a team adds up its row would crowd out other teams. */
@@ -172,11 +172,11 @@ static bool fi__bring_weights_forward(const fi__program *p) {
 
 /* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
 
-static void fi__pass_size(fi__design *d, const char *name, int64_t size) {
+static void fi__pass_size(fi__kernel_desc *d, const char *name, int64_t size) {
     fi__add_field(d, "Index", name, d->program->is_wide ? 8 : 4, (uint64_t)size);
 }
 
-static fi__key fi__complete_sum(fi__design *d, fi__key key, fi__index sum) {
+static fi__key fi__complete_sum(fi__kernel_desc *d, fi__key key, fi__index sum) {
     for (const fi__term *term = sum.terms; term && term < sum.terms + sum.count; term++) {
         bool is_built_in = fi__is_built_in(d->program, term->factor);
         if (!is_built_in) fi__pass_size(d, NULL, term->factor);
@@ -187,16 +187,16 @@ static fi__key fi__complete_sum(fi__design *d, fi__key key, fi__index sum) {
     return fi__mix(key, sum.offset != 0);
 }
 
-static fi__key fi__complete_access(fi__design *d, fi__key key, fi__expr e) {
-    fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->home, e->number));
-    pointer->buffer = e->home->buffer;
+static fi__key fi__complete_access(fi__kernel_desc *d, fi__key key, fi__expr e) {
+    fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->memref, e->number));
+    pointer->buffer = e->memref->buffer;
     pointer->is_written = e->form == FI__STORE;
     fi__expr tail = fi__tail_of(d->program, e);
     return fi__mix(key,
                    2 * (uint64_t)(tail ? tail->label : 0) + fi__is_filled_once(pointer->buffer));
 }
 
-static fi__key fi__complete_expression(fi__design *d, fi__key key, fi__expr e) {
+static fi__key fi__complete_expression(fi__kernel_desc *d, fi__key key, fi__expr e) {
     uint64_t operands = 0;
     for (int i = 0; i < 3; i++)
         operands =
@@ -227,7 +227,7 @@ static fi__key fi__complete_expression(fi__design *d, fi__key key, fi__expr e) {
 }
 
 /* Names are literals, so their addresses stand for them. */
-static fi__key fi__declarations_key(const fi__design *d) {
+static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     const fi__program *p = d->program;
     const int64_t form[] = {
         d->skeleton,         d->store_op, d->most_threads, d->is_unrolled ? d->steps : -1,
@@ -240,7 +240,7 @@ static fi__key fi__declarations_key(const fi__design *d) {
     return key;
 }
 
-fi__key fi__complete_design(fi__design *d) {
+fi__key fi__complete_desc(fi__kernel_desc *d) {
     fi__program *p = d->program;
     if (d->items) fi__pass_size(d, "items", d->items);
     if (d->steps) fi__pass_size(d, "steps", d->steps);

@@ -1,0 +1,67 @@
+#include "codegen/memrefs.h"
+
+#include "passes/passes.h"
+
+fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner) {
+    fi__memref memref = FI__ZERO;
+    memref.type = type;
+    memref.inner = inner;
+    memref.value = value;
+    memref.reach = fi__count(value);
+    memref.owns_padding = fi__is_channels_last(fi__rank(value), inner);
+    int64_t stride = 1;
+    if (fi__rank(value)) {
+        memref.strides[inner] = 1;
+        stride =
+            fi__round_up(fi__dim(value, inner), memref.owns_padding ? FI__CHANNEL_ALIGNMENT : 1);
+    }
+    for (int axis = fi__rank(value) - 1; axis >= 0; axis--) {
+        if (axis == inner) continue;
+        memref.strides[axis] = stride;
+        stride *= fi__dim(value, axis);
+    }
+    memref.buffer = FI__NEW(job, fi__buffer, 1);
+    memref.buffer->storage = value->is_weight ? FI__IN_WEIGHTS : FI__IN_ARENA;
+    memref.buffer->bytes = (size_t)stride * fi_type_size(type);
+    memref.buffer->key = fi__mix(fi__mix(value->key, type), (uint64_t)inner);
+    return memref;
+}
+
+static fi__memref fi__row_major_memref(fi__job *job, fi__value value) {
+    return fi__new_memref(job, value, value->type, fi__rank(value) - 1);
+}
+
+fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot) {
+    fi__memref memref = fi__row_major_memref(job, value);
+    memref.buffer->storage = FI__IN_SLOT;
+    memref.buffer->slot = slot;
+    return memref;
+}
+
+const fi__memref *fi__fault_memref(fi__memrefs *memrefs) {
+    if (!memrefs->fault.buffer) memrefs->fault.buffer = FI__NEW(memrefs->job, fi__buffer, 1);
+    memrefs->fault.type = FI_I32;
+    memrefs->fault.buffer->storage = FI__IN_FAULT;
+    memrefs->fault.buffer->bytes = sizeof(int32_t);
+    return &memrefs->fault;
+}
+
+const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
+    const fi__memref *known = (const fi__memref *)fi__table_get(&memrefs->by_value, value->key);
+    if (known || (value->primitive != FI__INPUT && value->primitive != FI__CONSTANT)) return known;
+    fi__memref memref = value->primitive == FI__INPUT
+                            ? fi__slot_memref(memrefs->job, value, value->as.slot)
+                            : fi__row_major_memref(memrefs->job, value);
+    if (value->primitive == FI__CONSTANT) {
+        memref.buffer->storage = value->is_weight ? FI__IN_WEIGHTS : FI__IN_TABLES;
+        memref.buffer->contents = value->data;
+    }
+    fi__set_memref(memrefs, value, &memref);
+    return fi__memref_of(memrefs, value);
+}
+
+void fi__set_memref(fi__memrefs *memrefs, fi__value value, const fi__memref *memref) {
+    fi__job *job = memrefs->job;
+    fi__table_put(job, &job->scratch, &memrefs->by_value, value->key,
+                  FI__COPY(job, &job->scratch, fi__memref, memref, 1));
+}
