@@ -7,7 +7,7 @@ project(fastinfer VERSION ${version} LANGUAGES C)
 
 find_package(Threads REQUIRED)
 
-add_library(fastinfer examples/cli/library.c)
+add_library(fastinfer src/library.c)
 add_library(fastinfer::fastinfer ALIAS fastinfer)
 target_include_directories(fastinfer PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
 target_compile_features(fastinfer PRIVATE c_std_99)

@@ -26,10 +26,10 @@ FOLDERS = base cuda graph reference import passes codegen launch tactics plan ru
 SOURCES := $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/*.c src/$(folder)/*/*.c)))
 KERNELS := $(sort $(wildcard src/kernels/*.cuh))
 HEADERS = fastinfer.h fastinfer_kernels.cuh onnx_mini.h
-IMPLEMENTATION = examples/cli/library.c
-CLI := $(filter-out $(IMPLEMENTATION),$(wildcard examples/cli/*.c))
+IMPLEMENTATION = src/library.c
+CLI := $(wildcard cli/*.c)
 PAGE_SCRIPTS = common summary flame roofline table launch start
-GENERATED = fastinfer.h fastinfer_kernels.cuh examples/cli/page.inc
+GENERATED = fastinfer.h fastinfer_kernels.cuh cli/page.inc
 
 VERSION := $(shell sed -n 's/^.define FI_VERSION "\(.*\)"/\1/p' src/api.h)
 # The API's structs may grow from one minor version to the next.
@@ -61,7 +61,7 @@ build/:
 print_fastinfer.h = LC_ALL=C awk -f tools/join.awk $(SOURCES)
 print_fastinfer_kernels.cuh = LC_ALL=C awk -f tools/embed.awk $(KERNELS)
 # The profile's page with its style and scripts put in, as one C string for each line.
-print_page.inc = { echo '/* Generated from page/ by `make`. */'; cd examples/cli/page && \
+print_page.inc = { echo '/* Generated from page/ by `make`. */'; cd cli/page && \
 	sed -e '/^<style>/r page.css' $(PAGE_SCRIPTS:%=-e '/^<script>/r %.js') page.html | \
 	sed -e 's/[\\"?]/\\&/g' -e 's/.*/"&\\n",/'; }
 
@@ -69,7 +69,7 @@ print_page.inc = { echo '/* Generated from page/ by `make`. */'; cd examples/cli
 $(GENERATED): always | build/
 	@($(print_$(@F))) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
-build/checksums: examples/cli/page.inc $(CLI) $(wildcard examples/cli/*.h)
+build/checksums: cli/page.inc $(CLI) $(wildcard cli/*.h)
 build/checksums build/library-checksums: $(HEADERS) $(IMPLEMENTATION) Makefile always
 	@cksum $(filter-out always,$^) > $(DRAFT) && $(PUBLISH_IF_CHANGED)
 
@@ -179,14 +179,14 @@ operator-page: build/fastinfer-sanitized $(call python_tools,tests)
 
 # ---- Static checks ----
 
-C_FILES := $(shell find onnx_mini.h src examples tests bench -name '*.[ch]' -o -name '*.cpp' -o \
+C_FILES := $(shell find onnx_mini.h src cli examples tests bench -name '*.[ch]' -o -name '*.cpp' -o \
 	-name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 STRICT_CFLAGS = -std=c99 -pedantic -Wall -Wextra -Wshadow -Werror -Isrc -I.
 TIDY = clang-tidy --quiet
 
 # No check regenerates a header, or lint-generated could never fail.
 lint: lint-generated lint-layers lint-format lint-python lint-onnx_mini.h \
-	$(addprefix lint-,$(filter-out %/library.c,$(filter %.c %.cpp,$(C_FILES))))
+	$(addprefix lint-,$(filter-out $(IMPLEMENTATION),$(filter %.c %.cpp,$(C_FILES))))
 
 lint-generated: always
 	@$(foreach header,$(GENERATED),$(print_$(notdir $(header))) | cmp -s - $(header) || \

@@ -21,7 +21,7 @@ class WheelForAnyPython(bdist_wheel):
 
 library = Extension(
     "fastinfer.libfastinfer",
-    sources=["examples/cli/library.c"],
+    sources=["src/library.c"],
     depends=["fastinfer.h", "fastinfer_kernels.cuh", "onnx_mini.h"],
     include_dirs=["."],
     libraries=["m", "dl", "pthread"],

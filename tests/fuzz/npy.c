@@ -1,5 +1,5 @@
 /* Fuzzes the command line's .npy reader. */
-#include "examples/cli/cli.h"
+#include "cli/cli.h"
 
 #include "fuzz.h"
 

@@ -46,7 +46,7 @@ FUZZ_EXERCISE := $(call fuzz_objects,tests/fuzz/exercise.c tests/fuzz/arena.c) $
 $(FUZZ)/onnx_mini: $(FUZZ_MUTATOR) $(call fuzz_objects,onnx_mini.h)
 $(FUZZ)/import: $(FUZZ_MUTATOR) $(FUZZ_EXERCISE)
 $(FUZZ)/engine: $(FUZZ_EXERCISE)
-$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix examples/cli/,npy system tensors text))
+$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,npy system tensors text))
 $(FUZZ)/import $(FUZZ)/engine: FUZZ_LDFLAGS = -Wl,--wrap=fi__allocate,--wrap=fi__duplicate
 $(FUZZ)/npy: FUZZ_LDFLAGS = -Wl,--wrap=read_file
 
@@ -58,7 +58,7 @@ $(FUZZERS:%=$(FUZZ)/%): $(FUZZ)/%: $(FUZZ)/objects/tests/fuzz/%.o
 
 # Only the product's coverage guides the search. Tracing comparisons pays only in parsers.
 $(FUZZ)/objects/src/%.o: FUZZ_COVERAGE = -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
-$(FUZZ)/objects/examples/%.o: FUZZ_COVERAGE = -fsanitize=fuzzer-no-link
+$(FUZZ)/objects/cli/%.o: FUZZ_COVERAGE = -fsanitize=fuzzer-no-link
 
 $(FUZZ)/objects/%.o: %.c | $(GENERATED)
 	@mkdir -p $(@D)
@@ -70,4 +70,4 @@ $(FUZZ)/objects/onnx_mini.o: onnx_mini.h
 	@$(FUZZ_CC) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -DONNX_MINI_IMPLEMENTATION \
 	    -DONNX_MINI_BLOCK_SIZE=0 -x c -c $< -o $@.$$$$ && mv $@.$$$$ $@
 
--include $(wildcard $(FUZZ)/objects/*/*/*.d $(FUZZ)/objects/*/*/*/*.d)
+-include $(wildcard $(addprefix $(FUZZ)/objects/,*/*.d */*/*.d */*/*/*.d))

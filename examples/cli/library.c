@@ -1,3 +1,0 @@
-/* The one file that compiles fastinfer itself. */
-#define FASTINFER_IMPLEMENTATION
-#include "fastinfer.h"

@@ -1,0 +1,3 @@
+/* Compiles the shipped header, for the shared library and the command line. */
+#define FASTINFER_IMPLEMENTATION
+#include "fastinfer.h"
