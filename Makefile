@@ -124,6 +124,13 @@ export ORT_DISABLE_TELEMETRY = 1
 
 # ---- Tests and the benchmark ----
 
+# Tests ask for their own C programs: plain for a real GPU, and otherwise sanitized.
+link_with = @mkdir -p build && \
+	$(CC) $(1) -Isrc -I. $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+LINK = $(call link_with,$(CFLAGS))
+LINK_SANITIZED = $(call link_with,$(SANITIZED_CFLAGS) $(WRAPPED:%=-Wl,--wrap=%))
+CUDA_LOADER = tests/support/cuda_loader.h src/cuda/abi.h
+
 include $(wildcard tools/*.mk tests/*/rules.mk)
 
 PYTEST = $(PYTHON) -m pytest -n auto
@@ -140,7 +147,7 @@ test-gpu:
 memcheck:
 	FASTINFER_REQUIRE_GPU=1 \
 	FASTINFER_TEST_WRAPPER="compute-sanitizer --tool memcheck --error-exitcode 99" \
-	$(PYTEST) tests/test_conv*.py $(PYTEST_ARGS)
+	$(PYTEST) tests/gpu/test_convolution.py $(PYTEST_ARGS)
 
 bench: build/fastinfer $(call python_tools,bench)
 	$(PYTHON) -m bench $(BENCH_ARGS)
@@ -175,7 +182,7 @@ fixtures: $(call python_tools,bench)
 	$(PYTHON) examples/write_snake.py
 
 operator-page: build/fastinfer-sanitized $(call python_tools,tests)
-	$(PYTHON) tests/operator_page.py > $(DRAFT) && mv -f $(DRAFT) docs/operators.md
+	PYTHONPATH=tests/support $(PYTHON) tests/operators/operator_page.py > $(DRAFT) && mv -f $(DRAFT) docs/operators.md
 
 # ---- Static checks ----
 

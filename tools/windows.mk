@@ -22,6 +22,6 @@ else
 	@mkdir -p build/windows && $(print_fastinfer.h) > build/windows/fastinfer.h
 	@$(print_user_file) > build/windows/user.c
 	@{ $(print_abi_check); } > build/windows/abi.c
-	$(MINGW) $(MINGW_CFLAGS) build/windows/user.c tests/vendoring/main.c -o build/windows/main.exe
+	$(MINGW) $(MINGW_CFLAGS) build/windows/user.c tests/adoption/vendored.c -o build/windows/main.exe
 	$(MINGW) $(MINGW_CFLAGS) -fsyntax-only build/windows/abi.c
 endif

@@ -4,7 +4,7 @@
    probe rules                                     breaks the driver's rules, and expects refusals
    probe leak                                      exits with a stream alive */
 #define CUDA_LOADER_IMPLEMENTATION
-#include "../cuda_loader.h"
+#include "../support/cuda_loader.h"
 
 #include <string.h>
 

@@ -35,20 +35,9 @@ build/idle/libcuda.so.1: tests/emulator/idle.c src/cuda/abi.h
 	$(CC) $(CFLAGS) -fPIC -shared $< $(@D)/defaults.o -o $(DRAFT) && $(PUBLISH)
 	ln -sf $(@F) $(@D)/libnvrtc.so.13 && ln -sf $(@F) $(@D)/libcublasLt.so.13
 
-# The C programs of the tests, which ask for them: plain for a real GPU, sanitized for the emulator.
-build/probe build/probe-sanitized: tests/emulator/probe.c
-build/scenarios: $(wildcard tests/scenarios/*.[ch]) build/library.o
-build/scenarios-sanitized: $(wildcard tests/scenarios/*.[ch]) $(SANITIZED_LIBRARY)
-
-build/probe build/scenarios: tests/cuda_loader.h src/cuda/abi.h | build/
-	$(CC) $(CFLAGS) -I. $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
-
-build/probe-sanitized build/scenarios-sanitized: tests/cuda_loader.h src/cuda/abi.h | build/
-	$(CC) $(SANITIZED_CFLAGS) $(filter %.c %.o,$^) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
-
-build/serving-threads: bench/serving.c build/library-checksums
-	$(CC) -std=c99 -g -fsanitize=thread -I. $< $(IMPLEMENTATION) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
-
-build/after_passes build/engine_calls build/file_calls build/node_fates build/operator_rows: \
-        build/%: tests/%.c $(SANITIZED_LIBRARY)
-	$(CC) $(SANITIZED_CFLAGS) -Isrc -I. $^ $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+# The program that test_emulator.py runs its kernels with.
+build/probe build/probe-sanitized: tests/emulator/probe.c $(CUDA_LOADER)
+build/probe:
+	$(LINK)
+build/probe-sanitized:
+	$(LINK_SANITIZED)

@@ -4,10 +4,6 @@
 build/cache_calls: WRAPPED = open write readdir
 build/library_calls: WRAPPED = fi__open_library fi__find_files
 
-build/cache_calls build/library_calls build/host_program: \
+$(addprefix build/,cache_calls file_calls host_program library_calls locale_host): \
         build/%: tests/environment/%.c $(SANITIZED_LIBRARY)
-	$(CC) $(SANITIZED_CFLAGS) -Isrc $^ $(WRAPPED:%=-Wl,--wrap=%) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
-
-# The program as each compiler builds the library, unoptimised so as to be quick.
-build/fastinfer-by-gcc build/fastinfer-by-clang: build/fastinfer-by-%: build/checksums
-	$* -std=c99 -I. $(CLI) $(IMPLEMENTATION) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+	$(LINK_SANITIZED)

@@ -1,4 +1,4 @@
-# The libFuzzer targets, under ASan and UBSan. tests/test_fuzz.py runs each briefly.
+# The libFuzzer targets, under ASan and UBSan. test_fuzz.py runs each briefly.
 #
 # make fuzz FUZZ_SECONDS=N  each for N seconds; fuzz-import and the like run one
 #
@@ -21,7 +21,7 @@ fuzz: $(FUZZERS:%=fuzz-%)
 fuzzers: $(FUZZERS:%=$(FUZZ)/%)
 
 fuzz-seeds: $(call python_tools,tests)
-	PYTHONPATH=tests $(PYTHON) -m fuzz.seeds build/fuzz/seeds
+	PYTHONPATH=tests:tests/support $(PYTHON) -m fuzz.seeds build/fuzz/seeds
 
 $(FUZZERS:%=fuzz-%): fuzz-%: fuzz-seeds optimised-fuzzers
 	@mkdir -p build/fuzz/corpus/$*

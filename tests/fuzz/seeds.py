@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import test_attention
-import test_control
-import test_loading
-from backend_suite import all_cases, inputs_of
+from cli.test_cli import npy_bytes
 from command_line import MATRIX, convolutions, counting_loop
+from decoder.test_onnx_mini import full_model
+from environment import test_loading
+from gpu import test_attention
 from harness import Model, serialized
 from onnx import numpy_helper
+from operators import test_control
+from operators.backend_suite import all_cases, inputs_of
 from random_graph import RandomGraph
-from test_cli import npy_bytes
-from test_engines import VERSION_1, Section, packed, product
-from test_onnx_mini import full_model
+from runtime.test_engines import VERSION_1, Section, packed, product
 
 LARGEST_SEED, LARGEST_BAKED_INPUT = 4096, 256
 

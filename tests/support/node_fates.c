@@ -2,7 +2,7 @@
 
    The plan is for sm_90 in float16. There is a shape such as 1x3x8 for each input, which is zeros.
  */
-#include "../src/api.h"
+#include "../../src/api.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -606,7 +606,7 @@ def test_what_is_valid_but_not_supported(cpu):
 
 # ---- The run time ----
 
-# It has the interface that tests/scenarios/ expects.
+# It has the interface that tests/runtime/scenarios/ expects.
 SCENARIO_MODEL = parsed("""
 g (float[n, 4, h, w] image, float[m, 8] rows) => (float[n, 4, h, w] a, float[m, 8] b)
 <bool yes = {1}, float zero = {0}, int64[1] first = {0}> {

@@ -5,8 +5,8 @@
 #ifndef SCENARIO_H
 #define SCENARIO_H
 
-#include "../../src/api.h"
-#include "../cuda_loader.h"
+#include "../../../src/api.h"
+#include "../../support/cuda_loader.h"
 
 #include <string.h>
 

@@ -30,7 +30,7 @@ def vendor(folder, suffix, library=IMPLEMENTATION):
     """Writes the two files of a program beside the shipped ones, and returns their names."""
     for name in SHIPPED:
         shutil.copy(ROOT / name, folder)
-    shutil.copy(ROOT / "tests/vendoring/main.c", folder / f"main{suffix}")
+    shutil.copy(ROOT / "tests/adoption/vendored.c", folder / f"main{suffix}")
     (folder / f"library{suffix}").write_text(library)
     return [f"main{suffix}", f"library{suffix}"]
 

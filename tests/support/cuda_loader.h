@@ -3,7 +3,7 @@
 #ifndef CUDA_LOADER_H
 #define CUDA_LOADER_H
 
-#include "../src/cuda/abi.h"
+#include "../../src/cuda/abi.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from harness import ROOT, Model, assert_l2, oracle, stage
 from onnx import TensorProto
-from test_passes import check_values_kept
+from passes.test_passes import check_values_kept
 
 BATCH, HEADS, LENGTH, WIDTH = 2, 3, 37, 8
 LOWEST = np.finfo(np.float32).min

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 OK, INVALID, MEMORY, FILE = range(4)
 WARNINGS = ["-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror", f"-I{ROOT}"]
 SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -25,7 +25,7 @@ WEIGHTS = {"w.bin": bytes(range(64)), "sub/..v.bin": bytes(range(100, 116))}
 def dumper(tmp_path_factory):
     program = tmp_path_factory.mktemp("onnx_dump") / "onnx_dump"
     flags = ["-std=c99", "-DONNX_MINI_BLOCK_SIZE=0", *WARNINGS, *SANITIZERS]
-    subprocess.run(["cc", *flags, ROOT / "tests/onnx_dump.c", "-o", program], check=True)
+    subprocess.run(["cc", *flags, ROOT / "tests/decoder/onnx_dump.c", "-o", program], check=True)
     return program
 
 

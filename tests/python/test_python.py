@@ -48,7 +48,7 @@ def sum_and_product():
 def test_on_a_gpu(gpu):
     # The emulator goes ahead of any of NVIDIA's wheels.
     environment = {} if gpu.is_real else {"FASTINFER_CUDA_PATH": EMULATOR, **sanitized_python()}
-    command = sys.executable, "-m", "pytest", "-q", ROOT / "tests/python_on_gpu.py"
+    command = sys.executable, "-m", "pytest", "-q", ROOT / "tests/python/python_on_gpu.py"
     assert gpu.execute(*command, **environment).returncode == 0, gpu.log
 
 

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from command_line import read_json, succeed
 from harness import Model, assert_close, made, oracle, serialized
-from test_engines import Kind, product, sections_of
+from runtime.test_engines import Kind, product, sections_of
 
 
 def save_with_weights(folder, name, location):

@@ -19,7 +19,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 EMULATOR = BUILD / "emulator"
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
@@ -256,7 +256,7 @@ class Device:
         return self.kind == "gpu"
 
     def build(self, program: str) -> Path:
-        """One of the C programs in emulator/rules.mk, in the form that suits this device."""
+        """A C program from a rules.mk, in the form that suits this device."""
         return made(f"build/{program}" if self.is_real else f"build/{program}-sanitized")
 
     def execute(self, *command: Any, **environment: Any) -> subprocess.CompletedProcess:
@@ -332,7 +332,7 @@ SANITIZED = {
 def emulator_cache() -> Path:
     """Its kernels hold parts of the emulator, so each version of that has a cache of its own."""
     digest = hashlib.sha256()
-    for path in sorted((ROOT / "tests/emulator").glob("*.*")):
+    for path in sorted((ROOT / "tests/emulator").glob("*.[ch]*")):
         digest.update(path.read_bytes())
     return BUILD / "test-cache" / f"emulator-{digest.hexdigest()[:12]}"
 

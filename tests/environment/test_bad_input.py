@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cli.test_cli import npy_bytes, with_shape
 from command_line import CLASSIFIER, MATRIX, complaint, unary
+from decoder.test_onnx_mini import field, nested_sequences
 from harness import BUILD, Device, serialized
 from onnx import TensorProto, numpy_helper
-from test_cli import npy_bytes, with_shape
-from test_control import chain_of_functions, function, parsed
-from test_engines import VERSION_1
-from test_onnx_mini import field, nested_sequences
+from operators.test_control import chain_of_functions, function, parsed
+from runtime.test_engines import VERSION_1
 
 CAPPED = ["prlimit", f"--as={2 * 10**9}", "--cpu=10", "timeout", "60"]
 VAST, PRIME = 2**40, 2**40 + 15

@@ -1,0 +1,2 @@
+build/node_fates: tests/support/node_fates.c $(SANITIZED_LIBRARY)
+	$(LINK_SANITIZED)
