@@ -557,7 +557,7 @@ static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
 void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_names *outputs) {
     FI__EACH (fi__tensor_name, output, *outputs) {
         fi__name *name = &flat->names->all[output->number];
-        const char *obstacle = fi__initializer_obstacle(job, name);
+        const char *obstacle = fi__tensor_obstacle(job, name->initializer);
         if (obstacle)
             fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", output->text, obstacle);
         name->last_use = flat->step_count;
@@ -579,7 +579,7 @@ static void fi__list_model_inputs(fi__job *job, fi__arena *arena, const fi__open
             bool is_optional = name->initializer || input->type.kind == ONNX_TYPE_OPTIONAL;
             if (is_optional != lists_optional || is_listed[number]) continue;
             /* No node can read such a default, and no caller could give its like. */
-            if (fi__initializer_obstacle(job, name)) continue;
+            if (fi__tensor_obstacle(job, name->initializer)) continue;
             is_listed[number] = true;
             FI__PUSH(job, flat->inputs, i);
             FI__PUSH(job, numbers, number);

@@ -174,9 +174,5 @@ FI__LIB const fi__operator *fi__row_of_part(fi__part part);
 
 /* Gives each needed step its row, or fails with one message that lists all that have none. */
 FI__LIB void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count);
-/* Takes any of ONNX's codes. FI_NO_TYPE if we lack that type. */
-FI__LIB fi_type fi__type_from_onnx(int64_t element_type);
-/* Why an initializer cannot be used, such as "a string tensor", or NULL. */
-FI__LIB const char *fi__initializer_obstacle(fi__job *job, const fi__name *name);
 
 #endif

@@ -6,27 +6,6 @@
 
 #include <ctype.h>
 
-/* ---- Tensors ---- */
-
-fi_type fi__type_from_onnx(int64_t element_type) {
-    bool is_ours = element_type >= 0 && element_type < 32 && fi_type_size((fi_type)element_type);
-    return is_ours ? (fi_type)element_type : FI_NO_TYPE;
-}
-
-static const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor) {
-    if (!tensor->data)
-        fi__fail(job, FI_ERROR_FILE, "the data of \"%s\" is in \"%s\", which was not loaded",
-                 tensor->name, tensor->location);
-    if (!fi__type_from_onnx(tensor->element_type))
-        return fi__format(job, "a tensor of type %s", onnx_element_name(tensor->element_type));
-    if (tensor->rank > FI_MAX_RANK) return fi__format(job, "a tensor of rank %d", tensor->rank);
-    return NULL;
-}
-
-const char *fi__initializer_obstacle(fi__job *job, const fi__name *name) {
-    return name->initializer ? fi__tensor_obstacle(job, name->initializer) : NULL;
-}
-
 /* ---- Attributes ---- */
 
 /* Whether `text` starts with all of `word`, and one of `ends` or the end of the text follows. */
@@ -156,7 +135,7 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     const char *detail = step->custom ? fi__custom_obstacle(job, step) : step->obstacle;
     for (int i = 0; !detail && i < step->input_count; i++)
         if (step->inputs[i] != FI__OMITTED)
-            detail = fi__initializer_obstacle(job, &names->all[step->inputs[i]]);
+            detail = fi__tensor_obstacle(job, names->all[step->inputs[i]].initializer);
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 

@@ -3,6 +3,31 @@
 #include "base/text.h"
 #include "import/operators/codes.h"
 
+/* ---- Tensors ---- */
+
+fi_type fi__type_from_onnx(int64_t element_type) {
+    bool is_ours = element_type >= 0 && element_type < 32 && fi_type_size((fi_type)element_type);
+    return is_ours ? (fi_type)element_type : FI_NO_TYPE;
+}
+
+const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor) {
+    if (!tensor) return NULL;
+    if (!tensor->data)
+        fi__fail(job, FI_ERROR_FILE, "the data of \"%s\" is in \"%s\", which was not loaded",
+                 tensor->name, tensor->location);
+    if (!fi__type_from_onnx(tensor->element_type))
+        return fi__format(job, "a tensor of type %s", onnx_element_name(tensor->element_type));
+    if (tensor->rank > FI_MAX_RANK) return fi__format(job, "a tensor of rank %d", tensor->rank);
+    return NULL;
+}
+
+fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
+    fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
+    fi_type type = (fi_type)tensor->element_type;
+    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
+    return fi__constant(g, type, &shape, tensor->data);
+}
+
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
 bool fi__is_annotation(const onnx_attribute *attribute) {
@@ -46,13 +71,6 @@ fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const ch
     if (attribute->kind == ONNX_ATTRIBUTE_FLOAT) return fi__scalar(g, type, attribute->floats[0]);
     fi__shape shape = {1, {attribute->count}};
     return fi__cast(g, fi__literal(g, FI_F32, &shape, attribute->floats), type);
-}
-
-fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
-    fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
-    fi_type type = (fi_type)tensor->element_type;
-    if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
-    return fi__constant(g, type, &shape, tensor->data);
 }
 
 static fi__value fi__sole_input(const fi__onnx_call *call, int input, const char *name) {

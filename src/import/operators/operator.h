@@ -89,7 +89,14 @@ FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call,
 /* The random state (see import.h) with its count raised, which the segment also writes back. */
 FI__LIB fi__value fi__advanced_random_state(struct fi__importer *im);
 
-/* ---- operator.c: reading a node's attributes and known inputs ---- */
+/* ---- operator.c: reading a node's tensors, attributes and known inputs ---- */
+
+/* Takes any of ONNX's codes. FI_NO_TYPE if we lack that type. */
+FI__LIB fi_type fi__type_from_onnx(int64_t element_type);
+/* Why a tensor cannot be used, such as "a tensor of type string". NULL if it can, or is NULL. */
+FI__LIB const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor);
+/* Borrows the data of an initializer or an attribute. */
+FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 
 /* Fails with FI_ERROR_MODEL. */
 #define FI__REQUIRE(call, condition, ...)                                                          \
@@ -111,8 +118,6 @@ FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *n
 /* A float or a list of them, cast to `type`, or NULL. */
 FI__LIB fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const char *name,
                                        fi_type type);
-/* Borrows the data of an initializer or an attribute. */
-FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 
 /* Later opsets turned many attributes into inputs. These two take whichever the node has. */
 FI__LIB fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name);
