@@ -16,8 +16,7 @@ fi__checksum fi__sum_bytes(fi__checksum sum, const void *bytes, size_t size) {
     return size ? fi__sum_word(sum, at, size) : sum;
 }
 
-/* Over `n` words, each sum is added to the next n times, and so to those above in binomial counts.
- */
+/* Over `n` words, each sum is added to the next n times, and to those above in binomial counts. */
 fi__checksum fi__join_checksums(fi__checksum first, fi__checksum second, size_t size) {
     uint64_t n = (size + 3) / 4, pairs = n * (n + 1) / 2, triples = pairs * (n + 2) / 3;
     second.a += first.a;

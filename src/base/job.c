@@ -72,16 +72,16 @@ void fi__undo(fi__job *job) {
 void fi__dismiss(fi__job *job) { job->cleanups = job->cleanups->outer; }
 
 static void fi__end_scratch_scope(void *data) {
-    const fi__scratch_scope *scratch_scope = (const fi__scratch_scope *)data;
-    fi__arena_free(scratch_scope->job->options, &scratch_scope->job->scratch);
-    scratch_scope->job->scratch = scratch_scope->outer;
+    const fi__scratch_scope *scope = (const fi__scratch_scope *)data;
+    fi__arena_free(scope->job->options, &scope->job->scratch);
+    scope->job->scratch = scope->outer;
 }
 
-void fi__begin_scratch_scope(fi__job *job, fi__scratch_scope *scratch_scope) {
-    scratch_scope->job = job;
-    scratch_scope->outer = job->scratch;
+void fi__begin_scratch_scope(fi__job *job, fi__scratch_scope *scope) {
+    scope->job = job;
+    scope->outer = job->scratch;
     memset(&job->scratch, 0, sizeof job->scratch);
-    fi__defer(job, &scratch_scope->cleanup, fi__end_scratch_scope, scratch_scope);
+    fi__defer(job, &scope->cleanup, fi__end_scratch_scope, scope);
 }
 
 void *fi__allocate_block(fi__job *job, fi__arena *arena, size_t size) {

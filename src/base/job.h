@@ -91,7 +91,7 @@ typedef struct fi__scratch_scope {
     fi__cleanup cleanup;
 } fi__scratch_scope;
 
-FI__LIB void fi__begin_scratch_scope(fi__job *job, fi__scratch_scope *scratch_scope);
+FI__LIB void fi__begin_scratch_scope(fi__job *job, fi__scratch_scope *scope);
 
 /* Zeroed, and aligned to 16 bytes. */
 FI__LIB void *fi__allocate(fi__job *job, fi__arena *arena, size_t count, size_t size);

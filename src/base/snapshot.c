@@ -7,23 +7,29 @@
 
 enum { FI__FEWEST_CHUNKS_FOR_A_THREAD = 16, FI__MOST_READERS = 16 };
 
-typedef enum fi__chunk_state { FI__UNREAD, FI__IN_FILE, FI__COPIED, FI__FETCHED } fi__chunk_state;
+/* The last two are in memory. */
+typedef enum fi__chunk_state {
+    FI__UNREAD,
+    FI__IN_FILE,
+    FI__EVICTABLE,
+    FI__RESIDENT
+} fi__chunk_state;
 
 typedef struct fi__chunk {
     fi__checksum sum;
     fi__chunk_state state;
 } fi__chunk;
 
-struct fi__image {
+struct fi__snapshot_file {
     const char *path;
-    fi__file file; /* While it is open, deleting it or renaming over it does no harm. */
+    fi__file disk; /* While it is open, deleting it or renaming over it does no harm. */
     char *pages;
     fi__chunk *chunks;
 };
 
 /* The chunks from `first` up to `end`. */
 typedef struct fi__extent {
-    fi__image *image; /* NULL for ordinary memory, which has none */
+    fi__snapshot_file *file; /* NULL for ordinary memory, which has none */
     size_t first, end;
 } fi__extent;
 
@@ -31,10 +37,10 @@ static size_t fi__chunks_in(size_t bytes) {
     return (bytes + FI__CHUNK_BYTES - 1) / FI__CHUNK_BYTES;
 }
 static size_t fi__bytes_in(fi__extent c) { return (c.end - c.first) * FI__CHUNK_BYTES; }
-static char *fi__pages_of(fi__extent c) { return c.image->pages + c.first * FI__CHUNK_BYTES; }
+static char *fi__pages_of(fi__extent c) { return c.file->pages + c.first * FI__CHUNK_BYTES; }
 
-static fi__extent fi__whole_extent(fi__image *image) {
-    fi__extent all = {image, 0, fi__chunks_in(image->file.size)};
+static fi__extent fi__whole_extent(fi__snapshot_file *file) {
+    fi__extent all = {file, 0, fi__chunks_in(file->disk.size)};
     return all;
 }
 
@@ -42,13 +48,13 @@ static fi__extent fi__extent_of(const fi__snapshot *snapshot, fi__blob blob) {
     fi__extent found = FI__ZERO;
     if (!snapshot || snapshot->is_whole || !blob.size) return found;
     uintptr_t address = (uintptr_t)blob.bytes;
-    for (int low = 0, high = snapshot->images.count; low < high && !found.image;) {
+    for (int low = 0, high = snapshot->files.count; low < high && !found.file;) {
         int middle = low + (high - low) / 2;
-        fi__image *image = snapshot->images.items[middle];
-        size_t offset = address - (uintptr_t)image->pages;
-        fi__extent under = {image, offset / FI__CHUNK_BYTES, fi__chunks_in(offset + blob.size)};
-        if (offset < image->file.size) found = under;
-        else if (address < (uintptr_t)image->pages) low = middle + 1;
+        fi__snapshot_file *file = snapshot->files.items[middle];
+        size_t offset = address - (uintptr_t)file->pages;
+        fi__extent under = {file, offset / FI__CHUNK_BYTES, fi__chunks_in(offset + blob.size)};
+        if (offset < file->disk.size) found = under;
+        else if (address < (uintptr_t)file->pages) low = middle + 1;
         else high = middle;
     }
     return found;
@@ -56,18 +62,16 @@ static fi__extent fi__extent_of(const fi__snapshot *snapshot, fi__blob blob) {
 
 /* Takes off `rest` its next run of chunks that are in `state`. False if there is none. */
 static bool fi__take_run(fi__extent *rest, fi__chunk_state state, fi__extent *run) {
-    while (rest->first < rest->end && rest->image->chunks[rest->first].state != state)
-        rest->first++;
+    while (rest->first < rest->end && rest->file->chunks[rest->first].state != state) rest->first++;
     *run = *rest;
-    while (rest->first < rest->end && rest->image->chunks[rest->first].state == state)
-        rest->first++;
+    while (rest->first < rest->end && rest->file->chunks[rest->first].state == state) rest->first++;
     run->end = rest->first;
     return run->first < run->end;
 }
 
 static void fi__mark_extent(fi__extent c, fi__chunk_state state) {
     for (size_t i = c.first; i < c.end; i++)
-        if (c.image->chunks[i].state != FI__FETCHED) c.image->chunks[i].state = state;
+        if (c.file->chunks[i].state != FI__RESIDENT) c.file->chunks[i].state = state;
 }
 
 /* ---- Reading chunks, on several threads ---- */
@@ -82,12 +86,12 @@ typedef struct fi__chunk_reading {
 } fi__chunk_reading;
 
 static const char *fi__read_chunk(const fi__chunk_reading *r, size_t index, char *to) {
-    const fi__image *image = r->chunks.image;
-    fi__chunk *chunk = &image->chunks[index];
+    const fi__snapshot_file *file = r->chunks.file;
+    fi__chunk *chunk = &file->chunks[index];
     size_t offset = index * FI__CHUNK_BYTES;
-    size_t size = FI__MIN(image->file.size - offset, (size_t)FI__CHUNK_BYTES);
-    if (chunk->state >= FI__COPIED) {
-        memcpy(to, image->pages + offset, size);
+    size_t size = FI__MIN(file->disk.size - offset, (size_t)FI__CHUNK_BYTES);
+    if (chunk->state >= FI__EVICTABLE) {
+        memcpy(to, file->pages + offset, size);
         return NULL;
     }
     /* Its checksum and its fresh pages are zeros already. */
@@ -120,9 +124,9 @@ static const char *fi__read_extent(fi__job *job, fi__extent c, char *to) {
     readers = FI__MIN(readers, (size_t)FI__MOST_READERS);
     char *sink =
         to ? NULL : (char *)fi__allocate_block(job, &job->scratch, readers * FI__CHUNK_BYTES);
-    fi__chunk_reading r = {c, c.image->file, to ? to : sink, !to, (int)readers, FI__ZERO};
+    fi__chunk_reading r = {c, c.file->disk, to ? to : sink, !to, (int)readers, FI__ZERO};
     bool reopens = !r.file.is_open && fi__needs_file(c);
-    const char *fault = reopens ? fi__open_file(c.image->path, &r.file) : NULL;
+    const char *fault = reopens ? fi__open_file(c.file->path, &r.file) : NULL;
     if (!fault) fi__in_parallel(job, NULL, r.readers, fi__read_share, &r);
     if (reopens) fi__close_file(&r.file);
     fi__release_block(job->options, &job->scratch, sink);
@@ -137,7 +141,7 @@ static void fi__read_again(fi__job *job, fi__extent c, char *to) {
     fi__fail(job, FI_ERROR_FILE,
              "the file \"%s\" has changed since the model was loaded (%s), and the model is too "
              "large to keep a copy of it: load the model again",
-             c.image->path, fault);
+             c.file->path, fault);
 }
 
 static char *fi__commit_extent(fi__job *job, fi__extent c) {
@@ -155,63 +159,63 @@ void fi__init_snapshot(fi__snapshot *snapshot, fi__arena *arena) {
 }
 
 /* From then on, freeing the snapshot closes its file. */
-static void fi__place_image(fi__job *job, fi__snapshot *snapshot, fi__image *image) {
-    fi__extent all = fi__whole_extent(image);
-    image->chunks = FI__KEEP(job, snapshot->arena, fi__chunk, all.end);
-    FI__RESERVE(job, snapshot->arena, snapshot->images, snapshot->images.count + 1);
-    image->pages = (char *)fi__reserve_pages(fi__bytes_in(all));
-    if (!image->pages)
-        fi__fail(job, FI_ERROR_MEMORY, "out of addresses for %zu bytes", image->file.size);
-    fi__image **place = snapshot->images.items + snapshot->images.count++;
-    for (; place > snapshot->images.items && (uintptr_t)place[-1]->pages < (uintptr_t)image->pages;
+static void fi__place_file(fi__job *job, fi__snapshot *snapshot, fi__snapshot_file *file) {
+    fi__extent all = fi__whole_extent(file);
+    file->chunks = FI__KEEP(job, snapshot->arena, fi__chunk, all.end);
+    FI__RESERVE(job, snapshot->arena, snapshot->files, snapshot->files.count + 1);
+    file->pages = (char *)fi__reserve_pages(fi__bytes_in(all));
+    if (!file->pages)
+        fi__fail(job, FI_ERROR_MEMORY, "out of addresses for %zu bytes", file->disk.size);
+    fi__snapshot_file **place = snapshot->files.items + snapshot->files.count++;
+    for (; place > snapshot->files.items && (uintptr_t)place[-1]->pages < (uintptr_t)file->pages;
          place--)
         *place = place[-1];
-    *place = image;
-    snapshot->bytes += image->file.size;
+    *place = file;
+    snapshot->bytes += file->disk.size;
 }
 
-static const char *fi__read_image(fi__job *job, fi__image *image) {
-    fi__extent all = fi__whole_extent(image);
-    fi__chunk_state state = all.end == 1                                    ? FI__FETCHED
-                            : job->snapshot->bytes <= FI__MOST_COPIED_BYTES ? FI__COPIED
+static const char *fi__read_first_time(fi__job *job, fi__snapshot_file *file) {
+    fi__extent all = fi__whole_extent(file);
+    fi__chunk_state state = all.end == 1                                    ? FI__RESIDENT
+                            : job->snapshot->bytes <= FI__MOST_COPIED_BYTES ? FI__EVICTABLE
                                                                             : FI__IN_FILE;
     const char *fault =
         fi__read_extent(job, all, state == FI__IN_FILE ? NULL : fi__commit_extent(job, all));
-    if (fi__was_written_since_opening(&image->file)) return "it changed while it was being read";
+    if (fi__was_written_since_opening(&file->disk)) return "it changed while it was being read";
     fi__mark_extent(all, state);
-    if (state == FI__FETCHED || !fi__can_stay_open(&image->file)) fi__close_file(&image->file);
+    if (state == FI__RESIDENT || !fi__can_stay_open(&file->disk)) fi__close_file(&file->disk);
     return fault;
 }
 
 const char *fi__add_to_snapshot(fi__job *job, const char *path, fi__blob *contents) {
     fi__snapshot *snapshot = job->snapshot;
-    fi__image *image = FI__KEEP(job, snapshot->arena, fi__image, 1);
+    fi__snapshot_file *file = FI__KEEP(job, snapshot->arena, fi__snapshot_file, 1);
     const char *real_path = fi__real_path(job, path); /* the working folder may change */
-    image->path = fi__keep_string(job, snapshot->arena, real_path ? real_path : path);
-    const char *fault = fi__open_file(path, &image->file);
+    file->path = fi__keep_string(job, snapshot->arena, real_path ? real_path : path);
+    const char *fault = fi__open_file(path, &file->disk);
     contents->bytes = "";
-    contents->size = image->file.size;
-    if (fault || !contents->size) return fi__close_file(&image->file), fault;
+    contents->size = file->disk.size;
+    if (fault || !contents->size) return fi__close_file(&file->disk), fault;
     fi__cleanup opened;
-    fi__defer(job, &opened, fi__close_file, &image->file);
-    fi__place_image(job, snapshot, image);
+    fi__defer(job, &opened, fi__close_file, &file->disk);
+    fi__place_file(job, snapshot, file);
     fi__dismiss(job);
-    contents->bytes = image->pages;
-    return fi__read_image(job, image);
+    contents->bytes = file->pages;
+    return fi__read_first_time(job, file);
 }
 
 void fi__finish_snapshot(fi__job *job) {
     fi__snapshot *snapshot = job->snapshot;
     snapshot->is_whole = snapshot->bytes <= FI__LARGEST_SMALL_SNAPSHOT;
-    FI__EACH (fi__image *, image, snapshot->images)
-        if (snapshot->is_whole) fi__close_file(&(*image)->file);
+    FI__EACH (fi__snapshot_file *, file, snapshot->files)
+        if (snapshot->is_whole) fi__close_file(&(*file)->disk);
 }
 
 void fi__free_snapshot(void *data) {
     fi__snapshot *snapshot = (fi__snapshot *)data;
-    FI__EACH (fi__image *, image, snapshot->images) {
-        fi__close_file(&(*image)->file);
-        fi__release_pages((*image)->pages, fi__bytes_in(fi__whole_extent(*image)));
+    FI__EACH (fi__snapshot_file *, file, snapshot->files) {
+        fi__close_file(&(*file)->disk);
+        fi__release_pages((*file)->pages, fi__bytes_in(fi__whole_extent(*file)));
     }
     fi__mutex_destroy(&snapshot->lock);
 }
@@ -220,7 +224,7 @@ void fi__free_snapshot(void *data) {
 
 static void fi__bring_in(fi__job *job, fi__blob blob, fi__chunk_state state) {
     fi__extent all = fi__extent_of(job->snapshot, blob), rest = all, run;
-    if (!all.image) return;
+    if (!all.file) return;
     fi__cleanup locked;
     fi__lock(job, &locked, &job->snapshot->lock);
     while (fi__take_run(&rest, FI__IN_FILE, &run))
@@ -231,17 +235,17 @@ static void fi__bring_in(fi__job *job, fi__blob blob, fi__chunk_state state) {
 
 const void *fi__page_in(fi__job *job, const void *bytes, size_t size) {
     fi__blob blob = {bytes, size};
-    fi__bring_in(job, blob, FI__FETCHED);
+    fi__bring_in(job, blob, FI__RESIDENT);
     return bytes;
 }
 
-void fi__page_in_evictable(fi__job *job, fi__blob blob) { fi__bring_in(job, blob, FI__COPIED); }
+void fi__page_in_evictable(fi__job *job, fi__blob blob) { fi__bring_in(job, blob, FI__EVICTABLE); }
 
 bool fi__stays_in_memory(fi__job *job, fi__blob blob) {
     fi__extent c = fi__extent_of(job->snapshot, blob);
-    if (!c.image) return true;
+    if (!c.file) return true;
     fi__mutex_lock(&job->snapshot->lock);
-    while (c.first < c.end && c.image->chunks[c.first].state == FI__FETCHED) c.first++;
+    while (c.first < c.end && c.file->chunks[c.first].state == FI__RESIDENT) c.first++;
     fi__mutex_unlock(&job->snapshot->lock);
     return c.first == c.end;
 }
@@ -263,17 +267,17 @@ fi__blob fi__copy_piece(fi__job *job, fi__blob *rest, char *buffer) {
 fi__checksum fi__checksum_of(fi__job *job, fi__blob start) {
     fi__extent c = fi__extent_of(job->snapshot, start);
     fi__checksum sum = FI__ZERO;
-    size_t whole = c.image ? start.size / FI__CHUNK_BYTES : 0, done = whole * FI__CHUNK_BYTES;
+    size_t whole = c.file ? start.size / FI__CHUNK_BYTES : 0, done = whole * FI__CHUNK_BYTES;
     for (size_t i = 0; i < whole; i++)
-        sum = fi__join_checksums(sum, c.image->chunks[i].sum, FI__CHUNK_BYTES);
+        sum = fi__join_checksums(sum, c.file->chunks[i].sum, FI__CHUNK_BYTES);
     size_t left = start.size - done;
     return fi__sum_bytes(sum, fi__page_in(job, (const char *)start.bytes + done, left), left);
 }
 
 /* The copy stays if it is known to be the only one. */
-static void fi__shed_image(fi__image *image) {
-    if (image->file.is_open && fi__was_written_since_opening(&image->file)) return;
-    for (fi__extent rest = fi__whole_extent(image), run; fi__take_run(&rest, FI__COPIED, &run);) {
+static void fi__evict_file(fi__snapshot_file *file) {
+    if (file->disk.is_open && fi__was_written_since_opening(&file->disk)) return;
+    for (fi__extent rest = fi__whole_extent(file), run; fi__take_run(&rest, FI__EVICTABLE, &run);) {
         fi__decommit_pages(fi__pages_of(run), fi__bytes_in(run));
         fi__mark_extent(run, FI__IN_FILE);
     }
@@ -283,9 +287,9 @@ void fi__evict_snapshot(fi__job *job) {
     fi__snapshot *snapshot = job->snapshot;
     if (!snapshot || snapshot->is_whole) return;
     fi__mutex_lock(&snapshot->lock);
-    if (!snapshot->is_shed)
-        FI__EACH (fi__image *, image, snapshot->images) fi__shed_image(*image);
-    snapshot->is_shed = true;
+    if (!snapshot->is_evicted)
+        FI__EACH (fi__snapshot_file *, file, snapshot->files) fi__evict_file(*file);
+    snapshot->is_evicted = true;
     fi__mutex_unlock(&snapshot->lock);
 }
 

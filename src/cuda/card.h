@@ -14,7 +14,7 @@ enum {
     FI__HAS_MMA = 1, /* mma.sync m16n8k16, with TF32, bfloat16 and cp.async */
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
-    FI__HAS_WGMMA = 4,                  /* with TMA and thread block clusters */
+    FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
     FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
 };
 
@@ -34,7 +34,7 @@ typedef struct fi__card {
     int multiprocessors;
     int shared_bytes; /* the most that one block may have */
     double cycles;
-    double memory_rate, cache_bytes; /* of device memory, and of L2 */
+    double memory_rate, cache_bytes;                             /* of device memory, and of L2 */
     double flops_per_cycle[FI__UNIT_COUNT], mma_flops_per_cycle; /* of one multiprocessor */
 } fi__card;
 

@@ -108,7 +108,7 @@ static void fi__load_function(fi__job *job, const fi__device *device, fi__kernel
     FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->card.shared_bytes);
-    if (kernel->forgoes_cache)
+    if (kernel->prefers_shared_memory)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
                  FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
     kernel->function = function;

@@ -1,5 +1,4 @@
-/* A model's kernels: registered by their text, and compiled with NVRTC only when a launch needs
- * them. */
+/* A model's kernels: registered by their text, and compiled just in time with NVRTC. */
 #ifndef FI__JIT_H
 #define FI__JIT_H
 
@@ -10,7 +9,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_queued;
-    bool forgoes_cache; /* to leave shared memory for the next kernel to start in */
+    bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
 } fi__kernel;
 
 typedef FI__ARRAY(fi__kernel *) fi__kernel_list;

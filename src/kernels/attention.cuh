@@ -1,4 +1,4 @@
-// What the attention kernels share: all of an online softmax but its two products.
+// What the flash attention kernels share: all of an online softmax but its two products.
 //
 // A warp has BLOCKS of 16 queries of one head, and takes the keys 4 * LANES at a time while the
 // next ones are copied in. Keys are dealt to the rows of shared memory so that a thread's scores

@@ -1,4 +1,4 @@
-// Attention on mma.sync, for sm_80 and later.
+// Flash attention on mma.sync, for sm_80 and later.
 //
 // Settings: HOLDS_QUERIES (in registers), IS_EXACT. STAGES is 2.
 #include "attention.cuh"

@@ -1,5 +1,5 @@
-// Attention on wgmma, in 16 bits, for sm_90a. The tensor cores add one step's values while the
-// softmax of the next is taken.
+// Flash attention on wgmma, in 16 bits, for sm_90a. The tensor cores add one step's values while
+// the softmax of the next is taken.
 //
 // BLOCKS is 1.
 #include "attention.cuh"

@@ -1,17 +1,18 @@
-// Convolution as an implicit GEMM on the copy engine and wgmma, for sm_90a.
+// Convolution as an implicit GEMM on TMA and wgmma, for sm_90a.
 //
-// A block stays resident and takes tile after tile. One warp loads pixels and one loads filters,
-// each into its own ring of stages, while GROUPS warpgroups multiply: BLOCKS times 64 pixels each,
-// by TILE_N channels. The depth runs over chunks of ROW_BYTES of input channels, then over taps.
+// The kernel is persistent, so a block takes tile after tile, and warp-specialized: one warp loads
+// pixels and one loads filters, each into its own ring of stages, while GROUPS warpgroups multiply
+// BLOCKS times 64 pixels each by TILE_N channels. The depth, K, runs over chunks of ROW_BYTES of
+// input channels, then over taps.
 //
 // With HALO, one copy brings a chunk of the tile with its border, and a tap is only another start
 // address in it: swizzling goes by address, so an operand may start at any row. Each input pixel
-// then crosses L2 once rather than once for each tap. Otherwise the engine gathers each tap's
+// then crosses L2 once rather than once for each tap. Otherwise TMA's im2col gathers each tap's
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
-// Blocks that take only one tile may form clusters. Either SHARERS of them have
-// neighbouring tiles of one slice, and each loads a part of the filter for all; or SPLITS of them
-// divide one tile's chunks, and add up their sums through shared memory.
+// Blocks that take only one tile may form clusters. With multicast, SHARERS of them have
+// neighbouring tiles of one slice, and each loads a part of the filter for all. With split-K,
+// SPLITS of them divide one tile's chunks, and add up their sums through shared memory.
 //
 // Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
 // TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY.

@@ -1,4 +1,4 @@
-// The instructions that only sm_90a has: barriers in shared memory, the copy engine and wgmma.
+// The instructions that only sm_90a has: barriers in shared memory, TMA and wgmma.
 #pragma once
 #include "common.cuh"
 
@@ -13,7 +13,7 @@ DEVICE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Makes this thread's stores visible to the copy engine and to wgmma.
+// Makes this thread's stores visible to TMA and to wgmma.
 DEVICE void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int FIRST_THREADS> DEVICE void synchronize() {
@@ -68,7 +68,7 @@ DEVICE void meet_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// ---- The copy engine. What lies outside a tensor arrives as zeros. ----
+// ---- TMA, the tensor memory accelerator. What lies outside a tensor arrives as zeros. ----
 
 DEVICE void prefetch_map(const TensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

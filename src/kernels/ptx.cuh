@@ -36,8 +36,8 @@ DEVICE void admit_later_kernel() {
 #endif
 }
 
-// A kernel may start while those before it still run. It calls this before it touches any tensor
-// but a weight, and thereby admits the next at the latest.
+// Under programmatic dependent launch, a kernel may start while those before it still run. It calls
+// this before it touches any tensor but a weight, and thereby admits the next at the latest.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -39,7 +39,7 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     char *encoded = room + (0 - (uintptr_t)room) % FI__TENSOR_MAP_ALIGNMENT;
     void *base;
     memcpy(&base, argument, sizeof base);
-    /* As TFLOAT32, the engine rounds what the tensor cores would truncate. */
+    /* As TFLOAT32, TMA rounds what the tensor cores would truncate. */
     int type = map->type == FI_F32 ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                    : FI__CU_TENSOR_MAP_DATA_TYPE_UINT16;
     size_t row_bytes = map->box[0] * fi_type_size(map->type);
@@ -57,9 +57,8 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
 
-/* By programmatic dependent launch. In a capture, ours or the caller's, an early start becomes a
- * programmatic edge of the graph. */
-static bool fi__allows_early_starts(fi__job *job, const fi__stream *stream) {
+/* In a capture, ours or the caller's, programmatic dependent launch is an edge of the graph. */
+static bool fi__allows_overlap(fi__job *job, const fi__stream *stream) {
     return (stream->device->card.features & FI__HAS_PDL) &&
            (stream->device->driver_version >= FI__FIRST_DRIVER_WITH_PROGRAMMATIC_EDGES ||
             !fi__is_capturing(job, stream));
@@ -75,7 +74,7 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
     fi__CUlaunchAttribute attributes[2];
     unsigned count = 0;
-    if (may_overlap && !launch->starts_late && fi__allows_early_starts(job, stream))
+    if (may_overlap && !launch->forbids_overlap && fi__allows_overlap(job, stream))
         attributes[count++] = overlap;
     if (launch->cluster > 1) attributes[count++] = cluster;
     fi__CUlaunchConfig config = {{launch->blocks, 1, 1},

@@ -20,7 +20,7 @@ typedef struct fi__reference {
     uint64_t offset;
 } fi__reference;
 
-/* How the copy engine sees a tensor: channels, width, height and batch. */
+/* How TMA, the tensor memory accelerator, sees a tensor: channels, width, height and batch. */
 typedef struct fi__tensor_map {
     fi_type type;
     uint64_t sizes[4], strides[3]; /* strides in bytes */
@@ -42,8 +42,8 @@ typedef struct fi__launch {
     int reference_count;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
     bool takes_any_data; /* so it may be timed on scratch memory */
-    /* It relies on L1, and a multiprocessor that is still busy cannot resize that. */
-    bool starts_late;
+    /* It relies on L1, which a multiprocessor cannot resize while another kernel is on it. */
+    bool forbids_overlap;
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
@@ -59,7 +59,7 @@ typedef FI__ARRAY(fi__launch) fi__launches;
 /* Prepares every product and loads every kernel. False if cuBLASLt refuses any product. */
 FI__LIB bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
                                   fi__blas *blas, const fi__launches *launches);
-/* With `may_overlap`, a kernel can start while the one before it finishes. */
+/* With `may_overlap`, programmatic dependent launch may start it before the last has ended. */
 FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                        const fi__address *bases, bool may_overlap);
 /* The same for one of a row of launches, but a refusal by cuBLASLt only sets `is_refused`. From

@@ -1,3 +1,4 @@
+/* Memory planning: buffers share an arena wherever liveness shows that they can. */
 #include "plan/plan.h"
 
 #include <stdlib.h>
@@ -27,7 +28,8 @@ typedef struct fi__moment {
     fi__assignments born, alive, dying;
 } fi__moment;
 
-/* Into the lowest gap that is free for its whole life. Returns how much work that was. */
+/* First fit: into the lowest gap that is free for its whole life. Returns how much work that was.
+ */
 static int64_t fi__fit_in(fi__job *job, fi__assignment *own, fi__moment *moments,
                           fi__assignments *neighbours) {
     neighbours->count = 0;

@@ -10,7 +10,7 @@ void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan
 typedef struct fi__draft_plan {
     const fi_options *options;
     fi__plan plan;
-    bool has_accounts;
+    bool has_metadata;
     fi__cleanup cleanup;
 } fi__draft_plan;
 
@@ -19,9 +19,9 @@ static void fi__drop_draft(void *data) {
     fi__free_plan(draft->options, NULL, &draft->plan);
 }
 
-static void fi__start_draft(fi__job *job, fi__draft_plan *draft, bool has_accounts) {
+static void fi__start_draft(fi__job *job, fi__draft_plan *draft, bool has_metadata) {
     memset(draft, 0, sizeof *draft);
-    draft->has_accounts = has_accounts;
+    draft->has_metadata = has_metadata;
     draft->options = job->options;
     fi__defer(job, &draft->cleanup, fi__drop_draft, draft);
 }
@@ -39,7 +39,7 @@ static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__dr
     plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
     fi__find_launch_ranges(job, script, plan);
-    if (draft->has_accounts) fi__keep_accounts(job, script, segment, launches, plan);
+    if (draft->has_metadata) fi__keep_metadata(job, script, segment, launches, plan);
     FI__EACH (fi__output, output, segment->graph->outputs) {
         fi__result result = {output->slot, output->value->type, output->value->shape};
         FI__PUSH_IN(job, &plan->memory, plan->results, result);
@@ -55,7 +55,7 @@ fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *st
                         const fi__segment *segment, const fi__schedule *schedule,
                         fi__purpose purpose) {
     fi__draft_plan draft;
-    fi__start_draft(job, &draft, fi__needs_accounts(planner, purpose));
+    fi__start_draft(job, &draft, fi__needs_metadata(planner, purpose));
     draft.plan.tables.stream = stream;
     fi__launches launches, setup;
     /* A tactic that cuBLASLt has refused is not proposed again. */

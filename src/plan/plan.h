@@ -57,7 +57,7 @@ typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi__fates fates;                 /* `items` is NULL in a plan with no accounts */
+    fi__fates fates;                 /* `items` is NULL in a plan with no metadata */
     FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
@@ -95,10 +95,10 @@ FI__LIB bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
 FI__LIB void fi__await_stream(fi__job *job, const fi__planner *planner, const fi__stream *stream);
 
-/* ---- accounts.c ---- */
+/* ---- metadata.c ---- */
 
 /* A prepared model's requests do not wait for what only a report would read. */
-FI__LIB bool fi__needs_accounts(const fi__planner *planner, fi__purpose purpose);
+FI__LIB bool fi__needs_metadata(const fi__planner *planner, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
 /* Whatever the segment needs is a view, until a launch is found to cover it. */
@@ -110,7 +110,7 @@ FI__LIB const char *fi__launch_name(fi__job *job, const fi__script *script, cons
 FI__LIB const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena,
                                                      fi__table *kept, const fi__launch *launch);
 /* Gives the plan, and its copies of `launches`, all that reports and Nsight are told of them. */
-FI__LIB void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+FI__LIB void fi__keep_metadata(fi__job *job, const fi__script *script, const fi__segment *segment,
                                const fi__launches *launches, fi__plan *plan);
 
 /* ---- stages.c ---- */

@@ -9,16 +9,16 @@ static bool fi__touches_callers_tensor(const fi__script *script, const fi__launc
     return false;
 }
 
-static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *launch_range) {
-    fi__table listed = FI__ZERO;
-    for (int at = launch_range->first; at < launch_range->end; at++) {
+static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *range) {
+    fi__table seen = FI__ZERO;
+    for (int at = range->first; at < range->end; at++) {
         const fi__launch *launch = &plan->launches.items[at];
         for (int i = 0; i < launch->reference_count; i++) {
             int base = launch->references[i].base;
             fi__key key = fi__mix(0, (uint64_t)base);
-            if (base == FI__FAULT_BASE || fi__table_get(&listed, key)) continue;
-            fi__table_put(job, &job->scratch, &listed, key, plan);
-            FI__PUSH_IN(job, &plan->memory, launch_range->bases, base);
+            if (base == FI__FAULT_BASE || fi__table_get(&seen, key)) continue;
+            fi__table_put(job, &job->scratch, &seen, key, plan);
+            FI__PUSH_IN(job, &plan->memory, range->bases, base);
         }
     }
 }
@@ -64,14 +64,14 @@ static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *dat
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__launch_range *launch_range, const fi__device *device,
+static fi__replay *fi__find_replay(fi__launch_range *range, const fi__device *device,
                                    const fi__address *bases) {
     fi__key addresses = 1;
-    FI__EACH (int, base, launch_range->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(launch_range->replays); i++)
-        if (launch_range->replays[i].addresses == addresses) return &launch_range->replays[i];
-    fi__replay *oldest = &launch_range->replays[launch_range->next_replay];
-    launch_range->next_replay = (launch_range->next_replay + 1) % FI__COUNT(launch_range->replays);
+    FI__EACH (int, base, range->bases) addresses = fi__mix(addresses, bases[*base]);
+    for (int i = 0; i < FI__COUNT(range->replays); i++)
+        if (range->replays[i].addresses == addresses) return &range->replays[i];
+    fi__replay *oldest = &range->replays[range->next_replay];
+    range->next_replay = (range->next_replay + 1) % FI__COUNT(range->replays);
     fi__forget_replay(device, oldest);
     oldest->addresses = addresses;
     return NULL;
@@ -79,17 +79,17 @@ static fi__replay *fi__find_replay(fi__launch_range *launch_range, const fi__dev
 
 bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
                   const fi__address *bases) {
-    fi__launch_range *const launch_ranges[] = {&plan->whole, &plan->interior};
+    fi__launch_range *const ranges[] = {&plan->whole, &plan->interior};
     bool is_refused = false;
     fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__COUNT(launch_ranges) && launch_ranges[i]->end; i++) {
-        fi__replay *replay = fi__find_replay(launch_ranges[i], stream->device, bases);
+    for (int i = 0; may_replay && i < FI__COUNT(ranges) && ranges[i]->end; i++) {
+        fi__replay *replay = fi__find_replay(ranges[i], stream->device, bases);
         if (!replay) continue;
         fi__bound_launches before = rest, within = rest;
-        before.end = within.first = launch_ranges[i]->first;
-        within.end = rest.first = launch_ranges[i]->end;
+        before.end = within.first = ranges[i]->first;
+        within.end = rest.first = ranges[i]->end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
         if (is_refused) return false;

@@ -21,12 +21,12 @@ static fi_stage_info fi__stage_text(fi__job *job, fi__arena *arena, const fi__sc
     fi__begin_scratch_scope(job, &printing);
     const int *uses = fi__count_uses(stage->graph);
     fi__text text = FI__ZERO;
-    fi__table listed = FI__ZERO;
+    fi__table node_lists = FI__ZERO;
     FI__EACH (fi__value, node, stage->graph->nodes) {
         if (!uses[(*node)->id]) continue;
         fi__append(job, &text, "%s", fi__node_text(job, *node));
         if (s) fi__append_placement(job, &text, s, *node);
-        fi__ints origin = fi__list_nodes(job, script, (*node)->origin, &listed);
+        fi__ints origin = fi__list_nodes(job, script, (*node)->origin, &node_lists);
         fi__append(job, &text, "%s%s\n", origin.count ? "  # " : "",
                    fi__node_list(job, script, &origin));
     }

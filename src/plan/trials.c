@@ -57,14 +57,14 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
 /* Guesses are at their worst between one cost model and another, so each has a trial. */
 static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
-    const fi__trials *listed = &task->trials;
-    if (task->is_forced || !listed->count) return true;
+    const fi__trials *kept = &task->trials;
+    if (task->is_forced || !kept->count) return true;
     if (!places ||
-        candidate->microseconds >= FI__HOPELESS_RATIO * listed->items[0].candidate->microseconds)
+        candidate->microseconds >= FI__HOPELESS_RATIO * kept->items[0].candidate->microseconds)
         return false;
-    FI__EACH (fi__trial, trial, *listed)
+    FI__EACH (fi__trial, trial, *kept)
         if (fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model))
-            return listed->count < places;
+            return kept->count < places;
     return true;
 }
 
@@ -114,8 +114,7 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
             fi__issue(job, stream, launch, trial->bases, true);
 }
 
-/* Runs each product once. cuBLASLt also loads a kernel on first use, which could not be captured.
- */
+/* Runs each product once, since cuBLASLt loads a kernel on first use, which cannot be captured. */
 static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *stream,
                              const fi__trial *trial) {
     bool is_refused = false;

@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "plan/resident.h"
 
-enum { FI__MOST_FINALISTS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
+enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
@@ -27,7 +27,7 @@ typedef struct fi__tuner {
     FI__ARRAY(fi__tuning_task *) tasks;
     fi__table tasks_by_bucket;
     FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    bool is_preparation, keeps_accounts;
+    bool is_preparation, keeps_metadata;
 } fi__tuner;
 
 /* While a task runs, that is its result so far. */
@@ -52,9 +52,8 @@ static void fi__apply_result(const fi__tuning_result *result, fi__choices *choic
     const fi__candidate *winner = fi__candidate_named(choices, result->times.items->tactic);
     if (winner) choices->chosen = winner;
     FI__EACH (fi__tactic_time, time, result->times)
-        FI__EACH (fi_candidate_info, listed, choices->listed)
-            if (fi__equal_strings(listed->tactic, time->tactic))
-                listed->ms = 1e-3 * time->microseconds;
+        FI__EACH (fi_candidate_info, info, choices->ranking)
+            if (fi__equal_strings(info->tactic, time->tactic)) info->ms = 1e-3 * time->microseconds;
 }
 
 static void fi__add_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
@@ -155,9 +154,9 @@ static fi__launches fi__lower_with(fi__job *job, fi__planner *planner, const fi_
     l.blas = tuner ? &planner->blas : NULL;
     l.weights = tuner ? &planner->weights : NULL;
     l.choose = tuner ? fi__choose_tactic : NULL;
-    l.foresee = tuner && !fi__files_have_changed(job) ? fi__earlier_tactic : NULL;
+    l.cached_tactic = tuner && !fi__files_have_changed(job) ? fi__earlier_tactic : NULL;
     l.chooser = tuner;
-    l.keeps_accounts = !tuner || tuner->keeps_accounts;
+    l.keeps_metadata = !tuner || tuner->keeps_metadata;
     fi__lower(&l);
     return l.launches;
 }
@@ -213,10 +212,10 @@ static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *
 
 /* A short kernel's time depends on its neighbours: on whether it finds room to start beside the one
    before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
-   each of the best. */
-static int fi__finalists(const fi__tuning_task *task) {
+   each of the best. Returns how many those are. */
+static int fi__plan_trial_count(const fi__tuning_task *task) {
     const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.4;
-    const int fewest_uses = 4, most = FI__MIN(task->trials.count, FI__MOST_FINALISTS);
+    const int fewest_uses = 4, most = FI__MIN(task->trials.count, FI__MOST_PLAN_TRIALS);
     const fi__trial *trials = task->trials.items;
     if (!task->winner || task->uses < fewest_uses || task->share < least_share ||
         trials->candidate->microseconds > longest)
@@ -230,7 +229,8 @@ static int fi__finalists(const fi__tuning_task *task) {
 static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation *scratch) {
     const fi__candidate *winner = task->winner;
     fi__trials plans = FI__ZERO;
-    for (const fi__trial *alone = task->trials.items; plans.count < fi__finalists(task); alone++) {
+    for (const fi__trial *alone = task->trials.items; plans.count < fi__plan_trial_count(task);
+         alone++) {
         fi__set_winner(t, task, alone->candidate);
         FI__PUSH(t->job, plans, fi__make_trial(t->job, alone->candidate, fi__lower_anew(t), 1));
     }
@@ -247,7 +247,7 @@ static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation
 static void fi__refine_in_plan(fi__tuner *t, fi__allocation *scratch) {
     FI__ARRAY(fi__tuning_task *) close = FI__ZERO;
     FI__EACH (fi__tuning_task *, task, t->tasks)
-        if (fi__finalists(*task) > 1) FI__PUSH(t->job, close, *task);
+        if (fi__plan_trial_count(*task) > 1) FI__PUSH(t->job, close, *task);
     if (!close.count) return;
     fi__trial plan = fi__make_trial(t->job, NULL, fi__lower_anew(t), 1);
     if (plan.launches.count > FI__LONGEST_TIMED_PLAN || plan.scratch_bytes > FI__MOST_PLAN_BYTES)
@@ -311,7 +311,7 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
     t.planner = planner;
     t.schedule = schedule;
     t.is_preparation = purpose == FI__FOR_PREPARATION;
-    t.keeps_accounts = fi__needs_accounts(planner, purpose);
+    t.keeps_metadata = fi__needs_metadata(planner, purpose);
     t.environment = fi__mix_string(fi__mix(fi__library_key(&planner->jit), job->options->portable),
                                    planner->device.name);
     fi__launches launches = fi__lower_anew(&t);

@@ -1,4 +1,4 @@
-/* What the tuner has learnt. It is text only in records, which is how it is stored. */
+/* What autotuning has learnt, or its timing cache. It is text only where it is stored. */
 #ifndef FI__TUNING_H
 #define FI__TUNING_H
 

@@ -36,8 +36,7 @@ fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
     return setup;
 }
 
-/* Buffers with one key have one assignment, which is filled already if the model has that weight.
- */
+/* Buffers with one key share an assignment. It is filled already if the model has that weight. */
 static fi__assignment *fi__weight_assignment(fi__provider *p, fi__buffer *buffer) {
     fi__key key = fi__storage_key(buffer);
     fi__assignment *assignment = (fi__assignment *)fi__table_get(&p->by_key, key);
@@ -169,7 +168,7 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
         for (int i = 0; i < launch->reference_count; i++)
             fi__upload(p, launch->references[i].buffer);
         fi__launch bound = fi__bind_launch(job, &job->scratch, launch);
-        /* These kernels take their inputs for constants, so none may start early. */
+        /* These kernels take their inputs for constants, so none may overlap the one before. */
         fi__try_issuing(job, p->stream, &bound, p->bases, false, &is_refused);
     }
     fi__await_stream(job, p->planner, p->stream);

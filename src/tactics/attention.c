@@ -82,8 +82,7 @@ static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type ty
 
 /* One that must be copied first has no buffer. */
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
-    const uint64_t longest_stride = 1
-                                    << 22; /* offsets within a tile are unsigned and 32 bits wide */
+    const uint64_t longest_stride = 1 << 22; /* offsets within a tile have 32 bits */
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
     fi__matrices found, absent = FI__ZERO;

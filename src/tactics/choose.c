@@ -44,7 +44,7 @@ static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
           fi__compare_costs);
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         fi_candidate_info untimed = {candidate->name, 0};
-        FI__PUSH(job, choices->listed, untimed);
+        FI__PUSH(job, choices->ranking, untimed);
     }
 }
 
@@ -116,7 +116,7 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
     choices->candidates.count = 0;
     for (int i = 0; (tactic = fi__tactic_family(i)); i++) {
         if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features ||
-            (choices->sought && !fi__starts_with(choices->sought, tactic->family)))
+            (choices->cached && !fi__starts_with(choices->cached, tactic->family)))
             continue;
         int first = choices->candidates.count;
         tactic->propose(l, group, choices);
@@ -135,14 +135,14 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
     /* Costing hundreds of candidates would be much of a new size's planning. */
-    if (l->foresee && !l->keeps_accounts && !rules.count)
-        choices->sought = l->foresee(l->chooser, group, choices);
+    if (l->cached_tactic && !l->keeps_metadata && !rules.count)
+        choices->cached = l->cached_tactic(l->chooser, group, choices);
     fi__gather_candidates(l, group, choices);
-    if (choices->sought && !fi__candidate_named(choices, choices->sought)) {
-        choices->sought = NULL;
+    if (choices->cached && !fi__candidate_named(choices, choices->cached)) {
+        choices->cached = NULL;
         fi__gather_candidates(l, group, choices);
     }
-    if (l->keeps_accounts) fi__rank_candidates(l->job, choices);
+    if (l->keeps_metadata) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
     FI__EACH (fi__candidate, candidate, choices->candidates)
@@ -171,7 +171,7 @@ void fi__lower_by_tactic(fi__lowering *l, const fi__group *group) {
     for (fi__launch *launch = l->launches.items + first;
          launch < l->launches.items + l->launches.count; launch++) {
         if (launch->tactic != chosen->name) continue;
-        launch->candidates = choices->listed.items;
-        launch->candidate_count = choices->listed.count;
+        launch->candidates = choices->ranking.items;
+        launch->candidate_count = choices->ranking.count;
     }
 }

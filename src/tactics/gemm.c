@@ -1,5 +1,5 @@
 /* Matrix work through cuBLASLt. A convolution becomes a product for each of its groups, of the
-   input's windows, one to a row, by the filter. */
+   input's windows, one to a row (im2col), by the filter. */
 #include "tactics/tactics.h"
 
 /* Windows are written out this much at a time. */

@@ -2,7 +2,7 @@
 
 #include "codegen/source.h"
 
-enum { FI__DESK_BYTES = 64 << 10 };
+enum { FI__PROGRAM_BUFFER_BYTES = 64 << 10 };
 
 /* `hosts` is the destination of its host, if it has one. */
 static const fi__memref *fi__add_destination(fi__lowering *l, fi__value value,
@@ -75,19 +75,20 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
     launch.origin = desc->program->origin;
     launch.tactic = tactic;
     launch.takes_any_data = desc->skeleton != FI__PLAIN_SKELETON;
-    if (l->keeps_accounts) launch.work = fi__work_of(l, desc);
+    if (l->keeps_metadata) launch.work = fi__work_of(l, desc);
     FI__PUSH(l->job, l->launches, launch);
     return &l->launches.items[l->launches.count - 1];
 }
 
-/* A kernel that starts early lands wherever there is room, so a small grid would crowd onto the
-   first multiprocessors to come free. Asking for more shared memory keeps each to its share. */
+/* Under programmatic dependent launch, blocks land wherever there is room, so a small grid would
+   crowd onto the first multiprocessors to come free. Asking for more shared memory limits their
+   occupancy, and so keeps each to its share. */
 void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes) {
     const int most_each = 3, granule = 256;
     int each = (int)fi__ceil_div(launch->blocks, l->card->multiprocessors);
-    bool starts_early = (l->card->features & FI__HAS_PDL) != 0;
-    launch->kernel->forgoes_cache = starts_early;
-    if (starts_early && each <= most_each)
+    bool overlaps = (l->card->features & FI__HAS_PDL) != 0;
+    launch->kernel->prefers_shared_memory = overlaps;
+    if (overlaps && each <= most_each)
         shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->card, each + 1) + granule);
     launch->shared_bytes = (unsigned)shared_bytes;
 }
@@ -168,10 +169,10 @@ static void fi__free_programs(void *data) {
 }
 
 /* Every group's programs start in the same memory, which stays in the processor's cache. */
-static void fi__restart_programs(fi__memrefs *memrefs, char *desk) {
+static void fi__restart_programs(fi__memrefs *memrefs, char *buffer) {
     fi__free_programs(memrefs);
-    memrefs->programs->next = desk;
-    memrefs->programs->end = desk + FI__DESK_BYTES;
+    memrefs->programs->next = buffer;
+    memrefs->programs->end = buffer + FI__PROGRAM_BUFFER_BYTES;
 }
 
 void fi__lower(fi__lowering *l) {
@@ -185,11 +186,11 @@ void fi__lower(fi__lowering *l) {
     FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
     fi__table_reserve(l->job, &l->job->scratch, &l->destinations, (size_t)s->groups.count);
     l->memrefs.programs = FI__NEW(l->job, fi__arena, 1);
-    char *desk = FI__NEW(l->job, char, FI__DESK_BYTES);
+    char *buffer = FI__NEW(l->job, char, FI__PROGRAM_BUFFER_BYTES);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     FI__EACH (fi__group, group, s->groups) {
-        fi__restart_programs(&l->memrefs, desk);
+        fi__restart_programs(&l->memrefs, buffer);
         fi__value last = group->stores.items[0];
         if (last->primitive == FI__FENCE) {
             fi__set_memref(&l->memrefs, last, fi__memref_of(&l->memrefs, last->inputs[0]));

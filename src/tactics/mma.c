@@ -1,4 +1,4 @@
-/* The host's side of src/kernels/conv_mma.cuh. */
+/* Implicit GEMM on mma.sync: the host's side of src/kernels/conv_mma.cuh. */
 #include "tactics/tile.h"
 
 #include <math.h>
@@ -72,8 +72,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
 
 static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                    const fi__mma_variant *v) {
-    /* Cycles for one block's stage: the tensor cores, shared memory, and the least that it takes.
-     */
+    /* Cycles for one block's stage: on the tensor cores, in shared memory, and at the least. */
     double bytes = v->depth * FI__VECTOR_BYTES, rows = v->rows, columns = v->columns;
     double multiplying = rows * columns * bytes / l->card->mma_flops_per_cycle;
     double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;

@@ -1,4 +1,5 @@
-/* The host's side of src/kernels/recurrence.cuh. */
+/* RNN, GRU and LSTM layers as one persistent kernel: the host's side of src/kernels/recurrence.cuh.
+ */
 #include "tactics/tactics.h"
 
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
@@ -40,6 +41,6 @@ void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
     fi__count_flops(l, &launch->work, node, 1);
     launch->threads[0] = (unsigned)threads;
-    launch->starts_late = true;
+    launch->forbids_overlap = true;
     launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
 }

@@ -1,4 +1,4 @@
-/* The host's side of src/kernels/regions.cuh. */
+/* RoiAlign and its kind: the host's side of src/kernels/regions.cuh. */
 #include "tactics/tactics.h"
 
 void fi__lower_regions(fi__lowering *l, const fi__group *group) {

@@ -40,7 +40,7 @@ fi__ints fi__rules_for(fi__lowering *l, const fi__group *group) {
     const fi_options *options = l->job->options;
     fi__ints rules = FI__ZERO;
     if (!options->tactic_rule_count) return rules;
-    fi__ints nodes = fi__list_nodes(l->job, l->script, group->origin, &l->listed);
+    fi__ints nodes = fi__list_nodes(l->job, l->script, group->origin, &l->node_lists);
     for (int i = options->tactic_rule_count - 1; i >= 0; i--) {
         const char *pattern = options->tactic_rules[i].node;
         bool applies = !pattern;

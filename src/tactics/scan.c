@@ -1,4 +1,4 @@
-/* The host's side of src/kernels/scan.cuh. */
+/* Prefix sums and products: the host's side of src/kernels/scan.cuh. */
 #include "tactics/tactics.h"
 
 #include <math.h>

@@ -1,6 +1,6 @@
-/* Non-maximum suppression, a panel of candidates at a time. The whole GPU finds the overlaps of a
-   panel, and then a block for each row sweeps through it. Memory is that of one panel's matrix, and
-   a row that has run out of candidates or of room costs nothing further. */
+/* Non-maximum suppression (NMS), a panel of candidates at a time. The whole GPU finds the overlaps
+   of a panel, and then a block for each row sweeps through it. Memory is that of one panel's
+   matrix, and a row that has run out of candidates or of room costs nothing further. */
 #include "tactics/tactics.h"
 
 enum {

@@ -30,10 +30,10 @@ struct fi__candidate {
 };
 
 struct fi__choices {
-    FI__ARRAY(fi__candidate) candidates; /* those that the rules leave */
-    FI__ARRAY(fi_candidate_info) listed; /* all of them, the cheapest first */
+    FI__ARRAY(fi__candidate) candidates;  /* those that the rules leave */
+    FI__ARRAY(fi_candidate_info) ranking; /* all of them, the cheapest first, for reports */
     const fi__candidate *chosen;
-    const char *sought; /* if set, the name of the only one that is needed */
+    const char *cached; /* the name of an earlier choice, if any: no other need be proposed */
     int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -49,19 +49,21 @@ struct fi__lowering {
     const fi__blas *blas; /* knows which of its tactics it has refused */
     /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
     const fi__table *weights;
-    /* May change `chosen`, which is the cheapest candidate, and give times to `listed`. Or NULL. */
+    /* May change `chosen`, which is the cheapest candidate, and give times to `ranking`. Or NULL.
+     */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
-    /* What `choose` will name, if it knows before it sees the candidates. Either may be NULL. */
-    const char *(*foresee)(void *chooser, const fi__group *group, const fi__choices *choices);
+    /* The tactic that `choose` has taken for this problem before, or NULL. It may be NULL itself.
+     */
+    const char *(*cached_tactic)(void *chooser, const fi__group *group, const fi__choices *choices);
     void *chooser;
-    bool keeps_accounts; /* counts work and ranks candidates, as reports and contests need */
+    bool keeps_metadata; /* counts work and ranks candidates, as reports and tuning need */
 
     fi__launches launches; /* the result; those that fill weights are among them */
 
     fi__graph *g;        /* tactics describe their own copies as further nodes */
     fi__memrefs memrefs; /* of what has been computed so far */
     fi__table destinations, choices, calls;
-    fi__table listed; /* see fi__list_nodes */
+    fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
 };
 

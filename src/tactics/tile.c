@@ -113,7 +113,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
         input.memref = fi__materialize(l, x, conv->type, 1);
         input.views = NULL;
     }
-    /* An axis of size 1 has no stride of its own, but the copy engine wants a sensible one. */
+    /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
     int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},
             dense = fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES);
@@ -137,8 +137,7 @@ double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *co
 }
 
 int fi__spare_registers(const fi__tile *tile) {
-    /* Each quarter of a multiprocessor has 512 registers for each lane, to share among its warps.
-     */
+    /* The warps on each quarter of a multiprocessor share 512 registers for each lane. */
     int warps = (int)fi__ceil_div(tile->threads / 32 * (int64_t)tile->occupancy, 4);
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }

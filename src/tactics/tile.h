@@ -1,5 +1,4 @@
-/* What the tensor-core convolutions share on the host; src/kernels/conv_tile.cuh is the other side.
- */
+/* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
 #ifndef FI__TILE_H
 #define FI__TILE_H
 

@@ -1,4 +1,5 @@
-/* The host's side of src/kernels/conv_wgmma.cuh. */
+/* Implicit GEMM on TMA and wgmma, with split-K and multicast in thread block clusters: the host's
+   side of src/kernels/conv_wgmma.cuh. */
 #include "tactics/tile.h"
 
 #include "base/os.h"
@@ -20,8 +21,8 @@ enum {
 typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
-    int sharers, splits; /* of a cluster */
-    char name[48];       /* such as "wgmma.halo.128x64x128.g2.o1" */
+    int multicast, split_k; /* a cluster's blocks share one load of the filter, or split K */
+    char name[48];          /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* What follows from a form and a convolution. */
@@ -37,7 +38,7 @@ typedef struct fi__wgmma_variant {
 
 static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
 
-static int fi__cluster_size(const fi__wgmma_form *f) { return f->sharers * f->splits; }
+static int fi__cluster_size(const fi__wgmma_form *f) { return f->multicast * f->split_k; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
     fi__tile tile = {fi__wgmma_rows(f),
@@ -55,7 +56,7 @@ static int64_t fi__last_corner(const fi__planar_conv *conv, int i) {
     return (conv->result[i] - 1) * conv->stride[i] - conv->pad[i] - (conv->input[i] - 1);
 }
 
-/* Cuts the result into tiles. False if the copy engine cannot load them. */
+/* Cuts the result into tiles. False if TMA cannot load them. */
 static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
     v->is_line = conv->result[1] == 1 && conv->taps[1] == 1;
@@ -72,7 +73,7 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
     }
     v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
                                  : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
-    v->tiles = fi__ceil_div(v->pixel_tiles, f->sharers) * fi__ceil_div(conv->outputs, f->columns);
+    v->tiles = fi__ceil_div(v->pixel_tiles, f->multicast) * fi__ceil_div(conv->outputs, f->columns);
     return v->tiles * fi__cluster_size(f) < (1 << 30);
 }
 
@@ -85,9 +86,9 @@ static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
         1024);
 }
 
-/* Those of one tile, which a block with a part of the depth passes through shared memory. */
+/* The partial sums of one tile, which the blocks of a split-K exchange through shared memory. */
 static int64_t fi__exchanged_bytes(const fi__wgmma_form *f) {
-    return f->splits > 1 ? (int64_t)sizeof(float) * fi__wgmma_rows(f) * f->columns : 0;
+    return f->split_k > 1 ? (int64_t)sizeof(float) * fi__wgmma_rows(f) * f->columns : 0;
 }
 
 /* Shares out the shared memory. False if there is too little. */
@@ -115,7 +116,7 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
             filter_loads = v->chunks * conv->all_taps / v->stage_taps;
     int64_t least_pixel_stages = f->has_halo ? 2 : 4;
     int cluster = fi__cluster_size(f);
-    if (f->splits > v->chunks || fi__exchanged_bytes(f) > room) return false;
+    if (f->split_k > v->chunks || fi__exchanged_bytes(f) > room) return false;
     /* A cluster takes one tile, at any size, since other sizes must be able to follow its lead. */
     v->grid = cluster > 1 ? v->tiles * cluster
                           : FI__MIN(v->tiles, (int64_t)card->multiprocessors * f->occupancy);
@@ -144,7 +145,7 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
     /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
     if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
     /* What is never used is better left for the next kernel to start in. */
-    int64_t chunks = rounds * fi__ceil_div(v->chunks, f->splits),
+    int64_t chunks = rounds * fi__ceil_div(v->chunks, f->split_k),
             loads = chunks * conv->all_taps / v->stage_taps;
     v->pixel_stages = FI__MIN(v->pixel_stages, f->has_halo ? chunks : loads);
     v->filter_stages = FI__MIN(v->filter_stages, loads);
@@ -189,8 +190,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
-    fi__set(&d, "SHARERS", f->sharers);
-    fi__set(&d, "SPLITS", f->splits);
+    fi__set(&d, "SHARERS", f->multicast);
+    fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);
     fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
     fi__set(&d, "GROUPS", f->groups);
@@ -247,15 +248,15 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     /* Cycles for one block's tile. A narrow product waits for shared memory, and an epilogue with
        few spare registers waits for its loads. */
     double columns = f->columns, taps = (double)conv->all_taps,
-           chunks = (double)fi__ceil_div(v->chunks, f->splits);
+           chunks = (double)fi__ceil_div(v->chunks, f->split_k);
     double steps = taps * FI__MIN((double)fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
                                   chunks * f->row_bytes / FI__STEP_BYTES);
     double multiplying = steps * f->groups * f->blocks * FI__MAX(columns / 2, 16.5 + columns / 4);
     double signalling = 235 * chunks * taps / (double)v->stage_taps;
     double storing = 315 + (3.4 + 88.0 / FI__MAX(fi__spare_registers(&tile), 8)) *
-                               tile.sum_registers / f->splits;
+                               tile.sum_registers / f->split_k;
     double joining =
-        f->splits > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->sharers - 1);
+        f->split_k > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->multicast - 1);
 
     /* Cycles for the busiest multiprocessor. */
     double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->card->multiprocessors;
@@ -264,7 +265,7 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double pixel_bytes = pixel_rows * FI__MAX(f->row_bytes, 64),
            filter_bytes =
                steps * FI__STEP_BYTES * columns * (v->filter_stays ? together / tiles : 1);
-    double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->sharers) / 59,
+    double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->multicast) / 59,
                              tiles * (pixel_bytes + filter_bytes) / 65);
     double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
     double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
@@ -282,7 +283,7 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
 static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
                                           {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
 static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
-/* Sharers and splits. */
+/* Blocks that share a multicast, and blocks of a split-K. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
 /* In the order of their names, each with each kind of cluster. */
@@ -298,10 +299,10 @@ static void fi__list_wgmma_form(fi__wgmma_form form) {
                                      form.has_halo ? "halo" : "im2col", tile.rows, form.columns,
                                      form.row_bytes, form.groups, form.occupancy);
     for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
-        form.sharers = fi__wgmma_clusters[i][0], form.splits = fi__wgmma_clusters[i][1];
+        form.multicast = fi__wgmma_clusters[i][0], form.split_k = fi__wgmma_clusters[i][1];
         if (i)
             snprintf(form.name + length, sizeof form.name - length, ".%s%d",
-                     form.splits > 1 ? "split" : "share", fi__cluster_size(&form));
+                     form.split_k > 1 ? "split" : "share", fi__cluster_size(&form));
         fi__wgmma_forms[fi__wgmma_form_count][i] = form;
     }
     fi__wgmma_form_count++;
@@ -353,7 +354,8 @@ static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *f
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
 
-/* Clusters pay only for deep products on tiles of some size, and splits exchange whole vectors. */
+/* Clusters pay only for deep products on tiles of some size, and split-K exchanges whole vectors.
+ */
 static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     return conv->channel_bytes * conv->all_taps >= 1024 &&
            conv->outputs % FI__CHANNEL_ALIGNMENT == 0 && form->row_bytes == 128 &&
@@ -377,8 +379,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     fi__call_once(&once, fi__list_wgmma_forms);
-    if (choices->sought) {
-        const void *plain = bsearch(choices->sought, fi__wgmma_forms, (size_t)fi__wgmma_form_count,
+    if (choices->cached) {
+        const void *plain = bsearch(choices->cached, fi__wgmma_forms, (size_t)fi__wgmma_form_count,
                                     sizeof *fi__wgmma_forms, fi__compare_with_form);
         fi__propose_clusters(l, &conv, (const fi__wgmma_form *)plain, choices);
         return;

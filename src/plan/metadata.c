@@ -1,5 +1,5 @@
-/* What a plan can tell of itself: the nodes and the work of each launch, and what became of the
-   nodes that are in none. */
+/* A plan's metadata, for reports and profiles: the nodes and the work of each launch, and what
+   became of the nodes that are in none. */
 #include "plan/plan.h"
 
 #include "base/text.h"
@@ -8,7 +8,7 @@
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
 
-bool fi__needs_accounts(const fi__planner *planner, fi__purpose purpose) {
+bool fi__needs_metadata(const fi__planner *planner, fi__purpose purpose) {
     return purpose != FI__FOR_A_RUN || !planner->is_prepared || fi__wants_ranges();
 }
 
@@ -72,16 +72,16 @@ const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *arena, fi_
     return copy;
 }
 
-void fi__keep_accounts(fi__job *job, const fi__script *script, const fi__segment *segment,
+void fi__keep_metadata(fi__job *job, const fi__script *script, const fi__segment *segment,
                        const fi__launches *launches, fi__plan *plan) {
     fi__arena *arena = &plan->memory;
-    fi__table candidates = FI__ZERO, listed = FI__ZERO;
+    fi__table candidates = FI__ZERO, node_lists = FI__ZERO;
     plan->fates = fi__fates_at_import(job, arena, script, segment);
     plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
         fi__work *work = &launch->work;
-        fi__ints nodes = fi__list_nodes(job, script, launches->items[at].origin, &listed);
+        fi__ints nodes = fi__list_nodes(job, script, launches->items[at].origin, &node_lists);
         nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
         plan->nodes[at] = nodes;
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
