@@ -16,13 +16,16 @@
        fi_context_free(context);
        fi_model_free(model);
 
-   A model holds weights, kernels and tuning, and may be shared between threads. A context holds a
-   stream, working memory and plans, and belongs to one thread at a time.
+   A model holds weights, kernels and tuning, and is thread-safe. A context holds a stream, working
+   memory and plans, and belongs to one thread at a time. A plan is the list of launches, which are
+   kernels and cuBLASLt calls, for one set of input shapes. A tactic is one way to run a
+   convolution, a matrix product or attention, and tuning (autotuning) times them to find the
+   fastest. An engine is a file that holds a model with its kernels and tuning.
 
-   Inputs may have any shape that the model allows. The first run compiles and tunes what the disk
-   cache does not hold yet, and a new shape near a known one is only planned. A server calls
-   fi_prepare with its smallest and largest shapes, and then no request waits for the compiler or
-   the tuner. A shape that recurs is replayed as a CUDA graph.
+   Dynamic shapes need no setup: inputs may have any shape that the model allows. The first run
+   compiles and tunes what the disk cache does not hold yet, and a new shape near a known one is
+   only planned. A server calls fi_prepare with its smallest and largest shapes, so that requests
+   need not wait for the compiler or the tuner. A shape that recurs is replayed as a CUDA graph.
 
    Zero is the default in every struct, and NULL stands for default options. `error` may be NULL.
    The library never prints, exits or aborts. */
@@ -49,7 +52,7 @@ typedef enum fi_status {
     FI_ERROR_MODEL,       /* the model is malformed, or its shapes do not fit together */
     FI_ERROR_UNSUPPORTED, /* the model is valid, but uses something that fastinfer lacks */
     FI_ERROR_INPUT,       /* a tensor does not match the model */
-    FI_ERROR_MEMORY,      /* host or device memory ran out */
+    FI_ERROR_MEMORY,      /* out of memory, on the host or the device */
     FI_ERROR_NO_GPU,      /* the GPU, its driver or a CUDA library is missing */
     FI_ERROR_CUDA,        /* a CUDA call failed */
     FI_ERROR_INTERNAL     /* a fault in fastinfer */
@@ -107,8 +110,8 @@ typedef struct fi_tensor_info {
     const char *name;
     fi_type type;
     int rank;                         /* -1 if the model does not say */
-    int64_t shape[FI_MAX_RANK];       /* -1 where the size may vary */
-    const char *symbols[FI_MAX_RANK]; /* the name of each varying size, or "" */
+    int64_t shape[FI_MAX_RANK];       /* -1 for a dynamic axis */
+    const char *symbols[FI_MAX_RANK]; /* the name of each dynamic axis, or "" */
 } fi_tensor_info;
 
 const char *fi_type_name(fi_type type); /* such as "float32"; "unknown" if it is no fi_type */
@@ -117,6 +120,7 @@ size_t fi_tensor_bytes(const fi_tensor *tensor);
 
 /* ---- Models ---- */
 
+/* Matrix work means convolutions, matrix products and attention. */
 typedef enum fi_precision {
     FI_PRECISION_DEFAULT, /* the model's types, with TF32 in float32 matrix work */
     FI_PRECISION_EXACT,   /* the model's types, with no TF32 */
@@ -141,16 +145,17 @@ typedef struct fi_names {
     int count;
 } fi_names;
 
-/* Where tactics whose names begin with `tactic` are open to a launch that covers a node that
-   matches `node`, only those are used. If `is_banned`, they are used only where there is no other.
-   A tactic's whole name means that one alone. Of rules that disagree, the later prevails. */
+/* Forces or bans the tactics whose names begin with `tactic`, such as "gemm" or "attention.mma",
+   in each launch that computes a node that matches `node`. A rule that would leave a launch with no
+   tactic is ignored there. A tactic's whole name means that one alone. Of rules that disagree, the
+   later prevails. */
 typedef struct fi_tactic_rule {
     const char *tactic;
     const char *node; /* may hold `*`; NULL means every node */
     bool is_banned;
 } fi_tactic_rule;
 
-/* Has float NCHW inputs and outputs, of up to 4 channels, passed as uint8 NHWC. The model sees
+/* Lets you pass a float NCHW input or output, of up to 4 channels, as uint8 NHWC. The model sees
    (byte * scale - mean) / deviation, and an output gets the inverse, rounded and clamped. The
    conversion fuses with the model's own work. Of bindings that overlap, the later prevails. */
 typedef struct fi_pixel_binding {
@@ -196,22 +201,20 @@ typedef struct fi_custom_call {
    its inputs and attributes. Callbacks return NULL, or a message that fails the run, and may be
    called from every thread that runs the model. An engine does not hold them. */
 typedef struct fi_custom_operator {
-    const char *domain, *name; /* the domain NULL or "" is ONNX's own, and takes precedence */
+    /* The domain NULL or "" is ONNX's own. Your operator replaces a built-in one of that name. */
+    const char *domain, *name;
     /* Sets each output's type, rank and shape, which start as those of the first input. Only
-     * constant inputs of up to 64 elements have data. NULL means that the inputs broadcast, as they
-     * always do for an expression.
-     */
+       constant inputs of up to 64 elements have data. NULL means that the inputs broadcast, as they
+       always do for an expression. */
     const char *(*shape)(fi_custom_call *call);
-    /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses like any other map. It
-       has the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by
-       name. Tuning runs it on made-up numbers, so it must end for any. */
+    /* CUDA for one element, such as "x0 * tanhf(alpha * x1)", which fuses as a Relu would. It has
+       the inputs x0, x1 and x2, with 16-bit floats as float, and each one-number attribute by name.
+       Tuning runs it on made-up numbers, so it must not loop for ever on any. */
     const char *expression;
     /* Puts the work on the stream. Tensors are on the device, in the model's types, dense, and
-       aligned for their elements. It may be captured and replayed, so it must not wait or allocate.
-     */
+       aligned for their elements. A CUDA graph may capture it, so it must not wait or allocate. */
     const char *(*launch)(const fi_custom_call *call);
-    /* The same on the host, for FI_DEVICE_CPU; may be NULL. An expression's inputs come broadcast.
-     */
+    /* The same for FI_DEVICE_CPU, or NULL. An expression's inputs come broadcast. */
     const char *(*reference)(const fi_custom_call *call);
     void *user;
 } fi_custom_operator;
@@ -220,7 +223,7 @@ typedef struct fi_custom_operator {
 typedef struct fi_options {
     int device;             /* a CUDA device number, or FI_DEVICE_CPU */
     fi_precision precision; /* the types of the model's inputs and outputs never change */
-    bool no_tuning;         /* take the cost model's first choice, and time nothing */
+    bool no_tuning;         /* no autotuning: take the tactics that are guessed to be fastest */
     bool portable;          /* leave out the tactics that need one particular architecture */
     /* A name below that matches nothing in the model, or no tactic, fails the load. */
     const fi_tactic_rule *tactic_rules;
@@ -325,9 +328,8 @@ typedef struct fi_context_options {
        other, not even the default stream: finish writing device inputs before a run, or name here
        the stream that writes them. */
     void *stream;
-    /* Random nodes draw fresh numbers in each run, also when it is replayed from a CUDA graph. A
-       new context with the same seed repeats the sequence. A node's own `seed` overrides this one.
-     */
+    /* Random nodes draw fresh numbers in each run, even in a replayed CUDA graph. A new context
+       with the same seed repeats the sequence. A node's own `seed` overrides this one. */
     uint64_t seed;
 } fi_context_options;
 
@@ -397,12 +399,14 @@ typedef struct fi_launch_info {
     const char *symbol;   /* the kernel's name in Nsight; "" if it is not ours */
     const char *source;   /* its CUDA text, which includes files of src/kernels/; or "" */
     const char *boundary; /* why its results are stored, and not fused into what reads them */
-    /* The ONNX nodes that it computes, for fi_node, rising, with those folded into its weights. */
+    /* The ONNX nodes that it computes, with those folded into its weights, as rising indices for
+       fi_node. Where many launches share a long run of nodes, the first lists them all and the
+       others only the nearest. */
     const int *nodes;
     int node_count;
     const fi_operand_info *operands;
     int operand_count;
-    const fi_candidate_info *candidates; /* every tactic that was open to it, the likeliest first */
+    const fi_candidate_info *candidates; /* every tactic that could run it, by guessed time */
     int candidate_count;
     /* How often a run makes it, in a loop that the host drives; fi_inspect says 1. The figures
        below are for all of those together. */
@@ -425,7 +429,7 @@ typedef enum fi_fate {
     FI_FATE_DEAD      /* no output needed it, with these inputs */
 } fi_fate;
 
-/* The graph of primitives, as text, after one pass. */
+/* fastinfer's own form of the graph, as text, after one optimisation pass. */
 typedef struct fi_stage_info {
     const char *pass;
     const char *graph;
