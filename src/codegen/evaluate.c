@@ -1,8 +1,6 @@
 /* From graph values to the expressions of a program. */
 #include "codegen/program.h"
 
-#include "passes/passes.h"
-
 static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *operands) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__COMPUTE;
@@ -34,12 +32,9 @@ fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key 
 
 fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                    bool by_lane) {
-    fi__expression draft = FI__ZERO;
+    const fi__expr operands[3] = {term, fi__immediate(p, type, fi__reduce_identity(op, type), 0)};
+    fi__expression draft = fi__draft_op(op, type, operands);
     draft.form = FI__TOTAL;
-    draft.op = op;
-    draft.type = type;
-    draft.operands[0] = term;
-    draft.operands[1] = fi__immediate(p, type, fi__reduce_identity(op, type), 0);
     draft.number = loop;
     fi__expr total = fi__express(p, &draft);
     total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;

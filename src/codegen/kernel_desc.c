@@ -33,7 +33,7 @@ static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char
     return &d->fields.items[d->fields.count - 1];
 }
 
-/* For x below 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
+/* Division by a magic number: for x < 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
 static uint64_t fi__divisor_bits(int64_t divisor) {
     uint64_t shift = 0, d = (uint64_t)divisor;
     while ((uint64_t)1 << shift < d) shift++;
@@ -117,7 +117,6 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 /* Numbers the expressions that the stores need. */
 static void fi__label_live(fi__kernel_desc *d) {
     fi__program *p = d->program;
-
     if (p->tail) p->tail->label = 1;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
@@ -151,7 +150,7 @@ static void fi__put_off_weights(const fi__program *p) {
     }
 }
 
-/* Weights usually come from device memory, so a few are best asked for before the wait. */
+/* Weights usually come from device memory, so a few are prefetched before the wait. */
 static bool fi__bring_weights_forward(const fi__program *p) {
     const int most_bytes = 128; /* for a thread */
     int bytes = 0;

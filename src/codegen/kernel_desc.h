@@ -1,6 +1,6 @@
-/* A descriptor is a program with what a kernel needs around it. Its text holds only structure;
-   sizes, strides, scalars and pointers are arguments, so one kernel serves many shapes. Every name
-   that it is given is a literal. */
+/* A kernel's descriptor: a program, the skeleton of code around it, compile-time settings and
+   arguments. Its text holds only structure; sizes, strides, scalars and pointers are arguments, so
+   one kernel serves many shapes. Every name that it is given is a literal. */
 #ifndef FI__KERNEL_DESC_H
 #define FI__KERNEL_DESC_H
 
@@ -80,5 +80,10 @@ FI__LIB int fi__fetched_registers(const fi__program *p, int pixels);
 
 /* Adds the program's own fields, and returns a key that stands for the text in this process. */
 FI__LIB fi__key fi__complete_desc(fi__kernel_desc *d);
+/* A name for the function of a completed descriptor, such as "conv_mma_add_max_0f3a9c71". Layers
+   share kernels, so it tells only what the text does. */
+FI__LIB const char *fi__kernel_symbol(const fi__kernel_desc *d);
+/* The text of a completed descriptor, in scratch memory. */
+FI__LIB const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol);
 
 #endif

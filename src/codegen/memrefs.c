@@ -48,11 +48,11 @@ const fi__memref *fi__fault_memref(fi__memrefs *memrefs) {
 
 const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
     const fi__memref *known = (const fi__memref *)fi__table_get(&memrefs->by_value, value->key);
-    if (known || (value->primitive != FI__INPUT && value->primitive != FI__CONSTANT)) return known;
-    fi__memref memref = value->primitive == FI__INPUT
-                            ? fi__slot_memref(memrefs->job, value, value->as.slot)
-                            : fi__row_major_memref(memrefs->job, value);
-    if (value->primitive == FI__CONSTANT) {
+    if (known || !fi__is_supplied(value)) return known;
+    bool is_input = value->primitive == FI__INPUT;
+    fi__memref memref = is_input ? fi__slot_memref(memrefs->job, value, value->as.slot)
+                                 : fi__row_major_memref(memrefs->job, value);
+    if (!is_input) {
         memref.buffer->storage = value->is_weight ? FI__IN_WEIGHTS : FI__IN_TABLES;
         memref.buffer->contents = value->data;
     }

@@ -32,10 +32,11 @@ static inline bool fi__is_filled_once(const fi__buffer *buffer) {
     return buffer->storage == FI__IN_WEIGHTS || buffer->storage == FI__IN_TABLES;
 }
 
+/* A tensor in memory, as in MLIR: a buffer, an offset and strides. */
 typedef struct fi__memref {
     fi__buffer *buffer;
     fi_type type;
-    int inner;
+    int inner;         /* the contiguous axis */
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
     int64_t offset, strides[FI_MAX_RANK]; /* in elements */
     fi__value value; /* the tensor that is stored there, or NULL for plain bytes */

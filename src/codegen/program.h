@@ -44,7 +44,7 @@ typedef enum fi__form {
 /* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
 typedef int fi__phase;
 enum {
-    FI__BEFORE_WAIT = -1 /* for the kernel before */,
+    FI__BEFORE_WAIT = -1, /* for the kernel before */
     FI__BEFORE_ANCHOR,
     FI__IN_LOOP,
     FI__AFTER_ANCHOR

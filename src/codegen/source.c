@@ -1,4 +1,5 @@
-#include "codegen/source.h"
+/* From a completed descriptor to CUDA text. */
+#include "codegen/kernel_desc.h"
 
 #include "base/text.h"
 
@@ -67,58 +68,28 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
    first operand. */
 static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *operands,
                                   bool is_rough) {
+#define FI__OP_PATTERN(name, takes, real, cuda, traits) cuda,
+    static const char *const usual[] = {FI__OPS(FI__OP_PATTERN)};
     bool is_float = fi__is_float(type);
     switch (op) {
     case FI__CAST: return fi__cast_pattern(type, operands[0]->type);
-    case FI__BITCAST: return "same_bits<@>(narrow<F>($))";
-    case FI__NEG: return "-$";
-    case FI__ABS: return is_float ? "fabs#($)" : "magnitude($)";
-    case FI__FLOOR: return "floor#($)";
-    case FI__CEIL: return "ceil#($)";
-    case FI__ROUND: return "rint#($)";
-    case FI__ROUND_TF32: return "__uint_as_float(round_to_tf32(__float_as_uint($)))";
-    case FI__SQRT: return "sqrt#($)";
-    case FI__EXP: return is_rough ? "__expf($)" : "exp#($)";
-    case FI__EXPM1: return "expm1#($)";
-    case FI__LOG: return "log#($)";
-    case FI__LOG1P: return "log1p#($)";
-    case FI__SIN: return "sin#($)";
-    case FI__COS: return "cos#($)";
-    case FI__ASIN: return "asin#($)";
-    case FI__ACOS: return "acos#($)";
-    case FI__ATAN: return "atan#($)";
-    case FI__TANH: return is_rough ? "rough_tanh($)" : "tanh#($)";
-    case FI__SIGMOID: return "sigmoid($)";
-    case FI__ERF: return is_rough ? "rough_erf($)" : "erf#($)";
-    case FI__NOT: return type == FI_BOOL ? "!$" : "~$";
-    case FI__ADD: return "$ + $";
-    case FI__SUB: return "$ - $";
-    case FI__MUL: return "$ * $";
+    case FI__NOT: return type == FI_BOOL ? "!$" : usual[op];
+    case FI__ABS: return is_float ? usual[op] : "magnitude($)";
+    case FI__REM: return is_float ? usual[op] : "leftover($, $)";
+    case FI__EXP: return is_rough ? "__expf($)" : usual[op];
+    case FI__TANH: return is_rough ? "rough_tanh($)" : usual[op];
+    case FI__ERF: return is_rough ? "rough_erf($)" : usual[op];
     case FI__DIV:
-        if (!is_rough) return is_float ? "$ / $" : "quotient($, $)";
+        if (!is_rough) return is_float ? usual[op] : "quotient($, $)";
         return operands[1]->form == FI__IMMEDIATE ? "$ * __fdividef(1.0f, $)" : "__fdividef($, $)";
-    case FI__REM: return is_float ? "fmod#($, $)" : "leftover($, $)";
-    case FI__POW: return "pow#($, $)";
-    case FI__MIN: return "minimum($, $)";
-    case FI__MAX: return "maximum($, $)";
-    case FI__AND: return "$ & $";
-    case FI__OR: return "$ | $";
-    case FI__XOR: return "$ ^ $";
-    case FI__SHIFT_LEFT: return "shift_left($, $)";
-    case FI__SHIFT_RIGHT: return "shift_right($, $)";
-    case FI__RANDOM: return "random_bits($, $)";
-    case FI__EQUAL: return "$ == $";
-    case FI__LESS: return "$ < $";
-    case FI__LESS_EQUAL: return "$ <= $";
-    default: return "$ ? $ : $";
+    default: return usual[op];
     }
 }
 
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
                        bool is_rough) {
     fi_type from = operands[0]->type;
-    if (fi__is_half(from) && fi_type_size(type) > 2)
-        from = FI_F32; /* it was only stored as a half */
+    if (fi__is_half(from) && fi_type_size(type) > 2) from = FI_F32; /* only stored as a half */
     for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
@@ -238,7 +209,8 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 
 /* ---- Kernels ---- */
 
-/* These kernels take little room, so the next may as well set itself up beside them. */
+/* These kernels take little room, so the next may as well set itself up beside them, by
+   programmatic dependent launch. */
 static void fi__open_kernel(fi__writer *w) {
     fi__put(
         w,

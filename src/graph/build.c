@@ -28,10 +28,6 @@ static void fi__check_same_type(fi__graph *g, fi__value a, fi__value b) {
                  fi_type_name(a->type), fi_type_name(b->type));
 }
 
-static fi__value fi__filled(fi__graph *g, fi_type type, const fi__shape *shape, fi__number number) {
-    return fi__broadcast(g, fi__number_value(g, type, number), shape);
-}
-
 /* ---- Leaves ---- */
 
 fi__value fi__slot_value(fi__graph *g, int slot, fi_type type, const fi__shape *shape) {
@@ -70,6 +66,10 @@ fi__value fi__number_value(fi__graph *g, fi_type type, fi__number number) {
 fi__value fi__scalar(fi__graph *g, fi_type type, double value) {
     fi__number number = {value};
     return fi__number_value(g, type, fi__convert_number(number, FI_F64, type));
+}
+
+fi__value fi__filled(fi__graph *g, fi_type type, const fi__shape *shape, fi__number number) {
+    return fi__broadcast(g, fi__number_value(g, type, number), shape);
 }
 
 fi__value fi__iota(fi__graph *g, fi_type type, int64_t count) {
@@ -117,7 +117,6 @@ static void fi__check_op_takes(fi__graph *g, fi__op op, fi_type type) {
 }
 
 fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c) {
-    const fi__op_info *info = fi__describe_op(op);
     fi__value inputs[] = {a, b, c}, last = c ? c : b ? b : a;
     int count = c ? 3 : b ? 2 : 1;
     if (op == FI__WHERE && a->type != FI_BOOL)
@@ -127,8 +126,8 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     fi__shape shape = a->shape;
     for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
     for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
-    fi__node draft = fi__draft(FI__MAP, info->traits & FI__COMPARES ? FI_BOOL : last->type, &shape,
-                               inputs, count);
+    fi_type type = fi__describe_op(op)->traits & FI__COMPARES ? FI_BOOL : last->type;
+    fi__node draft = fi__draft(FI__MAP, type, &shape, inputs, count);
     draft.as.op = op;
     return fi__finish(g, &draft);
 }
@@ -494,6 +493,7 @@ fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_r
 }
 
 fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask) {
+    if (!mask) return conv;
     fi__value inputs[] = {conv->inputs[0], conv->inputs[1], mask};
     fi__node draft = fi__draft(FI__CONV, conv->type, &conv->shape, inputs, 3);
     draft.as.conv = conv->as.conv;

@@ -42,8 +42,7 @@ static fi__key fi__node_key(const fi__graph *g, const fi__node *node, const fi__
 }
 
 static void fi__find_base(fi__value node) {
-    fi__value x = fi__is_view(node) ? node->inputs[0] : NULL;
-    node->base = x && x->base ? x->base : x;
+    node->base = fi__is_view(node) ? fi__view_base(node->inputs[0]) : NULL;
 }
 
 static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__value *inputs,
@@ -184,7 +183,7 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
 }
 
 bool fi__is_uniform(fi__value x, fi__number *number) {
-    if (x->base) x = x->base;
+    x = fi__view_base(x);
     if (x->primitive != FI__CONSTANT || fi__count(x) != 1) return false;
     *number = fi__read_number(x->type, x->data, 0);
     return true;

@@ -1,6 +1,6 @@
 /* The graph of primitives. Shapes are concrete, a node has one result, and nodes never change once
    made. The functions that make nodes check their operands, drop what does nothing, and return the
-   existing node when asked for the same one twice. */
+   existing node when asked for the same one twice: common subexpression elimination. */
 #ifndef FI__GRAPH_H
 #define FI__GRAPH_H
 
@@ -15,7 +15,7 @@ typedef struct fi__custom {
     const char *body;    /* of the function that an expression makes */
 } fi__custom;
 
-/* A set of ONNX nodes, by position in the model. NULL is empty. */
+/* A node's provenance: a set of ONNX nodes, by position in the model. NULL is empty. */
 typedef struct fi__origin {
     int step; /* -1 in a union */
     const struct fi__origin *left, *right;
@@ -50,7 +50,7 @@ typedef struct fi__node {
     /* Set by the passes that fill in a schedule. */
     bool is_stored;    /* so a view of it must not be merged with it */
     bool is_unrounded; /* a cast to 16 bits that keeps its float32 value */
-    bool is_rough; /* it is rounded to 16 bits before it matters, so its last bits may be wrong */
+    bool is_rough;     /* it is rounded to 16 bits before it matters, so fast math may compute it */
 
     /* Last, since a node has room only for the member that its primitive uses. */
     fi__primitive_rule as;
@@ -121,7 +121,9 @@ static inline bool fi__has_trait(fi__value x, unsigned traits) {
 static inline bool fi__is_map_with(fi__value x, unsigned traits) {
     return x->primitive == FI__MAP && (fi__describe_op(x->as.op)->traits & traits);
 }
-static inline bool fi__is_view(fi__value x) { return fi__has_trait(x, FI__ALIASES); }
+static inline bool fi__is_view(fi__value x) { return fi__has_trait(x, FI__IS_VIEW); }
+static inline fi__value fi__view_base(fi__value x) { return x->base ? x->base : x; }
+static inline bool fi__is_supplied(fi__value x) { return fi__has_trait(x, FI__IS_SUPPLIED); }
 static inline bool fi__is_matrix_work(fi__value x) { return fi__has_trait(x, FI__IS_PRODUCT); }
 static inline bool fi__is_anchor(fi__value x) { return fi__has_trait(x, FI__TAKES_EPILOGUE); }
 static inline bool fi__stands_alone(fi__value x) { return fi__has_trait(x, FI__STANDS_ALONE); }
@@ -131,7 +133,7 @@ static inline int fi__matrix_operands(fi__value x) {
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
-/* Whether every element is one known number, which then goes to `number`. */
+/* Whether it is a splat: every element is one known number, which then goes to `number`. */
 FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
 FI__LIB bool fi__is_filled_with(fi__value x, double value);
 
@@ -151,6 +153,7 @@ FI__LIB fi__value fi__constant(fi__graph *g, fi_type type, const fi__shape *shap
 FI__LIB fi__value fi__literal(fi__graph *g, fi_type type, const fi__shape *shape, const void *data);
 FI__LIB fi__value fi__number_value(fi__graph *g, fi_type type, fi__number number);
 FI__LIB fi__value fi__scalar(fi__graph *g, fi_type type, double value);
+FI__LIB fi__value fi__filled(fi__graph *g, fi_type type, const fi__shape *shape, fi__number number);
 FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
@@ -206,7 +209,7 @@ FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
                            const int64_t *extents);
-/* `conv`, which is not transposed, with a mask for its filter. */
+/* `conv`, which is not transposed, with a mask for its filter, unless that is NULL. */
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
                                 const fi__attention_rule *rule, const fi__shape *shape);

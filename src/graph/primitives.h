@@ -1,4 +1,5 @@
-/* The primitives that every operator is lowered to: their table, and the rules that they carry. */
+/* The primitives that every operator is lowered to: their table, and their rules. A rule holds a
+   node's attributes, such as the strides of a convolution. */
 #ifndef FI__PRIMITIVES_H
 #define FI__PRIMITIVES_H
 
@@ -6,36 +7,42 @@
 
 /* One that neither takes an epilogue nor stands alone is computed inside whatever reads it. */
 enum {
-    FI__ALIASES = 1, /* it only changes how its input is addressed */
-    FI__MOVES = 2,   /* it puts its inputs' elements at places that their values do not decide */
-    FI__TAKES_EPILOGUE = 4, /* the maps after it are fused into its kernel */
-    FI__IS_PRODUCT = 8,
-    FI__STANDS_ALONE = 16 /* it has kernels of its own, with nothing fused after them */
+    FI__IS_SUPPLIED = 1 << 0, /* its elements are given, and not computed */
+    FI__MOVES = 1 << 1, /* it puts its inputs' elements at places that their values do not decide */
+    FI__INDEXES = 1 << 2,        /* it reads one tensor, at coordinates that follow from its own */
+    FI__IS_VIEW = 1 << 3,        /* it only changes how its input is addressed */
+    FI__KEEPS_BYTES = 1 << 4,    /* row-major, it is its input */
+    FI__TAKES_EPILOGUE = 1 << 5, /* it is an anchor: the maps after it are fused into its kernel */
+    FI__IS_PRODUCT = 1 << 6,
+    FI__STANDS_ALONE = 1 << 7, /* it has kernels of its own, with nothing fused after them */
+    FI__KEEPS_TYPE = 1 << 8    /* it is stored in its own type in the 16-bit modes too */
 };
 
+#define FI__ALL_INPUTS (~0u)
+
 /* X(name, rule, traits, matrix operands, wide inputs, reference, lowering, steps)
-     rule             The member of fi__primitive_rule that it uses; `slot` if none.
+     rule             The member of fi__primitive_rule that it uses.
      matrix operands  How many of its first inputs the tensor cores read.
      wide inputs      A bit for each other input that stays in float32 in the 16-bit modes.
      reference        fi__reference_THIS computes it on the CPU,
-     lowering         and fi__lower_THIS adds its launches.
+     lowering         and fi__lower_THIS adds its launches. The table declares both.
      steps            The rounds of the inner loops of node `x`, which bound constant folding. */
 /* clang-format off */
 #define FI__PRIMITIVES(X) \
     /* The tensor in slot `as.slot`. */ \
-    X(INPUT, slot, 0, 0, 0, source, maps, 0) \
+    X(INPUT, slot, FI__IS_SUPPLIED, 0, 0, source, maps, 0) \
     /* `data`, row-major on the host and perhaps unaligned. */ \
-    X(CONSTANT, slot, 0, 0, 0, source, maps, 0) \
+    X(CONSTANT, none, FI__IS_SUPPLIED, 0, 0, source, maps, 0) \
     /* 0, 1, 2... along its one axis. */ \
-    X(IOTA, slot, 0, 0, 0, iota, maps, 0) \
+    X(IOTA, none, 0, 0, 0, iota, maps, 0) \
     /* `as.op` on each element; inputs have its rank, and sizes of 1 broadcast. */ \
     X(MAP, op, 0, 0, 0, map, maps, 0) \
     /* The same elements in row-major order. */ \
-    X(RESHAPE, slot, FI__ALIASES | FI__MOVES, 0, 0, copy, maps, 0) \
+    X(RESHAPE, none, FI__MOVES | FI__INDEXES | FI__IS_VIEW | FI__KEEPS_BYTES, 0, 0, copy, maps, 0) \
     /* See fi__view_rule. */ \
-    X(VIEW, view, FI__ALIASES | FI__MOVES, 0, 0, view, maps, 0) \
+    X(VIEW, view, FI__MOVES | FI__INDEXES | FI__IS_VIEW, 0, 0, view, maps, 0) \
     /* Input 0, `as.before` elements in, surrounded by input 1, a scalar. */ \
-    X(PAD, before, FI__MOVES, 0, 0, pad, maps, 0) \
+    X(PAD, before, FI__MOVES | FI__INDEXES, 0, 0, pad, maps, 0) \
     /* Its inputs, joined on `as.axis`. */ \
     X(CONCAT, axis, FI__MOVES, 0, 0, concat, maps, 0) \
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the \
@@ -44,7 +51,7 @@ enum {
     /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
     /* [batch, M, K] by [batch, K, N]. */ \
-    X(MATMUL, slot, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
+    X(MATMUL, none, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x)) \
     /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the \
        filter's shape. Where it is false the filter is 0, and a NaN or an infinity in the input adds \
@@ -52,7 +59,8 @@ enum {
     X(CONV, conv, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x)) \
     /* See fi__attention_rule. Its masks go into an exponential. */ \
-    X(ATTENTION, attention, FI__STANDS_ALONE, 3, ~0u, attention, by_tactic, fi__multiply_adds(x)) \
+    X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, by_tactic, \
+      fi__multiply_adds(x)) \
     /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the \
        sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of \
        the hidden state's sums, [directions, gates * units, units] and without the last axis; the \
@@ -62,25 +70,25 @@ enum {
     X(RECURRENCE, is_reversed, FI__STANDS_ALONE, 0, 0, recurrence, recurrence, \
       fi__times_dim(x->inputs[0], x, 3)) \
     /* See fi__scan_rule. It adds up the errors of its input. */ \
-    X(SCAN, scan, FI__STANDS_ALONE, 0, ~0u, scan, scan, 0) \
+    X(SCAN, scan, FI__STANDS_ALONE, 0, FI__ALL_INPUTS, scan, scan, 0) \
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD, \
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count \
        from the end. */ \
     X(SCATTER, op, FI__STANDS_ALONE, 0, 0, scatter, scatter, 0) \
     /* For each row of a matrix, the int64 positions of its first elements in rising order, or with \
        `as.descends` in falling order. NaN is the largest, and ties go to the lower position. */ \
-    X(ORDER, descends, FI__STANDS_ALONE, 0, ~0u, order, order, 0) \
+    X(ORDER, descends, FI__STANDS_ALONE, 0, FI__ALL_INPUTS, order, order, 0) \
     /* Non-maximum suppression; see FI__BOXES. */ \
-    X(SUPPRESS, slot, FI__STANDS_ALONE, 0, ~0u, suppress, suppress, \
+    X(SUPPRESS, none, FI__STANDS_ALONE, 0, FI__ALL_INPUTS, suppress, suppress, \
       fi__times_dim(x, x->inputs[FI__CANDIDATES], 1)) \
     /* Pooling over regions of interest; see FI__PIXELS. */ \
     X(REGIONS, pooling, FI__STANDS_ALONE, 0, ~(1u << FI__PIXELS), regions, regions, \
       (double)fi__span(&x->inputs[FI__PIXELS]->shape, 1, 3) * (double)fi__count(x)) \
     /* Output `as.output` of `custom`. Its inputs are those of the call that are not empty, or else \
        a scalar that nothing reads. */ \
-    X(CALL, output, FI__STANDS_ALONE, 0, ~0u, custom, call, 0) \
-    /* Its input, as partition `as.partition` reads it. No pass sees through it, and the input is stored. */ \
-    X(FENCE, partition, FI__STANDS_ALONE, 0, ~0u, copy, maps, 0)
+    X(CALL, output, FI__STANDS_ALONE | FI__KEEPS_TYPE, 0, FI__ALL_INPUTS, custom, call, 0) \
+    /* An optimization barrier: its input, which is stored, as partition `as.partition` reads it. */ \
+    X(FENCE, partition, FI__STANDS_ALONE | FI__KEEPS_BYTES, 0, FI__ALL_INPUTS, copy, maps, 0)
 /* clang-format on */
 
 #define FI__PRIMITIVE_ENUMERATOR(name, ...) FI__##name,
@@ -88,9 +96,11 @@ typedef enum fi__primitive {
     FI__PRIMITIVES(FI__PRIMITIVE_ENUMERATOR) FI__PRIMITIVE_COUNT
 } fi__primitive;
 
+/* Graphs and tactics keep sets of primitives in the 32 bits of an `unsigned`. */
+typedef char fi__primitives_fit_in_a_set[FI__PRIMITIVE_COUNT <= 32 ? 1 : -1];
+
 /* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
-   step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. A step of 0 repeats.
- */
+   step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. Step 0 repeats. */
 typedef struct fi__view_rule {
     int64_t start[FI_MAX_RANK];
     int64_t step[FI_MAX_RANK];
@@ -180,7 +190,7 @@ typedef struct fi__attention_rule {
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
 typedef union fi__primitive_rule {
-    int slot, axis, descends, partition, output;
+    int none, slot, axis, descends, partition, output;
     bool is_reversed;
     fi__op op;
     fi__pooling pooling;

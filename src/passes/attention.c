@@ -1,6 +1,6 @@
-/* Finds matmul, softmax, matmul by walking back from the second product. Whatever has the size of
-   the scores must have no user outside that path, since it will never be stored. */
-#include "passes/passes.h"
+/* Finds matmul, softmax, matmul for the flash attention kernels, by walking back from the second
+   product. What is as large as the scores must have no user outside that path: it is not stored. */
+#include "passes/rewrite.h"
 
 #include <float.h>
 #include <math.h>
@@ -58,8 +58,7 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
 
 /* ---- The softmax ---- */
 
-/* The value under reshapes and casts. `uses` are those expected of the uppermost, and are updated.
- */
+/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
     for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
          x = x->inputs[0])
@@ -267,7 +266,7 @@ static int64_t fi__repeats_along(fi__value x, int axis) {
     return fi__repeats(x, fi__span(&x->shape, axis + 1, fi__rank(x)), fi__dim(x, axis), 0);
 }
 
-/* Keeps one of each run of equal matrices, such as Expand makes for grouped queries. */
+/* Keeps one of each run of equal matrices, such as Expand makes for grouped-query attention. */
 static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
                                     int64_t sharing) {
     int64_t repeats = input == FI__QUERIES ? 1 : fi__repeats_along(x, 0);
@@ -407,13 +406,12 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
 
 /* ---- The result ---- */
 
-/* The only user of `x`, in the old graph: itself if that is an output, and NULL if it has several.
- */
+/* The only user of `x`, in the old graph: itself if it is an output, and NULL if it has more. */
 static fi__value fi__sole_user(fi__rewriter *r, fi__value x) {
     fi__job *job = r->g->job;
     fi__value *users = (fi__value *)fi__table_get(&r->notes, 1);
     if (!users) {
-        const int *uses = fi__count_uses(r->old);
+        const int *uses = r->old_uses;
         users = FI__NEW(job, fi__value, r->old->nodes.count);
         FI__EACH (fi__value, node, r->old->nodes) {
             if (uses[(*node)->id] == 1) users[(*node)->id] = *node;

@@ -1,4 +1,4 @@
-/* Makes a concatenation free: its pieces are written straight into slices of it. One whose pieces
+/* Concat elimination: the pieces are written straight into slices of the result. One whose pieces
    already lie side by side in another is just a name for that stretch. */
 #include "passes/passes.h"
 

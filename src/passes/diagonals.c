@@ -1,6 +1,6 @@
 /* A causal mask is as large as the scores, but depends on its row only through one comparison of
-   row and column. With that comparison settled either way, it is two rows. */
-#include "passes/passes.h"
+   row and column. With that comparison decided either way, it is two rows. */
+#include "passes/rewrite.h"
 #include "reference/reference.h"
 
 #include <math.h>
@@ -75,11 +75,7 @@ static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
            fi__find_ramp_of_sum(s, x, x->as.op == FI__ADD ? 1 : -1, ramp);
 }
 
-static fi__value fi__filled_like(fi__graph *g, fi__value x, fi__number number) {
-    return fi__broadcast(g, fi__number_value(g, x->type, number), &x->shape);
-}
-
-static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
+static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
     fi__ramp ramp;
     if ((!fi__is_map(x, FI__LESS) && !fi__is_map(x, FI__LESS_EQUAL)) ||
         !fi__find_ramp_of_sum(s, x, -1, &ramp))
@@ -97,13 +93,13 @@ static bool fi__settle_comparison(fi__diagonal_search *s, fi__value x, fi__value
     for (int side = 0; side < 2; side++) {
         fi__number holds;
         holds.integer = side == (slope < 0);
-        sides[side] = fi__filled_like(s->g, x, holds);
+        sides[side] = fi__filled(s->g, x->type, &x->shape, holds);
     }
     return true;
 }
 
 /* `x` on other inputs, as a constant if they decide it. */
-static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *inputs) {
+static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *inputs) {
     if (fi__is_view(x)) return fi__same_view_of(g, x, inputs[0]);
     fi__value scalars[3] = {NULL, NULL, NULL};
     int known = 0;
@@ -113,13 +109,13 @@ static fi__value fi__remake_settled(fi__graph *g, fi__value x, const fi__value *
         if (x->as.op == FI__WHERE && i == 0)
             return fi__broadcast(g, inputs[number.integer ? 1 : 2], &x->shape);
         if (x->type == FI_BOOL && x->as.op == (number.integer ? FI__OR : FI__AND))
-            return fi__filled_like(g, x, number);
+            return fi__filled(g, x->type, &x->shape, number);
         scalars[i] = fi__number_value(g, inputs[i]->type, number);
         known++;
     }
     if (known < x->input_count) return fi__clone(g, x, inputs);
-    fi__value one = fi__same_map_of(g, x, scalars);
-    return fi__filled_like(g, x, fi__read_number(x->type, fi__evaluate_constant(g->job, one), 0));
+    const void *result = fi__evaluate_constant(g->job, fi__same_map_of(g, x, scalars));
+    return fi__filled(g, x->type, &x->shape, fi__read_number(x->type, result, 0));
 }
 
 static bool fi__keeps_rows_and_columns(fi__value view) {
@@ -148,13 +144,13 @@ static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides
         return;
     const fi__origin **origin = &s->split->origin;
     *origin = fi__join_origins(s->g->job, *origin, x->origin);
-    if (fi__settle_comparison(s, x, sides)) return;
+    if (fi__decide_comparison(s, x, sides)) return;
     fi__value inputs[2][3] = {{NULL, NULL, NULL}, {NULL, NULL, NULL}};
     for (int i = 0; i < x->input_count; i++) {
         fi__find_sides(s, x->inputs[i], sides);
         inputs[0][i] = sides[0], inputs[1][i] = sides[1];
     }
-    for (int side = 0; side < 2; side++) sides[side] = fi__remake_settled(s->g, x, inputs[side]);
+    for (int side = 0; side < 2; side++) sides[side] = fi__remake_decided(s->g, x, inputs[side]);
 }
 
 bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split) {

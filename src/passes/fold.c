@@ -1,6 +1,6 @@
 /* Folds small constants, drops arithmetic that changes nothing, and moves what surrounds a
    convolution into its weights and padding. Weights stay expressions, for the GPU to compute. */
-#include "passes/passes.h"
+#include "passes/rewrite.h"
 #include "reference/reference.h"
 
 enum { FI__LARGEST_FOLDED = 64 };
@@ -63,7 +63,7 @@ static fi__value fi__scale_filter(fi__graph *g, fi__value conv, fi__value scale)
     return fi__reshape(g, scaled, &filter->shape);
 }
 
-/* BatchNorm and its like: a scale goes into the filter, and a shift into the bias. */
+/* BatchNorm folding, and its like: a scale goes into the filter, and a shift into the bias. */
 static fi__value fi__fold_into_weights(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__value x, weight;
@@ -73,7 +73,8 @@ static fi__value fi__fold_into_weights(fi__rewriter *r, fi__value node) {
     if (!fi__match_biased_conv(r, x, &found) || (!scales && !found.bias)) return node;
     g->origin = fi__join_origins(g->job, g->origin, x->origin);
     if (!scales) return fi__add(g, found.conv, fi__add(g, found.bias, weight));
-    fi__value inputs[] = {found.conv->inputs[0], fi__scale_filter(g, found.conv, weight)};
+    fi__value inputs[] = {found.conv->inputs[0], fi__scale_filter(g, found.conv, weight),
+                          fi__filter_mask(found.conv)};
     fi__value conv = fi__clone(g, found.conv, inputs);
     fi__credit(g, conv, found.conv->origin);
     return found.bias ? fi__add(g, conv, fi__mul(g, found.bias, weight)) : conv;
@@ -89,7 +90,8 @@ static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
     fi__conv_rule rule = conv->as.conv;
     for (int axis = 2; axis < fi__rank(x); axis++) rule.pad[axis - 2] += padded->as.before[axis];
     g->origin = fi__join_origins(g->job, g->origin, padded->origin);
-    return fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
+    fi__value folded = fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
+    return fi__masked_conv(g, folded, fi__filter_mask(conv));
 }
 
 fi__value fi__fold(fi__rewriter *r, fi__value node) {

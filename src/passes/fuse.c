@@ -1,6 +1,6 @@
-/* Divides the graph into groups. Going backwards, each node learns how its users read it. One that
-   is read in one way only is computed where it is read. Any other is stored: by the first group
-   that needs it, if that group reads it in step, and otherwise by a new group. */
+/* Operator fusion: divides the graph into groups. Going backwards, each node learns how its users
+   read it. One that is read in one way only is computed where it is read. Any other is stored: by
+   the first group that needs it, if that group reads it in step, and otherwise by a new group. */
 #include "passes/passes.h"
 
 /* Bounds compile time, the size of a kernel's arguments, and the depth of recursion. */
@@ -9,15 +9,16 @@ enum { FI__LARGEST_GROUP = 96 };
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
 
-/* One way of reading: a function from a group's coordinates to a value's. */
-typedef struct fi__reading {
+/* One way of reading a value, its indexing map: a function from a group's coordinates to its own.
+ */
+typedef struct fi__indexing {
     int group;  /* groups are numbered backwards, so the highest runs first */
     int number; /* 0 if in step with the group: element for element, or row for row */
-} fi__reading;
+} fi__indexing;
 
 /* Anchors that can share a kernel: one matrix product, or all reductions of equal rows. */
 typedef struct fi__peers {
-    int claimant; /* the first group to run that holds some of their epilogue, or -1 */
+    int first_group; /* the first group to run that holds some of their epilogue, or -1 */
 } fi__peers;
 
 typedef struct fi__fusion_facts {
@@ -28,15 +29,15 @@ typedef struct fi__fusion_facts {
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
     bool is_read;
     bool is_read_many_ways;
-    fi__reading first; /* in the group that runs first; out of step if any there is */
+    fi__indexing first; /* in the group that runs first; out of step if any there is */
 } fi__fusion_facts;
 
 typedef struct fi__fuser {
     fi__schedule *s;
     fi__fusion_facts *facts;
     fi__table peer_sets;
-    fi__value *claims; /* by group: an anchor whose epilogue it holds, or NULL */
-    int readings;
+    fi__value *held_anchors; /* by group: an anchor whose epilogue it holds, or NULL */
+    int indexings;           /* how many have been numbered */
 } fi__fuser;
 
 static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
@@ -47,8 +48,8 @@ static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
                       : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
                                               (uint64_t)anchor->partition),
                                       rows->dims, (size_t)rows->rank * sizeof *rows->dims);
-    fi__peers *peers = (fi__peers *)fi__table_get(&f->peer_sets, key), unclaimed = {-1};
-    if (!peers) peers = FI__COPY(job, &job->scratch, fi__peers, &unclaimed, 1);
+    fi__peers *peers = (fi__peers *)fi__table_get(&f->peer_sets, key), fresh = {-1};
+    if (!peers) peers = FI__COPY(job, &job->scratch, fi__peers, &fresh, 1);
     fi__table_put(job, &job->scratch, &f->peer_sets, key, peers);
     return peers;
 }
@@ -62,8 +63,8 @@ static bool fi__is_broadcast(fi__value view) {
     return fi__rank(x) == fi__rank(view);
 }
 
-/* Whether `node` spreads a statistic of some rows back over those rows. */
-static bool fi__spreads(const fi__fuser *f, fi__value node, fi__value input) {
+/* Whether `node` broadcasts a statistic of some rows back over those rows. */
+static bool fi__broadcasts_back(const fi__fuser *f, fi__value node, fi__value input) {
     const fi__fusion_facts *facts = &f->facts[input->id];
     fi__value reduce = facts->latest_anchor;
     return reduce && facts->is_epilogue && reduce->primitive == FI__REDUCE &&
@@ -84,7 +85,7 @@ static bool fi__widens(fi__value node) {
 static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
     fi__number number;
     if (fi__is_view(node) && fi__is_uniform(node, &number)) return 1;
-    bool indexes = fi__is_view(node) || node->primitive == FI__PAD;
+    bool indexes = fi__has_trait(node, FI__INDEXES);
     bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
     if (!indexes && !follows_shapes && !fi__widens(node)) return 0;
     int cost = indexes ? FI__COST_OF_INDEXING : 1;
@@ -130,12 +131,12 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
     for (int i = 0; own->peers && i < node->input_count; i++) {
         const fi__fusion_facts *input = &f->facts[node->inputs[i]->id];
         if (input->peers != own->peers) continue;
-        bool spreads = fi__spreads(f, node, node->inputs[i]);
+        bool broadcasts = fi__broadcasts_back(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
                        !fi__is_better_left(node, input->latest_anchor);
-        own->is_epilogue |= spreads || (follows && !input->need);
+        own->is_epilogue |= broadcasts || (follows && !input->need);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
-        must_wait |= !spreads && !follows && input->latest_anchor == own->latest_anchor;
+        must_wait |= !broadcasts && !follows && input->latest_anchor == own->latest_anchor;
     }
     own->is_epilogue &= !must_wait;
 }
@@ -173,43 +174,43 @@ static void fi__gather_facts(fi__fuser *f) {
     }
 }
 
-static void fi__note_reading(fi__fusion_facts *facts, fi__reading reading) {
-    if (facts->is_read &&
-        (reading.group != facts->first.group || reading.number != facts->first.number))
+static void fi__note_read(fi__fusion_facts *facts, fi__indexing read) {
+    if (facts->is_read && (read.group != facts->first.group || read.number != facts->first.number))
         facts->is_read_many_ways = true;
-    if (!facts->is_read || reading.group > facts->first.group ||
-        (reading.group == facts->first.group && reading.number))
-        facts->first = reading;
+    if (!facts->is_read || read.group > facts->first.group ||
+        (read.group == facts->first.group && read.number))
+        facts->first = read;
     facts->is_read = true;
 }
 
-static bool fi__may_claim(const fi__fuser *f, int group, fi__value anchor) {
-    fi__value claim = f->claims[group];
-    return !claim || f->facts[claim->id].peers == f->facts[anchor->id].peers;
+/* A group can hold the epilogues of only one set of peers. */
+static bool fi__may_hold(const fi__fuser *f, int group, fi__value anchor) {
+    fi__value held = f->held_anchors[group];
+    return !held || f->facts[held->id].peers == f->facts[anchor->id].peers;
 }
 
-static void fi__claim(fi__fuser *f, int group, fi__value anchor) {
-    int *claimant = &f->facts[anchor->id].peers->claimant;
-    *claimant = FI__MAX(*claimant, group);
-    f->claims[group] = anchor;
+static void fi__hold(fi__fuser *f, int group, fi__value anchor) {
+    int *first_group = &f->facts[anchor->id].peers->first_group;
+    *first_group = FI__MAX(*first_group, group);
+    f->held_anchors[group] = anchor;
 }
 
-static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__reading reading) {
+static bool fi__stays_in_step(fi__fuser *f, fi__value node, fi__value input, fi__indexing read) {
     if (input->is_weight != node->is_weight) return false;
     if (node->primitive == FI__REDUCE || fi__reads_in_step(node, input)) return true;
     fi__value reduce = f->facts[input->id].latest_anchor;
-    if (reading.number || !fi__spreads(f, node, input) || !fi__may_claim(f, reading.group, reduce))
+    if (read.number || !fi__broadcasts_back(f, node, input) || !fi__may_hold(f, read.group, reduce))
         return false;
-    fi__claim(f, reading.group, reduce);
+    fi__hold(f, read.group, reduce);
     return true;
 }
 
-static void fi__read_inputs(fi__fuser *f, fi__value node, fi__reading reading, bool many_ways) {
+static void fi__read_inputs(fi__fuser *f, fi__value node, fi__indexing read, bool many_ways) {
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
-        fi__reading through = reading;
-        if (!fi__stays_in_step(f, node, input, reading)) through.number = ++f->readings;
-        fi__note_reading(&f->facts[input->id], through);
+        fi__indexing through = read;
+        if (!fi__stays_in_step(f, node, input, read)) through.number = ++f->indexings;
+        fi__note_read(&f->facts[input->id], through);
         f->facts[input->id].is_read_many_ways |= many_ways;
     }
 }
@@ -227,15 +228,14 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
         if (need || !own->is_epilogue || own->recomputed) return need;
         return "it is read in another order than that in which it is computed";
     }
-    if (!own->is_epilogue || fi__may_claim(f, own->first.group, own->latest_anchor)) return NULL;
+    if (!own->is_epilogue || fi__may_hold(f, own->first.group, own->latest_anchor)) return NULL;
     return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
-/* One that runs before all that read `node`: with other results of its anchor, or else a new one.
- */
+/* One that runs before all that read `node`: with other results of its anchor, or a new one. */
 static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary) {
     const fi__fusion_facts *own = &f->facts[node->id];
-    int sibling = own->is_epilogue ? own->peers->claimant : -1;
+    int sibling = own->is_epilogue ? own->peers->first_group : -1;
     if (sibling > (own->is_read ? own->first.group : -1) &&
         f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
         return sibling;
@@ -253,12 +253,12 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
         need = "it is read in several ways, and would be computed again for each";
     const char *obstacle = fi__obstacle_to_joining(f, node, need);
     bool is_stored = need || obstacle;
-    fi__reading reading = own->first;
+    fi__indexing read = own->first;
     if (obstacle) {
-        reading.group = fi__group_to_store(f, node, obstacle);
-        reading.number = 0;
+        read.group = fi__group_to_store(f, node, obstacle);
+        read.number = 0;
     }
-    fi__group *group = &f->s->groups.items[reading.group];
+    fi__group *group = &f->s->groups.items[read.group];
     group->size++;
     group->origin = fi__join_origins(job, group->origin, node->origin);
     node->is_stored = is_stored;
@@ -267,9 +267,9 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
     bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
     if (fi__is_anchor(node) || fi__stands_alone(node)) group->anchor = node;
-    else if (mixes_sizes && !group->anchor) group->anchor = f->claims[reading.group];
-    if (own->is_epilogue && !reading.number) fi__claim(f, reading.group, own->latest_anchor);
-    fi__read_inputs(f, node, reading, !is_stored && own->is_read_many_ways);
+    else if (mixes_sizes && !group->anchor) group->anchor = f->held_anchors[read.group];
+    if (own->is_epilogue && !read.number) fi__hold(f, read.group, own->latest_anchor);
+    fi__read_inputs(f, node, read, !is_stored && own->is_read_many_ways);
 }
 
 void fi__fuse(fi__schedule *s) {
@@ -277,7 +277,7 @@ void fi__fuse(fi__schedule *s) {
     fi__fuser f = FI__ZERO;
     f.s = s;
     f.facts = FI__NEW(s->graph->job, fi__fusion_facts, nodes->count);
-    f.claims = FI__NEW(s->graph->job, fi__value, nodes->count);
+    f.held_anchors = FI__NEW(s->graph->job, fi__value, nodes->count);
     fi__gather_facts(&f);
     for (int id = nodes->count - 1; id >= 0; id--)
         if (s->uses[id] && nodes->items[id]->input_count) fi__place_node(&f, nodes->items[id]);

@@ -1,6 +1,6 @@
-/* Chooses each value's contiguous axis. Convolutions want channels last, and other nodes follow
-   their inputs, so that a conversion happens only inside a kernel that runs anyway. */
-#include "passes/passes.h"
+/* Chooses each value's contiguous axis. Convolutions want channels last (NHWC), and other nodes
+   follow their inputs, so that a conversion happens only inside a kernel that runs anyway. */
+#include "passes/rewrite.h"
 
 /* The result axis of a reshape along which its input's axis `inner` runs. */
 static int fi__inner_after_reshape(fi__value node, int inner) {
@@ -45,6 +45,11 @@ int fi__inner_so_far(fi__rewriter *r, fi__value node) {
     return r->inners.items[node->id];
 }
 
+static fi__value fi__unfenced(fi__value x) {
+    while (x->primitive == FI__FENCE) x = x->inputs[0];
+    return x;
+}
+
 void fi__choose_layout(fi__schedule *s) {
     int *inners = FI__NEW(s->graph->job, int, s->graph->nodes.count);
     const fi__values *nodes = &s->graph->nodes;
@@ -54,11 +59,9 @@ void fi__choose_layout(fi__schedule *s) {
             is_convolved[fi__unfenced((*node)->inputs[0])->id] = true;
     for (int id = 0; id < nodes->count; id++) {
         fi__value node = nodes->items[id];
-        fi__placement *placement = &s->placements[id];
-        if (!node->input_count || placement->slot >= 0) inners[id] = fi__rank(node) - 1;
-        else
-            inners[id] =
-                is_convolved[id] && !fi__stands_alone(node) ? 1 : fi__inherited_inner(inners, node);
-        placement->inner = inners[id];
+        if (!node->input_count || s->placements[id].slot >= 0) inners[id] = fi__rank(node) - 1;
+        else if (is_convolved[id] && !fi__stands_alone(node)) inners[id] = 1;
+        else inners[id] = fi__inherited_inner(inners, node);
+        s->placements[id].inner = inners[id];
     }
 }

@@ -3,11 +3,10 @@
    twice: moments of each channel over short runs of pixels; a scale and a shift for each channel;
    and x * scale + shift, into which later per-channel arithmetic is folded. Small groups are only
    reshaped for one row kernel. */
-#include "passes/passes.h"
+#include "passes/rewrite.h"
 
 enum {
     FI__LONGEST_WHOLE_COLUMN = 1024,
-
     FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
@@ -219,8 +218,7 @@ static fi__value fi__split_norm(fi__rewriter *r, fi__value node, fi__norm *norm)
     return fi__affine(r, image, scale, shift, &node->shape);
 }
 
-/* A weight that multiplies, or is added to, one of our affine maps, and is the same for all pixels.
- */
+/* A weight that multiplies, or is added to, one of our affine maps, and is equal for all pixels. */
 static fi__value fi__fold_into_affine(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     if (!fi__is_map(node, FI__MUL) && !fi__is_map(node, FI__ADD)) return node;
@@ -237,11 +235,8 @@ static fi__value fi__fold_into_affine(fi__rewriter *r, fi__value node) {
     for (int axis = 0; axis < fi__rank(node); axis++)
         if (fi__dim(weight, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) % flat[2])
             return node;
-    weight = fi__per_channel(
-        g,
-        fi__slice(g, fi__reshape_to(g, fi__broadcast(g, weight, &node->shape), 3, flat), 2, 0, 1,
-                  1),
-        image);
+    weight = fi__reshape_to(g, fi__broadcast(g, weight, &node->shape), 3, flat);
+    weight = fi__per_channel(g, fi__slice(g, weight, 2, 0, 1, 1), image);
     g->origin = fi__join_origins(g->job, g->origin, affine->origin);
     if (node->as.op == FI__MUL) scale = fi__mul(g, scale, weight);
     return fi__affine(r, image, scale, fi__binary(g, node->as.op, shift, weight), &node->shape);

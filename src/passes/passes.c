@@ -1,4 +1,4 @@
-#include "passes/passes.h"
+#include "passes/rewrite.h"
 
 static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass) {
     fi__stage stage = {pass, graph};
@@ -60,7 +60,6 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__
     fi__start_placements(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
-    fi__widen_partitions(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
     return s;

@@ -18,8 +18,8 @@
 typedef struct fi__placement {
     fi_type type;
     int inner;              /* the contiguous axis; the others follow in their own order */
-    int slot;               /* the output slot that is its home, or -1 */
-    fi__value host;         /* the concatenation that is its home, or NULL */
+    int slot;               /* the output slot that it lies in, or -1 */
+    fi__value host;         /* the concatenation that it lies in, or NULL */
     int64_t offset;         /* along the axis of `host` */
     bool is_joined;         /* a concatenation that its pieces fill in place */
     bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
@@ -37,7 +37,7 @@ typedef struct fi__group {
     fi__values stores;     /* the last first */
     int size;
     const fi__origin *origin; /* of its nodes */
-    const char *boundary;     /* why its last result is stored */
+    const char *boundary;     /* why its last result is stored, and not fused into its reader */
 } fi__group;
 
 typedef struct fi__stage {
@@ -56,62 +56,16 @@ typedef struct fi__schedule {
 
 FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
 
+/* Whether each element of `node` needs only that of `input` at the same row-major position. */
 static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
            fi__count(input) == fi__count(node);
 }
-static inline fi__value fi__view_base(fi__value x) { return x->base ? x->base : x; }
-static inline fi__value fi__unfenced(fi__value x) {
-    while (x->primitive == FI__FENCE) x = x->inputs[0];
-    return x;
-}
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
-
-/* ---- Passes that rewrite the graph ---- */
-
-typedef struct fi__rewriter {
-    fi__graph *g;
-    const fi__graph *old;
-    fi__value original; /* in `old`, of the node at hand */
-    fi__ints uses;      /* by node id in `g` */
-    fi__ints inners;    /* the same; see fi__inner_so_far */
-    fi__table notes;    /* for the rule */
-} fi__rewriter;
-
-/* Given a node whose inputs are already rewritten, returns it or an equal value. */
-typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
-
-/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
-FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
-/* A new graph without the dead nodes, in which `rule` has seen each of the others. */
-FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
-FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
-
-/* The contiguous axis that the layout pass is likely to choose. */
-FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
-
-/* Matrices that equal sides[0] where column - row is at most `diagonal`, and elsewhere sides[1]. */
-typedef struct fi__diagonal_split {
-    fi__value sides[2];
-    int64_t diagonal;
-    const fi__origin *origin; /* of the nodes that were taken apart */
-} fi__diagonal_split;
-
-FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
-
-FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
-FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
 /* ---- Passes that fill in the schedule ---- */
 
 FI__LIB void fi__choose_precision(fi__schedule *s);
-FI__LIB void fi__widen_partitions(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);

@@ -1,5 +1,5 @@
-/* Chooses the type in which each value would be stored. Arithmetic in a kernel is float32 whatever
-   is chosen here, so this pass adds no casts. */
+/* Mixed precision: chooses the type in which each value would be stored. Arithmetic in a kernel is
+   float32 whatever is chosen here, so this pass adds no casts. */
 #include "passes/passes.h"
 
 #include <math.h>
@@ -46,8 +46,7 @@ static bool fi__is_spelled_out_product(fi__value node) {
 }
 
 /* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
-   error already moves what lies near the edge of a level into the next, and storage does no worse.
- */
+   error already moves what lies near the edge of a level into the next, and storage is no worse. */
 static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
     fi__value bounded = node->inputs[0];
     return own->after_matrix && fi__is_map(bounded, FI__MIN) &&
@@ -81,10 +80,6 @@ static bool fi__starts_large(fi__value node) {
            (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
 }
 
-static bool fi__stays_large(fi__value node) {
-    return !fi__matrix_operands(node) && !fi__is_map_with(node, FI__SHRINKS);
-}
-
 /* Whether the inputs of `node` need their range. It goes back as far as the operands of the nearest
    matrix work, such as a bank of mel filters. */
 static bool fi__passes_range_back(const fi__precision_facts *own, fi__value node) {
@@ -94,13 +89,9 @@ static bool fi__passes_range_back(const fi__precision_facts *own, fi__value node
 }
 
 static bool fi__is_exponential(const fi__precision_facts *facts, fi__value node) {
-    bool keeps = fi__is_view(node) || fi__is_map(node, FI__MIN) || fi__is_map(node, FI__MAX);
+    bool keeps = fi__is_view(node) || fi__is_map_with(node, FI__CLAMPS);
     return keeps ? facts[node->inputs[0]->id].is_exponential
                  : fi__is_map(node, FI__EXP) && !node->is_constant;
-}
-
-static bool fi__is_wave(fi__value node) {
-    return fi__is_map(node, FI__SIN) || fi__is_map(node, FI__COS);
 }
 
 static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
@@ -112,7 +103,7 @@ static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         if (input->is_spectrum || (fi__is_map(node, FI__MUL) && input->is_exponential &&
-                                   fi__is_wave(node->inputs[1 - i])))
+                                   fi__is_map_with(node->inputs[1 - i], FI__IS_WAVE)))
             return true;
     }
     return false;
@@ -152,7 +143,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
         own->after_dense_product |= input->after_dense_product && !is_matrix;
         own->is_statistic |=
             input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
-        own->is_large |= input->is_large && fi__stays_large(node);
+        own->is_large |= input->is_large && !is_matrix && !fi__is_map_with(node, FI__SHRINKS);
     }
 }
 
@@ -188,7 +179,8 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
     return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
-           node->input_count && node->primitive != FI__CALL && s->placements[node->id].slot < 0;
+           node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
+           s->placements[node->id].slot < 0;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -206,6 +198,22 @@ static bool fi__is_implicit_cast(fi__value node) {
            origin == fi__first_origin(node->inputs[0]->origin);
 }
 
+/* Overrules the choice where the options have set nodes apart. */
+static void fi__widen_partitions(fi__schedule *s) {
+    const fi__values *nodes = &s->graph->nodes;
+    bool *is_read_wide = FI__NEW(s->graph->job, bool, nodes->count);
+    for (int id = nodes->count - 1; id >= 0; id--) {
+        fi__value node = nodes->items[id];
+        bool is_fence = node->primitive == FI__FENCE;
+        if (!s->uses[id] || !(node->partition || is_fence || is_read_wide[id])) continue;
+        s->placements[id].type = node->type;
+        node->is_rough = false;
+        /* Constants cross into a partition with no fence. */
+        for (int i = 0; i < node->input_count; i++)
+            is_read_wide[node->inputs[i]->id] |= is_fence || node->inputs[i]->is_constant;
+    }
+}
+
 void fi__choose_precision(fi__schedule *s) {
     const fi__values *nodes = &s->graph->nodes;
     fi__precision_facts *facts = FI__NEW(s->graph->job, fi__precision_facts, nodes->count);
@@ -216,10 +224,10 @@ void fi__choose_precision(fi__schedule *s) {
     for (int id = nodes->count - 1; id >= 0; id--) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
-        fi_type type = s->placements[id].type = fi__is_wide(s, own, node) ? FI_F32
-                                                : fi__is_narrow(s, own, node)
-                                                    ? fi__operand_type(s->precision, node->type)
-                                                    : node->type;
+        fi_type type = node->type;
+        if (fi__is_wide(s, own, node)) type = FI_F32;
+        else if (fi__is_narrow(s, own, node)) type = fi__operand_type(s->precision, type);
+        s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
         own->is_kept_wide &= !fi__is_half(node->type);
@@ -227,4 +235,5 @@ void fi__choose_precision(fi__schedule *s) {
                          fi__is_float(type) && type != FI_F64;
         if (s->uses[id]) fi__look_ahead(s, facts, node);
     }
+    fi__widen_partitions(s);
 }

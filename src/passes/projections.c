@@ -1,7 +1,7 @@
 /* A projection is a matmul by a weight, with its bias. Those of one input whose results are only
-   viewed, as queries, keys and values are, become one wider product. One whose halves gate each
-   other becomes two, so that the gate is the epilogue of the second. */
-#include "passes/passes.h"
+   viewed, as queries, keys and values are, become one wider product: horizontal fusion. One whose
+   halves gate each other, as in SwiGLU, becomes two, so that the gate is the second's epilogue. */
+#include "passes/rewrite.h"
 
 typedef struct fi__projection {
     fi__value matmul, bias, result;
@@ -80,7 +80,7 @@ static bool fi__is_private(const fi__projection *projection, const int *uses) {
 /* Notes each mergeable result with its siblings. */
 static void fi__find_siblings(fi__rewriter *r) {
     fi__job *job = r->g->job;
-    const int *uses = fi__count_uses(r->old);
+    const int *uses = r->old_uses;
     const bool *is_computed_with = fi__find_computed_with(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
     fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
@@ -152,7 +152,7 @@ static bool fi__is_half_of_row(fi__value view) {
 static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
     int *others = (int *)fi__table_get(&r->notes, 1);
     if (!others) {
-        const int *uses = fi__count_uses(r->old);
+        const int *uses = r->old_uses;
         others = FI__COPY(r->g->job, &r->g->job->scratch, int, uses, r->old->nodes.count);
         FI__EACH (fi__value, node, r->old->nodes)
             if (uses[(*node)->id] && fi__is_half_of_row(*node)) others[(*node)->inputs[0]->id]--;

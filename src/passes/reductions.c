@@ -1,6 +1,6 @@
 /* One block computes each result of a reduction, so a few long ones would leave most of the GPU
-   idle. They become two reductions: many partial results, and then those. */
-#include "passes/passes.h"
+   idle. They become two-pass reductions: many partial results, and then those. */
+#include "passes/rewrite.h"
 
 enum {
     FI__RESULTS_TO_FILL_A_GPU = 16384,

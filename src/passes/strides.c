@@ -1,6 +1,6 @@
 /* Trades a convolution's stride for channels, where that suits the tensor cores. Position
    q * stride + r splits into a coarse position q and a phase r, and the phases become channels. */
-#include "passes/passes.h"
+#include "passes/rewrite.h"
 
 /* One step of the tensor cores is this many 16-bit channels deep, however few of them are real. */
 enum { FI__CHANNELS_PER_STEP = 16 };
@@ -119,8 +119,8 @@ static fi__value fi__depth_to_space(fi__graph *g, fi__value phased, fi__value co
                    fi__scalar(g, conv->type, 0));
 }
 
-/* A transposed convolution as an ordinary one for each phase of its result, all computed at once.
- */
+/* A transposed convolution as an ordinary one for each phase of its result, all at once: a
+   sub-pixel convolution. */
 static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
     const fi__conv_rule *old = &conv->as.conv;
     fi__conv_rule rule = *old;
@@ -143,7 +143,7 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
 }
 
 fi__value fi__remove_strides(fi__rewriter *r, fi__value node) {
-    if (node->primitive != FI__CONV) return node;
+    if (node->primitive != FI__CONV || fi__filter_mask(node)) return node;
     return node->as.conv.transposed ? fi__unstride_output(r->g, node)
                                     : fi__unstride_input(r->g, node);
 }

@@ -1,7 +1,5 @@
-/* Evaluates constants while planning, at a cost that is bounded and is paid at most twice. */
+/* Constant folding while planning, at a cost that is bounded and is paid at most twice. */
 #include "reference/reference.h"
-
-#include "reference/node.h"
 
 enum {
     FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */

@@ -2,7 +2,6 @@
 #include "reference/node.h"
 
 #include "base/snapshot.h"
-#include "reference/scalar.h"
 
 /* Writes all of `x` into the larger `node`, with its first element at coordinates `corner`. */
 static void fi__paste(fi__value node, void *out, fi__value x, const void *in,

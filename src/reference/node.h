@@ -1,14 +1,13 @@
-/* The primitives one by one. `in` holds each input's elements. */
+/* The primitives one by one. `in` holds each input's elements, which may be unaligned. */
 #ifndef FI__NODE_H
 #define FI__NODE_H
 
 #include "graph/graph.h"
 
-/* Any primitive. Returns a block of scratch memory. */
-FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in);
-/* The same into `out`. Maps and indexing allocate nothing. */
-FI__LIB void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out);
-
+/* Any op but CAST and BITCAST, on operands of `type`, of which there are at least two. The result
+   is still 64 bits wide: storing it is what rounds or wraps it. */
+FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
+FI__LIB double fi__logistic(double x);
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
 

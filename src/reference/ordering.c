@@ -1,7 +1,5 @@
 #include "reference/node.h"
 
-#include "reference/scalar.h"
-
 #include <math.h>
 #include <stdlib.h>
 

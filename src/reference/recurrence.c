@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-static double fi__logistic(double x) { return 1 / (1 + exp(-x)); }
-
 /* `inputs` and `sums` hold one unit's gates: the input's share, and that of the hidden state. */
 static void fi__update_unit(int64_t gates, const double *inputs, const double *sums, double *hidden,
                             double *memory) {

@@ -5,10 +5,6 @@
 
 #include <time.h>
 
-static bool fi__is_supplied(fi__value node) {
-    return node->primitive == FI__INPUT || node->primitive == FI__CONSTANT;
-}
-
 void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out) {
 #define FI__REFERENCE_ROW(name, rule, traits, operands, wide, reference, ...)                      \
     fi__reference_##reference,

@@ -5,6 +5,11 @@
 
 #include "graph/graph.h"
 
+/* One node, from each input's elements. Returns a block of scratch memory. */
+FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in);
+/* The same into `out`. Maps and indexing allocate nothing. */
+FI__LIB void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out);
+
 /* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned.
    Fails if they would take too long to compute. */
 FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);

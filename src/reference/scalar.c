@@ -1,42 +1,20 @@
 /* What each op of a MAP does to one element. */
-#include "reference/scalar.h"
+#include "reference/node.h"
 
 #include <math.h>
 
+double fi__logistic(double x) { return 1 / (1 + exp(-x)); }
+
+static double fi__tf32(double x) {
+    return isnormal(x) ? ldexp(round(ldexp(x, 10 - ilogb(x))), ilogb(x) - 10) : x;
+}
+
 static double fi__apply_to_reals(fi__op op, double a, double b) {
+#define FI__REAL_CASE(name, takes, real, ...)                                                      \
+    case FI__##name: return real;
     switch (op) {
-    case FI__NEG: return -a;
-    case FI__ABS: return fabs(a);
-    case FI__FLOOR: return floor(a);
-    case FI__CEIL: return ceil(a);
-    case FI__ROUND: return nearbyint(a);
-    case FI__ROUND_TF32:
-        return isnormal(a) ? ldexp(round(ldexp(a, 10 - ilogb(a))), ilogb(a) - 10) : a;
-    case FI__SQRT: return sqrt(a);
-    case FI__EXP: return exp(a);
-    case FI__EXPM1: return expm1(a);
-    case FI__LOG: return log(a);
-    case FI__LOG1P: return log1p(a);
-    case FI__SIN: return sin(a);
-    case FI__COS: return cos(a);
-    case FI__ASIN: return asin(a);
-    case FI__ACOS: return acos(a);
-    case FI__ATAN: return atan(a);
-    case FI__TANH: return tanh(a);
-    case FI__SIGMOID: return 1 / (1 + exp(-a));
-    case FI__ERF: return erf(a);
-    case FI__ADD: return a + b;
-    case FI__SUB: return a - b;
-    case FI__MUL: return a * b;
-    case FI__DIV: return a / b;
-    case FI__REM: return fmod(a, b);
-    case FI__POW: return pow(a, b);
-    case FI__MIN: return a < b || isnan(a) ? a : b;
-    case FI__MAX: return a > b || isnan(a) ? a : b;
-    case FI__EQUAL: return a == b;
-    case FI__LESS: return a < b;
-    case FI__LESS_EQUAL: return a <= b;
-    default: return NAN; /* fi__map lets no other op take floats */
+        FI__OPS(FI__REAL_CASE)
+    default: return NAN;
     }
 }
 
@@ -87,12 +65,11 @@ static uint64_t fi__apply_to_integers(fi__op op, fi_type type, uint64_t a, uint6
 
 fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands) {
     if (op == FI__WHERE) return operands[operands[0].integer ? 1 : 2];
-    const fi__op_info *info = fi__describe_op(op);
-    fi__number a = operands[0], b = operands[info->operands - 1], result;
+    fi__number a = operands[0], b = operands[1], result;
     if (!fi__is_float(type))
         result.integer =
             (int64_t)fi__apply_to_integers(op, type, (uint64_t)a.integer, (uint64_t)b.integer);
-    else if (info->traits & FI__COMPARES)
+    else if (fi__describe_op(op)->traits & FI__COMPARES)
         result.integer = fi__apply_to_reals(op, a.real, b.real) != 0;
     else result.real = fi__apply_to_reals(op, a.real, b.real);
     return result;

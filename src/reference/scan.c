@@ -1,7 +1,5 @@
 #include "reference/node.h"
 
-#include "reference/scalar.h"
-
 void fi__reference_scan(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
     int64_t length = fi__dim(node, node->as.scan.axis);

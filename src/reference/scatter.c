@@ -1,7 +1,5 @@
 #include "reference/node.h"
 
-#include "reference/scalar.h"
-
 static int64_t fi__scattered_row(fi__job *job, fi__value node, const void *indices, int64_t i) {
     fi__number index = fi__read_number(node->inputs[1]->type, indices, i);
     return fi__checked_index(job, index, fi__dim(node, 0));

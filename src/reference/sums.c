@@ -1,8 +1,6 @@
 /* Reductions and matrix work, on tensors of 64-bit numbers. */
 #include "reference/node.h"
 
-#include "reference/scalar.h"
-
 static void fi__reference_reduce(fi__value node, const fi__number *in, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__op op = node->as.reduce.op;

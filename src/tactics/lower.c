@@ -1,7 +1,5 @@
 #include "tactics/tactics.h"
 
-#include "codegen/source.h"
-
 enum { FI__PROGRAM_BUFFER_BYTES = 64 << 10 };
 
 /* `hosts` is the destination of its host, if it has one. */

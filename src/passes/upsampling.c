@@ -1,13 +1,12 @@
 /* A convolution of an image whose pixels are repeated, as after nearest upsampling, meets each
-   pixel with several taps. It becomes a smaller convolution for each phase of its result, with
-   those taps summed: 4/9 of the work for a 3x3 filter on a doubled image, and no large input. The
-   phases are interleaved by concatenations, which they fill in place. */
-#include "passes/passes.h"
+   pixel with several taps. Polyphase decomposition makes it a smaller convolution for each phase of
+   its result (even rows and odd columns, say), with those taps summed: 4/9 of the work for a 3x3
+   filter on a doubled image, and no large input. Concatenations interleave the phases in place. */
+#include "passes/rewrite.h"
 
 enum {
     FI__MOST_PHASES = 4,
-    FI__FEWEST_PHASE_PIXELS =
-        2048 /* with fewer, reading the filters takes longer than using them */
+    FI__FEWEST_PHASE_PIXELS = 2048 /* with fewer, reading the filters outlasts using them */
 };
 
 /* Phases are numbered in row-major order. */
@@ -99,7 +98,7 @@ static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
     fi__phases phases = {{1, 1, 1}, 1, {NULL}};
     bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
-                    fi__is_float(conv->type) && !conv->is_constant;
+                    !fi__filter_mask(conv) && fi__is_float(conv->type) && !conv->is_constant;
     fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;
     if (!image || fi__count(image) / fi__dim(image, 1) < FI__FEWEST_PHASE_PIXELS) return conv;
     for (int i = 0; i < fi__rank(conv) - 2; i++)

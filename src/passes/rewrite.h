@@ -1,0 +1,49 @@
+/* The passes that rewrite the graph. Each is a rule, which matches a pattern that ends at a node.
+ */
+#ifndef FI__REWRITE_H
+#define FI__REWRITE_H
+
+#include "passes/passes.h"
+
+typedef struct fi__rewriter {
+    fi__graph *g;
+    const fi__graph *old;
+    const int *old_uses; /* by node id in `old` */
+    fi__value original;  /* in `old`, of the node at hand */
+    fi__ints uses;       /* by node id in `g` */
+    fi__ints inners;     /* the same; see fi__inner_so_far */
+    fi__table notes;     /* what the rule remembers from node to node */
+} fi__rewriter;
+
+/* Given a node whose inputs are already rewritten, returns it or an equal value. */
+typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
+
+/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
+FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
+/* A new graph without the dead nodes (dead code elimination), in which `rule` has seen each of the
+ * others. */
+FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
+FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
+
+/* The contiguous axis that the layout pass is likely to choose. */
+FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
+
+/* Matrices that equal sides[0] where column - row is at most `diagonal`, and elsewhere sides[1]. */
+typedef struct fi__diagonal_split {
+    fi__value sides[2];
+    int64_t diagonal;
+    const fi__origin *origin; /* of the nodes that were taken apart */
+} fi__diagonal_split;
+
+FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
+
+FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
+
+#endif
