@@ -4,42 +4,43 @@
 
 enum { FI__MOST_SELECTED_PIECES = 4 };
 
-static bool fi__can_share(const fi__schedule *s, fi__value guest, fi__value host, int64_t offset) {
-    const fi__placement *own = &s->placements[guest->id], *hosts = &s->placements[host->id];
-    return own->type == hosts->type && own->inner == hosts->inner &&
-           (hosts->inner != host->as.axis || offset % FI__CHANNEL_ALIGNMENT == 0);
+static bool fi__can_share(const fi__schedule *s, fi__value piece, fi__value parent,
+                          int64_t offset) {
+    const fi__placement *own = &s->placements[piece->id], *parents = &s->placements[parent->id];
+    return own->type == parents->type && own->inner == parents->inner &&
+           (parents->inner != parent->as.axis || offset % FI__CHANNEL_ALIGNMENT == 0);
 }
 
 static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
     fi__placement *own = &s->placements[concat->id];
     const fi__placement *first = &s->placements[concat->inputs[0]->id];
-    if (!first->host || first->host->as.axis != concat->as.axis || own->host || own->slot >= 0 ||
-        !fi__can_share(s, concat, first->host, first->offset))
+    if (!first->parent || first->parent->as.axis != concat->as.axis || own->parent ||
+        own->slot >= 0 || !fi__can_share(s, concat, first->parent, first->offset))
         return false;
     int64_t offset = first->offset;
     for (int i = 0; i < concat->input_count; i++) {
         const fi__placement *piece = &s->placements[concat->inputs[i]->id];
-        if (piece->host != first->host || piece->offset != offset) return false;
+        if (piece->parent != first->parent || piece->offset != offset) return false;
         offset += fi__dim(concat->inputs[i], concat->as.axis);
     }
-    own->host = first->host;
+    own->parent = first->parent;
     own->offset = first->offset;
     return true;
 }
 
-static void fi__host_pieces(fi__schedule *s, fi__value concat) {
+static void fi__adopt_pieces(fi__schedule *s, fi__value concat) {
     const fi__placement *own = &s->placements[concat->id];
     int64_t offset = 0;
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
         bool is_movable = piece->input_count && !fi__stands_alone(piece) &&
-                          piece->is_weight == concat->is_weight && !placement->host &&
+                          piece->is_weight == concat->is_weight && !placement->parent &&
                           placement->slot < 0;
         if (is_movable && (s->uses[piece->id] == 1 || fi__can_share(s, piece, concat, offset))) {
             *placement = *own;
             placement->slot = -1;
-            placement->host = concat;
+            placement->parent = concat;
             placement->offset = offset;
             placement->is_joined = false;
         }
@@ -78,7 +79,7 @@ void fi__join_in_place(fi__schedule *s) {
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
             if (fi__is_better_selected(node, is_free)) continue;
-            fi__host_pieces(s, node);
+            fi__adopt_pieces(s, node);
         }
         s->placements[id].is_joined = true;
     }

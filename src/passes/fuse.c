@@ -9,8 +9,7 @@ enum { FI__LARGEST_GROUP = 96 };
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
 
-/* One way of reading a value, its indexing map: a function from a group's coordinates to its own.
- */
+/* One way of reading: an indexing map, from a group's coordinates to a value's. */
 typedef struct fi__indexing {
     int group;  /* groups are numbered backwards, so the highest runs first */
     int number; /* 0 if in step with the group: element for element, or row for row */
@@ -154,7 +153,7 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        if (placement->host || placement->is_joined)
+        if (placement->parent || placement->is_joined)
             fi__need_memory(f, node, "it is written to its place in a concatenation");
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");

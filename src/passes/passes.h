@@ -19,8 +19,8 @@ typedef struct fi__placement {
     fi_type type;
     int inner;              /* the contiguous axis; the others follow in their own order */
     int slot;               /* the output slot that it lies in, or -1 */
-    fi__value host;         /* the concatenation that it lies in, or NULL */
-    int64_t offset;         /* along the axis of `host` */
+    fi__value parent;       /* the concatenation that it lies in, or NULL */
+    int64_t offset;         /* along the axis of `parent` */
     bool is_joined;         /* a concatenation that its pieces fill in place */
     bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
 } fi__placement;

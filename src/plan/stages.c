@@ -11,7 +11,7 @@ static void fi__append_placement(fi__job *job, fi__text *text, const fi__schedul
     fi__append(job, text, ", stored as %s", fi_type_name(placement->type));
     if (placement->inner != fi__rank(node) - 1)
         fi__append(job, text, " with axis %d last", placement->inner);
-    if (placement->host) fi__append(job, text, " in %%%d", placement->host->id);
+    if (placement->parent) fi__append(job, text, " in %%%d", placement->parent->id);
 }
 
 /* `s` is NULL unless the graph is its own. */

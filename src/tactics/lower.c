@@ -2,14 +2,14 @@
 
 enum { FI__PROGRAM_BUFFER_BYTES = 64 << 10 };
 
-/* `hosts` is the destination of its host, if it has one. */
+/* `parents` is the destination of its parent, if it has one. */
 static const fi__memref *fi__add_destination(fi__lowering *l, fi__value value,
-                                             const fi__memref *hosts) {
+                                             const fi__memref *parents) {
     const fi__placement *placement = &l->schedule->placements[value->id];
     fi__memref *memref = FI__NEW(l->job, fi__memref, 1);
-    if (hosts) {
-        int axis = placement->host->as.axis;
-        *memref = *hosts;
+    if (parents) {
+        int axis = placement->parent->as.axis;
+        *memref = *parents;
         memref->offset += placement->offset * memref->strides[axis];
         memref->owns_padding &= axis != memref->inner;
         memref->value = value;
@@ -26,17 +26,17 @@ static const fi__memref *fi__add_destination(fi__lowering *l, fi__value value,
 /* Concatenations may be nested too deeply for recursion. */
 const fi__memref *fi__destination(fi__lowering *l, fi__value value) {
     const fi__memref *memref = NULL;
-    fi__values guests = FI__ZERO;
+    fi__values pieces = FI__ZERO;
     while (!(memref = (const fi__memref *)fi__table_get(&l->destinations, value->key))) {
-        fi__value host = l->schedule->placements[value->id].host;
-        if (!host) {
+        fi__value parent = l->schedule->placements[value->id].parent;
+        if (!parent) {
             memref = fi__add_destination(l, value, NULL);
             break;
         }
-        FI__PUSH(l->job, guests, value);
-        value = host;
+        FI__PUSH(l->job, pieces, value);
+        value = parent;
     }
-    while (guests.count) memref = fi__add_destination(l, guests.items[--guests.count], memref);
+    while (pieces.count) memref = fi__add_destination(l, pieces.items[--pieces.count], memref);
     return memref;
 }
 
