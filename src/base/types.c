@@ -6,19 +6,21 @@ typedef struct fi__type_row {
     fi_type type;
     const char *name;
     size_t size;
+    const char *in_kernels;
 } fi__type_row;
 
 static const fi__type_row *fi__type_row_of(fi_type type) {
     /* clang-format off */
     static const fi__type_row rows[] = {
-        {FI_F32, "float32", 4}, {FI_F16, "float16", 2}, {FI_BF16, "bfloat16", 2},
-        {FI_I64, "int64", 8}, {FI_I32, "int32", 4}, {FI_I16, "int16", 2}, {FI_I8, "int8", 1},
-        {FI_U64, "uint64", 8}, {FI_U32, "uint32", 4}, {FI_U16, "uint16", 2}, {FI_U8, "uint8", 1},
-        {FI_BOOL, "bool", 1}, {FI_F64, "float64", 8},
-        {FI_F8_E4M3FN, "float8e4m3fn", 1}, {FI_F8_E4M3FNUZ, "float8e4m3fnuz", 1},
-        {FI_F8_E5M2, "float8e5m2", 1}, {FI_F8_E5M2FNUZ, "float8e5m2fnuz", 1},
-        {FI_U4, "uint4", 1}, {FI_I4, "int4", 1}, {FI_F4_E2M1, "float4e2m1", 1},
-        {FI_NO_TYPE, "unknown", 0}};
+        {FI_F32, "float32", 4, "float"}, {FI_F16, "float16", 2, "f16"},
+        {FI_BF16, "bfloat16", 2, "bf16"}, {FI_I64, "int64", 8, "i64"}, {FI_I32, "int32", 4, "i32"},
+        {FI_I16, "int16", 2, "i16"}, {FI_I8, "int8", 1, "i8"}, {FI_U64, "uint64", 8, "u64"},
+        {FI_U32, "uint32", 4, "u32"}, {FI_U16, "uint16", 2, "u16"}, {FI_U8, "uint8", 1, "u8"},
+        {FI_BOOL, "bool", 1, "bool"}, {FI_F64, "float64", 8, "double"},
+        {FI_F8_E4M3FN, "float8e4m3fn", 1, "u8"}, {FI_F8_E4M3FNUZ, "float8e4m3fnuz", 1, "u8"},
+        {FI_F8_E5M2, "float8e5m2", 1, "u8"}, {FI_F8_E5M2FNUZ, "float8e5m2fnuz", 1, "u8"},
+        {FI_U4, "uint4", 1, "u8"}, {FI_I4, "int4", 1, "u8"}, {FI_F4_E2M1, "float4e2m1", 1, "u8"},
+        {FI_NO_TYPE, "unknown", 0, "Index"}};
     /* clang-format on */
     const fi__type_row *row = rows;
     while (row->size && row->type != type) row++;
@@ -27,6 +29,7 @@ static const fi__type_row *fi__type_row_of(fi_type type) {
 
 const char *fi_type_name(fi_type type) { return fi__type_row_of(type)->name; }
 size_t fi_type_size(fi_type type) { return fi__type_row_of(type)->size; }
+const char *fi__stored_type(fi_type type) { return fi__type_row_of(type)->in_kernels; }
 
 size_t fi_tensor_bytes(const fi_tensor *tensor) {
     size_t bytes = fi_type_size(tensor->type);

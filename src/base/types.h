@@ -14,6 +14,9 @@ static inline bool fi__is_signed_integer(fi_type type) {
     return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
 }
 
+/* Its name in kernels, where a value with no type is an index. */
+FI__LIB const char *fi__stored_type(fi_type type);
+
 /* One element: `real` for float types, otherwise `integer` (uint64 and codes as bit patterns). */
 typedef union fi__number {
     double real;

@@ -172,14 +172,11 @@ static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value, fi
 fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
                              int64_t size, fi__expr condition) {
     fi__value indices = user->inputs[1];
-    fi__expression draft = FI__ZERO;
-    draft.form = FI__POSITION;
-    draft.operands[0] = fi__evaluate(p, indices, place, condition);
-    draft.number = size;
+    fi__expr given = fi__evaluate(p, indices, place, condition);
     if (!fi__are_clamped(indices, size)) {
         const fi__origin *culprit = fi__first_origin(user->origin);
         fi__coordinates only = FI__ZERO;
-        fi__expr index = fi__compute(p, FI__CAST, FI_I64, draft.operands[0], NULL, NULL);
+        fi__expr index = fi__compute(p, FI__CAST, FI_I64, given, NULL, NULL);
         fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index,
                                       fi__whole_number(p, FI_I64, -size, user), NULL);
         fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL,
@@ -189,7 +186,7 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
         fi__access(p, fi__fault_memref(p->memrefs), &only, fi__both(p, condition, is_outside),
                    fault);
     }
-    return fi__index_of(p, fi__express(p, &draft));
+    return fi__clamp_below(p, fi__index_of(p, given), size);
 }
 
 static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__coordinates *place,

@@ -2,25 +2,6 @@
 
 enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
-const char *fi__stored_type(fi_type type) {
-    switch (type) {
-    case FI_F32: return "float";
-    case FI_F64: return "double";
-    case FI_F16: return "f16";
-    case FI_BF16: return "bf16";
-    case FI_I8: return "i8";
-    case FI_I16: return "i16";
-    case FI_I32: return "i32";
-    case FI_I64: return "i64";
-    case FI_U8: return "u8";
-    case FI_U16: return "u16";
-    case FI_U32: return "u32";
-    case FI_U64: return "u64";
-    case FI_BOOL: return "bool";
-    default: return fi__is_code(type) ? "u8" : "Index";
-    }
-}
-
 /* ---- Arguments ---- */
 
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,

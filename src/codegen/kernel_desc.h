@@ -62,7 +62,6 @@ FI__LIB void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type);
 /* Reserves room for a descriptor of the tensor at `memref`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi__memref *memref);
 
-FI__LIB const char *fi__stored_type(fi_type type); /* in CUDA */
 /* The lanes that an access may touch, or NULL for all. */
 FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);
 

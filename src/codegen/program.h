@@ -124,7 +124,7 @@ FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
 FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
 /* The same, even where it must hold, so that the text does not depend on `extent`. */
 FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent);
-/* `index` is not negative. */
+/* As a coordinate below `extent`. A negative `index` counts from the end. */
 FI__LIB fi__index fi__clamp_below(fi__program *p, fi__index index, int64_t extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
 FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);

@@ -319,13 +319,6 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
 }
 
-static void fi__put_body(fi__writer *w) {
-    if (w->d->skeleton == FI__MAP_SKELETON) fi__put_map(w);
-    else if (w->d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(w);
-    else if (w->d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(w);
-    else fi__put(w, "#include \"@.cuh\"\n", w->d->name);
-}
-
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
@@ -373,6 +366,9 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
-    fi__put_body(&w);
+    if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
+    else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
+    else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);
+    else fi__put(&w, "#include \"@.cuh\"\n", d->name);
     return w.text.items;
 }

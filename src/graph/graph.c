@@ -123,10 +123,8 @@ void fi__add_output(fi__graph *g, fi__value value, int slot) {
 }
 
 const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject) {
-    fi__origin *origin = FI__NEW(job, fi__origin, 1);
-    origin->step = step;
-    origin->subject = subject;
-    return origin;
+    fi__origin origin = {step, NULL, NULL, subject, NULL};
+    return FI__COPY(job, &job->scratch, fi__origin, &origin, 1);
 }
 
 const fi__origin *fi__first_origin(const fi__origin *origin) {
@@ -143,14 +141,6 @@ void fi__credit(fi__graph *g, fi__value value, const fi__origin *origin) {
     if (value->primitive == FI__RESHAPE && !value->origin && !value->is_weight)
         value = value->inputs[0];
     if (value->input_count) value->origin = fi__join_origins(g->job, value->origin, origin);
-}
-
-/* True the first time that `seen` meets `item`. */
-static bool fi__first_visit(fi__job *job, fi__table *seen, const void *item) {
-    fi__key key = fi__mix(0, (uintptr_t)item);
-    if (fi__table_get(seen, key)) return false;
-    fi__table_put(job, &job->scratch, seen, key, seen);
-    return true;
 }
 
 int *fi__count_uses(const fi__graph *g) {
@@ -174,9 +164,13 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
     FI__PUSH(job, found, value);
     for (int next = 0; next < found.count; next++) {
         fi__value node = found.items[next];
-        for (int i = 0; i < node->input_count; i++)
-            if (!is_done(node->inputs[i], data) && fi__first_visit(job, &seen, node->inputs[i]))
-                FI__PUSH(job, found, node->inputs[i]);
+        for (int i = 0; i < node->input_count; i++) {
+            fi__value input = node->inputs[i];
+            fi__key key = fi__mix(0, (uintptr_t)input);
+            if (is_done(input, data) || fi__table_get(&seen, key)) continue;
+            fi__table_put(job, &job->scratch, &seen, key, input);
+            FI__PUSH(job, found, input);
+        }
     }
     qsort(found.items, (size_t)found.count, sizeof(fi__value), fi__compare_ids);
     return found;

@@ -7,8 +7,8 @@
 
 /* One that neither takes an epilogue nor stands alone is computed inside whatever reads it. */
 enum {
-    FI__IS_SUPPLIED = 1 << 0, /* its elements are given, and not computed */
-    FI__MOVES = 1 << 1, /* it puts its inputs' elements at places that their values do not decide */
+    FI__IS_SUPPLIED = 1 << 0,    /* its elements are given, and not computed */
+    FI__MOVES = 1 << 1,          /* it copies elements to places that no value decides */
     FI__INDEXES = 1 << 2,        /* it reads one tensor, at coordinates that follow from its own */
     FI__IS_VIEW = 1 << 3,        /* it only changes how its input is addressed */
     FI__KEEPS_BYTES = 1 << 4,    /* row-major, it is its input */

@@ -1,5 +1,4 @@
-/* The passes that rewrite the graph. Each is a rule, which matches a pattern that ends at a node.
- */
+/* The passes that rewrite the graph. Each is a rule that matches a pattern ending at a node. */
 #ifndef FI__REWRITE_H
 #define FI__REWRITE_H
 
@@ -20,8 +19,7 @@ typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 
 /* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
 FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
-/* A new graph without the dead nodes (dead code elimination), in which `rule` has seen each of the
- * others. */
+/* A new graph in which `rule` has seen each live node. This is dead code elimination too. */
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 

@@ -5,35 +5,26 @@
 /* One step of the tensor cores is this many 16-bit channels deep, however few of them are real. */
 enum { FI__CHANNELS_PER_STEP = 16 };
 
-/* [A, B, positions...] as [A, B, coarse, phase, coarse, phase...]. The tensor is first shifted by
+/* [A, B, positions...] as [A, phases and B together, coarse...]. The tensor is first shifted by
    `before`, and cut or padded with zeros to fill `coarse`. */
-static fi__value fi__split_phases(fi__graph *g, fi__value x, const int64_t *before,
-                                  const int64_t *coarse, const int64_t *stride) {
-    int64_t leading[FI_MAX_RANK] = {0}, trailing[FI_MAX_RANK] = {0};
-    fi__shape split = fi__make_shape(g->job, 2, x->shape.dims);
-    for (int i = 0; i < fi__rank(x) - 2; i++) {
-        leading[2 + i] = before ? before[i] : 0;
-        trailing[2 + i] = coarse[i] * stride[i] - leading[2 + i] - fi__dim(x, 2 + i);
-        fi__append_dim(g->job, &split, coarse[i]);
-        fi__append_dim(g->job, &split, stride[i]);
-    }
-    return fi__reshape(g, fi__pad(g, x, leading, trailing, fi__scalar(g, x->type, 0)), &split);
-}
-
-/* The same as [A, phases and B together, coarse...]. */
 static fi__value fi__space_to_depth(fi__graph *g, fi__value x, const int64_t *before,
                                     const int64_t *coarse, const int64_t *stride) {
     int spatial = fi__rank(x) - 2, order[FI_MAX_RANK] = {0};
-    fi__value split = fi__split_phases(g, x, before, coarse, stride); /* it checks the sizes */
-    fi__shape merged = x->shape;
+    int64_t leading[FI_MAX_RANK] = {0}, trailing[FI_MAX_RANK] = {0};
+    fi__shape split = fi__make_shape(g->job, 2, x->shape.dims), merged = x->shape;
     order[1 + spatial] = 1;
     for (int i = 0; i < spatial; i++) {
+        leading[2 + i] = before ? before[i] : 0;
+        trailing[2 + i] = coarse[i] * stride[i] - leading[2 + i] - fi__dim(x, 2 + i);
+        fi__append_dim(g->job, &split, coarse[i]);
+        fi__append_dim(g->job, &split, stride[i]); /* so the product below cannot overflow */
         order[1 + i] = 3 + 2 * i;
         order[2 + spatial + i] = 2 + 2 * i;
         merged.dims[1] *= stride[i];
         merged.dims[2 + i] = coarse[i];
     }
-    return fi__reshape(g, fi__transpose(g, split, order), &merged);
+    x = fi__reshape(g, fi__pad(g, x, leading, trailing, fi__scalar(g, x->type, 0)), &split);
+    return fi__reshape(g, fi__transpose(g, x, order), &merged);
 }
 
 /* Which taps of `filter` are its own, once it is padded to `taps` whole strides. Returns NULL if no
