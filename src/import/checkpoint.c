@@ -1,5 +1,5 @@
-/* Where one segment ends and the next begins. A checkpoint holds the step at hand and what each
-   live name means, in terms of slots and constants alone. It says nothing of how the importer got
+/* Where one segment ends and the next begins. A checkpoint holds the current step and the binding
+   of each live name, in terms of slots and constants alone. It says nothing of how the importer got
    there, so a loop comes back to checkpoints, and to plans, that it has met before. */
 #include "import/importer.h"
 
@@ -11,7 +11,7 @@
 typedef struct fi__checkpoint {
     int position;
     FI__ARRAY(fi__binding) live;
-    fi__values nodes; /* by id, all that the meanings consist of */
+    fi__values nodes; /* by id, all that the bindings consist of */
 } fi__checkpoint;
 
 /* ---- Ending a segment ---- */
@@ -20,10 +20,10 @@ typedef struct fi__handover {
     fi__importer *im;
     fi__continuation *continuation;
     fi__graph *next;
-    fi__table stored;  /* a computed value's key, to the INPUT that stands for it */
-    fi__table holders; /* by slot, how many live sequences share that append buffer */
-    fi__table asked;   /* by slot */
-    int free_slot;     /* none below it is */
+    fi__table stored;    /* a computed value's key, to the INPUT that stands for it */
+    fi__table holders;   /* by slot, how many live sequences share that append buffer */
+    fi__table read_back; /* by slot */
+    int free_slot;       /* none below it is */
 } fi__handover;
 
 /* Always the lowest, so that a loop's states alternate between the same few. */
@@ -55,11 +55,11 @@ static fi__value fi__hand_over(fi__handover *h, fi__value x, bool becomes_data) 
     return input;
 }
 
-static void fi__ask(fi__handover *h, int slot, size_t bytes, bool is_of_append_buffer) {
-    fi__question question = {slot, bytes, is_of_append_buffer};
-    bool *is_asked = FI__TOUCH(h->im->job, bool, h->asked, slot);
-    if (!*is_asked) FI__PUSH(h->im->job, h->continuation->questions, question);
-    *is_asked = true;
+static void fi__add_readback(fi__handover *h, int slot, size_t bytes) {
+    fi__readback readback = {slot, bytes};
+    bool *needs_readback = FI__TOUCH(h->im->job, bool, h->read_back, slot);
+    if (!*needs_readback) FI__PUSH(h->im->job, h->continuation->readbacks, readback);
+    *needs_readback = true;
 }
 
 /* Whether its last append buffer is there, and is no other sequence's too. */
@@ -70,67 +70,67 @@ static bool fi__has_own_append_buffer(fi__handover *h, fi__sequence sequence) {
 }
 
 /* Moves the elements at a sequence's end to an append buffer, so that it stops looking longer. */
-static fi__sequence fi__append_buffer_up(fi__handover *h, fi__sequence sequence) {
+static fi__sequence fi__move_to_append_buffer(fi__handover *h, fi__sequence sequence) {
     fi__job *job = h->im->job;
     int first = fi__last_append_buffer(sequence) + 1;
     fi__sequence loose = {sequence.items + first, sequence.count - first, 0, false};
-    fi__deposit deposit = FI__ZERO;
-    deposit.is_first = !fi__has_own_append_buffer(h, sequence);
+    fi__buffer_append append = FI__ZERO;
+    append.starts_anew = !fi__has_own_append_buffer(h, sequence);
     h->im->g->shape_dependent = true;
-    fi__value packed = fi__pack_tiers(h->im->g, loose, &deposit.tiers);
+    fi__value packed = fi__pack_elements(h->im->g, loose, &append.shapes);
     h->im->g->shape_dependent = false;
-    sequence.count = first - !deposit.is_first;
-    const fi__stretch *bottom = &sequence.items[sequence.count];
-    fi__stretch append_buffer = {NULL, 1, 0, bottom->append_buffer, bottom->type, FI__ZERO};
-    if (deposit.tiers.count == 1 && fi__same_shape(&bottom->shape, &loose.items->shape))
+    sequence.count = first - !append.starts_anew;
+    const fi__stack *bottom = &sequence.items[sequence.count];
+    fi__stack append_buffer = {NULL, 1, 0, bottom->append_buffer, bottom->type, FI__ZERO};
+    if (append.shapes.count == 1 && fi__same_shape(&bottom->shape, &loose.items->shape))
         append_buffer.shape = bottom->shape;
-    if (deposit.is_first) append_buffer.append_buffer = fi__take_slot(h);
-    deposit.append_buffer = append_buffer.append_buffer;
-    deposit.from = fi__store_in_slot(h, packed);
-    deposit.bytes = fi__bytes(packed);
-    FI__PUSH(job, h->continuation->deposits, deposit);
+    if (append.starts_anew) append_buffer.append_buffer = fi__take_slot(h);
+    append.append_buffer = append_buffer.append_buffer;
+    append.from = fi__store_in_slot(h, packed);
+    append.bytes = fi__bytes(packed);
+    FI__PUSH(job, h->continuation->appends, append);
     sequence.has_grown = false;
     return fi__extended(job, sequence, append_buffer);
 }
 
 static fi__sequence fi__copy_sequence(fi__job *job, fi__arena *arena, fi__sequence sequence) {
-    sequence.items = FI__COPY(job, arena, fi__stretch, sequence.items, sequence.count);
+    sequence.items = FI__COPY(job, arena, fi__stack, sequence.items, sequence.count);
     sequence.capacity = sequence.count;
     return sequence;
 }
 
 /* Or a sum of sizes would carry all its terms through every later segment. */
-static void fi__fold_shape_arithmetic(fi__importer *im, fi__meaning *meaning) {
-    fi__value x = meaning->value;
+static void fi__fold_shape_arithmetic(fi__importer *im, fi__binding *binding) {
+    fi__value x = binding->value;
     if (!x->is_constant || !x->input_count ||
-        fi__count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK) || !fi__can_follow(im, x))
+        fi__count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK) || !fi__host_can_compute(im, x))
         return;
-    meaning->follows_shapes |= !x->is_weight;
-    meaning->value = fi__literal_like(im, x, fi__evaluate_constant(im->job, x), !x->is_weight);
+    binding->shape_dependent |= !x->is_weight;
+    binding->value = fi__literal_like(im, x, fi__evaluate_constant(im->job, x), !x->is_weight);
 }
 
-static fi__meaning fi__hand_over_meaning(fi__handover *h, fi__meaning meaning) {
+static fi__binding fi__hand_over_binding(fi__handover *h, fi__binding binding) {
     fi__job *job = h->im->job;
-    if (meaning.value) {
-        fi__fold_shape_arithmetic(h->im, &meaning);
-        fi__value x = meaning.value = fi__hand_over(h, meaning.value, meaning.becomes_data);
-        if (meaning.is_asked) fi__ask(h, x->as.slot, fi__bytes(x), false);
-        meaning.follows_shapes &= x->is_constant;
+    if (binding.value) {
+        fi__fold_shape_arithmetic(h->im, &binding);
+        fi__value x = binding.value = fi__hand_over(h, binding.value, binding.becomes_data);
+        if (binding.needs_readback) fi__add_readback(h, x->as.slot, fi__bytes(x));
+        binding.shape_dependent &= x->is_constant;
     }
-    if (meaning.trim.length) {
-        meaning.trim.length = fi__hand_over(h, meaning.trim.length, false);
-        fi__ask(h, meaning.trim.length->as.slot, sizeof(int64_t), false);
+    if (binding.trim.length) {
+        binding.trim.length = fi__hand_over(h, binding.trim.length, false);
+        fi__add_readback(h, binding.trim.length->as.slot, sizeof(int64_t));
     }
-    if (meaning.sequence.has_grown &&
-        (meaning.becomes_data || fi__has_own_append_buffer(h, meaning.sequence)))
-        meaning.sequence = fi__append_buffer_up(h, meaning.sequence);
-    meaning.sequence = fi__copy_sequence(job, &job->scratch, meaning.sequence);
-    FI__EACH (fi__stretch, stretch, meaning.sequence) {
-        if (stretch->value) stretch->value = fi__hand_over(h, stretch->value, meaning.becomes_data);
-        else if (meaning.is_asked) fi__ask(h, stretch->append_buffer, 0, true);
+    if (binding.sequence.has_grown &&
+        (binding.becomes_data || fi__has_own_append_buffer(h, binding.sequence)))
+        binding.sequence = fi__move_to_append_buffer(h, binding.sequence);
+    binding.sequence = fi__copy_sequence(job, &job->scratch, binding.sequence);
+    FI__EACH (fi__stack, stack, binding.sequence) {
+        if (stack->value) stack->value = fi__hand_over(h, stack->value, binding.becomes_data);
+        else if (binding.needs_readback) fi__add_readback(h, stack->append_buffer, 0);
     }
-    meaning.is_asked = meaning.becomes_data = false;
-    return meaning;
+    binding.needs_readback = binding.becomes_data = false;
+    return binding;
 }
 
 static fi__key fi__mix_value(fi__key key, fi__value x) {
@@ -138,61 +138,52 @@ static fi__key fi__mix_value(fi__key key, fi__value x) {
 }
 
 static fi__key fi__mix_binding(fi__key key, const fi__binding *binding) {
-    const fi__meaning *meaning = &binding->meaning;
-    int facts[] = {binding->name,      meaning->kind,           meaning->follows_shapes,
-                   meaning->trim.axis, meaning->sequence.count, meaning->sequence.has_grown};
+    int facts[] = {binding->name,      binding->kind,           binding->shape_dependent,
+                   binding->trim.axis, binding->sequence.count, binding->sequence.has_grown};
     key = fi__mix_bytes(key, facts, sizeof facts);
-    key = fi__mix_value(fi__mix_value(key, meaning->value), meaning->trim.length);
-    FI__EACH (fi__stretch, stretch, meaning->sequence) {
-        int64_t form[] = {stretch->count, stretch->axis, stretch->append_buffer, stretch->type};
-        key = fi__mix_bytes(fi__mix_value(key, stretch->value), form, sizeof form);
-        key =
-            fi__mix_bytes(key, stretch->shape.dims, (size_t)stretch->shape.rank * sizeof(int64_t));
+    key = fi__mix_value(fi__mix_value(key, binding->value), binding->trim.length);
+    FI__EACH (fi__stack, stack, binding->sequence) {
+        int64_t form[] = {stack->count, stack->axis, stack->append_buffer, stack->type};
+        key = fi__mix_bytes(fi__mix_value(key, stack->value), form, sizeof form);
+        key = fi__mix_bytes(key, stack->shape.dims, (size_t)stack->shape.rank * sizeof(int64_t));
     }
     return key;
-}
-
-static int fi__compare_names(const void *a, const void *b) {
-    return ((const fi__binding *)a)->name - ((const fi__binding *)b)->name;
 }
 
 static void fi__list_live_names(fi__importer *im, fi__checkpoint *checkpoint) {
     for (size_t i = 0; i < im->bindings.capacity; i++) {
         const fi__binding *binding = (const fi__binding *)im->bindings.entries[i].item;
-        if (!binding || !binding->meaning.kind) continue;
+        if (!binding || !binding->kind) continue;
         const fi__name *life = &im->script->names->all[binding->name];
         if (life->producer < im->position && life->last_use >= im->position)
             FI__PUSH(im->job, checkpoint->live, *binding);
     }
     if (checkpoint->live.count)
         qsort(checkpoint->live.items, (size_t)checkpoint->live.count, sizeof(fi__binding),
-              fi__compare_names);
+              fi__compare_ints);
 }
 
 const fi__continuation *fi__set_checkpoint(fi__importer *im) {
     fi__job *job = im->job;
     fi__continuation *continuation = FI__NEW(job, fi__continuation, 1);
     fi__checkpoint *checkpoint = FI__NEW(job, fi__checkpoint, 1);
-    fi__handover h = FI__ZERO;
-    h.im = im;
-    h.continuation = continuation;
-    h.next = fi__graph_create(job, 0);
+    fi__handover h = {im, continuation, fi__graph_create(job, 0), FI__ZERO, FI__ZERO, FI__ZERO, 0};
     h.free_slot = fi__random_slot(im->script) + 1;
     fi__list_live_names(im, checkpoint);
     FI__EACH (fi__binding, binding, checkpoint->live)
-        FI__EACH (fi__stretch, stretch, binding->meaning.sequence)
-            ++*FI__TOUCH(job, int, h.holders, stretch->append_buffer);
+        FI__EACH (fi__stack, stack, binding->sequence)
+            ++*FI__TOUCH(job, int, h.holders, stack->append_buffer);
     continuation->key = fi__mix(1, (uint64_t)im->position);
     FI__EACH (fi__binding, binding, checkpoint->live) {
-        binding->meaning = fi__hand_over_meaning(&h, binding->meaning);
+        *binding = fi__hand_over_binding(&h, *binding);
         continuation->key = fi__mix_binding(continuation->key, binding);
     }
-    FI__EACH (fi__question, question, continuation->questions)
-        continuation->key = fi__mix(continuation->key, (uint64_t)question->slot);
+    FI__EACH (fi__readback, readback, continuation->readbacks)
+        continuation->key = fi__mix(continuation->key, (uint64_t)readback->slot);
     checkpoint->position = im->position;
     checkpoint->nodes = h.next->nodes;
     continuation->checkpoint = checkpoint;
-    continuation->shadow = fi__finish_shadow(im, &h.asked);
+    continuation->host = fi__finish_host_graph(im, &h.read_back);
     return continuation;
 }
 
@@ -246,15 +237,15 @@ static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values node
 #define FI__KEEP_ITEMS(job, arena, T, array)                                                       \
     ((array).items = FI__COPY(job, arena, T, (array).items, (array).count))
 
-static void fi__keep_shadow(fi__job *job, fi__arena *arena, fi__shadow *shadow) {
+static void fi__keep_host_graph(fi__job *job, fi__arena *arena, fi__host_graph *host) {
     fi__values nodes = FI__ZERO;
-    FI__EACH (fi__shadow_node, node, shadow->nodes) FI__PUSH(job, nodes, node->value);
+    FI__EACH (fi__host_node, node, host->nodes) FI__PUSH(job, nodes, node->value);
     nodes = fi__keep_nodes(job, arena, nodes);
-    FI__KEEP_ITEMS(job, arena, fi__shadow_node, shadow->nodes);
-    FI__KEEP_ITEMS(job, arena, fi__guard, shadow->guards);
-    FI__KEEP_ITEMS(job, arena, fi__shadow_output, shadow->outputs);
+    FI__KEEP_ITEMS(job, arena, fi__host_node, host->nodes);
+    FI__KEEP_ITEMS(job, arena, fi__guard, host->guards);
+    FI__KEEP_ITEMS(job, arena, fi__host_output, host->outputs);
     for (int id = 0; id < nodes.count; id++)
-        shadow->nodes.items[id] = fi__shadow_node_for(job, arena, nodes.items[id]);
+        host->nodes.items[id] = fi__host_node_for(job, arena, nodes.items[id]);
 }
 
 const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
@@ -263,74 +254,70 @@ const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
     fi__continuation *kept = FI__COPY(job, arena, fi__continuation, continuation, 1);
     fi__checkpoint *checkpoint = FI__COPY(job, arena, fi__checkpoint, continuation->checkpoint, 1);
     kept->checkpoint = checkpoint;
-    FI__KEEP_ITEMS(job, arena, fi__deposit, kept->deposits);
-    FI__EACH (fi__deposit, deposit, kept->deposits)
-        FI__KEEP_ITEMS(job, arena, fi__tier, deposit->tiers);
-    fi__keep_shadow(job, arena, &kept->shadow);
-    FI__KEEP_ITEMS(job, arena, fi__question, kept->questions);
+    FI__KEEP_ITEMS(job, arena, fi__buffer_append, kept->appends);
+    FI__EACH (fi__buffer_append, append, kept->appends)
+        FI__KEEP_ITEMS(job, arena, fi__shape_run, append->shapes);
+    fi__keep_host_graph(job, arena, &kept->host);
+    FI__KEEP_ITEMS(job, arena, fi__readback, kept->readbacks);
     FI__KEEP_ITEMS(job, arena, fi__binding, checkpoint->live);
     checkpoint->nodes = fi__keep_nodes(job, arena, checkpoint->nodes);
     FI__EACH (fi__binding, binding, checkpoint->live) {
-        fi__meaning *meaning = &binding->meaning;
-        fi__point_into(&checkpoint->nodes, &meaning->value);
-        fi__point_into(&checkpoint->nodes, &meaning->trim.length);
-        meaning->sequence = fi__copy_sequence(job, arena, meaning->sequence);
-        FI__EACH (fi__stretch, stretch, meaning->sequence)
-            fi__point_into(&checkpoint->nodes, &stretch->value);
+        fi__point_into(&checkpoint->nodes, &binding->value);
+        fi__point_into(&checkpoint->nodes, &binding->trim.length);
+        binding->sequence = fi__copy_sequence(job, arena, binding->sequence);
+        FI__EACH (fi__stack, stack, binding->sequence)
+            fi__point_into(&checkpoint->nodes, &stack->value);
     }
     return kept;
 }
 
 /* ---- Beginning the next ---- */
 
-static const char *fi__answer_for(const fi__table *answers, int slot) {
-    const char *const *answer = (const char *const *)fi__item_at(answers, slot);
-    return answer ? *answer : NULL;
-}
-
-/* An answer may differ in the next plan, and so may `meaning` then. */
-static fi__value fi__take_over(fi__importer *im, fi__value x, const fi__table *answers,
-                               fi__meaning *meaning) {
-    const char *answer = x->primitive == FI__INPUT ? fi__answer_for(answers, x->as.slot) : NULL;
-    if (answer) {
-        meaning->follows_shapes = true;
-        return fi__literal_like(im, x, answer, true);
+/* A value that was read back may differ in the next plan, and so may `binding` then. */
+static fi__value fi__take_over(fi__importer *im, fi__value x, const fi__table *known,
+                               fi__binding *binding) {
+    const fi__blob *value =
+        x->primitive == FI__INPUT ? (const fi__blob *)fi__item_at(known, x->as.slot) : NULL;
+    if (value) {
+        binding->shape_dependent = true;
+        return fi__literal_like(im, x, value->bytes, true);
     }
     if (x->primitive == FI__INPUT) FI__TOUCH(im->job, bool, im->taken_slots, x->as.slot);
     return fi__transplant(im->g, x);
 }
 
-/* Once its tiers are known, an append buffer is tensors like any others. */
-static void fi__take_over_sequence(fi__importer *im, const fi__table *answers,
-                                   fi__meaning *meaning) {
-    fi__sequence sequence = {NULL, 0, 0, meaning->sequence.has_grown};
-    FI__EACH (fi__stretch, kept, meaning->sequence) {
-        fi__stretch stretch = *kept;
-        const char *tiers =
-            stretch.append_buffer ? fi__answer_for(answers, stretch.append_buffer) : NULL;
-        if (stretch.append_buffer) FI__TOUCH(im->job, bool, im->taken_slots, stretch.append_buffer);
-        else stretch.value = fi__take_over(im, stretch.value, answers, meaning);
-        sequence = tiers ? fi__unpack_append_buffer(im->g, sequence, &stretch, tiers)
-                         : fi__extended(im->job, sequence, stretch);
+/* Once its shapes are known, an append buffer is tensors like any others. */
+static void fi__take_over_sequence(fi__importer *im, const fi__table *known, fi__binding *binding) {
+    fi__sequence sequence = {NULL, 0, 0, binding->sequence.has_grown};
+    FI__EACH (fi__stack, kept, binding->sequence) {
+        fi__stack stack = *kept;
+        const fi__blob *shapes =
+            stack.append_buffer ? (const fi__blob *)fi__item_at(known, stack.append_buffer) : NULL;
+        if (stack.append_buffer) FI__TOUCH(im->job, bool, im->taken_slots, stack.append_buffer);
+        else stack.value = fi__take_over(im, stack.value, known, binding);
+        sequence = shapes ? fi__unpack_append_buffer(im->g, sequence, &stack, *shapes)
+                          : fi__extended(im->job, sequence, stack);
     }
-    meaning->sequence = sequence;
+    binding->sequence = sequence;
 }
 
-void fi__resume(fi__importer *im, const fi__continuation *continuation, const char *answers) {
+void fi__resume(fi__importer *im, const fi__continuation *continuation,
+                const fi__readback_values *known) {
     fi__table by_slot = FI__ZERO;
-    FI__EACH (fi__question, question, continuation->questions) {
-        *FI__TOUCH(im->job, const char *, by_slot, question->slot) = answers;
-        answers += fi__answer_bytes(question, answers);
-    }
+    for (int i = 0; i < continuation->readbacks.count; i++)
+        *FI__TOUCH(im->job, fi__blob, by_slot, continuation->readbacks.items[i].slot) =
+            known->values.items[i];
+    im->reader = &known->reader;
+    im->shapes_vary = true;
     im->position = continuation->checkpoint->position;
-    FI__EACH (fi__binding, binding, continuation->checkpoint->live) {
-        fi__meaning meaning = binding->meaning;
-        if (meaning.value) meaning.value = fi__take_over(im, meaning.value, &by_slot, &meaning);
-        if (meaning.trim.length) {
-            meaning.trim.length = fi__take_over(im, meaning.trim.length, &by_slot, &meaning);
-            fi__apply_trim(im, &meaning);
+    FI__EACH (fi__binding, kept, continuation->checkpoint->live) {
+        fi__binding binding = *kept;
+        if (binding.value) binding.value = fi__take_over(im, binding.value, &by_slot, &binding);
+        if (binding.trim.length) {
+            binding.trim.length = fi__take_over(im, binding.trim.length, &by_slot, &binding);
+            fi__apply_trim(im, &binding);
         }
-        fi__take_over_sequence(im, &by_slot, &meaning);
-        fi__define(im, binding->name, meaning);
+        fi__take_over_sequence(im, &by_slot, &binding);
+        fi__define(im, kept->name, binding);
     }
 }

@@ -49,7 +49,7 @@ static fi_tensor fi__tensor_like(fi_type type, const fi__shape *shape) {
 
 static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
     fi__job *job = call->job;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     fi_attribute *attributes = FI__NEW(job, fi_attribute, call->node->attribute_count);
     int attribute_count = 0;
     for (int i = 0; i < call->node->attribute_count; i++) {

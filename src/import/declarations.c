@@ -69,19 +69,19 @@ static fi__table fi__declared_values(fi__job *job, const onnx_graph *graph) {
 static const fi__input_axis *fi__link_symbols(fi__job *job, fi__arena *arena,
                                               const fi_tensor_info *inputs, int count) {
     fi__table first_uses = FI__ZERO;
-    fi__input_axis *namesakes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
+    fi__input_axis *symbol_axes = FI__KEEP(job, arena, fi__input_axis, (size_t)count * FI_MAX_RANK);
     for (int i = 0; i < count; i++) {
         for (int axis = 0; axis < inputs[i].rank; axis++) {
-            fi__input_axis here = {i, axis}, *namesake = &namesakes[i * FI_MAX_RANK + axis];
+            fi__input_axis here = {i, axis}, *link = &symbol_axes[i * FI_MAX_RANK + axis];
             fi__key key = fi__mix_string(0, inputs[i].symbols[axis]);
             const fi__input_axis *first = (const fi__input_axis *)fi__table_get(&first_uses, key);
-            *namesake = first ? *first : here;
+            *link = first ? *first : here;
             /* Some converters write "?" for every unknown size. */
             if (fi__is_letter(inputs[i].symbols[axis][0]))
-                fi__table_put(job, &job->scratch, &first_uses, key, namesake);
+                fi__table_put(job, &job->scratch, &first_uses, key, link);
         }
     }
-    return namesakes;
+    return symbol_axes;
 }
 
 bool fi__shape_may_vary(const fi_tensor_info *info) {
@@ -91,11 +91,9 @@ bool fi__shape_may_vary(const fi_tensor_info *info) {
 }
 
 void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
-                            const fi__flat_model *flat, const fi__tensor_names *extras,
-                            fi__script *script) {
+                            const fi__flat_model *flat, const fi__tensor_names *extras) {
     fi__names *names = flat->names;
-    script->input_count = flat->required_count;
-    script->optional_input_count = flat->inputs.count - flat->required_count;
+    fi__script *script = flat->script;
     script->own_output_count = graph->output_count;
     script->output_count = graph->output_count + extras->count;
     fi_tensor_info *inputs = FI__KEEP(job, arena, fi_tensor_info, fi__random_slot(script));
@@ -114,7 +112,7 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
     for (int i = 0; i < extras->count; i++)
         outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);
     names->pixels = fi__bind_pixels(job, arena, script, inputs);
-    names->namesakes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
+    names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
     for (int i = 0; i < script->input_count; i++)
         script->inputs_vary |= fi__shape_may_vary(&inputs[i]);
     script->inputs = inputs;

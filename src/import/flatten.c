@@ -17,7 +17,7 @@ typedef struct fi__flattener {
     int parent;                /* of the next node */
     fi__tensor_names tensors;  /* of the outermost graph */
     const fi__onnx_loop *loop; /* the innermost that is open */
-    int loop_count, depth, open_calls;
+    int depth, open_calls;
     int64_t inlined_size;
 } fi__flattener;
 
@@ -59,9 +59,8 @@ static int fi__bind_name(fi__flattener *f, fi__scope *scope, const char *text, i
     return number;
 }
 
-/* One that the next step writes. */
-static int fi__define_name(fi__flattener *f, fi__scope *scope, const char *text) {
-    return fi__bind_name(f, scope, text, fi__new_name(f, text, f->steps.count));
+static int fi__define_name(fi__flattener *f, fi__scope *scope, const char *text, int producer) {
+    return fi__bind_name(f, scope, text, fi__new_name(f, text, producer));
 }
 
 /* `role` is for the message. An input that a function's caller leaves out gives FI__OMITTED. */
@@ -96,11 +95,13 @@ static fi__ints fi__resolve_inputs(fi__flattener *f, const fi__scope *scope,
     return inputs;
 }
 
+/* The next step writes them. */
 static fi__ints fi__define_outputs(fi__flattener *f, const fi__site *site) {
     fi__ints outputs = FI__ZERO;
     for (int i = 0; i < site->written->output_count; i++) {
         const char *text = site->written->outputs[i];
-        FI__PUSH(f->job, outputs, *text ? fi__define_name(f, site->scope, text) : FI__OMITTED);
+        FI__PUSH(f->job, outputs,
+                 *text ? fi__define_name(f, site->scope, text, f->steps.count) : FI__OMITTED);
     }
     return outputs;
 }
@@ -173,7 +174,7 @@ typedef struct fi__open_graph {
 
 static void fi__define_initializer(fi__flattener *f, fi__scope *scope, const onnx_tensor *tensor) {
     if (!*tensor->name || fi__repeats_weight(f, scope, tensor->name, tensor)) return;
-    int number = fi__bind_name(f, scope, tensor->name, fi__new_name(f, tensor->name, -1));
+    int number = fi__define_name(f, scope, tensor->name, -1);
     f->names.items[number].initializer = tensor;
 }
 
@@ -212,8 +213,7 @@ static fi__ints fi__define_graph_inputs(fi__flattener *f, fi__open_graph *open, 
     fi__ints inputs = FI__ZERO;
     FI__EACH (int, position, open->supplied) {
         const char *text = open->graph->inputs[*position].name;
-        FI__PUSH(f->job, inputs,
-                 fi__bind_name(f, &open->scope, text, fi__new_name(f, text, producer)));
+        FI__PUSH(f->job, inputs, fi__define_name(f, &open->scope, text, producer));
     }
     return inputs;
 }
@@ -279,7 +279,6 @@ static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
             FI__PUSH(f->job, sources, inputs.items[i]);
     }
     loop->outer = f->loop;
-    loop->number = f->loop_count++;
     f->loop = loop;
     int first = fi__add_step(f, site, start, inputs, none);
     loop->test = fi__add_step(f, site, fi__row_of_part(FI__TEST_LOOP), none, none);
@@ -330,19 +329,14 @@ static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__o
     fi__close_loop(f, site, loop, results, fi__define_outputs(f, site));
 }
 
-static void fi__flatten_loop(fi__flattener *f, const fi__site *site) {
+/* A Loop, or else a SequenceMap. */
+static void fi__flatten_loop(fi__flattener *f, const fi__site *site, bool is_map) {
     fi__onnx_loop draft = FI__ZERO;
-    draft.is_counted = true;
-    draft.first_initial = 2;
-    draft.state_count = FI__MAX(site->inputs.count - 2, 0);
-    fi__open_graph body = fi__begin_body(f, site, &draft);
-    fi__lay_out_loop(f, site, &draft, &body);
-}
-
-static void fi__flatten_sequence_map(fi__flattener *f, const fi__site *site) {
-    fi__onnx_loop draft = FI__ZERO;
-    draft.is_map = true;
-    draft.source_count = site->inputs.count;
+    draft.is_map = is_map;
+    draft.is_counted = !is_map;
+    draft.first_initial = is_map ? 0 : 2;
+    if (is_map) draft.source_count = site->inputs.count;
+    else draft.state_count = FI__MAX(site->inputs.count - 2, 0);
     fi__open_graph body = fi__begin_body(f, site, &draft);
     fi__lay_out_loop(f, site, &draft, &body);
 }
@@ -473,8 +467,8 @@ static bool fi__is_standard(const onnx_node *node, const char *op_type) {
     return !*node->domain && fi__equal_strings(node->op_type, op_type);
 }
 
-/* A Constant needs no step if its name is taken: by its like, or by an input of the model, whose
-   default it then is. */
+/* A Constant needs no step if its name is taken: by an equal weight, or by an input of the model,
+   whose default it then is. */
 static bool fi__absorb_constant(fi__flattener *f, const fi__site *site) {
     const onnx_node *node = site->step.node;
     const fi__scope *scope = site->scope;
@@ -514,9 +508,9 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     }
     if (function) fi__inline_call(f, &site, function);
     else if (fi__is_standard(node, "If")) fi__flatten_if(f, &site);
-    else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site);
+    else if (fi__is_standard(node, "Loop")) fi__flatten_loop(f, &site, false);
     else if (fi__is_standard(node, "Scan")) fi__flatten_scan(f, &site);
-    else if (fi__is_standard(node, "SequenceMap")) fi__flatten_sequence_map(f, &site);
+    else if (fi__is_standard(node, "SequenceMap")) fi__flatten_loop(f, &site, true);
     else if (!fi__absorb_constant(f, &site)) {
         if (f->loop && fi__is_standard(node, "Slice")) fi__place_slice_first(f, &site);
         fi__add_step(f, &site, NULL, site.inputs, fi__define_outputs(f, &site));
@@ -535,12 +529,14 @@ static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope) {
     f->job->subject = outer_subject;
 }
 
+/* Liveness: what a loop reads from outside lives until the loop ends. */
 static void fi__note_use(fi__name *name, const fi__step *step, int position) {
     for (const fi__onnx_loop *loop = step->loop; loop; loop = loop->outer)
         if (name->producer < loop->test && position >= loop->test) position = loop->leave - 1;
     name->last_use = FI__MAX(name->last_use, position);
 }
 
+/* Dead code elimination. */
 static void fi__mark_needed_steps(fi__step *steps, int count, fi__name *names) {
     for (int position = count - 1; position >= 0; position--) {
         fi__step *step = &steps[position];
@@ -560,9 +556,9 @@ void fi__require_outputs(fi__job *job, fi__flat_model *flat, const fi__tensor_na
         const char *obstacle = fi__tensor_obstacle(job, name->initializer);
         if (obstacle)
             fi__fail(job, FI_ERROR_UNSUPPORTED, "output \"%s\" is %s", output->text, obstacle);
-        name->last_use = flat->step_count;
+        name->last_use = flat->script->step_count;
     }
-    fi__mark_needed_steps(flat->steps, flat->step_count, flat->names->all);
+    fi__mark_needed_steps(flat->steps, flat->script->step_count, flat->names->all);
 }
 
 /* The required ones, and then those that a run may leave out. */
@@ -571,20 +567,21 @@ static void fi__list_model_inputs(fi__job *job, fi__arena *arena, const fi__open
     fi__ints numbers = FI__ZERO;
     bool *is_listed = FI__NEW(job, bool, flat->names->count);
     for (int lists_optional = 0; lists_optional < 2; lists_optional++) {
-        flat->required_count = numbers.count;
+        flat->script->input_count = numbers.count;
         for (int i = 0; i < top->graph->input_count; i++) {
             const onnx_value_info *input = &top->graph->inputs[i];
             int number = *fi__own_number(&top->scope, input->name);
             const fi__name *name = &flat->names->all[number];
             bool is_optional = name->initializer || input->type.kind == ONNX_TYPE_OPTIONAL;
             if (is_optional != lists_optional || is_listed[number]) continue;
-            /* No node can read such a default, and no caller could give its like. */
+            /* No node can read such a default, and no caller could give a tensor of its type. */
             if (fi__tensor_obstacle(job, name->initializer)) continue;
             is_listed[number] = true;
             FI__PUSH(job, flat->inputs, i);
             FI__PUSH(job, numbers, number);
         }
     }
+    flat->script->optional_input_count = numbers.count - flat->script->input_count;
     flat->names->inputs = FI__COPY(job, arena, int, numbers.items, numbers.count);
 }
 
@@ -604,7 +601,9 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
                                   model->opset_count ? FI__NEWEST_OPSET : 0);
     fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
     fi__flat_model flat = FI__ZERO;
+    fi__script *script = flat.script = FI__KEEP(job, arena, fi__script, 1);
     fi__names *names = flat.names = FI__KEEP(job, arena, fi__names, 1);
+    script->names = names;
     names->first_input = f.names.count;
     fi__define_graph_inputs(&f, &top, -1);
     fi__ints outputs = fi__finish_graph(&f, &top);
@@ -612,12 +611,11 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
 
     names->all = FI__COPY(job, arena, fi__name, f.names.items, f.names.count);
     names->count = f.names.count;
-    names->loop_count = f.loop_count;
     names->outputs = FI__COPY(job, arena, int, outputs.items, outputs.count);
-    flat.steps = FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count);
-    flat.step_count = f.steps.count;
-    flat.nodes = FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count);
-    flat.node_count = f.nodes.count;
+    script->steps = flat.steps = FI__COPY(job, arena, fi__step, f.steps.items, f.steps.count);
+    script->step_count = f.steps.count;
+    script->nodes = FI__COPY(job, arena, fi_node_info, f.nodes.items, f.nodes.count);
+    script->node_count = f.nodes.count;
     flat.tensors = f.tensors;
     fi__list_model_inputs(job, arena, &top, &flat);
     fi__tensor_names own = FI__ZERO;

@@ -1,18 +1,19 @@
 /* From ONNX to primitives, in two stages. At load, a script resolves names and operators and makes
-   every check that needs no shapes. For each new input shape, an importer lowers the script. */
+   every check that needs no shapes. For each new input shape, an importer lowers the script:
+   dynamic shapes are handled by specialization, with no symbolic shape inference. */
 #ifndef FI__IMPORT_H
 #define FI__IMPORT_H
 
+#include "base/os.h"
 #include "base/text.h"
-#include "import/shadow.h"
+#include "import/host_graph.h"
 #include "onnx_mini.h"
 
 typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
 typedef struct fi__names fi__names; /* the model's tensors */
 
 /* Tensors enter and leave graphs through numbered slots: first the model's required inputs, then
-   its optional ones, its outputs, the random state, and whatever one segment hands to a later one.
- */
+   its optional ones, its outputs, the random state, and what one segment hands to a later one. */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
     int input_count, optional_input_count, output_count, slot_count, step_count;
@@ -65,44 +66,43 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                               int count);
 
-/* Elements in a row that have one shape. It has no padding, so that it can be hashed. */
-typedef struct fi__tier {
+/* Consecutive elements of one shape, as in run-length encoding. No padding, so it can be hashed. */
+typedef struct fi__shape_run {
     int64_t count, rank, dims[FI_MAX_RANK];
-} fi__tier;
+} fi__shape_run;
 
-typedef FI__ARRAY(fi__tier) fi__tiers;
+typedef FI__ARRAY(fi__shape_run) fi__shape_runs;
 
 /* An append buffer is a slot in which a long loop collects tensors, one after another. Only the run
-   knows their number and shapes, so the same plan can serve every iteration. A deposit copies some
-   from a slot to the append buffer's end. */
-typedef struct fi__deposit {
+   knows their number and shapes, so the same plan can serve every iteration. An append copies some
+   from another slot to its end. */
+typedef struct fi__buffer_append {
     int from, append_buffer;
     size_t bytes;
-    fi__tiers tiers;
-    bool is_first; /* the append buffer starts anew */
-} fi__deposit;
+    fi__shape_runs shapes;
+    bool starts_anew; /* the buffer is emptied first */
+} fi__buffer_append;
 
-/* What the importer must know before it can go on: the values of a tensor, such as a Reshape's
-   shape, or what is in an append buffer, as an int64 count and that many tiers. */
-typedef struct fi__question {
+/* What the host must fetch before the importer can go on: the elements of a tensor, such as a
+   Reshape's shape, or the fi__shape_run items that describe an append buffer. */
+typedef struct fi__readback {
     int slot;
-    size_t bytes; /* of a tensor */
-    bool is_of_append_buffer;
-} fi__question;
+    size_t bytes; /* of a tensor, which is never empty; 0 for an append buffer */
+} fi__readback;
 
-typedef struct fi__answers {
-    fi__text bytes;         /* for one question after another, with no gaps */
-    fi__slot_reader reader; /* for guards */
-} fi__answers;
+typedef struct fi__readback_values {
+    FI__ARRAY(fi__blob) values; /* one for each readback */
+    fi__slot_reader reader;     /* for guards */
+} fi__readback_values;
 
-/* What follows a segment: the run evaluates the shadow, makes the deposits, and then answers the
-   questions. A segment that has guards is never the last. */
+/* What follows a segment: the run evaluates the host subgraph, then does the appends, and then the
+   readbacks. A segment that has guards is never the last. */
 typedef struct fi__continuation {
-    fi__shadow shadow;
-    FI__ARRAY(fi__deposit) deposits;
-    FI__ARRAY(fi__question) questions;
+    fi__host_graph host;
+    FI__ARRAY(fi__buffer_append) appends;
+    FI__ARRAY(fi__readback) readbacks;
     const struct fi__checkpoint *checkpoint; /* all that the importer needs to go on */
-    fi__key key; /* equal keys, answers and guards lead to equal segments */
+    fi__key key; /* equal keys, readback values and guards lead to equal segments */
 } fi__continuation;
 
 /* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
@@ -115,7 +115,8 @@ typedef struct fi__trace {
 
 typedef FI__ARRAY(fi__trace) fi__traces;
 
-/* A stretch of a run that needs no computed value to fix its shapes and its course. */
+/* A part of a run whose shapes and branches need no computed value. Between two lies what PyTorch
+   calls a graph break. */
 typedef struct fi__segment {
     /* Its outputs are the tensors that later segments need; in the last segment, exactly the
        model's outputs, in order. The random state follows them if the segment draws. No other slot
@@ -123,23 +124,16 @@ typedef struct fi__segment {
     fi__graph *graph;
     const fi__continuation *continuation; /* NULL in the last segment */
     fi__traces traces;
-    fi__table followed; /* by key, the nodes that its shadow computes */
+    fi__table followed; /* by key, the nodes that its host subgraph computes */
 } fi__segment;
 
-/* Segments live in scratch memory. The first takes a checked tensor for each input slot, and
- * ignores their `data`. */
-FI__LIB fi__segment fi__import_first(fi__job *job, const fi__script *script,
-                                     const fi_tensor *inputs);
-/* The segment points into the continuation. */
-FI__LIB fi__segment fi__import_next(fi__job *job, const fi__script *script,
-                                    const fi__continuation *continuation,
-                                    const fi__answers *answers);
-/* The first segment of a run if `continuation` is NULL, and otherwise the next. A shape error also
-   says where the run's inputs depart from what the model declares. */
+/* The first segment of a run if `continuation` is NULL, and otherwise the next. It lives in scratch
+   memory, and points into the continuation. The inputs are checked ones, whose `data` is ignored.
+   A shape error also says where they depart from what the model declares. */
 FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
                                        const fi_tensor *inputs, int count,
                                        const fi__continuation *continuation,
-                                       const fi__answers *answers);
+                                       const fi__readback_values *known);
 /* A copy that points into nothing but `arena` and the model. NULL is allowed. */
 FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
                                                       const fi__continuation *continuation);

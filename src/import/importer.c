@@ -1,104 +1,14 @@
 /* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
 #include "import/importer.h"
 
-#include "base/snapshot.h"
-#include "reference/reference.h"
-
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
 enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
-
-/* ---- Names ---- */
-
-fi__meaning *fi__meaning_of(fi__importer *im, int name) {
-    fi__binding *binding = FI__TOUCH(im->job, fi__binding, im->bindings, name);
-    binding->name = name;
-    return &binding->meaning;
-}
-
-fi__meaning fi__look_up(fi__importer *im, int name) {
-    const onnx_tensor *initializer = im->script->names->all[name].initializer;
-    if (!initializer || fi__item_at(&im->bindings, name)) return *fi__meaning_of(im, name);
-    /* It is a weight, whatever the step that reads it builds on. */
-    bool shape_dependent = im->g->shape_dependent;
-    im->g->shape_dependent = false;
-    fi__value weight = fi__tensor_constant(im->g, initializer);
-    im->g->shape_dependent = shape_dependent;
-    return fi__tensor_meaning(weight, false);
-}
-
-const char *fi__kind_text(fi__kind kind) {
-    return kind == FI__TENSOR     ? "a tensor"
-           : kind == FI__SEQUENCE ? "a sequence"
-                                  : "an empty optional";
-}
-
-fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind) {
-    fi__meaning meaning = fi__look_up(im, name);
-    if (meaning.kind != kind)
-        fi__fail(im->job, FI_ERROR_MODEL, "\"%s\" is %s, not %s", im->script->names->all[name].text,
-                 fi__kind_text(meaning.kind), fi__kind_text(kind));
-    return meaning;
-}
-
-void fi__define(fi__importer *im, int name, fi__meaning meaning) {
-    if (name != FI__OMITTED) *fi__meaning_of(im, name) = meaning;
-}
-
-bool fi__varies(const fi__importer *im, const fi__meaning *meaning) {
-    fi__value x = meaning->value;
-    if (!x) return im->shapes_vary && meaning->follows_shapes;
-    /* The graph takes every empty tensor for a weight, even an input. */
-    return im->shapes_vary && x->is_constant &&
-           (meaning->follows_shapes || !x->is_weight || !fi__count(x));
-}
-
-/* ---- What must be known ---- */
-
-fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies) {
-    bool shape_dependent = im->g->shape_dependent;
-    im->g->shape_dependent = varies;
-    fi__value literal = fi__literal(im->g, x->type, &x->shape, data);
-    im->g->shape_dependent = shape_dependent;
-    return literal;
-}
-
-bool fi__learn(fi__importer *im, int name) {
-    fi__meaning meaning = fi__look_up(im, name);
-    fi__value x = meaning.value;
-    bool is_known = !x || x->is_constant;
-    FI__EACH (fi__stretch, stretch, meaning.sequence) is_known &= !stretch->append_buffer;
-    if (!is_known) {
-        fi__meaning_of(im, name)->is_asked = im->is_waiting = true;
-    } else if (x && x->primitive != FI__CONSTANT) {
-        meaning.value =
-            fi__literal_like(im, x, fi__evaluate_constant(im->job, x), meaning.follows_shapes);
-        fi__define(im, name, meaning);
-    } else if (x) {
-        fi__page_in(im->job, x->data, fi__bytes(x));
-    }
-    return is_known;
-}
-
-void fi__apply_trim(fi__importer *im, fi__meaning *meaning) {
-    fi__graph *g = im->g;
-    fi__trim trim = meaning->trim;
-    int64_t length =
-        fi__read_number(FI_I64, fi__evaluate_constant(im->job, trim.length), 0).integer;
-    if (length < 0 || length > fi__dim(meaning->value, trim.axis))
-        fi__fail(im->job, FI_ERROR_INTERNAL, "a computed length of %lld does not fit %s",
-                 (long long)length, fi__shape_text(im->job, &meaning->value->shape));
-    bool shape_dependent = g->shape_dependent;
-    g->shape_dependent = meaning->follows_shapes;
-    meaning->value = fi__slice(g, meaning->value, trim.axis, 0, length, 1);
-    meaning->trim.length = NULL;
-    g->shape_dependent = shape_dependent;
-}
 
 /* A segment goes on until a length is needed, so that one wait may bring several. */
 static void fi__wait_for_lengths(fi__importer *im, const int *names, int count) {
     for (int i = 0; i < count; i++) {
         const fi__binding *binding = (const fi__binding *)fi__item_at(&im->bindings, names[i]);
-        im->is_waiting |= binding && binding->meaning.trim.length;
+        im->is_waiting |= binding && binding->trim.length;
     }
 }
 
@@ -135,11 +45,11 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
     call.shapes_vary = im->shapes_vary;
     for (int i = 0; i < call.input_count; i++) {
         if (step->inputs[i] == FI__OMITTED) continue;
-        fi__meaning meaning = row->variant == FI__TAKES_ANY_VALUE
+        fi__binding binding = row->variant == FI__TAKES_ANY_VALUE
                                   ? fi__look_up(im, step->inputs[i])
                                   : fi__look_up_as(im, step->inputs[i], FI__TENSOR);
-        call.in[i] = meaning.value ? fi__fence(im->g, meaning.value) : NULL;
-        im->g->shape_dependent |= fi__varies(im, &meaning);
+        call.in[i] = binding.value ? fi__fence(im->g, binding.value) : NULL;
+        im->g->shape_dependent |= fi__varies(im, &binding);
     }
     return call;
 }
@@ -165,10 +75,10 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
         bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
         if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
             fi__credit(g, call.out[i], g->origin);
-        fi__meaning meaning = fi__tensor_meaning(call.out[i], g->shape_dependent);
-        meaning.trim = call.trims[i];
-        if (meaning.trim.length && meaning.trim.length->is_constant) fi__apply_trim(im, &meaning);
-        fi__define(im, step->outputs[i], meaning);
+        fi__binding binding = fi__of_tensor(call.out[i], g->shape_dependent);
+        binding.trim = call.trims[i];
+        if (binding.trim.length && binding.trim.length->is_constant) fi__apply_trim(im, &binding);
+        fi__define(im, step->outputs[i], binding);
     }
     fi__mark_step(g);
     fi__trace trace = {step->node_index,  call.in,      call.out,      call.input_count,
@@ -191,13 +101,6 @@ static void fi__take_step(fi__importer *im, const fi__step *step) {
 
 /* ---- Segments ---- */
 
-/* Every draw depends on the new state, so none can race with the write over the old one. */
-fi__value fi__advanced_random_state(fi__importer *im) {
-    fi__shape pair = {1, {2}};
-    fi__value old = fi__slot_value(im->g, fi__random_slot(im->script), FI_U64, &pair);
-    return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
-}
-
 static fi__segment fi__lower_segment(fi__importer *im) {
     const fi__script *script = im->script;
     while (im->position < script->step_count) {
@@ -213,34 +116,29 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);
-    segment.followed = im->follower.copies;
+    segment.followed = im->host_builder.copies;
     im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     fi__renumber(im->g);
     return segment;
 }
 
-static fi__importer fi__new_importer(fi__job *job, const fi__script *script, int expected_steps) {
+fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
+                               int count, const fi__continuation *continuation,
+                               const fi__readback_values *known) {
+    fi__given_inputs given = {script, inputs, count, job->error};
+    fi__cleanup on_failure;
+    fi__defer(job, &on_failure, fi__blame_inputs, &given);
+    int expected_steps = continuation ? 0 : script->step_count;
     fi__importer im = FI__ZERO;
     im.job = job;
     im.script = script;
     im.g = fi__graph_create(job, expected_steps);
     FI__RESERVE(job, &job->scratch, im.traces, expected_steps);
     fi__table_reserve(job, &job->scratch, &im.bindings, (size_t)expected_steps);
-    return im;
-}
-
-fi__segment fi__import_first(fi__job *job, const fi__script *script, const fi_tensor *inputs) {
-    fi__importer im = fi__new_importer(job, script, script->step_count);
-    fi__define_model_inputs(&im, inputs);
-    return fi__lower_segment(&im);
-}
-
-fi__segment fi__import_next(fi__job *job, const fi__script *script,
-                            const fi__continuation *continuation, const fi__answers *answers) {
-    fi__importer im = fi__new_importer(job, script, 0);
-    im.reader = &answers->reader;
-    im.shapes_vary = true;
-    fi__resume(&im, continuation, answers->bytes.items);
-    return fi__lower_segment(&im);
+    if (continuation) fi__resume(&im, continuation, known);
+    else fi__define_model_inputs(&im, inputs, count);
+    fi__segment segment = fi__lower_segment(&im);
+    fi__dismiss(job);
+    return segment;
 }

@@ -1,4 +1,4 @@
-/* The importer's state, shared by the files that lower steps and the one that keeps its place. */
+/* The importer's state, shared by the files that lower steps and that end segments. */
 #ifndef FI__IMPORTER_H
 #define FI__IMPORTER_H
 
@@ -6,54 +6,50 @@
 
 /* Neighbours in a sequence that have one type and shape. Keeping them in one tensor makes the cost
    of planning independent of their number. */
-typedef struct fi__stretch {
+typedef struct fi__stack {
     fi__value value; /* `count` equal parts along `axis`; NULL while they are in an append buffer */
     int64_t count;   /* never 0, and 1 for an append buffer, whose contents only the run knows */
     int axis, append_buffer;
     fi_type type;
     fi__shape shape; /* of each element; a scalar for an append buffer of several shapes */
-} fi__stretch;
+} fi__stack;
 
 typedef struct fi__sequence {
-    fi__stretch *items; /* shared with the sequences that it was made from, and so never changed */
+    fi__stack *items; /* shared with the sequences that it was made from, and so never changed */
     int count, capacity;
-    bool has_grown; /* at its end, since it was last piled up */
+    bool has_grown; /* at its end, since it was last moved to an append buffer */
 } fi__sequence;
 
 /* An optional that has an element is just that element. */
 typedef enum fi__kind { FI__UNSET, FI__TENSOR, FI__SEQUENCE, FI__EMPTY_OPTIONAL } fi__kind;
 
-/* What a name stands for. */
-typedef struct fi__meaning {
+/* The symbolic value that a name stands for. */
+typedef struct fi__binding {
+    int name; /* set once it is in the table; first, to be sorted by */
     fi__kind kind;
     fi__value value;
     fi__sequence sequence;
-    fi__trim trim; /* waits for its length */
+    fi__trim trim; /* a data-dependent size that has yet to be read back */
     /* A constant that may differ in the next plan. The graph cannot tell, for a scalar. */
-    bool follows_shapes;
+    bool shape_dependent;
     /* Two requests, for when the segment ends. */
-    bool is_asked;     /* the next one must know its values, or a sequence's length */
-    bool becomes_data; /* the next one must not, so that a loop's iterations look alike */
-} fi__meaning;
-
-typedef struct fi__binding {
-    int name;
-    fi__meaning meaning;
+    bool needs_readback; /* the next one must know its values, or a sequence's length */
+    bool becomes_data;   /* the next one must not, so that a loop's iterations look alike */
 } fi__binding;
 
 /* What one segment knows of a loop. */
-typedef struct fi__lap {
+typedef struct fi__loop_progress {
     int begun;       /* iterations */
     bool is_guarded; /* the host must check their number in each run */
-} fi__lap;
+} fi__loop_progress;
 
-/* Builds the segment's shadow. */
-typedef struct fi__follower {
-    FI__ARRAY(bool) can_follow; /* by id in the segment's graph, as far as has been asked */
+/* Builds the segment's host subgraph. */
+typedef struct fi__host_builder {
+    FI__ARRAY(bool) is_computable; /* by id in the segment's graph, as far as has been asked */
     fi__graph *g;
     fi__table copies; /* a key in the segment's graph, to its value in `g` */
-    fi__shadow shadow;
-} fi__follower;
+    fi__host_graph host;
+} fi__host_builder;
 
 /* Lowers one segment. Its tables are sparse, so that a short segment of a long script is cheap. */
 typedef struct fi__importer {
@@ -63,52 +59,61 @@ typedef struct fi__importer {
     fi__table bindings;    /* by name */
     fi__table taken_slots; /* those that it reads */
     int position, next_position;
-    bool is_waiting; /* the segment ends here, and the next one takes the step at hand again */
+    bool is_waiting; /* the segment ends here, and the next one takes the current step again */
     bool shapes_vary;
     fi__value random_state; /* NULL until this segment draws */
-    fi__table laps;         /* by loop */
+    fi__table loops;        /* their progress, by their test step */
     int looped_steps, repeats;
     const fi__slot_reader *reader; /* NULL in the first segment, which only shapes decide */
-    fi__follower follower;
+    fi__host_builder host_builder;
     fi__traces traces;
 } fi__importer;
 
-static inline const fi__step *fi__step_at_hand(const fi__onnx_call *call) {
+static inline const fi__step *fi__current_step(const fi__onnx_call *call) {
     return &call->importer->script->steps[call->importer->position];
 }
 
-static inline fi__meaning fi__tensor_meaning(fi__value value, bool follows_shapes) {
-    fi__meaning meaning = {FI__TENSOR, value, FI__ZERO, FI__ZERO, follows_shapes, false, false};
-    return meaning;
+static inline fi__binding fi__of_tensor(fi__value value, bool shape_dependent) {
+    fi__binding binding = {0, FI__TENSOR, value, FI__ZERO, FI__ZERO, shape_dependent, false, false};
+    return binding;
 }
 
-static inline fi__meaning fi__sequence_meaning(fi__sequence sequence, bool follows_shapes) {
-    fi__meaning meaning = {FI__SEQUENCE, NULL, sequence, FI__ZERO, follows_shapes, false, false};
-    return meaning;
+static inline fi__binding fi__of_sequence(fi__sequence items, bool shape_dependent) {
+    fi__binding binding = {0, FI__SEQUENCE, NULL, items, FI__ZERO, shape_dependent, false, false};
+    return binding;
 }
 
-/* ---- importer.c ---- */
+/* ---- bindings.c ---- */
 
 FI__LIB const char *fi__kind_text(fi__kind kind); /* such as "a sequence" */
 /* To be changed in place. An initializer's is unset. */
-FI__LIB fi__meaning *fi__meaning_of(fi__importer *im, int name);
-FI__LIB fi__meaning fi__look_up(fi__importer *im, int name);
+FI__LIB fi__binding *fi__binding_of(fi__importer *im, int name);
+FI__LIB fi__binding fi__look_up(fi__importer *im, int name);
 /* Fails if the name stands for another kind of value. */
-FI__LIB fi__meaning fi__look_up_as(fi__importer *im, int name, fi__kind kind);
+FI__LIB fi__binding fi__look_up_as(fi__importer *im, int name, fi__kind kind);
 /* Does nothing if `name` is FI__OMITTED. */
-FI__LIB void fi__define(fi__importer *im, int name, fi__meaning meaning);
+FI__LIB void fi__define(fi__importer *im, int name, fi__binding binding);
 /* Whether what is built on it may differ in the next plan, and so is no weight. */
-FI__LIB bool fi__varies(const fi__importer *im, const fi__meaning *meaning);
-/* Makes a short tensor a CONSTANT, or a sequence's length known. If only a run can tell, it asks
-   and returns false, and the lowering must return at once, having defined no output. */
+FI__LIB bool fi__varies(const fi__importer *im, const fi__binding *binding);
+/* Makes a short tensor a CONSTANT, or a sequence's length known. If that takes a readback, it
+   returns false, and the lowering must return at once, having defined no output. */
 FI__LIB bool fi__learn(fi__importer *im, int name);
 FI__LIB fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies);
 /* Cuts a tensor to its trim's length, which is constant. */
-FI__LIB void fi__apply_trim(fi__importer *im, fi__meaning *meaning);
+FI__LIB void fi__apply_trim(fi__importer *im, fi__binding *binding);
 
 /* ---- interface.c ---- */
 
-FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs);
+typedef struct fi__given_inputs {
+    const fi__script *script;
+    const fi_tensor *inputs;
+    int count;
+    fi_error *error;
+} fi__given_inputs;
+
+/* A cleanup for a fi__given_inputs: adds to a shape error how they depart from the declarations. */
+FI__LIB void fi__blame_inputs(void *data);
+FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count);
 FI__LIB void fi__add_model_outputs(fi__importer *im);
 
 /* ---- control.c ---- */
@@ -117,54 +122,51 @@ FI__LIB void fi__add_model_outputs(fi__importer *im);
    a constant, which fuses, where a chain would not. */
 FI__LIB fi__value fi__merge_increments(fi__graph *g, fi__value x);
 
-/* ---- shadow.c ---- */
+/* ---- host_graph.c ---- */
 
 /* Whether the host can compute it cheaply, from constants and from slots that it may fetch. */
-FI__LIB bool fi__can_follow(fi__importer *im, fi__value x);
-/* Returns a condition that the host can follow. The segment then serves only runs that agree. */
+FI__LIB bool fi__host_can_compute(fi__importer *im, fi__value x);
+/* Evaluates a condition on the host, and adds a guard: the segment serves only runs that agree. */
 FI__LIB bool fi__guard_condition(fi__importer *im, fi__value condition);
-/* Adds the graph's outputs, and takes over those that the host alone needs. `asked` goes by slot.
- */
-FI__LIB fi__shadow fi__finish_shadow(fi__importer *im, const fi__table *asked);
-FI__LIB fi__shadow_node fi__shadow_node_for(fi__job *job, fi__arena *arena, fi__value x);
+/* Takes from the graph the outputs that the host alone needs. `read_back` goes by slot. */
+FI__LIB fi__host_graph fi__finish_host_graph(fi__importer *im, const fi__table *read_back);
+FI__LIB fi__host_node fi__host_node_for(fi__job *job, fi__arena *arena, fi__value x);
 
 /* ---- append_buffers.c ---- */
 
-/* Its place among the stretches, or -1. */
+/* Its place among the stacks, or -1. */
 FI__LIB int fi__last_append_buffer(fi__sequence sequence);
-/* The elements one after another, of a sequence that has no append buffer. It lists them in
- * `tiers`. */
-FI__LIB fi__value fi__pack_tiers(fi__graph *g, fi__sequence loose, fi__tiers *tiers);
-FI__LIB size_t fi__answer_bytes(const fi__question *question, const char *answer);
-/* `sequence`, followed by the elements of the append buffer as `answer` lists them. */
+/* The elements one after another, of a sequence with no append buffer. It lists their `shapes`. */
+FI__LIB fi__value fi__pack_elements(fi__graph *g, fi__sequence loose, fi__shape_runs *shapes);
+/* `sequence`, followed by the buffer's elements. `listed` is the readback of their shapes. */
 FI__LIB fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
-                                              const fi__stretch *append_buffer, const char *answer);
+                                              const fi__stack *append_buffer, fi__blob listed);
 
 /* ---- checkpoint.c ---- */
 
 /* Adds to the graph's outputs all that later segments need. */
 FI__LIB const fi__continuation *fi__set_checkpoint(fi__importer *im);
 FI__LIB void fi__resume(fi__importer *im, const fi__continuation *continuation,
-                        const char *answers);
+                        const fi__readback_values *known);
 
 /* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
 
-/* That of an element, with the count as a new axis at the stretch's own. */
-FI__LIB fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch);
+/* That of an element, with the count as a new axis at the stack's own. */
+FI__LIB fi__shape fi__stacked_shape(fi__job *job, const fi__stack *stack);
 /* The slices of `x` along `axis`, without that axis. There is at least one. */
-FI__LIB fi__stretch fi__slices_of(fi__value x, int axis);
-FI__LIB fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stretch stretch);
+FI__LIB fi__stack fi__slices_of(fi__value x, int axis);
+FI__LIB fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stack stack);
 /* The same for one element, which counts as growth. */
 FI__LIB fi__sequence fi__appended(fi__job *job, fi__sequence sequence, fi__value x);
 FI__LIB int64_t fi__sequence_length(fi__sequence sequence);
 /* `position` is an integer scalar. If it is a CONSTANT, it is from 0 and in range. */
-FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position);
+FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stack *stack, fi__value position);
 /* The element of one name at the position that another holds. NULL if the importer must wait. */
 FI__LIB fi__value fi__sequence_element(const fi__onnx_call *call, int sequence, int position);
 /* A concat, in which pieces that lie one after another in a vector are a single view of it. */
 FI__LIB fi__value fi__join_pieces(fi__graph *g, const fi__value *pieces, int count, int axis);
-/* The elements of some stretches joined along `axis`, which is either new or one of their own. */
-FI__LIB fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
+/* The elements of some stacks joined along `axis`, which is either new or one of their own. */
+FI__LIB fi__value fi__join_elements(fi__graph *g, const fi__stack *stacks, int count, int axis,
                                     bool is_new_axis);
 
 #endif

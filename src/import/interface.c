@@ -17,30 +17,22 @@ static void fi__define_given_input(fi__importer *im, int slot, const fi_tensor *
     fi__value input = fi__slot_value(im->g, slot, given->type, &shape);
     const fi__pixel_slot *pixels = &script->names->pixels[slot];
     if (pixels->binding) input = fi__from_pixels(im->g, pixels, info->name, input);
-    fi__define(im, script->names->inputs[slot], fi__tensor_meaning(input, false));
+    fi__define(im, script->names->inputs[slot], fi__of_tensor(input, false));
 }
 
 /* A default needs no defining: it is looked up as any other weight is. */
-void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs) {
+void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count) {
     const fi__names *names = im->script->names;
     for (int slot = 0; slot < fi__input_slot_count(im->script); slot++) {
         int name = names->inputs[slot];
-        if (fi__is_given(&inputs[slot])) fi__define_given_input(im, slot, &inputs[slot]);
-        else if (!names->all[name].initializer) fi__meaning_of(im, name)->kind = FI__EMPTY_OPTIONAL;
+        if (slot < count && fi__is_given(&inputs[slot]))
+            fi__define_given_input(im, slot, &inputs[slot]);
+        else if (!names->all[name].initializer) fi__binding_of(im, name)->kind = FI__EMPTY_OPTIONAL;
     }
 }
 
-/* Axes that share a name need not be equal, nor a declared scalar be one. If shapes then do not
-   fit, though, that is the likely cause. */
-typedef struct fi__suspects {
-    const fi__script *script;
-    const fi_tensor *inputs;
-    int count;
-    fi_error *error;
-} fi__suspects;
-
 /* Appends to the error what is odd about one input, and returns whether anything is. */
-static bool fi__remark_on_input(const fi__suspects *s, int slot) {
+static bool fi__remark_on_input(const fi__given_inputs *s, int slot) {
     const fi_tensor_info *infos = s->script->inputs, *info = &infos[slot];
     size_t used = strlen(s->error->message), room = sizeof s->error->message - used;
     char *end = s->error->message + used;
@@ -48,7 +40,7 @@ static bool fi__remark_on_input(const fi__suspects *s, int slot) {
         return snprintf(end, room, "; input \"%s\" has rank %d, but is declared as a scalar",
                         info->name, s->inputs[slot].rank) > 0;
     for (int axis = 0; axis < info->rank; axis++) {
-        fi__input_axis first = s->script->names->namesakes[slot * FI_MAX_RANK + axis];
+        fi__input_axis first = s->script->names->symbol_axes[slot * FI_MAX_RANK + axis];
         const fi_tensor *other = &s->inputs[first.input];
         long long size = s->inputs[slot].shape[axis];
         if (fi__is_given(other) && other->shape[first.axis] != size)
@@ -59,34 +51,15 @@ static bool fi__remark_on_input(const fi__suspects *s, int slot) {
     return false;
 }
 
-static void fi__blame_inputs(void *data) {
-    const fi__suspects *s = (const fi__suspects *)data;
+/* Axes that share a name need not be equal, nor a declared scalar be one. If shapes then do not
+   fit, though, that is the likely cause. */
+void fi__blame_inputs(void *data) {
+    const fi__given_inputs *s = (const fi__given_inputs *)data;
     if (s->error->status != FI_ERROR_MODEL) return;
     int remarks = 0;
     for (int slot = 0; slot < s->count && remarks < FI__MOST_REMARKS; slot++)
         remarks += fi__is_given(&s->inputs[slot]) && fi__remark_on_input(s, slot);
     if (remarks) s->error->status = FI_ERROR_INPUT;
-}
-
-static const fi_tensor *fi__inputs_by_slot(fi__job *job, const fi__script *script,
-                                           const fi_tensor *inputs, int count) {
-    fi_tensor *all = FI__NEW(job, fi_tensor, fi__input_slot_count(script));
-    for (int slot = 0; slot < count; slot++) all[slot] = inputs[slot];
-    return all;
-}
-
-fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
-                               int count, const fi__continuation *continuation,
-                               const fi__answers *answers) {
-    fi__suspects suspects = {script, inputs, count, job->error};
-    fi__cleanup on_failure;
-    fi__defer(job, &on_failure, fi__blame_inputs, &suspects);
-    fi__segment segment =
-        continuation
-            ? fi__import_next(job, script, continuation, answers)
-            : fi__import_first(job, script, fi__inputs_by_slot(job, script, inputs, count));
-    fi__dismiss(job);
-    return segment;
 }
 
 /* ---- Outputs ---- */
@@ -102,23 +75,23 @@ void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
     for (int i = 0; i < script->output_count; i++) {
         const fi_tensor_info *info = &script->outputs[i];
-        fi__meaning meaning = fi__look_up(im, script->names->outputs[i]);
+        fi__binding binding = fi__look_up(im, script->names->outputs[i]);
         /* A wildcard cannot tell sequences and optionals from tensors. */
         fi__shape empty = {1, {0}};
-        if (!meaning.value && i >= script->own_output_count &&
+        if (!binding.value && i >= script->own_output_count &&
             !fi__is_named_exactly(im, info->name))
-            meaning.value = fi__constant(im->g, FI_F32, &empty, "");
-        if (!meaning.value)
+            binding.value = fi__constant(im->g, FI_F32, &empty, "");
+        if (!binding.value)
             fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                      "output \"%s\" is %s: only dense tensors are supported", info->name,
-                     fi__kind_text(meaning.kind));
+                     fi__kind_text(binding.kind));
         const fi__pixel_slot *pixels = &script->names->pixels[fi__output_slot(script, i)];
         if (pixels->binding)
-            meaning.value = fi__to_pixels(im->g, pixels, info->name, meaning.value);
-        if (info->type && info->type != meaning.value->type)
+            binding.value = fi__to_pixels(im->g, pixels, info->name, binding.value);
+        if (info->type && info->type != binding.value->type)
             fi__fail(im->job, FI_ERROR_MODEL,
                      "output \"%s\" is declared as %s, but comes out as %s", info->name,
-                     fi_type_name(info->type), fi_type_name(meaning.value->type));
-        fi__add_output(im->g, meaning.value, fi__output_slot(script, i));
+                     fi_type_name(info->type), fi_type_name(binding.value->type));
+        fi__add_output(im->g, binding.value, fi__output_slot(script, i));
     }
 }

@@ -49,12 +49,10 @@ static void fi__list_shared_parts(fi__lister *l, fi__origins queue) {
         if (fi__mark_of(l, queue.items[at]) != l->mark) fi__take_apart(l, queue.items[at], &queue);
 }
 
-static int fi__compare_listed(const void *a, const void *b) {
-    return *(const int *)a - *(const int *)b;
-}
+int fi__compare_ints(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
 static fi__ints fi__sorted_set(fi__ints list) {
-    if (list.count > 1) qsort(list.items, (size_t)list.count, sizeof(int), fi__compare_listed);
+    if (list.count > 1) qsort(list.items, (size_t)list.count, sizeof(int), fi__compare_ints);
     int count = 0;
     FI__EACH (int, item, list)
         if (!count || list.items[count - 1] != *item) list.items[count++] = *item;

@@ -9,6 +9,8 @@
 
 #include "import/script.h"
 
+/* For qsort, of items that start with an int. */
+FI__LIB int fi__compare_ints(const void *a, const void *b);
 /* Both are ascending, and have nothing twice. */
 FI__LIB fi__ints fi__list_steps(fi__job *job, const fi__origin *origin, fi__table *listed);
 FI__LIB fi__ints fi__list_nodes(fi__job *job, const fi__script *script, const fi__origin *origin,

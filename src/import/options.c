@@ -35,10 +35,11 @@ const int *fi__assign_partitions(fi__job *job, fi__arena *arena, const fi__scrip
     return partitions;
 }
 
-static FI__NO_RETURN void fi__refuse_output(fi__job *job, const fi__flat_model *flat,
+static FI__NO_RETURN void fi__refuse_output(fi__job *job, const fi__script *script,
                                             const char *pattern) {
     const char *reason = "no tensor is called that";
-    for (const fi_node_info *node = flat->nodes; node < flat->nodes + flat->node_count; node++)
+    for (const fi_node_info *node = script->nodes; node < script->nodes + script->node_count;
+         node++)
         for (int i = 0; i < node->outputs.count; i++)
             if (*node->outputs.items[i] && fi__matches(node->outputs.items[i], pattern))
                 reason = strchr(pattern, '*')
@@ -78,7 +79,7 @@ fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_
         FI__PUSH_IN(job, arena, outputs, tensor->number);
     }
     for (int i = 0; i < patterns.count; i++)
-        if (!is_found[i]) fi__refuse_output(job, flat, patterns.items[i]);
+        if (!is_found[i]) fi__refuse_output(job, flat->script, patterns.items[i]);
     flat->names->outputs = outputs.items;
     fi__require_outputs(job, flat, &extras);
     return extras;

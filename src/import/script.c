@@ -5,9 +5,10 @@
 
 /* Whatever a step writes may have to be handed to a later segment, with its length. */
 static int fi__count_slots(const fi__script *script) {
-    bool has_sequences = script->names->loop_count > 0;
+    bool has_sequences = false;
     for (int i = 0; i < script->step_count; i++)
-        has_sequences |= strstr(script->steps[i].node->op_type, "Sequence") != NULL;
+        has_sequences |=
+            script->steps[i].loop || strstr(script->steps[i].node->op_type, "Sequence");
     return fi__random_slot(script) + 1 + 2 * (script->names->count - script->names->first_input) +
            (has_sequences ? FI__SEQUENCE_SLOTS : 0);
 }
@@ -16,16 +17,11 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     const char *outer_subject = job->subject;
     fi__flat_model flat = fi__flatten(job, arena, model);
     fi__tensor_names extras = fi__add_extra_outputs(job, arena, &flat, &model->graph);
-    fi__match_operators(job, flat.names, flat.steps, flat.step_count);
-    fi__script *script = FI__KEEP(job, arena, fi__script, 1);
-    fi__describe_interface(job, arena, &model->graph, &flat, &extras, script);
+    fi__script *script = flat.script;
+    fi__match_operators(job, flat.names, flat.steps, script->step_count);
+    fi__describe_interface(job, arena, &model->graph, &flat, &extras);
     job->subject = outer_subject;
-    script->steps = flat.steps;
-    script->step_count = flat.step_count;
-    script->nodes = flat.nodes;
-    script->node_count = flat.node_count;
     script->partitions = fi__assign_partitions(job, arena, script);
-    script->names = flat.names;
     script->slot_count = fi__count_slots(script);
     return script;
 }

@@ -18,8 +18,7 @@ enum { FI__SEQUENCE_SLOTS = 8192 };
 typedef struct fi__onnx_loop {
     const struct fi__onnx_loop *outer;
     const onnx_graph *body; /* for what it declares; NULL for the batch of a Scan of opset 8 */
-    int number;
-    int test, leave; /* steps */
+    int test, leave;        /* steps */
     bool is_counted; /* a Loop: its body takes a counter and a condition, and gives the latter */
     bool is_map;     /* a SequenceMap: it picks from sequences, and collects sequences */
     /* Of the start's inputs, those from `first_initial` on are the states and then the sources,
@@ -70,10 +69,10 @@ typedef struct fi__pixel_slot {
 
 struct fi__names {
     fi__name *all; /* by number: initializers, the model's inputs, then the rest */
-    int count, first_input, loop_count;
+    int count, first_input;
     const int *inputs, *outputs;
     const fi__input_axis
-        *namesakes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
+        *symbol_axes; /* at [input * FI_MAX_RANK + axis], the first axis with its symbol */
     const fi__pixel_slot *pixels; /* by slot */
 };
 
@@ -87,13 +86,10 @@ typedef struct fi__tensor_name {
 typedef FI__ARRAY(fi__tensor_name) fi__tensor_names;
 
 typedef struct fi__flat_model {
-    fi__step *steps; /* only parts have their rows yet */
-    int step_count;
-    const fi_node_info *nodes;
-    int node_count;
+    fi__script *script; /* with its steps, nodes and names, and the counts of its inputs */
+    fi__step *steps;    /* the script's; only parts have their rows yet */
     fi__names *names;
-    fi__ints inputs; /* by slot, their positions among the graph's; in scratch memory */
-    int required_count;
+    fi__ints inputs;          /* by slot, their positions among the graph's; in scratch memory */
     fi__tensor_names tensors; /* of the outermost graph, in order; in scratch memory */
 } fi__flat_model;
 
@@ -127,8 +123,7 @@ FI__LIB bool fi__are_equal_tensors(fi__job *job, const onnx_tensor *a, const onn
 
 /* Gives the script its inputs and outputs. */
 FI__LIB void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
-                                    const fi__flat_model *flat, const fi__tensor_names *extras,
-                                    fi__script *script);
+                                    const fi__flat_model *flat, const fi__tensor_names *extras);
 FI__LIB bool fi__shape_may_vary(const fi_tensor_info *info);
 
 /* ---- options.c ---- */

@@ -1,5 +1,5 @@
-/* A context's own memory for inputs and outputs: what it lends, what it copies through, and giving
-   it all back. */
+/* A context's own memory for inputs and outputs: the buffers that it lends to the caller as outputs
+   (loans), pinned staging buffers, and giving it all back. */
 #include "runtime/runtime.h"
 
 #include <stdlib.h>
@@ -41,44 +41,45 @@ void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const 
 
 /* One of an output's two buffers. Every tensor of a request is sought among them, so they are
    put in order of address when a run begins. */
-typedef struct fi__lendable {
+typedef struct fi__output_buffer {
     const fi__slot *slot;
     bool is_on_host;
-} fi__lendable;
+} fi__output_buffer;
 
-static fi__address fi__start_of(const fi__lendable *buffer) {
+static fi__address fi__start_of(const fi__output_buffer *buffer) {
     return buffer->is_on_host ? fi__address_of(buffer->slot->host) : buffer->slot->device.address;
 }
 
 static int fi__compare_starts(const void *left, const void *right) {
-    fi__address a = fi__start_of((const fi__lendable *)left);
-    fi__address b = fi__start_of((const fi__lendable *)right);
+    fi__address a = fi__start_of((const fi__output_buffer *)left);
+    fi__address b = fi__start_of((const fi__output_buffer *)right);
     return (a > b) - (a < b);
 }
 
-void fi__list_lendables(fi__job *job, fi_context *context) {
+void fi__list_output_buffers(fi__job *job, fi_context *context) {
     const fi__script *script = context->model->script;
-    context->lendables = FI__KEEP(job, &context->memory, fi__lendable, 2 * script->output_count);
+    context->output_buffers =
+        FI__KEEP(job, &context->memory, fi__output_buffer, 2 * script->output_count);
     for (int i = 0; i < 2 * script->output_count; i++) {
-        context->lendables[i].slot = &context->slots[fi__output_slot(script, i / 2)];
-        context->lendables[i].is_on_host = i % 2;
+        context->output_buffers[i].slot = &context->slots[fi__output_slot(script, i / 2)];
+        context->output_buffers[i].is_on_host = i % 2;
     }
 }
 
-static void fi__sort_lendables(fi_context *context) {
-    fi__lendable *all = context->lendables;
+static void fi__sort_output_buffers(fi_context *context) {
+    fi__output_buffer *all = context->output_buffers;
     int count = 2 * context->model->script->output_count, sorted = 1;
     while (sorted < count && fi__start_of(&all[sorted - 1]) <= fi__start_of(&all[sorted])) sorted++;
     if (sorted < count) qsort(all, (size_t)count, sizeof *all, fi__compare_starts);
 }
 
 bool fi__is_lent(const fi_context *context, const void *data) {
-    const fi__lendable *nearest = NULL;
+    const fi__output_buffer *nearest = NULL;
     int low = 0, high = 2 * context->model->script->output_count;
     while (low < high) {
         int middle = low + (high - low) / 2;
-        if (fi__start_of(&context->lendables[middle]) > fi__address_of(data)) high = middle;
-        else nearest = &context->lendables[middle], low = middle + 1;
+        if (fi__start_of(&context->output_buffers[middle]) > fi__address_of(data)) high = middle;
+        else nearest = &context->output_buffers[middle], low = middle + 1;
     }
     return nearest &&
            fi__address_of(data) - fi__start_of(nearest) <
@@ -86,7 +87,7 @@ bool fi__is_lent(const fi_context *context, const void *data) {
 }
 
 void fi__recall_loans(const fi__request *request) {
-    fi__sort_lendables(request->context);
+    fi__sort_output_buffers(request->context);
     for (int i = 0; i < request->output_count; i++) {
         /* The buffer of an older loan may have moved since. */
         fi_tensor *output = &request->outputs[i];
@@ -156,18 +157,6 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
         if (slot->device.address != fi__address_of(slot->lent)) fi__free_device(&slot->device);
         if (slot->host != slot->lent) fi__drop_host_buffer(context, slot);
     }
-}
-
-static void fi__trim_context(fi__job *job, void *data) {
-    fi_context *context = (fi_context *)data;
-    const fi__stream *stream = &context->stream;
-    if (stream->device) fi__forbid_capture(job, stream, "memory cannot be given back");
-    fi__release_memory(context, true);
-    if (stream->device) fi__free_spare_pinned(stream->pool);
-}
-
-fi_status fi_trim(fi_context *context, fi_error *error) {
-    return fi__with_context(context, error, fi__trim_context, context);
 }
 
 fi_footprint fi_memory_held(fi_model *model) {

@@ -2,27 +2,26 @@
 #include "runtime/runtime.h"
 
 /* Runs `work` with the model's GPU current. */
-typedef struct fi__errand {
+typedef struct fi__model_call {
     const fi_model *model;
     void (*work)(fi__job *job, void *data);
     void *data;
-} fi__errand;
+} fi__model_call;
 
-static void fi__run_errand(fi__job *job, void *data) {
-    const fi__errand *errand = (const fi__errand *)data;
+static void fi__run_model_call(fi__job *job, void *data) {
+    const fi__model_call *call = (const fi__model_call *)data;
     fi__device_scope scope;
-    if (!errand->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
-    if (!fi__is_on_cpu(errand->model))
-        fi__enter_device(job, &scope, &errand->model->planner.device);
-    errand->work(job, errand->data);
+    if (!call->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model or context is NULL");
+    if (!fi__is_on_cpu(call->model)) fi__enter_device(job, &scope, &call->model->planner.device);
+    call->work(job, call->data);
     while (job->cleanups) fi__undo(job);
 }
 
 static fi_status fi__with_model(const fi_model *model, fi_error *error,
                                 void (*work)(fi__job *job, void *data), void *data) {
     const fi_options defaults = FI__ZERO;
-    fi__errand errand = {model, work, data};
-    return fi__attempt(model ? &model->options : &defaults, error, fi__run_errand, &errand);
+    fi__model_call call = {model, work, data};
+    return fi__attempt(model ? &model->options : &defaults, error, fi__run_model_call, &call);
 }
 
 fi_status fi__with_context(fi_context *context, fi_error *error,
@@ -46,7 +45,7 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
-    fi__list_lendables(job, context);
+    fi__list_output_buffers(job, context);
     context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
     context->own_stream.device = device;
@@ -70,6 +69,18 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
         return creation.context;
     fi_context_free(creation.context);
     return NULL;
+}
+
+static void fi__trim_context(fi__job *job, void *data) {
+    fi_context *context = (fi_context *)data;
+    const fi__stream *stream = &context->stream;
+    if (stream->device) fi__forbid_capture(job, stream, "memory cannot be given back");
+    fi__release_memory(context, true);
+    if (stream->device) fi__free_spare_pinned(stream->pool);
+}
+
+fi_status fi_trim(fi_context *context, fi_error *error) {
+    return fi__with_context(context, error, fi__trim_context, context);
 }
 
 static void fi__release_gpu(fi__job *job, void *data) {

@@ -1,5 +1,5 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
-#include "runtime/relay.h"
+#include "runtime/runtime.h"
 
 #include "import/listing.h"
 #include "reference/reference.h"
@@ -19,7 +19,7 @@ typedef struct fi__cpu_run {
     fi__host_slot *own;
     const fi__continuation *continuation; /* of the previous segment; NULL at first */
     fi__key key;                          /* of the next segment */
-    fi__relay relay;
+    fi__slot_cache cache;
     fi__table visited;
 } fi__cpu_run;
 
@@ -77,19 +77,19 @@ static void fi__fetch_on_cpu(fi__job *job, void *data, int slot, size_t bytes, v
     memcpy(to, run->slots[slot], bytes);
 }
 
-static void fi__deposit_on_cpu(fi__job *job, void *data, const fi__deposit *deposit,
-                               size_t offset) {
+static void fi__append_on_cpu(fi__job *job, void *data, const fi__buffer_append *append,
+                              size_t offset) {
     fi__cpu_run *run = (fi__cpu_run *)data;
-    fi__write_host_slot(job, run, deposit->append_buffer, offset, run->slots[deposit->from],
-                        deposit->bytes);
+    fi__write_host_slot(job, run, append->append_buffer, offset, run->slots[append->from],
+                        append->bytes);
 }
 
-static void fi__follow_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
+static void fi__continue_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
     fi__job *job = run->job;
     FI__EACH (fi__output, output, segment->graph->outputs)
         fi__write_host_slot(job, run, output->slot, 0, run->slots[output->slot],
                             fi__bytes(output->value));
-    run->key = fi__follow_continuation(job, &run->relay, segment->continuation);
+    run->key = fi__run_continuation(job, &run->cache, segment->continuation);
     fi__arena_free(job->options, arena);
     run->continuation = fi__keep_continuation(job, arena, segment->continuation);
 }
@@ -108,28 +108,27 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
 }
 
 /* Guards tell apart the segments that follow from one key. */
-static fi__key fi__key_of_course(fi__key key, const fi__continuation *continuation) {
+static fi__key fi__key_with_guards(fi__key key, const fi__continuation *continuation) {
     if (!continuation) return key;
-    FI__EACH (fi__guard, guard, continuation->shadow.guards) key = fi__mix(key, guard->holds);
+    FI__EACH (fi__guard, guard, continuation->host.guards) key = fi__mix(key, guard->holds);
     return key;
 }
 
-/* Returns whether another follows. Its continuation goes to `arena`, which does not hold the last
- * one. */
+/* Returns whether another follows. `arena` takes its continuation, and does not hold the last. */
 static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     fi__job *job = run->job;
     const fi__request *request = run->request;
     fi__segment segment =
         fi__import_segment(job, request->context->model->script, request->inputs,
-                           request->input_count, run->continuation, &run->relay.answers);
-    fi__key key = fi__key_of_course(run->key, segment.continuation);
+                           request->input_count, run->continuation, &run->cache.known);
+    fi__key key = fi__key_with_guards(run->key, segment.continuation);
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);
         run->observer.visit(job, &segment, run->observer.data);
     }
     if (!segment.continuation && !request->outputs) return false;
     fi__evaluate_segment(job, request, segment.graph, run->slots, run->observer.node_seconds);
-    if (segment.continuation) fi__follow_on_cpu(run, &segment, arena);
+    if (segment.continuation) fi__continue_on_cpu(run, &segment, arena);
     else fi__deliver_on_cpu(run, segment.graph);
     return segment.continuation != NULL;
 }
@@ -146,8 +145,8 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
     run.slots[fi__random_slot(script)] = request->context->random_state;
-    fi__slot_access access = {fi__fetch_on_cpu, fi__deposit_on_cpu, &run};
-    fi__start_relay(&run.relay, &run.memory, request, access);
+    fi__slot_access access = {fi__fetch_on_cpu, fi__append_on_cpu, &run};
+    fi__start_slot_cache(&run.cache, &run.memory, request, access);
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);
     for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {

@@ -276,25 +276,25 @@ static void fi__save_tuning(fi__job *job, fi_model *model, const char *path) {
     while (job->cleanups) fi__undo(job);
 }
 
-typedef struct fi__filing {
+typedef struct fi__file_call {
     void (*work)(fi__job *job, fi_model *model, const char *path);
     fi_model *model;
     const char *path;
-} fi__filing;
+} fi__file_call;
 
-static void fi__run_filing(fi__job *job, void *data) {
-    const fi__filing *filing = (const fi__filing *)data;
-    if (!filing->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model is NULL");
-    if (!filing->path || !*filing->path) fi__fail(job, FI_ERROR_ARGUMENT, "no path was given");
-    job->subject = filing->path;
-    filing->work(job, filing->model, filing->path);
+static void fi__run_file_call(fi__job *job, void *data) {
+    const fi__file_call *call = (const fi__file_call *)data;
+    if (!call->model) fi__fail(job, FI_ERROR_ARGUMENT, "the model is NULL");
+    if (!call->path || !*call->path) fi__fail(job, FI_ERROR_ARGUMENT, "no path was given");
+    job->subject = call->path;
+    call->work(job, call->model, call->path);
 }
 
 static fi_status fi__with_file(void (*work)(fi__job *job, fi_model *model, const char *path),
                                fi_model *model, const char *path, fi_error *error) {
     const fi_options defaults = FI__ZERO;
-    fi__filing filing = {work, model, path};
-    return fi__attempt(model ? &model->options : &defaults, error, fi__run_filing, &filing);
+    fi__file_call call = {work, model, path};
+    return fi__attempt(model ? &model->options : &defaults, error, fi__run_file_call, &call);
 }
 
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error) {

@@ -1,8 +1,9 @@
 /* A run on the GPU: segment after segment, each with a plan that is looked up or made. */
-#include "runtime/relay.h"
+#include "runtime/runtime.h"
 
-/* Counted apart, so that a model's many answers cannot crowd out its first segments. */
-enum { FI__MOST_FIRST_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
+/* The plan cache is LRU. Entry plans, which start a run, have a limit of their own, so that plans
+   for many readback values cannot evict them. */
+enum { FI__MOST_ENTRY_PLANS = 64, FI__MOST_LATER_PLANS = 512, FI__RECENT_PLANS = 64 };
 enum { FI__LARGEST_PLANNING_ARENA = 32 << 20 };
 
 typedef struct fi__run {
@@ -11,60 +12,55 @@ typedef struct fi__run {
     fi_context *context;
     fi__key key;                          /* of the next plan */
     const fi__continuation *continuation; /* of the previous plan; NULL at first */
+    fi__plan *new_plan;
 } fi__run;
 
 /* ---- Plans ---- */
 
-/* A context that meets only one shape keeps none. */
+/* It is sized by the previous planning, so a context that meets only one shape never has one. */
 static void fi__use_planning_arena(fi__job *job, fi_context *context) {
-    fi__planning_arena *pad = &context->planning_arena;
-    if (pad->wanted_bytes > pad->bytes) {
-        size_t bytes = pad->wanted_bytes + pad->wanted_bytes / 4;
+    fi__planning_arena *arena = &context->planning_arena;
+    if (arena->wanted_bytes > arena->bytes) {
+        size_t bytes = arena->wanted_bytes + arena->wanted_bytes / 4;
         fi__drop_planning_arena(context);
-        pad->memory = (char *)fi__allocate_block(job, &context->memory, bytes);
-        pad->bytes = bytes;
+        arena->memory = (char *)fi__allocate_block(job, &context->memory, bytes);
+        arena->bytes = bytes;
     }
-    if (!pad->memory) return;
-    job->scratch.next = pad->memory;
-    job->scratch.end = pad->memory + pad->bytes;
+    if (!arena->memory) return;
+    job->scratch.next = arena->memory;
+    job->scratch.end = arena->memory + arena->bytes;
 }
 
-typedef struct fi__planning {
-    const fi__run *run;
-    fi__plan *plan;
-} fi__planning;
-
 static void fi__plan_segment(fi__job *job, void *data) {
-    fi__planning *planning = (fi__planning *)data;
-    const fi__run *run = planning->run;
+    fi__run *run = (fi__run *)data;
     fi_model *model = run->context->model;
     job->snapshot = &model->snapshot;
     fi__use_planning_arena(job, run->context);
-    const fi__answers *answers = run->continuation ? &run->context->relay->answers : NULL;
-    fi__segment segment = fi__import_segment(job, model->script, run->request->inputs,
-                                             run->request->input_count, run->continuation, answers);
+    fi__segment segment =
+        fi__import_segment(job, model->script, run->request->inputs, run->request->input_count,
+                           run->continuation, &run->context->cache.known);
     if (!run->continuation) fi__note_shapes(job, model, run->request->inputs);
     fi__schedule schedule =
         fi__run_passes(segment.graph, job->options->precision, &model->planner.device.card);
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    planning->plan = fi__make_plan(job, &model->planner, &run->context->own_stream, &segment,
-                                   &schedule, run->request->purpose);
+    run->new_plan = fi__make_plan(job, &model->planner, &run->context->own_stream, &segment,
+                                  &schedule, run->request->purpose);
     fi__undo(job);
     run->context->planning_arena.wanted_bytes =
         FI__MIN(job->scratch.bytes, (size_t)FI__LARGEST_PLANNING_ARENA);
-    if (!planning->plan->continuation)
+    if (!run->new_plan->continuation)
         fi__evict_snapshot(job); /* the weights have reached the GPU */
 }
 
 /* Once a file is known to have changed, a second try keeps to the weights that are on the GPU. */
-static fi__plan *fi__plan_anew(const fi__run *run) {
-    fi__planning planning = {run, NULL};
+static fi__plan *fi__plan_anew(fi__run *run) {
     fi_error error;
-    if (fi__attempt(run->job->options, &error, fi__plan_segment, &planning) == FI_ERROR_FILE)
-        fi__attempt(run->job->options, &error, fi__plan_segment, &planning);
-    if (!planning.plan) fi__fail(run->job, error.status, "%s", error.message);
-    return planning.plan;
+    run->new_plan = NULL;
+    if (fi__attempt(run->job->options, &error, fi__plan_segment, run) == FI_ERROR_FILE)
+        fi__attempt(run->job->options, &error, fi__plan_segment, run);
+    if (!run->new_plan) fi__fail(run->job, error.status, "%s", error.message);
+    return run->new_plan;
 }
 
 static fi__cached_plan fi__take_plan(fi_context *context, int at) {
@@ -83,12 +79,12 @@ static void fi__drop_plan(fi__job *job, fi_context *context, int at) {
 
 /* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest
    plans for the next run, and its most recent for the loop that it may be in. */
-static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_first) {
-    int count = context->plans.count, alike = 0, victim = 0;
+static void fi__make_room_for_plan(fi__job *job, fi_context *context, bool is_entry) {
+    int count = context->plans.count, of_its_kind = 0, victim = 0;
     for (int at = count - 1; at >= 0; at--)
-        if (context->plans.items[at].is_first == is_first) alike++, victim = at;
+        if (context->plans.items[at].is_entry == is_entry) of_its_kind++, victim = at;
     FI__RESERVE(job, &context->memory, context->plans, count + 1);
-    if (alike < (is_first ? FI__MOST_FIRST_PLANS : FI__MOST_LATER_PLANS)) return;
+    if (of_its_kind < (is_entry ? FI__MOST_ENTRY_PLANS : FI__MOST_LATER_PLANS)) return;
     if (victim >= count - context->latest_plans) victim = count - FI__RECENT_PLANS;
     fi__drop_plan(job, context, victim);
 }
@@ -98,8 +94,8 @@ static bool fi__plan_serves(const fi__cached_plan *cached, const fi__run *run) {
     if (cached->key != run->key) return false;
     if (!plan->fates.items && run->request->purpose == FI__FOR_A_REPORT) return false;
     return !run->continuation || !plan->continuation ||
-           fi__passes_guards(run->job, &plan->continuation->shadow,
-                             &run->context->relay->answers.reader);
+           fi__passes_guards(run->job, &plan->continuation->host,
+                             &run->context->cache.known.reader);
 }
 
 static fi__plan *fi__next_plan(fi__run *run) {
@@ -108,7 +104,7 @@ static fi__plan *fi__next_plan(fi__run *run) {
     while (at >= 0 && !fi__plan_serves(&context->plans.items[at], run)) at--;
     fi__cached_plan cached = {run->key, NULL, !run->continuation,
                               run->request->purpose == FI__FOR_PREPARATION, 1};
-    /* A run's plan may have borrowed its tactics. */
+    /* Preparing replaces a plan made for a run, which may have taken another size's tactics. */
     if (at >= 0 && cached.is_prepared && !context->plans.items[at].is_prepared) {
         fi__drop_plan(run->job, context, at);
         at = -1;
@@ -120,7 +116,7 @@ static fi__plan *fi__next_plan(fi__run *run) {
     } else {
         fi__forbid_capture(run->job, &context->stream, "a new shape cannot be planned");
         /* Room first, so that a finished plan cannot be lost. */
-        fi__make_room_for_plan(run->job, context, cached.is_first);
+        fi__make_room_for_plan(run->job, context, cached.is_entry);
         cached.plan = fi__plan_anew(run);
     }
     context->plans.items[context->plans.count++] = cached;
@@ -146,7 +142,7 @@ static void fi__bind_input(fi__job *job, const fi__request *request, int slot) {
     const fi_tensor *input = &request->inputs[slot];
     const fi__stream *stream = &context->stream;
     size_t bytes = fi_tensor_bytes(input);
-    /* An earlier output is about to be overwritten. */
+    /* An input that is a lent output is copied, since this run overwrites it. */
     if (!bytes || (fi__is_usable(input) && !fi__is_lent(context, input->data))) {
         context->bases[FI__FIRST_SLOT + slot] = fi__address_of(input->data);
         return;
@@ -225,16 +221,16 @@ static void fi__grow_append_buffer(fi__job *job, fi__allocation *append_buffer, 
     fi__undo(job);
 }
 
-static void fi__deposit_on_gpu(fi__job *job, void *data, const fi__deposit *deposit,
-                               size_t offset) {
+static void fi__append_on_gpu(fi__job *job, void *data, const fi__buffer_append *append,
+                              size_t offset) {
     fi_context *context = (fi_context *)data;
-    fi__allocation *append_buffer = &context->slots[deposit->append_buffer].device;
-    size_t end = offset + deposit->bytes;
+    fi__allocation *append_buffer = &context->slots[append->append_buffer].device;
+    size_t end = offset + append->bytes;
     if (end > append_buffer->bytes) fi__grow_append_buffer(job, append_buffer, offset, end);
-    context->bases[FI__FIRST_SLOT + deposit->append_buffer] = append_buffer->address;
-    if (deposit->bytes)
+    context->bases[FI__FIRST_SLOT + append->append_buffer] = append_buffer->address;
+    if (append->bytes)
         FI__CUDA(job, context->stream.device, cuMemcpyDtoDAsync_v2, append_buffer->address + offset,
-                 context->bases[FI__FIRST_SLOT + deposit->from], deposit->bytes,
+                 context->bases[FI__FIRST_SLOT + append->from], append->bytes,
                  context->stream.handle);
 }
 
@@ -250,22 +246,20 @@ static void fi__fetch_from_gpu(fi__job *job, void *data, int slot, size_t bytes,
     fi__await_stream(job, &context->model->planner, stream);
 }
 
-static void fi__follow_on_gpu(fi__run *run, const fi__continuation *continuation) {
+static void fi__continue_on_gpu(fi__run *run, const fi__continuation *continuation) {
     fi_context *context = run->context;
-    fi__slot_access access = {fi__fetch_from_gpu, fi__deposit_on_gpu, context};
-    if (!context->relay) context->relay = FI__KEEP(run->job, &context->memory, fi__relay, 1);
-    if (!run->continuation) fi__start_relay(context->relay, &context->memory, run->request, access);
+    fi__slot_access access = {fi__fetch_from_gpu, fi__append_on_gpu, context};
+    if (!run->continuation)
+        fi__start_slot_cache(&context->cache, &context->memory, run->request, access);
     run->continuation = continuation;
-    run->key = fi__follow_continuation(run->job, context->relay, continuation);
+    run->key = fi__run_continuation(run->job, &context->cache, continuation);
 }
 
-void fi__run_on_gpu(fi__job *job, const fi__request *request) {
+void fi__run_on_gpu(fi__job *job, void *data) {
+    const fi__request *request = (const fi__request *)data;
     fi_context *context = request->context;
     job->snapshot = &context->model->snapshot;
-    fi__run run = FI__ZERO;
-    run.job = job;
-    run.request = request;
-    run.context = context;
+    fi__run run = {job, request, context, 0, NULL, NULL};
     context->latest_plans = 0;
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
@@ -288,7 +282,7 @@ void fi__run_on_gpu(fi__job *job, const fi__request *request) {
             continue;
         }
         if (!plan->continuation) break;
-        fi__follow_on_gpu(&run, plan->continuation);
+        fi__continue_on_gpu(&run, plan->continuation);
     }
     for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
 }

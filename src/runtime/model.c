@@ -1,11 +1,11 @@
+/* Loading and freeing a model. */
 #include "runtime/runtime.h"
-
-#include "base/text.h"
 
 typedef struct fi__loading {
     const char *path; /* NULL if the bytes are given */
     fi__blob bytes;
     fi_model *model;
+    fi__job *job; /* for the decoder's callback */
 } fi__loading;
 
 static fi_model *fi__new_model(fi__job *job) {
@@ -29,14 +29,9 @@ static fi_model *fi__new_model(fi__job *job) {
     return model;
 }
 
-typedef struct fi__external_request {
-    fi__job *job;
-    const fi__loading *loader;
-} fi__external_request;
-
 static const void *fi__external_file(void *user, const char *location, size_t *size) {
-    fi__job *job = ((const fi__external_request *)user)->job;
-    const fi__loading *loader = ((const fi__external_request *)user)->loader;
+    const fi__loading *loader = (const fi__loading *)user;
+    fi__job *job = loader->job;
     fi_model *model = loader->model;
     const fi__blob *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
@@ -58,19 +53,18 @@ static void fi__check_onnx(fi__job *job, onnx_result result, const onnx_error *e
                  error->message);
 }
 
-static void fi__decode_model(fi__job *job, const fi__loading *loader) {
+static void fi__decode_model(fi__job *job, fi__loading *loader) {
     fi_model *model = loader->model;
     fi__blob onnx = loader->bytes;
     const fi_allocator *given = &model->options.allocator;
     onnx_options allocator = {given->allocate, given->release, given->user};
     onnx_error error;
-    fi__external_request request = {job, loader};
+    loader->job = job;
     if (onnx.size <= FI__LARGEST_SMALL_SNAPSHOT) fi__page_in(job, onnx.bytes, onnx.size);
     else fi__page_in_evictable(job, onnx);
     fi__check_onnx(job, onnx_parse(onnx.bytes, onnx.size, &allocator, &model->onnx, &error),
                    &error);
-    fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, &request, &error),
-                   &error);
+    fi__check_onnx(job, onnx_load_external(model->onnx, fi__external_file, loader, &error), &error);
     fi__finish_snapshot(job);
     fi__fetch_short_constants(job, model->onnx);
 }
@@ -111,16 +105,13 @@ static fi_model *fi__try_loading(fi__loading *loader, const fi_options *options,
 }
 
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error) {
-    fi__loading loader = FI__ZERO;
-    loader.path = path;
+    fi__loading loader = {path, {NULL, 0}, NULL, NULL};
     return fi__try_loading(&loader, options, error);
 }
 
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error) {
-    fi__loading loader = FI__ZERO;
-    loader.bytes.bytes = bytes;
-    loader.bytes.size = size;
+    fi__loading loader = {NULL, {bytes, size}, NULL, NULL};
     return fi__try_loading(&loader, options, error);
 }
 

@@ -46,10 +46,10 @@ static void fi__keep_operators(fi__job *job, fi__arena *arena, fi_options *optio
 }
 
 void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
-    fi__check_list(job, options->tactic_rules, options->tactic_rule_count, "tactic_rules");
-    fi_tactic_rule *rules = FI__KEEP(job, arena, fi_tactic_rule, options->tactic_rule_count);
-    for (int i = 0; i < options->tactic_rule_count; i++) {
-        rules[i] = options->tactic_rules[i];
+    int count = options->tactic_rule_count;
+    fi__check_list(job, options->tactic_rules, count, "tactic_rules");
+    fi_tactic_rule *rules = FI__COPY(job, arena, fi_tactic_rule, options->tactic_rules, count);
+    for (int i = 0; i < count; i++) {
         if (!rules[i].tactic) fi__fail(job, FI_ERROR_ARGUMENT, "a rule's tactic is NULL");
         rules[i].tactic = fi__keep_string(job, arena, rules[i].tactic);
         rules[i].node = fi__keep_string(job, arena, rules[i].node);

@@ -1,6 +1,7 @@
-/* Getting ready for a range of shapes. Kernels take sizes as arguments, but some have variants: for
-   a row that is no multiple of a vector, say, or one that fits in registers. No rule could list
-   those for every model, so shapes from within the range are run until none brings anything new. */
+/* Warming up for a range of dynamic shapes, like an optimization profile in TensorRT. Kernels take
+   sizes as arguments, but some have variants: for a row that is no multiple of a vector, say, or
+   one that fits in registers. No rule could list those for every model, so shapes from within the
+   range are run until none brings anything new. */
 #include "runtime/runtime.h"
 
 #include <math.h>
@@ -8,7 +9,7 @@
 enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 7 };
 
 /* After a failure too, nothing may go on reading the zeros. */
-static void fi__end_rehearsal(void *data) {
+static void fi__end_warm_up(void *data) {
     const fi__request *request = (const fi__request *)data;
     const fi__stream *stream = &request->context->stream;
     stream->device->cuStreamSynchronize(stream->handle);
@@ -17,7 +18,7 @@ static void fi__end_rehearsal(void *data) {
 }
 
 /* Zeros stand for missing data, and the outputs go where the inputs come from. */
-static void fi__rehearse(fi__job *job, void *data) {
+static void fi__warm_up(fi__job *job, void *data) {
     fi__request request = *(const fi__request *)data;
     fi_tensor *inputs =
         FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
@@ -35,7 +36,7 @@ static void fi__rehearse(fi__job *job, void *data) {
     request.outputs = FI__NEW(job, fi_tensor, request.output_count);
     for (int i = 0; i < request.output_count; i++) request.outputs[i].memory = memory;
     fi__cleanup loans;
-    fi__defer(job, &loans, fi__end_rehearsal, &request);
+    fi__defer(job, &loans, fi__end_warm_up, &request);
     fi__run_request(job, &request);
     fi__undo(job);
 }
@@ -113,7 +114,8 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
     return true;
 }
 
-static size_t fi__count_of_parts(fi__job *job, fi_model *model) {
+/* Kernels, packed weights and cuBLASLt algorithms. */
+static size_t fi__count_cached(fi__job *job, fi_model *model) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
     const fi__planner *planner = &model->planner;
@@ -131,20 +133,19 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     request.purpose = FI__FOR_A_RUN;
     for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
         fi_error error;
-        size_t parts = fi__count_of_parts(job, model);
+        size_t cached = fi__count_cached(job, model);
         fi__progress(job, "preparing", sample, end);
         if (!fi__sample_inputs(given, range, sample, inputs)) continue;
         /* The model need not accept every shape in between, nor need each fit. */
-        if (fi__attempt(job->options, &error, fi__rehearse, &request) == FI_ERROR_CUDA)
+        if (fi__attempt(job->options, &error, fi__warm_up, &request) == FI_ERROR_CUDA)
             fi__fail(job, error.status, "%s", error.message);
-        if (fi__count_of_parts(job, model) > parts)
+        if (fi__count_cached(job, model) > cached)
             end = FI__MIN(sample + 1 + FI__QUIET_SAMPLES, (int)FI__MOST_SAMPLES);
     }
     fi__progress(job, "preparing", 1, 1);
 }
 
-/* Rehearsals draw from a random state of their own, so that a seed's sequence does not depend on
- * them. */
+/* Warm-up runs have their own random state, so that they do not disturb a seed's sequence. */
 typedef struct fi__kept_randomness {
     fi_context *context;
     fi__allocation state;
@@ -168,12 +169,12 @@ static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
     state->address = state->bytes = 0;
     fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
 
-    size_t parts = fi__count_of_parts(job, model);
-    fi__rehearse(job, request);
+    size_t cached = fi__count_cached(job, model);
+    fi__warm_up(job, request);
     fi__range range = fi__widen_range(job, request);
-    if (range.varies && (range.has_widened || fi__count_of_parts(job, model) > parts)) {
+    if (range.varies && (range.has_widened || fi__count_cached(job, model) > cached)) {
         fi__sweep_range(job, request, &range);
-        fi__rehearse(job, request); /* the samples have pushed its plan out */
+        fi__warm_up(job, request); /* the samples have pushed its plan out */
     }
     fi__undo(job);
 }

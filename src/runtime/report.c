@@ -1,32 +1,29 @@
 /* What a run consists of. */
-#include "runtime/survey.h"
+#include "runtime/report.h"
 
-fi__survey fi__survey_of(fi_context *context, const fi_tensor *inputs, int input_count,
-                         fi_report *report) {
-    fi__survey survey = FI__ZERO;
-    survey.request.context = context;
-    survey.request.inputs = inputs;
-    survey.request.input_count = input_count;
-    survey.request.purpose = FI__FOR_A_REPORT;
-    survey.report = report;
-    return survey;
+fi__reporter fi__new_reporter(fi_context *context, const fi_tensor *inputs, int input_count,
+                              fi_report *report) {
+    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_A_REPORT, false, false};
+    fi__reporter reporter = {request, report, FI__ZERO, NULL, NULL};
+    return reporter;
 }
 
-void fi__begin_survey(fi__job *job, fi__survey *survey, bool needs_data) {
-    fi_context *context = survey->request.context;
+void fi__begin_report(fi__job *job, fi__reporter *reporter, bool needs_data) {
+    fi_context *context = reporter->request.context;
     int node_count = fi_node_count(context->model);
-    if (!survey->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
-    memset(survey->report, 0, sizeof *survey->report);
+    if (!reporter->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
+    memset(reporter->report, 0, sizeof *reporter->report);
     fi__arena_free(job->options, &context->report);
-    fi__check_request_inputs(job, &survey->request, needs_data);
-    survey->report->fates = survey->fates = FI__KEEP(job, &context->report, fi_fate, node_count);
-    for (int node = 0; node < node_count; node++) survey->fates[node] = FI_FATE_DEAD;
+    fi__check_request_inputs(job, &reporter->request, needs_data);
+    reporter->report->fates = reporter->fates =
+        FI__KEEP(job, &context->report, fi_fate, node_count);
+    for (int node = 0; node < node_count; node++) reporter->fates[node] = FI_FATE_DEAD;
 }
 
-fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *nodes,
+fi_launch_info *fi__add_entry(fi__job *job, fi__reporter *reporter, const fi__ints *nodes,
                               const char *tactic, const fi__work *work) {
-    const fi__script *script = survey->request.context->model->script;
-    fi__arena *arena = &survey->request.context->report;
+    const fi__script *script = reporter->request.context->model->script;
+    fi__arena *arena = &reporter->request.context->report;
     fi_launch_info info = FI__ZERO;
     info.name = fi__keep_string(job, arena, fi__launch_name(job, script, nodes));
     info.tactic = fi__keep_string(job, arena, tactic);
@@ -41,29 +38,30 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__survey *survey, const fi__ints *
     info.operands = operands;
     info.calls = 1;
     info.is_copy = work->is_copy;
-    fi__weigh_work(work, survey->card, &info);
+    fi__weigh_work(work, reporter->card, &info);
     /* A model's own types may be faster than the precision that was asked for. */
-    if (survey->card && work->flops[FI__HALF_UNIT] > 0)
-        survey->report->peak_flops = 1e6 * fi__flop_rate(survey->card, FI__HALF_UNIT);
-    FI__PUSH_IN(job, arena, survey->launches, info);
-    survey->report->launches = survey->launches.items;
-    return &survey->launches.items[survey->report->launch_count++];
+    if (reporter->card && work->flops[FI__HALF_UNIT] > 0)
+        reporter->report->peak_flops = 1e6 * fi__flop_rate(reporter->card, FI__HALF_UNIT);
+    FI__PUSH_IN(job, arena, reporter->launches, info);
+    reporter->report->launches = reporter->launches.items;
+    return &reporter->launches.items[reporter->report->launch_count++];
 }
 
-void fi__add_fates(fi__survey *survey, fi__fates fates) {
-    FI__EACH (fi__node_fate, entry, fates) fi__raise_fate(&survey->fates[entry->node], entry->fate);
+void fi__add_fates(fi__reporter *reporter, fi__fates fates) {
+    FI__EACH (fi__node_fate, entry, fates)
+        fi__raise_fate(&reporter->fates[entry->node], entry->fate);
 }
 
-void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, int calls) {
-    fi__arena *arena = &survey->request.context->report;
+void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *plan, int calls) {
+    fi__arena *arena = &reporter->request.context->report;
     fi__table candidates = FI__ZERO;
     for (int at = 0; at < plan->launches.count; at++) {
         const fi__launch *launch = &plan->launches.items[at];
         fi_launch_info *info =
-            fi__add_entry(job, survey, &plan->nodes[at], launch->tactic, &launch->work);
+            fi__add_entry(job, reporter, &plan->nodes[at], launch->tactic, &launch->work);
         info->candidates = fi__keep_candidates(job, arena, &candidates, launch);
         info->candidate_count = launch->candidate_count;
-        FI__EACH (int, node, plan->nodes[at]) survey->fates[*node] = FI_FATE_LAUNCHED;
+        FI__EACH (int, node, plan->nodes[at]) reporter->fates[*node] = FI_FATE_LAUNCHED;
         info->boundary = launch->boundary;
         info->calls = calls;
         info->flops *= calls;
@@ -75,21 +73,23 @@ void fi__describe_plan(fi__job *job, fi__survey *survey, const fi__plan *plan, i
             info->source = launch->kernel->source;
         }
     }
-    fi__add_fates(survey, plan->fates);
-    survey->report->activation_bytes = FI__MAX(survey->report->activation_bytes, plan->arena_bytes);
+    fi__add_fates(reporter, plan->fates);
+    reporter->report->activation_bytes =
+        FI__MAX(reporter->report->activation_bytes, plan->arena_bytes);
 }
 
 /* ---- Inspecting ---- */
 
 typedef struct fi__inspection {
-    fi__survey survey;
+    fi__reporter reporter;
     const char *architecture;
     FI__ARRAY(fi__text) graphs; /* by stage: that of each segment, one after another */
     FI__ARRAY(fi_stage_info) stages;
+    fi__plan *plan; /* of the segment at hand: a dry run, which needs no GPU */
 } fi__inspection;
 
 static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__plan *plan) {
-    fi__arena *arena = &inspection->survey.request.context->report;
+    fi__arena *arena = &inspection->reporter.request.context->report;
     for (int i = 0; i < plan->stages.count; i++) {
         fi__text empty = FI__ZERO;
         if (i == inspection->stages.count) {
@@ -103,38 +103,34 @@ static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__p
         graph->count += length;
         inspection->stages.items[i].graph = graph->items;
     }
-    inspection->survey.report->stages = inspection->stages.items;
-    inspection->survey.report->stage_count = inspection->stages.count;
+    inspection->reporter.report->stages = inspection->stages.items;
+    inspection->reporter.report->stage_count = inspection->stages.count;
 }
 
-typedef struct fi__sketch {
-    const fi_options *options;
-    fi__plan *plan;
-} fi__sketch;
-
-static void fi__drop_sketch(void *sketch) {
-    fi__free_plan(((fi__sketch *)sketch)->options, NULL, ((fi__sketch *)sketch)->plan);
+static void fi__free_inspected_plan(void *data) {
+    const fi__inspection *inspection = (const fi__inspection *)data;
+    fi__free_plan(&inspection->reporter.request.context->model->options, NULL, inspection->plan);
 }
 
 static void fi__describe_segment(fi__job *job, const fi__segment *segment, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
-    fi_model *model = inspection->survey.request.context->model;
+    fi_model *model = inspection->reporter.request.context->model;
     fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
-    fi__cleanup locked, sketched;
+    fi__cleanup locked, planned;
     fi__lock(job, &locked, &model->lock);
-    fi__sketch sketch = {job->options, fi__sketch_plan(job, &model->planner, &card, segment)};
-    fi__defer(job, &sketched, fi__drop_sketch, &sketch);
-    fi__describe_plan(job, &inspection->survey, sketch.plan, 1);
-    fi__add_stages(job, inspection, sketch.plan);
+    inspection->plan = fi__sketch_plan(job, &model->planner, &card, segment);
+    fi__defer(job, &planned, fi__free_inspected_plan, inspection);
+    fi__describe_plan(job, &inspection->reporter, inspection->plan, 1);
+    fi__add_stages(job, inspection, inspection->plan);
     fi__undo(job);
     fi__undo(job);
 }
 
 static void fi__inspect_request(fi__job *job, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
-    const fi__request *request = &inspection->survey.request;
+    const fi__request *request = &inspection->reporter.request;
     fi__cpu_observer observer = {fi__describe_segment, inspection, NULL};
-    fi__begin_survey(job, &inspection->survey, false);
+    fi__begin_report(job, &inspection->reporter, false);
     for (int i = 0; i < request->input_count; i++)
         if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory != FI_MEMORY_HOST)
             fi__fail(job, FI_ERROR_INPUT,
@@ -146,7 +142,7 @@ static void fi__inspect_request(fi__job *job, void *data) {
 
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error) {
-    fi__inspection inspection = {fi__survey_of(context, inputs, input_count, report), architecture,
-                                 FI__ZERO, FI__ZERO};
+    fi__inspection inspection = {fi__new_reporter(context, inputs, input_count, report),
+                                 architecture, FI__ZERO, FI__ZERO, NULL};
     return fi__with_context(context, error, fi__inspect_request, &inspection);
 }

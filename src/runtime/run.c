@@ -49,11 +49,11 @@ static void fi__check_request(fi__job *job, const fi__request *request) {
 
 /* ---- Running ---- */
 
-static void fi__wait_for_stream(fi__job *job, void *context) {
-    const fi__stream *stream = &((const fi_context *)context)->stream;
-    if (!stream->device) return;
-    fi__forbid_capture(job, stream, "nothing can be waited for");
-    fi__await_stream(job, &((const fi_context *)context)->model->planner, stream);
+static void fi__wait_for_stream(fi__job *job, void *data) {
+    const fi_context *context = (const fi_context *)data;
+    if (!context->stream.device) return;
+    fi__forbid_capture(job, &context->stream, "nothing can be waited for");
+    fi__await_stream(job, &context->model->planner, &context->stream);
 }
 
 /* Whether a run that finds no room can start again, with what earlier runs left given back. */
@@ -65,10 +65,6 @@ static bool fi__can_make_room(fi__job *job, const fi__request *request) {
     return !fi__is_capturing(job, &request->context->stream);
 }
 
-static void fi__try_on_gpu(fi__job *job, void *request) {
-    fi__run_on_gpu(job, (const fi__request *)request);
-}
-
 /* A run that still fails leaves nothing behind to crowd out the next. */
 static void fi__run_making_room(fi__job *job, fi__request *request) {
     if (!fi__can_make_room(job, request)) {
@@ -77,7 +73,7 @@ static void fi__run_making_room(fi__job *job, fi__request *request) {
     }
     fi_error error;
     for (int tries = 0; tries < 2; tries++) {
-        if (fi__attempt(job->options, &error, fi__try_on_gpu, request) == FI_OK) return;
+        if (fi__attempt(job->options, &error, fi__run_on_gpu, request) == FI_OK) return;
         if (error.status != FI_ERROR_MEMORY) break;
         fi__log(job, "%s: giving back the context's memory", error.message);
         fi__recall_loans(request);

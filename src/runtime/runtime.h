@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "plan/plan.h"
 #include "runtime/engine.h"
+#include "runtime/slot_cache.h"
 
 struct fi_model {
     fi_options options;
@@ -16,8 +17,7 @@ struct fi_model {
     fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
-    /* Axis by axis, of the inputs that were prepared; or NULL. `capacity` is the most bytes of any.
-     */
+    /* The prepared range, axis by axis, or NULL. `capacity` is the most bytes of any input. */
     fi_tensor *smallest, *largest;
     onnx_model *onnx;
     const fi__script *script;
@@ -38,7 +38,7 @@ typedef struct fi__slot {
 typedef struct fi__cached_plan {
     fi__key key;
     fi__plan *plan;
-    bool is_first; /* of the segments of a run */
+    bool is_entry; /* it is for the first segment of a run */
     bool is_prepared;
     int calls; /* in the last run that used it */
 } fi__cached_plan;
@@ -56,13 +56,13 @@ struct fi_context {
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
-    struct fi__lendable *lendables;
+    struct fi__output_buffer *output_buffers;
     fi__address *bases;
     uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
     FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
     int latest_plans;                 /* how many of those the last run used */
     fi__planning_arena planning_arena;
-    struct fi__relay *relay; /* what the host keeps between segments; NULL until it is needed */
+    fi__slot_cache cache;
     fi__pinned fault;
     fi__arena report;
 };
@@ -123,11 +123,11 @@ FI__LIB fi_status fi__serve(fi__request *request, fi_error *error,
 /* Pinned memory for a host tensor to pass through, or NULL if the driver should copy it. */
 FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot,
                               const fi_tensor *tensor);
-FI__LIB void fi__list_lendables(fi__job *job, fi_context *context);
+FI__LIB void fi__list_output_buffers(fi__job *job, fi_context *context);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
 FI__LIB void fi__drop_planning_arena(fi_context *context);
-/* Waits, and frees the plans and buffers. The state is the random one, and what is lent. */
+/* Waits, and frees the plans and buffers. `keeps_state` spares the random state and loans. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
@@ -147,8 +147,8 @@ typedef struct fi__cpu_observer {
 /* With no outputs in the request, the last segment is visited but not run. */
 FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
-/* Does not wait for the last segment. */
-FI__LIB void fi__run_on_gpu(fi__job *job, const fi__request *request);
+/* Takes a fi__request. Does not wait for the last segment. */
+FI__LIB void fi__run_on_gpu(fi__job *job, void *data);
 /* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
 FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
 

@@ -1,4 +1,4 @@
-/* What a model says of its inputs, outputs and nodes. */
+/* What a model says of itself: its inputs, outputs, nodes and metadata. */
 #include "runtime/runtime.h"
 
 int fi_input_count(const fi_model *model) { return model->script->input_count; }
@@ -23,4 +23,21 @@ int fi_node_count(const fi_model *model) { return model->script->node_count; }
 
 const fi_node_info *fi_node(const fi_model *model, int index) {
     return index >= 0 && index < fi_node_count(model) ? &model->script->nodes[index] : NULL;
+}
+
+fi_model_info fi_describe(const fi_model *model) {
+    const onnx_model *onnx = model->onnx;
+    fi_model_info info = {onnx->producer_name, onnx->domain, onnx->graph.name, onnx->model_version,
+                          onnx->metadata_count};
+    return info;
+}
+
+fi_metadata_entry fi_metadata(const fi_model *model, int index) {
+    fi_metadata_entry entry = FI__ZERO;
+    if (index < 0 || index >= model->onnx->metadata_count) return entry;
+    const onnx_metadata *found = &model->onnx->metadata[index];
+    entry.key = found->key;
+    entry.value = found->value.data;
+    entry.size = found->value.size;
+    return entry;
 }

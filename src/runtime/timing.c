@@ -1,5 +1,5 @@
 /* How long a run and its launches take. */
-#include "runtime/survey.h"
+#include "runtime/report.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -16,33 +16,24 @@ enum {
 typedef FI__ARRAY(double) fi__samples;
 
 typedef struct fi__measurement {
-    fi__survey survey;
+    fi__reporter reporter;
     fi_timing timing;
     bool times_launches;
-    fi__samples runs; /* the report's */
+    fi__samples runs;    /* the report's */
+    fi__work *node_work; /* on the CPU, by node; its operands are kept in the report */
 } fi__measurement;
 
 static int fi__compare_samples(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static double fi__quantile(fi__job *job, const fi__samples *samples, double fraction) {
-    double *sorted = FI__COPY(job, &job->scratch, double, samples->items, samples->count);
-    double rank = fraction * (samples->count - 1);
-    qsort(sorted, (size_t)samples->count, sizeof(double), fi__compare_samples);
-    return (sorted[(int)floor(rank)] + sorted[(int)ceil(rank)]) / 2;
-}
-
 static double fi__median(fi__job *job, const fi__samples *samples) {
-    return fi__quantile(job, samples, 0.5);
+    double *sorted = FI__COPY(job, &job->scratch, double, samples->items, samples->count);
+    qsort(sorted, (size_t)samples->count, sizeof(double), fi__compare_samples);
+    return (sorted[(samples->count - 1) / 2] + sorted[samples->count / 2]) / 2;
 }
 
 /* ---- On the CPU ---- */
-
-typedef struct fi__cpu_survey {
-    fi__survey *survey;
-    fi__work *work; /* by node; its operands are kept in the report */
-} fi__cpu_survey;
 
 static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
                                  const fi__value *values, int count, bool is_written) {
@@ -56,13 +47,13 @@ static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
 
 /* A node in a loop is described as in its first iteration. */
 static void fi__describe_nodes(fi__job *job, const fi__segment *segment, void *data) {
-    const fi__cpu_survey *cpu = (const fi__cpu_survey *)data;
-    fi_context *context = cpu->survey->request.context;
+    fi__measurement *m = (fi__measurement *)data;
+    fi_context *context = m->reporter.request.context;
     const int *uses = fi__count_uses(segment->graph);
-    fi__add_fates(cpu->survey,
+    fi__add_fates(&m->reporter,
                   fi__fates_at_import(job, &job->scratch, context->model->script, segment));
     FI__EACH (fi__trace, trace, segment->traces) {
-        fi__work *work = &cpu->work[trace->node];
+        fi__work *work = &m->node_work[trace->node];
         if (work->operands.count) continue;
         fi__add_cpu_operands(job, &context->report, work, trace->inputs, trace->input_count, false);
         fi__add_cpu_operands(job, &context->report, work, trace->outputs, trace->output_count,
@@ -74,14 +65,14 @@ static void fi__describe_nodes(fi__job *job, const fi__segment *segment, void *d
 
 /* The reference is far too slow to repeat, so it runs once. */
 static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
-    fi__survey *survey = &m->survey;
-    fi_context *context = survey->request.context;
+    fi__reporter *reporter = &m->reporter;
+    fi_context *context = reporter->request.context;
     int node_count = fi_node_count(context->model);
-    fi__cpu_survey cpu = {survey, FI__NEW(job, fi__work, node_count)};
-    fi__cpu_observer observer = {fi__describe_nodes, &cpu, FI__NEW(job, double, node_count)};
-    fi_report *report = survey->report;
+    m->node_work = FI__NEW(job, fi__work, node_count);
+    fi__cpu_observer observer = {fi__describe_nodes, m, FI__NEW(job, double, node_count)};
+    fi_report *report = reporter->report;
     report->started_ms = fi__clock_ms();
-    fi__run_on_cpu(job, &survey->request, &observer);
+    fi__run_on_cpu(job, &reporter->request, &observer);
     report->ended_ms = fi__clock_ms();
     report->queued_runs = 1;
     FI__PUSH_IN(job, &context->report, m->runs, report->ended_ms - report->started_ms);
@@ -89,22 +80,22 @@ static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
     for (int node = 0; node < node_count; node++) {
         if (!(observer.node_seconds[node] > 0)) continue;
         fi__ints only = {&node, 1, 1};
-        survey->fates[node] = FI_FATE_LAUNCHED;
-        fi__add_entry(job, survey, &only, "reference", &cpu.work[node])->median_ms =
+        reporter->fates[node] = FI_FATE_LAUNCHED;
+        fi__add_entry(job, reporter, &only, "reference", &m->node_work[node])->median_ms =
             m->times_launches ? 1000 * observer.node_seconds[node] : 0;
     }
 }
 
 /* ---- Whole runs ---- */
 
-static void fi__run_into_own_buffers(fi__job *job, const fi__request *request) {
+static void fi__run_into_own_buffers(fi__job *job, fi__request *request) {
     fi__recall_loans(request);
     fi__run_on_gpu(job, request);
 }
 
 /* Runs for `seconds`, and at least `least` times. Runs are queued in batches, each behind one that
    does not count, so that the GPU never waits for the host between two events. */
-static void fi__repeat_runs(fi__job *job, const fi__request *request, double seconds, int least,
+static void fi__repeat_runs(fi__job *job, fi__request *request, double seconds, int least,
                             fi__samples *device_ms, fi__samples *host_ms) {
     const fi__stream *stream = &request->context->stream;
     fi__stopwatch watch;
@@ -131,27 +122,25 @@ static void fi__repeat_runs(fi__job *job, const fi__request *request, double sec
 }
 
 static void fi__time_runs(fi__job *job, fi__measurement *m) {
-    const fi__request *request = &m->survey.request;
+    fi__request *request = &m->reporter.request;
     fi__samples warming = FI__ZERO, device_ms = FI__ZERO, host_ms = FI__ZERO;
     fi__run_into_own_buffers(job, request); /* this one captures the graph */
     fi__repeat_runs(job, request, m->timing.warm_up_seconds, 0, &warming, &host_ms);
     fi__await_stream(job, &request->context->model->planner, &request->context->stream);
     host_ms.count = 0;
-    fi_report *report = m->survey.report;
+    fi_report *report = m->reporter.report;
     report->started_ms = fi__clock_ms();
     fi__repeat_runs(job, request, m->timing.seconds, FI__MAX(m->timing.runs, 1), &device_ms,
                     &host_ms);
     report->ended_ms = fi__clock_ms();
     report->queued_runs = device_ms.count + host_ms.count; /* one leads each batch */
-    m->runs = device_ms;
-    m->runs.items =
-        FI__COPY(job, &request->context->report, double, device_ms.items, device_ms.count);
+    FI__EACH (double, ms, device_ms) FI__PUSH_IN(job, &request->context->report, m->runs, *ms);
     report->enqueue_ms = fi__median(job, &host_ms);
 }
 
 /* Repeats the copies of the last run, whose outputs went to the host. */
-static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
-    const fi__request *request = &survey->request;
+static void fi__time_transfers(fi__job *job, const fi__reporter *reporter) {
+    const fi__request *request = &reporter->request;
     const fi__stream *stream = &request->context->stream;
     const fi__address *slots = request->context->bases + FI__FIRST_SLOT;
     fi__samples up = FI__ZERO, down = FI__ZERO;
@@ -177,8 +166,8 @@ static void fi__time_transfers(fi__job *job, const fi__survey *survey) {
         FI__PUSH(job, down, fi__lap_ms(job, &watch, 1));
     }
     fi__undo(job);
-    survey->report->upload_ms = fi__median(job, &up);
-    survey->report->download_ms = fi__median(job, &down);
+    reporter->report->upload_ms = fi__median(job, &up);
+    reporter->report->download_ms = fi__median(job, &down);
 }
 
 /* ---- Launches ---- */
@@ -253,36 +242,37 @@ static double fi__event_ms(fi__job *job, const fi_context *context, const fi__la
 }
 
 /* Launches are timed in their order, so that each meets the caches as it really does. */
-static void fi__time_launches(fi__job *job, fi__survey *survey, const fi__launch_list *launches,
+static void fi__time_launches(fi__job *job, fi__reporter *reporter, const fi__launch_list *launches,
                               int rounds) {
-    const fi_context *context = survey->request.context;
+    const fi_context *context = reporter->request.context;
     fi__laps laps = fi__time_serially(job, context, launches, rounds);
     double event_ms = fi__event_ms(job, context, launches, &laps.each, rounds);
     fi__log(job, "an event costs %.2f us, which is taken off each launch", 1000 * event_ms);
-    survey->report->serial_ms = laps.whole_ms;
+    reporter->report->serial_ms = laps.whole_ms;
     for (int at = 0; at < launches->count; at++) {
-        fi_launch_info *info = &survey->launches.items[at];
+        fi_launch_info *info = &reporter->launches.items[at];
         double lap_ms = laps.each.items[at];
         double ms = fmax(lap_ms - event_ms, fmin(lap_ms, FI__SHORTEST_LAUNCH_MS));
         info->median_ms = info->calls * ms;
-        survey->report->serial_ms += (info->calls - 1) * ms;
+        reporter->report->serial_ms += (info->calls - 1) * ms;
     }
 }
 
 static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     static const fi__unit units[] = {FI__TF32_UNIT, FI__FLOAT_UNIT, FI__HALF_UNIT, FI__HALF_UNIT};
-    fi__survey *survey = &m->survey;
-    fi__request *request = &survey->request;
+    fi__reporter *reporter = &m->reporter;
+    fi__request *request = &reporter->request;
     const fi_context *context = request->context;
     fi__forbid_capture(job, &context->stream, "runs cannot be timed");
-    survey->card = &context->stream.device->card;
-    survey->report->peak_flops = 1e6 * fi__flop_rate(survey->card, units[job->options->precision]);
-    survey->report->peak_bytes = 1e6 * survey->card->memory_rate;
+    reporter->card = &context->stream.device->card;
+    reporter->report->peak_flops =
+        1e6 * fi__flop_rate(reporter->card, units[job->options->precision]);
+    reporter->report->peak_bytes = 1e6 * reporter->card->memory_rate;
     request->no_graph = m->timing.no_graph;
     request->waits = true;
     fi__run_into_own_buffers(job, request);
     fi__await_stream(job, &context->model->planner, &context->stream);
-    fi__time_transfers(job, survey);
+    fi__time_transfers(job, reporter);
     request->waits = false;
     for (int i = 0; i < request->output_count; i++) request->outputs[i].memory = FI_MEMORY_DEVICE;
     /* That run left the inputs on the device. */
@@ -297,58 +287,57 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     fi__launch_list launches = FI__ZERO;
     for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
         const fi__cached_plan *cached = &context->plans.items[i];
-        fi__describe_plan(job, survey, cached->plan, cached->calls);
+        fi__describe_plan(job, reporter, cached->plan, cached->calls);
         FI__EACH (fi__launch, launch, cached->plan->launches) FI__PUSH(job, launches, launch);
     }
     int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
-    if (m->times_launches && launches.count) fi__time_launches(job, survey, &launches, rounds);
+    if (m->times_launches && launches.count) fi__time_launches(job, reporter, &launches, rounds);
 }
 
 /* ---- The API ---- */
 
 static void fi__announce_launches(const fi__measurement *m) {
     double total_ms = 0;
-    FI__EACH (fi_launch_info, launch, m->survey.launches) total_ms += launch->median_ms;
-    FI__EACH (fi_launch_info, launch, m->survey.launches)
+    FI__EACH (fi_launch_info, launch, m->reporter.launches) total_ms += launch->median_ms;
+    FI__EACH (fi_launch_info, launch, m->reporter.launches)
         launch->share = total_ms > 0 ? launch->median_ms / total_ms : 0;
-    FI__EACH (fi_launch_info, launch, m->survey.launches)
+    FI__EACH (fi_launch_info, launch, m->reporter.launches)
         if (m->timing.on_launch) m->timing.on_launch(m->timing.user, launch);
 }
 
 static void fi__time_request(fi__job *job, void *data) {
     fi__measurement *m = (fi__measurement *)data;
-    fi__survey *survey = &m->survey;
-    const fi_model *model = survey->request.context->model;
-    fi__begin_survey(job, survey, true);
+    fi__reporter *reporter = &m->reporter;
+    const fi_model *model = reporter->request.context->model;
+    fi__begin_report(job, reporter, true);
     if (!(m->timing.seconds >= 0 && m->timing.warm_up_seconds >= 0) ||
         isinf(m->timing.seconds + m->timing.warm_up_seconds))
         fi__fail(job, FI_ERROR_ARGUMENT, "the duration and the warm-up must be 0 seconds or more");
     if (m->timing.runs < 0) fi__fail(job, FI_ERROR_ARGUMENT, "the count of runs is negative");
-    survey->request.output_count = model->script->output_count;
-    survey->request.outputs = FI__NEW(job, fi_tensor, survey->request.output_count);
+    reporter->request.output_count = model->script->output_count;
+    reporter->request.outputs = FI__NEW(job, fi_tensor, reporter->request.output_count);
     if (fi__is_on_cpu(model)) fi__time_on_cpu(job, m);
     else fi__time_on_gpu(job, m);
-    survey->report->run_ms = m->runs.items;
-    survey->report->run_count = m->runs.count;
-    survey->report->median_ms = fi__median(job, &m->runs);
+    reporter->report->run_ms = m->runs.items;
+    reporter->report->run_count = m->runs.count;
+    reporter->report->median_ms = fi__median(job, &m->runs);
     if (m->times_launches) fi__announce_launches(m);
 }
 
-static fi_status fi__measure(fi__survey survey, const fi_timing *timing, bool times_launches,
+static fi_status fi__measure(fi__reporter reporter, const fi_timing *timing, bool times_launches,
                              fi_error *error) {
-    fi__measurement m = FI__ZERO;
-    m.survey = survey;
-    m.times_launches = times_launches;
-    if (timing) m.timing = *timing;
-    return fi__with_context(survey.request.context, error, fi__time_request, &m);
+    const fi_timing defaults = FI__ZERO;
+    fi__measurement m = {reporter, timing ? *timing : defaults, times_launches, FI__ZERO, NULL};
+    return fi__with_context(reporter.request.context, error, fi__time_request, &m);
 }
 
 fi_status fi_benchmark(fi_context *context, const fi_tensor *inputs, int input_count,
                        const fi_timing *timing, fi_report *report, fi_error *error) {
-    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, false, error);
+    return fi__measure(fi__new_reporter(context, inputs, input_count, report), timing, false,
+                       error);
 }
 
 fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_count,
                      const fi_timing *timing, fi_report *report, fi_error *error) {
-    return fi__measure(fi__survey_of(context, inputs, input_count, report), timing, true, error);
+    return fi__measure(fi__new_reporter(context, inputs, input_count, report), timing, true, error);
 }

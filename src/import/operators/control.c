@@ -31,18 +31,19 @@ static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
 }
 
 static void fi__forget(fi__importer *im, int name) {
-    memset(fi__meaning_of(im, name), 0, sizeof(fi__meaning));
+    fi__binding unset = FI__ZERO;
+    fi__define(im, name, unset);
 }
 
-static fi__lap *fi__lap_of(fi__importer *im, const fi__onnx_loop *loop) {
-    return FI__TOUCH(im->job, fi__lap, im->laps, loop->number);
+static fi__loop_progress *fi__progress_of(fi__importer *im, const fi__onnx_loop *loop) {
+    return FI__TOUCH(im->job, fi__loop_progress, im->loops, loop->test);
 }
 
 /* ---- If ---- */
 
 static fi__value fi__import_if(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     (void)g;
     fi__one_of(call, step->inputs[0], FI_BOOL, "condition");
     if (fi__learn(im, step->inputs[0]) && !fi__integer_of(im, step->inputs[0]))
@@ -52,7 +53,7 @@ static fi__value fi__import_if(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__end_branch(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     (void)g;
     for (int i = 0; i < step->input_count; i++)
         fi__define(im, im->script->steps[step->last].outputs[i], fi__look_up(im, step->inputs[i]));
@@ -65,19 +66,19 @@ static fi__value fi__end_branch(fi__graph *g, const fi__onnx_call *call) {
 static int64_t fi__entry_of(const int64_t *list, int i) { return list ? list[i] : 0; }
 
 static int fi__scanned_axis(const fi__onnx_call *call, int source, fi__value x) {
-    return fi__resolve_axis(call, fi__entry_of(fi__step_at_hand(call)->loop->source_axes, source),
+    return fi__resolve_axis(call, fi__entry_of(fi__current_step(call)->loop->source_axes, source),
                             fi__rank(x));
 }
 
 /* The common length of the sources. Of a SequenceMap's, tensors are passed whole, and have none. */
-static fi__meaning fi__length_of_sources(fi__graph *g, const fi__onnx_call *call) {
+static fi__binding fi__length_of_sources(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     const int *sources = step->inputs + step->loop->first_initial + step->loop->state_count;
     int64_t common = 0;
     for (int i = 0; i < step->loop->source_count; i++) {
         if (step->loop->is_map && i && fi__look_up(im, sources[i]).kind == FI__TENSOR) continue;
-        fi__meaning source =
+        fi__binding source =
             fi__look_up_as(im, sources[i], step->loop->is_map ? FI__SEQUENCE : FI__TENSOR);
         int64_t length = source.value
                              ? fi__dim(source.value, fi__scanned_axis(call, i, source.value))
@@ -86,16 +87,15 @@ static fi__meaning fi__length_of_sources(fi__graph *g, const fi__onnx_call *call
                     (long long)common, (long long)length);
         common = length;
     }
-    return fi__tensor_meaning(fi__int64_value(g, common), call->shapes_vary);
+    return fi__of_tensor(fi__int64_value(g, common), call->shapes_vary);
 }
 
 /* Loop's two optional inputs. */
-static fi__meaning fi__loop_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type,
+static fi__binding fi__loop_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type,
                                   const char *role) {
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     if (!step->loop->is_counted || input >= step->input_count || step->inputs[input] == FI__OMITTED)
-        return fi__tensor_meaning(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)),
-                                  false);
+        return fi__of_tensor(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)), false);
     fi__one_of(call, step->inputs[input], type, role);
     fi__learn(call->importer, step->inputs[input]);
     return fi__look_up(call->importer, step->inputs[input]);
@@ -103,22 +103,22 @@ static fi__meaning fi__loop_input(fi__graph *g, const fi__onnx_call *call, int i
 
 static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     const fi__onnx_loop *loop = step->loop;
     fi__sequence empty = FI__ZERO;
-    fi__meaning limit = fi__loop_input(g, call, 0, FI_I64, "trip count");
-    fi__meaning condition = fi__loop_input(g, call, 1, FI_BOOL, "condition");
+    fi__binding limit = fi__loop_input(g, call, 0, FI_I64, "trip count");
+    fi__binding condition = fi__loop_input(g, call, 1, FI_BOOL, "condition");
     for (int i = 0; loop->is_map && i < step->input_count; i++)
         if (!call->in[i]) fi__learn(im, step->inputs[i]);
     if (im->is_waiting) return NULL;
     fi__define(im, loop->limit, loop->is_counted ? limit : fi__length_of_sources(g, call));
-    fi__define(im, loop->counter, fi__tensor_meaning(fi__int64_value(g, 0), false));
-    fi__define(im, loop->condition, fi__tensor_meaning(condition.value, condition.follows_shapes));
+    fi__define(im, loop->counter, fi__of_tensor(fi__int64_value(g, 0), false));
+    fi__define(im, loop->condition, fi__of_tensor(condition.value, condition.shape_dependent));
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
         fi__define(im, loop->first_state + i,
                    i < loop->state_count ? fi__look_up(im, step->inputs[loop->first_initial + i])
-                                         : fi__sequence_meaning(empty, false));
-    memset(fi__lap_of(im, loop), 0, sizeof(fi__lap));
+                                         : fi__of_sequence(empty, false));
+    memset(fi__progress_of(im, loop), 0, sizeof(fi__loop_progress));
     return NULL;
 }
 
@@ -140,13 +140,13 @@ static bool fi__is_invariant(const fi__script *script, const fi__onnx_loop *loop
 /* Ends the segment with a checkpoint that later iterations can share. */
 static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
-        fi__meaning_of(im, loop->first_state + i)->becomes_data =
+        fi__binding_of(im, loop->first_state + i)->becomes_data =
             !fi__is_invariant(im->script, loop, i);
-    fi__meaning_of(im, loop->counter)->becomes_data = im->is_waiting = true;
+    fi__binding_of(im, loop->counter)->becomes_data = im->is_waiting = true;
 }
 
 /* Whether it will look the same in every iteration, wherever the segment ends. */
-static bool fi__is_settled(const fi__meaning *state) {
+static bool fi__is_settled(const fi__binding *state) {
     if (state->value) return !state->value->is_constant || !fi__count(state->value);
     int append_buffer = fi__last_append_buffer(state->sequence);
     return !state->sequence.has_grown ||
@@ -154,29 +154,29 @@ static bool fi__is_settled(const fi__meaning *state) {
 }
 
 static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *loop) {
-    int begun = fi__lap_of(im, loop)->begun;
+    int begun = fi__progress_of(im, loop)->begun;
     fi__number counter;
     if (im->looped_steps == 1) return true; /* the segment begins here */
-    if (fi__is_uniform(fi__meaning_of(im, loop->counter)->value, &counter))
+    if (fi__is_uniform(fi__binding_of(im, loop->counter)->value, &counter))
         return counter.integer == begun && begun < FI__MOST_UNROLLED_ITERATIONS &&
                im->looped_steps < FI__MOST_UNROLLED_STEPS;
     if (begun == FI__MOST_BATCHED_ITERATIONS ||
         (begun && im->looped_steps >= FI__MOST_BATCHED_STEPS))
         return false;
     for (int i = 0; !begun && i < loop->state_count + loop->collected_count; i++)
-        if (!fi__is_settled(fi__meaning_of(im, loop->first_state + i)) &&
+        if (!fi__is_settled(fi__binding_of(im, loop->first_state + i)) &&
             !fi__is_invariant(im->script, loop, i))
             return false;
     return true;
 }
 
 static bool fi__guard_loop(fi__importer *im, const fi__onnx_loop *loop, fi__value condition) {
-    fi__lap_of(im, loop)->is_guarded = true;
+    fi__progress_of(im, loop)->is_guarded = true;
     return fi__guard_condition(im, condition);
 }
 
 static bool fi__is_below_limit(fi__importer *im, const fi__onnx_loop *loop) {
-    fi__value counter = fi__meaning_of(im, loop->counter)->value;
+    fi__value counter = fi__binding_of(im, loop->counter)->value;
     int64_t limit = fi__integer_of(im, loop->limit);
     fi__number known;
     if (fi__is_uniform(counter, &known)) return known.integer < limit;
@@ -184,29 +184,30 @@ static bool fi__is_below_limit(fi__importer *im, const fi__onnx_loop *loop) {
                           fi__binary(im->g, FI__LESS, counter, fi__int64_value(im->g, limit)));
 }
 
-/* If it has to ask for the condition, the importer is left waiting. */
+/* If the condition must be read back, the importer is left waiting. */
 static bool fi__goes_on(fi__importer *im, const fi__onnx_loop *loop) {
-    fi__value condition = fi__meaning_of(im, loop->condition)->value;
+    fi__value condition = fi__binding_of(im, loop->condition)->value;
     if (condition->is_constant && fi__learn(im, loop->condition) &&
         !fi__integer_of(im, loop->condition))
         return false;
     if (!fi__is_below_limit(im, loop)) return false;
     if (condition->is_constant) return true;
-    if (im->reader && fi__can_follow(im, condition)) return fi__guard_loop(im, loop, condition);
+    if (im->reader && fi__host_can_compute(im, condition))
+        return fi__guard_loop(im, loop, condition);
     return fi__learn(im, loop->condition);
 }
 
-/* A segment ends with the loop that it guards. Its guards then differ from its rivals' only in
-   their number, and what follows the loop is planned once. */
+/* A segment ends with the loop that it guards. Segments from one checkpoint then differ only in
+   their number of guards, and what follows the loop is planned once. */
 static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
-    fi__lap *lap = fi__lap_of(im, loop);
+    const fi__onnx_loop *loop = fi__current_step(call)->loop;
+    fi__loop_progress *progress = fi__progress_of(im, loop);
     bool goes_on = fi__goes_on(im, loop);
-    if (lap->is_guarded && !im->is_waiting)
-        fi__define(im, loop->condition, fi__tensor_meaning(fi__scalar(g, FI_BOOL, goes_on), true));
-    if (goes_on && fi__has_room_for_iteration(im, loop)) lap->begun++;
-    else if (goes_on || lap->is_guarded || im->is_waiting) fi__hand_loop_to_host(im, loop);
+    if (progress->is_guarded && !im->is_waiting)
+        fi__define(im, loop->condition, fi__of_tensor(fi__scalar(g, FI_BOOL, goes_on), true));
+    if (goes_on && fi__has_room_for_iteration(im, loop)) progress->begun++;
+    else if (goes_on || progress->is_guarded || im->is_waiting) fi__hand_loop_to_host(im, loop);
     else im->next_position = loop->leave;
     return NULL;
 }
@@ -214,25 +215,25 @@ static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
 /* ---- One iteration ---- */
 
 /* Its value is NULL if the importer must wait. */
-static fi__meaning fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
+static fi__binding fi__pick_from_source(fi__graph *g, const fi__onnx_call *call, int i) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
-    fi__meaning source = fi__look_up(im, step->inputs[i]),
-                counter = *fi__meaning_of(im, step->loop->counter);
+    const fi__step *step = fi__current_step(call);
+    fi__binding source = fi__look_up(im, step->inputs[i]),
+                counter = *fi__binding_of(im, step->loop->counter);
     if (step->loop->is_map && source.value) return source;
     g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
     if (step->loop->is_map)
-        return fi__tensor_meaning(fi__sequence_element(call, step->inputs[i], step->loop->counter),
-                                  g->shape_dependent);
+        return fi__of_tensor(fi__sequence_element(call, step->inputs[i], step->loop->counter),
+                             g->shape_dependent);
     int axis = fi__scanned_axis(call, i, source.value);
     if (fi__entry_of(step->loop->source_directions, i))
         source.value = fi__flipped(g, source.value, axis);
-    fi__stretch slices = fi__slices_of(source.value, axis);
-    return fi__tensor_meaning(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
+    fi__stack slices = fi__slices_of(source.value, axis);
+    return fi__of_tensor(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
 }
 
 /* Some bodies declare their counter or their condition as a vector of one. */
-static fi__meaning fi__as_declared(fi__graph *g, fi__meaning scalar,
+static fi__binding fi__as_declared(fi__graph *g, fi__binding scalar,
                                    const onnx_value_info *declared) {
     if (declared->type.rank == 1) scalar.value = fi__along(g, scalar.value, 0, 1);
     return scalar;
@@ -240,21 +241,21 @@ static fi__meaning fi__as_declared(fi__graph *g, fi__meaning scalar,
 
 static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     const fi__onnx_loop *loop = step->loop;
     const int *states = step->outputs + 2 * loop->is_counted;
     for (int i = 0; i < loop->source_count; i++)
         fi__define(im, states[loop->state_count + i], fi__pick_from_source(g, call, i));
     if (im->is_waiting) return NULL;
     if (loop->is_counted) {
-        fi__meaning goes_on = fi__tensor_meaning(fi__scalar(g, FI_BOOL, 1), false);
+        fi__binding goes_on = fi__of_tensor(fi__scalar(g, FI_BOOL, 1), false);
         fi__define(im, step->outputs[0],
-                   fi__as_declared(g, *fi__meaning_of(im, loop->counter), &loop->body->inputs[0]));
+                   fi__as_declared(g, *fi__binding_of(im, loop->counter), &loop->body->inputs[0]));
         fi__define(im, step->outputs[1], fi__as_declared(g, goes_on, &loop->body->inputs[1]));
     }
     /* The body's names then decide how long each lives. */
     for (int i = 0; i < loop->state_count; i++) {
-        fi__define(im, states[i], *fi__meaning_of(im, loop->first_state + i));
+        fi__define(im, states[i], *fi__binding_of(im, loop->first_state + i));
         fi__forget(im, loop->first_state + i);
     }
     return NULL;
@@ -289,24 +290,24 @@ static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
     return fi__merge_increments(g, fi__plus(g, counter, 1));
 }
 
-static void fi__collect_output(const fi__onnx_call *call, fi__meaning *collection, int name) {
-    fi__meaning element = fi__look_up_as(call->importer, name, FI__TENSOR);
+static void fi__collect_output(const fi__onnx_call *call, fi__binding *collection, int name) {
+    fi__binding element = fi__look_up_as(call->importer, name, FI__TENSOR);
     fi__sequence *all = &collection->sequence;
     FI__REQUIRE(call,
-                fi__step_at_hand(call)->loop->is_map || !all->count ||
+                fi__current_step(call)->loop->is_map || !all->count ||
                     fi__same_shape(&all->items->shape, &element.value->shape),
                 "scan output \"%s\" changes from %s to %s",
                 call->importer->script->names->all[name].text,
                 fi__shape_text(call->job, &all->items->shape),
                 fi__shape_text(call->job, &element.value->shape));
     *all = fi__appended(call->job, *all, element.value);
-    collection->follows_shapes |= fi__varies(call->importer, &element);
+    collection->shape_dependent |= fi__varies(call->importer, &element);
 }
 
 /* Like ONNX Runtime, it heeds the body's condition even if the Loop was given none. */
 static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     const fi__onnx_loop *loop = step->loop;
     const int *results = step->inputs + loop->is_counted;
     if (loop->is_counted) {
@@ -316,9 +317,9 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 0; i < loop->state_count + loop->collected_count; i++) {
         if (i < loop->state_count)
             fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
-        else fi__collect_output(call, fi__meaning_of(im, loop->first_state + i), results[i]);
+        else fi__collect_output(call, fi__binding_of(im, loop->first_state + i), results[i]);
     }
-    fi__meaning *counter = fi__meaning_of(im, loop->counter);
+    fi__binding *counter = fi__binding_of(im, loop->counter);
     counter->value = fi__next_counter(g, counter->value);
     im->next_position = loop->test;
     im->repeats++;
@@ -329,7 +330,7 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
 
 /* With no iteration to go by, the body's declaration gives the type and the sizes that it can. */
 static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, int i) {
-    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
+    const fi__onnx_loop *loop = fi__current_step(call)->loop;
     const onnx_type *declared =
         loop->body ? &loop->body->outputs[loop->is_counted + loop->state_count + i].type : NULL;
     if (!declared || !fi__type_from_onnx(declared->element_type))
@@ -347,7 +348,7 @@ static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, 
 }
 
 static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i, fi__sequence all) {
-    const fi__onnx_loop *loop = fi__step_at_hand(call)->loop;
+    const fi__onnx_loop *loop = fi__current_step(call)->loop;
     if (!all.count) return fi__nothing_collected(g, call, i);
     int axis =
         fi__resolve_axis(call, fi__entry_of(loop->collected_axes, i), all.items->shape.rank + 1);
@@ -357,21 +358,20 @@ static fi__value fi__scan_output(fi__graph *g, const fi__onnx_call *call, int i,
 
 static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     const fi__onnx_loop *loop = step->loop;
     for (int i = loop->state_count; i < step->output_count; i++)
         fi__learn(im, loop->first_state + i);
     if (im->is_waiting) return NULL;
-    bool count_varies = fi__varies(im, fi__meaning_of(im, loop->limit)) ||
-                        fi__varies(im, fi__meaning_of(im, loop->condition));
+    bool count_varies = fi__varies(im, fi__binding_of(im, loop->limit)) ||
+                        fi__varies(im, fi__binding_of(im, loop->condition));
     for (int i = 0; i < step->output_count; i++) {
         if (step->outputs[i] == FI__OMITTED) continue;
-        fi__meaning result = *fi__meaning_of(im, loop->first_state + i);
-        g->shape_dependent = result.follows_shapes = count_varies || fi__varies(im, &result);
+        fi__binding result = *fi__binding_of(im, loop->first_state + i);
+        g->shape_dependent = result.shape_dependent = count_varies || fi__varies(im, &result);
         if (i >= loop->state_count && !loop->is_map)
-            result =
-                fi__tensor_meaning(fi__scan_output(g, call, i - loop->state_count, result.sequence),
-                                   result.follows_shapes);
+            result = fi__of_tensor(fi__scan_output(g, call, i - loop->state_count, result.sequence),
+                                   result.shape_dependent);
         fi__define(im, step->outputs[i], result);
     }
     return NULL;
@@ -407,7 +407,7 @@ static fi__value fi__clamped_bounds(fi__graph *g, fi__value bounds, fi__value si
    gathers that much, and leaves the Slice to take all of it. */
 static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
     fi__importer *im = call->importer;
-    const fi__step *step = fi__step_at_hand(call);
+    const fi__step *step = fi__current_step(call);
     fi__ints axes = fi__moving_axes(call);
     for (int i = 0; i < 3; i++) fi__define(im, step->outputs[i], fi__look_up(im, step->inputs[i]));
     if (!axes.count) return NULL;
@@ -418,10 +418,11 @@ static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
     g->shape_dependent = call->shapes_vary;
     fi__value sizes = fi__literal(g, FI_I64, &list, dims),
               starts = fi__clamped_bounds(g, call->in[1], sizes);
-    fi__meaning *lengths = fi__meaning_of(im, step->outputs[3]);
+    fi__binding *lengths = fi__binding_of(im, step->outputs[3]);
     if (!lengths->kind) {
         fi__value spans = fi__sub(g, fi__clamped_bounds(g, call->in[2], sizes), starts);
-        *lengths = fi__tensor_meaning(fi__with_scalar(g, FI__MAX, spans, 0), true);
+        fi__define(im, step->outputs[3],
+                   fi__of_tensor(fi__with_scalar(g, FI__MAX, spans, 0), true));
     }
     if (!fi__learn(im, step->outputs[3])) return NULL;
     for (int i = 0; i < axes.count; i++) {

@@ -1,59 +1,56 @@
 /* Sequences and optionals. They exist only in the importer: a plan sees nothing but tensors. */
 #include "import/importer.h"
 
-/* ---- Stretches ---- */
+/* ---- Stacks ---- */
 
-static fi__stretch fi__lone_element(fi__value x) {
-    fi__stretch stretch = {x, 1, 0, 0, x->type, x->shape};
-    return stretch;
+static fi__stack fi__lone_element(fi__value x) {
+    fi__stack stack = {x, 1, 0, 0, x->type, x->shape};
+    return stack;
 }
 
-fi__stretch fi__slices_of(fi__value x, int axis) {
-    fi__stretch stretch = {x, fi__dim(x, axis), axis, 0, x->type, FI__ZERO};
+fi__stack fi__slices_of(fi__value x, int axis) {
+    fi__stack stack = {x, fi__dim(x, axis), axis, 0, x->type, FI__ZERO};
     for (int i = 0; i < fi__rank(x); i++)
-        if (i != axis) stretch.shape.dims[stretch.shape.rank++] = fi__dim(x, i);
-    return stretch;
+        if (i != axis) stack.shape.dims[stack.shape.rank++] = fi__dim(x, i);
+    return stack;
 }
 
-fi__shape fi__stacked_shape(fi__job *job, const fi__stretch *stretch) {
-    return fi__with_axis(job, &stretch->shape, stretch->axis, stretch->count);
+fi__shape fi__stacked_shape(fi__job *job, const fi__stack *stack) {
+    return fi__with_axis(job, &stack->shape, stack->axis, stack->count);
 }
 
-/* Its elements, numbered along the new axis stretch->axis. */
-static fi__value fi__stacked(fi__graph *g, const fi__stretch *stretch) {
-    fi__shape shape = fi__stacked_shape(g->job, stretch);
-    return fi__reshape(g, stretch->value, &shape);
+/* Its elements, numbered along the new axis stack->axis. */
+static fi__value fi__stacked(fi__graph *g, const fi__stack *stack) {
+    fi__shape shape = fi__stacked_shape(g->job, stack);
+    return fi__reshape(g, stack->value, &shape);
 }
 
-static fi__stretch fi__part_of_stretch(fi__graph *g, fi__stretch stretch, int64_t first,
-                                       int64_t count) {
-    if (count == stretch.count) return stretch;
-    int64_t size = fi__dim(stretch.value, stretch.axis) / stretch.count;
-    stretch.value = fi__slice(g, stretch.value, stretch.axis, first * size, count * size, 1);
-    stretch.count = count;
-    return stretch;
+static fi__stack fi__part_of_stack(fi__graph *g, fi__stack stack, int64_t first, int64_t count) {
+    if (count == stack.count) return stack;
+    int64_t size = fi__dim(stack.value, stack.axis) / stack.count;
+    stack.value = fi__slice(g, stack.value, stack.axis, first * size, count * size, 1);
+    stack.count = count;
+    return stack;
 }
 
-fi__value fi__pick_element(fi__graph *g, const fi__stretch *stretch, fi__value position) {
+fi__value fi__pick_element(fi__graph *g, const fi__stack *stack, fi__value position) {
     fi__number known;
     if (fi__is_uniform(position, &known))
-        return fi__reshape(g, fi__part_of_stretch(g, *stretch, known.integer, 1).value,
-                           &stretch->shape);
-    fi__value element = fi__slices_at(g, fi__stacked(g, stretch), position, stretch->axis);
-    return fi__reshape(g, element, &stretch->shape);
+        return fi__reshape(g, fi__part_of_stack(g, *stack, known.integer, 1).value, &stack->shape);
+    fi__value element = fi__slices_at(g, fi__stacked(g, stack), position, stack->axis);
+    return fi__reshape(g, element, &stack->shape);
 }
 
-static fi__value fi__join_stretch(fi__graph *g, const fi__stretch *stretch, int axis,
-                                  bool is_new_axis) {
-    fi__shape shape = stretch->shape;
-    if (is_new_axis) shape = fi__with_axis(g->job, &shape, axis, stretch->count);
-    else shape.dims[axis] *= stretch->count;
-    if (stretch->count == 1) return fi__reshape(g, stretch->value, &shape);
+static fi__value fi__join_stack(fi__graph *g, const fi__stack *stack, int axis, bool is_new_axis) {
+    fi__shape shape = stack->shape;
+    if (is_new_axis) shape = fi__with_axis(g->job, &shape, axis, stack->count);
+    else shape.dims[axis] *= stack->count;
+    if (stack->count == 1) return fi__reshape(g, stack->value, &shape);
     int order[FI_MAX_RANK];
-    fi__value all = fi__stacked(g, stretch);
+    fi__value all = fi__stacked(g, stack);
     for (int i = 0; i < fi__rank(all); i++) {
         int own = i - (i > axis);
-        order[i] = i == axis ? stretch->axis : own + (own >= stretch->axis);
+        order[i] = i == axis ? stack->axis : own + (own >= stack->axis);
     }
     return fi__reshape(g, fi__transpose(g, all, order), &shape);
 }
@@ -90,15 +87,15 @@ fi__value fi__join_pieces(fi__graph *g, const fi__value *pieces, int count, int 
     return fi__concat(g, apart.items, apart.count, axis);
 }
 
-fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int count, int axis,
+fi__value fi__join_elements(fi__graph *g, const fi__stack *stacks, int count, int axis,
                             bool is_new_axis) {
     fi__value *pieces = FI__NEW(g->job, fi__value, count);
     for (int i = 0; i < count; i++) {
-        if (stretches[i].shape.rank != stretches->shape.rank)
+        if (stacks[i].shape.rank != stacks->shape.rank)
             fi__fail(g->job, FI_ERROR_MODEL, "cannot join %s and %s",
-                     fi__shape_text(g->job, &stretches->shape),
-                     fi__shape_text(g->job, &stretches[i].shape));
-        pieces[i] = fi__join_stretch(g, &stretches[i], axis, is_new_axis);
+                     fi__shape_text(g->job, &stacks->shape),
+                     fi__shape_text(g->job, &stacks[i].shape));
+        pieces[i] = fi__join_stack(g, &stacks[i], axis, is_new_axis);
     }
     return fi__join_pieces(g, pieces, count, axis);
 }
@@ -106,13 +103,13 @@ fi__value fi__join_elements(fi__graph *g, const fi__stretch *stretches, int coun
 /* ---- Sequences ---- */
 
 /* In place if no other sequence has taken the room, so that a loop of appends takes linear time. */
-fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stretch stretch) {
-    if (sequence.count && sequence.items->type != stretch.type)
+fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stack stack) {
+    if (sequence.count && sequence.items->type != stack.type)
         fi__fail(job, FI_ERROR_MODEL, "a sequence of %s cannot hold %s",
-                 fi_type_name(sequence.items->type), fi_type_name(stretch.type));
+                 fi_type_name(sequence.items->type), fi_type_name(stack.type));
     if (sequence.count < sequence.capacity && sequence.items[sequence.count].count)
         sequence.capacity = sequence.count;
-    FI__PUSH(job, sequence, stretch);
+    FI__PUSH(job, sequence, stack);
     if (sequence.count < sequence.capacity) sequence.items[sequence.count].count = 0;
     return sequence;
 }
@@ -124,19 +121,18 @@ fi__sequence fi__appended(fi__job *job, fi__sequence sequence, fi__value x) {
 
 int64_t fi__sequence_length(fi__sequence sequence) {
     int64_t length = 0;
-    FI__EACH (fi__stretch, stretch, sequence) length += stretch->count;
+    FI__EACH (fi__stack, stack, sequence) length += stack->count;
     return length;
 }
 
 /* `to`, followed by the elements of `from` from `begin` up to `end`. */
 static fi__sequence fi__with_elements(fi__graph *g, fi__sequence to, fi__sequence from,
                                       int64_t begin, int64_t end) {
-    FI__EACH (fi__stretch, stretch, from) {
-        int64_t first = FI__MAX(begin, 0), count = FI__MIN(end, stretch->count) - first;
-        if (count > 0)
-            to = fi__extended(g->job, to, fi__part_of_stretch(g, *stretch, first, count));
-        begin -= stretch->count;
-        end -= stretch->count;
+    FI__EACH (fi__stack, stack, from) {
+        int64_t first = FI__MAX(begin, 0), count = FI__MIN(end, stack->count) - first;
+        if (count > 0) to = fi__extended(g->job, to, fi__part_of_stack(g, *stack, first, count));
+        begin -= stack->count;
+        end -= stack->count;
     }
     return to;
 }
@@ -170,27 +166,27 @@ fi__value fi__sequence_element(const fi__onnx_call *call, int name, int position
     if (!fi__learn(im, position)) return NULL;
     int64_t length = fi__sequence_length(sequence);
     int64_t at = fi__known_position(call, position, length, length - 1);
-    const fi__stretch *element = fi__with_elements(im->g, none, sequence, at, at + 1).items;
+    const fi__stack *element = fi__with_elements(im->g, none, sequence, at, at + 1).items;
     return fi__reshape(im->g, element->value, &element->shape);
 }
 
 /* ---- The operators ---- */
 
 static int fi__operand(const fi__onnx_call *call, int input) {
-    return input < call->input_count ? fi__step_at_hand(call)->inputs[input] : FI__OMITTED;
+    return input < call->input_count ? fi__current_step(call)->inputs[input] : FI__OMITTED;
 }
 
 static fi__sequence fi__given_sequence(const fi__onnx_call *call) {
     return fi__look_up_as(call->importer, fi__operand(call, 0), FI__SEQUENCE).sequence;
 }
 
-static fi__value fi__give(const fi__onnx_call *call, fi__meaning meaning) {
-    fi__define(call->importer, fi__step_at_hand(call)->outputs[0], meaning);
+static fi__value fi__give(const fi__onnx_call *call, fi__binding binding) {
+    fi__define(call->importer, fi__current_step(call)->outputs[0], binding);
     return NULL;
 }
 
 static fi__value fi__give_sequence(fi__graph *g, const fi__onnx_call *call, fi__sequence sequence) {
-    return fi__give(call, fi__sequence_meaning(sequence, g->shape_dependent));
+    return fi__give(call, fi__of_sequence(sequence, g->shape_dependent));
 }
 
 static fi__value fi__import_sequence_construct(fi__graph *g, const fi__onnx_call *call) {
@@ -234,12 +230,12 @@ static fi__value fi__import_sequence_erase(fi__graph *g, const fi__onnx_call *ca
 }
 
 /* `count` parts of `size` each, from `start` on. */
-static fi__stretch fi__equal_parts(fi__graph *g, fi__value x, int axis, int64_t start,
-                                   int64_t count, int64_t size) {
-    fi__stretch stretch = {
+static fi__stack fi__equal_parts(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
+                                 int64_t size) {
+    fi__stack stack = {
         fi__slice(g, x, axis, start, count * size, 1), count, axis, 0, x->type, x->shape};
-    stretch.shape.dims[axis] = size;
-    return stretch;
+    stack.shape.dims[axis] = size;
+    return stack;
 }
 
 static fi__sequence fi__split_evenly(fi__graph *g, const fi__onnx_call *call, int axis,
@@ -296,7 +292,7 @@ static fi__value fi__import_concat_from_sequence(fi__graph *g, const fi__onnx_ca
 
 /* Both Optional, which may have no input, and Identity. */
 static fi__value fi__import_any_value(fi__graph *g, const fi__onnx_call *call) {
-    fi__meaning nothing = fi__tensor_meaning(NULL, false);
+    fi__binding nothing = fi__of_tensor(NULL, false);
     int name = fi__operand(call, 0);
     (void)g;
     nothing.kind = FI__EMPTY_OPTIONAL;

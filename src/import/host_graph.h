@@ -1,0 +1,44 @@
+/* A segment's host subgraph is the little of it that the host computes too: in a loop, the
+   arithmetic of counters and indices. So the host can steer the loop without waiting. */
+#ifndef FI__HOST_GRAPH_H
+#define FI__HOST_GRAPH_H
+
+#include "graph/graph.h"
+
+/* Gives the bytes of a slot. Unless it `may_wait`, it gives NULL if only the device has them. */
+typedef struct fi__slot_reader {
+    const void *(*read)(fi__job *job, void *data, int slot, size_t bytes, bool may_wait);
+    void *data;
+} fi__slot_reader;
+
+typedef struct fi__host_node {
+    fi__value value;
+    void *room;           /* for its elements, so that a run allocates nothing */
+    const void *elements; /* as last evaluated; NULL if they would have taken a wait */
+} fi__host_node;
+
+/* A loop's condition, as it was when the segment was lowered. It needs the nodes before `end`. */
+typedef struct fi__guard {
+    int node, end;
+    bool holds;
+} fi__guard;
+
+typedef struct fi__host_output {
+    int slot, node; /* -1 if only the device computes it */
+} fi__host_output;
+
+typedef struct fi__host_graph {
+    FI__ARRAY(fi__host_node) nodes; /* by id */
+    FI__ARRAY(fi__guard) guards;
+    FI__ARRAY(fi__host_output) outputs; /* one for each slot that the segment writes */
+    int needed_count;                   /* of nodes; the rest are not worth a wait */
+} fi__host_graph;
+
+/* Whether the current run's loop conditions are those that the segment was lowered for. */
+FI__LIB bool fi__passes_guards(fi__job *job, const fi__host_graph *host,
+                               const fi__slot_reader *reader);
+/* Sets the `elements` of the nodes from `first` up to `end`. */
+FI__LIB void fi__evaluate_on_host(fi__job *job, const fi__host_graph *host, int first, int end,
+                                  const fi__slot_reader *reader);
+
+#endif
