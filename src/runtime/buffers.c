@@ -119,7 +119,8 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     fi_tensor *output = &request->outputs[index];
     size_t bytes = (size_t)fi__elements(shape) * fi_type_size(type);
     size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
-    if (!output->data)
+    /* Both are NULL, or it has a loan already because the last segment was planned again. */
+    if (output->data == output->loan)
         output->loan = output->data = fi__lend(
             job, context, &context->slots[fi__output_slot(script, index)], output->memory, bytes);
     else if (bytes > room)

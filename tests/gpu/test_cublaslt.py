@@ -77,6 +77,10 @@ def test_a_product_that_has_run_may_be_refused_in_a_capture(tactics):
     assert tactics("bench", 4, *FORCED, EMULATOR_BLAS_LAUNCHES=1) == ["direct"]
 
 
+def test_lent_outputs_may_grow_from_one_refusal_to_the_next(emulator, play):
+    play(emulator, "lent_outputs_that_grow", **NO_LAUNCH)
+
+
 LOOP = """
 <ir_version: 10, opset_import: ["": 21]>
 main (float[4,4] x, float[4,4] w) => (float[4,4] y) <int64 laps = {300}> {

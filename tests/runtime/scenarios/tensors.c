@@ -110,6 +110,15 @@ static void small_output_buffers(fi_context *context) {
     check_outputs(inputs.tensors, small.tensors);
 }
 
+static void lent_outputs_that_grow(fi_context *context) {
+    pair inputs;
+    fi_tensor outputs[2] = {{0}};
+    for (int i = 0; i < COUNT(SIZES); i++) {
+        SUCCEEDS(fi_run(context, fill(&inputs, SIZES[i], 0), 2, outputs, 2, &error));
+        check_outputs(inputs.tensors, outputs);
+    }
+}
+
 static void add_share(void *total, const fi_launch_info *launch) {
     *(double *)total += launch->share;
 }
@@ -177,6 +186,7 @@ const scenario TENSOR_SCENARIOS[] = {
     SCENARIO(replay),
     SCENARIO(outputs_as_inputs),
     SCENARIO(small_output_buffers),
+    SCENARIO(lent_outputs_that_grow),
     SCENARIO(profile),
     SCENARIO(inspect),
     SCENARIO(new_pointers_in_every_run),
