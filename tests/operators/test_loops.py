@@ -97,6 +97,15 @@ def test_a_counting_loop_ends_anywhere_in_a_batch(cpu, count):
     agrees(cpu, COUNTING["down from an input"], x=ramp(count, 4), given=i32(count))
 
 
+@pytest.mark.parametrize("given", [7, 30])
+def test_a_float16_counter_ends_its_loop_where_the_cpu_does(cpu, emulator, given):
+    """A kernel need not round between iterations, but the host, which counts them, does."""
+    before = "step = Cast<to = 10>(tenth) most = Cast<to = 10>(given)"
+    model = while_loop(before, "step", "u = Add(t, step) on = Less(u, most)", "float16")
+    inputs = {"x": ramp(400, 4), "given": np.asarray(i32(given))}
+    assert_close(emulator.run(model, inputs=inputs), cpu.run(model, inputs=inputs))
+
+
 def test_a_computed_limit_is_waited_for_only_at_the_start(emulator):
     """Once for the first condition, and once for the limit itself."""
     before = "same = Equal(x, x) marks = Cast<to = 6>(same) most = ReduceSum<keepdims = 0>(marks)"
