@@ -1,5 +1,5 @@
 /* The command-line program, which uses only the public API. From the top of the repository, give
-   every .c file in this folder to one `cc -I. ... -lm` or `nvcc -I. ...` command. */
+   src/library.c and every .c file here to one `cc -I. ... -lm` or `nvcc -I. ...` command. */
 #ifndef CLI_H
 #define CLI_H
 
@@ -178,6 +178,21 @@ const char *counted(int count, const char *one, const char *many); /* such as "2
 const char *joined(fi_names names, const char *separator);
 bool matches(const char *pattern, const char *text); /* `*` is any run of characters */
 bool any_matches(fi_names patterns, const char *text);
+
+/* ---- lookup.c: a list of names, sorted for searching ---- */
+
+typedef struct lookup_entry {
+    const char *name;
+    int position; /* in the list */
+} lookup_entry;
+
+typedef struct lookup {
+    lookup_entry *entries; /* by name, and then by position */
+    int count;
+} lookup;
+
+lookup new_lookup(const char *const *names, int count); /* leaves out those that are NULL */
+int position_of(lookup sorted, const char *name);       /* of the first that is equal, or -1 */
 
 /* ---- terminal.c: layout on standard output. Everything passes through terminal_text. ---- */
 

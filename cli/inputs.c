@@ -24,23 +24,6 @@ int fed_count(const fi_model *model, const fi_tensor *inputs) {
 
 /* ---- Names ---- */
 
-/* A pattern never stands for an optional input, since old files list every weight as one. */
-static bool names_input(const fi_model *model, const char *pattern, int index) {
-    const char *name = input_info(model, index)->name;
-    return is_optional(model, index) ? strcmp(pattern, name) == 0 : matches(pattern, name);
-}
-
-/* The value that a list of NAME:VALUE gives to an input. Its own name beats a pattern. */
-static const char *value_for(const fi_model *model, fi_names pairs, int index) {
-    const char *value = NULL;
-    for (int i = pairs.count - 1; i >= 0; i--) {
-        pair parts = split_pair(pairs.items[i]);
-        if (strcmp(parts.name, input_info(model, index)->name) == 0) return parts.value;
-        if (!value && names_input(model, parts.name, index)) value = parts.value;
-    }
-    return value;
-}
-
 static const char *inputs_text(const fi_model *model) {
     int count = all_input_count(model);
     const char **names = NEW(const char *, count);
@@ -51,18 +34,43 @@ static const char *inputs_text(const fi_model *model) {
     return joined(inputs, ", ");
 }
 
-static void check_names(const fi_model *model, const char *flag, fi_names pairs) {
+static lookup input_names(const fi_model *model) {
+    const char **names = NEW(const char *, all_input_count(model));
+    for (int i = 0; i < all_input_count(model); i++) names[i] = input_info(model, i)->name;
+    return new_lookup(names, all_input_count(model));
+}
+
+/* A pattern never stands for an optional input, since old files list every weight as one. Returns
+   whether any input matches. */
+static bool give_to_matches(const fi_model *model, pair parts, const char **values) {
+    bool has_match = false;
+    for (int i = 0; strchr(parts.name, '*') && i < fi_input_count(model); i++) {
+        if (!matches(parts.name, input_info(model, i)->name)) continue;
+        values[i] = parts.value;
+        has_match = true;
+    }
+    return has_match;
+}
+
+/* What a list of NAME:VALUE gives to each input, or NULL. Its own name beats a pattern, and
+   otherwise the last wins. */
+static const char **values_by_input(const fi_model *model, const char *flag, fi_names pairs) {
     int count = all_input_count(model);
+    const char **values = NEW(const char *, count), **matched = NEW(const char *, count);
+    lookup names = input_names(model);
     for (int p = 0; p < pairs.count; p++) {
         pair parts = split_pair(pairs.items[p]);
         if (!parts.name)
             fail_usage("%s needs an input's name and a colon before \"%s\"", flag, parts.value);
-        int i = 0;
-        while (i < count && !names_input(model, parts.name, i)) i++;
-        if (i == count)
+        int named = position_of(names, parts.name);
+        if (named >= 0) values[named] = parts.value;
+        if (!give_to_matches(model, parts, matched) && named < 0)
             fail("%s names \"%s\", but the model's inputs are: %s", flag, parts.name,
                  inputs_text(model));
     }
+    for (int i = 0; i < count; i++)
+        if (!values[i]) values[i] = matched[i];
+    return values;
 }
 
 /* ---- Shapes ---- */
@@ -81,23 +89,51 @@ static void parse_shape(fi_tensor *tensor, const char *text) {
     }
 }
 
-/* The size that another input has on an axis of this name, or -1. */
-static int64_t size_of_symbol(const fi_model *model, const fi_tensor *inputs, const char *symbol) {
-    for (int i = 0; *symbol && i < all_input_count(model); i++) {
-        const fi_tensor_info *info = input_info(model, i);
-        for (int axis = 0; axis < info->rank && axis < inputs[i].rank; axis++)
-            if (info->shape[axis] < 0 && strcmp(info->symbols[axis], symbol) == 0)
-                return inputs[i].shape[axis];
+/* The sizes that named axes have in a list of tensors. Axes are numbered through all the inputs,
+   FI_MAX_RANK to each, and of those with one name the first that has a shape decides. */
+typedef struct named_sizes {
+    const fi_tensor *tensors;
+    lookup symbols;
+    int *deciding_axes; /* at the position of each symbol; -1 while there is none */
+} named_sizes;
+
+/* To be called once an input has its shape. */
+static void settle_sizes(named_sizes *sizes, const fi_model *model, int index) {
+    const fi_tensor_info *info = input_info(model, index);
+    for (int axis = 0; axis < info->rank && axis < sizes->tensors[index].rank; axis++) {
+        if (info->shape[axis] >= 0 || !*info->symbols[axis]) continue;
+        int *deciding = &sizes->deciding_axes[position_of(sizes->symbols, info->symbols[axis])];
+        int number = index * FI_MAX_RANK + axis;
+        if (*deciding < 0 || number < *deciding) *deciding = number;
     }
-    return -1;
+}
+
+static named_sizes sizes_in(const fi_model *model, const fi_tensor *tensors) {
+    int axis_count = all_input_count(model) * FI_MAX_RANK;
+    const char **symbols = NEW(const char *, axis_count);
+    int *deciding_axes = NEW(int, axis_count);
+    for (int number = 0; number < axis_count; number++) {
+        const fi_tensor_info *info = input_info(model, number / FI_MAX_RANK);
+        if (number % FI_MAX_RANK < info->rank)
+            symbols[number] = info->symbols[number % FI_MAX_RANK];
+        deciding_axes[number] = -1;
+    }
+    named_sizes sizes = {tensors, new_lookup(symbols, axis_count), deciding_axes};
+    for (int i = 0; i < all_input_count(model); i++) settle_sizes(&sizes, model, i);
+    return sizes;
+}
+
+/* Of one of the model's symbols, or -1 if no input has settled it. */
+static int64_t size_of_symbol(const named_sizes *sizes, const char *symbol) {
+    int number = sizes->deciding_axes[position_of(sizes->symbols, symbol)];
+    return number < 0 ? -1 : sizes->tensors[number / FI_MAX_RANK].shape[number % FI_MAX_RANK];
 }
 
 /* From --optShapes, or else from an engine. */
-static fi_tensor *usual_shapes(const fi_model *model, const cli_flags *flags) {
+static fi_tensor *usual_shapes(const fi_model *model, const char **texts) {
     fi_tensor *usual = NEW(fi_tensor, all_input_count(model));
     for (int i = 0; i < all_input_count(model); i++) {
-        const char *text = value_for(model, flags->usual_shapes, i);
-        if (text) parse_shape(&usual[i], text);
+        if (texts[i]) parse_shape(&usual[i], texts[i]);
         else usual[i].rank = fi_saved_shape(model, i, usual[i].shape);
     }
     return usual;
@@ -105,28 +141,26 @@ static fi_tensor *usual_shapes(const fi_model *model, const cli_flags *flags) {
 
 /* A named size that another input has settled prevails, unless the usual shapes show that axes of
    that name differ. */
-static void take_usual_shape(const fi_model *model, fi_tensor *inputs, int index,
-                             const fi_tensor *usual) {
+static fi_tensor usual_input(const fi_model *model, int index, const named_sizes *settled,
+                             const named_sizes *usual) {
     const fi_tensor_info *info = input_info(model, index);
-    fi_tensor taken = usual[index];
+    fi_tensor taken = usual->tensors[index];
     for (int axis = 0; axis < taken.rank && axis < info->rank; axis++) {
-        int64_t size = size_of_symbol(model, inputs, info->symbols[axis]);
-        if (size >= 0 && size_of_symbol(model, usual, info->symbols[axis]) == taken.shape[axis])
+        int64_t size = size_of_symbol(settled, info->symbols[axis]);
+        if (size >= 0 && size_of_symbol(usual, info->symbols[axis]) == taken.shape[axis])
             taken.shape[axis] = size;
     }
     taken.type = info->type;
-    inputs[index] = taken;
+    return taken;
 }
 
-static void infer_shape(const fi_model *model, fi_tensor *inputs, int index) {
-    const fi_tensor_info *info = input_info(model, index);
+static void infer_shape(fi_tensor *tensor, const fi_tensor_info *info, const named_sizes *settled) {
     if (info->rank < 0)
         fail("input \"%s\" has no declared shape: give --shapes or --inputDir", info->name);
-    fi_tensor *tensor = &inputs[index];
     bool is_guessed = false;
     for (int axis = 0; axis < info->rank; axis++) {
         int64_t size = info->shape[axis];
-        if (size < 0) size = size_of_symbol(model, inputs, info->symbols[axis]);
+        if (size < 0) size = size_of_symbol(settled, info->symbols[axis]);
         is_guessed |= size < 0;
         tensor->shape[axis] = size < 0 ? 1 : size;
     }
@@ -139,13 +173,12 @@ static void infer_shape(const fi_model *model, fi_tensor *inputs, int index) {
 fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const char *flag,
                            fi_names shapes) {
     fi_tensor *reshaped = NEW(fi_tensor, all_input_count(model));
-    check_names(model, flag, shapes);
+    const char **texts = values_by_input(model, flag, shapes);
     for (int i = 0; i < all_input_count(model); i++) {
-        const char *shape = value_for(model, shapes, i);
         reshaped[i] = inputs[i];
-        if (!shape) continue;
+        if (!texts[i]) continue;
         reshaped[i].type = input_info(model, i)->type;
-        parse_shape(&reshaped[i], shape);
+        parse_shape(&reshaped[i], texts[i]);
         if (fi_tensor_bytes(&reshaped[i]) != fi_tensor_bytes(&inputs[i])) reshaped[i].data = NULL;
     }
     return reshaped;
@@ -183,38 +216,31 @@ static const char **paths_in(const fi_model *model, const char *folder) {
 }
 
 /* A misnamed file would otherwise leave an optional input at its default, with no sign. */
-static void note_stray_files(const fi_model *model, const char *folder) {
-    const char **paths = paths_in(model, folder);
+static void note_stray_files(const char *folder, lookup paths) {
     fi_names files = files_in(folder);
-    for (int f = 0, count = all_input_count(model); f < files.count; f++) {
-        int i = 0;
-        while (i < count && !(paths[i] && strcmp(paths[i], files.items[f]) == 0)) i++;
-        if (i == count) note("%s is not named after any input, and is ignored", files.items[f]);
-    }
+    for (int f = 0; f < files.count; f++)
+        if (position_of(paths, files.items[f]) < 0)
+            note("%s is not named after any input, and is ignored", files.items[f]);
 }
 
 /* NULL for an input that has no file. */
 static const char **input_paths(const fi_model *model, const cli_flags *flags) {
+    int count = all_input_count(model);
+    const char **named = values_by_input(model, "--loadInputs", flags->input_files);
     const char **paths = paths_in(model, flags->input_dir);
-    for (int i = 0; i < all_input_count(model); i++) {
-        const char *named = value_for(model, flags->input_files, i);
-        if (named) paths[i] = named;
-    }
+    if (flags->input_dir) note_stray_files(flags->input_dir, new_lookup(paths, count));
+    for (int i = 0; i < count; i++)
+        if (named[i]) paths[i] = named[i];
     return paths;
 }
 
 /* ---- All together ---- */
 
 /* With what --shapes and a .npy file say of it. */
-static fi_tensor begin_input(const fi_model *model, const cli_flags *flags, int index,
+static fi_tensor begin_input(const fi_tensor_info *info, const cli_flags *flags, const char *shape,
                              const char *path) {
-    const fi_tensor_info *info = input_info(model, index);
-    const char *shape = value_for(model, flags->shapes, index);
     fi_tensor tensor;
     memset(&tensor, 0, sizeof tensor);
-    if (is_optional(model, index) && !path && !shape &&
-        !value_for(model, flags->usual_shapes, index))
-        return tensor;
     if (!path && flags->command == RUN)
         fail_usage("run needs --inputDir=DIR or --loadInputs, for input \"%s\"", info->name);
     tensor.type = info->type;
@@ -225,22 +251,26 @@ static fi_tensor begin_input(const fi_model *model, const cli_flags *flags, int 
 }
 
 input_set gather_inputs(const fi_model *model, const cli_flags *flags) {
-    check_names(model, "--shapes", flags->shapes);
-    check_names(model, "--optShapes", flags->usual_shapes);
-    check_names(model, "--loadInputs", flags->input_files);
-    if (flags->input_dir) note_stray_files(model, flags->input_dir);
     int count = all_input_count(model);
+    const char **shapes = values_by_input(model, "--shapes", flags->shapes);
+    const char **usual_texts = values_by_input(model, "--optShapes", flags->usual_shapes);
     const char **paths = input_paths(model, flags);
-    const fi_tensor *usual = usual_shapes(model, flags);
+    named_sizes usual = sizes_in(model, usual_shapes(model, usual_texts));
     input_set inputs = {NEW(fi_tensor, count), NEW(bool, count)};
 
-    for (int i = 0; i < count; i++) inputs.tensors[i] = begin_input(model, flags, i, paths[i]);
     for (int i = 0; i < count; i++)
-        if (inputs.tensors[i].rank == UNKNOWN_RANK)
-            take_usual_shape(model, inputs.tensors, i, usual);
+        if (!is_optional(model, i) || paths[i] || shapes[i] || usual_texts[i])
+            inputs.tensors[i] = begin_input(input_info(model, i), flags, shapes[i], paths[i]);
+    named_sizes settled = sizes_in(model, inputs.tensors);
+    for (int i = 0; i < count; i++) {
+        if (inputs.tensors[i].rank != UNKNOWN_RANK) continue;
+        inputs.tensors[i] = usual_input(model, i, &settled, &usual);
+        settle_sizes(&settled, model, i);
+    }
     for (int i = 0; i < count; i++) {
         fi_tensor *tensor = &inputs.tensors[i];
-        if (tensor->rank == UNKNOWN_RANK) infer_shape(model, inputs.tensors, i);
+        if (tensor->rank == UNKNOWN_RANK) infer_shape(tensor, input_info(model, i), &settled);
+        settle_sizes(&settled, model, i);
         if (paths[i] && !tensor->data) read_raw_input(tensor, input_info(model, i)->name, paths[i]);
         inputs.is_made_up[i] = !paths[i] && tensor->type != FI_NO_TYPE;
     }

@@ -28,24 +28,13 @@ const char *npy_path(const char *folder, const char *name) {
     return format("%s/%s.npy", folder, file_stem(name));
 }
 
-/* Takes pointers into one list, whose order decides between equal paths. */
-static int compare_paths(const void *left, const void *right) {
-    const char **a = *(const char **const *)left, **b = *(const char **const *)right;
-    int order = strcmp(*a, *b);
-    return order ? order : (a > b) - (a < b);
-}
-
 void check_paths_differ(const fi_model *model, info_getter *info, int count, const char **paths) {
-    const char ***sorted = NEW(const char **, count);
-    int given = 0;
-    for (int i = 0; i < count; i++)
-        if (paths[i]) sorted[given++] = &paths[i];
-    qsort(sorted, (size_t)given, sizeof *sorted, compare_paths);
-    for (int i = 1; i < given; i++) {
-        const char *first = info(model, (int)(sorted[i - 1] - paths))->name;
-        const char *second = info(model, (int)(sorted[i] - paths))->name;
-        if (strcmp(*sorted[i - 1], *sorted[i]) == 0 && strcmp(first, second) != 0)
-            fail("\"%s\" and \"%s\" would share the file %s", first, second, *sorted[i]);
+    lookup sorted = new_lookup(paths, count);
+    for (int i = 1; i < sorted.count; i++) {
+        lookup_entry a = sorted.entries[i - 1], b = sorted.entries[i];
+        const char *first = info(model, a.position)->name, *second = info(model, b.position)->name;
+        if (strcmp(a.name, b.name) == 0 && strcmp(first, second) != 0)
+            fail("\"%s\" and \"%s\" would share the file %s", first, second, b.name);
     }
 }
 

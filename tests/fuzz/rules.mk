@@ -46,7 +46,7 @@ FUZZ_EXERCISE := $(call fuzz_objects,tests/fuzz/exercise.c tests/fuzz/arena.c) $
 $(FUZZ)/onnx_mini: $(FUZZ_MUTATOR) $(call fuzz_objects,onnx_mini.h)
 $(FUZZ)/import: $(FUZZ_MUTATOR) $(FUZZ_EXERCISE)
 $(FUZZ)/engine: $(FUZZ_EXERCISE)
-$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,npy system tensors text))
+$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,lookup npy system tensors text))
 $(FUZZ)/import $(FUZZ)/engine: FUZZ_LDFLAGS = -Wl,--wrap=fi__allocate,--wrap=fi__duplicate
 $(FUZZ)/npy: FUZZ_LDFLAGS = -Wl,--wrap=read_file
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from harness import Model, assert_close, made, oracle
+from harness import Model, assert_close, made, oracle, stage
 
 from bench.large_graphs import FORMS, write_model
 
@@ -31,6 +31,22 @@ def test_ten_times_the_nodes_cost_under_fifteen_times_the_work(idle, tmp_path, f
     for name, command in COMMANDS.items():
         small, large = (work_of(idle, tmp_path / f"{n}.onnx", command) for n in sizes)
         assert max(large / small) < MOST_GROWTH, name
+
+
+@pytest.mark.parametrize("source", ["guessed", "shapes", "optShapes", "inputDir"])
+def test_ten_times_the_inputs_cost_under_fifteen_times_the_work(idle, tmp_path, source):
+    def work(count):
+        model, folder = Model(), tmp_path / str(count)
+        for i in range(count):
+            x = model.input(np.ones(2, np.float32), shape=[f"n{i}"])
+        model.output(model.node("Neg", x))
+        folder.mkdir()
+        path, input_dir = stage(model, None, folder)
+        shapes = f"--{source}=" + ",".join(f"{name}:2" for name in model.feeds)
+        flags = {"guessed": [], "inputDir": [input_dir]}.get(source, [shapes])
+        return work_of(idle, path, ["bench", "--device=cpu", "--skipInference", *flags])
+
+    assert max(work(2000) / work(200)) < MOST_GROWTH
 
 
 def test_nested_concats_need_little_stack(cpu, tmp_path):
