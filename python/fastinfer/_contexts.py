@@ -47,16 +47,17 @@ class Contexts:
         """Calls work(context, *arguments), with an idle context or else a new one."""
         caller = object()
         try:
-            try:
-                context = self._claim(stream, caller)
-                result = work(context, *arguments)
-            except _c.Error as error:
-                self._release(caller)
-                if error.status != "memory":
-                    raise
-                self.clear()  # other contexts may hold what this one lacks
-                context = self._claim(stream, caller)
-                result = work(context, *arguments)
+            # Other contexts may hold the memory that this one lacks. Prepared ones go last.
+            for make_room in (Contexts._clear_unprepared, Contexts.clear, None):
+                try:
+                    context = self._claim(stream, caller)
+                    result = work(context, *arguments)
+                    break
+                except _c.Error as error:
+                    self._release(caller)
+                    if error.status != "memory" or not make_room:
+                        raise
+                    make_room(self)
             context.used_at = time.monotonic()
             context.claim.clear()
             return result
@@ -65,8 +66,13 @@ class Contexts:
             raise
 
     def clear(self) -> None:
-        """Waits for the calls in progress."""
-        contexts = self._contexts.copy()
+        self._drop_and_wait(self._contexts.copy())
+
+    def _clear_unprepared(self) -> None:
+        self._drop_and_wait([each for each in self._contexts.copy() if not each.is_prepared])
+
+    def _drop_and_wait(self, contexts: list[Context]) -> None:
+        """Waits for their calls in progress."""
         while contexts := self._drop(contexts):
             time.sleep(POLL_SECONDS)
 

@@ -93,25 +93,30 @@ class InferenceSession:
             data_dir=None if data_dir is None else _c.path(data_dir),
         )
         self._usual_precision = _c.FI_PRECISION_DEFAULT  # which leaves it to an engine
-        self._load(path_or_bytes, providers, provider_options)
+        self._choose(providers, provider_options)
+        is_left_to_engine = not self._options.precision
+        self._adopt(Model(path_or_bytes, self._options))
+        # What set_providers goes back to, whatever the providers before it asked for.
+        saved = is_left_to_engine and self._model.precision
+        self._usual_precision = saved or _c.FI_PRECISION_TF32
+        # Without a folder for external data, bytes are the whole model, and cannot change.
+        is_whole = isinstance(path_or_bytes, bytes) and data_dir is None
+        self._whole_model = path_or_bytes if is_whole else None
 
-    def _load(
+    def _choose(
         self,
-        source: Path | bytes,
         providers: Sequence[Provider] | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
+        """Sets the device and precision of the next load."""
         device, precision = _onnxruntime.settings_of(providers or (), provider_options or ())
-        options = self._options
-        options.device = _device_number(device if self._device is None else self._device)
+        self._options.device = _device_number(device if self._device is None else self._device)
         precision = precision if self._precision is None else self._precision
-        options.precision = (
+        self._options.precision = (
             self._usual_precision if precision is None else _precision_number(precision)
         )
-        model = Model(source, options)
-        # What set_providers goes back to, whatever the providers before it asked for.
-        if not self._usual_precision:
-            self._usual_precision = (precision is None and model.precision) or _c.FI_PRECISION_TF32
+
+    def _adopt(self, model: Model) -> None:
         contexts, runner = Contexts(model, self._seed), Runner(model)
         self._model, self._contexts, self._runner = model, contexts, runner
         self._required_types = {_c.text(info.name): info.type for info in model.inputs}
@@ -146,14 +151,22 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Loads the model again, as if the session had been made with these.
+        """Starts afresh, as if the session had been made with these.
 
         If that fails, the session stays as it was. No other call may be in progress.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            engine = os.path.join(folder, "model.engine")
-            self.save_engine(engine)  # the model's own files may have changed
-            self._load(engine, providers, provider_options)
+        self._choose(providers, provider_options)
+        model, options = self._model, self._options
+        precision = model.precision or _c.FI_PRECISION_TF32
+        if (options.device, options.precision) == (model.device, precision):
+            self._adopt(model)
+        elif self._whole_model:
+            self._adopt(Model(self._whole_model, options))
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                engine = os.path.join(folder, "model.engine")
+                self.save_engine(engine)  # the model's own files may have changed
+                self._adopt(Model(engine, options))
 
     def run(
         self,

@@ -183,18 +183,39 @@ def test_setting_providers_keeps_the_keywords():
     assert_close(session.run(None, {"x": X})[0], first, 0, 0)
 
 
+FP16 = [("TensorrtExecutionProvider", {"trt_fp16_enable": True})]
+
+
+@pytest.mark.parametrize(
+    ("source", "providers"),
+    [(CLASSIFIER, []), (CLASSIFIER.read_bytes(), FP16)],
+    ids=["same", "bytes"],
+)
+def test_setting_providers_needs_no_temporary_folder(tmp_path, monkeypatch, source, providers):
+    session = fastinfer.InferenceSession(source, device="cpu")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    session.set_providers(providers)
+    assert (session._model.precision == _c.FI_PRECISION_FP16) == bool(providers)
+    assert_close(session.run(None, IMAGE)[0], oracle(CLASSIFIER, IMAGE)["logits"])
+
+
+@pytest.mark.parametrize("providers", [[], FP16], ids=["same", "other"])
+@pytest.mark.parametrize("is_bytes", [False, True])
 @pytest.mark.parametrize("is_external", [False, True])
-def test_setting_providers_keeps_the_weights(tmp_path, monkeypatch, is_external):
-    model = Model()
+def test_setting_providers_keeps_the_weights(
+    tmp_path, monkeypatch, is_external, is_bytes, providers
+):
+    model, path = Model(), tmp_path / "model.onnx"
     model.output(model.node("Add", model.input(X, "x"), X))
     monkeypatch.chdir(tmp_path)
-    onnx.save(model.proto(), "model.onnx", save_as_external_data=is_external, size_threshold=0)
-    session = fastinfer.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+    onnx.save(model.proto(), path, save_as_external_data=is_external, size_threshold=0)
+    source, folder = (path.read_bytes(), ".") if is_bytes else (path.name, None)
+    session = fastinfer.InferenceSession(source, device="cpu", data_dir=folder)
     model.initializers[0].raw_data = (5 * X).tobytes()
     for path in tmp_path.iterdir():
         path.write_bytes(serialized(model))
     monkeypatch.chdir(ROOT)
-    session.set_providers(["CPUExecutionProvider"])
+    session.set_providers(providers)
     assert_close(session.run(None, {"x": X})[0], 2 * X)
 
 
