@@ -323,7 +323,10 @@ class Device:
 
 
 SANITIZED = {
-    "ASAN_OPTIONS": f"exitcode={SANITIZER_EXIT}:allocator_may_return_null=1",
+    # The leak check crashes if it tracks a loaded library's thread-local storage, and that happens
+    # to lie 16 bytes into a page.
+    "ASAN_OPTIONS": f"exitcode={SANITIZER_EXIT}:allocator_may_return_null=1"
+    ":intercept_tls_get_addr=0",
     "UBSAN_OPTIONS": f"exitcode={SANITIZER_EXIT}:halt_on_error=1:print_stacktrace=1",
 }
 
