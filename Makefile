@@ -91,9 +91,10 @@ python/fastinfer/libfastinfer.so: build/libfastinfer.so
 SANITIZED_LIBRARY := $(SOURCES:%.c=build/sanitized/%.o) build/sanitized/onnx_mini.o
 SANITIZED_CLI := $(CLI:%.c=build/sanitized/%.o)
 
+# Tests start it thousands of times, and at a fixed address it has no relocations to apply.
 build/fastinfer-sanitized: $(SANITIZED_LIBRARY) $(SANITIZED_CLI)
 	@echo "link $@"
-	@$(CC) $(SANITIZED_CFLAGS) $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+	@$(CC) $(SANITIZED_CFLAGS) -no-pie $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
 build/sanitized/%.o: %.c | $(GENERATED)
 	@echo "compile $< with sanitizers" && mkdir -p $(@D)
@@ -133,10 +134,13 @@ CUDA_LOADER = tests/support/cuda_loader.h src/cuda/abi.h
 
 include $(wildcard tools/*.mk tests/*/rules.mk)
 
-PYTEST = $(PYTHON) -m pytest -n auto
+PYTEST = $(PYTHON) -m pytest -n auto --dist=worksteal
 
 test test-gpu memcheck: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,tests)
 test test-gpu: python/fastinfer/libfastinfer.so
+# Each compiles the whole library. Were a test to ask for one, the other workers would wait for it.
+test: $(if $(PYTEST_ARGS),,$(addprefix build/,fastinfer-by-gcc fastinfer-by-clang fastinfer-counted \
+	serving-threads))
 
 test:
 	$(PYTEST) $(PYTEST_ARGS)

@@ -78,9 +78,10 @@ const char *after(const char *prefix, const char *option) {
 Command compiler_command() {
     Command command = {"g++", "-include", own_folder() / "builtins.h"};
     // Integers wrap and pointers alias freely on the GPU. Null pointers fault with no help, and
-    // addresses that are formed but never used may lie anywhere.
+    // addresses that are formed but never used may lie anywhere. Most kernels take longer to
+    // compile than to run, so they are barely optimised.
     std::istringstream flags(
-        "-std=c++17 -O1 -g1 -pipe -w -fwrapv -fno-strict-aliasing -Wno-narrowing -fno-exceptions "
+        "-std=c++17 -Og -g1 -pipe -w -fwrapv -fno-strict-aliasing -Wno-narrowing -fno-exceptions "
         "-fno-rtti -fno-math-errno -fPIC -fvisibility=hidden -fno-gnu-unique -shared -nostdinc "
         "-nostdlib -fsanitize=address,undefined -fno-sanitize=null,pointer-overflow,object-size "
         "-fno-sanitize-recover=all -fno-sanitize-address-use-after-scope "
