@@ -1,6 +1,7 @@
 """The device fixtures, and a summary that says what the tests ran on."""
 
 import os
+import re
 from collections import Counter
 
 import harness
@@ -17,6 +18,17 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real_gpu") and not harness.real_gpu():
         pytest.skip("needs a real GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every tool, so there a test that lacks one fails."""
+    report = yield
+    if report.skipped and os.environ.get("FASTINFER_REQUIRE_TOOLS") == "1":
+        reason = report.longrepr[2]
+        if not re.search("GPU|PyTorch|CuPy", reason):
+            report.outcome, report.longrepr = "failed", f"FASTINFER_REQUIRE_TOOLS is set. {reason}"
+    return report
 
 
 def pytest_terminal_summary(terminalreporter):

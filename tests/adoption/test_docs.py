@@ -1,13 +1,13 @@
 """The manual: its C compiles, its links lead somewhere, and its chart shows its table."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from harness import ROOT
 from pages import code_blocks
+from toolkit import toolkit_file
 
 from bench.chart import chart
 
@@ -23,8 +23,7 @@ C_BLOCKS = [
 def test_c_compiles(block):
     command = ["cc", "-std=c99", "-Wall", "-Werror", "-fsyntax-only", f"-I{ROOT}"]
     if "cuda_runtime" in block:
-        nvcc = shutil.which("nvcc") or pytest.skip("needs the CUDA Toolkit")
-        command += ["-isystem", Path(nvcc).resolve().parent.parent / "include"]
+        command += ["-isystem", toolkit_file("include")]
     source = block if "fastinfer.h" in block else f'#include "fastinfer.h"\n{block}'
     subprocess.run([*command, "-x", "c", "-"], input=source, text=True, check=True)
 

@@ -14,12 +14,11 @@ import pytest
 from harness import ROOT, Model, assert_l2, oracle, serialized
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 from sanitized_python import sanitized_python
+from toolkit import nvcc
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
 UPSCALER = ROOT / "examples/upscale/model.onnx"
 FIXTURES = ROOT / "tests/fixtures"
-
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +41,7 @@ def build_as_its_header_says(source):
     """Returns the header's second command, which runs the program."""
     header = (ROOT / "examples" / source).read_text().partition("*/")[0]
     build, run = map(shlex.split, re.findall(r"^ +((?:nvcc |\./).*)", header, re.MULTILINE))
-    process = subprocess.run(build, capture_output=True, text=True)
+    process = subprocess.run([nvcc(), *build[1:]], capture_output=True, text=True)
     assert process.returncode == 0 and not process.stderr, process.stderr
     return run
 
@@ -57,7 +56,6 @@ def output_of(device, *command):
 # ---- hello, custom_operator and zero_copy ----
 
 
-@needs_nvcc
 def test_hello_prints_the_scores_of_a_blank_picture(gpu):
     blank = np.zeros((1, 3, 96, 96), np.float32)
     classifier = Path("examples/classifier.onnx")
@@ -71,7 +69,6 @@ def test_hello_prints_the_scores_of_a_blank_picture(gpu):
     assert_l2(np.float32(scores), oracle(classifier, {"image": blank})["logits"][0], 5e-3)
 
 
-@needs_nvcc
 def test_custom_operator_computes_snake_inside_the_convolution(gpu):
     lines = output_of(gpu, *build_as_its_header_says("custom_operator.c")).splitlines()
     smooth = np.convolve(np.arange(64) / 64, [0.25, 0.5, 0.25], "same")[::16]
@@ -79,13 +76,11 @@ def test_custom_operator_computes_snake_inside_the_convolution(gpu):
     assert "Conv+Snake" in [line.split()[0] for line in lines[4:]]
 
 
-@needs_nvcc
 def test_zero_copy_says_when_it_has_no_gpu(cpu):
     process = cpu.execute(*build_as_its_header_says("zero_copy.cu"), CUDA_VISIBLE_DEVICES="")
     assert process.returncode == 1 and re.fullmatch("zero_copy: .*CUDA.*\n", process.stderr)
 
 
-@needs_nvcc
 @pytest.mark.real_gpu
 def test_zero_copy_judges_each_frame(gpu):
     lines = output_of(gpu, *build_as_its_header_says("zero_copy.cu")).splitlines()
@@ -164,7 +159,6 @@ def psnr(pixels, original):
     return 10 * np.log10(255**2 / np.mean((np.float64(pixels) - np.float64(original)) ** 2))
 
 
-@needs_nvcc
 def test_upscale_equals_onnx_runtime_and_beats_bicubic(gpu, picture_libraries):
     original = scene()
     small = original.resize((24, 16), Image.Resampling.BICUBIC)

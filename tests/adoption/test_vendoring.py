@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from harness import ROOT, assert_l2, oracle
+from toolkit import nvcc
 
 SHIPPED = ["fastinfer.h", "fastinfer_kernels.cuh", "onnx_mini.h"]
 CLASSIFIER = ROOT / "examples/classifier.onnx"
@@ -16,8 +17,6 @@ SYSTEM_HEADERS = "".join(
 )
 C99 = ["cc", "-std=c99", "-Wall", "-Wextra", "-Werror"]
 CPP = ["c++", "-Wall", "-Wextra", "-Werror"]
-
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
 def call(folder, *command):
@@ -53,13 +52,14 @@ def assert_runs_alone(folder, device, **environment):
     [
         pytest.param(C99, ".c", id="cc"),
         pytest.param(CPP, ".cpp", id="c++"),
-        pytest.param(["nvcc"], ".c", id="nvcc_c", marks=needs_nvcc),
-        pytest.param(["nvcc"], ".cu", id="nvcc_cu", marks=needs_nvcc),
+        pytest.param(["nvcc"], ".c", id="nvcc_c"),
+        pytest.param(["nvcc"], ".cu", id="nvcc_cu"),
     ],
 )
 def test_one_command_builds_a_program(cpu, tmp_path, compiler, suffix, prelude):
     sources = vendor(tmp_path, suffix, prelude + IMPLEMENTATION)
     libraries = ["-lm"] if compiler is C99 else []
+    compiler = [nvcc()] if compiler == ["nvcc"] else compiler
     call(tmp_path, *compiler, *sources, "-o", "program", *libraries)
     assert_runs_alone(tmp_path, cpu)
 

@@ -1,14 +1,12 @@
 """Compiles src/cuda/abi.h beside NVIDIA's own headers, with assertions that the two agree."""
 
-import os
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from command_line import convolutions
 from harness import ROOT
+from toolkit import toolkit_file
 
 ABI = ROOT / "src/cuda/abi.h"
 
@@ -88,17 +86,9 @@ int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t find) {
 """
 
 
-def cuda_headers():
-    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
-    headers = Path(os.environ.get("CUDA_HOME", nvcc.parent.parent)) / "include"
-    if not (headers / "cublasLt.h").exists():
-        pytest.skip("needs the CUDA Toolkit's headers")
-    return headers
-
-
 def test_an_nvtx_tool_sees_each_launchs_nodes(emulator, tmp_path):
     tool = tmp_path / "tool.so"
-    command = ["cc", "-shared", "-fPIC", f"-I{cuda_headers()}", "-xc", "-", "-o", tool]
+    command = ["cc", "-shared", "-fPIC", f"-I{toolkit_file('include')}", "-xc", "-", "-o", tool]
     subprocess.run(command, input=NVTX_TOOL, text=True, check=True)
     emulator.run(convolutions("/stem"), NVTX_INJECTION64_PATH=tool)
     assert re.search(r"<Conv\+Relu: .*/stem/Conv.*/stem/Relu.*>", emulator.log), emulator.log
@@ -107,7 +97,7 @@ def test_an_nvtx_tool_sees_each_launchs_nodes(emulator, tmp_path):
 @pytest.fixture(scope="module")
 def complaints():
     """Returns what the compiler says about some lines, which is nothing if they hold."""
-    headers = cuda_headers()
+    headers = toolkit_file("include")
 
     def compile_lines(lines):
         assert lines

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from harness import ROOT, Model
+from toolkit import toolkit_file
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"]
 HEADERS = {path.name: path.read_bytes() for path in (ROOT / "src/kernels").glob("*.cuh")}
@@ -13,10 +14,10 @@ HEADERS = {path.name: path.read_bytes() for path in (ROOT / "src/kernels").glob(
 
 @pytest.fixture(scope="module")
 def nvrtc():
-    try:
-        return ctypes.CDLL("libnvrtc.so.13")
-    except OSError:
-        pytest.skip("needs NVRTC from CUDA 13")
+    library = toolkit_file("lib64/libnvrtc.so.13")
+    # NVRTC asks for these by name alone, and no library path may lead to them.
+    ctypes.CDLL(str(max(library.parent.glob("libnvrtc-builtins.so.13.*"))))
+    return ctypes.CDLL(str(library))
 
 
 def strings(items):

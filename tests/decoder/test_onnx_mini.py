@@ -3,17 +3,16 @@
 import ast
 import math
 import random
-import shutil
 import struct
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from harness import ROOT
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from toolkit import nvcc
 
-ROOT = Path(__file__).resolve().parents[2]
 OK, INVALID, MEMORY, FILE = range(4)
 WARNINGS = ["-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror", f"-I{ROOT}"]
 SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -605,9 +604,8 @@ def test_a_program_with_default_options_runs_and_exports_only_the_api(tmp_path, 
     assert {name for name in symbols if "onnx" in name} == {f"onnx_{name}" for name in api}
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA Toolkit")
 def test_nvcc_has_no_warnings(tmp_path):
     flags = ["-x", "cu", "-Werror", "all-warnings", "-DONNX_MINI_IMPLEMENTATION", "-c"]
-    command = ["nvcc", *flags, ROOT / "onnx_mini.h", "-o", tmp_path / "onnx_mini.o"]
+    command = [nvcc(), *flags, ROOT / "onnx_mini.h", "-o", tmp_path / "onnx_mini.o"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
