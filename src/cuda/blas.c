@@ -8,15 +8,7 @@
 enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_HANDLES = 256 };
 
 /* It guards the handles, and each model's refusals, which runs add to. */
-static fi__mutex fi__blas_mutex;
-
-static void fi__init_blas_mutex(void) { fi__mutex_init(&fi__blas_mutex); }
-
-static void fi__lock_blas(void) {
-    static fi__once once = FI__NOT_YET;
-    fi__call_once(&once, fi__init_blas_mutex);
-    fi__mutex_lock(&fi__blas_mutex);
-}
+static fi__mutex fi__blas_mutex = FI__UNLOCKED;
 
 /* ---- Handles ---- */
 
@@ -47,7 +39,7 @@ static const char *fi__open_blas(fi__job *job, fi__blas *blas) {
     if (fault) return fault;
     fi__blas_handle shared = {blas->cublasLtCreate, 0, NULL};
     FI__CUDA(job, blas->device, cuCtxGetId, blas->device->context, &shared.context_id);
-    fi__lock_blas();
+    fi__mutex_lock(&fi__blas_mutex);
     int status = fi__share_handle(&shared);
     fi__mutex_unlock(&fi__blas_mutex);
     if (status) return fi__format(job, "cublasLtCreate failed with cuBLAS status %d", status);
@@ -67,7 +59,7 @@ int fi__blas_version(fi__job *job, fi__blas *blas) {
 
 bool fi__has_refused(const fi__blas *blas, fi__key tactic) {
     if (!blas) return false;
-    fi__lock_blas();
+    fi__mutex_lock(&fi__blas_mutex);
     bool has_refused = blas->refusals[tactic % FI__REFUSAL_BITS / 8] >> tactic % 8 & 1;
     fi__mutex_unlock(&fi__blas_mutex);
     return has_refused || blas->version == FI__NO_BLAS;
@@ -98,7 +90,7 @@ static bool fi__end_blas_request(const fi__job *job, const fi__blas_request *r) 
     fi__log(job, "cuBLASLt refused gemm.%d for %lldx%lld by %lldx%lld in %s: status %d from %s",
             gemm->choice, (long long)gemm->rows, (long long)gemm->depth, (long long)gemm->depth,
             (long long)gemm->columns, fi_type_name(gemm->operand_type), r->status, r->call);
-    fi__lock_blas();
+    fi__mutex_lock(&fi__blas_mutex);
     r->blas->refusals[gemm->tactic % FI__REFUSAL_BITS / 8] |= (uint8_t)(1 << gemm->tactic % 8);
     fi__mutex_unlock(&fi__blas_mutex);
     return false;

@@ -53,6 +53,17 @@ static inline double fi__sustained_cycles(const fi__card *card) { return 0.8838 
 /* What a kernel takes to start and to end. */
 static inline double fi__launch_microseconds(const fi__card *card) { return 2970 / card->cycles; }
 
+/* The time to move `bytes` through device memory, with the launch. */
+static inline double fi__streaming_microseconds(const fi__card *card, double bytes) {
+    const double share_of_peak = 0.7875;
+    return fi__launch_microseconds(card) + bytes / (share_of_peak * card->memory_rate);
+}
+
+/* What NVIDIA recommends for cuBLASLt. */
+static inline size_t fi__blas_workspace_bytes(const fi__card *card) {
+    return (size_t)(card->capability >= 90 ? 32 : 4) << 20;
+}
+
 /* The most that each of several blocks on one multiprocessor may ask for. */
 static inline int fi__shared_bytes_each(const fi__card *card, int blocks) {
     return (card->shared_bytes + FI__SYSTEM_SHARED_BYTES) / blocks - FI__SYSTEM_SHARED_BYTES;

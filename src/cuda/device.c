@@ -12,7 +12,7 @@ void fi__check_cuda(fi__job *job, const fi__device *device, int status, const ch
                  "%s failed: %s (CUDA error %d)", call, fi__cuda_message(device, status), status);
 }
 
-int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
+static int fi__device_attribute(fi__job *job, const fi__device *device, int attribute) {
     int value = 0;
     FI__CUDA(job, device, cuDeviceGetAttribute, &value, attribute, device->handle);
     return value;
@@ -97,8 +97,7 @@ static void fi__abandon_capture(void *data) {
     if (graph) stream->device->cuGraphDestroy(graph);
 }
 
-void *fi__capture(fi__job *job, const fi__stream *stream,
-                  void (*issue)(fi__job *job, const fi__stream *stream, void *data), void *data) {
+void *fi__capture(fi__job *job, const fi__stream *stream, fi__issuer *issue, void *data) {
     const fi__device *device = stream->device;
     void *graph = NULL, *executable = NULL;
     fi__cleanup capturing;
@@ -134,9 +133,7 @@ void fi__start_stopwatch(fi__job *job, fi__stopwatch *watch, const fi__stream *s
     }
 }
 
-void *fi__capture_timed(fi__job *job, fi__stopwatch *watch,
-                        void (*issue)(fi__job *job, const fi__stream *stream, void *data),
-                        void *data) {
+void *fi__capture_timed(fi__job *job, fi__stopwatch *watch, fi__issuer *issue, void *data) {
     FI__PUSH(job, watch->graphs, NULL);
     return watch->graphs.items[watch->graphs.count - 1] =
                fi__capture(job, watch->stream, issue, data);

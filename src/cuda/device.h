@@ -19,7 +19,6 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
-FI__LIB int fi__device_attribute(fi__job *job, const fi__device *device, int attribute);
 FI__LIB void fi__close_device(fi__device *device);
 
 typedef struct fi__device_scope {
@@ -45,10 +44,10 @@ FI__LIB bool fi__is_capturing(fi__job *job, const fi__stream *stream);
 /* Comes before what CUDA forbids in a capture, which would ruin it. `problem` opens the message. */
 FI__LIB void fi__forbid_capture(fi__job *job, const fi__stream *stream, const char *problem);
 
+typedef void fi__issuer(fi__job *job, const fi__stream *stream, void *data);
+
 /* Captures what `issue` puts on `stream`, and returns it as an executable graph. */
-FI__LIB void *fi__capture(fi__job *job, const fi__stream *stream,
-                          void (*issue)(fi__job *job, const fi__stream *stream, void *data),
-                          void *data);
+FI__LIB void *fi__capture(fi__job *job, const fi__stream *stream, fi__issuer *issue, void *data);
 
 /* A row of events, and graphs that are timed with them, all freed when `cleanup` is undone. */
 typedef struct fi__stopwatch {
@@ -60,9 +59,7 @@ typedef struct fi__stopwatch {
 FI__LIB void fi__start_stopwatch(fi__job *job, fi__stopwatch *watch, const fi__stream *stream,
                                  int events);
 /* As fi__capture, but the stopwatch owns the graph. */
-FI__LIB void *fi__capture_timed(fi__job *job, fi__stopwatch *watch,
-                                void (*issue)(fi__job *job, const fi__stream *stream, void *data),
-                                void *data);
+FI__LIB void *fi__capture_timed(fi__job *job, fi__stopwatch *watch, fi__issuer *issue, void *data);
 FI__LIB void fi__mark_time(fi__job *job, const fi__stopwatch *watch, int event, bool is_captured);
 /* From one event to the next. The stream has passed both. */
 FI__LIB double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event);

@@ -26,24 +26,14 @@ fi__key fi__library_key(fi__jit *jit) {
     return jit->library_key = key;
 }
 
-static void fi__load_nvrtc(fi__job *job, fi__nvrtc *nvrtc, const fi__device *device) {
-    fi__compiler_needs needs = {device->card.capability, nvrtc->refused_version};
-    if (!nvrtc->version) nvrtc->version = fi__load_compiler(job, nvrtc, needs);
-}
-
-typedef struct fi__compiler_request {
-    fi__nvrtc *nvrtc;
-    const fi__device *device;
-} fi__compiler_request;
-
-static void fi__request_compiler(fi__job *job, void *data) {
-    const fi__compiler_request *request = (const fi__compiler_request *)data;
-    fi__load_nvrtc(job, request->nvrtc, request->device);
+static void fi__load_nvrtc(fi__job *job, void *data) {
+    fi__nvrtc *nvrtc = (fi__nvrtc *)data;
+    if (!nvrtc->version) nvrtc->version = fi__load_compiler(job, nvrtc, nvrtc->needs);
 }
 
 bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device) {
-    fi__compiler_request request = {&jit->nvrtc, device};
-    return fi__attempt(job->options, NULL, fi__request_compiler, &request) == FI_OK;
+    jit->nvrtc.needs.capability = device->card.capability;
+    return fi__attempt(job->options, NULL, fi__load_nvrtc, &jit->nvrtc) == FI_OK;
 }
 
 typedef struct fi__compilation {
@@ -64,7 +54,7 @@ static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *ca
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
-            fi__append_bytes(job, &text, *line, strlen(*line));
+            fi__append_string(job, &text, *line);
         batch->headers[i] = text.items;
         batch->header_names[i] = fi__kernel_files[i].name;
     }
@@ -163,7 +153,7 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;
-        fi__load_nvrtc(job, &jit->nvrtc, device);
+        fi__load_nvrtc(job, &jit->nvrtc);
         binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
         if (fi__load_recorded(job, device, c.kernel, binary)) continue;
         FI__PUSH(job, batch.work, c);
@@ -183,8 +173,9 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
 /* A driver usually loads what a slightly newer NVRTC makes, and only trying tells. */
 void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                       const fi__kernel_list *kernels) {
+    jit->nvrtc.needs.capability = device->card.capability;
     while (!fi__load_batch(job, jit, device, kernels)) {
-        jit->nvrtc.refused_version = jit->nvrtc.version;
+        jit->nvrtc.needs.refused_version = jit->nvrtc.version;
         jit->nvrtc.version = 0;
     }
 }

@@ -16,8 +16,8 @@ typedef FI__ARRAY(fi__kernel *) fi__kernel_list;
 
 typedef struct fi__nvrtc {
     FI__NVRTC_FUNCTIONS(FI__FUNCTION_POINTER)
-    int version;         /* such as 1300; 0 until it is loaded */
-    int refused_version; /* see fi__compiler_needs */
+    int version; /* such as 1300; 0 until it is loaded */
+    fi__compiler_needs needs;
 } fi__nvrtc;
 
 typedef struct fi__jit {

@@ -28,6 +28,13 @@ void fi__close_pool(fi__memory_pool *pool) {
     fi__mutex_destroy(&pool->lock);
 }
 
+/* `total` is a field of `held`. */
+static void fi__add_to_held(fi__memory_pool *pool, size_t *total, int64_t bytes) {
+    fi__mutex_lock(&pool->lock);
+    *total += (size_t)bytes;
+    fi__mutex_unlock(&pool->lock);
+}
+
 /* ---- On the device ---- */
 
 static bool fi__claim_room(fi__memory_pool *pool, size_t bytes) {
@@ -36,12 +43,6 @@ static bool fi__claim_room(fi__memory_pool *pool, size_t bytes) {
     if (fits) pool->held.working_bytes += bytes;
     fi__mutex_unlock(&pool->lock);
     return fits;
-}
-
-static void fi__yield_room(fi__memory_pool *pool, size_t bytes) {
-    fi__mutex_lock(&pool->lock);
-    pool->held.working_bytes -= bytes;
-    fi__mutex_unlock(&pool->lock);
 }
 
 void fi__count_as_weights(const fi__allocation *allocation) {
@@ -65,8 +66,9 @@ void fi__free_device(void *allocation) {
     fi__allocation *memory = (fi__allocation *)allocation;
     if (!memory->bytes) return;
     memory->stream->device->cuStreamSynchronize(memory->stream->handle);
-    fi__free_address(memory->stream->pool, memory->address);
-    fi__yield_room(memory->stream->pool, memory->bytes);
+    fi__memory_pool *pool = memory->stream->pool;
+    fi__free_address(pool, memory->address);
+    fi__add_to_held(pool, &pool->held.working_bytes, -(int64_t)memory->bytes);
     memory->address = memory->bytes = 0;
 }
 
@@ -78,7 +80,7 @@ static bool fi__allocate_device(fi__job *job, fi__allocation *allocation, size_t
     int status = pool->stream
                      ? device->cuMemAllocFromPoolAsync(&address, bytes, pool->handle, pool->stream)
                      : device->cuMemAlloc_v2(&address, bytes);
-    if (status) fi__yield_room(pool, bytes);
+    if (status) fi__add_to_held(pool, &pool->held.working_bytes, -(int64_t)bytes);
     if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return false;
     fi__check_cuda(job, device, status, "cuMemAlloc");
     allocation->address = address;
@@ -136,9 +138,7 @@ fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes) {
     if (status == FI__CUDA_ERROR_OUT_OF_MEMORY) return none;
     fi__check_cuda(job, pool->device, status, "cuMemAllocHost");
     taken.bytes = size;
-    fi__mutex_lock(&pool->lock);
-    pool->held.pinned_bytes += size;
-    fi__mutex_unlock(&pool->lock);
+    fi__add_to_held(pool, &pool->held.pinned_bytes, (int64_t)size);
     return taken;
 }
 
@@ -153,9 +153,7 @@ void fi__return_pinned(fi__memory_pool *pool, fi__pinned pinned) {
 void fi__free_spare_pinned(fi__memory_pool *pool) {
     for (fi__pinned spare; (spare = fi__take_spare(pool, 0, SIZE_MAX)).data;) {
         pool->device->cuMemFreeHost(spare.data);
-        fi__mutex_lock(&pool->lock);
-        pool->held.pinned_bytes -= spare.bytes;
-        fi__mutex_unlock(&pool->lock);
+        fi__add_to_held(pool, &pool->held.pinned_bytes, -(int64_t)spare.bytes);
     }
 }
 

@@ -68,7 +68,7 @@ static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__l
                              bool may_overlap) {
     const fi__device *device = stream->device;
     if (launch->map)
-        fi__encode_map(job, device, launch->map, launch->arguments + launch->references[0].at);
+        fi__encode_map(job, device, launch->map, launch->arguments + launch->references.items->at);
     const fi__CUlaunchAttribute
         overlap = {FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
@@ -108,8 +108,7 @@ static void fi__issue_custom(fi__job *job, const fi__stream *stream, const fi__l
 void fi__try_issuing(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                      const fi__address *bases, bool may_overlap, bool *is_refused) {
     if (*is_refused && !launch->gemm) return;
-    for (int i = 0; i < launch->reference_count; i++) {
-        const fi__reference *reference = &launch->references[i];
+    FI__EACH (fi__reference, reference, launch->references) {
         fi__address address = reference->base == FI__FAULT_BASE
                                   ? (uintptr_t)stream->fault
                                   : bases[reference->base] + reference->offset;

@@ -38,8 +38,7 @@ typedef struct fi__launch {
     int cluster; /* blocks that work together, if it is more than 1 */
     char *arguments;
     size_t argument_bytes;
-    fi__reference *references;
-    int reference_count;
+    FI__ARRAY(fi__reference) references;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
     bool takes_any_data; /* so it may be timed on scratch memory */
     /* It relies on L1, which a multiprocessor cannot resize while another kernel is on it. */

@@ -105,24 +105,30 @@ size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments, in
     return total;
 }
 
-size_t fi__place_activations(fi__job *job, const fi__launches *launches, size_t *workspace_bytes) {
+static int fi__base_of(const fi__buffer *buffer, bool has_workspace) {
+    switch (buffer->storage) {
+    case FI__IN_SLOT: return FI__FIRST_SLOT + buffer->slot;
+    case FI__IN_WORKSPACE: return has_workspace ? FI__WORKSPACE_BASE : FI__ARENA_BASE;
+    case FI__IN_FAULT: return FI__FAULT_BASE;
+    case FI__IN_ARENA: return FI__ARENA_BASE;
+    default: return FI__ABSOLUTE;
+    }
+}
+
+size_t fi__place_buffers(fi__job *job, const fi__launches *launches, size_t *workspace_bytes) {
     fi__assignments in_arena = FI__ZERO;
     for (int at = 0; at < launches->count; at++) {
-        const fi__launch *launch = &launches->items[at];
-        for (int i = 0; i < launch->reference_count; i++) {
-            fi__buffer *buffer = launch->references[i].buffer;
-            if (buffer->storage == FI__IN_WORKSPACE) *workspace_bytes = buffer->bytes;
-            if (!buffer->assignment) {
-                int base = buffer->storage == FI__IN_SLOT        ? FI__FIRST_SLOT + buffer->slot
-                           : buffer->storage == FI__IN_WORKSPACE ? FI__WORKSPACE_BASE
-                           : buffer->storage == FI__IN_FAULT     ? (int)FI__FAULT_BASE
-                           : buffer->storage == FI__IN_ARENA     ? FI__ARENA_BASE
-                                                                 : FI__ABSOLUTE;
-                buffer->assignment = fi__new_assignment(job, buffer, base);
-                buffer->assignment->first = at;
-                if (base == FI__ARENA_BASE) FI__PUSH(job, in_arena, buffer->assignment);
-            }
-            buffer->assignment->last = at;
+        FI__EACH (fi__reference, reference, launches->items[at].references) {
+            fi__buffer *buffer = reference->buffer;
+            if (workspace_bytes && buffer->storage == FI__IN_WORKSPACE)
+                *workspace_bytes = buffer->bytes;
+            if (!buffer->assignment)
+                buffer->assignment =
+                    fi__new_assignment(job, buffer, fi__base_of(buffer, workspace_bytes != NULL));
+            fi__assignment *own = buffer->assignment;
+            if (own->base != FI__ARENA_BASE) continue;
+            if (own->first < 0) FI__PUSH(job, in_arena, own), own->first = at;
+            own->last = at;
         }
     }
     return fi__pack_assignments(job, &in_arena, launches->count);
@@ -141,13 +147,12 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     fi__launch bound = *launch;
     bound.origin = NULL;
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
-    bound.references =
-        FI__COPY(job, arena, fi__reference, launch->references, launch->reference_count);
+    bound.references.items =
+        FI__COPY(job, arena, fi__reference, launch->references.items, launch->references.count);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
     if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
     if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
-    for (fi__reference *reference = bound.references;
-         reference < bound.references + bound.reference_count; reference++) {
+    FI__EACH (fi__reference, reference, bound.references) {
         reference->base = reference->buffer->assignment->base;
         reference->offset += reference->buffer->assignment->offset;
         reference->buffer = NULL;

@@ -36,7 +36,7 @@ static void fi__keep_launches(fi__job *job, fi__plan *plan, const fi__launches *
 static fi__plan *fi__finish_draft(fi__job *job, const fi__script *script, fi__draft_plan *draft,
                                   const fi__segment *segment, const fi__launches *launches) {
     fi__plan *plan = &draft->plan;
-    plan->arena_bytes = fi__place_activations(job, launches, &plan->workspace_bytes);
+    plan->arena_bytes = fi__place_buffers(job, launches, &plan->workspace_bytes);
     fi__keep_launches(job, plan, launches);
     fi__find_launch_ranges(job, script, plan);
     if (draft->has_metadata) fi__keep_metadata(job, script, segment, launches, plan);

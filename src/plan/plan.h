@@ -135,9 +135,10 @@ FI__LIB fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffe
 /* Gives each an offset, overlapping only those with disjoint lifetimes. Returns the bytes used. */
 FI__LIB size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments,
                                     int launch_count);
-/* Places the buffers of the arena, the slots and the workspace. Returns the size of the arena. */
-FI__LIB size_t fi__place_activations(fi__job *job, const fi__launches *launches,
-                                     size_t *workspace_bytes);
+/* Places every buffer that has no place yet, and returns the size of the arena. With no
+   `workspace_bytes` to set, cuBLASLt's workspace lies in the arena too. */
+FI__LIB size_t fi__place_buffers(fi__job *job, const fi__launches *launches,
+                                 size_t *workspace_bytes);
 /* A copy in `arena` whose references go by base, no longer by buffer. */
 FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch);
 

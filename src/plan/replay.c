@@ -2,8 +2,8 @@
 #include "plan/plan.h"
 
 static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
-    for (int i = 0; i < launch->reference_count; i++) {
-        int slot = launch->references[i].base - FI__FIRST_SLOT;
+    FI__EACH (fi__reference, reference, launch->references) {
+        int slot = reference->base - FI__FIRST_SLOT;
         if (slot >= 0 && slot < fi__random_slot(script)) return true;
     }
     return false;
@@ -12,13 +12,10 @@ static bool fi__touches_callers_tensor(const fi__script *script, const fi__launc
 static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *range) {
     fi__table seen = FI__ZERO;
     for (int at = range->first; at < range->end; at++) {
-        const fi__launch *launch = &plan->launches.items[at];
-        for (int i = 0; i < launch->reference_count; i++) {
-            int base = launch->references[i].base;
-            fi__key key = fi__mix(0, (uint64_t)base);
-            if (base == FI__FAULT_BASE || fi__table_get(&seen, key)) continue;
-            fi__table_put(job, &job->scratch, &seen, key, plan);
-            FI__PUSH_IN(job, &plan->memory, range->bases, base);
+        FI__EACH (fi__reference, reference, plan->launches.items[at].references) {
+            if (reference->base == FI__FAULT_BASE || fi__item_at(&seen, reference->base)) continue;
+            (void)FI__TOUCH(job, bool, seen, reference->base);
+            FI__PUSH_IN(job, &plan->memory, range->bases, reference->base);
         }
     }
 }

@@ -23,8 +23,7 @@ static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
     fi__assignments assignments = FI__ZERO;
     for (int at = 0; at < launches->count; at++) {
-        for (int i = 0; i < launches->items[at].reference_count; i++) {
-            const fi__reference *reference = &launches->items[at].references[i];
+        FI__EACH (fi__reference, reference, launches->items[at].references) {
             fi__buffer *buffer = reference->buffer;
             if (!buffer->assignment) {
                 buffer->assignment = fi__new_assignment(job, buffer, FI__ARENA_BASE);

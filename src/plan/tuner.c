@@ -5,7 +5,6 @@
 
 #include "base/snapshot.h"
 #include "base/text.h"
-#include "plan/resident.h"
 
 enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
@@ -70,13 +69,14 @@ static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__gro
          tunes = !t->job->options->no_tuning;
     /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
     const fi__candidate *known =
-        is_serving ? fi__ready_tactic(t->job, t->planner, decision.problem, choices) : NULL;
+        is_serving ? fi__best_known_tactic(t->job, t->planner, decision.problem, choices, true)
+                   : NULL;
     if (!known && tunes) decision.result = fi__result_for(t, decision.bucket);
     if (fi__is_outdated(t, decision.result)) {
         decision.bucket = fi__mix(decision.bucket, (uint64_t)t->planner->blas.version);
         decision.result = fi__result_for(t, decision.bucket);
     } else if (!known && !decision.result && !t->is_preparation) {
-        known = fi__near_tactic(t->job, t->planner, decision.problem, choices);
+        known = fi__best_known_tactic(t->job, t->planner, decision.problem, choices, false);
     }
     if (known) choices->chosen = known;
     else if (decision.result) fi__apply_result(decision.result, choices);
@@ -191,7 +191,7 @@ static void fi__set_winner(fi__tuner *t, fi__tuning_task *task, const fi__candid
     }
     /* Which algorithm one of cuBLASLt's tactics stands for is up to each version. */
     int version = t->planner->blas.version;
-    bool depends = version == FI__NO_BLAS || winner->tactic->propose == fi__propose_gemm;
+    bool depends = version == FI__NO_BLAS || winner->tactic->uses_blas;
     task->result.blas_version = depends ? version : 0;
 }
 

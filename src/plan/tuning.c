@@ -107,33 +107,22 @@ static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__planner *planne
 }
 
 /* The cost model judges between them, with a bias to the nearer and then the later. */
-static const fi__candidate *fi__best_known(const fi__known_tactics *list, long size,
-                                           bool must_be_ready, const fi__choices *choices) {
+const fi__candidate *fi__best_known_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
+                                           const fi__choices *choices, bool must_be_ready) {
+    const fi__known_tactics *list = fi__known_tactics_of(job, planner, problem.layer);
     const fi__candidate *best = NULL;
     double least_cost = INFINITY;
     bool has_smaller = must_be_ready, has_larger = must_be_ready;
     FI__EACH (fi__known_tactic, known, *list) {
         const fi__candidate *candidate = fi__candidate_named(choices, known->tactic);
         if (!candidate || (must_be_ready && !known->is_ready)) continue;
-        double steps = (double)known->size - (double)size;
+        double steps = (double)known->size - (double)problem.size;
         has_smaller |= steps <= FI__NEAR_STEPS;
         has_larger |= -steps <= FI__NEAR_STEPS;
         double cost = candidate->microseconds * (1 + fabs(steps) / FI__STEPS_WORTH_DOUBLE);
         if (cost <= least_cost) best = candidate, least_cost = cost;
     }
     return has_smaller && has_larger ? best : NULL;
-}
-
-const fi__candidate *fi__ready_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
-                                      const fi__choices *choices) {
-    return fi__best_known(fi__known_tactics_of(job, planner, problem.layer), problem.size, true,
-                          choices);
-}
-
-const fi__candidate *fi__near_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
-                                     const fi__choices *choices) {
-    return fi__best_known(fi__known_tactics_of(job, planner, problem.layer), problem.size, false,
-                          choices);
 }
 
 void fi__add_known_tactic(fi__job *job, fi__planner *planner, fi__problem problem,

@@ -33,12 +33,11 @@ typedef struct fi__problem {
 
 FI__LIB fi__problem fi__problem_of(fi__key environment, const fi__group *group,
                                    const fi__choices *choices);
-/* The best of those that this model's plans have taken, or NULL. */
-FI__LIB const fi__candidate *fi__ready_tactic(fi__job *job, fi__planner *planner,
-                                              fi__problem problem, const fi__choices *choices);
-/* The same with an engine's too, but NULL if the size is far outside of theirs. */
-FI__LIB const fi__candidate *fi__near_tactic(fi__job *job, fi__planner *planner,
-                                             fi__problem problem, const fi__choices *choices);
+/* Or NULL. With `must_be_ready`, one that this model's plans have taken, at whatever size.
+   Otherwise an engine's count too, but only if the size is not far outside of theirs. */
+FI__LIB const fi__candidate *fi__best_known_tactic(fi__job *job, fi__planner *planner,
+                                                   fi__problem problem, const fi__choices *choices,
+                                                   bool must_be_ready);
 FI__LIB void fi__add_known_tactic(fi__job *job, fi__planner *planner, fi__problem problem,
                                   const char *tactic);
 /* Brings their records up to date, for saving. */

@@ -20,8 +20,8 @@ static bool fi__fills_weight(const fi__reference *reference) {
 }
 
 static bool fi__fills_weights(const fi__launch *launch) {
-    for (int i = 0; i < launch->reference_count; i++)
-        if (fi__fills_weight(&launch->references[i])) return true;
+    FI__EACH (fi__reference, reference, launch->references)
+        if (fi__fills_weight(reference)) return true;
     return false;
 }
 
@@ -52,8 +52,8 @@ static fi__assignment *fi__weight_assignment(fi__provider *p, fi__buffer *buffer
 
 static void fi__keep_what_runs_read(fi__provider *p, const fi__launches *launches) {
     FI__EACH (fi__launch, launch, *launches) {
-        for (int i = 0; i < launch->reference_count; i++) {
-            fi__buffer *buffer = launch->references[i].buffer;
+        FI__EACH (fi__reference, reference, launch->references) {
+            fi__buffer *buffer = reference->buffer;
             if (!fi__is_filled_once(buffer)) continue;
             fi__assignment *assignment = fi__weight_assignment(p, buffer);
             if (!assignment->is_filled && !assignment->is_kept) FI__PUSH(p->job, p->kept, buffer);
@@ -67,15 +67,14 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     bool *is_needed = FI__NEW(p->job, bool, setup->count);
     for (int at = setup->count - 1; at >= 0; at--) {
         const fi__launch *launch = &setup->items[at];
-        for (int i = 0; i < launch->reference_count; i++) {
-            if (!fi__fills_weight(&launch->references[i])) continue;
-            const fi__assignment *assignment =
-                fi__weight_assignment(p, launch->references[i].buffer);
+        FI__EACH (fi__reference, reference, launch->references) {
+            if (!fi__fills_weight(reference)) continue;
+            const fi__assignment *assignment = fi__weight_assignment(p, reference->buffer);
             is_needed[at] |= assignment->is_needed && !assignment->is_filled;
         }
-        for (int i = 0; is_needed[at] && i < launch->reference_count; i++)
-            if (fi__is_filled_once(launch->references[i].buffer))
-                fi__weight_assignment(p, launch->references[i].buffer)->is_needed = true;
+        FI__EACH (fi__reference, reference, launch->references)
+            if (is_needed[at] && fi__is_filled_once(reference->buffer))
+                fi__weight_assignment(p, reference->buffer)->is_needed = true;
     }
     for (int at = 0; at < setup->count; at++)
         if (is_needed[at]) FI__PUSH(p->job, needed, setup->items[at]);
@@ -94,25 +93,6 @@ static void fi__place_kept(fi__provider *p, fi__storage storage, fi__allocation 
         (*buffer)->assignment->offset = next;
         next += (*buffer)->assignment->bytes;
     }
-}
-
-static size_t fi__place_temporaries(fi__job *job, const fi__launches *needed) {
-    fi__assignments temporaries = FI__ZERO;
-    for (int at = 0; at < needed->count; at++) {
-        for (int i = 0; i < needed->items[at].reference_count; i++) {
-            fi__buffer *buffer = needed->items[at].references[i].buffer;
-            if (!buffer->assignment)
-                buffer->assignment = fi__new_assignment(
-                    job, buffer,
-                    buffer->storage == FI__IN_FAULT ? (int)FI__FAULT_BASE : FI__ARENA_BASE);
-            fi__assignment *assignment = buffer->assignment;
-            if (assignment->base != FI__ARENA_BASE) continue;
-            if (assignment->first < 0)
-                FI__PUSH(job, temporaries, assignment), assignment->first = at;
-            assignment->last = at;
-        }
-    }
-    return fi__pack_assignments(job, &temporaries, needed->count);
 }
 
 static void fi__send(fi__provider *p, fi__address to, fi__blob from) {
@@ -160,13 +140,12 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__cleanup allocated, staged;
     fi__defer(job, &allocated, fi__free_device, &temporary);
     fi__defer(job, &staged, fi__return_staging, p);
-    fi__reserve_device(job, &temporary, fi__place_temporaries(job, needed));
+    fi__reserve_device(job, &temporary, fi__place_buffers(job, needed, NULL));
     p->bases[FI__ARENA_BASE] = temporary.address;
     FI__EACH (const fi__buffer *, buffer, p->kept) fi__upload(p, *buffer);
     bool is_refused = false;
     FI__EACH (fi__launch, launch, *needed) {
-        for (int i = 0; i < launch->reference_count; i++)
-            fi__upload(p, launch->references[i].buffer);
+        FI__EACH (fi__reference, reference, launch->references) fi__upload(p, reference->buffer);
         fi__launch bound = fi__bind_launch(job, &job->scratch, launch);
         /* These kernels take their inputs for constants, so none may overlap the one before. */
         fi__try_issuing(job, p->stream, &bound, p->bases, false, &is_refused);
@@ -176,9 +155,9 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__undo(job);
     /* The run's launches have a workspace of their own. */
     FI__EACH (fi__launch, launch, *needed)
-        for (int i = 0; i < launch->reference_count; i++)
-            if (launch->references[i].buffer->storage == FI__IN_WORKSPACE)
-                launch->references[i].buffer->assignment = NULL;
+        FI__EACH (fi__reference, reference, launch->references)
+            if (reference->buffer->storage == FI__IN_WORKSPACE)
+                reference->buffer->assignment = NULL;
     return !is_refused;
 }
 

@@ -11,11 +11,10 @@ typedef struct fi__matrices {
 } fi__matrices;
 
 typedef struct fi__attention_tile {
-    const char *name;  /* with its queries and keys */
-    int warps, blocks; /* a warp has `blocks` of 16 queries */
-    int keys;          /* in a step */
-    bool holds_queries;
-    bool uses_wgmma;
+    const char *name;               /* with its queries and keys */
+    bool uses_wgmma, holds_queries; /* the latter in registers */
+    int warps, blocks;              /* a warp has `blocks` of 16 queries */
+    int keys;                       /* in a step */
     int stages, occupancy;
 } fi__attention_tile;
 
@@ -154,9 +153,18 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
                                const fi__attention_tile *tile) {
-    return !(p->is_exact && tile->holds_queries) &&
+    /* Two blocks on a multiprocessor leave registers only for narrow, unmasked heads. */
+    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
+    return (is_light || tile->occupancy == 1) && !(p->is_exact && tile->holds_queries) &&
            fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
            fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
+}
+
+static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
+                          const fi__attention_tile *tile) {
+    int64_t queries = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
+    if (tile->uses_wgmma) return p->heads * (p->queries / queries) >= enough;
+    return 2 * p->queries > queries && 2 * p->heads * fi__ceil_div(p->queries, queries) >= enough;
 }
 
 /* ---- The launch ---- */
@@ -280,60 +288,56 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
 
 /* ---- The variants ---- */
 
-/* Each is guessed to be somewhat slower than the one that was proposed before it. */
+/* Each list is in the order of preference, and of two tiles with one name only one is proposed. The
+   first has 128 queries, which halves the traffic in shared memory but pays only on a full GPU. The
+   last on mma.sync takes the widest head on any card, in 99 KiB. */
+/* clang-format off */
+static const fi__attention_tile fi__wgmma_tiles[] = {
+    {"attention.wgmma.128x64", true,  false, 8, 1, 64, 4, 2},
+    {"attention.wgmma.64x64",  true,  false, 4, 1, 64, 3, 1}};
+static const fi__attention_tile fi__half_tiles[] = {
+    {"attention.mma.128x64",   false, true,  4, 2, 64, 2, 1},
+    {"attention.mma.64x64",    false, true,  4, 1, 64, 2, 1},
+    {"attention.mma.64x64",    false, false, 4, 1, 64, 2, 1},
+    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1}};
+static const fi__attention_tile fi__float_tiles[] = {
+    {"attention.mma.128x32",   false, true,  4, 2, 32, 2, 1},
+    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1},
+    {"attention.mma.64x16",    false, false, 4, 1, 16, 2, 1},
+    {"attention.mma.32x16",    false, false, 2, 1, 16, 2, 1}};
+/* clang-format on */
+
+/* Each is guessed to be somewhat slower than the one before it, and mma.sync than wgmma. */
 static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__choices *choices,
-                                  const fi__attention_tile *tile, int rank) {
+                                  const fi__attention_tile *tiles, int count) {
     const double share_of_peak = 0.5, step = 0.25;
     const fi__card *card = l->card;
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    bool uses_wgmma = tiles->uses_wgmma;
     double each_cycle =
-        tile->uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
-    double rate = each_cycle * card->cycles * card->multiprocessors;
-    double size = (double)fi_type_size(fi__matrix_type(l, group->anchor)) / 2;
+        uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
     double microseconds = 3 * fi__launch_microseconds(card) +
-                          size * fi__flops(group->anchor) / (share_of_peak * rate);
-    fi__propose(l, choices, tile->name, microseconds * (1 + step * (rank + !tile->uses_wgmma)),
-                fi__build_attention, tile);
-}
-
-void fi__propose_attention_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static const fi__attention_tile
-        one_group = {"attention.wgmma.64x64", 4, 1, 64, false, true, 3, 1},
-        two_groups = {"attention.wgmma.128x64", 8, 1, 64, false, true, 4, 2};
-    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
-    if (!fi__is_half(p.type) || !fi__fits_attention(l, &p, &one_group)) return;
-    /* Two warpgroups halve the copying, but leave registers only for narrow, unmasked heads. */
-    bool is_light = FI__MAX(p.width, p.value_width) <= 64 && !p.rule->bias && !p.rule->mask;
-    bool is_full = p.heads * (p.queries / fi__tile_queries(&two_groups)) >=
-                   3 * (int64_t)l->card->multiprocessors;
-    fi__propose_attention(l, group, choices, &one_group, is_light && is_full);
-    if (is_light) fi__propose_attention(l, group, choices, &two_groups, !is_full);
-}
-
-void fi__propose_attention_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    /* For float32 and for 16 bits. The last of each takes the widest head on any card, in 99 KiB.
-     */
-    static const fi__attention_tile tiles[][5] = {
-        {{"attention.mma.128x32", 4, 2, 32, true, false, 2, 1},
-         {"attention.mma.64x32", 4, 1, 32, true, false, 2, 1},
-         {"attention.mma.64x32", 4, 1, 32, false, false, 2, 1},
-         {"attention.mma.64x16", 4, 1, 16, false, false, 2, 1},
-         {"attention.mma.32x16", 2, 1, 16, false, false, 2, 1}},
-        {{"attention.mma.128x64", 4, 2, 64, true, false, 2, 1},
-         {"attention.mma.64x64", 4, 1, 64, true, false, 2, 1},
-         {"attention.mma.64x64", 4, 1, 64, false, false, 2, 1},
-         {"attention.mma.64x32", 4, 1, 32, true, false, 2, 1},
-         {"attention.mma.64x32", 4, 1, 32, false, false, 2, 1}}};
-    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
-    const fi__attention_tile *list = tiles[fi__is_half(p.type)],
-                             *last = list + FI__COUNT(*tiles) - 1;
-    /* Two blocks to a warp halve the reading of shared memory, but pay only on a full GPU. */
-    int queries = fi__tile_queries(list), rank = 0;
-    bool is_full = 2 * p.queries > queries && 2 * p.heads * fi__ceil_div(p.queries, queries) >=
-                                                  3 * (int64_t)l->card->multiprocessors;
-    for (const fi__attention_tile *tile = list + !is_full; tile <= last; tile++)
+                          (fi__is_half(p.type) ? 1 : 2) * fi__flops(group->anchor) / rate;
+    for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
+        const fi__attention_tile *tile = &tiles[(first + i) % count];
+        bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
         if (!fi__candidate_named(choices, tile->name) &&
-            (fi__fits_attention(l, &p, tile) || (tile == last && !rank)))
-            fi__propose_attention(l, group, choices, tile, rank++);
-    if (!is_full && fi__fits_attention(l, &p, list))
-        fi__propose_attention(l, group, choices, list, rank);
+            (is_last_resort || fi__fits_attention(l, &p, tile)))
+            fi__propose(l, choices, tile->name, microseconds * (1 + step * (rank++ + !uses_wgmma)),
+                        fi__build_attention, tile);
+    }
+}
+
+void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__wgmma_tiles, FI__COUNT(fi__wgmma_tiles));
+}
+
+void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
+    else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
 }

@@ -6,7 +6,7 @@ static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position,
                             const fi__memref *memref, bool is_written) {
     fi__reference reference = {position * (int)sizeof(fi__address), is_written, memref->buffer, 0,
                                (uint64_t)memref->offset * fi_type_size(memref->type)};
-    launch->references[launch->reference_count++] = reference;
+    FI__PUSH(l->job, launch->references, reference);
     fi__count_operand(l->job, &launch->work, memref, (double)memref->reach, is_written);
 }
 
@@ -21,7 +21,6 @@ static fi__memref *fi__add_call(fi__lowering *l, fi__value node) {
     launch.tactic = "custom";
     launch.argument_bytes = (size_t)(count + 1) * sizeof(fi__address);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, count + 1);
     for (int i = 0, taken = 0; i < call->input_count; i++) {
         if (!fi_tensor_bytes(&call->inputs[i])) continue;
         fi__value x = node->inputs[taken++];
@@ -58,5 +57,5 @@ void fi__lower_call(fi__lowering *l, const fi__group *group) {
     }
     fi__set_memref(&l->memrefs, node, &memrefs[node->as.output]);
     fi__copy_into(l, node, fi__destination(l, node));
-    l->launches.items[l->launches.count - 1].origin = node->origin;
+    fi__last_launch(l)->origin = node->origin;
 }

@@ -1,37 +1,11 @@
 /* Choosing among the tactics that can run a group. */
 #include "tactics/tactics.h"
 
-#include "base/text.h"
-
 #include <math.h>
 #include <stdlib.h>
 
-const fi__tactic *fi__tactic_family(int number) {
-#define FI__TACTIC_ROW(family, propose, primitives, features, model)                               \
-    {family, propose, primitives, features, model},
-    static const fi__tactic rows[] = {FI__TACTICS(FI__TACTIC_ROW)};
-    return number < FI__COUNT(rows) ? &rows[number] : NULL;
-}
-
-fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    /* Weights are computed once, so rounding their operands would gain nothing. */
-    return anchor->is_weight
-               ? anchor->type
-               : fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
-}
-
-double fi__streaming_microseconds(const fi__lowering *l, double bytes) {
-    const double share_of_peak = 0.7875;
-    return fi__launch_microseconds(l->card) + bytes / (share_of_peak * l->card->memory_rate);
-}
-
-void fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
-                 void (*build)(fi__lowering *l, const fi__group *group,
-                               const fi__candidate *candidate),
-                 const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL};
-    FI__PUSH(l->job, choices->candidates, candidate);
-}
+#define FI__TACTIC_ROW(...) {__VA_ARGS__},
+static const fi__tactic fi__tactics[] = {FI__TACTICS(FI__TACTIC_ROW)};
 
 static int fi__compare_costs(const void *left, const void *right) {
     const fi__candidate *a = (const fi__candidate *)left, *b = (const fi__candidate *)right;
@@ -48,10 +22,10 @@ static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
     }
 }
 
-const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *name) {
+static void fi__choose_cheapest(fi__choices *choices) {
+    choices->chosen = choices->candidates.items;
     FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__equal_strings(candidate->name, name)) return candidate;
-    return NULL;
+        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
 }
 
 /* How the sizes that may vary count in a key. */
@@ -112,9 +86,9 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     unsigned features = l->card->features;
     if (l->job->options->portable) features &= ~(unsigned)FI__ONE_ARCHITECTURE;
-    const fi__tactic *tactic;
     choices->candidates.count = 0;
-    for (int i = 0; (tactic = fi__tactic_family(i)); i++) {
+    for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
+         tactic++) {
         if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features ||
             (choices->cached && !fi__starts_with(choices->cached, tactic->family)))
             continue;
@@ -144,9 +118,7 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     }
     if (l->keeps_metadata) fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
-    choices->chosen = choices->candidates.items;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
+    fi__choose_cheapest(choices);
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
@@ -160,6 +132,31 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
     tried = l->launches;
     l->launches = real;
     return tried;
+}
+
+static size_t fi__absent_weight_bytes(fi__lowering *l, fi__launches launches) {
+    size_t bytes = 0;
+    FI__EACH (fi__launch, launch, launches)
+        FI__EACH (fi__reference, reference, launch->references)
+            if (reference->buffer->storage == FI__IN_WEIGHTS &&
+                !fi__table_get(l->weights, fi__storage_key(reference->buffer)))
+                bytes += reference->buffer->bytes;
+    return bytes;
+}
+
+void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    size_t least = SIZE_MAX;
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        size_t absent = fi__absent_weight_bytes(l, fi__try_candidate(l, group, candidate));
+        if (absent < least) least = absent, kept = 0;
+        if (absent == least) choices->candidates.items[kept++] = *candidate;
+    }
+    choices->candidates.count = kept;
+    fi__choose_cheapest(choices);
+    /* Tuning among these must not pass for tuning among all. */
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        choices->bucket = fi__mix_string(choices->bucket, candidate->name);
 }
 
 void fi__lower_by_tactic(fi__lowering *l, const fi__group *group) {

@@ -145,10 +145,11 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
 
 /* ---- Launches ---- */
 
-static void fi__refer(fi__launch *launch, int which, fi__buffer *buffer, int64_t offset) {
+static void fi__refer(fi__lowering *l, fi__launch *launch, int which, fi__buffer *buffer,
+                      int64_t offset) {
     fi__reference reference = {which * (int)sizeof(fi__address), which == FI__GEMM_RESULT, buffer,
                                0, (uint64_t)offset};
-    launch->references[launch->reference_count++] = reference;
+    FI__PUSH(l->job, launch->references, reference);
 }
 
 static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
@@ -187,7 +188,6 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
     launch.argument_bytes = FI__GEMM_OPERAND_COUNT * sizeof(fi__address);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    launch.references = FI__NEW(l->job, fi__reference, FI__GEMM_OPERAND_COUNT);
     launch.origin = product->origin;
     launch.tactic = tactic;
     launch.takes_any_data = true;
@@ -199,16 +199,16 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
             (matrix->memref.offset + skipped) * (int64_t)fi_type_size(matrix->memref.type);
         launch.gemm->layouts[which] = matrix->layout;
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
-        fi__refer(&launch, which, matrix->memref.buffer, offset);
+        fi__refer(l, &launch, which, matrix->memref.buffer, offset);
     }
-    if (bias->buffer) fi__refer(&launch, FI__GEMM_BIAS, bias->buffer, 0);
+    if (bias->buffer) fi__refer(l, &launch, FI__GEMM_BIAS, bias->buffer, 0);
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
-        l->workspace->bytes = (size_t)(l->card->capability >= 90 ? 32 : 4) << 20;
+        l->workspace->bytes = fi__blas_workspace_bytes(l->card);
     }
     launch.gemm->workspace_bytes = l->workspace->bytes;
-    fi__refer(&launch, FI__GEMM_WORKSPACE, l->workspace, 0);
+    fi__refer(l, &launch, FI__GEMM_WORKSPACE, l->workspace, 0);
     FI__PUSH(l->job, l->launches, launch);
 }
 
@@ -283,7 +283,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
         fi__add_product(l, &product, first, &bias, candidate->name);
-        l->launches.items[l->launches.count - 1].boundary =
+        fi__last_launch(l)->boundary =
             sums.buffer ? "cuBLASLt's epilogue cannot do what follows the product"
                         : group->boundary;
     }
@@ -312,15 +312,15 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     double microseconds =
         fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(
-            l, size * (windows + (double)(fi__count(anchor) + fi__count(filter)))) +
+            l->card, size * (windows + (double)(fi__count(anchor) + fi__count(filter)))) +
         2 * fi__multiply_adds(anchor) / (share_of_peak * fi__flop_rate(l->card, unit));
     if (windows != (double)fi__count(x))
-        microseconds += fi__streaming_microseconds(l, size * windows);
+        microseconds += fi__streaming_microseconds(l->card, size * windows);
     fi__product trial = FI__ZERO;
     trial.gemm.operand_type = type;
     if (!fi__match_epilogue(l, &trial, group))
         microseconds +=
-            fi__streaming_microseconds(l, 2 * sizeof(float) * (double)fi__count(anchor));
+            fi__streaming_microseconds(l->card, 2 * sizeof(float) * (double)fi__count(anchor));
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
         if (!fi__has_refused(l->blas, variant.tactic))

@@ -47,10 +47,8 @@ static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
                                      const fi__memref *order, int across, fi__coordinates *place) {
     int lanes = shape->rank ? fi__lanes_for(order->type) : 1;
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
-    fi__kernel_desc desc = FI__ZERO;
-    desc.program = fi__program_create(&l->memrefs, lanes);
+    fi__kernel_desc desc = fi__plain_desc(l, "map", lanes, NULL);
     desc.skeleton = FI__MAP_SKELETON;
-    desc.name = "map";
     if (across >= 0 && across != walk.inner && shape->dims[walk.inner] > 2 * lanes) {
         *place = fi__walk_across(&desc, &walk, across);
         return desc;
@@ -120,12 +118,31 @@ bool fi__is_resident(fi__lowering *l, const fi__memref *memref) {
 
 void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
     fi__copy_into(l, memref->value, memref);
-    l->launches.items[l->launches.count - 1].boundary =
+    fi__last_launch(l)->boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
 }
 
 fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__memref memref = fi__new_memref(l->job, value, type, inner);
     if (!fi__is_resident(l, &memref)) fi__copy_for_tactic(l, &memref);
+    return memref;
+}
+
+static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] > 1 &&
+            memref->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+            return false;
+    return memref->offset % fi__lanes_for(memref->type) == 0;
+}
+
+fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                             const fi__origin **origin) {
+    fi__memref memref;
+    const fi__origin *views;
+    if (!fi__find_alias(&l->memrefs, value, &memref, &views) || (type && memref.type != type) ||
+        !fi__is_dense_and_aligned(&memref, &value->shape))
+        return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
+    *origin = fi__join_origins(l->job, *origin, views);
     return memref;
 }

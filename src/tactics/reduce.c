@@ -3,8 +3,6 @@
    registers if it fits, and is otherwise read again in each pass. */
 #include "tactics/tactics.h"
 
-#include "base/text.h"
-
 enum {
     FI__LONGEST_UNROLLED = 49, /* a window of 7 by 7 */
     FI__ALWAYS_UNROLLED = 16,

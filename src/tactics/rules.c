@@ -1,7 +1,6 @@
 /* The options' rules, which force or ban tactics. */
 #include "tactics/tactics.h"
 
-#include "base/text.h"
 #include "import/listing.h"
 
 /* Variants depend on the problem and the GPU, so only the family can be checked at load: by as many
@@ -17,14 +16,15 @@ static bool fi__may_name_family(fi__job *job, const char *prefix, const char *fa
 }
 
 static void fi__check_tactic_name(fi__job *job, const char *prefix) {
-    fi__text families = FI__ZERO;
-    const fi__tactic *tactic;
-    for (int i = 0; (tactic = fi__tactic_family(i)); i++) {
-        if (fi__may_name_family(job, prefix, tactic->family)) return;
-        fi__append(job, &families, "%s%s", i ? ", " : "", tactic->family);
+#define FI__FAMILY_NAME(family, ...) family,
+    static const char *const families[] = {FI__TACTICS(FI__FAMILY_NAME)};
+    fi__text list = FI__ZERO;
+    for (int i = 0; i < FI__COUNT(families); i++) {
+        if (fi__may_name_family(job, prefix, families[i])) return;
+        fi__append(job, &list, "%s%s", i ? ", " : "", families[i]);
     }
     fi__fail(job, FI_ERROR_ARGUMENT, "no tactic is called \"%.80s\": the families are %s", prefix,
-             families.items);
+             list.items);
 }
 
 void fi__check_tactic_rules(fi__job *job, const fi__script *script) {

@@ -4,18 +4,16 @@
 static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__memref *memref) {
     fi__value updates = scatter->inputs[2];
     fi__copy_into(l, scatter->inputs[0], memref);
-    fi__launch *copy = &l->launches.items[l->launches.count - 1];
+    fi__launch *copy = fi__last_launch(l);
     copy->origin = fi__join_origins(l->job, copy->origin, scatter->origin);
 
     /* Lanes pay only if they share a row, and so an index. Atomics take one element. */
     int lanes = fi__lanes_for(memref->type);
     if (fi__dim(updates, 1) % lanes || scatter->as.op != FI__REPLACE) lanes = 1;
     fi__walk walk = {updates->shape, 1, lanes, false};
-    fi__kernel_desc d = FI__ZERO;
-    fi__program *p = d.program = fi__program_create(&l->memrefs, lanes);
-    p->origin = scatter->origin;
+    fi__kernel_desc d = fi__plain_desc(l, "scatter", lanes, scatter->origin);
+    fi__program *p = d.program;
     d.skeleton = FI__MAP_SKELETON;
-    d.name = "scatter";
     d.store_op = scatter->as.op;
     d.items = fi__walk_length(&walk);
     fi__coordinates row = FI__ZERO,
@@ -41,5 +39,5 @@ void fi__lower_scatter(fi__lowering *l, const fi__group *group) {
     fi__scatter_into(l, scatter, &wide);
     fi__set_memref(&l->memrefs, scatter, &wide);
     fi__copy_into(l, scatter, memref);
-    l->launches.items[l->launches.count - 1].origin = scatter->origin;
+    fi__last_launch(l)->origin = scatter->origin;
 }

@@ -3,6 +3,7 @@
 #ifndef FI__TACTICS_H
 #define FI__TACTICS_H
 
+#include "base/text.h"
 #include "codegen/kernel_desc.h"
 #include "import/import.h"
 #include "launch/launch.h"
@@ -19,12 +20,16 @@ typedef struct fi__tactic {
     void (*propose)(fi__lowering *l, const fi__group *group, fi__choices *choices);
     unsigned primitives, features;
     const char *cost_model;
+    bool uses_blas;
 } fi__tactic;
+
+/* Adds the launches that run the group. */
+typedef void fi__build(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
 
 struct fi__candidate {
     const char *name;    /* it lasts as long as the process */
     double microseconds; /* a guess */
-    void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
+    fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
 };
@@ -49,11 +54,9 @@ struct fi__lowering {
     const fi__blas *blas; /* knows which of its tactics it has refused */
     /* Those on the GPU already, by fi__storage_key; they need no launch. NULL stands for all. */
     const fi__table *weights;
-    /* May change `chosen`, which is the cheapest candidate, and give times to `ranking`. Or NULL.
-     */
+    /* If set, it may change `chosen`, the cheapest candidate, and give times to `ranking`. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
-    /* The tactic that `choose` has taken for this problem before, or NULL. It may be NULL itself.
-     */
+    /* If set, it names what `choose` has taken for this problem before, or returns NULL. */
     const char *(*cached_tactic)(void *chooser, const fi__group *group, const fi__choices *choices);
     void *chooser;
     bool keeps_metadata; /* counts work and ranks candidates, as reports and tuning need */
@@ -70,44 +73,27 @@ struct fi__lowering {
 /* Takes a zeroed lowering with the fields before `launches` set. */
 FI__LIB void fi__lower(fi__lowering *l);
 
-/* ---- choose.c ---- */
+/* ---- For proposing. From here on, each file calls only those above it. ---- */
 
-FI__LIB const fi__tactic *fi__tactic_family(int number); /* NULL past the last */
-FI__LIB void
-fi__propose(fi__lowering *l, fi__choices *choices, const char *name, double microseconds,
-            void (*build)(fi__lowering *l, const fi__group *group, const fi__candidate *candidate),
-            const void *variant);
-/* The launches that a candidate would add. */
-FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
-                                       const fi__candidate *candidate);
-/* Or NULL. */
-FI__LIB const fi__candidate *fi__candidate_named(const fi__choices *choices, const char *name);
-FI__LIB fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor);
-/* The time to move `bytes` through device memory, with the launch. */
-FI__LIB double fi__streaming_microseconds(const fi__lowering *l, double bytes);
+/* `name` starts with the tactic's family. */
+static inline void fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
+                               double microseconds, fi__build *build, const void *variant) {
+    fi__candidate candidate = {name, microseconds, build, variant, NULL};
+    FI__PUSH(l->job, choices->candidates, candidate);
+}
 
-#define FI__DECLARE_TACTIC(family, propose, primitives, features, model)                           \
-    FI__LIB void propose(fi__lowering *l, const fi__group *group, fi__choices *choices);
-FI__TACTICS(FI__DECLARE_TACTIC)
+static inline const fi__candidate *fi__candidate_named(const fi__choices *choices,
+                                                       const char *name) {
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (fi__equal_strings(candidate->name, name)) return candidate;
+    return NULL;
+}
 
-/* ---- For tactics: lower.c ---- */
-
-/* Where a stored value is to be written. */
-FI__LIB const fi__memref *fi__destination(fi__lowering *l, fi__value value);
-/* Completes the descriptor. The result is valid until the next launch is added. */
-FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
-                                   int64_t blocks);
-/* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
-FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
-/* For a kernel in src/kernels/ that needs only settings and arguments. */
-FI__LIB fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
-                                       const fi__origin *origin);
-/* Memory that the launches of `node` hand to one another. */
-FI__LIB fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes);
-/* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
-   `type`, if that is given. The views that it is read through are added to `origin`. */
-FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
-                                     const fi__origin **origin);
+/* That of its operands. Weights are computed once, so rounding theirs would gain nothing. */
+static inline fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
+    if (anchor->is_weight) return anchor->type;
+    return fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
+}
 
 /* ---- work.c ---- */
 
@@ -120,14 +106,35 @@ FI__LIB void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value no
 FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *memref,
                                        double elements, bool is_written);
 
-/* ---- rules.c ---- */
+/* ---- emit.c ---- */
 
-/* Fails if one of the options' rules names no node or no tactic. */
-FI__LIB void fi__check_tactic_rules(fi__job *job, const fi__script *script);
-/* The numbers of those that apply, the last first. */
-FI__LIB fi__ints fi__rules_for(fi__lowering *l, const fi__group *group);
-/* Narrows the candidates, but never to none. */
-FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices);
+/* Where a stored value is to be written. */
+FI__LIB const fi__memref *fi__destination(fi__lowering *l, fi__value value);
+/* Completes the descriptor. The result is valid until the next launch is added. */
+FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
+                                   int64_t blocks);
+/* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
+FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
+/* With an empty program. As it is, it suits the kernel in src/kernels/ that has this name. */
+FI__LIB fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
+                                       const fi__origin *origin);
+/* Memory that the launches of `node` hand to one another. */
+FI__LIB fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes);
+static inline fi__launch *fi__last_launch(const fi__lowering *l) {
+    return &l->launches.items[l->launches.count - 1];
+}
+
+/* ---- taps.c ---- */
+
+/* Over the input channels of a group, and the taps. */
+FI__LIB fi__walk fi__conv_steps(fi__value conv);
+/* What one step adds to the result at `place`. With no `filter`, it reads the node's own. */
+FI__LIB fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__memref *filter,
+                               const fi__coordinates *place, fi__index step);
+/* Tensor cores multiply by the zeros that pad a filter, and 0 times NaN or infinity is NaN. This is
+   `sum`, the result of `conv` at `place`, or where that is NaN the sum of the true terms alone. */
+FI__LIB fi__expr fi__recompute_if_nan(fi__kernel_desc *desc, fi__value conv,
+                                      const fi__coordinates *place, fi__expr sum);
 
 /* ---- map.c ---- */
 
@@ -147,6 +154,10 @@ FI__LIB bool fi__is_resident(fi__lowering *l, const fi__memref *memref);
 FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
+/* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
+   `type`, if that is given. The views that it is read through are added to `origin`. */
+FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
+                                     const fi__origin **origin);
 
 /* ---- reduce.c ---- */
 
@@ -163,18 +174,36 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
 
+/* ---- The rows of table.h ---- */
+
+#define FI__DECLARE_TACTIC(family, propose, ...)                                                   \
+    FI__LIB void propose(fi__lowering *l, const fi__group *group, fi__choices *choices);
+FI__TACTICS(FI__DECLARE_TACTIC)
+
+/* ---- rules.c ---- */
+
+/* Fails if one of the options' rules names no node or no tactic. */
+FI__LIB void fi__check_tactic_rules(fi__job *job, const fi__script *script);
+/* The numbers of those that apply, the last first. */
+FI__LIB fi__ints fi__rules_for(fi__lowering *l, const fi__group *group);
+/* Narrows the candidates, but never to none. */
+FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__choices *choices);
+
+/* ---- choose.c ---- */
+
+/* The launches that a candidate would add. */
+FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
+                                       const fi__candidate *candidate);
+/* Narrows the candidates to those that need the least that is not on the GPU already. Once a large
+   model's files have changed, its weights cannot be packed in any new way. */
+FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group,
+                                          fi__choices *choices);
+
 /* ---- Each primitive's lowering. One that stands alone fills its destination, which is dense and
    row-major. ---- */
 
 #define FI__DECLARE_LOWERING(name, rule, traits, operands, wide, reference, lowering, steps)       \
     FI__LIB void fi__lower_##lowering(fi__lowering *l, const fi__group *group);
 FI__PRIMITIVES(FI__DECLARE_LOWERING)
-
-/* ---- direct.c ---- */
-
-/* Tensor cores multiply by the zeros that pad a filter, and 0 times NaN or infinity is NaN. This is
-   `sum`, the result of `conv` at `place`, or where that is NaN the sum of the true terms alone. */
-FI__LIB fi__expr fi__recompute_if_nan(fi__kernel_desc *desc, fi__value conv,
-                                      const fi__coordinates *place, fi__expr sum);
 
 #endif

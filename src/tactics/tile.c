@@ -131,8 +131,8 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
 }
 
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
-    double filter = fi__streaming_microseconds(l, 4.0 * (double)fi__bytes(conv->filter));
-    double input = fi__streaming_microseconds(l, (double)fi__bytes(conv->x));
+    double filter = fi__streaming_microseconds(l->card, 4.0 * (double)fi__bytes(conv->filter));
+    double input = fi__streaming_microseconds(l->card, (double)fi__bytes(conv->x));
     return (conv->filter->is_weight ? 0 : filter) + (conv->is_volume ? input : 0);
 }
 
@@ -165,11 +165,9 @@ static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__pla
 fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                                const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
-    fi__kernel_desc desc = FI__ZERO;
-    fi__program *p = desc.program =
-        fi__program_create(&l->memrefs, fi__tile_lanes(l, group, conv, tile));
+    fi__kernel_desc desc = fi__plain_desc(l, name, fi__tile_lanes(l, group, conv, tile), NULL);
+    fi__program *p = desc.program;
     desc.skeleton = FI__EPILOGUE_SKELETON;
-    desc.name = name;
     fi__set_type(&desc, "Element", conv->type);
 
     fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};

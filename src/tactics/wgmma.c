@@ -14,8 +14,7 @@
 enum {
     FI__RESERVED_BYTES = 2048, /* to align the stages, and for their barriers */
     FI__MOST_UNROLLED_PRODUCTS = 100,
-    FI__LARGEST_BOX = 256,
-    FI__MOST_PREFETCHED_BYTES = 16 << 20 /* more would push itself out of L2 */
+    FI__LARGEST_BOX = 256
 };
 
 typedef struct fi__wgmma_form {
@@ -220,8 +219,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__filter_order order = {f->row_bytes, v->stage_taps,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
     int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
-    bool prefetches =
-        conv.filter->is_weight && !v->filter_stays && filter_bytes <= FI__MOST_PREFETCHED_BYTES;
+    /* More would push itself out of L2. */
+    bool prefetches = conv.filter->is_weight && !v->filter_stays &&
+                      (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__pass_int(&d, "prefetched_bytes", prefetches ? filter_bytes : 0);
     fi__pass_tile(l, &d, &conv, &tile, &order);
     fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
@@ -271,9 +271,10 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
     double clock = fi__sustained_cycles(l->card),
            computing = FI__MAX(busy + storing, waiting) / clock;
-    double streaming = 1.2 * fi__streaming_microseconds(l, fi__image_bytes(conv)) - 1.8;
+    double launching = 1.2 * fi__launch_microseconds(l->card);
+    double streaming = 1.2 * fi__streaming_microseconds(l->card, fi__image_bytes(conv)) - launching;
     double microseconds =
-        1.8 + sqrt(computing * computing + streaming * streaming) + joining / clock;
+        launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
     return fi__is_one_wave(l->card, v) ? microseconds : 1.5 * microseconds;
 }
 
@@ -291,7 +292,8 @@ static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi
                                       2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
 
-static void fi__list_wgmma_form(fi__wgmma_form form) {
+static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
+    form.has_halo = has_halo;
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
     if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
@@ -319,22 +321,19 @@ static int fi__compare_forms(const void *left, const void *right) {
 }
 
 static void fi__list_wgmma_forms(void) {
-    for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++)
-        for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++)
-            for (int row_bytes = 32; row_bytes <= 128; row_bytes *= 2)
-                for (int has_halo = 0; has_halo < 2; has_halo++) {
-                    const int *shape = fi__wgmma_shapes[at];
-                    fi__wgmma_form form = {has_halo != 0,
-                                           shape[0],
-                                           shape[1],
-                                           fi__wgmma_widths[width],
-                                           shape[2],
-                                           row_bytes,
-                                           1,
-                                           1,
-                                           ""};
-                    fi__list_wgmma_form(form);
-                }
+    fi__wgmma_form form = FI__ZERO;
+    for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++) {
+        form.groups = fi__wgmma_shapes[at][0];
+        form.blocks = fi__wgmma_shapes[at][1];
+        form.occupancy = fi__wgmma_shapes[at][2];
+        for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++) {
+            form.columns = fi__wgmma_widths[width];
+            for (form.row_bytes = 32; form.row_bytes <= 128; form.row_bytes *= 2) {
+                fi__list_wgmma_form(form, false);
+                fi__list_wgmma_form(form, true);
+            }
+        }
+    }
     qsort(fi__wgmma_forms, (size_t)fi__wgmma_form_count, sizeof *fi__wgmma_forms,
           fi__compare_forms);
 }
