@@ -124,7 +124,7 @@ typedef struct fi__segment {
     fi__graph *graph;
     const fi__continuation *continuation; /* NULL in the last segment */
     fi__traces traces;
-    fi__table followed; /* by key, the nodes that its host subgraph computes */
+    fi__table on_host; /* by key, the nodes that its host subgraph computes */
 } fi__segment;
 
 /* The first segment of a run if `continuation` is NULL, and otherwise the next. It lives in scratch

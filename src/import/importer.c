@@ -116,7 +116,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
     im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);
-    segment.followed = im->host_builder.copies;
+    segment.on_host = im->host_builder.copies;
     im->job->subject = NULL;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     fi__renumber(im->g);

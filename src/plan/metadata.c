@@ -23,7 +23,7 @@ static fi_fate fi__fate_of_output(const fi__segment *segment, fi__value output, 
     if (output->is_constant) return FI_FATE_FOLDED;
     /* A view may have been merged with the next one. */
     if (uses[fi__view_base(output)->id]) return FI_FATE_VIEW;
-    return fi__table_get(&segment->followed, output->key) ? FI_FATE_FOLDED : FI_FATE_DEAD;
+    return fi__table_get(&segment->on_host, output->key) ? FI_FATE_FOLDED : FI_FATE_DEAD;
 }
 
 fi__fates fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *script,
