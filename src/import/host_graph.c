@@ -2,15 +2,12 @@
 #include "import/importer.h"
 
 #include "base/snapshot.h"
-#include "reference/node.h"
 #include "reference/reference.h"
 
 /* What is computed in each iteration must be tiny. What is only looked up is fetched once. */
 enum { FI__MOST_COMPUTED_ON_HOST = 64, FI__MOST_LOOKED_UP_ON_HOST = 1 << 16 };
 
-static bool fi__is_alias(fi__value x) {
-    return x->primitive == FI__RESHAPE || x->primitive == FI__FENCE;
-}
+static bool fi__is_alias(fi__value x) { return fi__has_trait(x, FI__KEEPS_BYTES); }
 
 /* ---- Evaluating ---- */
 
