@@ -139,14 +139,11 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
-/* TensorRT finds a plugin by its name alone, so exporters put one in any domain. */
-static bool fi__is_plugin(const fi__operator *row) { return row && strstr(row->name, "_TRT"); }
-
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
     if (step->is_part || step->custom) return fi__operand_obstacle(job, names, step);
-    if (*node->domain && !fi__is_plugin(step->row))
+    if (*node->domain && !step->row)
         return fi__format(job, "%.80s.%.80s", node->domain, node->op_type);
     if (!step->opset) fi__fail(job, FI_ERROR_MODEL, "the model does not say which opset it uses");
     if (!step->row) return fi__format(job, "%.80s", node->op_type);
@@ -163,32 +160,44 @@ static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const
     return NULL;
 }
 
-const fi__operator *fi__operator_family(int family, int *count) {
-    static const fi__operator *(*const families[])(int *) = {
-        fi__arithmetic_operators,    fi__activation_operators, fi__reduction_operators,
-        fi__normalization_operators, fi__product_operators,    fi__window_operators,
-        fi__generator_operators,     fi__shape_operators,      fi__selection_operators,
-        fi__resize_operators,        fi__random_operators,     fi__quantization_operators,
-        fi__signal_operators,        fi__sampling_operators,   fi__region_operators,
-        fi__transformer_operators,   fi__loss_operators,       fi__ordering_operators,
-        fi__recurrent_operators,     fi__sequence_operators,   fi__control_operators,
-        fi__ngram_operators,         fi__detection_operators,  fi__pooling_operators};
-    return family < FI__COUNT(families) ? families[family](count) : NULL;
+/* ---- Rows, by domain and name ---- */
+
+static fi__key fi__operator_key(const char *domain, const char *name) {
+    return fi__mix_string(domain == FI__ANY_DOMAIN ? 0 : fi__mix_string(0, domain), name);
 }
 
-/* By name, the row that covers `opset`, or else the oldest. */
-static fi__table fi__operators_by_name(fi__job *job, int opset) {
-    fi__table table = FI__ZERO;
-    const fi__operator *rows;
-    for (int family = 0, count; (rows = fi__operator_family(family, &count)); family++) {
-        for (int i = 0; i < count; i++) {
-            const fi__operator *row = &rows[i];
-            fi__key key = fi__mix_string(0, row->name);
-            if (row->since <= opset || !fi__table_get(&table, key))
-                fi__table_put(job, &job->scratch, &table, key, (void *)row);
+/* The rows of one operator, which may come from several families. */
+typedef FI__ARRAY(const fi__operator *) fi__versions;
+
+static fi__table fi__index_operators(fi__job *job) {
+    fi__table index = FI__ZERO;
+    const fi__family *family;
+    for (int number = 0, count; (family = fi__operator_family(number)); number++) {
+        for (const fi__operator *row = family->rows(&count); count--; row++) {
+            fi__key key = fi__operator_key(family->domain, row->name);
+            fi__versions *versions = (fi__versions *)fi__table_get(&index, key);
+            if (!versions) versions = FI__NEW(job, fi__versions, 1);
+            FI__PUSH(job, *versions, row);
+            fi__table_put(job, &job->scratch, &index, key, versions);
         }
     }
-    return table;
+    return index;
+}
+
+/* The newest row that covers the step's opset, or else one that does not; NULL if there is none. */
+static const fi__operator *fi__find_row(const fi__table *index, const fi__step *step) {
+    const char *name = step->node->op_type;
+    void *found = fi__table_get(index, fi__operator_key(step->node->domain, name));
+    if (!found) found = fi__table_get(index, fi__operator_key(FI__ANY_DOMAIN, name));
+    if (!found) return NULL;
+    const fi__versions *versions = (const fi__versions *)found;
+    const fi__operator *best = versions->items[0];
+    for (int i = 1; i < versions->count; i++) {
+        const fi__operator *row = versions->items[i];
+        if (row->since <= step->opset && (row->since > best->since || best->since > step->opset))
+            best = row;
+    }
+    return best;
 }
 
 /* ---- The report ---- */
@@ -270,20 +279,16 @@ static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *
 
 void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
     const char *outer_subject = job->subject;
-    fi__table *rows_by_opset = FI__NEW(job, fi__table, FI__NEWEST_OPSET + 1);
+    fi__table index = fi__index_operators(job);
     fi__refusals refusals = FI__ZERO;
     for (fi__step *step = steps; step < steps + count; step++) {
         if (!step->is_needed) continue;
         job->subject = step->subject;
-        fi__table *rows = &rows_by_opset[step->opset];
-        if (!rows->count) *rows = fi__operators_by_name(job, step->opset);
         /* Branches and loops have several steps, and stay ours. */
         if (step->first == step->last)
             step->custom = fi__custom_operator_of(job->options, step->node);
         if (step->custom) step->row = fi__custom_row();
-        else if (!step->is_part)
-            step->row =
-                (const fi__operator *)fi__table_get(rows, fi__mix_string(0, step->node->op_type));
+        else if (!step->is_part) step->row = fi__find_row(&index, step);
         const char *obstacle = fi__step_obstacle(job, names, step);
         if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
     }

@@ -94,8 +94,9 @@ def attributes_cell(rows: list[tuple[int, list[str]]]) -> str:
 def operator_rows() -> dict[str, list[tuple[int, list[str]]]]:
     rows = defaultdict(list)
     for line in subprocess.check_output([made("build/operator_rows")], text=True).splitlines():
-        name, since, *attributes = line.split()
-        rows[name].append((int(since), attributes))
+        domain, name, since, attributes = line.split(",")
+        key = name if domain in ("", "*") else f"{domain}.{name}"
+        rows[key].append((int(since), attributes.split()))
     return rows
 
 

@@ -1,12 +1,13 @@
-/* Prints each row of the operator table: its name, its first opset and its attributes. */
+/* Prints each operator's rows: the domain ("*" for any), name, first opset and attributes. */
 #include "import/operators/operator.h"
 
 #include <stdio.h>
 
 int main(void) {
-    const fi__operator *rows;
-    for (int family = 0, count; (rows = fi__operator_family(family, &count)); family++)
-        for (int i = 0; i < count; i++)
-            printf("%s %d %s\n", rows[i].name, rows[i].since, rows[i].attributes);
+    const fi__family *family;
+    for (int number = 0, count; (family = fi__operator_family(number)); number++)
+        for (const fi__operator *row = family->rows(&count); count--; row++)
+            printf("%s,%s,%d,%s\n", family->domain == FI__ANY_DOMAIN ? "*" : family->domain,
+                   row->name, row->since, row->attributes);
     return 0;
 }

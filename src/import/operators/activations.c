@@ -125,30 +125,27 @@ static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
     return fi__cast(g, fi__mul(g, fi__times(g, x, 0.5), fi__plus(g, curve, 1)), call->in[0]->type);
 }
 
-const fi__operator *fi__activation_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Relu", fi__import_relu, 0, 1, 1, 1, 1, 0, ""},
-        {"LeakyRelu", fi__import_leaky_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
-        {"PRelu", fi__import_prelu, 0, 7, 2, 2, 1, 0, ""},
-        {"ThresholdedRelu", fi__import_thresholded_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
-        {"Shrink", fi__import_shrink, 0, 9, 1, 1, 1, 0, "bias:float lambd:float"},
-        {"Elu", fi__import_elu, 0, 1, 1, 1, 1, 0, "alpha:float"},
-        {"Celu", fi__import_celu, 0, 12, 1, 1, 1, 0, "alpha:float"},
-        {"Selu", fi__import_selu, 0, 6, 1, 1, 1, 0, "alpha:float gamma:float"},
-        {"HardSigmoid", fi__import_hard_sigmoid, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
-        {"HardSwish", fi__import_hard_swish, 0, 14, 1, 1, 1, 0, ""},
-        {"Swish", fi__import_swish, 0, 24, 1, 1, 1, 0, "alpha:float"},
-        {"SwiGLU", fi__import_swiglu, 0, 28, 2, 2, 1, 0, "alpha:float"},
-        {"Softsign", fi__import_softsign, 0, 1, 1, 1, 1, 0, ""},
-        {"Softplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, ""},
-        {"Mish", fi__import_mish, 0, 18, 1, 1, 1, 0, ""},
-        {"Gelu", fi__import_gelu, 0, 20, 1, 1, 1, 0, "approximate=none|tanh"},
-        /* ONNX has retired these. */
-        {"ParametricSoftplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
-        {"ScaledTanh", fi__import_scaled_tanh, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
-        {"Affine", fi__import_affine, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
-        {"Scale", fi__import_scale, 0, 1, 1, 1, 1, 0, "scale:float"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__activation_rows[] = {
+    {"Relu", fi__import_relu, 0, 1, 1, 1, 1, 0, ""},
+    {"LeakyRelu", fi__import_leaky_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+    {"PRelu", fi__import_prelu, 0, 7, 2, 2, 1, 0, ""},
+    {"ThresholdedRelu", fi__import_thresholded_relu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+    {"Shrink", fi__import_shrink, 0, 9, 1, 1, 1, 0, "bias:float lambd:float"},
+    {"Elu", fi__import_elu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+    {"Celu", fi__import_celu, 0, 12, 1, 1, 1, 0, "alpha:float"},
+    {"Selu", fi__import_selu, 0, 6, 1, 1, 1, 0, "alpha:float gamma:float"},
+    {"HardSigmoid", fi__import_hard_sigmoid, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
+    {"HardSwish", fi__import_hard_swish, 0, 14, 1, 1, 1, 0, ""},
+    {"Swish", fi__import_swish, 0, 24, 1, 1, 1, 0, "alpha:float"},
+    {"SwiGLU", fi__import_swiglu, 0, 28, 2, 2, 1, 0, "alpha:float"},
+    {"Softsign", fi__import_softsign, 0, 1, 1, 1, 1, 0, ""},
+    {"Softplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, ""},
+    {"Mish", fi__import_mish, 0, 18, 1, 1, 1, 0, ""},
+    {"Gelu", fi__import_gelu, 0, 20, 1, 1, 1, 0, "approximate=none|tanh"},
+    /* ONNX has retired these. */
+    {"ParametricSoftplus", fi__import_softplus, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
+    {"ScaledTanh", fi__import_scaled_tanh, 0, 1, 1, 1, 1, 0, "!alpha:float !beta:float"},
+    {"Affine", fi__import_affine, 0, 1, 1, 1, 1, 0, "alpha:float beta:float"},
+    {"Scale", fi__import_scale, 0, 1, 1, 1, 1, 0, "scale:float"},
+};
+FI__DEFINE_FAMILY(fi__activation_operators, fi__activation_rows)

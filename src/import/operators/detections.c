@@ -137,13 +137,10 @@ static fi__value fi__import_efficient_nms(fi__graph *g, const fi__onnx_call *cal
     return fi__count_above(g, kept, -1);
 }
 
-const fi__operator *fi__detection_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"EfficientNMS_TRT", fi__import_efficient_nms, 0, 1, 2, 3, 4, 0,
-         "background_class:int box_coding=0|1 class_agnostic=0|1 iou_threshold:float "
-         "max_output_boxes:size score_activation=0|1 score_threshold:float plugin_version:string "
-         "plugin_namespace:string"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__detection_rows[] = {
+    {"EfficientNMS_TRT", fi__import_efficient_nms, 0, 1, 2, 3, 4, 0,
+     "background_class:int box_coding=0|1 class_agnostic=0|1 iou_threshold:float "
+     "max_output_boxes:size score_activation=0|1 score_threshold:float plugin_version:string "
+     "plugin_namespace:string"},
+};
+FI__DEFINE_FAMILY(fi__detection_operators, fi__detection_rows)

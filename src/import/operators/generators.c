@@ -127,20 +127,16 @@ static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
     return fi__where(g, is_hot, fi__slice(g, values, 0, 1, 1, 1), fi__slice(g, values, 0, 0, 1, 1));
 }
 
-const fi__operator *fi__generator_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Constant", fi__import_constant, 0, 1, 0, 0, 1, 0,
-         "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints"},
-        {"ConstantOfShape", fi__import_constant_of_shape, 0, 9, 1, 1, 1, FI__KNOWN(0),
-         "value:tensor"},
-        {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
-        {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
-        {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
-         "stash_type=0|1|10|11|16"},
-        {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
-        {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
-        {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__generator_rows[] = {
+    {"Constant", fi__import_constant, 0, 1, 0, 0, 1, 0,
+     "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints"},
+    {"ConstantOfShape", fi__import_constant_of_shape, 0, 9, 1, 1, 1, FI__KNOWN(0), "value:tensor"},
+    {"Shape", fi__import_shape, 0, 1, 1, 1, 1, 0, "start:int end:int"},
+    {"Size", fi__import_size, 0, 1, 1, 1, 1, 0, ""},
+    {"Range", fi__import_range, 0, 11, 3, 3, 1, FI__KNOWN(0) | FI__KNOWN(1) | FI__KNOWN(2),
+     "stash_type=0|1|10|11|16"},
+    {"EyeLike", fi__import_eye_like, 0, 9, 1, 1, 1, 0, "dtype:type k:int"},
+    {"Trilu", fi__import_trilu, 0, 14, 1, 2, 1, FI__KNOWN(1), "upper:int"},
+    {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},
+};
+FI__DEFINE_FAMILY(fi__generator_operators, fi__generator_rows)

@@ -240,7 +240,7 @@ static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__v
     return c;
 }
 
-fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
     fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"),
               past = call->in[FI__PAST_STATE];
     fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
@@ -272,3 +272,10 @@ fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
     y = fi__times(g, y, scale != 0 ? scale : 1 / sqrt((double)keys[3]));
     return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
 }
+
+static const fi__operator fi__linear_attention_rows[] = {
+    {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
+     "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
+     "update_rule=linear|gated|delta|gated_delta"},
+};
+FI__DEFINE_FAMILY(fi__linear_attention_operators, fi__linear_attention_rows)

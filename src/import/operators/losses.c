@@ -77,13 +77,10 @@ static fi__value fi__import_cross_entropy_loss(fi__graph *g, const fi__onnx_call
 
 #define FI__LOSS_ATTRIBUTES "ignore_index:int reduction=none|sum|mean"
 
-const fi__operator *fi__loss_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"NegativeLogLikelihoodLoss", fi__import_likelihood_loss, 0, 12, 2, 3, 1, 0,
-         FI__LOSS_ATTRIBUTES},
-        {"SoftmaxCrossEntropyLoss", fi__import_cross_entropy_loss, 0, 12, 2, 3, 2, 0,
-         FI__LOSS_ATTRIBUTES},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__loss_rows[] = {
+    {"NegativeLogLikelihoodLoss", fi__import_likelihood_loss, 0, 12, 2, 3, 1, 0,
+     FI__LOSS_ATTRIBUTES},
+    {"SoftmaxCrossEntropyLoss", fi__import_cross_entropy_loss, 0, 12, 2, 3, 2, 0,
+     FI__LOSS_ATTRIBUTES},
+};
+FI__DEFINE_FAMILY(fi__loss_operators, fi__loss_rows)

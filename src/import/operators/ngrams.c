@@ -77,12 +77,9 @@ static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {
     return fi__drop_axes(g, fi__place_counts(g, call, y), rank == 1);
 }
 
-const fi__operator *fi__ngram_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"TfIdfVectorizer", fi__import_tf_idf, 0, 9, 1, 1, 1, 0,
-         "!min_gram_length:size !max_gram_length:size !max_skip_count:int !mode=TF|IDF|TFIDF "
-         "!ngram_counts:margins !ngram_indexes:margins !pool_int64s:ints weights:floats"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__ngram_rows[] = {
+    {"TfIdfVectorizer", fi__import_tf_idf, 0, 9, 1, 1, 1, 0,
+     "!min_gram_length:size !max_gram_length:size !max_skip_count:int !mode=TF|IDF|TFIDF "
+     "!ngram_counts:margins !ngram_indexes:margins !pool_int64s:ints weights:floats"},
+};
+FI__DEFINE_FAMILY(fi__ngram_operators, fi__ngram_rows)

@@ -233,31 +233,28 @@ static fi__value fi__import_image_scaler(fi__graph *g, const fi__onnx_call *call
     return fi__add_channel_bias(g, call, y, fi__floats_attribute(g, call, "bias", y->type));
 }
 
-const fi__operator *fi__normalization_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 5, 0,
-         "epsilon:float momentum:float spatial=0|1"},
-        {"BatchNormalization", fi__import_batch_norm, 0, 14, 5, 5, 3, 0,
-         "epsilon:float momentum:float training_mode=0|1"},
-        {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
-        {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
-         "!num_groups:size epsilon:float " FI__STASH_TYPES},
-        {"LayerNormalization", fi__import_layer_norm, 0, 1, 2, 3, 3, 0,
-         "axis:int epsilon:float " FI__STASH_TYPES},
-        {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
-         "axis:int epsilon:float " FI__STASH_TYPES},
-        /* ONNX Runtime's own name for the same, which its optimiser writes in the default domain.
-         */
-        {"SimplifiedLayerNormalization", fi__import_rms_norm, 0, 1, 2, 2, 2, 0,
-         "axis:int epsilon:float " FI__STASH_TYPES},
-        {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 1, 1, 1, 1, 0,
-         "across_channels=0|1 normalize_variance=0|1"},
-        {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
-        {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
-        {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
-        /* ONNX has retired this. */
-        {"ImageScaler", fi__import_image_scaler, 0, 1, 1, 1, 1, 0, "bias:floats scale:float"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__normalization_rows[] = {
+    {"BatchNormalization", fi__import_batch_norm, 0, 7, 5, 5, 5, 0,
+     "epsilon:float momentum:float spatial=0|1"},
+    {"BatchNormalization", fi__import_batch_norm, 0, 14, 5, 5, 3, 0,
+     "epsilon:float momentum:float training_mode=0|1"},
+    {"InstanceNormalization", fi__import_instance_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
+    {"GroupNormalization", fi__import_group_norm, 0, 18, 3, 3, 1, 0,
+     "!num_groups:size epsilon:float " FI__STASH_TYPES},
+    {"LayerNormalization", fi__import_layer_norm, 0, 1, 2, 3, 3, 0,
+     "axis:int epsilon:float " FI__STASH_TYPES},
+    {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
+     "axis:int epsilon:float " FI__STASH_TYPES},
+    /* ONNX Runtime's own name for the same, which its optimiser writes in the default domain.
+     */
+    {"SimplifiedLayerNormalization", fi__import_rms_norm, 0, 1, 2, 2, 2, 0,
+     "axis:int epsilon:float " FI__STASH_TYPES},
+    {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 1, 1, 1, 1, 0,
+     "across_channels=0|1 normalize_variance=0|1"},
+    {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 9, 1, 1, 1, 0, "axes:ints"},
+    {"LpNormalization", fi__import_lp_normalization, 0, 1, 1, 1, 1, 0, "axis:int p=1|2"},
+    {"LRN", fi__import_lrn, 0, 1, 1, 1, 1, 0, "!size:size alpha:float beta:float bias:float"},
+    /* ONNX has retired this. */
+    {"ImageScaler", fi__import_image_scaler, 0, 1, 1, 1, 1, 0, "bias:floats scale:float"},
+};
+FI__DEFINE_FAMILY(fi__normalization_operators, fi__normalization_rows)

@@ -143,10 +143,11 @@ void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x) {
 
 /* ---- One operator as another ---- */
 
-fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, const fi__operator *(*family)(int *count),
+fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
                        const char *name) {
     int count;
     for (const fi__operator *row = family(&count); count--; row++) {
+        call.opset = row->since;
         call.variant = row->variant;
         if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
     }

@@ -16,7 +16,8 @@ typedef struct fi__onnx_call {
     struct fi__importer *importer;
     const onnx_node *node;
     int position; /* tells apart the nodes of a segment, and the iterations of each */
-    int opset, variant;
+    int opset;    /* of the node's domain */
+    int variant;
     fi__value *in;  /* NULL for each optional input that is left out */
     fi__value *out; /* a lowering returns the first, and sets the rest here */
     /* By output. Where the data decide a size, give the longest result and set this. */
@@ -33,7 +34,7 @@ typedef struct fi__operator {
     const char *name;
     fi__value (*lower)(fi__graph *g, const fi__onnx_call *call);
     int variant; /* tells apart the operators that share a lowering */
-    int since;   /* the first opset that it covers; a later row of the same name takes over */
+    int since;   /* the first opset of its domain that it covers, until a newer row takes over */
     int min_inputs, max_inputs, max_outputs;
     /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
     unsigned known;
@@ -51,38 +52,58 @@ typedef struct fi__operator {
     const char *attributes;
 } fi__operator;
 
-/* ---- The families. Each stores the length of its table in `count`. ---- */
+/* ---- The families: each is a table of rows, all of one domain. ---- */
 
-FI__LIB const fi__operator *fi__arithmetic_operators(int *count);
-FI__LIB const fi__operator *fi__activation_operators(int *count);
-FI__LIB const fi__operator *fi__reduction_operators(int *count);
-FI__LIB const fi__operator *fi__normalization_operators(int *count);
-FI__LIB const fi__operator *fi__product_operators(int *count);
-FI__LIB const fi__operator *fi__window_operators(int *count);
-FI__LIB const fi__operator *fi__pooling_operators(int *count);
-FI__LIB const fi__operator *fi__generator_operators(int *count);
-FI__LIB const fi__operator *fi__shape_operators(int *count);
-FI__LIB const fi__operator *fi__selection_operators(int *count);
-FI__LIB const fi__operator *fi__resize_operators(int *count);
-FI__LIB const fi__operator *fi__random_operators(int *count);
-FI__LIB const fi__operator *fi__quantization_operators(int *count);
-FI__LIB const fi__operator *fi__signal_operators(int *count);
-FI__LIB const fi__operator *fi__sampling_operators(int *count);
-FI__LIB const fi__operator *fi__region_operators(int *count);
-FI__LIB const fi__operator *fi__transformer_operators(int *count);
-FI__LIB const fi__operator *fi__loss_operators(int *count);
-FI__LIB const fi__operator *fi__ngram_operators(int *count);
-FI__LIB const fi__operator *fi__ordering_operators(int *count);
-FI__LIB const fi__operator *fi__detection_operators(int *count);
-FI__LIB const fi__operator *fi__recurrent_operators(int *count);
-FI__LIB const fi__operator *fi__sequence_operators(int *count);
-FI__LIB const fi__operator *fi__control_operators(int *count);
+/* TensorRT finds a plugin by its name alone, so exporters put one in any domain. */
+#define FI__ANY_DOMAIN NULL
+
+/* To add one, end its file with FI__DEFINE_FAMILY and give it a line here. "" is ONNX's domain. */
+#define FI__FAMILIES(X)                                                                            \
+    X(fi__activation_operators, "")                                                                \
+    X(fi__arithmetic_operators, "")                                                                \
+    X(fi__control_operators, "")                                                                   \
+    X(fi__detection_operators, FI__ANY_DOMAIN)                                                     \
+    X(fi__generator_operators, "")                                                                 \
+    X(fi__linear_attention_operators, "")                                                          \
+    X(fi__loss_operators, "")                                                                      \
+    X(fi__ngram_operators, "")                                                                     \
+    X(fi__normalization_operators, "")                                                             \
+    X(fi__ordering_operators, "")                                                                  \
+    X(fi__pooling_operators, "")                                                                   \
+    X(fi__product_operators, "")                                                                   \
+    X(fi__quantization_operators, "")                                                              \
+    X(fi__random_operators, "")                                                                    \
+    X(fi__recurrent_operators, "")                                                                 \
+    X(fi__reduction_operators, "")                                                                 \
+    X(fi__region_operators, "")                                                                    \
+    X(fi__resize_operators, "")                                                                    \
+    X(fi__sampling_operators, "")                                                                  \
+    X(fi__selection_operators, "")                                                                 \
+    X(fi__sequence_operators, "")                                                                  \
+    X(fi__shape_operators, "")                                                                     \
+    X(fi__signal_operators, "")                                                                    \
+    X(fi__transformer_operators, "")                                                               \
+    X(fi__window_operators, "")
+
+typedef const fi__operator *fi__rows_function(int *count);
+#define FI__DECLARE_FAMILY(name, domain) FI__LIB fi__rows_function name;
+FI__FAMILIES(FI__DECLARE_FAMILY)
+#define FI__DEFINE_FAMILY(name, rows)                                                              \
+    const fi__operator *name(int *count) {                                                         \
+        *count = FI__COUNT(rows);                                                                  \
+        return rows;                                                                               \
+    }
+
+typedef struct fi__family {
+    fi__rows_function *rows;
+    const char *domain;
+} fi__family;
+
 /* Each of those by number, and then NULL. */
-FI__LIB const fi__operator *fi__operator_family(int family, int *count);
-
-/* What another operator, which must be in `family`, makes of this call. */
-FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call,
-                               const fi__operator *(*family)(int *count), const char *name);
+FI__LIB const fi__family *fi__operator_family(int number);
+/* What the first row of that name in `family` makes of this call. */
+FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                               const char *name);
 
 /* ---- importer.c ---- */
 

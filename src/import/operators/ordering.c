@@ -243,16 +243,13 @@ static fi__value fi__import_non_max_suppression(fi__graph *g, const fi__onnx_cal
     return fi__trimmed(call, 0, fi__concat(g, columns, 3, 1), 0, found.count);
 }
 
-const fi__operator *fi__ordering_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"TopK", fi__import_top_k, 0, 1, 1, 1, 2, 0, "axis:int !k:int"},
-        {"TopK", fi__import_top_k, 0, 10, 2, 2, 2, FI__KNOWN(1), "axis:int largest=0|1 sorted=0|1"},
-        {"Unique", fi__import_unique, 0, 11, 1, 1, 4, 0, "axis:int sorted=0|1"},
-        {"NonZero", fi__import_non_zero, 0, 9, 1, 1, 1, 0, ""},
-        {"Compress", fi__import_compress, 0, 9, 2, 2, 1, 0, "axis:int"},
-        {"NonMaxSuppression", fi__import_non_max_suppression, 0, 10, 2, 5, 1, FI__KNOWN(2),
-         "center_point_box=0|1"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__ordering_rows[] = {
+    {"TopK", fi__import_top_k, 0, 1, 1, 1, 2, 0, "axis:int !k:int"},
+    {"TopK", fi__import_top_k, 0, 10, 2, 2, 2, FI__KNOWN(1), "axis:int largest=0|1 sorted=0|1"},
+    {"Unique", fi__import_unique, 0, 11, 1, 1, 4, 0, "axis:int sorted=0|1"},
+    {"NonZero", fi__import_non_zero, 0, 9, 1, 1, 1, 0, ""},
+    {"Compress", fi__import_compress, 0, 9, 2, 2, 1, 0, "axis:int"},
+    {"NonMaxSuppression", fi__import_non_max_suppression, 0, 10, 2, 5, 1, FI__KNOWN(2),
+     "center_point_box=0|1"},
+};
+FI__DEFINE_FAMILY(fi__ordering_operators, fi__ordering_rows)

@@ -191,17 +191,13 @@ static fi__value fi__import_global_lp_pool(fi__graph *g, const fi__onnx_call *ca
 
 #define FI__POOL_ATTRIBUTES FI__SLIDING_ATTRIBUTES "pads:margins !kernel_shape:window ceil_mode=0|1"
 
-const fi__operator *fi__pooling_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0,
-         FI__POOL_ATTRIBUTES " storage_order=0|1"},
-        {"AveragePool", fi__import_average_pool, 0, 1, 1, 1, 1, 0,
-         FI__POOL_ATTRIBUTES " count_include_pad=0|1"},
-        {"LpPool", fi__import_lp_pool, 0, 2, 1, 1, 1, 0, FI__POOL_ATTRIBUTES " p:size"},
-        {"GlobalMaxPool", fi__import_global_max_pool, 0, 1, 1, 1, 1, 0, ""},
-        {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
-        {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__pooling_rows[] = {
+    {"MaxPool", fi__import_max_pool, 0, 1, 1, 1, 2, 0, FI__POOL_ATTRIBUTES " storage_order=0|1"},
+    {"AveragePool", fi__import_average_pool, 0, 1, 1, 1, 1, 0,
+     FI__POOL_ATTRIBUTES " count_include_pad=0|1"},
+    {"LpPool", fi__import_lp_pool, 0, 2, 1, 1, 1, 0, FI__POOL_ATTRIBUTES " p:size"},
+    {"GlobalMaxPool", fi__import_global_max_pool, 0, 1, 1, 1, 1, 0, ""},
+    {"GlobalAveragePool", fi__import_global_average_pool, 0, 1, 1, 1, 1, 0, ""},
+    {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
+};
+FI__DEFINE_FAMILY(fi__pooling_operators, fi__pooling_rows)

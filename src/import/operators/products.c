@@ -346,13 +346,10 @@ static fi__value fi__import_det(fi__graph *g, const fi__onnx_call *call) {
     return fi__reshape(g, fi__cast(g, fi__mul(g, product, rest), x->type), &batch);
 }
 
-const fi__operator *fi__product_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
-        {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
-        {"Einsum", fi__import_einsum, 0, 12, 1, FI__VARIADIC, 1, 0, "!equation:string"},
-        {"Det", fi__import_det, 0, 11, 1, 1, 1, 0, ""},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__product_rows[] = {
+    {"MatMul", fi__import_matmul, 0, 1, 2, 2, 1, 0, ""},
+    {"Gemm", fi__import_gemm, 0, 7, 2, 3, 1, 0, "alpha:float beta:float transA:int transB:int"},
+    {"Einsum", fi__import_einsum, 0, 12, 1, FI__VARIADIC, 1, 0, "!equation:string"},
+    {"Det", fi__import_det, 0, 11, 1, 1, 1, 0, ""},
+};
+FI__DEFINE_FAMILY(fi__product_operators, fi__product_rows)

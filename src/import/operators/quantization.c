@@ -291,20 +291,17 @@ static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *ca
 
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
 
-const fi__operator *fi__quantization_operators(int *count) {
-    /* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
-    static const fi__operator rows[] = {
-        {"QuantizeLinear", fi__import_quantize, 0, 10, 2, 3, 1, 0,
-         FI__GRANULARITY_ATTRIBUTES "saturate=0|1 precision=0|1|10|11|16 "
-                                    "output_dtype=0|2|3|4|5|17|18|19|20|21|22|23"},
-        {"DequantizeLinear", fi__import_dequantize, 0, 10, 2, 3, 1, 0,
-         FI__GRANULARITY_ATTRIBUTES "output_dtype=0|1|10|16"},
-        {"DynamicQuantizeLinear", fi__import_dynamic_quantize, 0, 11, 1, 1, 3, 0, ""},
-        {"MatMulInteger", fi__import_integer_product, false, 10, 2, 4, 1, 0, ""},
-        {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0, FI__CONV_ATTRIBUTES},
-        {"QLinearMatMul", fi__import_linear_product, false, 10, 8, 8, 1, 0, ""},
-        {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0, FI__CONV_ATTRIBUTES},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+/* Types are listed by number, since "type" would refuse the 0 that stands for the default. */
+static const fi__operator fi__quantization_rows[] = {
+    {"QuantizeLinear", fi__import_quantize, 0, 10, 2, 3, 1, 0,
+     FI__GRANULARITY_ATTRIBUTES "saturate=0|1 precision=0|1|10|11|16 "
+                                "output_dtype=0|2|3|4|5|17|18|19|20|21|22|23"},
+    {"DequantizeLinear", fi__import_dequantize, 0, 10, 2, 3, 1, 0,
+     FI__GRANULARITY_ATTRIBUTES "output_dtype=0|1|10|16"},
+    {"DynamicQuantizeLinear", fi__import_dynamic_quantize, 0, 11, 1, 1, 3, 0, ""},
+    {"MatMulInteger", fi__import_integer_product, false, 10, 2, 4, 1, 0, ""},
+    {"ConvInteger", fi__import_integer_product, true, 10, 2, 4, 1, 0, FI__CONV_ATTRIBUTES},
+    {"QLinearMatMul", fi__import_linear_product, false, 10, 8, 8, 1, 0, ""},
+    {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0, FI__CONV_ATTRIBUTES},
+};
+FI__DEFINE_FAMILY(fi__quantization_operators, fi__quantization_rows)

@@ -147,19 +147,16 @@ static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call)
 #define FI__UNIFORM_ATTRIBUTES "dtype:type seed:float low:float high:float"
 #define FI__NORMAL_ATTRIBUTES "dtype:type seed:float mean:float scale:float"
 
-const fi__operator *fi__random_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"RandomUniform", fi__import_random, false, 1, 0, 0, 1, 0,
-         "!shape:margins " FI__UNIFORM_ATTRIBUTES},
-        {"RandomNormal", fi__import_random, true, 1, 0, 0, 1, 0,
-         "!shape:margins " FI__NORMAL_ATTRIBUTES},
-        {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
-        {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
-        {"Bernoulli", fi__import_bernoulli, 0, 15, 1, 1, 1, 0, "dtype:type seed:float"},
-        {"Dropout", fi__import_dropout, 0, 7, 1, 3, 2, FI__KNOWN(2), "ratio:float seed:int"},
-        {"Multinomial", fi__import_multinomial, 0, 7, 1, 1, 1, 0,
-         "dtype=6|7 sample_size:size seed:float"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__random_rows[] = {
+    {"RandomUniform", fi__import_random, false, 1, 0, 0, 1, 0,
+     "!shape:margins " FI__UNIFORM_ATTRIBUTES},
+    {"RandomNormal", fi__import_random, true, 1, 0, 0, 1, 0,
+     "!shape:margins " FI__NORMAL_ATTRIBUTES},
+    {"RandomUniformLike", fi__import_random, false, 1, 1, 1, 1, 0, FI__UNIFORM_ATTRIBUTES},
+    {"RandomNormalLike", fi__import_random, true, 1, 1, 1, 1, 0, FI__NORMAL_ATTRIBUTES},
+    {"Bernoulli", fi__import_bernoulli, 0, 15, 1, 1, 1, 0, "dtype:type seed:float"},
+    {"Dropout", fi__import_dropout, 0, 7, 1, 3, 2, FI__KNOWN(2), "ratio:float seed:int"},
+    {"Multinomial", fi__import_multinomial, 0, 7, 1, 1, 1, 0,
+     "dtype=6|7 sample_size:size seed:float"},
+};
+FI__DEFINE_FAMILY(fi__random_operators, fi__random_rows)

@@ -341,14 +341,11 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
     "activations:strings activation_alpha:floats activation_beta:floats clip:float "               \
     "direction=forward|reverse|bidirectional hidden_size:size layout=0|1"
 
-const fi__operator *fi__recurrent_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"RNN", fi__import_recurrent, 1, 7, 3, 6, 2, 0, FI__RECURRENT_ATTRIBUTES},
-        {"GRU", fi__import_recurrent, FI__GRU_GATES, 7, 3, 6, 2, 0,
-         FI__RECURRENT_ATTRIBUTES " linear_before_reset:int"},
-        {"LSTM", fi__import_recurrent, FI__LSTM_GATES, 7, 3, 8, 3, 0,
-         FI__RECURRENT_ATTRIBUTES " input_forget=0|1"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__recurrent_rows[] = {
+    {"RNN", fi__import_recurrent, 1, 7, 3, 6, 2, 0, FI__RECURRENT_ATTRIBUTES},
+    {"GRU", fi__import_recurrent, FI__GRU_GATES, 7, 3, 6, 2, 0,
+     FI__RECURRENT_ATTRIBUTES " linear_before_reset:int"},
+    {"LSTM", fi__import_recurrent, FI__LSTM_GATES, 7, 3, 8, 3, 0,
+     FI__RECURRENT_ATTRIBUTES " input_forget=0|1"},
+};
+FI__DEFINE_FAMILY(fi__recurrent_operators, fi__recurrent_rows)

@@ -140,28 +140,25 @@ static fi__value fi__import_hardmax(fi__graph *g, const fi__onnx_call *call) {
 /* clang-format on */
 #define FI__ARG_ATTRIBUTES "axis:int keepdims=0|1 select_last_index=0|1"
 
-const fi__operator *fi__reduction_operators(int *count) {
-    static const fi__operator rows[] = {
-        FI__REDUCE_ROW("ReduceSum", SUM),
-        FI__REDUCE_ROW("ReduceProd", PRODUCT),
-        FI__REDUCE_ROW("ReduceMin", MIN),
-        FI__REDUCE_ROW("ReduceMax", MAX),
-        FI__REDUCE_ROW("ReduceSumSquare", SUM_SQUARE),
-        FI__REDUCE_ROW("ReduceL1", L1),
-        FI__REDUCE_ROW("ReduceL2", L2),
-        FI__REDUCE_ROW("ReduceMean", MEAN),
-        FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
-        FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
-        {"CumSum", fi__import_running_total, FI__ADD, 11, 2, 2, 1, FI__KNOWN(1),
-         "exclusive=0|1 reverse=0|1"},
-        {"CumProd", fi__import_running_total, FI__MUL, 26, 2, 2, 1, FI__KNOWN(1),
-         "exclusive=0|1 reverse=0|1"},
-        {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
-        {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
-        {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},
-        {"LogSoftmax", fi__import_softmax, true, 1, 1, 1, 1, 0, "axis:int"},
-        {"Hardmax", fi__import_hardmax, 0, 1, 1, 1, 1, 0, "axis:int"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__reduction_rows[] = {
+    FI__REDUCE_ROW("ReduceSum", SUM),
+    FI__REDUCE_ROW("ReduceProd", PRODUCT),
+    FI__REDUCE_ROW("ReduceMin", MIN),
+    FI__REDUCE_ROW("ReduceMax", MAX),
+    FI__REDUCE_ROW("ReduceSumSquare", SUM_SQUARE),
+    FI__REDUCE_ROW("ReduceL1", L1),
+    FI__REDUCE_ROW("ReduceL2", L2),
+    FI__REDUCE_ROW("ReduceMean", MEAN),
+    FI__REDUCE_ROW("ReduceLogSum", LOG_SUM),
+    FI__REDUCE_ROW("ReduceLogSumExp", LOG_SUM_EXP),
+    {"CumSum", fi__import_running_total, FI__ADD, 11, 2, 2, 1, FI__KNOWN(1),
+     "exclusive=0|1 reverse=0|1"},
+    {"CumProd", fi__import_running_total, FI__MUL, 26, 2, 2, 1, FI__KNOWN(1),
+     "exclusive=0|1 reverse=0|1"},
+    {"ArgMin", fi__import_arg_extreme, FI__MIN, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
+    {"ArgMax", fi__import_arg_extreme, FI__MAX, 1, 1, 1, 1, 0, FI__ARG_ATTRIBUTES},
+    {"Softmax", fi__import_softmax, false, 1, 1, 1, 1, 0, "axis:int"},
+    {"LogSoftmax", fi__import_softmax, true, 1, 1, 1, 1, 0, "axis:int"},
+    {"Hardmax", fi__import_hardmax, 0, 1, 1, 1, 1, 0, "axis:int"},
+};
+FI__DEFINE_FAMILY(fi__reduction_operators, fi__reduction_rows)

@@ -125,14 +125,11 @@ static fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call
     return fi__pool_boxes(g, &b, fi__whole_pixel_bins, FI__LARGEST_PIXEL);
 }
 
-const fi__operator *fi__region_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
-         "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
-         "coordinate_transformation_mode=half_pixel|output_half_pixel"},
-        {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
-         "!pooled_shape:sizes spatial_scale:float"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__region_rows[] = {
+    {"RoiAlign", fi__import_roi_align, 0, 10, 3, 3, 1, 0,
+     "mode=avg|max output_height:size output_width:size sampling_ratio:int spatial_scale:float "
+     "coordinate_transformation_mode=half_pixel|output_half_pixel"},
+    {"MaxRoiPool", fi__import_max_roi_pool, 0, 1, 2, 2, 1, 0,
+     "!pooled_shape:sizes spatial_scale:float"},
+};
+FI__DEFINE_FAMILY(fi__region_operators, fi__region_rows)

@@ -276,18 +276,15 @@ static fi__value fi__import_resize(fi__graph *g, const fi__onnx_call *call) {
     return fi__resample(g, &r);
 }
 
-const fi__operator *fi__resize_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
-         "mode=nearest|linear|cubic scales:floats"},
-        {"Resize", fi__import_upsample, 0, 10, 2, 2, 1, FI__KNOWN(1), "mode=nearest|linear|cubic"},
-        {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
-         "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
-         "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"
-         "align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize "
-         "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0|1 "
-         "cubic_coeff_a:float exclude_outside=0|1 extrapolation_value:float"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__resize_rows[] = {
+    {"Upsample", fi__import_upsample, 0, 7, 1, 2, 1, FI__KNOWN(1),
+     "mode=nearest|linear|cubic scales:floats"},
+    {"Resize", fi__import_upsample, 0, 10, 2, 2, 1, FI__KNOWN(1), "mode=nearest|linear|cubic"},
+    {"Resize", fi__import_resize, 0, 11, 1, 4, 1, FI__KNOWN(2) | FI__KNOWN(3),
+     "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
+     "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|"
+     "align_corners|asymmetric|tf_half_pixel_for_nn|tf_crop_and_resize "
+     "keep_aspect_ratio_policy=stretch|not_larger|not_smaller axes:ints antialias=0|1 "
+     "cubic_coeff_a:float exclude_outside=0|1 extrapolation_value:float"},
+};
+FI__DEFINE_FAMILY(fi__resize_operators, fi__resize_rows)

@@ -192,16 +192,13 @@ static fi__value fi__import_deform_conv(fi__graph *g, const fi__onnx_call *call)
     return fi__reshape(g, fi__add_channel_bias(g, call, y, call->in[3]), &shape);
 }
 
-const fi__operator *fi__sampling_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"GridSample", fi__import_grid_sample, 0, 16, 2, 2, 1, 0,
-         "align_corners=0|1 padding_mode=zeros|border|reflection "
-         "mode=nearest|linear|cubic|bilinear|bicubic"},
-        {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
-        {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
-         "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
-         "strides:sizes"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__sampling_rows[] = {
+    {"GridSample", fi__import_grid_sample, 0, 16, 2, 2, 1, 0,
+     "align_corners=0|1 padding_mode=zeros|border|reflection "
+     "mode=nearest|linear|cubic|bilinear|bicubic"},
+    {"AffineGrid", fi__import_affine_grid, 0, 20, 2, 2, 1, FI__KNOWN(1), "align_corners=0|1"},
+    {"DeformConv", fi__import_deform_conv, 0, 19, 3, 5, 1, 0,
+     "dilations:sizes group:size kernel_shape:window offset_group:size pads:margins "
+     "strides:sizes"},
+};
+FI__DEFINE_FAMILY(fi__sampling_operators, fi__sampling_rows)

@@ -305,29 +305,25 @@ static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *
     return fi__gather(g, x, fi__where(g, fi__is_below(g, mirrored, 0), at, mirrored), time);
 }
 
-const fi__operator *fi__selection_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Slice", fi__import_slice, 0, 1, 1, 5, 1, ~FI__KNOWN(0),
-         "starts:ints ends:ints axes:ints"},
-        {"Split", fi__import_split, 0, 2, 1, 2, FI__VARIADIC, FI__KNOWN(1),
-         "axis:int split:ints num_outputs:size"},
-        {"Concat", fi__import_concat, 0, 4, 1, FI__VARIADIC, 1, 0, "!axis:int"},
-        {"Pad", fi__import_pad, 0, 2, 1, 4, 1, FI__KNOWN(1) | FI__KNOWN(3),
-         "mode=constant|edge|reflect|wrap pads:ints value:float"},
-        {"CenterCropPad", fi__import_center_crop_pad, 0, 18, 2, 2, 1, FI__KNOWN(1), "axes:ints"},
-        {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
-        {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
-        {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
-        {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
-        {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
-         "axis:int reduction=none|add|mul|min|max"},
-        {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none|add|mul|min|max"},
-        {"ReverseSequence", fi__import_reverse_sequence, 0, 10, 2, 2, 1, 0,
-         "batch_axis=0|1 time_axis=0|1"},
-        /* ONNX has retired these. */
-        {"DynamicSlice", fi__import_slice, 0, 1, 3, 4, 1, ~FI__KNOWN(0), ""},
-        {"Crop", fi__import_crop, 0, 1, 1, 1, 1, 0, "!border:margins scale:margins"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__selection_rows[] = {
+    {"Slice", fi__import_slice, 0, 1, 1, 5, 1, ~FI__KNOWN(0), "starts:ints ends:ints axes:ints"},
+    {"Split", fi__import_split, 0, 2, 1, 2, FI__VARIADIC, FI__KNOWN(1),
+     "axis:int split:ints num_outputs:size"},
+    {"Concat", fi__import_concat, 0, 4, 1, FI__VARIADIC, 1, 0, "!axis:int"},
+    {"Pad", fi__import_pad, 0, 2, 1, 4, 1, FI__KNOWN(1) | FI__KNOWN(3),
+     "mode=constant|edge|reflect|wrap pads:ints value:float"},
+    {"CenterCropPad", fi__import_center_crop_pad, 0, 18, 2, 2, 1, FI__KNOWN(1), "axes:ints"},
+    {"Gather", fi__import_gather, 0, 1, 2, 2, 1, 0, "axis:int"},
+    {"GatherElements", fi__import_gather_elements, 0, 11, 2, 2, 1, 0, "axis:int"},
+    {"GatherND", fi__import_gather_nd, 0, 11, 2, 2, 1, 0, "batch_dims:int"},
+    {"Scatter", fi__import_scatter_elements, 0, 9, 3, 3, 1, 0, "axis:int"},
+    {"ScatterElements", fi__import_scatter_elements, 0, 11, 3, 3, 1, 0,
+     "axis:int reduction=none|add|mul|min|max"},
+    {"ScatterND", fi__import_scatter_nd, 0, 11, 3, 3, 1, 0, "reduction=none|add|mul|min|max"},
+    {"ReverseSequence", fi__import_reverse_sequence, 0, 10, 2, 2, 1, 0,
+     "batch_axis=0|1 time_axis=0|1"},
+    /* ONNX has retired these. */
+    {"DynamicSlice", fi__import_slice, 0, 1, 3, 4, 1, ~FI__KNOWN(0), ""},
+    {"Crop", fi__import_crop, 0, 1, 1, 1, 1, 0, "!border:margins scale:margins"},
+};
+FI__DEFINE_FAMILY(fi__selection_operators, fi__selection_rows)

@@ -152,24 +152,21 @@ static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *ca
 
 #define FI__BLOCK_ATTRIBUTES "!blocksize:size mode=DCR|CRD"
 
-const fi__operator *fi__shape_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Identity", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
-        /* ONNX Runtime leaves these in the models that it saves. */
-        {"MemcpyFromHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
-        {"MemcpyToHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
-        {"Reshape", fi__import_reshape, 0, 1, 1, 2, 1, FI__KNOWN(1),
-         "!shape:ints consumed_inputs:ints"},
-        {"Reshape", fi__import_reshape, 0, 5, 2, 2, 1, FI__KNOWN(1), "allowzero:int"},
-        {"Flatten", fi__import_flatten, 0, 1, 1, 1, 1, 0, "axis:int"},
-        {"Squeeze", fi__import_squeeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
-        {"Unsqueeze", fi__import_unsqueeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
-        {"Transpose", fi__import_transpose, 0, 1, 1, 1, 1, 0, "perm:ints"},
-        {"Expand", fi__import_expand, 0, 8, 2, 2, 1, FI__KNOWN(1), ""},
-        {"Tile", fi__import_tile, 0, 6, 2, 2, 1, FI__KNOWN(1), ""},
-        {"DepthToSpace", fi__import_depth_to_space, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
-        {"SpaceToDepth", fi__import_space_to_depth, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__shape_rows[] = {
+    {"Identity", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+    /* ONNX Runtime leaves these in the models that it saves. */
+    {"MemcpyFromHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+    {"MemcpyToHost", fi__import_identity, 0, 1, 1, 1, 1, 0, ""},
+    {"Reshape", fi__import_reshape, 0, 1, 1, 2, 1, FI__KNOWN(1),
+     "!shape:ints consumed_inputs:ints"},
+    {"Reshape", fi__import_reshape, 0, 5, 2, 2, 1, FI__KNOWN(1), "allowzero:int"},
+    {"Flatten", fi__import_flatten, 0, 1, 1, 1, 1, 0, "axis:int"},
+    {"Squeeze", fi__import_squeeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
+    {"Unsqueeze", fi__import_unsqueeze, 0, 1, 1, 2, 1, FI__KNOWN(1), "axes:ints"},
+    {"Transpose", fi__import_transpose, 0, 1, 1, 1, 1, 0, "perm:ints"},
+    {"Expand", fi__import_expand, 0, 8, 2, 2, 1, FI__KNOWN(1), ""},
+    {"Tile", fi__import_tile, 0, 6, 2, 2, 1, FI__KNOWN(1), ""},
+    {"DepthToSpace", fi__import_depth_to_space, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
+    {"SpaceToDepth", fi__import_space_to_depth, 0, 1, 1, 1, 1, 0, FI__BLOCK_ATTRIBUTES},
+};
+FI__DEFINE_FAMILY(fi__shape_operators, fi__shape_rows)

@@ -286,20 +286,17 @@ static fi__value fi__import_mel_weights(fi__graph *g, const fi__onnx_call *call)
 #define FI__DFT_ATTRIBUTES "inverse=0|1 onesided=0|1"
 #define FI__WINDOW_FUNCTION_ATTRIBUTES "output_datatype:type periodic=0|1"
 
-const fi__operator *fi__signal_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"DFT", fi__import_dft, 1, 17, 1, 2, 1, FI__KNOWN(1), FI__DFT_ATTRIBUTES " axis:int"},
-        {"DFT", fi__import_dft, -2, 20, 1, 3, 1, FI__KNOWN(1) | FI__KNOWN(2), FI__DFT_ATTRIBUTES},
-        {"STFT", fi__import_stft, 0, 17, 2, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), "onesided=0|1"},
-        {"HannWindow", fi__import_cosine_window, FI__HANN, 17, 1, 1, 1, FI__KNOWN(0),
-         FI__WINDOW_FUNCTION_ATTRIBUTES},
-        {"HammingWindow", fi__import_cosine_window, FI__HAMMING, 17, 1, 1, 1, FI__KNOWN(0),
-         FI__WINDOW_FUNCTION_ATTRIBUTES},
-        {"BlackmanWindow", fi__import_cosine_window, FI__BLACKMAN, 17, 1, 1, 1, FI__KNOWN(0),
-         FI__WINDOW_FUNCTION_ATTRIBUTES},
-        {"MelWeightMatrix", fi__import_mel_weights, 0, 17, 5, 5, 1, FI__KNOWN(0) | FI__KNOWN(1),
-         "output_datatype:type"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__signal_rows[] = {
+    {"DFT", fi__import_dft, 1, 17, 1, 2, 1, FI__KNOWN(1), FI__DFT_ATTRIBUTES " axis:int"},
+    {"DFT", fi__import_dft, -2, 20, 1, 3, 1, FI__KNOWN(1) | FI__KNOWN(2), FI__DFT_ATTRIBUTES},
+    {"STFT", fi__import_stft, 0, 17, 2, 4, 1, FI__KNOWN(1) | FI__KNOWN(3), "onesided=0|1"},
+    {"HannWindow", fi__import_cosine_window, FI__HANN, 17, 1, 1, 1, FI__KNOWN(0),
+     FI__WINDOW_FUNCTION_ATTRIBUTES},
+    {"HammingWindow", fi__import_cosine_window, FI__HAMMING, 17, 1, 1, 1, FI__KNOWN(0),
+     FI__WINDOW_FUNCTION_ATTRIBUTES},
+    {"BlackmanWindow", fi__import_cosine_window, FI__BLACKMAN, 17, 1, 1, 1, FI__KNOWN(0),
+     FI__WINDOW_FUNCTION_ATTRIBUTES},
+    {"MelWeightMatrix", fi__import_mel_weights, 0, 17, 5, 5, 1, FI__KNOWN(0) | FI__KNOWN(1),
+     "output_datatype:type"},
+};
+FI__DEFINE_FAMILY(fi__signal_operators, fi__signal_rows)

@@ -357,22 +357,16 @@ static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call)
     return fi__cast(g, fi__mul(g, y, fi__unary(g, FI__SIGMOID, y)), x->type);
 }
 
-const fi__operator *fi__transformer_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Attention", fi__import_attention, 0, 23, 3, 7, 4, 0,
-         "is_causal=0|1 q_num_heads:int kv_num_heads:int scale:float softcap:float "
-         "softmax_precision=0|1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
-         "right_window_size:int"},
-        {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
-         "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},
-        {"TensorScatter", fi__import_tensor_scatter, 0, 24, 2, 3, 1, 0,
-         "axis:int mode=linear|circular"},
-        {"CausalConvWithState", fi__import_causal_conv, 0, 27, 2, 4, 2, 0,
-         "activation=none|silu|swish"},
-        {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
-         "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
-         "update_rule=linear|gated|delta|gated_delta"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__transformer_rows[] = {
+    {"Attention", fi__import_attention, 0, 23, 3, 7, 4, 0,
+     "is_causal=0|1 q_num_heads:int kv_num_heads:int scale:float softcap:float "
+     "softmax_precision=0|1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
+     "right_window_size:int"},
+    {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
+     "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},
+    {"TensorScatter", fi__import_tensor_scatter, 0, 24, 2, 3, 1, 0,
+     "axis:int mode=linear|circular"},
+    {"CausalConvWithState", fi__import_causal_conv, 0, 27, 2, 4, 2, 0,
+     "activation=none|silu|swish"},
+};
+FI__DEFINE_FAMILY(fi__transformer_operators, fi__transformer_rows)

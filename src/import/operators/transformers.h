@@ -1,4 +1,4 @@
-/* What the operators of sequence models share. Their rows are in transformers.c. */
+/* What the operators of sequence models share. */
 #ifndef FI__TRANSFORMERS_H
 #define FI__TRANSFORMERS_H
 
@@ -13,7 +13,5 @@ FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
 /* Fails unless `x`, which is or comes from an input, has these sizes. */
 FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
                                const int64_t *dims);
-
-FI__LIB fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call);
 
 #endif

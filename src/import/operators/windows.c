@@ -234,16 +234,13 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
                                 : fi__constant(g, x->type, &image, "");
 }
 
-const fi__operator *fi__window_operators(int *count) {
-    static const fi__operator rows[] = {
-        {"Conv", fi__import_conv, false, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
-        {"ConvTranspose", fi__import_conv, true, 1, 2, 3, 1, 0,
-         FI__CONV_ATTRIBUTES " output_padding:margins output_shape:sizes"},
-        {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
-         "!kernel_shape:window pads:margins strides:sizes"},
-        {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),
-         "dilations:sizes pads:margins strides:sizes"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__window_rows[] = {
+    {"Conv", fi__import_conv, false, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
+    {"ConvTranspose", fi__import_conv, true, 1, 2, 3, 1, 0,
+     FI__CONV_ATTRIBUTES " output_padding:margins output_shape:sizes"},
+    {"MaxUnpool", fi__import_max_unpool, 0, 9, 2, 3, 1, FI__KNOWN(2),
+     "!kernel_shape:window pads:margins strides:sizes"},
+    {"Col2Im", fi__import_col2im, 0, 18, 3, 3, 1, FI__KNOWN(1) | FI__KNOWN(2),
+     "dilations:sizes pads:margins strides:sizes"},
+};
+FI__DEFINE_FAMILY(fi__window_operators, fi__window_rows)
