@@ -166,19 +166,15 @@ static fi__key fi__operator_key(const char *domain, const char *name) {
     return fi__mix_string(domain == FI__ANY_DOMAIN ? 0 : fi__mix_string(0, domain), name);
 }
 
-/* The rows of one operator, which may come from several families. */
-typedef FI__ARRAY(const fi__operator *) fi__versions;
-
+/* An operator's rows, which may come from several families, lie at its key and those after it. */
 static fi__table fi__index_operators(fi__job *job) {
     fi__table index = FI__ZERO;
     const fi__family *family;
     for (int number = 0, count; (family = fi__operator_family(number)); number++) {
         for (const fi__operator *row = family->rows(&count); count--; row++) {
             fi__key key = fi__operator_key(family->domain, row->name);
-            fi__versions *versions = (fi__versions *)fi__table_get(&index, key);
-            if (!versions) versions = FI__NEW(job, fi__versions, 1);
-            FI__PUSH(job, *versions, row);
-            fi__table_put(job, &job->scratch, &index, key, versions);
+            while (fi__table_get(&index, key)) key++;
+            fi__table_put(job, &job->scratch, &index, key, (void *)row);
         }
     }
     return index;
@@ -186,17 +182,13 @@ static fi__table fi__index_operators(fi__job *job) {
 
 /* The newest row that covers the step's opset, or else one that does not; NULL if there is none. */
 static const fi__operator *fi__find_row(const fi__table *index, const fi__step *step) {
-    const char *name = step->node->op_type;
-    void *found = fi__table_get(index, fi__operator_key(step->node->domain, name));
-    if (!found) found = fi__table_get(index, fi__operator_key(FI__ANY_DOMAIN, name));
-    if (!found) return NULL;
-    const fi__versions *versions = (const fi__versions *)found;
-    const fi__operator *best = versions->items[0];
-    for (int i = 1; i < versions->count; i++) {
-        const fi__operator *row = versions->items[i];
-        if (row->since <= step->opset && (row->since > best->since || best->since > step->opset))
+    fi__key key = fi__operator_key(step->node->domain, step->node->op_type);
+    if (!fi__table_get(index, key)) key = fi__operator_key(FI__ANY_DOMAIN, step->node->op_type);
+    const fi__operator *best = NULL, *row;
+    while ((row = (const fi__operator *)fi__table_get(index, key++)))
+        if (!best || best->since > step->opset ||
+            (row->since <= step->opset && row->since > best->since))
             best = row;
-    }
     return best;
 }
 

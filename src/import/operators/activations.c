@@ -21,15 +21,14 @@ static fi__value fi__import_prelu(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_thresholded_relu(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     double alpha = fi__float_attribute(call, "alpha", 1);
-    return fi__where(g, fi__is_above(g, x, alpha), x, fi__scalar(g, x->type, 0));
+    return fi__zero_unless(g, fi__is_above(g, x, alpha), x);
 }
 
 static fi__value fi__import_shrink(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]);
     double bias = fi__float_attribute(call, "bias", 0),
            edge = fi__float_attribute(call, "lambd", 0.5);
-    fi__value y =
-        fi__where(g, fi__is_above(g, x, edge), fi__plus(g, x, -bias), fi__scalar(g, x->type, 0));
+    fi__value y = fi__zero_unless(g, fi__is_above(g, x, edge), fi__plus(g, x, -bias));
     y = fi__where(g, fi__is_below(g, x, -edge), fi__plus(g, x, bias), y);
     return fi__cast(g, y, call->in[0]->type);
 }
@@ -79,13 +78,13 @@ static fi__value fi__import_swiglu(fi__graph *g, const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_softsign(fi__graph *g, const fi__onnx_call *call) {
-    return fi__div(g, call->in[0], fi__plus(g, fi__unary(g, FI__ABS, call->in[0]), 1));
+    return fi__div(g, call->in[0], fi__plus(g, fi__abs(g, call->in[0]), 1));
 }
 
 static fi__value fi__softplus(fi__graph *g, fi__value x) {
     /* exp(x) overflows above 88; this form never exceeds exp(0). */
-    fi__value decay = fi__unary(g, FI__EXP, fi__unary(g, FI__NEG, fi__unary(g, FI__ABS, x)));
-    fi__value tail = fi__unary(g, FI__LOG1P, decay);
+    fi__value decay = fi__exp(g, fi__neg(g, fi__abs(g, x)));
+    fi__value tail = fi__log1p(g, decay);
     return fi__add(g, fi__with_scalar(g, FI__MAX, x, 0), tail);
 }
 

@@ -39,14 +39,13 @@ static fi__value fi__import_bit_shift(fi__graph *g, const fi__onnx_call *call) {
 
 /* The variant is true for CastLike. */
 static fi__value fi__import_cast(fi__graph *g, const fi__onnx_call *call) {
-    fi_type type =
-        call->variant ? call->in[1]->type : (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    fi_type type = call->variant ? call->in[1]->type : fi__type_attribute(call, "to", FI_NO_TYPE);
     return fi__convert(g, call->in[0], type, fi__int_attribute(call, "saturate", 1) != 0);
 }
 
 static fi__value fi__import_bit_cast(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    fi_type type = (fi_type)fi__int_attribute(call, "to", FI_NO_TYPE);
+    fi_type type = fi__type_attribute(call, "to", FI_NO_TYPE);
     FI__REQUIRE(call, onnx_element_bits(x->type) == onnx_element_bits(type),
                 "%s and %s differ in width", fi_type_name(x->type), fi_type_name(type));
     /* A kernel may hold a half as float32. The cast back tells it which half that was. */
@@ -72,18 +71,18 @@ static fi__value fi__import_reciprocal(fi__graph *g, const fi__onnx_call *call) 
 
 static fi__value fi__import_sign(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    fi__value otherwise = fi__where(g, fi__is_below(g, x, 0), fi__scalar(g, x->type, -1), x);
-    return fi__where(g, fi__is_above(g, x, 0), fi__scalar(g, x->type, 1), otherwise);
+    fi__value otherwise = fi__masked_fill(g, x, fi__is_below(g, x, 0), -1);
+    return fi__masked_fill(g, otherwise, fi__is_above(g, x, 0), 1);
 }
 
 static fi__value fi__import_mod(fi__graph *g, const fi__onnx_call *call) {
     fi__value divisor = call->in[1], rest = fi__binary(g, FI__REM, call->in[0], divisor);
     if (fi__int_attribute(call, "fmod", 0)) return rest;
     /* The result takes the sign of the divisor, even where it is zero. */
-    fi__value is_negative = fi__is_below(g, divisor, 0), size = fi__unary(g, FI__ABS, rest);
+    fi__value is_negative = fi__is_below(g, divisor, 0), size = fi__abs(g, rest);
     fi__value opposes =
         fi__where(g, is_negative, fi__is_above(g, rest, 0), fi__is_below(g, rest, 0));
-    fi__value agreeing = fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+    fi__value agreeing = fi__where(g, is_negative, fi__neg(g, size), size);
     return fi__where(g, opposes, fi__add(g, rest, divisor), agreeing);
 }
 
@@ -134,12 +133,10 @@ static fi__value fi__import_is_inf(fi__graph *g, const fi__onnx_call *call) {
     double high = fi__int_attribute(call, "detect_positive", 1) ? INFINITY : NAN;
     double low = fi__int_attribute(call, "detect_negative", 1) ? -INFINITY : NAN;
     fi__value x = fi__decoded(g, call->in[0]);
-    return fi__binary(g, FI__OR, fi__with_scalar(g, FI__EQUAL, x, high),
-                      fi__with_scalar(g, FI__EQUAL, x, low));
+    return fi__binary(g, FI__OR, fi__is_equal(g, x, high), fi__is_equal(g, x, low));
 }
 
-/* ---- Trigonometry, in forms that stay accurate near 0 and overflow only if the result does ----
- */
+/* ---- Trigonometry, in forms that stay accurate near 0 and never overflow needlessly ---- */
 
 static fi__value fi__import_tan(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]);
@@ -151,48 +148,44 @@ static fi__value fi__import_tan(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_sinh(fi__graph *g, const fi__onnx_call *call) {
     fi__value half = fi__times(g, fi__widened(g, call->in[0]), 0.5);
     fi__value up = fi__unary(g, FI__EXPM1, half);
-    fi__value down = fi__unary(g, FI__EXPM1, fi__unary(g, FI__NEG, half));
+    fi__value down = fi__unary(g, FI__EXPM1, fi__neg(g, half));
     fi__value even = fi__plus(g, fi__times(g, fi__add(g, up, down), 0.5), 1);
     return fi__cast(g, fi__mul(g, fi__sub(g, up, down), even), call->in[0]->type);
 }
 
 static fi__value fi__import_cosh(fi__graph *g, const fi__onnx_call *call) {
-    fi__value size = fi__unary(g, FI__ABS, fi__widened(g, call->in[0]));
-    fi__value root = fi__unary(g, FI__EXP, fi__times(g, size, 0.5));
+    fi__value size = fi__abs(g, fi__widened(g, call->in[0]));
+    fi__value root = fi__exp(g, fi__times(g, size, 0.5));
     fi__value growth = fi__mul(g, fi__times(g, root, 0.5), root);
     fi__value y = fi__add(g, growth, fi__times(g, fi__reciprocal(g, growth), 0.25));
     return fi__cast(g, y, call->in[0]->type);
 }
 
 static fi__value fi__import_asinh(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__widened(g, call->in[0]), size = fi__unary(g, FI__ABS, x);
-    /* log(|x| + sqrt(x^2 + 1)), less log(1 + |x|), in terms of 1 / |x| so that nothing overflows.
-     */
+    fi__value x = fi__widened(g, call->in[0]), size = fi__abs(g, x);
+    /* log(|x| + sqrt(x^2 + 1)) - log(1 + |x|), in terms of 1 / |x| so that nothing overflows. */
     fi__value inverse = fi__reciprocal(g, size);
-    fi__value root = fi__unary(g, FI__SQRT, fi__plus(g, fi__mul(g, inverse, inverse), 1));
+    fi__value root = fi__sqrt(g, fi__plus(g, fi__mul(g, inverse, inverse), 1));
     fi__value rest =
         fi__reciprocal(g, fi__mul(g, fi__add(g, root, inverse), fi__plus(g, inverse, 1)));
-    fi__value y = fi__add(g, fi__unary(g, FI__LOG1P, size), fi__unary(g, FI__LOG1P, rest));
-    y = fi__where(g, fi__is_below(g, x, 0), fi__unary(g, FI__NEG, y), y);
+    fi__value y = fi__add(g, fi__log1p(g, size), fi__log1p(g, rest));
+    y = fi__where(g, fi__is_below(g, x, 0), fi__neg(g, y), y);
     return fi__cast(g, y, call->in[0]->type);
 }
 
 /* log(x) + log(1 + sqrt(1 - 1 / x^2)), where that root is sqrt(t (2 - t)) for t = (x - 1) / x. */
 static fi__value fi__import_acosh(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]), excess = fi__plus(g, x, -1);
-    fi__value bounded =
-        fi__with_scalar(g, FI__MIN, x, 1 / DBL_EPSILON); /* infinity would give NaN */
+    fi__value bounded = fi__with_scalar(g, FI__MIN, x, 1 / DBL_EPSILON); /* inf / inf is NaN */
     fi__value t = fi__div(g, fi__plus(g, bounded, -1), bounded);
-    fi__value root =
-        fi__unary(g, FI__SQRT, fi__mul(g, t, fi__plus(g, fi__unary(g, FI__NEG, t), 2)));
-    fi__value y = fi__unary(g, FI__LOG1P, excess);
-    return fi__cast(g, fi__add(g, y, fi__unary(g, FI__LOG1P, root)), call->in[0]->type);
+    fi__value root = fi__sqrt(g, fi__mul(g, t, fi__plus(g, fi__neg(g, t), 2)));
+    fi__value y = fi__log1p(g, excess);
+    return fi__cast(g, fi__add(g, y, fi__log1p(g, root)), call->in[0]->type);
 }
 
 static fi__value fi__import_atanh(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__widened(g, call->in[0]);
-    fi__value twice =
-        fi__sub(g, fi__unary(g, FI__LOG1P, x), fi__unary(g, FI__LOG1P, fi__unary(g, FI__NEG, x)));
+    fi__value twice = fi__sub(g, fi__log1p(g, x), fi__log1p(g, fi__neg(g, x)));
     return fi__cast(g, fi__times(g, twice, 0.5), call->in[0]->type);
 }
 

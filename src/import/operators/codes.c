@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-/* ---- Small floats ---- */
+/* ---- FP8 and FP4 ---- */
 
 enum { FI__SINGLE_FRACTION_BITS = 23, FI__SINGLE_BIAS = 127, FI__SINGLE_EXPONENT = 0x7f800000 };
 
@@ -41,10 +41,6 @@ static int fi__bias_excess(const fi__float_format *f) {
     return (FI__SINGLE_BIAS - f->bias) << f->fraction_bits;
 }
 
-static fi__value fi__replaced(fi__graph *g, fi__value x, fi__value condition, double value) {
-    return fi__where(g, condition, fi__scalar(g, x->type, value), x);
-}
-
 /* The nearest number that `f` holds, still as float32. */
 static fi__value fi__round_to_format(fi__graph *g, fi__value x, const fi__float_format *f,
                                      bool saturates) {
@@ -57,26 +53,26 @@ static fi__value fi__round_to_format(fi__graph *g, fi__value x, const fi__float_
     power = fi__with_scalar(g, FI__MAX, power, fi__smallest_normal(f));
     /* A sum with this has room for just the bits that `f` keeps. */
     fi__value crowding = fi__times(g, power, ldexp(1, fi__dropped_bits(f)));
-    fi__value size = fi__sub(g, fi__add(g, fi__unary(g, FI__ABS, x), crowding), crowding);
+    fi__value size = fi__sub(g, fi__add(g, fi__abs(g, x), crowding), crowding);
     if (overflows)
-        size =
-            fi__replaced(g, size, fi__is_above(g, size, f->largest), f->infinity ? INFINITY : NAN);
+        size = fi__masked_fill(g, size, fi__is_above(g, size, f->largest),
+                               f->infinity ? INFINITY : NAN);
     if (!f->nan) size = fi__where(g, fi__is_above(g, size, 0), size, fi__scalar(g, FI_F32, 0));
     if (f->nan == f->sign)
         is_negative = fi__binary(g, FI__AND, is_negative, fi__is_above(g, size, 0));
-    return fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+    return fi__where(g, is_negative, fi__neg(g, size), size);
 }
 
 /* `x` has been rounded to `f`. */
 static fi__value fi__encode_float(fi__graph *g, fi__value x, const fi__float_format *f) {
-    fi__value size = fi__unary(g, FI__ABS, x);
+    fi__value size = fi__abs(g, x);
     fi__value kept =
         fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, size, FI_I32), fi__dropped_bits(f));
     fi__value code = fi__where(g, fi__is_below(g, size, fi__smallest_normal(f)),
                                fi__cast(g, fi__times(g, size, 1 / fi__subnormal_step(f)), FI_I32),
                                fi__plus(g, kept, -fi__bias_excess(f)));
     if (f->infinity) code = fi__with_scalar(g, FI__MIN, code, f->infinity);
-    code = fi__replaced(g, code, fi__is_nan(g, x), f->nan);
+    code = fi__masked_fill(g, code, fi__is_nan(g, x), f->nan);
     fi__value all_signs = fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, x, FI_I32), 31);
     code = fi__binary(g, FI__OR, code, fi__with_scalar(g, FI__AND, all_signs, f->sign));
     return fi__bitcast(g, fi__cast(g, code, FI_U8), f->type);
@@ -90,13 +86,11 @@ static fi__value fi__decode_float(fi__graph *g, fi__value x, const fi__float_for
     fi__value size = fi__where(g, fi__is_below(g, rank, 1 << f->fraction_bits),
                                fi__times(g, fi__cast(g, rank, FI_F32), fi__subnormal_step(f)),
                                fi__bitcast(g, normal, FI_F32));
-    if (f->nan == f->sign)
-        size = fi__replaced(g, size, fi__with_scalar(g, FI__EQUAL, code, f->nan), NAN);
-    else if (f->nan) size = fi__replaced(g, size, fi__is_above(g, size, f->largest), NAN);
-    if (f->infinity)
-        size = fi__replaced(g, size, fi__with_scalar(g, FI__EQUAL, rank, f->infinity), INFINITY);
+    if (f->nan == f->sign) size = fi__masked_fill(g, size, fi__is_equal(g, code, f->nan), NAN);
+    else if (f->nan) size = fi__masked_fill(g, size, fi__is_above(g, size, f->largest), NAN);
+    if (f->infinity) size = fi__masked_fill(g, size, fi__is_equal(g, rank, f->infinity), INFINITY);
     fi__value is_negative = fi__cast(g, fi__with_scalar(g, FI__AND, code, f->sign), FI_BOOL);
-    return fi__where(g, is_negative, fi__unary(g, FI__NEG, size), size);
+    return fi__where(g, is_negative, fi__neg(g, size), size);
 }
 
 /* What `x` is the encoding of, or NULL. Equal expressions are one node, so a guess is easily
@@ -109,7 +103,7 @@ static fi__value fi__before_encoding(fi__graph *g, fi__value x, const fi__float_
     return guess->type == FI_F32 && fi__encode_float(g, guess, f) == x ? guess : NULL;
 }
 
-/* ---- Four bits ---- */
+/* ---- INT4 ---- */
 
 static fi__value fi__low_nibble(fi__graph *g, fi__value byte) {
     return fi__with_scalar(g, FI__AND, byte, 0xf);

@@ -1,4 +1,4 @@
-/* The 8-bit floats and the 4-bit types, to and from numbers that kernels can compute with. */
+/* Codes are the FP8, FP4 and INT4 types, which kernels store but cannot compute with. */
 #ifndef FI__CODES_H
 #define FI__CODES_H
 

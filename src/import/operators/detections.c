@@ -22,15 +22,14 @@ static void fi__require_detector_inputs(const fi__onnx_call *call) {
                 fi__dim(boxes, 1) == fi__dim(scores, 1) &&
                 (rank == 3 || fi__dim(boxes, 2) == 1 || fi__dim(boxes, 2) == fi__dim(scores, 2));
     FI__REQUIRE(call, fits && fi__is_float(boxes->type), "%s boxes of %s do not fit scores of %s",
-                fi_type_name(boxes->type), fi__shape_text(call->job, &boxes->shape),
-                fi__shape_text(call->job, &scores->shape));
+                fi_type_name(boxes->type), fi__dims_text(call, boxes), fi__dims_text(call, scores));
     if (!anchors) return;
     FI__REQUIRE(call,
                 fi__rank(anchors) == 3 && fi__dim(anchors, 1) == fi__dim(boxes, 1) &&
                     (fi__dim(anchors, 0) == 1 || fi__dim(anchors, 0) == fi__dim(boxes, 0)) &&
                     fi__dim(anchors, 2) == 4,
-                "anchors of %s do not fit boxes of %s", fi__shape_text(call->job, &anchors->shape),
-                fi__shape_text(call->job, &boxes->shape));
+                "anchors of %s do not fit boxes of %s", fi__dims_text(call, anchors),
+                fi__dims_text(call, boxes));
 }
 
 /* ---- Boxes, as [batch, box, 4] ---- */
@@ -52,7 +51,7 @@ static fi__value fi__decoded_corners(fi__graph *g, const fi__onnx_call *call, fi
     if (anchors) {
         fi__value units = fi__box_half(g, anchors, 1);
         centres = fi__add(g, fi__mul(g, centres, units), fi__box_half(g, anchors, 0));
-        sizes = fi__mul(g, fi__unary(g, FI__EXP, sizes), units);
+        sizes = fi__mul(g, fi__exp(g, sizes), units);
     }
     return fi__corners_around(g, centres, sizes);
 }
@@ -72,9 +71,8 @@ static fi__value fi__eligible_scores(fi__graph *g, const fi__onnx_call *call) {
     fi__value scores = fi__cast(g, fi__reshape_to(g, call->in[1], 3, shape->dims), FI_F32);
     fi__value passes =
         fi__binary(g, FI__LESS_EQUAL, fi__scalar(g, FI_F32, fi__lowest_score(call)), scores);
-    fi__value is_background =
-        fi__with_scalar(g, FI__EQUAL, fi__iota_along(g, FI_I64, shape->dims[2], 2, 3),
-                        (double)fi__int_attribute(call, "background_class", -1));
+    fi__value is_background = fi__is_equal(g, fi__iota_along(g, FI_I64, shape->dims[2], 2, 3),
+                                           (double)fi__int_attribute(call, "background_class", -1));
     passes = fi__binary(g, FI__AND, passes, fi__unary(g, FI__NOT, is_background));
     int64_t rows[] = {shape->dims[0], fi__span(shape, 1, 3)};
     return fi__reshape_to(g, fi__where(g, passes, scores, fi__scalar(g, FI_F32, -INFINITY)), 2,
@@ -98,7 +96,7 @@ static fi__candidates fi__best_candidates(fi__graph *g, const fi__onnx_call *cal
 
 /* For each image, how many of `values` exceed `floor`. */
 static fi__value fi__count_above(fi__graph *g, fi__value values, double floor) {
-    return fi__reduce(g, FI__ADD, fi__cast(g, fi__is_above(g, values, floor), FI_I32), 1u << 1);
+    return fi__sum_over(g, fi__cast(g, fi__is_above(g, values, floor), FI_I32), 1u << 1);
 }
 
 /* For each image, up to `most` candidates and then -1. */

@@ -13,7 +13,7 @@ fi__value fi__power(fi__graph *g, fi__value x, double exponent) {
     if (exponent == 1) return x;
     if (exponent == 2) return fi__mul(g, x, x);
     if (exponent == 3) return fi__mul(g, fi__mul(g, x, x), x);
-    if (exponent == 0.5) return fi__unary(g, FI__SQRT, x);
+    if (exponent == 0.5) return fi__sqrt(g, x);
     if (exponent == -0.5 || exponent == -1) return fi__reciprocal(g, fi__power(g, x, -exponent));
     return fi__with_scalar(g, FI__POW, x, exponent);
 }
@@ -25,7 +25,7 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
     for (int axis = 0; axis < fi__rank(x); axis++)
         if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
     /* The mean of nothing is 0, as in ONNX Runtime. PyTorch's export of an empty bag needs that. */
-    return fi__over(g, fi__reduce(g, FI__ADD, x, axes), FI__MAX(count, 1));
+    return fi__over(g, fi__sum_over(g, x, axes), FI__MAX(count, 1));
 }
 
 /* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
@@ -33,7 +33,7 @@ fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
 static fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double p) {
     /* The other half of the exponent's range is room for the sum. */
     double edge = exp2((x->type == FI_F64 ? DBL_MIN_EXP : FLT_MIN_EXP) / (2 * p));
-    fi__value peak = fi__reduce(g, FI__MAX, fi__unary(g, FI__ABS, x), axes);
+    fi__value peak = fi__reduce(g, FI__MAX, fi__abs(g, x), axes);
     /* Near 0 for a peak near either end of the range. A peak of 0 or infinity is no scale. */
     fi__value margin = fi__binary(g, FI__MIN, peak, fi__reciprocal(g, peak));
     fi__value is_extreme = fi__is_below(g, margin, edge);
@@ -42,12 +42,11 @@ static fi__value fi__safe_scale(fi__graph *g, fi__value x, unsigned axes, double
 }
 
 fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p) {
-    fi__value magnitude = p == 2 ? x : fi__unary(g, FI__ABS, x);
+    fi__value magnitude = p == 2 ? x : fi__abs(g, x);
     /* Squares leave the range only past 1e19, which is not worth another pass over `x`. */
-    if (p <= 2)
-        return fi__power(g, fi__reduce(g, FI__ADD, fi__power(g, magnitude, p), axes), 1 / p);
+    if (p <= 2) return fi__power(g, fi__sum_over(g, fi__power(g, magnitude, p), axes), 1 / p);
     fi__value scale = fi__safe_scale(g, x, axes, p);
-    fi__value sum = fi__reduce(g, FI__ADD, fi__power(g, fi__div(g, magnitude, scale), p), axes);
+    fi__value sum = fi__sum_over(g, fi__power(g, fi__div(g, magnitude, scale), p), axes);
     return fi__mul(g, fi__power(g, sum, 1 / p), scale);
 }
 
@@ -88,6 +87,13 @@ fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
     return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
 }
 
+fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
+                       double fill) {
+    int64_t befores[FI_MAX_RANK] = {0}, afters[FI_MAX_RANK] = {0};
+    befores[axis] = before, afters[axis] = after;
+    return fi__pad(g, x, befores, afters, fi__scalar(g, x->type, fill));
+}
+
 fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
     int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
     for (int axis = 0; axis < FI_MAX_RANK; axis++)
@@ -125,6 +131,12 @@ fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, in
 
 fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis) {
     return fi__gather(g, x, fi__along(g, positions, axis, fi__rank(x)), axis);
+}
+
+fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value positions,
+                           fi__value updates) {
+    fi__value rows = fi__along(g, positions, 0, 2), column = fi__along(g, updates, 0, 2);
+    return fi__reshape(g, fi__scatter(g, op, fi__along(g, x, 0, 2), rows, column), &x->shape);
 }
 
 fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {

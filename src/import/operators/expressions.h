@@ -8,6 +8,11 @@
 
 #define FI__TURN 6.283185307179586476925 /* in radians */
 
+static inline fi__value fi__abs(fi__graph *g, fi__value x) { return fi__unary(g, FI__ABS, x); }
+static inline fi__value fi__neg(fi__graph *g, fi__value x) { return fi__unary(g, FI__NEG, x); }
+static inline fi__value fi__exp(fi__graph *g, fi__value x) { return fi__unary(g, FI__EXP, x); }
+static inline fi__value fi__log1p(fi__graph *g, fi__value x) { return fi__unary(g, FI__LOG1P, x); }
+static inline fi__value fi__sqrt(fi__graph *g, fi__value x) { return fi__unary(g, FI__SQRT, x); }
 static inline fi__value fi__with_scalar(fi__graph *g, fi__op op, fi__value x, double value) {
     return fi__binary(g, op, x, fi__scalar(g, x->type, value));
 }
@@ -32,6 +37,9 @@ static inline fi__value fi__is_below(fi__graph *g, fi__value x, double value) {
 static inline fi__value fi__is_above(fi__graph *g, fi__value x, double value) {
     return fi__binary(g, FI__LESS, fi__scalar(g, x->type, value), x);
 }
+static inline fi__value fi__is_equal(fi__graph *g, fi__value x, double value) {
+    return fi__with_scalar(g, FI__EQUAL, x, value);
+}
 static inline fi__value fi__is_nan(fi__graph *g, fi__value x) {
     return fi__unary(g, FI__NOT, fi__binary(g, FI__EQUAL, x, x));
 }
@@ -42,6 +50,12 @@ static inline fi__value fi__lies_within(fi__graph *g, fi__value x, double low, d
 static inline fi__value fi__zero_unless(fi__graph *g, fi__value condition, fi__value x) {
     return fi__where(g, condition, x, fi__scalar(g, x->type, 0));
 }
+static inline fi__value fi__masked_fill(fi__graph *g, fi__value x, fi__value mask, double value) {
+    return fi__where(g, mask, fi__scalar(g, x->type, value), x);
+}
+static inline fi__value fi__full(fi__graph *g, fi_type type, const fi__shape *shape, double value) {
+    return fi__broadcast(g, fi__scalar(g, type, value), shape);
+}
 
 /* `x` in a type fit for statistics: halves as float32, and integers as float64. */
 FI__LIB fi__value fi__widened(fi__graph *g, fi__value x);
@@ -51,6 +65,9 @@ FI__LIB fi__value fi__power(fi__graph *g, fi__value x, double exponent);
 /* ---- Reductions. `axes` has a bit for each. ---- */
 
 static inline unsigned fi__axes_from(int first, int rank) { return (1u << rank) - (1u << first); }
+static inline fi__value fi__sum_over(fi__graph *g, fi__value x, unsigned axes) {
+    return fi__reduce(g, FI__ADD, x, axes);
+}
 FI__LIB fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes);
 FI__LIB fi__value fi__lp_norm(fi__graph *g, fi__value x, unsigned axes, double p);
 /* Reduces the first `count` axes, and drops them. */
@@ -65,6 +82,9 @@ FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
 /* `x` behind `count` more axes of size 1. */
 FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
 FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
+/* Negative amounts crop. */
+FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
+                               double fill);
 FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);
@@ -77,6 +97,9 @@ static inline fi_type fi__index_type(int64_t limit) { return limit < 1 << 28 ? F
 FI__LIB fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank);
 /* Whole slices of `x` along `axis`, one for each of `positions`. */
 FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, int axis);
+/* `x` with each of `updates` applied at its row-major position. */
+FI__LIB fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value positions,
+                                   fi__value updates);
 /* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
 FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count);
 

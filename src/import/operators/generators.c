@@ -89,8 +89,7 @@ static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
 /* For each element of the last two axes of `x`, how far right of diagonal `k` it lies. */
 static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, int64_t k) {
     fi__value x = call->in[0];
-    FI__REQUIRE(call, fi__rank(x) >= 2, "its input is %s, not a matrix",
-                fi__shape_text(g->job, &x->shape));
+    FI__REQUIRE(call, fi__rank(x) >= 2, "its input is %s, not a matrix", fi__dims_text(call, x));
     int64_t rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
     fi_type type = fi__index_type(rows + columns);
     fi__value diagonal = fi__plus(g, fi__iota_along(g, type, rows, 0, 2),
@@ -100,8 +99,8 @@ static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, i
 
 static fi__value fi__import_eye_like(fi__graph *g, const fi__onnx_call *call) {
     fi__value offsets = fi__diagonal_offsets(g, call, fi__int_attribute(call, "k", 0));
-    fi_type type = (fi_type)fi__int_attribute(call, "dtype", call->in[0]->type);
-    return fi__cast(g, fi__with_scalar(g, FI__EQUAL, offsets, 0), type);
+    fi_type type = fi__type_attribute(call, "dtype", call->in[0]->type);
+    return fi__cast(g, fi__is_equal(g, offsets, 0), type);
 }
 
 static fi__value fi__import_trilu(fi__graph *g, const fi__onnx_call *call) {
@@ -110,7 +109,7 @@ static fi__value fi__import_trilu(fi__graph *g, const fi__onnx_call *call) {
     fi__value offsets = fi__diagonal_offsets(g, call, k);
     fi__value is_dropped = fi__int_attribute(call, "upper", 1) ? fi__is_below(g, offsets, 0)
                                                                : fi__is_above(g, offsets, 0);
-    return fi__where(g, is_dropped, fi__scalar(g, x->type, 0), x);
+    return fi__masked_fill(g, x, is_dropped, 0);
 }
 
 static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {

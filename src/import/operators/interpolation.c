@@ -36,7 +36,7 @@ fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__valu
                           int64_t size, fi_type type) {
     fi__value pixels = fi__spread_taps(g, kernel, fi__central_pixel(g, kernel, at), tap_axis);
     fi__value offset = fi__sub(g, fi__cast(g, at, type), fi__cast(g, pixels, type));
-    fi__value distance = fi__times(g, fi__unary(g, FI__ABS, offset), kernel->scale);
+    fi__value distance = fi__times(g, fi__abs(g, offset), kernel->scale);
     if (kernel->scale < 1) distance = fi__with_scalar(g, FI__MIN, distance, kernel->radius);
     fi__value weights = fi__scalar(g, type, 1);
     if (kernel->radius == 1) weights = fi__sub(g, weights, distance);
@@ -49,6 +49,5 @@ fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
     /* Both uses then read the weights in the same way, which keeps them out of memory. */
     fi__shape shape = fi__broadcast_shapes(g->job, &values->shape, &weights->shape);
     weights = fi__broadcast(g, weights, &shape);
-    return fi__where(g, fi__with_scalar(g, FI__EQUAL, weights, 0), fi__scalar(g, values->type, 0),
-                     fi__mul(g, values, weights));
+    return fi__masked_fill(g, fi__mul(g, values, weights), fi__is_equal(g, weights, 0), 0);
 }

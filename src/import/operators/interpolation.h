@@ -1,4 +1,4 @@
-/* Reading an image between its pixels. Each axis that is interpolated has a tap axis, which runs
+/* Nearest, bilinear and bicubic sampling. Each axis that is interpolated has a tap axis, which runs
    over the pixels that a sample draws on. Tap axes come before all others, and so leave the layout
    alone. The gathers, the weights and the sum over the taps make one kernel. */
 #ifndef FI__INTERPOLATION_H

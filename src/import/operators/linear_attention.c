@@ -1,6 +1,6 @@
-/* LinearAttention, with a number of nodes that is logarithmic in the length. Within a chunk of
-   tokens the recurrence is a few matrix products. A whole chunk maps the state before it to
-   keep * state + gain, and composing such maps in pairs gives the state before every chunk.
+/* LinearAttention (gated, or with the delta rule) in its chunkwise parallel form. Within a chunk of
+   tokens the recurrence is a few matrix products. A chunk maps the state to keep * state + gain,
+   and a parallel prefix scan of those maps gives the state before each, in O(log length) nodes.
 
    Tensors here are [batch and key head, chunk, row, column]. */
 #include "import/operators/transformers.h"
@@ -22,14 +22,9 @@ static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
     /* A step of decoding then reads the state in place, and does not round it. */
     if (fi__dim(a, 2) < FI__FEWEST_TENSOR_CORE_ROWS && fi__dim(a, 3) > 1) {
         fi__value terms = fi__mul(g, fi__with_unit_axis(g, a, 4), fi__with_unit_axis(g, b, 2));
-        return fi__drop_axes(g, fi__reduce(g, FI__ADD, terms, 1u << 3), 1u << 3);
+        return fi__drop_axes(g, fi__sum_over(g, terms, 1u << 3), 1u << 3);
     }
-    int64_t count = fi__dim(a, 0) * fi__dim(a, 1);
-    int64_t left[] = {count, fi__dim(a, 2), fi__dim(a, 3)},
-            right[] = {count, fi__dim(b, 2), fi__dim(b, 3)};
-    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), left[1], right[2]};
-    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
-    return fi__reshape_to(g, y, 4, result);
+    return fi__grouped_product(g, a, b);
 }
 
 /* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
@@ -63,7 +58,7 @@ static fi__value fi__for_each_row(fi__graph *g, fi__value x, fi__value like) {
 }
 
 static fi__value fi__finite_part(fi__graph *g, fi__value x) {
-    return fi__zero_unless(g, fi__is_below(g, fi__unary(g, FI__ABS, x), INFINITY), x);
+    return fi__zero_unless(g, fi__is_below(g, fi__abs(g, x), INFINITY), x);
 }
 
 /* 0 in each column of `x` before its first NaN or infinity, and NaN from there on. */
@@ -80,22 +75,21 @@ static fi__value fi__causal_product(fi__graph *g, fi__value lower, fi__value x) 
 
 /* What rows of queries or keys must be to read the state from before the chunk. */
 static fi__value fi__decayed_rows(fi__graph *g, const fi__chunks *c, fi__value rows) {
-    return c->decay ? fi__mul(g, rows, fi__unary(g, FI__EXP, fi__for_each_row(g, c->decay, rows)))
-                    : rows;
+    return c->decay ? fi__mul(g, rows, fi__exp(g, fi__for_each_row(g, c->decay, rows))) : rows;
 }
 
-/* How strongly each row reads what each token wrote, from `lag` tokens before its own on back. */
-static fi__value fi__affinities(fi__graph *g, const fi__chunks *c, fi__value rows, int lag) {
+/* Rows times keys, with the decay between them. A row sees only tokens at least `lag` before it. */
+static fi__value fi__chunk_scores(fi__graph *g, const fi__chunks *c, fi__value rows, int lag) {
     int64_t tokens = fi__dim(c->keys, 2);
     fi__value y, fading = NULL;
     if (c->decay) {
         /* Only differences are safe: the decay of either token alone may be out of range. */
         fi__value own = fi__with_unit_axis(g, fi__for_each_row(g, c->decay, rows), 3);
-        fading = fi__unary(g, FI__EXP, fi__sub(g, own, fi__with_unit_axis(g, c->decay, 2)));
+        fading = fi__exp(g, fi__sub(g, own, fi__with_unit_axis(g, c->decay, 2)));
     }
     if (fading && fi__dim(fading, 4) > 1) {
         y = fi__mul(g, fi__with_unit_axis(g, rows, 3), fi__with_unit_axis(g, c->keys, 2));
-        y = fi__drop_axes(g, fi__reduce(g, FI__ADD, fi__mul(g, y, fading), 1u << 4), 1u << 4);
+        y = fi__drop_axes(g, fi__sum_over(g, fi__mul(g, y, fading), 1u << 4), 1u << 4);
     } else {
         y = fi__chunk_product(g, rows, fi__swap_last_axes(g, c->keys));
         if (fading) y = fi__mul(g, y, fi__drop_axes(g, fading, 1u << 4));
@@ -139,7 +133,7 @@ static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
     w.erased = fi__mul(g, fi__decayed_rows(g, c, c->keys), c->rate);
     if (fi__dim(c->keys, 2) == 1) return w;
     /* Each token also corrects what the earlier ones wrote. */
-    fi__value links = fi__mul(g, fi__affinities(g, c, c->keys, 1), c->rate);
+    fi__value links = fi__mul(g, fi__chunk_scores(g, c, c->keys, 1), c->rate);
     fi__value solver = fi__invert_unit_triangle(g, fi__finite_part(g, links));
     solver = fi__add(g, solver, fi__nan_from_first_fault(g, links));
     w.fresh = fi__causal_product(g, solver, w.fresh);
@@ -183,11 +177,11 @@ static fi__value fi__last_along(fi__graph *g, fi__value x, int axis) {
 static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value queries,
                                 fi__value *state) {
     fi__shape one_each = {4, {fi__dim(c->keys, 0), fi__dim(c->keys, 1), 1, 1}};
-    fi__value keys = c->keys, fading = fi__broadcast(g, fi__scalar(g, keys->type, 1), &one_each);
+    fi__value keys = c->keys, fading = fi__full(g, keys->type, &one_each, 1);
     if (c->decay) {
         fi__value total = fi__last_along(g, c->decay, 2);
-        keys = fi__mul(g, keys, fi__unary(g, FI__EXP, fi__sub(g, total, c->decay)));
-        fading = fi__swap_last_axes(g, fi__unary(g, FI__EXP, total));
+        keys = fi__mul(g, keys, fi__exp(g, fi__sub(g, total, c->decay)));
+        fading = fi__swap_last_axes(g, fi__exp(g, total));
     }
     keys = fi__swap_last_axes(g, keys);
     fi__writes w = fi__chunk_writes(g, c);
@@ -203,7 +197,7 @@ static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value que
         fi__add(g, fi__mul(g, fi__last_along(g, fading, 1), fi__last_along(g, states, 1)),
                 fi__chunk_product(g, fi__last_along(g, keys, 1), fi__last_along(g, written, 1)));
     return fi__add(g, fi__chunk_product(g, fi__decayed_rows(g, c, queries), states),
-                   fi__causal_product(g, fi__affinities(g, c, queries, 0), written));
+                   fi__causal_product(g, fi__chunk_scores(g, c, queries, 0), written));
 }
 
 /* ---- The operator ---- */
@@ -256,12 +250,12 @@ static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *
     fi__require_sizes(call, FI__VALUES, v, 4, values);
     fi__depend_on_shape(g, call, q);
     fi__shape state_shape = fi__make_shape(g->job, 4, matrices);
-    if (!past) past = fi__broadcast(g, fi__scalar(g, q->type, 0), &state_shape);
+    if (!past) past = fi__full(g, q->type, &state_shape, 0);
     fi__require_sizes(call, FI__PAST_STATE, past, 4, matrices);
     call->out[1] = past;
     int64_t result[] = {batch, tokens, fi__checked_product(call, fi__dim(q, 1), values[3])};
     fi__shape shape = fi__make_shape(g->job, 3, result);
-    if (!fi__count(k) || !fi__count(v)) return fi__broadcast(g, fi__scalar(g, q->type, 0), &shape);
+    if (!fi__count(k) || !fi__count(v)) return fi__full(g, q->type, &shape, 0);
 
     int64_t one_chunk[] = {batch * heads, 1, keys[3], values[3]};
     double scale = fi__float_attribute(call, "scale", 0);

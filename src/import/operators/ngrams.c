@@ -9,7 +9,7 @@ static fi__value fi__ngram_matches(fi__graph *g, fi__value x, fi__value grams, i
     fi__view_rule rule = {{0}, {1, 0, 1, gap + 1}, {0, 1, 1, 1}};
     fi__value is_same = fi__binary(g, FI__EQUAL, fi__view(g, x, &shape, &rule), grams);
     fi__value is_match = fi__reduce(g, FI__MIN, fi__cast(g, is_same, FI_F32), 1u << 3);
-    return fi__reduce(g, FI__ADD, is_match, 1u << 2);
+    return fi__sum_over(g, is_match, 1u << 2);
 }
 
 /* The same over every gap that the node allows. */
@@ -17,7 +17,7 @@ static fi__value fi__ngram_counts(fi__graph *g, const fi__onnx_call *call, fi__v
                                   fi__value grams) {
     int64_t n = fi__dim(grams, 3);
     fi__shape shape = {4, {fi__dim(x, 0), fi__dim(grams, 1), 1, 1}};
-    fi__value counts = fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape);
+    fi__value counts = fi__full(g, FI_F32, &shape, 0);
     if (n < fi__int_attribute(call, "min_gram_length", 1) ||
         n > fi__int_attribute(call, "max_gram_length", 1))
         return counts;
@@ -53,7 +53,7 @@ static fi__value fi__place_counts(fi__graph *g, const fi__onnx_call *call, fi__v
     for (int i = 0; i < places.count; i++) dims[0] = FI__MAX(dims[0], places.items[i] + 1);
     fi__shape shape = fi__make_shape(g->job, 2, dims), column = {2, {places.count, 1}};
     fi__value sums =
-        fi__scatter(g, FI__ADD, fi__broadcast(g, fi__scalar(g, FI_F32, 0), &shape),
+        fi__scatter(g, FI__ADD, fi__full(g, FI_F32, &shape, 0),
                     fi__literal(g, FI_I64, &column, places.items), fi__swap_last_axes(g, counts));
     return fi__swap_last_axes(g, sums);
 }
@@ -63,17 +63,14 @@ static fi__value fi__import_tf_idf(fi__graph *g, const fi__onnx_call *call) {
     int rank = fi__rank(x);
     FI__REQUIRE(call, (x->type == FI_I32 || x->type == FI_I64) && (rank == 1 || rank == 2),
                 "the input is %s%s, not a vector or a matrix of int32 or int64",
-                fi_type_name(x->type), fi__shape_text(g->job, &x->shape));
+                fi_type_name(x->type), fi__dims_text(call, x));
     fi__depend_on_shape(g, call, x);
     int64_t dims[] = {rank == 2 ? fi__dim(x, 0) : 1, fi__dim(x, rank - 1)};
     x = fi__reshape_to(g, fi__cast(g, x, FI_I64), 2, dims);
     fi__value y = fi__pool_counts(g, call, x);
     if (fi__attribute_is(call, "mode", "IDF")) y = fi__with_scalar(g, FI__MIN, y, 1);
-    const onnx_attribute *weights = onnx_find_attribute(call->node, "weights");
-    if (weights && !fi__attribute_is(call, "mode", "TF")) {
-        fi__shape shape = {1, {weights->count}};
-        y = fi__mul(g, y, fi__literal(g, FI_F32, &shape, weights->floats));
-    }
+    fi__value weights = fi__floats_attribute(g, call, "weights", FI_F32);
+    if (weights && !fi__attribute_is(call, "mode", "TF")) y = fi__mul(g, y, weights);
     return fi__drop_axes(g, fi__place_counts(g, call, y), rank == 1);
 }
 

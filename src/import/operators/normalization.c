@@ -1,19 +1,18 @@
-/* Norms. Each widens its input, and narrows only its result. */
+/* BatchNorm, LayerNorm and their like. Each widens its input, and narrows only its result. */
 #include "import/operators/operator.h"
 
 #include "import/operators/windows.h"
 
 static void fi__require_channels(const fi__onnx_call *call) {
     FI__REQUIRE(call, fi__rank(call->in[0]) >= 2, "its input is %s, which has no channel axis",
-                fi__shape_text(call->job, &call->in[0]->shape));
+                fi__dims_text(call, call->in[0]));
 }
 
 /* A "stash_type" is the least precision that will do, so only float64 changes anything. */
 #define FI__STASH_TYPES "stash_type=0|1|10|11|16"
 
 static fi_type fi__stash_type(const fi__onnx_call *call) {
-    fi_type type = (fi_type)fi__int_attribute(call, "stash_type", FI_NO_TYPE);
-    return type ? type : FI_F32;
+    return fi__type_attribute(call, "stash_type", FI_F32);
 }
 
 static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
@@ -26,8 +25,7 @@ static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int
                                     int64_t count, fi_type type) {
     fi__value vector = call->in[input];
     FI__REQUIRE(call, fi__count(vector) == count, "input \"%s\" has shape %s, not %lld",
-                call->node->inputs[input], fi__shape_text(call->job, &vector->shape),
-                (long long)count);
+                call->node->inputs[input], fi__dims_text(call, vector), (long long)count);
     return fi__cast(g, fi__along(g, vector, 0, 1), type);
 }
 
@@ -89,8 +87,7 @@ static bool fi__is_training(const fi__onnx_call *call) {
     return is_training;
 }
 
-/* Training mode is how PyTorch exports a norm by the batch's own statistics, as NFNet's of weights.
- */
+/* Training mode uses the batch's own statistics. PyTorch exports weight standardization so. */
 static fi__value fi__standardize_batch(fi__graph *g, const fi__onnx_call *call, fi__value x) {
     unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
     fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
@@ -200,7 +197,7 @@ static fi__value fi__import_lp_normalization(fi__graph *g, const fi__onnx_call *
     fi__value x = fi__widened(g, call->in[0]);
     unsigned axes = 1u << fi__axis_attribute(call, -1, fi__rank(x));
     fi__value norm = fi__lp_norm(g, x, axes, (double)fi__int_attribute(call, "p", 2));
-    fi__value y = fi__where(g, fi__with_scalar(g, FI__EQUAL, norm, 0), norm, fi__div(g, x, norm));
+    fi__value y = fi__where(g, fi__is_equal(g, norm, 0), norm, fi__div(g, x, norm));
     return fi__cast(g, y, call->in[0]->type);
 }
 
@@ -210,15 +207,14 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
     int rank = fi__rank(x);
     int64_t size = fi__int_attribute(call, "size", 1);
     int64_t farthest = FI__MAX(fi__dim(x, 1) - 1, 0); /* neighbour that any channel has */
-    int64_t before[FI_MAX_RANK] = {0, FI__MIN((size - 1) / 2, farthest)};
-    int64_t after[FI_MAX_RANK] = {0, FI__MIN(size / 2, farthest)};
-    fi__value squares = fi__pad(g, fi__mul(g, x, x), before, after, fi__scalar(g, x->type, 0));
+    int64_t before = FI__MIN((size - 1) / 2, farthest), after = FI__MIN(size / 2, farthest);
+    fi__value squares = fi__pad_axis(g, fi__mul(g, x, x), 1, before, after, 0);
     /* One more axis runs over each channel's neighbours. */
     fi__shape shape = x->shape;
-    fi__append_dim(g->job, &shape, before[1] + 1 + after[1]);
+    fi__append_dim(g->job, &shape, before + 1 + after);
     fi__view_rule neighbours = fi__identity_view(rank + 1);
     neighbours.source[rank] = 1;
-    fi__value sum = fi__reduce(g, FI__ADD, fi__view(g, squares, &shape, &neighbours), 1u << rank);
+    fi__value sum = fi__sum_over(g, fi__view(g, squares, &shape, &neighbours), 1u << rank);
     fi__value energy = fi__over(g, sum, (double)size);
     energy =
         fi__times(g, fi__reshape(g, energy, &x->shape), fi__float_attribute(call, "alpha", 1e-4f));
@@ -245,8 +241,7 @@ static const fi__operator fi__normalization_rows[] = {
      "axis:int epsilon:float " FI__STASH_TYPES},
     {"RMSNormalization", fi__import_rms_norm, 0, 23, 2, 2, 1, 0,
      "axis:int epsilon:float " FI__STASH_TYPES},
-    /* ONNX Runtime's own name for the same, which its optimiser writes in the default domain.
-     */
+    /* ONNX Runtime's own name for RMSNorm, which its optimiser writes in the default domain. */
     {"SimplifiedLayerNormalization", fi__import_rms_norm, 0, 1, 2, 2, 2, 0,
      "axis:int epsilon:float " FI__STASH_TYPES},
     {"MeanVarianceNormalization", fi__import_mean_variance_norm, 0, 1, 1, 1, 1, 0,

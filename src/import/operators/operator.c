@@ -28,6 +28,17 @@ fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
     return fi__constant(g, type, &shape, tensor->data);
 }
 
+/* ---- Checks ---- */
+
+void fi__require_entries(const fi__onnx_call *call, const char *name, int count, int expected) {
+    FI__REQUIRE(call, count == expected, "\"%s\" has %d entries, not %d", name, count, expected);
+}
+
+void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits, const char *wanted) {
+    FI__REQUIRE(call, fi__is_float(x->type) && fits, "its input is %s of %s, not %s",
+                fi_type_name(x->type), fi__dims_text(call, x), wanted);
+}
+
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
 bool fi__is_annotation(const onnx_attribute *attribute) {
@@ -37,6 +48,11 @@ bool fi__is_annotation(const onnx_attribute *attribute) {
 int64_t fi__int_attribute(const fi__onnx_call *call, const char *name, int64_t fallback) {
     const onnx_attribute *attribute = onnx_find_attribute(call->node, name);
     return attribute ? attribute->ints[0] : fallback;
+}
+
+fi_type fi__type_attribute(const fi__onnx_call *call, const char *name, fi_type fallback) {
+    int64_t type = fi__int_attribute(call, name, 0);
+    return type ? (fi_type)type : fallback;
 }
 
 double fi__float_attribute(const fi__onnx_call *call, const char *name, double fallback) {
@@ -99,7 +115,7 @@ fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call, int in
 fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type) {
     fi__value x = call->in[input];
     FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
-                call->node->inputs[input], fi__shape_text(call->job, &x->shape));
+                call->node->inputs[input], fi__dims_text(call, x));
     return fi__convert_number(fi__read_number(x->type, x->data, 0), x->type, type);
 }
 

@@ -123,6 +123,17 @@ FI__LIB fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor);
 #define FI__REQUIRE(call, condition, ...)                                                          \
     ((condition) ? (void)0 : fi__fail((call)->job, FI_ERROR_MODEL, __VA_ARGS__))
 
+/* The same unless the list `name` has the expected length. */
+FI__LIB void fi__require_entries(const fi__onnx_call *call, const char *name, int count,
+                                 int expected);
+/* The same unless the input `x` is of floats and `fits`. `wanted` is such as "rows of floats". */
+FI__LIB void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits,
+                                const char *wanted);
+/* Such as "1x3x8", for a message. */
+static inline const char *fi__dims_text(const fi__onnx_call *call, fi__value x) {
+    return fi__shape_text(call->job, &x->shape);
+}
+
 typedef struct fi__integers {
     const int64_t *items; /* NULL if the node gives no list at all */
     int count;
@@ -131,6 +142,8 @@ typedef struct fi__integers {
 /* Tools leave notes of their own on nodes, under names that start with two underscores. */
 FI__LIB bool fi__is_annotation(const onnx_attribute *attribute);
 FI__LIB int64_t fi__int_attribute(const fi__onnx_call *call, const char *name, int64_t fallback);
+/* 0 also stands for the fallback. */
+FI__LIB fi_type fi__type_attribute(const fi__onnx_call *call, const char *name, fi_type fallback);
 FI__LIB double fi__float_attribute(const fi__onnx_call *call, const char *name, double fallback);
 FI__LIB const char *fi__string_attribute(const fi__onnx_call *call, const char *name,
                                          const char *fallback);

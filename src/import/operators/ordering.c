@@ -7,18 +7,12 @@ static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, 
 
 /* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
 static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
-    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
-    before[fi__rank(x) - 1] = by;
-    after[fi__rank(x) - 1] = -by;
-    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+    return fi__pad_axis(g, x, fi__rank(x) - 1, by, -by, 0);
 }
 
 /* Puts each element of `x` at its row-major position in `places`, which has every one once. */
 static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
-    fi__value column = fi__along(g, x, 0, 2);
-    fi__value blank = fi__broadcast(g, fi__scalar(g, x->type, 0), &column->shape);
-    return fi__reshape(g, fi__scatter(g, FI__REPLACE, blank, fi__along(g, places, 0, 2), column),
-                       &x->shape);
+    return fi__scatter_flat(g, FI__REPLACE, fi__full(g, x->type, &x->shape, 0), places, x);
 }
 
 /* A matrix with a row for each line of `x` along `axis`. */
@@ -38,7 +32,7 @@ static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *
     return fi__reshape(g, lines, shape);
 }
 
-/* ---- Compaction ---- */
+/* ---- Stream compaction, by a prefix sum ---- */
 
 typedef struct fi__true_positions {
     fi__value positions; /* row-major. The false ones follow, so all are safe to gather by. */
@@ -144,7 +138,7 @@ static fi__ranking fi__rank_rows(fi__graph *g, fi__value x) {
     return r;
 }
 
-/* Ranks the columns of a matrix as words are ranked, in one row. The ranks in two rows make one
+/* Ranks the columns of a matrix in lexicographic order, in one row. The ranks in two rows make one
    number, so each round halves the rows. */
 static fi__ranking fi__rank_columns(fi__graph *g, const fi__onnx_call *call, fi__value x) {
     int64_t length = fi__dim(x, 1);
@@ -186,7 +180,7 @@ static fi__value fi__import_unique(fi__graph *g, const fi__onnx_call *call) {
     return fi__trimmed(call, 0, fi__slices_at(g, x, firsts, axis), axis, starts.count);
 }
 
-/* ---- NonMaxSuppression ---- */
+/* ---- NonMaxSuppression (NMS) ---- */
 
 static fi__value fi__box_corners(fi__graph *g, const fi__onnx_call *call, fi__value boxes) {
     if (!fi__int_attribute(call, "center_point_box", 0)) return fi__ordered_corners(g, boxes);
@@ -199,7 +193,7 @@ static fi__value fi__optional_threshold(fi__graph *g, const fi__onnx_call *call,
     fi__value x = call->in[input];
     if (!x || !fi__count(x)) return NULL;
     FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
-                call->node->inputs[input], fi__shape_text(g->job, &x->shape));
+                call->node->inputs[input], fi__dims_text(call, x));
     return fi__cast(g, fi__reshape_to(g, x, 0, NULL), FI_F32);
 }
 
@@ -210,10 +204,10 @@ static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t
               floor = fi__optional_threshold(g, call, 4);
     int64_t length = fi__dim(scores, 1);
     fi__shape column = {2, {fi__dim(scores, 0), 1}};
-    fi__value count = fi__broadcast(g, fi__scalar(g, FI_I32, (double)length), &column);
+    fi__value count = fi__full(g, FI_I32, &column, (double)length);
     if (floor) {
         fi__value passes = fi__binary(g, FI__LESS, floor, scores);
-        count = fi__reduce(g, FI__ADD, fi__cast(g, passes, FI_I32), 1u << 1);
+        count = fi__sum_over(g, fi__cast(g, passes, FI_I32), 1u << 1);
         /* NaN does not pass, and so must not come first. */
         scores = fi__where(g, passes, scores, fi__scalar(g, FI_F32, -INFINITY));
     }
@@ -229,8 +223,8 @@ static fi__value fi__import_non_max_suppression(fi__graph *g, const fi__onnx_cal
                 fi__rank(boxes) == 3 && fi__rank(scores) == 3 && fi__dim(boxes, 2) == 4 &&
                     fi__dim(boxes, 0) == fi__dim(scores, 0) &&
                     fi__dim(boxes, 1) == fi__dim(scores, 2),
-                "boxes of %s do not fit scores of %s", fi__shape_text(g->job, &boxes->shape),
-                fi__shape_text(g->job, &scores->shape));
+                "boxes of %s do not fit scores of %s", fi__dims_text(call, boxes),
+                fi__dims_text(call, scores));
     bool has_most = call->in[2] && fi__count(call->in[2]);
     fi__value kept =
         fi__kept_boxes(g, call, has_most ? fi__known_number(call, 2, FI_I64).integer : 0);

@@ -51,7 +51,7 @@ static fi__value fi__clipped_windows(fi__graph *g, const fi__sliding *s, int i, 
         fi__index_type(s->rule.pad[i] + size + s->pad_end[i] + stride + dilation + s->reach[i]);
     fi__value window = fi__iota_along(g, type, s->extents[i], axis, rank);
     fi__value start = fi__plus(g, fi__times(g, window, (double)stride), (double)-s->rule.pad[i]);
-    fi__value first = fi__taps_within(g, fi__unary(g, FI__NEG, start), dilation);
+    fi__value first = fi__taps_within(g, fi__neg(g, start), dilation);
     int64_t count = FI__MIN(s->taps[i], fi__ceil_div(size, dilation));
     fi__value taps = fi__add(g, first, fi__iota_along(g, type, count, rank - 1, rank));
     fi__value at = fi__add(g, start, fi__times(g, taps, (double)dilation));

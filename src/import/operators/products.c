@@ -10,8 +10,7 @@
 static fi__value fi__as_matrices(fi__graph *g, fi__value x, int64_t batch, int64_t rows,
                                  int64_t columns) {
     int64_t dims[] = {batch, rows, columns};
-    fi__shape shape = fi__make_shape(g->job, 3, dims);
-    return fi__reshape(g, x, &shape);
+    return fi__reshape_to(g, x, 3, dims);
 }
 
 /* `x`, a stack of matrices, repeated to fill `batch`. */
@@ -39,7 +38,7 @@ static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
     int64_t rows = fi__dim(a, a_batch.rank), depth = fi__dim(a, a_batch.rank + 1);
     int64_t columns = fi__dim(b, b_batch.rank + 1);
     FI__REQUIRE(call, depth == fi__dim(b, b_batch.rank), "cannot multiply %s by %s",
-                fi__shape_text(g->job, &a->shape), fi__shape_text(g->job, &b->shape));
+                fi__dims_text(call, a), fi__dims_text(call, b));
     fi__shape shape = fi__broadcast_shapes(g->job, &a_batch, &b_batch);
     fi__value left, right;
     if (fi__elements(&b_batch) == 1) {
@@ -59,7 +58,7 @@ static fi__value fi__gemm_operand(fi__graph *g, const fi__onnx_call *call, int i
     fi__value x = call->in[input];
     if (fi__rank(x) == 1 && input == 0) x = fi__along(g, x, 1, 2);
     FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
-                call->node->inputs[input], fi__shape_text(g->job, &x->shape));
+                call->node->inputs[input], fi__dims_text(call, x));
     x = fi__as_matrices(g, x, 1, fi__dim(x, 0), fi__dim(x, 1));
     return fi__int_attribute(call, transposed, 0) ? fi__swap_last_axes(g, x) : x;
 }
@@ -76,8 +75,8 @@ static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {
     if (!bias || beta == 0) return y;
     y = fi__add(g, y, fi__times(g, bias, beta));
     FI__REQUIRE(call, fi__same_shape(&y->shape, &product->shape),
-                "cannot add %s to a product of %s", fi__shape_text(g->job, &bias->shape),
-                fi__shape_text(g->job, &product->shape));
+                "cannot add %s to a product of %s", fi__dims_text(call, bias),
+                fi__dims_text(call, product));
     return y;
 }
 
@@ -146,7 +145,7 @@ static fi__subscripts fi__read_operand_subscripts(fi__einsum *e, fi__value x) {
         e->seen |= fi__only_label(term.labels[axis]);
     }
     FI__REQUIRE(e->call, fits, "an input of %s does not fit the equation",
-                fi__shape_text(e->g->job, &x->shape));
+                fi__dims_text(e->call, x));
     return term;
 }
 
@@ -175,7 +174,7 @@ static fi__value fi__take_diagonals(const fi__einsum *e, fi__value x, fi__subscr
             fi__append_dim(e->g->job, &shape, fi__dim(x, axis));
         }
         FI__REQUIRE(e->call, fi__dim(x, axis) == shape.dims[kept],
-                    "an input of %s has no such diagonal", fi__shape_text(e->g->job, &x->shape));
+                    "an input of %s has no such diagonal", fi__dims_text(e->call, x));
         rule.step[kept] += fi__span(&x->shape, axis + 1, term->rank);
     }
     *term = distinct;
@@ -224,8 +223,7 @@ static fi__value fi__grouped_matrices(const fi__einsum *e, fi__value x, const fi
     return fi__reshape(e->g, fi__relabel(e, x, term, &grouped), &merged);
 }
 
-/* Multiplies `a` by `b`, summing the labels that are not `wanted`. `a_term` becomes the result's.
- */
+/* `a` times `b`, summed over the labels that are not `wanted`. `a_term` becomes the result's. */
 static fi__value fi__contract(const fi__einsum *e, fi__value a, fi__subscripts *a_term, fi__value b,
                               const fi__subscripts *b_term, fi__label_set wanted) {
     fi__label_set shared = a_term->set & b_term->set, batch = shared & wanted;
@@ -247,7 +245,7 @@ typedef struct fi__pairing {
     double elements;
 } fi__pairing;
 
-/* The two terms with the smallest product, among the first few so that the search stays short. */
+/* Greedy contraction order: of the first few terms, the two with the smallest product. */
 static fi__pairing fi__smallest_pairing(const fi__einsum *e, const fi__subscripts *terms, int count,
                                         fi__label_set result) {
     const int few = 16;
@@ -294,12 +292,12 @@ static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
 
 /* ---- Det ---- */
 
-/* Elimination is unrolled, and each row costs a few launches. */
+/* Gaussian elimination with partial pivoting is unrolled, and each row costs a few launches. */
 enum { FI__LARGEST_DETERMINANT = 256 };
 
 /* In each matrix, the first row whose first element is largest in magnitude. */
 static fi__value fi__pivot_rows(fi__graph *g, fi__value x) {
-    fi__value sizes = fi__unary(g, FI__ABS, fi__slice(g, x, 2, 0, 1, 1));
+    fi__value sizes = fi__abs(g, fi__slice(g, x, 2, 0, 1, 1));
     fi__value is_smaller = fi__binary(g, FI__LESS, sizes, fi__reduce(g, FI__MAX, sizes, 1u << 1));
     fi__value rows = fi__where(g, is_smaller, fi__scalar(g, FI_I32, (double)fi__dim(x, 1)),
                                fi__iota_along(g, FI_I32, fi__dim(x, 1), 1, 3));
@@ -312,7 +310,7 @@ static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *fact
     fi__value row = fi__pivot_rows(g, x), zero = fi__scalar(g, x->type, 0);
     fi__value firsts = fi__slice(g, x, 2, 0, 1, 1), others = fi__slice(g, x, 2, 1, left, 1);
     fi__value pivot = fi__gather(g, firsts, row, 1);
-    *factor = fi__where(g, fi__is_above(g, row, 0), fi__unary(g, FI__NEG, pivot), pivot);
+    *factor = fi__where(g, fi__is_above(g, row, 0), fi__neg(g, pivot), pivot);
     /* The top row takes the place of the pivot's. */
     fi__value below = fi__plus(g, fi__iota_along(g, FI_I32, left, 1, 3), 1);
     fi__value sources =
@@ -326,17 +324,15 @@ static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *fact
 static fi__value fi__import_det(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     int rows = fi__rank(x) - 2;
-    FI__REQUIRE(call,
-                fi__is_float(x->type) && rows >= 0 && fi__dim(x, rows) == fi__dim(x, rows + 1),
-                "its input is %s of %s, not square matrices of floats", fi_type_name(x->type),
-                fi__shape_text(g->job, &x->shape));
+    fi__require_floats(call, x, rows >= 0 && fi__dim(x, rows) == fi__dim(x, rows + 1),
+                       "square matrices of floats");
     int64_t size = fi__dim(x, rows);
     if (size > FI__LARGEST_DETERMINANT)
         fi__fail(g->job, FI_ERROR_UNSUPPORTED, "a matrix of more than %d rows is not supported",
                  FI__LARGEST_DETERMINANT);
     fi__depend_on_shape(g, call, x);
     fi__shape batch = fi__make_shape(g->job, rows, x->shape.dims);
-    if (!fi__count(x)) return fi__broadcast(g, fi__scalar(g, x->type, 1), &batch);
+    if (!fi__count(x)) return fi__full(g, x->type, &batch, 1);
     fi__value rest = fi__as_matrices(g, fi__widened(g, x), fi__elements(&batch), size, size);
     fi__value product = fi__scalar(g, rest->type, 1), factor;
     while (fi__dim(rest, 1) > 1) {

@@ -1,5 +1,6 @@
-/* Linear quantisation. A stored level is a count of steps, each as long as the scale, plus the zero
-   point. All arithmetic is in floats, which hold such counts exactly. */
+/* Linear quantization: QDQ pairs and the integer operators, per tensor, per channel or per block.
+   A level is a stored value q, and its steps are q - zero point, so that real = steps * scale. All
+   arithmetic is in floats, which hold such counts exactly. */
 #include "import/operators/operator.h"
 
 #include "base/text.h"
@@ -15,7 +16,7 @@ typedef struct fi__levels {
     double lowest, highest;
 } fi__levels;
 
-/* NULL unless `type` is an integer type that values are quantised to. */
+/* NULL unless `type` is an integer type that values are quantized to. */
 static const fi__levels *fi__levels_of(fi_type type) {
     static const fi__levels rows[] = {{FI_U8, 0, UINT8_MAX},   {FI_I8, INT8_MIN, INT8_MAX},
                                       {FI_U16, 0, UINT16_MAX}, {FI_I16, INT16_MIN, INT16_MAX},
@@ -89,7 +90,7 @@ static fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int inp
 static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
                                       fi__value parameter) {
     FI__REQUIRE(call, fi__count(parameter) == 1, "a scale or zero point is %s, not a scalar",
-                fi__shape_text(g->job, &parameter->shape));
+                fi__dims_text(call, parameter));
     return fi__reshape_to(g, parameter, 0, NULL);
 }
 
@@ -100,8 +101,7 @@ static fi__value fi__axis_parameter(fi__graph *g, const fi__onnx_call *call, fi_
     int along = fi__resolve_axis(call, axis, fi__rank(x));
     FI__REQUIRE(call, fi__rank(parameter) == 1 && fi__count(parameter) == fi__dim(x, along),
                 "a scale or zero point of %s does not fit axis %d of %s",
-                fi__shape_text(g->job, &parameter->shape), along,
-                fi__shape_text(g->job, &x->shape));
+                fi__dims_text(call, parameter), along, fi__dims_text(call, x));
     return fi__along(g, parameter, along, fi__rank(x));
 }
 
@@ -119,7 +119,7 @@ static fi__value fi__spread_parameter(fi__graph *g, const fi__onnx_call *call,
     blocks.dims[axis] = fi__ceil_div(fi__dim(x, axis), block);
     FI__REQUIRE(call, fi__same_shape(&parameter->shape, &blocks),
                 "a scale or zero point is %s, but its blocks need %s",
-                fi__shape_text(g->job, &parameter->shape), fi__shape_text(g->job, &blocks));
+                fi__dims_text(call, parameter), fi__shape_text(g->job, &blocks));
     for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = i == axis ? block : 1;
     fi__depend_on_shape(g, call, x);
     return fi__slice(g, fi__repeat(g, parameter, repeats, true), axis, 0, fi__dim(x, axis), 1);
@@ -127,17 +127,12 @@ static fi__value fi__spread_parameter(fi__graph *g, const fi__onnx_call *call,
 
 /* ---- QuantizeLinear and DequantizeLinear ---- */
 
-/* 0 also stands for the fallback. */
-static fi_type fi__optional_type(const fi__onnx_call *call, const char *name, fi_type fallback) {
-    int64_t type = fi__int_attribute(call, name, 0);
-    return type ? (fi_type)type : fallback;
-}
-
 static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], scale = call->in[1];
-    fi_type type = fi__optional_type(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
+    fi_type type =
+        fi__type_attribute(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
     FI__REQUIRE(call, fi__is_quantized(type), "cannot quantise to %s", fi_type_name(type));
-    fi_type precision = fi__optional_type(call, "precision", scale->type);
+    fi_type precision = fi__type_attribute(call, "precision", scale->type);
     if (!fi__is_float(precision)) precision = FI_F64;
     fi_type counting = fi__counting_type(precision, type);
     fi__value zero = fi__spread_parameter(g, call, fi__zero_point(g, call, 2, type, counting));
@@ -148,7 +143,7 @@ static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], scale = call->in[1];
-    fi_type type = fi__optional_type(call, "output_dtype", scale->type);
+    fi_type type = fi__type_attribute(call, "output_dtype", scale->type);
     FI__REQUIRE(call, (fi__is_quantized(x->type) || x->type == FI_I32) && fi__is_float(type),
                 "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(type));
     fi_type counting = scale->type == type ? fi__counting_type(type, x->type) : FI_F32;
@@ -165,7 +160,7 @@ static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *
     fi__value high = fi__with_scalar(g, FI__MAX, fi__reduce(g, FI__MAX, x, all), 0);
     fi__value scale = fi__where(g, fi__binary(g, FI__EQUAL, low, high), fi__scalar(g, FI_F32, 1),
                                 fi__over(g, fi__sub(g, high, low), UINT8_MAX));
-    fi__value zero = fi__nearest_level(g, fi__div(g, fi__unary(g, FI__NEG, low), scale),
+    fi__value zero = fi__nearest_level(g, fi__div(g, fi__neg(g, low), scale),
                                        fi__scalar(g, FI_F32, 0), FI_U8, true);
     scale = call->out[1] = fi__drop_axes(g, scale, all);
     zero = call->out[2] = fi__drop_axes(g, zero, all);
@@ -201,7 +196,7 @@ static fi__value fi__operand_parameter(fi__graph *g, const fi__onnx_call *call, 
     lines.dims[lines.rank - (is_right ? 2 : 1)] = 1;
     fi__shape joint = fi__broadcast_shapes(g->job, &parameter->shape, &lines);
     FI__REQUIRE(call, fi__same_shape(&joint, &lines), "a scale or zero point of %s does not fit %s",
-                fi__shape_text(g->job, &parameter->shape), fi__shape_text(g->job, &x->shape));
+                fi__dims_text(call, parameter), fi__dims_text(call, x));
     return parameter;
 }
 

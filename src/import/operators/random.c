@@ -1,4 +1,4 @@
-/* Random numbers are ordinary maps: each element is a function of a key and of its own position. */
+/* Counter-based random numbers: each is an elementwise function of a key and its own position. */
 #include "import/operators/operator.h"
 
 #include <math.h>
@@ -41,7 +41,7 @@ static fi__value fi__draw_normal(fi__graph *g, const fi__onnx_call *call, fi__va
                                  fi_type type) {
     if (type != FI_F64) type = FI_F32;
     fi__value above_zero = fi__plus(g, fi__fraction(g, bits, 0, 32, type), ldexp(1, -32));
-    fi__value radius = fi__unary(g, FI__SQRT, fi__times(g, fi__unary(g, FI__LOG, above_zero), -2));
+    fi__value radius = fi__sqrt(g, fi__times(g, fi__unary(g, FI__LOG, above_zero), -2));
     fi__value angle = fi__times(g, fi__fraction(g, bits, 32, 31, type), FI__TURN);
     fi__value y = fi__mul(g, radius, fi__unary(g, FI__COS, angle));
     return fi__plus(g, fi__times(g, y, fi__float_attribute(call, "scale", 1)),
@@ -53,7 +53,7 @@ static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
     fi__value like = call->input_count ? call->in[0] : NULL;
     fi__integers sizes = fi__ints_attribute(call, "shape");
     fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
-    fi_type type = (fi_type)fi__int_attribute(call, "dtype", like ? like->type : FI_F32);
+    fi_type type = fi__type_attribute(call, "dtype", like ? like->type : FI_F32);
     FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
     fi__value bits = fi__draw_bits(g, call, fi__elements(&shape));
     fi__value y = (call->variant ? fi__draw_normal : fi__draw_uniform)(g, call, bits, type);
@@ -73,7 +73,7 @@ static fi__value fi__import_bernoulli(fi__graph *g, const fi__onnx_call *call) {
     fi__value chance = fi__widened(g, call->in[0]);
     fi__value fraction = fi__random_fractions(g, call, chance->type, &chance->shape);
     return fi__cast(g, fi__binary(g, FI__LESS, fraction, chance),
-                    (fi_type)fi__int_attribute(call, "dtype", type));
+                    fi__type_attribute(call, "dtype", type));
 }
 
 static fi__value fi__dropout_ratio(fi__graph *g, const fi__onnx_call *call, fi_type type) {
@@ -101,8 +101,7 @@ static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
         return fi__drop_at_random(g, call);
     if (call->output_count == 1) return x;
     fi__depend_on_shape(g, call, x);
-    call->out[1] =
-        fi__broadcast(g, fi__scalar(g, call->opset < 10 ? x->type : FI_BOOL, 1), &x->shape);
+    call->out[1] = fi__full(g, call->opset < 10 ? x->type : FI_BOOL, &x->shape, 1);
     return x;
 }
 
@@ -120,7 +119,7 @@ static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value
         lasts = fi__with_scalar(g, FI__MIN, lasts, (double)classes - 1);
         fi__value is_passed =
             fi__binary(g, FI__LESS_EQUAL, fi__gather(g, totals, lasts, 2), targets);
-        fi__value passed = fi__reduce(g, FI__ADD, fi__cast(g, is_passed, FI_I64), 1u << 2);
+        fi__value passed = fi__sum_over(g, fi__cast(g, is_passed, FI_I64), 1u << 2);
         first = fi__add(g, first, fi__times(g, passed, (double)stride));
     }
     return first;
@@ -128,20 +127,18 @@ static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value
 
 static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 2 && fi__dim(x, 1),
-                "its input is %s of %s, not rows of floats", fi_type_name(x->type),
-                fi__shape_text(g->job, &x->shape));
+    fi__require_floats(call, x, fi__rank(x) == 2 && fi__dim(x, 1), "rows of floats");
     int64_t rows[] = {fi__dim(x, 0), 1, fi__dim(x, 1)};
     int64_t draws[] = {rows[0], fi__int_attribute(call, "sample_size", 1), 1};
     x = fi__reshape_to(g, fi__widened(g, x), 3, rows);
-    fi__value odds = fi__unary(g, FI__EXP, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
+    fi__value odds = fi__exp(g, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
     /* In float32, a rare class would be lost beside the total before it. */
     fi__value totals = fi__scan(g, FI__ADD, fi__cast(g, odds, FI_F64), 2);
     fi__shape shape = fi__make_shape(g->job, 3, draws);
     fi__value targets = fi__mul(g, fi__random_fractions(g, call, FI_F64, &shape),
                                 fi__slice(g, totals, 2, rows[2] - 1, 1, 1));
     fi__value y = fi__drop_axes(g, fi__first_class_above(g, totals, targets), 1u << 2);
-    return fi__cast(g, y, (fi_type)fi__int_attribute(call, "dtype", FI_I32));
+    return fi__cast(g, y, fi__type_attribute(call, "dtype", FI_I32));
 }
 
 #define FI__UNIFORM_ATTRIBUTES "dtype:type seed:float low:float high:float"

@@ -12,10 +12,11 @@ enum { FI__X, FI__W, FI__R, FI__B, FI__LENGTHS, FI__FIRST_HIDDEN, FI__FIRST_CELL
 /* Beyond this many products in a step, the tensor cores make up for a launch in each. */
 #define FI__MOST_STEP_PRODUCTS (1 << 25)
 
+/* An activation, with the alpha and beta that the node gives it. Its operator has the defaults. */
 typedef struct fi__gate_function {
-    char name[16];
-    int parameters; /* how many of alpha and beta it takes */
-    double alpha, beta;
+    const char *name;
+    onnx_attribute attributes[2];
+    int attribute_count;
 } fi__gate_function;
 
 typedef struct fi__layer {
@@ -39,21 +40,10 @@ static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_
     fi__graph *g = layer->g;
     if (fi__equal_strings(f->name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
     if (fi__equal_strings(f->name, "Tanh")) return fi__unary(g, FI__TANH, x);
-    if (fi__equal_strings(f->name, "Affine"))
-        return fi__plus(g, fi__times(g, x, f->alpha), f->beta);
-    if (fi__equal_strings(f->name, "ScaledTanh"))
-        return fi__times(g, fi__unary(g, FI__TANH, fi__times(g, x, f->beta)), f->alpha);
-    /* The others are operators of their own. */
-    float parameters[] = {(float)f->alpha, (float)f->beta};
-    onnx_attribute attributes[2] = FI__ZERO;
     onnx_node node = FI__ZERO;
+    node.attributes = f->attributes;
+    node.attribute_count = f->attribute_count;
     fi__onnx_call call = *layer->call;
-    for (int i = 0; i < FI__COUNT(attributes); i++) {
-        attributes[i].name = i ? "beta" : "alpha";
-        attributes[i].floats = &parameters[i];
-    }
-    node.attributes = attributes;
-    node.attribute_count = f->parameters;
     call.node = &node;
     call.in = &x;
     return fi__lower_as(g, call, fi__activation_operators, f->name);
@@ -65,18 +55,17 @@ static bool fi__equal_but_for_case(const char *a, const char *b) {
     return *a == *b;
 }
 
-static fi__gate_function fi__gate_function_named(const fi__onnx_call *call, const char *name) {
-    static const fi__gate_function known[] = {{"Sigmoid", 0, 0, 0},
-                                              {"Tanh", 0, 0, 0},
-                                              {"Relu", 0, 0, 0},
-                                              {"Softsign", 0, 0, 0},
-                                              {"Softplus", 0, 0, 0},
-                                              {"LeakyRelu", 1, 0.01f, 0},
-                                              {"ThresholdedRelu", 1, 1, 0},
-                                              {"Elu", 1, 1, 0},
-                                              {"Affine", 2, 1, 0},
-                                              {"ScaledTanh", 2, 1, 1},
-                                              {"HardSigmoid", 2, 0.2f, 0.5}};
+typedef struct fi__gate_kind {
+    const char *name;
+    int parameters; /* how many of alpha and beta it takes */
+} fi__gate_kind;
+
+static fi__gate_kind fi__gate_kind_named(const fi__onnx_call *call, const char *name) {
+    static const fi__gate_kind known[] = {
+        {"Sigmoid", 0},         {"Tanh", 0},       {"Relu", 0},
+        {"Softsign", 0},        {"Softplus", 0},   {"LeakyRelu", 1},
+        {"ThresholdedRelu", 1}, {"Elu", 1},        {"Affine", 2},
+        {"ScaledTanh", 2},      {"HardSigmoid", 2}};
     for (int i = 0; i < FI__COUNT(known); i++)
         if (fi__equal_but_for_case(known[i].name, name)) return known[i];
     fi__fail(call->job, FI_ERROR_MODEL, "ONNX has no activation \"%.60s\"", name);
@@ -95,10 +84,13 @@ static bool fi__read_gate_functions(fi__layer *layer) {
     for (int i = 0; i < each * layer->directions; i++) {
         const char *usual = each > 1 && i % each == 0 ? "Sigmoid" : "Tanh";
         fi__gate_function *f = &layer->functions[i / each][i % each];
-        *f = fi__gate_function_named(call, names ? names->strings[i].data : usual);
-        for (int k = 0; k < FI__COUNT(lists); k++)
-            if (k < f->parameters && lists[k] && taken[k] < lists[k]->count)
-                *(k ? &f->beta : &f->alpha) = lists[k]->floats[taken[k]++];
+        fi__gate_kind kind = fi__gate_kind_named(call, names ? names->strings[i].data : usual);
+        f->name = kind.name;
+        for (int k = 0; k < FI__MIN(kind.parameters, FI__COUNT(lists)); k++) {
+            if (!lists[k] || taken[k] == lists[k]->count) continue;
+            f->attributes[f->attribute_count].name = k ? "beta" : "alpha";
+            f->attributes[f->attribute_count++].floats = &lists[k]->floats[taken[k]++];
+        }
         are_defaults &= fi__equal_strings(f->name, usual);
     }
     return are_defaults;
@@ -106,8 +98,7 @@ static bool fi__read_gate_functions(fi__layer *layer) {
 
 /* ---- Unrolled steps ---- */
 
-/* One direction at one step. Its tensors are [1, batch, hidden], or a whole number of those wide.
- */
+/* One direction at one step. Its tensors are [1, batch, hidden or gates * hidden]. */
 typedef struct fi__cell {
     const fi__layer *layer;
     int direction;
@@ -206,7 +197,7 @@ static fi__value fi__unroll_direction(const fi__layer *layer, int direction) {
         rows[step] = cell.hidden;
         if (!layer->call->in[FI__LENGTHS]) continue;
         fi__value is_real = fi__is_above(g, fi__along(g, layer->lengths, 1, 3), (double)step);
-        rows[step] = fi__where(g, is_real, cell.hidden, fi__scalar(g, cell.hidden->type, 0));
+        rows[step] = fi__zero_unless(g, is_real, cell.hidden);
         cell.hidden = fi__where(g, is_real, cell.hidden, before.hidden);
         cell.memory = fi__where(g, is_real, cell.memory, before.memory);
     }
@@ -235,9 +226,9 @@ static fi__value fi__layer_operand(const fi__layer *layer, int input, int64_t a,
     int64_t dims[] = {a, b, c};
     fi__shape shape = fi__make_shape(call->job, c ? 3 : 2, dims);
     fi__value x = call->in[input];
-    if (!x) x = fi__broadcast(layer->g, fi__scalar(layer->g, call->in[FI__X]->type, 0), &shape);
+    if (!x) x = fi__full(layer->g, call->in[FI__X]->type, &shape, 0);
     FI__REQUIRE(call, fi__same_shape(&x->shape, &shape), "input \"%s\" is %s, not %s",
-                call->node->inputs[input], fi__shape_text(call->job, &x->shape),
+                call->node->inputs[input], fi__dims_text(call, x),
                 fi__shape_text(call->job, &shape));
     return fi__widened(layer->g, x);
 }
@@ -283,7 +274,7 @@ static void fi__read_first_state(fi__layer *layer) {
     FI__REQUIRE(call, !lengths || fi__same_shape(&lengths->shape, &list),
                 "it needs one length for each of %lld sequences", (long long)layer->batch);
     layer->lengths = lengths ? fi__index_below(g, fi__cast(g, lengths, FI_I64), layer->steps + 1)
-                             : fi__broadcast(g, fi__scalar(g, FI_I64, (double)layer->steps), &list);
+                             : fi__full(g, FI_I64, &list, (double)layer->steps);
 }
 
 static bool fi__suits_one_kernel(const fi__layer *layer) {
@@ -327,8 +318,7 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 1; i < call->output_count; i++) {
         fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
         if (call->in[FI__LENGTHS]) /* as in ONNX Runtime, an empty sequence has no state */
-            last = fi__where(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last,
-                             fi__scalar(g, last->type, 0));
+            last = fi__zero_unless(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last);
         call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
     }
     static const int orders[][4] = {{0, 2, 1, 3}, {1, 0, 2, 3}};

@@ -21,9 +21,9 @@ typedef enum fi__statistic {
 static fi__value fi__log_sum_exp(fi__graph *g, fi__value x, unsigned axes) {
     fi__value peak = fi__reduce(g, FI__MAX, x, axes);
     /* Subtracting an infinite peak from itself would give NaN. */
-    fi__value is_finite = fi__is_below(g, fi__unary(g, FI__ABS, peak), INFINITY);
+    fi__value is_finite = fi__is_below(g, fi__abs(g, peak), INFINITY);
     peak = fi__where(g, is_finite, peak, fi__scalar(g, x->type, 0));
-    fi__value sum = fi__reduce(g, FI__ADD, fi__unary(g, FI__EXP, fi__sub(g, x, peak)), axes);
+    fi__value sum = fi__sum_over(g, fi__exp(g, fi__sub(g, x, peak)), axes);
     return fi__add(g, fi__unary(g, FI__LOG, sum), peak);
 }
 
@@ -32,16 +32,16 @@ static fi__value fi__statistic_of(fi__graph *g, fi__statistic statistic, fi__val
                                   unsigned axes) {
     fi__value exact = fi__is_half(x->type) ? fi__widened(g, x) : x;
     switch (statistic) {
-    case FI__STATISTIC_SUM: return fi__reduce(g, FI__ADD, x, axes);
+    case FI__STATISTIC_SUM: return fi__sum_over(g, x, axes);
     case FI__STATISTIC_PRODUCT: return fi__reduce(g, FI__MUL, x, axes);
     case FI__STATISTIC_MIN: return fi__reduce(g, FI__MIN, x, axes);
     case FI__STATISTIC_MAX: return fi__reduce(g, FI__MAX, x, axes);
-    case FI__STATISTIC_SUM_SQUARE: return fi__reduce(g, FI__ADD, fi__power(g, exact, 2), axes);
+    case FI__STATISTIC_SUM_SQUARE: return fi__sum_over(g, fi__power(g, exact, 2), axes);
     case FI__STATISTIC_L1: return fi__lp_norm(g, x, axes, 1);
     case FI__STATISTIC_L2: return fi__lp_norm(g, fi__widened(g, x), axes, 2);
     case FI__STATISTIC_MEAN: return fi__mean_over(g, fi__widened(g, x), axes);
     case FI__STATISTIC_LOG_SUM:
-        return fi__unary(g, FI__LOG, fi__reduce(g, FI__ADD, fi__widened(g, x), axes));
+        return fi__unary(g, FI__LOG, fi__sum_over(g, fi__widened(g, x), axes));
     default: return fi__log_sum_exp(g, fi__widened(g, x), axes);
     }
 }
@@ -62,19 +62,16 @@ static fi__value fi__import_reduce(fi__graph *g, const fi__onnx_call *call) {
     return fi__apply_keepdims(g, call, fi__cast(g, y, x->type), axes);
 }
 
-/* ---- Running sums and products ---- */
+/* ---- Cumulative sums and products, which are prefix scans ---- */
 
 static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *call) {
     fi__op op = (fi__op)call->variant;
     fi__value x = call->in[0];
     int axis = fi__resolve_axis(call, fi__known_number(call, 1, FI_I64).integer, fi__rank(x));
     bool is_reversed = fi__int_attribute(call, "reverse", 0) != 0;
-    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
-    before[axis] = fi__int_attribute(call, "exclusive", 0);
-    after[axis] = -before[axis];
+    int64_t shift = fi__int_attribute(call, "exclusive", 0);
     fi__value y = fi__scan(g, op, is_reversed ? fi__flipped(g, x, axis) : x, axis);
-    y = fi__pad(g, y, before, after,
-                fi__number_value(g, x->type, fi__reduce_identity(op, x->type)));
+    y = fi__pad_axis(g, y, axis, shift, -shift, op == FI__MUL ? 1 : 0);
     return is_reversed ? fi__flipped(g, y, axis) : y;
 }
 
@@ -114,7 +111,7 @@ static fi__value fi__import_softmax(fi__graph *g, const fi__onnx_call *call) {
     int axis = fi__softmax_axis(call);
     unsigned axes = call->opset < 13 ? fi__axes_from(axis, fi__rank(x)) : 1u << axis;
     fi__value shifted = fi__sub(g, x, fi__reduce(g, FI__MAX, x, axes));
-    fi__value weights = fi__unary(g, FI__EXP, shifted), sum = fi__reduce(g, FI__ADD, weights, axes);
+    fi__value weights = fi__exp(g, shifted), sum = fi__sum_over(g, weights, axes);
     fi__value y =
         call->variant ? fi__sub(g, shifted, fi__unary(g, FI__LOG, sum)) : fi__div(g, weights, sum);
     return fi__cast(g, y, call->in[0]->type);

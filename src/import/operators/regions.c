@@ -22,12 +22,10 @@ typedef fi__bins fi__cutter(fi__graph *g, const fi__onnx_call *call, const fi__b
 
 static void fi__require_boxes(const fi__onnx_call *call, int width) {
     fi__value x = call->in[0], boxes = call->in[1];
-    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 4,
-                "its input is %s of %s, not images of floats", fi_type_name(x->type),
-                fi__shape_text(call->job, &x->shape));
+    fi__require_floats(call, x, fi__rank(x) == 4, "images of floats");
     FI__REQUIRE(call, boxes->type == x->type && fi__rank(boxes) == 2 && fi__dim(boxes, 1) == width,
                 "its boxes are %s of %s, not rows of %d %s", fi_type_name(boxes->type),
-                fi__shape_text(call->job, &boxes->shape), width, fi_type_name(x->type));
+                fi__dims_text(call, boxes), width, fi_type_name(x->type));
     FI__REQUIRE(call, fi__count(x) || !fi__dim(x, 1) || !fi__count(boxes), "its images are empty");
 }
 
@@ -87,8 +85,8 @@ static fi__value fi__import_roi_align(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call, ratio >= 0 && ratio <= FI__MOST_CLOSE_SAMPLES,
                 "\"sampling_ratio\" is negative or too large");
     FI__REQUIRE(call, fi__rank(b.images) == 1 && fi__count(b.images) == fi__dim(b.corners, 0),
-                "batch indices of %s do not fit %lld boxes",
-                fi__shape_text(g->job, &b.images->shape), (long long)fi__dim(b.corners, 0));
+                "batch indices of %s do not fit %lld boxes", fi__dims_text(call, b.images),
+                (long long)fi__dim(b.corners, 0));
     bool is_max = fi__attribute_is(call, "mode", "max");
     return fi__pool_boxes(g, &b, fi__aligned_bins, is_max ? FI__LARGEST_TERM : FI__MEAN_OF_SAMPLES);
 }
@@ -119,7 +117,7 @@ static fi__bins fi__whole_pixel_bins(fi__graph *g, const fi__onnx_call *call,
 static fi__value fi__import_max_roi_pool(fi__graph *g, const fi__onnx_call *call) {
     fi__integers bins = fi__ints_attribute(call, "pooled_shape");
     fi__require_boxes(call, 5);
-    FI__REQUIRE(call, bins.count == 2, "\"pooled_shape\" has %d entries, not 2", bins.count);
+    fi__require_entries(call, "pooled_shape", bins.count, 2);
     fi__boxes b = {call, fi__slice(g, call->in[1], 1, 1, 4, 1),
                    fi__cast(g, fi__slice(g, call->in[1], 1, 0, 1, 1), FI_I64), bins.items};
     return fi__pool_boxes(g, &b, fi__whole_pixel_bins, FI__LARGEST_PIXEL);

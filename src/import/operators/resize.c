@@ -43,8 +43,7 @@ static void fi__resize_by_scales(fi__resizing *r, fi__ints axes, fi__value scale
 
 static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__integers sizes) {
     const fi__onnx_call *call = r->call;
-    FI__REQUIRE(call, sizes.count == axes.count, "\"sizes\" has %d entries, not %d", sizes.count,
-                axes.count);
+    fi__require_entries(call, "sizes", sizes.count, axes.count);
     fi__shape wanted = fi__make_shape(call->job, sizes.count, sizes.items);
     float least = INFINITY, most = 0;
     for (int i = 0; i < axes.count; i++) {
@@ -158,7 +157,7 @@ static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__v
         fi__value weights =
             fi__tap_weights(g, &kernel, at, i, excludes_outside ? size : 0, x->type);
         if (excludes_outside || kernel.scale < 1)
-            weights = fi__div(g, weights, fi__reduce(g, FI__ADD, weights, 1u << i));
+            weights = fi__div(g, weights, fi__sum_over(g, weights, 1u << i));
         product = product ? fi__mul(g, product, weights) : weights;
         has_spare_taps |= kernel.scale < 1;
     }

@@ -14,7 +14,7 @@ static fi__value fi__mirrored_pixels(fi__graph *g, const fi__sampler *s, fi__val
                                      int64_t size) {
     int repeated = !s->aligns_corners || size == 1; /* whether the outer pixel comes twice */
     double period = 2 * (double)(size - 1 + repeated);
-    fi__value image = fi__plus(g, fi__unary(g, FI__NEG, pixels), -repeated);
+    fi__value image = fi__plus(g, fi__neg(g, pixels), -repeated);
     pixels = fi__with_scalar(g, FI__REM, fi__binary(g, FI__MAX, pixels, image), period);
     image = fi__sub(g, fi__scalar(g, pixels->type, period - repeated), pixels);
     return fi__binary(g, FI__MIN, pixels, image);
@@ -45,8 +45,7 @@ static fi__value fi__sample_points(fi__graph *g, const fi__sampler *s, fi__value
     return fi__reduce_leading(g, FI__ADD, fi__weigh(g, values, product), spatial);
 }
 
-/* ---- GridSample and AffineGrid. A grid's coordinates run from -1 to 1, the last axis first. ----
- */
+/* ---- GridSample and AffineGrid. Coordinates run from -1 to 1, the last axis first. ---- */
 
 static fi__sampler fi__read_sampler(const fi__onnx_call *call) {
     fi__sampler s = {
@@ -71,7 +70,7 @@ static fi__value fi__import_grid_sample(fi__graph *g, const fi__onnx_call *call)
                 spatial > 0 && fi__is_float(grid->type) && fi__rank(grid) == fi__rank(x) &&
                     fi__dim(grid, 0) == fi__dim(x, 0) && fi__dim(grid, spatial + 1) == spatial,
                 "a %s grid of %s does not fit input of %s", fi_type_name(grid->type),
-                fi__shape_text(g->job, &grid->shape), fi__shape_text(g->job, &x->shape));
+                fi__dims_text(call, grid), fi__dims_text(call, x));
     fi__sampler s = fi__read_sampler(call);
     int64_t points[] = {fi__dim(x, 0), 1, fi__span(&grid->shape, 1, spatial + 1)};
     fi__shape shape = fi__make_shape(g->job, 2, x->shape.dims);
@@ -95,7 +94,7 @@ static fi__value fi__import_affine_grid(fi__graph *g, const fi__onnx_call *call)
     FI__REQUIRE(
         call, spatial > 0 && fi__is_float(theta->type) && fi__same_shape(&theta->shape, &expected),
         "%s matrices of %s do not fit a size of %s", fi_type_name(theta->type),
-        fi__shape_text(g->job, &theta->shape), fi__shape_text(g->job, &image));
+        fi__dims_text(call, theta), fi__shape_text(g->job, &image));
     fi__shape column = image;
     for (int axis = 1; axis < image.rank; axis++) column.dims[axis] = axis > spatial ? spatial : 1;
     fi__value wide = fi__widened(g, theta);
@@ -125,8 +124,8 @@ static fi__value fi__per_tap_input(fi__graph *g, const fi__onnx_call *call, cons
     for (int i = 0; i < s->spatial; i++) fi__append_dim(g->job, &expected, s->extents[i]);
     FI__REQUIRE(call, x->type == filter->type && fi__same_shape(&x->shape, &expected),
                 "input \"%s\" is %s of %s, not %s of %s", call->node->inputs[input],
-                fi_type_name(x->type), fi__shape_text(g->job, &x->shape),
-                fi_type_name(filter->type), fi__shape_text(g->job, &expected));
+                fi_type_name(x->type), fi__dims_text(call, x), fi_type_name(filter->type),
+                fi__shape_text(g->job, &expected));
     return fi__widened(g, fi__reshape(g, x, &split));
 }
 
@@ -172,13 +171,12 @@ static fi__value fi__deformed_windows(fi__graph *g, const fi__onnx_call *call,
     return fi__cast(g, y, x->type);
 }
 
-/* The samples make an image with a row for each tap, and an ordinary convolution sums its rows. */
+/* Deformable im2col: the samples make an image with a row for each tap, which a CONV then sums. */
 static fi__value fi__import_deform_conv(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], filter = call->in[1];
     FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(filter) == fi__rank(x),
-                "a filter of %s does not fit %s input of %s",
-                fi__shape_text(g->job, &filter->shape), fi_type_name(x->type),
-                fi__shape_text(g->job, &x->shape));
+                "a filter of %s does not fit %s input of %s", fi__dims_text(call, filter),
+                fi_type_name(x->type), fi__dims_text(call, x));
     fi__sliding s = fi__forward_sliding(call, &x->shape, &filter->shape);
     int64_t taps = fi__span(&filter->shape, 2, fi__rank(filter));
     int64_t upright[] = {fi__dim(filter, 0), fi__dim(filter, 1), taps, 1};

@@ -43,8 +43,7 @@ static fi__value fi__import_slice(fi__graph *g, const fi__onnx_call *call) {
     return y;
 }
 
-/* "border" is left, top, right and bottom. "scale", a height and a width, overrides the last two.
- */
+/* "border" is left, top, right and bottom. "scale", a height and width, overrides the last two. */
 static fi__value fi__import_crop(fi__graph *g, const fi__onnx_call *call) {
     fi__value y = call->in[0];
     fi__integers border = fi__ints_attribute(call, "border"),
@@ -55,7 +54,7 @@ static fi__value fi__import_crop(fi__graph *g, const fi__onnx_call *call) {
         int64_t start = border.items[3 - axis], room = fi__dim(y, axis) - start;
         int64_t size = sizes.count ? sizes.items[axis - 2] : room - border.items[5 - axis];
         FI__REQUIRE(call, size >= 0 && size <= room, "the crop does not fit axis %d of %s", axis,
-                    fi__shape_text(g->job, &call->in[0]->shape));
+                    fi__dims_text(call, call->in[0]));
         y = fi__slice(g, y, axis, start, size, 1);
     }
     return y;
@@ -126,8 +125,7 @@ static fi__value fi__import_pad(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], fill = fi__input_or_attribute(g, call, 2, "value", x->type);
     fi__integers pads = fi__known_integers(call, 1, "pads");
     fi__ints axes = fi__resolve_axes(call, fi__known_integers(call, 3, "axes"), fi__rank(x));
-    FI__REQUIRE(call, pads.count == 2 * axes.count, "\"pads\" has %d entries, not %d", pads.count,
-                2 * axes.count);
+    fi__require_entries(call, "pads", pads.count, 2 * axes.count);
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
     for (int i = 0; i < pads.count; i++) {
         int64_t amount = pads.items[i];
@@ -148,8 +146,7 @@ static fi__value fi__import_center_crop_pad(fi__graph *g, const fi__onnx_call *c
     fi__integers sizes = fi__known_integers(call, 1, "shape");
     fi__shape wanted = fi__make_shape(g->job, sizes.count, sizes.items);
     fi__ints axes = fi__resolve_axes(call, fi__ints_attribute(call, "axes"), fi__rank(x));
-    FI__REQUIRE(call, sizes.count == axes.count, "\"shape\" has %d entries, not %d", sizes.count,
-                axes.count);
+    fi__require_entries(call, "shape", sizes.count, axes.count);
     int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
     for (int i = 0; i < axes.count; i++) {
         int64_t growth = wanted.dims[i] - fi__dim(x, axes.items[i]);
@@ -187,8 +184,8 @@ static fi__value fi__gather_elements(fi__graph *g, const fi__onnx_call *call, fi
     for (int other = 0; other < fi__rank(x); other++) {
         if (other == axis) continue;
         FI__REQUIRE(call, fi__dim(indices, other) <= fi__dim(x, other),
-                    "indices of %s do not fit data of %s", fi__shape_text(g->job, &indices->shape),
-                    fi__shape_text(g->job, &call->in[0]->shape));
+                    "indices of %s do not fit data of %s", fi__dims_text(call, indices),
+                    fi__dims_text(call, call->in[0]));
         x = fi__slice(g, x, other, 0, fi__dim(indices, other), 1);
     }
     return fi__gather(g, x, indices, axis);
@@ -200,7 +197,7 @@ static fi__value fi__import_gather_elements(fi__graph *g, const fi__onnx_call *c
 
 static void fi__require_updates(const fi__onnx_call *call, const fi__shape *shape) {
     FI__REQUIRE(call, fi__same_shape(&call->in[2]->shape, shape), "its updates are %s, not %s",
-                fi__shape_text(call->job, &call->in[2]->shape), fi__shape_text(call->job, shape));
+                fi__dims_text(call, call->in[2]), fi__shape_text(call->job, shape));
 }
 
 static fi__op fi__scatter_reduction(const fi__onnx_call *call) {
@@ -210,8 +207,6 @@ static fi__op fi__scatter_reduction(const fi__onnx_call *call) {
     return fi__attribute_is(call, "reduction", "max") ? FI__MAX : FI__REPLACE;
 }
 
-static fi__value fi__as_column(fi__graph *g, fi__value x) { return fi__along(g, x, 0, 2); }
-
 /* Gathering each element's own position finds where its update goes. */
 static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], indices = call->in[1];
@@ -219,9 +214,7 @@ static fi__value fi__import_scatter_elements(fi__graph *g, const fi__onnx_call *
     fi__value positions =
         fi__reshape(g, fi__iota(g, fi__index_type(fi__count(x)), fi__count(x)), &x->shape);
     fi__value rows = fi__gather_elements(g, call, positions);
-    fi__value y = fi__scatter(g, fi__scatter_reduction(call), fi__as_column(g, x),
-                              fi__as_column(g, rows), fi__as_column(g, call->in[2]));
-    return fi__reshape(g, y, &x->shape);
+    return fi__scatter_flat(g, fi__scatter_reduction(call), x, rows, call->in[2]);
 }
 
 /* Coordinate `i` of each tuple. Exporters join the coordinates just before, which this undoes. */
@@ -250,18 +243,16 @@ static fi__picked_rows fi__pick_rows(fi__graph *g, const fi__onnx_call *call) {
         batch_axes >= 0 && batch_axes <= last &&
             fi__dim(tuples, last) <= fi__rank(x) - batch_axes &&
             !memcmp(x->shape.dims, tuples->shape.dims, (size_t)batch_axes * sizeof(int64_t)),
-        "indices of %s do not fit data of %s", fi__shape_text(g->job, &tuples->shape),
-        fi__shape_text(g->job, &x->shape));
+        "indices of %s do not fit data of %s", fi__dims_text(call, tuples), fi__dims_text(call, x));
     int first = (int)batch_axes, end = first + (int)fi__dim(tuples, last);
     int64_t dims[] = {fi__span(&x->shape, 0, first), fi__span(&x->shape, first, end),
                       fi__span(&x->shape, end, fi__rank(x))};
     fi__shape list = {3, {dims[0], fi__span(&tuples->shape, first, last), 1}};
     fi__picked_rows picked = {fi__reshape_to(g, x, 3, dims),
-                              fi__broadcast(g, fi__scalar(g, fi__index_type(dims[1]), 0), &list),
+                              fi__full(g, fi__index_type(dims[1]), &list, 0),
                               fi__make_shape(g->job, last, tuples->shape.dims)};
     for (int axis = first; axis < end; axis++) {
-        /* Gathering from 0, 1, 2... checks each coordinate, and counts negative ones from the end.
-         */
+        /* Gathering from 0, 1, 2... checks each coordinate, and wraps the negative ones. */
         fi__value range = fi__iota_along(g, picked.rows->type, fi__dim(x, axis), 1, 3);
         fi__value at = fi__reshape(g, fi__tuple_member(g, tuples, axis - first), &list);
         picked.rows = fi__add(
@@ -296,8 +287,8 @@ static fi__value fi__import_reverse_sequence(fi__graph *g, const fi__onnx_call *
     FI__REQUIRE(call, batch != time, "\"batch_axis\" and \"time_axis\" are both %d", time);
     FI__REQUIRE(
         call, fi__rank(x) >= 2 && fi__rank(lengths) == 1 && fi__count(lengths) == fi__dim(x, batch),
-        "lengths of %s do not fit data of %s", fi__shape_text(g->job, &lengths->shape),
-        fi__shape_text(g->job, &x->shape));
+        "lengths of %s do not fit data of %s", fi__dims_text(call, lengths),
+        fi__dims_text(call, x));
     fi__depend_on_shape(g, call, x);
     lengths = fi__index_below(g, lengths, fi__dim(x, time) + 1);
     fi__value at = fi__iota_along(g, FI_I64, fi__dim(x, time), time, fi__rank(x));

@@ -63,7 +63,7 @@ static fi__value fi__import_squeeze(fi__graph *g, const fi__onnx_call *call) {
         units |= (unsigned)(fi__dim(x, axis) == 1) << axis;
     unsigned axes = listed.count ? fi__axis_mask(call, listed, fi__rank(x)) : units;
     FI__REQUIRE(call, !(axes & ~units), "cannot squeeze an axis of %s whose size is not 1",
-                fi__shape_text(g->job, &x->shape));
+                fi__dims_text(call, x));
     return fi__drop_axes(g, x, axes);
 }
 
@@ -86,7 +86,7 @@ static fi__value fi__import_transpose(fi__graph *g, const fi__onnx_call *call) {
     int rank = fi__rank(call->in[0]);
     fi__integers listed = fi__ints_attribute(call, "perm");
     fi__ints order = fi__resolve_axes(call, listed, rank);
-    FI__REQUIRE(call, order.count == rank, "\"perm\" has %d entries, not %d", order.count, rank);
+    fi__require_entries(call, "perm", order.count, rank);
     for (int axis = 0; !listed.items && axis < rank; axis++) order.items[axis] = rank - 1 - axis;
     return fi__transpose(g, call->in[0], order.items);
 }
@@ -100,8 +100,7 @@ static fi__value fi__import_expand(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__import_tile(fi__graph *g, const fi__onnx_call *call) {
     fi__integers repeats = fi__known_integers(call, 1, "repeats");
-    FI__REQUIRE(call, repeats.count == fi__rank(call->in[0]), "\"repeats\" has %d entries, not %d",
-                repeats.count, fi__rank(call->in[0]));
+    fi__require_entries(call, "repeats", repeats.count, fi__rank(call->in[0]));
     return fi__repeat(g, call->in[0], repeats.items, false);
 }
 
@@ -109,15 +108,14 @@ static fi__value fi__import_tile(fi__graph *g, const fi__onnx_call *call) {
 
 static int64_t fi__block_side(const fi__onnx_call *call) {
     FI__REQUIRE(call, fi__rank(call->in[0]) == 4, "its input is %s, not of rank 4",
-                fi__shape_text(call->job, &call->in[0]->shape));
+                fi__dims_text(call, call->in[0]));
     return fi__int_attribute(call, "blocksize", 1);
 }
 
 /* Splits `x` into six axes, reorders them, and merges them into four. */
 static fi__value fi__shuffle_blocks(fi__graph *g, fi__value x, const int64_t *split,
                                     const int *order, const int64_t *merged) {
-    fi__shape from = fi__make_shape(g->job, 6, split), to = fi__make_shape(g->job, 4, merged);
-    return fi__reshape(g, fi__transpose(g, fi__reshape(g, x, &from), order), &to);
+    return fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, x, 6, split), order), 4, merged);
 }
 
 static fi__value fi__import_depth_to_space(fi__graph *g, const fi__onnx_call *call) {
@@ -130,9 +128,8 @@ static fi__value fi__import_depth_to_space(fi__graph *g, const fi__onnx_call *ca
     int64_t crd[] = {n, c, side, side, h, w}, dcr[] = {n, side, side, c, h, w};
     int64_t merged[] = {n, c, fi__checked_product(call, h, side),
                         fi__checked_product(call, w, side)};
-    if (fi__attribute_is(call, "mode", "CRD"))
-        return fi__shuffle_blocks(g, x, crd, from_crd, merged);
-    return fi__shuffle_blocks(g, x, dcr, from_dcr, merged);
+    bool is_crd = fi__attribute_is(call, "mode", "CRD");
+    return fi__shuffle_blocks(g, x, is_crd ? crd : dcr, is_crd ? from_crd : from_dcr, merged);
 }
 
 static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *call) {
@@ -142,7 +139,7 @@ static fi__value fi__import_space_to_depth(fi__graph *g, const fi__onnx_call *ca
     int64_t n = fi__dim(x, 0), c = fi__dim(x, 1), h = fi__dim(x, 2) / side,
             w = fi__dim(x, 3) / side;
     FI__REQUIRE(call, h * side == fi__dim(x, 2) && w * side == fi__dim(x, 3),
-                "%s does not divide into blocks of side %lld", fi__shape_text(g->job, &x->shape),
+                "%s does not divide into blocks of side %lld", fi__dims_text(call, x),
                 (long long)side);
     int64_t split[] = {n, c, h, side, w, side},
             merged[] = {n, fi__checked_product(call, c, area), h, w};

@@ -30,8 +30,7 @@ static fi__complex fi__complex_reshape(fi__graph *g, fi__complex x, int rank, co
     return x;
 }
 
-/* ---- Transforms along axis 1 of [outer, length, inner]. `direction` is -1, or 1 to invert. ----
- */
+/* ---- FFT along axis 1 of [outer, length, inner]. `direction` is -1, or 1 to invert. ---- */
 
 enum { FI__PREFERRED_RADIX = 16, FI__LARGEST_RADIX = 64 };
 
@@ -85,8 +84,8 @@ static fi__complex fi__fourier_stage(fi__graph *g, fi__complex x, int64_t radix,
     fi__complex matrix = fi__fourier_matrix(g, type, radix, direction);
     fi__complex y = fi__complex_times(g, fi__complex_reshape(g, x, rank, split),
                                       fi__complex_reshape(g, matrix, rank, square));
-    y.real = fi__reduce(g, FI__ADD, y.real, 1u << 1);
-    y.imaginary = fi__reduce(g, FI__ADD, y.imaginary, 1u << 1);
+    y.real = fi__sum_over(g, y.real, 1u << 1);
+    y.imaginary = fi__sum_over(g, y.imaginary, 1u << 1);
     if (rest > 1) {
         fi__value position = fi__iota_along(g, type, rest, 2, rank);
         fi__value parts = fi__mul(g, position, fi__iota_along(g, type, radix, 3, rank));
@@ -111,8 +110,7 @@ static fi__complex fi__chirp(fi__graph *g, fi__value position, int64_t length, f
     return fi__rotation(g, fi__cast(g, parts, type), direction / (2.0 * (double)length));
 }
 
-/* Bluestein's: a transform of any length is a convolution with a chirp, which can be made longer.
- */
+/* Bluestein's algorithm: a DFT of any length is a convolution with a chirp, which may be padded. */
 static fi__complex fi__chirp_fourier(fi__graph *g, fi__complex x, int direction) {
     fi_type type = x.real->type;
     int64_t length = fi__dim(x.real, 1), padded = 1;
@@ -136,8 +134,8 @@ static fi__complex fi__mirrored_spectrum(fi__graph *g, fi__complex x, int64_t le
     int64_t mirrored = (length - 1) / 2;
     x = fi__with_length(g, x, length / 2 + 1);
     fi__value real[] = {x.real, fi__slice(g, x.real, 1, mirrored, mirrored, -1)};
-    fi__value imaginary[] = {
-        x.imaginary, fi__unary(g, FI__NEG, fi__slice(g, x.imaginary, 1, mirrored, mirrored, -1))};
+    fi__value imaginary[] = {x.imaginary,
+                             fi__neg(g, fi__slice(g, x.imaginary, 1, mirrored, mirrored, -1))};
     fi__complex y = {fi__concat(g, real, 2, 1), fi__concat(g, imaginary, 2, 1)};
     return y;
 }
@@ -150,9 +148,8 @@ static fi__complex fi__complex_signal(fi__graph *g, const fi__onnx_call *call, f
     /* Up to this size, launches take all of the time, and float64 is free. */
     enum { MOST_IN_FLOAT64 = 1024 };
     int last = fi__rank(x) - 1;
-    FI__REQUIRE(call, fi__is_float(x->type) && (fi__dim(x, last) == 1 || fi__dim(x, last) == 2),
-                "its input is %s of %s, not floats with a last axis of 1 or 2",
-                fi_type_name(x->type), fi__shape_text(g->job, &x->shape));
+    fi__require_floats(call, x, fi__dim(x, last) == 1 || fi__dim(x, last) == 2,
+                       "floats with a last axis of 1 or 2");
     x = fi__count(x) <= MOST_IN_FLOAT64 ? fi__cast(g, x, FI_F64) : fi__widened(g, x);
     fi__complex y = {fi__slice(g, x, last, 0, 1, 1), NULL};
     if (fi__dim(x, last) == 2) y.imaginary = fi__slice(g, x, last, 1, 1, 1);
@@ -173,8 +170,7 @@ static fi__value fi__transform_axis(fi__graph *g, const fi__onnx_call *call, fi_
     y = (fi__is_smooth(length) ? fi__smooth_fourier : fi__chirp_fourier)(g, y, is_inverse ? 1 : -1);
     if (is_one_sided && !is_inverse) y = fi__with_length(g, y, length / 2 + 1);
     /* A length of 1 has no stage to make it complex. */
-    if (!y.imaginary)
-        y.imaginary = fi__broadcast(g, fi__scalar(g, y.real->type, 0), &y.real->shape);
+    if (!y.imaginary) y.imaginary = fi__full(g, y.real->type, &y.real->shape, 0);
 
     fi__shape shape = x->shape;
     shape.dims[axis] = fi__dim(y.real, 1);
@@ -209,15 +205,15 @@ static fi__value fi__import_stft(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], window = call->in[2];
     /* PyTorch leaves out the last axis of a real signal. */
     FI__REQUIRE(call, fi__rank(x) == 2 || fi__rank(x) == 3, "its signal is %s, not of rank 3",
-                fi__shape_text(g->job, &x->shape));
+                fi__dims_text(call, x));
     int64_t samples = fi__dim(x, 1), step = fi__known_number(call, 1, FI_I64).integer;
     int64_t length = fi__known_length(call, 3, window ? fi__count(window) : samples);
     FI__REQUIRE(call, step > 0 && length > 0 && length <= samples,
                 "frames of %lld, %lld apart, do not fit a signal of %lld", (long long)length,
                 (long long)step, (long long)samples);
     FI__REQUIRE(call, !window || fi__count(window) == length,
-                "a window of %s does not fit frames of %lld",
-                fi__shape_text(g->job, &window->shape), (long long)length);
+                "a window of %s does not fit frames of %lld", fi__dims_text(call, window),
+                (long long)length);
     int64_t dims[] = {fi__dim(x, 0), (samples - length) / step + 1, length,
                       fi__span(&x->shape, 2, fi__rank(x))};
     fi__shape shape = fi__make_shape(g->job, 4, dims);
@@ -232,15 +228,11 @@ static fi__value fi__import_stft(fi__graph *g, const fi__onnx_call *call) {
 
 enum { FI__HANN, FI__HAMMING, FI__BLACKMAN };
 
-static fi_type fi__generated_type(const fi__onnx_call *call) {
-    return (fi_type)fi__int_attribute(call, "output_datatype", FI_F32);
-}
-
 static fi__value fi__import_cosine_window(fi__graph *g, const fi__onnx_call *call) {
     static const double harmonics[][3] = {
         {0.5, -0.5, 0}, {25 / 46.0, -21 / 46.0, 0}, {0.42, -0.5, 0.08}};
     const double *weights = harmonics[call->variant];
-    fi_type type = fi__generated_type(call);
+    fi_type type = fi__type_attribute(call, "output_datatype", FI_F32);
     int64_t size = fi__known_number(call, 0, FI_I64).integer;
     fi__value position = fi__iota(g, type == FI_F32 || fi__is_half(type) ? FI_F32 : FI_F64, size);
     int64_t period = fi__int_attribute(call, "periodic", 1) ? size : size - 1;
@@ -264,8 +256,8 @@ static fi__value fi__import_mel_weights(fi__graph *g, const fi__onnx_call *call)
     FI__REQUIRE(call, length >= 0, "its DFT length is negative");
     fi__value band = fi__iota_along(g, FI_F64, bands, 1, 2);
     fi__value bin = fi__iota_along(g, FI_F64, length / 2 + 1, 0, 2);
-    fi__value low = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 3), corner));
-    fi__value high = fi__unary(g, FI__LOG1P, fi__over(g, fi__hertz_input(g, call, 4), corner));
+    fi__value low = fi__log1p(g, fi__over(g, fi__hertz_input(g, call, 3), corner));
+    fi__value high = fi__log1p(g, fi__over(g, fi__hertz_input(g, call, 4), corner));
     fi__value spacing = fi__over(g, fi__sub(g, high, low), (double)bands + 2);
     fi__value marks[3]; /* the bins in which each triangle starts, peaks and ends */
     for (int i = 0; i < 3; i++) {
@@ -275,12 +267,12 @@ static fi__value fi__import_mel_weights(fi__graph *g, const fi__onnx_call *call)
         marks[i] = fi__unary(g, FI__FLOOR, fi__div(g, scaled, fi__hertz_input(g, call, 2)));
     }
     fi__value foot = fi__where(g, fi__binary(g, FI__LESS, bin, marks[1]), marks[0], marks[2]);
-    fi__value distance = fi__unary(g, FI__ABS, fi__sub(g, bin, marks[1]));
+    fi__value distance = fi__abs(g, fi__sub(g, bin, marks[1]));
     /* A side with no width still has its peak. */
-    fi__value width =
-        fi__with_scalar(g, FI__MAX, fi__unary(g, FI__ABS, fi__sub(g, foot, marks[1])), 1);
+    fi__value width = fi__with_scalar(g, FI__MAX, fi__abs(g, fi__sub(g, foot, marks[1])), 1);
     fi__value height = fi__div(g, fi__sub(g, width, distance), width);
-    return fi__cast(g, fi__with_scalar(g, FI__MAX, height, 0), fi__generated_type(call));
+    return fi__cast(g, fi__with_scalar(g, FI__MAX, height, 0),
+                    fi__type_attribute(call, "output_datatype", FI_F32));
 }
 
 #define FI__DFT_ATTRIBUTES "inverse=0|1 onesided=0|1"

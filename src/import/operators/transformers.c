@@ -1,5 +1,5 @@
-/* The operators of sequence models. Attention is written out as products and a softmax, in the form
-   that passes/attention.c makes one kernel of. */
+/* The operators of transformers and other sequence models. Scaled dot-product attention is written
+   out as products and a softmax, in the form that passes/attention.c fuses into one kernel. */
 #include "import/operators/transformers.h"
 
 #include "import/operators/windows.h"
@@ -19,7 +19,7 @@ fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, co
     FI__REQUIRE(
         call, fi__is_float(x->type) && fi__rank(x) == 3 && count > 0 && fi__dim(x, 2) % count == 0,
         "input \"%s\" is %s of %s, which does not hold %s=%lld heads of floats",
-        call->node->inputs[input], fi_type_name(x->type), fi__shape_text(g->job, &x->shape), heads,
+        call->node->inputs[input], fi_type_name(x->type), fi__dims_text(call, x), heads,
         (long long)count);
     int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), count, fi__dim(x, 2) / count};
     return fi__swap_heads_and_positions(g, fi__reshape_to(g, x, 4, dims));
@@ -34,7 +34,7 @@ void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int ra
                        const int64_t *dims) {
     fi__shape expected = fi__make_shape(call->job, rank, dims);
     FI__REQUIRE(call, fi__same_shape(&x->shape, &expected), "input \"%s\" comes to %s, not %s",
-                call->node->inputs[input], fi__shape_text(call->job, &x->shape),
+                call->node->inputs[input], fi__dims_text(call, x),
                 fi__shape_text(call->job, &expected));
 }
 
@@ -58,30 +58,28 @@ static fi__value fi__batch_positions(fi__graph *g, const fi__onnx_call *call, in
 
 enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
 
-/* Which keys the queries may see. */
-typedef struct fi__sight {
+/* Which keys the queries may see: the causal mask, the sliding window and the padding. */
+typedef struct fi__key_mask {
     const fi__onnx_call *call;
     fi__shape scores;    /* [batch, heads, query, key] */
     int64_t past;        /* the position of the first query, unless `counts` gives it */
     fi__value counts;    /* of the keys that are not padding, or NULL */
     int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
-} fi__sight;
+} fi__key_mask;
 
 /* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
    from row to row. */
-static fi__value fi__sliding_band(fi__graph *g, const fi__sight *a, fi_type type, int64_t size) {
+static fi__value fi__sliding_band(fi__graph *g, const fi__key_mask *a, fi_type type, int64_t size) {
     int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
     int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
     fi__shape ones = {1, {2 * size + 1 - before - after}}, square = fi__make_shape(g->job, 2, dims);
-    fi__value band = fi__pad(g, fi__broadcast(g, fi__scalar(g, type, 1), &ones), &before, &after,
-                             fi__scalar(g, type, 0));
+    fi__value band = fi__pad_axis(g, fi__full(g, type, &ones, 1), 0, before, after, 0);
     fi__view_rule rule = {{size}, {-1, 1}, {0, 0}};
     return fi__view(g, band, &square, &rule);
 }
 
-/* Part of a weight, which costs no launch. Its size is rounded up, so that a few serve all shapes.
- */
-static fi__value fi__keys_in_window(fi__graph *g, const fi__sight *a) {
+/* A slice of a constant mask, so it costs no launch. A few sizes of those serve all shapes. */
+static fi__value fi__keys_in_window(fi__graph *g, const fi__key_mask *a) {
     const int64_t largest_table = 2048, queries = a->scores.dims[2], keys = a->scores.dims[3];
     bool hides_left = a->left >= 0 && a->left < a->past + queries - 1;
     bool hides_right = a->right >= 0 && a->right < keys - 1 - a->past;
@@ -96,7 +94,7 @@ static fi__value fi__keys_in_window(fi__graph *g, const fi__sight *a) {
 }
 
 /* The same where the last query stands at the last key that is not padding. */
-static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sight *a) {
+static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__key_mask *a) {
     int64_t queries = a->scores.dims[2];
     fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
     fi__value query = fi__plus(g, fi__iota_along(g, FI_I64, queries, 2, 4), (double)-queries);
@@ -111,19 +109,17 @@ static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sight *a) {
 }
 
 /* As bool or as floats. One that is too short hides the remaining keys. */
-static fi__value fi__given_mask(fi__graph *g, const fi__sight *a) {
+static fi__value fi__given_mask(fi__graph *g, const fi__key_mask *a) {
     fi__value mask = a->call->in[FI__GIVEN_MASK];
     if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
     int last = fi__rank(mask) - 1;
     if (last >= 0 && (fi__dim(mask, last) != 1 || a->call->opset >= 24)) {
-        int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
-        after[last] = FI__MAX(a->scores.dims[3] - fi__dim(mask, last), 0);
-        mask = fi__pad(g, mask, before, after,
-                       fi__scalar(g, mask->type, mask->type == FI_BOOL ? 0 : -INFINITY));
+        int64_t missing = FI__MAX(a->scores.dims[3] - fi__dim(mask, last), 0);
+        mask = fi__pad_axis(g, mask, last, 0, missing, mask->type == FI_BOOL ? 0 : -INFINITY);
     }
     fi__shape joint = fi__broadcast_shapes(g->job, &mask->shape, &a->scores);
     FI__REQUIRE(a->call, fi__same_shape(&joint, &a->scores),
-                "a mask of %s does not fit scores of %s", fi__shape_text(g->job, &mask->shape),
+                "a mask of %s does not fit scores of %s", fi__dims_text(a->call, mask),
                 fi__shape_text(g->job, &a->scores));
     return mask;
 }
@@ -134,7 +130,7 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
 
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
-static fi__value fi__mask_scores(fi__graph *g, const fi__sight *a, fi__value scores) {
+static fi__value fi__mask_scores(fi__graph *g, const fi__key_mask *a, fi__value scores) {
     fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__depend_on_shape(g, a->call, a->call->in[0]);
     fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
@@ -147,21 +143,16 @@ static fi__value fi__mask_scores(fi__graph *g, const fi__sight *a, fi__value sco
 }
 
 /* "softmax_precision" is the least that will do, so only float64 changes anything. */
-static fi__value fi__attention_weights(fi__graph *g, const fi__sight *a, fi__value scores) {
+static fi__value fi__attention_weights(fi__graph *g, const fi__key_mask *a, fi__value scores) {
     if (fi__int_attribute(a->call, "softmax_precision", 0) == FI_F64)
         scores = fi__cast(g, scores, FI_F64);
-    fi__value odds =
-        fi__unary(g, FI__EXP, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
-    fi__value weights = fi__div(g, odds, fi__reduce(g, FI__ADD, odds, 1u << 3));
+    fi__value odds = fi__exp(g, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
+    fi__value weights = fi__div(g, odds, fi__sum_over(g, odds, 1u << 3));
     bool may_see_nothing = a->call->in[FI__GIVEN_MASK] || a->counts || a->left >= 0;
-    return may_see_nothing
-               ? fi__where(g, fi__is_nan(g, weights), fi__scalar(g, weights->type, 0), weights)
-               : weights;
+    return may_see_nothing ? fi__masked_fill(g, weights, fi__is_nan(g, weights), 0) : weights;
 }
 
-/* The heads of `a` that share a matrix of `b` are more rows of one product, so `b` is not repeated.
- */
-static fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
+fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
     int64_t matrices = fi__dim(b, 0) * fi__dim(b, 1), sharing = fi__dim(a, 1) / fi__dim(b, 1);
     int64_t left[] = {matrices, sharing * fi__dim(a, 2), fi__dim(a, 3)};
     int64_t right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
@@ -170,8 +161,8 @@ static fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
     return fi__reshape_to(g, y, 4, result);
 }
 
-/* The keys or the values, after those of the past. */
-static fi__value fi__cached_heads(fi__graph *g, const fi__onnx_call *call, int input, int past) {
+/* The KV cache as this step leaves it: the past keys or values, and then the new ones. */
+static fi__value fi__kv_cache(fi__graph *g, const fi__onnx_call *call, int input, int past) {
     const fi__value pieces[] = {call->in[past], fi__input_by_heads(g, call, input, "kv_num_heads")};
     if (!pieces[0]) return pieces[1];
     FI__REQUIRE(call, fi__rank(pieces[0]) == 4, "input \"%s\" does not have four axes",
@@ -185,8 +176,8 @@ static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
     return FI__MIN(size, FI__MAX_ELEMENTS);
 }
 
-static fi__sight fi__read_sight(fi__graph *g, const fi__onnx_call *call, fi__value q, fi__value k,
-                                fi__value v) {
+static fi__key_mask fi__read_key_mask(fi__graph *g, const fi__onnx_call *call, fi__value q,
+                                      fi__value k, fi__value v) {
     fi__value past = call->in[FI__PAST_KEYS];
     int64_t keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
     int64_t values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
@@ -198,22 +189,22 @@ static fi__sight fi__read_sight(fi__graph *g, const fi__onnx_call *call, fi__val
                 (long long)keys[1]);
     FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
                 "past keys and values go together, and without \"nonpad_kv_seqlen\"");
-    fi__sight a = {call,
-                   fi__make_shape(g->job, 4, scores),
-                   past ? fi__dim(past, 2) : 0,
-                   call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
-                                            : NULL,
-                   fi__window_size(call, "left_window_size"),
-                   fi__window_size(call, "right_window_size")};
+    fi__key_mask a = {call,
+                      fi__make_shape(g->job, 4, scores),
+                      past ? fi__dim(past, 2) : 0,
+                      call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
+                                               : NULL,
+                      fi__window_size(call, "left_window_size"),
+                      fi__window_size(call, "right_window_size")};
     if (fi__int_attribute(call, "is_causal", 0)) a.right = 0;
     return a;
 }
 
 static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
     fi__value q = fi__input_by_heads(g, call, FI__QUERIES, "q_num_heads");
-    fi__value k = call->out[1] = fi__cached_heads(g, call, FI__KEYS, FI__PAST_KEYS);
-    fi__value v = call->out[2] = fi__cached_heads(g, call, FI__VALUES, FI__PAST_VALUES);
-    fi__sight a = fi__read_sight(g, call, q, k, v);
+    fi__value k = call->out[1] = fi__kv_cache(g, call, FI__KEYS, FI__PAST_KEYS);
+    fi__value v = call->out[2] = fi__kv_cache(g, call, FI__VALUES, FI__PAST_VALUES);
+    fi__key_mask a = fi__read_key_mask(g, call, q, k, v);
     double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(fi__dim(q, 3), 1)));
     double cap = fi__float_attribute(call, "softcap", 0);
 
@@ -231,7 +222,7 @@ static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
     return fi__rank(call->in[0]) == 3 ? fi__merge_heads(g, y) : y;
 }
 
-/* ---- RotaryEmbedding ---- */
+/* ---- Rotary position embedding (RoPE) ---- */
 
 /* The cosines or the sines, as [batch or 1, position, pair]. */
 static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
@@ -287,7 +278,7 @@ static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *
     return fi__reshape(g, fi__concat(g, pieces, 2, 3), &call->in[0]->shape);
 }
 
-/* ---- Caches ---- */
+/* ---- A KV cache of fixed size, and the state of a causal convolution ---- */
 
 static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *call) {
     fi__value cache = call->in[0], update = call->in[1];
@@ -317,19 +308,15 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
 
 /* `x` after the `count` elements of the past, or as many zeros. */
 static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, int64_t count) {
-    const int64_t before[] = {0, 0, count}, after[] = {0, 0, 0};
     const fi__value pieces[] = {past, x};
-    return past ? fi__concat(g, pieces, 2, 2)
-                : fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+    return past ? fi__concat(g, pieces, 2, 2) : fi__pad_axis(g, x, 2, count, 0, 0);
 }
 
 /* A sum over a view, since a CONV would want the channels last. */
 static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
     static const int taps_first[] = {2, 1, 0};
     fi__value x = call->in[0], filter = call->in[1], past = call->in[3];
-    FI__REQUIRE(call, fi__is_float(x->type) && fi__rank(x) == 3,
-                "its input is %s of %s, not sequences of floats", fi_type_name(x->type),
-                fi__shape_text(g->job, &x->shape));
+    fi__require_floats(call, x, fi__rank(x) == 3, "sequences of floats");
     int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
     int64_t depthwise[] = {fi__dim(x, 1), 1, taps},
             state[] = {fi__dim(x, 0), fi__dim(x, 1), taps - 1};

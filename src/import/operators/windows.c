@@ -7,8 +7,7 @@
 static int64_t fi__listed_size(const fi__onnx_call *call, const char *name, int index, int count,
                                int64_t fallback) {
     fi__integers list = fi__ints_attribute(call, name);
-    FI__REQUIRE(call, !list.count || list.count == count, "\"%s\" has %d entries, not %d", name,
-                list.count, count);
+    if (list.count) fi__require_entries(call, name, list.count, count);
     return list.count ? list.items[index] : fallback;
 }
 
@@ -98,7 +97,7 @@ fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__valu
                                fi__value bias) {
     if (!bias) return y;
     FI__REQUIRE(call, fi__count(bias) == fi__dim(y, 1), "a bias of %s does not fit %lld channels",
-                fi__shape_text(g->job, &bias->shape), (long long)fi__dim(y, 1));
+                fi__dims_text(call, bias), (long long)fi__dim(y, 1));
     return fi__add(g, y, fi__along(g, bias, 1, fi__rank(y)));
 }
 
@@ -140,11 +139,10 @@ static fi__value fi__import_conv(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_max_unpool(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], indices = call->in[1];
     FI__REQUIRE(call, indices->type == FI_I64 && fi__same_shape(&indices->shape, &x->shape),
-                "its indices must be int64, of %s", fi__shape_text(g->job, &x->shape));
+                "its indices must be int64, of %s", fi__dims_text(call, x));
     fi__sliding s = fi__transposed_sliding(call, NULL);
     fi__integers listed = fi__known_integers(call, 2, "output_shape");
-    FI__REQUIRE(call, !listed.items || listed.count == fi__rank(x),
-                "\"output_shape\" has %d entries, not %d", listed.count, fi__rank(x));
+    if (listed.items) fi__require_entries(call, "output_shape", listed.count, fi__rank(x));
     fi__shape shape = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {
         int64_t implied = axis < 2 ? fi__dim(x, axis) : s.extents[axis - 2];
@@ -152,29 +150,25 @@ static fi__value fi__import_max_unpool(fi__graph *g, const fi__onnx_call *call) 
     }
     FI__REQUIRE(call, fi__elements(&shape) || !fi__count(x), "its result is empty");
     fi__depend_on_shape(g, call, x);
-    fi__shape column = {2, {fi__elements(&shape), 1}};
-    fi__value zeros = fi__broadcast(g, fi__scalar(g, x->type, 0), &column);
-    return fi__reshape(
-        g, fi__scatter(g, FI__REPLACE, zeros, fi__along(g, indices, 0, 2), fi__along(g, x, 0, 2)),
-        &shape);
+    return fi__scatter_flat(g, FI__REPLACE, fi__full(g, x->type, &shape, 0), indices, x);
 }
 
-/* The taps, and their windows, that may meet each pixel of one axis. */
-typedef struct fi__meetings {
+/* The taps, and their windows, that may cover each pixel of one axis. */
+typedef struct fi__covering {
     fi__value taps, windows, is_real;
-} fi__meetings;
+} fi__covering;
 
-/* Axis `i` runs over the meetings of the pixels `at`. */
-static fi__meetings fi__find_meetings(fi__graph *g, const fi__sliding *s, int i, fi__value at) {
+/* For the pixels `at`. Axis `i` runs over the taps that may cover each. */
+static fi__covering fi__find_covering(fi__graph *g, const fi__sliding *s, int i, fi__value at) {
     double stride = (double)s->rule.stride[i], dilation = (double)s->rule.dilation[i];
-    /* Without dilation, only every `stride`th tap can meet a given pixel. */
+    /* Without dilation, only every `stride`th tap can cover a given pixel. */
     int64_t step = dilation == 1 ? s->rule.stride[i] : 1;
     at = fi__plus(g, at, (double)s->rule.pad[i]);
     fi__value taps = fi__iota_along(g, at->type, fi__ceil_div(s->taps[i], step), i, fi__rank(at));
     if (step > 1)
         taps = fi__add(g, fi__times(g, taps, stride), fi__with_scalar(g, FI__REM, at, stride));
     fi__value windows = fi__over(g, fi__sub(g, at, fi__times(g, taps, dilation)), stride);
-    fi__meetings m = {fi__with_scalar(g, FI__MIN, taps, (double)s->taps[i] - 1),
+    fi__covering m = {fi__with_scalar(g, FI__MIN, taps, (double)s->taps[i] - 1),
                       fi__clamp(g, windows, 0, (double)s->extents[i] - 1), NULL};
     fi__value met = fi__add(g, fi__times(g, m.windows, stride), fi__times(g, taps, dilation));
     m.is_real = fi__binary(g, FI__AND, fi__binary(g, FI__EQUAL, met, at),
@@ -182,7 +176,7 @@ static fi__meetings fi__find_meetings(fi__graph *g, const fi__sliding *s, int i,
     return m;
 }
 
-/* Each pixel gathers what falls on it, so that no two threads add to one place. */
+/* col2im as a gather: each pixel sums what falls on it, so that no atomic add is needed. */
 static fi__value fi__sum_windows(fi__graph *g, const fi__sliding *s, fi__value x,
                                  const fi__shape *image) {
     int rank = s->spatial + image->rank;
@@ -193,7 +187,7 @@ static fi__value fi__sum_windows(fi__graph *g, const fi__sliding *s, fi__value x
     fi__value tap = NULL, window = NULL, is_real = NULL;
     for (int i = 0; i < s->spatial; i++) {
         fi__value at = fi__iota_along(g, type, image->dims[2 + i], s->spatial + 2 + i, rank);
-        fi__meetings m = fi__find_meetings(g, s, i, at);
+        fi__covering m = fi__find_covering(g, s, i, at);
         tap = i ? fi__add(g, fi__times(g, tap, (double)s->taps[i]), m.taps) : m.taps;
         window = i ? fi__add(g, fi__times(g, window, (double)s->extents[i]), m.windows) : m.windows;
         is_real = i ? fi__binary(g, FI__AND, is_real, m.is_real) : m.is_real;
@@ -224,9 +218,8 @@ static fi__value fi__import_col2im(fi__graph *g, const fi__onnx_call *call) {
     FI__REQUIRE(call,
                 fi__rank(x) == 3 && fi__dim(x, 1) % fi__elements(&block) == 0 &&
                     fi__dim(x, 2) == fi__elements(&windows),
-                "an input of %s does not hold %lld blocks of %lld",
-                fi__shape_text(g->job, &x->shape), (long long)fi__elements(&windows),
-                (long long)fi__elements(&block));
+                "an input of %s does not hold %lld blocks of %lld", fi__dims_text(call, x),
+                (long long)fi__elements(&windows), (long long)fi__elements(&block));
     image.dims[0] = fi__dim(x, 0);
     image.dims[1] = fi__dim(x, 1) / fi__elements(&block);
     image = fi__make_shape(g->job, image.rank, image.dims);
