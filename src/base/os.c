@@ -104,14 +104,14 @@ typedef struct fi__queue {
     void (*work)(void *data, int index);
     void *data;
     int next, count;
-    fi__mutex *mutex;
+    fi__mutex mutex;
 } fi__queue;
 
 /* Returns the index that it did, or -1 if none was left. */
 static int fi__work_once(fi__queue *queue) {
-    fi__mutex_lock(queue->mutex);
+    fi__mutex_lock(&queue->mutex);
     int index = queue->next < queue->count ? queue->next++ : -1;
-    fi__mutex_unlock(queue->mutex);
+    fi__mutex_unlock(&queue->mutex);
     if (index >= 0) queue->work(queue->data, index);
     return index;
 }
@@ -122,9 +122,7 @@ static void fi__work_until_done(void *queue) {
 
 void fi__in_parallel(const fi__job *job, const char *stage, int count,
                      void (*work)(void *data, int index), void *data) {
-    fi__mutex mutex;
-    fi__mutex_init(&mutex);
-    fi__queue queue = {work, data, 0, count, &mutex};
+    fi__queue queue = {work, data, 0, count, FI__UNLOCKED};
     fi__thread helpers[FI__MOST_THREADS];
     int started = 0, processors = count > 1 ? fi__processor_count() : 1;
     for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
@@ -136,6 +134,6 @@ void fi__in_parallel(const fi__job *job, const char *stage, int count,
     for (int index; (index = fi__work_once(&queue)) >= 0;)
         if (stage) fi__progress(job, stage, index, count);
     while (started) fi__join_thread(&helpers[--started]);
-    fi__mutex_destroy(&mutex);
+    fi__mutex_destroy(&queue.mutex);
     if (stage) fi__progress(job, stage, count, count);
 }

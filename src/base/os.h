@@ -128,7 +128,8 @@ FI__LIB bool fi__find_function(void *library, const char *name, void *function);
 
 FI__LIB double fi__clock_ms(void); /* steady, from an arbitrary start */
 
-#define FI__UNLOCKED FI__ON_SYSTEM(PTHREAD_MUTEX_INITIALIZER, NULL) /* for a static mutex */
+#define FI__UNLOCKED                                                                               \
+    FI__ON_SYSTEM(PTHREAD_MUTEX_INITIALIZER, NULL) /* as fi__mutex_init leaves one */
 FI__LIB void fi__mutex_init(fi__mutex *mutex);
 FI__LIB void fi__mutex_destroy(fi__mutex *mutex);
 FI__LIB void fi__mutex_lock(fi__mutex *mutex);

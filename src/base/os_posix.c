@@ -143,7 +143,7 @@ const char *fi__open_file(const char *path, fi__file *file) {
 /* Whoever can write above the folder can swap it at any moment, so it is checked while open. */
 const char *fi__open_private_file(fi__job *job, const char *path, fi__file *file) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    int folder = open(fi__folder_of(job, path), FI__TO_READ);
+    int folder = open(fi__format(job, "%.*s.", (int)(name - path), path), FI__TO_READ);
     if (folder < 0) return strerror(errno);
     struct stat status;
     const char *fault = fstat(folder, &status) || fi__privacy_fault(&status)

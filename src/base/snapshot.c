@@ -113,11 +113,6 @@ static void fi__read_share(void *data, int reader) {
     r->faults[reader] = fault;
 }
 
-static bool fi__needs_file(fi__extent c) {
-    fi__extent run;
-    return fi__take_run(&c, FI__IN_FILE, &run);
-}
-
 /* With no `to`, only their checksums are taken. Returns NULL, or why it cannot. */
 static const char *fi__read_extent(fi__job *job, fi__extent c, char *to) {
     size_t readers = 1 + (c.end - c.first - 1) / FI__FEWEST_CHUNKS_FOR_A_THREAD;
@@ -125,7 +120,8 @@ static const char *fi__read_extent(fi__job *job, fi__extent c, char *to) {
     char *sink =
         to ? NULL : (char *)fi__allocate_block(job, &job->scratch, readers * FI__CHUNK_BYTES);
     fi__chunk_reading r = {c, c.file->disk, to ? to : sink, !to, (int)readers, FI__ZERO};
-    bool reopens = !r.file.is_open && fi__needs_file(c);
+    fi__extent rest = c, in_file;
+    bool reopens = !r.file.is_open && fi__take_run(&rest, FI__IN_FILE, &in_file);
     const char *fault = reopens ? fi__open_file(c.file->path, &r.file) : NULL;
     if (!fault) fi__in_parallel(job, NULL, r.readers, fi__read_share, &r);
     if (reopens) fi__close_file(&r.file);

@@ -86,30 +86,22 @@ static void fi__drop_batch(void *data) {
     }
 }
 
-static int fi__load_module(const fi__device *device, fi__kernel *kernel, const void *binary) {
-    void *module = kernel->module;
+/* Returns the driver's status. It refuses what a much newer NVRTC made, as may be in an engine from
+   another machine. */
+static int fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *kernel,
+                           const void *binary) {
+    void *module = kernel->module, *function = NULL;
     int status = module ? 0 : device->cuModuleLoadData(&module, binary);
-    if (!status) kernel->module = module;
-    return status;
-}
-
-static void fi__load_function(fi__job *job, const fi__device *device, fi__kernel *kernel) {
-    void *function = NULL;
-    FI__CUDA(job, device, cuModuleGetFunction, &function, kernel->module, kernel->name);
+    if (status) return status;
+    kernel->module = module;
+    FI__CUDA(job, device, cuModuleGetFunction, &function, module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->card.shared_bytes);
     if (kernel->prefers_shared_memory)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
                  FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
     kernel->function = function;
-}
-
-/* A driver refuses what a much newer NVRTC made, as may be in an engine from another machine. */
-static bool fi__load_recorded(fi__job *job, const fi__device *device, fi__kernel *kernel,
-                              const char *binary) {
-    if (!binary || fi__load_module(device, kernel, binary)) return false;
-    fi__load_function(job, device, kernel);
-    return true;
+    return 0;
 }
 
 static bool fi__is_bad_image(int status) {
@@ -132,10 +124,9 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     char *binary = FI__NEW(job, char, size);
     nvrtc->nvrtcGetCUBIN(c->program, binary);
     fi__log(job, "compiled %s %016llx", c->kernel->name, (unsigned long long)c->key);
-    int status = fi__load_module(device, c->kernel, binary);
+    int status = fi__load_binary(job, device, c->kernel, binary);
     if (fi__is_bad_image(status) && nvrtc->version > device->driver_version) return false;
     fi__check_cuda(job, device, status, "cuModuleLoadData");
-    fi__load_function(job, device, c->kernel);
     fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
     fi__cache_write(job, &jit->records, record, nvrtc->version);
     return true;
@@ -152,10 +143,10 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
         if ((*kernel)->function || (*kernel)->is_queued) continue;
         fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
-        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
         fi__load_nvrtc(job, &jit->nvrtc);
         binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
-        if (fi__load_recorded(job, device, c.kernel, binary)) continue;
+        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
         FI__PUSH(job, batch.work, c);
         c.kernel->is_queued = true;
     }

@@ -138,13 +138,10 @@ static bool fi__try_library(fi__library_search *search, const char *name) {
     return false;
 }
 
-static bool fi__search_process(fi__library_search *search) {
+/* What the process has loaded already comes before what the system would find. */
+static bool fi__search_by_name(fi__library_search *search) {
     FI__EACH (const char *, file, search->files)
         if (fi__take_library(search, fi__loaded_library(*file))) return true;
-    return false;
-}
-
-static bool fi__search_system(fi__library_search *search) {
     FI__EACH (const char *, file, search->files)
         if (fi__try_library(search, *file)) return true;
     return false;
@@ -187,8 +184,7 @@ static bool fi__search_usual_folders(fi__library_search *search) {
 /* The system answers a bare name with the one that is loaded already, even if that will not do. So
    its folders are searched as well. */
 static bool fi__search_everywhere(fi__library_search *search) {
-    return fi__search_variable(search, "FASTINFER_CUDA_PATH") || fi__search_process(search) ||
-           fi__search_system(search) ||
+    return fi__search_variable(search, "FASTINFER_CUDA_PATH") || fi__search_by_name(search) ||
            fi__search_variable(search, FI__ON_SYSTEM("LD_LIBRARY_PATH", "PATH")) ||
            fi__search_variable(search, "CUDA_HOME") || fi__search_variable(search, "CUDA_PATH") ||
            fi__search_usual_folders(search) || fi__search_variable(search, "VIRTUAL_ENV") ||

@@ -112,9 +112,6 @@ FI__LIB const fi_candidate_info *fi__keep_candidates(fi__job *job, fi__arena *ar
 /* Gives the plan, and its copies of `launches`, all that reports and Nsight are told of them. */
 FI__LIB void fi__keep_metadata(fi__job *job, const fi__script *script, const fi__segment *segment,
                                const fi__launches *launches, fi__plan *plan);
-
-/* ---- stages.c ---- */
-
 FI__LIB void fi__keep_stages(fi__job *job, const fi__script *script, const fi__schedule *schedule,
                              fi__plan *plan);
 
@@ -158,7 +155,8 @@ FI__LIB bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__s
    yet, and so does a run that has no known tactic to take. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
-FI__LIB fi__launches fi__lower_untuned(fi__job *job, fi__planner *planner, const fi__card *card,
-                                       const fi__schedule *schedule);
+/* One that takes the cost model's choices, and so needs no GPU. */
+FI__LIB fi__lowering fi__untuned_lowering(fi__job *job, fi__planner *planner, const fi__card *card,
+                                          const fi__schedule *schedule);
 
 #endif

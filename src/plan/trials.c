@@ -74,11 +74,11 @@ fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
     fi__tuning_task *task = FI__NEW(l->job, fi__tuning_task, 1);
     task->anchor = group->anchor;
     task->is_forced = choices->is_forced;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__deserves_trial(task, candidate, FI__MOST_TRIALS))
-            FI__PUSH(
-                l->job, task->trials,
-                fi__make_trial(l->job, candidate, fi__try_candidate(l, group, candidate), repeats));
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
+        if (!fi__deserves_trial(task, candidate, FI__MOST_TRIALS)) continue;
+        fi__launches launches = fi__try_candidate(l, group, candidate);
+        FI__PUSH(l->job, task->trials, fi__make_trial(l->job, candidate, launches, repeats));
+    }
     return task;
 }
 

@@ -143,35 +143,32 @@ static void fi__keep_decisions(fi__tuner *t) {
     }
 }
 
-static fi__launches fi__lower_with(fi__job *job, fi__planner *planner, const fi__card *card,
-                                   const fi__schedule *schedule, fi__tuner *tuner) {
+fi__lowering fi__untuned_lowering(fi__job *job, fi__planner *planner, const fi__card *card,
+                                  const fi__schedule *schedule) {
     fi__lowering l = FI__ZERO;
     l.job = job;
     l.script = planner->script;
     l.schedule = schedule;
     l.card = card;
     l.jit = &planner->jit;
-    l.blas = tuner ? &planner->blas : NULL;
-    l.weights = tuner ? &planner->weights : NULL;
-    l.choose = tuner ? fi__choose_tactic : NULL;
-    l.cached_tactic = tuner && !fi__files_have_changed(job) ? fi__earlier_tactic : NULL;
-    l.chooser = tuner;
-    l.keeps_metadata = !tuner || tuner->keeps_metadata;
-    fi__lower(&l);
-    return l.launches;
+    l.keeps_metadata = true;
+    return l;
 }
 
-fi__launches fi__lower_untuned(fi__job *job, fi__planner *planner, const fi__card *card,
-                               const fi__schedule *schedule) {
-    return fi__lower_with(job, planner, card, schedule, NULL);
+static fi__launches fi__lower_anew(fi__tuner *t) {
+    fi__planner *planner = t->planner;
+    fi__lowering l = fi__untuned_lowering(t->job, planner, &planner->device.card, t->schedule);
+    l.blas = &planner->blas;
+    l.weights = &planner->weights;
+    l.choose = fi__choose_tactic;
+    l.cached_tactic = fi__files_have_changed(t->job) ? NULL : fi__earlier_tactic;
+    l.chooser = t;
+    l.keeps_metadata = t->keeps_metadata;
+    t->decisions.count = 0;
+    return fi__lower(&l);
 }
 
 /* ---- Tuning tasks ---- */
-
-static fi__launches fi__lower_anew(fi__tuner *t) {
-    t->decisions.count = 0;
-    return fi__lower_with(t->job, t->planner, &t->planner->device.card, t->schedule, t);
-}
 
 static const char *fi__problem_text(fi__job *job, fi__value anchor) {
     return fi__format(job, "%s by %s to %s", fi__shape_text(job, &anchor->inputs[0]->shape),

@@ -7,21 +7,14 @@
 
 /* ---- Records. Each line is two words. ---- */
 
-typedef struct fi__record_line {
-    const char *first, *second;
-} fi__record_line;
-
 /* Takes a line off `text`, with its words in the model's memory. False if there is none. */
-static bool fi__take_line(fi__job *job, fi__planner *planner, const char **text,
-                          fi__record_line *line) {
+static bool fi__take_line(fi__job *job, fi__planner *planner, const char **text, char *words[2]) {
     const char *end = *text ? strchr(*text, '\n') : NULL;
     if (!end) return false;
-    char *words = FI__COPY(job, planner->arena, char, *text, end + 1 - *text);
-    words[end - *text] = 0;
-    char *gap = words + strcspn(words, " ");
-    line->first = words;
-    line->second = gap + (*gap != 0);
-    *gap = 0;
+    words[0] = FI__COPY(job, planner->arena, char, *text, end + 1 - *text);
+    words[0][end - *text] = 0;
+    words[1] = words[0] + strcspn(words[0], " ");
+    if (*words[1]) *words[1]++ = 0;
     *text = end + 1;
     return true;
 }
@@ -41,10 +34,10 @@ const fi__tuning_result *fi__find_result(fi__job *job, fi__planner *planner, fi_
     const char *text = fi__held_record(&planner->jit.records, FI__TUNING_RECORD, bucket);
     if (!text) text = fi__cache_read(job, &planner->jit.records, FI__TUNING_RECORD, bucket, 0);
     fi__tuning_result read = FI__ZERO;
-    for (fi__record_line line; fi__take_line(job, planner, &text, &line);) {
-        long long number = strtoll(line.second, NULL, 10);
-        fi__tactic_time time = {line.first, 1e-3 * (double)number};
-        if (fi__equal_strings(line.first, FI__BLAS_WORD)) read.blas_version = (int)number;
+    for (char *words[2]; fi__take_line(job, planner, &text, words);) {
+        long long number = strtoll(words[1], NULL, 10);
+        fi__tactic_time time = {words[0], 1e-3 * (double)number};
+        if (fi__equal_strings(words[0], FI__BLAS_WORD)) read.blas_version = (int)number;
         else FI__PUSH_IN(job, planner->arena, read.times, time);
     }
     if (!read.times.count) return NULL;
@@ -99,8 +92,8 @@ static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__planner *planne
     }
     const char *text =
         list->count ? NULL : fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
-    for (fi__record_line line; fi__take_line(job, planner, &text, &line);) {
-        fi__known_tactic known = {strtol(line.first, NULL, 10), line.second, false};
+    for (char *words[2]; fi__take_line(job, planner, &text, words);) {
+        fi__known_tactic known = {strtol(words[0], NULL, 10), words[1], false};
         FI__PUSH_IN(job, planner->arena, *list, known);
     }
     return list;

@@ -95,11 +95,6 @@ static void fi__place_kept(fi__provider *p, fi__storage storage, fi__allocation 
     }
 }
 
-static void fi__send(fi__provider *p, fi__address to, fi__blob from) {
-    FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to, from.bytes, from.size,
-             p->stream->handle);
-}
-
 static char *fi__idle_staging(fi__provider *p) {
     if (p->staging) {
         FI__CUDA(p->job, p->stream->device, cuStreamSynchronize, p->stream->handle);
@@ -124,13 +119,12 @@ static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     assignment->is_filled = true;
     fi__address to = p->bases[assignment->base] + assignment->offset;
     fi__blob rest = {buffer->contents, buffer->bytes};
-    if (fi__stays_in_memory(p->job, rest)) {
-        fi__send(p, to, rest);
-        return;
-    }
-    for (fi__blob piece; rest.size; to += piece.size) {
-        piece = fi__copy_piece(p->job, &rest, fi__idle_staging(p));
-        fi__send(p, to, piece);
+    bool is_in_memory = fi__stays_in_memory(p->job, rest);
+    for (size_t sent = 0; sent < buffer->bytes;) {
+        fi__blob piece = is_in_memory ? rest : fi__copy_piece(p->job, &rest, fi__idle_staging(p));
+        FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to + sent, piece.bytes,
+                 piece.size, p->stream->handle);
+        sent += piece.size;
     }
 }
 

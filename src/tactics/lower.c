@@ -45,7 +45,7 @@ static void fi__restart_programs(fi__memrefs *memrefs, char *buffer) {
     memrefs->programs->end = buffer + FI__PROGRAM_BUFFER_BYTES;
 }
 
-void fi__lower(fi__lowering *l) {
+fi__launches fi__lower(fi__lowering *l) {
 #define FI__LOWERING_ROW(name, rule, traits, operands, wide, reference, lowering, steps)           \
     fi__lower_##lowering,
     static void (*const lowerings[])(fi__lowering *,
@@ -86,4 +86,5 @@ void fi__lower(fi__lowering *l) {
         fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
     }
     fi__undo(l->job);
+    return l->launches;
 }

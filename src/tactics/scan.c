@@ -57,8 +57,7 @@ static fi_type fi__scan_sum_type(fi_type type, bool is_long) {
 }
 
 void fi__lower_scan(fi__lowering *l, const fi__group *group) {
-    fi__value scan = group->anchor;
-    fi__value x = scan->inputs[0];
+    fi__value scan = group->anchor, x = scan->inputs[0];
     const fi__origin *origin = scan->origin;
     fi__memref input = fi__dense_operand(l, x, FI_NO_TYPE, &origin);
     const fi__memref *output = fi__destination(l, scan);

@@ -70,8 +70,8 @@ struct fi__lowering {
     fi__buffer *workspace;
 };
 
-/* Takes a zeroed lowering with the fields before `launches` set. */
-FI__LIB void fi__lower(fi__lowering *l);
+/* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
+FI__LIB fi__launches fi__lower(fi__lowering *l);
 
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 

@@ -225,13 +225,8 @@ static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
 static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
                                    int64_t lanes) {
     int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns);
-    int64_t split[] = {slices,
-                       tile->columns / (4 * lanes),
-                       4,
-                       lanes / 2,
-                       2,
-                       fi__dim(filter, 1),
-                       fi__dim(filter, 2)};
+    int64_t vectors = fi__dim(filter, 1), elements = fi__dim(filter, 2);
+    int64_t split[] = {slices, tile->columns / (4 * lanes), 4, lanes / 2, 2, vectors, elements};
     int order[] = {0, 5, 1, 3, 2, 4, 6};
     return fi__transpose(
         g, fi__reshape_to(g, fi__pad_to(g, filter, 0, slices * tile->columns), 7, split), order);

@@ -40,13 +40,8 @@ static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->
 static int fi__cluster_size(const fi__wgmma_form *f) { return f->multicast * f->split_k; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
-    fi__tile tile = {fi__wgmma_rows(f),
-                     f->columns,
-                     16 * f->blocks,
-                     f->columns,
-                     128 * f->groups + 64,
-                     f->occupancy,
-                     f->blocks * f->columns / 2};
+    int rows = fi__wgmma_rows(f), threads = 128 * f->groups + 64, sums = f->blocks * f->columns / 2;
+    fi__tile tile = {rows, f->columns, 16 * f->blocks, f->columns, threads, f->occupancy, sums};
     return tile;
 }
 

@@ -8,7 +8,7 @@
 static fi__value fi__unpacked(fi__value x) {
     enum { MOST_PACKING_STEPS = 16 };
     for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0]) {
-        bool packs = fi__is_view(x) || x->primitive == FI__PAD || fi__is_map(x, FI__ROUND_TF32);
+        bool packs = fi__has_trait(x, FI__INDEXES) || fi__is_map(x, FI__ROUND_TF32);
         if (!packs || fi__count(x->inputs[0]) > fi__count(x)) break;
     }
     return x;
@@ -168,8 +168,7 @@ static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
 }
 
 static bool fi__only_moves(fi__value node) {
-    return fi__has_trait(node, FI__MOVES) || fi__is_map(node, FI__CAST) ||
-           fi__is_map(node, FI__ROUND_TF32);
+    return fi__has_trait(node, FI__MOVES) || fi__is_map_with(node, FI__ONLY_ROUNDS);
 }
 
 fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
