@@ -65,3 +65,24 @@ def test_a_tactic_is_open_to_every_number_of_rows(cpu):
 def test_a_layer_that_stands_alone_is_timed_alone(idle, tmp_path):
     log = log_of(idle, layers(512, 512), tmp_path)
     assert trials(log, 512, 512) and "the plan" not in log
+
+
+def test_guesses_follow_the_cards_rates(emulator):
+    """The emulator's clocks and memory are the same for each. Its tensor cores follow the card."""
+
+    def guess(capability):
+        flags = ["--tactic=gemm", "--verbose"]
+        settings = {"EMULATOR_CAPABILITY": capability, "FASTINFER_CACHE_DIR": ""}
+        emulator.run(layers(64, 64, rows=64), *flags, tune=True, **settings)
+        return float(re.findall(r"gemm\.0 \S+ us, guessed (\S+)", emulator.log)[0])
+
+    assert guess(80) < guess(86) == guess(89)
+
+
+def test_two_cards_with_the_same_tactics_rank_them_differently(cpu):
+    """An RTX 3090 and an RTX 4090 differ only in their rates and their multiprocessors."""
+    older, newer = (
+        list(cpu.inspect(layers(512, 512), "--fp16", architecture=name)[-1]["candidates"])
+        for name in ("sm_86", "sm_89")
+    )
+    assert set(older) == set(newer) and older != newer
