@@ -46,7 +46,7 @@ def test_ten_times_the_inputs_cost_under_fifteen_times_the_work(idle, tmp_path, 
         flags = {"guessed": [], "inputDir": [input_dir]}.get(source, [shapes])
         return work_of(idle, path, ["bench", "--device=cpu", "--skipInference", *flags])
 
-    assert max(work(2000) / work(200)) < MOST_GROWTH
+    assert max(work(4000) / work(400)) < MOST_GROWTH
 
 
 def test_nested_concats_need_little_stack(cpu, tmp_path):
