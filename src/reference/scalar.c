@@ -13,7 +13,7 @@ static double fi__apply_to_reals(fi__op op, double a, double b) {
 #define FI__REAL_CASE(name, takes, real, ...)                                                      \
     case FI__##name: return real;
     switch (op) {
-        FI__OPS(FI__REAL_CASE)
+        FI__OPS(FI__REAL_CASE) /* NOLINT(bugprone-branch-clone): several rows say NAN */
     default: return NAN;
     }
 }
