@@ -8,8 +8,11 @@
 
 #include <stdlib.h>
 
+enum { FI__MOST_LISTED_NAMES = 64 }; /* before spilling begins */
+
 typedef struct fi__checkpoint {
     int position;
+    fi__key spilled_key;
     FI__ARRAY(fi__binding) live;
     fi__values nodes; /* by id, all that the bindings consist of */
 } fi__checkpoint;
@@ -30,7 +33,7 @@ typedef struct fi__handover {
 static int fi__take_slot(fi__handover *h) {
     const fi__importer *im = h->im;
     while (fi__item_at(&im->taken_slots, h->free_slot)) h->free_slot++;
-    if (h->free_slot == im->script->slot_count)
+    if (h->free_slot == im->script->first_spill_slot)
         fi__fail(im->job, FI_ERROR_UNSUPPORTED,
                  "sequences hold more than %d separate tensors while the run waits for a value",
                  FI__SEQUENCE_SLOTS / 2);
@@ -112,7 +115,6 @@ static void fi__fold_shape_arithmetic(fi__importer *im, fi__binding *binding) {
 static fi__binding fi__hand_over_binding(fi__handover *h, fi__binding binding) {
     fi__job *job = h->im->job;
     if (binding.value) {
-        fi__fold_shape_arithmetic(h->im, &binding);
         fi__value x = binding.value = fi__hand_over(h, binding.value, binding.becomes_data);
         if (binding.needs_readback) fi__add_readback(h, x->as.slot, fi__bytes(x));
         binding.shape_dependent &= x->is_constant;
@@ -174,10 +176,17 @@ const fi__continuation *fi__set_checkpoint(fi__importer *im) {
         FI__EACH (fi__stack, stack, binding->sequence)
             ++*FI__TOUCH(job, int, h.holders, stack->append_buffer);
     continuation->key = fi__mix(1, (uint64_t)im->position);
+    bool spills = im->spilled_key || checkpoint->live.count > FI__MOST_LISTED_NAMES;
+    int listed = 0;
     FI__EACH (fi__binding, binding, checkpoint->live) {
-        *binding = fi__hand_over_binding(&h, *binding);
-        continuation->key = fi__mix_binding(continuation->key, binding);
+        if (binding->value) fi__fold_shape_arithmetic(im, binding);
+        if (spills && fi__try_spill(im, binding, continuation)) continue;
+        checkpoint->live.items[listed] = fi__hand_over_binding(&h, *binding);
+        continuation->key = fi__mix_binding(continuation->key, &checkpoint->live.items[listed++]);
     }
+    checkpoint->live.count = listed;
+    checkpoint->spilled_key = im->spilled_key;
+    continuation->key = fi__mix(continuation->key, im->spilled_key);
     FI__EACH (fi__readback, readback, continuation->readbacks)
         continuation->key = fi__mix(continuation->key, (uint64_t)readback->slot);
     checkpoint->position = im->position;
@@ -259,6 +268,7 @@ const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
         FI__KEEP_ITEMS(job, arena, fi__shape_run, append->shapes);
     fi__keep_host_graph(job, arena, &kept->host);
     FI__KEEP_ITEMS(job, arena, fi__readback, kept->readbacks);
+    FI__KEEP_ITEMS(job, arena, fi__spill, kept->spills);
     FI__KEEP_ITEMS(job, arena, fi__binding, checkpoint->live);
     checkpoint->nodes = fi__keep_nodes(job, arena, checkpoint->nodes);
     FI__EACH (fi__binding, binding, checkpoint->live) {
@@ -302,12 +312,14 @@ static void fi__take_over_sequence(fi__importer *im, const fi__table *known, fi_
 }
 
 void fi__resume(fi__importer *im, const fi__continuation *continuation,
-                const fi__readback_values *known) {
+                const fi__run_state *known) {
     fi__table by_slot = FI__ZERO;
     for (int i = 0; i < continuation->readbacks.count; i++)
         *FI__TOUCH(im->job, fi__blob, by_slot, continuation->readbacks.items[i].slot) =
             known->values.items[i];
     im->reader = &known->reader;
+    im->spills = &known->spills;
+    im->spilled_key = continuation->checkpoint->spilled_key;
     im->shapes_vary = true;
     im->position = continuation->checkpoint->position;
     FI__EACH (fi__binding, kept, continuation->checkpoint->live) {

@@ -17,6 +17,7 @@ typedef struct fi__names fi__names; /* the model's tensors */
 typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
     int input_count, optional_input_count, output_count, slot_count, step_count;
+    int first_spill_slot; /* from here on, each name has one */
     const fi_node_info *nodes;
     const int *partitions; /* by node */
     int node_count;
@@ -90,10 +91,22 @@ typedef struct fi__readback {
     size_t bytes; /* of a tensor, which is never empty; 0 for an append buffer */
 } fi__readback;
 
-typedef struct fi__readback_values {
+/* A tensor that the run remembers, so that checkpoints need not list it. See spills.c. */
+typedef struct fi__spill {
+    int name, slot; /* -1 for a short constant, which is in `elements` */
+    fi_type type;
+    fi__shape shape;
+    bool shape_dependent, is_weight;
+    int64_t elements[FI_MAX_RANK];
+    fi__key key;
+} fi__spill;
+
+/* What the run tells the importer, after the first segment. */
+typedef struct fi__run_state {
     FI__ARRAY(fi__blob) values; /* one for each readback */
     fi__slot_reader reader;     /* for guards */
-} fi__readback_values;
+    fi__table spills;           /* by name, the latest record of each */
+} fi__run_state;
 
 /* What follows a segment: the run evaluates the host subgraph, then does the appends, and then the
    readbacks. A segment that has guards is never the last. */
@@ -101,6 +114,7 @@ typedef struct fi__continuation {
     fi__host_graph host;
     FI__ARRAY(fi__buffer_append) appends;
     FI__ARRAY(fi__readback) readbacks;
+    FI__ARRAY(fi__spill) spills;
     const struct fi__checkpoint *checkpoint; /* all that the importer needs to go on */
     fi__key key; /* equal keys, readback values and guards lead to equal segments */
 } fi__continuation;
@@ -133,7 +147,7 @@ typedef struct fi__segment {
 FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
                                        const fi_tensor *inputs, int count,
                                        const fi__continuation *continuation,
-                                       const fi__readback_values *known);
+                                       const fi__run_state *known);
 /* A copy that points into nothing but `arena` and the model. NULL is allowed. */
 FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
                                                       const fi__continuation *continuation);

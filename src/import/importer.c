@@ -4,9 +4,11 @@
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
 enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
 
-/* A segment goes on until a length is needed, so that one wait may bring several. */
-static void fi__wait_for_lengths(fi__importer *im, const int *names, int count) {
+/* Readies the names that are about to be read. A segment goes on until a length is needed, so that
+   one wait may bring several. */
+static void fi__ready_operands(fi__importer *im, const int *names, int count) {
     for (int i = 0; i < count; i++) {
+        fi__reload(im, names[i]);
         const fi__binding *binding = (const fi__binding *)fi__item_at(&im->bindings, names[i]);
         im->is_waiting |= binding && binding->trim.length;
     }
@@ -93,7 +95,7 @@ static void fi__take_step(fi__importer *im, const fi__step *step) {
     const char *outer_subject = im->job->subject;
     im->job->subject = step->subject;
     im->looped_steps += step->loop != NULL;
-    fi__wait_for_lengths(im, step->inputs, step->input_count);
+    fi__ready_operands(im, step->inputs, step->input_count);
     if (!im->is_waiting) fi__learn_known_inputs(im, step);
     if (!im->is_waiting) fi__lower_step(im, step);
     im->job->subject = outer_subject;
@@ -110,7 +112,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         if (im->is_waiting) break;
         im->position = im->next_position;
     }
-    fi__wait_for_lengths(im, script->names->outputs, script->output_count);
+    if (!im->is_waiting) fi__ready_operands(im, script->names->outputs, script->output_count);
     fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
     bool is_at_a_step = im->position < script->step_count;
     im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
@@ -125,7 +127,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
 
 fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                                int count, const fi__continuation *continuation,
-                               const fi__readback_values *known) {
+                               const fi__run_state *known) {
     fi__given_inputs given = {script, inputs, count, job->error};
     fi__cleanup on_failure;
     fi__defer(job, &on_failure, fi__blame_inputs, &given);

@@ -65,6 +65,8 @@ typedef struct fi__importer {
     fi__table loops;        /* their progress, by their test step */
     int looped_steps, repeats;
     const fi__slot_reader *reader; /* NULL in the first segment, which only shapes decide */
+    const fi__table *spills;       /* the run's */
+    fi__key spilled_key; /* the sum for those that have not been reloaded; 0 if there are none */
     fi__host_builder host_builder;
     fi__traces traces;
 } fi__importer;
@@ -142,12 +144,20 @@ FI__LIB fi__value fi__pack_elements(fi__graph *g, fi__sequence loose, fi__shape_
 FI__LIB fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
                                               const fi__stack *append_buffer, fi__blob listed);
 
+/* ---- spills.c ---- */
+
+/* Adds a live binding to the continuation's spills, if it is a plain, long-lived tensor. */
+FI__LIB bool fi__try_spill(fi__importer *im, const fi__binding *binding,
+                           fi__continuation *continuation);
+/* Defines a live name again if it was spilled. */
+FI__LIB void fi__reload(fi__importer *im, int name);
+
 /* ---- checkpoint.c ---- */
 
 /* Adds to the graph's outputs all that later segments need. */
 FI__LIB const fi__continuation *fi__set_checkpoint(fi__importer *im);
 FI__LIB void fi__resume(fi__importer *im, const fi__continuation *continuation,
-                        const fi__readback_values *known);
+                        const fi__run_state *known);
 
 /* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
 

@@ -22,7 +22,8 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     fi__describe_interface(job, arena, &model->graph, &flat, &extras);
     job->subject = outer_subject;
     script->partitions = fi__assign_partitions(job, arena, script);
-    script->slot_count = fi__count_slots(script);
+    script->first_spill_slot = fi__count_slots(script);
+    script->slot_count = script->first_spill_slot + flat.names->count - flat.names->first_input;
     return script;
 }
 

@@ -89,6 +89,9 @@ fi__key fi__run_continuation(fi__job *job, fi__slot_cache *cache,
     fi__key key = continuation->key;
     fi__record_outputs(job, cache, &continuation->host);
     FI__EACH (fi__buffer_append, append, continuation->appends) fi__do_append(job, cache, append);
+    FI__EACH (fi__spill, spill, continuation->spills)
+        memcpy(fi__touch_item(job, cache->arena, &cache->known.spills, spill->name, sizeof *spill),
+               spill, sizeof *spill);
     cache->known.values.count = 0;
     FI__EACH (fi__readback, readback, continuation->readbacks) {
         fi__blob value = fi__read_back(job, cache, readback);

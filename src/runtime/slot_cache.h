@@ -18,7 +18,7 @@ typedef struct fi__slot_cache {
     fi__slot_access access;
     fi__table slots;
     uint64_t run_number;
-    fi__readback_values known; /* for the latest continuation */
+    fi__run_state known; /* for the latest continuation */
 } fi__slot_cache;
 
 FI__LIB void fi__start_slot_cache(fi__slot_cache *cache, fi__arena *arena,

@@ -215,7 +215,7 @@ def test_tensors_of_differing_shapes_are_appended_by_a_few_plans(cpu):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_pile_of_differing_shapes_is_a_sequence_like_any_other(cpu, seed):
+def test_an_append_buffer_of_differing_shapes_is_a_sequence_like_any_other(cpu, seed):
     model = parsed("""
     g (float[3, 3] x, int64[n] widths, int64 at) => (float[] joined, float[] picked, int64 length)
     <int64[1] zero = {0}, int64[1] axis = {1}> {
@@ -264,7 +264,36 @@ def row_of_computed_shapes(count):
     return parsed(graph), {"x0": ramp(4)}
 
 
-@pytest.mark.parametrize("form", [row_of_computed_shapes, lambda count: (BAGS, bags(count))])
+def classes(count):
+    """What each class selects stays alive until the end, with its size, and a loop reads some."""
+    links = " ".join(
+        f"y{i} = Add(x, bar{i % 5}) k{i} = Greater(y{i}, zero) c{i} = Compress(y{i}, k{i})"
+        f" s{i} = Shape(c{i}) t{i} = Identity(c{i})"
+        + (i % 40 == 39)
+        * f""" l{i} = Loop(laps, "", x) <body = b (int64 j, bool go, float[4] h)
+                => (bool on, float[4] next) {{
+                    on = Identity(go) sum = ReduceSum(c{i - 38}) next = Sub(sum, h) }}>"""
+        for i in range(count)
+    )
+    parts = [f"{kind}{i}" for i in range(count) for kind in ("c", "t", "l")[: 2 + (i % 40 == 39)]]
+    bars = ", ".join(f"float bar{i} = {{{i - 2}}}" for i in range(5))
+    graph = f"""g (float[4] x) => (float[] all, int64[] sizes, float[] c0)
+    <float zero = {{0}}, int64 laps = {{70}}, {bars}> {{
+        {links}
+        all = Concat<axis = 0>(x, {", ".join(parts)})
+        sizes = Concat<axis = 0>({", ".join(f"s{i}" for i in range(count))})
+    }}"""
+    return parsed(graph), {"x": f32([-1.5, -0.5, 0.5, 1.5])}
+
+
+def test_many_tensors_outlive_many_segments(device):
+    model, inputs = classes(85)
+    assert_close(device.run(model, inputs=inputs), oracle(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "form", [row_of_computed_shapes, classes, lambda count: (BAGS, bags(count))]
+)
 def test_ten_times_the_segments_allocate_under_fifteen_times_as_much(cpu, form):
     small, large = (allocated_mib(cpu, *form(count)) for count in (200, 2000))
     assert large < 15 * small
