@@ -12,9 +12,14 @@ enum { FI__X, FI__W, FI__R, FI__B, FI__LENGTHS, FI__FIRST_HIDDEN, FI__FIRST_CELL
 /* Beyond this many products in a step, the tensor cores make up for a launch in each. */
 #define FI__MOST_STEP_PRODUCTS (1 << 25)
 
+typedef struct fi__gate_kind {
+    char name[16];
+    int parameters; /* how many of alpha and beta it takes */
+} fi__gate_kind;
+
 /* An activation, with the alpha and beta that the node gives it. Its operator has the defaults. */
 typedef struct fi__gate_function {
-    const char *name;
+    fi__gate_kind kind;
     onnx_attribute attributes[2];
     int attribute_count;
 } fi__gate_function;
@@ -38,15 +43,15 @@ typedef struct fi__layer {
 static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_function *f,
                                          fi__value x) {
     fi__graph *g = layer->g;
-    if (fi__equal_strings(f->name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
-    if (fi__equal_strings(f->name, "Tanh")) return fi__unary(g, FI__TANH, x);
+    if (fi__equal_strings(f->kind.name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
+    if (fi__equal_strings(f->kind.name, "Tanh")) return fi__unary(g, FI__TANH, x);
     onnx_node node = FI__ZERO;
     node.attributes = f->attributes;
     node.attribute_count = f->attribute_count;
     fi__onnx_call call = *layer->call;
     call.node = &node;
     call.in = &x;
-    return fi__lower_as(g, call, fi__activation_operators, f->name);
+    return fi__lower_as(g, call, fi__activation_operators, f->kind.name);
 }
 
 /* Some converters write "sigmoid". */
@@ -54,11 +59,6 @@ static bool fi__equal_but_for_case(const char *a, const char *b) {
     while (*a && (*a | ' ') == (*b | ' ') && *b) a++, b++;
     return *a == *b;
 }
-
-typedef struct fi__gate_kind {
-    const char *name;
-    int parameters; /* how many of alpha and beta it takes */
-} fi__gate_kind;
 
 static fi__gate_kind fi__gate_kind_named(const fi__onnx_call *call, const char *name) {
     static const fi__gate_kind known[] = {
@@ -84,14 +84,13 @@ static bool fi__read_gate_functions(fi__layer *layer) {
     for (int i = 0; i < each * layer->directions; i++) {
         const char *usual = each > 1 && i % each == 0 ? "Sigmoid" : "Tanh";
         fi__gate_function *f = &layer->functions[i / each][i % each];
-        fi__gate_kind kind = fi__gate_kind_named(call, names ? names->strings[i].data : usual);
-        f->name = kind.name;
-        for (int k = 0; k < FI__MIN(kind.parameters, FI__COUNT(lists)); k++) {
+        f->kind = fi__gate_kind_named(call, names ? names->strings[i].data : usual);
+        for (int k = 0; k < FI__MIN(f->kind.parameters, FI__COUNT(lists)); k++) {
             if (!lists[k] || taken[k] == lists[k]->count) continue;
             f->attributes[f->attribute_count].name = k ? "beta" : "alpha";
             f->attributes[f->attribute_count++].floats = &lists[k]->floats[taken[k]++];
         }
-        are_defaults &= fi__equal_strings(f->name, usual);
+        are_defaults &= fi__equal_strings(f->kind.name, usual);
     }
     return are_defaults;
 }
