@@ -135,12 +135,12 @@ void fi__record_known_tactics(fi__job *job, fi__planner *planner) {
         const fi__known_tactics *list =
             (const fi__known_tactics *)planner->known_tactics.entries[i].item;
         fi__key layer = planner->known_tactics.entries[i].key;
-        if (!list || !list->count) continue;
+        if (!list) continue;
         fi__text text = FI__ZERO;
         FI__EACH (fi__known_tactic, known, *list)
             fi__append(job, &text, "%ld %s\n", known->size, known->tactic);
         const char *held = fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
-        if (!held || !fi__equal_strings(held, text.items))
+        if (text.count && (!held || !fi__equal_strings(held, text.items)))
             fi__hold_record(job, &planner->jit.records, fi__tuning_record(layer, &text));
     }
 }
