@@ -8,7 +8,7 @@ enum { FI__DEEPEST_NESTING = 100, FI__LARGEST_INLINED_SIZE = 1 << 21 };
 typedef struct fi__flattener {
     fi__job *job;
     fi__arena *arena;
-    fi__table functions;
+    fi__table functions, opsets;
     fi__sorter sorter;
     fi__densifier densifier;
     FI__ARRAY(fi__step) steps;
@@ -420,17 +420,39 @@ static fi__key fi__function_key(const char *domain, const char *name, const char
     return fi__mix_string(fi__mix_string(fi__mix_string(0, domain), name), overload);
 }
 
-/* If the standard domain is imported several times, the highest version binds. */
-static int fi__default_opset(fi__job *job, const onnx_opset *opsets, int count, const char *user,
-                             int fallback) {
-    const onnx_opset *highest = NULL;
-    for (int i = 0; i < count; i++)
-        if (!*opsets[i].domain && (!highest || opsets[i].version > highest->version))
-            highest = &opsets[i];
+/* `function` is NULL for the model's own. Of several imports of a domain, the highest binds. */
+static void fi__index_opsets(fi__flattener *f, const onnx_function *function,
+                             const onnx_opset *opsets, int count) {
+    for (int i = 0; i < count; i++) {
+        fi__key key = fi__mix_string((uintptr_t)function, opsets[i].domain);
+        const onnx_opset *other = (const onnx_opset *)fi__table_get(&f->opsets, key);
+        if (!other || opsets[i].version > other->version)
+            fi__table_put(f->job, &f->job->scratch, &f->opsets, key, (void *)&opsets[i]);
+    }
+}
+
+/* As the innermost function that imports the domain has it, or else the model; or NULL. */
+static const onnx_opset *fi__imported_opset(const fi__flattener *f, const fi__inlining *call,
+                                            const char *domain) {
+    fi__key key = fi__mix_string(call ? (uintptr_t)call->function : 0, domain);
+    const onnx_opset *own = (const onnx_opset *)fi__table_get(&f->opsets, key);
+    return own || !call ? own : fi__imported_opset(f, call->caller->call, domain);
+}
+
+/* A domain that nothing imports is at its newest, as in ONNX Runtime. */
+static int fi__domain_opset(const fi__flattener *f, const fi__scope *scope, const char *domain) {
+    if (!*domain || !scope->opset) return scope->opset;
+    const onnx_opset *opset = fi__imported_opset(f, scope->call, domain);
+    return opset ? (int)FI__MIN(FI__MAX(opset->version, 1), INT32_MAX) : INT32_MAX;
+}
+
+static int fi__default_opset(const fi__flattener *f, const fi__inlining *call, int fallback) {
+    const onnx_opset *highest = fi__imported_opset(f, call, "");
     if (highest && (highest->version < 1 || highest->version > FI__NEWEST_OPSET))
-        fi__fail(job, FI_ERROR_UNSUPPORTED,
-                 "%s uses opset %lld, and the newest that is supported is %d", user,
-                 (long long)highest->version, FI__NEWEST_OPSET);
+        fi__fail(f->job, FI_ERROR_UNSUPPORTED,
+                 "%s uses opset %lld, and the newest that is supported is %d",
+                 call ? "its function" : "the model", (long long)highest->version,
+                 FI__NEWEST_OPSET);
     return highest ? (int)highest->version : fallback;
 }
 
@@ -445,8 +467,7 @@ static void fi__inline_call(fi__flattener *f, const fi__site *site, const onnx_f
             job, FI_ERROR_MODEL, "it has %d inputs and %d outputs, but its function has %d and %d",
             node->input_count, node->output_count, function->input_count, function->output_count);
     fi__inlining call = {function, node, site->scope, fi__format(job, "%.200s/", site->step.name)};
-    int opset = fi__default_opset(job, function->opsets, function->opset_count, "its function",
-                                  site->step.opset);
+    int opset = fi__default_opset(f, &call, site->scope->opset);
     fi__scope scope = {NULL,  &call,       function->nodes, function->node_count,
                        opset, call.prefix, FI__ZERO};
     f->open_calls++;
@@ -492,7 +513,7 @@ static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node
     fi__count_inlined(f,
                       1 + (int64_t)node->attribute_count + node->input_count + node->output_count);
     site.step.node = fi__with_dense_value(&f->densifier, fi__with_values(f, scope, node));
-    site.step.opset = scope->opset;
+    site.step.opset = fi__domain_opset(f, scope, node->domain);
     site.inputs = fi__resolve_inputs(f, scope, node);
     const onnx_function *function = (const onnx_function *)fi__table_get(
         &f->functions, fi__function_key(node->domain, node->op_type, node->overload));
@@ -595,10 +616,11 @@ fi__flat_model fi__flatten(fi__job *job, fi__arena *arena, const onnx_model *mod
         const onnx_function *function = &model->functions[i];
         fi__key key = fi__function_key(function->domain, function->name, function->overload);
         fi__table_put(job, &job->scratch, &f.functions, key, (void *)function);
+        fi__index_opsets(&f, function, function->opsets, function->opset_count);
     }
+    fi__index_opsets(&f, NULL, model->opsets, model->opset_count);
     /* A model that imports only other domains gets the newest, as in ONNX Runtime. */
-    int opset = fi__default_opset(job, model->opsets, model->opset_count, "the model",
-                                  model->opset_count ? FI__NEWEST_OPSET : 0);
+    int opset = fi__default_opset(&f, NULL, model->opset_count ? FI__NEWEST_OPSET : 0);
     fi__open_graph top = fi__begin_graph(&f, &model->graph, NULL, opset, "");
     fi__flat_model flat = FI__ZERO;
     fi__script *script = flat.script = FI__KEEP(job, arena, fi__script, 1);

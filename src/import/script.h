@@ -37,7 +37,7 @@ struct fi__step {
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
     const fi_custom_operator *custom; /* or NULL */
-    int opset;
+    int opset;                        /* of its node's domain */
     const char *name;
     const char *subject;  /* of its messages */
     const char *obstacle; /* one that its row cannot express, or NULL */
