@@ -90,9 +90,11 @@ static const char *fi__searched_node_text(const fi__node_search *s, int at) {
 /* The path leads from node `start` back to it. */
 static FI__NO_RETURN void fi__report_cycle(const fi__node_search *s, int start) {
     fi__job *job = s->sorter->job;
-    const fi__waiting_node *links = s->path.items;
-    int count = s->path.count;
-    while (links->node != start) links++, count--;
+    FI__ARRAY(fi__waiting_node) cycle = FI__ZERO;
+    FI__EACH (fi__waiting_node, link, s->path)
+        if (cycle.count || link->node == start) FI__PUSH(job, cycle, *link);
+    const fi__waiting_node *links = cycle.items;
+    int count = cycle.count;
     fi__text text = FI__ZERO;
     for (int i = 0; i < FI__MIN(count, (int)FI__MOST_LINKS_SHOWN); i++)
         fi__append(job, &text, "%s reads \"%.200s\" from %s", i ? ", which" : "",

@@ -1,7 +1,6 @@
 /* Spilling. A checkpoint lists every live name, so many tensors that outlive many segments would
    take quadratic time. Such a tensor is instead recorded once, in a table that the run keeps, and
-   reloaded by the step that reads it. The sum of the records' keys stands for them in checkpoints.
- */
+   reloaded by the step that reads it. In a checkpoint, the sum of their keys stands for them. */
 #include "import/importer.h"
 
 enum { FI__SHORTEST_SPILL = 64 }; /* in steps; what dies sooner shares its slot with others */

@@ -455,18 +455,16 @@ const fi__operator *fi__row_of_part(fi__part part) {
     return &rows[part];
 }
 
-const fi__operator *fi__control_operators(int *count) {
-    enum { ANY = FI__TAKES_ANY_VALUE, MANY = FI__VARIADIC };
-    static const fi__operator rows[] = {
-        {"If", fi__import_if, 0, 1, 1, 1, MANY, 0, "!then_branch:graph !else_branch:graph"},
-        {"Loop", fi__import_loop, ANY, 1, 0, MANY, MANY, 0, "!body:graph"},
-        {"Scan", fi__import_loop, 0, 8, 0, MANY, MANY, 0,
-         "!body:graph !num_scan_inputs:size directions:ints"},
-        {"Scan", fi__import_loop, 0, 9, 1, MANY, MANY, 0,
-         "!body:graph !num_scan_inputs:size scan_input_axes:ints scan_input_directions:ints "
-         "scan_output_axes:ints scan_output_directions:ints"},
-        {"SequenceMap", fi__import_loop, ANY, 17, 1, MANY, MANY, 0, "!body:graph"},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__control_rows[] = {
+    {"If", fi__import_if, 0, 1, 1, 1, FI__VARIADIC, 0, "!then_branch:graph !else_branch:graph"},
+    {"Loop", fi__import_loop, FI__TAKES_ANY_VALUE, 1, 0, FI__VARIADIC, FI__VARIADIC, 0,
+     "!body:graph"},
+    {"Scan", fi__import_loop, 0, 8, 0, FI__VARIADIC, FI__VARIADIC, 0,
+     "!body:graph !num_scan_inputs:size directions:ints"},
+    {"Scan", fi__import_loop, 0, 9, 1, FI__VARIADIC, FI__VARIADIC, 0,
+     "!body:graph !num_scan_inputs:size scan_input_axes:ints scan_input_directions:ints "
+     "scan_output_axes:ints scan_output_directions:ints"},
+    {"SequenceMap", fi__import_loop, FI__TAKES_ANY_VALUE, 17, 1, FI__VARIADIC, FI__VARIADIC, 0,
+     "!body:graph"},
+};
+FI__DEFINE_FAMILY(fi__control_operators, fi__control_rows)

@@ -313,24 +313,24 @@ static fi__value fi__import_optional_get_element(fi__graph *g, const fi__onnx_ca
     return fi__import_any_value(g, call);
 }
 
-const fi__operator *fi__sequence_operators(int *count) {
-    enum { ANY = FI__TAKES_ANY_VALUE };
-    static const fi__operator rows[] = {
-        {"SequenceEmpty", fi__import_sequence_construct, 0, 11, 0, 0, 1, 0, "dtype:type"},
-        {"SequenceConstruct", fi__import_sequence_construct, 0, 11, 1, FI__VARIADIC, 1, 0, ""},
-        {"SequenceLength", fi__import_sequence_length, ANY, 11, 1, 1, 1, 0, ""},
-        {"SequenceAt", fi__import_sequence_at, ANY, 11, 2, 2, 1, 0, ""},
-        {"SequenceInsert", fi__import_sequence_insert, ANY, 11, 2, 3, 1, FI__KNOWN(2), ""},
-        {"SequenceErase", fi__import_sequence_erase, ANY, 11, 1, 2, 1, FI__KNOWN(1), ""},
-        {"SplitToSequence", fi__import_split_to_sequence, 0, 11, 1, 2, 1, FI__KNOWN(1),
-         "axis:int keepdims:int"},
-        {"ConcatFromSequence", fi__import_concat_from_sequence, ANY, 11, 1, 1, 1, 0,
-         "!axis:int new_axis=0|1"},
-        {"Identity", fi__import_any_value, ANY, 13, 1, 1, 1, 0, ""},
-        {"Optional", fi__import_any_value, ANY, 15, 0, 1, 1, 0, "type:type_proto"},
-        {"OptionalHasElement", fi__import_optional_has_element, ANY, 15, 0, 1, 1, 0, ""},
-        {"OptionalGetElement", fi__import_optional_get_element, ANY, 15, 1, 1, 1, 0, ""},
-    };
-    *count = FI__COUNT(rows);
-    return rows;
-}
+static const fi__operator fi__sequence_rows[] = {
+    {"SequenceEmpty", fi__import_sequence_construct, 0, 11, 0, 0, 1, 0, "dtype:type"},
+    {"SequenceConstruct", fi__import_sequence_construct, 0, 11, 1, FI__VARIADIC, 1, 0, ""},
+    {"SequenceLength", fi__import_sequence_length, FI__TAKES_ANY_VALUE, 11, 1, 1, 1, 0, ""},
+    {"SequenceAt", fi__import_sequence_at, FI__TAKES_ANY_VALUE, 11, 2, 2, 1, 0, ""},
+    {"SequenceInsert", fi__import_sequence_insert, FI__TAKES_ANY_VALUE, 11, 2, 3, 1, FI__KNOWN(2),
+     ""},
+    {"SequenceErase", fi__import_sequence_erase, FI__TAKES_ANY_VALUE, 11, 1, 2, 1, FI__KNOWN(1),
+     ""},
+    {"SplitToSequence", fi__import_split_to_sequence, 0, 11, 1, 2, 1, FI__KNOWN(1),
+     "axis:int keepdims:int"},
+    {"ConcatFromSequence", fi__import_concat_from_sequence, FI__TAKES_ANY_VALUE, 11, 1, 1, 1, 0,
+     "!axis:int new_axis=0|1"},
+    {"Identity", fi__import_any_value, FI__TAKES_ANY_VALUE, 13, 1, 1, 1, 0, ""},
+    {"Optional", fi__import_any_value, FI__TAKES_ANY_VALUE, 15, 0, 1, 1, 0, "type:type_proto"},
+    {"OptionalHasElement", fi__import_optional_has_element, FI__TAKES_ANY_VALUE, 15, 0, 1, 1, 0,
+     ""},
+    {"OptionalGetElement", fi__import_optional_get_element, FI__TAKES_ANY_VALUE, 15, 1, 1, 1, 0,
+     ""},
+};
+FI__DEFINE_FAMILY(fi__sequence_operators, fi__sequence_rows)
