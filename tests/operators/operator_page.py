@@ -25,7 +25,7 @@ its results with zeros.
 Loading checks every node that an output depends on. If any cannot run, it fails with one message
 that counts each missing operator and then names the nodes; if they do not all fit, `--verbose` or
 the log has the rest. You can supply one as a [custom operator](api.md#custom-operators). Nothing
-falls back to the CPU. [Limits](limits.md) covers types, control flow and quantised models. To check
+falls back to the CPU. [Limits](limits.md) covers types, control flow and quantized models. To check
 a model with no GPU:
 
 ```sh
