@@ -102,7 +102,7 @@ def test_a_loop_goes_on_after_a_refusal(emulator, granted):
     assert has_given_way(emulator)
 
 
-def test_a_verdict_or_precedent_gives_way(emulator, tmp_path, refusing):
+def test_a_tuning_result_or_known_tactic_gives_way(emulator, tmp_path, refusing):
     model, options = product(), {"tune": True, "FASTINFER_CACHE_DIR": tmp_path / "cache"}
     flags = "--noTF32", "--verbose", f"--timingCacheFile={tmp_path / 'tuning'}"
     emulator.run(model, *flags, **options)
@@ -131,7 +131,7 @@ def test_refusals_do_not_replan_for_each_layer(emulator):
     assert re.findall(r"refused gemm\.(\d)", emulator.log) == list("000001111122222")
 
 
-def test_each_version_has_its_own_verdict(tactics, emulator, tmp_path):
+def test_each_version_has_its_own_tuning_result(tactics, emulator, tmp_path):
     cache = {"FASTINFER_CACHE_DIR": tmp_path / "cache"}
     for version, tunes in (120604, True), (130100, True), (120604, False), (130100, False):
         [tactic] = tactics("bench", 64, **cache, EMULATOR_BLAS_VERSION=version)
