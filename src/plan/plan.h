@@ -55,10 +55,11 @@ typedef FI__ARRAY(fi__node_fate) fi__fates;
 
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
+    const fi_options *options;
     fi__launches launches;
     fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
     fi__fates fates;                 /* `items` is NULL in a plan with no metadata */
-    FI__ARRAY(fi_stage_info) stages; /* only in a sketch */
+    FI__ARRAY(fi_stage_info) stages; /* only after a dry run */
     size_t arena_bytes, workspace_bytes;
     fi__allocation tables;
     FI__ARRAY(fi__result) results;
@@ -76,10 +77,10 @@ FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__st
                                 const fi__segment *segment, const fi__schedule *schedule,
                                 fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
-FI__LIB fi__plan *fi__sketch_plan(fi__job *job, fi__planner *planner, const fi__card *card,
-                                  const fi__segment *segment);
-/* No run of it is in flight. `device` is NULL for a sketch. */
-FI__LIB void fi__free_plan(const fi_options *options, const fi__device *device, fi__plan *plan);
+FI__LIB fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
+                                   const fi__segment *segment);
+/* Takes a fi__plan, of which no run is in flight. */
+FI__LIB void fi__free_plan(void *plan);
 
 /* ---- replay.c ---- */
 

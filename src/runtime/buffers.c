@@ -145,8 +145,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     const fi_model *model = context->model;
     const fi__device *device = context->stream.device;
     if (device) device->cuStreamSynchronize(context->stream.handle);
-    FI__EACH (fi__cached_plan, cached, context->plans)
-        fi__free_plan(&model->options, device, cached->plan);
+    FI__EACH (fi__cached_plan, cached, context->plans) fi__free_plan(cached->plan);
     context->plans.count = context->latest_plans = 0;
     fi__drop_planning_arena(context);
     fi__free_device(&context->arena);

@@ -74,7 +74,7 @@ static fi__cached_plan fi__take_plan(fi_context *context, int at) {
 
 static void fi__drop_plan(fi__job *job, fi_context *context, int at) {
     FI__CUDA(job, context->stream.device, cuStreamSynchronize, context->stream.handle);
-    fi__free_plan(job->options, context->stream.device, fi__take_plan(context, at).plan);
+    fi__free_plan(fi__take_plan(context, at).plan);
 }
 
 /* Drops the oldest of a kind, if need be. A run that fills the cache by itself keeps its earliest

@@ -85,7 +85,6 @@ typedef struct fi__inspection {
     const char *architecture;
     FI__ARRAY(fi__text) graphs; /* by stage: that of each segment, one after another */
     FI__ARRAY(fi_stage_info) stages;
-    fi__plan *plan; /* of the segment at hand: a dry run, which needs no GPU */
 } fi__inspection;
 
 static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__plan *plan) {
@@ -107,21 +106,16 @@ static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__p
     inspection->reporter.report->stage_count = inspection->stages.count;
 }
 
-static void fi__free_inspected_plan(void *data) {
-    const fi__inspection *inspection = (const fi__inspection *)data;
-    fi__free_plan(&inspection->reporter.request.context->model->options, NULL, inspection->plan);
-}
-
 static void fi__describe_segment(fi__job *job, const fi__segment *segment, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
     fi_model *model = inspection->reporter.request.context->model;
     fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &model->lock);
-    inspection->plan = fi__sketch_plan(job, &model->planner, &card, segment);
-    fi__defer(job, &planned, fi__free_inspected_plan, inspection);
-    fi__describe_plan(job, &inspection->reporter, inspection->plan, 1);
-    fi__add_stages(job, inspection, inspection->plan);
+    fi__plan *plan = fi__dry_run_plan(job, &model->planner, &card, segment);
+    fi__defer(job, &planned, fi__free_plan, plan);
+    fi__describe_plan(job, &inspection->reporter, plan, 1);
+    fi__add_stages(job, inspection, plan);
     fi__undo(job);
     fi__undo(job);
 }
@@ -143,6 +137,6 @@ static void fi__inspect_request(fi__job *job, void *data) {
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error) {
     fi__inspection inspection = {fi__new_reporter(context, inputs, input_count, report),
-                                 architecture, FI__ZERO, FI__ZERO, NULL};
+                                 architecture, FI__ZERO, FI__ZERO};
     return fi__with_context(context, error, fi__inspect_request, &inspection);
 }
