@@ -241,10 +241,8 @@ fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *pl
     return result;
 }
 
-bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias,
-                    const fi__origin **views) {
+bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias) {
     const fi__memref *memref = fi__memref_of(memrefs, value);
-    *views = NULL;
     if (memref) *alias = *memref;
     if (memref || !fi__is_view(value)) return memref != NULL;
 
@@ -252,15 +250,16 @@ bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias,
     fi__coordinates place = fi__every_place(p, &value->shape);
     const fi__coordinates counters = place;
     fi__value base = value;
+    const fi__origin *views = NULL;
     for (; !(memref = fi__memref_of(memrefs, base)) && fi__is_view(base); base = base->inputs[0]) {
         place = fi__look_through(p, base, &place);
-        *views = fi__join_origins(p->job, *views, base->origin);
+        views = fi__join_origins(p->job, views, base->origin);
     }
     if (!memref) return false;
 
     fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, memref, &place)));
     fi__memref found = {
-        memref->buffer, memref->type, -1, false, address.offset, {0}, memref->value, 1};
+        memref->buffer, memref->type, -1, false, address.offset, {0}, memref->value, 1, views};
     int matched = 0;
     for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++) {
         if (address.terms[matched].atom != fi__index_value(p, counters.at[axis])) continue;

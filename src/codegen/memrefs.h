@@ -41,6 +41,7 @@ typedef struct fi__memref {
     int64_t offset, strides[FI_MAX_RANK]; /* in elements */
     fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
     int64_t reach;   /* how many of its elements a kernel that is given this memref touches */
+    const fi__origin *views; /* of an alias: the nodes that it is read through */
 } fi__memref;
 
 /* The values that can be loaded, which grow as groups are lowered. */

@@ -169,7 +169,6 @@ FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordin
 FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
                                      int64_t size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
-FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias,
-                            const fi__origin **views);
+FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
 
 #endif

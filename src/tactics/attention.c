@@ -7,7 +7,6 @@ enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 typedef struct fi__matrices {
     fi__memref memref;
     int64_t outer, inner;
-    const fi__origin *views;
 } fi__matrices;
 
 typedef struct fi__attention_tile {
@@ -29,9 +28,8 @@ typedef struct fi__attention_problem {
 /* ---- Finding the inputs ---- */
 
 /* Of a memref of `x` itself. Axes of size 1 get no stride, and so broadcast. */
-static fi__matrices fi__plain_matrices(fi__value x, const fi__memref *memref,
-                                       const fi__origin *views) {
-    fi__matrices matrices = {*memref, fi__dim(x, 0), 1, views};
+static fi__matrices fi__plain_matrices(fi__value x, const fi__memref *memref) {
+    fi__matrices matrices = {*memref, fi__dim(x, 0), 1};
     for (int axis = 0; axis < 3; axis++)
         matrices.memref.strides[axis + 1] = fi__dim(x, axis) > 1 ? memref->strides[axis] : 0;
     matrices.memref.strides[0] = matrices.memref.strides[1];
@@ -42,8 +40,8 @@ static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matr
     int64_t dims[] = {fi__dim(x, 0) / inner, inner, fi__dim(x, 1), fi__dim(x, 2)};
     found->outer = dims[0];
     found->inner = inner;
-    if (fi__dim(x, 0) % inner || !fi__find_alias(&l->memrefs, fi__reshape_to(l->g, x, 4, dims),
-                                                 &found->memref, &found->views))
+    if (fi__dim(x, 0) % inner ||
+        !fi__find_alias(&l->memrefs, fi__reshape_to(l->g, x, 4, dims), &found->memref))
         return false;
     for (int axis = 0; axis < 4; axis++) found->memref.strides[axis] *= dims[axis] > 1;
     return true;
@@ -52,9 +50,8 @@ static bool fi__find_split(fi__lowering *l, fi__value x, int64_t inner, fi__matr
 /* Heads that were split from a wider row take two strides. They are usually those to be merged. */
 static bool fi__find_matrices(fi__lowering *l, fi__value x, int64_t likely, fi__matrices *found) {
     fi__memref memref;
-    const fi__origin *views;
-    if (fi__find_alias(&l->memrefs, x, &memref, &views)) {
-        *found = fi__plain_matrices(x, &memref, views);
+    if (fi__find_alias(&l->memrefs, x, &memref)) {
+        *found = fi__plain_matrices(x, &memref);
         return true;
     }
     if (fi__find_split(l, x, likely, found)) return true;
@@ -76,7 +73,7 @@ static bool fi__has_aligned_rows(const fi__memref *memref) {
 static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
     int64_t width = fi__round_up(fi__dim(x, 2), FI__VECTOR_BYTES / (int64_t)fi_type_size(type));
     fi__memref copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
-    return fi__plain_matrices(x, &copy, NULL);
+    return fi__plain_matrices(x, &copy);
 }
 
 /* One that must be copied first has no buffer. */
@@ -208,7 +205,7 @@ static void fi__pass_mask(fi__kernel_desc *d, const char *name, const fi__attent
 static void fi__pass_attention_output(fi__kernel_desc *d, const fi__attention_problem *p,
                                       const fi__memref *memref) {
     int64_t merged = p->rule->merged_heads;
-    fi__matrices output = {*memref, p->heads / merged, merged, NULL};
+    fi__matrices output = {*memref, p->heads / merged, merged};
     output.memref.strides[1] = p->value_width;
     output.memref.strides[2] = p->value_width * output.inner;
     output.memref.strides[0] = output.memref.strides[2] * p->queries;
@@ -251,7 +248,7 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
     for (int i = 0; i < attention->input_count; i++) {
         if (!p.inputs[i].memref.buffer)
             p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].memref.type);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].views);
+        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.views);
         origin = fi__join_origins(l->job, origin, p.inputs[i].memref.buffer->origin);
     }
     /* Keys that no query sees are never loaded. */

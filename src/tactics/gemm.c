@@ -37,19 +37,19 @@ static bool fi__as_matrix(const fi__memref *memref, const fi__shape *shape, fi__
     return false;
 }
 
-static bool fi__find_matrix(fi__memrefs *memrefs, fi__value value, fi_type type, fi__matrix *matrix,
-                            const fi__origin **views) {
+static bool fi__find_matrix(fi__memrefs *memrefs, fi__value value, fi_type type,
+                            fi__matrix *matrix) {
     fi__memref alias;
-    return fi__find_alias(memrefs, value, &alias, views) && alias.type == type &&
+    return fi__find_alias(memrefs, value, &alias) && alias.type == type &&
            fi__as_matrix(&alias, &value->shape, matrix);
 }
 
 static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi__value value) {
     fi__matrix *matrix = &product->matrices[which];
+    const fi__memref *stored = &matrix->memref;
     fi_type type = product->gemm.operand_type;
-    const fi__origin *views = NULL;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (!fi__find_matrix(&l->memrefs, value, type, matrix, &views)) {
+    if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
         fi__value once = is_repeated ? fi__slice(l->g, value, 0, 0, 1, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
         fi__memref copy =
@@ -57,10 +57,9 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
         if (is_repeated) copy.strides[0] = 0;
         matrix->memref = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
-        views = NULL;
     }
-    product->origin = fi__join_origins(l->job, fi__join_origins(l->job, product->origin, views),
-                                       matrix->memref.buffer->origin);
+    product->origin = fi__join_origins(
+        l->job, fi__join_origins(l->job, product->origin, stored->views), stored->buffer->origin);
 }
 
 /* ---- The result ---- */
@@ -79,14 +78,13 @@ static fi__value fi__product_view(fi__graph *g, fi__value anchor, fi__value valu
 static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anchor, fi__value value,
                            const fi__memref *memref) {
     fi__memrefs only = FI__ZERO;
-    const fi__origin *views;
     fi__matrix *result = &product->matrices[FI__GEMM_RESULT];
     only.job = l->job;
     only.programs = l->memrefs.programs;
     fi__set_memref(&only, value, memref);
     product->gemm.result_type = memref->type;
     bool is_found =
-        fi__find_matrix(&only, fi__product_view(l->g, anchor, value), memref->type, result, &views);
+        fi__find_matrix(&only, fi__product_view(l->g, anchor, value), memref->type, result);
     product->matrices[FI__GEMM_ADDEND] = *result;
     bool has_usual_type = memref->type == product->gemm.operand_type || memref->type == FI_F32;
     return is_found && has_usual_type && !result->layout.is_transposed;
@@ -97,11 +95,10 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
     fi__value base = fi__view_base(summand);
     fi__memref alias;
-    const fi__origin *views;
-    if (!fi__find_alias(&l->memrefs, view, &alias, &views)) return false;
+    if (!fi__find_alias(&l->memrefs, view, &alias)) return false;
     product->origin = fi__join_origins(
         l->job, product->origin,
-        fi__join_origins(l->job, summand->is_weight ? views : NULL, alias.buffer->origin));
+        fi__join_origins(l->job, summand->is_weight ? alias.views : NULL, alias.buffer->origin));
     if (!product->bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
         base->is_weight && fi__count(base) == fi__dim(view, 2) && fi__dim(view, 0) == 1 &&
         !alias.offset) {

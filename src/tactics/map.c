@@ -139,10 +139,9 @@ static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *
 fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                              const fi__origin **origin) {
     fi__memref memref;
-    const fi__origin *views;
-    if (!fi__find_alias(&l->memrefs, value, &memref, &views) || (type && memref.type != type) ||
+    if (!fi__find_alias(&l->memrefs, value, &memref) || (type && memref.type != type) ||
         !fi__is_dense_and_aligned(&memref, &value->shape))
         return fi__materialize(l, value, type ? type : value->type, fi__rank(value) - 1);
-    *origin = fi__join_origins(l->job, *origin, views);
+    *origin = fi__join_origins(l->job, *origin, memref.views);
     return memref;
 }

@@ -67,7 +67,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;
     fi__spread_blocks(l, launch, fi__mma_shared_bytes(v));
-    launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+    launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
 static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,

@@ -147,11 +147,8 @@ static fi__merge_sort fi__make_sorter(fi__lowering *l, fi__value order) {
     fi__merge_sort s = FI__ZERO;
     s.l = l;
     s.order = order;
-    if (!fi__find_alias(&l->memrefs, x, &s.input, &s.origin)) {
-        s.input = fi__materialize(l, x, x->type, 1);
-        s.origin = NULL;
-    }
-    s.origin = fi__join_origins(l->job, order->origin, s.origin);
+    if (!fi__find_alias(&l->memrefs, x, &s.input)) s.input = fi__materialize(l, x, x->type, 1);
+    s.origin = fi__join_origins(l->job, order->origin, s.input.views);
     s.rows = fi__dim(x, 0);
     s.length = fi__dim(x, 1);
     s.wanted = fi__dim(order, 1);

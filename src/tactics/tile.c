@@ -108,11 +108,9 @@ static bool fi__is_channels_aligned(const fi__memref *memref, fi__value x) {
 fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
     fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
-    if (!fi__find_alias(&l->memrefs, x, &input.memref, &input.views) ||
-        input.memref.type != conv->type || !fi__is_channels_aligned(&input.memref, x)) {
+    if (!fi__find_alias(&l->memrefs, x, &input.memref) || input.memref.type != conv->type ||
+        !fi__is_channels_aligned(&input.memref, x))
         input.memref = fi__materialize(l, x, conv->type, 1);
-        input.views = NULL;
-    }
     /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
     int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},

@@ -38,7 +38,6 @@ static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
 typedef struct fi__planar_input {
     fi__memref memref;
     int64_t stride_bytes[3]; /* to the next pixel, row and image */
-    const fi__origin *views;
 } fi__planar_input;
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);

@@ -226,7 +226,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, FI__RESERVED_BYTES + data_bytes);
     launch->map = fi__map_input(l->job, &conv, &input, v);
-    launch->origin = fi__join_origins(l->job, launch->origin, input.views);
+    launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
 /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
