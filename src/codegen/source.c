@@ -34,7 +34,7 @@ static void fi__put_reference(fi__writer *w, fi__expr e) {
     else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression. */
+/* In `pattern`, @ takes a string, ~ an int and $ an expression, and ? is the next argument. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
@@ -42,16 +42,15 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
         else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        else if (*pattern == '?') fi__put(w, "a.k~", w->next_field++);
         else fi__put_character(w, *pattern);
     }
     va_end(arguments);
 }
 
-static void fi__put_argument(fi__writer *w) { fi__put(w, "a.k~", w->next_field++); }
-
 static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
     if (is_fixed) fi__put_int(w, size);
-    else fi__put_argument(w);
+    else fi__put(w, "?");
 }
 
 /* ---- Expressions ---- */
@@ -116,10 +115,8 @@ static void fi__put_sum(fi__writer *w, fi__expr sum) {
         fi__put(w, " * ");
         fi__put_size(w, term->factor, fi__is_built_in(w->d->program, term->factor));
     }
-    if (!sum->index.count && !sum->index.offset) fi__put(w, "0");
-    if (!sum->index.offset) return;
-    fi__put(w, sum->index.count ? " + " : "");
-    fi__put_size(w, sum->index.offset, false);
+    if (sum->index.offset) fi__put(w, sum->index.count ? " + ?" : "?");
+    else if (!sum->index.count) fi__put(w, "0");
 }
 
 static void fi__put_quotient(fi__writer *w, fi__expr e) {
@@ -137,9 +134,8 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     else
         fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
                 is_constant && !is_store ? ", CONSTANT" : "");
-    fi__put_argument(w);
     fi__expr tail = fi__tail_of(w->d->program, e);
-    fi__put(w, ", $, $", e->operands[0], e->operands[1]);
+    fi__put(w, "?, $, $", e->operands[0], e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
     else if (tail) fi__put(w, " && l < $", tail);
     if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
@@ -155,13 +151,9 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         fi__put(w, "$ - $ * ", e->operands[0], e->operands[1]);
         fi__put_size(w, e->number, e->is_fixed);
         break;
-    case FI__INSIDE:
-    case FI__POSITION:
-        fi__put(w, e->form == FI__INSIDE ? "inside($, " : "position($, ", e->operands[0]);
-        fi__put_size(w, e->number, false);
-        fi__put(w, ")");
-        break;
-    case FI__IMMEDIATE: fi__put_argument(w); break;
+    case FI__INSIDE: fi__put(w, "inside($, ?)", e->operands[0]); break;
+    case FI__POSITION: fi__put(w, "position($, ?)", e->operands[0]); break;
+    case FI__IMMEDIATE: fi__put(w, "?"); break;
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);

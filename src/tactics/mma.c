@@ -61,8 +61,7 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_int(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
     fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
-    fi__pass_tile(l, &d, &conv, &tile, &order);
-    fi__pass_tile_order(&d, &conv, &tile, fi__mma_blocks(&conv, v), false);
+    fi__pass_tile(l, &d, &conv, &tile, &order, fi__mma_blocks(&conv, v), false);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
     launch->threads[0] = (unsigned)tile.threads;

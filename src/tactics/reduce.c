@@ -21,9 +21,9 @@ enum {
 static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, int64_t steps,
                                bool is_unrolled) {
     fi__loop loop = FI__ZERO;
-    fi__program *p = loop.desc.program = fi__program_create(&l->memrefs, lanes);
+    loop.desc = fi__plain_desc(l, "reduce", lanes, NULL);
+    fi__program *p = loop.desc.program;
     loop.desc.skeleton = FI__REDUCE_SKELETON;
-    loop.desc.name = "reduce";
     loop.desc.items = fi__walk_length(items);
     loop.desc.steps = steps;
     loop.desc.is_unrolled = is_unrolled;

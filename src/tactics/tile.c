@@ -248,9 +248,8 @@ static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv
     return memref;
 }
 
-void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv, const fi__tile *tile,
-                         int64_t count, bool keeps_filter) {
-    int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
+static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv, int64_t count,
+                                int64_t slices, bool keeps_filter) {
     bool shares_filter = !keeps_filter && fi__count(conv->filter) > fi__count(conv->x);
     fi__pass_int(desc, "shares_filter", shares_filter);
     fi__pass_int(desc, "neighbours", shares_filter ? count / slices : slices);
@@ -258,7 +257,8 @@ void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv, con
 }
 
 void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                   const fi__tile *tile, const fi__filter_order *order) {
+                   const fi__tile *tile, const fi__filter_order *order, int64_t count,
+                   bool keeps_filter) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
@@ -278,4 +278,5 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
         fi__pass_int(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
+    fi__pass_tile_order(desc, conv, count, slices, keeps_filter);
 }

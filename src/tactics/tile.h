@@ -70,11 +70,10 @@ static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const
     return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
 }
 
-/* Packs the filter, and passes it with the other arguments that both kernels have. */
+/* Packs the filter, and passes it with the other arguments that both kernels have. If a block
+   keeps its filter, all that it takes of the `count` tiles must have one slice. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                           const fi__tile *tile, const fi__filter_order *order);
-/* The order of `count` tiles. If a block keeps its filter, its tiles must all have one slice. */
-FI__LIB void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv,
-                                 const fi__tile *tile, int64_t count, bool keeps_filter);
+                           const fi__tile *tile, const fi__filter_order *order, int64_t count,
+                           bool keeps_filter);
 
 #endif

@@ -218,8 +218,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     bool prefetches = conv.filter->is_weight && !v->filter_stays &&
                       (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__pass_int(&d, "prefetched_bytes", prefetches ? filter_bytes : 0);
-    fi__pass_tile(l, &d, &conv, &tile, &order);
-    fi__pass_tile_order(&d, &conv, &tile, v->tiles, v->filter_stays);
+    fi__pass_tile(l, &d, &conv, &tile, &order, v->tiles, v->filter_stays);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
     launch->threads[0] = (unsigned)tile.threads;
