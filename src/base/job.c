@@ -18,9 +18,10 @@ static void fi__run_job(fi__job *job, void (*work)(fi__job *job, void *data), vo
 
 fi_status fi__attempt(const fi_options *options, fi_error *error,
                       void (*work)(fi__job *job, void *data), void *data) {
+    static const fi_options defaults = FI__ZERO;
     fi_error unwanted;
     fi__job job = FI__ZERO;
-    job.options = options;
+    job.options = options = options ? options : &defaults;
     job.error = error ? error : &unwanted;
     job.error->status = FI_OK;
     job.error->message[0] = 0;

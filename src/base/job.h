@@ -6,6 +6,7 @@
 #include "api.h"
 
 #include <setjmp.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Marks what crosses files. The joined header makes it static. */
@@ -64,7 +65,7 @@ typedef struct fi__job {
     jmp_buf escape;
 } fi__job;
 
-/* Runs `work` as a job. `error` may be NULL. */
+/* Runs `work` as a job. `options` and `error` may be NULL. */
 FI__LIB fi_status fi__attempt(const fi_options *options, fi_error *error,
                               void (*work)(fi__job *job, void *data), void *data);
 FI__LIB FI__NO_RETURN FI__PRINTF(3) void fi__fail(fi__job *job, fi_status status,
@@ -131,6 +132,13 @@ FI__LIB void fi__grow(fi__job *job, fi__arena *arena, void *items_field, int *ca
 #define FI__PUSH(job, array, item) FI__PUSH_IN(job, &(job)->scratch, array, item)
 #define FI__EACH(T, item, array)                                                                   \
     for (T *item = (array).items; (item) && (item) != (array).items + (array).count; (item)++)
+
+/* Replaces its items with a copy in `arena`. */
+#define FI__KEEP_ITEMS(job, arena, T, array)                                                       \
+    ((array).items = FI__COPY(job, arena, T, (array).items, (array).count))
+#define FI__SORT(array, compare)                                                                   \
+    ((array).count ? qsort((array).items, (size_t)(array).count, sizeof *(array).items, compare)   \
+                   : (void)0)
 
 typedef FI__ARRAY(int) fi__ints;
 

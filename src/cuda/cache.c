@@ -99,8 +99,7 @@ static fi__cache_files fi__list_cache(fi__job *job, const char *folder) {
         if (fi__examine_file(file.path, &file.facts) && file.facts.is_regular)
             FI__PUSH(job, files, file);
     }
-    if (files.count)
-        qsort(files.items, (size_t)files.count, sizeof *files.items, fi__compare_latest_use);
+    FI__SORT(files, fi__compare_latest_use);
     return files;
 }
 

@@ -1,7 +1,5 @@
 #include "graph/graph.h"
 
-#include <stdlib.h>
-
 enum { FI__MOST_NODES = 1 << 20 };
 
 fi__graph *fi__graph_create(fi__job *job, int expected_nodes) {
@@ -172,7 +170,7 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
             FI__PUSH(job, found, input);
         }
     }
-    qsort(found.items, (size_t)found.count, sizeof(fi__value), fi__compare_ids);
+    FI__SORT(found, fi__compare_ids);
     return found;
 }
 

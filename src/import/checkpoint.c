@@ -6,8 +6,6 @@
 #include "import/listing.h"
 #include "reference/reference.h"
 
-#include <stdlib.h>
-
 enum { FI__MOST_LISTED_NAMES = 64 }; /* before spilling begins */
 
 typedef struct fi__checkpoint {
@@ -160,9 +158,7 @@ static void fi__list_live_names(fi__importer *im, fi__checkpoint *checkpoint) {
         if (life->producer < im->position && life->last_use >= im->position)
             FI__PUSH(im->job, checkpoint->live, *binding);
     }
-    if (checkpoint->live.count)
-        qsort(checkpoint->live.items, (size_t)checkpoint->live.count, sizeof(fi__binding),
-              fi__compare_ints);
+    FI__SORT(checkpoint->live, fi__compare_ints);
 }
 
 const fi__continuation *fi__set_checkpoint(fi__importer *im) {
@@ -242,9 +238,6 @@ static fi__values fi__keep_nodes(fi__job *job, fi__arena *arena, fi__values node
     }
     return kept;
 }
-
-#define FI__KEEP_ITEMS(job, arena, T, array)                                                       \
-    ((array).items = FI__COPY(job, arena, T, (array).items, (array).count))
 
 static void fi__keep_host_graph(fi__job *job, fi__arena *arena, fi__host_graph *host) {
     fi__values nodes = FI__ZERO;

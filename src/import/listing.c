@@ -1,7 +1,5 @@
 #include "import/listing.h"
 
-#include <stdlib.h>
-
 enum { FI__SPARE_UNIONS = 32 }; /* that a list may repeat, beyond one for each step of its own */
 
 typedef FI__ARRAY(const fi__origin *) fi__origins;
@@ -52,7 +50,7 @@ static void fi__list_shared_parts(fi__lister *l, fi__origins queue) {
 int fi__compare_ints(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
 static fi__ints fi__sorted_set(fi__ints list) {
-    if (list.count > 1) qsort(list.items, (size_t)list.count, sizeof(int), fi__compare_ints);
+    FI__SORT(list, fi__compare_ints);
     int count = 0;
     FI__EACH (int, item, list)
         if (!count || list.items[count - 1] != *item) list.items[count++] = *item;

@@ -1,8 +1,6 @@
 /* Memory planning: buffers share an arena wherever liveness shows that they can. */
 #include "plan/plan.h"
 
-#include <stdlib.h>
-
 enum { FI__LEAST_PACKING_EFFORT = 1 << 20, FI__EFFORT_PER_LAUNCH = 32 };
 
 fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffer, int base) {
@@ -28,8 +26,7 @@ typedef struct fi__moment {
     fi__assignments born, alive, dying;
 } fi__moment;
 
-/* First fit: into the lowest gap that is free for its whole life. Returns how much work that was.
- */
+/* First fit: into the lowest gap that is free for its whole life. Returns the effort. */
 static int64_t fi__fit_in(fi__job *job, fi__assignment *own, fi__moment *moments,
                           fi__assignments *neighbours) {
     neighbours->count = 0;
@@ -40,9 +37,7 @@ static int64_t fi__fit_in(fi__job *job, fi__assignment *own, fi__moment *moments
         FI__PUSH(job, now->alive, own);
     }
     FI__PUSH(job, moments[own->first].born, own);
-    if (neighbours->count)
-        qsort(neighbours->items, (size_t)neighbours->count, sizeof(fi__assignment *),
-              fi__lower_first);
+    FI__SORT(*neighbours, fi__lower_first);
     own->offset = 0;
     FI__EACH (fi__assignment *, other, *neighbours) {
         if ((*other)->offset >= own->offset + own->bytes) break;
@@ -92,9 +87,7 @@ size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments, in
     fi__assignments neighbours = FI__ZERO;
     int64_t effort = FI__LEAST_PACKING_EFFORT + (int64_t)FI__EFFORT_PER_LAUNCH * launch_count;
     size_t total = 0;
-    if (assignments->count)
-        qsort(assignments->items, (size_t)assignments->count, sizeof(fi__assignment *),
-              fi__larger_first);
+    FI__SORT(*assignments, fi__larger_first);
     for (int i = 0; i < assignments->count; i++) {
         fi__assignment **own = &assignments->items[i];
         if (effort < 0)
@@ -147,8 +140,7 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     fi__launch bound = *launch;
     bound.origin = NULL;
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
-    bound.references.items =
-        FI__COPY(job, arena, fi__reference, launch->references.items, launch->references.count);
+    FI__KEEP_ITEMS(job, arena, fi__reference, bound.references);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
     if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
     if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);

@@ -80,14 +80,12 @@ void fi__keep_metadata(fi__job *job, const fi__script *script, const fi__segment
     plan->nodes = FI__KEEP(job, arena, fi__ints, launches->count);
     for (int at = 0; at < launches->count; at++) {
         fi__launch *launch = &plan->launches.items[at];
-        fi__work *work = &launch->work;
         fi__ints nodes = fi__list_nodes(job, script, launches->items[at].origin, &node_lists);
-        nodes.items = FI__COPY(job, arena, int, nodes.items, nodes.count);
+        FI__KEEP_ITEMS(job, arena, int, nodes);
         plan->nodes[at] = nodes;
         launch->tactic = fi__keep_string(job, arena, launch->tactic);
         launch->candidates = fi__keep_candidates(job, arena, &candidates, launch);
-        work->operands.items =
-            FI__COPY(job, arena, fi__touched, work->operands.items, work->operands.count);
+        FI__KEEP_ITEMS(job, arena, fi__touched, launch->work.operands);
         if (fi__wants_ranges())
             launch->label = fi__keep_string(job, arena, fi__range_label(job, script, &nodes));
     }

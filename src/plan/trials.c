@@ -2,8 +2,6 @@
 
 #include "base/text.h"
 
-#include <stdlib.h>
-
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
@@ -170,6 +168,6 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
     }
     trials->count = accepted;
     if (accepted) fi__time_in_turns(job, stream, trials);
-    qsort(trials->items, (size_t)accepted, sizeof(fi__trial), fi__compare_trials);
+    FI__SORT(*trials, fi__compare_trials);
     return true;
 }

@@ -50,8 +50,7 @@ void fi__store_result(fi__job *job, fi__planner *planner, fi__key bucket,
                       const fi__tuning_result *result) {
     fi__text text = FI__ZERO;
     fi__tuning_result *kept = FI__COPY(job, planner->arena, fi__tuning_result, result, 1);
-    kept->times.items =
-        FI__COPY(job, planner->arena, fi__tactic_time, result->times.items, result->times.count);
+    FI__KEEP_ITEMS(job, planner->arena, fi__tactic_time, kept->times);
     fi__table_put(job, planner->arena, &planner->results, bucket, kept);
     FI__EACH (fi__tactic_time, time, result->times)
         fi__append(job, &text, "%s %.0f\n", time->tactic, 1000 * time->microseconds);

@@ -19,9 +19,8 @@ static void fi__run_model_call(fi__job *job, void *data) {
 
 static fi_status fi__with_model(const fi_model *model, fi_error *error,
                                 void (*work)(fi__job *job, void *data), void *data) {
-    const fi_options defaults = FI__ZERO;
     fi__model_call call = {model, work, data};
-    return fi__attempt(model ? &model->options : &defaults, error, fi__run_model_call, &call);
+    return fi__attempt(model ? &model->options : NULL, error, fi__run_model_call, &call);
 }
 
 fi_status fi__with_context(fi_context *context, fi_error *error,

@@ -292,9 +292,8 @@ static void fi__run_file_call(fi__job *job, void *data) {
 
 static fi_status fi__with_file(void (*work)(fi__job *job, fi_model *model, const char *path),
                                fi_model *model, const char *path, fi_error *error) {
-    const fi_options defaults = FI__ZERO;
     fi__file_call call = {work, model, path};
-    return fi__attempt(model ? &model->options : &defaults, error, fi__run_file_call, &call);
+    return fi__attempt(model ? &model->options : NULL, error, fi__run_file_call, &call);
 }
 
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error) {

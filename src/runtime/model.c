@@ -97,9 +97,7 @@ static void fi__load_model(fi__job *job, void *data) {
 }
 
 static fi_model *fi__try_loading(fi__loading *loader, const fi_options *options, fi_error *error) {
-    const fi_options defaults = FI__ZERO;
-    if (fi__attempt(options ? options : &defaults, error, fi__load_model, loader) == FI_OK)
-        return loader->model;
+    if (fi__attempt(options, error, fi__load_model, loader) == FI_OK) return loader->model;
     fi_model_free(loader->model);
     return NULL;
 }

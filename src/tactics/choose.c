@@ -2,7 +2,6 @@
 #include "tactics/tactics.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #define FI__TACTIC_ROW(...) {__VA_ARGS__},
 static const fi__tactic fi__tactics[] = {FI__TACTICS(FI__TACTIC_ROW)};
@@ -14,8 +13,7 @@ static int fi__compare_costs(const void *left, const void *right) {
 }
 
 static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
-    qsort(choices->candidates.items, (size_t)choices->candidates.count, sizeof(fi__candidate),
-          fi__compare_costs);
+    FI__SORT(choices->candidates, fi__compare_costs);
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         fi_candidate_info untimed = {candidate->name, 0};
         FI__PUSH(job, choices->ranking, untimed);
