@@ -23,6 +23,12 @@ typedef union fi__number {
     int64_t integer;
 } fi__number;
 
+static inline fi__number fi__integer(int64_t integer) {
+    fi__number number;
+    number.integer = integer;
+    return number;
+}
+
 /* `data` need not be aligned. Writing rounds floats to nearest even, and wraps integers. */
 FI__LIB fi__number fi__read_number(fi_type type, const void *data, int64_t index);
 FI__LIB void fi__write_number(fi_type type, void *data, int64_t index, fi__number number);

@@ -163,12 +163,6 @@ static bool fi__are_clamped(fi__value indices, int64_t size) {
            fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
 }
 
-static fi__expr fi__whole_number(fi__program *p, fi_type type, int64_t value, fi__value user) {
-    fi__number number;
-    number.integer = value;
-    return fi__immediate(p, type, number, user->key);
-}
-
 fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
                              int64_t size, fi__expr condition) {
     fi__value indices = user->inputs[1];
@@ -177,11 +171,12 @@ fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinat
         const fi__origin *culprit = fi__first_origin(user->origin);
         fi__coordinates only = FI__ZERO;
         fi__expr index = fi__compute(p, FI__CAST, FI_I64, given, NULL, NULL);
-        fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index,
-                                      fi__whole_number(p, FI_I64, -size, user), NULL);
-        fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL,
-                                       fi__whole_number(p, FI_I64, size, user), index, NULL);
-        fi__expr fault = fi__whole_number(p, FI_I32, culprit ? culprit->step + 1 : -1, user);
+        fi__expr lowest = fi__immediate(p, FI_I64, fi__integer(-size), user->key);
+        fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index, lowest, NULL);
+        fi__expr end = fi__immediate(p, FI_I64, fi__integer(size), user->key);
+        fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL, end, index, NULL);
+        fi__expr fault =
+            fi__immediate(p, FI_I32, fi__integer(culprit ? culprit->step + 1 : -1), user->key);
         fi__expr is_outside = fi__compute(p, FI__OR, FI_BOOL, is_low, is_high, NULL);
         fi__access(p, fi__fault_memref(p->memrefs), &only, fi__both(p, condition, is_outside),
                    fault);

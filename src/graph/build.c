@@ -80,11 +80,11 @@ fi__value fi__iota(fi__graph *g, fi_type type, int64_t count) {
 
 /* ---- Maps ---- */
 
-static fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
+fi__value fi__with_rank(fi__graph *g, fi__value x, int rank) {
     if (fi__rank(x) == rank) return x;
     fi__shape shape = FI__ZERO;
     for (int axis = fi__rank(x) - rank; axis < fi__rank(x); axis++)
-        shape.dims[shape.rank++] = axis < 0 ? 1 : fi__dim(x, axis);
+        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
     return fi__reshape(g, x, &shape);
 }
 
@@ -329,10 +329,15 @@ fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, const int64_
     return fi__finish(g, &draft);
 }
 
+fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
+                       double fill) {
+    int64_t befores[FI_MAX_RANK] = {0}, afters[FI_MAX_RANK] = {0};
+    befores[axis] = before, afters[axis] = after;
+    return fi__pad(g, x, befores, afters, fi__scalar(g, x->type, fill));
+}
+
 fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size) {
-    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
-    after[axis] = size - fi__dim(x, axis);
-    return fi__pad(g, x, before, after, fi__scalar(g, x->type, 0));
+    return fi__pad_axis(g, x, axis, 0, size - fi__dim(x, axis), 0);
 }
 
 fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis) {

@@ -177,7 +177,7 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
 bool fi__is_uniform(fi__value x, fi__number *number) {
     x = fi__view_base(x);
     if (x->primitive != FI__CONSTANT || fi__count(x) != 1) return false;
-    *number = fi__read_number(x->type, x->data, 0);
+    if (number) *number = fi__read_number(x->type, x->data, 0);
     return true;
 }
 

@@ -133,7 +133,7 @@ static inline int fi__matrix_operands(fi__value x) {
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
-/* Whether it is a splat: every element is one known number, which then goes to `number`. */
+/* Whether it is a splat: every element is one known number, which goes to `number` if given. */
 FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
 FI__LIB bool fi__is_filled_with(fi__value x, double value);
 
@@ -183,12 +183,16 @@ FI__LIB fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, 
                             int64_t step);
 FI__LIB fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b);
 FI__LIB fi__value fi__broadcast(fi__graph *g, fi__value x, const fi__shape *shape);
+/* `x` behind as many axes of size 1 as make up `rank`. */
+FI__LIB fi__value fi__with_rank(fi__graph *g, fi__value x, int rank);
 /* A vector as a tensor of `rank` axes, all of size 1 but `axis`. */
 FI__LIB fi__value fi__along(fi__graph *g, fi__value vector, int axis, int rank);
 
 /* Negative amounts crop. */
 FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, const int64_t *after,
                           fi__value fill);
+FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
+                               double fill);
 /* With zeros, at the end of `axis`, up to `size`. */
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);

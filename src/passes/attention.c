@@ -137,9 +137,8 @@ static fi__value fi__row_factor(fi__value x) {
 
 static bool fi__may_carry_scores(fi__value x, int input) {
     double factor;
-    fi__number fill;
     if (fi__count(x->inputs[input]) != fi__count(x)) return false;
-    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], &fill);
+    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
            (fi__is_map(x, FI__SUB) && !input) ||
            fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
@@ -332,11 +331,10 @@ static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
 
 /* Whether only views, and maps of one tensor, lie between a weight and `x`. */
 static bool fi__is_from_weight(fi__value x, int depth) {
-    fi__number number;
     if (x->is_weight) return true;
     bool is_unary =
         fi__is_own_map(x) && fi__count(x->inputs[0]) == fi__count(x) &&
-        (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], &number)));
+        (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], NULL)));
     return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
            fi__is_from_weight(x->inputs[0], depth + 1);
 }

@@ -90,11 +90,8 @@ static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value
     if (fabs(slope) != 1 || (s->is_found && diagonal != s->split->diagonal)) return false;
     s->is_found = true;
     s->split->diagonal = diagonal;
-    for (int side = 0; side < 2; side++) {
-        fi__number holds;
-        holds.integer = side == (slope < 0);
-        sides[side] = fi__filled(s->g, x->type, &x->shape, holds);
-    }
+    for (int side = 0; side < 2; side++)
+        sides[side] = fi__filled(s->g, x->type, &x->shape, fi__integer(side == (slope < 0)));
     return true;
 }
 

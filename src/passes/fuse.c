@@ -82,8 +82,7 @@ static bool fi__widens(fi__value node) {
 /* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
    them is not, since the reader of each link would repeat all the links before it. */
 static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
-    fi__number number;
-    if (fi__is_view(node) && fi__is_uniform(node, &number)) return 1;
+    if (fi__is_view(node) && fi__is_uniform(node, NULL)) return 1;
     bool indexes = fi__has_trait(node, FI__INDEXES);
     bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
     if (!indexes && !follows_shapes && !fi__widens(node)) return 0;

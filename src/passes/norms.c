@@ -23,9 +23,8 @@ typedef struct fi__norm {
 /* The input of a map that is not a scalar, if there is just one. */
 static fi__value fi__only_tensor_input(fi__value node) {
     fi__value found = NULL;
-    fi__number number;
     for (int i = 0; node->primitive == FI__MAP && i < node->input_count; i++) {
-        if (fi__is_uniform(node->inputs[i], &number)) continue;
+        if (fi__is_uniform(node->inputs[i], NULL)) continue;
         if (found) return NULL;
         found = node->inputs[i];
     }

@@ -43,11 +43,9 @@ static fi__value fi__unrepeated(fi__graph *g, fi__value x, fi__phases *phases) {
 /* Sums runs of `length` taps along `axis`, of which the first run lacks `missing`. */
 static fi__value fi__sum_taps(fi__graph *g, fi__value filter, int axis, int64_t length,
                               int64_t missing) {
-    int64_t before[FI_MAX_RANK] = {0}, after[FI_MAX_RANK] = {0};
     int64_t runs = fi__ceil_div(missing + fi__dim(filter, axis), length);
-    before[axis] = missing;
-    after[axis] = runs * length - missing - fi__dim(filter, axis);
-    fi__value padded = fi__pad(g, filter, before, after, fi__scalar(g, filter->type, 0));
+    int64_t after = runs * length - missing - fi__dim(filter, axis);
+    fi__value padded = fi__pad_axis(g, filter, axis, missing, after, 0);
     fi__value sum = fi__slice(g, padded, axis, 0, runs, length);
     for (int64_t i = 1; i < length; i++)
         sum = fi__add(g, sum, fi__slice(g, padded, axis, i, runs, length));

@@ -22,10 +22,9 @@ void fi__reference_copy(fi__job *job, fi__value node, const void *const *in, voi
 
 void fi__reference_iota(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job, (void)in;
-    fi__number index;
-    for (index.integer = 0; index.integer < fi__dim(node, 0); index.integer++)
-        fi__write_number(node->type, out, index.integer,
-                         fi__convert_number(index, FI_I64, node->type));
+    for (int64_t i = 0; i < fi__dim(node, 0); i++)
+        fi__write_number(node->type, out, i,
+                         fi__convert_number(fi__integer(i), FI_I64, node->type));
 }
 
 static void fi__apply_to_each(fi__value node, const void *const *in, void *out) {

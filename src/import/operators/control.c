@@ -25,9 +25,7 @@ static int64_t fi__integer_of(fi__importer *im, int name) {
 }
 
 static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
-    fi__number number;
-    number.integer = integer;
-    return fi__number_value(g, FI_I64, number);
+    return fi__number_value(g, FI_I64, fi__integer(integer));
 }
 
 static void fi__forget(fi__importer *im, int name) {
@@ -279,9 +277,7 @@ fi__value fi__merge_increments(fi__graph *g, fi__value x) {
     fi__value inner = fi__split_increment(x, &sum);
     fi__value first = inner ? fi__split_increment(inner, &sum) : NULL;
     if (!first) return x;
-    fi__number increment;
-    increment.integer = (int64_t)sum;
-    return fi__add(g, first, fi__number_value(g, x->type, increment));
+    return fi__add(g, first, fi__number_value(g, x->type, fi__integer((int64_t)sum)));
 }
 
 static fi__value fi__next_counter(fi__graph *g, fi__value counter) {

@@ -76,22 +76,8 @@ fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
     return fi__reshape(g, x, &shape);
 }
 
-fi__value fi__behind_axes(fi__graph *g, fi__value x, int count) {
-    fi__shape shape = FI__ZERO;
-    for (int axis = -count; axis < fi__rank(x); axis++)
-        fi__append_dim(g->job, &shape, axis < 0 ? 1 : fi__dim(x, axis));
-    return fi__reshape(g, x, &shape);
-}
-
 fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
     return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
-}
-
-fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
-                       double fill) {
-    int64_t befores[FI_MAX_RANK] = {0}, afters[FI_MAX_RANK] = {0};
-    befores[axis] = before, afters[axis] = after;
-    return fi__pad(g, x, befores, afters, fi__scalar(g, x->type, fill));
 }
 
 fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {

@@ -79,12 +79,7 @@ FI__LIB fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes);
 /* With a new axis at `axis`, of `size` or else of 1. */
 FI__LIB fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size);
 FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
-/* `x` behind `count` more axes of size 1. */
-FI__LIB fi__value fi__behind_axes(fi__graph *g, fi__value x, int count);
 FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
-/* Negative amounts crop. */
-FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
-                               double fill);
 FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element);

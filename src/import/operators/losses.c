@@ -17,8 +17,7 @@ static fi__labels fi__read_labels(fi__graph *g, const fi__onnx_call *call) {
     shape.dims[1] = 1;
     fi__labels labels = {fi__reshape(g, given, &shape), NULL};
     if (!onnx_find_attribute(call->node, "ignore_index")) return labels;
-    fi__number ignored;
-    ignored.integer = fi__int_attribute(call, "ignore_index", 0);
+    fi__number ignored = fi__integer(fi__int_attribute(call, "ignore_index", 0));
     labels.is_ignored = fi__binary(g, FI__EQUAL, fi__cast(g, labels.classes, FI_I64),
                                    fi__number_value(g, FI_I64, ignored));
     labels.classes = fi__masked_fill(g, labels.classes, labels.is_ignored, 0);

@@ -146,12 +146,13 @@ static fi__interpolator fi__resize_kernel(const fi__resizing *r, int axis) {
 static fi__value fi__interpolate_axes(fi__graph *g, const fi__resizing *r, fi__value x,
                                       const int *axes, int count) {
     bool excludes_outside = fi__int_attribute(r->call, "exclude_outside", 0) != 0;
-    bool has_spare_taps = false; /* of no weight, as a stretched kernel's count is rounded up */
-    fi__value values = fi__behind_axes(g, x, count), product = NULL;
+    bool has_spare_taps = false;    /* of no weight, as a stretched kernel's count is rounded up */
+    int rank = count + fi__rank(x); /* the taps come first */
+    fi__value values = fi__with_rank(g, x, rank), product = NULL;
     for (int i = 0; i < count; i++) {
         fi__interpolator kernel = fi__resize_kernel(r, axes[i]);
         int64_t size = fi__dim(x, axes[i]);
-        fi__value at = fi__behind_axes(g, fi__source_positions(g, r, axes[i]), count);
+        fi__value at = fi__with_rank(g, fi__source_positions(g, r, axes[i]), rank);
         fi__value pixels = fi__tap_pixels(g, &kernel, at, i, fi__index_type(size));
         values = fi__gather(g, values, fi__clamp(g, pixels, 0, (double)size - 1), count + axes[i]);
         fi__value weights =

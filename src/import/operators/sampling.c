@@ -31,7 +31,7 @@ static fi__value fi__sample_points(fi__graph *g, const fi__sampler *s, fi__value
     fi__value index = NULL, product = NULL;
     for (int i = 0; i < spatial; i++) {
         int64_t size = fi__dim(x, first + i);
-        fi__value at = fi__behind_axes(g, positions[i], spatial);
+        fi__value at = fi__with_rank(g, positions[i], spatial + fi__rank(positions[i]));
         fi__value pixels = fi__tap_pixels(g, &s->kernel, at, i, type);
         pixels = s->border == FI__MIRRORED_BORDER ? fi__mirrored_pixels(g, s, pixels, size)
                                                   : fi__clamp(g, pixels, 0, (double)size - 1);
@@ -40,7 +40,7 @@ static fi__value fi__sample_points(fi__graph *g, const fi__sampler *s, fi__value
         index = i ? fi__add(g, fi__times(g, index, (double)size), pixels) : pixels;
         product = i ? fi__mul(g, product, weights) : weights;
     }
-    fi__value pixels = fi__behind_axes(g, fi__reshape(g, x, &flat), spatial);
+    fi__value pixels = fi__with_rank(g, fi__reshape(g, x, &flat), spatial + flat.rank);
     fi__value values = fi__gather(g, pixels, index, spatial + first);
     return fi__reduce_leading(g, FI__ADD, fi__weigh(g, values, product), spatial);
 }

@@ -233,7 +233,7 @@ static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int
                     "its positions and its tables must be matrices");
         ids = fi__index_below(g, ids, fi__dim(table, 0));
         int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
-        table = fi__gather(g, fi__behind_axes(g, table, 1), fi__reshape_to(g, ids, 3, column), 1);
+        table = fi__gather(g, fi__with_rank(g, table, 3), fi__reshape_to(g, ids, 3, column), 1);
     }
     int64_t expected[] = {fi__dim(table, 0) == 1 ? 1 : fi__dim(call->in[0], 0), positions, pairs};
     fi__require_sizes(call, input, table, 3, expected);

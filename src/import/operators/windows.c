@@ -193,7 +193,7 @@ static fi__value fi__sum_windows(fi__graph *g, const fi__sliding *s, fi__value x
         is_real = i ? fi__binary(g, FI__AND, is_real, m.is_real) : m.is_real;
     }
     planes[image->rank - 1] = fi__dim(x, 1) / image->dims[1] * fi__dim(x, 2);
-    fi__value flat = fi__behind_axes(g, fi__reshape_to(g, x, image->rank, planes), s->spatial);
+    fi__value flat = fi__with_rank(g, fi__reshape_to(g, x, image->rank, planes), rank);
     fi__value index = fi__add(g, fi__times(g, tap, (double)fi__dim(x, 2)), window);
     fi__value terms = fi__zero_unless(g, is_real, fi__gather(g, flat, index, rank - 1));
     return fi__reduce_leading(g, x->type == FI_BOOL ? FI__MAX : FI__ADD, terms, s->spatial);
