@@ -59,10 +59,7 @@ static void fi__attach_nvtx_tool(fi__job *job, void *unused) {
                            core[FI__NVTX_POP_RANGE];
 }
 
-static void fi__look_for_nvtx_tool(void) {
-    const fi_options defaults = FI__ZERO;
-    fi__attempt(&defaults, NULL, fi__attach_nvtx_tool, NULL);
-}
+static void fi__look_for_nvtx_tool(void) { fi__attempt(NULL, NULL, fi__attach_nvtx_tool, NULL); }
 
 bool fi__wants_ranges(void) {
     static fi__once once = FI__NOT_YET;

@@ -310,8 +310,7 @@ void fi__resume(fi__importer *im, const fi__continuation *continuation,
     for (int i = 0; i < continuation->readbacks.count; i++)
         *FI__TOUCH(im->job, fi__blob, by_slot, continuation->readbacks.items[i].slot) =
             known->values.items[i];
-    im->reader = &known->reader;
-    im->spills = &known->spills;
+    im->run = known;
     im->spilled_key = continuation->checkpoint->spilled_key;
     im->shapes_vary = true;
     im->position = continuation->checkpoint->position;

@@ -121,7 +121,7 @@ bool fi__guard_condition(fi__importer *im, fi__value condition) {
     int done = host->nodes.count;
     fi__guard guard = {fi__compute_on_host(im, condition), 0, false};
     guard.end = host->needed_count = host->nodes.count;
-    fi__evaluate_on_host(im->job, host, done, guard.end, im->reader);
+    fi__evaluate_on_host(im->job, host, done, guard.end, &im->run->reader);
     guard.holds = fi__is_true_on_host(host, guard.node);
     FI__PUSH(im->job, host->guards, guard);
     return guard.holds;

@@ -48,10 +48,9 @@ static inline int fi__random_slot(const fi__script *script) {
 /* Everything is kept in `arena`, and may point into `model`. */
 FI__LIB const fi__script *fi__script_create(fi__job *job, fi__arena *arena,
                                             const onnx_model *model);
-/* Both live as long as the script. A node with no name is called such as "Relu_7", or in a subgraph
+/* Such as `node "a" (Relu)`. A node with no name is called such as "Relu_7", or in a subgraph
    "Loop_2/body/Relu_7". In a function, every name starts with that of the call. */
-FI__LIB const char *fi__step_name(const fi__script *script, int step);
-FI__LIB const char *fi__step_operator(const fi__script *script, int step);
+FI__LIB const char *fi__step_subject(const fi__script *script, int step);
 /* The names of the first few of `nodes`, on one line, in scratch memory. */
 FI__LIB const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes);
 

@@ -64,8 +64,7 @@ typedef struct fi__importer {
     fi__value random_state; /* NULL until this segment draws */
     fi__table loops;        /* their progress, by their test step */
     int looped_steps, repeats;
-    const fi__slot_reader *reader; /* NULL in the first segment, which only shapes decide */
-    const fi__table *spills;       /* the run's */
+    const fi__run_state *run; /* NULL in the first segment, which only shapes decide */
     fi__key spilled_key; /* the sum for those that have not been reloaded; 0 if there are none */
     fi__host_builder host_builder;
     fi__traces traces;

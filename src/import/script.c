@@ -27,10 +27,8 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     return script;
 }
 
-const char *fi__step_name(const fi__script *script, int step) { return script->steps[step].name; }
-
-const char *fi__step_operator(const fi__script *script, int step) {
-    return script->steps[step].node->op_type;
+const char *fi__step_subject(const fi__script *script, int step) {
+    return script->steps[step].subject;
 }
 
 const char *fi__node_list(fi__job *job, const fi__script *script, const fi__ints *nodes) {

@@ -49,7 +49,7 @@ bool fi__try_spill(fi__importer *im, const fi__binding *binding, fi__continuatio
 
 void fi__reload(fi__importer *im, int name) {
     if (!im->spilled_key || fi__item_at(&im->bindings, name)) return;
-    const fi__spill *spill = (const fi__spill *)fi__item_at(im->spills, name);
+    const fi__spill *spill = (const fi__spill *)fi__item_at(&im->run->spills, name);
     if (!spill) return;
     fi__graph *g = im->g;
     g->shape_dependent = spill->slot < 0 && !spill->is_weight;

@@ -103,6 +103,6 @@ void fi__await_stream(fi__job *job, const fi__planner *planner, const fi__stream
     if (!*stream->fault) return;
     *stream->fault = 0;
     if (step < 0) fi__fail(job, FI_ERROR_INPUT, "an index is out of range");
-    fi__fail(job, FI_ERROR_INPUT, "node \"%.300s\" (%.80s): an index is out of range",
-             fi__step_name(planner->script, step), fi__step_operator(planner->script, step));
+    fi__fail(job, FI_ERROR_INPUT, "%s: an index is out of range",
+             fi__step_subject(planner->script, step));
 }

@@ -115,13 +115,12 @@ static bool fi__sample_inputs(const fi__request *given, const fi__range *range, 
 }
 
 /* Kernels, packed weights and cuBLASLt algorithms. */
-static size_t fi__count_cached(fi__job *job, fi_model *model) {
-    fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
+static size_t fi__count_cached(fi_model *model) {
+    fi__mutex_lock(&model->lock);
     const fi__planner *planner = &model->planner;
     size_t count =
         planner->jit.by_source.count + planner->weights.count + planner->blas.algorithms.count;
-    fi__undo(job);
+    fi__mutex_unlock(&model->lock);
     return count;
 }
 
@@ -133,13 +132,13 @@ static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__ra
     request.purpose = FI__FOR_A_RUN;
     for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
         fi_error error;
-        size_t cached = fi__count_cached(job, model);
+        size_t cached = fi__count_cached(model);
         fi__progress(job, "preparing", sample, end);
         if (!fi__sample_inputs(given, range, sample, inputs)) continue;
         /* The model need not accept every shape in between, nor need each fit. */
         if (fi__attempt(job->options, &error, fi__warm_up, &request) == FI_ERROR_CUDA)
             fi__fail(job, error.status, "%s", error.message);
-        if (fi__count_cached(job, model) > cached)
+        if (fi__count_cached(model) > cached)
             end = FI__MIN(sample + 1 + FI__QUIET_SAMPLES, (int)FI__MOST_SAMPLES);
     }
     fi__progress(job, "preparing", 1, 1);
@@ -169,10 +168,10 @@ static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
     state->address = state->bytes = 0;
     fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
 
-    size_t cached = fi__count_cached(job, model);
+    size_t cached = fi__count_cached(model);
     fi__warm_up(job, request);
     fi__range range = fi__widen_range(job, request);
-    if (range.varies && (range.has_widened || fi__count_cached(job, model) > cached)) {
+    if (range.varies && (range.has_widened || fi__count_cached(model) > cached)) {
         fi__sweep_range(job, request, &range);
         fi__warm_up(job, request); /* the samples have pushed its plan out */
     }

@@ -1,5 +1,4 @@
-/* RNN, GRU and LSTM layers as one persistent kernel: the host's side of src/kernels/recurrence.cuh.
- */
+/* RNN, GRU and LSTM as one persistent kernel: the host's side of src/kernels/recurrence.cuh. */
 #include "tactics/tactics.h"
 
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */

@@ -347,8 +347,7 @@ static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *f
            (!form->has_halo || conv->all_taps > 1) && fi__suits_groups(conv, form->columns);
 }
 
-/* Clusters pay only for deep products on tiles of some size, and split-K exchanges whole vectors.
- */
+/* Clusters pay only for deep products on sizeable tiles, and split-K exchanges whole vectors. */
 static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     return conv->channel_bytes * conv->all_taps >= 1024 &&
            conv->outputs % FI__CHANNEL_ALIGNMENT == 0 && form->row_bytes == 128 &&

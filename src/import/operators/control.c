@@ -190,8 +190,7 @@ static bool fi__goes_on(fi__importer *im, const fi__onnx_loop *loop) {
         return false;
     if (!fi__is_below_limit(im, loop)) return false;
     if (condition->is_constant) return true;
-    if (im->reader && fi__host_can_compute(im, condition))
-        return fi__guard_loop(im, loop, condition);
+    if (im->run && fi__host_can_compute(im, condition)) return fi__guard_loop(im, loop, condition);
     return fi__learn(im, loop->condition);
 }
 

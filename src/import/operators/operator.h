@@ -105,7 +105,7 @@ FI__LIB const fi__family *fi__operator_family(int number);
 FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
                                const char *name);
 
-/* ---- importer.c ---- */
+/* ---- bindings.c ---- */
 
 /* The random state (see import.h) with its count raised, which the segment also writes back. */
 FI__LIB fi__value fi__advanced_random_state(struct fi__importer *im);
