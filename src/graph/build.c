@@ -277,6 +277,13 @@ fi__value fi__transpose(fi__graph *g, fi__value x, const int *order) {
     return fi__view(g, x, &shape, &rule);
 }
 
+fi__value fi__swap_axes(fi__graph *g, fi__value x, int a, int b) {
+    int order[FI_MAX_RANK];
+    for (int axis = 0; axis < FI_MAX_RANK; axis++)
+        order[axis] = axis == a ? b : axis == b ? a : axis;
+    return fi__transpose(g, x, order);
+}
+
 fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
                     int64_t step) {
     fi__shape shape = x->shape;

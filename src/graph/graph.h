@@ -179,6 +179,7 @@ FI__LIB fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape,
 FI__LIB fi__view_rule fi__identity_view(int rank);
 /* Result axis `j` is axis order[j] of `x`. */
 FI__LIB fi__value fi__transpose(fi__graph *g, fi__value x, const int *order);
+FI__LIB fi__value fi__swap_axes(fi__graph *g, fi__value x, int a, int b);
 FI__LIB fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
                             int64_t step);
 FI__LIB fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b);

@@ -291,12 +291,11 @@ static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool take
 }
 
 static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
-    static const int swapped[] = {0, 2, 1};
     fi__graph *g = m->g;
     int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
-        fi__transpose(g, fi__bare_operand(m, first->inputs[1], true, 0), swapped),
+        fi__swap_axes(g, fi__bare_operand(m, first->inputs[1], true, 0), 1, 2),
         fi__bare_operand(m, second->inputs[1], false, 0)};
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];

@@ -77,13 +77,12 @@ static fi__value fi__phase_filter(fi__graph *g, fi__value filter, const fi__conv
     int64_t inputs = fi__dim(filter, 0) / rule->groups, outputs = fi__dim(phased, 1);
     int64_t all_taps = fi__span(&phased->shape, 2, fi__rank(phased));
     int64_t grouped[] = {rule->groups, inputs, outputs, all_taps};
-    int order[] = {0, 2, 1, 3};
     fi__value flipped =
         fi__slice(g, fi__reshape_to(g, phased, 4, grouped), 3, all_taps - 1, all_taps, -1);
     fi__shape shape = phased->shape;
     shape.dims[0] = rule->groups * outputs;
     shape.dims[1] = inputs;
-    return fi__reshape(g, fi__transpose(g, flipped, order), &shape);
+    return fi__reshape(g, fi__swap_axes(g, flipped, 1, 2), &shape);
 }
 
 /* Interleaves the phases of `phased`, and crops the result to that of `conv`. */

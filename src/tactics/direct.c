@@ -10,11 +10,10 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
         int64_t groups = conv->as.conv.groups;
         int64_t split[] = {groups, shape.dims[0] / groups, shape.dims[1],
                            fi__span(&shape, 2, shape.rank)};
-        int order[] = {0, 2, 1, 3};
         shape.dims[0] = fi__dim(conv, 1);
         shape.dims[1] = split[1];
-        filter = fi__reshape(
-            l->g, fi__transpose(l->g, fi__reshape_to(l->g, filter, 4, split), order), &shape);
+        filter = fi__swap_axes(l->g, fi__reshape_to(l->g, filter, 4, split), 1, 2);
+        filter = fi__reshape(l->g, filter, &shape);
     }
     filter = fi__pad_to(l->g, filter, 0, fi__round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
     return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);

@@ -3,12 +3,11 @@
 
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
 static fi__memref fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
-    static const int order[] = {0, 2, 1, 3};
     int64_t lanes = fi__lanes_for(type), vectors = fi__ceil_div(fi__dim(weights, 2), lanes);
     int64_t split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, lanes};
-    fi__value padded = fi__pad_to(l->g, weights, 2, vectors * lanes);
-    return fi__materialize(l, fi__transpose(l->g, fi__reshape_to(l->g, padded, 4, split), order),
-                           type, 3);
+    fi__value padded =
+        fi__reshape_to(l->g, fi__pad_to(l->g, weights, 2, vectors * lanes), 4, split);
+    return fi__materialize(l, fi__swap_axes(l->g, padded, 1, 2), type, 3);
 }
 
 void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {

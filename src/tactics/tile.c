@@ -14,13 +14,13 @@ static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *co
     int64_t split[] = {x[0], groups, filter[1], planes, area, filter[2]};
     int64_t images[] = {x[0] * planes, x[1] * filter[2], x[3], x[4]};
     int64_t stacked[] = {filter[0], filter[2] * filter[1], filter[3], filter[4]};
-    int order[] = {0, 3, 1, 5, 2, 4}, filter_order[] = {0, 2, 1, 3, 4};
+    int order[] = {0, 3, 1, 5, 2, 4};
 
     fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
                                     taps, fi__scalar(g, anchor->type, 0));
     conv->x =
         fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
-    conv->filter = fi__reshape_to(g, fi__transpose(g, conv->filter, filter_order), 4, stacked);
+    conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
 }
 
 /* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
@@ -51,16 +51,14 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
 
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
     static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
-    static const int channels_second[] = {0, 2, 1}, outputs_first[] = {2, 1, 0};
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
     bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
     if (anchor->is_weight || rule->transposed || is_depthwise || rule->groups > FI__MOST_GROUPS ||
         (!is_conv && fi__dim(anchor, 0) > 1))
         return false;
-    conv->x = is_conv ? anchor->inputs[0] : fi__transpose(l->g, anchor->inputs[0], channels_second);
-    conv->filter =
-        is_conv ? anchor->inputs[1] : fi__transpose(l->g, anchor->inputs[1], outputs_first);
+    conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
+    conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
     conv->groups = rule->groups;
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;

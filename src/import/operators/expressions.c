@@ -81,10 +81,7 @@ fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
 }
 
 fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
-    int order[FI_MAX_RANK], rows = fi__rank(x) - 2;
-    for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        order[axis] = axis + (axis == rows) - (axis == rows + 1);
-    return fi__transpose(g, x, order);
+    return fi__swap_axes(g, x, fi__rank(x) - 2, fi__rank(x) - 1);
 }
 
 fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {

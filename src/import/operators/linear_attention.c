@@ -29,23 +29,21 @@ static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
 
 /* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
 static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t sharing) {
-    static const int order[] = {0, 2, 1, 3, 4};
     int64_t tokens = FI__MIN(fi__dim(x, 2), (int64_t)FI__CHUNK_TOKENS),
             count = fi__ceil_div(fi__dim(x, 2), tokens);
     int64_t split[] = {fi__dim(x, 0) * fi__dim(x, 1) / sharing, sharing, count, tokens,
                        fi__dim(x, 3)};
     int64_t merged[] = {split[0], count, sharing * tokens, split[4]};
     x = fi__reshape_to(g, fi__pad_to(g, fi__widened(g, x), 2, count * tokens), 5, split);
-    return fi__reshape_to(g, fi__transpose(g, x, order), 4, merged);
+    return fi__reshape_to(g, fi__swap_axes(g, x, 1, 2), 4, merged);
 }
 
 /* The reverse, to the batch, heads and tokens of `like`. */
 static fi__value fi__join_chunks(fi__graph *g, fi__value x, fi__value like, int64_t sharing) {
-    static const int order[] = {0, 2, 1, 3, 4};
     int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), sharing, fi__dim(x, 2) / sharing,
                        fi__dim(x, 3)};
     int64_t merged[] = {fi__dim(like, 0), fi__dim(like, 1), split[1] * split[3], split[4]};
-    x = fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, x, 5, split), order), 4, merged);
+    x = fi__reshape_to(g, fi__swap_axes(g, fi__reshape_to(g, x, 5, split), 1, 2), 4, merged);
     return fi__slice(g, x, 2, 0, fi__dim(like, 2), 1);
 }
 

@@ -253,8 +253,7 @@ static void fi__project_inputs(fi__layer *layer, fi__value x) {
 }
 
 static fi__value fi__swap_leading_axes(fi__graph *g, fi__value x, bool swaps) {
-    static const int swapped[] = {1, 0, 2, 3};
-    return swaps ? fi__transpose(g, x, swapped) : x;
+    return swaps ? fi__swap_axes(g, x, 0, 1) : x;
 }
 
 static void fi__read_first_state(fi__layer *layer) {
@@ -320,10 +319,8 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
             last = fi__zero_unless(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last);
         call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
     }
-    static const int orders[][4] = {{0, 2, 1, 3}, {1, 0, 2, 3}};
-    return fi__cast(
-        g, fi__transpose(g, fi__slice(g, all, 0, 0, layer.steps, 1), orders[layer.is_batch_first]),
-        x->type);
+    fi__value steps = fi__slice(g, all, 0, 0, layer.steps, 1);
+    return fi__cast(g, fi__swap_axes(g, steps, 1, layer.is_batch_first ? 0 : 2), x->type);
 }
 
 #define FI__RECURRENT_ATTRIBUTES                                                                   \

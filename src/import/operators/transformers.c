@@ -9,8 +9,7 @@
 /* ---- Heads ---- */
 
 static fi__value fi__swap_heads_and_positions(fi__graph *g, fi__value x) {
-    static const int order[] = {0, 2, 1, 3};
-    return fi__transpose(g, x, order);
+    return fi__swap_axes(g, x, 1, 2);
 }
 
 fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
@@ -314,7 +313,6 @@ static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, int64
 
 /* A sum over a view, since a CONV would want the channels last. */
 static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
-    static const int taps_first[] = {2, 1, 0};
     fi__value x = call->in[0], filter = call->in[1], past = call->in[3];
     fi__require_floats(call, x, fi__rank(x) == 3, "sequences of floats");
     int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
@@ -332,7 +330,7 @@ static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call)
             upright[] = {taps, 1, dims[2], 1};
     fi__shape shape = fi__make_shape(g->job, 4, dims);
     fi__view_rule windows = {FI__ZERO, {1, 1, 1, 1}, {2, 0, 1, 2}};
-    filter = fi__reshape_to(g, fi__transpose(g, filter, taps_first), 4, upright);
+    filter = fi__reshape_to(g, fi__swap_axes(g, filter, 0, 2), 4, upright);
     fi__value terms =
         fi__mul(g, fi__widened(g, fi__view(g, joined, &shape, &windows)), fi__widened(g, filter));
     fi__value y = fi__cast(g, fi__reduce_leading(g, FI__ADD, terms, 1), x->type);
