@@ -411,16 +411,6 @@ fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most) {
     return fi__finish(g, &draft);
 }
 
-fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling) {
-    fi__value x = inputs[FI__PIXELS], rows = inputs[FI__ROW_BINS];
-    int64_t dims[] = {fi__dim(rows, 0), fi__dim(rows, 1), fi__dim(inputs[FI__COLUMN_BINS], 1),
-                      fi__dim(x, 3)};
-    fi__shape shape = fi__make_shape(g->job, 4, dims);
-    fi__node draft = fi__draft(FI__REGIONS, x->type, &shape, inputs, FI__REGIONS_INPUTS);
-    draft.as.pooling = pooling;
-    return fi__finish(g, &draft);
-}
-
 /* ---- Reductions and matrix work ---- */
 
 fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis) {
@@ -519,13 +509,6 @@ fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attenti
     int count = 1 + FI__MAX(FI__MAX(rule->bias, rule->mask), (int)FI__VALUES);
     fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
     draft.as.attention = *rule;
-    return fi__finish(g, &draft);
-}
-
-fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed) {
-    fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &inputs[3]->shape, inputs, 5);
-    draft.shape.dims[0] += fi__dim(inputs[0], 0);
-    draft.as.is_reversed = is_reversed;
     return fi__finish(g, &draft);
 }
 

@@ -208,8 +208,6 @@ FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
 /* What reducing no elements gives. */
 FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
-FI__LIB fi__value fi__regions(fi__graph *g, const fi__value *inputs, fi__pooling pooling);
-FI__LIB fi__value fi__recurrence(fi__graph *g, const fi__value *inputs, bool is_reversed);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,

@@ -286,6 +286,15 @@ static bool fi__suits_one_kernel(const fi__layer *layer) {
            layer->batch <= FI__MOST_STEP_PRODUCTS / fi__count(layer->weights);
 }
 
+static fi__value fi__fuse_layer(const fi__layer *layer) {
+    const fi__value operands[] = {layer->inputs, layer->weights, layer->bias, layer->first_state,
+                                  layer->lengths};
+    fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &layer->first_state->shape, operands, 5);
+    draft.shape.dims[0] += layer->steps;
+    draft.as.is_reversed = layer->is_reversed;
+    return fi__finish(layer->g, &draft);
+}
+
 /* The variant is the number of gates. */
 static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[FI__X];
@@ -308,11 +317,8 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
     fi__read_first_state(&layer);
     g->shape_dependent = weights_vary;
 
-    const fi__value operands[] = {layer.inputs, layer.weights, layer.bias, layer.first_state,
-                                  layer.lengths};
-    fi__value all = has_usual_functions && fi__suits_one_kernel(&layer)
-                        ? fi__recurrence(g, operands, layer.is_reversed)
-                        : fi__unroll_layer(&layer);
+    fi__value all = has_usual_functions && fi__suits_one_kernel(&layer) ? fi__fuse_layer(&layer)
+                                                                        : fi__unroll_layer(&layer);
     for (int i = 1; i < call->output_count; i++) {
         fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
         if (call->in[FI__LENGTHS]) /* as in ONNX Runtime, an empty sequence has no state */

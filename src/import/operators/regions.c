@@ -55,7 +55,11 @@ static fi__value fi__pool_boxes(fi__graph *g, const fi__boxes *b, fi__cutter *cu
         fi__transpose(g, x, channels_last),
         fi__cast(g, fi__index_below(g, fi__along(g, b->images, 0, 1), fi__dim(x, 0)), FI_I32),
         fi__cut_boxes(g, b, cut, 1), fi__cut_boxes(g, b, cut, 0)};
-    return fi__transpose(g, fi__regions(g, inputs, pooling), channels_first);
+    int64_t dims[] = {fi__dim(b->corners, 0), b->bin_counts[0], b->bin_counts[1], fi__dim(x, 1)};
+    fi__shape shape = fi__make_shape(g->job, 4, dims);
+    fi__node draft = fi__draft(FI__REGIONS, x->type, &shape, inputs, FI__REGIONS_INPUTS);
+    draft.as.pooling = pooling;
+    return fi__transpose(g, fi__finish(g, &draft), channels_first);
 }
 
 /* ---- RoiAlign ---- */
