@@ -53,8 +53,9 @@ void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key
     entry->item = item;
 }
 
-void *fi__touch_item(fi__job *job, fi__arena *arena, fi__table *table, int index, size_t size) {
-    fi__key key = fi__mix(0, (uint64_t)index);
+void *fi__touch_item(fi__job *job, fi__arena *arena, fi__table *table, uint64_t index,
+                     size_t size) {
+    fi__key key = fi__mix(0, index);
     void *item = fi__table_get(table, key);
     if (item) return item;
     item = fi__allocate(job, arena, 1, size);

@@ -38,11 +38,11 @@ FI__LIB void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi_
                            void *item);
 
 /* A table as a sparse array. NULL if nothing is at `index`. */
-static inline void *fi__item_at(const fi__table *table, int index) {
-    return fi__table_get(table, fi__mix(0, (uint64_t)index));
+static inline void *fi__item_at(const fi__table *table, uint64_t index) {
+    return fi__table_get(table, fi__mix(0, index));
 }
 /* The same, but what is missing is added, as `size` bytes of zeros. */
-FI__LIB void *fi__touch_item(fi__job *job, fi__arena *arena, fi__table *table, int index,
+FI__LIB void *fi__touch_item(fi__job *job, fi__arena *arena, fi__table *table, uint64_t index,
                              size_t size);
 #define FI__TOUCH(job, T, table, index)                                                            \
     ((T *)fi__touch_item(job, &(job)->scratch, &(table), index, sizeof(T)))

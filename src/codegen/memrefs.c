@@ -27,12 +27,8 @@ fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner
     return memref;
 }
 
-static fi__memref fi__row_major_memref(fi__job *job, fi__value value) {
-    return fi__new_memref(job, value, value->type, fi__rank(value) - 1);
-}
-
 fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot) {
-    fi__memref memref = fi__row_major_memref(job, value);
+    fi__memref memref = fi__new_memref(job, value, value->type, fi__rank(value) - 1);
     memref.buffer->storage = FI__IN_SLOT;
     memref.buffer->slot = slot;
     return memref;
@@ -49,13 +45,11 @@ const fi__memref *fi__fault_memref(fi__memrefs *memrefs) {
 const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
     const fi__memref *known = (const fi__memref *)fi__table_get(&memrefs->by_value, value->key);
     if (known || !fi__is_supplied(value)) return known;
-    bool is_input = value->primitive == FI__INPUT;
-    fi__memref memref = is_input ? fi__slot_memref(memrefs->job, value, value->as.slot)
-                                 : fi__row_major_memref(memrefs->job, value);
-    if (!is_input) {
-        memref.buffer->storage = value->is_weight ? FI__IN_WEIGHTS : FI__IN_TABLES;
-        memref.buffer->contents = value->data;
-    }
+    fi__memref memref = fi__new_memref(memrefs->job, value, value->type, fi__rank(value) - 1);
+    memref.buffer->contents = value->data;
+    if (value->primitive == FI__INPUT)
+        memref.buffer->storage = FI__IN_SLOT, memref.buffer->slot = value->as.slot;
+    else if (!value->is_weight) memref.buffer->storage = FI__IN_TABLES;
     fi__set_memref(memrefs, value, &memref);
     return fi__memref_of(memrefs, value);
 }

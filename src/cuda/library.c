@@ -192,9 +192,10 @@ static bool fi__search_everywhere(fi__library_search *search) {
 }
 
 /* Sets the search's library and returns NULL, or returns why it cannot and what to do. */
-static const char *fi__open_component(fi__library_search *search) {
-    fi__job *job = search->job;
-    const fi__component *component = search->component;
+static const char *fi__open_component(fi__job *job, const fi__component *component,
+                                      fi__library_search *search) {
+    search->job = job;
+    search->component = component;
     fi__driver driver = fi__open_driver(job);
     int newest = FI__MIN(driver.major, (int)FI__NEWEST_CUDA);
     fi__text wanted = FI__ZERO;
@@ -272,10 +273,8 @@ int fi__load_compiler(fi__job *job, void *functions, fi__compiler_needs needs) {
                                         fi__objection_to_nvrtc};
     static const char *const names[] = {FI__NVRTC_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     fi__library_search search = FI__ZERO;
-    search.job = job;
-    search.component = &nvrtc;
     search.needs = needs;
-    const char *fault = fi__open_component(&search);
+    const char *fault = fi__open_component(job, &nvrtc, &search);
     if (!fault) fault = fi__bind_functions(job, search.library, names, functions);
     if (fault) FI__FAIL_WITHOUT_GPU(job, "%s", fault);
     int version = fi__nvrtc_version(search.library);
@@ -290,9 +289,7 @@ const char *fi__load_cublaslt(fi__job *job, void *functions, int *version) {
                                        FI__ON_SYSTEM("", ".dll"), "nvidia-cublas", NULL};
     static const char *const names[] = {FI__CUBLASLT_FUNCTIONS(FI__FUNCTION_NAME) NULL};
     fi__library_search search = FI__ZERO;
-    search.job = job;
-    search.component = &blas;
-    const char *fault = fi__open_component(&search);
+    const char *fault = fi__open_component(job, &blas, &search);
     if (fault) return fault;
     fi__cublasLtGetVersion *get_version;
     if (fi__find_function(search.library, "cublasLtGetVersion", &get_version))

@@ -44,8 +44,8 @@ static bool fi__add_name(fi__job *job, fi__table *names, const char *text) {
 /* The names that a subgraph reads and does not define, once each. */
 static const fi__reads *fi__captures_of(fi__sorter *s, const onnx_graph *graph) {
     fi__job *job = s->job;
-    fi__key key = fi__mix(0, (uintptr_t)graph);
-    fi__reads *captures = (fi__reads *)fi__table_get(&s->captures, key), reads = FI__ZERO;
+    fi__reads *captures = (fi__reads *)fi__item_at(&s->captures, (uintptr_t)graph),
+              reads = FI__ZERO;
     if (captures) return captures;
     fi__table known = fi__writers_of(job, graph->nodes, graph->node_count);
     for (int i = 0; i < graph->input_count; i++) fi__add_name(job, &known, graph->inputs[i].name);
@@ -55,10 +55,9 @@ static const fi__reads *fi__captures_of(fi__sorter *s, const onnx_graph *graph) 
         fi__add_name(job, &known, graph->sparse_initializers[i].values.name);
     for (int i = 0; i < graph->node_count; i++) fi__add_reads(s, &graph->nodes[i], &reads);
     for (int i = 0; i < graph->output_count; i++) FI__PUSH(job, reads, graph->outputs[i].name);
-    captures = FI__NEW(job, fi__reads, 1);
+    captures = FI__TOUCH(job, fi__reads, s->captures, (uintptr_t)graph);
     FI__EACH (const char *, text, reads)
         if (fi__add_name(job, &known, *text)) FI__PUSH(job, *captures, *text);
-    fi__table_put(job, &job->scratch, &s->captures, key, captures);
     return captures;
 }
 

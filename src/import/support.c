@@ -207,14 +207,10 @@ typedef struct fi__refusals {
 
 static void fi__refuse_node(fi__job *job, fi__refusals *all, const char *obstacle,
                             const char *node) {
-    fi__key key = fi__mix_string(0, obstacle);
-    fi__refusal *refusal = (fi__refusal *)fi__table_get(&all->by_obstacle, key);
-    if (!refusal) {
-        refusal = FI__NEW(job, fi__refusal, 1);
-        refusal->obstacle = obstacle;
-        fi__table_put(job, &job->scratch, &all->by_obstacle, key, refusal);
-        FI__PUSH(job, all->list, refusal);
-    }
+    fi__refusal *refusal =
+        FI__TOUCH(job, fi__refusal, all->by_obstacle, fi__mix_string(0, obstacle));
+    if (!refusal->obstacle) FI__PUSH(job, all->list, refusal);
+    refusal->obstacle = obstacle;
     fi__log(job, "unsupported: node \"%s\", %s", node, obstacle);
     FI__PUSH(job, refusal->nodes, node);
     all->node_count++;

@@ -47,9 +47,8 @@ static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
                       : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
                                               (uint64_t)anchor->partition),
                                       rows->dims, (size_t)rows->rank * sizeof *rows->dims);
-    fi__peers *peers = (fi__peers *)fi__table_get(&f->peer_sets, key), fresh = {-1};
-    if (!peers) peers = FI__COPY(job, &job->scratch, fi__peers, &fresh, 1);
-    fi__table_put(job, &job->scratch, &f->peer_sets, key, peers);
+    fi__peers *peers = FI__TOUCH(job, fi__peers, f->peer_sets, key);
+    peers->first_group = -1; /* no group is formed until all facts are gathered */
     return peers;
 }
 

@@ -92,10 +92,8 @@ static void fi__find_siblings(fi__rewriter *r) {
             fi__dim(found.matmul, 2) % FI__CHANNEL_ALIGNMENT)
             continue;
         fi__siblings *siblings =
-            (fi__siblings *)fi__table_get(&by_input, found.matmul->inputs[0]->key);
-        if (!siblings) siblings = FI__NEW(job, fi__siblings, 1);
+            FI__TOUCH(job, fi__siblings, by_input, found.matmul->inputs[0]->key);
         FI__PUSH(job, siblings->members, found);
-        fi__table_put(job, &job->scratch, &by_input, found.matmul->inputs[0]->key, siblings);
         fi__table_put(job, &job->scratch, &taken, found.matmul->key, siblings);
         fi__table_put(job, &job->scratch, &r->notes, (*node)->key, siblings);
     }

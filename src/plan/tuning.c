@@ -19,11 +19,6 @@ static bool fi__take_line(fi__job *job, fi__planner *planner, const char **text,
     return true;
 }
 
-static fi__record fi__tuning_record(fi__key key, const fi__text *text) {
-    fi__record record = {FI__TUNING_RECORD, key, text->items, (size_t)text->count};
-    return record;
-}
-
 /* ---- Results. A line has a tactic and its nanoseconds, or this word and a version. ---- */
 
 #define FI__BLAS_WORD "cuBLASLt"
@@ -55,7 +50,8 @@ void fi__store_result(fi__job *job, fi__planner *planner, fi__key bucket,
     FI__EACH (fi__tactic_time, time, result->times)
         fi__append(job, &text, "%s %.0f\n", time->tactic, 1000 * time->microseconds);
     if (result->blas_version) fi__append(job, &text, FI__BLAS_WORD " %d\n", result->blas_version);
-    fi__cache_write(job, &planner->jit.records, fi__tuning_record(bucket, &text), 0);
+    fi__record record = {FI__TUNING_RECORD, bucket, text.items, (size_t)text.count};
+    fi__cache_write(job, &planner->jit.records, record, 0);
 }
 
 /* ---- Known tactics. A line has a size and a tactic. ---- */
@@ -139,7 +135,8 @@ void fi__record_known_tactics(fi__job *job, fi__planner *planner) {
         FI__EACH (fi__known_tactic, known, *list)
             fi__append(job, &text, "%ld %s\n", known->size, known->tactic);
         const char *held = fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
+        fi__record record = {FI__TUNING_RECORD, layer, text.items, (size_t)text.count};
         if (text.count && (!held || !fi__equal_strings(held, text.items)))
-            fi__hold_record(job, &planner->jit.records, fi__tuning_record(layer, &text));
+            fi__hold_record(job, &planner->jit.records, record);
     }
 }

@@ -49,13 +49,12 @@ static fi__memref *fi__add_call(fi__lowering *l, fi__value node) {
 
 void fi__lower_call(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
-    fi__key key = fi__mix(0, (uintptr_t)node->custom);
-    const fi__memref *memrefs = (const fi__memref *)fi__table_get(&l->calls, key);
-    if (!memrefs) {
-        fi__table_put(l->job, &l->job->scratch, &l->calls, key, fi__add_call(l, node));
+    fi__memref **outputs = FI__TOUCH(l->job, fi__memref *, l->calls, (uintptr_t)node->custom);
+    if (!*outputs) {
+        *outputs = fi__add_call(l, node);
         return;
     }
-    fi__set_memref(&l->memrefs, node, &memrefs[node->as.output]);
+    fi__set_memref(&l->memrefs, node, *outputs + node->as.output);
     fi__copy_into(l, node, fi__destination(l, node));
     fi__last_launch(l)->origin = node->origin;
 }

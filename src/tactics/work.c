@@ -167,10 +167,6 @@ static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
     }
 }
 
-static bool fi__only_moves(fi__value node) {
-    return fi__has_trait(node, FI__MOVES) || fi__is_map_with(node, FI__ONLY_ROUNDS);
-}
-
 fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
     const fi__program *p = desc->program;
     fi__work work = FI__ZERO;
@@ -186,7 +182,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
         /* A map takes the sums of matrix work from an earlier launch. */
         if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;
         fi__table_put(l->job, &l->job->scratch, &seen, (*node)->key, *node);
-        work.is_copy &= fi__only_moves(*node);
+        work.is_copy &= fi__has_trait(*node, FI__MOVES) || fi__is_map_with(*node, FI__ONLY_ROUNDS);
         fi__count_flops(l, &work, *node, fmin(most / (double)fi__count(*node), 1));
     }
     return work;
