@@ -5,7 +5,11 @@
 
 #include "base/job.h"
 
-enum { FI__OLDEST_CAPABILITY = 75 };
+enum {
+    FI__OLDEST_CAPABILITY = 75,
+    /* Passes split long sums by this on every card, as a small one only takes more waves. */
+    FI__BLOCKS_TO_FILL_A_GPU = 256
+};
 
 /* The shared memory that each block costs beyond what it asks for. */
 #define FI__SYSTEM_SHARED_BYTES 1024

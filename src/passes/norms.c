@@ -7,7 +7,7 @@
 
 enum {
     FI__LONGEST_WHOLE_COLUMN = 1024,
-    FI__WANTED_MOMENTS = 32768, /* enough to fill a GPU */
+    FI__WANTED_MOMENTS = 128 * FI__BLOCKS_TO_FILL_A_GPU,
     FI__SHORTEST_RUN = 64,
     FI__MOST_COMBINED = 1 << 22,
     FI__LONGEST_FACTOR = 8,

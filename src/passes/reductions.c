@@ -3,8 +3,7 @@
 #include "passes/rewrite.h"
 
 enum {
-    FI__RESULTS_TO_FILL_A_GPU = 16384,
-    FI__BLOCKS_TO_FILL_A_GPU = 256,
+    FI__RESULTS_TO_FILL_A_GPU = 64 * FI__BLOCKS_TO_FILL_A_GPU,
     FI__SHORTEST_PART = 256,
     FI__FEWEST_PARTS = 8,
     FI__COLUMNS_IN_A_BLOCK = 32,
