@@ -408,7 +408,7 @@ static fi__value fi__sole_user(fi__rewriter *r, fi__value x) {
     fi__job *job = r->g->job;
     fi__value *users = (fi__value *)fi__table_get(&r->notes, 1);
     if (!users) {
-        const int *uses = r->old_uses;
+        const int *uses = fi__count_uses(r->old);
         users = FI__NEW(job, fi__value, r->old->nodes.count);
         FI__EACH (fi__value, node, r->old->nodes) {
             if (uses[(*node)->id] == 1) users[(*node)->id] = *node;

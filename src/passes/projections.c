@@ -80,7 +80,7 @@ static bool fi__is_private(const fi__projection *projection, const int *uses) {
 /* Notes each mergeable result with its siblings. */
 static void fi__find_siblings(fi__rewriter *r) {
     fi__job *job = r->g->job;
-    const int *uses = r->old_uses;
+    const int *uses = fi__count_uses(r->old);
     const bool *is_computed_with = fi__find_computed_with(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
     fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
@@ -150,7 +150,7 @@ static bool fi__is_half_of_row(fi__value view) {
 static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
     int *others = (int *)fi__table_get(&r->notes, 1);
     if (!others) {
-        const int *uses = r->old_uses;
+        const int *uses = fi__count_uses(r->old);
         others = FI__COPY(r->g->job, &r->g->job->scratch, int, uses, r->old->nodes.count);
         FI__EACH (fi__value, node, r->old->nodes)
             if (uses[(*node)->id] && fi__is_half_of_row(*node)) others[(*node)->inputs[0]->id]--;

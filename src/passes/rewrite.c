@@ -20,7 +20,7 @@ static void fi__build_for(fi__graph *g, fi__value node) {
 bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
     fi__rewriter r = FI__ZERO;
     r.old = r.g = g;
-    r.old_uses = r.uses.items = fi__count_uses(g);
+    r.uses.items = fi__count_uses(g);
     r.uses.count = g->nodes.count;
     bool applies = false;
     for (int id = 0; id < r.uses.count && !applies; id++) {
@@ -42,7 +42,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     r.g = fi__graph_create(job, old->nodes.count);
     FI__RESERVE(job, &job->scratch, r.uses, old->nodes.count);
     r.old = old;
-    const int *old_uses = r.old_uses = fi__count_uses(old);
+    const int *old_uses = fi__count_uses(old);
     for (int id = 0; id < old->nodes.count; id++) {
         if (!old_uses[id]) continue;
         fi__value node = r.original = old->nodes.items[id];

@@ -6,12 +6,11 @@
 
 typedef struct fi__rewriter {
     fi__graph *g;
-    const fi__graph *old;
-    const int *old_uses; /* by node id in `old` */
-    fi__value original;  /* in `old`, of the node at hand */
-    fi__ints uses;       /* by node id in `g` */
-    fi__ints inners;     /* the same; see fi__inner_so_far */
-    fi__table notes;     /* what the rule remembers from node to node */
+    const fi__graph *old; /* under fi__rule_applies it is `g`, and so grows */
+    fi__value original;   /* in `old`, of the node at hand */
+    fi__ints uses;        /* by node id in `g` */
+    fi__ints inners;      /* the same; see fi__inner_so_far */
+    fi__table notes;      /* what the rule remembers from node to node */
 } fi__rewriter;
 
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
