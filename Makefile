@@ -91,10 +91,13 @@ python/fastinfer/libfastinfer.so: build/libfastinfer.so
 SANITIZED_LIBRARY := $(SOURCES:%.c=build/sanitized/%.o) build/sanitized/onnx_mini.o
 SANITIZED_CLI := $(CLI:%.c=build/sanitized/%.o)
 
+# With tests/support/arena.c, so that an overrun within an arena shows.
+WRAP_ARENA = -Wl,--wrap=fi__allocate,--wrap=fi__duplicate
+
 # Tests start it thousands of times, and at a fixed address it has no relocations to apply.
-build/fastinfer-sanitized: $(SANITIZED_LIBRARY) $(SANITIZED_CLI)
+build/fastinfer-sanitized: $(SANITIZED_LIBRARY) $(SANITIZED_CLI) build/sanitized/tests/support/arena.o
 	@echo "link $@"
-	@$(CC) $(SANITIZED_CFLAGS) -no-pie $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
+	@$(CC) $(SANITIZED_CFLAGS) -no-pie $^ $(WRAP_ARENA) $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
 build/sanitized/%.o: %.c | $(GENERATED)
 	@echo "compile $< with sanitizers" && mkdir -p $(@D)

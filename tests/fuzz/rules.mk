@@ -41,13 +41,13 @@ fuzzers-if-possible: always
 fuzz_objects = $(patsubst %,$(FUZZ)/objects/%.o,$(basename $(1)))
 FUZZ_LIBRARY := $(call fuzz_objects,$(SOURCES) onnx_mini.h)
 FUZZ_MUTATOR := $(call fuzz_objects,tests/fuzz/mutator.c tests/fuzz/protobuf.c)
-FUZZ_EXERCISE := $(call fuzz_objects,tests/fuzz/exercise.c tests/fuzz/arena.c) $(FUZZ_LIBRARY)
+FUZZ_EXERCISE := $(call fuzz_objects,tests/fuzz/exercise.c tests/support/arena.c) $(FUZZ_LIBRARY)
 
 $(FUZZ)/onnx_mini: $(FUZZ_MUTATOR) $(call fuzz_objects,onnx_mini.h)
 $(FUZZ)/import: $(FUZZ_MUTATOR) $(FUZZ_EXERCISE)
 $(FUZZ)/engine: $(FUZZ_EXERCISE)
 $(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,lookup npy system tensors text))
-$(FUZZ)/import $(FUZZ)/engine: FUZZ_LDFLAGS = -Wl,--wrap=fi__allocate,--wrap=fi__duplicate
+$(FUZZ)/import $(FUZZ)/engine: FUZZ_LDFLAGS = $(WRAP_ARENA)
 $(FUZZ)/npy: FUZZ_LDFLAGS = -Wl,--wrap=read_file
 
 # Addresses reach the library's tables and so its coverage: they must repeat for a seed to.
