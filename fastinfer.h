@@ -12516,6 +12516,7 @@ fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const ch
 }
 
 static fi__value fi__sole_input(const fi__onnx_call *call, int input, const char *name) {
+    if (input >= call->input_count) return NULL; /* a row that shares the lowering may lack it */
     FI__REQUIRE(call, !call->in[input] || !onnx_find_attribute(call->node, name),
                 "\"%s\" is both an input and an attribute", name);
     return call->in[input];
