@@ -59,6 +59,7 @@ typedef struct fi__job {
     const fi_options *options;
     fi__arena scratch;
     const char *subject;    /* if set, put before the message of a failure */
+    int step;               /* of the script, plus 1, that is being planned; or 0 */
     fi__snapshot *snapshot; /* of the files that it reads, or NULL */
     fi_error *error;
     fi__cleanup *cleanups;

@@ -1,8 +1,8 @@
-/* Element types, single values and shapes. */
+/* Element types and single values. */
 #ifndef FI__TYPES_H
 #define FI__TYPES_H
 
-#include "base/text.h"
+#include "base/job.h"
 
 static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == FI_BF16; }
 static inline bool fi__is_float(fi_type type) {
@@ -34,31 +34,5 @@ FI__LIB fi__number fi__read_number(fi_type type, const void *data, int64_t index
 FI__LIB void fi__write_number(fi_type type, void *data, int64_t index, fi__number number);
 /* ONNX's Cast. Floats become integers by truncation; NaN gives 0, and the int64 range saturates. */
 FI__LIB fi__number fi__convert_number(fi__number number, fi_type from, fi_type to);
-
-/* Sizes past `rank` are 0. */
-typedef struct fi__shape {
-    int rank;
-    int64_t dims[FI_MAX_RANK];
-} fi__shape;
-
-/* Keeps every byte count and address far inside int64. */
-#define FI__MAX_ELEMENTS ((int64_t)1 << 48)
-
-/* Fails on a negative size, or past FI_MAX_RANK or FI__MAX_ELEMENTS. */
-FI__LIB fi__shape fi__make_shape(fi__job *job, int rank, const int64_t *dims);
-FI__LIB void fi__append_dim(fi__job *job, fi__shape *shape, int64_t size);
-/* The product of the sizes from `begin` up to `end`. */
-static inline int64_t fi__span(const fi__shape *shape, int begin, int end) {
-    int64_t product = 1;
-    for (int axis = begin; axis < end; axis++) product *= shape->dims[axis];
-    return product;
-}
-static inline int64_t fi__elements(const fi__shape *shape) {
-    return fi__span(shape, 0, shape->rank);
-}
-FI__LIB bool fi__same_shape(const fi__shape *a, const fi__shape *b);
-/* Such as "1x3x224x224" or "scalar". */
-FI__LIB const char *fi__shape_text(fi__job *job, const fi__shape *shape);
-FI__LIB void fi__append_shape(fi__job *job, fi__text *text, const fi__shape *shape);
 
 #endif

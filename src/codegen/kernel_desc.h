@@ -12,7 +12,7 @@
 typedef struct fi__field {
     const char *type, *prefix, *name; /* with no name, it is called after its position */
     int size, at;                     /* bytes */
-    uint64_t bits;                    /* for a pointer, the offset in `buffer` */
+    fi__size bits;                    /* for a pointer, the offset in `buffer` */
     fi__buffer *buffer;
     bool is_written;
     const fi__memref *memref; /* of a pointer that has a name */
@@ -35,11 +35,11 @@ typedef struct fi__kernel_desc {
     fi__program *program;
     fi__skeleton skeleton;
     const char *name; /* of the function; for an epilogue, also of the file that defines it */
-    int64_t items;
+    fi__size items;
     fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
 
     int most_threads; /* reductions */
-    int64_t steps;
+    fi__size steps;
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
 
@@ -51,9 +51,9 @@ typedef struct fi__kernel_desc {
 
 FI__LIB void fi__set(fi__kernel_desc *d, const char *name,
                      int64_t value); /* a compile-time constant */
-FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, int64_t value);
-FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, int64_t value);
-FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, int64_t divisor);
+FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value);
+FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value);
+FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, fi__size divisor);
 FI__LIB void fi__pass_pointer(fi__kernel_desc *d, const char *name, const fi__memref *memref);
 FI__LIB void fi__pass_output(fi__kernel_desc *d, const char *name, const fi__memref *memref);
 FI__LIB void fi__pass_float(fi__kernel_desc *d, const char *name, float value);

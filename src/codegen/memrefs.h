@@ -8,7 +8,6 @@ typedef enum fi__storage {
     FI__IN_ARENA,     /* shared with other buffers whose lifetimes do not overlap */
     FI__IN_SLOT,      /* an input or output of the segment, which may be the user's memory */
     FI__IN_WEIGHTS,   /* filled once for the model */
-    FI__IN_TABLES,    /* filled once for the plan */
     FI__IN_WORKSPACE, /* cuBLASLt's */
     FI__IN_FAULT      /* see fi__stream */
 } fi__storage;
@@ -20,7 +19,7 @@ typedef enum fi__storage {
 
 typedef struct fi__buffer {
     fi__storage storage;
-    size_t bytes;
+    fi__size bytes;
     int slot;
     fi__key key;                       /* of a weight: its expression, type and layout */
     const void *contents;              /* on the host, if it is filled by copying */
@@ -29,7 +28,7 @@ typedef struct fi__buffer {
 } fi__buffer;
 
 static inline bool fi__is_filled_once(const fi__buffer *buffer) {
-    return buffer->storage == FI__IN_WEIGHTS || buffer->storage == FI__IN_TABLES;
+    return buffer->storage == FI__IN_WEIGHTS;
 }
 
 /* A tensor in memory, as in MLIR: a buffer, an offset and strides. */
@@ -38,7 +37,7 @@ typedef struct fi__memref {
     fi_type type;
     int inner;         /* the contiguous axis */
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
-    int64_t offset, strides[FI_MAX_RANK]; /* in elements */
+    fi__size offset, strides[FI_MAX_RANK]; /* in elements */
     fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
     int64_t reach;   /* how many of its elements a kernel that is given this memref touches */
     const fi__origin *views; /* of an alias: the nodes that it is read through */

@@ -2,7 +2,7 @@
 #ifndef FI__BLAS_H
 #define FI__BLAS_H
 
-#include "base/hash.h"
+#include "base/size.h"
 #include "cuda/device.h"
 
 enum { FI__NO_BLAS = -1, FI__REFUSAL_BITS = 1 << 15 };
@@ -20,9 +20,9 @@ typedef struct fi__blas {
 
 /* In elements. Rows are `leading` apart, or with `is_transposed` columns are. */
 typedef struct fi__matrix_layout {
-    int64_t leading, batch_stride;
+    fi__size leading, batch_stride;
     int is_transposed;
-    uint32_t alignment; /* of its first element, in bytes */
+    uint32_t alignment; /* of each row, in bytes, at any size */
 } fi__matrix_layout;
 
 /* The addresses that a product takes, in order. */
@@ -36,11 +36,10 @@ enum {
     FI__GEMM_OPERAND_COUNT
 };
 
-/* result = relu(left * right + addend + bias), with the last three optional. What precedes `tactic`
-   is hashed, and so has no padding. */
+/* result = relu(left * right + addend + bias), with the last three optional. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
-    int64_t batch, rows, columns, depth;
+    fi__size batch, rows, columns, depth;
     fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
     bool allows_tf32, has_addend, has_bias, has_relu;
     int choice; /* among cuBLASLt's suggestions, from its first */
@@ -57,7 +56,7 @@ FI__LIB bool fi__has_refused(const fi__blas *blas, fi__key tactic);
 
 /* Each returns false if cuBLASLt refuses, and then remembers that. */
 FI__LIB bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);
-FI__LIB bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands,
-                            void *stream);
+FI__LIB bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const int64_t *values,
+                            const fi__address *operands, void *stream);
 
 #endif

@@ -1,4 +1,4 @@
-/* The graph of primitives. Shapes are concrete, a node has one result, and nodes never change once
+/* The graph of primitives. Every rank is known, a node has one result, and nodes never change once
    made. The functions that make nodes check their operands, drop what does nothing, and return the
    existing node when asked for the same one twice: common subexpression elimination. */
 #ifndef FI__GRAPH_H
@@ -38,11 +38,12 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     const fi__custom *custom;
-    const void *data; /* of a CONSTANT, or what folding has remembered */
-    fi__key key;      /* of the whole expression; a weight has the same key in every plan */
-    bool is_constant; /* depends on no input's values */
-    bool is_weight;   /* nor on any input's shape */
-    bool was_folded;  /* whether or not `data` remembers the result */
+    const void *data;  /* of a CONSTANT, or what folding has remembered */
+    fi__key key;       /* of the whole expression; a weight has the same key in every plan */
+    bool is_constant;  /* depends on no input's values */
+    bool is_weight;    /* nor on any size that may vary */
+    bool has_formulas; /* in its own shape or rule */
+    bool was_folded;   /* whether or not `data` remembers the result */
     int partition;
     const fi__origin *origin;
     fi__value base; /* of a view or reshape: the first node under it that is neither */
@@ -71,7 +72,6 @@ typedef struct fi__graph {
     unsigned primitives;      /* a bit for each that its nodes have */
     const fi__origin *origin; /* given to new nodes */
     int partition;            /* the same */
-    bool shape_dependent;     /* while set, new nodes are not weights */
 } fi__graph;
 
 /* ---- graph.c: nodes, provenance and walks ---- */
@@ -80,12 +80,16 @@ FI__LIB fi__graph *fi__graph_create(fi__job *job, int expected_nodes);
 FI__LIB fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node);
 /* Adds a copy of `draft`, of which the fields from `primitive` to `data` count, and `as`. */
 FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
-/* Of a matmul, a convolution or attention, with no regard to masks. */
-FI__LIB double fi__multiply_adds(fi__value anchor);
+/* Of a matmul, a convolution or attention, with no regard to masks. It counts with `measure`, which
+   is fi__guess for a cost model, and fi__actual for a report. */
+FI__LIB double fi__multiply_adds(fi__value anchor, int64_t (*measure)(fi__size size));
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
+/* Replaces each size of a draft or a copy, in its shape and its rule. */
+FI__LIB void fi__change_sizes(fi__node *node, fi__size (*change)(void *data, fi__size size),
+                              void *data);
 FI__LIB void fi__add_output(fi__graph *g, fi__value value, int slot);
 
 FI__LIB const fi__origin *fi__origin_of_step(fi__job *job, int step, const char *subject);
@@ -103,9 +107,15 @@ FI__LIB fi__values fi__dependencies(fi__job *job, fi__value value,
                                     const void *data);
 
 static inline int fi__rank(fi__value x) { return x->shape.rank; }
-static inline int64_t fi__dim(fi__value x, int axis) { return x->shape.dims[axis]; }
-static inline int64_t fi__count(fi__value x) { return fi__elements(&x->shape); }
-static inline size_t fi__bytes(fi__value x) { return (size_t)fi__count(x) * fi_type_size(x->type); }
+static inline fi__size fi__dim(fi__value x, int axis) { return x->shape.dims[axis]; }
+static inline fi__size fi__count(fi__value x) { return fi__elements(&x->shape); }
+static inline fi__size fi__bytes(fi__value x) {
+    return fi__size_times(fi__count(x), (int64_t)fi_type_size(x->type));
+}
+/* A node's sizes are guarded to be 0, 1 or more when it is made, so these two are exact. */
+static inline bool fi__is_unit(fi__value x, int axis) { return fi__surely_is(fi__dim(x, axis), 1); }
+static inline bool fi__is_empty(fi__value x) { return !fi__count(x).value; }
+static inline bool fi__is_single(fi__value x) { return fi__count(x).value == 1; }
 static inline bool fi__is_map(fi__value x, fi__op op) {
     return x->primitive == FI__MAP && x->as.op == op;
 }
@@ -133,7 +143,8 @@ static inline int fi__matrix_operands(fi__value x) {
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
-/* Whether it is a splat: every element is one known number, which goes to `number` if given. */
+/* Whether it is a splat: every element is one known number, which goes to `number` if given. That
+   of a FORMULA is not known. */
 FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
 FI__LIB bool fi__is_filled_with(fi__value x, double value);
 
@@ -146,15 +157,22 @@ FI__LIB fi__node fi__draft(fi__primitive primitive, fi_type type, const fi__shap
 FI__LIB fi__value fi__finish(fi__graph *g, const fi__node *draft);
 
 FI__LIB fi__value fi__slot_value(fi__graph *g, int slot, fi_type type, const fi__shape *shape);
-/* Borrows `data`, which outlives the model's plans. */
+/* Borrows `data`, which outlives the model's plans. Unless it is empty, its shape is pinned. */
 FI__LIB fi__value fi__constant(fi__graph *g, fi_type type, const fi__shape *shape,
                                const void *data);
 /* Copies `data`. */
 FI__LIB fi__value fi__literal(fi__graph *g, fi_type type, const fi__shape *shape, const void *data);
 FI__LIB fi__value fi__number_value(fi__graph *g, fi_type type, fi__number number);
+/* A scalar, whose fi__number has these bits: a CONSTANT if they are fixed, and else a FORMULA. */
+FI__LIB fi__value fi__formula_value(fi__graph *g, fi_type type, fi__size bits);
+/* The same for a short list: a CONSTANT, or else a CONCAT of such scalars. */
+FI__LIB fi__value fi__formula_list(fi__graph *g, fi_type type, const fi__shape *shape,
+                                   const fi__size *bits);
+/* A size as a scalar, cast to `type`. */
+FI__LIB fi__value fi__size_value(fi__graph *g, fi_type type, fi__size size);
 FI__LIB fi__value fi__scalar(fi__graph *g, fi_type type, double value);
 FI__LIB fi__value fi__filled(fi__graph *g, fi_type type, const fi__shape *shape, fi__number number);
-FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, int64_t count);
+FI__LIB fi__value fi__iota(fi__graph *g, fi_type type, fi__size count);
 
 /* Operands broadcast as in ONNX; those that `op` does not take are NULL. */
 FI__LIB fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c);
@@ -173,15 +191,19 @@ FI__LIB fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x);
 FI__LIB fi__value fi__fence(fi__graph *g, fi__value x);
 
 FI__LIB fi__value fi__reshape(fi__graph *g, fi__value x, const fi__shape *shape);
-FI__LIB fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const int64_t *dims);
+FI__LIB fi__value fi__reshape_to(fi__graph *g, fi__value x, int rank, const fi__size *dims);
 FI__LIB fi__value fi__view(fi__graph *g, fi__value x, const fi__shape *shape,
                            const fi__view_rule *rule);
 FI__LIB fi__view_rule fi__identity_view(int rank);
 /* Result axis `j` is axis order[j] of `x`. */
 FI__LIB fi__value fi__transpose(fi__graph *g, fi__value x, const int *order);
 FI__LIB fi__value fi__swap_axes(fi__graph *g, fi__value x, int a, int b);
-FI__LIB fi__value fi__slice(fi__graph *g, fi__value x, int axis, int64_t start, int64_t count,
+FI__LIB fi__value fi__slice(fi__graph *g, fi__value x, int axis, fi__size start, fi__size count,
                             int64_t step);
+static inline fi__value fi__fixed_slice(fi__graph *g, fi__value x, int axis, int64_t start,
+                                        int64_t count) {
+    return fi__slice(g, x, axis, fi__fixed(start), fi__fixed(count), 1);
+}
 FI__LIB fi__shape fi__broadcast_shapes(fi__job *job, const fi__shape *a, const fi__shape *b);
 FI__LIB fi__value fi__broadcast(fi__graph *g, fi__value x, const fi__shape *shape);
 /* `x` behind as many axes of size 1 as make up `rank`. */
@@ -190,19 +212,19 @@ FI__LIB fi__value fi__with_rank(fi__graph *g, fi__value x, int rank);
 FI__LIB fi__value fi__along(fi__graph *g, fi__value vector, int axis, int rank);
 
 /* Negative amounts crop. */
-FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const int64_t *before, const int64_t *after,
+FI__LIB fi__value fi__pad(fi__graph *g, fi__value x, const fi__size *before, const fi__size *after,
                           fi__value fill);
-FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, int64_t before, int64_t after,
+FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, fi__size before, fi__size after,
                                double fill);
 /* With zeros, at the end of `axis`, up to `size`. */
-FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, int64_t size);
+FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, fi__size size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
 FI__LIB fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices,
                               fi__value updates);
 /* The first `count` positions for each row. */
-FI__LIB fi__value fi__order(fi__graph *g, fi__value x, int64_t count, bool descends);
-FI__LIB fi__value fi__suppress(fi__graph *g, const fi__value *inputs, int64_t most);
+FI__LIB fi__value fi__order(fi__graph *g, fi__value x, fi__size count, bool descends);
+FI__LIB fi__value fi__suppress(fi__graph *g, const fi__value *inputs, fi__size most);
 
 FI__LIB fi__value fi__scan(fi__graph *g, fi__op op, fi__value x, int axis);
 FI__LIB fi__value fi__reduce(fi__graph *g, fi__op op, fi__value x, unsigned axes);
@@ -211,14 +233,14 @@ FI__LIB fi__number fi__reduce_identity(fi__op op, fi_type type);
 FI__LIB fi__value fi__matmul(fi__graph *g, fi__value a, fi__value b);
 /* `extents` are the result's spatial sizes. */
 FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi__conv_rule *rule,
-                           const int64_t *extents);
+                           const fi__size *extents);
 /* `conv`, which is not transposed, with a mask for its filter, unless that is NULL. */
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
                                 const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
 FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
-                              const int64_t *extents, const int64_t *taps, fi__value fill);
+                              const fi__size *extents, const fi__size *taps, fi__value fill);
 
 static inline fi__value fi__unary(fi__graph *g, fi__op op, fi__value x) {
     return fi__map(g, op, x, NULL, NULL);

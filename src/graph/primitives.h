@@ -3,6 +3,7 @@
 #ifndef FI__PRIMITIVES_H
 #define FI__PRIMITIVES_H
 
+#include "base/shape.h"
 #include "graph/operations.h"
 
 /* One that neither takes an epilogue nor stands alone is computed inside whatever reads it. */
@@ -33,6 +34,8 @@ enum {
     X(INPUT, slot, FI__IS_SUPPLIED, 0, 0, source, maps, 0) \
     /* `data`, row-major on the host and perhaps unaligned. */ \
     X(CONSTANT, none, FI__IS_SUPPLIED, 0, 0, source, maps, 0) \
+    /* A scalar that follows from sizes. The value of `as.formula` is the bits of its fi__number. */ \
+    X(FORMULA, formula, 0, 0, 0, formula, maps, 0) \
     /* 0, 1, 2... along its one axis. */ \
     X(IOTA, none, 0, 0, 0, iota, maps, 0) \
     /* `as.op` on each element; inputs have its rank, and sizes of 1 broadcast. */ \
@@ -52,15 +55,15 @@ enum {
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
     /* [batch, M, K] by [batch, K, N]. */ \
     X(MATMUL, none, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
-      fi__multiply_adds(x)) \
+      fi__multiply_adds(x, fi__actual)) \
     /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the \
        filter's shape. Where it is false the filter is 0, and a NaN or an infinity in the input adds \
        nothing either. */ \
     X(CONV, conv, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
-      fi__multiply_adds(x)) \
+      fi__multiply_adds(x, fi__actual)) \
     /* See fi__attention_rule. Its masks go into an exponential. */ \
     X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, by_tactic, \
-      fi__multiply_adds(x)) \
+      fi__multiply_adds(x, fi__actual)) \
     /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the \
        sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of \
        the hidden state's sums, [directions, gates * units, units] and without the last axis; the \
@@ -83,7 +86,7 @@ enum {
       fi__times_dim(x, x->inputs[FI__CANDIDATES], 1)) \
     /* Pooling over regions of interest; see FI__PIXELS. */ \
     X(REGIONS, pooling, FI__STANDS_ALONE, 0, ~(1u << FI__PIXELS), regions, regions, \
-      (double)fi__span(&x->inputs[FI__PIXELS]->shape, 1, 3) * (double)fi__count(x)) \
+      (double)fi__span(&x->inputs[FI__PIXELS]->shape, 1, 3).value * (double)fi__count(x).value) \
     /* Output `as.output` of `custom`. Its inputs are those of the call that are not empty, or else \
        a scalar that nothing reads. */ \
     X(CALL, output, FI__STANDS_ALONE | FI__KEEPS_TYPE, 0, FI__ALL_INPUTS, custom, call, 0) \
@@ -102,7 +105,7 @@ typedef char fi__primitives_fit_in_a_set[FI__PRIMITIVE_COUNT <= 32 ? 1 : -1];
 /* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
    step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. Step 0 repeats. */
 typedef struct fi__view_rule {
-    int64_t start[FI_MAX_RANK];
+    fi__size start[FI_MAX_RANK];
     int64_t step[FI_MAX_RANK];
     int source[FI_MAX_RANK];
 } fi__view_rule;
@@ -159,7 +162,8 @@ typedef enum fi__pooling {
    lies outside the input is 0. Transposed, the input and the result swap roles in that rule. The
    result's shape implies the padding at the far end. Unused entries are 0. */
 typedef struct fi__conv_rule {
-    int64_t stride[FI__MAX_SPATIAL], dilation[FI__MAX_SPATIAL], pad[FI__MAX_SPATIAL];
+    fi__size pad[FI__MAX_SPATIAL];
+    int64_t stride[FI__MAX_SPATIAL], dilation[FI__MAX_SPATIAL];
     int64_t groups;
     int64_t transposed;
 } fi__conv_rule;
@@ -174,8 +178,8 @@ enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
    h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
    holds [heads / merged_heads, query, merged_heads, width]. */
 typedef struct fi__attention_rule {
-    double scale, fill; /* the scale is positive */
-    int64_t sharing[FI__MOST_ATTENTION_INPUTS], merged_heads;
+    fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
+    double scale, fill;  /* the scale is positive */
     int bias, mask;      /* which input each is, or 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
@@ -183,24 +187,35 @@ typedef struct fi__attention_rule {
     /* The bias or the mask, or 0, that has just two rows: the first serves where key - query is at
        most `diagonal`. */
     int split;
-    int diagonal;
     int ends_at_diagonal; /* every score beyond it is -infinity */
 } fi__attention_rule;
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
+/* A rule's sizes come first in it; see fi__rule_size_count. */
 typedef union fi__primitive_rule {
     int none, slot, axis, descends, partition, output;
     bool is_reversed;
     fi__op op;
     fi__pooling pooling;
     fi__view_rule view;
-    int64_t before[FI_MAX_RANK];
+    fi__size formula, before[FI_MAX_RANK];
     fi__reduce_rule reduce;
     fi__scan_rule scan;
     fi__conv_rule conv;
     fi__attention_rule attention;
 } fi__primitive_rule;
+
+static inline int fi__rule_size_count(fi__primitive primitive) {
+    switch (primitive) {
+    case FI__FORMULA: return 1;
+    case FI__VIEW:
+    case FI__PAD: return FI_MAX_RANK;
+    case FI__CONV: return FI__MAX_SPATIAL;
+    case FI__ATTENTION: return FI__MOST_ATTENTION_INPUTS + 2;
+    default: return 0;
+    }
+}
 
 typedef struct fi__primitive_info {
     const char *name;

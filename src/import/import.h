@@ -1,6 +1,6 @@
 /* From ONNX to primitives, in two stages. At load, a script resolves names and operators and makes
-   every check that needs no shapes. For each new input shape, an importer lowers the script:
-   dynamic shapes are handled by specialization, with no symbolic shape inference. */
+   every check that needs no shapes. For each new plan, an importer lowers the script with symbolic
+   sizes. */
 #ifndef FI__IMPORT_H
 #define FI__IMPORT_H
 
@@ -22,7 +22,6 @@ typedef struct fi__script {
     const int *partitions; /* by node */
     int node_count;
     int own_output_count; /* the options ask for the rest */
-    bool inputs_vary;     /* the required ones, in shape, from run to run */
     const fi__step *steps;
     const fi__names *names;
 } fi__script;
@@ -87,7 +86,8 @@ typedef struct fi__buffer_append {
    Reshape's shape, or the fi__shape_run items that describe an append buffer. */
 typedef struct fi__readback {
     int slot;
-    size_t bytes; /* of a tensor, which is never empty; 0 for an append buffer */
+    size_t bytes;       /* of a tensor, which is never empty; 0 for an append buffer */
+    int variable_count; /* of its elements, if those are variables of the next segment; or 0 */
 } fi__readback;
 
 /* A tensor that the run remembers, so that checkpoints need not list it. See spills.c. */
@@ -102,9 +102,10 @@ typedef struct fi__spill {
 
 /* What the run tells the importer, after the first segment. */
 typedef struct fi__run_state {
-    FI__ARRAY(fi__blob) values; /* one for each readback */
-    fi__slot_reader reader;     /* for guards */
-    fi__table spills;           /* by name, the latest record of each */
+    FI__ARRAY(fi__blob) values;   /* one for each readback */
+    FI__ARRAY(int64_t) variables; /* the elements of those that are variables */
+    fi__slot_reader reader;       /* for guards */
+    fi__table spills;             /* by name, the latest record of each */
 } fi__run_state;
 
 /* What follows a segment: the run evaluates the host subgraph, then does the appends, and then the
@@ -114,8 +115,9 @@ typedef struct fi__continuation {
     FI__ARRAY(fi__buffer_append) appends;
     FI__ARRAY(fi__readback) readbacks;
     FI__ARRAY(fi__spill) spills;
+    fi__sizes carried; /* the first variables of the next segment; its readbacks give the rest */
     const struct fi__checkpoint *checkpoint; /* all that the importer needs to go on */
-    fi__key key; /* equal keys, readback values and guards lead to equal segments */
+    fi__key key; /* equal keys, readback values, variables and guards lead to equal segments */
 } fi__continuation;
 
 /* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
@@ -142,13 +144,14 @@ typedef struct fi__segment {
 
 /* The first segment of a run if `continuation` is NULL, and otherwise the next. It lives in scratch
    memory, and points into the continuation. The inputs are checked ones, whose `data` is ignored.
-   A shape error also says where they depart from what the model declares. */
+   A shape error also says where they depart from what the model declares. The `variables` of the
+   first segment are the axes of all inputs that are given. NULL stands for plain numbers. */
 FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
                                        const fi_tensor *inputs, int count,
                                        const fi__continuation *continuation,
-                                       const fi__run_state *known);
-/* A copy that points into nothing but `arena` and the model. NULL is allowed. */
-FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__arena *arena,
+                                       const fi__run_state *known, const fi__size *variables);
+/* A copy that points into nothing but the recording's arena and the model. NULL is allowed. */
+FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__recording *recording,
                                                       const fi__continuation *continuation);
 
 #endif

@@ -17,28 +17,35 @@ typedef struct fi__reference {
     bool is_written;
     fi__buffer *buffer;
     int base;
-    uint64_t offset;
+    fi__size offset;
 } fi__reference;
+
+/* An argument that each run fills in: the low `bytes` of a size. */
+typedef struct fi__size_argument {
+    int at, bytes;
+    fi__size size;
+} fi__size_argument;
 
 /* How TMA, the tensor memory accelerator, sees a tensor: channels, width, height and batch. */
 typedef struct fi__tensor_map {
     fi_type type;
-    uint64_t sizes[4], strides[3]; /* strides in bytes */
+    fi__size sizes[4], strides[3]; /* strides in bytes */
     uint32_t box[4];               /* with `gathers_taps`, channels and pixels */
     uint32_t steps[4];
     bool gathers_taps;
-    int first_corner[2], last_corner[2]; /* of the windows, from the tensor's own corners */
+    fi__size first_corner[2], last_corner[2]; /* of the windows, from the tensor's own corners */
 } fi__tensor_map;
 
 typedef struct fi__launch {
     fi__kernel *kernel;
     fi__gemm *gemm;     /* in place of a kernel; the arguments are its operands */
     fi__custom *custom; /* the same; the arguments are its inputs, outputs and workspace */
-    unsigned blocks, threads[2], shared_bytes;
+    fi__size blocks, threads[2], shared_bytes;
     int cluster; /* blocks that work together, if it is more than 1 */
     char *arguments;
     size_t argument_bytes;
     FI__ARRAY(fi__reference) references;
+    FI__ARRAY(fi__size_argument) size_arguments;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
     bool takes_any_data; /* so it may be timed on scratch memory */
     /* It relies on L1, which a multiprocessor cannot resize while another kernel is on it. */

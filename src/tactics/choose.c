@@ -30,7 +30,7 @@ static void fi__choose_cheapest(fi__choices *choices) {
 typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
 
 /* Channels, and the widths of heads, never vary. */
-static fi__key fi__mix_sizes(fi__key key, fi__value anchor, fi__value x, fi__size_detail detail) {
+static fi__key fi__mix_extents(fi__key key, fi__value anchor, fi__value x, fi__size_detail detail) {
     int fixed_axis = anchor->primitive == FI__CONV                       ? 1
                      : anchor->primitive == FI__ATTENTION && x != anchor ? 2
                                                                          : -1;
@@ -49,7 +49,7 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
         const fi__attention_rule *rule = &anchor->as.attention;
         const int masks[] = {rule->bias, rule->mask, rule->split, rule->ends_at_diagonal};
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
-            key = fi__mix_sizes(key, anchor, anchor->inputs[i], detail);
+            key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
         return fi__mix_bytes(key, masks, sizeof masks);
     }
     if (anchor->primitive != FI__CONV) return key;
@@ -75,9 +75,9 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
-    key = fi__mix_sizes(key, anchor, anchor, detail);
+    key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
-        key = fi__mix_sizes(key, anchor, anchor->inputs[i], detail);
+        key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
     return key;
 }
 

@@ -112,14 +112,14 @@ FI__LIB fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__m
 FI__LIB const fi__memref *fi__destination(fi__lowering *l, fi__value value);
 /* Completes the descriptor. The result is valid until the next launch is added. */
 FI__LIB fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
-                                   int64_t blocks);
+                                   fi__size blocks);
 /* Gives a launch its shared memory, if each of its blocks can keep a multiprocessor busy. */
-FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes);
+FI__LIB void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, fi__size shared_bytes);
 /* With an empty program. As it is, it suits the kernel in src/kernels/ that has this name. */
 FI__LIB fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
                                        const fi__origin *origin);
 /* Memory that the launches of `node` hand to one another. */
-FI__LIB fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes);
+FI__LIB fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, fi__size bytes);
 static inline fi__launch *fi__last_launch(const fi__lowering *l) {
     return &l->launches.items[l->launches.count - 1];
 }

@@ -23,7 +23,6 @@ typedef struct fi__onnx_call {
     /* By output. Where the data decide a size, give the longest result and set this. */
     fi__trim *trims;
     int input_count, output_count;
-    bool shapes_vary; /* the model may be lowered again, for other shapes */
 } fi__onnx_call;
 
 #define FI__NEWEST_OPSET 28
@@ -36,7 +35,8 @@ typedef struct fi__operator {
     int variant; /* tells apart the operators that share a lowering */
     int since;   /* the first opset of its domain that it covers, until a newer row takes over */
     int min_inputs, max_inputs, max_outputs;
-    /* The inputs whose values decide shapes. The lowering gets each as a small CONSTANT. */
+    /* The inputs whose values decide shapes. The lowering gets each as a short constant expression,
+       which may hold FORMULA nodes, and reads it with the fi__known_ functions. */
     unsigned known;
     /* Every attribute that we implement, with spaces between. Loading checks nodes against it.
          name:int   name:float   name:string   name:tensor
@@ -153,12 +153,18 @@ FI__LIB fi__integers fi__ints_attribute(const fi__onnx_call *call, const char *n
 FI__LIB fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const char *name,
                                        fi_type type);
 
-/* Later opsets turned many attributes into inputs. These two take whichever the node has. */
+/* Later opsets turned many attributes into inputs. These three take whichever the node has. */
+FI__LIB fi__sizes fi__known_sizes(const fi__onnx_call *call, int input, const char *name);
+/* It pins them, so it is for axes and the like. */
 FI__LIB fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name);
 /* NULL if it has neither. The floats of an attribute are cast to `type`. */
 FI__LIB fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call, int input,
                                          const char *name, fi_type type);
-/* The only element of a known input, cast to `type`. */
+/* The bits of the fi__number of each element of a known input. */
+FI__LIB const fi__size *fi__known_elements(const fi__onnx_call *call, int input);
+/* The only element of a known input, cast to int64. */
+FI__LIB fi__size fi__known_size(const fi__onnx_call *call, int input);
+/* The same, cast to `type` and pinned. */
 FI__LIB fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type);
 
 /* All four check the range, and count negative axes from the end. */
@@ -170,8 +176,6 @@ FI__LIB fi__ints fi__resolve_axes(const fi__onnx_call *call, fi__integers axes, 
 FI__LIB unsigned fi__axis_mask(const fi__onnx_call *call, fi__integers axes, int rank);
 
 /* Of two sizes. Fails past FI__MAX_ELEMENTS. */
-FI__LIB int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b);
-/* Declares that the rest of this lowering builds on the shape of `x`, and so makes no weights. */
-FI__LIB void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x);
+FI__LIB fi__size fi__checked_product(const fi__onnx_call *call, fi__size a, fi__size b);
 
 #endif
