@@ -20,7 +20,7 @@ typedef struct fi__placement {
     int inner;              /* the contiguous axis; the others follow in their own order */
     int slot;               /* the output slot that it lies in, or -1 */
     fi__value parent;       /* the concatenation that it lies in, or NULL */
-    int64_t offset;         /* along the axis of `parent` */
+    fi__size offset;        /* along the axis of `parent` */
     bool is_joined;         /* a concatenation that its pieces fill in place */
     bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
 } fi__placement;
@@ -59,7 +59,7 @@ FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, co
 /* Whether each element of `node` needs only that of `input` at the same row-major position. */
 static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
-           fi__count(input) == fi__count(node);
+           fi__surely_equal(fi__count(input), fi__count(node));
 }
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
 

@@ -28,7 +28,7 @@ FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
 /* Matrices that equal sides[0] where column - row is at most `diagonal`, and elsewhere sides[1]. */
 typedef struct fi__diagonal_split {
     fi__value sides[2];
-    int64_t diagonal;
+    fi__size diagonal;
     const fi__origin *origin; /* of the nodes that were taken apart */
 } fi__diagonal_split;
 
