@@ -7,18 +7,19 @@
 #include "import/operators/expressions.h"
 
 typedef struct fi__interpolator {
-    int radius;     /* 0 for the nearest pixel, 1 for linear and 2 for cubic */
-    double cubic_a; /* the free parameter of Keys' kernel */
-    double scale;   /* at most 1; less stretches the kernel over more pixels */
+    int radius;        /* 0 for the nearest pixel, 1 for linear and 2 for cubic */
+    double cubic_a;    /* the free parameter of Keys' kernel */
+    bool is_stretched; /* over more pixels, against aliasing */
+    fi__size scale;    /* if so, the bits of a double of at most 1, which divides its width */
 } fi__interpolator;
 
-FI__LIB int64_t fi__tap_count(const fi__interpolator *kernel);
+FI__LIB fi__size fi__tap_count(const fi__interpolator *kernel);
 /* Of samples at the positions `at`, whose `tap_axis` has size 1. They may lie outside the image. */
 FI__LIB fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, fi__value at,
                                  int tap_axis, fi_type type);
 /* Pixels get no weight outside an axis of `size`, unless that is 0. */
 FI__LIB fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at,
-                                  int tap_axis, int64_t size, fi_type type);
+                                  int tap_axis, fi__size size, fi_type type);
 
 /* Their product, but 0 where the weight is, even for a value that is not finite. */
 FI__LIB fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights);

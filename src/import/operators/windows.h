@@ -11,10 +11,10 @@
 typedef struct fi__sliding {
     int spatial;
     fi__conv_rule rule;
-    int64_t taps[FI__MAX_SPATIAL];
-    int64_t reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
-    int64_t pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
-    int64_t extents[FI__MAX_SPATIAL]; /* of the result */
+    fi__size taps[FI__MAX_SPATIAL];
+    fi__size reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
+    fi__size pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
+    fi__size extents[FI__MAX_SPATIAL]; /* of the result */
 } fi__sliding;
 
 /* From the node's attributes. `filter` is NULL for a pooling. */
