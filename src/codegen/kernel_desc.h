@@ -52,7 +52,12 @@ typedef struct fi__kernel_desc {
 FI__LIB void fi__set(fi__kernel_desc *d, const char *name,
                      int64_t value); /* a compile-time constant */
 FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value);
+static inline void fi__pass_fixed(fi__kernel_desc *d, const char *name, int64_t value) {
+    fi__pass_int(d, name, fi__fixed(value));
+}
 FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value);
+/* As an `Index`, so the program's `is_wide` must be settled. */
+FI__LIB void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value);
 FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, fi__size divisor);
 FI__LIB void fi__pass_pointer(fi__kernel_desc *d, const char *name, const fi__memref *memref);
 FI__LIB void fi__pass_output(fi__kernel_desc *d, const char *name, const fi__memref *memref);
@@ -66,8 +71,8 @@ FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi_
 FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);
 
 /* Whether a factor in a sum is in the text, and not an argument. */
-static inline bool fi__is_built_in(const fi__program *p, int64_t factor) {
-    return factor == 1 || factor == -1 || factor == p->lanes;
+static inline bool fi__is_built_in(const fi__program *p, fi__size factor) {
+    return fi__surely_is(factor, 1) || fi__surely_is(factor, -1) || fi__surely_is(factor, p->lanes);
 }
 
 static inline bool fi__is_fetched(fi__expr e) {

@@ -38,8 +38,8 @@ typedef struct fi__memref {
     int inner;         /* the contiguous axis */
     bool owns_padding; /* `inner` may be written up to a multiple of FI__CHANNEL_ALIGNMENT */
     fi__size offset, strides[FI_MAX_RANK]; /* in elements */
-    fi__value value; /* the tensor that is stored there, or NULL for plain bytes */
-    int64_t reach;   /* how many of its elements a kernel that is given this memref touches */
+    fi__value value;         /* the tensor that is stored there, or NULL for plain bytes */
+    int64_t reach;           /* for reports: how many elements a kernel that is given it touches */
     const fi__origin *views; /* of an alias: the nodes that it is read through */
 } fi__memref;
 

@@ -10,12 +10,12 @@ typedef struct fi__expression *fi__expr;
 
 typedef struct fi__term {
     fi__expr atom;
-    int64_t factor;
+    fi__size factor;
 } fi__term;
 
 /* offset + the sum of the terms, which are in the order of their atoms. All zeros is 0. */
 typedef struct fi__index {
-    int64_t offset;
+    fi__size offset;
     int count;
     const fi__term *terms;
 } fi__index;
@@ -56,14 +56,14 @@ typedef struct fi__expression {
     fi__op op;
     fi__expr operands[3];
     fi__index index;
-    int64_t number;
+    fi__size number;
     const fi__memref *memref;
     const char *name;
     fi__key role;   /* of an immediate */
     bool is_vector; /* one access serves all lanes; operand 0 is the first lane's address */
 
     int id;
-    int64_t low, high; /* of an index, inclusive */
+    fi__size low, high; /* of an index, inclusive */
     fi__phase phase;
     bool varies;     /* from lane to lane */
     bool is_fixed;   /* known to the compiler once it has unrolled the loops */
@@ -89,9 +89,9 @@ typedef struct fi__program {
 
 static inline fi__key fi__mix_index(fi__key key, const fi__index *index) {
     for (int i = 0; i < index->count; i++)
-        key = fi__mix(key + ((fi__key)index->terms[i].atom->id << 32) + 1,
-                      (uint64_t)index->terms[i].factor);
-    return fi__mix(key, (uint64_t)index->offset);
+        key = fi__mix_size(key + ((fi__key)index->terms[i].atom->id << 32) + 1,
+                           index->terms[i].factor);
+    return fi__mix_size(key, index->offset);
 }
 
 /* ---- index.c ---- */
@@ -102,30 +102,33 @@ FI__LIB fi__expr fi__express(fi__program *p, const fi__expression *draft);
 FI__LIB fi__expr fi__named_value(fi__program *p, const char *name, fi_type type, fi__phase phase,
                                  bool varies);
 /* A variable from 0 up to `extent`. */
-FI__LIB fi__index fi__counter(fi__program *p, const char *name, int64_t extent, fi__phase phase,
+FI__LIB fi__index fi__counter(fi__program *p, const char *name, fi__size extent, fi__phase phase,
                               bool is_fixed);
 
 /* A counter for each axis, to learn how addresses depend on them. */
 FI__LIB fi__coordinates fi__every_place(fi__program *p, const fi__shape *shape);
 
-FI__LIB int64_t fi__factor_of(fi__index index, fi__expr atom);
+FI__LIB fi__size fi__factor_of(fi__index index, fi__expr atom);
 FI__LIB fi__index fi__index_of(fi__program *p, fi__expr atom);
 FI__LIB fi__expr fi__index_value(fi__program *p, fi__index index);
 /* a + factor * b */
-FI__LIB fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, int64_t factor);
-static inline fi__index fi__offset_by(fi__index index, int64_t offset) {
-    index.offset += offset;
+FI__LIB fi__index fi__add_scaled(fi__program *p, fi__index a, fi__index b, fi__size factor);
+static inline fi__index fi__add_times(fi__program *p, fi__index a, fi__index b, int64_t factor) {
+    return fi__add_scaled(p, a, b, fi__fixed(factor));
+}
+static inline fi__index fi__offset_by(fi__index index, fi__size offset) {
+    index.offset = fi__size_add(index.offset, offset);
     return index;
 }
 /* Rounds down. Returns the quotient. */
-FI__LIB fi__index fi__divide(fi__program *p, fi__index index, int64_t divisor,
+FI__LIB fi__index fi__divide(fi__program *p, fi__index index, fi__size divisor,
                              fi__index *remainder);
 /* NULL stands for true, here and in every condition. */
-FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, int64_t extent);
+FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, fi__size extent);
 /* The same, even where it must hold, so that the text does not depend on `extent`. */
-FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, int64_t extent);
+FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, fi__size extent);
 /* As a coordinate below `extent`. A negative `index` counts from the end. */
-FI__LIB fi__index fi__clamp_below(fi__program *p, fi__index index, int64_t extent);
+FI__LIB fi__index fi__clamp_below(fi__program *p, fi__index index, fi__size extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
 FI__LIB bool fi__is_aligned_run(fi__program *p, fi__index index, fi__index *first);
 /* The element of `to` that has the same row-major position as `place` in `from`. */
@@ -140,7 +143,7 @@ typedef struct fi__walk {
     bool pads_inner; /* lanes stop at the end of `inner` rather than run on into the next row */
 } fi__walk;
 
-FI__LIB int64_t fi__walk_length(const fi__walk *walk);
+FI__LIB fi__size fi__walk_length(const fi__walk *walk);
 /* Where the walk is after `steps`. Sets the program's tail if the lanes can overshoot. */
 FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__index steps);
 
@@ -167,7 +170,7 @@ FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordin
 /* The same for input 1 of a gather or scatter, as a coordinate below `size`. One that is out of
    range is clamped, and reported as a fault of `user`. */
 FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
-                                     int64_t size, fi__expr condition);
+                                     fi__size size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
 

@@ -38,7 +38,6 @@ struct fi__choices {
     FI__ARRAY(fi__candidate) candidates;  /* those that the rules leave */
     FI__ARRAY(fi_candidate_info) ranking; /* all of them, the cheapest first, for reports */
     const fi__candidate *chosen;
-    const char *cached; /* the name of an earlier choice, if any: no other need be proposed */
     int uses;
     bool is_forced; /* a rule chose them, so each deserves a trial */
     fi__key family; /* the same for problems that differ only in sizes that may vary */
@@ -56,10 +55,7 @@ struct fi__lowering {
     const fi__table *weights;
     /* If set, it may change `chosen`, the cheapest candidate, and give times to `ranking`. */
     void (*choose)(void *chooser, fi__lowering *l, const fi__group *group, fi__choices *choices);
-    /* If set, it names what `choose` has taken for this problem before, or returns NULL. */
-    const char *(*cached_tactic)(void *chooser, const fi__group *group, const fi__choices *choices);
     void *chooser;
-    bool keeps_metadata; /* counts work and ranks candidates, as reports and tuning need */
 
     fi__launches launches; /* the result; those that fill weights are among them */
 
@@ -95,7 +91,7 @@ static inline fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
     return fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
 }
 
-/* ---- work.c ---- */
+/* ---- work.c. It is for reports, and so counts at the sizes that are being planned. ---- */
 
 FI__LIB double fi__flops(fi__value node);
 FI__LIB fi_operand_info fi__operand_like(fi__value value, bool is_written);
