@@ -112,10 +112,23 @@ static inline fi__size fi__count(fi__value x) { return fi__elements(&x->shape); 
 static inline fi__size fi__bytes(fi__value x) {
     return fi__size_times(fi__count(x), (int64_t)fi_type_size(x->type));
 }
-/* A node's sizes are guarded to be 0, 1 or more when it is made, so these two are exact. */
+/* As fi__actual, and with no use of the tape. */
+static inline int64_t fi__actual_dim(fi__value x, int axis) { return x->shape.dims[axis].value; }
+static inline int64_t fi__actual_span(const fi__node *x, int begin, int end) {
+    int64_t span = 1;
+    for (int axis = begin; axis < end; axis++) span *= x->shape.dims[axis].value;
+    return span;
+}
+static inline int64_t fi__actual_count(const fi__node *x) {
+    return fi__actual_span(x, 0, x->shape.rank);
+}
+static inline size_t fi__actual_bytes(const fi__node *x) {
+    return (size_t)fi__actual_count(x) * fi_type_size(x->type);
+}
+/* A node's sizes are guarded to be 0, 1 or more when it is made, so these three are exact. */
 static inline bool fi__is_unit(fi__value x, int axis) { return fi__surely_is(fi__dim(x, axis), 1); }
-static inline bool fi__is_empty(fi__value x) { return !fi__count(x).value; }
-static inline bool fi__is_single(fi__value x) { return fi__count(x).value == 1; }
+static inline bool fi__is_empty(const fi__node *x) { return !fi__actual_count(x); }
+static inline bool fi__is_single(fi__value x) { return fi__actual_count(x) == 1; }
 static inline bool fi__is_map(fi__value x, fi__op op) {
     return x->primitive == FI__MAP && x->as.op == op;
 }
@@ -148,7 +161,7 @@ static inline fi__value fi__filter_mask(fi__value x) {
 FI__LIB bool fi__is_uniform(fi__value x, fi__number *number);
 FI__LIB bool fi__is_filled_with(fi__value x, double value);
 
-/* ---- build.c: the primitives. Axes are never negative here. ---- */
+/* ---- build.c and leaves.c: the primitives. Axes are never negative here. ---- */
 
 /* A primitive that one operator uses may be built there with these two: make a draft, fill in its
    `as`, and add it. An empty result becomes a constant. */
@@ -168,6 +181,10 @@ FI__LIB fi__value fi__formula_value(fi__graph *g, fi_type type, fi__size bits);
 /* The same for a short list: a CONSTANT, or else a CONCAT of such scalars. */
 FI__LIB fi__value fi__formula_list(fi__graph *g, fi_type type, const fi__shape *shape,
                                    const fi__size *bits);
+/* fi__convert_number, on the bits of a number. */
+FI__LIB fi__size fi__convert_bits(fi__size bits, fi_type from, fi_type to);
+/* Whether `type` is an integer type that surely holds it, and holds it as the same bits. */
+FI__LIB bool fi__surely_fits(fi__size size, fi_type type);
 /* A size as a scalar, cast to `type`. */
 FI__LIB fi__value fi__size_value(fi__graph *g, fi_type type, fi__size size);
 FI__LIB fi__value fi__scalar(fi__graph *g, fi_type type, double value);

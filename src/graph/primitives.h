@@ -86,7 +86,7 @@ enum {
       fi__times_dim(x, x->inputs[FI__CANDIDATES], 1)) \
     /* Pooling over regions of interest; see FI__PIXELS. */ \
     X(REGIONS, pooling, FI__STANDS_ALONE, 0, ~(1u << FI__PIXELS), regions, regions, \
-      (double)fi__span(&x->inputs[FI__PIXELS]->shape, 1, 3).value * (double)fi__count(x).value) \
+      fi__times_dim(x, x->inputs[FI__PIXELS], 1) * (double)fi__actual_dim(x->inputs[FI__PIXELS], 2)) \
     /* Output `as.output` of `custom`. Its inputs are those of the call that are not empty, or else \
        a scalar that nothing reads. */ \
     X(CALL, output, FI__STANDS_ALONE | FI__KEEPS_TYPE, 0, FI__ALL_INPUTS, custom, call, 0) \

@@ -12,11 +12,12 @@ typedef struct fi__attending {
 /* From the head's matrix of an input. Sizes of 1 broadcast. */
 static fi__number fi__attended(const fi__attending *at, int input, int64_t row, int64_t column) {
     fi__value x = at->node->inputs[input];
-    int64_t matrix = at->head / at->node->as.attention.sharing[input] % fi__dim(x, 0);
+    int64_t matrix = at->head / at->node->as.attention.sharing[input].value % fi__actual_dim(x, 0);
     if (input && input == at->node->as.attention.split)
-        row = column - row > at->node->as.attention.diagonal;
-    int64_t line = matrix * fi__dim(x, 1) + row % fi__dim(x, 1);
-    return fi__read_number(x->type, at->in[input], line * fi__dim(x, 2) + column % fi__dim(x, 2));
+        row = column - row > at->node->as.attention.diagonal.value;
+    int64_t line = matrix * fi__actual_dim(x, 1) + row % fi__actual_dim(x, 1);
+    return fi__read_number(x->type, at->in[input],
+                           line * fi__actual_dim(x, 2) + column % fi__actual_dim(x, 2));
 }
 
 /* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
@@ -27,7 +28,7 @@ static float fi__attention_score(const fi__attending *at, int64_t key) {
         (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where)
         return (float)rule->fill + (rule->fills_last ? 0 : bias);
     double product = 0;
-    for (int64_t i = 0; i < fi__dim(at->node->inputs[FI__KEYS], 2); i++)
+    for (int64_t i = 0; i < fi__actual_dim(at->node->inputs[FI__KEYS], 2); i++)
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
     return (float)(product * rule->scale) + bias;
@@ -46,11 +47,12 @@ static double fi__weigh_keys(const fi__attending *at, double *weights, int64_t k
 
 void fi__reference_attention(fi__job *job, fi__value node, const void *const *in, void *out) {
     const fi__attention_rule *rule = &node->as.attention;
-    int64_t queries = fi__dim(node->inputs[FI__QUERIES], 1), merged = rule->merged_heads;
-    int64_t keys = fi__dim(node->inputs[FI__VALUES], 1),
-            width = fi__dim(node->inputs[FI__VALUES], 2);
+    int64_t queries = fi__actual_dim(node->inputs[FI__QUERIES], 1),
+            merged = rule->merged_heads.value;
+    int64_t keys = fi__actual_dim(node->inputs[FI__VALUES], 1),
+            width = fi__actual_dim(node->inputs[FI__VALUES], 2);
     double *weights = FI__NEW(job, double, keys);
-    for (int64_t row = 0, rows = fi__count(node) / width; row < rows; row++) {
+    for (int64_t row = 0, rows = fi__actual_count(node) / width; row < rows; row++) {
         fi__attending at = {node, in, row / merged / queries * merged + row % merged,
                             row / merged % queries};
         double sum = fi__weigh_keys(&at, weights, keys);

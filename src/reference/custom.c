@@ -1,11 +1,11 @@
 /* A custom operator on the CPU, through the user's own reference. */
 #include "reference/node.h"
 
-/* The elements of `x` as a tensor of `shape`, in scratch memory. */
-static void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, const fi__shape *shape) {
-    int64_t count = fi__elements(shape);
+/* The elements of `x` as a tensor of the shape of `like`, in scratch memory. */
+static void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, fi__value like) {
+    int64_t count = fi__actual_count(like);
     void *copy = fi__allocate(job, &job->scratch, (size_t)count, fi_type_size(x->type));
-    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, shape))
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &like->shape))
         fi__copy_element(x->type, copy, p.index, in, fi__element_index(x, p.at));
     return copy;
 }
@@ -24,10 +24,11 @@ void fi__reference_custom(fi__job *job, fi__value node, const void *const *in, v
         if (!fi_tensor_bytes(&inputs[i])) continue;
         /* A copy, since weights may be misaligned. */
         fi__value x = node->inputs[taken];
-        const fi__shape *shape = node->primitive == FI__MAP ? &node->shape : &x->shape;
-        inputs[i].data = fi__broadcast_copy(job, x, in[taken++], shape);
-        inputs[i].rank = shape->rank;
-        memcpy(inputs[i].shape, shape->dims, sizeof shape->dims);
+        fi__value like = node->primitive == FI__MAP ? node : x;
+        inputs[i].data = fi__broadcast_copy(job, x, in[taken++], like);
+        inputs[i].rank = fi__rank(like);
+        for (int axis = 0; axis < FI_MAX_RANK; axis++)
+            inputs[i].shape[axis] = fi__actual_dim(like, axis);
     }
     int own = node->primitive == FI__CALL ? node->as.output : 0;
     for (int i = 0; i < call.output_count; i++)

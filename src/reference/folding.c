@@ -8,13 +8,13 @@ enum {
 };
 
 static double fi__times_dim(fi__value counted, fi__value x, int axis) {
-    return (double)fi__count(counted) * (double)fi__dim(x, axis);
+    return (double)fi__actual_count(counted) * (double)fi__actual_dim(x, axis);
 }
 
 /* Roughly: the elements that it reads and writes, and the rounds of its inner loops. */
 static double fi__reference_steps(fi__value x) {
-    double steps = (double)fi__count(x);
-    for (int i = 0; i < x->input_count; i++) steps += (double)fi__count(x->inputs[i]);
+    double steps = (double)fi__actual_count(x);
+    for (int i = 0; i < x->input_count; i++) steps += (double)fi__actual_count(x->inputs[i]);
 #define FI__ADD_STEPS(name, rule, traits, operands, wide, reference, lowering, inner_steps)        \
     if (x->primitive == FI__##name) steps += (inner_steps);
     FI__PRIMITIVES(FI__ADD_STEPS)
@@ -43,7 +43,7 @@ const void *fi__evaluate_constant(fi__job *job, fi__value value) {
     }
     FI__EACH (fi__value, node, nodes) {
         bool is_remembered = *node == value || (*node)->was_folded ||
-                             fi__count(*node) <= FI__MOST_REMEMBERED_ELEMENTS;
+                             fi__actual_count(*node) <= FI__MOST_REMEMBERED_ELEMENTS;
         (*node)->was_folded = true;
         if (is_remembered) continue;
         fi__release_block(job->options, &job->scratch, (void *)(*node)->data);

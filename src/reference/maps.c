@@ -6,7 +6,7 @@
 /* Writes all of `x` into the larger `node`, with its first element at coordinates `corner`. */
 static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
                       const int64_t *corner) {
-    int64_t first = fi__element_index(node, corner), count = fi__count(x);
+    int64_t first = fi__element_index(node, corner), count = fi__actual_count(x);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape))
         fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
 }
@@ -17,19 +17,24 @@ void fi__reference_source(fi__job *job, fi__value node, const void *const *in, v
 
 void fi__reference_copy(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
-    memcpy(out, in[0], fi__bytes(node));
+    memcpy(out, in[0], fi__actual_bytes(node));
+}
+
+void fi__reference_formula(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job, (void)in;
+    fi__write_number(node->type, out, 0, fi__integer(node->as.formula.value));
 }
 
 void fi__reference_iota(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job, (void)in;
-    for (int64_t i = 0; i < fi__dim(node, 0); i++)
+    for (int64_t i = 0; i < fi__actual_dim(node, 0); i++)
         fi__write_number(node->type, out, i,
                          fi__convert_number(fi__integer(i), FI_I64, node->type));
 }
 
 static void fi__apply_to_each(fi__value node, const void *const *in, void *out) {
     fi_type type = node->inputs[node->input_count - 1]->type;
-    int64_t count = fi__count(node);
+    int64_t count = fi__actual_count(node);
     fi__number operands[3] = {{0}, {0}, {0}};
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
         for (int i = 0; i < node->input_count; i++) {
@@ -51,9 +56,10 @@ void fi__reference_map(fi__job *job, fi__value node, const void *const *in, void
 void fi__reference_view(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
     const fi__view_rule *rule = &node->as.view;
-    int64_t count = fi__count(node), at[FI_MAX_RANK];
+    int64_t count = fi__actual_count(node), start[FI_MAX_RANK], at[FI_MAX_RANK];
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) start[axis] = rule->start[axis].value;
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
-        memcpy(at, rule->start, sizeof at);
+        memcpy(at, start, sizeof at);
         for (int axis = 0; axis < fi__rank(node); axis++)
             at[rule->source[axis]] += rule->step[axis] * p.at[axis];
         fi__copy_element(node->type, out, p.index, in[0], fi__element_index(node->inputs[0], at));
@@ -62,9 +68,11 @@ void fi__reference_view(fi__job *job, fi__value node, const void *const *in, voi
 
 void fi__reference_pad(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
-    for (int64_t i = 0, count = fi__count(node); i < count; i++)
+    for (int64_t i = 0, count = fi__actual_count(node); i < count; i++)
         fi__copy_element(node->type, out, i, in[1], 0);
-    fi__paste(node, out, node->inputs[0], in[0], node->as.before);
+    int64_t corner[FI_MAX_RANK];
+    for (int axis = 0; axis < FI_MAX_RANK; axis++) corner[axis] = node->as.before[axis].value;
+    fi__paste(node, out, node->inputs[0], in[0], corner);
 }
 
 void fi__reference_concat(fi__job *job, fi__value node, const void *const *in, void *out) {
@@ -72,7 +80,7 @@ void fi__reference_concat(fi__job *job, fi__value node, const void *const *in, v
     int64_t corner[FI_MAX_RANK] = {0};
     for (int i = 0; i < node->input_count; i++) {
         fi__paste(node, out, node->inputs[i], in[i], corner);
-        corner[node->as.axis] += fi__dim(node->inputs[i], node->as.axis);
+        corner[node->as.axis] += fi__actual_dim(node->inputs[i], node->as.axis);
     }
 }
 
@@ -87,7 +95,8 @@ int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
 
 void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
-    int64_t count = fi__count(node), size = fi__dim(x, node->as.axis), at[FI_MAX_RANK];
+    int64_t count = fi__actual_count(node), size = fi__actual_dim(x, node->as.axis),
+            at[FI_MAX_RANK];
     size_t width = fi_type_size(x->type);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
         fi__number index = fi__read_number(indices->type, in[1], fi__element_index(indices, p.at));

@@ -23,7 +23,7 @@ typedef struct fi__position {
 
 static inline void fi__next_position(fi__position *p, const fi__shape *shape) {
     p->index++;
-    for (int axis = shape->rank - 1; axis >= 0 && ++p->at[axis] == shape->dims[axis]; axis--)
+    for (int axis = shape->rank - 1; axis >= 0 && ++p->at[axis] == shape->dims[axis].value; axis--)
         p->at[axis] = 0;
 }
 
@@ -31,7 +31,7 @@ static inline void fi__next_position(fi__position *p, const fi__shape *shape) {
 static inline int64_t fi__element_index(fi__value x, const int64_t *at) {
     int64_t index = 0;
     for (int axis = 0; axis < fi__rank(x); axis++)
-        if (fi__dim(x, axis) != 1) index = index * fi__dim(x, axis) + at[axis];
+        if (fi__actual_dim(x, axis) != 1) index = index * fi__actual_dim(x, axis) + at[axis];
     return index;
 }
 

@@ -29,10 +29,11 @@ static int fi__compare_elements(const void *left, const void *right) {
 
 void fi__reference_order(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0];
-    int64_t length = fi__dim(x, 1), wanted = fi__dim(node, 1), *positions = (int64_t *)out;
+    int64_t length = fi__actual_dim(x, 1), wanted = fi__actual_dim(node, 1),
+            *positions = (int64_t *)out;
     fi__sorted_element *elements = (fi__sorted_element *)fi__allocate_block(
         job, &job->scratch, (size_t)length * sizeof *elements);
-    for (int64_t row = 0; row < fi__dim(x, 0); row++) {
+    for (int64_t row = 0; row < fi__actual_dim(x, 0); row++) {
         for (int64_t i = 0; i < length; i++) {
             fi__sorted_element element = {node, fi__read_number(x->type, in[0], row * length + i),
                                           i};
@@ -76,10 +77,11 @@ static int64_t fi__box_class(fi__value suppress, const void *const *in, int64_t 
 void fi__reference_suppress(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
     fi__value boxes = node->inputs[FI__BOXES];
-    int64_t rows = fi__dim(node, 0), most = fi__dim(node, 1), length = fi__dim(boxes, 1);
+    int64_t rows = fi__actual_dim(node, 0), most = fi__actual_dim(node, 1),
+            length = fi__actual_dim(boxes, 1);
     float most_overlap = (float)fi__read_number(FI_F32, in[FI__MOST_OVERLAP], 0).real;
     for (int64_t row = 0; row < rows; row++) {
-        int64_t first_box = row / (rows / fi__dim(boxes, 0)) * length;
+        int64_t first_box = row / (rows / fi__actual_dim(boxes, 0)) * length;
         int64_t candidates = fi__read_number(FI_I32, in[FI__CANDIDATE_COUNT], row).integer;
         int64_t *kept = (int64_t *)out + row * most, count = 0;
         for (int64_t i = 0; i < candidates && count < most; i++) {

@@ -28,12 +28,14 @@ static void fi__set_single(void *data, int64_t index, double value) {
 
 void fi__reference_recurrence(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
-    int64_t steps = fi__dim(node, 0) - 2, directions = fi__dim(node, 2), units = fi__dim(node, 3);
-    int64_t chains = fi__dim(node, 1) * directions, width = fi__dim(node->inputs[0], 3);
+    int64_t steps = fi__actual_dim(node, 0) - 2, directions = fi__actual_dim(node, 2),
+            units = fi__actual_dim(node, 3);
+    int64_t chains = fi__actual_dim(node, 1) * directions,
+            width = fi__actual_dim(node->inputs[0], 3);
     /* The last two rows of the result hold the state meanwhile. */
     int64_t hidden_row = steps * chains * units, memory_row = hidden_row + chains * units;
-    memset(out, 0, fi__bytes(node));
-    memcpy((float *)out + hidden_row, in[3], fi__bytes(node->inputs[3]));
+    memset(out, 0, fi__actual_bytes(node));
+    memcpy((float *)out + hidden_row, in[3], fi__actual_bytes(node->inputs[3]));
     for (int64_t chain = 0; chain < chains; chain++) {
         int64_t direction = chain % directions, own = chain * units;
         int64_t length = FI__MIN(fi__read_number(FI_I64, in[4], chain / directions).integer, steps);

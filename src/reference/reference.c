@@ -14,13 +14,13 @@ void fi__reference_into(fi__job *job, fi__value node, const void *const *in, voi
     if (node->origin) job->subject = fi__first_origin(node->origin)->subject;
     /* A gather fetches only what it picks, since its table may be gigabytes long. */
     for (int i = node->primitive == FI__GATHER; i < node->input_count; i++)
-        fi__page_in(job, in[i], fi__bytes(node->inputs[i]));
+        fi__page_in(job, in[i], fi__actual_bytes(node->inputs[i]));
     references[node->primitive](job, node, in, out);
     job->subject = outer_subject;
 }
 
 const void *fi__reference_node(fi__job *job, fi__value node, const void *const *in) {
-    void *out = fi__allocate_block(job, &job->scratch, fi__bytes(node));
+    void *out = fi__allocate_block(job, &job->scratch, fi__actual_bytes(node));
     fi__reference_into(job, node, in, out);
     return out;
 }
@@ -51,8 +51,8 @@ void fi__evaluate_graph(const fi__graph *g, const void **slots, double *seconds)
     }
     FI__EACH (fi__output, output, g->outputs) {
         fi__value node = output->value;
-        const void *result = fi__page_in(job, tensors[node->id], fi__bytes(node));
-        slots[output->slot] = FI__COPY(job, &job->scratch, char, result, fi__bytes(node));
+        const void *result = fi__page_in(job, tensors[node->id], fi__actual_bytes(node));
+        slots[output->slot] = FI__COPY(job, &job->scratch, char, result, fi__actual_bytes(node));
         fi__drop_use(job, node, uses, tensors);
     }
 }

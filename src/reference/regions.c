@@ -34,7 +34,7 @@ static void fi__add_tap(fi__job *job, fi__bin_axis *axis, double pixel, double w
 static void fi__list_taps(fi__job *job, fi__value node, const void *const *in, int input,
                           int64_t bin, fi__bin_axis *axis) {
     fi_type type = node->inputs[input]->type;
-    double size = (double)fi__dim(node->inputs[FI__PIXELS], 1 + input - FI__ROW_BINS);
+    double size = (double)fi__actual_dim(node->inputs[FI__PIXELS], 1 + input - FI__ROW_BINS);
     double start = fi__read_number(type, in[input], 3 * bin).real;
     double length = fi__read_number(type, in[input], 3 * bin + 1).real;
     double samples = axis->samples = fi__read_number(type, in[input], 3 * bin + 2).real;
@@ -65,7 +65,8 @@ static double fi__pool_bin(fi__value node, const void *pixels, int64_t corner,
     double sum = 0, largest = -INFINITY;
     FI__EACH (fi__tap, row, down->taps) {
         FI__EACH (fi__tap, column, across->taps) {
-            int64_t at = corner + (row->pixel * fi__dim(x, 2) + column->pixel) * fi__dim(x, 3);
+            int64_t at =
+                corner + (row->pixel * fi__actual_dim(x, 2) + column->pixel) * fi__actual_dim(x, 3);
             double pixel = fi__read_number(x->type, pixels, at).real;
             double total = row->total * column->total;
             double weight = pixel < 0 ? row->least * column->least : row->most * column->most;
@@ -80,15 +81,16 @@ static double fi__pool_bin(fi__value node, const void *pixels, int64_t corner,
 
 void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[FI__PIXELS];
-    int64_t rows = fi__dim(node, 1), columns = fi__dim(node, 2), channels = fi__dim(node, 3);
+    int64_t rows = fi__actual_dim(node, 1), columns = fi__actual_dim(node, 2),
+            channels = fi__actual_dim(node, 3);
     fi__bin_axis down = FI__ZERO, across = FI__ZERO;
-    for (int64_t bin = 0; bin < fi__span(&node->shape, 0, 3); bin++) {
+    for (int64_t bin = 0; bin < fi__actual_span(node, 0, 3); bin++) {
         int64_t box = bin / columns / rows;
         int64_t image = fi__read_number(FI_I32, in[FI__IMAGES], box).integer;
         fi__list_taps(job, node, in, FI__ROW_BINS, bin / columns, &down);
         fi__list_taps(job, node, in, FI__COLUMN_BINS, box * columns + bin % columns, &across);
         for (int64_t channel = 0; channel < channels; channel++) {
-            int64_t corner = image * fi__span(&x->shape, 1, 4) + channel;
+            int64_t corner = image * fi__actual_span(x, 1, 4) + channel;
             fi__number result = {fi__pool_bin(node, in[FI__PIXELS], corner, &down, &across)};
             fi__write_number(node->type, out, bin * channels + channel, result);
         }

@@ -2,24 +2,24 @@
 
 static int64_t fi__scattered_row(fi__job *job, fi__value node, const void *indices, int64_t i) {
     fi__number index = fi__read_number(node->inputs[1]->type, indices, i);
-    return fi__checked_index(job, index, fi__dim(node, 0));
+    return fi__checked_index(job, index, fi__actual_dim(node, 0));
 }
 
 static void fi__replace_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
-    size_t row_bytes = (size_t)fi__dim(node, 1) * fi_type_size(node->type);
-    memcpy(out, in[0], fi__bytes(node));
-    for (int64_t i = 0; i < fi__dim(node->inputs[1], 0); i++)
+    size_t row_bytes = (size_t)fi__actual_dim(node, 1) * fi_type_size(node->type);
+    memcpy(out, in[0], fi__actual_bytes(node));
+    for (int64_t i = 0; i < fi__actual_dim(node->inputs[1], 0); i++)
         memcpy((char *)out + (size_t)fi__scattered_row(job, node, in[1], i) * row_bytes,
                (const char *)in[2] + (size_t)i * row_bytes, row_bytes);
 }
 
 /* The totals are rounded only once. */
 static void fi__join_rows(fi__job *job, fi__value node, const void *const *in, void *out) {
-    int64_t count = fi__count(node), width = fi__dim(node, 1);
+    int64_t count = fi__actual_count(node), width = fi__actual_dim(node, 1);
     fi__number *totals =
         (fi__number *)fi__allocate_block(job, &job->scratch, (size_t)count * sizeof *totals);
     for (int64_t i = 0; i < count; i++) totals[i] = fi__read_number(node->type, in[0], i);
-    for (int64_t i = 0, updates = fi__count(node->inputs[2]); i < updates; i++) {
+    for (int64_t i = 0, updates = fi__actual_count(node->inputs[2]); i < updates; i++) {
         fi__number *total =
             &totals[fi__scattered_row(job, node, in[1], i / width) * width + i % width];
         fi__number operands[] = {*total, fi__read_number(node->type, in[2], i)};

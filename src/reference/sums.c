@@ -5,8 +5,8 @@ static void fi__reference_reduce(fi__value node, const fi__number *in, fi__numbe
     fi__value x = node->inputs[0];
     fi__op op = node->as.reduce.op;
     fi__number identity = fi__reduce_identity(op, x->type);
-    for (int64_t i = 0, count = fi__count(node); i < count; i++) out[i] = identity;
-    int64_t count = fi__count(x);
+    for (int64_t i = 0, count = fi__actual_count(node); i < count; i++) out[i] = identity;
+    int64_t count = fi__actual_count(x);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape)) {
         fi__number *total = &out[fi__element_index(node, p.at)], operands[] = {*total, in[p.index]};
         *total = fi__apply_op(op, x->type, operands);
@@ -30,9 +30,9 @@ static inline void fi__add_multiple(fi_type type, fi__number *sums, int64_t sum_
 
 static void fi__reference_matmul(fi__value node, const fi__number *a, const fi__number *b,
                                  fi__number *out) {
-    int64_t rows = fi__dim(node, 1), columns = fi__dim(node, 2);
-    int64_t depth = fi__dim(node->inputs[0], 2);
-    for (int64_t row = 0; row < fi__dim(node, 0) * rows; row++) {
+    int64_t rows = fi__actual_dim(node, 1), columns = fi__actual_dim(node, 2);
+    int64_t depth = fi__actual_dim(node->inputs[0], 2);
+    for (int64_t row = 0; row < fi__actual_dim(node, 0) * rows; row++) {
         const fi__number *matrix = b + row / rows * depth * columns;
         for (int64_t k = 0; k < depth; k++)
             fi__add_multiple(node->type, out + row * columns, 1, matrix + k * columns, 1,
@@ -52,11 +52,11 @@ typedef FI__ARRAY(fi__tap_run) fi__tap_runs;
 static void fi__list_tap_runs(fi__job *job, fi__tap_runs *runs, fi__value node, int axis,
                               fi__tap_run outer) {
     const fi__conv_rule *rule = &node->as.conv;
-    int64_t coarse_size = fi__dim(rule->transposed ? node->inputs[0] : node, axis);
-    int64_t fine_size = fi__dim(rule->transposed ? node : node->inputs[0], axis);
-    int64_t taps = fi__dim(node->inputs[1], axis), stride = rule->stride[axis - 2];
+    int64_t coarse_size = fi__actual_dim(rule->transposed ? node->inputs[0] : node, axis);
+    int64_t fine_size = fi__actual_dim(rule->transposed ? node : node->inputs[0], axis);
+    int64_t taps = fi__actual_dim(node->inputs[1], axis), stride = rule->stride[axis - 2];
     for (int64_t tap = 0; tap < taps; tap++) {
-        int64_t shift = tap * rule->dilation[axis - 2] - rule->pad[axis - 2];
+        int64_t shift = tap * rule->dilation[axis - 2] - rule->pad[axis - 2].value;
         int64_t end = FI__MIN(fi__ceil_div(fine_size - shift, stride), coarse_size);
         for (int64_t at = fi__ceil_div(FI__MAX(-shift, 0), stride); at < end; at++) {
             fi__tap_run run = {outer.tap * taps + tap, outer.coarse * coarse_size + at,
@@ -92,10 +92,10 @@ static void fi__reference_conv(fi__job *job, fi__value node, const fi__number *i
     fi__tap_run whole = FI__ZERO;
     fi__list_tap_runs(job, &runs, node, 2, whole);
     int rank = fi__rank(x);
-    int64_t groups = node->as.conv.groups, taps = fi__span(&node->inputs[1]->shape, 2, rank);
-    int64_t sources = fi__dim(x, 1) / groups, in_area = fi__span(&x->shape, 2, rank);
-    int64_t targets = fi__dim(node, 1) / groups, out_area = fi__span(&node->shape, 2, rank);
-    for (int64_t group = 0; group < fi__dim(x, 0) * groups; group++) {
+    int64_t groups = node->as.conv.groups, taps = fi__actual_span(node->inputs[1], 2, rank);
+    int64_t sources = fi__actual_dim(x, 1) / groups, in_area = fi__actual_span(x, 2, rank);
+    int64_t targets = fi__actual_dim(node, 1) / groups, out_area = fi__actual_span(node, 2, rank);
+    for (int64_t group = 0; group < fi__actual_dim(x, 0) * groups; group++) {
         int64_t bank = group % groups * sources * targets * taps;
         for (int64_t to = 0; to < targets; to++) {
             for (int64_t from = 0; from < sources; from++) {
@@ -110,7 +110,7 @@ static void fi__reference_conv(fi__job *job, fi__value node, const fi__number *i
 }
 
 static fi__number *fi__decode_numbers(fi__job *job, fi__value x, const void *in) {
-    int64_t count = fi__count(x);
+    int64_t count = fi__actual_count(x);
     fi__number *numbers = FI__NEW(job, fi__number, count);
     for (int64_t i = 0; i < count; i++) numbers[i] = fi__read_number(x->type, in, i);
     return numbers;
@@ -120,7 +120,7 @@ static fi__number *fi__decode_numbers(fi__job *job, fi__value x, const void *in)
 void fi__reference_sums(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__scratch_scope decoding;
     fi__begin_scratch_scope(job, &decoding);
-    int64_t count = fi__count(node);
+    int64_t count = fi__actual_count(node);
     fi__number *sums = FI__NEW(job, fi__number, count);
     const fi__number *a = fi__decode_numbers(job, node->inputs[0], in[0]);
     if (node->primitive == FI__REDUCE) {
