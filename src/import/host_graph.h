@@ -11,12 +11,6 @@ typedef struct fi__slot_reader {
     void *data;
 } fi__slot_reader;
 
-typedef struct fi__host_node {
-    fi__value value;
-    void *room;           /* for its elements, so that a run allocates nothing */
-    const void *elements; /* as last evaluated; NULL if they would have taken a wait */
-} fi__host_node;
-
 /* A loop's condition, as it was when the segment was lowered. It needs the nodes before `end`. */
 typedef struct fi__guard {
     int node, end;
@@ -28,17 +22,23 @@ typedef struct fi__host_output {
 } fi__host_output;
 
 typedef struct fi__host_graph {
-    FI__ARRAY(fi__host_node) nodes; /* by id */
+    fi__values nodes; /* by id */
     FI__ARRAY(fi__guard) guards;
     FI__ARRAY(fi__host_output) outputs; /* one for each slot that the segment writes */
     int needed_count;                   /* of nodes; the rest are not worth a wait */
 } fi__host_graph;
 
-/* Whether the current run's loop conditions are those that the segment was lowered for. */
-FI__LIB bool fi__passes_guards(fi__job *job, const fi__host_graph *host,
-                               const fi__slot_reader *reader);
-/* Sets the `elements` of the nodes from `first` up to `end`. */
-FI__LIB void fi__evaluate_on_host(fi__job *job, const fi__host_graph *host, int first, int end,
-                                  const fi__slot_reader *reader);
+/* What changes as host subgraphs are evaluated. It soon has room for all, and allocates no more. */
+typedef struct fi__host_evaluator {
+    fi__arena *arena;
+    fi__slot_reader reader;
+    fi__table results; /* by node id */
+} fi__host_evaluator;
+
+/* Evaluates the nodes from `first` up to `end`, with the sizes that `values` gives them. */
+FI__LIB void fi__evaluate_on_host(fi__job *job, fi__host_evaluator *e, const fi__host_graph *host,
+                                  int first, int end, const int64_t *values);
+/* The elements of a node, as last evaluated. There are none if they would have taken a wait. */
+FI__LIB fi__blob fi__host_elements(const fi__host_evaluator *e, int id);
 
 #endif

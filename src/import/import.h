@@ -65,9 +65,10 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                               int count);
 
-/* Consecutive elements of one shape, as in run-length encoding. No padding, so it can be hashed. */
+/* Consecutive elements of one shape, as in run-length encoding. */
 typedef struct fi__shape_run {
-    int64_t count, rank, dims[FI_MAX_RANK];
+    fi__size count;
+    fi__shape shape;
 } fi__shape_run;
 
 typedef FI__ARRAY(fi__shape_run) fi__shape_runs;
@@ -77,40 +78,48 @@ typedef FI__ARRAY(fi__shape_run) fi__shape_runs;
    from another slot to its end. */
 typedef struct fi__buffer_append {
     int from, append_buffer;
-    size_t bytes;
+    fi__size bytes;
     fi__shape_runs shapes;
     bool starts_anew; /* the buffer is emptied first */
 } fi__buffer_append;
 
 /* What the host must fetch before the importer can go on: the elements of a tensor, such as a
-   Reshape's shape, or the fi__shape_run items that describe an append buffer. */
+   Reshape's shape, or the fi__shape_run items that describe an append buffer. Where all of a
+   buffer's elements have one shape, their count is its one variable. */
 typedef struct fi__readback {
     int slot;
+    fi_type type;
     size_t bytes;       /* of a tensor, which is never empty; 0 for an append buffer */
     int variable_count; /* of its elements, if those are variables of the next segment; or 0 */
+    const char *tensor; /* its name in the model, for reports */
+    bool waits; /* for the GPU, as a rule; the host knows the others, or a model's input is there */
 } fi__readback;
+
+/* A number, or else a place among the checkpoint's spilled sizes. */
+typedef struct fi__spilled_number {
+    int64_t value, place; /* `place` counts from 1 */
+} fi__spilled_number;
 
 /* A tensor that the run remembers, so that checkpoints need not list it. See spills.c. */
 typedef struct fi__spill {
     int name, slot; /* -1 for a short constant, which is in `elements` */
     fi_type type;
-    fi__shape shape;
-    bool shape_dependent, is_weight;
-    int64_t elements[FI_MAX_RANK];
-    fi__key key;
+    int rank;
+    fi__spilled_number dims[FI_MAX_RANK], elements[FI_MAX_RANK];
 } fi__spill;
 
 /* What the run tells the importer, after the first segment. */
 typedef struct fi__run_state {
     FI__ARRAY(fi__blob) values;   /* one for each readback */
     FI__ARRAY(int64_t) variables; /* the elements of those that are variables */
-    fi__slot_reader reader;       /* for guards */
+    fi__host_evaluator host;      /* for guards */
     fi__table spills;             /* by name, the latest record of each */
 } fi__run_state;
 
 /* What follows a segment: the run evaluates the host subgraph, then does the appends, and then the
-   readbacks. A segment that has guards is never the last. */
+   readbacks. A segment that has guards is never the last. No run changes it. */
 typedef struct fi__continuation {
+    int node; /* in the script's `nodes`, the one that waits; -1 if only the model's outputs do */
     fi__host_graph host;
     FI__ARRAY(fi__buffer_append) appends;
     FI__ARRAY(fi__readback) readbacks;
@@ -119,6 +128,12 @@ typedef struct fi__continuation {
     const struct fi__checkpoint *checkpoint; /* all that the importer needs to go on */
     fi__key key; /* equal keys, readback values, variables and guards lead to equal segments */
 } fi__continuation;
+
+/* Whether the current run's loop conditions are those that the segment was lowered for. Its sizes
+   must pass the segment's other guards, and `values` are those of its recording; see fi__value_in.
+ */
+FI__LIB bool fi__passes_guards(fi__job *job, const fi__host_graph *host, fi__run_state *known,
+                               const int64_t *values);
 
 /* What one step read and made. Omitted tensors, sequences and optionals are NULL. */
 typedef struct fi__trace {
@@ -150,7 +165,8 @@ FI__LIB fi__segment fi__import_segment(fi__job *job, const fi__script *script,
                                        const fi_tensor *inputs, int count,
                                        const fi__continuation *continuation,
                                        const fi__run_state *known, const fi__size *variables);
-/* A copy that points into nothing but the recording's arena and the model. NULL is allowed. */
+/* A copy that points into nothing but the recording's arena and the model. NULL is allowed. The
+   sizes that a run needs go into the recording. */
 FI__LIB const fi__continuation *fi__keep_continuation(fi__job *job, fi__recording *recording,
                                                       const fi__continuation *continuation);
 

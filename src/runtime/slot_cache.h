@@ -7,7 +7,8 @@
 /* The device's part. */
 typedef struct fi__slot_access {
     void (*fetch)(fi__job *job, void *data, int slot, size_t bytes, void *to); /* it waits */
-    void (*append)(fi__job *job, void *data, const fi__buffer_append *append, size_t offset);
+    void (*append)(fi__job *job, void *data, const fi__buffer_append *append, size_t offset,
+                   size_t bytes);
     void *data;
 } fi__slot_access;
 
@@ -23,8 +24,9 @@ typedef struct fi__slot_cache {
 
 FI__LIB void fi__start_slot_cache(fi__slot_cache *cache, fi__arena *arena,
                                   const struct fi__request *request, fi__slot_access access);
-/* Does what follows a segment that has been started, and returns the key of the next. */
+/* Does what follows a segment that has been started, and returns the key of the next, which says
+   nothing of its variables. `values` are those of the segment's recording; see fi__value_in. */
 FI__LIB fi__key fi__run_continuation(fi__job *job, fi__slot_cache *cache,
-                                     const fi__continuation *continuation);
+                                     const fi__continuation *continuation, const int64_t *values);
 
 #endif
