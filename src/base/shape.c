@@ -3,9 +3,10 @@
 static void fi__push_dim(fi__job *job, fi__shape *shape, fi__size size) {
     if (shape->rank == FI_MAX_RANK)
         fi__fail(job, FI_ERROR_UNSUPPORTED, "a tensor has more than %d axes", FI_MAX_RANK);
+    if (size.formula) size = fi__bounded(size);
     if (fi__guard_below(size, 0))
         fi__fail(job, FI_ERROR_MODEL, "a size is negative: %lld", (long long)size.value);
-    shape->dims[shape->rank++] = size.formula ? fi__bounded(size) : size;
+    shape->dims[shape->rank++] = size;
 }
 
 /* Empty axes count as 1, so that no partial product of the sizes can overflow. */

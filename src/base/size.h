@@ -135,6 +135,21 @@ typedef struct fi__interval {
     int64_t least, most;
 } fi__interval;
 
+static inline fi__interval fi__any_size(void) {
+    fi__interval all = {INT64_MIN, INT64_MAX};
+    return all;
+}
+
+typedef struct fi__size_guard {
+    fi__size size;
+    fi__interval bounds; /* that it must lie in */
+    int step;            /* `job->step` when it was recorded */
+    bool is_pin;
+    int end; /* of a kept one: it needs the recording's formulas up to here */
+} fi__size_guard;
+
+typedef FI__ARRAY(fi__size_guard) fi__size_guards;
+
 /* The sizes that share a plan with `value`: 2 to 4, 5 to 8, 9 to 16 and so on. Smaller ones change
    what an operator means, so each is alone. */
 FI__LIB fi__interval fi__bucket_of(int64_t value);
@@ -147,6 +162,9 @@ FI__LIB fi__size fi__bounded(fi__size size);
 FI__LIB fi__tape *fi__new_tape(fi__job *job, fi__arena *arena);
 /* Variable `number`, of those that a run supplies. */
 FI__LIB fi__size fi__new_variable(fi__tape *tape, int number, int64_t value, fi__interval bounds);
+FI__LIB fi__size_guards fi__guards_of(const fi__tape *tape);
+/* Such as "(2*s0 + div(s1, 8))", where s0 is variable 0. In scratch memory. */
+FI__LIB const char *fi__formula_text(fi__job *job, fi__size size);
 
 /* Carries sizes from one segment to the next, whose tape is another. */
 typedef struct fi__carrier {
@@ -158,7 +176,9 @@ typedef struct fi__carrier {
 /* `size` in the carrier's variables, which are numbered as they are met. So its key says nothing of
    how the old tape came by it. */
 FI__LIB fi__size fi__carry(fi__carrier *carrier, fi__size size);
-/* A polynomial of variables alone, perhaps a kept one, with `variables` in their places. */
+/* Whether it is a polynomial of variables alone. */
+FI__LIB bool fi__is_of_variables(fi__size size);
+/* Such a one, perhaps kept, with `variables` in their places. */
 FI__LIB fi__size fi__restate(fi__size size, const fi__size *variables);
 
 /* Formulas that outlive their tape, in an order in which they can be evaluated. Set `arena`. */
@@ -170,6 +190,13 @@ typedef struct fi__recording {
 
 /* The result is only for fi__restate and fi__value_in. */
 FI__LIB fi__size fi__keep_size(fi__job *job, fi__recording *recording, fi__size size);
+FI__LIB fi__size_guard fi__keep_guard(fi__job *job, fi__recording *recording, fi__size_guard guard);
+/* Computes the `values` of its formulas from `first` up to `end`. */
+FI__LIB void fi__play(const fi__recording *recording, int first, int end, const int64_t *variables,
+                      int64_t *values);
+/* Sets `is_used` for each variable that a kept size follows from. */
+FI__LIB void fi__mark_variables(fi__job *job, const fi__recording *recording, fi__size size,
+                                bool *is_used);
 /* Of a kept size, among the values of its recording. With no `values`, that which it was planned
    with; any size will then do. */
 FI__LIB int64_t fi__value_in(const int64_t *values, fi__size size);

@@ -16,24 +16,38 @@ fi__value fi__copy_node(fi__job *job, fi__arena *arena, const fi__node *node) {
                                         fi__describe_primitive(node->primitive)->rule_bytes);
 }
 
-/* A number that follows from a shape may equal a weight at one size, but is another node. */
-static bool fi__is_varying_number(const fi__graph *g, const fi__node *node,
-                                  const fi__value *inputs) {
-    if (!g->shape_dependent || node->primitive == FI__INPUT || fi__elements(&node->shape) != 1)
-        return false;
-    for (int i = 0; i < node->input_count; i++)
-        if (!inputs[i]->is_weight) return false;
-    return true;
+static fi__size *fi__rule_sizes(const fi__node *node) { return (fi__size *)(void *)&node->as; }
+
+void fi__change_sizes(fi__node *node, fi__size (*change)(void *data, fi__size size), void *data) {
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        node->shape.dims[axis] = change(data, node->shape.dims[axis]);
+    for (int i = 0; i < fi__rule_size_count(node->primitive); i++)
+        fi__rule_sizes(node)[i] = change(data, fi__rule_sizes(node)[i]);
 }
 
-static fi__key fi__node_key(const fi__graph *g, const fi__node *node, const fi__value *inputs) {
-    fi__key key = fi__mix_bytes((fi__key)node->primitive << 40 | (fi__key)node->type << 48 |
-                                    (fi__key)fi__is_varying_number(g, node, inputs) << 56,
-                                node->shape.dims, (size_t)node->shape.rank * sizeof(int64_t));
+static fi__size fi__settled(void *has_formulas, fi__size size) {
+    if (size.formula) size = fi__simplified(size);
+    *(bool *)has_formulas |= size.formula != NULL;
+    return size;
+}
+
+/* Broadcasting and emptiness change what a node means, so those are never left open. */
+static void fi__guard_small_sizes(const fi__shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (!fi__guard_above(fi__bounded(shape->dims[axis]), 1)) fi__guard_is(shape->dims[axis], 1);
+}
+
+static fi__key fi__node_key(const fi__node *node, const fi__value *inputs) {
+    fi__key key = (fi__key)node->primitive << 40 | (fi__key)node->type << 48;
+    key = fi__mix_sizes(key | (fi__key)node->shape.rank, node->shape.dims, node->shape.rank);
     /* A constant brings the key of its contents. */
     if (node->primitive == FI__CONSTANT) return fi__mix(key, node->key);
+    int sizes = fi__rule_size_count(node->primitive);
+    size_t rest =
+        fi__describe_primitive(node->primitive)->rule_bytes - (size_t)sizes * sizeof(fi__size);
+    key = fi__mix_sizes(key, fi__rule_sizes(node), sizes);
     if (node->primitive != FI__RESHAPE)
-        key = fi__mix_bytes(key, &node->as, fi__describe_primitive(node->primitive)->rule_bytes);
+        key = fi__mix_bytes(key, fi__rule_sizes(node) + sizes, rest);
     if (node->custom) key = fi__mix(key, (uintptr_t)node->custom);
     for (int i = 0; i < node->input_count; i++) key = fi__mix(key, inputs[i]->key);
     return key;
@@ -58,8 +72,10 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     node->was_folded = node->is_stored = node->is_unrounded = node->is_rough = false;
     node->inputs = FI__COPY(job, &job->scratch, fi__value, inputs, draft->input_count);
     fi__find_base(node);
+    node->has_formulas = false;
+    fi__change_sizes(node, fi__settled, &node->has_formulas);
     node->is_constant = node->primitive != FI__INPUT && !node->custom;
-    node->is_weight = node->is_constant && node->primitive != FI__IOTA && !g->shape_dependent;
+    node->is_weight = node->is_constant && node->primitive != FI__IOTA && !node->has_formulas;
     for (int i = 0; i < node->input_count; i++) {
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
@@ -75,22 +91,24 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
 }
 
 fi__value fi__intern(fi__graph *g, const fi__node *draft) {
-    return fi__add_node(g, draft, draft->inputs, fi__node_key(g, draft, draft->inputs));
+    fi__guard_small_sizes(&draft->shape);
+    return fi__add_node(g, draft, draft->inputs, fi__node_key(draft, draft->inputs));
 }
 
-double fi__multiply_adds(fi__value anchor) {
+double fi__multiply_adds(fi__value anchor, int64_t (*measure)(fi__size size)) {
     fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
-    if (anchor->primitive == FI__MATMUL) return (double)fi__count(anchor) * (double)fi__dim(x, 2);
+    double inputs = (double)measure(fi__count(x)), results = (double)measure(fi__count(anchor));
+    if (anchor->primitive == FI__MATMUL) return results * (double)measure(fi__dim(x, 2));
     if (anchor->primitive == FI__ATTENTION)
-        return (double)(fi__count(x) + fi__count(anchor)) * (double)fi__dim(filter, 1);
-    return (double)fi__count(anchor->as.conv.transposed ? x : anchor) *
-           (double)fi__span(&filter->shape, 1, fi__rank(filter));
+        return (inputs + results) * (double)measure(fi__dim(filter, 1));
+    return (anchor->as.conv.transposed ? inputs : results) *
+           (double)measure(fi__span(&filter->shape, 1, fi__rank(filter)));
 }
 
 fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
-    bool is_same = true;
+    bool is_same = !node->has_formulas; /* which later guards may have made numbers */
     for (int i = 0; i < node->input_count; i++) is_same &= inputs[i]->key == node->inputs[i]->key;
-    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(g, node, inputs));
+    return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
 static bool fi__has_twin_in(fi__value node, const void *graph) {
@@ -111,6 +129,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
         copy->origin = (*node)->origin;
         copy->partition = (*node)->partition;
         copy->is_weight = (*node)->is_weight;
+        copy->has_formulas = (*node)->has_formulas;
     }
     return copy;
 }
@@ -176,7 +195,7 @@ fi__values fi__dependencies(fi__job *job, fi__value value,
 
 bool fi__is_uniform(fi__value x, fi__number *number) {
     x = fi__view_base(x);
-    if (x->primitive != FI__CONSTANT || fi__count(x) != 1) return false;
+    if (x->primitive != FI__CONSTANT || !fi__is_single(x)) return false;
     if (number) *number = fi__read_number(x->type, x->data, 0);
     return true;
 }
