@@ -22,14 +22,23 @@ typedef struct fi__attention_match {
     const fi__origin *origin; /* of all that is absorbed */
     fi__attention_rule rule;
     fi__value inputs[FI__MOST_ATTENTION_INPUTS];
-    int64_t heads, queries, keys;
+    fi__size heads, queries, keys;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
     fi__score_mask bias, mask;
     fi__value row_scaling; /* of the bare scores, which moves to the queries */
 } fi__attention_match;
 
-static int64_t fi__common_divisor(int64_t a, int64_t b) {
-    return b ? fi__common_divisor(b, a % b) : a;
+static int64_t fi__greatest_common_divisor(int64_t a, int64_t b) {
+    return b ? fi__greatest_common_divisor(b, a % b) : a;
+}
+
+/* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
+static fi__size fi__common_divisor(fi__size a, fi__size b) {
+    int64_t in_a = fi__known_divisor(a), in_b = fi__known_divisor(b);
+    int64_t in_both = fi__greatest_common_divisor(in_a, in_b);
+    a = fi__size_over(a, in_a), b = fi__size_over(b, in_b);
+    if (fi__surely_multiple(a, b)) return fi__size_times(b, in_both);
+    return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
 }
 
 /* Whether `x` has no more users than the `uses` that the match accounts for. */
@@ -47,8 +56,8 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
     bool divides = fi__is_map(x, FI__DIV);
     for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
         fi__number number;
-        if (!fi__is_uniform(x->inputs[1 - side], &number) ||
-            fi__count(x->inputs[side]) != fi__count(x) || !(number.real > 0) || isinf(number.real))
+        if (!fi__is_uniform(x->inputs[1 - side], &number) || fi__broadcasts(x, x->inputs[side]) ||
+            !(number.real > 0) || isinf(number.real))
             continue;
         *factor = divides ? 1 / number.real : number.real;
         return x->inputs[side];
@@ -73,7 +82,7 @@ static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
         return false;
     fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
     return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
-           is_number->inputs[1] == p && fi__count(p) == fi__count(x) && fi__absorb(m, x, 1) &&
+           is_number->inputs[1] == p && !fi__broadcasts(x, p) && fi__absorb(m, x, 1) &&
            fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
 }
 
@@ -81,11 +90,11 @@ static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
 static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
                                     fi__value x) {
     int uses = 1, last = fi__rank(x) - 1;
-    if (fi__dim(x, last) != m->keys || fi__dim(statistic, last) != 1) return false;
+    if (!fi__surely_equal(fi__dim(x, last), m->keys) || !fi__is_unit(statistic, last)) return false;
     fi__shape rows = x->shape;
-    rows.dims[last] = 1;
+    rows.dims[last] = fi__fixed(1);
     fi__value reduce = fi__skip_conversions(m, statistic, &uses);
-    return fi__same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
+    return fi__surely_same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
            reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
            fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
            fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
@@ -100,8 +109,8 @@ static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
     int side = fi__is_map(x->inputs[1], FI__EXP);
     fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
     bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
-                   fi__is_filled_with(inverse->inputs[0], 1) &&
-                   fi__count(weights) == fi__count(x) && fi__absorb(m, inverse, 1) &&
+                   fi__is_filled_with(inverse->inputs[0], 1) && !fi__broadcasts(x, weights) &&
+                   fi__absorb(m, inverse, 1) &&
                    fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
     return matches ? weights : NULL;
 }
@@ -129,15 +138,15 @@ static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *use
 /* If `x` multiplies or divides whole rows by a tensor, that tensor. */
 static fi__value fi__row_factor(fi__value x) {
     for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
-        if (fi__rank(x) && fi__dim(x->inputs[side], fi__rank(x) - 1) == 1 &&
-            fi__dim(x, fi__rank(x) - 1) > 1)
+        if (fi__rank(x) && fi__is_unit(x->inputs[side], fi__rank(x) - 1) &&
+            !fi__is_unit(x, fi__rank(x) - 1))
             return x->inputs[side];
     return NULL;
 }
 
 static bool fi__may_carry_scores(fi__value x, int input) {
     double factor;
-    if (fi__count(x->inputs[input]) != fi__count(x)) return false;
+    if (!fi__reads_in_step(x, x->inputs[input])) return false;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
            (fi__is_map(x, FI__SUB) && !input) ||
@@ -149,7 +158,7 @@ static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses,
     const fi__origin *before = m->origin;
     m->path[step] = x;
     if (fi__absorb(m, x, uses)) {
-        if (x->primitive == FI__MATMUL && fi__dim(x, 2) == m->keys) return x;
+        if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
         for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
             fi__value product =
                 fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
@@ -162,7 +171,7 @@ static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses,
 
 /* The mask in a form that broadcasts to `scores`. */
 static fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
-    if (fi__same_shape(&mask->scores, scores)) return mask->value;
+    if (fi__surely_same_shape(&mask->scores, scores)) return mask->value;
     return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
 }
 
@@ -222,7 +231,9 @@ static bool fi__take_path(fi__attention_match *m) {
             !fi__match_scaling(*step, &factor))
             return false;
         if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
-        if (m->row_scaling == *step && fi__dim(*step, fi__rank(*step) - 1) != m->keys) return false;
+        if (m->row_scaling == *step &&
+            !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
+            return false;
         m->rule.scale *= factor;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
@@ -236,41 +247,54 @@ static bool fi__take_path(fi__attention_match *m) {
 /* ---- Inputs ---- */
 
 /* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
-static int64_t fi__repeats(fi__value x, int64_t stride, int64_t extent, int depth) {
-    if (fi__count(fi__view_base(x)) == 1) return extent;
+static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
+    if (fi__is_single(fi__view_base(x))) return extent;
     while (x->primitive == FI__RESHAPE) x = x->inputs[0];
     int axis = 0;
-    while (axis < fi__rank(x) && fi__span(&x->shape, axis + 1, fi__rank(x)) != stride) axis++;
-    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return 1;
+    while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
+    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
     extent = fi__common_divisor(extent, fi__dim(x, axis));
     if (x->primitive == FI__VIEW) {
         fi__value input = x->inputs[0];
         int source = x->as.view.source[axis];
         if (!x->as.view.step[axis]) return extent;
-        if (fi__dim(input, source) != fi__dim(x, axis)) return 1;
-        return fi__repeats(input, fi__span(&input->shape, source + 1, fi__rank(input)), extent,
-                           depth + 1);
+        if (!fi__surely_equal(fi__dim(input, source), fi__dim(x, axis))) return fi__fixed(1);
+        return fi__repeats(input, fi__stride_of(input, source), extent, depth + 1);
     }
-    if (x->primitive != FI__MAP) return 1;
-    for (int i = 0; i < x->input_count && extent > 1; i++) {
+    if (x->primitive != FI__MAP) return fi__fixed(1);
+    for (int i = 0; i < x->input_count && !fi__surely_is(extent, 1); i++) {
         fi__value input = x->inputs[i];
-        if (fi__dim(input, axis) == 1) continue;
-        extent =
-            fi__repeats(input, fi__span(&input->shape, axis + 1, fi__rank(x)), extent, depth + 2);
+        if (!fi__is_unit(input, axis))
+            extent = fi__repeats(input, fi__stride_of(input, axis), extent, depth + 2);
     }
     return extent;
 }
 
-static int64_t fi__repeats_along(fi__value x, int axis) {
-    return fi__repeats(x, fi__span(&x->shape, axis + 1, fi__rank(x)), fi__dim(x, axis), 0);
+static fi__size fi__repeats_along(fi__value x, int axis) {
+    return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
+}
+
+static bool fi__are_constant_along(const fi__value *sides, int axis) {
+    return fi__surely_equal(fi__repeats_along(sides[0], axis), fi__dim(sides[0], axis)) &&
+           fi__surely_equal(fi__repeats_along(sides[1], axis), fi__dim(sides[1], axis));
+}
+
+/* The first of each run of `length` matrices. */
+static fi__value fi__first_of_runs(fi__graph *g, fi__value x, fi__size length) {
+    fi__size runs = fi__size_div(fi__dim(x, 0), length);
+    if (fi__is_fixed(length)) return fi__slice(g, x, 0, fi__fixed(0), runs, fi__pin(length));
+    /* A view's step cannot vary. */
+    fi__size apart[] = {runs, length, fi__dim(x, 1), fi__dim(x, 2)},
+             kept[] = {runs, fi__dim(x, 1), fi__dim(x, 2)};
+    return fi__reshape_to(g, fi__fixed_slice(g, fi__reshape_to(g, x, 4, apart), 1, 0, 1), 3, kept);
 }
 
 /* Keeps one of each run of equal matrices, such as Expand makes for grouped-query attention. */
 static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
-                                    int64_t sharing) {
-    int64_t repeats = input == FI__QUERIES ? 1 : fi__repeats_along(x, 0);
-    m->inputs[input] = fi__slice(m->g, x, 0, 0, fi__dim(x, 0) / repeats, repeats);
-    m->rule.sharing[input] = sharing * repeats;
+                                    fi__size sharing) {
+    fi__size repeats = input == FI__QUERIES ? fi__fixed(1) : fi__repeats_along(x, 0);
+    m->inputs[input] = fi__first_of_runs(m->g, x, repeats);
+    m->rule.sharing[input] = fi__size_mul(sharing, repeats);
 }
 
 /* `x` without a cast that widens it and, if `takes_scales`, the scales among its views. Those go to
@@ -292,7 +316,7 @@ static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool take
 
 static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
     fi__graph *g = m->g;
-    int64_t dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
+    fi__size dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
         fi__swap_axes(g, fi__bare_operand(m, first->inputs[1], true, 0), 1, 2),
@@ -300,7 +324,7 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
         fi__shape rows = scaling->shape;
-        rows.dims[rows.rank - 1] = dims[2] = 1;
+        rows.dims[rows.rank - 1] = dims[2] = fi__fixed(1);
         fi__value factor =
             fi__reshape_to(g, fi__broadcast(g, fi__row_factor(scaling), &rows), 3, dims);
         operands[FI__QUERIES] =
@@ -311,28 +335,25 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     if (operands[1]->type != type || operands[2]->type != type) type = FI_F32;
     for (int i = 0; i < FI__COUNT(operands); i++)
         fi__set_attention_input(m, i, fi__cast(g, operands[i], type),
-                                m->heads / fi__dim(operands[i], 0));
+                                fi__size_div(m->heads, fi__dim(operands[i], 0)));
 }
 
 /* `map` of `x`, its first input, with the views of `x` taken afterwards. */
 static fi__value fi__map_under_views(fi__graph *g, fi__value map, fi__value x) {
     if (fi__is_view(x)) return fi__same_view_of(g, x, fi__map_under_views(g, map, x->inputs[0]));
-    g->shape_dependent = false;
     fi__number number;
     fi__value other = map->input_count > 1 && fi__is_uniform(map->inputs[1], &number)
                           ? fi__number_value(g, x->type, number)
                           : NULL;
     const fi__value inputs[] = {x, other};
-    fi__value mapped = fi__same_map_of(g, map, inputs);
-    g->shape_dependent = true;
-    return mapped;
+    return fi__same_map_of(g, map, inputs);
 }
 
 /* Whether only views, and maps of one tensor, lie between a weight and `x`. */
 static bool fi__is_from_weight(fi__value x, int depth) {
     if (x->is_weight) return true;
     bool is_unary =
-        fi__is_own_map(x) && fi__count(x->inputs[0]) == fi__count(x) &&
+        fi__is_own_map(x) && !fi__broadcasts(x, x->inputs[0]) &&
         (x->input_count == 1 || (x->input_count == 2 && fi__is_uniform(x->inputs[1], NULL)));
     return (is_unary || fi__is_view(x)) && depth < FI__LONGEST_WALK &&
            fi__is_from_weight(x->inputs[0], depth + 1);
@@ -352,13 +373,13 @@ static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *
     fi__diagonal_split split;
     int rows = fi__rank(sides[0]) - 2;
     if (rule->split || !fi__split_at_diagonal(m->g, sides[0], &split) ||
-        fi__repeats_along(split.sides[0], rows) < m->queries ||
-        fi__repeats_along(split.sides[1], rows) < m->queries)
+        !fi__are_constant_along(split.sides, rows))
         return false;
     memcpy(sides, split.sides, sizeof split.sides);
     m->origin = fi__join_origins(m->g->job, m->origin, split.origin);
     rule->split = input;
-    rule->diagonal = (int)FI__MAX(FI__MIN(split.diagonal, m->keys), -m->queries);
+    rule->diagonal =
+        fi__size_max(fi__size_min(split.diagonal, m->keys), fi__size_times(m->queries, -1));
     /* A finite score still counts in a row that has no better, as under padding on the left. */
     bool fill_hides = rule->fill == -INFINITY;
     rule->ends_at_diagonal =
@@ -373,8 +394,9 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     fi__graph *g = m->g;
     fi__shape scores = mask->scores;
     int rows = scores.rank - 2;
-    if (rows < 0 || scores.dims[rows] != m->queries || scores.dims[rows + 1] != m->keys) {
-        int64_t dims[] = {m->heads, m->queries, m->keys};
+    if (rows < 0 || !fi__surely_equal(scores.dims[rows], m->queries) ||
+        !fi__surely_equal(scores.dims[rows + 1], m->keys)) {
+        fi__size dims[] = {m->heads, m->queries, m->keys};
         scores = fi__make_shape(g->job, 3, dims);
         rows = 1;
     }
@@ -382,21 +404,19 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
     bool is_split = !x && fi__split_causal_mask(m, input, sides);
     if (is_split) {
-        const fi__value both[] = {fi__slice(g, sides[0], rows, 0, 1, 1),
-                                  fi__slice(g, sides[1], rows, 0, 1, 1)};
+        const fi__value both[] = {fi__fixed_slice(g, sides[0], rows, 0, 1),
+                                  fi__fixed_slice(g, sides[1], rows, 0, 1)};
         x = fi__concat(g, both, FI__COUNT(both), rows);
     }
     if (!x) x = whole;
     int first = rows, end = 0; /* the axes of heads along which it varies */
     for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
-        if (FI__MIN(fi__repeats_along(sides[0], axis), fi__repeats_along(sides[1], axis)) ==
-            fi__dim(whole, axis))
-            x = fi__slice(g, x, axis, 0, 1, 1);
+        if (fi__are_constant_along(sides, axis)) x = fi__fixed_slice(g, x, axis, 0, 1);
         else if (axis < rows) first = FI__MIN(first, axis), end = axis + 1;
     }
     fi__shape filled = x->shape;
     for (int axis = first; axis < end; axis++) filled.dims[axis] = scores.dims[axis];
-    int64_t dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
+    fi__size dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
     fi__set_attention_input(m, input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
                             fi__span(&scores, end, rows));
 }
@@ -429,9 +449,10 @@ static fi__value fi__after_reshapes(fi__rewriter *r, fi__value x) {
 /* Where `user`, if it merges heads, puts the axis of queries. Otherwise -1. */
 static int fi__merged_query_axis(const fi__attention_match *m, fi__value result, fi__value user) {
     int rows = fi__rank(result) - 2;
-    if (!user || user->primitive != FI__VIEW || rows < 0 || fi__count(user) != fi__count(result) ||
-        fi__dim(result, rows) != m->queries ||
-        fi__dim(result, rows + 1) != fi__dim(m->inputs[FI__VALUES], 2))
+    if (!user || user->primitive != FI__VIEW || rows < 0 ||
+        !fi__surely_equal(fi__count(user), fi__count(result)) ||
+        !fi__surely_equal(fi__dim(result, rows), m->queries) ||
+        !fi__surely_equal(fi__dim(result, rows + 1), fi__dim(m->inputs[FI__VALUES], 2)))
         return -1;
     for (int axis = 0; axis < rows; axis++)
         if (user->as.view.source[axis] == rows && user->as.view.step[axis] == 1) return axis;
@@ -446,7 +467,7 @@ static fi__value fi__attend(fi__attention_match *m) {
     int order[FI_MAX_RANK];
     fi__shape stored = result->shape;
     for (int axis = 0; axis < FI_MAX_RANK; axis++) order[axis] = axis;
-    m->rule.merged_heads = 1;
+    m->rule.merged_heads = fi__fixed(1);
     if (query_axis >= 0) {
         m->rule.merged_heads = fi__span(&result->shape, query_axis, rows);
         for (int axis = query_axis; axis <= rows; axis++) {
@@ -455,7 +476,7 @@ static fi__value fi__attend(fi__attention_match *m) {
         }
     }
 
-    int64_t dims[] = {m->heads * m->queries, fi__dim(m->inputs[FI__VALUES], 2)};
+    fi__size dims[] = {fi__size_mul(m->heads, m->queries), fi__dim(m->inputs[FI__VALUES], 2)};
     fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
     fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
@@ -463,11 +484,12 @@ static fi__value fi__attend(fi__attention_match *m) {
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
 }
 
-static bool fi__fits_attention_kernel(fi__value product, int64_t width) {
-    const int64_t most = 1 << 30; /* it counts queries and keys in 32 bits */
+/* The kernel is compiled for its width, and counts queries and keys in 32 bits. */
+static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
+    const int64_t most = 1 << 30;
     return (product->type == FI_F32 || fi__is_half(product->type)) && !product->is_constant &&
-           width <= FI__WIDEST_HEAD && fi__span(&product->shape, 0, 2) < most &&
-           fi__dim(product, 2) < most;
+           fi__is_fixed(width) && fi__most(width) <= FI__WIDEST_HEAD &&
+           fi__most(fi__span(&product->shape, 0, 2)) < most && fi__most(fi__dim(product, 2)) < most;
 }
 
 static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
@@ -478,12 +500,11 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2))) return NULL;
     /* A product may have taken the heads that share their keys as more rows. */
     m->queries = fi__common_divisor(fi__dim(first, 1), fi__dim(second, 1));
-    if (fi__rank(scores) > 1 && fi__dim(scores, fi__rank(scores) - 2) > 1)
+    if (fi__rank(scores) > 1 && !fi__is_unit(scores, fi__rank(scores) - 2))
         m->queries = fi__common_divisor(m->queries, fi__dim(scores, fi__rank(scores) - 2));
-    m->heads = fi__count(first) / m->keys / m->queries;
+    m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
 
     m->rule.scale = 1;
-    m->g->shape_dependent = true; /* the views made here follow the lengths */
     if (!fi__take_path(m)) return NULL;
     m->g->origin = NULL;
     fi__take_operands(m, first, second);

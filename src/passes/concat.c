@@ -5,10 +5,10 @@
 enum { FI__MOST_SELECTED_PIECES = 4 };
 
 static bool fi__can_share(const fi__schedule *s, fi__value piece, fi__value parent,
-                          int64_t offset) {
+                          fi__size offset) {
     const fi__placement *own = &s->placements[piece->id], *parents = &s->placements[parent->id];
     return own->type == parents->type && own->inner == parents->inner &&
-           (parents->inner != parent->as.axis || offset % FI__CHANNEL_ALIGNMENT == 0);
+           (parents->inner != parent->as.axis || fi__is_whole_vectors(offset));
 }
 
 static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
@@ -17,11 +17,12 @@ static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
     if (!first->parent || first->parent->as.axis != concat->as.axis || own->parent ||
         own->slot >= 0 || !fi__can_share(s, concat, first->parent, first->offset))
         return false;
-    int64_t offset = first->offset;
+    fi__size offset = first->offset;
     for (int i = 0; i < concat->input_count; i++) {
         const fi__placement *piece = &s->placements[concat->inputs[i]->id];
-        if (piece->parent != first->parent || piece->offset != offset) return false;
-        offset += fi__dim(concat->inputs[i], concat->as.axis);
+        if (piece->parent != first->parent || !fi__surely_equal(piece->offset, offset))
+            return false;
+        offset = fi__size_add(offset, fi__dim(concat->inputs[i], concat->as.axis));
     }
     own->parent = first->parent;
     own->offset = first->offset;
@@ -30,7 +31,7 @@ static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
 
 static void fi__adopt_pieces(fi__schedule *s, fi__value concat) {
     const fi__placement *own = &s->placements[concat->id];
-    int64_t offset = 0;
+    fi__size offset = FI__ZERO;
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         fi__placement *placement = &s->placements[piece->id];
@@ -44,7 +45,7 @@ static void fi__adopt_pieces(fi__schedule *s, fi__value concat) {
             placement->offset = offset;
             placement->is_joined = false;
         }
-        offset += fi__dim(piece, concat->as.axis);
+        offset = fi__size_add(offset, fi__dim(piece, concat->as.axis));
     }
 }
 

@@ -5,11 +5,15 @@
 
 #include <math.h>
 
-enum { FI__MOST_VISITS = 96 }; /* keeps the pass linear */
+enum {
+    FI__MOST_VISITS = 96,       /* keeps the pass linear */
+    FI__LARGEST_EXACT = 1 << 22 /* float32 holds the sum of a few such integers */
+};
 
 /* base + the sum of each coordinate times its slope */
 typedef struct fi__ramp {
-    double base, slopes[FI_MAX_RANK];
+    fi__size base;
+    int64_t slopes[FI_MAX_RANK];
 } fi__ramp;
 
 typedef struct fi__diagonal_search {
@@ -27,47 +31,53 @@ static bool fi__find_ramp_of_view(fi__diagonal_search *s, fi__value view, fi__ra
     if (!fi__find_ramp(s, x, &inner)) return false;
     ramp->base = inner.base;
     for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(x); axis++)
-        ramp->base += inner.slopes[axis] * (double)view->as.view.start[axis];
+        ramp->base =
+            fi__size_add(ramp->base, fi__size_times(view->as.view.start[axis], inner.slopes[axis]));
     for (int axis = 0, source = 0; axis < fi__rank(view); axis++) {
-        if (fi__dim(view, axis) == 1) continue;
+        if (fi__is_unit(view, axis)) continue;
         if (view->primitive == FI__VIEW) {
             ramp->slopes[axis] =
-                inner.slopes[view->as.view.source[axis]] * (double)view->as.view.step[axis];
+                inner.slopes[view->as.view.source[axis]] * view->as.view.step[axis];
             continue;
         }
-        while (fi__dim(x, source) == 1) source++;
-        if (fi__dim(x, source) != fi__dim(view, axis)) return false;
+        while (fi__is_unit(x, source)) source++;
+        if (!fi__surely_equal(fi__dim(x, source), fi__dim(view, axis))) return false;
         ramp->slopes[axis] = inner.slopes[source++];
     }
     return true;
 }
 
 /* Of input 0 plus `sign` times input 1. */
-static bool fi__find_ramp_of_sum(fi__diagonal_search *s, fi__value map, double sign,
-                                 fi__ramp *ramp) {
+static bool fi__find_ramp_of_sum(fi__diagonal_search *s, fi__value map, int sign, fi__ramp *ramp) {
     fi__ramp other;
     if (!fi__find_ramp(s, map->inputs[0], ramp) || !fi__find_ramp(s, map->inputs[1], &other))
         return false;
-    ramp->base += sign * other.base;
+    ramp->base = fi__size_add(ramp->base, fi__size_times(other.base, sign));
     for (int axis = 0; axis < FI_MAX_RANK; axis++) ramp->slopes[axis] += sign * other.slopes[axis];
     return true;
 }
 
 /* Only in types that count every position exactly. */
 static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
-    const double most_exact = 1 << 22;
     fi__number number;
     memset(ramp, 0, sizeof *ramp);
     if (s->visits++ > FI__MOST_VISITS ||
         (x->type != FI_I64 && x->type != FI_I32 && x->type != FI_F32))
         return false;
     if (fi__is_uniform(x, &number)) {
-        ramp->base = fi__convert_number(number, x->type, FI_F64).real;
-        return ramp->base == floor(ramp->base) && fabs(ramp->base) < most_exact;
+        double real = fi__convert_number(number, x->type, FI_F64).real;
+        if (real != floor(real) || fabs(real) >= FI__LARGEST_EXACT) return false;
+        ramp->base = fi__fixed((int64_t)real);
+        return true;
+    }
+    if (x->primitive == FI__FORMULA && x->type != FI_F32) {
+        ramp->base = x->as.formula;
+        return fi__least(ramp->base) > -FI__LARGEST_EXACT &&
+               fi__most(ramp->base) < FI__LARGEST_EXACT;
     }
     if (x->primitive == FI__IOTA) {
-        ramp->slopes[0] = fi__count(x) > 1;
-        return (double)fi__count(x) < most_exact;
+        ramp->slopes[0] = !fi__is_single(x);
+        return fi__most(fi__count(x)) < FI__LARGEST_EXACT;
     }
     if (fi__is_view(x)) return fi__find_ramp_of_view(s, x, ramp);
     if (fi__is_map(x, FI__CAST)) return fi__find_ramp(s, x->inputs[0], ramp);
@@ -81,13 +91,14 @@ static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value
         !fi__find_ramp_of_sum(s, x, -1, &ramp))
         return false;
     int columns = fi__rank(x) - 1;
-    double slope = ramp.slopes[columns];
+    int64_t slope = ramp.slopes[columns];
     for (int axis = 0; axis < columns; axis++)
         if (ramp.slopes[axis] != (axis == columns - 1 ? -slope : 0)) return false;
     /* It holds where slope * (column - row) is at most `most`. */
-    int64_t most = (int64_t)-ramp.base - (x->as.op == FI__LESS),
-            diagonal = slope > 0 ? most : -most - 1;
-    if (fabs(slope) != 1 || (s->is_found && diagonal != s->split->diagonal)) return false;
+    fi__size most = fi__size_sub(fi__fixed(-(x->as.op == FI__LESS)), ramp.base);
+    fi__size diagonal = slope > 0 ? most : fi__size_sub(fi__fixed(-1), most);
+    if (llabs(slope) != 1 || (s->is_found && !fi__surely_equal(diagonal, s->split->diagonal)))
+        return false;
     s->is_found = true;
     s->split->diagonal = diagonal;
     for (int side = 0; side < 2; side++)
@@ -120,10 +131,10 @@ static bool fi__keeps_rows_and_columns(fi__value view) {
     for (int back = 1; back <= 2; back++) {
         int axis = fi__rank(view) - back, source = fi__rank(x) - back;
         const fi__view_rule *rule = &view->as.view;
-        if (source < 0 ||
-            (view->primitive == FI__RESHAPE
-                 ? fi__dim(view, axis) != fi__dim(x, source)
-                 : rule->source[axis] != source || rule->step[axis] != 1 || rule->start[source]))
+        if (source < 0 || (view->primitive == FI__RESHAPE
+                               ? !fi__surely_equal(fi__dim(view, axis), fi__dim(x, source))
+                               : rule->source[axis] != source || rule->step[axis] != 1 ||
+                                     !fi__surely_is(rule->start[source], 0)))
             return false;
     }
     for (int axis = 0; view->primitive == FI__VIEW && axis < fi__rank(view) - 2; axis++)
@@ -135,7 +146,7 @@ static bool fi__keeps_rows_and_columns(fi__value view) {
 static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides) {
     sides[0] = sides[1] = x;
     bool is_matrix =
-        fi__rank(x) >= 2 && fi__dim(x, fi__rank(x) - 2) > 1 && fi__dim(x, fi__rank(x) - 1) > 1;
+        fi__rank(x) >= 2 && !fi__is_unit(x, fi__rank(x) - 2) && !fi__is_unit(x, fi__rank(x) - 1);
     if (!is_matrix || s->visits++ > FI__MOST_VISITS ||
         (!fi__is_own_map(x) && !(fi__is_view(x) && fi__keeps_rows_and_columns(x))))
         return;

@@ -5,17 +5,31 @@
 
 enum { FI__LARGEST_FOLDED = 64 };
 
+static bool fi__is_short_list(fi__value x, int most) {
+    return fi__is_fixed(fi__count(x)) && fi__most(fi__count(x)) <= most;
+}
+
+/* Whether it is what folding leaves: given numbers, or formulas and a list of those. */
+static bool fi__is_folded(fi__value x) {
+    if (x->primitive != FI__CONCAT)
+        return x->primitive == FI__CONSTANT || x->primitive == FI__FORMULA;
+    if (x->is_weight || !fi__is_short_list(x, FI__LARGEST_FOLDED)) return false;
+    for (int i = 0; i < x->input_count; i++)
+        if (!fi__is_splat(x->inputs[i])) return false;
+    return true;
+}
+
 /* Scalars become kernel arguments, and short integer lists are what is left of shape arithmetic. */
 static bool fi__is_worth_evaluating(fi__value node) {
-    if (!node->input_count || !node->is_constant ||
-        fi__count(node) > (fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+    if (!node->input_count || !node->is_constant || fi__is_view(node) ||
+        !fi__is_short_list(node, fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
         return false;
     for (int i = 0; i < node->input_count; i++) {
-        fi__value input = fi__view_base(node->inputs[i]);
-        if (input->primitive != FI__CONSTANT || fi__count(node->inputs[i]) > FI__LARGEST_FOLDED)
+        fi__value input = node->inputs[i];
+        if (!fi__is_short_list(input, FI__LARGEST_FOLDED) || !fi__is_folded(fi__view_base(input)))
             return false;
     }
-    return !fi__is_view(node);
+    return true;
 }
 
 static fi__value fi__drop_identity(fi__value node) {
@@ -23,7 +37,7 @@ static fi__value fi__drop_identity(fi__value node) {
     if (op != FI__ADD && op != FI__SUB && op != FI__MUL && op != FI__DIV) return node;
     for (int kept = 0; kept < (op == FI__ADD || op == FI__MUL ? 2 : 1); kept++)
         if (fi__is_filled_with(node->inputs[1 - kept], op == FI__MUL || op == FI__DIV) &&
-            fi__same_shape(&node->inputs[kept]->shape, &node->shape))
+            !fi__broadcasts(node, node->inputs[kept]))
             return node->inputs[kept];
     return node;
 }
@@ -34,8 +48,9 @@ static bool fi__split_per_channel(fi__value node, fi__op op, fi__value *tensor, 
     int side = node->inputs[0]->is_weight;
     *tensor = node->inputs[side];
     *weight = node->inputs[1 - side];
-    return (*weight)->is_weight && fi__same_shape(&(*tensor)->shape, &node->shape) &&
-           fi__count(*weight) == fi__dim(node, 1) && fi__dim(*weight, 1) == fi__dim(node, 1);
+    return (*weight)->is_weight && !fi__broadcasts(node, *tensor) &&
+           fi__surely_equal(fi__count(*weight), fi__dim(node, 1)) &&
+           fi__surely_equal(fi__dim(*weight, 1), fi__dim(node, 1));
 }
 
 /* A convolution and its bias, if any, that nothing else uses. */
@@ -54,10 +69,10 @@ static fi__value fi__scale_filter(fi__graph *g, fi__value conv, fi__value scale)
     fi__value filter = conv->inputs[1];
     if (!conv->as.conv.transposed)
         return fi__mul(g, filter, fi__along(g, scale, 0, fi__rank(filter)));
-    int64_t groups = conv->as.conv.groups, outputs = fi__dim(filter, 1);
-    int64_t filter_dims[] = {groups, fi__dim(filter, 0) / groups, outputs,
-                             fi__span(&filter->shape, 2, fi__rank(filter))};
-    int64_t scale_dims[] = {groups, 1, outputs, 1};
+    fi__size groups = fi__fixed(conv->as.conv.groups), outputs = fi__dim(filter, 1);
+    fi__size filter_dims[] = {groups, fi__size_div(fi__dim(filter, 0), groups), outputs,
+                              fi__stride_of(filter, 1)};
+    fi__size scale_dims[] = {groups, fi__fixed(1), outputs, fi__fixed(1)};
     fi__value scaled = fi__mul(g, fi__reshape_to(g, filter, 4, filter_dims),
                                fi__reshape_to(g, scale, 4, scale_dims));
     return fi__reshape(g, scaled, &filter->shape);
@@ -84,11 +99,13 @@ static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
     fi__value padded = conv->inputs[0];
     if (conv->as.conv.transposed || padded->primitive != FI__PAD) return conv;
     fi__value x = padded->inputs[0];
-    if (!fi__is_filled_with(padded->inputs[1], 0) || fi__dim(x, 0) != fi__dim(padded, 0) ||
-        fi__dim(x, 1) != fi__dim(padded, 1))
+    if (!fi__is_filled_with(padded->inputs[1], 0) ||
+        !fi__surely_equal(fi__dim(x, 0), fi__dim(padded, 0)) ||
+        !fi__surely_equal(fi__dim(x, 1), fi__dim(padded, 1)))
         return conv;
     fi__conv_rule rule = conv->as.conv;
-    for (int axis = 2; axis < fi__rank(x); axis++) rule.pad[axis - 2] += padded->as.before[axis];
+    for (int axis = 2; axis < fi__rank(x); axis++)
+        rule.pad[axis - 2] = fi__size_add(rule.pad[axis - 2], padded->as.before[axis]);
     g->origin = fi__join_origins(g->job, g->origin, padded->origin);
     fi__value folded = fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
     return fi__masked_conv(g, folded, fi__filter_mask(conv));

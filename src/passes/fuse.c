@@ -44,9 +44,9 @@ static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
     const fi__shape *rows = &anchor->inputs[0]->shape;
     fi__key key = anchor->primitive != FI__REDUCE
                       ? anchor->key
-                      : fi__mix_bytes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
+                      : fi__mix_sizes(fi__mix(fi__mix(anchor->as.reduce.axes, anchor->is_weight),
                                               (uint64_t)anchor->partition),
-                                      rows->dims, (size_t)rows->rank * sizeof *rows->dims);
+                                      rows->dims, rows->rank);
     fi__peers *peers = FI__TOUCH(job, fi__peers, f->peer_sets, key);
     peers->first_group = -1; /* no group is formed until all facts are gathered */
     return peers;
@@ -55,7 +55,7 @@ static fi__peers *fi__peers_of(fi__fuser *f, fi__value anchor) {
 static bool fi__is_broadcast(fi__value view) {
     fi__value x = view->inputs[0];
     for (int axis = 0; axis < fi__rank(view); axis++)
-        if (fi__dim(x, axis) > 1 &&
+        if (!fi__is_unit(x, axis) &&
             (view->as.view.source[axis] != axis || view->as.view.step[axis] != 1))
             return false;
     return fi__rank(x) == fi__rank(view);
@@ -69,8 +69,8 @@ static bool fi__broadcasts_back(const fi__fuser *f, fi__value node, fi__value in
            node->is_weight == input->is_weight &&
            (node->primitive == FI__MAP ||
             (node->primitive == FI__VIEW && fi__is_broadcast(node))) &&
-           fi__same_shape(&input->shape, &reduce->shape) &&
-           fi__same_shape(&node->shape, &reduce->inputs[0]->shape);
+           fi__surely_same_shape(&input->shape, &reduce->shape) &&
+           fi__surely_same_shape(&node->shape, &reduce->inputs[0]->shape);
 }
 
 static bool fi__widens(fi__value node) {
@@ -81,7 +81,7 @@ static bool fi__widens(fi__value node) {
 /* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
    them is not, since the reader of each link would repeat all the links before it. */
 static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
-    if (fi__is_view(node) && fi__is_uniform(node, NULL)) return 1;
+    if (fi__is_view(node) && fi__is_splat(node)) return 1;
     bool indexes = fi__has_trait(node, FI__INDEXES);
     bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
     if (!indexes && !follows_shapes && !fi__widens(node)) return 0;
@@ -105,7 +105,7 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
 
 /* Only cuBLASLt is fast at a batch of products, and a widened result is more to store. */
 static bool fi__is_better_left(fi__value node, fi__value anchor) {
-    bool is_batched = anchor->primitive == FI__MATMUL && fi__dim(anchor, 0) > 1;
+    bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
     return node->primitive == FI__MAP && fi__is_matrix_work(anchor) &&
            (is_batched || fi__widens(node));
 }
@@ -242,6 +242,13 @@ static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary
     return f->s->groups.count - 1;
 }
 
+/* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
+static bool fi__mixes_sizes(const fi__group *group, fi__value held_anchor) {
+    fi__value first = group->stores.items[0], latest = group->stores.items[group->stores.count - 1];
+    return held_anchor && held_anchor->primitive == FI__REDUCE &&
+           !fi__surely_equal(fi__count(first), fi__count(latest));
+}
+
 static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__job *job = f->s->graph->job;
     const fi__fusion_facts *own = &f->facts[node->id];
@@ -261,10 +268,9 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     node->is_stored = is_stored;
     if (is_stored) FI__PUSH(job, group->stores, node);
     if (node->primitive == FI__REDUCE) FI__PUSH(job, group->reductions, node);
-    /* A statistic stored beside its rows takes a row kernel, even with no reduction left. */
-    bool mixes_sizes = is_stored && fi__count(node) != fi__count(group->stores.items[0]);
+    fi__value held = f->held_anchors[read.group];
     if (fi__is_anchor(node) || fi__stands_alone(node)) group->anchor = node;
-    else if (mixes_sizes && !group->anchor) group->anchor = f->held_anchors[read.group];
+    else if (is_stored && !group->anchor && fi__mixes_sizes(group, held)) group->anchor = held;
     if (own->is_epilogue && !read.number) fi__hold(f, read.group, own->latest_anchor);
     fi__read_inputs(f, node, read, !is_stored && own->is_read_many_ways);
 }

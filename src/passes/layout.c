@@ -4,10 +4,9 @@
 
 /* The result axis of a reshape along which its input's axis `inner` runs. */
 static int fi__inner_after_reshape(fi__value node, int inner) {
-    fi__value x = node->inputs[0];
-    int64_t stride = fi__span(&x->shape, inner + 1, fi__rank(x));
-    for (int axis = 0; stride > 1 && axis < fi__rank(node); axis++)
-        if (fi__dim(node, axis) > 1 && fi__span(&node->shape, axis + 1, fi__rank(node)) == stride)
+    fi__size stride = fi__stride_of(node->inputs[0], inner);
+    for (int axis = 0; !fi__surely_is(stride, 1) && axis < fi__rank(node); axis++)
+        if (!fi__is_unit(node, axis) && fi__surely_equal(fi__stride_of(node, axis), stride))
             return axis;
     return fi__rank(node) - 1;
 }
@@ -30,9 +29,9 @@ static int fi__inherited_inner(const int *inners, fi__value node) {
         fi__value input = node->inputs[i];
         int inner = inners[input->id];
         /* Indices and broadcast operands are too small to have a say. */
-        bool is_minor = node->primitive == FI__MAP ? fi__count(input) < fi__count(node)
+        bool is_minor = node->primitive == FI__MAP ? fi__broadcasts(node, input)
                                                    : node->primitive == FI__GATHER && i > 0;
-        if (!is_minor && inner != fi__rank(input) - 1 && fi__dim(input, inner) > 1) return inner;
+        if (!is_minor && inner != fi__rank(input) - 1 && !fi__is_unit(input, inner)) return inner;
     }
     return last;
 }

@@ -1,5 +1,6 @@
 /* From an imported graph to a schedule: which values are stored, in what type and layout, and which
-   nodes run together. Each pass is linear in the size of the graph. */
+   nodes run together. Each pass is linear in the size of the graph, and records no guard for the
+   sake of a pattern: what is not sure to match is left as it is. */
 #ifndef FI__PASSES_H
 #define FI__PASSES_H
 
@@ -8,6 +9,10 @@
 
 /* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
+
+static inline bool fi__is_whole_vectors(fi__size channels) {
+    return fi__surely_multiple(channels, fi__fixed(FI__CHANNEL_ALIGNMENT));
+}
 
 /* The most elements that one block keeps in registers while it goes over them several times. */
 #define FI__LONGEST_HELD_ROW 32768
@@ -56,10 +61,20 @@ typedef struct fi__schedule {
 
 FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
 
+/* Whether a map repeats this input along some axis. */
+static inline bool fi__broadcasts(fi__value map, fi__value input) {
+    for (int axis = 0; axis < fi__rank(map); axis++)
+        if (fi__is_unit(input, axis) && !fi__is_unit(map, axis)) return true;
+    return false;
+}
 /* Whether each element of `node` needs only that of `input` at the same row-major position. */
 static inline bool fi__reads_in_step(fi__value node, fi__value input) {
-    return (node->primitive == FI__MAP || node->primitive == FI__RESHAPE) &&
-           fi__surely_equal(fi__count(input), fi__count(node));
+    return node->primitive == FI__RESHAPE ||
+           (node->primitive == FI__MAP && !fi__broadcasts(node, input));
+}
+/* Whether all its elements are one number, which may follow from sizes. */
+static inline bool fi__is_splat(fi__value x) {
+    return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
 }
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
 

@@ -42,7 +42,7 @@ static bool fi__is_spelled_out_product(fi__value node) {
     fi__value term = node->inputs[0];
     if (fi__is_map(term, FI__ADD) || fi__is_map(term, FI__SUB)) term = term->inputs[0];
     return fi__is_map(term, FI__MUL) && term->inputs[1]->is_constant &&
-           fi__count(term->inputs[0]) < fi__count(term);
+           fi__broadcasts(term, term->inputs[0]);
 }
 
 /* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
@@ -67,17 +67,25 @@ static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value nod
 
 static bool fi__is_long_sum(fi__value node) {
     if (node->primitive != FI__REDUCE) return node->primitive == FI__SCAN;
-    return (node->as.reduce.op == FI__MUL ||
-            (node->as.reduce.op == FI__ADD &&
-             fi__count(node->inputs[0]) > FI__LONGEST_NARROW_SUM * fi__count(node)));
+    fi__size terms = fi__size_div(fi__count(node->inputs[0]), fi__count(node));
+    return node->as.reduce.op == FI__MUL ||
+           (node->as.reduce.op == FI__ADD && fi__most(terms) > FI__LONGEST_NARROW_SUM);
 }
 
 static bool fi__starts_large(fi__value node) {
     fi__number number;
     if (fi__is_float(node->type) && fi__is_uniform(node, &number))
         return isfinite(number.real) && fabs(number.real) > FI__LARGE_CONSTANT;
+    if (node->primitive == FI__FORMULA) return fi__is_float(node->type); /* for all we know */
     return fi__is_map(node, FI__POW) || fi__is_map(node, FI__EXP) ||
            (fi__is_map(node, FI__MUL) && node->inputs[0] == node->inputs[1]);
+}
+
+/* What divides by a size, as a mean does, is no larger for it. */
+static bool fi__passes_magnitude_on(fi__value node, int input) {
+    bool is_divisor = fi__is_map(node, FI__DIV) && input == 1;
+    return !fi__is_map_with(node, FI__SHRINKS) &&
+           !(is_divisor && fi__view_base(node->inputs[input])->primitive == FI__FORMULA);
 }
 
 /* Whether the inputs of `node` need their range. It goes back as far as the operands of the nearest
@@ -132,7 +140,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->after_dense_product =
         node->primitive == FI__MATMUL || (node->primitive == FI__CONV && node->as.conv.groups == 1);
     own->is_statistic =
-        fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__count(node) == 1;
+        fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__is_single(node);
     own->is_whole = fi__is_whole(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
@@ -141,9 +149,9 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
         own->after_dense_product |= input->after_dense_product && !is_matrix;
-        own->is_statistic |=
-            input->is_statistic && !is_matrix && fi__count(node) <= fi__count(node->inputs[i]);
-        own->is_large |= input->is_large && !is_matrix && !fi__is_map_with(node, FI__SHRINKS);
+        own->is_statistic |= input->is_statistic && !is_matrix &&
+                             fi__guess(fi__count(node)) <= fi__guess(fi__count(node->inputs[i]));
+        own->is_large |= input->is_large && !is_matrix && fi__passes_magnitude_on(node, i);
     }
 }
 

@@ -12,7 +12,7 @@ typedef struct fi__siblings {
     FI__ARRAY(fi__projection) members;
     fi__value merged; /* in the new graph */
     int met;          /* how many the rule has come to, which it does in their order */
-    int64_t columns;  /* of those */
+    fi__size columns; /* of those */
 } fi__siblings;
 
 static fi__value fi__without_reshape(fi__value x) {
@@ -21,21 +21,24 @@ static fi__value fi__without_reshape(fi__value x) {
 
 static bool fi__match_projection(fi__value result, fi__projection *found) {
     fi__value product = fi__without_reshape(result);
-    int64_t columns = fi__rank(result) ? fi__dim(result, fi__rank(result) - 1) : 0;
+    if (!fi__rank(result)) return false;
+    fi__size columns = fi__dim(result, fi__rank(result) - 1);
     found->result = result;
     found->bias = NULL;
     if (fi__is_map(product, FI__ADD)) {
         int side = product->inputs[0]->is_weight, last = fi__rank(product) - 1;
         found->bias = product->inputs[1 - side];
-        if (!found->bias->is_weight || last < 0 || fi__count(found->bias) != columns ||
-            fi__dim(found->bias, last) != columns)
+        if (!found->bias->is_weight || last < 0 ||
+            !fi__surely_equal(fi__count(found->bias), columns) ||
+            !fi__surely_equal(fi__dim(found->bias, last), columns))
             return false;
         product = fi__without_reshape(product->inputs[side]);
     }
     found->matmul = product;
     return product->primitive == FI__MATMUL && product->inputs[1]->is_weight &&
-           !product->is_constant && fi__dim(product, 0) == 1 && fi__dim(product, 2) == columns &&
-           fi__count(product) == fi__count(result);
+           !product->is_constant && fi__is_unit(product, 0) &&
+           fi__surely_equal(fi__dim(product, 2), columns) &&
+           fi__surely_equal(fi__count(product), fi__count(result));
 }
 
 /* The ONNX nodes from the matmul to the result. */
@@ -61,8 +64,7 @@ static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
     for (int id = old->nodes.count - 1; id >= 0; id--) {
         fi__value node = old->nodes.items[id];
         for (int i = 0; uses[id] && i < node->input_count; i++) {
-            bool computes =
-                node->primitive == FI__MAP && fi__count(node) == fi__count(node->inputs[i]);
+            bool computes = node->primitive == FI__MAP && !fi__broadcasts(node, node->inputs[i]);
             found[node->inputs[i]->id] |= computes || (node->primitive == FI__RESHAPE && found[id]);
         }
     }
@@ -89,7 +91,7 @@ static void fi__find_siblings(fi__rewriter *r) {
         if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
             !fi__match_projection(*node, &found) || !fi__is_private(&found, uses) ||
             fi__table_get(&taken, found.matmul->key) ||
-            fi__dim(found.matmul, 2) % FI__CHANNEL_ALIGNMENT)
+            !fi__is_whole_vectors(fi__dim(found.matmul, 2)))
             continue;
         fi__siblings *siblings =
             FI__TOUCH(job, fi__siblings, by_input, found.matmul->inputs[0]->key);
@@ -103,7 +105,7 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
     fi__values weights = FI__ZERO, biases = FI__ZERO;
     bool has_bias = false;
     FI__EACH (fi__projection, member, siblings->members) {
-        fi__shape row = fi__make_shape(g->job, 1, &member->matmul->shape.dims[2]);
+        fi__shape row = fi__make_shape(g->job, 1, &member->matmul->inputs[1]->shape.dims[2]);
         fi__value bias = member->bias ? fi__reshape(g, fi__transplant(g, member->bias), &row)
                                       : fi__broadcast(g, fi__scalar(g, x->type, 0), &row);
         FI__PUSH(g->job, weights, fi__transplant(g, member->matmul->inputs[1]));
@@ -119,8 +121,9 @@ fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
     if (!r->notes.count) fi__find_siblings(r);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
     if (!siblings || siblings->members.count < 2) return node;
-    int64_t start = siblings->columns;
-    siblings->columns += fi__dim(siblings->members.items[siblings->met++].matmul, 2);
+    fi__size start = siblings->columns;
+    siblings->columns =
+        fi__size_add(start, fi__dim(siblings->members.items[siblings->met++].matmul, 2));
     fi__projection own;
     if (!fi__match_projection(node, &own)) return node;
     if (!siblings->merged) siblings->merged = fi__merge(r->g, own.matmul->inputs[0], siblings);
@@ -138,12 +141,13 @@ static bool fi__is_half_of_row(fi__value view) {
         return false;
     const fi__view_rule *rule = &view->as.view;
     for (int axis = 0; axis <= last; axis++) {
-        int64_t size = fi__dim(view, axis);
-        if (fi__dim(view->inputs[0], axis) != (axis == last ? 2 * size : size) ||
-            (size > 1 && (rule->source[axis] != axis || rule->step[axis] != 1)))
+        fi__size whole = fi__size_times(fi__dim(view, axis), axis == last ? 2 : 1);
+        if (!fi__surely_equal(fi__dim(view->inputs[0], axis), whole) ||
+            (!fi__is_unit(view, axis) && (rule->source[axis] != axis || rule->step[axis] != 1)))
             return false;
     }
-    return fi__count(view) && rule->start[last] % fi__dim(view, last) == 0;
+    fi__size start = rule->start[last];
+    return fi__surely_is(start, 0) || fi__surely_equal(start, fi__dim(view, last));
 }
 
 /* Whether its two halves are all that reads `whole`, of the old graph. */
@@ -166,8 +170,8 @@ fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
         !fi__match_projection(node->inputs[0], &whole) ||
         !fi__is_only_halved(r, r->original->inputs[0]))
         return node;
-    int64_t start = node->as.view.start[fi__rank(node) - 1];
-    int64_t half = fi__dim(whole.matmul, 2) / 2;
+    fi__size start = fi__simplified(node->as.view.start[fi__rank(node) - 1]);
+    fi__size half = fi__size_over(fi__dim(whole.matmul->inputs[1], 2), 2);
     g->origin = fi__join_origins(g->job, g->origin, fi__projection_origin(g->job, &whole));
     fi__value bias =
         whole.bias ? fi__slice(g, fi__along(g, whole.bias, 0, 1), 0, start, half, 1) : NULL;

@@ -14,7 +14,8 @@ static fi__value fi__rebuild(fi__graph *g, fi__value node, const fi__value *inpu
 static void fi__build_for(fi__graph *g, fi__value node) {
     g->origin = node ? node->origin : NULL;
     g->partition = node ? node->partition : 0;
-    g->shape_dependent = node && node->is_constant && !node->is_weight;
+    const fi__origin *first = fi__first_origin(g->origin);
+    g->job->step = first ? first->step + 1 : 0;
 }
 
 bool fi__rule_applies(fi__graph *g, fi__rule *rule) {

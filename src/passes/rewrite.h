@@ -22,6 +22,11 @@ FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
 FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
+/* How far apart neighbours along `axis` are, in row-major order. */
+static inline fi__size fi__stride_of(fi__value x, int axis) {
+    return fi__span(&x->shape, axis + 1, fi__rank(x));
+}
+
 /* The contiguous axis that the layout pass is likely to choose. */
 FI__LIB int fi__inner_so_far(fi__rewriter *r, fi__value node);
 

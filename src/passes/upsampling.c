@@ -28,12 +28,13 @@ static fi__value fi__unrepeated(fi__graph *g, fi__value x, fi__phases *phases) {
         shape.dims[axis] = fi__dim(view, at);
         rule.source[axis] = rule.source[at];
         rule.step[axis] = rule.step[at];
-        int64_t repeats = fi__dim(x, axis) / shape.dims[axis];
-        if (repeats * shape.dims[axis] != fi__dim(x, axis)) return NULL;
+        int64_t repeats = fi__guess(fi__size_div(fi__dim(x, axis), shape.dims[axis]));
+        if (!fi__surely_equal(fi__size_times(shape.dims[axis], repeats), fi__dim(x, axis)))
+            return NULL;
         if (axis >= 2) phases->repeats[axis - 2] = repeats;
         if (repeats == 1) continue;
-        if (axis < 2 || ++at == fi__rank(view) || fi__dim(view, at) != repeats || rule.step[at] ||
-            phases->count * repeats > FI__MOST_PHASES)
+        if (axis < 2 || ++at == fi__rank(view) || !fi__surely_is(fi__dim(view, at), repeats) ||
+            rule.step[at] || phases->count * repeats > FI__MOST_PHASES)
             return NULL;
         phases->count *= (int)repeats;
     }
@@ -43,12 +44,13 @@ static fi__value fi__unrepeated(fi__graph *g, fi__value x, fi__phases *phases) {
 /* Sums runs of `length` taps along `axis`, of which the first run lacks `missing`. */
 static fi__value fi__sum_taps(fi__graph *g, fi__value filter, int axis, int64_t length,
                               int64_t missing) {
-    int64_t runs = fi__ceil_div(missing + fi__dim(filter, axis), length);
-    int64_t after = runs * length - missing - fi__dim(filter, axis);
-    fi__value padded = fi__pad_axis(g, filter, axis, missing, after, 0);
-    fi__value sum = fi__slice(g, padded, axis, 0, runs, length);
+    fi__size taps = fi__size_plus(fi__dim(filter, axis), missing);
+    fi__size runs = fi__size_ceil_over(taps, length);
+    fi__size after = fi__size_sub(fi__size_times(runs, length), taps);
+    fi__value padded = fi__pad_axis(g, filter, axis, fi__fixed(missing), after, 0);
+    fi__value sum = fi__slice(g, padded, axis, fi__fixed(0), runs, length);
     for (int64_t i = 1; i < length; i++)
-        sum = fi__add(g, sum, fi__slice(g, padded, axis, i, runs, length));
+        sum = fi__add(g, sum, fi__slice(g, padded, axis, fi__fixed(i), runs, length));
     return sum;
 }
 
@@ -56,13 +58,14 @@ static fi__value fi__convolve_phase(fi__graph *g, fi__value conv, fi__value imag
                                     const fi__phases *phases, int64_t number) {
     fi__conv_rule rule = conv->as.conv;
     fi__value filter = conv->inputs[1];
-    int64_t extents[FI__MAX_SPATIAL] = {0};
+    fi__size extents[FI__MAX_SPATIAL] = FI__ZERO;
     for (int i = FI__MAX_SPATIAL - 1; i >= 0; i--) {
         if (2 + i >= fi__rank(conv)) continue;
-        int64_t repeats = phases->repeats[i], first_tap = number % repeats - rule.pad[i];
-        rule.pad[i] = fi__ceil_div(FI__MAX(-first_tap, 0), repeats);
-        filter = fi__sum_taps(g, filter, 2 + i, repeats, first_tap + rule.pad[i] * repeats);
-        extents[i] = fi__dim(conv, 2 + i) / repeats;
+        int64_t repeats = phases->repeats[i], first_tap = number % repeats - fi__pin(rule.pad[i]);
+        int64_t pad = fi__ceil_div(FI__MAX(-first_tap, 0), repeats);
+        filter = fi__sum_taps(g, filter, 2 + i, repeats, first_tap + pad * repeats);
+        rule.pad[i] = fi__fixed(pad);
+        extents[i] = fi__size_over(fi__dim(conv, 2 + i), repeats);
         number /= repeats;
     }
     return fi__conv(g, image, filter, &rule, extents);
@@ -74,8 +77,8 @@ static fi__value fi__interleave(fi__rewriter *r, const fi__phases *phases, const
     fi__value pieces[FI__MOST_PHASES] = {NULL};
     fi__shape apart = fi__make_shape(g->job, 2, shape->dims);
     for (int axis = 2; axis < shape->rank; axis++) {
-        fi__append_dim(g->job, &apart, shape->dims[axis] / phases->repeats[axis - 2]);
-        fi__append_dim(g->job, &apart, 1);
+        fi__append_dim(g->job, &apart, fi__size_over(shape->dims[axis], phases->repeats[axis - 2]));
+        fi__append_dim(g->job, &apart, fi__fixed(1));
     }
     int count = phases->count;
     for (int i = 0; i < count; i++) pieces[i] = fi__reshape(g, phases->values[i], &apart);
@@ -98,10 +101,13 @@ static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
                     !fi__filter_mask(conv) && fi__is_float(conv->type) && !conv->is_constant;
     fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;
-    if (!image || fi__count(image) / fi__dim(image, 1) < FI__FEWEST_PHASE_PIXELS) return conv;
+    if (!image) return conv;
+    fi__size pixels = fi__size_mul(fi__dim(image, 0), fi__stride_of(image, 1));
+    if (fi__guess(pixels) < FI__FEWEST_PHASE_PIXELS) return conv;
     for (int i = 0; i < fi__rank(conv) - 2; i++)
-        if (rule->stride[i] != 1 || rule->dilation[i] != 1 ||
-            fi__dim(conv, 2 + i) % phases.repeats[i] || fi__dim(filter, 2 + i) < phases.repeats[i])
+        if (rule->stride[i] != 1 || rule->dilation[i] != 1 || !fi__is_fixed(rule->pad[i]) ||
+            !fi__surely_multiple(fi__dim(conv, 2 + i), fi__fixed(phases.repeats[i])) ||
+            fi__least(fi__dim(filter, 2 + i)) < phases.repeats[i])
             return conv;
     fi__job *job = r->g->job;
     r->g->origin =
@@ -119,9 +125,9 @@ static fi__value fi__map_phases(fi__rewriter *r, fi__value map) {
         inputs[i] = (const fi__phases *)fi__table_get(&r->notes, x->key);
         bool suits =
             inputs[i]
-                ? fi__same_shape(&x->shape, &map->shape) &&
+                ? !fi__broadcasts(map, x) &&
                       (!some || !memcmp(some->repeats, inputs[i]->repeats, sizeof some->repeats))
-                : x->is_weight && fi__span(&x->shape, 2, fi__rank(x)) == 1;
+                : (x->is_weight || fi__is_splat(x)) && fi__surely_is(fi__stride_of(x, 1), 1);
         if (!suits) return map;
         if (inputs[i]) some = inputs[i];
     }
