@@ -38,12 +38,14 @@ typedef struct fi__node {
     int input_count;
     fi__value *inputs;
     const fi__custom *custom;
-    const void *data;  /* of a CONSTANT, or what folding has remembered */
-    fi__key key;       /* of the whole expression; a weight has the same key in every plan */
-    bool is_constant;  /* depends on no input's values */
-    bool is_weight;    /* nor on any size that may vary */
-    bool has_formulas; /* in its own shape or rule */
-    bool was_folded;   /* whether or not `data` remembers the result */
+    const void *data;    /* of a CONSTANT, or what folding has remembered */
+    fi__key key;         /* of the whole expression; a weight has the same key in every plan */
+    bool is_constant;    /* depends on no input's values */
+    bool is_weight;      /* nor on any size that may vary */
+    bool has_formulas;   /* in its own shape or rule */
+    bool is_symbolic;    /* it has formulas, or a node under it has */
+    bool was_folded;     /* whether or not `data` remembers the result */
+    fi__table *formulas; /* the elements that symbolic folding remembers, or NULL */
     int partition;
     const fi__origin *origin;
     fi__value base; /* of a view or reshape: the first node under it that is neither */

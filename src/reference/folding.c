@@ -1,6 +1,8 @@
 /* Constant folding while planning, at a cost that is bounded and is paid at most twice. */
 #include "reference/reference.h"
 
+#include "reference/node.h"
+
 enum {
     FI__MOST_FOLDING_STEPS = 1 << 26, /* for one value */
     /* A larger step on the way to a value is remembered only when it is needed a second time. */
@@ -26,11 +28,18 @@ static bool fi__has_elements(fi__value node, const void *unused) {
     return node->primitive == FI__CONSTANT || node->data;
 }
 
-const void *fi__evaluate_constant(fi__job *job, fi__value value) {
+static fi__size fi__pin_in_place(void *unused, fi__size size) {
+    (void)unused;
+    fi__pin(size);
+    return size;
+}
+
+const void *fi__fold_whole(fi__job *job, fi__value value) {
     if (fi__has_elements(value, NULL)) return value->data;
     fi__values nodes = fi__dependencies(job, value, fi__has_elements, NULL);
     double steps = 0;
     FI__EACH (fi__value, node, nodes) {
+        if ((*node)->has_formulas) fi__change_sizes(*node, fi__pin_in_place, NULL);
         if ((steps += fi__reference_steps(*node)) <= FI__MOST_FOLDING_STEPS) continue;
         fi__fail(job, FI_ERROR_UNSUPPORTED,
                  "a constant that it needs is too large to fold: it takes more than %d operations",

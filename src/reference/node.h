@@ -10,6 +10,8 @@ FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *opera
 FI__LIB double fi__logistic(double x);
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
+/* As fi__evaluate_constant, node by node, with every size in the expression pinned. */
+FI__LIB const void *fi__fold_whole(fi__job *job, fi__value value);
 
 #define FI__DECLARE_REFERENCE(name, rule, traits, operands, wide, reference, ...)                  \
     FI__LIB void fi__reference_##reference(fi__job *job, fi__value node, const void *const *in,    \

@@ -11,7 +11,7 @@ FI__LIB const void *fi__reference_node(fi__job *job, fi__value node, const void 
 FI__LIB void fi__reference_into(fi__job *job, fi__value node, const void *const *in, void *out);
 
 /* The elements of a value that `is_constant`, valid until the job ends and perhaps unaligned.
-   It pins every size that they follow from. Fails if they would take too long to compute. */
+   It pins them, and its count. Fails if they would take too long to compute. */
 FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);
 /* The same as the bits of each fi__number, which are formulas where it is arithmetic on a few
    sizes, such as a chain of Shape, Gather and Concat. What is more than that it pins. */
