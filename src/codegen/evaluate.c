@@ -21,13 +21,36 @@ fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b) {
     return a && b ? fi__compute(p, FI__AND, FI_BOOL, a, b, NULL) : a ? a : b;
 }
 
-fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role) {
+/* Of a type, and the bits of a fi__number. */
+static int64_t fi__stored_bits(const int64_t *arguments) {
+    int64_t bits = 0;
+    fi__write_number((fi_type)arguments[0], &bits, 0, fi__integer(arguments[1]));
+    return bits;
+}
+
+/* `bits` are those of a fi__number. */
+static fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__IMMEDIATE;
     draft.role = role;
     draft.type = fi__is_half(type) ? FI_F32 : type;
-    fi__write_number(draft.type, &draft.number, 0, number);
+    const fi__size arguments[] = {fi__fixed(draft.type), bits};
+    draft.number = type == FI_I64 ? bits : fi__size_call(fi__stored_bits, arguments, 2);
     return fi__express(p, &draft);
+}
+
+fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role) {
+    return fi__immediate_of(p, type, fi__fixed(number.integer), role);
+}
+
+/* Whether all its elements are one number, perhaps a formula, whose bits go to `bits`. */
+static bool fi__is_immediate(fi__value value, fi__size *bits) {
+    fi__value base = fi__view_base(value);
+    fi__number number;
+    if (base->primitive == FI__FORMULA) *bits = base->as.formula;
+    else if (fi__is_uniform(value, &number)) *bits = fi__fixed(number.integer);
+    else return false;
+    return true;
 }
 
 fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
@@ -35,7 +58,7 @@ fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__p
     const fi__expr operands[3] = {term, fi__immediate(p, type, fi__reduce_identity(op, type), 0)};
     fi__expression draft = fi__draft_op(op, type, operands);
     draft.form = FI__TOTAL;
-    draft.number = loop;
+    draft.number = fi__fixed(loop);
     fi__expr total = fi__express(p, &draft);
     total->phase = loop ? loop + 1 : term->phase + FI__AFTER_ANCHOR;
     total->varies = by_lane && p->lanes > 1;
@@ -50,8 +73,7 @@ static fi__index fi__address_in(fi__program *p, const fi__memref *memref,
                                 const fi__coordinates *place) {
     fi__index address = FI__ZERO;
     for (int axis = 0; axis < FI_MAX_RANK; axis++)
-        if (memref->strides[axis])
-            address = fi__add_scaled(p, address, place->at[axis], memref->strides[axis]);
+        address = fi__add_scaled(p, address, place->at[axis], memref->strides[axis]);
     return fi__offset_by(address, memref->offset);
 }
 
@@ -67,7 +89,8 @@ static fi__expr fi__access(fi__program *p, const fi__memref *memref, const fi__c
     if (draft.is_vector) address = first;
     /* The offset goes into the pointer, so that all slices of a buffer share one kernel. */
     draft.number = address.offset;
-    draft.operands[0] = fi__index_value(p, fi__offset_by(address, -address.offset));
+    address.offset = fi__fixed(0);
+    draft.operands[0] = fi__index_value(p, address);
     draft.operands[1] = condition;
     draft.operands[2] = stored;
     return fi__express(p, &draft);
@@ -94,7 +117,7 @@ static fi__coordinates fi__look_through(fi__program *p, fi__value view,
     for (int axis = 0; axis < fi__rank(x); axis++) source.at[axis].offset = rule->start[axis];
     for (int axis = 0; axis < fi__rank(view); axis++) {
         fi__index *at = &source.at[rule->source[axis]];
-        *at = fi__add_scaled(p, *at, place->at[axis], rule->step[axis]);
+        *at = fi__add_times(p, *at, place->at[axis], rule->step[axis]);
     }
     return source;
 }
@@ -103,7 +126,7 @@ static fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
                                            const fi__coordinates *place) {
     fi__coordinates source = FI__ZERO;
     for (int axis = 0; axis < fi__rank(user); axis++)
-        if (fi__dim(input, axis) == fi__dim(user, axis)) source.at[axis] = place->at[axis];
+        if (!fi__is_unit(input, axis) || fi__is_unit(user, axis)) source.at[axis] = place->at[axis];
     return source;
 }
 
@@ -112,11 +135,9 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     fi__expr operands[3] = {NULL, NULL, NULL};
     for (int i = 0; i < map->input_count; i++) {
         fi__value input = map->inputs[i];
-        fi__number number;
-        if (fi__is_uniform(input, &number)) {
-            operands[i] = fi__immediate(p, input->type, number, fi__mix(map->key, (uint64_t)i));
-        } else if (fi__same_shape(&input->shape, &map->shape)) {
-            operands[i] = fi__evaluate(p, input, place, condition);
+        fi__size bits;
+        if (fi__is_immediate(input, &bits)) {
+            operands[i] = fi__immediate_of(p, input->type, bits, fi__mix(map->key, (uint64_t)i));
         } else {
             fi__coordinates source = fi__broadcast_place(input, map, place);
             operands[i] = fi__evaluate(p, input, &source, condition);
@@ -124,19 +145,20 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
     }
     if (map->is_unrounded) return operands[0];
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
-    draft.number = map->is_rough;
+    draft.number = fi__fixed(map->is_rough);
     if (map->custom) draft.name = map->custom->body;
     return fi__express(p, &draft);
 }
 
 /* `piece` where it covers `place` when put at `corner` of `whole`, and elsewhere `otherwise`. */
-static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece, const int64_t *corner,
-                            const fi__coordinates *place, fi__expr condition, fi__expr otherwise) {
+static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece,
+                            const fi__size *corner, const fi__coordinates *place,
+                            fi__expr condition, fi__expr otherwise) {
     fi__coordinates source = *place;
     fi__expr covers = NULL;
     for (int axis = 0; axis < fi__rank(whole); axis++) {
-        if (fi__dim(piece, axis) == fi__dim(whole, axis)) continue;
-        source.at[axis].offset -= corner[axis];
+        if (fi__surely_equal(fi__dim(piece, axis), fi__dim(whole, axis))) continue;
+        source.at[axis].offset = fi__size_sub(source.at[axis].offset, corner[axis]);
         covers = fi__both(p, covers, fi__inside(p, source.at[axis], fi__dim(piece, axis)));
     }
     fi__expr inner = fi__evaluate(p, piece, &source, fi__both(p, condition, covers));
@@ -145,35 +167,37 @@ static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece, co
 
 static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__coordinates *place,
                                     fi__expr condition) {
-    int64_t corner[FI_MAX_RANK] = {0};
+    int axis = concat->as.axis;
+    fi__size corner[FI_MAX_RANK] = FI__ZERO;
     fi__expr result = NULL;
     for (int i = 0; i < concat->input_count; i++) {
         result = fi__overlay(p, concat, concat->inputs[i], corner, place, condition, result);
-        corner[concat->as.axis] += fi__dim(concat->inputs[i], concat->as.axis);
+        corner[axis] = fi__size_add(corner[axis], fi__dim(concat->inputs[i], axis));
     }
     return result;
 }
 
 /* Whether `indices` were just clamped to coordinates below `size`. */
-static bool fi__are_clamped(fi__value indices, int64_t size) {
-    fi__number low, high;
+static bool fi__are_clamped(fi__value indices, fi__size size) {
+    fi__size low, high;
     indices = fi__view_base(indices);
     return fi__is_map(indices, FI__MIN) && fi__is_map(indices->inputs[0], FI__MAX) &&
-           fi__is_uniform(indices->inputs[1], &high) && high.integer < size && high.integer >= 0 &&
-           fi__is_uniform(indices->inputs[0]->inputs[1], &low) && low.integer >= 0;
+           fi__is_immediate(indices->inputs[1], &high) && fi__surely_less(high, size) &&
+           fi__least(high) >= 0 && fi__is_immediate(indices->inputs[0]->inputs[1], &low) &&
+           fi__least(low) >= 0;
 }
 
 fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__coordinates *place,
-                             int64_t size, fi__expr condition) {
+                             fi__size size, fi__expr condition) {
     fi__value indices = user->inputs[1];
     fi__expr given = fi__evaluate(p, indices, place, condition);
     if (!fi__are_clamped(indices, size)) {
         const fi__origin *culprit = fi__first_origin(user->origin);
         fi__coordinates only = FI__ZERO;
         fi__expr index = fi__compute(p, FI__CAST, FI_I64, given, NULL, NULL);
-        fi__expr lowest = fi__immediate(p, FI_I64, fi__integer(-size), user->key);
+        fi__expr lowest = fi__immediate_of(p, FI_I64, fi__size_times(size, -1), user->key);
         fi__expr is_low = fi__compute(p, FI__LESS, FI_BOOL, index, lowest, NULL);
-        fi__expr end = fi__immediate(p, FI_I64, fi__integer(size), user->key);
+        fi__expr end = fi__immediate_of(p, FI_I64, size, user->key);
         fi__expr is_high = fi__compute(p, FI__LESS_EQUAL, FI_BOOL, end, index, NULL);
         fi__expr fault =
             fi__immediate(p, FI_I32, fi__integer(culprit ? culprit->step + 1 : -1), user->key);
@@ -196,8 +220,8 @@ static fi__expr fi__evaluate_gather(fi__program *p, fi__value gather, const fi__
 
 static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coordinates *place,
                                   fi__expr condition) {
-    fi__number number;
-    if (fi__is_uniform(value, &number)) return fi__immediate(p, value->type, number, value->key);
+    fi__size bits;
+    if (fi__is_immediate(value, &bits)) return fi__immediate_of(p, value->type, bits, value->key);
     const fi__memref *memref = fi__memref_of(p->memrefs, value);
     if (memref) return fi__load(p, memref, place, condition);
     p->origin = fi__join_origins(p->job, p->origin, value->origin);
@@ -253,13 +277,19 @@ bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias) {
     if (!memref) return false;
 
     fi__index address = fi__index_of(p, fi__index_value(p, fi__address_in(p, memref, &place)));
-    fi__memref found = {
-        memref->buffer, memref->type, -1, false, address.offset, {0}, memref->value, 1, views};
+    fi__memref found = FI__ZERO;
+    found.buffer = memref->buffer;
+    found.type = memref->type;
+    found.inner = -1;
+    found.offset = address.offset;
+    found.value = memref->value;
+    found.reach = 1;
+    found.views = views;
     int matched = 0;
     for (int axis = 0; axis < fi__rank(value) && matched < address.count; axis++) {
         if (address.terms[matched].atom != fi__index_value(p, counters.at[axis])) continue;
         found.strides[axis] = address.terms[matched++].factor;
-        found.reach *= fi__dim(value, axis);
+        found.reach *= fi__actual(fi__dim(value, axis));
     }
     *alias = found;
     return matched == address.count;

@@ -5,7 +5,7 @@ enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 /* ---- Arguments ---- */
 
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
-                                uint64_t bits) {
+                                fi__size bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
                        bits, NULL,      false, NULL};
     FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
@@ -15,14 +15,14 @@ static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char
 }
 
 /* Division by a magic number: for x < 2^31, x / divisor is (x * multiplier / 2^32 + x) >> shift. */
-static uint64_t fi__divisor_bits(int64_t divisor) {
-    uint64_t shift = 0, d = (uint64_t)divisor;
+static int64_t fi__divisor_bits(const int64_t *divisor) {
+    uint64_t shift = 0, d = (uint64_t)*divisor;
     while ((uint64_t)1 << shift < d) shift++;
-    return (((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32;
+    return (int64_t)((((((uint64_t)1 << shift) - d) << 32) / d + 1) | shift << 32);
 }
 
-static uint64_t fi__byte_offset(const fi__memref *memref, int64_t offset) {
-    return (uint64_t)offset * fi_type_size(memref->type);
+static fi__size fi__byte_offset(const fi__memref *memref, fi__size offset) {
+    return fi__size_times(offset, (int64_t)fi_type_size(memref->type));
 }
 
 void fi__set(fi__kernel_desc *d, const char *name, int64_t value) {
@@ -38,18 +38,23 @@ void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type) {
 void fi__pass_float(fi__kernel_desc *d, const char *name, float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    fi__add_field(d, "float", name, 4, bits);
+    fi__add_field(d, "float", name, 4, fi__fixed(bits));
 }
 
-void fi__pass_int(fi__kernel_desc *d, const char *name, int64_t value) {
-    fi__add_field(d, "int", name, 4, (uint64_t)value);
-}
-void fi__pass_long(fi__kernel_desc *d, const char *name, int64_t value) {
-    fi__add_field(d, "i64", name, 8, (uint64_t)value);
+void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value) {
+    fi__add_field(d, "int", name, 4, value);
 }
 
-void fi__pass_divisor(fi__kernel_desc *d, const char *name, int64_t divisor) {
-    fi__add_field(d, "Divisor", name, 8, fi__divisor_bits(divisor));
+void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value) {
+    fi__add_field(d, "i64", name, 8, value);
+}
+
+void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value) {
+    fi__add_field(d, "Index", name, d->program->is_wide ? 8 : 4, value);
+}
+
+void fi__pass_divisor(fi__kernel_desc *d, const char *name, fi__size divisor) {
+    fi__add_field(d, "Divisor", name, 8, fi__size_call(fi__divisor_bits, &divisor, 1));
 }
 
 static fi__field *fi__pass_memref(fi__kernel_desc *d, const char *type, const char *name, int size,
@@ -152,19 +157,16 @@ static bool fi__bring_weights_forward(const fi__program *p) {
 
 /* ---- The key. It takes in all that source.c reads, and passes what that leaves out. ---- */
 
-static void fi__pass_size(fi__kernel_desc *d, const char *name, int64_t size) {
-    fi__add_field(d, "Index", name, d->program->is_wide ? 8 : 4, (uint64_t)size);
-}
-
 static fi__key fi__complete_sum(fi__kernel_desc *d, fi__key key, fi__index sum) {
     for (const fi__term *term = sum.terms; term && term < sum.terms + sum.count; term++) {
         bool is_built_in = fi__is_built_in(d->program, term->factor);
         if (!is_built_in) fi__pass_size(d, NULL, term->factor);
         key = fi__mix(key, (uint64_t)term->atom->label << 32 |
-                               (is_built_in ? (uint32_t)term->factor : 0));
+                               (is_built_in ? (uint32_t)fi__pin(term->factor) : 0));
     }
-    if (sum.offset) fi__pass_size(d, NULL, sum.offset);
-    return fi__mix(key, sum.offset != 0);
+    bool has_offset = !fi__surely_is(sum.offset, 0);
+    if (has_offset) fi__pass_size(d, NULL, sum.offset);
+    return fi__mix(key, has_offset);
 }
 
 static fi__key fi__complete_access(fi__kernel_desc *d, fi__key key, fi__expr e) {
@@ -189,19 +191,17 @@ static fi__key fi__complete_expression(fi__kernel_desc *d, fi__key key, fi__expr
     case FI__SUM: return fi__complete_sum(d, key, e->index);
     case FI__QUOTIENT:
     case FI__REMAINDER:
-        if (e->is_fixed) return fi__mix(key, (uint64_t)e->number);
+        if (e->is_fixed) return fi__mix_size(key, e->number);
         if (e->form == FI__QUOTIENT && !d->program->is_wide) fi__pass_divisor(d, NULL, e->number);
         else fi__pass_size(d, NULL, e->number);
         return key;
     case FI__INSIDE:
     case FI__POSITION: fi__pass_size(d, NULL, e->number); return key;
     case FI__IMMEDIATE:
-        fi__add_field(d, fi__stored_type(e->type), NULL, (int)fi_type_size(e->type),
-                      (uint64_t)e->number);
+        fi__add_field(d, fi__stored_type(e->type), NULL, (int)fi_type_size(e->type), e->number);
         return key;
     case FI__COMPUTE:
-    case FI__TOTAL:
-        return fi__mix(e->name ? fi__mix_string(key, e->name) : key, (uint64_t)e->number);
+    case FI__TOTAL: return fi__mix_size(e->name ? fi__mix_string(key, e->name) : key, e->number);
     default: return fi__complete_access(d, key, e);
     }
 }
@@ -210,7 +210,7 @@ static fi__key fi__complete_expression(fi__kernel_desc *d, fi__key key, fi__expr
 static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     const fi__program *p = d->program;
     const int64_t form[] = {
-        d->skeleton,         d->store_op, d->most_threads, d->is_unrolled ? d->steps : -1,
+        d->skeleton,         d->store_op, d->most_threads, d->is_unrolled ? fi__pin(d->steps) : -1,
         d->lanes_are_summed, p->is_wide,  p->lanes,        fi__fetched_registers(p, 1) != 0};
     fi__key key = fi__mix_bytes(fi__mix_string(0, d->name), form, sizeof form);
     key = fi__mix_bytes(key, d->settings.items, (size_t)d->settings.count * sizeof(fi__setting));
@@ -222,8 +222,8 @@ static fi__key fi__declarations_key(const fi__kernel_desc *d) {
 
 fi__key fi__complete_desc(fi__kernel_desc *d) {
     fi__program *p = d->program;
-    if (d->items) fi__pass_size(d, "items", d->items);
-    if (d->steps) fi__pass_size(d, "steps", d->steps);
+    if (!fi__surely_is(d->items, 0)) fi__pass_size(d, "items", d->items);
+    if (!fi__surely_is(d->steps, 0)) fi__pass_size(d, "steps", d->steps);
     fi__label_live(d);
     if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);

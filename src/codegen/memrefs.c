@@ -7,22 +7,22 @@ fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner
     memref.type = type;
     memref.inner = inner;
     memref.value = value;
-    memref.reach = fi__count(value);
+    memref.reach = fi__actual(fi__count(value));
     memref.owns_padding = fi__is_channels_last(fi__rank(value), inner);
-    int64_t stride = 1;
+    fi__size stride = fi__fixed(1);
     if (fi__rank(value)) {
-        memref.strides[inner] = 1;
-        stride =
-            fi__round_up(fi__dim(value, inner), memref.owns_padding ? FI__CHANNEL_ALIGNMENT : 1);
+        memref.strides[inner] = stride;
+        stride = fi__size_round_up(fi__dim(value, inner),
+                                   memref.owns_padding ? FI__CHANNEL_ALIGNMENT : 1);
     }
     for (int axis = fi__rank(value) - 1; axis >= 0; axis--) {
         if (axis == inner) continue;
         memref.strides[axis] = stride;
-        stride *= fi__dim(value, axis);
+        stride = fi__size_mul(stride, fi__dim(value, axis));
     }
     memref.buffer = FI__NEW(job, fi__buffer, 1);
     memref.buffer->storage = value->is_weight ? FI__IN_WEIGHTS : FI__IN_ARENA;
-    memref.buffer->bytes = (size_t)stride * fi_type_size(type);
+    memref.buffer->bytes = fi__size_times(stride, (int64_t)fi_type_size(type));
     memref.buffer->key = fi__mix(fi__mix(value->key, type), (uint64_t)inner);
     return memref;
 }
@@ -38,7 +38,7 @@ const fi__memref *fi__fault_memref(fi__memrefs *memrefs) {
     if (!memrefs->fault.buffer) memrefs->fault.buffer = FI__NEW(memrefs->job, fi__buffer, 1);
     memrefs->fault.type = FI_I32;
     memrefs->fault.buffer->storage = FI__IN_FAULT;
-    memrefs->fault.buffer->bytes = sizeof(int32_t);
+    memrefs->fault.buffer->bytes = fi__fixed(sizeof(int32_t));
     return &memrefs->fault;
 }
 
@@ -49,7 +49,6 @@ const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
     memref.buffer->contents = value->data;
     if (value->primitive == FI__INPUT)
         memref.buffer->storage = FI__IN_SLOT, memref.buffer->slot = value->as.slot;
-    else if (!value->is_weight) memref.buffer->storage = FI__IN_TABLES;
     fi__set_memref(memrefs, value, &memref);
     return fi__memref_of(memrefs, value);
 }

@@ -13,7 +13,8 @@ typedef struct fi__term {
     fi__size factor;
 } fi__term;
 
-/* offset + the sum of the terms, which are in the order of their atoms. All zeros is 0. */
+/* offset + the sum of the terms, which are in the order of their atoms. All zeros is 0. A factor or
+   an offset that is a formula may still be 0 or 1 at some sizes. */
 typedef struct fi__index {
     fi__size offset;
     int count;
@@ -94,6 +95,11 @@ static inline fi__key fi__mix_index(fi__key key, const fi__index *index) {
     return fi__mix_size(key, index->offset);
 }
 
+/* Whether it is surely a whole number of vectors. */
+static inline bool fi__fills_lanes(fi__size size, int lanes) {
+    return fi__surely_multiple(size, fi__fixed(lanes));
+}
+
 /* ---- index.c ---- */
 
 FI__LIB fi__program *fi__program_create(fi__memrefs *memrefs, int lanes);
@@ -125,8 +131,6 @@ FI__LIB fi__index fi__divide(fi__program *p, fi__index index, fi__size divisor,
                              fi__index *remainder);
 /* NULL stands for true, here and in every condition. */
 FI__LIB fi__expr fi__inside(fi__program *p, fi__index index, fi__size extent);
-/* The same, even where it must hold, so that the text does not depend on `extent`. */
-FI__LIB fi__expr fi__test_inside(fi__program *p, fi__index index, fi__size extent);
 /* As a coordinate below `extent`. A negative `index` counts from the end. */
 FI__LIB fi__index fi__clamp_below(fi__program *p, fi__index index, fi__size extent);
 /* Whether `index` is the lane plus a multiple of the lane count, which goes to `first`. */
@@ -152,8 +156,8 @@ FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__in
 FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
-/* Numbers with different roles are different arguments, lest the text change at a size where they
-   happen to be equal. */
+/* Numbers with different roles are different arguments, so that layers in which they happen to be
+   equal share a kernel with the rest. */
 FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role);
 /* With `by_lane`, each lane keeps a total of its own. */
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,

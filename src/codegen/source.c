@@ -48,8 +48,8 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_end(arguments);
 }
 
-static void fi__put_size(fi__writer *w, int64_t size, bool is_fixed) {
-    if (is_fixed) fi__put_int(w, size);
+static void fi__put_size(fi__writer *w, fi__size size, bool is_fixed) {
+    if (is_fixed) fi__put_int(w, fi__pin(size));
     else fi__put(w, "?");
 }
 
@@ -110,12 +110,13 @@ static void fi__put_custom(fi__writer *w, fi__expr e) {
 static void fi__put_sum(fi__writer *w, fi__expr sum) {
     for (int i = 0; i < sum->index.count; i++) {
         const fi__term *term = &sum->index.terms[i];
-        fi__put(w, term->factor == -1 ? "@-$" : "@$", i ? " + " : "", term->atom);
-        if (term->factor == 1 || term->factor == -1) continue;
+        bool is_negated = fi__surely_is(term->factor, -1);
+        fi__put(w, is_negated ? "@-$" : "@$", i ? " + " : "", term->atom);
+        if (is_negated || fi__surely_is(term->factor, 1)) continue;
         fi__put(w, " * ");
         fi__put_size(w, term->factor, fi__is_built_in(w->d->program, term->factor));
     }
-    if (sum->index.offset) fi__put(w, sum->index.count ? " + ?" : "?");
+    if (!fi__surely_is(sum->index.offset, 0)) fi__put(w, sum->index.count ? " + ?" : "?");
     else if (!sum->index.count) fi__put(w, "0");
 }
 
@@ -157,10 +158,14 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
-        else fi__put_op(w, e->op, e->type, e->operands, e->number != 0);
+        else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, 1));
         break;
     default: fi__put_access(w, e); break;
     }
+}
+
+static bool fi__is_total_of(fi__expr e, fi__phase loop) {
+    return e->label && e->form == FI__TOTAL && fi__surely_is(e->number, loop);
 }
 
 static void fi__start_total(fi__writer *w, fi__expr total) {
@@ -172,11 +177,11 @@ static void fi__start_total(fi__writer *w, fi__expr total) {
             type);
     fi__put_op(w, total->op, total->type, pair, false);
     fi__put(w, "; };\n    @ total~[LANES]; EACH_LANE(l) total~[l] = $;\n", type, total->label,
-            total->label, total->operands[total->number != 0]);
+            total->label, total->operands[!fi__is_total_of(total, 0)]);
 }
 
 static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
-    if (e->form == FI__TOTAL && !e->number) fi__start_total(w, e);
+    if (fi__is_total_of(e, 0)) fi__start_total(w, e);
     if (e->form == FI__TOTAL && !e->operands[2] && !w->d->is_unrolled)
         fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
@@ -250,10 +255,6 @@ static void fi__put_map(fi__writer *w) {
     fi__put(w, "}\n");
 }
 
-static bool fi__is_total_of(fi__expr e, fi__phase loop) {
-    return e->label && e->form == FI__TOTAL && e->number == loop;
-}
-
 static void fi__put_loop(fi__writer *w, fi__phase loop) {
     const fi__kernel_desc *d = w->d;
     bool has_work = false;
@@ -263,7 +264,7 @@ static void fi__put_loop(fi__writer *w, fi__phase loop) {
     }
     if (!has_work) return;
     if (d->is_unrolled)
-        fi__put(w, "    UNROLL for (int step = 0; step < ~; step++) {\n", (int)d->steps);
+        fi__put(w, "    UNROLL for (int step = 0; step < ~; step++) {\n", (int)fi__pin(d->steps));
     else
         fi__put(w, "#pragma unroll 4\n"
                    "    for (Index step = team.member; step < a.steps; step += team.size) {\n");

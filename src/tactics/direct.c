@@ -8,14 +8,14 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
     fi__shape shape = filter->shape;
     if (conv->as.conv.transposed) {
         int64_t groups = conv->as.conv.groups;
-        int64_t split[] = {groups, shape.dims[0] / groups, shape.dims[1],
-                           fi__span(&shape, 2, shape.rank)};
+        fi__size split[] = {fi__fixed(groups), fi__size_over(shape.dims[0], groups), shape.dims[1],
+                            fi__span(&shape, 2, shape.rank)};
         shape.dims[0] = fi__dim(conv, 1);
         shape.dims[1] = split[1];
         filter = fi__swap_axes(l->g, fi__reshape_to(l->g, filter, 4, split), 1, 2);
         filter = fi__reshape(l->g, filter, &shape);
     }
-    filter = fi__pad_to(l->g, filter, 0, fi__round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
+    filter = fi__pad_to(l->g, filter, 0, fi__size_round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
     return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);
 }
 
@@ -45,14 +45,16 @@ static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
 void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     const double share_of_peak = 0.11837;
     fi__value anchor = group->anchor;
-    double bytes = (double)(fi__count(anchor) + fi__count(anchor->inputs[0])) *
-                   (double)fi_type_size(fi__matrix_type(l, anchor));
+    double bytes =
+        (double)(fi__guess(fi__count(anchor)) + fi__guess(fi__count(anchor->inputs[0]))) *
+        (double)fi_type_size(fi__matrix_type(l, anchor));
     fi__unit unit = anchor->type == FI_F64 ? FI__DOUBLE_UNIT : FI__FLOAT_UNIT;
     double microseconds =
         fi__streaming_microseconds(l->card, bytes) +
-        2 * fi__multiply_adds(anchor) / (share_of_peak * fi__flop_rate(l->card, unit));
+        2 * fi__multiply_adds(anchor, fi__guess) / (share_of_peak * fi__flop_rate(l->card, unit));
     bool is_conv = anchor->primitive == FI__CONV;
-    if (!is_conv || fi__dim(anchor->inputs[0], 1) > anchor->as.conv.groups) microseconds *= 3;
+    if (!is_conv || fi__guess(fi__dim(anchor->inputs[0], 1)) > anchor->as.conv.groups)
+        microseconds *= 3;
     fi__propose(l, choices, "direct", microseconds,
                 is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL);
 }

@@ -9,10 +9,11 @@ static const fi__memref *fi__add_destination(fi__lowering *l, fi__value value,
     if (parents) {
         int axis = placement->parent->as.axis;
         *memref = *parents;
-        memref->offset += placement->offset * memref->strides[axis];
+        memref->offset =
+            fi__size_add(memref->offset, fi__size_mul(placement->offset, memref->strides[axis]));
         memref->owns_padding &= axis != memref->inner;
         memref->value = value;
-        memref->reach = fi__count(value);
+        memref->reach = fi__actual(fi__count(value));
     } else if (placement->slot >= 0) {
         *memref = fi__slot_memref(l->job, value, placement->slot);
     } else {
@@ -50,41 +51,60 @@ static fi__kernel *fi__kernel_for(fi__lowering *l, fi__kernel_desc *desc) {
     return kernel;
 }
 
+static void fi__add_argument(fi__job *job, fi__launch *launch, const fi__field *field) {
+    if (field->buffer) {
+        fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
+        FI__PUSH(job, launch->references, reference);
+    } else if (fi__is_fixed(field->bits)) {
+        int64_t bits = fi__pin(field->bits);
+        memcpy(launch->arguments + field->at, &bits, (size_t)field->size);
+    } else {
+        fi__size_argument argument = {field->at, field->size, field->bits};
+        FI__PUSH(job, launch->size_arguments, argument);
+    }
+}
+
 fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *tactic,
-                           int64_t blocks) {
-    if (blocks > INT32_MAX)
+                           fi__size blocks) {
+    if (fi__guard_above(blocks, INT32_MAX))
         fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
     fi__launch launch = FI__ZERO;
     launch.kernel = fi__kernel_for(l, desc);
-    launch.blocks = (unsigned)blocks;
-    launch.threads[0] = FI__BLOCK_THREADS;
-    launch.threads[1] = 1;
+    launch.blocks = blocks;
+    launch.threads[0] = fi__fixed(FI__BLOCK_THREADS);
+    launch.threads[1] = fi__fixed(1);
     launch.argument_bytes = (size_t)fi__round_up(desc->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
-    FI__EACH (fi__field, field, desc->fields) {
-        fi__reference reference = {field->at, field->is_written, field->buffer, 0, field->bits};
-        if (field->buffer) FI__PUSH(l->job, launch.references, reference);
-        else memcpy(launch.arguments + field->at, &field->bits, (size_t)field->size);
-    }
+    FI__EACH (fi__field, field, desc->fields) fi__add_argument(l->job, &launch, field);
     launch.origin = desc->program->origin;
     launch.tactic = tactic;
     launch.takes_any_data = desc->skeleton != FI__PLAIN_SKELETON;
-    if (l->keeps_metadata) launch.work = fi__work_of(l, desc);
+    launch.work = fi__work_of(l, desc);
     FI__PUSH(l->job, l->launches, launch);
     return fi__last_launch(l);
+}
+
+enum { FI__MOST_SPREAD_BLOCKS = 3 }; /* on a multiprocessor */
+
+/* Of a number of blocks on each multiprocessor, and the bytes that allow no more than 1, 2... */
+static int64_t fi__spreading_bytes(const int64_t *arguments) {
+    return arguments[0] <= FI__MOST_SPREAD_BLOCKS ? arguments[arguments[0]] : 0;
 }
 
 /* Under programmatic dependent launch, blocks land wherever there is room, so a small grid would
    crowd onto the first multiprocessors to come free. Asking for more shared memory limits their
    occupancy, and so keeps each to its share. */
-void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, int64_t shared_bytes) {
-    const int most_each = 3, granule = 256;
-    int each = (int)fi__ceil_div(launch->blocks, l->card->multiprocessors);
-    bool overlaps = (l->card->features & FI__HAS_PDL) != 0;
-    launch->kernel->prefers_shared_memory = overlaps;
-    if (overlaps && each <= most_each)
-        shared_bytes = FI__MAX(shared_bytes, fi__shared_bytes_each(l->card, each + 1) + granule);
-    launch->shared_bytes = (unsigned)shared_bytes;
+void fi__spread_blocks(const fi__lowering *l, fi__launch *launch, fi__size shared_bytes) {
+    const int granule = 256;
+    launch->shared_bytes = shared_bytes;
+    launch->kernel->prefers_shared_memory = (l->card->features & FI__HAS_PDL) != 0;
+    if (!launch->kernel->prefers_shared_memory) return;
+    fi__size arguments[1 + FI__MOST_SPREAD_BLOCKS];
+    arguments[0] = fi__size_ceil_over(launch->blocks, l->card->multiprocessors);
+    for (int each = 1; each <= FI__MOST_SPREAD_BLOCKS; each++)
+        arguments[each] = fi__fixed(fi__shared_bytes_each(l->card, each + 1) + granule);
+    fi__size spreading = fi__size_call(fi__spreading_bytes, arguments, 1 + FI__MOST_SPREAD_BLOCKS);
+    launch->shared_bytes = fi__size_max(shared_bytes, spreading);
 }
 
 fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
@@ -96,11 +116,11 @@ fi__kernel_desc fi__plain_desc(fi__lowering *l, const char *name, int lanes,
     return desc;
 }
 
-fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, int64_t bytes) {
+fi__memref fi__scratch_memref(fi__lowering *l, fi__value node, fi__size bytes) {
     fi__memref memref = fi__new_memref(l->job, node, FI_U8, 0);
     memref.value = NULL;
-    memref.reach = bytes;
-    memref.buffer->bytes = (size_t)bytes;
+    memref.reach = fi__actual(bytes);
+    memref.buffer->bytes = bytes;
     /* If `node` is a weight, buffers with one key would be one buffer. */
     memref.buffer->key = fi__mix(memref.buffer->key, (uintptr_t)memref.buffer);
     return memref;

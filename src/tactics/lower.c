@@ -1,8 +1,6 @@
 /* Lowers a schedule to launches, group by group. */
 #include "tactics/tactics.h"
 
-enum { FI__PROGRAM_BUFFER_BYTES = 64 << 10 };
-
 static void fi__lower_join(fi__lowering *l, fi__value concat) {
     fi__memref slice = *fi__destination(l, concat);
     int axis = concat->as.axis;
@@ -10,14 +8,16 @@ static void fi__lower_join(fi__lowering *l, fi__value concat) {
     for (int i = 0; i < concat->input_count; i++) {
         fi__value piece = concat->inputs[i];
         const fi__memref *memref = fi__memref_of(&l->memrefs, piece);
-        if (!memref || memref->buffer != slice.buffer || memref->offset != slice.offset) {
+        if (!memref || memref->buffer != slice.buffer ||
+            !fi__surely_equal(memref->offset, slice.offset)) {
             slice.value = piece;
             fi__copy_into(l, piece, &slice);
             fi__launch *copy = fi__last_launch(l);
             copy->origin = fi__join_origins(l->job, copy->origin, concat->origin);
             copy->boundary = "it is copied to its place in a concatenation";
         }
-        slice.offset += fi__dim(piece, axis) * slice.strides[axis];
+        slice.offset =
+            fi__size_add(slice.offset, fi__size_mul(fi__dim(piece, axis), slice.strides[axis]));
     }
 }
 
@@ -38,53 +38,55 @@ static void fi__free_programs(void *data) {
     fi__arena_free(memrefs->job->options, memrefs->programs);
 }
 
-/* Every group's programs start in the same memory, which stays in the processor's cache. */
-static void fi__restart_programs(fi__memrefs *memrefs, char *buffer) {
-    fi__free_programs(memrefs);
-    memrefs->programs->next = buffer;
-    memrefs->programs->end = buffer + FI__PROGRAM_BUFFER_BYTES;
-}
-
-fi__launches fi__lower(fi__lowering *l) {
+static void fi__lower_group(fi__lowering *l, const fi__group *group) {
 #define FI__LOWERING_ROW(name, rule, traits, operands, wide, reference, lowering, steps)           \
     fi__lower_##lowering,
     static void (*const lowerings[])(fi__lowering *,
                                      const fi__group *) = {FI__PRIMITIVES(FI__LOWERING_ROW)};
+    fi__value last = group->stores.items[0];
+    if (last->primitive == FI__FENCE) {
+        fi__set_memref(&l->memrefs, last, fi__memref_of(&l->memrefs, last->inputs[0]));
+        return;
+    }
+    int first = l->launches.count;
+    if (l->schedule->placements[last->id].is_joined) fi__lower_join(l, last);
+    else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
+    fi__describe_launches(l, group, first);
+    FI__EACH (fi__value, stored, group->stores) {
+        const fi__memref *memref = fi__destination(l, *stored);
+        const fi__origin *latest = l->launches.count ? fi__last_launch(l)->origin : NULL;
+        if ((*stored)->is_weight)
+            memref->buffer->origin = fi__join_origins(l->job, memref->buffer->origin, latest);
+        fi__set_memref(&l->memrefs, *stored, memref);
+    }
+}
+
+/* Copies it to its slot, unless it was computed there. */
+static void fi__lower_output(fi__lowering *l, const fi__output *output) {
+    fi__value value = output->value;
+    if (l->schedule->placements[value->id].slot == output->slot || fi__is_empty(value)) return;
+    fi__memref memref = fi__slot_memref(l->job, value, output->slot);
+    fi__copy_into(l, value, &memref);
+    fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
+}
+
+fi__launches fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
     l->memrefs.job = l->job;
     FI__RESERVE(l->job, &l->job->scratch, l->launches, s->groups.count);
     fi__table_reserve(l->job, &l->job->scratch, &l->destinations, (size_t)s->groups.count);
     l->memrefs.programs = FI__NEW(l->job, fi__arena, 1);
-    char *buffer = FI__NEW(l->job, char, FI__PROGRAM_BUFFER_BYTES);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     FI__EACH (fi__group, group, s->groups) {
-        fi__restart_programs(&l->memrefs, buffer);
-        fi__value last = group->stores.items[0];
-        if (last->primitive == FI__FENCE) {
-            fi__set_memref(&l->memrefs, last, fi__memref_of(&l->memrefs, last->inputs[0]));
-            continue;
-        }
-        int first = l->launches.count;
-        if (s->placements[last->id].is_joined) fi__lower_join(l, last);
-        else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
-        fi__describe_launches(l, group, first);
-        FI__EACH (fi__value, stored, group->stores) {
-            const fi__memref *memref = fi__destination(l, *stored);
-            const fi__origin *latest = l->launches.count ? fi__last_launch(l)->origin : NULL;
-            if ((*stored)->is_weight)
-                memref->buffer->origin = fi__join_origins(l->job, memref->buffer->origin, latest);
-            fi__set_memref(&l->memrefs, *stored, memref);
-        }
+        const fi__origin *first = fi__first_origin(group->origin);
+        l->job->step = first ? first->step + 1 : 0;
+        fi__lower_group(l, group);
+        fi__free_programs(&l->memrefs);
     }
-    FI__EACH (fi__output, output, s->graph->outputs) {
-        if (s->placements[output->value->id].slot == output->slot || !fi__count(output->value))
-            continue;
-        fi__memref memref = fi__slot_memref(l->job, output->value, output->slot);
-        fi__copy_into(l, output->value, &memref);
-        fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
-    }
+    l->job->step = 0;
+    FI__EACH (fi__output, output, s->graph->outputs) fi__lower_output(l, output);
     fi__undo(l->job);
     return l->launches;
 }

@@ -3,6 +3,14 @@
 
 enum { FI__SHORTEST_CROSSING = 8 };
 
+/* Whether `a` is the larger, once what varies in them is long. */
+static bool fi__outgrows(fi__size a, fi__size b) {
+    int64_t a_times = fi__known_divisor(a), b_times = fi__known_divisor(b);
+    fi__size a_varying = fi__size_over(a, a_times), b_varying = fi__size_over(b, b_times);
+    return fi__surely_equal(a_varying, b_varying) ? a_times > b_times
+                                                  : fi__surely_multiple(a_varying, b_varying);
+}
+
 /* The axis of `value` along which the largest tensor that it reads is contiguous, or -1. */
 static int fi__source_axis(fi__lowering *l, fi__value value) {
     if (value->is_weight) return -1; /* computed once, so not worth another kernel */
@@ -12,13 +20,15 @@ static int fi__source_axis(fi__lowering *l, fi__value value) {
     fi__evaluate(p, value, &place, NULL);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->form == FI__LOAD &&
-            (!largest || (*e)->memref->buffer->bytes > largest->memref->buffer->bytes))
+            (!largest || fi__outgrows((*e)->memref->buffer->bytes, largest->memref->buffer->bytes)))
             largest = *e;
-    for (int axis = 0; largest && axis < fi__rank(value); axis++)
-        if (fi__dim(value, axis) >= FI__SHORTEST_CROSSING &&
-            fi__factor_of(fi__index_of(p, largest->operands[0]),
-                          fi__index_value(p, place.at[axis])) == 1)
+    for (int axis = 0; largest && axis < fi__rank(value); axis++) {
+        fi__size stride = fi__factor_of(fi__index_of(p, largest->operands[0]),
+                                        fi__index_value(p, place.at[axis]));
+        if (fi__is_longer(fi__dim(value, axis), FI__SHORTEST_CROSSING - 1) &&
+            fi__surely_is(stride, 1))
             return axis;
+    }
     return -1;
 }
 
@@ -26,14 +36,15 @@ static int fi__source_axis(fi__lowering *l, fi__value value) {
    reads and writes whole sectors. */
 static fi__coordinates fi__walk_across(fi__kernel_desc *desc, const fi__walk *plain, int across) {
     fi__program *p = desc->program;
-    int64_t length = plain->shape.dims[plain->inner], vectors = fi__ceil_div(length, p->lanes);
-    int64_t together = vectors % 2 ? 1 : 2;
+    fi__size length = plain->shape.dims[plain->inner], width = plain->shape.dims[across];
+    fi__size vectors = fi__size_ceil_over(length, p->lanes);
+    fi__size together = fi__fixed(fi__surely_multiple(vectors, fi__fixed(2)) ? 2 : 1);
     fi__walk others = {plain->shape, plain->inner, 1, false};
-    others.shape.dims[across] = 1;
-    others.shape.dims[plain->inner] = vectors / together;
-    desc->items = fi__walk_length(&others) * plain->shape.dims[across] * together;
+    others.shape.dims[across] = fi__fixed(1);
+    others.shape.dims[plain->inner] = fi__size_div(vectors, together);
+    desc->items = fi__size_mul(fi__walk_length(&others), fi__size_mul(width, together));
     fi__index item = fi__counter(p, "item", desc->items, FI__BEFORE_ANCHOR, false), within, along;
-    item = fi__divide(p, fi__divide(p, item, together, &within), plain->shape.dims[across], &along);
+    item = fi__divide(p, fi__divide(p, item, together, &within), width, &along);
     fi__coordinates place = fi__walk_to(p, &others, item);
     fi__walk row = {fi__make_shape(p->job, 1, &length), 0, p->lanes, true};
     place.at[across] = along;
@@ -49,7 +60,14 @@ static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
     fi__kernel_desc desc = fi__plain_desc(l, "map", lanes, NULL);
     desc.skeleton = FI__MAP_SKELETON;
-    if (across >= 0 && across != walk.inner && shape->dims[walk.inner] > 2 * lanes) {
+    if (across >= 0 && across != walk.inner && fi__is_longer(shape->dims[walk.inner], 2 * lanes)) {
+        /* Rows of any length start anywhere, so the lanes go where the source has vectors. */
+        fi__size length = shape->dims[walk.inner];
+        if (!fi__is_fixed(length) && !fi__fills_lanes(length, lanes) && !walk.pads_inner &&
+            fi__fills_lanes(shape->dims[across], lanes)) {
+            walk.inner = across;
+            across = order->inner;
+        }
         *place = fi__walk_across(&desc, &walk, across);
         return desc;
     }
@@ -60,13 +78,13 @@ static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
 }
 
 static void fi__end_map(fi__lowering *l, fi__kernel_desc *desc) {
-    fi__add_kernel(l, desc, "map", fi__ceil_div(desc->items, FI__BLOCK_THREADS));
+    fi__add_kernel(l, desc, "map", fi__size_ceil_over(desc->items, FI__BLOCK_THREADS));
 }
 
 void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
                      const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
     FI__EACH (fi__value, stored, group->stores) {
-        if (fi__count(*stored) != fi__elements(shape)) continue;
+        if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
         fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, is_inside));
     }
@@ -130,10 +148,10 @@ fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int i
 
 static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *shape) {
     for (int axis = 0; axis < shape->rank; axis++)
-        if (shape->dims[axis] > 1 &&
-            memref->strides[axis] != fi__span(shape, axis + 1, shape->rank))
+        if (!fi__surely_is(shape->dims[axis], 1) &&
+            !fi__surely_equal(memref->strides[axis], fi__span(shape, axis + 1, shape->rank)))
             return false;
-    return memref->offset % fi__lanes_for(memref->type) == 0;
+    return fi__fills_lanes(memref->offset, fi__lanes_for(memref->type));
 }
 
 fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,

@@ -1,6 +1,9 @@
 /* Reductions, from pooling to norms. A team of threads shares each row, and lanes lie along
    whichever axis is contiguous in the input. A row that is gone over several times stays in
-   registers if it fits, and is otherwise read again in each pass. */
+   registers if it fits, and is otherwise read again in each pass.
+
+   A team's size is only part of the launch, so it follows the bucket. What is in the text does not.
+ */
 #include "tactics/tactics.h"
 
 enum {
@@ -10,6 +13,8 @@ enum {
     FI__THREADS_PER_MULTIPROCESSOR = 1024,
     /* Each has all its loads in flight at once, and more would keep the next kernel waiting. */
     FI__HOLDING_THREADS_PER_MULTIPROCESSOR = 256,
+    FI__USUAL_ROWS = 2048, /* where their number varies */
+    FI__SMALLEST_TEAM = 8,
     FI__WARP_THREADS = 32,
     FI__LARGEST_BLOCK = 1024,
     FI__MOST_HELD_STEPS = 8,
@@ -18,7 +23,7 @@ enum {
 
 /* ---- Teams ---- */
 
-static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, int64_t steps,
+static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes, fi__size steps,
                                bool is_unrolled) {
     fi__loop loop = FI__ZERO;
     loop.desc = fi__plain_desc(l, "reduce", lanes, NULL);
@@ -34,35 +39,40 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
 }
 
 /* Few results need teams to fill the GPU, and only a lone thread can unroll its loop. */
-static bool fi__unrolls(const fi__lowering *l, int64_t items, const fi__shape *steps) {
+static bool fi__unrolls(const fi__lowering *l, fi__size items, const fi__shape *steps) {
     for (int axis = 0; axis < steps->rank; axis++)
-        if (steps->dims[axis] > FI__WIDEST_WINDOW) return false;
-    bool has_many_items = items >= (int64_t)l->card->multiprocessors * FI__BLOCK_THREADS;
-    return fi__elements(steps) <= (has_many_items ? FI__LONGEST_UNROLLED : FI__ALWAYS_UNROLLED);
+        if (fi__is_longer(steps->dims[axis], FI__WIDEST_WINDOW)) return false;
+    bool has_many_items =
+        fi__is_longer(items, (int64_t)l->card->multiprocessors * FI__BLOCK_THREADS - 1);
+    return !fi__is_longer(fi__elements(steps),
+                          has_many_items ? FI__LONGEST_UNROLLED : FI__ALWAYS_UNROLLED);
 }
 
 fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inner, int lanes,
                         const fi__shape *steps) {
     const fi__shape *shape = &group->anchor->shape;
-    if (shape->dims[inner] % lanes && !fi__is_channels_last(shape->rank, inner)) lanes = 1;
+    if (!fi__fills_lanes(shape->dims[inner], lanes) && !fi__is_channels_last(shape->rank, inner))
+        lanes = 1;
     fi__walk items = {*shape, inner, lanes, true};
     bool is_unrolled = fi__unrolls(l, fi__walk_length(&items), steps);
     return fi__start_loop(l, &items, lanes, fi__elements(steps), is_unrolled);
 }
 
 /* A power of two, that leaves each member of a loop a few steps at least. */
-static int fi__team_size(const fi__lowering *l, const fi__kernel_desc *d, bool holds_rows,
-                         int64_t block) {
-    int64_t steps_each = holds_rows ? 1 : 4;
+static int fi__team_size(const fi__lowering *l, const fi__kernel_desc *d, int64_t items,
+                         bool holds_rows, int64_t block) {
+    int64_t steps = fi__guess(d->steps), steps_each = holds_rows ? 1 : 4;
     int64_t wanted_threads =
         (int64_t)l->card->multiprocessors *
         (holds_rows ? FI__HOLDING_THREADS_PER_MULTIPROCESSOR : FI__THREADS_PER_MULTIPROCESSOR);
     /* Neighbouring threads should read neighbouring memory: 8 vectors of it at least. */
-    int64_t least = d->lanes_are_summed ? FI__MAX(FI__WARP_THREADS / d->program->lanes, 8) : 1;
-    int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(d->items, 8));
+    int64_t least = d->lanes_are_summed
+                        ? FI__MAX(FI__WARP_THREADS / d->program->lanes, (int)FI__SMALLEST_TEAM)
+                        : 1;
+    int64_t most = d->is_unrolled ? 1 : block / (d->lanes_are_summed ? 1 : FI__MIN(items, 8));
     int64_t size = 1;
-    while (2 * size <= most && size < d->steps &&
-           (size < least || (size * d->items < wanted_threads && steps_each * size < d->steps)))
+    while (2 * size <= most && size < steps &&
+           (size < least || (size * items < wanted_threads && steps_each * size < steps)))
         size *= 2;
     return (int)size;
 }
@@ -73,13 +83,15 @@ static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *
     fi__program *p = d->program;
     p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
-    d->most_threads = team > FI__BLOCK_THREADS ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS;
+    bool may_be_large = d->lanes_are_summed && !fi__is_fixed(d->steps);
+    d->most_threads =
+        may_be_large || team > FI__BLOCK_THREADS ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS;
     int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
-    fi__launch *launch = fi__add_kernel(l, d, tactic, fi__ceil_div(d->items, teams));
-    launch->threads[0] = (unsigned)(d->lanes_are_summed ? team : teams);
-    launch->threads[1] = (unsigned)(d->lanes_are_summed ? teams : team);
+    fi__launch *launch = fi__add_kernel(l, d, tactic, fi__size_ceil_over(d->items, teams));
+    launch->threads[0] = fi__fixed(d->lanes_are_summed ? team : teams);
+    launch->threads[1] = fi__fixed(d->lanes_are_summed ? teams : team);
     int exchanged = team == 1 ? 0 : team * teams * (d->lanes_are_summed ? 1 : p->lanes);
-    launch->shared_bytes = (unsigned)((size_t)exchanged * sizeof(double));
+    launch->shared_bytes = fi__fixed(exchanged * (int64_t)sizeof(double));
 }
 
 void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
@@ -87,8 +99,8 @@ void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__e
     fi__program *p = loop->desc.program;
     fi__bind_anchor(p, group->anchor,
                     fi__total(p, FI__ADD, group->anchor->type, term, FI__IN_LOOP, true));
-    fi__launch_teams(l, group, loop, fi__team_size(l, &loop->desc, false, FI__BLOCK_THREADS),
-                     tactic);
+    int team = fi__team_size(l, &loop->desc, fi__guess(loop->desc.items), false, FI__BLOCK_THREADS);
+    fi__launch_teams(l, group, loop, team, tactic);
 }
 
 /* ---- Rows ---- */
@@ -103,7 +115,8 @@ typedef struct fi__rows {
 static fi__coordinates fi__element_at(fi__rows *rows, fi__index step) {
     fi__coordinates place = fi__walk_to(rows->loop.desc.program, &rows->steps, step);
     for (int axis = 0; axis < rows->steps.shape.rank; axis++)
-        if (rows->steps.shape.dims[axis] == 1) place.at[axis] = rows->loop.place.at[axis];
+        if (fi__surely_is(rows->steps.shape.dims[axis], 1))
+            place.at[axis] = rows->loop.place.at[axis];
     return place;
 }
 
@@ -120,8 +133,8 @@ static fi__coordinates fi__element_in_loop(fi__rows *rows, fi__phase loop) {
     return fi__element_at(rows, fi__counter(d->program, "step", d->steps, loop, d->is_unrolled));
 }
 
-/* Reductions share a loop unless one needs the total of another. */
-static void fi__pass_over_rows(fi__rows *rows) {
+/* Reductions share a loop unless one needs the total of another. Returns the size of the team. */
+static int fi__pass_over_rows(fi__rows *rows, bool is_one_pass) {
     const fi__kernel_desc *d = &rows->loop.desc;
     fi__phase loop = FI__IN_LOOP;
     fi__coordinates place = fi__element_in_loop(rows, loop);
@@ -136,44 +149,32 @@ static void fi__pass_over_rows(fi__rows *rows) {
     }
     place = fi__element_in_loop(rows, loop + 2);
     fi__store_elements(rows, &place, NULL);
+    /* Short steps keep a row in the cache from one pass to the next. */
+    if (!is_one_pass && d->lanes_are_summed) return FI__LARGEST_BLOCK;
+    return fi__team_size(rows->l, d, fi__guess(d->items), false,
+                         d->lanes_are_summed ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
 }
 
-/* Whether a weight as long as a row, such as a norm's scale, shows that the length cannot vary. */
-static bool fi__has_row_weight(fi__rows *rows, fi__value value, fi__table *seen) {
-    fi__job *job = rows->l->job;
-    if (value->is_weight) return fi__count(value) == fi__elements(&rows->steps.shape);
-    if (fi__table_get(seen, value->key) || fi__memref_of(&rows->l->memrefs, value)) return false;
-    fi__table_put(job, &job->scratch, seen, value->key, value);
-    for (int i = 0; i < value->input_count; i++)
-        if (fi__has_row_weight(rows, value->inputs[i], seen)) return true;
-    return false;
-}
-
-/* A row whose length may vary has one of three kernels: for 1, 2 or `most` steps in a thread.
-   Returns the size of the team. */
-static int fi__hold_rows(fi__rows *rows, int team, int most) {
+/* Each member of a team holds `most` steps of a row whose length varies, and otherwise as many as
+   the row needs. Returns the size of the team. */
+static int fi__hold_rows(fi__rows *rows, int most) {
     const fi__kernel_desc *d = &rows->loop.desc;
     fi__program *p = d->program;
-    fi__table seen = FI__ZERO;
-    bool is_fixed = !rows->l->script->inputs_vary ||
-                    fi__has_row_weight(rows, rows->group->stores.items[0], &seen);
-    while ((int64_t)team * most < d->steps) team *= 2;
-    int held = (int)fi__ceil_div(d->steps, team);
-    if (!is_fixed && held > 2)
-        for (held = most; (int64_t)team / 2 * held >= d->steps;) team /= 2;
-    bool has_several_axes =
-        rows->steps.shape.dims[rows->steps.inner] < fi__elements(&rows->steps.shape);
+    bool is_fixed = fi__is_fixed(d->steps);
+    int64_t steps = fi__most(d->steps);
+    int64_t items = fi__is_fixed(d->items) ? fi__most(d->items) : (int64_t)FI__USUAL_ROWS;
+    int team = is_fixed ? fi__team_size(rows->l, d, items, true, FI__BLOCK_THREADS)
+                        : (int)FI__SMALLEST_TEAM;
+    while ((int64_t)team * most < steps) team *= 2;
+    int held = is_fixed ? (int)fi__ceil_div(steps, team) : most;
+    bool has_several_axes = !fi__surely_equal(rows->steps.shape.dims[rows->steps.inner],
+                                              fi__elements(&rows->steps.shape));
+    fi__index member = fi__counter(p, "team.member", fi__fixed(team), FI__BEFORE_ANCHOR, false);
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
-        /* An offset saves registers, but at some lengths it would cancel another. */
-        const char *name =
-            is_fixed ? "team.member" : fi__format(p->job, "(team.member + %d * team.size)", step);
-        int64_t start = (int64_t)step * team, offset = is_fixed ? start : 0;
-        fi__index at = fi__offset_by(
-            fi__counter(p, name, start + team - offset, FI__BEFORE_ANCHOR, false), offset);
-        is_inside[step] = is_fixed || step < held / 2 ? fi__inside(p, at, d->steps)
-                                                      : fi__test_inside(p, at, d->steps);
+        fi__index at = fi__offset_by(member, fi__fixed((int64_t)step * team));
+        is_inside[step] = fi__inside(p, at, d->steps);
         /* Coordinates past the end would keep reshapes of a row's axes from cancelling. */
         if (is_inside[step] && has_several_axes) at = fi__clamp_below(p, at, d->steps);
         places[step] = fi__element_at(rows, at);
@@ -201,16 +202,17 @@ static void fi__start_rows(fi__rows *rows) {
     const fi__placement *source = &rows->l->schedule->placements[x->id];
     fi__walk steps = {x->shape, source->inner, 1, false};
     for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = 1;
+        if (!(anchor->as.reduce.axes >> axis & 1)) steps.shape.dims[axis] = fi__fixed(1);
     int lanes = fi__lanes_for(source->type);
-    int64_t along = steps.shape.dims[source->inner];
+    fi__size along = steps.shape.dims[source->inner];
+    bool crosses_rows = fi__surely_is(along, 1);
     /* A window of a few steps is for one thread, even along the contiguous axis. */
-    if (along == 1 || fi__unrolls(rows->l, fi__count(anchor), &steps.shape)) {
-        rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, along == 1 ? lanes : 1,
+    if (crosses_rows || fi__unrolls(rows->l, fi__count(anchor), &steps.shape)) {
+        rows->loop = fi__begin_loop(rows->l, rows->group, source->inner, crosses_rows ? lanes : 1,
                                     &steps.shape);
     } else {
         fi__walk items = {anchor->shape, source->inner, 1, false};
-        steps.lanes = along % lanes ? 1 : lanes;
+        steps.lanes = fi__fills_lanes(along, lanes) ? lanes : 1;
         rows->loop = fi__start_loop(rows->l, &items, steps.lanes, fi__walk_length(&steps), false);
         rows->loop.desc.lanes_are_summed = true;
     }
@@ -223,19 +225,12 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     rows.group = group;
     fi__start_rows(&rows);
     const fi__kernel_desc *d = &rows.loop.desc;
-    bool is_one_pass = group->reductions.count == 1 &&
-                       fi__count(group->stores.items[0]) == fi__count(group->anchor);
+    bool is_one_pass =
+        group->reductions.count == 1 &&
+        fi__surely_equal(fi__count(group->stores.items[0]), fi__count(group->anchor));
     int most_held = FI__MIN(FI__MOST_HELD_ELEMENTS / d->program->lanes, (int)FI__MOST_HELD_STEPS);
-    bool is_held =
-        !is_one_pass && d->lanes_are_summed && d->steps <= (int64_t)most_held * FI__LARGEST_BLOCK;
-    int team = fi__team_size(
-        l, d, is_held, d->lanes_are_summed && !is_held ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
-    if (!is_held) {
-        /* Short steps keep a row in the cache from one pass to the next. */
-        while (!is_one_pass && d->lanes_are_summed && team < FI__LARGEST_BLOCK) team *= 2;
-        fi__pass_over_rows(&rows);
-    } else {
-        team = fi__hold_rows(&rows, team, most_held);
-    }
+    bool is_held = !is_one_pass && d->lanes_are_summed &&
+                   fi__most(d->steps) <= (int64_t)most_held * FI__LARGEST_BLOCK;
+    int team = is_held ? fi__hold_rows(&rows, most_held) : fi__pass_over_rows(&rows, is_one_pass);
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }

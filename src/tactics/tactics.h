@@ -91,6 +91,11 @@ static inline fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
     return fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
 }
 
+/* For a choice between kernels. A size that varies counts as long, so all its buckets take one. */
+static inline bool fi__is_longer(fi__size size, int64_t length) {
+    return !fi__is_fixed(size) || fi__most(size) > length;
+}
+
 /* ---- work.c. It is for reports, and so counts at the sizes that are being planned. ---- */
 
 FI__LIB double fi__flops(fi__value node);

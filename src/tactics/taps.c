@@ -2,11 +2,11 @@
 #include "tactics/tactics.h"
 
 /* The taps that can meet one result. Only every `stride`th does in a transposed convolution. */
-static int64_t fi__taps_met(fi__value conv, int spatial_axis) {
+static fi__size fi__taps_met(fi__value conv, int spatial_axis) {
     const fi__conv_rule *rule = &conv->as.conv;
-    int64_t taps = fi__dim(conv->inputs[1], 2 + spatial_axis);
+    fi__size taps = fi__dim(conv->inputs[1], 2 + spatial_axis);
     return rule->transposed && rule->dilation[spatial_axis] == 1
-               ? fi__ceil_div(taps, rule->stride[spatial_axis])
+               ? fi__size_ceil_over(taps, rule->stride[spatial_axis])
                : taps;
 }
 
@@ -15,31 +15,31 @@ static int64_t fi__taps_met(fi__value conv, int spatial_axis) {
 static fi__expr fi__meet(fi__program *p, fi__value conv, int i, fi__index result, fi__index *tap,
                          fi__index *input) {
     const fi__conv_rule *rule = &conv->as.conv;
-    int64_t stride = rule->stride[i], dilation = rule->dilation[i];
+    fi__size stride = fi__fixed(rule->stride[i]), pad = rule->pad[i];
+    int64_t dilation = rule->dilation[i];
     fi__index none = FI__ZERO, phase;
     fi__expr exists = NULL;
     if (!rule->transposed) {
-        *input =
-            fi__add_scaled(p, fi__add_scaled(p, fi__offset_by(none, -rule->pad[i]), result, stride),
-                           *tap, dilation);
+        fi__index corner =
+            fi__add_scaled(p, fi__offset_by(none, fi__size_times(pad, -1)), result, stride);
+        *input = fi__add_times(p, corner, *tap, dilation);
     } else if (dilation == 1) {
-        *input = fi__add_scaled(
-            p, fi__divide(p, fi__offset_by(result, rule->pad[i]), stride, &phase), *tap, -1);
+        *input =
+            fi__add_times(p, fi__divide(p, fi__offset_by(result, pad), stride, &phase), *tap, -1);
         *tap = fi__add_scaled(p, phase, *tap, stride);
         exists = fi__inside(p, *tap, fi__dim(conv->inputs[1], 2 + i));
     } else {
-        *input =
-            fi__divide(p, fi__add_scaled(p, fi__offset_by(result, rule->pad[i]), *tap, -dilation),
-                       stride, &phase);
-        exists = fi__inside(p, phase, 1);
+        *input = fi__divide(p, fi__add_times(p, fi__offset_by(result, pad), *tap, -dilation),
+                            stride, &phase);
+        exists = fi__inside(p, phase, fi__fixed(1));
     }
     return fi__both(p, exists, fi__inside(p, *input, fi__dim(conv->inputs[0], 2 + i)));
 }
 
 fi__walk fi__conv_steps(fi__value conv) {
     fi__walk steps = {conv->shape, 1, 1, false};
-    steps.shape.dims[0] = 1;
-    steps.shape.dims[1] = fi__dim(conv->inputs[0], 1) / conv->as.conv.groups;
+    steps.shape.dims[0] = fi__fixed(1);
+    steps.shape.dims[1] = fi__size_over(fi__dim(conv->inputs[0], 1), conv->as.conv.groups);
     for (int axis = 2; axis < fi__rank(conv); axis++)
         steps.shape.dims[axis] = fi__taps_met(conv, axis - 2);
     return steps;
@@ -55,7 +55,8 @@ fi__expr fi__conv_term(fi__program *p, fi__value conv, const fi__memref *filter,
     tap.at[0] = place->at[1];
     source.at[1] = tap.at[1];
     if (groups > 1) {
-        fi__index own_group = fi__divide(p, place->at[1], fi__dim(conv, 1) / groups, &within_group);
+        fi__index own_group =
+            fi__divide(p, place->at[1], fi__size_over(fi__dim(conv, 1), groups), &within_group);
         source.at[1] = fi__add_scaled(p, tap.at[1], own_group, steps.shape.dims[1]);
     }
     fi__expr exists = NULL;

@@ -4,12 +4,14 @@
 #include <math.h>
 #include <stdlib.h>
 
+static double fi__actual_count(fi__value x) { return (double)fi__count(x).value; }
+
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
 static fi__value fi__unpacked(fi__value x) {
     enum { MOST_PACKING_STEPS = 16 };
     for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0]) {
         bool packs = fi__has_trait(x, FI__INDEXES) || fi__is_map(x, FI__ROUND_TF32);
-        if (!packs || fi__count(x->inputs[0]) > fi__count(x)) break;
+        if (!packs || fi__actual_count(x->inputs[0]) > fi__actual_count(x)) break;
     }
     return x;
 }
@@ -19,33 +21,34 @@ static fi__value fi__unpacked(fi__value x) {
 /* The pairs of a query and a key that count, in one head. */
 static double fi__attended_pairs(fi__value attention) {
     const fi__attention_rule *rule = &attention->as.attention;
-    double queries = (double)fi__dim(attention->inputs[FI__QUERIES], 1);
-    double keys = (double)fi__dim(attention->inputs[FI__KEYS], 1);
+    double queries = (double)fi__dim(attention->inputs[FI__QUERIES], 1).value;
+    double keys = (double)fi__dim(attention->inputs[FI__KEYS], 1).value;
+    double diagonal = (double)rule->diagonal.value;
     if (!rule->ends_at_diagonal) return queries * keys;
     /* Query `q` sees q + diagonal + 1 keys: none before `first`, and all from `last` on. */
-    double first = fmin(fmax(-rule->diagonal, 0), queries);
-    double last = fmin(fmax(keys - rule->diagonal, first), queries);
-    return (last - first) * ((first + last + 1) / 2 + rule->diagonal) + (queries - last) * keys;
+    double first = fmin(fmax(-diagonal, 0), queries);
+    double last = fmin(fmax(keys - diagonal, first), queries);
+    return (last - first) * ((first + last + 1) / 2 + diagonal) + (queries - last) * keys;
 }
 
 double fi__flops(fi__value node) {
     bool is_float = fi__is_float(node->type);
     switch (node->primitive) {
     case FI__MAP:
-        return is_float && !fi__is_map_with(node, FI__IS_FREE) ? (double)fi__count(node) : 0;
+        return is_float && !fi__is_map_with(node, FI__IS_FREE) ? fi__actual_count(node) : 0;
     case FI__SCAN:
-    case FI__REDUCE: return is_float ? (double)fi__count(node->inputs[0]) : 0;
-    case FI__MATMUL: return 2 * fi__multiply_adds(node);
+    case FI__REDUCE: return is_float ? fi__actual_count(node->inputs[0]) : 0;
+    case FI__MATMUL: return 2 * fi__multiply_adds(node, fi__actual);
     case FI__CONV: /* trading a stride for channels pads the filter */
-        return 2 * fi__multiply_adds(node) * (double)fi__count(fi__unpacked(node->inputs[1])) /
-               (double)fi__count(node->inputs[1]);
+        return 2 * fi__multiply_adds(node, fi__actual) *
+               fi__actual_count(fi__unpacked(node->inputs[1])) / fi__actual_count(node->inputs[1]);
     case FI__ATTENTION:
-        return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0) *
-               (double)(fi__dim(node->inputs[FI__QUERIES], 2) +
-                        fi__dim(node->inputs[FI__VALUES], 2));
+        return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0).value *
+               (double)(fi__dim(node->inputs[FI__QUERIES], 2).value +
+                        fi__dim(node->inputs[FI__VALUES], 2).value);
     case FI__RECURRENCE:
-        return 2 * (double)fi__span(&node->inputs[0]->shape, 0, 2) *
-               (double)fi__count(node->inputs[1]);
+        return 2 * (double)fi__span(&node->inputs[0]->shape, 0, 2).value *
+               fi__actual_count(node->inputs[1]);
     default: return 0;
     }
 }
@@ -68,7 +71,7 @@ void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node, doub
 
 fi_operand_info fi__operand_like(fi__value value, bool is_written) {
     fi_operand_info info = {value->type, fi__rank(value), FI__ZERO, is_written, value->is_weight};
-    memcpy(info.shape, value->shape.dims, (size_t)info.rank * sizeof *info.shape);
+    for (int axis = 0; axis < info.rank; axis++) info.shape[axis] = fi__dim(value, axis).value;
     return info;
 }
 
@@ -87,14 +90,15 @@ fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *m
     }
     fi__touched *operand = &work->operands.items[at];
     operand->elements =
-        fmin(operand->elements + elements, (double)(value ? fi__count(value) : memref->reach));
+        fmin(operand->elements + elements, value ? fi__actual_count(value) : (double)memref->reach);
     return operand;
 }
 
 /* A kernel is given one of its other pointers in place of one that it does not use. */
 static bool fi__is_stand_in(const fi__kernel_desc *desc, const fi__field *field) {
     for (const fi__field *other = desc->fields.items; other != field; other++)
-        if (other->buffer == field->buffer && other->bits == field->bits) return true;
+        if (other->buffer == field->buffer && fi__surely_equal(other->bits, field->bits))
+            return true;
     return false;
 }
 
@@ -113,8 +117,8 @@ static double fi__count_sums(fi__job *job, const fi__spread *spreads, fi__index 
     for (int left = sum.count; left > 0; left--) {
         fi__term *least = terms;
         for (int i = 1; i < left; i++)
-            if (llabs(terms[i].factor) < llabs(least->factor)) least = &terms[i];
-        double factor = fabs((double)least->factor), count = spreads[least->atom->id].count;
+            if (llabs(terms[i].factor.value) < llabs(least->factor.value)) least = &terms[i];
+        double factor = fabs((double)least->factor.value), count = spreads[least->atom->id].count;
         if (factor < step * length) {
             length += (count - 1) * factor / step;
         } else {
@@ -145,7 +149,8 @@ static const fi__spread *fi__find_spreads(const fi__program *p) {
         }
         for (int i = 0; i < e->index.count; i++)
             own->follows_data |= spreads[e->index.terms[i].atom->id].follows_data;
-        if (!e->type) own->count = fmin(own->count, (double)e->high - (double)e->low + 1);
+        if (!e->type)
+            own->count = fmin(own->count, (double)e->high.value - (double)e->low.value + 1);
     }
     return spreads;
 }
@@ -173,7 +178,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
     fi__count_accesses(&work, desc);
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
-    double most = (double)desc->items * (double)FI__MAX(desc->steps, 1) * p->lanes;
+    double most = (double)desc->items.value * (double)FI__MAX(desc->steps.value, 1) * p->lanes;
     FI__EACH (fi__touched, operand, work.operands) most = fmax(most, operand->elements);
     bool is_map = desc->skeleton == FI__MAP_SKELETON;
     fi__table seen = FI__ZERO;
@@ -183,7 +188,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
         if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;
         fi__table_put(l->job, &l->job->scratch, &seen, (*node)->key, *node);
         work.is_copy &= fi__has_trait(*node, FI__MOVES) || fi__is_map_with(*node, FI__ONLY_ROUNDS);
-        fi__count_flops(l, &work, *node, fmin(most / (double)fi__count(*node), 1));
+        fi__count_flops(l, &work, *node, fmin(most / fi__actual_count(*node), 1));
     }
     return work;
 }
