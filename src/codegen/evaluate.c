@@ -22,7 +22,7 @@ fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b) {
 }
 
 /* Of a type, and the bits of a fi__number. */
-static int64_t fi__stored_bits(const int64_t *arguments) {
+static int64_t fi__immediate_bits(const int64_t *arguments) {
     int64_t bits = 0;
     fi__write_number((fi_type)arguments[0], &bits, 0, fi__integer(arguments[1]));
     return bits;
@@ -35,7 +35,7 @@ static fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi
     draft.role = role;
     draft.type = fi__is_half(type) ? FI_F32 : type;
     const fi__size arguments[] = {fi__fixed(draft.type), bits};
-    draft.number = type == FI_I64 ? bits : fi__size_call(fi__stored_bits, arguments, 2);
+    draft.number = type == FI_I64 ? bits : fi__size_call(fi__immediate_bits, arguments, 2);
     return fi__express(p, &draft);
 }
 
