@@ -4,8 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-static double fi__actual_count(fi__value x) { return (double)fi__count(x).value; }
-
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
 static fi__value fi__unpacked(fi__value x) {
     enum { MOST_PACKING_STEPS = 16 };
@@ -35,20 +33,21 @@ double fi__flops(fi__value node) {
     bool is_float = fi__is_float(node->type);
     switch (node->primitive) {
     case FI__MAP:
-        return is_float && !fi__is_map_with(node, FI__IS_FREE) ? fi__actual_count(node) : 0;
+        return is_float && !fi__is_map_with(node, FI__IS_FREE) ? (double)fi__actual_count(node) : 0;
     case FI__SCAN:
-    case FI__REDUCE: return is_float ? fi__actual_count(node->inputs[0]) : 0;
+    case FI__REDUCE: return is_float ? (double)fi__actual_count(node->inputs[0]) : 0;
     case FI__MATMUL: return 2 * fi__multiply_adds(node, fi__actual);
     case FI__CONV: /* trading a stride for channels pads the filter */
         return 2 * fi__multiply_adds(node, fi__actual) *
-               fi__actual_count(fi__unpacked(node->inputs[1])) / fi__actual_count(node->inputs[1]);
+               (double)fi__actual_count(fi__unpacked(node->inputs[1])) /
+               (double)fi__actual_count(node->inputs[1]);
     case FI__ATTENTION:
         return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0).value *
                (double)(fi__dim(node->inputs[FI__QUERIES], 2).value +
                         fi__dim(node->inputs[FI__VALUES], 2).value);
     case FI__RECURRENCE:
         return 2 * (double)fi__span(&node->inputs[0]->shape, 0, 2).value *
-               fi__actual_count(node->inputs[1]);
+               (double)fi__actual_count(node->inputs[1]);
     default: return 0;
     }
 }
@@ -89,8 +88,8 @@ fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *m
         FI__PUSH(job, work->operands, fresh);
     }
     fi__touched *operand = &work->operands.items[at];
-    operand->elements =
-        fmin(operand->elements + elements, value ? fi__actual_count(value) : (double)memref->reach);
+    operand->elements = fmin(operand->elements + elements,
+                             value ? (double)fi__actual_count(value) : (double)memref->reach);
     return operand;
 }
 
@@ -188,7 +187,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
         if (fi__table_get(&seen, (*node)->key) || (is_map && fi__is_matrix_work(*node))) continue;
         fi__table_put(l->job, &l->job->scratch, &seen, (*node)->key, *node);
         work.is_copy &= fi__has_trait(*node, FI__MOVES) || fi__is_map_with(*node, FI__ONLY_ROUNDS);
-        fi__count_flops(l, &work, *node, fmin(most / fi__actual_count(*node), 1));
+        fi__count_flops(l, &work, *node, fmin(most / (double)fi__actual_count(*node), 1));
     }
     return work;
 }
