@@ -90,7 +90,7 @@ static fi__value fi__import_mod(fi__graph *g, const fi__onnx_call *call) {
 static double fi__uniform_exponent(fi__job *job, fi__value x) {
     while (fi__is_view(x)) x = x->inputs[0];
     fi__value source = fi__is_map(x, FI__CAST) ? x->inputs[0] : x;
-    if (source->primitive != FI__CONSTANT || fi__count(x) != 1) return NAN;
+    if (source->primitive != FI__CONSTANT || !fi__is_single(x)) return NAN;
     fi__number number = fi__read_number(x->type, fi__evaluate_constant(job, x), 0);
     return fi__convert_number(number, x->type, FI_F64).real;
 }
@@ -114,7 +114,7 @@ static fi__value fi__import_pow(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__clip_bound(fi__graph *g, const fi__onnx_call *call, int input,
                                 const char *name) {
     fi__value bound = fi__input_or_attribute(g, call, input, name, call->in[0]->type);
-    return bound && fi__count(bound) == 1 ? fi__reshape_to(g, bound, 0, NULL) : bound;
+    return bound && fi__is_single(bound) ? fi__reshape_to(g, bound, 0, NULL) : bound;
 }
 
 static fi__value fi__import_clip(fi__graph *g, const fi__onnx_call *call) {

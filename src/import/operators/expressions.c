@@ -3,7 +3,41 @@
 #include <float.h>
 #include <math.h>
 
+/* ---- Sizes ---- */
+
+static int64_t fi__convert_bits(const int64_t *arguments) {
+    fi__number number;
+    number.integer = arguments[0];
+    return fi__convert_number(number, (fi_type)arguments[1], (fi_type)arguments[2]).integer;
+}
+
+fi__size fi__converted_bits(fi__size bits, fi_type from, fi_type to) {
+    if (from == to || to == (fi__is_float(from) ? FI_F64 : FI_I64)) return bits;
+    fi__size arguments[] = {bits, fi__fixed(from), fi__fixed(to)};
+    return fi__size_call(fi__convert_bits, arguments, 3);
+}
+
+fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) {
+    fi__size arguments[] = {a, b};
+    int64_t least = INT64_MAX, most = INT64_MIN;
+    for (int corner = 0; corner < 4; corner++) {
+        int64_t ends[2];
+        for (int i = 0; i < 2; i++)
+            ends[i] =
+                corner >> i & 1 ? fi__most(arguments[i]) : FI__MAX(fi__least(arguments[i]), 0);
+        int64_t result = function(ends);
+        least = FI__MIN(least, result);
+        most = FI__MAX(most, result);
+    }
+    if (least == most) return fi__fixed(least);
+    return fi__size_clamp(fi__size_call(function, arguments, 2), fi__fixed(least), fi__fixed(most));
+}
+
 /* ---- Arithmetic ---- */
+
+fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits) {
+    return fi__formula_value(g, type, fi__converted_bits(bits, FI_F64, type));
+}
 
 fi__value fi__widened(fi__graph *g, fi__value x) {
     return fi__cast(g, x, x->type == FI_F32 || fi__is_half(x->type) ? FI_F32 : FI_F64);
@@ -21,11 +55,11 @@ fi__value fi__power(fi__graph *g, fi__value x, double exponent) {
 /* ---- Reductions ---- */
 
 fi__value fi__mean_over(fi__graph *g, fi__value x, unsigned axes) {
-    double count = 1;
+    fi__size count = fi__fixed(1);
     for (int axis = 0; axis < fi__rank(x); axis++)
-        if (axes >> axis & 1) count *= (double)fi__dim(x, axis);
+        if (axes >> axis & 1) count = fi__size_mul(count, fi__dim(x, axis));
     /* The mean of nothing is 0, as in ONNX Runtime. PyTorch's export of an empty bag needs that. */
-    return fi__over(g, fi__sum_over(g, x, axes), FI__MAX(count, 1));
+    return fi__over_size(g, fi__sum_over(g, x, axes), fi__size_max(count, fi__fixed(1)));
 }
 
 /* What to divide `x` by, so that sums of its p-th powers neither overflow nor vanish. It is 1 for
@@ -64,7 +98,7 @@ fi__value fi__drop_axes(fi__graph *g, fi__value x, unsigned axes) {
     return fi__reshape(g, x, &shape);
 }
 
-fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t size) {
+fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, fi__size size) {
     fi__shape larger = FI__ZERO;
     for (int i = 0; i <= shape->rank; i++)
         fi__append_dim(job, &larger, i == axis ? size : shape->dims[i - (i > axis)]);
@@ -72,43 +106,44 @@ fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, int64_t 
 }
 
 fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis) {
-    fi__shape shape = fi__with_axis(g->job, &x->shape, axis, 1);
+    fi__shape shape = fi__with_axis(g->job, &x->shape, axis, fi__fixed(1));
     return fi__reshape(g, x, &shape);
 }
 
 fi__value fi__flipped(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, fi__dim(x, axis), -1);
+    return fi__slice(g, x, axis, fi__size_plus(fi__dim(x, axis), -1), fi__dim(x, axis), -1);
 }
 
 fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
     return fi__swap_axes(g, x, fi__rank(x) - 2, fi__rank(x) - 1);
 }
 
-fi__value fi__repeat(fi__graph *g, fi__value x, const int64_t *counts, bool each_element) {
-    int64_t now[FI_MAX_RANK] = {0}, later[FI_MAX_RANK] = {0};
+fi__value fi__repeat(fi__graph *g, fi__value x, const fi__size *counts, bool each_element) {
+    fi__size now[FI_MAX_RANK] = {FI__ZERO}, later[FI_MAX_RANK] = {FI__ZERO};
     int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        room -= counts[axis] != 1;
-        now[axis] = room < 0 ? 1 : counts[axis];
-        later[axis] = room < 0 ? counts[axis] : 1;
+        room -= !fi__guard_is(counts[axis], 1);
+        now[axis] = room < 0 ? fi__fixed(1) : counts[axis];
+        later[axis] = room < 0 ? counts[axis] : fi__fixed(1);
     }
     if (room < 0) return fi__repeat(g, fi__repeat(g, x, now, each_element), later, each_element);
     fi__shape split = FI__ZERO, merged = x->shape;
     fi__view_rule rule = FI__ZERO;
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (counts[axis] != 1 && !each_element) fi__append_dim(g->job, &split, counts[axis]);
+        bool is_repeated = !fi__guard_is(counts[axis], 1);
+        if (is_repeated && !each_element) fi__append_dim(g->job, &split, counts[axis]);
         fi__append_dim(g->job, &split, fi__dim(x, axis));
         rule.source[split.rank - 1] = axis;
         rule.step[split.rank - 1] = 1;
-        if (counts[axis] != 1 && each_element) fi__append_dim(g->job, &split, counts[axis]);
-        merged.dims[axis] *= counts[axis];
+        if (is_repeated && each_element) fi__append_dim(g->job, &split, counts[axis]);
+        merged.dims[axis] = fi__size_mul(fi__dim(x, axis), counts[axis]);
     }
     return fi__reshape(g, fi__view(g, x, &split, &rule), &merged);
 }
 
 /* ---- Indices ---- */
 
-fi__value fi__iota_along(fi__graph *g, fi_type type, int64_t count, int axis, int rank) {
+fi__value fi__iota_along(fi__graph *g, fi_type type, fi__size count, int axis, int rank) {
     return fi__along(g, fi__iota(g, type, count), axis, rank);
 }
 
@@ -122,7 +157,7 @@ fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value posit
     return fi__reshape(g, fi__scatter(g, op, fi__along(g, x, 0, 2), rows, column), &x->shape);
 }
 
-fi__value fi__index_below(fi__graph *g, fi__value index, int64_t count) {
+fi__value fi__index_below(fi__graph *g, fi__value index, fi__size count) {
     fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
               at = fi__cast(g, index, FI_I64);
     if (!fi__rank(at)) at = fi__along(g, at, 0, 1);

@@ -19,7 +19,7 @@ static fi__value fi__import_constant(fi__graph *g, const fi__onnx_call *call) {
     if (value->tensors) return fi__tensor_constant(g, value->tensors);
     fi__shape shape = FI__ZERO;
     if (value->kind == ONNX_ATTRIBUTE_INTS || value->kind == ONNX_ATTRIBUTE_FLOATS)
-        fi__append_dim(g->job, &shape, value->count);
+        fi__append_dim(g->job, &shape, fi__fixed(value->count));
     bool is_integer = value->kind == ONNX_ATTRIBUTE_INT || value->kind == ONNX_ATTRIBUTE_INTS;
     const void *data = is_integer ? (const void *)value->ints : (const void *)value->floats;
     return fi__constant(g, is_integer ? FI_I64 : FI_F32, &shape, data ? data : "");
@@ -27,7 +27,7 @@ static fi__value fi__import_constant(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__import_constant_of_shape(fi__graph *g, const fi__onnx_call *call) {
     const onnx_attribute *value = onnx_find_attribute(call->node, "value");
-    fi__integers sizes = fi__known_integers(call, 0, "shape");
+    fi__sizes sizes = fi__known_sizes(call, 0, "shape");
     fi__shape shape = fi__make_shape(g->job, sizes.count, sizes.items), scalar = FI__ZERO;
     fi__value fill = value ? fi__tensor_constant(g, value->tensors) : fi__scalar(g, FI_F32, 0);
     return fi__broadcast(g, fi__reshape(g, fill, &scalar), &shape);
@@ -41,14 +41,12 @@ static fi__value fi__import_shape(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     int64_t start = fi__clamped_axis(fi__int_attribute(call, "start", 0), fi__rank(x));
     int64_t end = fi__clamped_axis(fi__int_attribute(call, "end", FI_MAX_RANK), fi__rank(x));
-    fi__shape shape = {1, {FI__MAX(end - start, 0)}};
-    fi__depend_on_shape(g, call, x);
-    return fi__literal(g, FI_I64, &shape, x->shape.dims + start);
+    fi__shape shape = {1, {fi__fixed(FI__MAX(end - start, 0))}};
+    return fi__formula_list(g, FI_I64, &shape, x->shape.dims + start);
 }
 
 static fi__value fi__import_size(fi__graph *g, const fi__onnx_call *call) {
-    fi__depend_on_shape(g, call, call->in[0]);
-    return fi__scalar(g, FI_I64, (double)fi__count(call->in[0]));
+    return fi__size_value(g, FI_I64, fi__count(call->in[0]));
 }
 
 /* Counts in unsigned arithmetic, where the distance between any two int64 fits. */
@@ -59,21 +57,43 @@ static double fi__integer_range_length(int64_t start, int64_t limit, int64_t del
     return (double)whole_steps + 1;
 }
 
-static int64_t fi__range_length(const fi__onnx_call *call) {
+/* Of a start, a limit, a delta, and whether they are floats. */
+static double fi__any_range_length(const int64_t *arguments) {
+    if (!arguments[3]) return fi__integer_range_length(arguments[0], arguments[1], arguments[2]);
+    return ceil((fi__real_of(arguments[1]) - fi__real_of(arguments[0])) /
+                fi__real_of(arguments[2]));
+}
+
+static int64_t fi__saturated_range_length(const int64_t *arguments) {
+    double length = fi__any_range_length(arguments);
+    return length <= (double)FI__MAX_ELEMENTS ? (int64_t)FI__MAX(length, 0) : FI__MAX_ELEMENTS + 1;
+}
+
+static fi__size fi__range_length(const fi__onnx_call *call) {
     for (int i = 1; i < 3; i++)
         FI__REQUIRE(call, call->in[i]->type == call->in[0]->type,
                     "operands have different types, %s and %s", fi_type_name(call->in[0]->type),
                     fi_type_name(call->in[i]->type));
-    fi_type type = fi__is_float(call->in[0]->type) ? FI_F64 : FI_I64;
-    fi__number start = fi__known_number(call, 0, type), limit = fi__known_number(call, 1, type);
-    fi__number delta = fi__known_number(call, 2, type);
-    FI__REQUIRE(call, fi__known_number(call, 2, FI_BOOL).integer, "its delta is 0");
-    double length = type == FI_F64
-                        ? ceil((limit.real - start.real) / delta.real)
-                        : fi__integer_range_length(start.integer, limit.integer, delta.integer);
-    FI__REQUIRE(call, length <= (double)FI__MAX_ELEMENTS, "a range of %g elements is too long",
-                length);
-    return (int64_t)FI__MAX(length, 0);
+    bool is_real = fi__is_float(call->in[0]->type), is_small = !is_real;
+    fi__size terms[4];
+    for (int i = 0; i < 3; i++) {
+        terms[i] = fi__known_bits(call, i, is_real ? FI_F64 : FI_I64);
+        is_small &= fi__least(terms[i]) > -FI__MAX_ELEMENTS / 2 &&
+                    fi__most(terms[i]) < FI__MAX_ELEMENTS / 2;
+    }
+    terms[3] = fi__fixed(is_real);
+    fi__size delta = is_real ? fi__known_bits(call, 2, FI_BOOL) : terms[2];
+    FI__REQUIRE(call, !fi__guard_is(delta, 0), "its delta is 0");
+    if (is_small) {
+        int64_t sign = fi__guard_below(delta, 0) ? -1 : 1;
+        fi__size distance = fi__size_times(fi__size_sub(terms[1], terms[0]), sign);
+        return fi__size_max(fi__size_ceil_div(distance, fi__size_times(delta, sign)), fi__fixed(0));
+    }
+    fi__size length = fi__size_call(fi__saturated_range_length, terms, 4);
+    int64_t actual[] = {terms[0].value, terms[1].value, terms[2].value, is_real};
+    FI__REQUIRE(call, !fi__guard_above(length, FI__MAX_ELEMENTS),
+                "a range of %g elements is too long", fi__any_range_length(actual));
+    return fi__bounded(length);
 }
 
 static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
@@ -87,25 +107,25 @@ static fi__value fi__import_range(fi__graph *g, const fi__onnx_call *call) {
 }
 
 /* For each element of the last two axes of `x`, how far right of diagonal `k` it lies. */
-static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, int64_t k) {
+static fi__value fi__diagonal_offsets(fi__graph *g, const fi__onnx_call *call, fi__size k) {
     fi__value x = call->in[0];
     FI__REQUIRE(call, fi__rank(x) >= 2, "its input is %s, not a matrix", fi__dims_text(call, x));
-    int64_t rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
-    fi_type type = fi__index_type(rows + columns);
-    fi__value diagonal = fi__plus(g, fi__iota_along(g, type, rows, 0, 2),
-                                  (double)FI__MAX(FI__MIN(k, columns), -rows));
+    fi__size rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
+    fi_type type = fi__index_type(fi__size_add(rows, columns));
+    k = fi__size_clamp(k, fi__size_times(rows, -1), columns);
+    fi__value diagonal = fi__plus_size(g, fi__iota_along(g, type, rows, 0, 2), k);
     return fi__sub(g, fi__iota_along(g, type, columns, 1, 2), diagonal);
 }
 
 static fi__value fi__import_eye_like(fi__graph *g, const fi__onnx_call *call) {
-    fi__value offsets = fi__diagonal_offsets(g, call, fi__int_attribute(call, "k", 0));
+    fi__value offsets = fi__diagonal_offsets(g, call, fi__fixed(fi__int_attribute(call, "k", 0)));
     fi_type type = fi__type_attribute(call, "dtype", call->in[0]->type);
     return fi__cast(g, fi__is_equal(g, offsets, 0), type);
 }
 
 static fi__value fi__import_trilu(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    int64_t k = call->in[1] ? fi__known_number(call, 1, FI_I64).integer : 0;
+    fi__size k = call->in[1] ? fi__known_size(call, 1) : fi__fixed(0);
     fi__value offsets = fi__diagonal_offsets(g, call, k);
     fi__value is_dropped = fi__int_attribute(call, "upper", 1) ? fi__is_below(g, offsets, 0)
                                                                : fi__is_above(g, offsets, 0);
@@ -114,16 +134,16 @@ static fi__value fi__import_trilu(fi__graph *g, const fi__onnx_call *call) {
 
 static fi__value fi__import_one_hot(fi__graph *g, const fi__onnx_call *call) {
     fi__value indices = fi__cast(g, call->in[0], FI_I64), values = call->in[2];
-    FI__REQUIRE(call, fi__rank(values) == 1 && fi__count(values) == 2,
+    FI__REQUIRE(call, fi__rank(values) == 1 && fi__guard_is(fi__count(values), 2),
                 "it needs exactly two values");
-    int64_t depth = fi__known_number(call, 1, FI_I64).integer;
+    fi__size depth = fi__known_size(call, 1);
     int rank = fi__rank(indices) + 1, axis = fi__axis_attribute(call, -1, rank);
     indices = fi__with_unit_axis(g, indices, axis);
-    indices =
-        fi__where(g, fi__is_below(g, indices, 0), fi__plus(g, indices, (double)depth), indices);
+    indices = fi__where(g, fi__is_below(g, indices, 0), fi__plus_size(g, indices, depth), indices);
     fi__value is_hot =
         fi__binary(g, FI__EQUAL, indices, fi__iota_along(g, FI_I64, depth, axis, rank));
-    return fi__where(g, is_hot, fi__slice(g, values, 0, 1, 1, 1), fi__slice(g, values, 0, 0, 1, 1));
+    return fi__where(g, is_hot, fi__fixed_slice(g, values, 0, 1, 1),
+                     fi__fixed_slice(g, values, 0, 0, 1));
 }
 
 static const fi__operator fi__generator_rows[] = {

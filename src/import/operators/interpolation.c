@@ -2,8 +2,17 @@
 
 #include <math.h>
 
-int64_t fi__tap_count(const fi__interpolator *kernel) {
-    return kernel->radius ? 2 * (int64_t)ceil(kernel->radius / kernel->scale) : 1;
+/* Of a kernel's radius and scale. */
+static int64_t fi__stretched_radius(const int64_t *arguments) {
+    double radius = ceil((double)arguments[0] / fi__real_of(arguments[1]));
+    return (int64_t)FI__MIN(radius, (double)FI__MAX_ELEMENTS);
+}
+
+fi__size fi__tap_count(const fi__interpolator *kernel) {
+    fi__size radius = fi__fixed(kernel->radius);
+    if (kernel->is_stretched)
+        radius = fi__bounded(fi__monotone_call(fi__stretched_radius, radius, kernel->scale));
+    return kernel->radius ? fi__size_times(radius, 2) : fi__fixed(1);
 }
 
 /* The pixel that the taps are counted from. */
@@ -13,9 +22,9 @@ static fi__value fi__central_pixel(fi__graph *g, const fi__interpolator *kernel,
 
 static fi__value fi__spread_taps(fi__graph *g, const fi__interpolator *kernel, fi__value central,
                                  int tap_axis) {
-    int64_t count = fi__tap_count(kernel), earlier = (count - 1) / 2;
+    fi__size count = fi__tap_count(kernel), earlier = fi__size_over(fi__size_plus(count, -1), 2);
     fi__value taps = fi__iota_along(g, central->type, count, tap_axis, fi__rank(central));
-    return fi__add(g, central, fi__plus(g, taps, (double)-earlier));
+    return fi__add(g, central, fi__minus_size(g, taps, earlier));
 }
 
 fi__value fi__tap_pixels(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
@@ -33,16 +42,18 @@ static fi__value fi__cubic_weight(fi__graph *g, fi__value d, double a) {
 }
 
 fi__value fi__tap_weights(fi__graph *g, const fi__interpolator *kernel, fi__value at, int tap_axis,
-                          int64_t size, fi_type type) {
+                          fi__size size, fi_type type) {
     fi__value pixels = fi__spread_taps(g, kernel, fi__central_pixel(g, kernel, at), tap_axis);
     fi__value offset = fi__sub(g, fi__cast(g, at, type), fi__cast(g, pixels, type));
-    fi__value distance = fi__times(g, fi__abs(g, offset), kernel->scale);
-    if (kernel->scale < 1) distance = fi__with_scalar(g, FI__MIN, distance, kernel->radius);
+    fi__value distance = fi__abs(g, offset);
+    if (kernel->is_stretched)
+        distance =
+            fi__with_scalar(g, FI__MIN, fi__times_real(g, distance, kernel->scale), kernel->radius);
     fi__value weights = fi__scalar(g, type, 1);
     if (kernel->radius == 1) weights = fi__sub(g, weights, distance);
     if (kernel->radius == 2) weights = fi__cubic_weight(g, distance, kernel->cubic_a);
-    if (!size) return weights;
-    return fi__zero_unless(g, fi__lies_within(g, pixels, 0, (double)size - 1), weights);
+    if (fi__guard_is(size, 0)) return weights;
+    return fi__zero_unless(g, fi__lies_on_axis(g, pixels, size), weights);
 }
 
 fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {

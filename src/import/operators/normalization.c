@@ -22,10 +22,11 @@ static fi__value fi__stashed_input(fi__graph *g, const fi__onnx_call *call) {
 
 /* An input that holds `count` numbers, as `type`. */
 static fi__value fi__norm_parameter(fi__graph *g, const fi__onnx_call *call, int input,
-                                    int64_t count, fi_type type) {
+                                    fi__size count, fi_type type) {
     fi__value vector = call->in[input];
-    FI__REQUIRE(call, fi__count(vector) == count, "input \"%s\" has shape %s, not %lld",
-                call->node->inputs[input], fi__dims_text(call, vector), (long long)count);
+    FI__REQUIRE(call, fi__guard_equal(fi__count(vector), count),
+                "input \"%s\" has shape %s, not %lld", call->node->inputs[input],
+                fi__dims_text(call, vector), (long long)count.value);
     return fi__cast(g, fi__along(g, vector, 0, 1), type);
 }
 
@@ -72,7 +73,7 @@ static fi__value fi__batch_norm_input(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     if (fi__rank(x) == 1) return fi__with_unit_axis(g, x, 1);
     fi__require_channels(call);
-    int64_t flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
+    fi__size flat[] = {fi__dim(x, 0), fi__span(&x->shape, 1, fi__rank(x))};
     return fi__int_attribute(call, "spatial", 1) ? x : fi__reshape_to(g, x, 2, flat);
 }
 
@@ -105,7 +106,7 @@ static fi__value fi__standardize_batch(fi__graph *g, const fi__onnx_call *call, 
 
 static fi__value fi__apply_known_statistics(fi__graph *g, const fi__onnx_call *call, fi__value x,
                                             fi_type type) {
-    int64_t channels = fi__dim(x, 1);
+    fi__size channels = fi__dim(x, 1);
     fi__value scale = fi__norm_parameter(g, call, 1, channels, type);
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
@@ -136,10 +137,11 @@ static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__value x = fi__stashed_input(g, call);
     fi__require_channels(call);
     int rank = fi__rank(x);
-    int64_t groups = fi__int_attribute(call, "num_groups", 1);
-    FI__REQUIRE(call, fi__dim(x, 1) % groups == 0, "%lld channels do not make %lld groups",
-                (long long)fi__dim(x, 1), (long long)groups);
-    int64_t leading[] = {fi__dim(x, 0), groups, fi__dim(x, 1) / groups};
+    fi__size groups = fi__fixed(fi__int_attribute(call, "num_groups", 1));
+    FI__REQUIRE(call, fi__guard_multiple(fi__dim(x, 1), groups),
+                "%lld channels do not make %lld groups", (long long)fi__dim(x, 1).value,
+                (long long)groups.value);
+    fi__size leading[] = {fi__dim(x, 0), groups, fi__size_div(fi__dim(x, 1), groups)};
     fi__shape grouped = fi__make_shape(g->job, 3, leading);
     for (int axis = 2; axis < rank; axis++) fi__append_dim(g->job, &grouped, fi__dim(x, axis));
     fi__value y = fi__standardize(g, call, fi__reshape(g, x, &grouped), fi__axes_from(2, rank + 1));
@@ -206,12 +208,13 @@ static fi__value fi__import_lrn(fi__graph *g, const fi__onnx_call *call) {
     fi__require_channels(call);
     int rank = fi__rank(x);
     int64_t size = fi__int_attribute(call, "size", 1);
-    int64_t farthest = FI__MAX(fi__dim(x, 1) - 1, 0); /* neighbour that any channel has */
+    int64_t farthest = FI__MAX(fi__most(fi__dim(x, 1)) - 1, 0); /* neighbour that any channel has */
     int64_t before = FI__MIN((size - 1) / 2, farthest), after = FI__MIN(size / 2, farthest);
-    fi__value squares = fi__pad_axis(g, fi__mul(g, x, x), 1, before, after, 0);
+    fi__value squares =
+        fi__pad_axis(g, fi__mul(g, x, x), 1, fi__fixed(before), fi__fixed(after), 0);
     /* One more axis runs over each channel's neighbours. */
     fi__shape shape = x->shape;
-    fi__append_dim(g->job, &shape, before + 1 + after);
+    fi__append_dim(g->job, &shape, fi__fixed(before + 1 + after));
     fi__view_rule neighbours = fi__identity_view(rank + 1);
     neighbours.source[rank] = 1;
     fi__value sum = fi__sum_over(g, fi__view(g, squares, &shape, &neighbours), 1u << rank);

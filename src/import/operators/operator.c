@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "import/operators/codes.h"
+#include "reference/reference.h"
 
 /* ---- Tensors ---- */
 
@@ -22,7 +23,7 @@ const char *fi__tensor_obstacle(fi__job *job, const onnx_tensor *tensor) {
 }
 
 fi__value fi__tensor_constant(fi__graph *g, const onnx_tensor *tensor) {
-    fi__shape shape = fi__make_shape(g->job, tensor->rank, tensor->dims);
+    fi__shape shape = fi__fixed_shape(g->job, tensor->rank, tensor->dims);
     fi_type type = (fi_type)tensor->element_type;
     if (onnx_element_bits(type) == 4) return fi__unpack_nibbles(g, type, &shape, tensor->data);
     return fi__constant(g, type, &shape, tensor->data);
@@ -85,7 +86,7 @@ fi__value fi__floats_attribute(fi__graph *g, const fi__onnx_call *call, const ch
     const onnx_attribute *attribute = onnx_find_attribute(call->node, name);
     if (!attribute) return NULL;
     if (attribute->kind == ONNX_ATTRIBUTE_FLOAT) return fi__scalar(g, type, attribute->floats[0]);
-    fi__shape shape = {1, {attribute->count}};
+    fi__shape shape = {1, {fi__fixed(attribute->count)}};
     return fi__cast(g, fi__literal(g, FI_F32, &shape, attribute->floats), type);
 }
 
@@ -96,14 +97,26 @@ static fi__value fi__sole_input(const fi__onnx_call *call, int input, const char
     return call->in[input];
 }
 
-fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name) {
+fi__sizes fi__known_sizes(const fi__onnx_call *call, int input, const char *name) {
     fi__value x = fi__sole_input(call, input, name);
-    if (!x) return fi__ints_attribute(call, name);
-    FI__REQUIRE(call, x->type == FI_I32 || x->type == FI_I64, "\"%s\" is %s, not int32 or int64",
-                name, fi_type_name(x->type));
-    int64_t *items = FI__NEW(call->job, int64_t, fi__count(x));
-    fi__integers list = {items, (int)fi__count(x)};
-    for (int i = 0; i < list.count; i++) items[i] = fi__read_number(x->type, x->data, i).integer;
+    fi__integers listed = fi__ints_attribute(call, name);
+    fi__sizes sizes = FI__ZERO;
+    if (!x && !listed.items) return sizes;
+    FI__REQUIRE(call, !x || x->type == FI_I32 || x->type == FI_I64,
+                "\"%s\" is %s, not int32 or int64", name, fi_type_name(x->type));
+    const fi__size *elements = x ? fi__known_elements(call, input) : NULL;
+    sizes.count = sizes.capacity = x ? (int)fi__pin(fi__count(x)) : listed.count;
+    sizes.items = FI__NEW(call->job, fi__size, sizes.count);
+    for (int i = 0; i < sizes.count; i++)
+        sizes.items[i] = x ? elements[i] : fi__fixed(listed.items[i]);
+    return sizes;
+}
+
+fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name) {
+    fi__sizes sizes = fi__known_sizes(call, input, name);
+    int64_t *items = sizes.items ? FI__NEW(call->job, int64_t, sizes.count) : NULL;
+    for (int i = 0; i < sizes.count; i++) items[i] = fi__pin(sizes.items[i]);
+    fi__integers list = {items, sizes.count};
     return list;
 }
 
@@ -113,11 +126,25 @@ fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call, int in
     return x ? x : fi__floats_attribute(g, call, name, type);
 }
 
-fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type) {
+const fi__size *fi__known_elements(const fi__onnx_call *call, int input) {
+    return fi__evaluate_sizes(call->job, call->in[input]);
+}
+
+fi__size fi__known_bits(const fi__onnx_call *call, int input, fi_type type) {
     fi__value x = call->in[input];
-    FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
+    FI__REQUIRE(call, fi__is_single(x), "input \"%s\" is %s, not a scalar",
                 call->node->inputs[input], fi__dims_text(call, x));
-    return fi__convert_number(fi__read_number(x->type, x->data, 0), x->type, type);
+    return fi__converted_bits(*fi__known_elements(call, input), x->type, type);
+}
+
+fi__size fi__known_size(const fi__onnx_call *call, int input) {
+    return fi__known_bits(call, input, FI_I64);
+}
+
+fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type) {
+    fi__number number;
+    number.integer = fi__pin(fi__known_bits(call, input, type));
+    return number;
 }
 
 int fi__resolve_axis(const fi__onnx_call *call, int64_t axis, int rank) {
@@ -148,14 +175,12 @@ unsigned fi__axis_mask(const fi__onnx_call *call, fi__integers axes, int rank) {
     return mask;
 }
 
-int64_t fi__checked_product(const fi__onnx_call *call, int64_t a, int64_t b) {
-    FI__REQUIRE(call, b == 0 || a <= FI__MAX_ELEMENTS / b, "a size of %lld times %lld is too large",
-                (long long)a, (long long)b);
-    return a * b;
-}
-
-void fi__depend_on_shape(fi__graph *g, const fi__onnx_call *call, fi__value x) {
-    g->shape_dependent |= call->shapes_vary && !x->is_weight;
+fi__size fi__checked_product(const fi__onnx_call *call, fi__size a, fi__size b) {
+    FI__REQUIRE(call,
+                fi__guard_is(b, 0) ||
+                    fi__guard_at_most(a, fi__size_div(fi__fixed(FI__MAX_ELEMENTS), b)),
+                "a size of %lld times %lld is too large", (long long)a.value, (long long)b.value);
+    return fi__size_mul(a, b);
 }
 
 /* ---- One operator as another ---- */

@@ -162,9 +162,11 @@ FI__LIB fi__value fi__input_or_attribute(fi__graph *g, const fi__onnx_call *call
                                          const char *name, fi_type type);
 /* The bits of the fi__number of each element of a known input. */
 FI__LIB const fi__size *fi__known_elements(const fi__onnx_call *call, int input);
-/* The only element of a known input, cast to int64. */
+/* The same of its only element, cast to `type`. */
+FI__LIB fi__size fi__known_bits(const fi__onnx_call *call, int input, fi_type type);
+/* That element as int64. */
 FI__LIB fi__size fi__known_size(const fi__onnx_call *call, int input);
-/* The same, cast to `type` and pinned. */
+/* That element, cast to `type` and pinned. */
 FI__LIB fi__number fi__known_number(const fi__onnx_call *call, int input, fi_type type);
 
 /* All four check the range, and count negative axes from the end. */

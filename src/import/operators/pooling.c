@@ -9,10 +9,9 @@ enum { FI__CHEAP_PADDING = 16 };
 /* Whether the windows reach so far outside the input that they must be clipped to it. */
 static bool fi__needs_clipping(const fi__sliding *s, const fi__shape *image) {
     for (int i = 0; i < s->spatial; i++) {
-        int64_t size = image->dims[2 + i];
-        int64_t end = (s->extents[i] - 1) * s->rule.stride[i] + s->reach[i] - s->rule.pad[i];
-        if (FI__MAX(s->rule.pad[i], end - size) > FI__MAX(size, (int64_t)FI__CHEAP_PADDING))
-            return true;
+        int64_t size = fi__guess(image->dims[2 + i]), before = fi__guess(s->rule.pad[i]);
+        int64_t after = fi__guess(fi__swept_length(s, i)) - before - size;
+        if (FI__MAX(before, after) > FI__MAX(size, (int64_t)FI__CHEAP_PADDING)) return true;
     }
     return false;
 }
@@ -35,6 +34,12 @@ static fi__pooler fi__make_pooler(const fi__onnx_call *call) {
     return p;
 }
 
+/* For coordinates along spatial axis `i`, of `size`, which may lie a window outside its padding. */
+static fi_type fi__window_index_type(const fi__sliding *s, int i, fi__size size) {
+    fi__size margin = fi__size_plus(s->reach[i], s->rule.stride[i] + s->rule.dilation[i]);
+    return fi__index_type(fi__size_add(fi__padded_length(s, i, size), margin));
+}
+
 /* How many taps, `dilation` apart, lie in a stretch of `length`, which may be negative. */
 static fi__value fi__taps_within(fi__graph *g, fi__value length, int64_t dilation) {
     length = fi__with_scalar(g, FI__MAX, length, 0);
@@ -46,18 +51,18 @@ static fi__value fi__taps_within(fi__graph *g, fi__value length, int64_t dilatio
 static fi__value fi__clipped_windows(fi__graph *g, const fi__sliding *s, int i, fi__value x,
                                      fi__value fill) {
     int axis = 2 + i, rank = fi__rank(x) + 1;
-    int64_t size = fi__dim(x, axis), stride = s->rule.stride[i], dilation = s->rule.dilation[i];
-    fi_type type =
-        fi__index_type(s->rule.pad[i] + size + s->pad_end[i] + stride + dilation + s->reach[i]);
+    int64_t stride = s->rule.stride[i], dilation = s->rule.dilation[i];
+    fi__size size = fi__dim(x, axis);
+    fi_type type = fi__window_index_type(s, i, size);
     fi__value window = fi__iota_along(g, type, s->extents[i], axis, rank);
-    fi__value start = fi__plus(g, fi__times(g, window, (double)stride), (double)-s->rule.pad[i]);
+    fi__value start = fi__minus_size(g, fi__times(g, window, (double)stride), s->rule.pad[i]);
     fi__value first = fi__taps_within(g, fi__neg(g, start), dilation);
-    int64_t count = FI__MIN(s->taps[i], fi__ceil_div(size, dilation));
+    fi__size count = fi__size_min(s->taps[i], fi__size_ceil_over(size, dilation));
     fi__value taps = fi__add(g, first, fi__iota_along(g, type, count, rank - 1, rank));
     fi__value at = fi__add(g, start, fi__times(g, taps, (double)dilation));
-    fi__value is_real = fi__is_below(g, taps, (double)s->taps[i]);
-    is_real = fi__binary(g, FI__AND, is_real, fi__is_below(g, at, (double)size));
-    at = fi__with_scalar(g, FI__MIN, at, (double)size - 1);
+    fi__value is_real = fi__is_below_size(g, taps, s->taps[i]);
+    is_real = fi__binary(g, FI__AND, is_real, fi__is_below_size(g, at, size));
+    at = fi__with_size(g, FI__MIN, at, fi__size_plus(size, -1));
     return fi__where(g, is_real, fi__gather(g, fi__with_unit_axis(g, x, rank - 1), at, axis), fill);
 }
 
@@ -84,7 +89,7 @@ static fi__value fi__pool(fi__graph *g, const fi__pooler *p, fi__op op, fi__valu
 /* The index in the whole input of the first maximum of each window. */
 static fi__value fi__peak_indices(fi__graph *g, const fi__pooler *p, fi__value x) {
     fi__value indices = fi__reshape(g, fi__iota(g, FI_I64, fi__count(x)), &x->shape);
-    fi__value beyond = fi__scalar(g, FI_I64, (double)fi__count(x));
+    fi__value beyond = fi__size_value(g, FI_I64, fi__count(x));
     for (int pass = 0; pass < p->passes; pass++) {
         fi__value values = fi__pool_windows(g, p, pass, FI__MAX, x);
         fi__value peaks = fi__reduce(g, FI__MAX, values, p->tap_axes);
@@ -107,7 +112,8 @@ static fi__value fi__column_major(fi__graph *g, fi__value x, fi__value indices) 
     }
     fi__value table = fi__reshape(g, fi__iota(g, FI_I64, fi__count(x)), &reversed);
     table = fi__along(g, fi__transpose(g, table, order), 0, fi__rank(x));
-    return fi__gather(g, table, fi__with_scalar(g, FI__MIN, indices, (double)fi__count(x) - 1), 0);
+    return fi__gather(g, table, fi__with_size(g, FI__MIN, indices, fi__size_plus(fi__count(x), -1)),
+                      0);
 }
 
 static fi__value fi__import_max_pool(fi__graph *g, const fi__onnx_call *call) {
@@ -124,22 +130,23 @@ static fi__value fi__import_max_pool(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__counted_taps(fi__graph *g, const fi__onnx_call *call, const fi__sliding *s,
                                   int i) {
     /* The stretch that counts, measured from the start of the padding. */
-    int64_t begin = s->rule.pad[i], end = begin + fi__dim(call->in[0], 2 + i);
+    fi__size size = fi__dim(call->in[0], 2 + i), begin = s->rule.pad[i],
+             end = fi__size_add(begin, size);
     if (fi__int_attribute(call, "count_include_pad", 0)) {
         /* ONNX Runtime then counts even the part of a window that is larger than the input. */
         if (call->opset < 19 && !fi__int_attribute(call, "ceil_mode", 0)) return NULL;
-        begin = 0, end += s->pad_end[i];
+        begin = fi__fixed(0), end = fi__padded_length(s, i, size);
     }
     int64_t stride = s->rule.stride[i], dilation = s->rule.dilation[i];
-    if (!begin && (s->extents[i] - 1) * stride + s->reach[i] <= end) return NULL;
-    fi_type type = fi__index_type(end + s->pad_end[i] + stride + dilation + s->reach[i]);
+    if (fi__surely_is(begin, 0) && fi__surely_at_most(fi__swept_length(s, i), end)) return NULL;
+    fi_type type = fi__window_index_type(s, i, size);
     fi__value window = fi__iota_along(g, type, s->extents[i], 2 + i, 2 + s->spatial);
     fi__value start = fi__times(g, window, (double)stride);
-    fi__value early = fi__sub(g, fi__scalar(g, type, (double)begin), start);
-    fi__value late = fi__plus(g, start, (double)(s->reach[i] - end));
+    fi__value early = fi__sub(g, fi__size_value(g, type, begin), start);
+    fi__value late = fi__plus_size(g, start, fi__size_sub(s->reach[i], end));
     fi__value lost =
         fi__add(g, fi__taps_within(g, early, dilation), fi__taps_within(g, late, dilation));
-    return fi__sub(g, fi__scalar(g, type, (double)s->taps[i]), lost);
+    return fi__sub(g, fi__size_value(g, type, s->taps[i]), lost);
 }
 
 static fi__value fi__import_average_pool(fi__graph *g, const fi__onnx_call *call) {
@@ -149,7 +156,7 @@ static fi__value fi__import_average_pool(fi__graph *g, const fi__onnx_call *call
     for (int i = 0; i < p.s.spatial; i++) {
         fi__value counted = fi__counted_taps(g, call, &p.s, i);
         if (!counted) {
-            uniform *= (double)p.s.taps[i];
+            uniform *= (double)fi__pin(p.s.taps[i]);
             continue;
         }
         /* A window that holds only padding gives 0. */

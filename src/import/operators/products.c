@@ -7,24 +7,20 @@
 
 /* ---- MatMul and Gemm ---- */
 
-static fi__value fi__as_matrices(fi__graph *g, fi__value x, int64_t batch, int64_t rows,
-                                 int64_t columns) {
-    int64_t dims[] = {batch, rows, columns};
+static fi__value fi__as_matrices(fi__graph *g, fi__value x, fi__size batch, fi__size rows,
+                                 fi__size columns) {
+    fi__size dims[] = {batch, rows, columns};
     return fi__reshape_to(g, x, 3, dims);
 }
 
 /* `x`, a stack of matrices, repeated to fill `batch`. */
-static fi__value fi__batched_matrices(fi__graph *g, const fi__onnx_call *call, fi__value x,
-                                      fi__value other, fi__shape batch) {
-    int64_t count = fi__elements(&batch);
-    int64_t rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
+static fi__value fi__batched_matrices(fi__graph *g, fi__value x, fi__shape batch) {
+    fi__size rows = fi__dim(x, fi__rank(x) - 2), columns = fi__dim(x, fi__rank(x) - 1);
     fi__append_dim(g->job, &batch, rows);
     fi__append_dim(g->job, &batch, columns);
-    if (fi__elements(&batch) != fi__count(x)) {
-        fi__depend_on_shape(g, call, other);
+    if (fi__is_empty(x) || !fi__surely_equal(fi__elements(&batch), fi__count(x)))
         x = fi__broadcast(g, x, &batch);
-    }
-    return fi__as_matrices(g, x, count, rows, columns);
+    return fi__as_matrices(g, x, fi__span(&x->shape, 0, fi__rank(x) - 2), rows, columns);
 }
 
 static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
@@ -35,18 +31,18 @@ static fi__value fi__import_matmul(fi__graph *g, const fi__onnx_call *call) {
     if (fi__rank(b) == 1) b = fi__along(g, b, 0, 2);
     fi__shape a_batch = fi__make_shape(g->job, fi__rank(a) - 2, a->shape.dims);
     fi__shape b_batch = fi__make_shape(g->job, fi__rank(b) - 2, b->shape.dims);
-    int64_t rows = fi__dim(a, a_batch.rank), depth = fi__dim(a, a_batch.rank + 1);
-    int64_t columns = fi__dim(b, b_batch.rank + 1);
-    FI__REQUIRE(call, depth == fi__dim(b, b_batch.rank), "cannot multiply %s by %s",
+    fi__size rows = fi__dim(a, a_batch.rank), depth = fi__dim(a, a_batch.rank + 1);
+    fi__size columns = fi__dim(b, b_batch.rank + 1);
+    FI__REQUIRE(call, fi__guard_equal(depth, fi__dim(b, b_batch.rank)), "cannot multiply %s by %s",
                 fi__dims_text(call, a), fi__dims_text(call, b));
     fi__shape shape = fi__broadcast_shapes(g->job, &a_batch, &b_batch);
     fi__value left, right;
-    if (fi__elements(&b_batch) == 1) {
-        left = fi__as_matrices(g, a, 1, fi__elements(&a_batch) * rows, depth);
-        right = fi__as_matrices(g, b, 1, depth, columns);
+    if (fi__guard_is(fi__elements(&b_batch), 1)) {
+        left = fi__as_matrices(g, a, fi__fixed(1), fi__span(&a->shape, 0, fi__rank(a) - 1), depth);
+        right = fi__as_matrices(g, b, fi__fixed(1), fi__dim(b, b_batch.rank), columns);
     } else {
-        left = fi__batched_matrices(g, call, a, b, shape);
-        right = fi__batched_matrices(g, call, b, a, shape);
+        left = fi__batched_matrices(g, a, shape);
+        right = fi__batched_matrices(g, b, shape);
     }
     if (fi__rank(call->in[0]) > 1) fi__append_dim(g->job, &shape, rows);
     if (fi__rank(call->in[1]) > 1) fi__append_dim(g->job, &shape, columns);
@@ -59,7 +55,7 @@ static fi__value fi__gemm_operand(fi__graph *g, const fi__onnx_call *call, int i
     if (fi__rank(x) == 1 && input == 0) x = fi__along(g, x, 1, 2);
     FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
                 call->node->inputs[input], fi__dims_text(call, x));
-    x = fi__as_matrices(g, x, 1, fi__dim(x, 0), fi__dim(x, 1));
+    x = fi__with_rank(g, x, 3);
     return fi__int_attribute(call, transposed, 0) ? fi__swap_last_axes(g, x) : x;
 }
 
@@ -74,7 +70,7 @@ static fi__value fi__import_gemm(fi__graph *g, const fi__onnx_call *call) {
     fi__value y = fi__times(g, product, alpha), bias = call->in[2];
     if (!bias || beta == 0) return y;
     y = fi__add(g, y, fi__times(g, bias, beta));
-    FI__REQUIRE(call, fi__same_shape(&y->shape, &product->shape),
+    FI__REQUIRE(call, fi__guard_same_shape(&y->shape, &product->shape),
                 "cannot add %s to a product of %s", fi__dims_text(call, bias),
                 fi__dims_text(call, product));
     return y;
@@ -95,7 +91,7 @@ typedef struct fi__einsum {
     fi__graph *g;
     const fi__onnx_call *call;
     const char *unread; /* of the equation */
-    int64_t sizes[FI__LABEL_COUNT];
+    fi__size sizes[FI__LABEL_COUNT];
     fi__label_set seen, seen_again;
 } fi__einsum;
 
@@ -138,9 +134,10 @@ static fi__subscripts fi__read_operand_subscripts(fi__einsum *e, fi__value x) {
     fi__subscripts term = fi__read_subscripts(e, fi__axes_from(FI_MAX_RANK - spare, FI_MAX_RANK));
     bool fits = term.rank == fi__rank(x);
     for (int axis = 0; axis < term.rank; axis++) {
-        int64_t *size = &e->sizes[term.labels[axis]];
-        if (!(e->seen & fi__only_label(term.labels[axis])) || *size == 1) *size = fi__dim(x, axis);
-        fits &= fi__dim(x, axis) == *size || fi__dim(x, axis) == 1;
+        fi__size *size = &e->sizes[term.labels[axis]];
+        if (!(e->seen & fi__only_label(term.labels[axis])) || fi__guard_is(*size, 1))
+            *size = fi__dim(x, axis);
+        fits &= fi__is_unit(x, axis) || fi__guard_equal(fi__dim(x, axis), *size);
         e->seen_again |= e->seen & fi__only_label(term.labels[axis]);
         e->seen |= fi__only_label(term.labels[axis]);
     }
@@ -161,24 +158,43 @@ static bool fi__repeats_label(const fi__subscripts *term) {
     return false;
 }
 
+/* The elements of `x` that lie steps[axis] apart along each axis of `shape`. A view's steps are
+   plain numbers, so others take a gather. */
+static fi__value fi__strided_elements(fi__graph *g, fi__value x, const fi__shape *shape,
+                                      const fi__size *steps) {
+    bool are_fixed = true;
+    for (int axis = 0; axis < shape->rank; axis++) are_fixed &= fi__is_fixed(steps[axis]);
+    if (are_fixed) {
+        fi__view_rule rule = FI__ZERO;
+        for (int axis = 0; axis < shape->rank; axis++) rule.step[axis] = fi__pin(steps[axis]);
+        return fi__view(g, fi__along(g, x, 0, 1), shape, &rule);
+    }
+    fi__value at = fi__scalar(g, fi__index_type(fi__count(x)), 0);
+    for (int axis = 0; axis < shape->rank; axis++) {
+        fi__value along = fi__iota_along(g, at->type, shape->dims[axis], axis, shape->rank);
+        at = fi__add(g, at, fi__times_size(g, along, steps[axis]));
+    }
+    return fi__gather(g, fi__along(g, x, 0, shape->rank), at, 0);
+}
+
 /* Keeps one axis for each label. A step along a diagonal is a step along each of its axes. */
 static fi__value fi__take_diagonals(const fi__einsum *e, fi__value x, fi__subscripts *term) {
     if (!fi__repeats_label(term)) return x;
     fi__subscripts distinct = FI__ZERO;
     fi__shape shape = FI__ZERO;
-    fi__view_rule rule = FI__ZERO;
+    fi__size steps[FI_MAX_RANK] = {FI__ZERO};
     for (int axis = 0; axis < term->rank; axis++) {
         int kept = fi__axis_of_label(&distinct, term->labels[axis]);
         if (kept == distinct.rank) {
             fi__add_label(e, &distinct, term->labels[axis]);
             fi__append_dim(e->g->job, &shape, fi__dim(x, axis));
         }
-        FI__REQUIRE(e->call, fi__dim(x, axis) == shape.dims[kept],
+        FI__REQUIRE(e->call, fi__guard_equal(fi__dim(x, axis), shape.dims[kept]),
                     "an input of %s has no such diagonal", fi__dims_text(e->call, x));
-        rule.step[kept] += fi__span(&x->shape, axis + 1, term->rank);
+        steps[kept] = fi__size_add(steps[kept], fi__span(&x->shape, axis + 1, term->rank));
     }
     *term = distinct;
-    return fi__view(e->g, fi__along(e->g, x, 0, 1), &shape, &rule);
+    return fi__strided_elements(e->g, x, &shape, steps);
 }
 
 static fi__shape fi__labelled_shape(const fi__einsum *e, const fi__subscripts *term) {
@@ -257,7 +273,7 @@ static fi__pairing fi__smallest_pairing(const fi__einsum *e, const fi__subscript
                 if (i != a && i != b) pair.wanted |= terms[i].set;
             for (int label = 0; label < FI__LABEL_COUNT; label++)
                 if (pair.wanted & (terms[a].set | terms[b].set) & fi__only_label(label))
-                    pair.elements *= (double)e->sizes[label];
+                    pair.elements *= (double)fi__guess(e->sizes[label]);
             if (!best.b || pair.elements < best.elements) best = pair;
         }
     }
@@ -265,7 +281,7 @@ static fi__pairing fi__smallest_pairing(const fi__einsum *e, const fi__subscript
 }
 
 static fi__value fi__import_einsum(fi__graph *g, const fi__onnx_call *call) {
-    fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), FI__ZERO, 0, 0};
+    fi__einsum e = {g, call, fi__string_attribute(call, "equation", ""), {FI__ZERO}, 0, 0};
     fi__subscripts *terms = FI__NEW(g->job, fi__subscripts, call->input_count), result = FI__ZERO;
     fi__value *operands = FI__NEW(g->job, fi__value, call->input_count);
     for (int i = 0; i < call->input_count; i++) {
@@ -297,18 +313,19 @@ enum { FI__LARGEST_DETERMINANT = 256 };
 
 /* In each matrix, the first row whose first element is largest in magnitude. */
 static fi__value fi__pivot_rows(fi__graph *g, fi__value x) {
-    fi__value sizes = fi__abs(g, fi__slice(g, x, 2, 0, 1, 1));
+    fi__value sizes = fi__abs(g, fi__fixed_slice(g, x, 2, 0, 1));
     fi__value is_smaller = fi__binary(g, FI__LESS, sizes, fi__reduce(g, FI__MAX, sizes, 1u << 1));
-    fi__value rows = fi__where(g, is_smaller, fi__scalar(g, FI_I32, (double)fi__dim(x, 1)),
+    fi__value rows = fi__where(g, is_smaller, fi__size_value(g, FI_I32, fi__dim(x, 1)),
                                fi__iota_along(g, FI_I32, fi__dim(x, 1), 1, 3));
     return fi__reduce(g, FI__MIN, rows, 1u << 1);
 }
 
 /* Returns what is left without the pivot's row and column, and sets the signed pivot. */
 static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *factor) {
-    int64_t left = fi__dim(x, 1) - 1;
+    fi__size left = fi__size_plus(fi__dim(x, 1), -1);
     fi__value row = fi__pivot_rows(g, x), zero = fi__scalar(g, x->type, 0);
-    fi__value firsts = fi__slice(g, x, 2, 0, 1, 1), others = fi__slice(g, x, 2, 1, left, 1);
+    fi__value firsts = fi__fixed_slice(g, x, 2, 0, 1),
+              others = fi__slice(g, x, 2, fi__fixed(1), left, 1);
     fi__value pivot = fi__gather(g, firsts, row, 1);
     *factor = fi__where(g, fi__is_above(g, row, 0), fi__neg(g, pivot), pivot);
     /* The top row takes the place of the pivot's. */
@@ -324,18 +341,18 @@ static fi__value fi__eliminate_column(fi__graph *g, fi__value x, fi__value *fact
 static fi__value fi__import_det(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     int rows = fi__rank(x) - 2;
-    fi__require_floats(call, x, rows >= 0 && fi__dim(x, rows) == fi__dim(x, rows + 1),
+    fi__require_floats(call, x,
+                       rows >= 0 && fi__guard_equal(fi__dim(x, rows), fi__dim(x, rows + 1)),
                        "square matrices of floats");
-    int64_t size = fi__dim(x, rows);
-    if (size > FI__LARGEST_DETERMINANT)
+    if (fi__guard_above(fi__dim(x, rows), FI__LARGEST_DETERMINANT))
         fi__fail(g->job, FI_ERROR_UNSUPPORTED, "a matrix of more than %d rows is not supported",
                  FI__LARGEST_DETERMINANT);
-    fi__depend_on_shape(g, call, x);
     fi__shape batch = fi__make_shape(g->job, rows, x->shape.dims);
-    if (!fi__count(x)) return fi__full(g, x->type, &batch, 1);
+    if (fi__is_empty(x)) return fi__full(g, x->type, &batch, 1);
+    fi__size size = fi__fixed(fi__pin(fi__dim(x, rows)));
     fi__value rest = fi__as_matrices(g, fi__widened(g, x), fi__elements(&batch), size, size);
     fi__value product = fi__scalar(g, rest->type, 1), factor;
-    while (fi__dim(rest, 1) > 1) {
+    while (!fi__is_unit(rest, 1)) {
         rest = fi__eliminate_column(g, rest, &factor);
         product = fi__mul(g, product, factor);
     }

@@ -71,7 +71,7 @@ static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *cal
     bool is_reversed = fi__int_attribute(call, "reverse", 0) != 0;
     int64_t shift = fi__int_attribute(call, "exclusive", 0);
     fi__value y = fi__scan(g, op, is_reversed ? fi__flipped(g, x, axis) : x, axis);
-    y = fi__pad_axis(g, y, axis, shift, -shift, op == FI__MUL ? 1 : 0);
+    y = fi__pad_axis(g, y, axis, fi__fixed(shift), fi__fixed(-shift), op == FI__MUL ? 1 : 0);
     return is_reversed ? fi__flipped(g, y, axis) : y;
 }
 
@@ -79,11 +79,11 @@ static fi__value fi__import_running_total(fi__graph *g, const fi__onnx_call *cal
 
 /* Where along `axis` the MIN or MAX of `x` first or last occurs. NaN counts as the extreme. */
 static fi__value fi__extreme_position(fi__graph *g, fi__op op, fi__value x, int axis, bool last) {
-    int64_t size = fi__dim(x, axis);
+    fi__size size = fi__dim(x, axis);
     fi__value is_extreme = fi__binary(g, FI__EQUAL, x, fi__reduce(g, op, x, 1u << axis));
     if (fi__is_float(x->type)) is_extreme = fi__binary(g, FI__OR, is_extreme, fi__is_nan(g, x));
     fi__value at = fi__iota_along(g, fi__index_type(size), size, axis, fi__rank(x));
-    fi__value far_end = fi__scalar(g, at->type, last ? 0 : (double)size - 1);
+    fi__value far_end = fi__size_value(g, at->type, last ? fi__fixed(0) : fi__size_plus(size, -1));
     return fi__reduce(g, last ? FI__MAX : FI__MIN, fi__where(g, is_extreme, at, far_end),
                       1u << axis);
 }
@@ -92,7 +92,7 @@ static fi__value fi__import_arg_extreme(fi__graph *g, const fi__onnx_call *call)
     fi__value x = call->in[0];
     int axis = fi__axis_attribute(call, 0, FI__MAX(fi__rank(x), 1));
     if (!fi__rank(x)) return fi__scalar(g, FI_I64, 0);
-    FI__REQUIRE(call, fi__dim(x, axis), "axis %d is empty", axis);
+    FI__REQUIRE(call, fi__guard_above(fi__dim(x, axis), 0), "axis %d is empty", axis);
     fi__value at = fi__extreme_position(g, (fi__op)call->variant, x, axis,
                                         fi__int_attribute(call, "select_last_index", 0) != 0);
     return fi__apply_keepdims(g, call, fi__cast(g, at, FI_I64), 1u << axis);

@@ -17,6 +17,15 @@ typedef struct fi__sliding {
     fi__size extents[FI__MAX_SPATIAL]; /* of the result */
 } fi__sliding;
 
+/* Along axis `i`, from the first tap of the first window through the last of the last. */
+static inline fi__size fi__swept_length(const fi__sliding *s, int i) {
+    return fi__size_add(fi__size_times(fi__size_plus(s->extents[i], -1), s->rule.stride[i]),
+                        s->reach[i]);
+}
+static inline fi__size fi__padded_length(const fi__sliding *s, int i, fi__size size) {
+    return fi__size_add(fi__size_add(s->rule.pad[i], size), s->pad_end[i]);
+}
+
 /* From the node's attributes. `filter` is NULL for a pooling. */
 FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
                                         const fi__shape *filter);
