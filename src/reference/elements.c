@@ -12,7 +12,7 @@ static bool fi__stays_under(fi__size size, int64_t limit) {
 
 /* Whether it orders and divides as its formula does: it cannot have wrapped, nor be an unsigned
    number that looks negative. */
-static bool fi__is_tame(fi_type type, fi__size size) {
+static bool fi__cannot_wrap(fi_type type, fi__size size) {
     return fi__surely_fits(size, type) &&
            (fi__is_fixed(size) || fi__stays_under(size, (int64_t)1 << 62));
 }
@@ -47,7 +47,7 @@ static bool fi__apply_to_sizes(fi__op op, fi_type type, fi__size a, fi__size b, 
     case FI__MUL: *result = fi__size_mul(a, b); return true;
     default: break;
     }
-    if (!fi__is_tame(type, a) || !fi__is_tame(type, b)) return false;
+    if (!fi__cannot_wrap(type, a) || !fi__cannot_wrap(type, b)) return false;
     switch (op) {
     case FI__ABS: *result = fi__size_max(a, fi__negated_size(a)); return true;
     case FI__MIN: *result = fi__size_min(a, b); return true;
@@ -65,33 +65,33 @@ static int64_t fi__exact_limit(fi_type type) {
     return (int64_t)1 << (type == FI_BF16 ? 8 : type == FI_F16 ? 11 : type == FI_F32 ? 24 : 30);
 }
 
-static fi__fraction fi__make_fraction(fi_type type, fi__size numerator, int64_t denominator) {
+static fi__rational fi__make_fraction(fi_type type, fi__size numerator, int64_t denominator) {
     int64_t limit = fi__exact_limit(type);
-    fi__fraction fraction = {numerator, denominator}, unknown = FI__ZERO;
+    fi__rational fraction = {numerator, denominator}, unknown = FI__ZERO;
     return denominator < limit && fi__stays_under(numerator, limit) ? fraction : unknown;
 }
 
-static bool fi__is_exact_fraction(fi__fraction x) {
+static bool fi__is_exact_fraction(fi__rational x) {
     return x.denominator && !(x.denominator & (x.denominator - 1));
 }
 
-static fi__fraction fi__fraction_of(fi_type type, double real) {
+static fi__rational fi__fraction_of(fi_type type, double real) {
     int64_t limit = fi__exact_limit(type), denominator = 1;
     for (; denominator < limit && fabs(real) < (double)limit; denominator *= 2, real *= 2)
         if (real == floor(real))
             return fi__make_fraction(type, fi__fixed((int64_t)real), denominator);
-    fi__fraction unknown = FI__ZERO;
+    fi__rational unknown = FI__ZERO;
     return unknown;
 }
 
 /* The numerator of `a` over the larger of the two denominators. Both are exact. */
-static fi__size fi__common_numerator(fi__fraction a, fi__fraction b) {
+static fi__size fi__common_numerator(fi__rational a, fi__rational b) {
     return fi__size_times(a.numerator, FI__MAX(b.denominator / a.denominator, 1));
 }
 
-static fi__fraction fi__apply_to_fractions(fi__op op, fi_type type, fi__fraction a,
-                                           fi__fraction b) {
-    fi__fraction unknown = FI__ZERO;
+static fi__rational fi__apply_to_fractions(fi__op op, fi_type type, fi__rational a,
+                                           fi__rational b) {
+    fi__rational unknown = FI__ZERO;
     if (op == FI__FLOOR && a.denominator)
         return fi__make_fraction(type, fi__size_over(a.numerator, a.denominator), 1);
     if (op == FI__CEIL && a.denominator)
@@ -127,20 +127,16 @@ static fi__element fi__compare_sizes(fi__op op, fi__size a, fi__size b) {
     return result;
 }
 
-static bool fi__is_settled(const fi__element *x) {
-    return !x->comparison.guard && fi__is_fixed(x->bits);
-}
-
 static fi__element fi__opposite_of(const fi__element *x) {
     fi__element opposite = *x;
     opposite.bits = fi__size_sub(fi__fixed(1), x->bits);
     return opposite;
 }
 
-/* With one operand settled, the result is settled too, or is the other one or its opposite. */
+/* With one operand known, the result is known too, or is the other one or its opposite. */
 static fi__element fi__apply_to_bools(fi__op op, const fi__element *a, const fi__element *b) {
     if (op == FI__NOT) return fi__opposite_of(a);
-    int side = fi__is_settled(b);
+    int side = fi__is_known_element(b);
     const fi__element *other = side ? a : b;
     fi__number operands[2];
     operands[side] = fi__integer(fi__pin(fi__element_bits(side ? b : a)));
@@ -155,7 +151,9 @@ static fi__element fi__apply_to_bools(fi__op op, const fi__element *a, const fi_
 /* ---- Any element ---- */
 
 fi__element fi__make_element(fi_type type, fi__size bits) {
-    fi__element element = {type, bits, FI__ZERO, FI__ZERO};
+    fi__element element;
+    memset(&element, 0, sizeof element);
+    element.type = type, element.bits = bits;
     if (fi__is_float(type) && fi__is_fixed(bits))
         element.fraction = fi__fraction_of(type, fi__real_of(fi__least(bits)));
     return element;
@@ -169,8 +167,8 @@ fi__size fi__element_bits(const fi__element *x) {
 
 fi__element fi__cast_element(const fi__element *x, fi_type type) {
     fi__size bits = fi__element_bits(x);
-    fi__fraction known = x->fraction;
-    if (!fi__is_float(x->type) && fi__is_tame(x->type, bits))
+    fi__rational known = x->fraction;
+    if (!fi__is_float(x->type) && fi__cannot_wrap(x->type, bits))
         known.numerator = bits, known.denominator = 1;
     if (known.denominator && type == FI_BOOL) {
         fi__element is_zero = fi__compare_sizes(FI__EQUAL, known.numerator, fi__fixed(0));
@@ -206,7 +204,7 @@ static fi__element fi__call_op(fi__op op, fi_type type, const fi__element *a,
 }
 
 static fi__element fi__compare_numbers(fi__op op, const fi__element *a, const fi__element *b) {
-    if (fi__is_tame(a->type, a->bits) && fi__is_tame(b->type, b->bits))
+    if (fi__cannot_wrap(a->type, a->bits) && fi__cannot_wrap(b->type, b->bits))
         return fi__compare_sizes(op, a->bits, b->bits);
     if (fi__is_exact_fraction(a->fraction) && fi__is_exact_fraction(b->fraction))
         return fi__compare_sizes(op, fi__common_numerator(a->fraction, b->fraction),
@@ -217,7 +215,7 @@ static fi__element fi__compare_numbers(fi__op op, const fi__element *a, const fi
 fi__element fi__apply_to_elements(fi__op op, fi_type type, const fi__element *a,
                                   const fi__element *b) {
     if (op == FI__CAST) return fi__cast_element(a, type);
-    if (op == FI__BITCAST || (fi__is_settled(a) && fi__is_settled(b)))
+    if (op == FI__BITCAST || (fi__is_known_element(a) && fi__is_known_element(b)))
         return fi__call_op(op, type, a, b);
     if (a->type == FI_BOOL) return fi__apply_to_bools(op, a, b);
     if (type == FI_BOOL) return fi__compare_numbers(op, a, b);

@@ -16,6 +16,8 @@ FI__LIB const void *fi__evaluate_constant(fi__job *job, fi__value value);
 /* The same as the bits of each fi__number, which are formulas where it is arithmetic on a few
    sizes, such as a chain of Shape, Gather and Concat. What is more than that it pins. */
 FI__LIB const fi__size *fi__evaluate_sizes(fi__job *job, fi__value value);
+/* The same with no guard and at little cost, or else NULL. */
+FI__LIB const fi__size *fi__try_evaluate_sizes(fi__job *job, fi__value value);
 
 /* Reads each INPUT from slots[its slot], and points slots[each output's slot] at a copy in scratch
    memory. Skips dead nodes, and frees each tensor after its last use. If `seconds` is not NULL,

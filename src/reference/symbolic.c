@@ -18,14 +18,20 @@ typedef struct fi__wanted_element {
 typedef struct fi__folder {
     fi__job *job;
     FI__ARRAY(fi__wanted_element) wanted;
+    bool may_guard; /* if not, it only tries */
+    bool gives_up;  /* on the element at the top, which is then remembered as one with no type */
 } fi__folder;
 
-typedef struct fi__coordinates {
+typedef struct fi__whereabouts {
     fi__size at[FI_MAX_RANK];
-} fi__coordinates;
+} fi__whereabouts;
 
-static fi__coordinates fi__coordinates_of(fi__value x, fi__size index) {
-    fi__coordinates c = FI__ZERO;
+static bool fi__is_short_list(fi__value x) {
+    return fi__actual_count(x) <= FI__MOST_FORMULAS && fi__is_fixed(fi__count(x));
+}
+
+static fi__whereabouts fi__locate_element(fi__value x, fi__size index) {
+    fi__whereabouts c = FI__ZERO;
     for (int axis = fi__rank(x) - 1; axis > 0; axis--) {
         c.at[axis] = fi__size_mod(index, fi__dim(x, axis));
         index = fi__size_div(index, fi__dim(x, axis));
@@ -44,26 +50,46 @@ static fi__size fi__stored_bits(fi__job *job, fi__value x, const void *data, int
     return fi__fixed(fi__read_number(x->type, stored, 0).integer);
 }
 
-static const fi__element *fi__pinned_element(const fi__folder *f, fi__value x, fi__size index) {
+static const fi__element *fi__folded_element(const fi__folder *f, fi__value x, fi__size index) {
     fi__size bits = fi__stored_bits(f->job, x, fi__fold_whole(f->job, x), fi__pin(index));
     return fi__keep_element(f, fi__make_element(x->type, bits));
 }
 
-static const fi__element *fi__remembered_element(fi__value x, fi__size index) {
-    return x->formulas ? (const fi__element *)fi__table_get(x->formulas, fi__mix_size(0, index))
-                       : NULL;
+static const fi__element *fi__give_up(fi__folder *f) {
+    f->gives_up = true;
+    return NULL;
+}
+
+static const fi__element *fi__pinned_element(fi__folder *f, fi__value x, fi__size index) {
+    return f->may_guard ? fi__folded_element(f, x, index) : fi__give_up(f);
+}
+
+static bool fi__folds_as_less(fi__folder *f, fi__size a, fi__size b) {
+    if (f->may_guard) return fi__guard_less(a, b);
+    bool is_less = fi__surely_less(a, b);
+    f->gives_up |= !is_less && !fi__surely_at_most(b, a);
+    return is_less;
+}
+
+static const fi__element *fi__remembered_element(const fi__folder *f, fi__value x, fi__size index) {
+    const fi__element *element =
+        x->formulas ? (const fi__element *)fi__table_get(x->formulas, fi__mix_size(0, index))
+                    : NULL;
+    return element && (element->type != FI_NO_TYPE || !f->may_guard) ? element : NULL;
 }
 
 /* NULL if it has yet to be computed. The caller then returns NULL, and is tried again after. */
 static const fi__element *fi__want(fi__folder *f, fi__value x, fi__size index) {
-    const fi__element *element = fi__remembered_element(x, index);
+    const fi__element *element = fi__remembered_element(f, x, index);
     fi__wanted_element wanted = {x, index};
     if (!element) FI__PUSH(f->job, f->wanted, wanted);
-    return element;
+    if (!element || f->may_guard) return element;
+    bool is_open = element->type == FI_BOOL && !fi__is_known_element(element);
+    return is_open || element->type == FI_NO_TYPE ? fi__give_up(f) : element;
 }
 
 /* Sizes of 1 broadcast. */
-static const fi__element *fi__want_at(fi__folder *f, fi__value x, const fi__coordinates *c) {
+static const fi__element *fi__want_at(fi__folder *f, fi__value x, const fi__whereabouts *c) {
     fi__size index = fi__fixed(0);
     for (int axis = 0; axis < fi__rank(x); axis++)
         if (!fi__is_unit(x, axis))
@@ -73,18 +99,27 @@ static const fi__element *fi__want_at(fi__folder *f, fi__value x, const fi__coor
 
 /* ---- Each primitive ---- */
 
-static const fi__element *fi__element_of_map(fi__folder *f, fi__value x, fi__coordinates c) {
+/* Exporters look for -1 in a shape, and that is all that can be said of a count. */
+static const fi__element *fi__element_from_count(fi__folder *f, fi__op op, const fi__element *a,
+                                                 const fi__element *b) {
+    if (op != FI__EQUAL || fi__most((a->count ? b : a)->bits) >= 0) return fi__give_up(f);
+    return fi__keep_element(f, fi__make_element(FI_BOOL, fi__fixed(0)));
+}
+
+static const fi__element *fi__element_of_map(fi__folder *f, fi__value x, fi__whereabouts c) {
     const fi__element *a = fi__want_at(f, x->inputs[0], &c);
     if (x->as.op == FI__WHERE)
         return a ? fi__want_at(f, x->inputs[fi__guard_is(fi__element_bits(a), 0) ? 2 : 1], &c)
                  : NULL;
     const fi__element *b = x->input_count > 1 ? fi__want_at(f, x->inputs[1], &c) : a;
-    return a && b ? fi__keep_element(f, fi__apply_to_elements(x->as.op, x->type, a, b)) : NULL;
+    if (!a || !b) return NULL;
+    if (a->count || b->count) return fi__element_from_count(f, x->as.op, a, b);
+    return fi__keep_element(f, fi__apply_to_elements(x->as.op, x->type, a, b));
 }
 
-static const fi__element *fi__element_of_view(fi__folder *f, fi__value x, fi__coordinates c) {
+static const fi__element *fi__element_of_view(fi__folder *f, fi__value x, fi__whereabouts c) {
     const fi__view_rule *rule = &x->as.view;
-    fi__coordinates source;
+    fi__whereabouts source;
     memcpy(source.at, rule->start, sizeof source.at);
     for (int axis = 0; axis < fi__rank(x); axis++) {
         fi__size *at = &source.at[rule->source[axis]];
@@ -93,38 +128,39 @@ static const fi__element *fi__element_of_view(fi__folder *f, fi__value x, fi__co
     return fi__want_at(f, x->inputs[0], &source);
 }
 
-static bool fi__lies_on_axis(fi__size at, fi__value x, int axis) {
-    return !fi__guard_below(at, 0) && fi__guard_less(at, fi__dim(x, axis));
+static bool fi__is_on_axis(fi__folder *f, fi__size at, fi__value x, int axis) {
+    return !fi__folds_as_less(f, at, fi__fixed(0)) && fi__folds_as_less(f, at, fi__dim(x, axis));
 }
 
-static const fi__element *fi__element_of_pad(fi__folder *f, fi__value x, fi__coordinates c) {
+static const fi__element *fi__element_of_pad(fi__folder *f, fi__value x, fi__whereabouts c) {
     for (int axis = 0; axis < fi__rank(x); axis++) {
         c.at[axis] = fi__size_sub(c.at[axis], x->as.before[axis]);
-        if (!fi__lies_on_axis(c.at[axis], x->inputs[0], axis))
+        if (!fi__is_on_axis(f, c.at[axis], x->inputs[0], axis))
             return fi__want(f, x->inputs[1], fi__fixed(0));
     }
     return fi__want_at(f, x->inputs[0], &c);
 }
 
-static const fi__element *fi__element_of_concat(fi__folder *f, fi__value x, fi__coordinates c) {
+static const fi__element *fi__element_of_concat(fi__folder *f, fi__value x, fi__whereabouts c) {
     int axis = x->as.axis, piece = 0;
     while (piece < x->input_count - 1 &&
-           !fi__guard_less(c.at[axis], fi__dim(x->inputs[piece], axis)))
+           !fi__folds_as_less(f, c.at[axis], fi__dim(x->inputs[piece], axis)))
         c.at[axis] = fi__size_sub(c.at[axis], fi__dim(x->inputs[piece++], axis));
     return fi__want_at(f, x->inputs[piece], &c);
 }
 
 static const fi__element *fi__element_of_gather(fi__folder *f, fi__value x, fi__size index) {
-    fi__coordinates c = fi__coordinates_of(x, index);
+    fi__whereabouts c = fi__locate_element(x, index);
     const fi__element *picked = fi__want_at(f, x->inputs[1], &c);
     if (!picked) return NULL;
+    if (picked->count) return fi__give_up(f);
     int axis = x->as.axis;
     c.at[axis] = picked->bits;
-    if (fi__guard_below(picked->bits, 0))
+    if (fi__folds_as_less(f, picked->bits, fi__fixed(0)))
         c.at[axis] = fi__size_add(picked->bits, fi__dim(x->inputs[0], axis));
     /* The reference says what is wrong with an index. */
-    return fi__lies_on_axis(c.at[axis], x->inputs[0], axis) ? fi__want_at(f, x->inputs[0], &c)
-                                                            : fi__pinned_element(f, x, index);
+    return fi__is_on_axis(f, c.at[axis], x->inputs[0], axis) ? fi__want_at(f, x->inputs[0], &c)
+                                                             : fi__pinned_element(f, x, index);
 }
 
 /* In the reference's order, and with floats rounded only at the end. */
@@ -143,16 +179,18 @@ static const fi__element *fi__element_of_reduce(fi__folder *f, fi__value x, fi__
     fi__node row = fi__draft(FI__INPUT, x->type, &x->shape, NULL, 0);
     for (int axis = 0; axis < fi__rank(x); axis++)
         row.shape.dims[axis] =
-            fi__fixed(x->as.reduce.axes >> axis & 1 ? fi__pin(fi__dim(x->inputs[0], axis)) : 1);
-    if (fi__actual_count(&row) > FI__MOST_FORMULAS) return fi__pinned_element(f, x, index);
+            x->as.reduce.axes >> axis & 1 ? fi__dim(x->inputs[0], axis) : fi__fixed(1);
+    if (!fi__is_short_list(&row)) return fi__pinned_element(f, x, index);
     const fi__element *terms[FI__MOST_FORMULAS];
-    fi__coordinates first = fi__coordinates_of(x, index);
+    fi__whereabouts first = fi__locate_element(x, index);
     int count = (int)fi__actual_count(&row), lacking = 0;
     for (int i = 0; i < count; i++) {
-        fi__coordinates c = fi__coordinates_of(&row, fi__fixed(i));
+        fi__whereabouts c = fi__locate_element(&row, fi__fixed(i));
         for (int axis = 0; axis < fi__rank(x); axis++)
             c.at[axis] = fi__size_add(c.at[axis], first.at[axis]);
-        lacking += !(terms[i] = fi__want_at(f, x->inputs[0], &c));
+        terms[i] = fi__want_at(f, x->inputs[0], &c);
+        if (terms[i] && terms[i]->count) return fi__give_up(f);
+        lacking += !terms[i];
     }
     return lacking ? NULL : fi__keep_element(f, fi__total_of_elements(x, terms, count));
 }
@@ -164,17 +202,32 @@ static const fi__element *fi__element_of_leaf(const fi__folder *f, fi__value x, 
     return fi__keep_element(f, fi__cast_element(&element, x->type));
 }
 
+static bool fi__is_at_hand(fi__value x) { return x->primitive == FI__CONSTANT || x->data; }
+
+/* Whether the reference gives it with no pin, and where the folder only tries, in one short step.
+ */
+static bool fi__folds_plainly(const fi__folder *f, fi__value x) {
+    if (x->is_symbolic || !x->is_constant) return false;
+    if (f->may_guard || fi__is_at_hand(x)) return true;
+    for (int i = 0; i < x->input_count; i++)
+        if (!fi__is_at_hand(x->inputs[i]) || fi__actual_count(x->inputs[i]) > FI__MOST_FORMULAS)
+            return false;
+    return fi__actual_count(x) <= FI__MOST_FORMULAS;
+}
+
 static const fi__element *fi__compute_element(fi__folder *f, fi__value x, fi__size index) {
     if (x->primitive == FI__IOTA || x->primitive == FI__FORMULA)
         return fi__element_of_leaf(f, x, index);
-    if ((!x->is_symbolic && fi__is_fixed(index)) || x->formulas->count >= FI__MOST_FORMULAS)
+    if (fi__is_fixed(index) && fi__folds_plainly(f, x)) return fi__folded_element(f, x, index);
+    if (x->custom || x->formulas->count >= FI__MOST_FORMULAS)
         return fi__pinned_element(f, x, index);
     switch (x->primitive) {
+    case FI__FENCE:
     case FI__RESHAPE: return fi__want(f, x->inputs[0], index);
-    case FI__MAP: return fi__element_of_map(f, x, fi__coordinates_of(x, index));
-    case FI__VIEW: return fi__element_of_view(f, x, fi__coordinates_of(x, index));
-    case FI__PAD: return fi__element_of_pad(f, x, fi__coordinates_of(x, index));
-    case FI__CONCAT: return fi__element_of_concat(f, x, fi__coordinates_of(x, index));
+    case FI__MAP: return fi__element_of_map(f, x, fi__locate_element(x, index));
+    case FI__VIEW: return fi__element_of_view(f, x, fi__locate_element(x, index));
+    case FI__PAD: return fi__element_of_pad(f, x, fi__locate_element(x, index));
+    case FI__CONCAT: return fi__element_of_concat(f, x, fi__locate_element(x, index));
     case FI__GATHER: return fi__element_of_gather(f, x, index);
     case FI__REDUCE: return fi__element_of_reduce(f, x, index);
     default: return fi__pinned_element(f, x, index);
@@ -183,22 +236,27 @@ static const fi__element *fi__compute_element(fi__folder *f, fi__value x, fi__si
 
 /* ---- Whole values ---- */
 
-static fi__size fi__fold_element(fi__folder *f, fi__value value, int64_t index) {
-    fi__job *job = f->job;
+static void fi__remember_element(fi__job *job, fi__value x, fi__size index,
+                                 const fi__element *element) {
+    fi__table_put(job, &job->scratch, x->formulas, fi__mix_size(0, index), (void *)element);
+}
+
+/* NULL if the folder gives up. */
+static const fi__element *fi__fold_element(fi__folder *f, fi__value value, int64_t index) {
     fi__want(f, value, fi__fixed(index));
     while (f->wanted.count) {
-        fi__wanted_element top = f->wanted.items[f->wanted.count - 1];
-        if (fi__remembered_element(top.node, top.index)) {
-            f->wanted.count--;
-            continue;
-        }
-        if (!top.node->formulas) top.node->formulas = FI__NEW(job, fi__table, 1);
-        const fi__element *element = fi__compute_element(f, top.node, top.index);
-        if (element)
-            fi__table_put(job, &job->scratch, top.node->formulas, fi__mix_size(0, top.index),
-                          (void *)element);
+        int depth = f->wanted.count;
+        fi__wanted_element top = f->wanted.items[depth - 1];
+        if (!top.node->formulas) top.node->formulas = FI__NEW(f->job, fi__table, 1);
+        f->gives_up = false;
+        const fi__element *element = fi__remembered_element(f, top.node, top.index);
+        if (!element) element = fi__compute_element(f, top.node, top.index);
+        if (f->gives_up) element = fi__keep_element(f, fi__make_element(FI_NO_TYPE, fi__fixed(0)));
+        if (!element) continue;
+        fi__remember_element(f->job, top.node, top.index, element);
+        f->wanted.count = depth - 1;
     }
-    return fi__simplified(fi__element_bits(fi__remembered_element(value, fi__fixed(index))));
+    return fi__want(f, value, fi__fixed(index));
 }
 
 /* Pins its count. */
@@ -211,9 +269,10 @@ const fi__size *fi__evaluate_sizes(fi__job *job, fi__value value) {
     const void *data = fi__folds_to_formulas(value) ? NULL : fi__fold_whole(job, value);
     int64_t count = fi__actual_count(value);
     fi__size *sizes = FI__NEW(job, fi__size, count);
-    fi__folder f = {job, FI__ZERO};
+    fi__folder f = {job, FI__ZERO, true, false};
     for (int64_t i = 0; i < count; i++)
-        sizes[i] = data ? fi__stored_bits(job, value, data, i) : fi__fold_element(&f, value, i);
+        sizes[i] = data ? fi__stored_bits(job, value, data, i)
+                        : fi__simplified(fi__element_bits(fi__fold_element(&f, value, i)));
     return sizes;
 }
 
@@ -225,4 +284,36 @@ const void *fi__evaluate_constant(fi__job *job, fi__value value) {
     for (int64_t i = 0; i < fi__actual_count(value); i++)
         fi__write_number(value->type, data, i, fi__integer(fi__pin(sizes[i])));
     return data;
+}
+
+void fi__declare_count(fi__job *job, fi__value length, fi__size capacity) {
+    fi__element count = fi__make_element(FI_I64, capacity);
+    count.count = length;
+    length->formulas = FI__NEW(job, fi__table, 1);
+    fi__remember_element(job, length, fi__fixed(0),
+                         FI__COPY(job, &job->scratch, fi__element, &count, 1));
+}
+
+const fi__element *fi__try_evaluate_elements(fi__job *job, fi__value value) {
+    if (!fi__is_short_list(value)) return NULL;
+    fi__element *elements = FI__NEW(job, fi__element, fi__actual_count(value));
+    fi__folder f = {job, FI__ZERO, false, false};
+    for (int64_t i = 0; i < fi__actual_count(value); i++) {
+        const fi__element *element = fi__fold_element(&f, value, i);
+        if (!element) return NULL;
+        elements[i] = *element;
+    }
+    return elements;
+}
+
+const fi__size *fi__try_evaluate_sizes(fi__job *job, fi__value value) {
+    fi__folder trying = {job, FI__ZERO, false, false};
+    if (!value->is_constant || !fi__is_short_list(value)) return NULL;
+    if (fi__folds_plainly(&trying, value)) return fi__evaluate_sizes(job, value);
+    const fi__element *elements = fi__try_evaluate_elements(job, value);
+    if (!elements) return NULL;
+    fi__size *sizes = FI__NEW(job, fi__size, fi__actual_count(value));
+    for (int64_t i = 0; i < fi__actual_count(value); i++)
+        sizes[i] = fi__simplified(elements[i].bits);
+    return sizes;
 }
