@@ -41,9 +41,18 @@ const char *fi__custom_obstacle(fi__job *job, const fi__step *step) {
 
 /* ---- The node, as callbacks see it ---- */
 
-static fi_tensor fi__tensor_like(fi_type type, const fi__shape *shape) {
+/* Whether the user's code sees sizes while a plan is made or run. That of an expression alone does
+   not, and its `reference` runs only in plans for one shape. */
+static bool fi__shows_sizes(const fi_custom_operator *definition) {
+    return definition->shape || definition->launch;
+}
+
+static fi_tensor fi__tensor_like(const fi_custom_operator *definition, fi_type type,
+                                 const fi__shape *shape) {
     fi_tensor tensor = {type, shape->rank, FI__ZERO, NULL, FI_MEMORY_HOST, 0, NULL};
-    memcpy(tensor.shape, shape->dims, (size_t)shape->rank * sizeof *shape->dims);
+    for (int axis = 0; axis < shape->rank; axis++)
+        tensor.shape[axis] =
+            (fi__shows_sizes(definition) ? fi__pin : fi__actual)(shape->dims[axis]);
     return tensor;
 }
 
@@ -63,10 +72,11 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
     for (int i = 0; i < call->input_count; i++) {
         fi__value x = call->in[i];
         if (!x) continue;
-        inputs[i] = fi__tensor_like(x->type, &x->shape);
-        if (x->is_constant && fi__count(x) && fi__count(x) <= FI__MOST_SHOWN_ELEMENTS)
-            inputs[i].data =
-                FI__COPY(job, &job->scratch, char, fi__evaluate_constant(job, x), fi__bytes(x));
+        inputs[i] = fi__tensor_like(step->custom, x->type, &x->shape);
+        if (fi__shows_sizes(step->custom) && x->is_constant && !fi__is_empty(x) &&
+            !fi__guard_above(fi__count(x), FI__MOST_SHOWN_ELEMENTS))
+            inputs[i].data = FI__COPY(job, &job->scratch, char, fi__evaluate_constant(job, x),
+                                      fi_tensor_bytes(&inputs[i]));
     }
     fi__custom custom = {step->custom,
                          {&call->importer->script->nodes[step->node_index], attributes,
@@ -79,24 +89,27 @@ static fi__custom *fi__describe_custom(const fi__onnx_call *call) {
 
 /* Each output starts with the type of the first input, and the shape that all broadcast to. */
 static void fi__settle_outputs(const fi__onnx_call *call, fi__custom *custom) {
+    const fi_custom_operator *definition = custom->definition;
     fi__shape shape = FI__ZERO;
     fi_type type = call->input_count && call->in[0] ? call->in[0]->type : FI_NO_TYPE;
-    bool broadcasts = custom->definition->expression || !custom->definition->shape;
+    bool broadcasts = definition->expression || !definition->shape;
     for (int i = 0; i < (broadcasts ? call->input_count : FI__MIN(call->input_count, 1)); i++)
         if (call->in[i]) shape = fi__broadcast_shapes(call->job, &shape, &call->in[i]->shape);
     fi_tensor *outputs = custom->call.outputs;
-    for (int i = 0; i < call->output_count; i++) outputs[i] = fi__tensor_like(type, &shape);
-    const char *fault = custom->definition->shape ? custom->definition->shape(&custom->call) : NULL;
+    for (int i = 0; i < call->output_count; i++)
+        outputs[i] = fi__tensor_like(definition, type, &shape);
+    if (!fi__shows_sizes(definition)) return;
+    const char *fault = definition->shape ? definition->shape(&custom->call) : NULL;
     FI__REQUIRE(call, !fault, "%s", fault);
     for (int i = 0; i < call->output_count; i++) {
         FI__REQUIRE(call, fi_type_size(outputs[i].type), "output %d has been given no type", i + 1);
         FI__REQUIRE(call, outputs[i].rank >= 0 && outputs[i].rank <= FI_MAX_RANK,
                     "output %d has been given rank %d", i + 1, outputs[i].rank);
-        fi__shape own = fi__make_shape(call->job, outputs[i].rank, outputs[i].shape);
-        FI__REQUIRE(call, !custom->definition->expression || fi__same_shape(&own, &shape),
+        fi__shape own = fi__fixed_shape(call->job, outputs[i].rank, outputs[i].shape);
+        FI__REQUIRE(call, !definition->expression || fi__guard_same_shape(&own, &shape),
                     "an expression gives the shape %s, not %s", fi__shape_text(call->job, &shape),
                     fi__shape_text(call->job, &own));
-        outputs[i] = fi__tensor_like(outputs[i].type, &own);
+        outputs[i] = fi__tensor_like(definition, outputs[i].type, &own);
     }
 }
 

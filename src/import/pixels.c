@@ -74,7 +74,8 @@ const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, const fi__
 /* ---- The conversions ---- */
 
 static void fi__check_picture(fi__job *job, const char *name, fi__value x) {
-    if (fi__rank(x) != 4 || !fi__is_float(x->type) || fi__dim(x, 1) > FI__MOST_PIXEL_CHANNELS)
+    if (fi__rank(x) != 4 || !fi__is_float(x->type) ||
+        fi__guard_above(fi__dim(x, 1), FI__MOST_PIXEL_CHANNELS))
         fi__fail(job, FI_ERROR_INPUT,
                  "\"%s\" is bound as pixels, but in the model it is %s %s, and not float NCHW with "
                  "at most 4 channels",
@@ -83,17 +84,18 @@ static void fi__check_picture(fi__job *job, const char *name, fi__value x) {
 
 /* Grey and alpha stay where they are. */
 static fi__value fi__in_bound_order(fi__graph *g, const fi_pixel_binding *binding, fi__value x) {
-    int64_t channels = fi__dim(x, 1);
+    int64_t channels = fi__pin(fi__dim(x, 1));
     if (!binding->is_bgr || channels < 3) return x;
-    const fi__value pieces[] = {fi__slice(g, x, 1, 2, 3, -1),
-                                fi__slice(g, x, 1, 3, channels - 3, 1)};
+    const fi__value pieces[] = {fi__slice(g, x, 1, fi__fixed(2), fi__fixed(3), -1),
+                                fi__fixed_slice(g, x, 1, 3, channels - 3)};
     return fi__concat(g, pieces, channels > 3 ? 2 : 1, 1);
 }
 
 static fi__value fi__by_channel(fi__graph *g, const float *numbers, int64_t channels) {
-    fi__shape shape = {4, {1, 1, 1, 1}};
+    int64_t dims[] = {1, 1, 1, 1};
     for (int i = 1; i < channels; i++)
-        if (numbers[i] != numbers[0]) shape.dims[1] = channels;
+        if (numbers[i] != numbers[0]) dims[1] = channels;
+    fi__shape shape = fi__fixed_shape(g->job, 4, dims);
     return fi__literal(g, FI_F32, &shape, numbers);
 }
 
@@ -107,9 +109,9 @@ static fi__value fi__rescale(fi__graph *g, const fi_pixel_binding *binding, fi__
         factors[i] = (float)(is_back ? deviation / scale : scale / deviation);
         terms[i] = (float)(binding->mean[i] / (is_back ? scale : -deviation));
     }
-    fi__value scaled =
-        fi__mul(g, fi__cast(g, x, FI_F32), fi__by_channel(g, factors, fi__dim(x, 1)));
-    return fi__add(g, scaled, fi__by_channel(g, terms, fi__dim(x, 1)));
+    int64_t channels = fi__pin(fi__dim(x, 1));
+    fi__value scaled = fi__mul(g, fi__cast(g, x, FI_F32), fi__by_channel(g, factors, channels));
+    return fi__add(g, scaled, fi__by_channel(g, terms, channels));
 }
 
 fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,

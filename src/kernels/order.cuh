@@ -37,11 +37,11 @@ template <class Element, class A> DEVICE Entry entry_at(const A &a, Index row, I
 }
 
 // A launch leaves sorted runs of `kept` entries, `total` in each row; so the last may be shorter.
-// Once there is only one run, its positions are enough.
+// Of the one run that the last launch leaves, positions are enough.
 template <class A>
 DEVICE void put_in_run(const A &a, Index row, Index run, Index rank, Entry entry) {
     const Index at = run * a.kept + rank;
     if (rank >= a.kept || at >= a.total) return;
-    if (a.total == a.kept) ((i64 *)a.output)[row * a.total + at] = entry.position;
+    if (a.is_last) ((i64 *)a.output)[row * a.total + at] = entry.position;
     else ((Entry *)a.output)[row * a.total + at] = entry;
 }

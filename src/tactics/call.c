@@ -5,7 +5,7 @@
 static void fi__add_operand(fi__lowering *l, fi__launch *launch, int position,
                             const fi__memref *memref, bool is_written) {
     fi__reference reference = {position * (int)sizeof(fi__address), is_written, memref->buffer, 0,
-                               (uint64_t)memref->offset * fi_type_size(memref->type)};
+                               fi__size_times(memref->offset, (int64_t)fi_type_size(memref->type))};
     FI__PUSH(l->job, launch->references, reference);
     fi__count_operand(l->job, &launch->work, memref, (double)memref->reach, is_written);
 }
@@ -32,7 +32,7 @@ static fi__memref *fi__add_call(fi__lowering *l, fi__value node) {
         if (!fi_tensor_bytes(&call->outputs[i])) continue;
         fi__value sibling = fi__copy_node(l->job, &l->job->scratch, node);
         sibling->type = call->outputs[i].type;
-        sibling->shape = fi__make_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
+        sibling->shape = fi__fixed_shape(l->job, call->outputs[i].rank, call->outputs[i].shape);
         memrefs[i] = i == node->as.output
                          ? *fi__destination(l, node)
                          : fi__new_memref(l->job, sibling, sibling->type, fi__rank(sibling) - 1);
@@ -40,7 +40,7 @@ static fi__memref *fi__add_call(fi__lowering *l, fi__value node) {
     }
     if (call->workspace_bytes) {
         fi__memref workspace = fi__scratch_memref(
-            l, node, (int64_t)FI__MIN(call->workspace_bytes, (size_t)FI__MAX_ELEMENTS));
+            l, node, fi__fixed((int64_t)FI__MIN(call->workspace_bytes, (size_t)FI__MAX_ELEMENTS)));
         fi__add_operand(l, &launch, count, &workspace, true);
     }
     FI__PUSH(l->job, l->launches, launch);

@@ -3,10 +3,11 @@
 
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
 static fi__memref fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
-    int64_t lanes = fi__lanes_for(type), vectors = fi__ceil_div(fi__dim(weights, 2), lanes);
-    int64_t split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, lanes};
-    fi__value padded =
-        fi__reshape_to(l->g, fi__pad_to(l->g, weights, 2, vectors * lanes), 4, split);
+    int64_t lanes = fi__lanes_for(type);
+    fi__size vectors = fi__size_ceil_over(fi__dim(weights, 2), lanes);
+    fi__size split[] = {fi__dim(weights, 0), fi__dim(weights, 1), vectors, fi__fixed(lanes)};
+    fi__value padded = fi__pad_to(l->g, weights, 2, fi__size_times(vectors, lanes));
+    padded = fi__reshape_to(l->g, padded, 4, split);
     return fi__materialize(l, fi__swap_axes(l->g, padded, 1, 2), type, 3);
 }
 
@@ -14,7 +15,7 @@ void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
     static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
     const fi__memref *output = fi__destination(l, node);
-    int64_t units = fi__dim(node, 3), width = fi__dim(node->inputs[0], 3);
+    int64_t units = fi__pin(fi__dim(node, 3)), width = fi__pin(fi__dim(node->inputs[0], 3));
     int64_t threads = fi__round_up(width, 32);
     fi_type weight_type = fi__matrix_type(l, node);
     fi__kernel_desc d = fi__plain_desc(l, "recurrence", fi__lanes_for(weight_type), node->origin);
@@ -33,12 +34,12 @@ void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     fi__set(&d, "UNITS", units);
     fi__set(&d, "THREADS", threads);
     fi__pass_output(&d, "output", output);
-    fi__pass_long(&d, "steps", fi__dim(node, 0) - 2);
+    fi__pass_long(&d, "steps", fi__size_plus(fi__dim(node, 0), -2));
     fi__pass_int(&d, "directions", fi__dim(node, 2));
-    fi__pass_int(&d, "is_reversed", node->as.is_reversed);
+    fi__pass_fixed(&d, "is_reversed", node->as.is_reversed);
     fi__launch *launch = fi__add_kernel(l, &d, "recurrence", fi__span(&node->shape, 1, 3));
     fi__count_flops(l, &launch->work, node, 1);
-    launch->threads[0] = (unsigned)threads;
+    launch->threads[0] = fi__fixed(threads);
     launch->forbids_overlap = true;
-    launch->shared_bytes = (unsigned)(3 * (size_t)threads * sizeof(float));
+    launch->shared_bytes = fi__fixed(3 * threads * (int64_t)sizeof(float));
 }

@@ -12,11 +12,11 @@ void fi__lower_regions(fi__lowering *l, const fi__group *group) {
         memrefs[i] =
             fi__dense_operand(l, node->inputs[i], i ? node->inputs[i]->type : FI_NO_TYPE, &origin);
     int lanes = fi__lanes_for(memrefs[FI__PIXELS].type);
-    if (fi__dim(x, 3) % lanes) lanes = 1;
-    int64_t items = fi__count(node) / lanes;
+    if (!fi__surely_multiple(fi__dim(x, 3), fi__fixed(lanes))) lanes = 1;
+    fi__size items = fi__size_over(fi__count(node), lanes);
 
     fi__kernel_desc d = fi__plain_desc(l, "regions", lanes, origin);
-    d.program->is_wide = FI__MAX(fi__count(x), fi__count(node)) > INT32_MAX / 4;
+    d.program->is_wide = FI__MAX(fi__most(fi__count(x)), fi__most(fi__count(node))) > INT32_MAX / 4;
     for (int i = 0; i < FI__REGIONS_INPUTS; i++) fi__pass_pointer(&d, names[i], &memrefs[i]);
     fi__pass_output(&d, "output", output);
     fi__set_type(&d, "Pixel", memrefs[FI__PIXELS].type);
@@ -29,10 +29,11 @@ void fi__lower_regions(fi__lowering *l, const fi__group *group) {
     fi__pass_int(&d, "batch", fi__dim(x, 0));
     fi__pass_int(&d, "height", fi__dim(x, 1));
     fi__pass_int(&d, "width", fi__dim(x, 2));
-    fi__pass_int(&d, "vectors", fi__dim(x, 3) / lanes);
+    fi__pass_int(&d, "vectors", fi__size_over(fi__dim(x, 3), lanes));
     fi__pass_int(&d, "rows_in_a_box", fi__dim(node, 1));
     fi__pass_int(&d, "columns_in_a_box", fi__dim(node, 2));
-    fi__launch *launch = fi__add_kernel(l, &d, "regions", fi__ceil_div(items, FI__BLOCK_THREADS));
+    fi__launch *launch =
+        fi__add_kernel(l, &d, "regions", fi__size_ceil_over(items, FI__BLOCK_THREADS));
     FI__EACH (fi__touched, operand, launch->work.operands)
         operand->is_uncertain = !operand->info.is_written;
 }

@@ -5,20 +5,38 @@
 
 /* How the work is dealt out to teams. */
 typedef struct fi__scan_shape {
-    int64_t rows, length, width;
-    int lanes, depth;      /* a thread loads `depth` vectors at once */
-    int across, members;   /* a team's threads across the width, and down the length */
-    int64_t strips;        /* teams across the width */
-    int64_t steps, chunks; /* down the length */
+    fi__size rows, length, width;
+    int lanes, depth;    /* a thread loads `depth` vectors at once */
+    int across, members; /* a team's threads across the width, and down the length */
+    fi__size strips;     /* teams across the width */
+    fi__size steps;      /* down the length, */
+    int64_t chunks;      /* in this many parts, of which the last may be empty */
 } fi__scan_shape;
 
-static int64_t fi__scan_blocks(const fi__scan_shape *s) {
-    return fi__ceil_div(s->rows * s->chunks * s->strips * s->across * s->members,
-                        FI__BLOCK_THREADS);
+static fi__size fi__scan_blocks(const fi__scan_shape *s) {
+    fi__size teams = fi__size_times(fi__size_mul(s->rows, s->strips), s->chunks);
+    return fi__size_ceil_over(teams, FI__BLOCK_THREADS / (s->across * s->members));
 }
 
-static int64_t fi__scan_tiles(const fi__scan_shape *s) {
-    return fi__ceil_div(s->steps, (int64_t)s->members * s->depth);
+static fi__size fi__scan_tiles(const fi__scan_shape *s) {
+    return fi__size_ceil_over(s->steps, (int64_t)s->members * s->depth);
+}
+
+/* Teams grow until a warp reads one stretch of memory, and then until the GPU is full. */
+static bool fi__wants_larger_teams(const fi__scan_shape *s, int64_t processors) {
+    int threads = s->across * s->members;
+    return threads < FI__BLOCK_THREADS && fi__guess(fi__scan_tiles(s)) > 1 &&
+           ((fi__guess(s->strips) == 1 && threads < 32) ||
+            fi__guess(fi__scan_blocks(s)) < 8 * processors);
+}
+
+/* Chunks cost a second read and a launch. Their totals must stay small beside one chunk. */
+static int64_t fi__scan_chunks(const fi__scan_shape *s, int64_t processors) {
+    int64_t blocks = fi__guess(fi__scan_blocks(s)), tiles = fi__guess(fi__scan_tiles(s));
+    if (blocks >= 2 * processors || tiles <= 4) return 1;
+    int64_t most =
+        FI__MIN(16 * processors / blocks, (int64_t)sqrt((double)fi__guess(s->length) / 4));
+    return fi__ceil_div(tiles, fi__ceil_div(tiles, most));
 }
 
 static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_type type) {
@@ -32,20 +50,13 @@ static fi__scan_shape fi__shape_scan(const fi__lowering *l, fi__value scan, fi_t
     s.depth = fi_type_size(type) == 4 ? 4 : 2;
     s.chunks = s.across = s.members = 1;
     /* A row may start in the last lane of a vector. */
-    if (s.width == 1)
-        s.steps = fi__ceil_div(s.length + (s.length % s.lanes ? s.lanes - 1 : 0), s.lanes);
-    while (s.across < widest_team && (int64_t)s.across * s.lanes < s.width) s.across *= 2;
-    s.strips = fi__ceil_div(s.width, (int64_t)s.across * s.lanes);
-    /* Teams grow until a warp reads one stretch of memory, and then until the GPU is full. */
-    while (s.across * s.members < FI__BLOCK_THREADS && fi__scan_tiles(&s) > 1 &&
-           ((s.strips == 1 && s.across * s.members < 32) || fi__scan_blocks(&s) < 8 * processors))
-        s.members *= 2;
-    /* Chunks cost a second read and a launch. Their totals must stay small beside one chunk. */
-    if (fi__scan_blocks(&s) < 2 * processors && fi__scan_tiles(&s) > 4) {
-        int64_t most =
-            FI__MIN(16 * processors / fi__scan_blocks(&s), (int64_t)sqrt((double)s.length / 4));
-        s.chunks = fi__ceil_div(fi__scan_tiles(&s), fi__ceil_div(fi__scan_tiles(&s), most));
-    }
+    int slack = fi__surely_multiple(s.length, fi__fixed(s.lanes)) ? 0 : s.lanes - 1;
+    if (fi__surely_is(s.width, 1))
+        s.steps = fi__size_ceil_over(fi__size_plus(s.length, slack), s.lanes);
+    while (s.across < widest_team && (int64_t)s.across * s.lanes < fi__most(s.width)) s.across *= 2;
+    s.strips = fi__size_ceil_over(s.width, (int64_t)s.across * s.lanes);
+    while (fi__wants_larger_teams(&s, processors)) s.members *= 2;
+    s.chunks = fi__scan_chunks(&s, processors);
     return s;
 }
 
@@ -65,8 +76,11 @@ void fi__lower_scan(fi__lowering *l, const fi__group *group) {
     /* The product of a stretch may overflow float32 although no running product does. */
     bool multiplies = scan->as.scan.op == FI__MUL;
     fi_type sum = fi__scan_sum_type(x->type, multiplies), carry = fi__scan_sum_type(x->type, true);
-    fi__memref totals =
-        fi__scratch_memref(l, scan, s.rows * s.chunks * s.width * (int64_t)fi_type_size(carry));
+    fi__memref totals = fi__scratch_memref(
+        l, scan,
+        fi__size_times(fi__size_mul(s.rows, s.width), s.chunks * (int64_t)fi_type_size(carry)));
+    fi__size chunk_tiles = fi__size_ceil_over(fi__scan_tiles(&s), s.chunks);
+    bool is_contiguous = fi__surely_is(s.width, 1);
 
     for (int only_totals = s.chunks > 1; only_totals >= 0; only_totals--) {
         fi__kernel_desc d = fi__plain_desc(l, "scan", s.lanes, origin);
@@ -77,7 +91,7 @@ void fi__lower_scan(fi__lowering *l, const fi__group *group) {
         fi__set_type(&d, "Carry", carry);
         fi__set(&d, "THREADS", FI__BLOCK_THREADS);
         fi__set(&d, "DEPTH", s.depth);
-        fi__set(&d, "IS_CONTIGUOUS", s.width == 1);
+        fi__set(&d, "IS_CONTIGUOUS", is_contiguous);
         fi__set(&d, "MULTIPLIES", multiplies);
         fi__set(&d, "ONLY_TOTALS", only_totals);
         fi__pass_pointer(&d, "input", &input);
@@ -88,16 +102,15 @@ void fi__lower_scan(fi__lowering *l, const fi__group *group) {
         fi__pass_long(&d, "length", s.length);
         fi__pass_long(&d, "width", s.width);
         fi__pass_long(&d, "strips", s.strips);
-        fi__pass_long(&d, "chunks", s.chunks);
-        fi__pass_long(&d, "chunk_steps",
-                      fi__ceil_div(fi__scan_tiles(&s), s.chunks) * s.members * s.depth);
-        fi__pass_int(&d, "members", s.members);
+        fi__pass_long(&d, "chunks", fi__fixed(s.chunks));
+        fi__pass_long(&d, "chunk_steps", fi__size_times(chunk_tiles, (int64_t)s.members * s.depth));
+        fi__pass_fixed(&d, "members", s.members);
         fi__launch *launch =
             fi__add_kernel(l, &d, only_totals ? "scan.totals" : "scan", fi__scan_blocks(&s));
         fi__count_flops(l, &launch->work, scan, 1);
-        launch->threads[0] = (unsigned)s.across;
-        launch->threads[1] = (unsigned)(FI__BLOCK_THREADS / s.across);
-        launch->shared_bytes = (unsigned)((size_t)(FI__BLOCK_THREADS * s.depth) *
-                                          (s.width == 1 ? 1 : (size_t)s.lanes) * fi_type_size(sum));
+        launch->threads[0] = fi__fixed(s.across);
+        launch->threads[1] = fi__fixed(FI__BLOCK_THREADS / s.across);
+        int sums = FI__BLOCK_THREADS * s.depth * (is_contiguous ? 1 : s.lanes);
+        launch->shared_bytes = fi__fixed(sums * (int64_t)fi_type_size(sum));
     }
 }

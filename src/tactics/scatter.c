@@ -9,7 +9,9 @@ static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__memre
 
     /* Lanes pay only if they share a row, and so an index. Atomics take one element. */
     int lanes = fi__lanes_for(memref->type);
-    if (fi__dim(updates, 1) % lanes || scatter->as.op != FI__REPLACE) lanes = 1;
+    if (!fi__surely_multiple(fi__dim(updates, 1), fi__fixed(lanes)) ||
+        scatter->as.op != FI__REPLACE)
+        lanes = 1;
     fi__walk walk = {updates->shape, 1, lanes, false};
     fi__kernel_desc d = fi__plain_desc(l, "scatter", lanes, scatter->origin);
     fi__program *p = d.program;
@@ -23,7 +25,7 @@ static void fi__scatter_into(fi__lowering *l, fi__value scatter, const fi__memre
     row.at[0] = place.at[0];
     place.at[0] = fi__evaluate_index(p, scatter, &row, fi__dim(scatter, 0), NULL);
     fi__store(p, memref, &place, update);
-    fi__add_kernel(l, &d, "scatter", fi__ceil_div(d.items, FI__BLOCK_THREADS));
+    fi__add_kernel(l, &d, "scatter", fi__size_ceil_over(d.items, FI__BLOCK_THREADS));
 }
 
 void fi__lower_scatter(fi__lowering *l, const fi__group *group) {

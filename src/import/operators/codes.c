@@ -123,11 +123,12 @@ static fi__value fi__decode_nibble(fi__graph *g, fi__value x) {
 
 fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
     static const uint8_t shifts[] = {0, 4};
-    int64_t count = fi__elements(shape);
-    fi__shape column = {2, {fi__ceil_div(count, 2), 1}}, pair = {1, {2}};
+    fi__size count = fi__elements(shape);
+    fi__shape column = {2, {fi__size_ceil_over(count, 2), fi__fixed(1)}},
+              pair = {1, {fi__fixed(2)}};
     fi__value pairs = fi__binary(g, FI__SHIFT_RIGHT, fi__constant(g, FI_U8, &column, data),
                                  fi__constant(g, FI_U8, &pair, shifts));
-    fi__value bytes = fi__slice(g, fi__along(g, pairs, 0, 1), 0, 0, count, 1);
+    fi__value bytes = fi__slice(g, fi__along(g, pairs, 0, 1), 0, fi__fixed(0), count, 1);
     return fi__bitcast(g, fi__low_nibble(g, fi__reshape(g, bytes, shape)), type);
 }
 

@@ -11,6 +11,7 @@ enum { FI__PAST_STATE = 3, FI__DECAY, FI__UPDATE_RATE };
 enum { FI__CHUNK_TOKENS = 64, FI__FEWEST_TENSOR_CORE_ROWS = 16 };
 
 typedef struct fi__chunks {
+    int64_t tokens; /* in each; the last is filled up with tokens that change nothing */
     fi__value keys, values;
     fi__value decay; /* its logarithm, summed from the start of the chunk; NULL if there is none */
     fi__value rate;  /* of the delta rule, or NULL */
@@ -20,7 +21,7 @@ typedef struct fi__chunks {
 
 static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
     /* A step of decoding then reads the state in place, and does not round it. */
-    if (fi__dim(a, 2) < FI__FEWEST_TENSOR_CORE_ROWS && fi__dim(a, 3) > 1) {
+    if (fi__guess(fi__dim(a, 2)) < FI__FEWEST_TENSOR_CORE_ROWS && !fi__is_unit(a, 3)) {
         fi__value terms = fi__mul(g, fi__with_unit_axis(g, a, 4), fi__with_unit_axis(g, b, 2));
         return fi__drop_axes(g, fi__sum_over(g, terms, 1u << 3), 1u << 3);
     }
@@ -28,30 +29,32 @@ static fi__value fi__chunk_product(fi__graph *g, fi__value a, fi__value b) {
 }
 
 /* From [batch, heads, token, width]. The `sharing` heads of a key head make more rows. */
-static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t sharing) {
-    int64_t tokens = FI__MIN(fi__dim(x, 2), (int64_t)FI__CHUNK_TOKENS),
-            count = fi__ceil_div(fi__dim(x, 2), tokens);
-    int64_t split[] = {fi__dim(x, 0) * fi__dim(x, 1) / sharing, sharing, count, tokens,
-                       fi__dim(x, 3)};
-    int64_t merged[] = {split[0], count, sharing * tokens, split[4]};
-    x = fi__reshape_to(g, fi__pad_to(g, fi__widened(g, x), 2, count * tokens), 5, split);
+static fi__value fi__cut_into_chunks(fi__graph *g, fi__value x, int64_t tokens, int64_t sharing) {
+    fi__size count = fi__size_ceil_over(fi__dim(x, 2), tokens);
+    fi__size split[] = {fi__size_over(fi__span(&x->shape, 0, 2), sharing), fi__fixed(sharing),
+                        count, fi__fixed(tokens), fi__dim(x, 3)};
+    fi__size merged[] = {split[0], count, fi__fixed(sharing * tokens), split[4]};
+    x = fi__pad_to(g, fi__widened(g, x), 2, fi__size_times(count, tokens));
+    x = fi__reshape_to(g, x, 5, split);
     return fi__reshape_to(g, fi__swap_axes(g, x, 1, 2), 4, merged);
 }
 
 /* The reverse, to the batch, heads and tokens of `like`. */
 static fi__value fi__join_chunks(fi__graph *g, fi__value x, fi__value like, int64_t sharing) {
-    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), sharing, fi__dim(x, 2) / sharing,
-                       fi__dim(x, 3)};
-    int64_t merged[] = {fi__dim(like, 0), fi__dim(like, 1), split[1] * split[3], split[4]};
+    fi__size split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__fixed(sharing),
+                        fi__size_over(fi__dim(x, 2), sharing), fi__dim(x, 3)};
+    fi__size merged[] = {fi__dim(like, 0), fi__dim(like, 1), fi__size_mul(split[1], split[3]),
+                         split[4]};
     x = fi__reshape_to(g, fi__swap_axes(g, fi__reshape_to(g, x, 5, split), 1, 2), 4, merged);
-    return fi__slice(g, x, 2, 0, fi__dim(like, 2), 1);
+    return fi__slice(g, x, 2, fi__fixed(0), fi__dim(like, 2), 1);
 }
 
 /* ---- Within a chunk ---- */
 
 /* `x`, which has a row for each token, repeated to as many rows as `like` has. */
 static fi__value fi__for_each_row(fi__graph *g, fi__value x, fi__value like) {
-    const int64_t counts[] = {1, 1, fi__dim(like, 2) / fi__dim(x, 2), 1};
+    const fi__size one = fi__fixed(1);
+    const fi__size counts[] = {one, one, fi__size_div(fi__dim(like, 2), fi__dim(x, 2)), one};
     return fi__repeat(g, x, counts, false);
 }
 
@@ -66,7 +69,7 @@ static fi__value fi__nan_from_first_fault(fi__graph *g, fi__value x) {
 
 /* For a `lower` that is 0 where a token would read a later one. Those zeros must not meet a NaN. */
 static fi__value fi__causal_product(fi__graph *g, fi__value lower, fi__value x) {
-    if (fi__dim(x, 2) == 1) return fi__chunk_product(g, lower, x);
+    if (fi__is_unit(x, 2)) return fi__chunk_product(g, lower, x);
     fi__value y = fi__chunk_product(g, lower, fi__finite_part(g, x));
     return fi__add(g, y, fi__for_each_row(g, fi__nan_from_first_fault(g, x), y));
 }
@@ -78,14 +81,14 @@ static fi__value fi__decayed_rows(fi__graph *g, const fi__chunks *c, fi__value r
 
 /* Rows times keys, with the decay between them. A row sees only tokens at least `lag` before it. */
 static fi__value fi__chunk_scores(fi__graph *g, const fi__chunks *c, fi__value rows, int lag) {
-    int64_t tokens = fi__dim(c->keys, 2);
+    fi__size tokens = fi__fixed(c->tokens);
     fi__value y, fading = NULL;
     if (c->decay) {
         /* Only differences are safe: the decay of either token alone may be out of range. */
         fi__value own = fi__with_unit_axis(g, fi__for_each_row(g, c->decay, rows), 3);
         fading = fi__exp(g, fi__sub(g, own, fi__with_unit_axis(g, c->decay, 2)));
     }
-    if (fading && fi__dim(fading, 4) > 1) {
+    if (fading && !fi__is_unit(fading, 4)) {
         y = fi__mul(g, fi__with_unit_axis(g, rows, 3), fi__with_unit_axis(g, c->keys, 2));
         y = fi__drop_axes(g, fi__sum_over(g, fi__mul(g, y, fading), 1u << 4), 1u << 4);
     } else {
@@ -97,7 +100,7 @@ static fi__value fi__chunk_scores(fi__graph *g, const fi__chunks *c, fi__value r
     return fi__zero_unless(g, fi__binary(g, FI__LESS_EQUAL, writer, reader), y);
 }
 
-static fi__value fi__identity_matrix(fi__graph *g, fi_type type, int64_t size) {
+static fi__value fi__identity_matrix(fi__graph *g, fi_type type, fi__size size) {
     fi__value rows = fi__iota_along(g, FI_I32, size, 0, 2);
     return fi__cast(g, fi__binary(g, FI__EQUAL, rows, fi__iota(g, FI_I32, size)), type);
 }
@@ -106,11 +109,11 @@ static fi__value fi__identity_matrix(fi__graph *g, fi_type type, int64_t size) {
    doubles the diagonal blocks that are inverted; a power series would lose everything to
    cancellation. */
 static fi__value fi__invert_unit_triangle(fi__graph *g, fi__value lower) {
-    int64_t size = fi__dim(lower, 2);
+    fi__size size = fi__dim(lower, 2);
     fi__value inverse = fi__identity_matrix(g, lower->type, size);
     fi__value apart =
         fi__binary(g, FI__XOR, fi__iota_along(g, FI_I32, size, 0, 2), fi__iota(g, FI_I32, size));
-    for (int64_t block = 1; block < size; block *= 2) {
+    for (int64_t block = 1; block < fi__most(size); block *= 2) {
         fi__value links = fi__zero_unless(
             g, fi__lies_within(g, apart, (double)block, 2 * (double)block - 1), lower);
         if (block > 1) links = fi__chunk_product(g, fi__chunk_product(g, inverse, links), inverse);
@@ -129,7 +132,7 @@ static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
     if (!c->rate) return w;
     w.fresh = fi__mul(g, c->values, c->rate);
     w.erased = fi__mul(g, fi__decayed_rows(g, c, c->keys), c->rate);
-    if (fi__dim(c->keys, 2) == 1) return w;
+    if (c->tokens == 1) return w;
     /* Each token also corrects what the earlier ones wrote. */
     fi__value links = fi__mul(g, fi__chunk_scores(g, c, c->keys, 1), c->rate);
     fi__value solver = fi__invert_unit_triangle(g, fi__finite_part(g, links));
@@ -143,17 +146,18 @@ static fi__writes fi__chunk_writes(fi__graph *g, const fi__chunks *c) {
 
 /* A `keep` of one column stands for a diagonal matrix. */
 static fi__value fi__kept_state(fi__graph *g, fi__value keep, fi__value x) {
-    return fi__dim(keep, 3) == 1 ? fi__mul(g, keep, x) : fi__chunk_product(g, keep, x);
+    return fi__is_unit(keep, 3) ? fi__mul(g, keep, x) : fi__chunk_product(g, keep, x);
 }
 
 static fi__value fi__every_other_chunk(fi__graph *g, fi__value x, int first) {
-    int64_t pairs = fi__ceil_div(fi__dim(x, 1), 2);
-    return fi__slice(g, fi__pad_to(g, x, 1, 2 * pairs), 1, first, pairs, 2);
+    fi__size pairs = fi__size_ceil_over(fi__dim(x, 1), 2);
+    return fi__slice(g, fi__pad_to(g, x, 1, fi__size_times(pairs, 2)), 1, fi__fixed(first), pairs,
+                     2);
 }
 
 static fi__value fi__states_before_chunks(fi__graph *g, fi__value keep, fi__value gain,
                                           fi__value past) {
-    if (fi__dim(gain, 1) == 1) return past;
+    if (fi__is_unit(gain, 1)) return past;
     fi__value first_keep = fi__every_other_chunk(g, keep, 0),
               first_gain = fi__every_other_chunk(g, gain, 0);
     fi__value second_keep = fi__every_other_chunk(g, keep, 1),
@@ -162,19 +166,21 @@ static fi__value fi__states_before_chunks(fi__graph *g, fi__value keep, fi__valu
         g, fi__kept_state(g, second_keep, first_keep),
         fi__add(g, fi__kept_state(g, second_keep, first_gain), second_gain), past);
     const fi__value pair[] = {even, fi__add(g, fi__kept_state(g, first_keep, even), first_gain)};
-    int64_t dims[] = {fi__dim(even, 0), 2 * fi__dim(even, 1), fi__dim(even, 2), fi__dim(even, 3)};
-    return fi__slice(g, fi__reshape_to(g, fi__concat(g, pair, 2, 2), 4, dims), 1, 0,
-                     fi__dim(gain, 1), 1);
+    fi__shape shape = even->shape;
+    shape.dims[1] = fi__size_times(shape.dims[1], 2);
+    fi__value states = fi__reshape(g, fi__concat(g, pair, 2, 2), &shape);
+    return fi__slice(g, states, 1, fi__fixed(0), fi__dim(gain, 1), 1);
 }
 
 static fi__value fi__last_along(fi__graph *g, fi__value x, int axis) {
-    return fi__slice(g, x, axis, fi__dim(x, axis) - 1, 1, 1);
+    return fi__slice(g, x, axis, fi__size_plus(fi__dim(x, axis), -1), fi__fixed(1), 1);
 }
 
 /* Returns what the queries read, and brings `state` to the end of the sequence. */
 static fi__value fi__run_chunks(fi__graph *g, const fi__chunks *c, fi__value queries,
                                 fi__value *state) {
-    fi__shape one_each = {4, {fi__dim(c->keys, 0), fi__dim(c->keys, 1), 1, 1}};
+    fi__shape one_each = {4,
+                          {fi__dim(c->keys, 0), fi__dim(c->keys, 1), fi__fixed(1), fi__fixed(1)}};
     fi__value keys = c->keys, fading = fi__full(g, keys->type, &one_each, 1);
     if (c->decay) {
         fi__value total = fi__last_along(g, c->decay, 2);
@@ -211,9 +217,9 @@ static fi__value fi__gate_input(fi__graph *g, const fi__onnx_call *call, int inp
                 is_wanted ? "needs" : "takes no", is_decay ? "decay" : "beta");
     if (!x) return NULL;
     fi__shape shape = keys->shape;
-    bool is_shared = !is_decay && fi__rank(x) == 3 && fi__dim(x, 2) == 1;
+    bool is_shared = !is_decay && fi__rank(x) == 3 && fi__is_unit(x, 2);
     x = is_shared ? fi__with_unit_axis(g, x, 1) : fi__split_heads(g, call, input, "kv_num_heads");
-    if (!is_decay || fi__dim(x, 3) == 1) shape.dims[3] = 1;
+    if (!is_decay || fi__is_unit(x, 3)) shape.dims[3] = fi__fixed(1);
     return fi__broadcast(g, x, &shape);
 }
 
@@ -223,12 +229,14 @@ static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__v
     const double strongest_decay = -100;
     fi__value decay = fi__gate_input(g, call, FI__DECAY, k),
               rate = fi__gate_input(g, call, FI__UPDATE_RATE, k);
-    fi__chunks c = {fi__cut_into_chunks(g, k, 1), fi__cut_into_chunks(g, v, 1), NULL, NULL};
-    if (decay)
-        c.decay = fi__scan(
-            g, FI__ADD,
-            fi__with_scalar(g, FI__MAX, fi__cut_into_chunks(g, decay, 1), strongest_decay), 2);
-    if (rate) c.rate = fi__cut_into_chunks(g, rate, 1);
+    int64_t tokens = FI__MIN(fi__most(fi__dim(k, 2)), (int64_t)FI__CHUNK_TOKENS);
+    fi__chunks c = {tokens, fi__cut_into_chunks(g, k, tokens, 1),
+                    fi__cut_into_chunks(g, v, tokens, 1), NULL, NULL};
+    if (decay) {
+        decay = fi__cut_into_chunks(g, decay, tokens, 1);
+        c.decay = fi__scan(g, FI__ADD, fi__with_scalar(g, FI__MAX, decay, strongest_decay), 2);
+    }
+    if (rate) c.rate = fi__cut_into_chunks(g, rate, tokens, 1);
     return c;
 }
 
@@ -237,31 +245,31 @@ static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *
               past = call->in[FI__PAST_STATE];
     fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
     fi__value v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
-    int64_t batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2),
-            sharing = fi__dim(q, 1) / heads;
-    int64_t keys[] = {batch, heads, tokens, fi__dim(q, 3)},
-            values[] = {batch, heads, tokens, fi__dim(v, 3)};
-    int64_t matrices[] = {batch, heads, keys[3], values[3]};
-    FI__REQUIRE(call, fi__dim(q, 1) % heads == 0, "%lld heads of queries cannot share %lld of keys",
-                (long long)fi__dim(q, 1), (long long)heads);
+    fi__size batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2);
+    fi__size keys[] = {batch, heads, tokens, fi__dim(q, 3)};
+    fi__size values[] = {batch, heads, tokens, fi__dim(v, 3)};
+    fi__size matrices[] = {batch, heads, keys[3], values[3]};
+    FI__REQUIRE(call, fi__guard_multiple(fi__dim(q, 1), heads),
+                "%lld heads of queries cannot share %lld of keys", (long long)fi__actual_dim(q, 1),
+                (long long)heads.value);
     fi__require_sizes(call, FI__KEYS, k, 4, keys);
     fi__require_sizes(call, FI__VALUES, v, 4, values);
-    fi__depend_on_shape(g, call, q);
     fi__shape state_shape = fi__make_shape(g->job, 4, matrices);
     if (!past) past = fi__full(g, q->type, &state_shape, 0);
     fi__require_sizes(call, FI__PAST_STATE, past, 4, matrices);
     call->out[1] = past;
-    int64_t result[] = {batch, tokens, fi__checked_product(call, fi__dim(q, 1), values[3])};
+    fi__size result[] = {batch, tokens, fi__checked_product(call, fi__dim(q, 1), values[3])};
     fi__shape shape = fi__make_shape(g->job, 3, result);
-    if (!fi__count(k) || !fi__count(v)) return fi__full(g, q->type, &shape, 0);
+    if (fi__is_empty(k) || fi__is_empty(v)) return fi__full(g, q->type, &shape, 0);
 
-    int64_t one_chunk[] = {batch * heads, 1, keys[3], values[3]};
+    fi__size one_chunk[] = {fi__size_mul(batch, heads), fi__fixed(1), keys[3], values[3]};
+    int64_t sharing = fi__pin(fi__size_div(fi__dim(q, 1), heads));
     double scale = fi__float_attribute(call, "scale", 0);
     fi__chunks c = fi__read_chunks(g, call, k, v);
     fi__value state = fi__reshape_to(g, fi__cast(g, past, c.keys->type), 4, one_chunk);
-    fi__value y = fi__run_chunks(g, &c, fi__cut_into_chunks(g, q, sharing), &state);
+    fi__value y = fi__run_chunks(g, &c, fi__cut_into_chunks(g, q, c.tokens, sharing), &state);
     call->out[1] = fi__reshape(g, fi__cast(g, state, past->type), &state_shape);
-    y = fi__times(g, y, scale != 0 ? scale : 1 / sqrt((double)keys[3]));
+    y = fi__times(g, y, scale != 0 ? scale : 1 / sqrt((double)fi__pin(keys[3])));
     return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
 }
 

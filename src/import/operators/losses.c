@@ -10,11 +10,11 @@ static fi__labels fi__read_labels(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], given = call->in[1];
     bool fits = fi__is_float(x->type) && fi__rank(x) >= 2 && fi__rank(given) == fi__rank(x) - 1;
     for (int axis = 0; fits && axis < fi__rank(given); axis++)
-        fits = fi__dim(given, axis) == fi__dim(x, axis + (axis > 0));
+        fits = fi__guard_equal(fi__dim(given, axis), fi__dim(x, axis + (axis > 0)));
     FI__REQUIRE(call, fits, "labels of %s do not fit %s scores of %s", fi__dims_text(call, given),
                 fi_type_name(x->type), fi__dims_text(call, x));
     fi__shape shape = x->shape;
-    shape.dims[1] = 1;
+    shape.dims[1] = fi__fixed(1);
     fi__labels labels = {fi__reshape(g, given, &shape), NULL};
     if (!onnx_find_attribute(call->node, "ignore_index")) return labels;
     fi__number ignored = fi__integer(fi__int_attribute(call, "ignore_index", 0));
@@ -32,9 +32,10 @@ static fi__value fi__label_weights(fi__graph *g, const fi__onnx_call *call,
                                    const fi__labels *labels, fi_type type) {
     fi__value x = call->in[0], by_class = call->in[2];
     if (!by_class) return fi__full(g, type, &labels->classes->shape, 1);
-    FI__REQUIRE(call, fi__rank(by_class) == 1 && fi__count(by_class) == fi__dim(x, 1),
+    FI__REQUIRE(call,
+                fi__rank(by_class) == 1 && fi__guard_equal(fi__count(by_class), fi__dim(x, 1)),
                 "weights of %s do not fit %lld classes", fi__dims_text(call, by_class),
-                (long long)fi__dim(x, 1));
+                (long long)fi__actual_dim(x, 1));
     by_class = fi__along(g, by_class, 1, fi__rank(x));
     return fi__cast(g, fi__gather(g, by_class, labels->classes, 1), type);
 }
@@ -42,7 +43,6 @@ static fi__value fi__label_weights(fi__graph *g, const fi__onnx_call *call,
 /* From the log-probability of each label. */
 static fi__value fi__reduced_loss(fi__graph *g, const fi__onnx_call *call, const fi__labels *labels,
                                   fi__value likelihoods) {
-    fi__depend_on_shape(g, call, labels->classes);
     fi__value weights = fi__label_weights(g, call, labels, likelihoods->type);
     fi__value losses = fi__neg(g, fi__mul(g, likelihoods, weights));
     losses = fi__unless_ignored(g, labels, losses);

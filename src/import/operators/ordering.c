@@ -7,7 +7,11 @@ static fi__value fi__flattened(fi__graph *g, fi__value x) { return fi__along(g, 
 
 /* Moves the elements `by` places along the last axis, and fills the gap with zeros. */
 static fi__value fi__shifted_along(fi__graph *g, fi__value x, int64_t by) {
-    return fi__pad_axis(g, x, fi__rank(x) - 1, by, -by, 0);
+    int last = fi__rank(x) - 1;
+    fi__size before = fi__fixed(FI__MAX(by, 0)), after = fi__fixed(FI__MAX(-by, 0));
+    /* Cropping first could leave one element, which would need a plan of its own. */
+    return fi__slice(g, fi__pad_axis(g, x, last, before, after, 0), last, after, fi__dim(x, last),
+                     1);
 }
 
 /* Puts each element of `x` at its row-major position in `places`, which has every one once. */
@@ -17,18 +21,19 @@ static fi__value fi__permuted(fi__graph *g, fi__value x, fi__value places) {
 
 /* A matrix with a row for each line of `x` along `axis`. */
 static fi__value fi__lines_along(fi__graph *g, fi__value x, int axis) {
-    int64_t split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
-                       fi__span(&x->shape, axis + 1, fi__rank(x))};
-    int64_t lines[] = {split[0] * split[2], split[1]};
-    if (split[2] != 1) x = fi__swap_last_axes(g, fi__reshape_to(g, x, 3, split));
+    fi__size split[] = {fi__span(&x->shape, 0, axis), fi__dim(x, axis),
+                        fi__span(&x->shape, axis + 1, fi__rank(x))};
+    fi__size lines[] = {fi__size_mul(split[0], split[2]), split[1]};
+    if (!fi__surely_is(split[2], 1)) x = fi__swap_last_axes(g, fi__reshape_to(g, x, 3, split));
     return fi__reshape_to(g, x, 2, lines);
 }
 
 /* The opposite, for a tensor of `shape`. */
 static fi__value fi__from_lines(fi__graph *g, fi__value lines, const fi__shape *shape, int axis) {
-    int64_t split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
-                       shape->dims[axis]};
-    if (split[1] != 1) lines = fi__swap_last_axes(g, fi__reshape_to(g, lines, 3, split));
+    fi__size split[] = {fi__span(shape, 0, axis), fi__span(shape, axis + 1, shape->rank),
+                        shape->dims[axis]};
+    if (!fi__surely_is(split[1], 1))
+        lines = fi__swap_last_axes(g, fi__reshape_to(g, lines, 3, split));
     return fi__reshape(g, lines, shape);
 }
 
@@ -40,39 +45,39 @@ typedef struct fi__true_positions {
 } fi__true_positions;
 
 static fi__true_positions fi__find_true(fi__graph *g, fi__value mask) {
-    int64_t size = fi__count(mask);
+    fi__size size = fi__count(mask), last = fi__size_plus(size, -1);
     fi__value at = fi__iota(g, fi__index_type(size), size);
     fi__true_positions found = {at, fi__scalar(g, FI_I64, 0)};
-    if (!size) return found;
+    if (fi__is_empty(mask)) return found;
     fi__value so_far = fi__scan(g, FI__ADD, fi__cast(g, fi__flattened(g, mask), at->type), 0);
     /* Reading the mask again would have it stored. */
     fi__value before = fi__shifted_along(g, so_far, 1),
               is_true = fi__binary(g, FI__LESS, before, so_far);
-    fi__value from_end = fi__plus(g, fi__sub(g, before, at), (double)size - 1);
+    fi__value from_end = fi__plus_size(g, fi__sub(g, before, at), last);
     found.positions = fi__permuted(g, at, fi__where(g, is_true, before, from_end));
-    found.count = fi__cast(g, fi__slice(g, so_far, 0, size - 1, 1, 1), FI_I64);
+    found.count = fi__cast(g, fi__slice(g, so_far, 0, last, fi__fixed(1), 1), FI_I64);
     return found;
 }
 
 static fi__value fi__trimmed(const fi__onnx_call *call, int output, fi__value longest, int axis,
                              fi__value length) {
     fi__trim trim = {length, axis};
-    if (fi__dim(longest, axis)) call->trims[output] = trim;
+    if (fi__guard_above(fi__dim(longest, axis), 0)) call->trims[output] = trim;
     return call->out[output] = longest;
 }
 
 /* Coordinate `axis` of row-major `positions` in `shape`, as int64. */
 static fi__value fi__coordinate_of(fi__graph *g, fi__value positions, const fi__shape *shape,
                                    int axis) {
-    fi__value at = fi__over(g, positions, (double)fi__span(shape, axis + 1, shape->rank));
-    if (axis) at = fi__with_scalar(g, FI__REM, at, (double)shape->dims[axis]);
+    fi__value at = fi__over_size(g, positions, fi__span(shape, axis + 1, shape->rank));
+    if (axis) at = fi__with_size(g, FI__REM, at, shape->dims[axis]);
     return fi__cast(g, at, FI_I64);
 }
 
 static fi__value fi__import_non_zero(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], rows[FI_MAX_RANK];
     fi__true_positions found = fi__find_true(g, fi__cast(g, x, FI_BOOL));
-    fi__shape no_rows = {2, {0, 1}};
+    fi__shape no_rows = {2, {fi__fixed(0), fi__fixed(1)}};
     for (int axis = 0; axis < fi__rank(x); axis++)
         rows[axis] = fi__along(g, fi__coordinate_of(g, found.positions, &x->shape, axis), 1, 2);
     fi__value y =
@@ -93,7 +98,7 @@ static fi__value fi__import_compress(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__input_with_axis(g, call, &axis), mask = fi__flattened(g, call->in[1]);
     FI__REQUIRE(call, mask->type == FI_BOOL, "its condition is %s, not bool",
                 fi_type_name(mask->type));
-    mask = fi__slice(g, mask, 0, 0, FI__MIN(fi__count(mask), fi__dim(x, axis)), 1);
+    mask = fi__slice(g, mask, 0, fi__fixed(0), fi__size_min(fi__count(mask), fi__dim(x, axis)), 1);
     fi__true_positions found = fi__find_true(g, mask);
     return fi__trimmed(call, 0, fi__slices_at(g, x, found.positions, axis), axis, found.count);
 }
@@ -103,10 +108,11 @@ static fi__value fi__import_compress(fi__graph *g, const fi__onnx_call *call) {
 static fi__value fi__import_top_k(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     int axis = fi__axis_attribute(call, -1, fi__rank(x));
-    int64_t k = call->opset < 10 ? fi__int_attribute(call, "k", 0)
-                                 : fi__known_number(call, 1, FI_I64).integer;
-    FI__REQUIRE(call, k >= 0 && k <= fi__dim(x, axis), "K is %lld, but axis %d has size %lld",
-                (long long)k, axis, (long long)fi__dim(x, axis));
+    fi__size k =
+        call->opset < 10 ? fi__fixed(fi__int_attribute(call, "k", 0)) : fi__known_size(call, 1);
+    FI__REQUIRE(call, !fi__guard_below(k, 0) && fi__guard_at_most(k, fi__dim(x, axis)),
+                "K is %lld, but axis %d has size %lld", (long long)k.value, axis,
+                (long long)fi__actual_dim(x, axis));
     fi__shape shape = x->shape;
     shape.dims[axis] = k;
     fi__value order =
@@ -125,7 +131,7 @@ typedef struct fi__ranking {
 } fi__ranking;
 
 static fi__ranking fi__rank_rows(fi__graph *g, fi__value x) {
-    int64_t rows = fi__dim(x, 0), length = fi__dim(x, 1);
+    fi__size rows = fi__dim(x, 0), length = fi__dim(x, 1);
     fi__ranking r = {fi__order(g, x, length, false), NULL, NULL};
     fi__value sorted = fi__gather(g, x, r.order, 1), previous = fi__shifted_along(g, sorted, 1);
     fi__value repeats = fi__binary(g, FI__EQUAL, sorted, previous);
@@ -133,23 +139,24 @@ static fi__ranking fi__rank_rows(fi__graph *g, fi__value x) {
     fi__value at = fi__iota_along(g, fi__index_type(length), length, 1, 2);
     r.is_new = fi__binary(g, FI__OR, fi__unary(g, FI__NOT, repeats), fi__is_below(g, at, 1));
     fi__value ranks = fi__plus(g, fi__scan(g, FI__ADD, fi__cast(g, r.is_new, at->type), 1), -1);
-    fi__value row_starts = fi__times(g, fi__iota_along(g, FI_I64, rows, 0, 2), (double)length);
-    r.ranks = fi__permuted(g, ranks, rows > 1 ? fi__add(g, row_starts, r.order) : r.order);
+    fi__value row_starts = fi__times_size(g, fi__iota_along(g, FI_I64, rows, 0, 2), length);
+    r.ranks = fi__permuted(g, ranks, fi__is_unit(x, 0) ? r.order : fi__add(g, row_starts, r.order));
     return r;
 }
 
 /* Ranks the columns of a matrix in lexicographic order, in one row. The ranks in two rows make one
    number, so each round halves the rows. */
 static fi__ranking fi__rank_columns(fi__graph *g, const fi__onnx_call *call, fi__value x) {
-    int64_t length = fi__dim(x, 1);
-    fi__ranking r = fi__rank_rows(g, fi__pad_to(g, x, 0, FI__MAX(fi__dim(x, 0), 1)));
-    while (fi__dim(r.ranks, 0) > 1) {
-        FI__REQUIRE(call, length <= INT32_MAX, "%lld slices are too many", (long long)length);
-        int64_t pairs = fi__ceil_div(fi__dim(r.ranks, 0), 2);
-        fi__value ranks =
-            fi__pad_to(g, fi__cast(g, r.ranks, fi__index_type(length * length)), 0, 2 * pairs);
-        fi__value major = fi__times(g, fi__slice(g, ranks, 0, 0, pairs, 2), (double)length);
-        r = fi__rank_rows(g, fi__add(g, major, fi__slice(g, ranks, 0, 1, pairs, 2)));
+    fi__size length = fi__dim(x, 1), one = fi__fixed(1);
+    fi__ranking r = fi__rank_rows(g, fi__pad_to(g, x, 0, fi__size_max(fi__dim(x, 0), one)));
+    while (!fi__is_unit(r.ranks, 0)) {
+        FI__REQUIRE(call, !fi__guard_above(length, INT32_MAX), "%lld slices are too many",
+                    (long long)length.value);
+        fi__size pairs = fi__size_ceil_over(fi__dim(r.ranks, 0), 2);
+        fi__value ranks = fi__cast(g, r.ranks, fi__index_type(fi__size_mul(length, length)));
+        ranks = fi__pad_to(g, ranks, 0, fi__size_times(pairs, 2));
+        fi__value major = fi__times_size(g, fi__slice(g, ranks, 0, fi__fixed(0), pairs, 2), length);
+        r = fi__rank_rows(g, fi__add(g, major, fi__slice(g, ranks, 0, one, pairs, 2)));
     }
     return r;
 }
@@ -159,8 +166,8 @@ static fi__value fi__import_unique(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = fi__input_with_axis(g, call, &axis);
     fi__ranking r = fi__rank_columns(g, call, fi__lines_along(g, x, axis));
     fi__true_positions starts = fi__find_true(g, r.is_new);
-    int64_t length = fi__dim(x, axis);
-    fi__value at = fi__iota(g, FI_I64, length), end = fi__scalar(g, FI_I64, (double)length);
+    fi__size length = fi__dim(x, axis);
+    fi__value at = fi__iota(g, FI_I64, length), end = fi__size_value(g, FI_I64, length);
     fi__value begins = fi__cast(g, starts.positions, FI_I64);
     fi__value has_next = fi__binary(g, FI__LESS, fi__plus(g, at, 1), starts.count);
     fi__value counts =
@@ -191,20 +198,20 @@ static fi__value fi__box_corners(fi__graph *g, const fi__onnx_call *call, fi__va
 /* As a float32 scalar, or NULL if it is left out or empty. */
 static fi__value fi__optional_threshold(fi__graph *g, const fi__onnx_call *call, int input) {
     fi__value x = call->in[input];
-    if (!x || !fi__count(x)) return NULL;
-    FI__REQUIRE(call, fi__count(x) == 1, "input \"%s\" is %s, not a scalar",
+    if (!x || fi__is_empty(x)) return NULL;
+    FI__REQUIRE(call, fi__is_single(x), "input \"%s\" is %s, not a scalar",
                 call->node->inputs[input], fi__dims_text(call, x));
     return fi__cast(g, fi__reshape_to(g, x, 0, NULL), FI_F32);
 }
 
 /* For each batch and class, up to `most` boxes and then -1. */
-static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t most) {
+static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, fi__size most) {
     fi__value scores = fi__lines_along(g, fi__cast(g, call->in[1], FI_F32), 2);
     fi__value overlap = fi__optional_threshold(g, call, 3),
               floor = fi__optional_threshold(g, call, 4);
-    int64_t length = fi__dim(scores, 1);
-    fi__shape column = {2, {fi__dim(scores, 0), 1}};
-    fi__value count = fi__full(g, FI_I32, &column, (double)length);
+    fi__size length = fi__dim(scores, 1);
+    fi__shape column = {2, {fi__dim(scores, 0), fi__fixed(1)}};
+    fi__value count = fi__broadcast(g, fi__size_value(g, FI_I32, length), &column);
     if (floor) {
         fi__value passes = fi__binary(g, FI__LESS, floor, scores);
         count = fi__sum_over(g, fi__cast(g, passes, FI_I32), 1u << 1);
@@ -214,20 +221,20 @@ static fi__value fi__kept_boxes(fi__graph *g, const fi__onnx_call *call, int64_t
     fi__value inputs[] = {fi__box_corners(g, call, fi__cast(g, call->in[0], FI_F32)),
                           fi__order(g, scores, length, true), count,
                           overlap ? overlap : fi__scalar(g, FI_F32, 0), fi__scalar(g, FI_I32, 0)};
-    return fi__suppress(g, inputs, FI__MIN(FI__MAX(most, 0), length));
+    return fi__suppress(g, inputs, fi__size_min(fi__size_max(most, fi__fixed(0)), length));
 }
 
 static fi__value fi__import_non_max_suppression(fi__graph *g, const fi__onnx_call *call) {
     fi__value boxes = call->in[0], scores = call->in[1];
     FI__REQUIRE(call,
-                fi__rank(boxes) == 3 && fi__rank(scores) == 3 && fi__dim(boxes, 2) == 4 &&
-                    fi__dim(boxes, 0) == fi__dim(scores, 0) &&
-                    fi__dim(boxes, 1) == fi__dim(scores, 2),
+                fi__rank(boxes) == 3 && fi__rank(scores) == 3 &&
+                    fi__guard_is(fi__dim(boxes, 2), 4) &&
+                    fi__guard_equal(fi__dim(boxes, 0), fi__dim(scores, 0)) &&
+                    fi__guard_equal(fi__dim(boxes, 1), fi__dim(scores, 2)),
                 "boxes of %s do not fit scores of %s", fi__dims_text(call, boxes),
                 fi__dims_text(call, scores));
-    bool has_most = call->in[2] && fi__count(call->in[2]);
-    fi__value kept =
-        fi__kept_boxes(g, call, has_most ? fi__known_number(call, 2, FI_I64).integer : 0);
+    bool has_most = call->in[2] && !fi__is_empty(call->in[2]);
+    fi__value kept = fi__kept_boxes(g, call, has_most ? fi__known_size(call, 2) : fi__fixed(0));
     fi__true_positions found = fi__find_true(g, fi__is_above(g, kept, -1));
     fi__shape places = {3, {fi__dim(scores, 0), fi__dim(scores, 1), fi__dim(kept, 1)}};
     fi__value at = fi__along(g, found.positions, 0, 2);

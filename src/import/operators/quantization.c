@@ -64,7 +64,7 @@ static fi__value fi__steps_before_rounding(fi__graph *g, fi__value level, fi__va
     fi__value guess = level;
     for (int left = fi__is_code(level->type) ? NIBBLE_DEPTH : INTEGER_DEPTH; left; left--)
         if (guess->primitive == FI__MAP) guess = guess->inputs[0];
-    bool fits = guess->type == zero->type && fi__same_shape(&guess->shape, &level->shape);
+    bool fits = guess->type == zero->type && fi__surely_same_shape(&guess->shape, &level->shape);
     return fits && fi__nearest_level(g, guess, zero, level->type, true) == level ? guess : NULL;
 }
 
@@ -89,7 +89,7 @@ static fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int inp
 
 static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
                                       fi__value parameter) {
-    FI__REQUIRE(call, fi__count(parameter) == 1, "a scale or zero point is %s, not a scalar",
+    FI__REQUIRE(call, fi__is_single(parameter), "a scale or zero point is %s, not a scalar",
                 fi__dims_text(call, parameter));
     return fi__reshape_to(g, parameter, 0, NULL);
 }
@@ -97,11 +97,12 @@ static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
 /* One number, or one for each position on `axis` of `x`, made to broadcast against `x`. */
 static fi__value fi__axis_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
                                     fi__value x, int64_t axis) {
-    if (fi__count(parameter) == 1) return fi__single_parameter(g, call, parameter);
+    if (fi__is_single(parameter)) return fi__single_parameter(g, call, parameter);
     int along = fi__resolve_axis(call, axis, fi__rank(x));
-    FI__REQUIRE(call, fi__rank(parameter) == 1 && fi__count(parameter) == fi__dim(x, along),
-                "a scale or zero point of %s does not fit axis %d of %s",
-                fi__dims_text(call, parameter), along, fi__dims_text(call, x));
+    FI__REQUIRE(
+        call, fi__rank(parameter) == 1 && fi__guard_equal(fi__count(parameter), fi__dim(x, along)),
+        "a scale or zero point of %s does not fit axis %d of %s", fi__dims_text(call, parameter),
+        along, fi__dims_text(call, x));
     return fi__along(g, parameter, along, fi__rank(x));
 }
 
@@ -109,20 +110,21 @@ static fi__value fi__axis_parameter(fi__graph *g, const fi__onnx_call *call, fi_
 static fi__value fi__spread_parameter(fi__graph *g, const fi__onnx_call *call,
                                       fi__value parameter) {
     fi__value x = call->in[0];
-    int64_t block = fi__int_attribute(call, "block_size", 0), repeats[FI_MAX_RANK];
+    int64_t block = fi__int_attribute(call, "block_size", 0);
     FI__REQUIRE(call, block >= 0, "its block size is negative");
-    if (!block || fi__count(parameter) == 1)
+    if (!block || fi__is_single(parameter))
         return fi__axis_parameter(g, call, parameter, x, fi__int_attribute(call, "axis", 1));
     int axis = fi__axis_attribute(call, 1, fi__rank(x));
-    block = FI__MIN(block, FI__MAX(fi__dim(x, axis), 1));
+    block = FI__MIN(block, FI__MAX(fi__most(fi__dim(x, axis)), 1));
     fi__shape blocks = x->shape;
-    blocks.dims[axis] = fi__ceil_div(fi__dim(x, axis), block);
-    FI__REQUIRE(call, fi__same_shape(&parameter->shape, &blocks),
+    blocks.dims[axis] = fi__size_ceil_over(fi__dim(x, axis), block);
+    FI__REQUIRE(call, fi__guard_same_shape(&parameter->shape, &blocks),
                 "a scale or zero point is %s, but its blocks need %s",
                 fi__dims_text(call, parameter), fi__shape_text(g->job, &blocks));
-    for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = i == axis ? block : 1;
-    fi__depend_on_shape(g, call, x);
-    return fi__slice(g, fi__repeat(g, parameter, repeats, true), axis, 0, fi__dim(x, axis), 1);
+    fi__size repeats[FI_MAX_RANK];
+    for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = fi__fixed(i == axis ? block : 1);
+    fi__value whole_blocks = fi__repeat(g, parameter, repeats, true);
+    return fi__slice(g, whole_blocks, axis, fi__fixed(0), fi__dim(x, axis), 1);
 }
 
 /* ---- QuantizeLinear and DequantizeLinear ---- */
@@ -187,16 +189,17 @@ static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__
 /* A parameter of the left or right operand `x` may vary along the axes that are not summed. */
 static fi__value fi__operand_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
                                        fi__value x, bool is_right) {
-    if (fi__count(parameter) == 1 || (call->variant && !is_right) || fi__rank(x) < 2)
+    if (fi__is_single(parameter) || (call->variant && !is_right) || fi__rank(x) < 2)
         return fi__single_parameter(g, call, parameter);
     if (call->variant) return fi__axis_parameter(g, call, parameter, x, 0);
     if (fi__rank(parameter) == 1)
         return fi__axis_parameter(g, call, parameter, x, is_right ? -1 : -2);
     fi__shape lines = x->shape;
-    lines.dims[lines.rank - (is_right ? 2 : 1)] = 1;
+    lines.dims[lines.rank - (is_right ? 2 : 1)] = fi__fixed(1);
     fi__shape joint = fi__broadcast_shapes(g->job, &parameter->shape, &lines);
-    FI__REQUIRE(call, fi__same_shape(&joint, &lines), "a scale or zero point of %s does not fit %s",
-                fi__dims_text(call, parameter), fi__dims_text(call, x));
+    FI__REQUIRE(call, fi__guard_same_shape(&joint, &lines),
+                "a scale or zero point of %s does not fit %s", fi__dims_text(call, parameter),
+                fi__dims_text(call, x));
     return parameter;
 }
 
@@ -210,9 +213,10 @@ static fi__value fi__operand_steps(fi__graph *g, const fi__onnx_call *call, int 
 static double fi__most_steps(fi_type type, fi__value zero) {
     enum { MOST_INSPECTED = 1 << 14 };
     if (!zero) return type == FI_I8 ? -INT8_MIN : UINT8_MAX;
-    if (zero->primitive != FI__CONSTANT || fi__count(zero) > MOST_INSPECTED) return UINT8_MAX;
+    if (zero->primitive != FI__CONSTANT || fi__guard_above(fi__count(zero), MOST_INSPECTED))
+        return UINT8_MAX;
     int most = 1;
-    for (int64_t i = 0, count = fi__count(zero); i < count; i++) {
+    for (int64_t i = 0, count = fi__pin(fi__count(zero)); i < count; i++) {
         int above_lowest = ((const uint8_t *)zero->data)[i] ^ (type == FI_I8 ? 0x80 : 0);
         most = FI__MAX(most, FI__MAX(above_lowest, UINT8_MAX - above_lowest));
     }
@@ -225,10 +229,10 @@ static fi__value fi__import_integer_product(fi__graph *g, const fi__onnx_call *c
         FI__REQUIRE(call, fi__is_byte_integer(call->in[i]->type), "an operand is %s, not 8-bit",
                     fi_type_name(call->in[i]->type));
     fi__value a = fi__operand_steps(g, call, 0, 2), b = fi__operand_steps(g, call, 1, 3);
-    int64_t depth = call->variant ? fi__span(&b->shape, 1, fi__rank(b))
-                    : fi__rank(a) ? fi__dim(a, fi__rank(a) - 1)
-                                  : 1;
-    double largest_digit = FI__LARGEST_EXACT_SUM / (double)FI__MAX(depth, 1) /
+    fi__size depth = call->variant ? fi__span(&b->shape, 1, fi__rank(b))
+                     : fi__rank(a) ? fi__dim(a, fi__rank(a) - 1)
+                                   : fi__fixed(1);
+    double largest_digit = FI__LARGEST_EXACT_SUM / (double)FI__MAX(fi__most(depth), 1) /
                            fi__most_steps(call->in[0]->type, call->in[2]);
     if (largest_digit < 1) {
         fi__value y = fi__plain_product(g, call, fi__cast(g, a, FI_F64), fi__cast(g, b, FI_F64));

@@ -13,11 +13,11 @@ static fi__value fi__random_key(fi__graph *g, const fi__onnx_call *call) {
                               : fi__mix_bytes(node, own_seed->floats, sizeof(float));
     fi__shape scalar = FI__ZERO;
     fi__value key =
-        fi__add(g, fi__literal(g, FI_U64, &scalar, &node), fi__slice(g, state, 0, 1, 1, 1));
-    return own_seed ? key : fi__add(g, key, fi__slice(g, state, 0, 0, 1, 1));
+        fi__add(g, fi__literal(g, FI_U64, &scalar, &node), fi__fixed_slice(g, state, 0, 1, 1));
+    return own_seed ? key : fi__add(g, key, fi__fixed_slice(g, state, 0, 0, 1));
 }
 
-static fi__value fi__draw_bits(fi__graph *g, const fi__onnx_call *call, int64_t count) {
+static fi__value fi__draw_bits(fi__graph *g, const fi__onnx_call *call, fi__size count) {
     return fi__binary(g, FI__RANDOM, fi__random_key(g, call), fi__iota(g, FI_U64, count));
 }
 
@@ -52,7 +52,7 @@ static fi__value fi__draw_normal(fi__graph *g, const fi__onnx_call *call, fi__va
 static fi__value fi__import_random(fi__graph *g, const fi__onnx_call *call) {
     fi__value like = call->input_count ? call->in[0] : NULL;
     fi__integers sizes = fi__ints_attribute(call, "shape");
-    fi__shape shape = like ? like->shape : fi__make_shape(g->job, sizes.count, sizes.items);
+    fi__shape shape = like ? like->shape : fi__fixed_shape(g->job, sizes.count, sizes.items);
     fi_type type = fi__type_attribute(call, "dtype", like ? like->type : FI_F32);
     FI__REQUIRE(call, fi__is_float(type), "it draws floats, not %s", fi_type_name(type));
     fi__value bits = fi__draw_bits(g, call, fi__elements(&shape));
@@ -100,7 +100,6 @@ static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
     if (call->in[2] && fi__known_number(call, 2, FI_BOOL).integer)
         return fi__drop_at_random(g, call);
     if (call->output_count == 1) return x;
-    fi__depend_on_shape(g, call, x);
     call->out[1] = fi__full(g, call->opset < 10 ? x->type : FI_BOOL, &x->shape, 1);
     return x;
 }
@@ -108,15 +107,15 @@ static fi__value fi__import_dropout(fi__graph *g, const fi__onnx_call *call) {
 /* Where `totals`, [batch, 1, classes], first exceed `targets`, [batch, samples, 1]. This is a
    binary search with many more branches, since each round is a launch. */
 static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value targets) {
-    const int64_t branches = 256, classes = fi__dim(totals, 2);
+    const int64_t branches = 256, most = fi__most(fi__dim(totals, 2));
     int64_t stride = 1;
-    while (stride * branches < classes) stride *= branches;
+    while (stride * branches < most) stride *= branches;
     fi__value first = fi__scalar(g, FI_I64, 0);
     for (; stride; stride /= branches) {
-        int64_t count = FI__MIN(branches, fi__ceil_div(classes, stride));
+        fi__size count = fi__fixed(FI__MIN(branches, fi__ceil_div(most, stride)));
         fi__value starts = fi__times(g, fi__iota_along(g, FI_I64, count, 2, 3), (double)stride);
         fi__value lasts = fi__add(g, first, fi__plus(g, starts, (double)stride - 1));
-        lasts = fi__with_scalar(g, FI__MIN, lasts, (double)classes - 1);
+        lasts = fi__with_size(g, FI__MIN, lasts, fi__size_plus(fi__dim(totals, 2), -1));
         fi__value is_passed =
             fi__binary(g, FI__LESS_EQUAL, fi__gather(g, totals, lasts, 2), targets);
         fi__value passed = fi__sum_over(g, fi__cast(g, is_passed, FI_I64), 1u << 2);
@@ -127,16 +126,17 @@ static fi__value fi__first_class_above(fi__graph *g, fi__value totals, fi__value
 
 static fi__value fi__import_multinomial(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
-    fi__require_floats(call, x, fi__rank(x) == 2 && fi__dim(x, 1), "rows of floats");
-    int64_t rows[] = {fi__dim(x, 0), 1, fi__dim(x, 1)};
-    int64_t draws[] = {rows[0], fi__int_attribute(call, "sample_size", 1), 1};
+    fi__require_floats(call, x, fi__rank(x) == 2 && fi__guard_above(fi__dim(x, 1), 0),
+                       "rows of floats");
+    fi__size one = fi__fixed(1), rows[] = {fi__dim(x, 0), one, fi__dim(x, 1)};
+    fi__size draws[] = {rows[0], fi__fixed(fi__int_attribute(call, "sample_size", 1)), one};
     x = fi__reshape_to(g, fi__widened(g, x), 3, rows);
     fi__value odds = fi__exp(g, fi__sub(g, x, fi__reduce(g, FI__MAX, x, 1u << 2)));
     /* In float32, a rare class would be lost beside the total before it. */
     fi__value totals = fi__scan(g, FI__ADD, fi__cast(g, odds, FI_F64), 2);
     fi__shape shape = fi__make_shape(g->job, 3, draws);
     fi__value targets = fi__mul(g, fi__random_fractions(g, call, FI_F64, &shape),
-                                fi__slice(g, totals, 2, rows[2] - 1, 1, 1));
+                                fi__slice(g, totals, 2, fi__size_plus(rows[2], -1), one, 1));
     fi__value y = fi__drop_axes(g, fi__first_class_above(g, totals, targets), 1u << 2);
     return fi__cast(g, y, fi__type_attribute(call, "dtype", FI_I32));
 }

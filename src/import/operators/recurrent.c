@@ -28,7 +28,8 @@ typedef struct fi__layer {
     fi__graph *g;
     const fi__onnx_call *call;
     int gates;
-    int64_t steps, batch, directions, hidden;
+    fi__size steps, batch;
+    int64_t directions, hidden;
     bool is_reversed, is_batch_first;
     fi__gate_function functions[2][3];
     fi__value inputs;      /* [steps, batch, directions, gates * hidden] */
@@ -106,7 +107,7 @@ typedef struct fi__cell {
 
 static fi__value fi__gate_part(const fi__cell *cell, fi__value x, int gate) {
     int64_t hidden = cell->layer->hidden;
-    return fi__slice(cell->layer->g, x, 2, gate * hidden, hidden, 1);
+    return fi__fixed_slice(cell->layer->g, x, 2, gate * hidden, hidden);
 }
 
 static fi__value fi__recurrent_sums(const fi__cell *cell, fi__value hidden) {
@@ -144,7 +145,7 @@ static fi__value fi__lstm_gate(const fi__cell *cell, fi__value sums, int gate) {
     fi__graph *g = cell->layer->g;
     fi__value x = fi__gate_part(cell, sums, gate), peepholes = cell->layer->call->in[FI__PEEPHOLES];
     if (peepholes) {
-        fi__value own = fi__along(g, fi__slice(g, peepholes, 0, cell->direction, 1, 1), 2, 3);
+        fi__value own = fi__along(g, fi__fixed_slice(g, peepholes, 0, cell->direction, 1), 2, 3);
         x = fi__add(g, x,
                     fi__mul(g, fi__gate_part(cell, fi__cast(g, own, x->type), gate), cell->memory));
     }
@@ -169,87 +170,100 @@ static void fi__step_lstm(fi__cell *cell) {
 /* Of [any, batch, directions, width]. */
 static fi__value fi__cell_rows(const fi__cell *cell, fi__value x, int64_t at) {
     fi__graph *g = cell->layer->g;
-    return fi__drop_axes(g, fi__slice(g, fi__slice(g, x, 0, at, 1, 1), 2, cell->direction, 1, 1),
-                         1u << 2);
+    x = fi__fixed_slice(g, fi__fixed_slice(g, x, 0, at, 1), 2, cell->direction, 1);
+    return fi__drop_axes(g, x, 1u << 2);
 }
 
-/* One direction of what FI__RECURRENCE gives. */
-static fi__value fi__unroll_direction(const fi__layer *layer, int direction) {
+static void fi__step_cell(fi__cell *cell) {
+    if (cell->layer->gates == FI__LSTM_GATES) fi__step_lstm(cell);
+    else if (cell->layer->gates == FI__GRU_GATES) fi__step_gru(cell);
+    else
+        cell->hidden = fi__open_gate(
+            cell, 0, fi__add(cell->layer->g, fi__recurrent_sums(cell, cell->hidden), cell->input));
+}
+
+/* One direction of what FI__RECURRENCE gives for `steps`, which may be more than the layer has. */
+static fi__value fi__unroll_direction(const fi__layer *layer, int direction, int64_t steps) {
     fi__graph *g = layer->g;
     fi__cell cell = FI__ZERO;
     cell.layer = layer;
     cell.direction = direction;
-    cell.weights = fi__swap_last_axes(g, fi__slice(g, layer->weights, 0, direction, 1, 1));
-    cell.bias = fi__slice(g, layer->bias, 0, direction, 1, 1);
+    cell.weights = fi__swap_last_axes(g, fi__fixed_slice(g, layer->weights, 0, direction, 1));
+    cell.bias = fi__fixed_slice(g, layer->bias, 0, direction, 1);
     cell.hidden = fi__cell_rows(&cell, layer->first_state, 0);
     cell.memory = fi__cell_rows(&cell, layer->first_state, 1);
-    fi__value *rows = FI__NEW(g->job, fi__value, layer->steps + 2);
-    for (int64_t count = 0; count < layer->steps; count++) {
-        int64_t step = direction || layer->is_reversed ? layer->steps - 1 - count : count;
+    fi__value inputs = fi__pad_to(g, layer->inputs, 0, fi__fixed(steps));
+    fi__value *rows = FI__NEW(g->job, fi__value, steps + 2);
+    bool may_end_early = layer->call->in[FI__LENGTHS] || !fi__is_fixed(layer->steps);
+    for (int64_t count = 0; count < steps; count++) {
+        int64_t step = direction || layer->is_reversed ? steps - 1 - count : count;
         const fi__cell before = cell;
-        cell.input = fi__cell_rows(&cell, layer->inputs, step);
-        if (layer->gates == FI__LSTM_GATES) fi__step_lstm(&cell);
-        else if (layer->gates == FI__GRU_GATES) fi__step_gru(&cell);
-        else
-            cell.hidden = fi__open_gate(
-                &cell, 0, fi__add(g, fi__recurrent_sums(&cell, cell.hidden), cell.input));
+        cell.input = fi__cell_rows(&cell, inputs, step);
+        fi__step_cell(&cell);
         rows[step] = cell.hidden;
-        if (!layer->call->in[FI__LENGTHS]) continue;
+        if (!may_end_early) continue;
         fi__value is_real = fi__is_above(g, fi__along(g, layer->lengths, 1, 3), (double)step);
         rows[step] = fi__zero_unless(g, is_real, cell.hidden);
         cell.hidden = fi__where(g, is_real, cell.hidden, before.hidden);
         cell.memory = fi__where(g, is_real, cell.memory, before.memory);
     }
-    rows[layer->steps] = cell.hidden;
-    rows[layer->steps + 1] = cell.memory;
-    int64_t dims[] = {layer->steps + 2, layer->batch, 1, layer->hidden};
-    return fi__reshape_to(g, fi__concat(g, rows, (int)dims[0], 0), 4, dims);
+    rows[steps] = cell.hidden;
+    rows[steps + 1] = cell.memory;
+    return fi__with_unit_axis(g, fi__concat(g, rows, (int)steps + 2, 0), 2);
 }
 
+/* A number of steps that varies is unrolled to its most. */
 static fi__value fi__unroll_layer(const fi__layer *layer) {
     const int most_steps = 1 << 16;
-    if (layer->steps > most_steps)
+    if (fi__guard_above(layer->steps, most_steps))
         fi__fail(layer->g->job, FI_ERROR_UNSUPPORTED, "a layer of this kind takes at most %d steps",
                  most_steps);
-    fi__value both[] = {fi__unroll_direction(layer, 0),
-                        layer->directions > 1 ? fi__unroll_direction(layer, 1) : NULL};
+    int64_t steps = FI__MIN(fi__most(layer->steps), (int64_t)most_steps);
+    fi__value both[] = {fi__unroll_direction(layer, 0, steps),
+                        layer->directions > 1 ? fi__unroll_direction(layer, 1, steps) : NULL};
     return fi__concat(layer->g, both, (int)layer->directions, 2);
 }
 
 /* ---- Operands ---- */
 
-/* An input of the given sizes, widened; zeros if it is left out. A last size of 0 is no axis. */
-static fi__value fi__layer_operand(const fi__layer *layer, int input, int64_t a, int64_t b,
-                                   int64_t c) {
+/* An input of the given sizes, widened; zeros if it is left out. */
+static fi__value fi__layer_operand(const fi__layer *layer, int input, int rank,
+                                   const fi__size *dims) {
     const fi__onnx_call *call = layer->call;
-    int64_t dims[] = {a, b, c};
-    fi__shape shape = fi__make_shape(call->job, c ? 3 : 2, dims);
+    fi__shape shape = fi__make_shape(call->job, rank, dims);
     fi__value x = call->in[input];
     if (!x) x = fi__full(layer->g, call->in[FI__X]->type, &shape, 0);
-    FI__REQUIRE(call, fi__same_shape(&x->shape, &shape), "input \"%s\" is %s, not %s",
+    FI__REQUIRE(call, fi__guard_same_shape(&x->shape, &shape), "input \"%s\" is %s, not %s",
                 call->node->inputs[input], fi__dims_text(call, x),
                 fi__shape_text(call->job, &shape));
     return fi__widened(layer->g, x);
 }
 
+/* The same for one with `rows` in each direction, and `columns` unless that is 0. */
+static fi__value fi__layer_parameter(const fi__layer *layer, int input, int64_t rows,
+                                     int64_t columns) {
+    const fi__size dims[] = {fi__fixed(layer->directions), fi__fixed(rows), fi__fixed(columns)};
+    return fi__layer_operand(layer, input, columns ? 3 : 2, dims);
+}
+
 /* Sets the weights and the input's share of the sums. */
 static void fi__project_inputs(fi__layer *layer, fi__value x) {
     fi__graph *g = layer->g;
-    int64_t width = layer->gates * layer->hidden, depth = fi__dim(x, 2);
+    int64_t width = layer->gates * layer->hidden, depth = fi__pin(fi__dim(x, 2));
     FI__REQUIRE(layer->call, depth && layer->hidden, "its input or its hidden state has no width");
-    int64_t rows[] = {1, layer->steps * layer->batch, depth},
-            columns[] = {1, layer->directions * width, depth};
-    int64_t sums[] = {layer->steps, layer->batch, layer->directions, width};
-    fi__value biases = fi__layer_operand(layer, FI__B, layer->directions, 2 * width, 0);
-    fi__value weights = fi__layer_operand(layer, FI__W, layer->directions, width, depth);
-    layer->weights = fi__layer_operand(layer, FI__R, layer->directions, width, layer->hidden);
-    layer->bias = fi__slice(g, biases, 1, width, width, 1);
+    fi__size rows[] = {fi__fixed(1), fi__size_mul(layer->steps, layer->batch), fi__fixed(depth)};
+    fi__size columns[] = {fi__fixed(1), fi__fixed(layer->directions * width), fi__fixed(depth)};
+    fi__size sums[] = {layer->steps, layer->batch, fi__fixed(layer->directions), fi__fixed(width)};
+    fi__value biases = fi__layer_parameter(layer, FI__B, 2 * width, 0);
+    fi__value weights = fi__layer_parameter(layer, FI__W, width, depth);
+    layer->weights = fi__layer_parameter(layer, FI__R, width, layer->hidden);
+    layer->bias = fi__fixed_slice(g, biases, 1, width, width);
     fi__value product = fi__matmul(g, fi__reshape_to(g, x, 3, rows),
                                    fi__swap_last_axes(g, fi__reshape_to(g, weights, 3, columns)));
-    layer->inputs = fi__reshape_to(
-        g, fi__add(g, product, fi__along(g, fi__slice(g, biases, 1, 0, width, 1), 2, 3)), 4, sums);
+    fi__value input_bias = fi__along(g, fi__fixed_slice(g, biases, 1, 0, width), 2, 3);
+    layer->inputs = fi__reshape_to(g, fi__add(g, product, input_bias), 4, sums);
     if (layer->gates == FI__LSTM_GATES)
-        fi__layer_operand(layer, FI__PEEPHOLES, layer->directions, 3 * layer->hidden, 0);
+        fi__layer_parameter(layer, FI__PEEPHOLES, 3 * layer->hidden, 0);
 }
 
 static fi__value fi__swap_leading_axes(fi__graph *g, fi__value x, bool swaps) {
@@ -259,20 +273,23 @@ static fi__value fi__swap_leading_axes(fi__graph *g, fi__value x, bool swaps) {
 static void fi__read_first_state(fi__layer *layer) {
     const fi__onnx_call *call = layer->call;
     fi__graph *g = layer->g;
-    int64_t dims[] = {1, layer->batch, layer->directions, layer->hidden};
+    const fi__size dims[] = {fi__fixed(1), layer->batch, fi__fixed(layer->directions),
+                             fi__fixed(layer->hidden)};
+    const fi__size given[] = {dims[2 - layer->is_batch_first], dims[1 + layer->is_batch_first],
+                              dims[3]};
     fi__value states[2], lengths = call->in[FI__LENGTHS];
     for (int i = 0; i < FI__COUNT(states); i++) {
         int input = layer->gates == FI__LSTM_GATES ? FI__FIRST_HIDDEN + i : FI__FIRST_HIDDEN;
-        fi__value x = fi__layer_operand(layer, input, dims[2 - layer->is_batch_first],
-                                        dims[1 + layer->is_batch_first], layer->hidden);
+        fi__value x = fi__layer_operand(layer, input, 3, given);
         states[i] = fi__reshape_to(g, fi__swap_leading_axes(g, x, !layer->is_batch_first), 4, dims);
     }
     layer->first_state = fi__concat(g, states, FI__COUNT(states), 0);
     fi__shape list = fi__make_shape(g->job, 1, &layer->batch);
-    FI__REQUIRE(call, !lengths || fi__same_shape(&lengths->shape, &list),
-                "it needs one length for each of %lld sequences", (long long)layer->batch);
-    layer->lengths = lengths ? fi__index_below(g, fi__cast(g, lengths, FI_I64), layer->steps + 1)
-                             : fi__full(g, FI_I64, &list, (double)layer->steps);
+    FI__REQUIRE(call, !lengths || fi__guard_same_shape(&lengths->shape, &list),
+                "it needs one length for each of %lld sequences", (long long)layer->batch.value);
+    layer->lengths =
+        lengths ? fi__index_below(g, fi__cast(g, lengths, FI_I64), fi__size_plus(layer->steps, 1))
+                : fi__broadcast(g, fi__size_value(g, FI_I64, layer->steps), &list);
 }
 
 static bool fi__suits_one_kernel(const fi__layer *layer) {
@@ -282,15 +299,16 @@ static bool fi__suits_one_kernel(const fi__layer *layer) {
             ? !call->in[FI__PEEPHOLES] && !fi__int_attribute(call, "input_forget", 0)
             : layer->gates != FI__GRU_GATES || fi__int_attribute(call, "linear_before_reset", 0);
     return is_plain && !onnx_find_attribute(call->node, "clip") && layer->inputs->type == FI_F32 &&
-           fi__count(layer->inputs) && layer->gates * layer->hidden <= FI__MOST_RECURRENT_SUMS &&
-           layer->batch <= FI__MOST_STEP_PRODUCTS / fi__count(layer->weights);
+           !fi__is_empty(layer->inputs) &&
+           layer->gates * layer->hidden <= FI__MOST_RECURRENT_SUMS &&
+           fi__guess(layer->batch) <= FI__MOST_STEP_PRODUCTS / fi__guess(fi__count(layer->weights));
 }
 
 static fi__value fi__fuse_layer(const fi__layer *layer) {
     const fi__value operands[] = {layer->inputs, layer->weights, layer->bias, layer->first_state,
                                   layer->lengths};
     fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &layer->first_state->shape, operands, 5);
-    draft.shape.dims[0] += layer->steps;
+    draft.shape.dims[0] = fi__size_plus(layer->steps, 2);
     draft.as.is_reversed = layer->is_reversed;
     return fi__finish(layer->g, &draft);
 }
@@ -309,23 +327,21 @@ static fi__value fi__import_recurrent(fi__graph *g, const fi__onnx_call *call) {
     layer.directions = 1 + fi__attribute_is(call, "direction", "bidirectional");
     layer.steps = fi__dim(x, layer.is_batch_first);
     layer.batch = fi__dim(x, !layer.is_batch_first);
-    layer.hidden = fi__int_attribute(call, "hidden_size", fi__dim(call->in[FI__R], 2));
+    layer.hidden = fi__int_attribute(call, "hidden_size", fi__pin(fi__dim(call->in[FI__R], 2)));
     bool has_usual_functions = fi__read_gate_functions(&layer);
     fi__project_inputs(&layer, fi__swap_leading_axes(g, fi__widened(g, x), layer.is_batch_first));
-    bool weights_vary = g->shape_dependent;
-    fi__depend_on_shape(g, call, x);
     fi__read_first_state(&layer);
-    g->shape_dependent = weights_vary;
 
     fi__value all = has_usual_functions && fi__suits_one_kernel(&layer) ? fi__fuse_layer(&layer)
                                                                         : fi__unroll_layer(&layer);
     for (int i = 1; i < call->output_count; i++) {
-        fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, layer.steps + i - 1, 1, 1), 1u);
+        fi__size row = fi__size_plus(fi__dim(all, 0), i - 3);
+        fi__value last = fi__drop_axes(g, fi__slice(g, all, 0, row, fi__fixed(1), 1), 1u);
         if (call->in[FI__LENGTHS]) /* as in ONNX Runtime, an empty sequence has no state */
             last = fi__zero_unless(g, fi__is_above(g, fi__along(g, layer.lengths, 0, 3), 0), last);
         call->out[i] = fi__cast(g, fi__swap_leading_axes(g, last, !layer.is_batch_first), x->type);
     }
-    fi__value steps = fi__slice(g, all, 0, 0, layer.steps, 1);
+    fi__value steps = fi__slice(g, all, 0, fi__fixed(0), layer.steps, 1);
     return fi__cast(g, fi__swap_axes(g, steps, 1, layer.is_batch_first ? 0 : 2), x->type);
 }
 

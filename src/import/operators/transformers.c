@@ -14,27 +14,28 @@ static fi__value fi__swap_heads_and_positions(fi__graph *g, fi__value x) {
 
 fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
     fi__value x = call->in[input];
-    int64_t count = fi__int_attribute(call, heads, 0);
-    FI__REQUIRE(
-        call, fi__is_float(x->type) && fi__rank(x) == 3 && count > 0 && fi__dim(x, 2) % count == 0,
-        "input \"%s\" is %s of %s, which does not hold %s=%lld heads of floats",
-        call->node->inputs[input], fi_type_name(x->type), fi__dims_text(call, x), heads,
-        (long long)count);
-    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 1), count, fi__dim(x, 2) / count};
+    fi__size count = fi__fixed(fi__int_attribute(call, heads, 0));
+    FI__REQUIRE(call,
+                fi__is_float(x->type) && fi__rank(x) == 3 && fi__guard_above(count, 0) &&
+                    fi__guard_multiple(fi__dim(x, 2), count),
+                "input \"%s\" is %s of %s, which does not hold %s=%lld heads of floats",
+                call->node->inputs[input], fi_type_name(x->type), fi__dims_text(call, x), heads,
+                (long long)count.value);
+    fi__size dims[] = {fi__dim(x, 0), fi__dim(x, 1), count, fi__size_div(fi__dim(x, 2), count)};
     return fi__swap_heads_and_positions(g, fi__reshape_to(g, x, 4, dims));
 }
 
 fi__value fi__merge_heads(fi__graph *g, fi__value x) {
-    int64_t dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1) * fi__dim(x, 3)};
+    fi__size dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__size_mul(fi__dim(x, 1), fi__dim(x, 3))};
     return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
 }
 
 void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
-                       const int64_t *dims) {
+                       const fi__size *dims) {
     fi__shape expected = fi__make_shape(call->job, rank, dims);
-    FI__REQUIRE(call, fi__same_shape(&x->shape, &expected), "input \"%s\" comes to %s, not %s",
-                call->node->inputs[input], fi__dims_text(call, x),
-                fi__shape_text(call->job, &expected));
+    FI__REQUIRE(call, fi__guard_same_shape(&x->shape, &expected),
+                "input \"%s\" comes to %s, not %s", call->node->inputs[input],
+                fi__dims_text(call, x), fi__shape_text(call->job, &expected));
 }
 
 /* An input as [batch, heads, position, width], which it may be already. */
@@ -61,7 +62,7 @@ enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
 typedef struct fi__key_mask {
     const fi__onnx_call *call;
     fi__shape scores;    /* [batch, heads, query, key] */
-    int64_t past;        /* the position of the first query, unless `counts` gives it */
+    fi__size past;       /* the position of the first query, unless `counts` gives it */
     fi__value counts;    /* of the keys that are not padding, or NULL */
     int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
 } fi__key_mask;
@@ -71,34 +72,37 @@ typedef struct fi__key_mask {
 static fi__value fi__sliding_band(fi__graph *g, const fi__key_mask *a, fi_type type, int64_t size) {
     int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
     int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
-    fi__shape ones = {1, {2 * size + 1 - before - after}}, square = fi__make_shape(g->job, 2, dims);
-    fi__value band = fi__pad_axis(g, fi__full(g, type, &ones, 1), 0, before, after, 0);
-    fi__view_rule rule = {{size}, {-1, 1}, {0, 0}};
+    fi__shape ones = {1, {fi__fixed(2 * size + 1 - before - after)}};
+    fi__shape square = fi__fixed_shape(g->job, 2, dims);
+    fi__value band =
+        fi__pad_axis(g, fi__full(g, type, &ones, 1), 0, fi__fixed(before), fi__fixed(after), 0);
+    fi__view_rule rule = {{fi__fixed(size)}, {-1, 1}, {0, 0}};
     return fi__view(g, band, &square, &rule);
 }
 
 /* A slice of a constant mask, so it costs no launch. A few sizes of those serve all shapes. */
 static fi__value fi__keys_in_window(fi__graph *g, const fi__key_mask *a) {
-    const int64_t largest_table = 2048, queries = a->scores.dims[2], keys = a->scores.dims[3];
-    bool hides_left = a->left >= 0 && a->left < a->past + queries - 1;
-    bool hides_right = a->right >= 0 && a->right < keys - 1 - a->past;
+    const int64_t largest_table = 2048;
+    fi__size queries = a->scores.dims[2], keys = a->scores.dims[3];
+    int64_t query_end = fi__most(fi__size_add(a->past, queries));
+    bool hides_left = a->left >= 0 && a->left < query_end - 1;
+    bool hides_right = a->right >= 0 && a->right < fi__most(fi__size_sub(keys, a->past)) - 1;
     if (!hides_left && !hides_right) return NULL;
     int64_t size = 64;
-    while (size < FI__MAX(a->past + queries, keys)) size *= 2;
+    while (size < FI__MAX(query_end, fi__most(keys))) size *= 2;
     /* The cast writes a small one out in full, since the kernel reads aligned rows faster. */
     fi__value all = fi__sliding_band(g, a, size <= largest_table ? FI_U8 : FI_BOOL, size);
     all = fi__cast(g, all, FI_BOOL);
-    fi__depend_on_shape(g, a->call, a->call->in[0]);
-    return fi__slice(g, fi__slice(g, all, 0, a->past, queries, 1), 1, 0, keys, 1);
+    return fi__slice(g, fi__slice(g, all, 0, a->past, queries, 1), 1, fi__fixed(0), keys, 1);
 }
 
 /* The same where the last query stands at the last key that is not padding. */
 static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__key_mask *a) {
-    int64_t queries = a->scores.dims[2];
+    fi__size queries = a->scores.dims[2];
     fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
-    fi__value query = fi__plus(g, fi__iota_along(g, FI_I64, queries, 2, 4), (double)-queries);
+    fi__value query = fi__minus_size(g, fi__iota_along(g, FI_I64, queries, 2, 4), queries);
     fi__value end = a->counts;
-    if (a->right >= 0 && a->right < queries - 1)
+    if (a->right >= 0 && a->right < fi__most(queries) - 1)
         end = fi__add(g, end,
                       fi__with_scalar(g, FI__MIN, fi__plus(g, query, (double)a->right + 1), 0));
     fi__value visible = fi__binary(g, FI__LESS, key, end);
@@ -112,12 +116,14 @@ static fi__value fi__given_mask(fi__graph *g, const fi__key_mask *a) {
     fi__value mask = a->call->in[FI__GIVEN_MASK];
     if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
     int last = fi__rank(mask) - 1;
-    if (last >= 0 && (fi__dim(mask, last) != 1 || a->call->opset >= 24)) {
-        int64_t missing = FI__MAX(a->scores.dims[3] - fi__dim(mask, last), 0);
-        mask = fi__pad_axis(g, mask, last, 0, missing, mask->type == FI_BOOL ? 0 : -INFINITY);
+    if (last >= 0 && (!fi__is_unit(mask, last) || a->call->opset >= 24)) {
+        fi__size missing = fi__size_sub(a->scores.dims[3], fi__dim(mask, last));
+        if (fi__guard_above(missing, 0))
+            mask = fi__pad_axis(g, mask, last, fi__fixed(0), missing,
+                                mask->type == FI_BOOL ? 0 : -INFINITY);
     }
     fi__shape joint = fi__broadcast_shapes(g->job, &mask->shape, &a->scores);
-    FI__REQUIRE(a->call, fi__same_shape(&joint, &a->scores),
+    FI__REQUIRE(a->call, fi__guard_same_shape(&joint, &a->scores),
                 "a mask of %s does not fit scores of %s", fi__dims_text(a->call, mask),
                 fi__shape_text(g->job, &a->scores));
     return mask;
@@ -131,7 +137,6 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
    second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__key_mask *a, fi__value scores) {
     fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
-    fi__depend_on_shape(g, a->call, a->call->in[0]);
     fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
     if (mask && mask->type == FI_BOOL) {
         if (!window) return fi__where_visible(g, mask, scores);
@@ -152,10 +157,11 @@ static fi__value fi__attention_weights(fi__graph *g, const fi__key_mask *a, fi__
 }
 
 fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
-    int64_t matrices = fi__dim(b, 0) * fi__dim(b, 1), sharing = fi__dim(a, 1) / fi__dim(b, 1);
-    int64_t left[] = {matrices, sharing * fi__dim(a, 2), fi__dim(a, 3)};
-    int64_t right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
-    int64_t result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
+    fi__size matrices = fi__span(&b->shape, 0, 2),
+             sharing = fi__size_div(fi__dim(a, 1), fi__dim(b, 1));
+    fi__size left[] = {matrices, fi__size_mul(sharing, fi__dim(a, 2)), fi__dim(a, 3)};
+    fi__size right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
+    fi__size result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
     fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
     return fi__reshape_to(g, y, 4, result);
 }
@@ -178,19 +184,19 @@ static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
 static fi__key_mask fi__read_key_mask(fi__graph *g, const fi__onnx_call *call, fi__value q,
                                       fi__value k, fi__value v) {
     fi__value past = call->in[FI__PAST_KEYS];
-    int64_t keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
-    int64_t values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
-    int64_t scores[] = {keys[0], fi__dim(q, 1), fi__dim(q, 2), keys[2]};
+    fi__size keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
+    fi__size values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
+    fi__size scores[] = {keys[0], fi__dim(q, 1), fi__dim(q, 2), keys[2]};
     fi__require_sizes(call, FI__KEYS, k, 4, keys);
     fi__require_sizes(call, FI__VALUES, v, 4, values);
-    FI__REQUIRE(call, keys[1] && scores[1] % keys[1] == 0,
-                "%lld heads of queries cannot share %lld of keys", (long long)scores[1],
-                (long long)keys[1]);
+    FI__REQUIRE(call, fi__guard_above(keys[1], 0) && fi__guard_multiple(scores[1], keys[1]),
+                "%lld heads of queries cannot share %lld of keys", (long long)scores[1].value,
+                (long long)keys[1].value);
     FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
                 "past keys and values go together, and without \"nonpad_kv_seqlen\"");
     fi__key_mask a = {call,
                       fi__make_shape(g->job, 4, scores),
-                      past ? fi__dim(past, 2) : 0,
+                      past ? fi__dim(past, 2) : fi__fixed(0),
                       call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
                                                : NULL,
                       fi__window_size(call, "left_window_size"),
@@ -204,7 +210,8 @@ static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
     fi__value k = call->out[1] = fi__kv_cache(g, call, FI__KEYS, FI__PAST_KEYS);
     fi__value v = call->out[2] = fi__kv_cache(g, call, FI__VALUES, FI__PAST_VALUES);
     fi__key_mask a = fi__read_key_mask(g, call, q, k, v);
-    double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(fi__dim(q, 3), 1)));
+    int64_t width = fi__pin(fi__dim(q, 3));
+    double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(width, 1)));
     double cap = fi__float_attribute(call, "softcap", 0);
 
     fi__value scaled = fi__times(
@@ -225,16 +232,17 @@ static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
 
 /* The cosines or the sines, as [batch or 1, position, pair]. */
 static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
-                                    int64_t positions, int64_t pairs) {
+                                    fi__size positions, fi__size pairs) {
     fi__value table = call->in[input], ids = call->in[3];
     if (ids) {
         FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
                     "its positions and its tables must be matrices");
         ids = fi__index_below(g, ids, fi__dim(table, 0));
-        int64_t column[] = {fi__dim(ids, 0), fi__dim(ids, 1), 1};
+        fi__size column[] = {fi__dim(ids, 0), fi__dim(ids, 1), fi__fixed(1)};
         table = fi__gather(g, fi__with_rank(g, table, 3), fi__reshape_to(g, ids, 3, column), 1);
     }
-    int64_t expected[] = {fi__dim(table, 0) == 1 ? 1 : fi__dim(call->in[0], 0), positions, pairs};
+    fi__size expected[] = {fi__is_unit(table, 0) ? fi__fixed(1) : fi__dim(call->in[0], 0),
+                           positions, pairs};
     fi__require_sizes(call, input, table, 3, expected);
     return fi__widened(g, table);
 }
@@ -244,9 +252,9 @@ static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__v
                                   int position_axis) {
     int member_axis = fi__int_attribute(call, "interleaved", 0) ? 4 : 3,
         pair_axis = 7 - member_axis;
-    int64_t positions = fi__dim(x, position_axis), pairs = fi__dim(x, 3) / 2;
-    int64_t split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), 2, 2},
-            spread[] = {1, 1, 1, 1, 1};
+    fi__size positions = fi__dim(x, position_axis), pairs = fi__size_over(fi__dim(x, 3), 2);
+    fi__size one = fi__fixed(1), two = fi__fixed(2), spread[] = {one, one, one, one, one};
+    fi__size split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), two, two};
     split[pair_axis] = spread[pair_axis] = pairs;
     spread[position_axis] = positions;
     fi__value own = fi__widened(g, fi__reshape_to(g, x, 5, split)), tables[2];
@@ -256,8 +264,8 @@ static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__v
         tables[i] = fi__reshape_to(g, table, 5, spread);
     }
     fi__value signs =
-        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, 2, member_axis, 5), 2), -1);
-    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, 1, 2, -1), signs);
+        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, two, member_axis, 5), 2), -1);
+    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, one, two, -1), signs);
     fi__value y = fi__add(g, fi__mul(g, own, tables[0]), fi__mul(g, turned, tables[1]));
     return fi__reshape(g, fi__cast(g, y, x->type), &x->shape);
 }
@@ -266,14 +274,15 @@ static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *
     fi__value x = fi__input_by_heads(g, call, 0, "num_heads");
     bool is_packed = fi__rank(call->in[0]) == 3;
     if (is_packed) x = fi__swap_heads_and_positions(g, x);
-    int64_t width = fi__dim(x, 3), rotated = fi__int_attribute(call, "rotary_embedding_dim", 0);
+    int64_t width = fi__pin(fi__dim(x, 3)),
+            rotated = fi__int_attribute(call, "rotary_embedding_dim", 0);
     if (!rotated) rotated = width;
     FI__REQUIRE(call, rotated >= 0 && rotated <= width && rotated % 2 == 0,
                 "cannot rotate %lld of %lld elements in pairs", (long long)rotated,
                 (long long)width);
     const fi__value pieces[] = {
-        fi__rotate_pairs(g, call, fi__slice(g, x, 3, 0, rotated, 1), is_packed ? 1 : 2),
-        fi__slice(g, x, 3, rotated, width - rotated, 1)};
+        fi__rotate_pairs(g, call, fi__fixed_slice(g, x, 3, 0, rotated), is_packed ? 1 : 2),
+        fi__fixed_slice(g, x, 3, rotated, width - rotated)};
     return fi__reshape(g, fi__concat(g, pieces, 2, 3), &call->in[0]->shape);
 }
 
@@ -283,19 +292,18 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     fi__value cache = call->in[0], update = call->in[1];
     int rank = fi__rank(cache), axis = fi__axis_attribute(call, -2, rank);
     FI__REQUIRE(call, axis > 0, "its axis is that of the batch");
-    int64_t batch = fi__dim(cache, 0), room = fi__dim(cache, axis), length = fi__dim(update, axis);
+    fi__size room = fi__dim(cache, axis), length = fi__dim(update, axis);
     fi__shape expected = cache->shape;
-    expected.dims[axis] = FI__MIN(length, room);
+    expected.dims[axis] = fi__guard_at_most(length, room) ? length : room;
     fi__require_sizes(call, 1, update, rank, expected.dims);
 
     fi__value at = fi__iota_along(g, FI_I64, length, 2, 3);
     if (call->in[2]) at = fi__add(g, at, fi__batch_positions(g, call, 2, 3));
-    if (fi__attribute_is(call, "mode", "circular"))
-        at = fi__with_scalar(g, FI__REM, at, (double)room);
-    int64_t lines[] = {batch, fi__span(&cache->shape, 1, axis), room};
-    int64_t width = fi__span(&cache->shape, axis + 1, rank);
-    int64_t old_rows[] = {batch * lines[1] * room, width},
-            new_rows[] = {batch * lines[1] * length, width};
+    if (fi__attribute_is(call, "mode", "circular")) at = fi__with_size(g, FI__REM, at, room);
+    fi__size lines[] = {fi__dim(cache, 0), fi__span(&cache->shape, 1, axis), room};
+    fi__size width = fi__span(&cache->shape, axis + 1, rank);
+    fi__size old_rows[] = {fi__span(&cache->shape, 0, axis + 1), width};
+    fi__size new_rows[] = {fi__span(&update->shape, 0, axis + 1), width};
     at = fi__index_below(g, at, room);
     fi__value numbers =
         fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
@@ -306,30 +314,32 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
 }
 
 /* `x` after the `count` elements of the past, or as many zeros. */
-static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, int64_t count) {
+static fi__value fi__after_past(fi__graph *g, fi__value past, fi__value x, fi__size count) {
     const fi__value pieces[] = {past, x};
-    return past ? fi__concat(g, pieces, 2, 2) : fi__pad_axis(g, x, 2, count, 0, 0);
+    return past ? fi__concat(g, pieces, 2, 2) : fi__pad_axis(g, x, 2, count, fi__fixed(0), 0);
 }
 
 /* A sum over a view, since a CONV would want the channels last. */
 static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], filter = call->in[1], past = call->in[3];
     fi__require_floats(call, x, fi__rank(x) == 3, "sequences of floats");
-    int64_t taps = FI__MAX(fi__dim(filter, 2), 1), length = fi__dim(x, 2);
-    int64_t depthwise[] = {fi__dim(x, 1), 1, taps},
-            state[] = {fi__dim(x, 0), fi__dim(x, 1), taps - 1};
+    fi__size one = fi__fixed(1), taps = fi__size_max(fi__dim(filter, 2), one);
+    fi__size length = fi__dim(x, 2), history = fi__size_plus(taps, -1);
+    fi__size depthwise[] = {fi__dim(x, 1), one, taps},
+             state[] = {fi__dim(x, 0), fi__dim(x, 1), history};
     fi__require_sizes(call, 1, filter, 3, depthwise);
     if (past) fi__require_sizes(call, 3, past, 3, state);
     /* From the tail alone, so that the whole sequence has one reader and is never copied. */
-    int64_t kept = FI__MIN(length, taps - 1);
-    fi__value tail = fi__after_past(g, past, fi__slice(g, x, 2, length - kept, kept, 1), taps - 1);
-    call->out[1] = fi__slice(g, tail, 2, kept, taps - 1, 1);
+    fi__size kept = fi__size_min(length, history);
+    fi__value tail =
+        fi__after_past(g, past, fi__slice(g, x, 2, fi__size_sub(length, kept), kept, 1), history);
+    call->out[1] = fi__slice(g, tail, 2, kept, history, 1);
 
-    fi__value joined = fi__after_past(g, past, x, taps - 1);
-    int64_t dims[] = {taps, fi__dim(x, 0), fi__dim(x, 1), length},
-            upright[] = {taps, 1, dims[2], 1};
+    fi__value joined = fi__after_past(g, past, x, history);
+    fi__size dims[] = {taps, fi__dim(x, 0), fi__dim(x, 1), length};
+    fi__size upright[] = {taps, one, fi__dim(filter, 0), one};
     fi__shape shape = fi__make_shape(g->job, 4, dims);
-    fi__view_rule windows = {FI__ZERO, {1, 1, 1, 1}, {2, 0, 1, 2}};
+    fi__view_rule windows = {{fi__fixed(0)}, {1, 1, 1, 1}, {2, 0, 1, 2}};
     filter = fi__reshape_to(g, fi__swap_axes(g, filter, 0, 2), 4, upright);
     fi__value terms =
         fi__mul(g, fi__widened(g, fi__view(g, joined, &shape, &windows)), fi__widened(g, filter));

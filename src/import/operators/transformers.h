@@ -15,6 +15,6 @@ FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
 FI__LIB fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b);
 /* Fails unless `x`, which is or comes from an input, has these sizes. */
 FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
-                               const int64_t *dims);
+                               const fi__size *dims);
 
 #endif
