@@ -87,7 +87,12 @@ int64_t fi__pin(fi__size size) {
 
 fi__interval fi__bucket_of(int64_t value) {
     fi__interval bucket = {value, value};
-    if (value < 2 || value > FI__TAME / 2) return bucket;
+    if ((value >= -1 && value <= 1) || value > FI__TAME / 2 || value < -FI__TAME / 2) return bucket;
+    if (value < 0) {
+        fi__interval mirrored = fi__bucket_of(-value);
+        bucket.least = -mirrored.most, bucket.most = -mirrored.least;
+        return bucket;
+    }
     for (bucket.least = 2, bucket.most = FI__FIRST_BUCKET_END; bucket.most < value;
          bucket.most *= 2)
         bucket.least = bucket.most + 1;

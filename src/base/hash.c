@@ -53,6 +53,19 @@ void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key
     entry->item = item;
 }
 
+/* The entries after it are put in again, since it may have been in their way. */
+void fi__table_remove(fi__table *table, fi__key key) {
+    if (!fi__table_get(table, key)) return;
+    size_t mask = table->capacity - 1, at = (size_t)(fi__table_entry(table, key) - table->entries);
+    table->entries[at].item = NULL;
+    table->count--;
+    while (table->entries[at = (at + 1) & mask].item) {
+        fi__entry moved = table->entries[at];
+        table->entries[at].item = NULL;
+        *fi__table_entry(table, moved.key) = moved;
+    }
+}
+
 void *fi__touch_item(fi__job *job, fi__arena *arena, fi__table *table, uint64_t index,
                      size_t size) {
     fi__key key = fi__mix(0, index);

@@ -37,6 +37,8 @@ FI__LIB void fi__table_reserve(fi__job *job, fi__arena *arena, fi__table *table,
 FI__LIB void fi__table_put(fi__job *job, fi__arena *arena, fi__table *table, fi__key key,
                            void *item);
 
+FI__LIB void fi__table_remove(fi__table *table, fi__key key); /* if it is there */
+
 /* A table as a sparse array. NULL if nothing is at `index`. */
 static inline void *fi__item_at(const fi__table *table, uint64_t index) {
     return fi__table_get(table, fi__mix(0, index));

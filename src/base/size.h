@@ -150,8 +150,8 @@ typedef struct fi__size_guard {
 
 typedef FI__ARRAY(fi__size_guard) fi__size_guards;
 
-/* The sizes that share a plan with `value`: 2 to 4, 5 to 8, 9 to 16 and so on. Smaller ones change
-   what an operator means, so each is alone. */
+/* The sizes that share a plan with `value`: 2 to 4, 5 to 8, 9 to 16 and so on, and their negatives.
+   -1, 0 and 1 change what an operator means, so each is alone. */
 FI__LIB fi__interval fi__bucket_of(int64_t value);
 /* Guards that it stays in its bucket, if its bounds are of no use, as after a call. */
 FI__LIB fi__size fi__bounded(fi__size size);

@@ -45,21 +45,29 @@ static bool fi__claim_room(fi__memory_pool *pool, size_t bytes) {
     return fits;
 }
 
-void fi__count_as_weights(const fi__allocation *allocation) {
+fi__allocation fi__count_as_weights(fi__allocation *allocation) {
+    fi__allocation weights = {NULL, allocation->address, allocation->bytes};
     fi__memory_pool *pool = allocation->stream->pool;
     fi__mutex_lock(&pool->lock);
     pool->held.working_bytes -= allocation->bytes;
     pool->held.weight_bytes += allocation->bytes;
     fi__mutex_unlock(&pool->lock);
+    allocation->address = allocation->bytes = 0;
+    return weights;
 }
 
-void fi__free_address(const fi__memory_pool *pool, fi__address address) {
+static void fi__free_address(const fi__memory_pool *pool, fi__address address) {
     if (!pool->stream) {
         pool->device->cuMemFree_v2(address);
         return;
     }
     pool->device->cuMemFreeAsync(address, pool->stream);
     pool->device->cuStreamSynchronize(pool->stream); /* only then can other programs have it */
+}
+
+void fi__free_weights(fi__memory_pool *pool, const fi__allocation *weights) {
+    fi__free_address(pool, weights->address);
+    fi__add_to_held(pool, &pool->held.weight_bytes, -(int64_t)weights->bytes);
 }
 
 void fi__free_device(void *allocation) {

@@ -40,9 +40,10 @@ FI__LIB bool fi__try_reserving(fi__job *job, fi__allocation *allocation, size_t 
 FI__LIB void fi__reserve_device(fi__job *job, fi__allocation *allocation, size_t bytes);
 /* Waits for the stream first. */
 FI__LIB void fi__free_device(void *allocation);
-/* It then outlives its stream, and is freed by its address. */
-FI__LIB void fi__count_as_weights(const fi__allocation *allocation);
-FI__LIB void fi__free_address(const fi__memory_pool *pool, fi__address address);
+/* Moves it to an allocation that has no stream, and so may outlive that. */
+FI__LIB fi__allocation fi__count_as_weights(fi__allocation *allocation);
+/* No stream may still be using them. */
+FI__LIB void fi__free_weights(fi__memory_pool *pool, const fi__allocation *weights);
 
 /* At least `bytes`, or empty if that much cannot be pinned. */
 FI__LIB fi__pinned fi__take_pinned(fi__job *job, fi__memory_pool *pool, size_t bytes);

@@ -62,15 +62,23 @@ typedef struct fi__launch {
 
 typedef FI__ARRAY(fi__launch) fi__launches;
 
+typedef FI__ARRAY(fi__size *) fi__size_places;
+
+/* Every size that issuing it reads. */
+FI__LIB fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch);
+FI__LIB void fi__keep_launch_sizes(fi__job *job, fi__recording *recording, fi__launch *launch);
+
 /* Prepares every product and loads every kernel. False if cuBLASLt refuses any product. */
 FI__LIB bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
                                   fi__blas *blas, const fi__launches *launches);
-/* With `may_overlap`, programmatic dependent launch may start it before the last has ended. */
+/* With `may_overlap`, programmatic dependent launch may start it before the last has ended. For
+   `values`, see fi__value_in. The launch is not changed, so threads may share it. */
 FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
-                       const fi__address *bases, bool may_overlap);
+                       const fi__address *bases, const int64_t *values, bool may_overlap);
 /* The same for one of a row of launches, but a refusal by cuBLASLt only sets `is_refused`. From
    then on only products are issued, so that one attempt finds all that it refuses. */
 FI__LIB void fi__try_issuing(fi__job *job, const fi__stream *stream, const fi__launch *launch,
-                             const fi__address *bases, bool may_overlap, bool *is_refused);
+                             const fi__address *bases, const int64_t *values, bool may_overlap,
+                             bool *is_refused);
 
 #endif

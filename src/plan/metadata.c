@@ -8,10 +8,6 @@
 
 enum { FI__OPERATORS_IN_A_NAME = 6 };
 
-bool fi__needs_metadata(const fi__planner *planner, fi__purpose purpose) {
-    return purpose != FI__FOR_A_RUN || !planner->is_prepared || fi__wants_ranges();
-}
-
 /* ---- Nodes ---- */
 
 void fi__raise_fate(fi_fate *fate, fi_fate evidence) {

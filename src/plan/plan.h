@@ -1,9 +1,11 @@
-/* A plan is the flat list of launches that runs one segment at one set of shapes. */
+/* A plan is the flat list of launches that runs one segment, at all the sizes in its domain. It is
+   a template, which no run changes, and so all contexts share it. */
 #ifndef FI__PLAN_H
 #define FI__PLAN_H
 
 #include "cuda/memory.h"
 #include "import/import.h"
+#include "plan/domain.h"
 #include "tactics/tactics.h"
 
 /* What all plans of a model share. The model's lock guards it. */
@@ -14,12 +16,11 @@ typedef struct fi__planner {
     fi__memory_pool pool; /* it has a lock of its own */
     fi__jit jit;
     fi__blas blas;
-    fi__table weights;            /* a buffer's key, to its fi__address */
-    FI__ARRAY(fi__address) slabs; /* the memory that holds them */
-    fi__table results;            /* a bucket, to its fi__tuning_result */
-    fi__table decisions;          /* a layer and a bucket, to the result that it follows */
-    fi__table known_tactics;      /* a layer, to its list; see tuning.h */
-    bool is_prepared;             /* and so tunes only in further preparations */
+    fi__table weights;       /* a buffer's key, to its fi__weight */
+    fi__table results;       /* a bucket, to its fi__tuning_result */
+    fi__table decisions;     /* a layer and a bucket, to the result that it follows */
+    fi__table known_tactics; /* a layer, to its list; see tuning.h */
+    bool is_prepared;        /* and so tunes only in further preparations */
 } fi__planner;
 
 /* The table of addresses that a run supplies. Slot `s` is entry FI__FIRST_SLOT + s. */
@@ -29,21 +30,17 @@ typedef struct fi__result {
     int slot;
     fi_type type;
     fi__shape shape;
+    int64_t most_bytes;
 } fi__result;
-
-/* A set of addresses that the plan has run with. */
-typedef struct fi__replay {
-    fi__key addresses;
-    void *graph; /* NULL until it recurs */
-} fi__replay;
 
 /* Launches in a row that are replayed as one graph. */
 typedef struct fi__launch_range {
     int first, end;
     fi__ints bases; /* those that they use */
-    fi__replay replays[4];
-    int next_replay;
 } fi__launch_range;
+
+/* All of a plan, and the longest range that touches no input or output of the model. */
+enum { FI__WHOLE_RANGE, FI__INTERIOR_RANGE, FI__RANGE_COUNT };
 
 typedef struct fi__node_fate {
     int node;
@@ -56,50 +53,90 @@ typedef FI__ARRAY(fi__node_fate) fi__fates;
 typedef struct fi__plan {
     fi__arena memory; /* holds the plan itself */
     const fi_options *options;
+    fi__planner *planner;
+    fi__domain domain; /* all sizes below are kept in its recording */
     fi__launches launches;
-    fi__ints *nodes;                 /* by launch: the ONNX nodes that it covers */
-    fi__fates fates;                 /* `items` is NULL in a plan with no metadata */
-    FI__ARRAY(fi_stage_info) stages; /* only after a dry run */
-    size_t arena_bytes, workspace_bytes;
-    fi__allocation tables;
+    fi__launch_range ranges[FI__RANGE_COUNT];
+    FI__ARRAY(struct fi__slab *) slabs; /* those that hold its weights */
+    fi__size arena_bytes;
+    int64_t most_arena_bytes;
+    size_t workspace_bytes;
     FI__ARRAY(fi__result) results;
     const fi__continuation *continuation; /* NULL if the run ends here */
-    fi__launch_range whole;
-    fi__launch_range interior; /* the longest that touches no input or output of the model */
+
+    /* Metadata. Its figures are those of the sizes that it was planned with. */
+    fi__ints *nodes; /* by launch: the ONNX nodes that it covers */
+    fi__fates fates;
+    FI__ARRAY(fi_stage_info) stages; /* only after a dry run */
 } fi__plan;
 
-typedef enum fi__purpose { FI__FOR_A_RUN, FI__FOR_A_REPORT, FI__FOR_PREPARATION } fi__purpose;
+/* A preparation plans for its own sizes alone, and then covers the range between those of all. */
+typedef enum fi__purpose {
+    FI__FOR_A_RUN,
+    FI__FOR_A_REPORT,
+    FI__FOR_COVERAGE,
+    FI__FOR_PREPARATION
+} fi__purpose;
 
-/* ---- plan.c ---- */
+/* A segment, and what its sizes follow from. With no tape, they are plain numbers. */
+typedef struct fi__lowered_segment {
+    fi__segment segment;
+    fi__unknowns unknowns;
+    fi__tape *tape;
+} fi__lowered_segment;
+
+/* ---- plan.c. The caller holds the model's lock. ---- */
 
 /* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                                const fi__segment *segment, const fi__schedule *schedule,
+                                const fi__lowered_segment *source, const fi__schedule *schedule,
                                 fi__purpose purpose);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
-                                   const fi__segment *segment);
+                                   const fi__lowered_segment *source);
 /* Takes a fi__plan, of which no run is in flight. */
 FI__LIB void fi__free_plan(void *plan);
 
+/* ---- check.c ---- */
+
+/* Fails unless `old`, with these values, does just what `fresh` does as it was planned. */
+FI__LIB void fi__compare_plans(fi__job *job, const fi__plan *old, const int64_t *values,
+                               const fi__plan *fresh);
+
 /* ---- replay.c ---- */
 
+/* A set of addresses that a range has run with. */
+typedef struct fi__replay {
+    fi__key addresses;
+    void *graph; /* NULL until it recurs */
+} fi__replay;
+
+typedef struct fi__replays {
+    fi__replay items[4];
+    int oldest;
+} fi__replays;
+
+/* A plan at one set of sizes. */
+typedef struct fi__instance {
+    const fi__plan *plan;
+    int64_t *values; /* of its recording */
+    fi__replays replays[FI__RANGE_COUNT];
+} fi__instance;
+
 FI__LIB void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan);
-FI__LIB void fi__forget_graphs(const fi__device *device, fi__plan *plan);
-/* Puts the plan on `stream`: launch by launch the first time that it meets these addresses, and
+FI__LIB void fi__forget_graphs(const fi__device *device, fi__instance *instance);
+/* Puts it on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
    the interior is still a graph. With no `spare`, nothing is. False if cuBLASLt refuses a product:
    the plan is then of no use, and the next that is made takes another tactic. */
-FI__LIB bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream,
-                          const fi__stream *spare, const fi__address *bases);
+FI__LIB bool fi__run_instance(fi__job *job, fi__instance *instance, const fi__stream *stream,
+                              const fi__stream *spare, const fi__address *bases);
 
 /* Waits, and fails if a kernel has met an index out of range since the last wait. */
 FI__LIB void fi__await_stream(fi__job *job, const fi__planner *planner, const fi__stream *stream);
 
 /* ---- metadata.c ---- */
 
-/* A prepared model's requests do not wait for what only a report would read. */
-FI__LIB bool fi__needs_metadata(const fi__planner *planner, fi__purpose purpose);
 /* Makes `fate` the more telling of the two, for a node that is met more than once. */
 FI__LIB void fi__raise_fate(fi_fate *fate, fi_fate evidence);
 /* Whatever the segment needs is a view, until a launch is found to cover it. */
@@ -121,22 +158,28 @@ FI__LIB void fi__keep_stages(fi__job *job, const fi__script *script, const fi__s
 /* Where a buffer ends up, and from which launch to which it is needed. */
 typedef struct fi__assignment {
     int base;
-    uint64_t offset;
-    size_t bytes;
+    fi__size offset, bytes;
+    int64_t most_offset, most_bytes; /* where it is packed, with every buffer at its largest */
+    FI__ARRAY(struct fi__assignment *) below; /* those under it that are alive at some same time */
     int first, last;
     bool is_kept, is_needed, is_filled; /* buffers that are filled once */
 } fi__assignment;
 
 typedef FI__ARRAY(fi__assignment *) fi__assignments;
 
+typedef struct fi__packing {
+    fi__size bytes;
+    int64_t most_bytes;
+} fi__packing;
+
 FI__LIB fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffer, int base);
-/* Gives each an offset, overlapping only those with disjoint lifetimes. Returns the bytes used. */
-FI__LIB size_t fi__pack_assignments(fi__job *job, const fi__assignments *assignments,
-                                    int launch_count);
+/* Gives each an offset, overlapping only those with disjoint lifetimes. */
+FI__LIB fi__packing fi__pack_assignments(fi__job *job, const fi__assignments *assignments,
+                                         int launch_count);
 /* Places every buffer that has no place yet, and returns the size of the arena. With no
    `workspace_bytes` to set, cuBLASLt's workspace lies in the arena too. */
-FI__LIB size_t fi__place_buffers(fi__job *job, const fi__launches *launches,
-                                 size_t *workspace_bytes);
+FI__LIB fi__packing fi__place_buffers(fi__job *job, const fi__launches *launches,
+                                      size_t *workspace_bytes);
 /* A copy in `arena` whose references go by base, no longer by buffer. */
 FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch);
 
@@ -144,11 +187,12 @@ FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__lau
 
 /* Moves the launches that fill weights out of `launches`. */
 FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
-/* Finds or fills every weight and table that `launches` read. Prepares them and `setup` together.
-   False if cuBLASLt refuses a product. */
-FI__LIB bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                                 const fi__launches *setup, const fi__launches *launches,
-                                 fi__allocation *tables);
+/* Finds or fills every weight that `launches` read, and has the plan hold it. Prepares them and
+   `setup` together. False if cuBLASLt refuses a product. */
+FI__LIB bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
+                                 const fi__launches *setup, const fi__launches *launches);
+/* Frees those that no other plan holds. */
+FI__LIB void fi__release_weights(fi__plan *plan);
 
 /* ---- tuner.c ---- */
 

@@ -1,4 +1,5 @@
-/* Running a plan. A CUDA graph freezes addresses, so there is one for each set that recurs. */
+/* Running a plan. A CUDA graph freezes sizes and addresses, so there is one for each set of those
+   that recurs. */
 #include "plan/plan.h"
 
 static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
@@ -21,16 +22,15 @@ static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *range
 }
 
 void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan) {
-    fi__launch_range *interior = &plan->interior;
-    plan->whole.end = plan->launches.count;
+    fi__launch_range *interior = &plan->ranges[FI__INTERIOR_RANGE];
+    plan->ranges[FI__WHOLE_RANGE].end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
         if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
         if (end - first <= interior->end - interior->first) continue;
         interior->first = first;
         interior->end = end;
     }
-    fi__list_bases(job, plan, &plan->whole);
-    fi__list_bases(job, plan, interior);
+    for (int i = 0; i < FI__RANGE_COUNT; i++) fi__list_bases(job, plan, &plan->ranges[i]);
 }
 
 static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
@@ -38,16 +38,17 @@ static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
     replay->graph = NULL;
 }
 
-void fi__forget_graphs(const fi__device *device, fi__plan *plan) {
-    for (int i = 0; i < FI__COUNT(plan->whole.replays); i++) {
-        fi__forget_replay(device, &plan->whole.replays[i]);
-        fi__forget_replay(device, &plan->interior.replays[i]);
-    }
+void fi__forget_graphs(const fi__device *device, fi__instance *instance) {
+    for (int range = 0; range < FI__RANGE_COUNT; range++)
+        for (int i = 0; i < FI__COUNT(instance->replays->items); i++)
+            fi__forget_replay(device, &instance->replays[range].items[i]);
+    memset(instance->replays, 0, sizeof instance->replays);
 }
 
 typedef struct fi__bound_launches {
     const fi__launch *items;
     const fi__address *bases;
+    const int64_t *values;
     int first, end;
     bool *is_refused;
 } fi__bound_launches;
@@ -56,37 +57,40 @@ static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *dat
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
     /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
     for (int at = bound->first; at < bound->end; at++)
-        fi__try_issuing(job, stream, &bound->items[at], bound->bases,
+        fi__try_issuing(job, stream, &bound->items[at], bound->bases, bound->values,
                         at > bound->first && !bound->items[at - 1].custom, bound->is_refused);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
-static fi__replay *fi__find_replay(fi__launch_range *range, const fi__device *device,
-                                   const fi__address *bases) {
+static fi__replay *fi__find_replay(fi__replays *replays, const fi__launch_range *range,
+                                   const fi__device *device, const fi__address *bases) {
     fi__key addresses = 1;
     FI__EACH (int, base, range->bases) addresses = fi__mix(addresses, bases[*base]);
-    for (int i = 0; i < FI__COUNT(range->replays); i++)
-        if (range->replays[i].addresses == addresses) return &range->replays[i];
-    fi__replay *oldest = &range->replays[range->next_replay];
-    range->next_replay = (range->next_replay + 1) % FI__COUNT(range->replays);
+    for (int i = 0; i < FI__COUNT(replays->items); i++)
+        if (replays->items[i].addresses == addresses) return &replays->items[i];
+    fi__replay *oldest = &replays->items[replays->oldest];
+    replays->oldest = (replays->oldest + 1) % FI__COUNT(replays->items);
     fi__forget_replay(device, oldest);
     oldest->addresses = addresses;
     return NULL;
 }
 
-bool fi__run_plan(fi__job *job, fi__plan *plan, const fi__stream *stream, const fi__stream *spare,
-                  const fi__address *bases) {
-    fi__launch_range *const ranges[] = {&plan->whole, &plan->interior};
+bool fi__run_instance(fi__job *job, fi__instance *instance, const fi__stream *stream,
+                      const fi__stream *spare, const fi__address *bases) {
+    const fi__launches *launches = &instance->plan->launches;
+    const fi__launch_range *ranges = instance->plan->ranges;
     bool is_refused = false;
-    fi__bound_launches rest = {plan->launches.items, bases, 0, plan->launches.count, &is_refused};
+    fi__bound_launches rest = {launches->items, bases,      instance->values, 0,
+                               launches->count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__COUNT(ranges) && ranges[i]->end; i++) {
-        fi__replay *replay = fi__find_replay(ranges[i], stream->device, bases);
+    for (int i = 0; may_replay && i < FI__RANGE_COUNT && ranges[i].end; i++) {
+        fi__replay *replay =
+            fi__find_replay(&instance->replays[i], &ranges[i], stream->device, bases);
         if (!replay) continue;
         fi__bound_launches before = rest, within = rest;
-        before.end = within.first = ranges[i]->first;
-        within.end = rest.first = ranges[i]->end;
+        before.end = within.first = ranges[i].first;
+        within.end = rest.first = ranges[i].end;
         if (!replay->graph) replay->graph = fi__capture(job, spare, fi__issue_launches, &within);
         fi__issue_launches(job, stream, &before);
         if (is_refused) return false;

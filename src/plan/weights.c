@@ -1,11 +1,27 @@
 /* Weights are computed on the GPU from the model's own bytes, once, and then found by key. Only
-   those that a run reads are kept; what they were made from passes through a temporary arena. */
+   those that a run reads are kept; what they were made from passes through a temporary arena.
+   They last as long as some plan holds them, since a plan that is tied to one size has its own. */
 #include "plan/plan.h"
 
 #include "base/snapshot.h"
 
+/* The weights that one plan was the first to need. */
+typedef struct fi__slab {
+    fi__arena memory; /* holds the slab itself */
+    fi__allocation device;
+    FI__ARRAY(fi__key) keys;
+    int holders;
+} fi__slab;
+
+typedef struct fi__weight {
+    fi__address address;
+    fi__slab *slab;
+} fi__weight;
+
 typedef struct fi__provider {
     fi__job *job;
+    fi__plan *plan;
+    fi__table held; /* the plan's slabs */
     fi__planner *planner;
     const fi__stream *stream;
     fi__table by_key;
@@ -36,14 +52,35 @@ fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches) {
     return setup;
 }
 
+static void fi__hold_slab(fi__provider *p, fi__slab *slab) {
+    bool *is_held = FI__TOUCH(p->job, bool, p->held, (uintptr_t)slab);
+    if (*is_held) return;
+    FI__PUSH_IN(p->job, &p->plan->memory, p->plan->slabs, slab);
+    *is_held = true;
+    slab->holders++;
+}
+
+void fi__release_weights(fi__plan *plan) {
+    fi__planner *planner = plan->planner;
+    FI__EACH (fi__slab *, each, plan->slabs) {
+        fi__slab *slab = *each;
+        if (--slab->holders) continue;
+        FI__EACH (fi__key, key, slab->keys) fi__table_remove(&planner->weights, *key);
+        fi__free_weights(&planner->pool, &slab->device);
+        fi__arena_free(plan->options, &slab->memory);
+    }
+    plan->slabs.count = 0;
+}
+
 /* Buffers with one key share an assignment. It is filled already if the model has that weight. */
 static fi__assignment *fi__weight_assignment(fi__provider *p, fi__buffer *buffer) {
     fi__key key = fi__storage_key(buffer);
     fi__assignment *assignment = (fi__assignment *)fi__table_get(&p->by_key, key);
     if (!assignment) {
-        const fi__address *known = (const fi__address *)fi__table_get(&p->planner->weights, key);
+        const fi__weight *known = (const fi__weight *)fi__table_get(&p->planner->weights, key);
         assignment = fi__new_assignment(p->job, buffer, known ? FI__ABSOLUTE : FI__ARENA_BASE);
-        assignment->offset = known ? *known : 0;
+        assignment->offset = fi__fixed(known ? (int64_t)known->address : 0);
+        if (known) fi__hold_slab(p, known->slab);
         assignment->is_filled = known != NULL;
         fi__table_put(p->job, &p->job->scratch, &p->by_key, key, assignment);
     }
@@ -81,17 +118,16 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     return needed;
 }
 
-static void fi__place_kept(fi__provider *p, fi__storage storage, fi__allocation *slab) {
+static void fi__place_kept(fi__provider *p, fi__allocation *device) {
     size_t bytes = 0;
     FI__EACH (const fi__buffer *, buffer, p->kept)
-        bytes += (*buffer)->storage == storage ? (*buffer)->assignment->bytes : 0;
-    fi__reserve_device(p->job, slab, bytes);
-    fi__address next = slab->address;
+        bytes += (size_t)(*buffer)->assignment->most_bytes;
+    fi__reserve_device(p->job, device, bytes);
+    int64_t next = (int64_t)device->address;
     FI__EACH (const fi__buffer *, buffer, p->kept) {
-        if ((*buffer)->storage != storage) continue;
         (*buffer)->assignment->base = FI__ABSOLUTE;
-        (*buffer)->assignment->offset = next;
-        next += (*buffer)->assignment->bytes;
+        (*buffer)->assignment->offset = fi__fixed(next);
+        next += (*buffer)->assignment->most_bytes;
     }
 }
 
@@ -117,10 +153,11 @@ static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     fi__assignment *assignment = buffer->assignment;
     if (!buffer->contents || assignment->is_filled) return;
     assignment->is_filled = true;
-    fi__address to = p->bases[assignment->base] + assignment->offset;
-    fi__blob rest = {buffer->contents, buffer->bytes};
+    fi__address to = p->bases[assignment->base] + (fi__address)assignment->offset.value;
+    const size_t bytes = (size_t)buffer->bytes.value;
+    fi__blob rest = {buffer->contents, bytes};
     bool is_in_memory = fi__stays_in_memory(p->job, rest);
-    for (size_t sent = 0; sent < buffer->bytes;) {
+    for (size_t sent = 0; sent < bytes;) {
         fi__blob piece = is_in_memory ? rest : fi__copy_piece(p->job, &rest, fi__idle_staging(p));
         FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to + sent, piece.bytes,
                  piece.size, p->stream->handle);
@@ -134,7 +171,7 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
     fi__cleanup allocated, staged;
     fi__defer(job, &allocated, fi__free_device, &temporary);
     fi__defer(job, &staged, fi__return_staging, p);
-    fi__reserve_device(job, &temporary, fi__place_buffers(job, needed, NULL));
+    fi__reserve_device(job, &temporary, (size_t)fi__place_buffers(job, needed, NULL).most_bytes);
     p->bases[FI__ARENA_BASE] = temporary.address;
     FI__EACH (const fi__buffer *, buffer, p->kept) fi__upload(p, *buffer);
     bool is_refused = false;
@@ -142,7 +179,7 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
         FI__EACH (fi__reference, reference, launch->references) fi__upload(p, reference->buffer);
         fi__launch bound = fi__bind_launch(job, &job->scratch, launch);
         /* These kernels take their inputs for constants, so none may overlap the one before. */
-        fi__try_issuing(job, p->stream, &bound, p->bases, false, &is_refused);
+        fi__try_issuing(job, p->stream, &bound, p->bases, NULL, false, &is_refused);
     }
     fi__await_stream(job, p->planner, p->stream);
     fi__undo(job);
@@ -155,11 +192,30 @@ static bool fi__run_setup(fi__provider *p, const fi__launches *needed) {
     return !is_refused;
 }
 
-bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                         const fi__launches *setup, const fi__launches *launches,
-                         fi__allocation *tables) {
+/* The slab takes over `device`, and leaves it empty. */
+static void fi__add_slab(fi__provider *p, fi__allocation *device) {
+    fi__job *job = p->job;
+    fi__arena memory = FI__ZERO;
+    FI__RESERVE(job, &p->plan->memory, p->plan->slabs, p->plan->slabs.count + 1);
+    fi__slab *slab = FI__KEEP(job, &memory, fi__slab, 1);
+    slab->memory = memory;
+    slab->holders = 1;
+    p->plan->slabs.items[p->plan->slabs.count++] = slab;
+    slab->device = fi__count_as_weights(device);
+    FI__EACH (const fi__buffer *, buffer, p->kept) {
+        fi__weight weight = {(fi__address)(*buffer)->assignment->offset.value, slab};
+        FI__PUSH_IN(job, &slab->memory, slab->keys, fi__storage_key(*buffer));
+        fi__table_put(job, p->planner->arena, &p->planner->weights, fi__storage_key(*buffer),
+                      FI__COPY(job, &slab->memory, fi__weight, &weight, 1));
+    }
+}
+
+bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
+                         const fi__launches *setup, const fi__launches *launches) {
+    fi__planner *planner = plan->planner;
     fi__provider p = FI__ZERO;
     p.job = job;
+    p.plan = plan;
     p.planner = planner;
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
@@ -171,23 +227,12 @@ bool fi__provide_weights(fi__job *job, fi__planner *planner, const fi__stream *s
         return false;
     if (!p.kept.count) return true;
 
-    fi__allocation slab = {stream, 0, 0};
+    fi__allocation device = {stream, 0, 0};
     fi__cleanup allocated;
-    fi__defer(job, &allocated, fi__free_device, &slab);
-    fi__place_kept(&p, FI__IN_WEIGHTS, &slab);
-    fi__place_kept(&p, FI__IN_TABLES, tables);
-    if (!fi__run_setup(&p, &needed)) {
-        fi__undo(job);
-        return false;
-    }
-    if (slab.bytes) FI__PUSH_IN(job, planner->arena, planner->slabs, slab.address);
-    fi__dismiss(job);
-    fi__count_as_weights(&slab);
-    FI__EACH (const fi__buffer *, buffer, p.kept) {
-        fi__address address = (*buffer)->assignment->offset;
-        if ((*buffer)->storage == FI__IN_WEIGHTS)
-            fi__table_put(job, planner->arena, &planner->weights, fi__storage_key(*buffer),
-                          FI__COPY(job, planner->arena, fi__address, &address, 1));
-    }
-    return true;
+    fi__defer(job, &allocated, fi__free_device, &device);
+    fi__place_kept(&p, &device);
+    bool is_accepted = fi__run_setup(&p, &needed);
+    if (is_accepted) fi__add_slab(&p, &device);
+    fi__undo(job);
+    return is_accepted;
 }
