@@ -112,8 +112,9 @@ static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
 }
 
 fi__value fi__fold(fi__rewriter *r, fi__value node) {
-    if (fi__is_worth_evaluating(node))
-        return fi__literal(r->g, node->type, &node->shape, fi__evaluate_constant(r->g->job, node));
+    const fi__size *bits =
+        fi__is_worth_evaluating(node) ? fi__try_evaluate_sizes(r->g->job, node) : NULL;
+    if (bits) return fi__formula_list(r->g, node->type, &node->shape, bits);
     if (node->primitive == FI__CONV) return fi__fold_padding(r->g, node);
     if (node->primitive != FI__MAP) return node;
     fi__value simpler = fi__drop_identity(node);
