@@ -5,18 +5,6 @@
 
 /* ---- Sizes ---- */
 
-static int64_t fi__convert_bits(const int64_t *arguments) {
-    fi__number number;
-    number.integer = arguments[0];
-    return fi__convert_number(number, (fi_type)arguments[1], (fi_type)arguments[2]).integer;
-}
-
-fi__size fi__converted_bits(fi__size bits, fi_type from, fi_type to) {
-    if (from == to || to == (fi__is_float(from) ? FI_F64 : FI_I64)) return bits;
-    fi__size arguments[] = {bits, fi__fixed(from), fi__fixed(to)};
-    return fi__size_call(fi__convert_bits, arguments, 3);
-}
-
 fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) {
     fi__size arguments[] = {a, b};
     int64_t least = INT64_MAX, most = INT64_MIN;
@@ -36,7 +24,7 @@ fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) 
 /* ---- Arithmetic ---- */
 
 fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits) {
-    return fi__formula_value(g, type, fi__converted_bits(bits, FI_F64, type));
+    return fi__formula_value(g, type, fi__convert_bits(bits, FI_F64, type));
 }
 
 fi__value fi__widened(fi__graph *g, fi__value x) {

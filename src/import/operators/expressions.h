@@ -9,8 +9,6 @@
 static inline fi__size fi__size_clamp(fi__size size, fi__size low, fi__size high) {
     return fi__size_min(fi__size_max(size, low), high);
 }
-/* As fi__convert_number, of the bits of a fi__number. */
-FI__LIB fi__size fi__converted_bits(fi__size bits, fi_type from, fi_type to);
 /* A fi__size_call whose result has bounds. The arguments are never negative, and as either grows,
    the result only rises or only falls. */
 FI__LIB fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b);

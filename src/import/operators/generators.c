@@ -1,6 +1,8 @@
 /* Operators that make tensors from attributes, shapes and counts. */
 #include "import/operators/operator.h"
 
+#include "reference/elements.h"
+
 #include <math.h>
 
 static const onnx_attribute *fi__sole_attribute(const fi__onnx_call *call) {
@@ -69,26 +71,40 @@ static int64_t fi__saturated_range_length(const int64_t *arguments) {
     return length <= (double)FI__MAX_ELEMENTS ? (int64_t)FI__MAX(length, 0) : FI__MAX_ELEMENTS + 1;
 }
 
+/* Whether an input is surely a whole number, such as a size cast to float, and far from overflow.
+ */
+static bool fi__is_modest_whole(const fi__onnx_call *call, int input, fi__size *whole) {
+    if (fi__is_float(call->in[input]->type)) {
+        const fi__element *real = fi__try_evaluate_elements(call->job, call->in[input]);
+        if (!real || real->fraction.denominator != 1) return false;
+        *whole = real->fraction.numerator;
+    } else {
+        *whole = fi__known_size(call, input);
+    }
+    return fi__least(*whole) > -FI__MAX_ELEMENTS / 2 && fi__most(*whole) < FI__MAX_ELEMENTS / 2;
+}
+
+static fi__size fi__whole_range_length(fi__size start, fi__size limit, fi__size delta) {
+    int64_t sign = fi__guard_below(delta, 0) ? -1 : 1;
+    fi__size distance = fi__size_times(fi__size_sub(limit, start), sign);
+    return fi__size_max(fi__size_ceil_div(distance, fi__size_times(delta, sign)), fi__fixed(0));
+}
+
 static fi__size fi__range_length(const fi__onnx_call *call) {
     for (int i = 1; i < 3; i++)
         FI__REQUIRE(call, call->in[i]->type == call->in[0]->type,
                     "operands have different types, %s and %s", fi_type_name(call->in[0]->type),
                     fi_type_name(call->in[i]->type));
-    bool is_real = fi__is_float(call->in[0]->type), is_small = !is_real;
-    fi__size terms[4];
+    bool is_real = fi__is_float(call->in[0]->type), are_whole = true;
+    fi__size terms[4], wholes[3];
     for (int i = 0; i < 3; i++) {
         terms[i] = fi__known_bits(call, i, is_real ? FI_F64 : FI_I64);
-        is_small &= fi__least(terms[i]) > -FI__MAX_ELEMENTS / 2 &&
-                    fi__most(terms[i]) < FI__MAX_ELEMENTS / 2;
+        are_whole &= fi__is_modest_whole(call, i, &wholes[i]);
     }
-    terms[3] = fi__fixed(is_real);
-    fi__size delta = is_real ? fi__known_bits(call, 2, FI_BOOL) : terms[2];
+    fi__size delta = are_whole ? wholes[2] : fi__known_bits(call, 2, FI_BOOL);
     FI__REQUIRE(call, !fi__guard_is(delta, 0), "its delta is 0");
-    if (is_small) {
-        int64_t sign = fi__guard_below(delta, 0) ? -1 : 1;
-        fi__size distance = fi__size_times(fi__size_sub(terms[1], terms[0]), sign);
-        return fi__size_max(fi__size_ceil_div(distance, fi__size_times(delta, sign)), fi__fixed(0));
-    }
+    if (are_whole) return fi__whole_range_length(wholes[0], wholes[1], delta);
+    terms[3] = fi__fixed(is_real);
     fi__size length = fi__size_call(fi__saturated_range_length, terms, 4);
     int64_t actual[] = {terms[0].value, terms[1].value, terms[2].value, is_real};
     FI__REQUIRE(call, !fi__guard_above(length, FI__MAX_ELEMENTS),

@@ -134,7 +134,7 @@ fi__size fi__known_bits(const fi__onnx_call *call, int input, fi_type type) {
     fi__value x = call->in[input];
     FI__REQUIRE(call, fi__is_single(x), "input \"%s\" is %s, not a scalar",
                 call->node->inputs[input], fi__dims_text(call, x));
-    return fi__converted_bits(*fi__known_elements(call, input), x->type, type);
+    return fi__convert_bits(*fi__known_elements(call, input), x->type, type);
 }
 
 fi__size fi__known_size(const fi__onnx_call *call, int input) {
