@@ -15,12 +15,7 @@ fi__binding *fi__binding_of(fi__importer *im, int name) {
 fi__binding fi__look_up(fi__importer *im, int name) {
     const onnx_tensor *initializer = im->script->names->all[name].initializer;
     if (!initializer || fi__item_at(&im->bindings, name)) return *fi__binding_of(im, name);
-    /* It is a weight, whatever the step that reads it builds on. */
-    bool shape_dependent = im->g->shape_dependent;
-    im->g->shape_dependent = false;
-    fi__value weight = fi__tensor_constant(im->g, initializer);
-    im->g->shape_dependent = shape_dependent;
-    return fi__of_tensor(weight, false);
+    return fi__of_tensor(fi__tensor_constant(im->g, initializer));
 }
 
 const char *fi__kind_text(fi__kind kind) {
@@ -42,30 +37,28 @@ void fi__define(fi__importer *im, int name, fi__binding binding) {
     if (name != FI__OMITTED) *fi__binding_of(im, name) = binding;
 }
 
-bool fi__varies(const fi__importer *im, const fi__binding *binding) {
-    fi__value x = binding->value;
-    if (!x) return im->shapes_vary && binding->shape_dependent;
-    /* The graph takes every empty tensor for a weight, even an input. */
-    return im->shapes_vary && x->is_constant &&
-           (binding->shape_dependent || !x->is_weight || !fi__count(x));
-}
-
 /* Every draw depends on the new state, so none can race with the write over the old one. */
 fi__value fi__advanced_random_state(fi__importer *im) {
-    fi__shape pair = {1, {2}};
+    fi__shape pair = {1, {fi__fixed(2)}};
     fi__value old = fi__slot_value(im->g, fi__random_slot(im->script), FI_U64, &pair);
-    return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, 2));
+    return im->random_state = fi__add(im->g, old, fi__iota(im->g, FI_U64, pair.dims[0]));
+}
+
+/* ---- Arithmetic on sizes ---- */
+
+const fi__size *fi__short_elements(fi__importer *im, fi__value x) {
+    if (!x->is_constant || !fi__is_fixed(fi__count(x))) return NULL;
+    if (fi__actual_count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK)) return NULL;
+    return fi__try_evaluate_sizes(im->job, x);
+}
+
+fi__value fi__fold_sizes(fi__importer *im, fi__value x) {
+    if (!x->is_constant || fi__is_empty(x) || !x->is_symbolic) return x;
+    const fi__size *elements = fi__short_elements(im, x);
+    return elements ? fi__formula_list(im->g, x->type, &x->shape, elements) : x;
 }
 
 /* ---- What must be known ---- */
-
-fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies) {
-    bool shape_dependent = im->g->shape_dependent;
-    im->g->shape_dependent = varies;
-    fi__value literal = fi__literal(im->g, x->type, &x->shape, data);
-    im->g->shape_dependent = shape_dependent;
-    return literal;
-}
 
 bool fi__learn(fi__importer *im, int name) {
     fi__binding binding = fi__look_up(im, name);
@@ -74,27 +67,28 @@ bool fi__learn(fi__importer *im, int name) {
     FI__EACH (fi__stack, stack, binding.sequence) is_known &= !stack->append_buffer;
     if (!is_known) {
         fi__binding_of(im, name)->needs_readback = im->is_waiting = true;
-    } else if (x && x->primitive != FI__CONSTANT) {
-        binding.value =
-            fi__literal_like(im, x, fi__evaluate_constant(im->job, x), binding.shape_dependent);
+    } else if (x && x->primitive == FI__CONSTANT) {
+        fi__page_in(im->job, x->data, fi__actual_bytes(x));
+    } else if (x && !x->is_symbolic) {
+        binding.value = fi__literal(im->g, x->type, &x->shape, fi__evaluate_constant(im->job, x));
         fi__define(im, name, binding);
-    } else if (x) {
-        fi__page_in(im->job, x->data, fi__bytes(x));
     }
     return is_known;
 }
 
+fi__size fi__learnt_size(fi__importer *im, int name) {
+    return *fi__evaluate_sizes(im->job, fi__look_up(im, name).value);
+}
+
+/* A length that follows from sizes, but by no formula, is read back as any other is. */
 void fi__apply_trim(fi__importer *im, fi__binding *binding) {
-    fi__graph *g = im->g;
     fi__trim trim = binding->trim;
-    int64_t length =
-        fi__read_number(FI_I64, fi__evaluate_constant(im->job, trim.length), 0).integer;
-    if (length < 0 || length > fi__dim(binding->value, trim.axis))
+    if (!trim.length || !trim.length->is_constant) return;
+    if (trim.length->is_symbolic && !fi__short_elements(im, trim.length)) return;
+    fi__size length = *fi__evaluate_sizes(im->job, trim.length);
+    if (fi__guard_below(length, 0) || fi__guard_less(fi__dim(binding->value, trim.axis), length))
         fi__fail(im->job, FI_ERROR_INTERNAL, "a computed length of %lld does not fit %s",
-                 (long long)length, fi__shape_text(im->job, &binding->value->shape));
-    bool shape_dependent = g->shape_dependent;
-    g->shape_dependent = binding->shape_dependent;
-    binding->value = fi__slice(g, binding->value, trim.axis, 0, length, 1);
+                 (long long)length.value, fi__shape_text(im->job, &binding->value->shape));
+    binding->value = fi__slice(im->g, binding->value, trim.axis, fi__fixed(0), length, 1);
     binding->trim.length = NULL;
-    g->shape_dependent = shape_dependent;
 }

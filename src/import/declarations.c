@@ -84,12 +84,6 @@ static const fi__input_axis *fi__link_symbols(fi__job *job, fi__arena *arena,
     return symbol_axes;
 }
 
-bool fi__shape_may_vary(const fi_tensor_info *info) {
-    for (int axis = 0; axis < info->rank; axis++)
-        if (info->shape[axis] < 0) return true;
-    return info->rank < 0;
-}
-
 void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
                             const fi__flat_model *flat, const fi__tensor_names *extras) {
     fi__names *names = flat->names;
@@ -113,8 +107,6 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
         outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);
     names->pixels = fi__bind_pixels(job, arena, script, inputs);
     names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
-    for (int i = 0; i < script->input_count; i++)
-        script->inputs_vary |= fi__shape_may_vary(&inputs[i]);
     script->inputs = inputs;
     script->outputs = outputs;
 }
@@ -122,8 +114,9 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
 /* ---- Checking inputs ---- */
 
 static const char *fi__given_shape_text(fi__job *job, const fi_tensor *tensor) {
-    fi__shape shape = {tensor->rank, FI__ZERO};
-    memcpy(shape.dims, tensor->shape, sizeof shape.dims);
+    fi__shape shape = FI__ZERO;
+    shape.rank = tensor->rank;
+    for (int axis = 0; axis < shape.rank; axis++) shape.dims[axis] = fi__fixed(tensor->shape[axis]);
     return fi__shape_text(job, &shape);
 }
 

@@ -1,4 +1,4 @@
-/* Lowers a script for concrete shapes, stopping wherever it needs a value that must be computed. */
+/* Lowers a script to a graph, stopping wherever it needs a value that must be computed. */
 #include "import/importer.h"
 
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
@@ -18,7 +18,7 @@ static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
     for (int i = 0; i < FI__MIN(step->input_count, (int)FI__KNOWN_INPUT_BITS); i++) {
         if (!(step->row->known & FI__KNOWN(i)) || step->inputs[i] == FI__OMITTED) continue;
         fi__value x = fi__look_up_as(im, step->inputs[i], FI__TENSOR).value;
-        if (fi__count(x) > FI__MOST_KNOWN_ELEMENTS)
+        if (fi__guard_above(fi__count(x), FI__MOST_KNOWN_ELEMENTS))
             fi__fail(im->job, FI_ERROR_MODEL, "input \"%s\" is %s, not a scalar or a short list",
                      step->node->inputs[i], fi__shape_text(im->job, &x->shape));
         fi__learn(im, step->inputs[i]);
@@ -44,14 +44,12 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
                       row->max_inputs == FI__VARIADIC ? call.input_count : row->max_inputs);
     call.out = FI__NEW(im->job, fi__value, most_outputs);
     call.trims = FI__NEW(im->job, fi__trim, most_outputs);
-    call.shapes_vary = im->shapes_vary;
     for (int i = 0; i < call.input_count; i++) {
         if (step->inputs[i] == FI__OMITTED) continue;
         fi__binding binding = row->variant == FI__TAKES_ANY_VALUE
                                   ? fi__look_up(im, step->inputs[i])
                                   : fi__look_up_as(im, step->inputs[i], FI__TENSOR);
         call.in[i] = binding.value ? fi__fence(im->g, binding.value) : NULL;
-        im->g->shape_dependent |= fi__varies(im, &binding);
     }
     return call;
 }
@@ -73,13 +71,14 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     call.out[0] = step->row->lower(g, &call);
     for (int i = 0; i < call.output_count; i++) {
         if (step->outputs[i] == FI__OMITTED || !call.out[i]) continue;
+        call.out[i] = fi__fold_sizes(im, call.out[i]);
         if (step->loop) call.out[i] = fi__merge_increments(g, call.out[i]);
         bool lacks_origin = call.out[i]->id < first_new_id || call.out[i]->is_weight;
         if (lacks_origin && !fi__is_input_of(&call, call.out[i]))
             fi__credit(g, call.out[i], g->origin);
-        fi__binding binding = fi__of_tensor(call.out[i], g->shape_dependent);
+        fi__binding binding = fi__of_tensor(call.out[i]);
         binding.trim = call.trims[i];
-        if (binding.trim.length && binding.trim.length->is_constant) fi__apply_trim(im, &binding);
+        fi__apply_trim(im, &binding);
         fi__define(im, step->outputs[i], binding);
     }
     fi__mark_step(g);
@@ -88,17 +87,21 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     if (!im->is_waiting) FI__PUSH(im->job, im->traces, trace);
     g->origin = NULL;
     g->partition = 0;
-    g->shape_dependent = false;
+}
+
+/* From here on, failures and guards name the current step, if there is one. */
+static void fi__name_current_step(const fi__importer *im) {
+    bool is_at_a_step = im->position < im->script->step_count;
+    im->job->subject = is_at_a_step ? im->script->steps[im->position].subject : NULL;
+    im->job->step = is_at_a_step ? im->position + 1 : 0;
 }
 
 static void fi__take_step(fi__importer *im, const fi__step *step) {
-    const char *outer_subject = im->job->subject;
-    im->job->subject = step->subject;
+    fi__name_current_step(im);
     im->looped_steps += step->loop != NULL;
     fi__ready_operands(im, step->inputs, step->input_count);
     if (!im->is_waiting) fi__learn_known_inputs(im, step);
     if (!im->is_waiting) fi__lower_step(im, step);
-    im->job->subject = outer_subject;
 }
 
 /* ---- Segments ---- */
@@ -112,14 +115,14 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         if (im->is_waiting) break;
         im->position = im->next_position;
     }
+    fi__name_current_step(im);
     if (!im->is_waiting) fi__ready_operands(im, script->names->outputs, script->output_count);
     fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
-    bool is_at_a_step = im->position < script->step_count;
-    im->job->subject = is_at_a_step ? script->steps[im->position].subject : NULL;
     if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);
     segment.on_host = im->host_builder.copies;
     im->job->subject = NULL;
+    im->job->step = 0;
     if (im->random_state) fi__add_output(im->g, im->random_state, fi__random_slot(script));
     fi__renumber(im->g);
     return segment;
@@ -127,7 +130,7 @@ static fi__segment fi__lower_segment(fi__importer *im) {
 
 fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                                int count, const fi__continuation *continuation,
-                               const fi__run_state *known) {
+                               const fi__run_state *known, const fi__size *variables) {
     fi__given_inputs given = {script, inputs, count, job->error};
     fi__cleanup on_failure;
     fi__defer(job, &on_failure, fi__blame_inputs, &given);
@@ -138,8 +141,8 @@ fi__segment fi__import_segment(fi__job *job, const fi__script *script, const fi_
     im.g = fi__graph_create(job, expected_steps);
     FI__RESERVE(job, &job->scratch, im.traces, expected_steps);
     fi__table_reserve(job, &job->scratch, &im.bindings, (size_t)expected_steps);
-    if (continuation) fi__resume(&im, continuation, known);
-    else fi__define_model_inputs(&im, inputs, count);
+    if (continuation) fi__resume(&im, continuation, known, variables);
+    else fi__define_model_inputs(&im, inputs, count, variables);
     fi__segment segment = fi__lower_segment(&im);
     fi__dismiss(job);
     return segment;

@@ -8,10 +8,11 @@
    of planning independent of their number. */
 typedef struct fi__stack {
     fi__value value; /* `count` equal parts along `axis`; NULL while they are in an append buffer */
-    int64_t count;   /* never 0, and 1 for an append buffer, whose contents only the run knows */
+    fi__size count;  /* never 0, and 1 for an append buffer, whose contents only the run knows */
     int axis, append_buffer;
     fi_type type;
-    fi__shape shape; /* of each element; a scalar for an append buffer of several shapes */
+    fi__shape shape; /* of each element */
+    bool is_ragged;  /* an append buffer that may hold several shapes, and so has none */
 } fi__stack;
 
 typedef struct fi__sequence {
@@ -30,8 +31,6 @@ typedef struct fi__binding {
     fi__value value;
     fi__sequence sequence;
     fi__trim trim; /* a data-dependent size that has yet to be read back */
-    /* A constant that may differ in the next plan. The graph cannot tell, for a scalar. */
-    bool shape_dependent;
     /* Two requests, for when the segment ends. */
     bool needs_readback; /* the next one must know its values, or a sequence's length */
     bool becomes_data;   /* the next one must not, so that a loop's iterations look alike */
@@ -49,7 +48,20 @@ typedef struct fi__host_builder {
     fi__graph *g;
     fi__table copies; /* a key in the segment's graph, to its value in `g` */
     fi__host_graph host;
+    fi__host_evaluator evaluator;
 } fi__host_builder;
+
+/* A size that may vary, and how often spills name it. With no holder, its place is free. */
+typedef struct fi__spilled_size {
+    fi__size size;
+    int holders;
+} fi__spilled_size;
+
+/* What a checkpoint says of the spills that have not been reloaded. */
+typedef struct fi__spilled {
+    fi__key key; /* the sum of theirs; 0 if there are none */
+    FI__ARRAY(fi__spilled_size) sizes;
+} fi__spilled;
 
 /* Lowers one segment. Its tables are sparse, so that a short segment of a long script is cheap. */
 typedef struct fi__importer {
@@ -60,12 +72,11 @@ typedef struct fi__importer {
     fi__table taken_slots; /* those that it reads */
     int position, next_position;
     bool is_waiting; /* the segment ends here, and the next one takes the current step again */
-    bool shapes_vary;
     fi__value random_state; /* NULL until this segment draws */
     fi__table loops;        /* their progress, by their test step */
     int looped_steps, repeats;
     const fi__run_state *run; /* NULL in the first segment, which only shapes decide */
-    fi__key spilled_key; /* the sum for those that have not been reloaded; 0 if there are none */
+    fi__spilled spilled;
     fi__host_builder host_builder;
     fi__traces traces;
 } fi__importer;
@@ -74,14 +85,18 @@ static inline const fi__step *fi__current_step(const fi__onnx_call *call) {
     return &call->importer->script->steps[call->importer->position];
 }
 
-static inline fi__binding fi__of_tensor(fi__value value, bool shape_dependent) {
-    fi__binding binding = {0, FI__TENSOR, value, FI__ZERO, FI__ZERO, shape_dependent, false, false};
+static inline fi__binding fi__of_tensor(fi__value value) {
+    fi__binding binding = {0, FI__TENSOR, value, FI__ZERO, FI__ZERO, false, false};
     return binding;
 }
 
-static inline fi__binding fi__of_sequence(fi__sequence items, bool shape_dependent) {
-    fi__binding binding = {0, FI__SEQUENCE, NULL, items, FI__ZERO, shape_dependent, false, false};
+static inline fi__binding fi__of_sequence(fi__sequence items) {
+    fi__binding binding = {0, FI__SEQUENCE, NULL, items, FI__ZERO, false, false};
     return binding;
+}
+
+static inline bool fi__is_in_loop(const fi__importer *im) {
+    return im->position < im->script->step_count && im->script->steps[im->position].loop;
 }
 
 /* ---- bindings.c ---- */
@@ -94,13 +109,17 @@ FI__LIB fi__binding fi__look_up(fi__importer *im, int name);
 FI__LIB fi__binding fi__look_up_as(fi__importer *im, int name, fi__kind kind);
 /* Does nothing if `name` is FI__OMITTED. */
 FI__LIB void fi__define(fi__importer *im, int name, fi__binding binding);
-/* Whether what is built on it may differ in the next plan, and so is no weight. */
-FI__LIB bool fi__varies(const fi__importer *im, const fi__binding *binding);
-/* Makes a short tensor a CONSTANT, or a sequence's length known. If that takes a readback, it
+/* The bits of the elements of a scalar constant, or of a short list of integers. NULL for any other
+   tensor, and where it would take a pin. */
+FI__LIB const fi__size *fi__short_elements(fi__importer *im, fi__value x);
+/* Arithmetic on sizes as its results, each a number or a formula. Any other `x` stays as it is. */
+FI__LIB fi__value fi__fold_sizes(fi__importer *im, fi__value x);
+/* Makes a short tensor a constant, or a sequence's length known. If that takes a readback, it
    returns false, and the lowering must return at once, having defined no output. */
 FI__LIB bool fi__learn(fi__importer *im, int name);
-FI__LIB fi__value fi__literal_like(fi__importer *im, fi__value x, const void *data, bool varies);
-/* Cuts a tensor to its trim's length, which is constant. */
+/* The first element of an integer or a bool that has been learnt. */
+FI__LIB fi__size fi__learnt_size(fi__importer *im, int name);
+/* Cuts a tensor to its trim's length, unless that has yet to be read back. */
 FI__LIB void fi__apply_trim(fi__importer *im, fi__binding *binding);
 
 /* ---- interface.c ---- */
@@ -114,7 +133,8 @@ typedef struct fi__given_inputs {
 
 /* A cleanup for a fi__given_inputs: adds to a shape error how they depart from the declarations. */
 FI__LIB void fi__blame_inputs(void *data);
-FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count);
+FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count,
+                                     const fi__size *variables);
 FI__LIB void fi__add_model_outputs(fi__importer *im);
 
 /* ---- control.c ---- */
@@ -131,7 +151,6 @@ FI__LIB bool fi__host_can_compute(fi__importer *im, fi__value x);
 FI__LIB bool fi__guard_condition(fi__importer *im, fi__value condition);
 /* Takes from the graph the outputs that the host alone needs. `read_back` goes by slot. */
 FI__LIB fi__host_graph fi__finish_host_graph(fi__importer *im, const fi__table *read_back);
-FI__LIB fi__host_node fi__host_node_for(fi__job *job, fi__arena *arena, fi__value x);
 
 /* ---- append_buffers.c ---- */
 
@@ -139,9 +158,10 @@ FI__LIB fi__host_node fi__host_node_for(fi__job *job, fi__arena *arena, fi__valu
 FI__LIB int fi__last_append_buffer(fi__sequence sequence);
 /* The elements one after another, of a sequence with no append buffer. It lists their `shapes`. */
 FI__LIB fi__value fi__pack_elements(fi__graph *g, fi__sequence loose, fi__shape_runs *shapes);
-/* `sequence`, followed by the buffer's elements. `listed` is the readback of their shapes. */
+/* `sequence`, followed by the buffer's elements. Their `shapes` are now known. */
 FI__LIB fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
-                                              const fi__stack *append_buffer, fi__blob listed);
+                                              const fi__stack *append_buffer,
+                                              fi__shape_runs shapes);
 
 /* ---- spills.c ---- */
 
@@ -155,8 +175,11 @@ FI__LIB void fi__reload(fi__importer *im, int name);
 
 /* Adds to the graph's outputs all that later segments need. */
 FI__LIB const fi__continuation *fi__set_checkpoint(fi__importer *im);
+
+/* ---- resume.c ---- */
+
 FI__LIB void fi__resume(fi__importer *im, const fi__continuation *continuation,
-                        const fi__run_state *known);
+                        const fi__run_state *known, const fi__size *variables);
 
 /* ---- sequences.c. Only appending works on a sequence whose length is not known. ---- */
 
@@ -167,7 +190,7 @@ FI__LIB fi__stack fi__slices_of(fi__value x, int axis);
 FI__LIB fi__sequence fi__extended(fi__job *job, fi__sequence sequence, fi__stack stack);
 /* The same for one element, which counts as growth. */
 FI__LIB fi__sequence fi__appended(fi__job *job, fi__sequence sequence, fi__value x);
-FI__LIB int64_t fi__sequence_length(fi__sequence sequence);
+FI__LIB fi__size fi__sequence_length(fi__sequence sequence);
 /* `position` is an integer scalar. If it is a CONSTANT, it is from 0 and in range. */
 FI__LIB fi__value fi__pick_element(fi__graph *g, const fi__stack *stack, fi__value position);
 /* The element of one name at the position that another holds. NULL if the importer must wait. */

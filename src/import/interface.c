@@ -9,25 +9,29 @@ enum { FI__MOST_REMARKS = 3 };
 
 /* ---- Inputs ---- */
 
-static void fi__define_given_input(fi__importer *im, int slot, const fi_tensor *given) {
+static void fi__define_given_input(fi__importer *im, int slot, const fi_tensor *given,
+                                   const fi__size *dims) {
     const fi__script *script = im->script;
-    const fi_tensor_info *info = &script->inputs[slot];
-    im->shapes_vary |= fi__shape_may_vary(info) || given->rank != info->rank;
-    fi__shape shape = fi__make_shape(im->job, given->rank, given->shape);
+    fi__shape shape = dims ? fi__make_shape(im->job, given->rank, dims)
+                           : fi__fixed_shape(im->job, given->rank, given->shape);
     fi__value input = fi__slot_value(im->g, slot, given->type, &shape);
     const fi__pixel_slot *pixels = &script->names->pixels[slot];
-    if (pixels->binding) input = fi__from_pixels(im->g, pixels, info->name, input);
-    fi__define(im, script->names->inputs[slot], fi__of_tensor(input, false));
+    if (pixels->binding) input = fi__from_pixels(im->g, pixels, script->inputs[slot].name, input);
+    fi__define(im, script->names->inputs[slot], fi__of_tensor(input));
 }
 
 /* A default needs no defining: it is looked up as any other weight is. */
-void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count) {
+void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, int count,
+                             const fi__size *variables) {
     const fi__names *names = im->script->names;
     for (int slot = 0; slot < fi__input_slot_count(im->script); slot++) {
         int name = names->inputs[slot];
-        if (slot < count && fi__is_given(&inputs[slot]))
-            fi__define_given_input(im, slot, &inputs[slot]);
-        else if (!names->all[name].initializer) fi__binding_of(im, name)->kind = FI__EMPTY_OPTIONAL;
+        if (slot < count && fi__is_given(&inputs[slot])) {
+            fi__define_given_input(im, slot, &inputs[slot], variables);
+            if (variables) variables += inputs[slot].rank;
+        } else if (!names->all[name].initializer) {
+            fi__binding_of(im, name)->kind = FI__EMPTY_OPTIONAL;
+        }
     }
 }
 
@@ -77,7 +81,7 @@ void fi__add_model_outputs(fi__importer *im) {
         const fi_tensor_info *info = &script->outputs[i];
         fi__binding binding = fi__look_up(im, script->names->outputs[i]);
         /* A wildcard cannot tell sequences and optionals from tensors. */
-        fi__shape empty = {1, {0}};
+        fi__shape empty = {1, {fi__fixed(0)}};
         if (!binding.value && i >= script->own_output_count &&
             !fi__is_named_exactly(im, info->name))
             binding.value = fi__constant(im->g, FI_F32, &empty, "");

@@ -124,7 +124,6 @@ FI__LIB bool fi__are_equal_tensors(fi__job *job, const onnx_tensor *a, const onn
 /* Gives the script its inputs and outputs. */
 FI__LIB void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *graph,
                                     const fi__flat_model *flat, const fi__tensor_names *extras);
-FI__LIB bool fi__shape_may_vary(const fi_tensor_info *info);
 
 /* ---- options.c ---- */
 

@@ -78,20 +78,22 @@ static void fi__fetch_on_cpu(fi__job *job, void *data, int slot, size_t bytes, v
 }
 
 static void fi__append_on_cpu(fi__job *job, void *data, const fi__buffer_append *append,
-                              size_t offset) {
+                              size_t offset, size_t bytes) {
     fi__cpu_run *run = (fi__cpu_run *)data;
-    fi__write_host_slot(job, run, append->append_buffer, offset, run->slots[append->from],
-                        append->bytes);
+    fi__write_host_slot(job, run, append->append_buffer, offset, run->slots[append->from], bytes);
 }
 
 static void fi__continue_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi__arena *arena) {
     fi__job *job = run->job;
     FI__EACH (fi__output, output, segment->graph->outputs)
         fi__write_host_slot(job, run, output->slot, 0, run->slots[output->slot],
-                            fi__bytes(output->value));
-    run->key = fi__run_continuation(job, &run->cache, segment->continuation);
+                            fi__actual_bytes(output->value));
+    run->key = fi__run_continuation(job, &run->cache, segment->continuation, NULL);
+    FI__EACH (int64_t, variable, run->cache.known.variables)
+        run->key = fi__mix(run->key, (uint64_t)*variable);
     fi__arena_free(job->options, arena);
-    run->continuation = fi__keep_continuation(job, arena, segment->continuation);
+    fi__recording recording = {arena, FI__ZERO, FI__ZERO};
+    run->continuation = fi__keep_continuation(job, &recording, segment->continuation);
 }
 
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
@@ -102,8 +104,9 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     for (int i = 0; i < script->output_count; i++) {
         const fi__output *output = &g->outputs.items[i];
         fi__prepare_output(run->job, request, i, output->value->type, &output->value->shape);
-        if (fi__bytes(output->value))
-            memcpy(request->outputs[i].data, run->slots[output->slot], fi__bytes(output->value));
+        if (fi__actual_bytes(output->value))
+            memcpy(request->outputs[i].data, run->slots[output->slot],
+                   fi__actual_bytes(output->value));
     }
 }
 
@@ -120,7 +123,7 @@ static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     const fi__request *request = run->request;
     fi__segment segment =
         fi__import_segment(job, request->context->model->script, request->inputs,
-                           request->input_count, run->continuation, &run->cache.known);
+                           request->input_count, run->continuation, &run->cache.known, NULL);
     fi__key key = fi__key_with_guards(run->key, segment.continuation);
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);

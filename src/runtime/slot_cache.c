@@ -43,60 +43,90 @@ void fi__start_slot_cache(fi__slot_cache *cache, fi__arena *arena, const fi__req
     cache->request = request;
     cache->access = access;
     cache->run_number++;
-    cache->known.reader.read = fi__read_slot;
-    cache->known.reader.data = cache;
+    cache->known.host.arena = arena;
+    cache->known.host.reader.read = fi__read_slot;
+    cache->known.host.reader.data = cache;
 }
 
-static void fi__record_outputs(fi__job *job, fi__slot_cache *cache, const fi__host_graph *host) {
-    fi__evaluate_on_host(job, host, 0, host->nodes.count, &cache->known.reader);
+static void fi__record_outputs(fi__job *job, fi__slot_cache *cache, const fi__host_graph *host,
+                               const int64_t *values) {
+    fi__evaluate_on_host(job, &cache->known.host, host, 0, host->nodes.count, values);
     FI__EACH (fi__host_output, output, host->outputs) {
         fi__slot_record *record = fi__record_of(job, cache, output->slot);
-        const fi__host_node *node = output->node < 0 ? NULL : &host->nodes.items[output->node];
         record->copied_in = 0;
-        if (!node || !node->elements) continue;
-        size_t bytes = fi__bytes(node->value);
-        memcpy(fi__room_for_copy(job, cache, record, bytes), node->elements, bytes);
+        if (output->node < 0) continue;
+        fi__blob elements = fi__host_elements(&cache->known.host, output->node);
+        if (!elements.size) continue;
+        memcpy(fi__room_for_copy(job, cache, record, elements.size), elements.bytes, elements.size);
     }
 }
 
-static void fi__do_append(fi__job *job, fi__slot_cache *cache, const fi__buffer_append *append) {
+static fi__shape_run fi__shape_run_in(const int64_t *values, fi__shape_run run) {
+    run.count = fi__fixed(fi__value_in(values, run.count));
+    for (int axis = 0; axis < run.shape.rank; axis++)
+        run.shape.dims[axis] = fi__fixed(fi__value_in(values, run.shape.dims[axis]));
+    return run;
+}
+
+static void fi__do_append(fi__job *job, fi__slot_cache *cache, const fi__buffer_append *append,
+                          const int64_t *values) {
     fi__slot_record *append_buffer = fi__record_of(job, cache, append->append_buffer);
     fi__shape_runs *shapes = &append_buffer->shapes;
+    size_t bytes = (size_t)fi__value_in(values, append->bytes);
     if (append->starts_anew) shapes->count = 0, append_buffer->appended_bytes = 0;
-    cache->access.append(job, cache->access.data, append, append_buffer->appended_bytes);
-    append_buffer->appended_bytes += append->bytes;
+    cache->access.append(job, cache->access.data, append, append_buffer->appended_bytes, bytes);
+    append_buffer->appended_bytes += bytes;
     append_buffer->copied_in = 0;
-    FI__EACH (fi__shape_run, run, append->shapes) {
+    FI__EACH (fi__shape_run, planned, append->shapes) {
+        fi__shape_run run = fi__shape_run_in(values, *planned);
         fi__shape_run *top = shapes->count ? &shapes->items[shapes->count - 1] : NULL;
-        if (top && top->rank == run->rank && !memcmp(top->dims, run->dims, sizeof top->dims))
-            top->count += run->count;
-        else FI__PUSH_IN(job, cache->arena, *shapes, *run);
+        if (top && fi__surely_same_shape(&top->shape, &run.shape))
+            top->count = fi__size_add(top->count, run.count);
+        else FI__PUSH_IN(job, cache->arena, *shapes, run);
     }
 }
 
-/* It points into the cache, and lasts until the next continuation. */
-static fi__blob fi__read_back(fi__job *job, fi__slot_cache *cache, const fi__readback *readback) {
+/* Each of these two adds to what is known, which then points into the cache until the next
+   continuation. What is no variable is mixed into the key. */
+static fi__key fi__read_back_shapes(fi__job *job, fi__slot_cache *cache,
+                                    const fi__readback *readback, fi__key key) {
     const fi__shape_runs *shapes = &fi__record_of(job, cache, readback->slot)->shapes;
     fi__blob value = {shapes->items, (size_t)shapes->count * sizeof *shapes->items};
-    if (!readback->bytes) return value;
-    value.size = readback->bytes;
-    value.bytes = fi__read_slot(job, cache, readback->slot, value.size, true);
-    return value;
+    FI__PUSH_IN(job, cache->arena, cache->known.values, value);
+    if (readback->variable_count) {
+        FI__PUSH_IN(job, cache->arena, cache->known.variables, shapes->items->count.value);
+        return key;
+    }
+    FI__EACH (fi__shape_run, run, *shapes) {
+        key = fi__mix_size(fi__mix(key, (uint64_t)run->shape.rank), run->count);
+        key = fi__mix_sizes(key, run->shape.dims, run->shape.rank);
+    }
+    return fi__mix(key, (uint64_t)shapes->count);
+}
+
+static fi__key fi__read_back_tensor(fi__job *job, fi__slot_cache *cache,
+                                    const fi__readback *readback, fi__key key) {
+    fi__blob value = {fi__read_slot(job, cache, readback->slot, readback->bytes, true),
+                      readback->bytes};
+    FI__PUSH_IN(job, cache->arena, cache->known.values, value);
+    for (int i = 0; i < readback->variable_count; i++)
+        FI__PUSH_IN(job, cache->arena, cache->known.variables,
+                    fi__read_number(readback->type, value.bytes, i).integer);
+    return readback->variable_count ? key : fi__mix_bytes(key, value.bytes, value.size);
 }
 
 fi__key fi__run_continuation(fi__job *job, fi__slot_cache *cache,
-                             const fi__continuation *continuation) {
+                             const fi__continuation *continuation, const int64_t *values) {
     fi__key key = continuation->key;
-    fi__record_outputs(job, cache, &continuation->host);
-    FI__EACH (fi__buffer_append, append, continuation->appends) fi__do_append(job, cache, append);
+    fi__record_outputs(job, cache, &continuation->host, values);
+    FI__EACH (fi__buffer_append, append, continuation->appends)
+        fi__do_append(job, cache, append, values);
     FI__EACH (fi__spill, spill, continuation->spills)
         memcpy(fi__touch_item(job, cache->arena, &cache->known.spills, spill->name, sizeof *spill),
                spill, sizeof *spill);
-    cache->known.values.count = 0;
-    FI__EACH (fi__readback, readback, continuation->readbacks) {
-        fi__blob value = fi__read_back(job, cache, readback);
-        FI__PUSH_IN(job, cache->arena, cache->known.values, value);
-        key = fi__mix_bytes(key, value.bytes, value.size);
-    }
+    cache->known.values.count = cache->known.variables.count = 0;
+    FI__EACH (fi__readback, readback, continuation->readbacks)
+        key = readback->bytes ? fi__read_back_tensor(job, cache, readback, key)
+                              : fi__read_back_shapes(job, cache, readback, key);
     return key;
 }

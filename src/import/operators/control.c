@@ -1,7 +1,10 @@
 /* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
-   would, which unrolls it. Once a loop proves long or has to wait for values, the host drives it:
-   its counter and states become data, and the same few segments serve all its iterations. */
+   would, which unrolls it. Once a loop proves long, has to wait for values or has a length that
+   varies, the host drives it: its counter and states become data, and the same few segments serve
+   all its iterations. */
 #include "import/importer.h"
+
+#include "reference/reference.h"
 
 enum {
     FI__MOST_UNROLLED_ITERATIONS = 64, /* of one loop */
@@ -13,15 +16,14 @@ enum {
 
 static fi__value fi__one_of(const fi__onnx_call *call, int name, fi_type type, const char *role) {
     fi__value x = fi__look_up_as(call->importer, name, FI__TENSOR).value;
-    FI__REQUIRE(call, fi__count(x) == 1 && x->type == type, "its %s is %s %s, not one %s", role,
+    FI__REQUIRE(call, fi__is_single(x) && x->type == type, "its %s is %s %s, not one %s", role,
                 fi__shape_text(call->job, &x->shape), fi_type_name(x->type), fi_type_name(type));
     return x;
 }
 
-/* Of a name that has been learnt. */
-static int64_t fi__integer_of(fi__importer *im, int name) {
-    fi__value x = fi__look_up(im, name).value;
-    return fi__read_number(x->type, x->data, 0).integer;
+/* Of a condition that has been learnt. One that follows from sizes becomes a guard. */
+static bool fi__is_false(fi__importer *im, int name) {
+    return fi__guard_is(fi__learnt_size(im, name), 0);
 }
 
 static fi__value fi__int64_value(fi__graph *g, int64_t integer) {
@@ -44,7 +46,7 @@ static fi__value fi__import_if(fi__graph *g, const fi__onnx_call *call) {
     const fi__step *step = fi__current_step(call);
     (void)g;
     fi__one_of(call, step->inputs[0], FI_BOOL, "condition");
-    if (fi__learn(im, step->inputs[0]) && !fi__integer_of(im, step->inputs[0]))
+    if (fi__learn(im, step->inputs[0]) && fi__is_false(im, step->inputs[0]))
         im->next_position = step->otherwise;
     return NULL;
 }
@@ -73,19 +75,20 @@ static fi__binding fi__length_of_sources(fi__graph *g, const fi__onnx_call *call
     fi__importer *im = call->importer;
     const fi__step *step = fi__current_step(call);
     const int *sources = step->inputs + step->loop->first_initial + step->loop->state_count;
-    int64_t common = 0;
+    fi__size common = fi__fixed(0);
     for (int i = 0; i < step->loop->source_count; i++) {
         if (step->loop->is_map && i && fi__look_up(im, sources[i]).kind == FI__TENSOR) continue;
         fi__binding source =
             fi__look_up_as(im, sources[i], step->loop->is_map ? FI__SEQUENCE : FI__TENSOR);
-        int64_t length = source.value
-                             ? fi__dim(source.value, fi__scanned_axis(call, i, source.value))
-                             : fi__sequence_length(source.sequence);
-        FI__REQUIRE(call, !i || length == common, "its inputs have lengths of %lld and %lld",
-                    (long long)common, (long long)length);
+        fi__size length = source.value
+                              ? fi__dim(source.value, fi__scanned_axis(call, i, source.value))
+                              : fi__sequence_length(source.sequence);
+        FI__REQUIRE(call, !i || fi__guard_equal(length, common),
+                    "its inputs have lengths of %lld and %lld", (long long)common.value,
+                    (long long)length.value);
         common = length;
     }
-    return fi__of_tensor(fi__int64_value(g, common), call->shapes_vary);
+    return fi__of_tensor(fi__size_value(g, FI_I64, common));
 }
 
 /* Loop's two optional inputs. */
@@ -93,7 +96,7 @@ static fi__binding fi__loop_input(fi__graph *g, const fi__onnx_call *call, int i
                                   const char *role) {
     const fi__step *step = fi__current_step(call);
     if (!step->loop->is_counted || input >= step->input_count || step->inputs[input] == FI__OMITTED)
-        return fi__of_tensor(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)), false);
+        return fi__of_tensor(fi__number_value(g, type, fi__reduce_identity(FI__MIN, type)));
     fi__one_of(call, step->inputs[input], type, role);
     fi__learn(call->importer, step->inputs[input]);
     return fi__look_up(call->importer, step->inputs[input]);
@@ -110,12 +113,12 @@ static fi__value fi__import_loop(fi__graph *g, const fi__onnx_call *call) {
         if (!call->in[i]) fi__learn(im, step->inputs[i]);
     if (im->is_waiting) return NULL;
     fi__define(im, loop->limit, loop->is_counted ? limit : fi__length_of_sources(g, call));
-    fi__define(im, loop->counter, fi__of_tensor(fi__int64_value(g, 0), false));
-    fi__define(im, loop->condition, fi__of_tensor(condition.value, condition.shape_dependent));
+    fi__define(im, loop->counter, fi__of_tensor(fi__int64_value(g, 0)));
+    fi__define(im, loop->condition, fi__of_tensor(condition.value));
     for (int i = 0; i < loop->state_count + loop->collected_count; i++)
         fi__define(im, loop->first_state + i,
                    i < loop->state_count ? fi__look_up(im, step->inputs[loop->first_initial + i])
-                                         : fi__of_sequence(empty, false));
+                                         : fi__of_sequence(empty));
     memset(fi__progress_of(im, loop), 0, sizeof(fi__loop_progress));
     return NULL;
 }
@@ -145,27 +148,10 @@ static void fi__hand_loop_to_host(fi__importer *im, const fi__onnx_loop *loop) {
 
 /* Whether it will look the same in every iteration, wherever the segment ends. */
 static bool fi__is_settled(const fi__binding *state) {
-    if (state->value) return !state->value->is_constant || !fi__count(state->value);
+    if (state->value) return !state->value->is_constant || fi__is_empty(state->value);
     int append_buffer = fi__last_append_buffer(state->sequence);
     return !state->sequence.has_grown ||
            (append_buffer >= 0 && append_buffer == state->sequence.count - 2);
-}
-
-static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *loop) {
-    int begun = fi__progress_of(im, loop)->begun;
-    fi__number counter;
-    if (im->looped_steps == 1) return true; /* the segment begins here */
-    if (fi__is_uniform(fi__binding_of(im, loop->counter)->value, &counter))
-        return counter.integer == begun && begun < FI__MOST_UNROLLED_ITERATIONS &&
-               im->looped_steps < FI__MOST_UNROLLED_STEPS;
-    if (begun == FI__MOST_BATCHED_ITERATIONS ||
-        (begun && im->looped_steps >= FI__MOST_BATCHED_STEPS))
-        return false;
-    for (int i = 0; !begun && i < loop->state_count + loop->collected_count; i++)
-        if (!fi__is_settled(fi__binding_of(im, loop->first_state + i)) &&
-            !fi__is_invariant(im->script, loop, i))
-            return false;
-    return true;
 }
 
 static bool fi__guard_loop(fi__importer *im, const fi__onnx_loop *loop, fi__value condition) {
@@ -173,22 +159,51 @@ static bool fi__guard_loop(fi__importer *im, const fi__onnx_loop *loop, fi__valu
     return fi__guard_condition(im, condition);
 }
 
-static bool fi__is_below_limit(fi__importer *im, const fi__onnx_loop *loop) {
+/* Whether the limit allows `count` more iterations. */
+static bool fi__is_within_limit(fi__importer *im, const fi__onnx_loop *loop, int count) {
     fi__value counter = fi__binding_of(im, loop->counter)->value;
-    int64_t limit = fi__integer_of(im, loop->limit);
-    fi__number known;
-    if (fi__is_uniform(counter, &known)) return known.integer < limit;
-    return fi__guard_loop(im, loop,
-                          fi__binary(im->g, FI__LESS, counter, fi__int64_value(im->g, limit)));
+    fi__size end = fi__size_plus(fi__learnt_size(im, loop->limit), 1 - count);
+    if (counter->is_constant) return fi__guard_less(fi__learnt_size(im, loop->counter), end);
+    return fi__guard_loop(im, loop, fi__is_below_size(im->g, counter, end));
+}
+
+/* Unrolling would tie the plan to one length of a loop that ends where sizes say. */
+static bool fi__may_unroll(fi__importer *im, const fi__onnx_loop *loop) {
+    int begun = fi__progress_of(im, loop)->begun;
+    fi__value condition = fi__binding_of(im, loop->condition)->value;
+    return fi__surely_is(fi__learnt_size(im, loop->counter), begun) &&
+           fi__is_fixed(fi__learnt_size(im, loop->limit)) && !condition->is_symbolic &&
+           begun < FI__MOST_UNROLLED_ITERATIONS && im->looped_steps < FI__MOST_UNROLLED_STEPS;
+}
+
+static bool fi__has_settled_states(fi__importer *im, const fi__onnx_loop *loop) {
+    for (int i = 0; i < loop->state_count + loop->collected_count; i++)
+        if (!fi__is_settled(fi__binding_of(im, loop->first_state + i)) &&
+            !fi__is_invariant(im->script, loop, i))
+            return false;
+    return true;
+}
+
+static bool fi__has_room_for_iteration(fi__importer *im, const fi__onnx_loop *loop) {
+    int begun = fi__progress_of(im, loop)->begun;
+    if (im->looped_steps == 1) return true; /* the segment begins here */
+    if (fi__binding_of(im, loop->counter)->value->is_constant) return fi__may_unroll(im, loop);
+    if (!begun) return fi__has_settled_states(im, loop);
+    if (begun == FI__MOST_BATCHED_ITERATIONS || im->looped_steps >= FI__MOST_BATCHED_STEPS)
+        return false;
+    /* Batches of 1, 2, 4, 8... iterations make up any length, with few plans. */
+    bool doubles = begun > 1 && !(begun & (begun - 1));
+    return !doubles || fi__is_fixed(fi__learnt_size(im, loop->limit)) ||
+           fi__is_within_limit(im, loop, begun);
 }
 
 /* If the condition must be read back, the importer is left waiting. */
 static bool fi__goes_on(fi__importer *im, const fi__onnx_loop *loop) {
     fi__value condition = fi__binding_of(im, loop->condition)->value;
     if (condition->is_constant && fi__learn(im, loop->condition) &&
-        !fi__integer_of(im, loop->condition))
+        fi__is_false(im, loop->condition))
         return false;
-    if (!fi__is_below_limit(im, loop)) return false;
+    if (!fi__is_within_limit(im, loop, 1)) return false;
     if (condition->is_constant) return true;
     if (im->run && fi__host_can_compute(im, condition)) return fi__guard_loop(im, loop, condition);
     return fi__learn(im, loop->condition);
@@ -202,7 +217,7 @@ static fi__value fi__test_loop(fi__graph *g, const fi__onnx_call *call) {
     fi__loop_progress *progress = fi__progress_of(im, loop);
     bool goes_on = fi__goes_on(im, loop);
     if (progress->is_guarded && !im->is_waiting)
-        fi__define(im, loop->condition, fi__of_tensor(fi__scalar(g, FI_BOOL, goes_on), true));
+        fi__define(im, loop->condition, fi__of_tensor(fi__scalar(g, FI_BOOL, goes_on)));
     if (goes_on && fi__has_room_for_iteration(im, loop)) progress->begun++;
     else if (goes_on || progress->is_guarded || im->is_waiting) fi__hand_loop_to_host(im, loop);
     else im->next_position = loop->leave;
@@ -218,15 +233,13 @@ static fi__binding fi__pick_from_source(fi__graph *g, const fi__onnx_call *call,
     fi__binding source = fi__look_up(im, step->inputs[i]),
                 counter = *fi__binding_of(im, step->loop->counter);
     if (step->loop->is_map && source.value) return source;
-    g->shape_dependent = fi__varies(im, &source) || fi__varies(im, &counter);
     if (step->loop->is_map)
-        return fi__of_tensor(fi__sequence_element(call, step->inputs[i], step->loop->counter),
-                             g->shape_dependent);
+        return fi__of_tensor(fi__sequence_element(call, step->inputs[i], step->loop->counter));
     int axis = fi__scanned_axis(call, i, source.value);
     if (fi__entry_of(step->loop->source_directions, i))
         source.value = fi__flipped(g, source.value, axis);
     fi__stack slices = fi__slices_of(source.value, axis);
-    return fi__of_tensor(fi__pick_element(g, &slices, counter.value), g->shape_dependent);
+    return fi__of_tensor(fi__pick_element(g, &slices, counter.value));
 }
 
 /* Some bodies declare their counter or their condition as a vector of one. */
@@ -245,7 +258,7 @@ static fi__value fi__enter_body(fi__graph *g, const fi__onnx_call *call) {
         fi__define(im, states[loop->state_count + i], fi__pick_from_source(g, call, i));
     if (im->is_waiting) return NULL;
     if (loop->is_counted) {
-        fi__binding goes_on = fi__of_tensor(fi__scalar(g, FI_BOOL, 1), false);
+        fi__binding goes_on = fi__of_tensor(fi__scalar(g, FI_BOOL, 1));
         fi__define(im, step->outputs[0],
                    fi__as_declared(g, *fi__binding_of(im, loop->counter), &loop->body->inputs[0]));
         fi__define(im, step->outputs[1], fi__as_declared(g, goes_on, &loop->body->inputs[1]));
@@ -272,31 +285,31 @@ static fi__value fi__split_increment(fi__value x, uint64_t *sum) {
 
 fi__value fi__merge_increments(fi__graph *g, fi__value x) {
     uint64_t sum = 0;
-    if (x->is_constant || fi__is_float(x->type) || fi__count(x) != 1) return x;
+    if (x->is_constant || fi__is_float(x->type) || !fi__is_single(x)) return x;
     fi__value inner = fi__split_increment(x, &sum);
     fi__value first = inner ? fi__split_increment(inner, &sum) : NULL;
     if (!first) return x;
     return fi__add(g, first, fi__number_value(g, x->type, fi__integer((int64_t)sum)));
 }
 
-static fi__value fi__next_counter(fi__graph *g, fi__value counter) {
-    fi__number number;
-    if (fi__is_uniform(counter, &number)) return fi__int64_value(g, number.integer + 1);
-    return fi__merge_increments(g, fi__plus(g, counter, 1));
+static fi__value fi__next_counter(fi__importer *im, int name) {
+    fi__value counter = fi__binding_of(im, name)->value;
+    if (!counter->is_constant) return fi__merge_increments(im->g, fi__plus(im->g, counter, 1));
+    return fi__size_value(im->g, FI_I64, fi__size_plus(fi__learnt_size(im, name), 1));
 }
 
 static void fi__collect_output(const fi__onnx_call *call, fi__binding *collection, int name) {
-    fi__binding element = fi__look_up_as(call->importer, name, FI__TENSOR);
+    fi__importer *im = call->importer;
+    fi__value element = fi__look_up_as(im, name, FI__TENSOR).value;
     fi__sequence *all = &collection->sequence;
-    FI__REQUIRE(call,
-                fi__current_step(call)->loop->is_map || !all->count ||
-                    fi__same_shape(&all->items->shape, &element.value->shape),
-                "scan output \"%s\" changes from %s to %s",
-                call->importer->script->names->all[name].text,
-                fi__shape_text(call->job, &all->items->shape),
-                fi__shape_text(call->job, &element.value->shape));
-    *all = fi__appended(call->job, *all, element.value);
-    collection->shape_dependent |= fi__varies(call->importer, &element);
+    if (all->count && !fi__current_step(call)->loop->is_map) {
+        const fi__shape *shape = &all->items->shape;
+        FI__REQUIRE(call, fi__guard_same_shape(shape, &element->shape),
+                    "scan output \"%s\" changes from %s to %s", im->script->names->all[name].text,
+                    fi__shape_text(call->job, shape), fi__dims_text(call, element));
+        element = fi__reshape(im->g, element, shape); /* so that all have the same formulas */
+    }
+    *all = fi__appended(call->job, *all, element);
 }
 
 /* Like ONNX Runtime, it heeds the body's condition even if the Loop was given none. */
@@ -305,6 +318,7 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
     const fi__step *step = fi__current_step(call);
     const fi__onnx_loop *loop = step->loop;
     const int *results = step->inputs + loop->is_counted;
+    (void)g;
     if (loop->is_counted) {
         fi__one_of(call, step->inputs[0], FI_BOOL, "body's condition");
         fi__define(im, loop->condition, fi__look_up(im, step->inputs[0]));
@@ -314,8 +328,7 @@ static fi__value fi__repeat_loop(fi__graph *g, const fi__onnx_call *call) {
             fi__define(im, loop->first_state + i, fi__look_up(im, results[i]));
         else fi__collect_output(call, fi__binding_of(im, loop->first_state + i), results[i]);
     }
-    fi__binding *counter = fi__binding_of(im, loop->counter);
-    counter->value = fi__next_counter(g, counter->value);
+    fi__define(im, loop->counter, fi__of_tensor(fi__next_counter(im, loop->counter)));
     im->next_position = loop->test;
     im->repeats++;
     return NULL;
@@ -338,7 +351,7 @@ static fi__value fi__nothing_collected(fi__graph *g, const fi__onnx_call *call, 
     fi__shape shape = FI__ZERO;
     for (int j = 0; j < rank; j++)
         fi__append_dim(g->job, &shape,
-                       j == axis ? 0 : FI__MAX(declared->dims[j - (j > axis)].value, 0));
+                       fi__fixed(j == axis ? 0 : FI__MAX(declared->dims[j - (j > axis)].value, 0)));
     return fi__constant(g, (fi_type)declared->element_type, &shape, "");
 }
 
@@ -358,15 +371,12 @@ static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
     for (int i = loop->state_count; i < step->output_count; i++)
         fi__learn(im, loop->first_state + i);
     if (im->is_waiting) return NULL;
-    bool count_varies = fi__varies(im, fi__binding_of(im, loop->limit)) ||
-                        fi__varies(im, fi__binding_of(im, loop->condition));
     for (int i = 0; i < step->output_count; i++) {
         if (step->outputs[i] == FI__OMITTED) continue;
         fi__binding result = *fi__binding_of(im, loop->first_state + i);
-        g->shape_dependent = result.shape_dependent = count_varies || fi__varies(im, &result);
         if (i >= loop->state_count && !loop->is_map)
-            result = fi__of_tensor(fi__scan_output(g, call, i - loop->state_count, result.sequence),
-                                   result.shape_dependent);
+            result =
+                fi__of_tensor(fi__scan_output(g, call, i - loop->state_count, result.sequence));
         fi__define(im, step->outputs[i], result);
     }
     return NULL;
@@ -375,7 +385,8 @@ static fi__value fi__leave_loop(fi__graph *g, const fi__onnx_call *call) {
 /* ---- A Slice that moves with a loop's counter ---- */
 
 static bool fi__is_index_list(fi__value x, int count) {
-    return fi__rank(x) == 1 && fi__count(x) == count && (x->type == FI_I32 || x->type == FI_I64);
+    return fi__rank(x) == 1 && fi__guard_is(fi__count(x), count) &&
+           (x->type == FI_I32 || x->type == FI_I64);
 }
 
 /* The axes that a well-formed Slice with computed starts and steps of 1 cuts; else none. */
@@ -384,7 +395,8 @@ static fi__ints fi__moving_axes(const fi__onnx_call *call) {
     fi__integers listed = fi__known_integers(call, 3, "axes"),
                  steps = fi__known_integers(call, 4, "steps");
     fi__ints axes = fi__resolve_axes(call, listed, fi__rank(x));
-    if (!listed.items) axes.count = (int)FI__MIN(axes.count, fi__count(starts));
+    if (!listed.items)
+        axes.count = (int)fi__pin(fi__size_min(fi__fixed(axes.count), fi__count(starts)));
     bool moves = !starts->is_constant && fi__is_index_list(starts, axes.count) &&
                  fi__is_index_list(call->in[2], axes.count);
     for (int i = 0; i < steps.count; i++) moves &= steps.items[i] == 1;
@@ -407,23 +419,21 @@ static fi__value fi__place_slice(fi__graph *g, const fi__onnx_call *call) {
     for (int i = 0; i < 3; i++) fi__define(im, step->outputs[i], fi__look_up(im, step->inputs[i]));
     if (!axes.count) return NULL;
     fi__value x = call->in[0];
-    int64_t dims[FI_MAX_RANK];
+    fi__size dims[FI_MAX_RANK];
     for (int i = 0; i < axes.count; i++) dims[i] = fi__dim(x, axes.items[i]);
-    fi__shape list = {1, {axes.count}};
-    g->shape_dependent = call->shapes_vary;
-    fi__value sizes = fi__literal(g, FI_I64, &list, dims),
+    fi__shape list = {1, {fi__fixed(axes.count)}};
+    fi__value sizes = fi__formula_list(g, FI_I64, &list, dims),
               starts = fi__clamped_bounds(g, call->in[1], sizes);
     fi__binding *lengths = fi__binding_of(im, step->outputs[3]);
     if (!lengths->kind) {
         fi__value spans = fi__sub(g, fi__clamped_bounds(g, call->in[2], sizes), starts);
-        fi__define(im, step->outputs[3],
-                   fi__of_tensor(fi__with_scalar(g, FI__MAX, spans, 0), true));
+        fi__define(im, step->outputs[3], fi__of_tensor(fi__with_scalar(g, FI__MAX, spans, 0)));
     }
     if (!fi__learn(im, step->outputs[3])) return NULL;
+    const fi__size *counts = fi__evaluate_sizes(g->job, lengths->value);
     for (int i = 0; i < axes.count; i++) {
-        fi__value offsets =
-            fi__iota(g, FI_I64, fi__read_number(FI_I64, lengths->value->data, i).integer);
-        fi__value positions = fi__add(g, offsets, fi__slice(g, starts, 0, i, 1, 1));
+        fi__value offsets = fi__iota(g, FI_I64, counts[i]);
+        fi__value positions = fi__add(g, offsets, fi__fixed_slice(g, starts, 0, i, 1));
         x = fi__slices_at(g, x, positions, axes.items[i]);
     }
     call->out[1] = fi__broadcast(g, fi__int64_value(g, 0), &list);
