@@ -1,11 +1,15 @@
-"""Runs one session on many feeds. As a program, it swaps a pickle of arguments for the results."""
+"""Runs one session on many feeds. As a program, it swaps a pickle of arguments for the results,
+and prints the library's log."""
 
+import ctypes
+import functools
 import os
 import pickle
 import sys
 from pathlib import Path
 
 import fastinfer
+from fastinfer import _c
 
 
 def run_in_a_row(model: bytes, feeds: list[dict], options: dict) -> list[dict | str]:
@@ -22,7 +26,13 @@ def run_in_a_row(model: bytes, feeds: list[dict], options: dict) -> list[dict | 
     return [outcome(feed) for feed in feeds]
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+def log(_, line):
+    print(_c.text(line))
+
+
 if __name__ == "__main__":
     os.environ.pop("LD_PRELOAD", None)  # the emulator's compiler is slow under the sanitizer
+    _c.fi_options = functools.partial(_c.fi_options, log=ctypes.cast(log, ctypes.c_void_p))
     path = Path(sys.argv[1])
     path.write_bytes(pickle.dumps(run_in_a_row(*pickle.loads(path.read_bytes()))))
