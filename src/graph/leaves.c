@@ -93,7 +93,7 @@ bool fi__surely_fits(fi__size size, fi_type type) {
            fi__most(size) <= largest;
 }
 
-static int64_t fi__converted_bits(const int64_t *arguments) {
+static int64_t fi__bits_after_cast(const int64_t *arguments) {
     fi_type from = (fi_type)arguments[1], to = (fi_type)arguments[2];
     return fi__convert_number(fi__integer(arguments[0]), from, to).integer;
 }
@@ -101,7 +101,7 @@ static int64_t fi__converted_bits(const int64_t *arguments) {
 fi__size fi__convert_bits(fi__size bits, fi_type from, fi_type to) {
     if (!fi__is_float(from) && fi__surely_fits(bits, to)) return bits;
     fi__size arguments[] = {bits, fi__fixed(from), fi__fixed(to)};
-    return fi__size_call(fi__converted_bits, arguments, FI__COUNT(arguments));
+    return fi__size_call(fi__bits_after_cast, arguments, FI__COUNT(arguments));
 }
 
 fi__value fi__size_value(fi__graph *g, fi_type type, fi__size size) {

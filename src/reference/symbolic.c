@@ -26,7 +26,7 @@ typedef struct fi__whereabouts {
     fi__size at[FI_MAX_RANK];
 } fi__whereabouts;
 
-static bool fi__is_short_list(fi__value x) {
+static bool fi__has_few_elements(fi__value x) {
     return fi__actual_count(x) <= FI__MOST_FORMULAS && fi__is_fixed(fi__count(x));
 }
 
@@ -180,7 +180,7 @@ static const fi__element *fi__element_of_reduce(fi__folder *f, fi__value x, fi__
     for (int axis = 0; axis < fi__rank(x); axis++)
         row.shape.dims[axis] =
             x->as.reduce.axes >> axis & 1 ? fi__dim(x->inputs[0], axis) : fi__fixed(1);
-    if (!fi__is_short_list(&row)) return fi__pinned_element(f, x, index);
+    if (!fi__has_few_elements(&row)) return fi__pinned_element(f, x, index);
     const fi__element *terms[FI__MOST_FORMULAS];
     fi__whereabouts first = fi__locate_element(x, index);
     int count = (int)fi__actual_count(&row), lacking = 0;
@@ -295,7 +295,7 @@ void fi__declare_count(fi__job *job, fi__value length, fi__size capacity) {
 }
 
 const fi__element *fi__try_evaluate_elements(fi__job *job, fi__value value) {
-    if (!fi__is_short_list(value)) return NULL;
+    if (!fi__has_few_elements(value)) return NULL;
     fi__element *elements = FI__NEW(job, fi__element, fi__actual_count(value));
     fi__folder f = {job, FI__ZERO, false, false};
     for (int64_t i = 0; i < fi__actual_count(value); i++) {
@@ -308,7 +308,7 @@ const fi__element *fi__try_evaluate_elements(fi__job *job, fi__value value) {
 
 const fi__size *fi__try_evaluate_sizes(fi__job *job, fi__value value) {
     fi__folder trying = {job, FI__ZERO, false, false};
-    if (!value->is_constant || !fi__is_short_list(value)) return NULL;
+    if (!value->is_constant || !fi__has_few_elements(value)) return NULL;
     if (fi__folds_plainly(&trying, value)) return fi__evaluate_sizes(job, value);
     const fi__element *elements = fi__try_evaluate_elements(job, value);
     if (!elements) return NULL;
