@@ -5,7 +5,7 @@
 #include "base/os.h"
 #include "base/text.h"
 
-enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_NOTED_ALGORITHMS = 1024, FI__MOST_HANDLES = 256 };
+enum { FI__MOST_SUGGESTIONS = 8, FI__MOST_HANDLES = 256 };
 
 /* It guards the handles, and each model's refusals, which runs add to. */
 static fi__mutex fi__blas_mutex = FI__UNLOCKED;
@@ -69,6 +69,7 @@ bool fi__has_refused(const fi__blas *blas, fi__key tactic) {
 typedef struct fi__blas_request {
     fi__blas *blas;
     const fi__gemm *gemm;
+    const fi__gemm_sizes *sizes;
     void *operation, *preference, *layouts[FI__GEMM_RESULT + 1];
     int status;       /* of the first call that failed; no other follows it */
     const char *call; /* the latest */
@@ -79,21 +80,83 @@ typedef struct fi__blas_request {
 #define FI__BLAS_SET(r, kind, object, attribute, value)                                            \
     FI__BLAS(r, cublasLt##kind##SetAttribute, object, attribute, &(value), sizeof(value))
 
-/* Returns whether it was granted. */
-static bool fi__end_blas_request(const fi__job *job, const fi__blas_request *r) {
-    const fi__gemm *gemm = r->gemm;
+static void fi__end_blas_request(const fi__blas_request *r) {
     if (r->operation) r->blas->cublasLtMatmulDescDestroy(r->operation);
     if (r->preference) r->blas->cublasLtMatmulPreferenceDestroy(r->preference);
     for (int i = 0; i < FI__COUNT(r->layouts); i++)
         if (r->layouts[i]) r->blas->cublasLtMatrixLayoutDestroy(r->layouts[i]);
+}
+
+/* Remembers a refusal. */
+static bool fi__was_granted(const fi__job *job, const fi__blas_request *r) {
+    const fi__gemm *gemm = r->gemm;
+    const fi__gemm_sizes *sizes = r->sizes;
     if (!r->status) return true;
     fi__log(job, "cuBLASLt refused gemm.%d for %lldx%lld by %lldx%lld in %s: status %d from %s",
-            gemm->choice, (long long)gemm->rows, (long long)gemm->depth, (long long)gemm->depth,
-            (long long)gemm->columns, fi_type_name(gemm->operand_type), r->status, r->call);
+            gemm->choice, (long long)sizes->rows, (long long)sizes->depth, (long long)sizes->depth,
+            (long long)sizes->columns, fi_type_name(gemm->operand_type), r->status, r->call);
     fi__mutex_lock(&fi__blas_mutex);
     r->blas->refusals[gemm->tactic % FI__REFUSAL_BITS / 8] |= (uint8_t)(1 << gemm->tactic % 8);
     fi__mutex_unlock(&fi__blas_mutex);
     return false;
+}
+
+/* ---- Sizes ---- */
+
+/* An odd multiple of what is known to divide it. */
+static int64_t fi__typical_size(fi__size size, int64_t at_least) {
+    if (fi__is_fixed(size)) return fi__guess(size);
+    int64_t divisor = fi__known_divisor(size);
+    return (fi__ceil_div(FI__MAX(fi__guess(size), at_least), divisor) | 1) * divisor;
+}
+
+/* How many elements of that matrix lie together, or with `across` how many such runs it has. */
+static int64_t fi__matrix_extent(const fi__gemm *gemm, const fi__gemm_sizes *sizes, int which,
+                                 bool across) {
+    if (gemm->layouts[which].is_transposed != across)
+        return which == FI__GEMM_RIGHT ? sizes->depth : sizes->rows;
+    return which == FI__GEMM_LEFT ? sizes->depth : sizes->columns;
+}
+
+fi__gemm_sizes fi__typical_gemm_sizes(const fi__gemm *gemm) {
+    fi__gemm_sizes sizes = FI__ZERO;
+    sizes.batch = fi__typical_size(gemm->batch, 0);
+    sizes.rows = fi__typical_size(gemm->rows, 0);
+    sizes.columns = fi__typical_size(gemm->columns, 0);
+    sizes.depth = fi__typical_size(gemm->depth, 0);
+    for (int which = 0; which <= FI__GEMM_RESULT; which++) {
+        const fi__matrix_layout *layout = &gemm->layouts[which];
+        int64_t length = fi__matrix_extent(gemm, &sizes, which, false);
+        sizes.leading[which] = FI__MAX(fi__typical_size(layout->leading, length), length);
+        sizes.batch_stride[which] =
+            fi__typical_size(layout->batch_stride,
+                             sizes.leading[which] * fi__matrix_extent(gemm, &sizes, which, true));
+    }
+    return sizes;
+}
+
+static fi__gemm_sizes fi__gemm_sizes_in(const int64_t *values, const fi__gemm *gemm) {
+    fi__gemm_sizes sizes = FI__ZERO;
+    sizes.batch = fi__value_in(values, gemm->batch);
+    sizes.rows = fi__value_in(values, gemm->rows);
+    sizes.columns = fi__value_in(values, gemm->columns);
+    sizes.depth = fi__value_in(values, gemm->depth);
+    for (int which = 0; which <= FI__GEMM_RESULT; which++) {
+        sizes.leading[which] = fi__value_in(values, gemm->layouts[which].leading);
+        sizes.batch_stride[which] = fi__value_in(values, gemm->layouts[which].batch_stride);
+    }
+    return sizes;
+}
+
+fi__key fi__gemm_key(const fi__gemm *gemm) {
+    const int settings[] = {gemm->operand_type, gemm->result_type, gemm->allows_tf32,
+                            gemm->has_addend,   gemm->has_bias,    gemm->has_relu,
+                            gemm->choice};
+    fi__key key = fi__mix_bytes(0, settings, sizeof settings);
+    for (int which = 0; which <= FI__GEMM_RESULT; which++)
+        key = fi__mix(fi__mix(key, gemm->layouts[which].is_transposed),
+                      gemm->layouts[which].alignment);
+    return fi__mix_bytes(key, &gemm->typical, sizeof gemm->typical);
 }
 
 /* ---- Products ---- */
@@ -107,25 +170,23 @@ static int fi__blas_type(fi_type type) {
 
 static void fi__describe_matrix(fi__blas_request *r, int which) {
     const fi__gemm *gemm = r->gemm;
-    const fi__matrix_layout *layout = &gemm->layouts[which];
-    uint64_t rows = (uint64_t)(which == FI__GEMM_RIGHT ? gemm->depth : gemm->rows);
-    uint64_t columns = (uint64_t)(which == FI__GEMM_LEFT ? gemm->depth : gemm->columns);
-    int32_t batch = (int32_t)gemm->batch;
+    int32_t batch = (int32_t)r->sizes->batch;
     FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which],
              fi__blas_type(which <= FI__GEMM_RIGHT ? gemm->operand_type : gemm->result_type),
-             layout->is_transposed ? rows : columns, layout->is_transposed ? columns : rows,
-             layout->leading);
+             (uint64_t)fi__matrix_extent(gemm, r->sizes, which, false),
+             (uint64_t)fi__matrix_extent(gemm, r->sizes, which, true), r->sizes->leading[which]);
     if (batch == 1) return;
     FI__BLAS_SET(r, MatrixLayout, r->layouts[which], FI__CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
     FI__BLAS_SET(r, MatrixLayout, r->layouts[which],
-                 FI__CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, layout->batch_stride);
+                 FI__CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, r->sizes->batch_stride[which]);
 }
 
 static void fi__begin_blas_request(fi__blas_request *r, fi__blas *blas, const fi__gemm *gemm,
-                                   fi__address bias) {
+                                   const fi__gemm_sizes *sizes, fi__address bias) {
     memset(r, 0, sizeof *r);
     r->blas = blas;
     r->gemm = gemm;
+    r->sizes = sizes;
     bool is_double = gemm->operand_type == FI_F64;
     int compute = is_double           ? FI__CUBLAS_COMPUTE_64F
                   : gemm->allows_tf32 ? FI__CUBLAS_COMPUTE_32F_FAST_TF32
@@ -164,46 +225,63 @@ static void fi__state_preferences(fi__blas_request *r) {
                      gemm->layouts[which].alignment);
 }
 
-bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
-    const fi__address any_aligned_bias = 256; /* the heuristic looks only at its alignment */
-    if (fi__blas_version(job, blas) == FI__NO_BLAS) return false;
-    fi__blas_request r;
-    fi__begin_blas_request(&r, blas, gemm, any_aligned_bias);
-    fi__state_preferences(&r);
+static void fi__suggest_algorithm(fi__blas_request *r, uint64_t *algorithm) {
     fi__cublasLtMatmulHeuristicResult_t suggestions[FI__MOST_SUGGESTIONS];
     memset(suggestions, 0, sizeof suggestions);
     int found = 0;
-    FI__BLAS(&r, cublasLtMatmulAlgoGetHeuristic, blas->handle, r.operation,
-             r.layouts[FI__GEMM_RIGHT], r.layouts[FI__GEMM_LEFT], r.layouts[FI__GEMM_ADDEND],
-             r.layouts[FI__GEMM_RESULT], r.preference,
-             FI__MIN(gemm->choice + 1, FI__MOST_SUGGESTIONS), suggestions, &found);
+    fi__state_preferences(r);
+    FI__BLAS(r, cublasLtMatmulAlgoGetHeuristic, r->blas->handle, r->operation,
+             r->layouts[FI__GEMM_RIGHT], r->layouts[FI__GEMM_LEFT], r->layouts[FI__GEMM_ADDEND],
+             r->layouts[FI__GEMM_RESULT], r->preference,
+             FI__MIN(r->gemm->choice + 1, FI__MOST_SUGGESTIONS), suggestions, &found);
     while (found && suggestions[found - 1].state) found--;
-    if (!found && !r.status) r.status = FI__CUBLAS_STATUS_NOT_SUPPORTED;
-    if (!fi__end_blas_request(job, &r)) return false;
-    memcpy(gemm->algorithm, suggestions[found - 1].algorithm, sizeof gemm->algorithm);
-    gemm->blas = blas;
-    /* They are opaque, so nothing says how many there can be. */
-    if (blas->algorithms.count < FI__MOST_NOTED_ALGORITHMS)
-        fi__table_put(job, blas->arena, &blas->algorithms,
-                      fi__mix_bytes(0, gemm->algorithm, sizeof gemm->algorithm), blas);
-    return true;
+    if (found) memcpy(algorithm, suggestions[found - 1].algorithm, sizeof r->gemm->algorithm);
+    else if (!r->status) r->status = FI__CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const fi__address *operands, void *stream) {
+static void fi__multiply_with(fi__blas_request *r, const uint64_t *algorithm,
+                              const fi__address *operands, void *stream) {
     static const float singles[] = {0, 1};
     static const double doubles[] = {0, 1};
+    const fi__gemm *gemm = r->gemm;
     bool is_double = gemm->operand_type == FI_F64;
     const void *one = is_double ? (const void *)&doubles[1] : &singles[1];
     const void *beta =
         is_double ? (const void *)&doubles[gemm->has_addend] : &singles[gemm->has_addend];
     void *at[FI__GEMM_OPERAND_COUNT];
     memcpy(at, operands, sizeof at);
+    FI__BLAS(r, cublasLtMatmul, r->blas->handle, r->operation, one, at[FI__GEMM_RIGHT],
+             r->layouts[FI__GEMM_RIGHT], at[FI__GEMM_LEFT], r->layouts[FI__GEMM_LEFT], beta,
+             at[FI__GEMM_ADDEND], r->layouts[FI__GEMM_ADDEND], at[FI__GEMM_RESULT],
+             r->layouts[FI__GEMM_RESULT], algorithm, at[FI__GEMM_WORKSPACE], gemm->workspace_bytes,
+             stream);
+}
+
+bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm) {
+    const fi__address any_aligned_bias = 256; /* the heuristic looks only at its alignment */
+    if (fi__blas_version(job, blas) == FI__NO_BLAS) return false;
     fi__blas_request r;
-    fi__begin_blas_request(&r, gemm->blas, gemm, operands[FI__GEMM_BIAS]);
-    FI__BLAS(&r, cublasLtMatmul, gemm->blas->handle, r.operation, one, at[FI__GEMM_RIGHT],
-             r.layouts[FI__GEMM_RIGHT], at[FI__GEMM_LEFT], r.layouts[FI__GEMM_LEFT], beta,
-             at[FI__GEMM_ADDEND], r.layouts[FI__GEMM_ADDEND], at[FI__GEMM_RESULT],
-             r.layouts[FI__GEMM_RESULT], gemm->algorithm, at[FI__GEMM_WORKSPACE],
-             gemm->workspace_bytes, stream);
-    return fi__end_blas_request(job, &r);
+    fi__begin_blas_request(&r, blas, gemm, &gemm->typical, any_aligned_bias);
+    fi__suggest_algorithm(&r, gemm->algorithm);
+    fi__end_blas_request(&r);
+    if (!r.status) gemm->blas = blas;
+    return fi__was_granted(job, &r);
+}
+
+bool fi__issue_gemm(fi__job *job, const fi__gemm *gemm, const int64_t *values,
+                    const fi__address *operands, void *stream) {
+    const fi__gemm_sizes sizes = fi__gemm_sizes_in(values, gemm);
+    fi__blas_request r;
+    fi__begin_blas_request(&r, gemm->blas, gemm, &sizes, operands[FI__GEMM_BIAS]);
+    bool is_described = !r.status;
+    fi__multiply_with(&r, gemm->algorithm, operands, stream);
+    /* Nothing promises that an algorithm takes other sizes than it was suggested for. */
+    if (is_described && r.status && memcmp(&sizes, &gemm->typical, sizeof sizes) != 0) {
+        uint64_t algorithm[FI__COUNT(gemm->algorithm)] = {0};
+        r.status = 0;
+        fi__suggest_algorithm(&r, algorithm);
+        fi__multiply_with(&r, algorithm, operands, stream);
+    }
+    fi__end_blas_request(&r);
+    return fi__was_granted(job, &r);
 }

@@ -20,26 +20,20 @@ static void fi__rank_candidates(fi__job *job, fi__choices *choices) {
     }
 }
 
-static void fi__choose_cheapest(fi__choices *choices) {
-    choices->chosen = choices->candidates.items;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (fi__compare_costs(candidate, choices->chosen) < 0) choices->chosen = candidate;
-}
-
 /* How the sizes that may vary count in a key. */
 typedef enum fi__size_detail { FI__NO_SIZES, FI__ROUGH_SIZES, FI__EXACT_SIZES } fi__size_detail;
 
-/* Channels, and the widths of heads, never vary. */
+/* Channels, and the widths of heads, hardly ever vary. */
 static fi__key fi__mix_extents(fi__key key, fi__value anchor, fi__value x, fi__size_detail detail) {
     int fixed_axis = anchor->primitive == FI__CONV                       ? 1
                      : anchor->primitive == FI__ATTENTION && x != anchor ? 2
                                                                          : -1;
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        int64_t size = fi__dim(x, axis);
-        if (x->is_weight || axis == fixed_axis || detail == FI__EXACT_SIZES)
-            key = fi__mix(key, (uint64_t)size);
+        fi__size size = fi__dim(x, axis);
+        if (detail == FI__EXACT_SIZES) key = fi__mix_size(key, size);
+        else if (x->is_weight || axis == fixed_axis) key = fi__mix(key, (uint64_t)fi__guess(size));
         else if (detail == FI__ROUGH_SIZES)
-            key = fi__mix(key, (uint64_t)llround(2 * log2((double)size)));
+            key = fi__mix(key, (uint64_t)llround(2 * log2((double)fi__guess(size))));
     }
     return key;
 }
@@ -53,14 +47,17 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
         return fi__mix_bytes(key, masks, sizeof masks);
     }
     if (anchor->primitive != FI__CONV) return key;
-    fi__conv_rule rule = anchor->as.conv;
-    /* These barely change which tactic is the fastest. */
-    for (int i = 0; detail != FI__EXACT_SIZES && i < FI__MAX_SPATIAL; i++)
-        rule.pad[i] = rule.dilation[i] = 0;
-    return fi__mix_bytes(key, &rule, sizeof rule);
+    const fi__conv_rule *rule = &anchor->as.conv;
+    key = fi__mix(fi__mix(key, (uint64_t)rule->groups), (uint64_t)rule->transposed);
+    key = fi__mix_bytes(key, rule->stride, sizeof rule->stride);
+    /* The rest barely changes which tactic is the fastest. */
+    if (detail != FI__EXACT_SIZES) return key;
+    key = fi__mix_bytes(key, rule->dilation, sizeof rule->dilation);
+    return fi__mix_sizes(key, rule->pad, FI__MAX_SPATIAL);
 }
 
-/* What decides a group's candidates. */
+/* What decides a group's candidates. Views come and go with sizes of 1, so a family does not count
+   the group's nodes. */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
     fi__value anchor = group->anchor;
     const fi__memref *memref = fi__destination(l, group->stores.items[0]);
@@ -70,7 +67,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            fi__precision_of(l->schedule, anchor),
                            memref->type,
                            memref->inner,
-                           group->size,
+                           detail == FI__NO_SIZES ? 0 : group->size,
                            group->stores.count,
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
@@ -84,11 +81,9 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     unsigned features = l->card->features;
     if (l->job->options->portable) features &= ~(unsigned)FI__ONE_ARCHITECTURE;
-    choices->candidates.count = 0;
     for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
          tactic++) {
-        if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features ||
-            (choices->cached && !fi__starts_with(choices->cached, tactic->family)))
+        if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features)
             continue;
         int first = choices->candidates.count;
         tactic->propose(l, group, choices);
@@ -106,17 +101,10 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices = FI__NEW(l->job, fi__choices, 1);
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
-    /* Costing hundreds of candidates would be much of a new size's planning. */
-    if (l->cached_tactic && !l->keeps_metadata && !rules.count)
-        choices->cached = l->cached_tactic(l->chooser, group, choices);
     fi__gather_candidates(l, group, choices);
-    if (choices->cached && !fi__candidate_named(choices, choices->cached)) {
-        choices->cached = NULL;
-        fi__gather_candidates(l, group, choices);
-    }
-    if (l->keeps_metadata) fi__rank_candidates(l->job, choices);
+    fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
-    fi__choose_cheapest(choices);
+    choices->chosen = choices->candidates.items;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
@@ -132,26 +120,26 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
     return tried;
 }
 
-static size_t fi__absent_weight_bytes(fi__lowering *l, fi__launches launches) {
-    size_t bytes = 0;
+int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches) {
+    int64_t bytes = 0;
     FI__EACH (fi__launch, launch, launches)
         FI__EACH (fi__reference, reference, launch->references)
             if (reference->buffer->storage == FI__IN_WEIGHTS &&
                 !fi__table_get(l->weights, fi__storage_key(reference->buffer)))
-                bytes += reference->buffer->bytes;
+                bytes += fi__most(reference->buffer->bytes);
     return bytes;
 }
 
 void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    size_t least = SIZE_MAX;
+    int64_t least = INT64_MAX;
     int kept = 0;
     FI__EACH (fi__candidate, candidate, choices->candidates) {
-        size_t absent = fi__absent_weight_bytes(l, fi__try_candidate(l, group, candidate));
+        int64_t absent = fi__absent_weight_bytes(l, fi__try_candidate(l, group, candidate));
         if (absent < least) least = absent, kept = 0;
         if (absent == least) choices->candidates.items[kept++] = *candidate;
     }
     choices->candidates.count = kept;
-    fi__choose_cheapest(choices);
+    choices->chosen = choices->candidates.items;
     /* Tuning among these must not pass for tuning among all. */
     FI__EACH (fi__candidate, candidate, choices->candidates)
         choices->bucket = fi__mix_string(choices->bucket, candidate->name);

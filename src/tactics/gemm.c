@@ -1,6 +1,6 @@
 /* Matrix work through cuBLASLt. A convolution becomes a product for each of its groups, of the
    input's windows, one to a row (im2col), by the filter. */
-#include "tactics/tactics.h"
+#include "tactics/tile.h"
 
 /* Windows are written out this much at a time. */
 #define FI__MOST_WINDOW_BYTES ((int64_t)128 << 20)
@@ -26,9 +26,10 @@ typedef struct fi__gemm_variant {
 static bool fi__as_matrix(const fi__memref *memref, const fi__shape *shape, fi__matrix *matrix) {
     for (int transposed = 0; transposed < 2; transposed++) {
         int along = 2 - transposed, across = 1 + transposed;
-        int64_t leading = shape->dims[across] > 1 ? memref->strides[across] : shape->dims[along];
-        if ((shape->dims[along] > 1 && memref->strides[along] != 1) ||
-            leading < shape->dims[along] || memref->strides[0] < 0)
+        fi__size length = shape->dims[along];
+        fi__size leading = fi__surely_is(shape->dims[across], 1) ? length : memref->strides[across];
+        bool is_dense = fi__surely_is(length, 1) || fi__surely_is(memref->strides[along], 1);
+        if (!is_dense || !fi__surely_at_most(length, leading) || fi__least(memref->strides[0]) < 0)
             continue;
         fi__matrix found = {*memref, {leading, memref->strides[0], transposed != 0, 0}};
         *matrix = found;
@@ -50,11 +51,11 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
     fi_type type = product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
     if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
-        fi__value once = is_repeated ? fi__slice(l->g, value, 0, 0, 1, 1) : value;
+        fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
         fi__memref copy =
             fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
-        if (is_repeated) copy.strides[0] = 0;
+        if (is_repeated) copy.strides[0] = fi__fixed(0);
         matrix->memref = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
     }
@@ -67,9 +68,11 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
 /* A value that is in step with the anchor, in the shape of the product. */
 static fi__value fi__product_view(fi__graph *g, fi__value anchor, fi__value value) {
     if (anchor->primitive == FI__MATMUL) return fi__reshape(g, value, &anchor->shape);
-    int64_t groups = anchor->as.conv.groups, pixels = fi__span(&anchor->shape, 2, fi__rank(anchor));
-    int64_t split[] = {fi__dim(anchor, 0), groups, fi__dim(anchor, 1) / groups, pixels};
-    int64_t merged[] = {groups, split[0] * pixels, split[2]};
+    fi__size groups = fi__fixed(anchor->as.conv.groups),
+             pixels = fi__span(&anchor->shape, 2, fi__rank(anchor));
+    fi__size split[] = {fi__dim(anchor, 0), groups, fi__size_div(fi__dim(anchor, 1), groups),
+                        pixels};
+    fi__size merged[] = {groups, fi__size_mul(split[0], pixels), split[2]};
     int order[] = {1, 0, 3, 2};
     return fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, value, 4, split), order), 3,
                           merged);
@@ -90,6 +93,31 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
     return is_found && has_usual_type && !result->layout.is_transposed;
 }
 
+/* Sends the result to a new buffer, for a kernel of ours to finish. That may scale down sums that
+   would overflow 16 bits. */
+static fi__memref fi__set_sums(fi__lowering *l, fi__product *product) {
+    fi__value anchor = product->anchor;
+    bool is_conv = anchor->primitive == FI__CONV;
+    fi_type type = product->gemm.result_type = anchor->type == FI_F64 ? FI_F64 : FI_F32;
+    fi__memref sums = fi__new_memref(l->job, anchor, type, is_conv ? 1 : 2);
+    fi__matrix result = {sums, {sums.strides[1], sums.strides[0], false, 0}};
+    if (is_conv) {
+        result.layout.leading = sums.strides[fi__rank(anchor) - 1];
+        result.layout.batch_stride =
+            anchor->as.conv.groups > 1 ? product->gemm.columns : fi__fixed(0);
+    }
+    product->matrices[FI__GEMM_ADDEND] = product->matrices[FI__GEMM_RESULT] = result;
+    return sums;
+}
+
+/* Whether the alias, of `view`, is a whole weight that every row repeats. */
+static bool fi__is_bias(const fi__memref *alias, fi__value view, fi__value base) {
+    return fi__surely_is(alias->strides[0], 0) && fi__surely_is(alias->strides[1], 0) &&
+           fi__surely_is(alias->strides[2], 1) && fi__surely_is(alias->offset, 0) &&
+           base->is_weight && fi__surely_equal(fi__count(base), fi__dim(view, 2)) &&
+           fi__is_unit(view, 0);
+}
+
 static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value anchor, fi__value sum,
                              fi__value summand) {
     fi__value view = fi__product_view(l->g, anchor, fi__broadcast(l->g, summand, &sum->shape));
@@ -99,9 +127,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? alias.views : NULL, alias.buffer->origin));
-    if (!product->bias && !alias.strides[0] && !alias.strides[1] && alias.strides[2] == 1 &&
-        base->is_weight && fi__count(base) == fi__dim(view, 2) && fi__dim(view, 0) == 1 &&
-        !alias.offset) {
+    if (!product->bias && fi__is_bias(&alias, view, base)) {
         product->bias = base;
         return true;
     }
@@ -143,16 +169,17 @@ static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__
 /* ---- Launches ---- */
 
 static void fi__refer(fi__lowering *l, fi__launch *launch, int which, fi__buffer *buffer,
-                      int64_t offset) {
+                      fi__size offset) {
     fi__reference reference = {which * (int)sizeof(fi__address), which == FI__GEMM_RESULT, buffer,
-                               0, (uint64_t)offset};
+                               0, offset};
     FI__PUSH(l->job, launch->references, reference);
 }
 
-static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
-    int64_t size = (int64_t)fi_type_size(matrix->memref.type);
+static uint32_t fi__matrix_alignment(const fi__matrix *matrix, fi__size offset) {
+    int64_t elements = fi__known_divisor(offset) | fi__known_divisor(matrix->layout.leading) |
+                       fi__known_divisor(matrix->layout.batch_stride);
     int64_t bits =
-        offset | matrix->layout.leading * size | matrix->layout.batch_stride * size |
+        elements * (int64_t)fi_type_size(matrix->memref.type) |
         (matrix->memref.buffer->storage == FI__IN_SLOT ? FI__SLOT_ALIGNMENT : FI__BUFFER_ALIGNMENT);
     return (uint32_t)(bits & -bits);
 }
@@ -160,10 +187,10 @@ static uint32_t fi__matrix_alignment(const fi__matrix *matrix, int64_t offset) {
 static fi__work fi__product_work(const fi__lowering *l, const fi__product *product,
                                  const fi__memref *bias) {
     const fi__gemm *gemm = &product->gemm;
-    double rows = (double)(gemm->batch * gemm->rows), results = rows * (double)gemm->columns;
-    const double elements[] = {rows * (double)gemm->depth,
-                               (double)(gemm->batch * gemm->depth * gemm->columns), results,
-                               results};
+    double batch = (double)fi__actual(gemm->batch), rows = batch * (double)fi__actual(gemm->rows);
+    double depth = (double)fi__actual(gemm->depth), columns = (double)fi__actual(gemm->columns);
+    double results = rows * columns;
+    const double elements[] = {rows * depth, batch * depth * columns, results, results};
     fi__work work = FI__ZERO;
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__memref *memref = &product->matrices[which].memref;
@@ -173,13 +200,14 @@ static fi__work fi__product_work(const fi__lowering *l, const fi__product *produ
                               which == FI__GEMM_RESULT);
     }
     if (bias->buffer) fi__count_operand(l->job, &work, bias, (double)bias->reach, false);
-    fi__count_flops(l, &work, product->anchor, results / (double)fi__count(product->anchor));
+    fi__count_flops(l, &work, product->anchor,
+                    results / (double)fi__actual(fi__count(product->anchor)));
     work.flops[FI__FLOAT_UNIT] += results * (gemm->has_addend + gemm->has_bias + gemm->has_relu);
     return work;
 }
 
 /* The left operand holds the rows from `first_row` on. */
-static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t first_row,
+static void fi__add_product(fi__lowering *l, const fi__product *product, fi__size first_row,
                             const fi__memref *bias, const char *tactic) {
     fi__launch launch = FI__ZERO;
     launch.gemm = FI__COPY(l->job, &l->job->scratch, fi__gemm, &product->gemm, 1);
@@ -191,21 +219,23 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
     launch.work = fi__product_work(l, product, bias);
     for (int which = 0; which <= FI__GEMM_RESULT; which++) {
         const fi__matrix *matrix = &product->matrices[which];
-        int64_t skipped = which >= FI__GEMM_ADDEND ? first_row * matrix->layout.leading : 0;
-        int64_t offset =
-            (matrix->memref.offset + skipped) * (int64_t)fi_type_size(matrix->memref.type);
+        fi__size offset = matrix->memref.offset;
+        if (which >= FI__GEMM_ADDEND)
+            offset = fi__size_add(offset, fi__size_mul(first_row, matrix->layout.leading));
         launch.gemm->layouts[which] = matrix->layout;
         launch.gemm->layouts[which].alignment = fi__matrix_alignment(matrix, offset);
-        fi__refer(l, &launch, which, matrix->memref.buffer, offset);
+        fi__refer(l, &launch, which, matrix->memref.buffer,
+                  fi__in_bytes(offset, matrix->memref.type));
     }
-    if (bias->buffer) fi__refer(l, &launch, FI__GEMM_BIAS, bias->buffer, 0);
+    launch.gemm->typical = fi__typical_gemm_sizes(launch.gemm);
+    if (bias->buffer) fi__refer(l, &launch, FI__GEMM_BIAS, bias->buffer, fi__fixed(0));
     if (!l->workspace) {
         l->workspace = FI__NEW(l->job, fi__buffer, 1);
         l->workspace->storage = FI__IN_WORKSPACE;
-        l->workspace->bytes = fi__blas_workspace_bytes(l->card);
+        l->workspace->bytes = fi__fixed((int64_t)fi__blas_workspace_bytes(l->card));
     }
-    launch.gemm->workspace_bytes = l->workspace->bytes;
-    fi__refer(l, &launch, FI__GEMM_WORKSPACE, l->workspace, 0);
+    launch.gemm->workspace_bytes = fi__blas_workspace_bytes(l->card);
+    fi__refer(l, &launch, FI__GEMM_WORKSPACE, l->workspace, fi__fixed(0));
     FI__PUSH(l->job, l->launches, launch);
 }
 
@@ -213,14 +243,14 @@ static void fi__add_product(fi__lowering *l, const fi__product *product, int64_t
 static void fi__conv_operands(fi__graph *g, fi__value conv, fi__value *windows,
                               fi__value *weights) {
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
-    int64_t groups = conv->as.conv.groups, channels = fi__dim(filter, 1),
-            outputs = fi__dim(conv, 1) / groups;
-    int64_t pixels = fi__span(&conv->shape, 2, fi__rank(conv)),
-            taps = fi__span(&filter->shape, 2, fi__rank(filter));
-    int64_t window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps},
-            filter_split[] = {groups, outputs, channels, taps};
-    int64_t left[] = {groups, fi__dim(x, 0) * pixels, taps * channels},
-            right[] = {groups, taps * channels, outputs};
+    fi__size groups = fi__fixed(conv->as.conv.groups), channels = fi__dim(filter, 1),
+             outputs = fi__size_div(fi__dim(conv, 1), groups);
+    fi__size pixels = fi__span(&conv->shape, 2, fi__rank(conv)),
+             taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    fi__size rows = fi__size_mul(fi__dim(x, 0), pixels), depth = fi__size_mul(taps, channels);
+    fi__size window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps},
+             filter_split[] = {groups, outputs, channels, taps};
+    fi__size left[] = {groups, rows, depth}, right[] = {groups, depth, outputs};
     int window_order[] = {1, 0, 3, 4, 2}, filter_order[] = {0, 3, 2, 1};
     fi__value all = fi__windows(g, x, &conv->as.conv, conv->shape.dims + 2, filter->shape.dims + 2,
                                 fi__scalar(g, x->type, 0));
@@ -228,10 +258,20 @@ static void fi__conv_operands(fi__graph *g, fi__value conv, fi__value *windows,
         g, fi__transpose(g, fi__reshape_to(g, all, 5, window_split), window_order), 3, left);
     *weights = fi__reshape_to(
         g, fi__transpose(g, fi__reshape_to(g, filter, 4, filter_split), filter_order), 3, right);
-    if (taps == 1) return; /* the windows may be the input itself */
-    int64_t depth = fi__round_up(left[2], FI__CHANNEL_ALIGNMENT);
+    if (fi__surely_is(taps, 1)) return; /* the windows may be the input itself */
+    depth = fi__size_round_up(depth, FI__CHANNEL_ALIGNMENT);
     *windows = fi__pad_to(g, *windows, 2, depth);
     *weights = fi__pad_to(g, *weights, 1, depth);
+}
+
+/* How many rows of the left operand one product takes. */
+static fi__size fi__rows_at_once(fi__value anchor, fi__value left, fi_type type) {
+    fi__size rows = fi__dim(left, 1), count = fi__count(left);
+    if (anchor->primitive != FI__CONV ||
+        fi__guess(count) <= fi__guess(fi__count(anchor->inputs[0])))
+        return rows;
+    int64_t chunks = fi__ceil_div(fi__most(fi__in_bytes(count, type)), FI__MOST_WINDOW_BYTES);
+    return chunks == 1 ? rows : fi__size_round_up(fi__size_ceil_over(rows, chunks), 128);
 }
 
 static void fi__build_gemm(fi__lowering *l, const fi__group *group,
@@ -261,22 +301,16 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__memref sums = FI__ZERO, bias = FI__ZERO;
     if (!fi__match_epilogue(l, &product, group)) {
         product = plain;
-        /* The epilogue may scale down sums that would overflow 16 bits. */
-        sums = fi__new_memref(l->job, anchor, anchor->type == FI_F64 ? FI_F64 : FI_F32,
-                              is_conv ? 1 : 2);
-        fi__set_result(l, &product, anchor, anchor, &sums);
+        sums = fi__set_sums(l, &product);
     }
     if (product.bias)
         bias = fi__materialize(l, fi__along(l->g, product.bias, 0, 1), product.gemm.result_type, 0);
-    int64_t rows = fi__dim(left, 1), rows_at_once = rows;
-    if (is_conv && fi__count(left) > fi__count(anchor->inputs[0])) {
-        int64_t row_bytes =
-            fi__count(left) / rows * (int64_t)fi_type_size(product.gemm.operand_type);
-        rows_at_once = fi__round_up(
-            fi__ceil_div(rows, fi__ceil_div(rows * row_bytes, FI__MOST_WINDOW_BYTES)), 128);
-    }
-    for (int64_t first = 0; first < rows; first += rows_at_once) {
-        product.gemm.rows = FI__MIN(rows_at_once, rows - first);
+    fi__size rows = fi__dim(left, 1),
+             step = fi__rows_at_once(anchor, left, plain.gemm.operand_type);
+    for (fi__size first = FI__ZERO; fi__guard_less(first, rows);
+         first = fi__size_add(first, step)) {
+        fi__size rest = fi__size_sub(rows, first);
+        product.gemm.rows = fi__guard_less(step, rest) ? step : rest;
         fi__set_operand(l, &product, FI__GEMM_LEFT,
                         fi__slice(l->g, left, 1, first, product.gemm.rows, 1));
         fi__add_product(l, &product, first, &bias, candidate->name);
@@ -287,37 +321,45 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     if (sums.buffer) fi__lower_map(l, group, &sums);
 }
 
+/* The elements of the left operand: of a convolution, all of its windows. */
+static double fi__window_elements(fi__value anchor, int64_t (*measure)(fi__size size)) {
+    fi__value x = anchor->inputs[0], filter = anchor->inputs[1];
+    if (anchor->primitive != FI__CONV) return (double)measure(fi__count(x));
+    fi__size pixels = fi__span(&anchor->shape, 2, fi__rank(anchor));
+    return (double)measure(fi__size_mul(fi__span(&x->shape, 0, 2), pixels)) *
+           (double)measure(fi__span(&filter->shape, 2, fi__rank(filter)));
+}
+
 void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
     const double share_of_peak = 0.4932;
+    const double most_chunks = 4096; /* each takes launches of its own */
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
     fi_type type = fi__matrix_type(l, anchor);
     bool is_conv = anchor->primitive == FI__CONV;
+    double size = (double)fi_type_size(type);
     if (!fi__is_float(type) || (is_conv && anchor->as.conv.transposed)) return;
     if (type == FI_BF16 && !(l->card->features & FI__HAS_MMA)) return;
+    if (is_conv &&
+        size * fi__window_elements(anchor, fi__most) > most_chunks * FI__MOST_WINDOW_BYTES)
+        return;
 
-    double size = (double)fi_type_size(type),
-           taps = is_conv ? (double)fi__span(&filter->shape, 2, fi__rank(filter)) : 1;
-    double windows = is_conv ? (double)fi__count(anchor) / (double)fi__dim(anchor, 1) *
-                                   (double)fi__dim(x, 1) * taps
-                             : (double)fi__count(x);
-    const double most_chunks = 4096; /* each takes launches of its own */
-    if (is_conv && size * windows > most_chunks * FI__MOST_WINDOW_BYTES) return;
+    double windows = fi__window_elements(anchor, fi__guess),
+           results = (double)fi__guess(fi__count(anchor));
     fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT
                     : type == FI_F64  ? FI__DOUBLE_UNIT
                                       : FI__TF32_UNIT;
     double microseconds =
         fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(
-            l->card, size * (windows + (double)(fi__count(anchor) + fi__count(filter)))) +
-        2 * fi__multiply_adds(anchor) / (share_of_peak * fi__flop_rate(l->card, unit));
-    if (windows != (double)fi__count(x))
+            l->card, size * (windows + results + (double)fi__guess(fi__count(filter)))) +
+        2 * fi__multiply_adds(anchor, fi__guess) / (share_of_peak * fi__flop_rate(l->card, unit));
+    if (windows != (double)fi__guess(fi__count(x)))
         microseconds += fi__streaming_microseconds(l->card, size * windows);
     fi__product trial = FI__ZERO;
     trial.gemm.operand_type = type;
     if (!fi__match_epilogue(l, &trial, group))
-        microseconds +=
-            fi__streaming_microseconds(l->card, 2 * sizeof(float) * (double)fi__count(anchor));
+        microseconds += fi__streaming_microseconds(l->card, 2 * sizeof(float) * results);
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
         if (!fi__has_refused(l->blas, variant.tactic))

@@ -29,8 +29,9 @@ static int64_t fi__mma_stage_count(const fi__planar_conv *conv, const fi__mma_va
                         v->depth);
 }
 
-static int64_t fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
-    return fi__ceil_div(conv->pixels, v->rows) * fi__ceil_div(conv->outputs, v->columns);
+static fi__size fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
+    return fi__size_times(fi__size_ceil_over(conv->pixels, v->rows),
+                          fi__ceil_div(conv->outputs, v->columns));
 }
 
 static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
@@ -54,18 +55,19 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_long(&d, "image_bytes", input.stride_bytes[2]);
     fi__pass_int(&d, "input_width", conv.input[0]);
     fi__pass_int(&d, "input_height", conv.input[1]);
-    fi__pass_int(&d, "dilation_x", conv.dilation[0]);
-    fi__pass_int(&d, "dilation_y", conv.dilation[1]);
+    fi__pass_fixed(&d, "dilation_x", conv.dilation[0]);
+    fi__pass_fixed(&d, "dilation_y", conv.dilation[1]);
 
-    fi__pass_int(&d, "stage_count", stage_count);
-    fi__pass_int(&d, "tap_vectors", tap_vectors);
-    fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
+    fi__pass_fixed(&d, "stage_count", stage_count);
+    fi__pass_fixed(&d, "tap_vectors", tap_vectors);
+    fi__pass_divisor(&d, "by_tap_vectors", fi__fixed(tap_vectors));
     fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
-    fi__pass_tile(l, &d, &conv, &tile, &order, fi__mma_blocks(&conv, v), false);
+    fi__pass_tile(l, &d, &conv, &tile, &order, fi__size_ceil_over(conv.pixels, v->rows),
+                  fi__fixed(0));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
-    launch->threads[0] = (unsigned)tile.threads;
-    fi__spread_blocks(l, launch, fi__mma_shared_bytes(v));
+    launch->threads[0] = fi__fixed(tile.threads);
+    fi__spread_blocks(l, launch, fi__fixed(fi__mma_shared_bytes(v)));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -76,7 +78,7 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     double multiplying = rows * columns * bytes / l->card->mma_flops_per_cycle;
     double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;
     double busy = fmax(multiplying, reading), latency = 250 + busy;
-    double blocks = ceil((double)fi__mma_blocks(conv, v) / l->card->multiprocessors);
+    double blocks = ceil((double)fi__guess(fi__mma_blocks(conv, v)) / l->card->multiprocessors);
     double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
     int occupancy = v->occupancy;
     while (occupancy > 1 && fi__shared_bytes_each(l->card, occupancy) < fi__mma_shared_bytes(v))
@@ -96,13 +98,14 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
         {"mma.64x32", 64, 32, 4, 1, 8, 4, 4},     {"mma.32x32", 32, 32, 2, 2, 8, 6, 4}};
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
+    const fi__planar_conv typical = fi__conv_at(&conv, fi__guess);
+    double packing = fi__packing_microseconds(l, &conv);
     for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
         if (fi__mma_shared_bytes(v) > l->card->shared_bytes ||
             !fi__suits_groups(&conv, v->columns) ||
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
-        fi__propose(l, choices, v->name,
-                    fi__mma_microseconds(l, &conv, v) + fi__packing_microseconds(l, &conv),
+        fi__propose(l, choices, v->name, fi__mma_microseconds(l, &typical, v) + packing,
                     fi__build_mma, v);
     }
 }

@@ -3,17 +3,23 @@
 enum { FI__GROUP_MULTIPLE = 16 };   /* channels: a step in 16 bits, and the narrowest tile */
 enum { FI__MOST_GROUPS = 1 << 16 }; /* widening them is linear in their number */
 
+static fi__value fi__reshape_filter(fi__graph *g, fi__value filter, int rank, const int64_t *dims) {
+    fi__shape shape = fi__fixed_shape(g->job, rank, dims);
+    return fi__reshape(g, filter, &shape);
+}
+
 /* [batch and planes, groups and taps in depth and channels, height, width] */
 static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
     const fi__conv_rule *rule = &anchor->as.conv;
     const fi__conv_rule in_depth = {
-        {rule->stride[0], 1}, {rule->dilation[0], 1}, {rule->pad[0]}, 1, false};
-    const int64_t *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
-    int64_t planes = fi__dim(anchor, 2), groups = rule->groups, area = x[3] * x[4];
-    int64_t flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area}, taps[] = {filter[2], 1};
-    int64_t split[] = {x[0], groups, filter[1], planes, area, filter[2]};
-    int64_t images[] = {x[0] * planes, x[1] * filter[2], x[3], x[4]};
-    int64_t stacked[] = {filter[0], filter[2] * filter[1], filter[3], filter[4]};
+        {rule->pad[0]}, {rule->stride[0], 1}, {rule->dilation[0], 1}, 1, false};
+    const fi__size *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
+    fi__size planes = fi__dim(anchor, 2), area = fi__size_mul(x[3], x[4]);
+    fi__size flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area};
+    fi__size taps[] = {filter[2], fi__fixed(1)};
+    fi__size split[] = {x[0], fi__fixed(rule->groups), filter[1], planes, area, filter[2]};
+    fi__size images[] = {fi__size_mul(x[0], planes), fi__size_mul(x[1], filter[2]), x[3], x[4]};
+    fi__size stacked[] = {filter[0], fi__size_mul(filter[2], filter[1]), filter[3], filter[4]};
     int order[] = {0, 3, 1, 5, 2, 4};
 
     fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
@@ -26,7 +32,8 @@ static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *co
 /* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
 static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     fi__shape shape = conv->filter->shape;
-    int64_t inputs = shape.dims[1], outputs = shape.dims[0] / conv->groups, joined = 1;
+    int64_t inputs = fi__pin(shape.dims[1]), outputs = fi__pin(shape.dims[0]) / conv->groups;
+    int64_t taps = fi__pin(fi__span(&shape, 2, shape.rank)), joined = 1;
     while (joined < conv->groups &&
            (conv->groups % joined || joined * inputs % FI__GROUP_MULTIPLE ||
             joined * outputs % FI__GROUP_MULTIPLE || joined * outputs < 2 * FI__GROUP_MULTIPLE))
@@ -37,26 +44,53 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     /* Not an iota, which would make the filter no weight. */
     int64_t *positions = FI__NEW(g->job, int64_t, joined);
     for (int64_t i = 0; i < joined; i++) positions[i] = i;
-    fi__shape list = fi__make_shape(g->job, 1, &joined);
+    fi__shape list = fi__fixed_shape(g->job, 1, &joined);
     fi__value group = fi__literal(g, FI_I64, &list, positions);
     fi__value is_own =
         fi__binary(g, FI__EQUAL, fi__along(g, group, 1, 6), fi__along(g, group, 3, 6));
-    int64_t apart[] = {conv->groups, joined, outputs, 1, inputs, fi__span(&shape, 2, shape.rank)};
-    shape.dims[1] *= joined;
+    int64_t apart[] = {conv->groups, joined, outputs, 1, inputs, taps};
+    shape.dims[1] = fi__fixed(inputs * joined);
     conv->filter = fi__reshape(g,
-                               fi__where(g, is_own, fi__reshape_to(g, conv->filter, 6, apart),
+                               fi__where(g, is_own, fi__reshape_filter(g, conv->filter, 6, apart),
                                          fi__scalar(g, conv->filter->type, 0)),
                                &shape);
 }
 
+static bool fi__has_fixed_shape(fi__value x) {
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!fi__is_fixed(fi__dim(x, axis))) return false;
+    return true;
+}
+
+static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__conv_rule *rule) {
+    fi_type type = fi__matrix_type(l, anchor);
+    bool has_tensor_cores =
+        fi__is_half(type) ||
+        (type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
+    bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
+    bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
+    return has_tensor_cores && !anchor->is_weight && !rule->transposed && !is_depthwise &&
+           !is_batched && rule->groups <= FI__MOST_GROUPS && fi__has_fixed_shape(anchor->inputs[1]);
+}
+
+/* The kernels count pixels, tiles and depth in 32 bits. */
+static bool fi__fits_in_32_bits(const fi__planar_conv *conv) {
+    double pixels = (double)fi__most(conv->pixels);
+    double largest = FI__MAX(pixels, (double)(conv->channel_bytes * conv->all_taps));
+    for (int i = 0; i < 2; i++) {
+        double reach = (double)fi__most(conv->input[i]) +
+                       (double)fi__most(conv->result[i]) * (double)conv->stride[i] +
+                       (double)(conv->taps[i] * conv->dilation[i]);
+        largest = FI__MAX(largest, reach);
+    }
+    return largest < 1 << 30 && pixels * (double)conv->outputs < (double)((int64_t)1 << 38);
+}
+
 bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv) {
-    static const fi__conv_rule pointwise = {{1}, {1}, {0}, 1, false};
+    static const fi__conv_rule pointwise = {{{0, NULL}}, {1}, {1}, 1, false};
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
-    bool is_depthwise = rule->groups > 1 && fi__dim(anchor->inputs[1], 1) == 1;
-    if (anchor->is_weight || rule->transposed || is_depthwise || rule->groups > FI__MOST_GROUPS ||
-        (!is_conv && fi__dim(anchor, 0) > 1))
-        return false;
+    if (!fi__suits_tiles(l, anchor, rule)) return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
     conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
     conv->groups = rule->groups;
@@ -66,41 +100,44 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
     conv->type = fi__matrix_type(l, anchor);
-    conv->batch = fi__dim(x, 0);
-    conv->channels = fi__dim(filter, 1);
-    conv->outputs = fi__dim(filter, 0);
-    conv->pixels = fi__count(anchor) / FI__MAX(conv->outputs, 1);
-    conv->all_taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    conv->pixels = conv->batch = fi__dim(x, 0);
+    conv->channels = fi__pin(fi__dim(filter, 1));
+    conv->outputs = fi__pin(fi__dim(filter, 0));
+    conv->all_taps = fi__pin(fi__span(&filter->shape, 2, fi__rank(filter)));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
-    int64_t largest = FI__MAX(conv->pixels, conv->channel_bytes * conv->all_taps);
     for (int i = 0; i < 2; i++) {
         int axis = fi__rank(x) - 1 - i, in_rule = fi__rank(anchor) - 3 - i;
         bool exists = axis >= 2;
-        conv->input[i] = exists ? fi__dim(x, axis) : 1;
-        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, 2 + in_rule) : 1;
-        conv->taps[i] = exists ? fi__dim(filter, axis) : 1;
+        conv->input[i] = exists ? fi__dim(x, axis) : fi__fixed(1);
+        conv->result[i] = exists ? fi__dim(is_conv ? anchor : x, 2 + in_rule) : fi__fixed(1);
+        conv->taps[i] = exists ? fi__pin(fi__dim(filter, axis)) : 1;
         conv->stride[i] = exists ? rule->stride[in_rule] : 1;
         conv->dilation[i] = exists && conv->taps[i] > 1 ? rule->dilation[in_rule] : 1;
-        conv->pad[i] = exists ? rule->pad[in_rule] : 0;
-        largest = FI__MAX(largest, conv->input[i] + conv->result[i] * conv->stride[i] +
-                                       conv->taps[i] * conv->dilation[i]);
+        conv->pad[i] = exists ? rule->pad[in_rule] : fi__fixed(0);
+        conv->pixels = fi__size_mul(conv->pixels, conv->result[i]);
     }
-    bool has_tensor_cores =
-        fi__is_half(conv->type) ||
-        (conv->type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
-    /* The kernels count pixels, tiles and depth in 32 bits. */
-    return has_tensor_cores && largest < (1 << 30) && fi__count(anchor) < (int64_t)1 << 38;
+    return fi__fits_in_32_bits(conv);
+}
+
+fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size)) {
+    fi__planar_conv at = *conv;
+    at.pixels = at.batch = fi__fixed(measure(conv->batch));
+    for (int i = 0; i < 2; i++) {
+        at.result[i] = fi__fixed(measure(conv->result[i]));
+        at.pixels = fi__size_mul(at.pixels, at.result[i]);
+    }
+    return at;
 }
 
 static bool fi__is_channels_aligned(const fi__memref *memref, fi__value x) {
-    int64_t size = (int64_t)fi_type_size(memref->type);
     for (int axis = 0; axis < fi__rank(x); axis++) {
-        int64_t stride = memref->strides[axis];
-        if (fi__dim(x, axis) > 1 &&
-            (axis == 1 ? stride != 1 : stride <= 0 || stride * size % FI__VECTOR_BYTES))
-            return false;
+        fi__size stride = memref->strides[axis];
+        bool suits = axis == 1
+                         ? fi__surely_is(stride, 1)
+                         : fi__least(stride) > 0 && fi__is_vector_aligned(stride, memref->type);
+        if (!suits && !fi__is_unit(x, axis)) return false;
     }
-    return memref->offset * size % FI__VECTOR_BYTES == 0;
+    return fi__is_vector_aligned(memref->offset, memref->type);
 }
 
 fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
@@ -111,25 +148,27 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
         input.memref = fi__materialize(l, x, conv->type, 1);
     /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
-    int64_t sizes[] = {conv->input[0], conv->input[1], conv->batch},
-            dense = fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES);
+    fi__size sizes[] = {conv->input[0], conv->input[1], conv->batch};
+    fi__size dense = fi__fixed(fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES));
     for (int i = 0; i < 3; i++) {
-        input.stride_bytes[i] =
-            sizes[i] > 1 ? input.memref.strides[axes[i]] * (int64_t)fi_type_size(conv->type)
-                         : dense;
-        dense = input.stride_bytes[i] * sizes[i];
+        input.stride_bytes[i] = fi__surely_is(sizes[i], 1)
+                                    ? dense
+                                    : fi__in_bytes(input.memref.strides[axes[i]], conv->type);
+        dense = fi__size_mul(input.stride_bytes[i], sizes[i]);
     }
     /* A stride longer than the filter skips pixels. */
-    for (int i = 0; i < 2; i++)
-        input.memref.reach = input.memref.reach / conv->input[i] *
-                             FI__MIN(conv->input[i], conv->result[i] * conv->taps[i]);
+    for (int i = 0; i < 2; i++) {
+        int64_t all = fi__actual(conv->input[i]), met = fi__actual(conv->result[i]) * conv->taps[i];
+        input.memref.reach = input.memref.reach / all * FI__MIN(all, met);
+    }
     return input;
 }
 
 double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
-    double filter = fi__streaming_microseconds(l->card, 4.0 * (double)fi__bytes(conv->filter));
-    double input = fi__streaming_microseconds(l->card, (double)fi__bytes(conv->x));
-    return (conv->filter->is_weight ? 0 : filter) + (conv->is_volume ? input : 0);
+    double filter_bytes = (double)fi__guess(fi__bytes(conv->filter)),
+           input_bytes = (double)fi__guess(fi__bytes(conv->x));
+    return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
+           (conv->is_volume ? fi__streaming_microseconds(l->card, input_bytes) : 0);
 }
 
 int fi__spare_registers(const fi__tile *tile) {
@@ -166,7 +205,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     desc.skeleton = FI__EPILOGUE_SKELETON;
     fi__set_type(&desc, "Element", conv->type);
 
-    fi__walk channels = {fi__make_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
+    fi__walk channels = {fi__fixed_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
@@ -209,23 +248,24 @@ static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
     int64_t flat[] = {conv->outputs, conv->channels, conv->all_taps};
     int64_t split[] = {conv->outputs, chunks, vectors, elements, conv->all_taps / taps, taps};
     int64_t merged[] = {conv->outputs, chunks * vectors * conv->all_taps, elements};
-    fi__value filter = fi__reshape_to(g, conv->filter, 3, flat);
+    fi__value filter = fi__reshape_filter(g, conv->filter, 3, flat);
     if (conv->type == FI_F32) filter = fi__unary(g, FI__ROUND_TF32, filter);
-    filter = fi__reshape_to(g, fi__pad_to(g, filter, 1, chunks * vectors * elements), 6, split);
-    filter = fi__transpose(g, filter, order->stage_taps ? by_chunk : by_tap);
-    return fi__pad_to(g, fi__reshape_to(g, filter, 3, merged), 1, order->vectors);
+    filter = fi__pad_to(g, filter, 1, fi__fixed(chunks * vectors * elements));
+    filter = fi__transpose(g, fi__reshape_filter(g, filter, 6, split),
+                           order->stage_taps ? by_chunk : by_tap);
+    return fi__pad_to(g, fi__reshape_filter(g, filter, 3, merged), 1, fi__fixed(order->vectors));
 }
 
 /* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
    to the columns so that those are consecutive channels, which it can store at once. */
 static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
                                    int64_t lanes) {
-    int64_t slices = fi__ceil_div(fi__dim(filter, 0), tile->columns);
-    int64_t vectors = fi__dim(filter, 1), elements = fi__dim(filter, 2);
+    int64_t slices = fi__ceil_div(fi__pin(fi__dim(filter, 0)), tile->columns);
+    int64_t vectors = fi__pin(fi__dim(filter, 1)), elements = fi__pin(fi__dim(filter, 2));
     int64_t split[] = {slices, tile->columns / (4 * lanes), 4, lanes / 2, 2, vectors, elements};
     int order[] = {0, 5, 1, 3, 2, 4, 6};
-    return fi__transpose(
-        g, fi__reshape_to(g, fi__pad_to(g, filter, 0, slices * tile->columns), 7, split), order);
+    filter = fi__pad_to(g, filter, 0, fi__fixed(slices * tile->columns));
+    return fi__transpose(g, fi__reshape_filter(g, filter, 7, split), order);
 }
 
 /* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
@@ -236,7 +276,7 @@ static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv
                               lanes};
     fi__memref memref = fi__new_memref(l->job, conv->filter, conv->type, 0);
     memref.buffer->key = fi__mix_bytes(memref.buffer->key, recipe, sizeof recipe);
-    memref.buffer->bytes = (size_t)fi__packed_filter_bytes(conv, tile, order);
+    memref.buffer->bytes = fi__fixed(fi__packed_filter_bytes(conv, tile, order));
     if (fi__is_resident(l, &memref)) return memref;
     fi__value dealt =
         fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
@@ -246,17 +286,30 @@ static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv
     return memref;
 }
 
-static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv, int64_t count,
-                                int64_t slices, bool keeps_filter) {
-    bool shares_filter = !keeps_filter && fi__count(conv->filter) > fi__count(conv->x);
+/* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
+static int64_t fi__shares_filter(const int64_t *arguments) {
+    return !arguments[0] && arguments[1] > arguments[2];
+}
+
+/* Takes whether they share the filter, and the numbers of pixel tiles and of slices. */
+static int64_t fi__neighbouring_tiles(const int64_t *arguments) {
+    return arguments[0] ? arguments[1] : arguments[2];
+}
+
+static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv,
+                                fi__size pixel_tiles, int64_t slices, fi__size keeps_filter) {
+    const fi__size operands[] = {keeps_filter, fi__count(conv->filter), fi__count(conv->x)};
+    fi__size shares_filter = fi__size_call(fi__shares_filter, operands, FI__COUNT(operands));
+    const fi__size tiles[] = {shares_filter, pixel_tiles, fi__fixed(slices)};
+    fi__size neighbours = fi__size_call(fi__neighbouring_tiles, tiles, FI__COUNT(tiles));
     fi__pass_int(desc, "shares_filter", shares_filter);
-    fi__pass_int(desc, "neighbours", shares_filter ? count / slices : slices);
-    fi__pass_divisor(desc, "by_neighbours", shares_filter ? count / slices : slices);
+    fi__pass_int(desc, "neighbours", neighbours);
+    fi__pass_divisor(desc, "by_neighbours", neighbours);
 }
 
 void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                   const fi__tile *tile, const fi__filter_order *order, int64_t count,
-                   bool keeps_filter) {
+                   const fi__tile *tile, const fi__filter_order *order, fi__size pixel_tiles,
+                   fi__size keeps_filter) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
@@ -267,14 +320,14 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
     p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
     fi__pass_pointer(desc, "filter", &packed);
     fi__pass_int(desc, "pixels", conv->pixels);
-    fi__pass_int(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
-    fi__pass_divisor(desc, "by_group_slices", slices / conv->groups);
-    fi__pass_int(desc, "channel_bytes", conv->channel_bytes);
+    fi__pass_fixed(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
+    fi__pass_divisor(desc, "by_group_slices", fi__fixed(slices / conv->groups));
+    fi__pass_fixed(desc, "channel_bytes", conv->channel_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(desc, names[0][i], conv->result[i]);
         fi__pass_divisor(desc, names[1][i], conv->result[i]);
-        fi__pass_int(desc, names[2][i], conv->stride[i]);
+        fi__pass_fixed(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
-    fi__pass_tile_order(desc, conv, count, slices, keeps_filter);
+    fi__pass_tile_order(desc, conv, pixel_tiles, slices, keeps_filter);
 }

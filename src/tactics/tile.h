@@ -6,16 +6,24 @@
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
+static inline fi__size fi__in_bytes(fi__size elements, fi_type type) {
+    return fi__size_times(elements, (int64_t)fi_type_size(type));
+}
+
+static inline bool fi__is_vector_aligned(fi__size elements, fi_type type) {
+    return fi__known_divisor(fi__in_bytes(elements, type)) % FI__VECTOR_BYTES == 0;
+}
+
 /* A convolution in two dimensions. One of a line has a height of 1, and a matmul is one of a line
    with one tap. One of a volume takes its planes as images, and its taps in depth as channels.
-   Pairs are x, then y. */
+   Pairs are x, then y. Kernels bake in the filter's shape, so that is made of plain numbers. */
 typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     bool is_volume;
     bool is_padded; /* the filter holds zeros that are no terms of the sums */
-    int64_t batch, groups, outputs, pixels;
-    int64_t input[2], result[2], taps[2], stride[2], dilation[2], pad[2];
+    fi__size batch, pixels, input[2], result[2], pad[2];
+    int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
     int64_t channels, channel_bytes; /* of one group */
 } fi__planar_conv;
@@ -23,9 +31,12 @@ typedef struct fi__planar_conv {
 /* Whether the anchor is one, and the tensor cores may compute it. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
+/* With its result at one size of those that the plan serves, such as fi__guess gives. */
+FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size));
+
 /* Of the input and the result. */
 static inline double fi__image_bytes(const fi__planar_conv *conv) {
-    return (double)conv->pixels *
+    return (double)fi__guess(conv->pixels) *
            ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
 }
 
@@ -37,7 +48,7 @@ static inline bool fi__suits_groups(const fi__planar_conv *conv, int columns) {
 /* The input with its channels contiguous and each pixel aligned. It is copied if it is not so. */
 typedef struct fi__planar_input {
     fi__memref memref;
-    int64_t stride_bytes[3]; /* to the next pixel, row and image */
+    fi__size stride_bytes[3]; /* to the next pixel, row and image */
 } fi__planar_input;
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
@@ -70,10 +81,11 @@ static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const
     return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
 }
 
-/* Packs the filter, and passes it with the other arguments that both kernels have. If a block
-   keeps its filter, all that it takes of the `count` tiles must have one slice. */
+/* Packs the filter, and passes it with the other arguments that both kernels have. Each slice of
+   the filter meets `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice.
+ */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                           const fi__tile *tile, const fi__filter_order *order, int64_t count,
-                           bool keeps_filter);
+                           const fi__tile *tile, const fi__filter_order *order,
+                           fi__size pixel_tiles, fi__size keeps_filter);
 
 #endif

@@ -6,7 +6,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 /* In one ring. Two rings' barriers fit in the reserve. */
 #define FI__MOST_STAGES 30
@@ -24,15 +23,34 @@ typedef struct fi__wgmma_form {
     char name[48];          /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
+/* The stages of pixels and of the filter, each in a ring. */
+typedef struct fi__rings {
+    int64_t pixel_stages, filter_stages;
+} fi__rings;
+
+/* All that the grid and the rings depend on. It is the arguments of a fi__size_function. */
+typedef struct fi__wgmma_demand {
+    int64_t tiles; /* the one that may vary; those of a cluster count as one */
+    int64_t slices, cluster;
+    int64_t resident_blocks;           /* that the GPU holds at once */
+    int64_t pixel_loads, filter_loads; /* of one block, for one tile */
+    fi__rings staying, turning;        /* as the filter does; zeros where there is no room */
+} fi__wgmma_demand;
+
+typedef struct fi__wgmma_grid {
+    int64_t blocks;
+    bool filter_stays;
+    fi__rings rings;
+} fi__wgmma_grid;
+
 /* What follows from a form and a convolution. */
 typedef struct fi__wgmma_variant {
     const fi__wgmma_form *form;
-    bool is_line, filter_stays;
-    int64_t box[2], tiles_along[2], pixel_tiles;
-    int64_t tiles; /* those of a cluster count as one */
-    int64_t grid;
-    int64_t chunks, last_steps, stage_taps;
-    int64_t pixel_pitch, filter_bytes, pixel_stages, filter_stages;
+    bool is_line;
+    int64_t box[2];
+    fi__size tiles_along[2], pixel_tiles, pixel_clusters, tiles;
+    int64_t chunks, last_steps, stage_taps, pixel_pitch, filter_bytes;
+    fi__wgmma_demand demand; /* with a guess at its tiles */
 } fi__wgmma_variant;
 
 static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->blocks; }
@@ -46,30 +64,43 @@ static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
 }
 
 /* The last window's corner, from the input's last pixel. */
-static int64_t fi__last_corner(const fi__planar_conv *conv, int i) {
-    return (conv->result[i] - 1) * conv->stride[i] - conv->pad[i] - (conv->input[i] - 1);
+static fi__size fi__last_corner(const fi__planar_conv *conv, int i) {
+    fi__size last_start = fi__size_times(fi__size_plus(conv->result[i], -1), conv->stride[i]);
+    return fi__size_sub(fi__size_sub(last_start, conv->pad[i]), fi__size_plus(conv->input[i], -1));
 }
 
-/* Cuts the result into tiles. False if TMA cannot load them. */
-static bool fi__cut_tiles(const fi__planar_conv *conv, fi__wgmma_variant *v) {
-    const fi__wgmma_form *f = v->form;
-    v->is_line = conv->result[1] == 1 && conv->taps[1] == 1;
+/* Whether TMA's im2col mode can load the windows. */
+static bool fi__can_gather_taps(const fi__planar_conv *conv) {
+    for (int i = 0; i < 2; i++) {
+        fi__size last = fi__last_corner(conv, i);
+        if (conv->stride[i] > 8 || (conv->taps[i] - 1) * conv->dilation[i] >= 256 ||
+            fi__most(conv->pad[i]) > 128 || fi__least(last) < -128 || fi__most(last) >= 128)
+            return false;
+    }
+    return true;
+}
+
+/* Cuts the result into tiles. False if TMA cannot load their halos, or they are too many. */
+static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
+                          fi__wgmma_variant *v) {
+    v->form = f;
+    v->is_line = fi__surely_is(conv->result[1], 1) && conv->taps[1] == 1;
     int64_t width = v->is_line ? fi__wgmma_rows(f) : 8 * f->blocks,
             sides[] = {width, fi__wgmma_rows(f) / width};
+    fi__size halos = conv->batch;
     for (int i = 0; i < 2; i++) {
-        int64_t reach = (conv->taps[i] - 1) * conv->dilation[i], last = fi__last_corner(conv, i);
-        v->box[i] = sides[i] + reach;
-        v->tiles_along[i] = fi__ceil_div(conv->result[i], sides[i]);
-        bool fits = f->has_halo ? conv->stride[i] == 1 && v->box[i] <= FI__LARGEST_BOX
-                                : conv->stride[i] <= 8 && reach < 256 && conv->pad[i] <= 128 &&
-                                      last >= -128 && last < 128;
-        if (!fits) return false;
+        v->box[i] = sides[i] + (conv->taps[i] - 1) * conv->dilation[i];
+        v->tiles_along[i] = fi__size_ceil_over(conv->result[i], sides[i]);
+        halos = fi__size_mul(halos, v->tiles_along[i]);
+        if (f->has_halo && (conv->stride[i] > 1 || v->box[i] > FI__LARGEST_BOX)) return false;
     }
-    v->pixel_tiles = f->has_halo ? conv->batch * v->tiles_along[0] * v->tiles_along[1]
-                                 : fi__ceil_div(conv->pixels, fi__wgmma_rows(f));
-    v->tiles = fi__ceil_div(v->pixel_tiles, f->multicast) * fi__ceil_div(conv->outputs, f->columns);
-    return v->tiles * fi__cluster_size(f) < (1 << 30);
+    v->pixel_tiles = f->has_halo ? halos : fi__size_ceil_over(conv->pixels, fi__wgmma_rows(f));
+    v->pixel_clusters = fi__size_ceil_over(v->pixel_tiles, f->multicast);
+    v->tiles = fi__size_times(v->pixel_clusters, fi__ceil_div(conv->outputs, f->columns));
+    return fi__most(v->tiles) * fi__cluster_size(f) < (1 << 30);
 }
+
+/* ---- Stages. The kernel's text and its filter follow from these, so no size has a say. ---- */
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
     const fi__wgmma_form *f = v->form;
@@ -85,11 +116,8 @@ static int64_t fi__exchanged_bytes(const fi__wgmma_form *f) {
     return f->split_k > 1 ? (int64_t)sizeof(float) * fi__wgmma_rows(f) * f->columns : 0;
 }
 
-/* Shares out the shared memory. False if there is too little. */
-static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
-                            fi__wgmma_variant *v) {
+static void fi__cut_depth(const fi__planar_conv *conv, int64_t room, fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    int64_t room = fi__shared_bytes_each(card, f->occupancy) - FI__RESERVED_BYTES;
     int64_t steps = fi__ceil_div(conv->channel_bytes, FI__STEP_BYTES),
             chunk_steps = f->row_bytes / FI__STEP_BYTES;
     v->chunks = fi__ceil_div(steps, chunk_steps);
@@ -106,51 +134,110 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
         if (needed <= room && lengths[i] * chunk_steps * f->blocks <= FI__MOST_UNROLLED_PRODUCTS)
             break;
     }
-    int64_t slices = fi__ceil_div(conv->outputs, f->columns),
-            filter_loads = v->chunks * conv->all_taps / v->stage_taps;
-    int64_t least_pixel_stages = f->has_halo ? 2 : 4;
-    int cluster = fi__cluster_size(f);
-    if (f->split_k > v->chunks || fi__exchanged_bytes(f) > room) return false;
-    /* A cluster takes one tile, at any size, since other sizes must be able to follow its lead. */
-    v->grid = cluster > 1 ? v->tiles * cluster
-                          : FI__MIN(v->tiles, (int64_t)card->multiprocessors * f->occupancy);
-    int64_t rounds = fi__ceil_div(v->tiles * cluster, v->grid),
-            whole_slices = v->grid / slices * slices;
-    /* A block keeps its filter if all of its tiles have the same slice. */
-    v->filter_stays = cluster == 1 && filter_loads <= FI__MOST_STAGES &&
-                      whole_slices * rounds >= v->tiles &&
-                      filter_loads * v->filter_bytes + least_pixel_stages * v->pixel_pitch <= room;
-    if (v->filter_stays) {
-        v->grid = whole_slices;
-        v->filter_stages = filter_loads;
-    } else if (f->has_halo) {
-        int64_t pixel_stages =
-            3 * v->pixel_pitch + 4 * v->filter_bytes <= room &&
-                    v->filter_bytes * filter_loads < 2 * v->chunks * v->pixel_pitch
-                ? 3
-                : 2;
-        v->filter_stages =
-            FI__MIN((room - pixel_stages * v->pixel_pitch) / v->filter_bytes, FI__MOST_STAGES);
-    } else {
-        v->filter_stages = FI__MIN(room / (v->pixel_pitch + v->filter_bytes), FI__MOST_STAGES);
-    }
-    v->pixel_stages =
-        FI__MIN((room - v->filter_stages * v->filter_bytes) / v->pixel_pitch, FI__MOST_STAGES);
-    /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
-    if (v->pixel_stages < 2 || (!v->filter_stays && v->filter_stages < 2)) return false;
-    /* What is never used is better left for the next kernel to start in. */
-    int64_t chunks = rounds * fi__ceil_div(v->chunks, f->split_k),
-            loads = chunks * conv->all_taps / v->stage_taps;
-    v->pixel_stages = FI__MIN(v->pixel_stages, f->has_halo ? chunks : loads);
-    v->filter_stages = FI__MIN(v->filter_stages, loads);
-    return true;
 }
 
-static bool fi__fit_wgmma(const fi__card *card, const fi__planar_conv *conv,
-                          const fi__wgmma_form *form, fi__wgmma_variant *v) {
-    v->form = form;
-    return fi__cut_tiles(conv, v) && fi__plan_stages(card, conv, v);
+/* The pixels get the room that the filter leaves. */
+static fi__rings fi__rings_beside(const fi__wgmma_variant *v, int64_t room, int64_t filter_stages) {
+    int64_t pixel_stages = (room - filter_stages * v->filter_bytes) / v->pixel_pitch;
+    fi__rings rings = {FI__MIN(pixel_stages, FI__MOST_STAGES), filter_stages};
+    return rings;
 }
+
+static fi__rings fi__staying_rings(const fi__wgmma_variant *v, int64_t room, int64_t filter_loads) {
+    fi__rings rings = fi__rings_beside(v, room, filter_loads), none = FI__ZERO;
+    bool fits = fi__cluster_size(v->form) == 1 && filter_loads <= FI__MOST_STAGES &&
+                rings.pixel_stages >= (v->form->has_halo ? 2 : 4);
+    return fits ? rings : none;
+}
+
+static fi__rings fi__turning_rings(const fi__wgmma_variant *v, int64_t room, int64_t filter_loads) {
+    bool wants_three_halos = 3 * v->pixel_pitch + 4 * v->filter_bytes <= room &&
+                             v->filter_bytes * filter_loads < 2 * v->chunks * v->pixel_pitch;
+    int64_t filter_stages =
+        v->form->has_halo ? (room - (wants_three_halos ? 3 : 2) * v->pixel_pitch) / v->filter_bytes
+                          : room / (v->pixel_pitch + v->filter_bytes);
+    fi__rings rings = fi__rings_beside(v, room, FI__MIN(filter_stages, FI__MOST_STAGES));
+    fi__rings none = FI__ZERO;
+    /* A stage is handed back only once the next has arrived, so a ring that turns needs two. */
+    return rings.pixel_stages >= 2 && rings.filter_stages >= 2 ? rings : none;
+}
+
+/* ---- The grid, which each run works out for its own number of tiles ---- */
+
+/* A cluster takes one tile, so that any number of tiles is open to it. */
+static int64_t fi__full_grid(const fi__wgmma_demand *d) {
+    return d->cluster > 1 ? d->tiles * d->cluster : FI__MIN(d->tiles, d->resident_blocks);
+}
+
+/* A block can keep its filter if all of its tiles have the same slice. That is free unless the
+   blocks that it leaves out make another round. */
+static bool fi__stays_for_free(const fi__wgmma_demand *d) {
+    int64_t blocks = fi__full_grid(d), rounds = fi__ceil_div(d->tiles, blocks);
+    return d->staying.filter_stages && (blocks - blocks % d->slices) * rounds >= d->tiles;
+}
+
+static fi__wgmma_grid fi__grid_for(const fi__wgmma_demand *d) {
+    fi__wgmma_grid grid = {fi__full_grid(d), fi__stays_for_free(d) || !d->turning.filter_stages,
+                           d->turning};
+    if (grid.filter_stays) grid.blocks -= grid.blocks % d->slices, grid.rings = d->staying;
+    /* What is never used is better left for the next kernel to start in. */
+    int64_t rounds = fi__ceil_div(d->tiles * d->cluster, grid.blocks);
+    grid.rings.pixel_stages = FI__MIN(grid.rings.pixel_stages, rounds * d->pixel_loads);
+    grid.rings.filter_stages = FI__MIN(grid.rings.filter_stages, rounds * d->filter_loads);
+    return grid;
+}
+
+typedef enum fi__grid_figure {
+    FI__GRID_BLOCKS,
+    FI__FILTER_STAYS,
+    FI__PIXEL_STAGES,
+    FI__FILTER_STAGES
+} fi__grid_figure;
+
+/* Takes a fi__grid_figure, and then a fi__wgmma_demand. */
+static int64_t fi__compute_grid_figure(const int64_t *arguments) {
+    fi__wgmma_demand demand;
+    memcpy(&demand, arguments + 1, sizeof demand);
+    fi__wgmma_grid grid = fi__grid_for(&demand);
+    const int64_t figures[] = {grid.blocks, grid.filter_stays, grid.rings.pixel_stages,
+                               grid.rings.filter_stages};
+    return figures[arguments[0]];
+}
+
+/* A call has no bounds but those that it is clamped to. */
+static fi__size fi__grid_figure_of(const fi__wgmma_variant *v, fi__grid_figure figure,
+                                   int64_t least, int64_t most) {
+    int64_t numbers[sizeof v->demand / sizeof(int64_t)];
+    fi__size arguments[1 + FI__COUNT(numbers)] = {fi__fixed(figure), v->tiles};
+    memcpy(numbers, &v->demand, sizeof numbers);
+    for (int i = 1; i < FI__COUNT(numbers); i++) arguments[1 + i] = fi__fixed(numbers[i]);
+    fi__size size = fi__size_call(fi__compute_grid_figure, arguments, FI__COUNT(arguments));
+    return fi__size_min(fi__size_max(size, fi__fixed(least)), fi__fixed(most));
+}
+
+/* Shares out the shared memory among tiles that have been cut. False if there is too little. */
+static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
+                            fi__wgmma_variant *v) {
+    const fi__wgmma_form *f = v->form;
+    int64_t room = fi__shared_bytes_each(card, f->occupancy) - FI__RESERVED_BYTES;
+    fi__cut_depth(conv, room, v);
+    int64_t tap_groups = conv->all_taps / v->stage_taps,
+            own_chunks = fi__ceil_div(v->chunks, f->split_k);
+    fi__wgmma_demand *d = &v->demand;
+    d->tiles = fi__guess(v->tiles);
+    d->slices = fi__ceil_div(conv->outputs, f->columns);
+    d->cluster = fi__cluster_size(f);
+    d->resident_blocks = (int64_t)card->multiprocessors * f->occupancy;
+    d->filter_loads = own_chunks * tap_groups;
+    d->pixel_loads = f->has_halo ? own_chunks : d->filter_loads;
+    d->staying = fi__staying_rings(v, room, v->chunks * tap_groups);
+    d->turning = fi__turning_rings(v, room, v->chunks * tap_groups);
+    /* A filter that stays at one size can at all of them, if need be with another round. */
+    return f->split_k <= v->chunks && fi__exchanged_bytes(f) <= room &&
+           (d->turning.filter_stages || fi__stays_for_free(d));
+}
+
+/* ---- The launch ---- */
 
 static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
                                      const fi__planar_input *input, const fi__wgmma_variant *v) {
@@ -158,19 +245,32 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
     fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
     map->type = conv->type;
     map->gathers_taps = !f->has_halo;
-    map->sizes[0] = (uint64_t)(conv->groups * conv->channels);
-    map->sizes[3] = (uint64_t)conv->batch;
+    map->sizes[0] = fi__fixed(conv->groups * conv->channels);
+    map->sizes[3] = conv->batch;
     map->box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
-    for (int i = 0; i < 3; i++) map->strides[i] = (uint64_t)input->stride_bytes[i];
+    for (int i = 0; i < 3; i++) map->strides[i] = input->stride_bytes[i];
     for (int i = 0; i < 2; i++) {
-        map->sizes[1 + i] = (uint64_t)conv->input[i];
+        map->sizes[1 + i] = conv->input[i];
         map->box[1 + i] = (uint32_t)(f->has_halo ? v->box[i] : fi__wgmma_rows(f));
         map->steps[1 + i] = (uint32_t)conv->stride[i];
-        map->first_corner[i] = (int)-conv->pad[i];
-        map->last_corner[i] = (int)fi__last_corner(conv, i);
+        map->first_corner[i] = fi__size_times(conv->pad[i], -1);
+        map->last_corner[i] = fi__last_corner(conv, i);
     }
     return map;
+}
+
+/* Returns the bytes that they take. */
+static fi__size fi__pass_rings(fi__kernel_desc *d, const fi__wgmma_variant *v) {
+    fi__size pixel_stages = fi__grid_figure_of(v, FI__PIXEL_STAGES, 1, FI__MOST_STAGES),
+             filter_stages = fi__grid_figure_of(v, FI__FILTER_STAGES, 1, FI__MOST_STAGES);
+    fi__size ring_bytes = fi__size_add(fi__size_times(pixel_stages, v->pixel_pitch),
+                                       fi__size_times(filter_stages, v->filter_bytes));
+    fi__size data_bytes = fi__size_max(ring_bytes, fi__fixed(fi__exchanged_bytes(v->form)));
+    fi__pass_int(d, "pixel_stages", pixel_stages);
+    fi__pass_int(d, "filter_stages", filter_stages);
+    fi__pass_int(d, "data_bytes", data_bytes);
+    return data_bytes;
 }
 
 static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
@@ -179,7 +279,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
-    fi__fit_wgmma(l->card, &conv, f, v);
+    fi__cut_tiles(&conv, f, v);
+    fi__plan_stages(l->card, &conv, v);
     fi__tile tile = fi__wgmma_tile(f);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
@@ -196,15 +297,11 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
     fi__pass_tensor_map(&d, "input", &input.memref);
-    fi__pass_int(&d, "chunks", v->chunks);
-    fi__pass_int(&d, "pixel_stages", v->pixel_stages);
-    fi__pass_int(&d, "filter_stages", v->filter_stages);
-    int64_t data_bytes =
-        FI__MAX(v->pixel_stages * v->pixel_pitch + v->filter_stages * v->filter_bytes,
-                fi__exchanged_bytes(f));
-    fi__pass_int(&d, "data_bytes", data_bytes);
-    fi__pass_int(&d, "filter_stays", v->filter_stays);
-    fi__pass_int(&d, "filter_is_constant", conv.filter->is_weight);
+    fi__pass_fixed(&d, "chunks", v->chunks);
+    fi__size data_bytes = fi__pass_rings(&d, v);
+    fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
+    fi__pass_int(&d, "filter_stays", filter_stays);
+    fi__pass_fixed(&d, "filter_is_constant", conv.filter->is_weight);
     fi__pass_int(&d, "tiles", v->tiles);
     fi__pass_int(&d, "pixel_tiles", v->pixel_tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
@@ -215,23 +312,26 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
                               v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
     int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
     /* More would push itself out of L2. */
-    bool prefetches = conv.filter->is_weight && !v->filter_stays &&
-                      (double)filter_bytes <= 0.32 * l->card->cache_bytes;
-    fi__pass_int(&d, "prefetched_bytes", prefetches ? filter_bytes : 0);
-    fi__pass_tile(l, &d, &conv, &tile, &order, v->tiles, v->filter_stays);
+    bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
+    fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
+    fi__pass_int(&d, "prefetched_bytes", fi__size_times(filter_turns, prefetches * filter_bytes));
+    fi__pass_tile(l, &d, &conv, &tile, &order, v->pixel_clusters, filter_stays);
 
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, v->grid);
-    launch->threads[0] = (unsigned)tile.threads;
+    fi__size blocks =
+        fi__grid_figure_of(v, FI__GRID_BLOCKS, 1, fi__most(v->tiles) * fi__cluster_size(f));
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
+    launch->threads[0] = fi__fixed(tile.threads);
     launch->cluster = fi__cluster_size(f);
-    fi__spread_blocks(l, launch, FI__RESERVED_BYTES + data_bytes);
+    fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
     launch->map = fi__map_input(l->job, &conv, &input, v);
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
+/* ---- The cost model ---- */
+
 /* A cluster lies within one group of multiprocessors, so large ones leave some of them over. */
-static bool fi__is_one_wave(const fi__card *card, const fi__wgmma_variant *v) {
-    return v->grid <= (fi__cluster_size(v->form) > 2 ? card->multiprocessors * 7 / 8
-                                                     : card->multiprocessors * v->form->occupancy);
+static bool fi__is_one_wave(const fi__card *card, const fi__wgmma_demand *d, int64_t blocks) {
+    return blocks <= (d->cluster > 2 ? card->multiprocessors * 7 / 8 : d->resident_blocks);
 }
 
 /* The counts of cycles are fitted to timings on Hopper, the one architecture that has wgmma. */
@@ -239,6 +339,7 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
                                      const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
     const fi__tile tile = fi__wgmma_tile(f);
+    const fi__wgmma_grid grid = fi__grid_for(&v->demand);
     /* Cycles for one block's tile. A narrow product waits for shared memory, and an epilogue with
        few spare registers waits for its loads. */
     double columns = f->columns, taps = (double)conv->all_taps,
@@ -253,12 +354,12 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
         f->split_k > 1 ? 1400 + (double)fi__exchanged_bytes(f) / 30 : 330.0 * (f->multicast - 1);
 
     /* Cycles for the busiest multiprocessor. */
-    double mean_tiles = (double)v->tiles * fi__cluster_size(f) / l->card->multiprocessors;
+    double mean_tiles = (double)v->demand.tiles * fi__cluster_size(f) / l->card->multiprocessors;
     double tiles = ceil(mean_tiles), together = FI__MIN(tiles, f->occupancy);
     double pixel_rows = chunks * (f->has_halo ? (double)(v->box[0] * v->box[1]) : taps * tile.rows);
     double pixel_bytes = pixel_rows * FI__MAX(f->row_bytes, 64),
            filter_bytes =
-               steps * FI__STEP_BYTES * columns * (v->filter_stays ? together / tiles : 1);
+               steps * FI__STEP_BYTES * columns * (grid.filter_stays ? together / tiles : 1);
     double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->multicast) / 59,
                              tiles * (pixel_bytes + filter_bytes) / 65);
     double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
@@ -269,7 +370,7 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double streaming = 1.2 * fi__streaming_microseconds(l->card, fi__image_bytes(conv)) - launching;
     double microseconds =
         launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
-    return fi__is_one_wave(l->card, v) ? microseconds : 1.5 * microseconds;
+    return fi__is_one_wave(l->card, &v->demand, grid.blocks) ? microseconds : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
@@ -281,7 +382,7 @@ static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Blocks that share a multicast, and blocks of a split-K. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-/* In the order of their names, each with each kind of cluster. */
+/* Each with each kind of cluster. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
                                       2 * 3][FI__COUNT(fi__wgmma_clusters)];
 static int fi__wgmma_form_count;
@@ -304,16 +405,6 @@ static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
     fi__wgmma_form_count++;
 }
 
-/* A cluster's name opens with that of the plain form, and no other name does. */
-static int fi__compare_with_form(const void *text, const void *form) {
-    const char *name = ((const fi__wgmma_form *)form)->name;
-    return strncmp((const char *)text, name, strlen(name));
-}
-
-static int fi__compare_forms(const void *left, const void *right) {
-    return fi__compare_with_form(((const fi__wgmma_form *)left)->name, right);
-}
-
 static void fi__list_wgmma_forms(void) {
     fi__wgmma_form form = FI__ZERO;
     for (int at = 0; at < FI__COUNT(fi__wgmma_shapes); at++) {
@@ -328,8 +419,6 @@ static void fi__list_wgmma_forms(void) {
             }
         }
     }
-    qsort(fi__wgmma_forms, (size_t)fi__wgmma_form_count, sizeof *fi__wgmma_forms,
-          fi__compare_forms);
 }
 
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
@@ -354,29 +443,26 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
-static void fi__propose_clusters(fi__lowering *l, const fi__planar_conv *conv,
-                                 const fi__wgmma_form *plain, fi__choices *choices) {
-    if (!plain || !fi__suits_wgmma(conv, plain)) return;
-    int count = fi__suits_clusters(conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
-    double packing = fi__packing_microseconds(l, conv);
-    fi__wgmma_variant v;
-    for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-        if (fi__fit_wgmma(l->card, conv, form, &v))
-            fi__propose(l, choices, form->name, fi__wgmma_microseconds(l, conv, &v) + packing,
-                        fi__build_wgmma, form);
-}
-
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
     fi__call_once(&once, fi__list_wgmma_forms);
-    if (choices->cached) {
-        const void *plain = bsearch(choices->cached, fi__wgmma_forms, (size_t)fi__wgmma_form_count,
-                                    sizeof *fi__wgmma_forms, fi__compare_with_form);
-        fi__propose_clusters(l, &conv, (const fi__wgmma_form *)plain, choices);
-        return;
+    /* Plain numbers, so that hundreds of candidates make no formulas. */
+    const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),
+                          largest = fi__conv_at(&conv, fi__most);
+    bool gathers_taps = fi__can_gather_taps(&conv);
+    double packing = fi__packing_microseconds(l, &conv);
+    for (int i = 0; i < fi__wgmma_form_count; i++) {
+        const fi__wgmma_form *plain = fi__wgmma_forms[i];
+        if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
+        int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
+        fi__wgmma_variant v;
+        for (const fi__wgmma_form *form = plain; form < plain + count; form++)
+            if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
+                fi__plan_stages(l->card, &typical, &v))
+                fi__propose(l, choices, form->name,
+                            fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
+                            form);
     }
-    for (int i = 0; i < fi__wgmma_form_count; i++)
-        fi__propose_clusters(l, &conv, fi__wgmma_forms[i], choices);
 }
