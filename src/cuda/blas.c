@@ -148,17 +148,6 @@ static fi__gemm_sizes fi__gemm_sizes_in(const int64_t *values, const fi__gemm *g
     return sizes;
 }
 
-fi__key fi__gemm_key(const fi__gemm *gemm) {
-    const int settings[] = {gemm->operand_type, gemm->result_type, gemm->allows_tf32,
-                            gemm->has_addend,   gemm->has_bias,    gemm->has_relu,
-                            gemm->choice};
-    fi__key key = fi__mix_bytes(0, settings, sizeof settings);
-    for (int which = 0; which <= FI__GEMM_RESULT; which++)
-        key = fi__mix(fi__mix(key, gemm->layouts[which].is_transposed),
-                      gemm->layouts[which].alignment);
-    return fi__mix_bytes(key, &gemm->typical, sizeof gemm->typical);
-}
-
 /* ---- Products ---- */
 
 static int fi__blas_type(fi_type type) {

@@ -62,8 +62,6 @@ FI__LIB bool fi__has_refused(const fi__blas *blas, fi__key tactic);
 /* In the middle of their bounds, and no better aligned than all sizes are, so that an algorithm
    that suits these suits the others. */
 FI__LIB fi__gemm_sizes fi__typical_gemm_sizes(const fi__gemm *gemm);
-/* The same for products that get the same algorithm. */
-FI__LIB fi__key fi__gemm_key(const fi__gemm *gemm);
 
 /* Each returns false if cuBLASLt refuses, and then remembers that. */
 FI__LIB bool fi__prepare_gemm(fi__job *job, fi__blas *blas, fi__gemm *gemm);

@@ -26,6 +26,20 @@ fi__key fi__library_key(fi__jit *jit) {
     return jit->library_key = key;
 }
 
+static fi__key fi__binary_key(fi__jit *jit, const fi__device *device, const fi__kernel *kernel) {
+    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->card.capability);
+    return fi__mix_string(environment, kernel->source);
+}
+
+bool fi__is_compiled(fi__job *job, fi__jit *jit, const fi__device *device, const fi__kernel *kernel,
+                     bool looks_on_disk) {
+    if (kernel->function) return true;
+    fi__key key = fi__binary_key(jit, device, kernel);
+    return fi__held_record(&jit->records, FI__KERNEL_RECORD, key) ||
+           (looks_on_disk && jit->nvrtc.version &&
+            fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, key, jit->nvrtc.version));
+}
+
 static void fi__load_nvrtc(fi__job *job, void *data) {
     fi__nvrtc *nvrtc = (fi__nvrtc *)data;
     if (!nvrtc->version) nvrtc->version = fi__load_compiler(job, nvrtc, nvrtc->needs);
@@ -136,12 +150,11 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
                            const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
     fi__cleanup compiling;
-    fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->card.capability);
     batch.nvrtc = &jit->nvrtc;
     fi__defer(job, &compiling, fi__drop_batch, &batch);
     FI__EACH (fi__kernel *, kernel, *kernels) {
         if ((*kernel)->function || (*kernel)->is_queued) continue;
-        fi__compilation c = {*kernel, fi__mix_string(environment, (*kernel)->source), NULL, 0};
+        fi__compilation c = {*kernel, fi__binary_key(jit, device, *kernel), NULL, 0};
         const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
         if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
         fi__load_nvrtc(job, &jit->nvrtc);

@@ -35,6 +35,9 @@ FI__LIB fi__kernel *fi__register_kernel(fi__job *job, fi__jit *jit, const char *
 /* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
+/* Whether loading it needs no compiler. The disk counts only if NVRTC has been loaded. */
+FI__LIB bool fi__is_compiled(fi__job *job, fi__jit *jit, const fi__device *device,
+                             const fi__kernel *kernel, bool looks_on_disk);
 /* Loads NVRTC if need be. */
 FI__LIB bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device);
 FI__LIB void fi__unload_kernels(const fi__jit *jit, const fi__device *device);

@@ -18,8 +18,7 @@ typedef struct fi__planner {
     fi__blas blas;
     fi__table weights;       /* a buffer's key, to its fi__weight */
     fi__table results;       /* a bucket, to its fi__tuning_result */
-    fi__table decisions;     /* a layer and a bucket, to the result that it follows */
-    fi__table known_tactics; /* a layer, to its list; see tuning.h */
+    fi__table known_tactics; /* a layer, to its list; see known.h */
     bool is_prepared;        /* and so tunes only in further preparations */
 } fi__planner;
 
@@ -197,7 +196,7 @@ FI__LIB void fi__release_weights(fi__plan *plan);
 /* ---- tuner.c ---- */
 
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
-   yet, and so does a run that has no known tactic to take. */
+   yet, and so does a run that has no known tactic to take, but neither times sizes that vary. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
 /* One that takes the cost model's choices, and so needs no GPU. */

@@ -33,10 +33,10 @@ static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
             buffer->assignment->last = FI__MAX(buffer->assignment->last, at);
         }
     }
-    size_t bytes = fi__pack_assignments(job, &assignments, launches->count);
+    fi__packing packing = fi__pack_assignments(job, &assignments, launches->count);
     FI__EACH (fi__launch, launch, *launches) *launch = fi__bind_launch(job, &job->scratch, launch);
     FI__EACH (fi__buffer *, buffer, buffers) (*buffer)->assignment = NULL;
-    return bytes;
+    return (size_t)fi__actual(packing.bytes);
 }
 
 fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launches launches,
@@ -108,7 +108,7 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
     const fi__trial *trial = (const fi__trial *)data;
     for (int repeat = 0; repeat < trial->repeats; repeat++)
         FI__EACH (fi__launch, launch, trial->launches)
-            fi__issue(job, stream, launch, trial->bases, true);
+            fi__issue(job, stream, launch, trial->bases, NULL, true);
 }
 
 /* Runs each product once, since cuBLASLt loads a kernel on first use, which cannot be captured. */
@@ -118,7 +118,7 @@ static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *str
     FI__EACH (fi__launch, launch, trial->launches) {
         if (!launch->gemm) continue;
         if (!fi__prepare_gemm(job, blas, launch->gemm)) return false;
-        fi__try_issuing(job, stream, launch, trial->bases, false, &is_refused);
+        fi__try_issuing(job, stream, launch, trial->bases, NULL, false, &is_refused);
     }
     return !is_refused;
 }

@@ -1,6 +1,8 @@
 /* Autotuning: picks tactics by the clock. One lowering gathers the problems that have no result
    yet, so that all their kernels compile at once; they are timed on scratch memory, with no need of
-   real weights; a last lowering uses the winners. */
+   real weights; a last lowering uses the winners. Problems whose sizes vary are never timed, and
+   borrow from what their layers know. */
+#include "plan/known.h"
 #include "plan/trials.h"
 
 #include "base/snapshot.h"
@@ -11,11 +13,8 @@ enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BY
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
     fi__problem problem;
-    fi__key key, bucket; /* of the decision, and of its result */
-    const fi__choices *choices;
-    const fi__tuning_result *result; /* or NULL */
-    const char *tactic;
-    bool is_borrowed; /* from another size */
+    fi__key result_key;
+    fi__offers offers; /* zeros unless it borrows */
 } fi__decision;
 
 typedef struct fi__tuner {
@@ -23,11 +22,17 @@ typedef struct fi__tuner {
     fi__planner *planner;
     fi__key environment;
     const fi__schedule *schedule;
+    bool is_symbolic;
+    bool overrules;   /* it prepares a shape, which gets tactics of its own */
+    bool may_tune;    /* unless the options forbid it */
+    bool may_compile; /* a layer borrows the best tactic, and not the best that is ready */
     FI__ARRAY(fi__tuning_task *) tasks;
     fi__table tasks_by_bucket;
     FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    bool is_preparation, keeps_metadata;
+    fi__table borrowed;                /* of those: a layer and a bucket, to the candidate */
 } fi__tuner;
+
+/* ---- Choosing ---- */
 
 /* While a task runs, that is its result so far. */
 static const fi__tuning_result *fi__result_for(fi__tuner *t, fi__key bucket) {
@@ -47,9 +52,15 @@ static bool fi__is_outdated(fi__tuner *t, const fi__tuning_result *result) {
            fi__can_compile(t->job, &planner->jit, &planner->device);
 }
 
-static void fi__apply_result(const fi__tuning_result *result, fi__choices *choices) {
-    const fi__candidate *winner = fi__candidate_named(choices, result->times.items->tactic);
-    if (winner) choices->chosen = winner;
+/* False if no candidate has that name. */
+static bool fi__take_tactic(fi__choices *choices, const char *name) {
+    const fi__candidate *candidate = fi__candidate_named(choices, name);
+    if (candidate) choices->chosen = candidate;
+    return candidate != NULL;
+}
+
+static void fi__show_times(fi__choices *choices, const fi__tuning_result *result) {
+    if (!result) return;
     FI__EACH (fi__tactic_time, time, result->times)
         FI__EACH (fi_candidate_info, info, choices->ranking)
             if (fi__equal_strings(info->tactic, time->tactic)) info->ms = 1e-3 * time->microseconds;
@@ -63,84 +74,72 @@ static void fi__add_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__g
     if (task->trials.count > 1) FI__PUSH(t->job, t->tasks, task);
 }
 
-static fi__decision fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
-                                    fi__choices *choices, fi__decision decision) {
-    bool is_serving = t->planner->is_prepared && !t->is_preparation,
-         tunes = !t->job->options->no_tuning;
-    /* Even a known winner might need a kernel to be loaded, and weights to be packed. */
-    const fi__candidate *known =
-        is_serving ? fi__best_known_tactic(t->job, t->planner, decision.problem, choices, true)
-                   : NULL;
-    if (!known && tunes) decision.result = fi__result_for(t, decision.bucket);
-    if (fi__is_outdated(t, decision.result)) {
-        decision.bucket = fi__mix(decision.bucket, (uint64_t)t->planner->blas.version);
-        decision.result = fi__result_for(t, decision.bucket);
-    } else if (!known && !decision.result && !t->is_preparation) {
-        known = fi__best_known_tactic(t->job, t->planner, decision.problem, choices, false);
+static bool fi__has_fixed_sizes(fi__value anchor) {
+    for (int i = 0; i < fi__matrix_operands(anchor); i++)
+        if (!fi__is_fixed(fi__count(anchor->inputs[i]))) return false;
+    return fi__is_fixed(fi__count(anchor));
+}
+
+/* Gives the problem its result, or a task if it deserves one. */
+static void fi__seek_result(fi__tuner *t, fi__lowering *l, const fi__group *group, bool is_near,
+                            fi__decision *decision) {
+    fi__problem *problem = &decision->problem;
+    problem->result = fi__result_for(t, decision->result_key);
+    bool is_outdated = fi__is_outdated(t, problem->result);
+    if (is_outdated) {
+        decision->result_key = fi__mix(decision->result_key, (uint64_t)t->planner->blas.version);
+        problem->result = fi__result_for(t, decision->result_key);
     }
-    if (known) choices->chosen = known;
-    else if (decision.result) fi__apply_result(decision.result, choices);
-    else if (tunes && !is_serving && !fi__table_get(&t->tasks_by_bucket, decision.bucket))
-        fi__add_task(t, decision.bucket, l, group, choices);
-    decision.tactic = choices->chosen->name;
-    decision.is_borrowed = known != NULL;
-    return decision;
+    if (!problem->result && t->may_tune && (is_outdated || !is_near) &&
+        fi__has_fixed_sizes(group->anchor) &&
+        !fi__table_get(&t->tasks_by_bucket, decision->result_key))
+        fi__add_task(t, decision->result_key, l, group, problem->choices);
 }
 
-/* So that a shape gives the same bits in every context, whatever has been tuned since. */
-static const fi__tuning_result *fi__earlier_result(const fi__tuner *t, const fi__group *group,
-                                                   const fi__choices *choices) {
-    if (t->is_preparation || group->anchor->is_weight) return NULL;
-    fi__key key = fi__mix(fi__problem_of(t->environment, group, choices).layer, choices->bucket);
-    return (const fi__tuning_result *)fi__table_get(&t->planner->decisions, key);
+/* Problems of one layer and bucket take one tactic, as they will once it has been learnt. */
+static void fi__borrow_tactic(fi__tuner *t, fi__lowering *l, const fi__group *group,
+                              fi__choices *choices, fi__decision *decision) {
+    const fi__problem *problem = &decision->problem;
+    fi__key key = fi__mix(problem->bucket, (uintptr_t)problem->known);
+    const fi__candidate *twin = (const fi__candidate *)fi__table_get(&t->borrowed, key);
+    if (twin && fi__take_tactic(choices, twin->name)) return;
+    decision->offers = fi__weigh_candidates(l, t->planner, group, problem, t->is_symbolic);
+    choices->chosen = (t->may_compile ? decision->offers.best : decision->offers.ready).candidate;
+    if (!twin) fi__table_put(t->job, &t->job->scratch, &t->borrowed, key, (void *)choices->chosen);
 }
 
-static const char *fi__earlier_tactic(void *tuner, const fi__group *group,
-                                      const fi__choices *choices) {
-    const fi__tuning_result *earlier = fi__earlier_result((const fi__tuner *)tuner, group, choices);
-    return earlier ? earlier->times.items->tactic : NULL;
+static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *group,
+                            fi__choices *choices, const fi__problem *problem) {
+    fi__decision decision = FI__ZERO;
+    decision.problem = *problem;
+    decision.result_key = fi__mix(t->environment, choices->bucket);
+    bool is_near = !t->overrules && fi__is_near_known(problem);
+    if (!t->job->options->no_tuning) fi__seek_result(t, l, group, is_near, &decision);
+    const fi__tuning_result *result = decision.problem.result;
+    /* Once a model is prepared, even a winner must give way to what is ready. */
+    if (t->is_symbolic || (problem->known->count && !t->may_tune) || (is_near && !result))
+        fi__borrow_tactic(t, l, group, choices, &decision);
+    else if (result) fi__take_tactic(choices, result->times.items->tactic);
+    fi__show_times(choices, result);
+    FI__PUSH(t->job, t->decisions, decision);
 }
 
+/* A layer keeps to its tactic for a bucket, so that a shape gives the same bits whenever it is
+   planned. Only a preparation overrules that, and never for symbolic plans. */
 static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *group,
                               fi__choices *choices) {
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
     if (fi__files_have_changed(t->job)) fi__keep_to_resident_weights(l, group, choices);
-    const fi__tuning_result *earlier = fi__earlier_result(t, group, choices);
-    if (earlier && fi__candidate_named(choices, earlier->times.items->tactic)) {
-        fi__apply_result(earlier, choices);
+    fi__problem problem = fi__problem_of(t->job, t->planner, t->environment, group, choices);
+    problem.bucket = fi__mix(problem.bucket, t->is_symbolic);
+    const fi__known_tactic *taken = t->overrules ? NULL : fi__taken_tactic(&problem);
+    if (!taken) {
+        fi__decide_anew(t, l, group, choices, &problem);
         return;
     }
-    fi__decision decision = FI__ZERO;
-    decision.problem = fi__problem_of(t->environment, group, choices);
-    decision.choices = choices;
-    decision.key = fi__mix(decision.problem.layer, choices->bucket);
-    decision.bucket = fi__mix(t->environment, choices->bucket);
-    decision = fi__decide_anew(t, l, group, choices, decision);
-    FI__PUSH(t->job, t->decisions, decision);
-}
-
-static const fi__tuning_result *fi__untimed_result(fi__job *job, fi__arena *arena,
-                                                   const char *tactic) {
-    fi__tactic_time only = {tactic, 0};
-    fi__tuning_result result = {{FI__COPY(job, arena, fi__tactic_time, &only, 1), 1, 1}, 0};
-    return FI__COPY(job, arena, fi__tuning_result, &result, 1);
-}
-
-static void fi__keep_decisions(fi__tuner *t) {
-    fi__job *job = t->job;
-    fi__planner *planner = t->planner;
-    FI__EACH (fi__decision, decision, t->decisions) {
-        if (!decision->is_borrowed)
-            fi__add_known_tactic(job, planner, decision->problem, decision->tactic);
-        if (fi__table_get(&planner->decisions, decision->key) &&
-            !(t->is_preparation && decision->result))
-            continue;
-        const fi__tuning_result *result =
-            decision->result ? decision->result
-                             : fi__untimed_result(job, planner->arena, decision->tactic);
-        fi__table_put(job, planner->arena, &planner->decisions, decision->key, (void *)result);
-    }
+    fi__take_tactic(choices, taken->tactic);
+    fi__show_times(choices, taken->result);
 }
 
 fi__lowering fi__untuned_lowering(fi__job *job, fi__planner *planner, const fi__card *card,
@@ -151,7 +150,6 @@ fi__lowering fi__untuned_lowering(fi__job *job, fi__planner *planner, const fi__
     l.schedule = schedule;
     l.card = card;
     l.jit = &planner->jit;
-    l.keeps_metadata = true;
     return l;
 }
 
@@ -161,10 +159,9 @@ static fi__launches fi__lower_anew(fi__tuner *t) {
     l.blas = &planner->blas;
     l.weights = &planner->weights;
     l.choose = fi__choose_tactic;
-    l.cached_tactic = fi__files_have_changed(t->job) ? NULL : fi__earlier_tactic;
     l.chooser = t;
-    l.keeps_metadata = t->keeps_metadata;
     t->decisions.count = 0;
+    memset(&t->borrowed, 0, sizeof t->borrowed);
     return fi__lower(&l);
 }
 
@@ -266,13 +263,14 @@ static double fi__guessed_total(const fi__choices *choices) {
 /* Gives each its trials, by its share of the matrix work. Those left with one are called off. */
 static void fi__ration_tasks(fi__tuner *t) {
     double total = 0;
-    FI__EACH (fi__decision, decision, t->decisions) total += fi__guessed_total(decision->choices);
+    FI__EACH (fi__decision, decision, t->decisions)
+        total += fi__guessed_total(decision->problem.choices);
     FI__EACH (fi__decision, decision, t->decisions) {
         fi__tuning_task *task =
-            (fi__tuning_task *)fi__table_get(&t->tasks_by_bucket, decision->bucket);
+            (fi__tuning_task *)fi__table_get(&t->tasks_by_bucket, decision->result_key);
         if (!task) continue;
-        task->uses += decision->choices->uses;
-        task->share += fi__guessed_total(decision->choices) / total;
+        task->uses += decision->problem.choices->uses;
+        task->share += fi__guessed_total(decision->problem.choices) / total;
     }
     int kept = 0;
     FI__EACH (fi__tuning_task *, task, t->tasks) {
@@ -295,29 +293,74 @@ static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
         fi__progress(job, "tuning", i, t->tasks.count);
         fi__time_alone(t, t->tasks.items[i], &scratch);
     }
-    fi__refine_in_plan(t, &scratch);
+    if (!t->is_symbolic) fi__refine_in_plan(t, &scratch);
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__finish_task(t, *task);
     fi__progress(job, "tuning", t->tasks.count, t->tasks.count);
     fi__undo(job);
 }
 
+/* ---- Waiting for the compiler ---- */
+
+/* Those that fill weights may never be needed. */
+static bool fi__must_compile(fi__tuner *t, fi__launches launches) {
+    FI__KEEP_ITEMS(t->job, &t->job->scratch, fi__launch, launches);
+    fi__split_off_setup(t->job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel &&
+            !fi__is_compiled(t->job, &t->planner->jit, &t->planner->device, launch->kernel, false))
+            return true;
+    return false;
+}
+
+/* Kernels compile side by side, so one wait serves all layers. They take their best tactics if the
+   plan waits anyway, or if together they would gain much. */
+static bool fi__is_worth_compiling(fi__tuner *t, const fi__launches *launches) {
+    const double least_gain = 0.12;
+    fi__planner *planner = t->planner;
+    double gain = 0, total = launches->count * fi__launch_microseconds(&planner->device.card);
+    FI__EACH (fi__decision, decision, t->decisions) {
+        const fi__offers *offers = &decision->offers;
+        int uses = decision->problem.choices->uses;
+        gain += uses * (offers->ready.microseconds - offers->best.microseconds);
+        total += uses * offers->ready.microseconds;
+    }
+    if (gain <= 0) return false;
+    return fi__must_compile(t, *launches) ||
+           (gain > least_gain * total && !planner->is_prepared &&
+            fi__can_compile(t->job, &planner->jit, &planner->device));
+}
+
+static bool fi__is_symbolic_schedule(const fi__schedule *schedule) {
+    FI__EACH (fi__value, node, schedule->graph->nodes)
+        if ((*node)->has_formulas) return true;
+    return false;
+}
+
 fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                              const fi__schedule *schedule, fi__purpose purpose) {
+    bool is_preparation = purpose == FI__FOR_PREPARATION, covers = purpose == FI__FOR_COVERAGE;
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.planner = planner;
-    t.schedule = schedule;
-    t.is_preparation = purpose == FI__FOR_PREPARATION;
-    t.keeps_metadata = fi__needs_metadata(planner, purpose);
     t.environment = fi__mix_string(fi__mix(fi__library_key(&planner->jit), job->options->portable),
                                    planner->device.name);
+    t.schedule = schedule;
+    t.is_symbolic = fi__is_symbolic_schedule(schedule);
+    t.overrules = is_preparation && !t.is_symbolic;
+    t.may_tune = is_preparation || !(covers || planner->is_prepared);
+    t.may_compile = is_preparation || covers;
     fi__launches launches = fi__lower_anew(&t);
     if (t.tasks.count) fi__ration_tasks(&t);
     if (t.tasks.count) {
         fi__run_tasks(&t, stream);
         launches = fi__lower_anew(&t);
     }
-    fi__keep_decisions(&t);
-    planner->is_prepared |= t.is_preparation;
+    if (t.is_symbolic && !t.may_compile && fi__is_worth_compiling(&t, &launches)) {
+        t.may_compile = true;
+        launches = fi__lower_anew(&t);
+    }
+    FI__EACH (fi__decision, decision, t.decisions)
+        fi__learn_tactics(job, planner, &decision->problem, t.overrules);
+    planner->is_prepared |= is_preparation;
     return launches;
 }

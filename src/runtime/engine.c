@@ -1,7 +1,7 @@
 /* What a model puts into engine and tuning files, and takes from them. */
 #include "runtime/runtime.h"
 
-#include "plan/tuning.h"
+#include "plan/known.h"
 
 static fi__blob fi__bytes_of(const char *string) {
     fi__blob bytes = {string, string ? strlen(string) : 0};

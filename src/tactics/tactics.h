@@ -195,6 +195,8 @@ FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__cho
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
+/* Of the weights that they refer to and that are not on the GPU. */
+FI__LIB int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches);
 /* Narrows the candidates to those that need the least that is not on the GPU already. Once a large
    model's files have changed, its weights cannot be packed in any new way. */
 FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group,

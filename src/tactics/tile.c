@@ -56,12 +56,6 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
                                &shape);
 }
 
-static bool fi__has_fixed_shape(fi__value x) {
-    for (int axis = 0; axis < fi__rank(x); axis++)
-        if (!fi__is_fixed(fi__dim(x, axis))) return false;
-    return true;
-}
-
 static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__conv_rule *rule) {
     fi_type type = fi__matrix_type(l, anchor);
     bool has_tensor_cores =
@@ -70,7 +64,8 @@ static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__c
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
     return has_tensor_cores && !anchor->is_weight && !rule->transposed && !is_depthwise &&
-           !is_batched && rule->groups <= FI__MOST_GROUPS && fi__has_fixed_shape(anchor->inputs[1]);
+           !is_batched && rule->groups <= FI__MOST_GROUPS &&
+           fi__is_fixed(fi__count(anchor->inputs[1]));
 }
 
 /* The kernels count pixels, tiles and depth in 32 bits. */

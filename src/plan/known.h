@@ -1,0 +1,64 @@
+/* Known tactics: those that a layer has taken or timed, at any size. Another tactic needs another
+   kernel, and often the weights packed in another way, so a new size borrows one if it can. */
+#ifndef FI__KNOWN_H
+#define FI__KNOWN_H
+
+#include "plan/tuning.h"
+
+typedef struct fi__known_tactic {
+    const char *tactic;
+    long size;         /* a logarithm of the work */
+    double correction; /* the logarithm of its time over its guess; 0 if it was not timed */
+    /* The layer takes it for this bucket. 0 if it was only timed, or if a file tells of it. */
+    fi__key bucket;
+    const fi__tuning_result *result; /* of that bucket, for reports; or NULL */
+} fi__known_tactic;
+
+typedef FI__ARRAY(fi__known_tactic) fi__known_tactics;
+
+/* A layer at one bucket of sizes. */
+typedef struct fi__problem {
+    const fi__choices *choices;
+    fi__known_tactics *known; /* the layer's, in the model's memory */
+    long size;
+    fi__key bucket;
+    const fi__tuning_result *result; /* or NULL */
+} fi__problem;
+
+/* Its `bucket` is that of the choices, and it has no result yet. */
+FI__LIB fi__problem fi__problem_of(fi__job *job, fi__planner *planner, fi__key environment,
+                                   const fi__group *group, const fi__choices *choices);
+/* What the layer has taken for this bucket, if that is a candidate; or NULL. */
+FI__LIB const fi__known_tactic *fi__taken_tactic(const fi__problem *problem);
+/* Whether its size is not far outside of those that are known. */
+FI__LIB bool fi__is_near_known(const fi__problem *problem);
+/* Notes the times of its result, and that it takes its chosen candidate. With `overrules`, that is
+   in place of an earlier one. */
+FI__LIB void fi__learn_tactics(fi__job *job, fi__planner *planner, const fi__problem *problem,
+                               bool overrules);
+/* Brings their records up to date, for saving. */
+FI__LIB void fi__record_known_tactics(fi__job *job, fi__planner *planner);
+/* Those of its result, in scratch memory. */
+FI__LIB fi__known_tactics fi__timed_tactics(fi__job *job, const fi__problem *problem);
+
+/* Steps of `size`. */
+enum { FI__STEPS_TO_DOUBLE = 4 };
+
+/* ---- borrow.c: choosing with no trial ---- */
+
+typedef struct fi__offer {
+    const fi__candidate *candidate;
+    double microseconds; /* a guess, with a toll for what it needs that the model lacks */
+} fi__offer;
+
+typedef struct fi__offers {
+    fi__offer best;
+    fi__offer ready; /* the best whose kernels are compiled; if there is none, the best */
+} fi__offers;
+
+/* A plan that `is_symbolic` issues its launches anew for each shape, so the host's time counts. */
+FI__LIB fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner,
+                                        const fi__group *group, const fi__problem *problem,
+                                        bool is_symbolic);
+
+#endif
