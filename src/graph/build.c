@@ -84,23 +84,18 @@ fi__value fi__map(fi__graph *g, fi__op op, fi__value a, fi__value b, fi__value c
     return fi__finish(g, &draft);
 }
 
-static fi__node fi__custom_draft(fi__graph *g, fi__primitive primitive, const fi__custom *custom,
-                                 int output, const fi__values *inputs) {
-    const fi_tensor *result = &custom->call.outputs[output];
-    fi__shape shape = fi__fixed_shape(g->job, result->rank, result->shape);
-    fi__node draft = fi__draft(primitive, result->type, &shape, inputs->items, inputs->count);
-    draft.custom = custom;
-    return draft;
-}
-
 fi__value fi__custom_map(fi__graph *g, const fi__custom *custom, const fi__value *inputs) {
     fi__values aligned = FI__ZERO;
+    fi__shape shape = FI__ZERO; /* the call holds only the sizes at hand */
     for (int i = 0; i < custom->call.input_count; i++) {
         fi__check_op_takes(g, FI__CUSTOM, inputs[i]->type);
         fi__value x = fi__with_rank(g, inputs[i], custom->call.outputs->rank);
         FI__PUSH(g->job, aligned, x);
+        shape = fi__broadcast_shapes(g->job, &shape, &x->shape);
     }
-    fi__node draft = fi__custom_draft(g, FI__MAP, custom, 0, &aligned);
+    fi__node draft =
+        fi__draft(FI__MAP, custom->call.outputs->type, &shape, aligned.items, aligned.count);
+    draft.custom = custom;
     fi__check_op_takes(g, FI__CUSTOM, draft.type);
     draft.as.op = FI__CUSTOM;
     return fi__finish(g, &draft);
@@ -111,7 +106,10 @@ fi__value fi__call(fi__graph *g, const fi__custom *custom, const fi__value *inpu
     for (int i = 0; i < custom->call.input_count; i++)
         if (inputs[i] && !fi__is_empty(inputs[i])) FI__PUSH(g->job, present, inputs[i]);
     if (!present.count) FI__PUSH(g->job, present, fi__scalar(g, FI_F32, 0));
-    fi__node draft = fi__custom_draft(g, FI__CALL, custom, output, &present);
+    const fi_tensor *result = &custom->call.outputs[output];
+    fi__shape shape = fi__fixed_shape(g->job, result->rank, result->shape);
+    fi__node draft = fi__draft(FI__CALL, result->type, &shape, present.items, present.count);
+    draft.custom = custom;
     draft.as.output = output;
     return fi__finish(g, &draft);
 }
