@@ -80,12 +80,6 @@ static void fi__add_readback(fi__handover *h, fi__readback readback, int name) {
     *is_listed = true;
 }
 
-/* Whether its elements may be sizes. Any others, such as a condition, each get a plan. */
-static bool fi__may_hold_sizes(fi__value x) {
-    if (fi__is_float(x->type)) return fi__is_single(x);
-    return (x->type == FI_I64 || x->type == FI_I32) && fi__actual_count(x) <= FI_MAX_RANK;
-}
-
 /* As fi__hand_over, but the next segment will know its elements. */
 static fi__value fi__hand_over_known(fi__handover *h, fi__value x, int name) {
     fi__importer *im = h->im;
@@ -186,6 +180,7 @@ static void fi__list_live_names(fi__importer *im, fi__checkpoint *checkpoint) {
 static void fi__hand_over_live_names(fi__handover *h, fi__checkpoint *checkpoint) {
     fi__importer *im = h->im;
     fi__list_live_names(im, checkpoint);
+    fi__ask_for_later_sizes(im, checkpoint->live.items, checkpoint->live.count);
     FI__EACH (fi__binding, binding, checkpoint->live)
         FI__EACH (fi__stack, stack, binding->sequence)
             ++*FI__TOUCH(im->job, int, h->holders, stack->append_buffer);

@@ -41,7 +41,7 @@ static void fi__count_inlined(fi__flattener *f, int64_t size) {
 /* ---- Names ---- */
 
 static int fi__new_name(fi__flattener *f, const char *text, int producer) {
-    fi__name name = {text, NULL, producer, -1};
+    fi__name name = {text, NULL, producer, -1, 0};
     FI__PUSH(f->job, f->names, name);
     return f->names.count - 1;
 }

@@ -2,7 +2,7 @@
 #include "import/importer.h"
 
 /* Known inputs are shapes, axes and the like. The cap keeps planning cheap. */
-enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16, FI__KNOWN_INPUT_BITS = 32 };
+enum { FI__MOST_KNOWN_ELEMENTS = 1 << 16 };
 
 /* Readies the names that are about to be read. A segment goes on until a length is needed, so that
    one wait may bring several. */
@@ -15,8 +15,8 @@ static void fi__ready_operands(fi__importer *im, const int *names, int count) {
 }
 
 static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
-    for (int i = 0; i < FI__MIN(step->input_count, (int)FI__KNOWN_INPUT_BITS); i++) {
-        if (!(step->row->known & FI__KNOWN(i)) || step->inputs[i] == FI__OMITTED) continue;
+    for (int i = 0; i < step->input_count; i++) {
+        if (!fi__must_know(step->row, i) || step->inputs[i] == FI__OMITTED) continue;
         fi__value x = fi__look_up_as(im, step->inputs[i], FI__TENSOR).value;
         if (fi__guard_above(fi__count(x), FI__MOST_KNOWN_ELEMENTS))
             fi__fail(im->job, FI_ERROR_MODEL, "input \"%s\" is %s, not a scalar or a short list",

@@ -99,6 +99,13 @@ static inline bool fi__is_in_loop(const fi__importer *im) {
     return im->position < im->script->step_count && im->script->steps[im->position].loop;
 }
 
+/* Whether its elements become variables when they are read back. For any others, such as a
+   condition, each value has a plan of its own. */
+static inline bool fi__may_hold_sizes(fi__value x) {
+    if (fi__is_float(x->type)) return fi__is_single(x);
+    return (x->type == FI_I64 || x->type == FI_I32) && fi__actual_count(x) <= FI_MAX_RANK;
+}
+
 /* ---- bindings.c ---- */
 
 FI__LIB const char *fi__kind_text(fi__kind kind); /* such as "a sequence" */
@@ -162,6 +169,11 @@ FI__LIB fi__value fi__pack_elements(fi__graph *g, fi__sequence loose, fi__shape_
 FI__LIB fi__sequence fi__unpack_append_buffer(fi__graph *g, fi__sequence sequence,
                                               const fi__stack *append_buffer,
                                               fi__shape_runs shapes);
+
+/* ---- lookahead.c ---- */
+
+/* If the segment ends in a wait, marks the live names that would take another. */
+FI__LIB void fi__ask_for_later_sizes(const fi__importer *im, fi__binding *live, int count);
 
 /* ---- spills.c ---- */
 

@@ -11,6 +11,10 @@ enum { FI__OMITTED = -1 }; /* in place of the number of an optional input or out
 /* The variant of a row whose inputs may be sequences or optionals. */
 #define FI__TAKES_ANY_VALUE INT32_MIN
 
+static inline bool fi__must_know(const fi__operator *row, int input) {
+    return input < 32 && (row->known & FI__KNOWN(input));
+}
+
 /* Slots beyond two for each name, for the tensors of sequences that outlast a segment. */
 enum { FI__SEQUENCE_SLOTS = 8192 };
 
@@ -55,6 +59,7 @@ typedef struct fi__name {
     /* A step; step_count for an output of the model; -1 if nothing needs it. What a loop reads from
        outside is used until the loop ends. */
     int last_use;
+    int last_use_as_size; /* the same for a known input, or arithmetic on the way to one; or 0 */
 } fi__name;
 
 /* One axis of one of the model's inputs. */
@@ -131,6 +136,10 @@ FI__LIB const int *fi__assign_partitions(fi__job *job, fi__arena *arena, const f
 /* Returns those that it adds. */
 FI__LIB fi__tensor_names fi__add_extra_outputs(fi__job *job, fi__arena *arena, fi__flat_model *flat,
                                                const onnx_graph *graph);
+
+/* ---- lookahead.c ---- */
+
+FI__LIB void fi__note_uses_as_sizes(fi__names *names, const fi__step *steps, int count);
 
 /* ---- custom.c ---- */
 
