@@ -13,6 +13,7 @@ enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BY
 /* What a layer takes for one bucket of sizes. */
 typedef struct fi__decision {
     fi__problem problem;
+    fi__value anchor;
     fi__key result_key;
     fi__offers offers; /* zeros unless it borrows */
 } fi__decision;
@@ -112,6 +113,7 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
                             fi__choices *choices, const fi__problem *problem) {
     fi__decision decision = FI__ZERO;
     decision.problem = *problem;
+    decision.anchor = group->anchor;
     decision.result_key = fi__mix(t->environment, choices->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
     if (!t->job->options->no_tuning) fi__seek_result(t, l, group, is_near, &decision);
@@ -330,6 +332,18 @@ static bool fi__is_worth_compiling(fi__tuner *t, const fi__launches *launches) {
             fi__can_compile(t->job, &planner->jit, &planner->device));
 }
 
+/* ---- The whole ---- */
+
+static void fi__keep_decisions(fi__tuner *t) {
+    FI__EACH (fi__decision, decision, t->decisions) {
+        fi__learn_tactics(t->job, t->planner, &decision->problem, t->overrules);
+        if (decision->offers.best.candidate)
+            fi__log(t->job, "chose with no trial for %s: %s",
+                    fi__problem_text(t->job, decision->anchor),
+                    decision->problem.choices->chosen->name);
+    }
+}
+
 static bool fi__is_symbolic_schedule(const fi__schedule *schedule) {
     FI__EACH (fi__value, node, schedule->graph->nodes)
         if ((*node)->has_formulas) return true;
@@ -359,8 +373,7 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
         t.may_compile = true;
         launches = fi__lower_anew(&t);
     }
-    FI__EACH (fi__decision, decision, t.decisions)
-        fi__learn_tactics(job, planner, &decision->problem, t.overrules);
+    fi__keep_decisions(&t);
     planner->is_prepared |= is_preparation;
     return launches;
 }
