@@ -366,6 +366,11 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error);
 fi_status fi_wait(fi_context *context, fi_error *error);
+/* Sets each output's `type`, `rank` and `shape` as a run of these inputs would, and launches
+   nothing, so that the caller can allocate for them. Where they depend on what a launch computes,
+   and on FI_DEVICE_CPU, every `type` becomes FI_NO_TYPE. */
+fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int input_count,
+                           fi_tensor *outputs, int output_count, fi_error *error);
 
 /* Compiles and tunes for these shapes, compiles for those between them and any prepared before, and
    grows the context's memory to fit. It does so by runs whose results are dropped, in which zeros

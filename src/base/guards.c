@@ -87,7 +87,12 @@ int64_t fi__pin(fi__size size) {
 
 fi__interval fi__bucket_of(int64_t value) {
     fi__interval bucket = {value, value};
-    if ((value >= -1 && value <= 1) || value > FI__TAME / 2 || value < -FI__TAME / 2) return bucket;
+    if (value >= -1 && value <= 1) return bucket;
+    /* The bits of nearly every double lie in these two. */
+    const fi__interval highest = {FI__TAME / 2 + 2, INT64_MAX},
+                       lowest = {INT64_MIN, -highest.least};
+    if (value >= highest.least) return highest;
+    if (value <= lowest.most) return lowest;
     if (value < 0) {
         fi__interval mirrored = fi__bucket_of(-value);
         bucket.least = -mirrored.most, bucket.most = -mirrored.least;

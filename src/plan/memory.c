@@ -8,7 +8,8 @@ fi__assignment *fi__new_assignment(fi__job *job, const fi__buffer *buffer, int b
     fi__assignment *assignment = FI__NEW(job, fi__assignment, 1);
     assignment->base = base;
     assignment->bytes = fi__size_round_up(buffer->bytes, FI__BUFFER_ALIGNMENT);
-    assignment->most_bytes = fi__round_up(fi__most(buffer->bytes), FI__BUFFER_ALIGNMENT);
+    assignment->most_bytes =
+        fi__round_up(FI__MAX(fi__most(buffer->bytes), 1), FI__BUFFER_ALIGNMENT);
     assignment->first = -1;
     return assignment;
 }

@@ -1,6 +1,6 @@
 /* A context's own memory for inputs and outputs: the buffers that it lends to the caller as outputs
    (loans), pinned staging buffers, and giving it all back. */
-#include "runtime/runtime.h"
+#include "runtime/planning.h"
 
 #include <stdlib.h>
 
@@ -35,6 +35,12 @@ void *fi__staging_for(fi__job *job, const fi__request *request, int slot, const 
         fi__pointer_kind_of(job, context->stream.device, tensor->data) == FI__UNKNOWN_TO_CUDA &&
         fi__reserve_pinned(job, context, own, fi_tensor_bytes(tensor));
     return is_staged ? own->pinned.data : NULL;
+}
+
+void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_memory memory, size_t bytes) {
+    bytes = FI__MAX(bytes, 1);
+    fi__reserve_device(job, &context->slots[slot].device, bytes);
+    if (memory == FI_MEMORY_HOST) fi__reserve_pinned(job, context, &context->slots[slot], bytes);
 }
 
 /* ---- Lending ---- */
@@ -117,7 +123,7 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     fi_context *context = request->context;
     const fi__script *script = context->model->script;
     fi_tensor *output = &request->outputs[index];
-    size_t bytes = (size_t)fi__elements(shape) * fi_type_size(type);
+    size_t bytes = (size_t)fi__elements(shape).value * fi_type_size(type);
     size_t room = output->capacity ? output->capacity : fi_tensor_bytes(output);
     /* Both are NULL, or it has a loan already because the last segment was planned again. */
     if (output->data == output->loan)
@@ -129,25 +135,17 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
                  script->outputs[index].name, fi__shape_text(job, shape), fi_type_name(type), bytes,
                  room);
     else output->capacity = room;
-    output->type = type;
-    output->rank = shape->rank;
-    memcpy(output->shape, shape->dims, sizeof output->shape);
+    fi__describe_tensor(output, type, shape);
 }
 
 /* ---- Giving back ---- */
-
-void fi__drop_planning_arena(fi_context *context) {
-    fi__release_block(&context->model->options, &context->memory, context->planning_arena.memory);
-    memset(&context->planning_arena, 0, sizeof context->planning_arena);
-}
 
 void fi__release_memory(fi_context *context, bool keeps_state) {
     const fi_model *model = context->model;
     const fi__device *device = context->stream.device;
     if (device) device->cuStreamSynchronize(context->stream.handle);
-    FI__EACH (fi__cached_plan, cached, context->plans) fi__free_plan(cached->plan);
-    context->plans.count = context->latest_plans = 0;
-    fi__drop_planning_arena(context);
+    fi__drop_instances(context, 0);
+    fi__free_spare_instances(context);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {

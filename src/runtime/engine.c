@@ -145,13 +145,17 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
 
 /* ---- Shapes ---- */
 
-void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
     int count = fi_input_count(model);
-    fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
     if (!model->planned_inputs)
         model->planned_inputs = FI__KEEP(job, &model->memory, fi_tensor, count);
     for (int i = 0; i < count; i++) model->planned_inputs[i] = inputs[i];
+}
+
+void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
+    fi__keep_shapes(job, model, inputs);
     fi__undo(job);
 }
 
@@ -165,6 +169,14 @@ static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections
         if (input->rank < 0) continue;
         fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
         fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
+        FI__PUSH(job, *sections, section);
+    }
+    for (size_t i = 0; i < model->extents.capacity; i++) {
+        const fi__entry *entry = &model->extents.entries[i];
+        if (!entry->item) continue;
+        fi__blob extent = {FI__COPY(job, &job->scratch, fi__extent, entry->item, 1),
+                           sizeof(fi__extent)};
+        fi__section section = {FI__EXTENT_SECTION, entry->key, {NULL, 0}, extent};
         FI__PUSH(job, *sections, section);
     }
     fi__undo(job);
@@ -194,6 +206,10 @@ fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file) {
                                      section->data);
             if (section->kind == FI__SHAPE_SECTION)
                 FI__PUSH_IN(job, &model->memory, model->saved_shapes, *section);
+            /* With them it makes the plans that it made before, whose kernels it has. */
+            if (section->kind == FI__EXTENT_SECTION && section->data.size == sizeof(fi__extent))
+                memcpy(fi__extent_of(job, model, section->number), section->data.bytes,
+                       sizeof(fi__extent));
         }
         if (!source.data.bytes)
             fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");

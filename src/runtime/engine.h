@@ -18,7 +18,8 @@ enum {
     FI__FP32_NODE_SECTION = 10,
     FI__EXTRA_OUTPUT_SECTION = 11,
     FI__SHAPE_SECTION = 12,
-    FI__PIXEL_BINDING_SECTION = 13
+    FI__PIXEL_BINDING_SECTION = 13,
+    FI__EXTENT_SECTION = 14
 };
 
 typedef struct fi__section {
@@ -45,7 +46,8 @@ FI__LIB fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file);
 FI__LIB const fi__blob *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
                                   fi__blob data);
-/* For the next engine that is saved. It takes the model's lock. */
+/* For the next engine that is saved. The first needs the model's lock, and the second takes it. */
+FI__LIB void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
 FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
 
 #endif

@@ -1,5 +1,5 @@
 /* Loading and freeing a model. */
-#include "runtime/runtime.h"
+#include "runtime/planning.h"
 
 typedef struct fi__loading {
     const char *path; /* NULL if the bytes are given */
@@ -22,9 +22,9 @@ static fi_model *fi__new_model(fi__job *job) {
     model->options = *options;
     model->planner.arena = model->planner.jit.arena = model->planner.jit.records.arena =
         &model->memory;
-    model->planner.blas.arena = &model->memory;
     model->planner.blas.device = &model->planner.device;
     fi__mutex_init(&model->lock);
+    fi__mutex_init(&model->plans.lock);
     fi__init_snapshot(job->snapshot = &model->snapshot, &model->memory);
     return model;
 }
@@ -89,6 +89,8 @@ static void fi__load_model(fi__job *job, void *data) {
     fi__check_tactic_rules(job, model->script);
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
+    const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");
+    model->checks_plans = checks && fi__equal_strings(checks, "1");
     fi__device_scope scope;
     fi__open_device(job, &model->planner.device, options->device);
     fi__enter_device(job, &scope, &model->planner.device);
@@ -114,23 +116,24 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
 }
 
 static void fi__clear_planner(fi__job *job, void *data) {
-    fi__planner *planner = (fi__planner *)data;
+    fi_model *model = (fi_model *)data;
+    fi__planner *planner = &model->planner;
     fi__device_scope scope;
     fi__enter_device(job, &scope, &planner->device);
     fi__unload_kernels(&planner->jit, &planner->device);
-    FI__EACH (fi__address, slab, planner->slabs) fi__free_address(&planner->pool, *slab);
+    fi__free_shared_plans(&model->plans);
     fi__close_pool(&planner->pool);
     fi__undo(job);
 }
 
 void fi_model_free(fi_model *model) {
     if (!model) return;
-    if (model->planner.device.context)
-        fi__attempt(&model->options, NULL, fi__clear_planner, &model->planner);
+    if (model->planner.device.context) fi__attempt(&model->options, NULL, fi__clear_planner, model);
     fi__close_device(&model->planner.device);
     onnx_free(model->onnx);
     fi__free_snapshot(&model->snapshot);
     fi__mutex_destroy(&model->lock);
+    fi__mutex_destroy(&model->plans.lock);
     fi__arena_free(&model->options, &model->memory);
 }
 

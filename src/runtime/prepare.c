@@ -1,12 +1,5 @@
-/* Warming up for a range of dynamic shapes, like an optimization profile in TensorRT. Kernels take
-   sizes as arguments, but some have variants: for a row that is no multiple of a vector, say, or
-   one that fits in registers. No rule could list those for every model, so shapes from within the
-   range are run until none brings anything new. */
-#include "runtime/runtime.h"
-
-#include <math.h>
-
-enum { FI__QUIET_SAMPLES = 64, FI__MOST_SAMPLES = 512, FI__ALIGNMENTS = 7 };
+/* Warming up for a range of dynamic shapes, like an optimization profile in TensorRT. */
+#include "runtime/planning.h"
 
 /* After a failure too, nothing may go on reading the zeros. */
 static void fi__end_warm_up(void *data) {
@@ -17,17 +10,23 @@ static void fi__end_warm_up(void *data) {
     fi__recall_loans(request);
 }
 
-/* Zeros stand for missing data, and the outputs go where the inputs come from. */
+/* Outputs go where the inputs come from. */
+static fi_memory fi__output_memory(const fi__request *request) {
+    for (int i = 0; i < request->input_count; i++)
+        if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory == FI_MEMORY_HOST)
+            return FI_MEMORY_HOST;
+    return FI_MEMORY_DEVICE;
+}
+
+/* Zeros stand for missing data. */
 static void fi__warm_up(fi__job *job, void *data) {
     fi__request request = *(const fi__request *)data;
     fi_tensor *inputs =
         FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
-    fi_memory memory = FI_MEMORY_DEVICE;
+    fi_memory memory = fi__output_memory(&request);
     fi__check_request_inputs(job, &request, false);
     for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
-        if (!fi__is_given(input)) continue;
-        if (input->memory == FI_MEMORY_HOST) memory = FI_MEMORY_HOST;
-        if (input->data) continue;
+        if (!fi__is_given(input) || input->data) continue;
         input->data = FI__NEW(job, char, fi_tensor_bytes(input));
         input->memory = FI_MEMORY_HOST;
     }
@@ -41,107 +40,97 @@ static void fi__warm_up(fi__job *job, void *data) {
     fi__undo(job);
 }
 
-typedef struct fi__range {
-    fi_tensor *smallest, *largest;
-    bool varies, has_widened;
-} fi__range;
+/* ---- The range ---- */
 
-/* An input of another rank starts its range anew. */
-static fi__range fi__widen_range(fi__job *job, const fi__request *request) {
+typedef struct fi__reservation {
+    fi_context *context;
+    const fi__plan *plan;
+    fi_memory memory; /* of the outputs */
+} fi__reservation;
+
+static void fi__reserve_for_plan(fi__job *job, void *data) {
+    const fi__reservation *r = (const fi__reservation *)data;
+    fi_context *context = r->context;
+    int random_slot = fi__random_slot(context->model->script);
+    fi__reserve_device(job, &context->arena, (size_t)r->plan->most_arena_bytes);
+    fi__reserve_device(job, &context->workspace, r->plan->workspace_bytes);
+    FI__EACH (fi__result, result, r->plan->results)
+        if (result->slot != random_slot)
+            fi__reserve_slot(job, context, result->slot,
+                             result->slot < random_slot ? r->memory : FI_MEMORY_DEVICE,
+                             (size_t)result->most_bytes);
+}
+
+/* Not every shape in the range need fit in memory, nor need the model take zeros at each. */
+static void fi__try_part(fi__job *job, void (*work)(fi__job *job, void *data), void *data) {
+    fi_error error;
+    fi_status status = fi__attempt(job->options, &error, work, data);
+    if (status == FI_ERROR_CUDA || status == FI_ERROR_INTERNAL)
+        fi__fail(job, status, "%s", error.message);
+}
+
+/* A run at the plan's own sizes has cuBLASLt load its kernels, and reaches the later segments. */
+static void fi__run_covering_plan(fi__job *job, const fi__request *given, const fi__plan *plan,
+                                  fi__covering *later) {
+    fi__request request = *given;
+    fi_tensor *inputs = FI__COPY(job, &job->scratch, fi_tensor, given->inputs, given->input_count);
+    const fi__unknown *size = plan->domain.unknowns.items;
+    for (fi_tensor *input = inputs; input < inputs + given->input_count; input++) {
+        for (int axis = 0; fi__is_given(input) && axis < input->rank; axis++, size++) {
+            if (input->shape[axis] != size->value) input->data = NULL;
+            input->shape[axis] = size->value;
+        }
+    }
+    request.inputs = inputs;
+    request.purpose = FI__FOR_COVERAGE;
+    later->entry = plan;
+    request.covering = later;
+    fi__try_part(job, fi__warm_up, &request);
+}
+
+static void fi__note_prepared_sizes(fi__job *job, const fi__request *request) {
     fi_model *model = request->context->model;
-    const fi_tensor *inputs = request->inputs;
-    int count = fi__input_slot_count(model->script);
-    fi__range range = FI__ZERO;
     fi__cleanup locked;
     fi__lock(job, &locked, &model->lock);
-    if (!model->largest) {
-        model->smallest = FI__KEEP(job, &model->memory, fi_tensor, count);
-        model->largest = FI__KEEP(job, &model->memory, fi_tensor, count);
-        for (int i = 0; i < count; i++) model->largest[i].rank = -1;
-    }
+    if (!model->most_elements)
+        model->most_elements =
+            FI__KEEP(job, &model->memory, int64_t, fi__input_slot_count(model->script) + 1);
     for (int i = 0; i < request->input_count; i++) {
-        if (!fi__is_given(&inputs[i])) continue;
-        fi_tensor *smallest = &model->smallest[i], *largest = &model->largest[i];
-        if (largest->rank != inputs[i].rank) {
-            *smallest = *largest = inputs[i];
-            largest->capacity = 0;
-        }
-        largest->capacity = FI__MAX(largest->capacity, fi_tensor_bytes(&inputs[i]));
-        for (int axis = 0; axis < inputs[i].rank; axis++) {
-            range.has_widened |= inputs[i].shape[axis] < smallest->shape[axis] ||
-                                 inputs[i].shape[axis] > largest->shape[axis];
-            smallest->shape[axis] = FI__MIN(smallest->shape[axis], inputs[i].shape[axis]);
-            largest->shape[axis] = FI__MAX(largest->shape[axis], inputs[i].shape[axis]);
-            range.varies |= smallest->shape[axis] != largest->shape[axis];
-        }
+        const fi_tensor *input = &request->inputs[i];
+        if (!fi__is_given(input)) continue;
+        int64_t elements = (int64_t)(fi_tensor_bytes(input) / fi_type_size(input->type));
+        model->most_elements[i] = FI__MAX(model->most_elements[i], elements);
     }
-    range.smallest = FI__COPY(job, &job->scratch, fi_tensor, model->smallest, count);
-    range.largest = FI__COPY(job, &job->scratch, fi_tensor, model->largest, count);
     fi__undo(job);
-    return range;
 }
 
-/* Even on a linear scale or on a logarithmic one, and half of the time a multiple of 2 to 128. */
-static int64_t fi__sample_size(int64_t least, int64_t most, fi__key draw) {
-    double fraction = ldexp((double)(draw >> 32), -32), span = (double)(most - least + 1);
-    int64_t size = least + (int64_t)(draw & 1 ? fraction * span : pow(span + 1, fraction) - 1);
-    int64_t step = draw & 2 ? 1 : (int64_t)2 << (draw >> 2) % FI__ALIGNMENTS;
-    while (step > 1 && (step > size || fi__round_up(size, step) > most)) step /= 2;
-    return fi__round_up(size, step);
-}
-
-/* Axes with one name and range take one size. Models often leave such a tie unnamed, so in every
-   other sample all axes with one range do. False if an input would be larger than any that was
-   prepared, as a square is between a tall picture and a wide one. */
-static bool fi__sample_inputs(const fi__request *given, const fi__range *range, int sample,
-                              fi_tensor *inputs) {
-    for (int i = 0; i < given->input_count; i++) {
-        const fi_tensor_info *info = &given->context->model->script->inputs[i];
-        inputs[i] = given->inputs[i];
-        if (!fi__is_given(&inputs[i])) continue;
-        for (int axis = 0; axis < inputs[i].rank; axis++) {
-            int64_t least = range->smallest[i].shape[axis], most = range->largest[i].shape[axis];
-            if (least == most) continue;
-            const char *symbol = axis < info->rank ? info->symbols[axis] : "";
-            fi__key tie = sample % 2 ? (uint64_t)(most - least)
-                          : *symbol  ? fi__mix_string(0, symbol)
-                                     : fi__mix((uint64_t)i, (uint64_t)axis);
-            inputs[i].shape[axis] = fi__sample_size(least, most, fi__mix(tie, (uint64_t)sample));
-            inputs[i].data = NULL;
-        }
-        if (fi_tensor_bytes(&inputs[i]) > range->largest[i].capacity) return false;
+/* Whether some shape that it serves is no larger than the site's on any axis. */
+static bool fi__starts_below(const fi__plan *plan, const int64_t *variables) {
+    for (int i = 0; i < plan->domain.unknowns.count; i++) {
+        const fi__unknown *unknown = &plan->domain.unknowns.items[i];
+        if (fi__is_free(unknown) && unknown->bounds.least > variables[i]) return false;
     }
     return true;
 }
 
-/* Kernels, packed weights and cuBLASLt algorithms. */
-static size_t fi__count_cached(fi_model *model) {
-    fi__mutex_lock(&model->lock);
-    const fi__planner *planner = &model->planner;
-    size_t count =
-        planner->jit.by_source.count + planner->weights.count + planner->blas.algorithms.count;
-    fi__mutex_unlock(&model->lock);
-    return count;
-}
-
-static void fi__sweep_range(fi__job *job, const fi__request *given, const fi__range *range) {
-    fi_model *model = given->context->model;
-    fi_tensor *inputs = FI__NEW(job, fi_tensor, given->input_count);
-    fi__request request = *given;
-    request.inputs = inputs;
-    request.purpose = FI__FOR_A_RUN;
-    for (int sample = 0, end = FI__QUIET_SAMPLES; sample < end; sample++) {
-        fi_error error;
-        size_t cached = fi__count_cached(model);
-        fi__progress(job, "preparing", sample, end);
-        if (!fi__sample_inputs(given, range, sample, inputs)) continue;
-        /* The model need not accept every shape in between, nor need each fit. */
-        if (fi__attempt(job->options, &error, fi__warm_up, &request) == FI_ERROR_CUDA)
-            fi__fail(job, error.status, "%s", error.message);
-        if (fi__count_cached(model) > cached)
-            end = FI__MIN(sample + 1 + FI__QUIET_SAMPLES, (int)FI__MOST_SAMPLES);
+/* The context gets the memory for every plan that is new, or starts below this request's shapes.
+   False if there is no range. */
+static bool fi__prepare_range(fi__job *job, const fi__request *request) {
+    fi__note_prepared_sizes(job, request);
+    fi__site site = fi__first_site(job, request);
+    const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
+    fi__covering covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
+    fi__cover_range(job, &site, &covering);
+    FI__EACH (const fi__plan *, plan, covering.plans) {
+        if (!covering.has_new && !fi__starts_below(*plan, own)) continue;
+        fi__run_covering_plan(job, request, *plan, &reached);
+        FI__PUSH(job, reached.plans, *plan);
     }
-    fi__progress(job, "preparing", 1, 1);
+    FI__EACH (const fi__plan *, plan, reached.plans) {
+        fi__reservation reservation = {request->context, *plan, fi__output_memory(request)};
+        fi__try_part(job, fi__reserve_for_plan, &reservation);
+    }
+    return covering.plans.count > 0;
 }
 
 /* Warm-up runs have their own random state, so that they do not disturb a seed's sequence. */
@@ -168,12 +157,10 @@ static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
     state->address = state->bytes = 0;
     fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
 
-    size_t cached = fi__count_cached(model);
     fi__warm_up(job, request);
-    fi__range range = fi__widen_range(job, request);
-    if (range.varies && (range.has_widened || fi__count_cached(model) > cached)) {
-        fi__sweep_range(job, request, &range);
-        fi__warm_up(job, request); /* the samples have pushed its plan out */
+    if (fi__prepare_range(job, request)) {
+        fi__reserve_instances(job, context);
+        fi__warm_up(job, request); /* that has dropped its instance */
     }
     fi__undo(job);
 }
@@ -187,6 +174,7 @@ static void fi__prepare_request(fi__job *job, void *data) {
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION, true, false};
+    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION,
+                           true,    false,  NULL};
     return fi__serve(&request, error, fi__prepare_request);
 }

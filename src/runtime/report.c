@@ -3,7 +3,8 @@
 
 fi__reporter fi__new_reporter(fi_context *context, const fi_tensor *inputs, int input_count,
                               fi_report *report) {
-    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_A_REPORT, false, false};
+    fi__request request = {context,          inputs, input_count, NULL, 0,
+                           FI__FOR_A_REPORT, false,  false,       NULL};
     fi__reporter reporter = {request, report, FI__ZERO, NULL, NULL};
     return reporter;
 }
@@ -75,7 +76,7 @@ void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *pla
     }
     fi__add_fates(reporter, plan->fates);
     reporter->report->activation_bytes =
-        FI__MAX(reporter->report->activation_bytes, plan->arena_bytes);
+        FI__MAX(reporter->report->activation_bytes, (size_t)plan->arena_bytes.value);
 }
 
 /* ---- Inspecting ---- */
@@ -112,7 +113,8 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
     fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &model->lock);
-    fi__plan *plan = fi__dry_run_plan(job, &model->planner, &card, segment);
+    fi__lowered_segment source = {*segment, FI__ZERO, NULL};
+    fi__plan *plan = fi__dry_run_plan(job, &model->planner, &card, &source);
     fi__defer(job, &planned, fi__free_plan, plan);
     fi__describe_plan(job, &inspection->reporter, plan, 1);
     fi__add_stages(job, inspection, plan);

@@ -109,16 +109,33 @@ fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job 
 
 fi_status fi_enqueue(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_tensor *outputs, int output_count, fi_error *error) {
-    fi__request request = {context,      inputs,        input_count, outputs,
-                           output_count, FI__FOR_A_RUN, false,       false};
+    fi__request request = {context,       inputs, input_count, outputs, output_count,
+                           FI__FOR_A_RUN, false,  false,       NULL};
     return fi__serve(&request, error, fi__run_request);
 }
 
 fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, fi_tensor *outputs,
                  int output_count, fi_error *error) {
-    fi__request request = {context,      inputs,        input_count, outputs,
-                           output_count, FI__FOR_A_RUN, true,        false};
+    fi__request request = {context,       inputs, input_count, outputs, output_count,
+                           FI__FOR_A_RUN, true,   false,       NULL};
     return fi__serve(&request, error, fi__run_request);
+}
+
+static void fi__tell_output_shapes(fi__job *job, void *data) {
+    const fi__request *request = (const fi__request *)data;
+    const fi_model *model = request->context->model;
+    fi__check_request_inputs(job, request, true);
+    fi__check_count(job, "output(s)", request->outputs, request->output_count,
+                    model->script->output_count, 0);
+    if (!fi__is_on_cpu(model) && fi__foresee_outputs(job, request)) return;
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].type = FI_NO_TYPE;
+}
+
+fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int input_count,
+                           fi_tensor *outputs, int output_count, fi_error *error) {
+    fi__request request = {context,       inputs, input_count, outputs, output_count,
+                           FI__FOR_A_RUN, false,  false,       NULL};
+    return fi__serve(&request, error, fi__tell_output_shapes);
 }
 
 fi_status fi_wait(fi_context *context, fi_error *error) {

@@ -8,6 +8,31 @@
 #include "runtime/engine.h"
 #include "runtime/slot_cache.h"
 
+/* A plan in the model's cache. */
+typedef struct fi__shared_plan {
+    struct fi__plan_cache *cache;
+    fi__key key; /* of its site */
+    fi__plan *plan;
+    fi__purpose purpose;
+    int holders;
+    uint64_t last_use;
+    bool is_withdrawn;
+} fi__shared_plan;
+
+typedef struct fi__plan_cache {
+    fi__mutex lock; /* apart from the model's, so that no run waits for another's planning */
+    FI__ARRAY(fi__shared_plan *) all;
+    int most_formulas;
+    bool has_later_plans;
+    uint64_t clock;
+} fi__plan_cache;
+
+/* The values that an axis, or a number that is read back, has been planned with. Either interval
+   may be empty. */
+typedef struct fi__extent {
+    fi__interval seen, prepared;
+} fi__extent;
+
 struct fi_model {
     fi_options options;
     fi__arena memory; /* holds the model itself */
@@ -17,12 +42,14 @@ struct fi_model {
     fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
-    /* The prepared range, axis by axis, or NULL. `capacity` is the most bytes of any input. */
-    fi_tensor *smallest, *largest;
+    fi__table extents;
+    int64_t *most_elements; /* by input, of any that was prepared; or NULL */
     onnx_model *onnx;
     const fi__script *script;
     fi__mutex lock; /* held while planning */
     fi__planner planner;
+    fi__plan_cache plans;
+    bool checks_plans; /* see plan/check.c */
 };
 
 /* The context's own memory for a slot. */
@@ -35,19 +62,15 @@ typedef struct fi__slot {
     const void *staged; /* where an output waits to be copied to the caller's memory */
 } fi__slot;
 
-typedef struct fi__cached_plan {
-    fi__key key;
-    fi__plan *plan;
+typedef struct fi__cached_instance {
+    fi__key key; /* of its site and variables */
+    fi__shared_plan *shared;
     bool is_entry; /* it is for the first segment of a run */
-    bool is_prepared;
-    int calls; /* in the last run that used it */
-} fi__cached_plan;
-
-/* Planning's scratch memory is kept, since fresh pages would cost as much as the planning. */
-typedef struct fi__planning_arena {
-    char *memory;
-    size_t bytes, wanted_bytes;
-} fi__planning_arena;
+    int calls;     /* in the last run that used it */
+    int room;      /* for values */
+    struct fi__cached_instance *next_spare;
+    fi__instance instance;
+} fi__cached_instance;
 
 struct fi_context {
     fi_model *model;
@@ -58,10 +81,11 @@ struct fi_context {
     fi__slot *slots;
     struct fi__output_buffer *output_buffers;
     fi__address *bases;
-    uint64_t random_state[2];         /* on a GPU, only what its slot starts from */
-    FI__ARRAY(fi__cached_plan) plans; /* the most recently used last */
-    int latest_plans;                 /* how many of those the last run used */
-    fi__planning_arena planning_arena;
+    uint64_t random_state[2];                   /* on a GPU, only what its slot starts from */
+    FI__ARRAY(fi__cached_instance *) instances; /* the most recently used last */
+    int latest_instances;                       /* how many of those the last run used */
+    fi__cached_instance *spare_instances;
+    FI__ARRAY(int64_t) variables, values; /* room for those of a site, and of a recording */
     fi__slot_cache cache;
     fi__pinned fault;
     fi__arena report;
@@ -70,6 +94,14 @@ struct fi_context {
 static inline bool fi__is_on_cpu(const fi_model *model) {
     return model->options.device == FI_DEVICE_CPU;
 }
+
+/* Plans that cover prepared ranges. They last as long as the model. */
+typedef struct fi__covering {
+    fi__arena *arena; /* of the list */
+    FI__ARRAY(const fi__plan *) plans;
+    bool has_new;
+    const fi__plan *entry; /* the one that is being run */
+} fi__covering;
 
 /* One call's tensors. */
 typedef struct fi__request {
@@ -80,6 +112,7 @@ typedef struct fi__request {
     int output_count;
     fi__purpose purpose;
     bool waits, no_graph;
+    fi__covering *covering; /* if set, it starts with that plan, and covers each later segment */
 } fi__request;
 
 /* ---- options.c ---- */
@@ -102,6 +135,11 @@ typedef struct fi__weights_path {
 /* Fails if the file lies where a model may not read. `model_path` may be NULL. */
 FI__LIB fi__weights_path fi__locate_weights(fi__job *job, const char *model_path,
                                             const char *location);
+
+/* ---- sites.c ---- */
+
+/* The caller holds the model's lock. */
+FI__LIB fi__extent *fi__extent_of(fi__job *job, fi_model *model, fi__key key);
 
 /* ---- context.c ---- */
 
@@ -126,8 +164,10 @@ FI__LIB void *fi__staging_for(fi__job *job, const fi__request *request, int slot
 FI__LIB void fi__list_output_buffers(fi__job *job, fi_context *context);
 /* Empties the outputs that still point to the context's buffers. */
 FI__LIB void fi__recall_loans(const fi__request *request);
-FI__LIB void fi__drop_planning_arena(fi_context *context);
-/* Waits, and frees the plans and buffers. `keeps_state` spares the random state and loans. */
+/* Grows the context's own memory for a slot, and what an output in `memory` would pass through. */
+FI__LIB void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_memory memory,
+                              size_t bytes);
+/* Waits, and frees the instances and buffers. `keeps_state` spares the random state and loans. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
@@ -149,6 +189,9 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Takes a fi__request. Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, void *data);
+/* Gives the outputs their types and shapes. False if those depend on what a
+   launch computes. */
+FI__LIB bool fi__foresee_outputs(fi__job *job, const fi__request *request);
 /* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
 FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
 

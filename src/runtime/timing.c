@@ -40,7 +40,7 @@ static void fi__add_cpu_operands(fi__job *job, fi__arena *arena, fi__work *work,
     for (int i = 0; i < count; i++) {
         if (!values[i]) continue;
         fi__touched operand = {0, fi__operand_like(values[i], is_written),
-                               (double)fi__count(values[i]), false};
+                               (double)fi__count(values[i]).value, false};
         FI__PUSH_IN(job, arena, work->operands, operand);
     }
 }
@@ -188,7 +188,7 @@ static void fi__issue_serially(fi__job *job, const fi__stream *stream, void *dat
     int event = replay->first_event;
     fi__mark_time(job, replay->watch, event++, true);
     for (int at = 0; at < replay->launches->count; at++) {
-        fi__issue(job, stream, replay->launches->items[at], replay->bases, false);
+        fi__issue(job, stream, replay->launches->items[at], replay->bases, NULL, false);
         if (replay->marks_each_launch) fi__mark_time(job, replay->watch, event++, true);
     }
     if (!replay->marks_each_launch) fi__mark_time(job, replay->watch, event, true);
@@ -285,10 +285,13 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     request->inputs = resident;
     fi__time_runs(job, m);
     fi__launch_list launches = FI__ZERO;
-    for (int i = context->plans.count - context->latest_plans; i < context->plans.count; i++) {
-        const fi__cached_plan *cached = &context->plans.items[i];
-        fi__describe_plan(job, reporter, cached->plan, cached->calls);
-        FI__EACH (fi__launch, launch, cached->plan->launches) FI__PUSH(job, launches, launch);
+    /* Each was planned with the sizes that it runs at. */
+    int count = context->instances.count;
+    for (int i = count - context->latest_instances; i < count; i++) {
+        const fi__cached_instance *cached = context->instances.items[i];
+        fi__describe_plan(job, reporter, cached->instance.plan, cached->calls);
+        FI__EACH (fi__launch, launch, cached->instance.plan->launches)
+            FI__PUSH(job, launches, launch);
     }
     int rounds = FI__MIN(FI__MAX(m->runs.count, (int)FI__FEWEST_ROUNDS), (int)FI__MOST_ROUNDS);
     if (m->times_launches && launches.count) fi__time_launches(job, reporter, &launches, rounds);

@@ -1,0 +1,310 @@
+/* Covering a range of sizes with plans. The range is cut into cells, one for each combination of
+   buckets. A plan that has no guard serves its whole cell. Where it has some, they are evaluated at
+   every value of the variables that they read, and whatever fails them is planned in its turn.
+
+   Plans are first only outlined, so that the kernels of all compile together. */
+#include "runtime/planning.h"
+
+enum {
+    FI__MOST_OUTLINES = 2048,
+    FI__MOST_POINTS = 1 << 25,
+    FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
+};
+
+typedef struct fi__outline {
+    const fi__domain *domain;
+    const fi__plan *plan; /* NULL until it is made */
+    bool is_refusal;
+} fi__outline;
+
+typedef struct fi__coverage {
+    fi__job *job;
+    fi__site site; /* its variables are the point that is being looked at */
+    fi__run_state known;
+    fi__interval *ranges; /* by variable */
+    fi__domain pattern;   /* its twins and ties hold throughout the range */
+    FI__ARRAY(fi__outline) outlines;
+    fi__kernel_list kernels;
+    FI__ARRAY(int64_t) values;
+    int points;
+} fi__coverage;
+
+static bool fi__is_past_limit(const fi__coverage *c) {
+    return c->outlines.count >= FI__MOST_OUTLINES || c->points >= FI__MOST_POINTS;
+}
+
+static bool fi__is_walked(const fi__coverage *c, int variable) {
+    return fi__is_free(&c->pattern.unknowns.items[variable]);
+}
+
+static int64_t *fi__room_for_values(fi__coverage *c, const fi__domain *domain) {
+    FI__RESERVE(c->job, &c->job->scratch, c->values, domain->recording.formulas.count + 1);
+    return c->values.items;
+}
+
+static void fi__complete_point(fi__coverage *c) {
+    fi__follow_ties(&c->pattern, c->site.variables, fi__room_for_values(c, &c->pattern));
+}
+
+/* ---- The range ---- */
+
+/* What data decide is covered a little beyond what the preparations' data gave. */
+static fi__interval fi__range_of(fi__job *job, const fi__site *site, int variable) {
+    int64_t value = site->variables[variable];
+    fi__interval range = {value, value};
+    if (variable < fi__carried_count(site)) {
+        fi__size carried = site->continuation->carried.items[variable];
+        fi__interval bounds = {fi__least(carried), fi__most(carried)};
+        bool is_narrow = bounds.least >= 0 && bounds.most / FI__MOST_CARRIED_GROWTH <= bounds.least;
+        return is_narrow ? bounds : range;
+    }
+    const fi__extent *extent = fi__extent_at(job, site, variable);
+    range.least = FI__MIN(extent->prepared.least, value);
+    range.most = FI__MAX(extent->prepared.most, value);
+    if (!site->continuation || range.least == range.most || range.least < 0 ||
+        range.most > FI__MAX_ELEMENTS)
+        return range;
+    range.least = (range.least + 1) / 2;
+    range.most = fi__bucket_of(range.most + range.most / 4).most;
+    return range;
+}
+
+/* The slots hold what the real run left, at its sizes and no others. */
+static const void *fi__refuse_to_read(fi__job *job, void *data, int slot, size_t bytes,
+                                      bool may_wait) {
+    (void)data, (void)slot, (void)bytes, (void)may_wait;
+    fi__fail(job, FI_ERROR_UNSUPPORTED, "a loop's condition takes a run to know");
+}
+
+/* ---- Outlines ---- */
+
+/* Those of the point's cell, with the pattern's twins and ties. */
+static fi__unknowns fi__cell_unknowns(const fi__coverage *c) {
+    fi__unknowns unknowns = fi__draft_unknowns(c->job, &c->site, false);
+    for (int i = 0; i < unknowns.count; i++) {
+        const fi__unknown *kept = &c->pattern.unknowns.items[i];
+        unknowns.items[i].twin = kept->twin;
+        unknowns.items[i].is_tied = kept->is_tied;
+        unknowns.items[i].tie = kept->tie;
+    }
+    return unknowns;
+}
+
+/* Only a failure of the GPU or the host ends the covering: the model need not take every size. */
+static bool fi__plan_point(fi__coverage *c, fi__planning *p) {
+    p->site = &c->site;
+    p->purpose = FI__FOR_COVERAGE;
+    p->arena = &c->job->scratch;
+    fi_status status = fi__try_planning(c->job, p);
+    if (status == FI_ERROR_CUDA || status == FI_ERROR_MEMORY || status == FI_ERROR_INTERNAL)
+        fi__fail(c->job, status, "%s", p->error.message);
+    return status == FI_OK;
+}
+
+static bool fi__has_same_cell(const fi__unknowns *a, const fi__unknowns *b) {
+    for (int i = 0; i < a->count; i++) {
+        const fi__unknown *x = &a->items[i], *y = &b->items[i];
+        if (x->twin != y->twin || x->is_tied != y->is_tied ||
+            (fi__is_free(x) && memcmp(&x->bounds, &y->bounds, sizeof x->bounds) != 0))
+            return false;
+    }
+    return true;
+}
+
+static const fi__plan *fi__earlier_cover(fi__coverage *c, const fi__unknowns *cell) {
+    fi__shared_plan *shared;
+    for (int skipped = 0; (shared = fi__find_plan(c->job, &c->site, skipped)); skipped++) {
+        fi__release_plan(shared); /* only the holder of the model's lock evicts */
+        if (shared->purpose == FI__FOR_COVERAGE &&
+            fi__has_same_cell(&shared->plan->domain.unknowns, cell))
+            return shared->plan;
+    }
+    return NULL;
+}
+
+static const fi__domain *fi__outline_point(fi__coverage *c) {
+    fi__planning p = FI__ZERO;
+    p.unknowns = fi__cell_unknowns(c);
+    fi__outline outline = {NULL, fi__earlier_cover(c, &p.unknowns), false};
+    if (outline.plan) {
+        outline.domain = &outline.plan->domain;
+    } else {
+        outline.domain = p.outline = FI__NEW(c->job, fi__domain, 1);
+        p.kernels = &c->kernels;
+        outline.is_refusal = !fi__plan_point(c, &p);
+    }
+    FI__PUSH(c->job, c->outlines, outline);
+    return outline.domain;
+}
+
+static bool fi__imports_point(fi__coverage *c, bool finds_ties, fi__domain *domain) {
+    fi__planning p = FI__ZERO;
+    p.unknowns = fi__draft_unknowns(c->job, &c->site, false);
+    p.outline = domain;
+    p.finds_ties = finds_ties;
+    return fi__plan_point(c, &p);
+}
+
+/* Axes with one name and one range vary together, and so do those that the model needs to. A tie is
+   needed if the model refuses the size next to it. */
+static void fi__find_pattern(fi__coverage *c) {
+    int64_t *point = c->site.variables;
+    fi__imports_point(c, true, &c->pattern);
+    for (int i = 0; i < c->site.count; i++) {
+        fi__unknown *unknown = &c->pattern.unknowns.items[i];
+        if (unknown->twin >= 0 &&
+            memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges))
+            unknown->twin = -1;
+    }
+    for (int i = 0; i < c->site.count; i++) {
+        fi__unknown *unknown = &c->pattern.unknowns.items[i];
+        if (!unknown->is_tied) continue;
+        fi__domain beside = FI__ZERO;
+        for (int j = 0; j < c->site.count; j++)
+            point[j] += j == i || c->pattern.unknowns.items[j].twin == i;
+        unknown->is_tied = !fi__imports_point(c, false, &beside);
+        for (int j = 0; j < c->site.count; j++) point[j] = c->pattern.unknowns.items[j].value;
+    }
+}
+
+/* ---- One cell ---- */
+
+/* Counts down like an odometer, over the variables that are marked. False after the last. */
+static bool fi__step_point(fi__coverage *c, const fi__interval *cell, const bool *is_read) {
+    int64_t *point = c->site.variables;
+    for (int i = 0; i < c->site.count; i++) {
+        if (!is_read[i]) continue;
+        if (point[i]-- > cell[i].least) return true;
+        point[i] = cell[i].most;
+    }
+    return false;
+}
+
+/* Whether the guards read any variable that was not marked. */
+static bool fi__mark_read(fi__coverage *c, const fi__domain *domain, bool *is_read) {
+    bool *is_used = FI__NEW(c->job, bool, c->site.count + 1), has_more = false;
+    FI__EACH (fi__size_guard, guard, domain->guards)
+        fi__mark_variables(c->job, &domain->recording, guard->size, is_used);
+    for (int i = 0; i < c->site.count; i++) {
+        has_more |= is_used[i] && !is_read[i];
+        is_read[i] |= is_used[i];
+    }
+    return has_more;
+}
+
+static bool fi__is_outlined(fi__coverage *c, int first) {
+    for (int at = c->outlines.count - 1; at >= first; at--) {
+        const fi__domain *domain = c->outlines.items[at].domain;
+        if (fi__admits(domain, c->site.variables, fi__room_for_values(c, domain))) return true;
+    }
+    return false;
+}
+
+static void fi__move_to_top(fi__coverage *c, const fi__interval *cell) {
+    for (int i = 0; i < c->site.count; i++) c->site.variables[i] = cell[i].most;
+}
+
+static void fi__cover_cell(fi__coverage *c, const fi__interval *cell) {
+    bool *is_read = FI__NEW(c->job, bool, c->site.count + 1);
+    int first = c->outlines.count;
+    fi__move_to_top(c, cell);
+    for (bool goes_on = true; goes_on && !fi__is_past_limit(c); c->points++) {
+        fi__complete_point(c);
+        if (!fi__is_outlined(c, first) && fi__mark_read(c, fi__outline_point(c), is_read))
+            fi__move_to_top(c, cell);
+        else goes_on = fi__step_point(c, cell, is_read);
+    }
+}
+
+/* ---- All cells ---- */
+
+static fi__interval fi__cell_at(const fi__coverage *c, int variable, int64_t most) {
+    fi__interval cell = {FI__MAX(fi__bucket_of(most).least, c->ranges[variable].least), most};
+    return cell;
+}
+
+static bool fi__step_cell(const fi__coverage *c, fi__interval *cell) {
+    for (int i = 0; i < c->site.count; i++) {
+        if (!fi__is_walked(c, i)) continue;
+        bool has_lower = cell[i].least > c->ranges[i].least;
+        cell[i] = fi__cell_at(c, i, has_lower ? cell[i].least - 1 : c->ranges[i].most);
+        if (has_lower) return true;
+    }
+    return false;
+}
+
+/* Whether each shape in it has an input larger than any that was prepared, as the large squares
+   between a tall picture and a wide one have. */
+static bool fi__is_too_large(fi__coverage *c, const fi__interval *cell) {
+    const fi__request *request = c->site.request;
+    const int64_t *size = c->site.variables;
+    for (int i = 0; i < c->site.count; i++) c->site.variables[i] = cell[i].least;
+    fi__complete_point(c);
+    for (int i = 0; !c->site.continuation && i < request->input_count; i++) {
+        if (!fi__is_given(&request->inputs[i])) continue;
+        double elements = 1;
+        for (int axis = 0; axis < request->inputs[i].rank; axis++) elements *= (double)*size++;
+        if (elements > (double)request->context->model->most_elements[i]) return true;
+    }
+    return false;
+}
+
+static void fi__outline_cells(fi__coverage *c) {
+    fi__interval *cell = FI__NEW(c->job, fi__interval, c->site.count + 1);
+    for (int i = 0; i < c->site.count; i++) cell[i] = fi__cell_at(c, i, c->ranges[i].most);
+    do {
+        if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
+        c->points++;
+    } while (!fi__is_past_limit(c) && fi__step_cell(c, cell));
+    if (fi__is_past_limit(c))
+        fi__log(c->job,
+                "only part of the range is prepared: all of it takes over %d plans, or "
+                "has over %d sizes to check",
+                FI__MOST_OUTLINES, FI__MOST_POINTS);
+}
+
+static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
+    fi__planning p = FI__ZERO;
+    p.unknowns = outline->domain->unknowns;
+    for (int i = 0; i < c->site.count; i++) c->site.variables[i] = p.unknowns.items[i].value;
+    if (!fi__plan_point(c, &p)) return;
+    fi__release_plan(fi__share_plan(c->job, &p));
+    outline->plan = p.plan;
+}
+
+void fi__cover_range(fi__job *job, const fi__site *site, fi__covering *covering) {
+    fi__planner *planner = &fi__model_at(site)->planner;
+    fi__coverage c = FI__ZERO;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &fi__model_at(site)->lock);
+    c.job = job;
+    c.site = *site;
+    c.known = *site->known;
+    c.known.host.reader.read = fi__refuse_to_read;
+    memset(&c.known.host.results, 0, sizeof c.known.host.results);
+    c.known.host.arena = &job->scratch;
+    c.site.known = &c.known;
+    c.site.variables = FI__NEW(job, int64_t, site->count + 1);
+    c.ranges = FI__NEW(job, fi__interval, site->count + 1);
+    if (site->continuation) fi__note_sighting(job, site);
+    bool varies = false;
+    for (int i = 0; i < site->count; i++) {
+        c.ranges[i] = fi__range_of(job, site, i);
+        c.site.variables[i] = site->continuation ? site->variables[i] : c.ranges[i].most;
+        varies |= c.ranges[i].least < c.ranges[i].most;
+    }
+    if (varies) {
+        fi__find_pattern(&c);
+        fi__outline_cells(&c);
+        fi__load_kernels(job, &planner->jit, &planner->device, &c.kernels);
+    }
+    FI__EACH (fi__outline, outline, c.outlines) {
+        fi__progress(job, "preparing", (int)(outline - c.outlines.items), c.outlines.count);
+        bool is_new = !outline->plan && !outline->is_refusal;
+        if (is_new) fi__make_outlined_plan(&c, outline);
+        if (outline->plan) FI__PUSH_IN(job, covering->arena, covering->plans, outline->plan);
+        covering->has_new |= is_new;
+    }
+    if (varies) fi__progress(job, "preparing", 1, 1);
+    fi__undo(job);
+}

@@ -1,0 +1,133 @@
+/* A model's plans, which its contexts share. Prepared ones come first, and stay. Of the others, the
+   least recently used make way, so that a model whose plans serve one size each does not grow. */
+#include "runtime/planning.h"
+
+enum {
+    FI__FEWEST_KEPT_PLANS = 64,
+    FI__MOST_KEPT_PLANS = 512,
+    FI__MOST_PLAN_MEMORY = 32 << 20,
+    FI__MOST_LOGGED_GUARDS = 16
+};
+
+static void fi__evaluate_plan(const fi__plan *plan, const fi__site *site) {
+    const fi__recording *recording = &plan->domain.recording;
+    fi__play(recording, 0, recording->formulas.count, site->variables,
+             site->request->context->values.items);
+}
+
+fi__shared_plan *fi__find_plan(fi__job *job, const fi__site *site, int skipped) {
+    fi_context *context = site->request->context;
+    fi__plan_cache *cache = &context->model->plans;
+    fi__shared_plan *found = NULL;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &cache->lock);
+    FI__RESERVE(job, &context->memory, context->values, cache->most_formulas + 1);
+    FI__EACH (fi__shared_plan *, each, cache->all) {
+        fi__shared_plan *shared = *each;
+        if (shared->key != site->key || shared->is_withdrawn ||
+            shared->plan->domain.unknowns.count != site->count ||
+            !fi__admits(&shared->plan->domain, site->variables, context->values.items) || skipped--)
+            continue;
+        found = shared;
+        found->holders++;
+        found->last_use = ++cache->clock;
+        break;
+    }
+    fi__undo(job);
+    if (found) fi__evaluate_plan(found->plan, site);
+    return found;
+}
+
+void fi__release_plan(void *data) {
+    fi__shared_plan *shared = (fi__shared_plan *)data;
+    fi__mutex_lock(&shared->cache->lock);
+    shared->holders--;
+    shared->last_use = ++shared->cache->clock;
+    fi__mutex_unlock(&shared->cache->lock);
+}
+
+void fi__withdraw_plan(fi__shared_plan *shared) {
+    fi__mutex_lock(&shared->cache->lock);
+    shared->is_withdrawn = true;
+    fi__mutex_unlock(&shared->cache->lock);
+}
+
+/* ---- Adding and evicting ---- */
+
+/* Takes it off the list. NULL if there is room enough. */
+static fi__plan *fi__take_victim(fi__plan_cache *cache) {
+    fi__shared_plan **victim = NULL;
+    size_t bytes = 0;
+    int count = 0;
+    fi__mutex_lock(&cache->lock);
+    FI__EACH (fi__shared_plan *, each, cache->all) {
+        if ((*each)->holders || (*each)->purpose >= FI__FOR_COVERAGE) continue;
+        count++;
+        bytes += (*each)->plan->memory.bytes;
+        if (!victim || (*each)->last_use < (*victim)->last_use) victim = each;
+    }
+    bool is_full = count > FI__MOST_KEPT_PLANS ||
+                   (count > FI__FEWEST_KEPT_PLANS && bytes > FI__MOST_PLAN_MEMORY);
+    fi__plan *plan = is_full ? (*victim)->plan : NULL;
+    if (plan)
+        memmove(victim, victim + 1,
+                (size_t)(cache->all.items + --cache->all.count - victim) *
+                    sizeof(fi__shared_plan *));
+    fi__mutex_unlock(&cache->lock);
+    return plan;
+}
+
+static void fi__log_plan(fi__job *job, const fi__plan *plan) {
+    const fi__domain *domain = &plan->domain;
+    if (!job->options->log) return;
+    fi__log(job, "planned %d launches for %s", plan->launches.count,
+            fi__unknowns_text(job, domain->unknowns));
+    for (int i = 0; i < FI__MIN(domain->guards.count, (int)FI__MOST_LOGGED_GUARDS); i++) {
+        const fi__size_guard *guard = &domain->guards.items[i];
+        fi__log(job, "%s %s%s%s", guard->is_pin ? "pinned" : "guarded", fi__guard_text(job, guard),
+                guard->step ? " for " : "",
+                guard->step ? fi__step_subject(plan->planner->script, guard->step - 1) : "");
+    }
+}
+
+/* Of two that serve the same sizes the older stays in front, so that a shape keeps its bits. */
+static void fi__insert_plan(fi__job *job, fi__plan_cache *cache, fi__arena *arena,
+                            fi__shared_plan *shared) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &cache->lock);
+    FI__PUSH_IN(job, arena, cache->all, shared);
+    fi__shared_plan **at = &cache->all.items[cache->all.count - 1];
+    for (; at > cache->all.items && at[-1]->purpose < shared->purpose; at--) at[0] = at[-1];
+    *at = shared;
+    cache->most_formulas =
+        FI__MAX(cache->most_formulas, shared->plan->domain.recording.formulas.count);
+    cache->has_later_plans |= shared->plan->continuation != NULL;
+    fi__undo(job);
+}
+
+fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
+    const fi__site *site = planning->site;
+    fi_context *context = site->request->context;
+    fi__plan_cache *cache = &context->model->plans;
+    fi__plan *plan = planning->plan;
+    fi__cleanup unshared;
+    fi__defer(job, &unshared, fi__free_plan, plan);
+    fi__log_plan(job, plan);
+    FI__RESERVE(job, &context->memory, context->values, plan->domain.recording.formulas.count + 1);
+    fi__shared_plan *shared = FI__KEEP(job, &plan->memory, fi__shared_plan, 1);
+    shared->cache = cache;
+    shared->key = site->key;
+    shared->plan = plan;
+    shared->purpose = planning->purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN : planning->purpose;
+    shared->holders = 1;
+    fi__insert_plan(job, cache, &context->model->memory, shared);
+    fi__dismiss(job);
+    for (fi__plan *victim; (victim = fi__take_victim(cache));) fi__free_plan(victim);
+    fi__evaluate_plan(plan, site);
+    return shared;
+}
+
+void fi__free_shared_plans(fi__plan_cache *cache) {
+    FI__EACH (fi__shared_plan *, shared, cache->all) fi__free_plan((*shared)->plan);
+    cache->all.count = 0;
+}
