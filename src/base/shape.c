@@ -72,7 +72,7 @@ bool fi__surely_same_shape(const fi__shape *a, const fi__shape *b) {
     return a->rank == b->rank;
 }
 
-void fi__describe_tensor(fi_tensor *tensor, fi_type type, const fi__shape *shape) {
+void fi__set_tensor_shape(fi_tensor *tensor, fi_type type, const fi__shape *shape) {
     tensor->type = type;
     tensor->rank = shape->rank;
     for (int axis = 0; axis < FI_MAX_RANK; axis++) tensor->shape[axis] = shape->dims[axis].value;

@@ -30,7 +30,7 @@ FI__LIB bool fi__guard_same_shape(const fi__shape *a, const fi__shape *b);
 FI__LIB bool fi__surely_same_shape(const fi__shape *a, const fi__shape *b);
 
 /* Sets its type, rank and sizes, which are their values. */
-FI__LIB void fi__describe_tensor(fi_tensor *tensor, fi_type type, const fi__shape *shape);
+FI__LIB void fi__set_tensor_shape(fi_tensor *tensor, fi_type type, const fi__shape *shape);
 
 /* Such as "1x3x224x224" or "scalar". */
 FI__LIB const char *fi__shape_text(fi__job *job, const fi__shape *shape);

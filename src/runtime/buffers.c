@@ -135,7 +135,7 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
                  script->outputs[index].name, fi__shape_text(job, shape), fi_type_name(type), bytes,
                  room);
     else output->capacity = room;
-    fi__describe_tensor(output, type, shape);
+    fi__set_tensor_shape(output, type, shape);
 }
 
 /* ---- Giving back ---- */

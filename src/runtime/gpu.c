@@ -46,7 +46,8 @@ static void fi__seed_on_first_use(fi__job *job, fi_context *context, int slot) {
 }
 
 static fi__shape fi__shape_of_result(const fi__result *result, const int64_t *values) {
-    fi__shape shape = {result->shape.rank, FI__ZERO};
+    fi__shape shape = FI__ZERO;
+    shape.rank = result->shape.rank;
     for (int axis = 0; axis < shape.rank; axis++)
         shape.dims[axis].value = fi__value_in(values, result->shape.dims[axis]);
     return shape;
@@ -207,7 +208,7 @@ bool fi__foresee_outputs(fi__job *job, const fi__request *request) {
     for (int i = 0; i < request->output_count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
         fi__shape shape = fi__shape_of_result(result, instance->values);
-        fi__describe_tensor(&request->outputs[i], result->type, &shape);
+        fi__set_tensor_shape(&request->outputs[i], result->type, &shape);
     }
     return true;
 }

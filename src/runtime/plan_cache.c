@@ -80,11 +80,11 @@ static fi__plan *fi__take_victim(fi__plan_cache *cache) {
 static void fi__log_plan(fi__job *job, const fi__plan *plan) {
     const fi__domain *domain = &plan->domain;
     if (!job->options->log) return;
-    fi__log(job, "planned %d launches for %s", plan->launches.count,
-            fi__unknowns_text(job, domain->unknowns));
+    fi__log(job, "planned for %s: %d launches", fi__unknowns_text(job, domain->unknowns),
+            plan->launches.count);
     for (int i = 0; i < FI__MIN(domain->guards.count, (int)FI__MOST_LOGGED_GUARDS); i++) {
         const fi__size_guard *guard = &domain->guards.items[i];
-        fi__log(job, "%s %s%s%s", guard->is_pin ? "pinned" : "guarded", fi__guard_text(job, guard),
+        fi__log(job, "  %s %s%s%s", guard->is_pin ? "pin" : "guard", fi__guard_text(job, guard),
                 guard->step ? " for " : "",
                 guard->step ? fi__step_subject(plan->planner->script, guard->step - 1) : "");
     }
