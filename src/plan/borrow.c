@@ -10,7 +10,8 @@
 #define FI__TOLL_TO_COMPILE 1.15
 /* Weights stay beside those that are packed in other ways. So many more double a cost. */
 #define FI__DOUBLING_WEIGHT_BYTES 64e6
-/* What a call of cuBLASLt takes on the host, beyond a launch of ours. */
+/* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
+   each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 5
 
 typedef struct fi__estimate {
@@ -55,8 +56,7 @@ static int fi__compare_estimates(const void *left, const void *right) {
 }
 
 /* The cheapest first. */
-static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *problem,
-                                             bool is_symbolic) {
+static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *problem) {
     fi__estimates estimates = FI__ZERO;
     fi__table by_name = FI__ZERO;
     FI__EACH (fi__candidate, candidate, problem->choices->candidates) {
@@ -70,7 +70,7 @@ static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *pr
     fi__consider_known(&by_name, &timed_here, problem->size);
     FI__EACH (fi__estimate, e, estimates) {
         e->microseconds = fi__corrected_microseconds(e, problem->size);
-        if (is_symbolic && e->candidate->tactic->uses_blas)
+        if (problem->is_symbolic && e->candidate->tactic->uses_blas)
             e->microseconds += FI__BLAS_HOST_MICROSECONDS;
     }
     FI__SORT(estimates, fi__compare_estimates);
@@ -93,8 +93,8 @@ static void fi__bid(fi__offer *offer, const fi__estimate *e, double toll) {
 }
 
 fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, const fi__group *group,
-                                const fi__problem *problem, bool is_symbolic) {
-    fi__estimates estimates = fi__estimate_candidates(l->job, problem, is_symbolic);
+                                const fi__problem *problem) {
+    fi__estimates estimates = fi__estimate_candidates(l->job, problem);
     fi__offers offers = {{NULL, INFINITY}, {NULL, INFINITY}};
     FI__EACH (fi__estimate, e, estimates) {
         /* Building a candidate is slow, so it is done only for one that could lead. */

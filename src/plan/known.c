@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* ---- Records. A line has a tactic, a size, and the correction in thousandths. ---- */
+/* ---- Records. A line has a tactic, a size, the correction in thousandths, and a bucket. ---- */
 
 static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__planner *planner, fi__key layer) {
     fi__known_tactics *list = (fi__known_tactics *)fi__table_get(&planner->known_tactics, layer);
@@ -16,8 +16,9 @@ static fi__known_tactics *fi__known_tactics_of(fi__job *job, fi__planner *planne
     const char *text =
         list->count ? NULL : fi__held_record(&planner->jit.records, FI__TUNING_RECORD, layer);
     for (char *words[2]; fi__take_line(job, planner, &text, words);) {
-        fi__known_tactic known = {words[0], strtol(words[1], &words[1], 10), 0, 0, NULL};
-        known.correction = 1e-3 * (double)strtol(words[1], NULL, 10);
+        fi__known_tactic known = {words[0], strtol(words[1], &words[1], 10), 0, 0, true, NULL};
+        known.correction = 1e-3 * (double)strtol(words[1], &words[1], 10);
+        known.bucket = strtoull(words[1], NULL, 16);
         FI__PUSH_IN(job, planner->arena, *list, known);
     }
     return list;
@@ -35,10 +36,12 @@ static bool fi__is_listed_already(const fi__known_tactics *list, int count,
 
 static fi__text fi__known_tactics_text(fi__job *job, const fi__known_tactics *list) {
     fi__text text = FI__ZERO;
-    FI__EACH (fi__known_tactic, known, *list)
-        if (!fi__is_listed_already(list, (int)(known - list->items), known))
-            fi__append(job, &text, "%s %ld %ld\n", known->tactic, known->size,
-                       lround(1000 * known->correction));
+    FI__EACH (fi__known_tactic, known, *list) {
+        fi__key bucket = known->is_symbolic ? known->bucket : 0;
+        if (bucket || !fi__is_listed_already(list, (int)(known - list->items), known))
+            fi__append(job, &text, "%s %ld %ld %llx\n", known->tactic, known->size,
+                       lround(1000 * known->correction), (unsigned long long)bucket);
+    }
     return text;
 }
 
@@ -57,13 +60,14 @@ void fi__record_known_tactics(fi__job *job, fi__planner *planner) {
 /* ---- Problems ---- */
 
 fi__problem fi__problem_of(fi__job *job, fi__planner *planner, fi__key environment,
-                           const fi__group *group, const fi__choices *choices) {
+                           const fi__group *group, const fi__choices *choices, bool is_symbolic) {
     const fi__origin *origin = fi__first_origin(group->anchor->origin);
     fi__key layer =
         fi__mix(fi__mix(environment, choices->family), origin ? (uint64_t)origin->step + 1 : 0);
     long size = lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor, fi__guess)));
-    fi__problem problem = {choices, fi__known_tactics_of(job, planner, layer), size,
-                           choices->bucket, NULL};
+    fi__key bucket = fi__mix(fi__mix(choices->bucket, is_symbolic), job->options->no_tuning);
+    fi__problem problem = {
+        choices, fi__known_tactics_of(job, planner, layer), size, bucket, is_symbolic, NULL};
     return problem;
 }
 
@@ -99,7 +103,7 @@ fi__known_tactics fi__timed_tactics(fi__job *job, const fi__problem *problem) {
         const fi__candidate *candidate = fi__candidate_named(problem->choices, time->tactic);
         if (!candidate || !(fastest > 0)) continue;
         double ratio = (time == winner ? fastest : time->microseconds) / candidate->microseconds;
-        fi__known_tactic known = {candidate->name, problem->size, log(ratio), 0, NULL};
+        fi__known_tactic known = {candidate->name, problem->size, log(ratio), 0, false, NULL};
         sum += known.correction;
         FI__PUSH(job, timed, known);
     }
@@ -113,8 +117,8 @@ void fi__learn_tactics(fi__job *job, fi__planner *planner, const fi__problem *pr
     FI__EACH (fi__known_tactic, known, timed)
         if (!fi__is_listed_already(list, list->count, known))
             FI__PUSH_IN(job, planner->arena, *list, *known);
-    fi__known_tactic taken = {problem->choices->chosen->name, problem->size, 0, problem->bucket,
-                              problem->result};
+    fi__known_tactic taken = {problem->choices->chosen->name, problem->size,  0, problem->bucket,
+                              problem->is_symbolic,           problem->result};
     const fi__known_tactic *earlier = fi__taken_tactic(problem);
     if (!earlier) FI__PUSH_IN(job, planner->arena, *list, taken);
     else if (overrules) list->items[earlier - list->items] = taken;

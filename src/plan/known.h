@@ -9,8 +9,9 @@ typedef struct fi__known_tactic {
     const char *tactic;
     long size;         /* a logarithm of the work */
     double correction; /* the logarithm of its time over its guess; 0 if it was not timed */
-    /* The layer takes it for this bucket. 0 if it was only timed, or if a file tells of it. */
-    fi__key bucket;
+    fi__key bucket;    /* for which the layer takes it, or 0 */
+    /* Files keep only such buckets: the plans of single shapes go by results, or else are tuned. */
+    bool is_symbolic;
     const fi__tuning_result *result; /* of that bucket, for reports; or NULL */
 } fi__known_tactic;
 
@@ -22,12 +23,14 @@ typedef struct fi__problem {
     fi__known_tactics *known; /* the layer's, in the model's memory */
     long size;
     fi__key bucket;
+    bool is_symbolic;                /* the plan is, though the layer's own sizes may be fixed */
     const fi__tuning_result *result; /* or NULL */
 } fi__problem;
 
-/* Its `bucket` is that of the choices, and it has no result yet. */
+/* It has no result yet. */
 FI__LIB fi__problem fi__problem_of(fi__job *job, fi__planner *planner, fi__key environment,
-                                   const fi__group *group, const fi__choices *choices);
+                                   const fi__group *group, const fi__choices *choices,
+                                   bool is_symbolic);
 /* What the layer has taken for this bucket, if that is a candidate; or NULL. */
 FI__LIB const fi__known_tactic *fi__taken_tactic(const fi__problem *problem);
 /* Whether its size is not far outside of those that are known. */
@@ -56,9 +59,7 @@ typedef struct fi__offers {
     fi__offer ready; /* the best whose kernels are compiled; if there is none, the best */
 } fi__offers;
 
-/* A plan that `is_symbolic` issues its launches anew for each shape, so the host's time counts. */
 FI__LIB fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner,
-                                        const fi__group *group, const fi__problem *problem,
-                                        bool is_symbolic);
+                                        const fi__group *group, const fi__problem *problem);
 
 #endif

@@ -104,7 +104,7 @@ static void fi__borrow_tactic(fi__tuner *t, fi__lowering *l, const fi__group *gr
     fi__key key = fi__mix(problem->bucket, (uintptr_t)problem->known);
     const fi__candidate *twin = (const fi__candidate *)fi__table_get(&t->borrowed, key);
     if (twin && fi__take_tactic(choices, twin->name)) return;
-    decision->offers = fi__weigh_candidates(l, t->planner, group, problem, t->is_symbolic);
+    decision->offers = fi__weigh_candidates(l, t->planner, group, problem);
     choices->chosen = (t->may_compile ? decision->offers.best : decision->offers.ready).candidate;
     if (!twin) fi__table_put(t->job, &t->job->scratch, &t->borrowed, key, (void *)choices->chosen);
 }
@@ -133,8 +133,8 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     fi__tuner *t = (fi__tuner *)tuner;
     if (choices->candidates.count == 1 || group->anchor->is_weight) return;
     if (fi__files_have_changed(t->job)) fi__keep_to_resident_weights(l, group, choices);
-    fi__problem problem = fi__problem_of(t->job, t->planner, t->environment, group, choices);
-    problem.bucket = fi__mix(problem.bucket, t->is_symbolic);
+    fi__problem problem =
+        fi__problem_of(t->job, t->planner, t->environment, group, choices, t->is_symbolic);
     const fi__known_tactic *taken = t->overrules ? NULL : fi__taken_tactic(&problem);
     if (!taken) {
         fi__decide_anew(t, l, group, choices, &problem);
