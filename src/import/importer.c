@@ -21,7 +21,7 @@ static void fi__learn_known_inputs(fi__importer *im, const fi__step *step) {
         if (fi__guard_above(fi__count(x), FI__MOST_KNOWN_ELEMENTS))
             fi__fail(im->job, FI_ERROR_MODEL, "input \"%s\" is %s, not a scalar or a short list",
                      step->node->inputs[i], fi__shape_text(im->job, &x->shape));
-        fi__learn(im, step->inputs[i]);
+        if (!step->row_rule) fi__learn(im, step->inputs[i]);
     }
 }
 
@@ -68,7 +68,7 @@ static void fi__lower_step(fi__importer *im, const fi__step *step) {
     fi__mark_step(g);
     int first_new_id = g->nodes.count;
     g->origin = fi__origin_of_step(im->job, step->first, step->subject);
-    call.out[0] = step->row->lower(g, &call);
+    call.out[0] = (step->row_rule ? fi__lower_at_capacity : step->row->lower)(g, &call);
     for (int i = 0; i < call.output_count; i++) {
         if (step->outputs[i] == FI__OMITTED || !call.out[i]) continue;
         call.out[i] = fi__fold_sizes(im, call.out[i]);
@@ -100,6 +100,7 @@ static void fi__take_step(fi__importer *im, const fi__step *step) {
     fi__name_current_step(im);
     im->looped_steps += step->loop != NULL;
     fi__ready_operands(im, step->inputs, step->input_count);
+    if (step->row_rule) im->is_waiting = false; /* its rule decides */
     if (!im->is_waiting) fi__learn_known_inputs(im, step);
     if (!im->is_waiting) fi__lower_step(im, step);
 }

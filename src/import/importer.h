@@ -144,6 +144,11 @@ FI__LIB void fi__define_model_inputs(fi__importer *im, const fi_tensor *inputs, 
                                      const fi__size *variables);
 FI__LIB void fi__add_model_outputs(fi__importer *im);
 
+/* ---- capacity.c ---- */
+
+/* The lowering of a step with a row rule. Its operands may have trims, and it may wait. */
+FI__LIB fi__value fi__lower_at_capacity(fi__graph *g, const fi__onnx_call *call);
+
 /* ---- control.c ---- */
 
 /* (a + 1) + 1 as a + 2, for integers. Each counter of a batch of iterations is then the first plus

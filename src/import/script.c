@@ -20,6 +20,7 @@ const fi__script *fi__script_create(fi__job *job, fi__arena *arena, const onnx_m
     fi__script *script = flat.script;
     fi__match_operators(job, flat.names, flat.steps, script->step_count);
     fi__note_uses_as_sizes(flat.names, flat.steps, script->step_count);
+    fi__assign_row_rules(job, flat.names, flat.steps, script->step_count);
     fi__describe_interface(job, arena, &model->graph, &flat, &extras);
     job->subject = outer_subject;
     script->partitions = fi__assign_partitions(job, arena, script);

@@ -34,12 +34,15 @@ typedef struct fi__onnx_loop {
     int limit, counter, condition, first_state;
 } fi__onnx_loop;
 
+typedef struct fi__row_rule fi__row_rule;
+
 struct fi__step {
     const onnx_node *node; /* with no attribute that refers to a function's caller */
     int node_index;        /* in the script's `nodes` */
     bool is_needed;        /* by an output of the model; other steps are skipped */
     bool is_part;          /* not its node's main step, so its row and operands are our own */
     const fi__operator *row;
+    const fi__row_rule *row_rule;     /* if it may run at capacity; see capacity.h */
     const fi_custom_operator *custom; /* or NULL */
     int opset;                        /* of its node's domain */
     const char *name;
@@ -172,6 +175,10 @@ typedef enum fi__part {
 } fi__part;
 
 FI__LIB const fi__operator *fi__row_of_part(fi__part part);
+
+/* ---- capacity.c ---- */
+
+FI__LIB void fi__assign_row_rules(fi__job *job, const fi__names *names, fi__step *steps, int count);
 
 /* ---- support.c: what we can run ---- */
 
