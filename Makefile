@@ -162,7 +162,8 @@ bench: build/fastinfer $(call python_tools,bench)
 build/serving: bench/serving.c build/library.o
 	$(CC) $(CFLAGS) -I. $^ $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
-bench-serving: build/serving build/fastinfer $(call python_tools,bench)
+bench-serving: build/serving build/fastinfer build/idle/libcuda.so.1 \
+		python/fastinfer/libfastinfer.so $(call python_tools,bench)
 	$(PYTHON) -m bench.serving $(BENCH_ARGS)
 
 bench-python: python/fastinfer/libfastinfer.so $(call python_tools,bench)

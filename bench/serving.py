@@ -1,157 +1,181 @@
-"""Measures what a server cares about: new shapes, threads, and memory over a long time.
+"""Measures what a server cares about: new shapes, waits, threads, and memory over a long time.
 
-Everything is in fp16, from host memory to host memory. The exit status is 1 if a limit is exceeded.
+Everything is in fp16. The exit status is 1 if a limit is exceeded or a figure is missing.
 """
 
 import argparse
 import json
+import os
 import random
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
-from .measure import ROOT, Engine, Settings, export
+from .figures import Figure, Row, print_table
+from .measure import ROOT, Engine, Failure, Settings, export, seconds
 from .server import Answer, Sizes, serve
-from .workloads.decoder import write_decoder
+from .traffic import TRAFFIC
+from .traffic.models import model_path
 
 MIB = 1 << 20
-REPEATS = 5
-"""Of each shape. The first is planned, the second captured, and the rest are steady."""
+MOST_ACTIVATION_MIB = json.loads((ROOT / "bench/activations.json").read_text())
+
+Options = argparse.Namespace
 
 
-@dataclass
-class Figure:
-    subject: str
-    value: float
-    limit: float | None = None
-
-    @property
-    def fails(self) -> bool:
-        return self.limit is not None and self.value > self.limit
-
-
-@dataclass
-class Range:
-    workload: str
-    axes: tuple[str, ...]
-    least: int
-    most: int
-    extra_ms: float
-
-    def preparation(self) -> list[tuple[str, Sizes]]:
-        return [("prepare", dict.fromkeys(self.axes, end)) for end in (self.least, self.most)]
-
-    def draw(self, rng: random.Random) -> Sizes:
-        return {axis: rng.randint(self.least, self.most) for axis in self.axes}
+def through_python(
+    measure: str, name: str, options: Options, **environment: str
+) -> Iterator[Figure]:
+    """If the client fails, the figures that it had by then come first."""
+    command = [sys.executable, "-m", "bench.traffic.client", measure, name]
+    command += [f"--skeletons={options.skeletons}"] if options.skeletons else []
+    command += [f"--requests={options.requests}"] if options.requests else []
+    command += ["--verbose"] if options.verbose else []
+    environment |= {"PYTHONPATH": str(ROOT / "python"), "CUDA_CACHE_DISABLE": "1"}
+    with TemporaryFile() as printed:
+        try:
+            subprocess.run(
+                command, env=os.environ | environment, stdout=printed, timeout=options.timeout
+            ).check_returncode()
+        finally:
+            printed.seek(0)
+            yield from (Figure(**json.loads(line)) for line in printed)
 
 
-PICTURES = Range("esrgan_u8", ("height", "width"), 64, 512, 10)
-RANGES = [
-    PICTURES,
-    Range("rvc", ("frames",), 50, 1200, 15),
-    Range("gpt2", ("sequence",), 1, 1024, 15),
-]
+def new_shapes(name: str, options: Options) -> Iterator[Figure]:
+    return through_python("new_shapes", name, options)
 
 
-def folder_of(workload: str) -> Path:
-    return export(workload, Settings("full", False, 0, []))
+def waits(name: str, options: Options) -> Iterator[Figure]:
+    return through_python("waits", name, options)
 
 
-def served(model: Path | str, commands: list[tuple[str, Sizes]]) -> list[Answer]:
-    path = model if isinstance(model, Path) else folder_of(model) / "model.onnx"
-    return serve(ROOT / "build/serving", path, commands)
+def idle(name: str, options: Options) -> Iterator[Figure]:
+    folder = str(ROOT / "build/idle")
+    return through_python("idle", name, options, LD_LIBRARY_PATH=folder, FASTINFER_CUDA_PATH=folder)
 
 
-def new_sizes() -> Iterator[Figure]:
-    for sizes in RANGES:
-        rng, name = random.Random(0), sizes.workload
-        shapes = [sizes.draw(rng) for _ in range(200)]
-        runs = [("run", shape) for shape in shapes for _ in range(REPEATS)]
-        smallest, ready, *answers = served(name, sizes.preparation() + runs)
-        turns = [answers[at : at + REPEATS] for at in range(0, len(answers), REPEATS)]
-        steady = [median(answer.ms for answer in turn[2:]) for turn in turns]
-        first = [turn[0].ms - ms for turn, ms in zip(turns, steady, strict=True)]
-        second = [turn[1].ms - ms for turn, ms in zip(turns, steady, strict=True)]
-        yield Figure(f"{name}: preparing with an empty cache, s", (smallest.ms + ready.ms) / 1000)
-        yield Figure(f"{name}: kernels compiled since", answers[-1].compiled - ready.compiled, 0)
-        yield Figure(f"{name}: problems tuned since", answers[-1].tuned - ready.tuned, 0)
-        yield Figure(f"{name}: a new size's extra ms, median", median(first), sizes.extra_ms)
-        yield Figure(f"{name}: a new size's extra ms, worst", max(first), sizes.extra_ms)
-        yield Figure(f"{name}: its second run's extra ms, median", median(second))
-        repeated = sum(turn[-1].allocations - turn[0].allocations for turn in turns)
-        yield Figure(f"{name}: allocations for repeated shapes", repeated, 0)
+def square(side: int) -> Sizes:
+    return {"height": side, "width": side}
 
 
-def large_pictures() -> Iterator[Figure]:
-    sides, commands = (400, 1264), PICTURES.preparation()
-    runs = [("run", dict.fromkeys(PICTURES.axes, side)) for side in sides for _ in range(12)]
-    answers = served(PICTURES.workload, commands + runs)[len(commands) :]
+def served(name: str, options: Options, commands: list[tuple[str, Sizes]]) -> list[Answer]:
+    return serve(ROOT / "build/serving", model_path(name, options.skeletons), commands)
+
+
+def large_pictures(name: str, options: Options) -> Iterator[Figure]:
+    sides, commands = (400, 1264), [("prepare", square(side)) for side in (64, 512)]
+    runs = [("run", square(side)) for side in sides for _ in range(12)]
+    answers = served(name, options, commands + runs)[len(commands) :]
     small, large = (median(answer.ms for answer in answers[at + 2 : at + 12]) for at in (0, 12))
     ratio = large / small * (sides[0] / sides[1]) ** 2
-    yield Figure("esrgan_u8: time per pixel at 1264x1264, over that at 400x400", ratio, 1.15)
+    yield Figure("Time per pixel at 1264x1264, over that at 400x400", ratio, 1.15)
 
 
-def decoding() -> Iterator[Figure]:
-    with TemporaryDirectory() as folder:
-        model = write_decoder(Path(folder))
-        commands: list[tuple[str, Sizes]] = [("prepare", {"past": 1}), ("prepare", {"past": 256})]
-        commands += [("run", {"past": past}) for past in range(1, 257)]
-        commands += [("run", {"past": 128})] * 12
-        answers = served(model, commands)[2:]
-    yield Figure("decoder: ms for a token, cache growing", median(a.ms for a in answers[:256]))
-    yield Figure("decoder: ms for a token, cache fixed", median(a.ms for a in answers[-10:]))
+def activations(name: str, options: Options) -> Iterator[Figure]:
+    folder = export(name, Settings("full", False, 0, []))
+    with TemporaryDirectory() as scratch:
+        summary = Engine(folder, Path(scratch), []).summary("--fp16", "--duration=0")
+    yield Figure("Activations, MiB", summary["activationBytes"] / MIB, MOST_ACTIVATION_MIB[name])
 
 
-def activations() -> Iterator[Figure]:
-    for name, limit in json.loads((ROOT / "bench/activations.json").read_text()).items():
-        with TemporaryDirectory() as scratch:
-            summary = Engine(folder_of(name), Path(scratch), []).summary("--fp16", "--duration=0")
-        yield Figure(f"{name}: activations, MiB", summary["activationBytes"] / MIB, limit)
+def threads(name: str, options: Options) -> Iterator[Figure]:
+    [answer] = served(name, options, [("threads 8 1000", square(64))])
+    yield Figure("Runs that differ, of 8 threads of 1,000", answer.differing_runs, 0)
+    yield Figure("Models loaded and freed meanwhile", answer.loads)
 
 
-def threads() -> Iterator[Figure]:
-    [answer] = served(PICTURES.workload, [("threads 8 1000", dict.fromkeys(PICTURES.axes, 64))])
-    yield Figure("8 threads of 1,000 runs: runs that differ", answer.differing_runs, 0)
-    yield Figure("models loaded and freed meanwhile", answer.loads)
-
-
-def long_run() -> Iterator[Figure]:
+def long_run(name: str, options: Options) -> Iterator[Figure]:
     """Plans differ in size, so the peak of an early stretch is compared with that of the last."""
-    rng, sizes = random.Random(0), Range(PICTURES.workload, PICTURES.axes, 64, 128, 0)
-    runs = [("run", shape) for _ in range(5000) for shape in [sizes.draw(rng)] * 2]
-    answers = served(sizes.workload, sizes.preparation() + runs)
+    rng, ends = random.Random(0), (64, 128)
+    shapes = [{axis: rng.randint(*ends) for axis in ("height", "width")} for _ in range(5000)]
+    commands = [("prepare", square(side)) for side in ends]
+    answers = served(name, options, commands + [("run", shape) for shape in shapes for _ in (1, 2)])
     for kind in ("host", "resident", "pinned", "weight", "working", "gpu"):
         early, late = (
             max(getattr(answer, f"{kind}_bytes") for answer in stretch)
             for stretch in (answers[1000:2000], answers[-1000:])
         )
-        yield Figure(f"10,000 mixed runs: growth of {kind} memory, MiB", (late - early) / MIB, 4)
+        yield Figure(f"Growth of {kind} memory, MiB", (late - early) / MIB, 4)
 
 
-PARTS: dict[str, Callable[[], Iterator[Figure]]] = {
-    part.__name__: part
-    for part in (new_sizes, large_pictures, decoding, activations, threads, long_run)
+@dataclass
+class Part:
+    measure: Callable[[str, Options], Iterator[Figure]]
+    models: list[str]
+
+    def chosen(self, options: Options) -> list[str]:
+        return [name for name in self.models if name in options.models]
+
+    def row(self, name: str, options: Options) -> Row:
+        row = Row(name, [])
+        try:
+            row.figures.extend(self.measure(name, options))
+        except subprocess.TimeoutExpired:
+            row.failure = "timed out"
+        except subprocess.CalledProcessError as error:
+            row.failure = f"failed with status {error.returncode}"
+        except (Failure, OSError) as error:
+            row.failure = str(error)
+        return row
+
+
+PARTS = {
+    part.measure.__name__: part
+    for part in (
+        Part(new_shapes, list(TRAFFIC)),
+        Part(waits, [name for name, traffic in TRAFFIC.items() if traffic.goal_ms]),
+        Part(idle, list(TRAFFIC)),
+        Part(large_pictures, ["esrgan_u8"]),
+        Part(activations, list(MOST_ACTIVATION_MIB)),
+        Part(threads, ["esrgan_u8"]),
+        Part(long_run, ["esrgan_u8"]),
+    )
 }
+MODELS = list(TRAFFIC | MOST_ACTIVATION_MIB)
+
+
+def parse_options() -> Options:
+    parser = argparse.ArgumentParser(prog="python -m bench.serving", description=__doc__)
+    add = parser.add_argument
+    add(
+        "names", nargs="*", metavar="NAME", help=f"parts and models: {', '.join([*PARTS, *MODELS])}"
+    )
+    add("--skeletons", type=Path, metavar="FOLDER", help="from `python -m bench.traffic FOLDER`")
+    add("--requests", type=int, metavar="N", help="send each model no more than this many")
+    add("--timeout", type=seconds, default=120, help="seconds for a model's requests in a part")
+    add("--verbose", action="store_true", help="print the library's log for those requests")
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.names if name not in [*PARTS, *MODELS]]:
+        parser.error(f"no such part or model: {', '.join(unknown)}")
+    if options.requests is not None and options.requests < 2:
+        parser.error("--requests must be at least 2")
+    options.parts = [name for name in options.names if name in PARTS] or list(PARTS)
+    options.models = [name for name in options.names if name in MODELS] or MODELS
+    options.parts = [name for name in options.parts if PARTS[name].chosen(options)]
+    if not options.parts:
+        parser.error("none of those parts measures any of those models")
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.serving", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parts = parser.parse_args().parts or list(PARTS)
-    if unknown := [part for part in parts if part not in PARTS]:
-        parser.error(f"no such part: {', '.join(unknown)}")
-    failed = False
-    print("| Figure | Value | Limit |\n|---|---|---|")
-    for part in parts:
-        for figure in PARTS[part]():
-            limit = "" if figure.limit is None else f"{figure.limit:g}"
-            verdict = ", **exceeded**" if figure.fails else ""
-            print(f"| {figure.subject} | {figure.value:.4g} | {limit}{verdict} |", flush=True)
-            failed |= figure.fails
-    return int(failed)
+    options = parse_options()
+    parts = {name: PARTS[name] for name in options.parts}
+    # Side by side, before anything is timed. What fails here fails again in its row.
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
+        for name in {name for part in parts.values() for name in part.chosen(options)}:
+            if name in TRAFFIC:
+                pool.submit(model_path, name, options.skeletons)
+    is_good = True
+    for title, part in parts.items():
+        print(f"\n## {title}", flush=True)
+        is_good &= print_table(part.row(name, options) for name in part.chosen(options))
+    return int(not is_good)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Family:
     # Among a run's inputs, the highest decides its stream and the family of its outputs.
     precedence = 0
     device = FI_DEVICE_CPU
-    output_memory = FI_MEMORY_HOST
+    memory = FI_MEMORY_HOST
 
     def stream(self) -> Stream:
         return 0, None
@@ -32,7 +32,7 @@ class Family:
         flags = array.flags
         if not (flags.c_contiguous and flags.aligned):
             array = array.copy()
-        form = _elements.from_numpy(array.dtype), FI_MEMORY_HOST, array.shape
+        form = _elements.from_numpy(array.dtype), self.memory, array.shape
         return form, array.ctypes.data, array
 
     def empty(self, form: Form) -> View:
@@ -64,7 +64,7 @@ class Foreign(Family):
 
 class CuPy(Family):
     precedence = 3
-    output_memory = FI_MEMORY_DEVICE
+    memory = FI_MEMORY_DEVICE
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -96,7 +96,7 @@ class Torch(Family):
         self._torch, self._torch_device = sys.modules["torch"], device
         self.precedence = 1
         if device.type == "cuda":
-            self.precedence, self.device, self.output_memory = 4, device.index, FI_MEMORY_DEVICE
+            self.precedence, self.device, self.memory = 4, device.index, FI_MEMORY_DEVICE
 
     def stream(self) -> Stream:
         if self.device == FI_DEVICE_CPU:
@@ -110,7 +110,7 @@ class Torch(Family):
         # PyTorch may put off a negation, or the writing of zeros. A copy holds the values.
         if dense.is_neg() or dense._is_zerotensor():
             dense = dense.clone()
-        form = _elements.from_torch(dense.dtype), self.output_memory, tuple(dense.shape)
+        form = _elements.from_torch(dense.dtype), self.memory, tuple(dense.shape)
         address = dense.data_ptr()
         if address == dense.storage_offset() * dense.element_size():
             address = 0  # it has no storage, which the library reports

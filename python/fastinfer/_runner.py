@@ -45,7 +45,7 @@ class Runner:
                     raise
 
         results = self._call(
-            context, inputs, wanted, [_borrowed(family.output_memory)] * len(wanted)
+            context, inputs, wanted, [_borrowed(family.memory)] * len(wanted)
         )
         if expected:
             self._forms_depend_on_values = True

@@ -3,6 +3,7 @@
    and allocated. It takes no lock, and so hides no race from ThreadSanitizer. */
 #include "../../src/cuda/abi.h"
 
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,6 +51,17 @@ int cuDeviceGetAttribute(int *value, int attribute) {
     }
 }
 
+/* A program may set these. The first lets host memory stand for the GPU's. The second, unless it is
+   0, is what each copy of one number from the GPU gives, for sizes that depend on values. */
+bool idle_takes_any_pointer;
+int64_t idle_readback;
+
+int cuMemcpyDtoHAsync_v2(void *to, fi__address from, size_t size) {
+    (void)from;
+    if (idle_readback && size <= sizeof idle_readback) memcpy(to, &idle_readback, size);
+    return 0;
+}
+
 #define FIRST_DEVICE_ADDRESS (1ull << 56)
 
 int cuMemAllocFromPoolAsync(fi__address *address, size_t size) {
@@ -60,7 +72,8 @@ int cuMemAllocFromPoolAsync(fi__address *address, size_t size) {
 
 int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, fi__address address) {
     (void)count, (void)attributes;
-    return *(unsigned *)*answers = address >= FIRST_DEVICE_ADDRESS ? 2 : 0, 0;
+    bool is_on_device = idle_takes_any_pointer || address >= FIRST_DEVICE_ADDRESS;
+    return *(unsigned *)*answers = is_on_device ? 2 : 0, 0;
 }
 
 int cuMemAllocHost_v2(void **memory, size_t size) { return *memory = calloc(1, size), 0; }

@@ -1,0 +1,56 @@
+"""Where a client's tensors are: on the GPU, or on the idle driver, which computes nothing."""
+
+import ctypes
+import importlib
+from typing import Any
+
+import numpy as np
+from fastinfer import _dlpack, _families, _session
+from fastinfer._c import FI_MEMORY_DEVICE
+from fastinfer._tensors import Form
+
+from ..server import Sizes
+
+
+class Gpu:
+    def __init__(self) -> None:
+        self._torch = importlib.import_module("torch")  # the idle driver does without it
+
+    def upload(self, array: np.ndarray) -> Any:
+        return self._torch.from_numpy(array).cuda()
+
+    def expect(self, sizes: Sizes) -> None:
+        pass
+
+    def wait(self) -> None:
+        self._torch.cuda.synchronize()
+
+
+class IdleArrays(_families.Family):
+    """NumPy's arrays, taken to be on the GPU."""
+
+    precedence, device, memory = 4, 0, FI_MEMORY_DEVICE
+
+    def stream(self) -> _families.Stream:
+        return _dlpack.LEGACY_STREAM, None
+
+    def copy(self, form: Form, address: int) -> Any:
+        return self.empty(form)[2]
+
+
+class IdleDriver:
+    def __init__(self) -> None:
+        driver, arrays = ctypes.CDLL("libcuda.so.1"), IdleArrays()
+        ctypes.c_bool.in_dll(driver, "idle_takes_any_pointer").value = True
+        self._readback = ctypes.c_int64.in_dll(driver, "idle_readback")
+        _session.family_of = lambda array: arrays
+
+    def upload(self, array: np.ndarray) -> Any:
+        return array
+
+    def expect(self, sizes: Sizes) -> None:
+        """Makes every size that depends on values as new as the shape."""
+        self._readback.value = min(sizes.values())
+
+    def wait(self) -> None:
+        pass
