@@ -119,10 +119,10 @@ static fi__element fi__compare_sizes(fi__op op, fi__size a, fi__size b) {
                         ? fi__surely_at_most(b, a)
                         : fi__surely_less(b, a) || (op == FI__EQUAL && fi__surely_less(a, b));
     fi__element result = fi__make_element(FI_BOOL, fi__fixed(is_true));
-    fi__comparison comparison = {op == FI__EQUAL  ? fi__guard_equal
-                                 : op == FI__LESS ? fi__guard_less
-                                                  : fi__guard_at_most,
-                                 a, b};
+    fi__open_question comparison = {op == FI__EQUAL  ? fi__guard_equal
+                                    : op == FI__LESS ? fi__guard_less
+                                                     : fi__guard_at_most,
+                                    a, b};
     if (!is_true && !is_false) result.comparison = comparison;
     return result;
 }
@@ -160,7 +160,7 @@ fi__element fi__make_element(fi_type type, fi__size bits) {
 }
 
 fi__size fi__element_bits(const fi__element *x) {
-    const fi__comparison *comparison = &x->comparison;
+    const fi__open_question *comparison = &x->comparison;
     bool holds = comparison->guard && comparison->guard(comparison->left, comparison->right);
     return holds ? fi__opposite_of(x).bits : x->bits;
 }

@@ -13,16 +13,17 @@ typedef struct fi__rational {
 } fi__rational;
 
 /* A guard that is put off, since an AND or an OR may make it needless. */
-typedef struct fi__comparison {
+typedef struct fi__open_question {
     bool (*guard)(fi__size left, fi__size right); /* NULL if there is none */
     fi__size left, right;
-} fi__comparison;
+} fi__open_question;
 
 typedef struct fi__element {
     fi_type type;
-    fi__size bits;             /* of its fi__number; see fi__element_bits */
-    fi__rational fraction;     /* of a float */
-    fi__comparison comparison; /* of a bool, which is then the opposite of `bits` if this holds */
+    fi__size bits;         /* of its fi__number; see fi__element_bits */
+    fi__rational fraction; /* of a float */
+    fi__open_question
+        comparison; /* of a bool, which is then the opposite of `bits` if this holds */
     /* If set, it is this node's number, which only a run knows: from 0 up to `bits`. */
     fi__value count;
 } fi__element;
