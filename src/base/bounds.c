@@ -157,13 +157,14 @@ static fi__interval fi__find_bounds(fi__formula *formula) {
     fi__expand(fi__size_of(formula), &p);
     if (formula->kind != FI__POLYNOMIAL || fi__may_overflow(&p)) return formula->known;
     fi__affine_form form = fi__affine_form_of(formula);
-    fi__interval bounds;
-    if (form.core == formula) {
+    fi__interval bounds, core = fi__bounds_of(fi__size_of(form.core));
+    /* A core that is itself being looked into has no bounds yet. */
+    if (form.core == formula ||
+        fabs((double)form.scale) * ((double)core.most - (double)core.least) > (double)FI__TAME) {
         bounds.least = fi__lowest(&p, FI__MOST_RELATIONS);
         for (int i = 0; i < p.count; i++) p.terms[i].factor = -p.terms[i].factor;
         bounds.most = -fi__lowest(&p, FI__MOST_RELATIONS);
     } else {
-        fi__interval core = fi__bounds_of(fi__size_of(form.core));
         bounds.least = form.scale * (form.scale > 0 ? core.least : core.most) + form.offset;
         bounds.most = form.scale * (form.scale > 0 ? core.most : core.least) + form.offset;
     }

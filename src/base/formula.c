@@ -115,6 +115,10 @@ static fi__size fi__quotient_atom(fi__size a, fi__size b) {
     return fi__make_atom(FI__QUOTIENT_ATOM, fi__call_div, pair, 2, bounds);
 }
 
+static double fi__magnitude(fi__size size) {
+    return FI__MAX(-(double)fi__least(size), (double)fi__most(size));
+}
+
 fi__size fi__size_div(fi__size a, fi__size b) {
     a = fi__simplified(a), b = fi__simplified(b);
     if (!a.formula && !b.formula) return fi__fixed(fi__round_down_div(a.value, b.value));
@@ -127,8 +131,11 @@ fi__size fi__size_div(fi__size a, fi__size b) {
     fi__expand(a, &rest);
     fi__expand(b, &divisor);
     fi__take_multiples(&rest, &divisor, &whole);
+    /* The division is exact only modulo 2^64, unless nothing in it overflows. */
     if (rest.is_too_large || whole.is_too_large ||
-        !fi__is_tame(fi__bounds_of(fi__intern_polynomial(&rest))))
+        fi__magnitude(fi__intern_polynomial(&whole)) * fi__magnitude(b) +
+                fi__magnitude(fi__intern_polynomial(&rest)) >
+            (double)FI__TAME)
         return fi__quotient_atom(a, b);
     fi__cancel_content(&rest, &b);
     return fi__size_add(fi__intern_polynomial(&whole),
