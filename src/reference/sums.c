@@ -14,9 +14,9 @@ static void fi__reference_reduce(fi__value node, const fi__number *in, fi__numbe
 }
 
 /* Adds `factor` times `count` numbers to as many sums. */
-static inline void fi__add_scaled(fi_type type, fi__number *sums, int64_t sum_step,
-                                  const fi__number *in, int64_t in_step, fi__number factor,
-                                  int64_t count) {
+static inline void fi__add_to_sums(fi_type type, fi__number *sums, int64_t sum_step,
+                                   const fi__number *in, int64_t in_step, fi__number factor,
+                                   int64_t count) {
     if (fi__is_float(type)) {
         for (int64_t i = 0; i < count; i++)
             sums[i * sum_step].real += factor.real * in[i * in_step].real;
@@ -35,8 +35,8 @@ static void fi__reference_matmul(fi__value node, const fi__number *a, const fi__
     for (int64_t row = 0; row < fi__actual_dim(node, 0) * rows; row++) {
         const fi__number *matrix = b + row / rows * depth * columns;
         for (int64_t k = 0; k < depth; k++)
-            fi__add_scaled(node->type, out + row * columns, 1, matrix + k * columns, 1,
-                           a[row * depth + k], columns);
+            fi__add_to_sums(node->type, out + row * columns, 1, matrix + k * columns, 1,
+                            a[row * depth + k], columns);
     }
 }
 
@@ -77,11 +77,11 @@ static void fi__convolve_channel(fi__value node, const fi__tap_runs *runs, const
     FI__EACH (fi__tap_run, run, *runs) {
         if (mask && !mask[run->tap]) continue;
         if (node->as.conv.transposed)
-            fi__add_scaled(node->type, out + run->fine, stride, in + run->coarse, 1, taps[run->tap],
-                           run->count);
+            fi__add_to_sums(node->type, out + run->fine, stride, in + run->coarse, 1,
+                            taps[run->tap], run->count);
         else
-            fi__add_scaled(node->type, out + run->coarse, 1, in + run->fine, stride, taps[run->tap],
-                           run->count);
+            fi__add_to_sums(node->type, out + run->coarse, 1, in + run->fine, stride,
+                            taps[run->tap], run->count);
     }
 }
 
