@@ -74,9 +74,12 @@ static fi__value fi__add_node(fi__graph *g, const fi__node *draft, const fi__val
     fi__find_base(node);
     node->has_formulas = false;
     fi__change_sizes(node, fi__settled, &node->has_formulas);
+    node->is_symbolic = node->has_formulas;
+    node->formulas = NULL;
     node->is_constant = node->primitive != FI__INPUT && !node->custom;
     node->is_weight = node->is_constant && node->primitive != FI__IOTA && !node->has_formulas;
     for (int i = 0; i < node->input_count; i++) {
+        node->is_symbolic |= node->inputs[i]->is_symbolic;
         node->is_constant &= node->inputs[i]->is_constant;
         node->is_weight &= node->inputs[i]->is_weight;
     }
@@ -130,6 +133,7 @@ fi__value fi__transplant(fi__graph *g, fi__value value) {
         copy->partition = (*node)->partition;
         copy->is_weight = (*node)->is_weight;
         copy->has_formulas = (*node)->has_formulas;
+        copy->is_symbolic = (*node)->is_symbolic;
     }
     return copy;
 }
