@@ -57,7 +57,7 @@ def median_us(call: Callable[[], object]) -> float:
 def bare_us(session: fastinfer.InferenceSession, feed: dict[str, Any]) -> float:
     """On the session's own context, with every argument made beforehand."""
     views, family, stream = session._read(feed)
-    output = family.empty(views[0][0])
+    output = family.view(family.empty([views[0][0]])[0][0], stream[0])
 
     def measure(context: Context) -> float:
         arguments = context.handle, tensors_of(views), 1, tensors_of([output]), 1

@@ -127,6 +127,8 @@ def prepared_runs(client: Client) -> Generator[Figure, None, tuple[list[float], 
     before = client.session.lines.copy()
     new, repeated = client.each_once(), client.each_repeated()
     since = client.session.lines - before
+    yield Figure("Plans", before["planned"])
+    yield Figure("Planned since", since["planned"])
     yield Figure("Compiled since", since["compiled"], 0)
     yield Figure("Tuned since", since["tuned"], 0)
     yield Figure("Runs that allocate", client.allocating_runs, 0)

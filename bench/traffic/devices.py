@@ -35,7 +35,7 @@ class IdleArrays(_families.Family):
         return _dlpack.LEGACY_STREAM, None
 
     def copy(self, form: Form, address: int) -> Any:
-        return self.empty(form)[2]
+        return self.empty([form])[0][0]
 
 
 class IdleDriver:

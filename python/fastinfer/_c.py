@@ -238,6 +238,7 @@ context_create = _declare(
 )
 context_free = _declare("fi_context_free", None, _handle)
 run = _declare("fi_run", c_int, _handle, *_tensors, *_tensors, _error)
+output_shapes = _declare("fi_output_shapes", c_int, _handle, *_tensors, *_tensors, _error)
 wait = _declare("fi_wait", c_int, _handle, _error)
 prepare = _declare("fi_prepare", c_int, _handle, *_tensors, _error)
 trim = _declare("fi_trim", c_int, _handle, _error)

@@ -35,9 +35,10 @@ class Family:
         form = _elements.from_numpy(array.dtype), self.memory, array.shape
         return form, array.ctypes.data, array
 
-    def empty(self, form: Form) -> View:
-        array = np.empty(form[2], _elements.to_numpy(form[0]))
-        return form, array.ctypes.data, array
+    def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
+        """New arrays, and their addresses."""
+        arrays = [np.empty(shape, _elements.to_numpy(element)) for element, _, shape in forms]
+        return arrays, [array.ctypes.data for array in arrays]
 
     def copy(self, form: Form, address: int) -> Any:
         """The copy may still be under way on the family's stream."""
@@ -79,10 +80,10 @@ class CuPy(Family):
             dense = array if array.flags.c_contiguous else array.copy()
             return _dlpack.view(dense.__dlpack__(stream=stream))
 
-    def empty(self, form: Form) -> View:
+    def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
         with self._cupy.cuda.Device(self.device):
-            array = self._cupy.empty(form[2], _elements.to_numpy(form[0]))
-        return form, array.data.ptr, array
+            arrays = [self._cupy.empty(form[2], _elements.to_numpy(form[0])) for form in forms]
+        return arrays, [array.data.ptr for array in arrays]
 
     def copy(self, form: Form, address: int) -> Any:
         with self._cupy.cuda.Device(self.device):
@@ -110,16 +111,24 @@ class Torch(Family):
         # PyTorch may put off a negation, or the writing of zeros. A copy holds the values.
         if dense.is_neg() or dense._is_zerotensor():
             dense = dense.clone()
-        form = _elements.from_torch(dense.dtype), self.memory, tuple(dense.shape)
-        address = dense.data_ptr()
-        if address == dense.storage_offset() * dense.element_size():
+        form = _elements.from_torch(dense.dtype), self.memory, dense.shape
+        address, offset = dense.data_ptr(), dense.storage_offset()
+        if offset and address == offset * dense.element_size():
             address = 0  # it has no storage, which the library reports
         return form, address, dense
 
-    def empty(self, form: Form) -> View:
-        dtype = getattr(self._torch, _elements.ELEMENTS[form[0]].name)
-        tensor = self._torch.empty(form[2], dtype=dtype, device=self._torch_device)
-        return form, tensor.data_ptr(), tensor
+    def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
+        # The fewer arguments PyTorch has to parse, the sooner; and it is slow over an unnamed size.
+        torch, previous = self._torch, None
+        tensors: list[Any] = []
+        for form in forms:
+            if form == previous:
+                tensors.append(torch.empty_like(tensors[-1]))
+            else:
+                dtype = getattr(torch, _elements.ELEMENTS[form[0]].name)
+                tensors.append(torch.empty(size=form[2], dtype=dtype, device=self._torch_device))
+            previous = form
+        return tensors, [tensor.data_ptr() for tensor in tensors]
 
     def copy(self, form: Form, address: int) -> Any:
         return self._torch.from_dlpack(_dlpack.Loan(form, address, self.device)).clone()

@@ -8,13 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import _c, _elements, _onnxruntime, _profile
+from . import _c, _elements, _onnxruntime, _profile, _runner
 from ._contexts import Context, Contexts
 from ._families import NUMPY, Family, Stream, family_of
 from ._model import Footprint, Model, ModelMetadata, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._pixels import Pixels, bindings_of
-from ._runner import Runner
 from ._tensors import ABSENT, View, tensors_of
 
 Path = str | os.PathLike[str]
@@ -117,8 +116,7 @@ class InferenceSession:
         )
 
     def _adopt(self, model: Model) -> None:
-        contexts, runner = Contexts(model, self._seed), Runner(model)
-        self._model, self._contexts, self._runner = model, contexts, runner
+        self._model, self._contexts = model, Contexts(model, self._seed)
         self._required_types = {_c.text(info.name): info.type for info in model.inputs}
         self._optional_types = {_c.text(info.name): info.type for info in model.optional_inputs}
         self._input_types = self._required_types | self._optional_types
@@ -180,7 +178,7 @@ class InferenceSession:
         """
         wanted = self._positions_of(output_names) if output_names else self._every_output
         inputs, family, stream = self._read(input_feed)
-        return self._contexts.call(stream, self._runner.run, inputs, wanted, family)
+        return self._contexts.call(stream, _runner.run, self._model, inputs, wanted, family)
 
     def prepare(self, input_feed: Mapping[str, Any]) -> None:
         """Compiles, tunes and allocates for these inputs, after which no run tunes.
@@ -230,6 +228,13 @@ class InferenceSession:
             raise ValueError(f"the model's inputs are {known}, not {list(feed)}")
         return {name: element for name, element in self._input_types.items() if name in feed}
 
+    def _check_device(self, name: str, family: Family) -> None:
+        if family.device not in (_c.FI_DEVICE_CPU, self._model.device):
+            raise ValueError(
+                f'input "{name}" is on {_device_text(family.device)}, but the session is on '
+                f"{_device_text(self._model.device)}"
+            )
+
     def _read(self, feed: Mapping[str, Any]) -> tuple[list[View], Family, Stream]:
         """Returns the inputs, the family that leads, and the stream on which they are ready."""
         is_plain = feed.keys() == self._required_types.keys()
@@ -237,16 +242,12 @@ class InferenceSession:
         arrays, leader = [], NUMPY
         for name, element in types.items():
             array = feed[name]
-            if isinstance(array, list):
-                array = np.array(array, _elements.to_numpy(element))
             family = family_of(array)
-            if family.device not in (_c.FI_DEVICE_CPU, self._model.device):
-                raise ValueError(
-                    f'input "{name}" is on {_device_text(family.device)}, but the session is on '
-                    f"{_device_text(self._model.device)}"
-                )
-            if family.precedence > leader.precedence:
-                leader = family
+            if family is NUMPY and isinstance(array, list):
+                array = np.array(array, _elements.to_numpy(element))
+            if family is not leader:
+                self._check_device(name, family)
+                leader = family if family.precedence > leader.precedence else leader
             arrays.append((family, array))
         stream = leader.stream()
         inputs = [family.view(array, stream[0]) for family, array in arrays]

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,30 +16,47 @@ from ._c import FI_MAX_RANK, fi_tensor
 Form = tuple[int, int, tuple[int, ...]]
 # A form, the address of the first element, and an object that keeps that memory alive.
 View = tuple[Form, int, Any]
+Tensors = ctypes.Array[fi_tensor]
 
 ABSENT: View = (0, 0, ()), 0, None  # an optional input that keeps its default
 
 
+# Through ctypes a field costs as much as all of a tensor does as bytes, and a decoder has hundreds.
+_FORM = struct.Struct(f"ii{FI_MAX_RANK}q8xi20x")
+_FORM_BYTES = struct.Struct(f"{fi_tensor.data.offset}s8xi20x")
+_DATA_WORDS = slice(fi_tensor.data.offset // 8, None, ctypes.sizeof(fi_tensor) // 8)
+
+
 @functools.lru_cache(maxsize=1024)
-def _blank_tensors(forms: tuple[Form, ...]) -> ctypes.Array[fi_tensor]:
+def _packed(form: Form) -> bytes:
+    element, memory, shape = form
     # The library refuses a rank that is too high.
-    tensors = [
-        fi_tensor(element, len(shape), shape[:FI_MAX_RANK], None, memory)
-        for element, memory, shape in forms
-    ]
-    return (fi_tensor * len(tensors))(*tensors)
+    return _FORM.pack(element, len(shape), *(*shape, *[0] * FI_MAX_RANK)[:FI_MAX_RANK], memory)
 
 
-def tensors_of(views: Sequence[View]) -> ctypes.Array[fi_tensor]:
-    blank = _blank_tensors(tuple([view[0] for view in views]))
-    tensors = type(blank).from_buffer_copy(blank)
-    for index, view in enumerate(views):
-        tensors[index].data = view[1]
+@functools.lru_cache(maxsize=1024)
+def _unpacked(head: bytes, memory: int) -> Form:
+    element, rank, *sizes = struct.unpack(f"ii{FI_MAX_RANK}q", head)
+    return element, memory, tuple(sizes[:rank])
+
+
+def point_at(tensors: Tensors, positions: Iterable[int], addresses: list[int]) -> None:
+    if not addresses:
+        return  # an empty view cannot be cast
+    data = memoryview(tensors).cast("B").cast("Q")[_DATA_WORDS]
+    for position, address in zip(positions, addresses, strict=True):
+        data[position] = address
+
+
+def tensors_of(views: Sequence[View]) -> Tensors:
+    packed = b"".join([_packed(view[0]) for view in views])
+    tensors = (fi_tensor * len(views)).from_buffer_copy(packed)
+    point_at(tensors, range(len(views)), [view[1] for view in views])
     return tensors
 
 
-def form_of(tensor: fi_tensor) -> Form:
-    return tensor.type, tensor.memory, tuple(tensor.shape[: tensor.rank])
+def forms_of(tensors: Tensors) -> list[Form]:
+    return list(itertools.starmap(_unpacked, _FORM_BYTES.iter_unpack(tensors)))
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

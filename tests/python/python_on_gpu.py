@@ -63,14 +63,15 @@ def test_threads_with_numpy_arrays():
         assert_close(output, (i - 1) * X)
 
 
-def test_repeated_shape_is_read_and_written_in_place(addresses):
-    session, y = difference(), cupy.asarray(X)
-    inputs = [cupy.asarray(i * X) for i in range(4)]
+def test_new_and_repeated_shapes_are_read_and_written_in_place(addresses):
+    session, y, heights = difference(), cupy.asarray(X[:1]), [2, 2, 5, 6, 2]
+    hosts = [np.resize(i * X, (height, 4)) for i, height in enumerate(heights)]
+    inputs = [cupy.asarray(host) for host in hosts]
     outputs = [session.run(None, {"x": x, "y": y})[0] for x in inputs]
     del session
     for i, (x, output) in enumerate(zip(inputs, outputs, strict=True)):
-        assert addresses[i] == [x.data.ptr, y.data.ptr, output.data.ptr if i else None]
-        assert_close(output.get(), (i - 1) * X)
+        assert addresses[i] == [x.data.ptr, y.data.ptr, output.data.ptr]
+        assert_close(output.get(), hosts[i] - X[:1])
 
 
 @pytest.mark.parametrize("place", [np.asarray, cupy.asarray])
@@ -128,7 +129,7 @@ def test_tensor_on_another_device():
         difference().run(None, {"x": x, "y": X})
 
 
-def test_shape_that_depends_on_values_runs_twice_only_once(addresses):
+def test_shape_that_an_input_gives_is_written_in_place(addresses):
     model = Model()
     x, size = model.input(X[0], "x"), model.input([1, 4], "size")
     model.output(model.node("Expand", x, size))
@@ -137,7 +138,18 @@ def test_shape_that_depends_on_values_runs_twice_only_once(addresses):
     for height in heights:
         (output,) = session.run(None, {"x": x, "size": [height, 4]})
         assert_close(output.get(), X[[0] * height])
-    assert len(addresses) == len(heights) + 1
+        assert addresses.pop()[-1] == output.data.ptr and not addresses
+
+
+def test_shape_that_a_launch_computes_is_copied_after_one_run(addresses):
+    model = Model()
+    model.output(model.node("NonZero", model.node("Relu", model.input(X, "x"))))
+    session = fastinfer.InferenceSession(serialized(model))
+    hosts = [X, X, X + 2, X - 9, X]
+    outputs = [session.run(None, {"x": cupy.asarray(host)})[0] for host in hosts]
+    assert [run[-1] for run in addresses] == [None] * len(hosts)
+    for host, output in zip(hosts, outputs, strict=True):
+        assert_close(output.get(), np.array(np.nonzero(host > 0)))
 
 
 def test_bad_index_is_raised_by_its_own_run(addresses):

@@ -17,7 +17,7 @@ import onnx
 import onnxruntime
 import pytest
 from command_line import MATRIX, loosely_declared, with_defaults
-from fastinfer import _c, _elements
+from fastinfer import _c, _elements, _tensors
 from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
 from onnx import TensorProto, helper
 from pages import code_blocks, run_in_folder
@@ -74,6 +74,15 @@ def test_declarations_match_the_header():
     assert len(_c.STATUSES) == len(set(re.findall(r"FI_ERROR_\w+", header))) + 1
     types = re.search(r"enum fi_type \{(.*?)\}", header, re.S)[1]
     assert [0, *_elements.ELEMENTS] == [int(code) for code in re.findall(r"= (\d+)", types)]
+
+
+def test_tensors_as_bytes_match_the_declaration():
+    views = [((7, 1, (2, 1 << 40)), 1 << 63, None), ((1, 0, tuple(range(12))), 16, None)]
+    tensors = _tensors.tensors_of(views)
+    for tensor, (form, address, _) in zip(tensors, views, strict=True):
+        assert (tensor.type, tensor.memory, tuple(tensor.shape[: tensor.rank])) == form
+        assert (tensor.data, tensor.capacity, tensor.loan) == (address, 0, None)
+    assert _tensors.forms_of(tensors) == [view[0] for view in views]
 
 
 def is_number(name, value):

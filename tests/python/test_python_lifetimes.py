@@ -126,19 +126,19 @@ def test_spare_contexts_go_once_they_have_been_idle(alive, timers, monkeypatch, 
 
 @pytest.mark.parametrize("failures", [1, 2, 3])
 def test_prepared_contexts_are_the_last_to_make_room(alive, timers, monkeypatch, failures):
-    session, run, seen = open_session(), fastinfer._runner.Runner.run, []
+    session, run, seen = open_session(), fastinfer._runner.run, []
     session.prepare(FEED)
     burst(session, FEED, 3)
 
-    def short_of_memory(runner, context, *arguments):
+    def short_of_memory(context, *arguments):
         seen.append((alive["contexts"], context.is_prepared))
         if len(seen) <= failures:
             error = fastinfer.Error("out of memory")
             error.status = "memory"
             raise error
-        return run(runner, context, *arguments)
+        return run(context, *arguments)
 
-    monkeypatch.setattr(fastinfer._runner.Runner, "run", short_of_memory)
+    monkeypatch.setattr(fastinfer._runner, "run", short_of_memory)
     with pytest.raises(fastinfer.Error) if failures == 3 else contextlib.nullcontext():
         assert_close(session.run(None, FEED)[0], 2 * X)
     assert [is_prepared for _, is_prepared in seen] == [True, True, False][: failures + 1]
