@@ -22,12 +22,12 @@ typedef struct fi__flattener {
 } fi__flattener;
 
 /* The ONNX node at hand. */
-typedef struct fi__site {
+typedef struct fi__call_site {
     fi__scope *scope;
     const onnx_node *written; /* as the file has it */
     fi__step step;            /* what its steps have in common */
     fi__ints inputs;
-} fi__site;
+} fi__call_site;
 
 static void fi__flatten_nodes(fi__flattener *f, fi__scope *scope);
 
@@ -96,7 +96,7 @@ static fi__ints fi__resolve_inputs(fi__flattener *f, const fi__scope *scope,
 }
 
 /* The next step writes them. */
-static fi__ints fi__define_outputs(fi__flattener *f, const fi__site *site) {
+static fi__ints fi__define_outputs(fi__flattener *f, const fi__call_site *site) {
     fi__ints outputs = FI__ZERO;
     for (int i = 0; i < site->written->output_count; i++) {
         const char *text = site->written->outputs[i];
@@ -141,7 +141,7 @@ static const onnx_node *fi__with_values(fi__flattener *f, const fi__scope *scope
 
 /* ---- Steps ---- */
 
-static int fi__add_step(fi__flattener *f, const fi__site *site, const fi__operator *part,
+static int fi__add_step(fi__flattener *f, const fi__call_site *site, const fi__operator *part,
                         fi__ints inputs, fi__ints outputs) {
     fi__step step = site->step;
     step.row = part;
@@ -194,8 +194,8 @@ static fi__open_graph fi__begin_graph(fi__flattener *f, const onnx_graph *graph,
     return open;
 }
 
-static fi__open_graph fi__begin_subgraph(fi__flattener *f, const fi__site *site, const char *name,
-                                         int input_count) {
+static fi__open_graph fi__begin_subgraph(fi__flattener *f, const fi__call_site *site,
+                                         const char *name, int input_count) {
     const fi__scope *home = site->scope;
     const onnx_attribute *attribute =
         fi__attribute_value(&home, onnx_find_attribute(site->written, name));
@@ -237,7 +237,7 @@ static fi__ints fi__finish_graph(fi__flattener *f, fi__open_graph *open) {
 
 /* ---- If ---- */
 
-static fi__ints fi__flatten_branch(fi__flattener *f, const fi__site *site, const char *name) {
+static fi__ints fi__flatten_branch(fi__flattener *f, const fi__call_site *site, const char *name) {
     fi__open_graph branch = fi__begin_subgraph(f, site, name, 0);
     if (branch.graph->output_count != site->written->output_count)
         fi__fail(f->job, FI_ERROR_MODEL, "\"%s\" has %d outputs, not %d", name,
@@ -245,7 +245,7 @@ static fi__ints fi__flatten_branch(fi__flattener *f, const fi__site *site, const
     return fi__finish_graph(f, &branch);
 }
 
-static void fi__flatten_if(fi__flattener *f, const fi__site *site) {
+static void fi__flatten_if(fi__flattener *f, const fi__call_site *site) {
     const fi__operator *end = fi__row_of_part(FI__END_BRANCH);
     fi__ints none = FI__ZERO;
     int steps[3];
@@ -259,7 +259,8 @@ static void fi__flatten_if(fi__flattener *f, const fi__site *site) {
 
 /* ---- Loop, Scan and SequenceMap ---- */
 
-static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count, int producer) {
+static fi__ints fi__new_names(fi__flattener *f, const fi__call_site *site, int count,
+                              int producer) {
     fi__ints names = {FI__NEW(f->job, int, count), count, count};
     fi__count_inlined(f, count);
     for (int i = 0; i < count; i++) names.items[i] = fi__new_name(f, site->step.name, producer);
@@ -267,7 +268,7 @@ static fi__ints fi__new_names(fi__flattener *f, const fi__site *site, int count,
 }
 
 /* Adds the steps before the body. `arguments` are what the last of them writes. */
-static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
+static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__call_site *site,
                                     const fi__onnx_loop *draft, const fi__operator *start,
                                     fi__ints inputs, fi__ints arguments) {
     fi__onnx_loop *loop = FI__COPY(f->job, f->arena, fi__onnx_loop, draft, 1);
@@ -292,7 +293,7 @@ static fi__onnx_loop *fi__open_loop(fi__flattener *f, const fi__site *site,
     return loop;
 }
 
-static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__onnx_loop *loop,
+static void fi__close_loop(fi__flattener *f, const fi__call_site *site, fi__onnx_loop *loop,
                            fi__ints results, fi__ints outputs) {
     fi__ints none = FI__ZERO;
     int value_count = loop->state_count + loop->collected_count;
@@ -310,7 +311,8 @@ static void fi__close_loop(fi__flattener *f, const fi__site *site, fi__onnx_loop
     f->loop = loop->outer;
 }
 
-static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi__onnx_loop *draft) {
+static fi__open_graph fi__begin_body(fi__flattener *f, const fi__call_site *site,
+                                     fi__onnx_loop *draft) {
     fi__open_graph body = fi__begin_subgraph(
         f, site, "body", 2 * draft->is_counted + draft->state_count + draft->source_count);
     draft->body = body.graph;
@@ -321,8 +323,8 @@ static fi__open_graph fi__begin_body(fi__flattener *f, const fi__site *site, fi_
     return body;
 }
 
-static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__onnx_loop *draft,
-                             fi__open_graph *body) {
+static void fi__lay_out_loop(fi__flattener *f, const fi__call_site *site,
+                             const fi__onnx_loop *draft, fi__open_graph *body) {
     fi__onnx_loop *loop =
         fi__open_loop(f, site, draft, NULL, site->inputs, fi__define_graph_inputs(f, body, -1));
     fi__ints results = fi__finish_graph(f, body);
@@ -330,7 +332,7 @@ static void fi__lay_out_loop(fi__flattener *f, const fi__site *site, const fi__o
 }
 
 /* A Loop, or else a SequenceMap. */
-static void fi__flatten_loop(fi__flattener *f, const fi__site *site, bool is_map) {
+static void fi__flatten_loop(fi__flattener *f, const fi__call_site *site, bool is_map) {
     fi__onnx_loop draft = FI__ZERO;
     draft.is_map = is_map;
     draft.is_counted = !is_map;
@@ -341,7 +343,7 @@ static void fi__flatten_loop(fi__flattener *f, const fi__site *site, bool is_map
     fi__lay_out_loop(f, site, &draft, &body);
 }
 
-static const int64_t *fi__scan_list(fi__job *job, const fi__site *site, const char *name,
+static const int64_t *fi__scan_list(fi__job *job, const fi__call_site *site, const char *name,
                                     int count) {
     const onnx_attribute *list = onnx_find_attribute(site->step.node, name);
     if (!list) return NULL;
@@ -351,7 +353,7 @@ static const int64_t *fi__scan_list(fi__job *job, const fi__site *site, const ch
     return list->ints;
 }
 
-static const int64_t *fi__scan_directions(fi__job *job, const fi__site *site, const char *name,
+static const int64_t *fi__scan_directions(fi__job *job, const fi__call_site *site, const char *name,
                                           int count) {
     const int64_t *directions = fi__scan_list(job, site, name, count);
     for (int i = 0; directions && i < count; i++)
@@ -361,7 +363,7 @@ static const int64_t *fi__scan_directions(fi__job *job, const fi__site *site, co
 }
 
 /* In opset 8, every tensor has a batch axis first: the scan lies in another, over that axis. */
-static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site,
+static void fi__lay_out_batched_scan(fi__flattener *f, const fi__call_site *site,
                                      const fi__onnx_loop *draft, fi__open_graph *body) {
     fi__onnx_loop batch = FI__ZERO;
     batch.first_initial = 1;
@@ -378,7 +380,7 @@ static void fi__lay_out_batched_scan(fi__flattener *f, const fi__site *site,
     fi__close_loop(f, site, outer, taken, fi__define_outputs(f, site));
 }
 
-static void fi__flatten_scan(fi__flattener *f, const fi__site *site) {
+static void fi__flatten_scan(fi__flattener *f, const fi__call_site *site) {
     fi__job *job = f->job;
     bool is_batched = site->step.opset < 9;
     int operand_count = site->inputs.count - is_batched;
@@ -401,7 +403,7 @@ static void fi__flatten_scan(fi__flattener *f, const fi__site *site) {
 }
 
 /* In a loop, a step before each Slice gives it new data, starts and ends. See control.c. */
-static void fi__place_slice_first(fi__flattener *f, fi__site *site) {
+static void fi__place_slice_first(fi__flattener *f, fi__call_site *site) {
     if (site->inputs.count < 3 || site->inputs.count > 5) return;
     for (int i = 0; i < 3; i++)
         if (site->inputs.items[i] == FI__OMITTED) return;
@@ -456,7 +458,8 @@ static int fi__default_opset(const fi__flattener *f, const fi__inlining *call, i
     return highest ? (int)highest->version : fallback;
 }
 
-static void fi__inline_call(fi__flattener *f, const fi__site *site, const onnx_function *function) {
+static void fi__inline_call(fi__flattener *f, const fi__call_site *site,
+                            const onnx_function *function) {
     fi__job *job = f->job;
     const onnx_node *node = site->written;
     for (const fi__inlining *open = site->scope->call; open; open = open->caller->call)
@@ -490,7 +493,7 @@ static bool fi__is_standard(const onnx_node *node, const char *op_type) {
 
 /* A Constant needs no step if its name is taken: by an equal weight, or by an input of the model,
    whose default it then is. */
-static bool fi__absorb_constant(fi__flattener *f, const fi__site *site) {
+static bool fi__absorb_constant(fi__flattener *f, const fi__call_site *site) {
     const onnx_node *node = site->step.node;
     const fi__scope *scope = site->scope;
     const int *number = node->output_count == 1 ? fi__own_number(scope, node->outputs[0]) : NULL;
@@ -506,7 +509,7 @@ static bool fi__absorb_constant(fi__flattener *f, const fi__site *site) {
 
 static void fi__flatten_node(fi__flattener *f, fi__scope *scope, const onnx_node *node) {
     fi__job *job = f->job;
-    fi__site site = {scope, node, FI__ZERO, FI__ZERO};
+    fi__call_site site = {scope, node, FI__ZERO, FI__ZERO};
     site.step.name = fi__keep_string(job, f->arena, fi__node_name(job, scope, node));
     job->subject = site.step.subject =
         fi__keep_string(job, f->arena, fi__node_subject(job, site.step.name, node));

@@ -46,7 +46,7 @@ void fi__keep_domain(fi__job *job, fi__arena *arena, fi__unknowns unknowns, cons
 
 /* ---- In a run ---- */
 
-static bool fi__lies_in(int64_t value, fi__interval bounds) {
+static bool fi__is_within(int64_t value, fi__interval bounds) {
     return value >= bounds.least && value <= bounds.most;
 }
 
@@ -63,7 +63,7 @@ bool fi__admits(const fi__domain *domain, const int64_t *variables, int64_t *val
     const fi__unknown *all = domain->unknowns.items;
     for (int i = 0; i < domain->unknowns.count; i++)
         if (all[i].twin >= 0 ? variables[i] != variables[all[i].twin]
-                             : !all[i].is_tied && !fi__lies_in(variables[i], all[i].bounds))
+                             : !all[i].is_tied && !fi__is_within(variables[i], all[i].bounds))
             return false;
     int played = domain->ties_end;
     fi__play(&domain->recording, 0, played, variables, values);
@@ -71,7 +71,7 @@ bool fi__admits(const fi__domain *domain, const int64_t *variables, int64_t *val
         if (all[i].is_tied && variables[i] != fi__value_in(values, all[i].tie)) return false;
     FI__EACH (fi__size_guard, guard, domain->guards) {
         fi__play(&domain->recording, played, guard->end, variables, values);
-        if (!fi__lies_in(fi__value_in(values, guard->size), guard->bounds)) return false;
+        if (!fi__is_within(fi__value_in(values, guard->size), guard->bounds)) return false;
         played = guard->end;
     }
     return true;

@@ -58,9 +58,9 @@ static fi__interval fi__range_of(fi__job *job, const fi__site *site, int variabl
         bool is_narrow = bounds.least >= 0 && bounds.most / FI__MOST_CARRIED_GROWTH <= bounds.least;
         return is_narrow ? bounds : range;
     }
-    const fi__extent *extent = fi__extent_at(job, site, variable);
-    range.least = FI__MIN(extent->prepared.least, value);
-    range.most = FI__MAX(extent->prepared.most, value);
+    const fi__sightings *sightings = fi__sightings_at(job, site, variable);
+    range.least = FI__MIN(sightings->prepared.least, value);
+    range.most = FI__MAX(sightings->prepared.most, value);
     if (!site->continuation || range.least == range.most || range.least < 0 ||
         range.most > FI__MAX_ELEMENTS)
         return range;
@@ -170,7 +170,7 @@ static void fi__find_pattern(fi__coverage *c) {
 /* ---- One cell ---- */
 
 /* Counts down like an odometer, over the variables that are marked. False after the last. */
-static bool fi__step_point(fi__coverage *c, const fi__interval *cell, const bool *is_read) {
+static bool fi__next_point(fi__coverage *c, const fi__interval *cell, const bool *is_read) {
     int64_t *point = c->site.variables;
     for (int i = 0; i < c->site.count; i++) {
         if (!is_read[i]) continue;
@@ -212,7 +212,7 @@ static void fi__cover_cell(fi__coverage *c, const fi__interval *cell) {
         fi__complete_point(c);
         if (!fi__is_outlined(c, first) && fi__mark_read(c, fi__outline_point(c), is_read))
             fi__move_to_top(c, cell);
-        else goes_on = fi__step_point(c, cell, is_read);
+        else goes_on = fi__next_point(c, cell, is_read);
     }
 }
 
@@ -223,7 +223,7 @@ static fi__interval fi__cell_at(const fi__coverage *c, int variable, int64_t mos
     return cell;
 }
 
-static bool fi__step_cell(const fi__coverage *c, fi__interval *cell) {
+static bool fi__next_cell(const fi__coverage *c, fi__interval *cell) {
     for (int i = 0; i < c->site.count; i++) {
         if (!fi__is_walked(c, i)) continue;
         bool has_lower = cell[i].least > c->ranges[i].least;
@@ -255,7 +255,7 @@ static void fi__outline_cells(fi__coverage *c) {
     do {
         if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
         c->points++;
-    } while (!fi__is_past_limit(c) && fi__step_cell(c, cell));
+    } while (!fi__is_past_limit(c) && fi__next_cell(c, cell));
     if (fi__is_past_limit(c))
         fi__log(c->job,
                 "only part of the range is prepared: all of it takes over %d plans, or "
@@ -272,7 +272,7 @@ static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
     outline->plan = p.plan;
 }
 
-void fi__cover_range(fi__job *job, const fi__site *site, fi__covering *covering) {
+void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
     fi__planner *planner = &fi__model_at(site)->planner;
     fi__coverage c = FI__ZERO;
     fi__cleanup locked;

@@ -171,12 +171,12 @@ static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections
         fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
-    for (size_t i = 0; i < model->extents.capacity; i++) {
-        const fi__entry *entry = &model->extents.entries[i];
+    for (size_t i = 0; i < model->sightings.capacity; i++) {
+        const fi__entry *entry = &model->sightings.entries[i];
         if (!entry->item) continue;
-        fi__blob extent = {FI__COPY(job, &job->scratch, fi__extent, entry->item, 1),
-                           sizeof(fi__extent)};
-        fi__section section = {FI__EXTENT_SECTION, entry->key, {NULL, 0}, extent};
+        fi__blob sightings = {FI__COPY(job, &job->scratch, fi__sightings, entry->item, 1),
+                              sizeof(fi__sightings)};
+        fi__section section = {FI__SIGHTINGS_SECTION, entry->key, {NULL, 0}, sightings};
         FI__PUSH(job, *sections, section);
     }
     fi__undo(job);
@@ -207,9 +207,10 @@ fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file) {
             if (section->kind == FI__SHAPE_SECTION)
                 FI__PUSH_IN(job, &model->memory, model->saved_shapes, *section);
             /* With them it makes the plans that it made before, whose kernels it has. */
-            if (section->kind == FI__EXTENT_SECTION && section->data.size == sizeof(fi__extent))
-                memcpy(fi__extent_of(job, model, section->number), section->data.bytes,
-                       sizeof(fi__extent));
+            if (section->kind == FI__SIGHTINGS_SECTION &&
+                section->data.size == sizeof(fi__sightings))
+                memcpy(fi__sightings_of(job, model, section->number), section->data.bytes,
+                       sizeof(fi__sightings));
         }
         if (!source.data.bytes)
             fi__fail(job, FI_ERROR_MODEL, "this is a tuning file, which holds no model");

@@ -19,7 +19,7 @@ enum {
     FI__EXTRA_OUTPUT_SECTION = 11,
     FI__SHAPE_SECTION = 12,
     FI__PIXEL_BINDING_SECTION = 13,
-    FI__EXTENT_SECTION = 14
+    FI__SIGHTINGS_SECTION = 14
 };
 
 typedef struct fi__section {

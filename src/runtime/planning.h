@@ -47,7 +47,7 @@ FI__LIB fi__site fi__next_site(fi__job *job, const fi__request *request, fi__slo
 /* The next four need the model's lock. */
 
 /* That of a variable which is not carried. */
-FI__LIB fi__extent *fi__extent_at(fi__job *job, const fi__site *site, int variable);
+FI__LIB fi__sightings *fi__sightings_at(fi__job *job, const fi__site *site, int variable);
 FI__LIB void fi__note_sighting(fi__job *job, const fi__site *site);
 FI__LIB bool fi__was_prepared(const fi__site *site); /* for its very sizes, perhaps in an engine */
 /* A variable is a plain number until it has been seen with two values, as under PyTorch's automatic
@@ -109,6 +109,6 @@ FI__LIB void fi__reserve_instances(fi__job *job, fi_context *context);
 
 /* Makes the plans that, with those made before, serve every size in the site's prepared range, and
    adds them all to `covering`. */
-FI__LIB void fi__cover_range(fi__job *job, const fi__site *site, fi__covering *covering);
+FI__LIB void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering);
 
 #endif

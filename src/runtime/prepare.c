@@ -71,7 +71,7 @@ static void fi__try_part(fi__job *job, void (*work)(fi__job *job, void *data), v
 
 /* A run at the plan's own sizes has cuBLASLt load its kernels, and reaches the later segments. */
 static void fi__run_covering_plan(fi__job *job, const fi__request *given, const fi__plan *plan,
-                                  fi__covering *later) {
+                                  fi__cover *later) {
     fi__request request = *given;
     fi_tensor *inputs = FI__COPY(job, &job->scratch, fi_tensor, given->inputs, given->input_count);
     const fi__unknown *size = plan->domain.unknowns.items;
@@ -119,7 +119,7 @@ static bool fi__prepare_range(fi__job *job, const fi__request *request) {
     fi__note_prepared_sizes(job, request);
     fi__site site = fi__first_site(job, request);
     const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
-    fi__covering covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
+    fi__cover covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
     fi__cover_range(job, &site, &covering);
     FI__EACH (const fi__plan *, plan, covering.plans) {
         if (!covering.has_new && !fi__starts_below(*plan, own)) continue;

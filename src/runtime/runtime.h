@@ -29,9 +29,9 @@ typedef struct fi__plan_cache {
 
 /* The values that an axis, or a number that is read back, has been planned with. Either interval
    may be empty. */
-typedef struct fi__extent {
+typedef struct fi__sightings {
     fi__interval seen, prepared;
-} fi__extent;
+} fi__sightings;
 
 struct fi_model {
     fi_options options;
@@ -42,7 +42,7 @@ struct fi_model {
     fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
     fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
-    fi__table extents;
+    fi__table sightings;
     int64_t *most_elements; /* by input, of any that was prepared; or NULL */
     onnx_model *onnx;
     const fi__script *script;
@@ -96,12 +96,12 @@ static inline bool fi__is_on_cpu(const fi_model *model) {
 }
 
 /* Plans that cover prepared ranges. They last as long as the model. */
-typedef struct fi__covering {
+typedef struct fi__cover {
     fi__arena *arena; /* of the list */
     FI__ARRAY(const fi__plan *) plans;
     bool has_new;
     const fi__plan *entry; /* the one that is being run */
-} fi__covering;
+} fi__cover;
 
 /* One call's tensors. */
 typedef struct fi__request {
@@ -112,7 +112,7 @@ typedef struct fi__request {
     int output_count;
     fi__purpose purpose;
     bool waits, no_graph;
-    fi__covering *covering; /* if set, it starts with that plan, and covers each later segment */
+    fi__cover *covering; /* if set, it starts with that plan, and covers each later segment */
 } fi__request;
 
 /* ---- options.c ---- */
@@ -139,7 +139,7 @@ FI__LIB fi__weights_path fi__locate_weights(fi__job *job, const char *model_path
 /* ---- sites.c ---- */
 
 /* The caller holds the model's lock. */
-FI__LIB fi__extent *fi__extent_of(fi__job *job, fi_model *model, fi__key key);
+FI__LIB fi__sightings *fi__sightings_of(fi__job *job, fi_model *model, fi__key key);
 
 /* ---- context.c ---- */
 

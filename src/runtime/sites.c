@@ -32,19 +32,19 @@ fi__site fi__next_site(fi__job *job, const fi__request *request, fi__slot_cache 
 
 /* ---- What has been seen ---- */
 
-fi__extent *fi__extent_at(fi__job *job, const fi__site *site, int variable) {
+fi__sightings *fi__sightings_at(fi__job *job, const fi__site *site, int variable) {
     fi__key place = site->continuation ? (uint64_t)site->continuation->node : site->key;
-    return fi__extent_of(job, fi__model_at(site),
-                         fi__mix(place, (uint64_t)(variable - fi__carried_count(site))));
+    return fi__sightings_of(job, fi__model_at(site),
+                            fi__mix(place, (uint64_t)(variable - fi__carried_count(site))));
 }
 
-fi__extent *fi__extent_of(fi__job *job, fi_model *model, fi__key key) {
-    fi__extent *extent = (fi__extent *)fi__table_get(&model->extents, key);
-    if (extent) return extent;
-    const fi__extent unseen = {{INT64_MAX, INT64_MIN}, {INT64_MAX, INT64_MIN}};
-    extent = FI__COPY(job, &model->memory, fi__extent, &unseen, 1);
-    fi__table_put(job, &model->memory, &model->extents, key, extent);
-    return extent;
+fi__sightings *fi__sightings_of(fi__job *job, fi_model *model, fi__key key) {
+    fi__sightings *sightings = (fi__sightings *)fi__table_get(&model->sightings, key);
+    if (sightings) return sightings;
+    const fi__sightings unseen = {{INT64_MAX, INT64_MIN}, {INT64_MAX, INT64_MIN}};
+    sightings = FI__COPY(job, &model->memory, fi__sightings, &unseen, 1);
+    fi__table_put(job, &model->memory, &model->sightings, key, sightings);
+    return sightings;
 }
 
 static void fi__widen(fi__interval *interval, int64_t value) {
@@ -54,18 +54,18 @@ static void fi__widen(fi__interval *interval, int64_t value) {
 
 void fi__note_sighting(fi__job *job, const fi__site *site) {
     for (int i = fi__carried_count(site); i < site->count; i++) {
-        fi__extent *extent = fi__extent_at(job, site, i);
-        fi__widen(&extent->seen, site->variables[i]);
+        fi__sightings *sightings = fi__sightings_at(job, site, i);
+        fi__widen(&sightings->seen, site->variables[i]);
         if (site->request->purpose == FI__FOR_PREPARATION)
-            fi__widen(&extent->prepared, site->variables[i]);
+            fi__widen(&sightings->prepared, site->variables[i]);
     }
-    /* An extent that is only a mark, so that an engine remembers the shape. */
+    /* Empty ones as a mark, so that an engine remembers the shape. */
     if (site->request->purpose == FI__FOR_PREPARATION && !site->continuation)
-        fi__extent_of(job, fi__model_at(site), fi__key_with_variables(site));
+        fi__sightings_of(job, fi__model_at(site), fi__key_with_variables(site));
 }
 
 bool fi__was_prepared(const fi__site *site) {
-    return fi__table_get(&fi__model_at(site)->extents, fi__key_with_variables(site)) != NULL;
+    return fi__table_get(&fi__model_at(site)->sightings, fi__key_with_variables(site)) != NULL;
 }
 
 /* ---- Unknowns ---- */
@@ -77,10 +77,10 @@ static fi__interval fi__bounds_for(fi__job *job, const fi__site *site, int varia
     int64_t value = site->variables[variable];
     fi__interval bucket = fi__bucket_of(value), only = {value, value};
     if (variable < fi__carried_count(site)) return bucket;
-    const fi__extent *extent = fi__extent_at(job, site, variable);
-    if (is_exact || (extent->seen.least >= value && extent->seen.most <= value)) return only;
-    if (!site->continuation && value <= extent->prepared.most)
-        bucket.most = FI__MIN(bucket.most, extent->prepared.most);
+    const fi__sightings *sightings = fi__sightings_at(job, site, variable);
+    if (is_exact || (sightings->seen.least >= value && sightings->seen.most <= value)) return only;
+    if (!site->continuation && value <= sightings->prepared.most)
+        bucket.most = FI__MIN(bucket.most, sightings->prepared.most);
     return bucket;
 }
 
