@@ -3,6 +3,28 @@
 
 #include <string.h>
 
+static const char *node_text(const profile *p, int index) {
+    const fi_node_info *node = fi_node(p->model, index);
+    return format("%s (%s)", node->name, node->op_type);
+}
+
+static void print_waits_and_pins(const profile *p) {
+    const fi_report *report = p->report;
+    if (!report->wait_count) print_field("host waits", "none");
+    for (int i = 0; i < report->wait_count; i++) {
+        const fi_wait_info *wait = &report->waits[i];
+        print_field(i ? "" : "host waits",
+                    format("%s needs %s from the GPU%s",
+                           wait->node < 0 ? "an output's shape" : node_text(p, wait->node),
+                           joined(wait->tensors, ", "),
+                           wait->calls > 1 ? format(", %d times", wait->calls) : ""));
+    }
+    if (report->pinned_nodes && !report->pinned_node_count) print_field("pins", "none");
+    for (int i = 0; i < report->pinned_node_count; i++)
+        print_field(i ? "" : "pins",
+                    format("%s ties the plan to one size", node_text(p, report->pinned_nodes[i])));
+}
+
 void print_plan_totals(const profile *p) {
     const fi_report *report = p->report;
     int fates[FI_FATE_DEAD + 1] = {0};
@@ -22,6 +44,7 @@ void print_plan_totals(const profile *p) {
         print_field("work", format("%s, with %s read and written", amount_text(flops, "FLOP"),
                                    amount_text(bytes, "B")));
     print_field("activations", format("%.2f MiB", (double)report->activation_bytes / (1 << 20)));
+    print_waits_and_pins(p);
 }
 
 /* ---- One launch ---- */

@@ -96,6 +96,7 @@ int inspect(const cli_flags *flags) {
         print_plan_totals(&p);
         print_field("see also", "--dumpLayerInfo, --dumpSource and --dumpGraph");
     }
+    if (flags->summary_file) export_summary(flags->summary_file, &p, 0);
     if (flags->layer_file) export_launches(flags->layer_file, &p, false);
     return EXIT_SUCCESS;
 }

@@ -63,11 +63,26 @@ static const int *put_sources(FILE *to, const fi_report *report) {
     return places;
 }
 
+static void put_indices(FILE *to, const char *key, const int *items, int count) {
+    fprintf(to, ",\"%s\":[", key);
+    for (int i = 0; i < count; i++) fprintf(to, "%s%d", separator(i), items[i]);
+    fputc(']', to);
+}
+
+static void put_waits(FILE *to, const fi_report *report) {
+    fputs(",\"waits\":[", to);
+    for (int i = 0; i < report->wait_count; i++) {
+        const fi_wait_info *wait = &report->waits[i];
+        fprintf(to, "%s\n{\"node\":%d,\"calls\":%d", separator(i), wait->node, wait->calls);
+        put_string(to, ",\"tensors\":", joined(wait->tensors, ", "));
+        fputc('}', to);
+    }
+    fputc(']', to);
+}
+
 static void put_lists(FILE *to, const fi_launch_info *launch) {
-    fputs(",\"nodes\":[", to);
-    for (int i = 0; i < launch->node_count; i++)
-        fprintf(to, "%s%d", separator(i), launch->nodes[i]);
-    fputs("],\"operands\":[", to);
+    put_indices(to, "nodes", launch->nodes, launch->node_count);
+    fputs(",\"operands\":[", to);
     for (int i = 0; i < launch->operand_count; i++) {
         const fi_operand_info *operand = &launch->operands[i];
         const char *read = operand->is_weight ? "weight" : "input";
@@ -104,6 +119,8 @@ static void put_profile(FILE *to, const profile *p) {
     fputc('{', to);
     put_summary(to, p);
     put_nodes(to, p);
+    put_waits(to, p->report);
+    put_indices(to, "pins", p->report->pinned_nodes, p->report->pinned_node_count);
     const int *sources = put_sources(to, p->report);
     fputs(",\"launches\":[", to);
     for (int i = 0; i < p->report->launch_count; i++) {

@@ -42,11 +42,19 @@ const char *operand_text(const fi_operand_info *operand) {
     return format("%s %s", fi_type_name(operand->type), shape_text(operand->rank, operand->shape));
 }
 
-fi_names node_names(const fi_model *model, const fi_launch_info *launch) {
-    const char **items = NEW(const char *, launch->node_count);
-    for (int i = 0; i < launch->node_count; i++) items[i] = fi_node(model, launch->nodes[i])->name;
-    fi_names names = {items, launch->node_count};
+static fi_names names_of(const fi_model *model, const int *nodes, int count) {
+    const char **items = NEW(const char *, count);
+    for (int i = 0; i < count; i++) items[i] = fi_node(model, nodes[i])->name;
+    fi_names names = {items, count};
     return names;
+}
+
+fi_names node_names(const fi_model *model, const fi_launch_info *launch) {
+    return names_of(model, launch->nodes, launch->node_count);
+}
+
+fi_names pinned_names(const profile *p) {
+    return names_of(p->model, p->report->pinned_nodes, p->report->pinned_node_count);
 }
 
 const char *amount_text(double amount, const char *unit) {

@@ -35,6 +35,7 @@ const char *operand_text(const fi_operand_info *operand); /* such as "float16 1x
 
 bool is_bound_by_host(const fi_report *report);
 fi_names node_names(const fi_model *model, const fi_launch_info *launch);
+fi_names pinned_names(const profile *p);
 const char *layer_name(const profile *p, int launch); /* its nodes, as TensorRT joins them */
 const char *percent_text(double fraction);
 const char *amount_text(double amount, const char *unit); /* such as "1.23 GFLOP" */

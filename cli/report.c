@@ -78,17 +78,39 @@ void write_profile(FILE *file, const profile *p) {
     fputs("\n]\n", file);
 }
 
-void export_summary(const char *path, const profile *p, double build_seconds) {
+static void export_waits(FILE *file, const profile *p) {
+    fputs(" \"waits\": [", file);
+    for (int i = 0; i < p->report->wait_count; i++) {
+        const fi_wait_info *wait = &p->report->waits[i];
+        fprintf(file, "%s\n  {\"node\": %s, \"calls\": %d", i ? "," : "",
+                wait->node < 0 ? "null" : json_string(fi_node(p->model, wait->node)->name),
+                wait->calls);
+        export_strings(file, "tensors", wait->tensors);
+        fputc('}', file);
+    }
+    fputc(']', file);
+}
+
+static void export_timing(FILE *file, const profile *p, double build_seconds) {
     const fi_report *report = p->report;
-    FILE *file = create_file(path);
-    fprintf(file, "{\n \"device\": %s,\n", json_string(fi_device_name(p->model)));
+    fprintf(file, " \"device\": %s,\n", json_string(fi_device_name(p->model)));
     fprintf(file, " \"medianMs\": %s,\n", json_number(report->median_ms));
     if (p->sum_ms > 0)
         fprintf(file, " \"launchSumMs\": %s,\n \"serialMs\": %s,\n", json_number(p->sum_ms),
                 json_number(report->serial_ms));
     fprintf(file, " \"runs\": %d,\n", report->run_count);
     fprintf(file, " \"buildSeconds\": %s,\n", json_number(build_seconds));
+}
+
+void export_summary(const char *path, const profile *p, double build_seconds) {
+    const fi_report *report = p->report;
+    FILE *file = create_file(path);
+    fputs("{\n", file);
+    if (report->run_count) export_timing(file, p, build_seconds);
     fprintf(file, " \"launches\": %d,\n", report->launch_count);
-    fprintf(file, " \"activationBytes\": %zu\n}\n", report->activation_bytes);
+    fprintf(file, " \"activationBytes\": %zu,\n", report->activation_bytes);
+    export_waits(file, p);
+    if (report->pinned_nodes) export_strings(file, "pinnedNodes", pinned_names(p));
+    fputs("\n}\n", file);
     close_file(file, path);
 }

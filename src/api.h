@@ -440,6 +440,13 @@ typedef struct fi_stage_info {
     const char *graph;
 } fi_stage_info;
 
+/* The host waits for the GPU within a run, since a shape or a branch depends on computed values. */
+typedef struct fi_wait_info {
+    int node;         /* for fi_node: the one that needs them; -1 if only an output's shape does */
+    fi_names tensors; /* that are read back */
+    int calls;        /* how often in a run; fi_inspect counts a loop that the host drives once */
+} fi_wait_info;
+
 /* What a report points to belongs to the context, until its next report. */
 typedef struct fi_report {
     const fi_launch_info *launches; /* in the order in which they run */
@@ -461,6 +468,13 @@ typedef struct fi_report {
     /* Copying the inputs to the device and the outputs back, once. */
     double upload_ms, download_ms;
     double enqueue_ms; /* the host's time to enqueue a run, as a median */
+    const fi_wait_info
+        *waits; /* one for each node that waits, in the order in which they first do */
+    int wait_count;
+    /* The nodes that tie a plan to one value of a size that the model lets vary, so that each new
+       value is planned anew. They are rising indices for fi_node. NULL from fi_benchmark. */
+    const int *pinned_nodes;
+    int pinned_node_count;
 } fi_report;
 
 /* Timing goes on until both `seconds` and `runs` are reached. */

@@ -5,6 +5,7 @@ const launchInAddress = () => launches[location.hash.slice(1) - 1];
 state.chosen = launchInAddress() ?? slowest;
 
 drawSummary();
+drawWaitsAndPins();
 addView(["grouping", "colouring"], drawSwitches);
 addView(["kind", "colouring"], drawKinds);
 addView([...FILTERS, "sort"], drawTable);

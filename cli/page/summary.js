@@ -1,4 +1,4 @@
-// The totals, the findings, and the time by operator.
+// The totals, the findings, what holds up the host, and the time by operator.
 
 function drawSummary() {
   document.title = `${profile.model} - fastinfer profile`;
@@ -17,6 +17,18 @@ function drawSummary() {
   fill("findings", profile.findings.map(({text, launch}) => html("li", {}, `${text} `,
     launch >= 0 && link("Show it", () => reveal(launches[launch])),
   ))).hidden = !profile.findings.length;
+}
+
+function drawWaitsAndPins() {
+  const nodeText = index => `${profile.nodes[index].name} (${profile.nodes[index].operator})`;
+  const rows = [
+    ...profile.waits.map(({node, tensors, calls}) => listRow(note("Wait"),
+      `${node < 0 ? "An output's shape" : nodeText(node)} needs ${tensors} from the GPU` +
+      (calls > 1 ? `, ${calls} times` : ""))),
+    ...profile.pins.map(node => listRow(note("Pin"), `${nodeText(node)} ties the plan to one size`)),
+  ];
+  fill("host", rows);
+  byId("host-section").hidden = !rows.length;
 }
 
 function drawKinds() {

@@ -14,7 +14,7 @@ from ._onnxruntime import (
     set_default_logger_severity,
 )
 from ._pixels import Pixels
-from ._profile import Launch, Profile
+from ._profile import Launch, Profile, Wait
 from ._session import InferenceSession
 
 _wheels.offer_to_library()
@@ -33,6 +33,7 @@ __all__ = [
     "Profile",
     "RunOptions",
     "SessionOptions",
+    "Wait",
     "get_available_providers",
     "get_device",
     "preload_dlls",

@@ -75,7 +75,7 @@ class fi_allocator(Structure):
 
 
 class fi_names(Structure):
-    _fields_ = (("items", c_void_p), ("count", c_int))
+    _fields_ = (("items", POINTER(c_char_p)), ("count", c_int))
 
 
 class fi_pixel_binding(Structure):
@@ -170,6 +170,14 @@ class fi_launch_info(Structure):
     )
 
 
+class fi_wait_info(Structure):
+    _fields_ = (
+        ("node", c_int),
+        ("tensors", fi_names),
+        ("calls", c_int),
+    )
+
+
 class fi_report(Structure):
     _fields_ = (
         ("launches", POINTER(fi_launch_info)),
@@ -190,6 +198,10 @@ class fi_report(Structure):
         ("upload_ms", c_double),
         ("download_ms", c_double),
         ("enqueue_ms", c_double),
+        ("waits", POINTER(fi_wait_info)),
+        ("wait_count", c_int),
+        ("pinned_nodes", POINTER(c_int)),
+        ("pinned_node_count", c_int),
     )
 
 

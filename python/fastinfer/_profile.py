@@ -1,4 +1,4 @@
-"""A profile as plain data. The fields mean what those of fi_report and fi_launch_info do."""
+"""A profile as plain data. The fields mean what those of fi_report and its parts do."""
 
 from dataclasses import dataclass
 
@@ -24,12 +24,23 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """The host waits for the GPU, since a shape or a branch depends on computed values."""
+
+    node: str | None  # that needs them; None if only an output's shape does
+    tensors: list[str]  # that are read back
+    calls: int  # in one run
+
+
+@dataclass(frozen=True)
 class Profile:
     device: str
     median_ms: float  # of a whole run, with its inputs and outputs on the device
     runs: int
     activation_bytes: int
     launches: list[Launch]  # in the order in which they run
+    waits: list[Wait]
+    pinned_nodes: list[str]  # that tie a plan to one value of a size that may vary
 
 
 def _launch(model: Model, info: _c.fi_launch_info) -> Launch:
@@ -48,6 +59,14 @@ def _launch(model: Model, info: _c.fi_launch_info) -> Launch:
     )
 
 
+def _wait(model: Model, info: _c.fi_wait_info) -> Wait:
+    return Wait(
+        node=model.node_name(info.node) if info.node >= 0 else None,
+        tensors=[_c.text(name) for name in info.tensors.items[: info.tensors.count]],
+        calls=info.calls,
+    )
+
+
 def measure(context: Context, model: Model, inputs: list[View], seconds: float) -> Profile:
     timing, report = _c.fi_timing(seconds=seconds, warm_up_seconds=seconds / 5), _c.fi_report()
     _c.call(_c.profile, context.handle, tensors_of(inputs), len(inputs), timing, report)
@@ -57,4 +76,6 @@ def measure(context: Context, model: Model, inputs: list[View], seconds: float) 
         runs=report.run_count,
         activation_bytes=report.activation_bytes,
         launches=[_launch(model, info) for info in report.launches[: report.launch_count]],
+        waits=[_wait(model, info) for info in report.waits[: report.wait_count]],
+        pinned_nodes=[model.node_name(i) for i in report.pinned_nodes[: report.pinned_node_count]],
     )
