@@ -18,7 +18,10 @@ fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) 
         most = FI__MAX(most, result);
     }
     if (least == most) return fi__fixed(least);
-    return fi__size_clamp(fi__size_call(function, arguments, 2), fi__fixed(least), fi__fixed(most));
+    fi__size result = fi__size_call(function, arguments, 2);
+    /* Bounds far wider than a bucket would only keep fi__bounded from finding better ones. */
+    bool are_useful = most / 16 <= least;
+    return are_useful ? fi__size_clamp(result, fi__fixed(least), fi__fixed(most)) : result;
 }
 
 /* ---- Arithmetic ---- */

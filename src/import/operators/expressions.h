@@ -9,8 +9,8 @@
 static inline fi__size fi__size_clamp(fi__size size, fi__size low, fi__size high) {
     return fi__size_min(fi__size_max(size, low), high);
 }
-/* A fi__size_call whose result has bounds. The arguments are never negative, and as either grows,
-   the result only rises or only falls. */
+/* A fi__size_call whose bounds follow from those of its arguments. These are never negative, and as
+   either grows, the result only rises or only falls. */
 FI__LIB fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b);
 
 /* ---- Arithmetic ---- */
