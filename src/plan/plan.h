@@ -73,6 +73,7 @@ typedef struct fi__plan {
 typedef enum fi__purpose {
     FI__FOR_A_RUN,
     FI__FOR_A_REPORT,
+    FI__FOR_PINS, /* see runtime/pins.c */
     FI__FOR_COVERAGE,
     FI__FOR_PREPARATION
 } fi__purpose;

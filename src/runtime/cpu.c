@@ -1,5 +1,5 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
-#include "runtime/runtime.h"
+#include "runtime/planning.h"
 
 #include "import/listing.h"
 #include "reference/reference.h"
@@ -17,8 +17,7 @@ typedef struct fi__cpu_run {
     fi__arena memory, continuations[2];
     const void **slots;
     fi__host_slot *own;
-    const fi__continuation *continuation; /* of the previous segment; NULL at first */
-    fi__key key;                          /* of the next segment */
+    fi__site site;
     fi__slot_cache cache;
     fi__table visited;
 } fi__cpu_run;
@@ -88,12 +87,10 @@ static void fi__continue_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi
     FI__EACH (fi__output, output, segment->graph->outputs)
         fi__write_host_slot(job, run, output->slot, 0, run->slots[output->slot],
                             fi__actual_bytes(output->value));
-    run->key = fi__run_continuation(job, &run->cache, segment->continuation, NULL);
-    FI__EACH (int64_t, variable, run->cache.known.variables)
-        run->key = fi__mix(run->key, (uint64_t)*variable);
+    run->site = fi__next_site(job, run->request, &run->cache, segment->continuation, NULL);
     fi__arena_free(job->options, arena);
     fi__recording recording = {arena, FI__ZERO, FI__ZERO};
-    run->continuation = fi__keep_continuation(job, &recording, segment->continuation);
+    run->site.continuation = fi__keep_continuation(job, &recording, segment->continuation);
 }
 
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
@@ -117,14 +114,23 @@ static fi__key fi__key_with_guards(fi__key key, const fi__continuation *continua
     return key;
 }
 
+static fi__segment fi__import_on_cpu(fi__job *job, const fi__site *site) {
+    const fi__request *request = site->request;
+    if (request->purpose == FI__FOR_PINS)
+        return fi__import_openly(job, site, fi__new_tape(job, &job->scratch));
+    return fi__import_segment(job, fi__model_at(site)->script, request->inputs,
+                              request->input_count, site->continuation, site->known, NULL);
+}
+
 /* Returns whether another follows. `arena` takes its continuation, and does not hold the last. */
 static bool fi__run_cpu_segment(fi__cpu_run *run, fi__arena *arena) {
     fi__job *job = run->job;
     const fi__request *request = run->request;
-    fi__segment segment =
-        fi__import_segment(job, request->context->model->script, request->inputs,
-                           request->input_count, run->continuation, &run->cache.known, NULL);
-    fi__key key = fi__key_with_guards(run->key, segment.continuation);
+    const fi__site *site = &run->site;
+    if (run->observer.goes_on && !run->observer.goes_on(job, site, run->observer.data))
+        return false;
+    fi__segment segment = fi__import_on_cpu(job, site);
+    fi__key key = fi__key_with_guards(fi__key_with_variables(site), segment.continuation);
     if (run->observer.visit && !fi__table_get(&run->visited, key)) {
         fi__table_put(job, &run->memory, &run->visited, key, run);
         run->observer.visit(job, &segment, run->observer.data);
@@ -150,6 +156,8 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.slots[fi__random_slot(script)] = request->context->random_state;
     fi__slot_access access = {fi__fetch_on_cpu, fi__append_on_cpu, &run};
     fi__start_slot_cache(&run.cache, &run.memory, request, access);
+    run.site = fi__first_site(job, request);
+    run.site.known = &run.cache.known;
     fi__cleanup started;
     fi__defer(job, &started, fi__end_cpu_run, &run);
     for (bool goes_on = true, is_odd = false; goes_on; is_odd = !is_odd) {

@@ -178,21 +178,34 @@ static void fi__give_up_plan(fi__job *job, const fi__request *request, fi__share
     fi__drop_instances(context, context->instances.count - 1);
 }
 
+static const fi__instance *fi__run_segment(fi__job *job, const fi__site *site) {
+    for (;;) {
+        fi__cached_instance *cached = fi__instance_for(job, site);
+        if (fi__start_segment(job, site->request, &cached->instance)) return &cached->instance;
+        fi__give_up_plan(job, site->request, cached->shared);
+    }
+}
+
 void fi__run_on_gpu(fi__job *job, void *data) {
     const fi__request *request = (const fi__request *)data;
     fi__site site = fi__start_run(job, request);
     fi__bind_inputs(job, request);
-    for (;;) {
-        fi__cached_instance *cached = fi__instance_for(job, &site);
-        if (!fi__start_segment(job, request, &cached->instance)) {
-            fi__give_up_plan(job, request, cached->shared);
-            continue;
-        }
-        if (!cached->instance.plan->continuation) break;
-        site = fi__continue_on_gpu(job, &site, &cached->instance);
+    for (const fi__instance *instance;
+         (instance = fi__run_segment(job, &site))->plan->continuation;) {
+        site = fi__continue_on_gpu(job, &site, instance);
         if (request->covering) fi__cover_range(job, &site, request->covering);
     }
     for (int i = 0; i < request->output_count; i++) fi__deliver(job, request, i);
+}
+
+void fi__follow_on_gpu(fi__job *job, const fi__request *request, fi__site_check *goes_on,
+                       void *data) {
+    fi__site site = fi__start_run(job, request);
+    while (goes_on(job, &site, data)) {
+        if (!site.continuation) fi__bind_inputs(job, request);
+        site = fi__continue_on_gpu(job, &site, fi__run_segment(job, &site));
+    }
+    fi__await_stream(job, &request->context->model->planner, &request->context->stream);
 }
 
 bool fi__foresee_outputs(fi__job *job, const fi__request *request) {

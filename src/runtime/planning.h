@@ -23,6 +23,10 @@ static inline fi__key fi__key_with_variables(const fi__site *site) {
     return fi__mix_bytes(site->key, site->variables, (size_t)site->count * sizeof(int64_t));
 }
 
+static inline bool fi__is_dynamic_axis(const fi_tensor_info *info, int axis) {
+    return axis >= info->rank || info->shape[axis] < 0;
+}
+
 /* Whether the run's loop conditions are those that a plan with these values was made for. */
 static inline bool fi__loops_agree(fi__job *job, const fi__site *site, const fi__plan *plan,
                                    const int64_t *values) {
@@ -54,6 +58,11 @@ FI__LIB bool fi__was_prepared(const fi__site *site); /* for its very sizes, perh
    dynamic shapes, so a model that meets one shape pays nothing for the others. From then on its
    bounds are its bucket. With `is_exact`, all that are not carried are plain numbers. */
 FI__LIB fi__unknowns fi__draft_unknowns(fi__job *job, const fi__site *site, bool is_exact);
+
+/* With all that may vary in its bucket, whatever has been seen. */
+FI__LIB fi__unknowns fi__open_unknowns(fi__job *job, const fi__site *site);
+/* The site's segment, with those on `tape`. */
+FI__LIB fi__segment fi__import_openly(fi__job *job, const fi__site *site, fi__tape *tape);
 
 /* ---- planning.c ---- */
 

@@ -5,7 +5,7 @@ fi__reporter fi__new_reporter(fi_context *context, const fi_tensor *inputs, int 
                               fi_report *report) {
     fi__request request = {context,          inputs, input_count, NULL, 0,
                            FI__FOR_A_REPORT, false,  false,       NULL};
-    fi__reporter reporter = {request, report, FI__ZERO, NULL, NULL};
+    fi__reporter reporter = {request, report, FI__ZERO, NULL, NULL, FI__ZERO, NULL, false};
     return reporter;
 }
 
@@ -19,6 +19,7 @@ void fi__begin_report(fi__job *job, fi__reporter *reporter, bool needs_data) {
     reporter->report->fates = reporter->fates =
         FI__KEEP(job, &context->report, fi_fate, node_count);
     for (int node = 0; node < node_count; node++) reporter->fates[node] = FI_FATE_DEAD;
+    reporter->wait_places = FI__NEW(job, int, node_count + 1);
 }
 
 fi_launch_info *fi__add_entry(fi__job *job, fi__reporter *reporter, const fi__ints *nodes,
@@ -53,6 +54,32 @@ void fi__add_fates(fi__reporter *reporter, fi__fates fates) {
         fi__raise_fate(&reporter->fates[entry->node], entry->fate);
 }
 
+static bool fi__readback_waits(const fi__request *request, const fi__readback *readback) {
+    bool is_input = readback->bytes && readback->slot < request->input_count;
+    return is_input ? request->inputs[readback->slot].memory == FI_MEMORY_DEVICE : readback->waits;
+}
+
+void fi__describe_continuation(fi__job *job, fi__reporter *reporter,
+                               const fi__continuation *continuation, int calls) {
+    if (!continuation) return;
+    reporter->has_later_segments = true;
+    fi__arena *arena = &reporter->request.context->report;
+    FI__ARRAY(const char *) tensors = FI__ZERO;
+    FI__EACH (fi__readback, readback, continuation->readbacks)
+        if (fi__readback_waits(&reporter->request, readback))
+            FI__PUSH(job, tensors, readback->tensor);
+    if (!tensors.count) return;
+    int *place = &reporter->wait_places[continuation->node + 1];
+    if (!*place) {
+        FI__KEEP_ITEMS(job, arena, const char *, tensors);
+        fi_wait_info wait = {continuation->node, {tensors.items, tensors.count}, 0};
+        FI__PUSH_IN(job, arena, reporter->waits, wait);
+        reporter->report->waits = reporter->waits.items;
+        *place = ++reporter->report->wait_count;
+    }
+    reporter->waits.items[*place - 1].calls += calls;
+}
+
 void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *plan, int calls) {
     fi__arena *arena = &reporter->request.context->report;
     fi__table candidates = FI__ZERO;
@@ -75,6 +102,7 @@ void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *pla
         }
     }
     fi__add_fates(reporter, plan->fates);
+    fi__describe_continuation(job, reporter, plan->continuation, calls);
     reporter->report->activation_bytes =
         FI__MAX(reporter->report->activation_bytes, (size_t)plan->arena_bytes.value);
 }
@@ -84,6 +112,7 @@ void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *pla
 typedef struct fi__inspection {
     fi__reporter reporter;
     const char *architecture;
+    fi__card card;
     FI__ARRAY(fi__text) graphs; /* by stage: that of each segment, one after another */
     FI__ARRAY(fi_stage_info) stages;
 } fi__inspection;
@@ -110,11 +139,10 @@ static void fi__add_stages(fi__job *job, fi__inspection *inspection, const fi__p
 static void fi__describe_segment(fi__job *job, const fi__segment *segment, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
     fi_model *model = inspection->reporter.request.context->model;
-    fi__card card = fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &model->lock);
     fi__lowered_segment source = {*segment, FI__ZERO, NULL};
-    fi__plan *plan = fi__dry_run_plan(job, &model->planner, &card, &source);
+    fi__plan *plan = fi__dry_run_plan(job, &model->planner, &inspection->card, &source);
     fi__defer(job, &planned, fi__free_plan, plan);
     fi__describe_plan(job, &inspection->reporter, plan, 1);
     fi__add_stages(job, inspection, plan);
@@ -125,7 +153,7 @@ static void fi__describe_segment(fi__job *job, const fi__segment *segment, void 
 static void fi__inspect_request(fi__job *job, void *data) {
     fi__inspection *inspection = (fi__inspection *)data;
     const fi__request *request = &inspection->reporter.request;
-    fi__cpu_observer observer = {fi__describe_segment, inspection, NULL};
+    fi__cpu_observer observer = {fi__describe_segment, inspection, NULL, NULL};
     fi__begin_report(job, &inspection->reporter, false);
     for (int i = 0; i < request->input_count; i++)
         if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory != FI_MEMORY_HOST)
@@ -133,12 +161,17 @@ static void fi__inspect_request(fi__job *job, void *data) {
                      "input \"%s\" is on the device, and fi_inspect takes only host tensors; their "
                      "data may be NULL",
                      request->context->model->script->inputs[i].name);
+    inspection->card =
+        fi__card_named(job, inspection->architecture ? inspection->architecture : "");
     fi__run_on_cpu(job, request, &observer);
+    fi__find_pins(job, &inspection->reporter, &inspection->card);
 }
 
 fi_status fi_inspect(fi_context *context, const fi_tensor *inputs, int input_count,
                      const char *architecture, fi_report *report, fi_error *error) {
-    fi__inspection inspection = {fi__new_reporter(context, inputs, input_count, report),
-                                 architecture, FI__ZERO, FI__ZERO};
+    fi__inspection inspection;
+    memset(&inspection, 0, sizeof inspection);
+    inspection.reporter = fi__new_reporter(context, inputs, input_count, report);
+    inspection.architecture = architecture;
     return fi__with_context(context, error, fi__inspect_request, &inspection);
 }

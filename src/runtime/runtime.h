@@ -177,11 +177,16 @@ FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int in
 
 /* ---- cpu.c, gpu.c: a checked request from start to end ---- */
 
+struct fi__site;
+/* Is asked before each segment. False ends the run there. */
+typedef bool fi__site_check(fi__job *job, const struct fi__site *site, void *data);
+
 typedef struct fi__cpu_observer {
     /* If set, sees each distinct segment before it first runs. */
     void (*visit)(fi__job *job, const fi__segment *segment, void *data);
     void *data;
-    double *node_seconds; /* if set, each ONNX node's time is added to it */
+    double *node_seconds;    /* if set, each ONNX node's time is added to it */
+    fi__site_check *goes_on; /* or NULL */
 } fi__cpu_observer;
 
 /* With no outputs in the request, the last segment is visited but not run. */
@@ -189,6 +194,9 @@ FI__LIB void fi__run_on_cpu(fi__job *job, const fi__request *request,
                             const fi__cpu_observer *observer);
 /* Takes a fi__request. Does not wait for the last segment. */
 FI__LIB void fi__run_on_gpu(fi__job *job, void *data);
+/* `goes_on` must refuse the last segment. It waits for those before. */
+FI__LIB void fi__follow_on_gpu(fi__job *job, const fi__request *request, fi__site_check *goes_on,
+                               void *data);
 /* Gives the outputs their types and shapes. False if those depend on what a
    launch computes. */
 FI__LIB bool fi__foresee_outputs(fi__job *job, const fi__request *request);

@@ -1,9 +1,15 @@
 /* The numbers that a segment starts from, and which of them a plan leaves open. */
 #include "runtime/planning.h"
 
+/* A search for pins has plans of its own, which no other run finds. */
+static fi__key fi__key_for_purpose(const fi__request *request, fi__key key) {
+    return request->purpose == FI__FOR_PINS ? fi__mix(key, FI__FOR_PINS) : key;
+}
+
 fi__site fi__first_site(fi__job *job, const fi__request *request) {
     fi_context *context = request->context;
-    fi__site site = {request, NULL, 0, &context->cache.known, NULL, 0};
+    fi__site site = {request, NULL, fi__key_for_purpose(request, 0), &context->cache.known,
+                     NULL,    0};
     FI__RESERVE(job, &context->memory, context->variables, request->input_count * FI_MAX_RANK + 1);
     site.variables = context->variables.items;
     for (int i = 0; i < request->input_count; i++) {
@@ -20,7 +26,8 @@ fi__site fi__next_site(fi__job *job, const fi__request *request, fi__slot_cache 
                        const fi__continuation *continuation, const int64_t *values) {
     fi_context *context = request->context;
     fi__key key = fi__run_continuation(job, cache, continuation, values);
-    fi__site site = {request, continuation, key, &cache->known, NULL, 0};
+    fi__site site = {request,       continuation, fi__key_for_purpose(request, key),
+                     &cache->known, NULL,         0};
     FI__RESERVE(job, &context->memory, context->variables,
                 continuation->carried.count + cache->known.variables.count + 1);
     site.variables = context->variables.items;
@@ -103,7 +110,34 @@ static void fi__find_twins(fi__job *job, const fi__site *site, fi__unknown *unkn
     }
 }
 
+fi__unknowns fi__open_unknowns(fi__job *job, const fi__site *site) {
+    const fi__request *request = site->request;
+    fi__unknowns unknowns = FI__ZERO;
+    for (int i = 0; i < site->count; i++) {
+        fi__unknown unknown = {site->variables[i], fi__bucket_of(site->variables[i]), -1, false,
+                               FI__ZERO};
+        FI__PUSH(job, unknowns, unknown);
+    }
+    if (site->continuation) return unknowns;
+    fi__unknown *own = unknowns.items;
+    for (int i = 0; i < request->input_count; i++) {
+        int rank = fi__is_given(&request->inputs[i]) ? request->inputs[i].rank : 0;
+        for (int axis = 0; axis < rank; axis++, own++)
+            if (!fi__is_dynamic_axis(&fi__model_at(site)->script->inputs[i], axis))
+                own->bounds.least = own->bounds.most = own->value;
+    }
+    fi__find_twins(job, site, unknowns.items);
+    return unknowns;
+}
+
+fi__segment fi__import_openly(fi__job *job, const fi__site *site, fi__tape *tape) {
+    const fi__size *sizes = fi__declare_unknowns(job, tape, fi__open_unknowns(job, site));
+    return fi__import_segment(job, fi__model_at(site)->script, site->request->inputs,
+                              site->request->input_count, site->continuation, site->known, sizes);
+}
+
 fi__unknowns fi__draft_unknowns(fi__job *job, const fi__site *site, bool is_exact) {
+    if (site->request->purpose == FI__FOR_PINS && !is_exact) return fi__open_unknowns(job, site);
     fi__unknowns unknowns = {FI__NEW(job, fi__unknown, site->count + 1), site->count, site->count};
     for (int i = 0; i < site->count; i++) {
         unknowns.items[i].value = site->variables[i];

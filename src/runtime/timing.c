@@ -52,6 +52,7 @@ static void fi__describe_nodes(fi__job *job, const fi__segment *segment, void *d
     const int *uses = fi__count_uses(segment->graph);
     fi__add_fates(&m->reporter,
                   fi__fates_at_import(job, &job->scratch, context->model->script, segment));
+    fi__describe_continuation(job, &m->reporter, segment->continuation, 1);
     FI__EACH (fi__trace, trace, segment->traces) {
         fi__work *work = &m->node_work[trace->node];
         if (work->operands.count) continue;
@@ -69,7 +70,7 @@ static void fi__time_on_cpu(fi__job *job, fi__measurement *m) {
     fi_context *context = reporter->request.context;
     int node_count = fi_node_count(context->model);
     m->node_work = FI__NEW(job, fi__work, node_count);
-    fi__cpu_observer observer = {fi__describe_nodes, m, FI__NEW(job, double, node_count)};
+    fi__cpu_observer observer = {fi__describe_nodes, m, FI__NEW(job, double, node_count), NULL};
     fi_report *report = reporter->report;
     report->started_ms = fi__clock_ms();
     fi__run_on_cpu(job, &reporter->request, &observer);
@@ -282,8 +283,10 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
         resident[i].memory = FI_MEMORY_DEVICE;
         resident[i].data = fi__pointer_to(context->bases[FI__FIRST_SLOT + i]);
     }
+    const fi_tensor *given = request->inputs;
     request->inputs = resident;
     fi__time_runs(job, m);
+    request->inputs = given;
     fi__launch_list launches = FI__ZERO;
     /* Each was planned with the sizes that it runs at. */
     int count = context->instances.count;
@@ -324,7 +327,10 @@ static void fi__time_request(fi__job *job, void *data) {
     reporter->report->run_ms = m->runs.items;
     reporter->report->run_count = m->runs.count;
     reporter->report->median_ms = fi__median(job, &m->runs);
-    if (m->times_launches) fi__announce_launches(m);
+    if (!m->times_launches) return;
+    fi__card any_card = fi__typical_card(FI__OLDEST_CAPABILITY);
+    fi__find_pins(job, reporter, reporter->card ? reporter->card : &any_card);
+    fi__announce_launches(m);
 }
 
 static fi_status fi__measure(fi__reporter reporter, const fi_timing *timing, bool times_launches,
