@@ -183,12 +183,13 @@ static fi__value fi__import_max_unpool(fi__graph *g, const fi__onnx_call *call) 
 }
 
 /* The taps, and their windows, that may cover each pixel of one axis. */
-typedef struct fi__covering {
+typedef struct fi__covering_taps {
     fi__value taps, windows, is_real;
-} fi__covering;
+} fi__covering_taps;
 
 /* For the pixels `at`. Axis `i` runs over the taps that may cover each. */
-static fi__covering fi__find_covering(fi__graph *g, const fi__sliding *s, int i, fi__value at) {
+static fi__covering_taps fi__find_covering(fi__graph *g, const fi__sliding *s, int i,
+                                           fi__value at) {
     double stride = (double)s->rule.stride[i], dilation = (double)s->rule.dilation[i];
     /* Without dilation, only every `stride`th tap can cover a given pixel. */
     int64_t step = dilation == 1 ? s->rule.stride[i] : 1;
@@ -198,8 +199,8 @@ static fi__covering fi__find_covering(fi__graph *g, const fi__sliding *s, int i,
     if (step > 1)
         taps = fi__add(g, fi__times(g, taps, stride), fi__with_scalar(g, FI__REM, at, stride));
     fi__value windows = fi__over(g, fi__sub(g, at, fi__times(g, taps, dilation)), stride);
-    fi__covering m = {fi__with_size(g, FI__MIN, taps, fi__size_plus(s->taps[i], -1)),
-                      fi__clamp_to_axis(g, windows, s->extents[i]), NULL};
+    fi__covering_taps m = {fi__with_size(g, FI__MIN, taps, fi__size_plus(s->taps[i], -1)),
+                           fi__clamp_to_axis(g, windows, s->extents[i]), NULL};
     fi__value met = fi__add(g, fi__times(g, m.windows, stride), fi__times(g, taps, dilation));
     m.is_real = fi__binary(g, FI__AND, fi__binary(g, FI__EQUAL, met, at),
                            fi__binary(g, FI__EQUAL, taps, m.taps));
@@ -220,7 +221,7 @@ static fi__value fi__sum_windows(fi__graph *g, const fi__sliding *s, fi__value x
     fi__value tap = NULL, window = NULL, is_real = NULL;
     for (int i = 0; i < s->spatial; i++) {
         fi__value at = fi__iota_along(g, type, image->dims[2 + i], s->spatial + 2 + i, rank);
-        fi__covering m = fi__find_covering(g, s, i, at);
+        fi__covering_taps m = fi__find_covering(g, s, i, at);
         tap = i ? fi__add(g, fi__times_size(g, tap, s->taps[i]), m.taps) : m.taps;
         window = i ? fi__add(g, fi__times_size(g, window, s->extents[i]), m.windows) : m.windows;
         is_real = i ? fi__binary(g, FI__AND, is_real, m.is_real) : m.is_real;
