@@ -75,9 +75,21 @@ static fi__value fi__import_sign(fi__graph *g, const fi__onnx_call *call) {
     return fi__masked_fill(g, otherwise, fi__is_above(g, x, 0), 1);
 }
 
+/* Of two sizes, as in padding to a multiple. The choices below would guard on whether it is 0. */
+static fi__value fi__modulus_of_sizes(fi__graph *g, const fi__onnx_call *call, fi__value rest) {
+    if (!rest->is_symbolic || !fi__is_single(rest) || !fi__is_signed_integer(rest->type))
+        return NULL;
+    const fi__size *a = fi__try_evaluate_sizes(g->job, call->in[0]);
+    const fi__size *b = fi__try_evaluate_sizes(g->job, call->in[1]);
+    if (!a || !b || fi__least(*b) <= 0) return NULL;
+    return fi__reshape(g, fi__size_value(g, rest->type, fi__size_mod(*a, *b)), &rest->shape);
+}
+
 static fi__value fi__import_mod(fi__graph *g, const fi__onnx_call *call) {
     fi__value divisor = call->in[1], rest = fi__binary(g, FI__REM, call->in[0], divisor);
     if (fi__int_attribute(call, "fmod", 0)) return rest;
+    fi__value known = fi__modulus_of_sizes(g, call, rest);
+    if (known) return known;
     /* The result takes the sign of the divisor, even where it is zero. */
     fi__value is_negative = fi__is_below(g, divisor, 0), size = fi__abs(g, rest);
     fi__value opposes =

@@ -97,6 +97,9 @@ static fi__size fi__scale_between(fi__size from, fi__size to) {
     return fi__monotone_call(fi__float_quotient, to, from);
 }
 
+/* Bits are too large for fi__size_max to keep their bounds. */
+static int64_t fi__greater_scale(const int64_t *scales) { return FI__MAX(scales[0], scales[1]); }
+
 static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__sizes sizes) {
     const fi__onnx_call *call = r->call;
     fi__require_entries(call, "sizes", sizes.count, axes.count);
@@ -112,7 +115,8 @@ static void fi__resize_to_sizes(fi__resizing *r, fi__ints axes, fi__sizes sizes)
     if (!fits_inside && !fi__attribute_is(call, "keep_aspect_ratio_policy", "not_smaller")) return;
     fi__size scale = r->scales[axes.items[0]];
     FI__EACH (int, axis, axes)
-        scale = (fits_inside ? fi__size_min : fi__size_max)(scale, r->scales[*axis]);
+        scale = fits_inside ? fi__size_min(scale, r->scales[*axis])
+                            : fi__monotone_call(fi__greater_scale, scale, r->scales[*axis]);
     FI__EACH (int, axis, axes) {
         r->scales[*axis] = scale;
         r->sizes[*axis] =
