@@ -139,7 +139,7 @@ static fi__element fi__apply_to_bools(fi__op op, const fi__element *a, const fi_
     int side = fi__is_known_element(b);
     const fi__element *other = side ? a : b;
     fi__number operands[2];
-    operands[side] = fi__integer(fi__pin(fi__element_bits(side ? b : a)));
+    operands[side] = fi__integer(!fi__guard_is(fi__element_bits(side ? b : a), 0));
     operands[!side] = fi__integer(0);
     int64_t if_false = fi__apply_op(op, FI_BOOL, operands).integer != 0;
     operands[!side] = fi__integer(1);

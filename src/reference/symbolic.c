@@ -195,10 +195,8 @@ static const fi__element *fi__element_of_reduce(fi__folder *f, fi__value x, fi__
     return lacking ? NULL : fi__keep_element(f, fi__total_of_elements(x, terms, count));
 }
 
-static const fi__element *fi__element_of_leaf(const fi__folder *f, fi__value x, fi__size index) {
-    /* A cast to its own type rounds a FORMULA as storing it would. */
-    fi__element element = x->primitive == FI__IOTA ? fi__make_element(FI_I64, index)
-                                                   : fi__make_element(x->type, x->as.formula);
+static const fi__element *fi__element_of_iota(const fi__folder *f, fi__value x, fi__size index) {
+    fi__element element = fi__make_element(FI_I64, index);
     return fi__keep_element(f, fi__cast_element(&element, x->type));
 }
 
@@ -216,8 +214,9 @@ static bool fi__folds_plainly(const fi__folder *f, fi__value x) {
 }
 
 static const fi__element *fi__compute_element(fi__folder *f, fi__value x, fi__size index) {
-    if (x->primitive == FI__IOTA || x->primitive == FI__FORMULA)
-        return fi__element_of_leaf(f, x, index);
+    if (x->primitive == FI__FORMULA)
+        return fi__keep_element(f, fi__make_element(x->type, x->as.formula));
+    if (x->primitive == FI__IOTA) return fi__element_of_iota(f, x, index);
     if (fi__is_fixed(index) && fi__folds_plainly(f, x)) return fi__folded_element(f, x, index);
     if (x->custom || x->formulas->count >= FI__MOST_FORMULAS)
         return fi__pinned_element(f, x, index);
