@@ -55,6 +55,8 @@ const fi__size *fi__short_elements(fi__importer *im, fi__value x) {
 fi__value fi__fold_sizes(fi__importer *im, fi__value x) {
     if (!x->is_constant || fi__is_empty(x) || !x->is_symbolic) return x;
     const fi__size *elements = fi__short_elements(im, x);
+    /* As a FORMULA, a float would no longer be known to be a fraction of sizes. */
+    if (elements && fi__is_float(x->type) && !fi__is_fixed(*elements)) return x;
     return elements ? fi__formula_list(im->g, x->type, &x->shape, elements) : x;
 }
 

@@ -147,7 +147,8 @@ static fi__sequence fi__hand_over_sequence(fi__handover *h, const fi__binding *b
 /* Or a sum of sizes would carry all its terms through every later segment. */
 static fi__value fi__fold_short_constant(fi__importer *im, fi__value x) {
     if (!x->is_constant || !x->input_count) return x;
-    if (x->is_symbolic) return fi__fold_sizes(im, x);
+    const fi__size *elements = x->is_symbolic ? fi__short_elements(im, x) : NULL;
+    if (x->is_symbolic) return elements ? fi__formula_list(im->g, x->type, &x->shape, elements) : x;
     if (fi__actual_count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK) ||
         !fi__host_can_compute(im, x))
         return x;
