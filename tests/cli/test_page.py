@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 from browser import CHROMIUM, Browser
-from command_line import BRIEFLY, convolutions, read_json, succeed
+from command_line import BRIEFLY, convolutions, read_json, succeed, waiting_and_pinned
 from harness import emulated_device, stage
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
@@ -55,6 +55,19 @@ def test_names_stay_text_and_nothing_is_fetched(exported):
     assert browser.text("#launch h2") == f"{MARKUP}/Conv"
     assert not browser.each("img") and len(browser.each("script")) == 2
     assert len(browser.seen("Network.requestWillBeSent")) == 1
+
+
+def test_waits_and_pins_are_listed_if_there_are_any(exported, tmp_path):
+    browser, page, _ = exported
+    browser.open(page)
+    assert browser.evaluate("document.getElementById('host-section').hidden")
+    model = stage(waiting_and_pinned(), None, tmp_path)
+    succeed(emulated_device(), "profile", *model, *BRIEFLY, f"--exportHtml={tmp_path}/page.html")
+    browser.open(tmp_path / "page.html")
+    assert browser.each("#host td:last-child") == [
+        "count (Range) needs total from the GPU",
+        *(f"{name} (Det) ties the plan to one size" for name in ("early", "late", "counted")),
+    ]
 
 
 @pytest.mark.parametrize("width", [420, 1440])

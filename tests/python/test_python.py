@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from command_line import MATRIX, loosely_declared, with_defaults
+from command_line import MATRIX, loosely_declared, waiting_and_pinned, with_defaults
 from fastinfer import _c, _elements, _tensors
 from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
 from onnx import TensorProto, helper
@@ -348,6 +348,12 @@ def test_profile():
     ]
     assert profile.device == "CPU reference" and profile.median_ms > 0
     assert sum(launch.share for launch in profile.launches) == pytest.approx(1)
+
+
+def test_profile_names_waits_and_pins():
+    profile = on_cpu(waiting_and_pinned()).profile(waiting_and_pinned().feeds, seconds=0)
+    assert profile.waits == [fastinfer.Wait(node="count", tensors=["total"], calls=1)]
+    assert profile.pinned_nodes == ["early", "late", "counted"]
 
 
 def test_bytes_are_kept_and_may_name_external_weights(tmp_path):

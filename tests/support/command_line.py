@@ -94,6 +94,21 @@ def counting_loop():
     return model
 
 
+def waiting_and_pinned():
+    """The node "count" waits for "total". Three Det nodes each pin a size: "early" and "late" those
+    of inputs, and "counted" the one that is read back."""
+    model = Model()
+    x = model.input(np.float32([[1, 0], [0, 1]]), "x", ["n", "n"])
+    y = model.input(np.float32([[1, 2], [3, 4]]), "y", ["m", "m"])
+    early = model.node("Det", x, name="early")
+    total = model.node("Cast", model.node("Add", early, np.float32(1)), to=Type.INT64, name="total")
+    steps = model.node("Cast", model.node("Range", 0, total, 1, name="count"), to=Type.FLOAT)
+    late = model.node("Det", y, name="late")
+    square = model.node("Add", steps, model.node("Unsqueeze", steps, [1]))
+    model.output(model.node("Add", late, model.node("Det", square, name="counted")))
+    return model
+
+
 def convolutions(*modules):
     """A Conv and a Relu in each, called MODULE/Conv and MODULE/Relu. The images are 8x6x6."""
     random = np.random.default_rng(0)
