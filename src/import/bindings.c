@@ -68,6 +68,8 @@ bool fi__learn(fi__importer *im, int name) {
     bool is_known = !x || x->is_constant;
     FI__EACH (fi__stack, stack, binding.sequence) is_known &= !stack->append_buffer;
     if (!is_known) {
+        /* Its elements may be variables, but not their number. */
+        for (int axis = 0; x && axis < fi__rank(x); axis++) fi__pin(fi__dim(x, axis));
         fi__binding_of(im, name)->needs_readback = im->is_waiting = true;
     } else if (x && x->primitive == FI__CONSTANT) {
         fi__page_in(im->job, x->data, fi__actual_bytes(x));

@@ -80,10 +80,9 @@ static void fi__add_readback(fi__handover *h, fi__readback readback, int name) {
     *is_listed = true;
 }
 
-/* As fi__hand_over, but the next segment will know its elements. */
+/* As fi__hand_over, but the next segment will know its elements. Its shape is fixed. */
 static fi__value fi__hand_over_known(fi__handover *h, fi__value x, int name) {
     fi__importer *im = h->im;
-    for (int axis = 0; axis < fi__rank(x); axis++) fi__pin(fi__dim(x, axis));
     fi__value input = fi__hand_over(h, x, true);
     fi__readback readback = {input->as.slot, x->type, fi__actual_bytes(x), 0, NULL, false};
     if (fi__may_hold_sizes(x)) readback.variable_count = (int)fi__actual_count(x);
@@ -112,12 +111,13 @@ static fi__sequence fi__move_to_append_buffer(fi__handover *h, fi__sequence sequ
     fi__value packed = fi__pack_elements(h->im->g, loose, &append.shapes);
     sequence.count = first - !append.starts_anew;
     const fi__stack *bottom = &sequence.items[sequence.count];
-    fi__stack append_buffer = {NULL,         fi__fixed(1), 0,    bottom->append_buffer,
-                               bottom->type, FI__ZERO,     false};
+    fi__stack append_buffer = FI__ZERO;
+    append_buffer.count = fi__fixed(1);
+    append_buffer.type = bottom->type;
     append_buffer.is_ragged = bottom->is_ragged || append.shapes.count > 1 ||
                               !fi__surely_same_shape(&bottom->shape, &loose.items->shape);
     if (!append_buffer.is_ragged) append_buffer.shape = bottom->shape;
-    if (append.starts_anew) append_buffer.append_buffer = fi__take_slot(h);
+    append_buffer.append_buffer = append.starts_anew ? fi__take_slot(h) : bottom->append_buffer;
     append.append_buffer = append_buffer.append_buffer;
     append.from = fi__store_in_slot(h, packed);
     append.bytes = fi__bytes(packed);
@@ -147,8 +147,10 @@ static fi__sequence fi__hand_over_sequence(fi__handover *h, const fi__binding *b
 /* Or a sum of sizes would carry all its terms through every later segment. */
 static fi__value fi__fold_short_constant(fi__importer *im, fi__value x) {
     if (!x->is_constant || !x->input_count) return x;
-    const fi__size *elements = x->is_symbolic ? fi__short_elements(im, x) : NULL;
-    if (x->is_symbolic) return elements ? fi__formula_list(im->g, x->type, &x->shape, elements) : x;
+    if (x->is_symbolic) {
+        const fi__size *elements = fi__short_elements(im, x);
+        return elements ? fi__formula_list(im->g, x->type, &x->shape, elements) : x;
+    }
     if (fi__actual_count(x) > (fi__is_float(x->type) ? 1 : FI_MAX_RANK) ||
         !fi__host_can_compute(im, x))
         return x;

@@ -92,7 +92,7 @@ typedef struct fi__readback {
     size_t bytes;       /* of a tensor, which is never empty; 0 for an append buffer */
     int variable_count; /* of its elements, if those are variables of the next segment; or 0 */
     const char *tensor; /* its name in the model, for reports */
-    bool waits; /* for the GPU, as a rule; the host knows the others, or a model's input is there */
+    bool waits;         /* the GPU computes it, and the host does not */
 } fi__readback;
 
 /* A number, or else a place among the checkpoint's spilled sizes. */

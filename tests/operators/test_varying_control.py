@@ -71,6 +71,19 @@ def test_a_shape_that_is_given_may_change_its_meaning(gpu):
     assert_unpinned(gpu, model, feeds)
 
 
+def test_a_list_that_is_read_back_may_change_its_length(gpu):
+    """It has two names, of which the first is only handed on."""
+    model = parsed("""
+    g (float[6, 4] x, int64[n] given) => (float[] y, int64[n] z) {
+        other = Abs(given)
+        shape = Identity(other)
+        y = Reshape(x, shape)
+        z = Neg(other)
+    }""")
+    shapes = [24], [6, 4], [2, 3, 4], [4, 6], [2, 2, 3, 2], [3, 4, 2]
+    assert_right_in_a_row(gpu, model, [{"x": ramp(6, 4), "given": i64(s)} for s in shapes])
+
+
 def test_one_wait_brings_every_size_that_is_ready(gpu):
     """The second is needed only later, and through more arithmetic."""
     model = parsed("""
