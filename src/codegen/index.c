@@ -190,8 +190,8 @@ fi__expr fi__index_value(fi__program *p, fi__index index) {
     return is_atom ? index.terms[0].atom : fi__express(p, &draft);
 }
 
-/* index = divisor * result + rest, where the rest has the terms that may not divide, and its lowest
-   value is in [0, divisor). */
+/* index = divisor * result + rest, where the rest has the terms that may not divide, and is never
+   negative. */
 static fi__index fi__split_multiples(fi__program *p, fi__index index, fi__size divisor,
                                      fi__index *rest) {
     fi__term *terms = FI__KEEP(p->job, p->memory, fi__term, index.count);
@@ -205,7 +205,10 @@ static fi__index fi__split_multiples(fi__program *p, fi__index index, fi__size d
     fi__size low, high;
     *rest = fi__subtract_scaled(p, index, whole, divisor);
     fi__index_range(p, *rest, &low, &high);
-    whole.offset = fi__size_div(low, divisor);
+    /* A quotient of formulas that is not exact would be 0 in some buckets, and change the text. */
+    bool are_plain = fi__is_fixed(low) && fi__is_fixed(divisor);
+    if (are_plain || fi__least(low) < 0 || fi__surely_multiple(low, divisor))
+        whole.offset = fi__size_div(low, divisor);
     rest->offset = fi__size_sub(rest->offset, fi__size_mul(whole.offset, divisor));
     return whole;
 }

@@ -155,6 +155,21 @@ static int fi__pass_over_rows(fi__rows *rows, bool is_one_pass) {
                          d->lanes_are_summed ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS);
 }
 
+/* `at`, a member's step number `step`, as a coordinate of elements that are touched only if it lies
+   in the row. */
+static fi__index fi__within_row(fi__rows *rows, fi__index at, int step) {
+    const fi__kernel_desc *d = &rows->loop.desc;
+    const fi__shape *shape = &rows->steps.shape;
+    /* Its range must not follow from the team's size, or which tests are dropped would too. */
+    if (!fi__is_fixed(d->steps)) {
+        const char *name = fi__format(rows->l->job, "(team.member + %d * team.size)", step);
+        return fi__counter(d->program, name, d->steps, FI__BEFORE_ANCHOR, false);
+    }
+    /* Coordinates past the end would keep reshapes of a row's axes from cancelling. */
+    bool has_one_axis = fi__surely_equal(shape->dims[rows->steps.inner], fi__elements(shape));
+    return has_one_axis ? at : fi__clamp_below(d->program, at, d->steps);
+}
+
 /* Each member of a team holds `most` steps of a row whose length varies, and otherwise as many as
    the row needs. Returns the size of the team. */
 static int fi__hold_rows(fi__rows *rows, int most) {
@@ -167,17 +182,13 @@ static int fi__hold_rows(fi__rows *rows, int most) {
                         : (int)FI__SMALLEST_TEAM;
     while ((int64_t)team * most < steps) team *= 2;
     int held = is_fixed ? (int)fi__ceil_div(steps, team) : most;
-    bool has_several_axes = !fi__surely_equal(rows->steps.shape.dims[rows->steps.inner],
-                                              fi__elements(&rows->steps.shape));
     fi__index member = fi__counter(p, "team.member", fi__fixed(team), FI__BEFORE_ANCHOR, false);
     fi__coordinates places[FI__MOST_HELD_STEPS];
     fi__expr is_inside[FI__MOST_HELD_STEPS];
     for (int step = 0; step < held; step++) {
         fi__index at = fi__offset_by(member, fi__fixed((int64_t)step * team));
         is_inside[step] = fi__inside(p, at, d->steps);
-        /* Coordinates past the end would keep reshapes of a row's axes from cancelling. */
-        if (is_inside[step] && has_several_axes) at = fi__clamp_below(p, at, d->steps);
-        places[step] = fi__element_at(rows, at);
+        places[step] = fi__element_at(rows, is_inside[step] ? fi__within_row(rows, at, step) : at);
     }
     for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
         fi__value reduce = rows->group->reductions.items[i];
