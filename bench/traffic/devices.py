@@ -11,6 +11,8 @@ from fastinfer._tensors import Form
 
 from ..server import Sizes
 
+FRAMES_IN_PHONEME = 3
+
 
 class Gpu:
     def __init__(self) -> None:
@@ -49,8 +51,8 @@ class IdleDriver:
         return array
 
     def expect(self, sizes: Sizes) -> None:
-        """Makes every size that depends on values as new as the shape."""
-        self._readback.value = min(sizes.values())
+        """Only speech has sizes that depend on values, and each is taken to be its duration."""
+        self._readback.value = FRAMES_IN_PHONEME * min(sizes.values())
 
     def wait(self) -> None:
         pass

@@ -51,18 +51,18 @@ int cuDeviceGetAttribute(int *value, int attribute) {
     }
 }
 
+#define FIRST_DEVICE_ADDRESS (1ull << 56)
+
 /* A program may set these. The first lets host memory stand for the GPU's. The second, unless it is
-   0, is what each copy of one number from the GPU gives, for sizes that depend on values. */
+   0, is any one number that a kernel has left, for sizes that depend on values. */
 bool idle_takes_any_pointer;
 int64_t idle_readback;
 
-int cuMemcpyDtoHAsync_v2(void *to, fi__address from, size_t size) {
-    (void)from;
-    if (idle_readback && size <= sizeof idle_readback) memcpy(to, &idle_readback, size);
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size) {
+    if ((uintptr_t)from < FIRST_DEVICE_ADDRESS) memcpy(to, from, size);
+    else if (idle_readback && size <= sizeof idle_readback) memcpy(to, &idle_readback, size);
     return 0;
 }
-
-#define FIRST_DEVICE_ADDRESS (1ull << 56)
 
 int cuMemAllocFromPoolAsync(fi__address *address, size_t size) {
     static fi__address next = FIRST_DEVICE_ADDRESS;
