@@ -204,11 +204,11 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__index vector =
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
-    place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
+    bool is_conv = anchor->primitive == FI__CONV;
+    if (is_conv) place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
     if (conv->is_volume) place.at[0] = fi__divide(p, place.at[0], fi__dim(anchor, 2), &place.at[2]);
     place.at[2 + conv->is_volume] =
         fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
-    bool is_conv = anchor->primitive == FI__CONV;
     place.at[is_conv ? fi__rank(anchor) - 1 : 1] =
         fi__counter(p, "at.x", conv->result[0], FI__BEFORE_ANCHOR, false);
     place.at[is_conv ? 1 : 2] = fi__walk_to(p, &channels, vector).at[0];
