@@ -95,6 +95,7 @@ struct Algorithm {
     uint8_t bias_alignment;
     std::array<uint8_t, 4> stride_alignments;
     std::array<uint32_t, 4> alignments;
+    int64_t columns;
 };
 static_assert(sizeof(Algorithm) <= sizeof fi__cublasLtMatmulHeuristicResult_t::algorithm);
 
@@ -165,6 +166,8 @@ struct Problem {
     int check(const Algorithm &algorithm) const {
         REQUIRE(algorithm.signature == signature(), BLAS_UNSUPPORTED,
                 "the algorithm is for other types, transposes or epilogues");
+        REQUIRE(!setting("EMULATOR_BLAS_IS_FUSSY", 0) || algorithm.columns == layouts[D].columns,
+                BLAS_UNSUPPORTED, "the algorithm is for another size");
         for (int i : {A, B, C, D}) {
             REQUIRE(layouts[i].stride_alignment() >= algorithm.stride_alignments[i],
                     BLAS_UNSUPPORTED, "the algorithm is for strides that are more aligned");
@@ -324,7 +327,8 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
                            false,
                            alignment_of(uintptr_t(problem.operation.bias)),
                            {},
-                           preference.alignments};
+                           preference.alignments,
+                           problem.layouts[D].columns};
     for (int i : {A, B, C, D}) {
         REQUIRE(preference.alignments[i] >= size_of(problem.layouts[i].type), BLAS_UNSUPPORTED,
                 "a matrix is less aligned than its elements");

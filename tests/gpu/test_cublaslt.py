@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpu.test_tactics_in_a_row import forced
 from harness import EMULATOR, Model, assert_close, oracle, stage
+from many_shapes import assert_right_in_a_row
 from onnx import parser
 
 NO_SUGGESTION, NO_LAUNCH = {"EMULATOR_BLAS_SUGGESTIONS": 0}, {"EMULATOR_BLAS_LAUNCHES": 0}
@@ -117,6 +119,19 @@ def test_a_tuning_result_or_known_tactic_gives_way(emulator, tmp_path, refusing)
 def test_a_prepared_range_gives_way(tactics, refusing):
     shapes = "--minShapes=x:3x16", "--maxShapes=x:7x16"
     assert tactics("bench", 4, *FORCED, *shapes, **refusing) == ["direct"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "gives_way"),
+    [({"EMULATOR_BLAS_IS_FUSSY": 1}, False), ({"EMULATOR_BLAS_LAUNCHES": 2}, True)],
+)
+def test_a_refusal_at_a_new_size(emulator, monkeypatch, variables, gives_way):
+    """An algorithm that does not suit the size is replaced on the spot."""
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    feeds = [{"x": noise(rows, 16)} for rows in (5, 9, 16, 12, 10)]
+    assert_right_in_a_row(emulator, forced(product(4), "gemm", b""), feeds)
+    assert bool(has_given_way(emulator)) == gives_way
 
 
 def test_refusals_do_not_replan_for_each_layer(emulator):

@@ -98,8 +98,8 @@ SIZES = {
 ODD_SIZES = {
     "n": [1, 1, 1, 2, 0],
     "d": [2, 1, 3, 4, 2],
-    "h": [7, 1, 3, 2, 5],
-    "w": [8, 40, 1, 2, 5],
+    "h": [7, 1, 6, 5, 5],
+    "w": [8, 40, 1, 5, 5],
 }
 
 
@@ -117,11 +117,14 @@ def test_products(gpu, tactic, layer):
     assert_served_by_buckets(gpu, plans)
 
 
-@pytest.mark.parametrize("layer", ["square", "strided", "line", "projection"])
-def test_hoppers_plans_serve_whole_buckets(idle, layer):
+@pytest.mark.parametrize(
+    ("tactic", "layer"), cases({"wgmma.im2col": ["strided", "projection"], "gemm": ["square"]})
+)
+def test_large_plans_serve_whole_buckets(idle, tactic, layer):
+    """TMA's limits hold at every size, and no chunk of im2col's windows is empty."""
     model = LAYERS[layer]()
-    feeds = feeds_at(model, n=[2, 3, 4, 2], h=[70, 129, 256, 200], w=[90, 256, 129, 131])
-    outcomes = outcomes_in_a_row(idle, forced(model, "wgmma.im2col"), feeds, precision="fp16")
+    feeds = feeds_at(model, n=[2, 2, 2], h=[70, 257, 260], w=[90, 258, 257])
+    outcomes = outcomes_in_a_row(idle, forced(model, tactic), feeds, precision="fp16")
     plans = plans_in(idle.log)
     assert all(isinstance(outcome, dict) for outcome in outcomes) and len(plans.domains) == 2
     assert_served_by_buckets(idle, plans)

@@ -4,12 +4,15 @@ import re
 from itertools import pairwise
 
 import numpy as np
-from harness import Model
+import pytest
+from harness import Model, made, serialized
+
+from bench.server import serve
 
 
 def layers(*widths, rows=1024):
     model = Model()
-    x = model.input(np.ones((rows, widths[0]), np.float32))
+    x = model.input(np.ones((rows, widths[0]), np.float32), shape=["rows", widths[0]])
     for inputs, outputs in pairwise(widths):
         x = model.node("Relu", model.node("MatMul", x, np.ones((inputs, outputs), np.float32)))
     model.output(x)
@@ -86,3 +89,26 @@ def test_two_cards_with_the_same_tactics_rank_them_differently(cpu):
         for name in ("sm_86", "sm_89")
     )
     assert set(older) == set(newer) and older != newer
+
+
+def served(idle, folder, model, rows):
+    (folder / "model.onnx").write_bytes(serialized(model))
+    commands = [("run", {"rows": count}) for count in rows]
+    return serve(made("build/serving"), folder / "model.onnx", commands, **idle.environment)
+
+
+RISING = [2**power + 1 for power in range(1, 14)]
+
+
+@pytest.mark.parametrize("rows", [RISING, RISING[::-1]], ids=["rising", "falling"])
+def test_new_sizes_are_never_tuned_and_seldom_compiled_for(idle, tmp_path, rows):
+    answers = served(idle, tmp_path, layers(384, 1152, 384, 1536, 384), rows + rows)
+    assert answers[-1].tuned == answers[0].tuned > 0
+    waits = sum(after.compiled > before.compiled for before, after in pairwise(answers))
+    assert 1 <= waits <= 3  # a tile that suits one end is very slow at the other
+    assert answers[-1].compiled == answers[len(rows) - 1].compiled
+
+
+def test_large_weights_are_not_packed_again_for_new_sizes(idle, tmp_path):
+    answers = served(idle, tmp_path, layers(4096, 4096), RISING[:10])
+    assert answers[-1].weight_bytes <= 2 * answers[0].weight_bytes
