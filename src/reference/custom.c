@@ -4,9 +4,10 @@
 /* The elements of `x` as a tensor of the shape of `like`, in scratch memory. */
 static void *fi__broadcast_copy(fi__job *job, fi__value x, const void *in, fi__value like) {
     int64_t count = fi__actual_count(like);
-    void *copy = fi__allocate(job, &job->scratch, (size_t)count, fi_type_size(x->type));
+    size_t width = fi_type_size(x->type);
+    void *copy = fi__allocate(job, &job->scratch, (size_t)count, width);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &like->shape))
-        fi__copy_element(x->type, copy, p.index, in, fi__element_index(x, p.at));
+        fi__copy_element(width, copy, p.index, in, fi__element_index(x, p.at));
     return copy;
 }
 

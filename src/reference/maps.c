@@ -7,8 +7,9 @@
 static void fi__paste(fi__value node, void *out, fi__value x, const void *in,
                       const int64_t *corner) {
     int64_t first = fi__element_index(node, corner), count = fi__actual_count(x);
+    size_t width = fi_type_size(x->type);
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &x->shape))
-        fi__copy_element(x->type, out, first + fi__element_index(node, p.at), in, p.index);
+        fi__copy_element(width, out, first + fi__element_index(node, p.at), in, p.index);
 }
 
 void fi__reference_source(fi__job *job, fi__value node, const void *const *in, void *out) {
@@ -57,19 +58,21 @@ void fi__reference_view(fi__job *job, fi__value node, const void *const *in, voi
     (void)job;
     const fi__view_rule *rule = &node->as.view;
     int64_t count = fi__actual_count(node), start[FI_MAX_RANK], at[FI_MAX_RANK];
+    size_t width = fi_type_size(node->type);
     for (int axis = 0; axis < FI_MAX_RANK; axis++) start[axis] = rule->start[axis].value;
     for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &node->shape)) {
         memcpy(at, start, sizeof at);
         for (int axis = 0; axis < fi__rank(node); axis++)
             at[rule->source[axis]] += rule->step[axis] * p.at[axis];
-        fi__copy_element(node->type, out, p.index, in[0], fi__element_index(node->inputs[0], at));
+        fi__copy_element(width, out, p.index, in[0], fi__element_index(node->inputs[0], at));
     }
 }
 
 void fi__reference_pad(fi__job *job, fi__value node, const void *const *in, void *out) {
     (void)job;
+    size_t width = fi_type_size(node->type);
     for (int64_t i = 0, count = fi__actual_count(node); i < count; i++)
-        fi__copy_element(node->type, out, i, in[1], 0);
+        fi__copy_element(width, out, i, in[1], 0);
     int64_t corner[FI_MAX_RANK];
     for (int axis = 0; axis < FI_MAX_RANK; axis++) corner[axis] = node->as.before[axis].value;
     fi__paste(node, out, node->inputs[0], in[0], corner);
@@ -103,6 +106,6 @@ void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, v
         memcpy(at, p.at, sizeof at);
         at[node->as.axis] = fi__checked_index(job, index, size);
         const char *element = (const char *)in[0] + (size_t)fi__element_index(x, at) * width;
-        fi__copy_element(node->type, out, p.index, fi__page_in(job, element, width), 0);
+        fi__copy_element(width, out, p.index, fi__page_in(job, element, width), 0);
     }
 }

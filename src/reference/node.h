@@ -37,9 +37,8 @@ static inline int64_t fi__element_index(fi__value x, const int64_t *at) {
     return index;
 }
 
-static inline void fi__copy_element(fi_type type, void *to, int64_t to_index, const void *from,
+static inline void fi__copy_element(size_t size, void *to, int64_t to_index, const void *from,
                                     int64_t from_index) {
-    size_t size = fi_type_size(type);
     memcpy((char *)to + (size_t)to_index * size, (const char *)from + (size_t)from_index * size,
            size);
 }

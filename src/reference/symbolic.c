@@ -202,8 +202,7 @@ static const fi__element *fi__element_of_iota(const fi__folder *f, fi__value x, 
 
 static bool fi__is_at_hand(fi__value x) { return x->primitive == FI__CONSTANT || x->data; }
 
-/* Whether the reference gives it with no pin, and where the folder only tries, in one short step.
- */
+/* Whether the reference gives it with no pin. A folder that only tries allows one short step. */
 static bool fi__folds_plainly(const fi__folder *f, fi__value x) {
     if (x->is_symbolic || !x->is_constant) return false;
     if (f->may_guard || fi__is_at_hand(x)) return true;
