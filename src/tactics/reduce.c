@@ -30,6 +30,7 @@ static fi__loop fi__start_loop(fi__lowering *l, const fi__walk *items, int lanes
     fi__program *p = loop.desc.program;
     loop.desc.skeleton = FI__REDUCE_SKELETON;
     loop.desc.items = fi__walk_length(items);
+    loop.desc.most_threads = FI__BLOCK_THREADS;
     loop.desc.steps = steps;
     loop.desc.is_unrolled = is_unrolled;
     loop.place = fi__walk_to(
@@ -83,9 +84,7 @@ static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *
     fi__program *p = d->program;
     p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
-    bool may_be_large = d->lanes_are_summed && !fi__is_fixed(d->steps);
-    d->most_threads =
-        may_be_large || team > FI__BLOCK_THREADS ? FI__LARGEST_BLOCK : FI__BLOCK_THREADS;
+    if (team > FI__BLOCK_THREADS) d->most_threads = FI__LARGEST_BLOCK;
     int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
     fi__launch *launch = fi__add_kernel(l, d, tactic, fi__size_ceil_over(d->items, teams));
     launch->threads[0] = fi__fixed(d->lanes_are_summed ? team : teams);
@@ -230,12 +229,20 @@ static void fi__start_rows(fi__rows *rows) {
     rows->steps = steps;
 }
 
+/* Whether its kernel should allow the largest team, for the sake of other buckets. That leaves too
+   few registers for held vectors. */
+static bool fi__may_outgrow_block(const fi__kernel_desc *d, bool is_held) {
+    if (!d->lanes_are_summed || (fi__is_fixed(d->items) && fi__is_fixed(d->steps))) return false;
+    return is_held ? d->program->lanes == 1 && !fi__is_fixed(d->steps)
+                   : fi__is_longer(d->steps, FI__LARGEST_BLOCK);
+}
+
 void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     fi__rows rows = FI__ZERO;
     rows.l = l;
     rows.group = group;
     fi__start_rows(&rows);
-    const fi__kernel_desc *d = &rows.loop.desc;
+    fi__kernel_desc *d = &rows.loop.desc;
     bool is_one_pass =
         group->reductions.count == 1 &&
         fi__surely_equal(fi__count(group->stores.items[0]), fi__count(group->anchor));
@@ -243,5 +250,6 @@ void fi__lower_reduce(fi__lowering *l, const fi__group *group) {
     bool is_held = !is_one_pass && d->lanes_are_summed &&
                    fi__most(d->steps) <= (int64_t)most_held * FI__LARGEST_BLOCK;
     int team = is_held ? fi__hold_rows(&rows, most_held) : fi__pass_over_rows(&rows, is_one_pass);
+    if (fi__may_outgrow_block(d, is_held)) d->most_threads = FI__LARGEST_BLOCK;
     fi__launch_teams(l, group, &rows.loop, team, "reduce");
 }
