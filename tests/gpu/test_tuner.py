@@ -110,5 +110,5 @@ def test_new_sizes_are_never_tuned_and_seldom_compiled_for(idle, tmp_path, rows)
 
 
 def test_large_weights_are_not_packed_again_for_new_sizes(idle, tmp_path):
-    answers = served(idle, tmp_path, layers(4096, 4096), RISING[:10])
-    assert answers[-1].weight_bytes <= 2 * answers[0].weight_bytes
+    answers = served(idle, tmp_path, layers(4096, 4096), RISING[:11])
+    assert answers[-1].weight_bytes == answers[0].weight_bytes
