@@ -16,6 +16,11 @@ MOST_ELEMENTS = 60000
 END = 1 << 30
 
 
+def bucket(size: int) -> int:
+    """Its top. The buckets are 0, 1, 2 to 4, 5 to 8 and so on."""
+    return size if size < 2 else max(4, 1 << (size - 1).bit_length())
+
+
 @dataclass(frozen=True, eq=False)
 class Dynamic:
     """An axis's size, of which only a bound is known. It equals itself alone."""
@@ -46,22 +51,25 @@ class DynamicGraph:
     Steps read sizes with Shape, as exporters do, and keep values near 1.
     """
 
-    def __init__(self, seed: int, steps: int):
+    def __init__(self, seed: int, sides=SIDES, batches=BATCHES, channels=(3, 8, 16)):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.model, self.channels = Model(), self.rng.choice([3, 8, 16])
-        shape = (Dynamic(max(BATCHES)), self.channels, Dynamic(max(SIDES)), Dynamic(max(SIDES)))
+        self.model, self.channels = Model(), self.rng.choice(channels)
+        self.sides, self.batches = sides, batches
+        shape = (Dynamic(max(batches)), self.channels, Dynamic(max(sides)), Dynamic(max(sides)))
         declared = [size if isinstance(size, int) else None for size in shape]
         self.values = [Value(self.model.input(self.noise(()), "x", declared), shape)]
         # Whether this broadcasts along an axis differs from run to run.
         other = self.model.input(self.noise(()), "other", [None] * 4)
         self.values.append(self.node(shape, "Add", self.values[0], other))
-        self.grow(steps)
 
     def grow(self, steps):
         menu = [self.unary, self.binary, self.transpose, self.merge, self.tokens, self.slice]
         menu += [self.pad, self.concat, self.reverse, self.positions, self.triangle, self.compress]
         menu += [self.centre, self.softmax, self.scan, self.project, self.gram, self.attend]
         menu += [self.convolve, self.convolve, self.pool, self.resize, self.instance_norm]
+        menu += [self.group_norm, self.layer_norm, self.gate, self.decode, self.decode]
+        menu += [self.deconvolve, self.upsample, self.dense_block, self.centre_images]
+        menu += [self.halves, self.windows, self.tile, self.last]
         while len(self.values) < steps + 2:
             operand = self.rng.choice([self.values[-1], self.rng.choice(self.values)])
             before = len(self.model.nodes)
@@ -70,19 +78,36 @@ class DynamicGraph:
                 self.values.append(result)
             else:
                 del self.model.nodes[before:]
+        return self.finish()
+
+    def chain(self, *steps):
+        for step in steps:
+            self.values.append(getattr(self, step)(self.values[-1]))
+        return self.finish()
+
+    def finish(self):
         used = {name for node in self.model.nodes for name in node.input}
         self.model.output(*[value.name for value in self.values if value.name not in used])
+        return self
 
-    def feeds(self, count: int) -> list[Arrays]:
-        """Two sizes are often equal, and the last few feeds return to earlier shapes."""
+    def feeds(self, families: int, members: int) -> list[Arrays]:
+        """A family lies in the same buckets. Two sizes are often equal, and a few shapes recur."""
         shapes = []
-        for _ in range(count - count // 4):
-            batch, height = self.rng.choice(BATCHES), self.rng.choice(SIDES)
-            width = self.rng.choice([height, *self.rng.sample(SIDES, 3)])
-            shape = (batch, self.channels, height, width)
-            shapes.append((shape, [self.rng.choice([1, size]) for size in shape]))
-        shapes += self.rng.choices(shapes, k=count // 4)
+        for _ in range(families):
+            first = self.rng.choice(self.batches), *self.rng.choices(self.sides, k=2)
+            spread = [self.rng.random() < 0.6 for _ in range(4)]
+            for _ in range(members):
+                batch = self.beside(first[0], self.batches)
+                height, width = (self.beside(side, self.sides) for side in first[1:])
+                if bucket(height) == bucket(width) and self.rng.random() < 0.4:
+                    width = height
+                shape = (batch, self.channels, height, width)
+                shapes.append((shape, np.where(spread, shape, 1)))
+        shapes += self.rng.choices(shapes, k=members)
         return [{"x": self.noise(x), "other": self.noise(other)} for x, other in shapes]
+
+    def beside(self, size, sizes):
+        return self.rng.choice([other for other in sizes if bucket(other) == bucket(size)])
 
     # ---- Ingredients ----
 
@@ -101,6 +126,13 @@ class DynamicGraph:
 
     def size(self, x, axis):
         return self.model.node("Squeeze", self.sizes(x, axis, axis + 1))
+
+    def reshaped(self, x, shape, *pieces):
+        sizes = self.model.node("Concat", *pieces, axis=0)
+        return self.node(shape, "Reshape", x, sizes, allowzero=1)
+
+    def counted(self, start, end):
+        return self.model.node("Range", start, end, np.int64(1))
 
     def floats(self, integers):
         return self.model.node("Cast", integers, to=TensorProto.FLOAT)
@@ -123,9 +155,7 @@ class DynamicGraph:
         both = math.prod(map(most, pair))
         both = both if all(isinstance(size, int) for size in pair) else Dynamic(both)
         shape = (*x.shape[:axis], both, *x.shape[axis + 2 :])
-        return self.node(
-            shape, "Reshape", x, self.model.node("Concat", *pieces, axis=0), allowzero=1
-        )
+        return self.reshaped(x, shape, *pieces)
 
     # ---- Maps ----
 
@@ -138,7 +168,7 @@ class DynamicGraph:
 
     def positions(self, x):
         axis = self.axis(x)
-        counted = self.model.node("Range", np.int64(0), self.size(x, axis), np.int64(1))
+        counted = self.counted(np.int64(0), self.size(x, axis))
         column = self.model.node("Reshape", counted, [-1] + [1] * (x.rank - 1 - axis))
         return self.node(x.shape, "Add", x, self.model.node("Cos", self.floats(column)))
 
@@ -157,7 +187,9 @@ class DynamicGraph:
         return self.swapped(self.merged(x, 2)) if x.rank == 4 else None
 
     def slice(self, x):
-        axis = self.axis(x)
+        return self.sliced(x, self.axis(x))
+
+    def sliced(self, x, axis):
         start, end, step = self.rng.choice([(1, END, 1), (0, -1, 1), (0, END, 2), (-8, END, 1)])
         shape = resized(x.shape, axis, Dynamic(most(x.shape[axis])))
         return self.node(shape, "Slice", x, [start], [end], [axis], [step])
@@ -165,11 +197,43 @@ class DynamicGraph:
     def reverse(self, x):
         return self.node(x.shape, "Slice", x, [-1], [-END], [self.axis(x)], [-1])
 
+    def halves(self, x):
+        """Swaps them, as a rotary embedding does. The second may be the longer."""
+        axis = self.axis(x)
+        middle = self.model.node("Div", self.sizes(x, axis, axis + 1), [2])
+        first = self.model.node("Slice", x.name, [0], middle, [axis])
+        second = self.model.node("Slice", x.name, middle, [END], [axis])
+        return self.node(x.shape, "Concat", self.model.node("Neg", second), first, axis=axis)
+
+    def last(self, x):
+        """Less its last row, which is found by its number."""
+        axis = self.axis(x)
+        number = self.model.node("Sub", self.sizes(x, axis, axis + 1), [1])
+        return self.node(x.shape, "Sub", x, self.model.node("Slice", x.name, number, [END], [axis]))
+
+    def tile(self, x):
+        axis = self.axis(x)
+        size = 2 * most(x.shape[axis])
+        shape = resized(x.shape, axis, size if x.is_fixed(axis) else Dynamic(size))
+        return self.node(shape, "Tile", x, list(resized((1,) * x.rank, axis, 2)))
+
+    def windows(self, x):
+        if x.rank > 3:
+            return None
+        axis, side = self.axis(x), self.rng.choice([2, 4, 7])
+        x = self.padded(x, axis, 0, side)
+        count = self.model.node("Div", self.sizes(x, axis, axis + 1), [side])
+        pieces = self.sizes(x, 0, axis), count, [side], self.sizes(x, axis + 1, x.rank)
+        split = Dynamic(most(x.shape[axis]) // side + 1), side
+        return self.reshaped(x, (*x.shape[:axis], *split, *x.shape[axis + 1 :]), *pieces)
+
     def pad(self, x):
+        return self.padded(x, self.axis(x), 1, self.rng.choice([2, 4, 7]))
+
+    def padded(self, x, axis, before, multiple):
         """Up to a multiple, as before attention in windows."""
-        axis, multiple = self.axis(x), self.rng.choice([2, 4, 7])
         negated = self.model.node("Neg", self.sizes(x, axis, axis + 1))
-        pads = self.model.node("Concat", [1], self.model.node("Mod", negated, [multiple]), axis=0)
+        pads = self.model.node("Concat", [before], self.model.node("Mod", negated, [multiple]), axis=0)
         shape = resized(x.shape, axis, Dynamic(most(x.shape[axis]) + multiple))
         return self.node(shape, "Pad", x, pads, np.float32(self.rng.randint(0, 1)), [axis])
 
@@ -204,6 +268,11 @@ class DynamicGraph:
     def centre(self, x):
         return self.node(x.shape, "Sub", x, self.model.node("ReduceMean", x.name, [self.axis(x)]))
 
+    def centre_images(self, x):
+        """Few sums, and long ones."""
+        axes = [axis for axis in range(x.rank) if not x.is_fixed(axis)] or [0]
+        return self.node(x.shape, "Sub", x, self.model.node("ReduceMean", x.name, axes))
+
     def softmax(self, x):
         return self.node(x.shape, "Softmax", x, axis=self.axis(x))
 
@@ -218,14 +287,40 @@ class DynamicGraph:
         scale, shift = self.noise((2, x.shape[1]))
         return self.node(x.shape, "InstanceNormalization", x, scale, shift, epsilon=1.0)
 
+    def group_norm(self, x):
+        """As PyTorch exports it."""
+        if x.rank != 4 or not x.is_fixed(1) or x.shape[1] % 2:
+            return None
+        length = self.model.node("Mul", self.sizes(x, 2, 3), self.sizes(x, 3, 4))
+        length = self.model.node("Mul", length, [x.shape[1] // 2])
+        groups = self.reshaped(x, (x.shape[0], 2, Dynamic(0)), self.sizes(x, 0, 1), [2], length)
+        normal = self.reshaped(self.instance_norm(groups), x.shape, self.sizes(x, 0, 4))
+        scale, shift = self.noise((2, x.shape[1], 1, 1))
+        return self.node(x.shape, "Add", self.node(x.shape, "Mul", normal, scale), shift)
+
+    def layer_norm(self, x):
+        if not x.is_fixed(-1):
+            return None
+        return self.node(
+            x.shape, "LayerNormalization", x, *self.noise((2, x.shape[-1])), epsilon=1.0
+        )
+
     # ---- Matrix work ----
 
     def project(self, x):
-        if not x.is_fixed(-1):
-            return None
-        depth, width = x.shape[-1], self.rng.choice([1, 5, 8, 16])
+        return self.projected(x, self.rng.choice([1, 5, 8, 16])) if x.is_fixed(-1) else None
+
+    def projected(self, x, width):
+        depth = x.shape[-1]
         product = self.node((*x.shape[:-1], width), "MatMul", x, self.noise((depth, width), depth))
         return self.node(product.shape, "Add", product, self.noise((width,)))
+
+    def gate(self, x):
+        if not x.is_fixed(-1):
+            return None
+        both, shape = self.projected(x, 16), (*x.shape[:-1], 8)
+        first, second = (self.node(shape, "Slice", both, [at], [at + 8], [-1]) for at in (0, 8))
+        return self.node(shape, "Mul", self.node(shape, "Sigmoid", first), second)
 
     def gram(self, x):
         shape = (*x.shape[:-1], x.shape[-2])
@@ -241,6 +336,54 @@ class DynamicGraph:
         keys = self.swapped(self.unary(x))
         scaled = self.node(scores, "Mul", self.node(scores, "MatMul", x, keys), np.float32(0.25))
         return self.node(x.shape, "MatMul", self.node(scores, "Softmax", scaled), x)
+
+    def heads(self, x, count, width):
+        """[batch, count, position, width], projected from [batch, position, channels]."""
+        shape, whole = (*x.shape[:2], count, width), self.projected(x, count * width)
+        split = self.reshaped(whole, shape, self.sizes(x, 0, 2), [count, width])
+        return self.permuted(split, [0, 2, 1, 3])
+
+    def cached(self, x, past, heads):
+        """Behind those of earlier positions, with each head repeated to make up `heads`."""
+        batch, count, length, width = x.shape
+        shape = (batch, heads, Dynamic(most(length) + most(past.shape[1])), width)
+        x = self.node(shape, "Concat", self.heads(past, count, width), x, axis=2)
+        apart = self.model.node("Unsqueeze", x.name, [2])
+        repeated = self.node(shape, "Expand", apart, [1, 1, heads // count, 1, 1])
+        return self.reshaped(repeated, shape, self.sizes(x, 0, 1), [heads], self.sizes(x, 2, 4))
+
+    def hide_future(self, scores, earlier, total):
+        rows = self.model.node("Unsqueeze", self.counted(earlier, total), [1])
+        hidden = self.model.node("Greater", self.counted(np.int64(0), total), rows)
+        fill = np.float32(self.rng.choice([-np.inf, -1e4]))
+        if self.rng.randint(0, 1):
+            return self.node(scores.shape, "Where", hidden, fill, scores)
+        bias = self.model.node("Where", hidden, fill, np.float32(0))
+        return self.node(scores.shape, "Add", scores, bias)
+
+    def decode(self, x):
+        """A decoder's attention: heads, a cache, and masks for the future and for each key."""
+        x = self.permuted(x, sorted(range(x.rank), key=x.is_fixed))
+        x = self.merged(x, 0) if x.rank == 4 else x
+        if x.rank != 3 or not x.is_fixed(-1) or most(x.shape[0]) * most(x.shape[1]) ** 2 > 10**5:
+            return None
+        heads, shared, width = *self.rng.choice([(1, 1), (2, 1), (2, 2), (4, 2)]), 8
+        past = self.sliced(self.unary(x), 1)
+        queries, keys, values = (self.heads(x, count, width) for count in (heads, shared, shared))
+        keys, values = self.cached(keys, past, heads), self.cached(values, past, heads)
+        shape = (*queries.shape[:3], keys.shape[2])
+        scores = self.node(shape, "MatMul", queries, self.swapped(keys))
+        scale = self.model.node("Sqrt", self.floats(self.size(queries, 3)))
+        scores = self.node(shape, "Div", scores, scale)
+        if self.rng.randint(0, 1):
+            column = self.node(keys.shape, "Slice", keys, [0, 0], [1, 1], [1, 3])
+            scores = self.node(shape, "Add", scores, self.swapped(column))
+        if self.rng.randint(0, 3):
+            scores = self.hide_future(scores, self.size(past, 1), self.size(keys, 2))
+        mixed = self.node(queries.shape, "MatMul", self.node(shape, "Softmax", scores), values)
+        merged = (*x.shape[:2], heads * width)
+        mixed = self.permuted(mixed, [0, 2, 1, 3])
+        return self.reshaped(mixed, merged, self.sizes(x, 0, 2), [heads * width])
 
     def window(self, x):
         """The attributes of a window over `x` that fits any size but 0, and its result's sizes."""
@@ -261,6 +404,31 @@ class DynamicGraph:
         shape = (x.shape[0], outputs, *sizes)
         return self.node(shape, "Conv", x, weights, bias, group=groups, **attributes)
 
+    def widen(self, x, outputs=8):
+        """A convolution that keeps every size."""
+        taps = (x.shape[1], *[3] * (x.rank - 2))
+        weights, bias = self.noise((outputs, *taps), math.prod(taps)), self.noise((outputs,), 4)
+        pads = [1] * 2 * (x.rank - 2)
+        return self.node(resized(x.shape, 1, outputs), "Conv", x, weights, bias, pads=pads)
+
+    def deconvolve(self, x):
+        if x.rank < 3 or not x.is_fixed(1):
+            return None
+        axes, (side, pad) = x.rank - 2, self.rng.choice([(2, 0), (3, 1), (4, 1)])
+        weights = self.noise((x.shape[1], 8, *[side] * axes), x.shape[1] * 2**axes)
+        shape = (x.shape[0], 8, *[Dynamic(2 * most(size)) for size in x.shape[2:]])
+        lists = {"strides": [2] * axes, "pads": [pad] * 2 * axes}
+        return self.node(shape, "ConvTranspose", x, weights, **lists)
+
+    def dense_block(self, x):
+        if x.rank < 3 or not x.is_fixed(1):
+            return None
+        pieces = [self.widen(x)]
+        for count in (2, 3):
+            pieces.append(self.unary(self.widen(pieces[0] if count == 2 else x)))
+            x = self.node(resized(x.shape, 1, 8 * count), "Concat", *pieces, axis=1)
+        return x
+
     def pool(self, x):
         if x.rank < 3:
             return None
@@ -269,8 +437,16 @@ class DynamicGraph:
         return self.node((*x.shape[:2], *sizes), operator, x, **attributes)
 
     def resize(self, x):
-        if x.rank != 4:
-            return None
+        return self.doubled(x, self.rng.choice(["nearest", "linear"])) if x.rank == 4 else None
+
+    def doubled(self, x, mode):
         shape = (*x.shape[:2], *[Dynamic(2 * most(size)) for size in x.shape[2:]])
-        scales, mode = np.float32([1, 1, 2, 2]), self.rng.choice(["nearest", "linear"])
-        return self.node(shape, "Resize", x, None, scales, mode=mode)
+        if self.rng.randint(0, 1):
+            return self.node(shape, "Resize", x, None, np.float32([1, 1, 2, 2]), mode=mode)
+        sizes = self.model.node("Mul", self.sizes(x, 0, 4), [1, 1, 2, 2])
+        return self.node(shape, "Resize", x, None, None, sizes, mode=mode)
+
+    def upsample(self, x):
+        if x.rank != 4 or not x.is_fixed(1):
+            return None
+        return self.unary(self.widen(self.doubled(x, "nearest")))

@@ -14,19 +14,16 @@ from onnx import helper
 # As shares of an output's largest value, or of 1.
 TOLERANCES = {"exact": 1e-5, "fp16": 8 * 2**-11, "default": 8 * 2**-11}
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 4 if real_gpu() else 2)))
-STEPS, RUNS = 10, 24
-
-
-def case(seed):
-    graph = DynamicGraph(seed, STEPS)
-    for node in graph.model.nodes:  # shown if the test fails
-        print(helper.printable_node(node))
-    return graph.model, graph.feeds(RUNS)
+STEPS, FAMILIES, MEMBERS = 10, 6, 4
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_gpu_agrees_with_reference(gpu, precision, seed):
-    model, feeds = case(seed * len(TOLERANCES) + list(TOLERANCES).index(precision))
+    graph = DynamicGraph(seed * len(TOLERANCES) + list(TOLERANCES).index(precision)).grow(STEPS)
+    for node in graph.model.nodes:  # shown if the test fails
+        print(helper.printable_node(node))
     options = {"precision": precision, "tuning": gpu.is_real and seed % 2 == 1}
-    assert_right_in_a_row(gpu, model, feeds, TOLERANCES[precision], **options)
+    feeds = graph.feeds(FAMILIES, MEMBERS)
+    plans = assert_right_in_a_row(gpu, graph.model, feeds, TOLERANCES[precision], **options)
+    print(plans)
