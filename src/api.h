@@ -18,14 +18,15 @@
 
    A model holds weights, kernels and tuning, and is thread-safe. A context holds a stream, working
    memory and plans, and belongs to one thread at a time. A plan is the list of launches, which are
-   kernels and cuBLASLt calls, for one set of input shapes. A tactic is one way to run a
+   kernels and cuBLASLt calls, for a range of input shapes. A tactic is one way to run a
    convolution, a matrix product or attention, and tuning (autotuning) times them to find the
    fastest. An engine is a file that holds a model with its kernels and tuning.
 
    Dynamic shapes need no setup: inputs may have any shape that the model allows. The first run
-   compiles and tunes what the disk cache does not hold yet, and a new shape near a known one is
-   only planned. A server calls fi_prepare with its smallest and largest shapes, so that requests
-   need not wait for the compiler or the tuner. A shape that recurs is replayed as a CUDA graph.
+   compiles and tunes what the disk cache does not hold yet, and a new shape near a known one
+   takes the same plan. A server calls fi_prepare_range with its smallest and largest shapes, so
+   that requests need not wait for the compiler or the tuner. A shape that recurs is replayed as a
+   CUDA graph.
 
    Zero is the default in every struct, and NULL stands for default options. `error` may be NULL.
    The library never prints, exits or aborts. */
@@ -372,14 +373,22 @@ fi_status fi_wait(fi_context *context, fi_error *error);
 fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int input_count,
                            fi_tensor *outputs, int output_count, fi_error *error);
 
-/* Compiles and tunes for these shapes, compiles for those between them and any prepared before, and
-   grows the context's memory to fit. It does so by runs whose results are dropped, in which zeros
-   stand for `data` that is NULL. From then on no run of the model tunes: each layer takes one of
-   the tactics that it has ready. */
+/* Makes a plan for exactly these shapes, with tactics tuned for them, and grows the context's
+   memory to fit. It does so by runs whose results are dropped, in which zeros stand for `data` that
+   is NULL. From then on no run of the model tunes.
+
+   All shapes that the model has been prepared for span its *range*, and this call covers that too:
+   afterwards no run within it plans, compiles or allocates. In the range, each axis lies between
+   its least and its most, axes of one name vary together, and no input has more elements than when
+   it was largest. Sizes that depend on data are covered near those which the given data lead to. */
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
-/* Waits, and gives back the context's plans and working memory, except the outputs that the latest
-   run lent. Later runs take what they need again. */
+/* Covers the range between two sets of shapes. It tunes once and makes no plan for either alone, so
+   it takes about half the time of fi_prepare for each. */
+fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
+                           int input_count, fi_error *error);
+/* Waits, and gives back the context's CUDA graphs and working memory, except the outputs that the
+   latest run lent. Later runs take what they need again. */
 fi_status fi_trim(fi_context *context, fi_error *error);
 
 /* ---- Looking inside ---- */

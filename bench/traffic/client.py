@@ -110,12 +110,10 @@ class Client:
 
     def prepare(self) -> float:
         """Returns the seconds that it took."""
-        seconds = 0.0
-        for sizes in self.traffic.ends():
-            feed, start = self.feed(sizes, []), time.perf_counter()
-            self.session.prepare(feed)
-            seconds += time.perf_counter() - start
-        return seconds
+        ends = [self.feed(sizes, []) for sizes in self.traffic.ends()]
+        start = time.perf_counter()
+        self.session.prepare(*ends)
+        return time.perf_counter() - start
 
     def launches(self) -> int:
         profile = self.session.profile(self.feed(self.shapes[0], []), seconds=0)

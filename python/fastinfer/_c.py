@@ -253,6 +253,7 @@ run = _declare("fi_run", c_int, _handle, *_tensors, *_tensors, _error)
 output_shapes = _declare("fi_output_shapes", c_int, _handle, *_tensors, *_tensors, _error)
 wait = _declare("fi_wait", c_int, _handle, _error)
 prepare = _declare("fi_prepare", c_int, _handle, *_tensors, _error)
+prepare_range = _declare("fi_prepare_range", c_int, _handle, _tensors[0], *_tensors, _error)
 trim = _declare("fi_trim", c_int, _handle, _error)
 profile = _declare(
     "fi_profile", c_int, _handle, *_tensors, POINTER(fi_timing), POINTER(fi_report), _error

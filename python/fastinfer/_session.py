@@ -50,8 +50,9 @@ def _limit_number(memory_limit: int | None) -> int:
     return int(memory_limit or 0)
 
 
-def _prepare(context: Context, inputs: list[View]) -> None:
-    _c.call(_c.prepare, context.handle, tensors_of(inputs), len(inputs))
+def _prepare(context: Context, *ends: list[View]) -> None:
+    call = _c.prepare_range if len(ends) > 1 else _c.prepare
+    _c.call(call, context.handle, *map(tensors_of, ends), len(ends[0]))
     context.is_prepared = True
 
 
@@ -180,18 +181,27 @@ class InferenceSession:
         inputs, family, stream = self._read(input_feed)
         return self._contexts.call(stream, _runner.run, self._model, inputs, wanted, family)
 
-    def prepare(self, input_feed: Mapping[str, Any]) -> None:
+    def prepare(
+        self, input_feed: Mapping[str, Any], largest: Mapping[str, Any] | None = None
+    ) -> None:
         """Compiles, tunes and allocates for these inputs, after which no run tunes.
 
-        A tuple stands for zeros of that shape.
+        With `largest`, it does so for every shape from the one feed to the other. A tuple stands
+        for zeros of that shape.
         """
+        feeds = [input_feed] if largest is None else [input_feed, largest]
+        if largest is not None and largest.keys() != input_feed.keys():
+            raise ValueError("the two ends of a range must give the same inputs")
+        ends = [self._read(self._with_zeros(feed)) for feed in feeds]
+        self._contexts.call(ends[-1][2], _prepare, *(inputs for inputs, _, _ in ends))
+
+    def _with_zeros(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
         zeros = {
-            name: np.zeros(input_feed[name], _elements.to_numpy(element))
+            name: np.zeros(feed[name], _elements.to_numpy(element))
             for name, element in self._input_types.items()
-            if isinstance(input_feed.get(name), tuple)
+            if isinstance(feed.get(name), tuple)
         }
-        inputs, _, stream = self._read({**input_feed, **zeros})
-        self._contexts.call(stream, _prepare, inputs)
+        return {**feed, **zeros}
 
     def trim(self) -> None:
         """Waits for runs in progress, and gives back plans and working memory."""

@@ -75,6 +75,7 @@ typedef enum fi__purpose {
     FI__FOR_A_REPORT,
     FI__FOR_PINS, /* see runtime/pins.c */
     FI__FOR_COVERAGE,
+    FI__FOR_RANGE, /* the one cell of a range that is tuned */
     FI__FOR_PREPARATION
 } fi__purpose;
 

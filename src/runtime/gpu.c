@@ -36,7 +36,8 @@ static void fi__bind_input(fi__job *job, const fi__request *request, int slot) {
 }
 
 /* Not on the caller's stream, where a capture would start every replay from the seed again. */
-static void fi__seed_on_first_use(fi__job *job, fi_context *context, int slot) {
+void fi__seed_on_first_use(fi__job *job, fi_context *context) {
+    int slot = fi__random_slot(context->model->script);
     if (context->slots[slot].device.bytes) return;
     const fi__stream *stream = &context->own_stream;
     fi__address own = fi__use_own_slot(job, context, slot, sizeof context->random_state);
@@ -60,7 +61,7 @@ static void fi__bind_results(fi__job *job, const fi__request *request,
     for (int i = 0; i < instance->plan->results.count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
         fi__shape shape = fi__shape_of_result(result, instance->values);
-        if (result->slot == random_slot) fi__seed_on_first_use(job, context, random_slot);
+        if (result->slot == random_slot) fi__seed_on_first_use(job, context);
         bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(job, request, i, result->type, &shape);
         if (is_output && fi__is_usable(&request->outputs[i]))

@@ -118,7 +118,9 @@ fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
     shared->cache = cache;
     shared->key = site->key;
     shared->plan = plan;
-    shared->purpose = planning->purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN : planning->purpose;
+    shared->purpose = planning->purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN
+                      : planning->purpose == FI__FOR_RANGE  ? FI__FOR_COVERAGE
+                                                            : planning->purpose;
     shared->holders = 1;
     fi__insert_plan(job, cache, &context->model->memory, shared);
     fi__dismiss(job);

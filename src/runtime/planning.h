@@ -38,6 +38,7 @@ static inline bool fi__loops_agree(fi__job *job, const fi__site *site, const fi_
 static inline bool fi__suits_purpose(const fi__site *site, const fi__shared_plan *shared) {
     const fi__request *request = site->request;
     if (request->covering && !site->continuation) return shared->plan == request->covering->entry;
+    if (request->purpose == FI__FOR_RANGE) return shared->purpose >= FI__FOR_COVERAGE;
     return request->purpose != FI__FOR_PREPARATION || shared->purpose == FI__FOR_PREPARATION;
 }
 

@@ -115,8 +115,7 @@ static bool fi__starts_below(const fi__plan *plan, const int64_t *variables) {
 
 /* The context gets the memory for every plan that is new, or starts below this request's shapes.
    False if there is no range. */
-static bool fi__prepare_range(fi__job *job, const fi__request *request) {
-    fi__note_prepared_sizes(job, request);
+static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
     fi__site site = fi__first_site(job, request);
     const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
     fi__cover covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
@@ -148,33 +147,84 @@ static void fi__restore_randomness(void *data) {
     kept->context->bases[FI__FIRST_SLOT + slot] = kept->state.address;
 }
 
-static void fi__prepare_on_gpu(fi__job *job, fi__request *request) {
+/* ---- The calls ---- */
+
+/* The request comes first, as fi__serve needs. */
+typedef struct fi__preparation {
+    fi__request request;
+    const fi_tensor *smallest; /* of a range whose largest are the request's; or NULL */
+} fi__preparation;
+
+static fi__key fi__note_end_of_range(fi__job *job, const fi__request *request, fi__key *ranks) {
+    fi__site site = fi__first_site(job, request);
+    fi__cleanup locked;
+    fi__lock(job, &locked, &request->context->model->lock);
+    fi__note_sighting(job, &site);
+    fi__undo(job);
+    fi__note_prepared_sizes(job, request);
+    *ranks = site.key;
+    return fi__key_with_variables(&site);
+}
+
+/* With both ends known from the start, no plan is made for one size alone, and one is tuned. */
+static void fi__warm_up_ends(fi__job *job, fi__request *largest, const fi_tensor *inputs) {
+    fi__request smallest = *largest;
+    smallest.inputs = inputs;
+    smallest.purpose = FI__FOR_COVERAGE;
+    fi__key ranks[2];
+    bool varies = fi__note_end_of_range(job, &smallest, &ranks[0]) !=
+                  fi__note_end_of_range(job, largest, &ranks[1]);
+    if (ranks[0] != ranks[1])
+        fi__fail(job, FI_ERROR_INPUT,
+                 "the two ends of a range must give the same inputs, with the same ranks");
+    if (!varies) largest->purpose = FI__FOR_PREPARATION;
+    fi__warm_up(job, largest);
+    /* Only a run shows what its data make of later segments. */
+    if (varies && largest->context->latest_instances > 1) fi__warm_up(job, &smallest);
+}
+
+static void fi__prepare_on_gpu(fi__job *job, fi__preparation *preparation) {
+    fi__request *request = &preparation->request;
     fi_context *context = request->context;
-    fi_model *model = context->model;
+    int random_slot = fi__random_slot(context->model->script);
     fi__forbid_capture(job, &context->stream, "nothing can be prepared");
-    fi__allocation *state = &context->slots[fi__random_slot(model->script)].device;
+    fi__allocation *state = &context->slots[random_slot].device;
     fi__kept_randomness kept = {context, *state, FI__ZERO};
     state->address = state->bytes = 0;
     fi__defer(job, &kept.cleanup, fi__restore_randomness, &kept);
 
-    fi__warm_up(job, request);
-    if (fi__prepare_range(job, request)) {
+    if (preparation->smallest) fi__warm_up_ends(job, request, preparation->smallest);
+    else fi__warm_up(job, request);
+    fi__note_prepared_sizes(job, request);
+    if (fi__cover_inputs(job, request)) {
         fi__reserve_instances(job, context);
         fi__warm_up(job, request); /* that has dropped its instance */
     }
+    bool draws = state->bytes != 0;
     fi__undo(job);
+    if (draws) fi__seed_on_first_use(job, context);
 }
 
 static void fi__prepare_request(fi__job *job, void *data) {
-    fi__request *request = (fi__request *)data;
+    fi__preparation *preparation = (fi__preparation *)data;
+    fi__request *request = &preparation->request, smallest = *request;
+    smallest.inputs = preparation->smallest;
+    if (request->purpose == FI__FOR_RANGE) fi__check_request_inputs(job, &smallest, false);
     fi__check_request_inputs(job, request, false);
-    if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, request);
+    if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, preparation);
     fi__note_shapes(job, request->context->model, request->inputs);
 }
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error) {
-    fi__request request = {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION,
-                           true,    false,  NULL};
-    return fi__serve(&request, error, fi__prepare_request);
+    fi__preparation preparation = {
+        {context, inputs, input_count, NULL, 0, FI__FOR_PREPARATION, true, false, NULL}, NULL};
+    return fi__serve(&preparation.request, error, fi__prepare_request);
+}
+
+fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
+                           int input_count, fi_error *error) {
+    fi__preparation preparation = {
+        {context, largest, input_count, NULL, 0, FI__FOR_RANGE, true, false, NULL}, smallest};
+    return fi__serve(&preparation.request, error, fi__prepare_request);
 }

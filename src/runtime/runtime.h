@@ -200,6 +200,8 @@ FI__LIB void fi__follow_on_gpu(fi__job *job, const fi__request *request, fi__sit
 /* Gives the outputs their types and shapes. False if those depend on what a
    launch computes. */
 FI__LIB bool fi__foresee_outputs(fi__job *job, const fi__request *request);
+/* Gives the random state its memory on the GPU, and its seed, unless it has them. */
+FI__LIB void fi__seed_on_first_use(fi__job *job, fi_context *context);
 /* Starts the copy to an output, or to its staging, unless the kernels wrote that in place. */
 FI__LIB void fi__deliver(fi__job *job, const fi__request *request, int index);
 

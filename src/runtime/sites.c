@@ -63,7 +63,7 @@ void fi__note_sighting(fi__job *job, const fi__site *site) {
     for (int i = fi__carried_count(site); i < site->count; i++) {
         fi__sightings *sightings = fi__sightings_at(job, site, i);
         fi__widen(&sightings->seen, site->variables[i]);
-        if (site->request->purpose == FI__FOR_PREPARATION)
+        if (site->request->purpose >= FI__FOR_COVERAGE)
             fi__widen(&sightings->prepared, site->variables[i]);
     }
     /* Empty ones as a mark, so that an engine remembers the shape. */
@@ -84,6 +84,7 @@ static fi__interval fi__bounds_for(fi__job *job, const fi__site *site, int varia
     int64_t value = site->variables[variable];
     fi__interval bucket = fi__bucket_of(value), only = {value, value};
     if (variable < fi__carried_count(site)) return bucket;
+    if (site->continuation && site->request->purpose == FI__FOR_RANGE) return bucket;
     const fi__sightings *sightings = fi__sightings_at(job, site, variable);
     if (is_exact || (sightings->seen.least >= value && sightings->seen.most <= value)) return only;
     if (!site->continuation && value <= sightings->prepared.most)
