@@ -90,8 +90,9 @@ void fi__apply_trim(fi__importer *im, fi__binding *binding) {
     if (!trim.length || !trim.length->is_constant) return;
     if (trim.length->is_symbolic && !fi__short_elements(im, trim.length)) return;
     fi__size length = *fi__evaluate_sizes(im->job, trim.length);
+    /* No run gives such a length, but fi_prepare tries it, and takes this as a refusal. */
     if (fi__guard_below(length, 0) || fi__guard_less(fi__dim(binding->value, trim.axis), length))
-        fi__fail(im->job, FI_ERROR_INTERNAL, "a computed length of %lld does not fit %s",
+        fi__fail(im->job, FI_ERROR_MODEL, "a computed length of %lld does not fit %s",
                  (long long)length.value, fi__shape_text(im->job, &binding->value->shape));
     binding->value = fi__slice(im->g, binding->value, trim.axis, fi__fixed(0), length, 1);
     binding->trim.length = NULL;
