@@ -21,7 +21,9 @@ static bool fi__is_folded(fi__value x) {
 
 /* Scalars become kernel arguments, and short integer lists are what is left of shape arithmetic. */
 static bool fi__is_worth_evaluating(fi__value node) {
-    if (!node->input_count || !node->is_constant || fi__is_view(node) ||
+    bool picks_one =
+        node->primitive == FI__VIEW && fi__is_single(node) && !fi__is_float(node->type);
+    if (!node->input_count || !node->is_constant || (fi__is_view(node) && !picks_one) ||
         !fi__is_short_list(node, fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
         return false;
     for (int i = 0; i < node->input_count; i++) {

@@ -119,12 +119,15 @@ static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value
     fi__value first = fi__fixed_slice(g, x, 3, 0, 1), offsets = fi__sub(g, x, first);
     fi__moments moments = {fi__scalar(g, FI_F32, (double)length), NULL, NULL};
     if (!fi__surely_equal(padded, norm->pixels)) {
+        const fi__origin *origin = g->origin;
+        g->origin = NULL; /* other norms share these */
         fi__value start =
             fi__scaled(g, fi__along(g, fi__iota(g, FI_I64, runs), 2, 4), (double)length);
         fi__value left = fi__sub(g, fi__size_value(g, FI_I64, norm->pixels), start);
         fi__value is_real = fi__binary(g, FI__LESS, fi__iota(g, FI_I64, fi__fixed(length)), left);
-        offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
         moments.counts = fi__binary(g, FI__MIN, fi__cast(g, left, FI_F32), moments.counts);
+        g->origin = origin;
+        offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
     }
     fi__value sum = fi__reduce(g, FI__ADD, offsets, 1 << 3), mean = fi__div(g, sum, moments.counts);
     moments.means = fi__add(g, first, mean);
