@@ -389,6 +389,22 @@ static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *
     return true;
 }
 
+/* A row of each side. Where they are mere numbers, it is a slice of a weight at every length. */
+static fi__value fi__two_rows(const fi__attention_match *m, const fi__value *sides, int rows) {
+    fi__graph *g = m->g;
+    fi__number numbers[2];
+    bool are_numbers =
+        fi__is_uniform(sides[0], &numbers[0]) && fi__is_uniform(sides[1], &numbers[1]);
+    fi__shape longest = FI__ZERO;
+    for (int axis = 0; axis <= rows; axis++) fi__append_dim(g->job, &longest, fi__fixed(1));
+    fi__append_dim(g->job, &longest, fi__fixed(fi__most(m->keys)));
+    fi__value both[2];
+    for (int i = 0; i < 2; i++)
+        both[i] = are_numbers ? fi__filled(g, sides[i]->type, &longest, numbers[i])
+                              : fi__fixed_slice(g, sides[i], rows, 0, 1);
+    return fi__slice(g, fi__concat(g, both, 2, rows), rows + 1, fi__fixed(0), m->keys, 1);
+}
+
 /* Sets an input to the smallest [matrices, query, key] that holds the mask. */
 static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
     fi__graph *g = m->g;
@@ -403,11 +419,7 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     fi__value whole = fi__mask_for(g, mask, &scores), sides[] = {whole, whole};
     fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
     bool is_split = !x && fi__split_causal_mask(m, input, sides);
-    if (is_split) {
-        const fi__value both[] = {fi__fixed_slice(g, sides[0], rows, 0, 1),
-                                  fi__fixed_slice(g, sides[1], rows, 0, 1)};
-        x = fi__concat(g, both, FI__COUNT(both), rows);
-    }
+    if (is_split) x = fi__two_rows(m, sides, rows);
     if (!x) x = whole;
     int first = rows, end = 0; /* the axes of heads along which it varies */
     for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
