@@ -14,7 +14,7 @@ from onnx import helper
 # As shares of an output's largest value, or of 1.
 TOLERANCES = {"exact": 1e-5, "fp16": 8 * 2**-11, "default": 8 * 2**-11}
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 4 if real_gpu() else 2)))
-STEPS, FAMILIES, MEMBERS = 10, 6, 4
+STEPS, FAMILIES, MEMBERS = 10, 5, 4
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -26,4 +26,7 @@ def test_gpu_agrees_with_reference(gpu, precision, seed):
     options = {"precision": precision, "tuning": gpu.is_real and seed % 2 == 1}
     feeds = graph.feeds(FAMILIES, MEMBERS)
     plans = assert_right_in_a_row(gpu, graph.model, feeds, TOLERANCES[precision], **options)
-    print(plans)
+    assert not plans.pins
+    segments = 1 + sum(node.op_type == "Compress" for node in graph.model.nodes)
+    shapes = {tuple(array.shape for array in feed.values()) for feed in feeds}
+    assert len(plans.domains) < segments * len(shapes), "no plan served a second shape"

@@ -12,13 +12,18 @@ import fastinfer
 from fastinfer import _c
 
 
-def run_in_a_row(model: bytes, feeds: list[dict], options: dict) -> list[dict | str]:
-    """For each feed, the outputs by name, or the message with which it was refused."""
+def run_in_a_row(model: bytes, feeds: list[dict], options: dict) -> list[dict | list | str]:
+    """For each feed, the outputs by name, or the message with which it was refused. With the
+    option "reports", the tactics of its launches take the place of the outputs."""
+    options = dict(options)
+    reports = options.pop("reports", False)
     session = fastinfer.InferenceSession(model, **options)
     names = [output.name for output in session.get_outputs()]
 
     def outcome(feed):
         try:
+            if reports:
+                return [launch.tactic for launch in session.profile(feed, seconds=1e-6).launches]
             return dict(zip(names, session.run(None, feed), strict=True))
         except fastinfer.Error as error:
             return str(error)

@@ -51,11 +51,10 @@ class DynamicGraph:
     Steps read sizes with Shape, as exporters do, and keep values near 1.
     """
 
-    def __init__(self, seed: int, sides=SIDES, batches=BATCHES, channels=(3, 8, 16)):
+    def __init__(self, seed: int, channels=(3, 8, 16)):
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.model, self.channels = Model(), self.rng.choice(channels)
-        self.sides, self.batches = sides, batches
-        shape = (Dynamic(max(batches)), self.channels, Dynamic(max(sides)), Dynamic(max(sides)))
+        shape = (Dynamic(max(BATCHES)), self.channels, Dynamic(max(SIDES)), Dynamic(max(SIDES)))
         declared = [size if isinstance(size, int) else None for size in shape]
         self.values = [Value(self.model.input(self.noise(()), "x", declared), shape)]
         # Whether this broadcasts along an axis differs from run to run.
@@ -81,6 +80,7 @@ class DynamicGraph:
         return self.finish()
 
     def chain(self, *steps):
+        """Of the steps with these names, each on the result of the one before."""
         for step in steps:
             self.values.append(getattr(self, step)(self.values[-1]))
         return self.finish()
@@ -94,17 +94,23 @@ class DynamicGraph:
         """A family lies in the same buckets. Two sizes are often equal, and a few shapes recur."""
         shapes = []
         for _ in range(families):
-            first = self.rng.choice(self.batches), *self.rng.choices(self.sides, k=2)
+            first = self.rng.choice(BATCHES), *self.rng.choices(SIDES, k=2)
             spread = [self.rng.random() < 0.6 for _ in range(4)]
             for _ in range(members):
-                batch = self.beside(first[0], self.batches)
-                height, width = (self.beside(side, self.sides) for side in first[1:])
+                batch = self.beside(first[0], BATCHES)
+                height, width = (self.beside(side, SIDES) for side in first[1:])
                 if bucket(height) == bucket(width) and self.rng.random() < 0.4:
                     width = height
                 shape = (batch, self.channels, height, width)
                 shapes.append((shape, np.where(spread, shape, 1)))
         shapes += self.rng.choices(shapes, k=members)
         return [{"x": self.noise(x), "other": self.noise(other)} for x, other in shapes]
+
+    def feed(self, batch: int, height: int, width: int) -> Arrays:
+        return {
+            "x": self.noise((batch, self.channels, height, width)),
+            "other": self.noise([1] * 4),
+        }
 
     def beside(self, size, sizes):
         return self.rng.choice([other for other in sizes if bucket(other) == bucket(size)])
@@ -233,7 +239,9 @@ class DynamicGraph:
     def padded(self, x, axis, before, multiple):
         """Up to a multiple, as before attention in windows."""
         negated = self.model.node("Neg", self.sizes(x, axis, axis + 1))
-        pads = self.model.node("Concat", [before], self.model.node("Mod", negated, [multiple]), axis=0)
+        pads = self.model.node(
+            "Concat", [before], self.model.node("Mod", negated, [multiple]), axis=0
+        )
         shape = resized(x.shape, axis, Dynamic(most(x.shape[axis]) + multiple))
         return self.node(shape, "Pad", x, pads, np.float32(self.rng.randint(0, 1)), [axis])
 
@@ -404,12 +412,12 @@ class DynamicGraph:
         shape = (x.shape[0], outputs, *sizes)
         return self.node(shape, "Conv", x, weights, bias, group=groups, **attributes)
 
-    def widen(self, x, outputs=8):
+    def widen(self, x):
         """A convolution that keeps every size."""
         taps = (x.shape[1], *[3] * (x.rank - 2))
-        weights, bias = self.noise((outputs, *taps), math.prod(taps)), self.noise((outputs,), 4)
+        weights, bias = self.noise((8, *taps), math.prod(taps)), self.noise((8,), 4)
         pads = [1] * 2 * (x.rank - 2)
-        return self.node(resized(x.shape, 1, outputs), "Conv", x, weights, bias, pads=pads)
+        return self.node(resized(x.shape, 1, 8), "Conv", x, weights, bias, pads=pads)
 
     def deconvolve(self, x):
         if x.rank < 3 or not x.is_fixed(1):
@@ -419,6 +427,12 @@ class DynamicGraph:
         shape = (x.shape[0], 8, *[Dynamic(2 * most(size)) for size in x.shape[2:]])
         lists = {"strides": [2] * axes, "pads": [pad] * 2 * axes}
         return self.node(shape, "ConvTranspose", x, weights, **lists)
+
+    def patches(self, x):
+        """A strided convolution of few channels."""
+        shape = (x.shape[0], 8, *[Dynamic(most(size)) for size in x.shape[2:]])
+        weights = self.noise((8, x.shape[1], 3, 3), 9 * x.shape[1])
+        return self.node(shape, "Conv", x, weights, strides=[2, 2], pads=[1] * 4)
 
     def dense_block(self, x):
         if x.rank < 3 or not x.is_fixed(1):
