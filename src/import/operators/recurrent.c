@@ -305,8 +305,13 @@ static bool fi__suits_one_kernel(const fi__layer *layer) {
 }
 
 static fi__value fi__fuse_layer(const fi__layer *layer) {
+    /* A length past the last step stands for all, and unlike the true one needs no launch. */
+    fi__value lengths =
+        layer->call->in[FI__LENGTHS]
+            ? layer->lengths
+            : fi__full(layer->g, FI_I64, &layer->lengths->shape, (double)FI__MAX_ELEMENTS);
     const fi__value operands[] = {layer->inputs, layer->weights, layer->bias, layer->first_state,
-                                  layer->lengths};
+                                  lengths};
     fi__node draft = fi__draft(FI__RECURRENCE, FI_F32, &layer->first_state->shape, operands, 5);
     draft.shape.dims[0] = fi__size_plus(layer->steps, 2);
     draft.as.is_reversed = layer->is_reversed;

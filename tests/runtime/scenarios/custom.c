@@ -86,6 +86,11 @@ static void custom_operators(fi_context *unused) {
         for (int turn = 0; turn < 8; turn++) run_and_check(context, SIZES[turn / 4], turn);
         /* For each shape, once directly and once into a graph. */
         CHECK(device == FI_DEVICE_CPU || copies == 4);
+        /* The expression ties no plan to a size, so these share one. */
+        for (int turn = 0; turn < 4; turn++) {
+            size s = {1, 5 + turn, 8 - turn, 3};
+            run_and_check(context, s, turn);
+        }
         fi_context_free(context);
         fi_model_free(custom);
     }

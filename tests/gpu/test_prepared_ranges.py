@@ -1,0 +1,98 @@
+"""Once both ends of a range are prepared, no shape in it compiles, tunes, plans or takes memory.
+
+FASTINFER_TEST_SEEDS=N tries N random graphs, to hunt for faults.
+"""
+
+import os
+import re
+
+import numpy as np
+import pytest
+from call_costs import Case, costs_of
+from dynamic_graph import DynamicGraph
+from harness import Model, idle_device, serialized
+from many_shapes import varying
+from onnx import helper
+
+SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", "12")))
+STEPS, RUNS = 8, 100
+
+
+class PreparedGraph(DynamicGraph):
+    """With a range for each axis. One of `other` follows that of `x`, or else is always 1."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.grow(STEPS)
+        sides = [(self.rng.choice([1, 3, 6, 9]), self.rng.randint(10, 40)) for _ in range(2)]
+        self.ranges = [(1, self.rng.randint(1, 5)), (self.channels, self.channels), *sides]
+        self.follows = [self.rng.random() < 0.5 for _ in self.ranges]
+
+    def compress(self, x):
+        """No range of inputs bounds the shapes that follow from values."""
+        return
+
+    def feed(self, shape):
+        other = np.where(self.follows, shape, 1)
+        return {"x": np.zeros(shape, np.float32), "other": np.zeros(other, np.float32)}
+
+    def ends(self):
+        return [self.feed(shape) for shape in zip(*self.ranges, strict=True)]
+
+    def feed_in_range(self):
+        """Often at an end of a range."""
+        sizes = [[*ends, *(self.rng.randint(*ends) for _ in range(4))] for ends in self.ranges]
+        return self.feed([self.rng.choice(choices) for choices in sizes])
+
+
+def random_case(seed):
+    """The range is given in one call, or by its ends in either order."""
+    graph = PreparedGraph(seed)
+    smallest, largest = graph.ends()
+    ways = [[smallest, largest]], [[smallest], [largest]], [[largest], [smallest]]
+    options = {"precision": graph.rng.choice(["fp16", "default", "exact"])}
+    feeds = [graph.feed_in_range() for _ in range(RUNS)]
+    return Case(serialized(graph.model), ways[seed % len(ways)], feeds, options)
+
+
+def waits_in(log):
+    return set(re.findall("^(compiled|tuned|planned) ", log, re.MULTILINE))
+
+
+def assert_only_runs(case, costs):
+    assert not [cost.refusal for cost in costs if cost.refusal]
+    preparations, runs = costs[: -len(case.feeds)], costs[-len(case.feeds) :]
+    assert "planned" in waits_in(preparations[0].log)
+    for feed, run in zip(case.feeds, runs, strict=True):
+        shapes = [array.shape for array in feed.values()]
+        assert not waits_in(run.log), (shapes, run.log)
+        assert run.held == preparations[-1].held, shapes
+
+
+@pytest.fixture(scope="module")
+def served():
+    cases = [random_case(seed) for seed in SEEDS]
+    return list(zip(cases, costs_of(idle_device(), cases), strict=True))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graphs(served, seed):
+    graph = PreparedGraph(seed)
+    print(graph.ranges, *map(helper.printable_node, graph.model.nodes), sep="\n")
+    case, costs = served[seed]
+    assert any("compiled" in waits_in(cost.log) for cost in costs)
+    assert_only_runs(case, costs)
+
+
+def test_a_length_that_follows_from_values(gpu):
+    """Preparing also tries lengths beyond the input's, which no run can give."""
+    model = Model()
+    x = varying(model, "n")
+    model.output(model.node("NonZero", x))
+
+    def feed(size, count):
+        return {x: np.float32(np.arange(size) < count)}
+
+    runs = [feed(20, 5), feed(20, 20), feed(33, 31), feed(9, 2)]
+    case = Case(serialized(model), [[feed(5, 2)], [feed(40, 40)]], runs, {})
+    assert_only_runs(case, *costs_of(gpu, [case]))
