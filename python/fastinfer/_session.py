@@ -204,7 +204,7 @@ class InferenceSession:
         return {**feed, **zeros}
 
     def trim(self) -> None:
-        """Waits for runs in progress, and gives back plans and working memory."""
+        """Waits for runs in progress, and gives back CUDA graphs and working memory."""
         self._contexts.clear()
 
     def memory_held(self) -> Footprint:

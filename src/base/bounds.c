@@ -232,8 +232,21 @@ void fi__note_bounds(fi__size size, fi__interval bounds) {
 int64_t fi__least(fi__size size) { return fi__bounds_of(size).least; }
 int64_t fi__most(fi__size size) { return fi__bounds_of(size).most; }
 
-bool fi__surely_equal(fi__size a, fi__size b) {
+static bool fi__are_same_polynomial(fi__size a, fi__size b) {
     return a.value == b.value && (a.formula == b.formula || fi__is_fixed(fi__size_sub(a, b)));
+}
+
+/* A call keeps its operands as they were, so one made after a substitution is another atom. */
+static bool fi__are_same_call(const fi__formula *a, const fi__formula *b) {
+    if (!a || !b || a->kind != FI__CALL_ATOM || a->function != b->function || a->count != b->count)
+        return false;
+    for (int i = 0; i < a->count; i++)
+        if (!fi__are_same_polynomial(a->operands[i], b->operands[i])) return false;
+    return true;
+}
+
+bool fi__surely_equal(fi__size a, fi__size b) {
+    return fi__are_same_polynomial(a, b) || fi__are_same_call(a.formula, b.formula);
 }
 
 /* Whether b - a is at least `gap`, which is 0 or 1. */

@@ -90,7 +90,7 @@ def test_preparing_leaves_random_numbers_alone(gpu, play):
     play(gpu, "random_numbers_around_a_preparation", model)
 
 
-def test_only_distant_sizes_and_preparations_tune(idle, play):
+def test_only_the_first_shape_and_preparations_tune(idle, play):
     play(idle, "who_tunes")
 
 

@@ -50,7 +50,7 @@ static void prepared_range(fi_context *context) {
     fi_footprint after = fi_memory_held(model);
     CHECK(!memcmp(&before, &after, sizeof after));
 
-    /* Its plan was made with no accounts. */
+    /* Its plan's accounts are those of another shape. */
     const size served = {1, 3, 4, 2};
     pair inputs;
     fi_report report;
@@ -74,7 +74,8 @@ static void preparing_disturbs_nothing(fi_context *unused) {
     prepare(context, tall);
     fi_footprint before = fi_memory_held(model);
     prepare(context, wide);
-    CHECK(fi_memory_held(model).pinned_bytes == before.pinned_bytes);
+    /* A bucket reaches twice as far as its least size. The square would be 128 times as large. */
+    CHECK(fi_memory_held(model).pinned_bytes <= 4 * before.pinned_bytes);
 
     CUDA(cuStreamBeginCapture_v2(stream, FI__CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
     SUCCEEDS(fi_enqueue(context, fill(&inputs, wide, 0), 2, lent, 2, &error));
@@ -108,7 +109,7 @@ static void who_tunes(fi_context *unused) {
     static const struct {
         int side;
         bool prepares, tunes;
-    } turns[] = {{8, false, true}, {12, false, false}, {32, false, true}, {20, false, false},
+    } turns[] = {{8, false, true}, {12, false, false}, {32, false, false}, {20, false, false},
                  {20, true, true}, {20, true, false},  {2, false, false}, {2, true, true}};
     int tuned = 0;
     fi_options options = {0};
