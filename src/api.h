@@ -41,7 +41,7 @@
 extern "C" {
 #endif
 
-#define FI_VERSION "0.2.0"
+#define FI_VERSION "0.3.0"
 #define FI_MAX_RANK 12
 
 /* ---- Errors ---- */

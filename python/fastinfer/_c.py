@@ -23,7 +23,7 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-FI_VERSION = "0.2.0"
+FI_VERSION = "0.3.0"
 FI_MAX_RANK = 12
 FI_DEVICE_CPU = -1
 FI_MEMORY_HOST, FI_MEMORY_DEVICE = range(2)

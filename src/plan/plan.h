@@ -192,7 +192,8 @@ FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
    `setup` together. False if cuBLASLt refuses a product. */
 FI__LIB bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
                                  const fi__launches *setup, const fi__launches *launches);
-/* Frees those that no other plan holds. */
+/* Those that no other plan holds: their size, and freeing them. */
+FI__LIB size_t fi__unshared_weight_bytes(const fi__plan *plan);
 FI__LIB void fi__release_weights(fi__plan *plan);
 
 /* ---- tuner.c ---- */

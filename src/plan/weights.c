@@ -60,6 +60,13 @@ static void fi__hold_slab(fi__provider *p, fi__slab *slab) {
     slab->holders++;
 }
 
+size_t fi__unshared_weight_bytes(const fi__plan *plan) {
+    size_t bytes = 0;
+    FI__EACH (fi__slab *, slab, plan->slabs)
+        bytes += (*slab)->holders == 1 ? (*slab)->device.bytes : 0;
+    return bytes;
+}
+
 void fi__release_weights(fi__plan *plan) {
     fi__planner *planner = plan->planner;
     FI__EACH (fi__slab *, each, plan->slabs) {

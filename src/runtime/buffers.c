@@ -146,6 +146,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     if (device) device->cuStreamSynchronize(context->stream.handle);
     fi__drop_instances(context, 0);
     fi__free_spare_instances(context);
+    if (keeps_state) fi__shed_plans(context->model);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {

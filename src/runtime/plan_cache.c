@@ -38,6 +38,17 @@ fi__shared_plan *fi__find_plan(fi__job *job, const fi__site *site, int skipped) 
     return found;
 }
 
+void fi__list_prepared_plans(fi__job *job, const fi__site *site, fi__cover *cover) {
+    fi__plan_cache *cache = &fi__model_at(site)->plans;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &cache->lock);
+    FI__EACH (fi__shared_plan *, each, cache->all)
+        if ((*each)->key == site->key && (*each)->purpose == FI__FOR_PREPARATION &&
+            !(*each)->is_withdrawn && (*each)->plan->continuation)
+            FI__PUSH_IN(job, cover->arena, cover->plans, (*each)->plan);
+    fi__undo(job);
+}
+
 void fi__release_plan(void *data) {
     fi__shared_plan *shared = (fi__shared_plan *)data;
     fi__mutex_lock(&shared->cache->lock);
@@ -54,19 +65,29 @@ void fi__withdraw_plan(fi__shared_plan *shared) {
 
 /* ---- Adding and evicting ---- */
 
-/* Takes it off the list. NULL if there is room enough. */
-static fi__plan *fi__take_victim(fi__plan_cache *cache) {
+static bool fi__is_pinned(const fi__plan *plan) {
+    FI__EACH (fi__size_guard, guard, plan->domain.guards)
+        if (guard->is_pin) return true;
+    return false;
+}
+
+/* Takes one off the list, or returns NULL if there is room enough. With `sheds`, there is room for
+   one pinned plan alone, which holds the weights that they share. */
+static fi__plan *fi__take_victim(fi__plan_cache *cache, bool sheds) {
     fi__shared_plan **victim = NULL;
     size_t bytes = 0;
     int count = 0;
     fi__mutex_lock(&cache->lock);
     FI__EACH (fi__shared_plan *, each, cache->all) {
-        if ((*each)->holders || (*each)->purpose >= FI__FOR_COVERAGE) continue;
+        const fi__plan *plan = (*each)->plan;
+        if ((*each)->holders || (*each)->purpose >= FI__FOR_COVERAGE ||
+            (sheds && !fi__is_pinned(plan)))
+            continue;
         count++;
-        bytes += (*each)->plan->memory.bytes;
+        bytes += plan->memory.bytes + fi__unshared_weight_bytes(plan);
         if (!victim || (*each)->last_use < (*victim)->last_use) victim = each;
     }
-    bool is_full = count > FI__MOST_KEPT_PLANS ||
+    bool is_full = count > (sheds ? 1 : FI__MOST_KEPT_PLANS) ||
                    (count > FI__FEWEST_KEPT_PLANS && bytes > FI__MOST_PLAN_MEMORY);
     fi__plan *plan = is_full ? (*victim)->plan : NULL;
     if (plan)
@@ -75,6 +96,12 @@ static fi__plan *fi__take_victim(fi__plan_cache *cache) {
                     sizeof(fi__shared_plan *));
     fi__mutex_unlock(&cache->lock);
     return plan;
+}
+
+void fi__shed_plans(fi_model *model) {
+    fi__mutex_lock(&model->lock);
+    for (fi__plan *victim; (victim = fi__take_victim(&model->plans, true));) fi__free_plan(victim);
+    fi__mutex_unlock(&model->lock);
 }
 
 static void fi__log_plan(fi__job *job, const fi__plan *plan) {
@@ -124,7 +151,7 @@ fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
     shared->holders = 1;
     fi__insert_plan(job, cache, &context->model->memory, shared);
     fi__dismiss(job);
-    for (fi__plan *victim; (victim = fi__take_victim(cache));) fi__free_plan(victim);
+    for (fi__plan *victim; (victim = fi__take_victim(cache, false));) fi__free_plan(victim);
     fi__evaluate_plan(plan, site);
     return shared;
 }

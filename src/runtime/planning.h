@@ -103,6 +103,10 @@ FI__LIB fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planni
 FI__LIB void fi__release_plan(void *shared);
 /* No later search finds it. */
 FI__LIB void fi__withdraw_plan(fi__shared_plan *shared);
+/* Adds the site's plans for prepared shapes, if they lead to later segments. */
+FI__LIB void fi__list_prepared_plans(fi__job *job, const fi__site *site, fi__cover *cover);
+/* Frees the plans that serve one size each and that no context holds, with their own weights. */
+FI__LIB void fi__shed_plans(fi_model *model);
 FI__LIB void fi__free_shared_plans(fi__plan_cache *cache);
 
 /* ---- instances.c ---- */

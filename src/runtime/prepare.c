@@ -120,6 +120,7 @@ static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
     const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
     fi__cover covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
     fi__cover_range(job, &site, &covering);
+    fi__list_prepared_plans(job, &site, &covering);
     FI__EACH (const fi__plan *, plan, covering.plans) {
         if (!covering.has_new && !fi__starts_below(*plan, own)) continue;
         fi__run_covering_plan(job, request, *plan, &reached);
@@ -129,7 +130,7 @@ static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
         fi__reservation reservation = {request->context, *plan, fi__output_memory(request)};
         fi__try_part(job, fi__reserve_for_plan, &reservation);
     }
-    return covering.plans.count > 0;
+    return reached.plans.count > 0;
 }
 
 /* Warm-up runs have their own random state, so that they do not disturb a seed's sequence. */

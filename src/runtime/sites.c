@@ -63,7 +63,7 @@ void fi__note_sighting(fi__job *job, const fi__site *site) {
     for (int i = fi__carried_count(site); i < site->count; i++) {
         fi__sightings *sightings = fi__sightings_at(job, site, i);
         fi__widen(&sightings->seen, site->variables[i]);
-        if (site->request->purpose >= FI__FOR_COVERAGE)
+        if (site->request->purpose >= FI__FOR_COVERAGE && !site->request->covering)
             fi__widen(&sightings->prepared, site->variables[i]);
     }
     /* Empty ones as a mark, so that an engine remembers the shape. */
