@@ -20,6 +20,13 @@ static inline bool fi__is_free(const fi__unknown *unknown) {
     return unknown->twin < 0 && !unknown->is_tied;
 }
 
+/* Whether each has just one value. */
+static inline bool fi__is_exact(fi__unknowns unknowns) {
+    FI__EACH (fi__unknown, unknown, unknowns)
+        if (unknown->bounds.least < unknown->bounds.most) return false;
+    return true;
+}
+
 typedef struct fi__domain {
     fi__unknowns unknowns;
     fi__size_guards guards;

@@ -5,9 +5,12 @@
    Plans are first only outlined, so that the kernels of all compile together. */
 #include "runtime/planning.h"
 
+#include <math.h>
+
 enum {
     FI__MOST_OUTLINES = 2048,
     FI__MOST_POINTS = 1 << 25,
+    FI__MOST_UNTIED_CELLS = 512,
     FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
 };
 
@@ -145,6 +148,21 @@ static bool fi__imports_point(fi__coverage *c, bool finds_ties, fi__domain *doma
     return fi__plan_point(c, &p);
 }
 
+/* A size of 1 may broadcast where no other can differ. So ties only cut short a range that has one
+   if it would otherwise be too large. */
+static bool fi__can_do_without_ties(const fi__coverage *c) {
+    double cells = 1, points = 1;
+    bool reaches_one = false;
+    for (int i = 0; i < c->site.count; i++) {
+        fi__interval range = c->ranges[i];
+        if (c->pattern.unknowns.items[i].twin >= 0 || range.least == range.most) continue;
+        reaches_one |= range.least <= 1;
+        points *= (double)range.most - (double)range.least + 1;
+        cells *= 1 + log2((double)FI__MAX(range.most, 1) / (double)FI__MAX(range.least, 1));
+    }
+    return reaches_one && cells <= FI__MOST_UNTIED_CELLS && points <= FI__MOST_POINTS / 8.0;
+}
+
 /* Axes with one name and one range vary together, and so do those that the model needs to. A tie is
    needed if the model refuses the size next to it. */
 static void fi__find_pattern(fi__coverage *c) {
@@ -156,8 +174,10 @@ static void fi__find_pattern(fi__coverage *c) {
             memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges))
             unknown->twin = -1;
     }
+    bool keeps_ties = !fi__can_do_without_ties(c);
     for (int i = 0; i < c->site.count; i++) {
         fi__unknown *unknown = &c->pattern.unknowns.items[i];
+        unknown->is_tied &= keeps_ties;
         if (!unknown->is_tied) continue;
         fi__domain beside = FI__ZERO;
         for (int j = 0; j < c->site.count; j++)

@@ -149,7 +149,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.job = job;
     run.request = request;
     if (observer) run.observer = *observer;
-    fi__note_shapes(job, request->context->model, request->inputs);
+    fi__note_shapes(request->context->model, request->inputs);
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;

@@ -145,32 +145,29 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
 
 /* ---- Shapes ---- */
 
-void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
-    int count = fi_input_count(model);
-    if (!model->planned_inputs)
-        model->planned_inputs = FI__KEEP(job, &model->memory, fi_tensor, count);
-    for (int i = 0; i < count; i++) model->planned_inputs[i] = inputs[i];
-}
-
-void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
-    fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
-    fi__keep_shapes(job, model, inputs);
-    fi__undo(job);
+void fi__note_shapes(fi_model *model, const fi_tensor *inputs) {
+    fi__mutex_lock(&model->plans.lock);
+    for (int i = 0; i < fi_input_count(model); i++) model->latest_inputs[i] = inputs[i];
+    fi__mutex_unlock(&model->plans.lock);
 }
 
 static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
     fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
+    fi__lock(job, &locked, &model->plans.lock);
     for (int i = 0; i < fi_input_count(model); i++) {
-        fi_tensor *input = FI__NEW(job, fi_tensor, 1);
-        if (model->planned_inputs) *input = model->planned_inputs[i];
-        else input->rank = fi_saved_shape(model, i, input->shape);
+        fi_tensor *input = FI__COPY(job, &job->scratch, fi_tensor, &model->latest_inputs[i], 1);
+        if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
         fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
         fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
+    fi__undo(job);
+}
+
+static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *sections) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
     for (size_t i = 0; i < model->sightings.capacity; i++) {
         const fi__entry *entry = &model->sightings.entries[i];
         if (!entry->item) continue;
@@ -244,6 +241,7 @@ static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     job->snapshot = &model->snapshot;
     fi__put_options(job, &sections, &model->options);
     fi__put_shapes(job, model, &sections);
+    fi__put_sightings(job, model, &sections);
     FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
     fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
     fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);

@@ -46,8 +46,7 @@ FI__LIB fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file);
 FI__LIB const fi__blob *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
                                   fi__blob data);
-/* For the next engine that is saved. The first needs the model's lock, and the second takes it. */
-FI__LIB void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
-FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
+/* For the next engine that is saved. */
+FI__LIB void fi__note_shapes(fi_model *model, const fi_tensor *inputs);
 
 #endif

@@ -104,6 +104,8 @@ static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site,
     fi__defer(job, &held, fi__release_plan, shared);
     fi__cached_instance *cached = fi__take_spare_instance(job, context, count);
     fi__dismiss(job);
+    if (!site->continuation && site->request->purpose != FI__FOR_PINS)
+        fi__note_shapes(context->model, site->request->inputs);
     cached->key = key;
     cached->shared = shared;
     cached->is_entry = !site->continuation;

@@ -81,10 +81,7 @@ static void fi__probe_small_axes(fi__job *job, fi__pin_search *search) {
 
 static bool fi__has_open_axis(fi__job *job, const fi__request *request) {
     fi__site site = fi__first_site(job, request);
-    fi__unknowns unknowns = fi__open_unknowns(job, &site);
-    FI__EACH (fi__unknown, unknown, unknowns)
-        if (unknown->bounds.least < unknown->bounds.most) return true;
-    return false;
+    return !fi__is_exact(fi__open_unknowns(job, &site));
 }
 
 void fi__find_pins(fi__job *job, fi__reporter *reporter, const fi__card *card) {

@@ -108,7 +108,7 @@ static fi__shared_plan *fi__find_serving_plan(fi__job *job, const fi__site *site
 /* Where an engine is deployed with no compiler, plain numbers may need only kernels that it has. */
 static fi__planning fi__plan_anew(fi__job *job, const fi__site *site) {
     fi__planner *planner = &fi__model_at(site)->planner;
-    bool is_exact = site->request->purpose == FI__FOR_PREPARATION || fi__was_prepared(site);
+    bool is_exact = site->request->purpose == FI__FOR_PREPARATION || fi__had_exact_plan(site);
     fi__planning p = fi__planning_for(site, fi__draft_unknowns(job, site, is_exact), true);
     if (fi__try_planning(job, &p) == FI_ERROR_CUDA &&
         !fi__can_compile(job, &planner->jit, &planner->device))
@@ -130,7 +130,7 @@ static fi__shared_plan *fi__find_or_make_plan(fi__job *job, const fi__site *site
         fi__cleanup held;
         fi__defer(job, &held, fi__release_plan, shared);
         fi__note_sighting(job, site);
-        if (!site->continuation) fi__keep_shapes(job, model, site->request->inputs);
+        if (!site->continuation && fi__is_exact(p.unknowns)) fi__note_exact_plan(job, site);
         fi__dismiss(job);
     }
     fi__undo(job);

@@ -49,12 +49,14 @@ FI__LIB fi__site fi__first_site(fi__job *job, const fi__request *request);
 FI__LIB fi__site fi__next_site(fi__job *job, const fi__request *request, fi__slot_cache *cache,
                                const fi__continuation *continuation, const int64_t *values);
 
-/* The next four need the model's lock. */
+/* The next five need the model's lock. */
 
 /* That of a variable which is not carried. */
 FI__LIB fi__sightings *fi__sightings_at(fi__job *job, const fi__site *site, int variable);
 FI__LIB void fi__note_sighting(fi__job *job, const fi__site *site);
-FI__LIB bool fi__was_prepared(const fi__site *site); /* for its very sizes, perhaps in an engine */
+/* A shape that has had a plan to itself gets one again, also from an engine. */
+FI__LIB void fi__note_exact_plan(fi__job *job, const fi__site *site);
+FI__LIB bool fi__had_exact_plan(const fi__site *site);
 /* A variable is a plain number until it has been seen with two values, as under PyTorch's automatic
    dynamic shapes, so a model that meets one shape pays nothing for the others. From then on its
    bounds are its bucket. With `is_exact`, all that are not carried are plain numbers. */

@@ -213,7 +213,7 @@ static void fi__prepare_request(fi__job *job, void *data) {
     if (request->purpose == FI__FOR_RANGE) fi__check_request_inputs(job, &smallest, false);
     fi__check_request_inputs(job, request, false);
     if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, preparation);
-    fi__note_shapes(job, request->context->model, request->inputs);
+    fi__note_shapes(request->context->model, request->inputs);
 }
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,

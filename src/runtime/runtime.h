@@ -41,7 +41,7 @@ struct fi_model {
     fi__sections sources;    /* the ONNX file and its weights files, as an engine holds them */
     fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    fi_tensor *latest_inputs; /* only their shapes count; the lock of `plans` guards them */
     fi__table sightings;
     int64_t *most_elements; /* by input, of any that was prepared; or NULL */
     onnx_model *onnx;

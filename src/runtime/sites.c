@@ -66,12 +66,14 @@ void fi__note_sighting(fi__job *job, const fi__site *site) {
         if (site->request->purpose >= FI__FOR_COVERAGE && !site->request->covering)
             fi__widen(&sightings->prepared, site->variables[i]);
     }
-    /* Empty ones as a mark, so that an engine remembers the shape. */
-    if (site->request->purpose == FI__FOR_PREPARATION && !site->continuation)
-        fi__sightings_of(job, fi__model_at(site), fi__key_with_variables(site));
 }
 
-bool fi__was_prepared(const fi__site *site) {
+/* Empty sightings are the mark. */
+void fi__note_exact_plan(fi__job *job, const fi__site *site) {
+    fi__sightings_of(job, fi__model_at(site), fi__key_with_variables(site));
+}
+
+bool fi__had_exact_plan(const fi__site *site) {
     return fi__table_get(&fi__model_at(site)->sightings, fi__key_with_variables(site)) != NULL;
 }
 

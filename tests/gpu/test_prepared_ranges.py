@@ -96,3 +96,55 @@ def test_a_length_that_follows_from_values(gpu):
     runs = [feed(20, 5), feed(20, 20), feed(33, 31), feed(9, 2)]
     case = Case(serialized(model), [[feed(5, 2)], [feed(40, 40)]], runs, {})
     assert_only_runs(case, *costs_of(gpu, [case]))
+
+
+def sizes_of(**shapes):
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+def test_axes_that_are_equal_or_broadcast():
+    model = Model()
+    a, b = varying(model, "m"), varying(model, "n")
+    model.output(model.node("Add", a, b))
+    pairs = [(1, 1), (40, 40), (7, 1), (1, 23), (9, 9), (40, 1), (1, 2)]
+    smallest, largest, *runs = (sizes_of(**{a: m, b: n}) for m, n in pairs)
+    case = Case(serialized(model), [[smallest, largest]], runs, {})
+    assert_only_runs(case, *costs_of(idle_device(), [case]))
+
+
+def test_a_length_that_is_the_sum_of_others():
+    """As a decoder's mask is. Only the sums are planned, and not every triple."""
+    model = Model()
+    past, new, mask = (varying(model, name) for name in ("past", "new", "total"))
+    model.output(model.node("Mul", model.node("Concat", past, new, axis=0), mask))
+    pairs = [(2, 2), (3000, 500), (2, 500), (3000, 2), (1020, 5), (1019, 5), (255, 255)]
+    smallest, largest, *runs = (sizes_of(**{past: p, new: n, mask: p + n}) for p, n in pairs)
+    case = Case(serialized(model), [[smallest, largest]], runs, {})
+    [costs] = costs_of(idle_device(), [case])
+    assert_only_runs(case, costs)
+    assert costs[0].log.count("planned for") <= 11 * 8 + 1
+
+
+def test_a_prepared_shape_with_other_values(gpu):
+    model = Model()
+    x = model.input(np.zeros(40, np.float32))
+    model.output(model.node("NonZero", x))
+    few, many, *runs = ({x: np.float32(np.arange(40) < count)} for count in (4, 30, 3, 9, 17, 37))
+    case = Case(serialized(model), [[few], [many]], runs, {})
+    assert_only_runs(case, *costs_of(gpu, [case]))
+
+
+def test_an_engine_holds_its_range(emulator, tmp_path):
+    """In a process that has no disk cache, and has not prepared."""
+    model, engine = Model(), tmp_path / "model.engine"
+    rows = model.node("MatMul", varying(model, "n", "t", 16), np.ones((16, 16), np.float32))
+    model.output(model.node("Softmax", rows, axis=1))
+    [name] = model.feeds
+    shapes = f"--minShapes={name}:1x1x16", f"--shapes={name}:2x7x16", f"--maxShapes={name}:3x20x16"
+    model.feeds[name] = np.ones((2, 7, 16), np.float32)
+    emulator.run(model, *shapes, "--noTuning", f"--saveEngine={engine}")
+    feeds = [sizes_of(**{name: (n, t, 16)}) for n, t in [(3, 11), (1, 5), (2, 7), (2, 1), (3, 20)]]
+    [costs] = costs_of(emulator, [Case(engine.read_bytes(), [], feeds, {"cache_dir": ""})])
+    assert not [cost.log for cost in costs if cost.refusal or "compiled" in waits_in(cost.log)]
+    assert "planned for fixed sizes" in costs[2].log
+    assert emulator.inspect(engine)[0]["operands"][0]["shape"] == [2, 7, 16]

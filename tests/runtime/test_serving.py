@@ -113,3 +113,18 @@ def test_threads_do_not_race(idle):
     commands = [(command, {"height": side, "width": side}) for command, side in steps]
     answers = served(idle, "esrgan_u8", commands, "build/serving-threads")
     assert all(answer.loads for answer in answers)
+
+
+def test_plans_that_serve_one_size_do_not_pile_up(idle, tmp_path):
+    """A Slice's step is pinned, and each step gives a weight of its own."""
+    model, path = Model(), tmp_path / "model.onnx"
+    x = model.input(ones(1, 8, 9), shape=[1, 8, "length"])
+    step = model.node("Shape", x, start=2)
+    table = model.node("Slice", ones(1 << 16, 8), [0], [1 << 16], [0], step)
+    model.output(model.node("MatMul", model.node("Exp", table), x))
+    path.write_bytes(serialized(model))
+    runs = [("run", {"length": length}) for length in range(2, 1400)]
+    answers = serve(made("build/serving"), path, runs, **idle.environment)
+    for kind in ("weight_bytes", "host_bytes"):
+        middle, late = (getattr(answers[at], kind) for at in (700, -1))
+        assert 0 < late <= 1.02 * middle, kind
