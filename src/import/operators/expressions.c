@@ -26,6 +26,15 @@ fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) 
 
 /* ---- Arithmetic ---- */
 
+static int64_t fi__ratio_bits(const int64_t *terms) {
+    return fi__bits_of((double)terms[0] / (double)terms[1]);
+}
+
+fi__size fi__ratio(fi__size a, fi__size b) {
+    const fi__size terms[] = {a, b};
+    return fi__size_call(fi__ratio_bits, terms, FI__COUNT(terms));
+}
+
 fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits) {
     return fi__formula_value(g, type, fi__convert_bits(bits, FI_F64, type));
 }

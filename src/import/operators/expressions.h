@@ -98,6 +98,7 @@ static inline fi__size fi__fixed_real(double real) { return fi__fixed(fi__bits_o
 static inline bool fi__surely_is_real(fi__size bits, double real) {
     return fi__surely_is(bits, fi__bits_of(real));
 }
+FI__LIB fi__size fi__ratio(fi__size a, fi__size b); /* a / b, of two integers */
 /* As a scalar, cast to `type`. */
 FI__LIB fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits);
 static inline fi__value fi__with_real(fi__graph *g, fi__op op, fi__value x, fi__size bits) {

@@ -1,6 +1,5 @@
 /* Operators that read an image where their other inputs say. */
 #include "import/operators/interpolation.h"
-#include "import/operators/ratio.h"
 #include "import/operators/windows.h"
 
 typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;

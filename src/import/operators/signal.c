@@ -2,8 +2,6 @@
    since matrix work would round its operands. */
 #include "import/operators/operator.h"
 
-#include "import/operators/ratio.h"
-
 #include <math.h>
 
 /* ---- Complex numbers ---- */
