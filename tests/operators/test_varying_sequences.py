@@ -245,7 +245,7 @@ CASES = {
 
 
 # The emulator takes seconds to compile for each.
-QUICK_CASES = "lstm", "sums_in_chunks", "top_half", "stft"
+QUICK_CASES = "lstm", "sums_in_chunks", "top_half"
 # ONNX has the number of scales follow from the size.
 GUARDED_CASES = {"quantized_blocks"}
 
