@@ -29755,6 +29755,13 @@ static inline bool fi__is_free(const fi__unknown *unknown) {
     return unknown->twin < 0 && !unknown->is_tied;
 }
 
+/* Whether each has just one value. */
+static inline bool fi__is_exact(fi__unknowns unknowns) {
+    FI__EACH (fi__unknown, unknown, unknowns)
+        if (unknown->bounds.least < unknown->bounds.most) return false;
+    return true;
+}
+
 typedef struct fi__domain {
     fi__unknowns unknowns;
     fi__size_guards guards;
@@ -31971,9 +31978,8 @@ FI__LIB fi__blob fi__unpack_model(fi__job *job, fi_model *model, fi__blob file);
 FI__LIB const fi__blob *fi__weights_file(const fi_model *model, const char *location);
 FI__LIB void fi__add_weights_file(fi__job *job, fi_model *model, const char *location,
                                   fi__blob data);
-/* For the next engine that is saved. The first needs the model's lock, and the second takes it. */
-FI__LIB void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
-FI__LIB void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs);
+/* For the next engine that is saved. */
+FI__LIB void fi__note_shapes(fi_model *model, const fi_tensor *inputs);
 
 #endif
 #line 9 "src/runtime/runtime.h"
@@ -32045,7 +32051,7 @@ struct fi_model {
     fi__sections sources;    /* the ONNX file and its weights files, as an engine holds them */
     fi__table weights_files; /* a location, to its fi__blob */
     fi__sections saved_shapes;
-    fi_tensor *planned_inputs; /* the latest, or NULL; only their shapes count */
+    fi_tensor *latest_inputs; /* only their shapes count; the lock of `plans` guards them */
     fi__table sightings;
     int64_t *most_elements; /* by input, of any that was prepared; or NULL */
     onnx_model *onnx;
@@ -32260,12 +32266,14 @@ FI__LIB fi__site fi__first_site(fi__job *job, const fi__request *request);
 FI__LIB fi__site fi__next_site(fi__job *job, const fi__request *request, fi__slot_cache *cache,
                                const fi__continuation *continuation, const int64_t *values);
 
-/* The next four need the model's lock. */
+/* The next five need the model's lock. */
 
 /* That of a variable which is not carried. */
 FI__LIB fi__sightings *fi__sightings_at(fi__job *job, const fi__site *site, int variable);
 FI__LIB void fi__note_sighting(fi__job *job, const fi__site *site);
-FI__LIB bool fi__was_prepared(const fi__site *site); /* for its very sizes, perhaps in an engine */
+/* A shape that has had a plan to itself gets one again, also from an engine. */
+FI__LIB void fi__note_exact_plan(fi__job *job, const fi__site *site);
+FI__LIB bool fi__had_exact_plan(const fi__site *site);
 /* A variable is a plain number until it has been seen with two values, as under PyTorch's automatic
    dynamic shapes, so a model that meets one shape pays nothing for the others. From then on its
    bounds are its bucket. With `is_exact`, all that are not carried are plain numbers. */
@@ -33085,7 +33093,7 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.job = job;
     run.request = request;
     if (observer) run.observer = *observer;
-    fi__note_shapes(job, request->context->model, request->inputs);
+    fi__note_shapes(request->context->model, request->inputs);
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
@@ -33252,32 +33260,29 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
 
 /* ---- Shapes ---- */
 
-void fi__keep_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
-    int count = fi_input_count(model);
-    if (!model->planned_inputs)
-        model->planned_inputs = FI__KEEP(job, &model->memory, fi_tensor, count);
-    for (int i = 0; i < count; i++) model->planned_inputs[i] = inputs[i];
-}
-
-void fi__note_shapes(fi__job *job, fi_model *model, const fi_tensor *inputs) {
-    fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
-    fi__keep_shapes(job, model, inputs);
-    fi__undo(job);
+void fi__note_shapes(fi_model *model, const fi_tensor *inputs) {
+    fi__mutex_lock(&model->plans.lock);
+    for (int i = 0; i < fi_input_count(model); i++) model->latest_inputs[i] = inputs[i];
+    fi__mutex_unlock(&model->plans.lock);
 }
 
 static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
     fi__cleanup locked;
-    fi__lock(job, &locked, &model->lock);
+    fi__lock(job, &locked, &model->plans.lock);
     for (int i = 0; i < fi_input_count(model); i++) {
-        fi_tensor *input = FI__NEW(job, fi_tensor, 1);
-        if (model->planned_inputs) *input = model->planned_inputs[i];
-        else input->rank = fi_saved_shape(model, i, input->shape);
+        fi_tensor *input = FI__COPY(job, &job->scratch, fi_tensor, &model->latest_inputs[i], 1);
+        if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
         fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
         fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
+    fi__undo(job);
+}
+
+static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *sections) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &model->lock);
     for (size_t i = 0; i < model->sightings.capacity; i++) {
         const fi__entry *entry = &model->sightings.entries[i];
         if (!entry->item) continue;
@@ -33351,6 +33356,7 @@ static void fi__save_engine(fi__job *job, fi_model *model, const char *path) {
     job->snapshot = &model->snapshot;
     fi__put_options(job, &sections, &model->options);
     fi__put_shapes(job, model, &sections);
+    fi__put_sightings(job, model, &sections);
     FI__EACH (fi__section, source, model->sources) FI__PUSH(job, sections, *source);
     fi__put_records(job, model, &sections, FI__KERNEL_RECORD, FI__KERNEL_SECTION);
     fi__put_records(job, model, &sections, FI__TUNING_RECORD, FI__TUNING_SECTION);
@@ -33938,6 +33944,8 @@ static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site,
     fi__defer(job, &held, fi__release_plan, shared);
     fi__cached_instance *cached = fi__take_spare_instance(job, context, count);
     fi__dismiss(job);
+    if (!site->continuation && site->request->purpose != FI__FOR_PINS)
+        fi__note_shapes(context->model, site->request->inputs);
     cached->key = key;
     cached->shared = shared;
     cached->is_entry = !site->continuation;
@@ -34068,6 +34076,7 @@ static void fi__load_model(fi__job *job, void *data) {
     job->options = options; /* now with those of an engine */
     model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
+    model->latest_inputs = FI__KEEP(job, &model->memory, fi_tensor, model->script->input_count);
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
     const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");
@@ -34344,10 +34353,7 @@ static void fi__probe_small_axes(fi__job *job, fi__pin_search *search) {
 
 static bool fi__has_open_axis(fi__job *job, const fi__request *request) {
     fi__site site = fi__first_site(job, request);
-    fi__unknowns unknowns = fi__open_unknowns(job, &site);
-    FI__EACH (fi__unknown, unknown, unknowns)
-        if (unknown->bounds.least < unknown->bounds.most) return true;
-    return false;
+    return !fi__is_exact(fi__open_unknowns(job, &site));
 }
 
 void fi__find_pins(fi__job *job, fi__reporter *reporter, const fi__card *card) {
@@ -34641,7 +34647,7 @@ static fi__shared_plan *fi__find_serving_plan(fi__job *job, const fi__site *site
 /* Where an engine is deployed with no compiler, plain numbers may need only kernels that it has. */
 static fi__planning fi__plan_anew(fi__job *job, const fi__site *site) {
     fi__planner *planner = &fi__model_at(site)->planner;
-    bool is_exact = site->request->purpose == FI__FOR_PREPARATION || fi__was_prepared(site);
+    bool is_exact = site->request->purpose == FI__FOR_PREPARATION || fi__had_exact_plan(site);
     fi__planning p = fi__planning_for(site, fi__draft_unknowns(job, site, is_exact), true);
     if (fi__try_planning(job, &p) == FI_ERROR_CUDA &&
         !fi__can_compile(job, &planner->jit, &planner->device))
@@ -34663,7 +34669,7 @@ static fi__shared_plan *fi__find_or_make_plan(fi__job *job, const fi__site *site
         fi__cleanup held;
         fi__defer(job, &held, fi__release_plan, shared);
         fi__note_sighting(job, site);
-        if (!site->continuation) fi__keep_shapes(job, model, site->request->inputs);
+        if (!site->continuation && fi__is_exact(p.unknowns)) fi__note_exact_plan(job, site);
         fi__dismiss(job);
     }
     fi__undo(job);
@@ -34912,7 +34918,7 @@ static void fi__prepare_request(fi__job *job, void *data) {
     if (request->purpose == FI__FOR_RANGE) fi__check_request_inputs(job, &smallest, false);
     fi__check_request_inputs(job, request, false);
     if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, preparation);
-    fi__note_shapes(job, request->context->model, request->inputs);
+    fi__note_shapes(request->context->model, request->inputs);
 }
 
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
@@ -35410,12 +35416,14 @@ void fi__note_sighting(fi__job *job, const fi__site *site) {
         if (site->request->purpose >= FI__FOR_COVERAGE && !site->request->covering)
             fi__widen(&sightings->prepared, site->variables[i]);
     }
-    /* Empty ones as a mark, so that an engine remembers the shape. */
-    if (site->request->purpose == FI__FOR_PREPARATION && !site->continuation)
-        fi__sightings_of(job, fi__model_at(site), fi__key_with_variables(site));
 }
 
-bool fi__was_prepared(const fi__site *site) {
+/* Empty sightings are the mark. */
+void fi__note_exact_plan(fi__job *job, const fi__site *site) {
+    fi__sightings_of(job, fi__model_at(site), fi__key_with_variables(site));
+}
+
+bool fi__had_exact_plan(const fi__site *site) {
     return fi__table_get(&fi__model_at(site)->sightings, fi__key_with_variables(site)) != NULL;
 }
 

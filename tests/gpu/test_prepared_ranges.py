@@ -147,4 +147,4 @@ def test_an_engine_holds_its_range(emulator, tmp_path):
     [costs] = costs_of(emulator, [Case(engine.read_bytes(), [], feeds, {"cache_dir": ""})])
     assert not [cost.log for cost in costs if cost.refusal or "compiled" in waits_in(cost.log)]
     assert "planned for fixed sizes" in costs[2].log
-    assert emulator.inspect(engine)[0]["operands"][0]["shape"] == [2, 7, 16]
+    assert emulator.inspect(engine)[0]["operands"][0]["shape"] == "2x7x16"
