@@ -1,6 +1,6 @@
-/* Chooses a tactic with no trial: by the cost model, corrected by the layer's times at other sizes,
-   and with tolls for the kernels and the packed weights that a candidate would add. */
-#include "plan/known.h"
+/* A candidate's cost is the cost model's guess, corrected by the layer's times at other sizes, with
+   tolls for the kernels and the packed weights that it would add. */
+#include "plan/borrow.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -8,11 +8,18 @@
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
-/* Weights stay beside those that are packed in other ways. So many more double a cost. */
-#define FI__DOUBLING_WEIGHT_BYTES 64e6
+/* Weights stay beside those that are packed in other ways. So many more double a cost, or half as
+   many if the layer has taken two tactics, and so on. */
+#define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 5
+
+/* So many of the candidates that a layer does not know are looked at, in case another layer has
+   had their kernels compiled. */
+#define FI__MOST_STRANGERS 4
+
+/* ---- Estimates ---- */
 
 typedef struct fi__estimate {
     const fi__candidate *candidate;
@@ -44,8 +51,7 @@ static double fi__corrected_microseconds(const fi__estimate *e, long size) {
 
 /* With the least toll that it can have. */
 static double fi__least_cost(const fi__estimate *e) {
-    return e->microseconds *
-           (e->is_taken ? 1 : (e->is_known ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE));
+    return e->microseconds * (e->is_taken ? 1 : FI__TOLL_IF_COMPILED);
 }
 
 static int fi__compare_estimates(const void *left, const void *right) {
@@ -77,36 +83,117 @@ static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *pr
     return estimates;
 }
 
+/* ---- Offers ---- */
+
 /* With no tuning, what is on the disk has no say, so that a model's results never depend on it. */
-static bool fi__are_compiled(fi__lowering *l, const fi__planner *planner, fi__launches launches) {
+static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *planner,
+                                       const fi__estimate *e, fi__launches launches) {
+    bool looks_on_disk = e->is_known && !l->job->options->no_tuning;
+    fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel && !fi__is_compiled(l->job, l->jit, &planner->device, launch->kernel,
-                                               !l->job->options->no_tuning))
-            return false;
-    return true;
+        if (launch->kernel && !launch->kernel->is_wanted &&
+            !fi__is_compiled(l->job, l->jit, &planner->device, launch->kernel, looks_on_disk))
+            FI__PUSH(l->job, kernels, launch->kernel);
+    return kernels;
 }
 
-static void fi__bid(fi__offer *offer, const fi__estimate *e, double toll) {
-    if (offer->candidate && offer->microseconds <= e->microseconds * toll) return;
-    offer->candidate = e->candidate;
-    offer->microseconds = e->microseconds * toll;
+static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
+                                const fi__estimate *e, int taken_count) {
+    fi__launches launches = fi__try_candidate(l, group, e->candidate);
+    fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
+    if (e->is_taken) return offer;
+    /* The kernels that pack weights are few and small, so they take no toll. */
+    fi__split_off_setup(l->job, &launches);
+    bool is_compiled = !fi__new_kernels(l, planner, e, launches).count;
+    double packing =
+        taken_count * (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
+    offer.microseconds *= packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
+    return offer;
 }
 
 fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, const fi__group *group,
                                 const fi__problem *problem) {
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
-    fi__offers offers = {{NULL, INFINITY}, {NULL, INFINITY}};
+    fi__offers offers = FI__ZERO;
+    offers.best.microseconds = offers.ready.microseconds = INFINITY;
+    int strangers = 0, taken_count = 0;
+    FI__EACH (fi__estimate, e, estimates) taken_count += e->is_taken;
     FI__EACH (fi__estimate, e, estimates) {
         /* Building a candidate is slow, so it is done only for one that could lead. */
-        if (fi__least_cost(e) > (e->is_known ? offers.ready : offers.best).microseconds) continue;
-        fi__launches launches = fi__try_candidate(l, group, e->candidate);
-        bool is_compiled = e->is_known && fi__are_compiled(l, planner, launches);
-        double packing = (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
-        double toll =
-            e->is_taken ? 1 : packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
-        fi__bid(&offers.best, e, toll);
-        if (is_compiled) fi__bid(&offers.ready, e, toll);
+        if (fi__least_cost(e) >= offers.ready.microseconds) break;
+        if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
+            e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
+            continue;
+        fi__offer offer = fi__make_offer(l, planner, group, e, taken_count);
+        if (offer.microseconds < offers.best.microseconds) offers.best = offer;
+        if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
+            offers.ready = offer;
     }
     if (!offers.ready.candidate) offers.ready = offers.best;
     return offers;
+}
+
+/* ---- Waiting for the compiler ---- */
+
+/* Those that fill weights may never be needed. */
+static bool fi__must_compile(fi__job *job, fi__planner *planner, fi__launches launches) {
+    FI__KEEP_ITEMS(job, &job->scratch, fi__launch, launches);
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel &&
+            !fi__is_compiled(job, &planner->jit, &planner->device, launch->kernel, false))
+            return true;
+    return false;
+}
+
+static double fi__gain_of(const fi__decision *decision) {
+    const fi__offers *offers = &decision->offers;
+    return decision->problem.choices->uses *
+           (offers->ready.microseconds - offers->best.microseconds);
+}
+
+/* What all layers would gain from each kernel, by its address. */
+static fi__table fi__gains_by_kernel(fi__job *job, const fi__decisions *decisions) {
+    fi__table gains = FI__ZERO;
+    FI__EACH (fi__decision, decision, *decisions)
+        FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+            *FI__TOUCH(job, double, gains, (uintptr_t)*kernel) += fi__gain_of(decision);
+    return gains;
+}
+
+static bool fi__repays_kernels(const fi__decision *decision, const fi__table *gains, double price) {
+    FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+        if (*(const double *)fi__item_at(gains, (uintptr_t)*kernel) < price) return false;
+    return fi__gain_of(decision) > 0;
+}
+
+static double fi__guessed_plan_microseconds(const fi__card *card, const fi__decisions *decisions,
+                                            const fi__launches *launches) {
+    double total = launches->count * fi__launch_microseconds(card);
+    FI__EACH (fi__decision, decision, *decisions)
+        total += decision->problem.choices->uses * decision->offers.ready.microseconds;
+    return total;
+}
+
+/* Each new kernel must save a share of the plan's time. Kernels compile side by side, so one wait
+   serves all: a run takes them if it waits anyway, or if together they save much. */
+fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
+                                       const fi__decisions *decisions, const fi__launches *launches,
+                                       fi__purpose purpose) {
+    const double least_for_each = 0.003, least_for_a_wait = 0.12;
+    fi__kernel_list kernels = FI__ZERO, none = FI__ZERO;
+    fi__table gains = fi__gains_by_kernel(job, decisions);
+    double gain = 0,
+           total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
+    FI__EACH (fi__decision, decision, *decisions) {
+        if (!fi__repays_kernels(decision, &gains, least_for_each * total)) continue;
+        gain += fi__gain_of(decision);
+        FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+            FI__PUSH(job, kernels, *kernel);
+    }
+    if (!kernels.count) return none;
+    bool may_wait = purpose >= FI__FOR_COVERAGE ||
+                    (gain > least_for_a_wait * total && !planner->is_prepared) ||
+                    fi__must_compile(job, planner, *launches);
+    return may_wait && fi__can_compile(job, &planner->jit, &planner->device) ? kernels : none;
 }

@@ -47,19 +47,4 @@ FI__LIB fi__known_tactics fi__timed_tactics(fi__job *job, const fi__problem *pro
 /* Steps of `size`. */
 enum { FI__STEPS_TO_DOUBLE = 4 };
 
-/* ---- borrow.c: choosing with no trial ---- */
-
-typedef struct fi__offer {
-    const fi__candidate *candidate;
-    double microseconds; /* a guess, with a toll for what it needs that the model lacks */
-} fi__offer;
-
-typedef struct fi__offers {
-    fi__offer best;
-    fi__offer ready; /* the best whose kernels are compiled; if there is none, the best */
-} fi__offers;
-
-FI__LIB fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner,
-                                        const fi__group *group, const fi__problem *problem);
-
 #endif

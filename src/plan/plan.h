@@ -199,7 +199,7 @@ FI__LIB void fi__release_weights(fi__plan *plan);
 /* ---- tuner.c ---- */
 
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
-   yet, and so does a run that has no known tactic to take, but neither times sizes that vary. */
+   yet, and so does a run that has no known tactic to take, unless the sizes vary. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
 /* One that takes the cost model's choices, and so needs no GPU. */

@@ -5,6 +5,7 @@
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
+    FI__SYMBOLIC_TRIALS_TO_SHARE = 48,
     FI__TIMING_ROUNDS = 3
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -55,7 +56,7 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
 static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
     const fi__trials *kept = &task->trials;
-    if (task->is_forced || !kept->count) return true;
+    if (task->choices->is_forced || !kept->count) return true;
     if (!places ||
         candidate->microseconds >= FI__HOPELESS_RATIO * kept->items[0].candidate->microseconds)
         return false;
@@ -65,29 +66,28 @@ static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate 
     return true;
 }
 
-fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
-                               const fi__choices *choices) {
-    const double long_enough = 150; /* microseconds, against the noise of the events */
-    int repeats = (int)FI__MIN(1 + long_enough / choices->candidates.items[0].microseconds, 16);
-    fi__tuning_task *task = FI__NEW(l->job, fi__tuning_task, 1);
-    task->anchor = group->anchor;
-    task->is_forced = choices->is_forced;
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        if (!fi__deserves_trial(task, candidate, FI__MOST_TRIALS)) continue;
-        fi__launches launches = fi__try_candidate(l, group, candidate);
-        FI__PUSH(l->job, task->trials, fi__make_trial(l->job, candidate, launches, repeats));
-    }
-    return task;
+static int fi__places_for(double share, bool is_symbolic) {
+    int places = (int)(share * (is_symbolic ? FI__SYMBOLIC_TRIALS_TO_SHARE : FI__TRIALS_TO_SHARE));
+    if (is_symbolic) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
+    return share < FI__NEGLIGIBLE_SHARE ? 0 : FI__MIN(2 + places, FI__MOST_TRIALS);
 }
 
-void fi__ration_trials(fi__tuning_task *task) {
-    int places =
-        task->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * task->share);
-    const fi__trials all = task->trials;
-    task->trials.count = 0;
-    FI__EACH (fi__trial, trial, all)
-        if (fi__deserves_trial(task, trial->candidate, places))
-            task->trials.items[task->trials.count++] = *trial;
+void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic) {
+    int places = fi__places_for(task->share, is_symbolic);
+    FI__EACH (fi__candidate, candidate, task->choices->candidates) {
+        fi__trial trial = FI__ZERO;
+        trial.candidate = candidate;
+        if (fi__deserves_trial(task, candidate, places)) FI__PUSH(job, task->trials, trial);
+    }
+}
+
+void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task) {
+    const double long_enough = 150; /* microseconds, against the noise of the events */
+    int repeats = (int)FI__MIN(1 + long_enough / task->choices->candidates.items->microseconds, 16);
+    FI__EACH (fi__trial, trial, task->trials)
+        *trial = fi__make_trial(l->job, trial->candidate,
+                                fi__try_candidate(l, group, trial->candidate), repeats);
+    task->is_built = true;
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {

@@ -18,7 +18,8 @@ typedef FI__ARRAY(fi__trial) fi__trials;
 typedef struct fi__tuning_task {
     fi__key key;
     fi__value anchor;
-    bool is_forced;
+    const fi__choices *choices;
+    bool is_built;
     int uses;     /* in the plan */
     double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
@@ -29,10 +30,11 @@ typedef struct fi__tuning_task {
 /* It leaves out the launches that fill weights, and those that need real data. */
 FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
                                  fi__launches launches, int repeats);
-FI__LIB fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
-                                       const fi__choices *choices);
-/* Keeps as many trials as its share is worth, since each costs a compilation. */
-FI__LIB void fi__ration_trials(fi__tuning_task *task);
+/* Gives it as many trials as its share is worth, since each costs a compilation. Those of a plan
+   that `is_symbolic` get fewer: it stands for a range, whose other sizes need kernels too. */
+FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic);
+/* Gives them their launches, in a later lowering that has come to the task's group. */
+FI__LIB void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
 FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
 /* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */

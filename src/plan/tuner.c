@@ -1,8 +1,8 @@
 /* Autotuning: picks tactics by the clock. One lowering gathers the problems that have no result
-   yet, so that all their kernels compile at once; they are timed on scratch memory, with no need of
-   real weights; a last lowering uses the winners. Problems whose sizes vary are never timed, and
-   borrow from what their layers know. */
-#include "plan/known.h"
+   yet, and a second builds their trials, whose kernels all compile at once. They are timed on
+   scratch memory, with no need of real weights, and a last lowering uses the winners. Sizes that
+   vary are timed only for the top of a prepared range: elsewhere they borrow. */
+#include "plan/borrow.h"
 #include "plan/trials.h"
 
 #include "base/snapshot.h"
@@ -10,27 +10,20 @@
 
 enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
-/* What a layer takes for one bucket of sizes. */
-typedef struct fi__decision {
-    fi__problem problem;
-    fi__value anchor;
-    fi__key result_key;
-    fi__offers offers; /* zeros unless it borrows */
-} fi__decision;
-
 typedef struct fi__tuner {
     fi__job *job;
     fi__planner *planner;
     fi__key environment;
     const fi__schedule *schedule;
     bool is_symbolic;
-    bool overrules;   /* it prepares a shape, which gets tactics of its own */
-    bool may_tune;    /* unless the options forbid it */
-    bool may_compile; /* a layer borrows the best tactic, and not the best that is ready */
+    fi__purpose purpose;
+    bool overrules; /* it prepares a shape, which gets tactics of its own */
+    bool may_tune;  /* unless the options forbid it */
     FI__ARRAY(fi__tuning_task *) tasks;
     fi__table tasks_by_bucket;
-    FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    fi__table borrowed;                /* of those: a layer and a bucket, to the candidate */
+    fi__decisions decisions; /* new in the latest lowering */
+    fi__table borrowed;      /* of those: a layer and a bucket, to the candidate */
+    fi__kernel_list wanted;  /* those that the latest lowering has marked so */
 } fi__tuner;
 
 /* ---- Choosing ---- */
@@ -67,12 +60,20 @@ static void fi__show_times(fi__choices *choices, const fi__tuning_result *result
             if (fi__equal_strings(info->tactic, time->tactic)) info->ms = 1e-3 * time->microseconds;
 }
 
-static void fi__add_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
-                         const fi__choices *choices) {
-    fi__tuning_task *task = fi__make_task(l, group, choices);
+/* The first lowering adds the task. The next builds its trials, once they have been rationed. */
+static void fi__tend_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
+                          const fi__choices *choices) {
+    fi__tuning_task *task = (fi__tuning_task *)fi__table_get(&t->tasks_by_bucket, key);
+    if (task) {
+        if (task->trials.count > 1 && !task->is_built) fi__build_trials(l, group, task);
+        return;
+    }
+    task = FI__NEW(t->job, fi__tuning_task, 1);
     task->key = key;
+    task->anchor = group->anchor;
+    task->choices = choices;
     fi__table_put(t->job, &t->job->scratch, &t->tasks_by_bucket, key, task);
-    if (task->trials.count > 1) FI__PUSH(t->job, t->tasks, task);
+    FI__PUSH(t->job, t->tasks, task);
 }
 
 static bool fi__has_fixed_sizes(fi__value anchor) {
@@ -92,9 +93,15 @@ static void fi__seek_result(fi__tuner *t, fi__lowering *l, const fi__group *grou
         problem->result = fi__result_for(t, decision->result_key);
     }
     if (!problem->result && t->may_tune && (is_outdated || !is_near) &&
-        fi__has_fixed_sizes(group->anchor) &&
-        !fi__table_get(&t->tasks_by_bucket, decision->result_key))
-        fi__add_task(t, decision->result_key, l, group, problem->choices);
+        (t->purpose == FI__FOR_RANGE || fi__has_fixed_sizes(group->anchor)))
+        fi__tend_task(t, decision->result_key, l, group, problem->choices);
+}
+
+static void fi__want_kernels(fi__tuner *t, const fi__kernel_list *kernels) {
+    FI__EACH (fi__kernel *, kernel, *kernels) {
+        (*kernel)->is_wanted = true;
+        FI__PUSH(t->job, t->wanted, *kernel);
+    }
 }
 
 /* Problems of one layer and bucket take one tactic, as they will once it has been learnt. */
@@ -105,7 +112,8 @@ static void fi__borrow_tactic(fi__tuner *t, fi__lowering *l, const fi__group *gr
     const fi__candidate *twin = (const fi__candidate *)fi__table_get(&t->borrowed, key);
     if (twin && fi__take_tactic(choices, twin->name)) return;
     decision->offers = fi__weigh_candidates(l, t->planner, group, problem);
-    choices->chosen = (t->may_compile ? decision->offers.best : decision->offers.ready).candidate;
+    choices->chosen = decision->offers.ready.candidate;
+    fi__want_kernels(t, &decision->offers.ready.new_kernels);
     if (!twin) fi__table_put(t->job, &t->job->scratch, &t->borrowed, key, (void *)choices->chosen);
 }
 
@@ -114,7 +122,7 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
     fi__decision decision = FI__ZERO;
     decision.problem = *problem;
     decision.anchor = group->anchor;
-    decision.result_key = fi__mix(t->environment, choices->bucket);
+    decision.result_key = fi__mix(t->environment, problem->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
     if (!t->job->options->no_tuning) fi__seek_result(t, l, group, is_near, &decision);
     const fi__tuning_result *result = decision.problem.result;
@@ -164,7 +172,9 @@ static fi__launches fi__lower_anew(fi__tuner *t) {
     l.chooser = t;
     t->decisions.count = 0;
     memset(&t->borrowed, 0, sizeof t->borrowed);
-    return fi__lower(&l);
+    fi__launches launches = fi__lower(&l);
+    while (t->wanted.count) t->wanted.items[--t->wanted.count]->is_wanted = false;
+    return launches;
 }
 
 /* ---- Tuning tasks ---- */
@@ -193,6 +203,7 @@ static void fi__set_winner(fi__tuner *t, fi__tuning_task *task, const fi__candid
 
 static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *scratch) {
     fi__job *job = t->job;
+    if (!task->is_built) return; /* the model's files changed between two lowerings */
     const char *problem = fi__problem_text(job, task->anchor);
     /* The cost model's choice stands, and is not remembered: there may be room another time. */
     if (!fi__time_trials(job, t->planner, scratch, &task->trials)) {
@@ -276,15 +287,20 @@ static void fi__ration_tasks(fi__tuner *t) {
     }
     int kept = 0;
     FI__EACH (fi__tuning_task *, task, t->tasks) {
-        fi__ration_trials(*task);
+        fi__ration_trials(t->job, *task, t->is_symbolic);
         if ((*task)->trials.count > 1) t->tasks.items[kept++] = *task;
     }
     t->tasks.count = kept;
 }
 
+/* The kernels that have no rivals are compiled with the trials. */
 static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     fi__job *job = t->job;
     fi__kernel_list kernels = FI__ZERO;
+    fi__launches launches = fi__lower_anew(t);
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel && !launch->candidate_count) FI__PUSH(job, kernels, launch->kernel);
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__list_kernels(job, &(*task)->trials, &kernels);
     fi__load_kernels(job, &t->planner->jit, &t->planner->device, &kernels);
 
@@ -299,37 +315,6 @@ static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__finish_task(t, *task);
     fi__progress(job, "tuning", t->tasks.count, t->tasks.count);
     fi__undo(job);
-}
-
-/* ---- Waiting for the compiler ---- */
-
-/* Those that fill weights may never be needed. */
-static bool fi__must_compile(fi__tuner *t, fi__launches launches) {
-    FI__KEEP_ITEMS(t->job, &t->job->scratch, fi__launch, launches);
-    fi__split_off_setup(t->job, &launches);
-    FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel &&
-            !fi__is_compiled(t->job, &t->planner->jit, &t->planner->device, launch->kernel, false))
-            return true;
-    return false;
-}
-
-/* Kernels compile side by side, so one wait serves all layers. They take their best tactics if the
-   plan waits anyway, or if together they would gain much. */
-static bool fi__is_worth_compiling(fi__tuner *t, const fi__launches *launches) {
-    const double least_gain = 0.12;
-    fi__planner *planner = t->planner;
-    double gain = 0, total = launches->count * fi__launch_microseconds(&planner->device.card);
-    FI__EACH (fi__decision, decision, t->decisions) {
-        const fi__offers *offers = &decision->offers;
-        int uses = decision->problem.choices->uses;
-        gain += uses * (offers->ready.microseconds - offers->best.microseconds);
-        total += uses * offers->ready.microseconds;
-    }
-    if (gain <= 0) return false;
-    return fi__must_compile(t, *launches) ||
-           (gain > least_gain * total && !planner->is_prepared &&
-            fi__can_compile(t->job, &planner->jit, &planner->device));
 }
 
 /* ---- The whole ---- */
@@ -352,7 +337,7 @@ static bool fi__is_symbolic_schedule(const fi__schedule *schedule) {
 
 fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                              const fi__schedule *schedule, fi__purpose purpose) {
-    bool is_preparation = purpose == FI__FOR_PREPARATION, covers = purpose == FI__FOR_COVERAGE;
+    bool is_preparation = purpose >= FI__FOR_RANGE;
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.planner = planner;
@@ -360,19 +345,23 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
                                    planner->device.name);
     t.schedule = schedule;
     t.is_symbolic = fi__is_symbolic_schedule(schedule);
+    t.purpose = purpose;
     t.overrules = is_preparation && !t.is_symbolic;
-    t.may_tune = is_preparation || !(covers || planner->is_prepared);
-    t.may_compile = is_preparation || covers;
+    t.may_tune = is_preparation || (purpose != FI__FOR_COVERAGE && !planner->is_prepared);
     fi__launches launches = fi__lower_anew(&t);
     if (t.tasks.count) fi__ration_tasks(&t);
     if (t.tasks.count) {
         fi__run_tasks(&t, stream);
         launches = fi__lower_anew(&t);
     }
-    if (t.is_symbolic && !t.may_compile && fi__is_worth_compiling(&t, &launches)) {
-        t.may_compile = true;
-        launches = fi__lower_anew(&t);
+    if (t.is_symbolic) {
+        fi__kernel_list better =
+            fi__worthwhile_kernels(job, planner, &t.decisions, &launches, purpose);
+        fi__want_kernels(&t, &better);
+        if (better.count) launches = fi__lower_anew(&t);
     }
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel) launch->kernel->is_wanted = true;
     fi__keep_decisions(&t);
     planner->is_prepared |= is_preparation;
     return launches;

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from harness import Model, made, serialized
+from harness import Model, made, serialized, stage
 
 from bench.server import serve
 
@@ -112,3 +112,14 @@ def test_new_sizes_are_never_tuned_and_seldom_compiled_for(idle, tmp_path, rows)
 def test_large_weights_are_not_packed_again_for_new_sizes(idle, tmp_path):
     answers = served(idle, tmp_path, layers(4096, 4096), RISING[:11])
     assert answers[-1].weight_bytes == answers[0].weight_bytes
+
+
+def test_a_range_is_tuned_once_and_its_small_sizes_share_kernels(idle, tmp_path):
+    """Forty layers that differ only in their widths would each like a tile for each size."""
+    model = layers(*range(256, 256 + 41 * 8, 8))
+    flags = "--fp16", "--verbose", "--minShapes=input0:2x256", "--maxShapes=input0:8192x256"
+    arguments = *stage(model, None, tmp_path), *flags, "--skipInference"
+    assert idle.execute(idle.program, *arguments).returncode == 0, idle.log
+    assert set(re.findall(r"timed 1x(\d+)x", idle.log)) == {"8192"}
+    chosen = re.findall(r"chose with no trial for .*: (\S+)", idle.log)
+    assert len(chosen) >= 40 * 12 and idle.log.count("compiled conv") <= 64
