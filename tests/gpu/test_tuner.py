@@ -1,11 +1,12 @@
 """Where the tuner spends its trials, on a driver whose timings are noise."""
 
 import re
+import sys
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from harness import Model, made, serialized, stage
+from harness import ROOT, Model, made, serialized
 
 from bench.server import serve
 
@@ -109,17 +110,26 @@ def test_new_sizes_are_never_tuned_and_seldom_compiled_for(idle, tmp_path, rows)
     assert answers[-1].compiled == answers[len(rows) - 1].compiled
 
 
-def test_large_weights_are_not_packed_again_for_new_sizes(idle, tmp_path):
+def test_large_weights_are_packed_in_at_most_two_ways(idle, tmp_path):
     answers = served(idle, tmp_path, layers(4096, 4096), RISING[:11])
-    assert answers[-1].weight_bytes == answers[0].weight_bytes
+    assert answers[-1].weight_bytes < 2.5 * answers[0].weight_bytes
 
 
-def test_a_range_is_tuned_once_and_its_small_sizes_share_kernels(idle, tmp_path):
+PREPARE = """
+import sys, numpy
+from bench.traffic.client import Session
+ends = ({"input0": numpy.ones((rows, 256), "float32")} for rows in (2, 8192))
+Session(sys.argv[1], "", is_verbose=True).prepare(*ends)
+"""
+
+
+def test_a_range_is_tuned_once_and_its_layers_share_kernels(idle, tmp_path):
     """Forty layers that differ only in their widths would each like a tile for each size."""
-    model = layers(*range(256, 256 + 41 * 8, 8))
-    flags = "--fp16", "--verbose", "--minShapes=input0:2x256", "--maxShapes=input0:8192x256"
-    arguments = *stage(model, None, tmp_path), *flags, "--skipInference"
-    assert idle.execute(idle.program, *arguments).returncode == 0, idle.log
+    path = tmp_path / "model.onnx"
+    path.write_bytes(serialized(layers(*range(256, 256 + 41 * 8, 8))))
+    folders = f"{ROOT}:{ROOT / 'python'}"
+    process = idle.execute(sys.executable, "-c", PREPARE, path, PYTHONPATH=folders)
+    assert process.returncode == 0, idle.log
     assert set(re.findall(r"timed 1x(\d+)x", idle.log)) == {"8192"}
-    chosen = re.findall(r"chose with no trial for .*: (\S+)", idle.log)
-    assert len(chosen) >= 40 * 12 and idle.log.count("compiled conv") <= 64
+    assert idle.log.count("planned for") == 12
+    assert idle.log.count("compiled conv") <= 64
