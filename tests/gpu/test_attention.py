@@ -336,7 +336,7 @@ def trilu_bias(m, queries, keys, diagonal, fill):
     return m.node("Where", is_hidden, np.float32(fill), np.float32(0))
 
 
-@spelling("map")
+@spelling()
 def causal_by_trilu(m):
     q, k, v = m.operands(heads=(1, 1), queries=140, keys=150)
     return m.attend(m.node("Add", m.scores(q, k), trilu_bias(m, 140, 150, 10, -np.inf)), v)
