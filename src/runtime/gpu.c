@@ -179,9 +179,20 @@ static void fi__give_up_plan(fi__job *job, const fi__request *request, fi__share
     fi__drop_instances(context, context->instances.count - 1);
 }
 
+/* A preparation's readbacks widen its range even where an earlier plan serves them. */
+static void fi__note_prepared_readbacks(fi__job *job, const fi__site *site) {
+    const fi__request *request = site->request;
+    if (!site->continuation || request->purpose < FI__FOR_COVERAGE || request->covering) return;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &fi__model_at(site)->lock);
+    fi__note_sighting(job, site);
+    fi__undo(job);
+}
+
 static const fi__instance *fi__run_segment(fi__job *job, const fi__site *site) {
     for (;;) {
         fi__cached_instance *cached = fi__instance_for(job, site);
+        fi__note_prepared_readbacks(job, site);
         if (fi__start_segment(job, site->request, &cached->instance)) return &cached->instance;
         fi__give_up_plan(job, site->request, cached->shared);
     }

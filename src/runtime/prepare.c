@@ -181,7 +181,7 @@ static void fi__warm_up_ends(fi__job *job, fi__request *largest, const fi_tensor
     if (!varies) largest->purpose = FI__FOR_PREPARATION;
     fi__warm_up(job, largest);
     /* Only a run shows what its data make of later segments. */
-    if (varies && largest->context->latest_instances > 1) fi__warm_up(job, &smallest);
+    if (largest->context->latest_instances > 1) fi__warm_up(job, &smallest);
 }
 
 static void fi__prepare_on_gpu(fi__job *job, fi__preparation *preparation) {

@@ -134,6 +134,21 @@ def test_a_prepared_shape_with_other_values(gpu):
     assert_only_runs(case, *costs_of(gpu, [case]))
 
 
+@pytest.mark.parametrize(("least", "earlier"), [(80, []), (72, [(70, 3), (71, 4)])])
+def test_the_values_at_both_ends_count(gpu, least, earlier):
+    """Also where the ends have one shape, or a run has made a plan for the smaller already."""
+    model = Model()
+    x = varying(model, "n")
+    model.output(model.node("NonZero", x))
+
+    def feed(size, count):
+        return {x: np.float32(np.arange(size) < count)}
+
+    calls = [feed(*sizes) for sizes in earlier] + [[feed(least, 4), feed(80, 70)]]
+    case = Case(serialized(model), calls, [feed(80, count) for count in (4, 9, 17, 40)], {})
+    assert_only_runs(case, *costs_of(gpu, [case]))
+
+
 def test_an_engine_holds_its_range(emulator, tmp_path):
     """In a process that has no disk cache, and has not prepared."""
     model, engine = Model(), tmp_path / "model.engine"

@@ -14,7 +14,8 @@ from sanitized_python import sanitized_python
 
 class Case(NamedTuple):
     model: bytes
-    preparations: list[list[Arrays]]  # each is one feed, or the two ends of a range
+    # Each is a list of one feed or of the two ends of a range; or a bare feed, which is only run.
+    preparations: list[list[Arrays] | Arrays]
     feeds: list[Arrays]
     options: dict
 

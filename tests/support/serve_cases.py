@@ -19,7 +19,7 @@ def keep_line(_, line):
     lines.append(_c.text(line))
 
 
-def serve(model: bytes, preparations: list[list[dict]], feeds: list[dict], options: dict) -> list:
+def serve(model: bytes, preparations: list, feeds: list[dict], options: dict) -> list:
     """For each preparation and then each run: its log, its error if any, and the memory held."""
     session = fastinfer.InferenceSession(model, **options)
 
@@ -32,7 +32,10 @@ def serve(model: bytes, preparations: list[list[dict]], feeds: list[dict], optio
             refusal = str(error)
         return "\n".join(lines), refusal, session.memory_held()
 
-    costs = [cost(session.prepare, *ends) for ends in preparations]
+    costs = [
+        cost(session.run, None, ends) if isinstance(ends, dict) else cost(session.prepare, *ends)
+        for ends in preparations
+    ]
     return costs + [cost(session.run, None, feed) for feed in feeds]
 
 
