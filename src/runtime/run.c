@@ -121,14 +121,26 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
     return fi__serve(&request, error, fi__run_request);
 }
 
+static void fi__foresee_or_clear(fi__job *job, void *data) {
+    const fi__request *request = (const fi__request *)data;
+    if (!fi__is_on_cpu(request->context->model) && fi__foresee_outputs(job, request)) return;
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].type = FI_NO_TYPE;
+}
+
+/* It may plan, and so makes room as a run does. The latest run's loans stay. */
 static void fi__tell_output_shapes(fi__job *job, void *data) {
     const fi__request *request = (const fi__request *)data;
     const fi_model *model = request->context->model;
     fi__check_request_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count,
                     model->script->output_count, 0);
-    if (!fi__is_on_cpu(model) && fi__foresee_outputs(job, request)) return;
-    for (int i = 0; i < request->output_count; i++) request->outputs[i].type = FI_NO_TYPE;
+    fi_error error;
+    if (fi__attempt(job->options, &error, fi__foresee_or_clear, data) == FI_OK) return;
+    if (error.status != FI_ERROR_MEMORY || !fi__can_make_room(job, request))
+        fi__fail(job, error.status, "%s", error.message);
+    fi__log(job, "%s: giving back the context's memory", error.message);
+    fi__release_memory(request->context, true);
+    fi__foresee_or_clear(job, data);
 }
 
 fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int input_count,

@@ -203,6 +203,22 @@ def test_memory_limit():
     assert_close(session.run(None, {"x": 3 * X, "y": X})[0], 2 * X)
 
 
+def test_a_context_makes_room_for_new_weights_by_itself(monkeypatch):
+    """Each length has a table of its own, which fi_output_shapes is the first to need."""
+    model = Model()
+    x = model.input(X[0], shape=["length"])
+    rows = np.ones(1 << 16, np.float32)
+    table = model.node(
+        "Exp", model.node("Slice", rows, [0], [rows.size], [0], model.node("Shape", x))
+    )
+    model.output(model.node("ReduceSum", model.node("Mul", table, model.node("ReduceSum", x))))
+    session = fastinfer.InferenceSession(serialized(model), memory_limit=3 * rows.nbytes)
+    monkeypatch.setattr(_contexts.Contexts, "_clear_unprepared", lambda _: pytest.fail("no room"))
+    for length in range(2, 30):
+        (total,) = session.run(None, {x: np.ones(length, np.float32)})
+        assert total == pytest.approx(np.e * length * rows[::length].size, rel=1e-3)
+
+
 def test_idle_contexts_make_way_for_a_request_that_fitted():
     session, large = difference(memory_limit=1 << 20), np.ones((200, 256), np.float32)
     session.run(None, {"x": large, "y": large})
