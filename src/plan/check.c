@@ -22,8 +22,28 @@ static void fi__expect_size(const fi__comparison *c, fi__size old, fi__size fres
                  (long long)value);
 }
 
+/* These two leave out the sizes. */
+static bool fi__are_alike_products(const fi__gemm *a, const fi__gemm *b) {
+    if (!a || !b) return a == b;
+    for (int i = 0; i < FI__COUNT(a->layouts); i++)
+        if (a->layouts[i].is_transposed != b->layouts[i].is_transposed ||
+            a->layouts[i].alignment != b->layouts[i].alignment)
+            return false;
+    return a->operand_type == b->operand_type && a->result_type == b->result_type &&
+           a->allows_tf32 == b->allows_tf32 && a->has_addend == b->has_addend &&
+           a->has_bias == b->has_bias && a->has_relu == b->has_relu && a->choice == b->choice;
+}
+
+static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b) {
+    if (!a || !b) return a == b;
+    return a->type == b->type && a->gathers_taps == b->gathers_taps &&
+           !memcmp(a->box, b->box, sizeof a->box) && !memcmp(a->steps, b->steps, sizeof a->steps);
+}
+
 static void fi__compare_launches(const fi__comparison *c, fi__launch *old, fi__launch *fresh) {
     fi__expect(c, old->kernel == fresh->kernel && old->cluster == fresh->cluster, "kernels");
+    fi__expect(c, fi__are_alike_products(old->gemm, fresh->gemm), "cuBLASLt calls");
+    fi__expect(c, fi__are_alike_maps(old->map, fresh->map), "tensor maps");
     fi__expect(c,
                old->argument_bytes == fresh->argument_bytes &&
                    !memcmp(old->arguments, fresh->arguments, old->argument_bytes),

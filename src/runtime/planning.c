@@ -72,17 +72,28 @@ static fi__planning fi__plan_or_fail(fi__job *job, fi__planning p) {
 }
 
 /* With the same domain, but at the site's own sizes. */
-static fi__planning fi__plan_again(fi__job *job, const fi__site *site, const fi__plan *plan) {
+static fi__planning fi__planning_again(fi__job *job, const fi__site *site, const fi__plan *plan) {
     fi__unknowns unknowns = plan->domain.unknowns;
     FI__KEEP_ITEMS(job, &job->scratch, fi__unknown, unknowns);
     for (int i = 0; i < site->count; i++) unknowns.items[i].value = site->variables[i];
-    return fi__plan_or_fail(job, fi__planning_for(site, unknowns, false));
+    return fi__planning_for(site, unknowns, false);
+}
+
+/* A refusal that only the check meets is a missing guard, and must not pass for the model's. */
+static fi__plan *fi__plan_to_compare(fi__job *job, const fi__site *site, const fi__plan *plan) {
+    fi__planning p = fi__planning_again(job, site, plan);
+    fi_status status = fi__try_planning(job, &p);
+    if (status == FI_ERROR_MODEL || status == FI_ERROR_INPUT || status == FI_ERROR_UNSUPPORTED)
+        fi__fail(job, FI_ERROR_INTERNAL, "planning again refuses what a plan serves: %s",
+                 p.error.message);
+    if (status != FI_OK) fi__fail(job, status, "%s", p.error.message);
+    return p.plan;
 }
 
 static void fi__check_plan(fi__job *job, const fi__site *site, const fi__plan *plan) {
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
-    fi__plan *fresh = fi__plan_again(job, site, plan).plan;
+    fi__plan *fresh = fi__plan_to_compare(job, site, plan);
     fi__defer(job, &planned, fi__free_plan, fresh);
     fi__compare_plans(job, plan, site->request->context->values.items, fresh);
     fi__undo(job);
@@ -142,7 +153,7 @@ static fi__shared_plan *fi__plan_for_report(fi__job *job, const fi__site *site,
                                             const fi__plan *plan) {
     fi__cleanup locked;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
-    fi__planning p = fi__plan_again(job, site, plan);
+    fi__planning p = fi__plan_or_fail(job, fi__planning_again(job, site, plan));
     fi__shared_plan *shared = fi__share_plan(job, &p);
     fi__undo(job);
     return shared;
