@@ -384,7 +384,8 @@ fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int inp
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Covers the range between two sets of shapes. It tunes once and makes no plan for either alone, so
-   it takes about half the time of fi_prepare for each. */
+   it takes about half the time of fi_prepare for each. A range of over 2,048 plans is covered only
+   in part: this call then gives FI_ERROR_UNSUPPORTED, and fi_prepare says so in the log. */
 fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
                            int input_count, fi_error *error);
 /* Waits, and gives back the context's CUDA graphs and working memory, except the outputs that the

@@ -8,8 +8,7 @@
 #include <math.h>
 
 enum {
-    FI__MOST_OUTLINES = 2048,
-    FI__MOST_POINTS = 1 << 25,
+    FI__MOST_REFUSALS = 4 * FI__MOST_COVERING_PLANS, /* each costs only an import */
     FI__MOST_UNTIED_CELLS = 512,
     FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
 };
@@ -29,11 +28,12 @@ typedef struct fi__coverage {
     FI__ARRAY(fi__outline) outlines;
     fi__kernel_list kernels;
     FI__ARRAY(int64_t) values;
-    int points;
+    int refusals, points;
 } fi__coverage;
 
 static bool fi__is_past_limit(const fi__coverage *c) {
-    return c->outlines.count >= FI__MOST_OUTLINES || c->points >= FI__MOST_POINTS;
+    return c->outlines.count - c->refusals >= FI__MOST_COVERING_PLANS ||
+           c->refusals >= FI__MOST_REFUSALS || c->points >= FI__MOST_COVERED_POINTS;
 }
 
 static bool fi__is_walked(const fi__coverage *c, int variable) {
@@ -135,6 +135,7 @@ static const fi__domain *fi__outline_point(fi__coverage *c) {
         outline.domain = p.outline = FI__NEW(c->job, fi__domain, 1);
         p.kernels = &c->kernels;
         outline.is_refusal = !fi__plan_point(c, &p);
+        c->refusals += outline.is_refusal;
     }
     FI__PUSH(c->job, c->outlines, outline);
     return outline.domain;
@@ -160,7 +161,7 @@ static bool fi__can_do_without_ties(const fi__coverage *c) {
         points *= (double)range.most - (double)range.least + 1;
         cells *= 1 + log2((double)FI__MAX(range.most, 1) / (double)FI__MAX(range.least, 1));
     }
-    return reaches_one && cells <= FI__MOST_UNTIED_CELLS && points <= FI__MOST_POINTS / 8.0;
+    return reaches_one && cells <= FI__MOST_UNTIED_CELLS && points <= FI__MOST_COVERED_POINTS / 8.0;
 }
 
 /* Axes with one name and one range vary together, and so do those that the model needs to. A tie is
@@ -276,11 +277,6 @@ static void fi__outline_cells(fi__coverage *c) {
         if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
         c->points++;
     } while (!fi__is_past_limit(c) && fi__next_cell(c, cell));
-    if (fi__is_past_limit(c))
-        fi__log(c->job,
-                "only part of the range is prepared: all of it takes over %d plans, or "
-                "has over %d sizes to check",
-                FI__MOST_OUTLINES, FI__MOST_POINTS);
 }
 
 static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
@@ -316,6 +312,7 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
     if (varies) {
         fi__find_pattern(&c);
         fi__outline_cells(&c);
+        covering->is_partial |= fi__is_past_limit(&c);
         fi__load_kernels(job, &planner->jit, &planner->device, &c.kernels);
     }
     FI__EACH (fi__outline, outline, c.outlines) {

@@ -123,6 +123,8 @@ FI__LIB void fi__reserve_instances(fi__job *job, fi_context *context);
 
 /* ---- coverage.c ---- */
 
+enum { FI__MOST_COVERING_PLANS = 2048, FI__MOST_COVERED_POINTS = 1 << 25 };
+
 /* Makes the plans that, with those made before, serve every size in the site's prepared range, and
    adds them all to `covering`. */
 FI__LIB void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering);

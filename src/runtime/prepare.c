@@ -113,12 +113,22 @@ static bool fi__starts_below(const fi__plan *plan, const int64_t *variables) {
     return true;
 }
 
+/* A call for one shape has done what it is for. */
+static void fi__report_partial_cover(fi__job *job, const fi__request *request) {
+    const char *text = fi__format(job,
+                                  "only part of the range is prepared: all of it takes over %d "
+                                  "plans, or has over %d sizes to check",
+                                  FI__MOST_COVERING_PLANS, FI__MOST_COVERED_POINTS);
+    if (request->purpose == FI__FOR_RANGE) fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", text);
+    fi__log(job, "%s", text);
+}
+
 /* The context gets the memory for every plan that is new, or starts below this request's shapes.
    False if there is no range. */
 static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
     fi__site site = fi__first_site(job, request);
     const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
-    fi__cover covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
+    fi__cover covering = {&job->scratch, FI__ZERO, false, false, NULL}, reached = covering;
     fi__cover_range(job, &site, &covering);
     fi__list_prepared_plans(job, &site, &covering);
     FI__EACH (const fi__plan *, plan, covering.plans) {
@@ -130,6 +140,7 @@ static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
         fi__reservation reservation = {request->context, *plan, fi__output_memory(request)};
         fi__try_part(job, fi__reserve_for_plan, &reservation);
     }
+    if (covering.is_partial || reached.is_partial) fi__report_partial_cover(job, request);
     return reached.plans.count > 0;
 }
 

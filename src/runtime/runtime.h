@@ -99,7 +99,7 @@ static inline bool fi__is_on_cpu(const fi_model *model) {
 typedef struct fi__cover {
     fi__arena *arena; /* of the list */
     FI__ARRAY(const fi__plan *) plans;
-    bool has_new;
+    bool has_new, is_partial;
     const fi__plan *entry; /* the one that is being run */
 } fi__cover;
 

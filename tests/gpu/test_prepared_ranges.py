@@ -163,3 +163,27 @@ def test_an_engine_holds_its_range(emulator, tmp_path):
     assert not [cost.log for cost in costs if cost.refusal or "compiled" in waits_in(cost.log)]
     assert "planned for fixed sizes" in costs[2].log
     assert emulator.inspect(engine)[0]["operands"][0]["shape"] == "2x7x16"
+
+
+def test_a_range_of_too_many_plans():
+    """Twelve axes with two buckets each. What was prepared still runs."""
+    model = Model()
+    inputs = [varying(model, f"a{i}", f"b{i}", f"c{i}") for i in range(4)]
+    for x in inputs:
+        model.output(model.node("Shape", x))
+    smallest, largest = (sizes_of(**dict.fromkeys(inputs, (n, n, n))) for n in (4, 5))
+    case = Case(serialized(model), [[smallest, largest]], [largest], {})
+    [[preparing, run]] = costs_of(idle_device(), [case])
+    assert "only part of the range is prepared: all of it takes over 2048" in preparing.refusal
+    assert not run.refusal and not waits_in(run.log)
+
+
+def test_shapes_that_are_refused_do_not_count_as_plans():
+    """With no names to say so, three inputs have the same sizes, or 1."""
+    model = Model()
+    inputs = [varying(model, None, None) for _ in range(3)]
+    model.output(model.node("Sum", *inputs))
+    shapes = [(1, 1), (8, 32), (1, 1), (3, 17), (8, 2), (1, 9)]
+    smallest, largest, *runs = (sizes_of(**dict.fromkeys(inputs, shape)) for shape in shapes)
+    case = Case(serialized(model), [[smallest, largest]], runs, {})
+    assert_only_runs(case, *costs_of(idle_device(), [case]))
