@@ -385,7 +385,8 @@ fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int inp
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Covers the range between two sets of shapes. It tunes once and makes no plan for either alone, so
-   it takes about half the time of fi_prepare for each. */
+   it takes about half the time of fi_prepare for each. A range of over 2,048 plans is covered only
+   in part: this call then gives FI_ERROR_UNSUPPORTED, and fi_prepare says so in the log. */
 fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
                            int input_count, fi_error *error);
 /* Waits, and gives back the context's CUDA graphs and working memory, except the outputs that the
@@ -5342,6 +5343,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_queued;
+    bool is_wanted; /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
 } fi__kernel;
 
@@ -9717,6 +9719,7 @@ static inline fi__size fi__fixed_real(double real) { return fi__fixed(fi__bits_o
 static inline bool fi__surely_is_real(fi__size bits, double real) {
     return fi__surely_is(bits, fi__bits_of(real));
 }
+FI__LIB fi__size fi__ratio(fi__size a, fi__size b); /* a / b, of two integers */
 /* As a scalar, cast to `type`. */
 FI__LIB fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits);
 static inline fi__value fi__with_real(fi__graph *g, fi__op op, fi__value x, fi__size bits) {
@@ -14103,6 +14106,15 @@ fi__size fi__monotone_call(fi__size_function *function, fi__size a, fi__size b) 
 
 /* ---- Arithmetic ---- */
 
+static int64_t fi__ratio_bits(const int64_t *terms) {
+    return fi__bits_of((double)terms[0] / (double)terms[1]);
+}
+
+fi__size fi__ratio(fi__size a, fi__size b) {
+    const fi__size terms[] = {a, b};
+    return fi__size_call(fi__ratio_bits, terms, FI__COUNT(terms));
+}
+
 fi__value fi__real_value(fi__graph *g, fi_type type, fi__size bits) {
     return fi__formula_value(g, type, fi__convert_bits(bits, FI_F64, type));
 }
@@ -17853,24 +17865,6 @@ FI__DEFINE_FAMILY(fi__resize_operators, fi__resize_rows)
 #line 1 "src/import/operators/sampling.c"
 /* Operators that read an image where their other inputs say. */
 
-#line 1 "src/import/operators/ratio.h"
-#ifndef FI__RATIO_H
-#define FI__RATIO_H
-
-
-
-static inline int64_t fi__ratio_bits(const int64_t *terms) {
-    return fi__bits_of((double)terms[0] / (double)terms[1]);
-}
-
-/* The bits of the double a / b. */
-static inline fi__size fi__ratio(fi__size a, fi__size b) {
-    const fi__size terms[] = {a, b};
-    return fi__size_call(fi__ratio_bits, terms, FI__COUNT(terms));
-}
-
-#endif
-#line 4 "src/import/operators/sampling.c"
 
 
 typedef enum fi__border { FI__ZERO_BORDER, FI__EDGE_BORDER, FI__MIRRORED_BORDER } fi__border;
@@ -18987,8 +18981,6 @@ FI__DEFINE_FAMILY(fi__shape_operators, fi__shape_rows)
 #line 1 "src/import/operators/signal.c"
 /* Fourier transforms, window functions and the mel filter bank. Transforms are made of reductions,
    since matrix work would round its operands. */
-
-
 
 
 #include <math.h>
@@ -29710,8 +29702,13 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
     return work;
 }
 #line 1 "src/plan/borrow.c"
-/* Chooses a tactic with no trial: by the cost model, corrected by the layer's times at other sizes,
-   and with tolls for the kernels and the packed weights that a candidate would add. */
+/* A candidate's cost is the cost model's guess, corrected by the layer's times at other sizes, with
+   tolls for the kernels and the packed weights that it would add. */
+#line 1 "src/plan/borrow.h"
+/* Choosing a tactic with no trial, from what a layer knows at other sizes. */
+#ifndef FI__BORROW_H
+#define FI__BORROW_H
+
 #line 1 "src/plan/known.h"
 /* Known tactics: those that a layer has taken or timed, at any size. Another tactic needs another
    kernel, and often the weights packed in another way, so a new size borrows one if it can. */
@@ -29984,7 +29981,7 @@ FI__LIB void fi__release_weights(fi__plan *plan);
 /* ---- tuner.c ---- */
 
 /* Lowers the schedule with the fastest tactics. A preparation times those that it does not know
-   yet, and so does a run that has no known tactic to take, but neither times sizes that vary. */
+   yet, and so does a run that has no known tactic to take, unless the sizes vary. */
 FI__LIB fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                                      const fi__schedule *schedule, fi__purpose purpose);
 /* One that takes the cost model's choices, and so needs no GPU. */
@@ -30060,20 +30057,37 @@ FI__LIB fi__known_tactics fi__timed_tactics(fi__job *job, const fi__problem *pro
 /* Steps of `size`. */
 enum { FI__STEPS_TO_DOUBLE = 4 };
 
-/* ---- borrow.c: choosing with no trial ---- */
+#endif
+#line 6 "src/plan/borrow.h"
 
 typedef struct fi__offer {
     const fi__candidate *candidate;
     double microseconds; /* a guess, with a toll for what it needs that the model lacks */
+    fi__kernel_list new_kernels;
 } fi__offer;
 
 typedef struct fi__offers {
     fi__offer best;
-    fi__offer ready; /* the best whose kernels are compiled; if there is none, the best */
+    fi__offer ready; /* the best that needs no new kernel; if there is none, the best */
 } fi__offers;
+
+/* What a layer takes for one bucket of sizes. */
+typedef struct fi__decision {
+    fi__problem problem;
+    fi__value anchor;
+    fi__key result_key;
+    fi__offers offers; /* zeros unless it borrows */
+} fi__decision;
+
+typedef FI__ARRAY(fi__decision) fi__decisions;
 
 FI__LIB fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner,
                                         const fi__group *group, const fi__problem *problem);
+/* Of the kernels that the best offers need, those that are worth compiling. `launches` are those of
+   the offers that were ready. */
+FI__LIB fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
+                                               const fi__decisions *decisions,
+                                               const fi__launches *launches, fi__purpose purpose);
 
 #endif
 #line 4 "src/plan/borrow.c"
@@ -30084,11 +30098,18 @@ FI__LIB fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *plan
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
-/* Weights stay beside those that are packed in other ways. So many more double a cost. */
-#define FI__DOUBLING_WEIGHT_BYTES 64e6
+/* Weights stay beside those that are packed in other ways. So many more double a cost, or half as
+   many if the layer has taken two tactics, and so on. */
+#define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 5
+
+/* So many of the candidates that a layer does not know are looked at, in case another layer has
+   had their kernels compiled. */
+#define FI__MOST_STRANGERS 4
+
+/* ---- Estimates ---- */
 
 typedef struct fi__estimate {
     const fi__candidate *candidate;
@@ -30120,8 +30141,7 @@ static double fi__corrected_microseconds(const fi__estimate *e, long size) {
 
 /* With the least toll that it can have. */
 static double fi__least_cost(const fi__estimate *e) {
-    return e->microseconds *
-           (e->is_taken ? 1 : (e->is_known ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE));
+    return e->microseconds * (e->is_taken ? 1 : FI__TOLL_IF_COMPILED);
 }
 
 static int fi__compare_estimates(const void *left, const void *right) {
@@ -30153,38 +30173,119 @@ static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *pr
     return estimates;
 }
 
+/* ---- Offers ---- */
+
 /* With no tuning, what is on the disk has no say, so that a model's results never depend on it. */
-static bool fi__are_compiled(fi__lowering *l, const fi__planner *planner, fi__launches launches) {
+static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *planner,
+                                       const fi__estimate *e, fi__launches launches) {
+    bool looks_on_disk = e->is_known && !l->job->options->no_tuning;
+    fi__kernel_list kernels = FI__ZERO;
     FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel && !fi__is_compiled(l->job, l->jit, &planner->device, launch->kernel,
-                                               !l->job->options->no_tuning))
-            return false;
-    return true;
+        if (launch->kernel && !launch->kernel->is_wanted &&
+            !fi__is_compiled(l->job, l->jit, &planner->device, launch->kernel, looks_on_disk))
+            FI__PUSH(l->job, kernels, launch->kernel);
+    return kernels;
 }
 
-static void fi__bid(fi__offer *offer, const fi__estimate *e, double toll) {
-    if (offer->candidate && offer->microseconds <= e->microseconds * toll) return;
-    offer->candidate = e->candidate;
-    offer->microseconds = e->microseconds * toll;
+static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
+                                const fi__estimate *e, int taken_count) {
+    fi__launches launches = fi__try_candidate(l, group, e->candidate);
+    fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
+    if (e->is_taken) return offer;
+    /* The kernels that pack weights are few and small, so they take no toll. */
+    fi__split_off_setup(l->job, &launches);
+    bool is_compiled = !fi__new_kernels(l, planner, e, launches).count;
+    double packing =
+        taken_count * (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
+    offer.microseconds *= packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
+    return offer;
 }
 
 fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, const fi__group *group,
                                 const fi__problem *problem) {
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
-    fi__offers offers = {{NULL, INFINITY}, {NULL, INFINITY}};
+    fi__offers offers = FI__ZERO;
+    offers.best.microseconds = offers.ready.microseconds = INFINITY;
+    int strangers = 0, taken_count = 0;
+    FI__EACH (fi__estimate, e, estimates) taken_count += e->is_taken;
     FI__EACH (fi__estimate, e, estimates) {
         /* Building a candidate is slow, so it is done only for one that could lead. */
-        if (fi__least_cost(e) > (e->is_known ? offers.ready : offers.best).microseconds) continue;
-        fi__launches launches = fi__try_candidate(l, group, e->candidate);
-        bool is_compiled = e->is_known && fi__are_compiled(l, planner, launches);
-        double packing = (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
-        double toll =
-            e->is_taken ? 1 : packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
-        fi__bid(&offers.best, e, toll);
-        if (is_compiled) fi__bid(&offers.ready, e, toll);
+        if (fi__least_cost(e) >= offers.ready.microseconds) break;
+        if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
+            e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
+            continue;
+        fi__offer offer = fi__make_offer(l, planner, group, e, taken_count);
+        if (offer.microseconds < offers.best.microseconds) offers.best = offer;
+        if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
+            offers.ready = offer;
     }
     if (!offers.ready.candidate) offers.ready = offers.best;
     return offers;
+}
+
+/* ---- Waiting for the compiler ---- */
+
+/* Those that fill weights may never be needed. */
+static bool fi__must_compile(fi__job *job, fi__planner *planner, fi__launches launches) {
+    FI__KEEP_ITEMS(job, &job->scratch, fi__launch, launches);
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel &&
+            !fi__is_compiled(job, &planner->jit, &planner->device, launch->kernel, false))
+            return true;
+    return false;
+}
+
+static double fi__gain_of(const fi__decision *decision) {
+    const fi__offers *offers = &decision->offers;
+    return decision->problem.choices->uses *
+           (offers->ready.microseconds - offers->best.microseconds);
+}
+
+/* What all layers would gain from each kernel, by its address. */
+static fi__table fi__gains_by_kernel(fi__job *job, const fi__decisions *decisions) {
+    fi__table gains = FI__ZERO;
+    FI__EACH (fi__decision, decision, *decisions)
+        FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+            *FI__TOUCH(job, double, gains, (uintptr_t)*kernel) += fi__gain_of(decision);
+    return gains;
+}
+
+static bool fi__repays_kernels(const fi__decision *decision, const fi__table *gains, double price) {
+    FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+        if (*(const double *)fi__item_at(gains, (uintptr_t)*kernel) < price) return false;
+    return fi__gain_of(decision) > 0;
+}
+
+static double fi__guessed_plan_microseconds(const fi__card *card, const fi__decisions *decisions,
+                                            const fi__launches *launches) {
+    double total = launches->count * fi__launch_microseconds(card);
+    FI__EACH (fi__decision, decision, *decisions)
+        total += decision->problem.choices->uses * decision->offers.ready.microseconds;
+    return total;
+}
+
+/* Each new kernel must save a share of the plan's time. Kernels compile side by side, so one wait
+   serves all: a run takes them if it waits anyway, or if together they save much. */
+fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
+                                       const fi__decisions *decisions, const fi__launches *launches,
+                                       fi__purpose purpose) {
+    const double least_for_each = 0.003, least_for_a_wait = 0.12;
+    fi__kernel_list kernels = FI__ZERO, none = FI__ZERO;
+    fi__table gains = fi__gains_by_kernel(job, decisions);
+    double gain = 0,
+           total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
+    FI__EACH (fi__decision, decision, *decisions) {
+        if (!fi__repays_kernels(decision, &gains, least_for_each * total)) continue;
+        gain += fi__gain_of(decision);
+        FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
+            FI__PUSH(job, kernels, *kernel);
+    }
+    if (!kernels.count) return none;
+    bool may_wait = purpose >= FI__FOR_COVERAGE ||
+                    (gain > least_for_a_wait * total && !planner->is_prepared) ||
+                    fi__must_compile(job, planner, *launches);
+    return may_wait && fi__can_compile(job, &planner->jit, &planner->device) ? kernels : none;
 }
 #line 1 "src/plan/check.c"
 /* The checking mode. A missing guard or formula would be a silently wrong result, so tests compare
@@ -31041,7 +31142,8 @@ typedef FI__ARRAY(fi__trial) fi__trials;
 typedef struct fi__tuning_task {
     fi__key key;
     fi__value anchor;
-    bool is_forced;
+    const fi__choices *choices;
+    bool is_built;
     int uses;     /* in the plan */
     double share; /* of the matrix work whose tactics are being chosen */
     fi__trials trials;
@@ -31052,10 +31154,11 @@ typedef struct fi__tuning_task {
 /* It leaves out the launches that fill weights, and those that need real data. */
 FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
                                  fi__launches launches, int repeats);
-FI__LIB fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
-                                       const fi__choices *choices);
-/* Keeps as many trials as its share is worth, since each costs a compilation. */
-FI__LIB void fi__ration_trials(fi__tuning_task *task);
+/* Gives it as many trials as its share is worth, since each costs a compilation. Those of a plan
+   that `is_symbolic` get fewer: it stands for a range, whose other sizes need kernels too. */
+FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic);
+/* Gives them their launches, in a later lowering that has come to the task's group. */
+FI__LIB void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
 FI__LIB size_t fi__scratch_bytes(const fi__trials *trials);
 /* Puts the fastest first, and drops those that cuBLASLt refuses. False if there is no room. */
@@ -31070,6 +31173,7 @@ FI__LIB bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation 
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
+    FI__SYMBOLIC_TRIALS_TO_SHARE = 48,
     FI__TIMING_ROUNDS = 3
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -31120,7 +31224,7 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
 static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
     const fi__trials *kept = &task->trials;
-    if (task->is_forced || !kept->count) return true;
+    if (task->choices->is_forced || !kept->count) return true;
     if (!places ||
         candidate->microseconds >= FI__HOPELESS_RATIO * kept->items[0].candidate->microseconds)
         return false;
@@ -31130,29 +31234,28 @@ static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate 
     return true;
 }
 
-fi__tuning_task *fi__make_task(fi__lowering *l, const fi__group *group,
-                               const fi__choices *choices) {
-    const double long_enough = 150; /* microseconds, against the noise of the events */
-    int repeats = (int)FI__MIN(1 + long_enough / choices->candidates.items[0].microseconds, 16);
-    fi__tuning_task *task = FI__NEW(l->job, fi__tuning_task, 1);
-    task->anchor = group->anchor;
-    task->is_forced = choices->is_forced;
-    FI__EACH (fi__candidate, candidate, choices->candidates) {
-        if (!fi__deserves_trial(task, candidate, FI__MOST_TRIALS)) continue;
-        fi__launches launches = fi__try_candidate(l, group, candidate);
-        FI__PUSH(l->job, task->trials, fi__make_trial(l->job, candidate, launches, repeats));
-    }
-    return task;
+static int fi__places_for(double share, bool is_symbolic) {
+    int places = (int)(share * (is_symbolic ? FI__SYMBOLIC_TRIALS_TO_SHARE : FI__TRIALS_TO_SHARE));
+    if (is_symbolic) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
+    return share < FI__NEGLIGIBLE_SHARE ? 0 : FI__MIN(2 + places, FI__MOST_TRIALS);
 }
 
-void fi__ration_trials(fi__tuning_task *task) {
-    int places =
-        task->share < FI__NEGLIGIBLE_SHARE ? 0 : 2 + (int)(FI__TRIALS_TO_SHARE * task->share);
-    const fi__trials all = task->trials;
-    task->trials.count = 0;
-    FI__EACH (fi__trial, trial, all)
-        if (fi__deserves_trial(task, trial->candidate, places))
-            task->trials.items[task->trials.count++] = *trial;
+void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic) {
+    int places = fi__places_for(task->share, is_symbolic);
+    FI__EACH (fi__candidate, candidate, task->choices->candidates) {
+        fi__trial trial = FI__ZERO;
+        trial.candidate = candidate;
+        if (fi__deserves_trial(task, candidate, places)) FI__PUSH(job, task->trials, trial);
+    }
+}
+
+void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task) {
+    const double long_enough = 150; /* microseconds, against the noise of the events */
+    int repeats = (int)FI__MIN(1 + long_enough / task->choices->candidates.items->microseconds, 16);
+    FI__EACH (fi__trial, trial, task->trials)
+        *trial = fi__make_trial(l->job, trial->candidate,
+                                fi__try_candidate(l, group, trial->candidate), repeats);
+    task->is_built = true;
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
@@ -31238,9 +31341,9 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
 }
 #line 1 "src/plan/tuner.c"
 /* Autotuning: picks tactics by the clock. One lowering gathers the problems that have no result
-   yet, so that all their kernels compile at once; they are timed on scratch memory, with no need of
-   real weights; a last lowering uses the winners. Problems whose sizes vary are never timed, and
-   borrow from what their layers know. */
+   yet, and a second builds their trials, whose kernels all compile at once. They are timed on
+   scratch memory, with no need of real weights, and a last lowering uses the winners. Sizes that
+   vary are timed only for the top of a prepared range: elsewhere they borrow. */
 
 
 
@@ -31249,27 +31352,20 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
 
 enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
 
-/* What a layer takes for one bucket of sizes. */
-typedef struct fi__decision {
-    fi__problem problem;
-    fi__value anchor;
-    fi__key result_key;
-    fi__offers offers; /* zeros unless it borrows */
-} fi__decision;
-
 typedef struct fi__tuner {
     fi__job *job;
     fi__planner *planner;
     fi__key environment;
     const fi__schedule *schedule;
     bool is_symbolic;
-    bool overrules;   /* it prepares a shape, which gets tactics of its own */
-    bool may_tune;    /* unless the options forbid it */
-    bool may_compile; /* a layer borrows the best tactic, and not the best that is ready */
+    fi__purpose purpose;
+    bool overrules; /* it prepares a shape, which gets tactics of its own */
+    bool may_tune;  /* unless the options forbid it */
     FI__ARRAY(fi__tuning_task *) tasks;
     fi__table tasks_by_bucket;
-    FI__ARRAY(fi__decision) decisions; /* new in the latest lowering */
-    fi__table borrowed;                /* of those: a layer and a bucket, to the candidate */
+    fi__decisions decisions; /* new in the latest lowering */
+    fi__table borrowed;      /* of those: a layer and a bucket, to the candidate */
+    fi__kernel_list wanted;  /* those that the latest lowering has marked so */
 } fi__tuner;
 
 /* ---- Choosing ---- */
@@ -31306,12 +31402,20 @@ static void fi__show_times(fi__choices *choices, const fi__tuning_result *result
             if (fi__equal_strings(info->tactic, time->tactic)) info->ms = 1e-3 * time->microseconds;
 }
 
-static void fi__add_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
-                         const fi__choices *choices) {
-    fi__tuning_task *task = fi__make_task(l, group, choices);
+/* The first lowering adds the task. The next builds its trials, once they have been rationed. */
+static void fi__tend_task(fi__tuner *t, fi__key key, fi__lowering *l, const fi__group *group,
+                          const fi__choices *choices) {
+    fi__tuning_task *task = (fi__tuning_task *)fi__table_get(&t->tasks_by_bucket, key);
+    if (task) {
+        if (task->trials.count > 1 && !task->is_built) fi__build_trials(l, group, task);
+        return;
+    }
+    task = FI__NEW(t->job, fi__tuning_task, 1);
     task->key = key;
+    task->anchor = group->anchor;
+    task->choices = choices;
     fi__table_put(t->job, &t->job->scratch, &t->tasks_by_bucket, key, task);
-    if (task->trials.count > 1) FI__PUSH(t->job, t->tasks, task);
+    FI__PUSH(t->job, t->tasks, task);
 }
 
 static bool fi__has_fixed_sizes(fi__value anchor) {
@@ -31331,9 +31435,15 @@ static void fi__seek_result(fi__tuner *t, fi__lowering *l, const fi__group *grou
         problem->result = fi__result_for(t, decision->result_key);
     }
     if (!problem->result && t->may_tune && (is_outdated || !is_near) &&
-        fi__has_fixed_sizes(group->anchor) &&
-        !fi__table_get(&t->tasks_by_bucket, decision->result_key))
-        fi__add_task(t, decision->result_key, l, group, problem->choices);
+        (t->purpose == FI__FOR_RANGE || fi__has_fixed_sizes(group->anchor)))
+        fi__tend_task(t, decision->result_key, l, group, problem->choices);
+}
+
+static void fi__want_kernels(fi__tuner *t, const fi__kernel_list *kernels) {
+    FI__EACH (fi__kernel *, kernel, *kernels) {
+        (*kernel)->is_wanted = true;
+        FI__PUSH(t->job, t->wanted, *kernel);
+    }
 }
 
 /* Problems of one layer and bucket take one tactic, as they will once it has been learnt. */
@@ -31344,7 +31454,8 @@ static void fi__borrow_tactic(fi__tuner *t, fi__lowering *l, const fi__group *gr
     const fi__candidate *twin = (const fi__candidate *)fi__table_get(&t->borrowed, key);
     if (twin && fi__take_tactic(choices, twin->name)) return;
     decision->offers = fi__weigh_candidates(l, t->planner, group, problem);
-    choices->chosen = (t->may_compile ? decision->offers.best : decision->offers.ready).candidate;
+    choices->chosen = decision->offers.ready.candidate;
+    fi__want_kernels(t, &decision->offers.ready.new_kernels);
     if (!twin) fi__table_put(t->job, &t->job->scratch, &t->borrowed, key, (void *)choices->chosen);
 }
 
@@ -31353,7 +31464,7 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
     fi__decision decision = FI__ZERO;
     decision.problem = *problem;
     decision.anchor = group->anchor;
-    decision.result_key = fi__mix(t->environment, choices->bucket);
+    decision.result_key = fi__mix(t->environment, problem->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
     if (!t->job->options->no_tuning) fi__seek_result(t, l, group, is_near, &decision);
     const fi__tuning_result *result = decision.problem.result;
@@ -31403,7 +31514,9 @@ static fi__launches fi__lower_anew(fi__tuner *t) {
     l.chooser = t;
     t->decisions.count = 0;
     memset(&t->borrowed, 0, sizeof t->borrowed);
-    return fi__lower(&l);
+    fi__launches launches = fi__lower(&l);
+    while (t->wanted.count) t->wanted.items[--t->wanted.count]->is_wanted = false;
+    return launches;
 }
 
 /* ---- Tuning tasks ---- */
@@ -31432,6 +31545,7 @@ static void fi__set_winner(fi__tuner *t, fi__tuning_task *task, const fi__candid
 
 static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *scratch) {
     fi__job *job = t->job;
+    if (!task->is_built) return; /* the model's files changed between two lowerings */
     const char *problem = fi__problem_text(job, task->anchor);
     /* The cost model's choice stands, and is not remembered: there may be room another time. */
     if (!fi__time_trials(job, t->planner, scratch, &task->trials)) {
@@ -31515,15 +31629,20 @@ static void fi__ration_tasks(fi__tuner *t) {
     }
     int kept = 0;
     FI__EACH (fi__tuning_task *, task, t->tasks) {
-        fi__ration_trials(*task);
+        fi__ration_trials(t->job, *task, t->is_symbolic);
         if ((*task)->trials.count > 1) t->tasks.items[kept++] = *task;
     }
     t->tasks.count = kept;
 }
 
+/* The kernels that have no rivals are compiled with the trials. */
 static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     fi__job *job = t->job;
     fi__kernel_list kernels = FI__ZERO;
+    fi__launches launches = fi__lower_anew(t);
+    fi__split_off_setup(job, &launches);
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel && !launch->candidate_count) FI__PUSH(job, kernels, launch->kernel);
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__list_kernels(job, &(*task)->trials, &kernels);
     fi__load_kernels(job, &t->planner->jit, &t->planner->device, &kernels);
 
@@ -31538,37 +31657,6 @@ static void fi__run_tasks(fi__tuner *t, const fi__stream *stream) {
     FI__EACH (fi__tuning_task *, task, t->tasks) fi__finish_task(t, *task);
     fi__progress(job, "tuning", t->tasks.count, t->tasks.count);
     fi__undo(job);
-}
-
-/* ---- Waiting for the compiler ---- */
-
-/* Those that fill weights may never be needed. */
-static bool fi__must_compile(fi__tuner *t, fi__launches launches) {
-    FI__KEEP_ITEMS(t->job, &t->job->scratch, fi__launch, launches);
-    fi__split_off_setup(t->job, &launches);
-    FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel &&
-            !fi__is_compiled(t->job, &t->planner->jit, &t->planner->device, launch->kernel, false))
-            return true;
-    return false;
-}
-
-/* Kernels compile side by side, so one wait serves all layers. They take their best tactics if the
-   plan waits anyway, or if together they would gain much. */
-static bool fi__is_worth_compiling(fi__tuner *t, const fi__launches *launches) {
-    const double least_gain = 0.12;
-    fi__planner *planner = t->planner;
-    double gain = 0, total = launches->count * fi__launch_microseconds(&planner->device.card);
-    FI__EACH (fi__decision, decision, t->decisions) {
-        const fi__offers *offers = &decision->offers;
-        int uses = decision->problem.choices->uses;
-        gain += uses * (offers->ready.microseconds - offers->best.microseconds);
-        total += uses * offers->ready.microseconds;
-    }
-    if (gain <= 0) return false;
-    return fi__must_compile(t, *launches) ||
-           (gain > least_gain * total && !planner->is_prepared &&
-            fi__can_compile(t->job, &planner->jit, &planner->device));
 }
 
 /* ---- The whole ---- */
@@ -31591,7 +31679,7 @@ static bool fi__is_symbolic_schedule(const fi__schedule *schedule) {
 
 fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__stream *stream,
                              const fi__schedule *schedule, fi__purpose purpose) {
-    bool is_preparation = purpose == FI__FOR_PREPARATION, covers = purpose == FI__FOR_COVERAGE;
+    bool is_preparation = purpose >= FI__FOR_RANGE;
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.planner = planner;
@@ -31599,19 +31687,23 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
                                    planner->device.name);
     t.schedule = schedule;
     t.is_symbolic = fi__is_symbolic_schedule(schedule);
+    t.purpose = purpose;
     t.overrules = is_preparation && !t.is_symbolic;
-    t.may_tune = is_preparation || !(covers || planner->is_prepared);
-    t.may_compile = is_preparation || covers;
+    t.may_tune = is_preparation || (purpose != FI__FOR_COVERAGE && !planner->is_prepared);
     fi__launches launches = fi__lower_anew(&t);
     if (t.tasks.count) fi__ration_tasks(&t);
     if (t.tasks.count) {
         fi__run_tasks(&t, stream);
         launches = fi__lower_anew(&t);
     }
-    if (t.is_symbolic && !t.may_compile && fi__is_worth_compiling(&t, &launches)) {
-        t.may_compile = true;
-        launches = fi__lower_anew(&t);
+    if (t.is_symbolic) {
+        fi__kernel_list better =
+            fi__worthwhile_kernels(job, planner, &t.decisions, &launches, purpose);
+        fi__want_kernels(&t, &better);
+        if (better.count) launches = fi__lower_anew(&t);
     }
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->kernel) launch->kernel->is_wanted = true;
     fi__keep_decisions(&t);
     planner->is_prepared |= is_preparation;
     return launches;
@@ -32109,7 +32201,7 @@ static inline bool fi__is_on_cpu(const fi_model *model) {
 typedef struct fi__cover {
     fi__arena *arena; /* of the list */
     FI__ARRAY(const fi__plan *) plans;
-    bool has_new;
+    bool has_new, is_partial;
     const fi__plan *entry; /* the one that is being run */
 } fi__cover;
 
@@ -32339,6 +32431,8 @@ FI__LIB void fi__free_spare_instances(fi_context *context);
 FI__LIB void fi__reserve_instances(fi__job *job, fi_context *context);
 
 /* ---- coverage.c ---- */
+
+enum { FI__MOST_COVERING_PLANS = 2048, FI__MOST_COVERED_POINTS = 1 << 25 };
 
 /* Makes the plans that, with those made before, serve every size in the site's prepared range, and
    adds them all to `covering`. */
@@ -32621,8 +32715,7 @@ void fi_context_free(fi_context *context) {
 #include <math.h>
 
 enum {
-    FI__MOST_OUTLINES = 2048,
-    FI__MOST_POINTS = 1 << 25,
+    FI__MOST_REFUSALS = 4 * FI__MOST_COVERING_PLANS, /* each costs only an import */
     FI__MOST_UNTIED_CELLS = 512,
     FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
 };
@@ -32642,11 +32735,12 @@ typedef struct fi__coverage {
     FI__ARRAY(fi__outline) outlines;
     fi__kernel_list kernels;
     FI__ARRAY(int64_t) values;
-    int points;
+    int refusals, points;
 } fi__coverage;
 
 static bool fi__is_past_limit(const fi__coverage *c) {
-    return c->outlines.count >= FI__MOST_OUTLINES || c->points >= FI__MOST_POINTS;
+    return c->outlines.count - c->refusals >= FI__MOST_COVERING_PLANS ||
+           c->refusals >= FI__MOST_REFUSALS || c->points >= FI__MOST_COVERED_POINTS;
 }
 
 static bool fi__is_walked(const fi__coverage *c, int variable) {
@@ -32748,6 +32842,7 @@ static const fi__domain *fi__outline_point(fi__coverage *c) {
         outline.domain = p.outline = FI__NEW(c->job, fi__domain, 1);
         p.kernels = &c->kernels;
         outline.is_refusal = !fi__plan_point(c, &p);
+        c->refusals += outline.is_refusal;
     }
     FI__PUSH(c->job, c->outlines, outline);
     return outline.domain;
@@ -32773,7 +32868,7 @@ static bool fi__can_do_without_ties(const fi__coverage *c) {
         points *= (double)range.most - (double)range.least + 1;
         cells *= 1 + log2((double)FI__MAX(range.most, 1) / (double)FI__MAX(range.least, 1));
     }
-    return reaches_one && cells <= FI__MOST_UNTIED_CELLS && points <= FI__MOST_POINTS / 8.0;
+    return reaches_one && cells <= FI__MOST_UNTIED_CELLS && points <= FI__MOST_COVERED_POINTS / 8.0;
 }
 
 /* Axes with one name and one range vary together, and so do those that the model needs to. A tie is
@@ -32889,11 +32984,6 @@ static void fi__outline_cells(fi__coverage *c) {
         if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
         c->points++;
     } while (!fi__is_past_limit(c) && fi__next_cell(c, cell));
-    if (fi__is_past_limit(c))
-        fi__log(c->job,
-                "only part of the range is prepared: all of it takes over %d plans, or "
-                "has over %d sizes to check",
-                FI__MOST_OUTLINES, FI__MOST_POINTS);
 }
 
 static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
@@ -32929,6 +33019,7 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
     if (varies) {
         fi__find_pattern(&c);
         fi__outline_cells(&c);
+        covering->is_partial |= fi__is_past_limit(&c);
         fi__load_kernels(job, &planner->jit, &planner->device, &c.kernels);
     }
     FI__EACH (fi__outline, outline, c.outlines) {
@@ -34818,12 +34909,22 @@ static bool fi__starts_below(const fi__plan *plan, const int64_t *variables) {
     return true;
 }
 
+/* A call for one shape has done what it is for. */
+static void fi__report_partial_cover(fi__job *job, const fi__request *request) {
+    const char *text = fi__format(job,
+                                  "only part of the range is prepared: all of it takes over %d "
+                                  "plans, or has over %d sizes to check",
+                                  FI__MOST_COVERING_PLANS, FI__MOST_COVERED_POINTS);
+    if (request->purpose == FI__FOR_RANGE) fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", text);
+    fi__log(job, "%s", text);
+}
+
 /* The context gets the memory for every plan that is new, or starts below this request's shapes.
    False if there is no range. */
 static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
     fi__site site = fi__first_site(job, request);
     const int64_t *own = FI__COPY(job, &job->scratch, int64_t, site.variables, site.count + 1);
-    fi__cover covering = {&job->scratch, FI__ZERO, false, NULL}, reached = covering;
+    fi__cover covering = {&job->scratch, FI__ZERO, false, false, NULL}, reached = covering;
     fi__cover_range(job, &site, &covering);
     fi__list_prepared_plans(job, &site, &covering);
     FI__EACH (const fi__plan *, plan, covering.plans) {
@@ -34835,6 +34936,7 @@ static bool fi__cover_inputs(fi__job *job, const fi__request *request) {
         fi__reservation reservation = {request->context, *plan, fi__output_memory(request)};
         fi__try_part(job, fi__reserve_for_plan, &reservation);
     }
+    if (covering.is_partial || reached.is_partial) fi__report_partial_cover(job, request);
     return reached.plans.count > 0;
 }
 
