@@ -16,8 +16,8 @@
        fi_context_free(context);
        fi_model_free(model);
 
-   A model holds weights, kernels and tuning, and is thread-safe. A context holds a stream, working
-   memory and plans, and belongs to one thread at a time. A plan is the list of launches, which are
+   A model holds weights, kernels and plans, and is thread-safe. A context holds a stream, working
+   memory and graphs, and belongs to one thread at a time. A plan is the list of launches, which are
    kernels and cuBLASLt calls, for a range of input shapes. A tactic is one way to run a
    convolution, a matrix product or attention, and tuning (autotuning) times them to find the
    fastest. An engine is a file that holds a model with its kernels and tuning.
@@ -278,7 +278,7 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
    or is of ONNX's optional type, and is then empty. These are not among fi_input_count. */
 int fi_optional_input_count(const fi_model *model);
 const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
-/* The shape for which an input was last planned before its engine was saved. Returns the rank, or
+/* The latest new shape that an input had before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 

@@ -73,17 +73,17 @@ static bool fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, 
     return true;
 }
 
-bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
-                          const fi__launches *launches) {
-    fi__kernel_list kernels = FI__ZERO;
+bool fi__prepare_products(fi__job *job, fi__blas *blas, const fi__launches *launches) {
     fi__table prepared = FI__ZERO;
     bool is_accepted = true;
-    FI__EACH (fi__launch, launch, *launches) {
+    FI__EACH (fi__launch, launch, *launches)
         if (launch->gemm) is_accepted &= fi__prepare_once(job, blas, &prepared, launch->gemm);
-        else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
-    }
-    if (is_accepted) fi__load_kernels(job, jit, device, &kernels);
     return is_accepted;
+}
+
+void fi__list_absent_kernels(fi__job *job, const fi__launches *launches, fi__kernel_list *kernels) {
+    FI__EACH (fi__launch, launch, *launches)
+        if (launch->kernel && !launch->kernel->function) FI__PUSH(job, *kernels, launch->kernel);
 }
 
 /* ---- Issuing ---- */

@@ -68,9 +68,11 @@ typedef FI__ARRAY(fi__size *) fi__size_places;
 FI__LIB fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch);
 FI__LIB void fi__keep_launch_sizes(fi__job *job, fi__recording *recording, fi__launch *launch);
 
-/* Prepares every product and loads every kernel. False if cuBLASLt refuses any product. */
-FI__LIB bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
-                                  fi__blas *blas, const fi__launches *launches);
+/* False if cuBLASLt refuses any. */
+FI__LIB bool fi__prepare_products(fi__job *job, fi__blas *blas, const fi__launches *launches);
+/* Adds those that are not loaded. */
+FI__LIB void fi__list_absent_kernels(fi__job *job, const fi__launches *launches,
+                                     fi__kernel_list *kernels);
 /* With `may_overlap`, programmatic dependent launch may start it before the last has ended. For
    `values`, see fi__value_in. The launch is not changed, so threads may share it. */
 FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,

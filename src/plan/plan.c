@@ -51,16 +51,18 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
 }
 
 fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                        const fi__lowered_segment *source, const fi__schedule *schedule,
-                        fi__purpose purpose) {
+                        const fi__lowered_segment *source, fi__purpose purpose,
+                        bool defers_kernels) {
+    fi__schedule schedule =
+        fi__run_passes(source->segment.graph, job->options->precision, &planner->device.card);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__launches launches, setup;
     /* A tactic that cuBLASLt has refused is not proposed again. */
     do {
-        launches = fi__lower_tuned(job, planner, stream, schedule, purpose);
+        launches = fi__lower_tuned(job, planner, stream, &schedule, purpose);
         setup = fi__split_off_setup(job, &launches);
-    } while (!fi__provide_weights(job, plan, stream, &setup, &launches));
+    } while (!fi__provide_weights(job, plan, stream, &setup, &launches, defers_kernels));
     return fi__finish_plan(job, plan, source, &launches);
 }
 

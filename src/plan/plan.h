@@ -88,10 +88,11 @@ typedef struct fi__lowered_segment {
 
 /* ---- plan.c. The caller holds the model's lock. ---- */
 
-/* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
+/* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. With
+   `defers_kernels`, the caller loads those of the plan's launches before anything runs it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                                const fi__lowered_segment *source, const fi__schedule *schedule,
-                                fi__purpose purpose);
+                                const fi__lowered_segment *source, fi__purpose purpose,
+                                bool defers_kernels);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                                    const fi__lowered_segment *source);
@@ -188,10 +189,11 @@ FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__lau
 
 /* Moves the launches that fill weights out of `launches`. */
 FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
-/* Finds or fills every weight that `launches` read, and has the plan hold it. Prepares them and
-   `setup` together. False if cuBLASLt refuses a product. */
+/* Finds or fills every weight that `launches` read, and has the plan hold it. Their kernels
+   compile with those of `setup`, unless they are deferred. False if cuBLASLt refuses a product. */
 FI__LIB bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
-                                 const fi__launches *setup, const fi__launches *launches);
+                                 const fi__launches *setup, const fi__launches *launches,
+                                 bool defers_kernels);
 /* Those that no other plan holds: their size, and freeing them. */
 FI__LIB size_t fi__unshared_weight_bytes(const fi__plan *plan);
 FI__LIB void fi__release_weights(fi__plan *plan);

@@ -91,9 +91,7 @@ void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
-    FI__EACH (fi__trial, trial, *trials)
-        FI__EACH (fi__launch, launch, trial->launches)
-            if (launch->kernel) FI__PUSH(job, *kernels, launch->kernel);
+    FI__EACH (fi__trial, trial, *trials) fi__list_absent_kernels(job, &trial->launches, kernels);
 }
 
 size_t fi__scratch_bytes(const fi__trials *trials) {

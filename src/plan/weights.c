@@ -218,7 +218,8 @@ static void fi__add_slab(fi__provider *p, fi__allocation *device) {
 }
 
 bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
-                         const fi__launches *setup, const fi__launches *launches) {
+                         const fi__launches *setup, const fi__launches *launches,
+                         bool defers_kernels) {
     fi__planner *planner = plan->planner;
     fi__provider p = FI__ZERO;
     p.job = job;
@@ -226,12 +227,14 @@ bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
     p.planner = planner;
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
-    fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
-    FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
-    FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
-    FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
-    if (!fi__prepare_launches(job, &planner->device, &planner->jit, &planner->blas, &all))
-        return false;
+    fi__launches needed = fi__needed_setup(&p, setup);
+    /* Both, so that one attempt finds all that cuBLASLt refuses. */
+    bool accepts_setup = fi__prepare_products(job, &planner->blas, &needed);
+    if (!fi__prepare_products(job, &planner->blas, launches) || !accepts_setup) return false;
+    fi__kernel_list kernels = FI__ZERO;
+    if (!defers_kernels) fi__list_absent_kernels(job, launches, &kernels);
+    fi__list_absent_kernels(job, &needed, &kernels);
+    fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
     if (!p.kept.count) return true;
 
     fi__allocation device = {stream, 0, 0};

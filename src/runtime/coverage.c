@@ -2,7 +2,7 @@
    buckets. A plan that has no guard serves its whole cell. Where it has some, they are evaluated at
    every value of the variables that they read, and whatever fails them is planned in its turn.
 
-   Plans are first only outlined, so that the kernels of all compile together. */
+   The kernels of all the new plans compile together, and only then does the model get them. */
 #include "runtime/planning.h"
 
 #include <math.h>
@@ -13,11 +13,15 @@ enum {
     FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
 };
 
-typedef struct fi__outline {
+/* A number that is larger than any size is the bits of a double. So many make a thousandth. */
+#define FI__FLOAT_STEP ((int64_t)1 << 42)
+
+/* What serves some of a cell, or refuses it. */
+typedef struct fi__patch {
     const fi__domain *domain;
-    const fi__plan *plan; /* NULL until it is made */
-    bool is_refusal;
-} fi__outline;
+    const fi__plan *plan; /* NULL for a refusal */
+    fi__plan *unshared;   /* the same, while the model does not have it */
+} fi__patch;
 
 typedef struct fi__coverage {
     fi__job *job;
@@ -25,14 +29,13 @@ typedef struct fi__coverage {
     fi__run_state known;
     fi__interval *ranges; /* by variable */
     fi__domain pattern;   /* its twins and ties hold throughout the range */
-    FI__ARRAY(fi__outline) outlines;
-    fi__kernel_list kernels;
+    FI__ARRAY(fi__patch) patches;
     FI__ARRAY(int64_t) values;
     int refusals, points;
 } fi__coverage;
 
 static bool fi__is_past_limit(const fi__coverage *c) {
-    return c->outlines.count - c->refusals >= FI__MOST_COVERING_PLANS ||
+    return c->patches.count - c->refusals >= FI__MOST_COVERING_PLANS ||
            c->refusals >= FI__MOST_REFUSALS || c->points >= FI__MOST_COVERED_POINTS;
 }
 
@@ -79,7 +82,7 @@ static const void *fi__refuse_to_read(fi__job *job, void *data, int slot, size_t
     fi__fail(job, FI_ERROR_UNSUPPORTED, "a loop's condition takes a run to know");
 }
 
-/* ---- Outlines ---- */
+/* ---- Patches ---- */
 
 /* Those of the point's cell, with the pattern's twins and ties. */
 static fi__unknowns fi__cell_unknowns(const fi__coverage *c) {
@@ -97,7 +100,6 @@ static fi__unknowns fi__cell_unknowns(const fi__coverage *c) {
 static bool fi__plan_point(fi__coverage *c, fi__planning *p) {
     p->site = &c->site;
     p->purpose = FI__FOR_COVERAGE;
-    p->arena = &c->job->scratch;
     fi_status status = fi__try_planning(c->job, p);
     if (status == FI_ERROR_CUDA || status == FI_ERROR_MEMORY || status == FI_ERROR_INTERNAL)
         fi__fail(c->job, status, "%s", p->error.message);
@@ -125,26 +127,25 @@ static const fi__plan *fi__earlier_cover(fi__coverage *c, const fi__unknowns *ce
     return NULL;
 }
 
-static const fi__domain *fi__outline_point(fi__coverage *c) {
+static const fi__domain *fi__patch_point(fi__coverage *c) {
     fi__planning p = FI__ZERO;
     p.unknowns = fi__cell_unknowns(c);
-    fi__outline outline = {NULL, fi__earlier_cover(c, &p.unknowns), false};
-    if (outline.plan) {
-        outline.domain = &outline.plan->domain;
-    } else {
-        outline.domain = p.outline = FI__NEW(c->job, fi__domain, 1);
-        p.kernels = &c->kernels;
-        outline.is_refusal = !fi__plan_point(c, &p);
-        c->refusals += outline.is_refusal;
-    }
-    FI__PUSH(c->job, c->outlines, outline);
-    return outline.domain;
+    p.domain = FI__NEW(c->job, fi__domain, 1);
+    p.defers_kernels = true;
+    FI__RESERVE(c->job, &c->job->scratch, c->patches, c->patches.count + 1);
+    fi__patch patch = {p.domain, fi__earlier_cover(c, &p.unknowns), NULL};
+    if (!patch.plan && fi__plan_point(c, &p)) patch.plan = patch.unshared = p.plan;
+    if (patch.plan) patch.domain = &patch.plan->domain;
+    else c->refusals++;
+    c->patches.items[c->patches.count++] = patch;
+    return patch.domain;
 }
 
 static bool fi__imports_point(fi__coverage *c, bool finds_ties, fi__domain *domain) {
     fi__planning p = FI__ZERO;
     p.unknowns = fi__draft_unknowns(c->job, &c->site, false);
-    p.outline = domain;
+    p.domain = domain;
+    p.only_imports = true;
     p.finds_ties = finds_ties;
     return fi__plan_point(c, &p);
 }
@@ -195,8 +196,10 @@ static bool fi__next_point(fi__coverage *c, const fi__interval *cell, const bool
     int64_t *point = c->site.variables;
     for (int i = 0; i < c->site.count; i++) {
         if (!is_read[i]) continue;
-        if (point[i]-- > cell[i].least) return true;
-        point[i] = cell[i].most;
+        bool is_last = point[i] <= cell[i].least;
+        int64_t step = c->ranges[i].most > FI__MAX_ELEMENTS ? FI__FLOAT_STEP : 1;
+        point[i] = is_last ? cell[i].most : FI__MAX(point[i] - step, cell[i].least);
+        if (!is_last) return true;
     }
     return false;
 }
@@ -213,9 +216,9 @@ static bool fi__mark_read(fi__coverage *c, const fi__domain *domain, bool *is_re
     return has_more;
 }
 
-static bool fi__is_outlined(fi__coverage *c, int first) {
-    for (int at = c->outlines.count - 1; at >= first; at--) {
-        const fi__domain *domain = c->outlines.items[at].domain;
+static bool fi__is_patched(fi__coverage *c, int first) {
+    for (int at = c->patches.count - 1; at >= first; at--) {
+        const fi__domain *domain = c->patches.items[at].domain;
         if (fi__admits(domain, c->site.variables, fi__room_for_values(c, domain))) return true;
     }
     return false;
@@ -227,11 +230,11 @@ static void fi__move_to_top(fi__coverage *c, const fi__interval *cell) {
 
 static void fi__cover_cell(fi__coverage *c, const fi__interval *cell) {
     bool *is_read = FI__NEW(c->job, bool, c->site.count + 1);
-    int first = c->outlines.count;
+    int first = c->patches.count;
     fi__move_to_top(c, cell);
     for (bool goes_on = true; goes_on && !fi__is_past_limit(c); c->points++) {
         fi__complete_point(c);
-        if (!fi__is_outlined(c, first) && fi__mark_read(c, fi__outline_point(c), is_read))
+        if (!fi__is_patched(c, first) && fi__mark_read(c, fi__patch_point(c), is_read))
             fi__move_to_top(c, cell);
         else goes_on = fi__next_point(c, cell, is_read);
     }
@@ -270,28 +273,45 @@ static bool fi__is_too_large(fi__coverage *c, const fi__interval *cell) {
     return false;
 }
 
-static void fi__outline_cells(fi__coverage *c) {
+static void fi__cover_cells(fi__coverage *c) {
     fi__interval *cell = FI__NEW(c->job, fi__interval, c->site.count + 1);
     for (int i = 0; i < c->site.count; i++) cell[i] = fi__cell_at(c, i, c->ranges[i].most);
-    do {
+    int count = 1;
+    while (count < FI__MOST_COVERED_POINTS && fi__next_cell(c, cell)) count++;
+    for (int at = 0; at < count && !fi__is_past_limit(c); at++, c->points++) {
+        fi__progress(c->job, "preparing", at, count);
         if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
-        c->points++;
-    } while (!fi__is_past_limit(c) && fi__next_cell(c, cell));
+        fi__next_cell(c, cell);
+    }
+    fi__progress(c->job, "preparing", count, count);
 }
 
-static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
-    fi__planning p = FI__ZERO;
-    p.unknowns = outline->domain->unknowns;
-    for (int i = 0; i < c->site.count; i++) c->site.variables[i] = p.unknowns.items[i].value;
-    if (!fi__plan_point(c, &p)) return;
-    fi__release_plan(fi__share_plan(c->job, &p));
-    outline->plan = p.plan;
+static void fi__free_unshared_plans(void *coverage) {
+    FI__EACH (fi__patch, patch, ((fi__coverage *)coverage)->patches)
+        if (patch->unshared) fi__free_plan(patch->unshared);
+}
+
+static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
+    fi__planner *planner = &fi__model_at(&c->site)->planner;
+    fi__kernel_list kernels = FI__ZERO;
+    FI__EACH (fi__patch, patch, c->patches)
+        if (patch->unshared) fi__list_absent_kernels(c->job, &patch->plan->launches, &kernels);
+    fi__load_kernels(c->job, &planner->jit, &planner->device, &kernels);
+    FI__EACH (fi__patch, patch, c->patches) {
+        if (patch->plan) FI__PUSH_IN(c->job, covering->arena, covering->plans, patch->plan);
+        fi__plan *plan = patch->unshared;
+        if (!plan) continue;
+        patch->unshared = NULL;
+        for (int i = 0; i < c->site.count; i++)
+            c->site.variables[i] = plan->domain.unknowns.items[i].value;
+        fi__release_plan(fi__share_plan(c->job, &c->site, plan, FI__FOR_COVERAGE));
+        covering->has_new = true;
+    }
 }
 
 void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
-    fi__planner *planner = &fi__model_at(site)->planner;
     fi__coverage c = FI__ZERO;
-    fi__cleanup locked;
+    fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
     c.job = job;
     c.site = *site;
@@ -310,18 +330,12 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
         varies |= c.ranges[i].least < c.ranges[i].most;
     }
     if (varies) {
+        fi__defer(job, &planned, fi__free_unshared_plans, &c);
         fi__find_pattern(&c);
-        fi__outline_cells(&c);
+        fi__cover_cells(&c);
         covering->is_partial |= fi__is_past_limit(&c);
-        fi__load_kernels(job, &planner->jit, &planner->device, &c.kernels);
+        fi__share_patches(&c, covering);
+        fi__undo(job);
     }
-    FI__EACH (fi__outline, outline, c.outlines) {
-        fi__progress(job, "preparing", (int)(outline - c.outlines.items), c.outlines.count);
-        bool is_new = !outline->plan && !outline->is_refusal;
-        if (is_new) fi__make_outlined_plan(&c, outline);
-        if (outline->plan) FI__PUSH_IN(job, covering->arena, covering->plans, outline->plan);
-        covering->has_new |= is_new;
-    }
-    if (varies) fi__progress(job, "preparing", 1, 1);
     fi__undo(job);
 }

@@ -132,11 +132,10 @@ static void fi__insert_plan(fi__job *job, fi__plan_cache *cache, fi__arena *aren
     fi__undo(job);
 }
 
-fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
-    const fi__site *site = planning->site;
+fi__shared_plan *fi__share_plan(fi__job *job, const fi__site *site, fi__plan *plan,
+                                fi__purpose purpose) {
     fi_context *context = site->request->context;
     fi__plan_cache *cache = &context->model->plans;
-    fi__plan *plan = planning->plan;
     fi__cleanup unshared;
     fi__defer(job, &unshared, fi__free_plan, plan);
     fi__log_plan(job, plan);
@@ -145,9 +144,9 @@ fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
     shared->cache = cache;
     shared->key = site->key;
     shared->plan = plan;
-    shared->purpose = planning->purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN
-                      : planning->purpose == FI__FOR_RANGE  ? FI__FOR_COVERAGE
-                                                            : planning->purpose;
+    shared->purpose = purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN
+                      : purpose == FI__FOR_RANGE  ? FI__FOR_COVERAGE
+                                                  : purpose;
     shared->holders = 1;
     fi__insert_plan(job, cache, &context->model->memory, shared);
     fi__dismiss(job);

@@ -15,12 +15,6 @@ static fi__lowered_segment fi__lower_site(fi__job *job, fi__planning *p) {
     return fi__find_ties(job, &p->memory, p->unknowns, sizes) ? fi__lower_site(job, p) : source;
 }
 
-static void fi__add_kernels(fi__job *job, const fi__planning *p, fi__launches launches) {
-    FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel && !launch->kernel->function)
-            FI__PUSH_IN(job, p->arena, *p->kernels, launch->kernel);
-}
-
 static void fi__plan_site(fi__job *job, void *data) {
     fi__planning *p = (fi__planning *)data;
     fi_model *model = fi__model_at(p->site);
@@ -28,14 +22,8 @@ static void fi__plan_site(fi__job *job, void *data) {
     const fi__stream *stream = &p->site->request->context->own_stream;
     job->snapshot = &model->snapshot;
     fi__lowered_segment source = fi__lower_site(job, p);
-    if (p->outline && !p->kernels) return;
-    fi__schedule schedule =
-        fi__run_passes(source.segment.graph, job->options->precision, &planner->device.card);
-    if (p->outline) {
-        fi__add_kernels(job, p, fi__lower_tuned(job, planner, stream, &schedule, p->purpose));
-        return;
-    }
-    p->plan = fi__make_plan(job, planner, stream, &source, &schedule, p->purpose);
+    if (p->only_imports) return;
+    p->plan = fi__make_plan(job, planner, stream, &source, p->purpose, p->defers_kernels);
     if (!p->plan->continuation) fi__evict_snapshot(job); /* the weights have reached the GPU */
 }
 
@@ -50,7 +38,7 @@ fi_status fi__try_planning(fi__job *job, fi__planning *p) {
     /* Once a file is known to have changed, a second try keeps to the weights on the GPU. */
     if (fi__attempt(job->options, &p->error, fi__plan_site, p) == FI_ERROR_FILE)
         fi__attempt(job->options, &p->error, fi__plan_site, p);
-    if (p->outline) fi__keep_domain(job, p->arena, p->unknowns, p->tape, p->outline);
+    if (p->domain && !p->plan) fi__keep_domain(job, &job->scratch, p->unknowns, p->tape, p->domain);
     fi__undo(job);
     return p->error.status;
 }
@@ -137,7 +125,7 @@ static fi__shared_plan *fi__find_or_make_plan(fi__job *job, const fi__site *site
     fi__shared_plan *shared = fi__find_serving_plan(job, site);
     if (!shared) {
         fi__planning p = fi__plan_anew(job, site);
-        shared = fi__share_plan(job, &p);
+        shared = fi__share_plan(job, site, p.plan, p.purpose);
         fi__cleanup held;
         fi__defer(job, &held, fi__release_plan, shared);
         fi__note_sighting(job, site);
@@ -154,7 +142,7 @@ static fi__shared_plan *fi__plan_for_report(fi__job *job, const fi__site *site,
     fi__cleanup locked;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
     fi__planning p = fi__plan_or_fail(job, fi__planning_again(job, site, plan));
-    fi__shared_plan *shared = fi__share_plan(job, &p);
+    fi__shared_plan *shared = fi__share_plan(job, site, p.plan, p.purpose);
     fi__undo(job);
     return shared;
 }

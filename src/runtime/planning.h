@@ -74,12 +74,11 @@ typedef struct fi__planning {
     fi__unknowns unknowns;
     fi__purpose purpose;
     bool finds_ties; /* and adds them to `unknowns` */
-    /* If `outline` is set, no plan is made. It gets the domain in which planning goes this way,
-       even if that is a refusal. Its kernels join `kernels`, unless that is NULL. Both lie in
-       `arena`. */
-    fi__domain *outline;
-    fi__kernel_list *kernels;
-    fi__arena *arena;
+    bool only_imports;
+    bool defers_kernels; /* see fi__make_plan */
+    /* If it is set and no plan comes of this, it gets the domain in which planning goes the same
+       way, in the job's scratch memory. */
+    fi__domain *domain;
 
     fi__plan *plan; /* the result */
     fi_error error;
@@ -98,8 +97,9 @@ FI__LIB fi__shared_plan *fi__acquire_plan(fi__job *job, const fi__site *site);
 /* The first that admits the site's variables, after `skipped` others that do; or NULL. It fills in
    the context's `values`. */
 FI__LIB fi__shared_plan *fi__find_plan(fi__job *job, const fi__site *site, int skipped);
-/* Takes over the plan of a planning, whose lock is still held, and evicts what that crowds out. */
-FI__LIB fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning);
+/* Takes over a new plan of the site, and evicts what that crowds out. Needs the model's lock. */
+FI__LIB fi__shared_plan *fi__share_plan(fi__job *job, const fi__site *site, fi__plan *plan,
+                                        fi__purpose purpose);
 /* Both of those hold the plan, until this. Takes a fi__shared_plan, of which no run is in flight.
  */
 FI__LIB void fi__release_plan(void *shared);

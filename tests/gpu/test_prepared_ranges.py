@@ -98,6 +98,16 @@ def test_a_length_that_follows_from_values(gpu):
     assert_only_runs(case, *costs_of(gpu, [case]))
 
 
+def test_a_length_that_follows_from_a_float(gpu):
+    model = Model()
+    x = model.input(np.zeros(2, np.float32))
+    limit = model.node("ReduceSum", x, keepdims=0)
+    model.output(model.node("Range", np.float32(0), limit, np.float32(1)))
+    few, many, *runs = ({x: np.float32([n, 0])} for n in (10, 200, 10.5, 16, 16.001, 77, 199.9))
+    case = Case(serialized(model), [[few, many]], runs, {})
+    assert_only_runs(case, *costs_of(gpu, [case]))
+
+
 def sizes_of(**shapes):
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 

@@ -32,7 +32,7 @@ def served(idle, workload, commands, program="build/serving"):
 
 
 @pytest.mark.parametrize("workload", RANGES)
-def test_prepared_sizes_are_only_planned(idle, workload):
+def test_prepared_sizes_only_run(idle, workload):
     _, ready, *answers = served(idle, workload, mixed_runs(workload, 100, repeats=2))
     assert ready.compiled and ready.tuned
     for count in ("compiled", "tuned", "weight_bytes", "pinned_bytes"):
