@@ -279,21 +279,70 @@ static bool fi__are_constant_along(const fi__value *sides, int axis) {
            fi__surely_equal(fi__repeats_along(sides[1], axis), fi__dim(sides[1], axis));
 }
 
-/* The first of each run of `length` matrices. */
-static fi__value fi__first_of_runs(fi__graph *g, fi__value x, fi__size length) {
-    fi__size runs = fi__size_div(fi__dim(x, 0), length);
-    if (fi__is_fixed(length)) return fi__slice(g, x, 0, fi__fixed(0), runs, fi__pin(length));
+static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
+                               fi__size length) {
+    if (fi__is_fixed(length))
+        return fi__slice(g, x, axis, fi__fixed(0), kept->dims[axis], fi__pin(length));
     /* A view's step cannot vary. */
-    fi__size apart[] = {runs, length, fi__dim(x, 1), fi__dim(x, 2)},
-             kept[] = {runs, fi__dim(x, 1), fi__dim(x, 2)};
-    return fi__reshape_to(g, fi__fixed_slice(g, fi__reshape_to(g, x, 4, apart), 1, 0, 1), 3, kept);
+    fi__size apart[] = {fi__span(kept, 0, axis + 1), length, fi__stride_of(x, axis)};
+    return fi__reshape(g, fi__fixed_slice(g, fi__reshape_to(g, x, 3, apart), 1, 0, 1), kept);
+}
+
+/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
+static int fi__walked_axis(fi__value view, int axis) {
+    fi__value x = view->inputs[0];
+    const fi__view_rule *rule = &view->as.view;
+    if (view->primitive == FI__RESHAPE) {
+        for (int own = 0; own < fi__rank(x); own++)
+            if (fi__surely_equal(fi__stride_of(x, own), fi__stride_of(view, axis))) return own;
+        return -1;
+    }
+    for (int other = 0; other < fi__rank(view); other++)
+        if (other != axis && rule->step[other] && rule->source[other] == rule->source[axis])
+            return -1;
+    bool walks = rule->step[axis] == 1 && fi__surely_is(rule->start[rule->source[axis]], 0);
+    return walks ? rule->source[axis] : -1;
+}
+
+/* The first of each run of `length` along `axis`. Where a view made the runs, that is undone, so
+   that the kernel which computes its input can store the result too. */
+static fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
+                                   int depth) {
+    if (fi__surely_is(length, 1)) return x;
+    fi__shape kept = x->shape;
+    kept.dims[axis] = fi__size_div(kept.dims[axis], length);
+    if (!fi__is_view(x) || depth > FI__LONGEST_WALK)
+        return fi__every_nth(g, x, axis, &kept, length);
+    fi__value input = x->inputs[0];
+    if (x->primitive == FI__RESHAPE || x->as.view.step[axis]) {
+        int walked = fi__walked_axis(x, axis);
+        if (walked < 0 || !fi__surely_multiple(fi__dim(input, walked), length))
+            return fi__every_nth(g, x, axis, &kept, length);
+        input = fi__first_of_runs(g, input, walked, length, depth + 1);
+    }
+    fi__value first = x->primitive == FI__RESHAPE ? fi__reshape(g, input, &kept)
+                                                  : fi__view(g, input, &kept, &x->as.view);
+    if (first != input) fi__credit(g, first, x->origin);
+    return first;
+}
+
+/* Under a reshape of the leading axes, so that it cancels the transposition that keys have had. */
+static fi__value fi__transposed_matrices(fi__graph *g, fi__value x) {
+    fi__value input = x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+    int last = fi__rank(input) - 1;
+    if (input->primitive != FI__VIEW || last < 1 ||
+        !fi__surely_equal(fi__dim(input, last), fi__dim(x, 2)) ||
+        !fi__surely_equal(fi__dim(input, last - 1), fi__dim(x, 1)))
+        return fi__swap_axes(g, x, 1, 2);
+    fi__size dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1)};
+    return fi__reshape_to(g, fi__swap_axes(g, input, last - 1, last), 3, dims);
 }
 
 /* Keeps one of each run of equal matrices, such as Expand makes for grouped-query attention. */
 static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
                                     fi__size sharing) {
     fi__size repeats = input == FI__QUERIES ? fi__fixed(1) : fi__repeats_along(x, 0);
-    m->inputs[input] = fi__first_of_runs(m->g, x, repeats);
+    m->inputs[input] = fi__first_of_runs(m->g, x, 0, repeats, 0);
     m->rule.sharing[input] = fi__size_mul(sharing, repeats);
 }
 
@@ -319,7 +368,7 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     fi__size dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
-        fi__swap_axes(g, fi__bare_operand(m, first->inputs[1], true, 0), 1, 2),
+        fi__transposed_matrices(g, fi__bare_operand(m, first->inputs[1], true, 0)),
         fi__bare_operand(m, second->inputs[1], false, 0)};
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];

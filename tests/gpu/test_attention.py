@@ -598,6 +598,22 @@ def test_heads_are_split_and_merged_with_no_copy(cpu, flag):
     assert sum(name.startswith("MatMul") for name in after["nodes"]) == 1
 
 
+@pytest.mark.parametrize(("batch", "sharing"), [(1, 1), (1, 3), (2, 1), (2, 3)])
+def test_one_launch_stores_a_cache_and_its_16_bit_copy(cpu, gpu, batch, sharing):
+    m = Attention()
+
+    def cached():
+        joined = m.node("Concat", m.noise(batch, 2, 30, WIDTH), m.noise(batch, 2, 1, WIDTH), axis=2)
+        m.output(joined)
+        x = m.node("Expand", m.node("Unsqueeze", joined, [2]), [1, 1, sharing, 1, 1])
+        return m.reshape(x, batch, 2 * sharing, 31, WIDTH)
+
+    queries = m.noise(batch, 2 * sharing, 1, WIDTH)
+    m.output(m.attend(m.scores(queries, cached()), cached()))
+    assert tactics(cpu, m, "--fp16") == ["map"] * 3 + ["attention"]
+    assert_l2(gpu.run(m, "--fp16"), oracle(m), LIMITS["--fp16"])
+
+
 def test_long_self_attention_needs_little_memory(cpu, tmp_path):
     arguments = stage(projected(2, 5, 16384, 64), None, tmp_path)
     assert cpu.execute(cpu.program, "inspect", *arguments, "--arch=sm_90").returncode == 0
