@@ -17,8 +17,8 @@
        fi_context_free(context);
        fi_model_free(model);
 
-   A model holds weights, kernels and tuning, and is thread-safe. A context holds a stream, working
-   memory and plans, and belongs to one thread at a time. A plan is the list of launches, which are
+   A model holds weights, kernels and plans, and is thread-safe. A context holds a stream, working
+   memory and graphs, and belongs to one thread at a time. A plan is the list of launches, which are
    kernels and cuBLASLt calls, for a range of input shapes. A tactic is one way to run a
    convolution, a matrix product or attention, and tuning (autotuning) times them to find the
    fastest. An engine is a file that holds a model with its kernels and tuning.
@@ -279,7 +279,7 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
    or is of ONNX's optional type, and is then empty. These are not among fi_input_count. */
 int fi_optional_input_count(const fi_model *model);
 const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
-/* The shape for which an input was last planned before its engine was saved. Returns the rank, or
+/* The latest new shape that an input had before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
@@ -21683,21 +21683,70 @@ static bool fi__are_constant_along(const fi__value *sides, int axis) {
            fi__surely_equal(fi__repeats_along(sides[1], axis), fi__dim(sides[1], axis));
 }
 
-/* The first of each run of `length` matrices. */
-static fi__value fi__first_of_runs(fi__graph *g, fi__value x, fi__size length) {
-    fi__size runs = fi__size_div(fi__dim(x, 0), length);
-    if (fi__is_fixed(length)) return fi__slice(g, x, 0, fi__fixed(0), runs, fi__pin(length));
+static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
+                               fi__size length) {
+    if (fi__is_fixed(length))
+        return fi__slice(g, x, axis, fi__fixed(0), kept->dims[axis], fi__pin(length));
     /* A view's step cannot vary. */
-    fi__size apart[] = {runs, length, fi__dim(x, 1), fi__dim(x, 2)},
-             kept[] = {runs, fi__dim(x, 1), fi__dim(x, 2)};
-    return fi__reshape_to(g, fi__fixed_slice(g, fi__reshape_to(g, x, 4, apart), 1, 0, 1), 3, kept);
+    fi__size apart[] = {fi__span(kept, 0, axis + 1), length, fi__stride_of(x, axis)};
+    return fi__reshape(g, fi__fixed_slice(g, fi__reshape_to(g, x, 3, apart), 1, 0, 1), kept);
+}
+
+/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
+static int fi__walked_axis(fi__value view, int axis) {
+    fi__value x = view->inputs[0];
+    const fi__view_rule *rule = &view->as.view;
+    if (view->primitive == FI__RESHAPE) {
+        for (int own = 0; own < fi__rank(x); own++)
+            if (fi__surely_equal(fi__stride_of(x, own), fi__stride_of(view, axis))) return own;
+        return -1;
+    }
+    for (int other = 0; other < fi__rank(view); other++)
+        if (other != axis && rule->step[other] && rule->source[other] == rule->source[axis])
+            return -1;
+    bool walks = rule->step[axis] == 1 && fi__surely_is(rule->start[rule->source[axis]], 0);
+    return walks ? rule->source[axis] : -1;
+}
+
+/* The first of each run of `length` along `axis`. Where a view made the runs, that is undone, so
+   that the kernel which computes its input can store the result too. */
+static fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
+                                   int depth) {
+    if (fi__surely_is(length, 1)) return x;
+    fi__shape kept = x->shape;
+    kept.dims[axis] = fi__size_div(kept.dims[axis], length);
+    if (!fi__is_view(x) || depth > FI__LONGEST_WALK)
+        return fi__every_nth(g, x, axis, &kept, length);
+    fi__value input = x->inputs[0];
+    if (x->primitive == FI__RESHAPE || x->as.view.step[axis]) {
+        int walked = fi__walked_axis(x, axis);
+        if (walked < 0 || !fi__surely_multiple(fi__dim(input, walked), length))
+            return fi__every_nth(g, x, axis, &kept, length);
+        input = fi__first_of_runs(g, input, walked, length, depth + 1);
+    }
+    fi__value first = x->primitive == FI__RESHAPE ? fi__reshape(g, input, &kept)
+                                                  : fi__view(g, input, &kept, &x->as.view);
+    if (first != input) fi__credit(g, first, x->origin);
+    return first;
+}
+
+/* Under a reshape of the leading axes, so that it cancels the transposition that keys have had. */
+static fi__value fi__transposed_matrices(fi__graph *g, fi__value x) {
+    fi__value input = x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+    int last = fi__rank(input) - 1;
+    if (input->primitive != FI__VIEW || last < 1 ||
+        !fi__surely_equal(fi__dim(input, last), fi__dim(x, 2)) ||
+        !fi__surely_equal(fi__dim(input, last - 1), fi__dim(x, 1)))
+        return fi__swap_axes(g, x, 1, 2);
+    fi__size dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__dim(x, 1)};
+    return fi__reshape_to(g, fi__swap_axes(g, input, last - 1, last), 3, dims);
 }
 
 /* Keeps one of each run of equal matrices, such as Expand makes for grouped-query attention. */
 static void fi__set_attention_input(fi__attention_match *m, int input, fi__value x,
                                     fi__size sharing) {
     fi__size repeats = input == FI__QUERIES ? fi__fixed(1) : fi__repeats_along(x, 0);
-    m->inputs[input] = fi__first_of_runs(m->g, x, repeats);
+    m->inputs[input] = fi__first_of_runs(m->g, x, 0, repeats, 0);
     m->rule.sharing[input] = fi__size_mul(sharing, repeats);
 }
 
@@ -21723,7 +21772,7 @@ static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value
     fi__size dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
-        fi__swap_axes(g, fi__bare_operand(m, first->inputs[1], true, 0), 1, 2),
+        fi__transposed_matrices(g, fi__bare_operand(m, first->inputs[1], true, 0)),
         fi__bare_operand(m, second->inputs[1], false, 0)};
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
@@ -25640,9 +25689,11 @@ typedef FI__ARRAY(fi__size *) fi__size_places;
 FI__LIB fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch);
 FI__LIB void fi__keep_launch_sizes(fi__job *job, fi__recording *recording, fi__launch *launch);
 
-/* Prepares every product and loads every kernel. False if cuBLASLt refuses any product. */
-FI__LIB bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit,
-                                  fi__blas *blas, const fi__launches *launches);
+/* False if cuBLASLt refuses any. */
+FI__LIB bool fi__prepare_products(fi__job *job, fi__blas *blas, const fi__launches *launches);
+/* Adds those that are not loaded. */
+FI__LIB void fi__list_absent_kernels(fi__job *job, const fi__launches *launches,
+                                     fi__kernel_list *kernels);
 /* With `may_overlap`, programmatic dependent launch may start it before the last has ended. For
    `values`, see fi__value_in. The launch is not changed, so threads may share it. */
 FI__LIB void fi__issue(fi__job *job, const fi__stream *stream, const fi__launch *launch,
@@ -25729,17 +25780,17 @@ static bool fi__prepare_once(fi__job *job, fi__blas *blas, fi__table *prepared, 
     return true;
 }
 
-bool fi__prepare_launches(fi__job *job, const fi__device *device, fi__jit *jit, fi__blas *blas,
-                          const fi__launches *launches) {
-    fi__kernel_list kernels = FI__ZERO;
+bool fi__prepare_products(fi__job *job, fi__blas *blas, const fi__launches *launches) {
     fi__table prepared = FI__ZERO;
     bool is_accepted = true;
-    FI__EACH (fi__launch, launch, *launches) {
+    FI__EACH (fi__launch, launch, *launches)
         if (launch->gemm) is_accepted &= fi__prepare_once(job, blas, &prepared, launch->gemm);
-        else if (launch->kernel) FI__PUSH(job, kernels, launch->kernel);
-    }
-    if (is_accepted) fi__load_kernels(job, jit, device, &kernels);
     return is_accepted;
+}
+
+void fi__list_absent_kernels(fi__job *job, const fi__launches *launches, fi__kernel_list *kernels) {
+    FI__EACH (fi__launch, launch, *launches)
+        if (launch->kernel && !launch->kernel->function) FI__PUSH(job, *kernels, launch->kernel);
 }
 
 /* ---- Issuing ---- */
@@ -29870,10 +29921,11 @@ typedef struct fi__lowered_segment {
 
 /* ---- plan.c. The caller holds the model's lock. ---- */
 
-/* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. */
+/* Compiles, tunes and computes weights as needed, on `stream`, and waits for it. With
+   `defers_kernels`, the caller loads those of the plan's launches before anything runs it. */
 FI__LIB fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                                const fi__lowered_segment *source, const fi__schedule *schedule,
-                                fi__purpose purpose);
+                                const fi__lowered_segment *source, fi__purpose purpose,
+                                bool defers_kernels);
 /* The untuned plan for any GPU. It can be read, but not run. */
 FI__LIB fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                                    const fi__lowered_segment *source);
@@ -29970,10 +30022,11 @@ FI__LIB fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__lau
 
 /* Moves the launches that fill weights out of `launches`. */
 FI__LIB fi__launches fi__split_off_setup(fi__job *job, fi__launches *launches);
-/* Finds or fills every weight that `launches` read, and has the plan hold it. Prepares them and
-   `setup` together. False if cuBLASLt refuses a product. */
+/* Finds or fills every weight that `launches` read, and has the plan hold it. Their kernels
+   compile with those of `setup`, unless they are deferred. False if cuBLASLt refuses a product. */
 FI__LIB bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
-                                 const fi__launches *setup, const fi__launches *launches);
+                                 const fi__launches *setup, const fi__launches *launches,
+                                 bool defers_kernels);
 /* Those that no other plan holds: their size, and freeing them. */
 FI__LIB size_t fi__unshared_weight_bytes(const fi__plan *plan);
 FI__LIB void fi__release_weights(fi__plan *plan);
@@ -30312,8 +30365,28 @@ static void fi__expect_size(const fi__comparison *c, fi__size old, fi__size fres
                  (long long)value);
 }
 
+/* These two leave out the sizes. */
+static bool fi__are_alike_products(const fi__gemm *a, const fi__gemm *b) {
+    if (!a || !b) return a == b;
+    for (int i = 0; i < FI__COUNT(a->layouts); i++)
+        if (a->layouts[i].is_transposed != b->layouts[i].is_transposed ||
+            a->layouts[i].alignment != b->layouts[i].alignment)
+            return false;
+    return a->operand_type == b->operand_type && a->result_type == b->result_type &&
+           a->allows_tf32 == b->allows_tf32 && a->has_addend == b->has_addend &&
+           a->has_bias == b->has_bias && a->has_relu == b->has_relu && a->choice == b->choice;
+}
+
+static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b) {
+    if (!a || !b) return a == b;
+    return a->type == b->type && a->gathers_taps == b->gathers_taps &&
+           !memcmp(a->box, b->box, sizeof a->box) && !memcmp(a->steps, b->steps, sizeof a->steps);
+}
+
 static void fi__compare_launches(const fi__comparison *c, fi__launch *old, fi__launch *fresh) {
     fi__expect(c, old->kernel == fresh->kernel && old->cluster == fresh->cluster, "kernels");
+    fi__expect(c, fi__are_alike_products(old->gemm, fresh->gemm), "cuBLASLt calls");
+    fi__expect(c, fi__are_alike_maps(old->map, fresh->map), "tensor maps");
     fi__expect(c,
                old->argument_bytes == fresh->argument_bytes &&
                    !memcmp(old->arguments, fresh->arguments, old->argument_bytes),
@@ -30983,16 +31056,18 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
 }
 
 fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
-                        const fi__lowered_segment *source, const fi__schedule *schedule,
-                        fi__purpose purpose) {
+                        const fi__lowered_segment *source, fi__purpose purpose,
+                        bool defers_kernels) {
+    fi__schedule schedule =
+        fi__run_passes(source->segment.graph, job->options->precision, &planner->device.card);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__launches launches, setup;
     /* A tactic that cuBLASLt has refused is not proposed again. */
     do {
-        launches = fi__lower_tuned(job, planner, stream, schedule, purpose);
+        launches = fi__lower_tuned(job, planner, stream, &schedule, purpose);
         setup = fi__split_off_setup(job, &launches);
-    } while (!fi__provide_weights(job, plan, stream, &setup, &launches));
+    } while (!fi__provide_weights(job, plan, stream, &setup, &launches, defers_kernels));
     return fi__finish_plan(job, plan, source, &launches);
 }
 
@@ -31259,9 +31334,7 @@ void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *
 }
 
 void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels) {
-    FI__EACH (fi__trial, trial, *trials)
-        FI__EACH (fi__launch, launch, trial->launches)
-            if (launch->kernel) FI__PUSH(job, *kernels, launch->kernel);
+    FI__EACH (fi__trial, trial, *trials) fi__list_absent_kernels(job, &trial->launches, kernels);
 }
 
 size_t fi__scratch_bytes(const fi__trials *trials) {
@@ -31980,7 +32053,8 @@ static void fi__add_slab(fi__provider *p, fi__allocation *device) {
 }
 
 bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
-                         const fi__launches *setup, const fi__launches *launches) {
+                         const fi__launches *setup, const fi__launches *launches,
+                         bool defers_kernels) {
     fi__planner *planner = plan->planner;
     fi__provider p = FI__ZERO;
     p.job = job;
@@ -31988,12 +32062,14 @@ bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
     p.planner = planner;
     p.stream = stream;
     fi__keep_what_runs_read(&p, launches);
-    fi__launches needed = fi__needed_setup(&p, setup), all = FI__ZERO;
-    FI__RESERVE(job, &job->scratch, all, launches->count + needed.count);
-    FI__EACH (fi__launch, launch, *launches) FI__PUSH(job, all, *launch);
-    FI__EACH (fi__launch, launch, needed) FI__PUSH(job, all, *launch);
-    if (!fi__prepare_launches(job, &planner->device, &planner->jit, &planner->blas, &all))
-        return false;
+    fi__launches needed = fi__needed_setup(&p, setup);
+    /* Both, so that one attempt finds all that cuBLASLt refuses. */
+    bool accepts_setup = fi__prepare_products(job, &planner->blas, &needed);
+    if (!fi__prepare_products(job, &planner->blas, launches) || !accepts_setup) return false;
+    fi__kernel_list kernels = FI__ZERO;
+    if (!defers_kernels) fi__list_absent_kernels(job, launches, &kernels);
+    fi__list_absent_kernels(job, &needed, &kernels);
+    fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
     if (!p.kept.count) return true;
 
     fi__allocation device = {stream, 0, 0};
@@ -32383,12 +32459,11 @@ typedef struct fi__planning {
     fi__unknowns unknowns;
     fi__purpose purpose;
     bool finds_ties; /* and adds them to `unknowns` */
-    /* If `outline` is set, no plan is made. It gets the domain in which planning goes this way,
-       even if that is a refusal. Its kernels join `kernels`, unless that is NULL. Both lie in
-       `arena`. */
-    fi__domain *outline;
-    fi__kernel_list *kernels;
-    fi__arena *arena;
+    bool only_imports;
+    bool defers_kernels; /* see fi__make_plan */
+    /* If it is set and no plan comes of this, it gets the domain in which planning goes the same
+       way, in the job's scratch memory. */
+    fi__domain *domain;
 
     fi__plan *plan; /* the result */
     fi_error error;
@@ -32407,8 +32482,9 @@ FI__LIB fi__shared_plan *fi__acquire_plan(fi__job *job, const fi__site *site);
 /* The first that admits the site's variables, after `skipped` others that do; or NULL. It fills in
    the context's `values`. */
 FI__LIB fi__shared_plan *fi__find_plan(fi__job *job, const fi__site *site, int skipped);
-/* Takes over the plan of a planning, whose lock is still held, and evicts what that crowds out. */
-FI__LIB fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning);
+/* Takes over a new plan of the site, and evicts what that crowds out. Needs the model's lock. */
+FI__LIB fi__shared_plan *fi__share_plan(fi__job *job, const fi__site *site, fi__plan *plan,
+                                        fi__purpose purpose);
 /* Both of those hold the plan, until this. Takes a fi__shared_plan, of which no run is in flight.
  */
 FI__LIB void fi__release_plan(void *shared);
@@ -32709,7 +32785,7 @@ void fi_context_free(fi_context *context) {
    buckets. A plan that has no guard serves its whole cell. Where it has some, they are evaluated at
    every value of the variables that they read, and whatever fails them is planned in its turn.
 
-   Plans are first only outlined, so that the kernels of all compile together. */
+   The kernels of all the new plans compile together, and only then does the model get them. */
 
 
 #include <math.h>
@@ -32720,11 +32796,15 @@ enum {
     FI__MOST_CARRIED_GROWTH = 64 /* wider bounds are those of a call, and say nothing */
 };
 
-typedef struct fi__outline {
+/* A number that is larger than any size is the bits of a double. So many make a thousandth. */
+#define FI__FLOAT_STEP ((int64_t)1 << 42)
+
+/* What serves some of a cell, or refuses it. */
+typedef struct fi__patch {
     const fi__domain *domain;
-    const fi__plan *plan; /* NULL until it is made */
-    bool is_refusal;
-} fi__outline;
+    const fi__plan *plan; /* NULL for a refusal */
+    fi__plan *unshared;   /* the same, while the model does not have it */
+} fi__patch;
 
 typedef struct fi__coverage {
     fi__job *job;
@@ -32732,14 +32812,13 @@ typedef struct fi__coverage {
     fi__run_state known;
     fi__interval *ranges; /* by variable */
     fi__domain pattern;   /* its twins and ties hold throughout the range */
-    FI__ARRAY(fi__outline) outlines;
-    fi__kernel_list kernels;
+    FI__ARRAY(fi__patch) patches;
     FI__ARRAY(int64_t) values;
     int refusals, points;
 } fi__coverage;
 
 static bool fi__is_past_limit(const fi__coverage *c) {
-    return c->outlines.count - c->refusals >= FI__MOST_COVERING_PLANS ||
+    return c->patches.count - c->refusals >= FI__MOST_COVERING_PLANS ||
            c->refusals >= FI__MOST_REFUSALS || c->points >= FI__MOST_COVERED_POINTS;
 }
 
@@ -32786,7 +32865,7 @@ static const void *fi__refuse_to_read(fi__job *job, void *data, int slot, size_t
     fi__fail(job, FI_ERROR_UNSUPPORTED, "a loop's condition takes a run to know");
 }
 
-/* ---- Outlines ---- */
+/* ---- Patches ---- */
 
 /* Those of the point's cell, with the pattern's twins and ties. */
 static fi__unknowns fi__cell_unknowns(const fi__coverage *c) {
@@ -32804,7 +32883,6 @@ static fi__unknowns fi__cell_unknowns(const fi__coverage *c) {
 static bool fi__plan_point(fi__coverage *c, fi__planning *p) {
     p->site = &c->site;
     p->purpose = FI__FOR_COVERAGE;
-    p->arena = &c->job->scratch;
     fi_status status = fi__try_planning(c->job, p);
     if (status == FI_ERROR_CUDA || status == FI_ERROR_MEMORY || status == FI_ERROR_INTERNAL)
         fi__fail(c->job, status, "%s", p->error.message);
@@ -32832,26 +32910,25 @@ static const fi__plan *fi__earlier_cover(fi__coverage *c, const fi__unknowns *ce
     return NULL;
 }
 
-static const fi__domain *fi__outline_point(fi__coverage *c) {
+static const fi__domain *fi__patch_point(fi__coverage *c) {
     fi__planning p = FI__ZERO;
     p.unknowns = fi__cell_unknowns(c);
-    fi__outline outline = {NULL, fi__earlier_cover(c, &p.unknowns), false};
-    if (outline.plan) {
-        outline.domain = &outline.plan->domain;
-    } else {
-        outline.domain = p.outline = FI__NEW(c->job, fi__domain, 1);
-        p.kernels = &c->kernels;
-        outline.is_refusal = !fi__plan_point(c, &p);
-        c->refusals += outline.is_refusal;
-    }
-    FI__PUSH(c->job, c->outlines, outline);
-    return outline.domain;
+    p.domain = FI__NEW(c->job, fi__domain, 1);
+    p.defers_kernels = true;
+    FI__RESERVE(c->job, &c->job->scratch, c->patches, c->patches.count + 1);
+    fi__patch patch = {p.domain, fi__earlier_cover(c, &p.unknowns), NULL};
+    if (!patch.plan && fi__plan_point(c, &p)) patch.plan = patch.unshared = p.plan;
+    if (patch.plan) patch.domain = &patch.plan->domain;
+    else c->refusals++;
+    c->patches.items[c->patches.count++] = patch;
+    return patch.domain;
 }
 
 static bool fi__imports_point(fi__coverage *c, bool finds_ties, fi__domain *domain) {
     fi__planning p = FI__ZERO;
     p.unknowns = fi__draft_unknowns(c->job, &c->site, false);
-    p.outline = domain;
+    p.domain = domain;
+    p.only_imports = true;
     p.finds_ties = finds_ties;
     return fi__plan_point(c, &p);
 }
@@ -32902,8 +32979,10 @@ static bool fi__next_point(fi__coverage *c, const fi__interval *cell, const bool
     int64_t *point = c->site.variables;
     for (int i = 0; i < c->site.count; i++) {
         if (!is_read[i]) continue;
-        if (point[i]-- > cell[i].least) return true;
-        point[i] = cell[i].most;
+        bool is_last = point[i] <= cell[i].least;
+        int64_t step = c->ranges[i].most > FI__MAX_ELEMENTS ? FI__FLOAT_STEP : 1;
+        point[i] = is_last ? cell[i].most : FI__MAX(point[i] - step, cell[i].least);
+        if (!is_last) return true;
     }
     return false;
 }
@@ -32920,9 +32999,9 @@ static bool fi__mark_read(fi__coverage *c, const fi__domain *domain, bool *is_re
     return has_more;
 }
 
-static bool fi__is_outlined(fi__coverage *c, int first) {
-    for (int at = c->outlines.count - 1; at >= first; at--) {
-        const fi__domain *domain = c->outlines.items[at].domain;
+static bool fi__is_patched(fi__coverage *c, int first) {
+    for (int at = c->patches.count - 1; at >= first; at--) {
+        const fi__domain *domain = c->patches.items[at].domain;
         if (fi__admits(domain, c->site.variables, fi__room_for_values(c, domain))) return true;
     }
     return false;
@@ -32934,11 +33013,11 @@ static void fi__move_to_top(fi__coverage *c, const fi__interval *cell) {
 
 static void fi__cover_cell(fi__coverage *c, const fi__interval *cell) {
     bool *is_read = FI__NEW(c->job, bool, c->site.count + 1);
-    int first = c->outlines.count;
+    int first = c->patches.count;
     fi__move_to_top(c, cell);
     for (bool goes_on = true; goes_on && !fi__is_past_limit(c); c->points++) {
         fi__complete_point(c);
-        if (!fi__is_outlined(c, first) && fi__mark_read(c, fi__outline_point(c), is_read))
+        if (!fi__is_patched(c, first) && fi__mark_read(c, fi__patch_point(c), is_read))
             fi__move_to_top(c, cell);
         else goes_on = fi__next_point(c, cell, is_read);
     }
@@ -32977,28 +33056,45 @@ static bool fi__is_too_large(fi__coverage *c, const fi__interval *cell) {
     return false;
 }
 
-static void fi__outline_cells(fi__coverage *c) {
+static void fi__cover_cells(fi__coverage *c) {
     fi__interval *cell = FI__NEW(c->job, fi__interval, c->site.count + 1);
     for (int i = 0; i < c->site.count; i++) cell[i] = fi__cell_at(c, i, c->ranges[i].most);
-    do {
+    int count = 1;
+    while (count < FI__MOST_COVERED_POINTS && fi__next_cell(c, cell)) count++;
+    for (int at = 0; at < count && !fi__is_past_limit(c); at++, c->points++) {
+        fi__progress(c->job, "preparing", at, count);
         if (!fi__is_too_large(c, cell)) fi__cover_cell(c, cell);
-        c->points++;
-    } while (!fi__is_past_limit(c) && fi__next_cell(c, cell));
+        fi__next_cell(c, cell);
+    }
+    fi__progress(c->job, "preparing", count, count);
 }
 
-static void fi__make_outlined_plan(fi__coverage *c, fi__outline *outline) {
-    fi__planning p = FI__ZERO;
-    p.unknowns = outline->domain->unknowns;
-    for (int i = 0; i < c->site.count; i++) c->site.variables[i] = p.unknowns.items[i].value;
-    if (!fi__plan_point(c, &p)) return;
-    fi__release_plan(fi__share_plan(c->job, &p));
-    outline->plan = p.plan;
+static void fi__free_unshared_plans(void *coverage) {
+    FI__EACH (fi__patch, patch, ((fi__coverage *)coverage)->patches)
+        if (patch->unshared) fi__free_plan(patch->unshared);
+}
+
+static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
+    fi__planner *planner = &fi__model_at(&c->site)->planner;
+    fi__kernel_list kernels = FI__ZERO;
+    FI__EACH (fi__patch, patch, c->patches)
+        if (patch->unshared) fi__list_absent_kernels(c->job, &patch->plan->launches, &kernels);
+    fi__load_kernels(c->job, &planner->jit, &planner->device, &kernels);
+    FI__EACH (fi__patch, patch, c->patches) {
+        if (patch->plan) FI__PUSH_IN(c->job, covering->arena, covering->plans, patch->plan);
+        fi__plan *plan = patch->unshared;
+        if (!plan) continue;
+        patch->unshared = NULL;
+        for (int i = 0; i < c->site.count; i++)
+            c->site.variables[i] = plan->domain.unknowns.items[i].value;
+        fi__release_plan(fi__share_plan(c->job, &c->site, plan, FI__FOR_COVERAGE));
+        covering->has_new = true;
+    }
 }
 
 void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
-    fi__planner *planner = &fi__model_at(site)->planner;
     fi__coverage c = FI__ZERO;
-    fi__cleanup locked;
+    fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
     c.job = job;
     c.site = *site;
@@ -33017,19 +33113,13 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
         varies |= c.ranges[i].least < c.ranges[i].most;
     }
     if (varies) {
+        fi__defer(job, &planned, fi__free_unshared_plans, &c);
         fi__find_pattern(&c);
-        fi__outline_cells(&c);
+        fi__cover_cells(&c);
         covering->is_partial |= fi__is_past_limit(&c);
-        fi__load_kernels(job, &planner->jit, &planner->device, &c.kernels);
+        fi__share_patches(&c, covering);
+        fi__undo(job);
     }
-    FI__EACH (fi__outline, outline, c.outlines) {
-        fi__progress(job, "preparing", (int)(outline - c.outlines.items), c.outlines.count);
-        bool is_new = !outline->plan && !outline->is_refusal;
-        if (is_new) fi__make_outlined_plan(&c, outline);
-        if (outline->plan) FI__PUSH_IN(job, covering->arena, covering->plans, outline->plan);
-        covering->has_new |= is_new;
-    }
-    if (varies) fi__progress(job, "preparing", 1, 1);
     fi__undo(job);
 }
 #line 1 "src/runtime/cpu.c"
@@ -33881,9 +33971,20 @@ static void fi__give_up_plan(fi__job *job, const fi__request *request, fi__share
     fi__drop_instances(context, context->instances.count - 1);
 }
 
+/* A preparation's readbacks widen its range even where an earlier plan serves them. */
+static void fi__note_prepared_readbacks(fi__job *job, const fi__site *site) {
+    const fi__request *request = site->request;
+    if (!site->continuation || request->purpose < FI__FOR_COVERAGE || request->covering) return;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &fi__model_at(site)->lock);
+    fi__note_sighting(job, site);
+    fi__undo(job);
+}
+
 static const fi__instance *fi__run_segment(fi__job *job, const fi__site *site) {
     for (;;) {
         fi__cached_instance *cached = fi__instance_for(job, site);
+        fi__note_prepared_readbacks(job, site);
         if (fi__start_segment(job, site->request, &cached->instance)) return &cached->instance;
         fi__give_up_plan(job, site->request, cached->shared);
     }
@@ -34599,11 +34700,10 @@ static void fi__insert_plan(fi__job *job, fi__plan_cache *cache, fi__arena *aren
     fi__undo(job);
 }
 
-fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
-    const fi__site *site = planning->site;
+fi__shared_plan *fi__share_plan(fi__job *job, const fi__site *site, fi__plan *plan,
+                                fi__purpose purpose) {
     fi_context *context = site->request->context;
     fi__plan_cache *cache = &context->model->plans;
-    fi__plan *plan = planning->plan;
     fi__cleanup unshared;
     fi__defer(job, &unshared, fi__free_plan, plan);
     fi__log_plan(job, plan);
@@ -34612,9 +34712,9 @@ fi__shared_plan *fi__share_plan(fi__job *job, const fi__planning *planning) {
     shared->cache = cache;
     shared->key = site->key;
     shared->plan = plan;
-    shared->purpose = planning->purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN
-                      : planning->purpose == FI__FOR_RANGE  ? FI__FOR_COVERAGE
-                                                            : planning->purpose;
+    shared->purpose = purpose == FI__FOR_A_REPORT ? FI__FOR_A_RUN
+                      : purpose == FI__FOR_RANGE  ? FI__FOR_COVERAGE
+                                                  : purpose;
     shared->holders = 1;
     fi__insert_plan(job, cache, &context->model->memory, shared);
     fi__dismiss(job);
@@ -34645,12 +34745,6 @@ static fi__lowered_segment fi__lower_site(fi__job *job, fi__planning *p) {
     return fi__find_ties(job, &p->memory, p->unknowns, sizes) ? fi__lower_site(job, p) : source;
 }
 
-static void fi__add_kernels(fi__job *job, const fi__planning *p, fi__launches launches) {
-    FI__EACH (fi__launch, launch, launches)
-        if (launch->kernel && !launch->kernel->function)
-            FI__PUSH_IN(job, p->arena, *p->kernels, launch->kernel);
-}
-
 static void fi__plan_site(fi__job *job, void *data) {
     fi__planning *p = (fi__planning *)data;
     fi_model *model = fi__model_at(p->site);
@@ -34658,14 +34752,8 @@ static void fi__plan_site(fi__job *job, void *data) {
     const fi__stream *stream = &p->site->request->context->own_stream;
     job->snapshot = &model->snapshot;
     fi__lowered_segment source = fi__lower_site(job, p);
-    if (p->outline && !p->kernels) return;
-    fi__schedule schedule =
-        fi__run_passes(source.segment.graph, job->options->precision, &planner->device.card);
-    if (p->outline) {
-        fi__add_kernels(job, p, fi__lower_tuned(job, planner, stream, &schedule, p->purpose));
-        return;
-    }
-    p->plan = fi__make_plan(job, planner, stream, &source, &schedule, p->purpose);
+    if (p->only_imports) return;
+    p->plan = fi__make_plan(job, planner, stream, &source, p->purpose, p->defers_kernels);
     if (!p->plan->continuation) fi__evict_snapshot(job); /* the weights have reached the GPU */
 }
 
@@ -34680,7 +34768,7 @@ fi_status fi__try_planning(fi__job *job, fi__planning *p) {
     /* Once a file is known to have changed, a second try keeps to the weights on the GPU. */
     if (fi__attempt(job->options, &p->error, fi__plan_site, p) == FI_ERROR_FILE)
         fi__attempt(job->options, &p->error, fi__plan_site, p);
-    if (p->outline) fi__keep_domain(job, p->arena, p->unknowns, p->tape, p->outline);
+    if (p->domain && !p->plan) fi__keep_domain(job, &job->scratch, p->unknowns, p->tape, p->domain);
     fi__undo(job);
     return p->error.status;
 }
@@ -34702,17 +34790,28 @@ static fi__planning fi__plan_or_fail(fi__job *job, fi__planning p) {
 }
 
 /* With the same domain, but at the site's own sizes. */
-static fi__planning fi__plan_again(fi__job *job, const fi__site *site, const fi__plan *plan) {
+static fi__planning fi__planning_again(fi__job *job, const fi__site *site, const fi__plan *plan) {
     fi__unknowns unknowns = plan->domain.unknowns;
     FI__KEEP_ITEMS(job, &job->scratch, fi__unknown, unknowns);
     for (int i = 0; i < site->count; i++) unknowns.items[i].value = site->variables[i];
-    return fi__plan_or_fail(job, fi__planning_for(site, unknowns, false));
+    return fi__planning_for(site, unknowns, false);
+}
+
+/* A refusal that only the check meets is a missing guard, and must not pass for the model's. */
+static fi__plan *fi__plan_to_compare(fi__job *job, const fi__site *site, const fi__plan *plan) {
+    fi__planning p = fi__planning_again(job, site, plan);
+    fi_status status = fi__try_planning(job, &p);
+    if (status == FI_ERROR_MODEL || status == FI_ERROR_INPUT || status == FI_ERROR_UNSUPPORTED)
+        fi__fail(job, FI_ERROR_INTERNAL, "planning again refuses what a plan serves: %s",
+                 p.error.message);
+    if (status != FI_OK) fi__fail(job, status, "%s", p.error.message);
+    return p.plan;
 }
 
 static void fi__check_plan(fi__job *job, const fi__site *site, const fi__plan *plan) {
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
-    fi__plan *fresh = fi__plan_again(job, site, plan).plan;
+    fi__plan *fresh = fi__plan_to_compare(job, site, plan);
     fi__defer(job, &planned, fi__free_plan, fresh);
     fi__compare_plans(job, plan, site->request->context->values.items, fresh);
     fi__undo(job);
@@ -34756,7 +34855,7 @@ static fi__shared_plan *fi__find_or_make_plan(fi__job *job, const fi__site *site
     fi__shared_plan *shared = fi__find_serving_plan(job, site);
     if (!shared) {
         fi__planning p = fi__plan_anew(job, site);
-        shared = fi__share_plan(job, &p);
+        shared = fi__share_plan(job, site, p.plan, p.purpose);
         fi__cleanup held;
         fi__defer(job, &held, fi__release_plan, shared);
         fi__note_sighting(job, site);
@@ -34772,8 +34871,8 @@ static fi__shared_plan *fi__plan_for_report(fi__job *job, const fi__site *site,
                                             const fi__plan *plan) {
     fi__cleanup locked;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
-    fi__planning p = fi__plan_again(job, site, plan);
-    fi__shared_plan *shared = fi__share_plan(job, &p);
+    fi__planning p = fi__plan_or_fail(job, fi__planning_again(job, site, plan));
+    fi__shared_plan *shared = fi__share_plan(job, site, p.plan, p.purpose);
     fi__undo(job);
     return shared;
 }
@@ -34988,7 +35087,7 @@ static void fi__warm_up_ends(fi__job *job, fi__request *largest, const fi_tensor
     if (!varies) largest->purpose = FI__FOR_PREPARATION;
     fi__warm_up(job, largest);
     /* Only a run shows what its data make of later segments. */
-    if (varies && largest->context->latest_instances > 1) fi__warm_up(job, &smallest);
+    if (largest->context->latest_instances > 1) fi__warm_up(job, &smallest);
 }
 
 static void fi__prepare_on_gpu(fi__job *job, fi__preparation *preparation) {
@@ -35338,14 +35437,26 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
     return fi__serve(&request, error, fi__run_request);
 }
 
+static void fi__foresee_or_clear(fi__job *job, void *data) {
+    const fi__request *request = (const fi__request *)data;
+    if (!fi__is_on_cpu(request->context->model) && fi__foresee_outputs(job, request)) return;
+    for (int i = 0; i < request->output_count; i++) request->outputs[i].type = FI_NO_TYPE;
+}
+
+/* It may plan, and so makes room as a run does. The latest run's loans stay. */
 static void fi__tell_output_shapes(fi__job *job, void *data) {
     const fi__request *request = (const fi__request *)data;
     const fi_model *model = request->context->model;
     fi__check_request_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count,
                     model->script->output_count, 0);
-    if (!fi__is_on_cpu(model) && fi__foresee_outputs(job, request)) return;
-    for (int i = 0; i < request->output_count; i++) request->outputs[i].type = FI_NO_TYPE;
+    fi_error error;
+    if (fi__attempt(job->options, &error, fi__foresee_or_clear, data) == FI_OK) return;
+    if (error.status != FI_ERROR_MEMORY || !fi__can_make_room(job, request))
+        fi__fail(job, error.status, "%s", error.message);
+    fi__log(job, "%s: giving back the context's memory", error.message);
+    fi__release_memory(request->context, true);
+    fi__foresee_or_clear(job, data);
 }
 
 fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int input_count,

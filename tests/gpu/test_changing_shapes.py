@@ -5,6 +5,7 @@ FASTINFER_TEST_SEEDS=N tries N seeds in each precision, to hunt for faults.
 
 import os
 
+import numpy as np
 import pytest
 from dynamic_graph import DynamicGraph
 from harness import real_gpu
@@ -17,6 +18,13 @@ SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 4 if real_gpu() else 2)
 STEPS, FAMILIES, MEMBERS = 10, 5, 4
 
 
+def misfits_of(feed):
+    """Shapes that the model must refuse, most of them in buckets that have a plan."""
+    other = feed["other"]
+    axes = [axis for axis, size in enumerate(other.shape) if size > 2]
+    return [feed | {"other": np.delete(other, 0, axis)} for axis in axes]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_gpu_agrees_with_reference(gpu, precision, seed):
@@ -25,7 +33,10 @@ def test_gpu_agrees_with_reference(gpu, precision, seed):
         print(helper.printable_node(node))
     options = {"precision": precision, "tuning": gpu.is_real and seed % 2 == 1}
     feeds = graph.feeds(FAMILIES, MEMBERS)
-    plans = assert_right_in_a_row(gpu, graph.model, feeds, TOLERANCES[precision], **options)
+    misfits = [misfit for feed in feeds[::MEMBERS] for misfit in misfits_of(feed)]
+    plans = assert_right_in_a_row(
+        gpu, graph.model, feeds + misfits, TOLERANCES[precision], **options
+    )
     assert not plans.pins
     segments = 1 + sum(node.op_type == "Compress" for node in graph.model.nodes)
     shapes = {tuple(array.shape for array in feed.values()) for feed in feeds}
