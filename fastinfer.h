@@ -22386,6 +22386,9 @@ enum { FI__LARGEST_GROUP = 96 };
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
 
+/* A map of so many elements takes no longer than its launch. */
+enum { FI__MOST_IN_SHORT_MAP = 1 << 17 };
+
 /* One way of reading: an indexing map, from a group's coordinates to a value's. */
 typedef struct fi__indexing {
     int group;  /* groups are numbered backwards, so the highest runs first */
@@ -22606,10 +22609,30 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
     return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
-/* One that runs before all that read `node`: with other results of its anchor, or a new one. */
+static bool fi__is_short_map(const fi__fuser *f, fi__value node) {
+    return !f->facts[node->id].is_epilogue && !node->is_weight && !fi__stands_alone(node) &&
+           !f->s->placements[node->id].is_joined &&
+           fi__guess(fi__count(node)) <= FI__MOST_IN_SHORT_MAP;
+}
+
+/* Horizontal fusion: the group that would run next, if both are short maps of one form; or -1. */
+static int fi__group_alongside(const fi__fuser *f, fi__value node) {
+    int next = f->s->groups.count - 1;
+    if (next < 0 || f->held_anchors[next] || f->s->groups.items[next].size >= FI__LARGEST_GROUP / 2)
+        return -1;
+    fi__value other = f->s->groups.items[next].stores.items[0];
+    bool are_alike = fi__is_short_map(f, node) && fi__is_short_map(f, other) &&
+                     node->partition == other->partition &&
+                     f->s->placements[node->id].inner == f->s->placements[other->id].inner &&
+                     fi__surely_same_shape(&node->shape, &other->shape);
+    return are_alike ? next : -1;
+}
+
+/* One that runs before all that read `node`: with other results of its anchor, beside another
+   short map, or a new one. */
 static int fi__group_to_store(fi__fuser *f, fi__value node, const char *boundary) {
     const fi__fusion_facts *own = &f->facts[node->id];
-    int sibling = own->is_epilogue ? own->peers->first_group : -1;
+    int sibling = own->is_epilogue ? own->peers->first_group : fi__group_alongside(f, node);
     if (sibling > (own->is_read ? own->first.group : -1) &&
         f->s->groups.items[sibling].size < FI__LARGEST_GROUP)
         return sibling;
