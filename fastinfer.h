@@ -31252,9 +31252,11 @@ typedef struct fi__tuning_task {
 /* It leaves out the launches that fill weights, and those that need real data. */
 FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
                                  fi__launches launches, int repeats);
-/* Gives it as many trials as its share is worth, since each costs a compilation. Those of a plan
-   that `is_symbolic` get fewer: it stands for a range, whose other sizes need kernels too. */
-FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic);
+/* Those of a symbolic plan. The rest of its range needs kernels too, the more for more layers. */
+FI__LIB int fi__symbolic_trials_to_share(int layers);
+/* Gives it as many trials as its share is worth, since each costs a compilation. `symbolic_trials`
+   is 0 for an exact plan. */
+FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials);
 /* Gives them their launches, in a later lowering that has come to the task's group. */
 FI__LIB void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);
@@ -31271,7 +31273,6 @@ FI__LIB bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation 
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
-    FI__SYMBOLIC_TRIALS_TO_SHARE = 48,
     FI__TIMING_ROUNDS = 3
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -31332,14 +31333,16 @@ static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate 
     return true;
 }
 
-static int fi__places_for(double share, bool is_symbolic) {
-    int places = (int)(share * (is_symbolic ? FI__SYMBOLIC_TRIALS_TO_SHARE : FI__TRIALS_TO_SHARE));
-    if (is_symbolic) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
+int fi__symbolic_trials_to_share(int layers) { return FI__MAX(24, 60 - 2 * layers); }
+
+static int fi__places_for(double share, int symbolic_trials) {
+    int places = (int)(share * (symbolic_trials ? symbolic_trials : FI__TRIALS_TO_SHARE));
+    if (symbolic_trials) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
     return share < FI__NEGLIGIBLE_SHARE ? 0 : FI__MIN(2 + places, FI__MOST_TRIALS);
 }
 
-void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic) {
-    int places = fi__places_for(task->share, is_symbolic);
+void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials) {
+    int places = fi__places_for(task->share, symbolic_trials);
     FI__EACH (fi__candidate, candidate, task->choices->candidates) {
         fi__trial trial = FI__ZERO;
         trial.candidate = candidate;
@@ -31723,9 +31726,10 @@ static void fi__ration_tasks(fi__tuner *t) {
         task->uses += decision->problem.choices->uses;
         task->share += fi__guessed_total(decision->problem.choices) / total;
     }
-    int kept = 0;
+    int kept = 0,
+        symbolic_trials = t->is_symbolic ? fi__symbolic_trials_to_share(t->decisions.count) : 0;
     FI__EACH (fi__tuning_task *, task, t->tasks) {
-        fi__ration_trials(t->job, *task, t->is_symbolic);
+        fi__ration_trials(t->job, *task, symbolic_trials);
         if ((*task)->trials.count > 1) t->tasks.items[kept++] = *task;
     }
     t->tasks.count = kept;

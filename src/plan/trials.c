@@ -5,7 +5,6 @@
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
-    FI__SYMBOLIC_TRIALS_TO_SHARE = 48,
     FI__TIMING_ROUNDS = 3
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
@@ -66,14 +65,16 @@ static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate 
     return true;
 }
 
-static int fi__places_for(double share, bool is_symbolic) {
-    int places = (int)(share * (is_symbolic ? FI__SYMBOLIC_TRIALS_TO_SHARE : FI__TRIALS_TO_SHARE));
-    if (is_symbolic) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
+int fi__symbolic_trials_to_share(int layers) { return FI__MAX(24, 60 - 2 * layers); }
+
+static int fi__places_for(double share, int symbolic_trials) {
+    int places = (int)(share * (symbolic_trials ? symbolic_trials : FI__TRIALS_TO_SHARE));
+    if (symbolic_trials) return places ? FI__MIN(1 + places, FI__MOST_TRIALS) : 0;
     return share < FI__NEGLIGIBLE_SHARE ? 0 : FI__MIN(2 + places, FI__MOST_TRIALS);
 }
 
-void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic) {
-    int places = fi__places_for(task->share, is_symbolic);
+void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials) {
+    int places = fi__places_for(task->share, symbolic_trials);
     FI__EACH (fi__candidate, candidate, task->choices->candidates) {
         fi__trial trial = FI__ZERO;
         trial.candidate = candidate;

@@ -30,9 +30,11 @@ typedef struct fi__tuning_task {
 /* It leaves out the launches that fill weights, and those that need real data. */
 FI__LIB fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate,
                                  fi__launches launches, int repeats);
-/* Gives it as many trials as its share is worth, since each costs a compilation. Those of a plan
-   that `is_symbolic` get fewer: it stands for a range, whose other sizes need kernels too. */
-FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, bool is_symbolic);
+/* Those of a symbolic plan. The rest of its range needs kernels too, the more for more layers. */
+FI__LIB int fi__symbolic_trials_to_share(int layers);
+/* Gives it as many trials as its share is worth, since each costs a compilation. `symbolic_trials`
+   is 0 for an exact plan. */
+FI__LIB void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials);
 /* Gives them their launches, in a later lowering that has come to the task's group. */
 FI__LIB void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task);
 FI__LIB void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *kernels);

@@ -285,9 +285,10 @@ static void fi__ration_tasks(fi__tuner *t) {
         task->uses += decision->problem.choices->uses;
         task->share += fi__guessed_total(decision->problem.choices) / total;
     }
-    int kept = 0;
+    int kept = 0,
+        symbolic_trials = t->is_symbolic ? fi__symbolic_trials_to_share(t->decisions.count) : 0;
     FI__EACH (fi__tuning_task *, task, t->tasks) {
-        fi__ration_trials(t->job, *task, t->is_symbolic);
+        fi__ration_trials(t->job, *task, symbolic_trials);
         if ((*task)->trials.count > 1) t->tasks.items[kept++] = *task;
     }
     t->tasks.count = kept;
