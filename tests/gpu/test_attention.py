@@ -242,7 +242,7 @@ def narrower_values(m):
     return m.merge(m.attend(m.scores(q, k), m.noise(BATCH, HEADS, LENGTH, 4)))
 
 
-@spelling("map", "map")
+@spelling("map")
 def grouped_queries_with_a_cache(m):
     def repeated():
         joined = m.node("Concat", m.noise(BATCH, 2, 30, WIDTH), m.noise(BATCH, 2, 1, WIDTH), axis=2)
@@ -599,7 +599,7 @@ def test_heads_are_split_and_merged_with_no_copy(cpu, flag):
 
 
 @pytest.mark.parametrize(("batch", "sharing"), [(1, 1), (1, 3), (2, 1), (2, 3)])
-def test_one_launch_stores_a_cache_and_its_16_bit_copy(cpu, gpu, batch, sharing):
+def test_one_launch_stores_the_caches_and_their_16_bit_copies(cpu, gpu, batch, sharing):
     m = Attention()
 
     def cached():
@@ -610,7 +610,7 @@ def test_one_launch_stores_a_cache_and_its_16_bit_copy(cpu, gpu, batch, sharing)
 
     queries = m.noise(batch, 2 * sharing, 1, WIDTH)
     m.output(m.attend(m.scores(queries, cached()), cached()))
-    assert tactics(cpu, m, "--fp16") == ["map"] * 3 + ["attention"]
+    assert tactics(cpu, m, "--fp16") == ["map", "map", "attention"]
     assert_l2(gpu.run(m, "--fp16"), oracle(m), LIMITS["--fp16"])
 
 

@@ -177,3 +177,16 @@ def test_a_long_chain_is_cut_into_kernels(device):
         x = model.node("Reshape", model.node("Transpose", x), [6, 4])
     model.output(x)
     assert_close(device.run(model), oracle(model), 0, 0)
+
+
+@pytest.mark.parametrize(("length", "launches"), [(40, 2), (1 << 18, 4)])
+def test_short_independent_maps_share_a_launch(cpu, gpu, length, launches):
+    """The last reads the others out of step, and so must come after them."""
+    model = Model()
+    x = model.input(np.linspace(-1, 1, 2 * length, dtype=np.float32).reshape(2, length))
+    rows = [model.node("Slice", x, [row], [row + 1]) for row in (0, 1, 0)]
+    results = [model.node(op, row) for op, row in zip(("Exp", "Sin", "Cos"), rows, strict=True)]
+    flipped = model.node("Slice", model.node("Sum", *results), [-1], [-length - 1], [1], [-1])
+    model.output(*results, flipped)
+    assert len(cpu.inspect(model)) == launches
+    assert_close(gpu.run(model), oracle(model))
