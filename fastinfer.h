@@ -5342,6 +5342,7 @@ double fi__lap_ms(fi__job *job, const fi__stopwatch *watch, int event) {
 typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
+    bool is_quick;           /* to compile */
     bool is_queued;
     bool is_wanted; /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
@@ -5528,6 +5529,16 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     return true;
 }
 
+/* NVRTC parses one program at a time, and then optimises them side by side. So the quick ones are
+   parsed while the last of the slow ones finish. */
+static void fi__put_quick_ones_last(fi__job *job, fi__batch *batch) {
+    const fi__compilation *all =
+        FI__COPY(job, &job->scratch, fi__compilation, batch->work.items, batch->work.count);
+    for (int is_quick = 0, placed = 0; is_quick < 2; is_quick++)
+        for (int i = 0; i < batch->work.count; i++)
+            if (all[i].kernel->is_quick == is_quick) batch->work.items[placed++] = all[i];
+}
+
 static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
                            const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
@@ -5547,6 +5558,7 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
     }
     if (batch.work.count) {
         fi__prepare_batch(job, &batch, &device->card);
+        fi__put_quick_ones_last(job, &batch);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
     bool is_loaded = true;
@@ -24882,8 +24894,9 @@ typedef struct fi__field {
 
 typedef struct fi__setting {
     const char *name;
-    int value;
+    int64_t value;
     fi_type type; /* if set, it is a typedef */
+    int is_macro;
 } fi__setting;
 
 typedef enum fi__skeleton {
@@ -24913,6 +24926,7 @@ typedef struct fi__kernel_desc {
 
 FI__LIB void fi__set(fi__kernel_desc *d, const char *name,
                      int64_t value); /* a compile-time constant */
+FI__LIB void fi__set_macro(fi__kernel_desc *d, const char *name, int64_t value);
 FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value);
 static inline void fi__pass_fixed(fi__kernel_desc *d, const char *name, int64_t value) {
     fi__pass_int(d, name, fi__fixed(value));
@@ -24981,12 +24995,17 @@ static fi__size fi__byte_offset(const fi__memref *memref, fi__size offset) {
 }
 
 void fi__set(fi__kernel_desc *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value, FI_NO_TYPE};
+    fi__setting setting = {name, value, FI_NO_TYPE, false};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
+void fi__set_macro(fi__kernel_desc *d, const char *name, int64_t value) {
+    fi__set(d, name, value);
+    d->settings.items[d->settings.count - 1].is_macro = true;
+}
+
 void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type) {
-    fi__setting setting = {name, 0, type};
+    fi__setting setting = {name, 0, type, false};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
@@ -25569,7 +25588,9 @@ static void fi__put_declarations(fi__writer *w) {
     FI__EACH (fi__setting, setting, d->settings) {
         if (setting->type)
             fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
-        else fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+        else
+            fi__put(w, setting->is_macro ? "#define @ ~\n" : "constexpr int @ = ~;\n",
+                    setting->name, (int)setting->value);
     }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {
@@ -27015,6 +27036,7 @@ static fi__kernel *fi__kernel_for(fi__lowering *l, fi__kernel_desc *desc) {
     if (kernel) return kernel;
     const char *name = fi__kernel_symbol(desc);
     kernel = fi__register_kernel(l->job, l->jit, name, fi__kernel_text(desc, name));
+    kernel->is_quick = desc->skeleton == FI__MAP_SKELETON;
     fi__table_put(l->job, l->jit->arena, &l->jit->by_structure, key, kernel);
     return kernel;
 }
@@ -29400,6 +29422,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__set_macro(&d, "WGMMA_COLUMNS", f->columns);
+    fi__set_macro(&d, "WGMMA_SUMS", f->columns / 2);
     fi__set(&d, "SHARERS", f->multicast);
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);

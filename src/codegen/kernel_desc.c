@@ -26,12 +26,17 @@ static fi__size fi__byte_offset(const fi__memref *memref, fi__size offset) {
 }
 
 void fi__set(fi__kernel_desc *d, const char *name, int64_t value) {
-    fi__setting setting = {name, (int)value, FI_NO_TYPE};
+    fi__setting setting = {name, value, FI_NO_TYPE, false};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 
+void fi__set_macro(fi__kernel_desc *d, const char *name, int64_t value) {
+    fi__set(d, name, value);
+    d->settings.items[d->settings.count - 1].is_macro = true;
+}
+
 void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type) {
-    fi__setting setting = {name, 0, type};
+    fi__setting setting = {name, 0, type, false};
     FI__PUSH_IN(d->program->job, d->program->memory, d->settings, setting);
 }
 

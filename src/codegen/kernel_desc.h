@@ -20,8 +20,9 @@ typedef struct fi__field {
 
 typedef struct fi__setting {
     const char *name;
-    int value;
+    int64_t value;
     fi_type type; /* if set, it is a typedef */
+    int is_macro;
 } fi__setting;
 
 typedef enum fi__skeleton {
@@ -51,6 +52,7 @@ typedef struct fi__kernel_desc {
 
 FI__LIB void fi__set(fi__kernel_desc *d, const char *name,
                      int64_t value); /* a compile-time constant */
+FI__LIB void fi__set_macro(fi__kernel_desc *d, const char *name, int64_t value);
 FI__LIB void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value);
 static inline void fi__pass_fixed(fi__kernel_desc *d, const char *name, int64_t value) {
     fi__pass_int(d, name, fi__fixed(value));

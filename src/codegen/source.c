@@ -319,7 +319,9 @@ static void fi__put_declarations(fi__writer *w) {
     FI__EACH (fi__setting, setting, d->settings) {
         if (setting->type)
             fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
-        else fi__put(w, "constexpr int @ = ~;\n", setting->name, setting->value);
+        else
+            fi__put(w, setting->is_macro ? "#define @ ~\n" : "constexpr int @ = ~;\n",
+                    setting->name, (int)setting->value);
     }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < d->fields.count; i++) {

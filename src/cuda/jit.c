@@ -146,6 +146,16 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     return true;
 }
 
+/* NVRTC parses one program at a time, and then optimises them side by side. So the quick ones are
+   parsed while the last of the slow ones finish. */
+static void fi__put_quick_ones_last(fi__job *job, fi__batch *batch) {
+    const fi__compilation *all =
+        FI__COPY(job, &job->scratch, fi__compilation, batch->work.items, batch->work.count);
+    for (int is_quick = 0, placed = 0; is_quick < 2; is_quick++)
+        for (int i = 0; i < batch->work.count; i++)
+            if (all[i].kernel->is_quick == is_quick) batch->work.items[placed++] = all[i];
+}
+
 static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
                            const fi__kernel_list *kernels) {
     fi__batch batch = FI__ZERO;
@@ -165,6 +175,7 @@ static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
     }
     if (batch.work.count) {
         fi__prepare_batch(job, &batch, &device->card);
+        fi__put_quick_ones_last(job, &batch);
         fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
     }
     bool is_loaded = true;

@@ -8,6 +8,7 @@
 typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
+    bool is_quick;           /* to compile */
     bool is_queued;
     bool is_wanted; /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */

@@ -5,7 +5,15 @@
 #include "attention.cuh"
 #include "hopper.cuh"
 
+// clang-format off
+DEFINE_WGMMA(64, 32)
+WGMMA_BY_ROWS(8, 4, "{%7, %8, %9, %10}") WGMMA_BY_ROWS(16, 8, "{%11, %12, %13, %14}")
+WGMMA_BY_ROWS(24, 12, "{%15, %16, %17, %18}") WGMMA_BY_ROWS(32, 16, "{%19, %20, %21, %22}")
+WGMMA_BY_ROWS(40, 20, "{%23, %24, %25, %26}") WGMMA_BY_ROWS(48, 24, "{%27, %28, %29, %30}")
+WGMMA_BY_ROWS(56, 28, "{%31, %32, %33, %34}") WGMMA_BY_ROWS(64, 32, "{%35, %36, %37, %38}")
+
 constexpr int PANEL = 64, PANEL_BYTES = 128; // of a row
+// clang-format on
 
 // Rows padded with zeros to a multiple of DEPTH, and cut into swizzled panels.
 template <int COLUMNS, int DEPTH> struct Panels {

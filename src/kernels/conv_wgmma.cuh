@@ -15,9 +15,11 @@
 // SPLITS of them divide one tile's chunks, and add up their sums through shared memory.
 //
 // Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
-// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY.
+// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros, WGMMA_COLUMNS and WGMMA_SUMS.
 #include "conv_tile.cuh"
 #include "hopper.cuh"
+
+DEFINE_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
 
 constexpr int TILE_M = 64 * BLOCKS * GROUPS, THREADS = 128 * GROUPS + 64;
 constexpr int CLUSTER = SHARERS * SPLITS;

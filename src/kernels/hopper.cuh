@@ -187,8 +187,9 @@ DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
             WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", ", 0, 0"); \
         else WGMMA_ASM(COUNT, "n" #COLUMNS "k8.f32.tf32.tf32", ""); \
     }
-WGMMA(8, 4) WGMMA(16, 8) WGMMA(32, 16) WGMMA(64, 32) WGMMA(96, 48) WGMMA(128, 64)
-WGMMA(160, 80) WGMMA(192, 96) WGMMA(256, 128)
+
+// NVRTC parses one program at a time, so each kernel defines only those that it needs.
+#define DEFINE_WGMMA(COLUMNS, COUNT) WGMMA(COLUMNS, COUNT)
 
 // `after` names the four operands that follow the sums.
 #define WGMMA_BY_ROWS_ASM(COUNT, shape, after) \
@@ -206,8 +207,4 @@ WGMMA(160, 80) WGMMA(192, 96) WGMMA(256, 128)
             WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after); \
         else WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after); \
     }
-WGMMA_BY_ROWS(8, 4, "{%7, %8, %9, %10}") WGMMA_BY_ROWS(16, 8, "{%11, %12, %13, %14}")
-WGMMA_BY_ROWS(24, 12, "{%15, %16, %17, %18}") WGMMA_BY_ROWS(32, 16, "{%19, %20, %21, %22}")
-WGMMA_BY_ROWS(40, 20, "{%23, %24, %25, %26}") WGMMA_BY_ROWS(48, 24, "{%27, %28, %29, %30}")
-WGMMA_BY_ROWS(56, 28, "{%31, %32, %33, %34}") WGMMA_BY_ROWS(64, 32, "{%35, %36, %37, %38}")
-    // clang-format on
+// clang-format on

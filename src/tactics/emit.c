@@ -47,6 +47,7 @@ static fi__kernel *fi__kernel_for(fi__lowering *l, fi__kernel_desc *desc) {
     if (kernel) return kernel;
     const char *name = fi__kernel_symbol(desc);
     kernel = fi__register_kernel(l->job, l->jit, name, fi__kernel_text(desc, name));
+    kernel->is_quick = desc->skeleton == FI__MAP_SKELETON;
     fi__table_put(l->job, l->jit->arena, &l->jit->by_structure, key, kernel);
     return kernel;
 }

@@ -285,6 +285,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
+    fi__set_macro(&d, "WGMMA_COLUMNS", f->columns);
+    fi__set_macro(&d, "WGMMA_SUMS", f->columns / 2);
     fi__set(&d, "SHARERS", f->multicast);
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);

@@ -110,7 +110,7 @@ static void who_tunes(fi_context *unused) {
         int side;
         bool prepares, tunes;
     } turns[] = {{8, false, true}, {12, false, false}, {32, false, false}, {20, false, false},
-                 {20, true, true}, {20, true, false},  {2, false, false}, {2, true, true}};
+                 {20, true, true}, {20, true, false},  {2, false, false},  {2, true, true}};
     int tuned = 0;
     fi_options options = {0};
     options.cache_dir = "";
