@@ -166,6 +166,12 @@ typedef struct fi_pixel_binding {
     float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
 } fi_pixel_binding;
 
+/* Makes an input and an output one *state*, which each context holds from run to run: the output is
+   what the input gets in the next. Both names may hold one `*`, which stands for the same text. */
+typedef struct fi_state_binding {
+    const char *input, *output;
+} fi_state_binding;
+
 /* An ONNX node. Its strings live as long as the model. */
 typedef struct fi_node_info {
     const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
@@ -234,6 +240,9 @@ typedef struct fi_options {
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
     const fi_pixel_binding *pixel_bindings;
     int pixel_binding_count;
+    const fi_state_binding *state_bindings;
+    int state_binding_count;
+    bool holds_kv_cache;       /* binds past_key_values* to present*, and past* to present* */
     bool ignore_saved_options; /* take none of the above from an engine */
     const fi_custom_operator *custom_operators;
     int custom_operator_count;
@@ -260,7 +269,7 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
-   `pixel_bindings` that is left zero. It holds GPU code: trust it as you would a program. */
+   `holds_kv_cache` that is left zero. It holds GPU code: trust it as you would a program. */
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
 /* Adds the model's tuning to a file that other models may share, or takes what applies from one.
    Saving creates a missing file, and refuses to replace one of another kind. */
@@ -278,6 +287,9 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
    or is of ONNX's optional type, and is then empty. These are not among fi_input_count. */
 int fi_optional_input_count(const fi_model *model);
 const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
+/* States are neither inputs nor outputs. Each is described as its input is declared. */
+int fi_state_count(const fi_model *model);
+const fi_tensor_info *fi_state_info(const fi_model *model, int index);
 /* The latest new shape that an input had before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
@@ -388,9 +400,33 @@ fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_cou
    in part: this call then gives FI_ERROR_UNSUPPORTED, and fi_prepare says so in the log. */
 fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
                            int input_count, fi_error *error);
-/* Waits, and gives back the context's CUDA graphs and working memory, except the outputs that the
-   latest run lent. Later runs take what they need again. */
+/* Waits, and gives back the context's CUDA graphs and working memory, except its states and the
+   outputs that the latest run lent. Later runs take what they need again. */
 fi_status fi_trim(fi_context *context, fi_error *error);
+
+/* ---- State ----
+
+   A context's states change with each fi_run that succeeds, and each fi_enqueue. A run writes only
+   the new rows of a KV cache, and an output with no elements leaves its state as it was. A state
+   starts with no value, which a run takes as zeros: its batch axis is as long as the inputs', and
+   any other dynamic axis has a length of 0. A model that holds state cannot be captured.
+
+   Preparing, inspecting and timing leave the states alone. They take zeros of each one's present
+   shape in its place, or else a tensor of yours: those follow the optional inputs, in order. */
+
+/* Takes every state's value away, and keeps its memory. */
+fi_status fi_reset_state(fi_context *context, fi_error *error);
+/* Cuts the states that grow back to `length`. It fails if one is recurrent, and so cannot go back.
+ */
+fi_status fi_truncate_state(fi_context *context, int64_t length, fi_error *error);
+/* Row `i` of each state's batch becomes what row rows[i] was, as beam search needs. `count` is the
+   new batch size, and `rows` are on the host. */
+fi_status fi_reorder_state(fi_context *context, const int32_t *rows, int count, fi_error *error);
+/* Sets the tensor's `type`, `rank` and `shape`; FI_NO_TYPE means no value. Unless `data` is NULL,
+   it copies the state there as fi_run does an output, and waits. */
+fi_status fi_get_state(fi_context *context, int index, fi_tensor *tensor, fi_error *error);
+/* Copies it, and waits. Zeros stand for `data` that is NULL. */
+fi_status fi_set_state(fi_context *context, int index, const fi_tensor *value, fi_error *error);
 
 /* ---- Looking inside ---- */
 

@@ -16,6 +16,7 @@ from ._onnxruntime import (
 from ._pixels import Pixels
 from ._profile import Launch, Profile, Wait
 from ._session import InferenceSession
+from ._state import State
 
 _wheels.offer_to_library()
 
@@ -33,6 +34,7 @@ __all__ = [
     "Profile",
     "RunOptions",
     "SessionOptions",
+    "State",
     "Wait",
     "get_available_providers",
     "get_device",

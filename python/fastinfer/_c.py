@@ -88,6 +88,10 @@ class fi_pixel_binding(Structure):
     )
 
 
+class fi_state_binding(Structure):
+    _fields_ = (("input", c_char_p), ("output", c_char_p))
+
+
 class fi_options(Structure):
     _fields_ = (
         ("device", c_int),
@@ -101,6 +105,9 @@ class fi_options(Structure):
         ("extra_outputs", fi_names),
         ("pixel_bindings", POINTER(fi_pixel_binding)),
         ("pixel_binding_count", c_int),
+        ("state_bindings", POINTER(fi_state_binding)),
+        ("state_binding_count", c_int),
+        ("holds_kv_cache", c_bool),
         ("ignore_saved_options", c_bool),
         ("custom_operators", c_void_p),
         ("custom_operator_count", c_int),
@@ -239,6 +246,8 @@ output_count = _declare("fi_output_count", c_int, _handle)
 input_info = _declare("fi_input_info", POINTER(fi_tensor_info), _handle, c_int)
 optional_input_info = _declare("fi_optional_input_info", POINTER(fi_tensor_info), _handle, c_int)
 output_info = _declare("fi_output_info", POINTER(fi_tensor_info), _handle, c_int)
+state_count = _declare("fi_state_count", c_int, _handle)
+state_info = _declare("fi_state_info", POINTER(fi_tensor_info), _handle, c_int)
 node = _declare("fi_node", POINTER(fi_node_info), _handle, c_int)
 device_name = _declare("fi_device_name", c_char_p, _handle)
 model_options = _declare("fi_model_options", POINTER(fi_options), _handle)
@@ -255,6 +264,11 @@ wait = _declare("fi_wait", c_int, _handle, _error)
 prepare = _declare("fi_prepare", c_int, _handle, *_tensors, _error)
 prepare_range = _declare("fi_prepare_range", c_int, _handle, _tensors[0], *_tensors, _error)
 trim = _declare("fi_trim", c_int, _handle, _error)
+reset_state = _declare("fi_reset_state", c_int, _handle, _error)
+truncate_state = _declare("fi_truncate_state", c_int, _handle, c_int64, _error)
+reorder_state = _declare("fi_reorder_state", c_int, _handle, c_void_p, c_int, _error)
+get_state = _declare("fi_get_state", c_int, _handle, c_int, _tensors[0], _error)
+set_state = _declare("fi_set_state", c_int, _handle, c_int, _tensors[0], _error)
 profile = _declare(
     "fi_profile", c_int, _handle, *_tensors, POINTER(fi_timing), POINTER(fi_report), _error
 )

@@ -58,6 +58,7 @@ class Model(Handle):
         self.device: int = options.device
         self.inputs = self._infos(_c.input_count, _c.input_info)
         self.optional_inputs = self._infos(_c.optional_input_count, _c.optional_input_info)
+        self.states = self._infos(_c.state_count, _c.state_info)
         self.outputs = self._infos(_c.output_count, _c.output_info)
 
     def _infos(self, count: Callable, info: Callable) -> list[_c.fi_tensor_info]:

@@ -1,5 +1,6 @@
 """InferenceSession: checks a call's arguments, and hands it to one of the model's contexts."""
 
+import itertools
 import operator
 import os
 import tempfile
@@ -14,6 +15,7 @@ from ._families import NUMPY, Family, Stream, family_of
 from ._model import Footprint, Model, ModelMetadata, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._pixels import Pixels, bindings_of
+from ._state import Bindings, State, bind_states
 from ._tensors import ABSENT, View, tensors_of
 
 Path = str | os.PathLike[str]
@@ -70,6 +72,7 @@ class InferenceSession:
         precision: Precision | None = None,
         tuning: bool = True,
         pixels: Mapping[str, Pixels] | None = None,
+        state: Bindings | None = None,
         seed: int = 0,
         memory_limit: int | None = None,
         cache_dir: Path | None = None,
@@ -92,6 +95,7 @@ class InferenceSession:
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),
         )
+        bind_states(self._options, state)
         self._usual_precision = _c.FI_PRECISION_DEFAULT  # which leaves it to an engine
         self._choose(providers, provider_options)
         is_left_to_engine = not self._options.precision
@@ -120,7 +124,9 @@ class InferenceSession:
         self._model, self._contexts = model, Contexts(model, self._seed)
         self._required_types = {_c.text(info.name): info.type for info in model.inputs}
         self._optional_types = {_c.text(info.name): info.type for info in model.optional_inputs}
-        self._input_types = self._required_types | self._optional_types
+        stand_ins = {_c.text(info.name): info.type for info in model.states}
+        self._input_types = self._required_types | self._optional_types | stand_ins
+        self._state_seeds = itertools.count(self._seed)
         self._output_positions = {_c.text(info.name): i for i, info in enumerate(model.outputs)}
         self._every_output = tuple(range(len(model.outputs)))
 
@@ -133,6 +139,15 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return [node_arg(info) for info in self._model.outputs]
+
+    def get_states(self) -> list[NodeArg]:
+        """The inputs that are held as state. Neither they nor their outputs are listed as such."""
+        return [node_arg(info) for info in self._model.states]
+
+    def create_state(self) -> State:
+        if not self._model.states:
+            raise ValueError("the model holds no state: give the session its `state` option")
+        return State(self._model, self._read_call, next(self._state_seeds))
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._model.metadata()
@@ -177,8 +192,9 @@ class InferenceSession:
 
         They are new NumPy arrays, or tensors of PyTorch or CuPy if such were given.
         """
-        wanted = self._positions_of(output_names) if output_names else self._every_output
-        inputs, family, stream = self._read(input_feed)
+        if self._model.states:
+            raise ValueError("the model holds state: call run() on what create_state() returns")
+        inputs, wanted, family, stream = self._read_call(output_names, input_feed)
         return self._contexts.call(stream, _runner.run, self._model, inputs, wanted, family)
 
     def prepare(
@@ -219,6 +235,13 @@ class InferenceSession:
     def save_engine(self, path: Path) -> None:
         """Writes the model with the kernels and tuning so far, as a file that a session loads."""
         _c.call(_c.save_engine, self._model.handle, _c.path(path))
+
+    def _read_call(
+        self, output_names: Sequence[str] | None, feed: Mapping[str, Any]
+    ) -> tuple[list[View], tuple[int, ...], Family, Stream]:
+        wanted = self._positions_of(output_names) if output_names else self._every_output
+        inputs, family, stream = self._read(feed)
+        return inputs, wanted, family, stream
 
     def _positions_of(self, output_names: Sequence[str]) -> tuple[int, ...]:
         if isinstance(output_names, str):
@@ -264,4 +287,6 @@ class InferenceSession:
         if not is_plain:
             given = dict(zip(types, inputs, strict=True))
             inputs = [given.get(name, ABSENT) for name in self._input_types]
+            while inputs and inputs[-1] is ABSENT:  # a run takes no states
+                inputs.pop()
         return inputs, leader, stream

@@ -34,6 +34,18 @@ fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot) {
     return memref;
 }
 
+fi__memref fi__state_memref(fi__job *job, fi__value value, int slot, int axis, int64_t capacity) {
+    fi__memref memref = fi__slot_memref(job, value, slot);
+    if (!capacity) return memref;
+    fi__size stride = fi__size_times(memref.strides[axis], capacity);
+    while (axis--) {
+        memref.strides[axis] = stride;
+        stride = fi__size_mul(stride, fi__dim(value, axis));
+    }
+    memref.buffer->bytes = fi__size_times(stride, (int64_t)fi_type_size(value->type));
+    return memref;
+}
+
 const fi__memref *fi__fault_memref(fi__memrefs *memrefs) {
     if (!memrefs->fault.buffer) memrefs->fault.buffer = FI__NEW(memrefs->job, fi__buffer, 1);
     memrefs->fault.type = FI_I32;

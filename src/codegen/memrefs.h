@@ -54,6 +54,9 @@ typedef struct fi__memrefs {
 /* A dense memref in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
 FI__LIB fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner);
 FI__LIB fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot);
+/* The same with room for `capacity` along `axis`, unless that is 0. */
+FI__LIB fi__memref fi__state_memref(fi__job *job, fi__value value, int slot, int axis,
+                                    int64_t capacity);
 FI__LIB const fi__memref *fi__fault_memref(fi__memrefs *memrefs);
 /* NULL if the value has to be computed. Inputs and constants always have one. */
 FI__LIB const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value);

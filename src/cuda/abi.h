@@ -25,7 +25,9 @@ enum {
     FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     FI__CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
     FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    FI__CU_MEMORYTYPE_HOST = 1,
     FI__CU_MEMORYTYPE_DEVICE = 2,
+    FI__CU_MEMORYTYPE_UNIFIED = 4,
     FI__CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
@@ -89,6 +91,20 @@ typedef struct fi__CUmemPoolProps {
     uint64_t reserved[8];
 } fi__CUmemPoolProps;
 
+typedef struct fi__CUDA_MEMCPY2D_side {
+    size_t x, y;
+    int memory_type;
+    void *host;
+    fi__address device;
+    void *array;
+    size_t pitch;
+} fi__CUDA_MEMCPY2D_side;
+
+typedef struct fi__CUDA_MEMCPY2D {
+    fi__CUDA_MEMCPY2D_side from, to;
+    size_t bytes, rows;
+} fi__CUDA_MEMCPY2D;
+
 typedef struct fi__cublasLtMatmulHeuristicResult_t {
     uint64_t algorithm[8];
     size_t workspace_bytes;
@@ -125,6 +141,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \
+    X(cuMemcpy2DAsync_v2, (const fi__CUDA_MEMCPY2D *copy, void *stream)) \
     X(cuMemsetD32Async, (fi__address to, unsigned word, size_t count, void *stream)) \
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \

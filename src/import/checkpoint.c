@@ -86,7 +86,7 @@ static fi__value fi__hand_over_known(fi__handover *h, fi__value x, int name) {
     fi__value input = fi__hand_over(h, x, true);
     fi__readback readback = {input->as.slot, x->type, fi__actual_bytes(x), 0, NULL, false};
     if (fi__may_hold_sizes(x)) readback.variable_count = (int)fi__actual_count(x);
-    readback.waits = readback.slot >= fi__input_slot_count(im->script) &&
+    readback.waits = readback.slot >= fi__state_slot(im->script, 0) &&
                      !(fi__is_in_loop(im) && fi__host_can_compute(im, x));
     fi__add_readback(h, readback, name);
     return input;

@@ -105,10 +105,11 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
     /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
     for (int i = 0; i < extras->count; i++)
         outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);
-    names->pixels = fi__bind_pixels(job, arena, script, inputs);
-    names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
     script->inputs = inputs;
     script->outputs = outputs;
+    fi__bind_states(job, arena, flat, inputs);
+    names->pixels = fi__bind_pixels(job, arena, script, inputs);
+    names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
 }
 
 /* ---- Checking inputs ---- */
@@ -128,7 +129,7 @@ static const char *fi__declared_shape_text(fi__job *job, const fi_tensor_info *i
         if (info->shape[axis] < 0) fi__append(job, &text, "%s", symbol);
         else fi__append(job, &text, "%lld", (long long)info->shape[axis]);
     }
-    return fi__format(job, "[%s]", text.items);
+    return fi__format(job, "[%s]", text.count ? text.items : "");
 }
 
 static bool fi__is_possible_shape(const fi_tensor *tensor) {
@@ -148,7 +149,7 @@ static bool fi__is_declared_shape(const fi_tensor *tensor, const fi_tensor_info 
     return true;
 }
 
-static void fi__check_one_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info) {
+void fi__check_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info) {
     if (tensor->type != info->type)
         fi__fail(job, FI_ERROR_INPUT, "input \"%s\" is %s, but the model takes %s", info->name,
                  fi_type_name(tensor->type), fi_type_name(info->type));
@@ -166,5 +167,14 @@ static void fi__check_one_input(fi__job *job, const fi_tensor *tensor, const fi_
 void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs, int count) {
     for (int i = 0; i < count; i++)
         if (i < script->input_count || fi__is_given(&inputs[i]))
-            fi__check_one_input(job, &inputs[i], &script->inputs[i]);
+            fi__check_input(job, &inputs[i], &script->inputs[i]);
+}
+
+void fi__check_next_state(fi__job *job, const fi__script *script, int state,
+                          const fi_tensor *next) {
+    const fi_tensor_info *info = &script->inputs[fi__state_slot(script, state)];
+    if (next->type != info->type || next->rank != info->rank || !fi__is_declared_shape(next, info))
+        fi__fail(job, FI_ERROR_INPUT, "state \"%s\" would become %s %s, but the model takes %s %s",
+                 info->name, fi__given_shape_text(job, next), fi_type_name(next->type),
+                 fi__declared_shape_text(job, info), fi_type_name(info->type));
 }

@@ -12,12 +12,22 @@
 typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
 typedef struct fi__names fi__names; /* the model's tensors */
 
+/* A state's axes, as the model declares them; -1 if it has no such axis. */
+typedef struct fi__state_axes {
+    int batch, sequence;   /* it grows along the latter */
+    int input, input_axis; /* which has the size of its batch */
+    bool is_settled;       /* its length varies, but no run adds to it */
+} fi__state_axes;
+
 /* Tensors enter and leave graphs through numbered slots: first the model's required inputs, then
-   its optional ones, its outputs, the random state, and what one segment hands to a later one. */
+   its optional ones, its states, its outputs, the next values of its states, the random state, and
+   what one segment hands to a later one. */
 typedef struct fi__script {
-    const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
-    int input_count, optional_input_count, output_count, slot_count, step_count;
-    int first_spill_slot; /* from here on, each name has one */
+    const fi_tensor_info *inputs, *outputs; /* each in the order of their slots */
+    int input_count, optional_input_count, state_count, output_count, slot_count, step_count;
+    const fi__state_axes *states;
+    const int *input_ordinals; /* by slot, that which it would have with no states */
+    int first_spill_slot;      /* from here on, each name has one */
     const fi_node_info *nodes;
     const int *partitions; /* by node */
     int node_count;
@@ -26,13 +36,36 @@ typedef struct fi__script {
     const fi__names *names;
 } fi__script;
 
-/* Required and optional ones. */
+static inline int fi__state_slot(const fi__script *script, int state) {
+    return script->input_count + script->optional_input_count + state;
+}
+
+/* Required and optional ones, and states. */
 static inline int fi__input_slot_count(const fi__script *script) {
-    return script->input_count + script->optional_input_count;
+    return fi__state_slot(script, script->state_count);
+}
+
+static inline int fi__output_slot_count(const fi__script *script) {
+    return script->output_count + script->state_count;
 }
 
 static inline int fi__output_slot(const fi__script *script, int output) {
     return fi__input_slot_count(script) + output;
+}
+
+/* The state that a slot holds, and that whose next value it takes; or -1. */
+static inline int fi__state_in(const fi__script *script, int slot) {
+    int state = slot - fi__state_slot(script, 0);
+    return state >= 0 && state < script->state_count ? state : -1;
+}
+static inline int fi__next_state_in(const fi__script *script, int slot) {
+    return fi__state_in(script, slot - fi__output_slot_count(script));
+}
+
+/* A decoder with a branch for its first step gives empty tensors for the cross-attention cache. */
+static inline bool fi__keeps_state(const fi__script *script, int state, fi__value next) {
+    return fi__is_empty(next) ||
+           (next->primitive == FI__INPUT && next->as.slot == fi__state_slot(script, state));
 }
 
 /* An optional input that is not given keeps its default, and its other fields mean nothing. */
@@ -41,7 +74,7 @@ static inline bool fi__is_given(const fi_tensor *input) { return input->type != 
 /* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
    segment with random nodes raises before it draws. */
 static inline int fi__random_slot(const fi__script *script) {
-    return fi__output_slot(script, script->output_count);
+    return fi__output_slot(script, fi__output_slot_count(script));
 }
 
 /* Everything is kept in `arena`, and may point into `model`. */
@@ -64,6 +97,10 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
    look at `data`. */
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                               int count);
+FI__LIB void fi__check_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info);
+/* Fails unless the state's input would take it. */
+FI__LIB void fi__check_next_state(fi__job *job, const fi__script *script, int state,
+                                  const fi_tensor *next);
 
 /* Consecutive elements of one shape, as in run-length encoding. */
 typedef struct fi__shape_run {
@@ -149,8 +186,9 @@ typedef FI__ARRAY(fi__trace) fi__traces;
    calls a graph break. */
 typedef struct fi__segment {
     /* Its outputs are the tensors that later segments need; in the last segment, exactly the
-       model's outputs, in order. The random state follows them if the segment draws. No other slot
-       is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
+       model's outputs and next states, in order. The random state follows them if the segment
+       draws. No other slot is both read and written by one segment. It may hold dead nodes, and may
+       have no outputs. */
     fi__graph *graph;
     const fi__continuation *continuation; /* NULL in the last segment */
     fi__traces traces;

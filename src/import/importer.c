@@ -117,7 +117,8 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         im->position = im->next_position;
     }
     fi__name_current_step(im);
-    if (!im->is_waiting) fi__ready_operands(im, script->names->outputs, script->output_count);
+    if (!im->is_waiting)
+        fi__ready_operands(im, script->names->outputs, fi__output_slot_count(script));
     fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
     if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);

@@ -77,12 +77,12 @@ static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
 
 void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
-    for (int i = 0; i < script->output_count; i++) {
+    for (int i = 0; i < fi__output_slot_count(script); i++) {
         const fi_tensor_info *info = &script->outputs[i];
         fi__binding binding = fi__look_up(im, script->names->outputs[i]);
         /* A wildcard cannot tell sequences and optionals from tensors. */
         fi__shape empty = {1, {fi__fixed(0)}};
-        if (!binding.value && i >= script->own_output_count &&
+        if (!binding.value && i >= script->own_output_count && i < script->output_count &&
             !fi__is_named_exactly(im, info->name))
             binding.value = fi__constant(im->g, FI_F32, &empty, "");
         if (!binding.value)

@@ -38,7 +38,7 @@ void fi__note_uses_as_sizes(fi__names *names, const fi__step *steps, int count) 
 }
 
 static bool fi__is_on_device(const fi__importer *im, fi__value x) {
-    return x && !(x->primitive == FI__INPUT && x->as.slot < fi__input_slot_count(im->script));
+    return x && !(x->primitive == FI__INPUT && x->as.slot < fi__state_slot(im->script, 0));
 }
 
 /* In a loop the host may have what is asked for, and should not wait for more. */

@@ -46,7 +46,7 @@ static bool fi__is_bindable(const fi__script *script, int slot) {
 const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, const fi__script *script,
                                       fi_tensor_info *infos) {
     const fi_options *options = job->options;
-    int count = fi__output_slot(script, script->output_count);
+    int count = fi__random_slot(script);
     fi__pixel_slot *slots = FI__KEEP(job, arena, fi__pixel_slot, count);
     for (int b = 0; b < options->pixel_binding_count; b++) {
         const fi_pixel_binding *binding = &options->pixel_bindings[b];

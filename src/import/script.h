@@ -162,6 +162,12 @@ FI__LIB fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, cons
 FI__LIB fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
                                 fi__value x);
 
+/* ---- states.c ---- */
+
+/* `infos` goes by slot. Moves the inputs and outputs that the options bind. */
+FI__LIB void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
+                             fi_tensor_info *infos);
+
 /* ---- control.c ---- */
 
 typedef enum fi__part {

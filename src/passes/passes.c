@@ -20,11 +20,12 @@ static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rul
 }
 
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
-static void fi__drop_closing_reshapes(fi__graph *graph) {
+static void fi__drop_closing_reshapes(const fi__script *script, fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
         fi__value reshape = output->value;
         if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0]) ||
-            reshape->inputs[0]->primitive == FI__FENCE)
+            reshape->inputs[0]->primitive == FI__FENCE ||
+            fi__next_state_in(script, output->slot) >= 0)
             continue;
         output->value = reshape->inputs[0];
         fi__credit(graph, output->value, reshape->origin);
@@ -43,8 +44,10 @@ static void fi__start_placements(fi__schedule *s) {
             s->placements[output->value->id].slot = output->slot;
 }
 
-fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card) {
+fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_precision precision,
+                            const fi__card *card) {
     fi__schedule s = FI__ZERO;
+    s.script = script;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
@@ -56,8 +59,9 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
-    fi__drop_closing_reshapes(s.graph);
+    fi__drop_closing_reshapes(script, s.graph);
     fi__start_placements(&s);
+    fi__place_states(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
     fi__join_in_place(&s);

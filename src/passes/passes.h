@@ -5,7 +5,7 @@
 #define FI__PASSES_H
 
 #include "cuda/card.h"
-#include "graph/graph.h"
+#include "import/import.h"
 
 /* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
@@ -50,16 +50,29 @@ typedef struct fi__stage {
     const fi__graph *graph; /* after it */
 } fi__stage;
 
+typedef enum fi__state_change { FI__KEPT, FI__EXTENDED, FI__REPLACED } fi__state_change;
+
+/* What a segment does with a state. A capacity is the room along its sequence axis, and is 0 if it
+   has no such axis, or the segment does not touch it. */
+typedef struct fi__state_use {
+    fi__state_change change; /* it is extended where it lies */
+    int64_t capacity, next_capacity;
+} fi__state_use;
+
 typedef struct fi__schedule {
+    const fi__script *script;
     fi__graph *graph;
     fi_precision precision;
     const int *uses;             /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
     FI__ARRAY(fi__stage) stages;
+    fi__state_use *states;
+    fi__value *state_inputs; /* by state; NULL if it is not read */
 } fi__schedule;
 
-FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
+FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
+                                    fi_precision precision, const fi__card *card);
 
 /* Whether a map repeats this input along some axis. */
 static inline bool fi__broadcasts(fi__value map, fi__value input) {
@@ -80,6 +93,7 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 
 /* ---- Passes that fill in the schedule ---- */
 
+FI__LIB void fi__place_states(fi__schedule *s);
 FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);

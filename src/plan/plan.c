@@ -29,7 +29,7 @@ static void fi__keep_results(fi__job *job, fi__plan *plan, const fi__graph *grap
 }
 
 static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered_segment *source,
-                                 const fi__launches *launches) {
+                                 const fi__schedule *schedule, const fi__launches *launches) {
     const fi__script *script = plan->planner->script;
     fi__recording *recording = &plan->domain.recording;
     fi__packing arena = fi__place_buffers(job, launches, &plan->workspace_bytes);
@@ -45,6 +45,8 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
     fi__find_launch_ranges(job, script, plan);
     fi__keep_metadata(job, script, &source->segment, launches, plan);
     fi__keep_results(job, plan, source->segment.graph);
+    plan->states =
+        FI__COPY(job, &plan->memory, fi__state_use, schedule->states, script->state_count);
     plan->continuation = fi__keep_continuation(job, recording, source->segment.continuation);
     fi__dismiss(job);
     return plan;
@@ -53,8 +55,8 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
 fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
                         const fi__lowered_segment *source, fi__purpose purpose,
                         bool defers_kernels) {
-    fi__schedule schedule =
-        fi__run_passes(source->segment.graph, job->options->precision, &planner->device.card);
+    fi__schedule schedule = fi__run_passes(planner->script, source->segment.graph,
+                                           job->options->precision, &planner->device.card);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__launches launches, setup;
@@ -63,17 +65,18 @@ fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *st
         launches = fi__lower_tuned(job, planner, stream, &schedule, purpose);
         setup = fi__split_off_setup(job, &launches);
     } while (!fi__provide_weights(job, plan, stream, &setup, &launches, defers_kernels));
-    return fi__finish_plan(job, plan, source, &launches);
+    return fi__finish_plan(job, plan, source, &schedule, &launches);
 }
 
 fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                            const fi__lowered_segment *source) {
-    fi__schedule schedule = fi__run_passes(source->segment.graph, job->options->precision, card);
+    fi__schedule schedule =
+        fi__run_passes(planner->script, source->segment.graph, job->options->precision, card);
     fi__lowering lowering = fi__untuned_lowering(job, planner, card, &schedule);
     fi__launches launches = fi__lower(&lowering);
     fi__split_off_setup(job, &launches);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__keep_stages(job, planner->script, &schedule, plan);
-    return fi__finish_plan(job, plan, source, &launches);
+    return fi__finish_plan(job, plan, source, &schedule, &launches);
 }

@@ -61,6 +61,7 @@ typedef struct fi__plan {
     int64_t most_arena_bytes;
     size_t workspace_bytes;
     FI__ARRAY(fi__result) results;
+    const fi__state_use *states;
     const fi__continuation *continuation; /* NULL if the run ends here */
 
     /* Metadata. Its figures are those of the sizes that it was planned with. */

@@ -5,7 +5,8 @@
 static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
     FI__EACH (fi__reference, reference, launch->references) {
         int slot = reference->base - FI__FIRST_SLOT;
-        if (slot >= 0 && slot < fi__random_slot(script)) return true;
+        bool is_state = fi__state_in(script, slot) >= 0 || fi__next_state_in(script, slot) >= 0;
+        if (slot >= 0 && slot < fi__random_slot(script) && !is_state) return true;
     }
     return false;
 }

@@ -1,6 +1,7 @@
 /* A context's own memory for inputs and outputs: the buffers that it lends to the caller as outputs
    (loans), pinned staging buffers, and giving it all back. */
 #include "runtime/planning.h"
+#include "runtime/state.h"
 
 #include <stdlib.h>
 
@@ -147,6 +148,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     fi__drop_instances(context, 0);
     fi__free_spare_instances(context);
     if (keeps_state) fi__shed_plans(context->model);
+    fi__free_states(context, keeps_state);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {

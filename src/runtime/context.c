@@ -1,5 +1,5 @@
 /* The life of a context. */
-#include "runtime/runtime.h"
+#include "runtime/state.h"
 
 /* Runs `work` with the model's GPU current. */
 typedef struct fi__model_call {
@@ -44,6 +44,8 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    context->states =
+        FI__KEEP(job, &context->memory, fi__state, creation->model->script->state_count);
     fi__list_output_buffers(job, context);
     context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;

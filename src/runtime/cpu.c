@@ -1,5 +1,6 @@
 /* A run on the CPU reference. It takes the graph as imported, so that it can judge the passes. */
 #include "runtime/planning.h"
+#include "runtime/state.h"
 
 #include "import/listing.h"
 #include "reference/reference.h"
@@ -32,7 +33,8 @@ static void fi__end_cpu_run(void *data) {
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
     const fi_tensor *input = &request->inputs[slot];
-    if (!input->data && fi_tensor_bytes(input))
+    if (!input->data && fi_tensor_bytes(input) &&
+        fi__state_in(request->context->model->script, slot) < 0)
         fi__fail(job, FI_ERROR_INPUT,
                  "shapes depend on the values of input \"%s\", which has no data",
                  request->context->model->script->inputs[slot].name);
@@ -93,6 +95,16 @@ static void fi__continue_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi
     run->site.continuation = fi__keep_continuation(job, &recording, segment->continuation);
 }
 
+static void fi__store_next_state(const fi__cpu_run *run, int state, const fi__output *output) {
+    fi_context *context = run->request->context;
+    const fi__state_use replaced = {FI__REPLACED, 0, 0};
+    fi_tensor next = FI__ZERO;
+    if (fi__keeps_state(context->model->script, state, output->value)) return;
+    fi__set_tensor_shape(&next, output->value->type, &output->value->shape);
+    memcpy(fi__pointer_to(fi__expect_state(run->job, context, state, &replaced, &next)),
+           run->slots[output->slot], fi_tensor_bytes(&next));
+}
+
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     const fi__request *request = run->request;
     const fi__script *script = request->context->model->script;
@@ -105,6 +117,17 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
             memcpy(request->outputs[i].data, run->slots[output->slot],
                    fi__actual_bytes(output->value));
     }
+    for (int i = 0; i < script->state_count; i++)
+        fi__store_next_state(run, i, &g->outputs.items[script->output_count + i]);
+}
+
+/* A GPU's context is here only to inspect, and then has zeros or the host's tensors for states. */
+static const void *fi__state_on_cpu(fi__job *job, const fi__request *request, int state) {
+    fi_context *context = request->context;
+    const fi_tensor *input = &request->inputs[fi__state_slot(context->model->script, state)];
+    if (fi__is_on_cpu(context->model))
+        return fi__pointer_to(fi__lay_out_state(job, context, state, 0));
+    return input->data ? input->data : FI__NEW(job, char, fi_tensor_bytes(input));
 }
 
 /* Guards tell apart the segments that follow from one key. */
@@ -153,6 +176,9 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
+    if (fi__is_on_cpu(request->context->model)) fi__ready_states(job, request);
+    for (int i = 0; i < script->state_count; i++)
+        run.slots[fi__state_slot(script, i)] = fi__state_on_cpu(job, request, i);
     run.slots[fi__random_slot(script)] = request->context->random_state;
     fi__slot_access access = {fi__fetch_on_cpu, fi__append_on_cpu, &run};
     fi__start_slot_cache(&run.cache, &run.memory, request, access);

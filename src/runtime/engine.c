@@ -79,6 +79,10 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
     for (int i = 0; i < options->pixel_binding_count; i++)
         fi__put_binding(job, sections, &options->pixel_bindings[i]);
+    for (int i = 0; i < options->state_binding_count; i++)
+        fi__put_option(job, sections, FI__STATE_BINDING_SECTION, 0,
+                       options->state_bindings[i].input, options->state_bindings[i].output);
+    fi__put_option(job, sections, FI__KV_CACHE_SECTION, options->holds_kv_cache, NULL, NULL);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
@@ -124,11 +128,27 @@ static void fi__take_bindings(fi__job *job, fi__arena *arena, const fi__sections
     options->pixel_binding_count = saved.count;
 }
 
+static void fi__take_state_bindings(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                                    fi_options *options) {
+    FI__ARRAY(fi_state_binding) saved = FI__ZERO;
+    if (options->state_binding_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__STATE_BINDING_SECTION) continue;
+        fi_state_binding binding = {fi__string_of(job, arena, section->name),
+                                    fi__string_of(job, arena, section->data)};
+        FI__PUSH_IN(job, arena, saved, binding);
+    }
+    options->state_bindings = saved.items;
+    options->state_binding_count = saved.count;
+}
+
 static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
         if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
         if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
+        if (section->kind == FI__KV_CACHE_SECTION && section->number)
+            options->holds_kv_cache = true;
         if (section->kind != FI__PRECISION_SECTION || options->precision) continue;
         if (section->number > FI_PRECISION_BF16)
             fi__fail(job, FI_ERROR_UNSUPPORTED,
@@ -138,6 +158,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
     }
     fi__take_rules(job, arena, sections, options);
     fi__take_bindings(job, arena, sections, options);
+    fi__take_state_bindings(job, arena, sections, options);
     fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
     fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
@@ -159,7 +180,8 @@ static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections
         if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
         fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
-        fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
+        fi__section section = {
+            FI__SHAPE_SECTION, (uint64_t)model->script->input_ordinals[i], {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
     fi__undo(job);
@@ -180,6 +202,8 @@ static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *secti
 }
 
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
+    if (index < 0 || index >= fi_input_count(model)) return -1;
+    index = model->script->input_ordinals[index];
     FI__EACH (fi__section, saved, model->saved_shapes) {
         size_t rank = saved->data.size / sizeof *shape;
         if (saved->number != (uint64_t)index || rank > FI_MAX_RANK) continue;

@@ -19,7 +19,9 @@ enum {
     FI__EXTRA_OUTPUT_SECTION = 11,
     FI__SHAPE_SECTION = 12,
     FI__PIXEL_BINDING_SECTION = 13,
-    FI__SIGHTINGS_SECTION = 14
+    FI__SIGHTINGS_SECTION = 14,
+    FI__STATE_BINDING_SECTION = 15,
+    FI__KV_CACHE_SECTION = 16
 };
 
 typedef struct fi__section {

@@ -1,5 +1,6 @@
 /* A run on the GPU: segment after segment, each with an instance of a plan. */
 #include "runtime/planning.h"
+#include "runtime/state.h"
 
 /* ---- Tensors ---- */
 
@@ -54,6 +55,25 @@ static fi__shape fi__shape_of_result(const fi__result *result, const int64_t *va
     return shape;
 }
 
+static void fi__bind_next_state(fi__job *job, fi_context *context, const fi__plan *plan,
+                                const fi__result *result, const fi__shape *shape) {
+    int state = fi__next_state_in(context->model->script, result->slot);
+    fi_tensor next = FI__ZERO;
+    fi__set_tensor_shape(&next, result->type, shape);
+    context->bases[FI__FIRST_SLOT + result->slot] =
+        fi__expect_state(job, context, state, &plan->states[state], &next);
+}
+
+/* A capacity of 0 means that the plan does not mind. */
+static void fi__bind_states_for(fi__job *job, fi_context *context, const fi__plan *plan) {
+    const fi__script *script = context->model->script;
+    for (int i = 0; i < script->state_count; i++) {
+        int64_t capacity = plan->states[i].capacity;
+        context->bases[FI__FIRST_SLOT + fi__state_slot(script, i)] =
+            fi__lay_out_state(job, context, i, capacity ? capacity : context->states[i].capacity);
+    }
+}
+
 static void fi__bind_results(fi__job *job, const fi__request *request,
                              const fi__instance *instance) {
     fi_context *context = request->context;
@@ -61,6 +81,10 @@ static void fi__bind_results(fi__job *job, const fi__request *request,
     for (int i = 0; i < instance->plan->results.count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
         fi__shape shape = fi__shape_of_result(result, instance->values);
+        if (fi__next_state_in(context->model->script, result->slot) >= 0) {
+            fi__bind_next_state(job, context, instance->plan, result, &shape);
+            continue;
+        }
         if (result->slot == random_slot) fi__seed_on_first_use(job, context);
         bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(job, request, i, result->type, &shape);
@@ -129,6 +153,9 @@ static void fi__fetch_from_gpu(fi__job *job, void *data, int slot, size_t bytes,
         fi__fail(job, FI_ERROR_UNSUPPORTED,
                  "this run cannot be captured: its shapes, branches or loops depend on values on "
                  "the device");
+    int state = fi__state_in(context->model->script, slot);
+    if (state >= 0)
+        context->bases[FI__FIRST_SLOT + slot] = fi__lay_out_state(job, context, state, 0);
     FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to, context->bases[FI__FIRST_SLOT + slot],
              bytes, stream->handle);
     fi__await_stream(job, &context->model->planner, stream);
@@ -153,13 +180,15 @@ static fi__site fi__start_run(fi__job *job, const fi__request *request) {
 }
 
 static void fi__bind_inputs(fi__job *job, const fi__request *request) {
-    for (int i = 0; i < request->input_count; i++)
+    for (int i = 0; i < fi__count_without_states(request); i++)
         if (fi__is_given(&request->inputs[i])) fi__bind_input(job, request, i);
+    fi__ready_states(job, request);
 }
 
 /* False if cuBLASLt refuses a product. */
 static bool fi__start_segment(fi__job *job, const fi__request *request, fi__instance *instance) {
     fi_context *context = request->context;
+    fi__bind_states_for(job, context, instance->plan);
     fi__bind_results(job, request, instance);
     fi__reserve_device(job, &context->arena,
                        (size_t)fi__value_in(instance->values, instance->plan->arena_bytes));

@@ -27,6 +27,19 @@ static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *option
     options->pixel_bindings = kept;
 }
 
+static void fi__keep_state_bindings(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->state_binding_count;
+    fi__check_list(job, options->state_bindings, count, "state_bindings");
+    fi_state_binding *kept = FI__COPY(job, arena, fi_state_binding, options->state_bindings, count);
+    for (int i = 0; i < count; i++) {
+        if (!kept[i].input || !kept[i].output)
+            fi__fail(job, FI_ERROR_ARGUMENT, "a name in state_bindings is NULL");
+        kept[i].input = fi__keep_string(job, arena, kept[i].input);
+        kept[i].output = fi__keep_string(job, arena, kept[i].output);
+    }
+    options->state_bindings = kept;
+}
+
 static void fi__keep_operators(fi__job *job, fi__arena *arena, fi_options *options) {
     int count = options->custom_operator_count;
     fi__check_list(job, options->custom_operators, count, "custom_operators");
@@ -59,6 +72,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
     fi__keep_bindings(job, arena, options);
+    fi__keep_state_bindings(job, arena, options);
     fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;

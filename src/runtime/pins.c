@@ -24,7 +24,8 @@ static void fi__lower_for_pins(fi__job *job, fi__pin_search *search, fi__graph *
     fi__table_put(job, &context->report, &search->lowered, key, search);
     fi__cleanup locked;
     fi__lock(job, &locked, &context->model->lock);
-    fi__schedule schedule = fi__run_passes(g, job->options->precision, search->card);
+    fi__schedule schedule =
+        fi__run_passes(context->model->script, g, job->options->precision, search->card);
     fi__lowering lowering =
         fi__untuned_lowering(job, &context->model->planner, search->card, &schedule);
     fi__lower(&lowering);

@@ -1,5 +1,6 @@
 /* Warming up for a range of dynamic shapes, like an optimization profile in TensorRT. */
 #include "runtime/planning.h"
+#include "runtime/state.h"
 
 /* After a failure too, nothing may go on reading the zeros. */
 static void fi__end_warm_up(void *data) {
@@ -12,7 +13,7 @@ static void fi__end_warm_up(void *data) {
 
 /* Outputs go where the inputs come from. */
 static fi_memory fi__output_memory(const fi__request *request) {
-    for (int i = 0; i < request->input_count; i++)
+    for (int i = 0; i < fi__count_without_states(request); i++)
         if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory == FI_MEMORY_HOST)
             return FI_MEMORY_HOST;
     return FI_MEMORY_DEVICE;
@@ -21,11 +22,11 @@ static fi_memory fi__output_memory(const fi__request *request) {
 /* Zeros stand for missing data. */
 static void fi__warm_up(fi__job *job, void *data) {
     fi__request request = *(const fi__request *)data;
+    fi__admit_inputs(job, &request, false);
     fi_tensor *inputs =
         FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
     fi_memory memory = fi__output_memory(&request);
-    fi__check_request_inputs(job, &request, false);
-    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+    for (fi_tensor *input = inputs; input < inputs + fi__count_without_states(&request); input++) {
         if (!fi__is_given(input) || input->data) continue;
         input->data = FI__NEW(job, char, fi_tensor_bytes(input));
         input->memory = FI_MEMORY_HOST;
@@ -55,7 +56,8 @@ static void fi__reserve_for_plan(fi__job *job, void *data) {
     fi__reserve_device(job, &context->arena, (size_t)r->plan->most_arena_bytes);
     fi__reserve_device(job, &context->workspace, r->plan->workspace_bytes);
     FI__EACH (fi__result, result, r->plan->results)
-        if (result->slot != random_slot)
+        if (result->slot != random_slot &&
+            fi__next_state_in(context->model->script, result->slot) < 0)
             fi__reserve_slot(job, context, result->slot,
                              result->slot < random_slot ? r->memory : FI_MEMORY_DEVICE,
                              (size_t)result->most_bytes);
@@ -221,9 +223,13 @@ static void fi__prepare_request(fi__job *job, void *data) {
     fi__preparation *preparation = (fi__preparation *)data;
     fi__request *request = &preparation->request, smallest = *request;
     smallest.inputs = preparation->smallest;
-    if (request->purpose == FI__FOR_RANGE) fi__check_request_inputs(job, &smallest, false);
-    fi__check_request_inputs(job, request, false);
+    if (request->purpose == FI__FOR_RANGE) fi__admit_inputs(job, &smallest, false);
+    if (request->purpose == FI__FOR_RANGE) preparation->smallest = smallest.inputs;
+    fi__admit_inputs(job, request, false);
+    fi__states_aside aside;
+    fi__set_states_aside(job, request->context, &aside);
     if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, preparation);
+    fi__undo(job);
     fi__note_shapes(request->context->model, request->inputs);
 }
 

@@ -1,5 +1,6 @@
 /* What a run consists of. */
 #include "runtime/report.h"
+#include "runtime/state.h"
 
 fi__reporter fi__new_reporter(fi_context *context, const fi_tensor *inputs, int input_count,
                               fi_report *report) {
@@ -15,7 +16,8 @@ void fi__begin_report(fi__job *job, fi__reporter *reporter, bool needs_data) {
     if (!reporter->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
     memset(reporter->report, 0, sizeof *reporter->report);
     fi__arena_free(job->options, &context->report);
-    fi__check_request_inputs(job, &reporter->request, needs_data);
+    fi__admit_inputs(job, &reporter->request, needs_data);
+    fi__set_states_aside(job, context, FI__NEW(job, fi__states_aside, 1));
     reporter->report->fates = reporter->fates =
         FI__KEEP(job, &context->report, fi_fate, node_count);
     for (int node = 0; node < node_count; node++) reporter->fates[node] = FI_FATE_DEAD;
@@ -55,7 +57,7 @@ void fi__add_fates(fi__reporter *reporter, fi__fates fates) {
 }
 
 static bool fi__readback_waits(const fi__request *request, const fi__readback *readback) {
-    bool is_input = readback->bytes && readback->slot < request->input_count;
+    bool is_input = readback->bytes && readback->slot < fi__count_without_states(request);
     return is_input ? request->inputs[readback->slot].memory == FI_MEMORY_DEVICE : readback->waits;
 }
 

@@ -1,5 +1,5 @@
 /* The calls that run a model, and the checks that come first. */
-#include "runtime/runtime.h"
+#include "runtime/state.h"
 
 static void fi__check_count(fi__job *job, const char *what, const fi_tensor *tensors, int given,
                             int required, int optional) {
@@ -9,8 +9,8 @@ static void fi__check_count(fi__job *job, const char *what, const fi_tensor *ten
     if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
 }
 
-static void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
-                             const char *name) {
+void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                      const char *name) {
     if (tensor->memory == FI_MEMORY_HOST) return;
     if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
         fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
@@ -24,23 +24,25 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
                  kind == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
 }
 
-void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
+void fi__admit_inputs(fi__job *job, fi__request *request, bool needs_data) {
     const fi__script *script = request->context->model->script;
+    int stand_ins = request->purpose == FI__FOR_A_RUN ? 0 : script->state_count;
     fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count,
-                    script->optional_input_count);
+                    script->optional_input_count + stand_ins);
     fi__check_inputs(job, script, request->inputs, request->input_count);
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
         if (!fi__is_given(input)) continue;
         fi__check_memory(job, request->context, input, script->inputs[i].name);
-        if (needs_data && !input->data && fi_tensor_bytes(input))
+        if (needs_data && !input->data && fi_tensor_bytes(input) && fi__state_in(script, i) < 0)
             fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
     }
+    fi__add_state_inputs(job, request);
 }
 
-static void fi__check_request(fi__job *job, const fi__request *request) {
+static void fi__check_request(fi__job *job, fi__request *request) {
     const fi__script *script = request->context->model->script;
-    fi__check_request_inputs(job, request, true);
+    fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count, script->output_count,
                     0);
     for (int i = 0; i < request->output_count; i++)
@@ -102,6 +104,8 @@ void fi__run_request(fi__job *job, void *data) {
 
 fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
+    if (request->context)
+        fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
     return status;
@@ -129,9 +133,9 @@ static void fi__foresee_or_clear(fi__job *job, void *data) {
 
 /* It may plan, and so makes room as a run does. The latest run's loans stay. */
 static void fi__tell_output_shapes(fi__job *job, void *data) {
-    const fi__request *request = (const fi__request *)data;
+    fi__request *request = (fi__request *)data;
     const fi_model *model = request->context->model;
-    fi__check_request_inputs(job, request, true);
+    fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count,
                     model->script->output_count, 0);
     fi_error error;

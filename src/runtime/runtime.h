@@ -79,6 +79,7 @@ struct fi_context {
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
+    struct fi__state *states;
     struct fi__output_buffer *output_buffers;
     fi__address *bases;
     uint64_t random_state[2];                   /* on a GPU, only what its slot starts from */
@@ -115,6 +116,10 @@ typedef struct fi__request {
     fi__cover *covering; /* if set, it starts with that plan, and covers each later segment */
 } fi__request;
 
+static inline int fi__count_without_states(const fi__request *request) {
+    return FI__MIN(request->input_count, fi__state_slot(request->context->model->script, 0));
+}
+
 /* ---- options.c ---- */
 
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
@@ -149,7 +154,10 @@ FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
 
 /* ---- run.c ---- */
 
-FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+FI__LIB void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                              const char *name);
+/* Checks them, and adds the states. */
+FI__LIB void fi__admit_inputs(fi__job *job, fi__request *request, bool needs_data);
 /* Checks a fi__request, and runs it. */
 FI__LIB void fi__run_request(fi__job *job, void *data);
 /* Runs `work` on the request as a job. If the request waits, it does so after a failure too. */
@@ -167,7 +175,8 @@ FI__LIB void fi__recall_loans(const fi__request *request);
 /* Grows the context's own memory for a slot, and what an output in `memory` would pass through. */
 FI__LIB void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_memory memory,
                               size_t bytes);
-/* Waits, and frees the instances and buffers. `keeps_state` spares the random state and loans. */
+/* Waits, and frees the instances and buffers. `keeps_state` spares states, the random one too, and
+ * loans. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);

@@ -19,6 +19,13 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
     return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
 }
 
+int fi_state_count(const fi_model *model) { return model->script->state_count; }
+
+const fi_tensor_info *fi_state_info(const fi_model *model, int index) {
+    if (index < 0 || index >= fi_state_count(model)) return NULL;
+    return &model->script->inputs[fi__state_slot(model->script, index)];
+}
+
 int fi_node_count(const fi_model *model) { return model->script->node_count; }
 
 const fi_node_info *fi_node(const fi_model *model, int index) {

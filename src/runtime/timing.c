@@ -150,7 +150,7 @@ static void fi__time_transfers(fi__job *job, const fi__reporter *reporter) {
     for (int round = 0; round < FI__FEWEST_ROUNDS; round++) {
         bool uploads = false;
         fi__mark_time(job, &watch, 0, false);
-        for (int i = 0; i < request->input_count; i++) {
+        for (int i = 0; i < fi__count_without_states(request); i++) {
             const fi_tensor *input = &request->inputs[i];
             if (!fi__is_given(input) || input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input))
                 continue;
@@ -279,7 +279,7 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);
-    for (int i = 0; i < request->input_count; i++) {
+    for (int i = 0; i < fi__count_without_states(request); i++) {
         resident[i].memory = FI_MEMORY_DEVICE;
         resident[i].data = fi__pointer_to(context->bases[FI__FIRST_SLOT + i]);
     }

@@ -61,11 +61,43 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
     }
 }
 
+static fi__memref fi__output_memref(const fi__lowering *l, const fi__output *output) {
+    int state = fi__next_state_in(l->script, output->slot);
+    if (state < 0) return fi__slot_memref(l->job, output->value, output->slot);
+    return fi__state_memref(l->job, output->value, output->slot, l->script->states[state].sequence,
+                            l->schedule->states[state].next_capacity);
+}
+
+/* A state that is extended has the buffer of its input, whose rows so need no copy. */
+static void fi__find_states(fi__lowering *l) {
+    const fi__schedule *s = l->schedule;
+    for (int i = 0; i < l->script->state_count; i++) {
+        if (!s->state_inputs[i]) continue;
+        fi__memref memref =
+            fi__state_memref(l->job, s->state_inputs[i], fi__state_slot(l->script, i),
+                             l->script->states[i].sequence, s->states[i].capacity);
+        fi__set_memref(&l->memrefs, s->state_inputs[i], &memref);
+    }
+    FI__EACH (fi__output, output, s->graph->outputs) {
+        int state = fi__next_state_in(l->script, output->slot);
+        if (state < 0 || s->states[state].change == FI__KEPT) continue;
+        fi__memref memref = fi__output_memref(l, output);
+        if (s->states[state].change == FI__EXTENDED)
+            memref.buffer = fi__memref_of(&l->memrefs, s->state_inputs[state])->buffer;
+        if (s->placements[output->value->id].slot == memref.buffer->slot)
+            fi__table_put(l->job, &l->job->scratch, &l->destinations, output->value->key,
+                          FI__COPY(l->job, &l->job->scratch, fi__memref, &memref, 1));
+    }
+}
+
 /* Copies it to its slot, unless it was computed there. */
 static void fi__lower_output(fi__lowering *l, const fi__output *output) {
     fi__value value = output->value;
-    if (l->schedule->placements[value->id].slot == output->slot || fi__is_empty(value)) return;
-    fi__memref memref = fi__slot_memref(l->job, value, output->slot);
+    int state = fi__next_state_in(l->script, output->slot);
+    if (l->schedule->placements[value->id].slot == output->slot || fi__is_empty(value) ||
+        (state >= 0 && l->schedule->states[state].change != FI__REPLACED))
+        return;
+    fi__memref memref = fi__output_memref(l, output);
     fi__copy_into(l, value, &memref);
     fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
 }
@@ -79,6 +111,7 @@ fi__launches fi__lower(fi__lowering *l) {
     l->memrefs.programs = FI__NEW(l->job, fi__arena, 1);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
+    fi__find_states(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;

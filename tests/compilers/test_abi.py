@@ -11,6 +11,15 @@ from toolkit import toolkit_file
 ABI = ROOT / "src/cuda/abi.h"
 
 # Our name for each field, and NVIDIA's.
+SIDE_OF_COPY = {
+    "x": "XInBytes",
+    "y": "Y",
+    "memory_type": "MemoryType",
+    "host": "Host",
+    "device": "Device",
+    "array": "Array",
+    "pitch": "Pitch",
+}
 STRUCTS = {
     "CUlaunchAttribute": {"id": "id", "gap": "pad", "value": "value"},
     "CUlaunchConfig": {
@@ -27,6 +36,12 @@ STRUCTS = {
         "location_type": "location.type",
         "location": "location.id",
         "security": "win32SecurityAttributes",
+    },
+    "CUDA_MEMCPY2D": {
+        **{f"from.{ours}": f"src{theirs}" for ours, theirs in SIDE_OF_COPY.items()},
+        **{f"to.{ours}": f"dst{theirs}" for ours, theirs in SIDE_OF_COPY.items()},
+        "bytes": "WidthInBytes",
+        "rows": "Height",
     },
     "cublasLtMatmulHeuristicResult_t": {
         "algorithm": "algo",

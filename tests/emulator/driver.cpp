@@ -335,6 +335,26 @@ int cuMemcpyDtoDAsync_v2(fi__address to, fi__address from, size_t size, void *st
     return enqueue(stream, copying(pointer(to), pointer(from), size));
 }
 
+int cuMemcpy2DAsync_v2(const fi__CUDA_MEMCPY2D *copy, void *stream) {
+    const fi__CUDA_MEMCPY2D_side &from = copy->from, &to = copy->to;
+    if (from.x || from.y || to.x || to.y) fault("a copy's corner is not emulated");
+    REQUIRE(copy->bytes <= std::min(from.pitch, to.pitch), INVALID_VALUE, "a pitch is too short");
+    int status = SUCCESS;
+    for (size_t row = 0; row < copy->rows && !status; row++) {
+        const size_t read = row * from.pitch, written = row * to.pitch;
+        if (from.memory_type == FI__CU_MEMORYTYPE_HOST)
+            status = cuMemcpyHtoDAsync_v2(
+                to.device + written, static_cast<char *>(from.host) + read, copy->bytes, stream);
+        else if (to.memory_type == FI__CU_MEMORYTYPE_HOST)
+            status = cuMemcpyDtoHAsync_v2(static_cast<char *>(to.host) + written,
+                                          from.device + read, copy->bytes, stream);
+        else
+            status =
+                cuMemcpyDtoDAsync_v2(to.device + written, from.device + read, copy->bytes, stream);
+    }
+    return status;
+}
+
 int cuMemsetD32Async(fi__address to, unsigned word, size_t count, void *stream) {
     ENTER_CONTEXT();
     if (!count) return SUCCESS;

@@ -28,7 +28,7 @@ static void evaluate(fi__job *job, void *data) {
     fi__segment segment =
         fi__import_segment(job, script, inputs, script->input_count, NULL, NULL, NULL);
     const fi__card card = fi__typical_card(90);
-    const fi__graph *graph = fi__run_passes(segment.graph, FI_PRECISION_EXACT, &card).graph;
+    const fi__graph *graph = fi__run_passes(script, segment.graph, FI_PRECISION_EXACT, &card).graph;
     fi__evaluate_graph(graph, slots, NULL);
     FI__EACH (fi__output, output, graph->outputs)
         fwrite(slots[output->slot], 1, fi__actual_bytes(output->value), t->outputs);

@@ -58,17 +58,22 @@ def plans_in(log: str) -> Plans:
     return Plans(*(re.findall(rf"^{start} (.*)", log, re.MULTILINE) for start in starts))
 
 
-def outcomes_in_a_row(device: Device, model: AnyModel, feeds: list[Arrays], **options: Any) -> list:
-    """Each new shape is also planned anew, and the two plans compared. Options are a session's."""
+def in_a_process(device: Device, module: Any, *arguments: Any) -> list:
+    """Each new shape is also planned anew, and the two plans compared."""
     environment = {"PYTHONPATH": ROOT / "python", "FASTINFER_CHECK_PLANS": 1}
     if device.kind == "emulator":
         environment |= {"FASTINFER_CUDA_PATH": EMULATOR, **sanitized_python()}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "case.pickle"
-        path.write_bytes(pickle.dumps((serialized(model), feeds, options)))
-        process = device.execute(sys.executable, program.__file__, path, **environment)
+        path.write_bytes(pickle.dumps(arguments))
+        process = device.execute(sys.executable, module.__file__, path, **environment)
         assert process.returncode == 0, device.log
         return pickle.loads(path.read_bytes())
+
+
+def outcomes_in_a_row(device: Device, model: AnyModel, feeds: list[Arrays], **options: Any) -> list:
+    """Options are a session's."""
+    return in_a_process(device, program, serialized(model), feeds, options)
 
 
 def assert_right_in_a_row(

@@ -36,8 +36,12 @@ def log(_, line):
     print(_c.text(line))
 
 
-if __name__ == "__main__":
+def serve(function) -> None:
     os.environ.pop("LD_PRELOAD", None)  # the emulator's compiler is slow under the sanitizer
     _c.fi_options = functools.partial(_c.fi_options, log=ctypes.cast(log, ctypes.c_void_p))
     path = Path(sys.argv[1])
-    path.write_bytes(pickle.dumps(run_in_a_row(*pickle.loads(path.read_bytes()))))
+    path.write_bytes(pickle.dumps(function(*pickle.loads(path.read_bytes()))))
+
+
+if __name__ == "__main__":
+    serve(run_in_a_row)

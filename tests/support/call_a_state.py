@@ -1,0 +1,26 @@
+"""Makes calls on one state. As a program, it swaps a pickle of arguments for the results, and
+prints the library's log."""
+
+import fastinfer
+from run_in_a_row import serve
+
+
+def call_a_state(model: bytes, calls: list[tuple], options: dict) -> list:
+    """A call is a method's name, of the state or else of its session, and its arguments. Each gives
+    its result, or the message with which it was refused."""
+    session = fastinfer.InferenceSession(model, **options)
+    state = session.create_state()
+
+    def outcome(name, *arguments):
+        try:
+            if name == "profile":
+                return session.profile(*arguments, seconds=1e-6)
+            return getattr(state if hasattr(state, name) else session, name)(*arguments)
+        except (fastinfer.Error, ValueError) as error:
+            return str(error)
+
+    return [outcome(*call) for call in calls]
+
+
+if __name__ == "__main__":
+    serve(call_a_state)
