@@ -7,7 +7,7 @@ enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
                                 fi__size bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
-                       bits, NULL,      false, NULL};
+                       bits, NULL,      false, NULL, 0};
     FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
@@ -52,6 +52,13 @@ void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value) {
 
 void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value) {
     fi__add_field(d, "i64", name, 8, value);
+}
+
+int fi__pass_longs(fi__kernel_desc *d, const char *name, int count) {
+    fi__field *field = fi__add_field(d, "i64", name, 8, fi__fixed(0));
+    field->count = count;
+    d->argument_bytes = field->at + 8 * count;
+    return field->at;
 }
 
 void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value) {
@@ -220,7 +227,7 @@ static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     fi__key key = fi__mix_bytes(fi__mix_string(0, d->name), form, sizeof form);
     key = fi__mix_bytes(key, d->settings.items, (size_t)d->settings.count * sizeof(fi__setting));
     FI__EACH (fi__field, field, d->fields)
-        key = fi__mix(key ^ (uintptr_t)field->name,
+        key = fi__mix((key + (uint64_t)field->count) ^ (uintptr_t)field->name,
                       (uintptr_t)field->type ^ (uint64_t)(uintptr_t)field->prefix << 16);
     return key;
 }
@@ -234,5 +241,8 @@ fi__key fi__complete_desc(fi__kernel_desc *d) {
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    if (!d->reads_table) return key;
+    fi__add_field(d, "const i64 *", "table", 8, fi__fixed(0));
+    FI__EACH (fi__field, field, d->fields) key = fi__mix(key, 1 + fi__is_varying(field));
     return key;
 }

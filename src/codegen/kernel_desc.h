@@ -16,6 +16,7 @@ typedef struct fi__field {
     fi__buffer *buffer;
     bool is_written;
     const fi__memref *memref; /* of a pointer that has a name */
+    int count;                /* of an array's elements; or 0 */
 } fi__field;
 
 typedef struct fi__setting {
@@ -44,6 +45,10 @@ typedef struct fi__kernel_desc {
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
 
+    /* Its code starts with `a = resolved(given)`, which adds to each varying field an entry of the
+       field `table`, unless that is NULL. See tactics/argument_table.c. */
+    bool reads_table;
+
     FI__ARRAY(fi__setting) settings;
     FI__ARRAY(fi__field) fields;
     const char *prefix; /* for the names of the next fields, or NULL */
@@ -58,6 +63,8 @@ static inline void fi__pass_fixed(fi__kernel_desc *d, const char *name, int64_t 
     fi__pass_int(d, name, fi__fixed(value));
 }
 FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value);
+/* Room for an array of them, which the launch fills in. Returns where it starts. */
+FI__LIB int fi__pass_longs(fi__kernel_desc *d, const char *name, int count);
 /* As an `Index`, so the program's `is_wide` must be settled. */
 FI__LIB void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value);
 FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, fi__size divisor);
@@ -68,6 +75,10 @@ FI__LIB void fi__pass_float(fi__kernel_desc *d, const char *name, float value);
 FI__LIB void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type);
 /* Reserves room for a descriptor of the tensor at `memref`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi__memref *memref);
+
+static inline bool fi__is_varying(const fi__field *field) {
+    return !fi__is_fixed(field->bits) || (field->buffer && field->buffer->storage == FI__IN_SLOT);
+}
 
 /* The lanes that an access may touch, or NULL for all. */
 FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);

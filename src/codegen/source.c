@@ -211,9 +211,11 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 static void fi__open_kernel(fi__writer *w) {
     fi__put(
         w,
-        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n"
+        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments @) {\n"
         "    admit_later_kernel();\n",
-        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
+        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name,
+        w->d->reads_table ? "given" : "a");
+    if (w->d->reads_table) fi__put(w, "    const Arguments a = resolved(given);\n");
 }
 
 /* The total of a map or an epilogue, if it has one. Its loop runs only where `is_allowed` holds. */
@@ -312,6 +314,23 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
 }
 
+static void fi__put_field(fi__writer *w, const fi__field *field) {
+    if (field->name) fi__put(w, "@@", field->prefix ? field->prefix : "", field->name);
+    else fi__put(w, "k~", (int)(field - w->d->fields.items));
+}
+
+static void fi__put_resolution(fi__writer *w) {
+    int entry = 0;
+    fi__put(w, "DEVICE Arguments resolved(Arguments a) {\n    if (!a.table) return a;\n");
+    FI__EACH (fi__field, field, w->d->fields) {
+        if (!fi__is_varying(field)) continue;
+        fi__put(w, "    add_entry(a.");
+        fi__put_field(w, field);
+        fi__put(w, ", a.table[~]);\n", entry++);
+    }
+    fi__put(w, "    return a;\n}\n\n");
+}
+
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
@@ -324,13 +343,13 @@ static void fi__put_declarations(fi__writer *w) {
                     setting->name, (int)setting->value);
     }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
-    for (int i = 0; i < d->fields.count; i++) {
-        const fi__field *field = &d->fields.items[i];
-        if (field->name)
-            fi__put(w, "    @ @@;\n", field->type, field->prefix ? field->prefix : "", field->name);
-        else fi__put(w, "    @ k~;\n", field->type, i);
+    FI__EACH (fi__field, field, d->fields) {
+        fi__put(w, "    @ ", field->type);
+        fi__put_field(w, field);
+        fi__put(w, field->count ? "[~];\n" : ";\n", field->count);
     }
     fi__put(w, "};\n\n");
+    if (d->reads_table) fi__put_resolution(w);
 }
 
 const char *fi__kernel_symbol(const fi__kernel_desc *d) {

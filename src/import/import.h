@@ -62,6 +62,12 @@ static inline int fi__next_state_in(const fi__script *script, int slot) {
     return fi__state_in(script, slot - fi__output_slot_count(script));
 }
 
+/* An input or an output, whose address may differ in each run. */
+static inline bool fi__is_callers_slot(const fi__script *script, int slot) {
+    return slot >= 0 && slot < fi__output_slot(script, script->output_count) &&
+           fi__state_in(script, slot) < 0;
+}
+
 /* A decoder with a branch for its first step gives empty tensors for the cross-attention cache. */
 static inline bool fi__keeps_state(const fi__script *script, int state, fi__value next) {
     return fi__is_empty(next) ||

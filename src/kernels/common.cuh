@@ -15,6 +15,14 @@ template <class To, class From> DEVICE To reinterpret(const From &from) {
     return to;
 }
 
+// To an argument's bits; see tactics/argument_table.c.
+template <class T> DEVICE void add_entry(T &argument, i64 entry) {
+    u64 bits = 0;
+    memcpy(&bits, &argument, sizeof argument);
+    bits += entry;
+    memcpy(&argument, &bits, sizeof argument);
+}
+
 // ---- Arithmetic ----
 
 template <class T> DEVICE T widen(T x) { return x; }

@@ -47,7 +47,13 @@ typedef struct fi__launch {
     FI__ARRAY(fi__reference) references;
     FI__ARRAY(fi__size_argument) size_arguments;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
-    bool takes_any_data; /* so it may be timed on scratch memory */
+    /* While planning: the places of the arguments that its kernel can take from the argument table,
+       and that of its pointer to them. */
+    fi__ints table_fields;
+    int table_at;
+    bool reads_table, writes_table;
+    bool allows_spare_blocks; /* past `blocks`, which do nothing */
+    bool takes_any_data;      /* so it may be timed on scratch memory */
     /* It relies on L1, which a multiprocessor cannot resize while another kernel is on it. */
     bool forbids_overlap;
 
@@ -61,6 +67,11 @@ typedef struct fi__launch {
 } fi__launch;
 
 typedef FI__ARRAY(fi__launch) fi__launches;
+
+/* A custom operator's work may be anything, and kernels read the table before they wait. */
+static inline bool fi__may_be_overlapped(const fi__launch *launch) {
+    return !launch->custom && !launch->writes_table;
+}
 
 typedef FI__ARRAY(fi__size *) fi__size_places;
 

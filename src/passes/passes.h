@@ -74,6 +74,9 @@ typedef struct fi__schedule {
 FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
                                     fi_precision precision, const fi__card *card);
 
+/* A model that holds state runs as a loop of short steps, and is planned for that. */
+static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
+
 /* Whether a map repeats this input along some axis. */
 static inline bool fi__broadcasts(fi__value map, fi__value input) {
     for (int axis = 0; axis < fi__rank(map); axis++)

@@ -166,6 +166,8 @@ fi__packing fi__place_buffers(fi__job *job, const fi__launches *launches, size_t
             if (own->base != FI__ARENA_BASE) continue;
             if (own->first < 0) FI__PUSH(job, in_arena, own), own->first = at;
             own->last = at;
+            /* Or its offset would change from step to step. */
+            if (launches->items->writes_table) own->bytes = fi__fixed(own->most_bytes);
         }
     }
     return fi__pack_assignments(job, &in_arena, launches->count);
@@ -183,6 +185,7 @@ static fi__custom *fi__keep_custom(fi__job *job, fi__arena *arena, const fi__cus
 fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch) {
     fi__launch bound = *launch;
     bound.origin = NULL;
+    memset(&bound.table_fields, 0, sizeof bound.table_fields);
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
     FI__KEEP_ITEMS(job, arena, fi__reference, bound.references);
     FI__KEEP_ITEMS(job, arena, fi__size_argument, bound.size_arguments);

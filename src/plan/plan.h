@@ -56,6 +56,7 @@ typedef struct fi__plan {
     fi__domain domain; /* all sizes below are kept in its recording */
     fi__launches launches;
     fi__launch_range ranges[FI__RANGE_COUNT];
+    fi__sizes frozen_sizes; /* with an argument table, those that a graph of the interior holds */
     FI__ARRAY(struct fi__slab *) slabs; /* those that hold its weights */
     fi__size arena_bytes;
     int64_t most_arena_bytes;
@@ -69,6 +70,10 @@ typedef struct fi__plan {
     fi__fates fates;
     FI__ARRAY(fi_stage_info) stages; /* only after a dry run */
 } fi__plan;
+
+static inline bool fi__has_argument_table(const fi__plan *plan) {
+    return plan->launches.count && plan->launches.items->writes_table;
+}
 
 /* A preparation plans for its own sizes alone, and then covers the range between those of all. */
 typedef enum fi__purpose {
@@ -127,6 +132,8 @@ typedef struct fi__instance {
 } fi__instance;
 
 FI__LIB void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan);
+/* Whether they differ only in what goes through an argument table. */
+FI__LIB bool fi__share_graphs(const fi__instance *a, const fi__instance *b);
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__instance *instance);
 /* Puts it on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,

@@ -2,13 +2,23 @@
    that recurs. */
 #include "plan/plan.h"
 
-static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
-    FI__EACH (fi__reference, reference, launch->references) {
-        int slot = reference->base - FI__FIRST_SLOT;
-        bool is_state = fi__state_in(script, slot) >= 0 || fi__next_state_in(script, slot) >= 0;
-        if (slot >= 0 && slot < fi__random_slot(script) && !is_state) return true;
+static bool fi__follows_caller(const fi__script *script, const fi__launch *launch) {
+    FI__EACH (fi__reference, reference, launch->references)
+        if (fi__is_callers_slot(script, reference->base - FI__FIRST_SLOT)) return true;
+    return launch->writes_table;
+}
+
+static void fi__list_frozen_sizes(fi__job *job, fi__plan *plan, const fi__launch_range *range) {
+    fi__table seen = FI__ZERO;
+    for (int at = range->first; at < range->end; at++) {
+        fi__size_places places = fi__sizes_in_launch(job, &plan->launches.items[at]);
+        FI__EACH (fi__size *, size, places) {
+            if (fi__is_fixed(**size)) continue;
+            bool *is_seen = FI__TOUCH(job, bool, seen, fi__mix_size(0, **size));
+            if (!*is_seen) FI__PUSH_IN(job, &plan->memory, plan->frozen_sizes, **size);
+            *is_seen = true;
+        }
     }
-    return false;
 }
 
 static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *range) {
@@ -26,12 +36,20 @@ void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *pl
     fi__launch_range *interior = &plan->ranges[FI__INTERIOR_RANGE];
     plan->ranges[FI__WHOLE_RANGE].end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
-        if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
+        if (fi__follows_caller(script, &plan->launches.items[end - 1])) first = end;
         if (end - first <= interior->end - interior->first) continue;
         interior->first = first;
         interior->end = end;
     }
     for (int i = 0; i < FI__RANGE_COUNT; i++) fi__list_bases(job, plan, &plan->ranges[i]);
+    if (fi__has_argument_table(plan)) fi__list_frozen_sizes(job, plan, interior);
+}
+
+bool fi__share_graphs(const fi__instance *a, const fi__instance *b) {
+    if (a->plan != b->plan || !fi__has_argument_table(a->plan)) return false;
+    FI__EACH (fi__size, size, a->plan->frozen_sizes)
+        if (fi__value_in(a->values, *size) != fi__value_in(b->values, *size)) return false;
+    return true;
 }
 
 static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
@@ -56,10 +74,11 @@ typedef struct fi__bound_launches {
 
 static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
-    /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
+    /* What precedes the first launch may be the user's work, and is left to finish. */
     for (int at = bound->first; at < bound->end; at++)
         fi__try_issuing(job, stream, &bound->items[at], bound->bases, bound->values,
-                        at > bound->first && !bound->items[at - 1].custom, bound->is_refused);
+                        at > bound->first && fi__may_be_overlapped(&bound->items[at - 1]),
+                        bound->is_refused);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
@@ -85,7 +104,8 @@ bool fi__run_instance(fi__job *job, fi__instance *instance, const fi__stream *st
                                launches->count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__RANGE_COUNT && ranges[i].end; i++) {
+    for (int i = fi__has_argument_table(instance->plan);
+         may_replay && i < FI__RANGE_COUNT && ranges[i].end; i++) {
         fi__replay *replay =
             fi__find_replay(&instance->replays[i], &ranges[i], stream->device, bases);
         if (!replay) continue;

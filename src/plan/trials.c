@@ -107,7 +107,8 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
     const fi__trial *trial = (const fi__trial *)data;
     for (int repeat = 0; repeat < trial->repeats; repeat++)
         FI__EACH (fi__launch, launch, trial->launches)
-            fi__issue(job, stream, launch, trial->bases, NULL, true);
+            fi__issue(job, stream, launch, trial->bases, NULL,
+                      launch == trial->launches.items || fi__may_be_overlapped(launch - 1));
 }
 
 /* Runs each product once, since cuBLASLt loads a kernel on first use, which cannot be captured. */

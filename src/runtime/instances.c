@@ -94,6 +94,19 @@ static void fi__make_room_for_instance(fi__job *job, fi_context *context, bool i
     fi__evict_instance(job, context, victim);
 }
 
+/* From the step before, which then goes. */
+static void fi__inherit_graphs(fi_context *context, fi__instance *heir) {
+    if (!fi__has_argument_table(heir->plan)) return;
+    for (int at = context->instances.count - context->latest_instances - 1; at >= 0; at--) {
+        fi__instance *other = &context->instances.items[at]->instance;
+        if (!fi__share_graphs(heir, other)) continue;
+        memcpy(heir->replays, other->replays, sizeof heir->replays);
+        memset(other->replays, 0, sizeof other->replays);
+        fi__drop_instance(context, at);
+        return;
+    }
+}
+
 static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site, fi__key key) {
     fi_context *context = site->request->context;
     fi__forbid_capture(job, &context->stream, "a new shape cannot be planned");
@@ -112,6 +125,7 @@ static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site,
     cached->calls = 1;
     cached->instance.plan = shared->plan;
     memcpy(cached->instance.values, context->values.items, (size_t)count * sizeof(int64_t));
+    fi__inherit_graphs(context, &cached->instance);
     return cached;
 }
 

@@ -230,12 +230,14 @@ static fi__laps fi__time_serially(fi__job *job, const fi_context *context,
 }
 
 /* An event costs as much as a small launch. The cost is measured on a row of copies of the
-   shortest, and never taken from the whole replay, which is thus a check on the sum. */
+   shortest, and never taken from the whole replay, which is thus a check on the sum. Out of its
+   turn, a launch would find no argument table. */
 static double fi__event_ms(fi__job *job, const fi_context *context, const fi__launch_list *launches,
                            const fi__samples *laps, int rounds) {
     int shortest = 0;
     for (int at = 0; at < laps->count; at++)
-        if (laps->items[at] < laps->items[shortest]) shortest = at;
+        if (laps->items[at] < laps->items[shortest] && !launches->items[at]->reads_table)
+            shortest = at;
     fi__launch_list row = FI__ZERO;
     while (row.count < FI__COPIES_IN_A_ROW) FI__PUSH(job, row, launches->items[shortest]);
     fi__laps copies = fi__time_serially(job, context, &row, rounds);

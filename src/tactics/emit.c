@@ -69,6 +69,8 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
                            fi__size blocks) {
     if (fi__guard_above(blocks, INT32_MAX))
         fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
+    if (desc->skeleton == FI__MAP_SKELETON || desc->skeleton == FI__REDUCE_SKELETON)
+        desc->reads_table = fi__runs_in_steps(l->schedule);
     fi__launch launch = FI__ZERO;
     launch.kernel = fi__kernel_for(l, desc);
     launch.blocks = blocks;
@@ -77,6 +79,12 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
     launch.argument_bytes = (size_t)fi__round_up(desc->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
     FI__EACH (fi__field, field, desc->fields) fi__add_argument(l->job, &launch, field);
+    FI__EACH (fi__field, field, desc->fields) {
+        if (desc->reads_table && fi__is_varying(field))
+            FI__PUSH(l->job, launch.table_fields, field->at);
+        launch.table_at = field->at;
+    }
+    launch.allows_spare_blocks = desc->skeleton == FI__MAP_SKELETON;
     launch.origin = desc->program->origin;
     launch.tactic = tactic;
     launch.takes_any_data = desc->skeleton != FI__PLAIN_SKELETON;

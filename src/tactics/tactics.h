@@ -125,6 +125,11 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
     return &l->launches.items[l->launches.count - 1];
 }
 
+/* ---- argument_table.c ---- */
+
+/* Moves to a table what varies in the launches that can read one, and puts its writers first. */
+FI__LIB void fi__pass_through_table(fi__lowering *l);
+
 /* ---- taps.c ---- */
 
 /* Over the input channels of a group, and the taps. */

@@ -58,6 +58,11 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 bool idle_takes_any_pointer;
 int64_t idle_readback;
 
+/* And may read this, which counts those that are captured too. */
+int64_t idle_kernels;
+
+int cuLaunchKernelEx(void) { return __atomic_fetch_add(&idle_kernels, 1, __ATOMIC_RELAXED), 0; }
+
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size) {
     if ((uintptr_t)from < FIRST_DEVICE_ADDRESS) memcpy(to, from, size);
     else if (idle_readback && size <= sizeof idle_readback) memcpy(to, &idle_readback, size);

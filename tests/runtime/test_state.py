@@ -167,6 +167,14 @@ def test_a_step_writes_only_what_is_new(gpu):
     assert sum(launch.bytes for launch in profile.launches) < 1.1 * feed[KEYS].nbytes
 
 
+def test_one_graph_serves_the_steps():
+    """Only the launch that passes on their lengths is issued by itself."""
+    steps = [step() for _ in range(50)]
+    calls = [step(1, 130), *steps[:5], ("idle_kernels",), *steps, ("idle_kernels",)]
+    outcomes = outcomes_of(idle_device(), running_sum().model, calls)
+    assert outcomes[-1] - outcomes[6] == len(steps)
+
+
 def test_other_calls_leave_the_state_alone(device):
     feed = {"x": noise(1, 2, 1, 4)}
     ends = feed | {KEYS: (1, 2, 1, 4)}, feed | {KEYS: (1, 2, 9, 4)}
