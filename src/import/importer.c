@@ -37,7 +37,7 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
         (int)((im->position + (int64_t)im->repeats * im->script->step_count) % INT32_MAX);
     call.opset = step->opset;
     call.variant = row->variant;
-    call.input_count = step->input_count;
+    call.input_count = FI__MIN(step->input_count, row->max_inputs);
     call.output_count = FI__MIN(step->output_count, row->max_outputs);
     int most_outputs = row->max_outputs == FI__VARIADIC ? call.output_count + 1 : row->max_outputs;
     call.in = FI__NEW(im->job, fi__value,

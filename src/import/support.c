@@ -114,7 +114,7 @@ static void fi__check_required_attributes(fi__job *job, const fi__step *step) {
 static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
     const fi__operator *row = step->row;
     const onnx_node *node = step->node;
-    if (node->input_count > row->max_inputs)
+    if (node->input_count > row->max_inputs && !*node->domain)
         fi__fail(job, FI_ERROR_MODEL, "it has %d inputs, but takes at most %d", node->input_count,
                  row->max_inputs);
     int required = row->min_inputs;
@@ -139,6 +139,20 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
+/* Outside ONNX's domain an operator may gain inputs and outputs with no new version, so one that we
+   do not know is no fault of the file. */
+static const char *fi__unknown_operand(fi__job *job, const fi__step *step) {
+    const onnx_node *node = step->node;
+    if (!*node->domain) return NULL;
+    for (int i = step->row->max_inputs; i < node->input_count; i++)
+        if (step->inputs[i] != FI__OMITTED)
+            return fi__format(job, "input %d, \"%.60s\"", i + 1, node->inputs[i]);
+    for (int i = step->row->max_outputs; i < node->output_count; i++)
+        if (step->outputs[i] != FI__OMITTED)
+            return fi__format(job, "output %d, \"%.60s\"", i + 1, node->outputs[i]);
+    return NULL;
+}
+
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
@@ -153,6 +167,8 @@ static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const
         const char *detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
         if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
     }
+    const char *unknown = fi__unknown_operand(job, step);
+    if (unknown) return fi__format(job, "%s with %s", node->op_type, unknown);
     const char *obstacle = fi__operand_obstacle(job, names, step);
     if (obstacle) return obstacle;
     fi__check_required_attributes(job, step);

@@ -22,6 +22,10 @@ Most are retired from ONNX or are ONNX Runtime's own. `EfficientNMS_TRT` is Tens
 may be in any domain. Like the plugin, it considers the 5,000 best scores of each image, and pads
 its results with zeros.
 
+It runs {contrib} float operators of ONNX Runtime's `com.microsoft` domain, which its optimisers and
+onnxruntime-genai's builder write. The table at the end lists them, and
+[Limits](limits.md#onnx-runtimes-operators) says where they differ from ONNX Runtime's.
+
 Loading checks every node that an output depends on. If any cannot run, it fails with one message
 that counts each missing operator and then names the nodes; if they do not all fit, `--verbose` or
 the log has the rest. You can supply one as a [custom operator](api.md#custom-operators). Nothing
@@ -109,12 +113,14 @@ def page() -> str:
         if len(nodes := cases[name].model.graph.node) == 1:
             verdicts[nodes[0].op_type].append(not refusal)
     defined = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    contrib = {name for name in rows if name.startswith("com.microsoft.")}
     reasons = {name: " ".join(judge.__doc__.split()) for name, judge in OTHER_JUDGES.items()}
     return PAGE.format(
         supported=len(defined & rows.keys()),
         defined=len(defined),
         missing=", ".join(sorted(defined - rows.keys())),
-        others=", ".join(sorted(rows.keys() - defined)),
+        others=", ".join(sorted(rows.keys() - defined - contrib)),
+        contrib=len(contrib),
         opset=onnx.defs.onnx_opset_version(),
         version=onnx.__version__,
         counted=len(results),

@@ -1,5 +1,7 @@
 /* Activations that take more than one op. */
-#include "import/operators/operator.h"
+#include "import/operators/activations.h"
+
+#include "base/text.h"
 
 #include <math.h>
 
@@ -67,10 +69,12 @@ static fi__value fi__import_hard_swish(fi__graph *g, const fi__onnx_call *call) 
     return fi__mul(g, call->in[0], fi__hard_sigmoid(g, call->in[0], 1.0 / 6, 0.5));
 }
 
-static fi__value fi__import_swish(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    double alpha = fi__float_attribute(call, "alpha", 1);
+fi__value fi__swish(fi__graph *g, fi__value x, double alpha) {
     return fi__mul(g, x, fi__unary(g, FI__SIGMOID, fi__times(g, x, alpha)));
+}
+
+static fi__value fi__import_swish(fi__graph *g, const fi__onnx_call *call) {
+    return fi__swish(g, call->in[0], fi__float_attribute(call, "alpha", 1));
 }
 
 static fi__value fi__import_swiglu(fi__graph *g, const fi__onnx_call *call) {
@@ -81,7 +85,7 @@ static fi__value fi__import_softsign(fi__graph *g, const fi__onnx_call *call) {
     return fi__div(g, call->in[0], fi__plus(g, fi__abs(g, call->in[0]), 1));
 }
 
-static fi__value fi__softplus(fi__graph *g, fi__value x) {
+fi__value fi__softplus(fi__graph *g, fi__value x) {
     /* exp(x) overflows above 88; this form never exceeds exp(0). */
     fi__value decay = fi__exp(g, fi__neg(g, fi__abs(g, x)));
     fi__value tail = fi__log1p(g, decay);
@@ -112,16 +116,38 @@ static fi__value fi__import_scale(fi__graph *g, const fi__onnx_call *call) {
     return fi__times(g, call->in[0], fi__float_attribute(call, "scale", 1));
 }
 
-static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
+fi__value fi__gelu(fi__graph *g, fi__value input, bool by_tanh) {
     const double pi = 3.141592653589793;
-    fi__value x = fi__widened(g, call->in[0]), curve;
-    if (fi__attribute_is(call, "approximate", "tanh")) {
+    fi__value x = fi__widened(g, input), curve;
+    if (by_tanh) {
         fi__value cubic = fi__add(g, x, fi__times(g, fi__power(g, x, 3), 0.044715));
         curve = fi__unary(g, FI__TANH, fi__times(g, cubic, sqrt(2 / pi)));
     } else {
         curve = fi__unary(g, FI__ERF, fi__times(g, x, sqrt(0.5)));
     }
-    return fi__cast(g, fi__mul(g, fi__times(g, x, 0.5), fi__plus(g, curve, 1)), call->in[0]->type);
+    return fi__cast(g, fi__mul(g, fi__times(g, x, 0.5), fi__plus(g, curve, 1)), input->type);
+}
+
+static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
+    return fi__gelu(g, call->in[0], fi__attribute_is(call, "approximate", "tanh"));
+}
+
+fi__value fi__activate(fi__graph *g, const fi__onnx_call *call, const char *name,
+                       const fi__activation_parameters *parameters, fi__value x) {
+    static const char *const names[] = {"alpha", "beta", "gamma"};
+    if (fi__equal_strings(name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
+    if (fi__equal_strings(name, "Tanh")) return fi__unary(g, FI__TANH, x);
+    onnx_attribute attributes[FI__COUNT(names)] = {FI__ZERO};
+    onnx_node node = FI__ZERO;
+    node.attributes = attributes;
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        if (!parameters->items[i]) continue;
+        attributes[node.attribute_count].name = names[i];
+        attributes[node.attribute_count++].floats = parameters->items[i];
+    }
+    fi__onnx_call own = *call;
+    own.node = &node;
+    return fi__lower_on(g, own, fi__activation_operators, name, x, NULL);
 }
 
 static const fi__operator fi__activation_rows[] = {

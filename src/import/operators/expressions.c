@@ -118,6 +118,15 @@ fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
     return fi__swap_axes(g, x, fi__rank(x) - 2, fi__rank(x) - 1);
 }
 
+fi__value fi__move_axis(fi__graph *g, fi__value x, int from, int to) {
+    int order[FI_MAX_RANK];
+    for (int axis = 0, other = 0; axis < FI_MAX_RANK; axis++) {
+        other += other == from;
+        order[axis] = axis == to ? from : other++;
+    }
+    return fi__transpose(g, x, order);
+}
+
 fi__value fi__repeat(fi__graph *g, fi__value x, const fi__size *counts, bool each_element) {
     fi__size now[FI_MAX_RANK] = {FI__ZERO}, later[FI_MAX_RANK] = {FI__ZERO};
     int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */

@@ -138,6 +138,8 @@ FI__LIB fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, 
 FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
+/* The other axes keep their order. */
+FI__LIB fi__value fi__move_axis(fi__graph *g, fi__value x, int from, int to);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const fi__size *counts, bool each_element);
 

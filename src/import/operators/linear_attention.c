@@ -3,6 +3,7 @@
    and a parallel prefix scan of those maps gives the state before each, in O(log length) nodes.
 
    Tensors here are [batch and key head, chunk, row, column]. */
+#include "import/operators/activations.h"
 #include "import/operators/transformers.h"
 
 #include <math.h>
@@ -240,10 +241,9 @@ static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__v
     return c;
 }
 
-static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
-    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"),
-              past = call->in[FI__PAST_STATE];
-    fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
+static fi__value fi__linear_attention(fi__graph *g, const fi__onnx_call *call, fi__value q,
+                                      fi__value k) {
+    fi__value past = call->in[FI__PAST_STATE];
     fi__value v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
     fi__size batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2);
     fi__size keys[] = {batch, heads, tokens, fi__dim(q, 3)};
@@ -273,9 +273,58 @@ static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *
     return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
 }
 
+static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads");
+    return fi__linear_attention(g, call, q, fi__split_heads(g, call, FI__KEYS, "kv_num_heads"));
+}
+
+/* `x` with each head repeated to make `heads`, if it has a fraction of those. */
+static fi__value fi__with_repeated_heads(fi__graph *g, fi__value x, fi__size heads) {
+    if (!fi__guard_multiple(heads, fi__dim(x, 1))) return x;
+    fi__size one = fi__fixed(1), counts[] = {one, fi__size_div(heads, fi__dim(x, 1)), one, one};
+    return fi__repeat(g, x, counts, true);
+}
+
+/* In ONNX Runtime's, several heads of values may share their queries and their keys. */
+static fi__value fi__import_contrib_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"), k = call->in[FI__KEYS];
+    fi__size heads = fi__fixed(fi__int_attribute(call, "kv_num_heads", 1));
+    k = fi__as_heads(g, call, FI__KEYS, k, "its width over a query's",
+                     fi__size_div(fi__last_dim(call, k), fi__dim(q, 3)));
+    k = fi__with_repeated_heads(g, k, heads);
+    FI__REQUIRE(call, fi__guard_equal(fi__dim(k, 1), heads),
+                "%lld heads of values cannot share %lld of keys", (long long)heads.value,
+                (long long)fi__actual_dim(k, 1));
+    return fi__linear_attention(g, call, fi__with_repeated_heads(g, q, heads), k);
+}
+
+/* The decay and the update rate of a gated DeltaNet, from their projections. */
+static fi__value fi__import_linear_attention_gate(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], rate = call->in[3];
+    fi__size heads = fi__last_dim(call, x);
+    FI__REQUIRE(call, rate || !fi__gives_output(call, 1), "output \"beta\" needs input \"b\"");
+    if (rate) {
+        fi__require_sizes(call, 3, rate, fi__rank(x), x->shape.dims);
+        call->out[1] = fi__unary(g, FI__SIGMOID, rate);
+    }
+    fi__value step = fi__add(g, fi__widened(g, x), fi__vector_input(call, 1, heads));
+    fi__value decay = fi__mul(g, fi__softplus(g, step), fi__vector_input(call, 2, heads));
+    return fi__cast(g, decay, x->type);
+}
+
+#define FI__LINEAR_ATTENTION_ATTRIBUTES                                                            \
+    "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "                             \
+    "update_rule=linear|gated|delta|gated_delta"
+
 static const fi__operator fi__linear_attention_rows[] = {
     {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
-     "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
-     "update_rule=linear|gated|delta|gated_delta"},
+     FI__LINEAR_ATTENTION_ATTRIBUTES},
 };
 FI__DEFINE_FAMILY(fi__linear_attention_operators, fi__linear_attention_rows)
+
+static const fi__operator fi__contrib_linear_attention_rows[] = {
+    {"LinearAttention", fi__import_contrib_linear_attention, 0, 1, 3, 6, 2, 0,
+     FI__LINEAR_ATTENTION_ATTRIBUTES " state_window=0"},
+    {"LinearAttentionGate", fi__import_linear_attention_gate, 0, 1, 3, 4, 2, 0, ""},
+};
+FI__DEFINE_FAMILY(fi__contrib_linear_attention_operators, fi__contrib_linear_attention_rows)

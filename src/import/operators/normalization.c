@@ -1,5 +1,5 @@
 /* BatchNorm, LayerNorm and their like. Each widens its input, and narrows only its result. */
-#include "import/operators/operator.h"
+#include "import/operators/normalization.h"
 
 #include "import/operators/windows.h"
 
@@ -41,20 +41,32 @@ static fi__value fi__channel_affine(fi__graph *g, const fi__onnx_call *call, fi_
     return fi__scale_and_shift(g, x, scale, fi__norm_parameter(g, call, 2, fi__dim(x, 1), x->type));
 }
 
-static fi__value fi__inverse_deviation(fi__graph *g, const fi__onnx_call *call,
-                                       fi__value variance) {
-    return fi__power(g, fi__plus(g, variance, fi__float_attribute(call, "epsilon", 1e-5f)), -0.5);
+static double fi__epsilon(const fi__onnx_call *call) {
+    return fi__float_attribute(call, "epsilon", 1e-5f);
 }
 
-static fi__value fi__inverse_rms(fi__graph *g, const fi__onnx_call *call, fi__value x,
-                                 unsigned axes) {
-    return fi__inverse_deviation(g, call, fi__mean_over(g, fi__mul(g, x, x), axes));
+static fi__value fi__inverse_deviation(fi__graph *g, fi__value variance, double epsilon) {
+    return fi__power(g, fi__plus(g, variance, epsilon), -0.5);
+}
+
+fi__normalized fi__normalize(fi__graph *g, fi__value x, const fi__norm_rule *norm) {
+    fi__normalized n = FI__ZERO;
+    if (norm->centres) {
+        n.mean = fi__mean_over(g, x, norm->axes);
+        x = fi__sub(g, x, n.mean);
+    }
+    fi__value variance = fi__mean_over(g, fi__mul(g, x, x), norm->axes);
+    n.inverse = fi__inverse_deviation(g, variance, norm->epsilon);
+    n.y = fi__mul(g, x, n.inverse);
+    if (norm->scale) n.y = fi__mul(g, n.y, fi__cast(g, norm->scale, x->type));
+    if (norm->bias) n.y = fi__add(g, n.y, fi__cast(g, norm->bias, x->type));
+    return n;
 }
 
 static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__value x,
                                  unsigned axes) {
-    fi__value centred = fi__sub(g, x, fi__mean_over(g, x, axes));
-    return fi__mul(g, centred, fi__inverse_rms(g, call, centred, axes));
+    fi__norm_rule norm = {axes, fi__epsilon(call), true, NULL, NULL};
+    return fi__normalize(g, x, &norm).y;
 }
 
 static void fi__set_running_statistic(fi__graph *g, const fi__onnx_call *call, int output,
@@ -93,7 +105,7 @@ static fi__value fi__standardize_batch(fi__graph *g, const fi__onnx_call *call, 
     unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
     fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
     fi__value variance = fi__mean_over(g, fi__mul(g, centred, centred), axes);
-    fi__value inverse = fi__inverse_deviation(g, call, variance);
+    fi__value inverse = fi__inverse_deviation(g, variance, fi__epsilon(call));
     fi__set_running_statistic(g, call, 1, mean);
     fi__set_running_statistic(g, call, 2, variance);
     if (call->output_count > 3) {
@@ -111,7 +123,7 @@ static fi__value fi__apply_known_statistics(fi__graph *g, const fi__onnx_call *c
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
-    scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
+    scale = fi__mul(g, scale, fi__inverse_deviation(g, variance, fi__epsilon(call)));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
     return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
 }
@@ -133,11 +145,10 @@ static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *cal
     return fi__cast(g, fi__channel_affine(g, call, y), call->in[0]->type);
 }
 
-static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call);
-    fi__require_channels(call);
+fi__value fi__group_norm(fi__graph *g, const fi__onnx_call *call, fi__value x, int64_t count,
+                         bool scales_groups) {
     int rank = fi__rank(x);
-    fi__size groups = fi__fixed(fi__int_attribute(call, "num_groups", 1));
+    fi__size groups = fi__fixed(count);
     FI__REQUIRE(call, fi__guard_multiple(fi__dim(x, 1), groups),
                 "%lld channels do not make %lld groups", (long long)fi__dim(x, 1).value,
                 (long long)groups.value);
@@ -145,9 +156,14 @@ static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__shape grouped = fi__make_shape(g->job, 3, leading);
     for (int axis = 2; axis < rank; axis++) fi__append_dim(g->job, &grouped, fi__dim(x, axis));
     fi__value y = fi__standardize(g, call, fi__reshape(g, x, &grouped), fi__axes_from(2, rank + 1));
-    /* Before opset 21, scale and bias are given for each group, not for each channel. */
-    if (call->opset >= 21) y = fi__reshape(g, y, &x->shape);
-    y = fi__reshape(g, fi__channel_affine(g, call, y), &x->shape);
+    if (!scales_groups) y = fi__reshape(g, y, &x->shape);
+    return fi__reshape(g, fi__channel_affine(g, call, y), &x->shape);
+}
+
+static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_channels(call);
+    fi__value y = fi__group_norm(g, call, fi__stashed_input(g, call),
+                                 fi__int_attribute(call, "num_groups", 1), call->opset < 21);
     return fi__cast(g, y, call->in[0]->type);
 }
 
@@ -157,23 +173,19 @@ static unsigned fi__trailing_axes(const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call);
-    unsigned axes = fi__trailing_axes(call);
-    fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
-    fi__value inverse = fi__inverse_rms(g, call, centred, axes);
-    call->out[1] = fi__cast(g, mean, fi__stash_type(call));
-    call->out[2] = fi__cast(g, inverse, fi__stash_type(call));
-    fi__value y = fi__mul(g, fi__mul(g, centred, inverse), fi__cast(g, call->in[1], x->type));
-    if (call->in[2]) y = fi__add(g, y, fi__cast(g, call->in[2], x->type));
-    return fi__cast(g, y, call->in[0]->type);
+    fi__norm_rule norm = {fi__trailing_axes(call), fi__epsilon(call), true, call->in[1],
+                          call->in[2]};
+    fi__normalized n = fi__normalize(g, fi__stashed_input(g, call), &norm);
+    call->out[1] = fi__cast(g, n.mean, fi__stash_type(call));
+    call->out[2] = fi__cast(g, n.inverse, fi__stash_type(call));
+    return fi__cast(g, n.y, call->in[0]->type);
 }
 
 static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call), scale = call->in[1];
-    fi__value inverse = fi__inverse_rms(g, call, x, fi__trailing_axes(call));
-    if (call->output_count > 1) call->out[1] = fi__cast(g, inverse, fi__stash_type(call));
-    fi__value y = fi__mul(g, x, inverse);
-    return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
+    fi__norm_rule norm = {fi__trailing_axes(call), fi__epsilon(call), false, call->in[1], NULL};
+    fi__normalized n = fi__normalize(g, fi__stashed_input(g, call), &norm);
+    if (call->output_count > 1) call->out[1] = fi__cast(g, n.inverse, fi__stash_type(call));
+    return fi__cast(g, n.y, norm.scale->type);
 }
 
 /* By default, the axes of a batch of images other than the channels. */

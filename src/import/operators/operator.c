@@ -40,6 +40,33 @@ void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits, const
                 fi_type_name(x->type), fi__dims_text(call, x), wanted);
 }
 
+void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                       const fi__size *dims) {
+    fi__shape expected = fi__make_shape(call->job, rank, dims);
+    FI__REQUIRE(call, fi__guard_same_shape(&x->shape, &expected),
+                "input \"%s\" comes to %s, not %s", call->node->inputs[input],
+                fi__dims_text(call, x), fi__shape_text(call->job, &expected));
+}
+
+fi__value fi__vector_input(const fi__onnx_call *call, int input, fi__size length) {
+    fi__value x = call->in[input];
+    if (x) fi__require_sizes(call, input, x, 1, &length);
+    return x;
+}
+
+fi__value fi__integer_input(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, x->type == FI_I32 || x->type == FI_I64,
+                "input \"%s\" is %s, not int32 or int64", call->node->inputs[input],
+                fi_type_name(x->type));
+    return fi__cast(g, x, FI_I64);
+}
+
+fi__size fi__last_dim(const fi__onnx_call *call, fi__value x) {
+    fi__require_floats(call, x, fi__rank(x) > 0, "rows of floats");
+    return fi__dim(x, fi__rank(x) - 1);
+}
+
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
 bool fi__is_annotation(const onnx_attribute *attribute) {
@@ -194,4 +221,12 @@ fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *fami
         if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
     }
     fi__fail(g->job, FI_ERROR_INTERNAL, "%s is not in its family", name);
+}
+
+fi__value fi__lower_on(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                       const char *name, fi__value a, fi__value b) {
+    fi__value inputs[] = {a, b, NULL};
+    call.in = inputs;
+    call.input_count = b ? 2 : 1;
+    return fi__lower_as(g, call, family, name);
 }

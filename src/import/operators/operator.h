@@ -56,20 +56,31 @@ typedef struct fi__operator {
 
 /* TensorRT finds a plugin by its name alone, so exporters put one in any domain. */
 #define FI__ANY_DOMAIN NULL
+/* ONNX Runtime's "contrib" operators. They stay at version 1 while they gain inputs. */
+#define FI__CONTRIB "com.microsoft"
 
 /* To add one, end its file with FI__DEFINE_FAMILY and give it a line here. "" is ONNX's domain. */
 #define FI__FAMILIES(X)                                                                            \
     X(fi__activation_operators, "")                                                                \
     X(fi__arithmetic_operators, "")                                                                \
+    X(fi__contrib_causal_conv_operators, FI__CONTRIB)                                              \
+    X(fi__contrib_linear_attention_operators, FI__CONTRIB)                                         \
+    X(fi__contrib_rotary_operators, FI__CONTRIB)                                                   \
     X(fi__control_operators, "")                                                                   \
     X(fi__detection_operators, FI__ANY_DOMAIN)                                                     \
+    X(fi__fused_activation_operators, FI__CONTRIB)                                                 \
+    X(fi__fused_norm_operators, FI__CONTRIB)                                                       \
+    X(fi__fused_product_operators, FI__CONTRIB)                                                    \
     X(fi__generator_operators, "")                                                                 \
+    X(fi__group_query_operators, FI__CONTRIB)                                                      \
     X(fi__linear_attention_operators, "")                                                          \
     X(fi__loss_operators, "")                                                                      \
+    X(fi__multi_head_operators, FI__CONTRIB)                                                       \
     X(fi__ngram_operators, "")                                                                     \
     X(fi__normalization_operators, "")                                                             \
     X(fi__ordering_operators, "")                                                                  \
     X(fi__pooling_operators, "")                                                                   \
+    X(fi__position_bias_operators, FI__CONTRIB)                                                    \
     X(fi__product_operators, "")                                                                   \
     X(fi__quantization_operators, "")                                                              \
     X(fi__random_operators, "")                                                                    \
@@ -77,6 +88,7 @@ typedef struct fi__operator {
     X(fi__reduction_operators, "")                                                                 \
     X(fi__region_operators, "")                                                                    \
     X(fi__resize_operators, "")                                                                    \
+    X(fi__rotary_operators, "")                                                                    \
     X(fi__sampling_operators, "")                                                                  \
     X(fi__selection_operators, "")                                                                 \
     X(fi__sequence_operators, "")                                                                  \
@@ -104,6 +116,9 @@ FI__LIB const fi__family *fi__operator_family(int number);
 /* What the first row of that name in `family` makes of this call. */
 FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
                                const char *name);
+/* The same with `a`, and `b` unless it is NULL, as the only inputs. */
+FI__LIB fi__value fi__lower_on(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                               const char *name, fi__value a, fi__value b);
 
 /* ---- bindings.c ---- */
 
@@ -129,9 +144,22 @@ FI__LIB void fi__require_entries(const fi__onnx_call *call, const char *name, in
 /* The same unless the input `x` is of floats and `fits`. `wanted` is such as "rows of floats". */
 FI__LIB void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits,
                                 const char *wanted);
+/* The same unless `x`, which is or comes from an input, has these sizes. */
+FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                               const fi__size *dims);
+/* An input that must have one axis, of `length`. NULL if it is left out. */
+FI__LIB fi__value fi__vector_input(const fi__onnx_call *call, int input, fi__size length);
+/* An input that must be int32 or int64, as int64. */
+FI__LIB fi__value fi__integer_input(fi__graph *g, const fi__onnx_call *call, int input);
+/* The length of the rows of `x`, which must be of floats. */
+FI__LIB fi__size fi__last_dim(const fi__onnx_call *call, fi__value x);
 /* Such as "1x3x8", for a message. */
 static inline const char *fi__dims_text(const fi__onnx_call *call, fi__value x) {
     return fi__shape_text(call->job, &x->shape);
+}
+
+static inline bool fi__gives_output(const fi__onnx_call *call, int output) {
+    return output < call->output_count && *call->node->outputs[output];
 }
 
 typedef struct fi__integers {

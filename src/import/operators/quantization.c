@@ -178,12 +178,8 @@ static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *
 /* What Conv or MatMul, with this node's attributes, makes of `a` and `b`. */
 static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
                                    fi__value b) {
-    fi__value inputs[] = {a, b, NULL};
-    fi__onnx_call plain = *call;
-    plain.in = inputs;
-    plain.input_count = 2;
-    return call->variant ? fi__lower_as(g, plain, fi__window_operators, "Conv")
-                         : fi__lower_as(g, plain, fi__product_operators, "MatMul");
+    return call->variant ? fi__lower_on(g, *call, fi__window_operators, "Conv", a, b)
+                         : fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
 }
 
 /* A parameter of the left or right operand `x` may vary along the axes that are not summed. */

@@ -1,7 +1,7 @@
 /* RNN, GRU and LSTM. One product gives the input's share of every step. Small layers of the usual
    kind then take all their steps in one kernel; any other is unrolled, a product and a map to a
    step, which suits the tensor cores. */
-#include "import/operators/operator.h"
+#include "import/operators/activations.h"
 
 #include "base/text.h"
 
@@ -20,8 +20,7 @@ typedef struct fi__gate_kind {
 /* An activation, with the alpha and beta that the node gives it. Its operator has the defaults. */
 typedef struct fi__gate_function {
     fi__gate_kind kind;
-    onnx_attribute attributes[2];
-    int attribute_count;
+    fi__activation_parameters parameters;
 } fi__gate_function;
 
 typedef struct fi__layer {
@@ -43,16 +42,7 @@ typedef struct fi__layer {
 
 static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_function *f,
                                          fi__value x) {
-    fi__graph *g = layer->g;
-    if (fi__equal_strings(f->kind.name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
-    if (fi__equal_strings(f->kind.name, "Tanh")) return fi__unary(g, FI__TANH, x);
-    onnx_node node = FI__ZERO;
-    node.attributes = f->attributes;
-    node.attribute_count = f->attribute_count;
-    fi__onnx_call call = *layer->call;
-    call.node = &node;
-    call.in = &x;
-    return fi__lower_as(g, call, fi__activation_operators, f->kind.name);
+    return fi__activate(layer->g, layer->call, f->kind.name, &f->parameters, x);
 }
 
 /* Some converters write "sigmoid". */
@@ -88,8 +78,7 @@ static bool fi__read_gate_functions(fi__layer *layer) {
         f->kind = fi__gate_kind_named(call, names ? names->strings[i].data : usual);
         for (int k = 0; k < FI__MIN(f->kind.parameters, FI__COUNT(lists)); k++) {
             if (!lists[k] || taken[k] == lists[k]->count) continue;
-            f->attributes[f->attribute_count].name = k ? "beta" : "alpha";
-            f->attributes[f->attribute_count++].floats = &lists[k]->floats[taken[k]++];
+            f->parameters.items[k] = &lists[k]->floats[taken[k]++];
         }
         are_defaults &= fi__equal_strings(f->kind.name, usual);
     }
