@@ -3,7 +3,7 @@
 # make install   the headers, a shared library and the program, in PREFIX
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
-# make test-zoo, make test-published, make test-optimum  models from other libraries; they need PyTorch
+# make test-zoo, test-published, test-optimum, test-optimized  models from other libraries; they need PyTorch
 # make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU

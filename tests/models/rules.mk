@@ -1,11 +1,19 @@
-# Whisper under optimum, with fastinfer's sessions in the place of ONNX Runtime's. Needs espeak-ng.
+# optimum and onnxruntime-genai each get a folder, since they need different versions of transformers.
 
-.PHONY: test-optimum
+.PHONY: test-optimum test-optimized
 
-build/optimum/optimum.txt: tests/models/optimum.txt | $(call python_tools,bench)
+build/optimum/optimum.txt: tests/models/optimum.txt
+build/genai/genai.txt: tests/models/genai.txt
+build/optimum/optimum.txt build/genai/genai.txt: | $(call python_tools,bench)
 	rm -rf $(@D)
 	$(PYTHON) -m pip install --no-deps --target $(@D) -r $< && cp $< $@
 
+# Whisper under optimum, with fastinfer's sessions in the place of ONNX Runtime's. Needs espeak-ng.
 test-optimum: python/fastinfer/libfastinfer.so build/optimum/optimum.txt
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/optimum \
 	$(PYTHON) -m pytest tests/models/test_optimum.py $(PYTEST_ARGS)
+
+# Published models as ONNX Runtime's tools rewrite them. One that cannot be made fails its own tests.
+test-optimized: build/fastinfer build/optimum/optimum.txt build/genai/genai.txt
+	-PYTHONPATH=build/optimum $(PYTHON) -m bench.zoo.optimized
+	$(PYTHON) -m pytest tests/models/test_optimized.py $(PYTEST_ARGS)

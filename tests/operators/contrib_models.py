@@ -61,6 +61,12 @@ def assert_random_nodes_agree(device: Device, case: Case, nodes: int) -> None:
         assert_close(device.run(model, "--noTF32"), model.expected or oracle(model))
 
 
+def refusal_of(device: Device, operator: str, inputs: list, options: dict) -> str:
+    model = Contrib()
+    model.case(operator, *inputs, **options)
+    return device.refusal(model)
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from contrib_models import Contrib, assert_random_nodes_agree, fused, plain, sigmoid
+from command_line import waits_in
+from contrib_models import Contrib, assert_random_nodes_agree, fused, plain, refusal_of, sigmoid
 from harness import assert_close, assert_l2, oracle
 from many_shapes import assert_right_in_a_row, feeds_at, varying
+from onnx import helper
 
 GQA, MHA = "GroupQueryAttention", "MultiHeadAttention"
 WIDTH, POSITIONS = 16, 40  # ONNX Runtime rotates only heads of a multiple of 16
@@ -294,7 +296,7 @@ def decoder(dtype=np.float32, layers: int = 1) -> Contrib:
 
 
 def steps(m: Contrib, *sizes: tuple[int, int, int, int]) -> list[dict]:
-    """Each is a batch, its new tokens, the total and the room. The last of several rows is short."""
+    """Each is a batch, its new tokens, the total and the room. The last of many rows is short."""
     names = "batch", "tokens", "total", "room"
     feeds = feeds_at(m, **dict(zip(names, map(list, zip(*sizes, strict=True)), strict=True)))
     for feed, (batch, *_) in zip(feeds, sizes, strict=True):
@@ -323,11 +325,21 @@ def test_a_float16_step_ignores_the_unused_cache(gpu):
 
 @pytest.mark.parametrize("sizes", [(2, 1, 21, 20), (2, 1, 21, 32), (2, 9, 9, 0)])
 def test_a_decoder_is_fused_and_never_waits(cpu, sizes):
-    """`inspect` stops at a wait. A layer is its projection, queries, keys, values and attention."""
+    """A layer is its projection, queries, keys, values and attention."""
     models = [decoder(np.float16, layers) for layers in (2, 3)]
     fewer, more = (cpu.inspect(m, inputs=steps(m, sizes)[0]) for m in models)
     assert sum(launch["tactic"].startswith("attention") for launch in more) == 3
     assert len(more) - len(fewer) == 5
+    assert waits_in(cpu, models[1], steps(models[1], sizes)[0]) == 0
+
+
+def test_a_total_that_is_computed_is_one_wait(cpu):
+    m = decoder(layers=2)
+    [total] = [node for node in m.nodes if node.op_type == "Gather"]
+    total.CopyFrom(helper.make_node("ReduceSum", ["input1"], total.output, keepdims=0))
+    [feed] = steps(m, (1, 1, 4, 3))
+    assert_close(cpu.run(m, inputs=feed), oracle(m, feed))
+    assert waits_in(cpu, m, feed) == 1
 
 
 # ---- An encoder's attention, as the transformer optimiser writes it ----
@@ -350,12 +362,13 @@ def test_an_encoder_at_many_shapes(gpu):
     assert not plans.pins and not plans.guards
 
 
-def test_an_encoders_mask_is_one_launch(cpu):
+def test_an_encoders_mask_fuses_with_its_sum(cpu):
     m = encoder()
     launches = cpu.inspect(m, "--fp16", inputs=feeds_at(m, batch=[2], tokens=[9])[0])
     tactics = [launch["tactic"].split(".")[0] for launch in launches]
-    assert tactics.count("attention") == tactics.count("reduce") == 1
-    assert sum("Attention" in launch["name"] for launch in launches) <= 4
+    assert tactics.count("attention") == 1
+    [sums] = [launch["nodes"] for launch in launches if launch["tactic"] == "reduce"]
+    assert sums == ["ReduceSum0", "Attention1"]
 
 
 def test_a_row_that_is_all_padding_sees_every_key(cpu):
@@ -417,10 +430,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals(cpu, message):
-    m = Contrib()
-    operator, inputs, options = REFUSALS[message]
-    m.case(operator, *inputs, **options)
-    assert message in cpu.refusal(m)
+    assert message in refusal_of(cpu, *REFUSALS[message])
 
 
 @pytest.mark.parametrize(
@@ -434,7 +444,5 @@ def test_refusals(cpu, message):
     ids=["negative", "past the total", "past the cache", "past the tables"],
 )
 def test_a_length_out_of_range(cpu, node):
-    m = Contrib()
-    m.case(node[0], *node[1], name="culprit", **node[2])
-    message = cpu.refusal(m)
-    assert '"culprit"' in message and "out of range" in message
+    message = refusal_of(cpu, *node)
+    assert '"GroupQueryAttention0"' in message and "out of range" in message

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from contrib_models import Contrib, assert_random_nodes_agree, plain, sigmoid, softmax
+from contrib_models import Contrib, assert_random_nodes_agree, plain, refusal_of, sigmoid, softmax
 from harness import assert_close, oracle
 from many_shapes import assert_right_in_a_row, feeds_at, varying
 from onnx import helper
@@ -250,7 +250,7 @@ REFUSALS = {
     "3 channels do not make 2 groups": ("GroupNorm", [IMAGE, ROW, ROW], GROUPS | {"groups": 2}),
     '"input3" comes to 3, not 1x3': ("SkipGroupNorm", [IMAGE, ROW, ROW, ROW], GROUPS),
     "with activation=Mish": ("FusedConv", [IMAGE, IMAGE], {"activation": "Mish"}),
-    '"activation_params" has 0 entries': ("FusedConv", [IMAGE, IMAGE], {"activation": "Clip"}),
+    'Clip needs 2 "activation_params"': ("FusedConv", [IMAGE, IMAGE], {"activation": "Clip"}),
     "does not fit images of 1x3x3x3": ("NhwcConv", [IMAGE, X], {}),
     "no batch to transpose": ("FusedMatMul", [TABLE, TABLE], {"transBatchA": 1}),
 }
@@ -258,7 +258,4 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals(cpu, message):
-    m = Contrib()
-    operator, inputs, options = REFUSALS[message]
-    m.case(operator, *inputs, **options)
-    assert message in cpu.refusal(m)
+    assert message in refusal_of(cpu, *REFUSALS[message])

@@ -1,12 +1,9 @@
 """y[mask] = f(x[mask]): the count stays on the device where f takes each row by itself."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pytest
-from command_line import succeed
-from harness import Model, assert_close, oracle, serialized, stage
+from command_line import waits_in
+from harness import Model, assert_close, oracle, serialized
 from many_shapes import assert_right_in_a_row, varying
 from onnx.numpy_helper import from_array
 from run_in_a_row import run_in_a_row
@@ -135,13 +132,6 @@ WAITING = {
 
 # With as many rows as columns too, and with one.
 MASKS = [[0] * 5, [1] * 5, [0, 1, 1, 0, 1], [0, 0, 0, 1, 0], [1, 0, 0, 1], [1], [0]]
-
-
-def waits_in(cpu, model, feed):
-    """One lies between each two segments, and a segment's graph ends with what it returns."""
-    with tempfile.TemporaryDirectory() as folder:
-        succeed(cpu, "inspect", *stage(model, feed, Path(folder)), "--dumpGraph=import")
-    return cpu.log.count("\nreturn ") - 1
 
 
 def assert_as_onnx_runtime(model, waits, cpu):

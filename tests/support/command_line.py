@@ -2,9 +2,11 @@
 
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import numpy as np
-from harness import ROOT, Model, serialized
+from harness import ROOT, Model, serialized, stage
 from onnx import TensorProto as Type
 from onnx import helper
 
@@ -120,3 +122,10 @@ def convolutions(*modules):
         x = model.node("Relu", x, name=f"{module}/Relu")
     model.output(x)
     return model
+
+
+def waits_in(cpu, model, feed):
+    """One lies between each two segments, and a segment's graph ends with what it returns."""
+    with tempfile.TemporaryDirectory() as folder:
+        succeed(cpu, "inspect", *stage(model, feed, Path(folder)), "--dumpGraph=import")
+    return cpu.log.count("\nreturn ") - 1

@@ -13,7 +13,8 @@ static fi__value fi__conv_activation(fi__graph *g, const fi__onnx_call *call, fi
                      ? 2
                      : fi__attribute_is(call, "activation", "LeakyRelu");
     const onnx_attribute *list = onnx_find_attribute(call->node, "activation_params");
-    if (wanted) fi__require_entries(call, "activation_params", list ? list->count : 0, wanted);
+    FI__REQUIRE(call, !wanted || (list && list->count == wanted),
+                "%s needs %d \"activation_params\"", name, wanted);
     fi__activation_parameters parameters = FI__ZERO;
     for (int i = 0; i < wanted; i++) parameters.items[i] = &list->floats[i];
     return clips ? fi__clamp(g, y, list->floats[0], list->floats[1])

@@ -142,7 +142,7 @@ fi__sizes fi__known_sizes(const fi__onnx_call *call, int input, const char *name
 fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name) {
     fi__sizes sizes = fi__known_sizes(call, input, name);
     int64_t *items = sizes.items ? FI__NEW(call->job, int64_t, sizes.count) : NULL;
-    for (int i = 0; i < sizes.count; i++) items[i] = fi__pin(sizes.items[i]);
+    for (int i = 0; sizes.items && i < sizes.count; i++) items[i] = fi__pin(sizes.items[i]);
     fi__integers list = {items, sizes.count};
     return list;
 }
