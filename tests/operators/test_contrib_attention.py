@@ -325,11 +325,11 @@ def test_a_float16_step_ignores_the_unused_cache(gpu):
 
 @pytest.mark.parametrize("sizes", [(2, 1, 21, 20), (2, 1, 21, 32), (2, 9, 9, 0)])
 def test_a_decoder_is_fused_and_never_waits(cpu, sizes):
-    """A layer is its projection, queries, keys, values and attention."""
+    """A layer is its projection, its queries, its keys and values, and attention."""
     models = [decoder(np.float16, layers) for layers in (2, 3)]
     fewer, more = (cpu.inspect(m, inputs=steps(m, sizes)[0]) for m in models)
     assert sum(launch["tactic"].startswith("attention") for launch in more) == 3
-    assert len(more) - len(fewer) == 5
+    assert len(more) - len(fewer) == 4
     assert waits_in(cpu, models[1], steps(models[1], sizes)[0]) == 0
 
 

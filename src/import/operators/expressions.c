@@ -166,11 +166,13 @@ fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value posit
     return fi__reshape(g, fi__scatter(g, op, fi__along(g, x, 0, 2), rows, column), &x->shape);
 }
 
+fi__value fi__unsigned_index(fi__graph *g, fi__value index) {
+    fi__value at = fi__cast(g, index, FI_I64);
+    return fi__masked_fill(g, at, fi__is_below(g, at, 0), (double)FI__NEGATIVE_INDEX);
+}
+
 fi__value fi__index_below(fi__graph *g, fi__value index, fi__size count) {
-    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
-              at = fi__cast(g, index, FI_I64);
-    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
-    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value at = fi__unsigned_index(g, fi__rank(index) ? index : fi__along(g, index, 0, 1));
     fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
     return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
 }

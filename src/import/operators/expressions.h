@@ -156,6 +156,8 @@ FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, 
 /* `x` with each of `updates` applied at its row-major position. */
 FI__LIB fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value positions,
                                    fi__value updates);
+/* `index` for a gather in which it may not count from the end: the run fails if it is negative. */
+FI__LIB fi__value fi__unsigned_index(fi__graph *g, fi__value index);
 /* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
 FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, fi__size count);
 

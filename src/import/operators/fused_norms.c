@@ -86,7 +86,7 @@ static fi__value fi__embed_tokens(fi__graph *g, const fi__onnx_call *call, int t
     fi__require_sizes(call, table, rows, 2, dims);
     rows = fi__with_rank(g, rows, 3);
     if (call->in[ids]) {
-        fi__value at = fi__index_below(g, fi__token_input(g, call, ids), dims[0]);
+        fi__value at = fi__unsigned_index(g, fi__token_input(g, call, ids));
         return fi__gather(g, rows, fi__with_unit_axis(g, at, 2), 1);
     }
     FI__REQUIRE(call, fi__guard_at_most(tokens, dims[0]),

@@ -111,9 +111,11 @@ static void fi__read_gqa_rows(fi__graph *g, const fi__onnx_call *call, fi__gqa_s
         s->key_counts = fi__plus(g, fi__index_below(g, last, longest), 1);
         return;
     }
-    fi__value first = fi__minus_size(g, last, fi__size_plus(tokens, -1));
-    s->start.by_row = fi__checked_starts(g, first, tokens, longest);
-    s->key_counts = fi__plus_size(g, s->start.by_row, tokens);
+    /* Only the mask waits for the check, so that all else can fuse with the sum that gives `last`.
+     */
+    s->start.by_row = fi__minus_size(g, last, fi__size_plus(tokens, -1));
+    s->key_counts =
+        fi__plus_size(g, fi__checked_starts(g, s->start.by_row, tokens, longest), tokens);
 }
 
 /* ---- What happens to queries and keys before they meet ---- */
@@ -171,7 +173,7 @@ static void fi__update_sliding_cache(fi__graph *g, const fi__onnx_call *call, fi
     fi__size tokens = fi__dim(s->q, 2);
     if (!s->is_prompt) {
         s->start.by_row = fi__with_size(g, FI__MIN, s->start.by_row, s->room);
-        s->key_counts = fi__plus_size(g, s->start.by_row, tokens);
+        s->key_counts = fi__with_size(g, FI__MIN, s->key_counts, fi__size_add(s->room, tokens));
     }
     fi__kv_write write = {2, s->start, fi__size_add(s->room, tokens), FI__ZERO_TAIL};
     fi__step_start oldest = {

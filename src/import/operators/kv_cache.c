@@ -38,8 +38,9 @@ static fi__value fi__write_by_row(fi__graph *g, fi__value past, fi__value fresh,
     int axis = write->axis;
     fi__size count = fi__dim(fresh, axis), length = write->length;
     fi_type type = fi__index_type(length);
-    fi__value token = fi__sub(g, fi__iota_along(g, type, length, axis, fi__rank(fresh)),
-                              fi__cast(g, write->start.by_row, type));
+    /* As [batch, position], the shape of an attention mask, this fuses with the mask's sum. */
+    fi__value starts = fi__along(g, fi__cast(g, write->start.by_row, type), 0, 2);
+    fi__value token = fi__sub(g, fi__iota_along(g, type, length, 1, 2), starts);
     if (write->tail == FI__RING_TAIL)
         token = fi__with_size(g, FI__REM, fi__plus_size(g, token, length), length);
     fi__value is_old = fi__is_below(g, token, 0);
@@ -49,8 +50,10 @@ static fi__value fi__write_by_row(fi__graph *g, fi__value past, fi__value fresh,
                             fi__unary(g, FI__NOT, fi__is_below_size(g, token, count)));
     /* All layers share these two. One follows from the other, so one kernel stores both. */
     fi__value source = fi__masked_fill(g, fi__with_size(g, FI__MIN, token, count), is_old, 0);
-    return fi__where(g, is_old, fi__pad_to(g, past, axis, length),
-                     fi__gather(g, fresh, source, axis));
+    fi__shape spread = write->start.by_row->shape;
+    spread.dims[axis] = length;
+    return fi__where(g, fi__reshape(g, is_old, &spread), fi__pad_to(g, past, axis, length),
+                     fi__gather(g, fresh, fi__reshape(g, source, &spread), axis));
 }
 
 fi__value fi__append_to_cache(fi__graph *g, fi__value past, fi__value fresh,

@@ -31,8 +31,9 @@ typedef enum fi__kv_tail {
 
 typedef struct fi__kv_write {
     int axis;
-    fi__step_start start; /* within the past, and by row only if there are tokens; they must fit */
-    fi__size length;      /* of the result, and at least the past's */
+    fi__step_start
+        start; /* within the past, and by row only if there are tokens; see fi__checked_starts */
+    fi__size length; /* of the result, and at least the past's */
     fi__kv_tail tail;
 } fi__kv_write;
 

@@ -30,7 +30,7 @@ static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int
     fi__value table = call->in[input];
     if (r->positions) {
         FI__REQUIRE(call, fi__rank(table) == 2, "its positions and its tables must be matrices");
-        fi__value rows = fi__index_below(g, r->positions, fi__dim(table, 0));
+        fi__value rows = fi__unsigned_index(g, r->positions);
         table = fi__gather(g, fi__with_rank(g, table, 3), rows, 1);
     }
     fi__size expected[] = {fi__is_unit(table, 0) ? fi__fixed(1) : fi__dim(call->in[0], 0),
