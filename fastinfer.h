@@ -167,6 +167,12 @@ typedef struct fi_pixel_binding {
     float mean[4], deviation[4]; /* by channel of the model; a deviation of 0 means 1 */
 } fi_pixel_binding;
 
+/* Makes an input and an output one *state*, which each context holds from run to run: the output is
+   what the input gets in the next. Both names may hold one `*`, which stands for the same text. */
+typedef struct fi_state_binding {
+    const char *input, *output;
+} fi_state_binding;
+
 /* An ONNX node. Its strings live as long as the model. */
 typedef struct fi_node_info {
     const char *name;    /* a node with none is called after its operator and position: "Relu_7" */
@@ -235,6 +241,9 @@ typedef struct fi_options {
     fi_names extra_outputs; /* tensors that follow the model's own outputs, in the model's order */
     const fi_pixel_binding *pixel_bindings;
     int pixel_binding_count;
+    const fi_state_binding *state_bindings;
+    int state_binding_count;
+    bool holds_kv_cache;       /* binds past_key_values* to present*, and past* to present* */
     bool ignore_saved_options; /* take none of the above from an engine */
     const fi_custom_operator *custom_operators;
     int custom_operator_count;
@@ -261,7 +270,7 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
-   `pixel_bindings` that is left zero. It holds GPU code: trust it as you would a program. */
+   `holds_kv_cache` that is left zero. It holds GPU code: trust it as you would a program. */
 fi_status fi_save_engine(fi_model *model, const char *path, fi_error *error);
 /* Adds the model's tuning to a file that other models may share, or takes what applies from one.
    Saving creates a missing file, and refuses to replace one of another kind. */
@@ -279,6 +288,9 @@ const fi_tensor_info *fi_output_info(const fi_model *model, int index);
    or is of ONNX's optional type, and is then empty. These are not among fi_input_count. */
 int fi_optional_input_count(const fi_model *model);
 const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
+/* States are neither inputs nor outputs. Each is described as its input is declared. */
+int fi_state_count(const fi_model *model);
+const fi_tensor_info *fi_state_info(const fi_model *model, int index);
 /* The latest new shape that an input had before its engine was saved. Returns the rank, or
    -1 if there is none. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
@@ -389,9 +401,33 @@ fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_cou
    in part: this call then gives FI_ERROR_UNSUPPORTED, and fi_prepare says so in the log. */
 fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const fi_tensor *largest,
                            int input_count, fi_error *error);
-/* Waits, and gives back the context's CUDA graphs and working memory, except the outputs that the
-   latest run lent. Later runs take what they need again. */
+/* Waits, and gives back the context's CUDA graphs and working memory, except its states and the
+   outputs that the latest run lent. Later runs take what they need again. */
 fi_status fi_trim(fi_context *context, fi_error *error);
+
+/* ---- State ----
+
+   A context's states change with each fi_run that succeeds, and each fi_enqueue. A run writes only
+   the new rows of a KV cache, and an output with no elements leaves its state as it was. A state
+   starts with no value, which a run takes as zeros: its batch axis is as long as the inputs', and
+   any other dynamic axis has a length of 0. A model that holds state cannot be captured.
+
+   Preparing, inspecting and timing leave the states alone. They take zeros of each one's present
+   shape in its place, or else a tensor of yours: those follow the optional inputs, in order. */
+
+/* Takes every state's value away, and keeps its memory. */
+fi_status fi_reset_state(fi_context *context, fi_error *error);
+/* Cuts the states that grow back to `length`. It fails if one is recurrent, and so cannot go back.
+ */
+fi_status fi_truncate_state(fi_context *context, int64_t length, fi_error *error);
+/* Row `i` of each state's batch becomes what row rows[i] was, as beam search needs. `count` is the
+   new batch size, and `rows` are on the host. */
+fi_status fi_reorder_state(fi_context *context, const int32_t *rows, int count, fi_error *error);
+/* Sets the tensor's `type`, `rank` and `shape`; FI_NO_TYPE means no value. Unless `data` is NULL,
+   it copies the state there as fi_run does an output, and waits. */
+fi_status fi_get_state(fi_context *context, int index, fi_tensor *tensor, fi_error *error);
+/* Copies it, and waits. Zeros stand for `data` that is NULL. */
+fi_status fi_set_state(fi_context *context, int index, const fi_tensor *value, fi_error *error);
 
 /* ---- Looking inside ---- */
 
@@ -4308,7 +4344,9 @@ enum {
     FI__CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     FI__CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
     FI__CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    FI__CU_MEMORYTYPE_HOST = 1,
     FI__CU_MEMORYTYPE_DEVICE = 2,
+    FI__CU_MEMORYTYPE_UNIFIED = 4,
     FI__CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
@@ -4372,6 +4410,20 @@ typedef struct fi__CUmemPoolProps {
     uint64_t reserved[8];
 } fi__CUmemPoolProps;
 
+typedef struct fi__CUDA_MEMCPY2D_side {
+    size_t x, y;
+    int memory_type;
+    void *host;
+    fi__address device;
+    void *array;
+    size_t pitch;
+} fi__CUDA_MEMCPY2D_side;
+
+typedef struct fi__CUDA_MEMCPY2D {
+    fi__CUDA_MEMCPY2D_side from, to;
+    size_t bytes, rows;
+} fi__CUDA_MEMCPY2D;
+
 typedef struct fi__cublasLtMatmulHeuristicResult_t {
     uint64_t algorithm[8];
     size_t workspace_bytes;
@@ -4408,6 +4460,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuMemcpyHtoDAsync_v2, (fi__address to, const void *from, size_t size, void *stream)) \
     X(cuMemcpyDtoHAsync_v2, (void *to, fi__address from, size_t size, void *stream)) \
     X(cuMemcpyDtoDAsync_v2, (fi__address to, fi__address from, size_t size, void *stream)) \
+    X(cuMemcpy2DAsync_v2, (const fi__CUDA_MEMCPY2D *copy, void *stream)) \
     X(cuMemsetD32Async, (fi__address to, unsigned word, size_t count, void *stream)) \
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \
@@ -9465,12 +9518,22 @@ FI__LIB fi__blob fi__host_elements(const fi__host_evaluator *e, int id);
 typedef struct fi__step fi__step;   /* one ONNX node, or a part of one that has subgraphs */
 typedef struct fi__names fi__names; /* the model's tensors */
 
+/* A state's axes, as the model declares them; -1 if it has no such axis. */
+typedef struct fi__state_axes {
+    int batch, sequence;   /* it grows along the latter */
+    int input, input_axis; /* which has the size of its batch */
+    bool is_settled;       /* its length varies, but no run adds to it */
+} fi__state_axes;
+
 /* Tensors enter and leave graphs through numbered slots: first the model's required inputs, then
-   its optional ones, its outputs, the random state, and what one segment hands to a later one. */
+   its optional ones, its states, its outputs, the next values of its states, the random state, and
+   what one segment hands to a later one. */
 typedef struct fi__script {
-    const fi_tensor_info *inputs, *outputs; /* the optional inputs follow the others */
-    int input_count, optional_input_count, output_count, slot_count, step_count;
-    int first_spill_slot; /* from here on, each name has one */
+    const fi_tensor_info *inputs, *outputs; /* each in the order of their slots */
+    int input_count, optional_input_count, state_count, output_count, slot_count, step_count;
+    const fi__state_axes *states;
+    const int *input_ordinals; /* by slot, that which it would have with no states */
+    int first_spill_slot;      /* from here on, each name has one */
     const fi_node_info *nodes;
     const int *partitions; /* by node */
     int node_count;
@@ -9479,13 +9542,42 @@ typedef struct fi__script {
     const fi__names *names;
 } fi__script;
 
-/* Required and optional ones. */
+static inline int fi__state_slot(const fi__script *script, int state) {
+    return script->input_count + script->optional_input_count + state;
+}
+
+/* Required and optional ones, and states. */
 static inline int fi__input_slot_count(const fi__script *script) {
-    return script->input_count + script->optional_input_count;
+    return fi__state_slot(script, script->state_count);
+}
+
+static inline int fi__output_slot_count(const fi__script *script) {
+    return script->output_count + script->state_count;
 }
 
 static inline int fi__output_slot(const fi__script *script, int output) {
     return fi__input_slot_count(script) + output;
+}
+
+/* The state that a slot holds, and that whose next value it takes; or -1. */
+static inline int fi__state_in(const fi__script *script, int slot) {
+    int state = slot - fi__state_slot(script, 0);
+    return state >= 0 && state < script->state_count ? state : -1;
+}
+static inline int fi__next_state_in(const fi__script *script, int slot) {
+    return fi__state_in(script, slot - fi__output_slot_count(script));
+}
+
+/* An input or an output, whose address may differ in each run. */
+static inline bool fi__is_callers_slot(const fi__script *script, int slot) {
+    return slot >= 0 && slot < fi__output_slot(script, script->output_count) &&
+           fi__state_in(script, slot) < 0;
+}
+
+/* A decoder with a branch for its first step gives empty tensors for the cross-attention cache. */
+static inline bool fi__keeps_state(const fi__script *script, int state, fi__value next) {
+    return fi__is_empty(next) ||
+           (next->primitive == FI__INPUT && next->as.slot == fi__state_slot(script, state));
 }
 
 /* An optional input that is not given keeps its default, and its other fields mean nothing. */
@@ -9494,7 +9586,7 @@ static inline bool fi__is_given(const fi_tensor *input) { return input->type != 
 /* The random state outlives a run. It is two uint64: a digest of the seed, and a count that each
    segment with random nodes raises before it draws. */
 static inline int fi__random_slot(const fi__script *script) {
-    return fi__output_slot(script, script->output_count);
+    return fi__output_slot(script, fi__output_slot_count(script));
 }
 
 /* Everything is kept in `arena`, and may point into `model`. */
@@ -9517,6 +9609,10 @@ FI__LIB bool *fi__nodes_matching(fi__job *job, const fi__script *script, fi_name
    look at `data`. */
 FI__LIB void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs,
                               int count);
+FI__LIB void fi__check_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info);
+/* Fails unless the state's input would take it. */
+FI__LIB void fi__check_next_state(fi__job *job, const fi__script *script, int state,
+                                  const fi_tensor *next);
 
 /* Consecutive elements of one shape, as in run-length encoding. */
 typedef struct fi__shape_run {
@@ -9602,8 +9698,9 @@ typedef FI__ARRAY(fi__trace) fi__traces;
    calls a graph break. */
 typedef struct fi__segment {
     /* Its outputs are the tensors that later segments need; in the last segment, exactly the
-       model's outputs, in order. The random state follows them if the segment draws. No other slot
-       is both read and written by one segment. It may hold dead nodes, and may have no outputs. */
+       model's outputs and next states, in order. The random state follows them if the segment
+       draws. No other slot is both read and written by one segment. It may hold dead nodes, and may
+       have no outputs. */
     fi__graph *graph;
     const fi__continuation *continuation; /* NULL in the last segment */
     fi__traces traces;
@@ -9771,6 +9868,8 @@ FI__LIB fi__shape fi__with_axis(fi__job *job, const fi__shape *shape, int axis, 
 FI__LIB fi__value fi__with_unit_axis(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__flipped(fi__graph *g, fi__value x, int axis);
 FI__LIB fi__value fi__swap_last_axes(fi__graph *g, fi__value x);
+/* The other axes keep their order. */
+FI__LIB fi__value fi__move_axis(fi__graph *g, fi__value x, int from, int to);
 /* Makes each axis counts[axis] times as long, by repeating each element or else the whole axis. */
 FI__LIB fi__value fi__repeat(fi__graph *g, fi__value x, const fi__size *counts, bool each_element);
 
@@ -9787,6 +9886,8 @@ FI__LIB fi__value fi__slices_at(fi__graph *g, fi__value x, fi__value positions, 
 /* `x` with each of `updates` applied at its row-major position. */
 FI__LIB fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value positions,
                                    fi__value updates);
+/* `index` for a gather in which it may not count from the end: the run fails if it is negative. */
+FI__LIB fi__value fi__unsigned_index(fi__graph *g, fi__value index);
 /* `index` as it is, but the run fails unless 0 <= index < `count`. Nothing counts from the end. */
 FI__LIB fi__value fi__index_below(fi__graph *g, fi__value index, fi__size count);
 
@@ -9855,20 +9956,31 @@ typedef struct fi__operator {
 
 /* TensorRT finds a plugin by its name alone, so exporters put one in any domain. */
 #define FI__ANY_DOMAIN NULL
+/* ONNX Runtime's "contrib" operators. They stay at version 1 while they gain inputs. */
+#define FI__CONTRIB "com.microsoft"
 
 /* To add one, end its file with FI__DEFINE_FAMILY and give it a line here. "" is ONNX's domain. */
 #define FI__FAMILIES(X)                                                                            \
     X(fi__activation_operators, "")                                                                \
     X(fi__arithmetic_operators, "")                                                                \
+    X(fi__contrib_causal_conv_operators, FI__CONTRIB)                                              \
+    X(fi__contrib_linear_attention_operators, FI__CONTRIB)                                         \
+    X(fi__contrib_rotary_operators, FI__CONTRIB)                                                   \
     X(fi__control_operators, "")                                                                   \
     X(fi__detection_operators, FI__ANY_DOMAIN)                                                     \
+    X(fi__fused_activation_operators, FI__CONTRIB)                                                 \
+    X(fi__fused_norm_operators, FI__CONTRIB)                                                       \
+    X(fi__fused_product_operators, FI__CONTRIB)                                                    \
     X(fi__generator_operators, "")                                                                 \
+    X(fi__group_query_operators, FI__CONTRIB)                                                      \
     X(fi__linear_attention_operators, "")                                                          \
     X(fi__loss_operators, "")                                                                      \
+    X(fi__multi_head_operators, FI__CONTRIB)                                                       \
     X(fi__ngram_operators, "")                                                                     \
     X(fi__normalization_operators, "")                                                             \
     X(fi__ordering_operators, "")                                                                  \
     X(fi__pooling_operators, "")                                                                   \
+    X(fi__position_bias_operators, FI__CONTRIB)                                                    \
     X(fi__product_operators, "")                                                                   \
     X(fi__quantization_operators, "")                                                              \
     X(fi__random_operators, "")                                                                    \
@@ -9876,6 +9988,7 @@ typedef struct fi__operator {
     X(fi__reduction_operators, "")                                                                 \
     X(fi__region_operators, "")                                                                    \
     X(fi__resize_operators, "")                                                                    \
+    X(fi__rotary_operators, "")                                                                    \
     X(fi__sampling_operators, "")                                                                  \
     X(fi__selection_operators, "")                                                                 \
     X(fi__sequence_operators, "")                                                                  \
@@ -9903,6 +10016,9 @@ FI__LIB const fi__family *fi__operator_family(int number);
 /* What the first row of that name in `family` makes of this call. */
 FI__LIB fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
                                const char *name);
+/* The same with `a`, and `b` unless it is NULL, as the only inputs. */
+FI__LIB fi__value fi__lower_on(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                               const char *name, fi__value a, fi__value b);
 
 /* ---- bindings.c ---- */
 
@@ -9928,9 +10044,22 @@ FI__LIB void fi__require_entries(const fi__onnx_call *call, const char *name, in
 /* The same unless the input `x` is of floats and `fits`. `wanted` is such as "rows of floats". */
 FI__LIB void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits,
                                 const char *wanted);
+/* The same unless `x`, which is or comes from an input, has these sizes. */
+FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                               const fi__size *dims);
+/* An input that must have one axis, of `length`. NULL if it is left out. */
+FI__LIB fi__value fi__vector_input(const fi__onnx_call *call, int input, fi__size length);
+/* An input that must be int32 or int64, as int64. */
+FI__LIB fi__value fi__integer_input(fi__graph *g, const fi__onnx_call *call, int input);
+/* The length of the rows of `x`, which must be of floats. */
+FI__LIB fi__size fi__last_dim(const fi__onnx_call *call, fi__value x);
 /* Such as "1x3x8", for a message. */
 static inline const char *fi__dims_text(const fi__onnx_call *call, fi__value x) {
     return fi__shape_text(call->job, &x->shape);
+}
+
+static inline bool fi__gives_output(const fi__onnx_call *call, int output) {
+    return output < call->output_count && *call->node->outputs[output];
 }
 
 typedef struct fi__integers {
@@ -10137,6 +10266,12 @@ FI__LIB fi__value fi__from_pixels(fi__graph *g, const fi__pixel_slot *slot, cons
                                   fi__value pixels);
 FI__LIB fi__value fi__to_pixels(fi__graph *g, const fi__pixel_slot *slot, const char *name,
                                 fi__value x);
+
+/* ---- states.c ---- */
+
+/* `infos` goes by slot. Moves the inputs and outputs that the options bind. */
+FI__LIB void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
+                             fi_tensor_info *infos);
 
 /* ---- control.c ---- */
 
@@ -10857,7 +10992,7 @@ static fi__value fi__hand_over_known(fi__handover *h, fi__value x, int name) {
     fi__value input = fi__hand_over(h, x, true);
     fi__readback readback = {input->as.slot, x->type, fi__actual_bytes(x), 0, NULL, false};
     if (fi__may_hold_sizes(x)) readback.variable_count = (int)fi__actual_count(x);
-    readback.waits = readback.slot >= fi__input_slot_count(im->script) &&
+    readback.waits = readback.slot >= fi__state_slot(im->script, 0) &&
                      !(fi__is_in_loop(im) && fi__host_can_compute(im, x));
     fi__add_readback(h, readback, name);
     return input;
@@ -11415,10 +11550,11 @@ void fi__describe_interface(fi__job *job, fi__arena *arena, const onnx_graph *gr
     /* What a file says of its inner tensors is often missing or stale, so only a run tells. */
     for (int i = 0; i < extras->count; i++)
         outputs[graph->output_count + i] = fi__tensor_info(extras->items[i].text, FI_NO_TYPE, NULL);
-    names->pixels = fi__bind_pixels(job, arena, script, inputs);
-    names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
     script->inputs = inputs;
     script->outputs = outputs;
+    fi__bind_states(job, arena, flat, inputs);
+    names->pixels = fi__bind_pixels(job, arena, script, inputs);
+    names->symbol_axes = fi__link_symbols(job, arena, inputs, flat->inputs.count);
 }
 
 /* ---- Checking inputs ---- */
@@ -11438,7 +11574,7 @@ static const char *fi__declared_shape_text(fi__job *job, const fi_tensor_info *i
         if (info->shape[axis] < 0) fi__append(job, &text, "%s", symbol);
         else fi__append(job, &text, "%lld", (long long)info->shape[axis]);
     }
-    return fi__format(job, "[%s]", text.items);
+    return fi__format(job, "[%s]", text.count ? text.items : "");
 }
 
 static bool fi__is_possible_shape(const fi_tensor *tensor) {
@@ -11458,7 +11594,7 @@ static bool fi__is_declared_shape(const fi_tensor *tensor, const fi_tensor_info 
     return true;
 }
 
-static void fi__check_one_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info) {
+void fi__check_input(fi__job *job, const fi_tensor *tensor, const fi_tensor_info *info) {
     if (tensor->type != info->type)
         fi__fail(job, FI_ERROR_INPUT, "input \"%s\" is %s, but the model takes %s", info->name,
                  fi_type_name(tensor->type), fi_type_name(info->type));
@@ -11476,7 +11612,16 @@ static void fi__check_one_input(fi__job *job, const fi_tensor *tensor, const fi_
 void fi__check_inputs(fi__job *job, const fi__script *script, const fi_tensor *inputs, int count) {
     for (int i = 0; i < count; i++)
         if (i < script->input_count || fi__is_given(&inputs[i]))
-            fi__check_one_input(job, &inputs[i], &script->inputs[i]);
+            fi__check_input(job, &inputs[i], &script->inputs[i]);
+}
+
+void fi__check_next_state(fi__job *job, const fi__script *script, int state,
+                          const fi_tensor *next) {
+    const fi_tensor_info *info = &script->inputs[fi__state_slot(script, state)];
+    if (next->type != info->type || next->rank != info->rank || !fi__is_declared_shape(next, info))
+        fi__fail(job, FI_ERROR_INPUT, "state \"%s\" would become %s %s, but the model takes %s %s",
+                 info->name, fi__given_shape_text(job, next), fi_type_name(next->type),
+                 fi__declared_shape_text(job, info), fi_type_name(info->type));
 }
 #line 1 "src/import/flatten.c"
 /* Lays a model out as one list of steps, with numbers for names. Functions are inlined, and the
@@ -12420,7 +12565,7 @@ static fi__onnx_call fi__prepare_call(fi__importer *im, const fi__step *step) {
         (int)((im->position + (int64_t)im->repeats * im->script->step_count) % INT32_MAX);
     call.opset = step->opset;
     call.variant = row->variant;
-    call.input_count = step->input_count;
+    call.input_count = FI__MIN(step->input_count, row->max_inputs);
     call.output_count = FI__MIN(step->output_count, row->max_outputs);
     int most_outputs = row->max_outputs == FI__VARIADIC ? call.output_count + 1 : row->max_outputs;
     call.in = FI__NEW(im->job, fi__value,
@@ -12500,7 +12645,8 @@ static fi__segment fi__lower_segment(fi__importer *im) {
         im->position = im->next_position;
     }
     fi__name_current_step(im);
-    if (!im->is_waiting) fi__ready_operands(im, script->names->outputs, script->output_count);
+    if (!im->is_waiting)
+        fi__ready_operands(im, script->names->outputs, fi__output_slot_count(script));
     fi__segment segment = {im->g, NULL, im->traces, FI__ZERO};
     if (im->is_waiting) segment.continuation = fi__set_checkpoint(im);
     else fi__add_model_outputs(im);
@@ -12611,12 +12757,12 @@ static bool fi__is_named_exactly(const fi__importer *im, const char *output) {
 
 void fi__add_model_outputs(fi__importer *im) {
     const fi__script *script = im->script;
-    for (int i = 0; i < script->output_count; i++) {
+    for (int i = 0; i < fi__output_slot_count(script); i++) {
         const fi_tensor_info *info = &script->outputs[i];
         fi__binding binding = fi__look_up(im, script->names->outputs[i]);
         /* A wildcard cannot tell sequences and optionals from tensors. */
         fi__shape empty = {1, {fi__fixed(0)}};
-        if (!binding.value && i >= script->own_output_count &&
+        if (!binding.value && i >= script->own_output_count && i < script->output_count &&
             !fi__is_named_exactly(im, info->name))
             binding.value = fi__constant(im->g, FI_F32, &empty, "");
         if (!binding.value)
@@ -12861,7 +13007,7 @@ void fi__note_uses_as_sizes(fi__names *names, const fi__step *steps, int count) 
 }
 
 static bool fi__is_on_device(const fi__importer *im, fi__value x) {
-    return x && !(x->primitive == FI__INPUT && x->as.slot < fi__input_slot_count(im->script));
+    return x && !(x->primitive == FI__INPUT && x->as.slot < fi__state_slot(im->script, 0));
 }
 
 /* In a loop the host may have what is asked for, and should not wait for more. */
@@ -12883,6 +13029,30 @@ void fi__ask_for_later_sizes(const fi__importer *im, fi__binding *live, int coun
 }
 #line 1 "src/import/operators/activations.c"
 /* Activations that take more than one op. */
+#line 1 "src/import/operators/activations.h"
+/* The activations that other operators have built in. */
+#ifndef FI__ACTIVATIONS_H
+#define FI__ACTIVATIONS_H
+
+
+
+/* x * sigmoid(alpha * x), which for an `alpha` of 1 is SiLU. */
+FI__LIB fi__value fi__swish(fi__graph *g, fi__value x, double alpha);
+FI__LIB fi__value fi__softplus(fi__graph *g, fi__value x);
+FI__LIB fi__value fi__gelu(fi__graph *g, fi__value input, bool by_tanh);
+
+/* Alpha, beta and gamma. NULL leaves one at its operator's default. */
+typedef struct fi__activation_parameters {
+    const float *items[3];
+} fi__activation_parameters;
+
+/* What ONNX's operator `name`, which is Sigmoid, Tanh or in this family, makes of `x`. */
+FI__LIB fi__value fi__activate(fi__graph *g, const fi__onnx_call *call, const char *name,
+                               const fi__activation_parameters *parameters, fi__value x);
+
+#endif
+#line 3 "src/import/operators/activations.c"
+
 
 
 #include <math.h>
@@ -12951,10 +13121,12 @@ static fi__value fi__import_hard_swish(fi__graph *g, const fi__onnx_call *call) 
     return fi__mul(g, call->in[0], fi__hard_sigmoid(g, call->in[0], 1.0 / 6, 0.5));
 }
 
-static fi__value fi__import_swish(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    double alpha = fi__float_attribute(call, "alpha", 1);
+fi__value fi__swish(fi__graph *g, fi__value x, double alpha) {
     return fi__mul(g, x, fi__unary(g, FI__SIGMOID, fi__times(g, x, alpha)));
+}
+
+static fi__value fi__import_swish(fi__graph *g, const fi__onnx_call *call) {
+    return fi__swish(g, call->in[0], fi__float_attribute(call, "alpha", 1));
 }
 
 static fi__value fi__import_swiglu(fi__graph *g, const fi__onnx_call *call) {
@@ -12965,7 +13137,7 @@ static fi__value fi__import_softsign(fi__graph *g, const fi__onnx_call *call) {
     return fi__div(g, call->in[0], fi__plus(g, fi__abs(g, call->in[0]), 1));
 }
 
-static fi__value fi__softplus(fi__graph *g, fi__value x) {
+fi__value fi__softplus(fi__graph *g, fi__value x) {
     /* exp(x) overflows above 88; this form never exceeds exp(0). */
     fi__value decay = fi__exp(g, fi__neg(g, fi__abs(g, x)));
     fi__value tail = fi__log1p(g, decay);
@@ -12996,16 +13168,38 @@ static fi__value fi__import_scale(fi__graph *g, const fi__onnx_call *call) {
     return fi__times(g, call->in[0], fi__float_attribute(call, "scale", 1));
 }
 
-static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
+fi__value fi__gelu(fi__graph *g, fi__value input, bool by_tanh) {
     const double pi = 3.141592653589793;
-    fi__value x = fi__widened(g, call->in[0]), curve;
-    if (fi__attribute_is(call, "approximate", "tanh")) {
+    fi__value x = fi__widened(g, input), curve;
+    if (by_tanh) {
         fi__value cubic = fi__add(g, x, fi__times(g, fi__power(g, x, 3), 0.044715));
         curve = fi__unary(g, FI__TANH, fi__times(g, cubic, sqrt(2 / pi)));
     } else {
         curve = fi__unary(g, FI__ERF, fi__times(g, x, sqrt(0.5)));
     }
-    return fi__cast(g, fi__mul(g, fi__times(g, x, 0.5), fi__plus(g, curve, 1)), call->in[0]->type);
+    return fi__cast(g, fi__mul(g, fi__times(g, x, 0.5), fi__plus(g, curve, 1)), input->type);
+}
+
+static fi__value fi__import_gelu(fi__graph *g, const fi__onnx_call *call) {
+    return fi__gelu(g, call->in[0], fi__attribute_is(call, "approximate", "tanh"));
+}
+
+fi__value fi__activate(fi__graph *g, const fi__onnx_call *call, const char *name,
+                       const fi__activation_parameters *parameters, fi__value x) {
+    static const char *const names[] = {"alpha", "beta", "gamma"};
+    if (fi__equal_strings(name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
+    if (fi__equal_strings(name, "Tanh")) return fi__unary(g, FI__TANH, x);
+    onnx_attribute attributes[FI__COUNT(names)] = {FI__ZERO};
+    onnx_node node = FI__ZERO;
+    node.attributes = attributes;
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        if (!parameters->items[i]) continue;
+        attributes[node.attribute_count].name = names[i];
+        attributes[node.attribute_count++].floats = parameters->items[i];
+    }
+    fi__onnx_call own = *call;
+    own.node = &node;
+    return fi__lower_on(g, own, fi__activation_operators, name, x, NULL);
 }
 
 static const fi__operator fi__activation_rows[] = {
@@ -14210,6 +14404,15 @@ fi__value fi__swap_last_axes(fi__graph *g, fi__value x) {
     return fi__swap_axes(g, x, fi__rank(x) - 2, fi__rank(x) - 1);
 }
 
+fi__value fi__move_axis(fi__graph *g, fi__value x, int from, int to) {
+    int order[FI_MAX_RANK];
+    for (int axis = 0, other = 0; axis < FI_MAX_RANK; axis++) {
+        other += other == from;
+        order[axis] = axis == to ? from : other++;
+    }
+    return fi__transpose(g, x, order);
+}
+
 fi__value fi__repeat(fi__graph *g, fi__value x, const fi__size *counts, bool each_element) {
     fi__size now[FI_MAX_RANK] = {FI__ZERO}, later[FI_MAX_RANK] = {FI__ZERO};
     int room = FI__MAX(FI_MAX_RANK - fi__rank(x), 1); /* each repeated axis takes one more */
@@ -14249,11 +14452,13 @@ fi__value fi__scatter_flat(fi__graph *g, fi__op op, fi__value x, fi__value posit
     return fi__reshape(g, fi__scatter(g, op, fi__along(g, x, 0, 2), rows, column), &x->shape);
 }
 
+fi__value fi__unsigned_index(fi__graph *g, fi__value index) {
+    fi__value at = fi__cast(g, index, FI_I64);
+    return fi__masked_fill(g, at, fi__is_below(g, at, 0), (double)FI__NEGATIVE_INDEX);
+}
+
 fi__value fi__index_below(fi__graph *g, fi__value index, fi__size count) {
-    fi__value beyond = fi__scalar(g, FI_I64, (double)FI__NEGATIVE_INDEX),
-              at = fi__cast(g, index, FI_I64);
-    if (!fi__rank(at)) at = fi__along(g, at, 0, 1);
-    at = fi__where(g, fi__is_below(g, at, 0), beyond, at);
+    fi__value at = fi__unsigned_index(g, fi__rank(index) ? index : fi__along(g, index, 0, 1));
     fi__value range = fi__iota_along(g, index->type, count, 0, fi__rank(at));
     return fi__reshape(g, fi__gather(g, range, at, 0), &index->shape);
 }
@@ -14280,6 +14485,422 @@ const fi__family *fi__operator_family(int number) {
     static const fi__family families[] = {FI__FAMILIES(FI__FAMILY_ENTRY)};
     return number < FI__COUNT(families) ? &families[number] : NULL;
 }
+#line 1 "src/import/operators/fused_activations.c"
+/* ONNX Runtime's activations, most of them fused with the bias before them. */
+
+
+/* The first input plus the second, a vector that may be left out. */
+static fi__value fi__biased_input(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    if (call->input_count < 2 || !call->in[1]) return x;
+    return fi__add(g, x, fi__vector_input(call, 1, fi__last_dim(call, x)));
+}
+
+/* The variant is true for the approximation by tanh. */
+static fi__value fi__import_bias_gelu(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_floats(call, call->in[0], true, "floats");
+    return fi__gelu(g, fi__biased_input(g, call), call->variant != 0);
+}
+
+static fi__value fi__import_quick_gelu(fi__graph *g, const fi__onnx_call *call) {
+    return fi__swish(g, call->in[0], fi__float_attribute(call, "alpha", 1.702f));
+}
+
+/* GEGLU: the second half of each row gates the first. */
+static fi__value fi__import_bias_split_gelu(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__biased_input(g, call);
+    fi__size width = fi__last_dim(call, x), half = fi__size_over(width, 2);
+    fi__require_floats(call, x, fi__guard_multiple(width, fi__fixed(2)), "rows of even length");
+    int last = fi__rank(x) - 1;
+    fi__value gate = fi__gelu(g, fi__slice(g, x, last, half, half, 1), false);
+    return fi__mul(g, fi__slice(g, x, last, fi__fixed(0), half, 1), gate);
+}
+
+static fi__value fi__import_bias_add(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__biased_input(g, call);
+    fi__require_sizes(call, 2, call->in[2], fi__rank(x), x->shape.dims);
+    return fi__add(g, x, call->in[2]);
+}
+
+static fi__value fi__import_gated_add(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__require_floats(call, x, fi__rank(x) > 0, "rows of floats");
+    fi__shape rows = x->shape;
+    rows.dims[rows.rank - 1] = fi__fixed(1);
+    fi__require_sizes(call, 1, call->in[1], rows.rank, x->shape.dims);
+    fi__require_sizes(call, 2, call->in[2], rows.rank, rows.dims);
+    return fi__add(g, x, fi__mul(g, call->in[1], call->in[2]));
+}
+
+/* The bias has fewer rows than the input. Each serves a run of rows, or else they take turns. */
+static fi__value fi__import_bias_softmax(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], bias = call->in[1];
+    int axis = fi__axis_attribute(call, 1, fi__rank(x));
+    if (fi__is_empty(x)) return x;
+    fi__size width = fi__span(&x->shape, axis, fi__rank(x)), one = fi__fixed(1);
+    FI__REQUIRE(call,
+                !fi__is_empty(bias) && fi__guard_multiple(fi__count(bias), width) &&
+                    fi__guard_multiple(fi__count(x), fi__count(bias)),
+                "a bias of %s does not fit an input of %s", fi__dims_text(call, bias),
+                fi__dims_text(call, x));
+    int shared_axis = (int)fi__int_attribute(call, "is_inner_broadcast", 0);
+    fi__size dims[] = {one, one, width};
+    dims[1 - shared_axis] = fi__size_div(fi__count(bias), width);
+    bias = fi__reshape_to(g, bias, 3, dims);
+    dims[shared_axis] = fi__size_div(fi__count(x), fi__count(bias));
+    fi__value sum = fi__reshape(g, fi__add(g, fi__reshape_to(g, x, 3, dims), bias), &x->shape);
+    return fi__lower_on(g, *call, fi__reduction_operators, "Softmax", sum, NULL);
+}
+
+static const fi__operator fi__fused_activation_rows[] = {
+    {"Gelu", fi__import_bias_gelu, false, 1, 1, 1, 1, 0, ""},
+    {"BiasGelu", fi__import_bias_gelu, false, 1, 2, 2, 1, 0, ""},
+    {"FastGelu", fi__import_bias_gelu, true, 1, 1, 2, 1, 0, ""},
+    {"QuickGelu", fi__import_quick_gelu, 0, 1, 1, 1, 1, 0, "alpha:float"},
+    {"BiasSplitGelu", fi__import_bias_split_gelu, 0, 1, 2, 2, 1, 0, ""},
+    {"BiasAdd", fi__import_bias_add, 0, 1, 3, 3, 1, 0, ""},
+    {"GatedAdd", fi__import_gated_add, 0, 1, 3, 3, 1, 0, ""},
+    {"BiasSoftmax", fi__import_bias_softmax, 0, 1, 2, 2, 1, 0, "axis:int !is_inner_broadcast=0|1"},
+};
+FI__DEFINE_FAMILY(fi__fused_activation_operators, fi__fused_activation_rows)
+#line 1 "src/import/operators/fused_norms.c"
+/* ONNX Runtime's norms, each fused with the sum before it or the activation after. */
+
+#line 1 "src/import/operators/normalization.h"
+/* The norms that other operators have built in. They compute in the type of `x`. */
+#ifndef FI__NORMALIZATION_H
+#define FI__NORMALIZATION_H
+
+
+
+typedef struct fi__norm_rule {
+    unsigned axes;
+    double epsilon;
+    bool centres;          /* as LayerNorm does, and RMSNorm does not */
+    fi__value scale, bias; /* either may be NULL */
+} fi__norm_rule;
+
+typedef struct fi__normalized {
+    fi__value y;
+    fi__value mean;    /* NULL unless the norm centres */
+    fi__value inverse; /* of the deviation */
+} fi__normalized;
+
+FI__LIB fi__normalized fi__normalize(fi__graph *g, fi__value x, const fi__norm_rule *norm);
+/* Of `x`, with channels on axis 1, in `count` groups. The call gives "epsilon", and as inputs 1 and
+   2 a scale and a bias for each channel, or else for each group. */
+FI__LIB fi__value fi__group_norm(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                 int64_t count, bool scales_groups);
+
+#endif
+#line 4 "src/import/operators/fused_norms.c"
+
+/* ---- LayerNorm and RMSNorm ---- */
+
+/* Over the last axis of `x`, with the input `scale`, and if it centres the next as its bias. */
+static fi__normalized fi__normalize_rows(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                         int scale, bool centres) {
+    fi__size width = fi__last_dim(call, x);
+    fi__norm_rule norm = {1u << (fi__rank(x) - 1), fi__float_attribute(call, "epsilon", 1e-12f),
+                          centres, fi__vector_input(call, scale, width),
+                          centres ? fi__vector_input(call, scale + 1, width) : NULL};
+    fi__normalized n = fi__normalize(g, fi__widened(g, x), &norm);
+    n.y = fi__cast(g, n.y, x->type);
+    return n;
+}
+
+/* `x` plus `skip`, which comes from an input and may broadcast. */
+static fi__value fi__add_skip(fi__graph *g, const fi__onnx_call *call, int input, fi__value x,
+                              fi__value skip) {
+    fi__value sum = fi__add(g, x, skip);
+    FI__REQUIRE(call, fi__guard_same_shape(&sum->shape, &x->shape),
+                "input \"%s\" is %s, which is larger than the %s that it is added to",
+                call->node->inputs[input], fi__dims_text(call, call->in[input]),
+                fi__dims_text(call, x));
+    return sum;
+}
+
+/* The variant is true if it centres. The bias goes on first, as the epilogue of a product. */
+static fi__value fi__import_skip_layer_norm(fi__graph *g, const fi__onnx_call *call) {
+    bool centres = call->variant != 0;
+    fi__value x = call->in[0], bias = fi__vector_input(call, 3 + centres, fi__last_dim(call, x));
+    fi__value sum = fi__add_skip(g, call, 1, bias ? fi__add(g, x, bias) : x, call->in[1]);
+    fi__normalized n = fi__normalize_rows(g, call, sum, 2, centres);
+    call->out[1] =
+        centres ? fi__cast(g, n.mean, FI_F32) : fi__full(g, FI_F32, &n.inverse->shape, 0);
+    call->out[2] = fi__cast(g, n.inverse, FI_F32);
+    call->out[3] = sum;
+    return n.y;
+}
+
+/* Over each run of a row that is as long as the scale. */
+static fi__value fi__import_gated_rms_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], gate = call->in[2];
+    fi__size row = fi__last_dim(call, x), width = fi__count(call->in[1]);
+    FI__REQUIRE(call, fi__guard_above(width, 0) && fi__guard_multiple(row, width),
+                "a scale of %s does not divide rows of %lld", fi__dims_text(call, call->in[1]),
+                (long long)row.value);
+    fi__require_sizes(call, 2, gate, fi__rank(x), x->shape.dims);
+    fi__size runs[] = {fi__size_div(fi__count(x), width), width};
+    fi__norm_rule norm = {1u << 1, fi__float_attribute(call, "epsilon", 1e-5f), false,
+                          fi__vector_input(call, 1, width), NULL};
+    fi__value y = fi__normalize(g, fi__widened(g, fi__reshape_to(g, x, 2, runs)), &norm).y;
+    y = fi__mul(g, y, fi__swish(g, fi__widened(g, fi__reshape_to(g, gate, 2, runs)), 1));
+    return fi__reshape(g, fi__cast(g, y, x->type), &x->shape);
+}
+
+/* ---- BERT's embeddings ---- */
+
+enum {
+    FI__WORD_IDS,
+    FI__SEGMENT_IDS,
+    FI__WORD_TABLE,
+    FI__POSITION_TABLE,
+    FI__SEGMENT_TABLE,
+    FI__EMBEDDING_SCALE,
+    FI__TOKEN_MASK = 7,
+    FI__POSITION_IDS
+};
+
+/* An input of [batch, position]. Positions alone may be common to the batch. */
+static fi__value fi__token_input(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = fi__integer_input(g, call, input), words = call->in[FI__WORD_IDS];
+    bool is_common = input == FI__POSITION_IDS && fi__rank(x) == 2 && fi__is_unit(x, 0);
+    fi__size dims[] = {is_common ? fi__fixed(1) : fi__dim(words, 0), fi__dim(words, 1)};
+    fi__require_sizes(call, input, x, 2, dims);
+    return x;
+}
+
+/* The rows of the input `table` for the input `ids`, or without that its first rows in order. */
+static fi__value fi__embed_tokens(fi__graph *g, const fi__onnx_call *call, int table, int ids) {
+    fi__value rows = call->in[table];
+    fi__size width = fi__last_dim(call, call->in[FI__WORD_TABLE]);
+    fi__size dims[] = {fi__dim(rows, 0), width}, tokens = fi__dim(call->in[FI__WORD_IDS], 1);
+    fi__require_sizes(call, table, rows, 2, dims);
+    rows = fi__with_rank(g, rows, 3);
+    if (call->in[ids]) {
+        fi__value at = fi__unsigned_index(g, fi__token_input(g, call, ids));
+        return fi__gather(g, rows, fi__with_unit_axis(g, at, 2), 1);
+    }
+    FI__REQUIRE(call, fi__guard_at_most(tokens, dims[0]),
+                "input \"%s\" has %lld rows, too few for %lld tokens", call->node->inputs[table],
+                (long long)dims[0].value, (long long)tokens.value);
+    return fi__slice(g, rows, 1, fi__fixed(0), tokens, 1);
+}
+
+/* How many tokens of each row the mask keeps, or with no mask zeros. */
+static fi__value fi__kept_token_counts(fi__graph *g, const fi__onnx_call *call) {
+    fi__shape batch = fi__make_shape(g->job, 1, call->in[FI__WORD_IDS]->shape.dims);
+    if (!call->in[FI__TOKEN_MASK]) return fi__full(g, FI_I32, &batch, 0);
+    fi__value is_kept = fi__is_equal(g, fi__token_input(g, call, FI__TOKEN_MASK), 1);
+    return fi__reshape(g, fi__sum_over(g, fi__cast(g, is_kept, FI_I32), 1u << 1), &batch);
+}
+
+static fi__value fi__import_embed_layer_norm(fi__graph *g, const fi__onnx_call *call) {
+    const fi__value *in = call->in;
+    FI__REQUIRE(call, in[FI__WORD_TABLE] && in[FI__POSITION_TABLE] && in[FI__EMBEDDING_SCALE],
+                "it needs embeddings of words and of positions, and a scale");
+    FI__REQUIRE(call, !in[FI__SEGMENT_IDS] == !in[FI__SEGMENT_TABLE],
+                "segment ids and their embeddings go together");
+    FI__REQUIRE(call, fi__rank(in[FI__WORD_IDS]) == 2, "input \"%s\" is %s, not a matrix",
+                call->node->inputs[FI__WORD_IDS], fi__dims_text(call, in[FI__WORD_IDS]));
+    fi__value sum = fi__embed_tokens(g, call, FI__WORD_TABLE, FI__WORD_IDS);
+    sum = fi__add(g, sum, fi__embed_tokens(g, call, FI__POSITION_TABLE, FI__POSITION_IDS));
+    if (in[FI__SEGMENT_IDS])
+        sum = fi__add(g, sum, fi__embed_tokens(g, call, FI__SEGMENT_TABLE, FI__SEGMENT_IDS));
+    call->out[1] = fi__kept_token_counts(g, call);
+    call->out[2] = sum;
+    return fi__normalize_rows(g, call, sum, FI__EMBEDDING_SCALE, true).y;
+}
+
+/* ---- GroupNorm ---- */
+
+static int fi__channel_axis(const fi__onnx_call *call) {
+    fi__require_floats(call, call->in[0], fi__rank(call->in[0]) == 4, "images of floats");
+    return fi__int_attribute(call, "channels_last", 1) ? 3 : 1;
+}
+
+/* With its channels on axis 1 throughout, as in the model that was optimised. */
+static fi__value fi__activated_group_norm(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    fi__value y =
+        fi__group_norm(g, call, fi__widened(g, x), fi__int_attribute(call, "groups", 1), false);
+    if (fi__int_attribute(call, "activation", 0)) y = fi__swish(g, y, 1);
+    return fi__move_axis(g, fi__cast(g, y, x->type), 1, fi__channel_axis(call));
+}
+
+static fi__value fi__import_contrib_group_norm(fi__graph *g, const fi__onnx_call *call) {
+    return fi__activated_group_norm(g, call,
+                                    fi__move_axis(g, call->in[0], fi__channel_axis(call), 1));
+}
+
+static fi__value fi__import_skip_group_norm(fi__graph *g, const fi__onnx_call *call) {
+    int axis = fi__channel_axis(call);
+    fi__value x = fi__move_axis(g, call->in[0], axis, 1), skip = call->in[3];
+    fi__value bias = fi__vector_input(call, 4, fi__dim(x, 1));
+    if (bias) x = fi__add(g, x, fi__along(g, bias, 1, 4));
+    if (fi__rank(skip) == 4) {
+        skip = fi__move_axis(g, skip, axis, 1);
+    } else {
+        fi__require_sizes(call, 3, skip, 2, x->shape.dims);
+        skip = fi__with_unit_axis(g, fi__with_unit_axis(g, skip, 2), 3);
+    }
+    fi__value sum = fi__add_skip(g, call, 3, x, skip);
+    call->out[1] = fi__move_axis(g, sum, 1, axis);
+    return fi__activated_group_norm(g, call, sum);
+}
+
+#define FI__GROUP_NORM_ATTRIBUTES "!groups:size !activation=0|1 channels_last=0|1 epsilon:float"
+
+static const fi__operator fi__fused_norm_rows[] = {
+    {"SkipLayerNormalization", fi__import_skip_layer_norm, true, 1, 3, 5, 4, 0, "epsilon:float"},
+    {"SkipSimplifiedLayerNormalization", fi__import_skip_layer_norm, false, 1, 3, 4, 4, 0,
+     "epsilon:float"},
+    {"GatedRMSNorm", fi__import_gated_rms_norm, 0, 1, 3, 3, 1, 0, "epsilon:float"},
+    {"EmbedLayerNormalization", fi__import_embed_layer_norm, 0, 1, 1, 9, 3, 0,
+     "epsilon:float mask_index_type=0|1"},
+    {"GroupNorm", fi__import_contrib_group_norm, 0, 1, 3, 3, 1, 0, FI__GROUP_NORM_ATTRIBUTES},
+    {"SkipGroupNorm", fi__import_skip_group_norm, 0, 1, 4, 5, 2, 0, FI__GROUP_NORM_ATTRIBUTES},
+};
+FI__DEFINE_FAMILY(fi__fused_norm_operators, fi__fused_norm_rows)
+#line 1 "src/import/operators/fused_products.c"
+/* ONNX Runtime's convolutions and matrix products: ONNX's own, with views before them and an
+   activation after. */
+
+#line 1 "src/import/operators/windows.h"
+/* The geometry of a window that slides over the axes after batch and channel. */
+#ifndef FI__WINDOWS_H
+#define FI__WINDOWS_H
+
+
+
+#define FI__SLIDING_ATTRIBUTES                                                                     \
+    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes strides:sizes "
+#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "pads:offsets kernel_shape:window group:size"
+
+typedef struct fi__sliding {
+    int spatial;
+    fi__conv_rule rule;
+    fi__size taps[FI__MAX_SPATIAL];
+    fi__size reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
+    fi__size pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
+    fi__size extents[FI__MAX_SPATIAL]; /* of the result */
+} fi__sliding;
+
+/* Along axis `i`, from the first tap of the first window through the last of the last. */
+static inline fi__size fi__swept_length(const fi__sliding *s, int i) {
+    return fi__size_add(fi__size_times(fi__size_plus(s->extents[i], -1), s->rule.stride[i]),
+                        s->reach[i]);
+}
+static inline fi__size fi__padded_length(const fi__sliding *s, int i, fi__size size) {
+    return fi__size_add(fi__size_add(s->rule.pad[i], size), s->pad_end[i]);
+}
+
+/* From the node's attributes. `filter` is NULL for a pooling. */
+FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
+                                        const fi__shape *filter);
+/* Adds `bias`, unless it is NULL, to each channel of `y`. */
+FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                                       fi__value bias);
+
+#endif
+#line 5 "src/import/operators/fused_products.c"
+
+/* ---- Convolutions ---- */
+
+static fi__value fi__conv_activation(fi__graph *g, const fi__onnx_call *call, fi__value y) {
+    const char *name = fi__string_attribute(call, "activation", NULL);
+    if (!name) return y;
+    bool clips = fi__attribute_is(call, "activation", "Clip");
+    int wanted = clips || fi__attribute_is(call, "activation", "HardSigmoid")
+                     ? 2
+                     : fi__attribute_is(call, "activation", "LeakyRelu");
+    const onnx_attribute *list = onnx_find_attribute(call->node, "activation_params");
+    FI__REQUIRE(call, !wanted || (list && list->count == wanted),
+                "%s needs %d \"activation_params\"", name, wanted);
+    fi__activation_parameters parameters = FI__ZERO;
+    for (int i = 0; i < wanted; i++) parameters.items[i] = &list->floats[i];
+    return clips ? fi__clamp(g, y, list->floats[0], list->floats[1])
+                 : fi__activate(g, call, name, &parameters, y);
+}
+
+static fi__value fi__import_fused_conv(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = fi__lower_as(g, *call, fi__window_operators, "Conv"), residual = call->in[3];
+    if (residual) {
+        fi__require_sizes(call, 3, residual, fi__rank(y), y->shape.dims);
+        y = fi__add(g, y, residual);
+    }
+    return fi__conv_activation(g, call, y);
+}
+
+/* The filter has its channels last too, though the schema says otherwise. */
+static fi__value fi__import_nhwc_conv(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], filter = call->in[1];
+    FI__REQUIRE(call, fi__rank(x) > 2 && fi__rank(filter) == fi__rank(x),
+                "a filter of %s does not fit images of %s", fi__dims_text(call, filter),
+                fi__dims_text(call, x));
+    int last = fi__rank(x) - 1;
+    x = fi__move_axis(g, x, last, 1), filter = fi__move_axis(g, filter, last, 1);
+    fi__value y = fi__lower_on(g, *call, fi__window_operators, "Conv", x, filter);
+    return fi__move_axis(g, fi__add_channel_bias(g, call, y, call->in[2]), 1, last);
+}
+
+/* ---- Matrix products ---- */
+
+static fi__value fi__import_fused_gemm(fi__graph *g, const fi__onnx_call *call) {
+    static const char *const names[] = {"activation_alpha", "activation_beta", "activation_gamma"};
+    fi__activation_parameters parameters = FI__ZERO;
+    for (int i = 0; i < FI__COUNT(names); i++) {
+        const onnx_attribute *attribute = onnx_find_attribute(call->node, names[i]);
+        if (attribute) parameters.items[i] = attribute->floats;
+    }
+    fi__value y = fi__lower_as(g, *call, fi__product_operators, "Gemm");
+    const char *name = fi__string_attribute(call, "activation", NULL);
+    return name ? fi__activate(g, call, name, &parameters, y) : y;
+}
+
+/* A vector is never transposed. */
+static fi__value fi__transposed_operand(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = call->in[input];
+    if (fi__int_attribute(call, input ? "transBatchB" : "transBatchA", 0)) {
+        FI__REQUIRE(call, fi__rank(x) > 2, "input \"%s\" is %s, which has no batch to transpose",
+                    call->node->inputs[input], fi__dims_text(call, x));
+        x = fi__move_axis(g, x, 0, fi__rank(x) - 2);
+    }
+    bool transposes = fi__int_attribute(call, input ? "transB" : "transA", 0) && fi__rank(x) > 1;
+    return transposes ? fi__swap_last_axes(g, x) : x;
+}
+
+static fi__value fi__import_fused_matmul(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_floats(call, call->in[0], true, "floats");
+    fi__value a = fi__transposed_operand(g, call, 0), b = fi__transposed_operand(g, call, 1);
+    fi__value y = fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
+    return fi__times(g, y, fi__float_attribute(call, "alpha", 1));
+}
+
+static fi__value fi__import_gemm_fast_gelu(fi__graph *g, const fi__onnx_call *call) {
+    fi__value y = fi__lower_as(g, *call, fi__product_operators, "MatMul");
+    fi__value bias = fi__vector_input(call, 2, fi__last_dim(call, y));
+    return fi__gelu(g, bias ? fi__add(g, y, bias) : y, true);
+}
+
+#define FI__TRANSPOSED_ATTRIBUTES "alpha:float transA:int transB:int"
+
+static const fi__operator fi__fused_product_rows[] = {
+    {"FusedConv", fi__import_fused_conv, 0, 1, 2, 4, 1, 0,
+     FI__CONV_ATTRIBUTES " activation_params:floats "
+                         "activation=Relu|Tanh|Sigmoid|LeakyRelu|HardSigmoid|HardSwish|Clip"},
+    {"NhwcConv", fi__import_nhwc_conv, 0, 1, 2, 3, 1, 0, FI__CONV_ATTRIBUTES},
+    {"FusedGemm", fi__import_fused_gemm, 0, 1, 2, 3, 1, 0,
+     FI__TRANSPOSED_ATTRIBUTES
+     " beta:float activation_alpha:float activation_beta:float activation_gamma:float "
+     "activation=Relu|Tanh|Sigmoid|LeakyRelu|HardSigmoid|Elu|Selu|Softplus|Softsign|"
+     "ThresholdedRelu|ScaledTanh|ParametricSoftplus"},
+    {"FusedMatMul", fi__import_fused_matmul, 0, 1, 2, 2, 1, 0,
+     FI__TRANSPOSED_ATTRIBUTES " transBatchA:int transBatchB:int"},
+    {"TransposeMatMul", fi__import_fused_matmul, 0, 1, 2, 2, 1, 0, FI__TRANSPOSED_ATTRIBUTES},
+    {"GemmFastGelu", fi__import_gemm_fast_gelu, 0, 1, 2, 3, 1, 0, ""},
+};
+FI__DEFINE_FAMILY(fi__fused_product_operators, fi__fused_product_rows)
 #line 1 "src/import/operators/generators.c"
 /* Operators that make tensors from attributes, shapes and counts. */
 
@@ -14458,6 +15079,390 @@ static const fi__operator fi__generator_rows[] = {
     {"OneHot", fi__import_one_hot, 0, 9, 3, 3, 1, FI__KNOWN(1), "axis:int"},
 };
 FI__DEFINE_FAMILY(fi__generator_operators, fi__generator_rows)
+#line 1 "src/import/operators/group_query_attention.c"
+/* ONNX Runtime's GroupQueryAttention: one step of a decoder's attention, with its rotary embedding
+   and its KV cache. The length of each row stays on the device. */
+
+#line 1 "src/import/operators/rotary.h"
+/* Rotary position embedding (RoPE). */
+#ifndef FI__ROTARY_H
+#define FI__ROTARY_H
+
+#line 1 "src/import/operators/kv_cache.h"
+/* The one append to a KV cache, whichever operator spells it. */
+#ifndef FI__KV_CACHE_H
+#define FI__KV_CACHE_H
+
+
+
+/* The position of the first of a step's tokens. */
+typedef struct fi__step_start {
+    fi__size common;  /* to the whole batch, unless `by_row` is given */
+    fi__value by_row; /* int64, of the operands' rank, and of size 1 on all axes but the batch */
+} fi__step_start;
+
+static inline fi__step_start fi__common_start(fi__size position) {
+    fi__step_start start = {position, NULL};
+    return start;
+}
+
+/* The int64 positions of `count` tokens, along `axis` of a tensor of `rank` axes. */
+FI__LIB fi__value fi__step_positions(fi__graph *g, fi__step_start start, fi__size count, int axis,
+                                     int rank);
+
+/* `starts` as they are, but the run fails unless `count` tokens from each on lie within `room`. */
+FI__LIB fi__value fi__checked_starts(fi__graph *g, fi__value starts, fi__size count, fi__size room);
+
+/* What follows the new tokens. */
+typedef enum fi__kv_tail {
+    FI__ZERO_TAIL, /* so that a NaN in unused room cannot reach a product */
+    FI__KEPT_TAIL,
+    FI__RING_TAIL /* kept too, and tokens that pass the end go on at the beginning */
+} fi__kv_tail;
+
+typedef struct fi__kv_write {
+    int axis;
+    fi__step_start
+        start; /* within the past, and by row only if there are tokens; see fi__checked_starts */
+    fi__size length; /* of the result, and at least the past's */
+    fi__kv_tail tail;
+} fi__kv_write;
+
+/* `past` with `fresh` written into it. They differ only along the axis. NULL is an empty past. */
+FI__LIB fi__value fi__append_to_cache(fi__graph *g, fi__value past, fi__value fresh,
+                                      const fi__kv_write *write);
+/* The write that puts `fresh` after the whole of `past`, both [batch, heads, position, width]. */
+FI__LIB fi__kv_write fi__write_at_end(fi__value past, fi__value fresh);
+
+#endif
+#line 6 "src/import/operators/rotary.h"
+
+
+typedef struct fi__rope {
+    int tables; /* the input that holds the cosines; the sines are the next */
+    /* The rows of the tables to use: [batch or 1, position, pair or 1]. With NULL, the tables are
+       themselves [batch or 1, position, pair]. */
+    fi__value positions;
+    int64_t width;    /* how many of each head's first elements turn */
+    bool interleaves; /* a pair is two neighbours, and not one element from each half */
+} fi__rope;
+
+/* `x` has its positions along axis 1 or 2, and its heads along the other. */
+FI__LIB fi__value fi__rotate(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                             int position_axis, const fi__rope *rotation);
+/* How many elements the input `table`, which must be [position, pair], turns. */
+FI__LIB int64_t fi__rotated_width(const fi__onnx_call *call, int table);
+/* An input of [batch, position], as the positions of a rotation. */
+FI__LIB fi__value fi__listed_positions(fi__graph *g, const fi__onnx_call *call, int input);
+/* The same for `count` tokens in a row, from the first element of an input on. */
+FI__LIB fi__value fi__positions_from_first(fi__graph *g, const fi__onnx_call *call, int input,
+                                           fi__size count);
+
+#endif
+#line 5 "src/import/operators/group_query_attention.c"
+#line 1 "src/import/operators/sdpa.h"
+/* Scaled dot-product attention, with every feature that any attention operator asks for. */
+#ifndef FI__SDPA_H
+#define FI__SDPA_H
+
+
+
+
+enum { FI__ANY_DISTANCE = -1 };
+
+/* A score is scaled, capped and then masked. Fields that are zero or NULL do nothing, but for the
+   operands, the scale and the window. */
+typedef struct fi__sdpa {
+    fi__value queries, keys, values; /* [batch, heads, position, width] */
+    double scale, cap;
+    fi__value mask;       /* bool, true where a key is seen, or else a bias; it fits the scores */
+    fi__step_start start; /* where the first query stands among the keys */
+    /* Of the keys that are not padding: int64 [batch, 1, 1, 1]. None lies past the last query. */
+    fi__value key_counts;
+    int64_t left, right;    /* how far from its own position a query sees */
+    fi__value sinks;        /* [1, heads or 1, 1, 1]: the score of a key that has no value */
+    bool needs_float64;     /* in the softmax */
+    bool zeroes_blind_rows; /* a query that sees no key gives 0, and not NaN */
+} fi__sdpa;
+
+typedef struct fi__sdpa_results {
+    fi__value y;         /* [batch, heads, query, width] */
+    fi__value stages[4]; /* the scores scaled, capped and masked, and then the weights */
+} fi__sdpa_results;
+
+/* Checks that the operands fit each other. Every query sees every key, at the usual scale. */
+FI__LIB fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value keys,
+                                fi__value values);
+/* The same with what ONNX Runtime's operators share: a "scale" of which 0 is the usual one, and the
+   input `bias`, of [batch or 1, heads or 1, query, key]. */
+FI__LIB fi__sdpa fi__contrib_sdpa(const fi__onnx_call *call, fi__value queries, fi__value keys,
+                                  fi__value values, int bias);
+/* [batch, heads, query, key] */
+FI__LIB fi__shape fi__scores_shape(fi__job *job, const fi__sdpa *a);
+/* Fails unless `mask` broadcasts to the scores. */
+FI__LIB void fi__require_mask_fits(const fi__onnx_call *call, const fi__sdpa *a, fi__value mask);
+FI__LIB fi__sdpa_results fi__lower_sdpa(fi__graph *g, const fi__sdpa *a);
+
+#endif
+#line 6 "src/import/operators/group_query_attention.c"
+#line 1 "src/import/operators/transformers.h"
+/* What the operators of sequence models share. */
+#ifndef FI__TRANSFORMERS_H
+#define FI__TRANSFORMERS_H
+
+
+
+/* An input of [batch, position, heads * width], as [batch, heads, position, width]. The attribute
+   `heads` says how many there are. */
+FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                  const char *heads);
+/* The same of `x`, which comes from that input, in `count` heads. `heads` only names the count. */
+FI__LIB fi__value fi__as_heads(fi__graph *g, const fi__onnx_call *call, int input, fi__value x,
+                               const char *heads, fi__size count);
+/* As fi__split_heads, but the input may be split already. */
+FI__LIB fi__value fi__input_by_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                     const char *heads);
+/* The reverse of those. */
+FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
+/* Of [batch, heads, row, column]. In grouped-query attention (GQA) `b` has fewer heads: those of
+   `a` that share one are more rows of one product, so `b` is not repeated. */
+FI__LIB fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b);
+/* Fails unless `past`, from an input, is NULL or a cache to which `fresh` can be appended. */
+FI__LIB void fi__require_past(const fi__onnx_call *call, int input, fi__value past,
+                              fi__value fresh);
+
+#endif
+#line 7 "src/import/operators/group_query_attention.c"
+
+enum {
+    FI__GQA_PAST_KEYS = 3,
+    FI__GQA_PAST_VALUES,
+    FI__GQA_LAST_KEYS, /* "seqlens_k": for each row, the position of its last token */
+    FI__GQA_TOTAL,     /* of the past tokens and the new, in the longest row or more */
+    FI__GQA_COSINES,
+    FI__GQA_SINES,
+    FI__GQA_POSITIONS,
+    FI__GQA_BIAS,
+    FI__GQA_SINKS,
+    FI__GQA_KEY_SCALE,
+    FI__GQA_VALUE_SCALE,
+    FI__GQA_QUERY_NORM,
+    FI__GQA_KEY_NORM,
+    FI__GQA_INPUTS
+};
+
+typedef struct fi__gqa_step {
+    fi__value q, k, v;    /* of the new tokens, by heads */
+    fi__size total, room; /* `room` is the past's length, of which a row may use any part */
+    bool is_prompt;       /* all tokens are new, and short rows are padded on the right */
+    fi__step_start start;
+    fi__value key_counts; /* int64 [batch, 1, 1, 1] */
+} fi__gqa_step;
+
+/* ---- Inputs ---- */
+
+static void fi__require_gqa_inputs(const fi__onnx_call *call) {
+    static const int pairs[] = {FI__KEYS, FI__GQA_PAST_KEYS, FI__GQA_COSINES, FI__GQA_QUERY_NORM};
+    for (int i = 0; i < FI__COUNT(pairs); i++) {
+        int given = pairs[i] + !call->in[pairs[i]], other = 2 * pairs[i] + 1 - given;
+        FI__REQUIRE(call, !call->in[given] || call->in[other], "input \"%s\" needs input %d too",
+                    call->node->inputs[given], other + 1);
+    }
+    FI__REQUIRE(call, call->in[FI__GQA_LAST_KEYS] && call->in[FI__GQA_TOTAL],
+                "it needs \"seqlens_k\" and \"total_sequence_length\"");
+    for (int input = FI__GQA_KEY_SCALE; input <= FI__GQA_VALUE_SCALE; input++)
+        if (call->in[input])
+            fi__fail(call->job, FI_ERROR_UNSUPPORTED,
+                     "input \"%s\" is the scale of a quantized KV cache, which is not supported",
+                     call->node->inputs[input]);
+}
+
+static void fi__read_gqa_operands(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
+    if (call->in[FI__KEYS]) {
+        s->q = fi__split_heads(g, call, FI__QUERIES, "num_heads");
+        s->k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
+        s->v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
+        return;
+    }
+    int64_t heads = fi__int_attribute(call, "num_heads", 1),
+            key_heads = fi__int_attribute(call, "kv_num_heads", 1);
+    fi__value packed = fi__as_heads(g, call, FI__QUERIES, call->in[FI__QUERIES],
+                                    "num_heads+2*kv_num_heads", fi__fixed(heads + 2 * key_heads));
+    s->q = fi__fixed_slice(g, packed, 1, 0, heads);
+    s->k = fi__fixed_slice(g, packed, 1, heads, key_heads);
+    s->v = fi__fixed_slice(g, packed, 1, heads + key_heads, key_heads);
+}
+
+/* A layer that reads the cache of another has no keys of its own. */
+static bool fi__borrows_cache(const fi__gqa_step *s) { return fi__guard_is(fi__dim(s->k, 2), 0); }
+
+/* The cache then holds only the latest tokens, from its beginning. */
+static bool fi__cache_slides(const fi__onnx_call *call) {
+    return fi__int_attribute(call, "sliding_window_cache", 0) != 0;
+}
+
+static void fi__read_gqa_sizes(const fi__onnx_call *call, fi__gqa_step *s) {
+    fi__value past = call->in[FI__GQA_PAST_KEYS];
+    fi__size tokens = fi__dim(s->q, 2);
+    fi__size dims[] = {fi__dim(s->q, 0), fi__dim(s->k, 1),
+                       fi__borrows_cache(s) ? fi__fixed(0) : tokens, fi__dim(s->q, 3)};
+    if (call->in[FI__KEYS]) {
+        fi__require_sizes(call, FI__KEYS, s->k, 4, dims);
+        fi__require_sizes(call, FI__VALUES, s->v, 4, dims);
+    }
+    fi__require_past(call, FI__GQA_PAST_KEYS, past, s->k);
+    if (past)
+        fi__require_sizes(call, FI__GQA_PAST_VALUES, call->in[FI__GQA_PAST_VALUES], 4,
+                          past->shape.dims);
+    s->room = past ? fi__dim(past, 2) : fi__fixed(0);
+    s->total = fi__known_size(call, FI__GQA_TOTAL);
+    FI__REQUIRE(call, fi__guard_at_most(tokens, s->total),
+                "input \"%s\" is %lld, which is less than the %lld new tokens",
+                call->node->inputs[FI__GQA_TOTAL], (long long)s->total.value,
+                (long long)tokens.value);
+    s->is_prompt = fi__guard_equal(tokens, s->total);
+}
+
+/* The run fails if a row is longer than the total, or has more past tokens than the cache. */
+static void fi__read_gqa_rows(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
+    fi__value last = fi__integer_input(g, call, FI__GQA_LAST_KEYS);
+    if (fi__rank(last) == 2 && fi__is_unit(last, 1)) last = fi__drop_axes(g, last, 1u << 1);
+    if (!fi__rank(last)) last = fi__along(g, last, 0, 1);
+    fi__require_sizes(call, FI__GQA_LAST_KEYS, last, 1, s->q->shape.dims);
+    last = fi__along(g, last, 0, 4);
+    fi__size tokens = fi__dim(s->q, 2), longest = s->total;
+    if (!fi__cache_slides(call))
+        longest = fi__size_min(longest, fi__size_add(s->room, fi__dim(s->k, 2)));
+    FI__REQUIRE(call, fi__guard_at_most(tokens, longest),
+                "it has no keys, and a past of %lld for %lld queries", (long long)s->room.value,
+                (long long)tokens.value);
+    if (s->is_prompt) {
+        s->key_counts = fi__plus(g, fi__index_below(g, last, longest), 1);
+        return;
+    }
+    /* Only the mask waits for the check, so that all else can fuse with the sum that gives `last`.
+     */
+    s->start.by_row = fi__minus_size(g, last, fi__size_plus(tokens, -1));
+    s->key_counts =
+        fi__plus_size(g, fi__checked_starts(g, s->start.by_row, tokens, longest), tokens);
+}
+
+/* ---- What happens to queries and keys before they meet ---- */
+
+static fi__value fi__normalize_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                                     fi__value x) {
+    if (!call->in[input]) return x;
+    fi__norm_rule norm = {1u << 3, fi__float_attribute(call, "qk_norm_epsilon", 1e-6f), false,
+                          fi__vector_input(call, input, fi__dim(x, 3)), NULL};
+    return fi__cast(g, fi__normalize(g, fi__widened(g, x), &norm).y, x->type);
+}
+
+static fi__value fi__gqa_positions(fi__graph *g, const fi__onnx_call *call, const fi__gqa_step *s) {
+    fi__size tokens = fi__dim(s->q, 2);
+    if (!call->in[FI__GQA_POSITIONS])
+        return fi__drop_axes(g, fi__step_positions(g, s->start, tokens, 2, 4), 1u << 1);
+    /* So the schema has it: of a prompt's positions, only the very first is read. */
+    return s->is_prompt ? fi__positions_from_first(g, call, FI__GQA_POSITIONS, tokens)
+                        : fi__listed_positions(g, call, FI__GQA_POSITIONS);
+}
+
+static void fi__rotate_gqa_operands(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
+    FI__REQUIRE(call, call->in[FI__GQA_COSINES], "\"do_rotary\" needs cosines and sines");
+    fi__rope rotation = {FI__GQA_COSINES, fi__gqa_positions(g, call, s),
+                         fi__rotated_width(call, FI__GQA_COSINES),
+                         fi__int_attribute(call, "rotary_interleaved", 0) != 0};
+    s->q = fi__rotate(g, call, s->q, 2, &rotation);
+    if (!fi__borrows_cache(s)) s->k = fi__rotate(g, call, s->k, 2, &rotation);
+}
+
+/* ---- The cache. Both of these set the outputs, and leave the keys and values to attend to. ----
+ */
+
+static void fi__update_whole_cache(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
+    fi__kv_write write = {2, s->start, fi__guard_less(s->total, s->room) ? s->room : s->total,
+                          FI__ZERO_TAIL};
+    if (fi__borrows_cache(s)) write.start.common = s->room, write.start.by_row = NULL;
+    fi__value *operands[] = {&s->k, &s->v};
+    for (int i = 0; i < 2; i++) {
+        call->out[1 + i] =
+            fi__append_to_cache(g, call->in[FI__GQA_PAST_KEYS + i], *operands[i], &write);
+        *operands[i] = fi__slice(g, call->out[1 + i], 2, fi__fixed(0), s->total, 1);
+    }
+}
+
+/* From here on, positions count from the oldest token that is kept. */
+static void fi__update_sliding_cache(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
+    int64_t window = fi__int_attribute(call, "local_window_size", -1);
+    FI__REQUIRE(call, window > 0 && !fi__guard_below(s->room, window),
+                "a sliding cache of %lld does not hold a \"local_window_size\" of %lld",
+                (long long)s->room.value, (long long)window);
+    if (call->in[FI__GQA_BIAS] || fi__borrows_cache(s))
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED,
+                 "\"sliding_window_cache\" is not supported with a bias, or with no new keys");
+    fi__size tokens = fi__dim(s->q, 2);
+    if (!s->is_prompt) {
+        s->start.by_row = fi__with_size(g, FI__MIN, s->start.by_row, s->room);
+        s->key_counts = fi__with_size(g, FI__MIN, s->key_counts, fi__size_add(s->room, tokens));
+    }
+    fi__kv_write write = {2, s->start, fi__size_add(s->room, tokens), FI__ZERO_TAIL};
+    fi__step_start oldest = {
+        fi__fixed(0), fi__with_scalar(g, FI__MAX, fi__minus_size(g, s->key_counts, s->room), 0)};
+    fi__value kept = fi__step_positions(g, oldest, s->room, 2, 4), *operands[] = {&s->k, &s->v};
+    for (int i = 0; i < 2; i++) {
+        *operands[i] =
+            fi__append_to_cache(g, call->in[FI__GQA_PAST_KEYS + i], *operands[i], &write);
+        call->out[1 + i] = fi__gather(g, *operands[i], kept, 2);
+    }
+}
+
+/* ---- Attention ---- */
+
+static void fi__read_gqa_window(const fi__onnx_call *call, fi__sdpa *a) {
+    int64_t window = fi__int_attribute(call, "local_window_size", -1);
+    bool is_causal = fi__int_attribute(call, "causal", 1) != 0;
+    FI__REQUIRE(call, window == -1 || (window > 0 && is_causal),
+                "\"local_window_size\" is %lld, but must be -1, or positive and causal",
+                (long long)window);
+    if (is_causal) a->right = 0;
+    if (window > 0) a->left = FI__MIN(window, FI__MAX_ELEMENTS) - 1; /* it counts the token too */
+}
+
+static fi__value fi__gqa_sinks(fi__graph *g, const fi__onnx_call *call, fi__size heads) {
+    fi__value sinks = fi__vector_input(call, FI__GQA_SINKS, heads);
+    if (!sinks && fi__int_attribute(call, "smooth_softmax", 0) == 1)
+        sinks = fi__scalar(g, FI_F32, 0);
+    return sinks ? fi__along(g, sinks, 1, 4) : NULL;
+}
+
+static fi__value fi__import_group_query_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__gqa_step s = FI__ZERO;
+    fi__require_gqa_inputs(call);
+    fi__read_gqa_operands(g, call, &s);
+    fi__read_gqa_sizes(call, &s);
+    fi__read_gqa_rows(g, call, &s);
+    s.q = fi__normalize_heads(g, call, FI__GQA_QUERY_NORM, s.q);
+    s.k = fi__normalize_heads(g, call, FI__GQA_KEY_NORM, s.k);
+    if (fi__int_attribute(call, "do_rotary", 0)) fi__rotate_gqa_operands(g, call, &s);
+    (fi__cache_slides(call) ? fi__update_sliding_cache : fi__update_whole_cache)(g, call, &s);
+
+    fi__sdpa a = fi__contrib_sdpa(call, s.q, s.k, s.v, FI__GQA_BIAS);
+    a.start = s.start;
+    a.key_counts = s.key_counts;
+    a.cap = fi__float_attribute(call, "softcap", 0);
+    a.sinks = fi__gqa_sinks(g, call, fi__dim(s.q, 1));
+    fi__read_gqa_window(call, &a);
+    return fi__merge_heads(g, fi__lower_sdpa(g, &a).y);
+}
+
+static const fi__operator fi__group_query_rows[] = {
+    {"GroupQueryAttention", fi__import_group_query_attention, 0, 1, 1, FI__GQA_INPUTS, 3,
+     FI__KNOWN(FI__GQA_TOTAL),
+     "!num_heads:size !kv_num_heads:size scale:float softcap:float causal=0|1 "
+     "local_window_size:int sliding_window_cache=0|1 do_rotary=0|1 rotary_interleaved=0|1 "
+     "smooth_softmax=0|1|-1 qk_norm_epsilon:float qk_output=0 k_quant_type=NONE "
+     "v_quant_type=NONE kv_cache_bit_width=0"},
+};
+FI__DEFINE_FAMILY(fi__group_query_operators, fi__group_query_rows)
 #line 1 "src/import/operators/interpolation.c"
 #line 1 "src/import/operators/interpolation.h"
 /* Nearest, bilinear and bicubic sampling. Each axis that is interpolated has a tap axis, which runs
@@ -14551,34 +15556,79 @@ fi__value fi__weigh(fi__graph *g, fi__value values, fi__value weights) {
     weights = fi__broadcast(g, weights, &shape);
     return fi__masked_fill(g, fi__mul(g, values, weights), fi__is_equal(g, weights, 0), 0);
 }
+#line 1 "src/import/operators/kv_cache.c"
+
+
+fi__value fi__step_positions(fi__graph *g, fi__step_start start, fi__size count, int axis,
+                             int rank) {
+    fi__value offsets = fi__iota_along(g, FI_I64, count, axis, rank);
+    return start.by_row ? fi__add(g, offsets, start.by_row)
+                        : fi__plus_size(g, offsets, start.common);
+}
+
+fi__value fi__checked_starts(fi__graph *g, fi__value starts, fi__size count, fi__size room) {
+    /* The message names the position that is out of range: the first, or else the last. */
+    fi__size spread = fi__size_plus(count, -1);
+    fi__value ends =
+        fi__where(g, fi__is_below(g, starts, 0), starts, fi__plus_size(g, starts, spread));
+    return fi__minus_size(g, fi__index_below(g, ends, room), spread);
+}
+
+fi__kv_write fi__write_at_end(fi__value past, fi__value fresh) {
+    fi__size held = past ? fi__dim(past, 2) : fi__fixed(0);
+    fi__kv_write write = {2, fi__common_start(held), fi__size_add(held, fi__dim(fresh, 2)),
+                          FI__ZERO_TAIL};
+    return write;
+}
+
+static fi__value fi__write_at_common_start(fi__graph *g, fi__value past, fi__value fresh,
+                                           const fi__kv_write *write) {
+    int axis = write->axis;
+    fi__size start = write->start.common, end = fi__size_add(start, fi__dim(fresh, axis));
+    fi__value pieces[] = {fi__slice(g, past, axis, fi__fixed(0), start, 1), fresh, NULL};
+    if (write->tail != FI__ZERO_TAIL)
+        pieces[2] = fi__slice(g, past, axis, end, fi__size_sub(fi__dim(past, axis), end), 1);
+    return fi__pad_to(g, fi__concat(g, pieces, pieces[2] ? 3 : 2, axis), axis, write->length);
+}
+
+/* Each position picks its own source. That is one kernel, where a scatter needs a copy first. */
+static fi__value fi__write_by_row(fi__graph *g, fi__value past, fi__value fresh,
+                                  const fi__kv_write *write) {
+    int axis = write->axis;
+    fi__size count = fi__dim(fresh, axis), length = write->length;
+    fi_type type = fi__index_type(length);
+    /* As [batch, position], the shape of an attention mask, this fuses with the mask's sum. */
+    fi__value starts = fi__along(g, fi__cast(g, write->start.by_row, type), 0, 2);
+    fi__value token = fi__sub(g, fi__iota_along(g, type, length, 1, 2), starts);
+    if (write->tail == FI__RING_TAIL)
+        token = fi__with_size(g, FI__REM, fi__plus_size(g, token, length), length);
+    fi__value is_old = fi__is_below(g, token, 0);
+    if (write->tail == FI__ZERO_TAIL) fresh = fi__pad_to(g, fresh, axis, fi__size_plus(count, 1));
+    else
+        is_old = fi__binary(g, FI__OR, is_old,
+                            fi__unary(g, FI__NOT, fi__is_below_size(g, token, count)));
+    /* All layers share these two. One follows from the other, so one kernel stores both. */
+    fi__value source = fi__masked_fill(g, fi__with_size(g, FI__MIN, token, count), is_old, 0);
+    fi__shape spread = write->start.by_row->shape;
+    spread.dims[axis] = length;
+    return fi__where(g, fi__reshape(g, is_old, &spread), fi__pad_to(g, past, axis, length),
+                     fi__gather(g, fresh, fi__reshape(g, source, &spread), axis));
+}
+
+fi__value fi__append_to_cache(fi__graph *g, fi__value past, fi__value fresh,
+                              const fi__kv_write *write) {
+    if (!past) past = fi__fixed_slice(g, fresh, write->axis, 0, 0);
+    return write->start.by_row ? fi__write_by_row(g, past, fresh, write)
+                               : fi__write_at_common_start(g, past, fresh, write);
+}
 #line 1 "src/import/operators/linear_attention.c"
 /* LinearAttention (gated, or with the delta rule) in its chunkwise parallel form. Within a chunk of
    tokens the recurrence is a few matrix products. A chunk maps the state to keep * state + gain,
    and a parallel prefix scan of those maps gives the state before each, in O(log length) nodes.
 
    Tensors here are [batch and key head, chunk, row, column]. */
-#line 1 "src/import/operators/transformers.h"
-/* What the operators of sequence models share. */
-#ifndef FI__TRANSFORMERS_H
-#define FI__TRANSFORMERS_H
 
 
-
-/* An input of [batch, position, heads * width], as [batch, heads, position, width]. The attribute
-   `heads` says how many there are. */
-FI__LIB fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input,
-                                  const char *heads);
-/* The reverse. */
-FI__LIB fi__value fi__merge_heads(fi__graph *g, fi__value x);
-/* Of [batch, heads, row, column]. In grouped-query attention (GQA) `b` has fewer heads: those of
-   `a` that share one are more rows of one product, so `b` is not repeated. */
-FI__LIB fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b);
-/* Fails unless `x`, which is or comes from an input, has these sizes. */
-FI__LIB void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
-                               const fi__size *dims);
-
-#endif
-#line 7 "src/import/operators/linear_attention.c"
 
 #include <math.h>
 
@@ -14815,10 +15865,9 @@ static fi__chunks fi__read_chunks(fi__graph *g, const fi__onnx_call *call, fi__v
     return c;
 }
 
-static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
-    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"),
-              past = call->in[FI__PAST_STATE];
-    fi__value k = fi__split_heads(g, call, FI__KEYS, "kv_num_heads");
+static fi__value fi__linear_attention(fi__graph *g, const fi__onnx_call *call, fi__value q,
+                                      fi__value k) {
+    fi__value past = call->in[FI__PAST_STATE];
     fi__value v = fi__split_heads(g, call, FI__VALUES, "kv_num_heads");
     fi__size batch = fi__dim(q, 0), heads = fi__dim(k, 1), tokens = fi__dim(q, 2);
     fi__size keys[] = {batch, heads, tokens, fi__dim(q, 3)};
@@ -14848,12 +15897,61 @@ static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *
     return fi__merge_heads(g, fi__join_chunks(g, fi__cast(g, y, q->type), q, sharing));
 }
 
+static fi__value fi__import_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads");
+    return fi__linear_attention(g, call, q, fi__split_heads(g, call, FI__KEYS, "kv_num_heads"));
+}
+
+/* `x` with each head repeated to make `heads`, if it has a fraction of those. */
+static fi__value fi__with_repeated_heads(fi__graph *g, fi__value x, fi__size heads) {
+    if (!fi__guard_multiple(heads, fi__dim(x, 1))) return x;
+    fi__size one = fi__fixed(1), counts[] = {one, fi__size_div(heads, fi__dim(x, 1)), one, one};
+    return fi__repeat(g, x, counts, true);
+}
+
+/* In ONNX Runtime's, several heads of values may share their queries and their keys. */
+static fi__value fi__import_contrib_linear_attention(fi__graph *g, const fi__onnx_call *call) {
+    fi__value q = fi__split_heads(g, call, FI__QUERIES, "q_num_heads"), k = call->in[FI__KEYS];
+    fi__size heads = fi__fixed(fi__int_attribute(call, "kv_num_heads", 1));
+    k = fi__as_heads(g, call, FI__KEYS, k, "its width over a query's",
+                     fi__size_div(fi__last_dim(call, k), fi__dim(q, 3)));
+    k = fi__with_repeated_heads(g, k, heads);
+    FI__REQUIRE(call, fi__guard_equal(fi__dim(k, 1), heads),
+                "%lld heads of values cannot share %lld of keys", (long long)heads.value,
+                (long long)fi__actual_dim(k, 1));
+    return fi__linear_attention(g, call, fi__with_repeated_heads(g, q, heads), k);
+}
+
+/* The decay and the update rate of a gated DeltaNet, from their projections. */
+static fi__value fi__import_linear_attention_gate(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], rate = call->in[3];
+    fi__size heads = fi__last_dim(call, x);
+    FI__REQUIRE(call, rate || !fi__gives_output(call, 1), "output \"beta\" needs input \"b\"");
+    if (rate) {
+        fi__require_sizes(call, 3, rate, fi__rank(x), x->shape.dims);
+        call->out[1] = fi__unary(g, FI__SIGMOID, rate);
+    }
+    fi__value step = fi__add(g, fi__widened(g, x), fi__vector_input(call, 1, heads));
+    fi__value decay = fi__mul(g, fi__softplus(g, step), fi__vector_input(call, 2, heads));
+    return fi__cast(g, decay, x->type);
+}
+
+#define FI__LINEAR_ATTENTION_ATTRIBUTES                                                            \
+    "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "                             \
+    "update_rule=linear|gated|delta|gated_delta"
+
 static const fi__operator fi__linear_attention_rows[] = {
     {"LinearAttention", fi__import_linear_attention, 0, 27, 3, 6, 2, 0,
-     "!q_num_heads:size !kv_num_heads:size scale:float chunk_size:int "
-     "update_rule=linear|gated|delta|gated_delta"},
+     FI__LINEAR_ATTENTION_ATTRIBUTES},
 };
 FI__DEFINE_FAMILY(fi__linear_attention_operators, fi__linear_attention_rows)
+
+static const fi__operator fi__contrib_linear_attention_rows[] = {
+    {"LinearAttention", fi__import_contrib_linear_attention, 0, 1, 3, 6, 2, 0,
+     FI__LINEAR_ATTENTION_ATTRIBUTES " state_window=0"},
+    {"LinearAttentionGate", fi__import_linear_attention_gate, 0, 1, 3, 4, 2, 0, ""},
+};
+FI__DEFINE_FAMILY(fi__contrib_linear_attention_operators, fi__contrib_linear_attention_rows)
 #line 1 "src/import/operators/losses.c"
 /* Classification losses, of scores [N, classes, ...] and labels [N, ...]. */
 
@@ -14938,6 +16036,236 @@ static const fi__operator fi__loss_rows[] = {
      FI__LOSS_ATTRIBUTES},
 };
 FI__DEFINE_FAMILY(fi__loss_operators, fi__loss_rows)
+#line 1 "src/import/operators/multi_head_attention.c"
+/* ONNX Runtime's MultiHeadAttention, and its Attention, which also projects its input. */
+
+
+
+/* Where an operator has each of the inputs that both take. */
+typedef struct fi__multi_head_inputs {
+    int padding, bias, past[2], past_length;
+} fi__multi_head_inputs;
+
+/* ---- The padding mask ---- */
+
+/* From each row's length. The starts of the rows may follow, or offsets that repeat the lengths. */
+static fi__value fi__keys_within_bounds(fi__graph *g, const fi__onnx_call *call, int input,
+                                        const fi__shape *scores) {
+    fi__value bounds = fi__integer_input(g, call, input);
+    fi__size batch = scores->dims[0], count = fi__dim(bounds, 0);
+    bool has_more = !fi__guard_equal(count, batch);
+    bool has_starts = has_more && fi__guard_equal(count, fi__size_times(batch, 2));
+    if (!has_starts && !fi__guard_equal(count, fi__size_plus(fi__size_times(batch, 3), 2)))
+        fi__require_sizes(call, input, bounds, 1, &batch);
+    /* As [batch, key], the shape of the mask that an optimiser sums, it fuses with that sum. */
+    bounds = fi__along(g, bounds, 0, 2);
+    fi__value key = fi__iota_along(g, FI_I64, scores->dims[3], 1, 2);
+    fi__value seen = fi__binary(g, FI__LESS, key, fi__slice(g, bounds, 0, fi__fixed(0), batch, 1));
+    if (!has_starts) return seen;
+    fi__value starts = fi__slice(g, bounds, 0, batch, batch, 1);
+    return fi__binary(g, FI__AND, seen, fi__binary(g, FI__LESS_EQUAL, starts, key));
+}
+
+/* From [batch, key] or [batch, query, key]. */
+static fi__value fi__marked_keys(fi__graph *g, const fi__onnx_call *call, int input,
+                                 const fi__shape *scores) {
+    fi__value marks = fi__integer_input(g, call, input);
+    if (fi__rank(marks) == 4)
+        fi__fail(g->job, FI_ERROR_UNSUPPORTED,
+                 "input \"%s\", a mask of four axes, is not supported", call->node->inputs[input]);
+    bool is_by_query = fi__rank(marks) == 3;
+    const fi__size *dims = scores->dims;
+    fi__size given[] = {dims[0], dims[is_by_query ? 2 : 3], dims[3]};
+    fi__require_sizes(call, input, marks, is_by_query ? 3 : 2, given);
+    return fi__is_above(g, marks, 0);
+}
+
+/* Padding is not hidden outright: its scores gain a finite "mask_filter_value". */
+static void fi__add_padding_bias(fi__graph *g, const fi__onnx_call *call, int input, fi__sdpa *a) {
+    fi__value mask = call->in[input];
+    /* One mark for all of a row's keys changes no weight. */
+    if (!mask || (fi__rank(mask) == 2 && fi__is_unit(mask, 1))) return;
+    fi__shape scores = fi__scores_shape(g->job, a);
+    fi__value seen = fi__rank(mask) == 1 ? fi__keys_within_bounds(g, call, input, &scores)
+                                         : fi__marked_keys(g, call, input, &scores);
+    fi__value filter = fi__scalar(g, FI_F32, fi__float_attribute(call, "mask_filter_value", -1e4));
+    scores.dims[1] = fi__fixed(1);
+    if (fi__rank(seen) == 2) scores.dims[2] = fi__fixed(1);
+    fi__value bias = fi__reshape(g, fi__masked_fill(g, filter, seen, 0), &scores);
+    a->mask = a->mask ? fi__add(g, fi__cast(g, a->mask, FI_F32), bias) : bias;
+}
+
+/* ---- What the two share ---- */
+
+/* After the whole past, or else after as much of it as an input says is in use. */
+static fi__kv_write fi__multi_head_write(const fi__onnx_call *call, int input, fi__value past,
+                                         fi__value fresh) {
+    fi__kv_write write = fi__write_at_end(past, fresh);
+    if (!past || input < 0) return write;
+    FI__REQUIRE(call, call->in[input], "a shared buffer needs \"past_sequence_length\"");
+    fi__size used = fi__known_size(call, input), room = fi__dim(past, 2);
+    FI__REQUIRE(call,
+                !fi__guard_below(used, 0) &&
+                    fi__guard_at_most(used, fi__size_sub(room, fi__dim(fresh, 2))),
+                "input \"%s\" is %lld, which leaves no room for %lld more in a past of %lld",
+                call->node->inputs[input], (long long)used.value,
+                (long long)fi__actual_dim(fresh, 2), (long long)room.value);
+    write.start.common = used, write.length = room, write.tail = FI__KEPT_TAIL;
+    return write;
+}
+
+/* `operands` are the new queries, keys and values by heads. `cache` has the past keys and values,
+   or NULL, and is left with the present ones. */
+static fi__value fi__multi_head_attention(fi__graph *g, const fi__onnx_call *call,
+                                          const fi__multi_head_inputs *inputs,
+                                          const fi__value *operands, fi__value *cache) {
+    fi__value q = operands[FI__QUERIES], seen[2];
+    fi__size tokens = fi__dim(q, 2), new_keys = fi__dim(operands[FI__KEYS], 2);
+    for (int i = 0; i < 2; i++) {
+        fi__value fresh = operands[FI__KEYS + i];
+        fi__require_past(call, inputs->past[i], cache[i], fresh);
+        fi__kv_write write = fi__multi_head_write(call, inputs->past_length, cache[i], fresh);
+        fi__size end = fi__size_add(write.start.common, fi__dim(fresh, 2));
+        cache[i] = fi__append_to_cache(g, cache[i], fresh, &write);
+        seen[i] = fi__slice(g, cache[i], 2, fi__fixed(0), end, 1);
+    }
+    fi__sdpa a = fi__contrib_sdpa(call, q, seen[0], seen[1], inputs->bias);
+    fi__add_padding_bias(g, call, inputs->padding, &a);
+    if (fi__int_attribute(call, "unidirectional", 0) && !fi__is_unit(q, 2)) {
+        /* ONNX Runtime's providers disagree on where other queries would stand. */
+        FI__REQUIRE(call, fi__guard_equal(tokens, new_keys),
+                    "it is \"unidirectional\", but has %lld queries for %lld new keys",
+                    (long long)tokens.value, (long long)new_keys.value);
+        a.start.common = fi__size_sub(fi__dim(a.keys, 2), tokens);
+        a.right = 0;
+    }
+    return fi__merge_heads(g, fi__lower_sdpa(g, &a).y);
+}
+
+static fi__size fi__head_count(const fi__onnx_call *call) {
+    return fi__fixed(fi__int_attribute(call, "num_heads", 1));
+}
+
+/* ---- MultiHeadAttention ---- */
+
+enum { FI__MHA_PROJECTION_BIAS = 3, FI__MHA_PAST_KEYS = 6, FI__MHA_PAST_LENGTH = 8 };
+
+/* The input that holds an operand: its own, or an earlier one that packs it. */
+static int fi__mha_source(const fi__onnx_call *call, int operand) {
+    int source = 0;
+    while (source < operand && fi__rank(call->in[source]) != 5) {
+        FI__REQUIRE(call, call->in[source + 1], "input %d is missing", source + 2);
+        source++;
+    }
+    FI__REQUIRE(call, source == operand || !call->in[operand],
+                "input \"%s\" is also packed in \"%s\"", call->node->inputs[operand],
+                call->node->inputs[source]);
+    return source;
+}
+
+/* As [batch, position, hidden], or by heads if it comes so. */
+static fi__value fi__unpacked_operand(fi__graph *g, const fi__onnx_call *call, int operand) {
+    int source = fi__mha_source(call, operand);
+    fi__value x = call->in[source];
+    if (fi__rank(x) != 5) return x;
+    fi__size packed[] = {fi__dim(x, 0), fi__dim(x, 1), fi__head_count(call), fi__fixed(3 - source),
+                         fi__dim(x, 4)};
+    fi__size rows[] = {packed[0], packed[1], fi__size_mul(packed[2], packed[4])};
+    fi__require_sizes(call, source, x, 5, packed);
+    return fi__reshape_to(g, fi__fixed_slice(g, x, 3, operand - source, 1), 3, rows);
+}
+
+/* Keys and values that come by heads are a finished cache, which has had its bias. */
+static void fi__read_mha_operands(fi__graph *g, const fi__onnx_call *call, fi__value *operands) {
+    fi__size starts[4] = {fi__fixed(0)}, heads = fi__head_count(call);
+    for (int i = 0; i < 3; i++) {
+        fi__value x = operands[i] = fi__unpacked_operand(g, call, i);
+        fi__size hidden =
+            fi__size_times(fi__last_dim(call, x), fi__rank(x) == 4 ? fi__pin(heads) : 1);
+        starts[i + 1] = fi__size_add(starts[i], hidden);
+    }
+    fi__value bias = fi__vector_input(call, FI__MHA_PROJECTION_BIAS, starts[3]);
+    for (int i = 0; i < 3; i++) {
+        fi__value x = operands[i];
+        if (i != FI__QUERIES && fi__rank(x) == 4) {
+            fi__size dims[] = {fi__dim(x, 0), heads, fi__dim(x, 2), fi__dim(x, 3)};
+            fi__require_sizes(call, i, x, 4, dims);
+            continue;
+        }
+        fi__size hidden = fi__size_sub(starts[i + 1], starts[i]);
+        if (bias) x = fi__add(g, x, fi__slice(g, bias, 0, starts[i], hidden, 1));
+        operands[i] = fi__as_heads(g, call, fi__mha_source(call, i), x, "num_heads", heads);
+    }
+}
+
+static fi__value fi__import_multi_head_attention(fi__graph *g, const fi__onnx_call *call) {
+    const fi__multi_head_inputs inputs = {4,
+                                          5,
+                                          {FI__MHA_PAST_KEYS, FI__MHA_PAST_KEYS + 1},
+                                          call->in[FI__MHA_PAST_LENGTH] ? FI__MHA_PAST_LENGTH : -1};
+    fi__value operands[3], *cache = call->out + 1;
+    for (int i = 0; i < 2; i++) cache[i] = call->in[inputs.past[i]];
+    FI__REQUIRE(call, !cache[0] == !cache[1], "past keys and values go together");
+    fi__read_mha_operands(g, call, operands);
+    return fi__multi_head_attention(g, call, &inputs, operands, cache);
+}
+
+/* ---- Attention ---- */
+
+enum { FI__QKV_WEIGHTS = 1, FI__QKV_BIAS, FI__STACKED_PAST = 4, FI__STACKED_PAST_LENGTH = 6 };
+
+static void fi__project_operands(fi__graph *g, const fi__onnx_call *call, fi__value *operands) {
+    fi__value x = call->in[0], weights = call->in[FI__QKV_WEIGHTS];
+    fi__require_floats(call, x, fi__rank(x) == 3, "sequences of floats");
+    fi__integers listed = fi__ints_attribute(call, "qkv_hidden_sizes");
+    if (listed.items) fi__require_entries(call, "qkv_hidden_sizes", listed.count, 3);
+    fi__size widths[3], dims[] = {fi__dim(x, 2), fi__fixed(0)}, start = fi__fixed(0);
+    for (int i = 0; i < 3; i++) {
+        widths[i] = listed.items ? fi__fixed(listed.items[i])
+                                 : fi__size_over(fi__last_dim(call, weights), 3);
+        dims[1] = fi__size_add(dims[1], widths[i]);
+    }
+    fi__require_sizes(call, FI__QKV_WEIGHTS, weights, 2, dims);
+    fi__value all = fi__lower_on(g, *call, fi__product_operators, "MatMul", x, weights);
+    if (call->in[FI__QKV_BIAS])
+        all = fi__add(g, all, fi__vector_input(call, FI__QKV_BIAS, dims[1]));
+    for (int i = 0; i < 3; i++) {
+        operands[i] =
+            fi__as_heads(g, call, FI__QKV_WEIGHTS, fi__slice(g, all, 2, start, widths[i], 1),
+                         "num_heads", fi__head_count(call));
+        start = fi__size_add(start, widths[i]);
+    }
+}
+
+/* Its past and its present are keys and values, stacked on a first axis. */
+static fi__value fi__import_projected_attention(fi__graph *g, const fi__onnx_call *call) {
+    bool shares_buffer = fi__int_attribute(call, "past_present_share_buffer", 0) != 0;
+    const fi__multi_head_inputs inputs = {
+        3, 5, {FI__STACKED_PAST, FI__STACKED_PAST}, shares_buffer ? FI__STACKED_PAST_LENGTH : -1};
+    fi__value past = call->in[FI__STACKED_PAST], operands[3], cache[] = {NULL, NULL};
+    FI__REQUIRE(call, !past || (fi__rank(past) == 5 && fi__guard_is(fi__dim(past, 0), 2)),
+                "input \"%s\" is %s, which is not a stack of keys and values",
+                call->node->inputs[FI__STACKED_PAST], fi__dims_text(call, past));
+    for (int i = 0; past && i < 2; i++)
+        cache[i] = fi__drop_axes(g, fi__fixed_slice(g, past, 0, i, 1), 1u << 0);
+    fi__project_operands(g, call, operands);
+    fi__value y = fi__multi_head_attention(g, call, &inputs, operands, cache);
+    for (int i = 0; i < 2; i++) cache[i] = fi__with_unit_axis(g, cache[i], 0);
+    if (fi__gives_output(call, 1)) call->out[1] = fi__concat(g, cache, 2, 0);
+    return y;
+}
+
+#define FI__MULTI_HEAD_ATTRIBUTES                                                                  \
+    "!num_heads:size scale:float mask_filter_value:float unidirectional=0|1"
+
+static const fi__operator fi__multi_head_rows[] = {
+    {"MultiHeadAttention", fi__import_multi_head_attention, 0, 1, 1, 9, 3,
+     FI__KNOWN(FI__MHA_PAST_LENGTH), FI__MULTI_HEAD_ATTRIBUTES},
+    {"Attention", fi__import_projected_attention, 0, 1, 2, 7, 2, FI__KNOWN(FI__STACKED_PAST_LENGTH),
+     FI__MULTI_HEAD_ATTRIBUTES " qkv_hidden_sizes:sizes past_present_share_buffer=0|1 do_rotary=0 "
+                               "rotary_embedding_dim:int"},
+};
+FI__DEFINE_FAMILY(fi__multi_head_operators, fi__multi_head_rows)
 #line 1 "src/import/operators/ngrams.c"
 /* TfIdfVectorizer on integers. Each n-gram of the pool is compared with each window of a row. */
 
@@ -15030,44 +16358,7 @@ FI__DEFINE_FAMILY(fi__ngram_operators, fi__ngram_rows)
 /* BatchNorm, LayerNorm and their like. Each widens its input, and narrows only its result. */
 
 
-#line 1 "src/import/operators/windows.h"
-/* The geometry of a window that slides over the axes after batch and channel. */
-#ifndef FI__WINDOWS_H
-#define FI__WINDOWS_H
 
-
-
-#define FI__SLIDING_ATTRIBUTES                                                                     \
-    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations:sizes strides:sizes "
-#define FI__CONV_ATTRIBUTES FI__SLIDING_ATTRIBUTES "pads:offsets kernel_shape:window group:size"
-
-typedef struct fi__sliding {
-    int spatial;
-    fi__conv_rule rule;
-    fi__size taps[FI__MAX_SPATIAL];
-    fi__size reach[FI__MAX_SPATIAL];   /* of one window, from its first tap through its last */
-    fi__size pad_end[FI__MAX_SPATIAL]; /* the counterpart of rule.pad */
-    fi__size extents[FI__MAX_SPATIAL]; /* of the result */
-} fi__sliding;
-
-/* Along axis `i`, from the first tap of the first window through the last of the last. */
-static inline fi__size fi__swept_length(const fi__sliding *s, int i) {
-    return fi__size_add(fi__size_times(fi__size_plus(s->extents[i], -1), s->rule.stride[i]),
-                        s->reach[i]);
-}
-static inline fi__size fi__padded_length(const fi__sliding *s, int i, fi__size size) {
-    return fi__size_add(fi__size_add(s->rule.pad[i], size), s->pad_end[i]);
-}
-
-/* From the node's attributes. `filter` is NULL for a pooling. */
-FI__LIB fi__sliding fi__forward_sliding(const fi__onnx_call *call, const fi__shape *image,
-                                        const fi__shape *filter);
-/* Adds `bias`, unless it is NULL, to each channel of `y`. */
-FI__LIB fi__value fi__add_channel_bias(fi__graph *g, const fi__onnx_call *call, fi__value y,
-                                       fi__value bias);
-
-#endif
-#line 5 "src/import/operators/normalization.c"
 
 static void fi__require_channels(const fi__onnx_call *call) {
     FI__REQUIRE(call, fi__rank(call->in[0]) >= 2, "its input is %s, which has no channel axis",
@@ -15107,20 +16398,32 @@ static fi__value fi__channel_affine(fi__graph *g, const fi__onnx_call *call, fi_
     return fi__scale_and_shift(g, x, scale, fi__norm_parameter(g, call, 2, fi__dim(x, 1), x->type));
 }
 
-static fi__value fi__inverse_deviation(fi__graph *g, const fi__onnx_call *call,
-                                       fi__value variance) {
-    return fi__power(g, fi__plus(g, variance, fi__float_attribute(call, "epsilon", 1e-5f)), -0.5);
+static double fi__epsilon(const fi__onnx_call *call) {
+    return fi__float_attribute(call, "epsilon", 1e-5f);
 }
 
-static fi__value fi__inverse_rms(fi__graph *g, const fi__onnx_call *call, fi__value x,
-                                 unsigned axes) {
-    return fi__inverse_deviation(g, call, fi__mean_over(g, fi__mul(g, x, x), axes));
+static fi__value fi__inverse_deviation(fi__graph *g, fi__value variance, double epsilon) {
+    return fi__power(g, fi__plus(g, variance, epsilon), -0.5);
+}
+
+fi__normalized fi__normalize(fi__graph *g, fi__value x, const fi__norm_rule *norm) {
+    fi__normalized n = FI__ZERO;
+    if (norm->centres) {
+        n.mean = fi__mean_over(g, x, norm->axes);
+        x = fi__sub(g, x, n.mean);
+    }
+    fi__value variance = fi__mean_over(g, fi__mul(g, x, x), norm->axes);
+    n.inverse = fi__inverse_deviation(g, variance, norm->epsilon);
+    n.y = fi__mul(g, x, n.inverse);
+    if (norm->scale) n.y = fi__mul(g, n.y, fi__cast(g, norm->scale, x->type));
+    if (norm->bias) n.y = fi__add(g, n.y, fi__cast(g, norm->bias, x->type));
+    return n;
 }
 
 static fi__value fi__standardize(fi__graph *g, const fi__onnx_call *call, fi__value x,
                                  unsigned axes) {
-    fi__value centred = fi__sub(g, x, fi__mean_over(g, x, axes));
-    return fi__mul(g, centred, fi__inverse_rms(g, call, centred, axes));
+    fi__norm_rule norm = {axes, fi__epsilon(call), true, NULL, NULL};
+    return fi__normalize(g, x, &norm).y;
 }
 
 static void fi__set_running_statistic(fi__graph *g, const fi__onnx_call *call, int output,
@@ -15159,7 +16462,7 @@ static fi__value fi__standardize_batch(fi__graph *g, const fi__onnx_call *call, 
     unsigned axes = fi__axes_from(0, fi__rank(x)) & ~2u;
     fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
     fi__value variance = fi__mean_over(g, fi__mul(g, centred, centred), axes);
-    fi__value inverse = fi__inverse_deviation(g, call, variance);
+    fi__value inverse = fi__inverse_deviation(g, variance, fi__epsilon(call));
     fi__set_running_statistic(g, call, 1, mean);
     fi__set_running_statistic(g, call, 2, variance);
     if (call->output_count > 3) {
@@ -15177,7 +16480,7 @@ static fi__value fi__apply_known_statistics(fi__graph *g, const fi__onnx_call *c
     fi__value bias = fi__norm_parameter(g, call, 2, channels, type);
     fi__value mean = fi__norm_parameter(g, call, 3, channels, type);
     fi__value variance = fi__norm_parameter(g, call, 4, channels, type);
-    scale = fi__mul(g, scale, fi__inverse_deviation(g, call, variance));
+    scale = fi__mul(g, scale, fi__inverse_deviation(g, variance, fi__epsilon(call)));
     bias = fi__sub(g, bias, fi__mul(g, mean, scale));
     return fi__scale_and_shift(g, x, fi__cast(g, scale, x->type), fi__cast(g, bias, x->type));
 }
@@ -15199,11 +16502,10 @@ static fi__value fi__import_instance_norm(fi__graph *g, const fi__onnx_call *cal
     return fi__cast(g, fi__channel_affine(g, call, y), call->in[0]->type);
 }
 
-static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call);
-    fi__require_channels(call);
+fi__value fi__group_norm(fi__graph *g, const fi__onnx_call *call, fi__value x, int64_t count,
+                         bool scales_groups) {
     int rank = fi__rank(x);
-    fi__size groups = fi__fixed(fi__int_attribute(call, "num_groups", 1));
+    fi__size groups = fi__fixed(count);
     FI__REQUIRE(call, fi__guard_multiple(fi__dim(x, 1), groups),
                 "%lld channels do not make %lld groups", (long long)fi__dim(x, 1).value,
                 (long long)groups.value);
@@ -15211,9 +16513,14 @@ static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) 
     fi__shape grouped = fi__make_shape(g->job, 3, leading);
     for (int axis = 2; axis < rank; axis++) fi__append_dim(g->job, &grouped, fi__dim(x, axis));
     fi__value y = fi__standardize(g, call, fi__reshape(g, x, &grouped), fi__axes_from(2, rank + 1));
-    /* Before opset 21, scale and bias are given for each group, not for each channel. */
-    if (call->opset >= 21) y = fi__reshape(g, y, &x->shape);
-    y = fi__reshape(g, fi__channel_affine(g, call, y), &x->shape);
+    if (!scales_groups) y = fi__reshape(g, y, &x->shape);
+    return fi__reshape(g, fi__channel_affine(g, call, y), &x->shape);
+}
+
+static fi__value fi__import_group_norm(fi__graph *g, const fi__onnx_call *call) {
+    fi__require_channels(call);
+    fi__value y = fi__group_norm(g, call, fi__stashed_input(g, call),
+                                 fi__int_attribute(call, "num_groups", 1), call->opset < 21);
     return fi__cast(g, y, call->in[0]->type);
 }
 
@@ -15223,23 +16530,19 @@ static unsigned fi__trailing_axes(const fi__onnx_call *call) {
 }
 
 static fi__value fi__import_layer_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call);
-    unsigned axes = fi__trailing_axes(call);
-    fi__value mean = fi__mean_over(g, x, axes), centred = fi__sub(g, x, mean);
-    fi__value inverse = fi__inverse_rms(g, call, centred, axes);
-    call->out[1] = fi__cast(g, mean, fi__stash_type(call));
-    call->out[2] = fi__cast(g, inverse, fi__stash_type(call));
-    fi__value y = fi__mul(g, fi__mul(g, centred, inverse), fi__cast(g, call->in[1], x->type));
-    if (call->in[2]) y = fi__add(g, y, fi__cast(g, call->in[2], x->type));
-    return fi__cast(g, y, call->in[0]->type);
+    fi__norm_rule norm = {fi__trailing_axes(call), fi__epsilon(call), true, call->in[1],
+                          call->in[2]};
+    fi__normalized n = fi__normalize(g, fi__stashed_input(g, call), &norm);
+    call->out[1] = fi__cast(g, n.mean, fi__stash_type(call));
+    call->out[2] = fi__cast(g, n.inverse, fi__stash_type(call));
+    return fi__cast(g, n.y, call->in[0]->type);
 }
 
 static fi__value fi__import_rms_norm(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__stashed_input(g, call), scale = call->in[1];
-    fi__value inverse = fi__inverse_rms(g, call, x, fi__trailing_axes(call));
-    if (call->output_count > 1) call->out[1] = fi__cast(g, inverse, fi__stash_type(call));
-    fi__value y = fi__mul(g, x, inverse);
-    return fi__cast(g, fi__mul(g, y, fi__cast(g, scale, x->type)), scale->type);
+    fi__norm_rule norm = {fi__trailing_axes(call), fi__epsilon(call), false, call->in[1], NULL};
+    fi__normalized n = fi__normalize(g, fi__stashed_input(g, call), &norm);
+    if (call->output_count > 1) call->out[1] = fi__cast(g, n.inverse, fi__stash_type(call));
+    return fi__cast(g, n.y, norm.scale->type);
 }
 
 /* By default, the axes of a batch of images other than the channels. */
@@ -15365,6 +16668,33 @@ void fi__require_floats(const fi__onnx_call *call, fi__value x, bool fits, const
                 fi_type_name(x->type), fi__dims_text(call, x), wanted);
 }
 
+void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
+                       const fi__size *dims) {
+    fi__shape expected = fi__make_shape(call->job, rank, dims);
+    FI__REQUIRE(call, fi__guard_same_shape(&x->shape, &expected),
+                "input \"%s\" comes to %s, not %s", call->node->inputs[input],
+                fi__dims_text(call, x), fi__shape_text(call->job, &expected));
+}
+
+fi__value fi__vector_input(const fi__onnx_call *call, int input, fi__size length) {
+    fi__value x = call->in[input];
+    if (x) fi__require_sizes(call, input, x, 1, &length);
+    return x;
+}
+
+fi__value fi__integer_input(fi__graph *g, const fi__onnx_call *call, int input) {
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, x->type == FI_I32 || x->type == FI_I64,
+                "input \"%s\" is %s, not int32 or int64", call->node->inputs[input],
+                fi_type_name(x->type));
+    return fi__cast(g, x, FI_I64);
+}
+
+fi__size fi__last_dim(const fi__onnx_call *call, fi__value x) {
+    fi__require_floats(call, x, fi__rank(x) > 0, "rows of floats");
+    return fi__dim(x, fi__rank(x) - 1);
+}
+
 /* ---- Attributes and known inputs. Loading has checked each attribute's kind. ---- */
 
 bool fi__is_annotation(const onnx_attribute *attribute) {
@@ -15440,7 +16770,7 @@ fi__sizes fi__known_sizes(const fi__onnx_call *call, int input, const char *name
 fi__integers fi__known_integers(const fi__onnx_call *call, int input, const char *name) {
     fi__sizes sizes = fi__known_sizes(call, input, name);
     int64_t *items = sizes.items ? FI__NEW(call->job, int64_t, sizes.count) : NULL;
-    for (int i = 0; i < sizes.count; i++) items[i] = fi__pin(sizes.items[i]);
+    for (int i = 0; sizes.items && i < sizes.count; i++) items[i] = fi__pin(sizes.items[i]);
     fi__integers list = {items, sizes.count};
     return list;
 }
@@ -15519,6 +16849,14 @@ fi__value fi__lower_as(fi__graph *g, fi__onnx_call call, fi__rows_function *fami
         if (fi__equal_strings(row->name, name)) return row->lower(g, &call);
     }
     fi__fail(g->job, FI_ERROR_INTERNAL, "%s is not in its family", name);
+}
+
+fi__value fi__lower_on(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                       const char *name, fi__value a, fi__value b) {
+    fi__value inputs[] = {a, b, NULL};
+    call.in = inputs;
+    call.input_count = b ? 2 : 1;
+    return fi__lower_as(g, call, family, name);
 }
 #line 1 "src/import/operators/ordering.c"
 /* Operators that sort, and those that keep as many elements as the data decide. */
@@ -15988,6 +17326,65 @@ static const fi__operator fi__pooling_rows[] = {
     {"GlobalLpPool", fi__import_global_lp_pool, 0, 2, 1, 1, 1, 0, "p:size"},
 };
 FI__DEFINE_FAMILY(fi__pooling_operators, fi__pooling_rows)
+#line 1 "src/import/operators/position_bias.c"
+/* ONNX Runtime's RelativePositionBias: T5's learned bias for each distance from query to key. */
+
+
+#include <math.h>
+
+/* The first half of the buckets hold one distance each, and the rest grow up to `farthest`. */
+static fi__value fi__distance_buckets(fi__graph *g, fi__value distance, int64_t buckets,
+                                      int64_t farthest) {
+    int64_t exact = buckets / 2;
+    fi__value bucket = fi__with_scalar(g, FI__MIN, distance, (double)exact);
+    /* Whole thresholds, since a logarithm on the device could round either way at one. */
+    for (int64_t i = 1; i < buckets - exact; i++) {
+        double growth =
+            pow((double)farthest / (double)exact, (double)i / (double)(buckets - exact));
+        double first = ceil((double)exact * growth * (1 - 1e-9));
+        bucket = fi__add(g, bucket, fi__cast(g, fi__is_above(g, distance, first - 1), FI_I64));
+    }
+    return bucket;
+}
+
+/* By key minus query. Later keys have the second half of the buckets, or else count as distance 0.
+ */
+static fi__value fi__offset_buckets(fi__graph *g, const fi__onnx_call *call, fi__value offset,
+                                    int64_t buckets) {
+    const int64_t most_buckets = 1024;
+    bool is_bidirectional = fi__int_attribute(call, "is_bidirectional", 0) != 0;
+    int64_t each_way = is_bidirectional ? buckets / 2 : buckets;
+    int64_t farthest = fi__int_attribute(call, "max_distance", 1);
+    FI__REQUIRE(call, each_way >= 2 && buckets <= most_buckets && farthest > each_way / 2,
+                "cannot spread a \"max_distance\" of %lld over %lld buckets", (long long)farthest,
+                (long long)buckets);
+    fi__value distance =
+        is_bidirectional ? fi__abs(g, offset) : fi__with_scalar(g, FI__MAX, fi__neg(g, offset), 0);
+    fi__value bucket = fi__distance_buckets(g, distance, each_way, farthest);
+    if (!is_bidirectional) return bucket;
+    return fi__where(g, fi__is_above(g, offset, 0), fi__plus(g, bucket, (double)each_way), bucket);
+}
+
+static fi__value fi__import_relative_position_bias(fi__graph *g, const fi__onnx_call *call) {
+    fi__value table = call->in[0];
+    fi__require_floats(call, table, fi__rank(table) == 2, "a matrix of floats");
+    fi__size one = fi__fixed(1), length = fi__known_size(call, 1);
+    FI__REQUIRE(call,
+                fi__guard_equal(length, fi__known_size(call, 2)) && !fi__guard_below(length, 0),
+                "its two lengths must be equal, and not negative");
+    fi__value offset = fi__sub(g, fi__iota_along(g, FI_I64, length, 3, 4),
+                               fi__iota_along(g, FI_I64, length, 2, 4));
+    /* The table's shape is [buckets, heads], but its elements lie by heads. */
+    fi__size by_heads[] = {one, fi__dim(table, 1), one, fi__dim(table, 0)};
+    fi__value buckets = fi__offset_buckets(g, call, offset, fi__pin(by_heads[3]));
+    return fi__gather(g, fi__reshape_to(g, table, 4, by_heads), buckets, 3);
+}
+
+static const fi__operator fi__position_bias_rows[] = {
+    {"RelativePositionBias", fi__import_relative_position_bias, 0, 1, 3, 3, 1,
+     FI__KNOWN(1) | FI__KNOWN(2), "!max_distance:size is_bidirectional=0|1"},
+};
+FI__DEFINE_FAMILY(fi__position_bias_operators, fi__position_bias_rows)
 #line 1 "src/import/operators/products.c"
 /* Matrix products. Each pair of operands is one MATMUL, of rank 3, between views. */
 
@@ -16538,12 +17935,8 @@ static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *
 /* What Conv or MatMul, with this node's attributes, makes of `a` and `b`. */
 static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
                                    fi__value b) {
-    fi__value inputs[] = {a, b, NULL};
-    fi__onnx_call plain = *call;
-    plain.in = inputs;
-    plain.input_count = 2;
-    return call->variant ? fi__lower_as(g, plain, fi__window_operators, "Conv")
-                         : fi__lower_as(g, plain, fi__product_operators, "MatMul");
+    return call->variant ? fi__lower_on(g, *call, fi__window_operators, "Conv", a, b)
+                         : fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
 }
 
 /* A parameter of the left or right operand `x` may vary along the axes that are not summed. */
@@ -16847,8 +18240,7 @@ typedef struct fi__gate_kind {
 /* An activation, with the alpha and beta that the node gives it. Its operator has the defaults. */
 typedef struct fi__gate_function {
     fi__gate_kind kind;
-    onnx_attribute attributes[2];
-    int attribute_count;
+    fi__activation_parameters parameters;
 } fi__gate_function;
 
 typedef struct fi__layer {
@@ -16870,16 +18262,7 @@ typedef struct fi__layer {
 
 static fi__value fi__apply_gate_function(const fi__layer *layer, const fi__gate_function *f,
                                          fi__value x) {
-    fi__graph *g = layer->g;
-    if (fi__equal_strings(f->kind.name, "Sigmoid")) return fi__unary(g, FI__SIGMOID, x);
-    if (fi__equal_strings(f->kind.name, "Tanh")) return fi__unary(g, FI__TANH, x);
-    onnx_node node = FI__ZERO;
-    node.attributes = f->attributes;
-    node.attribute_count = f->attribute_count;
-    fi__onnx_call call = *layer->call;
-    call.node = &node;
-    call.in = &x;
-    return fi__lower_as(g, call, fi__activation_operators, f->kind.name);
+    return fi__activate(layer->g, layer->call, f->kind.name, &f->parameters, x);
 }
 
 /* Some converters write "sigmoid". */
@@ -16915,8 +18298,7 @@ static bool fi__read_gate_functions(fi__layer *layer) {
         f->kind = fi__gate_kind_named(call, names ? names->strings[i].data : usual);
         for (int k = 0; k < FI__MIN(f->kind.parameters, FI__COUNT(lists)); k++) {
             if (!lists[k] || taken[k] == lists[k]->count) continue;
-            f->attributes[f->attribute_count].name = k ? "beta" : "alpha";
-            f->attributes[f->attribute_count++].floats = &lists[k]->floats[taken[k]++];
+            f->parameters.items[k] = &lists[k]->floats[taken[k]++];
         }
         are_defaults &= fi__equal_strings(f->kind.name, usual);
     }
@@ -17874,6 +19256,170 @@ static const fi__operator fi__resize_rows[] = {
      "cubic_coeff_a:float exclude_outside=0|1 extrapolation_value:float"},
 };
 FI__DEFINE_FAMILY(fi__resize_operators, fi__resize_rows)
+#line 1 "src/import/operators/rotary.c"
+
+
+
+
+/* ---- The rotation ---- */
+
+int64_t fi__rotated_width(const fi__onnx_call *call, int table) {
+    FI__REQUIRE(call, fi__rank(call->in[table]) == 2, "input \"%s\" is %s, not a matrix",
+                call->node->inputs[table], fi__dims_text(call, call->in[table]));
+    return 2 * fi__pin(fi__dim(call->in[table], 1));
+}
+
+fi__value fi__listed_positions(fi__graph *g, const fi__onnx_call *call, int input) {
+    FI__REQUIRE(call, fi__rank(call->in[input]) == 2,
+                "its positions and its tables must be matrices");
+    return fi__with_unit_axis(g, fi__integer_input(g, call, input), 2);
+}
+
+fi__value fi__positions_from_first(fi__graph *g, const fi__onnx_call *call, int input,
+                                   fi__size count) {
+    fi__value all = fi__along(g, fi__integer_input(g, call, input), 0, 3);
+    FI__REQUIRE(call, !fi__is_empty(all), "input \"%s\" is empty", call->node->inputs[input]);
+    fi__step_start start = {fi__fixed(0), fi__fixed_slice(g, all, 0, 0, 1)};
+    return fi__step_positions(g, start, count, 1, 3);
+}
+
+/* The cosines or the sines, as [batch or 1, position, pair]. */
+static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
+                                    const fi__rope *r, fi__size positions) {
+    fi__value table = call->in[input];
+    if (r->positions) {
+        FI__REQUIRE(call, fi__rank(table) == 2, "its positions and its tables must be matrices");
+        fi__value rows = fi__unsigned_index(g, r->positions);
+        table = fi__gather(g, fi__with_rank(g, table, 3), rows, 1);
+    }
+    fi__size expected[] = {fi__is_unit(table, 0) ? fi__fixed(1) : fi__dim(call->in[0], 0),
+                           positions, fi__fixed(r->width / 2)};
+    fi__require_sizes(call, input, table, 3, expected);
+    return fi__widened(g, table);
+}
+
+static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                  const fi__rope *r, int position_axis) {
+    int member_axis = r->interleaves ? 4 : 3, pair_axis = 7 - member_axis;
+    fi__size one = fi__fixed(1), two = fi__fixed(2), spread[] = {one, one, one, one, one};
+    fi__size split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), two, two};
+    split[pair_axis] = spread[pair_axis] = fi__fixed(r->width / 2);
+    spread[position_axis] = fi__dim(x, position_axis);
+    fi__value own = fi__widened(g, fi__reshape_to(g, x, 5, split)), tables[2];
+    for (int i = 0; i < 2; i++) {
+        fi__value table = fi__rotation_table(g, call, r->tables + i, r, spread[position_axis]);
+        spread[0] = fi__dim(table, 0);
+        tables[i] = fi__reshape_to(g, table, 5, spread);
+    }
+    fi__value signs =
+        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, two, member_axis, 5), 2), -1);
+    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, one, two, -1), signs);
+    fi__value y = fi__add(g, fi__mul(g, own, tables[0]), fi__mul(g, turned, tables[1]));
+    /* With the cast last, attention reads a result that is also an output with no copy. */
+    return fi__cast(g, fi__reshape(g, y, &x->shape), x->type);
+}
+
+fi__value fi__rotate(fi__graph *g, const fi__onnx_call *call, fi__value x, int position_axis,
+                     const fi__rope *rotation) {
+    int64_t width = fi__pin(fi__dim(x, 3)), rotated = rotation->width;
+    FI__REQUIRE(call, rotated >= 0 && rotated <= width && rotated % 2 == 0,
+                "cannot rotate %lld of %lld elements in pairs", (long long)rotated,
+                (long long)width);
+    const fi__value pieces[] = {
+        fi__rotate_pairs(g, call, fi__fixed_slice(g, x, 3, 0, rotated), rotation, position_axis),
+        fi__fixed_slice(g, x, 3, rotated, width - rotated)};
+    return fi__concat(g, pieces, 2, 3);
+}
+
+/* ---- The operators ---- */
+
+/* Rotates `x`, the first input by heads, as the attributes say. */
+static fi__value fi__embed_positions(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                     int tables, fi__value positions) {
+    int64_t width = fi__int_attribute(call, "rotary_embedding_dim", 0);
+    fi__rope rotation = {tables, positions, width ? width : fi__pin(fi__dim(x, 3)),
+                         fi__int_attribute(call, "interleaved", 0) != 0};
+    if (fi__rank(call->in[0]) == 4) return fi__rotate(g, call, x, 2, &rotation);
+    fi__value y = fi__rotate(g, call, fi__swap_axes(g, x, 1, 2), 1, &rotation);
+    return fi__reshape(g, y, &call->in[0]->shape);
+}
+
+static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__input_by_heads(g, call, 0, "num_heads");
+    return fi__embed_positions(g, call, x, 1,
+                               call->in[3] ? fi__listed_positions(g, call, 3) : NULL);
+}
+
+/* ONNX Runtime's take their inputs in another order. */
+enum { FI__ROTARY_IDS = 1, FI__ROTARY_TABLES };
+
+/* The first input by heads. Unless they are counted, they are as wide as the tables turn. */
+static fi__value fi__contrib_rotary_input(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    double scale = fi__float_attribute(call, "scale", 1);
+    if (scale != 1) fi__fail(g->job, FI_ERROR_UNSUPPORTED, "\"scale\" is %g, and not 1", scale);
+    if (fi__rank(x) != 3 || fi__int_attribute(call, "num_heads", 0) ||
+        fi__int_attribute(call, "rotary_embedding_dim", 0))
+        return fi__input_by_heads(g, call, 0, "num_heads");
+    fi__size heads = fi__size_over(fi__dim(x, 2), fi__rotated_width(call, FI__ROTARY_TABLES));
+    return fi__as_heads(g, call, 0, x, "its width over the tables'", heads);
+}
+
+static fi__value fi__import_contrib_rotary_embedding(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__contrib_rotary_input(g, call), ids = call->in[FI__ROTARY_IDS];
+    ids = fi__rank(ids) < 2 && fi__is_single(ids)
+              ? fi__positions_from_first(g, call, FI__ROTARY_IDS, fi__dim(x, 2))
+              : fi__listed_positions(g, call, FI__ROTARY_IDS);
+    return fi__embed_positions(g, call, x, FI__ROTARY_TABLES, ids);
+}
+
+/* Whether each pair turns by a token's time (0), row (1) or column (2), as [1, 1, pair]. */
+static fi__value fi__mrope_coordinates(fi__graph *g, const fi__onnx_call *call, int64_t pairs) {
+    fi__integers sections = fi__ints_attribute(call, "mrope_section");
+    fi__require_entries(call, "mrope_section", sections.count, 3);
+    const int64_t *size = sections.items;
+    FI__REQUIRE(call, size[0] + size[1] + size[2] == pairs,
+                "\"mrope_section\" does not add up to the %lld pairs", (long long)pairs);
+    fi__value pair = fi__iota_along(g, FI_I64, fi__fixed(pairs), 2, 3);
+    fi__value coordinates = fi__scalar(g, FI_I64, 0);
+    for (int i = 1; i < 3; i++) {
+        fi__value takes = fi__is_above(g, pair, (double)(pairs - size[2] - (i == 1) * size[1] - 1));
+        if (fi__int_attribute(call, "mrope_layout", 0))
+            takes = fi__binary(g, FI__AND, fi__is_below(g, pair, 3 * (double)size[i]),
+                               fi__is_equal(g, fi__with_scalar(g, FI__REM, pair, 3), i));
+        coordinates = fi__masked_fill(g, coordinates, takes, i);
+    }
+    return coordinates;
+}
+
+/* Multimodal RoPE, whose positions are [3, batch, position]. */
+static fi__value fi__import_mrope(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__contrib_rotary_input(g, call);
+    fi__value ids = fi__integer_input(g, call, FI__ROTARY_IDS);
+    fi__size dims[] = {fi__fixed(3), fi__dim(x, 0), fi__dim(x, 2)};
+    fi__require_sizes(call, FI__ROTARY_IDS, ids, 3, dims);
+    const int coordinates_last[] = {1, 2, 0};
+    int64_t pairs = fi__rotated_width(call, FI__ROTARY_TABLES) / 2;
+    ids = fi__transpose(g, ids, coordinates_last);
+    ids = fi__gather(g, ids, fi__mrope_coordinates(g, call, pairs), 2);
+    return fi__embed_positions(g, call, x, FI__ROTARY_TABLES, ids);
+}
+
+#define FI__ROTARY_ATTRIBUTES "interleaved=0|1 num_heads:int rotary_embedding_dim:int"
+
+static const fi__operator fi__rotary_rows[] = {
+    {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0, FI__ROTARY_ATTRIBUTES},
+};
+FI__DEFINE_FAMILY(fi__rotary_operators, fi__rotary_rows)
+
+static const fi__operator fi__contrib_rotary_rows[] = {
+    {"RotaryEmbedding", fi__import_contrib_rotary_embedding, 0, 1, 4, 4, 1, 0,
+     FI__ROTARY_ATTRIBUTES " is_packed_batching=0 scale:float"},
+    {"MRotaryEmbedding", fi__import_mrope, 0, 1, 4, 4, 1, 0,
+     FI__ROTARY_ATTRIBUTES " is_packed_batching=0 scale:float !mrope_section:margins "
+                           "mrope_layout=0|1"},
+};
+FI__DEFINE_FAMILY(fi__contrib_rotary_operators, fi__contrib_rotary_rows)
 #line 1 "src/import/operators/sampling.c"
 /* Operators that read an image where their other inputs say. */
 
@@ -18098,6 +19644,158 @@ static const fi__operator fi__sampling_rows[] = {
      "strides:sizes"},
 };
 FI__DEFINE_FAMILY(fi__sampling_operators, fi__sampling_rows)
+#line 1 "src/import/operators/sdpa.c"
+/* Attention is written out as products and a softmax, in the form that passes/attention.c fuses
+   into one kernel. */
+
+
+
+
+#include <math.h>
+
+/* ---- Operands ---- */
+
+fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value keys,
+                        fi__value values) {
+    fi__size heads = fi__dim(queries, 1), key_heads = fi__dim(keys, 1);
+    fi__size dims[] = {fi__dim(queries, 0), key_heads, fi__dim(keys, 2), fi__dim(queries, 3)};
+    /* An operator may pack its keys with the queries, or its values with the keys. */
+    int key_input = call->in[FI__KEYS] ? FI__KEYS : FI__QUERIES;
+    fi__require_sizes(call, key_input, keys, 4, dims);
+    dims[3] = fi__dim(values, 3);
+    fi__require_sizes(call, call->in[FI__VALUES] ? FI__VALUES : key_input, values, 4, dims);
+    FI__REQUIRE(call, fi__guard_above(key_heads, 0) && fi__guard_multiple(heads, key_heads),
+                "%lld heads of queries cannot share %lld of keys", (long long)heads.value,
+                (long long)key_heads.value);
+    int64_t width = fi__pin(fi__dim(queries, 3));
+    fi__sdpa a = FI__ZERO;
+    a.queries = queries, a.keys = keys, a.values = values;
+    a.scale = 1 / sqrt((double)FI__MAX(width, 1));
+    a.left = a.right = FI__ANY_DISTANCE;
+    return a;
+}
+
+fi__sdpa fi__contrib_sdpa(const fi__onnx_call *call, fi__value queries, fi__value keys,
+                          fi__value values, int bias) {
+    fi__sdpa a = fi__plain_sdpa(call, queries, keys, values);
+    double scale = fi__float_attribute(call, "scale", 0);
+    if (scale != 0) a.scale = scale;
+    a.mask = call->in[bias];
+    if (!a.mask) return a;
+    FI__REQUIRE(call, fi__is_float(a.mask->type) && fi__rank(a.mask) == 4,
+                "input \"%s\" is %s of %s, not a bias of floats with four axes",
+                call->node->inputs[bias], fi_type_name(a.mask->type), fi__dims_text(call, a.mask));
+    fi__require_mask_fits(call, &a, a.mask);
+    return a;
+}
+
+fi__shape fi__scores_shape(fi__job *job, const fi__sdpa *a) {
+    fi__size dims[] = {fi__dim(a->queries, 0), fi__dim(a->queries, 1), fi__dim(a->queries, 2),
+                       fi__dim(a->keys, 2)};
+    return fi__make_shape(job, 4, dims);
+}
+
+void fi__require_mask_fits(const fi__onnx_call *call, const fi__sdpa *a, fi__value mask) {
+    fi__shape scores = fi__scores_shape(call->job, a);
+    fi__shape joint = fi__broadcast_shapes(call->job, &mask->shape, &scores);
+    FI__REQUIRE(call, fi__guard_same_shape(&joint, &scores),
+                "a mask of %s does not fit scores of %s", fi__dims_text(call, mask),
+                fi__shape_text(call->job, &scores));
+}
+
+/* ---- Which keys the queries see: the causal mask, the sliding window and the padding ---- */
+
+/* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
+   from row to row. */
+static fi__value fi__sliding_band(fi__graph *g, const fi__sdpa *a, fi_type type, int64_t size) {
+    int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
+    int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
+    fi__shape ones = {1, {fi__fixed(2 * size + 1 - before - after)}};
+    fi__shape square = fi__fixed_shape(g->job, 2, dims);
+    fi__value band =
+        fi__pad_axis(g, fi__full(g, type, &ones, 1), 0, fi__fixed(before), fi__fixed(after), 0);
+    fi__view_rule rule = {{fi__fixed(size)}, {-1, 1}, {0, 0}};
+    return fi__view(g, band, &square, &rule);
+}
+
+/* A slice of a constant mask, so it costs no launch. A few sizes of those serve all shapes. */
+static fi__value fi__keys_in_window(fi__graph *g, const fi__sdpa *a) {
+    const int64_t largest_table = 2048;
+    fi__size queries = fi__dim(a->queries, 2), keys = fi__dim(a->keys, 2), past = a->start.common;
+    int64_t query_end = fi__most(fi__size_add(past, queries));
+    bool hides_left = a->left >= 0 && a->left < query_end - 1;
+    bool hides_right = a->right >= 0 && a->right < fi__most(fi__size_sub(keys, past)) - 1;
+    if (!hides_left && !hides_right) return NULL;
+    int64_t size = 64;
+    while (size < FI__MAX(query_end, fi__most(keys))) size *= 2;
+    /* The cast writes a small one out in full, since the kernel reads aligned rows faster. */
+    fi__value all = fi__sliding_band(g, a, size <= largest_table ? FI_U8 : FI_BOOL, size);
+    all = fi__cast(g, all, FI_BOOL);
+    return fi__slice(g, fi__slice(g, all, 0, past, queries, 1), 1, fi__fixed(0), keys, 1);
+}
+
+/* The same where each row of the batch has its own number of keys. */
+static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sdpa *a) {
+    fi__size queries = fi__dim(a->queries, 2);
+    fi__value key = fi__iota_along(g, FI_I64, fi__dim(a->keys, 2), 3, 4);
+    fi__value query = fi__step_positions(g, a->start, queries, 2, 4);
+    fi__value visible = fi__binary(g, FI__LESS, key, a->key_counts);
+    if (a->right >= 0 && a->right < fi__most(queries) - 1) {
+        fi__value last = fi__plus(g, query, (double)a->right);
+        visible = fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, key, last));
+    }
+    if (a->left < 0) return visible;
+    /* A query that is padding keeps the window of the last key, so that it sees something. */
+    query = fi__binary(g, FI__MIN, query, fi__plus(g, a->key_counts, -1));
+    fi__value first = fi__plus(g, query, (double)-a->left);
+    return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
+}
+
+static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
+    return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
+}
+
+/* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
+   second goes in as a bias. */
+static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scores) {
+    fi__value window = a->key_counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
+    fi__value mask = a->mask;
+    if (mask && mask->type == FI_BOOL) {
+        if (!window) return fi__where_visible(g, mask, scores);
+        mask = fi__where_visible(g, mask, fi__scalar(g, scores->type, 0));
+    }
+    if (mask) scores = fi__add(g, scores, fi__cast(g, mask, scores->type));
+    return window ? fi__where_visible(g, window, scores) : scores;
+}
+
+/* ---- From scores to the result ---- */
+
+static fi__value fi__attention_weights(fi__graph *g, const fi__sdpa *a, fi__value scores) {
+    if (a->needs_float64) scores = fi__cast(g, scores, FI_F64);
+    fi__value peak = fi__reduce(g, FI__MAX, scores, 1u << 3);
+    fi__value sinks = a->sinks ? fi__cast(g, a->sinks, scores->type) : NULL;
+    if (sinks) peak = fi__binary(g, FI__MAX, peak, sinks);
+    fi__value odds = fi__exp(g, fi__sub(g, scores, peak)), sum = fi__sum_over(g, odds, 1u << 3);
+    if (sinks) sum = fi__add(g, sum, fi__exp(g, fi__sub(g, sinks, peak)));
+    fi__value weights = fi__div(g, odds, sum);
+    return a->zeroes_blind_rows ? fi__masked_fill(g, weights, fi__is_nan(g, weights), 0) : weights;
+}
+
+static fi__value fi__soft_capped(fi__graph *g, fi__value scores, double cap) {
+    return cap > 0 ? fi__times(g, fi__unary(g, FI__TANH, fi__over(g, scores, cap)), cap) : scores;
+}
+
+fi__sdpa_results fi__lower_sdpa(fi__graph *g, const fi__sdpa *a) {
+    fi_type type = a->queries->type;
+    fi__value keys = fi__swap_last_axes(g, fi__widened(g, a->keys));
+    fi__value scaled =
+        fi__times(g, fi__grouped_product(g, fi__widened(g, a->queries), keys), a->scale);
+    fi__value capped = fi__soft_capped(g, scaled, a->cap), masked = fi__mask_scores(g, a, capped);
+    fi__value weights = fi__cast(g, fi__attention_weights(g, a, masked), type);
+    fi__sdpa_results results = {fi__grouped_product(g, weights, fi__cast(g, a->values, type)),
+                                {scaled, capped, masked, weights}};
+    return results;
+}
 #line 1 "src/import/operators/selections.c"
 /* Operators that cut, join, pad and index. */
 
@@ -19310,8 +21008,9 @@ static const fi__operator fi__signal_rows[] = {
 };
 FI__DEFINE_FAMILY(fi__signal_operators, fi__signal_rows)
 #line 1 "src/import/operators/transformers.c"
-/* The operators of transformers and other sequence models. Scaled dot-product attention is written
-   out as products and a softmax, in the form that passes/attention.c fuses into one kernel. */
+/* ONNX's operators of transformers and other sequence models, and the handling of heads. */
+
+
 
 
 
@@ -19324,9 +21023,8 @@ static fi__value fi__swap_heads_and_positions(fi__graph *g, fi__value x) {
     return fi__swap_axes(g, x, 1, 2);
 }
 
-fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
-    fi__value x = call->in[input];
-    fi__size count = fi__fixed(fi__int_attribute(call, heads, 0));
+fi__value fi__as_heads(fi__graph *g, const fi__onnx_call *call, int input, fi__value x,
+                       const char *heads, fi__size count) {
     FI__REQUIRE(call,
                 fi__is_float(x->type) && fi__rank(x) == 3 && fi__guard_above(count, 0) &&
                     fi__guard_multiple(fi__dim(x, 2), count),
@@ -19337,24 +21035,40 @@ fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, co
     return fi__swap_heads_and_positions(g, fi__reshape_to(g, x, 4, dims));
 }
 
+fi__value fi__split_heads(fi__graph *g, const fi__onnx_call *call, int input, const char *heads) {
+    fi__size count = fi__fixed(fi__int_attribute(call, heads, 0));
+    return fi__as_heads(g, call, input, call->in[input], heads, count);
+}
+
+fi__value fi__input_by_heads(fi__graph *g, const fi__onnx_call *call, int input,
+                             const char *heads) {
+    fi__value x = call->in[input];
+    return fi__rank(x) == 4 && fi__is_float(x->type) ? x : fi__split_heads(g, call, input, heads);
+}
+
 fi__value fi__merge_heads(fi__graph *g, fi__value x) {
     fi__size dims[] = {fi__dim(x, 0), fi__dim(x, 2), fi__size_mul(fi__dim(x, 1), fi__dim(x, 3))};
     return fi__reshape_to(g, fi__swap_heads_and_positions(g, x), 3, dims);
 }
 
-void fi__require_sizes(const fi__onnx_call *call, int input, fi__value x, int rank,
-                       const fi__size *dims) {
-    fi__shape expected = fi__make_shape(call->job, rank, dims);
-    FI__REQUIRE(call, fi__guard_same_shape(&x->shape, &expected),
-                "input \"%s\" comes to %s, not %s", call->node->inputs[input],
-                fi__dims_text(call, x), fi__shape_text(call->job, &expected));
+fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
+    fi__size matrices = fi__span(&b->shape, 0, 2),
+             sharing = fi__size_div(fi__dim(a, 1), fi__dim(b, 1));
+    fi__size left[] = {matrices, fi__size_mul(sharing, fi__dim(a, 2)), fi__dim(a, 3)};
+    fi__size right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
+    fi__size result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
+    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
+    return fi__reshape_to(g, y, 4, result);
 }
 
-/* An input as [batch, heads, position, width], which it may be already. */
-static fi__value fi__input_by_heads(fi__graph *g, const fi__onnx_call *call, int input,
-                                    const char *heads) {
-    fi__value x = call->in[input];
-    return fi__rank(x) == 4 && fi__is_float(x->type) ? x : fi__split_heads(g, call, input, heads);
+void fi__require_past(const fi__onnx_call *call, int input, fi__value past, fi__value fresh) {
+    if (!past) return;
+    FI__REQUIRE(call, fi__rank(past) == 4, "input \"%s\" does not have four axes",
+                call->node->inputs[input]);
+    fi__size dims[] = {fi__dim(fresh, 0), fi__dim(fresh, 1), fi__dim(past, 2), fi__dim(fresh, 3)};
+    fi__require_sizes(call, input, past, 4, dims);
+    FI__REQUIRE(call, past->type == fresh->type, "input \"%s\" is %s, not %s",
+                call->node->inputs[input], fi_type_name(past->type), fi_type_name(fresh->type));
 }
 
 /* An input with one int64 for each of the batch, along the first of `rank` axes. */
@@ -19370,121 +21084,27 @@ static fi__value fi__batch_positions(fi__graph *g, const fi__onnx_call *call, in
 
 enum { FI__GIVEN_MASK = 3, FI__PAST_KEYS, FI__PAST_VALUES, FI__KEY_COUNTS };
 
-/* Which keys the queries may see: the causal mask, the sliding window and the padding. */
-typedef struct fi__key_mask {
-    const fi__onnx_call *call;
-    fi__shape scores;    /* [batch, heads, query, key] */
-    fi__size past;       /* the position of the first query, unless `counts` gives it */
-    fi__value counts;    /* of the keys that are not padding, or NULL */
-    int64_t left, right; /* how far from its own position a query sees, or -1 for any distance */
-} fi__key_mask;
-
-/* For queries and keys at positions below `size`: a view of a band of ones, which slides by one
-   from row to row. */
-static fi__value fi__sliding_band(fi__graph *g, const fi__key_mask *a, fi_type type, int64_t size) {
-    int64_t before = a->left < 0 ? 0 : FI__MAX(size - a->left, 0);
-    int64_t after = a->right < 0 ? 0 : FI__MAX(size - a->right, 0), dims[] = {size, size};
-    fi__shape ones = {1, {fi__fixed(2 * size + 1 - before - after)}};
-    fi__shape square = fi__fixed_shape(g->job, 2, dims);
-    fi__value band =
-        fi__pad_axis(g, fi__full(g, type, &ones, 1), 0, fi__fixed(before), fi__fixed(after), 0);
-    fi__view_rule rule = {{fi__fixed(size)}, {-1, 1}, {0, 0}};
-    return fi__view(g, band, &square, &rule);
-}
-
-/* A slice of a constant mask, so it costs no launch. A few sizes of those serve all shapes. */
-static fi__value fi__keys_in_window(fi__graph *g, const fi__key_mask *a) {
-    const int64_t largest_table = 2048;
-    fi__size queries = a->scores.dims[2], keys = a->scores.dims[3];
-    int64_t query_end = fi__most(fi__size_add(a->past, queries));
-    bool hides_left = a->left >= 0 && a->left < query_end - 1;
-    bool hides_right = a->right >= 0 && a->right < fi__most(fi__size_sub(keys, a->past)) - 1;
-    if (!hides_left && !hides_right) return NULL;
-    int64_t size = 64;
-    while (size < FI__MAX(query_end, fi__most(keys))) size *= 2;
-    /* The cast writes a small one out in full, since the kernel reads aligned rows faster. */
-    fi__value all = fi__sliding_band(g, a, size <= largest_table ? FI_U8 : FI_BOOL, size);
-    all = fi__cast(g, all, FI_BOOL);
-    return fi__slice(g, fi__slice(g, all, 0, a->past, queries, 1), 1, fi__fixed(0), keys, 1);
-}
-
-/* The same where the last query stands at the last key that is not padding. */
-static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__key_mask *a) {
-    fi__size queries = a->scores.dims[2];
-    fi__value key = fi__iota_along(g, FI_I64, a->scores.dims[3], 3, 4);
-    fi__value query = fi__minus_size(g, fi__iota_along(g, FI_I64, queries, 2, 4), queries);
-    fi__value end = a->counts;
-    if (a->right >= 0 && a->right < fi__most(queries) - 1)
-        end = fi__add(g, end,
-                      fi__with_scalar(g, FI__MIN, fi__plus(g, query, (double)a->right + 1), 0));
-    fi__value visible = fi__binary(g, FI__LESS, key, end);
-    if (a->left < 0) return visible;
-    fi__value first = fi__add(g, a->counts, fi__plus(g, query, (double)-a->left));
-    return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
-}
-
 /* As bool or as floats. One that is too short hides the remaining keys. */
-static fi__value fi__given_mask(fi__graph *g, const fi__key_mask *a) {
-    fi__value mask = a->call->in[FI__GIVEN_MASK];
+static fi__value fi__given_mask(fi__graph *g, const fi__onnx_call *call, const fi__sdpa *a) {
+    fi__value mask = call->in[FI__GIVEN_MASK];
     if (mask->type != FI_BOOL && !fi__is_float(mask->type)) mask = fi__cast(g, mask, FI_F32);
     int last = fi__rank(mask) - 1;
-    if (last >= 0 && (!fi__is_unit(mask, last) || a->call->opset >= 24)) {
-        fi__size missing = fi__size_sub(a->scores.dims[3], fi__dim(mask, last));
+    if (last >= 0 && (!fi__is_unit(mask, last) || call->opset >= 24)) {
+        fi__size missing = fi__size_sub(fi__dim(a->keys, 2), fi__dim(mask, last));
         if (fi__guard_above(missing, 0))
             mask = fi__pad_axis(g, mask, last, fi__fixed(0), missing,
                                 mask->type == FI_BOOL ? 0 : -INFINITY);
     }
-    fi__shape joint = fi__broadcast_shapes(g->job, &mask->shape, &a->scores);
-    FI__REQUIRE(a->call, fi__guard_same_shape(&joint, &a->scores),
-                "a mask of %s does not fit scores of %s", fi__dims_text(a->call, mask),
-                fi__shape_text(g->job, &a->scores));
+    fi__require_mask_fits(call, a, mask);
     return mask;
-}
-
-static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
-    return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
-}
-
-/* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
-   second goes in as a bias. */
-static fi__value fi__mask_scores(fi__graph *g, const fi__key_mask *a, fi__value scores) {
-    fi__value window = a->counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
-    fi__value mask = a->call->in[FI__GIVEN_MASK] ? fi__given_mask(g, a) : NULL;
-    if (mask && mask->type == FI_BOOL) {
-        if (!window) return fi__where_visible(g, mask, scores);
-        mask = fi__where_visible(g, mask, fi__scalar(g, scores->type, 0));
-    }
-    if (mask) scores = fi__add(g, scores, fi__cast(g, mask, scores->type));
-    return window ? fi__where_visible(g, window, scores) : scores;
-}
-
-/* "softmax_precision" is the least that will do, so only float64 changes anything. */
-static fi__value fi__attention_weights(fi__graph *g, const fi__key_mask *a, fi__value scores) {
-    if (fi__int_attribute(a->call, "softmax_precision", 0) == FI_F64)
-        scores = fi__cast(g, scores, FI_F64);
-    fi__value odds = fi__exp(g, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
-    fi__value weights = fi__div(g, odds, fi__sum_over(g, odds, 1u << 3));
-    bool may_see_nothing = a->call->in[FI__GIVEN_MASK] || a->counts || a->left >= 0;
-    return may_see_nothing ? fi__masked_fill(g, weights, fi__is_nan(g, weights), 0) : weights;
-}
-
-fi__value fi__grouped_product(fi__graph *g, fi__value a, fi__value b) {
-    fi__size matrices = fi__span(&b->shape, 0, 2),
-             sharing = fi__size_div(fi__dim(a, 1), fi__dim(b, 1));
-    fi__size left[] = {matrices, fi__size_mul(sharing, fi__dim(a, 2)), fi__dim(a, 3)};
-    fi__size right[] = {matrices, fi__dim(b, 2), fi__dim(b, 3)};
-    fi__size result[] = {fi__dim(a, 0), fi__dim(a, 1), fi__dim(a, 2), fi__dim(b, 3)};
-    fi__value y = fi__matmul(g, fi__reshape_to(g, a, 3, left), fi__reshape_to(g, b, 3, right));
-    return fi__reshape_to(g, y, 4, result);
 }
 
 /* The KV cache as this step leaves it: the past keys or values, and then the new ones. */
 static fi__value fi__kv_cache(fi__graph *g, const fi__onnx_call *call, int input, int past) {
-    const fi__value pieces[] = {call->in[past], fi__input_by_heads(g, call, input, "kv_num_heads")};
-    if (!pieces[0]) return pieces[1];
-    FI__REQUIRE(call, fi__rank(pieces[0]) == 4, "input \"%s\" does not have four axes",
-                call->node->inputs[past]);
-    return fi__concat(g, pieces, 2, 2);
+    fi__value fresh = fi__input_by_heads(g, call, input, "kv_num_heads");
+    fi__require_past(call, past, call->in[past], fresh);
+    fi__kv_write write = fi__write_at_end(call->in[past], fresh);
+    return fi__append_to_cache(g, call->in[past], fresh, &write);
 }
 
 static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
@@ -19493,109 +21113,36 @@ static int64_t fi__window_size(const fi__onnx_call *call, const char *name) {
     return FI__MIN(size, FI__MAX_ELEMENTS);
 }
 
-static fi__key_mask fi__read_key_mask(fi__graph *g, const fi__onnx_call *call, fi__value q,
-                                      fi__value k, fi__value v) {
+static void fi__read_key_masks(fi__graph *g, const fi__onnx_call *call, fi__sdpa *a) {
     fi__value past = call->in[FI__PAST_KEYS];
-    fi__size keys[] = {fi__dim(q, 0), fi__dim(k, 1), fi__dim(k, 2), fi__dim(q, 3)};
-    fi__size values[] = {keys[0], keys[1], keys[2], fi__dim(v, 3)};
-    fi__size scores[] = {keys[0], fi__dim(q, 1), fi__dim(q, 2), keys[2]};
-    fi__require_sizes(call, FI__KEYS, k, 4, keys);
-    fi__require_sizes(call, FI__VALUES, v, 4, values);
-    FI__REQUIRE(call, fi__guard_above(keys[1], 0) && fi__guard_multiple(scores[1], keys[1]),
-                "%lld heads of queries cannot share %lld of keys", (long long)scores[1].value,
-                (long long)keys[1].value);
     FI__REQUIRE(call, !past == !call->in[FI__PAST_VALUES] && !(past && call->in[FI__KEY_COUNTS]),
                 "past keys and values go together, and without \"nonpad_kv_seqlen\"");
-    fi__key_mask a = {call,
-                      fi__make_shape(g->job, 4, scores),
-                      past ? fi__dim(past, 2) : fi__fixed(0),
-                      call->in[FI__KEY_COUNTS] ? fi__batch_positions(g, call, FI__KEY_COUNTS, 4)
-                                               : NULL,
-                      fi__window_size(call, "left_window_size"),
-                      fi__window_size(call, "right_window_size")};
-    if (fi__int_attribute(call, "is_causal", 0)) a.right = 0;
-    return a;
+    if (past) a->start.common = fi__dim(past, 2);
+    if (call->in[FI__KEY_COUNTS]) {
+        a->key_counts = fi__batch_positions(g, call, FI__KEY_COUNTS, 4);
+        a->start.by_row = fi__minus_size(g, a->key_counts, fi__dim(a->queries, 2));
+    }
+    a->left = fi__window_size(call, "left_window_size");
+    a->right = fi__window_size(call, "right_window_size");
+    if (fi__int_attribute(call, "is_causal", 0)) a->right = 0;
+    if (call->in[FI__GIVEN_MASK]) a->mask = fi__given_mask(g, call, a);
+    a->zeroes_blind_rows = a->mask || a->key_counts || a->left >= 0;
 }
 
 static fi__value fi__import_attention(fi__graph *g, const fi__onnx_call *call) {
     fi__value q = fi__input_by_heads(g, call, FI__QUERIES, "q_num_heads");
     fi__value k = call->out[1] = fi__kv_cache(g, call, FI__KEYS, FI__PAST_KEYS);
     fi__value v = call->out[2] = fi__kv_cache(g, call, FI__VALUES, FI__PAST_VALUES);
-    fi__key_mask a = fi__read_key_mask(g, call, q, k, v);
-    int64_t width = fi__pin(fi__dim(q, 3));
-    double scale = fi__float_attribute(call, "scale", 1 / sqrt((double)FI__MAX(width, 1)));
-    double cap = fi__float_attribute(call, "softcap", 0);
-
-    fi__value scaled = fi__times(
-        g, fi__grouped_product(g, fi__widened(g, q), fi__swap_last_axes(g, fi__widened(g, k))),
-        scale);
-    fi__value capped =
-        cap > 0 ? fi__times(g, fi__unary(g, FI__TANH, fi__over(g, scaled, cap)), cap) : scaled;
-    fi__value masked = fi__mask_scores(g, &a, capped);
-    fi__value weights = fi__cast(g, fi__attention_weights(g, &a, masked), q->type);
-    const fi__value stages[] = {scaled, capped, masked, weights};
+    fi__sdpa a = fi__plain_sdpa(call, q, k, v);
+    fi__read_key_masks(g, call, &a);
+    a.scale = fi__float_attribute(call, "scale", a.scale);
+    a.cap = fi__float_attribute(call, "softcap", 0);
+    /* "softmax_precision" is the least that will do, so only float64 changes anything. */
+    a.needs_float64 = fi__int_attribute(call, "softmax_precision", 0) == FI_F64;
+    fi__sdpa_results results = fi__lower_sdpa(g, &a);
     call->out[3] =
-        fi__cast(g, stages[fi__int_attribute(call, "qk_matmul_output_mode", 0)], q->type);
-    fi__value y = fi__grouped_product(g, weights, fi__cast(g, v, q->type));
-    return fi__rank(call->in[0]) == 3 ? fi__merge_heads(g, y) : y;
-}
-
-/* ---- Rotary position embedding (RoPE) ---- */
-
-/* The cosines or the sines, as [batch or 1, position, pair]. */
-static fi__value fi__rotation_table(fi__graph *g, const fi__onnx_call *call, int input,
-                                    fi__size positions, fi__size pairs) {
-    fi__value table = call->in[input], ids = call->in[3];
-    if (ids) {
-        FI__REQUIRE(call, fi__rank(table) == 2 && fi__rank(ids) == 2,
-                    "its positions and its tables must be matrices");
-        ids = fi__index_below(g, ids, fi__dim(table, 0));
-        fi__size column[] = {fi__dim(ids, 0), fi__dim(ids, 1), fi__fixed(1)};
-        table = fi__gather(g, fi__with_rank(g, table, 3), fi__reshape_to(g, ids, 3, column), 1);
-    }
-    fi__size expected[] = {fi__is_unit(table, 0) ? fi__fixed(1) : fi__dim(call->in[0], 0),
-                           positions, pairs};
-    fi__require_sizes(call, input, table, 3, expected);
-    return fi__widened(g, table);
-}
-
-/* `x` has its positions along axis 1 or 2, and its heads along the other. */
-static fi__value fi__rotate_pairs(fi__graph *g, const fi__onnx_call *call, fi__value x,
-                                  int position_axis) {
-    int member_axis = fi__int_attribute(call, "interleaved", 0) ? 4 : 3,
-        pair_axis = 7 - member_axis;
-    fi__size positions = fi__dim(x, position_axis), pairs = fi__size_over(fi__dim(x, 3), 2);
-    fi__size one = fi__fixed(1), two = fi__fixed(2), spread[] = {one, one, one, one, one};
-    fi__size split[] = {fi__dim(x, 0), fi__dim(x, 1), fi__dim(x, 2), two, two};
-    split[pair_axis] = spread[pair_axis] = pairs;
-    spread[position_axis] = positions;
-    fi__value own = fi__widened(g, fi__reshape_to(g, x, 5, split)), tables[2];
-    for (int i = 0; i < 2; i++) {
-        fi__value table = fi__rotation_table(g, call, 1 + i, positions, pairs);
-        spread[0] = fi__dim(table, 0);
-        tables[i] = fi__reshape_to(g, table, 5, spread);
-    }
-    fi__value signs =
-        fi__plus(g, fi__times(g, fi__iota_along(g, own->type, two, member_axis, 5), 2), -1);
-    fi__value turned = fi__mul(g, fi__slice(g, own, member_axis, one, two, -1), signs);
-    fi__value y = fi__add(g, fi__mul(g, own, tables[0]), fi__mul(g, turned, tables[1]));
-    return fi__reshape(g, fi__cast(g, y, x->type), &x->shape);
-}
-
-static fi__value fi__import_rotary_embedding(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = fi__input_by_heads(g, call, 0, "num_heads");
-    bool is_packed = fi__rank(call->in[0]) == 3;
-    if (is_packed) x = fi__swap_heads_and_positions(g, x);
-    int64_t width = fi__pin(fi__dim(x, 3)),
-            rotated = fi__int_attribute(call, "rotary_embedding_dim", 0);
-    if (!rotated) rotated = width;
-    FI__REQUIRE(call, rotated >= 0 && rotated <= width && rotated % 2 == 0,
-                "cannot rotate %lld of %lld elements in pairs", (long long)rotated,
-                (long long)width);
-    const fi__value pieces[] = {
-        fi__rotate_pairs(g, call, fi__fixed_slice(g, x, 3, 0, rotated), is_packed ? 1 : 2),
-        fi__fixed_slice(g, x, 3, rotated, width - rotated)};
-    return fi__reshape(g, fi__concat(g, pieces, 2, 3), &call->in[0]->shape);
+        fi__cast(g, results.stages[fi__int_attribute(call, "qk_matmul_output_mode", 0)], q->type);
+    return fi__rank(call->in[0]) == 3 ? fi__merge_heads(g, results.y) : results.y;
 }
 
 /* ---- A KV cache of fixed size, and the state of a causal convolution ---- */
@@ -19609,20 +21156,17 @@ static fi__value fi__import_tensor_scatter(fi__graph *g, const fi__onnx_call *ca
     expected.dims[axis] = fi__guard_at_most(length, room) ? length : room;
     fi__require_sizes(call, 1, update, rank, expected.dims);
 
-    fi__value at = fi__iota_along(g, FI_I64, length, 2, 3);
-    if (call->in[2]) at = fi__add(g, at, fi__batch_positions(g, call, 2, 3));
-    if (fi__attribute_is(call, "mode", "circular")) at = fi__with_size(g, FI__REM, at, room);
-    fi__size lines[] = {fi__dim(cache, 0), fi__span(&cache->shape, 1, axis), room};
-    fi__size width = fi__span(&cache->shape, axis + 1, rank);
-    fi__size old_rows[] = {fi__span(&cache->shape, 0, axis + 1), width};
-    fi__size new_rows[] = {fi__span(&update->shape, 0, axis + 1), width};
-    at = fi__index_below(g, at, room);
-    fi__value numbers =
-        fi__reshape_to(g, fi__iota(g, fi__index_type(old_rows[0]), old_rows[0]), 3, lines);
-    fi__value rows = fi__along(g, fi__gather(g, numbers, at, 2), 0, 2);
-    fi__value y = fi__scatter(g, FI__REPLACE, fi__reshape_to(g, cache, 2, old_rows), rows,
-                              fi__reshape_to(g, update, 2, new_rows));
-    return fi__reshape(g, y, &cache->shape);
+    fi__kv_write write = {axis, fi__common_start(fi__fixed(0)), room, FI__KEPT_TAIL};
+    fi__value starts = call->in[2] ? fi__batch_positions(g, call, 2, rank) : NULL;
+    if (starts && !fi__is_empty(update)) {
+        if (fi__attribute_is(call, "mode", "circular")) {
+            write.tail = FI__RING_TAIL, length = fi__fixed(1);
+            /* Only the start must lie in a ring. A negative one stays so, and fails. */
+            starts = fi__binary(g, FI__MIN, starts, fi__with_size(g, FI__REM, starts, room));
+        }
+        write.start.by_row = fi__checked_starts(g, starts, length, room);
+    }
+    return fi__append_to_cache(g, cache, update, &write);
 }
 
 /* `x` after the `count` elements of the past, or as many zeros. */
@@ -19660,8 +21204,7 @@ static fi__value fi__import_causal_conv(fi__graph *g, const fi__onnx_call *call)
     if (!fi__attribute_is(call, "activation", "silu") &&
         !fi__attribute_is(call, "activation", "swish"))
         return y;
-    y = fi__widened(g, y);
-    return fi__cast(g, fi__mul(g, y, fi__unary(g, FI__SIGMOID, y)), x->type);
+    return fi__cast(g, fi__swish(g, fi__widened(g, y), 1), x->type);
 }
 
 static const fi__operator fi__transformer_rows[] = {
@@ -19669,14 +21212,18 @@ static const fi__operator fi__transformer_rows[] = {
      "is_causal=0|1 q_num_heads:int kv_num_heads:int scale:float softcap:float "
      "softmax_precision=0|1|10|11|16 qk_matmul_output_mode=0|1|2|3 left_window_size:int "
      "right_window_size:int"},
-    {"RotaryEmbedding", fi__import_rotary_embedding, 0, 23, 3, 4, 1, 0,
-     "interleaved=0|1 num_heads:int rotary_embedding_dim:int"},
     {"TensorScatter", fi__import_tensor_scatter, 0, 24, 2, 3, 1, 0,
      "axis:int mode=linear|circular"},
     {"CausalConvWithState", fi__import_causal_conv, 0, 27, 2, 4, 2, 0,
      "activation=none|silu|swish"},
 };
 FI__DEFINE_FAMILY(fi__transformer_operators, fi__transformer_rows)
+
+static const fi__operator fi__contrib_causal_conv_rows[] = {
+    {"CausalConvWithState", fi__import_causal_conv, 0, 1, 2, 4, 2, 0,
+     "activation=none|silu|swish ndim=1 dilation=1 channels_last=0 state_window=0"},
+};
+FI__DEFINE_FAMILY(fi__contrib_causal_conv_operators, fi__contrib_causal_conv_rows)
 #line 1 "src/import/operators/windows.c"
 /* Windows that slide over the axes after batch and channel: their geometry, and convolution. */
 
@@ -20089,7 +21636,7 @@ static bool fi__is_bindable(const fi__script *script, int slot) {
 const fi__pixel_slot *fi__bind_pixels(fi__job *job, fi__arena *arena, const fi__script *script,
                                       fi_tensor_info *infos) {
     const fi_options *options = job->options;
-    int count = fi__output_slot(script, script->output_count);
+    int count = fi__random_slot(script);
     fi__pixel_slot *slots = FI__KEEP(job, arena, fi__pixel_slot, count);
     for (int b = 0; b < options->pixel_binding_count; b++) {
         const fi_pixel_binding *binding = &options->pixel_bindings[b];
@@ -20916,6 +22463,208 @@ void fi__reload(fi__importer *im, int name) {
     im->spilled.key -= fi__key_of_spill(spill);
     fi__define(im, name, fi__of_tensor(x));
 }
+#line 1 "src/import/states.c"
+/* States: inputs that the context feeds with an output of the run before. They leave the model's
+   public inputs and outputs, and take the last slots of each kind. */
+
+
+
+
+static const fi_state_binding fi__kv_cache_bindings[] = {{"past_key_values*", "present*"},
+                                                         {"past*", "present*"}};
+
+/* ---- Pairing ---- */
+
+typedef struct fi__state_pairing {
+    fi__job *job;
+    const fi__script *script;
+    const fi_tensor_info *inputs, *outputs;
+    fi__table outputs_by_name;
+    int *partners; /* by required input: its output, or -1 */
+    bool *is_fed_back;
+} fi__state_pairing;
+
+/* The binding's output, with `*` standing for what it does in `input`. NULL if that is no match. */
+static const char *fi__bound_output(fi__job *job, const fi_state_binding *binding,
+                                    const char *input) {
+    if (!fi__matches(input, binding->input)) return NULL;
+    const char *star = strchr(binding->output, '*');
+    if (!star) return binding->output;
+    int length = (int)(strlen(input) + 1 - strlen(binding->input));
+    return fi__format(job, "%.*s%.*s%s", (int)(star - binding->output), binding->output, length,
+                      input + strcspn(binding->input, "*"), star + 1);
+}
+
+static void fi__check_pair(const fi__state_pairing *p, int input, int output) {
+    const fi_tensor_info *in = &p->inputs[input], *out = &p->outputs[output];
+    const char *fault = p->is_fed_back[output]               ? "that output feeds another input"
+                        : out->type && out->type != in->type ? "their types differ"
+                        : in->rank < 0 ? "the model does not declare the input's rank"
+                                       : NULL;
+    if (fault)
+        fi__fail(p->job, FI_ERROR_ARGUMENT, "\"%.300s\" and \"%.300s\" cannot be a state: %s",
+                 in->name, out->name, fault);
+}
+
+/* Returns whether it has found any pair, even one that an earlier binding has made. */
+static bool fi__pair_by(fi__state_pairing *p, const fi_state_binding *binding) {
+    bool is_used = false;
+    for (int input = 0; input < p->script->input_count; input++) {
+        const char *name = fi__bound_output(p->job, binding, p->inputs[input].name);
+        const void *found =
+            name ? fi__table_get(&p->outputs_by_name, fi__mix_string(0, name)) : NULL;
+        is_used |= found != NULL;
+        if (!found || p->partners[input] >= 0) continue;
+        int output = (int)((const fi_tensor_info *)found - p->outputs);
+        fi__check_pair(p, input, output);
+        p->partners[input] = output;
+        p->is_fed_back[output] = true;
+    }
+    return is_used;
+}
+
+static int fi__count_stars(const char *pattern) {
+    const char *star = strchr(pattern, '*');
+    return star ? 1 + (strchr(star + 1, '*') != NULL) : 0;
+}
+
+static void fi__pair_all(fi__state_pairing *p) {
+    const fi_options *options = p->job->options;
+    for (int i = 0; i < options->state_binding_count; i++) {
+        const fi_state_binding *binding = &options->state_bindings[i];
+        int stars = fi__count_stars(binding->input);
+        const char *fault = stars > 1 || stars != fi__count_stars(binding->output)
+                                ? "must have one * in each name, or none"
+                            : fi__pair_by(p, binding) ? NULL
+                                                      : "matches no required input with an output";
+        if (fault)
+            fi__fail(p->job, FI_ERROR_ARGUMENT, "the state \"%.300s\" from \"%.300s\" %s",
+                     binding->input, binding->output, fault);
+    }
+    bool has_cache = false;
+    for (int i = 0; options->holds_kv_cache && i < FI__COUNT(fi__kv_cache_bindings); i++)
+        has_cache |= fi__pair_by(p, &fi__kv_cache_bindings[i]);
+    if (options->holds_kv_cache && !has_cache)
+        fi__fail(p->job, FI_ERROR_ARGUMENT,
+                 "the model has no KV cache to hold: no input such as \"past_key_values.0.key\" "
+                 "has an output such as \"present.0.key\"");
+}
+
+/* ---- Axes ---- */
+
+static bool fi__share_symbol(const fi_tensor_info *a, int axis, const fi_tensor_info *b,
+                             int other) {
+    return other < b->rank && fi__is_letter(a->symbols[axis][0]) &&
+           fi__equal_strings(a->symbols[axis], b->symbols[other]);
+}
+
+/* The first axis that is named as one of an input's is. Failing that, the first that is declared
+   like the first input's first. */
+static void fi__find_batch(const fi__script *script, const fi_tensor_info *info,
+                           fi__state_axes *axes) {
+    for (axes->batch = 0; axes->batch < info->rank; axes->batch++)
+        for (axes->input = 0; axes->input < script->input_count; axes->input++)
+            for (axes->input_axis = 0; axes->input_axis < FI_MAX_RANK; axes->input_axis++)
+                if (fi__share_symbol(info, axes->batch, &script->inputs[axes->input],
+                                     axes->input_axis))
+                    return;
+    axes->input = axes->input_axis = 0;
+    const fi_tensor_info *first = script->inputs;
+    for (axes->batch = 0; script->input_count && first->rank > 0 && axes->batch < info->rank;
+         axes->batch++)
+        if (info->shape[axes->batch] == first->shape[0]) return;
+    axes->batch = -1;
+}
+
+static int fi__first_open_axis(const fi_tensor_info *info, int batch) {
+    for (int axis = 0; axis < info->rank; axis++)
+        if (axis != batch && info->shape[axis] < 0) return axis;
+    return -1;
+}
+
+/* A length with one name in the input and the output does not grow, as a cross-attention cache's
+   does not. But some exporters name every length so. */
+static const fi__state_axes *fi__find_state_axes(fi__job *job, fi__arena *arena,
+                                                 const fi__script *script) {
+    fi__state_axes *all = FI__KEEP(job, arena, fi__state_axes, script->state_count);
+    bool any_grows = false;
+    for (int i = 0; i < script->state_count; i++) {
+        const fi_tensor_info *info = &script->inputs[fi__state_slot(script, i)];
+        fi__find_batch(script, info, &all[i]);
+        int axis = all[i].sequence = fi__first_open_axis(info, all[i].batch);
+        all[i].is_settled =
+            axis >= 0 &&
+            fi__share_symbol(info, axis, &script->outputs[script->output_count + i], axis);
+        any_grows |= axis >= 0 && !all[i].is_settled;
+    }
+    for (fi__state_axes *axes = all; axes < all + script->state_count; axes++) {
+        axes->is_settled &= any_grows;
+        if (axes->is_settled) axes->sequence = -1;
+    }
+    return all;
+}
+
+/* ---- Slots ---- */
+
+/* By slot, the one that its tensor had before. */
+static fi__ints fi__order_of_slots(const fi__state_pairing *p) {
+    const fi__script *script = p->script;
+    fi__ints order = FI__ZERO;
+    for (int slot = 0; slot < fi__input_slot_count(script); slot++)
+        if (slot >= script->input_count || p->partners[slot] < 0) FI__PUSH(p->job, order, slot);
+    for (int slot = 0; slot < script->input_count; slot++)
+        if (p->partners[slot] >= 0) FI__PUSH(p->job, order, slot);
+    for (int i = 0; i < script->output_count; i++)
+        if (!p->is_fed_back[i]) FI__PUSH(p->job, order, fi__output_slot(script, i));
+    for (int slot = 0; slot < script->input_count; slot++)
+        if (p->partners[slot] >= 0)
+            FI__PUSH(p->job, order, fi__output_slot(script, p->partners[slot]));
+    return order;
+}
+
+static void fi__move_slots(const fi__state_pairing *p, fi__arena *arena, const fi__flat_model *flat,
+                           fi_tensor_info *infos) {
+    fi__script *script = flat->script;
+    fi__ints order = fi__order_of_slots(p);
+    int inputs = fi__input_slot_count(script);
+    const fi_tensor_info *old =
+        FI__COPY(p->job, &p->job->scratch, fi_tensor_info, infos, order.count);
+    int *names = FI__KEEP(p->job, arena, int, order.count);
+    for (int slot = 0; slot < order.count; slot++) {
+        int from = order.items[slot];
+        infos[slot] = old[from];
+        names[slot] =
+            from < inputs ? flat->names->inputs[from] : flat->names->outputs[from - inputs];
+    }
+    flat->names->inputs = names;
+    flat->names->outputs = names + inputs;
+    script->input_ordinals = FI__COPY(p->job, arena, int, order.items, inputs);
+    for (int i = script->output_count - 1; i >= 0; i--) {
+        script->own_output_count -= p->is_fed_back[i] && i < script->own_output_count;
+        script->state_count += p->is_fed_back[i];
+    }
+    script->input_count -= script->state_count;
+    script->output_count -= script->state_count;
+}
+
+void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
+                     fi_tensor_info *infos) {
+    fi__script *script = flat->script;
+    fi__state_pairing p = {job,
+                           script,
+                           script->inputs,
+                           script->outputs,
+                           FI__ZERO,
+                           FI__NEW(job, int, script->input_count),
+                           FI__NEW(job, bool, script->output_count)};
+    for (int i = 0; i < script->input_count; i++) p.partners[i] = -1;
+    for (int i = 0; i < script->output_count; i++)
+        fi__table_put(job, &job->scratch, &p.outputs_by_name, fi__mix_string(0, p.outputs[i].name),
+                      (void *)&p.outputs[i]);
+    fi__pair_all(&p);
+    fi__move_slots(&p, arena, flat, infos);
+    script->states = fi__find_state_axes(job, arena, script);
+}
 #line 1 "src/import/support.c"
 /* Checks nodes against the operator tables. What is malformed fails at once. What is valid but
    beyond us is an obstacle, and all obstacles are reported together. */
@@ -21033,7 +22782,7 @@ static void fi__check_required_attributes(fi__job *job, const fi__step *step) {
 static void fi__check_operand_counts(fi__job *job, const fi__step *step) {
     const fi__operator *row = step->row;
     const onnx_node *node = step->node;
-    if (node->input_count > row->max_inputs)
+    if (node->input_count > row->max_inputs && !*node->domain)
         fi__fail(job, FI_ERROR_MODEL, "it has %d inputs, but takes at most %d", node->input_count,
                  row->max_inputs);
     int required = row->min_inputs;
@@ -21058,6 +22807,20 @@ static const char *fi__operand_obstacle(fi__job *job, const fi__names *names,
     return detail ? fi__format(job, "%s with %s", step->node->op_type, detail) : NULL;
 }
 
+/* Outside ONNX's domain an operator may gain inputs and outputs with no new version, so one that we
+   do not know is no fault of the file. */
+static const char *fi__unknown_operand(fi__job *job, const fi__step *step) {
+    const onnx_node *node = step->node;
+    if (!*node->domain) return NULL;
+    for (int i = step->row->max_inputs; i < node->input_count; i++)
+        if (step->inputs[i] != FI__OMITTED)
+            return fi__format(job, "input %d, \"%.60s\"", i + 1, node->inputs[i]);
+    for (int i = step->row->max_outputs; i < node->output_count; i++)
+        if (step->outputs[i] != FI__OMITTED)
+            return fi__format(job, "output %d, \"%.60s\"", i + 1, node->outputs[i]);
+    return NULL;
+}
+
 /* Such as "StringSplit" or "Pad with mode=mirror", or NULL. */
 static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const fi__step *step) {
     const onnx_node *node = step->node;
@@ -21072,6 +22835,8 @@ static const char *fi__step_obstacle(fi__job *job, const fi__names *names, const
         const char *detail = fi__attribute_obstacle(job, step->row, &node->attributes[i]);
         if (detail) return fi__format(job, "%s with %s", node->op_type, detail);
     }
+    const char *unknown = fi__unknown_operand(job, step);
+    if (unknown) return fi__format(job, "%s with %s", node->op_type, unknown);
     const char *obstacle = fi__operand_obstacle(job, names, step);
     if (obstacle) return obstacle;
     fi__check_required_attributes(job, step);
@@ -21324,16 +23089,32 @@ typedef struct fi__stage {
     const fi__graph *graph; /* after it */
 } fi__stage;
 
+typedef enum fi__state_change { FI__KEPT, FI__EXTENDED, FI__REPLACED } fi__state_change;
+
+/* What a segment does with a state. A capacity is the room along its sequence axis, and is 0 if it
+   has no such axis, or the segment does not touch it. */
+typedef struct fi__state_use {
+    fi__state_change change; /* it is extended where it lies */
+    int64_t capacity, next_capacity;
+} fi__state_use;
+
 typedef struct fi__schedule {
+    const fi__script *script;
     fi__graph *graph;
     fi_precision precision;
     const int *uses;             /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
     FI__ARRAY(fi__stage) stages;
+    fi__state_use *states;
+    fi__value *state_inputs; /* by state; NULL if it is not read */
 } fi__schedule;
 
-FI__LIB fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card);
+FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
+                                    fi_precision precision, const fi__card *card);
+
+/* A model that holds state runs as a loop of short steps, and is planned for that. */
+static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
 
 /* Whether a map repeats this input along some axis. */
 static inline bool fi__broadcasts(fi__value map, fi__value input) {
@@ -21354,6 +23135,7 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 
 /* ---- Passes that fill in the schedule ---- */
 
+FI__LIB void fi__place_states(fi__schedule *s);
 FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
@@ -22085,7 +23867,8 @@ void fi__join_in_place(fi__schedule *s) {
         fi__value node = s->graph->nodes.items[id];
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
-            if (fi__is_better_selected(node, is_free)) continue;
+            bool extends_state = fi__state_in(s->script, s->placements[id].slot) >= 0;
+            if (!extends_state && fi__is_better_selected(node, is_free)) continue;
             fi__adopt_pieces(s, node);
         }
         s->placements[id].is_joined = true;
@@ -23066,11 +24849,12 @@ static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rul
 }
 
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
-static void fi__drop_closing_reshapes(fi__graph *graph) {
+static void fi__drop_closing_reshapes(const fi__script *script, fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
         fi__value reshape = output->value;
         if (reshape->primitive != FI__RESHAPE || !fi__stands_alone(reshape->inputs[0]) ||
-            reshape->inputs[0]->primitive == FI__FENCE)
+            reshape->inputs[0]->primitive == FI__FENCE ||
+            fi__next_state_in(script, output->slot) >= 0)
             continue;
         output->value = reshape->inputs[0];
         fi__credit(graph, output->value, reshape->origin);
@@ -23089,8 +24873,10 @@ static void fi__start_placements(fi__schedule *s) {
             s->placements[output->value->id].slot = output->slot;
 }
 
-fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__card *card) {
+fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_precision precision,
+                            const fi__card *card) {
     fi__schedule s = FI__ZERO;
+    s.script = script;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
@@ -23102,8 +24888,9 @@ fi__schedule fi__run_passes(fi__graph *graph, fi_precision precision, const fi__
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
-    fi__drop_closing_reshapes(s.graph);
+    fi__drop_closing_reshapes(script, s.graph);
     fi__start_placements(&s);
+    fi__place_states(&s);
     fi__choose_layout(&s);
     fi__choose_precision(&s);
     fi__join_in_place(&s);
@@ -23681,6 +25468,59 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__renumber(r.g);
     return r.g;
 }
+#line 1 "src/passes/states.c"
+/* Where a segment's states lie. One that grows has room along its sequence axis, so a
+   concatenation that extends it is a store of the new rows alone. */
+
+
+enum { FI__LEAST_CAPACITY = 512 };
+
+/* A power of two, so that growing copies each row twice at most, and strides are plain numbers. */
+static int64_t fi__capacity_for(fi__value x, int axis) {
+    int64_t capacity = FI__LEAST_CAPACITY;
+    if (axis < 0 || axis >= fi__rank(x)) return 0;
+    while (fi__guard_above(fi__dim(x, axis), capacity)) capacity *= 2;
+    return capacity;
+}
+
+static void fi__place_next_state(fi__schedule *s, int state, const fi__output *output) {
+    fi__state_use *use = &s->states[state];
+    fi__value next = output->value;
+    fi__placement *placement = &s->placements[next->id];
+    int axis = s->script->states[state].sequence;
+    bool is_own = placement->slot == output->slot;
+    if (fi__keeps_state(s->script, state, next)) return;
+    use->next_capacity = fi__capacity_for(next, axis);
+    use->change = is_own && next->primitive == FI__CONCAT && next->as.axis == axis &&
+                          next->inputs[0] == s->state_inputs[state]
+                      ? FI__EXTENDED
+                      : FI__REPLACED;
+    if (use->change == FI__EXTENDED) {
+        use->capacity = use->next_capacity;
+        placement->slot = fi__state_slot(s->script, state);
+    } else if (is_own && use->next_capacity && fi__stands_alone(next)) {
+        placement->slot = -1; /* its kernels write dense tensors */
+    }
+}
+
+void fi__place_states(fi__schedule *s) {
+    const fi__script *script = s->script;
+    s->states = FI__NEW(s->graph->job, fi__state_use, script->state_count);
+    s->state_inputs = FI__NEW(s->graph->job, fi__value, script->state_count);
+    FI__EACH (fi__value, each, s->graph->nodes) {
+        fi__value node = *each;
+        int state = node->primitive == FI__INPUT ? fi__state_in(script, node->as.slot) : -1;
+        if (state >= 0 && s->uses[node->id]) s->state_inputs[state] = node;
+    }
+    FI__EACH (fi__output, output, s->graph->outputs) {
+        int state = fi__next_state_in(script, output->slot);
+        if (state >= 0) fi__place_next_state(s, state, output);
+    }
+    for (int i = 0; i < script->state_count; i++)
+        if (s->state_inputs[i] && s->states[i].change != FI__EXTENDED)
+            s->states[i].capacity =
+                fi__capacity_for(s->state_inputs[i], script->states[i].sequence);
+}
 #line 1 "src/passes/strides.c"
 /* Trades a convolution's stride for channels, where that suits the tensor cores. Position
    q * stride + r splits into a coarse position q and a phase r, and the phases become channels. */
@@ -24042,6 +25882,9 @@ typedef struct fi__memrefs {
 /* A dense memref in a new buffer, for a weight in FI__IN_WEIGHTS and otherwise in the arena. */
 FI__LIB fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner);
 FI__LIB fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot);
+/* The same with room for `capacity` along `axis`, unless that is 0. */
+FI__LIB fi__memref fi__state_memref(fi__job *job, fi__value value, int slot, int axis,
+                                    int64_t capacity);
 FI__LIB const fi__memref *fi__fault_memref(fi__memrefs *memrefs);
 /* NULL if the value has to be computed. Inputs and constants always have one. */
 FI__LIB const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value);
@@ -24890,6 +26733,7 @@ typedef struct fi__field {
     fi__buffer *buffer;
     bool is_written;
     const fi__memref *memref; /* of a pointer that has a name */
+    int count;                /* of an array's elements; or 0 */
 } fi__field;
 
 typedef struct fi__setting {
@@ -24918,6 +26762,10 @@ typedef struct fi__kernel_desc {
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
     bool lanes_are_summed; /* lanes lie along the steps, as do neighbouring threads */
 
+    /* Its code starts with `a = resolved(given)`, which adds to each varying field an entry of the
+       field `table`, unless that is NULL. See tactics/argument_table.c. */
+    bool reads_table;
+
     FI__ARRAY(fi__setting) settings;
     FI__ARRAY(fi__field) fields;
     const char *prefix; /* for the names of the next fields, or NULL */
@@ -24932,6 +26780,8 @@ static inline void fi__pass_fixed(fi__kernel_desc *d, const char *name, int64_t 
     fi__pass_int(d, name, fi__fixed(value));
 }
 FI__LIB void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value);
+/* Room for an array of them, which the launch fills in. Returns where it starts. */
+FI__LIB int fi__pass_longs(fi__kernel_desc *d, const char *name, int count);
 /* As an `Index`, so the program's `is_wide` must be settled. */
 FI__LIB void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value);
 FI__LIB void fi__pass_divisor(fi__kernel_desc *d, const char *name, fi__size divisor);
@@ -24942,6 +26792,10 @@ FI__LIB void fi__pass_float(fi__kernel_desc *d, const char *name, float value);
 FI__LIB void fi__set_type(fi__kernel_desc *d, const char *name, fi_type type);
 /* Reserves room for a descriptor of the tensor at `memref`. It must be the first field. */
 FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi__memref *memref);
+
+static inline bool fi__is_varying(const fi__field *field) {
+    return !fi__is_fixed(field->bits) || (field->buffer && field->buffer->storage == FI__IN_SLOT);
+}
 
 /* The lanes that an access may touch, or NULL for all. */
 FI__LIB fi__expr fi__tail_of(const fi__program *p, fi__expr access);
@@ -24976,7 +26830,7 @@ enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
                                 fi__size bits) {
     fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
-                       bits, NULL,      false, NULL};
+                       bits, NULL,      false, NULL, 0};
     FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
@@ -25021,6 +26875,13 @@ void fi__pass_int(fi__kernel_desc *d, const char *name, fi__size value) {
 
 void fi__pass_long(fi__kernel_desc *d, const char *name, fi__size value) {
     fi__add_field(d, "i64", name, 8, value);
+}
+
+int fi__pass_longs(fi__kernel_desc *d, const char *name, int count) {
+    fi__field *field = fi__add_field(d, "i64", name, 8, fi__fixed(0));
+    field->count = count;
+    d->argument_bytes = field->at + 8 * count;
+    return field->at;
 }
 
 void fi__pass_size(fi__kernel_desc *d, const char *name, fi__size value) {
@@ -25189,7 +27050,7 @@ static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     fi__key key = fi__mix_bytes(fi__mix_string(0, d->name), form, sizeof form);
     key = fi__mix_bytes(key, d->settings.items, (size_t)d->settings.count * sizeof(fi__setting));
     FI__EACH (fi__field, field, d->fields)
-        key = fi__mix(key ^ (uintptr_t)field->name,
+        key = fi__mix((key + (uint64_t)field->count) ^ (uintptr_t)field->name,
                       (uintptr_t)field->type ^ (uint64_t)(uintptr_t)field->prefix << 16);
     return key;
 }
@@ -25203,6 +27064,9 @@ fi__key fi__complete_desc(fi__kernel_desc *d) {
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    if (!d->reads_table) return key;
+    fi__add_field(d, "const i64 *", "table", 8, fi__fixed(0));
+    FI__EACH (fi__field, field, d->fields) key = fi__mix(key, 1 + fi__is_varying(field));
     return key;
 }
 #line 1 "src/codegen/memrefs.c"
@@ -25239,6 +27103,18 @@ fi__memref fi__slot_memref(fi__job *job, fi__value value, int slot) {
     fi__memref memref = fi__new_memref(job, value, value->type, fi__rank(value) - 1);
     memref.buffer->storage = FI__IN_SLOT;
     memref.buffer->slot = slot;
+    return memref;
+}
+
+fi__memref fi__state_memref(fi__job *job, fi__value value, int slot, int axis, int64_t capacity) {
+    fi__memref memref = fi__slot_memref(job, value, slot);
+    if (!capacity) return memref;
+    fi__size stride = fi__size_times(memref.strides[axis], capacity);
+    while (axis--) {
+        memref.strides[axis] = stride;
+        stride = fi__size_mul(stride, fi__dim(value, axis));
+    }
+    memref.buffer->bytes = fi__size_times(stride, (int64_t)fi_type_size(value->type));
     return memref;
 }
 
@@ -25480,9 +27356,11 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 static void fi__open_kernel(fi__writer *w) {
     fi__put(
         w,
-        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments a) {\n"
+        "extern \"C\" __global__ __launch_bounds__(~) void @(const __grid_constant__ Arguments @) {\n"
         "    admit_later_kernel();\n",
-        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name);
+        FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name,
+        w->d->reads_table ? "given" : "a");
+    if (w->d->reads_table) fi__put(w, "    const Arguments a = resolved(given);\n");
 }
 
 /* The total of a map or an epilogue, if it has one. Its loop runs only where `is_allowed` holds. */
@@ -25581,6 +27459,23 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
 }
 
+static void fi__put_field(fi__writer *w, const fi__field *field) {
+    if (field->name) fi__put(w, "@@", field->prefix ? field->prefix : "", field->name);
+    else fi__put(w, "k~", (int)(field - w->d->fields.items));
+}
+
+static void fi__put_resolution(fi__writer *w) {
+    int entry = 0;
+    fi__put(w, "DEVICE Arguments resolved(Arguments a) {\n    if (!a.table) return a;\n");
+    FI__EACH (fi__field, field, w->d->fields) {
+        if (!fi__is_varying(field)) continue;
+        fi__put(w, "    add_entry(a.");
+        fi__put_field(w, field);
+        fi__put(w, ", a.table[~]);\n", entry++);
+    }
+    fi__put(w, "    return a;\n}\n\n");
+}
+
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
@@ -25593,13 +27488,13 @@ static void fi__put_declarations(fi__writer *w) {
                     setting->name, (int)setting->value);
     }
     fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
-    for (int i = 0; i < d->fields.count; i++) {
-        const fi__field *field = &d->fields.items[i];
-        if (field->name)
-            fi__put(w, "    @ @@;\n", field->type, field->prefix ? field->prefix : "", field->name);
-        else fi__put(w, "    @ k~;\n", field->type, i);
+    FI__EACH (fi__field, field, d->fields) {
+        fi__put(w, "    @ ", field->type);
+        fi__put_field(w, field);
+        fi__put(w, field->count ? "[~];\n" : ";\n", field->count);
     }
     fi__put(w, "};\n\n");
+    if (d->reads_table) fi__put_resolution(w);
 }
 
 const char *fi__kernel_symbol(const fi__kernel_desc *d) {
@@ -25712,7 +27607,13 @@ typedef struct fi__launch {
     FI__ARRAY(fi__reference) references;
     FI__ARRAY(fi__size_argument) size_arguments;
     fi__tensor_map *map; /* if set, the first reference is passed as this */
-    bool takes_any_data; /* so it may be timed on scratch memory */
+    /* While planning: the places of the arguments that its kernel can take from the argument table,
+       and that of its pointer to them. */
+    fi__ints table_fields;
+    int table_at;
+    bool reads_table, writes_table;
+    bool allows_spare_blocks; /* past `blocks`, which do nothing */
+    bool takes_any_data;      /* so it may be timed on scratch memory */
     /* It relies on L1, which a multiprocessor cannot resize while another kernel is on it. */
     bool forbids_overlap;
 
@@ -25726,6 +27627,11 @@ typedef struct fi__launch {
 } fi__launch;
 
 typedef FI__ARRAY(fi__launch) fi__launches;
+
+/* A custom operator's work may be anything, and kernels read the table before they wait. */
+static inline bool fi__may_be_overlapped(const fi__launch *launch) {
+    return !launch->custom && !launch->writes_table;
+}
 
 typedef FI__ARRAY(fi__size *) fi__size_places;
 
@@ -25996,13 +27902,10 @@ void fi__weigh_work(const fi__work *work, const fi__card *card, fi_launch_info *
     info->memory_limit_ms = 1e-3 * fmax(certain_bytes / cache_rate,
                                         (certain_bytes - card->cache_bytes) / card->memory_rate);
 }
-#line 1 "src/tactics/attention.c"
-/* Flash attention: the host's side of src/kernels/attention*.cuh. */
-#line 1 "src/tactics/tile.h"
-/* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
-#ifndef FI__TILE_H
-#define FI__TILE_H
-
+#line 1 "src/tactics/argument_table.c"
+/* A CUDA graph freezes its kernels' arguments, and a step of a loop changes a few: lengths, and the
+   caller's addresses. So a first launch writes those to a table in device memory, and the kernels
+   add them to the frozen ones. One graph then serves all the steps. */
 #line 1 "src/tactics/tactics.h"
 /* From a schedule to launches. A group may have several ways to run, its candidates; a cost model
    orders them, and the caller may overrule it. */
@@ -26157,6 +28060,11 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
     return &l->launches.items[l->launches.count - 1];
 }
 
+/* ---- argument_table.c ---- */
+
+/* Moves to a table what varies in the launches that can read one, and puts its writers first. */
+FI__LIB void fi__pass_through_table(fi__lowering *l);
+
 /* ---- taps.c ---- */
 
 /* Over the input channels of a group, and the taps. */
@@ -26242,7 +28150,119 @@ FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *grou
 FI__PRIMITIVES(FI__DECLARE_LOWERING)
 
 #endif
-#line 6 "src/tactics/tile.h"
+#line 5 "src/tactics/argument_table.c"
+
+enum {
+    FI__MOST_ENTRIES_AT_ONCE = 480, /* they fit in a kernel's arguments */
+    FI__MOST_BLOCKS_WITH_SPARES = 1024
+};
+
+/* A number, or else an address. */
+typedef struct fi__moved_argument {
+    fi__buffer *buffer;
+    fi__size size;
+} fi__moved_argument;
+
+typedef struct fi__argument_table {
+    fi__lowering *l;
+    fi__buffer *buffer;
+    FI__ARRAY(fi__moved_argument) entries;
+    fi__table starts; /* by the key of a launch's entries; layers have the same ones */
+} fi__argument_table;
+
+/* Takes what varies out of the argument at that place. */
+static fi__moved_argument fi__take_argument(const fi__script *script, fi__launch *launch, int at) {
+    fi__moved_argument entry = FI__ZERO;
+    FI__EACH (fi__size_argument, argument, launch->size_arguments)
+        if (argument->at == at) entry.size = argument->size;
+    FI__EACH (fi__reference, reference, launch->references) {
+        if (reference->at != at) continue;
+        const fi__buffer *buffer = reference->buffer;
+        entry.size = reference->offset;
+        if (buffer->storage == FI__IN_SLOT && fi__is_callers_slot(script, buffer->slot)) {
+            entry.buffer = reference->buffer;
+            *reference = launch->references.items[--launch->references.count];
+            break;
+        }
+        if (fi__is_fixed(entry.size)) entry.size = fi__fixed(0);
+        else reference->offset = fi__fixed(0);
+    }
+    return entry;
+}
+
+static void fi__move_to_table(fi__argument_table *t, fi__launch *launch) {
+    fi__job *job = t->l->job;
+    int start = t->entries.count;
+    fi__key key = 0;
+    bool varies = false;
+    FI__EACH (int, at, launch->table_fields) {
+        fi__moved_argument entry = fi__take_argument(t->l->script, launch, *at);
+        key = fi__mix_size(fi__mix(key, entry.buffer ? (uint64_t)entry.buffer->slot + 1 : 0),
+                           entry.size);
+        varies |= entry.buffer || !fi__is_fixed(entry.size);
+        FI__PUSH(job, t->entries, entry);
+    }
+    if (!varies) {
+        t->entries.count = start;
+        return;
+    }
+    launch->reads_table = true;
+    launch->size_arguments.count = 0;
+    int *earlier = FI__TOUCH(job, int, t->starts, key);
+    if (*earlier) t->entries.count = start;
+    else *earlier = start + 1;
+    fi__reference table = {launch->table_at, false, t->buffer, 0,
+                           fi__fixed((*earlier - 1) * (int64_t)sizeof(int64_t))};
+    FI__PUSH(job, launch->references, table);
+    if (launch->allows_spare_blocks && fi__most(launch->blocks) <= FI__MOST_BLOCKS_WITH_SPARES)
+        launch->blocks = fi__fixed(fi__most(launch->blocks));
+}
+
+static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
+    fi__lowering *l = t->l;
+    fi__kernel_desc d = fi__plain_desc(l, "write_arguments", 1, NULL);
+    fi__memref table = FI__ZERO;
+    table.buffer = t->buffer;
+    table.type = FI_I64;
+    table.offset = fi__fixed(first);
+    table.reach = count;
+    fi__pass_output(&d, "table", &table);
+    fi__pass_fixed(&d, "count", count);
+    int at = fi__pass_longs(&d, "entries", count <= 32 ? 32 : FI__MOST_ENTRIES_AT_ONCE);
+    fi__launch *launch = fi__add_kernel(l, &d, "arguments", fi__fixed(1));
+    for (int i = 0; i < count; i++, at += (int)sizeof(int64_t)) {
+        const fi__moved_argument *entry = &t->entries.items[first + i];
+        fi__reference address = {at, false, entry->buffer, 0, entry->size};
+        fi__size_argument number = {at, (int)sizeof(int64_t), entry->size};
+        if (entry->buffer) FI__PUSH(l->job, launch->references, address);
+        else FI__PUSH(l->job, launch->size_arguments, number);
+    }
+    launch->writes_table = launch->takes_any_data = true;
+    launch->boundary = "it passes on the lengths and addresses of this step";
+}
+
+void fi__pass_through_table(fi__lowering *l) {
+    fi__argument_table t = {l, FI__NEW(l->job, fi__buffer, 1), FI__ZERO, FI__ZERO};
+    fi__launches others = l->launches, none = FI__ZERO;
+    FI__EACH (fi__launch, launch, others)
+        if (launch->table_fields.count) fi__move_to_table(&t, launch);
+    if (!t.entries.count) return;
+    t.buffer->storage = FI__IN_ARENA;
+    t.buffer->bytes = fi__fixed(t.entries.count * (int64_t)sizeof(int64_t));
+    l->launches = none;
+    for (int first = 0; first < t.entries.count; first += FI__MOST_ENTRIES_AT_ONCE)
+        fi__add_table_writer(&t, first,
+                             FI__MIN(t.entries.count - first, (int)FI__MOST_ENTRIES_AT_ONCE));
+    FI__EACH (fi__launch, launch, others) FI__PUSH(l->job, l->launches, *launch);
+}
+#line 1 "src/tactics/attention.c"
+/* Flash attention: the host's side of src/kernels/attention*.cuh. */
+#line 1 "src/tactics/tile.h"
+/* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
+#ifndef FI__TILE_H
+#define FI__TILE_H
+
+
 
 enum { FI__VECTOR_BYTES = 16, FI__STEP_BYTES = 32, FI__REGISTERS_BESIDE_SUMS = 40 };
 
@@ -27058,6 +29078,8 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
                            fi__size blocks) {
     if (fi__guard_above(blocks, INT32_MAX))
         fi__fail(l->job, FI_ERROR_UNSUPPORTED, "a tensor is too large for one launch");
+    if (desc->skeleton == FI__MAP_SKELETON || desc->skeleton == FI__REDUCE_SKELETON)
+        desc->reads_table = fi__runs_in_steps(l->schedule);
     fi__launch launch = FI__ZERO;
     launch.kernel = fi__kernel_for(l, desc);
     launch.blocks = blocks;
@@ -27066,6 +29088,12 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
     launch.argument_bytes = (size_t)fi__round_up(desc->argument_bytes, 64);
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
     FI__EACH (fi__field, field, desc->fields) fi__add_argument(l->job, &launch, field);
+    FI__EACH (fi__field, field, desc->fields) {
+        if (desc->reads_table && fi__is_varying(field))
+            FI__PUSH(l->job, launch.table_fields, field->at);
+        launch.table_at = field->at;
+    }
+    launch.allows_spare_blocks = desc->skeleton == FI__MAP_SKELETON;
     launch.origin = desc->program->origin;
     launch.tactic = tactic;
     launch.takes_any_data = desc->skeleton != FI__PLAIN_SKELETON;
@@ -27549,11 +29577,43 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
     }
 }
 
+static fi__memref fi__output_memref(const fi__lowering *l, const fi__output *output) {
+    int state = fi__next_state_in(l->script, output->slot);
+    if (state < 0) return fi__slot_memref(l->job, output->value, output->slot);
+    return fi__state_memref(l->job, output->value, output->slot, l->script->states[state].sequence,
+                            l->schedule->states[state].next_capacity);
+}
+
+/* A state that is extended has the buffer of its input, whose rows so need no copy. */
+static void fi__find_states(fi__lowering *l) {
+    const fi__schedule *s = l->schedule;
+    for (int i = 0; i < l->script->state_count; i++) {
+        if (!s->state_inputs[i]) continue;
+        fi__memref memref =
+            fi__state_memref(l->job, s->state_inputs[i], fi__state_slot(l->script, i),
+                             l->script->states[i].sequence, s->states[i].capacity);
+        fi__set_memref(&l->memrefs, s->state_inputs[i], &memref);
+    }
+    FI__EACH (fi__output, output, s->graph->outputs) {
+        int state = fi__next_state_in(l->script, output->slot);
+        if (state < 0 || s->states[state].change == FI__KEPT) continue;
+        fi__memref memref = fi__output_memref(l, output);
+        if (s->states[state].change == FI__EXTENDED)
+            memref.buffer = fi__memref_of(&l->memrefs, s->state_inputs[state])->buffer;
+        if (s->placements[output->value->id].slot == memref.buffer->slot)
+            fi__table_put(l->job, &l->job->scratch, &l->destinations, output->value->key,
+                          FI__COPY(l->job, &l->job->scratch, fi__memref, &memref, 1));
+    }
+}
+
 /* Copies it to its slot, unless it was computed there. */
 static void fi__lower_output(fi__lowering *l, const fi__output *output) {
     fi__value value = output->value;
-    if (l->schedule->placements[value->id].slot == output->slot || fi__is_empty(value)) return;
-    fi__memref memref = fi__slot_memref(l->job, value, output->slot);
+    int state = fi__next_state_in(l->script, output->slot);
+    if (l->schedule->placements[value->id].slot == output->slot || fi__is_empty(value) ||
+        (state >= 0 && l->schedule->states[state].change != FI__REPLACED))
+        return;
+    fi__memref memref = fi__output_memref(l, output);
     fi__copy_into(l, value, &memref);
     fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
 }
@@ -27567,6 +29627,7 @@ fi__launches fi__lower(fi__lowering *l) {
     l->memrefs.programs = FI__NEW(l->job, fi__arena, 1);
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
+    fi__find_states(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;
@@ -27575,6 +29636,7 @@ fi__launches fi__lower(fi__lowering *l) {
     }
     l->job->step = 0;
     FI__EACH (fi__output, output, s->graph->outputs) fi__lower_output(l, output);
+    fi__pass_through_table(l);
     fi__undo(l->job);
     return l->launches;
 }
@@ -29936,11 +31998,13 @@ typedef struct fi__plan {
     fi__domain domain; /* all sizes below are kept in its recording */
     fi__launches launches;
     fi__launch_range ranges[FI__RANGE_COUNT];
+    fi__sizes frozen_sizes; /* with an argument table, those that a graph of the interior holds */
     FI__ARRAY(struct fi__slab *) slabs; /* those that hold its weights */
     fi__size arena_bytes;
     int64_t most_arena_bytes;
     size_t workspace_bytes;
     FI__ARRAY(fi__result) results;
+    const fi__state_use *states;
     const fi__continuation *continuation; /* NULL if the run ends here */
 
     /* Metadata. Its figures are those of the sizes that it was planned with. */
@@ -29948,6 +32012,10 @@ typedef struct fi__plan {
     fi__fates fates;
     FI__ARRAY(fi_stage_info) stages; /* only after a dry run */
 } fi__plan;
+
+static inline bool fi__has_argument_table(const fi__plan *plan) {
+    return plan->launches.count && plan->launches.items->writes_table;
+}
 
 /* A preparation plans for its own sizes alone, and then covers the range between those of all. */
 typedef enum fi__purpose {
@@ -30006,6 +32074,8 @@ typedef struct fi__instance {
 } fi__instance;
 
 FI__LIB void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *plan);
+/* Whether they differ only in what goes through an argument table. */
+FI__LIB bool fi__share_graphs(const fi__instance *a, const fi__instance *b);
 FI__LIB void fi__forget_graphs(const fi__device *device, fi__instance *instance);
 /* Puts it on `stream`: launch by launch the first time that it meets these addresses, and
    afterwards as a graph, which it captures on `spare`. While the caller's addresses keep changing,
@@ -30880,6 +32950,8 @@ fi__packing fi__place_buffers(fi__job *job, const fi__launches *launches, size_t
             if (own->base != FI__ARENA_BASE) continue;
             if (own->first < 0) FI__PUSH(job, in_arena, own), own->first = at;
             own->last = at;
+            /* Or its offset would change from step to step. */
+            if (launches->items->writes_table) own->bytes = fi__fixed(own->most_bytes);
         }
     }
     return fi__pack_assignments(job, &in_arena, launches->count);
@@ -30897,6 +32969,7 @@ static fi__custom *fi__keep_custom(fi__job *job, fi__arena *arena, const fi__cus
 fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *launch) {
     fi__launch bound = *launch;
     bound.origin = NULL;
+    memset(&bound.table_fields, 0, sizeof bound.table_fields);
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
     FI__KEEP_ITEMS(job, arena, fi__reference, bound.references);
     FI__KEEP_ITEMS(job, arena, fi__size_argument, bound.size_arguments);
@@ -31081,7 +33154,7 @@ static void fi__keep_results(fi__job *job, fi__plan *plan, const fi__graph *grap
 }
 
 static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered_segment *source,
-                                 const fi__launches *launches) {
+                                 const fi__schedule *schedule, const fi__launches *launches) {
     const fi__script *script = plan->planner->script;
     fi__recording *recording = &plan->domain.recording;
     fi__packing arena = fi__place_buffers(job, launches, &plan->workspace_bytes);
@@ -31097,6 +33170,8 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
     fi__find_launch_ranges(job, script, plan);
     fi__keep_metadata(job, script, &source->segment, launches, plan);
     fi__keep_results(job, plan, source->segment.graph);
+    plan->states =
+        FI__COPY(job, &plan->memory, fi__state_use, schedule->states, script->state_count);
     plan->continuation = fi__keep_continuation(job, recording, source->segment.continuation);
     fi__dismiss(job);
     return plan;
@@ -31105,8 +33180,8 @@ static fi__plan *fi__finish_plan(fi__job *job, fi__plan *plan, const fi__lowered
 fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *stream,
                         const fi__lowered_segment *source, fi__purpose purpose,
                         bool defers_kernels) {
-    fi__schedule schedule =
-        fi__run_passes(source->segment.graph, job->options->precision, &planner->device.card);
+    fi__schedule schedule = fi__run_passes(planner->script, source->segment.graph,
+                                           job->options->precision, &planner->device.card);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__launches launches, setup;
@@ -31115,31 +33190,43 @@ fi__plan *fi__make_plan(fi__job *job, fi__planner *planner, const fi__stream *st
         launches = fi__lower_tuned(job, planner, stream, &schedule, purpose);
         setup = fi__split_off_setup(job, &launches);
     } while (!fi__provide_weights(job, plan, stream, &setup, &launches, defers_kernels));
-    return fi__finish_plan(job, plan, source, &launches);
+    return fi__finish_plan(job, plan, source, &schedule, &launches);
 }
 
 fi__plan *fi__dry_run_plan(fi__job *job, fi__planner *planner, const fi__card *card,
                            const fi__lowered_segment *source) {
-    fi__schedule schedule = fi__run_passes(source->segment.graph, job->options->precision, card);
+    fi__schedule schedule =
+        fi__run_passes(planner->script, source->segment.graph, job->options->precision, card);
     fi__lowering lowering = fi__untuned_lowering(job, planner, card, &schedule);
     fi__launches launches = fi__lower(&lowering);
     fi__split_off_setup(job, &launches);
     fi__cleanup unfinished;
     fi__plan *plan = fi__start_plan(job, planner, &unfinished);
     fi__keep_stages(job, planner->script, &schedule, plan);
-    return fi__finish_plan(job, plan, source, &launches);
+    return fi__finish_plan(job, plan, source, &schedule, &launches);
 }
 #line 1 "src/plan/replay.c"
 /* Running a plan. A CUDA graph freezes sizes and addresses, so there is one for each set of those
    that recurs. */
 
 
-static bool fi__touches_callers_tensor(const fi__script *script, const fi__launch *launch) {
-    FI__EACH (fi__reference, reference, launch->references) {
-        int slot = reference->base - FI__FIRST_SLOT;
-        if (slot >= 0 && slot < fi__random_slot(script)) return true;
+static bool fi__follows_caller(const fi__script *script, const fi__launch *launch) {
+    FI__EACH (fi__reference, reference, launch->references)
+        if (fi__is_callers_slot(script, reference->base - FI__FIRST_SLOT)) return true;
+    return launch->writes_table;
+}
+
+static void fi__list_frozen_sizes(fi__job *job, fi__plan *plan, const fi__launch_range *range) {
+    fi__table seen = FI__ZERO;
+    for (int at = range->first; at < range->end; at++) {
+        fi__size_places places = fi__sizes_in_launch(job, &plan->launches.items[at]);
+        FI__EACH (fi__size *, size, places) {
+            if (fi__is_fixed(**size)) continue;
+            bool *is_seen = FI__TOUCH(job, bool, seen, fi__mix_size(0, **size));
+            if (!*is_seen) FI__PUSH_IN(job, &plan->memory, plan->frozen_sizes, **size);
+            *is_seen = true;
+        }
     }
-    return false;
 }
 
 static void fi__list_bases(fi__job *job, fi__plan *plan, fi__launch_range *range) {
@@ -31157,12 +33244,20 @@ void fi__find_launch_ranges(fi__job *job, const fi__script *script, fi__plan *pl
     fi__launch_range *interior = &plan->ranges[FI__INTERIOR_RANGE];
     plan->ranges[FI__WHOLE_RANGE].end = plan->launches.count;
     for (int first = 0, end = 1; end <= plan->launches.count; end++) {
-        if (fi__touches_callers_tensor(script, &plan->launches.items[end - 1])) first = end;
+        if (fi__follows_caller(script, &plan->launches.items[end - 1])) first = end;
         if (end - first <= interior->end - interior->first) continue;
         interior->first = first;
         interior->end = end;
     }
     for (int i = 0; i < FI__RANGE_COUNT; i++) fi__list_bases(job, plan, &plan->ranges[i]);
+    if (fi__has_argument_table(plan)) fi__list_frozen_sizes(job, plan, interior);
+}
+
+bool fi__share_graphs(const fi__instance *a, const fi__instance *b) {
+    if (a->plan != b->plan || !fi__has_argument_table(a->plan)) return false;
+    FI__EACH (fi__size, size, a->plan->frozen_sizes)
+        if (fi__value_in(a->values, *size) != fi__value_in(b->values, *size)) return false;
+    return true;
 }
 
 static void fi__forget_replay(const fi__device *device, fi__replay *replay) {
@@ -31187,10 +33282,11 @@ typedef struct fi__bound_launches {
 
 static void fi__issue_launches(fi__job *job, const fi__stream *stream, void *data) {
     const fi__bound_launches *bound = (const fi__bound_launches *)data;
-    /* The user's work is left to finish, and so is what precedes the first launch, as it may be. */
+    /* What precedes the first launch may be the user's work, and is left to finish. */
     for (int at = bound->first; at < bound->end; at++)
         fi__try_issuing(job, stream, &bound->items[at], bound->bases, bound->values,
-                        at > bound->first && !bound->items[at - 1].custom, bound->is_refused);
+                        at > bound->first && fi__may_be_overlapped(&bound->items[at - 1]),
+                        bound->is_refused);
 }
 
 /* NULL the first time, when the addresses take the place of the oldest set. */
@@ -31216,7 +33312,8 @@ bool fi__run_instance(fi__job *job, fi__instance *instance, const fi__stream *st
                                launches->count, &is_refused};
     /* A graph cannot be launched into the caller's capture. */
     bool may_replay = spare && rest.end && !fi__is_capturing(job, stream);
-    for (int i = 0; may_replay && i < FI__RANGE_COUNT && ranges[i].end; i++) {
+    for (int i = fi__has_argument_table(instance->plan);
+         may_replay && i < FI__RANGE_COUNT && ranges[i].end; i++) {
         fi__replay *replay =
             fi__find_replay(&instance->replays[i], &ranges[i], stream->device, bases);
         if (!replay) continue;
@@ -31399,7 +33496,8 @@ static void fi__issue_trial(fi__job *job, const fi__stream *stream, void *data) 
     const fi__trial *trial = (const fi__trial *)data;
     for (int repeat = 0; repeat < trial->repeats; repeat++)
         FI__EACH (fi__launch, launch, trial->launches)
-            fi__issue(job, stream, launch, trial->bases, NULL, true);
+            fi__issue(job, stream, launch, trial->bases, NULL,
+                      launch == trial->launches.items || fi__may_be_overlapped(launch - 1));
 }
 
 /* Runs each product once, since cuBLASLt loads a kernel on first use, which cannot be captured. */
@@ -32170,7 +34268,9 @@ enum {
     FI__EXTRA_OUTPUT_SECTION = 11,
     FI__SHAPE_SECTION = 12,
     FI__PIXEL_BINDING_SECTION = 13,
-    FI__SIGHTINGS_SECTION = 14
+    FI__SIGHTINGS_SECTION = 14,
+    FI__STATE_BINDING_SECTION = 15,
+    FI__KV_CACHE_SECTION = 16
 };
 
 typedef struct fi__section {
@@ -32308,6 +34408,7 @@ struct fi_context {
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
     fi__allocation arena, workspace;
     fi__slot *slots;
+    struct fi__state *states;
     struct fi__output_buffer *output_buffers;
     fi__address *bases;
     uint64_t random_state[2];                   /* on a GPU, only what its slot starts from */
@@ -32344,6 +34445,10 @@ typedef struct fi__request {
     fi__cover *covering; /* if set, it starts with that plan, and covers each later segment */
 } fi__request;
 
+static inline int fi__count_without_states(const fi__request *request) {
+    return FI__MIN(request->input_count, fi__state_slot(request->context->model->script, 0));
+}
+
 /* ---- options.c ---- */
 
 /* Checks the strings and lists, and replaces them with copies in `arena`. */
@@ -32378,7 +34483,10 @@ FI__LIB fi_status fi__with_context(fi_context *context, fi_error *error,
 
 /* ---- run.c ---- */
 
-FI__LIB void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data);
+FI__LIB void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                              const char *name);
+/* Checks them, and adds the states. */
+FI__LIB void fi__admit_inputs(fi__job *job, fi__request *request, bool needs_data);
 /* Checks a fi__request, and runs it. */
 FI__LIB void fi__run_request(fi__job *job, void *data);
 /* Runs `work` on the request as a job. If the request waits, it does so after a failure too. */
@@ -32396,7 +34504,8 @@ FI__LIB void fi__recall_loans(const fi__request *request);
 /* Grows the context's own memory for a slot, and what an output in `memory` would pass through. */
 FI__LIB void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_memory memory,
                               size_t bytes);
-/* Waits, and frees the instances and buffers. `keeps_state` spares the random state and loans. */
+/* Waits, and frees the instances and buffers. `keeps_state` spares states, the random one too, and
+ * loans. */
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
@@ -32567,6 +34676,82 @@ FI__LIB void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *cove
 
 #endif
 #line 4 "src/runtime/buffers.c"
+#line 1 "src/runtime/state.h"
+/* What a context holds from one run to the next. */
+#ifndef FI__STATE_H
+#define FI__STATE_H
+
+
+
+/* On the CPU reference, the allocations are the host's. */
+typedef struct fi__state {
+    fi_tensor form; /* its type and shape; FI_NO_TYPE until it has a value */
+    /* Its sequence axis is stored as if it were this long. 0 is as long as it is. */
+    int64_t capacity;
+    fi__allocation front, back; /* what replaces the front is written to the back */
+    bool was_kept;              /* by the latest run */
+    bool is_provisional;        /* it has no value, and holds zeros for the run that is under way */
+
+    /* What a run has made of it, which counts only once the run has succeeded. */
+    fi__state_change change;
+    fi_tensor next;
+    int64_t next_capacity;
+} fi__state;
+
+/* ---- state_memory.c ---- */
+
+/* A tensor in memory, with room along one axis. */
+typedef struct fi__stored_state {
+    fi__address address;
+    fi_memory memory;
+    int64_t capacity; /* as in fi__state */
+} fi__stored_state;
+
+FI__LIB size_t fi__state_bytes(const fi_tensor *form, int axis, int64_t capacity);
+/* What it held is lost if it has to grow. */
+FI__LIB void fi__reserve_state(fi__job *job, fi_context *context, fi__allocation *memory,
+                               size_t bytes);
+FI__LIB void fi__free_state(fi_context *context, fi__allocation *memory);
+FI__LIB fi__stored_state fi__stored_in(const fi_context *context, const fi__allocation *memory,
+                                       int64_t capacity);
+/* `runs` runs of `bytes`, whose starts are the two pitches apart. */
+FI__LIB void fi__copy_runs(fi__job *job, const fi_context *context, fi__stored_state to,
+                           size_t to_pitch, fi__stored_state from, size_t from_pitch, size_t bytes,
+                           size_t runs);
+FI__LIB void fi__copy_state(fi__job *job, const fi_context *context, const fi_tensor *form,
+                            int axis, fi__stored_state to, fi__stored_state from);
+/* With no data, `value` stands for zeros. A failure leaves the state as it was. */
+FI__LIB void fi__fill_state(fi__job *job, fi_context *context, int state, const fi_tensor *value);
+FI__LIB void fi__swap_state_sides(fi__state *state);
+
+/* ---- state.c: in a run ---- */
+
+/* Gives a request an input for every slot. A state that it does not give has its present shape. */
+FI__LIB void fi__add_state_inputs(fi__job *job, fi__request *request);
+/* Gives each state the value that the request starts from. */
+FI__LIB void fi__ready_states(fi__job *job, const fi__request *request);
+/* Moves it, if need be, so that it has that capacity. Returns where it lies. */
+FI__LIB fi__address fi__lay_out_state(fi__job *job, fi_context *context, int state,
+                                      int64_t capacity);
+/* Notes how a run changes it. If that replaces it, returns where the run is to write. */
+FI__LIB fi__address fi__expect_state(fi__job *job, fi_context *context, int state,
+                                     const fi__state_use *use, const fi_tensor *next);
+/* Makes those changes, and with `succeeded` false forgets them. */
+FI__LIB void fi__settle_states(fi_context *context, bool succeeded);
+
+/* Until its cleanup is undone, the context has other states, which start with no value. */
+typedef struct fi__states_aside {
+    fi_context *context;
+    fi__state *states;
+    fi__cleanup cleanup;
+} fi__states_aside;
+
+FI__LIB void fi__set_states_aside(fi__job *job, fi_context *context, fi__states_aside *aside);
+/* With `keeps_values`, only their backs. */
+FI__LIB void fi__free_states(fi_context *context, bool keeps_values);
+
+#endif
+#line 5 "src/runtime/buffers.c"
 
 #include <stdlib.h>
 
@@ -32713,6 +34898,7 @@ void fi__release_memory(fi_context *context, bool keeps_state) {
     fi__drop_instances(context, 0);
     fi__free_spare_instances(context);
     if (keeps_state) fi__shed_plans(context->model);
+    fi__free_states(context, keeps_state);
     fi__free_device(&context->arena);
     fi__free_device(&context->workspace);
     for (int at = 0; at < model->script->slot_count; at++) {
@@ -32779,6 +34965,8 @@ static void fi__create_context(fi__job *job, void *data) {
     context->model = creation->model;
     context->slots = FI__KEEP(job, &context->memory, fi__slot, slot_count);
     context->bases = FI__KEEP(job, &context->memory, fi__address, FI__FIRST_SLOT + slot_count);
+    context->states =
+        FI__KEEP(job, &context->memory, fi__state, creation->model->script->state_count);
     fi__list_output_buffers(job, context);
     context->random_state[0] = fi__mix(1, creation->options.seed);
     if (fi__is_on_cpu(context->model)) return;
@@ -33180,6 +35368,7 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
 
 
 
+
 typedef struct fi__host_slot {
     char *data;
     size_t capacity;
@@ -33208,7 +35397,8 @@ static void fi__end_cpu_run(void *data) {
 static void fi__require_data(fi__job *job, const fi__request *request, int slot) {
     if (slot >= request->input_count) return;
     const fi_tensor *input = &request->inputs[slot];
-    if (!input->data && fi_tensor_bytes(input))
+    if (!input->data && fi_tensor_bytes(input) &&
+        fi__state_in(request->context->model->script, slot) < 0)
         fi__fail(job, FI_ERROR_INPUT,
                  "shapes depend on the values of input \"%s\", which has no data",
                  request->context->model->script->inputs[slot].name);
@@ -33269,6 +35459,16 @@ static void fi__continue_on_cpu(fi__cpu_run *run, const fi__segment *segment, fi
     run->site.continuation = fi__keep_continuation(job, &recording, segment->continuation);
 }
 
+static void fi__store_next_state(const fi__cpu_run *run, int state, const fi__output *output) {
+    fi_context *context = run->request->context;
+    const fi__state_use replaced = {FI__REPLACED, 0, 0};
+    fi_tensor next = FI__ZERO;
+    if (fi__keeps_state(context->model->script, state, output->value)) return;
+    fi__set_tensor_shape(&next, output->value->type, &output->value->shape);
+    memcpy(fi__pointer_to(fi__expect_state(run->job, context, state, &replaced, &next)),
+           run->slots[output->slot], fi_tensor_bytes(&next));
+}
+
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     const fi__request *request = run->request;
     const fi__script *script = request->context->model->script;
@@ -33281,6 +35481,17 @@ static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
             memcpy(request->outputs[i].data, run->slots[output->slot],
                    fi__actual_bytes(output->value));
     }
+    for (int i = 0; i < script->state_count; i++)
+        fi__store_next_state(run, i, &g->outputs.items[script->output_count + i]);
+}
+
+/* A GPU's context is here only to inspect, and then has zeros or the host's tensors for states. */
+static const void *fi__state_on_cpu(fi__job *job, const fi__request *request, int state) {
+    fi_context *context = request->context;
+    const fi_tensor *input = &request->inputs[fi__state_slot(context->model->script, state)];
+    if (fi__is_on_cpu(context->model))
+        return fi__pointer_to(fi__lay_out_state(job, context, state, 0));
+    return input->data ? input->data : FI__NEW(job, char, fi_tensor_bytes(input));
 }
 
 /* Guards tell apart the segments that follow from one key. */
@@ -33329,6 +35540,9 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     run.slots = FI__NEW(job, const void *, script->slot_count);
     run.own = FI__NEW(job, fi__host_slot, script->slot_count);
     for (int i = 0; i < request->input_count; i++) run.slots[i] = request->inputs[i].data;
+    if (fi__is_on_cpu(request->context->model)) fi__ready_states(job, request);
+    for (int i = 0; i < script->state_count; i++)
+        run.slots[fi__state_slot(script, i)] = fi__state_on_cpu(job, request, i);
     run.slots[fi__random_slot(script)] = request->context->random_state;
     fi__slot_access access = {fi__fetch_on_cpu, fi__append_on_cpu, &run};
     fi__start_slot_cache(&run.cache, &run.memory, request, access);
@@ -33426,6 +35640,10 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     fi__put_names(job, sections, FI__EXTRA_OUTPUT_SECTION, options->extra_outputs);
     for (int i = 0; i < options->pixel_binding_count; i++)
         fi__put_binding(job, sections, &options->pixel_bindings[i]);
+    for (int i = 0; i < options->state_binding_count; i++)
+        fi__put_option(job, sections, FI__STATE_BINDING_SECTION, 0,
+                       options->state_bindings[i].input, options->state_bindings[i].output);
+    fi__put_option(job, sections, FI__KV_CACHE_SECTION, options->holds_kv_cache, NULL, NULL);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
@@ -33471,11 +35689,27 @@ static void fi__take_bindings(fi__job *job, fi__arena *arena, const fi__sections
     options->pixel_binding_count = saved.count;
 }
 
+static void fi__take_state_bindings(fi__job *job, fi__arena *arena, const fi__sections *sections,
+                                    fi_options *options) {
+    FI__ARRAY(fi_state_binding) saved = FI__ZERO;
+    if (options->state_binding_count) return;
+    FI__EACH (fi__section, section, *sections) {
+        if (section->kind != FI__STATE_BINDING_SECTION) continue;
+        fi_state_binding binding = {fi__string_of(job, arena, section->name),
+                                    fi__string_of(job, arena, section->data)};
+        FI__PUSH_IN(job, arena, saved, binding);
+    }
+    options->state_bindings = saved.items;
+    options->state_binding_count = saved.count;
+}
+
 static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections *sections,
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
         if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
         if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
+        if (section->kind == FI__KV_CACHE_SECTION && section->number)
+            options->holds_kv_cache = true;
         if (section->kind != FI__PRECISION_SECTION || options->precision) continue;
         if (section->number > FI_PRECISION_BF16)
             fi__fail(job, FI_ERROR_UNSUPPORTED,
@@ -33485,6 +35719,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
     }
     fi__take_rules(job, arena, sections, options);
     fi__take_bindings(job, arena, sections, options);
+    fi__take_state_bindings(job, arena, sections, options);
     fi__take_names(job, arena, sections, FI__UNFUSED_NODE_SECTION, &options->unfused_nodes);
     fi__take_names(job, arena, sections, FI__FP32_NODE_SECTION, &options->fp32_nodes);
     fi__take_names(job, arena, sections, FI__EXTRA_OUTPUT_SECTION, &options->extra_outputs);
@@ -33506,7 +35741,8 @@ static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections
         if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
         fi__blob sizes = {input->shape, (size_t)input->rank * sizeof *input->shape};
-        fi__section section = {FI__SHAPE_SECTION, (uint64_t)i, {NULL, 0}, sizes};
+        fi__section section = {
+            FI__SHAPE_SECTION, (uint64_t)model->script->input_ordinals[i], {NULL, 0}, sizes};
         FI__PUSH(job, *sections, section);
     }
     fi__undo(job);
@@ -33527,6 +35763,8 @@ static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *secti
 }
 
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
+    if (index < 0 || index >= fi_input_count(model)) return -1;
+    index = model->script->input_ordinals[index];
     FI__EACH (fi__section, saved, model->saved_shapes) {
         size_t rank = saved->data.size / sizeof *shape;
         if (saved->number != (uint64_t)index || rank > FI_MAX_RANK) continue;
@@ -33844,6 +36082,7 @@ void fi__write_sections(fi__job *job, const char *path, const fi__sections *sect
 /* A run on the GPU: segment after segment, each with an instance of a plan. */
 
 
+
 /* ---- Tensors ---- */
 
 /* Kernels can use the caller's memory as it is. */
@@ -33897,6 +36136,25 @@ static fi__shape fi__shape_of_result(const fi__result *result, const int64_t *va
     return shape;
 }
 
+static void fi__bind_next_state(fi__job *job, fi_context *context, const fi__plan *plan,
+                                const fi__result *result, const fi__shape *shape) {
+    int state = fi__next_state_in(context->model->script, result->slot);
+    fi_tensor next = FI__ZERO;
+    fi__set_tensor_shape(&next, result->type, shape);
+    context->bases[FI__FIRST_SLOT + result->slot] =
+        fi__expect_state(job, context, state, &plan->states[state], &next);
+}
+
+/* A capacity of 0 means that the plan does not mind. */
+static void fi__bind_states_for(fi__job *job, fi_context *context, const fi__plan *plan) {
+    const fi__script *script = context->model->script;
+    for (int i = 0; i < script->state_count; i++) {
+        int64_t capacity = plan->states[i].capacity;
+        context->bases[FI__FIRST_SLOT + fi__state_slot(script, i)] =
+            fi__lay_out_state(job, context, i, capacity ? capacity : context->states[i].capacity);
+    }
+}
+
 static void fi__bind_results(fi__job *job, const fi__request *request,
                              const fi__instance *instance) {
     fi_context *context = request->context;
@@ -33904,6 +36162,10 @@ static void fi__bind_results(fi__job *job, const fi__request *request,
     for (int i = 0; i < instance->plan->results.count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
         fi__shape shape = fi__shape_of_result(result, instance->values);
+        if (fi__next_state_in(context->model->script, result->slot) >= 0) {
+            fi__bind_next_state(job, context, instance->plan, result, &shape);
+            continue;
+        }
         if (result->slot == random_slot) fi__seed_on_first_use(job, context);
         bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(job, request, i, result->type, &shape);
@@ -33972,6 +36234,9 @@ static void fi__fetch_from_gpu(fi__job *job, void *data, int slot, size_t bytes,
         fi__fail(job, FI_ERROR_UNSUPPORTED,
                  "this run cannot be captured: its shapes, branches or loops depend on values on "
                  "the device");
+    int state = fi__state_in(context->model->script, slot);
+    if (state >= 0)
+        context->bases[FI__FIRST_SLOT + slot] = fi__lay_out_state(job, context, state, 0);
     FI__CUDA(job, stream->device, cuMemcpyDtoHAsync_v2, to, context->bases[FI__FIRST_SLOT + slot],
              bytes, stream->handle);
     fi__await_stream(job, &context->model->planner, stream);
@@ -33996,13 +36261,15 @@ static fi__site fi__start_run(fi__job *job, const fi__request *request) {
 }
 
 static void fi__bind_inputs(fi__job *job, const fi__request *request) {
-    for (int i = 0; i < request->input_count; i++)
+    for (int i = 0; i < fi__count_without_states(request); i++)
         if (fi__is_given(&request->inputs[i])) fi__bind_input(job, request, i);
+    fi__ready_states(job, request);
 }
 
 /* False if cuBLASLt refuses a product. */
 static bool fi__start_segment(fi__job *job, const fi__request *request, fi__instance *instance) {
     fi_context *context = request->context;
+    fi__bind_states_for(job, context, instance->plan);
     fi__bind_results(job, request, instance);
     fi__reserve_device(job, &context->arena,
                        (size_t)fi__value_in(instance->values, instance->plan->arena_bytes));
@@ -34177,6 +36444,19 @@ static void fi__make_room_for_instance(fi__job *job, fi_context *context, bool i
     fi__evict_instance(job, context, victim);
 }
 
+/* From the step before, which then goes. */
+static void fi__inherit_graphs(fi_context *context, fi__instance *heir) {
+    if (!fi__has_argument_table(heir->plan)) return;
+    for (int at = context->instances.count - context->latest_instances - 1; at >= 0; at--) {
+        fi__instance *other = &context->instances.items[at]->instance;
+        if (!fi__share_graphs(heir, other)) continue;
+        memcpy(heir->replays, other->replays, sizeof heir->replays);
+        memset(other->replays, 0, sizeof other->replays);
+        fi__drop_instance(context, at);
+        return;
+    }
+}
+
 static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site, fi__key key) {
     fi_context *context = site->request->context;
     fi__forbid_capture(job, &context->stream, "a new shape cannot be planned");
@@ -34195,6 +36475,7 @@ static fi__cached_instance *fi__new_instance(fi__job *job, const fi__site *site,
     cached->calls = 1;
     cached->instance.plan = shared->plan;
     memcpy(cached->instance.values, context->values.items, (size_t)count * sizeof(int64_t));
+    fi__inherit_graphs(context, &cached->instance);
     return cached;
 }
 
@@ -34410,6 +36691,19 @@ static void fi__keep_bindings(fi__job *job, fi__arena *arena, fi_options *option
     options->pixel_bindings = kept;
 }
 
+static void fi__keep_state_bindings(fi__job *job, fi__arena *arena, fi_options *options) {
+    int count = options->state_binding_count;
+    fi__check_list(job, options->state_bindings, count, "state_bindings");
+    fi_state_binding *kept = FI__COPY(job, arena, fi_state_binding, options->state_bindings, count);
+    for (int i = 0; i < count; i++) {
+        if (!kept[i].input || !kept[i].output)
+            fi__fail(job, FI_ERROR_ARGUMENT, "a name in state_bindings is NULL");
+        kept[i].input = fi__keep_string(job, arena, kept[i].input);
+        kept[i].output = fi__keep_string(job, arena, kept[i].output);
+    }
+    options->state_bindings = kept;
+}
+
 static void fi__keep_operators(fi__job *job, fi__arena *arena, fi_options *options) {
     int count = options->custom_operator_count;
     fi__check_list(job, options->custom_operators, count, "custom_operators");
@@ -34442,6 +36736,7 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_list(job, arena, &options->fp32_nodes, "fp32_nodes");
     fi__keep_list(job, arena, &options->extra_outputs, "extra_outputs");
     fi__keep_bindings(job, arena, options);
+    fi__keep_state_bindings(job, arena, options);
     fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->data_dir = NULL;
@@ -34539,7 +36834,8 @@ static void fi__lower_for_pins(fi__job *job, fi__pin_search *search, fi__graph *
     fi__table_put(job, &context->report, &search->lowered, key, search);
     fi__cleanup locked;
     fi__lock(job, &locked, &context->model->lock);
-    fi__schedule schedule = fi__run_passes(g, job->options->precision, search->card);
+    fi__schedule schedule =
+        fi__run_passes(context->model->script, g, job->options->precision, search->card);
     fi__lowering lowering =
         fi__untuned_lowering(job, &context->model->planner, search->card, &schedule);
     fi__lower(&lowering);
@@ -34947,6 +37243,7 @@ fi__shared_plan *fi__acquire_plan(fi__job *job, const fi__site *site) {
 /* Warming up for a range of dynamic shapes, like an optimization profile in TensorRT. */
 
 
+
 /* After a failure too, nothing may go on reading the zeros. */
 static void fi__end_warm_up(void *data) {
     const fi__request *request = (const fi__request *)data;
@@ -34958,7 +37255,7 @@ static void fi__end_warm_up(void *data) {
 
 /* Outputs go where the inputs come from. */
 static fi_memory fi__output_memory(const fi__request *request) {
-    for (int i = 0; i < request->input_count; i++)
+    for (int i = 0; i < fi__count_without_states(request); i++)
         if (fi__is_given(&request->inputs[i]) && request->inputs[i].memory == FI_MEMORY_HOST)
             return FI_MEMORY_HOST;
     return FI_MEMORY_DEVICE;
@@ -34967,11 +37264,11 @@ static fi_memory fi__output_memory(const fi__request *request) {
 /* Zeros stand for missing data. */
 static void fi__warm_up(fi__job *job, void *data) {
     fi__request request = *(const fi__request *)data;
+    fi__admit_inputs(job, &request, false);
     fi_tensor *inputs =
         FI__COPY(job, &job->scratch, fi_tensor, request.inputs, request.input_count);
     fi_memory memory = fi__output_memory(&request);
-    fi__check_request_inputs(job, &request, false);
-    for (fi_tensor *input = inputs; input < inputs + request.input_count; input++) {
+    for (fi_tensor *input = inputs; input < inputs + fi__count_without_states(&request); input++) {
         if (!fi__is_given(input) || input->data) continue;
         input->data = FI__NEW(job, char, fi_tensor_bytes(input));
         input->memory = FI_MEMORY_HOST;
@@ -35001,7 +37298,8 @@ static void fi__reserve_for_plan(fi__job *job, void *data) {
     fi__reserve_device(job, &context->arena, (size_t)r->plan->most_arena_bytes);
     fi__reserve_device(job, &context->workspace, r->plan->workspace_bytes);
     FI__EACH (fi__result, result, r->plan->results)
-        if (result->slot != random_slot)
+        if (result->slot != random_slot &&
+            fi__next_state_in(context->model->script, result->slot) < 0)
             fi__reserve_slot(job, context, result->slot,
                              result->slot < random_slot ? r->memory : FI_MEMORY_DEVICE,
                              (size_t)result->most_bytes);
@@ -35167,9 +37465,13 @@ static void fi__prepare_request(fi__job *job, void *data) {
     fi__preparation *preparation = (fi__preparation *)data;
     fi__request *request = &preparation->request, smallest = *request;
     smallest.inputs = preparation->smallest;
-    if (request->purpose == FI__FOR_RANGE) fi__check_request_inputs(job, &smallest, false);
-    fi__check_request_inputs(job, request, false);
+    if (request->purpose == FI__FOR_RANGE) fi__admit_inputs(job, &smallest, false);
+    if (request->purpose == FI__FOR_RANGE) preparation->smallest = smallest.inputs;
+    fi__admit_inputs(job, request, false);
+    fi__states_aside aside;
+    fi__set_states_aside(job, request->context, &aside);
     if (!fi__is_on_cpu(request->context->model)) fi__prepare_on_gpu(job, preparation);
+    fi__undo(job);
     fi__note_shapes(request->context->model, request->inputs);
 }
 
@@ -35190,6 +37492,7 @@ fi_status fi_prepare_range(fi_context *context, const fi_tensor *smallest, const
 /* What a run consists of. */
 
 
+
 fi__reporter fi__new_reporter(fi_context *context, const fi_tensor *inputs, int input_count,
                               fi_report *report) {
     fi__request request = {context,          inputs, input_count, NULL, 0,
@@ -35204,7 +37507,8 @@ void fi__begin_report(fi__job *job, fi__reporter *reporter, bool needs_data) {
     if (!reporter->report) fi__fail(job, FI_ERROR_ARGUMENT, "the report is NULL");
     memset(reporter->report, 0, sizeof *reporter->report);
     fi__arena_free(job->options, &context->report);
-    fi__check_request_inputs(job, &reporter->request, needs_data);
+    fi__admit_inputs(job, &reporter->request, needs_data);
+    fi__set_states_aside(job, context, FI__NEW(job, fi__states_aside, 1));
     reporter->report->fates = reporter->fates =
         FI__KEEP(job, &context->report, fi_fate, node_count);
     for (int node = 0; node < node_count; node++) reporter->fates[node] = FI_FATE_DEAD;
@@ -35244,7 +37548,7 @@ void fi__add_fates(fi__reporter *reporter, fi__fates fates) {
 }
 
 static bool fi__readback_waits(const fi__request *request, const fi__readback *readback) {
-    bool is_input = readback->bytes && readback->slot < request->input_count;
+    bool is_input = readback->bytes && readback->slot < fi__count_without_states(request);
     return is_input ? request->inputs[readback->slot].memory == FI_MEMORY_DEVICE : readback->waits;
 }
 
@@ -35376,8 +37680,8 @@ static void fi__check_count(fi__job *job, const char *what, const fi_tensor *ten
     if (given && !tensors) fi__fail(job, FI_ERROR_ARGUMENT, "the array of %s is NULL", what);
 }
 
-static void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
-                             const char *name) {
+void fi__check_memory(fi__job *job, const fi_context *context, const fi_tensor *tensor,
+                      const char *name) {
     if (tensor->memory == FI_MEMORY_HOST) return;
     if (tensor->memory != FI_MEMORY_DEVICE || fi__is_on_cpu(context->model))
         fi__fail(job, FI_ERROR_INPUT, "\"%s\" is in a kind of memory that %s cannot use", name,
@@ -35391,23 +37695,25 @@ static void fi__check_memory(fi__job *job, const fi_context *context, const fi_t
                  kind == FI__ON_ANOTHER_GPU ? "on another GPU" : "not in CUDA's memory");
 }
 
-void fi__check_request_inputs(fi__job *job, const fi__request *request, bool needs_data) {
+void fi__admit_inputs(fi__job *job, fi__request *request, bool needs_data) {
     const fi__script *script = request->context->model->script;
+    int stand_ins = request->purpose == FI__FOR_A_RUN ? 0 : script->state_count;
     fi__check_count(job, "input(s)", request->inputs, request->input_count, script->input_count,
-                    script->optional_input_count);
+                    script->optional_input_count + stand_ins);
     fi__check_inputs(job, script, request->inputs, request->input_count);
     for (int i = 0; i < request->input_count; i++) {
         const fi_tensor *input = &request->inputs[i];
         if (!fi__is_given(input)) continue;
         fi__check_memory(job, request->context, input, script->inputs[i].name);
-        if (needs_data && !input->data && fi_tensor_bytes(input))
+        if (needs_data && !input->data && fi_tensor_bytes(input) && fi__state_in(script, i) < 0)
             fi__fail(job, FI_ERROR_INPUT, "input \"%s\" has no data", script->inputs[i].name);
     }
+    fi__add_state_inputs(job, request);
 }
 
-static void fi__check_request(fi__job *job, const fi__request *request) {
+static void fi__check_request(fi__job *job, fi__request *request) {
     const fi__script *script = request->context->model->script;
-    fi__check_request_inputs(job, request, true);
+    fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count, script->output_count,
                     0);
     for (int i = 0; i < request->output_count; i++)
@@ -35469,6 +37775,8 @@ void fi__run_request(fi__job *job, void *data) {
 
 fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
+    if (request->context)
+        fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
     return status;
@@ -35496,9 +37804,9 @@ static void fi__foresee_or_clear(fi__job *job, void *data) {
 
 /* It may plan, and so makes room as a run does. The latest run's loans stay. */
 static void fi__tell_output_shapes(fi__job *job, void *data) {
-    const fi__request *request = (const fi__request *)data;
+    fi__request *request = (fi__request *)data;
     const fi_model *model = request->context->model;
-    fi__check_request_inputs(job, request, true);
+    fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count,
                     model->script->output_count, 0);
     fi_error error;
@@ -35587,6 +37895,13 @@ const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index) {
 
 const fi_tensor_info *fi_output_info(const fi_model *model, int index) {
     return index >= 0 && index < fi_output_count(model) ? &model->script->outputs[index] : NULL;
+}
+
+int fi_state_count(const fi_model *model) { return model->script->state_count; }
+
+const fi_tensor_info *fi_state_info(const fi_model *model, int index) {
+    if (index < 0 || index >= fi_state_count(model)) return NULL;
+    return &model->script->inputs[fi__state_slot(model->script, index)];
 }
 
 int fi_node_count(const fi_model *model) { return model->script->node_count; }
@@ -35897,6 +38212,452 @@ fi__key fi__run_continuation(fi__job *job, fi__slot_cache *cache,
                               : fi__read_back_shapes(job, cache, readback, key);
     return key;
 }
+#line 1 "src/runtime/state.c"
+/* States in a run. A run only writes past a state's end, or into its back, and the state changes
+   when the run has succeeded. */
+
+
+/* ---- Before it ---- */
+
+/* What stands for a state that has no value: the batch of the inputs, and a length of 0. */
+static fi_tensor fi__first_form(const fi__request *request, int index) {
+    const fi__script *script = request->context->model->script;
+    const fi_tensor_info *info = &script->inputs[fi__state_slot(script, index)];
+    const fi__state_axes *axes = &script->states[index];
+    fi_tensor form = FI__ZERO;
+    form.type = info->type;
+    form.rank = info->rank;
+    for (int axis = 0; axis < form.rank; axis++)
+        form.shape[axis] = info->shape[axis] >= 0 ? info->shape[axis]
+                           : axis == axes->batch
+                               ? request->inputs[axes->input].shape[axes->input_axis]
+                               : 0;
+    return form;
+}
+
+void fi__add_state_inputs(fi__job *job, fi__request *request) {
+    const fi_context *context = request->context;
+    const fi__script *script = context->model->script;
+    if (!script->state_count) return;
+    fi_tensor *inputs = FI__NEW(job, fi_tensor, fi__input_slot_count(script));
+    for (int i = 0; i < request->input_count; i++) inputs[i] = request->inputs[i];
+    for (int i = 0; i < script->state_count; i++) {
+        fi_tensor *input = &inputs[fi__state_slot(script, i)];
+        if (fi__is_given(input)) continue;
+        const fi_tensor *held = &context->states[i].form;
+        *input = fi__is_given(held) ? *held : fi__first_form(request, i);
+        bool is_on_gpu = request->purpose == FI__FOR_A_RUN && context->stream.device;
+        input->memory = is_on_gpu ? FI_MEMORY_DEVICE : FI_MEMORY_HOST;
+    }
+    request->inputs = inputs;
+    request->input_count = fi__input_slot_count(script);
+}
+
+static bool fi__have_one_form(const fi_tensor *a, const fi_tensor *b) {
+    return a->type == b->type && a->rank == b->rank &&
+           !memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape);
+}
+
+void fi__ready_states(fi__job *job, const fi__request *request) {
+    fi_context *context = request->context;
+    const fi__script *script = context->model->script;
+    if (script->state_count && context->stream.device)
+        fi__forbid_capture(job, &context->stream, "a model that holds state cannot run");
+    for (int i = 0; i < script->state_count; i++) {
+        fi__state *state = &context->states[i];
+        const fi_tensor *input = &request->inputs[fi__state_slot(script, i)];
+        state->change = FI__KEPT;
+        if (fi__have_one_form(&state->form, input)) continue;
+        state->is_provisional = request->purpose == FI__FOR_A_RUN;
+        fi__fill_state(job, context, i, input);
+    }
+}
+
+fi__address fi__lay_out_state(fi__job *job, fi_context *context, int index, int64_t capacity) {
+    fi__state *state = &context->states[index];
+    int axis = context->model->script->states[index].sequence;
+    if (capacity == state->capacity) return state->front.address;
+    fi__reserve_state(job, context, &state->back, fi__state_bytes(&state->form, axis, capacity));
+    fi__copy_state(job, context, &state->form, axis, fi__stored_in(context, &state->back, capacity),
+                   fi__stored_in(context, &state->front, state->capacity));
+    fi__swap_state_sides(state);
+    fi__free_state(context, &state->back);
+    state->capacity = capacity;
+    return state->front.address;
+}
+
+/* ---- What it makes of them ---- */
+
+fi__address fi__expect_state(fi__job *job, fi_context *context, int index, const fi__state_use *use,
+                             const fi_tensor *next) {
+    const fi__script *script = context->model->script;
+    fi__state *state = &context->states[index];
+    if (use->change == FI__KEPT) return 0;
+    fi__check_next_state(job, script, index, next);
+    state->next = *next;
+    state->next_capacity = use->next_capacity;
+    state->change = use->change;
+    if (use->change == FI__EXTENDED) return 0;
+    /* An empty one gives up its memory, so that a cache takes one allocation. */
+    if (!fi_tensor_bytes(&state->form) && state->front.bytes > state->back.bytes)
+        fi__swap_state_sides(state);
+    fi__reserve_state(job, context, &state->back,
+                      fi__state_bytes(next, script->states[index].sequence, use->next_capacity));
+    return state->back.address;
+}
+
+void fi__settle_states(fi_context *context, bool succeeded) {
+    for (int i = 0; i < context->model->script->state_count; i++) {
+        fi__state *state = &context->states[i];
+        if (succeeded) state->was_kept = state->change == FI__KEPT;
+        if (succeeded && !state->was_kept) {
+            if (state->change == FI__REPLACED) fi__swap_state_sides(state);
+            state->form = state->next;
+            state->capacity = state->next_capacity;
+        } else if (state->is_provisional) {
+            state->form.type = FI_NO_TYPE;
+        }
+        state->is_provisional = false;
+        state->change = FI__KEPT;
+    }
+}
+
+/* ---- Other calls than runs ---- */
+
+void fi__free_states(fi_context *context, bool keeps_values) {
+    for (int i = 0; context->states && i < context->model->script->state_count; i++) {
+        fi__state *state = &context->states[i];
+        fi__free_state(context, &state->back);
+        if (!keeps_values || !fi_tensor_bytes(&state->form)) fi__free_state(context, &state->front);
+    }
+}
+
+static void fi__restore_states(void *data) {
+    const fi__states_aside *aside = (const fi__states_aside *)data;
+    fi__free_states(aside->context, false);
+    aside->context->states = aside->states;
+}
+
+void fi__set_states_aside(fi__job *job, fi_context *context, fi__states_aside *aside) {
+    aside->context = context;
+    aside->states = context->states;
+    context->states = FI__NEW(job, fi__state, context->model->script->state_count);
+    fi__defer(job, &aside->cleanup, fi__restore_states, aside);
+}
+#line 1 "src/runtime/state_calls.c"
+/* The calls that change or read a context's states between runs. */
+
+
+typedef struct fi__state_call {
+    fi_context *context;
+    int64_t number; /* a state, a length or a count of rows */
+    const void *given;
+    fi_tensor *wanted;
+} fi__state_call;
+
+static const fi__script *fi__begin_state_call(fi__job *job, const fi__state_call *call) {
+    const fi__script *script = call->context->model->script;
+    if (!script->state_count)
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "the model holds no state: load it with state_bindings or holds_kv_cache");
+    if (call->context->stream.device)
+        fi__forbid_capture(job, &call->context->stream, "state cannot be changed or read");
+    return script;
+}
+
+static const char *fi__state_name(const fi__script *script, int state) {
+    return script->inputs[fi__state_slot(script, state)].name;
+}
+
+/* ---- Resetting and cutting back ---- */
+
+static void fi__reset_states(fi__job *job, void *data) {
+    const fi__state_call *call = (const fi__state_call *)data;
+    const fi__script *script = fi__begin_state_call(job, call);
+    for (int i = 0; i < script->state_count; i++) call->context->states[i].form.type = FI_NO_TYPE;
+}
+
+fi_status fi_reset_state(fi_context *context, fi_error *error) {
+    fi__state_call call = {context, 0, NULL, NULL};
+    return fi__with_context(context, error, fi__reset_states, &call);
+}
+
+/* The length that it is cut back from, or NULL if cutting back leaves it alone. */
+static int64_t *fi__length_to_cut(fi__job *job, const fi_context *context, int index) {
+    const fi__script *script = context->model->script;
+    fi__state *state = &context->states[index];
+    const fi__state_axes *axes = &script->states[index];
+    if (!fi__is_given(&state->form) || state->was_kept || axes->is_settled) return NULL;
+    if (axes->sequence < 0)
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "state \"%s\" has no axis that grows, so it cannot be cut back",
+                 fi__state_name(script, index));
+    return &state->form.shape[axes->sequence];
+}
+
+static void fi__truncate_states(fi__job *job, void *data) {
+    const fi__state_call *call = (const fi__state_call *)data;
+    const fi__script *script = fi__begin_state_call(job, call);
+    int64_t shared = 0;
+    for (int i = 0, count = 0; i < script->state_count; i++) {
+        const int64_t *length = fi__length_to_cut(job, call->context, i);
+        if (length && count++ && *length != shared)
+            fi__fail(
+                job, FI_ERROR_ARGUMENT,
+                "state \"%s\" has a length of %lld, and an earlier one %lld, so they cannot be "
+                "cut back together",
+                fi__state_name(script, i), (long long)*length, (long long)shared);
+        if (length) shared = *length;
+    }
+    if (call->number < 0 || call->number > shared)
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "the state has a length of %lld, so it cannot be cut back to %lld",
+                 (long long)shared, (long long)call->number);
+    for (int i = 0; i < script->state_count; i++) {
+        int64_t *length = fi__length_to_cut(job, call->context, i);
+        if (!length) continue;
+        int64_t *capacity = &call->context->states[i].capacity;
+        *capacity = !call->number ? 0 : *capacity ? *capacity : *length;
+        *length = call->number;
+    }
+}
+
+fi_status fi_truncate_state(fi_context *context, int64_t length, fi_error *error) {
+    fi__state_call call = {context, length, NULL, NULL};
+    return fi__with_context(context, error, fi__truncate_states, &call);
+}
+
+/* ---- Reordering ---- */
+
+static fi_tensor fi__reordered_form(fi__job *job, const fi__state_call *call, int index) {
+    const fi__script *script = call->context->model->script;
+    const int32_t *rows = (const int32_t *)call->given;
+    fi_tensor form = call->context->states[index].form;
+    int batch = script->states[index].batch;
+    if (batch < 0)
+        fi__fail(job, FI_ERROR_ARGUMENT,
+                 "state \"%s\" has no batch axis, so it cannot be reordered",
+                 fi__state_name(script, index));
+    for (int i = 0; i < call->number; i++)
+        if (rows[i] < 0 || rows[i] >= form.shape[batch])
+            fi__fail(job, FI_ERROR_ARGUMENT, "state \"%s\" has a batch of %lld, and so no row %d",
+                     fi__state_name(script, index), (long long)form.shape[batch], (int)rows[i]);
+    form.shape[batch] = call->number;
+    fi__check_next_state(job, script, index, &form);
+    return form;
+}
+
+/* Rows are copied with their spare room, which makes each one run for each place before it. */
+static void fi__gather_state_rows(fi__job *job, const fi__state_call *call, int index) {
+    const fi__state_axes *axes = &call->context->model->script->states[index];
+    fi__state *state = &call->context->states[index];
+    size_t all = fi__state_bytes(&state->form, axes->sequence, state->capacity), places = 1;
+    if (!all) return;
+    for (int axis = 0; axis < axes->batch; axis++)
+        places *= (size_t)(axis == axes->sequence && state->capacity ? state->capacity
+                                                                     : state->form.shape[axis]);
+    size_t row = all / places / (size_t)state->form.shape[axes->batch];
+    for (int i = 0; i < call->number; i++) {
+        fi__stored_state to = fi__stored_in(call->context, &state->back, 0),
+                         from = fi__stored_in(call->context, &state->front, 0);
+        to.address += (size_t)i * row;
+        from.address += (size_t)((const int32_t *)call->given)[i] * row;
+        fi__copy_runs(job, call->context, to, (size_t)call->number * row, from, all / places, row,
+                      places);
+    }
+}
+
+static void fi__reorder_states(fi__job *job, void *data) {
+    const fi__state_call *call = (const fi__state_call *)data;
+    const fi__script *script = fi__begin_state_call(job, call);
+    fi__state *states = call->context->states;
+    if (!call->given || call->number < 1) fi__fail(job, FI_ERROR_ARGUMENT, "no rows were given");
+    for (int i = 0; i < script->state_count; i++) {
+        if (!fi__is_given(&states[i].form)) continue;
+        states[i].next = fi__reordered_form(job, call, i);
+        fi__reserve_state(
+            job, call->context, &states[i].back,
+            fi__state_bytes(&states[i].next, script->states[i].sequence, states[i].capacity));
+        fi__gather_state_rows(job, call, i);
+    }
+    for (int i = 0; i < script->state_count; i++) {
+        if (!fi__is_given(&states[i].form)) continue;
+        fi__swap_state_sides(&states[i]);
+        states[i].form = states[i].next;
+    }
+}
+
+fi_status fi_reorder_state(fi_context *context, const int32_t *rows, int count, fi_error *error) {
+    fi__state_call call = {context, count, rows, NULL};
+    return fi__with_context(context, error, fi__reorder_states, &call);
+}
+
+/* ---- Reading and setting ---- */
+
+static int fi__chosen_state(fi__job *job, const fi__state_call *call, const fi_tensor *tensor) {
+    const fi__script *script = fi__begin_state_call(job, call);
+    if (call->number < 0 || call->number >= script->state_count)
+        fi__fail(job, FI_ERROR_ARGUMENT, "the model has %d states, and so no state %d",
+                 script->state_count, (int)call->number);
+    if (!tensor) fi__fail(job, FI_ERROR_ARGUMENT, "the tensor is NULL");
+    fi__check_memory(job, call->context, tensor, fi__state_name(script, (int)call->number));
+    return (int)call->number;
+}
+
+static void fi__finish_copy(fi__job *job, const fi_context *context) {
+    if (context->stream.device) fi__await_stream(job, &context->model->planner, &context->stream);
+}
+
+static void fi__get_state(fi__job *job, void *data) {
+    const fi__state_call *call = (const fi__state_call *)data;
+    fi_tensor *tensor = call->wanted;
+    int index = fi__chosen_state(job, call, tensor);
+    const fi__script *script = call->context->model->script;
+    const fi__state *state = &call->context->states[index];
+    size_t bytes = fi_tensor_bytes(&state->form);
+    size_t room = tensor->capacity ? tensor->capacity : fi_tensor_bytes(tensor);
+    if (tensor->data && bytes > room)
+        fi__fail(job, FI_ERROR_INPUT, "state \"%s\" needs %zu bytes, but the buffer has %zu",
+                 fi__state_name(script, index), bytes, room);
+    tensor->type = state->form.type;
+    tensor->rank = state->form.rank;
+    memcpy(tensor->shape, state->form.shape, sizeof tensor->shape);
+    if (!tensor->data) return;
+    tensor->capacity = room;
+    fi__stored_state to = {fi__address_of(tensor->data), tensor->memory, 0};
+    fi__copy_state(job, call->context, &state->form, script->states[index].sequence, to,
+                   fi__stored_in(call->context, &state->front, state->capacity));
+    fi__finish_copy(job, call->context);
+}
+
+fi_status fi_get_state(fi_context *context, int index, fi_tensor *tensor, fi_error *error) {
+    fi__state_call call = {context, index, NULL, tensor};
+    return fi__with_context(context, error, fi__get_state, &call);
+}
+
+static void fi__set_state(fi__job *job, void *data) {
+    const fi__state_call *call = (const fi__state_call *)data;
+    const fi_tensor *value = (const fi_tensor *)call->given;
+    int index = fi__chosen_state(job, call, value);
+    const fi__script *script = call->context->model->script;
+    fi__check_input(job, value, &script->inputs[fi__state_slot(script, index)]);
+    fi__fill_state(job, call->context, index, value);
+    call->context->states[index].was_kept = false;
+    fi__finish_copy(job, call->context);
+}
+
+fi_status fi_set_state(fi_context *context, int index, const fi_tensor *value, fi_error *error) {
+    fi__state_call call = {context, index, value, NULL};
+    return fi__with_context(context, error, fi__set_state, &call);
+}
+#line 1 "src/runtime/state_memory.c"
+/* The memory of states, on a GPU and on the CPU reference alike. */
+
+
+/* Those of `form` from `axis` on. */
+static size_t fi__bytes_from(const fi_tensor *form, int axis) {
+    size_t bytes = fi_type_size(form->type);
+    while (axis < form->rank) bytes *= (size_t)form->shape[axis++];
+    return bytes;
+}
+
+size_t fi__state_bytes(const fi_tensor *form, int axis, int64_t capacity) {
+    fi_tensor whole = *form;
+    if (capacity) whole.shape[axis] = capacity;
+    return fi_tensor_bytes(&whole);
+}
+
+void fi__free_state(fi_context *context, fi__allocation *memory) {
+    if (!fi__is_on_cpu(context->model)) fi__free_device(memory);
+    else
+        fi__release_block(&context->model->options, &context->memory,
+                          fi__pointer_to(memory->address));
+    memory->address = memory->bytes = 0;
+}
+
+void fi__reserve_state(fi__job *job, fi_context *context, fi__allocation *memory, size_t bytes) {
+    bytes = (size_t)fi__round_up((int64_t)bytes, FI__BUFFER_ALIGNMENT);
+    if (bytes <= memory->bytes) return;
+    fi__free_state(context, memory);
+    if (fi__is_on_cpu(context->model)) {
+        memory->address = fi__address_of(fi__allocate_block(job, &context->memory, bytes));
+        memory->bytes = bytes;
+    } else {
+        memory->stream = &context->stream;
+        fi__reserve_device(job, memory, bytes);
+    }
+}
+
+fi__stored_state fi__stored_in(const fi_context *context, const fi__allocation *memory,
+                               int64_t capacity) {
+    fi__stored_state stored = {memory->address,
+                               fi__is_on_cpu(context->model) ? FI_MEMORY_HOST : FI_MEMORY_DEVICE,
+                               capacity};
+    return stored;
+}
+
+static fi__CUDA_MEMCPY2D_side fi__side_of_copy(fi__stored_state stored, size_t pitch) {
+    fi__CUDA_MEMCPY2D_side side = FI__ZERO;
+    side.memory_type =
+        stored.memory == FI_MEMORY_HOST ? FI__CU_MEMORYTYPE_HOST : FI__CU_MEMORYTYPE_UNIFIED;
+    side.host = fi__pointer_to(side.device = stored.address);
+    side.pitch = pitch;
+    return side;
+}
+
+void fi__copy_runs(fi__job *job, const fi_context *context, fi__stored_state to, size_t to_pitch,
+                   fi__stored_state from, size_t from_pitch, size_t bytes, size_t runs) {
+    const fi__stream *stream = &context->stream;
+    /* The driver takes no longer pitch. */
+    size_t together = stream->device && FI__MAX(to_pitch, from_pitch) <= INT32_MAX ? runs : 1;
+    for (size_t done = 0; bytes && done < runs; done += together) {
+        fi__CUDA_MEMCPY2D copy = {fi__side_of_copy(from, together > 1 ? from_pitch : bytes),
+                                  fi__side_of_copy(to, together > 1 ? to_pitch : bytes), bytes,
+                                  together};
+        if (stream->device)
+            FI__CUDA(job, stream->device, cuMemcpy2DAsync_v2, &copy, stream->handle);
+        else memcpy(copy.to.host, copy.from.host, bytes);
+        to.address += to_pitch;
+        from.address += from_pitch;
+    }
+}
+
+void fi__copy_state(fi__job *job, const fi_context *context, const fi_tensor *form, int axis,
+                    fi__stored_state to, fi__stored_state from) {
+    if (!fi_tensor_bytes(form)) return;
+    if (!to.capacity && !from.capacity) axis = 0;
+    size_t bytes = fi__bytes_from(form, axis), row = fi__bytes_from(form, axis + 1);
+    fi__copy_runs(job, context, to, to.capacity ? (size_t)to.capacity * row : bytes, from,
+                  from.capacity ? (size_t)from.capacity * row : bytes, bytes,
+                  fi_tensor_bytes(form) / bytes);
+}
+
+void fi__swap_state_sides(fi__state *state) {
+    fi__allocation front = state->front;
+    state->front = state->back;
+    state->back = front;
+}
+
+void fi__fill_state(fi__job *job, fi_context *context, int index, const fi_tensor *value) {
+    fi__state *state = &context->states[index];
+    const fi__stream *stream = &context->stream;
+    size_t bytes = fi_tensor_bytes(value);
+    if (bytes > state->front.bytes) {
+        fi__reserve_state(job, context, &state->back, bytes);
+        fi__swap_state_sides(state);
+        fi__free_state(context, &state->back);
+    }
+    state->form = *value;
+    state->form.data = NULL;
+    state->capacity = 0;
+    fi__stored_state given = {fi__address_of(value->data), value->memory, 0};
+    if (value->data)
+        fi__copy_state(job, context, value, 0, fi__stored_in(context, &state->front, 0), given);
+    else if (bytes && stream->device)
+        FI__CUDA(job, stream->device, cuMemsetD32Async, state->front.address, 0, (bytes + 3) / 4,
+                 stream->handle);
+    else if (bytes) memset(fi__pointer_to(state->front.address), 0, bytes);
+}
 #line 1 "src/runtime/timing.c"
 /* How long a run and its launches take. */
 
@@ -36050,7 +38811,7 @@ static void fi__time_transfers(fi__job *job, const fi__reporter *reporter) {
     for (int round = 0; round < FI__FEWEST_ROUNDS; round++) {
         bool uploads = false;
         fi__mark_time(job, &watch, 0, false);
-        for (int i = 0; i < request->input_count; i++) {
+        for (int i = 0; i < fi__count_without_states(request); i++) {
             const fi_tensor *input = &request->inputs[i];
             if (!fi__is_given(input) || input->memory != FI_MEMORY_HOST || !fi_tensor_bytes(input))
                 continue;
@@ -36130,12 +38891,14 @@ static fi__laps fi__time_serially(fi__job *job, const fi_context *context,
 }
 
 /* An event costs as much as a small launch. The cost is measured on a row of copies of the
-   shortest, and never taken from the whole replay, which is thus a check on the sum. */
+   shortest, and never taken from the whole replay, which is thus a check on the sum. Out of its
+   turn, a launch would find no argument table. */
 static double fi__event_ms(fi__job *job, const fi_context *context, const fi__launch_list *launches,
                            const fi__samples *laps, int rounds) {
     int shortest = 0;
     for (int at = 0; at < laps->count; at++)
-        if (laps->items[at] < laps->items[shortest]) shortest = at;
+        if (laps->items[at] < laps->items[shortest] && !launches->items[at]->reads_table)
+            shortest = at;
     fi__launch_list row = FI__ZERO;
     while (row.count < FI__COPIES_IN_A_ROW) FI__PUSH(job, row, launches->items[shortest]);
     fi__laps copies = fi__time_serially(job, context, &row, rounds);
@@ -36179,7 +38942,7 @@ static void fi__time_on_gpu(fi__job *job, fi__measurement *m) {
     /* That run left the inputs on the device. */
     fi_tensor *resident =
         FI__COPY(job, &job->scratch, fi_tensor, request->inputs, request->input_count);
-    for (int i = 0; i < request->input_count; i++) {
+    for (int i = 0; i < fi__count_without_states(request); i++) {
         resident[i].memory = FI_MEMORY_DEVICE;
         resident[i].data = fi__pointer_to(context->bases[FI__FIRST_SLOT + i]);
     }

@@ -623,6 +623,14 @@ static const char *const fi__lines_common[] = {
 "    return to;\n",
 "}\n",
 "\n",
+"// To an argument's bits; see tactics/argument_table.c.\n",
+"template <class T> DEVICE void add_entry(T &argument, i64 entry) {\n",
+"    u64 bits = 0;\n",
+"    memcpy(&bits, &argument, sizeof argument);\n",
+"    bits += entry;\n",
+"    memcpy(&argument, &bits, sizeof argument);\n",
+"}\n",
+"\n",
 "// ---- Arithmetic ----\n",
 "\n",
 "template <class T> DEVICE T widen(T x) { return x; }\n",
@@ -2448,6 +2456,17 @@ static const char *const fi__lines_update[] = {
 "}\n",
 0};
 
+static const char *const fi__lines_write_arguments[] = {
+"// Copies its own arguments to the table from which later kernels take theirs.\n",
+"#include \"common.cuh\"\n",
+"\n",
+"extern \"C\" __global__\n",
+"__launch_bounds__(256) void write_arguments(const __grid_constant__ Arguments a) {\n",
+"    await_earlier_kernels();\n",
+"    for (int i = threadIdx.x; i < a.count; i += blockDim.x) ((i64 *)a.table)[i] = a.entries[i];\n",
+"}\n",
+0};
+
 static const struct fi__kernel_file {
     const char *name;
     const char *const *lines;
@@ -2471,6 +2490,7 @@ static const struct fi__kernel_file {
     {"suppress_overlaps.cuh", fi__lines_suppress_overlaps},
     {"suppress_sweep.cuh", fi__lines_suppress_sweep},
     {"update.cuh", fi__lines_update},
+    {"write_arguments.cuh", fi__lines_write_arguments},
 };
 
 #endif
