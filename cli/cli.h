@@ -35,6 +35,10 @@ typedef struct cli_flags {
     fi_names input_files, shapes, usual_shapes, smallest_shapes, largest_shapes;
     uint64_t seed;
 
+    bool kv_cache;
+    fi_names states;
+    int steps;
+
     int device;
     bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;
     int optimization_level;
@@ -51,7 +55,7 @@ typedef struct cli_flags {
     bool dump_output, dump_profile, verbose;
     fi_names detailed_nodes, source_nodes, passes;
     const char *output_dir, *output_file, *summary_file, *layer_file, *profile_file, *times_file;
-    const char *page_file, *trace_file;
+    const char *page_file, *trace_file, *state_dir;
 
     const char *against;
     double tolerance, threshold;
@@ -85,6 +89,7 @@ enum { EXIT_USAGE = 2 };
 NO_RETURN void quit(int status); /* frees everything first */
 
 /* Each returns the exit status. */
+int run(const cli_flags *flags);
 int measure(const cli_flags *flags); /* bench and profile */
 int inspect(const cli_flags *flags);
 int verify(const cli_flags *flags);
@@ -111,10 +116,19 @@ session *open_session(const cli_flags *flags, fi_options *options);
 session *share_session(const cli_flags *flags, const session *first);
 void close_session(session *s);
 void close_sessions(void);
-void compute(session *s, const fi_tensor *inputs);
+/* A step goes on from the states that the last has left, except those that `inputs` give. */
+fi_status try_step(session *s, const fi_tensor *inputs);
+void compute(session *s, const fi_tensor *inputs); /* a step that starts afresh */
 /* The first run, which compiles and tunes. Returns the inputs that the flags ask for. */
 const fi_tensor *first_run(session *s, const cli_flags *flags);
 void save_build(const session *s, const cli_flags *flags); /* the engine and the tuning */
+
+/* ---- states.c: what a model carries from one run to the next ---- */
+
+void bind_states(fi_options *options, const cli_flags *flags);
+void reset_states(const session *s);
+void set_states(const session *s, const fi_tensor *inputs); /* those that are given */
+void write_states(const session *s, const char *folder);
 
 /* ---- inputs.c and made_up.c: a model's inputs ---- */
 
@@ -123,9 +137,11 @@ typedef struct input_set {
     bool *is_made_up;
 } input_set;
 
-/* Inputs are numbered as in a run: the required ones, and then the optional ones. A list of tensors
-   has a place for each, and one that keeps its default has FI_NO_TYPE. */
+/* Inputs are numbered as for fi_benchmark: the required ones, the optional ones, and the states. A
+   list of tensors has a place for each, and one that is not given has FI_NO_TYPE. */
 int all_input_count(const fi_model *model);
+int first_state(const fi_model *model);
+const char *input_kind(const fi_model *model, int index); /* "input", "optional" or "state" */
 const fi_tensor_info *input_info(const fi_model *model, int index);
 int fed_count(const fi_model *model, const fi_tensor *inputs); /* up to the last that is given */
 
@@ -134,6 +150,8 @@ fi_tensor *reshaped_inputs(const fi_model *model, const fi_tensor *inputs, const
                            fi_names shapes);
 
 input_set gather_inputs(const fi_model *model, const cli_flags *flags);
+/* For a later step: the folder's files, and otherwise the same inputs. The folder may be NULL. */
+const fi_tensor *next_inputs(const fi_model *model, const fi_tensor *inputs, const char *folder);
 void make_up_values(const fi_model *model, input_set *inputs);
 /* Zero is an index into any table. Returns false if there is no made-up integer to change. */
 bool zero_made_up_indices(const fi_model *model, input_set *inputs);

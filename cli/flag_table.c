@@ -62,6 +62,14 @@ const flag_row flag_table[] = {
      "read these inputs from .npy files or raw bytes"},
     {"--seed", "=N", SEED_FLAG, WITH_MODEL, FIELD(seed), "the seed of the model's random nodes"},
 
+    SECTION("State"),
+    {"--kvCache", "", SWITCH_FLAG, WITH_MODEL, FIELD(kv_cache),
+     "hold past_key_values* and present* as state; shapes and files give what it starts from"},
+    {"--state", "=INPUT:OUTPUT,...", PAIRS_FLAG, WITH_MODEL, FIELD(states),
+     "hold each of these pairs as state; a * in both stands for the same text"},
+    {"--steps", "=N", COUNT_FLAG, RUN, FIELD(steps),
+     "run N times, with DIR/0, DIR/1 and so on for each step's inputs and outputs"},
+
     SECTION("Building"),
     {"--device", "=N|cpu|auto", DEVICE_FLAG, WITH_MODEL, FIELD(device),
      "GPU N, the CPU reference, or the CPU only if there is no GPU"},
@@ -79,7 +87,7 @@ const flag_row flag_table[] = {
     {"--saveEngine", "=FILE", EXPORT_FLAG, RUN | TIMED, FIELD(saved_engine),
      "write the model, its kernels and its tuning as one file"},
     {"--resetOptions", "", SWITCH_FLAG, WITH_MODEL, FIELD(reset_options),
-     "take no precision or control from the engine"},
+     "take no precision, control or state from the engine"},
     {"--buildOnly", "", SWITCH_FLAG, BENCH, FIELD(skip_inference), "build, and time nothing"},
     {"--skipInference", "", SWITCH_FLAG, BENCH, FIELD(skip_inference), "build, and time nothing"},
 
@@ -143,6 +151,8 @@ const flag_row flag_table[] = {
 
     SECTION("Files to write"),
     {"--outputDir", "=DIR", TEXT_FLAG, RUN | BENCH, FIELD(output_dir), "DIR/<output name>.npy"},
+    {"--stateDir", "=DIR", TEXT_FLAG, RUN, FIELD(state_dir),
+     "DIR/<state name>.npy, after the last step"},
     {"--exportOutput", "=FILE", EXPORT_FLAG, RUN | BENCH, FIELD(output_file),
      "the outputs, as trtexec's JSON"},
     {"--exportSummary", "=FILE", EXPORT_FLAG, TIMED | INSPECT, FIELD(summary_file),

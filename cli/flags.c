@@ -205,11 +205,12 @@ static void check_values(const cli_flags *flags, const command_line *line) {
         fail_usage("--builderOptimizationLevel must be from 0 to %d", HIGHEST_OPTIMIZATION_LEVEL);
     if (flags->streams < 1 || flags->streams > MOST_STREAMS)
         fail_usage("--infStreams must be from 1 to %d", MOST_STREAMS);
+    if (flags->steps == 0) fail_usage("--steps must be 1 or more");
     if (flags->runs_in_an_average == 0) fail_usage("--avgRuns must be 1 or more");
     for (int i = 0; i < flags->percentiles.count; i++)
         if (parse_amount("--percentile", flags->percentiles.items[i]) > 100)
             fail_usage("--percentile must be from 0 to 100");
-    if (flags->command == RUN && !wants_outputs(flags))
+    if (flags->command == RUN && !wants_outputs(flags) && !flags->state_dir)
         fail_usage("run needs --outputDir=DIR, --exportOutput=FILE or --dumpOutput");
 }
 

@@ -5,13 +5,23 @@
 
 enum { UNKNOWN_RANK = -1 };
 
-int all_input_count(const fi_model *model) {
+int first_state(const fi_model *model) {
     return fi_input_count(model) + fi_optional_input_count(model);
 }
 
+int all_input_count(const fi_model *model) { return first_state(model) + fi_state_count(model); }
+
+static bool is_state(const fi_model *model, int index) { return index >= first_state(model); }
+
+/* A state need not be given either. */
 static bool is_optional(const fi_model *model, int index) { return index >= fi_input_count(model); }
 
+const char *input_kind(const fi_model *model, int index) {
+    return is_state(model, index) ? "state" : is_optional(model, index) ? "optional" : "input";
+}
+
 const fi_tensor_info *input_info(const fi_model *model, int index) {
+    if (is_state(model, index)) return fi_state_info(model, index - first_state(model));
     return is_optional(model, index) ? fi_optional_input_info(model, index - fi_input_count(model))
                                      : fi_input_info(model, index);
 }
@@ -27,9 +37,10 @@ int fed_count(const fi_model *model, const fi_tensor *inputs) {
 static const char *inputs_text(const fi_model *model) {
     int count = all_input_count(model);
     const char **names = NEW(const char *, count);
-    for (int i = 0; i < count; i++)
-        names[i] =
-            format("%s%s", input_info(model, i)->name, is_optional(model, i) ? " (optional)" : "");
+    for (int i = 0; i < count; i++) {
+        names[i] = input_info(model, i)->name;
+        if (is_optional(model, i)) names[i] = format("%s (%s)", names[i], input_kind(model, i));
+    }
     fi_names inputs = {names, count};
     return joined(inputs, ", ");
 }
@@ -44,7 +55,8 @@ static lookup input_names(const fi_model *model) {
    whether any input matches. */
 static bool give_to_matches(const fi_model *model, pair parts, const char **values) {
     bool has_match = false;
-    for (int i = 0; strchr(parts.name, '*') && i < fi_input_count(model); i++) {
+    for (int i = 0; strchr(parts.name, '*') && i < all_input_count(model); i++) {
+        if (is_optional(model, i) && !is_state(model, i)) continue;
         if (!matches(parts.name, input_info(model, i)->name)) continue;
         values[i] = parts.value;
         has_match = true;
@@ -234,6 +246,20 @@ static const char **input_paths(const fi_model *model, const cli_flags *flags) {
     return paths;
 }
 
+const fi_tensor *next_inputs(const fi_model *model, const fi_tensor *inputs, const char *folder) {
+    int count = all_input_count(model);
+    fi_tensor *next = NEW(fi_tensor, count);
+    for (int i = 0; i < first_state(model); i++) next[i] = inputs[i];
+    if (!folder) return next;
+    if (!file_exists(folder)) fail("there is no folder %s, for that step's inputs", folder);
+    const char **paths = paths_in(model, folder);
+    note_stray_files(folder, new_lookup(paths, count));
+    for (int i = 0; i < count; i++)
+        if (paths[i] && file_exists(paths[i]))
+            next[i] = read_npy(paths[i], input_info(model, i)->type);
+    return next;
+}
+
 /* ---- All together ---- */
 
 /* With what --shapes and a .npy file say of it. */
@@ -258,9 +284,12 @@ input_set gather_inputs(const fi_model *model, const cli_flags *flags) {
     named_sizes usual = sizes_in(model, usual_shapes(model, usual_texts));
     input_set inputs = {NEW(fi_tensor, count), NEW(bool, count)};
 
-    for (int i = 0; i < count; i++)
-        if (!is_optional(model, i) || paths[i] || shapes[i] || usual_texts[i])
+    for (int i = 0; i < count; i++) {
+        /* A step's other shapes, such as its mask's, fit only the cache that it was saved with. */
+        bool is_saved = is_state(model, i) && flags->command != RUN && usual.tensors[i].rank >= 0;
+        if (!is_optional(model, i) || paths[i] || shapes[i] || usual_texts[i] || is_saved)
             inputs.tensors[i] = begin_input(input_info(model, i), flags, shapes[i], paths[i]);
+    }
     named_sizes settled = sizes_in(model, inputs.tensors);
     for (int i = 0; i < count; i++) {
         if (inputs.tensors[i].rank != UNKNOWN_RANK) continue;

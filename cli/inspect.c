@@ -25,9 +25,9 @@ static void print_tensors(const fi_model *model, const fi_tensor *inputs) {
     table t = new_table(columns, COUNT(columns));
     for (int i = 0; i < all_input_count(model); i++) {
         const fi_tensor_info *info = input_info(model, i);
-        add_row(&t, i < fi_input_count(model) ? "input" : "optional", info->name,
-                fi_type_name(info->type), declared_text(info),
-                inputs[i].type ? shape_text(inputs[i].rank, inputs[i].shape) : "its default");
+        const char *otherwise = i < first_state(model) ? "its default" : "a first step";
+        add_row(&t, input_kind(model, i), info->name, fi_type_name(info->type), declared_text(info),
+                inputs[i].type ? shape_text(inputs[i].rank, inputs[i].shape) : otherwise);
     }
     for (int i = 0; i < fi_output_count(model); i++) {
         const fi_tensor_info *info = fi_output_info(model, i);

@@ -5,12 +5,13 @@
 #include <inttypes.h>
 #include <string.h>
 
-typedef enum role { NUMBERS, MASK, LENGTH, PIXELS, INDICES } role;
+typedef enum role { NUMBERS, MASK, CACHE_SWITCH, LENGTH, PIXELS, INDICES } role;
 
 static role role_of(const fi_tensor *tensor, const char *name) {
     char *lower = format("%s", name);
     for (char *at = lower; *at; at++) *at = (char)tolower((unsigned char)*at);
     if (strstr(lower, "mask")) return MASK;
+    if (strstr(lower, "use_cache")) return CACHE_SWITCH;
     if (is_float(tensor->type)) return NUMBERS;
     if (tensor->type == FI_U8 && tensor->rank >= 3) return PIXELS;
     bool is_length = strstr(lower, "length") || matches("*len", lower) || matches("*lens", lower);
@@ -56,6 +57,13 @@ static int64_t full_length(const fi_model *model, const fi_tensor *inputs, int l
     return varying ? varying : fixed ? fixed : 1;
 }
 
+/* A merged decoder has a branch for its first step, when the states that it holds are empty. */
+static bool has_cache(const fi_model *model, const fi_tensor *inputs) {
+    for (int i = first_state(model); i < all_input_count(model); i++)
+        if (fi_tensor_bytes(&inputs[i])) return true;
+    return !fi_state_count(model);
+}
+
 /* ---- Elements ---- */
 
 /* The little-endian bits of a number in (0, 1] that is normal in float16. The narrower floats take
@@ -78,6 +86,7 @@ static uint64_t bits_of(fi_type type, double value) {
 typedef struct source {
     role kind;
     int64_t length;
+    bool has_cache;
     uint32_t state;
 } source;
 
@@ -85,6 +94,7 @@ static uint64_t next_element(source *from, fi_type type) {
     from->state = from->state * 1664525 + 1013904223;
     switch (from->kind) {
     case MASK: return bits_of(type, 1);
+    case CACHE_SWITCH: return from->has_cache ? bits_of(type, 1) : 0;
     case LENGTH: return (uint64_t)from->length;
     case PIXELS: return from->state >> 24;
     default: return bits_of(type, ((from->state >> 22) + 1) / 1024.0);
@@ -103,7 +113,7 @@ static void fill(char *data, size_t bytes, fi_type type, source *from) {
 }
 
 void make_up_values(const fi_model *model, input_set *inputs) {
-    source from = {NUMBERS, 0, 1};
+    source from = {NUMBERS, 0, has_cache(model, inputs->tensors), 1};
     for (int i = 0; i < all_input_count(model); i++) {
         if (!inputs->is_made_up[i]) continue;
         const char *name = input_info(model, i)->name;

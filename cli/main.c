@@ -8,15 +8,6 @@ void quit(int status) {
     exit(status);
 }
 
-static int run(const cli_flags *flags) {
-    fi_options options = options_of(flags);
-    session *s = open_session(flags, &options);
-    first_run(s, flags);
-    deliver_outputs(s, flags);
-    save_build(s, flags);
-    return EXIT_SUCCESS;
-}
-
 static int carry_out(const cli_flags *flags) {
     switch (flags->command) {
     case RUN: return run(flags);

@@ -42,6 +42,7 @@ static fi_report *time_streams(const session *first, const fi_tensor *inputs,
     for (int i = 0; i < flags->streams; i++) {
         session *s = share_session(flags, first);
         compute(s, inputs);
+        reset_states(s);
         streams[i].s = s;
         streams[i].inputs = inputs;
         streams[i].timing = timing_of(flags);
@@ -129,6 +130,7 @@ int measure(const cli_flags *flags) {
     session *s = open_session(flags, &options);
     const fi_tensor *inputs = first_run(s, flags);
     double build_seconds = seconds_now() - start;
+    reset_states(s); /* so that timing repeats that step, and does not take the next */
     save_build(s, flags);
     if (flags->skip_inference) {
         print_build(s, inputs, build_seconds);

@@ -68,6 +68,7 @@ fi_options options_of(const cli_flags *flags) {
     options.fp32_nodes = flags->fp32_nodes;
     options.extra_outputs = flags->extra_outputs;
     set_tactic_rules(&options, flags->tactics, flags->banned_tactics);
+    bind_states(&options, flags);
     options.log = flags->verbose ? log_line : NULL;
     options.progress = show_progress;
     return options;
@@ -130,10 +131,16 @@ void close_sessions(void) {
 
 /* ---- Running ---- */
 
-static fi_status try_computing(session *s, const fi_tensor *inputs) {
+fi_status try_step(session *s, const fi_tensor *inputs) {
     int count = fi_output_count(s->model);
     s->outputs = NEW(fi_tensor, count);
-    return fi_run(s->context, inputs, fed_count(s->model, inputs), s->outputs, count, &last_error);
+    set_states(s, inputs);
+    return fi_run(s->context, inputs, first_state(s->model), s->outputs, count, &last_error);
+}
+
+static fi_status try_computing(session *s, const fi_tensor *inputs) {
+    reset_states(s);
+    return try_step(s, inputs);
 }
 
 void compute(session *s, const fi_tensor *inputs) { check(try_computing(s, inputs)); }
@@ -155,6 +162,7 @@ const fi_tensor *first_run(session *s, const cli_flags *flags) {
     }
     check(status);
     if (flags->smallest_shapes.count || flags->largest_shapes.count) {
+        reset_states(s);
         prepare(s, inputs.tensors, "--minShapes", flags->smallest_shapes);
         prepare(s, inputs.tensors, "--maxShapes", flags->largest_shapes);
         renew_context(s, flags);

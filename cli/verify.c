@@ -22,6 +22,9 @@ static void choose_reference(inquiry *q) {
     reference->precision = FI_PRECISION_EXACT;
     reference->no_tuning = true;
     reference->extra_outputs = q->options.extra_outputs;
+    reference->state_bindings = q->options.state_bindings;
+    reference->state_binding_count = q->options.state_binding_count;
+    reference->holds_kv_cache = q->options.holds_kv_cache;
     reference->log = q->options.log;
     reference->progress = q->options.progress;
     if (q->has_reference_model && q->options.device == FI_DEVICE_CPU)
