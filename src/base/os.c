@@ -93,47 +93,80 @@ bool fi__is_draft_of(const char *name, const char *file) {
 /* ---- Threads ---- */
 
 /* Compilers recurse deeply. */
-enum { FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
+enum { FI__THREAD_STACK_BYTES = 64 << 20 };
 
 void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
     fi__mutex_lock(mutex);
     fi__defer(job, cleanup, fi__mutex_unlock, mutex);
 }
 
-typedef struct fi__queue {
-    void (*work)(void *data, int index);
-    void *data;
-    int next, count;
-    fi__mutex mutex;
-} fi__queue;
+void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data) {
+    memset(queue, 0, sizeof *queue);
+    queue->work = work;
+    queue->data = data;
+    fi__mutex_init(&queue->mutex);
+}
 
-/* Returns the index that it did, or -1 if none was left. */
-static int fi__work_once(fi__queue *queue) {
+/* Returns the index that it did, or -1 if none was left, which it also notes in `has_ended`. */
+static int fi__work_once(fi__queue *queue, bool *has_ended) {
     fi__mutex_lock(&queue->mutex);
     int index = queue->next < queue->count ? queue->next++ : -1;
+    *has_ended = index < 0;
     fi__mutex_unlock(&queue->mutex);
     if (index >= 0) queue->work(queue->data, index);
     return index;
 }
 
-static void fi__work_until_done(void *queue) {
-    while (fi__work_once((fi__queue *)queue) >= 0) continue;
+static void fi__work_until_done(void *data) {
+    struct fi__worker *worker = (struct fi__worker *)data;
+    while (fi__work_once(worker->queue, &worker->has_ended) >= 0) continue;
+}
+
+static void fi__join_worker(struct fi__worker *worker) {
+    if (worker->queue) fi__join_thread(&worker->thread);
+    worker->queue = NULL;
+}
+
+void fi__extend_queue(fi__queue *queue, int count) {
+    fi__mutex_lock(&queue->mutex);
+    queue->count = count;
+    int left = count - queue->next,
+        wanted = left > 1 ? FI__MIN(fi__processor_count(), left) - 1 : 0;
+    for (int i = 0; i < FI__MIN(wanted, (int)FI__MOST_THREADS); i++) {
+        struct fi__worker *worker = &queue->workers[i];
+        if (worker->queue && !worker->has_ended) continue;
+        fi__join_worker(worker);
+        worker->queue = queue;
+        worker->has_ended = false;
+        worker->thread.work = fi__work_until_done;
+        worker->thread.data = worker;
+        worker->thread.stack_bytes = FI__THREAD_STACK_BYTES;
+        if (fi__start_thread(&worker->thread)) continue;
+        worker->queue = NULL;
+        break;
+    }
+    fi__mutex_unlock(&queue->mutex);
+}
+
+void fi__finish_queue(const fi__job *job, const char *stage, fi__queue *queue) {
+    bool has_ended;
+    for (int index; (index = fi__work_once(queue, &has_ended)) >= 0;)
+        if (stage) fi__progress(job, stage, index, queue->count);
+    for (int i = 0; i < FI__MOST_THREADS; i++) fi__join_worker(&queue->workers[i]);
+    if (stage) fi__progress(job, stage, queue->count, queue->count);
+}
+
+void fi__close_queue(fi__queue *queue) {
+    fi__extend_queue(queue, 0);
+    for (int i = 0; i < FI__MOST_THREADS; i++) fi__join_worker(&queue->workers[i]);
+    fi__mutex_destroy(&queue->mutex);
 }
 
 void fi__in_parallel(const fi__job *job, const char *stage, int count,
                      void (*work)(void *data, int index), void *data) {
-    fi__queue queue = {work, data, 0, count, FI__UNLOCKED};
-    fi__thread helpers[FI__MOST_THREADS];
-    int started = 0, processors = count > 1 ? fi__processor_count() : 1;
-    for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
-        helpers[started].work = fi__work_until_done;
-        helpers[started].data = &queue;
-        helpers[started].stack_bytes = FI__THREAD_STACK_BYTES;
-        if (!fi__start_thread(&helpers[started])) break;
-    }
-    for (int index; (index = fi__work_once(&queue)) >= 0;)
-        if (stage) fi__progress(job, stage, index, count);
-    while (started) fi__join_thread(&helpers[--started]);
-    fi__mutex_destroy(&queue.mutex);
-    if (stage) fi__progress(job, stage, count, count);
+    fi__queue queue;
+    fi__open_queue(&queue, work, data);
+    fi__extend_queue(&queue, count);
+    fi__finish_queue(job, stage, &queue);
+    fi__close_queue(&queue);
 }

@@ -150,8 +150,31 @@ typedef struct fi__thread {
 FI__LIB int fi__processor_count(void);
 FI__LIB bool fi__start_thread(fi__thread *thread); /* which stays in place until it is joined */
 FI__LIB void fi__join_thread(const fi__thread *thread);
-/* Calls `work` for each index below `count`, on all processors. `work` must not use the job.
-   Progress is reported unless `stage` is NULL. */
+
+enum { FI__MOST_THREADS = 64 };
+
+/* Calls `work` for each index that it is given, on threads that end when none is left. `work` must
+   not use the job. */
+typedef struct fi__queue {
+    void (*work)(void *data, int index);
+    void *data;
+    int next, count;
+    fi__mutex mutex;
+    struct fi__worker {
+        struct fi__queue *queue; /* NULL unless its thread has to be joined */
+        fi__thread thread;
+        bool has_ended;
+    } workers[FI__MOST_THREADS];
+} fi__queue;
+
+FI__LIB void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data);
+/* Starts on the indices below `count`, on all processors but the caller's. */
+FI__LIB void fi__extend_queue(fi__queue *queue, int count);
+/* Helps until all are done. Progress is reported unless `stage` is NULL. */
+FI__LIB void fi__finish_queue(const fi__job *job, const char *stage, fi__queue *queue);
+/* Drops the indices that have not been started, and waits for the others. */
+FI__LIB void fi__close_queue(fi__queue *queue);
+/* All four. */
 FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
                              void (*work)(void *data, int index), void *data);
 

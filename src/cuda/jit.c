@@ -57,14 +57,21 @@ typedef struct fi__compilation {
     int status;
 } fi__compilation;
 
-typedef struct fi__batch {
-    const fi__nvrtc *nvrtc;
+struct fi__batch {
+    fi__jit *jit;
+    const fi__device *device;
+    fi__nvrtc nvrtc; /* its own copy, since another may be loaded meanwhile */
     const char *headers[FI__FILE_COUNT], *header_names[FI__FILE_COUNT];
     FI__ARRAY(const char *) options;
-    FI__ARRAY(fi__compilation) work;
-} fi__batch;
+    fi__table taken;                   /* the kernels that it has been given */
+    FI__ARRAY(fi__compilation *) work; /* the queue's mutex guards the list */
+    fi__queue queue;
+    fi__cleanup cleanup;
+};
 
-static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *card) {
+static void fi__prepare_batch(fi__job *job, fi__batch *batch) {
+    const fi__card *card = &batch->device->card;
+    batch->nvrtc = batch->jit->nvrtc;
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
@@ -76,28 +83,29 @@ static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *ca
                                           card->features & FI__ONE_ARCHITECTURE ? "a" : "");
     FI__PUSH(job, batch->options, architecture);
     FI__PUSH(job, batch->options, "-std=c++17");
-    if (batch->nvrtc->version >= 1204) FI__PUSH(job, batch->options, "--minimal");
+    if (batch->nvrtc.version >= 1204) FI__PUSH(job, batch->options, "--minimal");
     /* Ours makes its cache redundant. */
-    if (batch->nvrtc->version >= 1209) FI__PUSH(job, batch->options, "--no-cache");
+    if (batch->nvrtc.version >= 1209) FI__PUSH(job, batch->options, "--no-cache");
 }
 
 static void fi__compile_one(void *data, int index) {
-    const fi__batch *batch = (const fi__batch *)data;
-    fi__compilation *c = &batch->work.items[index];
+    fi__batch *batch = (fi__batch *)data;
+    fi__mutex_lock(&batch->queue.mutex);
+    fi__compilation *c = batch->work.items[index];
+    fi__mutex_unlock(&batch->queue.mutex);
     c->status =
-        batch->nvrtc->nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
-                                         FI__FILE_COUNT, batch->headers, batch->header_names);
+        batch->nvrtc.nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
+                                        FI__FILE_COUNT, batch->headers, batch->header_names);
     if (!c->status)
-        c->status = batch->nvrtc->nvrtcCompileProgram(c->program, batch->options.count,
-                                                      batch->options.items);
+        c->status = batch->nvrtc.nvrtcCompileProgram(c->program, batch->options.count,
+                                                     batch->options.items);
 }
 
 static void fi__drop_batch(void *data) {
-    const fi__batch *batch = (const fi__batch *)data;
-    FI__EACH (fi__compilation, c, batch->work) {
-        c->kernel->is_queued = false;
-        if (c->program) batch->nvrtc->nvrtcDestroyProgram(&c->program);
-    }
+    fi__batch *batch = (fi__batch *)data;
+    fi__close_queue(&batch->queue);
+    FI__EACH (fi__compilation *, c, batch->work)
+        if ((*c)->program) batch->nvrtc.nvrtcDestroyProgram(&(*c)->program);
 }
 
 /* Returns the driver's status. It refuses what a much newer NVRTC made, as may be in an engine from
@@ -124,9 +132,9 @@ static bool fi__is_bad_image(int status) {
 }
 
 /* False if the kernel is too new for the driver. */
-static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
-                        const fi__compilation *c) {
-    const fi__nvrtc *nvrtc = &jit->nvrtc;
+static bool fi__collect(fi__job *job, const fi__batch *batch, const fi__compilation *c) {
+    const fi__nvrtc *nvrtc = &batch->nvrtc;
+    const fi__device *device = batch->device;
     size_t size = 0;
     if (c->status || nvrtc->nvrtcGetCUBINSize(c->program, &size)) {
         if (c->program) nvrtc->nvrtcGetProgramLogSize(c->program, &size);
@@ -142,57 +150,69 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     if (fi__is_bad_image(status) && nvrtc->version > device->driver_version) return false;
     fi__check_cuda(job, device, status, "cuModuleLoadData");
     fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
-    fi__cache_write(job, &jit->records, record, nvrtc->version);
+    fi__cache_write(job, &batch->jit->records, record, nvrtc->version);
     return true;
+}
+
+fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device) {
+    fi__batch *batch = FI__NEW(job, fi__batch, 1);
+    batch->jit = jit;
+    batch->device = device;
+    jit->nvrtc.needs.capability = device->card.capability;
+    fi__open_queue(&batch->queue, fi__compile_one, batch);
+    fi__defer(job, &batch->cleanup, fi__drop_batch, batch);
+    return batch;
+}
+
+static void fi__load_or_queue(fi__job *job, fi__batch *batch, fi__kernel *kernel) {
+    fi__jit *jit = batch->jit;
+    if (kernel->function || fi__item_at(&batch->taken, (uintptr_t)kernel)) return;
+    (void)FI__TOUCH(job, bool, batch->taken, (uintptr_t)kernel);
+    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, 0};
+    const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
+    if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
+    fi__load_nvrtc(job, &jit->nvrtc);
+    binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
+    if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
+    if (!batch->work.count) fi__prepare_batch(job, batch);
+    fi__cleanup locked;
+    fi__compilation *kept = FI__COPY(job, &job->scratch, fi__compilation, &c, 1);
+    fi__lock(job, &locked, &batch->queue.mutex);
+    FI__PUSH(job, batch->work, kept);
+    fi__undo(job);
 }
 
 /* NVRTC parses one program at a time, and then optimises them side by side. So the quick ones are
    parsed while the last of the slow ones finish. */
-static void fi__put_quick_ones_last(fi__job *job, fi__batch *batch) {
-    const fi__compilation *all =
-        FI__COPY(job, &job->scratch, fi__compilation, batch->work.items, batch->work.count);
-    for (int is_quick = 0, placed = 0; is_quick < 2; is_quick++)
-        for (int i = 0; i < batch->work.count; i++)
-            if (all[i].kernel->is_quick == is_quick) batch->work.items[placed++] = all[i];
-}
-
-static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
-                           const fi__kernel_list *kernels) {
-    fi__batch batch = FI__ZERO;
-    fi__cleanup compiling;
-    batch.nvrtc = &jit->nvrtc;
-    fi__defer(job, &compiling, fi__drop_batch, &batch);
-    FI__EACH (fi__kernel *, kernel, *kernels) {
-        if ((*kernel)->function || (*kernel)->is_queued) continue;
-        fi__compilation c = {*kernel, fi__binary_key(jit, device, *kernel), NULL, 0};
-        const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
-        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
-        fi__load_nvrtc(job, &jit->nvrtc);
-        binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
-        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
-        FI__PUSH(job, batch.work, c);
-        c.kernel->is_queued = true;
-    }
-    if (batch.work.count) {
-        fi__prepare_batch(job, &batch, &device->card);
-        fi__put_quick_ones_last(job, &batch);
-        fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
-    }
-    bool is_loaded = true;
-    FI__EACH (fi__compilation, c, batch.work)
-        is_loaded = is_loaded && fi__collect(job, jit, device, c);
-    fi__undo(job);
-    return is_loaded;
+void fi__add_to_batch(fi__job *job, fi__batch *batch, const fi__kernel_list *kernels) {
+    for (int is_quick = 0; is_quick < 2; is_quick++)
+        FI__EACH (fi__kernel *, kernel, *kernels)
+            if ((*kernel)->is_quick == is_quick) fi__load_or_queue(job, batch, *kernel);
+    fi__extend_queue(&batch->queue, batch->work.count);
 }
 
 /* A driver usually loads what a slightly newer NVRTC makes, and only trying tells. */
+void fi__finish_batch(fi__job *job, fi__batch *batch) {
+    fi__nvrtc *nvrtc = &batch->jit->nvrtc;
+    fi__kernel_list left = FI__ZERO;
+    if (batch->work.count) fi__finish_queue(job, "compiling", &batch->queue);
+    FI__EACH (fi__compilation *, c, batch->work)
+        if (!(*c)->kernel->function && (left.count || !fi__collect(job, batch, *c)))
+            FI__PUSH(job, left, (*c)->kernel);
+    fi__undo(job);
+    if (!left.count) return;
+    if (nvrtc->version == batch->nvrtc.version) {
+        nvrtc->needs.refused_version = nvrtc->version;
+        nvrtc->version = 0;
+    }
+    fi__load_kernels(job, batch->jit, batch->device, &left);
+}
+
 void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                       const fi__kernel_list *kernels) {
-    jit->nvrtc.needs.capability = device->card.capability;
-    while (!fi__load_batch(job, jit, device, kernels)) {
-        jit->nvrtc.needs.refused_version = jit->nvrtc.version;
-        jit->nvrtc.version = 0;
-    }
+    fi__batch *batch = fi__open_batch(job, jit, device);
+    fi__add_to_batch(job, batch, kernels);
+    fi__finish_batch(job, batch);
 }
 
 void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {

@@ -9,8 +9,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_quick;           /* to compile */
-    bool is_queued;
-    bool is_wanted; /* a plan that is being made counts on it, and will have it loaded */
+    bool is_wanted;          /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
 } fi__kernel;
 
@@ -37,6 +36,12 @@ FI__LIB fi__kernel *fi__register_kernel(fi__job *job, fi__jit *jit, const char *
 /* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
+/* The same in three steps, so that kernels compile while the caller finds more. The batch is the
+   job's latest cleanup until it is finished. */
+typedef struct fi__batch fi__batch;
+FI__LIB fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device);
+FI__LIB void fi__add_to_batch(fi__job *job, fi__batch *batch, const fi__kernel_list *kernels);
+FI__LIB void fi__finish_batch(fi__job *job, fi__batch *batch);
 /* Whether loading it needs no compiler. The disk counts only if NVRTC has been loaded. */
 FI__LIB bool fi__is_compiled(fi__job *job, fi__jit *jit, const fi__device *device,
                              const fi__kernel *kernel, bool looks_on_disk);

@@ -13,7 +13,7 @@
 #define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
-#define FI__BLAS_HOST_MICROSECONDS 5
+#define FI__BLAS_HOST_MICROSECONDS 9
 
 /* So many of the candidates that a layer does not know are looked at, in case another layer has
    had their kernels compiled. */

@@ -125,11 +125,15 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     return needed;
 }
 
-static void fi__place_kept(fi__provider *p, fi__allocation *device) {
+static size_t fi__kept_bytes(const fi__provider *p) {
     size_t bytes = 0;
     FI__EACH (const fi__buffer *, buffer, p->kept)
         bytes += (size_t)(*buffer)->assignment->most_bytes;
-    fi__reserve_device(p->job, device, bytes);
+    return bytes;
+}
+
+static void fi__place_kept(fi__provider *p, fi__allocation *device) {
+    fi__reserve_device(p->job, device, fi__kept_bytes(p));
     int64_t next = (int64_t)device->address;
     FI__EACH (const fi__buffer *, buffer, p->kept) {
         (*buffer)->assignment->base = FI__ABSOLUTE;
@@ -217,6 +221,17 @@ static void fi__add_slab(fi__provider *p, fi__allocation *device) {
     }
 }
 
+static bool fi__fill_kept(fi__provider *p, const fi__launches *needed) {
+    fi__allocation device = {p->stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(p->job, &allocated, fi__free_device, &device);
+    fi__place_kept(p, &device);
+    bool is_accepted = fi__run_setup(p, needed);
+    if (is_accepted) fi__add_slab(p, &device);
+    fi__undo(p->job);
+    return is_accepted;
+}
+
 bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
                          const fi__launches *setup, const fi__launches *launches,
                          bool defers_kernels) {
@@ -231,18 +246,15 @@ bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
     /* Both, so that one attempt finds all that cuBLASLt refuses. */
     bool accepts_setup = fi__prepare_products(job, &planner->blas, &needed);
     if (!fi__prepare_products(job, &planner->blas, launches) || !accepts_setup) return false;
-    fi__kernel_list kernels = FI__ZERO;
-    if (!defers_kernels) fi__list_absent_kernels(job, launches, &kernels);
-    fi__list_absent_kernels(job, &needed, &kernels);
-    fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
-    if (!p.kept.count) return true;
-
-    fi__allocation device = {stream, 0, 0};
-    fi__cleanup allocated;
-    fi__defer(job, &allocated, fi__free_device, &device);
-    fi__place_kept(&p, &device);
-    bool is_accepted = fi__run_setup(&p, &needed);
-    if (is_accepted) fi__add_slab(&p, &device);
-    fi__undo(job);
+    fi__kernel_list first = FI__ZERO, later = FI__ZERO;
+    /* Large weights take about as long to fill as the run's kernels to compile. */
+    bool overlaps = fi__kept_bytes(&p) > FI__LARGEST_SMALL_SNAPSHOT;
+    if (!defers_kernels) fi__list_absent_kernels(job, launches, overlaps ? &later : &first);
+    fi__list_absent_kernels(job, &needed, &first);
+    fi__load_kernels(job, &planner->jit, &planner->device, &first);
+    fi__batch *batch = fi__open_batch(job, &planner->jit, &planner->device);
+    fi__add_to_batch(job, batch, &later);
+    bool is_accepted = !p.kept.count || fi__fill_kept(&p, &needed);
+    fi__finish_batch(job, batch);
     return is_accepted;
 }

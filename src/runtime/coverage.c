@@ -2,7 +2,7 @@
    buckets. A plan that has no guard serves its whole cell. Where it has some, they are evaluated at
    every value of the variables that they read, and whatever fails them is planned in its turn.
 
-   The kernels of all the new plans compile together, and only then does the model get them. */
+   Kernels compile while later cells are planned, and the model gets the plans at the end. */
 #include "runtime/planning.h"
 
 #include <math.h>
@@ -30,6 +30,7 @@ typedef struct fi__coverage {
     fi__interval *ranges; /* by variable */
     fi__domain pattern;   /* its twins and ties hold throughout the range */
     FI__ARRAY(fi__patch) patches;
+    fi__batch *kernels;
     FI__ARRAY(int64_t) values;
     int refusals, points;
 } fi__coverage;
@@ -138,6 +139,9 @@ static const fi__domain *fi__patch_point(fi__coverage *c) {
     if (patch.plan) patch.domain = &patch.plan->domain;
     else c->refusals++;
     c->patches.items[c->patches.count++] = patch;
+    fi__kernel_list absent = FI__ZERO;
+    if (patch.unshared) fi__list_absent_kernels(c->job, &patch.plan->launches, &absent);
+    fi__add_to_batch(c->job, c->kernels, &absent);
     return patch.domain;
 }
 
@@ -292,11 +296,6 @@ static void fi__free_unshared_plans(void *coverage) {
 }
 
 static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
-    fi__planner *planner = &fi__model_at(&c->site)->planner;
-    fi__kernel_list kernels = FI__ZERO;
-    FI__EACH (fi__patch, patch, c->patches)
-        if (patch->unshared) fi__list_absent_kernels(c->job, &patch->plan->launches, &kernels);
-    fi__load_kernels(c->job, &planner->jit, &planner->device, &kernels);
     FI__EACH (fi__patch, patch, c->patches) {
         if (patch->plan) FI__PUSH_IN(c->job, covering->arena, covering->plans, patch->plan);
         fi__plan *plan = patch->unshared;
@@ -310,6 +309,7 @@ static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
 }
 
 void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
+    fi__planner *planner = &fi__model_at(site)->planner;
     fi__coverage c = FI__ZERO;
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
@@ -332,7 +332,9 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
     if (varies) {
         fi__defer(job, &planned, fi__free_unshared_plans, &c);
         fi__find_pattern(&c);
+        c.kernels = fi__open_batch(job, &planner->jit, &planner->device);
         fi__cover_cells(&c);
+        fi__finish_batch(job, c.kernels);
         covering->is_partial |= fi__is_past_limit(&c);
         fi__share_patches(&c, covering);
         fi__undo(job);

@@ -82,7 +82,7 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     for (int i = 0; i < options->state_binding_count; i++)
         fi__put_option(job, sections, FI__STATE_BINDING_SECTION, 0,
                        options->state_bindings[i].input, options->state_bindings[i].output);
-    fi__put_option(job, sections, FI__KV_CACHE_SECTION, options->holds_kv_cache, NULL, NULL);
+    if (options->holds_kv_cache) fi__put_option(job, sections, FI__KV_CACHE_SECTION, 1, NULL, NULL);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,

@@ -124,9 +124,10 @@ Session(sys.argv[1], "", is_verbose=True).prepare(*ends)
 
 
 def test_a_range_is_tuned_once_and_its_layers_share_kernels(idle, tmp_path):
-    """Forty layers that differ only in their widths would each like a tile for each size."""
+    """Forty layers that differ only in their widths would each like a tile for each size. Only the
+    last is worth a trial."""
     path = tmp_path / "model.onnx"
-    path.write_bytes(serialized(layers(*range(256, 256 + 41 * 8, 8))))
+    path.write_bytes(serialized(layers(*range(256, 256 + 40 * 8, 8), 4096)))
     folders = f"{ROOT}:{ROOT / 'python'}"
     process = idle.execute(sys.executable, "-c", PREPARE, path, PYTHONPATH=folders)
     assert process.returncode == 0, idle.log
