@@ -2122,8 +2122,31 @@ typedef struct fi__thread {
 FI__LIB int fi__processor_count(void);
 FI__LIB bool fi__start_thread(fi__thread *thread); /* which stays in place until it is joined */
 FI__LIB void fi__join_thread(const fi__thread *thread);
-/* Calls `work` for each index below `count`, on all processors. `work` must not use the job.
-   Progress is reported unless `stage` is NULL. */
+
+enum { FI__MOST_THREADS = 64 };
+
+/* Calls `work` for each index that it is given, on threads that end when none is left. `work` must
+   not use the job. */
+typedef struct fi__queue {
+    void (*work)(void *data, int index);
+    void *data;
+    int next, count;
+    fi__mutex mutex;
+    struct fi__worker {
+        struct fi__queue *queue; /* NULL unless its thread has to be joined */
+        fi__thread thread;
+        bool has_ended;
+    } workers[FI__MOST_THREADS];
+} fi__queue;
+
+FI__LIB void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data);
+/* Starts on the indices below `count`, on all processors but the caller's. */
+FI__LIB void fi__extend_queue(fi__queue *queue, int count);
+/* Helps until all are done. Progress is reported unless `stage` is NULL. */
+FI__LIB void fi__finish_queue(const fi__job *job, const char *stage, fi__queue *queue);
+/* Drops the indices that have not been started, and waits for the others. */
+FI__LIB void fi__close_queue(fi__queue *queue);
+/* All four. */
 FI__LIB void fi__in_parallel(const fi__job *job, const char *stage, int count,
                              void (*work)(void *data, int index), void *data);
 
@@ -2252,49 +2275,82 @@ bool fi__is_draft_of(const char *name, const char *file) {
 /* ---- Threads ---- */
 
 /* Compilers recurse deeply. */
-enum { FI__MOST_THREADS = 64, FI__THREAD_STACK_BYTES = 64 << 20 };
+enum { FI__THREAD_STACK_BYTES = 64 << 20 };
 
 void fi__lock(fi__job *job, fi__cleanup *cleanup, fi__mutex *mutex) {
     fi__mutex_lock(mutex);
     fi__defer(job, cleanup, fi__mutex_unlock, mutex);
 }
 
-typedef struct fi__queue {
-    void (*work)(void *data, int index);
-    void *data;
-    int next, count;
-    fi__mutex mutex;
-} fi__queue;
+void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data) {
+    memset(queue, 0, sizeof *queue);
+    queue->work = work;
+    queue->data = data;
+    fi__mutex_init(&queue->mutex);
+}
 
-/* Returns the index that it did, or -1 if none was left. */
-static int fi__work_once(fi__queue *queue) {
+/* Returns the index that it did, or -1 if none was left, which it also notes in `has_ended`. */
+static int fi__work_once(fi__queue *queue, bool *has_ended) {
     fi__mutex_lock(&queue->mutex);
     int index = queue->next < queue->count ? queue->next++ : -1;
+    *has_ended = index < 0;
     fi__mutex_unlock(&queue->mutex);
     if (index >= 0) queue->work(queue->data, index);
     return index;
 }
 
-static void fi__work_until_done(void *queue) {
-    while (fi__work_once((fi__queue *)queue) >= 0) continue;
+static void fi__work_until_done(void *data) {
+    struct fi__worker *worker = (struct fi__worker *)data;
+    while (fi__work_once(worker->queue, &worker->has_ended) >= 0) continue;
+}
+
+static void fi__join_worker(struct fi__worker *worker) {
+    if (worker->queue) fi__join_thread(&worker->thread);
+    worker->queue = NULL;
+}
+
+void fi__extend_queue(fi__queue *queue, int count) {
+    fi__mutex_lock(&queue->mutex);
+    queue->count = count;
+    int left = count - queue->next,
+        wanted = left > 1 ? FI__MIN(fi__processor_count(), left) - 1 : 0;
+    for (int i = 0; i < FI__MIN(wanted, (int)FI__MOST_THREADS); i++) {
+        struct fi__worker *worker = &queue->workers[i];
+        if (worker->queue && !worker->has_ended) continue;
+        fi__join_worker(worker);
+        worker->queue = queue;
+        worker->has_ended = false;
+        worker->thread.work = fi__work_until_done;
+        worker->thread.data = worker;
+        worker->thread.stack_bytes = FI__THREAD_STACK_BYTES;
+        if (fi__start_thread(&worker->thread)) continue;
+        worker->queue = NULL;
+        break;
+    }
+    fi__mutex_unlock(&queue->mutex);
+}
+
+void fi__finish_queue(const fi__job *job, const char *stage, fi__queue *queue) {
+    bool has_ended;
+    for (int index; (index = fi__work_once(queue, &has_ended)) >= 0;)
+        if (stage) fi__progress(job, stage, index, queue->count);
+    for (int i = 0; i < FI__MOST_THREADS; i++) fi__join_worker(&queue->workers[i]);
+    if (stage) fi__progress(job, stage, queue->count, queue->count);
+}
+
+void fi__close_queue(fi__queue *queue) {
+    fi__extend_queue(queue, 0);
+    for (int i = 0; i < FI__MOST_THREADS; i++) fi__join_worker(&queue->workers[i]);
+    fi__mutex_destroy(&queue->mutex);
 }
 
 void fi__in_parallel(const fi__job *job, const char *stage, int count,
                      void (*work)(void *data, int index), void *data) {
-    fi__queue queue = {work, data, 0, count, FI__UNLOCKED};
-    fi__thread helpers[FI__MOST_THREADS];
-    int started = 0, processors = count > 1 ? fi__processor_count() : 1;
-    for (; started < FI__MIN(FI__MIN(processors, count), FI__COUNT(helpers)) - 1; started++) {
-        helpers[started].work = fi__work_until_done;
-        helpers[started].data = &queue;
-        helpers[started].stack_bytes = FI__THREAD_STACK_BYTES;
-        if (!fi__start_thread(&helpers[started])) break;
-    }
-    for (int index; (index = fi__work_once(&queue)) >= 0;)
-        if (stage) fi__progress(job, stage, index, count);
-    while (started) fi__join_thread(&helpers[--started]);
-    fi__mutex_destroy(&queue.mutex);
-    if (stage) fi__progress(job, stage, count, count);
+    fi__queue queue;
+    fi__open_queue(&queue, work, data);
+    fi__extend_queue(&queue, count);
+    fi__finish_queue(job, stage, &queue);
+    fi__close_queue(&queue);
 }
 #line 1 "src/base/os_posix.c"
 
@@ -5396,8 +5452,7 @@ typedef struct fi__kernel {
     const char *name, *source;
     void *module, *function; /* NULL until it is loaded */
     bool is_quick;           /* to compile */
-    bool is_queued;
-    bool is_wanted; /* a plan that is being made counts on it, and will have it loaded */
+    bool is_wanted;          /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
 } fi__kernel;
 
@@ -5424,6 +5479,12 @@ FI__LIB fi__kernel *fi__register_kernel(fi__job *job, fi__jit *jit, const char *
 /* Loads those that are not loaded, from their records or else by compiling on all processors. */
 FI__LIB void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                               const fi__kernel_list *kernels);
+/* The same in three steps, so that kernels compile while the caller finds more. The batch is the
+   job's latest cleanup until it is finished. */
+typedef struct fi__batch fi__batch;
+FI__LIB fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device);
+FI__LIB void fi__add_to_batch(fi__job *job, fi__batch *batch, const fi__kernel_list *kernels);
+FI__LIB void fi__finish_batch(fi__job *job, fi__batch *batch);
 /* Whether loading it needs no compiler. The disk counts only if NVRTC has been loaded. */
 FI__LIB bool fi__is_compiled(fi__job *job, fi__jit *jit, const fi__device *device,
                              const fi__kernel *kernel, bool looks_on_disk);
@@ -5493,14 +5554,21 @@ typedef struct fi__compilation {
     int status;
 } fi__compilation;
 
-typedef struct fi__batch {
-    const fi__nvrtc *nvrtc;
+struct fi__batch {
+    fi__jit *jit;
+    const fi__device *device;
+    fi__nvrtc nvrtc; /* its own copy, since another may be loaded meanwhile */
     const char *headers[FI__FILE_COUNT], *header_names[FI__FILE_COUNT];
     FI__ARRAY(const char *) options;
-    FI__ARRAY(fi__compilation) work;
-} fi__batch;
+    fi__table taken;                   /* the kernels that it has been given */
+    FI__ARRAY(fi__compilation *) work; /* the queue's mutex guards the list */
+    fi__queue queue;
+    fi__cleanup cleanup;
+};
 
-static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *card) {
+static void fi__prepare_batch(fi__job *job, fi__batch *batch) {
+    const fi__card *card = &batch->device->card;
+    batch->nvrtc = batch->jit->nvrtc;
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
         for (const char *const *line = fi__kernel_files[i].lines; *line; line++)
@@ -5512,28 +5580,29 @@ static void fi__prepare_batch(fi__job *job, fi__batch *batch, const fi__card *ca
                                           card->features & FI__ONE_ARCHITECTURE ? "a" : "");
     FI__PUSH(job, batch->options, architecture);
     FI__PUSH(job, batch->options, "-std=c++17");
-    if (batch->nvrtc->version >= 1204) FI__PUSH(job, batch->options, "--minimal");
+    if (batch->nvrtc.version >= 1204) FI__PUSH(job, batch->options, "--minimal");
     /* Ours makes its cache redundant. */
-    if (batch->nvrtc->version >= 1209) FI__PUSH(job, batch->options, "--no-cache");
+    if (batch->nvrtc.version >= 1209) FI__PUSH(job, batch->options, "--no-cache");
 }
 
 static void fi__compile_one(void *data, int index) {
-    const fi__batch *batch = (const fi__batch *)data;
-    fi__compilation *c = &batch->work.items[index];
+    fi__batch *batch = (fi__batch *)data;
+    fi__mutex_lock(&batch->queue.mutex);
+    fi__compilation *c = batch->work.items[index];
+    fi__mutex_unlock(&batch->queue.mutex);
     c->status =
-        batch->nvrtc->nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
-                                         FI__FILE_COUNT, batch->headers, batch->header_names);
+        batch->nvrtc.nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
+                                        FI__FILE_COUNT, batch->headers, batch->header_names);
     if (!c->status)
-        c->status = batch->nvrtc->nvrtcCompileProgram(c->program, batch->options.count,
-                                                      batch->options.items);
+        c->status = batch->nvrtc.nvrtcCompileProgram(c->program, batch->options.count,
+                                                     batch->options.items);
 }
 
 static void fi__drop_batch(void *data) {
-    const fi__batch *batch = (const fi__batch *)data;
-    FI__EACH (fi__compilation, c, batch->work) {
-        c->kernel->is_queued = false;
-        if (c->program) batch->nvrtc->nvrtcDestroyProgram(&c->program);
-    }
+    fi__batch *batch = (fi__batch *)data;
+    fi__close_queue(&batch->queue);
+    FI__EACH (fi__compilation *, c, batch->work)
+        if ((*c)->program) batch->nvrtc.nvrtcDestroyProgram(&(*c)->program);
 }
 
 /* Returns the driver's status. It refuses what a much newer NVRTC made, as may be in an engine from
@@ -5560,9 +5629,9 @@ static bool fi__is_bad_image(int status) {
 }
 
 /* False if the kernel is too new for the driver. */
-static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
-                        const fi__compilation *c) {
-    const fi__nvrtc *nvrtc = &jit->nvrtc;
+static bool fi__collect(fi__job *job, const fi__batch *batch, const fi__compilation *c) {
+    const fi__nvrtc *nvrtc = &batch->nvrtc;
+    const fi__device *device = batch->device;
     size_t size = 0;
     if (c->status || nvrtc->nvrtcGetCUBINSize(c->program, &size)) {
         if (c->program) nvrtc->nvrtcGetProgramLogSize(c->program, &size);
@@ -5578,57 +5647,69 @@ static bool fi__collect(fi__job *job, fi__jit *jit, const fi__device *device,
     if (fi__is_bad_image(status) && nvrtc->version > device->driver_version) return false;
     fi__check_cuda(job, device, status, "cuModuleLoadData");
     fi__record record = {FI__KERNEL_RECORD, c->key, binary, size};
-    fi__cache_write(job, &jit->records, record, nvrtc->version);
+    fi__cache_write(job, &batch->jit->records, record, nvrtc->version);
     return true;
+}
+
+fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device) {
+    fi__batch *batch = FI__NEW(job, fi__batch, 1);
+    batch->jit = jit;
+    batch->device = device;
+    jit->nvrtc.needs.capability = device->card.capability;
+    fi__open_queue(&batch->queue, fi__compile_one, batch);
+    fi__defer(job, &batch->cleanup, fi__drop_batch, batch);
+    return batch;
+}
+
+static void fi__load_or_queue(fi__job *job, fi__batch *batch, fi__kernel *kernel) {
+    fi__jit *jit = batch->jit;
+    if (kernel->function || fi__item_at(&batch->taken, (uintptr_t)kernel)) return;
+    (void)FI__TOUCH(job, bool, batch->taken, (uintptr_t)kernel);
+    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, 0};
+    const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
+    if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
+    fi__load_nvrtc(job, &jit->nvrtc);
+    binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
+    if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
+    if (!batch->work.count) fi__prepare_batch(job, batch);
+    fi__cleanup locked;
+    fi__compilation *kept = FI__COPY(job, &job->scratch, fi__compilation, &c, 1);
+    fi__lock(job, &locked, &batch->queue.mutex);
+    FI__PUSH(job, batch->work, kept);
+    fi__undo(job);
 }
 
 /* NVRTC parses one program at a time, and then optimises them side by side. So the quick ones are
    parsed while the last of the slow ones finish. */
-static void fi__put_quick_ones_last(fi__job *job, fi__batch *batch) {
-    const fi__compilation *all =
-        FI__COPY(job, &job->scratch, fi__compilation, batch->work.items, batch->work.count);
-    for (int is_quick = 0, placed = 0; is_quick < 2; is_quick++)
-        for (int i = 0; i < batch->work.count; i++)
-            if (all[i].kernel->is_quick == is_quick) batch->work.items[placed++] = all[i];
-}
-
-static bool fi__load_batch(fi__job *job, fi__jit *jit, const fi__device *device,
-                           const fi__kernel_list *kernels) {
-    fi__batch batch = FI__ZERO;
-    fi__cleanup compiling;
-    batch.nvrtc = &jit->nvrtc;
-    fi__defer(job, &compiling, fi__drop_batch, &batch);
-    FI__EACH (fi__kernel *, kernel, *kernels) {
-        if ((*kernel)->function || (*kernel)->is_queued) continue;
-        fi__compilation c = {*kernel, fi__binary_key(jit, device, *kernel), NULL, 0};
-        const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
-        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
-        fi__load_nvrtc(job, &jit->nvrtc);
-        binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
-        if (binary && !fi__load_binary(job, device, c.kernel, binary)) continue;
-        FI__PUSH(job, batch.work, c);
-        c.kernel->is_queued = true;
-    }
-    if (batch.work.count) {
-        fi__prepare_batch(job, &batch, &device->card);
-        fi__put_quick_ones_last(job, &batch);
-        fi__in_parallel(job, "compiling", batch.work.count, fi__compile_one, &batch);
-    }
-    bool is_loaded = true;
-    FI__EACH (fi__compilation, c, batch.work)
-        is_loaded = is_loaded && fi__collect(job, jit, device, c);
-    fi__undo(job);
-    return is_loaded;
+void fi__add_to_batch(fi__job *job, fi__batch *batch, const fi__kernel_list *kernels) {
+    for (int is_quick = 0; is_quick < 2; is_quick++)
+        FI__EACH (fi__kernel *, kernel, *kernels)
+            if ((*kernel)->is_quick == is_quick) fi__load_or_queue(job, batch, *kernel);
+    fi__extend_queue(&batch->queue, batch->work.count);
 }
 
 /* A driver usually loads what a slightly newer NVRTC makes, and only trying tells. */
+void fi__finish_batch(fi__job *job, fi__batch *batch) {
+    fi__nvrtc *nvrtc = &batch->jit->nvrtc;
+    fi__kernel_list left = FI__ZERO;
+    if (batch->work.count) fi__finish_queue(job, "compiling", &batch->queue);
+    FI__EACH (fi__compilation *, c, batch->work)
+        if (!(*c)->kernel->function && (left.count || !fi__collect(job, batch, *c)))
+            FI__PUSH(job, left, (*c)->kernel);
+    fi__undo(job);
+    if (!left.count) return;
+    if (nvrtc->version == batch->nvrtc.version) {
+        nvrtc->needs.refused_version = nvrtc->version;
+        nvrtc->version = 0;
+    }
+    fi__load_kernels(job, batch->jit, batch->device, &left);
+}
+
 void fi__load_kernels(fi__job *job, fi__jit *jit, const fi__device *device,
                       const fi__kernel_list *kernels) {
-    jit->nvrtc.needs.capability = device->card.capability;
-    while (!fi__load_batch(job, jit, device, kernels)) {
-        jit->nvrtc.needs.refused_version = jit->nvrtc.version;
-        jit->nvrtc.version = 0;
-    }
+    fi__batch *batch = fi__open_batch(job, jit, device);
+    fi__add_to_batch(job, batch, kernels);
+    fi__finish_batch(job, batch);
 }
 
 void fi__unload_kernels(const fi__jit *jit, const fi__device *device) {
@@ -32273,7 +32354,7 @@ FI__LIB fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planne
 #define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
-#define FI__BLAS_HOST_MICROSECONDS 5
+#define FI__BLAS_HOST_MICROSECONDS 9
 
 /* So many of the candidates that a layer does not know are looked at, in case another layer has
    had their kernels compiled. */
@@ -34109,11 +34190,15 @@ static fi__launches fi__needed_setup(fi__provider *p, const fi__launches *setup)
     return needed;
 }
 
-static void fi__place_kept(fi__provider *p, fi__allocation *device) {
+static size_t fi__kept_bytes(const fi__provider *p) {
     size_t bytes = 0;
     FI__EACH (const fi__buffer *, buffer, p->kept)
         bytes += (size_t)(*buffer)->assignment->most_bytes;
-    fi__reserve_device(p->job, device, bytes);
+    return bytes;
+}
+
+static void fi__place_kept(fi__provider *p, fi__allocation *device) {
+    fi__reserve_device(p->job, device, fi__kept_bytes(p));
     int64_t next = (int64_t)device->address;
     FI__EACH (const fi__buffer *, buffer, p->kept) {
         (*buffer)->assignment->base = FI__ABSOLUTE;
@@ -34201,6 +34286,17 @@ static void fi__add_slab(fi__provider *p, fi__allocation *device) {
     }
 }
 
+static bool fi__fill_kept(fi__provider *p, const fi__launches *needed) {
+    fi__allocation device = {p->stream, 0, 0};
+    fi__cleanup allocated;
+    fi__defer(p->job, &allocated, fi__free_device, &device);
+    fi__place_kept(p, &device);
+    bool is_accepted = fi__run_setup(p, needed);
+    if (is_accepted) fi__add_slab(p, &device);
+    fi__undo(p->job);
+    return is_accepted;
+}
+
 bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
                          const fi__launches *setup, const fi__launches *launches,
                          bool defers_kernels) {
@@ -34215,19 +34311,16 @@ bool fi__provide_weights(fi__job *job, fi__plan *plan, const fi__stream *stream,
     /* Both, so that one attempt finds all that cuBLASLt refuses. */
     bool accepts_setup = fi__prepare_products(job, &planner->blas, &needed);
     if (!fi__prepare_products(job, &planner->blas, launches) || !accepts_setup) return false;
-    fi__kernel_list kernels = FI__ZERO;
-    if (!defers_kernels) fi__list_absent_kernels(job, launches, &kernels);
-    fi__list_absent_kernels(job, &needed, &kernels);
-    fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
-    if (!p.kept.count) return true;
-
-    fi__allocation device = {stream, 0, 0};
-    fi__cleanup allocated;
-    fi__defer(job, &allocated, fi__free_device, &device);
-    fi__place_kept(&p, &device);
-    bool is_accepted = fi__run_setup(&p, &needed);
-    if (is_accepted) fi__add_slab(&p, &device);
-    fi__undo(job);
+    fi__kernel_list first = FI__ZERO, later = FI__ZERO;
+    /* Large weights take about as long to fill as the run's kernels to compile. */
+    bool overlaps = fi__kept_bytes(&p) > FI__LARGEST_SMALL_SNAPSHOT;
+    if (!defers_kernels) fi__list_absent_kernels(job, launches, overlaps ? &later : &first);
+    fi__list_absent_kernels(job, &needed, &first);
+    fi__load_kernels(job, &planner->jit, &planner->device, &first);
+    fi__batch *batch = fi__open_batch(job, &planner->jit, &planner->device);
+    fi__add_to_batch(job, batch, &later);
+    bool is_accepted = !p.kept.count || fi__fill_kept(&p, &needed);
+    fi__finish_batch(job, batch);
     return is_accepted;
 }
 #line 1 "src/runtime/buffers.c"
@@ -35024,7 +35117,7 @@ void fi_context_free(fi_context *context) {
    buckets. A plan that has no guard serves its whole cell. Where it has some, they are evaluated at
    every value of the variables that they read, and whatever fails them is planned in its turn.
 
-   The kernels of all the new plans compile together, and only then does the model get them. */
+   Kernels compile while later cells are planned, and the model gets the plans at the end. */
 
 
 #include <math.h>
@@ -35052,6 +35145,7 @@ typedef struct fi__coverage {
     fi__interval *ranges; /* by variable */
     fi__domain pattern;   /* its twins and ties hold throughout the range */
     FI__ARRAY(fi__patch) patches;
+    fi__batch *kernels;
     FI__ARRAY(int64_t) values;
     int refusals, points;
 } fi__coverage;
@@ -35160,6 +35254,9 @@ static const fi__domain *fi__patch_point(fi__coverage *c) {
     if (patch.plan) patch.domain = &patch.plan->domain;
     else c->refusals++;
     c->patches.items[c->patches.count++] = patch;
+    fi__kernel_list absent = FI__ZERO;
+    if (patch.unshared) fi__list_absent_kernels(c->job, &patch.plan->launches, &absent);
+    fi__add_to_batch(c->job, c->kernels, &absent);
     return patch.domain;
 }
 
@@ -35314,11 +35411,6 @@ static void fi__free_unshared_plans(void *coverage) {
 }
 
 static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
-    fi__planner *planner = &fi__model_at(&c->site)->planner;
-    fi__kernel_list kernels = FI__ZERO;
-    FI__EACH (fi__patch, patch, c->patches)
-        if (patch->unshared) fi__list_absent_kernels(c->job, &patch->plan->launches, &kernels);
-    fi__load_kernels(c->job, &planner->jit, &planner->device, &kernels);
     FI__EACH (fi__patch, patch, c->patches) {
         if (patch->plan) FI__PUSH_IN(c->job, covering->arena, covering->plans, patch->plan);
         fi__plan *plan = patch->unshared;
@@ -35332,6 +35424,7 @@ static void fi__share_patches(fi__coverage *c, fi__cover *covering) {
 }
 
 void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
+    fi__planner *planner = &fi__model_at(site)->planner;
     fi__coverage c = FI__ZERO;
     fi__cleanup locked, planned;
     fi__lock(job, &locked, &fi__model_at(site)->lock);
@@ -35354,7 +35447,9 @@ void fi__cover_range(fi__job *job, const fi__site *site, fi__cover *covering) {
     if (varies) {
         fi__defer(job, &planned, fi__free_unshared_plans, &c);
         fi__find_pattern(&c);
+        c.kernels = fi__open_batch(job, &planner->jit, &planner->device);
         fi__cover_cells(&c);
+        fi__finish_batch(job, c.kernels);
         covering->is_partial |= fi__is_past_limit(&c);
         fi__share_patches(&c, covering);
         fi__undo(job);
@@ -35643,7 +35738,7 @@ static void fi__put_options(fi__job *job, fi__sections *sections, const fi_optio
     for (int i = 0; i < options->state_binding_count; i++)
         fi__put_option(job, sections, FI__STATE_BINDING_SECTION, 0,
                        options->state_bindings[i].input, options->state_bindings[i].output);
-    fi__put_option(job, sections, FI__KV_CACHE_SECTION, options->holds_kv_cache, NULL, NULL);
+    if (options->holds_kv_cache) fi__put_option(job, sections, FI__KV_CACHE_SECTION, 1, NULL, NULL);
 }
 
 static void fi__take_names(fi__job *job, fi__arena *arena, const fi__sections *sections,
