@@ -182,6 +182,10 @@ static fi__key fi__complete_sum(fi__kernel_desc *d, fi__key key, fi__index sum) 
 }
 
 static fi__key fi__complete_access(fi__kernel_desc *d, fi__key key, fi__expr e) {
+    if (fi__is_in_shared(e)) {
+        fi__pass_int(d, NULL, fi__byte_offset(e->memref, e->number));
+        return fi__mix(key, UINT64_MAX);
+    }
     fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->memref, e->number));
     pointer->buffer = e->memref->buffer;
     pointer->is_written = e->form == FI__STORE;
@@ -232,15 +236,30 @@ static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     return key;
 }
 
-fi__key fi__complete_desc(fi__kernel_desc *d) {
+static fi__key fi__complete_program(fi__kernel_desc *d) {
     fi__program *p = d->program;
-    if (!fi__surely_is(d->items, 0)) fi__pass_size(d, "items", d->items);
-    if (!fi__surely_is(d->steps, 0)) fi__pass_size(d, "steps", d->steps);
     fi__label_live(d);
     if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    return key;
+}
+
+static fi__key fi__complete_prologue(fi__kernel_desc *d) {
+    fi__kernel_desc rows = fi__prologue_desc(d);
+    fi__key key = fi__complete_program(&rows);
+    d->fields = rows.fields;
+    d->argument_bytes = rows.argument_bytes;
+    return key;
+}
+
+fi__key fi__complete_desc(fi__kernel_desc *d) {
+    if (d->prologue) d->prologue->is_wide = d->program->is_wide |= d->prologue->is_wide;
+    if (!fi__surely_is(d->items, 0)) fi__pass_size(d, "items", d->items);
+    if (!fi__surely_is(d->steps, 0)) fi__pass_size(d, "steps", d->steps);
+    fi__key key = fi__complete_program(d);
+    if (d->prologue) key = fi__mix(key, fi__complete_prologue(d));
     if (!d->reads_table) return key;
     fi__add_field(d, "const i64 *", "table", 8, fi__fixed(0));
     FI__EACH (fi__field, field, d->fields) key = fi__mix(key, 1 + fi__is_varying(field));

@@ -40,6 +40,10 @@ typedef struct fi__kernel_desc {
     fi__size items;
     fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
 
+    /* With an epilogue: what a `team` computes for each row of an operand, into shared memory. It
+       has the lanes of `program`, and its totals take no loop. */
+    fi__program *prologue;
+
     int most_threads; /* reductions */
     fi__size steps;
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
@@ -78,6 +82,18 @@ FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi_
 
 static inline bool fi__is_varying(const fi__field *field) {
     return !fi__is_fixed(field->bits) || (field->buffer && field->buffer->storage == FI__IN_SLOT);
+}
+
+static inline bool fi__is_in_shared(fi__expr access) {
+    return access->memref->buffer->storage == FI__IN_SHARED;
+}
+
+/* The same descriptor, as the row kernel that its prologue is. */
+static inline fi__kernel_desc fi__prologue_desc(const fi__kernel_desc *d) {
+    fi__kernel_desc rows = *d;
+    rows.program = d->prologue;
+    rows.skeleton = FI__REDUCE_SKELETON;
+    return rows;
 }
 
 /* The lanes that an access may touch, or NULL for all. */

@@ -9,7 +9,8 @@ typedef enum fi__storage {
     FI__IN_SLOT,      /* an input or output of the segment, which may be the user's memory */
     FI__IN_WEIGHTS,   /* filled once for the model */
     FI__IN_WORKSPACE, /* cuBLASLt's */
-    FI__IN_FAULT      /* see fi__stream */
+    FI__IN_FAULT,     /* see fi__stream */
+    FI__IN_SHARED     /* a block's shared memory, where a prologue leaves its result */
 } fi__storage;
 
 /* Every buffer but a slot starts and ends on a multiple of this. */

@@ -136,7 +136,8 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
         fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
                 is_constant && !is_store ? ", CONSTANT" : "");
     fi__expr tail = fi__tail_of(w->d->program, e);
-    fi__put(w, "?, $, $", e->operands[0], e->operands[1]);
+    fi__put(w, fi__is_in_shared(e) ? "shared + ?, $, $" : "?, $, $", e->operands[0],
+            e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
     else if (tail) fi__put(w, " && l < $", tail);
     if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
@@ -278,12 +279,10 @@ static void fi__put_loop(fi__writer *w, fi__phase loop) {
     fi__put(w, "    }\n");
 }
 
-static void fi__put_reduce(fi__writer *w) {
+/* What a team does, to the end of the function. */
+static void fi__put_teamwork(fi__writer *w) {
     fi__phase last = 0;
     FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
-    fi__open_kernel(w);
-    fi__put(w, "    const Team<@> team(a.items);\n",
-            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
     fi__put_phase(w, FI__BEFORE_WAIT, "    ", false);
     fi__put(w, "    await_earlier_kernels();\n");
     for (fi__phase phase = 0; phase <= last; phase++) {
@@ -291,6 +290,22 @@ static void fi__put_reduce(fi__writer *w) {
         else fi__put_phase(w, phase, "    ", false);
     }
     fi__put(w, "}\n");
+}
+
+static void fi__put_reduce(fi__writer *w) {
+    fi__open_kernel(w);
+    fi__put(w, "    const Team<@> team(a.items);\n",
+            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    fi__put_teamwork(w);
+}
+
+static void fi__put_prologue(fi__writer *w) {
+    const fi__kernel_desc *whole = w->d, rows = fi__prologue_desc(whole);
+    w->d = &rows;
+    fi__put(w, "DEVICE void prologue(const Arguments &a, Team<ALONG_ROWS> team, char *shared) {\n");
+    fi__put_teamwork(w);
+    fi__put(w, "\n");
+    w->d = whole;
 }
 
 /* Loads are apart from the rest, so that the kernel can start them early. */
@@ -380,6 +395,7 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
+    if (d->prologue) fi__put_prologue(&w);
     if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
     else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
     else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);

@@ -103,7 +103,29 @@ DEVICE float power_of_two(float x) {
     return x;
 }
 
+// 16 bytes of a weight that is read only once, or else zeros. They are not kept in L1, and the load
+// stays on its side of await_earlier_kernels.
+DEVICE uint4 load_streamed(const uint4 *from, bool exists) {
+    uint4 v = {};
+    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
+                 "@exists ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "l"(from), "r"(int(exists)));
+    return v;
+}
+
+// sum += a * b on a 16x8 tile, 8 halves deep.
+#define SHALLOW_MMA(Element, instruction)                                                          \
+    DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \
+        asm(instruction " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                     \
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                               \
+            : "r"(a0), "r"(a1), "r"(b));                                                           \
+    }
+SHALLOW_MMA(f16, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32")
+
 #if __CUDA_ARCH__ >= 800
+
+SHALLOW_MMA(bf16, "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32")
 
 // Starts to copy `bytes` (0 to 16) and fills the rest of 16 with zeros. Both addresses are aligned
 // to 16. With REUSED, the data stays in L1.
@@ -164,15 +186,5 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
-
-// The same, 8 halves deep.
-#define SHALLOW_MMA(Element, instruction)                                                          \
-    DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \
-        asm(instruction " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                     \
-            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                               \
-            : "r"(a0), "r"(a1), "r"(b));                                                           \
-    }
-SHALLOW_MMA(f16, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32")
-SHALLOW_MMA(bf16, "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32")
 
 #endif

@@ -3,14 +3,8 @@
    the first group that needs it, if that group reads it in step, and otherwise by a new group. */
 #include "passes/passes.h"
 
-/* Bounds compile time, the size of a kernel's arguments, and the depth of recursion. */
-enum { FI__LARGEST_GROUP = 96 };
-
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
-
-/* A map of so many elements takes no longer than its launch. */
-enum { FI__MOST_IN_SHORT_MAP = 1 << 17 };
 
 /* One way of reading: an indexing map, from a group's coordinates to a value's. */
 typedef struct fi__indexing {
@@ -29,6 +23,7 @@ typedef struct fi__fusion_facts {
     bool is_epilogue;        /* it can be computed in step with that anchor */
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
+    int reductions;          /* how many of its uses are those */
     bool is_read;
     bool is_read_many_ways;
     fi__indexing first; /* in the group that runs first; out of step if any there is */
@@ -106,11 +101,27 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
     return is_stored_anyway && !is_narrower ? base : operand;
 }
 
-/* Only cuBLASLt is fast at a batch of products, and a widened result is more to store. */
-static bool fi__is_better_left(fi__value node, fi__value anchor) {
+/* Whether it is only reduced, and follows from one value that others read too, as the squares in
+   the norm of a residual do. Storing it would save its reader no load. */
+static bool fi__is_term_of_shared(const fi__fuser *f, fi__value map, fi__value input) {
+    const int *uses = f->s->uses;
+    int own_uses = 0;
+    for (int i = 0; i < map->input_count; i++) {
+        if (map->inputs[i] == input) own_uses++;
+        else if (!fi__is_splat(map->inputs[i])) return false;
+    }
+    return f->facts[map->id].reductions == uses[map->id] && uses[input->id] > own_uses;
+}
+
+/* Only cuBLASLt is fast at a batch of products. A widened result is more to store, which does not
+   matter for a few rows that are stored in no other form. */
+static bool fi__is_better_left(const fi__fuser *f, fi__value node, fi__value input) {
+    fi__value anchor = f->facts[input->id].latest_anchor;
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return node->primitive == FI__MAP && fi__is_matrix_work(anchor) &&
-           (is_batched || fi__widens(node));
+    if (node->primitive != FI__MAP || !fi__is_matrix_work(anchor)) return false;
+    if (!fi__runs_in_steps(f->s)) return is_batched || fi__widens(node);
+    bool may_widen = fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
+    return is_batched || (fi__widens(node) && !may_widen) || fi__is_term_of_shared(f, node, input);
 }
 
 static void fi__find_epilogue(fi__fuser *f, fi__value node) {
@@ -133,7 +144,7 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         if (input->peers != own->peers) continue;
         bool broadcasts = fi__broadcasts_back(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
-                       !fi__is_better_left(node, input->latest_anchor);
+                       !fi__is_better_left(f, node, node->inputs[i]);
         own->is_epilogue |= broadcasts || (follows && !input->need);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
         must_wait |= !broadcasts && !follows && input->latest_anchor == own->latest_anchor;
@@ -150,6 +161,9 @@ static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
         fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
+    FI__EACH (fi__value, node, s->graph->nodes)
+        if (s->uses[(*node)->id] && (*node)->primitive == FI__REDUCE)
+            f->facts[(*node)->inputs[0]->id].reductions++;
     for (int id = 0; id < s->graph->nodes.count; id++) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];

@@ -34,6 +34,7 @@ static void fi__drop_closing_reshapes(const fi__script *script, fi__graph *graph
 
 static void fi__start_placements(fi__schedule *s) {
     const fi__graph *graph = s->graph;
+    s->node_count = graph->nodes.count;
     s->uses = fi__count_uses(graph);
     s->placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++) s->placements[id].slot = -1;
@@ -53,8 +54,12 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
     if (card->features & FI__HAS_MMA)
         fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
-    fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
-    fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    if (fi__runs_in_steps(&s)) {
+        fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
+    } else {
+        fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
+        fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    }
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
@@ -66,5 +71,9 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__choose_precision(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
+    if (fi__runs_in_steps(&s)) {
+        fi__attach_prologues(&s);
+        fi__merge_short_maps(&s);
+    }
     return s;
 }

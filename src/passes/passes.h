@@ -17,6 +17,18 @@ static inline bool fi__is_whole_vectors(fi__size channels) {
 /* The most elements that one block keeps in registers while it goes over them several times. */
 #define FI__LONGEST_HELD_ROW 32768
 
+/* A map of so many elements takes no longer than its launch. */
+#define FI__MOST_IN_SHORT_MAP (1 << 17)
+
+/* Short maps of different shapes share a launch only if each fills vectors of this many. */
+#define FI__SIDE_BY_SIDE_LANES 4
+
+/* Of a group's nodes. It bounds compile time, a kernel's arguments, and the depth of recursion. */
+#define FI__LARGEST_GROUP 96
+
+/* With so few rows, a product's time is that of reading its weight. */
+#define FI__FEW_ROWS 16
+
 #define FI__RESULT_BOUNDARY "it is an output, or is kept while the host reads a computed value"
 
 /* How a value lies in memory, if it is stored at all. */
@@ -43,6 +55,10 @@ typedef struct fi__group {
     int size;
     const fi__origin *origin; /* of its nodes */
     const char *boundary;     /* why its last result is stored, and not fused into its reader */
+    /* Of a product: the group whose only result is its left operand, which nothing else reads. That
+       is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
+    const struct fi__group *prologue;
+    bool mixes_shapes; /* it is short maps side by side */
 } fi__group;
 
 typedef struct fi__stage {
@@ -63,7 +79,8 @@ typedef struct fi__schedule {
     const fi__script *script;
     fi__graph *graph;
     fi_precision precision;
-    const int *uses;             /* by node id */
+    int node_count;  /* lowering adds others to the graph, which the next two do not cover */
+    const int *uses; /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
     FI__ARRAY(fi__stage) stages;
@@ -92,6 +109,14 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
 }
+/* Whether it multiplies the rows of each run by one matrix of weights. */
+static inline bool fi__applies_weight(fi__value x) {
+    return x->primitive == FI__MATMUL && fi__is_unit(x, 0) && x->inputs[1]->is_weight &&
+           !x->is_weight;
+}
+static inline bool fi__has_few_rows(fi__value x) {
+    return fi__applies_weight(x) && fi__most(fi__dim(x, 1)) <= FI__FEW_ROWS;
+}
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
 
 /* ---- Passes that fill in the schedule ---- */
@@ -101,6 +126,16 @@ FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__attach_prologues(fi__schedule *s);
+FI__LIB void fi__merge_short_maps(fi__schedule *s);
+
+/* Those whose stores another group has taken over. */
+static inline void fi__drop_emptied_groups(fi__schedule *s) {
+    int kept = 0;
+    FI__EACH (fi__group, group, s->groups)
+        if (group->stores.count) s->groups.items[kept++] = *group;
+    s->groups.count = kept;
+}
 
 /* The type in which matrix work reads operands of `type`. */
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);

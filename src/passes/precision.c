@@ -4,12 +4,18 @@
 
 #include <math.h>
 
-enum { FI__LONGEST_NARROW_SUM = 16, FI__LARGE_CONSTANT = 1 << 14 };
+enum {
+    FI__LONGEST_NARROW_SUM = 16,
+    FI__LARGE_CONSTANT = 1 << 14,
+    FI__SMALLEST_NARROW_TABLE = 1 << 10
+};
 
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
     bool is_operand; /* of matrix work, perhaps through views */
     bool is_more_than_operand;
+    bool is_table;         /* a gather picks from it, perhaps through views */
+    bool is_computed_with; /* by anything but those and matrix work */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
     /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
     bool needs_range;
@@ -175,6 +181,9 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
+        bool picks = node->primitive == FI__GATHER && i == 0;
+        input->is_table |= picks || (fi__is_view(node) && own->is_table);
+        input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
         input->is_sensitive |= is_matrix ? s->placements[node->id].has_wide_operands
                                          : own->is_sensitive || input->needs_range ||
                                                fi__magnifies_rounding(own, node, i);
@@ -189,6 +198,14 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
            node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
            s->placements[node->id].slot < 0;
+}
+
+/* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
+static bool fi__is_narrow_table(const fi__schedule *s, const fi__precision_facts *own,
+                                fi__value node) {
+    return fi__runs_in_steps(s) && node->primitive == FI__CONSTANT && own->is_table &&
+           !own->is_computed_with && own->before_matrix && !own->is_kept_wide &&
+           !own->is_sensitive && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -234,7 +251,8 @@ void fi__choose_precision(fi__schedule *s) {
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
         if (fi__is_wide(s, own, node)) type = FI_F32;
-        else if (fi__is_narrow(s, own, node)) type = fi__operand_type(s->precision, type);
+        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(s, own, node))
+            type = fi__operand_type(s->precision, type);
         s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);

@@ -1,6 +1,8 @@
 /* A projection is a matmul by a weight, with its bias. Those of one input whose results are only
    viewed, as queries, keys and values are, become one wider product: horizontal fusion. One whose
-   halves gate each other, as in SwiGLU, becomes two, so that the gate is the second's epilogue. */
+   halves gate each other, as in SwiGLU, becomes two, so that the gate is the second's epilogue.
+   With few rows a launch costs more than an epilogue saves, so there all of one input are merged.
+ */
 #include "passes/rewrite.h"
 
 typedef struct fi__projection {
@@ -71,6 +73,23 @@ static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
     return found;
 }
 
+/* By node id: whether it is an output, or only a step on the way to a projection's result. */
+static bool *fi__find_unfinished(const fi__graph *old, const int *uses) {
+    bool *found = FI__NEW(old->job, bool, old->nodes.count);
+    FI__EACH (fi__output, output, old->outputs) found[output->value->id] = true;
+    FI__EACH (fi__value, node, old->nodes) {
+        fi__projection whole;
+        if (!uses[(*node)->id] || !fi__match_projection(*node, &whole) || *node == whole.matmul)
+            continue;
+        fi__value step = (*node)->inputs[(*node)->inputs[0]->is_weight];
+        found[step->id] |= uses[step->id] == 1;
+    }
+    return found;
+}
+
+/* By node id, the results that must not be merged. */
+typedef bool *fi__exclusion(const fi__graph *old, const int *uses);
+
 static bool fi__is_private(const fi__projection *projection, const int *uses) {
     for (fi__value node = projection->result; node != projection->matmul;) {
         node = node->inputs[node->inputs[0]->is_weight];
@@ -80,15 +99,15 @@ static bool fi__is_private(const fi__projection *projection, const int *uses) {
 }
 
 /* Notes each mergeable result with its siblings. */
-static void fi__find_siblings(fi__rewriter *r) {
+static void fi__find_siblings(fi__rewriter *r, fi__exclusion *exclude) {
     fi__job *job = r->g->job;
     const int *uses = fi__count_uses(r->old);
-    const bool *is_computed_with = fi__find_computed_with(r->old, uses);
+    const bool *is_excluded = exclude(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
     fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
     FI__EACH (fi__value, node, r->old->nodes) {
         fi__projection found;
-        if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
+        if (!uses[(*node)->id] || is_excluded[(*node)->id] ||
             !fi__match_projection(*node, &found) || !fi__is_private(&found, uses) ||
             fi__table_get(&taken, found.matmul->key) ||
             !fi__is_whole_vectors(fi__dim(found.matmul, 2)))
@@ -117,8 +136,8 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
                        has_bias ? fi__concat(g, biases.items, biases.count, 0) : NULL);
 }
 
-fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
-    if (!r->notes.count) fi__find_siblings(r);
+static fi__value fi__merge_siblings(fi__rewriter *r, fi__value node, fi__exclusion *exclude) {
+    if (!r->notes.count) fi__find_siblings(r, exclude);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
     if (!siblings || siblings->members.count < 2) return node;
     fi__size start = siblings->columns;
@@ -130,6 +149,15 @@ fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
     r->g->origin = NULL; /* the product has it, and the views do none of its work */
     return fi__reshape(r->g, fi__slice(r->g, siblings->merged, 2, start, fi__dim(own.matmul, 2), 1),
                        &node->shape);
+}
+
+fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
+    return fi__merge_siblings(r, node, fi__find_computed_with);
+}
+
+/* It takes no account of the rows, so that a prompt and a step read the same weight. */
+fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node) {
+    return fi__merge_siblings(r, node, fi__find_unfinished);
 }
 
 /* ---- Splitting ---- */

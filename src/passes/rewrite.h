@@ -43,6 +43,7 @@ FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);

@@ -56,6 +56,12 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
     return fi__mix_sizes(key, rule->pad, FI__MAX_SPATIAL);
 }
 
+static fi__key fi__prologue_key(const fi__group *group, fi__size_detail detail) {
+    const fi__group *prologue = group->prologue;
+    if (!prologue || detail == FI__NO_SIZES) return 0;
+    return fi__mix((uint64_t)prologue->size, (uint64_t)prologue->reductions.count);
+}
+
 /* What decides a group's candidates. Views come and go with sizes of 1, so a family does not count
    the group's nodes. */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
@@ -72,6 +78,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
+    if (fi__has_plain_weight(l, anchor)) key = fi__mix(key, fi__prologue_key(group, detail));
     key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
         key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
@@ -90,6 +97,17 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
     }
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (group->prologue && !candidate->runs_prologue)
+            candidate->microseconds += fi__launch_microseconds(l->card);
+}
+
+/* Those that need a second copy of the weight are a last resort, as where cuBLASLt is absent. */
+static void fi__keep_to_plain_weight(fi__choices *choices) {
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (candidate->reads_plain_weight) choices->candidates.items[kept++] = *candidate;
+    if (kept) choices->candidates.count = kept;
 }
 
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
@@ -104,17 +122,32 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__gather_candidates(l, group, choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
+    fi__keep_to_plain_weight(choices);
     choices->chosen = choices->candidates.items;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
 }
 
+/* A prologue's result is forgotten afterwards, so that another candidate may compute it instead. */
+static void fi__build_candidate(fi__lowering *l, const fi__group *group,
+                                const fi__candidate *candidate) {
+    const fi__group *before = candidate->runs_prologue ? NULL : group->prologue;
+    fi__value operand = before ? before->stores.items[0] : NULL;
+    if (before) {
+        (before->anchor ? fi__lower_reduce : fi__lower_maps)(l, before);
+        fi__last_launch(l)->boundary = before->boundary;
+        fi__set_memref(&l->memrefs, operand, fi__destination(l, operand));
+    }
+    candidate->build(l, group, candidate);
+    if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+}
+
 fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                const fi__candidate *candidate) {
     fi__launches real = l->launches, tried = FI__ZERO;
     l->launches = tried;
-    candidate->build(l, group, candidate);
+    fi__build_candidate(l, group, candidate);
     tried = l->launches;
     l->launches = real;
     return tried;
@@ -150,7 +183,7 @@ void fi__lower_by_tactic(fi__lowering *l, const fi__group *group) {
     choices->uses++;
     const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
-    chosen->build(l, group, chosen);
+    fi__build_candidate(l, group, chosen);
     for (fi__launch *launch = l->launches.items + first;
          launch < l->launches.items + l->launches.count; launch++) {
         if (launch->tactic != chosen->name) continue;

@@ -50,7 +50,10 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
     const fi__memref *stored = &matrix->memref;
     fi_type type = product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
+    if (which == FI__GEMM_RIGHT && fi__has_plain_weight(l, product->anchor)) {
+        fi__memref plain = fi__plain_weight(l, product->anchor);
+        fi__as_matrix(&plain, &value->shape, matrix);
+    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
         fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
         fi__memref copy =
@@ -362,8 +365,10 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
         microseconds += fi__streaming_microseconds(l->card, 2 * sizeof(float) * results);
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
-        if (!fi__has_refused(l->blas, variant.tactic))
+        if (fi__has_refused(l->blas, variant.tactic)) continue;
+        fi__candidate *candidate =
             fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
                         FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
+        candidate->reads_plain_weight = fi__has_plain_weight(l, anchor);
     }
 }

@@ -105,7 +105,30 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *su
     fi__end_map(l, &desc);
 }
 
-void fi__lower_maps(fi__lowering *l, const fi__group *group) { fi__lower_map(l, group, NULL); }
+/* A thread takes one vector of each value, so that the loads for all are in flight together. Past
+   the end of a shorter one it repeats the last, and stores nothing. */
+static void fi__lower_side_by_side(fi__lowering *l, const fi__group *group) {
+    fi__kernel_desc desc = fi__plain_desc(l, "map", FI__SIDE_BY_SIDE_LANES, NULL);
+    fi__program *p = desc.program;
+    desc.skeleton = FI__MAP_SKELETON;
+    FI__EACH (fi__value, stored, group->stores)
+        desc.items = fi__size_max(desc.items, fi__size_over(fi__count(*stored), p->lanes));
+    fi__index item = fi__counter(p, "item", desc.items, FI__BEFORE_ANCHOR, false);
+    FI__EACH (fi__value, stored, group->stores) {
+        fi__walk walk = {(*stored)->shape, fi__rank(*stored) - 1, p->lanes, false};
+        fi__size items = fi__size_over(fi__count(*stored), p->lanes);
+        p->is_wanted = fi__inside(p, item, items);
+        fi__coordinates place =
+            fi__walk_to(p, &walk, p->is_wanted ? fi__clamp_below(p, item, items) : item);
+        fi__store(p, fi__destination(l, *stored), &place, fi__evaluate(p, *stored, &place, NULL));
+    }
+    fi__end_map(l, &desc);
+}
+
+void fi__lower_maps(fi__lowering *l, const fi__group *group) {
+    if (group->mixes_shapes) fi__lower_side_by_side(l, group);
+    else fi__lower_map(l, group, NULL);
+}
 
 void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref) {
     fi__coordinates place;

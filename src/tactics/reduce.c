@@ -169,6 +169,24 @@ static fi__index fi__within_row(fi__rows *rows, fi__index at, int step) {
     return has_one_axis ? at : fi__clamp_below(d->program, at, d->steps);
 }
 
+void fi__total_held_steps(fi__program *p, const fi__group *group, const fi__held_steps *held,
+                          bool by_lane) {
+    for (int i = group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = group->reductions.items[i];
+        fi__op op = reduce->as.reduce.op;
+        fi__expr identity =
+                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
+                 own = NULL;
+        for (int step = 0; step < held->count; step++) {
+            fi__expr is_inside = held->is_inside[step];
+            fi__expr term = fi__evaluate(p, reduce->inputs[0], &held->places[step], is_inside);
+            term = fi__compute(p, FI__WHERE, reduce->type, is_inside, term, identity);
+            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
+        }
+        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, by_lane));
+    }
+}
+
 /* Each member of a team holds `most` steps of a row whose length varies, and otherwise as many as
    the row needs. Returns the size of the team. */
 static int fi__hold_rows(fi__rows *rows, int most) {
@@ -189,19 +207,8 @@ static int fi__hold_rows(fi__rows *rows, int most) {
         is_inside[step] = fi__inside(p, at, d->steps);
         places[step] = fi__element_at(rows, is_inside[step] ? fi__within_row(rows, at, step) : at);
     }
-    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
-        fi__value reduce = rows->group->reductions.items[i];
-        fi__op op = reduce->as.reduce.op;
-        fi__expr identity =
-                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
-                 own = NULL;
-        for (int step = 0; step < held; step++) {
-            fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
-            term = fi__compute(p, FI__WHERE, reduce->type, is_inside[step], term, identity);
-            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
-        }
-        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, !d->lanes_are_summed));
-    }
+    const fi__held_steps all = {held, places, is_inside};
+    fi__total_held_steps(p, rows->group, &all, !d->lanes_are_summed);
     for (int step = 0; step < held; step++)
         fi__store_elements(rows, &places[step], is_inside[step]);
     return team;

@@ -10,12 +10,17 @@
 #ifndef FI__TABLE_H
 #define FI__TABLE_H
 
-enum { FI__PRODUCTS = 1 << FI__CONV | 1 << FI__MATMUL, FI__ATTENTIONS = 1 << FI__ATTENTION };
+enum {
+    FI__MATMULS = 1 << FI__MATMUL,
+    FI__PRODUCTS = 1 << FI__CONV | FI__MATMULS,
+    FI__ATTENTIONS = 1 << FI__ATTENTION
+};
 
 /* clang-format off */
 #define FI__TACTICS(X) \
     X("direct",          fi__propose_direct,      FI__PRODUCTS,   0,             "loops", false) \
     X("gemm",            fi__propose_gemm,        FI__PRODUCTS,   0,             "BLAS",  true) \
+    X("gemv",            fi__propose_gemv,        FI__MATMULS,    0,             "gemv",  false) \
     X("mma",             fi__propose_mma,         FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
     X("wgmma",           fi__propose_wgmma,       FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
     X("attention.mma",   fi__propose_flash_mma,   FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \

@@ -32,6 +32,8 @@ struct fi__candidate {
     fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
+    bool runs_prologue;      /* which otherwise has a launch of its own first */
+    bool reads_plain_weight; /* and packs no copy for itself */
 };
 
 struct fi__choices {
@@ -71,11 +73,13 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
-/* `name` starts with the tactic's family. */
-static inline void fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
-                               double microseconds, fi__build *build, const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL};
+/* `name` starts with the tactic's family. The result is valid until the next is proposed. */
+static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
+                                         double microseconds, fi__build *build,
+                                         const void *variant) {
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
+    return &choices->candidates.items[choices->candidates.count - 1];
 }
 
 static inline const fi__candidate *fi__candidate_named(const fi__choices *choices,
@@ -165,7 +169,29 @@ FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                      const fi__origin **origin);
 
+/* ---- plain_weights.c. A model that runs in steps holds each weight once, in the plain form:
+   [outputs, depth], in the type in which it is multiplied. ---- */
+
+static inline bool fi__has_plain_weight(const fi__lowering *l, fi__value anchor) {
+    return fi__runs_in_steps(l->schedule) && fi__applies_weight(anchor);
+}
+/* Gives that form to the constants that gathers pick from, for all that read them. */
+FI__LIB void fi__store_tables(fi__lowering *l);
+/* The right operand, with its rows aligned for vectors: where it lies, or else a copy. */
+FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul);
+
 /* ---- reduce.c ---- */
+
+/* Of a row, the vectors that one member of a team keeps in registers, and where those exist. */
+typedef struct fi__held_steps {
+    int count;
+    fi__coordinates *places; /* in the input of the reductions */
+    fi__expr *is_inside;
+} fi__held_steps;
+
+/* Binds the group's reductions to their totals over a team. */
+FI__LIB void fi__total_held_steps(fi__program *p, const fi__group *group,
+                                  const fi__held_steps *held, bool by_lane);
 
 /* A kernel in which each result of the anchor is a sum over steps. */
 typedef struct fi__loop {
@@ -179,6 +205,14 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
                                 const fi__shape *steps);
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
+
+/* ---- prologue.c ---- */
+
+/* Whether teams of this size can each compute a row of the group's left operand. */
+FI__LIB bool fi__suits_prologue(const fi__group *group, int team, int lanes);
+/* Gives the descriptor its prologue, which leaves rows of `type` that are `stride` apart. */
+FI__LIB void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, fi_type type,
+                              int64_t stride);
 
 /* ---- The rows of table.h ---- */
 

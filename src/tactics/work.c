@@ -164,16 +164,16 @@ static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
     FI__EACH (fi__expr, each, p->expressions) {
         fi__expr e = *each;
         bool is_fallback = e->phase == FI__IN_LOOP && desc->skeleton != FI__REDUCE_SKELETON;
-        if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback)
+        if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback ||
+            fi__is_in_shared(e))
             continue;
         fi__count_operand(p->job, work, e->memref, spreads[e->id].count, e->form == FI__STORE)
             ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
     }
 }
 
-fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
+static fi__work fi__add_work(const fi__lowering *l, fi__work work, const fi__kernel_desc *desc) {
     const fi__program *p = desc->program;
-    fi__work work = FI__ZERO;
     fi__count_accesses(&work, desc);
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
@@ -190,4 +190,13 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
         fi__count_flops(l, &work, *node, fmin(most / (double)fi__actual_count(*node), 1));
     }
     return work;
+}
+
+/* A prologue counts once, though every block repeats it. */
+fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
+    fi__work none = FI__ZERO, work = fi__add_work(l, none, desc);
+    if (!desc->prologue) return work;
+    fi__kernel_desc rows = fi__prologue_desc(desc);
+    rows.fields.count = 0;
+    return fi__add_work(l, work, &rows);
 }

@@ -39,7 +39,18 @@ DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
+DEVICE uint4 load_streamed(const uint4 *from, bool exists) { return exists ? *from : uint4{}; }
+
+#define SHALLOW_MMA(Element, type)                                                                 \
+    DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \
+        const u32 a[] = {a0, a1, 0, 0};                                                            \
+        emulator::mma(emulator::Operand::type, sum, a, b, 0);                                      \
+    }
+SHALLOW_MMA(f16, F16)
+
 #if __CUDA_ARCH__ >= 800
+
+SHALLOW_MMA(bf16, BF16)
 
 template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 bytes) {
     if (bytes > 16 || u64(from) % 16)
@@ -71,9 +82,5 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, F16)
 MMA(bf16, BF16)
 MMA(float, TF32)
-
-template <class Half> DEVICE void shallow_mma(Half, float *sum, u32 a0, u32 a1, u32 b) {
-    mma(Half{}, sum, {a0, a1, 0, 0}, b, 0);
-}
 
 #endif

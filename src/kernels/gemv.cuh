@@ -1,0 +1,183 @@
+// A product of a few rows by a weight, whose time is that of streaming the weight. A block takes
+// tiles of OUTPUTS rows of the [outputs, depth] weight in turn, and its WARPS split the depth.
+//
+// Four lanes read 64 bytes of a weight's row, and the same 64 bytes of a left row. The tensor cores
+// take those registers as they are: that permutes the depth, but alike in both operands.
+//
+// Settings: Element, DEPTH, ROWS (the most that the left operand has), STEPS (loads from each row
+// that a lane has in flight), USES_MMA, and HAS_PROLOGUE with the LEFT_START and LEFT_STRIDE of its
+// result in shared memory.
+#include "common.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int VECTOR_ELEMENTS = 16 / sizeof(Element), ROW_VECTORS = DEPTH / VECTOR_ELEMENTS;
+constexpr int ROUND_VECTORS = WARPS * STEPS * 4;
+constexpr int ROUNDS = (ROW_VECTORS + ROUND_VECTORS - 1) / ROUND_VECTORS;
+constexpr int OCTETS = OUTPUTS / 8; // a lane reads one row of each eight
+
+typedef uint4 Weights[STEPS][OCTETS];
+typedef float Partials[WARPS][ROWS][OUTPUTS];
+
+DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
+DEVICE int quad_number() { return thread_number() % 32 / 4; }
+
+DEVICE int first_vector(int round) {
+    return round * ROUND_VECTORS + thread_number() / 32 * STEPS * 4 + thread_number() % 4;
+}
+
+DEVICE bool is_in_row(int vector) {
+    return ROW_VECTORS % ROUND_VECTORS == 0 || vector < ROW_VECTORS;
+}
+
+// Rows past the end repeat the last, and their sums are dropped.
+DEVICE void load_weights(const Arguments &a, int tile, int round, Weights &weights) {
+    const int first = first_vector(round);
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        const int output = min(tile * OUTPUTS + octet * 8 + quad_number(), a.outputs - 1);
+        const uint4 *from = (const uint4 *)(a.weight + output * a.weight_stride) + first;
+        UNROLL for (int step = 0; step < STEPS; step++) weights[step][octet] =
+            load_streamed(from + 4 * step, is_in_row(first + 4 * step));
+    }
+}
+
+DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
+    row = ROWS == 1 ? 0 : min(row, a.rows - 1);
+#if HAS_PROLOGUE
+    const char *from = shared_memory() + LEFT_START + row * LEFT_STRIDE;
+#else
+    const char *from = a.left + row * (DEPTH * sizeof(Element));
+#endif
+    return is_in_row(vector) ? ((const uint4 *)from)[vector] : uint4{};
+}
+
+#if USES_MMA
+
+// The weight is the operand of 16 rows, and the left rows are the 8 columns.
+struct Sums {
+    static constexpr int PAIRS = (OCTETS + 1) / 2, COLUMN_TILES = (ROWS + 7) / 8;
+    float sums[PAIRS][COLUMN_TILES][4] = {};
+
+    static DEVICE void multiply(float *sum, u32 w0, u32 w1, u32 w2, u32 w3, u32 x0, u32 x1) {
+#if __CUDA_ARCH__ >= 800
+        const auto bits = [](u32 word) { return IS_HALF<Element> ? word : round_to_tf32(word); };
+        mma(Element{}, sum, {bits(w0), bits(w1), bits(w2), bits(w3)}, bits(x0), bits(x1));
+#else
+        shallow_mma(Element{}, sum, w0, w1, x0);
+        shallow_mma(Element{}, sum, w2, w3, x1);
+#endif
+    }
+
+    DEVICE void add(const Arguments &a, const uint4 (&weights)[OCTETS], int vector) {
+        UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
+            const uint4 x = load_left(a, tile * 8 + quad_number(), vector);
+            UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+                const uint4 low = weights[2 * pair];
+                const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
+                multiply(sums[pair][tile], low.x, high.x, low.y, high.y, x.x, x.y);
+                multiply(sums[pair][tile], low.z, high.z, low.w, high.w, x.z, x.w);
+            }
+        }
+    }
+
+    DEVICE void store(float (&to)[ROWS][OUTPUTS]) const {
+        UNROLL for (int i = 0; i < 2 * COLUMN_TILES; i++) {
+            const int row = i / 2 * 8 + thread_number() % 4 * 2 + i % 2;
+            UNROLL for (int octet = 0; octet < OCTETS; octet++) if (row < ROWS)
+                to[row][octet * 8 + quad_number()] = sums[octet / 2][i / 2][octet % 2 * 2 + i % 2];
+        }
+    }
+};
+
+#else
+
+struct Sums {
+    float sums[ROWS][OCTETS] = {};
+
+    struct Vector {
+        Element at[VECTOR_ELEMENTS];
+    };
+
+    DEVICE void add(const Arguments &a, const uint4 (&weights)[OCTETS], int vector) {
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            const Vector x = reinterpret<Vector>(load_left(a, row, vector));
+            UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+                const Vector weight = reinterpret<Vector>(weights[octet]);
+                UNROLL for (int i = 0; i < VECTOR_ELEMENTS; i++) sums[row][octet] =
+                    fmaf(widen(weight.at[i]), widen(x.at[i]), sums[row][octet]);
+            }
+        }
+    }
+
+    DEVICE void store(float (&to)[ROWS][OUTPUTS]) const {
+        UNROLL for (int i = 0; i < ROWS * OCTETS; i++) {
+            float sum = sums[i / OCTETS][i % OCTETS];
+            sum += __shfl_xor_sync(~0u, sum, 1);
+            sum += __shfl_xor_sync(~0u, sum, 2);
+            if (thread_number() % 4 == 0) to[i / OCTETS][i % OCTETS * 8 + quad_number()] = sum;
+        }
+    }
+};
+
+#endif
+
+// The first threads each finish LANES outputs of a row.
+constexpr int TILE_VECTORS = OUTPUTS / LANES, FINISHERS = ROWS * TILE_VECTORS;
+static_assert(FINISHERS <= THREADS);
+
+DEVICE Place place_in(const Arguments &a, int tile) {
+    const int row = thread_number() / TILE_VECTORS, last = (a.outputs - 1) / LANES;
+    const int vector = tile * TILE_VECTORS + thread_number() % TILE_VECTORS;
+    return {0, 0, min(row, a.rows - 1), min(vector, last), row < a.rows && vector <= last};
+}
+
+// In the order of the warps, so that results repeat bit for bit.
+DEVICE void add_partials(const Partials &partials, float (&total)[LANES]) {
+    EACH_LANE (l) total[l] = 0;
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        const Packed<float> part =
+            load_lanes<float>((const char *)partials[warp], thread_number() * LANES, true, LANES);
+        EACH_LANE (l) total[l] += part[l];
+    }
+}
+
+DEVICE void await_left(const Arguments &a) {
+#if HAS_PROLOGUE
+    prologue(a, Team<ALONG_ROWS>(a.rows, threadIdx.y), shared_memory() + LEFT_START);
+    __syncthreads();
+#else
+    await_earlier_kernels();
+#endif
+}
+
+// Loads of the weight are always one round ahead: of the wait for the launch before, and of each
+// tile's epilogue. So memory stays busy through both.
+extern "C" __global__
+__launch_bounds__(THREADS) void gemv(const __grid_constant__ Arguments given) {
+    admit_later_kernel();
+    Weights weights;
+    load_weights(given, blockIdx.x, 0, weights);
+    const Arguments a = resolved(given);
+    await_left(a);
+    // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
+    for (int tile = blockIdx.x, turn = 0; tile < a.tiles; tile += gridDim.x, turn ^= 1) {
+        const bool finishes = thread_number() < FINISHERS;
+        Fetched fetched;
+        if (finishes) fetch(a, place_in(a, tile), fetched);
+        Sums sums;
+#pragma unroll 1
+        for (int round = 0; round < ROUNDS; round++) {
+            UNROLL for (int step = 0; step < STEPS; step++)
+                sums.add(a, weights[step], first_vector(round) + 4 * step);
+            const bool is_last = round == ROUNDS - 1;
+            const int next = is_last ? tile + gridDim.x : tile;
+            if (next < a.tiles) load_weights(a, next, is_last ? 0 : round + 1, weights);
+        }
+        Partials &partials = ((Partials *)shared_memory())[turn];
+        sums.store(partials[thread_number() / 32]);
+        __syncthreads();
+        if (!finishes) continue;
+        float total[LANES];
+        add_partials(partials, total);
+        finish<false>(a, place_in(a, tile), fetched, total);
+    }
+}

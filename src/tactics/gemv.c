@@ -1,0 +1,214 @@
+/* Products of a few rows by a weight: the host's side of src/kernels/gemv.cuh. */
+#include "tactics/tile.h"
+
+#include <math.h>
+
+enum {
+    FI__GEMV_LANES = 4,
+    FI__QUAD_BYTES = 4 * FI__VECTOR_BYTES, /* of a row, in one step of a warp */
+    FI__MOST_GEMV_LOADS = 8,               /* that a thread has in flight */
+    FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
+    /* On a multiprocessor. That saturates memory, and leaves room for the next launch to start. */
+    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10,
+    FI__MOST_GEMV_THREADS = 512
+};
+
+typedef struct fi__gemv_variant {
+    const char *names[2]; /* without the prologue, and with it */
+    int outputs, warps;
+} fi__gemv_variant;
+
+/* A variant at one problem. It is all plain numbers, so a bucket has one grid. */
+typedef struct fi__gemv {
+    const fi__gemv_variant *variant;
+    fi_type type;
+    bool uses_mma, has_prologue;
+    int rows; /* the most that the kernel takes */
+    int threads, steps;
+    int64_t row_bytes, rounds, tiles, blocks;
+    int64_t left_start, left_stride, shared_bytes;
+} fi__gemv;
+
+static bool fi__gemv_uses_mma(const fi__lowering *l, fi__value anchor, fi_type type) {
+    if (type == FI_F16) return true;
+    /* One row of float32 is no slower in full precision. */
+    bool allows_tf32 =
+        !fi__is_unit(anchor, 1) && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
+    return l->card->features & FI__HAS_MMA && (type == FI_BF16 || allows_tf32);
+}
+
+/* Into as few equal shares as it takes for none to be over `most`. Returns a share. */
+static int64_t fi__even_share(int64_t total, int64_t most) {
+    return fi__ceil_div(total, fi__ceil_div(total, most));
+}
+
+static int64_t fi__round_bytes(const fi__gemv *g) {
+    return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
+}
+
+static void fi__divide_gemv(const fi__card *card, int64_t outputs, fi__gemv *g) {
+    const fi__gemv_variant *v = g->variant;
+    int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)v->warps * FI__QUAD_BYTES);
+    g->steps = (int)fi__even_share(steps, FI__MOST_GEMV_LOADS * 8 / v->outputs);
+    g->rounds = fi__ceil_div(steps, g->steps);
+    g->tiles = fi__ceil_div(outputs, v->outputs);
+    int64_t each = FI__MIN(fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)),
+                           FI__MOST_GEMV_THREADS / g->threads);
+    while (each > 1 && fi__shared_bytes_each(card, (int)each) < g->shared_bytes) each--;
+    g->blocks = fi__even_share(g->tiles, each * card->multiprocessors);
+}
+
+static void fi__lay_out_gemv(fi__gemv *g) {
+    const int bank_bytes = 128;
+    int64_t partials =
+        2 * (int64_t)sizeof(float) * g->variant->warps * g->rows * g->variant->outputs;
+    /* Teams exchange their totals where the partial sums will be. */
+    g->left_start = FI__MAX(partials, g->threads * (int64_t)sizeof(double));
+    /* Two neighbouring rows are read at once, and so lie in different banks. */
+    g->left_stride = fi__round_up(g->row_bytes, bank_bytes) + FI__QUAD_BYTES;
+    g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
+}
+
+static fi__gemv fi__gemv_of(const fi__lowering *l, fi__value anchor, const fi__gemv_variant *v,
+                            bool has_prologue) {
+    fi__gemv g = FI__ZERO;
+    g.variant = v;
+    g.has_prologue = has_prologue;
+    g.type = fi__matrix_type(l, anchor);
+    g.uses_mma = fi__gemv_uses_mma(l, anchor, g.type);
+    g.rows = (int)fi__bucket_of(fi__most(fi__dim(anchor, 1))).most;
+    g.threads = 32 * v->warps;
+    g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    fi__lay_out_gemv(&g);
+    fi__divide_gemv(l->card, fi__pin(fi__dim(anchor, 2)), &g);
+    return g;
+}
+
+/* ---- Building ---- */
+
+static fi__kernel_desc fi__begin_gemv(fi__lowering *l, const fi__group *group) {
+    fi__value anchor = group->anchor;
+    fi__kernel_desc d = fi__plain_desc(l, "gemv", FI__GEMV_LANES, NULL);
+    fi__program *p = d.program;
+    d.skeleton = FI__EPILOGUE_SKELETON;
+    d.reads_table = true;
+    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = FI__ZERO;
+    if (!fi__is_unit(anchor, 1))
+        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    return d;
+}
+
+static void fi__pass_left(fi__lowering *l, fi__kernel_desc *d, const fi__group *group,
+                          const fi__gemv *g) {
+    fi__set_macro(d, "HAS_PROLOGUE", g->has_prologue);
+    if (g->has_prologue) {
+        fi__set(d, "LEFT_START", g->left_start);
+        fi__set(d, "LEFT_STRIDE", g->left_stride);
+        fi__add_prologue(d, group, g->threads / g->rows, g->type,
+                         g->left_stride / (int64_t)fi_type_size(g->type));
+    } else {
+        fi__memref left =
+            fi__dense_operand(l, group->anchor->inputs[0], g->type, &d->program->origin);
+        fi__pass_pointer(d, "left", &left);
+    }
+}
+
+static void fi__build_gemv(fi__lowering *l, const fi__group *group,
+                           const fi__candidate *candidate) {
+    fi__value anchor = group->anchor;
+    const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
+    const fi__gemv g = fi__gemv_of(l, anchor, v, candidate->runs_prologue);
+    fi__memref weight = fi__plain_weight(l, anchor);
+    fi__kernel_desc d = fi__begin_gemv(l, group);
+    fi__set_type(&d, "Element", g.type);
+    fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
+    fi__set(&d, "ROWS", g.rows);
+    fi__set(&d, "OUTPUTS", v->outputs);
+    fi__set(&d, "WARPS", v->warps);
+    fi__set(&d, "STEPS", g.steps);
+    fi__set_macro(&d, "USES_MMA", g.uses_mma);
+    fi__pass_pointer(&d, "weight", &weight);
+    fi__pass_long(&d, "weight_stride", fi__in_bytes(weight.strides[2], g.type));
+    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
+    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
+    fi__pass_fixed(&d, "tiles", g.tiles);
+    fi__pass_left(l, &d, group, &g);
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
+    launch->threads[0] = fi__fixed(g.threads / g.rows);
+    launch->threads[1] = fi__fixed(g.rows);
+    launch->shared_bytes = fi__fixed(g.shared_bytes);
+    launch->origin = fi__join_origins(
+        l->job, launch->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
+}
+
+/* ---- Proposing ---- */
+
+/* What one block's prologue keeps its multiprocessor busy for. */
+static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
+    const double for_each_element = 0.13;
+    double elements = (double)(g->rows * fi__pin(fi__dim(group->anchor->inputs[0], 2)));
+    return g->has_prologue ? for_each_element * elements : 0;
+}
+
+static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
+                                    const fi__gemv *g) {
+    const double share_of_peak = 0.93, bytes_per_cycle = 40 /* from L2 to a multiprocessor */;
+    const double round_cycles = 1000, tile_cycles = 150, scalar_terms_per_cycle = 32;
+    double tiles = ceil((double)g->tiles / (double)g->blocks),
+           neighbours = ceil((double)g->blocks / card->multiprocessors);
+    double rows = (double)fi__guess(fi__dim(group->anchor, 1)), row_bytes = (double)g->row_bytes;
+    double outputs = g->variant->outputs, rounds = tiles * (double)g->rounds;
+    /* The slowest of device memory, a block's chain of loads, and a multiprocessor's throughput. */
+    double memory = (double)g->tiles * outputs * row_bytes / (share_of_peak * card->memory_rate);
+    double chain =
+        (rounds - (card->features & FI__HAS_PDL ? 1 : 0)) * round_cycles + tiles * tile_cycles;
+    double loading = (outputs + (g->has_prologue ? 0 : rows)) * row_bytes / bytes_per_cycle;
+    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
+    double busy = neighbours * tiles * fmax(loading, terms / scalar_terms_per_cycle);
+    double slowest = fmax(memory, fmax(chain, busy) / card->cycles);
+    double tie_breaker = 0.01 * (chain + busy);
+    return fi__launch_microseconds(card) + slowest +
+           (neighbours * fi__prologue_cycles(group, g) + tie_breaker) / card->cycles;
+}
+
+static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
+    const int64_t longest = 1 << 26; /* the kernel counts outputs and a row's bytes in 32 bits */
+    fi_type type = fi__matrix_type(l, anchor);
+    fi__size depth = fi__dim(anchor->inputs[0], 2);
+    return fi__has_plain_weight(l, anchor) && fi__has_few_rows(anchor) &&
+           (fi__is_half(type) || type == FI_F32) && fi__is_vector_aligned(depth, type) &&
+           fi__most(depth) < longest && fi__most(fi__dim(anchor, 2)) < longest;
+}
+
+static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
+    return g->shared_bytes <= card->shared_bytes &&
+           (g->uses_mma || g->rows * g->variant->outputs / 8 <= FI__MOST_SCALAR_SUMS) &&
+           (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
+}
+
+void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+#define FI__GEMV_VARIANT(outputs, warps)                                                           \
+    { {"gemv." #outputs "x" #warps, "gemv.fused." #outputs "x" #warps}, outputs, warps }
+    static const fi__gemv_variant variants[] = {FI__GEMV_VARIANT(8, 8), FI__GEMV_VARIANT(16, 4),
+                                                FI__GEMV_VARIANT(16, 8), FI__GEMV_VARIANT(16, 16),
+                                                FI__GEMV_VARIANT(32, 8)};
+    if (!fi__suits_gemv(l, group->anchor)) return;
+    for (int i = 0; i < 2 * FI__COUNT(variants); i++) {
+        const fi__gemv g = fi__gemv_of(l, group->anchor, &variants[i / 2], i % 2);
+        if (!fi__gemv_fits(l->card, group, &g)) continue;
+        fi__candidate *candidate =
+            fi__propose(l, choices, g.variant->names[g.has_prologue],
+                        fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
+        candidate->runs_prologue = g.has_prologue;
+        candidate->reads_plain_weight = true;
+    }
+}
