@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,11 @@ def from_numpy(dtype: np.dtype) -> int:
         if known.name == dtype.name and dtype.isnative:
             return element
     raise TypeError(f"fastinfer has no type like {dtype}")
+
+
+@functools.cache
+def to_torch(element: int) -> object:
+    return getattr(sys.modules["torch"], ELEMENTS[element].name)
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """The arrays that a run takes and returns. A family is those of one library on one device."""
 
 import functools
+import operator
 import sys
+from collections.abc import Iterable
+from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,10 @@ from ._tensors import Form, View, array_at
 
 # A CUDA stream, or 0 to let the library make one; and an object that keeps it alive.
 Stream = tuple[int, Any]
+
+# A decoder has 60 tensors and more. From this many on, map() is quicker than a loop in Python.
+MANY = 6
+_device_of, _dtype_of, _shape_of = map(operator.attrgetter, ("device", "dtype", "shape"))
 
 
 class Family:
@@ -34,6 +41,9 @@ class Family:
             array = array.copy()
         form = _elements.from_numpy(array.dtype), self.memory, array.shape
         return form, array.ctypes.data, array
+
+    def views(self, arrays: list[Any], stream: int) -> Iterable[View]:
+        return map(self.view, arrays, repeat(stream))
 
     def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
         """New arrays, and their addresses."""
@@ -117,18 +127,31 @@ class Torch(Family):
             address = 0  # it has no storage, which the library reports
         return form, address, dense
 
+    def views(self, arrays: list[Any], stream: int) -> Iterable[View]:
+        kind = self._torch.Tensor
+        is_plain = (
+            len(arrays) >= MANY
+            and all(map(kind.is_contiguous, arrays))
+            and not any(map(kind.is_neg, arrays))
+            and not any(map(kind.storage_offset, arrays))
+            # One whose zeros are put off has no address.
+            and all(addresses := list(map(kind.data_ptr, arrays)))
+        )
+        if not is_plain:
+            return map(self.view, arrays, repeat(stream))
+        elements = map(_elements.from_torch, map(_dtype_of, arrays))
+        forms = zip(elements, repeat(self.memory), map(_shape_of, arrays))
+        return zip(forms, addresses, arrays, strict=True)
+
     def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
         # The fewer arguments PyTorch has to parse, the sooner; and it is slow over an unnamed size.
-        torch, previous = self._torch, None
-        tensors: list[Any] = []
-        for form in forms:
-            if form == previous:
-                tensors.append(torch.empty_like(tensors[-1]))
-            else:
-                dtype = getattr(torch, _elements.ELEMENTS[form[0]].name)
-                tensors.append(torch.empty(size=form[2], dtype=dtype, device=self._torch_device))
-            previous = form
-        return tensors, [tensor.data_ptr() for tensor in tensors]
+        torch, tensors = self._torch, []
+        for (element, _, shape), alike in groupby(forms):
+            dtype = _elements.to_torch(element)
+            tensors.append(torch.empty(size=shape, dtype=dtype, device=self._torch_device))
+            if others := len(list(alike)) - 1:
+                tensors += map(torch.empty_like, repeat(tensors[-1], others))
+        return tensors, list(map(torch.Tensor.data_ptr, tensors))
 
     def copy(self, form: Form, address: int) -> Any:
         return self._torch.from_dlpack(_dlpack.Loan(form, address, self.device)).clone()
@@ -151,3 +174,17 @@ def family_of(array: Any) -> Family:
         if device_type in _dlpack.ON_GPU:
             return _foreign_on(device)
     return NUMPY
+
+
+def alike_runs(arrays: Iterable[Any]) -> list[list[Any]]:
+    """Cuts the arrays into stretches, each of which is sure to have one family."""
+    runs, torch = [], sys.modules.get("torch")
+    for kind, run in groupby(arrays, type):
+        if kind is np.ndarray:
+            runs.append(list(run))
+        elif torch and issubclass(kind, torch.Tensor):
+            for _, placed in groupby(run, _device_of):
+                runs.append(list(placed))
+        else:
+            runs += ([array] for array in run)
+    return runs

@@ -5,13 +5,13 @@ import operator
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from . import _c, _elements, _onnxruntime, _profile, _runner
 from ._contexts import Context, Contexts
-from ._families import NUMPY, Family, Stream, family_of
+from ._families import NUMPY, Family, Stream, alike_runs, family_of
 from ._model import Footprint, Model, ModelMetadata, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._pixels import Pixels, bindings_of
@@ -247,7 +247,7 @@ class InferenceSession:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
         try:
-            return tuple([self._output_positions[name] for name in output_names])
+            return tuple(map(self._output_positions.__getitem__, output_names))
         except KeyError:
             known = list(self._output_positions)
             raise ValueError(f"the model's outputs are {known}, not {output_names!r}") from None
@@ -261,29 +261,31 @@ class InferenceSession:
             raise ValueError(f"the model's inputs are {known}, not {list(feed)}")
         return {name: element for name, element in self._input_types.items() if name in feed}
 
-    def _check_device(self, name: str, family: Family) -> None:
-        if family.device not in (_c.FI_DEVICE_CPU, self._model.device):
-            raise ValueError(
-                f'input "{name}" is on {_device_text(family.device)}, but the session is on '
-                f"{_device_text(self._model.device)}"
-            )
+    def _refuse_device(self, name: str, family: Family) -> NoReturn:
+        raise ValueError(
+            f'input "{name}" is on {_device_text(family.device)}, but the session is on '
+            f"{_device_text(self._model.device)}"
+        )
 
     def _read(self, feed: Mapping[str, Any]) -> tuple[list[View], Family, Stream]:
         """Returns the inputs, the family that leads, and the stream on which they are ready."""
         is_plain = feed.keys() == self._required_types.keys()
         types = self._required_types if is_plain else self._types_in(feed)
-        arrays, leader = [], NUMPY
-        for name, element in types.items():
-            array = feed[name]
-            family = family_of(array)
-            if family is NUMPY and isinstance(array, list):
-                array = np.array(array, _elements.to_numpy(element))
+        runs, leader, at = [], NUMPY, 0
+        for run in alike_runs(map(feed.__getitem__, types)):
+            family = family_of(run[0])
+            if family is NUMPY and isinstance(run[0], list):
+                run = [np.array(run[0], _elements.to_numpy(list(types.values())[at]))]
             if family is not leader:
-                self._check_device(name, family)
+                if family.device not in (_c.FI_DEVICE_CPU, self._model.device):
+                    self._refuse_device(list(types)[at], family)
                 leader = family if family.precedence > leader.precedence else leader
-            arrays.append((family, array))
+            runs.append((family, run))
+            at += len(run)
         stream = leader.stream()
-        inputs = [family.view(array, stream[0]) for family, array in arrays]
+        inputs: list[View] = []
+        for family, run in runs:
+            inputs += family.views(run, stream[0])
         if not is_plain:
             given = dict(zip(types, inputs, strict=True))
             inputs = [given.get(name, ABSENT) for name in self._input_types]

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import itertools
 import math
+import operator
 import struct
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ ABSENT: View = (0, 0, ()), 0, None  # an optional input that keeps its default
 _FORM = struct.Struct(f"ii{FI_MAX_RANK}q8xi20x")
 _FORM_BYTES = struct.Struct(f"{fi_tensor.data.offset}s8xi20x")
 _DATA_WORDS = slice(fi_tensor.data.offset // 8, None, ctypes.sizeof(fi_tensor) // 8)
+_form_of, _address_of = operator.itemgetter(0), operator.itemgetter(1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,19 +43,19 @@ def _unpacked(head: bytes, memory: int) -> Form:
     return element, memory, tuple(sizes[:rank])
 
 
-def point_at(tensors: Tensors, positions: Iterable[int], addresses: list[int]) -> None:
-    if not addresses:
-        return  # an empty view cannot be cast
-    data = memoryview(tensors).cast("B").cast("Q")[_DATA_WORDS]
-    for position, address in zip(positions, addresses, strict=True):
-        data[position] = address
+def point_at(tensors: Tensors, positions: Sequence[int], addresses: list[int]) -> None:
+    if len(addresses) == 1:
+        tensors[positions[0]].data = addresses[0]
+    elif addresses:  # an empty view cannot be cast
+        data = memoryview(tensors).cast("B").cast("Q")[_DATA_WORDS]
+        for position, address in zip(positions, addresses, strict=True):
+            data[position] = address
 
 
 def tensors_of(views: Sequence[View]) -> Tensors:
-    packed = b"".join([_packed(view[0]) for view in views])
-    tensors = (fi_tensor * len(views)).from_buffer_copy(packed)
-    point_at(tensors, range(len(views)), [view[1] for view in views])
-    return tensors
+    words = array("Q", b"".join(map(_packed, map(_form_of, views))))
+    words[_DATA_WORDS] = array("Q", map(_address_of, views))
+    return (fi_tensor * len(views)).from_buffer_copy(words)
 
 
 def forms_of(tensors: Tensors) -> list[Form]:

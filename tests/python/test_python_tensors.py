@@ -69,6 +69,35 @@ def test_torch_tensors_whose_values_are_put_off(torch, place):
         torch.testing.assert_close(session.run(None, {"x": lazy})[0], -lazy.clone())
 
 
+@on_each_device
+def test_one_odd_tensor_among_many(torch, place):
+    names, x = "abcdefgh", torch.tensor(X, device=place)
+    session, feed = session_of("Sum", place, names=names), dict.fromkeys(names, x)
+    zeros = torch._efficientzerotensor((3, 4), device=place)
+    for odd in x, x.T.contiguous().T, x._neg_view(), x[1:], zeros[:2], zeros[1:], X, X.tolist():
+        expected = 7 * x + torch.as_tensor(odd, device=place).clone()
+        torch.testing.assert_close(session.run(None, feed | {"h": odd})[0], expected)
+    with pytest.raises(fastinfer.Error, match='"c" is float16'):
+        session.run(None, feed | {"c": x.half()})
+    with pytest.raises(ValueError, match="on meta"):
+        session.run(None, feed | {"c": x.to("meta")})
+    for start in 0, 1:
+        freed = x.clone()[start:]
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(fastinfer.Error, match='"c" has no data'):
+            session.run(None, feed | {"c": freed})
+
+
+def test_torch_outputs_of_one_form_share_no_storage(torch):
+    model = Model()
+    x = model.input(X, "x")
+    model.output(*[model.node("Add", x, np.float32(n)) for n in range(8)])
+    session = fastinfer.InferenceSession(serialized(model), device="cpu")
+    outputs = session.run(None, {"x": torch.tensor(X)})
+    assert len({y.untyped_storage().data_ptr() for y in outputs}) == 8
+    assert_close(torch.stack(outputs).numpy(), np.stack([X + n for n in range(8)]))
+
+
 def test_torch_tensor_of_a_conjugate_is_refused(torch):
     with pytest.raises(TypeError, match=r"torch\.complex64"):
         session_of("Neg", "cpu").run(None, {"x": torch.tensor(X + 1j).conj()})
