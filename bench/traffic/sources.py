@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from torch import Tensor, nn
+from torch import nn
 
 from ..workloads import WORKLOADS, Workload
 from ..workloads.export import export
-from ..zoo.core import Adapter, Architecture, Input, Mask, Tokens
+from ..zoo.core import Adapter, Architecture, Input, Mask, Tokens, step_with_past
 
 
 def download(repository: str, file: str, folder: Path) -> None:
@@ -23,20 +23,9 @@ def download(repository: str, file: str, folder: Path) -> None:
 
 
 def export_smollm2(folder: Path) -> None:
-    """With the inputs and outputs that optimum gives a decoder."""
-
-    def step(
-        model: nn.Module, tokens: Tensor, mask: Tensor, positions: Tensor, *past: Tensor
-    ) -> tuple[Tensor, ...]:
-        cache = transformers.DynamicCache()
-        for layer in range(len(past) // 2):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        logits = model(tokens, mask, positions, cache).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
-
     def build() -> nn.Module:
         name, loader = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
-        return Adapter(loader.from_pretrained(name, dtype=torch.float32), step).eval()
+        return Adapter(loader.from_pretrained(name, dtype=torch.float32), step_with_past).eval()
 
     tokens, sizes = Tokens(("batch", "length")), {"batch": 2, "length": 5, "past": 7, "both": 12}
     inputs: list[Input] = [tokens, Mask(("batch", "both")), tokens]

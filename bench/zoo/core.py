@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from ..workloads.export import save_tensors
@@ -61,6 +62,17 @@ class Adapter(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.call(self.model, *inputs)
+
+
+def step_with_past(
+    model: nn.Module, tokens: Tensor, mask: Tensor, positions: Tensor, *past: Tensor
+) -> tuple[Tensor, ...]:
+    """For an Adapter: the inputs and outputs that optimum gives a decoder."""
+    cache = transformers.DynamicCache()
+    for layer in range(len(past) // 2):
+        cache.update(past[2 * layer], past[2 * layer + 1], layer)
+    logits = model(tokens, mask, positions, cache).logits
+    return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ Reader = Callable[
 
 def bind_states(options: _c.fi_options, state: Bindings | None) -> None:
     if isinstance(state, Mapping):
-        pairs = [(name.encode(), output.encode()) for name, output in state.items()]
+        pairs = [_c.fi_state_binding(*map(str.encode, names)) for names in state.items()]
         options.state_bindings = (_c.fi_state_binding * len(pairs))(*pairs)
         options.state_binding_count = len(pairs)
     elif state == "kv_cache":
@@ -99,7 +99,7 @@ class State:
         return self._positions[name]
 
     def _context_on(self, stream: Stream) -> Context:
-        """A context keeps its stream, so the values move to another if tensors come on a new one."""
+        """A context keeps its stream, so the values move if tensors come on another."""
         if stream[0] in (0, self._context.stream):
             return self._context
         context = Context(self._model, stream, self._seed)
