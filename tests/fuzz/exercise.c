@@ -6,10 +6,12 @@
 #include <sanitizer/common_interface_defs.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A valid model may loop for ever or fill any memory. It is stopped by refusing it more. */
 enum { MOST_BYTES = 6 << 20, MOST_BYTES_AT_ONCE = 1 << 20, MOST_INPUT_BYTES = 1 << 16 };
 enum { MOST_WORK = 1 << 17 }; /* operations and bytes, in a model that is run */
+enum { STEPS = 4 };           /* of one that holds state */
 
 static void *allocate_from_budget(void *spent, size_t size) {
     if (size > MOST_BYTES_AT_ONCE || (*(size_t *)spent += size) > MOST_BYTES) return NULL;
@@ -69,6 +71,33 @@ static bool is_small(const fi_report *report) {
     return work <= MOST_WORK;
 }
 
+static void copy_state(fi_context *context, int from, int to) {
+    fi_error error;
+    fi_tensor value = {0};
+    fi_get_state(context, from, &value, &error);
+    if (!succeeded(&error) || fi_tensor_bytes(&value) > MOST_INPUT_BYTES) return;
+    value.data = malloc(fi_tensor_bytes(&value));
+    fi_get_state(context, from, &value, &error);
+    if (succeeded(&error)) fi_set_state(context, to, &value, &error);
+    succeeded(&error);
+    free(value.data);
+}
+
+static void change_states(fi_context *context, uint32_t count, uint64_t *random) {
+    fi_error error = {FI_OK, ""};
+    int32_t rows[3];
+    for (int i = 0; i < COUNT(rows); i++) rows[i] = (int32_t)draw(random, 3);
+    int from = (int)draw(random, count);
+    switch (draw(random, 8)) {
+    case 0: fi_reset_state(context, &error); break;
+    case 1: fi_truncate_state(context, draw(random, 4), &error); break;
+    case 2: fi_reorder_state(context, rows, 1 + (int)draw(random, COUNT(rows)), &error); break;
+    case 3: copy_state(context, from, (int)draw(random, count)); break;
+    default: break;
+    }
+    succeeded(&error);
+}
+
 static void plan_and_run(fi_model *model, fi_context *context, uint64_t *random) {
     static const char *const architectures[] = {"sm_75", "sm_80", "sm_90"};
     int input_count = fi_input_count(model), output_count = fi_output_count(model);
@@ -78,14 +107,23 @@ static void plan_and_run(fi_model *model, fi_context *context, uint64_t *random)
         tensors[i] = made_up_input(model, i, varying_size, random);
     fi_error error;
     fi_report report;
-    fi_inspect(context, tensors, input_count, architectures[draw(random, COUNT(architectures))],
-               &report, &error);
-    if (succeeded(&error) && is_small(&report)) {
+    for (int step = 0; step < (fi_state_count(model) ? STEPS : 1); step++) {
+        fi_inspect(context, tensors, input_count, architectures[draw(random, COUNT(architectures))],
+                   &report, &error);
+        if (!succeeded(&error) || !is_small(&report)) break;
         fi_run(context, tensors, input_count, tensors + input_count, output_count, &error);
         succeeded(&error);
+        if (fi_state_count(model)) change_states(context, (uint32_t)fi_state_count(model), random);
     }
     for (int i = 0; i < input_count; i++) free(tensors[i].data);
     free(tensors);
+}
+
+static bool names_a_cache(const uint8_t *file, size_t size) {
+    static const char name[] = "present";
+    for (size_t at = 0; at + strlen(name) <= size; at++)
+        if (!memcmp(file + at, name, strlen(name))) return true;
+    return false;
 }
 
 void exercise(const uint8_t *file, size_t size) {
@@ -93,6 +131,7 @@ void exercise(const uint8_t *file, size_t size) {
     size_t spent = 0;
     fi_options options = {.device = FI_DEVICE_CPU,
                           .precision = (fi_precision)draw(&random, FI_PRECISION_BF16 + 1),
+                          .holds_kv_cache = names_a_cache(file, size) && draw(&random, 4),
                           .cache_dir = "",
                           .allocator = {allocate_from_budget, release, &spent}};
     fi_error error;

@@ -8,15 +8,18 @@ import numpy as np
 import onnx
 from cli.test_cli import npy_bytes
 from command_line import MATRIX, convolutions, counting_loop
+from contrib_models import Contrib
 from decoder.test_onnx_mini import full_model
 from environment import test_loading
 from gpu import test_attention
 from harness import Model, serialized
 from onnx import numpy_helper
-from operators import test_control
+from operators import test_contrib_attention, test_contrib_layers, test_control
 from operators.backend_suite import all_cases, inputs_of
 from random_graph import RandomGraph
 from runtime.test_engines import VERSION_1, Section, packed, product
+
+from runtime import test_state
 
 LARGEST_SEED, LARGEST_BAKED_INPUT = 4096, 256
 
@@ -65,12 +68,42 @@ def unusual_models():
         yield test_loading.with_sparse(tensor, as_constant=indices.ndim == 1)
 
 
+def contrib_models():
+    """Each has nodes of one kind of com.microsoft operator, with random options."""
+    for case in [*test_contrib_attention.NODES, *test_contrib_layers.NODES]:
+        for seed in range(2):
+            model = Contrib(seed)
+            case(model)
+            yield model.proto()
+
+
+def grouped_step():
+    """Its lengths follow from shapes, so that it can take any number of steps."""
+    model, cache = Contrib(), np.zeros((1, 1, 0, 8), np.float32)
+    x = model.input(model.noise(1, 1, 32), "x", [1, "new", 32])
+    pasts = [model.input(cache, f"past.{kind}", [1, 1, "past", 8]) for kind in (0, 1)]
+    past, new = (model.node("Shape", y, start=a, end=a + 1) for y, a in [(pasts[0], 2), (x, 1)])
+    total = model.node("Cast", model.node("Add", past, new), to=onnx.TensorProto.INT32)
+    inputs = x, None, None, *pasts, model.node("Sub", total, np.int32(1)), total
+    y, *caches = model.fused("GroupQueryAttention", *inputs, outputs=3, num_heads=2, kv_num_heads=1)
+    model.output(y, *(model.node("Identity", c, name=f"present.{i}") for i, c in enumerate(caches)))
+    return model
+
+
+def stateful_models():
+    """The fuzzer holds the KV cache of a file that names one."""
+    loops = test_state.running_sum(), test_state.running_sum(window=3)
+    yield from (loop.model for loop in loops)
+    yield from (serialized(model) for model in (test_state.merged_decoder(), grouped_step()))
+
+
 def models():
     yield from (node_test(case) for case in all_cases().values())
     yield from (loosened(model.proto()) for model in fusable_models())
     yield from (loosened(x) for x in vars(test_control).values() if isinstance(x, onnx.ModelProto))
     yield loosened(test_control.chain_of_functions(3, 2))
-    yield from (loosened(model) for model in unusual_models())
+    yield from (loosened(model) for model in [*unusual_models(), *contrib_models()])
+    yield from stateful_models()
 
 
 def engines():
@@ -87,6 +120,11 @@ def engines():
         *(Section(kind, name=b"dot") for kind in range(9, 12)),
         Section(12, data=struct.pack("<2q", 3, 16)),
     ]
+    for state in Section(15, name=b"past_key_values*", data=b"present*"), Section(16, 1):
+        yield packed([state, Section(1, data=test_state.running_sum().model)])
+    yield packed(
+        [Section(15, 0, b"state", b"stateN"), Section(1, data=test_state.recurrent().model)]
+    )
     yield from (packed([extra, *least]) for extra in extras)
     yield from (packed(extras + least), packed(extras), VERSION_1.read_bytes())
 

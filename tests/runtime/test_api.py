@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from harness import EMULATOR, Model, assert_close, stage
 from onnx import TensorProto
+from runtime.test_state import running_sum
 from scenario_models import bare_inputs, noise, two_branches
 
 
@@ -42,6 +43,10 @@ from scenario_models import bare_inputs, noise, two_branches
 )
 def test_scenario(gpu, play, scenario):
     play(gpu, scenario)
+
+
+def test_the_calls_on_state(gpu, play):
+    play(gpu, "held_state", running_sum().model)
 
 
 def test_steady_state_only_copies_and_replays(emulator, play):

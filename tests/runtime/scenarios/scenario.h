@@ -63,6 +63,6 @@ typedef struct scenario {
     { #name, name }
 
 extern const scenario TENSOR_SCENARIOS[], STREAM_SCENARIOS[], MEMORY_SCENARIOS[], SHAPE_SCENARIOS[],
-    CUSTOM_SCENARIOS[], OPTIONAL_SCENARIOS[];
+    CUSTOM_SCENARIOS[], OPTIONAL_SCENARIOS[], STATE_SCENARIOS[];
 
 #endif
