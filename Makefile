@@ -4,10 +4,12 @@
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
 # make test-zoo, test-published, test-optimum, test-optimized  models from other libraries; they need PyTorch
+# make test-loops  the chat and Whisper examples, on published weights
 # make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make bench-serving  measure new shapes, threads and memory, as in a server; needs a GPU
+# make bench-decode  time token loops beside a bound and PyTorch; needs a GPU and nvcc
 # make bench-python  time what the Python package adds to a call; needs a GPU
 # make lint      every static check; `make format` mends the layout
 # make fixtures  export the bundled models again
@@ -41,7 +43,7 @@ PUBLISH = mv -f $(DRAFT) $@
 PUBLISH_IF_CHANGED = if cmp -s $(DRAFT) $@; then rm $(DRAFT); else $(PUBLISH); fi
 
 .PHONY: all run test test-gpu test-zoo test-published test-install test-ray memcheck bench \
-	bench-serving bench-python fixtures operator-page lint format clean always
+	bench-serving bench-decode bench-python fixtures operator-page lint format clean always
 .SUFFIXES:
 
 all: build/fastinfer
@@ -165,6 +167,12 @@ build/serving: bench/serving.c build/library.o
 bench-serving: build/serving build/fastinfer build/idle/libcuda.so.1 \
 		python/fastinfer/libfastinfer.so $(call python_tools,bench)
 	$(PYTHON) -m bench.serving $(BENCH_ARGS)
+
+build/decode-bound: bench/decode/bound.cu | build/
+	nvcc -O3 -arch=native $< -o $(DRAFT) && $(PUBLISH)
+
+bench-decode: build/idle/libcuda.so.1 python/fastinfer/libfastinfer.so $(call python_tools,bench)
+	$(PYTHON) -m bench.decode $(BENCH_ARGS)
 
 bench-python: python/fastinfer/libfastinfer.so $(call python_tools,bench)
 	PYTHONPATH=python $(PYTHON) -m bench.python_overhead $(BENCH_ARGS)

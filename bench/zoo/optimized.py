@@ -1,5 +1,6 @@
 """Writes published models into models/optimized/NAME/, as exported and as ONNX Runtime's tools
-rewrite them. `make test-optimized` installs those tools, and runs this."""
+rewrite them. `make test-optimized` installs those tools, and runs this.
+Arguments choose among them by name."""
 
 import os
 import subprocess
@@ -58,7 +59,8 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm_session": minilm_saved_by_a_session,
     "smollm": partial(export, ORTModelForCausalLM, SMOLLM),
     "smollm_genai": smollm_by_genai,
+    "distilgpt2": partial(export, ORTModelForCausalLM, "distilbert/distilgpt2"),
 }
 
 if __name__ == "__main__":
-    sys.exit(write_missing(FOLDER, WRITERS))
+    sys.exit(write_missing(FOLDER, {name: WRITERS[name] for name in sys.argv[1:] or WRITERS}))

@@ -1,10 +1,11 @@
 # optimum and onnxruntime-genai each get a folder, since they need different versions of transformers.
 
-.PHONY: test-optimum test-optimized
+.PHONY: test-optimum test-optimized test-loops
 
 build/optimum/optimum.txt: tests/models/optimum.txt
 build/genai/genai.txt: tests/models/genai.txt
-build/optimum/optimum.txt build/genai/genai.txt: | $(call python_tools,bench)
+build/audio/audio.txt: tests/models/audio.txt
+build/optimum/optimum.txt build/genai/genai.txt build/audio/audio.txt: | $(call python_tools,bench)
 	rm -rf $(@D)
 	$(PYTHON) -m pip install --no-deps --target $(@D) -r $< && cp $< $@
 
@@ -17,3 +18,10 @@ test-optimum: python/fastinfer/libfastinfer.so build/optimum/optimum.txt
 test-optimized: build/fastinfer build/optimum/optimum.txt build/genai/genai.txt
 	-PYTHONPATH=build/optimum $(PYTHON) -m bench.zoo.optimized
 	$(PYTHON) -m pytest tests/models/test_optimized.py $(PYTEST_ARGS)
+
+# The chat and the transcriber on real weights, and bench-decode at a tiny size. Needs espeak-ng.
+test-loops: python/fastinfer/libfastinfer.so build/idle/libcuda.so.1 build/optimum/optimum.txt \
+		build/genai/genai.txt build/audio/audio.txt
+	-PYTHONPATH=build/optimum $(PYTHON) -m bench.zoo.optimized smollm smollm_genai distilgpt2
+	PYTHONPATH=build/audio \
+	$(PYTHON) -m pytest tests/models/test_loops.py tests/models/test_decode_bench.py $(PYTEST_ARGS)
