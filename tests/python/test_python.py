@@ -17,8 +17,10 @@ import onnx
 import onnxruntime
 import pytest
 from command_line import MATRIX, loosely_declared, waiting_and_pinned, with_defaults
+from decoders import Decoder
 from fastinfer import _c, _elements, _tensors
 from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
+from held_state import fed_back_decoder
 from onnx import TensorProto, helper
 from pages import code_blocks, run_in_folder
 from sanitized_python import sanitized_python
@@ -479,3 +481,13 @@ def test_error_crosses_processes():
         on_cpu(b"not a model")
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (copy.status, str(copy)) == ("model", str(caught.value))
+
+
+def test_the_token_loop_in_the_docs(tmp_path):
+    decoder = Decoder()
+    (tmp_path / "model.onnx").write_bytes(decoder.bytes())
+    (block,) = code_blocks("state.md", "python")
+    tokens = run_in_folder([block.replace("state=", 'device="cpu", state=')], tmp_path)["tokens"]
+    feed = decoder.feed(np.ones((1, len(tokens))), len(tokens)) | {"input_ids": np.int64([tokens])}
+    [logits] = fed_back_decoder(decoder).run(None, feed)
+    assert tokens[3:] == list(logits[0, 2:-1].argmax(-1)) and len(tokens) == 23
