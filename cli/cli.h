@@ -35,9 +35,9 @@ typedef struct cli_flags {
     fi_names input_files, shapes, usual_shapes, smallest_shapes, largest_shapes;
     uint64_t seed;
 
-    bool kv_cache;
     fi_names states;
     int steps;
+    bool kv_cache;
 
     int device;
     bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;

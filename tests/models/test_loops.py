@@ -100,7 +100,7 @@ def test_whisper(place, speech):
     encoder, decoder = (onnxruntime.InferenceSession(folder / "onnx" / x) for x in transcribe.PARTS)
     samples = transcribe.soxr.resample(*transcribe.soundfile.read(speech), 16_000)
     extractor = transcribe.WhisperFeatureExtractor.from_pretrained(folder)
-    (heard,) = encoder.run(
+    heard, *_ = encoder.run(
         None, dict(extractor(samples, sampling_rate=16_000, return_tensors="np"))
     )
     tokenizer = AutoTokenizer.from_pretrained(folder)
