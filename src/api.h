@@ -291,7 +291,7 @@ const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
 int fi_state_count(const fi_model *model);
 const fi_tensor_info *fi_state_info(const fi_model *model, int index);
 /* The latest new shape that an input had before its engine was saved. Returns the rank, or
-   -1 if there is none. */
+   -1 if there is none. States are numbered after the optional inputs. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
 /* Every node of the file, in its order, except that each comes after those that it reads. Those of

@@ -28,8 +28,7 @@ static int64_t fi__immediate_bits(const int64_t *arguments) {
     return bits;
 }
 
-/* `bits` are those of a fi__number. */
-static fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role) {
+fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__IMMEDIATE;
     draft.role = role;
@@ -122,8 +121,7 @@ static fi__coordinates fi__look_through(fi__program *p, fi__value view,
     return source;
 }
 
-static fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
-                                           const fi__coordinates *place) {
+fi__coordinates fi__broadcast_place(fi__value input, fi__value user, const fi__coordinates *place) {
     fi__coordinates source = FI__ZERO;
     for (int axis = 0; axis < fi__rank(user); axis++)
         if (!fi__is_unit(input, axis) || fi__is_unit(user, axis)) source.at[axis] = place->at[axis];
@@ -242,6 +240,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
                            fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
+    case FI__UPDATE_SLICE: return fi__evaluate_update(p, value, place, condition);
     default:
         fi__fail(p->job, FI_ERROR_INTERNAL, "%s is read before it is stored",
                  fi__node_text(p->job, value));

@@ -159,6 +159,8 @@ FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
 /* Numbers with different roles are different arguments, so that layers in which they happen to be
    equal share a kernel with the rest. */
 FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role);
+/* `bits` are those of a fi__number. */
+FI__LIB fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role);
 /* With `by_lane`, each lane keeps a total of its own. */
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                            bool by_lane);
@@ -167,6 +169,9 @@ FI__LIB fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__co
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                        fi__expr value);
+/* Where `user`, at `place`, reads an input that broadcasts. */
+FI__LIB fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
+                                            const fi__coordinates *place);
 /* One element of `value`: loaded if it has a memref, and otherwise computed from its inputs. Where
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
@@ -177,5 +182,14 @@ FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__c
                                      fi__size size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
+
+/* ---- update_slice.c ---- */
+
+FI__LIB fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinates *place,
+                                     fi__expr condition);
+/* Stores the element of the update at `place` into `memref`, where the target lies. That may be
+   padded at the end of the axis, by no more than the update is long. */
+FI__LIB void fi__update_in_place(fi__program *p, const fi__memref *memref, fi__value node,
+                                 const fi__coordinates *place);
 
 #endif

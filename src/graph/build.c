@@ -353,6 +353,17 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__update_slice(fi__graph *g, fi__value target, fi__value update, fi__value starts,
+                           fi__update_rule rule) {
+    fi__check_same_type(g, target, update);
+    if (fi__is_empty(update)) return target;
+    fi__value inputs[] = {target, update, starts};
+    fi__node draft =
+        fi__draft(FI__UPDATE_SLICE, target->type, &target->shape, inputs, FI__UPDATE_INPUTS);
+    draft.as.update = rule;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices, fi__value updates) {
     fi__check_same_type(g, x, updates);
     if (x->type == FI_BOOL) op = op == FI__ADD ? FI__MAX : op == FI__MUL ? FI__MIN : op;

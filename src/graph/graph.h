@@ -239,6 +239,8 @@ FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, fi__size bef
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, fi__size size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
+FI__LIB fi__value fi__update_slice(fi__graph *g, fi__value target, fi__value update,
+                                   fi__value starts, fi__update_rule rule);
 FI__LIB fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices,
                               fi__value updates);
 /* The first `count` positions for each row. */

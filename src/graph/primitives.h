@@ -51,6 +51,8 @@ enum {
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the \
        end. Both have the result's rank, and sizes of 1 broadcast. */ \
     X(GATHER, axis, 0, 0, 0, gather, maps, 0) \
+    /* See fi__update_rule. */ \
+    X(UPDATE_SLICE, update, 0, 0, 0, update_slice, maps, 0) \
     /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
     /* [batch, M, K] by [batch, K, N]. */ \
@@ -109,6 +111,16 @@ typedef struct fi__view_rule {
     int64_t step[FI_MAX_RANK];
     int source[FI_MAX_RANK];
 } fi__view_rule;
+
+/* The target, with the update written over it along `axis`; on the other axes they are alike. The
+   starts are int64, broadcast, and are 1 long on `axis`. Where the update does not fit from its
+   start on, the result is arbitrary, so a graph checks them. */
+typedef struct fi__update_rule {
+    int axis;
+    int wraps; /* what passes the end goes on at the beginning, so only the start has to fit */
+} fi__update_rule;
+
+enum { FI__TARGET, FI__UPDATE, FI__STARTS, FI__UPDATE_INPUTS };
 
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
@@ -200,6 +212,7 @@ typedef union fi__primitive_rule {
     fi__pooling pooling;
     fi__view_rule view;
     fi__size formula, before[FI_MAX_RANK];
+    fi__update_rule update;
     fi__reduce_rule reduce;
     fi__scan_rule scan;
     fi__conv_rule conv;

@@ -79,8 +79,7 @@ void fi__join_in_place(fi__schedule *s) {
         fi__value node = s->graph->nodes.items[id];
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
-            bool extends_state = fi__state_in(s->script, s->placements[id].slot) >= 0;
-            if (!extends_state && fi__is_better_selected(node, is_free)) continue;
+            if (!s->placements[id].is_joined && fi__is_better_selected(node, is_free)) continue;
             fi__adopt_pieces(s, node);
         }
         s->placements[id].is_joined = true;

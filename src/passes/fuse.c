@@ -168,7 +168,7 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        if (placement->parent || placement->is_joined)
+        if (placement->parent || (placement->is_joined && node->primitive == FI__CONCAT))
             fi__need_memory(f, node, "it is written to its place in a concatenation");
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");

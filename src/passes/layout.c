@@ -30,7 +30,7 @@ static int fi__inherited_inner(const int *inners, fi__value node) {
         int inner = inners[input->id];
         /* Indices and broadcast operands are too small to have a say. */
         bool is_minor = node->primitive == FI__MAP ? fi__broadcasts(node, input)
-                                                   : node->primitive == FI__GATHER && i > 0;
+                                                   : node->primitive != FI__CONCAT && i > 0;
         if (!is_minor && inner != fi__rank(input) - 1 && !fi__is_unit(input, inner)) return inner;
     }
     return last;

@@ -38,7 +38,7 @@ typedef struct fi__placement {
     int slot;               /* the output slot that it lies in, or -1 */
     fi__value parent;       /* the concatenation that it lies in, or NULL */
     fi__size offset;        /* along the axis of `parent` */
-    bool is_joined;         /* a concatenation that its pieces fill in place */
+    bool is_joined;         /* a concatenation, or a state's update, that is filled in place */
     bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
 } fi__placement;
 
@@ -93,6 +93,14 @@ FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
 
 /* A model that holds state runs as a loop of short steps, and is planned for that. */
 static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
+
+static inline bool fi__updates_in_place(const fi__schedule *s, fi__value x) {
+    return x->primitive == FI__UPDATE_SLICE && s->placements[x->id].is_joined;
+}
+/* The part of a stored value that its group writes. */
+static inline fi__value fi__written_part(const fi__schedule *s, fi__value x) {
+    return fi__updates_in_place(s, x) ? x->inputs[FI__UPDATE] : x;
+}
 
 /* Whether a map repeats this input along some axis. */
 static inline bool fi__broadcasts(fi__value map, fi__value input) {

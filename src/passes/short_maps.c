@@ -7,9 +7,10 @@ enum { FI__MOST_GROUPS_PASSED = 8 };
 
 static bool fi__can_go_side_by_side(const fi__schedule *s, const fi__group *group) {
     FI__EACH (fi__value, each, group->stores) {
-        fi__value x = *each;
-        const fi__placement *placement = &s->placements[x->id];
-        if (x->is_weight || placement->is_joined || placement->inner != fi__rank(x) - 1 ||
+        fi__value x = fi__written_part(s, *each);
+        const fi__placement *placement = &s->placements[(*each)->id];
+        if ((*each)->is_weight || (placement->is_joined && x == *each) ||
+            placement->inner != fi__rank(x) - 1 ||
             !fi__surely_multiple(fi__count(x), fi__fixed(FI__SIDE_BY_SIDE_LANES)) ||
             fi__guess(fi__count(x)) > FI__MOST_IN_SHORT_MAP)
             return false;

@@ -1,5 +1,5 @@
 /* Where a segment's states lie. One that grows has room along its sequence axis, so a
-   concatenation that extends it is a store of the new rows alone. */
+   concatenation that extends it, or an update of a slice, is a store of the new rows alone. */
 #include "passes/passes.h"
 
 enum { FI__LEAST_CAPACITY = 512 };
@@ -12,6 +12,29 @@ static int64_t fi__capacity_for(fi__value x, int axis) {
     return capacity;
 }
 
+/* Whether `pad` only lengthens its input along `axis`, by `most` or less. */
+static bool fi__lengthens(fi__value pad, int axis, fi__size most) {
+    fi__value x = pad->inputs[0];
+    for (int i = 0; i < fi__rank(pad); i++)
+        if (!fi__surely_is(pad->as.before[i], 0) ||
+            (i != axis && !fi__surely_equal(fi__dim(pad, i), fi__dim(x, i))))
+            return false;
+    return fi__guard_at_most(fi__size_sub(fi__dim(pad, axis), fi__dim(x, axis)), most);
+}
+
+static bool fi__can_write_in_place(const fi__schedule *s, int state, fi__value next) {
+    fi__value input = s->state_inputs[state];
+    int axis = s->script->states[state].sequence;
+    if (next->primitive == FI__CONCAT) return next->as.axis == axis && next->inputs[0] == input;
+    /* An update overwrites what any other reader would need. */
+    if (next->primitive != FI__UPDATE_SLICE || !input || s->uses[input->id] > 1) return false;
+    fi__value target = next->inputs[FI__TARGET];
+    return target == input ||
+           (target->primitive == FI__PAD && target->inputs[0] == input &&
+            s->uses[target->id] == 1 && next->as.update.axis == axis &&
+            fi__lengthens(target, axis, fi__dim(next->inputs[FI__UPDATE], axis)));
+}
+
 static void fi__place_next_state(fi__schedule *s, int state, const fi__output *output) {
     fi__state_use *use = &s->states[state];
     fi__value next = output->value;
@@ -20,13 +43,11 @@ static void fi__place_next_state(fi__schedule *s, int state, const fi__output *o
     bool is_own = placement->slot == output->slot;
     if (fi__keeps_state(s->script, state, next)) return;
     use->next_capacity = fi__capacity_for(next, axis);
-    use->change = is_own && next->primitive == FI__CONCAT && next->as.axis == axis &&
-                          next->inputs[0] == s->state_inputs[state]
-                      ? FI__EXTENDED
-                      : FI__REPLACED;
+    use->change = is_own && fi__can_write_in_place(s, state, next) ? FI__EXTENDED : FI__REPLACED;
     if (use->change == FI__EXTENDED) {
         use->capacity = use->next_capacity;
         placement->slot = fi__state_slot(s->script, state);
+        placement->is_joined = true;
     } else if (is_own && use->next_capacity && fi__stands_alone(next)) {
         placement->slot = -1; /* its kernels write dense tensors */
     }

@@ -96,6 +96,23 @@ int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
     return index.integer < 0 ? index.integer + size : index.integer;
 }
 
+void fi__reference_update_slice(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value update = node->inputs[FI__UPDATE], starts = node->inputs[FI__STARTS];
+    int axis = node->as.update.axis;
+    int64_t count = fi__actual_count(update), room = fi__actual_dim(node, axis), at[FI_MAX_RANK];
+    (void)job;
+    memcpy(out, in[FI__TARGET], fi__actual_bytes(node));
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &update->shape)) {
+        int64_t start =
+            fi__read_number(FI_I64, in[FI__STARTS], fi__element_index(starts, p.at)).integer;
+        if (start < 0 || start >= room) continue;
+        memcpy(at, p.at, sizeof at);
+        at[axis] = (start + p.at[axis]) % room;
+        fi__copy_element(fi_type_size(node->type), out, fi__element_index(node, at), in[FI__UPDATE],
+                         p.index);
+    }
+}
+
 void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
     fi__value x = node->inputs[0], indices = node->inputs[1];
     int64_t count = fi__actual_count(node), size = fi__actual_dim(x, node->as.axis),

@@ -166,16 +166,21 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
 
 /* ---- Shapes ---- */
 
+static bool fi__has_saved_shape(const fi__script *script, int slot) {
+    return (slot >= 0 && slot < script->input_count) || fi__state_in(script, slot) >= 0;
+}
+
 void fi__note_shapes(fi_model *model, const fi_tensor *inputs) {
     fi__mutex_lock(&model->plans.lock);
-    for (int i = 0; i < fi_input_count(model); i++) model->latest_inputs[i] = inputs[i];
+    for (int i = 0; i < fi__input_slot_count(model->script); i++)
+        if (fi__has_saved_shape(model->script, i)) model->latest_inputs[i] = inputs[i];
     fi__mutex_unlock(&model->plans.lock);
 }
 
 static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->plans.lock);
-    for (int i = 0; i < fi_input_count(model); i++) {
+    for (int i = 0; i < fi__input_slot_count(model->script); i++) {
         fi_tensor *input = FI__COPY(job, &job->scratch, fi_tensor, &model->latest_inputs[i], 1);
         if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
@@ -202,7 +207,7 @@ static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *secti
 }
 
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
-    if (index < 0 || index >= fi_input_count(model)) return -1;
+    if (!fi__has_saved_shape(model->script, index)) return -1;
     index = model->script->input_ordinals[index];
     FI__EACH (fi__section, saved, model->saved_shapes) {
         size_t rank = saved->data.size / sizeof *shape;

@@ -87,7 +87,8 @@ static void fi__load_model(fi__job *job, void *data) {
     job->options = options; /* now with those of an engine */
     model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
-    model->latest_inputs = FI__KEEP(job, &model->memory, fi_tensor, model->script->input_count);
+    model->latest_inputs =
+        FI__KEEP(job, &model->memory, fi_tensor, fi__input_slot_count(model->script));
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
     const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");

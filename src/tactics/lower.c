@@ -49,7 +49,8 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         return;
     }
     int first = l->launches.count;
-    if (l->schedule->placements[last->id].is_joined) fi__lower_join(l, last);
+    if (last->primitive == FI__CONCAT && l->schedule->placements[last->id].is_joined)
+        fi__lower_join(l, last);
     else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
     fi__describe_launches(l, group, first);
     FI__EACH (fi__value, stored, group->stores) {

@@ -105,28 +105,49 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *su
     fi__end_map(l, &desc);
 }
 
+/* `place` is within the part of it that is written. */
+static void fi__write_value(fi__lowering *l, fi__program *p, fi__value value,
+                            const fi__coordinates *place) {
+    const fi__memref *memref = fi__destination(l, value);
+    if (fi__updates_in_place(l->schedule, value)) fi__update_in_place(p, memref, value, place);
+    else fi__store(p, memref, place, fi__evaluate(p, value, place, NULL));
+}
+
+static void fi__lower_update(fi__lowering *l, fi__value node) {
+    fi__coordinates place;
+    fi__kernel_desc desc =
+        fi__begin_map(l, &node->inputs[FI__UPDATE]->shape, fi__destination(l, node), -1, &place);
+    fi__write_value(l, desc.program, node, &place);
+    fi__end_map(l, &desc);
+}
+
 /* A thread takes one vector of each value, so that the loads for all are in flight together. Past
    the end of a shorter one it repeats the last, and stores nothing. */
 static void fi__lower_side_by_side(fi__lowering *l, const fi__group *group) {
     fi__kernel_desc desc = fi__plain_desc(l, "map", FI__SIDE_BY_SIDE_LANES, NULL);
     fi__program *p = desc.program;
     desc.skeleton = FI__MAP_SKELETON;
-    FI__EACH (fi__value, stored, group->stores)
-        desc.items = fi__size_max(desc.items, fi__size_over(fi__count(*stored), p->lanes));
+    FI__EACH (fi__value, stored, group->stores) {
+        fi__value written = fi__written_part(l->schedule, *stored);
+        desc.items = fi__size_max(desc.items, fi__size_over(fi__count(written), p->lanes));
+    }
     fi__index item = fi__counter(p, "item", desc.items, FI__BEFORE_ANCHOR, false);
     FI__EACH (fi__value, stored, group->stores) {
-        fi__walk walk = {(*stored)->shape, fi__rank(*stored) - 1, p->lanes, false};
-        fi__size items = fi__size_over(fi__count(*stored), p->lanes);
+        fi__value written = fi__written_part(l->schedule, *stored);
+        fi__walk walk = {written->shape, fi__rank(written) - 1, p->lanes, false};
+        fi__size items = fi__size_over(fi__count(written), p->lanes);
         p->is_wanted = fi__inside(p, item, items);
         fi__coordinates place =
             fi__walk_to(p, &walk, p->is_wanted ? fi__clamp_below(p, item, items) : item);
-        fi__store(p, fi__destination(l, *stored), &place, fi__evaluate(p, *stored, &place, NULL));
+        fi__write_value(l, p, *stored, &place);
     }
     fi__end_map(l, &desc);
 }
 
 void fi__lower_maps(fi__lowering *l, const fi__group *group) {
+    fi__value last = group->stores.items[0];
     if (group->mixes_shapes) fi__lower_side_by_side(l, group);
+    else if (fi__updates_in_place(l->schedule, last)) fi__lower_update(l, last);
     else fi__lower_map(l, group, NULL);
 }
 

@@ -167,8 +167,11 @@ static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
         if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback ||
             fi__is_in_shared(e))
             continue;
-        fi__count_operand(p->job, work, e->memref, spreads[e->id].count, e->form == FI__STORE)
-            ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
+        double count = spreads[e->id].count;
+        if (desc->skeleton == FI__MAP_SKELETON)
+            count = fmin(count, (double)desc->items.value * p->lanes);
+        fi__count_operand(p->job, work, e->memref, count, e->form == FI__STORE)->is_uncertain |=
+            spreads[e->operands[0]->id].follows_data;
     }
 }
 

@@ -1,5 +1,6 @@
 /* ONNX Runtime's GroupQueryAttention: one step of a decoder's attention, with its rotary embedding
    and its KV cache. The length of each row stays on the device. */
+#include "import/importer.h"
 #include "import/operators/normalization.h"
 #include "import/operators/rotary.h"
 #include "import/operators/sdpa.h"
@@ -70,6 +71,20 @@ static bool fi__borrows_cache(const fi__gqa_step *s) { return fi__guard_is(fi__d
 /* The cache then holds only the latest tokens, from its beginning. */
 static bool fi__cache_slides(const fi__onnx_call *call) {
     return fi__int_attribute(call, "sliding_window_cache", 0) != 0;
+}
+
+static bool fi__is_held(const fi__onnx_call *call, fi__value x) {
+    return x && x->primitive == FI__INPUT && fi__state_in(call->importer->script, x->as.slot) >= 0;
+}
+
+/* onnxruntime-genai names the width of a head too, so a state that has no value has none. */
+static void fi__widen_unset_past(fi__graph *g, const fi__onnx_call *call, const fi__gqa_step *s) {
+    for (int input = FI__GQA_PAST_KEYS; input <= FI__GQA_PAST_VALUES; input++) {
+        fi__value past = call->in[input];
+        if (past && fi__rank(past) == 4 && fi__guard_is(fi__dim(past, 3), 0) &&
+            fi__guard_is(fi__dim(past, 2), 0))
+            call->in[input] = fi__fixed_slice(g, s->k, 2, 0, 0);
+    }
 }
 
 static void fi__read_gqa_sizes(const fi__onnx_call *call, fi__gqa_step *s) {
@@ -152,6 +167,9 @@ static void fi__rotate_gqa_operands(fi__graph *g, const fi__onnx_call *call, fi_
 static void fi__update_whole_cache(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
     fi__kv_write write = {2, s->start, fi__guard_less(s->total, s->room) ? s->room : s->total,
                           FI__ZERO_TAIL};
+    /* As where ONNX Runtime has one buffer for the past and the present. */
+    if (s->start.by_row && fi__is_held(call, call->in[FI__GQA_PAST_KEYS]))
+        write.tail = FI__KEPT_TAIL;
     if (fi__borrows_cache(s)) write.start.common = s->room, write.start.by_row = NULL;
     fi__value *operands[] = {&s->k, &s->v};
     for (int i = 0; i < 2; i++) {
@@ -209,6 +227,7 @@ static fi__value fi__import_group_query_attention(fi__graph *g, const fi__onnx_c
     fi__gqa_step s = FI__ZERO;
     fi__require_gqa_inputs(call);
     fi__read_gqa_operands(g, call, &s);
+    fi__widen_unset_past(g, call, &s);
     fi__read_gqa_sizes(call, &s);
     fi__read_gqa_rows(g, call, &s);
     s.q = fi__normalize_heads(g, call, FI__GQA_QUERY_NORM, s.q);

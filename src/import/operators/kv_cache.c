@@ -32,28 +32,17 @@ static fi__value fi__write_at_common_start(fi__graph *g, fi__value past, fi__val
     return fi__pad_to(g, fi__concat(g, pieces, pieces[2] ? 3 : 2, axis), axis, write->length);
 }
 
-/* Each position picks its own source. That is one kernel, where a scatter needs a copy first. */
 static fi__value fi__write_by_row(fi__graph *g, fi__value past, fi__value fresh,
                                   const fi__kv_write *write) {
     int axis = write->axis;
-    fi__size count = fi__dim(fresh, axis), length = write->length;
-    fi_type type = fi__index_type(length);
-    /* As [batch, position], the shape of an attention mask, this fuses with the mask's sum. */
-    fi__value starts = fi__along(g, fi__cast(g, write->start.by_row, type), 0, 2);
-    fi__value token = fi__sub(g, fi__iota_along(g, type, length, 1, 2), starts);
-    if (write->tail == FI__RING_TAIL)
-        token = fi__with_size(g, FI__REM, fi__plus_size(g, token, length), length);
-    fi__value is_old = fi__is_below(g, token, 0);
-    if (write->tail == FI__ZERO_TAIL) fresh = fi__pad_to(g, fresh, axis, fi__size_plus(count, 1));
-    else
-        is_old = fi__binary(g, FI__OR, is_old,
-                            fi__unary(g, FI__NOT, fi__is_below_size(g, token, count)));
-    /* All layers share these two. One follows from the other, so one kernel stores both. */
-    fi__value source = fi__masked_fill(g, fi__with_size(g, FI__MIN, token, count), is_old, 0);
-    fi__shape spread = write->start.by_row->shape;
-    spread.dims[axis] = length;
-    return fi__where(g, fi__reshape(g, is_old, &spread), fi__pad_to(g, past, axis, length),
-                     fi__gather(g, fresh, fi__reshape(g, source, &spread), axis));
+    fi__value starts = write->start.by_row;
+    fi__update_rule rule = {axis, write->tail == FI__RING_TAIL};
+    fi__value cache =
+        fi__update_slice(g, fi__pad_to(g, past, axis, write->length), fresh, starts, rule);
+    if (write->tail != FI__ZERO_TAIL) return cache;
+    fi__value positions = fi__iota_along(g, FI_I64, write->length, axis, fi__rank(cache));
+    fi__value ends = fi__plus_size(g, starts, fi__dim(fresh, axis));
+    return fi__masked_fill(g, cache, fi__binary(g, FI__LESS_EQUAL, ends, positions), 0);
 }
 
 fi__value fi__append_to_cache(fi__graph *g, fi__value past, fi__value fresh,

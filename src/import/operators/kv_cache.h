@@ -24,7 +24,7 @@ FI__LIB fi__value fi__checked_starts(fi__graph *g, fi__value starts, fi__size co
 
 /* What follows the new tokens. */
 typedef enum fi__kv_tail {
-    FI__ZERO_TAIL, /* so that a NaN in unused room cannot reach a product */
+    FI__ZERO_TAIL,
     FI__KEPT_TAIL,
     FI__RING_TAIL /* kept too, and tokens that pass the end go on at the beginning */
 } fi__kv_tail;
