@@ -130,6 +130,8 @@ static void fi__put_quotient(fi__writer *w, fi__expr e) {
 static void fi__put_access(fi__writer *w, fi__expr e) {
     const char *type = fi__stored_type(e->type);
     bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->memref->buffer);
+    /* ptxas moves a load of constants to after the wait, and a prologue has no time for that. */
+    is_constant &= w->d->program != w->d->prologue || e->phase != FI__BEFORE_WAIT;
     if (is_store && w->d->store_op != FI__REPLACE)
         fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
     else

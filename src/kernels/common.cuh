@@ -209,7 +209,7 @@ constexpr bool ALONG_ROWS = true, ALONG_COLUMNS = false;
 
 // The threads of a block that share an item. Both of the block's sizes are powers of two.
 template <bool IS_ROW> struct Team {
-    const int member = IS_ROW ? threadIdx.x : threadIdx.y, size = IS_ROW ? blockDim.x : blockDim.y;
+    const int member = IS_ROW ? threadIdx.x : threadIdx.y, size;
 
     // Spare teams repeat the last item, since they must still reach the barriers.
     const bool is_real, speaks;
@@ -218,8 +218,8 @@ template <bool IS_ROW> struct Team {
     DEVICE Team(Index items)
         : Team(items, IS_ROW ? Index(blockIdx.x) * blockDim.y + threadIdx.y
                              : Index(blockIdx.x) * blockDim.x + threadIdx.x) {}
-    DEVICE Team(Index items, Index number)
-        : is_real(number < items), speaks(is_real && member == 0),
+    DEVICE Team(Index items, Index number, int size = IS_ROW ? blockDim.x : blockDim.y)
+        : size(size), is_real(number < items), speaks(is_real && member == 0),
           item(is_real ? number : items - 1) {}
 
     // Gives every member the total, summed in a fixed order so that results repeat bit for bit.

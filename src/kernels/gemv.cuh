@@ -5,8 +5,8 @@
 // take those registers as they are: that permutes the depth, but alike in both operands.
 //
 // Settings: Element, DEPTH, ROWS (the most that the left operand has), STEPS (loads from each row
-// that a lane has in flight), USES_MMA, and HAS_PROLOGUE with the LEFT_START and LEFT_STRIDE of its
-// result in shared memory.
+// that a lane has in flight), USES_MMA, OCCUPANCY, and HAS_PROLOGUE with the LEFT_START and
+// LEFT_STRIDE of its result in shared memory.
 #include "common.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -18,7 +18,8 @@ constexpr int OCTETS = OUTPUTS / 8; // a lane reads one row of each eight
 typedef uint4 Weights[STEPS][OCTETS];
 typedef float Partials[WARPS][ROWS][OUTPUTS];
 
-DEVICE int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
+// A block is a team for each row.
+DEVICE u32 thread_number() { return (ROWS > 1 ? threadIdx.y * (THREADS / ROWS) : 0) + threadIdx.x; }
 DEVICE int quad_number() { return thread_number() % 32 / 4; }
 
 DEVICE int first_vector(int round) {
@@ -40,14 +41,29 @@ DEVICE void load_weights(const Arguments &a, int tile, int round, Weights &weigh
     }
 }
 
+// What the block will read after the wait. Memory may be idle until then, as under attention.
+DEVICE void prefetch_weights(const Arguments &a) {
+    constexpr int LINE_BYTES = 128, ROW_LINES = (ROW_VECTORS * 16 + LINE_BYTES - 1) / LINE_BYTES;
+    constexpr int LOADED_LINES = ROUND_VECTORS * 16 / LINE_BYTES;
+#pragma unroll 1
+    for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
+#pragma unroll 1
+        for (u32 at = thread_number(); at < OUTPUTS * ROW_LINES; at += THREADS) {
+            const int output = tile * OUTPUTS + at / ROW_LINES, line = at % ROW_LINES;
+            if (output < a.outputs && (tile >= gridDim.x || line >= LOADED_LINES))
+                prefetch_to_l2(a.weight + output * a.weight_stride + line * LINE_BYTES);
+        }
+    }
+}
+
 DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
-    row = ROWS == 1 ? 0 : min(row, a.rows - 1);
 #if HAS_PROLOGUE
     const char *from = shared_memory() + LEFT_START + row * LEFT_STRIDE;
 #else
     const char *from = a.left + row * (DEPTH * sizeof(Element));
 #endif
-    return is_in_row(vector) ? ((const uint4 *)from)[vector] : uint4{};
+    const bool exists = row < (ROWS == 1 ? 1 : a.rows) && is_in_row(vector);
+    return exists ? ((const uint4 *)from)[vector] : uint4{};
 }
 
 #if USES_MMA
@@ -67,15 +83,19 @@ struct Sums {
 #endif
     }
 
-    DEVICE void add(const Arguments &a, const uint4 (&weights)[OCTETS], int vector) {
-        UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) {
-            const uint4 x = load_left(a, tile * 8 + quad_number(), vector);
-            UNROLL for (int pair = 0; pair < PAIRS; pair++) {
-                const uint4 low = weights[2 * pair];
-                const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
-                multiply(sums[pair][tile], low.x, high.x, low.y, high.y, x.x, x.y);
-                multiply(sums[pair][tile], low.z, high.z, low.w, high.w, x.z, x.w);
-            }
+    DEVICE void add_step(const uint4 (&weights)[OCTETS], int tile, uint4 x) {
+        UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+            const uint4 low = weights[2 * pair];
+            const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
+            multiply(sums[pair][tile], low.x, high.x, low.y, high.y, x.x, x.y);
+            multiply(sums[pair][tile], low.z, high.z, low.w, high.w, x.z, x.w);
+        }
+    }
+
+    DEVICE void add(const Arguments &a, const Weights &weights, int first) {
+        UNROLL for (int i = 0; i < STEPS * COLUMN_TILES; i++) {
+            const int step = i / COLUMN_TILES, tile = i % COLUMN_TILES;
+            add_step(weights[step], tile, load_left(a, tile * 8 + quad_number(), first + 4 * step));
         }
     }
 
@@ -97,14 +117,20 @@ struct Sums {
         Element at[VECTOR_ELEMENTS];
     };
 
-    DEVICE void add(const Arguments &a, const uint4 (&weights)[OCTETS], int vector) {
+    DEVICE void add_step(const uint4 (&weights)[OCTETS], int row, Vector x) {
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+            const Vector weight = reinterpret<Vector>(weights[octet]);
+            UNROLL for (int i = 0; i < VECTOR_ELEMENTS; i++) sums[row][octet] =
+                fmaf(widen(weight.at[i]), widen(x.at[i]), sums[row][octet]);
+        }
+    }
+
+    // A branch for each row keeps the compiler from loading all of them at once.
+    DEVICE void add(const Arguments &a, const Weights &weights, int first) {
         UNROLL for (int row = 0; row < ROWS; row++) {
-            const Vector x = reinterpret<Vector>(load_left(a, row, vector));
-            UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                const Vector weight = reinterpret<Vector>(weights[octet]);
-                UNROLL for (int i = 0; i < VECTOR_ELEMENTS; i++) sums[row][octet] =
-                    fmaf(widen(weight.at[i]), widen(x.at[i]), sums[row][octet]);
-            }
+            if (row && row >= a.rows) return;
+            UNROLL for (int step = 0; step < STEPS; step++) add_step(
+                weights[step], row, reinterpret<Vector>(load_left(a, row, first + 4 * step)));
         }
     }
 
@@ -142,7 +168,8 @@ DEVICE void add_partials(const Partials &partials, float (&total)[LANES]) {
 
 DEVICE void await_left(const Arguments &a) {
 #if HAS_PROLOGUE
-    prologue(a, Team<ALONG_ROWS>(a.rows, threadIdx.y), shared_memory() + LEFT_START);
+    prologue(a, Team<ALONG_ROWS>(a.rows, threadIdx.y, THREADS / ROWS),
+             shared_memory() + LEFT_START);
     __syncthreads();
 #else
     await_earlier_kernels();
@@ -152,10 +179,11 @@ DEVICE void await_left(const Arguments &a) {
 // Loads of the weight are always one round ahead: of the wait for the launch before, and of each
 // tile's epilogue. So memory stays busy through both.
 extern "C" __global__
-__launch_bounds__(THREADS) void gemv(const __grid_constant__ Arguments given) {
+__launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Arguments given) {
     admit_later_kernel();
     Weights weights;
     load_weights(given, blockIdx.x, 0, weights);
+    if (given.prefetches) prefetch_weights(given);
     const Arguments a = resolved(given);
     await_left(a);
     // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
@@ -166,8 +194,7 @@ __launch_bounds__(THREADS) void gemv(const __grid_constant__ Arguments given) {
         Sums sums;
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
-            UNROLL for (int step = 0; step < STEPS; step++)
-                sums.add(a, weights[step], first_vector(round) + 4 * step);
+            sums.add(a, weights, first_vector(round));
             const bool is_last = round == ROUNDS - 1;
             const int next = is_last ? tile + gridDim.x : tile;
             if (next < a.tiles) load_weights(a, next, is_last ? 0 : round + 1, weights);

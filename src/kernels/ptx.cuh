@@ -103,15 +103,19 @@ DEVICE float power_of_two(float x) {
     return x;
 }
 
-// 16 bytes of a weight that is read only once, or else zeros. They are not kept in L1, and the load
-// stays on its side of await_earlier_kernels.
+// 16 bytes of a weight that is read only once, or else zeros. They are not kept in L1. It is no
+// ld.nc, since ptxas moves those to after await_earlier_kernels.
 DEVICE uint4 load_streamed(const uint4 *from, bool exists) {
     uint4 v = {};
     asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
-                 "@exists ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 "@exists ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                  : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
                  : "l"(from), "r"(int(exists)));
     return v;
+}
+
+DEVICE void prefetch_to_l2(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 // sum += a * b on a 16x8 tile, 8 halves deep.

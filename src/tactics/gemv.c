@@ -6,11 +6,11 @@
 enum {
     FI__GEMV_LANES = 4,
     FI__QUAD_BYTES = 4 * FI__VECTOR_BYTES, /* of a row, in one step of a warp */
-    FI__MOST_GEMV_LOADS = 8,               /* that a thread has in flight */
+    FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
-    /* On a multiprocessor. That saturates memory, and leaves room for the next launch to start. */
-    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10,
-    FI__MOST_GEMV_THREADS = 512
+    FI__MOST_GEMV_REGISTERS = 128,
+    FI__REGISTER_FILE = 1 << 16,
+    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10 /* on a multiprocessor, which saturates memory */
 };
 
 typedef struct fi__gemv_variant {
@@ -25,6 +25,7 @@ typedef struct fi__gemv {
     bool uses_mma, has_prologue;
     int rows; /* the most that the kernel takes */
     int threads, steps;
+    int occupancy; /* the blocks whose registers must fit on a multiprocessor */
     int64_t row_bytes, rounds, tiles, blocks;
     int64_t left_start, left_stride, shared_bytes;
 } fi__gemv;
@@ -46,16 +47,45 @@ static int64_t fi__round_bytes(const fi__gemv *g) {
     return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
 }
 
-static void fi__divide_gemv(const fi__card *card, int64_t outputs, fi__gemv *g) {
-    const fi__gemv_variant *v = g->variant;
-    int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)v->warps * FI__QUAD_BYTES);
-    g->steps = (int)fi__even_share(steps, FI__MOST_GEMV_LOADS * 8 / v->outputs);
+/* A guess, for a thread that has so many steps in flight. */
+static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int steps) {
+    const int for_addresses = 32, most_left_vectors = 8;
+    int octets = g->variant->outputs / 8, weights = 4 * steps * octets, multiplying;
+    if (g->uses_mma) {
+        int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
+        /* A lone octet is paired with zeros. */
+        multiplying = 2 * tiles * FI__MAX(octets, 2) + 4 * FI__MIN(left, most_left_vectors) +
+                      (octets == 1 ? weights : 0);
+    } else {
+        /* A weight of 16 bits is held widened too. */
+        multiplying = g->rows * octets + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
+    }
+    int before =
+        g->has_prologue ? fi__prologue_registers(group, g->threads / g->rows, FI__GEMV_LANES) : 0;
+    return for_addresses + weights + FI__MAX(multiplying, before);
+}
+
+static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
+    const int most_threads = 1024; /* on a multiprocessor of any card */
+    int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)g->variant->warps * FI__QUAD_BYTES);
+    int most = FI__MOST_GEMV_LOADS * 8 / g->variant->outputs;
+    while (most > 1 && fi__gemv_registers(group, g, most) > FI__MOST_GEMV_REGISTERS) most--;
+    g->steps = (int)fi__even_share(steps, most);
     g->rounds = fi__ceil_div(steps, g->steps);
-    g->tiles = fi__ceil_div(outputs, v->outputs);
-    int64_t each = FI__MIN(fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)),
-                           FI__MOST_GEMV_THREADS / g->threads);
-    while (each > 1 && fi__shared_bytes_each(card, (int)each) < g->shared_bytes) each--;
-    g->blocks = fi__even_share(g->tiles, each * card->multiprocessors);
+    int registers = FI__MIN((int)fi__round_up(fi__gemv_registers(group, g, g->steps), 8),
+                            (int)FI__MOST_GEMV_REGISTERS);
+    g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
+}
+
+/* Where the next launch can start early, half of the card is left for it to load its own weight. */
+static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
+    int fitting = g->occupancy;
+    while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
+    int64_t room = fitting * card->multiprocessors / (card->features & FI__HAS_PDL ? 2 : 1);
+    int64_t enough =
+        fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)) * card->multiprocessors;
+    g->tiles = fi__ceil_div(outputs, g->variant->outputs);
+    g->blocks = fi__even_share(g->tiles, FI__MAX(FI__MIN(room, enough), 1));
 }
 
 static void fi__lay_out_gemv(fi__gemv *g) {
@@ -69,8 +99,9 @@ static void fi__lay_out_gemv(fi__gemv *g) {
     g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
 }
 
-static fi__gemv fi__gemv_of(const fi__lowering *l, fi__value anchor, const fi__gemv_variant *v,
-                            bool has_prologue) {
+static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
+                            const fi__gemv_variant *v, bool has_prologue) {
+    fi__value anchor = group->anchor;
     fi__gemv g = FI__ZERO;
     g.variant = v;
     g.has_prologue = has_prologue;
@@ -80,8 +111,21 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, fi__value anchor, const fi__g
     g.threads = 32 * v->warps;
     g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
     fi__lay_out_gemv(&g);
-    fi__divide_gemv(l->card, fi__pin(fi__dim(anchor, 2)), &g);
+    fi__divide_depth(group, &g);
+    fi__divide_outputs(l->card, fi__pin(fi__dim(anchor, 2)), &g);
     return g;
+}
+
+static double fi__gemv_weight_bytes(const fi__gemv *g) {
+    return (double)g->tiles * g->variant->outputs * (double)g->row_bytes;
+}
+
+/* Whether blocks that start early fetch the rest of the weight to L2. It must last there while the
+   launches before them stream theirs, which are likely to be of its size. */
+static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
+    const double share_of_cache = 0.4;
+    return card->features & FI__HAS_PDL && (g->rounds > 1 || g->tiles > g->blocks) &&
+           fi__gemv_weight_bytes(g) <= share_of_cache * card->cache_bytes;
 }
 
 /* ---- Building ---- */
@@ -125,7 +169,7 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
                            const fi__candidate *candidate) {
     fi__value anchor = group->anchor;
     const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
-    const fi__gemv g = fi__gemv_of(l, anchor, v, candidate->runs_prologue);
+    const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
     fi__memref weight = fi__plain_weight(l, anchor);
     fi__kernel_desc d = fi__begin_gemv(l, group);
     fi__set_type(&d, "Element", g.type);
@@ -134,12 +178,14 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__set(&d, "OUTPUTS", v->outputs);
     fi__set(&d, "WARPS", v->warps);
     fi__set(&d, "STEPS", g.steps);
+    fi__set(&d, "OCCUPANCY", g.occupancy);
     fi__set_macro(&d, "USES_MMA", g.uses_mma);
     fi__pass_pointer(&d, "weight", &weight);
     fi__pass_long(&d, "weight_stride", fi__in_bytes(weight.strides[2], g.type));
     fi__pass_int(&d, "rows", fi__dim(anchor, 1));
     fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
     fi__pass_fixed(&d, "tiles", g.tiles);
+    fi__pass_fixed(&d, "prefetches", fi__gemv_prefetches(l->card, &g));
     fi__pass_left(l, &d, group, &g);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
@@ -159,24 +205,32 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
     return g->has_prologue ? for_each_element * elements : 0;
 }
 
+/* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
+static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
+    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
+    double outputs = g->variant->outputs, row_bytes = (double)g->row_bytes;
+    double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
+    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
+    return fmax((outputs + left_rows) * row_bytes / bytes_per_cycle,
+                terms / scalar_terms_per_cycle);
+}
+
+/* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
+   the busiest multiprocessor. */
 static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
                                     const fi__gemv *g) {
-    const double share_of_peak = 0.93, bytes_per_cycle = 40 /* from L2 to a multiprocessor */;
-    const double round_cycles = 1000, tile_cycles = 150, scalar_terms_per_cycle = 32;
-    double tiles = ceil((double)g->tiles / (double)g->blocks),
-           neighbours = ceil((double)g->blocks / card->multiprocessors);
-    double rows = (double)fi__guess(fi__dim(group->anchor, 1)), row_bytes = (double)g->row_bytes;
-    double outputs = g->variant->outputs, rounds = tiles * (double)g->rounds;
-    /* The slowest of device memory, a block's chain of loads, and a multiprocessor's throughput. */
-    double memory = (double)g->tiles * outputs * row_bytes / (share_of_peak * card->memory_rate);
-    double chain =
-        (rounds - (card->features & FI__HAS_PDL ? 1 : 0)) * round_cycles + tiles * tile_cycles;
-    double loading = (outputs + (g->has_prologue ? 0 : rows)) * row_bytes / bytes_per_cycle;
-    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
-    double busy = neighbours * tiles * fmax(loading, terms / scalar_terms_per_cycle);
-    double slowest = fmax(memory, fmax(chain, busy) / card->cycles);
-    double tie_breaker = 0.01 * (chain + busy);
-    return fi__launch_microseconds(card) + slowest +
+    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
+    double round_cycles = fi__gemv_prefetches(card, g) ? 500 : 1000;
+    if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
+    double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
+           neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
+    double first = (double)(g->blocks * fi__round_bytes(g)),
+           rest = fi__gemv_weight_bytes(g) - first;
+    double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
+    double busy = neighbours * tiles * fi__gemv_tile_cycles(group, g),
+           tie_breaker = 0.01 * (chain + busy);
+    return fi__launch_microseconds(card) + first / rate +
+           fmax(rest / rate, fmax(chain, busy) / card->cycles) +
            (neighbours * fi__prologue_cycles(group, g) + tie_breaker) / card->cycles;
 }
 
@@ -202,8 +256,8 @@ void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choi
                                                 FI__GEMV_VARIANT(16, 8), FI__GEMV_VARIANT(16, 16),
                                                 FI__GEMV_VARIANT(32, 8)};
     if (!fi__suits_gemv(l, group->anchor)) return;
-    for (int i = 0; i < 2 * FI__COUNT(variants); i++) {
-        const fi__gemv g = fi__gemv_of(l, group->anchor, &variants[i / 2], i % 2);
+    for (int i = 0; i < 2 * FI__COUNT(variants); i += group->prologue ? 1 : 2) {
+        const fi__gemv g = fi__gemv_of(l, group, &variants[i / 2], i % 2);
         if (!fi__gemv_fits(l->card, group, &g)) continue;
         fi__candidate *candidate =
             fi__propose(l, choices, g.variant->names[g.has_prologue],

@@ -12,10 +12,15 @@ static int64_t fi__prologue_steps(const fi__group *group, int team, int lanes) {
 bool fi__suits_prologue(const fi__group *group, int team, int lanes) {
     const int most_nodes = 2 * FI__LARGEST_GROUP; /* that are spelled out, for all the steps */
     const fi__group *prologue = group->prologue;
-    if (!prologue) return false;
     int64_t steps = fi__prologue_steps(group, team, lanes);
     return steps * prologue->size <= most_nodes &&
            steps <= (prologue->anchor ? FI__MOST_REDUCED_STEPS : FI__MOST_PROLOGUE_STEPS);
+}
+
+/* A row that is reduced is held with its scale. A map can take its steps a few at a time. */
+int fi__prologue_registers(const fi__group *group, int team, int lanes) {
+    int steps = (int)FI__MIN(fi__prologue_steps(group, team, lanes), (int)FI__MOST_REDUCED_STEPS);
+    return steps * lanes * (group->prologue->anchor ? 2 : 1);
 }
 
 static fi__memref fi__shared_rows(fi__job *job, fi__value left, fi_type type, int64_t stride) {
@@ -48,7 +53,7 @@ void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, f
     fi__value left = group->anchor->inputs[0], reduce = group->prologue->anchor;
     const fi__shape *walked = reduce ? &reduce->inputs[0]->shape : &left->shape;
     fi__coordinates places[FI__MOST_PROLOGUE_STEPS], in_walked[FI__MOST_PROLOGUE_STEPS];
-    fi__expr is_inside[FI__MOST_PROLOGUE_STEPS], values[FI__MOST_PROLOGUE_STEPS];
+    fi__expr is_inside[FI__MOST_PROLOGUE_STEPS];
     const fi__held_steps held = {(int)fi__prologue_steps(group, team, p->lanes), in_walked,
                                  is_inside};
     for (int step = 0; step < held.count; step++) {
@@ -56,14 +61,12 @@ void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, f
         in_walked[step] = fi__reshape_place(p, &places[step], &left->shape, walked);
     }
     fi__total_held_steps(p, group->prologue, &held, false);
-    /* All loads come before any store, so that they are in flight together. */
-    for (int step = 0; step < held.count; step++)
-        values[step] = fi__evaluate(p, left, &places[step], is_inside[step]);
+    /* A spare team stores the last row again. A branch around each store would keep the compiler
+       from computing some steps while it loads others. */
     fi__memref rows = fi__shared_rows(p->job, left, type, stride);
-    fi__expr is_real = fi__named_value(p, "team.is_real", FI_BOOL, FI__BEFORE_ANCHOR, false);
     for (int step = 0; step < held.count; step++) {
-        p->is_wanted = fi__both(p, is_real, is_inside[step]);
-        fi__store(p, &rows, &places[step], values[step]);
+        p->is_wanted = is_inside[step];
+        fi__store(p, &rows, &places[step], fi__evaluate(p, left, &places[step], is_inside[step]));
     }
     desc->prologue = p;
     desc->program->origin = fi__join_origins(p->job, p->origin, desc->program->origin);

@@ -210,6 +210,8 @@ FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loo
 
 /* Whether teams of this size can each compute a row of the group's left operand. */
 FI__LIB bool fi__suits_prologue(const fi__group *group, int team, int lanes);
+/* A guess at those that a member needs. */
+FI__LIB int fi__prologue_registers(const fi__group *group, int team, int lanes);
 /* Gives the descriptor its prologue, which leaves rows of `type` that are `stride` apart. */
 FI__LIB void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, fi_type type,
                               int64_t stride);

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from few_rows import HOLDING, Layer, as_it_is, gate, rms_norm
 from harness import ROOT, Model
 from toolkit import toolkit_file
 
@@ -154,3 +155,18 @@ def test_attention(nvrtc, cpu, flags, architecture):
     fused = [launch for launch in launches if launch["tactic"].startswith("attention")]
     assert len(fused) == 2
     check_plan(nvrtc, fused, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
+def test_products_of_few_rows(nvrtc, cpu, architecture):
+    """Those with most in registers: a long norm, a long gate, and many rows in both units."""
+    for before, depth, rows, precision, tactic in [
+        (rms_norm, 8192, 1, "--fp16", "gemv.fused.16x8"),
+        (gate, 14336, 1, "--bf16", "gemv.fused.32x8"),
+        (as_it_is, 4096, 16, "--fp16", "gemv.32x8"),
+        (as_it_is, 4096, 16, "--noTF32", "gemv.8x8"),
+    ]:
+        model, flags = Layer(before, depth, 32, rows).model, (precision, f"--tactic={tactic}")
+        launches = cpu.inspect(model, HOLDING, *flags, architecture=architecture)
+        (launch,) = (launch for launch in launches if launch["tactic"] == tactic)
+        check_compiles(nvrtc, launch, architecture)

@@ -40,6 +40,8 @@ DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 DEVICE uint4 load_streamed(const uint4 *from, bool exists) { return exists ? *from : uint4{}; }
+// It reads, so that the sanitizer checks the address.
+DEVICE void prefetch_to_l2(const void *line) { (void)*(const volatile char *)line; }
 
 #define SHALLOW_MMA(Element, type)                                                                 \
     DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \

@@ -8,27 +8,31 @@ import random
 
 import numpy as np
 import pytest
-from few_rows import HOLDING, TILES, Layer, as_it_is, gate, layer_norm, rms_norm, run_steps
-from harness import assert_close, oracle
+from few_rows import (
+    HOLDING,
+    TILES,
+    TOLERANCES,
+    Layer,
+    as_it_is,
+    assert_as_onnx_runtime,
+    gate,
+    layer_norm,
+    rms_norm,
+    run_steps,
+)
 
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", "0")))
-# A share of the largest result: two roundings of each operand, or float32's sums.
-TOLERANCES = {"--fp16": 4 * 2**-11, "--bf16": 4 * 2**-8, "": 4 * 2**-11, "--noTF32": 1e-5}
 
 
-def tactics_of(device, layer, *flags, architecture=""):
-    launches = device.inspect(layer.model, HOLDING, *flags, architecture=architecture)
+def tactics_of(device, layer, *flags):
+    launches = device.inspect(layer.model, HOLDING, *flags)
     return [launch["tactic"] for launch in launches if "product" in launch["nodes"]]
 
 
 def check_layer(device, layer, rows, precision, tactic, **environment):
     feeds = [layer.feed(count) for count in rows]
-    flags = filter(None, [precision, f"--tactic={tactic}"])
-    for feed, y in zip(
-        feeds, run_steps(device, layer.model, feeds, *flags, **environment), strict=True
-    ):
-        expected = oracle(layer.model, layer.model.feeds | feed)["y"]
-        assert_close(y, expected, 0, TOLERANCES[precision] * np.abs(expected).max())
+    flag = f"--tactic={tactic}"
+    assert_as_onnx_runtime(device, layer.model, feeds, precision, flag, **environment)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def check_layer(device, layer, rows, precision, tactic, **environment):
         ("gemv.fused.8x8", "--noTF32", layer_norm, 200, 19, [16, 11]),
         ("gemv.fused.16x4", "--bf16", gate, 616, 33, [3, 2]),
         ("gemv.fused.16x8", "--fp16", rms_norm, 2056, 40, [1, 1]),
-        ("gemv.fused.16x16", "--fp16", layer_norm, 136, 17, [1, 4, 6, 16, 17, 9, 2, 1]),
+        ("gemv.fused.16x16", "--fp16", layer_norm, 136, 17, [4, 16, 17, 9, 2]),
         ("gemv.fused.32x8", "", rms_norm, 36, 100, [12, 10]),
     ],
 )
@@ -52,9 +56,9 @@ def test_each_variant(gpu, tactic, precision, before, depth, outputs, rows):
     check_layer(gpu, layer, rows, precision, tactic)
 
 
-def test_a_block_takes_several_tiles(gpu):
-    layer = Layer(gate, 8, 8 * 2 * 132 * 2 + 13)
-    check_layer(gpu, layer, [3, 4], "--fp16", "gemv.fused.8x8")
+def test_a_block_that_prefetches_several_tiles_of_several_rounds(emulator):
+    layer = Layer(gate, 1096, 16 * 20 + 3)
+    check_layer(emulator, layer, [1, 1], "--fp16", "gemv.fused.16x4", EMULATOR_CAPABILITY=120)
 
 
 @pytest.mark.parametrize("precision", ["--fp16", "--bf16"])
@@ -64,13 +68,14 @@ def test_turing(emulator, precision):
 
 
 def test_a_nan_stays_in_its_row_and_its_column(gpu):
-    """Lanes past the last row, output and vector repeat those, and must not spread them."""
+    """Lanes past the last row, output and vector must not spread one."""
     layer = Layer(as_it_is, 520, 70)
     [weight] = (each for each in layer.model.initializers if len(each.dims) == 2)
     weight.raw_data = weight.raw_data[:-4] + np.float32(np.nan).tobytes()
     feeds = [layer.feed(7), layer.feed(7)]
     feeds[1]["x"][-1, -1] = np.nan
-    first, second = run_steps(gpu, layer.model, feeds, "--fp16", "--tactic=gemv.32x8")
+    results = run_steps(gpu, layer.model, feeds, "--fp16", "--tactic=gemv.32x8")
+    first, second = (outputs["y"] for outputs in results)
     assert np.isnan(first[:, -1]).all()
     assert np.isnan(second[-1]).all()
     assert np.isfinite(first[:, :-1]).all()

@@ -4,10 +4,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import Arrays, Device, Model, serialized
+from harness import Arrays, Device, Model, assert_close, oracle, serialized
 
 HOLDING = "--state=count:next"
 TILES = ["8x8", "16x4", "16x8", "16x16", "32x8"]
+# By precision, a share of the largest result: the rounding of operands, or of float32's sums.
+TOLERANCES = {"--fp16": 4 * 2**-11, "--bf16": 4 * 2**-8, "": 4 * 2**-11, "--noTF32": 1e-5}
 
 
 def stepping() -> Model:
@@ -56,7 +58,7 @@ class Layer:
 
 
 def run_steps(device: Device, model: Model, feeds: list[Arrays], *flags: str, **environment):
-    """The output "y" of each. Each new shape is also planned anew, and the two plans compared."""
+    """The outputs of each. Each new shape is also planned anew, and the two plans compared."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "model.onnx").write_bytes(serialized(model))
@@ -69,4 +71,16 @@ def run_steps(device: Device, model: Model, feeds: list[Arrays], *flags: str, **
         command = device.program, "run", folder / "model.onnx", *flags
         process = device.execute(*command, FASTINFER_CHECK_PLANS=1, **environment)
         assert process.returncode == 0, device.log
-        return [np.load(folder / f"out/{step}/y.npy") for step in range(len(feeds))]
+        steps = (folder / f"out/{step}" for step in range(len(feeds)))
+        return [{path.stem: np.load(path) for path in step.iterdir()} for step in steps]
+
+
+def assert_as_onnx_runtime(
+    device: Device, model: Model, feeds: list[Arrays], precision: str, *flags: str, **environment
+) -> None:
+    results = run_steps(device, model, feeds, *filter(None, [precision]), *flags, **environment)
+    for feed, actual in zip(feeds, results, strict=True):
+        expected = oracle(model, model.feeds | feed)
+        del expected["next"]
+        for name, array in expected.items():
+            assert_close(actual[name], array, 0, TOLERANCES[precision] * np.abs(array).max(), name)
