@@ -106,6 +106,13 @@ def test_bench_repeats_one_step(idle, tmp_path, flags):
     assert (f"{KEYS}:1x2x40x16" in printed) == bool(flags)
 
 
+@pytest.mark.parametrize(("flags", "shape"), [([STEP], "1x2x40x16"), ([], "1x2x0x16")])
+def test_an_engine_keeps_the_length_of_its_cache(idle, tmp_path, flags, shape):
+    model, engine = written(tmp_path, Decoder().bytes()), tmp_path / "model.engine"
+    succeed(idle, model, "--kvCache", *flags, *BRIEFLY, f"--saveEngine={engine}")
+    assert f"{KEYS}:{shape}" in succeed(idle, engine, *BRIEFLY).stdout
+
+
 def test_a_profiled_step_does_not_copy_the_cache(idle, tmp_path):
     def copied_bytes(*flags):
         report = f"--exportLayerInfo={tmp_path}/launches.json"
