@@ -42,6 +42,9 @@
 
 static inline int64_t fi__ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t fi__round_up(int64_t a, int64_t b) { return fi__ceil_div(a, b) * b; }
+static inline int64_t fi__greatest_common_divisor(int64_t a, int64_t b) {
+    return b ? fi__greatest_common_divisor(b, a % b) : a;
+}
 
 typedef struct fi__block fi__block;
 

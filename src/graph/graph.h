@@ -155,6 +155,9 @@ static inline bool fi__stands_alone(fi__value x) { return fi__has_trait(x, FI__S
 static inline int fi__matrix_operands(fi__value x) {
     return fi__describe_primitive(x->primitive)->matrix_operands;
 }
+static inline bool fi__is_decoding(fi__value x) {
+    return x->primitive == FI__ATTENTION && x->as.attention.is_decoding;
+}
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
@@ -257,6 +260,7 @@ FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi
                            const fi__size *extents);
 /* `conv`, which is not transposed, with a mask for its filter, unless that is NULL. */
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
+/* Of the FI__MOST_ATTENTION_INPUTS, those after the last are NULL. */
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
                                 const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */

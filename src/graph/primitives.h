@@ -64,7 +64,7 @@ enum {
     X(CONV, conv, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x, fi__actual)) \
     /* See fi__attention_rule. Its masks go into an exponential. */ \
-    X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, by_tactic, \
+    X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, attention, \
       fi__multiply_adds(x, fi__actual)) \
     /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the \
        sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of \
@@ -180,19 +180,29 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
-enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
+enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 8 };
 
-/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
-   mask says so, plus the bias. The heads of a whole batch are numbered together.
+/* For each head, softmax(scores) times values. A score is scale * query . key, capped, or `fill`
+   where the mask says so, plus the bias. The heads of a whole batch are numbered together.
 
    Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
-   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
-   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
-   holds [heads / merged_heads, query, merged_heads, width]. */
+   them if they exist, are [matrices, query or 1, key or 1], and the inputs after those are
+   [matrices, query or 1, 1]. Head `h` reads matrix h / sharing % matrices of each input, and has
+   queries of its own. Whatever its shape, the result holds
+   [heads / merged_heads, query, merged_heads, width]. */
 typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
-    double scale, fill;  /* the scale is positive */
-    int bias, mask;      /* which input each is, or 0 */
+    double scale, fill; /* the scale is positive */
+    double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
+    /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
+       the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
+     */
+    int64_t weights_output;
+    int bias, mask; /* which input each is, or 0 */
+    /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
+       head's last end on may hold anything. */
+    int begins, ends;
+    int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
@@ -200,7 +210,13 @@ typedef struct fi__attention_rule {
        most `diagonal`. */
     int split;
     int ends_at_diagonal; /* every score beyond it is -infinity */
+    int is_decoding; /* it has few queries, and a kernel that reads operands of any stored type */
+    int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
+
+static inline bool fi__has_score_features(const fi__attention_rule *rule) {
+    return rule->cap > 0 || rule->begins || rule->ends || rule->sinks;
+}
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 

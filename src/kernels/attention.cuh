@@ -10,15 +10,13 @@
 // diagonal; MASKS_ARE_DENSE along the keys; FILLS_WHERE and FILLS_LAST as in
 // fi__attention_rule.
 #pragma once
-#include "common.cuh"
+#include "attention_scores.cuh"
 
 constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, KEYS = 4 * LANES;
 constexpr int ROWS = 2 * BLOCKS;                   // a thread's queries
 constexpr int VALUE_TILES = (VALUE_WIDTH + 7) / 8; // of 8 columns
-constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS;
-constexpr float LOG2_E = 1.44269504f;
-
-DEVICE float negative_infinity() { return __uint_as_float(0xff800000); }
+// Whether scores reach the softmax in the model's units, and not as bare products.
+constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS || HAS_CAP || HAS_SINKS;
 
 // ---- Shared memory ----
 
@@ -53,6 +51,11 @@ template <class Layout, int COUNT, bool DEALS_KEYS> struct Copier {
     DEVICE Copier(const char *matrix, u32 stride, int rows)
         : stride(stride), from(matrix + order(row) * stride + column * 16),
           rows_left(rows - order(row)) {}
+
+    // Leaves out the rows before `range`, and takes those after it for zeros.
+    DEVICE void keep_to(KeyRange range) {
+        from += i64(range.begin) * stride, rows_left = range.end - range.begin - order(row);
+    }
 
     DEVICE void copy_next(u32 to) {
         UNROLL for (int down = 0; down < COUNT; down += DOWN) {
@@ -150,8 +153,13 @@ DEVICE void mask_scores(Scores &scores, const Arguments &a, const BiasPart &bias
                               int(threadIdx.x % 4) * LANES;
         EACH_LANE (l) {
             float &score = scores.at(row, l), fill = a.fill;
+#if HAS_CAP
+            score = scaled<IS_HALF<Element>>(a, score) +
+                    (BIAS_ROWS ? bias.at(row, l, l > last_lane) : 0);
+#else
             score =
                 BIAS_ROWS ? fmaf(score, a.scale, bias.at(row, l, l > last_lane)) : score * a.scale;
+#endif
             if (BIAS_ROWS && !FILLS_LAST) fill += bias.at(row, l, l > last_lane);
             if (MASK_ROWS && (mask.at(row, l, l > last_lane) != 0) == FILLS_WHERE) score = fill;
         }
@@ -179,8 +187,7 @@ struct Softmax {
             EACH_LANE (l) peak = l ? fmaxf(peak, scores.at(row, l)) : peak;
             peak = across_row(peak, [](float x, float y) { return fmaxf(x, y); });
             peak = fmaxf(peak * before, peaks[row]);
-            // The first keys may all be masked, and later ones not.
-            const float shift = peak == negative_infinity() ? 0 : peak;
+            const float shift = shift_for(peak);
             decays[row] = power_of_two((peaks[row] - shift) * after);
             peaks[row] = peak;
             sums[row] *= decays[row];
@@ -188,6 +195,15 @@ struct Softmax {
                 float &score = scores.at(row, l);
                 sums[row] += score = power_of_two(fmaf(score, before, -shift) * after);
             }
+        }
+    }
+
+    // Each thread of a row counts a quarter of its sink.
+    template <class Sink> DEVICE void add_sinks(Sink sink_in) {
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            float sum = 4 * sums[row];
+            decays[row] = add_sink(sink_in(row), peaks[row], sum);
+            sums[row] = sum / 4;
         }
     }
 
@@ -227,10 +243,9 @@ DEVICE void store_results(char *to, i64 stride, int count) {
             ((const Unit *)(shared_memory() + i / UNITS * OutputRows::PITCH))[i % UNITS];
 }
 
-// Where a head's matrix of a tensor starts; see fi__pass_matrices.
-#define MATRIX(x)                                                                                  \
-    (a.x + divide(head, a.x##_by0) * a.x##_step0 + divide(head, a.x##_by1) * a.x##_step1 +         \
-     divide(head, a.x##_by2) * a.x##_step2)
+DEVICE KeyRange exchanged(KeyRange range, int distance) {
+    return {__shfl_xor_sync(~0u, range.begin, distance), __shfl_xor_sync(~0u, range.end, distance)};
+}
 
 // A block's queries, with the keys and masks of their head.
 template <class KeyLayout, class ValueLayout> struct Block {
@@ -238,14 +253,59 @@ template <class KeyLayout, class ValueLayout> struct Block {
     const int head = divide(blockIdx.x, a.by_tiles);
     // The last queries may have the most keys to attend to, so they start first.
     const int first_query = ((head + 1) * a.tiles - 1 - blockIdx.x) * QUERIES;
-    const int end = (BIAS_IS_SPLIT || MASK_IS_SPLIT) && a.ends_at_diagonal
-                        ? min(max(first_query + QUERIES + a.diagonal, 1), a.keys)
-                        : a.keys;
+    // Steps count from key `begin`, and go on to `end`.
+    int begin = 0;
+    int end = (BIAS_IS_SPLIT || MASK_IS_SPLIT) && a.ends_at_diagonal
+                  ? min(max(first_query + QUERIES + a.diagonal, 1), a.keys)
+                  : a.keys;
     const int warp_row = threadIdx.x / 32 * 16 * BLOCKS;
     Copier<KeyLayout, KEYS, true> keys{MATRIX(key), u32(a.key_stride), a.keys};
     Copier<ValueLayout, KEYS, true> values{MATRIX(value), u32(a.value_stride), a.keys};
     BiasPart bias{MATRIX(bias), a.bias_stride, a.bias_key_stride, a.bias_is_aligned != 0};
     MaskPart mask{MATRIX(mask), a.mask_stride, a.mask_key_stride, a.mask_is_aligned != 0};
+
+    KeyRange ranges[HAS_RANGES ? ROWS : 1] = {}; // of this thread's rows
+    KeyRange common = {};                        // to the block's queries
+
+    DEVICE RowInputs inputs_of(int row) const {
+        return {a, head, min(first_query + warp_row + query_in_warp(row), a.queries - 1)};
+    }
+
+    // Narrows the steps to the keys that some query sees. Each warp works that out for itself.
+    DEVICE void find_ranges() {
+        if constexpr (HAS_RANGES) {
+            KeyRange any = {a.keys, 0};
+            common = {0, a.keys};
+            const auto join = [&](KeyRange wide, KeyRange narrow) {
+                any = {min(any.begin, wide.begin), max(any.end, wide.end)};
+                common = {max(common.begin, narrow.begin), min(common.end, narrow.end)};
+            };
+            UNROLL for (int first = 0; first < QUERIES; first += 32) {
+                const int query = min(first_query + first + int(threadIdx.x % 32), a.queries - 1);
+                const KeyRange range = RowInputs(a, head, query).key_range();
+                join(range, range);
+            }
+            UNROLL for (int distance = 1; distance < 32; distance *= 2)
+                join(exchanged(any, distance), exchanged(common, distance));
+            // The shuffles tell the compiler that a warp agrees.
+            keep_to({__shfl_sync(~0u, min(any.begin, a.keys - 1) / KEYS * KEYS, 0),
+                     __shfl_sync(~0u, any.end, 0)});
+            UNROLL for (int row = 0; row < ROWS; row++) ranges[row] = inputs_of(row).key_range();
+        }
+    }
+
+    // One step is taken even if the range is empty.
+    DEVICE void keep_to(KeyRange range) {
+        keys.keep_to(range), values.keep_to(range);
+        begin = range.begin, end = max(min(end, range.end) - begin, 1);
+    }
+
+    DEVICE void hide_beyond_ranges(Scores &scores, int first_key) const {
+        if (first_key >= common.begin && first_key + KEYS <= common.end) return;
+        const int key = first_key + threadIdx.x % 4 * LANES;
+        UNROLL for (int i = 0; i < ROWS * LANES; i++) if (!ranges[i / LANES].holds(key + i % LANES))
+            scores.at(i / LANES, i % LANES) = negative_infinity();
+    }
 
     DEVICE void copy_queries(u32 to) const {
         Copier<KeyLayout, QUERIES, false>(MATRIX(query) + first_query * a.query_stride,
@@ -260,23 +320,31 @@ template <class KeyLayout, class ValueLayout> struct Block {
     }
 
     DEVICE void load_masks(int first) {
+        if constexpr (HAS_RANGES) first += begin;
         bias.load(a, first_query + warp_row, first);
         mask.load(a, first_query + warp_row, first);
     }
 
     // Also hides the keys past the last, or else loads the next step's masks.
     DEVICE void apply_masks(Scores &scores, int first) {
-        if constexpr (IS_MASKED) mask_scores(scores, a, bias, mask, first_query + warp_row, first);
+        if constexpr (IS_MASKED)
+            mask_scores(scores, a, bias, mask, first_query + warp_row,
+                        HAS_RANGES ? begin + first : first);
+        if constexpr (HAS_RANGES) hide_beyond_ranges(scores, begin + first);
         if (end - first > KEYS) {
             load_masks(first + KEYS);
-        } else if (a.keys - first < KEYS) {
+        } else if (!HAS_RANGES && a.keys - first < KEYS) {
             const int real = a.keys - first - threadIdx.x % 4 * LANES;
             UNROLL for (int i = 0; i < ROWS * LANES; i++) if (i % LANES >= real)
                 scores.at(i / LANES, i % LANES) = negative_infinity();
         }
     }
 
-    DEVICE void store(Totals &totals, const Softmax &softmax) const {
+    DEVICE void store(Totals &totals, Softmax &softmax) const {
+        if constexpr (HAS_SINKS) {
+            softmax.add_sinks([&](int row) { return inputs_of(row).sink(); });
+            softmax.rescale(totals);
+        }
         __syncthreads();
         stage_results<Output>(a, totals, softmax, shared_memory() + warp_row * OutputRows::PITCH);
         __syncthreads();

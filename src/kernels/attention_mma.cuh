@@ -157,6 +157,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void attention_mma(const __grid_constant__
 
     await_earlier_kernels();
     block.copy_queries(shared);
+    block.find_ranges();
     commit_copies();
     copy_keys(0);
     block.load_masks(0);

@@ -83,6 +83,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void attention_wgmma(const __grid_constant
 
     await_earlier_kernels();
     block.copy_queries(shared);
+    block.find_ranges();
 #pragma unroll 1
     for (int step = 0; step < STAGES_AHEAD; step++) copy_keys(step);
     block.load_masks(0);

@@ -45,6 +45,24 @@ DEVICE void await_earlier_kernels() {
     admit_later_kernel();
 }
 
+// Has an address in device memory computed by here, and not where it is first used.
+template <class T> DEVICE T *settled(T *pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// Whether the caller is the last of `count` to arrive at a counter that starts at 0. If so, it sees
+// all that the others wrote before they arrived, and the counter is 0 again.
+DEVICE bool arrives_last(u32 *counter, u32 count) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
+    return earlier == count - 1;
+}
+
 // Rounds both to nearest even; `low` goes in the low half.
 DEVICE u32 pack_pair(f16, float low, float high) {
     u32 pair;

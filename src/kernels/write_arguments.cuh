@@ -1,8 +1,10 @@
-// Copies its own arguments to the table from which later kernels take theirs.
+// Copies its own arguments to the table from which later kernels take theirs, and zeroes the
+// counters at which their blocks meet.
 #include "common.cuh"
 
 extern "C" __global__
 __launch_bounds__(256) void write_arguments(const __grid_constant__ Arguments a) {
     await_earlier_kernels();
     for (int i = threadIdx.x; i < a.count; i += blockDim.x) ((i64 *)a.table)[i] = a.entries[i];
+    for (int i = threadIdx.x; i < a.counter_count; i += blockDim.x) ((u32 *)a.counters)[i] = 0;
 }

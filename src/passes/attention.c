@@ -1,55 +1,14 @@
 /* Finds matmul, softmax, matmul for the flash attention kernels, by walking back from the second
    product. What is as large as the scores must have no user outside that path: it is not stored. */
-#include "passes/rewrite.h"
+#include "passes/attention.h"
 
 #include <float.h>
 #include <math.h>
 
 enum {
     FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
-    FI__LONGEST_WALK = 12  /* keeps the pass linear */
+    FI__MOST_DECODED_QUERIES = 8
 };
-
-/* A bias or a mask, and the shape that the scores had when they met it. */
-typedef struct fi__score_mask {
-    fi__value value;
-    fi__shape scores;
-} fi__score_mask;
-
-typedef struct fi__attention_match {
-    fi__rewriter *r;
-    fi__graph *g;
-    const fi__origin *origin; /* of all that is absorbed */
-    fi__attention_rule rule;
-    fi__value inputs[FI__MOST_ATTENTION_INPUTS];
-    fi__size heads, queries, keys;
-    fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
-    fi__score_mask bias, mask;
-    fi__value row_scaling; /* of the bare scores, which moves to the queries */
-} fi__attention_match;
-
-static int64_t fi__greatest_common_divisor(int64_t a, int64_t b) {
-    return b ? fi__greatest_common_divisor(b, a % b) : a;
-}
-
-/* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
-static fi__size fi__common_divisor(fi__size a, fi__size b) {
-    int64_t in_a = fi__known_divisor(a), in_b = fi__known_divisor(b);
-    int64_t in_both = fi__greatest_common_divisor(in_a, in_b);
-    a = fi__size_over(a, in_a), b = fi__size_over(b, in_b);
-    if (fi__surely_multiple(a, b)) return fi__size_times(b, in_both);
-    return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
-}
-
-/* Whether `x` has no more users than the `uses` that the match accounts for. */
-static bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
-    m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
-    return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
-}
-
-static bool fi__is_float_cast(fi__value x) {
-    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
-}
 
 /* If `x` is a tensor times a positive number, that tensor. */
 static fi__value fi__match_scaling(fi__value x, double *factor) {
@@ -65,72 +24,32 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
     return NULL;
 }
 
-/* ---- The softmax ---- */
+/* ---- Values that are zeroed past a count, so that unused room may hold anything ---- */
 
-/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
-static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
-         x = x->inputs[0])
-        *uses = 1;
-    return x;
+/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
+static fi__value fi__match_counted_values(const fi__attention_match *m) {
+    fi__value where = m->values->primitive == FI__RESHAPE ? m->values->inputs[0] : m->values;
+    if (!fi__is_map(where, FI__WHERE) || fi__rank(where) != 4 ||
+        !fi__is_filled_with(where->inputs[2], 0) || fi__broadcasts(where, where->inputs[1]) ||
+        !fi__surely_equal(fi__dim(where, 3), fi__dim(m->values, 2)))
+        return NULL;
+    fi__value rows = where->inputs[0];
+    if (rows->primitive != FI__RESHAPE || fi__rank(rows->inputs[0]) != 4) return NULL;
+    fi__size one = fi__fixed(1);
+    fi__shape down = {4, {fi__dim(rows, 0), one, m->keys, one}};
+    fi__shape across = {4, {fi__dim(rows, 0), one, one, m->keys}};
+    bool matches = fi__surely_same_shape(&rows->shape, &down) &&
+                   fi__surely_same_shape(&rows->inputs[0]->shape, &across);
+    return matches ? rows->inputs[0] : NULL;
 }
 
-/* Whether `x` is Where(IsNaN(p), 0, p). */
-static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
-    if (!fi__is_map(x, FI__WHERE) || !fi__is_filled_with(x->inputs[1], 0) ||
-        !fi__is_map(x->inputs[0], FI__NOT))
-        return false;
-    fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
-    return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
-           is_number->inputs[1] == p && !fi__broadcasts(x, p) && fi__absorb(m, x, 1) &&
-           fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
-}
-
-/* Whether `statistic` is `op` over the keys of `x`, perhaps computed in a wider type. */
-static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
-                                    fi__value x) {
-    int uses = 1, last = fi__rank(x) - 1;
-    if (!fi__surely_equal(fi__dim(x, last), m->keys) || !fi__is_unit(statistic, last)) return false;
-    fi__shape rows = x->shape;
-    rows.dims[last] = fi__fixed(1);
-    fi__value reduce = fi__skip_conversions(m, statistic, &uses);
-    return fi__surely_same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
-           reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
-           fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
-           fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
-}
-
-/* If `x` is exponentials divided by their sum, those. */
-static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
-    if (fi__is_map(x, FI__DIV) && fi__is_map(x->inputs[0], FI__EXP))
-        return fi__match_row_statistic(m, x->inputs[1], FI__ADD, x->inputs[0]) ? x->inputs[0]
-                                                                               : NULL;
-    if (!fi__is_map(x, FI__MUL)) return NULL;
-    int side = fi__is_map(x->inputs[1], FI__EXP);
-    fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
-    bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
-                   fi__is_filled_with(inverse->inputs[0], 1) && !fi__broadcasts(x, weights) &&
-                   fi__absorb(m, inverse, 1) &&
-                   fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
-    return matches ? weights : NULL;
-}
-
-/* The scores, if `x` is their softmax. `uses` is how often that reads them. */
-static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
-    *uses = 1;
-    x = fi__skip_conversions(m, x, uses);
-    if (fi__match_nan_guard(m, x)) {
-        m->rule.zeroes_nan_rows = true;
-        *uses = 3;
-        x = fi__skip_conversions(m, x->inputs[2], uses);
-    }
-    fi__value weights = fi__match_normalization(m, x);
-    if (!weights || !fi__absorb(m, x, *uses) || !fi__absorb(m, weights, 2)) return NULL;
-    x = weights->inputs[0];
-    bool is_shifted = fi__is_map(x, FI__SUB) && fi__absorb(m, x, 1) &&
-                      fi__match_row_statistic(m, x->inputs[1], FI__MAX, x->inputs[0]);
-    *uses = 1 + is_shifted;
-    return is_shifted ? x->inputs[0] : x;
+/* The same comparison ends the keys of `scores`, so the kernel does not read those values. */
+static void fi__unzero_values(fi__attention_match *m, const fi__shape *scores) {
+    fi__value where = fi__view_base(m->values);
+    if (!fi__surely_equal(fi__dim(where, 0), scores->dims[0])) return;
+    fi__absorb(m, where, 1);
+    m->values = fi__reshape(m->g, where->inputs[1], &m->values->shape);
+    m->counted = NULL;
 }
 
 /* ---- From the softmax back to the first product ---- */
@@ -149,7 +68,7 @@ static bool fi__may_carry_scores(fi__value x, int input) {
     if (!fi__reads_in_step(x, x->inputs[input])) return false;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           (fi__is_map(x, FI__SUB) && !input) ||
+           fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) ||
            fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
 }
 
@@ -162,6 +81,7 @@ static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses,
         for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
             fi__value product =
                 fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            m->is_capped |= product && fi__is_map(x, FI__TANH);
             if (product) return product;
         }
     }
@@ -181,9 +101,54 @@ static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__val
     mask->scores = *scores;
 }
 
+/* Bounds cost a launch, so they are taken only where they keep keys from being read that a
+   diagonal would not. The forms with caps and sinks have no cheaper mask to lose. */
+static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ranges *ranges) {
+    if (!ranges->begins && !ranges->ends) return false;
+    return ranges->holds_sought || m->is_capped || m->sinks.value ||
+           (m->is_step && (ranges->begins || !ranges->ends->is_constant));
+}
+
+/* Of a mask that makes scores -infinity. If it bounds the keys, it becomes the rest, which is true
+   where a key is seen, or NULL. */
+static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
+                            const fi__shape *scores) {
+    bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
+    if (!may_gain || (m->mask.value && m->rule.fill != -INFINITY) ||
+        !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
+        return false;
+    fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
+    if (!fi__are_worth_taking(m, &ranges)) return false;
+    if (ranges.begins) fi__join_mask(m->g, &m->begins, FI__MAX, ranges.begins, scores);
+    if (ranges.ends) fi__join_mask(m->g, &m->ends, FI__MIN, ranges.ends, scores);
+    if (ranges.holds_sought) fi__unzero_values(m, scores);
+    m->origin = fi__join_origins(m->g->job, m->origin, ranges.origin);
+    *mask = ranges.rest;
+    return true;
+}
+
+/* What is left of a bias such as Where(mask, 0, -infinity) once its bounds are taken, or NULL. */
+static fi__value fi__bias_within_ranges(fi__attention_match *m, fi__value x,
+                                        const fi__shape *scores) {
+    fi__value where = fi__is_float_cast(x) ? x->inputs[0] : x;
+    if (!fi__is_map(where, FI__WHERE)) return x;
+    bool hides_where = fi__is_filled_with(where->inputs[1], -INFINITY);
+    fi__value mask = where->inputs[0];
+    if (!fi__is_filled_with(where->inputs[1 + hides_where], 0) ||
+        !fi__is_filled_with(where->inputs[2 - hides_where], -INFINITY) ||
+        !fi__take_ranges(m, &mask, hides_where, scores))
+        return x;
+    m->origin = fi__join_origins(m->g->job, m->origin,
+                                 fi__join_origins(m->g->job, x->origin, where->origin));
+    return mask ? fi__where(m->g, mask, fi__scalar(m->g, x->type, 0),
+                            fi__scalar(m->g, x->type, -INFINITY))
+                : NULL;
+}
+
 static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
     fi__graph *g = m->g;
     fi__value x = sum->inputs[sum->inputs[0] == scores];
+    if (fi__is_map(sum, FI__ADD) && !(x = fi__bias_within_ranges(m, x, &sum->shape))) return;
     double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
     if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
     if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
@@ -215,6 +180,9 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
         m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
         fills_where = !fills_where;
     }
+    if (fill.real == -INFINITY && fi__take_ranges(m, &x, fills_where, &where->shape))
+        fills_where = false;
+    if (!x) return true;
     if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
     else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
     if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
@@ -227,14 +195,15 @@ static bool fi__take_path(fi__attention_match *m) {
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
         m->g->origin = (*step)->origin;
-        if (m->row_scaling && !fi__is_view(*step) && !fi__is_float_cast(*step) &&
-            !fi__match_scaling(*step, &factor))
+        if ((m->row_scaling || m->rule.cap > 0) && !fi__is_view(*step) &&
+            !fi__is_float_cast(*step) && !fi__match_scaling(*step, &factor))
             return false;
         if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
         m->rule.scale *= factor;
+        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
         if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
@@ -245,86 +214,6 @@ static bool fi__take_path(fi__attention_match *m) {
 }
 
 /* ---- Inputs ---- */
-
-/* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
-static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
-    if (fi__is_single(fi__view_base(x))) return extent;
-    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
-    int axis = 0;
-    while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
-    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
-    extent = fi__common_divisor(extent, fi__dim(x, axis));
-    if (x->primitive == FI__VIEW) {
-        fi__value input = x->inputs[0];
-        int source = x->as.view.source[axis];
-        if (!x->as.view.step[axis]) return extent;
-        if (!fi__surely_equal(fi__dim(input, source), fi__dim(x, axis))) return fi__fixed(1);
-        return fi__repeats(input, fi__stride_of(input, source), extent, depth + 1);
-    }
-    if (x->primitive != FI__MAP) return fi__fixed(1);
-    for (int i = 0; i < x->input_count && !fi__surely_is(extent, 1); i++) {
-        fi__value input = x->inputs[i];
-        if (!fi__is_unit(input, axis))
-            extent = fi__repeats(input, fi__stride_of(input, axis), extent, depth + 2);
-    }
-    return extent;
-}
-
-static fi__size fi__repeats_along(fi__value x, int axis) {
-    return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
-}
-
-static bool fi__are_constant_along(const fi__value *sides, int axis) {
-    return fi__surely_equal(fi__repeats_along(sides[0], axis), fi__dim(sides[0], axis)) &&
-           fi__surely_equal(fi__repeats_along(sides[1], axis), fi__dim(sides[1], axis));
-}
-
-static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
-                               fi__size length) {
-    if (fi__is_fixed(length))
-        return fi__slice(g, x, axis, fi__fixed(0), kept->dims[axis], fi__pin(length));
-    /* A view's step cannot vary. */
-    fi__size apart[] = {fi__span(kept, 0, axis + 1), length, fi__stride_of(x, axis)};
-    return fi__reshape(g, fi__fixed_slice(g, fi__reshape_to(g, x, 3, apart), 1, 0, 1), kept);
-}
-
-/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
-static int fi__walked_axis(fi__value view, int axis) {
-    fi__value x = view->inputs[0];
-    const fi__view_rule *rule = &view->as.view;
-    if (view->primitive == FI__RESHAPE) {
-        for (int own = 0; own < fi__rank(x); own++)
-            if (fi__surely_equal(fi__stride_of(x, own), fi__stride_of(view, axis))) return own;
-        return -1;
-    }
-    for (int other = 0; other < fi__rank(view); other++)
-        if (other != axis && rule->step[other] && rule->source[other] == rule->source[axis])
-            return -1;
-    bool walks = rule->step[axis] == 1 && fi__surely_is(rule->start[rule->source[axis]], 0);
-    return walks ? rule->source[axis] : -1;
-}
-
-/* The first of each run of `length` along `axis`. Where a view made the runs, that is undone, so
-   that the kernel which computes its input can store the result too. */
-static fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
-                                   int depth) {
-    if (fi__surely_is(length, 1)) return x;
-    fi__shape kept = x->shape;
-    kept.dims[axis] = fi__size_div(kept.dims[axis], length);
-    if (!fi__is_view(x) || depth > FI__LONGEST_WALK)
-        return fi__every_nth(g, x, axis, &kept, length);
-    fi__value input = x->inputs[0];
-    if (x->primitive == FI__RESHAPE || x->as.view.step[axis]) {
-        int walked = fi__walked_axis(x, axis);
-        if (walked < 0 || !fi__surely_multiple(fi__dim(input, walked), length))
-            return fi__every_nth(g, x, axis, &kept, length);
-        input = fi__first_of_runs(g, input, walked, length, depth + 1);
-    }
-    fi__value first = x->primitive == FI__RESHAPE ? fi__reshape(g, input, &kept)
-                                                  : fi__view(g, input, &kept, &x->as.view);
-    if (first != input) fi__credit(g, first, x->origin);
-    return first;
-}
 
 /* Under a reshape of the leading axes, so that it cancels the transposition that keys have had. */
 static fi__value fi__transposed_matrices(fi__graph *g, fi__value x) {
@@ -363,13 +252,13 @@ static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool take
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
 }
 
-static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
+static void fi__take_operands(fi__attention_match *m, fi__value first) {
     fi__graph *g = m->g;
     fi__size dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
         fi__transposed_matrices(g, fi__bare_operand(m, first->inputs[1], true, 0)),
-        fi__bare_operand(m, second->inputs[1], false, 0)};
+        fi__bare_operand(m, m->values, false, 0)};
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
         fi__shape rows = scaling->shape;
@@ -416,6 +305,10 @@ static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
 }
 
+static bool fi__are_constant_along(const fi__value *sides, int axis) {
+    return fi__is_constant_along(sides[0], axis) && fi__is_constant_along(sides[1], axis);
+}
+
 /* The mask's two rows, if it is causal and no other input is. */
 static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *sides) {
     fi__attention_rule *rule = &m->rule;
@@ -454,9 +347,13 @@ static fi__value fi__two_rows(const fi__attention_match *m, const fi__value *sid
     return fi__slice(g, fi__concat(g, both, 2, rows), rows + 1, fi__fixed(0), m->keys, 1);
 }
 
-/* Sets an input to the smallest [matrices, query, key] that holds the mask. */
-static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
+/* If there is a mask, adds as `input` the smallest [matrices, query, key] that holds it. One that
+   is not `of_keys` has one column. */
+static void fi__add_mask_input(fi__attention_match *m, int *input, const fi__score_mask *mask,
+                               bool of_keys) {
     fi__graph *g = m->g;
+    if (!mask->value) return;
+    while (m->inputs[*input]) ++*input;
     fi__shape scores = mask->scores;
     int rows = scores.rank - 2;
     if (rows < 0 || !fi__surely_equal(scores.dims[rows], m->queries) ||
@@ -467,9 +364,10 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     }
     fi__value whole = fi__mask_for(g, mask, &scores), sides[] = {whole, whole};
     fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
-    bool is_split = !x && fi__split_causal_mask(m, input, sides);
+    bool is_split = !x && of_keys && fi__split_causal_mask(m, *input, sides);
     if (is_split) x = fi__two_rows(m, sides, rows);
     if (!x) x = whole;
+    if (!of_keys) x = fi__fixed_slice(g, x, rows + 1, 0, 1);
     int first = rows, end = 0; /* the axes of heads along which it varies */
     for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
         if (fi__are_constant_along(sides, axis)) x = fi__fixed_slice(g, x, axis, 0, 1);
@@ -478,7 +376,7 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     fi__shape filled = x->shape;
     for (int axis = first; axis < end; axis++) filled.dims[axis] = scores.dims[axis];
     fi__size dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
-    fi__set_attention_input(m, input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
+    fi__set_attention_input(m, *input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
                             fi__span(&scores, end, rows));
 }
 
@@ -545,6 +443,38 @@ static fi__value fi__attend(fi__attention_match *m) {
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
 }
 
+static fi__value fi__under_reshapes(fi__value x) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    return x;
+}
+
+/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
+static int fi__output_of(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    int *outputs = (int *)fi__table_get(&r->notes, 2);
+    if (!outputs) {
+        outputs = FI__NEW(job, int, r->old->nodes.count);
+        for (int i = 0; i < r->old->outputs.count; i++) {
+            const fi__output *output = &r->old->outputs.items[i];
+            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
+                outputs[fi__under_reshapes(output->value)->id] = i + 1;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
+    }
+    return outputs[fi__under_reshapes(x)->id];
+}
+
+static void fi__replace_shown_weights(fi__attention_match *m) {
+    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
+    int count = FI__VALUES + 1;
+    while (count < FI__MOST_ATTENTION_INPUTS && m->inputs[count]) count++;
+    fi__node draft = fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, count);
+    draft.as.attention = m->rule;
+    draft.as.attention.is_weights = true;
+    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
+                  fi__finish(m->g, &draft));
+}
+
 /* The kernel is compiled for its width, and counts queries and keys in 32 bits. */
 static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
     const int64_t most = 1 << 30;
@@ -553,27 +483,57 @@ static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
            fi__most(fi__span(&product->shape, 0, 2)) < most && fi__most(fi__dim(product, 2)) < most;
 }
 
-static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
-    int uses;
-    m->keys = fi__dim(second->inputs[0], 2);
-    fi__value scores = fi__match_softmax(m, second->inputs[0], &uses);
-    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
-    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2))) return NULL;
-    /* A product may have taken the heads that share their keys as more rows. */
+/* Returns whether some kernel takes such attention on this card. */
+static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value scores,
+                              fi__value second) {
+    bool has_rows = fi__rank(scores) > 1;
+    fi__size rows = has_rows ? fi__dim(scores, fi__rank(scores) - 2) : fi__fixed(1);
+    /* A product may have taken the heads that share their keys as more rows. A tile is glad of
+       those, but decoding finds them by itself. */
     m->queries = fi__common_divisor(fi__dim(first, 1), fi__dim(second, 1));
-    if (fi__rank(scores) > 1 && !fi__is_unit(scores, fi__rank(scores) - 2))
-        m->queries = fi__common_divisor(m->queries, fi__dim(scores, fi__rank(scores) - 2));
+    if (has_rows && (m->is_step || !fi__surely_is(rows, 1)))
+        m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
+    m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
+    return m->rule.is_decoding ||
+           (!m->rule.weights_output && m->r->schedule->card->features & FI__HAS_MMA);
+}
 
-    m->rule.scale = 1;
+static bool fi__is_usable_factor(double factor) {
+    return factor >= FLT_MIN && factor <= FLT_MAX / 2;
+}
+
+static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
+    fi__attention_rule *rule = &m->rule;
+    fi__value weights = second->inputs[0];
+    m->keys = fi__dim(weights, 2);
+    m->values = second->inputs[1];
+    m->counted = fi__match_counted_values(m);
+    rule->weights_output = m->is_step ? fi__output_of(m->r, m->r->original->inputs[0]) : 0;
+    int uses = rule->weights_output ? INT32_MAX : 1;
+    if (rule->weights_output) weights = fi__under_reshapes(weights);
+    fi__value scores = fi__match_softmax(m, weights, &uses);
+    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
+    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
+        !fi__count_queries(m, first, scores, second))
+        return NULL;
+
+    rule->scale = 1;
     if (!fi__take_path(m)) return NULL;
     m->g->origin = NULL;
-    fi__take_operands(m, first, second);
-    if (m->rule.scale < FLT_MIN || m->rule.scale > FLT_MAX / 2) return NULL;
-    if (m->bias.value) fi__set_mask_input(m, m->rule.bias = FI__VALUES + 1, &m->bias);
-    if (m->mask.value)
-        fi__set_mask_input(m, m->rule.mask = FI__VALUES + 1 + (m->bias.value != NULL), &m->mask);
-    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+    fi__take_operands(m, first);
+    if (!fi__is_usable_factor(rule->scale) ||
+        (m->is_capped &&
+         !(fi__is_usable_factor(rule->cap) && fi__is_usable_factor(rule->scale / rule->cap))))
+        return NULL;
+    fi__add_mask_input(m, &rule->bias, &m->bias, true);
+    fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    fi__add_mask_input(m, &rule->begins, &m->begins, false);
+    fi__add_mask_input(m, &rule->ends, &m->ends, false);
+    fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
+    fi__value result = fi__attend(m);
+    if (rule->weights_output) fi__replace_shown_weights(m);
+    return fi__cast(m->g, fi__reshape(m->g, result, &second->shape), second->type);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
@@ -583,6 +543,7 @@ fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
     m.r = r;
     m.g = r->g;
     m.origin = node->origin;
+    m.is_step = fi__runs_in_steps(r->schedule);
     fi__value fused = fi__match_attention(&m, node);
     r->g->origin = fused ? NULL : node->origin;
     return fused ? fused : node;

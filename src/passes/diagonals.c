@@ -85,6 +85,14 @@ static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
            fi__find_ramp_of_sum(s, x, x->as.op == FI__ADD ? 1 : -1, ramp);
 }
 
+bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope) {
+    fi__diagonal_search search = {g, NULL, 0, false};
+    fi__ramp ramp;
+    bool is_ramp = fi__find_ramp(&search, x, &ramp);
+    *slope = ramp.slopes[fi__rank(x) - 1];
+    return is_ramp;
+}
+
 static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
     fi__ramp ramp;
     if ((!fi__is_map(x, FI__LESS) && !fi__is_map(x, FI__LESS_EQUAL)) ||

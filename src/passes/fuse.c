@@ -89,15 +89,15 @@ static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
 }
 
 /* A view of what is stored anyway needs no memory of its own: tactics read through it. */
-static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
+static fi__value fi__operand_to_store(const fi__fuser *f, fi__value work, fi__value operand) {
     const fi__placement *placements = f->s->placements;
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
                             f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
                             placements[base->id].is_joined;
-    /* Whoever computes it can store a narrower copy as well. */
-    bool is_narrower =
-        !base->is_weight && placements[operand->id].type != placements[base->id].type;
+    /* Whoever computes it can store a narrower copy as well, unless `work` takes any type. */
+    bool is_narrower = !fi__is_decoding(work) && !base->is_weight &&
+                       placements[operand->id].type != placements[base->id].type;
     return is_stored_anyway && !is_narrower ? base : operand;
 }
 
@@ -178,7 +178,7 @@ static void fi__gather_facts(fi__fuser *f) {
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
-                fi__need_memory(f, fi__operand_to_store(f, input),
+                fi__need_memory(f, fi__operand_to_store(f, node, input),
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)
                 fi__need_memory(f, input, "the options keep it apart from what reads it");

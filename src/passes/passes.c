@@ -7,14 +7,14 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
 }
 
 static void fi__apply_to_copy(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__reach_stage(s, fi__rewrite(s, rule), pass);
     fi__verify(s->graph, pass);
 }
 
 /* Copying the graph is most of a pass's cost. Every pattern of the rule holds `needed`. */
 static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
                             const char *pass) {
-    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s->graph, rule))
+    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s, rule))
         fi__apply_to_copy(s, rule, pass);
     else fi__reach_stage(s, s->graph, pass);
 }
@@ -49,11 +49,11 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
                             const fi__card *card) {
     fi__schedule s = FI__ZERO;
     s.script = script;
+    s.card = card;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
-    if (card->features & FI__HAS_MMA)
-        fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     if (fi__runs_in_steps(&s)) {
         fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
     } else {

@@ -77,6 +77,7 @@ typedef struct fi__state_use {
 
 typedef struct fi__schedule {
     const fi__script *script;
+    const fi__card *card;
     fi__graph *graph;
     fi_precision precision;
     int node_count;  /* lowering adds others to the graph, which the next two do not cover */

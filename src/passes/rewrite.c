@@ -18,8 +18,10 @@ static void fi__build_for(fi__graph *g, fi__value node) {
     g->job->step = first ? first->step + 1 : 0;
 }
 
-bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
+bool fi__rule_applies(const fi__schedule *s, fi__rule *rule) {
+    fi__graph *g = s->graph;
     fi__rewriter r = FI__ZERO;
+    r.schedule = s;
     r.old = r.g = g;
     r.uses.items = fi__count_uses(g);
     r.uses.count = g->nodes.count;
@@ -33,7 +35,8 @@ bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
     return applies;
 }
 
-fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
+fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule) {
+    const fi__graph *old = s->graph;
     fi__job *job = old->job;
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
     fi__values inputs = FI__ZERO;
@@ -42,6 +45,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job, old->nodes.count);
     FI__RESERVE(job, &job->scratch, r.uses, old->nodes.count);
+    r.schedule = s;
     r.old = old;
     const int *old_uses = fi__count_uses(old);
     for (int id = 0; id < old->nodes.count; id++) {
@@ -60,8 +64,10 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
     }
     fi__build_for(r.g, NULL);
-    FI__EACH (fi__output, output, old->outputs)
-        fi__add_output(r.g, renamed[output->value->id], output->slot);
+    FI__EACH (fi__output, output, old->outputs) {
+        fi__value given = (fi__value)fi__table_get(&r.outputs, (fi__key)r.g->outputs.count + 1);
+        fi__add_output(r.g, given ? given : renamed[output->value->id], output->slot);
+    }
     fi__renumber(r.g);
     return r.g;
 }

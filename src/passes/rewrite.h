@@ -5,21 +5,23 @@
 #include "passes/passes.h"
 
 typedef struct fi__rewriter {
+    const fi__schedule *schedule;
     fi__graph *g;
     const fi__graph *old; /* under fi__rule_applies it is `g`, and so grows */
     fi__value original;   /* in `old`, of the node at hand */
     fi__ints uses;        /* by node id in `g` */
     fi__ints inners;      /* the same; see fi__inner_so_far */
     fi__table notes;      /* what the rule remembers from node to node */
+    fi__table outputs;    /* by 1 + their index: values that a rule has put in their place */
 } fi__rewriter;
 
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
 typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 
-/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
-FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
+/* Whether `rule` would change any node. What it builds on the way is left in the graph, dead. */
+FI__LIB bool fi__rule_applies(const fi__schedule *s, fi__rule *rule);
 /* A new graph in which `rule` has seen each live node. This is dead code elimination too. */
-FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
+FI__LIB fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
 /* How far apart neighbours along `axis` are, in row-major order. */
@@ -38,6 +40,8 @@ typedef struct fi__diagonal_split {
 } fi__diagonal_split;
 
 FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
+/* Whether `x` surely rises by one number from each column to the next. */
+FI__LIB bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);

@@ -18,7 +18,8 @@ typedef struct fi__argument_table {
     fi__lowering *l;
     fi__buffer *buffer;
     FI__ARRAY(fi__moved_argument) entries;
-    fi__table starts; /* by the key of a launch's entries; layers have the same ones */
+    fi__table starts;  /* by the key of a launch's entries; layers have the same ones */
+    bool has_counters; /* some launch uses them, and not only a candidate that was tried */
 } fi__argument_table;
 
 /* Takes what varies out of the argument at that place. */
@@ -69,6 +70,15 @@ static void fi__move_to_table(fi__argument_table *t, fi__launch *launch) {
         launch->blocks = fi__fixed(fi__most(launch->blocks));
 }
 
+const fi__memref *fi__arrival_counters(fi__lowering *l) {
+    if (l->counters.buffer) return &l->counters;
+    l->counters.type = FI_U32;
+    l->counters.buffer = FI__NEW(l->job, fi__buffer, 1);
+    l->counters.buffer->storage = FI__IN_ARENA;
+    l->counters.buffer->bytes = fi__fixed(FI__ARRIVAL_COUNTERS * (int64_t)sizeof(uint32_t));
+    return &l->counters;
+}
+
 static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__lowering *l = t->l;
     fi__kernel_desc d = fi__plain_desc(l, "write_arguments", 1, NULL);
@@ -79,6 +89,8 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     table.reach = count;
     fi__pass_output(&d, "table", &table);
     fi__pass_fixed(&d, "count", count);
+    fi__pass_output(&d, "counters", t->has_counters ? &l->counters : &table);
+    fi__pass_fixed(&d, "counter_count", t->has_counters ? FI__ARRIVAL_COUNTERS : 0);
     int at = fi__pass_longs(&d, "entries", count <= 32 ? 32 : FI__MOST_ENTRIES_AT_ONCE);
     fi__launch *launch = fi__add_kernel(l, &d, "arguments", fi__fixed(1));
     for (int i = 0; i < count; i++, at += (int)sizeof(int64_t)) {
@@ -93,10 +105,15 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
 }
 
 void fi__pass_through_table(fi__lowering *l) {
-    fi__argument_table t = {l, FI__NEW(l->job, fi__buffer, 1), FI__ZERO, FI__ZERO};
+    fi__argument_table t = {l, FI__NEW(l->job, fi__buffer, 1), FI__ZERO, FI__ZERO, false};
     fi__launches others = l->launches, none = FI__ZERO;
     FI__EACH (fi__launch, launch, others)
         if (launch->table_fields.count) fi__move_to_table(&t, launch);
+    FI__EACH (fi__launch, launch, others)
+        FI__EACH (fi__reference, reference, launch->references)
+            t.has_counters |= reference->buffer == l->counters.buffer;
+    const fi__moved_argument unused = FI__ZERO;
+    if (!t.entries.count && t.has_counters) FI__PUSH(l->job, t.entries, unused);
     if (!t.entries.count) return;
     t.buffer->storage = FI__IN_ARENA;
     t.buffer->bytes = fi__fixed(t.entries.count * (int64_t)sizeof(int64_t));

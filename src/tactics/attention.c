@@ -1,13 +1,9 @@
-/* Flash attention: the host's side of src/kernels/attention*.cuh. */
+/* Flash attention: the host's side of attention_mma.cuh and attention_wgmma.cuh. */
+#include "tactics/attention.h"
+
 #include "tactics/tile.h"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
-
-/* A stack of matrices in memory, as [outer, inner, row, column]. */
-typedef struct fi__matrices {
-    fi__memref memref;
-    fi__size outer, inner;
-} fi__matrices;
 
 typedef struct fi__attention_tile {
     const char *name;               /* with its queries and keys */
@@ -16,118 +12,6 @@ typedef struct fi__attention_tile {
     int keys;                       /* in a step */
     int stages, occupancy;
 } fi__attention_tile;
-
-typedef struct fi__attention_problem {
-    const fi__attention_rule *rule;
-    fi_type type, output_type;
-    bool is_exact;
-    fi__size heads, queries, keys;
-    int64_t width, value_width; /* every kernel bakes them in */
-    fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
-} fi__attention_problem;
-
-/* ---- Finding the inputs ---- */
-
-/* Of a memref of `x` itself. Axes of size 1 get no stride, and so broadcast. */
-static fi__matrices fi__plain_matrices(fi__value x, const fi__memref *memref) {
-    fi__matrices matrices = {*memref, fi__dim(x, 0), fi__fixed(1)};
-    for (int axis = 0; axis < 3; axis++)
-        matrices.memref.strides[axis + 1] =
-            fi__is_unit(x, axis) ? fi__fixed(0) : memref->strides[axis];
-    matrices.memref.strides[0] = matrices.memref.strides[1];
-    return matrices;
-}
-
-static bool fi__find_split(fi__lowering *l, fi__value x, fi__size inner, fi__matrices *found) {
-    if (!fi__surely_multiple(fi__dim(x, 0), inner)) return false;
-    fi__size dims[] = {fi__size_div(fi__dim(x, 0), inner), inner, fi__dim(x, 1), fi__dim(x, 2)};
-    fi__value split = fi__reshape_to(l->g, x, 4, dims);
-    if (!fi__find_alias(&l->memrefs, split, &found->memref)) return false;
-    found->outer = dims[0];
-    found->inner = inner;
-    for (int axis = 0; axis < 4; axis++)
-        if (fi__is_unit(split, axis)) found->memref.strides[axis] = fi__fixed(0);
-    return true;
-}
-
-/* With `factor` as the inner axis, or else as the outer. */
-static bool fi__find_split_by(fi__lowering *l, fi__value x, int64_t factor, fi__matrices *found) {
-    return factor > 1 && (fi__find_split(l, x, fi__fixed(factor), found) ||
-                          fi__find_split(l, x, fi__size_over(fi__dim(x, 0), factor), found));
-}
-
-/* Heads that were split from a wider row take two strides. They are usually those to be merged. */
-static bool fi__find_matrices(fi__lowering *l, fi__value x, fi__size likely, fi__matrices *found) {
-    fi__memref memref;
-    if (fi__find_alias(&l->memrefs, x, &memref)) {
-        *found = fi__plain_matrices(x, &memref);
-        return true;
-    }
-    if (fi__find_split(l, x, likely, found)) return true;
-    int64_t known = fi__known_divisor(fi__dim(x, 0));
-    for (int64_t factor = 1; factor * factor <= known; factor++)
-        if (known % factor == 0 && (fi__find_split_by(l, x, factor, found) ||
-                                    fi__find_split_by(l, x, known / factor, found)))
-            return true;
-    return false;
-}
-
-static bool fi__has_aligned_rows(const fi__memref *memref) {
-    for (int axis = 0; axis < 3; axis++)
-        if (!fi__is_vector_aligned(memref->strides[axis], memref->type)) return false;
-    return fi__surely_is(memref->strides[3], 1) &&
-           fi__is_vector_aligned(memref->offset, memref->type);
-}
-
-/* The same at one size. Takes a vector's elements, the offset and the four strides. */
-static int64_t fi__rows_are_aligned(const int64_t *arguments) {
-    const int64_t *strides = arguments + 2;
-    return strides[3] == 1 &&
-           (arguments[1] | strides[0] | strides[1] | strides[2]) % arguments[0] == 0;
-}
-
-static int64_t fi__vector_elements(fi_type type) {
-    return FI__VECTOR_BYTES / (int64_t)fi_type_size(type);
-}
-
-static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
-    fi__size width = fi__size_round_up(fi__dim(x, 2), fi__vector_elements(type));
-    fi__memref copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
-    return fi__plain_matrices(x, &copy);
-}
-
-/* Offsets within a tile have 32 bits. */
-static bool fi__is_short_stride(fi__size stride) {
-    return fi__least(stride) >= 0 && fi__most(stride) < 1 << 22;
-}
-
-/* One that must be copied first has no buffer. */
-static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
-    fi__value x = attention->inputs[input];
-    fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
-    fi__matrices found, absent = FI__ZERO;
-    bool serves =
-        fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-        (input > FI__VALUES || (found.memref.type == type && fi__has_aligned_rows(&found.memref) &&
-                                fi__is_short_stride(found.memref.strides[2])));
-    absent.memref.type = type;
-    absent.memref.strides[2] = fi__fixed(!fi__is_unit(x, 1));
-    return serves ? found : absent;
-}
-
-static fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attention) {
-    fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
-    fi__attention_problem p = FI__ZERO;
-    p.rule = &attention->as.attention;
-    p.type = fi__matrix_type(l, attention);
-    p.output_type = fi__destination(l, attention)->type;
-    p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
-    p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.keys = fi__dim(values, 1);
-    p.width = fi__pin(fi__dim(queries, 2)), p.value_width = fi__pin(fi__dim(values, 2));
-    for (int i = 0; i < attention->input_count; i++)
-        p.inputs[i] = fi__attention_input(l, attention, i);
-    return p;
-}
 
 /* ---- What a tile needs ---- */
 
@@ -149,7 +33,7 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
                                  staged * fi__round_up(2 * p->value_width, panel)
                            : (queries + staged) * fi__attention_pitch(p->type, p->width) +
                                  staged * fi__attention_pitch(p->type, p->value_width);
-    return FI__MAX(operands, queries * fi__attention_pitch(p->output_type, p->value_width));
+    return FI__MAX(operands, queries * fi__attention_pitch(p->output->type, p->value_width));
 }
 
 /* How many rows of a bias or a mask a thread holds. */
@@ -167,14 +51,16 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
     int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
     int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
-    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks +
+    int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges) + masks +
            (tile->uses_wgmma ? tile->keys / 4 : 0);
 }
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
                                const fi__attention_tile *tile) {
     /* Two blocks on a multiprocessor leave registers only for narrow, unmasked heads. */
-    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
+    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask &&
+                    !fi__has_score_features(p->rule);
     return (is_light || tile->occupancy == 1) && !(p->is_exact && tile->holds_queries) &&
            fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
            fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
@@ -190,62 +76,12 @@ static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
 
 /* ---- The launch ---- */
 
-/* A head's offset is a sum of three quotients, each times a step: one for the inner axis, one for
-   the outer, and one that returns to the first matrix. */
-static void fi__pass_matrices(fi__kernel_desc *d, const char *name, const fi__matrices *x,
-                              fi__size sharing) {
-    static const char *const names[][2] = {
-        {"_by0", "_step0"}, {"_by1", "_step1"}, {"_by2", "_step2"}};
-    fi__size outer = x->memref.strides[0], inner = x->memref.strides[1];
-    fi__size periods[] = {fi__fixed(1), x->inner, fi__size_mul(x->inner, x->outer)};
-    fi__size steps[] = {inner, fi__size_sub(outer, fi__size_mul(x->inner, inner)),
-                        fi__size_times(fi__size_mul(x->outer, outer), -1)};
-    d->prefix = name;
-    for (int i = 0; i < FI__COUNT(steps); i++) {
-        fi__pass_divisor(d, names[i][0], fi__size_mul(sharing, periods[i]));
-        fi__pass_long(d, names[i][1], fi__in_bytes(steps[i], x->memref.type));
-    }
-    fi__pass_long(d, "_stride", fi__in_bytes(x->memref.strides[2], x->memref.type));
-    d->prefix = NULL;
-}
-
-static void fi__pass_attention_input(fi__kernel_desc *d, const char *name,
-                                     const fi__attention_problem *p, int input) {
-    const fi__matrices *x = &p->inputs[input];
-    fi__pass_pointer(d, name, &x->memref);
-    fi__pass_matrices(d, name, x, p->rule->sharing[input]);
-}
-
-/* The queries, input 0, stand in for one that is absent. */
-static void fi__pass_mask(fi__kernel_desc *d, const char *name, const fi__attention_problem *p,
-                          int input) {
-    const fi__memref *memref = &p->inputs[input].memref;
-    fi__size layout[6] = {fi__fixed(fi__vector_elements(memref->type)), memref->offset};
-    memcpy(layout + 2, memref->strides, 4 * sizeof *layout);
-    fi__pass_attention_input(d, name, p, input);
-    d->prefix = name;
-    fi__pass_long(d, "_key_stride", fi__in_bytes(memref->strides[3], memref->type));
-    fi__pass_int(d, "_is_aligned", fi__size_call(fi__rows_are_aligned, layout, FI__COUNT(layout)));
-    d->prefix = NULL;
-}
-
-static void fi__pass_attention_output(fi__kernel_desc *d, const fi__attention_problem *p,
-                                      const fi__memref *memref) {
-    fi__size merged = p->rule->merged_heads;
-    fi__matrices output = {*memref, fi__size_div(p->heads, merged), merged};
-    output.memref.strides[1] = fi__fixed(p->value_width);
-    output.memref.strides[2] = fi__size_times(merged, p->value_width);
-    output.memref.strides[0] = fi__size_mul(output.memref.strides[2], p->queries);
-    fi__pass_output(d, "output", memref);
-    fi__pass_matrices(d, "output", &output, fi__fixed(1));
-}
-
 static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p,
                               const fi__attention_tile *tile) {
     const fi__attention_rule *rule = p->rule;
     fi__set_type(d, "Element", p->type);
     fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
-    fi__set_type(d, "Output", p->output_type);
+    fi__set_type(d, "Output", p->output->type);
     fi__set(d, "WIDTH", p->width);
     fi__set(d, "VALUE_WIDTH", p->value_width);
     fi__set(d, "WARPS", tile->warps);
@@ -269,39 +105,14 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
-    const fi__memref *output = fi__destination(l, attention);
     fi__attention_problem p = fi__attention_problem_of(l, attention);
-    const fi__origin *origin = attention->origin;
-    for (int i = 0; i < attention->input_count; i++) {
-        if (!p.inputs[i].memref.buffer)
-            p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].memref.type);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.views);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.buffer->origin);
-    }
-    /* Keys that no query sees are never loaded. */
-    int64_t keys = fi__actual(p.keys), seen = fi__actual(p.queries) + fi__actual(p.rule->diagonal);
-    for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
-        p.inputs[i].memref.reach = p.inputs[i].memref.reach / keys * FI__MIN(seen, keys);
+    const fi__origin *origin = fi__provide_attention_inputs(l, &p);
     fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
 
     fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
                                        tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
-    fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
-    fi__pass_attention_input(&d, "key", &p, FI__KEYS);
-    fi__pass_attention_input(&d, "value", &p, FI__VALUES);
-    fi__pass_mask(&d, "bias", &p, p.rule->bias);
-    fi__pass_mask(&d, "mask", &p, p.rule->mask);
-    fi__pass_attention_output(&d, &p, output);
-    fi__pass_int(&d, "queries", p.queries);
-    fi__pass_int(&d, "keys", p.keys);
-    fi__pass_int(&d, "diagonal", p.rule->diagonal);
-    fi__pass_fixed(&d, "ends_at_diagonal", p.rule->ends_at_diagonal);
-    fi__pass_int(&d, "tiles", tiles);
-    fi__pass_divisor(&d, "by_tiles", tiles);
-    fi__pass_float(&d, "scale", (float)p.rule->scale);
-    fi__pass_float(&d, "fill", (float)p.rule->fill);
-    fi__pass_fixed(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
+    fi__pass_attention(&d, &p, tiles);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
     fi__count_flops(l, &launch->work, attention, 1);
@@ -345,6 +156,8 @@ static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__c
                                   const fi__attention_tile *tiles, int count) {
     const double share_of_peak = 0.5, step = 0.25;
     const fi__card *card = l->card;
+    /* These kernels read no argument table, so each step would need a graph of its own. */
+    if (fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     bool uses_wgmma = tiles->uses_wgmma;
     double each_cycle =
@@ -372,4 +185,8 @@ void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices 
     if (fi__is_half(fi__matrix_type(l, group->anchor)))
         fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
     else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
+}
+
+void fi__lower_attention(fi__lowering *l, const fi__group *group) {
+    if (!group->anchor->as.attention.is_weights) fi__lower_by_tactic(l, group);
 }

@@ -24,7 +24,8 @@ enum {
     X("mma",             fi__propose_mma,         FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
     X("wgmma",           fi__propose_wgmma,       FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
     X("attention.mma",   fi__propose_flash_mma,   FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \
-    X("attention.wgmma", fi__propose_flash_wgmma, FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false)
+    X("attention.wgmma", fi__propose_flash_wgmma, FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
+    X("attention.decode", fi__propose_flash_decoding, FI__ATTENTIONS, 0,         "loops", false)
 /* clang-format on */
 
 #endif

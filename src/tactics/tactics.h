@@ -66,6 +66,7 @@ struct fi__lowering {
     fi__table destinations, choices, calls;
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
+    fi__memref counters; /* see fi__arrival_counters */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
@@ -131,6 +132,11 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
 
 /* ---- argument_table.c ---- */
 
+enum { FI__ARRIVAL_COUNTERS = 1024 };
+
+/* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
+   kernel leaves them so. */
+FI__LIB const fi__memref *fi__arrival_counters(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
 

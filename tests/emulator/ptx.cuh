@@ -26,6 +26,14 @@ DEVICE u32 shared_address(const void *pointer) { return emulator::shared_address
 DEVICE void admit_later_kernel() {}
 DEVICE void await_earlier_kernels() {}
 
+template <class T> DEVICE T *settled(T *pointer) { return pointer; }
+
+DEVICE bool arrives_last(u32 *counter, u32 count) {
+    const u32 earlier = *counter;
+    *counter = earlier >= count - 1 ? 0 : earlier + 1;
+    return earlier == count - 1;
+}
+
 DEVICE u32 pack_pair(f16, float low, float high) {
     return emulator::to_f16(low) | u32(emulator::to_f16(high)) << 16;
 }

@@ -2,6 +2,7 @@
    into one kernel. */
 #include "import/operators/sdpa.h"
 
+#include "import/importer.h"
 #include "import/operators/transformers.h"
 
 #include <math.h>
@@ -25,6 +26,7 @@ fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value 
     a.queries = queries, a.keys = keys, a.values = values;
     a.scale = 1 / sqrt((double)FI__MAX(width, 1));
     a.left = a.right = FI__ANY_DISTANCE;
+    a.is_step = call->importer->script->state_count > 0;
     return a;
 }
 
@@ -87,21 +89,36 @@ static fi__value fi__keys_in_window(fi__graph *g, const fi__sdpa *a) {
     return fi__slice(g, fi__slice(g, all, 0, past, queries, 1), 1, fi__fixed(0), keys, 1);
 }
 
-/* The same where each row of the batch has its own number of keys. */
-static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sdpa *a) {
-    fi__size queries = fi__dim(a->queries, 2);
-    fi__value key = fi__iota_along(g, FI_I64, fi__dim(a->keys, 2), 3, 4);
-    fi__value query = fi__step_positions(g, a->start, queries, 2, 4);
-    fi__value visible = fi__binary(g, FI__LESS, key, a->key_counts);
-    if (a->right >= 0 && a->right < fi__most(queries) - 1) {
+static fi__value fi__key_positions(fi__graph *g, const fi__sdpa *a) {
+    return fi__iota_along(g, FI_I64, fi__dim(a->keys, 2), 3, 4);
+}
+
+static fi__value fi__counted_keys(fi__graph *g, const fi__sdpa *a) {
+    return fi__binary(g, FI__LESS, fi__key_positions(g, a), a->key_counts);
+}
+
+/* The same as comparisons of positions, from which the kernel learns which keys not to read. */
+static fi__value fi__compared_keys_in_window(fi__graph *g, const fi__sdpa *a) {
+    fi__size queries = fi__dim(a->queries, 2), keys = fi__dim(a->keys, 2);
+    fi__value key = fi__key_positions(g, a), query = fi__step_positions(g, a->start, queries, 2, 4);
+    fi__value visible = a->key_counts ? fi__counted_keys(g, a) : fi__scalar(g, FI_BOOL, 1);
+    fi__size ahead = a->key_counts ? queries : fi__size_sub(keys, a->start.common);
+    if (a->right >= 0 && a->right < fi__most(ahead) - 1) {
         fi__value last = fi__plus(g, query, (double)a->right);
         visible = fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, key, last));
     }
     if (a->left < 0) return visible;
     /* A query that is padding keeps the window of the last key, so that it sees something. */
-    query = fi__binary(g, FI__MIN, query, fi__plus(g, a->key_counts, -1));
+    if (a->key_counts) query = fi__binary(g, FI__MIN, query, fi__plus(g, a->key_counts, -1));
     fi__value first = fi__plus(g, query, (double)-a->left);
     return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
+}
+
+/* A weight of 0 would not keep out a NaN in a cache's unused room. Fusion drops this again. */
+static fi__value fi__counted_values(fi__graph *g, const fi__sdpa *a, fi__value values) {
+    if (!a->key_counts) return values;
+    fi__size dims[] = {fi__dim(a->key_counts, 0), fi__fixed(1), fi__dim(values, 2), fi__fixed(1)};
+    return fi__zero_unless(g, fi__reshape_to(g, fi__counted_keys(g, a), 4, dims), values);
 }
 
 static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
@@ -111,7 +128,8 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scores) {
-    fi__value window = a->key_counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
+    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0);
+    fi__value window = skips_keys ? fi__compared_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__value mask = a->mask;
     if (mask && mask->type == FI_BOOL) {
         if (!window) return fi__where_visible(g, mask, scores);
@@ -123,14 +141,19 @@ static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scor
 
 /* ---- From scores to the result ---- */
 
+static fi__value fi__with_sinks(fi__graph *g, const fi__sdpa *a, fi__value scores) {
+    fi__shape column = scores->shape;
+    column.dims[3] = fi__fixed(1);
+    fi__value pieces[] = {scores, fi__broadcast(g, fi__cast(g, a->sinks, scores->type), &column)};
+    return fi__concat(g, pieces, 2, 3);
+}
+
 static fi__value fi__attention_weights(fi__graph *g, const fi__sdpa *a, fi__value scores) {
     if (a->needs_float64) scores = fi__cast(g, scores, FI_F64);
-    fi__value peak = fi__reduce(g, FI__MAX, scores, 1u << 3);
-    fi__value sinks = a->sinks ? fi__cast(g, a->sinks, scores->type) : NULL;
-    if (sinks) peak = fi__binary(g, FI__MAX, peak, sinks);
-    fi__value odds = fi__exp(g, fi__sub(g, scores, peak)), sum = fi__sum_over(g, odds, 1u << 3);
-    if (sinks) sum = fi__add(g, sum, fi__exp(g, fi__sub(g, sinks, peak)));
-    fi__value weights = fi__div(g, odds, sum);
+    if (a->sinks) scores = fi__with_sinks(g, a, scores);
+    fi__value odds = fi__exp(g, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
+    fi__value weights = fi__div(g, odds, fi__sum_over(g, odds, 1u << 3));
+    if (a->sinks) weights = fi__slice(g, weights, 3, fi__fixed(0), fi__dim(a->keys, 2), 1);
     return a->zeroes_blind_rows ? fi__masked_fill(g, weights, fi__is_nan(g, weights), 0) : weights;
 }
 
@@ -145,7 +168,8 @@ fi__sdpa_results fi__lower_sdpa(fi__graph *g, const fi__sdpa *a) {
         fi__times(g, fi__grouped_product(g, fi__widened(g, a->queries), keys), a->scale);
     fi__value capped = fi__soft_capped(g, scaled, a->cap), masked = fi__mask_scores(g, a, capped);
     fi__value weights = fi__cast(g, fi__attention_weights(g, a, masked), type);
-    fi__sdpa_results results = {fi__grouped_product(g, weights, fi__cast(g, a->values, type)),
+    fi__value values = fi__counted_values(g, a, fi__cast(g, a->values, type));
+    fi__sdpa_results results = {fi__grouped_product(g, weights, values),
                                 {scaled, capped, masked, weights}};
     return results;
 }

@@ -14,10 +14,12 @@ typedef struct fi__sdpa {
     double scale, cap;
     fi__value mask;       /* bool, true where a key is seen, or else a bias; it fits the scores */
     fi__step_start start; /* where the first query stands among the keys */
-    /* Of the keys that are not padding: int64 [batch, 1, 1, 1]. None lies past the last query. */
+    /* Of the keys that are not padding: int64 [batch, 1, 1, 1]. None lies past the last query.
+       The keys and values after them may hold anything. */
     fi__value key_counts;
-    int64_t left, right;    /* how far from its own position a query sees */
-    fi__value sinks;        /* [1, heads or 1, 1, 1]: the score of a key that has no value */
+    int64_t left, right; /* how far from its own position a query sees */
+    fi__value sinks;     /* [1, heads or 1, 1, 1]: the score of a key that has no value */
+    bool is_step; /* of a loop that holds state, where a window may be a small part of the keys */
     bool needs_float64;     /* in the softmax */
     bool zeroes_blind_rows; /* a query that sees no key gives 0, and not NaN */
 } fi__sdpa;

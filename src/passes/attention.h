@@ -1,0 +1,77 @@
+/* What the parts of the attention pass share. */
+#ifndef FI__ATTENTION_PASS_H
+#define FI__ATTENTION_PASS_H
+
+#include "passes/rewrite.h"
+
+enum { FI__LONGEST_WALK = 12 }; /* keeps the pass linear */
+
+/* A bias or a mask, and the shape that the scores had when they met it. */
+typedef struct fi__score_mask {
+    fi__value value;
+    fi__shape scores;
+} fi__score_mask;
+
+typedef struct fi__attention_match {
+    fi__rewriter *r;
+    fi__graph *g;
+    const fi__origin *origin; /* of all that is absorbed */
+    fi__attention_rule rule;
+    fi__value inputs[FI__MOST_ATTENTION_INPUTS];
+    fi__size heads, queries, keys;
+    fi__size columns; /* of the softmax: the keys, and a sink if there is one */
+    bool is_step;     /* of a loop that holds state */
+    bool is_capped;
+    fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
+    fi__score_mask bias, mask, begins, ends, sinks;
+    /* The second product's right operand. Where it is zeroed past each row's count of keys,
+       `counted` is the comparison that says so. */
+    fi__value values, counted;
+    fi__value row_scaling; /* of the bare scores, which moves to the queries */
+} fi__attention_match;
+
+/* Whether `x` has no more users than the `uses` that the match accounts for. */
+static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
+    m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+    return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
+}
+
+static inline bool fi__is_float_cast(fi__value x) {
+    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+}
+
+/* ---- attention_softmax.c ---- */
+
+/* The scores, if `x`, with up to `uses` users, is their softmax. `uses` becomes how often that
+   reads them. */
+FI__LIB fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses);
+
+/* ---- repeats.c ---- */
+
+/* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
+FI__LIB fi__size fi__common_divisor(fi__size a, fi__size b);
+/* The length of the aligned runs along `axis` in which all slices are surely equal. */
+FI__LIB fi__size fi__repeats_along(fi__value x, int axis);
+static inline bool fi__is_constant_along(fi__value x, int axis) {
+    return fi__surely_equal(fi__repeats_along(x, axis), fi__dim(x, axis));
+}
+/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
+FI__LIB int fi__walked_axis(fi__value view, int axis);
+/* The first of each run of `length` along `axis`. `depth` starts at 0. */
+FI__LIB fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
+                                    int depth);
+
+/* ---- key_ranges.c ---- */
+
+/* A mask shows the keys from `begins` up to `ends`, where `rest` holds. Each broadcasts to the
+   mask, or is NULL. The bounds are int32, and have one column. */
+typedef struct fi__key_ranges {
+    fi__value begins, ends, rest;
+    bool holds_sought;        /* that comparison is among the ends, with no view between */
+    const fi__origin *origin; /* of the nodes that were taken apart */
+} fi__key_ranges;
+
+FI__LIB fi__key_ranges fi__find_key_ranges(fi__graph *g, fi__value mask, bool hides_where,
+                                           fi__value sought);
+
+#endif

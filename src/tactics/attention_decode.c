@@ -1,0 +1,211 @@
+/* Flash decoding: the host's side of src/kernels/attention_decode.cuh, which explains the terms. */
+#include "tactics/attention.h"
+#include "tactics/tile.h"
+
+#include <math.h>
+
+enum {
+    FI__MOST_DECODING_ROWS = 8, /* in a block */
+    FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
+    FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
+    FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
+};
+
+typedef struct fi__decoding_variant {
+    const char *name;
+    int warps; /* in a block, unless it has more rows than that */
+    /* Otherwise a block takes all the keys of one row. That saves the merge, which is a third of
+       the time of a short cache. */
+    bool splits_keys;
+} fi__decoding_variant;
+
+static const fi__decoding_variant fi__decoding_variants[] = {
+    {"attention.decode.split.w4", 4, true},
+    {"attention.decode.split.w8", 8, true},
+    {"attention.decode.split.w16", 16, true},
+    {"attention.decode.whole.w8", 8, false},
+    {"attention.decode.whole.w16", 16, false}};
+
+/* All but `tiles` hold for the whole bucket. */
+typedef struct fi__decoding_layout {
+    int64_t width, value_width;
+    int64_t lanes, team, depth, slices, step;
+    int64_t group, rows, splits;
+    fi__size groups, tiles; /* a group has `tiles` of `rows` */
+} fi__decoding_layout;
+
+static int64_t fi__operand_bytes(const fi__attention_problem *p, int input) {
+    return (int64_t)fi_type_size(p->inputs[input].memref.type);
+}
+
+/* The most neighbouring heads that surely read the same keys and values. */
+static int64_t fi__heads_in_group(const fi__attention_problem *p) {
+    int64_t group = fi__known_divisor(p->heads);
+    for (int i = FI__KEYS; i <= FI__VALUES; i++)
+        group = fi__greatest_common_divisor(group, fi__known_divisor(p->rule->sharing[i]));
+    return group;
+}
+
+static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layout *out) {
+    out->width = fi__round_up(p->width, FI__DECODING_ALIGNMENT);
+    out->value_width = fi__round_up(p->value_width, FI__DECODING_ALIGNMENT);
+    out->lanes = FI__VECTOR_BYTES /
+                 FI__MAX(fi__operand_bytes(p, FI__KEYS), fi__operand_bytes(p, FI__VALUES));
+    int64_t vectors = FI__MAX(out->width, out->value_width) / out->lanes;
+    for (out->team = 1; out->team < FI__MIN(vectors, 32);) out->team *= 2;
+    out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
+}
+
+static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
+                                                const fi__attention_problem *p,
+                                                const fi__decoding_variant *variant) {
+    fi__decoding_layout out = FI__ZERO;
+    fi__lay_out_teams(p, &out);
+    out.group = fi__heads_in_group(p);
+    out.groups = fi__size_over(p->heads, out.group);
+    /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
+    int64_t parts = fi__ceil_div(out.group, FI__MOST_DECODING_ROWS);
+    out.rows = variant->splits_keys ? fi__ceil_div(out.group, parts) : 1;
+    out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
+    out.slices = FI__MAX(variant->warps / out.rows, 1);
+    out.step = out.slices * (32 / out.team) * out.depth;
+
+    /* As many as fit on the GPU at once. */
+    int64_t tiles = fi__most(fi__size_mul(out.groups, out.tiles));
+    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (out.rows * out.slices)) / tiles;
+    int64_t most = variant->splits_keys && tiles <= FI__ARRIVAL_COUNTERS ? FI__MOST_KEY_SPLITS : 1;
+    out.splits =
+        FI__MAX(FI__MIN(FI__MIN(room, most), fi__ceil_div(fi__most(p->keys), out.step)), 1);
+    return out;
+}
+
+/* ---- The launch ---- */
+
+static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
+    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
+}
+
+/* The output stands in for what the kernel does not use. */
+static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p) {
+    int64_t output = p->rule->weights_output;
+    fi__value weights = output ? l->g->outputs.items[output - 1].value : NULL;
+    fi__memref scores = *p->output, shown = *p->output;
+    if (weights) {
+        shown = *fi__destination(l, weights);
+        scores = fi__scratch_memref(l, p->node,
+                                    fi__size_times(fi__count(weights), (int64_t)sizeof(float)));
+    }
+    fi__set(d, "STORES_WEIGHTS", weights != NULL);
+    fi__set_type(d, "Weight", shown.type);
+    fi__pass_output(d, "scores", &scores);
+    fi__pass_output(d, "weights", &shown);
+}
+
+static void fi__pass_splits(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p,
+                            const fi__decoding_layout *layout, fi__size blocks) {
+    fi__memref partials = fi__scratch_memref(
+        l, p->node,
+        fi__size_times(blocks, layout->splits > 1 ? layout->rows * fi__partial_bytes(layout) : 0));
+    partials.reach = 0; /* it stays in L2 */
+    fi__pass_int(d, "groups", layout->groups);
+    fi__pass_fixed(d, "splits", layout->splits);
+    fi__pass_divisor(d, "by_splits", fi__fixed(layout->splits));
+    fi__pass_output(d, "partials", &partials);
+    fi__pass_output(d, "counters", layout->splits > 1 ? fi__arrival_counters(l) : &partials);
+}
+
+/* With that in its text, a step's loads need one address. A single key has no stride, and takes the
+   usual one so as to share its kernel. */
+static int64_t fi__built_in_stride(const fi__attention_problem *p, int input) {
+    fi__size stride = fi__surely_is(p->keys, 1) ? fi__dim(p->node->inputs[input], 2)
+                                                : p->inputs[input].memref.strides[2];
+    return fi__is_fixed(stride) ? fi__pin(stride) * fi__operand_bytes(p, input) : 0;
+}
+
+static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
+                             const fi__decoding_layout *layout) {
+    const fi__attention_rule *rule = p->rule;
+    fi__set_type(d, "Query", p->inputs[FI__QUERIES].memref.type);
+    fi__set_type(d, "Key", p->inputs[FI__KEYS].memref.type);
+    fi__set_type(d, "Value", p->inputs[FI__VALUES].memref.type);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
+    fi__set_type(d, "Output", p->output->type);
+    fi__set(d, "WIDTH", layout->width);
+    fi__set(d, "VALUE_WIDTH", layout->value_width);
+    fi__set(d, "OUTPUT_WIDTH", p->value_width);
+    fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
+    fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set(d, "TEAM", layout->team);
+    fi__set(d, "DEPTH", layout->depth);
+    fi__set(d, "SLICES", layout->slices);
+    fi__set(d, "ROWS", layout->rows);
+    fi__set(d, "GROUP", layout->group);
+    fi__set(d, "HAS_BIAS", rule->bias != 0);
+    fi__set(d, "HAS_MASK", rule->mask != 0);
+    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
+    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
+    fi__set(d, "FILLS_WHERE", rule->fills_where);
+    fi__set(d, "FILLS_LAST", rule->fills_last);
+}
+
+static void fi__build_decoding(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate) {
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    const fi__origin *origin = fi__provide_attention_inputs(l, &p);
+    fi__decoding_layout layout =
+        fi__lay_out_decoding(l->card, &p, (const fi__decoding_variant *)candidate->variant);
+    fi__size blocks = fi__size_times(fi__size_mul(layout.groups, layout.tiles), layout.splits);
+    int64_t warps = layout.rows * layout.slices;
+
+    fi__kernel_desc d = fi__plain_desc(l, "attention_decode", (int)layout.lanes, origin);
+    d.reads_table = true;
+    fi__set_decoding(&d, &p, &layout);
+    fi__pass_attention(&d, &p, layout.tiles);
+    fi__pass_splits(l, &d, &p, &layout, blocks);
+    fi__pass_weights(l, &d, &p);
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
+    fi__count_flops(l, &launch->work, p.node, 1);
+    launch->takes_any_data = launch->allows_spare_blocks = true;
+    launch->threads[0] = fi__fixed(32 * warps);
+    launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
+}
+
+/* ---- The cost model ---- */
+
+/* The busiest multiprocessor waits for memory once a step, and then is held back by its
+   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
+                                        const fi__decoding_layout *layout) {
+    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 1800;
+    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
+    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
+    int64_t waits =
+        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
+                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
+    double each_key =
+        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
+    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
+    cycles += each_slice * (double)layout->slices;
+    if (splits > 1)
+        cycles +=
+            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
+                                                key_bytes) +
+           cycles / card->cycles;
+}
+
+void fi__propose_flash_decoding(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (!fi__is_decoding(group->anchor)) return;
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
+        const fi__decoding_variant *variant = &fi__decoding_variants[i];
+        fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
+        fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
+                    fi__build_decoding, variant);
+    }
+}
