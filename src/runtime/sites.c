@@ -121,7 +121,7 @@ fi__unknowns fi__open_unknowns(fi__job *job, const fi__site *site) {
                                FI__ZERO};
         FI__PUSH(job, unknowns, unknown);
     }
-    if (site->continuation) return unknowns;
+    if (site->continuation || !unknowns.count) return unknowns;
     fi__unknown *own = unknowns.items;
     for (int i = 0; i < request->input_count; i++) {
         int rank = fi__is_given(&request->inputs[i]) ? request->inputs[i].rank : 0;

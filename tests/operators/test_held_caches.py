@@ -61,7 +61,7 @@ def test_rows_of_different_lengths(device, width):
 def test_what_a_short_row_does_not_reach_is_zero(device):
     """Also where the memory held tokens that were cut off."""
     calls = [step([6, 6], 6, 6), ("truncate", 4), step([5, 2], 5), ("get", CACHES[1])]
-    first, _, _, cache = outcomes_of(device, group_query(), calls)
+    *_, cache = outcomes_of(device, group_query(), calls)
     prompt, fresh = (call[2]["x"][..., -WIDTH:] for call in calls[::2])
     expected = np.concatenate([prompt[:, :4], np.zeros_like(fresh)], 1)
     expected[0, 4], expected[1, 1] = fresh[:, 0]
@@ -78,7 +78,9 @@ def test_a_length_out_of_range_leaves_its_row(device):
 def test_a_step_stores_only_its_tokens(gpu):
     feed = step([301], 301)[2] | {name: noise(1, 1, 300, WIDTH) for name in CACHES}
     feed |= {name: np.float16(feed[name]) for name in ["x", *CACHES]}
-    [profile] = outcomes_of(gpu, group_query(dtype=np.float16), [("profile", feed)], precision="fp16")
+    [profile] = outcomes_of(
+        gpu, group_query(dtype=np.float16), [("profile", feed)], precision="fp16"
+    )
     writers = [launch for launch in profile.launches if launch.tactic == "map"]
     assert 0 < sum(launch.bytes for launch in writers) < feed[CACHES[0]].nbytes / 2
 
