@@ -5,9 +5,11 @@ FASTINFER_TEST_SEEDS=N also tries N random layers, to hunt for faults.
 
 import os
 import random
+import re
 
 import numpy as np
 import pytest
+from command_line import succeed
 from few_rows import (
     HOLDING,
     TILES,
@@ -20,6 +22,7 @@ from few_rows import (
     rms_norm,
     run_steps,
 )
+from harness import assert_close, oracle, stage
 
 SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", "0")))
 
@@ -89,6 +92,15 @@ def test_a_nan_stays_in_its_row_and_its_column(gpu):
 def test_the_cost_model_chooses(cpu, depth, rows, start):
     tactic = tactics_of(cpu, Layer(rms_norm, depth, 512, rows), "--fp16")[0]
     assert tactic.rstrip("0123456789x") == start
+
+
+def test_tuning_times_a_product_with_and_without_its_prologue(gpu, tmp_path):
+    layer = Layer(rms_norm, 64, 24, 2)
+    flags = "--noTF32", "--tactic=gemv.*8x8", "--verbose"
+    arguments = [*stage(layer.model, None, tmp_path), HOLDING, f"--outputDir={tmp_path}/out"]
+    succeed(gpu, "run", *arguments, *flags, FASTINFER_CACHE_DIR="")
+    assert set(re.findall(r"timed .*: (\S+) ", gpu.log)) == {"gemv.8x8", "gemv.fused.8x8"}
+    assert_close(np.load(tmp_path / "out/y.npy"), oracle(layer.model)["y"])
 
 
 def test_a_model_with_no_state_is_not_offered_it(cpu):
