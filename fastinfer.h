@@ -292,7 +292,7 @@ const fi_tensor_info *fi_optional_input_info(const fi_model *model, int index);
 int fi_state_count(const fi_model *model);
 const fi_tensor_info *fi_state_info(const fi_model *model, int index);
 /* The latest new shape that an input had before its engine was saved. Returns the rank, or
-   -1 if there is none. */
+   -1 if there is none. States are numbered after the optional inputs. */
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]);
 
 /* Every node of the file, in its order, except that each comes after those that it reads. Those of
@@ -627,6 +627,9 @@ fi_status fi_profile(fi_context *context, const fi_tensor *inputs, int input_cou
 
 static inline int64_t fi__ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t fi__round_up(int64_t a, int64_t b) { return fi__ceil_div(a, b) * b; }
+static inline int64_t fi__greatest_common_divisor(int64_t a, int64_t b) {
+    return b ? fi__greatest_common_divisor(b, a % b) : a;
+}
 
 typedef struct fi__block fi__block;
 
@@ -2125,6 +2128,12 @@ FI__LIB void fi__join_thread(const fi__thread *thread);
 
 enum { FI__MOST_THREADS = 64 };
 
+typedef struct fi__worker {
+    struct fi__queue *queue; /* NULL unless its thread has to be joined */
+    fi__thread thread;
+    bool has_ended;
+} fi__worker;
+
 /* Calls `work` for each index that it is given, on threads that end when none is left. `work` must
    not use the job. */
 typedef struct fi__queue {
@@ -2132,11 +2141,7 @@ typedef struct fi__queue {
     void *data;
     int next, count;
     fi__mutex mutex;
-    struct fi__worker {
-        struct fi__queue *queue; /* NULL unless its thread has to be joined */
-        fi__thread thread;
-        bool has_ended;
-    } workers[FI__MOST_THREADS];
+    fi__worker workers[FI__MOST_THREADS];
 } fi__queue;
 
 FI__LIB void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data);
@@ -2300,11 +2305,11 @@ static int fi__work_once(fi__queue *queue, bool *has_ended) {
 }
 
 static void fi__work_until_done(void *data) {
-    struct fi__worker *worker = (struct fi__worker *)data;
+    fi__worker *worker = (fi__worker *)data;
     while (fi__work_once(worker->queue, &worker->has_ended) >= 0) continue;
 }
 
-static void fi__join_worker(struct fi__worker *worker) {
+static void fi__join_worker(fi__worker *worker) {
     if (worker->queue) fi__join_thread(&worker->thread);
     worker->queue = NULL;
 }
@@ -2315,7 +2320,7 @@ void fi__extend_queue(fi__queue *queue, int count) {
     int left = count - queue->next,
         wanted = left > 1 ? FI__MIN(fi__processor_count(), left) - 1 : 0;
     for (int i = 0; i < FI__MIN(wanted, (int)FI__MOST_THREADS); i++) {
-        struct fi__worker *worker = &queue->workers[i];
+        fi__worker *worker = &queue->workers[i];
         if (worker->queue && !worker->has_ended) continue;
         fi__join_worker(worker);
         worker->queue = queue;
@@ -6535,6 +6540,8 @@ enum {
     /* Input 0, with its coordinate on `as.axis` taken from input 1; negative ones count from the \
        end. Both have the result's rank, and sizes of 1 broadcast. */ \
     X(GATHER, axis, 0, 0, 0, gather, maps, 0) \
+    /* See fi__update_rule. */ \
+    X(UPDATE_SLICE, update, 0, 0, 0, update_slice, maps, 0) \
     /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
     /* [batch, M, K] by [batch, K, N]. */ \
@@ -6546,7 +6553,7 @@ enum {
     X(CONV, conv, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x, fi__actual)) \
     /* See fi__attention_rule. Its masks go into an exponential. */ \
-    X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, by_tactic, \
+    X(ATTENTION, attention, FI__STANDS_ALONE, 3, FI__ALL_INPUTS, attention, attention, \
       fi__multiply_adds(x, fi__actual)) \
     /* A layer of RNN, GRU or LSTM cells with their default activations, in float32. Inputs: the \
        sums from the layer's input, [steps, batch, directions, gates * units]; weights and bias of \
@@ -6593,6 +6600,16 @@ typedef struct fi__view_rule {
     int64_t step[FI_MAX_RANK];
     int source[FI_MAX_RANK];
 } fi__view_rule;
+
+/* The target, with the update written over it along `axis`; on the other axes they are alike. The
+   starts are int64, broadcast, and are 1 long on `axis`. Where the update does not fit from its
+   start on, the result is arbitrary, so a graph checks them. */
+typedef struct fi__update_rule {
+    int axis;
+    int wraps; /* what passes the end goes on at the beginning, so only the start has to fit */
+} fi__update_rule;
+
+enum { FI__TARGET, FI__UPDATE, FI__STARTS, FI__UPDATE_INPUTS };
 
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
@@ -6652,19 +6669,29 @@ typedef struct fi__conv_rule {
     int64_t transposed;
 } fi__conv_rule;
 
-enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 5 };
+enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 8 };
 
-/* For each head, softmax(scores) times values. A score is scale * query . key, or `fill` where the
-   mask says so, plus the bias. The heads of a whole batch are numbered together.
+/* For each head, softmax(scores) times values. A score is scale * query . key, capped, or `fill`
+   where the mask says so, plus the bias. The heads of a whole batch are numbered together.
 
    Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
-   them if they exist, are [matrices, query or 1, key or 1]. Head `h` reads matrix
-   h / sharing % matrices of each input, and has queries of its own. Whatever its shape, the result
-   holds [heads / merged_heads, query, merged_heads, width]. */
+   them if they exist, are [matrices, query or 1, key or 1], and the inputs after those are
+   [matrices, query or 1, 1]. Head `h` reads matrix h / sharing % matrices of each input, and has
+   queries of its own. Whatever its shape, the result holds
+   [heads / merged_heads, query, merged_heads, width]. */
 typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
-    double scale, fill;  /* the scale is positive */
-    int bias, mask;      /* which input each is, or 0 */
+    double scale, fill; /* the scale is positive */
+    double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
+    /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
+       the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
+     */
+    int64_t weights_output;
+    int bias, mask; /* which input each is, or 0 */
+    /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
+       head's last end on may hold anything. */
+    int begins, ends;
+    int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
@@ -6672,7 +6699,13 @@ typedef struct fi__attention_rule {
        most `diagonal`. */
     int split;
     int ends_at_diagonal; /* every score beyond it is -infinity */
+    int is_decoding; /* it has few queries, and a kernel that reads operands of any stored type */
+    int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
+
+static inline bool fi__has_score_features(const fi__attention_rule *rule) {
+    return rule->cap > 0 || rule->begins || rule->ends || rule->sinks;
+}
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
 
@@ -6684,6 +6717,7 @@ typedef union fi__primitive_rule {
     fi__pooling pooling;
     fi__view_rule view;
     fi__size formula, before[FI_MAX_RANK];
+    fi__update_rule update;
     fi__reduce_rule reduce;
     fi__scan_rule scan;
     fi__conv_rule conv;
@@ -6867,6 +6901,9 @@ static inline bool fi__stands_alone(fi__value x) { return fi__has_trait(x, FI__S
 static inline int fi__matrix_operands(fi__value x) {
     return fi__describe_primitive(x->primitive)->matrix_operands;
 }
+static inline bool fi__is_decoding(fi__value x) {
+    return x->primitive == FI__ATTENTION && x->as.attention.is_decoding;
+}
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }
@@ -6951,6 +6988,8 @@ FI__LIB fi__value fi__pad_axis(fi__graph *g, fi__value x, int axis, fi__size bef
 FI__LIB fi__value fi__pad_to(fi__graph *g, fi__value x, int axis, fi__size size);
 FI__LIB fi__value fi__concat(fi__graph *g, const fi__value *pieces, int count, int axis);
 FI__LIB fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis);
+FI__LIB fi__value fi__update_slice(fi__graph *g, fi__value target, fi__value update,
+                                   fi__value starts, fi__update_rule rule);
 FI__LIB fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices,
                               fi__value updates);
 /* The first `count` positions for each row. */
@@ -6967,6 +7006,7 @@ FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi
                            const fi__size *extents);
 /* `conv`, which is not transposed, with a mask for its filter, unless that is NULL. */
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
+/* Of the FI__MOST_ATTENTION_INPUTS, those after the last are NULL. */
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
                                 const fi__attention_rule *rule, const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
@@ -7365,6 +7405,17 @@ fi__value fi__gather(fi__graph *g, fi__value x, fi__value indices, int axis) {
     return fi__finish(g, &draft);
 }
 
+fi__value fi__update_slice(fi__graph *g, fi__value target, fi__value update, fi__value starts,
+                           fi__update_rule rule) {
+    fi__check_same_type(g, target, update);
+    if (fi__is_empty(update)) return target;
+    fi__value inputs[] = {target, update, starts};
+    fi__node draft =
+        fi__draft(FI__UPDATE_SLICE, target->type, &target->shape, inputs, FI__UPDATE_INPUTS);
+    draft.as.update = rule;
+    return fi__finish(g, &draft);
+}
+
 fi__value fi__scatter(fi__graph *g, fi__op op, fi__value x, fi__value indices, fi__value updates) {
     fi__check_same_type(g, x, updates);
     if (x->type == FI_BOOL) op = op == FI__ADD ? FI__MAX : op == FI__MUL ? FI__MIN : op;
@@ -7493,7 +7544,8 @@ fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attenti
                         const fi__shape *shape) {
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__VALUES]);
-    int count = 1 + FI__MAX(FI__MAX(rule->bias, rule->mask), (int)FI__VALUES);
+    int count = FI__VALUES + 1;
+    while (count < FI__MOST_ATTENTION_INPUTS && inputs[count]) count++;
     fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
     draft.as.attention = *rule;
     return fi__finish(g, &draft);
@@ -8042,6 +8094,12 @@ static fi__number fi__attended(const fi__attending *at, int input, int64_t row, 
                            line * fi__actual_dim(x, 2) + column % fi__actual_dim(x, 2));
 }
 
+static bool fi__is_in_range(const fi__attending *at, int64_t key) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    return (!rule->begins || key >= fi__attended(at, rule->begins, at->query, 0).integer) &&
+           (!rule->ends || key < fi__attended(at, rule->ends, at->query, 0).integer);
+}
+
 /* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
 static float fi__attention_score(const fi__attending *at, int64_t key) {
     const fi__attention_rule *rule = &at->node->as.attention;
@@ -8053,36 +8111,50 @@ static float fi__attention_score(const fi__attending *at, int64_t key) {
     for (int64_t i = 0; i < fi__actual_dim(at->node->inputs[FI__KEYS], 2); i++)
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
-    return (float)(product * rule->scale) + bias;
+    product *= rule->scale;
+    return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product) + bias;
 }
 
-/* Returns the sum of the weights. */
-static double fi__weigh_keys(const fi__attending *at, double *weights, int64_t keys) {
-    double peak = -INFINITY, sum = 0;
+/* Fills in the softmax, and returns whether the row is to be all zeros. */
+static bool fi__weigh_keys(const fi__attending *at, double *weights, int64_t keys) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    double sink = rule->sinks ? fi__attended(at, rule->sinks, at->query, 0).real : -INFINITY;
+    double peak = sink;
     for (int64_t key = 0; key < keys; key++) {
-        weights[key] = fi__attention_score(at, key);
+        weights[key] = fi__is_in_range(at, key) ? fi__attention_score(at, key) : -INFINITY;
         peak = fmax(peak, weights[key]);
     }
+    double sum = exp(sink - peak);
     for (int64_t key = 0; key < keys; key++) sum += weights[key] = exp(weights[key] - peak);
-    return sum;
+    for (int64_t key = 0; key < keys; key++) weights[key] /= sum;
+    return rule->zeroes_nan_rows && isnan(sum);
+}
+
+static double fi__weighted_value(const fi__attending *at, const double *weights, int64_t keys,
+                                 int64_t column) {
+    double total = 0;
+    for (int64_t key = 0; key < keys; key++)
+        total += weights[key] *
+                 (fi__is_in_range(at, key) ? fi__attended(at, FI__VALUES, key, column).real : 0);
+    return total;
 }
 
 void fi__reference_attention(fi__job *job, fi__value node, const void *const *in, void *out) {
     const fi__attention_rule *rule = &node->as.attention;
-    int64_t queries = fi__actual_dim(node->inputs[FI__QUERIES], 1),
-            merged = rule->merged_heads.value;
-    int64_t keys = fi__actual_dim(node->inputs[FI__VALUES], 1),
-            width = fi__actual_dim(node->inputs[FI__VALUES], 2);
+    int64_t queries = fi__actual_dim(node->inputs[FI__QUERIES], 1);
+    int64_t keys = fi__actual_dim(node->inputs[FI__VALUES], 1);
+    int64_t merged = rule->is_weights ? 1 : rule->merged_heads.value;
+    int64_t width = rule->is_weights ? keys : fi__actual_dim(node->inputs[FI__VALUES], 2);
     double *weights = FI__NEW(job, double, keys);
     for (int64_t row = 0, rows = fi__actual_count(node) / width; row < rows; row++) {
         fi__attending at = {node, in, row / merged / queries * merged + row % merged,
                             row / merged % queries};
-        double sum = fi__weigh_keys(&at, weights, keys);
+        bool is_zero = fi__weigh_keys(&at, weights, keys);
         for (int64_t i = 0; i < width; i++) {
             fi__number result = {0};
-            for (int64_t key = 0; key < keys; key++)
-                result.real += weights[key] * fi__attended(&at, FI__VALUES, key, i).real;
-            result.real = rule->zeroes_nan_rows && isnan(sum) ? 0 : result.real / sum;
+            if (!is_zero)
+                result.real =
+                    rule->is_weights ? weights[i] : fi__weighted_value(&at, weights, keys, i);
             fi__write_number(node->type, out, row * width + i, result);
         }
     }
@@ -8599,6 +8671,23 @@ int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size) {
         fi__fail(job, FI_ERROR_INPUT, "index %lld is out of range for an axis of size %lld",
                  (long long)index.integer, (long long)size);
     return index.integer < 0 ? index.integer + size : index.integer;
+}
+
+void fi__reference_update_slice(fi__job *job, fi__value node, const void *const *in, void *out) {
+    fi__value update = node->inputs[FI__UPDATE], starts = node->inputs[FI__STARTS];
+    int axis = node->as.update.axis;
+    int64_t count = fi__actual_count(update), room = fi__actual_dim(node, axis), at[FI_MAX_RANK];
+    (void)job;
+    memcpy(out, in[FI__TARGET], fi__actual_bytes(node));
+    for (fi__position p = FI__ZERO; p.index < count; fi__next_position(&p, &update->shape)) {
+        int64_t start =
+            fi__read_number(FI_I64, in[FI__STARTS], fi__element_index(starts, p.at)).integer;
+        if (start < 0 || start >= room) continue;
+        memcpy(at, p.at, sizeof at);
+        at[axis] = (start + p.at[axis]) % room;
+        fi__copy_element(fi_type_size(node->type), out, fi__element_index(node, at), in[FI__UPDATE],
+                         p.index);
+    }
 }
 
 void fi__reference_gather(fi__job *job, fi__value node, const void *const *in, void *out) {
@@ -15164,6 +15253,7 @@ FI__DEFINE_FAMILY(fi__generator_operators, fi__generator_rows)
 /* ONNX Runtime's GroupQueryAttention: one step of a decoder's attention, with its rotary embedding
    and its KV cache. The length of each row stays on the device. */
 
+
 #line 1 "src/import/operators/rotary.h"
 /* Rotary position embedding (RoPE). */
 #ifndef FI__ROTARY_H
@@ -15196,7 +15286,7 @@ FI__LIB fi__value fi__checked_starts(fi__graph *g, fi__value starts, fi__size co
 
 /* What follows the new tokens. */
 typedef enum fi__kv_tail {
-    FI__ZERO_TAIL, /* so that a NaN in unused room cannot reach a product */
+    FI__ZERO_TAIL,
     FI__KEPT_TAIL,
     FI__RING_TAIL /* kept too, and tokens that pass the end go on at the beginning */
 } fi__kv_tail;
@@ -15240,7 +15330,7 @@ FI__LIB fi__value fi__positions_from_first(fi__graph *g, const fi__onnx_call *ca
                                            fi__size count);
 
 #endif
-#line 5 "src/import/operators/group_query_attention.c"
+#line 6 "src/import/operators/group_query_attention.c"
 #line 1 "src/import/operators/sdpa.h"
 /* Scaled dot-product attention, with every feature that any attention operator asks for. */
 #ifndef FI__SDPA_H
@@ -15258,10 +15348,12 @@ typedef struct fi__sdpa {
     double scale, cap;
     fi__value mask;       /* bool, true where a key is seen, or else a bias; it fits the scores */
     fi__step_start start; /* where the first query stands among the keys */
-    /* Of the keys that are not padding: int64 [batch, 1, 1, 1]. None lies past the last query. */
+    /* Of the keys that are not padding: int64 [batch, 1, 1, 1]. None lies past the last query.
+       The keys and values after them may hold anything. */
     fi__value key_counts;
-    int64_t left, right;    /* how far from its own position a query sees */
-    fi__value sinks;        /* [1, heads or 1, 1, 1]: the score of a key that has no value */
+    int64_t left, right; /* how far from its own position a query sees */
+    fi__value sinks;     /* [1, heads or 1, 1, 1]: the score of a key that has no value */
+    bool is_step; /* of a loop that holds state, where a window may be a small part of the keys */
     bool needs_float64;     /* in the softmax */
     bool zeroes_blind_rows; /* a query that sees no key gives 0, and not NaN */
 } fi__sdpa;
@@ -15285,7 +15377,7 @@ FI__LIB void fi__require_mask_fits(const fi__onnx_call *call, const fi__sdpa *a,
 FI__LIB fi__sdpa_results fi__lower_sdpa(fi__graph *g, const fi__sdpa *a);
 
 #endif
-#line 6 "src/import/operators/group_query_attention.c"
+#line 7 "src/import/operators/group_query_attention.c"
 #line 1 "src/import/operators/transformers.h"
 /* What the operators of sequence models share. */
 #ifndef FI__TRANSFORMERS_H
@@ -15313,7 +15405,7 @@ FI__LIB void fi__require_past(const fi__onnx_call *call, int input, fi__value pa
                               fi__value fresh);
 
 #endif
-#line 7 "src/import/operators/group_query_attention.c"
+#line 8 "src/import/operators/group_query_attention.c"
 
 enum {
     FI__GQA_PAST_KEYS = 3,
@@ -15380,6 +15472,20 @@ static bool fi__borrows_cache(const fi__gqa_step *s) { return fi__guard_is(fi__d
 /* The cache then holds only the latest tokens, from its beginning. */
 static bool fi__cache_slides(const fi__onnx_call *call) {
     return fi__int_attribute(call, "sliding_window_cache", 0) != 0;
+}
+
+static bool fi__is_held(const fi__onnx_call *call, fi__value x) {
+    return x && x->primitive == FI__INPUT && fi__state_in(call->importer->script, x->as.slot) >= 0;
+}
+
+/* onnxruntime-genai names the width of a head too, so a state that has no value has none. */
+static void fi__widen_unset_past(fi__graph *g, const fi__onnx_call *call, const fi__gqa_step *s) {
+    for (int input = FI__GQA_PAST_KEYS; input <= FI__GQA_PAST_VALUES; input++) {
+        fi__value past = call->in[input];
+        if (past && fi__rank(past) == 4 && fi__guard_is(fi__dim(past, 3), 0) &&
+            fi__guard_is(fi__dim(past, 2), 0))
+            call->in[input] = fi__fixed_slice(g, s->k, 2, 0, 0);
+    }
 }
 
 static void fi__read_gqa_sizes(const fi__onnx_call *call, fi__gqa_step *s) {
@@ -15462,6 +15568,9 @@ static void fi__rotate_gqa_operands(fi__graph *g, const fi__onnx_call *call, fi_
 static void fi__update_whole_cache(fi__graph *g, const fi__onnx_call *call, fi__gqa_step *s) {
     fi__kv_write write = {2, s->start, fi__guard_less(s->total, s->room) ? s->room : s->total,
                           FI__ZERO_TAIL};
+    /* As where ONNX Runtime has one buffer for the past and the present. */
+    if (s->start.by_row && fi__is_held(call, call->in[FI__GQA_PAST_KEYS]))
+        write.tail = FI__KEPT_TAIL;
     if (fi__borrows_cache(s)) write.start.common = s->room, write.start.by_row = NULL;
     fi__value *operands[] = {&s->k, &s->v};
     for (int i = 0; i < 2; i++) {
@@ -15519,6 +15628,7 @@ static fi__value fi__import_group_query_attention(fi__graph *g, const fi__onnx_c
     fi__gqa_step s = FI__ZERO;
     fi__require_gqa_inputs(call);
     fi__read_gqa_operands(g, call, &s);
+    fi__widen_unset_past(g, call, &s);
     fi__read_gqa_sizes(call, &s);
     fi__read_gqa_rows(g, call, &s);
     s.q = fi__normalize_heads(g, call, FI__GQA_QUERY_NORM, s.q);
@@ -15672,28 +15782,17 @@ static fi__value fi__write_at_common_start(fi__graph *g, fi__value past, fi__val
     return fi__pad_to(g, fi__concat(g, pieces, pieces[2] ? 3 : 2, axis), axis, write->length);
 }
 
-/* Each position picks its own source. That is one kernel, where a scatter needs a copy first. */
 static fi__value fi__write_by_row(fi__graph *g, fi__value past, fi__value fresh,
                                   const fi__kv_write *write) {
     int axis = write->axis;
-    fi__size count = fi__dim(fresh, axis), length = write->length;
-    fi_type type = fi__index_type(length);
-    /* As [batch, position], the shape of an attention mask, this fuses with the mask's sum. */
-    fi__value starts = fi__along(g, fi__cast(g, write->start.by_row, type), 0, 2);
-    fi__value token = fi__sub(g, fi__iota_along(g, type, length, 1, 2), starts);
-    if (write->tail == FI__RING_TAIL)
-        token = fi__with_size(g, FI__REM, fi__plus_size(g, token, length), length);
-    fi__value is_old = fi__is_below(g, token, 0);
-    if (write->tail == FI__ZERO_TAIL) fresh = fi__pad_to(g, fresh, axis, fi__size_plus(count, 1));
-    else
-        is_old = fi__binary(g, FI__OR, is_old,
-                            fi__unary(g, FI__NOT, fi__is_below_size(g, token, count)));
-    /* All layers share these two. One follows from the other, so one kernel stores both. */
-    fi__value source = fi__masked_fill(g, fi__with_size(g, FI__MIN, token, count), is_old, 0);
-    fi__shape spread = write->start.by_row->shape;
-    spread.dims[axis] = length;
-    return fi__where(g, fi__reshape(g, is_old, &spread), fi__pad_to(g, past, axis, length),
-                     fi__gather(g, fresh, fi__reshape(g, source, &spread), axis));
+    fi__value starts = write->start.by_row;
+    fi__update_rule rule = {axis, write->tail == FI__RING_TAIL};
+    fi__value cache =
+        fi__update_slice(g, fi__pad_to(g, past, axis, write->length), fresh, starts, rule);
+    if (write->tail != FI__ZERO_TAIL) return cache;
+    fi__value positions = fi__iota_along(g, FI_I64, write->length, axis, fi__rank(cache));
+    fi__value ends = fi__plus_size(g, starts, fi__dim(fresh, axis));
+    return fi__masked_fill(g, cache, fi__binary(g, FI__LESS_EQUAL, ends, positions), 0);
 }
 
 fi__value fi__append_to_cache(fi__graph *g, fi__value past, fi__value fresh,
@@ -19732,6 +19831,7 @@ FI__DEFINE_FAMILY(fi__sampling_operators, fi__sampling_rows)
 
 
 
+
 #include <math.h>
 
 /* ---- Operands ---- */
@@ -19753,6 +19853,7 @@ fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value 
     a.queries = queries, a.keys = keys, a.values = values;
     a.scale = 1 / sqrt((double)FI__MAX(width, 1));
     a.left = a.right = FI__ANY_DISTANCE;
+    a.is_step = call->importer->script->state_count > 0;
     return a;
 }
 
@@ -19815,21 +19916,36 @@ static fi__value fi__keys_in_window(fi__graph *g, const fi__sdpa *a) {
     return fi__slice(g, fi__slice(g, all, 0, past, queries, 1), 1, fi__fixed(0), keys, 1);
 }
 
-/* The same where each row of the batch has its own number of keys. */
-static fi__value fi__counted_keys_in_window(fi__graph *g, const fi__sdpa *a) {
-    fi__size queries = fi__dim(a->queries, 2);
-    fi__value key = fi__iota_along(g, FI_I64, fi__dim(a->keys, 2), 3, 4);
-    fi__value query = fi__step_positions(g, a->start, queries, 2, 4);
-    fi__value visible = fi__binary(g, FI__LESS, key, a->key_counts);
-    if (a->right >= 0 && a->right < fi__most(queries) - 1) {
+static fi__value fi__key_positions(fi__graph *g, const fi__sdpa *a) {
+    return fi__iota_along(g, FI_I64, fi__dim(a->keys, 2), 3, 4);
+}
+
+static fi__value fi__counted_keys(fi__graph *g, const fi__sdpa *a) {
+    return fi__binary(g, FI__LESS, fi__key_positions(g, a), a->key_counts);
+}
+
+/* The same as comparisons of positions, from which the kernel learns which keys not to read. */
+static fi__value fi__compared_keys_in_window(fi__graph *g, const fi__sdpa *a) {
+    fi__size queries = fi__dim(a->queries, 2), keys = fi__dim(a->keys, 2);
+    fi__value key = fi__key_positions(g, a), query = fi__step_positions(g, a->start, queries, 2, 4);
+    fi__value visible = a->key_counts ? fi__counted_keys(g, a) : fi__scalar(g, FI_BOOL, 1);
+    fi__size ahead = a->key_counts ? queries : fi__size_sub(keys, a->start.common);
+    if (a->right >= 0 && a->right < fi__most(ahead) - 1) {
         fi__value last = fi__plus(g, query, (double)a->right);
         visible = fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, key, last));
     }
     if (a->left < 0) return visible;
     /* A query that is padding keeps the window of the last key, so that it sees something. */
-    query = fi__binary(g, FI__MIN, query, fi__plus(g, a->key_counts, -1));
+    if (a->key_counts) query = fi__binary(g, FI__MIN, query, fi__plus(g, a->key_counts, -1));
     fi__value first = fi__plus(g, query, (double)-a->left);
     return fi__binary(g, FI__AND, visible, fi__binary(g, FI__LESS_EQUAL, first, key));
+}
+
+/* A weight of 0 would not keep out a NaN in a cache's unused room. Fusion drops this again. */
+static fi__value fi__counted_values(fi__graph *g, const fi__sdpa *a, fi__value values) {
+    if (!a->key_counts) return values;
+    fi__size dims[] = {fi__dim(a->key_counts, 0), fi__fixed(1), fi__dim(values, 2), fi__fixed(1)};
+    return fi__zero_unless(g, fi__reshape_to(g, fi__counted_keys(g, a), 4, dims), values);
 }
 
 static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
@@ -19839,7 +19955,8 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scores) {
-    fi__value window = a->key_counts ? fi__counted_keys_in_window(g, a) : fi__keys_in_window(g, a);
+    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0);
+    fi__value window = skips_keys ? fi__compared_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__value mask = a->mask;
     if (mask && mask->type == FI_BOOL) {
         if (!window) return fi__where_visible(g, mask, scores);
@@ -19851,14 +19968,19 @@ static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scor
 
 /* ---- From scores to the result ---- */
 
+static fi__value fi__with_sinks(fi__graph *g, const fi__sdpa *a, fi__value scores) {
+    fi__shape column = scores->shape;
+    column.dims[3] = fi__fixed(1);
+    fi__value pieces[] = {scores, fi__broadcast(g, fi__cast(g, a->sinks, scores->type), &column)};
+    return fi__concat(g, pieces, 2, 3);
+}
+
 static fi__value fi__attention_weights(fi__graph *g, const fi__sdpa *a, fi__value scores) {
     if (a->needs_float64) scores = fi__cast(g, scores, FI_F64);
-    fi__value peak = fi__reduce(g, FI__MAX, scores, 1u << 3);
-    fi__value sinks = a->sinks ? fi__cast(g, a->sinks, scores->type) : NULL;
-    if (sinks) peak = fi__binary(g, FI__MAX, peak, sinks);
-    fi__value odds = fi__exp(g, fi__sub(g, scores, peak)), sum = fi__sum_over(g, odds, 1u << 3);
-    if (sinks) sum = fi__add(g, sum, fi__exp(g, fi__sub(g, sinks, peak)));
-    fi__value weights = fi__div(g, odds, sum);
+    if (a->sinks) scores = fi__with_sinks(g, a, scores);
+    fi__value odds = fi__exp(g, fi__sub(g, scores, fi__reduce(g, FI__MAX, scores, 1u << 3)));
+    fi__value weights = fi__div(g, odds, fi__sum_over(g, odds, 1u << 3));
+    if (a->sinks) weights = fi__slice(g, weights, 3, fi__fixed(0), fi__dim(a->keys, 2), 1);
     return a->zeroes_blind_rows ? fi__masked_fill(g, weights, fi__is_nan(g, weights), 0) : weights;
 }
 
@@ -19873,7 +19995,8 @@ fi__sdpa_results fi__lower_sdpa(fi__graph *g, const fi__sdpa *a) {
         fi__times(g, fi__grouped_product(g, fi__widened(g, a->queries), keys), a->scale);
     fi__value capped = fi__soft_capped(g, scaled, a->cap), masked = fi__mask_scores(g, a, capped);
     fi__value weights = fi__cast(g, fi__attention_weights(g, a, masked), type);
-    fi__sdpa_results results = {fi__grouped_product(g, weights, fi__cast(g, a->values, type)),
+    fi__value values = fi__counted_values(g, a, fi__cast(g, a->values, type));
+    fi__sdpa_results results = {fi__grouped_product(g, weights, values),
                                 {scaled, capped, masked, weights}};
     return results;
 }
@@ -23112,6 +23235,11 @@ fi__spilled fi__transfer_spilled(fi__job *job, fi__arena *arena, const fi__trans
 #line 1 "src/passes/attention.c"
 /* Finds matmul, softmax, matmul for the flash attention kernels, by walking back from the second
    product. What is as large as the scores must have no user outside that path: it is not stored. */
+#line 1 "src/passes/attention.h"
+/* What the parts of the attention pass share. */
+#ifndef FI__ATTENTION_PASS_H
+#define FI__ATTENTION_PASS_H
+
 #line 1 "src/passes/rewrite.h"
 /* The passes that rewrite the graph. Each is a rule that matches a pattern ending at a node. */
 #ifndef FI__REWRITE_H
@@ -23137,6 +23265,18 @@ static inline bool fi__is_whole_vectors(fi__size channels) {
 /* The most elements that one block keeps in registers while it goes over them several times. */
 #define FI__LONGEST_HELD_ROW 32768
 
+/* A map of so many elements takes no longer than its launch. */
+#define FI__MOST_IN_SHORT_MAP (1 << 17)
+
+/* Short maps of different shapes share a launch only if each fills vectors of this many. */
+#define FI__SIDE_BY_SIDE_LANES 4
+
+/* Of a group's nodes. It bounds compile time, a kernel's arguments, and the depth of recursion. */
+#define FI__LARGEST_GROUP 96
+
+/* With so few rows, a product's time is that of reading its weight. */
+#define FI__FEW_ROWS 16
+
 #define FI__RESULT_BOUNDARY "it is an output, or is kept while the host reads a computed value"
 
 /* How a value lies in memory, if it is stored at all. */
@@ -23146,7 +23286,7 @@ typedef struct fi__placement {
     int slot;               /* the output slot that it lies in, or -1 */
     fi__value parent;       /* the concatenation that it lies in, or NULL */
     fi__size offset;        /* along the axis of `parent` */
-    bool is_joined;         /* a concatenation that its pieces fill in place */
+    bool is_joined;         /* a concatenation, or a state's update, that is filled in place */
     bool has_wide_operands; /* matrix work that reads float32 in the 16-bit modes too */
 } fi__placement;
 
@@ -23163,6 +23303,10 @@ typedef struct fi__group {
     int size;
     const fi__origin *origin; /* of its nodes */
     const char *boundary;     /* why its last result is stored, and not fused into its reader */
+    /* Of a product: the group whose only result is its left operand, which nothing else reads. That
+       is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
+    const struct fi__group *prologue;
+    bool mixes_shapes; /* it is short maps side by side */
 } fi__group;
 
 typedef struct fi__stage {
@@ -23181,9 +23325,11 @@ typedef struct fi__state_use {
 
 typedef struct fi__schedule {
     const fi__script *script;
+    const fi__card *card;
     fi__graph *graph;
     fi_precision precision;
-    const int *uses;             /* by node id */
+    int node_count;  /* lowering adds others to the graph, which the next two do not cover */
+    const int *uses; /* by node id */
     fi__placement *placements;   /* by node id */
     FI__ARRAY(fi__group) groups; /* in running order */
     FI__ARRAY(fi__stage) stages;
@@ -23196,6 +23342,14 @@ FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
 
 /* A model that holds state runs as a loop of short steps, and is planned for that. */
 static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
+
+static inline bool fi__updates_in_place(const fi__schedule *s, fi__value x) {
+    return x->primitive == FI__UPDATE_SLICE && s->placements[x->id].is_joined;
+}
+/* The part of a stored value that its group writes. */
+static inline fi__value fi__written_part(const fi__schedule *s, fi__value x) {
+    return fi__updates_in_place(s, x) ? x->inputs[FI__UPDATE] : x;
+}
 
 /* Whether a map repeats this input along some axis. */
 static inline bool fi__broadcasts(fi__value map, fi__value input) {
@@ -23212,6 +23366,14 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
 }
+/* Whether it multiplies the rows of each run by one matrix of weights. */
+static inline bool fi__applies_weight(fi__value x) {
+    return x->primitive == FI__MATMUL && fi__is_unit(x, 0) && x->inputs[1]->is_weight &&
+           !x->is_weight;
+}
+static inline bool fi__has_few_rows(fi__value x) {
+    return fi__applies_weight(x) && fi__most(fi__dim(x, 1)) <= FI__FEW_ROWS;
+}
 static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 && inner == 1; }
 
 /* ---- Passes that fill in the schedule ---- */
@@ -23221,6 +23383,16 @@ FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__attach_prologues(fi__schedule *s);
+FI__LIB void fi__merge_short_maps(fi__schedule *s);
+
+/* Those whose stores another group has taken over. */
+static inline void fi__drop_emptied_groups(fi__schedule *s) {
+    int kept = 0;
+    FI__EACH (fi__group, group, s->groups)
+        if (group->stores.count) s->groups.items[kept++] = *group;
+    s->groups.count = kept;
+}
 
 /* The type in which matrix work reads operands of `type`. */
 FI__LIB fi_type fi__operand_type(fi_precision precision, fi_type type);
@@ -23235,21 +23407,23 @@ static inline fi_precision fi__precision_of(const fi__schedule *s, fi__value nod
 #line 6 "src/passes/rewrite.h"
 
 typedef struct fi__rewriter {
+    const fi__schedule *schedule;
     fi__graph *g;
     const fi__graph *old; /* under fi__rule_applies it is `g`, and so grows */
     fi__value original;   /* in `old`, of the node at hand */
     fi__ints uses;        /* by node id in `g` */
     fi__ints inners;      /* the same; see fi__inner_so_far */
     fi__table notes;      /* what the rule remembers from node to node */
+    fi__table outputs;    /* by 1 + their index: values that a rule has put in their place */
 } fi__rewriter;
 
 /* Given a node whose inputs are already rewritten, returns it or an equal value. */
 typedef fi__value fi__rule(fi__rewriter *r, fi__value node);
 
-/* Whether `rule` would change any node. What it builds on the way is left in `g`, dead. */
-FI__LIB bool fi__rule_applies(fi__graph *g, fi__rule *rule);
+/* Whether `rule` would change any node. What it builds on the way is left in the graph, dead. */
+FI__LIB bool fi__rule_applies(const fi__schedule *s, fi__rule *rule);
 /* A new graph in which `rule` has seen each live node. This is dead code elimination too. */
-FI__LIB fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule);
+FI__LIB fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
 /* How far apart neighbours along `axis` are, in row-major order. */
@@ -23268,26 +23442,23 @@ typedef struct fi__diagonal_split {
 } fi__diagonal_split;
 
 FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split);
+/* Whether `x` surely rises by one number from each column to the next. */
+FI__LIB bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
 #endif
-#line 4 "src/passes/attention.c"
+#line 6 "src/passes/attention.h"
 
-#include <float.h>
-#include <math.h>
-
-enum {
-    FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
-    FI__LONGEST_WALK = 12  /* keeps the pass linear */
-};
+enum { FI__LONGEST_WALK = 12 }; /* keeps the pass linear */
 
 /* A bias or a mask, and the shape that the scores had when they met it. */
 typedef struct fi__score_mask {
@@ -23302,33 +23473,71 @@ typedef struct fi__attention_match {
     fi__attention_rule rule;
     fi__value inputs[FI__MOST_ATTENTION_INPUTS];
     fi__size heads, queries, keys;
+    fi__size columns; /* of the softmax: the keys, and a sink if there is one */
+    bool is_step;     /* of a loop that holds state */
+    bool is_capped;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
-    fi__score_mask bias, mask;
+    fi__score_mask bias, mask, begins, ends, sinks;
+    /* The second product's right operand. Where it is zeroed past each row's count of keys,
+       `counted` is the comparison that says so. */
+    fi__value values, counted;
     fi__value row_scaling; /* of the bare scores, which moves to the queries */
 } fi__attention_match;
 
-static int64_t fi__greatest_common_divisor(int64_t a, int64_t b) {
-    return b ? fi__greatest_common_divisor(b, a % b) : a;
-}
-
-/* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
-static fi__size fi__common_divisor(fi__size a, fi__size b) {
-    int64_t in_a = fi__known_divisor(a), in_b = fi__known_divisor(b);
-    int64_t in_both = fi__greatest_common_divisor(in_a, in_b);
-    a = fi__size_over(a, in_a), b = fi__size_over(b, in_b);
-    if (fi__surely_multiple(a, b)) return fi__size_times(b, in_both);
-    return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
-}
-
 /* Whether `x` has no more users than the `uses` that the match accounts for. */
-static bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
+static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
     m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
     return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
 }
 
-static bool fi__is_float_cast(fi__value x) {
+static inline bool fi__is_float_cast(fi__value x) {
     return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
 }
+
+/* ---- attention_softmax.c ---- */
+
+/* The scores, if `x`, with up to `uses` users, is their softmax. `uses` becomes how often that
+   reads them. */
+FI__LIB fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses);
+
+/* ---- repeats.c ---- */
+
+/* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
+FI__LIB fi__size fi__common_divisor(fi__size a, fi__size b);
+/* The length of the aligned runs along `axis` in which all slices are surely equal. */
+FI__LIB fi__size fi__repeats_along(fi__value x, int axis);
+static inline bool fi__is_constant_along(fi__value x, int axis) {
+    return fi__surely_equal(fi__repeats_along(x, axis), fi__dim(x, axis));
+}
+/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
+FI__LIB int fi__walked_axis(fi__value view, int axis);
+/* The first of each run of `length` along `axis`. `depth` starts at 0. */
+FI__LIB fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
+                                    int depth);
+
+/* ---- key_ranges.c ---- */
+
+/* A mask shows the keys from `begins` up to `ends`, where `rest` holds. Each broadcasts to the
+   mask, or is NULL. The bounds are int32, and have one column. */
+typedef struct fi__key_ranges {
+    fi__value begins, ends, rest;
+    bool holds_sought;        /* that comparison is among the ends, with no view between */
+    const fi__origin *origin; /* of the nodes that were taken apart */
+} fi__key_ranges;
+
+FI__LIB fi__key_ranges fi__find_key_ranges(fi__graph *g, fi__value mask, bool hides_where,
+                                           fi__value sought);
+
+#endif
+#line 4 "src/passes/attention.c"
+
+#include <float.h>
+#include <math.h>
+
+enum {
+    FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
+    FI__MOST_DECODED_QUERIES = 8
+};
 
 /* If `x` is a tensor times a positive number, that tensor. */
 static fi__value fi__match_scaling(fi__value x, double *factor) {
@@ -23344,72 +23553,32 @@ static fi__value fi__match_scaling(fi__value x, double *factor) {
     return NULL;
 }
 
-/* ---- The softmax ---- */
+/* ---- Values that are zeroed past a count, so that unused room may hold anything ---- */
 
-/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
-static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
-         x = x->inputs[0])
-        *uses = 1;
-    return x;
+/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
+static fi__value fi__match_counted_values(const fi__attention_match *m) {
+    fi__value where = m->values->primitive == FI__RESHAPE ? m->values->inputs[0] : m->values;
+    if (!fi__is_map(where, FI__WHERE) || fi__rank(where) != 4 ||
+        !fi__is_filled_with(where->inputs[2], 0) || fi__broadcasts(where, where->inputs[1]) ||
+        !fi__surely_equal(fi__dim(where, 3), fi__dim(m->values, 2)))
+        return NULL;
+    fi__value rows = where->inputs[0];
+    if (rows->primitive != FI__RESHAPE || fi__rank(rows->inputs[0]) != 4) return NULL;
+    fi__size one = fi__fixed(1);
+    fi__shape down = {4, {fi__dim(rows, 0), one, m->keys, one}};
+    fi__shape across = {4, {fi__dim(rows, 0), one, one, m->keys}};
+    bool matches = fi__surely_same_shape(&rows->shape, &down) &&
+                   fi__surely_same_shape(&rows->inputs[0]->shape, &across);
+    return matches ? rows->inputs[0] : NULL;
 }
 
-/* Whether `x` is Where(IsNaN(p), 0, p). */
-static bool fi__match_nan_guard(fi__attention_match *m, fi__value x) {
-    if (!fi__is_map(x, FI__WHERE) || !fi__is_filled_with(x->inputs[1], 0) ||
-        !fi__is_map(x->inputs[0], FI__NOT))
-        return false;
-    fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
-    return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
-           is_number->inputs[1] == p && !fi__broadcasts(x, p) && fi__absorb(m, x, 1) &&
-           fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
-}
-
-/* Whether `statistic` is `op` over the keys of `x`, perhaps computed in a wider type. */
-static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
-                                    fi__value x) {
-    int uses = 1, last = fi__rank(x) - 1;
-    if (!fi__surely_equal(fi__dim(x, last), m->keys) || !fi__is_unit(statistic, last)) return false;
-    fi__shape rows = x->shape;
-    rows.dims[last] = fi__fixed(1);
-    fi__value reduce = fi__skip_conversions(m, statistic, &uses);
-    return fi__surely_same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
-           reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
-           fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
-           fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
-}
-
-/* If `x` is exponentials divided by their sum, those. */
-static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
-    if (fi__is_map(x, FI__DIV) && fi__is_map(x->inputs[0], FI__EXP))
-        return fi__match_row_statistic(m, x->inputs[1], FI__ADD, x->inputs[0]) ? x->inputs[0]
-                                                                               : NULL;
-    if (!fi__is_map(x, FI__MUL)) return NULL;
-    int side = fi__is_map(x->inputs[1], FI__EXP);
-    fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
-    bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
-                   fi__is_filled_with(inverse->inputs[0], 1) && !fi__broadcasts(x, weights) &&
-                   fi__absorb(m, inverse, 1) &&
-                   fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
-    return matches ? weights : NULL;
-}
-
-/* The scores, if `x` is their softmax. `uses` is how often that reads them. */
-static fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
-    *uses = 1;
-    x = fi__skip_conversions(m, x, uses);
-    if (fi__match_nan_guard(m, x)) {
-        m->rule.zeroes_nan_rows = true;
-        *uses = 3;
-        x = fi__skip_conversions(m, x->inputs[2], uses);
-    }
-    fi__value weights = fi__match_normalization(m, x);
-    if (!weights || !fi__absorb(m, x, *uses) || !fi__absorb(m, weights, 2)) return NULL;
-    x = weights->inputs[0];
-    bool is_shifted = fi__is_map(x, FI__SUB) && fi__absorb(m, x, 1) &&
-                      fi__match_row_statistic(m, x->inputs[1], FI__MAX, x->inputs[0]);
-    *uses = 1 + is_shifted;
-    return is_shifted ? x->inputs[0] : x;
+/* The same comparison ends the keys of `scores`, so the kernel does not read those values. */
+static void fi__unzero_values(fi__attention_match *m, const fi__shape *scores) {
+    fi__value where = fi__view_base(m->values);
+    if (!fi__surely_equal(fi__dim(where, 0), scores->dims[0])) return;
+    fi__absorb(m, where, 1);
+    m->values = fi__reshape(m->g, where->inputs[1], &m->values->shape);
+    m->counted = NULL;
 }
 
 /* ---- From the softmax back to the first product ---- */
@@ -23428,7 +23597,7 @@ static bool fi__may_carry_scores(fi__value x, int input) {
     if (!fi__reads_in_step(x, x->inputs[input])) return false;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           (fi__is_map(x, FI__SUB) && !input) ||
+           fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) ||
            fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
 }
 
@@ -23441,6 +23610,7 @@ static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses,
         for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
             fi__value product =
                 fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            m->is_capped |= product && fi__is_map(x, FI__TANH);
             if (product) return product;
         }
     }
@@ -23460,9 +23630,54 @@ static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__val
     mask->scores = *scores;
 }
 
+/* Bounds cost a launch, so they are taken only where they keep keys from being read that a
+   diagonal would not. The forms with caps and sinks have no cheaper mask to lose. */
+static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ranges *ranges) {
+    if (!ranges->begins && !ranges->ends) return false;
+    return ranges->holds_sought || m->is_capped || m->sinks.value ||
+           (m->is_step && (ranges->begins || !ranges->ends->is_constant));
+}
+
+/* Of a mask that makes scores -infinity. If it bounds the keys, it becomes the rest, which is true
+   where a key is seen, or NULL. */
+static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
+                            const fi__shape *scores) {
+    bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
+    if (!may_gain || (m->mask.value && m->rule.fill != -INFINITY) ||
+        !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
+        return false;
+    fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
+    if (!fi__are_worth_taking(m, &ranges)) return false;
+    if (ranges.begins) fi__join_mask(m->g, &m->begins, FI__MAX, ranges.begins, scores);
+    if (ranges.ends) fi__join_mask(m->g, &m->ends, FI__MIN, ranges.ends, scores);
+    if (ranges.holds_sought) fi__unzero_values(m, scores);
+    m->origin = fi__join_origins(m->g->job, m->origin, ranges.origin);
+    *mask = ranges.rest;
+    return true;
+}
+
+/* What is left of a bias such as Where(mask, 0, -infinity) once its bounds are taken, or NULL. */
+static fi__value fi__bias_within_ranges(fi__attention_match *m, fi__value x,
+                                        const fi__shape *scores) {
+    fi__value where = fi__is_float_cast(x) ? x->inputs[0] : x;
+    if (!fi__is_map(where, FI__WHERE)) return x;
+    bool hides_where = fi__is_filled_with(where->inputs[1], -INFINITY);
+    fi__value mask = where->inputs[0];
+    if (!fi__is_filled_with(where->inputs[1 + hides_where], 0) ||
+        !fi__is_filled_with(where->inputs[2 - hides_where], -INFINITY) ||
+        !fi__take_ranges(m, &mask, hides_where, scores))
+        return x;
+    m->origin = fi__join_origins(m->g->job, m->origin,
+                                 fi__join_origins(m->g->job, x->origin, where->origin));
+    return mask ? fi__where(m->g, mask, fi__scalar(m->g, x->type, 0),
+                            fi__scalar(m->g, x->type, -INFINITY))
+                : NULL;
+}
+
 static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
     fi__graph *g = m->g;
     fi__value x = sum->inputs[sum->inputs[0] == scores];
+    if (fi__is_map(sum, FI__ADD) && !(x = fi__bias_within_ranges(m, x, &sum->shape))) return;
     double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
     if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
     if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
@@ -23494,6 +23709,9 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
         m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
         fills_where = !fills_where;
     }
+    if (fill.real == -INFINITY && fi__take_ranges(m, &x, fills_where, &where->shape))
+        fills_where = false;
+    if (!x) return true;
     if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
     else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
     if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
@@ -23506,14 +23724,15 @@ static bool fi__take_path(fi__attention_match *m) {
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
         m->g->origin = (*step)->origin;
-        if (m->row_scaling && !fi__is_view(*step) && !fi__is_float_cast(*step) &&
-            !fi__match_scaling(*step, &factor))
+        if ((m->row_scaling || m->rule.cap > 0) && !fi__is_view(*step) &&
+            !fi__is_float_cast(*step) && !fi__match_scaling(*step, &factor))
             return false;
         if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
         m->rule.scale *= factor;
+        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
         if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
@@ -23524,86 +23743,6 @@ static bool fi__take_path(fi__attention_match *m) {
 }
 
 /* ---- Inputs ---- */
-
-/* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
-static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
-    if (fi__is_single(fi__view_base(x))) return extent;
-    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
-    int axis = 0;
-    while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
-    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
-    extent = fi__common_divisor(extent, fi__dim(x, axis));
-    if (x->primitive == FI__VIEW) {
-        fi__value input = x->inputs[0];
-        int source = x->as.view.source[axis];
-        if (!x->as.view.step[axis]) return extent;
-        if (!fi__surely_equal(fi__dim(input, source), fi__dim(x, axis))) return fi__fixed(1);
-        return fi__repeats(input, fi__stride_of(input, source), extent, depth + 1);
-    }
-    if (x->primitive != FI__MAP) return fi__fixed(1);
-    for (int i = 0; i < x->input_count && !fi__surely_is(extent, 1); i++) {
-        fi__value input = x->inputs[i];
-        if (!fi__is_unit(input, axis))
-            extent = fi__repeats(input, fi__stride_of(input, axis), extent, depth + 2);
-    }
-    return extent;
-}
-
-static fi__size fi__repeats_along(fi__value x, int axis) {
-    return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
-}
-
-static bool fi__are_constant_along(const fi__value *sides, int axis) {
-    return fi__surely_equal(fi__repeats_along(sides[0], axis), fi__dim(sides[0], axis)) &&
-           fi__surely_equal(fi__repeats_along(sides[1], axis), fi__dim(sides[1], axis));
-}
-
-static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
-                               fi__size length) {
-    if (fi__is_fixed(length))
-        return fi__slice(g, x, axis, fi__fixed(0), kept->dims[axis], fi__pin(length));
-    /* A view's step cannot vary. */
-    fi__size apart[] = {fi__span(kept, 0, axis + 1), length, fi__stride_of(x, axis)};
-    return fi__reshape(g, fi__fixed_slice(g, fi__reshape_to(g, x, 3, apart), 1, 0, 1), kept);
-}
-
-/* The axis of a view's input that `axis` walks from its start, alone and in steps of 1; or -1. */
-static int fi__walked_axis(fi__value view, int axis) {
-    fi__value x = view->inputs[0];
-    const fi__view_rule *rule = &view->as.view;
-    if (view->primitive == FI__RESHAPE) {
-        for (int own = 0; own < fi__rank(x); own++)
-            if (fi__surely_equal(fi__stride_of(x, own), fi__stride_of(view, axis))) return own;
-        return -1;
-    }
-    for (int other = 0; other < fi__rank(view); other++)
-        if (other != axis && rule->step[other] && rule->source[other] == rule->source[axis])
-            return -1;
-    bool walks = rule->step[axis] == 1 && fi__surely_is(rule->start[rule->source[axis]], 0);
-    return walks ? rule->source[axis] : -1;
-}
-
-/* The first of each run of `length` along `axis`. Where a view made the runs, that is undone, so
-   that the kernel which computes its input can store the result too. */
-static fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
-                                   int depth) {
-    if (fi__surely_is(length, 1)) return x;
-    fi__shape kept = x->shape;
-    kept.dims[axis] = fi__size_div(kept.dims[axis], length);
-    if (!fi__is_view(x) || depth > FI__LONGEST_WALK)
-        return fi__every_nth(g, x, axis, &kept, length);
-    fi__value input = x->inputs[0];
-    if (x->primitive == FI__RESHAPE || x->as.view.step[axis]) {
-        int walked = fi__walked_axis(x, axis);
-        if (walked < 0 || !fi__surely_multiple(fi__dim(input, walked), length))
-            return fi__every_nth(g, x, axis, &kept, length);
-        input = fi__first_of_runs(g, input, walked, length, depth + 1);
-    }
-    fi__value first = x->primitive == FI__RESHAPE ? fi__reshape(g, input, &kept)
-                                                  : fi__view(g, input, &kept, &x->as.view);
-    if (first != input) fi__credit(g, first, x->origin);
-    return first;
-}
 
 /* Under a reshape of the leading axes, so that it cancels the transposition that keys have had. */
 static fi__value fi__transposed_matrices(fi__graph *g, fi__value x) {
@@ -23642,13 +23781,13 @@ static fi__value fi__bare_operand(fi__attention_match *m, fi__value x, bool take
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : input;
 }
 
-static void fi__take_operands(fi__attention_match *m, fi__value first, fi__value second) {
+static void fi__take_operands(fi__attention_match *m, fi__value first) {
     fi__graph *g = m->g;
     fi__size dims[] = {m->heads, m->queries, fi__dim(first->inputs[0], 2)};
     fi__value operands[] = {
         fi__reshape_to(g, fi__bare_operand(m, first->inputs[0], true, 0), 3, dims),
         fi__transposed_matrices(g, fi__bare_operand(m, first->inputs[1], true, 0)),
-        fi__bare_operand(m, second->inputs[1], false, 0)};
+        fi__bare_operand(m, m->values, false, 0)};
     if (m->row_scaling) {
         fi__value scaling = m->row_scaling, queries = operands[FI__QUERIES];
         fi__shape rows = scaling->shape;
@@ -23695,6 +23834,10 @@ static fi__value fi__as_view_of_weight(fi__attention_match *m, fi__value x) {
     return fi__is_view(x) ? fi__same_view_of(m->g, x, input) : fi__map_under_views(m->g, x, input);
 }
 
+static bool fi__are_constant_along(const fi__value *sides, int axis) {
+    return fi__is_constant_along(sides[0], axis) && fi__is_constant_along(sides[1], axis);
+}
+
 /* The mask's two rows, if it is causal and no other input is. */
 static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *sides) {
     fi__attention_rule *rule = &m->rule;
@@ -23733,9 +23876,13 @@ static fi__value fi__two_rows(const fi__attention_match *m, const fi__value *sid
     return fi__slice(g, fi__concat(g, both, 2, rows), rows + 1, fi__fixed(0), m->keys, 1);
 }
 
-/* Sets an input to the smallest [matrices, query, key] that holds the mask. */
-static void fi__set_mask_input(fi__attention_match *m, int input, const fi__score_mask *mask) {
+/* If there is a mask, adds as `input` the smallest [matrices, query, key] that holds it. One that
+   is not `of_keys` has one column. */
+static void fi__add_mask_input(fi__attention_match *m, int *input, const fi__score_mask *mask,
+                               bool of_keys) {
     fi__graph *g = m->g;
+    if (!mask->value) return;
+    while (m->inputs[*input]) ++*input;
     fi__shape scores = mask->scores;
     int rows = scores.rank - 2;
     if (rows < 0 || !fi__surely_equal(scores.dims[rows], m->queries) ||
@@ -23746,9 +23893,10 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     }
     fi__value whole = fi__mask_for(g, mask, &scores), sides[] = {whole, whole};
     fi__value x = fi__is_from_weight(whole, 0) ? fi__as_view_of_weight(m, whole) : NULL;
-    bool is_split = !x && fi__split_causal_mask(m, input, sides);
+    bool is_split = !x && of_keys && fi__split_causal_mask(m, *input, sides);
     if (is_split) x = fi__two_rows(m, sides, rows);
     if (!x) x = whole;
+    if (!of_keys) x = fi__fixed_slice(g, x, rows + 1, 0, 1);
     int first = rows, end = 0; /* the axes of heads along which it varies */
     for (int axis = 0; axis < (is_split ? rows : scores.rank); axis++) {
         if (fi__are_constant_along(sides, axis)) x = fi__fixed_slice(g, x, axis, 0, 1);
@@ -23757,7 +23905,7 @@ static void fi__set_mask_input(fi__attention_match *m, int input, const fi__scor
     fi__shape filled = x->shape;
     for (int axis = first; axis < end; axis++) filled.dims[axis] = scores.dims[axis];
     fi__size dims[] = {fi__span(&filled, 0, rows), fi__dim(x, rows), fi__dim(x, rows + 1)};
-    fi__set_attention_input(m, input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
+    fi__set_attention_input(m, *input, fi__reshape_to(g, fi__broadcast(g, x, &filled), 3, dims),
                             fi__span(&scores, end, rows));
 }
 
@@ -23824,6 +23972,38 @@ static fi__value fi__attend(fi__attention_match *m) {
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
 }
 
+static fi__value fi__under_reshapes(fi__value x) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    return x;
+}
+
+/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
+static int fi__output_of(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    int *outputs = (int *)fi__table_get(&r->notes, 2);
+    if (!outputs) {
+        outputs = FI__NEW(job, int, r->old->nodes.count);
+        for (int i = 0; i < r->old->outputs.count; i++) {
+            const fi__output *output = &r->old->outputs.items[i];
+            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
+                outputs[fi__under_reshapes(output->value)->id] = i + 1;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
+    }
+    return outputs[fi__under_reshapes(x)->id];
+}
+
+static void fi__replace_shown_weights(fi__attention_match *m) {
+    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
+    int count = FI__VALUES + 1;
+    while (count < FI__MOST_ATTENTION_INPUTS && m->inputs[count]) count++;
+    fi__node draft = fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, count);
+    draft.as.attention = m->rule;
+    draft.as.attention.is_weights = true;
+    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
+                  fi__finish(m->g, &draft));
+}
+
 /* The kernel is compiled for its width, and counts queries and keys in 32 bits. */
 static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
     const int64_t most = 1 << 30;
@@ -23832,27 +24012,57 @@ static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
            fi__most(fi__span(&product->shape, 0, 2)) < most && fi__most(fi__dim(product, 2)) < most;
 }
 
-static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
-    int uses;
-    m->keys = fi__dim(second->inputs[0], 2);
-    fi__value scores = fi__match_softmax(m, second->inputs[0], &uses);
-    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
-    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2))) return NULL;
-    /* A product may have taken the heads that share their keys as more rows. */
+/* Returns whether some kernel takes such attention on this card. */
+static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value scores,
+                              fi__value second) {
+    bool has_rows = fi__rank(scores) > 1;
+    fi__size rows = has_rows ? fi__dim(scores, fi__rank(scores) - 2) : fi__fixed(1);
+    /* A product may have taken the heads that share their keys as more rows. A tile is glad of
+       those, but decoding finds them by itself. */
     m->queries = fi__common_divisor(fi__dim(first, 1), fi__dim(second, 1));
-    if (fi__rank(scores) > 1 && !fi__is_unit(scores, fi__rank(scores) - 2))
-        m->queries = fi__common_divisor(m->queries, fi__dim(scores, fi__rank(scores) - 2));
+    if (has_rows && (m->is_step || !fi__surely_is(rows, 1)))
+        m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
+    m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
+    return m->rule.is_decoding ||
+           (!m->rule.weights_output && m->r->schedule->card->features & FI__HAS_MMA);
+}
 
-    m->rule.scale = 1;
+static bool fi__is_usable_factor(double factor) {
+    return factor >= FLT_MIN && factor <= FLT_MAX / 2;
+}
+
+static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
+    fi__attention_rule *rule = &m->rule;
+    fi__value weights = second->inputs[0];
+    m->keys = fi__dim(weights, 2);
+    m->values = second->inputs[1];
+    m->counted = fi__match_counted_values(m);
+    rule->weights_output = m->is_step ? fi__output_of(m->r, m->r->original->inputs[0]) : 0;
+    int uses = rule->weights_output ? INT32_MAX : 1;
+    if (rule->weights_output) weights = fi__under_reshapes(weights);
+    fi__value scores = fi__match_softmax(m, weights, &uses);
+    fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
+    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
+        !fi__count_queries(m, first, scores, second))
+        return NULL;
+
+    rule->scale = 1;
     if (!fi__take_path(m)) return NULL;
     m->g->origin = NULL;
-    fi__take_operands(m, first, second);
-    if (m->rule.scale < FLT_MIN || m->rule.scale > FLT_MAX / 2) return NULL;
-    if (m->bias.value) fi__set_mask_input(m, m->rule.bias = FI__VALUES + 1, &m->bias);
-    if (m->mask.value)
-        fi__set_mask_input(m, m->rule.mask = FI__VALUES + 1 + (m->bias.value != NULL), &m->mask);
-    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+    fi__take_operands(m, first);
+    if (!fi__is_usable_factor(rule->scale) ||
+        (m->is_capped &&
+         !(fi__is_usable_factor(rule->cap) && fi__is_usable_factor(rule->scale / rule->cap))))
+        return NULL;
+    fi__add_mask_input(m, &rule->bias, &m->bias, true);
+    fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    fi__add_mask_input(m, &rule->begins, &m->begins, false);
+    fi__add_mask_input(m, &rule->ends, &m->ends, false);
+    fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
+    fi__value result = fi__attend(m);
+    if (rule->weights_output) fi__replace_shown_weights(m);
+    return fi__cast(m->g, fi__reshape(m->g, result, &second->shape), second->type);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
@@ -23862,9 +24072,120 @@ fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
     m.r = r;
     m.g = r->g;
     m.origin = node->origin;
+    m.is_step = fi__runs_in_steps(r->schedule);
     fi__value fused = fi__match_attention(&m, node);
     r->g->origin = fused ? NULL : node->origin;
     return fused ? fused : node;
+}
+#line 1 "src/passes/attention_softmax.c"
+/* Recognises the softmax of attention, however it is spelled. */
+
+
+/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
+static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
+    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
+         x = x->inputs[0])
+        *uses = 1;
+    return x;
+}
+
+/* Whether `x` is Where(IsNaN(p), 0, p). */
+static bool fi__match_nan_guard(fi__attention_match *m, fi__value x, int uses) {
+    if (!fi__is_map(x, FI__WHERE) || !fi__is_filled_with(x->inputs[1], 0) ||
+        !fi__is_map(x->inputs[0], FI__NOT))
+        return false;
+    fi__value p = x->inputs[2], is_nan = x->inputs[0], is_number = is_nan->inputs[0];
+    return fi__is_map(is_number, FI__EQUAL) && is_number->inputs[0] == p &&
+           is_number->inputs[1] == p && !fi__broadcasts(x, p) && fi__absorb(m, x, uses) &&
+           fi__absorb(m, is_nan, 1) && fi__absorb(m, is_number, 1);
+}
+
+/* Whether `statistic` is `op` over the keys of `x`, perhaps computed in a wider type. */
+static bool fi__match_row_statistic(fi__attention_match *m, fi__value statistic, fi__op op,
+                                    fi__value x) {
+    int uses = 1, last = fi__rank(x) - 1;
+    if (!fi__surely_equal(fi__dim(x, last), m->columns) || !fi__is_unit(statistic, last))
+        return false;
+    fi__shape rows = x->shape;
+    rows.dims[last] = fi__fixed(1);
+    fi__value reduce = fi__skip_conversions(m, statistic, &uses);
+    return fi__surely_same_shape(&statistic->shape, &rows) && reduce->primitive == FI__REDUCE &&
+           reduce->as.reduce.op == op && reduce->as.reduce.axes == 1u << last &&
+           fi__rank(reduce) == fi__rank(x) && fi__absorb(m, reduce, 1) &&
+           fi__skip_conversions(m, reduce->inputs[0], &uses) == x;
+}
+
+/* If `x` is exponentials divided by their sum, those. */
+static fi__value fi__match_normalization(fi__attention_match *m, fi__value x) {
+    if (fi__is_map(x, FI__DIV) && fi__is_map(x->inputs[0], FI__EXP))
+        return fi__match_row_statistic(m, x->inputs[1], FI__ADD, x->inputs[0]) ? x->inputs[0]
+                                                                               : NULL;
+    if (!fi__is_map(x, FI__MUL)) return NULL;
+    int side = fi__is_map(x->inputs[1], FI__EXP);
+    fi__value weights = x->inputs[side], inverse = x->inputs[1 - side];
+    bool matches = fi__is_map(weights, FI__EXP) && fi__is_map(inverse, FI__DIV) &&
+                   fi__is_filled_with(inverse->inputs[0], 1) && !fi__broadcasts(x, weights) &&
+                   fi__absorb(m, inverse, 1) &&
+                   fi__match_row_statistic(m, inverse->inputs[1], FI__ADD, weights);
+    return matches ? weights : NULL;
+}
+
+/* `x` without the subtraction of its rows' peaks, if it has that. */
+static fi__value fi__skip_shift(fi__attention_match *m, fi__value x, int *uses) {
+    if (!fi__is_map(x, FI__SUB) || !fi__absorb(m, x, *uses) ||
+        !fi__match_row_statistic(m, x->inputs[1], FI__MAX, x->inputs[0]))
+        return x;
+    *uses = 2;
+    return x->inputs[0];
+}
+
+/* Whether `x` is all of its input but the last column. */
+static bool fi__drops_last_column(const fi__attention_match *m, fi__value x) {
+    int last = fi__rank(x) - 1;
+    if (x->primitive != FI__VIEW || last < 0 || fi__rank(x->inputs[0]) != fi__rank(x)) return false;
+    fi__shape longer = x->shape;
+    longer.dims[last] = fi__size_plus(m->keys, 1);
+    for (int axis = 0; axis <= last; axis++)
+        if (fi__is_unit(x, axis) ? !fi__surely_is(x->as.view.start[axis], 0)
+                                 : fi__walked_axis(x, axis) != axis)
+            return false;
+    return fi__surely_equal(fi__dim(x, last), m->keys) &&
+           fi__surely_same_shape(&longer, &x->inputs[0]->shape);
+}
+
+/* The scores, if `x` is those with a column of sinks after them. Models shift that once more. */
+static fi__value fi__match_sinks(fi__attention_match *m, fi__value x, int *uses) {
+    x = fi__skip_shift(m, fi__skip_conversions(m, x, uses), uses);
+    x = fi__skip_conversions(m, x, uses);
+    int last = fi__rank(x) - 1;
+    if (x->primitive != FI__CONCAT || x->as.axis != last || x->input_count != 2 ||
+        !fi__surely_equal(fi__dim(x->inputs[0], last), m->keys) ||
+        !fi__is_unit(x->inputs[1], last) || !fi__absorb(m, x, *uses))
+        return NULL;
+    m->sinks.value = fi__cast(m->g, x->inputs[1], FI_F32);
+    m->sinks.scores = x->inputs[0]->shape;
+    *uses = 1;
+    return x->inputs[0];
+}
+
+fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
+    x = fi__skip_conversions(m, x, uses);
+    if (fi__match_nan_guard(m, x, *uses)) {
+        m->rule.zeroes_nan_rows = true;
+        *uses = 3;
+        x = fi__skip_conversions(m, x->inputs[2], uses);
+    }
+    bool has_sinks = fi__drops_last_column(m, x) && fi__absorb(m, x, *uses);
+    if (has_sinks) {
+        *uses = 1;
+        x = fi__skip_conversions(m, x->inputs[0], uses);
+    }
+    m->columns = fi__size_plus(m->keys, has_sinks);
+    fi__value weights = fi__match_normalization(m, x);
+    if (!weights || !fi__absorb(m, x, *uses) || !fi__absorb(m, weights, 2)) return NULL;
+    *uses = 1;
+    x = fi__skip_shift(m, weights->inputs[0], uses);
+    return has_sinks ? fi__match_sinks(m, x, uses) : x;
 }
 #line 1 "src/passes/concat.c"
 /* Concat elimination: the pieces are written straight into slices of the result. One whose pieces
@@ -23948,8 +24269,7 @@ void fi__join_in_place(fi__schedule *s) {
         fi__value node = s->graph->nodes.items[id];
         if (!s->uses[id] || node->primitive != FI__CONCAT) continue;
         if (!fi__alias_stretch(s, node)) {
-            bool extends_state = fi__state_in(s->script, s->placements[id].slot) >= 0;
-            if (!extends_state && fi__is_better_selected(node, is_free)) continue;
+            if (!s->placements[id].is_joined && fi__is_better_selected(node, is_free)) continue;
             fi__adopt_pieces(s, node);
         }
         s->placements[id].is_joined = true;
@@ -24041,6 +24361,14 @@ static bool fi__find_ramp(fi__diagonal_search *s, fi__value x, fi__ramp *ramp) {
     if (fi__is_map(x, FI__CAST)) return fi__find_ramp(s, x->inputs[0], ramp);
     return (fi__is_map(x, FI__ADD) || fi__is_map(x, FI__SUB)) &&
            fi__find_ramp_of_sum(s, x, x->as.op == FI__ADD ? 1 : -1, ramp);
+}
+
+bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope) {
+    fi__diagonal_search search = {g, NULL, 0, false};
+    fi__ramp ramp;
+    bool is_ramp = fi__find_ramp(&search, x, &ramp);
+    *slope = ramp.slopes[fi__rank(x) - 1];
+    return is_ramp;
 }
 
 static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value *sides) {
@@ -24256,14 +24584,8 @@ fi__value fi__fold(fi__rewriter *r, fi__value node) {
    the first group that needs it, if that group reads it in step, and otherwise by a new group. */
 
 
-/* Bounds compile time, the size of a kernel's arguments, and the depth of recursion. */
-enum { FI__LARGEST_GROUP = 96 };
-
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
-
-/* A map of so many elements takes no longer than its launch. */
-enum { FI__MOST_IN_SHORT_MAP = 1 << 17 };
 
 /* One way of reading: an indexing map, from a group's coordinates to a value's. */
 typedef struct fi__indexing {
@@ -24282,6 +24604,7 @@ typedef struct fi__fusion_facts {
     bool is_epilogue;        /* it can be computed in step with that anchor */
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
+    int reductions;          /* how many of its uses are those */
     bool is_read;
     bool is_read_many_ways;
     fi__indexing first; /* in the group that runs first; out of step if any there is */
@@ -24347,23 +24670,39 @@ static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
 }
 
 /* A view of what is stored anyway needs no memory of its own: tactics read through it. */
-static fi__value fi__operand_to_store(const fi__fuser *f, fi__value operand) {
+static fi__value fi__operand_to_store(const fi__fuser *f, fi__value work, fi__value operand) {
     const fi__placement *placements = f->s->placements;
     fi__value base = fi__view_base(operand);
     bool is_stored_anyway = !base->input_count || base->is_weight || f->s->uses[base->id] > 1 ||
                             f->facts[base->id].is_epilogue || fi__stands_alone(base) ||
                             placements[base->id].is_joined;
-    /* Whoever computes it can store a narrower copy as well. */
-    bool is_narrower =
-        !base->is_weight && placements[operand->id].type != placements[base->id].type;
+    /* Whoever computes it can store a narrower copy as well, unless `work` takes any type. */
+    bool is_narrower = !fi__is_decoding(work) && !base->is_weight &&
+                       placements[operand->id].type != placements[base->id].type;
     return is_stored_anyway && !is_narrower ? base : operand;
 }
 
-/* Only cuBLASLt is fast at a batch of products, and a widened result is more to store. */
-static bool fi__is_better_left(fi__value node, fi__value anchor) {
+/* Whether it is only reduced, and follows from one value that others read too, as the squares in
+   the norm of a residual do. Storing it would save its reader no load. */
+static bool fi__is_term_of_shared(const fi__fuser *f, fi__value map, fi__value input) {
+    const int *uses = f->s->uses;
+    int own_uses = 0;
+    for (int i = 0; i < map->input_count; i++) {
+        if (map->inputs[i] == input) own_uses++;
+        else if (!fi__is_splat(map->inputs[i])) return false;
+    }
+    return f->facts[map->id].reductions == uses[map->id] && uses[input->id] > own_uses;
+}
+
+/* Only cuBLASLt is fast at a batch of products. A widened result is more to store, which does not
+   matter for a few rows that are stored in no other form. */
+static bool fi__is_better_left(const fi__fuser *f, fi__value node, fi__value input) {
+    fi__value anchor = f->facts[input->id].latest_anchor;
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return node->primitive == FI__MAP && fi__is_matrix_work(anchor) &&
-           (is_batched || fi__widens(node));
+    if (node->primitive != FI__MAP || !fi__is_matrix_work(anchor)) return false;
+    if (!fi__runs_in_steps(f->s)) return is_batched || fi__widens(node);
+    bool may_widen = fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
+    return is_batched || (fi__widens(node) && !may_widen) || fi__is_term_of_shared(f, node, input);
 }
 
 static void fi__find_epilogue(fi__fuser *f, fi__value node) {
@@ -24386,7 +24725,7 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
         if (input->peers != own->peers) continue;
         bool broadcasts = fi__broadcasts_back(f, node, node->inputs[i]);
         bool follows = input->is_epilogue && fi__reads_in_step(node, node->inputs[i]) &&
-                       !fi__is_better_left(node, input->latest_anchor);
+                       !fi__is_better_left(f, node, node->inputs[i]);
         own->is_epilogue |= broadcasts || (follows && !input->need);
         /* Other elements of the anchor's result exist only once its kernel has ended. */
         must_wait |= !broadcasts && !follows && input->latest_anchor == own->latest_anchor;
@@ -24403,11 +24742,14 @@ static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
         fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
+    FI__EACH (fi__value, node, s->graph->nodes)
+        if (s->uses[(*node)->id] && (*node)->primitive == FI__REDUCE)
+            f->facts[(*node)->inputs[0]->id].reductions++;
     for (int id = 0; id < s->graph->nodes.count; id++) {
         fi__value node = s->graph->nodes.items[id];
         const fi__placement *placement = &s->placements[id];
         if (!s->uses[id]) continue;
-        if (placement->parent || placement->is_joined)
+        if (placement->parent || (placement->is_joined && node->primitive == FI__CONCAT))
             fi__need_memory(f, node, "it is written to its place in a concatenation");
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
@@ -24417,7 +24759,7 @@ static void fi__gather_facts(fi__fuser *f) {
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
-                fi__need_memory(f, fi__operand_to_store(f, input),
+                fi__need_memory(f, fi__operand_to_store(f, node, input),
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)
                 fi__need_memory(f, input, "the options keep it apart from what reads it");
@@ -24566,6 +24908,117 @@ void fi__fuse(fi__schedule *s) {
         s->groups.items[back] = swapped;
     }
 }
+#line 1 "src/passes/key_ranges.c"
+/* A mask that compares a key's position with something of the query's own, such as its row's length
+   or the start of its sliding window, says which keys need not be read at all. */
+
+
+enum {
+    FI__MOST_RANGE_VISITS = 64, /* keeps the pass linear */
+    FI__FARTHEST_KEY = 1 << 29  /* beyond any ramp, and twice it still fits int32 */
+};
+
+typedef struct fi__range_search {
+    fi__graph *g;
+    fi__value sought;
+    const fi__origin *origin;
+    int visits;
+} fi__range_search;
+
+static bool fi__keeps_columns(fi__value view) {
+    fi__value x = view->inputs[0];
+    int last = fi__rank(view) - 1, source = fi__rank(x) - 1;
+    return source >= 0 && fi__surely_equal(fi__dim(view, last), fi__dim(x, source)) &&
+           fi__walked_axis(view, last) == source;
+}
+
+/* How much it rises from each key to the next. */
+static bool fi__find_key_slope(fi__graph *g, fi__value x, int64_t *slope) {
+    *slope = 0;
+    return fi__is_constant_along(x, fi__rank(x) - 1) || fi__find_column_slope(g, x, slope);
+}
+
+static fi__value fi__at_first_key(fi__graph *g, fi__value x) {
+    x = fi__fixed_slice(g, x, fi__rank(x) - 1, 0, 1);
+    x = fi__binary(g, FI__MIN, x, fi__scalar(g, x->type, FI__FARTHEST_KEY));
+    return fi__cast(g, fi__binary(g, FI__MAX, x, fi__scalar(g, x->type, -FI__FARTHEST_KEY)),
+                    FI_I32);
+}
+
+static fi__key_ranges fi__ranges_of_comparison(fi__graph *g, fi__value x, bool is_negated) {
+    fi__key_ranges ranges = FI__ZERO;
+    fi__value low = x->inputs[is_negated], high = x->inputs[!is_negated];
+    int admits_equal = (x->as.op == FI__LESS_EQUAL) != is_negated;
+    int64_t slopes[2];
+    if ((low->type != FI_I64 && low->type != FI_I32) || !fi__find_key_slope(g, low, &slopes[0]) ||
+        !fi__find_key_slope(g, high, &slopes[1]) || llabs(slopes[0] - slopes[1]) != 1)
+        return ranges;
+    low = fi__at_first_key(g, low), high = fi__at_first_key(g, high);
+    if (slopes[0] > slopes[1])
+        ranges.ends = fi__add(g, fi__sub(g, high, low), fi__scalar(g, FI_I32, admits_equal));
+    else ranges.begins = fi__add(g, fi__sub(g, low, high), fi__scalar(g, FI_I32, !admits_equal));
+    return ranges;
+}
+
+static fi__value fi__join_either(fi__graph *g, fi__op op, fi__value a, fi__value b) {
+    return a && b ? fi__binary(g, op, a, b) : a ? a : b;
+}
+
+static fi__key_ranges fi__intersect_ranges(fi__graph *g, fi__key_ranges a, fi__key_ranges b) {
+    a.begins = fi__join_either(g, FI__MAX, a.begins, b.begins);
+    a.ends = fi__join_either(g, FI__MIN, a.ends, b.ends);
+    a.rest = fi__join_either(g, FI__AND, a.rest, b.rest);
+    a.holds_sought |= b.holds_sought;
+    return a;
+}
+
+/* `x`, if any, stands for the input of `view`, to which it broadcasts. */
+static fi__value fi__through_view(fi__graph *g, fi__value view, fi__value x) {
+    return x ? fi__same_view_of(g, view, fi__broadcast(g, x, &view->inputs[0]->shape)) : NULL;
+}
+
+static fi__value fi__bound_through_view(fi__graph *g, fi__value view, fi__value bound) {
+    bound = fi__through_view(g, view, bound);
+    return bound ? fi__fixed_slice(g, bound, fi__rank(bound) - 1, 0, 1) : NULL;
+}
+
+static fi__key_ranges fi__ranges_in(fi__range_search *s, fi__value x, bool is_negated);
+
+static fi__key_ranges fi__ranges_of_parts(fi__range_search *s, fi__value x, bool is_negated) {
+    fi__key_ranges ranges = FI__ZERO;
+    if (fi__is_map(x, FI__NOT)) return fi__ranges_in(s, x->inputs[0], !is_negated);
+    if (fi__is_map(x, FI__LESS) || fi__is_map(x, FI__LESS_EQUAL)) {
+        ranges = fi__ranges_of_comparison(s->g, x, is_negated);
+        ranges.holds_sought = x == s->sought && ranges.ends && !is_negated;
+    } else if (fi__is_map(x, is_negated ? FI__OR : FI__AND)) {
+        ranges = fi__ranges_in(s, x->inputs[0], is_negated);
+        ranges = fi__intersect_ranges(s->g, ranges, fi__ranges_in(s, x->inputs[1], is_negated));
+    } else if (fi__is_view(x) && fi__keeps_columns(x)) {
+        fi__key_ranges inner = fi__ranges_in(s, x->inputs[0], is_negated);
+        ranges.begins = fi__bound_through_view(s->g, x, inner.begins);
+        ranges.ends = fi__bound_through_view(s->g, x, inner.ends);
+        ranges.rest = fi__through_view(s->g, x, inner.rest);
+    }
+    return ranges;
+}
+
+static fi__key_ranges fi__ranges_in(fi__range_search *s, fi__value x, bool is_negated) {
+    fi__key_ranges ranges = FI__ZERO;
+    if (fi__is_filled_with(x, !is_negated)) return ranges;
+    if (s->visits++ < FI__MOST_RANGE_VISITS && fi__rank(x) && !fi__is_unit(x, fi__rank(x) - 1))
+        ranges = fi__ranges_of_parts(s, x, is_negated);
+    if (ranges.begins || ranges.ends) s->origin = fi__join_origins(s->g->job, s->origin, x->origin);
+    else ranges.rest = is_negated ? fi__unary(s->g, FI__NOT, x) : x;
+    return ranges;
+}
+
+fi__key_ranges fi__find_key_ranges(fi__graph *g, fi__value mask, bool hides_where,
+                                   fi__value sought) {
+    fi__range_search search = {g, sought, NULL, 0};
+    fi__key_ranges ranges = fi__ranges_in(&search, mask, hides_where);
+    ranges.origin = search.origin;
+    return ranges;
+}
 #line 1 "src/passes/layout.c"
 /* Chooses each value's contiguous axis. Convolutions want channels last (NHWC), and other nodes
    follow their inputs, so that a conversion happens only inside a kernel that runs anyway. */
@@ -24599,7 +25052,7 @@ static int fi__inherited_inner(const int *inners, fi__value node) {
         int inner = inners[input->id];
         /* Indices and broadcast operands are too small to have a say. */
         bool is_minor = node->primitive == FI__MAP ? fi__broadcasts(node, input)
-                                                   : node->primitive == FI__GATHER && i > 0;
+                                                   : node->primitive != FI__CONCAT && i > 0;
         if (!is_minor && inner != fi__rank(input) - 1 && !fi__is_unit(input, inner)) return inner;
     }
     return last;
@@ -24917,14 +25370,14 @@ static void fi__reach_stage(fi__schedule *s, fi__graph *graph, const char *pass)
 }
 
 static void fi__apply_to_copy(fi__schedule *s, fi__rule *rule, const char *pass) {
-    fi__reach_stage(s, fi__rewrite(s->graph, rule), pass);
+    fi__reach_stage(s, fi__rewrite(s, rule), pass);
     fi__verify(s->graph, pass);
 }
 
 /* Copying the graph is most of a pass's cost. Every pattern of the rule holds `needed`. */
 static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rule,
                             const char *pass) {
-    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s->graph, rule))
+    if (s->graph->primitives >> needed & 1 && fi__rule_applies(s, rule))
         fi__apply_to_copy(s, rule, pass);
     else fi__reach_stage(s, s->graph, pass);
 }
@@ -24944,6 +25397,7 @@ static void fi__drop_closing_reshapes(const fi__script *script, fi__graph *graph
 
 static void fi__start_placements(fi__schedule *s) {
     const fi__graph *graph = s->graph;
+    s->node_count = graph->nodes.count;
     s->uses = fi__count_uses(graph);
     s->placements = FI__NEW(graph->job, fi__placement, graph->nodes.count);
     for (int id = 0; id < graph->nodes.count; id++) s->placements[id].slot = -1;
@@ -24958,13 +25412,17 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
                             const fi__card *card) {
     fi__schedule s = FI__ZERO;
     s.script = script;
+    s.card = card;
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
-    if (card->features & FI__HAS_MMA)
-        fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
-    fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
-    fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    if (fi__runs_in_steps(&s)) {
+        fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
+    } else {
+        fi__run_rule_on(&s, FI__MATMUL, fi__split_gates, "split gates");
+        fi__run_rule_on(&s, FI__MATMUL, fi__merge_projections, "merge projections");
+    }
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
@@ -24976,6 +25434,10 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__choose_precision(&s);
     fi__join_in_place(&s);
     fi__fuse(&s);
+    if (fi__runs_in_steps(&s)) {
+        fi__attach_prologues(&s);
+        fi__merge_short_maps(&s);
+    }
     return s;
 }
 #line 1 "src/passes/precision.c"
@@ -24985,12 +25447,18 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
 
 #include <math.h>
 
-enum { FI__LONGEST_NARROW_SUM = 16, FI__LARGE_CONSTANT = 1 << 14 };
+enum {
+    FI__LONGEST_NARROW_SUM = 16,
+    FI__LARGE_CONSTANT = 1 << 14,
+    FI__SMALLEST_NARROW_TABLE = 1 << 10
+};
 
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
     bool is_operand; /* of matrix work, perhaps through views */
     bool is_more_than_operand;
+    bool is_table;         /* a gather picks from it, perhaps through views */
+    bool is_computed_with; /* by anything but those and matrix work */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
     /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
     bool needs_range;
@@ -25156,6 +25624,9 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
+        bool picks = node->primitive == FI__GATHER && i == 0;
+        input->is_table |= picks || (fi__is_view(node) && own->is_table);
+        input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
         input->is_sensitive |= is_matrix ? s->placements[node->id].has_wide_operands
                                          : own->is_sensitive || input->needs_range ||
                                                fi__magnifies_rounding(own, node, i);
@@ -25170,6 +25641,14 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
     return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
            node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
            s->placements[node->id].slot < 0;
+}
+
+/* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
+static bool fi__is_narrow_table(const fi__schedule *s, const fi__precision_facts *own,
+                                fi__value node) {
+    return fi__runs_in_steps(s) && node->primitive == FI__CONSTANT && own->is_table &&
+           !own->is_computed_with && own->before_matrix && !own->is_kept_wide &&
+           !own->is_sensitive && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -25215,7 +25694,8 @@ void fi__choose_precision(fi__schedule *s) {
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
         if (fi__is_wide(s, own, node)) type = FI_F32;
-        else if (fi__is_narrow(s, own, node)) type = fi__operand_type(s->precision, type);
+        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(s, own, node))
+            type = fi__operand_type(s->precision, type);
         s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
@@ -25229,7 +25709,9 @@ void fi__choose_precision(fi__schedule *s) {
 #line 1 "src/passes/projections.c"
 /* A projection is a matmul by a weight, with its bias. Those of one input whose results are only
    viewed, as queries, keys and values are, become one wider product: horizontal fusion. One whose
-   halves gate each other, as in SwiGLU, becomes two, so that the gate is the second's epilogue. */
+   halves gate each other, as in SwiGLU, becomes two, so that the gate is the second's epilogue.
+   With few rows a launch costs more than an epilogue saves, so there all of one input are merged.
+ */
 
 
 typedef struct fi__projection {
@@ -25300,6 +25782,23 @@ static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
     return found;
 }
 
+/* By node id: whether it is an output, or only a step on the way to a projection's result. */
+static bool *fi__find_unfinished(const fi__graph *old, const int *uses) {
+    bool *found = FI__NEW(old->job, bool, old->nodes.count);
+    FI__EACH (fi__output, output, old->outputs) found[output->value->id] = true;
+    FI__EACH (fi__value, node, old->nodes) {
+        fi__projection whole;
+        if (!uses[(*node)->id] || !fi__match_projection(*node, &whole) || *node == whole.matmul)
+            continue;
+        fi__value step = (*node)->inputs[(*node)->inputs[0]->is_weight];
+        found[step->id] |= uses[step->id] == 1;
+    }
+    return found;
+}
+
+/* By node id, the results that must not be merged. */
+typedef bool *fi__exclusion(const fi__graph *old, const int *uses);
+
 static bool fi__is_private(const fi__projection *projection, const int *uses) {
     for (fi__value node = projection->result; node != projection->matmul;) {
         node = node->inputs[node->inputs[0]->is_weight];
@@ -25309,15 +25808,15 @@ static bool fi__is_private(const fi__projection *projection, const int *uses) {
 }
 
 /* Notes each mergeable result with its siblings. */
-static void fi__find_siblings(fi__rewriter *r) {
+static void fi__find_siblings(fi__rewriter *r, fi__exclusion *exclude) {
     fi__job *job = r->g->job;
     const int *uses = fi__count_uses(r->old);
-    const bool *is_computed_with = fi__find_computed_with(r->old, uses);
+    const bool *is_excluded = exclude(r->old, uses);
     fi__table by_input = FI__ZERO, taken = FI__ZERO;
     fi__table_put(job, &job->scratch, &r->notes, 0, r); /* even if there are none */
     FI__EACH (fi__value, node, r->old->nodes) {
         fi__projection found;
-        if (!uses[(*node)->id] || is_computed_with[(*node)->id] ||
+        if (!uses[(*node)->id] || is_excluded[(*node)->id] ||
             !fi__match_projection(*node, &found) || !fi__is_private(&found, uses) ||
             fi__table_get(&taken, found.matmul->key) ||
             !fi__is_whole_vectors(fi__dim(found.matmul, 2)))
@@ -25346,8 +25845,8 @@ static fi__value fi__merge(fi__graph *g, fi__value x, const fi__siblings *siblin
                        has_bias ? fi__concat(g, biases.items, biases.count, 0) : NULL);
 }
 
-fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
-    if (!r->notes.count) fi__find_siblings(r);
+static fi__value fi__merge_siblings(fi__rewriter *r, fi__value node, fi__exclusion *exclude) {
+    if (!r->notes.count) fi__find_siblings(r, exclude);
     fi__siblings *siblings = (fi__siblings *)fi__table_get(&r->notes, r->original->key);
     if (!siblings || siblings->members.count < 2) return node;
     fi__size start = siblings->columns;
@@ -25359,6 +25858,15 @@ fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
     r->g->origin = NULL; /* the product has it, and the views do none of its work */
     return fi__reshape(r->g, fi__slice(r->g, siblings->merged, 2, start, fi__dim(own.matmul, 2), 1),
                        &node->shape);
+}
+
+fi__value fi__merge_projections(fi__rewriter *r, fi__value node) {
+    return fi__merge_siblings(r, node, fi__find_computed_with);
+}
+
+/* It takes no account of the rows, so that a prompt and a step read the same weight. */
+fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node) {
+    return fi__merge_siblings(r, node, fi__find_unfinished);
 }
 
 /* ---- Splitting ---- */
@@ -25406,6 +25914,50 @@ fi__value fi__split_gates(fi__rewriter *r, fi__value node) {
         whole.bias ? fi__slice(g, fi__along(g, whole.bias, 0, 1), 0, start, half, 1) : NULL;
     fi__value weight = fi__slice(g, whole.matmul->inputs[1], 2, start, half, 1);
     return fi__reshape(g, fi__project(g, whole.matmul->inputs[0], weight, bias), &node->shape);
+}
+#line 1 "src/passes/prologues.c"
+/* Finds the groups that could run inside the product that reads them. With few rows, each block of
+   a product can compute all of its left operand in less time than a launch takes. */
+
+
+/* Whether it reduces each row of the product's left operand. */
+static bool fi__reduces_rows_of(fi__value reduce, fi__value left) {
+    fi__value x = reduce->inputs[0];
+    int first = fi__rank(x);
+    while (first && (reduce->as.reduce.axes >> (first - 1) & 1 || fi__is_unit(x, first - 1)))
+        first--;
+    return fi__surely_equal(fi__span(&x->shape, first, fi__rank(x)), fi__dim(left, 2)) &&
+           fi__surely_equal(fi__count(reduce), fi__dim(left, 1)) &&
+           fi__surely_equal(fi__count(x), fi__count(left));
+}
+
+/* The stored value that is the left operand, if nothing else reads that; or NULL. */
+static fi__value fi__private_operand(const fi__schedule *s, fi__value left) {
+    fi__value stored = left->primitive == FI__RESHAPE && !left->is_stored ? left->inputs[0] : left;
+    bool is_private = s->uses[left->id] == 1 && s->uses[stored->id] == 1;
+    return is_private && stored->is_stored && !stored->is_weight ? stored : NULL;
+}
+
+static bool fi__can_be_prologue(const fi__schedule *s, const fi__group *group, fi__value left) {
+    if (group->stores.count > 1 || s->placements[group->stores.items[0]->id].is_joined)
+        return false;
+    if (!group->anchor) return true;
+    return group->reductions.count && fi__reduces_rows_of(group->anchor, left);
+}
+
+void fi__attach_prologues(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__group **producers = FI__NEW(job, fi__group *, s->graph->nodes.count);
+    FI__EACH (fi__group, group, s->groups) {
+        producers[group->stores.items[0]->id] = group;
+        if (!group->anchor || !fi__has_few_rows(group->anchor)) continue;
+        fi__value left = group->anchor->inputs[0], stored = fi__private_operand(s, left);
+        fi__group *producer = stored ? producers[stored->id] : NULL;
+        if (!producer || !fi__can_be_prologue(s, producer, left)) continue;
+        group->prologue = FI__COPY(job, &job->scratch, fi__group, producer, 1);
+        producer->stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
 }
 #line 1 "src/passes/reductions.c"
 /* One block computes each result of a reduction, so a few long ones would leave most of the GPU
@@ -25481,6 +26033,91 @@ fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
     fi__value total = fi__reduce(g, op, partial, 1u << longest);
     return fi__cast(g, fi__reshape(g, total, &node->shape), node->type);
 }
+#line 1 "src/passes/repeats.c"
+/* Finds where a tensor repeats itself, as keys do that Expand has copied for grouped-query
+   attention, and keeps one of each run. */
+
+
+fi__size fi__common_divisor(fi__size a, fi__size b) {
+    int64_t in_a = fi__known_divisor(a), in_b = fi__known_divisor(b);
+    int64_t in_both = fi__greatest_common_divisor(in_a, in_b);
+    a = fi__size_over(a, in_a), b = fi__size_over(b, in_b);
+    if (fi__surely_multiple(a, b)) return fi__size_times(b, in_both);
+    return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
+}
+
+/* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
+static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
+    if (fi__is_single(fi__view_base(x))) return extent;
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    int axis = 0;
+    while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
+    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
+    extent = fi__common_divisor(extent, fi__dim(x, axis));
+    if (x->primitive == FI__VIEW) {
+        fi__value input = x->inputs[0];
+        int source = x->as.view.source[axis];
+        if (!x->as.view.step[axis]) return extent;
+        if (!fi__surely_equal(fi__dim(input, source), fi__dim(x, axis))) return fi__fixed(1);
+        return fi__repeats(input, fi__stride_of(input, source), extent, depth + 1);
+    }
+    if (x->primitive != FI__MAP) return fi__fixed(1);
+    for (int i = 0; i < x->input_count && !fi__surely_is(extent, 1); i++) {
+        fi__value input = x->inputs[i];
+        if (!fi__is_unit(input, axis))
+            extent = fi__repeats(input, fi__stride_of(input, axis), extent, depth + 2);
+    }
+    return extent;
+}
+
+fi__size fi__repeats_along(fi__value x, int axis) {
+    return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
+}
+
+static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
+                               fi__size length) {
+    if (fi__is_fixed(length))
+        return fi__slice(g, x, axis, fi__fixed(0), kept->dims[axis], fi__pin(length));
+    /* A view's step cannot vary. */
+    fi__size apart[] = {fi__span(kept, 0, axis + 1), length, fi__stride_of(x, axis)};
+    return fi__reshape(g, fi__fixed_slice(g, fi__reshape_to(g, x, 3, apart), 1, 0, 1), kept);
+}
+
+int fi__walked_axis(fi__value view, int axis) {
+    fi__value x = view->inputs[0];
+    const fi__view_rule *rule = &view->as.view;
+    if (view->primitive == FI__RESHAPE) {
+        for (int own = 0; own < fi__rank(x); own++)
+            if (fi__surely_equal(fi__stride_of(x, own), fi__stride_of(view, axis))) return own;
+        return -1;
+    }
+    for (int other = 0; other < fi__rank(view); other++)
+        if (other != axis && rule->step[other] && rule->source[other] == rule->source[axis])
+            return -1;
+    bool walks = rule->step[axis] == 1 && fi__surely_is(rule->start[rule->source[axis]], 0);
+    return walks ? rule->source[axis] : -1;
+}
+
+/* Where a view made the runs, that is undone, so that the kernel which computes its input can store
+   the result too. */
+fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length, int depth) {
+    if (fi__surely_is(length, 1)) return x;
+    fi__shape kept = x->shape;
+    kept.dims[axis] = fi__size_div(kept.dims[axis], length);
+    if (!fi__is_view(x) || depth > FI__LONGEST_WALK)
+        return fi__every_nth(g, x, axis, &kept, length);
+    fi__value input = x->inputs[0];
+    if (x->primitive == FI__RESHAPE || x->as.view.step[axis]) {
+        int walked = fi__walked_axis(x, axis);
+        if (walked < 0 || !fi__surely_multiple(fi__dim(input, walked), length))
+            return fi__every_nth(g, x, axis, &kept, length);
+        input = fi__first_of_runs(g, input, walked, length, depth + 1);
+    }
+    fi__value first = x->primitive == FI__RESHAPE ? fi__reshape(g, input, &kept)
+                                                  : fi__view(g, input, &kept, &x->as.view);
+    if (first != input) fi__credit(g, first, x->origin);
+    return first;
+}
 #line 1 "src/passes/rewrite.c"
 
 
@@ -25502,8 +26139,10 @@ static void fi__build_for(fi__graph *g, fi__value node) {
     g->job->step = first ? first->step + 1 : 0;
 }
 
-bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
+bool fi__rule_applies(const fi__schedule *s, fi__rule *rule) {
+    fi__graph *g = s->graph;
     fi__rewriter r = FI__ZERO;
+    r.schedule = s;
     r.old = r.g = g;
     r.uses.items = fi__count_uses(g);
     r.uses.count = g->nodes.count;
@@ -25517,7 +26156,8 @@ bool fi__rule_applies(fi__graph *g, fi__rule *rule) {
     return applies;
 }
 
-fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
+fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule) {
+    const fi__graph *old = s->graph;
     fi__job *job = old->job;
     fi__value *renamed = FI__NEW(job, fi__value, old->nodes.count);
     fi__values inputs = FI__ZERO;
@@ -25526,6 +26166,7 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
     fi__rewriter r = FI__ZERO;
     r.g = fi__graph_create(job, old->nodes.count);
     FI__RESERVE(job, &job->scratch, r.uses, old->nodes.count);
+    r.schedule = s;
     r.old = old;
     const int *old_uses = fi__count_uses(old);
     for (int id = 0; id < old->nodes.count; id++) {
@@ -25544,14 +26185,83 @@ fi__graph *fi__rewrite(const fi__graph *old, fi__rule *rule) {
         FI__EACH (fi__value, input, inputs) r.uses.items[result->id] -= *input == result;
     }
     fi__build_for(r.g, NULL);
-    FI__EACH (fi__output, output, old->outputs)
-        fi__add_output(r.g, renamed[output->value->id], output->slot);
+    FI__EACH (fi__output, output, old->outputs) {
+        fi__value given = (fi__value)fi__table_get(&r.outputs, (fi__key)r.g->outputs.count + 1);
+        fi__add_output(r.g, given ? given : renamed[output->value->id], output->slot);
+    }
     fi__renumber(r.g);
     return r.g;
 }
+#line 1 "src/passes/short_maps.c"
+/* Horizontal fusion of groups: short maps of any shapes share a launch, as the rotations of queries
+   and keys and the append of values do. One moves up to another if all that it reads is ready. */
+
+
+/* Bounds how much longer a result stays in memory. */
+enum { FI__MOST_GROUPS_PASSED = 8 };
+
+static bool fi__can_go_side_by_side(const fi__schedule *s, const fi__group *group) {
+    FI__EACH (fi__value, each, group->stores) {
+        fi__value x = fi__written_part(s, *each);
+        const fi__placement *placement = &s->placements[(*each)->id];
+        if ((*each)->is_weight || (placement->is_joined && x == *each) ||
+            placement->inner != fi__rank(x) - 1 ||
+            !fi__surely_multiple(fi__count(x), fi__fixed(FI__SIDE_BY_SIDE_LANES)) ||
+            fi__guess(fi__count(x)) > FI__MOST_IN_SHORT_MAP)
+            return false;
+    }
+    return !group->anchor;
+}
+
+/* By node id: how many groups must have run before it can be computed. */
+static const int *fi__count_awaited_groups(const fi__schedule *s) {
+    int *awaited = FI__NEW(s->graph->job, int, s->graph->nodes.count);
+    int *stored_after = FI__NEW(s->graph->job, int, s->graph->nodes.count);
+    for (int at = 0; at < s->groups.count; at++)
+        FI__EACH (fi__value, stored, s->groups.items[at].stores)
+            stored_after[(*stored)->id] = at + 1;
+    FI__EACH (fi__value, node, s->graph->nodes) {
+        int *own = &awaited[(*node)->id];
+        for (int i = 0; i < (*node)->input_count; i++) {
+            int id = (*node)->inputs[i]->id;
+            *own = FI__MAX(*own, FI__MAX(awaited[id], stored_after[id]));
+        }
+    }
+    return awaited;
+}
+
+static bool fi__can_move_up(const fi__group *group, const fi__group *host, const int *awaited,
+                            int place) {
+    FI__EACH (fi__value, stored, group->stores)
+        if (awaited[(*stored)->id] > place ||
+            (*stored)->partition != host->stores.items[0]->partition)
+            return false;
+    return host->size + group->size <= FI__LARGEST_GROUP;
+}
+
+static void fi__move_up(fi__job *job, fi__group *group, fi__group *host) {
+    FI__EACH (fi__value, stored, group->stores) FI__PUSH(job, host->stores, *stored);
+    host->size += group->size;
+    host->origin = fi__join_origins(job, host->origin, group->origin);
+    host->mixes_shapes = true;
+    group->stores.count = 0;
+}
+
+void fi__merge_short_maps(fi__schedule *s) {
+    const int *awaited = fi__count_awaited_groups(s);
+    fi__group *groups = s->groups.items;
+    for (int at = 0, host = -1; at < s->groups.count; at++) {
+        if (!fi__can_go_side_by_side(s, &groups[at])) continue;
+        if (host >= 0 && at - host <= FI__MOST_GROUPS_PASSED &&
+            fi__can_move_up(&groups[at], &groups[host], awaited, host))
+            fi__move_up(s->graph->job, &groups[at], &groups[host]);
+        else host = at;
+    }
+    fi__drop_emptied_groups(s);
+}
 #line 1 "src/passes/states.c"
 /* Where a segment's states lie. One that grows has room along its sequence axis, so a
-   concatenation that extends it is a store of the new rows alone. */
+   concatenation that extends it, or an update of a slice, is a store of the new rows alone. */
 
 
 enum { FI__LEAST_CAPACITY = 512 };
@@ -25564,6 +26274,29 @@ static int64_t fi__capacity_for(fi__value x, int axis) {
     return capacity;
 }
 
+/* Whether `pad` only lengthens its input along `axis`, by `most` or less. */
+static bool fi__lengthens(fi__value pad, int axis, fi__size most) {
+    fi__value x = pad->inputs[0];
+    for (int i = 0; i < fi__rank(pad); i++)
+        if (!fi__surely_is(pad->as.before[i], 0) ||
+            (i != axis && !fi__surely_equal(fi__dim(pad, i), fi__dim(x, i))))
+            return false;
+    return fi__guard_at_most(fi__size_sub(fi__dim(pad, axis), fi__dim(x, axis)), most);
+}
+
+static bool fi__can_write_in_place(const fi__schedule *s, int state, fi__value next) {
+    fi__value input = s->state_inputs[state];
+    int axis = s->script->states[state].sequence;
+    if (next->primitive == FI__CONCAT) return next->as.axis == axis && next->inputs[0] == input;
+    /* An update overwrites what any other reader would need. */
+    if (next->primitive != FI__UPDATE_SLICE || !input || s->uses[input->id] > 1) return false;
+    fi__value target = next->inputs[FI__TARGET];
+    return target == input ||
+           (target->primitive == FI__PAD && target->inputs[0] == input &&
+            s->uses[target->id] == 1 && next->as.update.axis == axis &&
+            fi__lengthens(target, axis, fi__dim(next->inputs[FI__UPDATE], axis)));
+}
+
 static void fi__place_next_state(fi__schedule *s, int state, const fi__output *output) {
     fi__state_use *use = &s->states[state];
     fi__value next = output->value;
@@ -25572,13 +26305,11 @@ static void fi__place_next_state(fi__schedule *s, int state, const fi__output *o
     bool is_own = placement->slot == output->slot;
     if (fi__keeps_state(s->script, state, next)) return;
     use->next_capacity = fi__capacity_for(next, axis);
-    use->change = is_own && next->primitive == FI__CONCAT && next->as.axis == axis &&
-                          next->inputs[0] == s->state_inputs[state]
-                      ? FI__EXTENDED
-                      : FI__REPLACED;
+    use->change = is_own && fi__can_write_in_place(s, state, next) ? FI__EXTENDED : FI__REPLACED;
     if (use->change == FI__EXTENDED) {
         use->capacity = use->next_capacity;
         placement->slot = fi__state_slot(s->script, state);
+        placement->is_joined = true;
     } else if (is_own && use->next_capacity && fi__stands_alone(next)) {
         placement->slot = -1; /* its kernels write dense tensors */
     }
@@ -25918,7 +26649,8 @@ typedef enum fi__storage {
     FI__IN_SLOT,      /* an input or output of the segment, which may be the user's memory */
     FI__IN_WEIGHTS,   /* filled once for the model */
     FI__IN_WORKSPACE, /* cuBLASLt's */
-    FI__IN_FAULT      /* see fi__stream */
+    FI__IN_FAULT,     /* see fi__stream */
+    FI__IN_SHARED     /* a block's shared memory, where a prologue leaves its result */
 } fi__storage;
 
 /* Every buffer but a slot starts and ends on a multiple of this. */
@@ -26131,6 +26863,8 @@ FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
 /* Numbers with different roles are different arguments, so that layers in which they happen to be
    equal share a kernel with the rest. */
 FI__LIB fi__expr fi__immediate(fi__program *p, fi_type type, fi__number number, fi__key role);
+/* `bits` are those of a fi__number. */
+FI__LIB fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role);
 /* With `by_lane`, each lane keeps a total of its own. */
 FI__LIB fi__expr fi__total(fi__program *p, fi__op op, fi_type type, fi__expr term, fi__phase loop,
                            bool by_lane);
@@ -26139,6 +26873,9 @@ FI__LIB fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__co
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                        fi__expr value);
+/* Where `user`, at `place`, reads an input that broadcasts. */
+FI__LIB fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
+                                            const fi__coordinates *place);
 /* One element of `value`: loaded if it has a memref, and otherwise computed from its inputs. Where
    `condition` fails, `place` may be outside it, and the result is arbitrary. */
 FI__LIB fi__expr fi__evaluate(fi__program *p, fi__value value, const fi__coordinates *place,
@@ -26149,6 +26886,15 @@ FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__c
                                      fi__size size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
+
+/* ---- update_slice.c ---- */
+
+FI__LIB fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinates *place,
+                                     fi__expr condition);
+/* Stores the element of the update at `place` into `memref`, where the target lies. That may be
+   padded at the end of the axis, by no more than the update is long. */
+FI__LIB void fi__update_in_place(fi__program *p, const fi__memref *memref, fi__value node,
+                                 const fi__coordinates *place);
 
 #endif
 #line 3 "src/codegen/evaluate.c"
@@ -26180,8 +26926,7 @@ static int64_t fi__immediate_bits(const int64_t *arguments) {
     return bits;
 }
 
-/* `bits` are those of a fi__number. */
-static fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role) {
+fi__expr fi__immediate_of(fi__program *p, fi_type type, fi__size bits, fi__key role) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__IMMEDIATE;
     draft.role = role;
@@ -26274,8 +27019,7 @@ static fi__coordinates fi__look_through(fi__program *p, fi__value view,
     return source;
 }
 
-static fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
-                                           const fi__coordinates *place) {
+fi__coordinates fi__broadcast_place(fi__value input, fi__value user, const fi__coordinates *place) {
     fi__coordinates source = FI__ZERO;
     for (int axis = 0; axis < fi__rank(user); axis++)
         if (!fi__is_unit(input, axis) || fi__is_unit(user, axis)) source.at[axis] = place->at[axis];
@@ -26394,6 +27138,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
                            fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
+    case FI__UPDATE_SLICE: return fi__evaluate_update(p, value, place, condition);
     default:
         fi__fail(p->job, FI_ERROR_INTERNAL, "%s is read before it is stored",
                  fi__node_text(p->job, value));
@@ -26838,6 +27583,10 @@ typedef struct fi__kernel_desc {
     fi__size items;
     fi__op store_op; /* unless it is FI__REPLACE, stores are atomic updates, of one lane */
 
+    /* With an epilogue: what a `team` computes for each row of an operand, into shared memory. It
+       has the lanes of `program`, and its totals take no loop. */
+    fi__program *prologue;
+
     int most_threads; /* reductions */
     fi__size steps;
     bool is_unrolled;      /* one thread takes all steps, whose number is built in */
@@ -26876,6 +27625,18 @@ FI__LIB void fi__pass_tensor_map(fi__kernel_desc *d, const char *name, const fi_
 
 static inline bool fi__is_varying(const fi__field *field) {
     return !fi__is_fixed(field->bits) || (field->buffer && field->buffer->storage == FI__IN_SLOT);
+}
+
+static inline bool fi__is_in_shared(fi__expr access) {
+    return access->memref->buffer->storage == FI__IN_SHARED;
+}
+
+/* The same descriptor, as the row kernel that its prologue is. */
+static inline fi__kernel_desc fi__prologue_desc(const fi__kernel_desc *d) {
+    fi__kernel_desc rows = *d;
+    rows.program = d->prologue;
+    rows.skeleton = FI__REDUCE_SKELETON;
+    return rows;
 }
 
 /* The lanes that an access may touch, or NULL for all. */
@@ -27086,6 +27847,10 @@ static fi__key fi__complete_sum(fi__kernel_desc *d, fi__key key, fi__index sum) 
 }
 
 static fi__key fi__complete_access(fi__kernel_desc *d, fi__key key, fi__expr e) {
+    if (fi__is_in_shared(e)) {
+        fi__pass_int(d, NULL, fi__byte_offset(e->memref, e->number));
+        return fi__mix(key, UINT64_MAX);
+    }
     fi__field *pointer = fi__add_field(d, "char *", NULL, 8, fi__byte_offset(e->memref, e->number));
     pointer->buffer = e->memref->buffer;
     pointer->is_written = e->form == FI__STORE;
@@ -27136,15 +27901,30 @@ static fi__key fi__declarations_key(const fi__kernel_desc *d) {
     return key;
 }
 
-fi__key fi__complete_desc(fi__kernel_desc *d) {
+static fi__key fi__complete_program(fi__kernel_desc *d) {
     fi__program *p = d->program;
-    if (!fi__surely_is(d->items, 0)) fi__pass_size(d, "items", d->items);
-    if (!fi__surely_is(d->steps, 0)) fi__pass_size(d, "steps", d->steps);
     fi__label_live(d);
     if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
+    return key;
+}
+
+static fi__key fi__complete_prologue(fi__kernel_desc *d) {
+    fi__kernel_desc rows = fi__prologue_desc(d);
+    fi__key key = fi__complete_program(&rows);
+    d->fields = rows.fields;
+    d->argument_bytes = rows.argument_bytes;
+    return key;
+}
+
+fi__key fi__complete_desc(fi__kernel_desc *d) {
+    if (d->prologue) d->prologue->is_wide = d->program->is_wide |= d->prologue->is_wide;
+    if (!fi__surely_is(d->items, 0)) fi__pass_size(d, "items", d->items);
+    if (!fi__surely_is(d->steps, 0)) fi__pass_size(d, "steps", d->steps);
+    fi__key key = fi__complete_program(d);
+    if (d->prologue) key = fi__mix(key, fi__complete_prologue(d));
     if (!d->reads_table) return key;
     fi__add_field(d, "const i64 *", "table", 8, fi__fixed(0));
     FI__EACH (fi__field, field, d->fields) key = fi__mix(key, 1 + fi__is_varying(field));
@@ -27356,13 +28136,16 @@ static void fi__put_quotient(fi__writer *w, fi__expr e) {
 static void fi__put_access(fi__writer *w, fi__expr e) {
     const char *type = fi__stored_type(e->type);
     bool is_store = e->form == FI__STORE, is_constant = fi__is_filled_once(e->memref->buffer);
+    /* ptxas moves a load of constants to after the wait, and a prologue has no time for that. */
+    is_constant &= w->d->program != w->d->prologue || e->phase != FI__BEFORE_WAIT;
     if (is_store && w->d->store_op != FI__REPLACE)
         fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
     else
         fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
                 is_constant && !is_store ? ", CONSTANT" : "");
     fi__expr tail = fi__tail_of(w->d->program, e);
-    fi__put(w, "?, $, $", e->operands[0], e->operands[1]);
+    fi__put(w, fi__is_in_shared(e) ? "shared + ?, $, $" : "?, $, $", e->operands[0],
+            e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
     else if (tail) fi__put(w, " && l < $", tail);
     if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
@@ -27504,12 +28287,10 @@ static void fi__put_loop(fi__writer *w, fi__phase loop) {
     fi__put(w, "    }\n");
 }
 
-static void fi__put_reduce(fi__writer *w) {
+/* What a team does, to the end of the function. */
+static void fi__put_teamwork(fi__writer *w) {
     fi__phase last = 0;
     FI__EACH (fi__expr, e, w->d->program->expressions) last = FI__MAX(last, (*e)->phase);
-    fi__open_kernel(w);
-    fi__put(w, "    const Team<@> team(a.items);\n",
-            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
     fi__put_phase(w, FI__BEFORE_WAIT, "    ", false);
     fi__put(w, "    await_earlier_kernels();\n");
     for (fi__phase phase = 0; phase <= last; phase++) {
@@ -27517,6 +28298,22 @@ static void fi__put_reduce(fi__writer *w) {
         else fi__put_phase(w, phase, "    ", false);
     }
     fi__put(w, "}\n");
+}
+
+static void fi__put_reduce(fi__writer *w) {
+    fi__open_kernel(w);
+    fi__put(w, "    const Team<@> team(a.items);\n",
+            w->d->lanes_are_summed ? "ALONG_ROWS" : "ALONG_COLUMNS");
+    fi__put_teamwork(w);
+}
+
+static void fi__put_prologue(fi__writer *w) {
+    const fi__kernel_desc *whole = w->d, rows = fi__prologue_desc(whole);
+    w->d = &rows;
+    fi__put(w, "DEVICE void prologue(const Arguments &a, Team<ALONG_ROWS> team, char *shared) {\n");
+    fi__put_teamwork(w);
+    fi__put(w, "\n");
+    w->d = whole;
 }
 
 /* Loads are apart from the rest, so that the kernel can start them early. */
@@ -27606,11 +28403,107 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     w.d = d;
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
+    if (d->prologue) fi__put_prologue(&w);
     if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
     else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
     else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);
     else fi__put(&w, "#include \"@.cuh\"\n", d->name);
     return w.text.items;
+}
+#line 1 "src/codegen/update_slice.c"
+/* UPDATE_SLICE, element by element for its readers, or as a store of the update alone. Positions
+   are int64 until they are known to be in range, since a start may be any number. */
+
+
+static fi__expr fi__position_op(fi__program *p, fi__op op, fi__expr a, fi__expr b) {
+    return fi__compute(p, op, op == FI__ADD || op == FI__SUB ? FI_I64 : FI_BOOL, a, b, NULL);
+}
+
+static fi__expr fi__as_position(fi__program *p, fi__index index) {
+    return fi__compute(p, FI__CAST, FI_I64, fi__index_value(p, index), NULL, NULL);
+}
+
+static fi__expr fi__lies_below(fi__program *p, fi__expr position, fi__size end, fi__key role) {
+    fi__expr zero = fi__immediate(p, FI_I64, fi__integer(0), 0);
+    return fi__both(p, fi__position_op(p, FI__LESS_EQUAL, zero, position),
+                    fi__position_op(p, FI__LESS, position, fi__immediate_of(p, FI_I64, end, role)));
+}
+
+static fi__expr fi__start_at(fi__program *p, fi__value node, const fi__coordinates *place,
+                             fi__expr condition) {
+    fi__coordinates row = fi__broadcast_place(node->inputs[FI__STARTS], node, place);
+    fi__index first = FI__ZERO;
+    row.at[node->as.update.axis] = first;
+    return fi__evaluate(p, node->inputs[FI__STARTS], &row, condition);
+}
+
+/* Whether the update covers `position` of the target. `source` is then the one within it. */
+static fi__expr fi__is_updated(fi__program *p, fi__value node, fi__expr start, fi__index position,
+                               fi__expr *source) {
+    int axis = node->as.update.axis;
+    *source = fi__position_op(p, FI__SUB, fi__as_position(p, position), start);
+    if (node->as.update.wraps) {
+        fi__expr room = fi__immediate_of(p, FI_I64, fi__dim(node, axis), node->key);
+        fi__expr around = fi__position_op(p, FI__ADD, *source, room);
+        *source = fi__compute(p, FI__WHERE, FI_I64, fi__position_op(p, FI__LESS, around, room),
+                              around, *source);
+    }
+    return fi__lies_below(p, *source, fi__dim(node->inputs[FI__UPDATE], axis), node->key + 1);
+}
+
+fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinates *place,
+                             fi__expr condition) {
+    fi__value update = node->inputs[FI__UPDATE];
+    int axis = node->as.update.axis;
+    fi__expr start = fi__start_at(p, node, place, condition), source;
+    fi__expr is_updated = fi__is_updated(p, node, start, place->at[axis], &source);
+    fi__coordinates within = *place;
+    within.at[axis] = fi__clamp_below(p, fi__index_of(p, source), fi__dim(update, axis));
+    return fi__compute(p, FI__WHERE, node->type, is_updated,
+                       fi__evaluate(p, update, &within, fi__both(p, condition, is_updated)),
+                       fi__evaluate(p, node->inputs[FI__TARGET], place, condition));
+}
+
+/* Each thread takes one of the last positions, and fills it unless it is old or updated. */
+static void fi__pad_in_place(fi__program *p, const fi__memref *memref, fi__value node,
+                             fi__expr start, fi__coordinates place) {
+    fi__value pad = node->inputs[FI__TARGET];
+    int axis = node->as.update.axis;
+    fi__size room = fi__dim(node, axis), old = fi__dim(pad->inputs[0], axis);
+    fi__index *position = &place.at[axis];
+    *position =
+        fi__offset_by(*position, fi__size_sub(room, fi__dim(node->inputs[FI__UPDATE], axis)));
+    fi__expr source, is_updated = fi__is_updated(p, node, start, *position, &source);
+    fi__expr is_new =
+        fi__inside(p, fi__offset_by(*position, fi__size_times(old, -1)), fi__size_sub(room, old));
+    fi__expr is_left = fi__compute(p, FI__NOT, FI_BOOL, is_updated, NULL, NULL);
+    p->is_wanted = fi__both(p, p->is_wanted, fi__both(p, is_new, is_left));
+    fi__store(p, memref, &place, fi__evaluate(p, pad->inputs[1], &place, NULL));
+}
+
+void fi__update_in_place(fi__program *p, const fi__memref *memref, fi__value node,
+                         const fi__coordinates *place) {
+    fi__value update = node->inputs[FI__UPDATE];
+    int axis = node->as.update.axis;
+    fi__size room = fi__dim(node, axis);
+    fi__size spare = fi__size_plus(fi__size_sub(room, fi__dim(update, axis)), 1);
+    fi__expr start = fi__start_at(p, node, place, NULL), is_wanted = p->is_wanted;
+    p->origin = fi__join_origins(p->job, p->origin, node->origin);
+
+    /* Counted from the end, what passes it is at the beginning. */
+    fi__index from_end = fi__offset_by(place->at[axis], fi__size_times(room, -1));
+    fi__expr position = fi__position_op(p, FI__ADD, start, fi__as_position(p, from_end));
+    fi__coordinates target = *place;
+    target.at[axis] = fi__clamp_below(p, fi__index_of(p, position), room);
+    /* A row whose start fails the run is left as it was. */
+    p->is_wanted =
+        fi__both(p, is_wanted,
+                 fi__lies_below(p, start, node->as.update.wraps ? room : spare, node->key + 2));
+    fi__store(p, memref, &target, fi__evaluate(p, update, place, NULL));
+
+    if (node->inputs[FI__TARGET]->primitive == FI__PAD)
+        fi__pad_in_place(p, memref, node, start, *place);
+    p->is_wanted = is_wanted;
 }
 #line 1 "src/launch/launch.c"
 #line 1 "src/launch/launch.h"
@@ -28011,16 +28904,22 @@ void fi__weigh_work(const fi__work *work, const fi__card *card, fi_launch_info *
 #ifndef FI__TABLE_H
 #define FI__TABLE_H
 
-enum { FI__PRODUCTS = 1 << FI__CONV | 1 << FI__MATMUL, FI__ATTENTIONS = 1 << FI__ATTENTION };
+enum {
+    FI__MATMULS = 1 << FI__MATMUL,
+    FI__PRODUCTS = 1 << FI__CONV | FI__MATMULS,
+    FI__ATTENTIONS = 1 << FI__ATTENTION
+};
 
 /* clang-format off */
 #define FI__TACTICS(X) \
     X("direct",          fi__propose_direct,      FI__PRODUCTS,   0,             "loops", false) \
     X("gemm",            fi__propose_gemm,        FI__PRODUCTS,   0,             "BLAS",  true) \
+    X("gemv",            fi__propose_gemv,        FI__MATMULS,    0,             "gemv",  false) \
     X("mma",             fi__propose_mma,         FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
     X("wgmma",           fi__propose_wgmma,       FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
     X("attention.mma",   fi__propose_flash_mma,   FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \
-    X("attention.wgmma", fi__propose_flash_wgmma, FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false)
+    X("attention.wgmma", fi__propose_flash_wgmma, FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
+    X("attention.decode", fi__propose_flash_decoding, FI__ATTENTIONS, 0,         "loops", false)
 /* clang-format on */
 
 #endif
@@ -28048,6 +28947,8 @@ struct fi__candidate {
     fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
+    bool runs_prologue;      /* which otherwise has a launch of its own first */
+    bool reads_plain_weight; /* and packs no copy for itself */
 };
 
 struct fi__choices {
@@ -28080,6 +28981,7 @@ struct fi__lowering {
     fi__table destinations, choices, calls;
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
+    fi__memref counters; /* see fi__arrival_counters */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
@@ -28087,11 +28989,13 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
-/* `name` starts with the tactic's family. */
-static inline void fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
-                               double microseconds, fi__build *build, const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL};
+/* `name` starts with the tactic's family. The result is valid until the next is proposed. */
+static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
+                                         double microseconds, fi__build *build,
+                                         const void *variant) {
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
+    return &choices->candidates.items[choices->candidates.count - 1];
 }
 
 static inline const fi__candidate *fi__candidate_named(const fi__choices *choices,
@@ -28143,6 +29047,11 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
 
 /* ---- argument_table.c ---- */
 
+enum { FI__ARRIVAL_COUNTERS = 1024 };
+
+/* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
+   kernel leaves them so. */
+FI__LIB const fi__memref *fi__arrival_counters(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
 
@@ -28181,7 +29090,29 @@ FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                      const fi__origin **origin);
 
+/* ---- plain_weights.c. A model that runs in steps holds each weight once, in the plain form:
+   [outputs, depth], in the type in which it is multiplied. ---- */
+
+static inline bool fi__has_plain_weight(const fi__lowering *l, fi__value anchor) {
+    return fi__runs_in_steps(l->schedule) && fi__applies_weight(anchor);
+}
+/* Gives that form to the constants that gathers pick from, for all that read them. */
+FI__LIB void fi__store_tables(fi__lowering *l);
+/* The right operand, with its rows aligned for vectors: where it lies, or else a copy. */
+FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul);
+
 /* ---- reduce.c ---- */
+
+/* Of a row, the vectors that one member of a team keeps in registers, and where those exist. */
+typedef struct fi__held_steps {
+    int count;
+    fi__coordinates *places; /* in the input of the reductions */
+    fi__expr *is_inside;
+} fi__held_steps;
+
+/* Binds the group's reductions to their totals over a team. */
+FI__LIB void fi__total_held_steps(fi__program *p, const fi__group *group,
+                                  const fi__held_steps *held, bool by_lane);
 
 /* A kernel in which each result of the anchor is a sum over steps. */
 typedef struct fi__loop {
@@ -28195,6 +29126,16 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
                                 const fi__shape *steps);
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
+
+/* ---- prologue.c ---- */
+
+/* Whether teams of this size can each compute a row of the group's left operand. */
+FI__LIB bool fi__suits_prologue(const fi__group *group, int team, int lanes);
+/* A guess at those that a member needs. */
+FI__LIB int fi__prologue_registers(const fi__group *group, int team, int lanes);
+/* Gives the descriptor its prologue, which leaves rows of `type` that are `stride` apart. */
+FI__LIB void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, fi_type type,
+                              int64_t stride);
 
 /* ---- The rows of table.h ---- */
 
@@ -28248,7 +29189,8 @@ typedef struct fi__argument_table {
     fi__lowering *l;
     fi__buffer *buffer;
     FI__ARRAY(fi__moved_argument) entries;
-    fi__table starts; /* by the key of a launch's entries; layers have the same ones */
+    fi__table starts;  /* by the key of a launch's entries; layers have the same ones */
+    bool has_counters; /* some launch uses them, and not only a candidate that was tried */
 } fi__argument_table;
 
 /* Takes what varies out of the argument at that place. */
@@ -28299,6 +29241,15 @@ static void fi__move_to_table(fi__argument_table *t, fi__launch *launch) {
         launch->blocks = fi__fixed(fi__most(launch->blocks));
 }
 
+const fi__memref *fi__arrival_counters(fi__lowering *l) {
+    if (l->counters.buffer) return &l->counters;
+    l->counters.type = FI_U32;
+    l->counters.buffer = FI__NEW(l->job, fi__buffer, 1);
+    l->counters.buffer->storage = FI__IN_ARENA;
+    l->counters.buffer->bytes = fi__fixed(FI__ARRIVAL_COUNTERS * (int64_t)sizeof(uint32_t));
+    return &l->counters;
+}
+
 static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__lowering *l = t->l;
     fi__kernel_desc d = fi__plain_desc(l, "write_arguments", 1, NULL);
@@ -28309,6 +29260,8 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     table.reach = count;
     fi__pass_output(&d, "table", &table);
     fi__pass_fixed(&d, "count", count);
+    fi__pass_output(&d, "counters", t->has_counters ? &l->counters : &table);
+    fi__pass_fixed(&d, "counter_count", t->has_counters ? FI__ARRIVAL_COUNTERS : 0);
     int at = fi__pass_longs(&d, "entries", count <= 32 ? 32 : FI__MOST_ENTRIES_AT_ONCE);
     fi__launch *launch = fi__add_kernel(l, &d, "arguments", fi__fixed(1));
     for (int i = 0; i < count; i++, at += (int)sizeof(int64_t)) {
@@ -28323,10 +29276,15 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
 }
 
 void fi__pass_through_table(fi__lowering *l) {
-    fi__argument_table t = {l, FI__NEW(l->job, fi__buffer, 1), FI__ZERO, FI__ZERO};
+    fi__argument_table t = {l, FI__NEW(l->job, fi__buffer, 1), FI__ZERO, FI__ZERO, false};
     fi__launches others = l->launches, none = FI__ZERO;
     FI__EACH (fi__launch, launch, others)
         if (launch->table_fields.count) fi__move_to_table(&t, launch);
+    FI__EACH (fi__launch, launch, others)
+        FI__EACH (fi__reference, reference, launch->references)
+            t.has_counters |= reference->buffer == l->counters.buffer;
+    const fi__moved_argument unused = FI__ZERO;
+    if (!t.entries.count && t.has_counters) FI__PUSH(l->job, t.entries, unused);
     if (!t.entries.count) return;
     t.buffer->storage = FI__IN_ARENA;
     t.buffer->bytes = fi__fixed(t.entries.count * (int64_t)sizeof(int64_t));
@@ -28337,7 +29295,44 @@ void fi__pass_through_table(fi__lowering *l) {
     FI__EACH (fi__launch, launch, others) FI__PUSH(l->job, l->launches, *launch);
 }
 #line 1 "src/tactics/attention.c"
-/* Flash attention: the host's side of src/kernels/attention*.cuh. */
+/* Flash attention: the host's side of attention_mma.cuh and attention_wgmma.cuh. */
+#line 1 "src/tactics/attention.h"
+/* What the tactics of attention share: where its operands lie, and how kernels are told. */
+#ifndef FI__ATTENTION_TACTICS_H
+#define FI__ATTENTION_TACTICS_H
+
+
+
+/* The decoding kernel takes operands whose widths are multiples of this. */
+enum { FI__DECODING_ALIGNMENT = 8 };
+
+/* A stack of matrices in memory, as [outer, inner, row, column]. */
+typedef struct fi__matrices {
+    fi__memref memref;
+    fi__size outer, inner;
+} fi__matrices;
+
+typedef struct fi__attention_problem {
+    fi__value node;
+    const fi__attention_rule *rule;
+    const fi__memref *output;
+    fi_type type;
+    bool is_exact;
+    fi__size heads, queries, keys;
+    int64_t width, value_width; /* every kernel bakes them in */
+    fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
+} fi__attention_problem;
+
+/* An input that must be copied first has no buffer, but has the type of its copy. */
+FI__LIB fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attention);
+/* Makes those copies. Returns the origin of all that the kernel does. */
+FI__LIB const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__attention_problem *p);
+/* The arguments that every attention kernel takes, and the macros of attention_scores.cuh. */
+FI__LIB void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__size tiles);
+
+#endif
+#line 3 "src/tactics/attention.c"
+
 #line 1 "src/tactics/tile.h"
 /* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
 #ifndef FI__TILE_H
@@ -28430,15 +29425,9 @@ FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__pla
                            fi__size pixel_tiles, fi__size keeps_filter);
 
 #endif
-#line 3 "src/tactics/attention.c"
+#line 5 "src/tactics/attention.c"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
-
-/* A stack of matrices in memory, as [outer, inner, row, column]. */
-typedef struct fi__matrices {
-    fi__memref memref;
-    fi__size outer, inner;
-} fi__matrices;
 
 typedef struct fi__attention_tile {
     const char *name;               /* with its queries and keys */
@@ -28448,14 +29437,399 @@ typedef struct fi__attention_tile {
     int stages, occupancy;
 } fi__attention_tile;
 
-typedef struct fi__attention_problem {
-    const fi__attention_rule *rule;
-    fi_type type, output_type;
-    bool is_exact;
-    fi__size heads, queries, keys;
-    int64_t width, value_width; /* every kernel bakes them in */
-    fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
-} fi__attention_problem;
+/* ---- What a tile needs ---- */
+
+static int64_t fi__attention_pitch(fi_type type, int64_t width) {
+    return (fi__round_up(width, 8) * (int64_t)fi_type_size(type) / FI__VECTOR_BYTES | 1) *
+           FI__VECTOR_BYTES;
+}
+
+static int fi__tile_queries(const fi__attention_tile *tile) {
+    return 16 * tile->blocks * tile->warps;
+}
+
+static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
+                                          const fi__attention_tile *tile) {
+    const int64_t panel = 128, alignment = 1024;
+    int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
+    int64_t operands = tile->uses_wgmma
+                           ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
+                                 staged * fi__round_up(2 * p->value_width, panel)
+                           : (queries + staged) * fi__attention_pitch(p->type, p->width) +
+                                 staged * fi__attention_pitch(p->type, p->value_width);
+    return FI__MAX(operands, queries * fi__attention_pitch(p->output->type, p->value_width));
+}
+
+/* How many rows of a bias or a mask a thread holds. */
+static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
+                         int input) {
+    if (!input) return 0;
+    if (input == p->rule->split) return 2;
+    return fi__surely_is(p->inputs[input].memref.strides[2], 0) ? 1 : 2 * tile->blocks;
+}
+
+/* Those that live through a step. Addresses and fragments in flight need the rest. */
+static int64_t fi__attention_registers(const fi__attention_problem *p,
+                                       const fi__attention_tile *tile) {
+    int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
+    int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
+    int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
+                    fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+    int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges) + masks +
+           (tile->uses_wgmma ? tile->keys / 4 : 0);
+}
+
+static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
+                               const fi__attention_tile *tile) {
+    /* Two blocks on a multiprocessor leave registers only for narrow, unmasked heads. */
+    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask &&
+                    !fi__has_score_features(p->rule);
+    return (is_light || tile->occupancy == 1) && !(p->is_exact && tile->holds_queries) &&
+           fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
+           fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
+}
+
+static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
+                          const fi__attention_tile *tile) {
+    int64_t heads = fi__guess(p->heads), queries = fi__guess(p->queries);
+    int64_t each = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
+    if (tile->uses_wgmma) return heads * (queries / each) >= enough;
+    return 2 * queries > each && 2 * heads * fi__ceil_div(queries, each) >= enough;
+}
+
+/* ---- The launch ---- */
+
+static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p,
+                              const fi__attention_tile *tile) {
+    const fi__attention_rule *rule = p->rule;
+    fi__set_type(d, "Element", p->type);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
+    fi__set_type(d, "Output", p->output->type);
+    fi__set(d, "WIDTH", p->width);
+    fi__set(d, "VALUE_WIDTH", p->value_width);
+    fi__set(d, "WARPS", tile->warps);
+    fi__set(d, "BLOCKS", tile->blocks);
+    fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "STAGES", tile->stages);
+    fi__set(d, "OCCUPANCY", tile->occupancy);
+    fi__set(d, "IS_EXACT", p->is_exact);
+    fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
+    fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
+    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
+    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
+    fi__set(d, "MASKS_ARE_DENSE",
+            fi__surely_is(p->inputs[rule->bias].memref.strides[3], 1) &&
+                fi__surely_is(p->inputs[rule->mask].memref.strides[3], 1));
+    fi__set(d, "FILLS_WHERE", rule->fills_where);
+    fi__set(d, "FILLS_LAST", rule->fills_last);
+}
+
+static void fi__build_attention(fi__lowering *l, const fi__group *group,
+                                const fi__candidate *candidate) {
+    const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
+    fi__value attention = group->anchor;
+    fi__attention_problem p = fi__attention_problem_of(l, attention);
+    const fi__origin *origin = fi__provide_attention_inputs(l, &p);
+    fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
+
+    fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
+                                       tile->keys / 4, origin);
+    fi__set_attention(&d, &p, tile);
+    fi__pass_attention(&d, &p, tiles);
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
+    fi__count_flops(l, &launch->work, attention, 1);
+    launch->takes_any_data = true;
+    launch->threads[0] = fi__fixed(32 * (int64_t)tile->warps);
+    fi__spread_blocks(l, launch, fi__fixed(fi__attention_shared_bytes(&p, tile)));
+}
+
+/* ---- The variants ---- */
+
+/* Each list is in the order of preference, and of two tiles with one name only one is proposed. The
+   first has 128 queries, which halves the traffic in shared memory but pays only on a full GPU. The
+   last on mma.sync takes the widest head on any card, in 99 KiB. */
+/* clang-format off */
+static const fi__attention_tile fi__wgmma_tiles[] = {
+    {"attention.wgmma.128x64", true,  false, 8, 1, 64, 4, 2},
+    {"attention.wgmma.64x64",  true,  false, 4, 1, 64, 3, 1}};
+static const fi__attention_tile fi__half_tiles[] = {
+    {"attention.mma.128x64",   false, true,  4, 2, 64, 2, 1},
+    {"attention.mma.64x64",    false, true,  4, 1, 64, 2, 1},
+    {"attention.mma.64x64",    false, false, 4, 1, 64, 2, 1},
+    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1}};
+static const fi__attention_tile fi__float_tiles[] = {
+    {"attention.mma.128x32",   false, true,  4, 2, 32, 2, 1},
+    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1},
+    {"attention.mma.64x16",    false, false, 4, 1, 16, 2, 1},
+    {"attention.mma.32x16",    false, false, 2, 1, 16, 2, 1}};
+/* clang-format on */
+
+/* Roughly, of those that a query sees. */
+static double fi__share_of_keys(const fi__attention_problem *p) {
+    double seen = (double)fi__guess(p->rule->diagonal) + (double)(fi__guess(p->queries) + 1) / 2;
+    double share = FI__MAX(seen, 1) / (double)fi__guess(p->keys);
+    return p->rule->ends_at_diagonal ? FI__MIN(share, 1) : 1;
+}
+
+/* Each is guessed to be somewhat slower than the one before it, and mma.sync than wgmma. */
+static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__choices *choices,
+                                  const fi__attention_tile *tiles, int count) {
+    const double share_of_peak = 0.5, step = 0.25;
+    const fi__card *card = l->card;
+    /* These kernels read no argument table, so each step would need a graph of its own. */
+    if (fi__is_decoding(group->anchor)) return;
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    bool uses_wgmma = tiles->uses_wgmma;
+    double each_cycle =
+        uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
+    double flops = 2 * fi__multiply_adds(group->anchor, fi__guess) * fi__share_of_keys(&p);
+    double microseconds =
+        3 * fi__launch_microseconds(card) + (fi__is_half(p.type) ? 1 : 2) * flops / rate;
+    for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
+        const fi__attention_tile *tile = &tiles[(first + i) % count];
+        bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
+        if (!fi__candidate_named(choices, tile->name) &&
+            (is_last_resort || fi__fits_attention(l, &p, tile)))
+            fi__propose(l, choices, tile->name, microseconds * (1 + step * (rank++ + !uses_wgmma)),
+                        fi__build_attention, tile);
+    }
+}
+
+void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__wgmma_tiles, FI__COUNT(fi__wgmma_tiles));
+}
+
+void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
+    else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
+}
+
+void fi__lower_attention(fi__lowering *l, const fi__group *group) {
+    if (!group->anchor->as.attention.is_weights) fi__lower_by_tactic(l, group);
+}
+#line 1 "src/tactics/attention_decode.c"
+/* Flash decoding: the host's side of src/kernels/attention_decode.cuh, which explains the terms. */
+
+
+
+#include <math.h>
+
+enum {
+    FI__MOST_DECODING_ROWS = 8, /* in a block */
+    FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
+    FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
+    FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
+};
+
+typedef struct fi__decoding_variant {
+    const char *name;
+    int warps; /* in a block, unless it has more rows than that */
+    /* Otherwise a block takes all the keys of one row. That saves the merge, which is a third of
+       the time of a short cache. */
+    bool splits_keys;
+} fi__decoding_variant;
+
+static const fi__decoding_variant fi__decoding_variants[] = {
+    {"attention.decode.split.w4", 4, true},
+    {"attention.decode.split.w8", 8, true},
+    {"attention.decode.split.w16", 16, true},
+    {"attention.decode.whole.w8", 8, false},
+    {"attention.decode.whole.w16", 16, false}};
+
+/* All but `tiles` hold for the whole bucket. */
+typedef struct fi__decoding_layout {
+    int64_t width, value_width;
+    int64_t lanes, team, depth, slices, step;
+    int64_t group, rows, splits;
+    fi__size groups, tiles; /* a group has `tiles` of `rows` */
+} fi__decoding_layout;
+
+static int64_t fi__operand_bytes(const fi__attention_problem *p, int input) {
+    return (int64_t)fi_type_size(p->inputs[input].memref.type);
+}
+
+/* The most neighbouring heads that surely read the same keys and values. */
+static int64_t fi__heads_in_group(const fi__attention_problem *p) {
+    int64_t group = fi__known_divisor(p->heads);
+    for (int i = FI__KEYS; i <= FI__VALUES; i++)
+        group = fi__greatest_common_divisor(group, fi__known_divisor(p->rule->sharing[i]));
+    return group;
+}
+
+static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layout *out) {
+    out->width = fi__round_up(p->width, FI__DECODING_ALIGNMENT);
+    out->value_width = fi__round_up(p->value_width, FI__DECODING_ALIGNMENT);
+    out->lanes = FI__VECTOR_BYTES /
+                 FI__MAX(fi__operand_bytes(p, FI__KEYS), fi__operand_bytes(p, FI__VALUES));
+    int64_t vectors = FI__MAX(out->width, out->value_width) / out->lanes;
+    for (out->team = 1; out->team < FI__MIN(vectors, 32);) out->team *= 2;
+    out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
+}
+
+static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
+                                                const fi__attention_problem *p,
+                                                const fi__decoding_variant *variant) {
+    fi__decoding_layout out = FI__ZERO;
+    fi__lay_out_teams(p, &out);
+    out.group = fi__heads_in_group(p);
+    out.groups = fi__size_over(p->heads, out.group);
+    /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
+    int64_t parts = fi__ceil_div(out.group, FI__MOST_DECODING_ROWS);
+    out.rows = variant->splits_keys ? fi__ceil_div(out.group, parts) : 1;
+    out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
+    out.slices = FI__MAX(variant->warps / out.rows, 1);
+    out.step = out.slices * (32 / out.team) * out.depth;
+
+    /* As many as fit on the GPU at once. */
+    int64_t tiles = fi__most(fi__size_mul(out.groups, out.tiles));
+    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (out.rows * out.slices)) / tiles;
+    int64_t most = variant->splits_keys && tiles <= FI__ARRIVAL_COUNTERS ? FI__MOST_KEY_SPLITS : 1;
+    out.splits =
+        FI__MAX(FI__MIN(FI__MIN(room, most), fi__ceil_div(fi__most(p->keys), out.step)), 1);
+    return out;
+}
+
+/* ---- The launch ---- */
+
+static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
+    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
+}
+
+/* The output stands in for what the kernel does not use. */
+static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p) {
+    int64_t output = p->rule->weights_output;
+    fi__value weights = output ? l->g->outputs.items[output - 1].value : NULL;
+    fi__memref scores = *p->output, shown = *p->output;
+    if (weights) {
+        shown = *fi__destination(l, weights);
+        scores = fi__scratch_memref(l, p->node,
+                                    fi__size_times(fi__count(weights), (int64_t)sizeof(float)));
+    }
+    fi__set(d, "STORES_WEIGHTS", weights != NULL);
+    fi__set_type(d, "Weight", shown.type);
+    fi__pass_output(d, "scores", &scores);
+    fi__pass_output(d, "weights", &shown);
+}
+
+static void fi__pass_splits(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p,
+                            const fi__decoding_layout *layout, fi__size blocks) {
+    fi__memref partials = fi__scratch_memref(
+        l, p->node,
+        fi__size_times(blocks, layout->splits > 1 ? layout->rows * fi__partial_bytes(layout) : 0));
+    partials.reach = 0; /* it stays in L2 */
+    fi__pass_int(d, "groups", layout->groups);
+    fi__pass_fixed(d, "splits", layout->splits);
+    fi__pass_divisor(d, "by_splits", fi__fixed(layout->splits));
+    fi__pass_output(d, "partials", &partials);
+    fi__pass_output(d, "counters", layout->splits > 1 ? fi__arrival_counters(l) : &partials);
+}
+
+/* With that in its text, a step's loads need one address. A single key has no stride, and takes the
+   usual one so as to share its kernel. */
+static int64_t fi__built_in_stride(const fi__attention_problem *p, int input) {
+    fi__size stride = fi__surely_is(p->keys, 1) ? fi__dim(p->node->inputs[input], 2)
+                                                : p->inputs[input].memref.strides[2];
+    return fi__is_fixed(stride) ? fi__pin(stride) * fi__operand_bytes(p, input) : 0;
+}
+
+static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
+                             const fi__decoding_layout *layout) {
+    const fi__attention_rule *rule = p->rule;
+    fi__set_type(d, "Query", p->inputs[FI__QUERIES].memref.type);
+    fi__set_type(d, "Key", p->inputs[FI__KEYS].memref.type);
+    fi__set_type(d, "Value", p->inputs[FI__VALUES].memref.type);
+    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
+    fi__set_type(d, "Output", p->output->type);
+    fi__set(d, "WIDTH", layout->width);
+    fi__set(d, "VALUE_WIDTH", layout->value_width);
+    fi__set(d, "OUTPUT_WIDTH", p->value_width);
+    fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
+    fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set(d, "TEAM", layout->team);
+    fi__set(d, "DEPTH", layout->depth);
+    fi__set(d, "SLICES", layout->slices);
+    fi__set(d, "ROWS", layout->rows);
+    fi__set(d, "GROUP", layout->group);
+    fi__set(d, "HAS_BIAS", rule->bias != 0);
+    fi__set(d, "HAS_MASK", rule->mask != 0);
+    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
+    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
+    fi__set(d, "FILLS_WHERE", rule->fills_where);
+    fi__set(d, "FILLS_LAST", rule->fills_last);
+}
+
+static void fi__build_decoding(fi__lowering *l, const fi__group *group,
+                               const fi__candidate *candidate) {
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    const fi__origin *origin = fi__provide_attention_inputs(l, &p);
+    fi__decoding_layout layout =
+        fi__lay_out_decoding(l->card, &p, (const fi__decoding_variant *)candidate->variant);
+    fi__size blocks = fi__size_times(fi__size_mul(layout.groups, layout.tiles), layout.splits);
+    int64_t warps = layout.rows * layout.slices;
+
+    fi__kernel_desc d = fi__plain_desc(l, "attention_decode", (int)layout.lanes, origin);
+    d.reads_table = true;
+    fi__set_decoding(&d, &p, &layout);
+    fi__pass_attention(&d, &p, layout.tiles);
+    fi__pass_splits(l, &d, &p, &layout, blocks);
+    fi__pass_weights(l, &d, &p);
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
+    fi__count_flops(l, &launch->work, p.node, 1);
+    launch->takes_any_data = launch->allows_spare_blocks = true;
+    launch->threads[0] = fi__fixed(32 * warps);
+    launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
+}
+
+/* ---- The cost model ---- */
+
+/* The busiest multiprocessor waits for memory once a step, and then is held back by its
+   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
+                                        const fi__decoding_layout *layout) {
+    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 1800;
+    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
+    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
+    int64_t waits =
+        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
+                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
+    double each_key =
+        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
+    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
+    cycles += each_slice * (double)layout->slices;
+    if (splits > 1)
+        cycles +=
+            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
+                                                key_bytes) +
+           cycles / card->cycles;
+}
+
+void fi__propose_flash_decoding(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (!fi__is_decoding(group->anchor)) return;
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
+        const fi__decoding_variant *variant = &fi__decoding_variants[i];
+        fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
+        fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
+                    fi__build_decoding, variant);
+    }
+}
+#line 1 "src/tactics/attention_operands.c"
+
+
+
 
 /* ---- Finding the inputs ---- */
 
@@ -28521,8 +29895,11 @@ static int64_t fi__vector_elements(fi_type type) {
     return FI__VECTOR_BYTES / (int64_t)fi_type_size(type);
 }
 
-static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value x, fi_type type) {
-    fi__size width = fi__size_round_up(fi__dim(x, 2), fi__vector_elements(type));
+static fi__matrices fi__copied_matrices(fi__lowering *l, fi__value attention, int input,
+                                        fi_type type) {
+    fi__value x = attention->inputs[input];
+    int64_t least = fi__is_decoding(attention) ? FI__DECODING_ALIGNMENT : 1;
+    fi__size width = fi__size_round_up(fi__dim(x, 2), FI__MAX(fi__vector_elements(type), least));
     fi__memref copy = fi__materialize(l, fi__pad_to(l->g, x, 2, width), type, 2);
     return fi__plain_matrices(x, &copy);
 }
@@ -28532,26 +29909,32 @@ static bool fi__is_short_stride(fi__size stride) {
     return fi__least(stride) >= 0 && fi__most(stride) < 1 << 22;
 }
 
-/* One that must be copied first has no buffer. */
+static bool fi__serves_as_operand(fi__value attention, fi__value x, const fi__memref *memref,
+                                  fi_type type) {
+    bool suits = fi__is_decoding(attention)
+                     ? fi__surely_multiple(fi__dim(x, 2), fi__fixed(FI__DECODING_ALIGNMENT))
+                     : memref->type == type;
+    return suits && fi__has_aligned_rows(memref) && fi__is_short_stride(memref->strides[2]);
+}
+
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
     fi__matrices found, absent = FI__ZERO;
-    bool serves =
-        fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-        (input > FI__VALUES || (found.memref.type == type && fi__has_aligned_rows(&found.memref) &&
-                                fi__is_short_stride(found.memref.strides[2])));
+    bool serves = fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
+                  (input > FI__VALUES || fi__serves_as_operand(attention, x, &found.memref, type));
     absent.memref.type = type;
     absent.memref.strides[2] = fi__fixed(!fi__is_unit(x, 1));
     return serves ? found : absent;
 }
 
-static fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attention) {
+fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attention) {
     fi__value queries = attention->inputs[FI__QUERIES], values = attention->inputs[FI__VALUES];
     fi__attention_problem p = FI__ZERO;
+    p.node = attention;
     p.rule = &attention->as.attention;
     p.type = fi__matrix_type(l, attention);
-    p.output_type = fi__destination(l, attention)->type;
+    p.output = fi__destination(l, attention);
     p.is_exact = p.type == FI_F32 && fi__precision_of(l->schedule, attention) == FI_PRECISION_EXACT;
     p.heads = fi__dim(queries, 0), p.queries = fi__dim(queries, 1), p.keys = fi__dim(values, 1);
     p.width = fi__pin(fi__dim(queries, 2)), p.value_width = fi__pin(fi__dim(values, 2));
@@ -28560,66 +29943,23 @@ static fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value
     return p;
 }
 
-/* ---- What a tile needs ---- */
-
-static int64_t fi__attention_pitch(fi_type type, int64_t width) {
-    return (fi__round_up(width, 8) * (int64_t)fi_type_size(type) / FI__VECTOR_BYTES | 1) *
-           FI__VECTOR_BYTES;
+const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__attention_problem *p) {
+    const fi__origin *origin = p->node->origin;
+    for (int i = 0; i < p->node->input_count; i++) {
+        fi__matrices *x = &p->inputs[i];
+        if (!x->memref.buffer) *x = fi__copied_matrices(l, p->node, i, x->memref.type);
+        origin = fi__join_origins(l->job, origin, x->memref.views);
+        origin = fi__join_origins(l->job, origin, x->memref.buffer->origin);
+    }
+    /* Keys that no query sees are never loaded. */
+    int64_t keys = fi__actual(p->keys);
+    int64_t seen = fi__actual(p->queries) + fi__actual(p->rule->diagonal);
+    for (int i = FI__KEYS; p->rule->ends_at_diagonal && i <= FI__VALUES; i++)
+        p->inputs[i].memref.reach = p->inputs[i].memref.reach / keys * FI__MIN(seen, keys);
+    return origin;
 }
 
-static int fi__tile_queries(const fi__attention_tile *tile) {
-    return 16 * tile->blocks * tile->warps;
-}
-
-static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
-                                          const fi__attention_tile *tile) {
-    const int64_t panel = 128, alignment = 1024;
-    int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
-    int64_t operands = tile->uses_wgmma
-                           ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
-                                 staged * fi__round_up(2 * p->value_width, panel)
-                           : (queries + staged) * fi__attention_pitch(p->type, p->width) +
-                                 staged * fi__attention_pitch(p->type, p->value_width);
-    return FI__MAX(operands, queries * fi__attention_pitch(p->output_type, p->value_width));
-}
-
-/* How many rows of a bias or a mask a thread holds. */
-static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_tile *tile,
-                         int input) {
-    if (!input) return 0;
-    if (input == p->rule->split) return 2;
-    return fi__surely_is(p->inputs[input].memref.strides[2], 0) ? 1 : 2 * tile->blocks;
-}
-
-/* Those that live through a step. Addresses and fragments in flight need the rest. */
-static int64_t fi__attention_registers(const fi__attention_problem *p,
-                                       const fi__attention_tile *tile) {
-    int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
-    int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
-    int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
-                    fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
-    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries) + masks +
-           (tile->uses_wgmma ? tile->keys / 4 : 0);
-}
-
-static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
-                               const fi__attention_tile *tile) {
-    /* Two blocks on a multiprocessor leave registers only for narrow, unmasked heads. */
-    bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask;
-    return (is_light || tile->occupancy == 1) && !(p->is_exact && tile->holds_queries) &&
-           fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
-           fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
-}
-
-static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
-                          const fi__attention_tile *tile) {
-    int64_t heads = fi__guess(p->heads), queries = fi__guess(p->queries);
-    int64_t each = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
-    if (tile->uses_wgmma) return heads * (queries / each) >= enough;
-    return 2 * queries > each && 2 * heads * fi__ceil_div(queries, each) >= enough;
-}
-
-/* ---- The launch ---- */
+/* ---- Passing them ---- */
 
 /* A head's offset is a sum of three quotients, each times a step: one for the inner axis, one for
    the outer, and one that returns to the first matrix. */
@@ -28660,149 +30000,52 @@ static void fi__pass_mask(fi__kernel_desc *d, const char *name, const fi__attent
     d->prefix = NULL;
 }
 
-static void fi__pass_attention_output(fi__kernel_desc *d, const fi__attention_problem *p,
-                                      const fi__memref *memref) {
+static void fi__pass_attention_output(fi__kernel_desc *d, const fi__attention_problem *p) {
     fi__size merged = p->rule->merged_heads;
-    fi__matrices output = {*memref, fi__size_div(p->heads, merged), merged};
+    fi__matrices output = {*p->output, fi__size_div(p->heads, merged), merged};
     output.memref.strides[1] = fi__fixed(p->value_width);
     output.memref.strides[2] = fi__size_times(merged, p->value_width);
     output.memref.strides[0] = fi__size_mul(output.memref.strides[2], p->queries);
-    fi__pass_output(d, "output", memref);
+    fi__pass_output(d, "output", p->output);
     fi__pass_matrices(d, "output", &output, fi__fixed(1));
 }
 
-static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p,
-                              const fi__attention_tile *tile) {
+/* A kernel has neither the code nor the arguments of a feature that it lacks. */
+static void fi__pass_row_input(fi__kernel_desc *d, const char *macro, const char *name,
+                               const fi__attention_problem *p, int input) {
+    if (!input) return;
+    fi__set_macro(d, macro, 1);
+    fi__pass_attention_input(d, name, p, input);
+}
+
+static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_problem *p) {
     const fi__attention_rule *rule = p->rule;
-    fi__set_type(d, "Element", p->type);
-    fi__set_type(d, "Bias", rule->bias ? p->inputs[rule->bias].memref.type : FI_F32);
-    fi__set_type(d, "Output", p->output_type);
-    fi__set(d, "WIDTH", p->width);
-    fi__set(d, "VALUE_WIDTH", p->value_width);
-    fi__set(d, "WARPS", tile->warps);
-    fi__set(d, "BLOCKS", tile->blocks);
-    fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
-    fi__set(d, "STAGES", tile->stages);
-    fi__set(d, "OCCUPANCY", tile->occupancy);
-    fi__set(d, "IS_EXACT", p->is_exact);
-    fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
-    fi__set(d, "MASK_ROWS", fi__mask_rows(p, tile, rule->mask));
-    fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
-    fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
-    fi__set(d, "MASKS_ARE_DENSE",
-            fi__surely_is(p->inputs[rule->bias].memref.strides[3], 1) &&
-                fi__surely_is(p->inputs[rule->mask].memref.strides[3], 1));
-    fi__set(d, "FILLS_WHERE", rule->fills_where);
-    fi__set(d, "FILLS_LAST", rule->fills_last);
+    fi__pass_row_input(d, "HAS_BEGINS", "begin", p, rule->begins);
+    fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
+    fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
+    if (rule->cap == 0) return;
+    fi__set_macro(d, "HAS_CAP", 1);
+    fi__pass_float(d, "cap", (float)rule->cap);
+    fi__pass_float(d, "scale_over_cap", (float)(rule->scale / rule->cap));
 }
 
-static void fi__build_attention(fi__lowering *l, const fi__group *group,
-                                const fi__candidate *candidate) {
-    const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
-    fi__value attention = group->anchor;
-    const fi__memref *output = fi__destination(l, attention);
-    fi__attention_problem p = fi__attention_problem_of(l, attention);
-    const fi__origin *origin = attention->origin;
-    for (int i = 0; i < attention->input_count; i++) {
-        if (!p.inputs[i].memref.buffer)
-            p.inputs[i] = fi__copied_matrices(l, attention->inputs[i], p.inputs[i].memref.type);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.views);
-        origin = fi__join_origins(l->job, origin, p.inputs[i].memref.buffer->origin);
-    }
-    /* Keys that no query sees are never loaded. */
-    int64_t keys = fi__actual(p.keys), seen = fi__actual(p.queries) + fi__actual(p.rule->diagonal);
-    for (int i = FI__KEYS; p.rule->ends_at_diagonal && i <= FI__VALUES; i++)
-        p.inputs[i].memref.reach = p.inputs[i].memref.reach / keys * FI__MIN(seen, keys);
-    fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
-
-    fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
-                                       tile->keys / 4, origin);
-    fi__set_attention(&d, &p, tile);
-    fi__pass_attention_input(&d, "query", &p, FI__QUERIES);
-    fi__pass_attention_input(&d, "key", &p, FI__KEYS);
-    fi__pass_attention_input(&d, "value", &p, FI__VALUES);
-    fi__pass_mask(&d, "bias", &p, p.rule->bias);
-    fi__pass_mask(&d, "mask", &p, p.rule->mask);
-    fi__pass_attention_output(&d, &p, output);
-    fi__pass_int(&d, "queries", p.queries);
-    fi__pass_int(&d, "keys", p.keys);
-    fi__pass_int(&d, "diagonal", p.rule->diagonal);
-    fi__pass_fixed(&d, "ends_at_diagonal", p.rule->ends_at_diagonal);
-    fi__pass_int(&d, "tiles", tiles);
-    fi__pass_divisor(&d, "by_tiles", tiles);
-    fi__pass_float(&d, "scale", (float)p.rule->scale);
-    fi__pass_float(&d, "fill", (float)p.rule->fill);
-    fi__pass_fixed(&d, "zeroes_nan_rows", p.rule->zeroes_nan_rows);
-
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
-    fi__count_flops(l, &launch->work, attention, 1);
-    launch->takes_any_data = true;
-    launch->threads[0] = fi__fixed(32 * (int64_t)tile->warps);
-    fi__spread_blocks(l, launch, fi__fixed(fi__attention_shared_bytes(&p, tile)));
-}
-
-/* ---- The variants ---- */
-
-/* Each list is in the order of preference, and of two tiles with one name only one is proposed. The
-   first has 128 queries, which halves the traffic in shared memory but pays only on a full GPU. The
-   last on mma.sync takes the widest head on any card, in 99 KiB. */
-/* clang-format off */
-static const fi__attention_tile fi__wgmma_tiles[] = {
-    {"attention.wgmma.128x64", true,  false, 8, 1, 64, 4, 2},
-    {"attention.wgmma.64x64",  true,  false, 4, 1, 64, 3, 1}};
-static const fi__attention_tile fi__half_tiles[] = {
-    {"attention.mma.128x64",   false, true,  4, 2, 64, 2, 1},
-    {"attention.mma.64x64",    false, true,  4, 1, 64, 2, 1},
-    {"attention.mma.64x64",    false, false, 4, 1, 64, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1}};
-static const fi__attention_tile fi__float_tiles[] = {
-    {"attention.mma.128x32",   false, true,  4, 2, 32, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1},
-    {"attention.mma.64x16",    false, false, 4, 1, 16, 2, 1},
-    {"attention.mma.32x16",    false, false, 2, 1, 16, 2, 1}};
-/* clang-format on */
-
-/* Roughly, of those that a query sees. */
-static double fi__share_of_keys(const fi__attention_problem *p) {
-    double seen = (double)fi__guess(p->rule->diagonal) + (double)(fi__guess(p->queries) + 1) / 2;
-    double share = FI__MAX(seen, 1) / (double)fi__guess(p->keys);
-    return p->rule->ends_at_diagonal ? FI__MIN(share, 1) : 1;
-}
-
-/* Each is guessed to be somewhat slower than the one before it, and mma.sync than wgmma. */
-static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__choices *choices,
-                                  const fi__attention_tile *tiles, int count) {
-    const double share_of_peak = 0.5, step = 0.25;
-    const fi__card *card = l->card;
-    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
-    bool uses_wgmma = tiles->uses_wgmma;
-    double each_cycle =
-        uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
-    double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
-    double flops = 2 * fi__multiply_adds(group->anchor, fi__guess) * fi__share_of_keys(&p);
-    double microseconds =
-        3 * fi__launch_microseconds(card) + (fi__is_half(p.type) ? 1 : 2) * flops / rate;
-    for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
-        const fi__attention_tile *tile = &tiles[(first + i) % count];
-        bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
-        if (!fi__candidate_named(choices, tile->name) &&
-            (is_last_resort || fi__fits_attention(l, &p, tile)))
-            fi__propose(l, choices, tile->name, microseconds * (1 + step * (rank++ + !uses_wgmma)),
-                        fi__build_attention, tile);
-    }
-}
-
-void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    if (fi__is_half(fi__matrix_type(l, group->anchor)))
-        fi__propose_attention(l, group, choices, fi__wgmma_tiles, FI__COUNT(fi__wgmma_tiles));
-}
-
-void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    if (fi__is_half(fi__matrix_type(l, group->anchor)))
-        fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
-    else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
+void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__size tiles) {
+    fi__pass_attention_input(d, "query", p, FI__QUERIES);
+    fi__pass_attention_input(d, "key", p, FI__KEYS);
+    fi__pass_attention_input(d, "value", p, FI__VALUES);
+    fi__pass_mask(d, "bias", p, p->rule->bias);
+    fi__pass_mask(d, "mask", p, p->rule->mask);
+    fi__pass_attention_output(d, p);
+    fi__pass_int(d, "queries", p->queries);
+    fi__pass_int(d, "keys", p->keys);
+    fi__pass_int(d, "diagonal", p->rule->diagonal);
+    fi__pass_fixed(d, "ends_at_diagonal", p->rule->ends_at_diagonal);
+    fi__pass_int(d, "tiles", tiles);
+    fi__pass_divisor(d, "by_tiles", tiles);
+    fi__pass_float(d, "scale", (float)p->rule->scale);
+    fi__pass_float(d, "fill", (float)p->rule->fill);
+    fi__pass_fixed(d, "zeroes_nan_rows", p->rule->zeroes_nan_rows);
+    fi__pass_score_features(d, p);
 }
 #line 1 "src/tactics/call.c"
 /* A custom operator that launches its own work. The first of its outputs to be lowered makes the
@@ -28910,6 +30153,10 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
     if (anchor->primitive == FI__ATTENTION) {
         const fi__attention_rule *rule = &anchor->as.attention;
         const int masks[] = {rule->bias, rule->mask, rule->split, rule->ends_at_diagonal};
+        const int features[] = {rule->begins,  rule->ends,        rule->sinks,
+                                rule->cap > 0, rule->is_decoding, rule->weights_output != 0};
+        if (rule->is_decoding || fi__has_score_features(rule))
+            key = fi__mix_bytes(key, features, sizeof features);
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
             key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
         return fi__mix_bytes(key, masks, sizeof masks);
@@ -28922,6 +30169,12 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
     if (detail != FI__EXACT_SIZES) return key;
     key = fi__mix_bytes(key, rule->dilation, sizeof rule->dilation);
     return fi__mix_sizes(key, rule->pad, FI__MAX_SPATIAL);
+}
+
+static fi__key fi__prologue_key(const fi__group *group, fi__size_detail detail) {
+    const fi__group *prologue = group->prologue;
+    if (!prologue || detail == FI__NO_SIZES) return 0;
+    return fi__mix((uint64_t)prologue->size, (uint64_t)prologue->reductions.count);
 }
 
 /* What decides a group's candidates. Views come and go with sizes of 1, so a family does not count
@@ -28940,6 +30193,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
+    if (fi__has_plain_weight(l, anchor)) key = fi__mix(key, fi__prologue_key(group, detail));
     key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
         key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
@@ -28958,6 +30212,17 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
     }
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (group->prologue && !candidate->runs_prologue)
+            candidate->microseconds += fi__launch_microseconds(l->card);
+}
+
+/* Those that need a second copy of the weight are a last resort, as where cuBLASLt is absent. */
+static void fi__keep_to_plain_weight(fi__choices *choices) {
+    int kept = 0;
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (candidate->reads_plain_weight) choices->candidates.items[kept++] = *candidate;
+    if (kept) choices->candidates.count = kept;
 }
 
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
@@ -28972,17 +30237,32 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__gather_candidates(l, group, choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
+    fi__keep_to_plain_weight(choices);
     choices->chosen = choices->candidates.items;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
 }
 
+/* A prologue's result is forgotten afterwards, so that another candidate may compute it instead. */
+static void fi__build_candidate(fi__lowering *l, const fi__group *group,
+                                const fi__candidate *candidate) {
+    const fi__group *before = candidate->runs_prologue ? NULL : group->prologue;
+    fi__value operand = before ? before->stores.items[0] : NULL;
+    if (before) {
+        (before->anchor ? fi__lower_reduce : fi__lower_maps)(l, before);
+        fi__last_launch(l)->boundary = before->boundary;
+        fi__set_memref(&l->memrefs, operand, fi__destination(l, operand));
+    }
+    candidate->build(l, group, candidate);
+    if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+}
+
 fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                const fi__candidate *candidate) {
     fi__launches real = l->launches, tried = FI__ZERO;
     l->launches = tried;
-    candidate->build(l, group, candidate);
+    fi__build_candidate(l, group, candidate);
     tried = l->launches;
     l->launches = real;
     return tried;
@@ -29018,7 +30298,7 @@ void fi__lower_by_tactic(fi__lowering *l, const fi__group *group) {
     choices->uses++;
     const fi__candidate *chosen = choices->chosen;
     int first = l->launches.count;
-    chosen->build(l, group, chosen);
+    fi__build_candidate(l, group, chosen);
     for (fi__launch *launch = l->launches.items + first;
          launch < l->launches.items + l->launches.count; launch++) {
         if (launch->tactic != chosen->name) continue;
@@ -29277,7 +30557,10 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
     const fi__memref *stored = &matrix->memref;
     fi_type type = product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
+    if (which == FI__GEMM_RIGHT && fi__has_plain_weight(l, product->anchor)) {
+        fi__memref plain = fi__plain_weight(l, product->anchor);
+        fi__as_matrix(&plain, &value->shape, matrix);
+    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
         fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
         fi__memref copy =
@@ -29589,9 +30872,280 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
         microseconds += fi__streaming_microseconds(l->card, 2 * sizeof(float) * results);
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
-        if (!fi__has_refused(l->blas, variant.tactic))
+        if (fi__has_refused(l->blas, variant.tactic)) continue;
+        fi__candidate *candidate =
             fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
                         FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
+        candidate->reads_plain_weight = fi__has_plain_weight(l, anchor);
+    }
+}
+#line 1 "src/tactics/gemv.c"
+/* Products of a few rows by a weight: the host's side of src/kernels/gemv.cuh. */
+
+
+#include <math.h>
+
+enum {
+    FI__GEMV_LANES = 4,
+    FI__QUAD_BYTES = 4 * FI__VECTOR_BYTES, /* of a row, in one step of a warp */
+    FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
+    FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
+    FI__MOST_GEMV_REGISTERS = 128,
+    FI__REGISTER_FILE = 1 << 16,
+    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10 /* on a multiprocessor, which saturates memory */
+};
+
+typedef struct fi__gemv_variant {
+    const char *names[2]; /* without the prologue, and with it */
+    int outputs, warps;
+} fi__gemv_variant;
+
+/* A variant at one problem. It is all plain numbers, so a bucket has one grid. */
+typedef struct fi__gemv {
+    const fi__gemv_variant *variant;
+    fi_type type;
+    bool uses_mma, has_prologue;
+    int rows; /* the most that the kernel takes */
+    int threads, steps;
+    int occupancy; /* the blocks whose registers must fit on a multiprocessor */
+    int64_t row_bytes, rounds, tiles, blocks;
+    int64_t left_start, left_stride, shared_bytes;
+} fi__gemv;
+
+static bool fi__gemv_uses_mma(const fi__lowering *l, fi__value anchor, fi_type type) {
+    if (type == FI_F16) return true;
+    /* One row of float32 is no slower in full precision. */
+    bool allows_tf32 =
+        !fi__is_unit(anchor, 1) && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
+    return l->card->features & FI__HAS_MMA && (type == FI_BF16 || allows_tf32);
+}
+
+/* Into as few equal shares as it takes for none to be over `most`. Returns a share. */
+static int64_t fi__even_share(int64_t total, int64_t most) {
+    return fi__ceil_div(total, fi__ceil_div(total, most));
+}
+
+static int64_t fi__round_bytes(const fi__gemv *g) {
+    return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
+}
+
+/* A guess, for a thread that has so many steps in flight. */
+static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int steps) {
+    const int for_addresses = 32, most_left_vectors = 8;
+    int octets = g->variant->outputs / 8, weights = 4 * steps * octets, multiplying;
+    if (g->uses_mma) {
+        int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
+        /* A lone octet is paired with zeros. */
+        multiplying = 2 * tiles * FI__MAX(octets, 2) + 4 * FI__MIN(left, most_left_vectors) +
+                      (octets == 1 ? weights : 0);
+    } else {
+        /* A weight of 16 bits is held widened too. */
+        multiplying = g->rows * octets + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
+    }
+    int before =
+        g->has_prologue ? fi__prologue_registers(group, g->threads / g->rows, FI__GEMV_LANES) : 0;
+    return for_addresses + weights + FI__MAX(multiplying, before);
+}
+
+static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
+    const int most_threads = 1024; /* on a multiprocessor of any card */
+    int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)g->variant->warps * FI__QUAD_BYTES);
+    int most = FI__MOST_GEMV_LOADS * 8 / g->variant->outputs;
+    while (most > 1 && fi__gemv_registers(group, g, most) > FI__MOST_GEMV_REGISTERS) most--;
+    g->steps = (int)fi__even_share(steps, most);
+    g->rounds = fi__ceil_div(steps, g->steps);
+    int registers = FI__MIN((int)fi__round_up(fi__gemv_registers(group, g, g->steps), 8),
+                            (int)FI__MOST_GEMV_REGISTERS);
+    g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
+}
+
+/* Where the next launch can start early, half of the card is left for it to load its own weight. */
+static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
+    int fitting = g->occupancy;
+    while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
+    int64_t room = fitting * card->multiprocessors / (card->features & FI__HAS_PDL ? 2 : 1);
+    int64_t enough =
+        fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)) * card->multiprocessors;
+    g->tiles = fi__ceil_div(outputs, g->variant->outputs);
+    g->blocks = fi__even_share(g->tiles, FI__MAX(FI__MIN(room, enough), 1));
+}
+
+static void fi__lay_out_gemv(fi__gemv *g) {
+    const int bank_bytes = 128;
+    int64_t partials =
+        2 * (int64_t)sizeof(float) * g->variant->warps * g->rows * g->variant->outputs;
+    /* Teams exchange their totals where the partial sums will be. */
+    g->left_start = FI__MAX(partials, g->threads * (int64_t)sizeof(double));
+    /* Two neighbouring rows are read at once, and so lie in different banks. */
+    g->left_stride = fi__round_up(g->row_bytes, bank_bytes) + FI__QUAD_BYTES;
+    g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
+}
+
+static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
+                            const fi__gemv_variant *v, bool has_prologue) {
+    fi__value anchor = group->anchor;
+    fi__gemv g = FI__ZERO;
+    g.variant = v;
+    g.has_prologue = has_prologue;
+    g.type = fi__matrix_type(l, anchor);
+    g.uses_mma = fi__gemv_uses_mma(l, anchor, g.type);
+    g.rows = (int)fi__bucket_of(fi__most(fi__dim(anchor, 1))).most;
+    g.threads = 32 * v->warps;
+    g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    fi__lay_out_gemv(&g);
+    fi__divide_depth(group, &g);
+    fi__divide_outputs(l->card, fi__pin(fi__dim(anchor, 2)), &g);
+    return g;
+}
+
+static double fi__gemv_weight_bytes(const fi__gemv *g) {
+    return (double)g->tiles * g->variant->outputs * (double)g->row_bytes;
+}
+
+/* Whether blocks that start early fetch the rest of the weight to L2. It must last there while the
+   launches before them stream theirs, which are likely to be of its size. */
+static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
+    const double share_of_cache = 0.4;
+    return card->features & FI__HAS_PDL && (g->rounds > 1 || g->tiles > g->blocks) &&
+           fi__gemv_weight_bytes(g) <= share_of_cache * card->cache_bytes;
+}
+
+/* ---- Building ---- */
+
+static fi__kernel_desc fi__begin_gemv(fi__lowering *l, const fi__group *group) {
+    fi__value anchor = group->anchor;
+    fi__kernel_desc d = fi__plain_desc(l, "gemv", FI__GEMV_LANES, NULL);
+    fi__program *p = d.program;
+    d.skeleton = FI__EPILOGUE_SKELETON;
+    d.reads_table = true;
+    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = FI__ZERO;
+    if (!fi__is_unit(anchor, 1))
+        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    return d;
+}
+
+static void fi__pass_left(fi__lowering *l, fi__kernel_desc *d, const fi__group *group,
+                          const fi__gemv *g) {
+    fi__set_macro(d, "HAS_PROLOGUE", g->has_prologue);
+    if (g->has_prologue) {
+        fi__set(d, "LEFT_START", g->left_start);
+        fi__set(d, "LEFT_STRIDE", g->left_stride);
+        fi__add_prologue(d, group, g->threads / g->rows, g->type,
+                         g->left_stride / (int64_t)fi_type_size(g->type));
+    } else {
+        fi__memref left =
+            fi__dense_operand(l, group->anchor->inputs[0], g->type, &d->program->origin);
+        fi__pass_pointer(d, "left", &left);
+    }
+}
+
+static void fi__build_gemv(fi__lowering *l, const fi__group *group,
+                           const fi__candidate *candidate) {
+    fi__value anchor = group->anchor;
+    const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
+    const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
+    fi__memref weight = fi__plain_weight(l, anchor);
+    fi__kernel_desc d = fi__begin_gemv(l, group);
+    fi__set_type(&d, "Element", g.type);
+    fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
+    fi__set(&d, "ROWS", g.rows);
+    fi__set(&d, "OUTPUTS", v->outputs);
+    fi__set(&d, "WARPS", v->warps);
+    fi__set(&d, "STEPS", g.steps);
+    fi__set(&d, "OCCUPANCY", g.occupancy);
+    fi__set_macro(&d, "USES_MMA", g.uses_mma);
+    fi__pass_pointer(&d, "weight", &weight);
+    fi__pass_long(&d, "weight_stride", fi__in_bytes(weight.strides[2], g.type));
+    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
+    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
+    fi__pass_fixed(&d, "tiles", g.tiles);
+    fi__pass_fixed(&d, "prefetches", fi__gemv_prefetches(l->card, &g));
+    fi__pass_left(l, &d, group, &g);
+
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
+    launch->threads[0] = fi__fixed(g.threads / g.rows);
+    launch->threads[1] = fi__fixed(g.rows);
+    launch->shared_bytes = fi__fixed(g.shared_bytes);
+    launch->origin = fi__join_origins(
+        l->job, launch->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
+}
+
+/* ---- Proposing ---- */
+
+/* What one block's prologue keeps its multiprocessor busy for. */
+static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
+    const double for_each_element = 0.13;
+    double elements = (double)(g->rows * fi__pin(fi__dim(group->anchor->inputs[0], 2)));
+    return g->has_prologue ? for_each_element * elements : 0;
+}
+
+/* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
+static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
+    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
+    double outputs = g->variant->outputs, row_bytes = (double)g->row_bytes;
+    double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
+    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
+    return fmax((outputs + left_rows) * row_bytes / bytes_per_cycle,
+                terms / scalar_terms_per_cycle);
+}
+
+/* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
+   the busiest multiprocessor. */
+static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
+                                    const fi__gemv *g) {
+    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
+    double round_cycles = fi__gemv_prefetches(card, g) ? 500 : 1000;
+    if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
+    double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
+           neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
+    double first = (double)(g->blocks * fi__round_bytes(g)),
+           rest = fi__gemv_weight_bytes(g) - first;
+    double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
+    double busy = neighbours * tiles * fi__gemv_tile_cycles(group, g),
+           tie_breaker = 0.01 * (chain + busy);
+    return fi__launch_microseconds(card) + first / rate +
+           fmax(rest / rate, fmax(chain, busy) / card->cycles) +
+           (neighbours * fi__prologue_cycles(group, g) + tie_breaker) / card->cycles;
+}
+
+static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
+    const int64_t longest = 1 << 26; /* the kernel counts outputs and a row's bytes in 32 bits */
+    fi_type type = fi__matrix_type(l, anchor);
+    fi__size depth = fi__dim(anchor->inputs[0], 2);
+    return fi__has_plain_weight(l, anchor) && fi__has_few_rows(anchor) &&
+           (fi__is_half(type) || type == FI_F32) && fi__is_vector_aligned(depth, type) &&
+           fi__most(depth) < longest && fi__most(fi__dim(anchor, 2)) < longest;
+}
+
+static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
+    return g->shared_bytes <= card->shared_bytes &&
+           (g->uses_mma || g->rows * g->variant->outputs / 8 <= FI__MOST_SCALAR_SUMS) &&
+           (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
+}
+
+void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+#define FI__GEMV_VARIANT(outputs, warps)                                                           \
+    { {"gemv." #outputs "x" #warps, "gemv.fused." #outputs "x" #warps}, outputs, warps }
+    static const fi__gemv_variant variants[] = {FI__GEMV_VARIANT(8, 8), FI__GEMV_VARIANT(16, 4),
+                                                FI__GEMV_VARIANT(16, 8), FI__GEMV_VARIANT(16, 16),
+                                                FI__GEMV_VARIANT(32, 8)};
+    if (!fi__suits_gemv(l, group->anchor)) return;
+    for (int i = 0; i < 2 * FI__COUNT(variants); i += group->prologue ? 1 : 2) {
+        const fi__gemv g = fi__gemv_of(l, group, &variants[i / 2], i % 2);
+        if (!fi__gemv_fits(l->card, group, &g)) continue;
+        fi__candidate *candidate =
+            fi__propose(l, choices, g.variant->names[g.has_prologue],
+                        fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
+        candidate->runs_prologue = g.has_prologue;
+        candidate->reads_plain_weight = true;
     }
 }
 #line 1 "src/tactics/lower.c"
@@ -29646,7 +31200,8 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         return;
     }
     int first = l->launches.count;
-    if (l->schedule->placements[last->id].is_joined) fi__lower_join(l, last);
+    if (last->primitive == FI__CONCAT && l->schedule->placements[last->id].is_joined)
+        fi__lower_join(l, last);
     else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
     fi__describe_launches(l, group, first);
     FI__EACH (fi__value, stored, group->stores) {
@@ -29709,6 +31264,7 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
+    if (fi__runs_in_steps(s)) fi__store_tables(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;
@@ -29829,7 +31385,51 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *su
     fi__end_map(l, &desc);
 }
 
-void fi__lower_maps(fi__lowering *l, const fi__group *group) { fi__lower_map(l, group, NULL); }
+/* `place` is within the part of it that is written. */
+static void fi__write_value(fi__lowering *l, fi__program *p, fi__value value,
+                            const fi__coordinates *place) {
+    const fi__memref *memref = fi__destination(l, value);
+    if (fi__updates_in_place(l->schedule, value)) fi__update_in_place(p, memref, value, place);
+    else fi__store(p, memref, place, fi__evaluate(p, value, place, NULL));
+}
+
+static void fi__lower_update(fi__lowering *l, fi__value node) {
+    fi__coordinates place;
+    fi__kernel_desc desc =
+        fi__begin_map(l, &node->inputs[FI__UPDATE]->shape, fi__destination(l, node), -1, &place);
+    fi__write_value(l, desc.program, node, &place);
+    fi__end_map(l, &desc);
+}
+
+/* A thread takes one vector of each value, so that the loads for all are in flight together. Past
+   the end of a shorter one it repeats the last, and stores nothing. */
+static void fi__lower_side_by_side(fi__lowering *l, const fi__group *group) {
+    fi__kernel_desc desc = fi__plain_desc(l, "map", FI__SIDE_BY_SIDE_LANES, NULL);
+    fi__program *p = desc.program;
+    desc.skeleton = FI__MAP_SKELETON;
+    FI__EACH (fi__value, stored, group->stores) {
+        fi__value written = fi__written_part(l->schedule, *stored);
+        desc.items = fi__size_max(desc.items, fi__size_over(fi__count(written), p->lanes));
+    }
+    fi__index item = fi__counter(p, "item", desc.items, FI__BEFORE_ANCHOR, false);
+    FI__EACH (fi__value, stored, group->stores) {
+        fi__value written = fi__written_part(l->schedule, *stored);
+        fi__walk walk = {written->shape, fi__rank(written) - 1, p->lanes, false};
+        fi__size items = fi__size_over(fi__count(written), p->lanes);
+        p->is_wanted = fi__inside(p, item, items);
+        fi__coordinates place =
+            fi__walk_to(p, &walk, p->is_wanted ? fi__clamp_below(p, item, items) : item);
+        fi__write_value(l, p, *stored, &place);
+    }
+    fi__end_map(l, &desc);
+}
+
+void fi__lower_maps(fi__lowering *l, const fi__group *group) {
+    fi__value last = group->stores.items[0];
+    if (group->mixes_shapes) fi__lower_side_by_side(l, group);
+    else if (fi__updates_in_place(l->schedule, last)) fi__lower_update(l, last);
+    else fi__lower_map(l, group, NULL);
+}
 
 void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref) {
     fi__coordinates place;
@@ -30191,6 +31791,121 @@ void fi__lower_order(fi__lowering *l, const fi__group *group) {
     fi__sort_into(&s, &best, bits, fi__size_times(s.wanted, (int64_t)1 << bits),
                   fi__destination(l, order));
 }
+#line 1 "src/tactics/plain_weights.c"
+/* One form of a weight that serves every number of rows, and the gather of a tied embedding. */
+
+
+/* The axis of the matrix `table` that is best contiguous: that along which the gather copies. */
+static int fi__copied_axis(fi__lowering *l, fi__value gather, fi__value table) {
+    fi__memref alias;
+    bool picks_columns = fi__find_alias(&l->memrefs, gather->inputs[0], &alias) &&
+                         fi__surely_is(alias.strides[gather->as.axis], 1) &&
+                         !fi__is_unit(table, 0) && !fi__is_unit(table, 1);
+    return picks_columns ? 0 : 1;
+}
+
+void fi__store_tables(fi__lowering *l) {
+    const fi__schedule *s = l->schedule;
+    for (int id = 0; id < s->node_count; id++) {
+        fi__value gather = s->graph->nodes.items[id];
+        if (!s->uses[id] || gather->primitive != FI__GATHER) continue;
+        fi__value table = fi__view_base(gather->inputs[0]);
+        if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
+            !fi__memref_of(&l->memrefs, table)->buffer->contents)
+            continue;
+        fi_type type = s->placements[table->id].type;
+        int inner = fi__copied_axis(l, gather, table);
+        if (type == table->type && inner == 1) continue;
+        fi__memref stored = fi__materialize(l, table, type, inner);
+        fi__set_memref(&l->memrefs, table, &stored);
+    }
+}
+
+fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul) {
+    fi__value weight = matmul->inputs[1];
+    fi_type type = fi__matrix_type(l, matmul);
+    fi__memref alias;
+    bool is_plain = fi__find_alias(&l->memrefs, weight, &alias) && alias.type == type &&
+                    fi__surely_is(alias.strides[1], 1) &&
+                    fi__surely_at_most(fi__dim(weight, 1), alias.strides[2]) &&
+                    fi__is_vector_aligned(alias.strides[2], type) &&
+                    fi__is_vector_aligned(alias.offset, type);
+    return is_plain ? alias : fi__materialize(l, weight, type, 1);
+}
+#line 1 "src/tactics/prologue.c"
+/* A group that runs inside the product that reads it. In every block, a team of threads takes each
+   row of the left operand as a row kernel would, and leaves it in shared memory. */
+
+
+/* Of a thread's vectors. Those of a row that is reduced must fit in registers beside a weight. */
+enum { FI__MOST_PROLOGUE_STEPS = 16, FI__MOST_REDUCED_STEPS = 8 };
+
+static int64_t fi__prologue_steps(const fi__group *group, int team, int lanes) {
+    return fi__ceil_div(fi__pin(fi__dim(group->anchor->inputs[0], 2)), (int64_t)team * lanes);
+}
+
+bool fi__suits_prologue(const fi__group *group, int team, int lanes) {
+    const int most_nodes = 2 * FI__LARGEST_GROUP; /* that are spelled out, for all the steps */
+    const fi__group *prologue = group->prologue;
+    int64_t steps = fi__prologue_steps(group, team, lanes);
+    return steps * prologue->size <= most_nodes &&
+           steps <= (prologue->anchor ? FI__MOST_REDUCED_STEPS : FI__MOST_PROLOGUE_STEPS);
+}
+
+/* A row that is reduced is held with its scale. A map can take its steps a few at a time. */
+int fi__prologue_registers(const fi__group *group, int team, int lanes) {
+    int steps = (int)FI__MIN(fi__prologue_steps(group, team, lanes), (int)FI__MOST_REDUCED_STEPS);
+    return steps * lanes * (group->prologue->anchor ? 2 : 1);
+}
+
+static fi__memref fi__shared_rows(fi__job *job, fi__value left, fi_type type, int64_t stride) {
+    fi__memref rows = fi__new_memref(job, left, type, 2);
+    rows.buffer->storage = FI__IN_SHARED;
+    rows.strides[1] = fi__fixed(stride);
+    return rows;
+}
+
+/* Where a member's step lies in the left operand. One past the row's end repeats its last vector.
+ */
+static fi__coordinates fi__prologue_place(fi__program *p, fi__value left, int team, int step,
+                                          fi__expr *is_inside) {
+    fi__size vectors = fi__size_over(fi__dim(left, 2), p->lanes);
+    fi__index at =
+        fi__offset_by(fi__counter(p, "team.member", fi__fixed(team), FI__BEFORE_ANCHOR, false),
+                      fi__fixed((int64_t)step * team));
+    *is_inside = fi__inside(p, at, vectors);
+    fi__coordinates place = FI__ZERO;
+    if (!fi__is_unit(left, 1))
+        place.at[1] = fi__counter(p, "team.item", fi__dim(left, 1), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__add_times(p, fi__index_of(p, p->lane),
+                                *is_inside ? fi__clamp_below(p, at, vectors) : at, p->lanes);
+    return place;
+}
+
+void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, fi_type type,
+                      int64_t stride) {
+    fi__program *p = fi__program_create(desc->program->memrefs, desc->program->lanes);
+    fi__value left = group->anchor->inputs[0], reduce = group->prologue->anchor;
+    const fi__shape *walked = reduce ? &reduce->inputs[0]->shape : &left->shape;
+    fi__coordinates places[FI__MOST_PROLOGUE_STEPS], in_walked[FI__MOST_PROLOGUE_STEPS];
+    fi__expr is_inside[FI__MOST_PROLOGUE_STEPS];
+    const fi__held_steps held = {(int)fi__prologue_steps(group, team, p->lanes), in_walked,
+                                 is_inside};
+    for (int step = 0; step < held.count; step++) {
+        places[step] = fi__prologue_place(p, left, team, step, &is_inside[step]);
+        in_walked[step] = fi__reshape_place(p, &places[step], &left->shape, walked);
+    }
+    fi__total_held_steps(p, group->prologue, &held, false);
+    /* A spare team stores the last row again. A branch around each store would keep the compiler
+       from computing some steps while it loads others. */
+    fi__memref rows = fi__shared_rows(p->job, left, type, stride);
+    for (int step = 0; step < held.count; step++) {
+        p->is_wanted = is_inside[step];
+        fi__store(p, &rows, &places[step], fi__evaluate(p, left, &places[step], is_inside[step]));
+    }
+    desc->prologue = p;
+    desc->program->origin = fi__join_origins(p->job, p->origin, desc->program->origin);
+}
 #line 1 "src/tactics/recurrence.c"
 /* RNN, GRU and LSTM as one persistent kernel: the host's side of src/kernels/recurrence.cuh. */
 
@@ -30409,6 +32124,24 @@ static fi__index fi__within_row(fi__rows *rows, fi__index at, int step) {
     return has_one_axis ? at : fi__clamp_below(d->program, at, d->steps);
 }
 
+void fi__total_held_steps(fi__program *p, const fi__group *group, const fi__held_steps *held,
+                          bool by_lane) {
+    for (int i = group->reductions.count - 1; i >= 0; i--) {
+        fi__value reduce = group->reductions.items[i];
+        fi__op op = reduce->as.reduce.op;
+        fi__expr identity =
+                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
+                 own = NULL;
+        for (int step = 0; step < held->count; step++) {
+            fi__expr is_inside = held->is_inside[step];
+            fi__expr term = fi__evaluate(p, reduce->inputs[0], &held->places[step], is_inside);
+            term = fi__compute(p, FI__WHERE, reduce->type, is_inside, term, identity);
+            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
+        }
+        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, by_lane));
+    }
+}
+
 /* Each member of a team holds `most` steps of a row whose length varies, and otherwise as many as
    the row needs. Returns the size of the team. */
 static int fi__hold_rows(fi__rows *rows, int most) {
@@ -30429,19 +32162,8 @@ static int fi__hold_rows(fi__rows *rows, int most) {
         is_inside[step] = fi__inside(p, at, d->steps);
         places[step] = fi__element_at(rows, is_inside[step] ? fi__within_row(rows, at, step) : at);
     }
-    for (int i = rows->group->reductions.count - 1; i >= 0; i--) {
-        fi__value reduce = rows->group->reductions.items[i];
-        fi__op op = reduce->as.reduce.op;
-        fi__expr identity =
-                     fi__immediate(p, reduce->type, fi__reduce_identity(op, reduce->type), 0),
-                 own = NULL;
-        for (int step = 0; step < held; step++) {
-            fi__expr term = fi__evaluate(p, reduce->inputs[0], &places[step], is_inside[step]);
-            term = fi__compute(p, FI__WHERE, reduce->type, is_inside[step], term, identity);
-            own = own ? fi__compute(p, op, reduce->type, own, term, NULL) : term;
-        }
-        fi__bind_anchor(p, reduce, fi__total(p, op, reduce->type, own, 0, !d->lanes_are_summed));
-    }
+    const fi__held_steps all = {held, places, is_inside};
+    fi__total_held_steps(p, rows->group, &all, !d->lanes_are_summed);
     for (int step = 0; step < held; step++)
         fi__store_elements(rows, &places[step], is_inside[step]);
     return team;
@@ -31915,16 +33637,19 @@ static void fi__count_accesses(fi__work *work, const fi__kernel_desc *desc) {
     FI__EACH (fi__expr, each, p->expressions) {
         fi__expr e = *each;
         bool is_fallback = e->phase == FI__IN_LOOP && desc->skeleton != FI__REDUCE_SKELETON;
-        if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback)
+        if (!e->label || !e->memref || e->memref->buffer->storage == FI__IN_FAULT || is_fallback ||
+            fi__is_in_shared(e))
             continue;
-        fi__count_operand(p->job, work, e->memref, spreads[e->id].count, e->form == FI__STORE)
-            ->is_uncertain |= spreads[e->operands[0]->id].follows_data;
+        double count = spreads[e->id].count;
+        if (desc->skeleton == FI__MAP_SKELETON)
+            count = fmin(count, (double)desc->items.value * p->lanes);
+        fi__count_operand(p->job, work, e->memref, count, e->form == FI__STORE)->is_uncertain |=
+            spreads[e->operands[0]->id].follows_data;
     }
 }
 
-fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
+static fi__work fi__add_work(const fi__lowering *l, fi__work work, const fi__kernel_desc *desc) {
     const fi__program *p = desc->program;
-    fi__work work = FI__ZERO;
     fi__count_accesses(&work, desc);
 
     /* Of a value that is only sliced or gathered from, no more than this is computed. */
@@ -31941,6 +33666,15 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
         fi__count_flops(l, &work, *node, fmin(most / (double)fi__actual_count(*node), 1));
     }
     return work;
+}
+
+/* A prologue counts once, though every block repeats it. */
+fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
+    fi__work none = FI__ZERO, work = fi__add_work(l, none, desc);
+    if (!desc->prologue) return work;
+    fi__kernel_desc rows = fi__prologue_desc(desc);
+    rows.fields.count = 0;
+    return fi__add_work(l, work, &rows);
 }
 #line 1 "src/plan/borrow.c"
 /* A candidate's cost is the cost model's guess, corrected by the layer's times at other sizes, with
@@ -35822,16 +37556,21 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
 
 /* ---- Shapes ---- */
 
+static bool fi__has_saved_shape(const fi__script *script, int slot) {
+    return (slot >= 0 && slot < script->input_count) || fi__state_in(script, slot) >= 0;
+}
+
 void fi__note_shapes(fi_model *model, const fi_tensor *inputs) {
     fi__mutex_lock(&model->plans.lock);
-    for (int i = 0; i < fi_input_count(model); i++) model->latest_inputs[i] = inputs[i];
+    for (int i = 0; i < fi__input_slot_count(model->script); i++)
+        if (fi__has_saved_shape(model->script, i)) model->latest_inputs[i] = inputs[i];
     fi__mutex_unlock(&model->plans.lock);
 }
 
 static void fi__put_shapes(fi__job *job, fi_model *model, fi__sections *sections) {
     fi__cleanup locked;
     fi__lock(job, &locked, &model->plans.lock);
-    for (int i = 0; i < fi_input_count(model); i++) {
+    for (int i = 0; i < fi__input_slot_count(model->script); i++) {
         fi_tensor *input = FI__COPY(job, &job->scratch, fi_tensor, &model->latest_inputs[i], 1);
         if (!fi__is_given(input)) input->rank = fi_saved_shape(model, i, input->shape);
         if (input->rank < 0) continue;
@@ -35858,7 +37597,7 @@ static void fi__put_sightings(fi__job *job, fi_model *model, fi__sections *secti
 }
 
 int fi_saved_shape(const fi_model *model, int index, int64_t shape[FI_MAX_RANK]) {
-    if (index < 0 || index >= fi_input_count(model)) return -1;
+    if (!fi__has_saved_shape(model->script, index)) return -1;
     index = model->script->input_ordinals[index];
     FI__EACH (fi__section, saved, model->saved_shapes) {
         size_t rank = saved->data.size / sizeof *shape;
@@ -36695,7 +38434,8 @@ static void fi__load_model(fi__job *job, void *data) {
     job->options = options; /* now with those of an engine */
     model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
-    model->latest_inputs = FI__KEEP(job, &model->memory, fi_tensor, model->script->input_count);
+    model->latest_inputs =
+        FI__KEEP(job, &model->memory, fi_tensor, fi__input_slot_count(model->script));
     job->subject = NULL;
     if (fi__is_on_cpu(model)) return;
     const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");
@@ -38145,7 +39885,7 @@ fi__unknowns fi__open_unknowns(fi__job *job, const fi__site *site) {
                                FI__ZERO};
         FI__PUSH(job, unknowns, unknown);
     }
-    if (site->continuation) return unknowns;
+    if (site->continuation || !unknowns.count) return unknowns;
     fi__unknown *own = unknowns.items;
     for (int i = 0; i < request->input_count; i++) {
         int rank = fi__is_given(&request->inputs[i]) ? request->inputs[i].rank : 0;

@@ -118,11 +118,11 @@ static int fi__work_once(fi__queue *queue, bool *has_ended) {
 }
 
 static void fi__work_until_done(void *data) {
-    struct fi__worker *worker = (struct fi__worker *)data;
+    fi__worker *worker = (fi__worker *)data;
     while (fi__work_once(worker->queue, &worker->has_ended) >= 0) continue;
 }
 
-static void fi__join_worker(struct fi__worker *worker) {
+static void fi__join_worker(fi__worker *worker) {
     if (worker->queue) fi__join_thread(&worker->thread);
     worker->queue = NULL;
 }
@@ -133,7 +133,7 @@ void fi__extend_queue(fi__queue *queue, int count) {
     int left = count - queue->next,
         wanted = left > 1 ? FI__MIN(fi__processor_count(), left) - 1 : 0;
     for (int i = 0; i < FI__MIN(wanted, (int)FI__MOST_THREADS); i++) {
-        struct fi__worker *worker = &queue->workers[i];
+        fi__worker *worker = &queue->workers[i];
         if (worker->queue && !worker->has_ended) continue;
         fi__join_worker(worker);
         worker->queue = queue;

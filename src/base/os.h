@@ -153,6 +153,12 @@ FI__LIB void fi__join_thread(const fi__thread *thread);
 
 enum { FI__MOST_THREADS = 64 };
 
+typedef struct fi__worker {
+    struct fi__queue *queue; /* NULL unless its thread has to be joined */
+    fi__thread thread;
+    bool has_ended;
+} fi__worker;
+
 /* Calls `work` for each index that it is given, on threads that end when none is left. `work` must
    not use the job. */
 typedef struct fi__queue {
@@ -160,11 +166,7 @@ typedef struct fi__queue {
     void *data;
     int next, count;
     fi__mutex mutex;
-    struct fi__worker {
-        struct fi__queue *queue; /* NULL unless its thread has to be joined */
-        fi__thread thread;
-        bool has_ended;
-    } workers[FI__MOST_THREADS];
+    fi__worker workers[FI__MOST_THREADS];
 } fi__queue;
 
 FI__LIB void fi__open_queue(fi__queue *queue, void (*work)(void *data, int index), void *data);
