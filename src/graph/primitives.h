@@ -200,7 +200,8 @@ typedef struct fi__attention_rule {
     int64_t weights_output;
     int bias, mask; /* which input each is, or 0 */
     /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
-       head's last end on may hold anything. */
+       head's last end on may hold anything. Begins are negated, so that the tuner's scratch data,
+       which is positive, hides no keys. */
     int begins, ends;
     int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */

@@ -68,9 +68,10 @@ struct RowInputs {
     }
 
     // Whatever an input holds, the keys lie within their tensor.
-    DEVICE int bound(const char *at) const { return min(max(*(const int *)at, 0), keys); }
+    DEVICE int bound(int key) const { return min(max(key, 0), keys); }
     DEVICE KeyRange key_range() const {
-        return {HAS_BEGINS ? bound(begin_at) : 0, HAS_ENDS ? bound(end_at) : keys};
+        return {HAS_BEGINS ? bound(-*(const int *)begin_at) : 0,
+                HAS_ENDS ? bound(*(const int *)end_at) : keys};
     }
     DEVICE float sink() const { return HAS_SINKS ? *(const float *)sink_at : negative_infinity(); }
 };

@@ -10,209 +10,6 @@ enum {
     FI__MOST_DECODED_QUERIES = 8
 };
 
-/* If `x` is a tensor times a positive number, that tensor. */
-static fi__value fi__match_scaling(fi__value x, double *factor) {
-    bool divides = fi__is_map(x, FI__DIV);
-    for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
-        fi__number number;
-        if (!fi__is_uniform(x->inputs[1 - side], &number) || fi__broadcasts(x, x->inputs[side]) ||
-            !(number.real > 0) || isinf(number.real))
-            continue;
-        *factor = divides ? 1 / number.real : number.real;
-        return x->inputs[side];
-    }
-    return NULL;
-}
-
-/* ---- Values that are zeroed past a count, so that unused room may hold anything ---- */
-
-/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
-static fi__value fi__match_counted_values(const fi__attention_match *m) {
-    fi__value where = m->values->primitive == FI__RESHAPE ? m->values->inputs[0] : m->values;
-    if (!fi__is_map(where, FI__WHERE) || fi__rank(where) != 4 ||
-        !fi__is_filled_with(where->inputs[2], 0) || fi__broadcasts(where, where->inputs[1]) ||
-        !fi__surely_equal(fi__dim(where, 3), fi__dim(m->values, 2)))
-        return NULL;
-    fi__value rows = where->inputs[0];
-    if (rows->primitive != FI__RESHAPE || fi__rank(rows->inputs[0]) != 4) return NULL;
-    fi__size one = fi__fixed(1);
-    fi__shape down = {4, {fi__dim(rows, 0), one, m->keys, one}};
-    fi__shape across = {4, {fi__dim(rows, 0), one, one, m->keys}};
-    bool matches = fi__surely_same_shape(&rows->shape, &down) &&
-                   fi__surely_same_shape(&rows->inputs[0]->shape, &across);
-    return matches ? rows->inputs[0] : NULL;
-}
-
-/* The same comparison ends the keys of `scores`, so the kernel does not read those values. */
-static void fi__unzero_values(fi__attention_match *m, const fi__shape *scores) {
-    fi__value where = fi__view_base(m->values);
-    if (!fi__surely_equal(fi__dim(where, 0), scores->dims[0])) return;
-    fi__absorb(m, where, 1);
-    m->values = fi__reshape(m->g, where->inputs[1], &m->values->shape);
-    m->counted = NULL;
-}
-
-/* ---- From the softmax back to the first product ---- */
-
-/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
-static fi__value fi__row_factor(fi__value x) {
-    for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
-        if (fi__rank(x) && fi__is_unit(x->inputs[side], fi__rank(x) - 1) &&
-            !fi__is_unit(x, fi__rank(x) - 1))
-            return x->inputs[side];
-    return NULL;
-}
-
-static bool fi__may_carry_scores(fi__value x, int input) {
-    double factor;
-    if (!fi__reads_in_step(x, x->inputs[input])) return false;
-    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
-    return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) ||
-           fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
-}
-
-/* Fills in the path from `step` on, and returns the product that ends it. */
-static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step) {
-    const fi__origin *before = m->origin;
-    m->path[step] = x;
-    if (fi__absorb(m, x, uses)) {
-        if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
-        for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
-            fi__value product =
-                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
-            m->is_capped |= product && fi__is_map(x, FI__TANH);
-            if (product) return product;
-        }
-    }
-    m->origin = before;
-    return NULL;
-}
-
-/* The mask in a form that broadcasts to `scores`. */
-static fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
-    if (fi__surely_same_shape(&mask->scores, scores)) return mask->value;
-    return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
-}
-
-static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
-                          const fi__shape *scores) {
-    mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
-    mask->scores = *scores;
-}
-
-/* Bounds cost a launch, so they are taken only where they keep keys from being read that a
-   diagonal would not. The forms with caps and sinks have no cheaper mask to lose. */
-static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ranges *ranges) {
-    if (!ranges->begins && !ranges->ends) return false;
-    return ranges->holds_sought || m->is_capped || m->sinks.value ||
-           (m->is_step && (ranges->begins || !ranges->ends->is_constant));
-}
-
-/* Of a mask that makes scores -infinity. If it bounds the keys, it becomes the rest, which is true
-   where a key is seen, or NULL. */
-static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
-                            const fi__shape *scores) {
-    bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
-    if (!may_gain || (m->mask.value && m->rule.fill != -INFINITY) ||
-        !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
-        return false;
-    fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
-    if (!fi__are_worth_taking(m, &ranges)) return false;
-    if (ranges.begins) fi__join_mask(m->g, &m->begins, FI__MAX, ranges.begins, scores);
-    if (ranges.ends) fi__join_mask(m->g, &m->ends, FI__MIN, ranges.ends, scores);
-    if (ranges.holds_sought) fi__unzero_values(m, scores);
-    m->origin = fi__join_origins(m->g->job, m->origin, ranges.origin);
-    *mask = ranges.rest;
-    return true;
-}
-
-/* What is left of a bias such as Where(mask, 0, -infinity) once its bounds are taken, or NULL. */
-static fi__value fi__bias_within_ranges(fi__attention_match *m, fi__value x,
-                                        const fi__shape *scores) {
-    fi__value where = fi__is_float_cast(x) ? x->inputs[0] : x;
-    if (!fi__is_map(where, FI__WHERE)) return x;
-    bool hides_where = fi__is_filled_with(where->inputs[1], -INFINITY);
-    fi__value mask = where->inputs[0];
-    if (!fi__is_filled_with(where->inputs[1 + hides_where], 0) ||
-        !fi__is_filled_with(where->inputs[2 - hides_where], -INFINITY) ||
-        !fi__take_ranges(m, &mask, hides_where, scores))
-        return x;
-    m->origin = fi__join_origins(m->g->job, m->origin,
-                                 fi__join_origins(m->g->job, x->origin, where->origin));
-    return mask ? fi__where(m->g, mask, fi__scalar(m->g, x->type, 0),
-                            fi__scalar(m->g, x->type, -INFINITY))
-                : NULL;
-}
-
-static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
-    fi__graph *g = m->g;
-    fi__value x = sum->inputs[sum->inputs[0] == scores];
-    if (fi__is_map(sum, FI__ADD) && !(x = fi__bias_within_ranges(m, x, &sum->shape))) return;
-    double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
-    if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
-    if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
-    if (!m->bias.value) {
-        m->rule.fills_last = m->mask.value != NULL;
-    } else {
-        m->bias.value = fi__cast(g, m->bias.value, FI_F32);
-        /* Of biases on both sides of a mask, the earlier must not reach the fill. */
-        if (m->mask.value && !m->rule.fills_last) {
-            fi__value mask = fi__mask_for(g, &m->mask, &sum->shape),
-                      zero = fi__scalar(g, FI_F32, 0);
-            x = m->rule.fills_where ? fi__where(g, mask, zero, x) : fi__where(g, mask, x, zero);
-        }
-    }
-    fi__join_mask(g, &m->bias, FI__ADD, x, &sum->shape);
-}
-
-/* Masks can be joined only if they give the same score. */
-static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value scores,
-                          bool follows_bias) {
-    bool fills_where = where->inputs[2] == scores;
-    fi__value x = where->inputs[0];
-    fi__number fill = {0};
-    fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
-    fill.real *= m->rule.scale;
-    if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
-    for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
-         depth++, x = x->inputs[0]) {
-        m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
-        fills_where = !fills_where;
-    }
-    if (fill.real == -INFINITY && fi__take_ranges(m, &x, fills_where, &where->shape))
-        fills_where = false;
-    if (!x) return true;
-    if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
-    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
-    if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
-    fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
-    return true;
-}
-
-static bool fi__take_path(fi__attention_match *m) {
-    bool has_inner_bias = false;
-    for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
-        double factor = 1;
-        m->g->origin = (*step)->origin;
-        if ((m->row_scaling || m->rule.cap > 0) && !fi__is_view(*step) &&
-            !fi__is_float_cast(*step) && !fi__match_scaling(*step, &factor))
-            return false;
-        if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
-        if (m->row_scaling == *step &&
-            !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
-            return false;
-        m->rule.scale *= factor;
-        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
-        if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
-            return false;
-        if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
-        fi__take_bias(m, step[0], step[1]);
-        has_inner_bias = m->mask.value != NULL;
-    }
-    return true;
-}
-
 /* ---- Inputs ---- */
 
 /* Under a reshape of the leading axes, so that it cancels the transposition that keys have had. */
@@ -380,6 +177,39 @@ static void fi__add_mask_input(fi__attention_match *m, int *input, const fi__sco
                             fi__span(&scores, end, rows));
 }
 
+/* ---- A softmax that is an output too ---- */
+
+static fi__value fi__under_reshapes(fi__value x) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    return x;
+}
+
+/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
+static int fi__output_of(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    int *outputs = (int *)fi__table_get(&r->notes, 2);
+    if (!outputs) {
+        outputs = FI__NEW(job, int, r->old->nodes.count);
+        for (int i = 0; i < r->old->outputs.count; i++) {
+            const fi__output *output = &r->old->outputs.items[i];
+            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
+                outputs[fi__under_reshapes(output->value)->id] = i + 1;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
+    }
+    return outputs[fi__under_reshapes(x)->id];
+}
+
+static void fi__replace_shown_weights(fi__attention_match *m, fi__value attention) {
+    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
+    fi__node draft =
+        fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, attention->input_count);
+    draft.as.attention = m->rule;
+    draft.as.attention.is_weights = true;
+    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
+                  fi__finish(m->g, &draft));
+}
+
 /* ---- The result ---- */
 
 /* The only user of `x`, in the old graph: itself if it is an output, and NULL if it has more. */
@@ -439,41 +269,12 @@ static fi__value fi__attend(fi__attention_match *m) {
     fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
     fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    if (m->rule.weights_output) fi__replace_shown_weights(m, attention);
     m->g->origin = NULL;
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
 }
 
-static fi__value fi__under_reshapes(fi__value x) {
-    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
-    return x;
-}
-
-/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
-static int fi__output_of(fi__rewriter *r, fi__value x) {
-    fi__job *job = r->g->job;
-    int *outputs = (int *)fi__table_get(&r->notes, 2);
-    if (!outputs) {
-        outputs = FI__NEW(job, int, r->old->nodes.count);
-        for (int i = 0; i < r->old->outputs.count; i++) {
-            const fi__output *output = &r->old->outputs.items[i];
-            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
-                outputs[fi__under_reshapes(output->value)->id] = i + 1;
-        }
-        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
-    }
-    return outputs[fi__under_reshapes(x)->id];
-}
-
-static void fi__replace_shown_weights(fi__attention_match *m) {
-    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
-    int count = FI__VALUES + 1;
-    while (count < FI__MOST_ATTENTION_INPUTS && m->inputs[count]) count++;
-    fi__node draft = fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, count);
-    draft.as.attention = m->rule;
-    draft.as.attention.is_weights = true;
-    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
-                  fi__finish(m->g, &draft));
-}
+/* ---- The whole ---- */
 
 /* The kernel is compiled for its width, and counts queries and keys in 32 bits. */
 static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
@@ -528,12 +329,11 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
         return NULL;
     fi__add_mask_input(m, &rule->bias, &m->bias, true);
     fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    if (m->begins.value) m->begins.value = fi__unary(m->g, FI__NEG, m->begins.value);
     fi__add_mask_input(m, &rule->begins, &m->begins, false);
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
-    fi__value result = fi__attend(m);
-    if (rule->weights_output) fi__replace_shown_weights(m);
-    return fi__cast(m->g, fi__reshape(m->g, result, &second->shape), second->type);
+    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {

@@ -46,6 +46,21 @@ static inline bool fi__is_float_cast(fi__value x) {
    reads them. */
 FI__LIB fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses);
 
+/* ---- attention_scores.c ---- */
+
+/* If `x` is a tensor times a positive number, that tensor. */
+FI__LIB fi__value fi__match_scaling(fi__value x, double *factor);
+/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
+FI__LIB fi__value fi__match_counted_values(const fi__attention_match *m);
+/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
+FI__LIB fi__value fi__row_factor(fi__value x);
+/* Fills in the path from `step` on, and returns the product that ends it. */
+FI__LIB fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step);
+/* The mask in a form that broadcasts to `scores`. */
+FI__LIB fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores);
+/* Turns the path into the rule's scale and cap, and into masks. False if it has no such form. */
+FI__LIB bool fi__take_path(fi__attention_match *m);
+
 /* ---- repeats.c ---- */
 
 /* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */

@@ -115,11 +115,11 @@ static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value
 }
 
 /* `x` on other inputs, as a constant if they decide it. */
-static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *inputs) {
+static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *inputs, int count) {
     if (fi__is_view(x)) return fi__same_view_of(g, x, inputs[0]);
     fi__value scalars[3] = {NULL, NULL, NULL};
     int known = 0;
-    for (int i = 0; i < x->input_count; i++) {
+    for (int i = 0; i < count; i++) {
         fi__number number;
         if (!fi__is_uniform(inputs[i], &number)) continue;
         if (x->as.op == FI__WHERE && i == 0)
@@ -129,7 +129,7 @@ static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *
         scalars[i] = fi__number_value(g, inputs[i]->type, number);
         known++;
     }
-    if (known < x->input_count) return fi__clone(g, x, inputs);
+    if (known < count) return fi__clone(g, x, inputs);
     const void *result = fi__evaluate_constant(g->job, fi__same_map_of(g, x, scalars));
     return fi__filled(g, x->type, &x->shape, fi__read_number(x->type, result, 0));
 }
@@ -162,11 +162,13 @@ static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides
     *origin = fi__join_origins(s->g->job, *origin, x->origin);
     if (fi__decide_comparison(s, x, sides)) return;
     fi__value inputs[2][3] = {{NULL, NULL, NULL}, {NULL, NULL, NULL}};
-    for (int i = 0; i < x->input_count; i++) {
+    int count = x->input_count;
+    for (int i = 0; i < count; i++) {
         fi__find_sides(s, x->inputs[i], sides);
         inputs[0][i] = sides[0], inputs[1][i] = sides[1];
     }
-    for (int side = 0; side < 2; side++) sides[side] = fi__remake_decided(s->g, x, inputs[side]);
+    for (int side = 0; side < 2; side++)
+        sides[side] = fi__remake_decided(s->g, x, inputs[side], count);
 }
 
 bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split) {

@@ -22,7 +22,7 @@ static fi__number fi__attended(const fi__attending *at, int input, int64_t row, 
 
 static bool fi__is_in_range(const fi__attending *at, int64_t key) {
     const fi__attention_rule *rule = &at->node->as.attention;
-    return (!rule->begins || key >= fi__attended(at, rule->begins, at->query, 0).integer) &&
+    return (!rule->begins || key >= -fi__attended(at, rule->begins, at->query, 0).integer) &&
            (!rule->ends || key < fi__attended(at, rule->ends, at->query, 0).integer);
 }
 

@@ -14,17 +14,17 @@ enum {
 typedef struct fi__decoding_variant {
     const char *name;
     int warps; /* in a block, unless it has more rows than that */
-    /* Otherwise a block takes all the keys of one row. That saves the merge, which is a third of
-       the time of a short cache. */
-    bool splits_keys;
+    /* Otherwise a block has one row. All its warps then go along the keys, so that a short cache
+       needs no merge between blocks, which would be a third of its time. */
+    bool shares_keys;
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.split.w4", 4, true},
-    {"attention.decode.split.w8", 8, true},
-    {"attention.decode.split.w16", 16, true},
-    {"attention.decode.whole.w8", 8, false},
-    {"attention.decode.whole.w16", 16, false}};
+    {"attention.decode.group.w4", 4, true},
+    {"attention.decode.group.w8", 8, true},
+    {"attention.decode.group.w16", 16, true},
+    {"attention.decode.head.w8", 8, false},
+    {"attention.decode.head.w16", 16, false}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
@@ -56,6 +56,50 @@ static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layou
     out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
 }
 
+static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
+    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
+}
+
+/* The busiest multiprocessor waits for memory once a step, and then is held back by its
+   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
+                                        const fi__decoding_layout *layout) {
+    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 1800;
+    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
+    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
+    int64_t waits =
+        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
+                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
+    double each_key =
+        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
+    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
+    cycles += each_slice * (double)layout->slices;
+    if (splits > 1)
+        cycles +=
+            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
+                                                key_bytes) +
+           cycles / card->cycles;
+}
+
+/* As many as fit on the GPU at once, unless merging them would cost more than it saves. */
+static void fi__choose_splits(const fi__card *card, const fi__attention_problem *p,
+                              fi__decoding_layout *layout) {
+    int64_t tiles = fi__most(fi__size_mul(layout->groups, layout->tiles));
+    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (layout->rows * layout->slices));
+    int64_t steps = fi__ceil_div(fi__most(p->keys), layout->step);
+    fi__decoding_layout split = *layout;
+    layout->splits = 1;
+    split.splits = FI__MIN(FI__MIN(room / tiles, steps), FI__MOST_KEY_SPLITS);
+    if (split.splits > 1 && tiles <= FI__ARRIVAL_COUNTERS &&
+        fi__decoding_microseconds(card, p, &split) < fi__decoding_microseconds(card, p, layout))
+        *layout = split;
+}
+
 static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
                                                 const fi__attention_problem *p,
                                                 const fi__decoding_variant *variant) {
@@ -65,25 +109,15 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.groups = fi__size_over(p->heads, out.group);
     /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
     int64_t parts = fi__ceil_div(out.group, FI__MOST_DECODING_ROWS);
-    out.rows = variant->splits_keys ? fi__ceil_div(out.group, parts) : 1;
+    out.rows = variant->shares_keys ? fi__ceil_div(out.group, parts) : 1;
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
     out.step = out.slices * (32 / out.team) * out.depth;
-
-    /* As many as fit on the GPU at once. */
-    int64_t tiles = fi__most(fi__size_mul(out.groups, out.tiles));
-    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (out.rows * out.slices)) / tiles;
-    int64_t most = variant->splits_keys && tiles <= FI__ARRIVAL_COUNTERS ? FI__MOST_KEY_SPLITS : 1;
-    out.splits =
-        FI__MAX(FI__MIN(FI__MIN(room, most), fi__ceil_div(fi__most(p->keys), out.step)), 1);
+    fi__choose_splits(card, p, &out);
     return out;
 }
 
 /* ---- The launch ---- */
-
-static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
-    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
-}
 
 /* The output stands in for what the kernel does not use. */
 static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p) {
@@ -171,35 +205,9 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
 }
 
-/* ---- The cost model ---- */
+/* ---- The variants ---- */
 
-/* The busiest multiprocessor waits for memory once a step, and then is held back by its
-   instructions or by its share of L2. The figures are in cycles, and are estimates. */
-static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
-                                        const fi__decoding_layout *layout) {
-    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 1800;
-    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
-    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
-    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
-    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
-    int64_t waits =
-        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
-    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
-                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
-    double each_key =
-        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
-    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
-    cycles += each_slice * (double)layout->slices;
-    if (splits > 1)
-        cycles +=
-            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
-    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
-                                                key_bytes) +
-           cycles / card->cycles;
-}
-
-void fi__propose_flash_decoding(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     if (!fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {

@@ -6,6 +6,8 @@ import re
 import numpy as np
 import pytest
 from few_rows import HOLDING, Layer, as_it_is, gate, rms_norm
+from gpu.test_attention_decode import Grouped, launches_of
+from gpu.test_attention_features import group_query, group_query_feed
 from harness import ROOT, Model
 from toolkit import toolkit_file
 
@@ -170,3 +172,22 @@ def test_products_of_few_rows(nvrtc, cpu, architecture):
         launches = cpu.inspect(model, HOLDING, *flags, architecture=architecture)
         (launch,) = (launch for launch in launches if launch["tactic"] == tactic)
         check_compiles(nvrtc, launch, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_flash_decoding(nvrtc, cpu, architecture):
+    """With the most threads, and so the fewest registers: every feature, and the widest head."""
+    widest, featured = Grouped(8, 256, shows_weights=True), group_query(np.float16, 128)
+    feeds = widest.feed(1, 1, 300), group_query_feed(featured, 1, 300, [299], 128)
+    for model, feed in zip((widest, featured), feeds, strict=True):
+        tactic = "--tactic=attention.decode.group.w16"
+        launches = launches_of(cpu, model, feed, tactic, architecture=architecture)
+        check_plan(nvrtc, [x for x in launches if "decode" in x["tactic"]], architecture)
+
+
+@pytest.mark.parametrize("family", ["mma", "wgmma"])
+def test_attention_with_every_feature(nvrtc, cpu, family):
+    model = group_query(np.float16, 128)
+    feed = group_query_feed(model, 140, 0, [139], 128)
+    launches = launches_of(cpu, model, feed, f"--tactic=attention.{family}", architecture="sm_90a")
+    check_plan(nvrtc, [x for x in launches if f"attention.{family}" in x["tactic"]], "sm_90a")

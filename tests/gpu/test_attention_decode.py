@@ -10,7 +10,7 @@ from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
 from harness import assert_close, assert_l2, file_name, idle_device, load_array, oracle, serialized
 from held_state import outcomes_of
 
-VARIANTS = ["split.w4", "split.w8", "split.w16", "whole.w8", "whole.w16"]
+VARIANTS = ["group.w4", "group.w8", "group.w16", "head.w8", "head.w16"]
 STATE = "--state=tick:tock"
 
 
@@ -26,14 +26,15 @@ class Stepping(Attention):
         return self.input(np.zeros((), dtype or self.dtype), name, shape)
 
 
-def run_steps(device, model, feeds, folder, *flags, **environment):
+def run_steps(device, model, feeds, folder, *flags, tune=False, **environment):
     """Each step's outputs, by name."""
     (folder / "model.onnx").write_bytes(serialized(model))
     for step, feed in enumerate(feeds):
         (folder / f"in/{step}").mkdir(parents=True)
         for name, array in feed.items():
             np.save(folder / f"in/{step}" / file_name(name), array)
-    run = ["run", folder / "model.onnx", STATE, "--noTuning", f"--steps={len(feeds)}", *flags]
+    run = ["run", folder / "model.onnx", STATE, f"--steps={len(feeds)}", *flags]
+    run += [] if tune else ["--noTuning"]
     succeed(device, *run, f"--inputDir={folder}/in", f"--outputDir={folder}/out", **environment)
     return [
         {name: load_array(folder / f"out/{step}" / file_name(name)) for name in model.outputs[1:]}
@@ -110,8 +111,16 @@ def test_each_variant_at_many_lengths(cpu, gpu, tmp_path, variant):
 def test_groups_widths_and_types(gpu, tmp_path, group, width, dtype, flag):
     m = Grouped(group, width, dtype)
     check_steps(
-        gpu, m, [m.feed(2, 2, 75, -np.inf)], tmp_path, flag, "--tactic=attention.decode.split"
+        gpu, m, [m.feed(2, 2, 75, -np.inf)], tmp_path, flag, "--tactic=attention.decode.group"
     )
+
+
+def test_the_variants_are_timed_on_scratch_memory(gpu, tmp_path):
+    """There the counters start at any number."""
+    m = Grouped(1, 8)
+    feeds, flags = [m.feed(1, 1, 9000)], (EXACT, "--verbose", "--tactic=attention.decode.head")
+    check_steps(gpu, m, feeds, tmp_path, *flags, tune=True, FASTINFER_CACHE_DIR=tmp_path / "cache")
+    assert len(set(re.findall(r"(attention\S+) [\d.]+ us", gpu.log))) == 2
 
 
 def test_a_card_with_no_tensor_cores_decodes_too(cpu, emulator, tmp_path):
@@ -130,7 +139,7 @@ def test_a_prompt_and_a_model_with_no_state_take_tiles(cpu):
         assert tactic.startswith("attention.mma")
 
 
-@pytest.mark.parametrize("variant", ["split.w4", "whole.w16"])
+@pytest.mark.parametrize("variant", ["group.w4", "head.w16"])
 def test_the_softmax_may_be_an_output(cpu, gpu, tmp_path, variant):
     m = Grouped(1, shows_weights=True)
     feeds = [m.feed(3, 1, 150), m.feed(3, 1, 131), m.feed(3, 2, 7, -np.inf), m.feed(1, 1, 2100)]

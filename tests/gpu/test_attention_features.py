@@ -72,7 +72,7 @@ def test_an_exported_prompt(cpu, gpu, flag, tactic):
 def test_an_exported_step(cpu, gpu, tmp_path):
     m = exported(Stepping(), 2, 300)
     assert len(features_of(launches_of(cpu, m, m.feeds)[-1])) == 4
-    check_steps(gpu, m, [m.feeds], tmp_path, EXACT, "--tactic=attention.decode.split.w4")
+    check_steps(gpu, m, [m.feeds], tmp_path, EXACT, "--tactic=attention.decode.group.w4")
 
 
 def test_the_primitive_means_what_it_replaces(cpu, tmp_path):
@@ -138,14 +138,14 @@ def test_unused_room_may_hold_anything(cpu, gpu, tmp_path):
         assert_l2(result["y"], m.expected(feed), LIMITS[EXACT])
 
 
-def group_query(dtype):
+def group_query(dtype, width=WIDTH):
     m = Stepping(dtype)
     m.domains.append(helper.make_opsetid("com.microsoft", 1))
     new = [
-        m.varying(name, "batch", "tokens", n * WIDTH)
+        m.varying(name, "batch", "tokens", n * width)
         for name, n in zip("qkv", (4, 2, 2), strict=True)
     ]
-    past = [m.varying(name, "batch", 2, "room", WIDTH) for name in ("keys", "values")]
+    past = [m.varying(name, "batch", 2, "room", width) for name in ("keys", "values")]
     lengths = m.varying("last", "batch", dtype=np.int32), m.varying("total", dtype=np.int32)
     inputs = *new, *past, *lengths, None, None, None, None, m.array(4)
     options = {"num_heads": 4, "kv_num_heads": 2, "softcap": 2.0, "local_window_size": 50}
@@ -155,12 +155,12 @@ def group_query(dtype):
     return m
 
 
-def group_query_feed(m, tokens, room, last):
+def group_query_feed(m, tokens, room, last, width=WIDTH):
     feed = {
-        name: m.array(len(last), tokens, n * WIDTH)
+        name: m.array(len(last), tokens, n * width)
         for name, n in zip("qkv", (4, 2, 2), strict=True)
     }
-    feed |= {name: m.array(len(last), 2, room, WIDTH) for name in ("keys", "values")}
+    feed |= {name: m.array(len(last), 2, room, width) for name in ("keys", "values")}
     return feed | {"last": np.int32(last), "total": np.array(max(last) + 1, np.int32)}
 
 
