@@ -184,11 +184,12 @@ bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
+        bool converts = fi__is_view(*step) || fi__is_float_cast(*step);
+        bool scales_rows = fi__row_factor(*step) != NULL;
+        bool scales_all = fi__match_scaling(*step, &factor) != NULL;
         m->g->origin = (*step)->origin;
-        if ((m->row_scaling || m->rule.cap > 0) && !fi__is_view(*step) &&
-            !fi__is_float_cast(*step) && !fi__match_scaling(*step, &factor))
-            return false;
-        if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
+        if ((m->row_scaling || m->rule.cap > 0) && !converts && !scales_all) return false;
+        if (scales_rows && !scales_all) m->row_scaling = *step;
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;

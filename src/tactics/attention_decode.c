@@ -94,7 +94,7 @@ static void fi__choose_splits(const fi__card *card, const fi__attention_problem 
     int64_t steps = fi__ceil_div(fi__most(p->keys), layout->step);
     fi__decoding_layout split = *layout;
     layout->splits = 1;
-    split.splits = FI__MIN(FI__MIN(room / tiles, steps), FI__MOST_KEY_SPLITS);
+    split.splits = FI__MIN(FI__MIN(room / tiles, steps), (int64_t)FI__MOST_KEY_SPLITS);
     if (split.splits > 1 && tiles <= FI__ARRIVAL_COUNTERS &&
         fi__decoding_microseconds(card, p, &split) < fi__decoding_microseconds(card, p, layout))
         *layout = split;
