@@ -19,7 +19,8 @@ static void print_waits_and_pins(const profile *p) {
                            joined(wait->tensors, ", "),
                            wait->calls > 1 ? format(", %d times", wait->calls) : ""));
     }
-    if (report->pinned_nodes && !report->pinned_node_count) print_field("pins", "none");
+    if (!report->pinned_nodes) return;
+    if (!report->pinned_node_count) print_field("pins", "none");
     for (int i = 0; i < report->pinned_node_count; i++)
         print_field(i ? "" : "pins",
                     format("%s ties the plan to one size", node_text(p, report->pinned_nodes[i])));

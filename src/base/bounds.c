@@ -214,7 +214,7 @@ fi__interval fi__bounds_of(fi__size size) {
 
 void fi__note_bounds(fi__size size, fi__interval bounds) {
     fi__interval old = fi__bounds_of(size = fi__simplified(size));
-    if (old.least >= bounds.least && old.most <= bounds.most) return;
+    if (!size.formula || (old.least >= bounds.least && old.most <= bounds.most)) return;
     bounds = fi__intersection(bounds, old);
     fi__affine_form form = fi__affine_form_of(size.formula);
     if (form.core != size.formula) {

@@ -116,8 +116,9 @@ static void fi__record_formula(fi__job *job, fi__recording *recording, const fi_
     fi__formula *copy = FI__COPY(job, arena, fi__formula, formula, 1);
     copy->tape = NULL;
     copy->id = recording->formulas.count;
-    if (copy->terms) copy->terms = FI__COPY(job, arena, fi__monomial, copy->terms, copy->count);
-    if (copy->operands)
+    if (copy->kind == FI__POLYNOMIAL)
+        copy->terms = FI__COPY(job, arena, fi__monomial, copy->terms, copy->count);
+    else if (copy->kind != FI__VARIABLE_ATOM)
         copy->operands = FI__COPY(job, arena, fi__size, copy->operands, copy->count);
     for (int part = 0; part < fi__part_count(copy); part++) {
         fi__formula **place = fi__part_of(copy, part);
