@@ -12,8 +12,9 @@ static fi__expr fi__as_position(fi__program *p, fi__index index) {
 
 static fi__expr fi__lies_below(fi__program *p, fi__expr position, fi__size end, fi__key role) {
     fi__expr zero = fi__immediate(p, FI_I64, fi__integer(0), 0);
-    return fi__both(p, fi__position_op(p, FI__LESS_EQUAL, zero, position),
-                    fi__position_op(p, FI__LESS, position, fi__immediate_of(p, FI_I64, end, role)));
+    fi__expr is_below =
+        fi__position_op(p, FI__LESS, position, fi__immediate_of(p, FI_I64, end, role));
+    return fi__both(p, fi__position_op(p, FI__LESS_EQUAL, zero, position), is_below);
 }
 
 static fi__expr fi__start_at(fi__program *p, fi__value node, const fi__coordinates *place,
@@ -46,8 +47,8 @@ fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinat
     fi__expr is_updated = fi__is_updated(p, node, start, place->at[axis], &source);
     fi__coordinates within = *place;
     within.at[axis] = fi__clamp_below(p, fi__index_of(p, source), fi__dim(update, axis));
-    return fi__compute(p, FI__WHERE, node->type, is_updated,
-                       fi__evaluate(p, update, &within, fi__both(p, condition, is_updated)),
+    fi__expr fresh = fi__evaluate(p, update, &within, fi__both(p, condition, is_updated));
+    return fi__compute(p, FI__WHERE, node->type, is_updated, fresh,
                        fi__evaluate(p, node->inputs[FI__TARGET], place, condition));
 }
 

@@ -21,12 +21,14 @@ DEVICE u32 swizzled(int row, int vector) {
 // One thread's share of the copies into shared memory.
 struct Loader {
     const Arguments &a;
-    const char *filter;
+    const int slice;
+    const char *packed;
     i64 corners[ROWS_EACH]; // the byte offset of each pixel's first tap
     int top[ROWS_EACH], left[ROWS_EACH];
 
-    DEVICE Loader(const Arguments &arguments, int first_pixel, int slice)
-        : a(arguments), filter(a.filter + i64(slice) * a.stage_count * FILTER_BYTES) {
+    DEVICE Loader(const Arguments &arguments, int first_pixel, int own_slice)
+        : a(arguments), slice(own_slice),
+          packed(a.filter + i64(slice) * a.stage_count * FILTER_BYTES) {
         UNROLL for (int i = 0; i < ROWS_EACH; i++) {
             const Place at =
                 numbered_pixel(a, first_pixel + i * ROWS_AT_ONCE + threadIdx.x / DEPTH);
@@ -52,17 +54,32 @@ struct Loader {
                 to + swizzled(i * ROWS_AT_ONCE + threadIdx.x / DEPTH, threadIdx.x % DEPTH),
                 a.input + (is_inside ? corners[i] + offset : 0), is_inside ? bytes : 0);
         }
+        if (HAS_PLAIN_FILTER) load_plain_filter(to + PIXEL_BYTES, channel_bytes, bytes);
+        else load_packed_filter(to + PIXEL_BYTES, stage);
+    }
+
+    DEVICE void load_plain_filter(u32 to, int offset, int bytes) const {
+        UNROLL for (int first = 0; first < TILE_N; first += ROWS_AT_ONCE) {
+            const int column = first + threadIdx.x / DEPTH;
+            const int channel = slice * TILE_N + channel_in_column(column);
+            const bool is_inside = bytes && channel < a.outputs;
+            if (column < TILE_N)
+                copy_async<false>(to + swizzled(column, threadIdx.x % DEPTH),
+                                  a.filter + (is_inside ? channel * a.filter_pitch + offset : 0),
+                                  is_inside ? bytes : 0);
+        }
+    }
+
+    DEVICE void load_packed_filter(u32 to, int stage) const {
+        const char *from = packed + i64(stage) * FILTER_BYTES;
         UNROLL for (int first = 0; first < FILTER_BYTES; first += THREADS * VECTOR_BYTES) {
             const int at = first + threadIdx.x * VECTOR_BYTES;
-            if (at < FILTER_BYTES)
-                copy_async<false>(to + PIXEL_BYTES + at, filter + i64(stage) * FILTER_BYTES + at,
-                                  VECTOR_BYTES);
+            if (at < FILTER_BYTES) copy_async<false>(to + at, from + at, VECTOR_BYTES);
         }
     }
 };
 
-// Filters were rounded when they were packed.
-DEVICE void load_pixels(u32 (&fragments)[4], u32 row) {
+DEVICE void load_rounded(u32 (&fragments)[4], u32 row) {
     load_matrices(fragments, row);
     if constexpr (IS_SAME<Element, float>) {
         UNROLL for (int i = 0; i < 4; i++) fragments[i] = round_to_tf32(fragments[i]);
@@ -75,13 +92,15 @@ DEVICE void multiply_stage(float (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int fi
     UNROLL for (int vector = 0; vector < DEPTH; vector += STEP_BYTES / VECTOR_BYTES) {
         u32 pixels[BLOCKS][4];
         UNROLL for (int block = 0; block < BLOCKS; block++)
-            load_pixels(pixels[block],
-                        stage + swizzled(first_row + block * 16 + lane % 16, vector + lane / 16));
+            load_rounded(pixels[block],
+                         stage + swizzled(first_row + block * 16 + lane % 16, vector + lane / 16));
         UNROLL for (int column = 0; column < COLUMNS; column += 16) {
             const int channel = first_column + column + lane / 16 * 8 + lane % 8;
             u32 filter[4];
-            load_matrices(filter, stage + PIXEL_BYTES +
-                                      ((vector + lane / 8 % 2) * TILE_N + channel) * VECTOR_BYTES);
+            const u32 filters = stage + PIXEL_BYTES, own_vector = vector + lane / 8 % 2;
+            // A filter is rounded when it is packed.
+            if (HAS_PLAIN_FILTER) load_rounded(filter, filters + swizzled(channel, own_vector));
+            else load_matrices(filter, filters + (own_vector * TILE_N + channel) * VECTOR_BYTES);
             UNROLL for (int block = 0; block < BLOCKS; block++) {
                 mma(Element{}, sums[block] + column / 2, pixels[block], filter[0], filter[1]);
                 mma(Element{}, sums[block] + column / 2 + 4, pixels[block], filter[2], filter[3]);

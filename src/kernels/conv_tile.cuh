@@ -2,9 +2,10 @@
 //
 // Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
 // tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
+// A plain filter is instead a row for each output channel, which the loads put in that order.
 //
-// Settings: FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the channels are a multiple of TILE_N, and
-// IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
+// Settings: FETCH_AHEAD, HAS_GROUPS, HAS_PLAIN_FILTER, FILLS_SLICES if the channels are a multiple
+// of TILE_N, and IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
 #pragma once
 #include "common.cuh"
 
@@ -32,6 +33,12 @@ DEVICE TileNumber split_tile_number(const Arguments &a, int number) {
 // Where in a pixel the input channels of a slice's group start.
 DEVICE int group_bytes(const Arguments &a, int slice) {
     return HAS_GROUPS ? divide(slice, a.by_group_slices) * a.channel_bytes : 0;
+}
+
+// The tensor cores give a thread two neighbouring columns out of every eight.
+DEVICE constexpr int channel_in_column(int column) {
+    constexpr int EACH = LANES > 1 ? LANES : 2, RUN = 4 * EACH;
+    return column / RUN * RUN + column % 8 / 2 * EACH + column % RUN / 8 * 2 + column % 2;
 }
 
 // Of eight threads that are four apart, the one at place `i` gets every one's value(i).

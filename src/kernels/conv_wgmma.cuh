@@ -135,14 +135,30 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
     }
 }
 
+// A template, since only a kernel that needs the map is given one.
+template <class Given>
+DEVICE void load_plain_stage(const Given &a, const FilterRing &ring, int slice, int stage) {
+    const int column = SHARERS > 1 ? own_rank() * (TILE_N / SHARERS) : 0;
+    ring.refill(FILTER_BYTES);
+    if constexpr (HAS_PLAIN_FILTER)
+        copy_slab<SHARERS>(ring.data() + column * ROW_BYTES, a.plain_filter,
+                           stage * (ROW_BYTES / sizeof(Element)),
+                           (slice * TILE_N + column) / (4 * LANES), ring.full());
+}
+
 // A constant filter does not wait for the kernel before, and one that fits is loaded only once.
 DEVICE void load_filters(const Arguments &a, FilterRing ring) {
     if (!a.filter_is_constant) await_earlier_kernels();
     const int stages = a.chunks * TAP_GROUPS, end = end_chunk(a) * TAP_GROUPS;
     EACH_TILE (number) {
         int stage = first_chunk(a, own_rank()) * TAP_GROUPS;
-        const char *from = a.filter + (i64(Tile(a, number).slice) * stages + stage) * FILTER_BYTES;
+        const int slice = Tile(a, number).slice;
+        const char *from = a.filter + (i64(slice) * stages + stage) * FILTER_BYTES;
         for (; stage < end; stage++, from += FILTER_BYTES, ring.advance()) {
+            if (HAS_PLAIN_FILTER) {
+                load_plain_stage(a, ring, slice, stage);
+                continue;
+            }
             const u32 bytes = stage < stages - TAP_GROUPS ? FILTER_BYTES : LAST_STEPS * FILTER_STEP;
             const u32 part = bytes / SHARERS, at = own_rank() * part;
             ring.refill(bytes);
@@ -181,7 +197,10 @@ struct Multiplier {
             const u64 rows =
                 descriptor(pixels.data() + (block_row(group, 0) + tap_row(tap)) * ROW_BYTES,
                            VECTOR_BYTES, (IS_SQUARE ? HALO_WIDTH : 8) * ROW_BYTES, ROW_BYTES);
-            const u64 columns = descriptor(filters.data(), FILTER_VECTOR, 8 * VECTOR_BYTES, 0);
+            const u64 columns =
+                HAS_PLAIN_FILTER
+                    ? descriptor(filters.data(), VECTOR_BYTES, 8 * ROW_BYTES, ROW_BYTES)
+                    : descriptor(filters.data(), FILTER_VECTOR, 8 * VECTOR_BYTES, 0);
             begin_products();
             UNROLL for (int i = 0; i < STAGE_TAPS; i++) UNROLL for (int step = 0; step < STEP_COUNT;
                                                                     step++)
@@ -189,7 +208,9 @@ struct Multiplier {
                     sums[block],
                     rows +
                         ((block_row(0, block) + tap_row(i)) * ROW_BYTES + step * STEP_BYTES) / 16,
-                    columns + (step * FILTER_STEP + i * TILE_N * VECTOR_BYTES) / 16,
+                    columns + (step * (HAS_PLAIN_FILTER ? STEP_BYTES : FILTER_STEP) +
+                               i * TILE_N * VECTOR_BYTES) /
+                                  16,
                     !is_first || tap || i || step);
             commit_products();
             await_products<1>();

@@ -102,6 +102,22 @@ DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, in
                  : "memory");
 }
 
+// Of a tensor with five axes, from the start of the middle three. It multicasts to several BLOCKS.
+template <int BLOCKS>
+DEVICE void copy_slab(u32 to, const TensorMap &map, int first, int last, u32 barrier) {
+    if (BLOCKS == 1)
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %3, %3, %4}], [%5];" ::"r"(to),
+                     "l"(&map), "r"(first), "r"(0), "r"(last), "r"(barrier)
+                     : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster [%0], [%1, {%2, %3, %3, %3, %4}], [%5], %6;" ::"r"(to),
+                     "l"(&map), "r"(first), "r"(0), "r"(last), "r"(barrier),
+                     "h"(u16((1 << BLOCKS) - 1))
+                     : "memory");
+}
+
 // One tap of consecutive windows, the first of which has its corner at `x`, `y`.
 DEVICE void copy_tap(u32 to, const TensorMap &map, int channel, int x, int y, int n, u16 across,
                      u16 down, u32 barrier) {

@@ -23,7 +23,6 @@ static void fi__add_gemm_places(fi__job *job, fi__size_places *places, fi__gemm 
 
 fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch) {
     fi__size_places places = FI__ZERO;
-    fi__tensor_map *map = launch->map;
     FI__PUSH(job, places, &launch->blocks);
     FI__PUSH(job, places, &launch->shared_bytes);
     fi__add_places(job, &places, launch->threads, FI__COUNT(launch->threads));
@@ -32,11 +31,12 @@ fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch) {
     FI__EACH (fi__size_argument, argument, launch->size_arguments)
         FI__PUSH(job, places, &argument->size);
     if (launch->gemm) fi__add_gemm_places(job, &places, launch->gemm);
-    if (!map) return places;
-    fi__add_places(job, &places, map->sizes, FI__COUNT(map->sizes));
-    fi__add_places(job, &places, map->strides, FI__COUNT(map->strides));
-    fi__add_places(job, &places, map->first_corner, FI__COUNT(map->first_corner));
-    fi__add_places(job, &places, map->last_corner, FI__COUNT(map->last_corner));
+    FI__EACH (fi__tensor_map, map, launch->maps) {
+        fi__add_places(job, &places, map->sizes, map->rank);
+        fi__add_places(job, &places, map->strides, map->rank - 1);
+        fi__add_places(job, &places, map->first_corner, FI__COUNT(map->first_corner));
+        fi__add_places(job, &places, map->last_corner, FI__COUNT(map->last_corner));
+    }
     return places;
 }
 
@@ -95,6 +95,7 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     char *encoded = room + (0 - (uintptr_t)room) % FI__TENSOR_MAP_ALIGNMENT;
     uint64_t sizes[FI__COUNT(map->sizes)], strides[FI__COUNT(map->strides)];
     int first_corner[2], last_corner[2];
+    uint32_t rank = (uint32_t)map->rank;
     for (int i = 0; i < FI__COUNT(sizes); i++)
         sizes[i] = (uint64_t)fi__value_in(values, map->sizes[i]);
     for (int i = 0; i < FI__COUNT(strides); i++)
@@ -113,11 +114,11 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
                   : row_bytes == 64 ? FI__CU_TENSOR_MAP_SWIZZLE_64B
                                     : FI__CU_TENSOR_MAP_SWIZZLE_32B;
     if (map->gathers_taps)
-        FI__CUDA(job, device, cuTensorMapEncodeIm2col, encoded, type, 4, base, sizes, strides,
+        FI__CUDA(job, device, cuTensorMapEncodeIm2col, encoded, type, rank, base, sizes, strides,
                  first_corner, last_corner, map->box[0], map->box[1], map->steps, 0, swizzle,
                  FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
     else
-        FI__CUDA(job, device, cuTensorMapEncodeTiled, encoded, type, 4, base, sizes, strides,
+        FI__CUDA(job, device, cuTensorMapEncodeTiled, encoded, type, rank, base, sizes, strides,
                  map->box, map->steps, 0, swizzle, FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
@@ -132,8 +133,9 @@ static bool fi__allows_overlap(fi__job *job, const fi__stream *stream) {
 static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                              char *arguments, const int64_t *values, bool may_overlap) {
     const fi__device *device = stream->device;
-    if (launch->map)
-        fi__encode_map(job, device, launch->map, values, arguments + launch->references.items->at);
+    for (int i = 0; i < launch->maps.count; i++)
+        fi__encode_map(job, device, &launch->maps.items[i], values,
+                       arguments + launch->references.items[i].at);
     const fi__CUlaunchAttribute
         overlap = {FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};

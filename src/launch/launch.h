@@ -26,12 +26,15 @@ typedef struct fi__size_argument {
     fi__size size;
 } fi__size_argument;
 
-/* How TMA, the tensor memory accelerator, sees a tensor: channels, width, height and batch. */
+enum { FI__MOST_MAP_AXES = 5 };
+
+/* How TMA, the tensor memory accelerator, sees a tensor, from its contiguous axis on. */
 typedef struct fi__tensor_map {
     fi_type type;
-    fi__size sizes[4], strides[3]; /* strides in bytes */
-    uint32_t box[4];               /* with `gathers_taps`, channels and pixels */
-    uint32_t steps[4];
+    int rank;
+    fi__size sizes[FI__MOST_MAP_AXES], strides[FI__MOST_MAP_AXES - 1]; /* strides in bytes */
+    uint32_t box[FI__MOST_MAP_AXES]; /* with `gathers_taps`, channels and pixels */
+    uint32_t steps[FI__MOST_MAP_AXES];
     bool gathers_taps;
     fi__size first_corner[2], last_corner[2]; /* of the windows, from the tensor's own corners */
 } fi__tensor_map;
@@ -46,7 +49,7 @@ typedef struct fi__launch {
     size_t argument_bytes;
     FI__ARRAY(fi__reference) references;
     FI__ARRAY(fi__size_argument) size_arguments;
-    fi__tensor_map *map; /* if set, the first reference is passed as this */
+    FI__ARRAY(fi__tensor_map) maps; /* the first references are passed as these */
     /* While planning: the places of the arguments that its kernel can take from the argument table,
        and that of its pointer to them. */
     fi__ints table_fields;

@@ -122,7 +122,7 @@ static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *
     for (int i = 0; i < count; i++) {
         fi__number number;
         if (!fi__is_uniform(inputs[i], &number)) continue;
-        if (x->as.op == FI__WHERE && i == 0)
+        if (count == 3 && x->as.op == FI__WHERE && i == 0)
             return fi__broadcast(g, inputs[number.integer ? 1 : 2], &x->shape);
         if (x->type == FI_BOOL && x->as.op == (number.integer ? FI__OR : FI__AND))
             return fi__filled(g, x->type, &x->shape, number);

@@ -35,7 +35,6 @@ static bool fi__are_alike_products(const fi__gemm *a, const fi__gemm *b) {
 }
 
 static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b) {
-    if (!a || !b) return a == b;
     return a->type == b->type && a->gathers_taps == b->gathers_taps &&
            !memcmp(a->box, b->box, sizeof a->box) && !memcmp(a->steps, b->steps, sizeof a->steps);
 }
@@ -43,7 +42,10 @@ static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b)
 static void fi__compare_launches(const fi__comparison *c, fi__launch *old, fi__launch *fresh) {
     fi__expect(c, old->kernel == fresh->kernel && old->cluster == fresh->cluster, "kernels");
     fi__expect(c, fi__are_alike_products(old->gemm, fresh->gemm), "cuBLASLt calls");
-    fi__expect(c, fi__are_alike_maps(old->map, fresh->map), "tensor maps");
+    /* A kernel has a fixed number of them. */
+    for (int i = 0; i < old->maps.count; i++)
+        fi__expect(c, fi__are_alike_maps(&old->maps.items[i], &fresh->maps.items[i]),
+                   "tensor maps");
     fi__expect(c,
                old->argument_bytes == fresh->argument_bytes &&
                    !memcmp(old->arguments, fresh->arguments, old->argument_bytes),

@@ -189,9 +189,9 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
     FI__KEEP_ITEMS(job, arena, fi__reference, bound.references);
     FI__KEEP_ITEMS(job, arena, fi__size_argument, bound.size_arguments);
+    if (launch->maps.count) FI__KEEP_ITEMS(job, arena, fi__tensor_map, bound.maps);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
     if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
-    if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
     FI__EACH (fi__reference, reference, bound.references) {
         reference->base = reference->buffer->assignment->base;
         reference->offset = fi__size_add(reference->offset, reference->buffer->assignment->offset);

@@ -91,6 +91,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->groups = rule->groups;
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
+    conv->has_plain_filter = fi__has_plain_weight(l, anchor);
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -225,6 +226,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
+    fi__set(&desc, "HAS_PLAIN_FILTER", conv->has_plain_filter);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
     fi__set(&desc, "OCCUPANCY", tile->occupancy);
     fi__set(&desc, "TILE_N", tile->columns);
@@ -281,6 +283,12 @@ static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv
     return memref;
 }
 
+fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                          const fi__tile *tile, const fi__filter_order *order, int lanes) {
+    return conv->has_plain_filter ? fi__plain_weight(l, anchor)
+                                  : fi__packed_filter(l, conv, tile, order, lanes);
+}
+
 /* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
 static int64_t fi__shares_filter(const int64_t *arguments) {
     return !arguments[0] && arguments[1] > arguments[2];
@@ -303,17 +311,17 @@ static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *co
 }
 
 void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                   const fi__tile *tile, const fi__filter_order *order, fi__size pixel_tiles,
+                   const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
                    fi__size keeps_filter) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = desc->program;
-    fi__memref packed = fi__packed_filter(l, conv, tile, order, p->lanes);
     int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
-    p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
-    fi__pass_pointer(desc, "filter", &packed);
+    p->origin = fi__join_origins(l->job, p->origin, filter->buffer->origin);
+    p->origin = fi__join_origins(l->job, p->origin, filter->views);
+    fi__pass_pointer(desc, "filter", filter);
     fi__pass_int(desc, "pixels", conv->pixels);
     fi__pass_fixed(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_divisor(desc, "by_group_slices", fi__fixed(slices / conv->groups));

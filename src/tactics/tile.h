@@ -21,7 +21,8 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     bool is_volume;
-    bool is_padded; /* the filter holds zeros that are no terms of the sums */
+    bool has_plain_filter; /* which the kernel reads where it lies; see fi__plain_weight */
+    bool is_padded;        /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
@@ -81,11 +82,19 @@ static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const
     return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
 }
 
-/* Packs the filter, and passes it with the other arguments that both kernels have. Each slice of
-   the filter meets `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice.
- */
+/* The plain filter, or else one that is packed in that order for an epilogue of `lanes`. */
+FI__LIB fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                                  const fi__tile *tile, const fi__filter_order *order, int lanes);
+
+/* From one output of a plain filter to the next. */
+static inline fi__size fi__filter_pitch(const fi__memref *filter) {
+    return fi__in_bytes(filter->strides[2], filter->type);
+}
+
+/* Passes the filter, and the other arguments that both kernels have. Each slice of the filter meets
+   `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                           const fi__tile *tile, const fi__filter_order *order,
-                           fi__size pixel_tiles, fi__size keeps_filter);
+                           const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
+                           fi__size keeps_filter);
 
 #endif

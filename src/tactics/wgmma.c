@@ -239,10 +239,12 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
 
 /* ---- The launch ---- */
 
-static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
-                                     const fi__planar_input *input, const fi__wgmma_variant *v) {
+/* Channels, width, height and batch. */
+static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__planar_input *input,
+                                    const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
+    fi__tensor_map whole = FI__ZERO, *map = &whole;
+    map->rank = 4;
     map->type = conv->type;
     map->gathers_taps = !f->has_halo;
     map->sizes[0] = fi__fixed(conv->groups * conv->channels);
@@ -257,6 +259,25 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
         map->first_corner[i] = fi__size_times(conv->pad[i], -1);
         map->last_corner[i] = fi__last_corner(conv, i);
     }
+    return whole;
+}
+
+/* The depth, and then the outputs as four axes, whose order deals them to the columns. */
+static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi__memref *filter,
+                                           const fi__wgmma_form *f, int64_t lanes) {
+    const int64_t run = 4 * lanes, rows_apart[] = {1, lanes, 2, run};
+    const int64_t sizes[] = {conv->channels, 2, 4, lanes / 2, conv->outputs / run};
+    fi__tensor_map map = FI__ZERO;
+    map.type = conv->type;
+    map.rank = FI__COUNT(sizes);
+    for (int i = 0; i < map.rank; i++) {
+        map.sizes[i] = fi__fixed(sizes[i]);
+        map.box[i] = (uint32_t)sizes[i];
+        map.steps[i] = 1;
+        if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
+    }
+    map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
+    map.box[4] = (uint32_t)(f->columns / f->multicast / run);
     return map;
 }
 
@@ -298,7 +319,11 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
+    fi__filter_order order = {f->row_bytes, v->stage_taps,
+                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
     fi__pass_tensor_map(&d, "input", &input.memref);
+    if (conv.has_plain_filter) fi__pass_tensor_map(&d, "plain_filter", &filter);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -310,14 +335,14 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__filter_order order = {f->row_bytes, v->stage_taps,
-                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
-    int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
+    int64_t filter_bytes = conv.has_plain_filter
+                               ? (conv.outputs - 1) * fi__pin(fi__filter_pitch(&filter))
+                               : fi__packed_filter_bytes(&conv, &tile, &order);
     /* More would push itself out of L2. */
     bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
     fi__pass_int(&d, "prefetched_bytes", fi__size_times(filter_turns, prefetches * filter_bytes));
-    fi__pass_tile(l, &d, &conv, &tile, &order, v->pixel_clusters, filter_stays);
+    fi__pass_tile(l, &d, &conv, &tile, &filter, v->pixel_clusters, filter_stays);
 
     fi__size blocks =
         fi__grid_figure_of(v, FI__GRID_BLOCKS, 1, fi__most(v->tiles) * fi__cluster_size(f));
@@ -325,7 +350,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(tile.threads);
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
-    launch->map = fi__map_input(l->job, &conv, &input, v);
+    FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
+    if (conv.has_plain_filter)
+        FI__PUSH(l->job, launch->maps, fi__map_plain_filter(&conv, &filter, f, d.program->lanes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -445,6 +472,13 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
+/* TMA deals out only whole runs of outputs, each for four threads. */
+static bool fi__can_load_filter(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    const int run = 4 * fi__lanes_for(FI_F16);
+    return !conv->has_plain_filter ||
+           (conv->outputs % run == 0 && form->columns % (run * form->multicast) == 0);
+}
+
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
@@ -461,8 +495,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
         int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-            if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
-                fi__plan_stages(l->card, &typical, &v))
+            if (fi__can_load_filter(&conv, form) && fi__cut_tiles(&largest, form, &v) &&
+                fi__cut_tiles(&typical, form, &v) && fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
                             fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
                             form);
