@@ -1300,7 +1300,7 @@ fi__interval fi__bounds_of(fi__size size) {
 
 void fi__note_bounds(fi__size size, fi__interval bounds) {
     fi__interval old = fi__bounds_of(size = fi__simplified(size));
-    if (old.least >= bounds.least && old.most <= bounds.most) return;
+    if (!size.formula || (old.least >= bounds.least && old.most <= bounds.most)) return;
     bounds = fi__intersection(bounds, old);
     fi__affine_form form = fi__affine_form_of(size.formula);
     if (form.core != size.formula) {
@@ -3969,8 +3969,9 @@ static void fi__record_formula(fi__job *job, fi__recording *recording, const fi_
     fi__formula *copy = FI__COPY(job, arena, fi__formula, formula, 1);
     copy->tape = NULL;
     copy->id = recording->formulas.count;
-    if (copy->terms) copy->terms = FI__COPY(job, arena, fi__monomial, copy->terms, copy->count);
-    if (copy->operands)
+    if (copy->kind == FI__POLYNOMIAL)
+        copy->terms = FI__COPY(job, arena, fi__monomial, copy->terms, copy->count);
+    else if (copy->kind != FI__VARIABLE_ATOM)
         copy->operands = FI__COPY(job, arena, fi__size, copy->operands, copy->count);
     for (int part = 0; part < fi__part_count(copy); part++) {
         fi__formula **place = fi__part_of(copy, part);
@@ -6689,7 +6690,8 @@ typedef struct fi__attention_rule {
     int64_t weights_output;
     int bias, mask; /* which input each is, or 0 */
     /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
-       head's last end on may hold anything. */
+       head's last end on may hold anything. Begins are negated, so that the tuner's scratch data,
+       which is positive, hides no keys. */
     int begins, ends;
     int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
@@ -8096,7 +8098,7 @@ static fi__number fi__attended(const fi__attending *at, int input, int64_t row, 
 
 static bool fi__is_in_range(const fi__attending *at, int64_t key) {
     const fi__attention_rule *rule = &at->node->as.attention;
-    return (!rule->begins || key >= fi__attended(at, rule->begins, at->query, 0).integer) &&
+    return (!rule->begins || key >= -fi__attended(at, rule->begins, at->query, 0).integer) &&
            (!rule->ends || key < fi__attended(at, rule->ends, at->query, 0).integer);
 }
 
@@ -23500,6 +23502,21 @@ static inline bool fi__is_float_cast(fi__value x) {
    reads them. */
 FI__LIB fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses);
 
+/* ---- attention_scores.c ---- */
+
+/* If `x` is a tensor times a positive number, that tensor. */
+FI__LIB fi__value fi__match_scaling(fi__value x, double *factor);
+/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
+FI__LIB fi__value fi__match_counted_values(const fi__attention_match *m);
+/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
+FI__LIB fi__value fi__row_factor(fi__value x);
+/* Fills in the path from `step` on, and returns the product that ends it. */
+FI__LIB fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step);
+/* The mask in a form that broadcasts to `scores`. */
+FI__LIB fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores);
+/* Turns the path into the rule's scale and cap, and into masks. False if it has no such form. */
+FI__LIB bool fi__take_path(fi__attention_match *m);
+
 /* ---- repeats.c ---- */
 
 /* Of two positive sizes: the greatest if they are numbers, or if only numbers set them apart. */
@@ -23538,209 +23555,6 @@ enum {
     FI__WIDEST_HEAD = 256, /* the sums of wider ones do not fit in registers */
     FI__MOST_DECODED_QUERIES = 8
 };
-
-/* If `x` is a tensor times a positive number, that tensor. */
-static fi__value fi__match_scaling(fi__value x, double *factor) {
-    bool divides = fi__is_map(x, FI__DIV);
-    for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
-        fi__number number;
-        if (!fi__is_uniform(x->inputs[1 - side], &number) || fi__broadcasts(x, x->inputs[side]) ||
-            !(number.real > 0) || isinf(number.real))
-            continue;
-        *factor = divides ? 1 / number.real : number.real;
-        return x->inputs[side];
-    }
-    return NULL;
-}
-
-/* ---- Values that are zeroed past a count, so that unused room may hold anything ---- */
-
-/* The comparison, [batch or 1, 1, 1, key], if the values are Where(that along their rows, x, 0). */
-static fi__value fi__match_counted_values(const fi__attention_match *m) {
-    fi__value where = m->values->primitive == FI__RESHAPE ? m->values->inputs[0] : m->values;
-    if (!fi__is_map(where, FI__WHERE) || fi__rank(where) != 4 ||
-        !fi__is_filled_with(where->inputs[2], 0) || fi__broadcasts(where, where->inputs[1]) ||
-        !fi__surely_equal(fi__dim(where, 3), fi__dim(m->values, 2)))
-        return NULL;
-    fi__value rows = where->inputs[0];
-    if (rows->primitive != FI__RESHAPE || fi__rank(rows->inputs[0]) != 4) return NULL;
-    fi__size one = fi__fixed(1);
-    fi__shape down = {4, {fi__dim(rows, 0), one, m->keys, one}};
-    fi__shape across = {4, {fi__dim(rows, 0), one, one, m->keys}};
-    bool matches = fi__surely_same_shape(&rows->shape, &down) &&
-                   fi__surely_same_shape(&rows->inputs[0]->shape, &across);
-    return matches ? rows->inputs[0] : NULL;
-}
-
-/* The same comparison ends the keys of `scores`, so the kernel does not read those values. */
-static void fi__unzero_values(fi__attention_match *m, const fi__shape *scores) {
-    fi__value where = fi__view_base(m->values);
-    if (!fi__surely_equal(fi__dim(where, 0), scores->dims[0])) return;
-    fi__absorb(m, where, 1);
-    m->values = fi__reshape(m->g, where->inputs[1], &m->values->shape);
-    m->counted = NULL;
-}
-
-/* ---- From the softmax back to the first product ---- */
-
-/* If `x` multiplies or divides whole rows by a tensor, that tensor. */
-static fi__value fi__row_factor(fi__value x) {
-    for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
-        if (fi__rank(x) && fi__is_unit(x->inputs[side], fi__rank(x) - 1) &&
-            !fi__is_unit(x, fi__rank(x) - 1))
-            return x->inputs[side];
-    return NULL;
-}
-
-static bool fi__may_carry_scores(fi__value x, int input) {
-    double factor;
-    if (!fi__reads_in_step(x, x->inputs[input])) return false;
-    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
-    return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
-           fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) ||
-           fi__match_scaling(x, &factor) == x->inputs[input] || fi__row_factor(x);
-}
-
-/* Fills in the path from `step` on, and returns the product that ends it. */
-static fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step) {
-    const fi__origin *before = m->origin;
-    m->path[step] = x;
-    if (fi__absorb(m, x, uses)) {
-        if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
-        for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
-            fi__value product =
-                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
-            m->is_capped |= product && fi__is_map(x, FI__TANH);
-            if (product) return product;
-        }
-    }
-    m->origin = before;
-    return NULL;
-}
-
-/* The mask in a form that broadcasts to `scores`. */
-static fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
-    if (fi__surely_same_shape(&mask->scores, scores)) return mask->value;
-    return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
-}
-
-static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
-                          const fi__shape *scores) {
-    mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
-    mask->scores = *scores;
-}
-
-/* Bounds cost a launch, so they are taken only where they keep keys from being read that a
-   diagonal would not. The forms with caps and sinks have no cheaper mask to lose. */
-static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ranges *ranges) {
-    if (!ranges->begins && !ranges->ends) return false;
-    return ranges->holds_sought || m->is_capped || m->sinks.value ||
-           (m->is_step && (ranges->begins || !ranges->ends->is_constant));
-}
-
-/* Of a mask that makes scores -infinity. If it bounds the keys, it becomes the rest, which is true
-   where a key is seen, or NULL. */
-static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
-                            const fi__shape *scores) {
-    bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
-    if (!may_gain || (m->mask.value && m->rule.fill != -INFINITY) ||
-        !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
-        return false;
-    fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
-    if (!fi__are_worth_taking(m, &ranges)) return false;
-    if (ranges.begins) fi__join_mask(m->g, &m->begins, FI__MAX, ranges.begins, scores);
-    if (ranges.ends) fi__join_mask(m->g, &m->ends, FI__MIN, ranges.ends, scores);
-    if (ranges.holds_sought) fi__unzero_values(m, scores);
-    m->origin = fi__join_origins(m->g->job, m->origin, ranges.origin);
-    *mask = ranges.rest;
-    return true;
-}
-
-/* What is left of a bias such as Where(mask, 0, -infinity) once its bounds are taken, or NULL. */
-static fi__value fi__bias_within_ranges(fi__attention_match *m, fi__value x,
-                                        const fi__shape *scores) {
-    fi__value where = fi__is_float_cast(x) ? x->inputs[0] : x;
-    if (!fi__is_map(where, FI__WHERE)) return x;
-    bool hides_where = fi__is_filled_with(where->inputs[1], -INFINITY);
-    fi__value mask = where->inputs[0];
-    if (!fi__is_filled_with(where->inputs[1 + hides_where], 0) ||
-        !fi__is_filled_with(where->inputs[2 - hides_where], -INFINITY) ||
-        !fi__take_ranges(m, &mask, hides_where, scores))
-        return x;
-    m->origin = fi__join_origins(m->g->job, m->origin,
-                                 fi__join_origins(m->g->job, x->origin, where->origin));
-    return mask ? fi__where(m->g, mask, fi__scalar(m->g, x->type, 0),
-                            fi__scalar(m->g, x->type, -INFINITY))
-                : NULL;
-}
-
-static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
-    fi__graph *g = m->g;
-    fi__value x = sum->inputs[sum->inputs[0] == scores];
-    if (fi__is_map(sum, FI__ADD) && !(x = fi__bias_within_ranges(m, x, &sum->shape))) return;
-    double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
-    if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
-    if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
-    if (!m->bias.value) {
-        m->rule.fills_last = m->mask.value != NULL;
-    } else {
-        m->bias.value = fi__cast(g, m->bias.value, FI_F32);
-        /* Of biases on both sides of a mask, the earlier must not reach the fill. */
-        if (m->mask.value && !m->rule.fills_last) {
-            fi__value mask = fi__mask_for(g, &m->mask, &sum->shape),
-                      zero = fi__scalar(g, FI_F32, 0);
-            x = m->rule.fills_where ? fi__where(g, mask, zero, x) : fi__where(g, mask, x, zero);
-        }
-    }
-    fi__join_mask(g, &m->bias, FI__ADD, x, &sum->shape);
-}
-
-/* Masks can be joined only if they give the same score. */
-static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value scores,
-                          bool follows_bias) {
-    bool fills_where = where->inputs[2] == scores;
-    fi__value x = where->inputs[0];
-    fi__number fill = {0};
-    fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
-    fill.real *= m->rule.scale;
-    if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
-    for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
-         depth++, x = x->inputs[0]) {
-        m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
-        fills_where = !fills_where;
-    }
-    if (fill.real == -INFINITY && fi__take_ranges(m, &x, fills_where, &where->shape))
-        fills_where = false;
-    if (!x) return true;
-    if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
-    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
-    if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
-    fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
-    return true;
-}
-
-static bool fi__take_path(fi__attention_match *m) {
-    bool has_inner_bias = false;
-    for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
-        double factor = 1;
-        m->g->origin = (*step)->origin;
-        if ((m->row_scaling || m->rule.cap > 0) && !fi__is_view(*step) &&
-            !fi__is_float_cast(*step) && !fi__match_scaling(*step, &factor))
-            return false;
-        if (!fi__match_scaling(*step, &factor) && fi__row_factor(*step)) m->row_scaling = *step;
-        if (m->row_scaling == *step &&
-            !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
-            return false;
-        m->rule.scale *= factor;
-        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
-        if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
-            return false;
-        if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
-        fi__take_bias(m, step[0], step[1]);
-        has_inner_bias = m->mask.value != NULL;
-    }
-    return true;
-}
 
 /* ---- Inputs ---- */
 
@@ -23909,6 +23723,39 @@ static void fi__add_mask_input(fi__attention_match *m, int *input, const fi__sco
                             fi__span(&scores, end, rows));
 }
 
+/* ---- A softmax that is an output too ---- */
+
+static fi__value fi__under_reshapes(fi__value x) {
+    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
+    return x;
+}
+
+/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
+static int fi__output_of(fi__rewriter *r, fi__value x) {
+    fi__job *job = r->g->job;
+    int *outputs = (int *)fi__table_get(&r->notes, 2);
+    if (!outputs) {
+        outputs = FI__NEW(job, int, r->old->nodes.count);
+        for (int i = 0; i < r->old->outputs.count; i++) {
+            const fi__output *output = &r->old->outputs.items[i];
+            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
+                outputs[fi__under_reshapes(output->value)->id] = i + 1;
+        }
+        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
+    }
+    return outputs[fi__under_reshapes(x)->id];
+}
+
+static void fi__replace_shown_weights(fi__attention_match *m, fi__value attention) {
+    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
+    fi__node draft =
+        fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, attention->input_count);
+    draft.as.attention = m->rule;
+    draft.as.attention.is_weights = true;
+    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
+                  fi__finish(m->g, &draft));
+}
+
 /* ---- The result ---- */
 
 /* The only user of `x`, in the old graph: itself if it is an output, and NULL if it has more. */
@@ -23968,41 +23815,12 @@ static fi__value fi__attend(fi__attention_match *m) {
     fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
     fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    if (m->rule.weights_output) fi__replace_shown_weights(m, attention);
     m->g->origin = NULL;
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
 }
 
-static fi__value fi__under_reshapes(fi__value x) {
-    while (x->primitive == FI__RESHAPE) x = x->inputs[0];
-    return x;
-}
-
-/* 1 + the index of an output that is a reshape of `x`, of the old graph; or 0. */
-static int fi__output_of(fi__rewriter *r, fi__value x) {
-    fi__job *job = r->g->job;
-    int *outputs = (int *)fi__table_get(&r->notes, 2);
-    if (!outputs) {
-        outputs = FI__NEW(job, int, r->old->nodes.count);
-        for (int i = 0; i < r->old->outputs.count; i++) {
-            const fi__output *output = &r->old->outputs.items[i];
-            if (fi__next_state_in(r->schedule->script, output->slot) < 0)
-                outputs[fi__under_reshapes(output->value)->id] = i + 1;
-        }
-        fi__table_put(job, &job->scratch, &r->notes, 2, outputs);
-    }
-    return outputs[fi__under_reshapes(x)->id];
-}
-
-static void fi__replace_shown_weights(fi__attention_match *m) {
-    fi__value shown = m->r->old->outputs.items[m->rule.weights_output - 1].value;
-    int count = FI__VALUES + 1;
-    while (count < FI__MOST_ATTENTION_INPUTS && m->inputs[count]) count++;
-    fi__node draft = fi__draft(FI__ATTENTION, shown->type, &shown->shape, m->inputs, count);
-    draft.as.attention = m->rule;
-    draft.as.attention.is_weights = true;
-    fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
-                  fi__finish(m->g, &draft));
-}
+/* ---- The whole ---- */
 
 /* The kernel is compiled for its width, and counts queries and keys in 32 bits. */
 static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
@@ -24057,12 +23875,11 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
         return NULL;
     fi__add_mask_input(m, &rule->bias, &m->bias, true);
     fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    if (m->begins.value) m->begins.value = fi__unary(m->g, FI__NEG, m->begins.value);
     fi__add_mask_input(m, &rule->begins, &m->begins, false);
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
-    fi__value result = fi__attend(m);
-    if (rule->weights_output) fi__replace_shown_weights(m);
-    return fi__cast(m->g, fi__reshape(m->g, result, &second->shape), second->type);
+    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
@@ -24076,6 +23893,212 @@ fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
     fi__value fused = fi__match_attention(&m, node);
     r->g->origin = fused ? NULL : node->origin;
     return fused ? fused : node;
+}
+#line 1 "src/passes/attention_scores.c"
+/* Recognises what happens to attention's scores between the first product and the softmax: scales,
+   a soft cap, biases and masks. */
+
+
+#include <float.h>
+#include <math.h>
+
+fi__value fi__match_scaling(fi__value x, double *factor) {
+    bool divides = fi__is_map(x, FI__DIV);
+    for (int side = 0; side < (divides ? 1 : fi__is_map(x, FI__MUL) ? 2 : 0); side++) {
+        fi__number number;
+        if (!fi__is_uniform(x->inputs[1 - side], &number) || fi__broadcasts(x, x->inputs[side]) ||
+            !(number.real > 0) || isinf(number.real))
+            continue;
+        *factor = divides ? 1 / number.real : number.real;
+        return x->inputs[side];
+    }
+    return NULL;
+}
+
+/* ---- Values that are zeroed past a count, so that unused room may hold anything ---- */
+
+fi__value fi__match_counted_values(const fi__attention_match *m) {
+    fi__value where = m->values->primitive == FI__RESHAPE ? m->values->inputs[0] : m->values;
+    if (!fi__is_map(where, FI__WHERE) || fi__rank(where) != 4 ||
+        !fi__is_filled_with(where->inputs[2], 0) || fi__broadcasts(where, where->inputs[1]) ||
+        !fi__surely_equal(fi__dim(where, 3), fi__dim(m->values, 2)))
+        return NULL;
+    fi__value rows = where->inputs[0];
+    if (rows->primitive != FI__RESHAPE || fi__rank(rows->inputs[0]) != 4) return NULL;
+    fi__size one = fi__fixed(1);
+    fi__shape down = {4, {fi__dim(rows, 0), one, m->keys, one}};
+    fi__shape across = {4, {fi__dim(rows, 0), one, one, m->keys}};
+    bool matches = fi__surely_same_shape(&rows->shape, &down) &&
+                   fi__surely_same_shape(&rows->inputs[0]->shape, &across);
+    return matches ? rows->inputs[0] : NULL;
+}
+
+/* The same comparison ends the keys of `scores`, so the kernel does not read those values. */
+static void fi__unzero_values(fi__attention_match *m, const fi__shape *scores) {
+    fi__value where = fi__view_base(m->values);
+    if (!fi__surely_equal(fi__dim(where, 0), scores->dims[0])) return;
+    fi__absorb(m, where, 1);
+    m->values = fi__reshape(m->g, where->inputs[1], &m->values->shape);
+    m->counted = NULL;
+}
+
+/* ---- From the softmax back to the first product ---- */
+
+fi__value fi__row_factor(fi__value x) {
+    for (int side = fi__is_map(x, FI__MUL) ? 0 : fi__is_map(x, FI__DIV) ? 1 : 2; side < 2; side++)
+        if (fi__rank(x) && fi__is_unit(x->inputs[side], fi__rank(x) - 1) &&
+            !fi__is_unit(x, fi__rank(x) - 1))
+            return x->inputs[side];
+    return NULL;
+}
+
+static bool fi__may_carry_scores(fi__value x, int input) {
+    double factor;
+    if (!fi__reads_in_step(x, x->inputs[input])) return false;
+    if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
+    return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
+           fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) || fi__row_factor(x) ||
+           fi__match_scaling(x, &factor) == x->inputs[input];
+}
+
+fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int step) {
+    const fi__origin *before = m->origin;
+    m->path[step] = x;
+    if (fi__absorb(m, x, uses)) {
+        if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
+        for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
+            fi__value product =
+                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            m->is_capped |= product && fi__is_map(x, FI__TANH);
+            if (product) return product;
+        }
+    }
+    m->origin = before;
+    return NULL;
+}
+
+fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape *scores) {
+    if (fi__surely_same_shape(&mask->scores, scores)) return mask->value;
+    return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
+}
+
+static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
+                          const fi__shape *scores) {
+    mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
+    mask->scores = *scores;
+}
+
+/* Bounds cost a launch, so they are taken only where they keep keys from being read that a
+   diagonal would not. The forms with caps and sinks have no cheaper mask to lose. */
+static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ranges *ranges) {
+    if (!ranges->begins && !ranges->ends) return false;
+    return ranges->holds_sought || m->is_capped || m->sinks.value ||
+           (m->is_step && (ranges->begins || !ranges->ends->is_constant));
+}
+
+/* Of a mask that makes scores -infinity. If it bounds the keys, it becomes the rest, which is true
+   where a key is seen, or NULL. */
+static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
+                            const fi__shape *scores) {
+    bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
+    if (!may_gain || !scores->rank || (m->mask.value && m->rule.fill != -INFINITY) ||
+        !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
+        return false;
+    fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
+    if (!fi__are_worth_taking(m, &ranges)) return false;
+    if (ranges.begins) fi__join_mask(m->g, &m->begins, FI__MAX, ranges.begins, scores);
+    if (ranges.ends) fi__join_mask(m->g, &m->ends, FI__MIN, ranges.ends, scores);
+    if (ranges.holds_sought) fi__unzero_values(m, scores);
+    m->origin = fi__join_origins(m->g->job, m->origin, ranges.origin);
+    *mask = ranges.rest;
+    return true;
+}
+
+/* What is left of a bias such as Where(mask, 0, -infinity) once its bounds are taken, or NULL. */
+static fi__value fi__bias_within_ranges(fi__attention_match *m, fi__value x,
+                                        const fi__shape *scores) {
+    fi__value where = fi__is_float_cast(x) ? x->inputs[0] : x;
+    if (!fi__is_map(where, FI__WHERE)) return x;
+    bool hides_where = fi__is_filled_with(where->inputs[1], -INFINITY);
+    fi__value mask = where->inputs[0];
+    if (!fi__is_filled_with(where->inputs[1 + hides_where], 0) ||
+        !fi__is_filled_with(where->inputs[2 - hides_where], -INFINITY) ||
+        !fi__take_ranges(m, &mask, hides_where, scores))
+        return x;
+    m->origin = fi__join_origins(m->g->job, m->origin,
+                                 fi__join_origins(m->g->job, x->origin, where->origin));
+    return mask ? fi__where(m->g, mask, fi__scalar(m->g, x->type, 0),
+                            fi__scalar(m->g, x->type, -INFINITY))
+                : NULL;
+}
+
+static void fi__take_bias(fi__attention_match *m, fi__value sum, fi__value scores) {
+    fi__graph *g = m->g;
+    fi__value x = sum->inputs[sum->inputs[0] == scores];
+    if (fi__is_map(sum, FI__ADD) && !(x = fi__bias_within_ranges(m, x, &sum->shape))) return;
+    double factor = fi__is_map(sum, FI__SUB) ? -m->rule.scale : m->rule.scale;
+    if (factor != 1 || m->bias.value) x = fi__cast(g, x, FI_F32);
+    if (factor != 1) x = fi__mul(g, x, fi__scalar(g, FI_F32, factor));
+    if (!m->bias.value) {
+        m->rule.fills_last = m->mask.value != NULL;
+    } else {
+        m->bias.value = fi__cast(g, m->bias.value, FI_F32);
+        /* Of biases on both sides of a mask, the earlier must not reach the fill. */
+        if (m->mask.value && !m->rule.fills_last) {
+            fi__value mask = fi__mask_for(g, &m->mask, &sum->shape),
+                      zero = fi__scalar(g, FI_F32, 0);
+            x = m->rule.fills_where ? fi__where(g, mask, zero, x) : fi__where(g, mask, x, zero);
+        }
+    }
+    fi__join_mask(g, &m->bias, FI__ADD, x, &sum->shape);
+}
+
+/* Masks can be joined only if they give the same score. */
+static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value scores,
+                          bool follows_bias) {
+    bool fills_where = where->inputs[2] == scores;
+    fi__value x = where->inputs[0];
+    fi__number fill = {0};
+    fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
+    fill.real *= m->rule.scale;
+    if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
+    for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
+         depth++, x = x->inputs[0]) {
+        m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
+        fills_where = !fills_where;
+    }
+    if (fill.real == -INFINITY && fi__take_ranges(m, &x, fills_where, &where->shape))
+        fills_where = false;
+    if (!x) return true;
+    if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
+    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
+    if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
+    fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
+    return true;
+}
+
+bool fi__take_path(fi__attention_match *m) {
+    bool has_inner_bias = false;
+    for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
+        double factor = 1;
+        bool converts = fi__is_view(*step) || fi__is_float_cast(*step);
+        bool scales_rows = fi__row_factor(*step) != NULL;
+        bool scales_all = fi__match_scaling(*step, &factor) != NULL;
+        m->g->origin = (*step)->origin;
+        if ((m->row_scaling || m->rule.cap > 0) && !converts && !scales_all) return false;
+        if (scales_rows && !scales_all) m->row_scaling = *step;
+        if (m->row_scaling == *step &&
+            !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
+            return false;
+        m->rule.scale *= factor;
+        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
+        if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
+            return false;
+        if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
+        fi__take_bias(m, step[0], step[1]);
+        has_inner_bias = m->mask.value != NULL;
+    }
+    return true;
 }
 #line 1 "src/passes/attention_softmax.c"
 /* Recognises the softmax of attention, however it is spelled. */
@@ -24393,21 +24416,21 @@ static bool fi__decide_comparison(fi__diagonal_search *s, fi__value x, fi__value
 }
 
 /* `x` on other inputs, as a constant if they decide it. */
-static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *inputs) {
+static fi__value fi__remake_decided(fi__graph *g, fi__value x, const fi__value *inputs, int count) {
     if (fi__is_view(x)) return fi__same_view_of(g, x, inputs[0]);
     fi__value scalars[3] = {NULL, NULL, NULL};
     int known = 0;
-    for (int i = 0; i < x->input_count; i++) {
+    for (int i = 0; i < count; i++) {
         fi__number number;
         if (!fi__is_uniform(inputs[i], &number)) continue;
-        if (x->as.op == FI__WHERE && i == 0)
+        if (count == 3 && x->as.op == FI__WHERE && i == 0)
             return fi__broadcast(g, inputs[number.integer ? 1 : 2], &x->shape);
         if (x->type == FI_BOOL && x->as.op == (number.integer ? FI__OR : FI__AND))
             return fi__filled(g, x->type, &x->shape, number);
         scalars[i] = fi__number_value(g, inputs[i]->type, number);
         known++;
     }
-    if (known < x->input_count) return fi__clone(g, x, inputs);
+    if (known < count) return fi__clone(g, x, inputs);
     const void *result = fi__evaluate_constant(g->job, fi__same_map_of(g, x, scalars));
     return fi__filled(g, x->type, &x->shape, fi__read_number(x->type, result, 0));
 }
@@ -24440,11 +24463,13 @@ static void fi__find_sides(fi__diagonal_search *s, fi__value x, fi__value *sides
     *origin = fi__join_origins(s->g->job, *origin, x->origin);
     if (fi__decide_comparison(s, x, sides)) return;
     fi__value inputs[2][3] = {{NULL, NULL, NULL}, {NULL, NULL, NULL}};
-    for (int i = 0; i < x->input_count; i++) {
+    int count = x->input_count;
+    for (int i = 0; i < count; i++) {
         fi__find_sides(s, x->inputs[i], sides);
         inputs[0][i] = sides[0], inputs[1][i] = sides[1];
     }
-    for (int side = 0; side < 2; side++) sides[side] = fi__remake_decided(s->g, x, inputs[side]);
+    for (int side = 0; side < 2; side++)
+        sides[side] = fi__remake_decided(s->g, x, inputs[side], count);
 }
 
 bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split) {
@@ -28425,8 +28450,9 @@ static fi__expr fi__as_position(fi__program *p, fi__index index) {
 
 static fi__expr fi__lies_below(fi__program *p, fi__expr position, fi__size end, fi__key role) {
     fi__expr zero = fi__immediate(p, FI_I64, fi__integer(0), 0);
-    return fi__both(p, fi__position_op(p, FI__LESS_EQUAL, zero, position),
-                    fi__position_op(p, FI__LESS, position, fi__immediate_of(p, FI_I64, end, role)));
+    fi__expr is_below =
+        fi__position_op(p, FI__LESS, position, fi__immediate_of(p, FI_I64, end, role));
+    return fi__both(p, fi__position_op(p, FI__LESS_EQUAL, zero, position), is_below);
 }
 
 static fi__expr fi__start_at(fi__program *p, fi__value node, const fi__coordinates *place,
@@ -28459,8 +28485,8 @@ fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinat
     fi__expr is_updated = fi__is_updated(p, node, start, place->at[axis], &source);
     fi__coordinates within = *place;
     within.at[axis] = fi__clamp_below(p, fi__index_of(p, source), fi__dim(update, axis));
-    return fi__compute(p, FI__WHERE, node->type, is_updated,
-                       fi__evaluate(p, update, &within, fi__both(p, condition, is_updated)),
+    fi__expr fresh = fi__evaluate(p, update, &within, fi__both(p, condition, is_updated));
+    return fi__compute(p, FI__WHERE, node->type, is_updated, fresh,
                        fi__evaluate(p, node->inputs[FI__TARGET], place, condition));
 }
 
@@ -28560,12 +28586,15 @@ typedef struct fi__size_argument {
     fi__size size;
 } fi__size_argument;
 
-/* How TMA, the tensor memory accelerator, sees a tensor: channels, width, height and batch. */
+enum { FI__MOST_MAP_AXES = 5 };
+
+/* How TMA, the tensor memory accelerator, sees a tensor, from its contiguous axis on. */
 typedef struct fi__tensor_map {
     fi_type type;
-    fi__size sizes[4], strides[3]; /* strides in bytes */
-    uint32_t box[4];               /* with `gathers_taps`, channels and pixels */
-    uint32_t steps[4];
+    int rank;
+    fi__size sizes[FI__MOST_MAP_AXES], strides[FI__MOST_MAP_AXES - 1]; /* strides in bytes */
+    uint32_t box[FI__MOST_MAP_AXES]; /* with `gathers_taps`, channels and pixels */
+    uint32_t steps[FI__MOST_MAP_AXES];
     bool gathers_taps;
     fi__size first_corner[2], last_corner[2]; /* of the windows, from the tensor's own corners */
 } fi__tensor_map;
@@ -28580,7 +28609,7 @@ typedef struct fi__launch {
     size_t argument_bytes;
     FI__ARRAY(fi__reference) references;
     FI__ARRAY(fi__size_argument) size_arguments;
-    fi__tensor_map *map; /* if set, the first reference is passed as this */
+    FI__ARRAY(fi__tensor_map) maps; /* the first references are passed as these */
     /* While planning: the places of the arguments that its kernel can take from the argument table,
        and that of its pointer to them. */
     fi__ints table_fields;
@@ -28654,7 +28683,6 @@ static void fi__add_gemm_places(fi__job *job, fi__size_places *places, fi__gemm 
 
 fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch) {
     fi__size_places places = FI__ZERO;
-    fi__tensor_map *map = launch->map;
     FI__PUSH(job, places, &launch->blocks);
     FI__PUSH(job, places, &launch->shared_bytes);
     fi__add_places(job, &places, launch->threads, FI__COUNT(launch->threads));
@@ -28663,11 +28691,12 @@ fi__size_places fi__sizes_in_launch(fi__job *job, fi__launch *launch) {
     FI__EACH (fi__size_argument, argument, launch->size_arguments)
         FI__PUSH(job, places, &argument->size);
     if (launch->gemm) fi__add_gemm_places(job, &places, launch->gemm);
-    if (!map) return places;
-    fi__add_places(job, &places, map->sizes, FI__COUNT(map->sizes));
-    fi__add_places(job, &places, map->strides, FI__COUNT(map->strides));
-    fi__add_places(job, &places, map->first_corner, FI__COUNT(map->first_corner));
-    fi__add_places(job, &places, map->last_corner, FI__COUNT(map->last_corner));
+    FI__EACH (fi__tensor_map, map, launch->maps) {
+        fi__add_places(job, &places, map->sizes, map->rank);
+        fi__add_places(job, &places, map->strides, map->rank - 1);
+        fi__add_places(job, &places, map->first_corner, FI__COUNT(map->first_corner));
+        fi__add_places(job, &places, map->last_corner, FI__COUNT(map->last_corner));
+    }
     return places;
 }
 
@@ -28726,6 +28755,7 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     char *encoded = room + (0 - (uintptr_t)room) % FI__TENSOR_MAP_ALIGNMENT;
     uint64_t sizes[FI__COUNT(map->sizes)], strides[FI__COUNT(map->strides)];
     int first_corner[2], last_corner[2];
+    uint32_t rank = (uint32_t)map->rank;
     for (int i = 0; i < FI__COUNT(sizes); i++)
         sizes[i] = (uint64_t)fi__value_in(values, map->sizes[i]);
     for (int i = 0; i < FI__COUNT(strides); i++)
@@ -28744,11 +28774,11 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
                   : row_bytes == 64 ? FI__CU_TENSOR_MAP_SWIZZLE_64B
                                     : FI__CU_TENSOR_MAP_SWIZZLE_32B;
     if (map->gathers_taps)
-        FI__CUDA(job, device, cuTensorMapEncodeIm2col, encoded, type, 4, base, sizes, strides,
+        FI__CUDA(job, device, cuTensorMapEncodeIm2col, encoded, type, rank, base, sizes, strides,
                  first_corner, last_corner, map->box[0], map->box[1], map->steps, 0, swizzle,
                  FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
     else
-        FI__CUDA(job, device, cuTensorMapEncodeTiled, encoded, type, 4, base, sizes, strides,
+        FI__CUDA(job, device, cuTensorMapEncodeTiled, encoded, type, rank, base, sizes, strides,
                  map->box, map->steps, 0, swizzle, FI__CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0);
     memcpy(argument, encoded, FI__TENSOR_MAP_BYTES);
 }
@@ -28763,8 +28793,9 @@ static bool fi__allows_overlap(fi__job *job, const fi__stream *stream) {
 static void fi__issue_kernel(fi__job *job, const fi__stream *stream, const fi__launch *launch,
                              char *arguments, const int64_t *values, bool may_overlap) {
     const fi__device *device = stream->device;
-    if (launch->map)
-        fi__encode_map(job, device, launch->map, values, arguments + launch->references.items->at);
+    for (int i = 0; i < launch->maps.count; i++)
+        fi__encode_map(job, device, &launch->maps.items[i], values,
+                       arguments + launch->references.items[i].at);
     const fi__CUlaunchAttribute
         overlap = {FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 0, {1}},
         cluster = {FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, {launch->cluster, 1, 1}};
@@ -28912,14 +28943,14 @@ enum {
 
 /* clang-format off */
 #define FI__TACTICS(X) \
-    X("direct",          fi__propose_direct,      FI__PRODUCTS,   0,             "loops", false) \
-    X("gemm",            fi__propose_gemm,        FI__PRODUCTS,   0,             "BLAS",  true) \
-    X("gemv",            fi__propose_gemv,        FI__MATMULS,    0,             "gemv",  false) \
-    X("mma",             fi__propose_mma,         FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
-    X("wgmma",           fi__propose_wgmma,       FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
-    X("attention.mma",   fi__propose_flash_mma,   FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \
-    X("attention.wgmma", fi__propose_flash_wgmma, FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
-    X("attention.decode", fi__propose_flash_decoding, FI__ATTENTIONS, 0,         "loops", false)
+    X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops", false) \
+    X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",  true) \
+    X("gemv",             fi__propose_gemv,         FI__MATMULS,    0,             "gemv",  false) \
+    X("mma",              fi__propose_mma,          FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
+    X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
+    X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \
+    X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
+    X("attention.decode", fi__propose_flash_decode, FI__ATTENTIONS, 0,             "loops", false)
 /* clang-format on */
 
 #endif
@@ -29357,7 +29388,8 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     bool is_volume;
-    bool is_padded; /* the filter holds zeros that are no terms of the sums */
+    bool has_plain_filter; /* which the kernel reads where it lies; see fi__plain_weight */
+    bool is_padded;        /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
@@ -29417,12 +29449,20 @@ static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const
     return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
 }
 
-/* Packs the filter, and passes it with the other arguments that both kernels have. Each slice of
-   the filter meets `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice.
- */
+/* The plain filter, or else one that is packed in that order for an epilogue of `lanes`. */
+FI__LIB fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                                  const fi__tile *tile, const fi__filter_order *order, int lanes);
+
+/* From one output of a plain filter to the next. */
+static inline fi__size fi__filter_pitch(const fi__memref *filter) {
+    return fi__in_bytes(filter->strides[2], filter->type);
+}
+
+/* Passes the filter, and the other arguments that both kernels have. Each slice of the filter meets
+   `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                           const fi__tile *tile, const fi__filter_order *order,
-                           fi__size pixel_tiles, fi__size keeps_filter);
+                           const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
+                           fi__size keeps_filter);
 
 #endif
 #line 5 "src/tactics/attention.c"
@@ -29631,17 +29671,17 @@ enum {
 typedef struct fi__decoding_variant {
     const char *name;
     int warps; /* in a block, unless it has more rows than that */
-    /* Otherwise a block takes all the keys of one row. That saves the merge, which is a third of
-       the time of a short cache. */
-    bool splits_keys;
+    /* Otherwise a block has one row. All its warps then go along the keys, so that a short cache
+       needs no merge between blocks, which would be a third of its time. */
+    bool shares_keys;
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.split.w4", 4, true},
-    {"attention.decode.split.w8", 8, true},
-    {"attention.decode.split.w16", 16, true},
-    {"attention.decode.whole.w8", 8, false},
-    {"attention.decode.whole.w16", 16, false}};
+    {"attention.decode.group.w4", 4, true},
+    {"attention.decode.group.w8", 8, true},
+    {"attention.decode.group.w16", 16, true},
+    {"attention.decode.head.w8", 8, false},
+    {"attention.decode.head.w16", 16, false}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
@@ -29673,6 +29713,50 @@ static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layou
     out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
 }
 
+static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
+    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
+}
+
+/* The busiest multiprocessor waits for memory once a step, and then is held back by its
+   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
+                                        const fi__decoding_layout *layout) {
+    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 1800;
+    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
+    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
+    int64_t waits =
+        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
+                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
+    double each_key =
+        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
+    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
+    cycles += each_slice * (double)layout->slices;
+    if (splits > 1)
+        cycles +=
+            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
+                                                key_bytes) +
+           cycles / card->cycles;
+}
+
+/* As many as fit on the GPU at once, unless merging them would cost more than it saves. */
+static void fi__choose_splits(const fi__card *card, const fi__attention_problem *p,
+                              fi__decoding_layout *layout) {
+    int64_t tiles = fi__most(fi__size_mul(layout->groups, layout->tiles));
+    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (layout->rows * layout->slices));
+    int64_t steps = fi__ceil_div(fi__most(p->keys), layout->step);
+    fi__decoding_layout split = *layout;
+    layout->splits = 1;
+    split.splits = FI__MIN(FI__MIN(room / tiles, steps), (int64_t)FI__MOST_KEY_SPLITS);
+    if (split.splits > 1 && tiles <= FI__ARRIVAL_COUNTERS &&
+        fi__decoding_microseconds(card, p, &split) < fi__decoding_microseconds(card, p, layout))
+        *layout = split;
+}
+
 static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
                                                 const fi__attention_problem *p,
                                                 const fi__decoding_variant *variant) {
@@ -29682,25 +29766,15 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.groups = fi__size_over(p->heads, out.group);
     /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
     int64_t parts = fi__ceil_div(out.group, FI__MOST_DECODING_ROWS);
-    out.rows = variant->splits_keys ? fi__ceil_div(out.group, parts) : 1;
+    out.rows = variant->shares_keys ? fi__ceil_div(out.group, parts) : 1;
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
     out.step = out.slices * (32 / out.team) * out.depth;
-
-    /* As many as fit on the GPU at once. */
-    int64_t tiles = fi__most(fi__size_mul(out.groups, out.tiles));
-    int64_t room = card->multiprocessors * (FI__RESIDENT_WARPS / (out.rows * out.slices)) / tiles;
-    int64_t most = variant->splits_keys && tiles <= FI__ARRIVAL_COUNTERS ? FI__MOST_KEY_SPLITS : 1;
-    out.splits =
-        FI__MAX(FI__MIN(FI__MIN(room, most), fi__ceil_div(fi__most(p->keys), out.step)), 1);
+    fi__choose_splits(card, p, &out);
     return out;
 }
 
 /* ---- The launch ---- */
-
-static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
-    return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
-}
 
 /* The output stands in for what the kernel does not use. */
 static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p) {
@@ -29788,35 +29862,9 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
 }
 
-/* ---- The cost model ---- */
+/* ---- The variants ---- */
 
-/* The busiest multiprocessor waits for memory once a step, and then is held back by its
-   instructions or by its share of L2. The figures are in cycles, and are estimates. */
-static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
-                                        const fi__decoding_layout *layout) {
-    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 1800;
-    int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
-    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
-    int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
-    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
-    int64_t waits =
-        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
-    double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
-                                layout->value_width * fi__operand_bytes(p, FI__VALUES));
-    double each_key =
-        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
-    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
-    cycles += each_slice * (double)layout->slices;
-    if (splits > 1)
-        cycles +=
-            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
-    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
-                                                key_bytes) +
-           cycles / card->cycles;
-}
-
-void fi__propose_flash_decoding(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     if (!fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
@@ -31552,7 +31600,11 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_fixed(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", fi__fixed(tap_vectors));
     fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
-    fi__pass_tile(l, &d, &conv, &tile, &order, fi__size_ceil_over(conv.pixels, v->rows),
+    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
+    fi__pass_long(&d, "filter_pitch",
+                  conv.has_plain_filter ? fi__filter_pitch(&filter) : fi__fixed(0));
+    fi__pass_fixed(&d, "outputs", conv.outputs);
+    fi__pass_tile(l, &d, &conv, &tile, &filter, fi__size_ceil_over(conv.pixels, v->rows),
                   fi__fixed(0));
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
@@ -31596,7 +31648,8 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, v->name, fi__mma_microseconds(l, &typical, v) + packing,
-                    fi__build_mma, v);
+                    fi__build_mma, v)
+            ->reads_plain_weight = conv.has_plain_filter;
     }
 }
 #line 1 "src/tactics/order.c"
@@ -32764,6 +32817,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->groups = rule->groups;
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
+    conv->has_plain_filter = fi__has_plain_weight(l, anchor);
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -32898,6 +32952,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
+    fi__set(&desc, "HAS_PLAIN_FILTER", conv->has_plain_filter);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
     fi__set(&desc, "OCCUPANCY", tile->occupancy);
     fi__set(&desc, "TILE_N", tile->columns);
@@ -32954,6 +33009,12 @@ static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv
     return memref;
 }
 
+fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
+                          const fi__tile *tile, const fi__filter_order *order, int lanes) {
+    return conv->has_plain_filter ? fi__plain_weight(l, anchor)
+                                  : fi__packed_filter(l, conv, tile, order, lanes);
+}
+
 /* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
 static int64_t fi__shares_filter(const int64_t *arguments) {
     return !arguments[0] && arguments[1] > arguments[2];
@@ -32976,17 +33037,17 @@ static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *co
 }
 
 void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
-                   const fi__tile *tile, const fi__filter_order *order, fi__size pixel_tiles,
+                   const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
                    fi__size keeps_filter) {
     static const char *const names[][2] = {{"width", "height"},
                                            {"by_width", "by_height"},
                                            {"stride_x", "stride_y"},
                                            {"pad_x", "pad_y"}};
     fi__program *p = desc->program;
-    fi__memref packed = fi__packed_filter(l, conv, tile, order, p->lanes);
     int64_t slices = fi__ceil_div(conv->outputs, tile->columns);
-    p->origin = fi__join_origins(l->job, p->origin, packed.buffer->origin);
-    fi__pass_pointer(desc, "filter", &packed);
+    p->origin = fi__join_origins(l->job, p->origin, filter->buffer->origin);
+    p->origin = fi__join_origins(l->job, p->origin, filter->views);
+    fi__pass_pointer(desc, "filter", filter);
     fi__pass_int(desc, "pixels", conv->pixels);
     fi__pass_fixed(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_divisor(desc, "by_group_slices", fi__fixed(slices / conv->groups));
@@ -33241,10 +33302,12 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
 
 /* ---- The launch ---- */
 
-static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
-                                     const fi__planar_input *input, const fi__wgmma_variant *v) {
+/* Channels, width, height and batch. */
+static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__planar_input *input,
+                                    const fi__wgmma_variant *v) {
     const fi__wgmma_form *f = v->form;
-    fi__tensor_map *map = FI__NEW(job, fi__tensor_map, 1);
+    fi__tensor_map whole = FI__ZERO, *map = &whole;
+    map->rank = 4;
     map->type = conv->type;
     map->gathers_taps = !f->has_halo;
     map->sizes[0] = fi__fixed(conv->groups * conv->channels);
@@ -33259,6 +33322,25 @@ static fi__tensor_map *fi__map_input(fi__job *job, const fi__planar_conv *conv,
         map->first_corner[i] = fi__size_times(conv->pad[i], -1);
         map->last_corner[i] = fi__last_corner(conv, i);
     }
+    return whole;
+}
+
+/* The depth, and then the outputs as four axes, whose order deals them to the columns. */
+static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi__memref *filter,
+                                           const fi__wgmma_form *f, int64_t lanes) {
+    const int64_t run = 4 * lanes, rows_apart[] = {1, lanes, 2, run};
+    const int64_t sizes[] = {conv->channels, 2, 4, lanes / 2, conv->outputs / run};
+    fi__tensor_map map = FI__ZERO;
+    map.type = conv->type;
+    map.rank = FI__COUNT(sizes);
+    for (int i = 0; i < map.rank; i++) {
+        map.sizes[i] = fi__fixed(sizes[i]);
+        map.box[i] = (uint32_t)sizes[i];
+        map.steps[i] = 1;
+        if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
+    }
+    map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
+    map.box[4] = (uint32_t)(f->columns / f->multicast / run);
     return map;
 }
 
@@ -33300,7 +33382,11 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
+    fi__filter_order order = {f->row_bytes, v->stage_taps,
+                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
+    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
     fi__pass_tensor_map(&d, "input", &input.memref);
+    if (conv.has_plain_filter) fi__pass_tensor_map(&d, "plain_filter", &filter);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -33312,14 +33398,14 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    fi__filter_order order = {f->row_bytes, v->stage_taps,
-                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
-    int64_t filter_bytes = fi__packed_filter_bytes(&conv, &tile, &order);
+    int64_t filter_bytes = conv.has_plain_filter
+                               ? (conv.outputs - 1) * fi__pin(fi__filter_pitch(&filter))
+                               : fi__packed_filter_bytes(&conv, &tile, &order);
     /* More would push itself out of L2. */
     bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
     fi__pass_int(&d, "prefetched_bytes", fi__size_times(filter_turns, prefetches * filter_bytes));
-    fi__pass_tile(l, &d, &conv, &tile, &order, v->pixel_clusters, filter_stays);
+    fi__pass_tile(l, &d, &conv, &tile, &filter, v->pixel_clusters, filter_stays);
 
     fi__size blocks =
         fi__grid_figure_of(v, FI__GRID_BLOCKS, 1, fi__most(v->tiles) * fi__cluster_size(f));
@@ -33327,7 +33413,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(tile.threads);
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
-    launch->map = fi__map_input(l->job, &conv, &input, v);
+    FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
+    if (conv.has_plain_filter)
+        FI__PUSH(l->job, launch->maps, fi__map_plain_filter(&conv, &filter, f, d.program->lanes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -33447,6 +33535,13 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
+/* TMA deals out only whole runs of outputs, each for four threads. */
+static bool fi__can_load_filter(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    const int run = 4 * fi__lanes_for(FI_F16);
+    return !conv->has_plain_filter ||
+           (conv->outputs % run == 0 && form->columns % (run * form->multicast) == 0);
+}
+
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
@@ -33463,8 +33558,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
         int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-            if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
-                fi__plan_stages(l->card, &typical, &v))
+            if (fi__can_load_filter(&conv, form) && fi__cut_tiles(&largest, form, &v) &&
+                fi__cut_tiles(&typical, form, &v) && fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
                             fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
                             form);
@@ -34310,7 +34405,6 @@ static bool fi__are_alike_products(const fi__gemm *a, const fi__gemm *b) {
 }
 
 static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b) {
-    if (!a || !b) return a == b;
     return a->type == b->type && a->gathers_taps == b->gathers_taps &&
            !memcmp(a->box, b->box, sizeof a->box) && !memcmp(a->steps, b->steps, sizeof a->steps);
 }
@@ -34318,7 +34412,10 @@ static bool fi__are_alike_maps(const fi__tensor_map *a, const fi__tensor_map *b)
 static void fi__compare_launches(const fi__comparison *c, fi__launch *old, fi__launch *fresh) {
     fi__expect(c, old->kernel == fresh->kernel && old->cluster == fresh->cluster, "kernels");
     fi__expect(c, fi__are_alike_products(old->gemm, fresh->gemm), "cuBLASLt calls");
-    fi__expect(c, fi__are_alike_maps(old->map, fresh->map), "tensor maps");
+    /* A kernel has a fixed number of them. */
+    for (int i = 0; i < old->maps.count; i++)
+        fi__expect(c, fi__are_alike_maps(&old->maps.items[i], &fresh->maps.items[i]),
+                   "tensor maps");
     fi__expect(c,
                old->argument_bytes == fresh->argument_bytes &&
                    !memcmp(old->arguments, fresh->arguments, old->argument_bytes),
@@ -34788,9 +34885,9 @@ fi__launch fi__bind_launch(fi__job *job, fi__arena *arena, const fi__launch *lau
     bound.arguments = FI__COPY(job, arena, char, launch->arguments, launch->argument_bytes);
     FI__KEEP_ITEMS(job, arena, fi__reference, bound.references);
     FI__KEEP_ITEMS(job, arena, fi__size_argument, bound.size_arguments);
+    if (launch->maps.count) FI__KEEP_ITEMS(job, arena, fi__tensor_map, bound.maps);
     if (launch->gemm) bound.gemm = FI__COPY(job, arena, fi__gemm, launch->gemm, 1);
     if (launch->custom) bound.custom = fi__keep_custom(job, arena, launch->custom);
-    if (launch->map) bound.map = FI__COPY(job, arena, fi__tensor_map, launch->map, 1);
     FI__EACH (fi__reference, reference, bound.references) {
         reference->base = reference->buffer->assignment->base;
         reference->offset = fi__size_add(reference->offset, reference->buffer->assignment->offset);
@@ -37026,7 +37123,7 @@ static void fi__find_pattern(fi__coverage *c) {
     for (int i = 0; i < c->site.count; i++) {
         fi__unknown *unknown = &c->pattern.unknowns.items[i];
         if (unknown->twin >= 0 &&
-            memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges))
+            memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges) != 0)
             unknown->twin = -1;
     }
     bool keeps_ties = !fi__can_do_without_ties(c);

@@ -177,7 +177,7 @@ static void fi__find_pattern(fi__coverage *c) {
     for (int i = 0; i < c->site.count; i++) {
         fi__unknown *unknown = &c->pattern.unknowns.items[i];
         if (unknown->twin >= 0 &&
-            memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges))
+            memcmp(&c->ranges[i], &c->ranges[unknown->twin], sizeof *c->ranges) != 0)
             unknown->twin = -1;
     }
     bool keeps_ties = !fi__can_do_without_ties(c);
