@@ -198,4 +198,5 @@ void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
     fi__pair_all(&p);
     fi__move_slots(&p, arena, flat, infos);
     script->states = fi__find_state_axes(job, arena, script);
+    script->runs_in_steps = script->state_count > 0;
 }

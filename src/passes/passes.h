@@ -92,8 +92,7 @@ typedef struct fi__schedule {
 FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
                                     fi_precision precision, const fi__card *card);
 
-/* A model that holds state runs as a loop of short steps, and is planned for that. */
-static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
+static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->runs_in_steps; }
 
 static inline bool fi__updates_in_place(const fi__schedule *s, fi__value x) {
     return x->primitive == FI__UPDATE_SLICE && s->placements[x->id].is_joined;

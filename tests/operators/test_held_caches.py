@@ -16,11 +16,6 @@ WIDTH = 16
 RANDOM = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def device(request):
-    return request.getfixturevalue(request.param)
-
-
 def noise(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 

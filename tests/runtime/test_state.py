@@ -19,11 +19,6 @@ KEYS = "past_key_values.0.key"
 RANDOM = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def device(request):
-    return request.getfixturevalue(request.param)
-
-
 def noise(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 

@@ -26,7 +26,7 @@ fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value 
     a.queries = queries, a.keys = keys, a.values = values;
     a.scale = 1 / sqrt((double)FI__MAX(width, 1));
     a.left = a.right = FI__ANY_DISTANCE;
-    a.is_step = call->importer->script->state_count > 0;
+    a.is_step = call->importer->script->runs_in_steps;
     return a;
 }
 
