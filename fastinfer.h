@@ -9704,6 +9704,7 @@ typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* each in the order of their slots */
     int input_count, optional_input_count, state_count, output_count, slot_count, step_count;
     const fi__state_axes *states;
+    bool runs_in_steps;        /* as a loop of short runs, and is planned for that */
     const int *input_ordinals; /* by slot, that which it would have with no states */
     int first_spill_slot;      /* from here on, each name has one */
     const fi_node_info *nodes;
@@ -19855,7 +19856,7 @@ fi__sdpa fi__plain_sdpa(const fi__onnx_call *call, fi__value queries, fi__value 
     a.queries = queries, a.keys = keys, a.values = values;
     a.scale = 1 / sqrt((double)FI__MAX(width, 1));
     a.left = a.right = FI__ANY_DISTANCE;
-    a.is_step = call->importer->script->state_count > 0;
+    a.is_step = call->importer->script->runs_in_steps;
     return a;
 }
 
@@ -22870,6 +22871,7 @@ void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
     fi__pair_all(&p);
     fi__move_slots(&p, arena, flat, infos);
     script->states = fi__find_state_axes(job, arena, script);
+    script->runs_in_steps = script->state_count > 0;
 }
 #line 1 "src/import/support.c"
 /* Checks nodes against the operator tables. What is malformed fails at once. What is valid but
@@ -23342,8 +23344,7 @@ typedef struct fi__schedule {
 FI__LIB fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph,
                                     fi_precision precision, const fi__card *card);
 
-/* A model that holds state runs as a loop of short steps, and is planned for that. */
-static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->state_count > 0; }
+static inline bool fi__runs_in_steps(const fi__schedule *s) { return s->script->runs_in_steps; }
 
 static inline bool fi__updates_in_place(const fi__schedule *s, fi__value x) {
     return x->primitive == FI__UPDATE_SLICE && s->placements[x->id].is_joined;
@@ -26687,6 +26688,7 @@ typedef struct fi__buffer {
     fi__storage storage;
     fi__size bytes;
     int slot;
+    bool holds_counters;               /* which must be zeros; see fi__arrival_counters */
     fi__key key;                       /* of a weight: its expression, type and layout */
     const void *contents;              /* on the host, if it is filled by copying */
     const fi__origin *origin;          /* the ONNX nodes that were computed into a weight */
@@ -29078,7 +29080,7 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
 
 /* ---- argument_table.c ---- */
 
-enum { FI__ARRIVAL_COUNTERS = 1024 };
+enum { FI__ARRIVAL_COUNTERS = 1024, FI__COUNTER_BYTES = FI__ARRIVAL_COUNTERS * sizeof(uint32_t) };
 
 /* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
    kernel leaves them so. */
@@ -29277,7 +29279,8 @@ const fi__memref *fi__arrival_counters(fi__lowering *l) {
     l->counters.type = FI_U32;
     l->counters.buffer = FI__NEW(l->job, fi__buffer, 1);
     l->counters.buffer->storage = FI__IN_ARENA;
-    l->counters.buffer->bytes = fi__fixed(FI__ARRIVAL_COUNTERS * (int64_t)sizeof(uint32_t));
+    l->counters.buffer->holds_counters = true;
+    l->counters.buffer->bytes = fi__fixed(FI__COUNTER_BYTES);
     return &l->counters;
 }
 
@@ -35317,7 +35320,8 @@ enum {
 /* ---- Making trials ---- */
 
 /* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
-   except that inputs last throughout, so that every repeat reads the same numbers. */
+   except that inputs last throughout, so that every repeat reads the same numbers. The arrival
+   counters lie just before it. */
 static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
     fi__assignments assignments = FI__ZERO;
@@ -35329,7 +35333,9 @@ static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
                 buffer->assignment->first = reference->is_written ? at : 0;
                 buffer->assignment->last = reference->is_written ? at : launches->count - 1;
                 FI__PUSH(job, buffers, buffer);
-                FI__PUSH(job, assignments, buffer->assignment);
+                if (buffer->holds_counters)
+                    buffer->assignment->offset = fi__fixed(-FI__COUNTER_BYTES);
+                else FI__PUSH(job, assignments, buffer->assignment);
             }
             buffer->assignment->last = FI__MAX(buffer->assignment->last, at);
         }
@@ -35399,7 +35405,7 @@ void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *k
 size_t fi__scratch_bytes(const fi__trials *trials) {
     size_t bytes = 0;
     FI__EACH (fi__trial, trial, *trials) bytes = FI__MAX(bytes, trial->scratch_bytes);
-    return bytes;
+    return FI__COUNTER_BYTES + bytes;
 }
 
 /* ---- Timing ---- */
@@ -35461,9 +35467,11 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
     fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
     FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
              bytes / 4, stream->handle);
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, 0, FI__ARRIVAL_COUNTERS,
+             stream->handle);
     int accepted = 0;
     FI__EACH (fi__trial, trial, *trials) {
-        trial->bases[FI__ARENA_BASE] = scratch->address;
+        trial->bases[FI__ARENA_BASE] = scratch->address + FI__COUNTER_BYTES;
         if (fi__blas_accepts(job, &planner->blas, stream, trial))
             trials->items[accepted++] = *trial;
     }
@@ -39915,7 +39923,7 @@ fi__sightings *fi__sightings_of(fi__job *job, fi_model *model, fi__key key) {
     return sightings;
 }
 
-static void fi__widen(fi__interval *interval, int64_t value) {
+static void fi__stretch_to(fi__interval *interval, int64_t value) {
     interval->least = FI__MIN(interval->least, value);
     interval->most = FI__MAX(interval->most, value);
 }
@@ -39923,9 +39931,9 @@ static void fi__widen(fi__interval *interval, int64_t value) {
 void fi__note_sighting(fi__job *job, const fi__site *site) {
     for (int i = fi__carried_count(site); i < site->count; i++) {
         fi__sightings *sightings = fi__sightings_at(job, site, i);
-        fi__widen(&sightings->seen, site->variables[i]);
+        fi__stretch_to(&sightings->seen, site->variables[i]);
         if (site->request->purpose >= FI__FOR_COVERAGE && !site->request->covering)
-            fi__widen(&sightings->prepared, site->variables[i]);
+            fi__stretch_to(&sightings->prepared, site->variables[i]);
     }
 }
 

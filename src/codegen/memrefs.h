@@ -22,6 +22,7 @@ typedef struct fi__buffer {
     fi__storage storage;
     fi__size bytes;
     int slot;
+    bool holds_counters;               /* which must be zeros; see fi__arrival_counters */
     fi__key key;                       /* of a weight: its expression, type and layout */
     const void *contents;              /* on the host, if it is filled by copying */
     const fi__origin *origin;          /* the ONNX nodes that were computed into a weight */

@@ -26,7 +26,7 @@ typedef struct fi__script {
     const fi_tensor_info *inputs, *outputs; /* each in the order of their slots */
     int input_count, optional_input_count, state_count, output_count, slot_count, step_count;
     const fi__state_axes *states;
-    bool runs_in_steps; /* as a loop of short runs, and is planned for that */
+    bool runs_in_steps;        /* as a loop of short runs, and is planned for that */
     const int *input_ordinals; /* by slot, that which it would have with no states */
     int first_spill_slot;      /* from here on, each name has one */
     const fi_node_info *nodes;

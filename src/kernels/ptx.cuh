@@ -38,11 +38,11 @@ DEVICE void admit_later_kernel() {
 
 // Under programmatic dependent launch, a kernel may start while those before it still run. It calls
 // this before it touches any tensor but a weight, and thereby admits the next at the latest.
-DEVICE void await_earlier_kernels() {
+DEVICE void await_earlier_kernels(bool admits = true) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-    admit_later_kernel();
+    if (admits) admit_later_kernel();
 }
 
 // Has an address in device memory computed by here, and not where it is first used.

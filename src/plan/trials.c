@@ -16,7 +16,8 @@ enum {
 /* ---- Making trials ---- */
 
 /* Returns the scratch memory that the launches need. Their buffers share it as in a real plan,
-   except that inputs last throughout, so that every repeat reads the same numbers. */
+   except that inputs last throughout, so that every repeat reads the same numbers. The arrival
+   counters lie just before it. */
 static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
     FI__ARRAY(fi__buffer *) buffers = FI__ZERO;
     fi__assignments assignments = FI__ZERO;
@@ -28,7 +29,9 @@ static size_t fi__bind_to_scratch(fi__job *job, fi__launches *launches) {
                 buffer->assignment->first = reference->is_written ? at : 0;
                 buffer->assignment->last = reference->is_written ? at : launches->count - 1;
                 FI__PUSH(job, buffers, buffer);
-                FI__PUSH(job, assignments, buffer->assignment);
+                if (buffer->holds_counters)
+                    buffer->assignment->offset = fi__fixed(-FI__COUNTER_BYTES);
+                else FI__PUSH(job, assignments, buffer->assignment);
             }
             buffer->assignment->last = FI__MAX(buffer->assignment->last, at);
         }
@@ -98,7 +101,7 @@ void fi__list_kernels(fi__job *job, const fi__trials *trials, fi__kernel_list *k
 size_t fi__scratch_bytes(const fi__trials *trials) {
     size_t bytes = 0;
     FI__EACH (fi__trial, trial, *trials) bytes = FI__MAX(bytes, trial->scratch_bytes);
-    return bytes;
+    return FI__COUNTER_BYTES + bytes;
 }
 
 /* ---- Timing ---- */
@@ -160,9 +163,11 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
     fi__load_kernels(job, &planner->jit, &planner->device, &kernels);
     FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, FI__SCRATCH_PATTERN,
              bytes / 4, stream->handle);
+    FI__CUDA(job, stream->device, cuMemsetD32Async, scratch->address, 0, FI__ARRIVAL_COUNTERS,
+             stream->handle);
     int accepted = 0;
     FI__EACH (fi__trial, trial, *trials) {
-        trial->bases[FI__ARENA_BASE] = scratch->address;
+        trial->bases[FI__ARENA_BASE] = scratch->address + FI__COUNTER_BYTES;
         if (fi__blas_accepts(job, &planner->blas, stream, trial))
             trials->items[accepted++] = *trial;
     }

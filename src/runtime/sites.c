@@ -54,7 +54,7 @@ fi__sightings *fi__sightings_of(fi__job *job, fi_model *model, fi__key key) {
     return sightings;
 }
 
-static void fi__widen(fi__interval *interval, int64_t value) {
+static void fi__stretch_to(fi__interval *interval, int64_t value) {
     interval->least = FI__MIN(interval->least, value);
     interval->most = FI__MAX(interval->most, value);
 }
@@ -62,9 +62,9 @@ static void fi__widen(fi__interval *interval, int64_t value) {
 void fi__note_sighting(fi__job *job, const fi__site *site) {
     for (int i = fi__carried_count(site); i < site->count; i++) {
         fi__sightings *sightings = fi__sightings_at(job, site, i);
-        fi__widen(&sightings->seen, site->variables[i]);
+        fi__stretch_to(&sightings->seen, site->variables[i]);
         if (site->request->purpose >= FI__FOR_COVERAGE && !site->request->covering)
-            fi__widen(&sightings->prepared, site->variables[i]);
+            fi__stretch_to(&sightings->prepared, site->variables[i]);
     }
 }
 

@@ -75,7 +75,8 @@ const fi__memref *fi__arrival_counters(fi__lowering *l) {
     l->counters.type = FI_U32;
     l->counters.buffer = FI__NEW(l->job, fi__buffer, 1);
     l->counters.buffer->storage = FI__IN_ARENA;
-    l->counters.buffer->bytes = fi__fixed(FI__ARRIVAL_COUNTERS * (int64_t)sizeof(uint32_t));
+    l->counters.buffer->holds_counters = true;
+    l->counters.buffer->bytes = fi__fixed(FI__COUNTER_BYTES);
     return &l->counters;
 }
 

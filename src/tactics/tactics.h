@@ -132,7 +132,7 @@ static inline fi__launch *fi__last_launch(const fi__lowering *l) {
 
 /* ---- argument_table.c ---- */
 
-enum { FI__ARRIVAL_COUNTERS = 1024 };
+enum { FI__ARRIVAL_COUNTERS = 1024, FI__COUNTER_BYTES = FI__ARRIVAL_COUNTERS * sizeof(uint32_t) };
 
 /* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
    kernel leaves them so. */

@@ -131,7 +131,8 @@ def test_constants(complaints):
 
 
 def test_structs(complaints):
-    assert set(re.findall(r"struct fi__(\w+) {", ABI.read_text())) == set(STRUCTS)
+    nested = {"CUDA_MEMCPY2D_side"}  # checked as fields of the struct that holds it
+    assert set(re.findall(r"struct fi__(\w+) {", ABI.read_text())) == set(STRUCTS) | nested
     lines = ["static_assert(std::is_same_v<fi__address, CUdeviceptr>);"]
     for name, fields in STRUCTS.items():
         lines.append(f"static_assert(sizeof(fi__{name}) == sizeof({name}));")

@@ -24,7 +24,7 @@ DEVICE u32 shared_address(const void *pointer) { return emulator::shared_address
 
 // Emulated kernels never overlap.
 DEVICE void admit_later_kernel() {}
-DEVICE void await_earlier_kernels() {}
+DEVICE void await_earlier_kernels(bool = true) {}
 
 template <class T> DEVICE T *settled(T *pointer) { return pointer; }
 

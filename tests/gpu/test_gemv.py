@@ -1,6 +1,6 @@
 """Products of few rows in a model that holds state, against ONNX Runtime.
 
-FASTINFER_TEST_SEEDS=N also tries N random layers, to hunt for faults.
+FASTINFER_TEST_SEEDS=N tries N random layers, to hunt for faults.
 """
 
 import os
@@ -24,7 +24,7 @@ from few_rows import (
 )
 from harness import assert_close, oracle, stage
 
-SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", "0")))
+SEEDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", "2")))
 
 
 def tactics_of(device, layer, *flags):
