@@ -105,10 +105,10 @@ fi__interval fi__bucket_of(int64_t value) {
 }
 
 static fi__size fi__bounded_atom(void *unused, fi__formula *atom) {
-    const int64_t far = (int64_t)1 << 56;
+    const int64_t farthest = (int64_t)1 << 56;
     fi__interval bucket = fi__bucket_of(atom->value);
     (void)unused;
-    if (atom->known.least < -far || atom->known.most > far)
+    if (atom->known.least < -farthest || atom->known.most > farthest)
         fi__add_guard(fi__size_of(atom), bucket.least, bucket.most, false);
     return fi__size_of(atom);
 }

@@ -80,12 +80,12 @@ const fi__known_tactic *fi__taken_tactic(const fi__problem *problem) {
 }
 
 bool fi__is_near_known(const fi__problem *problem) {
-    const int near = 2 * FI__STEPS_TO_DOUBLE;
+    const int reach = 2 * FI__STEPS_TO_DOUBLE;
     bool has_smaller = false, has_larger = false;
     FI__EACH (fi__known_tactic, known, *problem->known) {
         if (!fi__candidate_named(problem->choices, known->tactic)) continue;
-        has_smaller |= known->size <= problem->size + near;
-        has_larger |= known->size >= problem->size - near;
+        has_smaller |= known->size <= problem->size + reach;
+        has_larger |= known->size >= problem->size - reach;
     }
     return has_smaller && has_larger;
 }
