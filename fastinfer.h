@@ -1714,10 +1714,10 @@ fi__interval fi__bucket_of(int64_t value) {
 }
 
 static fi__size fi__bounded_atom(void *unused, fi__formula *atom) {
-    const int64_t far = (int64_t)1 << 56;
+    const int64_t farthest = (int64_t)1 << 56;
     fi__interval bucket = fi__bucket_of(atom->value);
     (void)unused;
-    if (atom->known.least < -far || atom->known.most > far)
+    if (atom->known.least < -farthest || atom->known.most > farthest)
         fi__add_guard(fi__size_of(atom), bucket.least, bucket.most, false);
     return fi__size_of(atom);
 }
@@ -34653,12 +34653,12 @@ const fi__known_tactic *fi__taken_tactic(const fi__problem *problem) {
 }
 
 bool fi__is_near_known(const fi__problem *problem) {
-    const int near = 2 * FI__STEPS_TO_DOUBLE;
+    const int reach = 2 * FI__STEPS_TO_DOUBLE;
     bool has_smaller = false, has_larger = false;
     FI__EACH (fi__known_tactic, known, *problem->known) {
         if (!fi__candidate_named(problem->choices, known->tactic)) continue;
-        has_smaller |= known->size <= problem->size + near;
-        has_larger |= known->size >= problem->size - near;
+        has_smaller |= known->size <= problem->size + reach;
+        has_larger |= known->size >= problem->size - reach;
     }
     return has_smaller && has_larger;
 }
