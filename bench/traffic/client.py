@@ -145,6 +145,8 @@ def new_shapes(client: Client) -> Iterator[Figure]:
 
 
 def idle(client: Client) -> Iterator[Figure]:
+    # All of a call's readbacks give one number, so the shortest duration needs a call of its own.
+    client.session.prepare(client.feed(client.traffic.ends()[0], []))
     yield Figure("Preparing, s", client.prepare())
     new, repeated = yield from prepared_runs(client)
     yield Figure("New, µs", 1000 * median(new))
