@@ -18,6 +18,9 @@ struct f16 {
 struct bf16 {
     u16 bits;
 };
+// 8-bit floats, as the tensor cores' operands.
+enum class e4m3 : u8;
+enum class e5m2 : u8;
 
 #define DEVICE __device__ __forceinline__
 
@@ -96,6 +99,23 @@ DEVICE float widen(f16 x) {
     return wide;
 }
 
+// Both work on two float16s at once. Their rounding is spelled out so that they are never fused.
+DEVICE u32 subtract_pairs(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// One instruction, where the compiler would take one for each constant.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+    return ones;
+}
+
 // Both give NaN if either operand is NaN.
 DEVICE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -144,6 +164,40 @@ DEVICE void prefetch_to_l2(const void *line) {
             : "r"(a0), "r"(a1), "r"(b));                                                           \
     }
 SHALLOW_MMA(f16, "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32")
+
+// sum += a * b on a 16x8 tile, 32 bytes deep. `binding` is that of the sums' registers.
+#define MMA_ASM(instruction, binding)                                                              \
+    asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+        : binding(sum[0]), binding(sum[1]), binding(sum[2]), binding(sum[3])                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+#if __CUDA_ARCH__ >= 800
+#define INTEGER_MMA_ASM(types) MMA_ASM("mma.sync.aligned.m16n8k32.row.col.s32" types ".s32", "+r")
+#else
+#define INTEGER_MMA_ASM(types)                                                                     \
+    for (int i = 0; i < 4; i++)                                                                    \
+    asm("mma.sync.aligned.m8n8k16.row.col.s32" types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"        \
+        : "+r"(sum[i % 2 * 2]), "+r"(sum[i % 2 * 2 + 1])                                           \
+        : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+#endif
+
+#define INTEGER_MMA(A, B, types)                                                                   \
+    DEVICE void mma(A, B, i32 *sum, const u32(&a)[4], u32 b0, u32 b1) { INTEGER_MMA_ASM(types); }
+INTEGER_MMA(i8, i8, ".s8.s8")
+INTEGER_MMA(i8, u8, ".s8.u8")
+INTEGER_MMA(u8, i8, ".u8.s8")
+INTEGER_MMA(u8, u8, ".u8.u8")
+
+#if __CUDA_ARCH__ >= 890
+#define FP8_MMA(A, B)                                                                              \
+    DEVICE void mma(A, B, float *sum, const u32(&a)[4], u32 b0, u32 b1) {                          \
+        MMA_ASM("mma.sync.aligned.m16n8k32.row.col.f32." #A "." #B ".f32", "+f");                  \
+    }
+FP8_MMA(e4m3, e4m3)
+FP8_MMA(e4m3, e5m2)
+FP8_MMA(e5m2, e4m3)
+FP8_MMA(e5m2, e5m2)
+#endif
 
 #if __CUDA_ARCH__ >= 800
 
@@ -198,12 +252,10 @@ DEVICE u32 round_to_tf32(u32 bits) {
     return bits;
 }
 
-// sum += a * b on a 16x8 tile, 32 bytes deep: 16 halves, or 8 floats as TF32.
+// 16 halves deep, or 8 floats as TF32.
 #define MMA(Element, instruction)                                                                  \
     DEVICE void mma(Element, float *sum, const u32(&a)[4], u32 b0, u32 b1) {                       \
-        asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                               \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+        MMA_ASM(instruction, "+f");                                                                \
     }
 MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")

@@ -28,10 +28,16 @@ struct alignas(8) uint2 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
 extern "C" void *memcpy(void *to, const void *from, size_t size) noexcept;
 
 inline void __syncthreads() { emulator::sync_threads(); }
+inline void *__cvta_shared_to_generic(unsigned address) {
+    return emulator::shared_pointer(address, 1);
+}
 
 namespace emulator {
 inline unsigned lane() {
@@ -71,6 +77,15 @@ inline int __popc(unsigned bits) {
     int count = 0; // the builtin would call into libgcc, which kernels are not linked with
     for (; bits; bits &= bits - 1) count++;
     return count;
+}
+
+// Each of four nibbles picks one of the eight bytes.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    const unsigned long long bytes = low | 1ull * high << 32;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++)
+        picked |= unsigned(bytes >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return picked;
 }
 
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -135,8 +135,20 @@ struct Launch {
     const ModuleInfo *module;
     const void *arguments;
     Dim grid, block;
-    unsigned shared_bytes;
+    unsigned shared_bytes, cluster;
 };
+
+// What the driver writes into a CUtensorMap.
+struct TensorMap {
+    const char *base;
+    uint32_t sizes[5];
+    uint64_t strides[5]; // in bytes, from the element's size on
+    uint16_t box[5], steps[5];
+    int16_t lower[2], upper[2]; // the corners of im2col, whose box is channels and pixels
+    uint8_t rank, swizzle_bytes;
+    bool gathers_taps, rounds_to_tf32;
+};
+static_assert(sizeof(TensorMap) <= 128);
 
 double run(const Launch &launch);
 void print_running_thread();

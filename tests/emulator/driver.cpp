@@ -568,8 +568,16 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
             "the shared memory exceeds the kernel's attribute");
     REQUIRE(parameters && !extra, INVALID_VALUE, "only `parameters` is emulated");
     bool is_early = false;
+    unsigned cluster = 1;
     for (unsigned i = 0; i < config->attribute_count; i++) {
         const fi__CUlaunchAttribute &attribute = config->attributes[i];
+        if (attribute.id == FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+            cluster = attribute.value[0];
+            REQUIRE(capability() >= 90, NOT_SUPPORTED, "clusters need capability 9.0");
+            REQUIRE(cluster && cluster <= 8 && grid.x % cluster == 0, INVALID_VALUE,
+                    "the grid is not made of whole clusters of up to 8");
+            continue;
+        }
         REQUIRE(attribute.id == FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                 INVALID_VALUE, "the attribute is not emulated");
         REQUIRE(!attribute.value[0] || capability() >= 90, NOT_SUPPORTED,
@@ -580,8 +588,8 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
         get<Stream>(config->stream).capture = Stream::INVALIDATED;
         return refuse(CAPTURE_UNSUPPORTED, "a programmatic edge needs a driver for CUDA 12.3");
     }
-    Launch launch = {module.name.c_str(), module.kernel, module.info, nullptr, grid, block,
-                     config->shared_bytes};
+    Launch launch = {module.name.c_str(),  module.kernel, module.info, nullptr, grid, block,
+                     config->shared_bytes, cluster};
     if (is_tracing())
         fprintf(stderr, "launch %s: %u blocks, %u shared bytes%s\n", module.name.c_str(), grid.x,
                 config->shared_bytes, is_early ? ", early" : "");
@@ -597,15 +605,60 @@ int cuLaunchKernelEx(const fi__CUlaunchConfig *config, void *function, void **pa
     });
 }
 
-int cuTensorMapEncodeTiled(void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
-                           const uint32_t *, const uint32_t *, int, int, int, int) {
-    Call call(__func__);
-    return refuse(NOT_SUPPORTED, "tensor maps are not emulated");
+// What the two kinds of map share.
+static int describe_tensor(TensorMap &map, int type, uint32_t rank, void *base,
+                           const uint64_t *sizes, const uint64_t *strides, const uint32_t *steps,
+                           int swizzle) {
+    REQUIRE(capability() >= 90, NOT_SUPPORTED, "tensor maps need capability 9.0");
+    REQUIRE(rank && rank <= 5 && uintptr_t(base) % 16 == 0, INVALID_VALUE,
+            "the rank is wrong, or the tensor is misaligned");
+    map.base = static_cast<const char *>(base);
+    map.rank = rank;
+    map.rounds_to_tf32 = type == FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    map.strides[0] = map.rounds_to_tf32 ? 4 : type == FI__CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 1;
+    map.swizzle_bytes = 16 << swizzle;
+    REQUIRE(map.box[0] * map.strides[0] == map.swizzle_bytes, INVALID_VALUE,
+            "only boxes as wide as their swizzling are emulated");
+    for (uint32_t i = 0; i < rank; i++) {
+        REQUIRE(sizes[i] && sizes[i] <= UINT32_MAX && steps[i] && steps[i] <= 8, INVALID_VALUE,
+                "a size or a step is out of range");
+        REQUIRE(!i || strides[i - 1] % 16 == 0, INVALID_VALUE, "a stride is misaligned");
+        map.sizes[i] = sizes[i];
+        map.steps[i] = steps[i];
+        if (i) map.strides[i] = strides[i - 1];
+    }
+    return SUCCESS;
 }
 
-int cuTensorMapEncodeIm2col(void *, int, uint32_t, void *, const uint64_t *, const uint64_t *,
-                            const int *, const int *, uint32_t, uint32_t, const uint32_t *, int,
-                            int, int, int) {
+int cuTensorMapEncodeTiled(void *to, int type, uint32_t rank, void *base, const uint64_t *sizes,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int,
+                           int swizzle, int, int) {
     Call call(__func__);
-    return refuse(NOT_SUPPORTED, "tensor maps are not emulated");
+    TensorMap &map = *new (to) TensorMap{};
+    for (uint32_t i = 0; i < std::min(rank, 5u); i++) {
+        REQUIRE(box[i] && box[i] <= 256, INVALID_VALUE, "the box is out of range");
+        REQUIRE(steps[i] == 1, INVALID_VALUE, "a box with steps is not emulated");
+        map.box[i] = box[i];
+    }
+    return describe_tensor(map, type, rank, base, sizes, strides, steps, swizzle);
+}
+
+int cuTensorMapEncodeIm2col(void *to, int type, uint32_t rank, void *base, const uint64_t *sizes,
+                            const uint64_t *strides, const int *lower, const int *upper,
+                            uint32_t channels, uint32_t pixels, const uint32_t *steps, int,
+                            int swizzle, int, int) {
+    Call call(__func__);
+    REQUIRE(rank == 4, INVALID_VALUE, "only images are emulated");
+    REQUIRE(channels <= 256 && pixels <= 1024, INVALID_VALUE, "the box is out of range");
+    TensorMap &map = *new (to) TensorMap{};
+    map.gathers_taps = true;
+    map.box[0] = channels;
+    map.box[1] = pixels;
+    for (int i = 0; i < 2; i++) {
+        REQUIRE(std::min(lower[i], upper[i]) >= -128 && std::max(lower[i], upper[i]) < 128,
+                INVALID_VALUE, "a corner is out of range");
+        map.lower[i] = int16_t(lower[i]);
+        map.upper[i] = int16_t(upper[i]);
+    }
+    return describe_tensor(map, type, rank, base, sizes, strides, steps, swizzle);
 }

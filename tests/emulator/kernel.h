@@ -25,25 +25,56 @@ struct ModuleInfo {
 // Reports what would be undefined on a GPU, and aborts.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char *format, ...);
 
-void sync_threads();
+void sync_threads(unsigned first_threads = 0); // by default all
+void sync_cluster();
 unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned source_lane);
 unsigned ballot(unsigned mask, bool vote);
 
 char *shared_memory();
 unsigned shared_address(const void *pointer);
+char *shared_pointer(unsigned address, unsigned bytes);
 void copy_async(unsigned to, const void *sixteen_bytes);
 void commit_copies();
 void await_copies(unsigned pending_groups);
 
-enum class Operand { F16, BF16, TF32 };
+enum class Operand { F16, BF16, TF32, I8, U8, E4M3, E5M2 };
 void load_matrices(unsigned *to, unsigned row, bool transposed);
-void mma(Operand type, float *sum, const unsigned *a, unsigned b0, unsigned b1);
+void mma(Operand a_type, Operand b_type, void *sum, const unsigned *a, unsigned b0, unsigned b1);
+
+unsigned in_block(unsigned rank, unsigned address);
+void init_barrier(unsigned barrier, unsigned arrivals);
+void arrive(unsigned barrier, unsigned expected_bytes);
+void await_phase(unsigned barrier, unsigned phase);
+
+// With several `blocks`, it is a multicast.
+struct Delivery {
+    unsigned to, barrier, blocks;
+};
+void copy_bytes(Delivery delivery, const void *from, unsigned bytes);
+void copy_box(Delivery delivery, const void *map, const int *corner, unsigned rank);
+void copy_tap(Delivery delivery, const void *map, const int *corner, int across, int down);
+
+// One thread's part in a wgmma.
+struct WarpgroupProduct {
+    Operand a_type, b_type;
+    void *sums;
+    unsigned columns;
+    bool accumulates;
+    unsigned long long a, b;
+    bool is_by_rows; // `a` is in registers, and the rows of `b` are contiguous
+    unsigned a_registers[4];
+    unsigned group;
+};
+void start_product(WarpgroupProduct product);
+void commit_products();
+void await_products(unsigned pending_groups);
 
 unsigned short to_f16(float value);
 unsigned short to_bf16(float value);
 float to_tf32(float value);
 float from_f16(unsigned short bits);
 float from_bf16(unsigned short bits);
+float from_byte(Operand type, unsigned char bits);
 
 template <class To, class From> To bit_cast(From from) {
     static_assert(sizeof(To) == sizeof(From));

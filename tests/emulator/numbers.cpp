@@ -30,6 +30,14 @@ unsigned short to_bf16(float value) {
 
 float from_bf16(unsigned short bits) { return bit_cast<float>(unsigned(bits) << 16); }
 
+float from_byte(Operand type, unsigned char bits) {
+    if (type == Operand::I8) return static_cast<signed char>(bits);
+    if (type == Operand::U8) return bits;
+    if (type == Operand::E5M2) return from_f16(bits << 8);
+    if ((bits & 0x7f) == 0x7f) return NAN;
+    return from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 0x1p8f; // from a bias of 15 to 7
+}
+
 // Ties go away from zero.
 float to_tf32(float value) {
     if (std::isnan(value)) return NAN;

@@ -113,8 +113,8 @@ int nvrtcCreateProgram(void **handle, const char *source, const char *, int head
                        const char *const *headers, const char *const *header_names) {
     auto *program = new Program;
     for (int i = 0; i < header_count; i++) program->files[header_names[i]] = headers[i];
-    if (program->files.count("ptx.cuh"))
-        program->files["ptx.cuh"] = contents(own_folder() / "ptx.cuh");
+    for (const char *twin : {"ptx.cuh", "hopper.cuh"})
+        if (program->files.count(twin)) program->files[twin] = contents(own_folder() / twin);
     program->files[SOURCE_NAME] = source + std::string(MODULE_INFO);
     *handle = program;
     return SUCCESS;

@@ -16,6 +16,18 @@ struct f16 {
 struct bf16 {
     u16 bits;
 };
+enum class e4m3 : u8;
+enum class e5m2 : u8;
+
+namespace emulator {
+constexpr Operand operand(f16) { return Operand::F16; }
+constexpr Operand operand(bf16) { return Operand::BF16; }
+constexpr Operand operand(float) { return Operand::TF32; }
+constexpr Operand operand(i8) { return Operand::I8; }
+constexpr Operand operand(u8) { return Operand::U8; }
+constexpr Operand operand(e4m3) { return Operand::E4M3; }
+constexpr Operand operand(e5m2) { return Operand::E5M2; }
+} // namespace emulator
 
 #define DEVICE inline
 
@@ -43,6 +55,15 @@ DEVICE u32 pack_pair(bf16, float low, float high) {
 }
 
 DEVICE float widen(f16 x) { return emulator::from_f16(x.bits); }
+DEVICE u32 subtract_pairs(u32 a, u32 b) {
+    const auto at = [](u32 pair, int i) { return emulator::from_f16(pair >> 16 * i); };
+    return pack_pair(f16{}, at(a, 0) - at(b, 0), at(a, 1) - at(b, 1));
+}
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+    const auto at = [](u32 pair, int i) { return emulator::from_f16(pair >> 16 * i); };
+    return pack_pair(f16{}, at(a, 0) * at(b, 0), at(a, 1) * at(b, 1));
+}
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
@@ -54,9 +75,25 @@ DEVICE void prefetch_to_l2(const void *line) { (void)*(const volatile char *)lin
 #define SHALLOW_MMA(Element, type)                                                                 \
     DEVICE void shallow_mma(Element, float *sum, u32 a0, u32 a1, u32 b) {                          \
         const u32 a[] = {a0, a1, 0, 0};                                                            \
-        emulator::mma(emulator::Operand::type, sum, a, b, 0);                                      \
+        emulator::mma(emulator::Operand::type, emulator::Operand::type, sum, a, b, 0);             \
     }
 SHALLOW_MMA(f16, F16)
+
+#define BYTE_MMA(Sum, A, B)                                                                        \
+    DEVICE void mma(A, B, Sum *sum, const u32(&a)[4], u32 b0, u32 b1) {                            \
+        emulator::mma(emulator::operand(A{}), emulator::operand(B{}), sum, a, b0, b1);             \
+    }
+BYTE_MMA(i32, i8, i8)
+BYTE_MMA(i32, i8, u8)
+BYTE_MMA(i32, u8, i8)
+BYTE_MMA(i32, u8, u8)
+
+#if __CUDA_ARCH__ >= 890
+BYTE_MMA(float, e4m3, e4m3)
+BYTE_MMA(float, e4m3, e5m2)
+BYTE_MMA(float, e5m2, e4m3)
+BYTE_MMA(float, e5m2, e5m2)
+#endif
 
 #if __CUDA_ARCH__ >= 800
 
@@ -87,7 +124,7 @@ DEVICE u32 round_to_tf32(u32 bits) {
 
 #define MMA(Element, type)                                                                         \
     DEVICE void mma(Element, float *sum, const u32(&a)[4], u32 b0, u32 b1) {                       \
-        emulator::mma(emulator::Operand::type, sum, a, b0, b1);                                    \
+        emulator::mma(emulator::Operand::type, emulator::Operand::type, sum, a, b0, b1);           \
     }
 MMA(f16, F16)
 MMA(bf16, BF16)

@@ -2,13 +2,13 @@
 # and only the kernels that they compile are instrumented.
 
 EMULATOR := build/emulator
-EMULATOR_CORE := $(patsubst %,tests/emulator/%.cpp,device numbers scheduler)
+EMULATOR_CORE := $(patsubst %,tests/emulator/%.cpp,device hopper numbers scheduler warps)
 EMULATOR_HEADERS := $(wildcard tests/emulator/*.h) src/cuda/abi.h
 EMULATOR_COMPILE := g++ -std=c++17 -O2 -g1 -Wall -Wextra -Werror -fPIC -shared -Wl,-z,nodelete
 
 .PHONY: emulator
 emulator: $(addprefix $(EMULATOR)/,libcuda.so.1 libnvrtc.so.13 libcublasLt.so.13 \
-                                   builtins.h kernel.h ptx.cuh)
+                                   builtins.h hopper.cuh kernel.h ptx.cuh)
 
 # Fibers switch stacks behind the back of any shadow stack.
 $(EMULATOR)/libemulator.so: $(EMULATOR_CORE) $(EMULATOR_HEADERS)
@@ -24,7 +24,7 @@ $(EMULATOR)/libcuda.so.1 $(EMULATOR)/libnvrtc.so.13 $(EMULATOR)/libcublasLt.so.1
 	$(EMULATOR_COMPILE) -Wl,-soname,$(@F),--version-script=tests/emulator/exports.map \
 	    $(filter %.cpp,$^) $(EMULATOR)/libemulator.so -o $@.$$$$ && mv $@.$$$$ $@
 
-$(addprefix $(EMULATOR)/,builtins.h kernel.h ptx.cuh): $(EMULATOR)/%: tests/emulator/%
+$(addprefix $(EMULATOR)/,builtins.h hopper.cuh kernel.h ptx.cuh): $(EMULATOR)/%: tests/emulator/%
 	@mkdir -p $(@D)
 	cp $< $@
 

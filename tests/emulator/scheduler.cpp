@@ -1,54 +1,38 @@
-// Runs a grid, one thread at a time, in an order that is legal but unkind. Blocks run last to
+// Runs a grid, one thread at a time, in an order that is legal but unkind. Clusters run last to
 // first. Each warp runs all the way to the next barrier before another begins, and the order of
-// warps and lanes turns round at each barrier and block. An asynchronous copy spoils its
-// destination at once and lands only when awaited.
-#include "device.h"
+// warps and lanes turns round at each barrier and cluster. A copy by TMA lands only once no thread
+// can go on without it.
 #include "fiber.h"
+#include "threads.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 
 namespace emulator {
 
 Position position;
+Thread *self;
+double operations;
 
 namespace {
 
-constexpr unsigned WARP = 32;
-constexpr unsigned SHARED_BASE = 1024; // so that an offset is not mistaken for an address
-
-struct Thread;
-using Collective = void (*)(Thread *warp);
-
-struct AsyncCopy {
-    char *to;
-    std::array<char, 16> data;
-    unsigned group;
-};
-
-struct Thread {
-    enum { DONE, READY, AT_BARRIER, AT_COLLECTIVE } state = DONE;
+struct Block {
     Dim index = {};
-    Fiber *fiber = nullptr;
-    Collective collective = nullptr;
-    void *operands = nullptr;
-    std::vector<AsyncCopy> copies;
-    unsigned committed_groups = 0;
+    char *shared = nullptr;
+    std::vector<Thread> threads; // in whole warps
+
+    bool has_ended() const {
+        return std::all_of(threads.begin(), threads.end(),
+                           [](const Thread &thread) { return thread.state == Thread::DONE; });
+    }
 };
 
 const Launch *launch;
-char *shared;
-std::array<Thread, 1024> threads;
-Thread *self;
+std::vector<Block> blocks;
 std::deque<Fiber> fibers;
 std::vector<Fiber *> spare_fibers;
-double operations;
-
-// ---- Scheduling ----
 
 void run_thread() {
     launch->module->call(launch->kernel, launch->arguments);
@@ -66,6 +50,7 @@ void step(Thread &thread) {
     }
     self = &thread;
     position.thread = thread.index;
+    position.block = blocks[thread.rank].index;
     thread.fiber->resume();
     operations++;
     if (thread.state != Thread::DONE) return;
@@ -92,20 +77,70 @@ void run_warp_to_barrier(Thread *warp, bool backwards) {
     }
 }
 
-void run_block(unsigned thread_count, bool backwards) {
-    unsigned warps = (thread_count + WARP - 1) / WARP;
-    memset(shared, POISON, launch->shared_bytes);
-    for (unsigned i = 0; i < thread_count; i++) threads[i].state = Thread::READY;
-    for (bool waiting = true; waiting; backwards = !backwards) {
-        for (size_t i = 0; i < warps; i++)
-            run_warp_to_barrier(&threads[WARP * (backwards ? warps - 1 - i : i)], backwards);
-        waiting = false;
-        for (unsigned i = 0; i < thread_count; i++) {
-            if (threads[i].state != Thread::AT_BARRIER) continue;
-            threads[i].state = Thread::READY;
-            waiting = true;
-        }
+// Lets `count` threads go on if all that have not returned are at such a barrier.
+bool release_together(Thread *first, size_t count, unsigned company) {
+    const Thread *waiting = nullptr;
+    for (const Thread *thread = first; thread < first + count; thread++) {
+        if (thread->state == Thread::DONE && !company) continue;
+        if (thread->state != Thread::AT_BARRIER || thread->company != company) return false;
+        waiting = thread;
     }
+    if (!waiting) return false;
+    if (waiting->collective) waiting->collective(first);
+    for (Thread *thread = first; thread < first + count; thread++)
+        if (thread->state != Thread::DONE) thread->state = Thread::READY;
+    return true;
+}
+
+bool release_in_block(std::vector<Thread> &threads) {
+    bool released = false;
+    for (size_t at = 0; at < threads.size(); at++) {
+        Thread &thread = threads[at];
+        if (thread.state == Thread::AT_PHASE && *thread.phase != thread.awaited_phase)
+            thread.state = Thread::READY, released = true;
+        unsigned company = thread.company;
+        if (thread.state == Thread::AT_BARRIER && company && at % company == 0 &&
+            at + company <= threads.size())
+            released |= release_together(&thread, company, company);
+    }
+    return release_together(threads.data(), threads.size(), 0) || released;
+}
+
+bool release_cluster() {
+    std::vector<Thread *> waiting;
+    for (Block &block : blocks)
+        for (Thread &thread : block.threads) {
+            if (thread.state == Thread::AT_CLUSTER_BARRIER) waiting.push_back(&thread);
+            else if (thread.state != Thread::DONE) return false;
+        }
+    for (Thread *thread : waiting) thread->state = Thread::READY;
+    return !waiting.empty();
+}
+
+bool release_some() {
+    do {
+        bool released = false;
+        for (Block &block : blocks) released |= release_in_block(block.threads);
+        if (released || release_cluster()) return true;
+    } while (land_bulk_copy());
+    return false;
+}
+
+void run_cluster(unsigned thread_count, bool backwards) {
+    for (Block &block : blocks) {
+        memset(block.shared, POISON, launch->shared_bytes);
+        for (unsigned i = 0; i < thread_count; i++) block.threads[i].state = Thread::READY;
+    }
+    size_t each = blocks[0].threads.size() / WARP, warps = each * blocks.size();
+    do {
+        for (size_t i = 0; i < warps; i++) {
+            size_t warp = backwards ? warps - 1 - i : i;
+            run_warp_to_barrier(&blocks[warp / each].threads[warp % each * WARP], backwards);
+        }
+        backwards = !backwards;
+    } while (release_some());
+    for (const Block &block : blocks)
+        if (!block.has_ended()) fault("threads wait for what will never come");
 }
 
 Dim unflatten(size_t index, Dim size) {
@@ -113,112 +148,26 @@ Dim unflatten(size_t index, Dim size) {
             unsigned(index / size.x / size.y)};
 }
 
-// ---- Instructions that a warp executes together ----
-
-void join_warp(Collective collective, void *operands) {
-    self->state = Thread::AT_COLLECTIVE;
+void wait(Thread::State state, Collective collective = nullptr, void *operands = nullptr) {
+    self->state = state;
     self->collective = collective;
     self->operands = operands;
     Fiber::yield();
 }
 
-template <class Operands> Operands &operands_of(const Thread &lane) {
-    if (lane.state == Thread::DONE) fault("an instruction lacks one of its 32 lanes");
-    return *static_cast<Operands *>(lane.operands);
-}
-
-char *shared_vector(unsigned address) {
-    size_t offset = address - SHARED_BASE;
-    if (offset + 16 > launch->shared_bytes)
-        fault("shared offset %d overruns %u bytes", int(offset), launch->shared_bytes);
-    if (offset % 16) fault("shared offset %zu is misaligned", offset);
-    return shared + offset;
-}
-
-struct Shuffle {
-    unsigned long long given, taken;
-    unsigned source;
-};
-
-void shuffle_warp(Thread *warp) {
-    for (unsigned lane = 0; lane < WARP; lane++) {
-        if (warp[lane].state == Thread::DONE) continue;
-        auto &mine = operands_of<Shuffle>(warp[lane]);
-        const Thread &source = warp[mine.source];
-        mine.taken = source.state == Thread::DONE ? ~0ull : operands_of<Shuffle>(source).given;
-    }
-}
-
-struct Ballot {
-    bool vote;
-    unsigned votes;
-};
-
-void count_warp_votes(Thread *warp) {
-    unsigned votes = 0;
-    for (unsigned lane = 0; lane < WARP; lane++)
-        votes |= unsigned(operands_of<Ballot>(warp[lane]).vote) << lane;
-    for (unsigned lane = 0; lane < WARP; lane++) operands_of<Ballot>(warp[lane]).votes = votes;
-}
-
-struct MatrixLoad {
-    unsigned *to;
-    const char *row;
-};
-
-void load_warp_matrices(Thread *warp) {
-    for (size_t lane = 0; lane < WARP; lane++)
-        for (size_t matrix = 0; matrix < 4; matrix++) {
-            const char *row = operands_of<MatrixLoad>(warp[8 * matrix + lane / 4]).row;
-            memcpy(operands_of<MatrixLoad>(warp[lane]).to + matrix, row + lane % 4 * 4, 4);
-        }
-}
-
-void load_transposed_warp_matrices(Thread *warp) {
-    for (size_t lane = 0; lane < WARP; lane++) {
-        char *to = reinterpret_cast<char *>(operands_of<MatrixLoad>(warp[lane]).to);
-        for (size_t half = 0; half < 8; half++) {
-            const Thread &source = warp[half / 2 * 8 + lane % 4 * 2 + half % 2];
-            memcpy(to + 2 * half, operands_of<MatrixLoad>(source).row + lane / 4 * 2, 2);
+void make_blocks(unsigned thread_count) {
+    blocks.resize(launch->cluster);
+    for (unsigned rank = 0; rank < launch->cluster; rank++) {
+        Block &block = blocks[rank];
+        void *memory = nullptr;
+        if (posix_memalign(&memory, 128, launch->shared_bytes)) fault("no memory for a block");
+        block.shared = static_cast<char *>(memory);
+        block.threads.resize(size_t(thread_count + WARP - 1) / WARP * WARP);
+        for (unsigned i = 0; i < thread_count; i++) {
+            block.threads[i].index = unflatten(i, launch->block);
+            block.threads[i].rank = rank;
         }
     }
-}
-
-struct Fragments {
-    Operand type;
-    float *sum;
-    const unsigned *a;
-    unsigned b[2];
-};
-
-// A register is two steps along the depth. TF32 fills one, and the hardware drops its low bits.
-std::array<float, 2> unpack(Operand type, unsigned bits) {
-    if (type == Operand::TF32) return {bit_cast<float>(bits & ~0x1fffu), 0};
-    auto widen = type == Operand::F16 ? from_f16 : from_bf16;
-    return {widen(bits & 0xffff), widen(bits >> 16)};
-}
-
-void multiply_warp_fragments(Thread *warp) {
-    float a[16][16], b[16][8], product[16][8] = {};
-    for (unsigned lane = 0; lane < WARP; lane++) {
-        const auto &mine = operands_of<Fragments>(warp[lane]);
-        unsigned line = lane / 4, depth = lane % 4 * 2;
-        for (unsigned i = 0; i < 4; i++)
-            memcpy(&a[line + i % 2 * 8][depth + i / 2 * 8], unpack(mine.type, mine.a[i]).data(), 8);
-        for (unsigned i = 0; i < 2; i++) {
-            auto [low, high] = unpack(mine.type, mine.b[i]);
-            b[depth + i * 8][line] = low;
-            b[depth + i * 8 + 1][line] = high;
-        }
-    }
-    for (unsigned row = 0; row < 16; row++)
-        for (unsigned depth = 0; depth < 16; depth++)
-            for (unsigned column = 0; column < 8; column++)
-                product[row][column] += a[row][depth] * b[depth][column];
-    for (unsigned lane = 0; lane < WARP; lane++)
-        for (unsigned i = 0; i < 4; i++)
-            operands_of<Fragments>(warp[lane]).sum[i] +=
-                product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
 } // namespace
@@ -227,19 +176,17 @@ double run(const Launch &next) {
     Dim grid = next.grid, block = next.block;
     unsigned thread_count = block.x * block.y * block.z;
     size_t block_count = size_t(grid.x) * grid.y * grid.z;
-    void *memory = nullptr;
-    if (posix_memalign(&memory, 128, next.shared_bytes)) fault("no memory for a block");
     __sanitizer_set_death_callback(print_running_thread);
     launch = &next;
-    shared = static_cast<char *>(memory);
     operations = 0;
     position = {{}, {}, block, grid};
-    for (unsigned i = 0; i < thread_count; i++) threads[i].index = unflatten(i, block);
-    for (size_t i = block_count; i-- > 0;) {
-        position.block = unflatten(i, grid);
-        run_block(thread_count, i % 2);
+    make_blocks(thread_count);
+    for (size_t i = block_count / next.cluster; i-- > 0;) {
+        for (unsigned rank = 0; rank < next.cluster; rank++)
+            blocks[rank].index = unflatten(i * next.cluster + rank, grid);
+        run_cluster(thread_count, i % 2);
     }
-    free(memory);
+    for (const Block &each : blocks) free(each.shared);
     launch = nullptr;
     size_t waves = (block_count + MULTIPROCESSORS - 1) / MULTIPROCESSORS;
     return 20e3 + 400 * double(waves) * operations / double(block_count);
@@ -253,60 +200,49 @@ void print_running_thread() {
             block.x, block.y, block.z, grid_size.x, grid_size.y, grid_size.z);
 }
 
-void sync_threads() {
-    self->state = Thread::AT_BARRIER;
-    Fiber::yield();
+void join_warp(Collective collective, void *operands) {
+    wait(Thread::AT_COLLECTIVE, collective, operands);
 }
 
-unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned source_lane) {
-    if (mask != ~0u) fault("only shuffles with a full mask are emulated");
-    Shuffle operands = {bits, 0, source_lane % WARP};
-    join_warp(shuffle_warp, &operands);
-    return operands.taken;
+void join_threads(unsigned company, Collective collective, void *operands) {
+    self->company = company;
+    wait(Thread::AT_BARRIER, collective, operands);
 }
 
-unsigned ballot(unsigned mask, bool vote) {
-    if (mask != ~0u) fault("only ballots with a full mask are emulated");
-    Ballot operands = {vote, 0};
-    join_warp(count_warp_votes, &operands);
-    return operands.votes;
+void sync_threads(unsigned first_threads) { join_threads(first_threads, nullptr, nullptr); }
+void sync_cluster() { wait(Thread::AT_CLUSTER_BARRIER); }
+
+void await_change(const unsigned char *phase, unsigned awaited) {
+    if (*phase != awaited) return;
+    self->phase = phase;
+    self->awaited_phase = awaited;
+    wait(Thread::AT_PHASE);
+}
+
+char *shared_at(unsigned rank, unsigned address, unsigned bytes) {
+    if (address >> RANK_SHIFT) {
+        rank = (address >> RANK_SHIFT) - 1;
+        if (rank >= blocks.size() || blocks[rank].has_ended())
+            fault("block %u of the cluster has ended, or does not exist", rank);
+    }
+    size_t offset = address % (1u << RANK_SHIFT) - SHARED_BASE;
+    if (offset + bytes > launch->shared_bytes)
+        fault("shared offset %d overruns %u bytes", int(offset), launch->shared_bytes);
+    if (offset % bytes) fault("shared offset %zu is misaligned", offset);
+    return blocks[rank].shared + offset;
 }
 
 char *shared_memory() {
     // The allocator would make one byte out of none.
-    return launch->shared_bytes ? shared : shared - 1;
+    return blocks[self->rank].shared - !launch->shared_bytes;
 }
 
 unsigned shared_address(const void *pointer) {
-    return SHARED_BASE + unsigned(uintptr_t(pointer) - uintptr_t(shared));
+    return SHARED_BASE + unsigned(uintptr_t(pointer) - uintptr_t(blocks[self->rank].shared));
 }
 
-void copy_async(unsigned to, const void *sixteen_bytes) {
-    AsyncCopy copy = {shared_vector(to), {}, self->committed_groups};
-    memcpy(copy.data.data(), sixteen_bytes, 16);
-    memset(copy.to, POISON, 16);
-    self->copies.push_back(copy);
-    operations++;
-}
-
-void commit_copies() { self->committed_groups++; }
-
-void await_copies(unsigned pending_groups) {
-    auto &copies = self->copies;
-    auto copy = copies.begin();
-    for (; copy != copies.end() && self->committed_groups - copy->group > pending_groups; ++copy)
-        memcpy(copy->to, copy->data.data(), 16);
-    copies.erase(copies.begin(), copy);
-}
-
-void load_matrices(unsigned *to, unsigned row, bool transposed) {
-    MatrixLoad operands = {to, shared_vector(row)};
-    join_warp(transposed ? load_transposed_warp_matrices : load_warp_matrices, &operands);
-}
-
-void mma(Operand type, float *sum, const unsigned *a, unsigned b0, unsigned b1) {
-    Fragments operands = {type, sum, a, {b0, b1}};
-    join_warp(multiply_warp_fragments, &operands);
+char *shared_pointer(unsigned address, unsigned bytes) {
+    return shared_at(self->rank, address, bytes);
 }
 
 } // namespace emulator
