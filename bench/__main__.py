@@ -18,6 +18,7 @@ from .measure import (
     PeerProcess,
     Result,
     Settings,
+    measure_as,
     measure_exact,
     measure_fp16,
     measure_other_modes,
@@ -39,6 +40,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
     add("--all-modes", action="store_true", help="also time portable tactics, and TF32")
+    add(
+        "--as-arch",
+        type=lambda text: text.split(","),
+        nargs="?",
+        const=["sm_86", "sm_75"],
+        default=[],
+        metavar="sm_NN,...",
+        help="also time the plans of these architectures; by default sm_86 and sm_75",
+    )
     add("--no-peer", action="store_true", help="do not time PyTorch")
     add("--profiles", type=Path, metavar="DIR", help="save each profile's table and page here")
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
@@ -69,6 +79,8 @@ def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Name
             measure_fp16(result, settings, args.profiles)
             if args.all_modes:
                 measure_other_modes(result, settings)
+            for architecture in args.as_arch:
+                measure_as(architecture, result, settings)
             print(result, file=sys.stderr)
         for peer in peers:
             peer.step(f"time_eager {args.duration}")

@@ -51,6 +51,7 @@ class Result:
     name: str
     target_ms: float | None = None
     max_error: float | None = None
+    as_arch_target_ms: dict[str, float] = field(default_factory=dict)
     fastinfer: dict[str, Any] = field(default_factory=dict)
     """The summary of `fastinfer bench --fp16` with a filled cache."""
     pytorch: dict[str, Any] = field(default_factory=dict)
@@ -58,6 +59,8 @@ class Result:
     fp16_error: float | None = None
     exact_error: float | None = None
     other_modes_ms: dict[str, float | None] = field(default_factory=dict)
+    as_arch: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Like `fastinfer`, with its "error", for each architecture whose plan this GPU ran."""
     problems: list[str] = field(default_factory=list)
 
     @contextmanager
@@ -179,6 +182,18 @@ def measure_other_modes(result: Result, settings: Settings) -> None:
             timing = f"--duration={settings.duration_s}", f"--outputDir={scratch}"
             result.other_modes_ms[mode] = engine.summary(*flags, *timing)["medianMs"]
             check_error(engine.error(), result.max_error)
+
+
+def measure_as(architecture: str, result: Result, settings: Settings) -> None:
+    summary = result.as_arch[architecture] = {}
+    with result.recording_failure(f"as {architecture}"), TemporaryDirectory() as scratch:
+        engine = Engine(
+            export(result.name, settings), Path(scratch), settings.flags, settings.cache
+        )
+        timing = f"--duration={settings.duration_s}", f"--outputDir={scratch}"
+        summary |= engine.summary("--fp16", f"--asArch={architecture}", *timing)
+        summary["error"] = engine.error()
+        check_error(summary["error"], result.max_error)
 
 
 class PeerProcess:

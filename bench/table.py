@@ -26,6 +26,18 @@ def speed_up(result: Result) -> float | None:
     return theirs / ours if ours and theirs else None
 
 
+def as_arch_cells(result: Result) -> dict[str, str]:
+    """Memory is that of the activations, over that in the GPU's own plan."""
+    cells, own_bytes = {}, result.fastinfer.get("activationBytes")
+    for name, summary in result.as_arch.items():
+        memory = summary["activationBytes"] / own_bytes if summary and own_bytes else None
+        cells[f"As {name}, ms"] = cell(summary.get("medianMs"), ".3f")
+        cells[f"{name} target"] = cell(result.as_arch_target_ms.get(name), "g")
+        cells[f"{name} error"] = error_cell(summary.get("error"))
+        cells[f"{name} memory"] = cell(memory, ".2f")
+    return cells
+
+
 def row(result: Result) -> dict[str, str]:
     summary, ratio, flops = result.fastinfer, speed_up(result), result.pytorch.get("flops")
     return {
@@ -43,6 +55,7 @@ def row(result: Result) -> dict[str, str]:
         "Launches": cell(summary.get("launches"), "d"),
         "Activations, MiB": f"{summary['activationBytes'] / 2**20:.1f}" if summary else "",
         **{f"{mode}, ms": cell(ms, ".3f") for mode, ms in result.other_modes_ms.items()},
+        **as_arch_cells(result),
     }
 
 

@@ -42,7 +42,7 @@ typedef struct cli_flags {
     int device;
     bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;
     int optimization_level;
-    const char *architecture, *saved_engine, *tuning_file;
+    const char *architecture, *as_architecture, *saved_engine, *tuning_file;
 
     fi_names unfused_nodes, fp32_nodes, extra_outputs, tactics, banned_tactics;
 

@@ -74,6 +74,8 @@ const flag_row flag_table[] = {
     {"--device", "=N|cpu|auto", DEVICE_FLAG, WITH_MODEL, FIELD(device),
      "GPU N, the CPU reference, or the CPU only if there is no GPU"},
     {"--arch", "=sm_NN", TEXT_FLAG, INSPECT, FIELD(architecture), "the GPU to plan for"},
+    {"--asArch", "=sm_NN", TEXT_FLAG, WITH_MODEL, FIELD(as_architecture),
+     "run that architecture's plan on this GPU"},
     {"--fp16", "", SWITCH_FLAG, WITH_MODEL, FIELD(fp16), "do matrix work in float16"},
     {"--bf16", "", SWITCH_FLAG, WITH_MODEL, FIELD(bf16), "do matrix work in bfloat16"},
     {"--noTF32", "", SWITCH_FLAG, WITH_MODEL, FIELD(no_tf32),

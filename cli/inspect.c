@@ -81,8 +81,10 @@ int inspect(const cli_flags *flags) {
     fi_options options = options_of(flags);
     session *s = open_session(flags, &options);
     const fi_tensor *inputs = gather_inputs(s->model, flags).tensors;
+    const char *architecture =
+        flags->as_architecture ? flags->as_architecture : flags->architecture;
     fi_report report;
-    check(fi_inspect(s->context, inputs, fed_count(s->model, inputs), flags->architecture, &report,
+    check(fi_inspect(s->context, inputs, fed_count(s->model, inputs), architecture, &report,
                      &last_error));
     profile p = describe_profile(flags->model, s->model, &report);
 
@@ -92,7 +94,7 @@ int inspect(const cli_flags *flags) {
         print_launches(&p);
         print_tensors(s->model, inputs);
         print_operators(s->model);
-        print_field("planned for", format("%s, untuned", flags->architecture));
+        print_field("planned for", format("%s, untuned", architecture));
         print_plan_totals(&p);
         print_field("see also", "--dumpLayerInfo, --dumpSource and --dumpGraph");
     }

@@ -256,6 +256,9 @@ typedef struct fi_options {
     void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
     void (*progress)(void *user, const char *stage, int done, int total);
     void *user; /* passed to `log` and `progress` */
+    /* Such as "sm_86": run that architecture's plan on this GPU, with only its instructions, shared
+       memory and ways to launch. NULL means $FASTINFER_AS_ARCH, and "" this GPU's own. */
+    const char *as_architecture;
 } fi_options;
 
 typedef struct fi_model fi_model;

@@ -36,6 +36,8 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
         f"GPU: real, {gpu}" if gpu else "GPU: emulated on the CPU; no test ran on a real one"
     )
+    if other := os.environ.get("FASTINFER_AS_ARCH"):
+        terminalreporter.write_line(f"It ran the plans of {other}")
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     for reason, count in reasons.most_common():
         terminalreporter.write_line(f"Skipped {count}: {reason.removeprefix('Skipped: ')}")

@@ -118,6 +118,7 @@ class fi_options(Structure):
         ("log", c_void_p),
         ("progress", c_void_p),
         ("user", c_void_p),
+        ("as_architecture", c_char_p),
     )
 
 

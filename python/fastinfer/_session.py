@@ -77,6 +77,7 @@ class InferenceSession:
         memory_limit: int | None = None,
         cache_dir: Path | None = None,
         data_dir: Path | None = None,
+        as_architecture: str | None = None,
         disabled_optimizers: object = None,
         enable_fallback: object = None,
     ) -> None:
@@ -94,6 +95,7 @@ class InferenceSession:
             memory_limit=_limit_number(memory_limit),
             cache_dir=None if cache_dir is None else _c.path(cache_dir),
             data_dir=None if data_dir is None else _c.path(data_dir),
+            as_architecture=None if as_architecture is None else _c.path(as_architecture),
         )
         bind_states(self._options, state)
         self._usual_precision = _c.FI_PRECISION_DEFAULT  # which leaves it to an engine

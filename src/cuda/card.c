@@ -10,6 +10,7 @@ fi__card fi__typical_card(int capability) {
         LATER = FI__HAS_MMA | FI__HAS_PDL,
         HOPPER = LATER | FI__HAS_WGMMA
     };
+    /* The tensor cores' rates are those of workstation cards; see fi__correct_card. */
     /* clang-format off */
     static const fi__card cards[] = {
         {120, LATER,  170,  99 << 10, 2410, 1792e3,  96 << 20, {256,   4,  512, 1024}, 1024}, /* RTX 5090 */
@@ -37,4 +38,30 @@ fi__card fi__card_named(fi__job *job, const char *architecture) {
         fi__fail(job, FI_ERROR_ARGUMENT,
                  "\"%s\" is not an architecture: give sm_75 or later, such as sm_90", architecture);
     return fi__typical_card((int)capability);
+}
+
+void fi__correct_card(fi__card *card, const char *name) {
+    /* An Orin's driver gives some clock of the GPU for that of its memory. The modules with half
+       the L2 have half the bus. */
+    if (card->capability == 87) {
+        const fi__card largest = fi__typical_card(card->capability);
+        card->memory_rate = largest.memory_rate * card->cache_bytes / largest.cache_bytes;
+    }
+    /* GeForce cards add in float32 at half the rate. */
+    if (!strstr(name, "GeForce")) return;
+    if (card->features & FI__HAS_MMA) card->flops_per_cycle[FI__TF32_UNIT] /= 2;
+    card->flops_per_cycle[FI__HALF_UNIT] /= 2;
+    card->mma_flops_per_cycle /= 2;
+}
+
+void fi__narrow_card(fi__job *job, fi__card *card, const fi__card *other) {
+    if (other->features & ~card->features || other->shared_bytes > card->shared_bytes)
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "this GPU is sm_%d, and cannot run as sm_%d, which has %s", card->capability,
+                 other->capability,
+                 other->features & ~card->features ? "instructions that it lacks"
+                                                   : "more shared memory");
+    card->capability = other->capability;
+    card->features = other->features;
+    card->shared_bytes = other->shared_bytes;
 }

@@ -47,6 +47,11 @@ FI__LIB fi__card fi__typical_card(int capability);
 /* The same for a name such as "sm_90". */
 FI__LIB fi__card fi__card_named(fi__job *job, const char *architecture);
 
+/* Mends the figures that a driver gives wrongly or not at all, once the others are in. */
+FI__LIB void fi__correct_card(fi__card *card, const char *name);
+/* Leaves a card only the features and shared memory of `other`. Its size and rates stay. */
+FI__LIB void fi__narrow_card(fi__job *job, fi__card *card, const fi__card *other);
+
 static inline double fi__flop_rate(const fi__card *card, fi__unit unit) {
     return card->flops_per_cycle[unit] * card->cycles * card->multiprocessors;
 }

@@ -1,5 +1,7 @@
 #include "cuda/device.h"
 
+#include <stdio.h>
+
 static const char *fi__cuda_message(const fi__device *device, int status) {
     const char *text = NULL;
     device->cuGetErrorString(status, &text);
@@ -33,6 +35,7 @@ static fi__card fi__card_of(fi__job *job, const fi__device *device) {
     double bits = 2e-3 * FI__ATTRIBUTE(MEMORY_CLOCK_RATE) * FI__ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH);
     if (cycles > 0) card.cycles = cycles;
     if (bits > 0) card.memory_rate = bits / 8;
+    fi__correct_card(&card, device->name);
     return card;
 }
 
@@ -47,11 +50,19 @@ void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
         FI__FAIL_WITHOUT_GPU(job, "there is no GPU %d: the driver sees %d", ordinal, count);
     FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);
     FI__CUDA(job, device, cuDeviceGetName, device->name, (int)sizeof device->name, device->handle);
-    device->card = fi__card_of(job, device);
+    device->real_card = device->card = fi__card_of(job, device);
     if (device->card.capability < FI__OLDEST_CAPABILITY)
         FI__FAIL_WITHOUT_GPU(job, "%s is sm_%d, and fastinfer needs sm_%d or later", device->name,
                              device->card.capability, FI__OLDEST_CAPABILITY);
     FI__CUDA(job, device, cuDevicePrimaryCtxRetain, &device->context, device->handle);
+}
+
+void fi__run_as(fi__job *job, fi__device *device, const char *architecture) {
+    const fi__card other = fi__card_named(job, architecture);
+    if (other.capability == device->card.capability) return;
+    fi__narrow_card(job, &device->card, &other);
+    size_t length = strlen(device->name);
+    snprintf(device->name + length, sizeof device->name - length, " as sm_%d", other.capability);
 }
 
 void fi__close_device(fi__device *device) {

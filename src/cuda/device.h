@@ -9,8 +9,9 @@ typedef struct fi__device {
     FI__DRIVER_FUNCTIONS(FI__FUNCTION_POINTER)
     int driver_version; /* such as 1203 for CUDA 12.3 */
     int handle;
-    void *context; /* NULL until it is open */
-    fi__card card;
+    void *context;      /* NULL until it is open */
+    fi__card card;      /* what plans are made for */
+    fi__card real_card; /* the same, unless it runs as another architecture */
     char name[256];
 } fi__device;
 
@@ -19,6 +20,8 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
+/* Makes an open device pass for one such as "sm_86", and adds that to its name. */
+FI__LIB void fi__run_as(fi__job *job, fi__device *device, const char *architecture);
 FI__LIB void fi__close_device(fi__device *device);
 
 typedef struct fi__device_scope {

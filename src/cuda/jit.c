@@ -26,8 +26,14 @@ fi__key fi__library_key(fi__jit *jit) {
     return jit->library_key = key;
 }
 
+static bool fi__runs_as_another(const fi__device *device) {
+    return device->card.capability != device->real_card.capability;
+}
+
 static fi__key fi__binary_key(fi__jit *jit, const fi__device *device, const fi__kernel *kernel) {
     fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->card.capability);
+    if (fi__runs_as_another(device))
+        environment = fi__mix(environment, (uint64_t)device->real_card.capability);
     return fi__mix_string(environment, kernel->source);
 }
 
@@ -46,13 +52,14 @@ static void fi__load_nvrtc(fi__job *job, void *data) {
 }
 
 bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device) {
-    jit->nvrtc.needs.capability = device->card.capability;
+    jit->nvrtc.needs.capability = device->real_card.capability;
     return fi__attempt(job->options, NULL, fi__load_nvrtc, &jit->nvrtc) == FI_OK;
 }
 
 typedef struct fi__compilation {
     fi__kernel *kernel;
     fi__key key;
+    const char *source;
     void *program;
     int status;
 } fi__compilation;
@@ -70,7 +77,7 @@ struct fi__batch {
 };
 
 static void fi__prepare_batch(fi__job *job, fi__batch *batch) {
-    const fi__card *card = &batch->device->card;
+    const fi__card *card = &batch->device->real_card;
     batch->nvrtc = batch->jit->nvrtc;
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
@@ -94,8 +101,8 @@ static void fi__compile_one(void *data, int index) {
     fi__compilation *c = batch->work.items[index];
     fi__mutex_unlock(&batch->queue.mutex);
     c->status =
-        batch->nvrtc.nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
-                                        FI__FILE_COUNT, batch->headers, batch->header_names);
+        batch->nvrtc.nvrtcCreateProgram(&c->program, c->source, c->kernel->name, FI__FILE_COUNT,
+                                        batch->headers, batch->header_names);
     if (!c->status)
         c->status = batch->nvrtc.nvrtcCompileProgram(c->program, batch->options.count,
                                                      batch->options.items);
@@ -119,9 +126,12 @@ static int fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *k
     FI__CUDA(job, device, cuModuleGetFunction, &function, module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->card.shared_bytes);
-    if (kernel->prefers_shared_memory)
+    /* The rest of a multiprocessor's on-chip memory is L1. The driver rounds the share up to one
+       that the hardware has, and so to that of the card which this one runs as. */
+    int percent = 100 * device->card.shared_bytes / device->real_card.shared_bytes;
+    if (kernel->prefers_shared_memory || percent < 100)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
-                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
+                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
     kernel->function = function;
     return 0;
 }
@@ -158,23 +168,32 @@ fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device) 
     fi__batch *batch = FI__NEW(job, fi__batch, 1);
     batch->jit = jit;
     batch->device = device;
-    jit->nvrtc.needs.capability = device->card.capability;
+    jit->nvrtc.needs.capability = device->real_card.capability;
     fi__open_queue(&batch->queue, fi__compile_one, batch);
     fi__defer(job, &batch->cleanup, fi__drop_batch, batch);
     return batch;
+}
+
+/* The code must be this GPU's, but the source picks its instructions as it would on the other. */
+static const char *fi__source_for(fi__job *job, const fi__device *device,
+                                  const fi__kernel *kernel) {
+    if (!fi__runs_as_another(device)) return kernel->source;
+    return fi__format(job, "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ %d0\n#line 1\n%s",
+                      device->card.capability, kernel->source);
 }
 
 static void fi__load_or_queue(fi__job *job, fi__batch *batch, fi__kernel *kernel) {
     fi__jit *jit = batch->jit;
     if (kernel->function || fi__item_at(&batch->taken, (uintptr_t)kernel)) return;
     (void)FI__TOUCH(job, bool, batch->taken, (uintptr_t)kernel);
-    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, 0};
+    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, NULL, 0};
     const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
     if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
     fi__load_nvrtc(job, &jit->nvrtc);
     binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
     if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
     if (!batch->work.count) fi__prepare_batch(job, batch);
+    c.source = fi__source_for(job, batch->device, kernel);
     fi__cleanup locked;
     fi__compilation *kept = FI__COPY(job, &job->scratch, fi__compilation, &c, 1);
     fi__lock(job, &locked, &batch->queue.mutex);

@@ -90,11 +90,15 @@ static void fi__load_model(fi__job *job, void *data) {
     model->latest_inputs =
         FI__KEEP(job, &model->memory, fi_tensor, fi__input_slot_count(model->script));
     job->subject = NULL;
+    const char *architecture = options->as_architecture ? options->as_architecture
+                                                        : fi__variable(job, "FASTINFER_AS_ARCH");
+    if (architecture && *architecture) fi__card_named(job, architecture);
     if (fi__is_on_cpu(model)) return;
     const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");
     model->checks_plans = checks && fi__equal_strings(checks, "1");
     fi__device_scope scope;
     fi__open_device(job, &model->planner.device, options->device);
+    if (architecture && *architecture) fi__run_as(job, &model->planner.device, architecture);
     fi__enter_device(job, &scope, &model->planner.device);
     fi__open_pool(job, &model->planner.pool, &model->planner.device);
     fi__undo(job);

@@ -348,20 +348,26 @@ def cpu_device() -> Device:
 def emulated_device() -> Device:
     environment = {"FASTINFER_CACHE_DIR": str(emulator_cache()), "LD_LIBRARY_PATH": str(EMULATOR)}
     environment["FASTINFER_CUDA_PATH"] = ""  # the user's own would come before the emulator
+    environment["FASTINFER_AS_ARCH"] = ""
     return Device("emulator", BUILD / "fastinfer-sanitized", "sm_80", SANITIZED | environment)
 
 
 def idle_device() -> Device:
     """It computes nothing: see emulator/idle.c."""
     folder = str(made("build/idle/libcuda.so.1").parent)
-    environment = {"FASTINFER_CACHE_DIR": "", "LD_LIBRARY_PATH": folder}
+    environment = {"FASTINFER_CACHE_DIR": "", "FASTINFER_AS_ARCH": "", "LD_LIBRARY_PATH": folder}
     return Device("idle", BUILD / "fastinfer-sanitized", "sm_90", SANITIZED | environment)
 
 
 def gpu_device() -> Device:
-    """The real GPU if there is one, and otherwise the emulator."""
+    """The real GPU if there is one, and otherwise the emulator; as $FASTINFER_AS_ARCH, if set."""
+    other = os.environ.get("FASTINFER_AS_ARCH", "")
     if not real_gpu():
-        return emulated_device()
+        device = emulated_device()
+        if other:
+            device.architecture = other
+            device.environment |= {"FASTINFER_AS_ARCH": other, "EMULATOR_CAPABILITY": "90"}
+        return device
     environment = {"FASTINFER_CACHE_DIR": str(BUILD / "test-cache/gpu")}
     wrapper = shlex.split(os.environ.get("FASTINFER_TEST_WRAPPER", ""))
-    return Device("gpu", BUILD / "fastinfer", real_gpu().split()[0], environment, wrapper)
+    return Device("gpu", BUILD / "fastinfer", other or real_gpu().split()[0], environment, wrapper)
