@@ -4,11 +4,17 @@
 #define CLI_H
 
 #include "fastinfer.h"
+#include "os.h"
 
 #include <stdio.h>
 
+#ifdef _WIN32 /* where the compiler would check for a printf older than C99 */
+#define NO_RETURN __declspec(noreturn)
+#define PRINTF_LIKE
+#else
 #define NO_RETURN __attribute__((noreturn))
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
+#endif
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 #define NEW(type, count) ((type *)allocate((size_t)(count), sizeof(type)))
 
@@ -80,7 +86,8 @@ double parse_amount(const char *flag, const char *text); /* finite, and 0 or mor
 uint64_t parse_whole(const char *flag, const char *text, uint64_t most);
 void append_list(const char *flag, const char *text, fi_names *list); /* a,b,'c,d' */
 const char *unquoted(const char *text);
-pair split_pair(const char *text); /* name:value, name:0:value or 'name':va:lue */
+pair split_pair(const char *text);      /* name:value, name:0:value or 'name':va:lue */
+pair split_file_pair(const char *text); /* the same, but name:C:\file keeps its drive on Windows */
 
 /* ---- The commands ---- */
 
@@ -237,7 +244,7 @@ void print_wrapped(const char *lead, int indent, const char *text);
 void print_field(const char *label, const char *text);
 void print_lines(const char *text);
 
-/* ---- system.c: messages, memory, files and time. A failure ends the program. ---- */
+/* ---- system.c: messages, memory and files. A failure ends the program. ---- */
 
 PRINTF_LIKE void note(const char *pattern, ...);
 PRINTF_LIKE NO_RETURN void fail(const char *pattern, ...);
@@ -251,7 +258,7 @@ void *with_room_for_one_more(void *items, int count, size_t size);
 void free_allocations(void);
 PRINTF_LIKE char *format(const char *pattern, ...);
 
-bool file_exists(const char *path);
+const char *comparable_path(const char *path);   /* in one case, if the system ignores that */
 bool is_same_file(const char *a, const char *b); /* it need not exist yet */
 char *read_file(const char *path, size_t *size); /* followed by a zero */
 fi_names files_in(const char *folder);           /* their paths, sorted; none that is hidden */
@@ -259,6 +266,5 @@ void check_writable(const char *path);           /* creates nothing */
 FILE *create_file(const char *path);
 void close_file(FILE *file, const char *path); /* reports any write that failed */
 void create_folder(const char *path);          /* with its parents */
-double seconds_now(void);
 
 #endif

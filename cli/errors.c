@@ -3,6 +3,20 @@
 #include <math.h>
 #include <string.h>
 
+/* A sum of squares, in units of the largest term, since a double's square may not fit in one. */
+typedef struct norm {
+    double unit, squares;
+} norm;
+
+static void add_term(norm *n, double term) {
+    term = fabs(term);
+    if (term > n->unit) {
+        n->squares *= (n->unit / term) * (n->unit / term);
+        n->unit = term;
+    }
+    if (term > 0) n->squares += (term / n->unit) * (term / n->unit);
+}
+
 deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
     deviation d = {NULL, 0, 0, 0, 0, 0, 0, 0, actual->type == FI_F16};
     if (strcmp(tensor_text(actual), tensor_text(expected)) != 0) {
@@ -10,7 +24,7 @@ deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
             format("is %s, but the reference is %s", tensor_text(actual), tensor_text(expected));
         return d;
     }
-    long double error_squares = 0, squares = 0; /* a double's square may not fit in one */
+    norm half_errors = {0, 0}, truth = {0, 0}; /* a whole difference might overflow */
     for (size_t i = 0, count = element_count(actual); i < count; i++) {
         double ours = element_at(actual, i), theirs = element_at(expected, i);
         if (isfinite(theirs)) d.largest = fmax(d.largest, fabs(theirs));
@@ -21,13 +35,13 @@ deviation deviation_of(const fi_tensor *actual, const fi_tensor *expected) {
             d.infinities += ours != theirs;
             d.shared_infinities += ours == theirs;
         } else {
-            long double error = (long double)ours - theirs;
-            d.worst = fmax(d.worst, (double)fabsl(error));
-            error_squares += error * error;
-            squares += (long double)theirs * theirs;
+            d.worst = fmax(d.worst, fabs(ours - theirs));
+            add_term(&half_errors, ours / 2 - theirs / 2);
+            add_term(&truth, theirs);
         }
     }
-    d.relative_l2 = (double)sqrtl(error_squares / (squares > 0 ? squares : 1));
+    if (truth.unit == 0) add_term(&truth, 1);
+    d.relative_l2 = 2 * (half_errors.unit / truth.unit) * sqrt(half_errors.squares / truth.squares);
     return d;
 }
 

@@ -71,7 +71,7 @@ static const char **values_by_input(const fi_model *model, const char *flag, fi_
     const char **values = NEW(const char *, count), **matched = NEW(const char *, count);
     lookup names = input_names(model);
     for (int p = 0; p < pairs.count; p++) {
-        pair parts = split_pair(pairs.items[p]);
+        pair parts = split_file_pair(pairs.items[p]);
         if (!parts.name)
             fail_usage("%s needs an input's name and a colon before \"%s\"", flag, parts.value);
         int named = position_of(names, parts.name);

@@ -19,6 +19,7 @@ static int carry_out(const cli_flags *flags) {
 }
 
 int main(int argc, char **argv) {
+    argv = start_program(&argc, argv);
     cli_flags flags = parse_flags(argc, argv);
     int status = carry_out(&flags);
     close_file(stdout, "standard output");

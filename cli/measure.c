@@ -2,7 +2,6 @@
 #include "exports.h"
 
 #include <math.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,14 +24,13 @@ typedef struct stream {
     fi_timing timing;
     fi_report *report;
     fi_error error;
-    pthread_t thread;
+    os_thread *thread;
 } stream;
 
-static void *time_stream(void *data) {
+static void time_stream(void *data) {
     stream *own = (stream *)data;
     fi_benchmark(own->s->context, own->inputs, fed_count(own->s->model, own->inputs), &own->timing,
                  own->report, &own->error);
-    return NULL;
 }
 
 static fi_report *time_streams(const session *first, const fi_tensor *inputs,
@@ -50,9 +48,9 @@ static fi_report *time_streams(const session *first, const fi_tensor *inputs,
     }
     int started = 0;
     while (started < flags->streams &&
-           !pthread_create(&streams[started].thread, NULL, time_stream, &streams[started]))
+           (streams[started].thread = start_thread(time_stream, &streams[started])))
         started++;
-    for (int i = 0; i < started; i++) pthread_join(streams[i].thread, NULL);
+    for (int i = 0; i < started; i++) join_thread(streams[i].thread);
     if (started < flags->streams) fail("cannot start %d threads", flags->streams);
     for (int i = 0; i < started; i++) {
         last_error = streams[i].error;

@@ -1,18 +1,10 @@
-#define _POSIX_C_SOURCE 200809L
-
 #include "cli.h"
 
-#include <dirent.h>
+#include <ctype.h>
 #include <errno.h>
-#include <libgen.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
 
 /* ---- Memory ---- */
 
@@ -22,9 +14,8 @@ typedef union allocation {
     long double alignment;
 } allocation;
 
-static allocation *latest;
-/* The library's callbacks come on each stream's thread. */
-static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
+static allocation
+    *latest; /* under the lock, as the library's callbacks come on each stream's thread */
 
 void *allocate(size_t count, size_t size) {
     bool fits = count <= (PTRDIFF_MAX - sizeof(allocation)) / size;
@@ -33,10 +24,10 @@ void *allocate(size_t count, size_t size) {
         fputs("fastinfer: out of memory\n", stderr);
         quit(EXIT_FAILURE);
     }
-    pthread_mutex_lock(&latest_lock);
+    lock_program();
     block->previous = latest;
     latest = block;
-    pthread_mutex_unlock(&latest_lock);
+    unlock_program();
     return block + 1;
 }
 
@@ -76,19 +67,18 @@ char *format(const char *pattern, ...) {
 
 void show_status(const char *text) {
     static bool is_shown;
-    flockfile(stderr);
-    if ((*text || is_shown) && isatty(STDERR_FILENO))
-        fprintf(stderr, "\r\033[K%s%s", *text ? "fastinfer: " : "", terminal_text(text));
+    const char *line = *text ? format("fastinfer: %s", terminal_text(text)) : "";
+    lock_program();
+    if ((*text || is_shown) && shows_status()) fprintf(stderr, "\r\033[K%s", line);
     is_shown = *text;
-    funlockfile(stderr);
+    unlock_program();
 }
 
 int terminal_width(void) {
     enum { NARROWEST = 60, USUAL = 80, WIDEST = 1000 };
     const char *variable = getenv("COLUMNS");
     long width = variable ? strtol(variable, NULL, 10) : 0;
-    struct winsize window;
-    if (width <= 0 && ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0) width = window.ws_col;
+    if (width <= 0) width = terminal_columns();
     return width <= 0          ? USUAL
            : width < NARROWEST ? NARROWEST
            : width > WIDEST    ? WIDEST
@@ -124,29 +114,37 @@ void fail_usage(const char *pattern, ...) {
     quit(EXIT_USAGE);
 }
 
-/* ---- Files and time ---- */
+/* ---- Files ---- */
 
-bool file_exists(const char *path) { return access(path, F_OK) == 0; }
+static const char *last_part(const char *path) {
+    const char *part = path + strlen(path);
+    while (part > path && !strchr(SEPARATORS, part[-1])) part--;
+    return part;
+}
 
-static bool are_one_inode(const char *a, const char *b) {
-    struct stat x, y;
-    return !stat(a, &x) && !stat(b, &y) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+static const char *folder_of(const char *path) {
+    return format("%.*s.", (int)(last_part(path) - path), path);
+}
+
+const char *comparable_path(const char *path) {
+    char *copy = format("%s", path);
+    for (char *at = copy; *at; at++) *at = ON_SYSTEM(*at, (char)tolower((unsigned char)*at));
+    return copy;
 }
 
 bool is_same_file(const char *a, const char *b) {
-    return are_one_inode(a, b) ||
-           (strcmp(basename(format("%s", a)), basename(format("%s", b))) == 0 &&
-            are_one_inode(dirname(format("%s", a)), dirname(format("%s", b))));
+    return are_one_file(a, b) ||
+           (strcmp(comparable_path(last_part(a)), comparable_path(last_part(b))) == 0 &&
+            are_one_file(folder_of(a), folder_of(b)));
 }
 
 char *read_file(const char *path, size_t *size) {
-    struct stat status;
-    FILE *file = fopen(path, "rb");
-    if (!file || fstat(fileno(file), &status)) fail("cannot read %s: %s", path, strerror(errno));
+    FILE *file = open_file(path, "rb");
+    if (!file) fail("cannot read %s: %s", path, strerror(errno));
     char *bytes = NULL;
     *size = 0;
     /* A pipe does not know its size. */
-    for (size_t room = (size_t)status.st_size + 1; !bytes || !feof(file); room *= 2) {
+    for (size_t room = file_size(file) + 1; !bytes || !feof(file); room *= 2) {
         char *larger = NEW(char, room + 1);
         bytes = bytes ? (char *)memcpy(larger, bytes, *size) : larger;
         *size += fread(bytes + *size, 1, room - *size, file);
@@ -156,30 +154,40 @@ char *read_file(const char *path, size_t *size) {
     return bytes;
 }
 
-static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+typedef struct file_list {
+    const char *folder, **paths;
+    int count;
+} file_list;
+
+static void add_if_visible(void *data, const char *name) {
+    file_list *list = (file_list *)data;
+    if (*name == '.') return;
+    list->paths =
+        (const char **)with_room_for_one_more(list->paths, list->count, sizeof *list->paths);
+    list->paths[list->count++] = format("%s/%s", list->folder, name);
+}
+
+static int compare_paths(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
 
 fi_names files_in(const char *folder) {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, is_visible, alphasort);
-    if (count < 0) fail("cannot read %s: %s", folder, strerror(errno));
-    const char **paths = NEW(const char *, count);
-    for (int i = 0; i < count; i++) {
-        paths[i] = format("%s/%s", folder, entries[i]->d_name);
-        free(entries[i]);
-    }
-    free((void *)entries);
-    fi_names files = {paths, count};
+    file_list list = {folder, NULL, 0};
+    if (!list_folder(folder, add_if_visible, &list))
+        fail("cannot read %s: %s", folder, strerror(errno));
+    if (list.count)
+        qsort((void *)list.paths, (size_t)list.count, sizeof *list.paths, compare_paths);
+    fi_names files = {list.paths, list.count};
     return files;
 }
 
 void check_writable(const char *path) {
-    bool is_new = access(path, W_OK) != 0;
-    if (is_new && (errno != ENOENT || access(dirname(format("%s", path)), W_OK) != 0))
+    if (!is_writable(path) && (errno != ENOENT || !is_writable(folder_of(path))))
         fail("cannot write %s: %s", path, strerror(errno));
 }
 
 FILE *create_file(const char *path) {
-    FILE *file = fopen(path, "wb");
+    FILE *file = open_file(path, "wb");
     if (!file) fail("cannot write %s: %s", path, strerror(errno));
     return file;
 }
@@ -188,17 +196,12 @@ void close_file(FILE *file, const char *path) {
     if (ferror(file) || fclose(file)) fail("cannot write %s: %s", path, strerror(errno));
 }
 
+/* On Windows a parent that cannot be made may be a server's name, so only the last counts. */
 void create_folder(const char *path) {
     for (const char *end = path; *end;) {
-        end += 1 + strcspn(end + 1, "/");
+        end += 1 + strcspn(end + 1, SEPARATORS);
         const char *folder = format("%.*s", (int)(end - path), path);
-        if (mkdir(folder, 0777) && errno != EEXIST)
+        if (!make_folder(folder) && (!*end || ON_SYSTEM(true, false)))
             fail("cannot create %s: %s", folder, strerror(errno));
     }
-}
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }

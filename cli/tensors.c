@@ -7,9 +7,12 @@
 
 size_t checked_bytes(const fi_tensor *tensor, const char *subject) {
     size_t bytes = fi_type_size(tensor->type);
-    for (int axis = 0; axis < tensor->rank; axis++)
-        if (__builtin_mul_overflow(bytes, tensor->shape[axis], &bytes))
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        int64_t size = tensor->shape[axis];
+        if (bytes && (size < 0 || (uint64_t)size > SIZE_MAX / bytes))
             fail("%s has too large a shape", subject);
+        bytes *= (size_t)size;
+    }
     return bytes;
 }
 
@@ -29,12 +32,14 @@ const char *npy_path(const char *folder, const char *name) {
 }
 
 void check_paths_differ(const fi_model *model, info_getter *info, int count, const char **paths) {
-    lookup sorted = new_lookup(paths, count);
+    const char **files = NEW(const char *, count);
+    for (int i = 0; i < count; i++) files[i] = paths[i] ? comparable_path(paths[i]) : NULL;
+    lookup sorted = new_lookup(files, count);
     for (int i = 1; i < sorted.count; i++) {
         lookup_entry a = sorted.entries[i - 1], b = sorted.entries[i];
         const char *first = info(model, a.position)->name, *second = info(model, b.position)->name;
         if (strcmp(a.name, b.name) == 0 && strcmp(first, second) != 0)
-            fail("\"%s\" and \"%s\" would share the file %s", first, second, b.name);
+            fail("\"%s\" and \"%s\" would share the file %s", first, second, paths[b.position]);
     }
 }
 

@@ -59,3 +59,15 @@ pair split_pair(const char *text) {
     parts.value = colon + 1;
     return parts;
 }
+
+pair split_file_pair(const char *text) {
+    pair parts = split_pair(text);
+    if (ON_SYSTEM(true, parts.value - text < 2)) return parts;
+    const char *drive = parts.value - 2;
+    bool is_drive = isalpha((unsigned char)*drive) && strspn(parts.value, SEPARATORS) &&
+                    (drive == text || drive[-1] == ':');
+    if (!is_drive) return parts;
+    parts.name = drive == text ? NULL : unquoted(format("%.*s", (int)(drive - 1 - text), text));
+    parts.value = drive;
+    return parts;
+}

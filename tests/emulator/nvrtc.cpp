@@ -34,7 +34,7 @@ const char *const SOURCE_NAME = "kernel.cu";
 const char *const MODULE_INFO = R"(
 static_assert(sizeof(Arguments) <= 4096, "older drivers pass no more than 4096 bytes");
 extern "C" __attribute__((visibility("default"))) const emulator::ModuleInfo emulated_module = {
-    __CUDA_ARCH__, sizeof(Arguments), emulated_launch_bounds,
+    EMULATED_ARCH, sizeof(Arguments), emulated_launch_bounds,
     [](void *kernel, const void *arguments) {
         ((void (*)(Arguments))kernel)(*(const Arguments *)arguments);
     }};
@@ -79,12 +79,13 @@ Command compiler_command() {
     Command command = {"g++", "-include", own_folder() / "builtins.h"};
     // Integers wrap and pointers alias freely on the GPU. Null pointers fault with no help, and
     // addresses that are formed but never used may lie anywhere. Most kernels take longer to
-    // compile than to run, so they are barely optimised.
+    // compile than to run, so they are barely optimised, and check addresses by calls.
     std::istringstream flags(
         "-std=c++17 -Og -g1 -pipe -w -fwrapv -fno-strict-aliasing -Wno-narrowing -fno-exceptions "
         "-fno-rtti -fno-math-errno -fPIC -fvisibility=hidden -fno-gnu-unique -shared -nostdinc "
         "-nostdlib -fsanitize=address,undefined -fno-sanitize=null,pointer-overflow,object-size "
         "-fno-sanitize-recover=all -fno-sanitize-address-use-after-scope "
+        "--param=asan-instrumentation-with-call-threshold=0 "
         "--param=asan-use-after-return=0 -o image -x c++ kernel.cu -x none");
     for (std::string flag; flags >> flag;) command.push_back(flag);
     command.push_back(own_folder() / "libemulator.so");
@@ -136,6 +137,8 @@ int nvrtcCompileProgram(void *handle, int option_count, const char *const *optio
         return INVALID_OPTION;
     }
     command.push_back("-D__CUDA_ARCH__=" + std::to_string(architecture * 10));
+    // A source may redefine the first, to run as another architecture.
+    command.push_back("-DEMULATED_ARCH=" + std::to_string(architecture * 10));
 
     std::string name = std::filesystem::temp_directory_path() / "emulated-kernel-XXXXXX";
     if (!mkdtemp(name.data())) return INTERNAL_ERROR;

@@ -46,7 +46,7 @@ FUZZ_EXERCISE := $(call fuzz_objects,tests/fuzz/exercise.c tests/support/arena.c
 $(FUZZ)/onnx_mini: $(FUZZ_MUTATOR) $(call fuzz_objects,onnx_mini.h)
 $(FUZZ)/import: $(FUZZ_MUTATOR) $(FUZZ_EXERCISE)
 $(FUZZ)/engine: $(FUZZ_EXERCISE)
-$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,lookup npy system tensors text))
+$(FUZZ)/npy: $(FUZZ_LIBRARY) $(call fuzz_objects,$(addprefix cli/,lookup npy os_posix system tensors text))
 $(FUZZ)/import $(FUZZ)/engine: FUZZ_LDFLAGS = $(WRAP_ARENA)
 $(FUZZ)/npy: FUZZ_LDFLAGS = -Wl,--wrap=read_file
 

@@ -1,0 +1,78 @@
+"""One GPU runs the plan of another architecture, and what is known of each card is right."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Model, assert_l2, oracle, stage
+
+AS_HOPPER = {"EMULATOR_CAPABILITY": 90}
+
+
+def convolution():
+    random, model = np.random.default_rng(0), Model()
+    x = model.input(random.standard_normal((1, 16, 9, 9), np.float32))
+    y = model.node("Conv", x, random.standard_normal((32, 16, 3, 3), np.float32))
+    model.output(model.node("Relu", y))
+    return model
+
+
+def trace_of(emulator, *flags, **environment):
+    model = convolution()
+    outputs = emulator.run(model, "--fp16", *flags, EMULATOR_TRACE=1, **environment)
+    assert_l2(outputs, oracle(model), 2e-3)
+    return re.findall(r"^launch .*", emulator.log, re.M)
+
+
+@pytest.mark.parametrize("capability", [75, 86, 120])
+def test_the_launches_are_those_of_the_other_card(emulator, capability):
+    own = trace_of(emulator, EMULATOR_CAPABILITY=capability)
+    assert trace_of(emulator, f"--asArch=sm_{capability}", **AS_HOPPER) == own
+    assert trace_of(emulator, FASTINFER_AS_ARCH=f"sm_{capability}", **AS_HOPPER) == own
+    assert any("early" in launch for launch in own) == (capability == 120)
+
+
+def test_kernels_and_tuning_are_kept_apart(emulator, tmp_path):
+    def work_done(capability, *flags):
+        settings = {"EMULATOR_CAPABILITY": capability, "FASTINFER_CACHE_DIR": tmp_path}
+        flags += "--fp16", "--verbose", "--tactic=gemm,mma"
+        emulator.run(convolution(), *flags, tune=True, **settings)
+        return set(re.findall(r"\b(compiled|tuned) ", emulator.log))
+
+    for arguments in [86], [80, "--asArch=sm_86"], [80]:
+        assert work_done(*arguments) == {"compiled", "tuned"}
+    assert not work_done(80, "--asArch=sm_86") | work_done(80, "--asArch=sm_80")
+
+
+@pytest.mark.parametrize(
+    ("capability", "other", "message"),
+    [
+        (86, "sm_80", "is sm_86, and cannot run as sm_80, which has more shared memory"),
+        (89, "sm_120", "cannot run as sm_120, which has instructions that it lacks"),
+    ],
+)
+def test_what_the_gpu_cannot_pass_for_is_refused(emulator, capability, other, message):
+    flag = f"--asArch={other}"
+    assert message in emulator.refusal(convolution(), flag, EMULATOR_CAPABILITY=capability)
+
+
+@pytest.mark.parametrize("name", ["sm_70", "turing"])
+def test_a_wrong_name_is_refused_on_the_cpu_too(cpu, tmp_path, name):
+    arguments = *stage(convolution(), None, tmp_path), "--device=cpu", "--dumpOutput", f"--asArch={name}"
+    assert cpu.execute(cpu.program, "run", *arguments).returncode == 2
+    assert f'"{name}" is not an architecture' in cpu.log
+
+
+def summary_of(emulator, folder: Path, *flags, **environment):
+    path = folder / "summary.json"
+    arguments = *stage(convolution(), None, folder), f"--exportSummary={path}", *flags
+    timing = "--fp16", "--noTuning", "--duration=0", "--warmUp=0", "--iterations=1"
+    process = emulator.execute(emulator.program, "profile", *arguments, *timing, **environment)
+    assert process.returncode == 0, emulator.log
+    return json.loads(path.read_text())
+
+
+def test_reports_name_both_architectures(emulator, tmp_path):
+    assert summary_of(emulator, tmp_path, "--asArch=sm_86")["device"] == "Emulated sm_80 as sm_86"
