@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 EPSILON, ROTARY_BASE, MOST_POSITIONS = 1e-5, 100_000.0, 8192
-FORMS = ("plain", "gqa")
-"""transformers' export with a past, and GroupQueryAttention as onnxruntime-genai writes it."""
+FORMS = ("plain", "gqa", "int4")
+"""transformers' export with a past, and GroupQueryAttention as onnxruntime-genai writes it, in
+float16 and in 4 bits."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Decoder:
     goal_ms: float | None = None
     fed_back_goal_ms: float | None = None
     prompt_goal_ms: float | None = None
+    int4_goal_ms: float | None = None
+    int4_prompt_goal: float | None = None
+    """As a multiple of the time in float16."""
 
     @property
     def head_width(self) -> int:
@@ -41,9 +45,29 @@ DECODERS = {
         24, 896, 14, 2, 4864, 151936, has_bias=True, goal_ms=0.65, fed_back_goal_ms=1.15
     ),
     "1B": Decoder(
-        16, 2048, 32, 8, 8192, 128256, goal_ms=1, fed_back_goal_ms=1.5, prompt_goal_ms=3.5
+        16,
+        2048,
+        32,
+        8,
+        8192,
+        128256,
+        goal_ms=1,
+        fed_back_goal_ms=1.5,
+        prompt_goal_ms=3.5,
+        int4_goal_ms=0.58,
     ),
-    "8B": Decoder(32, 4096, 32, 8, 14336, 128256, is_tied=False, goal_ms=5.3),
+    "8B": Decoder(
+        32,
+        4096,
+        32,
+        8,
+        14336,
+        128256,
+        is_tied=False,
+        goal_ms=5.3,
+        int4_goal_ms=2.1,
+        int4_prompt_goal=1.3,
+    ),
     # These only try the benchmark itself.
     "tiny": Decoder(2, 64, 4, 2, 96, 120),
     "tiny_untied": Decoder(1, 128, 4, 1, 96, 120, is_tied=False, has_bias=True),

@@ -1,4 +1,4 @@
-"""Times greedy loops of decoders with random float16 weights, beside a bound and PyTorch.
+"""Times greedy loops of decoders with random weights, beside a bound and PyTorch.
 
 The exit status is 1 if a goal is missed or a figure is missing.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from ..measure import ROOT, seconds
 from ..traffic.models import model_path, write_skeleton
 from . import DECODERS, FORMS
-from .files import decoder_folder, made, skeleton_path
+from .files import decoder_folder, made, packed_folder, skeleton_path
 from .rows import ALREADY_SHOWN, print_row
 
 OWN_PARTS = ["held", "step", "logits", "long", "batch", "prompt", "weights", "fed_back"]
@@ -29,6 +29,8 @@ Job = tuple[str, str, Callable[[], bool]]
 
 
 def path_of(name: str, form: str, options: Options) -> Path:
+    if form == "int4":
+        return packed_folder(name) / "int4.onnx"
     if name in DECODERS:
         return decoder_folder(name, options.skeletons) / f"{form}.onnx"
     return model_path(name, options.skeletons)
@@ -38,6 +40,8 @@ def through_python(name: str, form: str, parts: list[str], options: Options) -> 
     command = [sys.executable, "-m", "bench.decode.client", name, form]
     command += [str(path_of(name, form, options)), *parts, f"--device={options.device}"]
     command += ["--brief"] if options.brief else []
+    if form == "int4" and "gqa" in options.forms:
+        command.append(f"--float-form={path_of(name, 'gqa', options)}")
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
     if options.device == "idle":
         environment |= dict.fromkeys(
@@ -136,8 +140,9 @@ def main() -> int:
         return 0
     # Side by side, before anything is timed. What fails here fails again in its row.
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
-        for name in {name for name, form, _ in jobs(options) if form != "bound"}:
-            pool.submit(path_of, name, "plain", options)
+        forms = ((name, form) for name, form, _ in jobs(options) if form != "bound")
+        for name, form in {(name, form if form == "int4" else "plain") for name, form in forms}:
+            pool.submit(path_of, name, form, options)
     print("| Model | Form | Figure | Value |\n|---|---|---|---|", flush=True)
     verdicts = [attempt(*job) for job in jobs(options)]
     return int(not all(verdicts))

@@ -8,6 +8,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -20,6 +21,7 @@ from ..figures import Figure
 from . import BRIEF, DECODERS, Lengths
 from .files import weight_bytes
 from .loops import FedBackLoop, HeldLoop, WhisperLoop, positions_in, taken_by
+from .packed import PackedWeights
 from .peer import Peer
 from .rows import ALREADY_SHOWN, print_row
 from .timing import median_ms
@@ -73,6 +75,10 @@ class DecoderClient(Client):
     def _loop(self, batch: int, length: int) -> HeldLoop:
         return HeldLoop(self._session, self._tokens(batch, length), self.lengths.generated)
 
+    def _prompt_ms(self) -> float:
+        loop = self._loop(1, self.lengths.long_prompt)
+        return median_ms(lambda: None, loop.read_prompt, turns=9)
+
     def held(self) -> Iterator[Figure]:
         yield Figure("A token, ms", self._usual_ms, self.decoder.goal_ms)
 
@@ -99,9 +105,8 @@ class DecoderClient(Client):
         yield Figure("That over a batch of 1", ms / self._usual_ms, 1.4)
 
     def prompt(self) -> Iterator[Figure]:
-        loop = self._loop(1, self.lengths.long_prompt)
-        ms = median_ms(lambda: None, loop.read_prompt, turns=9)
-        yield Figure(f"A prompt of {loop.length}, ms", ms, self.decoder.prompt_goal_ms)
+        subject = f"A prompt of {self.lengths.long_prompt}, ms"
+        yield Figure(subject, self._prompt_ms(), self.decoder.prompt_goal_ms)
 
     def logits(self) -> Iterator[Figure]:
         peer, length = Peer(self.stored, self.place), self.lengths.prompt
@@ -146,6 +151,27 @@ class DecoderClient(Client):
         yield Figure("A token, ms", Peer(self.stored, self.place).token_ms(self.lengths))
 
 
+class PackedClient(DecoderClient):
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(options)
+        self.options, self.stored = options, PackedWeights(self.decoder, self.path.parent)
+        self.decoder = replace(
+            self.decoder,
+            goal_ms=self.decoder.int4_goal_ms,
+            prompt_goal_ms=None,
+            fed_back_goal_ms=None,
+        )
+
+    def prompt(self) -> Iterator[Figure]:
+        (own,) = super().prompt()
+        yield own
+        if self.options.float_form:
+            floats = DecoderClient(self.options)
+            floats.path = self.options.float_form
+            ratio = own.value / floats._prompt_ms()
+            yield Figure("That over float16's", ratio, self.decoder.int4_prompt_goal)
+
+
 def report(options: argparse.Namespace, part: Callable[[], Iterator[Figure]]) -> bool:
     """True if its figures are all there, and within their limits."""
     is_good = True
@@ -168,9 +194,11 @@ def main() -> int:
     parser.add_argument("parts", nargs="+")
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--brief", action="store_true")
+    parser.add_argument("--float-form", type=Path, help="to compare a packed form with")
     options = parser.parse_args()
     torch.manual_seed(0)
-    client = (DecoderClient if options.name in DECODERS else WhisperClient)(options)
+    clients = {"merged": WhisperClient, "int4": PackedClient}
+    client = clients.get(options.form, DecoderClient)(options)
     verdicts = [report(options, getattr(client, part)) for part in options.parts]
     return 0 if all(verdicts) else ALREADY_SHOWN
 

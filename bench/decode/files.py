@@ -1,4 +1,4 @@
-"""Makes a decoder's folder: plain.onnx, gqa.onnx and their weights."""
+"""Makes the folders of a decoder: one for plain.onnx and gqa.onnx, and one for int4.onnx."""
 
 import math
 import os
@@ -14,6 +14,7 @@ import onnx
 from ..measure import FEW_THREADS, ROOT
 from . import DECODERS
 from .grouped import grouped_model
+from .packed import PackedWeights
 from .weights import EMBEDDING, HEAD, Weights
 
 FOLDER = ROOT / "models/decode"
@@ -66,7 +67,21 @@ def decoder_folder(name: str, skeletons: Path | None) -> Path:
     return made(FOLDER / name, write)
 
 
+def packed_folder(name: str) -> Path:
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        weights = PackedWeights(DECODERS[name], folder)
+        weights.write()
+        (folder / "int4.onnx").write_bytes(grouped_model(weights).SerializeToString())
+
+    return made(FOLDER / f"{name}-int4", write)
+
+
 def weight_bytes(path: Path) -> int:
-    """Of those that the model's file names, in float16."""
+    """Of those that the model's file names, with floats in 16 bits."""
     tensors = onnx.load(path, load_external_data=False).graph.initializer
-    return sum(2 * math.prod(tensor.dims) for tensor in tensors if tensor.external_data)
+    return sum(
+        (1 if tensor.data_type == tensor.UINT8 else 2) * math.prod(tensor.dims)
+        for tensor in tensors
+        if tensor.external_data
+    )

@@ -5,7 +5,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from . import EPSILON, Decoder
+from . import EPSILON
+from .packed import BITS, BLOCK, CODES, SCALES
 from .weights import EMBEDDING, HEAD, LAST_NORM, Weights
 
 CONTRIB = "com.microsoft"
@@ -14,14 +15,12 @@ CONTRIB = "com.microsoft"
 class Builder:
     """A node's first output has its name."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
+    def __init__(self, weights: Weights) -> None:
+        decoder = self.decoder = weights.decoder
+        self.shapes = weights.shapes
         self.nodes: list[onnx.NodeProto] = []
         self.lengths = self.mask_lengths()
-        table = (
-            self.node("Transpose", "/embed", [HEAD], perm=[1, 0]) if decoder.is_tied else EMBEDDING
-        )
-        self.residual = self.node("Gather", "/embed", [table, "input_ids"])
+        self.residual = self.embedding()
         x = ""
         for layer in range(decoder.layers):
             scope, own = f"/layers.{layer}", f"model.layers.{layer}"
@@ -30,12 +29,34 @@ class Builder:
             x = self.norm(f"{scope}/post_layernorm", x, f"{own}.post_attention_layernorm.weight")
             x = self.gated(f"{scope}/mlp", x, f"{own}.mlp")
         x = self.norm("/final_norm", x, LAST_NORM, is_last=True)
-        self.nodes.append(helper.make_node("MatMul", [x, HEAD], ["logits"], "/lm_head/MatMul"))
+        self.weighted("/lm_head", x, HEAD)
+        self.nodes[-1].output[0] = "logits"
 
     def node(self, operator: str, scope: str, inputs: list[str], *more: str, **options: Any) -> str:
         name = f"{scope}/{operator}"
         self.nodes.append(helper.make_node(operator, inputs, [name, *more], name, **options))
         return name
+
+    def embedding(self) -> str:
+        scope = "/embed"
+        if not self.decoder.is_tied:
+            return self.node("Gather", scope, [EMBEDDING, "input_ids"])
+        if HEAD in self.shapes:
+            table = self.node("Transpose", scope, [HEAD], perm=[1, 0])
+            return self.node("Gather", scope, [table, "input_ids"])
+        rows = helper.make_tensor("", TensorProto.INT64, [2], [self.decoder.vocabulary, -1])
+        shape = self.node("Constant", scope, [], value=rows)
+        inputs = [self.node("Reshape", scope, [HEAD + CODES, shape]), "input_ids", HEAD + SCALES]
+        options = {"bits": BITS, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1}
+        return self.node("GatherBlockQuantized", scope, inputs, domain=CONTRIB, **options)
+
+    def weighted(self, scope: str, x: str, weight: str) -> str:
+        if weight in self.shapes:
+            return self.node("MatMul", scope, [x, weight])
+        outputs, blocks = self.shapes[weight + SCALES]
+        options = {"bits": BITS, "block_size": BLOCK, "K": blocks * BLOCK, "N": outputs}
+        inputs = [x, weight + CODES, weight + SCALES]
+        return self.node("MatMulNBits", scope, inputs, domain=CONTRIB, **options)
 
     def mask_lengths(self) -> list[str]:
         def one(scope: str, shape: list[int]) -> str:
@@ -62,7 +83,7 @@ class Builder:
         return self.node(operator, scope, inputs, *more, domain=CONTRIB, epsilon=EPSILON)
 
     def product(self, scope: str, x: str, own: str, part: str) -> str:
-        return self.node("MatMul", f"{scope}/{part}_proj", [x, f"{own}.{part}_proj.weight"])
+        return self.weighted(f"{scope}/{part}_proj", x, f"{own}.{part}_proj.weight")
 
     def attention(self, scope: str, x: str, own: str, layer: int) -> str:
         x = self.product(scope, x, own, "qkv")
@@ -104,7 +125,7 @@ def grouped_model(weights: Weights) -> onnx.ModelProto:
         return [declared(name, TensorProto.FLOAT16, *shape) for name in decoder.caches(prefix)]
 
     decoder, new, total = weights.decoder, "sequence_length", "total_sequence_length"
-    nodes = Builder(decoder).nodes
+    nodes = Builder(weights).nodes
     inputs = [
         declared("input_ids", TensorProto.INT64, new),
         declared("attention_mask", TensorProto.INT64, total),

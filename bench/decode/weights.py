@@ -49,11 +49,26 @@ def noise(mean: float, spread: float) -> np.ndarray:
     return np.tile(values.astype(np.float16), 2)
 
 
+def repeated(values: np.ndarray, name: str, shape: Shape) -> list[np.ndarray]:
+    """Pieces of two periods that fill a tensor, from a start of its own."""
+    start = zlib.crc32(name.encode()) % PERIOD
+    periods, rest = divmod(math.prod(shape), PERIOD)
+    return [values[start : start + count] for count in [PERIOD] * periods + [rest]]
+
+
 class Weights:
     def __init__(self, decoder: Decoder, folder: Path) -> None:
         self.decoder, self.path = decoder, folder / FILE
+        self.shapes = self._layout()
+        self.offsets, self.size = {}, 0
+        for name in self.shapes:
+            self.offsets[name] = self.size
+            self.size += -(-self.bytes_of(name) // ALIGNMENT) * ALIGNMENT
+
+    def _layout(self) -> dict[str, Shape]:
+        decoder = self.decoder
         table = MOST_POSITIONS, decoder.head_width // 2
-        self.shapes: dict[str, Shape] = {
+        shapes: dict[str, Shape] = {
             EMBEDDING: (decoder.vocabulary, decoder.width),
             HEAD: (decoder.width, decoder.vocabulary),
             LAST_NORM: (decoder.width,),
@@ -62,21 +77,21 @@ class Weights:
         }
         for layer in range(decoder.layers):
             for name, shape in layer_shapes(decoder).items():
-                self.shapes[f"model.layers.{layer}.{name}"] = shape
-            self.shapes[f"model.layers.{layer}.self_attn.o_proj.weight{WIDE}"] = (
-                decoder.width,
-            ) * 2
-        self.offsets, self.size = {}, 0
-        for name in self.shapes:
-            self.offsets[name] = self.size
-            self.size += -(-self.bytes_of(name) // ALIGNMENT) * ALIGNMENT
+                shapes[f"model.layers.{layer}.{name}"] = shape
+            shapes[f"model.layers.{layer}.self_attn.o_proj.weight{WIDE}"] = (decoder.width,) * 2
+        return shapes
+
+    def type_of(self, name: str) -> int:
+        return onnx.TensorProto.FLOAT if name.endswith(WIDE) else onnx.TensorProto.FLOAT16
+
+    def _dtype(self, name: str) -> np.dtype:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.type_of(name))
 
     def bytes_of(self, name: str) -> int:
-        return (4 if name.endswith(WIDE) else 2) * math.prod(self.shapes[name])
+        return self._dtype(name).itemsize * math.prod(self.shapes[name])
 
     def declared(self, name: str) -> onnx.TensorProto:
-        tensor = onnx.TensorProto(name=name, dims=self.shapes[name])
-        tensor.data_type = tensor.FLOAT if name.endswith(WIDE) else tensor.FLOAT16
+        tensor = onnx.TensorProto(name=name, dims=self.shapes[name], data_type=self.type_of(name))
         tensor.data_location = tensor.EXTERNAL
         place = {"location": FILE, "offset": self.offsets[name], "length": self.bytes_of(name)}
         for key, value in place.items():
@@ -84,7 +99,7 @@ class Weights:
         return tensor
 
     def read(self, name: str) -> np.ndarray:
-        return np.memmap(self.path, np.float16, "c", self.offsets[name], self.shapes[name])
+        return np.memmap(self.path, self._dtype(name), "c", self.offsets[name], self.shapes[name])
 
     def write(self) -> None:
         with open(self.path, "wb") as file:
@@ -112,9 +127,7 @@ class Weights:
             count = self.shapes[name][1]
             angles = np.outer(range(MOST_POSITIONS), ROTARY_BASE ** -(np.arange(count) / count))
             return [(np.cos if name == "cos_cache" else np.sin)(angles).astype(np.float16)]
-        values, start = self._noise_for(name), zlib.crc32(name.encode()) % PERIOD
-        periods, rest = divmod(math.prod(self.shapes[name]), PERIOD)
-        return [values[start : start + count] for count in [PERIOD] * periods + [rest]]
+        return repeated(self._noise_for(name), name, self.shapes[name])
 
     def _noise_for(self, name: str) -> np.ndarray:
         """Each product keeps the size of its input."""

@@ -42,13 +42,13 @@ def build_classifier(name: str, size: Size) -> nn.Module:
     return seeded(partial(models.get_model, name), {"features.*.0.weight": GAINS.get(name, 1)})
 
 
-def classifier(name: str) -> Workload:
+def classifier(name: str, suffix: str = "", batch: int = 8) -> Workload:
     return Workload(
-        name=name,
-        summary="from torchvision, batch 8, 224x224",
+        name=name + suffix,
+        summary=f"from torchvision, batch {batch}, 224x224",
         build=partial(build_classifier, name),
         make_inputs=resnet_inputs,
-        dims={"full": {"batch": 8, "side": 224}, "tiny": {"batch": 1, "side": 224}},
+        dims={"full": {"batch": batch, "side": 224}, "tiny": {"batch": 1, "side": 224}},
         output_names=("logits",),
         opset=17,
     )
@@ -66,4 +66,12 @@ OTHERS = {
         *map(classifier, CLASSIFIERS),
     )
 }
-EVERY_WORKLOAD = WORKLOADS | OTHERS
+# The float forms of quantised files.
+LARGE_BATCHES = {
+    workload.name: workload
+    for workload in (
+        resized("bert_base", "bert_base_32x128", batch=32),
+        classifier("vit_b_16", "_b32", batch=32),
+    )
+}
+EVERY_WORKLOAD = WORKLOADS | OTHERS | LARGE_BATCHES
