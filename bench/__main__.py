@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
+from .figures import print_table
 from .measure import (
     ROOT,
     PeerProcess,
@@ -24,6 +25,7 @@ from .measure import (
     measure_other_modes,
     seconds,
 )
+from .quantised import QUANTISED, Comparison, by_workload, write_files
 from .table import markdown
 
 TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
@@ -32,7 +34,7 @@ TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=", ".join(TARGETS))
+    add("names", nargs="*", metavar="NAME", help=", ".join([*TARGETS, *QUANTISED, "quantised"]))
     add("--others", action="store_true", help="take other sizes and architectures instead")
     add("--size", choices=("full", "tiny"), default="full", help="targets are for the full size")
     add("--dynamo", action="store_true", help="export with torch.export, not TorchScript")
@@ -55,12 +57,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--cache", type=Path, metavar="DIR", help="for the builds that are not timed")
     add("--out", type=Path, default=ROOT / "build/bench.json", metavar="FILE", help="for the JSON")
     args = parser.parse_args()
-    known = list(TARGETS)
+    known = [*TARGETS, *QUANTISED]
     if args.others:
         from .workloads.others import OTHERS  # it loads PyTorch
 
         known = list(OTHERS)
-    args.names = args.names or known
+    if "quantised" in args.names:
+        args.names = [name for name in args.names if name != "quantised"] + list(QUANTISED)
+    args.names = list(dict.fromkeys(args.names or known))
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"no such workload: {', '.join(unknown)}")
     return args
@@ -90,11 +94,20 @@ def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Name
                 peer.step(f"time_compiled {args.duration}")
 
 
-def main() -> int:
-    args = parse_arguments()
+def compare_quantised(names: list[str], args: argparse.Namespace) -> bool:
+    settings = Settings(args.size, args.dynamo, args.duration, args.flags, args.cache)
+    with ThreadPoolExecutor() as pool:
+        for each in by_workload(names):
+            pool.submit(write_files, each, settings)
+    comparison = Comparison(settings, args.all_modes)
+    print_table(map(comparison.row, names))
+    return comparison.is_right
+
+
+def compare_with_pytorch(names: list[str], args: argparse.Namespace) -> bool:
     for folder in filter(None, (args.out.parent, args.profiles)):
         folder.mkdir(parents=True, exist_ok=True)
-    results = [Result(name, **TARGETS.get(name, {})) for name in dict.fromkeys(args.names)]
+    results = [Result(name, **TARGETS.get(name, {})) for name in names]
     with ExitStack() as stack:
         peers = [] if args.no_peer else [PeerProcess(result, args.size) for result in results]
         for peer in peers:
@@ -102,7 +115,16 @@ def main() -> int:
         measure(results, peers, args)
     print(markdown(results))
     args.out.write_text(json.dumps([asdict(result) for result in results], indent=1) + "\n")
-    return int(any(result.problems for result in results))
+    return not any(result.problems for result in results)
+
+
+def main() -> int:
+    args = parse_arguments()
+    plain = [name for name in args.names if name not in QUANTISED]
+    quantised = [name for name in args.names if name in QUANTISED]
+    parts = (compare_with_pytorch, plain), (compare_quantised, quantised)
+    verdicts = [compare(names, args) for compare, names in parts if names]
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

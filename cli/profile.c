@@ -73,7 +73,7 @@ const char *percent_text(double fraction) {
     return format("%.*f%%", fraction < 0.0995 ? 1 : 0, 100 * fraction);
 }
 
-profile describe_profile(const char *model_path, const fi_model *model, const fi_report *report) {
+profile describe_profile(const char *model_path, fi_model *model, const fi_report *report) {
     profile p = {model_path, precision_name(model), model, report, NULL, NULL, 0, NULL, 0};
     p.labels = NEW(const char *, report->launch_count);
     p.modules = NEW(const char *, report->launch_count);

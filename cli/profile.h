@@ -15,7 +15,7 @@ typedef struct finding {
 typedef struct profile {
     const char *model_path;
     const char *precision; /* such as "fp16" */
-    const fi_model *model;
+    fi_model *model;
     const fi_report *report;
     const char **labels; /* for each launch: the name of its main node, or its own if it has none */
     const char **modules;    /* for each launch: its label before the last `/`, or "" */
@@ -26,7 +26,7 @@ typedef struct profile {
 
 /* ---- profile.c ---- */
 
-profile describe_profile(const char *model_path, const fi_model *model, const fi_report *report);
+profile describe_profile(const char *model_path, fi_model *model, const fi_report *report);
 /* The node that does most of the launch's work, such as the Conv of Conv+Add+Relu, or NULL. */
 const fi_node_info *main_node(const fi_model *model, const fi_launch_info *launch);
 double limit_fraction(const fi_launch_info *launch); /* from 0 to 1; 0 where no limit is known */

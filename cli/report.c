@@ -100,6 +100,7 @@ static void export_timing(FILE *file, const profile *p, double build_seconds) {
                 json_number(report->serial_ms));
     fprintf(file, " \"runs\": %d,\n", report->run_count);
     fprintf(file, " \"buildSeconds\": %s,\n", json_number(build_seconds));
+    fprintf(file, " \"weightBytes\": %zu,\n", fi_memory_held(p->model).weight_bytes);
 }
 
 void export_summary(const char *path, const profile *p, double build_seconds) {

@@ -19,15 +19,17 @@ enum {
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
     FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
+    FI__HAS_FP8 = 8,                     /* tensor cores that multiply 8-bit floats */
     FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
 };
 
-/* Arithmetic that has a rate of its own. TF32 and half precision are on the tensor cores. */
+/* Arithmetic that has a rate of its own. TF32, half precision and bytes are on the tensor cores. */
 typedef enum fi__unit {
     FI__FLOAT_UNIT,
     FI__DOUBLE_UNIT,
     FI__TF32_UNIT,
     FI__HALF_UNIT,
+    FI__BYTE_UNIT, /* int8, and fp8 where the card has it */
     FI__UNIT_COUNT
 } fi__unit;
 

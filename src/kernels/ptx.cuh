@@ -224,6 +224,14 @@ DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
                  : "memory");
 }
 
+// The same, and L2 fetches the rest of the line, which a later copy will want.
+DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
+    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+                 "l"(from), "r"(int(exists))
+                 : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until no more than PENDING of this thread's committed groups are unfinished.

@@ -111,6 +111,10 @@ DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
     copy_async<false>(to, from, exists ? 16 : 0);
 }
 
+DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
+    copy_vector_async(to, from, exists);
+}
+
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> DEVICE void await_copies() { emulator::await_copies(PENDING); }
 DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row, false); }
