@@ -251,7 +251,10 @@ typedef struct fi_options {
        $FASTINFER_CACHE_MIB (256). Where others can write, it is kept in a private subfolder. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
-    size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
+    /* For fi_load_memory: the file that the model came from. It is not read, but external weights
+       are found as if it were. */
+    const char *source_path;
+    size_t memory_limit; /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
     fi_allocator allocator;
     void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
     void (*progress)(void *user, const char *stage, int done, int total);
@@ -270,6 +273,11 @@ typedef struct fi_model fi_model;
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
+/* Whether fastinfer supports every node that this ONNX model's outputs need; if not, the message
+   says what the first one lacks. It needs no GPU, and ignores the types of
+   inputs and outputs, so a model of one node asks about that node. */
+fi_status fi_check_support(const void *bytes, size_t size, const fi_options *options,
+                           fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
    `holds_kv_cache` that is left zero. It holds GPU code: trust it as you would a program. */
@@ -355,6 +363,19 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
 /* Waits for the context's work. NULL is allowed. */
 void fi_context_free(fi_context *context);
 
+/* Moves the context to another stream, or for NULL to its own, and does not wait. What it does from
+   now on follows what it has queued, unless either stream is being captured. After fi_run or
+   fi_wait this makes no CUDA call, so each run may have a stream of its own. */
+fi_status fi_set_stream(fi_context *context, void *stream, fi_error *error);
+
+/* Is called once in a run, when every output's `type`, `rank` and `shape` are known, and before any
+   is written. It sets the `data` of each, and may change its `memory`. One that is left NULL is
+   lent, and one may overlap an input. False fails the run. It must not use the context. */
+typedef bool fi_output_allocator(void *user, fi_tensor *outputs, int count);
+/* From now on fi_run and fi_enqueue ask it for the outputs' memory, and ignore the `data` that they
+   are given. NULL ends that. */
+void fi_set_output_allocator(fi_context *context, fi_output_allocator *allocate, void *user);
+
 /* Runs the model and waits for it. Tensors are in the model's order. Optional inputs may follow the
    required ones, here and in every call that takes inputs. One that is past `input_count`, or has
    FI_NO_TYPE, keeps its default.
@@ -430,6 +451,30 @@ fi_status fi_reorder_state(fi_context *context, const int32_t *rows, int count, 
 fi_status fi_get_state(fi_context *context, int index, fi_tensor *tensor, fi_error *error);
 /* Copies it, and waits. Zeros stand for `data` that is NULL. */
 fi_status fi_set_state(fi_context *context, int index, const fi_tensor *value, fi_error *error);
+
+/* ---- Device memory and streams, for a program that has no CUDA of its own ---- */
+
+/* A GPU's primary context. Any thread may use it. */
+typedef struct fi_gpu fi_gpu;
+
+int fi_gpu_count(fi_error *error); /* 0, with the reason, if there is none */
+fi_gpu *fi_gpu_open(int device, fi_error *error);
+/* Free its memory and its streams first. NULL is allowed. */
+void fi_gpu_close(fi_gpu *gpu);
+/* Aligned to 256 bytes. What has been freed is used again, so a loop is quick, and meets
+   the same addresses. It does not count against a model's `memory_limit`. */
+void *fi_gpu_allocate(fi_gpu *gpu, size_t bytes, fi_error *error);
+/* No queued work may still use it. NULL is allowed. */
+void fi_gpu_free(fi_gpu *gpu, void *data);
+/* Gives what has been freed back to the driver. */
+void fi_gpu_trim(fi_gpu *gpu);
+/* Copies each tensor of `from` to the `data` and `memory` of its like in `to`, after the work on
+   `stream`, and waits. NULL is the default stream. */
+fi_status fi_gpu_copy(fi_gpu *gpu, const fi_tensor *to, const fi_tensor *from, int count,
+                      void *stream, fi_error *error);
+/* Its work follows that of the default stream, and of no other. */
+void *fi_gpu_create_stream(fi_gpu *gpu, fi_error *error);
+void fi_gpu_free_stream(fi_gpu *gpu, void *stream);
 
 /* ---- Looking inside ---- */
 

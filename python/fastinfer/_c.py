@@ -113,6 +113,7 @@ class fi_options(Structure):
         ("custom_operator_count", c_int),
         ("cache_dir", c_char_p),
         ("data_dir", c_char_p),
+        ("source_path", c_char_p),
         ("memory_limit", c_size_t),
         ("allocator", fi_allocator),
         ("log", c_void_p),

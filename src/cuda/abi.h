@@ -146,6 +146,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \
     X(cuStreamSynchronize, (void *stream)) \
+    X(cuStreamWaitEvent, (void *stream, void *event, unsigned flags)) \
     X(cuThreadExchangeStreamCaptureMode, (int *mode)) \
     X(cuStreamIsCapturing, (void *stream, int *status)) \
     X(cuStreamBeginCapture_v2, (void *stream, int mode)) \

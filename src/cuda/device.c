@@ -39,13 +39,18 @@ static fi__card fi__card_of(fi__job *job, const fi__device *device) {
     return card;
 }
 
-void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
+int fi__count_devices(fi__job *job, fi__device *device) {
     device->driver_version = fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
     if (status)
         FI__FAIL_WITHOUT_GPU(job, "the NVIDIA driver finds no usable GPU: %s",
                              fi__cuda_message(device, status));
     FI__CUDA(job, device, cuDeviceGetCount, &count);
+    return count;
+}
+
+void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
+    int count = fi__count_devices(job, device);
     if (ordinal >= count)
         FI__FAIL_WITHOUT_GPU(job, "there is no GPU %d: the driver sees %d", ordinal, count);
     FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);

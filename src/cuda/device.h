@@ -19,6 +19,8 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
 #define FI__CUDA(job, device, function, ...)                                                       \
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
+/* Loads the driver into `device`, and fails if that has no GPU. */
+FI__LIB int fi__count_devices(fi__job *job, fi__device *device);
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
 /* Makes an open device pass for one such as "sm_86", and adds that to its name. */
 FI__LIB void fi__run_as(fi__job *job, fi__device *device, const char *architecture);

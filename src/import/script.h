@@ -188,6 +188,8 @@ FI__LIB void fi__assign_row_rules(fi__job *job, const fi__names *names, fi__step
 
 /* ---- support.c: what we can run ---- */
 
+/* Fails at the first node that no script could hold. */
+FI__LIB void fi__check_support(fi__job *job, const onnx_model *model);
 /* Gives each needed step its row, or fails with one message that lists all that have none. */
 FI__LIB void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count);
 

@@ -281,7 +281,8 @@ static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *
     fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", summary);
 }
 
-void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
+static fi__refusals fi__match_steps(fi__job *job, const fi__names *names, fi__step *steps,
+                                    int count) {
     const char *outer_subject = job->subject;
     fi__table index = fi__index_operators(job);
     fi__refusals refusals = FI__ZERO;
@@ -296,6 +297,19 @@ void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, 
         const char *obstacle = fi__step_obstacle(job, names, step);
         if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
     }
-    if (refusals.node_count) fi__report_refusals(job, &refusals);
     job->subject = outer_subject;
+    return refusals;
+}
+
+void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
+    fi__refusals refusals = fi__match_steps(job, names, steps, count);
+    if (refusals.node_count) fi__report_refusals(job, &refusals);
+}
+
+void fi__check_support(fi__job *job, const onnx_model *model) {
+    fi__flat_model flat = fi__flatten(job, &job->scratch, model);
+    fi__refusals refusals = fi__match_steps(job, flat.names, flat.steps, flat.script->step_count);
+    if (refusals.node_count)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "%s is not supported",
+                 refusals.list.items[0]->obstacle);
 }

@@ -139,6 +139,40 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     fi__set_tensor_shape(output, type, shape);
 }
 
+/* ---- The caller's allocator ---- */
+
+/* As ONNX Runtime's programs do with the past and the present of a KV cache. */
+static void fi__note_overlaps(const fi__request *request) {
+    fi__slot *slots = &request->context->slots[fi__output_slot(request->context->model->script, 0)];
+    for (int i = 0; i < request->output_count; i++) {
+        fi__address start = fi__address_of(request->outputs[i].data);
+        size_t bytes = request->outputs[i].capacity;
+        for (int slot = 0; slot < fi__count_without_states(request); slot++)
+            slots[i].overlaps_input |= fi__address_of(request->inputs[slot].data) - start < bytes;
+    }
+    for (int slot = 0; slot < fi__count_without_states(request); slot++) {
+        const fi_tensor *input = &request->inputs[slot];
+        size_t bytes = fi__is_given(input) ? fi_tensor_bytes(input) : 0;
+        for (int i = 0; i < request->output_count; i++)
+            slots[i].overlaps_input |=
+                fi__address_of(request->outputs[i].data) - fi__address_of(input->data) < bytes;
+    }
+}
+
+void fi__allocate_outputs(fi__job *job, const fi__request *request) {
+    fi_context *context = request->context;
+    context->lacks_outputs = false;
+    if (!context->allocate_outputs(context->allocator_user, request->outputs,
+                                   request->output_count))
+        fi__fail(job, FI_ERROR_ARGUMENT, "the output allocator has failed");
+    for (int i = 0; i < request->output_count; i++) {
+        fi_tensor *output = &request->outputs[i];
+        output->capacity = output->data ? fi_tensor_bytes(output) : 0;
+        fi__check_memory(job, context, output, context->model->script->outputs[i].name);
+    }
+    fi__note_overlaps(request);
+}
+
 /* ---- Giving back ---- */
 
 void fi__release_memory(fi_context *context, bool keeps_state) {

@@ -25,6 +25,7 @@ static fi_status fi__with_model(const fi_model *model, fi_error *error,
 
 fi_status fi__with_context(fi_context *context, fi_error *error,
                            void (*work)(fi__job *job, void *data), void *data) {
+    if (context) context->may_be_busy = true;
     return fi__with_model(context ? context->model : NULL, error, work, data);
 }
 
@@ -72,6 +73,42 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
     return NULL;
 }
 
+typedef struct fi__stream_change {
+    fi_context *context;
+    void *handle;
+} fi__stream_change;
+
+static void fi__hand_over(fi__job *job, void *data) {
+    const fi__stream_change *change = (const fi__stream_change *)data;
+    fi_context *context = change->context;
+    fi__stream next = context->stream;
+    next.handle = change->handle;
+    /* An event would draw one stream into the other's capture, or ruin that. */
+    if (fi__is_capturing(job, &next) || fi__is_capturing(job, &context->stream)) return;
+    if (!context->handover) FI__CUDA(job, next.device, cuEventCreate, &context->handover, 0);
+    FI__CUDA(job, next.device, cuEventRecordWithFlags, context->handover, context->stream.handle,
+             0);
+    FI__CUDA(job, next.device, cuStreamWaitEvent, next.handle, context->handover, 0);
+}
+
+static void fi__do_nothing(fi__job *job, void *data) { (void)job, (void)data; }
+
+fi_status fi_set_stream(fi_context *context, void *stream, fi_error *error) {
+    fi__stream_change change = {context, stream || !context ? stream : context->own_stream.handle};
+    bool hands_over = !context || (context->may_be_busy && context->stream.device &&
+                                   change.handle != context->stream.handle);
+    fi_status status = hands_over ? fi__with_context(context, error, fi__hand_over, &change)
+                                  : fi__attempt(NULL, error, fi__do_nothing, NULL);
+    if (context && status == FI_OK) context->stream.handle = change.handle;
+    return status;
+}
+
+void fi_set_output_allocator(fi_context *context, fi_output_allocator *allocate, void *user) {
+    if (!context) return;
+    context->allocate_outputs = allocate;
+    context->allocator_user = user;
+}
+
 static void fi__trim_context(fi__job *job, void *data) {
     fi_context *context = (fi_context *)data;
     const fi__stream *stream = &context->stream;
@@ -89,6 +126,7 @@ static void fi__release_gpu(fi__job *job, void *data) {
     (void)job;
     fi__release_memory(context, false);
     fi__return_pinned(context->stream.pool, context->fault);
+    if (context->handover) context->stream.device->cuEventDestroy_v2(context->handover);
     context->stream.device->cuStreamDestroy_v2(context->own_stream.handle);
 }
 

@@ -105,9 +105,23 @@ static void fi__store_next_state(const fi__cpu_run *run, int state, const fi__ou
            run->slots[output->slot], fi_tensor_bytes(&next));
 }
 
+static void fi__allocate_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
+    for (int i = 0; i < run->request->output_count; i++) {
+        fi__value value = g->outputs.items[i].value;
+        fi__set_tensor_shape(&run->request->outputs[i], value->type, &value->shape);
+        /* It may be an input, which another output is about to overwrite. */
+        int slot = g->outputs.items[i].slot;
+        if (fi__actual_bytes(value))
+            run->slots[slot] = FI__COPY(run->job, &run->job->scratch, char, run->slots[slot],
+                                        fi__actual_bytes(value));
+    }
+    fi__allocate_outputs(run->job, run->request);
+}
+
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     const fi__request *request = run->request;
     const fi__script *script = request->context->model->script;
+    if (request->context->lacks_outputs) fi__allocate_on_cpu(run, g);
     memmove(request->context->random_state, run->slots[fi__random_slot(script)],
             sizeof request->context->random_state);
     for (int i = 0; i < script->output_count; i++) {

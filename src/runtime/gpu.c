@@ -74,9 +74,27 @@ static void fi__bind_states_for(fi__job *job, fi_context *context, const fi__pla
     }
 }
 
+static void fi__describe_outputs(const fi__request *request, const fi__instance *last) {
+    for (int i = 0; i < request->output_count; i++) {
+        const fi__result *result = &last->plan->results.items[i];
+        fi__shape shape = fi__shape_of_result(result, last->values);
+        fi__set_tensor_shape(&request->outputs[i], result->type, &shape);
+    }
+}
+
+static bool fi__is_written_in_place(const fi__request *request, int index) {
+    const fi_context *context = request->context;
+    return fi__is_usable(&request->outputs[index]) &&
+           !context->slots[fi__output_slot(context->model->script, index)].overlaps_input;
+}
+
 static void fi__bind_results(fi__job *job, const fi__request *request,
                              const fi__instance *instance) {
     fi_context *context = request->context;
+    if (context->lacks_outputs && !instance->plan->continuation) {
+        fi__describe_outputs(request, instance);
+        fi__allocate_outputs(job, request);
+    }
     int random_slot = fi__random_slot(context->model->script);
     for (int i = 0; i < instance->plan->results.count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
@@ -88,7 +106,7 @@ static void fi__bind_results(fi__job *job, const fi__request *request,
         if (result->slot == random_slot) fi__seed_on_first_use(job, context);
         bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(job, request, i, result->type, &shape);
-        if (is_output && fi__is_usable(&request->outputs[i]))
+        if (is_output && fi__is_written_in_place(request, i))
             context->bases[FI__FIRST_SLOT + result->slot] =
                 fi__address_of(request->outputs[i].data);
         else
@@ -105,7 +123,7 @@ void fi__deliver(fi__job *job, const fi__request *request, int index) {
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
     context->slots[slot].staged = NULL;
-    if (!bytes || fi__is_usable(output)) return;
+    if (!bytes || fi__is_written_in_place(request, index)) return;
     if (output->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, fi__address_of(output->data), from,
                  bytes, stream->handle);
@@ -259,10 +277,6 @@ bool fi__foresee_outputs(fi__job *job, const fi__request *request) {
         site = fi__continue_on_gpu(job, &site, instance);
         instance = &fi__instance_for(job, &site)->instance;
     }
-    for (int i = 0; i < request->output_count; i++) {
-        const fi__result *result = &instance->plan->results.items[i];
-        fi__shape shape = fi__shape_of_result(result, instance->values);
-        fi__set_tensor_shape(&request->outputs[i], result->type, &shape);
-    }
+    fi__describe_outputs(request, instance);
     return true;
 }

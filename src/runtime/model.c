@@ -1,6 +1,8 @@
 /* Loading and freeing a model. */
 #include "runtime/planning.h"
 
+#include "import/script.h"
+
 typedef struct fi__loading {
     const char *path; /* NULL if the bytes are given */
     fi__blob bytes;
@@ -35,7 +37,8 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
     fi_model *model = loader->model;
     const fi__blob *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
-    fi__weights_path path = fi__locate_weights(job, loader->path, location);
+    const char *source = loader->path ? loader->path : job->options->source_path;
+    fi__weights_path path = fi__locate_weights(job, source, location);
     fi__blob contents = FI__ZERO;
     const char *fault = fi__add_to_snapshot(job, path.real, &contents);
     if (fault)
@@ -69,8 +72,7 @@ static void fi__decode_model(fi__job *job, fi__loading *loader) {
     fi__fetch_short_constants(job, model->onnx);
 }
 
-static void fi__load_model(fi__job *job, void *data) {
-    fi__loading *loader = (fi__loading *)data;
+static void fi__read_model(fi__job *job, fi__loading *loader) {
     if (!loader->path && !loader->bytes.bytes)
         fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
     fi_model *model = loader->model = fi__new_model(job);
@@ -85,6 +87,13 @@ static void fi__load_model(fi__job *job, void *data) {
     if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
     fi__decode_model(job, loader);
     job->options = options; /* now with those of an engine */
+}
+
+static void fi__load_model(fi__job *job, void *data) {
+    fi__loading *loader = (fi__loading *)data;
+    fi__read_model(job, loader);
+    fi_model *model = loader->model;
+    const fi_options *options = &model->options;
     model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     model->latest_inputs =
@@ -119,6 +128,20 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error) {
     fi__loading loader = {NULL, {bytes, size}, NULL, NULL};
     return fi__try_loading(&loader, options, error);
+}
+
+static void fi__check_model(fi__job *job, void *data) {
+    fi__loading *loader = (fi__loading *)data;
+    fi__read_model(job, loader);
+    fi__check_support(job, loader->model->onnx);
+}
+
+fi_status fi_check_support(const void *bytes, size_t size, const fi_options *options,
+                           fi_error *error) {
+    fi__loading loader = {NULL, {bytes, size}, NULL, NULL};
+    fi_status status = fi__attempt(options, error, fi__check_model, &loader);
+    fi_model_free(loader.model);
+    return status;
 }
 
 static void fi__clear_planner(fi__job *job, void *data) {

@@ -76,5 +76,5 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
     options->as_architecture = fi__keep_string(job, arena, options->as_architecture);
-    options->data_dir = NULL;
+    options->data_dir = options->source_path = NULL;
 }

@@ -45,17 +45,23 @@ static void fi__check_request(fi__job *job, fi__request *request) {
     fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count, script->output_count,
                     0);
-    for (int i = 0; i < request->output_count; i++)
-        fi__check_memory(job, request->context, &request->outputs[i], script->outputs[i].name);
+    fi_context *context = request->context;
+    context->lacks_outputs = context->allocate_outputs && request->purpose == FI__FOR_A_RUN;
+    for (int i = 0; i < request->output_count; i++) {
+        context->slots[fi__output_slot(script, i)].overlaps_input = false;
+        if (context->lacks_outputs) request->outputs[i].data = NULL;
+        fi__check_memory(job, context, &request->outputs[i], script->outputs[i].name);
+    }
 }
 
 /* ---- Running ---- */
 
 static void fi__wait_for_stream(fi__job *job, void *data) {
-    const fi_context *context = (const fi_context *)data;
+    fi_context *context = (fi_context *)data;
     if (!context->stream.device) return;
     fi__forbid_capture(job, &context->stream, "nothing can be waited for");
     fi__await_stream(job, &context->model->planner, &context->stream);
+    context->may_be_busy = false;
 }
 
 /* Whether a run that finds no room can start again, with what earlier runs left given back. */
@@ -95,6 +101,7 @@ void fi__run_request(fi__job *job, void *data) {
     else fi__run_making_room(job, request);
     if (!request->waits || fi__is_on_cpu(context->model)) return;
     fi__await_stream(job, &context->model->planner, &context->stream);
+    context->may_be_busy = false;
     for (int i = 0; i < request->output_count; i++) {
         const fi_tensor *output = &request->outputs[i];
         const void *staged = context->slots[fi__output_slot(context->model->script, i)].staged;
@@ -104,8 +111,9 @@ void fi__run_request(fi__job *job, void *data) {
 
 fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
-    if (request->context)
-        fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
+    if (!request->context) return status;
+    request->context->lacks_outputs = false;
+    fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
     return status;

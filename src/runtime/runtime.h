@@ -57,9 +57,10 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
-    fi__pinned pinned;  /* `host`, unless that is ordinary memory */
-    void *lent;         /* as an output of the latest run */
-    const void *staged; /* where an output waits to be copied to the caller's memory */
+    fi__pinned pinned;   /* `host`, unless that is ordinary memory */
+    void *lent;          /* as an output of the latest run */
+    bool overlaps_input; /* so the kernels cannot write this output in place */
+    const void *staged;  /* where an output waits to be copied to the caller's memory */
 } fi__slot;
 
 typedef struct fi__cached_instance {
@@ -77,6 +78,11 @@ struct fi_context {
     fi__arena memory; /* holds the context itself */
     fi__stream stream;
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
+    void *handover;        /* the event by which a new `stream` follows the last; or NULL */
+    bool may_be_busy;      /* `stream` has not been waited for since it was last used */
+    fi_output_allocator *allocate_outputs;
+    void *allocator_user;
+    bool lacks_outputs; /* this run has yet to call `allocate_outputs` */
     fi__allocation arena, workspace;
     fi__slot *slots;
     struct fi__state *states;
@@ -180,6 +186,8 @@ FI__LIB void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_me
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
+/* Calls the context's allocator. The outputs have their types and shapes. */
+FI__LIB void fi__allocate_outputs(fi__job *job, const fi__request *request);
 /* Gives output `index` its type and shape, and checks or supplies its memory. */
 FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_type type,
                                 const fi__shape *shape);

@@ -49,6 +49,7 @@ struct Executable : Handle {
 
 struct Event : Handle {
     std::optional<double> time;
+    void *stream = nullptr; // of its latest record
     Event() : Handle("event") {}
 };
 
@@ -483,12 +484,29 @@ int cuEventRecordWithFlags(void *event, void *stream, unsigned flags) {
     bool external = flags & FI__CU_EVENT_RECORD_EXTERNAL;
     REQUIRE(!external || is_capturing(stream), ILLEGAL_STATE, "an external record needs a capture");
     get<Event>(event).time.reset();
+    get<Event>(event).stream = stream;
     // A captured record that is not external only orders nodes, and never takes the time.
     if (is_capturing(stream) && !external) return SUCCESS;
     return enqueue(stream, [event] {
         get<Event>(event).time = now();
         return EVENT_NANOSECONDS;
     });
+}
+
+// Whichever of the two streams is waited for first does what the event's has pending by now.
+int cuStreamWaitEvent(void *stream, void *event, unsigned flags) {
+    ENTER_CONTEXT();
+    REQUIRE(flags == 0 && !is_capturing(stream), NOT_SUPPORTED, "that is not emulated");
+    void *earlier = get<Event>(event).stream;
+    if (is_legacy(earlier) || !is_alive(earlier)) return SUCCESS;
+    auto shared = std::make_shared<std::vector<Work>>(std::move(get<Stream>(earlier).pending));
+    Work catching_up = [shared] {
+        double nanoseconds = 0;
+        for (const Work &work : std::exchange(*shared, {})) nanoseconds += work();
+        return nanoseconds;
+    };
+    get<Stream>(earlier).pending = {catching_up};
+    return enqueue(stream, catching_up);
 }
 
 int cuEventElapsedTime(float *ms, void *start, void *end) {

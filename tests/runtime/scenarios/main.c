@@ -119,9 +119,9 @@ void check_guards_and_free(const device_pair *p) {
 }
 
 static const scenario *scenario_named(const char *name) {
-    const scenario *lists[] = {TENSOR_SCENARIOS, STREAM_SCENARIOS, MEMORY_SCENARIOS,
-                               SHAPE_SCENARIOS,  CUSTOM_SCENARIOS, OPTIONAL_SCENARIOS,
-                               STATE_SCENARIOS};
+    const scenario *lists[] = {TENSOR_SCENARIOS, STREAM_SCENARIOS,   MEMORY_SCENARIOS,
+                               SHAPE_SCENARIOS,  CUSTOM_SCENARIOS,   OPTIONAL_SCENARIOS,
+                               STATE_SCENARIOS,  EMBEDDING_SCENARIOS};
     for (int i = 0; i < COUNT(lists); i++)
         for (const scenario *each = lists[i]; each->name; each++)
             if (strcmp(each->name, name) == 0) return each;
