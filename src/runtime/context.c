@@ -78,7 +78,7 @@ typedef struct fi__stream_change {
     void *handle;
 } fi__stream_change;
 
-static void fi__hand_over(fi__job *job, void *data) {
+static void fi__follow_stream(fi__job *job, void *data) {
     const fi__stream_change *change = (const fi__stream_change *)data;
     fi_context *context = change->context;
     fi__stream next = context->stream;
@@ -97,7 +97,7 @@ fi_status fi_set_stream(fi_context *context, void *stream, fi_error *error) {
     fi__stream_change change = {context, stream || !context ? stream : context->own_stream.handle};
     bool hands_over = !context || (context->may_be_busy && context->stream.device &&
                                    change.handle != context->stream.handle);
-    fi_status status = hands_over ? fi__with_context(context, error, fi__hand_over, &change)
+    fi_status status = hands_over ? fi__with_context(context, error, fi__follow_stream, &change)
                                   : fi__attempt(NULL, error, fi__do_nothing, NULL);
     if (context && status == FI_OK) context->stream.handle = change.handle;
     return status;
