@@ -58,9 +58,12 @@ const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
     const fi__memref *known = (const fi__memref *)fi__table_get(&memrefs->by_value, value->key);
     if (known || !fi__is_supplied(value)) return known;
     fi__memref memref = fi__new_memref(memrefs->job, value, value->type, fi__rank(value) - 1);
-    memref.buffer->contents = value->data;
-    if (value->primitive == FI__INPUT)
+    if (value->primitive == FI__INPUT) {
         memref.buffer->storage = FI__IN_SLOT, memref.buffer->slot = value->as.slot;
+    } else {
+        fi__blob contents = {value->data, (size_t)fi__actual(memref.buffer->bytes)};
+        memref.buffer->contents = contents;
+    }
     fi__set_memref(memrefs, value, &memref);
     return fi__memref_of(memrefs, value);
 }

@@ -2,6 +2,7 @@
 #ifndef FI__MEMREFS_H
 #define FI__MEMREFS_H
 
+#include "base/os.h"
 #include "graph/graph.h"
 
 typedef enum fi__storage {
@@ -24,7 +25,7 @@ typedef struct fi__buffer {
     int slot;
     bool holds_counters;               /* which must be zeros; see fi__arrival_counters */
     fi__key key;                       /* of a weight: its expression, type and layout */
-    const void *contents;              /* on the host, if it is filled by copying */
+    fi__blob contents;                 /* on the host, if it is filled by copying */
     const fi__origin *origin;          /* the ONNX nodes that were computed into a weight */
     struct fi__assignment *assignment; /* for the plan to fill in */
 } fi__buffer;

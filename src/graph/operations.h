@@ -39,10 +39,9 @@ enum {
             Integers are in reference/scalar.c.
      CUDA   Its usual spelling, as a pattern for codegen/source.c.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
-   and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
-   for a uint64 key and counter. CUSTOM is the expression of `custom`, with up to three operands of
-   any types. */
+   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
+   Shifts are as ONNX's BitShift. RANDOM gives 64 random bits for a uint64 key and counter. CUSTOM
+   is the expression of `custom`, with up to three operands of any types. */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST,        FI__ANY_TYPE,  NAN,             "@($)", \
@@ -54,8 +53,6 @@ enum {
     X(FLOOR,       FI__FLOATS,    floor(a),        "floor#($)",    FI__MAGNIFIES) \
     X(CEIL,        FI__FLOATS,    ceil(a),         "ceil#($)",     FI__MAGNIFIES) \
     X(ROUND,       FI__FLOATS,    nearbyint(a),    "rint#($)",     0) \
-    X(ROUND_TF32,  FI__FLOATS,    fi__tf32(a),     "__uint_as_float(round_to_tf32(__float_as_uint($)))", \
-      FI__IS_FREE | FI__ONLY_ROUNDS) \
     X(SQRT,        FI__FLOATS,    sqrt(a),         "sqrt#($)",     FI__SHRINKS) \
     X(EXP,         FI__FLOATS,    exp(a),          "exp#($)", \
       FI__IS_TRANSCENDENTAL | FI__MAGNIFIES | FI__IS_EXPONENTIAL) \

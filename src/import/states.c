@@ -19,14 +19,22 @@ typedef struct fi__state_pairing {
 } fi__state_pairing;
 
 /* The binding's output, with `*` standing for what it does in `input`. NULL if that is no match. */
-static const char *fi__bound_output(fi__job *job, const fi_state_binding *binding,
-                                    const char *input) {
+static const char *fi__bound_name(fi__job *job, const fi_state_binding *binding,
+                                  const char *input) {
     if (!fi__matches(input, binding->input)) return NULL;
     const char *star = strchr(binding->output, '*');
     if (!star) return binding->output;
     int length = (int)(strlen(input) + 1 - strlen(binding->input));
     return fi__format(job, "%.*s%.*s%s", (int)(star - binding->output), binding->output, length,
                       input + strcspn(binding->input, "*"), star + 1);
+}
+
+/* -1 if the binding gives that input none. */
+static int fi__bound_output(const fi__state_pairing *p, const fi_state_binding *binding,
+                            int input) {
+    const char *name = fi__bound_name(p->job, binding, p->inputs[input].name);
+    const void *found = name ? fi__table_get(&p->outputs_by_name, fi__mix_string(0, name)) : NULL;
+    return found ? (int)((const fi_tensor_info *)found - p->outputs) : -1;
 }
 
 static void fi__check_pair(const fi__state_pairing *p, int input, int output) {
@@ -44,12 +52,9 @@ static void fi__check_pair(const fi__state_pairing *p, int input, int output) {
 static bool fi__pair_by(fi__state_pairing *p, const fi_state_binding *binding) {
     bool is_used = false;
     for (int input = 0; input < p->script->input_count; input++) {
-        const char *name = fi__bound_output(p->job, binding, p->inputs[input].name);
-        const void *found =
-            name ? fi__table_get(&p->outputs_by_name, fi__mix_string(0, name)) : NULL;
-        is_used |= found != NULL;
-        if (!found || p->partners[input] >= 0) continue;
-        int output = (int)((const fi_tensor_info *)found - p->outputs);
+        int output = fi__bound_output(p, binding, input);
+        is_used |= output >= 0;
+        if (output < 0 || p->partners[input] >= 0) continue;
         fi__check_pair(p, input, output);
         p->partners[input] = output;
         p->is_fed_back[output] = true;
@@ -82,6 +87,14 @@ static void fi__pair_all(fi__state_pairing *p) {
         fi__fail(p->job, FI_ERROR_ARGUMENT,
                  "the model has no KV cache to hold: no input such as \"past_key_values.0.key\" "
                  "has an output such as \"present.0.key\"");
+}
+
+/* Such a model runs as a loop, even if the caller feeds the cache back. */
+static bool fi__has_kv_cache(const fi__state_pairing *p) {
+    for (int input = 0; input < p->script->input_count; input++)
+        for (int i = 0; i < FI__COUNT(fi__kv_cache_bindings); i++)
+            if (fi__bound_output(p, &fi__kv_cache_bindings[i], input) >= 0) return true;
+    return false;
 }
 
 /* ---- Axes ---- */
@@ -196,7 +209,8 @@ void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
         fi__table_put(job, &job->scratch, &p.outputs_by_name, fi__mix_string(0, p.outputs[i].name),
                       (void *)&p.outputs[i]);
     fi__pair_all(&p);
+    bool has_kv_cache = fi__has_kv_cache(&p);
     fi__move_slots(&p, arena, flat, infos);
     script->states = fi__find_state_axes(job, arena, script);
-    script->runs_in_steps = script->state_count > 0;
+    script->runs_in_steps = has_kv_cache || script->state_count > 0;
 }

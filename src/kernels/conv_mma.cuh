@@ -22,13 +22,11 @@ DEVICE u32 swizzled(int row, int vector) {
 struct Loader {
     const Arguments &a;
     const int slice;
-    const char *packed;
     i64 corners[ROWS_EACH]; // the byte offset of each pixel's first tap
     int top[ROWS_EACH], left[ROWS_EACH];
 
     DEVICE Loader(const Arguments &arguments, int first_pixel, int own_slice)
-        : a(arguments), slice(own_slice),
-          packed(a.filter + i64(slice) * a.stage_count * FILTER_BYTES) {
+        : a(arguments), slice(own_slice) {
         UNROLL for (int i = 0; i < ROWS_EACH; i++) {
             const Place at =
                 numbered_pixel(a, first_pixel + i * ROWS_AT_ONCE + threadIdx.x / DEPTH);
@@ -54,11 +52,10 @@ struct Loader {
                 to + swizzled(i * ROWS_AT_ONCE + threadIdx.x / DEPTH, threadIdx.x % DEPTH),
                 a.input + (is_inside ? corners[i] + offset : 0), is_inside ? bytes : 0);
         }
-        if (HAS_PLAIN_FILTER) load_plain_filter(to + PIXEL_BYTES, channel_bytes, bytes);
-        else load_packed_filter(to + PIXEL_BYTES, stage);
+        load_filter(to + PIXEL_BYTES, tap * a.tap_bytes + channel_bytes, bytes);
     }
 
-    DEVICE void load_plain_filter(u32 to, int offset, int bytes) const {
+    DEVICE void load_filter(u32 to, int offset, int bytes) const {
         UNROLL for (int first = 0; first < TILE_N; first += ROWS_AT_ONCE) {
             const int column = first + threadIdx.x / DEPTH;
             const int channel = slice * TILE_N + channel_in_column(column);
@@ -67,14 +64,6 @@ struct Loader {
                 copy_async<false>(to + swizzled(column, threadIdx.x % DEPTH),
                                   a.filter + (is_inside ? channel * a.filter_pitch + offset : 0),
                                   is_inside ? bytes : 0);
-        }
-    }
-
-    DEVICE void load_packed_filter(u32 to, int stage) const {
-        const char *from = packed + i64(stage) * FILTER_BYTES;
-        UNROLL for (int first = 0; first < FILTER_BYTES; first += THREADS * VECTOR_BYTES) {
-            const int at = first + threadIdx.x * VECTOR_BYTES;
-            if (at < FILTER_BYTES) copy_async<false>(to + at, from + at, VECTOR_BYTES);
         }
     }
 };
@@ -97,10 +86,7 @@ DEVICE void multiply_stage(float (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int fi
         UNROLL for (int column = 0; column < COLUMNS; column += 16) {
             const int channel = first_column + column + lane / 16 * 8 + lane % 8;
             u32 filter[4];
-            const u32 filters = stage + PIXEL_BYTES, own_vector = vector + lane / 8 % 2;
-            // A filter is rounded when it is packed.
-            if (HAS_PLAIN_FILTER) load_rounded(filter, filters + swizzled(channel, own_vector));
-            else load_matrices(filter, filters + (own_vector * TILE_N + channel) * VECTOR_BYTES);
+            load_rounded(filter, stage + PIXEL_BYTES + swizzled(channel, vector + lane / 8 % 2));
             UNROLL for (int block = 0; block < BLOCKS; block++) {
                 mma(Element{}, sums[block] + column / 2, pixels[block], filter[0], filter[1]);
                 mma(Element{}, sums[block] + column / 2 + 4, pixels[block], filter[2], filter[3]);

@@ -1,11 +1,10 @@
 // What the convolution kernels share: finding pixels, and passing sums to the generated epilogue.
 //
-// Filters are packed in 16-byte vectors of input channels, each followed by the same vector of the
-// tile's other output channels. Those are ordered so that a thread's sums are LANES neighbours.
-// A plain filter is instead a row for each output channel, which the loads put in that order.
+// A filter has a row for each output channel, which runs over taps and then input channels. Loads
+// deal the rows to the tile's columns so that a thread's sums are LANES neighbours.
 //
-// Settings: FETCH_AHEAD, HAS_GROUPS, HAS_PLAIN_FILTER, FILLS_SLICES if the channels are a multiple
-// of TILE_N, and IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
+// Settings: FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the channels are a multiple of TILE_N, and
+// IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
 #pragma once
 #include "common.cuh"
 
@@ -36,9 +35,10 @@ DEVICE int group_bytes(const Arguments &a, int slice) {
 }
 
 // The tensor cores give a thread two neighbouring columns out of every eight.
+constexpr int CHANNEL_RUN = LANES > 2 ? 4 * LANES : 1;
 DEVICE constexpr int channel_in_column(int column) {
-    constexpr int EACH = LANES > 1 ? LANES : 2, RUN = 4 * EACH;
-    return column / RUN * RUN + column % 8 / 2 * EACH + column % RUN / 8 * 2 + column % 2;
+    const int in_run = column % CHANNEL_RUN;
+    return column - in_run + in_run % 8 / 2 * LANES + in_run / 8 * 2 + in_run % 2;
 }
 
 // Of eight threads that are four apart, the one at place `i` gets every one's value(i).

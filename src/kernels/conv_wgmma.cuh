@@ -11,7 +11,7 @@
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
 // Blocks that take only one tile may form clusters. With multicast, SHARERS of them have
-// neighbouring tiles of one slice, and each loads a part of the filter for all. With split-K,
+// neighbouring tiles of one slice, and they take turns to load the filter for all. With split-K,
 // SPLITS of them divide one tile's chunks, and add up their sums through shared memory.
 //
 // Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
@@ -33,10 +33,8 @@ constexpr bool IS_SQUARE = HALO && !IS_LINE;
 
 constexpr int PIXEL_BYTES = (HALO ? HALO_WIDTH * HALO_HEIGHT : STAGE_TAPS * TILE_M) * ROW_BYTES;
 constexpr int PIXEL_PITCH = (PIXEL_BYTES + 1023) / 1024 * 1024;
-// A filter stage is ordered by vector, tap and channel, so a short last chunk is a prefix of it.
-constexpr int FILTER_VECTOR = STAGE_TAPS * TILE_N * VECTOR_BYTES;
-constexpr int FILTER_STEP = FILTER_VECTOR * (STEP_BYTES / VECTOR_BYTES),
-              FILTER_BYTES = STEPS * FILTER_STEP;
+// A stage of the filter holds a slab for each of its taps.
+constexpr int SLAB_BYTES = TILE_N * ROW_BYTES, FILTER_BYTES = STAGE_TAPS * SLAB_BYTES;
 
 // The row of a pixel stage at which a warpgroup's block, or a tap, starts.
 DEVICE constexpr int block_row(int group, int block) {
@@ -135,35 +133,24 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
     }
 }
 
-// A template, since only a kernel that needs the map is given one.
-template <class Given>
-DEVICE void load_plain_stage(const Given &a, const FilterRing &ring, int slice, int stage) {
-    const int column = SHARERS > 1 ? own_rank() * (TILE_N / SHARERS) : 0;
-    ring.refill(FILTER_BYTES);
-    if constexpr (HAS_PLAIN_FILTER)
-        copy_slab<SHARERS>(ring.data() + column * ROW_BYTES, a.plain_filter,
-                           stage * (ROW_BYTES / sizeof(Element)),
-                           (slice * TILE_N + column) / (4 * LANES), ring.full());
-}
-
 // A constant filter does not wait for the kernel before, and one that fits is loaded only once.
 DEVICE void load_filters(const Arguments &a, FilterRing ring) {
+    prefetch_map(a.filter_map);
     if (!a.filter_is_constant) await_earlier_kernels();
-    const int stages = a.chunks * TAP_GROUPS, end = end_chunk(a) * TAP_GROUPS;
+    int turn = own_rank();
     EACH_TILE (number) {
-        int stage = first_chunk(a, own_rank()) * TAP_GROUPS;
-        const int slice = Tile(a, number).slice;
-        const char *from = a.filter + (i64(slice) * stages + stage) * FILTER_BYTES;
-        for (; stage < end; stage++, from += FILTER_BYTES, ring.advance()) {
-            if (HAS_PLAIN_FILTER) {
-                load_plain_stage(a, ring, slice, stage);
-                continue;
+        const int run = Tile(a, number).slice * (TILE_N / CHANNEL_RUN);
+        for (int chunk = first_chunk(a, own_rank()); chunk < end_chunk(a); chunk++) {
+#pragma unroll 1
+            for (int first = 0; first < TAPS; first += STAGE_TAPS, ring.advance()) {
+                ring.refill(FILTER_BYTES);
+                UNROLL for (int i = 0; i < STAGE_TAPS; i++) {
+                    const u32 depth = (first + i) * a.tap_bytes + chunk * ROW_BYTES;
+                    if (turn++ % SHARERS == 0)
+                        copy_slab<SHARERS>(ring.data() + i * SLAB_BYTES, a.filter_map,
+                                           depth / sizeof(Element), run, ring.full());
+                }
             }
-            const u32 bytes = stage < stages - TAP_GROUPS ? FILTER_BYTES : LAST_STEPS * FILTER_STEP;
-            const u32 part = bytes / SHARERS, at = own_rank() * part;
-            ring.refill(bytes);
-            if (SHARERS == 1) copy_bytes(ring.data(), from, bytes, ring.full());
-            else multicast<SHARERS>(ring.data() + at, from + at, part, ring.full());
         }
         if (a.filter_stays) return;
     }
@@ -197,10 +184,7 @@ struct Multiplier {
             const u64 rows =
                 descriptor(pixels.data() + (block_row(group, 0) + tap_row(tap)) * ROW_BYTES,
                            VECTOR_BYTES, (IS_SQUARE ? HALO_WIDTH : 8) * ROW_BYTES, ROW_BYTES);
-            const u64 columns =
-                HAS_PLAIN_FILTER
-                    ? descriptor(filters.data(), VECTOR_BYTES, 8 * ROW_BYTES, ROW_BYTES)
-                    : descriptor(filters.data(), FILTER_VECTOR, 8 * VECTOR_BYTES, 0);
+            const u64 columns = descriptor(filters.data(), VECTOR_BYTES, 8 * ROW_BYTES, ROW_BYTES);
             begin_products();
             UNROLL for (int i = 0; i < STAGE_TAPS; i++) UNROLL for (int step = 0; step < STEP_COUNT;
                                                                     step++)
@@ -208,9 +192,7 @@ struct Multiplier {
                     sums[block],
                     rows +
                         ((block_row(0, block) + tap_row(i)) * ROW_BYTES + step * STEP_BYTES) / 16,
-                    columns + (step * (HAS_PLAIN_FILTER ? STEP_BYTES : FILTER_STEP) +
-                               i * TILE_N * VECTOR_BYTES) /
-                                  16,
+                    columns + (i * SLAB_BYTES + step * STEP_BYTES) / 16,
                     !is_first || tap || i || step);
             commit_products();
             await_products<1>();

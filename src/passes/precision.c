@@ -201,11 +201,10 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
 }
 
 /* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
-static bool fi__is_narrow_table(const fi__schedule *s, const fi__precision_facts *own,
-                                fi__value node) {
-    return fi__runs_in_steps(s) && node->primitive == FI__CONSTANT && own->is_table &&
-           !own->is_computed_with && own->before_matrix && !own->is_kept_wide &&
-           !own->is_sensitive && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
+static bool fi__is_narrow_table(const fi__precision_facts *own, fi__value node) {
+    return node->primitive == FI__CONSTANT && own->is_table && !own->is_computed_with &&
+           own->before_matrix && !own->is_kept_wide && !own->is_sensitive &&
+           fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -251,7 +250,7 @@ void fi__choose_precision(fi__schedule *s) {
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
         if (fi__is_wide(s, own, node)) type = FI_F32;
-        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(s, own, node))
+        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);
         s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);

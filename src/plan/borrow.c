@@ -1,5 +1,5 @@
 /* A candidate's cost is the cost model's guess, corrected by the layer's times at other sizes, with
-   tolls for the kernels and the packed weights that it would add. */
+   a toll for the kernels that it would add. */
 #include "plan/borrow.h"
 
 #include <math.h>
@@ -8,9 +8,6 @@
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
-/* Weights stay beside those that are packed in other ways. So many more double a cost, or half as
-   many if the layer has taken two tactics, and so on. */
-#define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 9
@@ -98,16 +95,14 @@ static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *plann
 }
 
 static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
-                                const fi__estimate *e, int taken_count) {
+                                const fi__estimate *e) {
     fi__launches launches = fi__try_candidate(l, group, e->candidate);
     fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
     if (e->is_taken) return offer;
-    /* The kernels that pack weights are few and small, so they take no toll. */
+    /* The kernels that fill weights are few and small, so they take no toll. */
     fi__split_off_setup(l->job, &launches);
     bool is_compiled = !fi__new_kernels(l, planner, e, launches).count;
-    double packing =
-        taken_count * (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
-    offer.microseconds *= packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
+    offer.microseconds *= is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE;
     return offer;
 }
 
@@ -116,15 +111,14 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
     fi__offers offers = FI__ZERO;
     offers.best.microseconds = offers.ready.microseconds = INFINITY;
-    int strangers = 0, taken_count = 0;
-    FI__EACH (fi__estimate, e, estimates) taken_count += e->is_taken;
+    int strangers = 0;
     FI__EACH (fi__estimate, e, estimates) {
         /* Building a candidate is slow, so it is done only for one that could lead. */
         if (fi__least_cost(e) >= offers.ready.microseconds) break;
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
             e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
             continue;
-        fi__offer offer = fi__make_offer(l, planner, group, e, taken_count);
+        fi__offer offer = fi__make_offer(l, planner, group, e);
         if (offer.microseconds < offers.best.microseconds) offers.best = offer;
         if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
             offers.ready = offer;

@@ -162,13 +162,12 @@ static void fi__return_staging(void *data) {
 
 static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     fi__assignment *assignment = buffer->assignment;
-    if (!buffer->contents || assignment->is_filled) return;
+    if (!buffer->contents.bytes || assignment->is_filled) return;
     assignment->is_filled = true;
     fi__address to = p->bases[assignment->base] + (fi__address)assignment->offset.value;
-    const size_t bytes = (size_t)buffer->bytes.value;
-    fi__blob rest = {buffer->contents, bytes};
+    fi__blob rest = buffer->contents;
     bool is_in_memory = fi__stays_in_memory(p->job, rest);
-    for (size_t sent = 0; sent < bytes;) {
+    for (size_t sent = 0; sent < buffer->contents.size;) {
         fi__blob piece = is_in_memory ? rest : fi__copy_piece(p->job, &rest, fi__idle_staging(p));
         FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to + sent, piece.bytes,
                  piece.size, p->stream->handle);

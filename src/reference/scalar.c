@@ -5,10 +5,6 @@
 
 double fi__logistic(double x) { return 1 / (1 + exp(-x)); }
 
-static double fi__tf32(double x) {
-    return isnormal(x) ? ldexp(round(ldexp(x, 10 - ilogb(x))), ilogb(x) - 10) : x;
-}
-
 static double fi__apply_to_reals(fi__op op, double a, double b) {
 #define FI__REAL_CASE(name, takes, real, ...)                                                      \
     case FI__##name: return real;

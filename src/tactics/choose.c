@@ -62,7 +62,7 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
 
 static fi__key fi__prologue_key(const fi__group *group, fi__size_detail detail) {
     const fi__group *prologue = group->prologue;
-    if (!prologue || detail == FI__NO_SIZES) return 0;
+    if (detail == FI__NO_SIZES) return 0;
     return fi__mix((uint64_t)prologue->size, (uint64_t)prologue->reductions.count);
 }
 
@@ -82,7 +82,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
-    if (fi__has_plain_weight(l, anchor)) key = fi__mix(key, fi__prologue_key(group, detail));
+    if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
     key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
         key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
@@ -106,14 +106,6 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
             candidate->microseconds += fi__launch_microseconds(l->card);
 }
 
-/* Those that need a second copy of the weight are a last resort, as where cuBLASLt is absent. */
-static void fi__keep_to_plain_weight(fi__choices *choices) {
-    int kept = 0;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (candidate->reads_plain_weight) choices->candidates.items[kept++] = *candidate;
-    if (kept) choices->candidates.count = kept;
-}
-
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__key key = fi__problem_key(l, group, FI__EXACT_SIZES);
     fi__ints rules = fi__rules_for(l, group);
@@ -126,7 +118,6 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__gather_candidates(l, group, choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
-    fi__keep_to_plain_weight(choices);
     choices->chosen = choices->candidates.items;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
@@ -157,7 +148,8 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
     return tried;
 }
 
-int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches) {
+/* Of the weights that they refer to and that are not on the GPU. */
+static int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches) {
     int64_t bytes = 0;
     FI__EACH (fi__launch, launch, launches)
         FI__EACH (fi__reference, reference, launch->references)

@@ -32,12 +32,16 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
                                     const fi__candidate *candidate) {
     fi__value matmul = group->anchor, a = matmul->inputs[0], b = matmul->inputs[1];
+    bool is_plain = fi__applies_weight(matmul) && fi__is_float(matmul->type);
+    fi__memref weight = FI__ZERO;
+    if (is_plain) weight = fi__plain_weight(l, b, fi__matrix_type(l, matmul));
     fi__shape steps = fi__make_shape(l->job, 1, &a->shape.dims[2]);
     fi__loop loop = fi__begin_loop(l, group, 2, fi__lanes_for(matmul->type), &steps);
     fi__program *p = loop.desc.program;
     fi__coordinates in_a = loop.place, in_b = loop.place;
     in_a.at[2] = in_b.at[1] = loop.step;
-    fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);
+    fi__expr left = fi__evaluate(p, a, &in_a, NULL);
+    fi__expr right = is_plain ? fi__load(p, &weight, &in_b, NULL) : fi__evaluate(p, b, &in_b, NULL);
     fi__end_loop(l, group, &loop, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
                  candidate->name);
 }

@@ -80,7 +80,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
     FI__EACH (fi__field, field, desc->fields) fi__add_argument(l->job, &launch, field);
     FI__EACH (fi__field, field, desc->fields) {
-        if (desc->reads_table && fi__is_varying(field))
+        if (desc->reads_table && fi__runs_in_steps(l->schedule) && fi__is_varying(field))
             FI__PUSH(l->job, launch.table_fields, field->at);
         launch.table_at = field->at;
     }

@@ -50,8 +50,8 @@ static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi
     const fi__memref *stored = &matrix->memref;
     fi_type type = product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (which == FI__GEMM_RIGHT && fi__has_plain_weight(l, product->anchor)) {
-        fi__memref plain = fi__plain_weight(l, product->anchor);
+    if (which == FI__GEMM_RIGHT && value->is_weight && fi__is_unit(value, 0)) {
+        fi__memref plain = fi__plain_weight(l, value, type);
         fi__as_matrix(&plain, &value->shape, matrix);
     } else if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
         fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
@@ -251,16 +251,16 @@ static void fi__conv_operands(fi__graph *g, fi__value conv, fi__value *windows,
     fi__size pixels = fi__span(&conv->shape, 2, fi__rank(conv)),
              taps = fi__span(&filter->shape, 2, fi__rank(filter));
     fi__size rows = fi__size_mul(fi__dim(x, 0), pixels), depth = fi__size_mul(taps, channels);
-    fi__size window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps},
-             filter_split[] = {groups, outputs, channels, taps};
-    fi__size left[] = {groups, rows, depth}, right[] = {groups, depth, outputs};
-    int window_order[] = {1, 0, 3, 4, 2}, filter_order[] = {0, 3, 2, 1};
+    fi__size window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps};
+    fi__size left[] = {groups, rows, depth}, by_group[] = {depth, groups, outputs};
+    int window_order[] = {1, 0, 3, 4, 2};
     fi__value all = fi__windows(g, x, &conv->as.conv, conv->shape.dims + 2, filter->shape.dims + 2,
                                 fi__scalar(g, x->type, 0));
     *windows = fi__reshape_to(
         g, fi__transpose(g, fi__reshape_to(g, all, 5, window_split), window_order), 3, left);
-    *weights = fi__reshape_to(
-        g, fi__transpose(g, fi__reshape_to(g, filter, 4, filter_split), filter_order), 3, right);
+    *weights = fi__filter_as_matrix(g, filter, channels);
+    if (conv->as.conv.groups > 1)
+        *weights = fi__swap_axes(g, fi__reshape_to(g, *weights, 3, by_group), 0, 1);
     if (fi__surely_is(taps, 1)) return; /* the windows may be the input itself */
     depth = fi__size_round_up(depth, FI__CHANNEL_ALIGNMENT);
     *windows = fi__pad_to(g, *windows, 2, depth);
@@ -366,9 +366,7 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
         if (fi__has_refused(l->blas, variant.tactic)) continue;
-        fi__candidate *candidate =
-            fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
-                        FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
-        candidate->reads_plain_weight = fi__has_plain_weight(l, anchor);
+        fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
+                    FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
     }
 }

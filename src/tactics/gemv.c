@@ -170,7 +170,7 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__value anchor = group->anchor;
     const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
     const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
-    fi__memref weight = fi__plain_weight(l, anchor);
+    fi__memref weight = fi__plain_weight(l, anchor->inputs[1], g.type);
     fi__kernel_desc d = fi__begin_gemv(l, group);
     fi__set_type(&d, "Element", g.type);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
@@ -238,9 +238,9 @@ static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
     const int64_t longest = 1 << 26; /* the kernel counts outputs and a row's bytes in 32 bits */
     fi_type type = fi__matrix_type(l, anchor);
     fi__size depth = fi__dim(anchor->inputs[0], 2);
-    return fi__has_plain_weight(l, anchor) && fi__has_few_rows(anchor) &&
-           (fi__is_half(type) || type == FI_F32) && fi__is_vector_aligned(depth, type) &&
-           fi__most(depth) < longest && fi__most(fi__dim(anchor, 2)) < longest;
+    return fi__has_few_rows(anchor) && (fi__is_half(type) || type == FI_F32) &&
+           fi__is_vector_aligned(depth, type) && fi__most(depth) < longest &&
+           fi__most(fi__dim(anchor, 2)) < longest;
 }
 
 static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
@@ -263,6 +263,5 @@ void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choi
             fi__propose(l, choices, g.variant->names[g.has_prologue],
                         fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
         candidate->runs_prologue = g.has_prologue;
-        candidate->reads_plain_weight = true;
     }
 }

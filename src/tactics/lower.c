@@ -113,7 +113,7 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
-    if (fi__runs_in_steps(s)) fi__store_tables(l);
+    fi__store_tables(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;

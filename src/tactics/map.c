@@ -171,14 +171,12 @@ static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, 
     return origin;
 }
 
-bool fi__is_resident(fi__lowering *l, const fi__memref *memref) {
+void fi__fill(fi__lowering *l, const fi__memref *memref) {
     fi__table seen = FI__ZERO;
-    if (!memref->value->is_weight) return false;
-    memref->buffer->origin = fi__origin_of_weight(l, memref->value, &seen);
-    return !l->weights || fi__table_get(l->weights, fi__storage_key(memref->buffer));
-}
-
-void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
+    if (memref->value->is_weight) {
+        memref->buffer->origin = fi__origin_of_weight(l, memref->value, &seen);
+        if (!l->weights || fi__table_get(l->weights, fi__storage_key(memref->buffer))) return;
+    }
     fi__copy_into(l, memref->value, memref);
     fi__last_launch(l)->boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
@@ -186,7 +184,7 @@ void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
 
 fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__memref memref = fi__new_memref(l->job, value, type, inner);
-    if (!fi__is_resident(l, &memref)) fi__copy_for_tactic(l, &memref);
+    fi__fill(l, &memref);
     return memref;
 }
 

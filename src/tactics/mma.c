@@ -61,10 +61,8 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     fi__pass_fixed(&d, "stage_count", stage_count);
     fi__pass_fixed(&d, "tap_vectors", tap_vectors);
     fi__pass_divisor(&d, "by_tap_vectors", fi__fixed(tap_vectors));
-    fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
-    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
-    fi__pass_long(&d, "filter_pitch",
-                  conv.has_plain_filter ? fi__filter_pitch(&filter) : fi__fixed(0));
+    fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
+    fi__pass_long(&d, "filter_pitch", fi__filter_pitch(&filter));
     fi__pass_fixed(&d, "outputs", conv.outputs);
     fi__pass_tile(l, &d, &conv, &tile, &filter, fi__size_ceil_over(conv.pixels, v->rows),
                   fi__fixed(0));
@@ -110,7 +108,6 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
             (v->columns >= 2 * conv.outputs && v->columns > 32))
             continue;
         fi__propose(l, choices, v->name, fi__mma_microseconds(l, &typical, v) + packing,
-                    fi__build_mma, v)
-            ->reads_plain_weight = conv.has_plain_filter;
+                    fi__build_mma, v);
     }
 }

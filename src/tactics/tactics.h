@@ -32,8 +32,7 @@ struct fi__candidate {
     fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
-    bool runs_prologue;      /* which otherwise has a launch of its own first */
-    bool reads_plain_weight; /* and packs no copy for itself */
+    bool runs_prologue; /* which otherwise has a launch of its own first */
 };
 
 struct fi__choices {
@@ -78,7 +77,7 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }
@@ -164,10 +163,8 @@ FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *g
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref);
-/* Whether a new memref is that of a weight on the GPU already. It gives any weight its origin. */
-FI__LIB bool fi__is_resident(fi__lowering *l, const fi__memref *memref);
-/* Fills a new memref with its value. */
-FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref);
+/* Computes the value of a new memref, unless that is a weight which is on the GPU already. */
+FI__LIB void fi__fill(fi__lowering *l, const fi__memref *memref);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 /* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
@@ -175,16 +172,16 @@ FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                      const fi__origin **origin);
 
-/* ---- plain_weights.c. A model that runs in steps holds each weight once, in the plain form:
-   [outputs, depth], in the type in which it is multiplied. ---- */
+/* ---- plain_weights.c. Every tactic reads a weight in the plain form: [outputs, depth], in the
+   type in which it is multiplied. So a model holds it once, whatever its shapes. ---- */
 
-static inline bool fi__has_plain_weight(const fi__lowering *l, fi__value anchor) {
-    return fi__runs_in_steps(l->schedule) && fi__applies_weight(anchor);
-}
 /* Gives that form to the constants that gathers pick from, for all that read them. */
 FI__LIB void fi__store_tables(fi__lowering *l);
-/* The right operand, with its rows aligned for vectors: where it lies, or else a copy. */
-FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul);
+/* A convolution's filter as the right operand of a matmul: [1, taps and channels, outputs]. Zeros
+   bring each tap to `channels`. */
+FI__LIB fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels);
+/* Such an operand, with its rows aligned for vectors: where it lies, or else a copy. */
+FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type);
 
 /* ---- reduce.c ---- */
 
@@ -242,8 +239,6 @@ FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__cho
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
-/* Of the weights that they refer to and that are not on the GPU. */
-FI__LIB int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches);
 /* Narrows the candidates to those that need the least that is not on the GPU already. Once a large
    model's files have changed, its weights cannot be packed in any new way. */
 FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group,

@@ -71,7 +71,7 @@ static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__c
 /* The kernels count pixels, tiles and depth in 32 bits. */
 static bool fi__fits_in_32_bits(const fi__planar_conv *conv) {
     double pixels = (double)fi__most(conv->pixels);
-    double largest = FI__MAX(pixels, (double)(conv->channel_bytes * conv->all_taps));
+    double largest = FI__MAX(pixels, (double)(conv->tap_bytes * conv->all_taps));
     for (int i = 0; i < 2; i++) {
         double reach = (double)fi__most(conv->input[i]) +
                        (double)fi__most(conv->result[i]) * (double)conv->stride[i] +
@@ -91,7 +91,6 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->groups = rule->groups;
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
-    conv->has_plain_filter = fi__has_plain_weight(l, anchor);
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -101,6 +100,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->outputs = fi__pin(fi__dim(filter, 0));
     conv->all_taps = fi__pin(fi__span(&filter->shape, 2, fi__rank(filter)));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
+    conv->tap_bytes = fi__round_up(conv->channel_bytes, conv->all_taps > 1 ? FI__STEP_BYTES : 1);
     for (int i = 0; i < 2; i++) {
         int axis = fi__rank(x) - 1 - i, in_rule = fi__rank(anchor) - 3 - i;
         bool exists = axis >= 2;
@@ -226,7 +226,6 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
-    fi__set(&desc, "HAS_PLAIN_FILTER", conv->has_plain_filter);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
     fi__set(&desc, "OCCUPANCY", tile->occupancy);
     fi__set(&desc, "TILE_N", tile->columns);
@@ -235,58 +234,12 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     return desc;
 }
 
-/* [outputs, vectors in the order of the main loop, a vector's elements] */
-static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
-                                    const fi__filter_order *order) {
-    static const int by_chunk[] = {0, 1, 4, 2, 5, 3}, by_tap[] = {0, 4, 5, 1, 2, 3};
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
-            chunks = fi__ceil_div(conv->channel_bytes, order->chunk_bytes),
-            vectors = order->chunk_bytes / FI__VECTOR_BYTES, taps = FI__MAX(order->stage_taps, 1);
-    int64_t flat[] = {conv->outputs, conv->channels, conv->all_taps};
-    int64_t split[] = {conv->outputs, chunks, vectors, elements, conv->all_taps / taps, taps};
-    int64_t merged[] = {conv->outputs, chunks * vectors * conv->all_taps, elements};
-    fi__value filter = fi__reshape_filter(g, conv->filter, 3, flat);
-    if (conv->type == FI_F32) filter = fi__unary(g, FI__ROUND_TF32, filter);
-    filter = fi__pad_to(g, filter, 1, fi__fixed(chunks * vectors * elements));
-    filter = fi__transpose(g, fi__reshape_filter(g, filter, 6, split),
-                           order->stage_taps ? by_chunk : by_tap);
-    return fi__pad_to(g, fi__reshape_filter(g, filter, 3, merged), 1, fi__fixed(order->vectors));
-}
-
-/* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
-   to the columns so that those are consecutive channels, which it can store at once. */
-static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
-                                   int64_t lanes) {
-    int64_t slices = fi__ceil_div(fi__pin(fi__dim(filter, 0)), tile->columns);
-    int64_t vectors = fi__pin(fi__dim(filter, 1)), elements = fi__pin(fi__dim(filter, 2));
-    int64_t split[] = {slices, tile->columns / (4 * lanes), 4, lanes / 2, 2, vectors, elements};
-    int order[] = {0, 5, 1, 3, 2, 4, 6};
-    filter = fi__pad_to(g, filter, 0, fi__fixed(slices * tile->columns));
-    return fi__transpose(g, fi__reshape_filter(g, filter, 7, split), order);
-}
-
-/* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
-static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
-                                    const fi__tile *tile, const fi__filter_order *order,
-                                    int lanes) {
-    const int64_t recipe[] = {order->chunk_bytes, order->stage_taps, order->vectors, tile->columns,
-                              lanes};
-    fi__memref memref = fi__new_memref(l->job, conv->filter, conv->type, 0);
-    memref.buffer->key = fi__mix_bytes(memref.buffer->key, recipe, sizeof recipe);
-    memref.buffer->bytes = fi__fixed(fi__packed_filter_bytes(conv, tile, order));
-    if (fi__is_resident(l, &memref)) return memref;
-    fi__value dealt =
-        fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
-    fi__memref target = fi__new_memref(l->job, dealt, conv->type, fi__rank(dealt) - 1);
-    target.buffer = memref.buffer;
-    fi__copy_for_tactic(l, &target);
-    return memref;
-}
-
-fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                          const fi__tile *tile, const fi__filter_order *order, int lanes) {
-    return conv->has_plain_filter ? fi__plain_weight(l, anchor)
-                                  : fi__packed_filter(l, conv, tile, order, lanes);
+fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv) {
+    fi__size channels = fi__fixed(conv->tap_bytes / (int64_t)fi_type_size(conv->type));
+    fi__value matrix = anchor->primitive == FI__CONV
+                           ? fi__filter_as_matrix(l->g, conv->filter, channels)
+                           : anchor->inputs[1];
+    return fi__plain_weight(l, matrix, conv->type);
 }
 
 /* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
@@ -326,6 +279,7 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
     fi__pass_fixed(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_divisor(desc, "by_group_slices", fi__fixed(slices / conv->groups));
     fi__pass_fixed(desc, "channel_bytes", conv->channel_bytes);
+    fi__pass_fixed(desc, "tap_bytes", conv->tap_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(desc, names[0][i], conv->result[i]);
         fi__pass_divisor(desc, names[1][i], conv->result[i]);

@@ -21,12 +21,12 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type;
     bool is_volume;
-    bool has_plain_filter; /* which the kernel reads where it lies; see fi__plain_weight */
-    bool is_padded;        /* the filter holds zeros that are no terms of the sums */
+    bool is_padded; /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
     int64_t channels, channel_bytes; /* of one group */
+    int64_t tap_bytes;               /* of the filter, from one tap to the next */
 } fi__planar_conv;
 
 /* Whether the anchor is one, and the tensor cores may compute it. */
@@ -54,7 +54,7 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* A filter that is no weight is packed in each run, and so is a volume. */
+/* A filter that is no weight is copied in each run, and so is a volume. */
 FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {
@@ -70,21 +70,7 @@ FI__LIB int fi__spare_registers(const fi__tile *tile);
 FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,
                                        const char *name);
-/* How a kernel wants its filter: the channels are padded to chunks of `chunk_bytes`, and the depth
-   runs over chunks, groups of `stage_taps` taps, a chunk's vectors and a group's taps. Or, with no
-   `stage_taps`, over taps and then vectors. It is padded to `vectors`. */
-typedef struct fi__filter_order {
-    int64_t chunk_bytes, stage_taps, vectors;
-} fi__filter_order;
-
-static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const fi__tile *tile,
-                                              const fi__filter_order *order) {
-    return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
-}
-
-/* The plain filter, or else one that is packed in that order for an epilogue of `lanes`. */
-FI__LIB fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                  const fi__tile *tile, const fi__filter_order *order, int lanes);
+FI__LIB fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv);
 
 /* From one output of a plain filter to the next. */
 static inline fi__size fi__filter_pitch(const fi__memref *filter) {

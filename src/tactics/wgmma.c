@@ -100,7 +100,7 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
     return fi__most(v->tiles) * fi__cluster_size(f) < (1 << 30);
 }
 
-/* ---- Stages. The kernel's text and its filter follow from these, so no size has a say. ---- */
+/* ---- Stages. The kernel's text follows from these, so no size has a say. ---- */
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
     const fi__wgmma_form *f = v->form;
@@ -263,10 +263,13 @@ static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__plana
 }
 
 /* The depth, and then the outputs as four axes, whose order deals them to the columns. */
-static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi__memref *filter,
-                                           const fi__wgmma_form *f, int64_t lanes) {
-    const int64_t run = 4 * lanes, rows_apart[] = {1, lanes, 2, run};
-    const int64_t sizes[] = {conv->channels, 2, 4, lanes / 2, conv->outputs / run};
+static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
+                                     const fi__wgmma_form *f, int64_t lanes) {
+    const bool deals = lanes > 2;
+    const int64_t run = deals ? 4 * lanes : 1, rows_apart[] = {1, lanes, 2, run};
+    const int64_t depth = conv->all_taps * conv->tap_bytes / (int64_t)fi_type_size(conv->type);
+    const int64_t sizes[] = {depth, deals ? 2 : 1, deals ? 4 : 1, deals ? lanes / 2 : 1,
+                             fi__ceil_div(conv->outputs, run)};
     fi__tensor_map map = FI__ZERO;
     map.type = conv->type;
     map.rank = FI__COUNT(sizes);
@@ -277,7 +280,7 @@ static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi
         if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
     }
     map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map.box[4] = (uint32_t)(f->columns / f->multicast / run);
+    map.box[4] = (uint32_t)(f->columns / run);
     return map;
 }
 
@@ -319,11 +322,9 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
-    fi__filter_order order = {f->row_bytes, v->stage_taps,
-                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
-    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
+    fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
     fi__pass_tensor_map(&d, "input", &input.memref);
-    if (conv.has_plain_filter) fi__pass_tensor_map(&d, "plain_filter", &filter);
+    fi__pass_tensor_map(&d, "filter_map", &filter);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -335,9 +336,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    int64_t filter_bytes = conv.has_plain_filter
-                               ? (conv.outputs - 1) * fi__pin(fi__filter_pitch(&filter))
-                               : fi__packed_filter_bytes(&conv, &tile, &order);
+    int64_t filter_bytes = (conv.outputs - 1) * fi__least(fi__filter_pitch(&filter));
     /* More would push itself out of L2. */
     bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
@@ -351,8 +350,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
     FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
-    if (conv.has_plain_filter)
-        FI__PUSH(l->job, launch->maps, fi__map_plain_filter(&conv, &filter, f, d.program->lanes));
+    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, f, d.program->lanes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -472,13 +470,6 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
-/* TMA deals out only whole runs of outputs, each for four threads. */
-static bool fi__can_load_filter(const fi__planar_conv *conv, const fi__wgmma_form *form) {
-    const int run = 4 * fi__lanes_for(FI_F16);
-    return !conv->has_plain_filter ||
-           (conv->outputs % run == 0 && form->columns % (run * form->multicast) == 0);
-}
-
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
@@ -495,8 +486,8 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
         int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-            if (fi__can_load_filter(&conv, form) && fi__cut_tiles(&largest, form, &v) &&
-                fi__cut_tiles(&typical, form, &v) && fi__plan_stages(l->card, &typical, &v))
+            if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
+                fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
                             fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
                             form);

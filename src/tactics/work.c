@@ -7,10 +7,9 @@
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
 static fi__value fi__unpacked(fi__value x) {
     enum { MOST_PACKING_STEPS = 16 };
-    for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0]) {
-        bool packs = fi__has_trait(x, FI__INDEXES) || fi__is_map(x, FI__ROUND_TF32);
-        if (!packs || fi__actual_count(x->inputs[0]) > fi__actual_count(x)) break;
-    }
+    for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0])
+        if (!fi__has_trait(x, FI__INDEXES) || fi__actual_count(x->inputs[0]) > fi__actual_count(x))
+            break;
     return x;
 }
 

@@ -191,14 +191,3 @@ def test_attention_with_every_feature(nvrtc, cpu, family):
     feed = group_query_feed(model, 140, 0, [139], 128)
     launches = launches_of(cpu, model, feed, f"--tactic=attention.{family}", architecture="sm_90a")
     check_plan(nvrtc, [x for x in launches if f"attention.{family}" in x["tactic"]], "sm_90a")
-
-
-@pytest.mark.parametrize(
-    ("tactic", "precision"),
-    [("mma.128x128", "--fp16"), ("wgmma.*x256x128.g2.o1", "--fp16"), ("wgmma.*share2", "--bf16")],
-)
-def test_tiles_that_read_a_plain_weight(nvrtc, cpu, tactic, precision):
-    flags = HOLDING, precision, f"--tactic={tactic}"
-    launches = cpu.inspect(Layer(as_it_is, 1024, 512, 512).model, *flags, architecture="sm_90a")
-    (launch,) = (launch for launch in launches if "HAS_PLAIN_FILTER = 1" in launch["source"])
-    check_compiles(nvrtc, launch, "sm_90a")
