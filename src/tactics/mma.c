@@ -89,7 +89,7 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
                          ceil(blocks / occupancy) * (stages * latency + storing + 1500));
     double computing = 1.0294 * cycles / fi__sustained_cycles(l->card);
     return fmax(fi__launch_microseconds(l->card) + computing,
-                fi__streaming_microseconds(l->card, fi__image_bytes(conv)));
+                fi__streaming_microseconds(l->card, fi__streamed_bytes(conv)));
 }
 
 void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {

@@ -35,10 +35,12 @@ FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__pla
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */
 FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size));
 
-/* Of the input and the result. */
-static inline double fi__image_bytes(const fi__planar_conv *conv) {
-    return (double)fi__guess(conv->pixels) *
-           ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+/* Of the input and the result. With few pixels, streaming the filter is what takes the time. */
+static inline double fi__streamed_bytes(const fi__planar_conv *conv) {
+    double pixels = (double)fi__guess(conv->pixels), outputs = (double)conv->outputs;
+    double filter = outputs * (double)(conv->all_taps * conv->channel_bytes);
+    return pixels * ((double)conv->channel_bytes + outputs * (double)fi_type_size(conv->type)) +
+           (pixels <= FI__FEW_ROWS ? filter : 0);
 }
 
 /* A tile's channels must not straddle two groups. */

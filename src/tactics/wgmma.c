@@ -394,7 +394,8 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double clock = fi__sustained_cycles(l->card),
            computing = FI__MAX(busy + storing, waiting) / clock;
     double launching = 1.2 * fi__launch_microseconds(l->card);
-    double streaming = 1.2 * fi__streaming_microseconds(l->card, fi__image_bytes(conv)) - launching;
+    double streaming =
+        1.2 * fi__streaming_microseconds(l->card, fi__streamed_bytes(conv)) - launching;
     double microseconds =
         launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
     return fi__is_one_wave(l->card, &v->demand, grid.blocks) ? microseconds : 1.5 * microseconds;
