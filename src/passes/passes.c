@@ -54,6 +54,7 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
     fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    fi__run_rule_on(&s, FI__MATMUL, fi__split_queries, "query blocks");
     if (fi__runs_in_steps(&s)) {
         fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
     } else {

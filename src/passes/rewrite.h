@@ -45,6 +45,7 @@ FI__LIB bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_queries(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);

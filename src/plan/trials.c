@@ -5,7 +5,8 @@
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
-    FI__TIMING_ROUNDS = 3
+    FI__TIMING_ROUNDS = 3,
+    FI__MOST_EXTRA_BYTES = 256 << 20 /* of a trial, over the leanest of its task */
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.25
@@ -85,12 +86,23 @@ void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials)
     }
 }
 
+/* What a winner takes here, the plan takes for good, and a small card may not have it. */
+static void fi__drop_wasteful_trials(fi__trials *trials) {
+    size_t least = SIZE_MAX;
+    int kept = 0;
+    FI__EACH (fi__trial, trial, *trials) least = FI__MIN(least, trial->scratch_bytes);
+    FI__EACH (fi__trial, trial, *trials)
+        if (trial->scratch_bytes - least <= FI__MOST_EXTRA_BYTES) trials->items[kept++] = *trial;
+    trials->count = kept;
+}
+
 void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
     int repeats = (int)FI__MIN(1 + long_enough / task->choices->candidates.items->microseconds, 16);
     FI__EACH (fi__trial, trial, task->trials)
         *trial = fi__make_trial(l->job, trial->candidate,
                                 fi__try_candidate(l, group, trial->candidate), repeats);
+    if (!task->choices->is_forced) fi__drop_wasteful_trials(&task->trials);
     task->is_built = true;
 }
 
