@@ -15,7 +15,7 @@ enum {
 #define FI__SYSTEM_SHARED_BYTES 1024
 
 enum {
-    FI__HAS_MMA = 1, /* mma.sync m16n8k16, with TF32, bfloat16 and cp.async */
+    FI__HAS_MMA = 1, /* mma.sync m16n8k16, TF32, bfloat16 and cp.async; Turing has m16n8k8 */
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
     FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
@@ -56,6 +56,11 @@ FI__LIB void fi__narrow_card(fi__job *job, fi__card *card, const fi__card *other
 
 static inline double fi__flop_rate(const fi__card *card, fi__unit unit) {
     return card->flops_per_cycle[unit] * card->cycles * card->multiprocessors;
+}
+
+/* Whether its tensor cores take operands of this float type; float32 as TF32. */
+static inline bool fi__has_mma_for(const fi__card *card, fi_type type) {
+    return type == FI_F16 || card->features & FI__HAS_MMA;
 }
 
 /* Under matrix work, a card's power limit holds its clock below the highest. */

@@ -11,6 +11,7 @@
 // fi__attention_rule.
 #pragma once
 #include "attention_scores.cuh"
+#include "copies.cuh"
 
 constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, KEYS = 4 * LANES;
 constexpr int ROWS = 2 * BLOCKS;                   // a thread's queries
@@ -40,6 +41,9 @@ template <class Layout, int COUNT, bool DEALS_KEYS> struct Copier {
                                   : VECTORS > 2 ? 4
                                                 : VECTORS,
                          DOWN = THREADS / ACROSS;
+    static constexpr int RUNS = (VECTORS + ACROSS - 1) / ACROSS;  // in a row
+    static constexpr int EACH = (COUNT + DOWN - 1) / DOWN * RUNS; // a thread's copies
+    static constexpr bool MAY_BE_SHORT = BYTES % 16 != 0;
     const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
     const u32 stride;
     const char *from;
@@ -57,24 +61,45 @@ template <class Layout, int COUNT, bool DEALS_KEYS> struct Copier {
         from += i64(range.begin) * stride, rows_left = range.end - range.begin - order(row);
     }
 
-    DEVICE void copy_next(u32 to) {
-        UNROLL for (int down = 0; down < COUNT; down += DOWN) {
-            UNROLL for (int across = 0; across < VECTORS; across += ACROSS) {
-                if ((DOWN > COUNT && row >= COUNT) ||
-                    (across + ACROSS > VECTORS && across + column >= VECTORS))
-                    continue;
-                const u32 place =
-                    to + Layout::offset(row, column, COUNT) + Layout::offset(down, across, COUNT);
-                const char *source = from + order(down) * stride + across * 16;
-                const int bytes_left = BYTES - (across + column) * 16;
-                const bool exists =
-                    order(down) < rows_left && (BYTES == VECTORS * 16 || bytes_left > 0);
-                if constexpr (BYTES % 16)
-                    copy_async<false>(place, source, exists ? min(bytes_left, 16) : 0);
-                else copy_vector_async(place, source, exists);
-            }
+    // The DOWN rows from `down` on. Their copies are numbered from `first`.
+    template <class Pending> DEVICE void start_rows(Pending &copies, int first, u32 to, int down) {
+        UNROLL for (int across = 0; across < VECTORS; across += ACROSS) {
+            const bool is_wanted = (DOWN <= COUNT || row < COUNT) &&
+                                   (across + ACROSS <= VECTORS || across + column < VECTORS);
+            const u32 place =
+                to + Layout::offset(row, column, COUNT) + Layout::offset(down, across, COUNT);
+            const char *source = from + order(down) * stride + across * 16;
+            const int bytes_left = BYTES - (across + column) * 16;
+            const bool exists =
+                order(down) < rows_left && (BYTES == VECTORS * 16 || bytes_left > 0);
+            const int bytes = !exists ? 0 : MAY_BE_SHORT ? min(bytes_left, 16) : 16;
+            copies.template start<false>(first + across / ACROSS, place, source, bytes, is_wanted);
         }
-        from += COUNT * stride, rows_left -= COUNT;
+    }
+
+    DEVICE void advance() { from += COUNT * stride, rows_left -= COUNT; }
+
+    template <class Pending> DEVICE void start_next(Pending &copies, u32 to) {
+        UNROLL for (int down = 0; down < COUNT; down += DOWN)
+            start_rows(copies, down / DOWN * RUNS, to, down);
+        advance();
+    }
+
+    DEVICE void copy_next(u32 to) {
+        if constexpr (HAS_COPY_ASYNC || EACH <= 8) {
+            Copies<4, MAY_BE_SHORT> copies;
+            start_next(copies, to);
+            copies.land();
+        } else {
+            // Unrolled, so many addresses would spill.
+#pragma unroll 1
+            for (int down = 0; down < COUNT; down += DOWN) {
+                Copies<4, MAY_BE_SHORT> copies;
+                start_rows(copies, 0, to, down);
+                copies.land();
+            }
+            advance();
+        }
     }
 };
 

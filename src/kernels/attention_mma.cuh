@@ -1,12 +1,7 @@
-// Flash attention on mma.sync, for sm_80 and later.
+// Flash attention on mma.sync.
 //
-// Settings: HOLDS_QUERIES (in registers), IS_EXACT. STAGES is 2.
-#include "attention.cuh"
-
-typedef Rows<Element, WIDTH> KeyRows; // queries too
-typedef Rows<Element, VALUE_WIDTH> ValueRows;
-constexpr int QUERY_BYTES = QUERIES * KeyRows::PITCH, KEY_BYTES = KEYS * KeyRows::PITCH;
-constexpr int STAGE_BYTES = KEY_BYTES + KEYS * ValueRows::PITCH;
+// Settings: HOLDS_QUERIES (in registers), IS_EXACT.
+#include "attention_steps.cuh"
 
 // Registers for the tensor cores. An exact product takes each float as the sum of two in TF32.
 template <int COUNT> struct Fragments {
@@ -148,38 +143,5 @@ template <class T> DEVICE void add_values(Totals &totals, Scores &weights, int v
 
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void attention_mma(const __grid_constant__ Arguments a) {
-    Block<KeyRows, ValueRows> block{a};
-    const u32 shared = shared_address(shared_memory());
-    const auto copy_keys = [&](int parity) {
-        block.copy_keys(shared + QUERY_BYTES + parity * STAGE_BYTES);
-        commit_copies();
-    };
-
-    await_earlier_kernels();
-    block.copy_queries(shared);
-    block.find_ranges();
-    commit_copies();
-    copy_keys(0);
-    block.load_masks(0);
-    await_copies<1>();
-    __syncthreads();
-    const Queries queries(shared + block.warp_row * KeyRows::PITCH);
-
-    Totals totals;
-    Softmax softmax;
-#pragma unroll 1
-    for (int first = 0; first < block.end; first += KEYS) {
-        const int parity = first / KEYS & 1, stage = QUERY_BYTES + parity * STAGE_BYTES;
-        await_copies<0>();
-        __syncthreads();
-        if (block.end - first > KEYS) copy_keys(1 - parity);
-
-        Scores scores;
-        score_keys<Element>(scores, queries, shared + stage);
-        block.apply_masks(scores, first);
-        softmax.weigh(scores, a.scale);
-        softmax.rescale(totals);
-        add_values<Element>(totals, scores, stage + KEY_BYTES);
-    }
-    block.store(totals, softmax);
+    attend<Queries, score_keys<Element>, add_values<Element>>(a);
 }

@@ -199,6 +199,21 @@ FP8_MMA(e5m2, e4m3)
 FP8_MMA(e5m2, e5m2)
 #endif
 
+// Four 8x8 matrices of 16-bit elements. Lane `l` names row l % 8 of matrix l / 8.
+DEVICE void load_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
 #if __CUDA_ARCH__ >= 800
 
 SHALLOW_MMA(bf16, "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32")
@@ -239,21 +254,6 @@ template <int PENDING> DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane `l` names row l % 8 of matrix l / 8.
-DEVICE void load_matrices(u32 (&to)[4], u32 row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(row)
-                 : "memory");
-}
-
-DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(row)
-                 : "memory");
-}
-
 // The tensor cores would otherwise drop the low bits, which biases every sum.
 DEVICE u32 round_to_tf32(u32 bits) {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -268,5 +268,27 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+
+#else
+
+// A vector of which the first `bytes` are wanted, or with none zeros. The rest may be anything: an
+// aligned vector lies within one page.
+DEVICE uint4 load_leading(const void *from, int bytes) {
+    uint4 v = {};
+    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
+                 "@exists ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "l"(from), "r"(bytes));
+    return v;
+}
+
+// Copies pass through registers, and are over once they are stored; see copies.cuh.
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
+
+DEVICE void mma(f16, float *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    shallow_mma(f16{}, sum, a[0], a[1], b0);
+    shallow_mma(f16{}, sum, a[2], a[3], b1);
+}
 
 #endif

@@ -284,7 +284,7 @@ static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
            fi__most(fi__span(&product->shape, 0, 2)) < most && fi__most(fi__dim(product, 2)) < most;
 }
 
-/* Returns whether some kernel takes such attention on this card. */
+/* Returns whether some kernel takes such attention. */
 static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value scores,
                               fi__value second) {
     bool has_rows = fi__rank(scores) > 1;
@@ -296,8 +296,7 @@ static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value
         m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
     m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
-    return m->rule.is_decoding ||
-           (!m->rule.weights_output && m->r->schedule->card->features & FI__HAS_MMA);
+    return m->rule.is_decoding || !m->rule.weights_output;
 }
 
 static bool fi__is_usable_factor(double factor) {

@@ -1,15 +1,19 @@
-/* Flash attention: the host's side of attention_mma.cuh and attention_wgmma.cuh. */
+/* Flash attention: the host's side of attention_mma.cuh, attention_wgmma.cuh and attention_fma.cuh.
+ */
 #include "tactics/attention.h"
 
 #include "tactics/tile.h"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
+typedef enum fi__instruction { FI__BY_MMA, FI__BY_WGMMA, FI__BY_FMA } fi__instruction;
+
 typedef struct fi__attention_tile {
-    const char *name;               /* with its queries and keys */
-    bool uses_wgmma, holds_queries; /* the latter in registers */
-    int warps, blocks;              /* a warp has `blocks` of 16 queries */
-    int keys;                       /* in a step */
+    const char *name; /* with its queries and keys */
+    fi__instruction instruction;
+    bool holds_queries; /* in registers */
+    int warps, blocks;  /* a warp has `blocks` of 16 queries */
+    int keys;           /* in a step */
     int stages, occupancy;
 } fi__attention_tile;
 
@@ -28,7 +32,7 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
                                           const fi__attention_tile *tile) {
     const int64_t panel = 128, alignment = 1024;
     int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
-    int64_t operands = tile->uses_wgmma
+    int64_t operands = tile->instruction == FI__BY_WGMMA
                            ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
                                  staged * fi__round_up(2 * p->value_width, panel)
                            : (queries + staged) * fi__attention_pitch(p->type, p->width) +
@@ -53,7 +57,17 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
     int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0;
     return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges) + masks +
-           (tile->uses_wgmma ? tile->keys / 4 : 0);
+           (tile->instruction == FI__BY_WGMMA ? tile->keys / 4 : 0);
+}
+
+/* With one stage, whether registers are left for the next keys and values too. */
+static bool fi__holds_keys(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    const int64_t run = 128; /* the bytes of a row that neighbouring threads copy */
+    int64_t size = (int64_t)fi_type_size(p->type), rows = FI__MAX(tile->keys, 4 * tile->warps);
+    int64_t bytes = fi__round_up(p->width * size, run) + fi__round_up(p->value_width * size, run);
+    int64_t registers = rows * bytes / 4 / (32 * (int64_t)tile->warps);
+    return tile->stages == 1 &&
+           fi__attention_registers(p, tile) + registers <= FI__MOST_ATTENTION_REGISTERS;
 }
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
@@ -70,7 +84,7 @@ static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
                           const fi__attention_tile *tile) {
     int64_t heads = fi__guess(p->heads), queries = fi__guess(p->queries);
     int64_t each = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
-    if (tile->uses_wgmma) return heads * (queries / each) >= enough;
+    if (tile->instruction == FI__BY_WGMMA) return heads * (queries / each) >= enough;
     return 2 * queries > each && 2 * heads * fi__ceil_div(queries, each) >= enough;
 }
 
@@ -87,6 +101,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "WARPS", tile->warps);
     fi__set(d, "BLOCKS", tile->blocks);
     fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "HOLDS_KEYS", fi__holds_keys(p, tile));
     fi__set(d, "STAGES", tile->stages);
     fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
@@ -103,14 +118,14 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
 
 static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
+    static const char *const kernels[] = {"attention_mma", "attention_wgmma", "attention_fma"};
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
     fi__attention_problem p = fi__attention_problem_of(l, attention);
     const fi__origin *origin = fi__provide_attention_inputs(l, &p);
     fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
 
-    fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
-                                       tile->keys / 4, origin);
+    fi__kernel_desc d = fi__plain_desc(l, kernels[tile->instruction], tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention(&d, &p, tiles);
 
@@ -125,23 +140,35 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
 
 /* Each list is in the order of preference, and of two tiles with one name only one is proposed. The
    first has 128 queries, which halves the traffic in shared memory but pays only on a full GPU. The
-   last on mma.sync takes the widest head on any card, in 99 KiB. */
+   last of all but wgmma's takes the widest head, in 99 KiB or with one stage in 64. */
 /* clang-format off */
 static const fi__attention_tile fi__wgmma_tiles[] = {
-    {"attention.wgmma.128x64", true,  false, 8, 1, 64, 4, 2},
-    {"attention.wgmma.64x64",  true,  false, 4, 1, 64, 3, 1}};
+    {"attention.wgmma.128x64", FI__BY_WGMMA, false, 8, 1, 64, 4, 2},
+    {"attention.wgmma.64x64",  FI__BY_WGMMA, false, 4, 1, 64, 3, 1}};
 static const fi__attention_tile fi__half_tiles[] = {
-    {"attention.mma.128x64",   false, true,  4, 2, 64, 2, 1},
-    {"attention.mma.64x64",    false, true,  4, 1, 64, 2, 1},
-    {"attention.mma.64x64",    false, false, 4, 1, 64, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1}};
+    {"attention.mma.128x64",   FI__BY_MMA,   true,  4, 2, 64, 2, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 2, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   false, 4, 1, 64, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 2, 1}};
 static const fi__attention_tile fi__float_tiles[] = {
-    {"attention.mma.128x32",   false, true,  4, 2, 32, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1},
-    {"attention.mma.64x16",    false, false, 4, 1, 16, 2, 1},
-    {"attention.mma.32x16",    false, false, 2, 1, 16, 2, 1}};
+    {"attention.mma.128x32",   FI__BY_MMA,   true,  4, 2, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 2, 1},
+    {"attention.mma.64x16",    FI__BY_MMA,   false, 4, 1, 16, 2, 1},
+    {"attention.mma.32x16",    FI__BY_MMA,   false, 2, 1, 16, 2, 1}};
+static const fi__attention_tile fi__turing_tiles[] = {
+    {"attention.mma.128x32",   FI__BY_MMA,   true,  4, 2, 32, 1, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 1, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 1, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 1, 1},
+    {"attention.mma.32x32",    FI__BY_MMA,   false, 2, 1, 32, 1, 1}};
+static const fi__attention_tile fi__fma_tiles[] = {
+    {"attention.fma.128x32",   FI__BY_FMA,   false, 4, 2, 32, 1, 1},
+    {"attention.fma.64x32",    FI__BY_FMA,   false, 4, 1, 32, 1, 1},
+    {"attention.fma.64x16",    FI__BY_FMA,   false, 4, 1, 16, 1, 1},
+    {"attention.fma.32x16",    FI__BY_FMA,   false, 2, 1, 16, 1, 1},
+    {"attention.fma.16x16",    FI__BY_FMA,   false, 1, 1, 16, 1, 1}};
 /* clang-format on */
 
 /* Roughly, of those that a query sees. */
@@ -159,13 +186,13 @@ static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__c
     /* These kernels read no argument table, so each step would need a graph of its own. */
     if (fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
-    bool uses_wgmma = tiles->uses_wgmma;
-    double each_cycle =
-        uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    bool uses_wgmma = tiles->instruction == FI__BY_WGMMA;
+    double each_cycle = tiles->instruction == FI__BY_FMA ? card->flops_per_cycle[FI__FLOAT_UNIT]
+                        : uses_wgmma                     ? card->flops_per_cycle[FI__HALF_UNIT]
+                                     : card->mma_flops_per_cycle / (fi__is_half(p.type) ? 1 : 2);
     double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
     double flops = 2 * fi__multiply_adds(group->anchor, fi__guess) * fi__share_of_keys(&p);
-    double microseconds =
-        3 * fi__launch_microseconds(card) + (fi__is_half(p.type) ? 1 : 2) * flops / rate;
+    double microseconds = 3 * fi__launch_microseconds(card) + flops / rate;
     for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
         const fi__attention_tile *tile = &tiles[(first + i) % count];
         bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
@@ -182,9 +209,18 @@ void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choice
 }
 
 void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+    fi_type type = fi__matrix_type(l, group->anchor);
+    if (!fi__has_mma_for(l->card, type)) return;
+    if (!(l->card->features & FI__HAS_MMA))
+        fi__propose_attention(l, group, choices, fi__turing_tiles, FI__COUNT(fi__turing_tiles));
+    else if (fi__is_half(type))
         fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
     else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
+}
+
+void fi__propose_flash_fma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (!fi__has_mma_for(l->card, fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__fma_tiles, FI__COUNT(fi__fma_tiles));
 }
 
 void fi__lower_attention(fi__lowering *l, const fi__group *group) {

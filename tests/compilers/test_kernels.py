@@ -141,7 +141,7 @@ def test_clusters(nvrtc, cpu, cluster):
     check_compiles(nvrtc, launch, "sm_90a")
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a", "sm_120"])
 @pytest.mark.parametrize("flags", [["--fp16"], [], ["--noTF32"]], ids=str)
 def test_attention(nvrtc, cpu, flags, architecture):
     """The tile with most queries, and the widest head with both kinds of mask."""

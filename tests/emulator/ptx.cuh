@@ -95,6 +95,11 @@ BYTE_MMA(float, e5m2, e4m3)
 BYTE_MMA(float, e5m2, e5m2)
 #endif
 
+DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row, false); }
+DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
+    emulator::load_matrices(to, row, true);
+}
+
 #if __CUDA_ARCH__ >= 800
 
 SHALLOW_MMA(bf16, BF16)
@@ -117,11 +122,6 @@ DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
 
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> DEVICE void await_copies() { emulator::await_copies(PENDING); }
-DEVICE void load_matrices(u32 (&to)[4], u32 row) { emulator::load_matrices(to, row, false); }
-DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
-    emulator::load_matrices(to, row, true);
-}
-
 DEVICE u32 round_to_tf32(u32 bits) {
     return __float_as_uint(emulator::to_tf32(__uint_as_float(bits)));
 }
@@ -133,5 +133,25 @@ DEVICE u32 round_to_tf32(u32 bits) {
 MMA(f16, F16)
 MMA(bf16, BF16)
 MMA(float, TF32)
+
+#else
+
+// What is not wanted is NaN in every float type.
+DEVICE uint4 load_leading(const void *from, int bytes) {
+    if (!bytes) return {};
+    if (bytes < 0 || bytes > 16 || u64(from) % 16)
+        emulator::fault("misaligned or oversized load of %d bytes from %p", bytes, from);
+    uint4 v = {~0u, ~0u, ~0u, ~0u};
+    memcpy(&v, from, bytes);
+    return v;
+}
+
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
+
+DEVICE void mma(f16, float *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    shallow_mma(f16{}, sum, a[0], a[1], b0);
+    shallow_mma(f16{}, sum, a[2], a[3], b1);
+}
 
 #endif

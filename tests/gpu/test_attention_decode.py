@@ -123,11 +123,11 @@ def test_the_variants_are_timed_on_scratch_memory(gpu, tmp_path):
     assert len(set(re.findall(r"(attention\S+) [\d.]+ us", gpu.log))) == 2
 
 
-def test_a_card_with_no_tensor_cores_decodes_too(cpu, emulator, tmp_path):
+def test_turing_decodes_too(cpu, emulator, tmp_path):
     m = Grouped()
     step, prompt = m.feed(2, 2, 40), m.feed(1, 9, 9)
     assert len(launches_of(cpu, m, step, architecture="sm_75")) == 1
-    assert len(launches_of(cpu, m, prompt, architecture="sm_75")) > 1
+    assert len(launches_of(cpu, m, prompt, architecture="sm_75")) == 1
     check_steps(emulator, m, [step], tmp_path, EXACT, EMULATOR_CAPABILITY=75)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu.test_attention import (
     BATCH,
+    EXACT,
     LIMITS,
     LOWEST,
     Attention,
@@ -19,6 +20,10 @@ from harness import assert_l2, made, oracle, serialized
 from bench.server import serve
 
 MMA_TILES = {"--fp16": ["128x64", "64x64", "64x32"], "": ["128x32", "64x32", "64x16", "32x16"]}
+TURING_TILES = {
+    "--fp16": ["mma.128x32", "mma.64x64", "mma.64x32", "mma.32x32"],
+    "": ["fma.128x32", "fma.64x32", "fma.64x16", "fma.32x16", "fma.16x16"],
+}
 WGMMA_TILES = ["128x64", "64x64"]
 
 
@@ -58,7 +63,26 @@ def test_these_are_all_the_tiles(cpu, flag):
 @pytest.mark.parametrize("make", [masked, unmasked])
 @pytest.mark.parametrize(("flag", "tile"), [(f, t) for f in MMA_TILES for t in MMA_TILES[f]])
 def test_each_tile_on_mma(cpu, gpu, flag, tile, make):
+    if gpu.architecture == "sm_75":
+        pytest.skip("needs a GPU after Turing")
     check_forced(cpu, gpu, make(), flag, f"attention.mma.{tile}")
+
+
+@pytest.mark.parametrize(("flag", "tile"), [(f, t) for f in TURING_TILES for t in TURING_TILES[f]])
+def test_each_tile_on_turing(cpu, gpu, flag, tile):
+    offered = launch_of(cpu, masked(), flag, architecture="sm_75")["candidates"]
+    assert set(offered) == {f"attention.{name}" for name in TURING_TILES[flag]}
+    flags = *filter(None, [flag]), "--asArch=sm_75", f"--tactic=attention.{tile}"
+    assert_l2(gpu.run(masked(), *flags), oracle(masked()), LIMITS[flag or EXACT])
+
+
+@pytest.mark.parametrize(
+    ("flag", "width"), [("--fp16", 20), ("--fp16", 256), ("--bf16", 20), (EXACT, 13), (EXACT, 256)]
+)
+def test_turing_takes_every_type_and_width(cpu, gpu, flag, width):
+    model, flags = plain(1, 33, 70, width), (flag, "--asArch=sm_75")
+    assert launch_of(cpu, model, *flags)
+    assert_l2(gpu.run(model, *flags), oracle(model), LIMITS[flag])
 
 
 @pytest.mark.real_gpu
