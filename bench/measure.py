@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = os.environ.get("FASTINFER_PROGRAM", ROOT / "build/fastinfer")
 EXACT_LIMIT = 1e-4
 OTHER_MODES = {"Portable": ["--fp16", "--portable"], "TF32": []}
 TIMEOUT_S = 180
@@ -115,7 +116,7 @@ class Engine:
         if (inputs := self.folder / "inputs").exists():
             model.append(f"--inputDir={inputs}")
         process = subprocess.run(
-            [ROOT / "build/fastinfer", command, *model, *flags, *self.flags],
+            [PROGRAM, command, *model, *flags, *self.flags],
             env=os.environ
             | {"FASTINFER_CACHE_DIR": str(self.cache or self.scratch / "cache")}
             | environment,

@@ -60,7 +60,8 @@ def test_what_the_gpu_cannot_pass_for_is_refused(emulator, capability, other, me
 
 @pytest.mark.parametrize("name", ["sm_70", "turing"])
 def test_a_wrong_name_is_refused_on_the_cpu_too(cpu, tmp_path, name):
-    arguments = *stage(convolution(), None, tmp_path), "--device=cpu", "--dumpOutput", f"--asArch={name}"
+    flags = "--device=cpu", "--dumpOutput", f"--asArch={name}"
+    arguments = *stage(convolution(), None, tmp_path), *flags
     assert cpu.execute(cpu.program, "run", *arguments).returncode == 2
     assert f'"{name}" is not an architecture' in cpu.log
 
