@@ -1,16 +1,19 @@
 # make           build/fastinfer, and the generated files whose sources have changed
 # make run       profile a small model, on the CPU reference if there is no GPU
-# make install   the headers, a shared library and the program, in PREFIX
+# make install   the headers, the shared library, the provider and the program, in PREFIX
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
 # make test-zoo, test-published, test-optimum, test-optimized  models from other libraries; they need PyTorch
 # make test-loops  the chat and Whisper examples, on published weights
+# make test-libraries  twelve libraries that use ONNX Runtime, moved onto the provider
+# make test-provider-abi, test-provider-models  the provider against ONNX Runtime's headers; on many models
 # make test-install, make test-ray  each way to install, and the Ray Serve example
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make bench-serving  measure new shapes, threads and memory, as in a server; needs a GPU
 # make bench-decode  time token loops beside a bound and PyTorch; needs a GPU and nvcc
 # make bench-python  time what the Python package adds to a call; needs a GPU
+# make bench-provider  time what ONNX Runtime and the provider add to a call; needs a GPU
 # make lint      every static check; `make format` mends the layout
 # make fixtures  export the bundled models again
 # make operator-page  write docs/operators.md again
@@ -52,7 +55,7 @@ run: build/fastinfer
 	build/fastinfer profile examples/classifier.onnx --device=auto --duration=0.5
 
 clean:
-	rm -rf build python/fastinfer/libfastinfer.so python/*.egg-info
+	rm -rf build python/fastinfer/libfastinfer.so python/fastinfer/fastinfer python/*.egg-info
 	rm -rf .mypy_cache .pytest_cache .ruff_cache
 
 build/:
@@ -85,8 +88,15 @@ build/fastinfer: build/library.o build/checksums
 build/libfastinfer.so: build/library.o
 	$(CC) $(CFLAGS) -shared -Wl,-soname,$(SONAME) $< $(LDFLAGS) $(LDLIBS) -o $(DRAFT) && $(PUBLISH)
 
-# Where `pip install -e .` would put it, so that python/ can be imported as it lies.
-python/fastinfer/libfastinfer.so: build/libfastinfer.so
+# The library with the execution provider for ONNX Runtime.
+build/libfastinfer_onnxruntime.so: $(wildcard provider/*.[ch]) build/library.o
+	$(CC) $(CFLAGS) -fPIC -I. -shared $(filter-out %.h,$^) $(LDFLAGS) $(LDLIBS) \
+		-o $(DRAFT) && $(PUBLISH)
+
+# Where `pip install -e .` would put them, so that python/ can be imported as it lies.
+python/fastinfer/libfastinfer.so: build/libfastinfer_onnxruntime.so
+python/fastinfer/fastinfer: build/fastinfer
+python/fastinfer/libfastinfer.so python/fastinfer/fastinfer:
 	cp $< $(DRAFT) && $(PUBLISH)
 
 # The sanitized program is built from src/ file by file, so that it is quick to rebuild.
@@ -142,7 +152,7 @@ include $(wildcard tools/*.mk tests/*/rules.mk)
 PYTEST = $(PYTHON) -m pytest -n auto --dist=worksteal
 
 test test-gpu memcheck: build/fastinfer build/fastinfer-sanitized emulator $(call python_tools,tests)
-test test-gpu: python/fastinfer/libfastinfer.so
+test test-gpu: python/fastinfer/libfastinfer.so python/fastinfer/fastinfer
 # Each compiles the whole library. Were a test to ask for one, the other workers would wait for it.
 test: $(if $(PYTEST_ARGS),,$(addprefix build/,fastinfer-by-gcc fastinfer-by-clang fastinfer-counted \
 	serving-threads))
@@ -202,7 +212,7 @@ operator-page: build/fastinfer-sanitized $(call python_tools,tests)
 
 # ---- Static checks ----
 
-C_FILES := $(shell find onnx_mini.h src cli examples tests bench -name '*.[ch]' -o -name '*.cpp' -o \
+C_FILES := $(shell find onnx_mini.h src cli provider examples tests bench -name '*.[ch]' -o -name '*.cpp' -o \
 	-name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 STRICT_CFLAGS = -std=c99 -pedantic -Wall -Wextra -Wshadow -Werror -Isrc -I.
 TIDY = clang-tidy --quiet

@@ -10,11 +10,12 @@ staged = $(DESTDIR)$(prefix)
 RPATH_FLAG = -Wl,-rpath,"$${libdir}"
 
 .PHONY: install
-install: $(HEADERS) build/fastinfer build/libfastinfer.so
+install: $(HEADERS) build/fastinfer build/libfastinfer.so build/libfastinfer_onnxruntime.so
 	install -d "$(staged)/bin" "$(staged)/include" "$(staged)/lib/pkgconfig"
 	install -m 755 build/fastinfer "$(staged)/bin"
 	install -m 644 $(HEADERS) "$(staged)/include"
 	install -m 755 build/libfastinfer.so "$(staged)/lib/$(SONAME)"
+	install -m 755 build/libfastinfer_onnxruntime.so "$(staged)/lib"
 	ln -sf $(SONAME) "$(staged)/lib/libfastinfer.so"
 	printf '%s\n' 'prefix=$(prefix)' 'includedir=$${prefix}/include' 'libdir=$${prefix}/lib' '' \
 	    'Name: fastinfer' 'Description: Runs ONNX models on NVIDIA GPUs' 'Version: $(VERSION)' \

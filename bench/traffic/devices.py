@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from fastinfer import _dlpack, _families, _session
 from fastinfer._c import FI_MEMORY_DEVICE
-from fastinfer._tensors import Form
 
 from ..server import Sizes
 
@@ -35,9 +34,6 @@ class IdleArrays(_families.Family):
 
     def stream(self) -> _families.Stream:
         return _dlpack.LEGACY_STREAM, None
-
-    def copy(self, form: Form, address: int) -> Any:
-        return self.empty([form])[0][0]
 
 
 class IdleDriver:

@@ -19,6 +19,7 @@ from ctypes import (
     c_size_t,
     c_uint64,
     c_void_p,
+    py_object,
 )
 from pathlib import Path
 from typing import Any
@@ -226,7 +227,8 @@ class fi_timing(Structure):
 
 
 # Calls through a CDLL release the GIL.
-_library = ctypes.CDLL(str(Path(__file__).with_name("libfastinfer.so")))
+LIBRARY_PATH = str(Path(__file__).with_name("libfastinfer.so"))
+_library = ctypes.CDLL(LIBRARY_PATH)
 
 
 def _declare(name: str, result: type | None, *parameters: type) -> Callable[..., Any]:
@@ -261,7 +263,9 @@ context_create = _declare(
 )
 context_free = _declare("fi_context_free", None, _handle)
 run = _declare("fi_run", c_int, _handle, *_tensors, *_tensors, _error)
-output_shapes = _declare("fi_output_shapes", c_int, _handle, *_tensors, *_tensors, _error)
+enqueue = _declare("fi_enqueue", c_int, _handle, *_tensors, *_tensors, _error)
+set_stream = _declare("fi_set_stream", c_int, _handle, c_void_p, _error)
+set_output_allocator = _declare("fi_set_output_allocator", None, _handle, c_void_p, py_object)
 wait = _declare("fi_wait", c_int, _handle, _error)
 prepare = _declare("fi_prepare", c_int, _handle, *_tensors, _error)
 prepare_range = _declare("fi_prepare_range", c_int, _handle, _tensors[0], *_tensors, _error)
@@ -274,6 +278,13 @@ set_state = _declare("fi_set_state", c_int, _handle, c_int, _tensors[0], _error)
 profile = _declare(
     "fi_profile", c_int, _handle, *_tensors, POINTER(fi_timing), POINTER(fi_report), _error
 )
+gpu_count = _declare("fi_gpu_count", c_int, _error)
+gpu_open = _declare("fi_gpu_open", _handle, c_int, _error)
+gpu_close = _declare("fi_gpu_close", None, _handle)
+gpu_allocate = _declare("fi_gpu_allocate", c_void_p, _handle, c_size_t, _error)
+gpu_free = _declare("fi_gpu_free", None, _handle, c_void_p)
+gpu_trim = _declare("fi_gpu_trim", None, _handle)
+gpu_copy = _declare("fi_gpu_copy", c_int, _handle, _tensors[0], *_tensors, c_void_p, _error)
 
 
 class Error(RuntimeError):

@@ -1,4 +1,4 @@
-"""A model's contexts. Each is bound to a stream, and serves one caller at a time.
+"""A model's contexts. Each serves one caller at a time, on that caller's stream.
 
 There are no locks here, since Ctrl-C can strike between taking a lock and noting that it was taken.
 A claim is one step that also says whose it is, so it can be found and given up afterwards.
@@ -17,8 +17,6 @@ from ._families import Stream
 from ._handles import Handle
 from ._model import Model
 
-# A program may make a stream for each request, and every context has working memory.
-MOST_STREAMS = 8
 # A spare context goes when it has been idle for between one and two of these periods.
 IDLE_SECONDS = 5.0
 POLL_SECONDS = 0.001
@@ -27,13 +25,30 @@ Result = TypeVar("Result")
 
 
 class Context(Handle):
-    def __init__(self, model: Model, stream: Stream, seed: int) -> None:
-        arguments = model.handle, _c.fi_context_options(stream[0], seed)
-        super().__init__(_c.context_create, arguments, _c.context_free, (model, stream))
-        self.stream: int | None = stream[0]  # None once it takes no more calls
+    def __init__(self, model: Model, seed: int) -> None:
+        self._streams: list[Stream] = []  # the latest is the one in use
+        self.in_flight: set[object] = set()  # what queued runs still read and write
+        arguments = model.handle, _c.fi_context_options(None, seed)
+        needed = model, self._streams, self.in_flight
+        super().__init__(_c.context_create, arguments, _c.context_free, needed)
+        self._stream: int | None = 0  # None while it is not known
+        self.is_retired = False
         self.claim: dict[str, object] = {}
         self.used_at = time.monotonic()
         self.is_prepared = False
+
+    def use(self, stream: Stream) -> "Context":
+        if stream[0] != self._stream:
+            self._stream = None
+            self._streams.append(stream)
+            _c.call(_c.set_stream, self.handle, stream[0])
+            del self._streams[:-1]
+            self._stream = stream[0]
+        return self
+
+    def wait(self) -> None:
+        _c.call(_c.wait, self.handle)
+        self.in_flight.clear()
 
 
 class Contexts:
@@ -50,7 +65,7 @@ class Contexts:
             # Other contexts may hold the memory that this one lacks. Prepared ones go last.
             for make_room in (Contexts._clear_unprepared, Contexts.clear, None):
                 try:
-                    context = self._claim(stream, caller)
+                    context = self._claim(caller).use(stream)
                     result = work(context, *arguments)
                     break
                 except _c.Error as error:
@@ -76,15 +91,13 @@ class Contexts:
         while contexts := self._drop(contexts):
             time.sleep(POLL_SECONDS)
 
-    def _claim(self, stream: Stream, caller: object) -> Context:
+    def _claim(self, caller: object) -> Context:
         for context in self._contexts:
-            if context.stream == stream[0] and context.claim.setdefault("by", caller) is caller:
+            if not context.is_retired and context.claim.setdefault("by", caller) is caller:
                 return context
-        context = Context(self._model, stream, next(self._seeds))
+        context = Context(self._model, next(self._seeds))
         context.claim["by"] = caller
         self._contexts.append(context)
-        streams = [*dict.fromkeys(other.stream for other in self._contexts)]
-        self._drop([other for other in self._contexts if other.stream in streams[:-MOST_STREAMS]])
         self._sweep_later()
         return context
 
@@ -98,7 +111,7 @@ class Contexts:
         caller = object()
         try:
             for context in contexts:
-                context.stream = None
+                context.is_retired = True
                 if context.claim.setdefault("by", caller) is caller:
                     # Forgetting it is not enough, as a traceback may hold it.
                     _c.trim(context.handle, None)

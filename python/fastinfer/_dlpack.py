@@ -2,13 +2,12 @@
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64
-from typing import Any
 
 import numpy as np
 
 from . import _elements
 from ._c import FI_DEVICE_CPU, FI_MEMORY_DEVICE, FI_MEMORY_HOST
-from ._tensors import Form, View, array_at
+from ._tensors import View, array_at
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 ON_GPU = CUDA, CUDA_MANAGED
@@ -62,22 +61,17 @@ def view(capsule: object) -> View:
     return form, tensor.data + tensor.byte_offset, capsule
 
 
-class Loan:
-    """Offers a library's from_dlpack some memory that is ready on any stream, for it to copy."""
+def device_of(device: int) -> tuple[int, int]:
+    return (CPU, 0) if device == FI_DEVICE_CPU else (CUDA, device)
 
-    def __init__(self, form: Form, address: int, device: int) -> None:
-        element, _, shape = form
-        self._code, bits = _elements.to_dlpack(element)
-        self._array = array_at(address, shape, np.dtype(f"uint{bits}"))
-        self._device = (CPU, 0) if device == FI_DEVICE_CPU else (CUDA, device)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device
-
-    def __dlpack__(self, **_: Any) -> object:
-        # A capsule needs destructors in C, so NumPy makes it, and we correct what it says.
-        capsule = self._array.__dlpack__()
-        tensor = _tensor_in(capsule)
-        tensor.code = self._code
-        tensor.device_type, tensor.device_id = self._device
-        return capsule
+def capsule_of(tensor: View, device: int) -> object:
+    """It keeps the memory alive."""
+    (element, _, shape), address, owner = tensor
+    code, bits = _elements.to_dlpack(element)
+    # A capsule needs destructors in C, so NumPy makes it, and we correct what it says.
+    capsule = array_at(address, shape, np.dtype(f"uint{bits}"), owner).__dlpack__()
+    described = _tensor_in(capsule)
+    described.code = code
+    described.device_type, described.device_id = device_of(device)
+    return capsule

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _dlpack, _elements
 from ._c import FI_DEVICE_CPU, FI_MEMORY_DEVICE, FI_MEMORY_HOST
-from ._tensors import Form, View, array_at
+from ._tensors import Form, View
 
 # A CUDA stream, or 0 to let the library make one; and an object that keeps it alive.
 Stream = tuple[int, Any]
@@ -50,9 +50,9 @@ class Family:
         arrays = [np.empty(shape, _elements.to_numpy(element)) for element, _, shape in forms]
         return arrays, [array.ctypes.data for array in arrays]
 
-    def copy(self, form: Form, address: int) -> Any:
-        """The copy may still be under way on the family's stream."""
-        return array_at(address, form[2], _elements.to_numpy(form[0])).copy()
+    def copy(self, array: Any) -> Any:
+        """Of one that `empty` made. It may still be under way on the family's stream."""
+        return array.copy()
 
 
 class Foreign(Family):
@@ -95,9 +95,9 @@ class CuPy(Family):
             arrays = [self._cupy.empty(form[2], _elements.to_numpy(form[0])) for form in forms]
         return arrays, [array.data.ptr for array in arrays]
 
-    def copy(self, form: Form, address: int) -> Any:
+    def copy(self, array: Any) -> Any:
         with self._cupy.cuda.Device(self.device):
-            return self._cupy.from_dlpack(_dlpack.Loan(form, address, self.device)).copy()
+            return array.copy()
 
 
 class Torch(Family):
@@ -153,8 +153,8 @@ class Torch(Family):
                 tensors += map(torch.empty_like, repeat(tensors[-1], others))
         return tensors, list(map(torch.Tensor.data_ptr, tensors))
 
-    def copy(self, form: Form, address: int) -> Any:
-        return self._torch.from_dlpack(_dlpack.Loan(form, address, self.device)).clone()
+    def copy(self, array: Any) -> Any:
+        return array.clone()
 
 
 NUMPY = Family()

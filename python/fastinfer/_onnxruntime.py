@@ -1,6 +1,8 @@
 """What ordinary programs ask of ONNX Runtime besides a session. Little of it has an effect here."""
 
 import enum
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -24,15 +26,17 @@ class ExecutionMode(enum.IntEnum):
 
 
 class RunOptions:
-    """Accepted, and ignored."""
+    """All is ignored but the entry that lets run_with_iobinding return without waiting."""
 
+    waits = True
     logid = ""
     log_severity_level = -1
     log_verbosity_level = 0
     only_execute_path_to_fetches = False
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        pass
+        if key == "disable_synchronize_execution_providers":
+            self.waits = value != "1"
 
 
 class SessionOptions:
@@ -74,10 +78,19 @@ def preload_dlls(*args: Any, **kwargs: Any) -> None:
     """Ignored, as fastinfer finds NVIDIA's wheels by itself."""
 
 
-def settings_of(
+@functools.cache
+def warn_of_reference() -> None:
+    warnings.warn(
+        f"with {CPU_PROVIDER} alone, fastinfer uses its CPU reference, which is for checking and "
+        f'is very slow. Ask for {CUDA_PROVIDER}, or pass device="cpu" if you mean it.',
+        stacklevel=4,
+    )
+
+
+def options_of(
     providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]
-) -> tuple[int | Literal["cpu"], Precision | None]:
-    """The device and the precision that the first provider other than the CPU's asks for."""
+) -> tuple[str, Mapping[str, Any]]:
+    """The first provider other than the CPU's, with its options; or else the CPU's."""
     if isinstance(providers, str):
         raise TypeError("providers must be a list")
     if isinstance(provider_options, Mapping):
@@ -87,10 +100,23 @@ def settings_of(
     for index, provider in enumerate(providers):
         if isinstance(provider, str):
             provider = provider, provider_options[index] if provider_options else {}
-        name, options = provider
-        if name != CPU_PROVIDER:
-            return int(options.get("device_id", 0)), _precision_of(options)
-    return "cpu" if providers else 0, None
+        if provider[0] != CPU_PROVIDER:
+            return provider
+    return CPU_PROVIDER, {}
+
+
+def settings_of(
+    providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]
+) -> tuple[int | Literal["cpu"], Precision | None]:
+    """The device and the precision that they ask for."""
+    name, options = options_of(providers, provider_options)
+    if providers and name == CPU_PROVIDER:
+        return "cpu", None
+    return int(options.get("device_id", 0)), _precision_of(options)
+
+
+def stream_of(providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]) -> int:
+    return int(options_of(providers, provider_options)[1].get("user_compute_stream") or 0)
 
 
 def _precision_of(options: Mapping[str, Any]) -> Precision | None:

@@ -9,14 +9,17 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from . import _c, _elements, _onnxruntime, _profile, _runner
+from . import _c, _dlpack, _elements, _onnxruntime, _profile, _runner
+from ._binding import IOBinding
 from ._contexts import Context, Contexts
 from ._families import NUMPY, Family, Stream, alike_runs, family_of
 from ._model import Footprint, Model, ModelMetadata, NodeArg, node_arg
 from ._onnxruntime import Precision, Provider
 from ._pixels import Pixels, bindings_of
+from ._queue import Queue
 from ._state import Bindings, State, bind_states
 from ._tensors import ABSENT, View, tensors_of
+from ._values import Gpu, OrtValue, gpu_numbered
 
 Path = str | os.PathLike[str]
 
@@ -50,6 +53,10 @@ def _limit_number(memory_limit: int | None) -> int:
     if memory_limit is not None and not 1 <= memory_limit < 2**64:
         raise ValueError(f"memory_limit must be a number of bytes, or None, not {memory_limit!r}")
     return int(memory_limit or 0)
+
+
+def _refuse_state() -> NoReturn:
+    raise ValueError("the model holds state: call run() on what create_state() returns")
 
 
 def _prepare(context: Context, *ends: list[View]) -> None:
@@ -100,6 +107,7 @@ class InferenceSession:
         bind_states(self._options, state)
         self._usual_precision = _c.FI_PRECISION_DEFAULT  # which leaves it to an engine
         self._choose(providers, provider_options)
+        self._stream = _onnxruntime.stream_of(providers or (), provider_options or ())
         is_left_to_engine = not self._options.precision
         self._adopt(Model(path_or_bytes, self._options))
         # What set_providers goes back to, whatever the providers before it asked for.
@@ -116,6 +124,8 @@ class InferenceSession:
     ) -> None:
         """Sets the device and precision of the next load."""
         device, precision = _onnxruntime.settings_of(providers or (), provider_options or ())
+        if device == "cpu" and self._device is None:
+            _onnxruntime.warn_of_reference()
         self._options.device = _device_number(device if self._device is None else self._device)
         precision = precision if self._precision is None else self._precision
         self._options.precision = (
@@ -128,6 +138,7 @@ class InferenceSession:
         self._optional_types = {_c.text(info.name): info.type for info in model.optional_inputs}
         stand_ins = {_c.text(info.name): info.type for info in model.states}
         self._input_types = self._required_types | self._optional_types | stand_ins
+        self._gpu: Gpu | None = None  # held, so that the memory of OrtValues is used again
         self._state_seeds = itertools.count(self._seed)
         self._output_positions = {_c.text(info.name): i for i, info in enumerate(model.outputs)}
         self._every_output = tuple(range(len(model.outputs)))
@@ -172,6 +183,7 @@ class InferenceSession:
         If that fails, the session stays as it was. No other call may be in progress.
         """
         self._choose(providers, provider_options)
+        stream = _onnxruntime.stream_of(providers or (), provider_options or ())
         model, options = self._model, self._options
         precision = model.precision or _c.FI_PRECISION_TF32
         if (options.device, options.precision) == (model.device, precision):
@@ -183,6 +195,7 @@ class InferenceSession:
                 engine = os.path.join(folder, "model.engine")
                 self.save_engine(engine)  # the model's own files may have changed
                 self._adopt(Model(engine, options))
+        self._stream = stream
 
     def run(
         self,
@@ -195,9 +208,36 @@ class InferenceSession:
         They are new NumPy arrays, or tensors of PyTorch or CuPy if such were given.
         """
         if self._model.states:
-            raise ValueError("the model holds state: call run() on what create_state() returns")
+            _refuse_state()
         inputs, wanted, family, stream = self._read_call(output_names, input_feed)
         return self._contexts.call(stream, _runner.run, self._model, inputs, wanted, family)
+
+    def create_queue(self) -> Queue:
+        """For runs that do not wait, and so can be captured in a CUDA graph."""
+        if self._model.states:
+            _refuse_state()
+        return Queue(self._model, self._read_call, next(self._state_seeds))
+
+    def io_binding(self) -> IOBinding:
+        if self._model.states:
+            _refuse_state()
+        if self._model.device != _c.FI_DEVICE_CPU:
+            self._gpu = gpu_numbered(self._model.device)
+        stream = self._stream or _dlpack.LEGACY_STREAM
+        return IOBinding(self._model, self._contexts, stream, next(self._state_seeds))
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        iobinding._run(self._model, getattr(run_options, "waits", True))
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        """As in ONNX Runtime, the outputs are on the host."""
+        outputs = self.run(output_names, input_dict_ort_values)
+        return [OrtValue.ortvalue_from_numpy(output) for output in outputs]
 
     def prepare(
         self, input_feed: Mapping[str, Any], largest: Mapping[str, Any] | None = None
@@ -224,6 +264,8 @@ class InferenceSession:
     def trim(self) -> None:
         """Waits for runs in progress, and gives back CUDA graphs and working memory."""
         self._contexts.clear()
+        if self._gpu:
+            _c.gpu_trim(self._gpu.handle)
 
     def memory_held(self) -> Footprint:
         held = _c.memory_held(self._model.handle)

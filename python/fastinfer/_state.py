@@ -36,9 +36,9 @@ class State:
     """One conversation, transcript or stream. A session may have many, and each runs by itself."""
 
     def __init__(self, model: Model, read: Reader, seed: int) -> None:
-        self._model, self._read, self._seed = model, read, seed
+        self._model, self._read = model, read
         self._positions = {_c.text(info.name): i for i, info in enumerate(model.states)}
-        self._context = Context(model, NUMPY.stream(), seed)
+        self._context = Context(model, seed)
         self._lock = threading.RLock()
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
@@ -47,7 +47,7 @@ class State:
             raise ValueError(f"{sorted(held)} are held as state, and cannot be fed: use set()")
         inputs, wanted, family, stream = self._read(output_names, input_feed)
         with self._lock:
-            return _runner.run(self._context_on(stream), self._model, inputs, wanted, family)
+            return _runner.run(self._context.use(stream), self._model, inputs, wanted, family)
 
     def reset(self) -> None:
         """Starts again from zeros, or from an empty cache."""
@@ -87,7 +87,7 @@ class State:
         stream = family.stream()
         view = family.view(value, stream[0])
         with self._lock:
-            _c.call(_c.set_state, self._context_on(stream).handle, position, tensors_of([view]))
+            _c.call(_c.set_state, self._context.use(stream).handle, position, tensors_of([view]))
 
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
         with self._lock:
@@ -97,14 +97,3 @@ class State:
         if name not in self._positions:
             raise ValueError(f"the model's states are {list(self._positions)}, not {name!r}")
         return self._positions[name]
-
-    def _context_on(self, stream: Stream) -> Context:
-        """A context keeps its stream, so the values move if tensors come on another."""
-        if stream[0] in (0, self._context.stream):
-            return self._context
-        context = Context(self._model, stream, self._seed)
-        for name, position in self._positions.items():
-            if (array := self.get(name)) is not None:
-                _c.call(_c.set_state, context.handle, position, tensors_of([NUMPY.view(array, 0)]))
-        self._context = context
-        return context

@@ -62,7 +62,8 @@ def forms_of(tensors: Tensors) -> list[Form]:
     return list(itertools.starmap(_unpacked, _FORM_BYTES.iter_unpack(tensors)))
 
 
-def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Neither owns the memory nor touches it."""
+def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, owner: object) -> np.ndarray:
+    """It does not touch the memory, and keeps its owner alive."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    memory.owner = owner  # type: ignore[attr-defined]
     return np.ndarray(shape, dtype, memoryview(memory))

@@ -34,8 +34,9 @@ def addresses(monkeypatch):
     runs, run = [], _c.run
 
     def spy(context, inputs, input_count, outputs, *rest):
-        runs.append([tensor.data for tensor in [*inputs, *outputs]])
-        return run(context, inputs, input_count, outputs, *rest)
+        status = run(context, inputs, input_count, outputs, *rest)
+        runs.append([None if tensor.loan else tensor.data for tensor in [*inputs, *outputs]])
+        return status
 
     monkeypatch.setattr(_c, "run", spy)
     return runs
@@ -94,13 +95,14 @@ def test_runs_follow_the_current_stream_and_end_before_returning():
         assert_close(output.get(), (i - 1) * X)
 
 
-def test_only_the_latest_streams_are_kept():
-    session, streams = difference(), weakref.WeakSet()
-    for _ in range(_contexts.MOST_STREAMS + 3):
+def test_one_context_serves_every_stream():
+    session, streams, held = difference(), weakref.WeakSet(), set()
+    for _ in range(4):
         with cupy.Stream() as stream:
             streams.add(stream)
             session.run(None, {"x": cupy.asarray(X), "y": X})
-    assert len(streams) == _contexts.MOST_STREAMS
+        held.add(session.memory_held())
+    assert len(streams) == len(held) == 1
 
 
 @pytest.mark.parametrize("host", [X.T, X[:0]], ids=["transposed", "empty"])
@@ -141,13 +143,13 @@ def test_shape_that_an_input_gives_is_written_in_place(addresses):
         assert addresses.pop()[-1] == output.data.ptr and not addresses
 
 
-def test_shape_that_a_launch_computes_is_copied_after_one_run(addresses):
+def test_shape_that_a_launch_computes_is_written_in_place(addresses):
     model = Model()
     model.output(model.node("NonZero", model.node("Relu", model.input(X, "x"))))
     session = fastinfer.InferenceSession(serialized(model))
     hosts = [X, X, X + 2, X - 9, X]
     outputs = [session.run(None, {"x": cupy.asarray(host)})[0] for host in hosts]
-    assert [run[-1] for run in addresses] == [None] * len(hosts)
+    assert [run[-1] for run in addresses] == [output.data.ptr or None for output in outputs]
     for host, output in zip(hosts, outputs, strict=True):
         assert_close(output.get(), np.array(np.nonzero(host > 0)))
 
@@ -204,7 +206,7 @@ def test_memory_limit():
 
 
 def test_a_context_makes_room_for_new_weights_by_itself(monkeypatch):
-    """Each length has a table of its own, which fi_output_shapes is the first to need."""
+    """Each length has a table of its own."""
     model = Model()
     x = model.input(X[0], shape=["length"])
     rows = np.ones(1 << 16, np.float32)

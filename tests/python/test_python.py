@@ -6,7 +6,6 @@ import itertools
 import pickle
 import re
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +18,11 @@ import pytest
 from command_line import MATRIX, loosely_declared, waiting_and_pinned, with_defaults
 from decoders import Decoder
 from fastinfer import _c, _elements, _tensors
-from harness import EMULATOR, ROOT, Model, assert_close, oracle, serialized
+from harness import ROOT, Model, assert_close, oracle, serialized
 from held_state import fed_back_decoder
 from onnx import TensorProto, helper
 from pages import code_blocks, run_in_folder
-from sanitized_python import sanitized_python
+from sanitized_python import run_tests_on
 
 CLASSIFIER = ROOT / "examples/classifier.onnx"
 IMAGE = {"image": np.random.default_rng(0).random((1, 3, 96, 96), np.float32)}
@@ -48,10 +47,7 @@ def sum_and_product():
 
 
 def test_on_a_gpu(gpu):
-    # The emulator goes ahead of any of NVIDIA's wheels.
-    environment = {} if gpu.is_real else {"FASTINFER_CUDA_PATH": EMULATOR, **sanitized_python()}
-    command = sys.executable, "-m", "pytest", "-q", ROOT / "tests/python/python_on_gpu.py"
-    assert gpu.execute(*command, **environment).returncode == 0, gpu.log
+    run_tests_on(gpu, ROOT / "tests/python/python_on_gpu.py")
 
 
 # ---- The declarations ----

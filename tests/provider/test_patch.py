@@ -1,0 +1,93 @@
+"""fastinfer.patch_onnxruntime, and the provider's options."""
+
+import random
+import sys
+
+import fastinfer
+import numpy as np
+import onnxruntime as ort
+import pytest
+from harness import ROOT, assert_close, oracle, serialized
+from onnxruntime import InferenceSession
+from provider_sessions import patched
+from sanitized_python import run_tests_on
+from test_provider import X, layer
+
+SOURCE = serialized(layer())
+REFERENCE, CPU = "FastinferReferenceExecutionProvider", "CPUExecutionProvider"
+
+
+def test_on_a_gpu(gpu):
+    run_tests_on(gpu, ROOT / "tests/provider/provider_on_gpu.py", EMULATOR_DEVICES=2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "providers", [None, [CPU], ["CUDAExecutionProvider", CPU], [("Tensorrt", {"device_id": 3})]]
+)
+def test_every_session_is_moved_until_it_is_undone(providers):
+    shared = ort.SessionOptions()
+    with patched("cpu"), patched("cpu", "fp16"):
+        sessions = [InferenceSession(SOURCE, shared, providers) for _ in range(2)]
+        sessions[1].set_providers([CPU])
+    for session in sessions:
+        assert session.get_providers() == [REFERENCE, CPU]
+        assert_close(session.run(None, {"x": X})[0], oracle(layer())["y"])
+    assert InferenceSession(SOURCE).get_providers() == [CPU]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp8"}, 'precision must be default, .* not "fp8"'),
+        ({"tunning": 0}, 'no option "tunning"'),
+        ({"tuning": "no"}, "tuning must be 0 or 1"),
+        ({"memory_limit": -1}, "whole number"),
+        ({"seed": 2**64}, "whole number"),
+        ({"min_shapes": "x:1"}, "needs max_shapes"),
+        ({"max_shapes": "x:1x"}, "such as x:1x3"),
+        ({"device": "cuda"}, "number of a GPU"),
+    ],
+)
+def test_a_bad_option_fails_at_once_and_changes_nothing(options, message):
+    with pytest.raises(ValueError, match=message):
+        fastinfer.patch_onnxruntime(**{"device": "cpu", **options})
+    assert InferenceSession(SOURCE).get_providers() == [CPU]
+
+
+def test_lists_of_shapes_are_taken_exactly_when_they_are_well_formed():
+    def is_entry(entry):
+        _, colon, shape = entry.rpartition(":")
+        sizes = shape.split("x")
+        return colon and len(sizes) <= 12 and all(s.isdigit() and int(s) < 2**63 for s in sizes)
+
+    rng, words = (
+        random.Random(0),
+        ["a", ":", ":", "x", "x1", "7", "0", ",", "-", "9" * 19, "x2" * 6],
+    )
+    verdicts = []
+    for _ in range(300):
+        text = "n:1" + "".join(rng.choices(words, k=rng.randrange(5)))
+        try:
+            with patched("cpu", max_shapes=text):
+                verdicts.append(True)
+        except ValueError:
+            verdicts.append(False)
+        assert verdicts[-1] == all(map(is_entry, text.split(","))), text
+    assert 50 < sum(verdicts) < 250
+
+
+def test_the_seed_is_passed_on():
+    def draw(seed):
+        model = layer()
+        model.output(model.node("RandomNormalLike", "x", name="noise"))
+        with patched("cpu", seed=seed):
+            return InferenceSession(serialized(model)).run(["noise"], {"x": X})[0]
+
+    assert np.all(draw(1) == draw(1)) and np.all(draw(1) != draw(2))
+
+
+def test_no_gpu_is_an_error(emulator):
+    program = "import fastinfer; fastinfer.patch_onnxruntime()"
+    emulator.execute(sys.executable, "-c", program, EMULATOR_DEVICES=0, PYTHONPATH=ROOT / "python")
+    assert "Error: " in emulator.log and 'device="cpu"' in emulator.log
