@@ -12,7 +12,10 @@ static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *oper
 
 fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
     if (op == FI__WHERE && !a) return b;
-    const fi__expr operands[] = {a, b, c};
+    fi__expr operands[] = {a, b, c};
+    for (int i = 0; op == FI__MUL && i < 2; i++)
+        if (fi__is_code(operands[i]->type))
+            operands[i] = fi__compute(p, FI__DEQUANTIZE, type, operands[i], NULL, NULL);
     fi__expression draft = fi__draft_op(op, type, operands);
     return fi__express(p, &draft);
 }
@@ -240,6 +243,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
                            fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
+    case FI__PACKED: return fi__evaluate_packed(p, value, place, condition);
     case FI__UPDATE_SLICE: return fi__evaluate_update(p, value, place, condition);
     default:
         fi__fail(p->job, FI_ERROR_INTERNAL, "%s is read before it is stored",

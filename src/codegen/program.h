@@ -153,6 +153,7 @@ FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__in
 
 /* ---- evaluate.c ---- */
 
+/* MUL, as in the terms of a product, also takes 8-bit floats. */
 FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
@@ -182,6 +183,11 @@ FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__c
                                      fi__size size, fi__expr condition);
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
+
+/* ---- packed.c ---- */
+
+FI__LIB fi__expr fi__evaluate_packed(fi__program *p, fi__value packed, const fi__coordinates *place,
+                                     fi__expr condition);
 
 /* ---- update_slice.c ---- */
 

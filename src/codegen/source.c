@@ -1,6 +1,7 @@
 /* From a completed descriptor to CUDA text. */
 #include "codegen/kernel_desc.h"
 
+#include "base/grids.h"
 #include "base/text.h"
 
 #include <stdarg.h>
@@ -63,8 +64,8 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
     return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
 }
 
-/* `$` is the next operand, `#` the suffix of float functions, `@` the type, and `F` that of the
-   first operand. */
+/* `$` is the next operand and `A` all of them, `#` the suffix of float functions, `@` the type, `F`
+   that of the first operand, and `G` the grid of whichever of those two is quantized. */
 static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *operands,
                                   bool is_rough) {
 #define FI__OP_PATTERN(name, takes, real, cuda, traits) cuda,
@@ -78,11 +79,20 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
     case FI__EXP: return is_rough ? "__expf($)" : usual[op];
     case FI__TANH: return is_rough ? "rough_tanh($)" : usual[op];
     case FI__ERF: return is_rough ? "rough_erf($)" : usual[op];
+    case FI__QUANTIZE: return is_rough ? "rough_quantize<G>(A)" : usual[op];
     case FI__DIV:
         if (!is_rough) return is_float ? usual[op] : "quotient($, $)";
         return operands[1]->form == FI__IMMEDIATE ? "$ * __fdividef(1.0f, $)" : "__fdividef($, $)";
     default: return usual[op];
     }
+}
+
+static void fi__put_operands(fi__writer *w, const fi__expr *operands) {
+    for (int i = 0; i < 3 && operands[i]; i++) fi__put(w, "@$", i ? ", " : "", operands[i]);
+}
+
+static void fi__put_grid(fi__writer *w, fi_type type) {
+    fi__put(w, "grid::@", fi__grid_of(type) ? fi_type_name(type) : "none");
 }
 
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
@@ -91,6 +101,8 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
     if (fi__is_half(from) && fi_type_size(type) > 2) from = FI_F32; /* only stored as a half */
     for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
+        else if (*c == 'A') fi__put_operands(w, operands);
+        else if (*c == 'G') fi__put_grid(w, op == FI__QUANTIZE ? type : from);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
         else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
@@ -103,7 +115,7 @@ static void fi__put_custom(fi__writer *w, fi__expr e) {
     for (int i = 0; i < 3 && e->operands[i]; i++)
         fi__put(w, "@@ x~", i ? ", " : "", fi__register_type(e->operands[i]->type), i);
     fi__put(w, ") -> @ { @ }(", fi__register_type(e->type), e->name);
-    for (int i = 0; i < 3 && e->operands[i]; i++) fi__put(w, "@$", i ? ", " : "", e->operands[i]);
+    fi__put_operands(w, e->operands);
     fi__put(w, ")");
 }
 
@@ -310,6 +322,14 @@ static void fi__put_prologue(fi__writer *w) {
     w->d = whole;
 }
 
+/* That of the anchor's results, which a kernel names `total`. */
+static const char *fi__total_type(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->form == FI__NAMED && fi__equal_strings((*e)->name, "total[l]"))
+            return fi__register_type((*e)->type);
+    return "float";
+}
+
 /* Loads are apart from the rest, so that the kernel can start them early. */
 static void fi__put_epilogue(fi__writer *w) {
     const fi__program *p = w->d->program;
@@ -322,9 +342,11 @@ static void fi__put_epilogue(fi__writer *w) {
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
-    fi__put(w, "}\n\ntemplate <bool RECOMPUTES>\n"
-               "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-               "const float (&total)[LANES]) {\n");
+    fi__put(w,
+            "}\n\ntemplate <bool RECOMPUTES>\n"
+            "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
+            "const @ (&total)[LANES]) {\n",
+            fi__total_type(p));
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
@@ -348,6 +370,16 @@ static void fi__put_resolution(fi__writer *w) {
     fi__put(w, "    return a;\n}\n\n");
 }
 
+static bool fi__quantizes(const fi__program *p) {
+    for (int i = 0; p && i < p->expressions.count; i++) {
+        fi__expr e = p->expressions.items[i];
+        if (e->label && e->form == FI__COMPUTE &&
+            (e->op == FI__QUANTIZE || e->op == FI__DEQUANTIZE))
+            return true;
+    }
+    return false;
+}
+
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
@@ -359,7 +391,8 @@ static void fi__put_declarations(fi__writer *w) {
             fi__put(w, setting->is_macro ? "#define @ ~\n" : "constexpr int @ = ~;\n",
                     setting->name, (int)setting->value);
     }
-    fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
+    bool quantizes = fi__quantizes(d->program) || fi__quantizes(d->prologue);
+    fi__put(w, "\n#include \"@.cuh\"\n\nstruct Arguments {\n", quantizes ? "quantize" : "common");
     FI__EACH (fi__field, field, d->fields) {
         fi__put(w, "    @ ", field->type);
         fi__put_field(w, field);

@@ -1,4 +1,4 @@
-#include "graph/graph.h"
+#include "graph/quantized.h"
 
 #include <math.h>
 
@@ -136,9 +136,12 @@ fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
 
 fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs) {
     fi__op op = map->as.op;
+    fi__value b = map->input_count > 1 ? inputs[1] : NULL;
+    fi__value c = map->input_count > 2 ? inputs[2] : NULL;
+    if (op == FI__QUANTIZE) return fi__quantize(g, inputs[0], b, c, map->type);
+    if (op == FI__DEQUANTIZE) return fi__dequantize(g, inputs[0], b, c, map->type);
     if (fi__is_map_with(map, FI__RETYPES)) return fi__retype(g, op, inputs[0], map->type);
-    return fi__map(g, op, inputs[0], map->input_count > 1 ? inputs[1] : NULL,
-                   map->input_count > 2 ? inputs[2] : NULL);
+    return fi__map(g, op, inputs[0], b, c);
 }
 
 fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {

@@ -114,6 +114,12 @@ fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
+fi__value fi__retyped_clone(fi__graph *g, fi__value node, const fi__value *inputs, fi_type type) {
+    fi__value draft = fi__copy_node(g->job, &g->job->scratch, node);
+    draft->type = type;
+    return fi__add_node(g, draft, inputs, fi__node_key(draft, inputs));
+}
+
 static bool fi__has_twin_in(fi__value node, const void *graph) {
     return fi__table_get(&((const fi__graph *)graph)->by_key, node->key) != NULL;
 }

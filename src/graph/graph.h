@@ -48,7 +48,8 @@ typedef struct fi__node {
     fi__table *formulas; /* the elements that symbolic folding remembers, or NULL */
     int partition;
     const fi__origin *origin;
-    fi__value base; /* of a view or reshape: the first node under it that is neither */
+    fi__value base;            /* of a view or reshape: the first node under it that is neither */
+    const char *why_in_floats; /* of quantized matrix work, for profiles; or NULL */
 
     /* Set by the passes that fill in a schedule. */
     bool is_stored;    /* so a view of it must not be merged with it */
@@ -87,6 +88,9 @@ FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
 FI__LIB double fi__multiply_adds(fi__value anchor, int64_t (*measure)(fi__size size));
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
+/* The same where the inputs' types differ, and so does the result's. */
+FI__LIB fi__value fi__retyped_clone(fi__graph *g, fi__value node, const fi__value *inputs,
+                                    fi_type type);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 /* Replaces each size of a draft or a copy, in its shape and its rule. */

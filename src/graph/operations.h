@@ -41,13 +41,19 @@ enum {
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
    MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
    Shifts are as ONNX's BitShift. RANDOM gives 64 random bits for a uint64 key and counter. CUSTOM
-   is the expression of `custom`, with up to three operands of any types. */
+   is the expression of `custom`, with up to three operands of any types.
+
+   QUANTIZE is the level nearest to x / scale, plus a zero point; see fi__nearest_level. DEQUANTIZE
+   is (x - zero point) * scale. The zero point, or both, may be left out. That of integers is whole.
+ */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST,        FI__ANY_TYPE,  NAN,             "@($)", \
       FI__RETYPES | FI__IS_FREE | FI__ONLY_ROUNDS | FI__KEEPS_WHOLE) \
     X(BITCAST,     FI__ANY_TYPE,  NAN,             "same_bits<@>(narrow<F>($))", \
       FI__RETYPES | FI__IS_FREE) \
+    X(QUANTIZE,    FI__FLOATS,    NAN,             "quantize<G>(A)", FI__RETYPES) \
+    X(DEQUANTIZE,  FI__ANY_TYPE,  NAN,             "dequantize<G>(A)", FI__RETYPES) \
     X(NEG,         FI__NUMBERS,   -a,              "-$",           FI__IS_FREE) \
     X(ABS,         FI__NUMBERS,   fabs(a),         "fabs#($)",     FI__IS_FREE) \
     X(FLOOR,       FI__FLOATS,    floor(a),        "floor#($)",    FI__MAGNIFIES) \

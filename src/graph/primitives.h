@@ -53,9 +53,12 @@ enum {
     X(GATHER, axis, 0, 0, 0, gather, maps, 0) \
     /* See fi__update_rule. */ \
     X(UPDATE_SLICE, update, 0, 0, 0, update_slice, maps, 0) \
+    /* A matrix that is decoded wherever it is read, and never stored; see fi__packed_rule. */ \
+    X(PACKED, packing, 0, 0, 0, packed, maps, 0) \
     /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
-    /* [batch, M, K] by [batch, K, N]. */ \
+    /* [batch, M, K] by [batch, K, N]. Its operands, and a convolution's, may be narrower than its \
+       sums; see fi__narrow_product. */ \
     X(MATMUL, none, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x, fi__actual)) \
     /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the \
@@ -121,6 +124,21 @@ typedef struct fi__update_rule {
 } fi__update_rule;
 
 enum { FI__TARGET, FI__UPDATE, FI__STARTS, FI__UPDATE_INPUTS };
+
+/* Floats [outputs, depth], quantized in blocks along their rows. Each is (code - zero) * scale, or
+   with a codebook (codebook[code] - zero) * scale. The last block of a row may be short. */
+typedef struct fi__packed_rule {
+    int bits;  /* 2, 4 or 8 */
+    int block; /* how many codes share a scale */
+} fi__packed_rule;
+
+enum {
+    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row]: unsigned, the first in the low bits */
+    FI__PACKED_SCALES,   /* [outputs, blocks], of the result's type */
+    FI__PACKED_ZEROS,    /* the same, or uint8 */
+    FI__PACKED_CODEBOOK, /* [2 to the power of bits], of the result's type; may be left out */
+    FI__PACKED_INPUTS
+};
 
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
@@ -230,6 +248,7 @@ typedef union fi__primitive_rule {
     fi__view_rule view;
     fi__size formula, before[FI_MAX_RANK];
     fi__update_rule update;
+    fi__packed_rule packing;
     fi__reduce_rule reduce;
     fi__scan_rule scan;
     fi__conv_rule conv;

@@ -1,6 +1,6 @@
 /* Checks what the builders take on trust, and what would otherwise be a stray read on the GPU.
    It checks the sizes at hand, and records no guard. */
-#include "graph/graph.h"
+#include "graph/quantized.h"
 
 static bool fi__view_stays_inside(fi__value node) {
     const fi__view_rule *rule = &node->as.view;
@@ -27,6 +27,28 @@ static bool fi__broadcasts_to(fi__value input, fi__value node) {
     return fi__rank(input) == fi__rank(node);
 }
 
+static bool fi__operands_suit(fi__value product) {
+    fi_type a = product->inputs[0]->type, b = product->inputs[1]->type;
+    if (a == b && a == product->type) return true;
+    if (product->type == FI_I32) return fi__is_byte_integer(a) && fi__is_byte_integer(b);
+    return product->type == FI_F32 &&
+           ((a == FI_F16 && b == FI_F16) || (fi__is_fp8_operand(a) && fi__is_fp8_operand(b)));
+}
+
+static bool fi__parts_suit(fi__value packed) {
+    const fi__packed_rule *rule = &packed->as.packing;
+    int64_t depth = fi__actual_dim(packed, 1);
+    for (int part = 0; part < FI__PACKED_CODEBOOK; part++) {
+        fi__value x = packed->inputs[part];
+        int64_t width =
+            fi__ceil_div(depth, part == FI__PACKED_CODES ? 8 / rule->bits : rule->block);
+        if (fi__rank(x) != 2 || fi__actual_dim(x, 0) != fi__actual_dim(packed, 0) ||
+            fi__actual_dim(x, 1) != width)
+            return false;
+    }
+    return packed->inputs[FI__PACKED_CODES]->type == FI_U8;
+}
+
 static const char *fi__broken_rule(const fi__graph *g, fi__value node) {
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
@@ -41,6 +63,10 @@ static const char *fi__broken_rule(const fi__graph *g, fi__value node) {
         return "changes the number of elements";
     if (node->primitive == FI__VIEW && !fi__view_stays_inside(node))
         return "reads outside its input";
+    if (fi__is_matrix_work(node) && !fi__operands_suit(node))
+        return "has operands of the wrong types";
+    if (node->primitive == FI__PACKED && !fi__parts_suit(node))
+        return "has a part that does not fit";
     return NULL;
 }
 

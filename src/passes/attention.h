@@ -2,7 +2,7 @@
 #ifndef FI__ATTENTION_PASS_H
 #define FI__ATTENTION_PASS_H
 
-#include "passes/rewrite.h"
+#include "passes/quantization.h"
 
 enum { FI__LONGEST_WALK = 12 }; /* keeps the pass linear */
 
@@ -36,8 +36,10 @@ static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
     return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
 }
 
-static inline bool fi__is_float_cast(fi__value x) {
-    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+/* Fused attention does not round its scores or its softmax to levels, as a quantized file has it.
+   Exact precision does, and so leaves such attention unfused. */
+static inline bool fi__drops_rounding(const fi__attention_match *m, fi__value x) {
+    return m->r->schedule->precision != FI_PRECISION_EXACT && fi__is_round_trip(x);
 }
 
 /* ---- attention_softmax.c ---- */

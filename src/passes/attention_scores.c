@@ -55,9 +55,10 @@ fi__value fi__row_factor(fi__value x) {
     return NULL;
 }
 
-static bool fi__may_carry_scores(fi__value x, int input) {
+static bool fi__may_carry_scores(const fi__attention_match *m, fi__value x, int input) {
     double factor;
     if (!fi__reads_in_step(x, x->inputs[input])) return false;
+    if (fi__drops_rounding(m, x) || fi__is_map(x, FI__QUANTIZE)) return !input;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
            fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) || fi__row_factor(x) ||
@@ -70,8 +71,9 @@ fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int st
     if (fi__absorb(m, x, uses)) {
         if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
         for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
-            fi__value product =
-                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            fi__value product = fi__may_carry_scores(m, x, i)
+                                    ? fi__trace_scores(m, x->inputs[i], 1, step + 1)
+                                    : NULL;
             m->is_capped |= product && fi__is_map(x, FI__TANH);
             if (product) return product;
         }
@@ -184,7 +186,7 @@ bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
-        bool converts = fi__is_view(*step) || fi__is_float_cast(*step);
+        bool converts = fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES);
         bool scales_rows = fi__row_factor(*step) != NULL;
         bool scales_all = fi__match_scaling(*step, &factor) != NULL;
         m->g->origin = (*step)->origin;

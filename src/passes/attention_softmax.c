@@ -1,12 +1,16 @@
 /* Recognises the softmax of attention, however it is spelled. */
 #include "passes/attention.h"
 
-/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
+/* The value under reshapes, casts and rounding. `uses`, those expected of the uppermost, is
+ * updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
-         x = x->inputs[0])
-        *uses = 1;
-    return x;
+    for (;; x = x->inputs[0], *uses = 1) {
+        bool rounds = fi__drops_rounding(m, x) && fi__has_one_use(m->r, x->inputs[0]);
+        if (!(rounds || x->primitive == FI__RESHAPE || fi__is_float_cast(x)) ||
+            !fi__absorb(m, x, *uses))
+            return x;
+        if (rounds) fi__absorb(m, x = x->inputs[0], 1);
+    }
 }
 
 /* Whether `x` is Where(IsNaN(p), 0, p). */

@@ -8,7 +8,8 @@ static bool fi__can_share(const fi__schedule *s, fi__value piece, fi__value pare
                           fi__size offset) {
     const fi__placement *own = &s->placements[piece->id], *parents = &s->placements[parent->id];
     return own->type == parents->type && own->inner == parents->inner &&
-           (parents->inner != parent->as.axis || fi__is_whole_vectors(offset));
+           (parents->inner != parent->as.axis ||
+            fi__surely_multiple(offset, fi__fixed(fi__channel_alignment(own->type))));
 }
 
 static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {

@@ -76,13 +76,30 @@ static bool fi__widens(fi__value node) {
            fi_type_size(node->type) > fi_type_size(node->inputs[0]->type);
 }
 
+/* Levels take less memory than what they stand for, so it is they that are stored. */
+static bool fi__reads_levels(fi__value node) {
+    return fi__decodes_levels(node) && !node->is_weight;
+}
+
+/* Whether it is one number that an epilogue derives from a tensor's range, as its scale is. */
+static bool fi__rescales_range(const fi__fuser *f, fi__value node) {
+    if (!fi__is_single(node) || !(fi__is_map(node, FI__CAST) || fi__is_map(node, FI__MUL)))
+        return false;
+    fi__value anchor = f->facts[node->id].latest_anchor;
+    return anchor && anchor->primitive == FI__REDUCE &&
+           fi__describe_op(anchor->as.reduce.op)->traits & FI__CLAMPS;
+}
+
 /* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
    them is not, since the reader of each link would repeat all the links before it. */
 static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
     if (fi__is_view(node) && fi__is_splat(node)) return 1;
+    if (node->primitive == FI__PACKED) return 1; /* its parts are stored */
     bool indexes = fi__has_trait(node, FI__INDEXES);
     bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
-    if (!indexes && !follows_shapes && !fi__widens(node)) return 0;
+    if (!indexes && !follows_shapes && !fi__widens(node) && !fi__reads_levels(node) &&
+        !fi__rescales_range(f, node))
+        return 0;
     int cost = indexes ? FI__COST_OF_INDEXING : 1;
     for (int i = 0; i < node->input_count; i++) cost += f->facts[node->inputs[i]->id].recomputed;
     return cost <= FI__MOST_RECOMPUTED ? cost : 0;
@@ -154,7 +171,9 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
 
 /* The first reason is the one that is reported. */
 static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
-    if (!f->facts[node->id].need) f->facts[node->id].need = reason;
+    bool stays_packed = node->primitive == FI__PACKED && f->s->placements[node->id].slot < 0 &&
+                        !f->s->placements[node->id].parent;
+    if (!f->facts[node->id].need && !stays_packed) f->facts[node->id].need = reason;
 }
 
 static void fi__gather_facts(fi__fuser *f) {
@@ -173,8 +192,8 @@ static void fi__gather_facts(fi__fuser *f) {
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
-        f->facts[id].recomputed = fi__recomputing_cost(f, node);
         fi__find_epilogue(f, node);
+        f->facts[id].recomputed = fi__recomputing_cost(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
@@ -182,7 +201,7 @@ static void fi__gather_facts(fi__fuser *f) {
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)
                 fi__need_memory(f, input, "the options keep it apart from what reads it");
-            if (input->is_weight && !node->is_weight)
+            if (input->is_weight && (!node->is_weight || node->primitive == FI__PACKED))
                 fi__need_memory(f, fi__view_base(input), "it is a weight, computed only once");
         }
     }
@@ -235,7 +254,8 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
     const fi__fusion_facts *own = &f->facts[node->id];
     if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
         return need;
-    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !need;
+    fi__value base = fi__view_base(node);
+    bool is_free = (base->primitive == FI__PACKED || (base != node && !base->input_count)) && !need;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return need ? need : "the kernel that reads it has reached the largest size";
     if (own->first.number) {
@@ -243,6 +263,7 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
         return "it is read in another order than that in which it is computed";
     }
     if (!own->is_epilogue || fi__may_hold(f, own->first.group, own->latest_anchor)) return NULL;
+    if (fi__reads_levels(node)) return need;
     return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
@@ -308,7 +329,8 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__value held = f->held_anchors[read.group];
     if (fi__is_anchor(node) || fi__stands_alone(node)) group->anchor = node;
     else if (is_stored && !group->anchor && fi__mixes_sizes(group, held)) group->anchor = held;
-    if (own->is_epilogue && !read.number) fi__hold(f, read.group, own->latest_anchor);
+    if (own->is_epilogue && !read.number && fi__may_hold(f, read.group, own->latest_anchor))
+        fi__hold(f, read.group, own->latest_anchor);
     fi__read_inputs(f, node, read, !is_stored && own->is_read_many_ways);
 }
 

@@ -19,6 +19,14 @@ static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rul
     else fi__reach_stage(s, s->graph, pass);
 }
 
+static bool fi__has_quantized_values(const fi__graph *graph) {
+    FI__EACH (fi__value, node, graph->nodes)
+        if (fi__is_map(*node, FI__QUANTIZE) || fi__is_map(*node, FI__DEQUANTIZE) ||
+            (*node)->primitive == FI__PACKED)
+            return true;
+    return false;
+}
+
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
 static void fi__drop_closing_reshapes(const fi__script *script, fi__graph *graph) {
     FI__EACH (fi__output, output, graph->outputs) {
@@ -53,6 +61,8 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
+    bool is_quantized = fi__has_quantized_values(s.graph);
+    if (is_quantized) fi__apply_to_copy(&s, fi__move_quantizers, "move quantizers");
     fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     fi__run_rule_on(&s, FI__MATMUL, fi__split_queries, "query blocks");
     if (fi__runs_in_steps(&s)) {
@@ -64,6 +74,7 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
+    if (is_quantized) fi__apply_to_copy(&s, fi__quantize_products, "quantized products");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(script, s.graph);
     fi__start_placements(&s);

@@ -5,13 +5,20 @@
 #define FI__PASSES_H
 
 #include "cuda/card.h"
+#include "graph/quantized.h"
 #include "import/import.h"
 
-/* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
+/* Tensors with channels last are padded to this many channels, and bytes to twice as many. That
+ * makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
 
 static inline bool fi__is_whole_vectors(fi__size channels) {
     return fi__surely_multiple(channels, fi__fixed(FI__CHANNEL_ALIGNMENT));
+}
+
+static inline int fi__channel_alignment(fi_type type) {
+    return fi_type_size(type) == 1 && type != FI_BOOL ? 2 * FI__CHANNEL_ALIGNMENT
+                                                      : FI__CHANNEL_ALIGNMENT;
 }
 
 /* The most elements that one block keeps in registers while it goes over them several times. */

@@ -31,7 +31,8 @@ typedef struct fi__precision_facts {
     /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
        numbers. */
     bool is_large;
-    bool is_whole; /* holds only whole numbers */
+    bool is_whole;     /* holds only whole numbers */
+    bool is_parameter; /* a scale or a zero point, or on the way to one from a tensor's range */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -51,21 +52,16 @@ static bool fi__is_spelled_out_product(fi__value node) {
            fi__broadcasts(term, term->inputs[0]);
 }
 
-/* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
-   error already moves what lies near the edge of a level into the next, and storage is no worse. */
-static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
-    fi__value bounded = node->inputs[0];
-    return own->after_matrix && fi__is_map(bounded, FI__MIN) &&
-           fi__is_map(bounded->inputs[0], FI__MAX);
-}
-
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
     if (node->primitive != FI__MAP)
         return fi__describe_primitive(node->primitive)->wide_inputs >> FI__MIN(input, 31) & 1 ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
-    case FI__ROUND: return !fi__requantizes(own, node);
-    case FI__BITCAST: return fi__is_float(node->inputs[0]->type) && !fi__requantizes(own, node);
+    /* The error of matrix work already moves what lies near the edge of a level into the next, and
+       storage is no worse. */
+    case FI__QUANTIZE: return !own->after_matrix;
+    case FI__ROUND: return true;
+    case FI__BITCAST: return fi__is_float(node->inputs[0]->type);
     case FI__CAST: return !fi__is_float(node->type);
     default: return fi__is_map_with(node, FI__MAGNIFIES);
     }
@@ -90,7 +86,8 @@ static bool fi__starts_large(fi__value node) {
 /* What divides by a size, as a mean does, is no larger for it. */
 static bool fi__passes_magnitude_on(fi__value node, int input) {
     bool is_divisor = fi__is_map(node, FI__DIV) && input == 1;
-    return !fi__is_map_with(node, FI__SHRINKS) &&
+    bool scales_steps = fi__is_map(node, FI__DEQUANTIZE) || fi__is_map(node, FI__QUANTIZE);
+    return !fi__is_map_with(node, FI__SHRINKS) && !scales_steps &&
            !(is_divisor && fi__view_base(node->inputs[input])->primitive == FI__FORMULA);
 }
 
@@ -124,7 +121,7 @@ static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
 }
 
 static bool fi__has_wide_operands(const fi__precision_facts *facts, fi__value node) {
-    return fi__is_matrix_work(node) &&
+    return fi__is_matrix_work(node) && node->inputs[0]->type == node->type &&
            (facts[node->id].needs_range || facts[node->inputs[0]->id].is_spectrum ||
             facts[node->inputs[1]->id].is_spectrum);
 }
@@ -142,6 +139,7 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
+    bool sums_steps = fi__is_matrix_work(node) && node->inputs[0]->type != node->type;
     own->after_matrix = is_matrix && !node->is_constant;
     own->after_dense_product =
         node->primitive == FI__MATMUL || (node->primitive == FI__CONV && node->as.conv.groups == 1);
@@ -150,7 +148,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_whole = fi__is_whole(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
-    own->is_large = fi__starts_large(node) || (is_matrix && own->is_whole);
+    own->is_large = fi__starts_large(node) || (is_matrix && (own->is_whole || sums_steps));
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
@@ -166,6 +164,13 @@ static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
            node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
 }
 
+/* Scales may be far too small for float16. */
+static bool fi__reads_parameter(const fi__precision_facts *own, fi__value node, int input) {
+    if (fi__is_map(node, FI__QUANTIZE) || fi__is_map(node, FI__DEQUANTIZE)) return input > 0;
+    return own->is_parameter && !fi__matrix_operands(node) &&
+           (node->primitive != FI__REDUCE || node->inputs[0]->primitive == FI__REDUCE);
+}
+
 static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi__value node) {
     const fi__precision_facts *own = &facts[node->id];
     for (int i = 0; i < node->input_count; i++) {
@@ -176,6 +181,7 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_kept_wide |=
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
+        input->is_parameter |= fi__reads_parameter(own, node, i);
         input->needs_range |= fi__passes_range_back(own, node);
         input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
@@ -184,9 +190,11 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         bool picks = node->primitive == FI__GATHER && i == 0;
         input->is_table |= picks || (fi__is_view(node) && own->is_table);
         input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
-        input->is_sensitive |= is_matrix ? s->placements[node->id].has_wide_operands
-                                         : own->is_sensitive || input->needs_range ||
-                                               fi__magnifies_rounding(own, node, i);
+        input->is_sensitive |=
+            is_matrix ? s->placements[node->id].has_wide_operands
+                      : input->needs_range ||
+                            (!own->is_parameter &&
+                             (own->is_sensitive || fi__magnifies_rounding(own, node, i)));
     }
 }
 
@@ -195,8 +203,8 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
                       !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
-    return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
-           node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
+    return (is_between || is_only_operand) && !own->is_parameter && !own->is_sensitive &&
+           !own->is_spectrum && node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
            s->placements[node->id].slot < 0;
 }
 
@@ -255,9 +263,12 @@ void fi__choose_precision(fi__schedule *s) {
         s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
-        own->is_kept_wide &= !fi__is_half(node->type);
+        bool is_coarse = fi__is_map(node, FI__QUANTIZE) && fi_type_size(type) == 1 &&
+                         own->after_matrix && s->precision != FI_PRECISION_EXACT;
+        own->is_kept_wide &= !fi__is_half(node->type) && !is_coarse;
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
-                         fi__is_float(type) && type != FI_F64;
+                         !own->is_parameter && fi__is_float(type) && type != FI_F64;
+        if (is_coarse) node->is_rough = node->inputs[0]->type != FI_F64;
         if (s->uses[id]) fi__look_ahead(s, facts, node);
     }
     fi__widen_partitions(s);

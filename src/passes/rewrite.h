@@ -24,6 +24,10 @@ FI__LIB bool fi__rule_applies(const fi__schedule *s, fi__rule *rule);
 FI__LIB fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
+static inline bool fi__is_float_cast(fi__value x) {
+    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+}
+
 /* How far apart neighbours along `axis` are, in row-major order. */
 static inline fi__size fi__stride_of(fi__value x, int axis) {
     return fi__span(&x->shape, axis + 1, fi__rank(x));
@@ -44,6 +48,7 @@ FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split
 FI__LIB bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__move_quantizers(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_queries(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
@@ -52,6 +57,7 @@ FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__quantize_products(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
 #endif

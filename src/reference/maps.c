@@ -33,6 +33,12 @@ void fi__reference_iota(fi__job *job, fi__value node, const void *const *in, voi
                          fi__convert_number(fi__integer(i), FI_I64, node->type));
 }
 
+static fi__number fi__apply_map(fi__value node, fi_type type, const fi__number *operands) {
+    if (node->as.op == FI__CAST) return fi__convert_number(operands[0], type, node->type);
+    return fi__is_map_with(node, FI__RETYPES) ? fi__apply_linear_map(node, operands)
+                                              : fi__apply_op(node->as.op, type, operands);
+}
+
 static void fi__apply_to_each(fi__value node, const void *const *in, void *out) {
     fi_type type = node->inputs[node->input_count - 1]->type;
     int64_t count = fi__actual_count(node);
@@ -42,9 +48,7 @@ static void fi__apply_to_each(fi__value node, const void *const *in, void *out) 
             fi__value x = node->inputs[i];
             operands[i] = fi__read_number(x->type, in[i], fi__element_index(x, p.at));
         }
-        fi__write_number(node->type, out, p.index,
-                         node->as.op == FI__CAST ? fi__convert_number(operands[0], type, node->type)
-                                                 : fi__apply_op(node->as.op, type, operands));
+        fi__write_number(node->type, out, p.index, fi__apply_map(node, type, operands));
     }
 }
 

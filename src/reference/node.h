@@ -4,9 +4,11 @@
 
 #include "graph/graph.h"
 
-/* Any op but CAST and BITCAST, on operands of `type`, of which there are at least two. The result
+/* Any op that does not retype, on operands of `type`, of which there are at least two. The result
    is still 64 bits wide: storing it is what rounds or wraps it. */
 FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
+/* QUANTIZE or DEQUANTIZE. */
+FI__LIB fi__number fi__apply_linear_map(fi__value map, const fi__number *operands);
 FI__LIB double fi__logistic(double x);
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);

@@ -1,6 +1,8 @@
 /* Reductions and matrix work, on tensors of 64-bit numbers. */
 #include "reference/node.h"
 
+#include "base/grids.h"
+
 static void fi__reference_reduce(fi__value node, const fi__number *in, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__op op = node->as.reduce.op;
@@ -113,6 +115,8 @@ static fi__number *fi__decode_numbers(fi__job *job, fi__value x, const void *in)
     int64_t count = fi__actual_count(x);
     fi__number *numbers = FI__NEW(job, fi__number, count);
     for (int64_t i = 0; i < count; i++) numbers[i] = fi__read_number(x->type, in, i);
+    for (int64_t i = 0; fi__is_code(x->type) && i < count; i++)
+        numbers[i].real = fi__decoded_number(x->type, numbers[i]);
     return numbers;
 }
 

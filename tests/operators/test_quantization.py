@@ -203,10 +203,11 @@ def test_pairs_cost_no_launch(cpu, rng, dtype):
     assert len(quantized) == len(plain)
 
 
-def test_a_quantized_residual_stays_in_16_bits(gpu, rng):
+def test_a_quantized_residual_stays_narrow(gpu, rng):
     model = residual_network(rng, np.int8)
     for launch in gpu.inspect(model, "--fp16", "--tactic=mma")[1:-1]:
-        assert set(re.findall(r"(?:load|store)_lanes<(\w+)", launch["source"])) == {"f16"}
+        types = {each["type"] for each in launch["operands"] if each["use"] != "weight"}
+        assert types <= {"int8", "float16"}
         assert not re.search(r"\] / |i32\(", launch["source"])
     # A value near the edge of a level may land in the next, and a level is 3% of the deviation.
     assert_l2(gpu.run(model, "--fp16", "--tactic=mma"), oracle(model), 0.03)

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from harness import Model, assert_close, assert_l2, made, oracle, serialized
+from harness import Model, assert_close, assert_l2, oracle
 from random_graph import RandomGraph
+from rewritten import after_passes
 
 RANDOM = np.random.default_rng(0)
 
@@ -29,15 +30,7 @@ def batch_norm(model, x, channels, name=""):
 
 def check_values_kept(cpu, model, folder, tolerance):
     before = cpu.run(model)
-    (folder / "model").write_bytes(serialized(model))
-    (folder / "inputs").write_bytes(b"".join(array.tobytes() for array in model.feeds.values()))
-    files = [folder / name for name in ("model", "inputs", "outputs")]
-    assert cpu.execute(made("build/after_passes"), *files).returncode == 0, cpu.log
-    with open(folder / "outputs", "rb") as file:
-        for name, expected in before.items():
-            after = np.frombuffer(file.read(expected.nbytes), expected.dtype)
-            assert_l2(after.reshape(expected.shape), expected, tolerance, name)
-        assert not file.read()
+    assert_l2(after_passes(cpu, model, before, folder), before, tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])

@@ -2,7 +2,7 @@
 #ifndef FI__CODES_H
 #define FI__CODES_H
 
-#include "graph/graph.h"
+#include "graph/quantized.h"
 
 /* A code as float32. Any other value is returned as it is. */
 FI__LIB fi__value fi__decoded(fi__graph *g, fi__value x);

@@ -65,6 +65,7 @@ typedef struct fi__operator {
     X(fi__arithmetic_operators, "")                                                                \
     X(fi__contrib_causal_conv_operators, FI__CONTRIB)                                              \
     X(fi__contrib_linear_attention_operators, FI__CONTRIB)                                         \
+    X(fi__contrib_quantized_operators, FI__CONTRIB)                                                \
     X(fi__contrib_rotary_operators, FI__CONTRIB)                                                   \
     X(fi__control_operators, "")                                                                   \
     X(fi__detection_operators, FI__ANY_DOMAIN)                                                     \
@@ -79,6 +80,7 @@ typedef struct fi__operator {
     X(fi__ngram_operators, "")                                                                     \
     X(fi__normalization_operators, "")                                                             \
     X(fi__ordering_operators, "")                                                                  \
+    X(fi__packed_weight_operators, FI__CONTRIB)                                                    \
     X(fi__pooling_operators, "")                                                                   \
     X(fi__position_bias_operators, FI__CONTRIB)                                                    \
     X(fi__product_operators, "")                                                                   \
@@ -94,6 +96,7 @@ typedef struct fi__operator {
     X(fi__sequence_operators, "")                                                                  \
     X(fi__shape_operators, "")                                                                     \
     X(fi__signal_operators, "")                                                                    \
+    X(fi__tensorrt_fp8_operators, FI__ANY_DOMAIN)                                                  \
     X(fi__transformer_operators, "")                                                               \
     X(fi__window_operators, "")
 

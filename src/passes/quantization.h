@@ -1,0 +1,46 @@
+/* What the passes on quantized graphs share. */
+#ifndef FI__QUANTIZATION_PASS_H
+#define FI__QUANTIZATION_PASS_H
+
+#include "graph/quantized.h"
+#include "import/operators/expressions.h"
+#include "passes/rewrite.h"
+
+enum { FI__MOST_MOVES = 12 }; /* that a quantizer is followed through; it keeps the passes linear */
+
+/* ---- levels.c ---- */
+
+/* A tensor as (stored - zero) * scale. Both parameters have its rank and broadcast, or are NULL.
+ * Their float type may be another than its own. */
+typedef struct fi__levels {
+    fi__value stored, scale, zero;
+} fi__levels;
+
+/* Whether `x` is a DEQUANTIZE of up to 8 bits, perhaps moved about or scaled since. The nodes that
+   are taken apart join `origin`. */
+FI__LIB bool fi__match_levels(fi__graph *g, fi__value x, fi__levels *levels,
+                              const fi__origin **origin);
+/* Whether neither parameter varies along any of these. */
+FI__LIB bool fi__is_alike_along(const fi__levels *levels, unsigned axes);
+/* Either may be NULL. Ranks may differ. */
+FI__LIB bool fi__are_same_parameter(fi__value a, fi__value b);
+/* Whether `x` is a DEQUANTIZE of a QUANTIZE with the same parameters, and so only rounds. */
+FI__LIB bool fi__is_round_trip(fi__value x);
+
+/* ---- zero_points.c ---- */
+
+/* The int32 sums of `product` for the steps of `a` and `b`, from a product of their bytes. */
+FI__LIB fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, fi__levels b);
+
+/* ---- packing.c ---- */
+
+/* The right operand of a matmul as the transpose of one PACKED weight, or NULL. */
+FI__LIB fi__value fi__packed_operand(fi__graph *g, fi__value x);
+
+/* ---- byte_kernels.c ---- */
+
+/* NULL if `product` is fast on operands of these types, and otherwise what a profile says of it. */
+FI__LIB const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
+                                      fi_type right);
+
+#endif
