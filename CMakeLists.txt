@@ -1,4 +1,4 @@
-# The library, and on its own also the program. The Makefile builds everything else.
+# The library, and at the top level also the program and the provider. Only make builds the tests.
 cmake_minimum_required(VERSION 3.16)
 
 file(STRINGS fastinfer.h version REGEX "^#define FI_VERSION ")
@@ -7,6 +7,7 @@ project(fastinfer VERSION ${version} LANGUAGES C)
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
 option(FASTINFER_BUILD_PROGRAM "Build the command-line program" ${is_top_level})
+option(FASTINFER_BUILD_PROVIDER "Build the execution provider for ONNX Runtime" ${is_top_level})
 
 if(MSVC)
     # C11 brings the standard preprocessor.
@@ -42,4 +43,10 @@ if(FASTINFER_BUILD_PROGRAM)
         target_link_options(fastinfer-program PRIVATE
             "$<IF:$<BOOL:${MSVC}>,/STACK:8388608,-Wl$<COMMA>--stack$<COMMA>8388608>")
     endif()
+endif()
+
+if(FASTINFER_BUILD_PROVIDER)
+    file(GLOB provider_sources CONFIGURE_DEPENDS provider/*.c)
+    add_library(fastinfer_onnxruntime MODULE ${provider_sources})
+    target_link_libraries(fastinfer_onnxruntime PRIVATE fastinfer ${system_libraries})
 endif()

@@ -6,6 +6,8 @@ MINGW_CFLAGS = -std=c99 -pedantic -Wall -Wextra -Werror -Ibuild/windows -I.
 MINGW_HEADERS = $(dir $(filter %/windows.h,$(shell echo '#include <windows.h>' | $(MINGW) -M -xc -)))
 AS_MSVC = clang --target=x86_64-pc-windows-msvc -fgnuc-version=4.2 -isystem $(MINGW_HEADERS) -std=c11 \
 	-fsyntax-only -pedantic -Wall -Wgnu -Wvla -Werror -Wno-language-extension-token -Ibuild/windows -I.
+PROVIDER := $(wildcard provider/*.c)
+WITH_WINDOWS_H = cli/os_windows.c provider/system.c
 
 # A user's file, which must be left free to use names that windows.h takes.
 print_user_file = printf '%s\n' '\#define FASTINFER_IMPLEMENTATION' '\#include "fastinfer.h"' \
@@ -27,7 +29,7 @@ else
 	@$(print_user_file) > build/windows/user.c
 	@{ $(print_abi_check); } > build/windows/abi.c
 	$(MINGW) $(MINGW_CFLAGS) build/windows/user.c tests/adoption/vendored.c -o build/windows/main.exe
-	$(MINGW) $(MINGW_CFLAGS) -fsyntax-only build/windows/abi.c $(CLI)
-	$(AS_MSVC) -include tools/msvc_prelude.h build/windows/user.c $(filter-out %_windows.c,$(CLI))
-	$(AS_MSVC) cli/os_windows.c
+	$(MINGW) $(MINGW_CFLAGS) -fsyntax-only build/windows/abi.c $(CLI) $(PROVIDER)
+	$(AS_MSVC) -include tools/msvc_prelude.h build/windows/user.c $(filter-out $(WITH_WINDOWS_H),$(CLI) $(PROVIDER))
+	$(AS_MSVC) $(WITH_WINDOWS_H)
 endif

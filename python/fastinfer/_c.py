@@ -227,7 +227,9 @@ class fi_timing(Structure):
 
 
 # Calls through a CDLL release the GIL.
-LIBRARY_PATH = str(Path(__file__).with_name("libfastinfer.so"))
+LIBRARY_PATH = str(
+    Path(__file__).with_name("libfastinfer" + (".dll" if os.name == "nt" else ".so"))
+)
 _library = ctypes.CDLL(LIBRARY_PATH)
 
 
