@@ -108,6 +108,9 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     g.type = fi__matrix_type(l, anchor);
     g.uses_mma = fi__gemv_uses_mma(l, anchor, g.type);
     g.rows = (int)fi__bucket_of(fi__most(fi__dim(anchor, 1))).most;
+    /* A loop keeps its batch, but elsewhere rows vary, and one kernel should serve them all. */
+    if (g.uses_mma && !fi__runs_in_steps(l->schedule) && !fi__is_fixed(fi__dim(anchor, 1)))
+        g.rows = FI__FEW_ROWS;
     g.threads = 32 * v->warps;
     g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
     fi__lay_out_gemv(&g);

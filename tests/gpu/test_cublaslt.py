@@ -21,10 +21,10 @@ def noise(*shape):
 
 
 def product(size=64):
-    """At 64, cuBLASLt is the favourite and wins."""
+    """At 64, cuBLASLt is the favourite and wins. The weight lies as it is read, so needs no kernel."""
     model = Model()
     x = model.input(noise(size, 4 * size), "x", shape=["rows", 4 * size])
-    model.output(model.node("MatMul", x, noise(4 * size, size)))
+    model.output(model.node("Gemm", x, noise(size, 4 * size), transB=1))
     return model
 
 
@@ -71,12 +71,12 @@ def test_an_untuned_run_takes_the_next_tactic(emulator, refusing, flags):
 
 
 def test_the_profile_names_what_ran(tactics, refusing):
-    assert tactics("profile", 4, *FORCED, **refusing) == ["direct"]
+    assert tactics("profile", 4, *FORCED, **refusing) == ["gemv.8x8"]
 
 
 def test_a_product_that_has_run_may_be_refused_in_a_capture(tactics):
     assert tactics("bench", 4, *FORCED) == ["gemm.0"]
-    assert tactics("bench", 4, *FORCED, EMULATOR_BLAS_LAUNCHES=1) == ["direct"]
+    assert tactics("bench", 4, *FORCED, EMULATOR_BLAS_LAUNCHES=1) == ["gemv.8x8"]
 
 
 def test_lent_outputs_may_grow_from_one_refusal_to_the_next(emulator, play):
@@ -118,7 +118,7 @@ def test_a_tuning_result_or_known_tactic_gives_way(emulator, tmp_path, refusing)
 
 def test_a_prepared_range_gives_way(tactics, refusing):
     shapes = "--minShapes=x:3x16", "--maxShapes=x:7x16"
-    assert tactics("bench", 4, *FORCED, *shapes, **refusing) == ["direct"]
+    assert tactics("bench", 4, *FORCED, *shapes, **refusing) == ["gemv.8x8"]
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_a_nan_stays_in_its_row_and_its_column(gpu):
     [(1024, 1, "gemv.fused."), (4096, 16, "gemv."), (1024, 17, "gemm."), (1023, 1, "gemm.")],
 )
 def test_the_cost_model_chooses(cpu, depth, rows, start):
-    tactic = tactics_of(cpu, Layer(rms_norm, depth, 512, rows), "--fp16")[0]
+    tactic = tactics_of(cpu, Layer(rms_norm, depth, 512, rows), "--fp16", "--portable")[0]
     assert tactic.rstrip("0123456789x") == start
 
 
@@ -103,9 +103,9 @@ def test_tuning_times_a_product_with_and_without_its_prologue(gpu, tmp_path):
     assert_close(np.load(tmp_path / "out/y.npy"), oracle(layer.model)["y"])
 
 
-def test_a_model_with_no_state_is_not_offered_it(cpu):
+def test_a_model_with_no_state_has_it_too(cpu):
     launches = cpu.inspect(Layer(rms_norm, 64, 64).model)
-    assert not [name for each in launches for name in each["candidates"] if "gemv" in name]
+    assert [each for each in launches if each["tactic"].startswith("gemv")]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

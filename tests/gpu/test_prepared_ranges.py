@@ -172,7 +172,7 @@ def test_an_engine_holds_its_range(emulator, tmp_path):
     [costs] = costs_of(emulator, [Case(engine.read_bytes(), [], feeds, {"cache_dir": ""})])
     assert not [cost.log for cost in costs if cost.refusal or "compiled" in waits_in(cost.log)]
     assert "planned for fixed sizes" in costs[2].log
-    assert emulator.inspect(engine)[0]["operands"][0]["shape"] == "2x7x16"
+    assert "2x7x16" in [each["shape"] for each in emulator.inspect(engine)[0]["operands"]]
 
 
 def test_a_range_of_too_many_plans():

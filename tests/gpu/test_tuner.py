@@ -54,7 +54,7 @@ def test_a_short_layer_that_recurs_is_chosen_by_the_whole_plan(idle, tmp_path):
 
 
 def test_a_tactic_is_open_to_every_number_of_rows(cpu):
-    """So that a new size can always follow a prepared one."""
+    """So that a new size can follow a prepared one. Only gemv has a limit."""
     few, many = (
         set(
             cpu.inspect(layers(2048, 512, rows=rows), "--fp16", architecture="sm_90")[-1][
@@ -63,7 +63,8 @@ def test_a_tactic_is_open_to_every_number_of_rows(cpu):
         )
         for rows in (3, 5000)
     )
-    assert few == many and any("split8" in name for name in few)
+    assert {name for name in few if "gemv" not in name} == many
+    assert any("split8" in name for name in few)
 
 
 def test_a_layer_that_stands_alone_is_timed_alone(idle, tmp_path):

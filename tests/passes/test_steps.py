@@ -89,20 +89,20 @@ def test_a_prompt_and_steps_of_a_batch(gpu):
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_tied_embedding_is_the_weight_of_its_product(gpu, is_transposed):
     model = stepping()
-    stored = model.constant(noise(32, 45) if is_transposed else noise(45, 32))
+    stored = model.constant(noise(32, 333) if is_transposed else noise(333, 32))
     table, weight = (stored, model.node("Transpose", stored))[:: -1 if is_transposed else 1]
-    x = model.node("Gather", table, model.input(np.int64([44, 0, 7]), "ids"))
+    x = model.node("Gather", table, model.input(np.int64([332, 0, 7]), "ids"))
     model.output(model.node("MatMul", model.node("Tanh", x), weight, name="y"))
     calls = [("run", None, {"ids": model.feeds["ids"]}), ("memory_held",)]
     [y], held = outcomes_of(gpu, model, calls, state={"count": "next"}, precision="fp16")
     expected = oracle(model)["y"]
     assert_close(y, expected, 0, 4 * 2**-11 * np.abs(expected).max())
-    assert held.weight_bytes < 1.1 * 2 * 45 * 32
+    assert held.weight_bytes < 1.1 * 2 * 333 * 32
 
 
 def test_a_table_whose_rounding_would_show_is_not_narrowed(gpu):
     model = stepping()
-    angles = model.node("Gather", 1000 * noise(45, 32), model.input(np.int64([44, 0, 7])))
+    angles = model.node("Gather", 1000 * noise(45, 32), model.input(np.int64([332, 0, 7])))
     model.output(model.node("MatMul", model.node("Sin", angles), noise(32, 8), name="y"))
     assert_as_onnx_runtime(gpu, model, [model.feeds], "--fp16")
 
