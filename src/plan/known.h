@@ -1,5 +1,5 @@
 /* Known tactics: those that a layer has taken or timed, at any size. Another tactic needs another
-   kernel, and often the weights packed in another way, so a new size borrows one if it can. */
+   kernel, so a new size borrows one if it can. */
 #ifndef FI__KNOWN_H
 #define FI__KNOWN_H
 

@@ -1,4 +1,4 @@
-"""The tensor-core tiles read the one copy of a weight that a model with state holds."""
+"""The tensor-core tiles read the one copy of a weight that a model holds."""
 
 import os
 import random

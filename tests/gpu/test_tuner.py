@@ -111,9 +111,21 @@ def test_new_sizes_are_never_tuned_and_seldom_compiled_for(idle, tmp_path, rows)
     assert answers[-1].compiled == answers[len(rows) - 1].compiled
 
 
-def test_large_weights_are_packed_in_at_most_two_ways(idle, tmp_path):
-    answers = served(idle, tmp_path, layers(4096, 4096), RISING[:11])
-    assert answers[-1].weight_bytes < 2.5 * answers[0].weight_bytes
+def filters():
+    model = Model()
+    x = model.input(np.ones((1, 64, 16, 16), np.float32), shape=["rows", 64, 16, 16])
+    for shape in (256, 64, 3, 3), (96, 256, 1, 1), (512, 96, 5, 5):
+        x = model.node("Relu", model.node("Conv", x, np.ones(shape, np.float32)))
+    model.output(x)
+    return model
+
+
+@pytest.mark.parametrize("model", [lambda: layers(1024, 4096, 1000), filters])
+def test_weights_are_held_once_whatever_the_shapes(idle, tmp_path, model):
+    model = model()
+    answers = served(idle, tmp_path, model, [*RISING[:11], 1])
+    elements = sum(np.prod(each.dims) for each in model.initializers)
+    assert 2 * elements <= answers[-1].weight_bytes <= 1.05 * 2 * elements  # float16
 
 
 PREPARE = """

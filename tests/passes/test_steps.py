@@ -1,4 +1,4 @@
-"""How a model that holds state is planned: fewer launches, and each weight once."""
+"""How a model that runs in steps is planned: fewer launches, and each weight once."""
 
 import numpy as np
 import pytest
@@ -14,10 +14,10 @@ def noise(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def step_launches(device, decoder, batch):
+def step_launches(device, decoder, batch, flags=("--kvCache",)):
     cache = np.zeros((batch, decoder.key_heads, 40, decoder.head_width), decoder.dtype)
     feed = dict.fromkeys(decoder.model.feeds, cache) | decoder.feed(np.ones((batch, 41)), 1)
-    return device.inspect(decoder.model, "--kvCache", inputs=feed)
+    return device.inspect(decoder.model, *flags, inputs=feed)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
@@ -30,6 +30,11 @@ def test_a_layer_is_six_launches(cpu, dtype, batch):
     assert families == ["gemv", "map", "attention", "gemv", "gemv", "gemv"]
     written = [sum(each["use"] == "written" for each in launch["operands"]) for launch in layer]
     assert written[:2] + written[3:] == [1, 3, 1, 1, 1]  # attention has scratch memory too
+
+
+def test_so_is_one_whose_cache_is_fed_back(cpu):
+    two, three = (step_launches(cpu, Decoder(n), 1, flags=()) for n in (2, 3))
+    assert len(three) - len(two) == 6
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
@@ -102,7 +107,7 @@ def test_a_tied_embedding_is_the_weight_of_its_product(gpu, is_transposed):
 
 def test_a_table_whose_rounding_would_show_is_not_narrowed(gpu):
     model = stepping()
-    angles = model.node("Gather", 1000 * noise(45, 32), model.input(np.int64([332, 0, 7])))
+    angles = model.node("Gather", 1000 * noise(45, 32), model.input(np.int64([44, 0, 7])))
     model.output(model.node("MatMul", model.node("Sin", angles), noise(32, 8), name="y"))
     assert_as_onnx_runtime(gpu, model, [model.feeds], "--fp16")
 
