@@ -90,6 +90,7 @@ static void print_launch(const profile *p, int at) {
     print_operands(launch, "  writes", true);
     print_field("  tactic", launch->tactic);
     print_rivals(launch);
+    if (*launch->why_in_floats) print_field("  floats", launch->why_in_floats);
     if (launch->calls > 1) print_field("  calls", format("%d in a run, added up", launch->calls));
     if (*launch->symbol) print_field("  kernel", launch->symbol);
     if (launch->bytes > 0)

@@ -109,6 +109,7 @@ static void put_launch(FILE *to, const profile *p, int index) {
     put_string(to, ",\"tactic\":", launch->tactic);
     put_string(to, ",\"symbol\":", launch->symbol);
     put_string(to, ",\"boundary\":", launch->boundary);
+    put_string(to, ",\"whyInFloats\":", launch->why_in_floats);
     fprintf(to, ",\"ms\":%g,\"flops\":%g,\"bytes\":%g,\"fraction\":%g,\"bound\":\"%s\"",
             launch->median_ms, launch->flops, launch->bytes, limit_fraction(launch),
             is_compute_bound(launch) ? "compute" : "memory");

@@ -730,6 +730,7 @@
 "      ...foldedList(launch.nodes.map(node => listRow(note(node.operator), node.name)), 8)],\n",
 "    launch.operands.length > 0 && [part(\"Operands\"), ...foldedList(launch.operands.map(operand =>\n",
 "      listRow(note(operand.role), operand.type, operand.shape)), 8)],\n",
+"    launch.whyInFloats && [part(\"Why it ran in floats\"), html(\"p\", {}, launch.whyInFloats)],\n",
 "    launch.boundary && [part(\"Why fusion ends here\"), html(\"p\", {}, launch.boundary)],\n",
 "    tacticsPart(launch), sourcePart(launch)).scrollTop = 0;\n",
 "}\n",

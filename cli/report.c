@@ -53,6 +53,8 @@ void export_launches(const char *path, const profile *p, bool timed) {
                 launch->flops, launch->bytes);
         export_operands(file, launch);
         export_candidates(file, launch, timed);
+        if (*launch->why_in_floats)
+            fprintf(file, ", \"whyInFloats\": %s", json_string(launch->why_in_floats));
         fprintf(file, ", \"boundary\": %s, \"kernel\": %s, \"source\": %s}",
                 json_string(launch->boundary), json_string(launch->symbol),
                 json_string(launch->source));

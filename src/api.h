@@ -516,8 +516,9 @@ typedef struct fi_launch_info {
     /* The least times that this GPU's arithmetic and its memory allow; 0 on FI_DEVICE_CPU. The
        larger, divided by `median_ms`, is the fraction of its limit that the launch reaches. */
     double compute_limit_ms, memory_limit_ms;
-    double median_ms; /* fi_profile only */
-    double share;     /* fi_profile only: of the sum over all launches, from 0 to 1 */
+    double median_ms;          /* fi_profile only */
+    double share;              /* fi_profile only: of the sum over all launches, from 0 to 1 */
+    const char *why_in_floats; /* why a quantized convolution or matmul ran in floats, or "" */
 } fi_launch_info;
 
 /* What became of an ONNX node. */

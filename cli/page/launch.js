@@ -68,6 +68,7 @@ function drawLaunch() {
       ...foldedList(launch.nodes.map(node => listRow(note(node.operator), node.name)), 8)],
     launch.operands.length > 0 && [part("Operands"), ...foldedList(launch.operands.map(operand =>
       listRow(note(operand.role), operand.type, operand.shape)), 8)],
+    launch.whyInFloats && [part("Why it ran in floats"), html("p", {}, launch.whyInFloats)],
     launch.boundary && [part("Why fusion ends here"), html("p", {}, launch.boundary)],
     tacticsPart(launch), sourcePart(launch)).scrollTop = 0;
 }

@@ -177,6 +177,7 @@ class fi_launch_info(Structure):
         ("memory_limit_ms", c_double),
         ("median_ms", c_double),
         ("share", c_double),
+        ("why_in_floats", c_char_p),
     )
 
 

@@ -14,6 +14,7 @@ class Launch:
     nodes: list[str]  # the ONNX nodes that it computes
     tactic: str
     boundary: str  # why fusion ends here
+    why_in_floats: str  # of a quantized convolution or matmul that did not run in 8 bits
     calls: int  # in one run; the figures below are for all of them
     median_ms: float
     share: float  # of the sum over all launches, from 0 to 1
@@ -49,6 +50,7 @@ def _launch(model: Model, info: _c.fi_launch_info) -> Launch:
         nodes=[model.node_name(index) for index in info.nodes[: info.node_count]],
         tactic=_c.text(info.tactic),
         boundary=_c.text(info.boundary),
+        why_in_floats=_c.text(info.why_in_floats),
         calls=info.calls,
         median_ms=info.median_ms,
         share=info.share,

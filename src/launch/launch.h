@@ -62,8 +62,8 @@ typedef struct fi__launch {
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
-    const char *boundary; /* a literal */
-    const char *label;    /* of its range in Nsight; NULL unless that is listening */
+    const char *boundary, *why_in_floats; /* literals; the second may be NULL */
+    const char *label; /* of its range in Nsight; NULL unless that is listening */
     const fi_candidate_info *candidates;
     int candidate_count;
     fi__work work;

@@ -44,11 +44,24 @@ fi__fates fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *
 
 /* ---- Launches ---- */
 
+/* A quantized file has several around each operator, and they would crowd it out of a name. */
+static bool fi__is_quantizer(const char *op_type) {
+    return fi__equal_strings(op_type, "QuantizeLinear") ||
+           fi__equal_strings(op_type, "DequantizeLinear");
+}
+
 const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes) {
     fi__text name = FI__ZERO;
-    for (int i = 0; i < FI__MIN(nodes->count, FI__OPERATORS_IN_A_NAME); i++)
-        fi__append(job, &name, "%s%s", i ? "+" : "", script->nodes[nodes->items[i]].op_type);
-    if (nodes->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
+    bool has_others = false;
+    int named = 0;
+    FI__EACH (int, node, *nodes) has_others |= !fi__is_quantizer(script->nodes[*node].op_type);
+    for (int i = 0; i < nodes->count && named <= FI__OPERATORS_IN_A_NAME; i++) {
+        const char *op_type = script->nodes[nodes->items[i]].op_type;
+        if (has_others && fi__is_quantizer(op_type)) continue;
+        fi__append(job, &name, "%s%s", named ? "+" : "",
+                   named < FI__OPERATORS_IN_A_NAME ? op_type : "...");
+        named++;
+    }
     return nodes->count ? name.items : "copy";
 }
 

@@ -31,7 +31,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__reporter *reporter, const fi__in
     fi_launch_info info = FI__ZERO;
     info.name = fi__keep_string(job, arena, fi__launch_name(job, script, nodes));
     info.tactic = fi__keep_string(job, arena, tactic);
-    info.symbol = info.source = info.boundary = "";
+    info.symbol = info.source = info.boundary = info.why_in_floats = "";
     info.nodes = FI__COPY(job, arena, int, nodes->items, nodes->count);
     info.node_count = nodes->count;
     fi_operand_info *operands = FI__KEEP(job, arena, fi_operand_info, work->operands.count);
@@ -93,6 +93,7 @@ void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *pla
         info->candidate_count = launch->candidate_count;
         FI__EACH (int, node, plan->nodes[at]) reporter->fates[*node] = FI_FATE_LAUNCHED;
         info->boundary = launch->boundary;
+        if (launch->why_in_floats) info->why_in_floats = launch->why_in_floats;
         info->calls = calls;
         info->flops *= calls;
         info->bytes *= calls;

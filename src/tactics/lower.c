@@ -27,6 +27,8 @@ static void fi__describe_launches(fi__lowering *l, const fi__group *group, int f
         fi__launch *launch = &l->launches.items[at];
         /* A copy that only suits an operand to the tactic is part of the anchor's work. */
         if (!launch->origin && group->anchor) launch->origin = group->anchor->origin;
+        if (group->anchor && launch->candidates)
+            launch->why_in_floats = group->anchor->why_in_floats;
         if (launch->boundary) continue;
         launch->boundary =
             at == l->launches.count - 1 ? group->boundary : "its operator takes several launches";
