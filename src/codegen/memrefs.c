@@ -13,7 +13,7 @@ fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner
     if (fi__rank(value)) {
         memref.strides[inner] = stride;
         stride = fi__size_round_up(fi__dim(value, inner),
-                                   memref.owns_padding ? FI__CHANNEL_ALIGNMENT : 1);
+                                   memref.owns_padding ? fi__channel_alignment(type) : 1);
     }
     for (int axis = fi__rank(value) - 1; axis >= 0; axis--) {
         if (axis == inner) continue;

@@ -380,13 +380,18 @@ static bool fi__quantizes(const fi__program *p) {
     return false;
 }
 
+/* Programs hold 8-bit floats as bytes, but the tensor cores must be told which they are. */
+static const char *fi__defined_type(fi_type type) {
+    return type == FI_F8_E4M3FN ? "e4m3" : type == FI_F8_E5M2 ? "e5m2" : fi__stored_type(type);
+}
+
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
             d->program->is_wide ? "i64" : "int", d->program->lanes);
     FI__EACH (fi__setting, setting, d->settings) {
         if (setting->type)
-            fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
+            fi__put(w, "typedef @ @;\n", fi__defined_type(setting->type), setting->name);
         else
             fi__put(w, setting->is_macro ? "#define @ ~\n" : "constexpr int @ = ~;\n",
                     setting->name, (int)setting->value);

@@ -151,17 +151,29 @@ static fi__gemm_sizes fi__gemm_sizes_in(const int64_t *values, const fi__gemm *g
 /* ---- Products ---- */
 
 static int fi__blas_type(fi_type type) {
-    return type == FI_F16    ? FI__CUDA_R_16F
-           : type == FI_BF16 ? FI__CUDA_R_16BF
-           : type == FI_F64  ? FI__CUDA_R_64F
-                             : FI__CUDA_R_32F;
+    switch (type) {
+    case FI_F16: return FI__CUDA_R_16F;
+    case FI_BF16: return FI__CUDA_R_16BF;
+    case FI_F64: return FI__CUDA_R_64F;
+    case FI_I8: return FI__CUDA_R_8I;
+    case FI_I32: return FI__CUDA_R_32I;
+    case FI_F8_E4M3FN: return FI__CUDA_R_8F_E4M3;
+    case FI_F8_E5M2: return FI__CUDA_R_8F_E5M2;
+    default: return FI__CUDA_R_32F;
+    }
+}
+
+/* That of its sums, and of alpha and beta. */
+static fi_type fi__sum_type(const fi__gemm *gemm) {
+    return gemm->operand_type == FI_F64 ? FI_F64 : gemm->operand_type == FI_I8 ? FI_I32 : FI_F32;
 }
 
 static void fi__describe_matrix(fi__blas_request *r, int which) {
     const fi__gemm *gemm = r->gemm;
+    const fi_type types[] = {gemm->operand_type, gemm->right_type, gemm->result_type,
+                             gemm->result_type};
     int32_t batch = (int32_t)r->sizes->batch;
-    FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which],
-             fi__blas_type(which <= FI__GEMM_RIGHT ? gemm->operand_type : gemm->result_type),
+    FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which], fi__blas_type(types[which]),
              (uint64_t)fi__matrix_extent(gemm, r->sizes, which, false),
              (uint64_t)fi__matrix_extent(gemm, r->sizes, which, true), r->sizes->leading[which]);
     if (batch == 1) return;
@@ -176,15 +188,15 @@ static void fi__begin_blas_request(fi__blas_request *r, fi__blas *blas, const fi
     r->blas = blas;
     r->gemm = gemm;
     r->sizes = sizes;
-    bool is_double = gemm->operand_type == FI_F64;
-    int compute = is_double           ? FI__CUBLAS_COMPUTE_64F
+    fi_type sums = fi__sum_type(gemm);
+    int compute = sums == FI_F64      ? FI__CUBLAS_COMPUTE_64F
+                  : sums == FI_I32    ? FI__CUBLAS_COMPUTE_32I
                   : gemm->allows_tf32 ? FI__CUBLAS_COMPUTE_32F_FAST_TF32
                                       : FI__CUBLAS_COMPUTE_32F;
     int32_t transposed = FI__CUBLAS_OP_T;
     uint32_t epilogue = (gemm->has_bias ? FI__CUBLASLT_EPILOGUE_BIAS : 0) |
                         (gemm->has_relu ? FI__CUBLASLT_EPILOGUE_RELU : 0);
-    FI__BLAS(r, cublasLtMatmulDescCreate, &r->operation, compute,
-             is_double ? FI__CUDA_R_64F : FI__CUDA_R_32F);
+    FI__BLAS(r, cublasLtMatmulDescCreate, &r->operation, compute, fi__blas_type(sums));
     if (gemm->layouts[FI__GEMM_RIGHT].is_transposed)
         FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_TRANSA, transposed);
     if (gemm->layouts[FI__GEMM_LEFT].is_transposed)
@@ -232,11 +244,13 @@ static void fi__multiply_with(fi__blas_request *r, const uint64_t *algorithm,
                               const fi__address *operands, void *stream) {
     static const float singles[] = {0, 1};
     static const double doubles[] = {0, 1};
+    static const int32_t integers[] = {0, 1};
     const fi__gemm *gemm = r->gemm;
-    bool is_double = gemm->operand_type == FI_F64;
-    const void *one = is_double ? (const void *)&doubles[1] : &singles[1];
-    const void *beta =
-        is_double ? (const void *)&doubles[gemm->has_addend] : &singles[gemm->has_addend];
+    fi_type type = fi__sum_type(gemm);
+    const char *zero = type == FI_F64   ? (const char *)doubles
+                       : type == FI_I32 ? (const char *)integers
+                                        : (const char *)singles;
+    const char *one = zero + fi_type_size(type), *beta = gemm->has_addend ? one : zero;
     void *at[FI__GEMM_OPERAND_COUNT];
     memcpy(at, operands, sizeof at);
     FI__BLAS(r, cublasLtMatmul, r->blas->handle, r->operation, one, at[FI__GEMM_RIGHT],

@@ -43,6 +43,7 @@ typedef struct fi__gemm_sizes {
 /* result = relu(left * right + addend + bias), with the last three optional. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
+    fi_type right_type; /* only operands of 8 bits may differ */
     fi__size batch, rows, columns, depth;
     fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
     fi__gemm_sizes typical; /* those that its algorithm is chosen for */

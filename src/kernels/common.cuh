@@ -250,6 +250,11 @@ template <bool IS_ROW> struct Team {
 
 // ---- Convolutions ----
 
+// Only operands of 8 bits may differ in type.
+template <class T, class Sum> DEVICE void mma(T, T, Sum *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    mma(T{}, sum, a, b0, b1);
+}
+
 // An epilogue's first lane. It always lies inside the result; one that is not wanted stores
 // nothing.
 struct Place {

@@ -75,7 +75,7 @@ DEVICE void load_rounded(u32 (&fragments)[4], u32 row) {
     }
 }
 
-DEVICE void multiply_stage(float (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int first_row,
+DEVICE void multiply_stage(Sum (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int first_row,
                            int first_column) {
     const int lane = threadIdx.x % 32;
     UNROLL for (int vector = 0; vector < DEPTH; vector += STEP_BYTES / VECTOR_BYTES) {
@@ -88,8 +88,10 @@ DEVICE void multiply_stage(float (&sums)[BLOCKS][COLUMNS / 2], u32 stage, int fi
             u32 filter[4];
             load_rounded(filter, stage + PIXEL_BYTES + swizzled(channel, vector + lane / 8 % 2));
             UNROLL for (int block = 0; block < BLOCKS; block++) {
-                mma(Element{}, sums[block] + column / 2, pixels[block], filter[0], filter[1]);
-                mma(Element{}, sums[block] + column / 2 + 4, pixels[block], filter[2], filter[3]);
+                mma(Element{}, FilterElement{}, sums[block] + column / 2, pixels[block], filter[0],
+                    filter[1]);
+                mma(Element{}, FilterElement{}, sums[block] + column / 2 + 4, pixels[block],
+                    filter[2], filter[3]);
             }
         }
     }
@@ -116,7 +118,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_mma(const __grid_constant__ Argu
     }
     epilogue.start();
 
-    float sums[BLOCKS][COLUMNS / 2] = {};
+    Sum sums[BLOCKS][COLUMNS / 2] = {};
     int ready = 0, spent = STAGES - 1;
 #pragma unroll 1
     for (int stage = 0; stage < a.stage_count; stage++) {

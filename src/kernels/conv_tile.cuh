@@ -3,8 +3,9 @@
 // A filter has a row for each output channel, which runs over taps and then input channels. Loads
 // deal the rows to the tile's columns so that a thread's sums are LANES neighbours.
 //
-// Settings: FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the channels are a multiple of TILE_N, and
-// IS_PADDED if the filter holds zeros that would spread a NaN or an infinity.
+// Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the
+// channels are a multiple of TILE_N, and IS_PADDED if the filter holds zeros that would spread a
+// NaN or an infinity.
 #pragma once
 #include "common.cuh"
 
@@ -47,8 +48,8 @@ template <class Value> DEVICE void transpose_rows(Value value) {
         const bool is_upper = threadIdx.x / 4 & bit;
         UNROLL for (int i = 0; i < 8; i++) {
             if (i & bit) continue;
-            float &low = value(i), &high = value(i + bit);
-            const float got = __shfl_xor_sync(~0u, is_upper ? low : high, 4 * bit);
+            Sum &low = value(i), &high = value(i + bit);
+            const Sum got = __shfl_xor_sync(~0u, is_upper ? low : high, 4 * bit);
             low = is_upper ? got : low, high = is_upper ? high : got;
         }
     }
@@ -92,7 +93,7 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
         UNROLL for (int turn = 0; turn < AHEAD; turn++) fetch(a, place(turn), fetched[turn]);
     }
 
-    DEVICE void take_turn(int turn, const float (&total)[LANES]) {
+    DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
         finish<false>(a, place(turn), fetched[turn % AHEAD], total);
         if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);
@@ -107,24 +108,24 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
             if (!at.is_wanted || !(nan_turns >> turn % 32 & 1)) continue;
             Fetched again;
             fetch(a, at, again);
-            finish<true>(a, at, again, {__uint_as_float(~0u)});
+            finish<true>(a, at, again, {reinterpret<Sum>(~0u)});
         }
     }
 
     // With several lanes.
-    static DEVICE float sum_of(const float (&sums)[BLOCKS][COLUMNS / 2], int item, int l) {
+    static DEVICE Sum sum_of(const Sum (&sums)[BLOCKS][COLUMNS / 2], int item, int l) {
         return sums[item % ROWS / 2][item / ROWS * 2 * LANES + item % 2 * 2 + l / 2 * 4 + l % 2];
     }
 
-    DEVICE void store(float (&sums)[BLOCKS][COLUMNS / 2]) {
+    DEVICE void store(Sum (&sums)[BLOCKS][COLUMNS / 2]) {
         // Sum `i` of eight that are in one of the thread's rows, and in one run of 32 columns.
-        const auto in_run = [&](int row, int run, int i) -> float & {
+        const auto in_run = [&](int row, int run, int i) -> Sum & {
             return sums[row / 2][run * 16 + i / 2 * 4 + row % 2 * 2 + i % 2];
         };
         UNROLL for (int at = 0; LANES == 1 && at < ROWS * RUNS; at++)
-            transpose_rows([&](int i) -> float & { return in_run(at / RUNS, at % RUNS, i); });
+            transpose_rows([&](int i) -> Sum & { return in_run(at / RUNS, at % RUNS, i); });
         UNROLL for (int item = 0; item < ITEMS; item++) {
-            float total[LANES];
+            Sum total[LANES];
             EACH_LANE (l)
                 total[l] = LANES > 1 ? sum_of(sums, item, l)
                                      : in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);

@@ -15,11 +15,18 @@
 // SPLITS of them divide one tile's chunks, and add up their sums through shared memory.
 //
 // Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
-// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros, WGMMA_COLUMNS and WGMMA_SUMS.
+// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros, WGMMA_COLUMNS, WGMMA_SUMS,
+// HAS_INTEGERS and HAS_FP8.
 #include "conv_tile.cuh"
 #include "hopper.cuh"
 
+#if HAS_INTEGERS
+DEFINE_INTEGER_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
+#elif HAS_FP8
+DEFINE_FP8_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
+#else
 DEFINE_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
+#endif
 
 constexpr int TILE_M = 64 * BLOCKS * GROUPS, THREADS = 128 * GROUPS + 64;
 constexpr int CLUSTER = SHARERS * SPLITS;
@@ -175,7 +182,7 @@ struct Multiplier {
     }
 
     template <int STEP_COUNT>
-    DEVICE void add_chunk(const Arguments &a, float (&sums)[BLOCKS][TILE_N / 2], bool is_first) {
+    DEVICE void add_chunk(const Arguments &a, Sum (&sums)[BLOCKS][TILE_N / 2], bool is_first) {
         // Unrolling this loop as well would take NVRTC from under a second to a minute.
 #pragma unroll 1
         for (int tap = 0; tap < TAPS; tap += STAGE_TAPS) {
@@ -188,7 +195,7 @@ struct Multiplier {
             begin_products();
             UNROLL for (int i = 0; i < STAGE_TAPS; i++) UNROLL for (int step = 0; step < STEP_COUNT;
                                                                     step++)
-                UNROLL for (int block = 0; block < BLOCKS; block++) wgmma<Element>(
+                UNROLL for (int block = 0; block < BLOCKS; block++) wgmma<Element, FilterElement>(
                     sums[block],
                     rows +
                         ((block_row(0, block) + tap_row(i)) * ROW_BYTES + step * STEP_BYTES) / 16,
@@ -203,7 +210,7 @@ struct Multiplier {
         }
     }
 
-    DEVICE void multiply(const Arguments &a, float (&sums)[BLOCKS][TILE_N / 2]) {
+    DEVICE void multiply(const Arguments &a, Sum (&sums)[BLOCKS][TILE_N / 2]) {
         const bool ends_short = LAST_STEPS != STEPS && end_chunk(a) == a.chunks;
         const int whole_chunks = end_chunk(a) - first_chunk(a, own_rank()) - ends_short;
 #pragma unroll 1
@@ -217,28 +224,28 @@ struct Multiplier {
 };
 
 // Each block lays its sums where its stages were, and finishes its share of the items.
-template <class Shared>
-DEVICE void join_splits(Shared &epilogue, float (&sums)[BLOCKS][TILE_N / 2]) {
+template <class Shared> DEVICE void join_splits(Shared &epilogue, Sum (&sums)[BLOCKS][TILE_N / 2]) {
     constexpr int QUADS = LANES / 4, THREADS_ACROSS = 128 * GROUPS;
-    float4 *const own = (float4 *)__cvta_shared_to_generic(aligned_shared_memory()) + threadIdx.x;
+    uint4 *const own = (uint4 *)__cvta_shared_to_generic(aligned_shared_memory()) + threadIdx.x;
     synchronize<THREADS_ACROSS>();
     UNROLL for (int quad = 0; quad < Shared::ITEMS * QUADS; quad++) {
         const auto sum = [&](int i) {
-            return Shared::sum_of(sums, quad / QUADS, quad % QUADS * 4 + i);
+            return reinterpret<u32>(Shared::sum_of(sums, quad / QUADS, quad % QUADS * 4 + i));
         };
         own[quad * THREADS_ACROSS] = {sum(0), sum(1), sum(2), sum(3)};
     }
     synchronize_cluster();
-    float totals[Shared::TURNS][LANES] = {};
+    Sum totals[Shared::TURNS][LANES] = {};
     UNROLL for (int other = SPLITS - 1; other >= 0; other--) {
         UNROLL for (int i = 0; i < Shared::TURNS * QUADS; i++) {
-            const float4 *place =
+            const uint4 *place =
                 own + (epilogue.item_of(i / QUADS) * QUADS + i % QUADS) * THREADS_ACROSS;
-            const float4 part =
+            const uint4 part =
                 other ? load_from_cluster(in_block(own_rank() ^ other, shared_address(place)))
                       : *place;
-            float *total = totals[i / QUADS] + i % QUADS * 4;
-            total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+            Sum *total = totals[i / QUADS] + i % QUADS * 4;
+            total[0] += reinterpret<Sum>(part.x), total[1] += reinterpret<Sum>(part.y),
+                total[2] += reinterpret<Sum>(part.z), total[3] += reinterpret<Sum>(part.w);
         }
     }
     UNROLL for (int turn = 0; turn < Shared::TURNS; turn++) epilogue.take_turn(turn, totals[turn]);
@@ -287,7 +294,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
         };
         Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS> epilogue{
             a, pixel_at, tile.slice * TILE_N / LANES, own_rank() % SPLITS};
-        float sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
+        Sum sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
         epilogue.start();
         multiplier.multiply(a, sums);
         if constexpr (SPLITS > 1) join_splits(epilogue, sums);

@@ -50,10 +50,10 @@ DEVICE void arrive_in_cluster(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE float4 load_from_cluster(u32 address) {
-    float4 x;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+DEVICE uint4 load_from_cluster(u32 address) {
+    uint4 x;
+    asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
                  : "r"(address));
     return x;
 }
@@ -152,6 +152,7 @@ template <int PENDING> DEVICE void await_products() {
 
 // Keeps the compiler from moving a register's uses across a wait.
 DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(i32 &sum) { asm volatile("" : "+r"(sum)::"memory"); }
 DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // The descriptors and the flag are listed as outputs only so that they are operands 0 to 2.
@@ -176,51 +177,74 @@ DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
     ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
     "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, " \
     "%129, %130"
-#define BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define BIND_8(i) BIND_4(i), BIND_4(i + 4)
-#define BIND_12(i) BIND_8(i), BIND_4(i + 8)
-#define BIND_16(i) BIND_8(i), BIND_8(i + 8)
-#define BIND_20(i) BIND_16(i), BIND_4(i + 16)
-#define BIND_24(i) BIND_16(i), BIND_8(i + 16)
-#define BIND_28(i) BIND_16(i), BIND_12(i + 16)
-#define BIND_32(i) BIND_16(i), BIND_16(i + 16)
-#define BIND_48(i) BIND_32(i), BIND_16(i + 32)
-#define BIND_64(i) BIND_32(i), BIND_32(i + 32)
-#define BIND_80(i) BIND_64(i), BIND_16(i + 64)
-#define BIND_96(i) BIND_64(i), BIND_32(i + 64)
-#define BIND_128(i) BIND_64(i), BIND_64(i + 64)
+#define BIND_4(as, i) as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3])
+#define BIND_8(as, i) BIND_4(as, i), BIND_4(as, i + 4)
+#define BIND_12(as, i) BIND_8(as, i), BIND_4(as, i + 8)
+#define BIND_16(as, i) BIND_8(as, i), BIND_8(as, i + 8)
+#define BIND_20(as, i) BIND_16(as, i), BIND_4(as, i + 16)
+#define BIND_24(as, i) BIND_16(as, i), BIND_8(as, i + 16)
+#define BIND_28(as, i) BIND_16(as, i), BIND_12(as, i + 16)
+#define BIND_32(as, i) BIND_16(as, i), BIND_16(as, i + 16)
+#define BIND_48(as, i) BIND_32(as, i), BIND_16(as, i + 32)
+#define BIND_64(as, i) BIND_32(as, i), BIND_32(as, i + 32)
+#define BIND_80(as, i) BIND_64(as, i), BIND_16(as, i + 64)
+#define BIND_96(as, i) BIND_64(as, i), BIND_32(as, i + 64)
+#define BIND_128(as, i) BIND_64(as, i), BIND_64(as, i + 64)
 
-#define WGMMA_ASM(COUNT, shape, options) \
+#define WGMMA_ASM(COUNT, binding, shape, options) \
     asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64" \
-                 shape " {" SUMS_##COUNT "}, %0, %1, keep, 1, 1" options "; }" \
-                 : "+l"(a), "+l"(b), "+r"(accumulate), BIND_##COUNT(0))
+                 shape " {" SUMS_##COUNT "}, %0, %1, keep" options "; }" \
+                 : "+l"(a), "+l"(b), "+r"(accumulate), BIND_##COUNT(binding, 0))
 
 // sums = a * b, plus sums if `accumulate`, on a tile of 64 by COLUMNS that is 32 bytes deep.
 #define WGMMA(COLUMNS, COUNT) \
-    template <class T> DEVICE void wgmma(float (&sums)[COUNT], u64 a, u64 b, int accumulate) { \
-        if constexpr (IS_SAME<T, f16>) WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", ", 0, 0"); \
-        else if constexpr (IS_SAME<T, bf16>) \
-            WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", ", 0, 0"); \
-        else WGMMA_ASM(COUNT, "n" #COLUMNS "k8.f32.tf32.tf32", ""); \
+    template <class A, class B = A> \
+    DEVICE void wgmma(float (&sums)[COUNT], u64 a, u64 b, int accumulate) { \
+        if constexpr (IS_SAME<A, f16>) \
+            WGMMA_ASM(COUNT, "+f", "n" #COLUMNS "k16.f32.f16.f16", ", 1, 1, 0, 0"); \
+        else if constexpr (IS_SAME<A, bf16>) \
+            WGMMA_ASM(COUNT, "+f", "n" #COLUMNS "k16.f32.bf16.bf16", ", 1, 1, 0, 0"); \
+        else WGMMA_ASM(COUNT, "+f", "n" #COLUMNS "k8.f32.tf32.tf32", ", 1, 1"); \
     }
+
+// The same where each operand is of the type `One`, which PTX calls `one`, or else of `other`.
+#define BYTE_WGMMA(COUNT, Sum, binding, shape, One, one, other, options) \
+    template <class A, class B> DEVICE void wgmma(Sum (&sums)[COUNT], u64 a, u64 b, int accumulate) { \
+        if constexpr (IS_SAME<A, One> && IS_SAME<B, One>) \
+            WGMMA_ASM(COUNT, binding, shape one one, options); \
+        else if constexpr (IS_SAME<A, One>) WGMMA_ASM(COUNT, binding, shape one other, options); \
+        else if constexpr (IS_SAME<B, One>) WGMMA_ASM(COUNT, binding, shape other one, options); \
+        else WGMMA_ASM(COUNT, binding, shape other other, options); \
+    }
+#define INTEGER_WGMMA(COLUMNS, COUNT) \
+    BYTE_WGMMA(COUNT, i32, "+r", "n" #COLUMNS "k32.s32", i8, ".s8", ".u8", "")
+#define FP8_WGMMA(COLUMNS, COUNT) \
+    BYTE_WGMMA(COUNT, float, "+f", "n" #COLUMNS "k32.f32", e4m3, ".e4m3", ".e5m2", ", 1, 1")
 
 // NVRTC parses one program at a time, so each kernel defines only those that it needs.
 #define DEFINE_WGMMA(COLUMNS, COUNT) WGMMA(COLUMNS, COUNT)
+#define DEFINE_INTEGER_WGMMA(COLUMNS, COUNT) INTEGER_WGMMA(COLUMNS, COUNT)
+#define DEFINE_FP8_WGMMA(COLUMNS, COUNT) FP8_WGMMA(COLUMNS, COUNT)
 
 // `after` names the four operands that follow the sums.
-#define WGMMA_BY_ROWS_ASM(COUNT, shape, after) \
+#define REGISTER_WGMMA_ASM(COUNT, shape, after, is_by_rows) \
     asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64" \
-                 shape " {" SUMS_##COUNT "}, " after ", %1, keep, 1, 1, 1; }" \
-                 : "+r"(unused), "+l"(b), "+r"(accumulate), BIND_##COUNT(0) \
+                 shape " {" SUMS_##COUNT "}, " after ", %1, keep, 1, 1, " #is_by_rows "; }" \
+                 : "+r"(unused), "+l"(b), "+r"(accumulate), BIND_##COUNT("+f", 0) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-// The same in 16 bits, with `a` in registers as for mma, and with the rows of `b` contiguous.
-#define WGMMA_BY_ROWS(COLUMNS, COUNT, after) \
+#define REGISTER_WGMMA(name, COLUMNS, COUNT, after, is_by_rows) \
     template <class T> \
-    DEVICE void wgmma_by_rows(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) { \
+    DEVICE void name(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) { \
         u32 unused = 0; \
         if constexpr (IS_SAME<T, f16>) \
-            WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after); \
-        else WGMMA_BY_ROWS_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after); \
+            REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after, is_by_rows); \
+        else REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after, is_by_rows); \
     }
+
+// Both are in 16 bits, with `a` in registers as for mma. In the second, the rows of `b` are
+// contiguous.
+#define WGMMA_FROM_REGISTERS(COLUMNS, COUNT, after) \
+    REGISTER_WGMMA(wgmma_from_registers, COLUMNS, COUNT, after, 0)
+#define WGMMA_BY_ROWS(COLUMNS, COUNT, after) REGISTER_WGMMA(wgmma_by_rows, COLUMNS, COUNT, after, 1)
 // clang-format on

@@ -48,8 +48,8 @@ void fi__keep_launch_sizes(fi__job *job, fi__recording *recording, fi__launch *l
 /* ---- Preparing ---- */
 
 static fi__key fi__gemm_key(fi__job *job, fi__gemm *gemm) {
-    const int form[] = {gemm->operand_type, gemm->result_type, gemm->allows_tf32, gemm->has_addend,
-                        gemm->has_bias,     gemm->has_relu,    gemm->choice};
+    const int form[] = {gemm->operand_type, gemm->right_type, gemm->result_type, gemm->allows_tf32,
+                        gemm->has_addend,   gemm->has_bias,   gemm->has_relu,    gemm->choice};
     fi__key key = fi__mix_bytes(0, form, sizeof form);
     for (int i = 0; i < FI__COUNT(gemm->layouts); i++)
         key = fi__mix(key + gemm->layouts[i].alignment, (uint64_t)gemm->layouts[i].is_transposed);
@@ -107,8 +107,9 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     void *base;
     memcpy(&base, argument, sizeof base);
     /* As TFLOAT32, TMA rounds what the tensor cores would truncate. */
-    int type = map->type == FI_F32 ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                   : FI__CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    int type = map->type == FI_F32      ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+               : fi__is_half(map->type) ? FI__CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                        : FI__CU_TENSOR_MAP_DATA_TYPE_UINT8;
     size_t row_bytes = map->box[0] * fi_type_size(map->type);
     int swizzle = row_bytes == 128  ? FI__CU_TENSOR_MAP_SWIZZLE_128B
                   : row_bytes == 64 ? FI__CU_TENSOR_MAP_SWIZZLE_64B

@@ -66,6 +66,17 @@ static fi__key fi__prologue_key(const fi__group *group, fi__size_detail detail) 
     return fi__mix((uint64_t)prologue->size, (uint64_t)prologue->reductions.count);
 }
 
+static fi__key fi__mix_packing(fi__key key, fi__value packed) {
+    fi__value zeros = packed->inputs[FI__PACKED_ZEROS];
+    const int64_t form[] = {packed->as.packing.bits,
+                            packed->as.packing.block,
+                            packed->type,
+                            packed->input_count,
+                            zeros->type,
+                            fi__is_uniform(zeros, NULL)};
+    return fi__mix_bytes(key, form, sizeof form);
+}
+
 /* What decides a group's candidates. Views come and go with sizes of 1, so a family does not count
    the group's nodes. */
 static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size_detail detail) {
@@ -83,10 +94,19 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
     if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
+    if (fi__has_byte_operands(anchor)) key = fi__mix(key, anchor->inputs[1]->type);
+    if (fi__packed_weight(anchor)) key = fi__mix_packing(key, fi__packed_weight(anchor));
     key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
         key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
     return key;
+}
+
+/* Of a map that writes out a packed weight. Its arithmetic takes about as long as its stores. */
+static double fi__decoding_microseconds(const fi__lowering *l, fi__value anchor) {
+    double elements = (double)fi__guess(fi__count(anchor->inputs[1]));
+    return fi__streaming_microseconds(
+        l->card, 2 * elements * (double)fi_type_size(fi__matrix_type(l, anchor)));
 }
 
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -101,9 +121,12 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
     }
-    FI__EACH (fi__candidate, candidate, choices->candidates)
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (group->prologue && !candidate->runs_prologue)
             candidate->microseconds += fi__launch_microseconds(l->card);
+        if (fi__packed_weight(group->anchor) && !candidate->decodes_weight)
+            candidate->microseconds += fi__decoding_microseconds(l, group->anchor);
+    }
 }
 
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {

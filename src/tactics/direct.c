@@ -16,7 +16,7 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
         filter = fi__reshape(l->g, filter, &shape);
     }
     filter = fi__pad_to(l->g, filter, 0, fi__size_round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
-    return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);
+    return fi__materialize(l, filter, fi__right_type(l, conv), 0);
 }
 
 static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
@@ -32,9 +32,9 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
                                     const fi__candidate *candidate) {
     fi__value matmul = group->anchor, a = matmul->inputs[0], b = matmul->inputs[1];
-    bool is_plain = fi__applies_weight(matmul) && fi__is_float(matmul->type);
+    bool is_plain = fi__applies_weight(matmul) && !fi__packed_weight(matmul);
     fi__memref weight = FI__ZERO;
-    if (is_plain) weight = fi__plain_weight(l, b, fi__matrix_type(l, matmul));
+    if (is_plain) weight = fi__plain_weight(l, b, fi__right_type(l, matmul));
     fi__shape steps = fi__make_shape(l->job, 1, &a->shape.dims[2]);
     fi__loop loop = fi__begin_loop(l, group, 2, fi__lanes_for(matmul->type), &steps);
     fi__program *p = loop.desc.program;
@@ -60,5 +60,6 @@ void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *ch
     if (!is_conv || fi__guess(fi__dim(anchor->inputs[0], 1)) > anchor->as.conv.groups)
         microseconds *= 3;
     fi__propose(l, choices, "direct", microseconds,
-                is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL);
+                is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL)
+        ->decodes_weight = true;
 }

@@ -45,19 +45,30 @@ static bool fi__find_matrix(fi__memrefs *memrefs, fi__value value, fi_type type,
            fi__as_matrix(&alias, &value->shape, matrix);
 }
 
+/* Operands of 8 bits must have their depth contiguous, in whole vectors. */
+static bool fi__suits_bytes(const fi__matrix *matrix, int which) {
+    fi_type type = matrix->memref.type;
+    return matrix->layout.is_transposed == (which == FI__GEMM_RIGHT) &&
+           fi__is_vector_aligned(matrix->memref.offset, type) &&
+           fi__is_vector_aligned(matrix->layout.leading, type) &&
+           fi__is_vector_aligned(matrix->layout.batch_stride, type);
+}
+
 static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi__value value) {
     fi__matrix *matrix = &product->matrices[which];
     const fi__memref *stored = &matrix->memref;
-    fi_type type = product->gemm.operand_type;
+    fi_type type = which == FI__GEMM_RIGHT ? product->gemm.right_type : product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
+    bool has_bytes = fi__has_byte_operands(product->anchor);
     if (which == FI__GEMM_RIGHT && value->is_weight && fi__is_unit(value, 0)) {
         fi__memref plain = fi__plain_weight(l, value, type);
         fi__as_matrix(&plain, &value->shape, matrix);
-    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
+    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix) ||
+               (has_bytes && !fi__suits_bytes(matrix, which))) {
         fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
-        fi__memref copy =
-            fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
+        fi__memref copy = fi__materialize(
+            l, once, type, which == FI__GEMM_RIGHT && (value->is_weight || has_bytes) ? 1 : 2);
         if (is_repeated) copy.strides[0] = fi__fixed(0);
         matrix->memref = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
@@ -101,7 +112,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
 static fi__memref fi__set_sums(fi__lowering *l, fi__product *product) {
     fi__value anchor = product->anchor;
     bool is_conv = anchor->primitive == FI__CONV;
-    fi_type type = product->gemm.result_type = anchor->type == FI_F64 ? FI_F64 : FI_F32;
+    fi_type type = product->gemm.result_type = fi__is_half(anchor->type) ? FI_F32 : anchor->type;
     fi__memref sums = fi__new_memref(l->job, anchor, type, is_conv ? 1 : 2);
     fi__matrix result = {sums, {sums.strides[1], sums.strides[0], false, 0}};
     if (is_conv) {
@@ -143,7 +154,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
     fi__value node = group->stores.items[0], anchor = group->anchor;
-    if (group->stores.count > 1 || fi__filter_mask(anchor) ||
+    if (group->stores.count > 1 || fi__filter_mask(anchor) || fi__has_byte_operands(anchor) ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;
     fi__gemm *gemm = &product->gemm;
@@ -289,6 +300,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     plain.anchor = anchor;
     plain.origin = anchor->origin;
     plain.gemm.operand_type = fi__matrix_type(l, anchor);
+    plain.gemm.right_type = fi__right_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
                              fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT &&
                              !anchor->is_weight;
@@ -333,6 +345,21 @@ static double fi__window_elements(fi__value anchor, int64_t (*measure)(fi__size 
            (double)measure(fi__span(&filter->shape, 2, fi__rank(filter)));
 }
 
+/* cuBLASLt has no unsigned operands, nor two in E5M2, and wants rows of whole vectors. */
+static bool fi__takes_bytes(const fi__card *card, fi__value anchor) {
+    fi__value right = anchor->inputs[1];
+    fi_type a = anchor->inputs[0]->type, b = right->type;
+    bool is_conv = anchor->primitive == FI__CONV;
+    fi__size depth = fi__span(&right->shape, 1, is_conv ? fi__rank(right) : 2);
+    fi__size outputs =
+        is_conv ? fi__size_over(fi__dim(right, 0), anchor->as.conv.groups) : fi__dim(right, 2);
+    bool has_types = fi__is_fp8_operand(a)
+                         ? card->features & FI__HAS_FP8 && (a != FI_F8_E5M2 || a != b)
+                         : a == FI_I8 && b == FI_I8;
+    return has_types && fi__is_vector_aligned(depth, a) &&
+           fi__is_vector_aligned(outputs, anchor->type);
+}
+
 void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
     const double share_of_peak = 0.4932;
@@ -341,7 +368,9 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     fi_type type = fi__matrix_type(l, anchor);
     bool is_conv = anchor->primitive == FI__CONV;
     double size = (double)fi_type_size(type);
-    if (!fi__is_float(type) || (is_conv && anchor->as.conv.transposed)) return;
+    bool has_bytes = fi__has_byte_operands(anchor);
+    if (has_bytes ? !fi__takes_bytes(l->card, anchor) : !fi__is_float(type)) return;
+    if (is_conv && anchor->as.conv.transposed) return;
     if (type == FI_BF16 && !(l->card->features & FI__HAS_MMA)) return;
     if (is_conv &&
         size * fi__window_elements(anchor, fi__most) > most_chunks * FI__MOST_WINDOW_BYTES)
@@ -349,9 +378,10 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
 
     double windows = fi__window_elements(anchor, fi__guess),
            results = (double)fi__guess(fi__count(anchor));
-    fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT
-                    : type == FI_F64  ? FI__DOUBLE_UNIT
-                                      : FI__TF32_UNIT;
+    fi__unit unit = has_bytes           ? FI__BYTE_UNIT
+                    : fi__is_half(type) ? FI__HALF_UNIT
+                    : type == FI_F64    ? FI__DOUBLE_UNIT
+                                        : FI__TF32_UNIT;
     double microseconds =
         fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(

@@ -193,7 +193,8 @@ static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *
         if (!fi__surely_is(shape->dims[axis], 1) &&
             !fi__surely_equal(memref->strides[axis], fi__span(shape, axis + 1, shape->rank)))
             return false;
-    return fi__fills_lanes(memref->offset, fi__lanes_for(memref->type));
+    return fi__fills_lanes(memref->offset,
+                           fi_type_size(memref->type) == 1 ? 16 : fi__lanes_for(memref->type));
 }
 
 fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,

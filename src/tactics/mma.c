@@ -73,11 +73,17 @@ static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__can
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
+/* As if of 16-bit operands. Integers are not slowed where float32 sums are. */
+static double fi__mma_rate(const fi__card *card, fi_type type) {
+    double speed_up = card->flops_per_cycle[FI__BYTE_UNIT] / card->flops_per_cycle[FI__HALF_UNIT];
+    return card->mma_flops_per_cycle * (fi__is_byte_integer(type) ? speed_up / 2 : 1);
+}
+
 static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                    const fi__mma_variant *v) {
     /* Cycles for one block's stage: on the tensor cores, in shared memory, and at the least. */
     double bytes = v->depth * FI__VECTOR_BYTES, rows = v->rows, columns = v->columns;
-    double multiplying = rows * columns * bytes / l->card->mma_flops_per_cycle;
+    double multiplying = rows * columns * bytes / fi__mma_rate(l->card, conv->type);
     double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;
     double busy = fmax(multiplying, reading), latency = 250 + busy;
     double blocks = ceil((double)fi__guess(fi__mma_blocks(conv, v)) / l->card->multiprocessors);

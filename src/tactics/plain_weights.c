@@ -69,12 +69,19 @@ static bool fi__is_plain(const fi__memref *alias, fi__value matrix) {
            fi__is_vector_aligned(alias->offset, alias->type);
 }
 
+static void fi__decode_for_run(fi__lowering *l, const fi__memref *memref) {
+    memref->buffer->storage = FI__IN_ARENA;
+    fi__copy_into(l, memref->value, memref);
+    fi__last_launch(l)->boundary = "the tactic that reads it cannot decode a packed weight";
+}
+
 fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type) {
     fi__memref memref;
     if (fi__find_alias(&l->memrefs, matrix, &memref) && memref.type == type &&
         fi__is_plain(&memref, matrix))
         return memref;
     memref = fi__new_plain_memref(l->job, matrix, type, 1, 2);
-    fi__fill(l, &memref);
+    if (fi__transposed_packed(matrix)) fi__decode_for_run(l, &memref);
+    else fi__fill(l, &memref);
     return memref;
 }

@@ -18,15 +18,17 @@ enum {
 
 /* clang-format off */
 #define FI__TACTICS(X) \
-    X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops", false) \
-    X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",  true) \
-    X("gemv",             fi__propose_gemv,         FI__MATMULS,    0,             "gemv",  false) \
-    X("mma",              fi__propose_mma,          FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
-    X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
-    X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, 0,             "tiles", false) \
-    X("attention.fma",    fi__propose_flash_fma,    FI__ATTENTIONS, 0,             "tiles", false) \
-    X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
-    X("attention.decode", fi__propose_flash_decode, FI__ATTENTIONS, 0,             "loops", false)
+    X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops",  false) \
+    X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",   true) \
+    X("gemv",              fi__propose_gemv,         FI__MATMULS,    0,             "gemv",   false) \
+    X("mma",              fi__propose_mma,          FI__PRODUCTS,   FI__HAS_MMA,   "tiles",  false) \
+    X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
+    X("packed.mma",       fi__propose_packed_mma,   FI__MATMULS,    FI__HAS_MMA,   "packed", false) \
+    X("packed.wgmma",     fi__propose_packed_wgmma, FI__MATMULS,    FI__HAS_WGMMA, "packed", false) \
+    X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, 0,             "tiles",  false) \
+    X("attention.fma",    fi__propose_flash_fma,    FI__ATTENTIONS, 0,             "tiles",  false) \
+    X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles",  false) \
+    X("attention.decode", fi__propose_flash_decode, FI__ATTENTIONS, 0,             "loops",  false)
 /* clang-format on */
 
 #endif

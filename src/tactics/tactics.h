@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "codegen/kernel_desc.h"
+#include "graph/quantized.h"
 #include "import/import.h"
 #include "launch/launch.h"
 #include "passes/passes.h"
@@ -32,7 +33,8 @@ struct fi__candidate {
     fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
-    bool runs_prologue; /* which otherwise has a launch of its own first */
+    bool runs_prologue;  /* which otherwise has a launch of its own first */
+    bool decodes_weight; /* the same, for one that is packed */
 };
 
 struct fi__choices {
@@ -77,7 +79,7 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false};
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }
@@ -91,8 +93,13 @@ static inline const fi__candidate *fi__candidate_named(const fi__choices *choice
 
 /* That of its operands. Weights are computed once, so rounding theirs would gain nothing. */
 static inline fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    if (anchor->is_weight) return anchor->type;
-    return fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
+    fi_type type = anchor->inputs[0]->type;
+    return anchor->is_weight ? type : fi__operand_type(fi__precision_of(l->schedule, anchor), type);
+}
+
+/* That of its second, which can differ only in 8 bits. */
+static inline fi_type fi__right_type(const fi__lowering *l, fi__value anchor) {
+    return fi__has_byte_operands(anchor) ? anchor->inputs[1]->type : fi__matrix_type(l, anchor);
 }
 
 /* For a choice between kernels. A size that varies counts as long, so all its buckets take one. */
@@ -180,7 +187,8 @@ FI__LIB void fi__store_tables(fi__lowering *l);
 /* A convolution's filter as the right operand of a matmul: [1, taps and channels, outputs]. Zeros
    bring each tap to `channels`. */
 FI__LIB fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels);
-/* Such an operand, with its rows aligned for vectors: where it lies, or else a copy. */
+/* Such an operand, with its rows aligned for vectors: where it lies, or else a copy. One that is
+   packed is decoded again in each run. */
 FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type);
 
 /* ---- reduce.c ---- */

@@ -23,7 +23,7 @@ static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *co
     int order[] = {0, 3, 1, 5, 2, 4};
 
     fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
-                                    taps, fi__scalar(g, anchor->type, 0));
+                                    taps, fi__scalar(g, conv->x->type, 0));
     conv->x =
         fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
     conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
@@ -34,13 +34,14 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     fi__shape shape = conv->filter->shape;
     int64_t inputs = fi__pin(shape.dims[1]), outputs = fi__pin(shape.dims[0]) / conv->groups;
     int64_t taps = fi__pin(fi__span(&shape, 2, shape.rank)), joined = 1;
+    int64_t step = FI__MAX(FI__STEP_BYTES / (int)fi_type_size(conv->type), (int)FI__GROUP_MULTIPLE);
     while (joined < conv->groups &&
-           (conv->groups % joined || joined * inputs % FI__GROUP_MULTIPLE ||
+           (conv->groups % joined || joined * inputs % step ||
             joined * outputs % FI__GROUP_MULTIPLE || joined * outputs < 2 * FI__GROUP_MULTIPLE))
         joined++;
     conv->groups /= joined;
     if (joined == 1) return;
-    conv->is_padded = true;
+    conv->is_padded = !fi__is_byte_integer(conv->type);
     /* Not an iota, which would make the filter no weight. */
     int64_t *positions = FI__NEW(g->job, int64_t, joined);
     for (int64_t i = 0; i < joined; i++) positions[i] = i;
@@ -59,7 +60,8 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
 static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__conv_rule *rule) {
     fi_type type = fi__matrix_type(l, anchor);
     bool has_tensor_cores =
-        fi__is_half(type) ||
+        fi__is_half(type) || fi__is_byte_integer(type) ||
+        (fi__is_fp8_operand(type) && l->card->features & FI__HAS_FP8) ||
         (type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
@@ -89,12 +91,13 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
     conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
     conv->groups = rule->groups;
+    conv->type = fi__matrix_type(l, anchor);
+    conv->filter_type = fi__right_type(l, anchor);
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
-    conv->type = fi__matrix_type(l, anchor);
     conv->pixels = conv->batch = fi__dim(x, 0);
     conv->channels = fi__pin(fi__dim(filter, 1));
     conv->outputs = fi__pin(fi__dim(filter, 0));
@@ -188,9 +191,42 @@ static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__pla
     const fi__memref *result = fi__destination(l, group->stores.items[0]);
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
-    return is_ragged && tile->warp_columns >= 32
-               ? 1
-               : FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
+    if (is_ragged && tile->warp_columns >= 32) return 1;
+    /* Whole vectors of bytes need room for 16 channels' scales and biases. */
+    const int run = 4 * FI__VECTOR_BYTES, room = 64;
+    if (fi_type_size(result->type) == 1 && conv->outputs % run == 0 &&
+        tile->warp_columns % run == 0 && fi__spare_registers(tile) >= room)
+        return FI__VECTOR_BYTES;
+    return FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
+}
+
+void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor) {
+    fi__set_type(desc, "Element", fi__matrix_type(l, anchor));
+    fi__set_type(desc, "FilterElement", fi__right_type(l, anchor));
+    fi__set_type(desc, "Sum", fi__is_float(anchor->type) ? FI_F32 : FI_I32);
+}
+
+fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
+                                  int lanes) {
+    fi__value anchor = group->anchor;
+    fi__kernel_desc d = fi__plain_desc(l, name, lanes, NULL);
+    fi__program *p = d.program;
+    d.skeleton = FI__EPILOGUE_SKELETON;
+    fi__set_product_types(l, &d, anchor);
+    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
+    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
+    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = FI__ZERO;
+    if (!fi__is_unit(anchor, 1))
+        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    return d;
 }
 
 fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
@@ -199,7 +235,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__kernel_desc desc = fi__plain_desc(l, name, fi__tile_lanes(l, group, conv, tile), NULL);
     fi__program *p = desc.program;
     desc.skeleton = FI__EPILOGUE_SKELETON;
-    fi__set_type(&desc, "Element", conv->type);
+    fi__set_product_types(l, &desc, anchor);
 
     fi__walk channels = {fi__fixed_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
@@ -239,10 +275,10 @@ fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_
     fi__value matrix = anchor->primitive == FI__CONV
                            ? fi__filter_as_matrix(l->g, conv->filter, channels)
                            : anchor->inputs[1];
-    return fi__plain_weight(l, matrix, conv->type);
+    return fi__plain_weight(l, matrix, conv->filter_type);
 }
 
-/* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
+/* Takes whether a block keeps its filter, and the sizes of the filter and of the input. */
 static int64_t fi__shares_filter(const int64_t *arguments) {
     return !arguments[0] && arguments[1] > arguments[2];
 }
@@ -252,9 +288,9 @@ static int64_t fi__neighbouring_tiles(const int64_t *arguments) {
     return arguments[0] ? arguments[1] : arguments[2];
 }
 
-static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv,
-                                fi__size pixel_tiles, int64_t slices, fi__size keeps_filter) {
-    const fi__size operands[] = {keeps_filter, fi__count(conv->filter), fi__count(conv->x)};
+void fi__pass_tile_order(fi__kernel_desc *desc, fi__size filter, fi__size input,
+                         fi__size pixel_tiles, int64_t slices, fi__size keeps_filter) {
+    const fi__size operands[] = {keeps_filter, filter, input};
     fi__size shares_filter = fi__size_call(fi__shares_filter, operands, FI__COUNT(operands));
     const fi__size tiles[] = {shares_filter, pixel_tiles, fi__fixed(slices)};
     fi__size neighbours = fi__size_call(fi__neighbouring_tiles, tiles, FI__COUNT(tiles));
@@ -286,5 +322,6 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
         fi__pass_fixed(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
-    fi__pass_tile_order(desc, conv, pixel_tiles, slices, keeps_filter);
+    fi__pass_tile_order(desc, fi__count(conv->filter), fi__count(conv->x), pixel_tiles, slices,
+                        keeps_filter);
 }

@@ -19,7 +19,7 @@ static inline bool fi__is_vector_aligned(fi__size elements, fi_type type) {
    Pairs are x, then y. Kernels bake in the filter's shape, so that is made of plain numbers. */
 typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
-    fi_type type;
+    fi_type type, filter_type;
     bool is_volume;
     bool is_padded; /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
@@ -68,7 +68,13 @@ typedef struct fi__tile {
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
 
-/* A descriptor with its epilogue. */
+/* Element, FilterElement and Sum. */
+FI__LIB void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor);
+/* The descriptor of a matmul that is not batched, with those types, its epilogue, and the arguments
+   `rows` and `outputs`. */
+FI__LIB fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
+                                          int lanes);
+/* The same for a convolution's tiles. */
 FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,
                                        const char *name);
@@ -79,6 +85,9 @@ static inline fi__size fi__filter_pitch(const fi__memref *filter) {
     return fi__in_bytes(filter->strides[2], filter->type);
 }
 
+/* Which tiles are neighbours, for operands of these sizes. */
+FI__LIB void fi__pass_tile_order(fi__kernel_desc *desc, fi__size filter, fi__size input,
+                                 fi__size pixel_tiles, int64_t slices, fi__size keeps_filter);
 /* Passes the filter, and the other arguments that both kernels have. Each slice of the filter meets
    `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,

@@ -311,6 +311,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
     fi__set_macro(&d, "WGMMA_COLUMNS", f->columns);
     fi__set_macro(&d, "WGMMA_SUMS", f->columns / 2);
+    fi__set_macro(&d, "HAS_INTEGERS", fi__is_byte_integer(conv.type));
+    fi__set_macro(&d, "HAS_FP8", fi__is_fp8_operand(conv.type));
     fi__set(&d, "SHARERS", f->multicast);
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);
@@ -329,7 +331,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
     fi__pass_int(&d, "filter_stays", filter_stays);
-    fi__pass_fixed(&d, "filter_is_constant", conv.filter->is_weight);
+    fi__pass_fixed(&d, "filter_is_constant", fi__is_filled_once(filter.buffer));
     fi__pass_int(&d, "tiles", v->tiles);
     fi__pass_int(&d, "pixel_tiles", v->pixel_tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
@@ -338,7 +340,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
     int64_t filter_bytes = (conv.outputs - 1) * fi__least(fi__filter_pitch(&filter));
     /* More would push itself out of L2. */
-    bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
+    bool prefetches =
+        fi__is_filled_once(filter.buffer) && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
     fi__pass_int(&d, "prefetched_bytes", fi__size_times(filter_turns, prefetches * filter_bytes));
     fi__pass_tile(l, &d, &conv, &tile, &filter, v->pixel_clusters, filter_stays);

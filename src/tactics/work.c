@@ -54,6 +54,7 @@ double fi__flops(fi__value node) {
 /* The fastest that the precision allows, whichever the tactic uses. */
 static fi__unit fi__unit_for(const fi__lowering *l, fi__value node) {
     if (node->type == FI_F64) return FI__DOUBLE_UNIT;
+    if (fi__has_byte_operands(node)) return FI__BYTE_UNIT;
     if (!fi__matrix_operands(node) || !fi__is_float(node->type)) return FI__FLOAT_UNIT;
     if (fi__is_half(fi__matrix_type(l, node))) return FI__HALF_UNIT;
     /* Exact attention splits its operands for the tensor cores. */

@@ -28,9 +28,6 @@ struct alignas(8) uint2 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
-struct alignas(16) float4 {
-    float x, y, z, w;
-};
 
 extern "C" void *memcpy(void *to, const void *from, size_t size) noexcept;
 

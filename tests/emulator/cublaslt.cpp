@@ -21,7 +21,11 @@ enum { A, B, C, D };
 // The second of the two algorithms is faster on deep products, and uses a workspace.
 constexpr size_t SPLIT_WORKSPACE_BYTES = 4096;
 
+bool is_fp8(int type) { return type == FI__CUDA_R_8F_E4M3 || type == FI__CUDA_R_8F_E5M2; }
+
 size_t size_of(int type) {
+    if (type == FI__CUDA_R_8I || is_fp8(type)) return 1;
+    if (type == FI__CUDA_R_32I) return 4;
     if (type == FI__CUDA_R_16F || type == FI__CUDA_R_16BF) return 2;
     return type == FI__CUDA_R_32F ? 4 : type == FI__CUDA_R_64F ? 8 : 0;
 }
@@ -102,6 +106,12 @@ static_assert(sizeof(Algorithm) <= sizeof fi__cublasLtMatmulHeuristicResult_t::a
 double load(int type, const void *matrix, int64_t index) {
     if (type == FI__CUDA_R_64F) return static_cast<const double *>(matrix)[index];
     if (type == FI__CUDA_R_32F) return static_cast<const float *>(matrix)[index];
+    if (type == FI__CUDA_R_32I) return static_cast<const int32_t *>(matrix)[index];
+    if (size_of(type) == 1) {
+        Operand fp8 = type == FI__CUDA_R_8F_E4M3 ? Operand::E4M3 : Operand::E5M2;
+        return from_byte(is_fp8(type) ? fp8 : Operand::I8,
+                         static_cast<const uint8_t *>(matrix)[index]);
+    }
     uint16_t bits = static_cast<const uint16_t *>(matrix)[index];
     return type == FI__CUDA_R_16F ? from_f16(bits) : from_bf16(bits);
 }
@@ -110,6 +120,7 @@ void store(int type, void *matrix, int64_t index, double value) {
     auto narrow = type == FI__CUDA_R_16F ? to_f16 : to_bf16;
     if (type == FI__CUDA_R_64F) static_cast<double *>(matrix)[index] = value;
     else if (type == FI__CUDA_R_32F) static_cast<float *>(matrix)[index] = float(value);
+    else if (type == FI__CUDA_R_32I) static_cast<uint32_t *>(matrix)[index] = int64_t(value);
     else static_cast<uint16_t *>(matrix)[index] = narrow(float(value));
 }
 
@@ -128,14 +139,33 @@ struct Problem {
     int64_t depth() const { return operation.transpose_a ? layouts[A].rows : layouts[A].columns; }
 
     int signature() const {
-        int hash = 1;
-        for (int part : {layouts[A].type, layouts[D].type, operation.compute_type,
+        unsigned hash = 1;
+        for (int part : {layouts[A].type, layouts[B].type, layouts[D].type, operation.compute_type,
                          operation.transpose_a, operation.transpose_b, operation.epilogue})
             hash = hash * 17 + part;
-        return hash;
+        return int(hash);
     }
 
-    int check() const {
+    int check_bytes() const {
+        auto [a, b, c, d] = layouts;
+        bool is_whole = a.type == FI__CUDA_R_8I;
+        int sums = is_whole ? FI__CUDA_R_32I : FI__CUDA_R_32F;
+        REQUIRE(is_whole ? b.type == a.type
+                         : is_fp8(b.type) && (a.type == FI__CUDA_R_8F_E4M3 || a.type != b.type),
+                BLAS_UNSUPPORTED, "the operands' types do not go together");
+        REQUIRE(c.type == sums && d.type == sums && operation.scale_type == sums &&
+                    operation.compute_type ==
+                        (is_whole ? FI__CUBLAS_COMPUTE_32I : FI__CUBLAS_COMPUTE_32F) &&
+                    operation.epilogue == FI__CUBLASLT_EPILOGUE_DEFAULT,
+                BLAS_UNSUPPORTED, "only the plain sums of 8-bit operands are emulated");
+        REQUIRE(operation.transpose_a && !operation.transpose_b, BLAS_UNSUPPORTED,
+                "8-bit operands must have their depth contiguous");
+        REQUIRE(std::min({a.stride_alignment(), b.stride_alignment(), d.stride_alignment()}) == 16,
+                BLAS_UNSUPPORTED, "with 8-bit operands, strides must be aligned");
+        return SUCCESS;
+    }
+
+    int check_floats() const {
         auto [a, b, c, d] = layouts;
         bool wide = a.type == FI__CUDA_R_64F;
         REQUIRE(a.type == b.type && c.type == d.type, BLAS_UNSUPPORTED, "the types differ");
@@ -145,6 +175,12 @@ struct Problem {
                 "the compute type does not suit the operands");
         REQUIRE(operation.scale_type == (wide ? FI__CUDA_R_64F : FI__CUDA_R_32F), BLAS_UNSUPPORTED,
                 "the scale type does not suit the compute type");
+        return SUCCESS;
+    }
+
+    int check() const {
+        auto [a, b, c, d] = layouts;
+        if (int status = size_of(a.type) == 1 ? check_bytes() : check_floats()) return status;
         REQUIRE(operation.epilogue == FI__CUBLASLT_EPILOGUE_DEFAULT ||
                     (operation.epilogue &&
                      !operation.has(~(FI__CUBLASLT_EPILOGUE_RELU | FI__CUBLASLT_EPILOGUE_BIAS))),
@@ -244,7 +280,8 @@ int cublasLtCreate(void **handle) {
 int cublasLtMatmulDescCreate(void **operation, int compute_type, int scale_type) {
     Call call(__func__);
     REQUIRE(compute_type == FI__CUBLAS_COMPUTE_32F || compute_type == FI__CUBLAS_COMPUTE_64F ||
-                compute_type == FI__CUBLAS_COMPUTE_32F_FAST_TF32,
+                compute_type == FI__CUBLAS_COMPUTE_32F_FAST_TF32 ||
+                compute_type == FI__CUBLAS_COMPUTE_32I,
             BLAS_INVALID, "the compute type is not emulated");
     return create(operation, Operation{compute_type, scale_type});
 }

@@ -137,7 +137,7 @@ void finish_oldest_product(Thread *group) {
     const Matrix a(group->rank, first.a), b(group->rank, first.b);
     std::vector<Line> rows(64), columns(first.columns);
     for (unsigned i = 0; i < rows.size(); i++)
-        rows[i] = first.is_by_rows ? line_in_registers(group, i) : a.line(first.a_type, i, false);
+        rows[i] = first.a ? a.line(first.a_type, i, false) : line_in_registers(group, i);
     for (unsigned i = 0; i < first.columns; i++)
         columns[i] = b.line(first.b_type, i, first.is_by_rows);
     for (unsigned thread = 0; thread < WARPGROUP; thread++) {

@@ -13,8 +13,8 @@ DEVICE void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 DEVICE void arrive_in_cluster(u32 barrier) { emulator::arrive(barrier, 0); }
 
-DEVICE float4 load_from_cluster(u32 address) {
-    return *(const float4 *)emulator::shared_pointer(address, sizeof(float4));
+DEVICE uint4 load_from_cluster(u32 address) {
+    return *(const uint4 *)emulator::shared_pointer(address, sizeof(uint4));
 }
 
 DEVICE void synchronize_cluster() { emulator::sync_cluster(); }
@@ -71,12 +71,20 @@ DEVICE void wgmma(Sum (&sums)[COUNT], u64 a, u64 b, int accumulate) {
         {emulator::operand(A{}), emulator::operand(B{}), sums, 2 * COUNT, accumulate != 0, a, b});
 }
 
-template <class T, int COUNT>
-DEVICE void wgmma_by_rows(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) {
+template <class T, bool IS_BY_ROWS = false, int COUNT>
+DEVICE void wgmma_from_registers(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) {
     const emulator::Operand type = emulator::operand(T{});
     emulator::start_product(
-        {type, type, sums, 2 * COUNT, accumulate != 0, 0, b, true, {a[0], a[1], a[2], a[3]}});
+        {type, type, sums, 2 * COUNT, accumulate != 0, 0, b, IS_BY_ROWS, {a[0], a[1], a[2], a[3]}});
+}
+
+template <class T, int COUNT>
+DEVICE void wgmma_by_rows(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) {
+    wgmma_from_registers<T, true>(sums, a, b, accumulate);
 }
 
 #define DEFINE_WGMMA(COLUMNS, COUNT)
+#define DEFINE_INTEGER_WGMMA(COLUMNS, COUNT)
+#define DEFINE_FP8_WGMMA(COLUMNS, COUNT)
+#define WGMMA_FROM_REGISTERS(COLUMNS, COUNT, after)
 #define WGMMA_BY_ROWS(COLUMNS, COUNT, after)

@@ -60,8 +60,8 @@ struct WarpgroupProduct {
     void *sums;
     unsigned columns;
     bool accumulates;
-    unsigned long long a, b;
-    bool is_by_rows; // `a` is in registers, and the rows of `b` are contiguous
+    unsigned long long a, b; // descriptors; the first is 0 if that operand is in registers
+    bool is_by_rows;         // the rows of `b` are contiguous
     unsigned a_registers[4];
     unsigned group;
 };

@@ -1,0 +1,31 @@
+/* What the kernels that decode a packed weight share: the host's side of src/kernels/packed.cuh. */
+#ifndef FI__PACKED_H
+#define FI__PACKED_H
+
+#include "tactics/tile.h"
+
+typedef struct fi__decoder {
+    fi__value packed;
+    fi_type type, scale_type, zero_type; /* what it gives, and what it holds for each block */
+    int bits, zero_point;                /* the second unless it has several */
+    bool has_zero_points, has_codebook;
+    int64_t outputs, depth, row_bytes;
+    int64_t block; /* a power of two */
+} fi__decoder;
+
+/* Whether the anchor's weight is packed in a way that those kernels can decode. */
+FI__LIB bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *decoder);
+/* The bytes of scales and zero points for `codes` of a row, from the start of a block or within
+ * one. */
+FI__LIB int64_t fi__scaling_bytes(const fi__decoder *decoder, int64_t codes);
+/* Those that one code takes of a thread. */
+FI__LIB double fi__decoding_instructions(const fi__decoder *decoder);
+/* The settings and the arguments of packed.cuh. */
+FI__LIB void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc,
+                                    const fi__decoder *decoder);
+
+static inline double fi__packed_bytes(const fi__decoder *d) {
+    return (double)d->outputs * (double)(d->row_bytes + fi__scaling_bytes(d, d->depth));
+}
+
+#endif
