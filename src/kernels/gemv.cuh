@@ -4,19 +4,42 @@
 // Four lanes read 64 bytes of a weight's row, and the same 64 bytes of a left row. The tensor cores
 // take those registers as they are: that permutes the depth, but alike in both operands.
 //
-// Settings: Element, DEPTH, ROWS (the most that the left operand has), STEPS (loads from each row
-// that a lane has in flight), USES_MMA, OCCUPANCY, and HAS_PROLOGUE with the LEFT_START and
-// LEFT_STRIDE of its result in shared memory.
+// Settings: Element, FilterElement, Sum, DEPTH, ROWS (the most that the left operand has), STEPS
+// (loads from each row that a lane has in flight), USES_MMA, OCCUPANCY, IS_PACKED with those of
+// packed.cuh, and HAS_PROLOGUE with the LEFT_START and LEFT_STRIDE of its result in shared memory.
 #include "common.cuh"
 
-constexpr int THREADS = 32 * WARPS;
-constexpr int VECTOR_ELEMENTS = 16 / sizeof(Element), ROW_VECTORS = DEPTH / VECTOR_ELEMENTS;
-constexpr int ROUND_VECTORS = WARPS * STEPS * 4;
+#if IS_PACKED
+#include "gemv_packed.cuh"
+#else
+
+// What a lane loads at once from a row of the weight. It gives PARTS vectors of operands.
+struct Piece {
+    static constexpr int PARTS = 1;
+    uint4 bits;
+
+    static DEVICE const char *row(const Arguments &a, int output) {
+        return a.weight + output * a.weight_stride;
+    }
+    DEVICE void load(const Arguments &a, int output, int first, int ahead, bool exists) {
+        bits = load_streamed((const uint4 *)row(a, output) + first + ahead, exists);
+    }
+    DEVICE uint4 part(const Arguments &, int) const { return bits; }
+    static DEVICE void prefetch_scales(const Arguments &, int, u32, int) {}
+};
+
+#endif
+
+constexpr int THREADS = 32 * WARPS, PARTS = Piece::PARTS;
+constexpr int VECTOR_ELEMENTS = 16 / sizeof(Element), LEFT_VECTORS = DEPTH / VECTOR_ELEMENTS;
+constexpr int ROW_VECTORS = (LEFT_VECTORS + PARTS - 1) / PARTS, ROUND_VECTORS = WARPS * STEPS * 4;
 constexpr int ROUNDS = (ROW_VECTORS + ROUND_VECTORS - 1) / ROUND_VECTORS;
 constexpr int OCTETS = OUTPUTS / 8; // a lane reads one row of each eight
 
-typedef uint4 Weights[STEPS][OCTETS];
-typedef float Partials[WARPS][ROWS][OUTPUTS];
+struct Weights {
+    Piece at[STEPS][OCTETS];
+};
+typedef Sum Partials[WARPS][ROWS][OUTPUTS];
 
 // A block is a team for each row.
 DEVICE u32 thread_number() { return (ROWS > 1 ? threadIdx.y * (THREADS / ROWS) : 0) + threadIdx.x; }
@@ -35,9 +58,8 @@ DEVICE void load_weights(const Arguments &a, int tile, int round, Weights &weigh
     const int first = first_vector(round);
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
         const int output = min(tile * OUTPUTS + octet * 8 + quad_number(), a.outputs - 1);
-        const uint4 *from = (const uint4 *)(a.weight + output * a.weight_stride) + first;
-        UNROLL for (int step = 0; step < STEPS; step++) weights[step][octet] =
-            load_streamed(from + 4 * step, is_in_row(first + 4 * step));
+        UNROLL for (int step = 0; step < STEPS; step++) weights.at[step][octet].load(
+            a, output, first, 4 * step, is_in_row(first + 4 * step));
     }
 }
 
@@ -51,8 +73,9 @@ DEVICE void prefetch_weights(const Arguments &a) {
         for (u32 at = thread_number(); at < OUTPUTS * ROW_LINES; at += THREADS) {
             const int output = tile * OUTPUTS + at / ROW_LINES, line = at % ROW_LINES;
             if (output < a.outputs && (tile >= gridDim.x || line >= LOADED_LINES))
-                prefetch_to_l2(a.weight + output * a.weight_stride + line * LINE_BYTES);
+                prefetch_to_l2(Piece::row(a, output) + line * LINE_BYTES);
         }
+        Piece::prefetch_scales(a, tile, thread_number(), THREADS);
     }
 }
 
@@ -62,8 +85,22 @@ DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
 #else
     const char *from = a.left + row * (DEPTH * sizeof(Element));
 #endif
-    const bool exists = row < (ROWS == 1 ? 1 : a.rows) && is_in_row(vector);
+    const bool exists = row < (ROWS == 1 ? 1 : a.rows) &&
+                        (LEFT_VECTORS % (PARTS * ROUND_VECTORS) == 0 || vector < LEFT_VECTORS);
     return exists ? ((const uint4 *)from)[vector] : uint4{};
+}
+
+typedef uint4 Vectors[OCTETS];
+
+// With the number of the left operand's vector that they meet.
+template <class Use>
+DEVICE void each_vector(const Arguments &a, const Weights &weights, int first, Use use) {
+    UNROLL for (int i = 0; i < STEPS * PARTS; i++) {
+        Vectors vectors;
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) vectors[octet] =
+            weights.at[i / PARTS][octet].part(a, i % PARTS);
+        use(vectors, (first + i / PARTS * 4) * PARTS + i % PARTS);
+    }
 }
 
 #if USES_MMA
@@ -71,19 +108,21 @@ DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
 // The weight is the operand of 16 rows, and the left rows are the 8 columns.
 struct Sums {
     static constexpr int PAIRS = (OCTETS + 1) / 2, COLUMN_TILES = (ROWS + 7) / 8;
-    float sums[PAIRS][COLUMN_TILES][4] = {};
+    Sum sums[PAIRS][COLUMN_TILES][4] = {};
 
-    static DEVICE void multiply(float *sum, u32 w0, u32 w1, u32 w2, u32 w3, u32 x0, u32 x1) {
+    static DEVICE u32 bits(u32 word) {
 #if __CUDA_ARCH__ >= 800
-        const auto bits = [](u32 word) { return IS_HALF<Element> ? word : round_to_tf32(word); };
-        mma(Element{}, sum, {bits(w0), bits(w1), bits(w2), bits(w3)}, bits(x0), bits(x1));
-#else
-        shallow_mma(Element{}, sum, w0, w1, x0);
-        shallow_mma(Element{}, sum, w2, w3, x1);
+        if constexpr (IS_SAME<Element, float>) return round_to_tf32(word);
 #endif
+        return word;
     }
 
-    DEVICE void add_step(const uint4 (&weights)[OCTETS], int tile, uint4 x) {
+    static DEVICE void multiply(Sum *sum, u32 w0, u32 w1, u32 w2, u32 w3, u32 x0, u32 x1) {
+        mma(FilterElement{}, Element{}, sum, {bits(w0), bits(w1), bits(w2), bits(w3)}, bits(x0),
+            bits(x1));
+    }
+
+    DEVICE void add_step(const Vectors &weights, int tile, uint4 x) {
         UNROLL for (int pair = 0; pair < PAIRS; pair++) {
             const uint4 low = weights[2 * pair];
             const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
@@ -93,13 +132,13 @@ struct Sums {
     }
 
     DEVICE void add(const Arguments &a, const Weights &weights, int first) {
-        UNROLL for (int i = 0; i < STEPS * COLUMN_TILES; i++) {
-            const int step = i / COLUMN_TILES, tile = i % COLUMN_TILES;
-            add_step(weights[step], tile, load_left(a, tile * 8 + quad_number(), first + 4 * step));
-        }
+        each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {
+            UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
+                add_step(vectors, tile, load_left(a, tile * 8 + quad_number(), vector));
+        });
     }
 
-    DEVICE void store(float (&to)[ROWS][OUTPUTS]) const {
+    DEVICE void store(Sum (&to)[ROWS][OUTPUTS]) const {
         UNROLL for (int i = 0; i < 2 * COLUMN_TILES; i++) {
             const int row = i / 2 * 8 + thread_number() % 4 * 2 + i % 2;
             UNROLL for (int octet = 0; octet < OCTETS; octet++) if (row < ROWS)
@@ -117,7 +156,7 @@ struct Sums {
         Element at[VECTOR_ELEMENTS];
     };
 
-    DEVICE void add_step(const uint4 (&weights)[OCTETS], int row, Vector x) {
+    DEVICE void add_step(const Vectors &weights, int row, Vector x) {
         UNROLL for (int octet = 0; octet < OCTETS; octet++) {
             const Vector weight = reinterpret<Vector>(weights[octet]);
             UNROLL for (int i = 0; i < VECTOR_ELEMENTS; i++) sums[row][octet] =
@@ -129,12 +168,13 @@ struct Sums {
     DEVICE void add(const Arguments &a, const Weights &weights, int first) {
         UNROLL for (int row = 0; row < ROWS; row++) {
             if (row && row >= a.rows) return;
-            UNROLL for (int step = 0; step < STEPS; step++) add_step(
-                weights[step], row, reinterpret<Vector>(load_left(a, row, first + 4 * step)));
+            each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {
+                add_step(vectors, row, reinterpret<Vector>(load_left(a, row, vector)));
+            });
         }
     }
 
-    DEVICE void store(float (&to)[ROWS][OUTPUTS]) const {
+    DEVICE void store(Sum (&to)[ROWS][OUTPUTS]) const {
         UNROLL for (int i = 0; i < ROWS * OCTETS; i++) {
             float sum = sums[i / OCTETS][i % OCTETS];
             sum += __shfl_xor_sync(~0u, sum, 1);
@@ -157,11 +197,11 @@ DEVICE Place place_in(const Arguments &a, int tile) {
 }
 
 // In the order of the warps, so that results repeat bit for bit.
-DEVICE void add_partials(const Partials &partials, float (&total)[LANES]) {
+DEVICE void add_partials(const Partials &partials, Sum (&total)[LANES]) {
     EACH_LANE (l) total[l] = 0;
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
-        const Packed<float> part =
-            load_lanes<float>((const char *)partials[warp], thread_number() * LANES, true, LANES);
+        const Packed<Sum> part =
+            load_lanes<Sum>((const char *)partials[warp], thread_number() * LANES, true, LANES);
         EACH_LANE (l) total[l] += part[l];
     }
 }
@@ -194,16 +234,19 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
         Sums sums;
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
-            sums.add(a, weights, first_vector(round));
+            // Decoding takes long enough that the next loads should not wait for it.
+            const Weights ready = weights;
+            if (!IS_PACKED) sums.add(a, ready, first_vector(round));
             const bool is_last = round == ROUNDS - 1;
             const int next = is_last ? tile + gridDim.x : tile;
             if (next < a.tiles) load_weights(a, next, is_last ? 0 : round + 1, weights);
+            if (IS_PACKED) sums.add(a, ready, first_vector(round));
         }
         Partials &partials = ((Partials *)shared_memory())[turn];
         sums.store(partials[thread_number() / 32]);
         __syncthreads();
         if (!finishes) continue;
-        float total[LANES];
+        Sum total[LANES];
         add_partials(partials, total);
         finish<false>(a, place_in(a, tile), fetched, total);
     }

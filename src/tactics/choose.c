@@ -103,7 +103,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
 }
 
 /* Of a map that writes out a packed weight. Its arithmetic takes about as long as its stores. */
-static double fi__decoding_microseconds(const fi__lowering *l, fi__value anchor) {
+static double fi__unpacking_microseconds(const fi__lowering *l, fi__value anchor) {
     double elements = (double)fi__guess(fi__count(anchor->inputs[1]));
     return fi__streaming_microseconds(
         l->card, 2 * elements * (double)fi_type_size(fi__matrix_type(l, anchor)));
@@ -125,7 +125,7 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         if (group->prologue && !candidate->runs_prologue)
             candidate->microseconds += fi__launch_microseconds(l->card);
         if (fi__packed_weight(group->anchor) && !candidate->decodes_weight)
-            candidate->microseconds += fi__decoding_microseconds(l, group->anchor);
+            candidate->microseconds += fi__unpacking_microseconds(l, group->anchor);
     }
 }
 

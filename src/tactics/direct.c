@@ -59,6 +59,9 @@ void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *ch
     bool is_conv = anchor->primitive == FI__CONV;
     if (!is_conv || fi__guess(fi__dim(anchor->inputs[0], 1)) > anchor->as.conv.groups)
         microseconds *= 3;
+    /* One thread walks the whole depth. */
+    if (!is_conv)
+        microseconds += 20 * (double)fi__guess(fi__dim(anchor->inputs[0], 2)) / l->card->cycles;
     fi__propose(l, choices, "direct", microseconds,
                 is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL)
         ->decodes_weight = true;

@@ -1,5 +1,5 @@
 /* Products of a few rows by a weight: the host's side of src/kernels/gemv.cuh. */
-#include "tactics/tile.h"
+#include "tactics/packed.h"
 
 #include <math.h>
 
@@ -23,15 +23,17 @@ typedef struct fi__gemv {
     const fi__gemv_variant *variant;
     fi_type type;
     bool uses_mma, has_prologue;
-    int rows; /* the most that the kernel takes */
+    fi__decoder decoder; /* its `packed` is NULL for a plain weight */
+    int parts;           /* vectors of the left operand that one of the weight meets */
+    int rows;            /* the most that the kernel takes */
     int threads, steps;
     int occupancy; /* the blocks whose registers must fit on a multiprocessor */
-    int64_t row_bytes, rounds, tiles, blocks;
+    int64_t row_bytes, left_bytes, rounds, tiles, blocks;
     int64_t left_start, left_stride, shared_bytes;
 } fi__gemv;
 
 static bool fi__gemv_uses_mma(const fi__lowering *l, fi__value anchor, fi_type type) {
-    if (type == FI_F16) return true;
+    if (type == FI_F16 || fi__has_byte_operands(anchor)) return true;
     /* One row of float32 is no slower in full precision. */
     bool allows_tf32 =
         !fi__is_unit(anchor, 1) && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
@@ -47,11 +49,23 @@ static int64_t fi__round_bytes(const fi__gemv *g) {
     return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
 }
 
+/* Those that one load of the weight fills. A packed one has its scales, and a round in reserve. */
+static int fi__piece_registers(const fi__gemv *g) {
+    const fi__decoder *d = &g->decoder;
+    if (!d->packed) return 4;
+    int blocks = (int)fi__ceil_div(8 * FI__VECTOR_BYTES / d->bits, d->block);
+    return 2 * (4 + blocks * (1 + d->has_zero_points));
+}
+
 /* A guess, for a thread that has so many steps in flight. */
 static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int steps) {
     const int for_addresses = 32, most_left_vectors = 8;
-    int octets = g->variant->outputs / 8, weights = 4 * steps * octets, multiplying;
-    if (g->uses_mma) {
+    int octets = g->variant->outputs / 8, weights = fi__piece_registers(g) * steps * octets,
+        multiplying;
+    if (g->decoder.packed) {
+        multiplying =
+            16 + (g->uses_mma ? 4 + 6 * octets * ((g->rows + 7) / 8) / 2 : (g->rows + 4) * octets);
+    } else if (g->uses_mma) {
         int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
         /* A lone octet is paired with zeros. */
         multiplying = 2 * tiles * FI__MAX(octets, 2) + 4 * FI__MIN(left, most_left_vectors) +
@@ -95,7 +109,8 @@ static void fi__lay_out_gemv(fi__gemv *g) {
     /* Teams exchange their totals where the partial sums will be. */
     g->left_start = FI__MAX(partials, g->threads * (int64_t)sizeof(double));
     /* Two neighbouring rows are read at once, and so lie in different banks. */
-    g->left_stride = fi__round_up(g->row_bytes, bank_bytes) + FI__QUAD_BYTES;
+    g->left_stride = fi__round_up(g->left_bytes, bank_bytes) +
+                     (g->parts > 1 ? FI__VECTOR_BYTES : FI__QUAD_BYTES);
     g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
 }
 
@@ -112,7 +127,12 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     if (g.uses_mma && !fi__runs_in_steps(l->schedule) && !fi__is_fixed(fi__dim(anchor, 1)))
         g.rows = FI__FEW_ROWS;
     g.threads = 32 * v->warps;
-    g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    g.row_bytes = g.left_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    g.parts = 1;
+    if (fi__as_decoder(l, anchor, &g.decoder)) {
+        g.row_bytes = g.decoder.row_bytes;
+        g.parts = 8 * (int)fi_type_size(g.type) / g.decoder.bits;
+    }
     fi__lay_out_gemv(&g);
     fi__divide_depth(group, &g);
     fi__divide_outputs(l->card, fi__pin(fi__dim(anchor, 2)), &g);
@@ -120,6 +140,7 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
 }
 
 static double fi__gemv_weight_bytes(const fi__gemv *g) {
+    if (g->decoder.packed) return fi__packed_bytes(&g->decoder);
     return (double)g->tiles * g->variant->outputs * (double)g->row_bytes;
 }
 
@@ -133,24 +154,18 @@ static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
 
 /* ---- Building ---- */
 
-static fi__kernel_desc fi__begin_gemv(fi__lowering *l, const fi__group *group) {
-    fi__value anchor = group->anchor;
-    fi__kernel_desc d = fi__plain_desc(l, "gemv", FI__GEMV_LANES, NULL);
-    fi__program *p = d.program;
-    d.skeleton = FI__EPILOGUE_SKELETON;
-    d.reads_table = true;
-    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
-    fi__index vector =
-        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
-    fi__coordinates place = FI__ZERO;
-    if (!fi__is_unit(anchor, 1))
-        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
-    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
-    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
-    fi__bind_anchor(p, anchor,
-                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
-    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
-    return d;
+static void fi__pass_gemv_weight(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
+                                 const fi__gemv *g) {
+    fi__set_macro(d, "IS_PACKED", g->decoder.packed != NULL);
+    if (g->decoder.packed) {
+        fi__pass_packed_weight(l, d, &g->decoder);
+        return;
+    }
+    fi__memref weight = fi__plain_weight(l, anchor->inputs[1], fi__right_type(l, anchor));
+    fi__pass_pointer(d, "weight", &weight);
+    fi__pass_long(d, "weight_stride", fi__filter_pitch(&weight));
+    d->program->origin = fi__join_origins(
+        l->job, d->program->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
 }
 
 static void fi__pass_left(fi__lowering *l, fi__kernel_desc *d, const fi__group *group,
@@ -173,9 +188,9 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__value anchor = group->anchor;
     const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
     const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
-    fi__memref weight = fi__plain_weight(l, anchor->inputs[1], g.type);
-    fi__kernel_desc d = fi__begin_gemv(l, group);
-    fi__set_type(&d, "Element", g.type);
+    fi__kernel_desc d = fi__begin_product(l, group, "gemv", FI__GEMV_LANES);
+    d.reads_table = true;
+    fi__pass_gemv_weight(l, &d, anchor, &g);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
     fi__set(&d, "ROWS", g.rows);
     fi__set(&d, "OUTPUTS", v->outputs);
@@ -183,10 +198,6 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STEPS", g.steps);
     fi__set(&d, "OCCUPANCY", g.occupancy);
     fi__set_macro(&d, "USES_MMA", g.uses_mma);
-    fi__pass_pointer(&d, "weight", &weight);
-    fi__pass_long(&d, "weight_stride", fi__in_bytes(weight.strides[2], g.type));
-    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
-    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
     fi__pass_fixed(&d, "tiles", g.tiles);
     fi__pass_fixed(&d, "prefetches", fi__gemv_prefetches(l->card, &g));
     fi__pass_left(l, &d, group, &g);
@@ -195,8 +206,6 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(g.threads / g.rows);
     launch->threads[1] = fi__fixed(g.rows);
     launch->shared_bytes = fi__fixed(g.shared_bytes);
-    launch->origin = fi__join_origins(
-        l->job, launch->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
 }
 
 /* ---- Proposing ---- */
@@ -210,12 +219,17 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
 
 /* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
 static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
-    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
-    double outputs = g->variant->outputs, row_bytes = (double)g->row_bytes;
+    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32, instructions_per_cycle = 80;
+    double outputs = g->variant->outputs, left_bytes = (double)g->left_bytes;
     double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
-    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
-    return fmax((outputs + left_rows) * row_bytes / bytes_per_cycle,
-                terms / scalar_terms_per_cycle);
+    double elements = outputs * left_bytes / (double)fi_type_size(g->type);
+    double cycles = g->uses_mma ? 0 : elements * g->rows / scalar_terms_per_cycle;
+    /* Without tensor cores, each row decodes the weight again. */
+    if (g->decoder.packed)
+        cycles += elements * fi__decoding_instructions(&g->decoder) * (g->uses_mma ? 1 : g->rows) /
+                  instructions_per_cycle;
+    return fmax((outputs * (double)g->row_bytes + left_rows * left_bytes) / bytes_per_cycle,
+                cycles);
 }
 
 /* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
@@ -241,9 +255,13 @@ static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
     const int64_t longest = 1 << 26; /* the kernel counts outputs and a row's bytes in 32 bits */
     fi_type type = fi__matrix_type(l, anchor);
     fi__size depth = fi__dim(anchor->inputs[0], 2);
-    return fi__has_few_rows(anchor) && (fi__is_half(type) || type == FI_F32) &&
-           fi__is_vector_aligned(depth, type) && fi__most(depth) < longest &&
-           fi__most(fi__dim(anchor, 2)) < longest;
+    fi__decoder decoder;
+    if (fi__packed_weight(anchor) && !fi__as_decoder(l, anchor, &decoder)) return false;
+    bool has_type = fi__is_half(type) || type == FI_F32 ||
+                    (fi__has_byte_operands(anchor) &&
+                     (fi__is_byte_integer(type) || l->card->features & FI__HAS_FP8));
+    return fi__has_few_rows(anchor) && has_type && fi__is_vector_aligned(depth, type) &&
+           fi__most(depth) < longest && fi__most(fi__dim(anchor, 2)) < longest;
 }
 
 static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
@@ -266,5 +284,6 @@ void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choi
             fi__propose(l, choices, g.variant->names[g.has_prologue],
                         fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
         candidate->runs_prologue = g.has_prologue;
+        candidate->decodes_weight = true;
     }
 }

@@ -99,3 +99,11 @@ def test_they_are_the_default(cpu, architecture, left, family):
     [launch] = (each for each in cpu.inspect(m, architecture=architecture) if each["candidates"])
     assert launch["tactic"].startswith(family)
     assert f"typedef {'u8' if left == u8 else 'e4m3'} Element;" in launch["source"]
+
+
+def test_few_rows(gpu):
+    m = Products()
+    m.matmul("one", u8, i8, 1, 2064, 35)
+    m.large_sums("deep", 13, 1104, 40)
+    m.matmul("floats", E4M3, E5M2, 3, 80, 24)
+    check_variants(for_family(gpu, "mma"), m, "gemv*", 0)

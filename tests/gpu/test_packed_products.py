@@ -68,3 +68,12 @@ def test_other_tactics_decode_it_in_each_run(gpu, tactic):
     model = Products()
     model.packed("y", 20, 96, 40, zeros=np.uint8)
     check_forced(as_architecture(gpu, "sm_90"), model, {"y": tactic}, "--fp16")
+
+
+@pytest.mark.parametrize("round_", ROUNDS)
+@pytest.mark.parametrize(
+    ("precision", "rows", "turn"),
+    [("--fp16", 1, 0), ("--fp16", 13, 1), ("--verbose", 3, 2), ("--noTF32", 2, 3)],
+)
+def test_gemv(gpu, precision, rows, turn, round_):
+    check_family(gpu, "gemv", rows, precision, turn + 4 * round_)
