@@ -4,7 +4,9 @@
 enum { MOST_NAMED_NODES = 20 };
 /* Before this version a fused node lacks the values that its subgraphs capture. There ONNX Runtime
    runs each If and loop, and we take what is inside. */
-enum { FIRST_TO_FUSE_CAPTURES = 27 };
+enum { FIRST_TO_FUSE_CAPTURES = 12700 };
+/* Before this one, partitions that are claimed in different calls get the same name. */
+enum { FIRST_TO_CLAIM_TWICE = 12404 };
 
 typedef struct candidate {
     const OrtNode *node;
@@ -52,9 +54,8 @@ static void check_operands(job *j, nodes list) {
         check_types(j, node_reads(j, list.items[i]));
         check_types(j, node_outputs(j, list.items[i]));
         subgraphs inner = node_subgraphs(j, list.items[i]);
-        if (inner.count && ort.minor_version < FIRST_TO_FUSE_CAPTURES)
-            fail(j, ORT_NOT_IMPLEMENTED, "only its body can be taken before ONNX Runtime 1.%d",
-                 FIRST_TO_FUSE_CAPTURES);
+        if (inner.count && ort.version < FIRST_TO_FUSE_CAPTURES)
+            fail(j, ORT_NOT_IMPLEMENTED, "taking control flow needs ONNX Runtime 1.27");
         for (size_t at = 0; at < inner.count; at++)
             check_operands(j, graph_nodes(j, inner.items[at]));
     }
@@ -89,24 +90,18 @@ static const char *obstacle_among(job *j, const OrtGraph *graph, nodes some) {
 
 /* ---- The graph ---- */
 
-static size_t id_of(job *j, const OrtNode *node) {
-    size_t id = 0;
-    ORT(Node_GetId, node, &id);
-    return id;
-}
-
 static void link_producers(job *j, const claim *c) {
     size_t ids = 0;
     for (size_t i = 0; i < c->count; i++)
-        if (id_of(j, c->all[i].node) >= ids) ids = id_of(j, c->all[i].node) + 1;
+        if (node_id(j, c->all[i].node) >= ids) ids = node_id(j, c->all[i].node) + 1;
     candidate **by_id = NEW(candidate *, ids);
     for (candidate *each = c->all; each < c->all + c->count; each++) {
-        by_id[id_of(j, each->node)] = each;
+        by_id[node_id(j, each->node)] = each;
         each->producers = NEW(candidate *, each->reads.count);
         for (size_t i = 0; i < each->reads.count; i++) {
             const OrtNode *producer = NULL;
             ORT(ValueInfo_GetValueProducer, each->reads.items[i], &producer, NULL);
-            if (producer) each->producers[i] = by_id[id_of(j, producer)];
+            if (producer) each->producers[i] = by_id[node_id(j, producer)];
         }
     }
 }
@@ -252,6 +247,7 @@ static void claim_graph(job *j, void *data) {
     claim *c = (claim *)data;
     const OrtNode *parent = NULL;
     ORT(Graph_GetParentNode, c->graph, &parent);
+    if (ort.version < FIRST_TO_CLAIM_TWICE && (parent || c->provider->has_compiled)) return;
     if (!parent) note_model_inputs(j, c->provider, c->graph);
     else if (is_taken_with_parent(j, c->graph, parent)) return;
     list_candidates(j, c);

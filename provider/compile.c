@@ -158,6 +158,7 @@ OrtStatus *compile_partitions(OrtEp *self, const OrtGraph **graphs, const OrtNod
                               size_t count, OrtNodeComputeInfo **made, OrtNode **context_nodes) {
     provider *p = (provider *)self;
     OrtStatus *status = NULL;
+    p->has_compiled = true;
     for (size_t i = 0; i < count && !status; i++) {
         compilation c = {p,    graphs[i],        fused[i], count == 1 && !p->latest_warning,
                          NULL, &context_nodes[i]};

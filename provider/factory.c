@@ -147,13 +147,12 @@ static void take_function(void *function, const void *table, size_t position) {
 #define TAKE_FUNCTION(position, Result, name, parameters) take_function(&ort.name, table, position);
 
 static OrtStatus *bind_functions(const OrtApiBase *base) {
-    const char *release = base->GetVersionString(), *dot = strchr(release, '.');
     const void *table = base->GetApi(ORT_API_VERSION);
     if (!table) {
         take_function(&ort.CreateStatus, base->GetApi(1), 0);
         return ort.CreateStatus(ORT_FAIL, "fastinfer needs ONNX Runtime 1.24 or later");
     }
-    if (ort.minor_version) return NULL; /* sessions of another factory may be running */
+    if (ort.version) return NULL; /* sessions of another factory may be running */
     ORT_FUNCTIONS(TAKE_FUNCTION)
     table = ort.GetEpApi();
     ORT_EP_FUNCTIONS(TAKE_FUNCTION)
@@ -161,7 +160,9 @@ static OrtStatus *bind_functions(const OrtApiBase *base) {
         return ort.CreateStatus(ORT_FAIL,
                                 "fastinfer cannot work in a minimal build of ONNX Runtime");
     ORT_EDITOR_FUNCTIONS(TAKE_FUNCTION)
-    ort.minor_version = dot && dot[-1] == '1' ? (int)strtol(dot + 1, NULL, 10) : INT32_MAX;
+    char *at = (char *)base->GetVersionString();
+    for (int part = 0; part < 3; part++, at += *at == '.')
+        ort.version = 100 * ort.version + strtol(at, &at, 10);
     return NULL;
 }
 

@@ -72,6 +72,12 @@ const char *read_attribute(job *j, const attribute *a, size_t *bytes) {
     return data;
 }
 
+size_t node_id(job *j, const OrtNode *node) {
+    size_t id = 0;
+    ORT(Node_GetId, node, &id);
+    return id;
+}
+
 const char *node_name(job *j, const OrtNode *node) {
     const char *name = "";
     ORT(Node_GetName, node, &name);

@@ -273,10 +273,32 @@ static bool is_model_input(const provider *p, const char *name) {
     return false;
 }
 
+typedef struct numbered_node {
+    size_t id;
+    const OrtNode *node;
+} numbered_node;
+
+static int compare_ids(const void *left, const void *right) {
+    size_t a = ((const numbered_node *)left)->id, b = ((const numbered_node *)right)->id;
+    return (a > b) - (a < b);
+}
+
+/* Ids follow the model's file, so that it gets the plan that it would outside ONNX Runtime. */
+static nodes by_id(job *j, nodes list) {
+    numbered_node *all = NEW(numbered_node, list.count);
+    for (size_t i = 0; i < list.count; i++) {
+        all[i].node = list.items[i];
+        all[i].id = node_id(j, list.items[i]);
+    }
+    qsort(all, list.count, sizeof *all, compare_ids);
+    for (size_t i = 0; i < list.count; i++) list.items[i] = all[i].node;
+    return list;
+}
+
 void write_partition(job *j, message *m, const provider *p, const OrtGraph *graph,
                      const OrtNode *fused) {
     writer w = {m, false, *model_path_of(j, graph) != 0};
-    size_t opened = open_model(j, &w, graph, graph_nodes(j, graph));
+    size_t opened = open_model(j, &w, graph, by_id(j, graph_nodes(j, graph)));
     values inputs = node_inputs(j, fused);
     for (size_t i = 0; i < inputs.count; i++)
         put_value(j, m, GRAPH_INPUT, inputs.items[i],

@@ -44,7 +44,7 @@ typedef struct ort_functions {
     ORT_FUNCTIONS(FUNCTION_POINTER)
     ORT_EP_FUNCTIONS(FUNCTION_POINTER)
     ORT_EDITOR_FUNCTIONS(FUNCTION_POINTER)
-    int minor_version;
+    long version; /* such as 12404 for 1.24.4 */
 } ort_functions;
 
 extern ort_functions ort;
@@ -139,6 +139,7 @@ typedef struct provider {
     char **model_inputs; /* their names; only their declared shapes can be trusted */
     size_t model_input_count;
     char *latest_warning;
+    bool has_compiled;
     int engine_count; /* that it has saved */
 } provider;
 
@@ -191,6 +192,7 @@ subgraphs node_subgraphs(job *j, const OrtNode *node);
 attributes node_attributes(job *j, const OrtNode *node);
 /* Numbers or text, with a zero after them. */
 const char *read_attribute(job *j, const attribute *a, size_t *bytes);
+size_t node_id(job *j, const OrtNode *node);
 const char *node_name(job *j, const OrtNode *node);
 const char *node_operator(job *j, const OrtNode *node);
 const char *value_name(job *j, const OrtValueInfo *value); /* "" for NULL */
