@@ -219,7 +219,7 @@ TIDY = clang-tidy --quiet
 
 # No check regenerates a header, or lint-generated could never fail.
 lint: lint-generated lint-layers lint-format lint-python lint-onnx_mini.h \
-	$(addprefix lint-,$(filter-out $(IMPLEMENTATION),$(filter %.c %.cpp,$(C_FILES))))
+	$(addprefix lint-,$(filter-out $(IMPLEMENTATION) $(NEED_ONNXRUNTIME),$(filter %.c %.cpp,$(C_FILES))))
 
 lint-generated: always
 	@$(foreach header,$(GENERATED),$(print_$(notdir $(header))) | cmp -s - $(header) || \

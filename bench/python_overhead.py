@@ -55,16 +55,13 @@ def median_us(call: Callable[[], object]) -> float:
 
 
 def bare_us(session: fastinfer.InferenceSession, feed: dict[str, Any]) -> float:
-    """On the session's own context, with every argument made beforehand."""
+    """On a context of the session's model, with every argument made beforehand."""
     views, family, stream = session._read(feed)
     output = family.view(family.empty([views[0][0]])[0][0], stream[0])
-
-    def measure(context: Context) -> float:
-        arguments = context.handle, tensors_of(views), 1, tensors_of([output]), 1
-        _c.call(_c.run, *arguments)
-        return median_us(lambda: _c.run(*arguments, None))
-
-    return session._contexts.call(stream, measure)
+    context = Context(session._model, 0).use(stream)
+    arguments = context.handle, tensors_of(views), 1, tensors_of([output]), 1
+    _c.call(_c.run, *arguments)
+    return median_us(lambda: _c.run(*arguments, None))
 
 
 def main() -> int:

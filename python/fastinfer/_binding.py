@@ -8,7 +8,7 @@ import numpy as np
 from . import _c, _runner
 from ._contexts import Context, Contexts
 from ._model import Model
-from ._tensors import ABSENT, Tensors, View, forms_of
+from ._tensors import ABSENT, Tensors, View, forms_of, tensors_of
 from ._values import OrtValue, device_named, form_of, moved_to, new_value
 
 
@@ -134,7 +134,9 @@ class IOBinding:
     def _start(self, context: Context, views: list[View], waits: bool) -> None:
         outputs = _runner.blank_outputs(self._model, (), _c.FI_MEMORY_HOST)
         call = _c.run if waits else _c.enqueue
-        self._results = _runner.start(call, context, views, outputs, self._place, context, waits)
+        self._results = context.allocator.run(
+            call, tensors_of(views), outputs, self._place, context, waits
+        )
 
     def _place(self, outputs: Tensors, context: Context, waits: bool) -> dict[str, OrtValue]:
         forms, results = forms_of(outputs), {}

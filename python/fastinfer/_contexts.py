@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import _c
+from ._allocator import Allocator
 from ._families import Stream
 from ._handles import Handle
 from ._model import Model
@@ -31,6 +32,7 @@ class Context(Handle):
         arguments = model.handle, _c.fi_context_options(None, seed)
         needed = model, self._streams, self.in_flight
         super().__init__(_c.context_create, arguments, _c.context_free, needed)
+        self.allocator = Allocator(self.handle)
         self._stream: int | None = 0  # None while it is not known
         self.is_retired = False
         self.claim: dict[str, object] = {}

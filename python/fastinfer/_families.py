@@ -146,11 +146,16 @@ class Torch(Family):
     def empty(self, forms: list[Form]) -> tuple[list[Any], list[int]]:
         # The fewer arguments PyTorch has to parse, the sooner; and it is slow over an unnamed size.
         torch, tensors = self._torch, []
-        for (element, _, shape), alike in groupby(forms):
-            dtype = _elements.to_torch(element)
-            tensors.append(torch.empty(size=shape, dtype=dtype, device=self._torch_device))
-            if others := len(list(alike)) - 1:
-                tensors += map(torch.empty_like, repeat(tensors[-1], others))
+        firsts: dict[Form, Any] = {}
+        for form, alike in groupby(forms):
+            count = len(list(alike))
+            if (first := firsts.get(form)) is None:
+                dtype = _elements.to_torch(form[0])
+                first = torch.empty(size=form[2], dtype=dtype, device=self._torch_device)
+                tensors.append(firsts.setdefault(form, first))
+                count -= 1
+            if count:
+                tensors += map(torch.empty_like, repeat(first, count))
         return tensors, list(map(torch.Tensor.data_ptr, tensors))
 
     def copy(self, array: Any) -> Any:

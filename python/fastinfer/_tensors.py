@@ -27,6 +27,7 @@ ABSENT: View = (0, 0, ()), 0, None  # an optional input that keeps its default
 _FORM = struct.Struct(f"ii{FI_MAX_RANK}q8xi20x")
 _FORM_BYTES = struct.Struct(f"{fi_tensor.data.offset}s8xi20x")
 _DATA_WORDS = slice(fi_tensor.data.offset // 8, None, ctypes.sizeof(fi_tensor) // 8)
+_ONE_TENSOR = fi_tensor * 1
 _form_of, _address_of = operator.itemgetter(0), operator.itemgetter(1)
 
 
@@ -53,6 +54,11 @@ def point_at(tensors: Tensors, positions: Sequence[int], addresses: list[int]) -
 
 
 def tensors_of(views: Sequence[View]) -> Tensors:
+    if len(views) == 1:
+        [(form, address, _)] = views
+        tensors = _ONE_TENSOR.from_buffer_copy(_packed(form))
+        tensors[0].data = address
+        return tensors
     words = array("Q", b"".join(map(_packed, map(_form_of, views))))
     words[_DATA_WORDS] = array("Q", map(_address_of, views))
     return (fi_tensor * len(views)).from_buffer_copy(words)

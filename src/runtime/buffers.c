@@ -144,18 +144,19 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
 /* As ONNX Runtime's programs do with the past and the present of a KV cache. */
 static void fi__note_overlaps(const fi__request *request) {
     fi__slot *slots = &request->context->slots[fi__output_slot(request->context->model->script, 0)];
-    for (int i = 0; i < request->output_count; i++) {
-        fi__address start = fi__address_of(request->outputs[i].data);
-        size_t bytes = request->outputs[i].capacity;
-        for (int slot = 0; slot < fi__count_without_states(request); slot++)
-            slots[i].overlaps_input |= fi__address_of(request->inputs[slot].data) - start < bytes;
-    }
+    const fi_tensor *outputs = request->outputs;
+    int output_count = request->output_count;
     for (int slot = 0; slot < fi__count_without_states(request); slot++) {
         const fi_tensor *input = &request->inputs[slot];
-        size_t bytes = fi__is_given(input) ? fi_tensor_bytes(input) : 0;
-        for (int i = 0; i < request->output_count; i++)
-            slots[i].overlaps_input |=
-                fi__address_of(request->outputs[i].data) - fi__address_of(input->data) < bytes;
+        if (!fi__is_given(input)) continue;
+        fi__address start = fi__address_of(input->data), end = start + fi_tensor_bytes(input);
+        for (int i = 0; i < output_count; i++) {
+            /* One comparison, which is nearly always false, so that it is predicted. */
+            size_t bytes = outputs[i].capacity;
+            if (end - 1 - fi__address_of(outputs[i].data) < end - start + bytes - 1 && bytes &&
+                end > start)
+                slots[i].overlaps_input = true;
+        }
     }
 }
 

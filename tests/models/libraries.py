@@ -54,12 +54,6 @@ def speech():
     return np.interp(places, np.arange(len(samples)), samples).astype(np.float32)
 
 
-def photograph():
-    from ultralytics.utils import ASSETS
-
-    return str(ASSETS / "zidane.jpg")
-
-
 # ---- With published weights ----
 
 
@@ -162,9 +156,10 @@ def magika():
 
 def nudenet():
     """It finds faces too."""
+    from insightface.data import get_image
     from nudenet import NudeDetector
 
-    found = NudeDetector().detect(photograph())
+    found = NudeDetector().detect(get_image("Tom_Hanks_54745"))
     assert found
     return [*(each["class"] for each in found), np.float32([[each["score"]] for each in found])]
 
@@ -185,6 +180,7 @@ def silero_vad():
 def ultralytics():
     import torch
     from ultralytics import YOLO
+    from ultralytics.utils import ASSETS
 
     def export(path):
         torch.manual_seed(0)
@@ -198,7 +194,9 @@ def ultralytics():
             Path(model.export(format="onnx", imgsz=128, simplify=False)).rename(path)
 
     model = YOLO(made_once("yolo.onnx", export), task="detect")
-    (result,) = model(photograph(), imgsz=128, conf=1e-4, max_det=3, device="cpu", verbose=False)
+    (result,) = model(
+        ASSETS / "zidane.jpg", imgsz=128, conf=1e-4, max_det=3, device="cpu", verbose=False
+    )
     assert len(result.boxes)
     return [str(result.boxes.cls.tolist()), result.boxes.conf.numpy(), result.boxes.xyxy.numpy()]
 

@@ -36,6 +36,7 @@ def layer(width=3):
 
 
 def agrees(place, model, feed, **options):
+    ort.set_default_logger_severity(2)  # which other tests change
     session = open_session(place, model, **options)
     actual = outputs_of(session, feed)
     for name, expected in oracle(model, feed).items():

@@ -176,6 +176,8 @@ def interrupted(action, step):
         # Python ignores an exception in a finalizer.
         if os.path.dirname(code.co_filename) != fastinfer.__path__[0] or code is FINALIZER:
             return None
+        if sys.exc_info()[0] is GeneratorExit:
+            return None
         frame.f_trace_opcodes = True
         is_step = event == "line" or (event == "opcode" and id(frame) in calling)
         calling.discard(id(frame))
