@@ -176,25 +176,25 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
     for (int i = 0; i < node->input_count; i++) {
         bool is_matrix = i < fi__matrix_operands(node);
         fi__precision_facts *input = &facts[node->inputs[i]->id];
+        input->before_matrix |= is_matrix || own->before_matrix;
+        input->is_parameter |= fi__reads_parameter(own, node, i);
+        input->is_more_than_operand |=
+            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
+        /* A tensor's range reaches all that follows, and asks nothing of its precision. */
+        if (own->is_parameter && node->primitive == FI__REDUCE) continue;
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
         input->is_kept_wide |=
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
-        input->is_parameter |= fi__reads_parameter(own, node, i);
         input->needs_range |= fi__passes_range_back(own, node);
-        input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
-        input->is_more_than_operand |=
-            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         bool picks = node->primitive == FI__GATHER && i == 0;
         input->is_table |= picks || (fi__is_view(node) && own->is_table);
         input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
-        input->is_sensitive |=
-            is_matrix ? s->placements[node->id].has_wide_operands
-                      : input->needs_range ||
-                            (!own->is_parameter &&
-                             (own->is_sensitive || fi__magnifies_rounding(own, node, i)));
+        input->is_sensitive |= is_matrix ? s->placements[node->id].has_wide_operands
+                                         : own->is_sensitive || input->needs_range ||
+                                               fi__magnifies_rounding(own, node, i);
     }
 }
 

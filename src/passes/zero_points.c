@@ -19,6 +19,11 @@ static fi__size fi__first_overhang(fi__value conv, int i) {
     return fi__size_sub(reach, fi__size_add(conv->as.conv.pad[i], fi__dim(conv->inputs[0], 2 + i)));
 }
 
+static fi__size fi__last_overhang(fi__value conv, int i) {
+    fi__size gaps = fi__size_plus(fi__dim(conv, 2 + i), -1);
+    return fi__size_add(fi__first_overhang(conv, i), fi__size_times(gaps, conv->as.conv.stride[i]));
+}
+
 static int64_t fi__border_cases(fi__size overhang, int64_t dilation, int64_t taps) {
     return 1 + FI__MIN(fi__ceil_div(FI__MAX(fi__most(overhang), 0), dilation), taps);
 }
@@ -28,8 +33,7 @@ static fi__borders fi__borders_of(fi__value conv) {
     fi__borders borders = FI__ZERO;
     borders.cases = fi__is_fixed(fi__count(conv->inputs[1]));
     for (int i = 0; i < fi__rank(conv) - 2; i++) {
-        fi__size travel = fi__size_times(fi__size_plus(fi__dim(conv, 2 + i), -1), rule->stride[i]);
-        fi__size overhang = fi__size_add(fi__first_overhang(conv, i), travel);
+        fi__size overhang = fi__last_overhang(conv, i);
         borders.taps[i] = fi__most(fi__dim(conv->inputs[1], 2 + i));
         borders.before[i] = fi__border_cases(rule->pad[i], rule->dilation[i], borders.taps[i]);
         borders.after[i] = fi__border_cases(overhang, rule->dilation[i], borders.taps[i]);
@@ -97,21 +101,18 @@ static fi__value fi__filter_sums(fi__graph *g, fi__value conv, fi__value steps, 
     fi__shape shape = conv->shape;
     for (int axis = 2; axis < rank; axis++) shape.dims[axis] = fi__fixed(1);
     shape.dims[0] = fi__fixed(borders->cases);
-    table = fi__reshape(g, table, &shape);
-    if (factor->is_weight) table = fi__mul(g, table, factor);
-    fi__value sums = fi__gather(g, table, fi__border_case(g, conv, borders), 0);
-    return factor->is_weight ? sums : fi__mul(g, sums, factor);
+    table = fi__mul(g, fi__reshape(g, table, &shape), factor);
+    return fi__gather(g, table, fi__border_case(g, conv, borders), 0);
 }
 
 /* Of the levels in each window, for each output of its group. */
-static fi__value fi__window_sums(fi__graph *g, fi__value conv) {
-    fi__value levels = conv->inputs[0];
+static fi__value fi__window_sums(fi__graph *g, fi__value conv, fi__value levels) {
     int rank = fi__rank(conv);
     fi__size groups = fi__fixed(conv->as.conv.groups), repeats[FI_MAX_RANK];
     fi__shape by_group = levels->shape;
     by_group.dims[1] = groups;
     fi__shape split = fi__with_axis(g->job, &by_group, 2, fi__dim(conv->inputs[1], 1));
-    fi__value sums = fi__sum_over(g, fi__reshape(g, fi__cast(g, levels, FI_I32), &split), 1u << 2);
+    fi__value sums = fi__sum_over(g, fi__cast(g, fi__reshape(g, levels, &split), FI_I32), 1u << 2);
     sums = fi__reshape(g, sums, &by_group);
     sums = fi__windows(g, sums, &conv->as.conv, conv->shape.dims + 2,
                        conv->inputs[1]->shape.dims + 2, fi__scalar(g, FI_I32, 0));
@@ -123,23 +124,27 @@ static fi__value fi__window_sums(fi__graph *g, fi__value conv) {
     return fi__repeat(g, sums, repeats, true);
 }
 
-/* The same convolution, of its input padded with `zero`. */
-static fi__value fi__conv_of_padded(fi__graph *g, fi__value conv, fi__value zero) {
-    fi__value x = conv->inputs[0];
+/* The same convolution, of its input padded with zeros, whose level is the zero point. */
+static fi__value fi__conv_of_padded(fi__graph *g, fi__value conv, fi__levels *a) {
     fi__conv_rule rule = conv->as.conv;
     fi__size before[FI_MAX_RANK] = FI__ZERO, after[FI_MAX_RANK] = FI__ZERO;
     for (int i = 0; i < fi__rank(conv) - 2; i++) {
-        fi__size travel = fi__size_times(fi__size_plus(fi__dim(conv, 2 + i), -1), rule.stride[i]);
-        after[2 + i] =
-            fi__size_max(fi__size_add(fi__first_overhang(conv, i), travel), fi__fixed(0));
+        after[2 + i] = fi__size_max(fi__last_overhang(conv, i), fi__fixed(0));
         before[2 + i] = rule.pad[i];
         rule.pad[i] = fi__fixed(0);
     }
-    fi__value inputs[] = {fi__pad(g, x, before, after, fi__cast(g, zero, x->type)),
-                          conv->inputs[1]};
-    fi__node draft = fi__draft(FI__CONV, conv->type, &conv->shape, inputs, 2);
-    draft.as.conv = rule;
-    return fi__finish(g, &draft);
+    a->stored =
+        fi__pad(g, a->stored, before, after, fi__cast_parameter(g, a->zero, a->stored->type));
+    fi__value x = fi__pad(g, conv->inputs[0], before, after, fi__scalar(g, conv->type, 0));
+    return fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
+}
+
+/* The last term. */
+static fi__value fi__input_sums(fi__graph *g, fi__value product, fi__value levels, fi__value zero) {
+    bool is_conv = product->primitive == FI__CONV;
+    fi__value sums = is_conv ? fi__window_sums(g, product, levels)
+                             : fi__sum_over(g, fi__cast(g, levels, FI_I32), 1u << 2);
+    return fi__mul(g, sums, is_conv ? fi__along(g, zero, 1, fi__rank(product)) : zero);
 }
 
 fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, fi__levels b) {
@@ -147,22 +152,20 @@ fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, fi__level
     fi__borders borders = FI__ZERO;
     if (a.zero) a.zero = fi__cast_parameter(g, a.zero, FI_I32);
     if (b.zero) b.zero = fi__cast_parameter(g, b.zero, FI_I32);
-    product = fi__narrow_product(g, product, a.stored, b.stored);
     if (is_conv && a.zero) {
         borders = fi__borders_of(product);
-        if (!borders.cases) product = fi__conv_of_padded(g, product, a.zero);
+        if (!borders.cases) product = fi__conv_of_padded(g, product, &a);
     }
-    fi__value sums = product;
+    fi__value of_input = b.zero ? fi__input_sums(g, product, a.stored, b.zero) : NULL;
+    /* What follows two anchors is the epilogue of the later, which must be the product. */
+    fi__mark_step(g);
+    fi__value sums = fi__narrow_product(g, product, a.stored, b.stored);
     if (a.zero) {
         fi__value steps = fi__cast(g, b.stored, FI_I32);
         if (b.zero) steps = fi__sub(g, steps, b.zero);
-        sums = fi__sub(g, sums,
-                       is_conv ? fi__filter_sums(g, product, steps, a.zero, &borders)
-                               : fi__mul(g, fi__sum_over(g, steps, 1u << 1), a.zero));
+        fi__value of_weight = is_conv ? fi__filter_sums(g, product, steps, a.zero, &borders)
+                                      : fi__mul(g, fi__sum_over(g, steps, 1u << 1), a.zero);
+        sums = fi__sub(g, sums, of_weight);
     }
-    if (!b.zero) return sums;
-    fi__value rows = is_conv ? fi__window_sums(g, product)
-                             : fi__sum_over(g, fi__cast(g, a.stored, FI_I32), 1u << 2);
-    if (is_conv) b.zero = fi__along(g, b.zero, 1, fi__rank(product));
-    return fi__sub(g, sums, fi__mul(g, rows, b.zero));
+    return of_input ? fi__sub(g, sums, of_input) : sums;
 }

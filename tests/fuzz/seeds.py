@@ -14,7 +14,12 @@ from environment import test_loading
 from gpu import test_attention
 from harness import Model, serialized
 from onnx import numpy_helper
-from operators import test_contrib_attention, test_contrib_layers, test_control
+from operators import (
+    test_contrib_attention,
+    test_contrib_layers,
+    test_contrib_quantized,
+    test_control,
+)
 from operators.backend_suite import all_cases, inputs_of
 from random_graph import RandomGraph
 from runtime.test_engines import VERSION_1, Section, packed, product
@@ -70,7 +75,8 @@ def unusual_models():
 
 def contrib_models():
     """Each has nodes of one kind of com.microsoft operator, with random options."""
-    for case in [*test_contrib_attention.NODES, *test_contrib_layers.NODES]:
+    modules = test_contrib_attention, test_contrib_layers, test_contrib_quantized
+    for case in (case for module in modules for case in module.NODES):
         for seed in range(2):
             model = Contrib(seed)
             case(model)

@@ -90,7 +90,10 @@ def quantizers(m: Contrib):
     m.case("DequantizeLinear", levels(m, dtype, 2, 3, 3), *both, axis=m.pick(None, -1))
 
 
-@pytest.mark.parametrize("case", [binary, unary, softmax, selections, gemm, quantizers])
+GIVING_LEVELS = [binary, unary, softmax, selections, gemm, quantizers]
+
+
+@pytest.mark.parametrize("case", GIVING_LEVELS)
 def test_levels_are_within_one(device, case):
     """Few may differ even by that: those that lie on the edge of a level."""
     for seed in range(SEEDS):
@@ -194,9 +197,11 @@ def gather_blocks(m: Contrib):
     m.case("GatherBlockQuantized", *inputs, **options)
 
 
-@pytest.mark.parametrize(
-    "case", [dynamic_products, attention, embedding, n_bits, bnb4, gather_blocks]
-)
+GIVING_FLOATS = [dynamic_products, attention, embedding, n_bits, bnb4, gather_blocks]
+NODES = GIVING_LEVELS + GIVING_FLOATS
+
+
+@pytest.mark.parametrize("case", GIVING_FLOATS)
 def test_random_nodes(device, case):
     assert_random_nodes_agree(device, case, 8 if case in (attention, embedding) else 24)
 

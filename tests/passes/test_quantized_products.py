@@ -1,11 +1,12 @@
 """Quantizers move into products: what is exact, what is stored, and how many launches are left."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
 from contrib_models import SEEDS, Contrib
-from harness import CODES, Model, assert_close, assert_l2, oracle, relative_l2
+from harness import CODES, Model, assert_close, assert_l2, oracle, relative_l2, serialized, stage
 from many_shapes import assert_right_in_a_row, feeds_at, varying
 from quantized_models import FORMS, convolutional, encoder, quantized
 from rewritten import after_passes
@@ -119,3 +120,95 @@ def test_networks_are_as_close_to_floats_as_onnx_runtimes(cpu, tmp_path, network
     ours += [after_passes(cpu, path, theirs, tmp_path, *way, inputs=model.feeds) for way in ROUTES]
     for each in ours:
         assert relative_l2(each[name], truth) < 1.1 * relative_l2(theirs[name], truth)
+
+
+def activations(launches) -> list[str]:
+    """The type of each tensor that a launch leaves for a later one."""
+    written = (x for launch in launches[:-1] for x in launch["operands"] if x["use"] == "written")
+    return [x["type"] for x in written]
+
+
+def is_product(launch) -> bool:
+    return bool(launch["candidates"]) and not launch["tactic"].startswith("attention")
+
+
+def assert_products_take_bytes(launches):
+    for launch in filter(is_product, launches):
+        assert {x["type"] for x in launch["operands"][:2]} <= {"int8", "uint8"}, launch["name"]
+        assert "whyInFloats" not in launch
+
+
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+def test_a_convolutional_network_stores_only_bytes(cpu, tmp_path, form):
+    model = convolutional()
+    launches = cpu.inspect(quantized(model, form, tmp_path), inputs=model.feeds)
+    assert len(launches) == len(cpu.inspect(model))
+    assert set(activations(launches)) == {"int8", "uint8"}
+    assert_products_take_bytes(launches)
+
+
+@pytest.mark.parametrize(("form", "more"), [("qdq", 3), ("inputs_only", 3), ("dynamic", 10)])
+def test_an_encoder_keeps_attention_fused(cpu, tmp_path, form, more):
+    """Static files have three projections in place of one, and quantize attention's result. Dynamic
+    ones take two launches after a norm, and three elsewhere."""
+    model = encoder(128, 64)
+    launches = cpu.inspect(quantized(model, form, tmp_path), "--fp16", inputs=model.feeds)
+    assert sum(launch["tactic"].startswith("attention") for launch in launches) == 1
+    assert len(launches) == len(cpu.inspect(model, "--fp16")) + more
+    assert "int32" not in activations(launches)
+    assert_products_take_bytes(launches)
+
+
+def test_exact_precision_rounds_attention_as_the_file_does(cpu, tmp_path):
+    model = encoder()
+    launches = cpu.inspect(quantized(model, "qdq", tmp_path), "--noTF32", inputs=model.feeds)
+    assert not any(launch["tactic"].startswith("attention") for launch in launches)
+
+
+def test_a_weights_zero_point_leaves_the_product_its_epilogue(cpu, tmp_path):
+    model = convolutional()
+    launches = cpu.inspect(quantized(model, "qdq_unsigned", tmp_path), inputs=model.feeds)
+    products = list(filter(is_product, launches))
+    assert len(products) == 8 and "int32" not in activations(products)
+
+
+def test_the_profile_says_why_a_product_ran_in_floats(cpu, tmp_path):
+    model = convolutional()
+    path = quantized(model, "qdq", tmp_path)
+    launches = cpu.inspect(path, inputs=model.feeds, architecture="sm_75")
+    reasons = [launch["whyInFloats"] for launch in launches if "whyInFloats" in launch]
+    assert reasons == ["this GPU has no kernel for its 8-bit operands"] * 8
+
+
+def weights_only(m: Contrib) -> Contrib:
+    """A table by rows, then products by channel, in blocks, and merged."""
+
+    def matrix(dtype, **options):
+        stored = m.integers(-8, 7, 512, 512).astype(dtype)
+        scales = np.abs(m.noise(*((8, 512) if "block_size" in options else (512,))))
+        return m.node("DequantizeLinear", stored, scales / 100, **options)
+
+    x = m.node("Gather", matrix(np.int8, axis=0), m.input(m.integers(0, 511, 3)))
+    x = m.node("MatMul", x, matrix(np.int8))
+    for _ in range(2):
+        y = m.node("MatMul", x, matrix(INT4, axis=0, block_size=64))
+        m.output(m.node("Transpose", y))
+    return m
+
+
+def test_quantized_weights_of_float_products(gpu):
+    model = weights_only(Contrib())
+    assert_l2(gpu.run(model), oracle(model), 2e-3)
+
+
+@pytest.mark.parametrize("form", ["qdq", "inputs_only", "dynamic", "weights_only"])
+def test_weights_held_are_no_more_than_the_files(idle, tmp_path, form):
+    model = weights_only(Contrib()) if form == "weights_only" else encoder(256)
+    file = model if form == "weights_only" else quantized(model, form, tmp_path)
+    summary = tmp_path / "summary.json"
+    flags = "--noTuning", "--duration=0", "--warmUp=0", f"--exportSummary={summary}"
+    process = idle.execute(idle.program, "bench", *stage(file, model.feeds, tmp_path), *flags)
+    assert process.returncode == 0, idle.log
+    # One form keeps float weights in the file, and rounds them itself.
+    size = len(serialized(file)) / (3 if form == "inputs_only" else 1)
+    assert 0 < json.loads(summary.read_text())["weightBytes"] <= 1.1 * size
