@@ -46,7 +46,7 @@ typedef struct cli_flags {
     bool kv_cache;
 
     int device;
-    bool fp16, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;
+    bool fp16, fp16_sums, bf16, no_tf32, no_tuning, portable, skip_inference, reset_options;
     int optimization_level;
     const char *architecture, *as_architecture, *saved_engine, *tuning_file;
 

@@ -77,6 +77,8 @@ const flag_row flag_table[] = {
     {"--asArch", "=sm_NN", TEXT_FLAG, WITH_MODEL, FIELD(as_architecture),
      "run that architecture's plan on this GPU"},
     {"--fp16", "", SWITCH_FLAG, WITH_MODEL, FIELD(fp16), "do matrix work in float16"},
+    {"--fp16Sums", "", SWITCH_FLAG, WITH_MODEL, FIELD(fp16_sums),
+     "with --fp16, tactics may also add short runs of products in float16"},
     {"--bf16", "", SWITCH_FLAG, WITH_MODEL, FIELD(bf16), "do matrix work in bfloat16"},
     {"--noTF32", "", SWITCH_FLAG, WITH_MODEL, FIELD(no_tf32),
      "exact mode: do float32 matrix work at full precision"},

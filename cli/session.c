@@ -63,6 +63,7 @@ fi_options options_of(const cli_flags *flags) {
     options.precision = precision_of(flags);
     options.no_tuning = flags->no_tuning || flags->optimization_level == 0;
     options.portable = flags->portable;
+    options.fp16_sums = flags->fp16_sums;
     options.as_architecture = flags->as_architecture;
     options.ignore_saved_options = flags->reset_options;
     options.unfused_nodes = flags->unfused_nodes;

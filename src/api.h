@@ -232,6 +232,9 @@ typedef struct fi_options {
     fi_precision precision; /* the types of the model's inputs and outputs never change */
     bool no_tuning;         /* no autotuning: take the tactics that are guessed to be fastest */
     bool portable;          /* leave out the tactics that need one particular architecture */
+    /* With FI_PRECISION_FP16, tactics may add short runs of products in float16, which GeForce
+       cards do twice as fast. It adds error, and a run that passes 65504 overflows. */
+    bool fp16_sums;
     /* A name below that matches nothing in the model, or no tactic, fails the load. */
     const fi_tactic_rule *tactic_rules;
     int tactic_rule_count;

@@ -99,6 +99,7 @@ class fi_options(Structure):
         ("precision", c_int),
         ("no_tuning", c_bool),
         ("portable", c_bool),
+        ("fp16_sums", c_bool),
         ("tactic_rules", c_void_p),
         ("tactic_rule_count", c_int),
         ("unfused_nodes", fi_names),

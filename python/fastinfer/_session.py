@@ -78,6 +78,7 @@ class InferenceSession:
         device: int | Literal["cpu"] | None = None,
         precision: Precision | None = None,
         tuning: bool = True,
+        fp16_sums: bool = False,
         pixels: Mapping[str, Pixels] | None = None,
         state: Bindings | None = None,
         seed: int = 0,
@@ -97,6 +98,7 @@ class InferenceSession:
         self._device, self._precision, self._seed = device, precision, seed
         self._options = _c.fi_options(
             no_tuning=not tuning,
+            fp16_sums=fp16_sums,
             pixel_bindings=bindings_of(pixels or {}),
             pixel_binding_count=len(pixels or {}),
             memory_limit=_limit_number(memory_limit),

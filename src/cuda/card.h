@@ -42,6 +42,7 @@ typedef struct fi__card {
     double cycles;
     double memory_rate, cache_bytes;                             /* of device memory, and of L2 */
     double flops_per_cycle[FI__UNIT_COUNT], mma_flops_per_cycle; /* of one multiprocessor */
+    bool slows_wide_sums; /* its tensor cores add in float16 at twice those rates */
 } fi__card;
 
 /* The best-known card of the nearest architecture that is no newer. */

@@ -269,6 +269,13 @@ MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 
+// The same with sums in float16, as two pairs.
+DEVICE void mma_in_halves(f16, u32 *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+        : "+r"(sum[0]), "+r"(sum[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 #else
 
 // A vector of which the first `bytes` are wanted, or with none zeros. The rest may be anything: an
@@ -289,6 +296,13 @@ template <int PENDING> DEVICE void await_copies() {}
 DEVICE void mma(f16, float *sum, const u32 (&a)[4], u32 b0, u32 b1) {
     shallow_mma(f16{}, sum, a[0], a[1], b0);
     shallow_mma(f16{}, sum, a[2], a[3], b1);
+}
+
+DEVICE void mma_in_halves(f16, u32 *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    for (int i = 0; i < 4; i += 2)
+        asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+            : "+r"(sum[0]), "+r"(sum[1])
+            : "r"(a[i]), "r"(a[i + 1]), "r"(i ? b1 : b0));
 }
 
 #endif

@@ -19,7 +19,7 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
     bool are_integers = fi__is_byte_integer(left) && fi__is_byte_integer(right);
     if (fi__is_direct_forced(s->graph->job->options) || (is_depthwise && are_integers)) return NULL;
     if (is_depthwise) return "no tensor cores take a depthwise convolution";
-    if (!(s->card->features & (are_integers ? FI__HAS_MMA : FI__HAS_FP8)))
+    if (!are_integers && !(s->card->features & FI__HAS_FP8))
         return "this GPU has no kernel for its 8-bit operands";
     if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))
         return "no 8-bit kernel takes a second operand that is batched, or whose size varies";

@@ -342,8 +342,9 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.planner = planner;
-    t.environment = fi__mix_string(fi__mix(fi__library_key(&planner->jit), job->options->portable),
-                                   planner->device.name);
+    unsigned kinds = job->options->portable + 2u * job->options->fp16_sums; /* of tactics */
+    t.environment =
+        fi__mix_string(fi__mix(fi__library_key(&planner->jit), kinds), planner->device.name);
     t.schedule = schedule;
     t.is_symbolic = fi__is_symbolic_schedule(schedule);
     t.purpose = purpose;

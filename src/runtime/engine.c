@@ -68,6 +68,7 @@ static void fi__put_binding(fi__job *job, fi__sections *sections, const fi_pixel
 static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
     fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
     fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
+    if (options->fp16_sums) fi__put_option(job, sections, FI__FP16_SUMS_SECTION, 1, NULL, NULL);
     fi__put_option(job, sections, FI__NO_TUNING_SECTION, options->no_tuning, NULL, NULL);
     for (int i = 0; i < options->tactic_rule_count; i++) {
         const fi_tactic_rule *rule = &options->tactic_rules[i];
@@ -146,6 +147,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
         if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
+        if (section->kind == FI__FP16_SUMS_SECTION && section->number) options->fp16_sums = true;
         if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
         if (section->kind == FI__KV_CACHE_SECTION && section->number)
             options->holds_kv_cache = true;

@@ -21,7 +21,8 @@ enum {
     FI__PIXEL_BINDING_SECTION = 13,
     FI__SIGHTINGS_SECTION = 14,
     FI__STATE_BINDING_SECTION = 15,
-    FI__KV_CACHE_SECTION = 16
+    FI__KV_CACHE_SECTION = 16,
+    FI__FP16_SUMS_SECTION = 17
 };
 
 typedef struct fi__section {

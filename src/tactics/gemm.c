@@ -302,8 +302,7 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     plain.gemm.operand_type = fi__matrix_type(l, anchor);
     plain.gemm.right_type = fi__right_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
-                             fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT &&
-                             !anchor->is_weight;
+                             fi__suits_tensor_cores(l, anchor) && !anchor->is_weight;
     plain.gemm.batch = fi__dim(left, 0);
     plain.gemm.depth = fi__dim(left, 2);
     plain.gemm.columns = fi__dim(right, 2);
@@ -378,10 +377,11 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
 
     double windows = fi__window_elements(anchor, fi__guess),
            results = (double)fi__guess(fi__count(anchor));
-    fi__unit unit = has_bytes           ? FI__BYTE_UNIT
-                    : fi__is_half(type) ? FI__HALF_UNIT
-                    : type == FI_F64    ? FI__DOUBLE_UNIT
-                                        : FI__TF32_UNIT;
+    fi__unit unit = has_bytes                           ? FI__BYTE_UNIT
+                    : fi__is_half(type)                 ? FI__HALF_UNIT
+                    : type == FI_F64                    ? FI__DOUBLE_UNIT
+                    : fi__suits_tensor_cores(l, anchor) ? FI__TF32_UNIT
+                                                        : FI__FLOAT_UNIT;
     double microseconds =
         fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(

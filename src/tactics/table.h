@@ -21,7 +21,8 @@ enum {
     X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops",  false) \
     X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",   true) \
     X("gemv",              fi__propose_gemv,         FI__MATMULS,    0,             "gemv",   false) \
-    X("mma",              fi__propose_mma,          FI__PRODUCTS,   FI__HAS_MMA,   "tiles",  false) \
+    X("mma",              fi__propose_mma,          FI__PRODUCTS,   0,             "tiles",  false) \
+    X("fma",              fi__propose_fma,          FI__PRODUCTS,   0,             "fma",    false) \
     X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
     X("packed.mma",       fi__propose_packed_mma,   FI__MATMULS,    FI__HAS_MMA,   "packed", false) \
     X("packed.wgmma",     fi__propose_packed_wgmma, FI__MATMULS,    FI__HAS_WGMMA, "packed", false) \

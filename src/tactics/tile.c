@@ -57,17 +57,19 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
                                &shape);
 }
 
-static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__conv_rule *rule) {
+bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor) {
     fi_type type = fi__matrix_type(l, anchor);
-    bool has_tensor_cores =
-        fi__is_half(type) || fi__is_byte_integer(type) ||
-        (fi__is_fp8_operand(type) && l->card->features & FI__HAS_FP8) ||
-        (type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
+    if (fi__is_byte_integer(type)) return true;
+    if (fi__is_fp8_operand(type)) return l->card->features & FI__HAS_FP8;
+    return (fi__is_half(type) || type == FI_F32) && fi__has_mma_for(l->card, type) &&
+           !fi__is_exact_float(l, anchor);
+}
+
+static bool fi__suits_tiles(fi__value anchor, const fi__conv_rule *rule) {
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return has_tensor_cores && !anchor->is_weight && !rule->transposed && !is_depthwise &&
-           !is_batched && rule->groups <= FI__MOST_GROUPS &&
-           fi__is_fixed(fi__count(anchor->inputs[1]));
+    return !anchor->is_weight && !rule->transposed && !is_depthwise && !is_batched &&
+           rule->groups <= FI__MOST_GROUPS && fi__is_fixed(fi__count(anchor->inputs[1]));
 }
 
 /* The kernels count pixels, tiles and depth in 32 bits. */
@@ -87,7 +89,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     static const fi__conv_rule pointwise = {{{0, NULL}}, {1}, {1}, 1, false};
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
-    if (!fi__suits_tiles(l, anchor, rule)) return false;
+    if (!fi__suits_tiles(anchor, rule)) return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
     conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
     conv->groups = rule->groups;

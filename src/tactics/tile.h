@@ -29,7 +29,14 @@ typedef struct fi__planar_conv {
     int64_t tap_bytes;               /* of the filter, from one tap to the next */
 } fi__planar_conv;
 
-/* Whether the anchor is one, and the tensor cores may compute it. */
+static inline bool fi__is_exact_float(const fi__lowering *l, fi__value anchor) {
+    return fi__matrix_type(l, anchor) == FI_F32 &&
+           fi__precision_of(l->schedule, anchor) == FI_PRECISION_EXACT;
+}
+
+/* Whether this card's take the anchor's operands as they are, at its precision. */
+FI__LIB bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor);
+/* Whether the anchor is one, in a form that tiles can compute. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */

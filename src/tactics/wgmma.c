@@ -477,7 +477,8 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
-    if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
+    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv))
+        return;
     fi__call_once(&once, fi__list_wgmma_forms);
     /* Plain numbers, so that hundreds of candidates make no formulas. */
     const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),

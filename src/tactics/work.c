@@ -57,9 +57,9 @@ static fi__unit fi__unit_for(const fi__lowering *l, fi__value node) {
     if (fi__has_byte_operands(node)) return FI__BYTE_UNIT;
     if (!fi__matrix_operands(node) || !fi__is_float(node->type)) return FI__FLOAT_UNIT;
     if (fi__is_half(fi__matrix_type(l, node))) return FI__HALF_UNIT;
-    /* Exact attention splits its operands for the tensor cores. */
+    /* Exact attention and convolutions split their operands for the tensor cores. */
     bool is_exact = fi__precision_of(l->schedule, node) == FI_PRECISION_EXACT;
-    return is_exact && node->primitive != FI__ATTENTION ? FI__FLOAT_UNIT : FI__TF32_UNIT;
+    return is_exact && node->primitive == FI__MATMUL ? FI__FLOAT_UNIT : FI__TF32_UNIT;
 }
 
 void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node, double fraction) {

@@ -42,6 +42,7 @@ def check_compiles(nvrtc, launch, architecture):
     assert status == 0, report
     assert re.findall(r"(\d+) bytes spill stores", report) == ["0"], report
     assert "serialized" not in report, report  # how ptxas says that it gave up on overlapping wgmma
+    return report
 
 
 def check_plan(nvrtc, launches, architecture):
@@ -97,7 +98,7 @@ def test_sorting_suppression_and_atomics(nvrtc, cpu, architecture):
 
 @pytest.mark.parametrize(
     ("family", "architecture"),
-    [("mma", "sm_80"), ("mma", "sm_120"), ("wgmma.halo", "sm_90a"), ("wgmma.im2col", "sm_90a")],
+    [("wgmma.halo", "sm_90a"), ("wgmma.im2col", "sm_90a")],
 )
 def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
     """For each register budget, the largest tile, with a residual to fetch as well."""

@@ -155,3 +155,14 @@ DEVICE void mma(f16, float *sum, const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 #endif
+
+// Each instruction rounds once, to nearest even.
+DEVICE void mma_in_halves(f16, u32 *sum, const u32 (&a)[4], u32 b0, u32 b1) {
+    for (int half = 0; half < (__CUDA_ARCH__ >= 800 ? 1 : 2); half++) {
+        float wide[4];
+        for (int i = 0; i < 4; i++) wide[i] = emulator::from_f16(sum[i / 2] >> i % 2 * 16);
+        if (__CUDA_ARCH__ >= 800) mma(f16{}, wide, a, b0, b1);
+        else shallow_mma(f16{}, wide, a[2 * half], a[2 * half + 1], half ? b1 : b0);
+        for (int i = 0; i < 2; i++) sum[i] = pack_pair(f16{}, wide[2 * i], wide[2 * i + 1]);
+    }
+}

@@ -21,7 +21,8 @@ def convolution():
 
 def trace_of(emulator, *flags, **environment):
     model = convolution()
-    outputs = emulator.run(model, "--fp16", *flags, EMULATOR_TRACE=1, **environment)
+    flags += "--fp16", "--tactic=mma.64x32"  # guesses follow the real GPU's rates
+    outputs = emulator.run(model, *flags, EMULATOR_TRACE=1, **environment)
     assert_l2(outputs, oracle(model), 2e-3)
     return re.findall(r"^launch .*", emulator.log, re.M)
 

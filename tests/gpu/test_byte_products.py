@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 from byte_products import E4M3, E5M2, Products, as_architecture, check_forced
+from gpu.test_tiles import running_as
 from harness import real_gpu
 
 i8, u8 = np.int8, np.uint8
@@ -34,7 +35,7 @@ def for_family(gpu, family, *older):
 
 
 @pytest.mark.parametrize("seed", ROUNDS)
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", [*ARCHITECTURES, "Turing's mma"])
 def test_integers(gpu, family, seed):
     m = Products()
     m.matmul("ragged", u8, i8, 70, 139, 35)
@@ -42,7 +43,10 @@ def test_integers(gpu, family, seed):
     m.conv("square", i8, i8, 40, 24, 9, 3)
     m.conv("grouped", u8, u8, 32, 64, 7, 3, stride=2, groups=4)
     m.requantized("requantized", [u8, i8][seed % 2], 40, 64, 128)
-    check_variants(for_family(gpu, family, "sm_80", "sm_86", "sm_87"), m, f"{family}*", seed)
+    if family in ARCHITECTURES:
+        check_variants(for_family(gpu, family, "sm_80", "sm_86", "sm_87"), m, f"{family}*", seed)
+    else:
+        check_variants(running_as(gpu, "sm_75"), m, "mma*", seed)
 
 
 @pytest.mark.parametrize("seed", ROUNDS)

@@ -254,11 +254,11 @@ def force_each_variant(gpu, family, precision, cases, expected, most_variants, e
             compare(actual, expected, tolerance, [case], variants[case.name])
 
 
-def require(gpu, family):
+def require(gpu, family, precision="fp16"):
     if family.startswith("wgmma") and gpu.architecture != "sm_90":
         pytest.skip("needs a Hopper GPU")
-    if family == "mma" and gpu.architecture == "sm_75":
-        pytest.skip("needs a GPU of compute capability 8.0")
+    if family == "mma" and gpu.architecture == "sm_75" and precision != "fp16":
+        pytest.skip("needs a GPU after Turing")
 
 
 @pytest.fixture
@@ -271,14 +271,14 @@ FORCED = [
     (family, precision)
     for family in KINDS
     for precision in PRECISIONS
-    if precision != "exact" or "mma" not in family
+    if precision != "exact" or "wgmma" not in family
 ]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("family", "precision"), FORCED)
 def test_forced_tactic(gpu, reference, family, precision, seed):
-    require(gpu, family)
+    require(gpu, family, precision)
     turn = seed * len(PRECISIONS) + list(PRECISIONS).index(precision)
     cases = draw(KINDS[family], turn * CASES_PER_TEST, CASES_PER_TEST)
     force_each_variant(gpu, family, precision, cases, reference.run(bundle(cases)), MOST_VARIANTS)
@@ -304,7 +304,7 @@ LARGE = [
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 @pytest.mark.parametrize("family", KINDS)
 def test_forced_tactic_on_large_shapes(gpu, family, precision):
-    require(gpu, family)
+    require(gpu, family, precision)
     force_each_variant(gpu, family, precision, LARGE, oracle(bundle(LARGE)), most_variants=4)
 
 
@@ -353,7 +353,7 @@ DEEP_AND_PADDED = [with_gaps("deep", 520, 32, [7, 6], 3, stride=2, output_paddin
     else [("direct", "fp16"), ("gemm", "exact"), ("mma", "fp16"), ("mma", "tf32")],
 )
 def test_nan_and_infinity_reach_only_what_depends_on_them(gpu, reference, family, precision):
-    require(gpu, family)
+    require(gpu, family, precision)
     expected = reference.run(bundle(PADDED))
     assert all(0 < np.isfinite(y).mean() < 1 for y in expected.values())
     force_each_variant(
@@ -397,7 +397,7 @@ def test_portable_plan_has_nothing_of_hopper(cpu):
     assert {"mma", "wgmma"} <= families("--fp16")
     assert "mma" in families("--fp16", "--portable")
     assert "wgmma" not in families("--fp16", "--portable")
-    assert not {"mma", "wgmma"} & families("--noTF32")
+    assert "wgmma" not in families("--noTF32")
 
 
 def test_reference_agrees_with_onnx_runtime(reference):

@@ -27,11 +27,12 @@ def test_a_small_grid_cannot_crowd_a_multiprocessor(emulator, tiles):
     assert product(emulator, 64 * tiles, 90) == (tiles, math.ceil(tiles / MULTIPROCESSORS))
 
 
-@pytest.mark.parametrize(("tiles", "capability"), [(13, 90), (1, 80)])
+@pytest.mark.parametrize(("tiles", "capability", "fitting"), [(13, 90, 4), (1, 80, 6)])
 def test_large_grids_and_cards_with_no_overlap_ask_only_for_what_they_use(
-    emulator, tiles, capability
+    emulator, tiles, capability, fitting
 ):
-    assert product(emulator, 64 * tiles, capability) == (tiles, 4)
+    """With less shared memory, sm_80 has three stages and not four."""
+    assert product(emulator, 64 * tiles, capability) == (tiles, fitting)
 
 
 def test_a_recurrence_waits_for_a_multiprocessor_with_its_cache(emulator):

@@ -24,8 +24,8 @@ def check_variants(gpu, family, precision, depth, outputs, ending=""):
     ("precision", "depth", "outputs"), [("--fp16", 139, 72), ("--bf16", 64, 35), ("", 21, 136)]
 )
 def test_mma(gpu, precision, depth, outputs):
-    if gpu.architecture == "sm_75":
-        pytest.skip("needs a GPU of compute capability 8.0")
+    if gpu.architecture == "sm_75" and precision != "--fp16":
+        pytest.skip("needs a GPU after Turing")
     check_variants(gpu, "mma", precision, depth, outputs)
 
 
