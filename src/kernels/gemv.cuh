@@ -5,45 +5,25 @@
 // take those registers as they are: that permutes the depth, but alike in both operands.
 //
 // Settings: Element, FilterElement, Sum, DEPTH, ROWS (the most that the left operand has), STEPS
-// (loads from each row that a lane has in flight), USES_MMA, OCCUPANCY, IS_PACKED with those of
-// packed.cuh, and HAS_PROLOGUE with the LEFT_START and LEFT_STRIDE of its result in shared memory.
+// (loads from each row that a lane has in flight), PARTS (left vectors that one of those meets),
+// USES_MMA, OCCUPANCY, IS_PACKED and SPREADS_PARTS (see gemv_packed.cuh), and HAS_PROLOGUE with the
+// LEFT_START and LEFT_STRIDE of its result in shared memory.
 #include "common.cuh"
 
-#if IS_PACKED
-#include "gemv_packed.cuh"
-#else
-
-// What a lane loads at once from a row of the weight. It gives PARTS vectors of operands.
-struct Piece {
-    static constexpr int PARTS = 1;
-    uint4 bits;
-
-    static DEVICE const char *row(const Arguments &a, int output) {
-        return a.weight + output * a.weight_stride;
-    }
-    DEVICE void load(const Arguments &a, int output, int first, int ahead, bool exists) {
-        bits = load_streamed((const uint4 *)row(a, output) + first + ahead, exists);
-    }
-    DEVICE uint4 part(const Arguments &, int) const { return bits; }
-    static DEVICE void prefetch_scales(const Arguments &, int, u32, int) {}
-};
-
-#endif
-
-constexpr int THREADS = 32 * WARPS, PARTS = Piece::PARTS;
+constexpr int THREADS = 32 * WARPS;
 constexpr int VECTOR_ELEMENTS = 16 / sizeof(Element), LEFT_VECTORS = DEPTH / VECTOR_ELEMENTS;
 constexpr int ROW_VECTORS = (LEFT_VECTORS + PARTS - 1) / PARTS, ROUND_VECTORS = WARPS * STEPS * 4;
 constexpr int ROUNDS = (ROW_VECTORS + ROUND_VECTORS - 1) / ROUND_VECTORS;
-constexpr int OCTETS = OUTPUTS / 8; // a lane reads one row of each eight
+constexpr int OCTETS = OUTPUTS / 8,
+              PAIRS = (OCTETS + 1) / 2; // a lane reads OCTETS neighbouring rows
 
-struct Weights {
-    Piece at[STEPS][OCTETS];
-};
+typedef uint4 Vectors[OCTETS];
 typedef Sum Partials[WARPS][ROWS][OUTPUTS];
 
 // A block is a team for each row.
 DEVICE u32 thread_number() { return (ROWS > 1 ? threadIdx.y * (THREADS / ROWS) : 0) + threadIdx.x; }
 DEVICE int quad_number() { return thread_number() % 32 / 4; }
+DEVICE int own_output(int octet) { return quad_number() * OCTETS + octet; }
 
 DEVICE int first_vector(int round) {
     return round * ROUND_VECTORS + thread_number() / 32 * STEPS * 4 + thread_number() % 4;
@@ -51,32 +31,6 @@ DEVICE int first_vector(int round) {
 
 DEVICE bool is_in_row(int vector) {
     return ROW_VECTORS % ROUND_VECTORS == 0 || vector < ROW_VECTORS;
-}
-
-// Rows past the end repeat the last, and their sums are dropped.
-DEVICE void load_weights(const Arguments &a, int tile, int round, Weights &weights) {
-    const int first = first_vector(round);
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        const int output = min(tile * OUTPUTS + octet * 8 + quad_number(), a.outputs - 1);
-        UNROLL for (int step = 0; step < STEPS; step++) weights.at[step][octet].load(
-            a, output, first, 4 * step, is_in_row(first + 4 * step));
-    }
-}
-
-// What the block will read after the wait. Memory may be idle until then, as under attention.
-DEVICE void prefetch_weights(const Arguments &a) {
-    constexpr int LINE_BYTES = 128, ROW_LINES = (ROW_VECTORS * 16 + LINE_BYTES - 1) / LINE_BYTES;
-    constexpr int LOADED_LINES = ROUND_VECTORS * 16 / LINE_BYTES;
-#pragma unroll 1
-    for (int tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
-#pragma unroll 1
-        for (u32 at = thread_number(); at < OUTPUTS * ROW_LINES; at += THREADS) {
-            const int output = tile * OUTPUTS + at / ROW_LINES, line = at % ROW_LINES;
-            if (output < a.outputs && (tile >= gridDim.x || line >= LOADED_LINES))
-                prefetch_to_l2(Piece::row(a, output) + line * LINE_BYTES);
-        }
-        Piece::prefetch_scales(a, tile, thread_number(), THREADS);
-    }
 }
 
 DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
@@ -90,7 +44,93 @@ DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
     return exists ? ((const uint4 *)from)[vector] : uint4{};
 }
 
-typedef uint4 Vectors[OCTETS];
+#if USES_MMA
+
+DEVICE u32 as_operand(u32 word) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (IS_SAME<Element, float>) return round_to_tf32(word);
+#endif
+    return word;
+}
+
+DEVICE void multiply(Sum *sum, u32 w0, u32 w1, u32 w2, u32 w3, u32 x0, u32 x1) {
+    const u32 weights[] = {as_operand(w0), as_operand(w1), as_operand(w2), as_operand(w3)};
+    mma(FilterElement{}, Element{}, sum, weights, as_operand(x0), as_operand(x1));
+}
+
+// The weight is the operand of 16 rows, and the left rows are the 8 columns.
+DEVICE void multiply_vectors(Sum (&sums)[PAIRS][4], const Vectors &weights, uint4 x) {
+    UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+        const uint4 low = weights[2 * pair];
+        const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
+        multiply(sums[pair], low.x, high.x, low.y, high.y, x.x, x.y);
+        multiply(sums[pair], low.z, high.z, low.w, high.w, x.z, x.w);
+    }
+}
+
+#endif
+
+#if IS_PACKED
+#include "gemv_packed.cuh"
+#else
+
+DEVICE const char *row_of_weight(const Arguments &a, int output) {
+    return a.weight + output * a.weight_stride;
+}
+
+DEVICE void prefetch_scales(const Arguments &, int, int) {}
+
+struct Weights {
+    Vectors bits[STEPS];
+
+    // Rows past the end repeat the last, and their sums are dropped.
+    DEVICE void load(const Arguments &a, int output, int first) {
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+            const uint4 *from =
+                (const uint4 *)row_of_weight(a, min(output + octet, a.outputs - 1)) + first;
+            UNROLL for (int step = 0; step < STEPS; step++) bits[step][octet] =
+                load_streamed(from + 4 * step, is_in_row(first + 4 * step));
+        }
+    }
+
+    DEVICE uint4 vector(const Arguments &, int step, int, int octet) const {
+        return bits[step][octet];
+    }
+};
+
+#endif
+
+// The rounds of a block, through all its tiles.
+struct Round {
+    int tile, number;
+
+    DEVICE Round next() const {
+        return number == ROUNDS - 1 ? Round{tile + int(gridDim.x), 0} : Round{tile, number + 1};
+    }
+};
+
+DEVICE void load_weights(const Arguments &a, Round round, Weights &weights) {
+    weights.load(a, round.tile * OUTPUTS + own_output(0), first_vector(round.number));
+}
+
+DEVICE void prefetch_weights(const Arguments &a, Round round) {
+    constexpr int LINES = ROUND_VECTORS / 8;
+    if (round.tile >= a.tiles) return;
+#pragma unroll 1
+    for (u32 at = thread_number(); at < OUTPUTS * LINES; at += THREADS) {
+        const int output = round.tile * OUTPUTS + at / LINES;
+        const int vector = round.number * ROUND_VECTORS + at % LINES * 8;
+        if (output < a.outputs && is_in_row(vector))
+            prefetch_to_l2(row_of_weight(a, output) + 16 * vector);
+    }
+    prefetch_scales(a, round.tile, round.number);
+}
+
+// What the block will read after the wait. Memory may be idle until then, as under attention.
+DEVICE void prefetch_rest(const Arguments &a, Round round) {
+#pragma unroll 1
+    for (; round.tile < a.tiles; round = round.next()) prefetch_weights(a, round);
+}
 
 // With the number of the left operand's vector that they meet.
 template <class Use>
@@ -98,43 +138,21 @@ DEVICE void each_vector(const Arguments &a, const Weights &weights, int first, U
     UNROLL for (int i = 0; i < STEPS * PARTS; i++) {
         Vectors vectors;
         UNROLL for (int octet = 0; octet < OCTETS; octet++) vectors[octet] =
-            weights.at[i / PARTS][octet].part(a, i % PARTS);
+            weights.vector(a, i / PARTS, i % PARTS, octet);
         use(vectors, (first + i / PARTS * 4) * PARTS + i % PARTS);
     }
 }
 
-#if USES_MMA
+#if USES_MMA && !SPREADS_PARTS
 
-// The weight is the operand of 16 rows, and the left rows are the 8 columns.
 struct Sums {
-    static constexpr int PAIRS = (OCTETS + 1) / 2, COLUMN_TILES = (ROWS + 7) / 8;
-    Sum sums[PAIRS][COLUMN_TILES][4] = {};
-
-    static DEVICE u32 bits(u32 word) {
-#if __CUDA_ARCH__ >= 800
-        if constexpr (IS_SAME<Element, float>) return round_to_tf32(word);
-#endif
-        return word;
-    }
-
-    static DEVICE void multiply(Sum *sum, u32 w0, u32 w1, u32 w2, u32 w3, u32 x0, u32 x1) {
-        mma(FilterElement{}, Element{}, sum, {bits(w0), bits(w1), bits(w2), bits(w3)}, bits(x0),
-            bits(x1));
-    }
-
-    DEVICE void add_step(const Vectors &weights, int tile, uint4 x) {
-        UNROLL for (int pair = 0; pair < PAIRS; pair++) {
-            const uint4 low = weights[2 * pair];
-            const uint4 high = OCTETS > 1 ? weights[(2 * pair + 1) % OCTETS] : uint4{};
-            multiply(sums[pair][tile], low.x, high.x, low.y, high.y, x.x, x.y);
-            multiply(sums[pair][tile], low.z, high.z, low.w, high.w, x.z, x.w);
-        }
-    }
+    static constexpr int COLUMN_TILES = (ROWS + 7) / 8;
+    Sum sums[COLUMN_TILES][PAIRS][4] = {};
 
     DEVICE void add(const Arguments &a, const Weights &weights, int first) {
         each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {
-            UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++)
-                add_step(vectors, tile, load_left(a, tile * 8 + quad_number(), vector));
+            UNROLL for (int tile = 0; tile < COLUMN_TILES; tile++) multiply_vectors(
+                sums[tile], vectors, load_left(a, tile * 8 + quad_number(), vector));
         });
     }
 
@@ -142,12 +160,12 @@ struct Sums {
         UNROLL for (int i = 0; i < 2 * COLUMN_TILES; i++) {
             const int row = i / 2 * 8 + thread_number() % 4 * 2 + i % 2;
             UNROLL for (int octet = 0; octet < OCTETS; octet++) if (row < ROWS)
-                to[row][octet * 8 + quad_number()] = sums[octet / 2][i / 2][octet % 2 * 2 + i % 2];
+                to[row][own_output(octet)] = sums[i / 2][octet / 2][octet % 2 * 2 + i % 2];
         }
     }
 };
 
-#else
+#elif !USES_MMA
 
 struct Sums {
     float sums[ROWS][OCTETS] = {};
@@ -179,7 +197,7 @@ struct Sums {
             float sum = sums[i / OCTETS][i % OCTETS];
             sum += __shfl_xor_sync(~0u, sum, 1);
             sum += __shfl_xor_sync(~0u, sum, 2);
-            if (thread_number() % 4 == 0) to[i / OCTETS][i % OCTETS * 8 + quad_number()] = sum;
+            if (thread_number() % 4 == 0) to[i / OCTETS][own_output(i % OCTETS)] = sum;
         }
     }
 };
@@ -217,13 +235,16 @@ DEVICE void await_left(const Arguments &a) {
 }
 
 // Loads of the weight are always one round ahead: of the wait for the launch before, and of each
-// tile's epilogue. So memory stays busy through both.
+// tile's epilogue. So memory stays busy through both. Decoding takes as long as a load, so L2 is
+// asked for a packed weight a round earlier still.
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Arguments given) {
     admit_later_kernel();
+    const Round start = {int(blockIdx.x), 0};
     Weights weights;
-    load_weights(given, blockIdx.x, 0, weights);
-    if (given.prefetches) prefetch_weights(given);
+    load_weights(given, start, weights);
+    if (given.prefetches) prefetch_rest(given, start.next());
+    else if (IS_PACKED) prefetch_weights(given, start.next());
     const Arguments a = resolved(given);
     await_left(a);
     // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
@@ -234,13 +255,11 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
         Sums sums;
 #pragma unroll 1
         for (int round = 0; round < ROUNDS; round++) {
-            // Decoding takes long enough that the next loads should not wait for it.
-            const Weights ready = weights;
-            if (!IS_PACKED) sums.add(a, ready, first_vector(round));
-            const bool is_last = round == ROUNDS - 1;
-            const int next = is_last ? tile + gridDim.x : tile;
-            if (next < a.tiles) load_weights(a, next, is_last ? 0 : round + 1, weights);
-            if (IS_PACKED) sums.add(a, ready, first_vector(round));
+            const int first = first_vector(round);
+            if (!IS_PACKED || is_in_row(first & -4)) sums.add(a, weights, first);
+            const Round next = Round{tile, round}.next();
+            if (next.tile < a.tiles) load_weights(a, next, weights);
+            if (IS_PACKED && !a.prefetches) prefetch_weights(a, next.next());
         }
         Partials &partials = ((Partials *)shared_memory())[turn];
         sums.store(partials[thread_number() / 32]);

@@ -178,31 +178,27 @@ struct Tile {
     }
 };
 
-template <class T> struct alignas(LANES * sizeof(T)) OfLanes { T at[LANES]; };
-
 // A thread's share of one turn: the same word of four vectors, for each of its outputs.
 DEVICE void decode(const Arguments &a, Fragments &weights, u32 stage, u32 set, int turn) {
-    constexpr int READ = TURN_CODES * BITS < 128 ? TURN_CODES : 128 / BITS;
+    constexpr int READ = TURN_CODES * BITS < 128 ? TURN_CODES : 128 / BITS,
+                  READS = TURN_CODES / READ;
     typedef typename UnitOf<sizeof(Codes<READ>)>::Type Unit;
     const char *const shared = in_shared(stage);
     const u32 first = first_own_output(), start = set * 2 * TURN_CODES;
+    Unit units[READS][LANES];
+    UNROLL for (int i = 0; i < READS; i++) EACH_LANE (l) units[i][l] =
+        *(const Unit *)(shared + place_of_codes(first + l,
+                                                (start + turn * TURN_CODES + i * READ) * BITS / 8));
     UNROLL for (int vector = 0; vector < 4; vector++) {
-        const u32 code = turn * TURN_CODES + vector * VECTOR_CODES,
-                  block = start / BLOCK + code / BLOCK;
-        const u32 at =
-            ((first / SCALE_RUN * STAGE_BLOCKS + block) * SCALE_RUN + first % SCALE_RUN) / LANES;
-        const OfLanes<Scale> scales = ((const OfLanes<Scale> *)(shared + SCALES_START))[at];
-        OfLanes<ZeroPoint> zero_points;
-        if (HAS_ZERO_POINTS)
-            zero_points = ((const OfLanes<ZeroPoint> *)(shared + ZERO_POINTS_START))[at];
-        EACH_LANE (l) {
-            const u32 place = place_of_codes(first + l, (start + code / READ * READ) * BITS / 8);
-            const Unit unit = *(const Unit *)(shared + place);
-            const auto codes = reinterpret<Codes<READ>>(unit);
+        const u32 code = vector * VECTOR_CODES,
+                  block = start / BLOCK + (turn * TURN_CODES + code) / BLOCK;
+        Scalings<LANES> scalings;
+        scalings.load(shared + SCALES_START, shared + ZERO_POINTS_START,
+                      (first / SCALE_RUN * STAGE_BLOCKS + block) * SCALE_RUN + first % SCALE_RUN);
+        EACH_LANE (l)
             weights[vector / 2][l / 2][vector % 2 * 2 + l % 2] =
-                codes.decoded(a, code % READ / VECTOR_CODES, threadIdx.x % 4,
-                              Scaling::from(scales.at, zero_points.at, l));
-        }
+                reinterpret<Codes<READ>>(units[code / READ][l])
+                    .decoded(a, code % READ / VECTOR_CODES, threadIdx.x % 4, scalings[l]);
     }
 }
 

@@ -7,6 +7,7 @@ enum {
     FI__GEMV_LANES = 4,
     FI__QUAD_BYTES = 4 * FI__VECTOR_BYTES, /* of a row, in one step of a warp */
     FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
+    FI__MOST_PACKED_LOADS = 8,             /* the same; decoding needs more warps, and more code */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
     FI__MOST_GEMV_REGISTERS = 128,
     FI__REGISTER_FILE = 1 << 16,
@@ -49,22 +50,30 @@ static int64_t fi__round_bytes(const fi__gemv *g) {
     return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
 }
 
-/* Those that one load of the weight fills. A packed one has its scales, and a round in reserve. */
-static int fi__piece_registers(const fi__gemv *g) {
-    const fi__decoder *d = &g->decoder;
-    if (!d->packed) return 4;
+/* See Sums in gemv_packed.cuh. */
+static bool fi__spreads_parts(const fi__gemv *g) {
+    return g->uses_mma && fi__is_half(g->type) && g->parts > 1 && g->rows * g->parts <= 8;
+}
+
+/* Those that a step's scales and zero points fill, and that decoding them keeps. */
+static int fi__scaling_registers(const fi__decoder *d, int octets) {
+    const int for_a_zero_point = 2, for_a_codebook = 6;
     int blocks = (int)fi__ceil_div(8 * FI__VECTOR_BYTES / d->bits, d->block);
-    return 2 * (4 + blocks * (1 + d->has_zero_points));
+    int scales = (int)fi__ceil_div(octets * (int64_t)fi_type_size(d->scale_type), 4);
+    return blocks * (scales + d->has_zero_points * for_a_zero_point * octets) +
+           d->has_codebook * for_a_codebook * octets;
 }
 
 /* A guess, for a thread that has so many steps in flight. */
 static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int steps) {
     const int for_addresses = 32, most_left_vectors = 8;
-    int octets = g->variant->outputs / 8, weights = fi__piece_registers(g) * steps * octets,
-        multiplying;
+    int octets = g->variant->outputs / 8, weights = 4 * steps * octets, multiplying;
     if (g->decoder.packed) {
+        const int for_decoding = 8;
+        int tiles = fi__spreads_parts(g) ? g->parts : 2 * ((g->rows + 7) / 8);
+        weights += steps * fi__scaling_registers(&g->decoder, octets);
         multiplying =
-            16 + (g->uses_mma ? 4 + 6 * octets * ((g->rows + 7) / 8) / 2 : (g->rows + 4) * octets);
+            for_decoding + (g->uses_mma ? 2 * tiles * FI__MAX(octets, 2) : (g->rows + 6) * octets);
     } else if (g->uses_mma) {
         int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
         /* A lone octet is paired with zeros. */
@@ -82,7 +91,8 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
 static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     const int most_threads = 1024; /* on a multiprocessor of any card */
     int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)g->variant->warps * FI__QUAD_BYTES);
-    int most = FI__MOST_GEMV_LOADS * 8 / g->variant->outputs;
+    int most =
+        (g->decoder.packed ? FI__MOST_PACKED_LOADS : FI__MOST_GEMV_LOADS) * 8 / g->variant->outputs;
     while (most > 1 && fi__gemv_registers(group, g, most) > FI__MOST_GEMV_REGISTERS) most--;
     g->steps = (int)fi__even_share(steps, most);
     g->rounds = fi__ceil_div(steps, g->steps);
@@ -157,7 +167,10 @@ static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
 static void fi__pass_gemv_weight(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
                                  const fi__gemv *g) {
     fi__set_macro(d, "IS_PACKED", g->decoder.packed != NULL);
+    fi__set_macro(d, "SPREADS_PARTS", fi__spreads_parts(g));
+    fi__set(d, "PARTS", g->parts);
     if (g->decoder.packed) {
+        fi__set(d, "FILLS_TILES", g->decoder.outputs % g->variant->outputs == 0);
         fi__pass_packed_weight(l, d, &g->decoder);
         return;
     }
@@ -219,17 +232,23 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
 
 /* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
 static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
-    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32, instructions_per_cycle = 80;
+    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
     double outputs = g->variant->outputs, left_bytes = (double)g->left_bytes;
     double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
-    double elements = outputs * left_bytes / (double)fi_type_size(g->type);
-    double cycles = g->uses_mma ? 0 : elements * g->rows / scalar_terms_per_cycle;
-    /* Without tensor cores, each row decodes the weight again. */
-    if (g->decoder.packed)
-        cycles += elements * fi__decoding_instructions(&g->decoder) * (g->uses_mma ? 1 : g->rows) /
-                  instructions_per_cycle;
+    double terms = g->uses_mma ? 0 : outputs * g->rows * left_bytes / (double)fi_type_size(g->type);
     return fmax((outputs * (double)g->row_bytes + left_rows * left_bytes) / bytes_per_cycle,
-                cycles);
+                terms / scalar_terms_per_cycle);
+}
+
+/* The same, to decode a tile among so many blocks. Few warps leave the schedulers idle. */
+static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
+    const double lanes_per_cycle = 110, for_each_round = 100;
+    if (!g->decoder.packed) return 0;
+    double warps = blocks * g->variant->warps, rounds = (double)g->rounds;
+    /* Without tensor cores, each row decodes again. */
+    double codes = (double)(g->variant->outputs * g->decoder.depth) * (g->uses_mma ? 1 : g->rows);
+    return (codes * fi__decoding_instructions(&g->decoder) + rounds * g->threads * for_each_round) /
+           (lanes_per_cycle * warps / (warps + 3));
 }
 
 /* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
@@ -237,18 +256,19 @@ static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
 static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
                                     const fi__gemv *g) {
     const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
-    double round_cycles = fi__gemv_prefetches(card, g) ? 500 : 1000;
+    double round_cycles = fi__gemv_prefetches(card, g) || g->decoder.packed ? 500 : 1000;
     if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
     double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
            neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
     double first = (double)(g->blocks * fi__round_bytes(g)),
            rest = fi__gemv_weight_bytes(g) - first;
     double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
-    double busy = neighbours * tiles * fi__gemv_tile_cycles(group, g),
-           tie_breaker = 0.01 * (chain + busy);
+    double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
+    double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
+    double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
     return fi__launch_microseconds(card) + first / rate +
            fmax(rest / rate, fmax(chain, busy) / card->cycles) +
-           (neighbours * fi__prologue_cycles(group, g) + tie_breaker) / card->cycles;
+           (neighbours * fi__prologue_cycles(group, g) + unhidden + tie_breaker) / card->cycles;
 }
 
 static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {

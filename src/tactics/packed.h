@@ -18,6 +18,8 @@ FI__LIB bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder
 /* The bytes of scales and zero points for `codes` of a row, from the start of a block or within
  * one. */
 FI__LIB int64_t fi__scaling_bytes(const fi__decoder *decoder, int64_t codes);
+/* As DECODES_IN_PAIRS. */
+FI__LIB bool fi__decodes_in_pairs(const fi__decoder *decoder);
 /* Those that one code takes of a thread. */
 FI__LIB double fi__decoding_instructions(const fi__decoder *decoder);
 /* The settings and the arguments of packed.cuh. */

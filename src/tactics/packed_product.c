@@ -154,6 +154,8 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
     bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
     if (!fi__is_half(t.decoder.type) && !allows_tf32) return;
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
+        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode. */
+        if (!uses_wgmma && v->rows * v->lanes > 256 && !fi__decodes_in_pairs(&t.decoder)) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
         fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)

@@ -6,8 +6,8 @@ enum {
     FI__DEEPEST_PACKED = 1 << 20 /* the kernels count the bytes of a tile's rows in 32 bits */
 };
 
-/* Whether `pair` in packed.cuh can decode it. Scales of 8-bit codes are too small for float16. */
-static bool fi__decodes_in_pairs(const fi__decoder *d) {
+/* Scales of 8-bit codes are too small for float16. */
+bool fi__decodes_in_pairs(const fi__decoder *d) {
     return d->type == FI_F16 && d->zero_type == FI_U8 && !d->has_codebook &&
            (d->packed->type == FI_F16 || d->bits < 8);
 }
@@ -48,7 +48,7 @@ int64_t fi__scaling_bytes(const fi__decoder *d, int64_t codes) {
 }
 
 double fi__decoding_instructions(const fi__decoder *d) {
-    return fi__decodes_in_pairs(d) ? 2.2 : d->has_codebook ? 7 : 4.3;
+    return fi__decodes_in_pairs(d) ? 2 : d->has_codebook ? 7 : 4.3;
 }
 
 /* [outputs / run, blocks, run], so that a warp reads its outputs' at once. */

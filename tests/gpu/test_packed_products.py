@@ -9,7 +9,7 @@ from harness import real_gpu
 
 # Depths and outputs leave parts of vectors, blocks, stages and tiles over.
 FORMS = [
-    {"depth": 608, "outputs": 72},
+    {"depth": 2656, "outputs": 40},
     {"depth": 200, "outputs": 35, "zeros": np.uint8, "block": 16},
     {"depth": 328, "outputs": 40, "bits": 8, "block": 128, "zeros": np.uint8},
     {"depth": 512, "outputs": 20, "bits": 2, "block": 64, "zeros": np.float32},
