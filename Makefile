@@ -3,7 +3,7 @@
 # make install   the headers, the shared library, the provider and the program, in PREFIX
 # make test      the tests; those that need a GPU are skipped without one
 # make test-gpu  the same, but a missing GPU is a failure
-# make test-zoo, test-published, test-optimum, test-optimized  models from other libraries; they need PyTorch
+# make test-zoo, test-published, test-optimized  models from other libraries; they need PyTorch
 # make test-loops  the chat and Whisper examples, on published weights
 # make test-libraries  twelve libraries that use ONNX Runtime, moved onto the provider
 # make test-provider-abi, test-provider-models  the provider against ONNX Runtime's headers; on many models

@@ -130,9 +130,10 @@ def kokoro_onnx():
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     voices = made_once("voices.npz", lambda path: np.savez(path, plain=style.repeat(510, 0)))
     samples, _ = Kokoro(str(model), str(voices)).create("Hi.", "plain", speed=2, trim=False)
-    # Its phases come from an arctangent of numbers near 0, so waveforms differ as rounding does.
-    frames = samples[: len(samples) // 600 * 600].reshape(-1, 600)
-    return [str(len(samples)), np.sqrt(np.mean(frames**2, axis=1))]
+    # It takes the phase of numbers that are 0 but for rounding, so even ONNX Runtime's waveform
+    # changes with its level of optimisation. The length is that of the predicted durations.
+    assert np.std(samples) > 0.01
+    return [str(len(samples))]
 
 
 def piper_tts():

@@ -1,6 +1,6 @@
 # optimum and onnxruntime-genai each get a folder, since they need different versions of transformers.
 
-.PHONY: test-optimum test-optimized test-loops
+.PHONY: test-optimized test-loops
 
 build/optimum/optimum.txt: tests/models/optimum.txt
 build/genai/genai.txt: tests/models/genai.txt
@@ -8,11 +8,6 @@ build/audio/audio.txt: tests/models/audio.txt
 build/optimum/optimum.txt build/genai/genai.txt build/audio/audio.txt: | $(call python_tools,bench)
 	rm -rf $(@D)
 	$(PYTHON) -m pip install --no-deps --target $(@D) -r $< && cp $< $@
-
-# Whisper under optimum, with fastinfer's sessions in the place of ONNX Runtime's. Needs espeak-ng.
-test-optimum: python/fastinfer/libfastinfer.so build/optimum/optimum.txt
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/optimum \
-	$(PYTHON) -m pytest tests/models/test_optimum.py $(PYTEST_ARGS)
 
 # Published models as ONNX Runtime's tools rewrite them. One that cannot be made fails its own tests.
 test-optimized: build/fastinfer build/optimum/optimum.txt build/genai/genai.txt

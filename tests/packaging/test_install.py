@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+import onnxruntime
 import pytest
 from harness import EMULATOR, ROOT, SANITIZED
 from pages import code_blocks
@@ -19,6 +20,13 @@ import fastinfer, numpy, sys
 session = fastinfer.InferenceSession("classifier.onnx", device=eval(sys.argv[1]), tuning=False)
 print(session.run(None, {"image": numpy.ones((1, 3, 96, 96), "float32")})[0].shape)
 del session  # the emulator takes what is left at exit for a leak
+"""
+PATCHED_PROGRAM = """
+import fastinfer, numpy, onnxruntime
+fastinfer.patch_onnxruntime("cpu")
+session = onnxruntime.InferenceSession("classifier.onnx")
+(logits,) = session.run(None, {"image": numpy.ones((1, 3, 96, 96), "float32")})
+print(session.get_providers()[0].removesuffix("ExecutionProvider"), logits.shape)
 """
 
 
@@ -90,6 +98,7 @@ def test_staged_install(clone, tmp_path):
         *[f"include/{header}" for header in HEADERS],
         "lib/libfastinfer.so",
         f"lib/{soname}",
+        "lib/libfastinfer_onnxruntime.so",
         "lib/pkgconfig/fastinfer.pc",
     ]
     description = (stage / "usr/lib/pkgconfig/fastinfer.pc").read_text()
@@ -132,20 +141,24 @@ def pip_install(python, source, **variables):
     call(python.parent, python, "-m", "pip", "install", source, CFLAGS="-O0", **variables)
 
 
-@pytest.mark.parametrize("way", ["folder", "git", "sdist"])
+@pytest.mark.parametrize("way", ["folder", "git", "sdist", "wheel"])
 def test_pip(clone, project, tmp_path, way):
     python, source = new_python(tmp_path), f"git+file://{clone}" if way == "git" else clone
-    if way == "sdist":
+    if way in ("sdist", "wheel"):
         builder = new_python(clone)
         pip_install(builder, "build")
-        call(clone, builder, "-m", "build", "--sdist", f"--outdir={tmp_path}")
-        (source,) = tmp_path.glob("*.tar.gz")
+        call(clone, builder, "-m", "build", f"--{way}", f"--outdir={tmp_path}", CFLAGS="-O0")
+        (source,) = tmp_path.glob("fastinfer-*")
     pip_install(python, source)
     shutil.rmtree(clone)
     assert call(project, python, "-c", PYTHON_PROGRAM, "'cpu'") == "(1, 10)\n"
     installed = call(project, python, "-m", "pip", "freeze").splitlines()
     assert [line[:5] for line in installed] == ["fasti", "numpy"]
     assert list(tmp_path.glob("environment/lib/*/site-packages/fastinfer/py.typed"))
+    for program in [python.with_name("fastinfer")], [python, "-m", "fastinfer"]:
+        assert "Conv" in call(project, *program, "inspect", "classifier.onnx", "--arch=sm_80")
+    pip_install(python, f"onnxruntime=={onnxruntime.__version__}")
+    assert call(project, python, "-c", PATCHED_PROGRAM) == "FastinferReference (1, 10)\n"
 
 
 # ---- A GPU with no toolkit: an emulated driver for CUDA 12, and wheels that hold the emulator ----

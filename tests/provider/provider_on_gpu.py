@@ -10,6 +10,7 @@ import onnxruntime as ort
 import pytest
 import test_provider
 from harness import Model, assert_close, oracle, serialized
+from pages import code_blocks, run_in_folder
 from provider_sessions import open_session, outputs_of, patched, session_options
 from test_provider import X, layer
 
@@ -72,7 +73,6 @@ def test_a_run_follows_the_callers_stream(provider):
             x, y, output = cupy.asarray(i * X), cupy.asarray(X), cupy.empty(X.shape, X.dtype)
             session.run_with_iobinding(bound(session, x, y, output))
             assert_close(output.get(), (i - 1) * X)
-    del stream  # before the session
 
 
 def test_outputs_stay_on_the_gpu_and_are_fed_back():
@@ -88,7 +88,9 @@ def test_outputs_stay_on_the_gpu_and_are_fed_back():
         addresses.add(value.data_ptr())
     assert value.device_name() == "cuda" and len(addresses) <= 4
     assert_close(binding.copy_outputs_to_cpu()[0], X)
-    del binding, value  # before the session, whose allocator they use
+    del binding, session
+    other = open_session(0, difference())
+    assert_close(other.run(None, {"x": value, "y": -X})[0], 2 * X)
 
 
 def test_precision_and_the_memory_limit_are_passed_on():
@@ -112,6 +114,17 @@ def test_a_compiled_model_compiles_nothing(tmp_path):
     assert not list(cache.rglob("*"))
     open_session(0, layer(), cache_dir=cache).run(None, feed)
     assert list(cache.rglob("*"))
+
+
+def test_code_in_the_docs(tmp_path):
+    """Untuned, for speed. The provider is registered already, and may be only once."""
+    program = "\n".join(code_blocks("onnxruntime.md", "python"))
+    program = program.replace('precision="fp16"', 'precision="exact", tuning=False')
+    program = program.replace('"fp16"}', '"exact", "tuning": "0"}')
+    program = program.replace("onnxruntime.register_execution_provider_library", "")
+    after = run_in_folder([program], tmp_path)
+    assert after["logits"].shape == (1, 10) and after["session"].get_providers()[0] == after["name"]
+    assert (tmp_path / "compiled_fastinfer_0.engine").exists()
 
 
 def test_the_last_gpu_and_one_beyond():

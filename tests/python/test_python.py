@@ -397,7 +397,7 @@ def test_session_in_a_cycle_frees_its_contexts_before_its_model(monkeypatch):
 def test_code_in_the_docs(tmp_path, monkeypatch):
     """With the CPU in place of the GPU. test_python_tensors.py runs what needs PyTorch."""
     monkeypatch.setattr(fastinfer._session, "_device_number", lambda _: _c.FI_DEVICE_CPU)
-    blocks = [x for x in code_blocks("python.md", "python") if not re.search("torch|optimum", x)]
+    blocks = [x for x in code_blocks("python.md", "python") if "torch" not in x]
     assert run_in_folder(blocks, tmp_path)["logits"].shape == (1, 10)
 
 

@@ -114,10 +114,15 @@ def test_torch_tensor_with_no_data(torch):
 
 @on_each_device
 def test_code_in_the_docs(torch, place, tmp_path):
-    (block,) = [block for block in code_blocks("python.md", "python") if "torch" in block]
+    block, queued = [block for block in code_blocks("python.md", "python") if "torch" in block]
     if place == "cpu":
         block = block.replace('"cuda"', '"cpu"').replace("device=0", 'device="cpu"')
     assert run_in_folder([block], tmp_path)["logits"].device.type == place
+    if place == "cuda":
+        after = run_in_folder([block, queued], tmp_path)
+        after["feed"]["image"].uniform_()
+        after["graph"].replay()
+        assert torch.equal(after["logits"], after["session"].run(None, after["feed"])[0])
 
 
 @pytest.mark.real_gpu
