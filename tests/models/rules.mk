@@ -1,6 +1,6 @@
 # optimum and onnxruntime-genai each get a folder, since they need different versions of transformers.
 
-.PHONY: test-optimized test-loops
+.PHONY: test-optimized test-loops test-quantized
 
 build/optimum/optimum.txt: tests/models/optimum.txt
 build/genai/genai.txt: tests/models/genai.txt
@@ -20,3 +20,9 @@ test-loops: python/fastinfer/libfastinfer.so build/idle/libcuda.so.1 build/optim
 	-PYTHONPATH=build/optimum $(PYTHON) -m bench.zoo.optimized smollm smollm_genai distilgpt2
 	PYTHONPATH=build/audio \
 	$(PYTHON) -m pytest tests/models/test_loops.py tests/models/test_decode_bench.py $(PYTEST_ARGS)
+
+# Published quantized models, and a language model that onnxruntime-genai's builder makes 4-bit.
+test-quantized: build/fastinfer python/fastinfer/libfastinfer.so build/genai/genai.txt \
+		build/audio/audio.txt
+	-$(PYTHON) -m bench.zoo.quantized
+	PYTHONPATH=build/audio $(PYTHON) -m pytest tests/models/test_quantized.py $(PYTEST_ARGS)

@@ -19,17 +19,17 @@ fastinfer runs {supported} of the {defined} operators of ONNX's default domain, 
 It also runs operators that ONNX does not define:
 {others}.
 Most are retired from ONNX or are ONNX Runtime's own. `EfficientNMS_TRT` is TensorRT's plugin, and
-may be in any domain. Like the plugin, it considers the 5,000 best scores of each image, and pads
+may be in any domain, as may its two `TRT_FP8` quantizers. Like the plugin, it considers the 5,000 best scores of each image, and pads
 its results with zeros.
 
-It runs {contrib} float operators of ONNX Runtime's `com.microsoft` domain, which its optimisers and
+It runs {contrib} operators of ONNX Runtime's `com.microsoft` domain, which its optimisers, its quantizer and
 onnxruntime-genai's builder write. The table at the end lists them, and
 [Limits](limits.md#onnx-runtimes-operators) says where they differ from ONNX Runtime's.
 
 Loading checks every node that an output depends on. If any cannot run, it fails with one message
 that counts each missing operator and then names the nodes; if they do not all fit, `--verbose` or
 the log has the rest. You can supply one as a [custom operator](api.md#custom-operators). Nothing
-falls back to the CPU. [Limits](limits.md) covers types, control flow and quantized models. To check
+falls back to the CPU. [Limits](limits.md) covers types and control flow. To check
 a model with no GPU:
 
 ```sh
