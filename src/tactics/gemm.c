@@ -288,6 +288,11 @@ static fi__size fi__rows_at_once(fi__value anchor, fi__value left, fi_type type)
     return chunks == 1 ? rows : fi__size_round_up(fi__size_ceil_over(rows, chunks), 128);
 }
 
+/* cuBLASLt has no bfloat16 on Turing, so there the operands are widened. */
+static bool fi__widens_operands(const fi__lowering *l, fi__value anchor) {
+    return fi__matrix_type(l, anchor) == FI_BF16 && !fi__has_mma_for(l->card, FI_BF16);
+}
+
 static void fi__build_gemm(fi__lowering *l, const fi__group *group,
                            const fi__candidate *candidate) {
     fi__value anchor = group->anchor, left = anchor->inputs[0], right = anchor->inputs[1];
@@ -299,8 +304,9 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__product plain = FI__ZERO;
     plain.anchor = anchor;
     plain.origin = anchor->origin;
-    plain.gemm.operand_type = fi__matrix_type(l, anchor);
-    plain.gemm.right_type = fi__right_type(l, anchor);
+    bool widens = fi__widens_operands(l, anchor);
+    plain.gemm.operand_type = widens ? FI_F32 : fi__matrix_type(l, anchor);
+    plain.gemm.right_type = widens ? FI_F32 : fi__right_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
                              fi__suits_tensor_cores(l, anchor) && !anchor->is_weight;
     plain.gemm.batch = fi__dim(left, 0);
@@ -364,13 +370,15 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     const double share_of_peak = 0.4932;
     const double most_chunks = 4096; /* each takes launches of its own */
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
-    fi_type type = fi__matrix_type(l, anchor);
+    bool widens = fi__widens_operands(l, anchor);
+    fi_type type = widens ? FI_F32 : fi__matrix_type(l, anchor);
     bool is_conv = anchor->primitive == FI__CONV;
     double size = (double)fi_type_size(type);
     bool has_bytes = fi__has_byte_operands(anchor);
     if (has_bytes ? !fi__takes_bytes(l->card, anchor) : !fi__is_float(type)) return;
     if (is_conv && anchor->as.conv.transposed) return;
-    if (type == FI_BF16 && !(l->card->features & FI__HAS_MMA)) return;
+    /* Tiles take such a weight as it is held. */
+    if (widens && filter->is_weight && (is_conv || fi__is_unit(anchor, 0))) return;
     if (is_conv &&
         size * fi__window_elements(anchor, fi__most) > most_chunks * FI__MOST_WINDOW_BYTES)
         return;

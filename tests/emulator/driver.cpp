@@ -81,7 +81,8 @@ bool is_device(int device) { return initialized && device >= 0 && device < devic
 int shared_bytes_per_block() {
     switch (capability()) {
     case 75: return 64 << 10;
-    case 80: return 163 << 10;
+    case 80:
+    case 87: return 163 << 10;
     case 90:
     case 100: return 227 << 10;
     default: return 99 << 10;
@@ -168,7 +169,9 @@ int cuDeviceGet(int *device, int ordinal) {
 int cuDeviceGetName(char *name, int size, int device) {
     Call call(__func__);
     REQUIRE(is_device(device), INVALID_DEVICE, "no such device");
-    snprintf(name, size, "Emulated sm_%d", capability());
+    const char *given = getenv("EMULATOR_NAME");
+    if (given) snprintf(name, size, "%s", given);
+    else snprintf(name, size, "Emulated sm_%d", capability());
     return SUCCESS;
 }
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,14 +66,40 @@ def test_a_wrong_name_is_refused_on_the_cpu_too(cpu, tmp_path, name):
     assert f'"{name}" is not an architecture' in cpu.log
 
 
-def summary_of(emulator, folder: Path, *flags, **environment):
-    path = folder / "summary.json"
-    arguments = *stage(convolution(), None, folder), f"--exportSummary={path}", *flags
-    timing = "--fp16", "--noTuning", "--duration=0", "--warmUp=0", "--iterations=1"
+def profile_of(emulator, folder, *flags, **environment):
+    """The figures that its page holds."""
+    folder.mkdir()
+    arguments = *stage(convolution(), None, folder), f"--exportHtml={folder / 'page.html'}", *flags
+    timing = (
+        "--fp16",
+        "--noTuning",
+        "--tactic=direct",
+        "--duration=0",
+        "--warmUp=0",
+        "--iterations=1",
+    )
     process = emulator.execute(emulator.program, "profile", *arguments, *timing, **environment)
     assert process.returncode == 0, emulator.log
-    return json.loads(path.read_text())
+    found = re.findall(
+        r'"(device|peakFlops|peakBytes)": ?("[^"]*"|[\d.e+]+)', (folder / "page.html").read_text()
+    )
+    return {name: json.loads(value) for name, value in found}
 
 
 def test_reports_name_both_architectures(emulator, tmp_path):
-    assert summary_of(emulator, tmp_path, "--asArch=sm_86")["device"] == "Emulated sm_80 as sm_86"
+    profile = profile_of(emulator, tmp_path / "run", "--asArch=sm_86")
+    assert profile["device"] == "Emulated sm_80 as sm_86"
+
+
+def test_a_geforce_card_adds_in_float32_at_half_the_rate(emulator, tmp_path):
+    geforce, workstation = (
+        profile_of(emulator, tmp_path / name, EMULATOR_CAPABILITY=86, EMULATOR_NAME=name)
+        for name in ("NVIDIA GeForce RTX 3090", "NVIDIA RTX A6000")
+    )
+    assert geforce["peakFlops"] == pytest.approx(workstation["peakFlops"] / 2)
+
+
+def test_an_orins_bandwidth_follows_its_cache_and_not_its_drivers_clock(emulator, tmp_path):
+    """The emulator has a 64th of the L2 of an AGX Orin, whose memory moves 205 GB/s."""
+    profile = profile_of(emulator, tmp_path / "run", EMULATOR_CAPABILITY=87)
+    assert profile["peakBytes"] == pytest.approx(205e9 / 64, rel=1e-4)

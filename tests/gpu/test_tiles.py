@@ -136,6 +136,15 @@ def test_turing_has_tiles_for_every_precision(cpu, flags):
     assert any(re.match("mma.halo" if "--fp16" in flags else "fma", name) for name in tactics)
 
 
+def test_turing_takes_batches_of_bfloat16_in_cublaslt(gpu):
+    gpu, random, model = running_as(gpu, "sm_75"), np.random.default_rng(0), Model()
+    left, right = (model.input(random.standard_normal((3, 40, 40), np.float32)) for _ in "lr")
+    model.output(model.node("MatMul", model.node("MatMul", left, right), right))
+    tactics = [launch["tactic"] for launch in gpu.inspect(model, "--bf16", "--tactic=gemm")]
+    assert tactics.count("gemm.0") == 2
+    assert_l2(gpu.run(model, "--bf16", "--tactic=gemm"), oracle(model), PRECISIONS["bf16"][1])
+
+
 def test_one_plan_of_tiles_serves_many_sizes(gpu):
     model, weights = Model(), np.random.default_rng(0).standard_normal((16, 40, 3, 3), np.float32)
     x = varying(model, "batch", 40, "height", "width")
