@@ -8,6 +8,8 @@
 # make test-libraries  twelve libraries that use ONNX Runtime, moved onto the provider
 # make test-provider-abi, test-provider-models  the provider against ONNX Runtime's headers; on many models
 # make test-install, make test-ray  each way to install, and the Ray Serve example
+# make test-cards, make test-platforms  other cards' plans; Windows and aarch64
+# make check-card  check this GPU, for tables to send us
 # make memcheck  the convolution tests under compute-sanitizer
 # make bench     time the workloads beside PyTorch; needs a GPU
 # make bench-serving  measure new shapes, threads and memory, as in a server; needs a GPU

@@ -110,7 +110,7 @@ def test_exact_tiles_are_as_good_as_float32(gpu, tactic):
 
 @pytest.mark.parametrize("architecture", ["", "sm_75"])
 def test_short_sums_in_float16(gpu, architecture):
-    """They add less error than rounding the operands does. docs/precision.md has the figures."""
+    """docs/precision.md has the figures."""
     gpu, model = running_as(gpu, architecture), deep_layer()
     (expected,) = oracle(model).values()
 
