@@ -30,12 +30,23 @@ static void fi__put_int(fi__writer *w, int64_t number) {
     fi__append_integer(w->d->program->job, &w->text, "", number);
 }
 
-static void fi__put_reference(fi__writer *w, fi__expr e) {
+/* Its variable is a Level, whose rounding waits for its use; see kernels/quantize.cuh. */
+static bool fi__is_level(fi__expr e) {
+    return e && e->form == FI__COMPUTE && e->op == FI__QUANTIZE;
+}
+
+static void fi__put_variable(fi__writer *w, fi__expr e) {
     if (!e || e->form == FI__NAMED) fi__put_string(w, e ? e->name : "true");
     else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression, and ? is the next argument. */
+static void fi__put_reference(fi__writer *w, fi__expr e) {
+    fi__put_variable(w, e);
+    if (fi__is_level(e)) fi__put_string(w, ".stored()");
+}
+
+/* In `pattern`, @ takes a string, ~ an int, $ an expression and ^ only its variable, and ? is the
+   next argument. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
@@ -43,6 +54,7 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
         else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        else if (*pattern == '^') fi__put_variable(w, va_arg(arguments, fi__expr));
         else if (*pattern == '?') fi__put(w, "a.k~", w->next_field++);
         else fi__put_character(w, *pattern);
     }
@@ -87,8 +99,9 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
     }
 }
 
-static void fi__put_operands(fi__writer *w, const fi__expr *operands) {
-    for (int i = 0; i < 3 && operands[i]; i++) fi__put(w, "@$", i ? ", " : "", operands[i]);
+static void fi__put_operands(fi__writer *w, const fi__expr *operands, bool takes_levels) {
+    for (int i = 0; i < 3 && operands[i]; i++)
+        fi__put(w, takes_levels ? "@^" : "@$", i ? ", " : "", operands[i]);
 }
 
 static void fi__put_grid(fi__writer *w, fi_type type) {
@@ -101,7 +114,7 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
     if (fi__is_half(from) && fi_type_size(type) > 2) from = FI_F32; /* only stored as a half */
     for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
-        else if (*c == 'A') fi__put_operands(w, operands);
+        else if (*c == 'A') fi__put_operands(w, operands, op == FI__DEQUANTIZE);
         else if (*c == 'G') fi__put_grid(w, op == FI__QUANTIZE ? type : from);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
@@ -115,7 +128,7 @@ static void fi__put_custom(fi__writer *w, fi__expr e) {
     for (int i = 0; i < 3 && e->operands[i]; i++)
         fi__put(w, "@@ x~", i ? ", " : "", fi__register_type(e->operands[i]->type), i);
     fi__put(w, ") -> @ { @ }(", fi__register_type(e->type), e->name);
-    fi__put_operands(w, e->operands);
+    fi__put_operands(w, e->operands, false);
     fi__put(w, ")");
 }
 
@@ -147,14 +160,17 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     if (is_store && w->d->store_op != FI__REPLACE)
         fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
     else
-        fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
-                is_constant && !is_store ? ", CONSTANT" : "");
+        fi__put(w, "@@<@@>(", is_store ? "store" : "load",
+                !e->is_vector                  ? ""
+                : fi__is_level(e->operands[2]) ? "_levels"
+                                               : "_lanes",
+                type, is_constant && !is_store ? ", CONSTANT" : "");
     fi__expr tail = fi__tail_of(w->d->program, e);
     fi__put(w, fi__is_in_shared(e) ? "shared + ?, $, $" : "?, $, $", e->operands[0],
             e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
     else if (tail) fi__put(w, " && l < $", tail);
-    if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
+    if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return ^; }" : ", $", e->operands[2]);
     fi__put(w, ")");
 }
 
@@ -201,8 +217,10 @@ static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
         fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
     const char *type = fi__register_type(e->type);
+    if (fi__is_level(e))
+        type = fi__format(w->d->program->job, "Level<grid::%s>", fi_type_name(e->type));
     if (e->form == FI__STORE) fi__put(w, by_lane ? "@EACH_LANE(l) " : "@", indent);
-    else if (by_lane) fi__put(w, "@@ v~[LANES]; EACH_LANE(l) $ = ", indent, type, e->label, e);
+    else if (by_lane) fi__put(w, "@@ v~[LANES]; EACH_LANE(l) ^ = ", indent, type, e->label, e);
     else fi__put(w, "@const @ v~ = ", indent, e->is_vector ? "auto" : type, e->label);
     fi__put_value(w, e);
     fi__put(w, ";\n");

@@ -151,7 +151,9 @@ template <class T> struct Packed {
     DEVICE auto operator[](int l) const {
         if constexpr (SIZE == 8) return reinterpret<T>(words[2 * l] | u64(words[2 * l + 1]) << 32);
         else {
-            const typename UnitOf<SIZE>::Type bits = words[l * SIZE / 4] >> l * SIZE % 4 * 8;
+            const typename UnitOf<SIZE>::Type bits =
+                SIZE == 1 ? __byte_perm(words[l / 4], 0, 0x4440 + l % 4)
+                          : words[l * SIZE / 4] >> l * SIZE % 4 * 8;
             if constexpr (IS_SAME<T, bool>) return bits != 0;
             else return widen(reinterpret<T>(bits));
         }
@@ -183,23 +185,28 @@ DEVICE Packed<T> load_lanes(const char *base, Index at, bool is_wanted, Index co
     return packed;
 }
 
-template <class T, class Lane>
-DEVICE void store_lanes(char *base, Index at, bool is_wanted, Index count, Lane value_in) {
+template <class T>
+DEVICE void store_packed(char *base, Index at, bool is_wanted, const Packed<T> &packed) {
     typedef Packed<T> P;
-    if (count < LANES) {
-        EACH_LANE (l) store<T>(base, at + l, is_wanted && l < count, value_in(l));
-        return;
-    }
-    P packed = {};
-    EACH_LANE (l) {
-        if constexpr (!IS_HALF<T>) packed.set(l, T(value_in(l)));
-        else if (l % 2) packed.words[l / 2] = pack_pair(T{}, value_in(l - 1), value_in(l));
-    }
     UNROLL for (int i = 0; i < P::UNITS; i++) {
         typename P::Unit unit;
         memcpy(&unit, packed.words + i * P::UNIT_WORDS, sizeof unit);
         if (is_wanted) ((typename P::Unit *)((T *)base + at))[i] = unit;
     }
+}
+
+template <class T, class Lane>
+DEVICE void store_lanes(char *base, Index at, bool is_wanted, Index count, Lane value_in) {
+    if (count < LANES) {
+        EACH_LANE (l) store<T>(base, at + l, is_wanted && l < count, value_in(l));
+        return;
+    }
+    Packed<T> packed = {};
+    EACH_LANE (l) {
+        if constexpr (!IS_HALF<T>) packed.set(l, T(value_in(l)));
+        else if (l % 2) packed.words[l / 2] = pack_pair(T{}, value_in(l - 1), value_in(l));
+    }
+    store_packed(base, at, is_wanted, packed);
 }
 
 // ---- Reductions ----

@@ -93,6 +93,29 @@ DEVICE u32 pack_pair(bf16, float low, float high) {
 #endif
 }
 
+// Whether the next two are fast. The second does not exist otherwise.
+constexpr bool PACKS_BYTES = __CUDA_ARCH__ >= 860, PACKS_FP8 = __CUDA_ARCH__ >= 890;
+
+// Rounds each to nearest even, and saturates it to a uint8. NaN gives 0.
+DEVICE u32 pack_bytes(float first, float second, float third, float fourth) {
+    u32 bytes;
+    asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
+        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat.u8.s32.b32 %0, d, c, 0;"
+        "cvt.pack.sat.u8.s32.b32 %0, b, a, %0; }"
+        : "=r"(bytes)
+        : "f"(first), "f"(second), "f"(third), "f"(fourth));
+    return bytes;
+}
+
+// The same for two 8-bit floats with so many bits of fraction. NaN gives 0x7f.
+template <int FRACTION> DEVICE u16 pack_fp8(float low, float high) {
+    u16 pair;
+    if constexpr (FRACTION == 3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 DEVICE float widen(f16 x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

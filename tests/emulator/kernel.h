@@ -71,6 +71,7 @@ void await_products(unsigned pending_groups);
 
 unsigned short to_f16(float value);
 unsigned short to_bf16(float value);
+unsigned char to_fp8(Operand type, float value);
 float to_tf32(float value);
 float from_f16(unsigned short bits);
 float from_bf16(unsigned short bits);

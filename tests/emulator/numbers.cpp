@@ -38,6 +38,17 @@ float from_byte(Operand type, unsigned char bits) {
     return from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 0x1p8f; // from a bias of 15 to 7
 }
 
+// It saturates.
+unsigned char to_fp8(Operand type, float value) {
+    if (std::isnan(value)) return 0x7f;
+    unsigned char code = 0;
+    for (; std::isfinite(from_byte(type, code + 1)); code++) {
+        float middle = (from_byte(type, code) + from_byte(type, code + 1)) / 2;
+        if (std::fabs(value) < middle || (std::fabs(value) == middle && code % 2 == 0)) break;
+    }
+    return code | (std::signbit(value) ? 0x80 : 0);
+}
+
 // Ties go away from zero.
 float to_tf32(float value) {
     if (std::isnan(value)) return NAN;

@@ -54,6 +54,19 @@ DEVICE u32 pack_pair(bf16, float low, float high) {
     return emulator::to_bf16(low) | u32(emulator::to_bf16(high)) << 16;
 }
 
+constexpr bool PACKS_BYTES = __CUDA_ARCH__ >= 860, PACKS_FP8 = __CUDA_ARCH__ >= 890;
+
+DEVICE u32 pack_bytes(float first, float second, float third, float fourth) {
+    const auto byte = [](float x) { return u32(fminf(fmaxf(rintf(x), 0), 255)); };
+    return byte(first) | byte(second) << 8 | byte(third) << 16 | byte(fourth) << 24;
+}
+
+template <int FRACTION> DEVICE u16 pack_fp8(float low, float high) {
+    static_assert(PACKS_FP8 || !FRACTION);
+    const auto type = FRACTION == 3 ? emulator::Operand::E4M3 : emulator::Operand::E5M2;
+    return emulator::to_fp8(type, low) | emulator::to_fp8(type, high) << 8;
+}
+
 DEVICE float widen(f16 x) { return emulator::from_f16(x.bits); }
 DEVICE u32 subtract_pairs(u32 a, u32 b) {
     const auto at = [](u32 pair, int i) { return emulator::from_f16(pair >> 16 * i); };
