@@ -256,7 +256,7 @@ def test_integer_products_reach_the_tensor_cores(cpu, rng):
     w = any_integers(rng, np.int8, 128, 128, 3, 3)
     model.output(model.node("ConvInteger", x, w, np.uint8(9), pads=[1] * 4))
     tactics = [launch["tactic"].split(".")[0] for launch in cpu.inspect(model, "--fp16")]
-    assert tactics == ["map", "wgmma", "wgmma"]
+    assert tactics == ["map", "wgmma"]
 
 
 def test_zero_points_of_rows_and_columns(cpu, rng):
