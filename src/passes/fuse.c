@@ -171,15 +171,14 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
 
 /* The first reason is the one that is reported. */
 static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
-    bool stays_packed = node->primitive == FI__PACKED && f->s->placements[node->id].slot < 0 &&
-                        !f->s->placements[node->id].parent;
+    bool stays_packed = node->primitive == FI__PACKED && !f->s->placements[node->id].parent;
     if (!f->facts[node->id].need && !stays_packed) f->facts[node->id].need = reason;
 }
 
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
-        fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
+        f->facts[output->value->id].need = FI__RESULT_BOUNDARY;
     FI__EACH (fi__value, node, s->graph->nodes)
         if (s->uses[(*node)->id] && (*node)->primitive == FI__REDUCE)
             f->facts[(*node)->inputs[0]->id].reductions++;

@@ -2,7 +2,7 @@
    pixel with several taps. Polyphase decomposition makes it a smaller convolution for each phase of
    its result (even rows and odd columns, say), with those taps summed: 4/9 of the work for a 3x3
    filter on a doubled image, and no large input. Concatenations interleave the phases in place. */
-#include "passes/rewrite.h"
+#include "passes/quantization.h"
 
 enum {
     FI__MOST_PHASES = 4,
@@ -94,6 +94,14 @@ static fi__value fi__interleave(fi__rewriter *r, const fi__phases *phases, const
     return whole;
 }
 
+/* Sums of taps would no longer be levels. */
+static bool fi__multiplies_levels(fi__graph *g, fi__value conv) {
+    const fi__origin *origin = NULL;
+    fi__levels levels;
+    return fi__match_levels(g, conv->inputs[0], &levels, &origin) &&
+           fi__match_levels(g, conv->inputs[1], &levels, &origin);
+}
+
 static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     const fi__conv_rule *rule = &conv->as.conv;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
@@ -101,7 +109,7 @@ static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
                     !fi__filter_mask(conv) && fi__is_float(conv->type) && !conv->is_constant;
     fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;
-    if (!image) return conv;
+    if (!image || fi__multiplies_levels(r->g, conv)) return conv;
     fi__size pixels = fi__size_mul(fi__dim(image, 0), fi__stride_of(image, 1));
     if (fi__guess(pixels) < FI__FEWEST_PHASE_PIXELS) return conv;
     for (int i = 0; i < fi__rank(conv) - 2; i++)

@@ -19,11 +19,11 @@ fastinfer runs {supported} of the {defined} operators of ONNX's default domain, 
 It also runs operators that ONNX does not define:
 {others}.
 Most are retired from ONNX or are ONNX Runtime's own. `EfficientNMS_TRT` is TensorRT's plugin, and
-may be in any domain, as may its two `TRT_FP8` quantizers. Like the plugin, it considers the 5,000 best scores of each image, and pads
-its results with zeros.
+may be in any domain, as may its two `TRT_FP8` quantizers. Like the plugin, it considers the 5,000
+best scores of each image, and pads its results with zeros.
 
-It runs {contrib} operators of ONNX Runtime's `com.microsoft` domain, which its optimisers, its quantizer and
-onnxruntime-genai's builder write. The table at the end lists them, and
+It runs {contrib} operators of ONNX Runtime's `com.microsoft` domain, which its optimisers, its
+quantizer and onnxruntime-genai's builder write. The table at the end lists them, and
 [Limits](limits.md#onnx-runtimes-operators) says where they differ from ONNX Runtime's.
 
 Loading checks every node that an output depends on. If any cannot run, it fails with one message

@@ -20,6 +20,7 @@ class QuantizedGraph(Contrib):
         self.latest = self.parameters()
         self.tensors = [self.rounded(self.input(self.noise(2, CHANNELS, SIDE, SIDE)))]
         kinds = self.conv, self.conv, self.linear, self.pool, self.join, self.arithmetic, self.move
+        kinds += self.strided, self.transposed
         for _ in range(steps):
             self.tensors.append(self.rounded(self.pick(*kinds)(self.earlier())))
         used = {name for node in self.nodes for name in node.input}
@@ -60,6 +61,17 @@ class QuantizedGraph(Contrib):
             x, pads = self.node("Pad", x, [0, 0, taps // 2, taps // 2] * 2), None
         y = self.node("Conv", x, w, self.maybe(self.bias()), pads=pads, group=groups)
         return self.pick(y, self.node("Relu", y))
+
+    def strided(self, x: str) -> str:
+        """Of few channels, as a stem is, and then upsampled."""
+        few, w = self.node("Slice", x, [0], [3], [1]), self.weight(0, CHANNELS, 3, 3, 3)
+        y = self.rounded(self.node("Conv", few, w, pads=[1] * 4, strides=[2, 2]))
+        return self.conv(self.node("Resize", y, None, f32([1, 1, 2, 2])))
+
+    def transposed(self, x: str) -> str:
+        w = self.weight(1, CHANNELS, CHANNELS, 3, 3)
+        y = self.node("ConvTranspose", x, w, strides=[2, 2], dilations=[1, self.pick(1, 1, 2)])
+        return self.node("Slice", y, [1, 2], [1 + SIDE, 2 + SIDE], [2, 3])
 
     def linear(self, x: str) -> str:
         """Two of one input, which the passes merge."""

@@ -196,6 +196,13 @@ def weights_only(m: Contrib) -> Contrib:
     return m
 
 
+def test_a_packed_weight_may_be_an_output(gpu):
+    m = Contrib()
+    stored, scales = m.integers(-8, 7, 3, 20).astype(INT4), m.noise(3, 3)
+    m.output(m.node("DequantizeLinear", stored, scales, block_size=8))
+    assert_close(gpu.run(m), oracle(m), 0, 0)
+
+
 def test_quantized_weights_of_float_products(gpu):
     model = weights_only(Contrib())
     assert_l2(gpu.run(model), oracle(model), 2e-3)
