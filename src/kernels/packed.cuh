@@ -94,14 +94,14 @@ template <int COUNT> struct Codes {
     }
 
     // Word `i` of that 16-byte vector of Elements. Only `vector` need be a constant.
+    template <class T = Element>
     DEVICE u32 decoded(const Arguments &a, int vector, u32 i, Scaling scaling) const {
-        if constexpr (IS_SAME<Element, float>)
-            return __float_as_uint(element(a, vector, i, scaling));
+        if constexpr (IS_SAME<T, float>) return __float_as_uint(element(a, vector, i, scaling));
         else if constexpr (DECODES_IN_PAIRS)
             return pair(bytes_of(vector, 2 * i, 2 * i + 1), 2 * i * BITS % 8,
                         (2 * i + 1) * BITS % 8, scaling);
         else
-            return pack_pair(Element{}, element(a, vector, 2 * i, scaling),
+            return pack_pair(T{}, element(a, vector, 2 * i, scaling),
                              element(a, vector, 2 * i + 1, scaling));
     }
 

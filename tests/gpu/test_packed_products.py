@@ -3,9 +3,16 @@
 import os
 
 import numpy as np
+import onnx
 import pytest
 from byte_products import Products, as_architecture, check_forced
-from harness import real_gpu
+from harness import assert_l2, real_gpu
+from held_state import outcomes_of
+from many_shapes import assert_right_in_a_row, feeds_at
+
+from bench.decode import Decoder
+from bench.decode.grouped import grouped_model
+from bench.decode.packed import PackedWeights
 
 # Depths and outputs leave parts of vectors, blocks, stages and tiles over.
 FORMS = [
@@ -77,3 +84,39 @@ def test_other_tactics_decode_it_in_each_run(gpu, tactic):
 )
 def test_gemv(gpu, precision, rows, turn, round_):
     check_family(gpu, "gemv", rows, precision, turn + 4 * round_)
+
+
+def test_a_tied_decoder_holds_its_codes_once_for_prompts_and_steps(gpu, cpu, tmp_path):
+    decoder = Decoder(layers=1, width=64, heads=1, key_heads=1, inner=96, vocabulary=2000)
+    weights = PackedWeights(decoder, tmp_path)
+    weights.write()
+    (tmp_path / "model.onnx").write_bytes(grouped_model(weights).SerializeToString())
+    model, tokens = onnx.load(tmp_path / "model.onnx"), np.arange(21)[None] * 97
+    calls = [
+        ("run", None, {"input_ids": tokens[:, start:end], "attention_mask": np.ones((1, end), int)})
+        for start, end in [(0, 20), (20, 21)]
+    ]
+    *actual, held = outcomes_of(gpu, model, [*calls, ("memory_held",)])
+    for [ours], [expected] in zip(actual, outcomes_of(cpu, model, calls), strict=True):
+        assert_l2(ours, expected, 5e-3)
+    tables = 2 * weights.bytes_of("cos_cache")
+    assert held.weight_bytes - tables <= 1.1 * (sum(map(weights.bytes_of, weights.shapes)) - tables)
+
+
+def test_rows_that_vary(gpu):
+    model = Products()
+    model.packed("y", 1, 96, 40, zeros=np.uint8)
+    model.inputs[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    feeds = feeds_at(model, rows=[70, 33, 64, 5, 3])
+    assert_right_in_a_row(gpu, model, feeds, 4 * 2**-11, precision="fp16")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rows", "family"),
+    [("sm_90", 1, "gemv"), ("sm_90", 512, "packed.wgmma"), ("sm_86", 40, "packed.mma")],
+)
+def test_they_are_the_default(cpu, architecture, rows, family):
+    model = Products()
+    model.packed("y", rows, 1024, 1024, dtype=np.float16)
+    [launch] = cpu.inspect(model, architecture=architecture)
+    assert launch["tactic"].startswith(family)
