@@ -4,6 +4,7 @@ import functools
 import importlib
 import operator
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -68,6 +69,11 @@ def _own_options(providers: Any, provider_options: Any) -> dict[str, str]:
 def _creator(ort: Any, real: Callable[..., None], device: Any, options: Mapping[str, str]) -> Any:
     @functools.wraps(real)
     def create(session: Any, providers: Any, provider_options: Any, *rest: Any) -> None:
+        if session._sess_options and session._sess_options.optimized_model_filepath:
+            message = "this session does not use fastinfer, since it saves an optimised model"
+            warnings.warn(message, stacklevel=3)
+            real(session, providers, provider_options, *rest)
+            return
         session.disable_fallback()  # a failure must not pass for a slow run on the CPU
         chosen = {**options, **_own_options(providers or (), provider_options or ())}
         if _version_of(ort) >= FIRST_TO_TAKE_A_NAME:

@@ -1,5 +1,8 @@
 """After patch_onnxruntime, libraries give the same results. `make test-libraries` runs this."""
 
+import os
+from unittest import mock
+
 import onnxruntime
 import pytest
 from harness import assert_l2
@@ -26,9 +29,10 @@ def providers(monkeypatch):
 @pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
 @pytest.mark.parametrize("place", ["cpu", pytest.param(0, marks=pytest.mark.real_gpu, id="gpu")])
 def test_library(place, use, providers, capfd):
-    expected = use()
+    with mock.patch.dict(os.environ):  # ultralytics hides the GPUs when it is asked for the CPU
+        expected = use()
     providers.clear()
-    with patched(place):
+    with patched(place), mock.patch.dict(os.environ):
         actual = use()
     assert providers and all(name.startswith("Fastinfer") for name in providers)
     assert "left to ONNX Runtime" not in capfd.readouterr().err

@@ -5,6 +5,7 @@ import sys
 
 import fastinfer
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from harness import ROOT, assert_close, oracle, serialized
@@ -75,6 +76,26 @@ def test_lists_of_shapes_are_taken_exactly_when_they_are_well_formed():
             verdicts.append(False)
         assert verdicts[-1] == all(map(is_entry, text.split(","))), text
     assert 50 < sum(verdicts) < 250
+
+
+def test_a_session_that_saves_its_model_is_left_alone(tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with patched("cpu"), pytest.warns(UserWarning, match="does not use fastinfer"):
+        assert InferenceSession(SOURCE, options).get_providers() == [CPU]
+    assert_close(oracle(tmp_path / "saved.onnx", {"x": X}), oracle(layer()))
+
+
+def test_bytes_with_a_folder_of_weights(tmp_path):
+    path, options = tmp_path / "model.onnx", ort.SessionOptions()
+    onnx.save(layer(400).proto(), path, save_as_external_data=True)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(tmp_path)
+    )
+    with patched("cpu"):
+        session = InferenceSession(path.read_bytes(), options)
+    assert_close(session.run(None, {"x": X})[0], oracle(layer(400))["y"])
 
 
 def test_the_seed_is_passed_on():
