@@ -211,7 +211,10 @@ static double fi__mma_stage_cycles(const fi__card *card, const fi__planar_conv *
     double reuse = tall * blocks / (blocks + (tall - 1) * fmin((double)conv->dilation[1], blocks));
     double read = taps * (f->rows * f->warps_across / reuse + f->columns * f->warps_down);
     double written = ((double)v->pixel_rows + taps * f->columns) * (f->depth > 2 ? 2 : 3);
-    return fmax(multiplying, (read + written) * bytes / 110);
+    const double read_costs[] = {1, 1, 2, 3}; /* by arithmetic: some split or broadcast operands */
+    double moving = (read * read_costs[v->arithmetic] + written) * bytes / 110;
+    /* The two never overlap entirely. */
+    return fmax(multiplying + moving / 4, moving);
 }
 
 static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
@@ -222,11 +225,13 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     /* Through registers, a stage takes at least as long as a load from L2. */
     double latency = card->features & FI__HAS_MMA ? 250 + busy : fmax(250 + busy, 600);
     double blocks = ceil((double)fi__guess(v->tiles) * splits / card->multiprocessors);
-    double stages = ceil((double)v->stage_count / splits), storing = area / 10;
+    double stages = ceil((double)v->stage_count / splits),
+           storing = area / (v->splits > 1 ? 4 : 10);
     double joining = v->splits > 1 ? 3000 + splits * area / 16 : 0;
     double cycles =
         joining + fmax(blocks * (stages * busy + storing),
                        ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
+    if (splits < v->splits) cycles *= 2; /* it would only repeat a variant with fewer */
     double computing = 1.0294 * cycles / fi__sustained_cycles(card);
     return fmax(fi__launch_microseconds(card) + computing,
                 fi__streaming_microseconds(card, fi__streamed_bytes(conv)));
