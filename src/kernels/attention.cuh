@@ -8,10 +8,13 @@
 // STAGES, OCCUPANCY; BIAS_ROWS and MASK_ROWS (0 if absent, 1 if all queries share it, or
 // else a thread's rows); BIAS_IS_SPLIT and MASK_IS_SPLIT, with a row for each side of the
 // diagonal; MASKS_ARE_DENSE along the keys; FILLS_WHERE and FILLS_LAST as in
-// fi__attention_rule.
+// fi__attention_rule; and the macro QUANTIZES, if Output has 8 bits.
 #pragma once
 #include "attention_scores.cuh"
 #include "copies.cuh"
+#if QUANTIZES
+#include "quantize.cuh"
+#endif
 
 constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, KEYS = 4 * LANES;
 constexpr int ROWS = 2 * BLOCKS;                   // a thread's queries
@@ -253,8 +256,12 @@ DEVICE void stage_results(const Arguments &a, Totals &totals, const Softmax &sof
         UNROLL for (int tile = 0; tile < VALUE_TILES; tile++) {
             const float x = is_zero ? 0 : totals.at(row, 2 * tile) * inverse,
                         y = is_zero ? 0 : totals.at(row, 2 * tile + 1) * inverse;
+#if QUANTIZES
+            *(u16 *)(to + tile * 8) = two_levels<T>(x, y, a.output_scale, a.output_zero);
+#else
             if constexpr (IS_HALF<T>) *(u32 *)(to + tile * 8) = pack_pair(T{}, x, y);
             else *(uint2 *)(to + tile * 8) = {__float_as_uint(x), __float_as_uint(y)};
+#endif
         }
     }
 }

@@ -124,6 +124,19 @@ DEVICE auto rough_quantize(float x, float scale, Zero... zero) {
 
 template <class Grid> DEVICE Grid grid_of(Level<Grid>);
 
+DEVICE grid::uint8 grid_of(u8);
+DEVICE grid::int8 grid_of(i8);
+DEVICE grid::float8e4m3fn grid_of(e4m3);
+DEVICE grid::float8e5m2 grid_of(e5m2);
+
+// The stored bits of both, roughly.
+template <class T> DEVICE u16 two_levels(float low, float high, float scale, float zero) {
+    typedef decltype(grid_of(T{})) Grid;
+    const auto at = [&](int i) { return rough_quantize<Grid>(i % 2 ? high : low, scale, zero); };
+    if constexpr (Grid::PACKS_FOUR) return Grid::four_nearest(at);
+    else return u8(at(0).stored()) | u8(at(1).stored()) << 8;
+}
+
 // As store_lanes.
 template <class T, class Lane>
 DEVICE void store_levels(char *base, Index at, bool is_wanted, Index count, Lane level_in) {

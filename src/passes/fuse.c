@@ -1,7 +1,7 @@
 /* Operator fusion: divides the graph into groups. Going backwards, each node learns how its users
    read it. One that is read in one way only is computed where it is read. Any other is stored: by
    the first group that needs it, if that group reads it in step, and otherwise by a new group. */
-#include "passes/passes.h"
+#include "passes/quantization.h"
 
 /* Bounds what each reader of a value computes again, in maps. A view's index arithmetic is more. */
 enum { FI__MOST_RECOMPUTED = 256, FI__COST_OF_INDEXING = 16 };
@@ -347,4 +347,5 @@ void fi__fuse(fi__schedule *s) {
         s->groups.items[front] = s->groups.items[back];
         s->groups.items[back] = swapped;
     }
+    if (s->graph->primitives >> FI__ATTENTION & 1) fi__quantize_attention_results(s);
 }

@@ -37,6 +37,11 @@ FI__LIB fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, f
 /* The right operand of a matmul as the transpose of one PACKED weight, or NULL. */
 FI__LIB fi__value fi__packed_operand(fi__graph *g, fi__value x);
 
+/* ---- attention_results.c ---- */
+
+/* Such a group of attention stores reshapes of a QUANTIZE, and not its anchor. */
+FI__LIB void fi__quantize_attention_results(fi__schedule *s);
+
 /* ---- byte_kernels.c ---- */
 
 /* NULL if `product` is fast on operands of these types, and otherwise what a profile says of it. */

@@ -51,6 +51,12 @@ static bool fi__drops_nothing(fi__value view) {
     return fi__guess(fi__count(view)) >= fi__guess(fi__count(view->inputs[0]));
 }
 
+/* Attention takes in the views that merge its heads, if nothing comes between. */
+static bool fi__may_merge_heads(fi__value view) {
+    fi__value base = fi__view_base(view);
+    return base->primitive == FI__MATMUL && !fi__is_unit(base, 0) && !base->inputs[1]->is_weight;
+}
+
 static bool fi__is_max_pool(fi__value x) {
     return x->primitive == FI__REDUCE && x->as.reduce.op == FI__MAX &&
            x->inputs[0]->primitive == FI__VIEW;
@@ -113,10 +119,11 @@ static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int mov
         return fi__quantize_early(q, view, moves);
     }
     fi__value fill = x->primitive == FI__PAD ? fi__quantized_fill(q, x->inputs[1]) : NULL;
-    bool picks = fi__is_view(x)
-                     ? fi__drops_nothing(x) || fi__undoes(q, fi__view_base(x))
-                     : is_private && (fill || (q->keeps_order && fi__is_max_pool(x)) ||
-                                      (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
+    bool picks =
+        fi__is_view(x)
+            ? (fi__drops_nothing(x) && !fi__may_merge_heads(x)) || fi__undoes(q, fi__view_base(x))
+            : is_private && (fill || (q->keeps_order && fi__is_max_pool(x)) ||
+                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
     return picks ? fi__pick_levels(q, x, fill, moves)
                  : fi__quantize(g, x, q->scale, q->zero, q->type);
 }

@@ -116,18 +116,41 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "FILLS_LAST", rule->fills_last);
 }
 
+/* What it stores may be levels; see passes/attention_results.c. */
+static fi__attention_problem fi__flash_problem_of(fi__lowering *l, const fi__group *group) {
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    p.output = fi__destination(l, group->stores.items[0]);
+    return p;
+}
+
+static float fi__known_parameter(fi__value quantize, int which, double otherwise) {
+    fi__value parameter = fi__parameter_of(quantize, which);
+    fi__number number;
+    return (float)(parameter && fi__is_uniform(parameter, &number) ? number.real : otherwise);
+}
+
+static void fi__pass_quantizer(fi__kernel_desc *d, const fi__group *group) {
+    fi__value quantize = fi__view_base(group->stores.items[0]);
+    fi__set_macro(d, "QUANTIZES", quantize != group->anchor);
+    if (quantize == group->anchor) return;
+    d->program->origin = fi__join_origins(d->program->job, d->program->origin, group->origin);
+    fi__pass_float(d, "output_scale", fi__known_parameter(quantize, FI__SCALE, 1));
+    fi__pass_float(d, "output_zero", fi__known_parameter(quantize, FI__ZERO_POINT, 0));
+}
+
 static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     static const char *const kernels[] = {"attention_mma", "attention_wgmma", "attention_fma"};
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
-    fi__attention_problem p = fi__attention_problem_of(l, attention);
+    fi__attention_problem p = fi__flash_problem_of(l, group);
     const fi__origin *origin = fi__provide_attention_inputs(l, &p);
     fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
 
     fi__kernel_desc d = fi__plain_desc(l, kernels[tile->instruction], tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention(&d, &p, tiles);
+    fi__pass_quantizer(&d, group);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
     fi__count_flops(l, &launch->work, attention, 1);
@@ -185,7 +208,7 @@ static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__c
     const fi__card *card = l->card;
     /* These kernels read no argument table, so each step would need a graph of its own. */
     if (fi__is_decoding(group->anchor)) return;
-    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    fi__attention_problem p = fi__flash_problem_of(l, group);
     bool uses_wgmma = tiles->instruction == FI__BY_WGMMA;
     double each_cycle = tiles->instruction == FI__BY_FMA ? card->flops_per_cycle[FI__FLOAT_UNIT]
                         : uses_wgmma                     ? card->flops_per_cycle[FI__HALF_UNIT]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from byte_products import E4M3, E5M2, Products, as_architecture, check_forced
 from gpu.test_tiles import running_as
-from harness import real_gpu
+from harness import assert_close, real_gpu
 
 i8, u8 = np.int8, np.uint8
 ROUNDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 4 if real_gpu() else 1)))
@@ -111,3 +111,24 @@ def test_few_rows(gpu):
     m.large_sums("deep", 13, 1104, 40)
     m.matmul("floats", E4M3, E5M2, 3, 80, 24)
     check_variants(for_family(gpu, "mma"), m, "gemv*", 0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "zero"), [("sm_90", i8(-5)), ("sm_90", E4M3.type(0)), ("sm_80", u8(77))]
+)
+def test_attention_stores_levels(gpu, cpu, architecture, zero):
+    m, scale = Products(), np.float32(1 / 64)
+    q, k, v = (m.input(m.random.standard_normal((2, 3, 20, 16), np.float32)) for _ in range(3))
+    scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 1, 3, 2]))
+    y = m.node("Transpose", m.node("MatMul", m.node("Softmax", scores), v), perm=[0, 2, 1, 3])
+    y = m.node("QuantizeLinear", m.node("Reshape", y, [2, 20, 48]), scale, zero, name="levels")
+    identity = np.eye(48).astype(i8 if zero.dtype.kind in "iu" else E4M3)
+    weight = m.node("DequantizeLinear", identity, np.float32(1))
+    y = m.output(m.node("MatMul", m.node("DequantizeLinear", y, scale, zero), weight))
+    device = as_architecture(gpu, architecture, "sm_89", "sm_90", "sm_120")
+    [launch] = (each for each in device.inspect(m, "--fp16") if "levels" in each["nodes"])
+    assert launch["tactic"].startswith("attention")
+    actual, expected = device.run(m, "--fp16")[y], cpu.run(m)[y]
+    # What lies at the edge of a level may land in the next.
+    assert_close(actual, expected, 1 / 8 if zero.dtype == E4M3 else 0, 1.01 * scale)
+    assert np.mean(actual == expected) > 0.9
