@@ -1,6 +1,8 @@
 /* From graph values to the expressions of a program. */
 #include "codegen/program.h"
 
+#include "graph/quantized.h"
+
 static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *operands) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__COMPUTE;
@@ -131,6 +133,12 @@ fi__coordinates fi__broadcast_place(fi__value input, fi__value user, const fi__c
     return source;
 }
 
+/* It only holds the place before a zero point, and as an argument would cost a multiplication. */
+static bool fi__has_unit_scale(fi__value map) {
+    return fi__is_linear_map(map) && map->input_count > FI__ZERO_POINT &&
+           map->inputs[FI__SCALE]->type != FI_F64 && fi__is_filled_with(map->inputs[FI__SCALE], 1);
+}
+
 static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordinates *place,
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
@@ -145,8 +153,11 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         }
     }
     if (map->is_unrounded) return operands[0];
+    bool is_unscaled = fi__has_unit_scale(map);
+    if (is_unscaled)
+        operands[FI__SCALE] = fi__named_value(p, "1.0f", FI_F32, FI__BEFORE_ANCHOR, false);
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
-    draft.number = fi__fixed(map->is_rough);
+    draft.number = fi__fixed(map->is_rough && !is_unscaled);
     if (map->custom) draft.name = map->custom->body;
     return fi__express(p, &draft);
 }

@@ -15,6 +15,9 @@ FI__LIB fi__value fi__quantize(fi__graph *g, fi__value x, fi__value scale, fi__v
 /* The same, but they have `type`. */
 FI__LIB fi__value fi__dequantize(fi__graph *g, fi__value levels, fi__value scale, fi__value zero,
                                  fi_type type);
+static inline bool fi__is_linear_map(fi__value x) {
+    return fi__is_map(x, FI__QUANTIZE) || fi__is_map(x, FI__DEQUANTIZE);
+}
 /* FI__SCALE or FI__ZERO_POINT of either map, or NULL. */
 static inline fi__value fi__parameter_of(fi__value map, int which) {
     return which < map->input_count ? map->inputs[which] : NULL;

@@ -3,12 +3,18 @@
 
 #include "base/text.h"
 
-static bool fi__is_direct_forced(const fi_options *options) {
+static bool fi__has_rule(const fi__schedule *s, const char *family, bool is_banned) {
+    const fi_options *options = s->graph->job->options;
     for (int i = 0; i < options->tactic_rule_count; i++)
-        if (!options->tactic_rules[i].is_banned &&
-            fi__equal_strings(options->tactic_rules[i].tactic, "direct"))
+        if (options->tactic_rules[i].is_banned == is_banned && !options->tactic_rules[i].node &&
+            fi__equal_strings(options->tactic_rules[i].tactic, family))
             return true;
     return false;
+}
+
+static bool fi__are_tiles_banned(const fi__schedule *s) {
+    bool has_wgmma = s->card->features & FI__HAS_WGMMA && !s->graph->job->options->portable;
+    return fi__has_rule(s, "mma", true) && (!has_wgmma || fi__has_rule(s, "wgmma", true));
 }
 
 const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
@@ -17,8 +23,9 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
     bool is_depthwise =
         is_conv && product->as.conv.groups > 1 && fi__is_unit(product->inputs[1], 1);
     bool are_integers = fi__is_byte_integer(left) && fi__is_byte_integer(right);
-    if (fi__is_direct_forced(s->graph->job->options) || (is_depthwise && are_integers)) return NULL;
+    if (fi__has_rule(s, "direct", false) || (is_depthwise && are_integers)) return NULL;
     if (is_depthwise) return "no tensor cores take a depthwise convolution";
+    if (fi__are_tiles_banned(s)) return "the options ban the tactics that take 8-bit operands";
     if (!are_integers && !(s->card->features & FI__HAS_FP8))
         return "this GPU has no kernel for its 8-bit operands";
     if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))

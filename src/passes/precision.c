@@ -86,8 +86,7 @@ static bool fi__starts_large(fi__value node) {
 /* What divides by a size, as a mean does, is no larger for it. */
 static bool fi__passes_magnitude_on(fi__value node, int input) {
     bool is_divisor = fi__is_map(node, FI__DIV) && input == 1;
-    bool scales_steps = fi__is_map(node, FI__DEQUANTIZE) || fi__is_map(node, FI__QUANTIZE);
-    return !fi__is_map_with(node, FI__SHRINKS) && !scales_steps &&
+    return !fi__is_map_with(node, FI__SHRINKS) && !fi__is_linear_map(node) &&
            !(is_divisor && fi__view_base(node->inputs[input])->primitive == FI__FORMULA);
 }
 
@@ -166,7 +165,7 @@ static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
 
 /* Scales may be far too small for float16. */
 static bool fi__reads_parameter(const fi__precision_facts *own, fi__value node, int input) {
-    if (fi__is_map(node, FI__QUANTIZE) || fi__is_map(node, FI__DEQUANTIZE)) return input > 0;
+    if (fi__is_linear_map(node)) return input > 0;
     return own->is_parameter && !fi__matrix_operands(node) &&
            (node->primitive != FI__REDUCE || node->inputs[0]->primitive == FI__REDUCE);
 }

@@ -7,7 +7,7 @@
 enum { FI__MOST_BORDER_CASES = 256 };
 
 typedef struct fi__borders {
-    int64_t taps[FI__MAX_SPATIAL];
+    int64_t taps[FI__MAX_SPATIAL];                           /* 0 for an axis that it lacks */
     int64_t before[FI__MAX_SPATIAL], after[FI__MAX_SPATIAL]; /* 1 + the most taps that miss */
     int64_t cases;                                           /* 0 if there are too many */
 } fi__borders;
@@ -43,20 +43,22 @@ static fi__borders fi__borders_of(fi__value conv) {
     return borders;
 }
 
-/* int32 [cases, 1, taps]: 1 for each tap that meets the input. */
-static fi__value fi__meeting_taps(fi__graph *g, const fi__borders *borders, int spatial,
-                                  int64_t all_taps) {
-    int32_t *meets = FI__NEW(g->job, int32_t, borders->cases * all_taps);
-    for (int64_t at = 0; at < borders->cases * all_taps; at++) {
-        int64_t which = at / all_taps, tap = at % all_taps;
-        meets[at] = 1;
-        for (int i = spatial - 1; i >= 0; i--) {
-            int64_t after = which % borders->after[i], own = tap % borders->taps[i];
-            int64_t before = which / borders->after[i] % borders->before[i];
-            meets[at] &= own >= before && own < borders->taps[i] - after;
-            which /= borders->after[i] * borders->before[i], tap /= borders->taps[i];
-        }
+static bool fi__tap_meets(const fi__borders *borders, int64_t which, int64_t tap) {
+    for (int i = FI__MAX_SPATIAL - 1; i >= 0; i--) {
+        if (!borders->taps[i]) continue;
+        int64_t after = which % borders->after[i], own = tap % borders->taps[i];
+        int64_t before = which / borders->after[i] % borders->before[i];
+        if (own < before || own >= borders->taps[i] - after) return false;
+        which /= borders->after[i] * borders->before[i], tap /= borders->taps[i];
     }
+    return true;
+}
+
+/* int32 [cases, 1, taps]: 1 for each tap that meets the input. */
+static fi__value fi__meeting_taps(fi__graph *g, const fi__borders *borders, int64_t all_taps) {
+    int32_t *meets = FI__NEW(g->job, int32_t, borders->cases * all_taps);
+    for (int64_t at = 0; at < borders->cases * all_taps; at++)
+        meets[at] = fi__tap_meets(borders, at / all_taps, at % all_taps);
     const int64_t dims[] = {borders->cases, 1, all_taps};
     fi__shape shape = fi__fixed_shape(g->job, 3, dims);
     return fi__literal(g, FI_I32, &shape, meets);
@@ -83,7 +85,7 @@ static fi__value fi__border_case(fi__graph *g, fi__value conv, const fi__borders
         which = fi__with_missed_taps(g, which, before, rule->dilation[i], borders->before[i]);
         which = fi__with_missed_taps(g, which, after, rule->dilation[i], borders->after[i]);
     }
-    return fi__clamp_to_axis(g, which, fi__fixed(borders->cases));
+    return which ? fi__clamp_to_axis(g, which, fi__fixed(borders->cases)) : NULL;
 }
 
 /* `factor` times the sums of `steps`, a filter, over the taps that meet the input. */
@@ -96,7 +98,7 @@ static fi__value fi__filter_sums(fi__graph *g, fi__value conv, fi__value steps, 
     }
     fi__size dims[] = {fi__fixed(1), fi__dim(steps, 0), fi__span(&steps->shape, 2, rank)};
     fi__value by_tap = fi__reshape_to(g, fi__sum_over(g, steps, 1u << 1), 3, dims);
-    fi__value meets = fi__meeting_taps(g, borders, rank - 2, fi__most(dims[2]));
+    fi__value meets = fi__meeting_taps(g, borders, fi__most(dims[2]));
     fi__value table = fi__sum_over(g, fi__mul(g, by_tap, meets), 1u << 2);
     fi__shape shape = conv->shape;
     for (int axis = 2; axis < rank; axis++) shape.dims[axis] = fi__fixed(1);

@@ -3,6 +3,7 @@
 #include "reference/reference.h"
 
 #include "base/snapshot.h"
+#include "graph/quantized.h"
 #include "reference/elements.h"
 #include "reference/node.h"
 
@@ -217,8 +218,7 @@ static const fi__element *fi__compute_element(fi__folder *f, fi__value x, fi__si
         return fi__keep_element(f, fi__make_element(x->type, x->as.formula));
     if (x->primitive == FI__IOTA) return fi__element_of_iota(f, x, index);
     if (fi__is_fixed(index) && fi__folds_plainly(f, x)) return fi__folded_element(f, x, index);
-    bool is_linear = fi__is_map(x, FI__QUANTIZE) || fi__is_map(x, FI__DEQUANTIZE);
-    if (x->custom || is_linear || x->formulas->count >= FI__MOST_FORMULAS)
+    if (x->custom || fi__is_linear_map(x) || x->formulas->count >= FI__MOST_FORMULAS)
         return fi__pinned_element(f, x, index);
     switch (x->primitive) {
     case FI__FENCE:

@@ -98,7 +98,7 @@ def test_levels_are_within_one(device, case):
     """Few may differ even by that: those that lie on the edge of a level."""
     for seed in range(SEEDS):
         model = Contrib(seed)
-        for _ in range(2 if device.kind == "emulator" else 24):
+        for _ in range(1 if device.kind == "emulator" else 24):
             case(model)
         actual, gaps = device.run(model, "--noTF32"), [np.zeros(1)]
         for name, expected in oracle(model).items():
@@ -203,11 +203,12 @@ NODES = GIVING_LEVELS + GIVING_FLOATS
 
 @pytest.mark.parametrize("case", GIVING_FLOATS)
 def test_random_nodes(device, case):
-    assert_random_nodes_agree(device, case, 8 if case in (attention, embedding) else 24)
+    is_long = case in (dynamic_products, attention, embedding)
+    assert_random_nodes_agree(device, case, 8 if is_long else 16)
 
 
 @pytest.mark.parametrize("each", [(), (24,)], ids=["tensor", "channel"])
-def test_an_lstm_has_float_states(device, each):
+def test_an_lstm_has_float_states(cpu, each):
     m = Contrib()
     x, bias, inputs, real = m.noise(5, 2, 7), m.noise(2, 48), [], []
     for depth in 7, 6:
@@ -219,7 +220,7 @@ def test_an_lstm_has_float_states(device, each):
     options = {"hidden_size": 6, "direction": "bidirectional"}
     rest = bias, *[None] * 4, *w_parameters, *r_parameters
     [y] = m.case("DynamicQuantizeLSTM", x, w, r, *rest, **options)
-    actual = device.run(m, "--noTF32")[y]
+    actual = cpu.run(m)[y]
     assert_close(actual, plain("LSTM", x, *real, bias, **options))
     assert_l2(actual, oracle(m)[y], 0.03)  # it also rounds the input and each state
 

@@ -1,7 +1,7 @@
 /* Evaluates a model on the CPU reference after the passes have rewritten it.
-   Usage: after_passes MODEL INPUTS OUTPUTS [CAPABILITY [TACTIC]]. Each file holds its tensors'
-   bytes, one after another. The model has fixed shapes and one segment. It is planned for exact
-   precision on sm_90, or with a capability for default precision on that. */
+   Usage: after_passes MODEL INPUTS OUTPUTS [CAPABILITY [BANNED_TACTIC]]. Each file holds its
+   tensors' bytes, one after another. The model has fixed shapes and one segment. It is planned for
+   exact precision on sm_90, or with a capability for default precision on that. */
 #include "reference/reference.h"
 #include "runtime/runtime.h"
 
@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
     task t = {0};
     if (argc < 4) return 2;
     if (argc > 4) t.capability = (int)strtol(argv[4], NULL, 10);
-    const fi_tactic_rule rule = {.tactic = argc > 5 ? argv[5] : NULL};
+    const fi_tactic_rule rule = {.tactic = argc > 5 ? argv[5] : NULL, .is_banned = true};
     options.tactic_rules = &rule;
     options.tactic_rule_count = argc > 5;
     t.inputs = fopen(argv[2], "rb");

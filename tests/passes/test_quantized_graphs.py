@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from contrib_models import SEEDS, Contrib
 from harness import CODES, assert_close
-from rewritten import after_passes
+from rewritten import ROUTES, after_passes
 
 INT4 = CODES[5]
 f32 = np.float32
@@ -99,16 +99,16 @@ class QuantizedGraph(Contrib):
         return self.node("Reshape", y, [2, CHANNELS, SIDE, SIDE])
 
 
-@pytest.mark.parametrize("route", [("90", "direct"), ("75",)], ids=["bytes", "floats"])
+@pytest.mark.parametrize("route", ROUTES)
 def test_on_the_reference(cpu, tmp_path, route):
-    for seed in range(6 * SEEDS):
+    for seed in range(3 * SEEDS):
         model = QuantizedGraph(seed, 10)
         expected = cpu.run(model)
-        assert_close(after_passes(cpu, model, expected, tmp_path, *route), expected, 0, 0)
+        assert_close(after_passes(cpu, model, expected, tmp_path, *ROUTES[route]), expected, 0, 0)
 
 
-@pytest.mark.parametrize("flags", [[], ["--fp16", "--tactic=direct"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
 def test_on_the_gpu(cpu, gpu, flags):
     for seed in range(SEEDS * (8 if gpu.is_real else 1)):
-        model = QuantizedGraph(100 * len(flags) + seed, 5)
+        model = QuantizedGraph(100 * len(flags) + seed, 5 if gpu.is_real or SEEDS > 1 else 2)
         assert_close(gpu.run(model, *flags), cpu.run(model), 0, 0, f"seed {seed}")

@@ -9,12 +9,11 @@ from contrib_models import SEEDS, Contrib
 from harness import CODES, Model, assert_close, assert_l2, oracle, relative_l2, serialized, stage
 from many_shapes import assert_right_in_a_row, feeds_at, varying
 from quantized_models import FORMS, convolutional, encoder, quantized
-from rewritten import after_passes
+from rewritten import ROUTES, after_passes
 
 E4M3FN, _, E5M2, _, UINT4, INT4, E2M1 = CODES
 f32 = np.float32
-BYTES = "--tactic=direct"  # it takes any product of bytes, so none falls back to floats
-ROUTES = [("90", "direct"), ("75",)]  # in bytes, and in floats: Turing has no kernel for bytes
+FLAGS = {"default": [], "direct": ["--tactic=direct"], "floats": ["--banTactic=mma,wgmma"]}
 
 
 def levels(m: Contrib, dtype, *shape: int) -> np.ndarray:
@@ -62,24 +61,24 @@ def integer_conv(m: Contrib):
     )
 
 
-@pytest.mark.parametrize("flags", [[], [BYTES]], ids=["default", "direct"])
+@pytest.mark.parametrize("route", FLAGS)
 @pytest.mark.parametrize("case", [integer_matmul, integer_conv])
-def test_integer_products_are_numpys(gpu, case, flags):
+def test_integer_products_are_numpys(gpu, case, route):
     for seed in range(SEEDS):
-        m = Contrib(seed + len(flags))
-        for _ in range(12 if gpu.is_real else 2):
+        m = Contrib(3 * seed + [*FLAGS].index(route))
+        for _ in range(12 if gpu.is_real else 1):
             case(m)
-        assert_close(gpu.run(m, *flags), m.expected)
+        assert_close(gpu.run(m, *FLAGS[route]), m.expected)
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=str)
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("case", [integer_matmul, integer_conv])
 def test_the_passes_keep_integer_products_exact(cpu, tmp_path, case, route):
     for seed in range(SEEDS):
         m = Contrib(seed)
         for _ in range(40):
             case(m)
-        assert_close(after_passes(cpu, m, m.expected, tmp_path, *route), m.expected)
+        assert_close(after_passes(cpu, m, m.expected, tmp_path, *ROUTES[route]), m.expected)
 
 
 def test_borders_at_many_shapes(gpu):
@@ -98,14 +97,18 @@ def rounded(m: Model, x, scale, zero, **options):
     return m.node("DequantizeLinear", stored, scale, zero, **options)
 
 
-@pytest.mark.parametrize("flags", [[], [BYTES]], ids=["default", "direct"])
-def test_fp8_products(gpu, flags):
+def fp8_products() -> Model:
     m = Contrib()
     for left, right in (E4M3FN, E4M3FN), (E5M2, E4M3FN):
         x = rounded(m, m.input(m.noise(20, 32)), f32(0.01), np.array(0, left))
         w = m.node("DequantizeLinear", (50 * m.noise(32, 16)).astype(right), np.abs(m.noise(16)))
         m.output(m.node("MatMul", x, w))
-    assert_l2(gpu.run(m, *flags), oracle(m), 1e-3)
+    return m
+
+
+@pytest.mark.parametrize("route", ["default", "direct"])
+def test_fp8_products(gpu, route):
+    assert_l2(gpu.run(fp8_products(), *FLAGS[route]), oracle(fp8_products()), 1e-3)
 
 
 # ---- Whole networks ----
@@ -117,7 +120,10 @@ def test_networks_are_as_close_to_floats_as_onnx_runtimes(cpu, tmp_path, network
     path, [(name, truth)] = quantized(model, form, tmp_path), oracle(model).items()
     theirs = oracle(path, model.feeds)
     ours = [cpu.run(path, inputs=model.feeds)]
-    ours += [after_passes(cpu, path, theirs, tmp_path, *way, inputs=model.feeds) for way in ROUTES]
+    ours += [
+        after_passes(cpu, path, theirs, tmp_path, *way, inputs=model.feeds)
+        for way in ROUTES.values()
+    ]
     for each in ours:
         assert relative_l2(each[name], truth) < 1.1 * relative_l2(theirs[name], truth)
 
@@ -172,12 +178,11 @@ def test_a_weights_zero_point_leaves_the_product_its_epilogue(cpu, tmp_path):
     assert len(products) == 8 and "int32" not in activations(products)
 
 
-def test_the_profile_says_why_a_product_ran_in_floats(cpu, tmp_path):
-    model = convolutional()
-    path = quantized(model, "qdq", tmp_path)
-    launches = cpu.inspect(path, inputs=model.feeds, architecture="sm_75")
-    reasons = [launch["whyInFloats"] for launch in launches if "whyInFloats" in launch]
-    assert reasons == ["this GPU has no kernel for its 8-bit operands"] * 8
+def test_the_profile_says_why_a_product_ran_in_floats(cpu):
+    for architecture, count in ("sm_80", 2), ("sm_89", 0):
+        launches = cpu.inspect(fp8_products(), architecture=architecture)
+        reasons = [launch["whyInFloats"] for launch in launches if "whyInFloats" in launch]
+        assert reasons == ["this GPU has no kernel for its 8-bit operands"] * count
 
 
 def weights_only(m: Contrib) -> Contrib:

@@ -5,6 +5,9 @@ from pathlib import Path
 import numpy as np
 from harness import AnyModel, Arrays, Device, feeds_of, made, serialized
 
+# The cards on which quantized products take bytes, and fall back to floats.
+ROUTES = {"bytes": ("90",), "floats": ("80", "mma")}
+
 
 def after_passes(
     cpu: Device,
