@@ -72,8 +72,9 @@ class DecoderClient(Client):
     def _tokens(self, batch: int, length: int) -> Tensor:
         return torch.randint(self.decoder.vocabulary, (batch, length), device=self.place)
 
-    def _loop(self, batch: int, length: int) -> HeldLoop:
-        return HeldLoop(self._session, self._tokens(batch, length), self.lengths.generated)
+    def _loop(self, batch: int, length: int, waits: bool = False) -> HeldLoop:
+        tokens = self._tokens(batch, length)
+        return HeldLoop(self._session, tokens, self.lengths.generated, waits or not tokens.is_cuda)
 
     def _prompt_ms(self) -> float:
         loop = self._loop(1, self.lengths.long_prompt)
@@ -81,6 +82,8 @@ class DecoderClient(Client):
 
     def held(self) -> Iterator[Figure]:
         yield Figure("A token, ms", self._usual_ms, self.decoder.goal_ms)
+        loop = self._loop(1, self.lengths.prompt, waits=True)
+        yield Figure("The same, waiting for each step", token_ms(loop))
 
     def step(self) -> Iterator[Figure]:
         past = self.lengths.prompt + self.lengths.generated // 2

@@ -24,9 +24,11 @@ def positions_in(mask: Tensor) -> Tensor:
 class HeldLoop:
     """Its inputs stay at the same addresses, so that one CUDA graph serves many steps."""
 
-    def __init__(self, session: fastinfer.InferenceSession, prompt: Tensor, generated: int) -> None:
+    def __init__(
+        self, session: fastinfer.InferenceSession, prompt: Tensor, generated: int, waits: bool = True
+    ) -> None:
         self.state, (self.batch, self.length) = session.create_state(), prompt.shape
-        self.generated = generated
+        self.generated, self.run = generated, self.state.run if waits else self.state.enqueue
         self.ones = prompt.new_ones(self.batch * (self.length + generated))
         mask = torch.ones_like(prompt)
         feed = {"input_ids": prompt, "attention_mask": mask, "position_ids": positions_in(mask)}
@@ -44,9 +46,10 @@ class HeldLoop:
         feed, tokens, positions = self.step, self.step["input_ids"], self.step.get("position_ids")
         for total in range(self.length + 1, self.length + self.generated + 1):
             feed["attention_mask"] = self.ones.as_strided((self.batch, total), (total, 1))
-            torch.argmax(self.state.run(None, feed)[0], -1, out=tokens)
+            torch.argmax(self.run(None, feed)[0], -1, out=tokens)
             if positions is not None:
                 positions.add_(1)
+        self.state.wait()
 
 
 class FedBackLoop:

@@ -4,11 +4,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import _c, _runner
+from . import _runner
 from ._contexts import Context
 from ._model import Model
 from ._state import Reader
-from ._tensors import ABSENT
 
 
 class Queue:
@@ -23,9 +22,7 @@ class Queue:
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """As a session's, but the outputs are ready only for later work on the current stream."""
         inputs, wanted, family, stream = self._read(output_names, input_feed)
-        places = {family.memory, *(view[0][1] for view in inputs if view is not ABSENT)}
-        if _c.FI_MEMORY_HOST in places:
-            raise ValueError("a queue takes only tensors of PyTorch or CuPy that are on the GPU")
+        _runner.require_gpu(inputs, family)
         with self._lock:
             context = self._context.use(stream)
             return _runner.run(context, self._model, inputs, wanted, family, waits=False)

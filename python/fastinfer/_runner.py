@@ -10,7 +10,7 @@ from . import _c
 from ._contexts import Context
 from ._families import Family
 from ._model import Model
-from ._tensors import Tensors, View, forms_of, point_at, tensors_of
+from ._tensors import ABSENT, Tensors, View, forms_of, point_at, tensors_of
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,6 +38,11 @@ def _new_arrays(outputs: Tensors, wanted: tuple[int, ...], family: Family) -> li
     arrays, addresses = family.empty(list(map(forms.__getitem__, wanted)))
     point_at(outputs, wanted, addresses)
     return arrays
+
+
+def require_gpu(views: list[View], family: Family) -> None:
+    if _c.FI_MEMORY_HOST in {family.memory, *(view[0][1] for view in views if view is not ABSENT)}:
+        raise ValueError("a queued run takes only tensors of PyTorch or CuPy that are on the GPU")
 
 
 def run(

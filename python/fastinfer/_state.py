@@ -43,11 +43,18 @@ class State:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """As a session's. If it fails, the state is as it was."""
-        if held := input_feed.keys() & self._positions.keys():
-            raise ValueError(f"{sorted(held)} are held as state, and cannot be fed: use set()")
-        inputs, wanted, family, stream = self._read(output_names, input_feed)
+        return self._step(output_names, input_feed, waits=True)
+
+    def enqueue(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
+    ) -> list[Any]:
+        """As a queue's `run`, so the host can start the next step while the GPU takes this one."""
+        return self._step(output_names, input_feed, waits=False)
+
+    def wait(self) -> None:
+        """Waits for the steps so far, and raises an error if one met an index out of range."""
         with self._lock:
-            return _runner.run(self._context.use(stream), self._model, inputs, wanted, family)
+            self._context.wait()
 
     def reset(self) -> None:
         """Starts again from zeros, or from an empty cache."""
@@ -88,6 +95,18 @@ class State:
         view = family.view(value, stream[0])
         with self._lock:
             _c.call(_c.set_state, self._context.use(stream).handle, position, tensors_of([view]))
+
+    def _step(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], waits: bool
+    ) -> list[Any]:
+        if held := input_feed.keys() & self._positions.keys():
+            raise ValueError(f"{sorted(held)} are held as state, and cannot be fed: use set()")
+        inputs, wanted, family, stream = self._read(output_names, input_feed)
+        if not waits:
+            _runner.require_gpu(inputs, family)
+        with self._lock:
+            context = self._context.use(stream)
+            return _runner.run(context, self._model, inputs, wanted, family, waits)
 
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
         with self._lock:

@@ -363,7 +363,7 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w,
             "}\n\ntemplate <bool RECOMPUTES>\n"
             "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-            "const @ (&total)[LANES]) {\n",
+            "const @ *total) {\n",
             fi__total_type(p));
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");

@@ -5,12 +5,16 @@
 // of TEAM threads, and a team takes DEPTH keys in a step, straight from memory to registers. Steps
 // are dealt in turn to the `splits` blocks of the same rows. Each team has an online softmax of its
 // own. Those are merged in a fixed order: within each block, and then by the last block to finish.
+// If the splits are a CLUSTER, its first block does that instead, through shared memory.
 //
 // Settings: the types Query, Key, Value, Bias, Output and Weight; WIDTH and VALUE_WIDTH, in
 // multiples of 8, and OUTPUT_WIDTH; KEY_STRIDE and VALUE_STRIDE, in bytes, or 0 if they vary;
 // GROUP, the heads that share a key head; HAS_BIAS, HAS_MASK and STORES_WEIGHTS; and BIAS_IS_SPLIT,
 // MASK_IS_SPLIT, FILLS_WHERE and FILLS_LAST as in attention.cuh.
 #include "attention_scores.cuh"
+#if CLUSTER > 1
+#include "hopper.cuh"
+#endif
 
 constexpr int ROW_THREADS = 32 * SLICES, THREADS = ROWS * ROW_THREADS, TEAMS = 32 / TEAM;
 constexpr int ROW_TEAMS = SLICES * TEAMS, STEP = ROW_TEAMS * DEPTH;
@@ -102,20 +106,16 @@ struct Softmax {
     }
 };
 
-// The softmaxes of all a row's teams as one. Their totals wait in shared memory.
-struct Merged {
-    const Partial *const slices =
-        (const Partial *)shared_memory() + threadIdx.x / ROW_THREADS * SLICES;
-    float weights[SLICES], peak = negative_infinity(), sum = 0;
+// Partials of one row as one. Their totals wait in shared memory.
+template <int COUNT> struct Merged {
+    const Partial *const parts;
+    float weights[COUNT], peak = negative_infinity(), sum = 0;
 
-    DEVICE explicit Merged(Softmax &softmax) {
-        softmax.merge_warp();
-        if (threadIdx.x % 32 < TEAM) softmax.store(((Partial *)shared_memory())[threadIdx.x / 32]);
-        __syncthreads();
-        UNROLL for (int i = 0; i < SLICES; i++) peak = fmaxf(peak, slices[i].peak);
-        UNROLL for (int i = 0; i < SLICES; i++) {
-            weights[i] = relative_weight(slices[i].peak, shift_for(peak));
-            sum = fmaf(weights[i], slices[i].sum, sum);
+    DEVICE explicit Merged(const Partial *first) : parts(first) {
+        UNROLL for (int i = 0; i < COUNT; i++) peak = fmaxf(peak, parts[i].peak);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            weights[i] = relative_weight(parts[i].peak, shift_for(peak));
+            sum = fmaf(weights[i], parts[i].sum, sum);
         }
     }
 
@@ -125,12 +125,20 @@ struct Merged {
             const int column = first + threadIdx.x % ROW_THREADS;
             if (column >= COLUMNS) continue;
             float total = 0;
-            UNROLL for (int i = 0; i < SLICES; i++) total =
-                fmaf(weights[i], slices[i].totals[column], total);
+            UNROLL for (int i = 0; i < COUNT; i++) total =
+                fmaf(weights[i], parts[i].totals[column], total);
             take(column, total);
         }
     }
 };
+
+DEVICE Merged<SLICES> merge_teams(Softmax &softmax) {
+    Partial *const slices = (Partial *)shared_memory();
+    softmax.merge_warp();
+    if (threadIdx.x % 32 < TEAM) softmax.store(slices[threadIdx.x / 32]);
+    __syncthreads();
+    return Merged<SLICES>(slices + threadIdx.x / ROW_THREADS * SLICES);
+}
 
 // ---- A row and its keys ----
 
@@ -153,8 +161,8 @@ DEVICE float reduce_scatter(float (&terms)[DEPTH]) {
 struct Row {
     const Arguments &a;
     const int tile = divide(blockIdx.x, a.by_splits), split = blockIdx.x - tile * a.splits;
-    const int group = divide(tile, a.by_tiles), in_block = threadIdx.x / ROW_THREADS;
-    const int in_group = (tile - group * a.tiles) * ROWS + in_block;
+    const int group = divide(tile, a.by_tiles), row_in_block = threadIdx.x / ROW_THREADS;
+    const int in_group = (tile - group * a.tiles) * ROWS + row_in_block;
     // A spare row sees no keys and stores nothing, but must still reach the barriers.
     const bool is_real = in_group < GROUP * a.queries;
     const int head = group * GROUP + in_group % GROUP, query = is_real ? in_group / GROUP : 0;
@@ -189,7 +197,7 @@ struct Row {
 
     // Every kernel's writes go through L2, so this is safe even before the wait.
     DEVICE void prefetch(int first, int end) const {
-        if (in_block || first >= end) return;
+        if (row_in_block || first >= end) return;
         each_key(first, [&](int, int key, const char *key_at, const char *value_at) {
             if (key < end) KeyPart::prefetch(key_at), ValuePart::prefetch(value_at);
         });
@@ -263,11 +271,11 @@ struct Row {
     // ---- Between blocks ----
 
     DEVICE Partial *partials() const {
-        return (Partial *)a.partials + (tile * ROWS + in_block) * a.splits;
+        return (Partial *)a.partials + (tile * ROWS + row_in_block) * a.splits;
     }
 
     // Returns whether this block is the last of its rows to do so.
-    DEVICE bool hand_in(const Merged &merged) const {
+    DEVICE bool hand_in(const Merged<SLICES> &merged) const {
         Partial &own = partials()[split];
         merged.each_column<VALUE_WIDTH>([&](int at, float total) { own.totals[at] = total; });
         if (threadIdx.x % ROW_THREADS == 0) own.peak = merged.peak, own.sum = merged.sum;
@@ -298,6 +306,21 @@ struct Row {
         return softmax;
     }
 
+#if CLUSTER > 1
+    // Returns the row's partials, which only the first block then has.
+    DEVICE const Partial *send_to_first(const Merged<SLICES> &merged) const {
+        Partial *const all = (Partial *)shared_memory() + ROWS * SLICES + row_in_block * CLUSTER;
+        const auto send = [](float &to, float x) {
+            store_in_cluster(in_block(0, shared_address(&to)), x);
+        };
+        Partial &own = all[split];
+        merged.each_column<VALUE_WIDTH>([&](int at, float total) { send(own.totals[at], total); });
+        if (threadIdx.x % ROW_THREADS == 0) send(own.peak, merged.peak), send(own.sum, merged.sum);
+        synchronize_cluster();
+        return all;
+    }
+#endif
+
     // ---- The results ----
 
     template <class Finish> DEVICE void store_weights(float shift, Finish finish) const {
@@ -314,12 +337,12 @@ struct Row {
         }
     }
 
-    DEVICE void store_results(const Merged &merged, float sink) const {
+    template <int COUNT> DEVICE void store_results(const Merged<COUNT> &merged, float sink) const {
         float peak = merged.peak, sum = merged.sum;
         const float decay = add_sink(sink, peak, sum), inverse = __fdividef(1, sum);
         const bool is_zero = a.zeroes_nan_rows && !(sum > 0);
         const auto finish = [&](float x) { return is_zero ? 0 : x * inverse; };
-        merged.each_column<OUTPUT_WIDTH>(
+        merged.template each_column<OUTPUT_WIDTH>(
             [&](int at, float total) { store<Output>(output, at, true, finish(total * decay)); });
         if constexpr (STORES_WEIGHTS) store_weights(shift_for(peak), finish);
     }
@@ -327,22 +350,31 @@ struct Row {
 
 extern "C" __global__
 __launch_bounds__(THREADS) void attention_decode(const __grid_constant__ Arguments given) {
+    admit_later_kernel();
     const Arguments a = resolved(given);
     Row row{a};
-    if (row.group >= a.groups || row.split >= row.busy_splits) return;
+    if (row.group >= a.groups || (CLUSTER == 1 && row.split >= row.busy_splits)) return;
     // Under a window, the first keys are likely to lie before it.
     UNROLL for (int step = 0; step < 2 * !HAS_BEGINS; step++)
         row.prefetch((row.split + step * a.splits) * STEP, a.keys);
+#if CLUSTER > 1
+    meet_cluster(); // a block's memory exists only once it has started
+#endif
 
     await_earlier_kernels();
     row.find_range();
     const float sink = row.inputs.sink();
     Softmax softmax = row.attend();
+#if CLUSTER > 1
+    const Partial *const splits = row.send_to_first(merge_teams(softmax));
+    if (!row.split && row.is_real) row.store_results(Merged<CLUSTER>(splits), sink);
+#else
 #pragma unroll 1
     for (bool is_whole = row.busy_splits == 1;; is_whole = true) {
-        const Merged merged(softmax);
+        const auto merged = merge_teams(softmax);
         if (is_whole && row.is_real) row.store_results(merged, sink);
         if (is_whole || !row.hand_in(merged)) return;
         softmax = row.collect();
     }
+#endif
 }

@@ -108,7 +108,8 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
             if (!at.is_wanted || !(nan_turns >> turn % 32 & 1)) continue;
             Fetched again;
             fetch(a, at, again);
-            finish<true>(a, at, again, {reinterpret<Sum>(~0u)});
+            const Sum total[LANES] = {reinterpret<Sum>(~0u)};
+            finish<true>(a, at, again, total);
         }
     }
 

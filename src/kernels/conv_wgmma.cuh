@@ -119,7 +119,6 @@ struct Tile {
 };
 
 DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
-    prefetch_map(a.input);
     await_earlier_kernels();
     EACH_TILE (number) {
         const Tile tile(a, number);
@@ -142,7 +141,6 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
 
 // A constant filter does not wait for the kernel before, and one that fits is loaded only once.
 DEVICE void load_filters(const Arguments &a, FilterRing ring) {
-    prefetch_map(a.filter_map);
     if (!a.filter_is_constant) await_earlier_kernels();
     int turn = own_rank();
     EACH_TILE (number) {
@@ -264,6 +262,7 @@ DEVICE void prefetch_filter(const Arguments &a) {
 
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
+    if (threadIdx.x == 128 * GROUPS) prefetch_map(a.filter_map), prefetch_map(a.input);
     const u32 first_pixels = aligned_shared_memory();
     const u32 first_filters = first_pixels + a.pixel_stages * PIXEL_PITCH;
     const u32 barriers = first_pixels + a.data_bytes;

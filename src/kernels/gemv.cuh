@@ -4,6 +4,8 @@
 // Four lanes read 64 bytes of a weight's row, and the same 64 bytes of a left row. The tensor cores
 // take those registers as they are: that permutes the depth, but alike in both operands.
 //
+// With a gate, the weight has two SECTIONS, and a tile takes the same outputs of each.
+//
 // Settings: Element, FilterElement, Sum, DEPTH, ROWS (the most that the left operand has), STEPS
 // (loads from each row that a lane has in flight), PARTS (left vectors that one of those meets),
 // USES_MMA, OCCUPANCY, IS_PACKED and SPREADS_PARTS (see gemv_packed.cuh), and HAS_PROLOGUE with the
@@ -17,6 +19,8 @@ constexpr int ROUNDS = (ROW_VECTORS + ROUND_VECTORS - 1) / ROUND_VECTORS;
 constexpr int OCTETS = OUTPUTS / 8,
               PAIRS = (OCTETS + 1) / 2; // a lane reads OCTETS neighbouring rows
 
+constexpr int SECTION_OUTPUTS = OUTPUTS / SECTIONS;
+
 typedef uint4 Vectors[OCTETS];
 typedef Sum Partials[WARPS][ROWS][OUTPUTS];
 
@@ -24,6 +28,11 @@ typedef Sum Partials[WARPS][ROWS][OUTPUTS];
 DEVICE u32 thread_number() { return (ROWS > 1 ? threadIdx.y * (THREADS / ROWS) : 0) + threadIdx.x; }
 DEVICE int quad_number() { return thread_number() % 32 / 4; }
 DEVICE int own_output(int octet) { return quad_number() * OCTETS + octet; }
+
+DEVICE int output_in(const Arguments &a, int tile, u32 at) {
+    if (SECTIONS == 1) return tile * OUTPUTS + at;
+    return tile * SECTION_OUTPUTS + at % SECTION_OUTPUTS + at / SECTION_OUTPUTS * (a.outputs / 2);
+}
 
 DEVICE int first_vector(int round) {
     return round * ROUND_VECTORS + thread_number() / 32 * STEPS * 4 + thread_number() % 4;
@@ -110,7 +119,7 @@ struct Round {
 };
 
 DEVICE void load_weights(const Arguments &a, Round round, Weights &weights) {
-    weights.load(a, round.tile * OUTPUTS + own_output(0), first_vector(round.number));
+    weights.load(a, output_in(a, round.tile, own_output(0)), first_vector(round.number));
 }
 
 DEVICE void prefetch_weights(const Arguments &a, Round round) {
@@ -118,18 +127,19 @@ DEVICE void prefetch_weights(const Arguments &a, Round round) {
     if (round.tile >= a.tiles) return;
 #pragma unroll 1
     for (u32 at = thread_number(); at < OUTPUTS * LINES; at += THREADS) {
-        const int output = round.tile * OUTPUTS + at / LINES;
+        const int output = output_in(a, round.tile, at / LINES);
         const int vector = round.number * ROUND_VECTORS + at % LINES * 8;
         if (output < a.outputs && is_in_row(vector))
             prefetch_to_l2(row_of_weight(a, output) + 16 * vector);
     }
-    prefetch_scales(a, round.tile, round.number);
+    UNROLL for (int at = 0; at < OUTPUTS; at += SECTION_OUTPUTS)
+        prefetch_scales(a, output_in(a, round.tile, at), round.number);
 }
 
-// What the block will read after the wait. Memory may be idle until then, as under attention.
-DEVICE void prefetch_rest(const Arguments &a, Round round) {
+// What the block will read first after the wait. Memory may be idle until then, as under attention.
+DEVICE void prefetch_rounds(const Arguments &a, Round round) {
 #pragma unroll 1
-    for (; round.tile < a.tiles; round = round.next()) prefetch_weights(a, round);
+    for (int i = 0; i < a.prefetched_rounds; i++) prefetch_weights(a, round = round.next());
 }
 
 // With the number of the left operand's vector that they meet.
@@ -204,22 +214,23 @@ struct Sums {
 
 #endif
 
-// The first threads each finish LANES outputs of a row.
-constexpr int TILE_VECTORS = OUTPUTS / LANES, FINISHERS = ROWS * TILE_VECTORS;
+// The first threads each finish LANES outputs of a row, in every section.
+constexpr int TILE_VECTORS = SECTION_OUTPUTS / LANES, FINISHERS = ROWS * TILE_VECTORS;
 static_assert(FINISHERS <= THREADS);
 
 DEVICE Place place_in(const Arguments &a, int tile) {
-    const int row = thread_number() / TILE_VECTORS, last = (a.outputs - 1) / LANES;
+    const int row = thread_number() / TILE_VECTORS, last = (a.outputs / SECTIONS - 1) / LANES;
     const int vector = tile * TILE_VECTORS + thread_number() % TILE_VECTORS;
     return {0, 0, min(row, a.rows - 1), min(vector, last), row < a.rows && vector <= last};
 }
 
 // In the order of the warps, so that results repeat bit for bit.
-DEVICE void add_partials(const Partials &partials, Sum (&total)[LANES]) {
+DEVICE void add_partials(const Partials &partials, int section, Sum *total) {
+    const u32 row = thread_number() / TILE_VECTORS, vector = thread_number() % TILE_VECTORS;
+    const int first = row * OUTPUTS + section * SECTION_OUTPUTS + vector * LANES;
     EACH_LANE (l) total[l] = 0;
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
-        const Packed<Sum> part =
-            load_lanes<Sum>((const char *)partials[warp], thread_number() * LANES, true, LANES);
+        const Packed<Sum> part = load_lanes<Sum>((const char *)partials[warp], first, true, LANES);
         EACH_LANE (l) total[l] += part[l];
     }
 }
@@ -243,8 +254,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
     const Round start = {int(blockIdx.x), 0};
     Weights weights;
     load_weights(given, start, weights);
-    if (given.prefetches) prefetch_rest(given, start.next());
-    else if (IS_PACKED) prefetch_weights(given, start.next());
+    prefetch_rounds(given, start);
     const Arguments a = resolved(given);
     await_left(a);
     // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
@@ -259,14 +269,14 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
             if (!IS_PACKED || is_in_row(first & -4)) sums.add(a, weights, first);
             const Round next = Round{tile, round}.next();
             if (next.tile < a.tiles) load_weights(a, next, weights);
-            if (IS_PACKED && !a.prefetches) prefetch_weights(a, next.next());
+            if (IS_PACKED && a.prefetches_ahead) prefetch_weights(a, next.next());
         }
         Partials &partials = ((Partials *)shared_memory())[turn];
         sums.store(partials[thread_number() / 32]);
         __syncthreads();
         if (!finishes) continue;
-        Sum total[LANES];
-        add_partials(partials, total);
+        Sum total[SECTIONS * LANES];
+        UNROLL for (int i = 0; i < SECTIONS; i++) add_partials(partials, i, total + i * LANES);
         finish<false>(a, place_in(a, tile), fetched, total);
     }
 }

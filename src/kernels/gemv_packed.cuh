@@ -15,14 +15,15 @@ DEVICE u64 first_scale_of(u32 output) {
     return u64(output / SCALE_RUN) * (ROW_BLOCKS * SCALE_RUN) + output % SCALE_RUN;
 }
 
-// The block's threads share those of a round.
-DEVICE void prefetch_scales(const Arguments &a, int tile, int round) {
-    constexpr int CODES = ROUND_VECTORS * PIECE_CODES, RUNS = (OUTPUTS + SCALE_RUN - 1) / SCALE_RUN;
+// The block's threads share those of a round, in one section.
+DEVICE void prefetch_scales(const Arguments &a, u32 first_output, int round) {
+    constexpr int CODES = ROUND_VECTORS * PIECE_CODES,
+                  RUNS = (SECTION_OUTPUTS + SCALE_RUN - 1) / SCALE_RUN;
     constexpr int LINE_BLOCKS = 128 / (SCALE_RUN * sizeof(Scale));
     constexpr int LINES = (CODES + LINE_BLOCKS * BLOCK - 1) / (LINE_BLOCKS * BLOCK);
 #pragma unroll 1
     for (u32 at = THREADS - 1 - thread_number(); at < RUNS * LINES; at += THREADS) {
-        const u32 output = (tile * OUTPUTS / SCALE_RUN + at / LINES) * SCALE_RUN;
+        const u32 output = (first_output / SCALE_RUN + at / LINES) * SCALE_RUN;
         const u32 block = u32(round) * CODES / BLOCK + at % LINES * LINE_BLOCKS;
         const u64 first = first_scale_of(output) + block * SCALE_RUN;
         if (output >= a.outputs || block >= ROW_BLOCKS) continue;

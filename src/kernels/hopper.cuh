@@ -58,6 +58,10 @@ DEVICE uint4 load_from_cluster(u32 address) {
     return x;
 }
 
+DEVICE void store_in_cluster(u32 address, float x) {
+    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(x) : "memory");
+}
+
 // Of all threads that have not returned.
 DEVICE void synchronize_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -84,6 +84,7 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__join_in_place(&s);
     fi__fuse(&s);
     if (fi__runs_in_steps(&s)) {
+        fi__attach_gates(&s);
         fi__attach_prologues(&s);
         fi__merge_short_maps(&s);
     }

@@ -65,8 +65,16 @@ typedef struct fi__group {
     /* Of a product: the group whose only result is its left operand, which nothing else reads. That
        is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
     const struct fi__group *prologue;
-    bool mixes_shapes; /* it is short maps side by side */
+    const struct fi__gate *gate; /* of a product, and not in the schedule either; or NULL */
+    bool mixes_shapes;           /* it is short maps side by side */
 } fi__group;
+
+/* Maps that are all that reads a product's only result. They take the two halves of its rows
+   element for element, as SwiGLU does. */
+typedef struct fi__gate {
+    fi__group maps;
+    fi__value halves[2]; /* views of that result */
+} fi__gate;
 
 typedef struct fi__stage {
     const char *pass;
@@ -120,6 +128,8 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return node->primitive == FI__RESHAPE ||
            (node->primitive == FI__MAP && !fi__broadcasts(node, input));
 }
+/* Whether it is a view of one half of the last axis. */
+FI__LIB bool fi__is_half_of_row(fi__value view);
 /* Whether all its elements are one number, which may follow from sizes. */
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
@@ -141,6 +151,7 @@ FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);
 

@@ -162,22 +162,6 @@ fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node) {
 
 /* ---- Splitting ---- */
 
-/* Whether it is a view of one half of the last axis. */
-static bool fi__is_half_of_row(fi__value view) {
-    int last = fi__rank(view) - 1;
-    if (view->primitive != FI__VIEW || last < 0 || fi__rank(view->inputs[0]) != last + 1)
-        return false;
-    const fi__view_rule *rule = &view->as.view;
-    for (int axis = 0; axis <= last; axis++) {
-        fi__size whole = fi__size_times(fi__dim(view, axis), axis == last ? 2 : 1);
-        if (!fi__surely_equal(fi__dim(view->inputs[0], axis), whole) ||
-            (!fi__is_unit(view, axis) && (rule->source[axis] != axis || rule->step[axis] != 1)))
-            return false;
-    }
-    fi__size start = rule->start[last];
-    return fi__surely_is(start, 0) || fi__surely_equal(start, fi__dim(view, last));
-}
-
 /* Whether its two halves are all that reads `whole`, of the old graph. */
 static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
     int *others = (int *)fi__table_get(&r->notes, 1);

@@ -5,10 +5,10 @@
 enum { FI__LEAST_CAPACITY = 512 };
 
 /* A power of two, so that growing copies each row twice at most, and strides are plain numbers. */
-static int64_t fi__capacity_for(fi__value x, int axis) {
+static int64_t fi__capacity_for(fi__value x, int axis, int spare) {
     int64_t capacity = FI__LEAST_CAPACITY;
     if (axis < 0 || axis >= fi__rank(x)) return 0;
-    while (fi__guard_above(fi__dim(x, axis), capacity)) capacity *= 2;
+    while (fi__guard_above(fi__dim(x, axis), capacity - spare)) capacity *= 2;
     return capacity;
 }
 
@@ -42,7 +42,9 @@ static void fi__place_next_state(fi__schedule *s, int state, const fi__output *o
     int axis = s->script->states[state].sequence;
     bool is_own = placement->slot == output->slot;
     if (fi__keeps_state(s->script, state, next)) return;
-    use->next_capacity = fi__capacity_for(next, axis);
+    /* A prompt leaves room for the first step, which would otherwise copy all of it. */
+    fi__value input = s->state_inputs[state];
+    use->next_capacity = fi__capacity_for(next, axis, !input || fi__is_empty(input));
     use->change = is_own && fi__can_write_in_place(s, state, next) ? FI__EXTENDED : FI__REPLACED;
     if (use->change == FI__EXTENDED) {
         use->capacity = use->next_capacity;
@@ -69,5 +71,5 @@ void fi__place_states(fi__schedule *s) {
     for (int i = 0; i < script->state_count; i++)
         if (s->state_inputs[i] && s->states[i].change != FI__EXTENDED)
             s->states[i].capacity =
-                fi__capacity_for(s->state_inputs[i], script->states[i].sequence);
+                fi__capacity_for(s->state_inputs[i], script->states[i].sequence, 0);
 }

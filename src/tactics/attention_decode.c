@@ -6,6 +6,7 @@
 
 enum {
     FI__MOST_DECODING_ROWS = 8, /* in a block */
+    FI__DECODING_CLUSTER = 8,   /* the most that every card with clusters allows */
     FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
     FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
     FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
@@ -17,20 +18,23 @@ typedef struct fi__decoding_variant {
     /* Otherwise a block has one row. All its warps then go along the keys, so that a short cache
        needs no merge between blocks, which would be a third of its time. */
     bool shares_keys;
+    int cluster;
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.group.w4", 4, true},
-    {"attention.decode.group.w8", 8, true},
-    {"attention.decode.group.w16", 16, true},
-    {"attention.decode.head.w8", 8, false},
-    {"attention.decode.head.w16", 16, false}};
+    {"attention.decode.group.w4", 4, true, 1},
+    {"attention.decode.group.w8", 8, true, 1},
+    {"attention.decode.head.w8", 8, false, 1},
+    {"attention.decode.head.w16", 16, false, 1},
+    {"attention.decode.cluster.group.w8", 8, true, FI__DECODING_CLUSTER},
+    {"attention.decode.cluster.head.w4", 4, false, FI__DECODING_CLUSTER},
+    {"attention.decode.cluster.head.w8", 8, false, FI__DECODING_CLUSTER}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
     int64_t width, value_width;
     int64_t lanes, team, depth, slices, step;
-    int64_t group, rows, splits;
+    int64_t group, rows, splits, cluster;
     fi__size groups, tiles; /* a group has `tiles` of `rows` */
 } fi__decoding_layout;
 
@@ -65,7 +69,7 @@ static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
 static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
                                         const fi__decoding_layout *layout) {
     const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 1800;
+                 merge = 3200, cluster_merge = 500;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
     int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
@@ -78,7 +82,12 @@ static double fi__decoding_microseconds(const fi__card *card, const fi__attentio
         fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
     double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
     cycles += each_slice * (double)layout->slices;
-    if (splits > 1)
+    if (layout->cluster > 1)
+        cycles += cluster_merge *
+                  (double)fi__ceil_div(fi__guess(fi__size_mul(layout->groups, layout->tiles)) *
+                                           layout->cluster,
+                                       card->multiprocessors);
+    else if (splits > 1)
         cycles +=
             merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
     return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
@@ -113,7 +122,8 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
     out.step = out.slices * (32 / out.team) * out.depth;
-    fi__choose_splits(card, p, &out);
+    out.splits = out.cluster = variant->cluster;
+    if (out.cluster == 1) fi__choose_splits(card, p, &out);
     return out;
 }
 
@@ -137,15 +147,16 @@ static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__atte
 
 static void fi__pass_splits(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p,
                             const fi__decoding_layout *layout, fi__size blocks) {
+    bool counts_arrivals = layout->splits > layout->cluster;
     fi__memref partials = fi__scratch_memref(
         l, p->node,
-        fi__size_times(blocks, layout->splits > 1 ? layout->rows * fi__partial_bytes(layout) : 0));
+        fi__size_times(blocks, counts_arrivals ? layout->rows * fi__partial_bytes(layout) : 0));
     partials.reach = 0; /* it stays in L2 */
     fi__pass_int(d, "groups", layout->groups);
     fi__pass_fixed(d, "splits", layout->splits);
     fi__pass_divisor(d, "by_splits", fi__fixed(layout->splits));
     fi__pass_output(d, "partials", &partials);
-    fi__pass_output(d, "counters", layout->splits > 1 ? fi__arrival_counters(l) : &partials);
+    fi__pass_output(d, "counters", counts_arrivals ? fi__arrival_counters(l) : &partials);
 }
 
 /* With that in its text, a step's loads need one address. A single key has no stride, and takes the
@@ -169,6 +180,7 @@ static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
     fi__set(d, "OUTPUT_WIDTH", p->value_width);
     fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
     fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set_macro(d, "CLUSTER", layout->cluster);
     fi__set(d, "TEAM", layout->team);
     fi__set(d, "DEPTH", layout->depth);
     fi__set(d, "SLICES", layout->slices);
@@ -202,7 +214,9 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     fi__count_flops(l, &launch->work, p.node, 1);
     launch->takes_any_data = launch->allows_spare_blocks = true;
     launch->threads[0] = fi__fixed(32 * warps);
-    launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
+    launch->cluster = (int)layout.cluster;
+    launch->shared_bytes =
+        fi__fixed((warps + layout.rows * layout.cluster) * fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
@@ -212,6 +226,7 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
+        if (variant->cluster > 1 && !(fi__usable_features(l) & FI__HAS_WGMMA)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
                     fi__build_decoding, variant);

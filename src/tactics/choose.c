@@ -94,6 +94,7 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
     if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
+    if (group->gate) key = fi__mix(key, true);
     if (fi__has_byte_operands(anchor)) key = fi__mix(key, anchor->inputs[1]->type);
     if (fi__packed_weight(anchor)) key = fi__mix_packing(key, fi__packed_weight(anchor));
     key = fi__mix_extents(key, anchor, anchor, detail);
@@ -110,8 +111,7 @@ static double fi__unpacking_microseconds(const fi__lowering *l, fi__value anchor
 }
 
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    unsigned features = l->card->features;
-    if (l->job->options->portable) features &= ~(unsigned)FI__ONE_ARCHITECTURE;
+    unsigned features = fi__usable_features(l);
     for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
          tactic++) {
         if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features)
@@ -123,6 +123,8 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
     }
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (group->prologue && !candidate->runs_prologue)
+            candidate->microseconds += fi__launch_microseconds(l->card);
+        if (group->gate && !candidate->runs_gate)
             candidate->microseconds += fi__launch_microseconds(l->card);
         if (fi__packed_weight(group->anchor) && !candidate->decodes_weight)
             candidate->microseconds += fi__unpacking_microseconds(l, group->anchor);
@@ -147,11 +149,11 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     return choices;
 }
 
-/* A prologue's result is forgotten afterwards, so that another candidate may compute it instead. */
+/* What passes between the parts is forgotten afterwards, as another candidate may not store it. */
 static void fi__build_candidate(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     const fi__group *before = candidate->runs_prologue ? NULL : group->prologue;
-    fi__value operand = before ? before->stores.items[0] : NULL;
+    fi__value operand = before ? before->stores.items[0] : NULL, result = group->stores.items[0];
     if (before) {
         (before->anchor ? fi__lower_reduce : fi__lower_maps)(l, before);
         fi__last_launch(l)->boundary = before->boundary;
@@ -159,6 +161,14 @@ static void fi__build_candidate(fi__lowering *l, const fi__group *group,
     }
     candidate->build(l, group, candidate);
     if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+    if (!group->gate) return;
+    if (!candidate->runs_gate) {
+        if (!fi__last_launch(l)->boundary) fi__last_launch(l)->boundary = group->boundary;
+        fi__set_memref(&l->memrefs, result, fi__destination(l, result));
+        fi__lower_maps(l, &group->gate->maps);
+        fi__table_remove(&l->memrefs.by_value, result->key);
+    }
+    fi__last_launch(l)->boundary = group->gate->maps.boundary;
 }
 
 fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,

@@ -23,7 +23,7 @@ typedef struct fi__gemv_variant {
 typedef struct fi__gemv {
     const fi__gemv_variant *variant;
     fi_type type;
-    bool uses_mma, has_prologue;
+    bool uses_mma, has_prologue, has_gate;
     fi__decoder decoder; /* its `packed` is NULL for a plain weight */
     int parts;           /* vectors of the left operand that one of the weight meets */
     int rows;            /* the most that the kernel takes */
@@ -101,11 +101,11 @@ static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
 }
 
-/* Where the next launch can start early, half of the card is left for it to load its own weight. */
+/* No more blocks than saturate memory, so that the next launch finds room to start early. */
 static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
     int fitting = g->occupancy;
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
-    int64_t room = fitting * card->multiprocessors / (card->features & FI__HAS_PDL ? 2 : 1);
+    int64_t room = fitting * card->multiprocessors;
     int64_t enough =
         fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)) * card->multiprocessors;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
@@ -130,6 +130,7 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     fi__gemv g = FI__ZERO;
     g.variant = v;
     g.has_prologue = has_prologue;
+    g.has_gate = group->gate && fi__pin(fi__dim(anchor, 2)) % v->outputs == 0;
     g.type = fi__matrix_type(l, anchor);
     g.uses_mma = fi__gemv_uses_mma(l, anchor, g.type);
     g.rows = (int)fi__bucket_of(fi__most(fi__dim(anchor, 1))).most;
@@ -154,12 +155,18 @@ static double fi__gemv_weight_bytes(const fi__gemv *g) {
     return (double)g->tiles * g->variant->outputs * (double)g->row_bytes;
 }
 
-/* Whether blocks that start early fetch the rest of the weight to L2. It must last there while the
-   launches before them stream theirs, which are likely to be of its size. */
-static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
-    const double share_of_cache = 0.4;
-    return card->features & FI__HAS_PDL && (g->rounds > 1 || g->tiles > g->blocks) &&
-           fi__gemv_weight_bytes(g) <= share_of_cache * card->cache_bytes;
+/* Of a block, after its first. */
+static int64_t fi__later_rounds(const fi__gemv *g) {
+    return fi__ceil_div(g->tiles, g->blocks) * g->rounds - 1;
+}
+
+/* Blocks that start early fetch so many of those to L2. They must last there while the launches
+   before them stream their weights. */
+static int64_t fi__prefetched_rounds(const fi__card *card, const fi__gemv *g) {
+    const double share_of_cache = card->features & FI__HAS_PDL ? 0.18 : 0;
+    int64_t fitting =
+        (int64_t)(share_of_cache * card->cache_bytes) / (g->blocks * fi__round_bytes(g));
+    return FI__MIN(FI__MAX(fitting, g->decoder.packed != NULL), fi__later_rounds(g));
 }
 
 /* ---- Building ---- */
@@ -201,18 +208,22 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__value anchor = group->anchor;
     const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
     const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
-    fi__kernel_desc d = fi__begin_product(l, group, "gemv", FI__GEMV_LANES);
+    fi__kernel_desc d =
+        fi__begin_product(l, group, "gemv", FI__GEMV_LANES, g.has_gate ? group->gate : NULL);
     d.reads_table = true;
     fi__pass_gemv_weight(l, &d, anchor, &g);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
     fi__set(&d, "ROWS", g.rows);
     fi__set(&d, "OUTPUTS", v->outputs);
+    fi__set(&d, "SECTIONS", 1 + g.has_gate);
     fi__set(&d, "WARPS", v->warps);
     fi__set(&d, "STEPS", g.steps);
     fi__set(&d, "OCCUPANCY", g.occupancy);
     fi__set_macro(&d, "USES_MMA", g.uses_mma);
     fi__pass_fixed(&d, "tiles", g.tiles);
-    fi__pass_fixed(&d, "prefetches", fi__gemv_prefetches(l->card, &g));
+    int64_t prefetched = fi__prefetched_rounds(l->card, &g);
+    fi__pass_fixed(&d, "prefetched_rounds", prefetched);
+    fi__pass_fixed(&d, "prefetches_ahead", prefetched < fi__later_rounds(&g));
     fi__pass_left(l, &d, group, &g);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
@@ -253,10 +264,12 @@ static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
 
 /* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
    the busiest multiprocessor. */
-static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
+static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *group,
                                     const fi__gemv *g) {
+    const fi__card *card = l->card;
     const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
-    double round_cycles = fi__gemv_prefetches(card, g) || g->decoder.packed ? 500 : 1000;
+    double round_cycles =
+        fi__prefetched_rounds(card, g) == fi__later_rounds(g) || g->decoder.packed ? 500 : 1000;
     if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
     double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
            neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
@@ -266,7 +279,9 @@ static double fi__gemv_microseconds(const fi__card *card, const fi__group *group
     double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
     double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
     double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
-    return fi__launch_microseconds(card) + first / rate +
+    /* In a step, it is ready while the launch before still runs. */
+    bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
+    return (is_early ? 0.5 : 1) * fi__launch_microseconds(card) + first / rate +
            fmax(rest / rate, fmax(chain, busy) / card->cycles) +
            (neighbours * fi__prologue_cycles(group, g) + unhidden + tie_breaker) / card->cycles;
 }
@@ -302,8 +317,9 @@ void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choi
         if (!fi__gemv_fits(l->card, group, &g)) continue;
         fi__candidate *candidate =
             fi__propose(l, choices, g.variant->names[g.has_prologue],
-                        fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
+                        fi__gemv_microseconds(l, group, &g), fi__build_gemv, g.variant);
         candidate->runs_prologue = g.has_prologue;
+        candidate->runs_gate = g.has_gate;
         candidate->decodes_weight = true;
     }
 }

@@ -55,6 +55,7 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         fi__lower_join(l, last);
     else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
     fi__describe_launches(l, group, first);
+    if (group->gate) group = &group->gate->maps;
     FI__EACH (fi__value, stored, group->stores) {
         const fi__memref *memref = fi__destination(l, *stored);
         const fi__origin *latest = l->launches.count ? fi__last_launch(l)->origin : NULL;

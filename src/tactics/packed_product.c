@@ -69,7 +69,7 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__packed_tile t;
     fi__as_decoder(l, anchor, &t.decoder);
     fi__fit_packed_tile(l->card, v, &t);
-    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", v->lanes);
+    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", v->lanes, NULL);
     fi__pass_packed_weight(l, &d, &t.decoder);
     fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
     fi__set(&d, "ROWS", v->rows);

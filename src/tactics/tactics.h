@@ -34,6 +34,7 @@ struct fi__candidate {
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
     bool runs_prologue;  /* which otherwise has a launch of its own first */
+    bool runs_gate;      /* and the same, last */
     bool decodes_weight; /* the same, for one that is packed */
 };
 
@@ -75,11 +76,15 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
+static inline unsigned fi__usable_features(const fi__lowering *l) {
+    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__ONE_ARCHITECTURE : 0);
+}
+
 /* `name` starts with the tactic's family. The result is valid until the next is proposed. */
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }

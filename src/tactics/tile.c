@@ -208,8 +208,23 @@ void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__val
     fi__set_type(desc, "Sum", fi__is_float(anchor->type) ? FI_F32 : FI_I32);
 }
 
+static void fi__bind_total(fi__program *p, fi__value anchor, const char *name) {
+    fi__bind_anchor(p, anchor, fi__named_value(p, name, anchor->type, FI__AFTER_ANCHOR, true));
+}
+
+/* The group's own epilogue is taken once for each. */
+static void fi__bind_halves(fi__program *p, const fi__group *group, fi__coordinates place) {
+    fi__value anchor = group->anchor, whole = group->stores.items[0];
+    for (int half = 0; half < 2; half++) {
+        fi__bind_total(p, anchor, half ? "total[LANES + l]" : "total[l]");
+        fi__coordinates own = fi__reshape_place(p, &place, &anchor->shape, &whole->shape);
+        fi__bind_anchor(p, group->gate->halves[half], fi__evaluate(p, whole, &own, NULL));
+        place.at[2] = fi__offset_by(place.at[2], fi__size_over(fi__dim(anchor, 2), 2));
+    }
+}
+
 fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
-                                  int lanes) {
+                                  int lanes, const fi__gate *gate) {
     fi__value anchor = group->anchor;
     fi__kernel_desc d = fi__plain_desc(l, name, lanes, NULL);
     fi__program *p = d.program;
@@ -217,7 +232,9 @@ fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const
     fi__set_product_types(l, &d, anchor);
     fi__pass_int(&d, "rows", fi__dim(anchor, 1));
     fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
-    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
+    fi__size stored[] = {fi__fixed(1), fi__dim(anchor, 1),
+                         fi__size_over(fi__dim(anchor, 2), gate ? 2 : 1)};
+    fi__walk outputs = {fi__make_shape(l->job, 1, &stored[2]), 0, p->lanes, true};
     fi__index vector =
         fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
@@ -225,9 +242,10 @@ fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const
         place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
     place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
     p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
-    fi__bind_anchor(p, anchor,
-                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
-    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    fi__shape shape = fi__make_shape(l->job, 3, stored);
+    if (gate) fi__bind_halves(p, group, place);
+    else fi__bind_total(p, anchor, "total[l]");
+    fi__store_group(l, p, gate ? &gate->maps : group, &shape, &place, NULL);
     return d;
 }
 

@@ -78,9 +78,9 @@ FI__LIB int fi__spare_registers(const fi__tile *tile);
 /* Element, FilterElement and Sum. */
 FI__LIB void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor);
 /* The descriptor of a matmul that is not batched, with those types, its epilogue, and the arguments
-   `rows` and `outputs`. */
+   `rows` and `outputs`. With the group's `gate`, `total` has the lanes of both halves. */
 FI__LIB fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
-                                          int lanes);
+                                          int lanes, const fi__gate *gate);
 /* The same for a convolution's tiles. */
 FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,

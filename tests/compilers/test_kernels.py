@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -180,8 +181,9 @@ def test_flash_decoding(nvrtc, cpu, architecture):
     """With the most threads, and so the fewest registers: every feature, and the widest head."""
     widest, featured = Grouped(8, 256, shows_weights=True), group_query(np.float16, 128)
     feeds = widest.feed(1, 1, 300), group_query_feed(featured, 1, 300, [299], 128)
-    for model, feed in zip((widest, featured), feeds, strict=True):
-        tactic = "--tactic=attention.decode.group.w16"
+    tactics = ["head.w16", "cluster.group" if architecture == "sm_90a" else "group.w8"]
+    for (model, feed), name in product(zip((widest, featured), feeds, strict=True), tactics):
+        tactic = f"--tactic=attention.decode.{name}"
         launches = launches_of(cpu, model, feed, tactic, architecture=architecture)
         check_plan(nvrtc, [x for x in launches if "decode" in x["tactic"]], architecture)
 

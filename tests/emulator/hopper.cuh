@@ -17,6 +17,10 @@ DEVICE uint4 load_from_cluster(u32 address) {
     return *(const uint4 *)emulator::shared_pointer(address, sizeof(uint4));
 }
 
+DEVICE void store_in_cluster(u32 address, float x) {
+    *(float *)emulator::shared_pointer(address, sizeof x) = x;
+}
+
 DEVICE void synchronize_cluster() { emulator::sync_cluster(); }
 DEVICE void meet_cluster() { emulator::sync_cluster(); }
 

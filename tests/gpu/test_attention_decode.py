@@ -10,7 +10,8 @@ from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
 from harness import assert_close, assert_l2, file_name, idle_device, load_array, oracle, serialized
 from held_state import outcomes_of
 
-VARIANTS = ["group.w4", "group.w8", "group.w16", "head.w8", "head.w16"]
+VARIANTS = ["group.w4", "group.w8", "head.w8", "head.w16"]
+VARIANTS += ["cluster.group.w8", "cluster.head.w4", "cluster.head.w8"]
 STATE = "--state=tick:tock"
 
 
@@ -89,6 +90,15 @@ class Grouped(Stepping):
         }
 
 
+def needs_of(device, variant):
+    """The environment in which the device runs it."""
+    if "cluster" not in variant or device.architecture == "sm_90":
+        return {}
+    if device.kind == "gpu":
+        pytest.skip("needs a Hopper GPU")
+    return {"EMULATOR_CAPABILITY": 90}
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_at_many_lengths(cpu, gpu, tmp_path, variant):
     """The three at one length replay a graph, whose counters have been used before."""
@@ -100,7 +110,7 @@ def test_each_variant_at_many_lengths(cpu, gpu, tmp_path, variant):
     [launch] = launches_of(cpu, m, feeds[8], f"--tactic={tactic}")
     assert launch["tactic"] == tactic
     assert set(launch["candidates"]) == {f"attention.decode.{name}" for name in VARIANTS}
-    results = check_steps(gpu, m, feeds, tmp_path, EXACT, f"--tactic={tactic}")
+    results = check_steps(gpu, m, feeds, tmp_path, EXACT, f"--tactic={tactic}", **needs_of(gpu, variant))
     assert_close(results[7], results[5], 0, 0)
 
 
@@ -139,12 +149,13 @@ def test_a_prompt_and_a_model_with_no_state_take_tiles(cpu):
         assert tactic.startswith("attention.mma")
 
 
-@pytest.mark.parametrize("variant", ["group.w4", "head.w16"])
+@pytest.mark.parametrize("variant", ["group.w4", "head.w16", "cluster.head.w4"])
 def test_the_softmax_may_be_an_output(cpu, gpu, tmp_path, variant):
     m = Grouped(1, shows_weights=True)
     feeds = [m.feed(3, 1, 150), m.feed(3, 1, 131), m.feed(3, 2, 7, -np.inf), m.feed(1, 1, 2100)]
     assert len(launches_of(cpu, m, feeds[2], "--fp16")) == 1
-    check_steps(gpu, m, feeds, tmp_path, EXACT, f"--tactic=attention.decode.{variant}")
+    flag = f"--tactic=attention.decode.{variant}"
+    check_steps(gpu, m, feeds, tmp_path, EXACT, flag, **needs_of(gpu, variant))
 
 
 def test_a_float32_cache_is_read_where_it_lies(cpu):

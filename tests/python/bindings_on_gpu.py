@@ -58,6 +58,23 @@ def test_queue_reports_a_bad_index_when_it_is_waited_for():
     assert outputs[0].layout.shape == (1, 4)
 
 
+def test_steps_may_be_queued(monkeypatch):
+    model = Model()
+    total = model.node("Add", model.input(X, "sum"), model.input(X, "x"), name="next")
+    model.output(total, model.node("Gather", total, model.input([0], "index"), name="lookup"))
+    state = fastinfer.InferenceSession(serialized(model), state={"sum": "next"}).create_state()
+    feed = {"x": cupy.asarray(X), "index": cupy.asarray([1])}
+    monkeypatch.delattr(fastinfer._c, "run")
+    rows = [state.enqueue(None, feed)[0] for _ in range(3)]
+    state.wait()
+    assert_close(rows[-1].get(), 3 * X[1:])
+    state.enqueue(None, feed | {"index": cupy.asarray([2])})
+    with pytest.raises(fastinfer.Error, match="lookup"):
+        state.wait()
+    with pytest.raises(ValueError, match="on the GPU"):
+        state.enqueue(None, feed | {"x": X})
+
+
 def test_failure_to_allocate_an_output_is_the_librarys_own(monkeypatch):
     session, x = difference(), cupy.asarray(X)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
