@@ -45,12 +45,21 @@ CONVOLUTION = "sums = Conv <pads = [1, 1, 1, 1]> (x, w, bias) y = Relu(sums)"
 ATTENTION = """turned = Transpose <perm = [0, 1, 3, 2]> (k)
     scores = MatMul(q, turned) weights = Softmax(scores) y = MatMul(weights, v)"""
 NORMED_PRODUCT = "normed = LayerNormalization(x, scale) y = MatMul(normed, w)"
+WEIGHT_IN_BYTES = """step = Constant <value = float {0.03125}> ()
+    zero = Constant <value = int8 {0}> ()
+    levels = QuantizeLinear(w, step, zero) weight = DequantizeLinear(levels, step, zero)"""
+PACKED_PRODUCT = f"{WEIGHT_IN_BYTES} y = MatMul(x, weight)"
+BYTE_PRODUCT = f"""{WEIGHT_IN_BYTES} rounded = QuantizeLinear(x, step, zero)
+    left = DequantizeLinear(rounded, step, zero) y = MatMul(left, weight)"""
 KEYS = {"k": (1, 4, 150, 40), "v": (1, 4, 150, 40)}
 
 LAYERS = [
     Layer("narrow", CONVOLUTION, {"x": (2, 24, 9, 19)}, {"w": (24, 24, 3, 3), "bias": (24,)}),
     Layer("wide", CONVOLUTION, {"x": (1, 136, 13, 21)}, {"w": (264, 136, 3, 3), "bias": (264,)}),
     Layer("product", "y = MatMul(x, w)", {"x": (70, 1032)}, {"w": (1032, 136)}),
+    Layer("int8", BYTE_PRODUCT, {"x": (70, 208)}, {"w": (208, 40)}),
+    Layer("packed", PACKED_PRODUCT, {"x": (70, 208)}, {"w": (208, 40)}),
+    Layer("packed_token", PACKED_PRODUCT, {"x": (1, 208)}, {"w": (208, 40)}),
     Layer("attention", ATTENTION, {"q": (1, 4, 139, 40), **KEYS}),
     Layer("token", NORMED_PRODUCT, {"x": (2, 520)}, {"scale": (520,), "w": (520, 72)}, HOLDS_STATE),
     Layer("decoding", ATTENTION, {"q": (1, 4, 1, 40), **KEYS}, flags=HOLDS_STATE),

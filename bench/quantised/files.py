@@ -88,7 +88,7 @@ FORMS = {form.__name__: form for form in (qdq, dynamic, int8_products, fp8_produ
 
 
 def peer_error(model: Path) -> float:
-    """With no rewrites, since its 8-bit kernels saturate on some processors."""
+    """With no rewrites, which would put in 8-bit kernels that saturate on some processors."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
