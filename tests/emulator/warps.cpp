@@ -76,10 +76,16 @@ void multiply_warp_fragments(Thread *warp) {
             for (unsigned step = 0; step < 4; step++) b[depth + i * 16 + step][line] = steps[step];
         }
     }
-    for (unsigned row = 0; row < 16; row++)
-        for (unsigned depth = 0; depth < 32; depth++)
-            for (unsigned column = 0; column < 8; column++)
-                product[row][column] += a[row][depth] * b[depth][column];
+    // Wider operands leave zeros at the end of each word's four steps.
+    const Operand type = operands_of<Fragments>(warp[0]).a_type;
+    const unsigned steps = type == Operand::TF32                           ? 1
+                           : type == Operand::F16 || type == Operand::BF16 ? 2
+                                                                           : 4;
+    for (unsigned word = 0; word < 32; word += 4)
+        for (unsigned depth = word; depth < word + steps; depth++)
+            for (unsigned row = 0; row < 16; row++)
+                for (unsigned column = 0; column < 8; column++)
+                    product[row][column] += a[row][depth] * b[depth][column];
     for (unsigned lane = 0; lane < WARP; lane++) {
         const auto &mine = operands_of<Fragments>(warp[lane]);
         for (unsigned i = 0; i < 4; i++)

@@ -259,6 +259,8 @@ def require(gpu, family, precision="fp16"):
         pytest.skip("needs a Hopper GPU")
     if family == "mma" and gpu.architecture == "sm_75" and precision != "fp16":
         pytest.skip("needs a GPU after Turing")
+    if (family, precision, gpu.architecture) == ("gemm", "bf16", "sm_75"):
+        pytest.skip("needs a GPU after Turing")
 
 
 @pytest.fixture

@@ -54,6 +54,8 @@ def check_layer(device, layer, rows, precision, tactic, **environment):
     ],
 )
 def test_each_variant(gpu, tactic, precision, before, depth, outputs, rows):
+    if gpu.architecture == "sm_75" and not precision and "32x" in tactic:
+        pytest.skip("needs a GPU with TF32")
     layer = Layer(before, depth, outputs, rows[0])
     assert tactics_of(gpu, layer, *filter(None, [precision]), f"--tactic={tactic}")[-1] == tactic
     check_layer(gpu, layer, rows, precision, tactic)
