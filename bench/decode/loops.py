@@ -25,7 +25,11 @@ class HeldLoop:
     """Its inputs stay at the same addresses, so that one CUDA graph serves many steps."""
 
     def __init__(
-        self, session: fastinfer.InferenceSession, prompt: Tensor, generated: int, waits: bool = True
+        self,
+        session: fastinfer.InferenceSession,
+        prompt: Tensor,
+        generated: int,
+        waits: bool = True,
     ) -> None:
         self.state, (self.batch, self.length) = session.create_state(), prompt.shape
         self.generated, self.run = generated, self.state.run if waits else self.state.enqueue

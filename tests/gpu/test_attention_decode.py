@@ -110,7 +110,9 @@ def test_each_variant_at_many_lengths(cpu, gpu, tmp_path, variant):
     [launch] = launches_of(cpu, m, feeds[8], f"--tactic={tactic}")
     assert launch["tactic"] == tactic
     assert set(launch["candidates"]) == {f"attention.decode.{name}" for name in VARIANTS}
-    results = check_steps(gpu, m, feeds, tmp_path, EXACT, f"--tactic={tactic}", **needs_of(gpu, variant))
+    results = check_steps(
+        gpu, m, feeds, tmp_path, EXACT, f"--tactic={tactic}", **needs_of(gpu, variant)
+    )
     assert_close(results[7], results[5], 0, 0)
 
 

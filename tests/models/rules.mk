@@ -19,7 +19,7 @@ test-loops: python/fastinfer/libfastinfer.so build/idle/libcuda.so.1 build/optim
 		build/genai/genai.txt build/audio/audio.txt
 	-PYTHONPATH=build/optimum $(PYTHON) -m bench.zoo.optimized smollm smollm_genai distilgpt2
 	PYTHONPATH=build/audio \
-	$(PYTHON) -m pytest tests/models/test_loops.py tests/models/test_decode_bench.py $(PYTEST_ARGS)
+	$(PYTHON) -m pytest $(patsubst %,tests/models/test_%.py,loops held_logits decode_bench) $(PYTEST_ARGS)
 
 # Published quantized models, and a language model that onnxruntime-genai's builder makes 4-bit.
 test-quantized: build/fastinfer python/fastinfer/libfastinfer.so build/genai/genai.txt \
