@@ -21,9 +21,7 @@ static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rul
 
 static bool fi__has_quantized_values(const fi__graph *graph) {
     FI__EACH (fi__value, node, graph->nodes)
-        if (fi__is_map(*node, FI__QUANTIZE) || fi__is_map(*node, FI__DEQUANTIZE) ||
-            (*node)->primitive == FI__PACKED)
-            return true;
+        if (fi__is_linear_map(*node) || (*node)->primitive == FI__PACKED) return true;
     return false;
 }
 
