@@ -9,7 +9,6 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-
 STACK_BYTES = 8 << 20  # as Linux gives a program, for deeply nested models
 
 

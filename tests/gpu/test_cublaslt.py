@@ -21,7 +21,7 @@ def noise(*shape):
 
 
 def product(size=64):
-    """At 64, cuBLASLt is the favourite and wins. The weight lies as it is read, so needs no kernel."""
+    """At 64, cuBLASLt is the favourite and wins. The weight is read as it lies, with no kernel."""
     model = Model()
     x = model.input(noise(size, 4 * size), "x", shape=["rows", 4 * size])
     model.output(model.node("Gemm", x, noise(size, 4 * size), transB=1))

@@ -53,7 +53,7 @@ def test_blocks_of_queries_give_the_same_results(gpu):
     """The scores alone would be over the limit."""
     model = unfused_attention(4)
     feeds = feeds_at(model, length=[1000, 997, 803])
-    plans = assert_right_in_a_row(gpu, model, feeds, memory_limit=7 * MIB + gpu.is_real * 32 * MIB)
+    plans = assert_right_in_a_row(gpu, model, feeds, memory_limit=7 * MIB, as_architecture="sm_75")
     assert not plans.pins and not plans.guards
 
 
