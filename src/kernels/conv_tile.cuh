@@ -3,9 +3,9 @@
 // A filter has a row for each output channel, which runs over taps and then input channels. Loads
 // deal the rows to the tile's columns so that a thread's sums are LANES neighbours.
 //
-// Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, HAS_GROUPS, FILLS_SLICES if the
-// channels are a multiple of TILE_N, and IS_PADDED if the filter holds zeros that would spread a
-// NaN or an infinity.
+// Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, FETCHES_LATE, HAS_GROUPS,
+// FILLS_SLICES if the channels are a multiple of TILE_N, and IS_PADDED if the filter holds zeros
+// that would spread a NaN or an infinity.
 #pragma once
 #include "common.cuh"
 
@@ -88,12 +88,17 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
         return at;
     }
 
-    // Before the main loop, which then hides the loads.
-    DEVICE void start() {
+    DEVICE void fetch_first() {
         UNROLL for (int turn = 0; turn < AHEAD; turn++) fetch(a, place(turn), fetched[turn]);
     }
 
+    // Before the main loop, which then hides the loads, unless that has no registers for them.
+    DEVICE void start() {
+        if (!FETCHES_LATE) fetch_first();
+    }
+
     DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
+        if (FETCHES_LATE && turn == 0) fetch_first();
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
         finish<false>(a, place(turn), fetched[turn % AHEAD], total);
         if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);

@@ -178,12 +178,16 @@ int fi__spare_registers(const fi__tile *tile) {
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
-/* Those that functions such as erf need, as the compiler interleaves their lanes. */
+/* Those that functions such as erf need, and rounding to levels, as the compiler interleaves their
+   lanes. */
 static int fi__library_registers(const fi__program *p) {
-    FI__EACH (fi__expr, e, p->expressions)
-        if ((*e)->form == FI__COMPUTE && fi__describe_op((*e)->op)->traits & FI__IS_TRANSCENDENTAL)
-            return 3 * p->lanes;
-    return 0;
+    int each = 0;
+    FI__EACH (fi__expr, e, p->expressions) {
+        if ((*e)->form != FI__COMPUTE) continue;
+        if (fi__describe_op((*e)->op)->traits & FI__IS_TRANSCENDENTAL) each = 3;
+        if ((*e)->op == FI__QUANTIZE) each = FI__MAX(each, 2);
+    }
+    return each * p->lanes;
 }
 
 /* A vector to a thread, so that one store fills whole sectors. Rows that allow no wide store are
@@ -280,6 +284,10 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     int ahead =
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
+    /* Turing's copies wait in registers, which leaves none for a quantized layer's scales. */
+    fi__set(&desc, "FETCHES_LATE",
+            !(l->card->features & FI__HAS_MMA) && fi__has_byte_operands(anchor) &&
+                fi__spare_registers(tile) < registers);
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
