@@ -28,6 +28,9 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
     if (fi__are_tiles_banned(s)) return "the options ban the tactics that take 8-bit operands";
     if (!are_integers && !(s->card->features & FI__HAS_FP8))
         return "this GPU has no kernel for its 8-bit operands";
+    if (!are_integers &&
+        (s->precision == FI_PRECISION_EXACT || product->partition & FI__EXACT_PARTITION))
+        return "tensor cores add 8-bit floats too roughly for the exact precision";
     if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))
         return "no 8-bit kernel takes a second operand that is batched, or whose size varies";
     return NULL;

@@ -132,3 +132,10 @@ def test_attention_stores_levels(gpu, cpu, architecture, zero):
     # What lies at the edge of a level may land in the next.
     assert_close(actual, expected, 1 / 8 if zero.dtype == E4M3 else 0, 1.01 * scale)
     assert np.mean(actual == expected) > 0.9
+
+
+def test_the_exact_precision_adds_fp8_in_floats(cpu):
+    m = Products()
+    m.matmul("y", E4M3, E4M3, 64, 64, 64)
+    [launch] = (each for each in cpu.inspect(m, "--noTF32") if each["candidates"])
+    assert "exact" in launch["whyInFloats"]

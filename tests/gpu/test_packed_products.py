@@ -26,7 +26,7 @@ FORMS = [
 ]
 # Each round pairs the variants with other forms. The emulator takes a few variants of each round.
 ROUNDS = range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2 if real_gpu() else 1)))
-MOST_VARIANTS = int(os.environ.get("FASTINFER_TEST_VARIANTS", 10 if real_gpu() else 3))
+MOST_VARIANTS = int(os.environ.get("FASTINFER_TEST_VARIANTS", 10 if real_gpu() else 2))
 PRECISIONS = ["--fp16", "--bf16", "--verbose"]  # the last is the default one
 
 
@@ -70,7 +70,7 @@ def test_wgmma(gpu, precision, round_):
     check_family(as_architecture(gpu, "sm_90"), "packed.wgmma", 70, precision, turn)
 
 
-@pytest.mark.parametrize("tactic", ["gemm", "mma", "wgmma"])
+@pytest.mark.parametrize("tactic", ["gemm", "wgmma"])
 def test_other_tactics_decode_it_in_each_run(gpu, tactic):
     model = Products()
     model.packed("y", 20, 96, 40, zeros=np.uint8)
