@@ -120,7 +120,7 @@ static void fi__lay_out_gemv(fi__gemv *g) {
     g->left_start = FI__MAX(partials, g->threads * (int64_t)sizeof(double));
     /* Two neighbouring rows are read at once, and so lie in different banks. */
     g->left_stride = fi__round_up(g->left_bytes, bank_bytes) +
-                     (g->parts > 1 ? FI__VECTOR_BYTES : FI__QUAD_BYTES);
+                     (g->parts > 1 ? (int)FI__VECTOR_BYTES : (int)FI__QUAD_BYTES);
     g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
 }
 
