@@ -111,6 +111,17 @@ void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *
     fi__access(p, memref, place, p->is_wanted, value);
 }
 
+void fi__join_extremes(fi__program *p, const fi__memref *memref, fi__expr value) {
+    const fi__index first = FI__ZERO;
+    const fi__expr operands[] = {fi__index_value(p, first), p->is_wanted, value};
+    fi__expression draft = fi__draft_op(FI__MAX, memref->type, operands);
+    draft.form = FI__STORE;
+    draft.memref = memref;
+    draft.number = memref->offset;
+    fi__express(p, &draft);
+    p->origin = fi__join_origins(p->job, p->origin, memref->value->origin);
+}
+
 /* Where the input of a view or reshape is read. */
 static fi__coordinates fi__look_through(fi__program *p, fi__value view,
                                         const fi__coordinates *place) {

@@ -39,7 +39,9 @@ typedef enum fi__form {
        epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */
     FI__TOTAL,
     FI__LOAD, /* element operand 0 + `number` of `memref`, or 0 unless operand 1 holds */
-    FI__STORE /* the same place and condition; operand 2 is the value */
+    /* The same place and condition; operand 2 is the value. If `op` is MAX, that only joins the
+       thread's extremes, which go to `memref` when it ends. */
+    FI__STORE
 } fi__form;
 
 /* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
@@ -170,6 +172,9 @@ FI__LIB fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__co
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                        fi__expr value);
+/* Makes `value` count in the EXTREMES at `memref`, wherever it is stored. A program has only one.
+ */
+FI__LIB void fi__join_extremes(fi__program *p, const fi__memref *memref, fi__expr value);
 /* Where `user`, at `place`, reads an input that broadcasts. */
 FI__LIB fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
                                             const fi__coordinates *place);

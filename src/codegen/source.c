@@ -174,6 +174,14 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     fi__put(w, ")");
 }
 
+static bool fi__joins_extremes(fi__expr e) { return e->form == FI__STORE && e->op == FI__MAX; }
+
+static void fi__put_joining(fi__writer *w, fi__expr e) {
+    fi__expr tail = fi__tail_of(w->d->program, e);
+    fi__put(w, "extremes.join($, $", e->operands[2], e->operands[1]);
+    fi__put(w, tail ? " && l < $)" : ")", tail);
+}
+
 static void fi__put_value(fi__writer *w, fi__expr e) {
     w->next_field = e->first_field;
     switch (e->form) {
@@ -191,7 +199,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
         else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, 1));
         break;
-    default: fi__put_access(w, e); break;
+    default: (fi__joins_extremes(e) ? fi__put_joining : fi__put_access)(w, e); break;
     }
 }
 
@@ -239,6 +247,19 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 
 /* ---- Kernels ---- */
 
+static fi__expr fi__first_joining(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if (fi__joins_extremes(*e)) return *e;
+    return NULL;
+}
+
+/* The end of a function that whole warps come to. */
+static void fi__close_function(fi__writer *w) {
+    fi__expr joining = fi__first_joining(w->d->program);
+    if (joining) fi__put(w, "    extremes.publish(a.k~);\n", joining->first_field);
+    fi__put(w, "}\n");
+}
+
 /* These kernels take little room, so the next may as well set itself up beside them, by
    programmatic dependent launch. */
 static void fi__open_kernel(fi__writer *w) {
@@ -249,6 +270,7 @@ static void fi__open_kernel(fi__writer *w) {
         FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name,
         w->d->reads_table ? "given" : "a");
     if (w->d->reads_table) fi__put(w, "    const Arguments a = resolved(given);\n");
+    if (fi__first_joining(w->d->program)) fi__put(w, "    Extremes extremes;\n");
 }
 
 /* The total of a map or an epilogue, if it has one. Its loop runs only where `is_allowed` holds. */
@@ -282,12 +304,13 @@ static void fi__put_map(fi__writer *w) {
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
             "    await_earlier_kernels();\n"
-            "    if (item >= a.items) return;\n",
+            "    if (item < a.items) {\n",
             FI__BLOCK_THREADS);
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
     fi__put_fallback(w, "true");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
-    fi__put(w, "}\n");
+    fi__put(w, "    }\n");
+    fi__close_function(w);
 }
 
 static void fi__put_loop(fi__writer *w, fi__phase loop) {
@@ -321,7 +344,7 @@ static void fi__put_teamwork(fi__writer *w) {
         if (phase % 2) fi__put_loop(w, phase);
         else fi__put_phase(w, phase, "    ", false);
     }
-    fi__put(w, "}\n");
+    fi__close_function(w);
 }
 
 static void fi__put_reduce(fi__writer *w) {
@@ -363,12 +386,14 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w,
             "}\n\ntemplate <bool RECOMPUTES>\n"
             "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-            "const @ *total) {\n",
+            "const @ *total, Extremes &extremes) {\n",
             fi__total_type(p));
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
-    fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
+    fi__put(w, "}\n\nDEVICE void publish(const Arguments &a, const Extremes &extremes) {\n");
+    fi__close_function(w);
+    fi__put(w, "\n#include \"@.cuh\"\n", w->d->name);
 }
 
 static void fi__put_field(fi__writer *w, const fi__field *field) {

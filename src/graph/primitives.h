@@ -79,6 +79,9 @@ enum {
       fi__times_dim(x->inputs[0], x, 3)) \
     /* See fi__scan_rule. It adds up the errors of its input. */ \
     X(SCAN, scan, FI__STANDS_ALONE, 0, FI__ALL_INPUTS, scan, scan, 0) \
+    /* How far its input reaches below zero, and above it: the greatest in each column of \
+       [FI__EXTREME_ROWS, 2]. A NaN reaches one or both. */ \
+    X(EXTREMES, none, FI__STANDS_ALONE | FI__KEEPS_TYPE, 0, 0, extremes, extremes, 0) \
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD, \
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count \
        from the end. */ \
@@ -106,6 +109,9 @@ typedef enum fi__primitive {
 
 /* Graphs and tactics keep sets of primitives in the 32 bits of an `unsigned`. */
 typedef char fi__primitives_fit_in_a_set[FI__PRIMITIVE_COUNT <= 32 ? 1 : -1];
+
+/* Atomic updates of one address queue, so they are spread over several. */
+enum { FI__EXTREME_ROWS = 8 };
 
 /* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
    step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. Step 0 repeats. */

@@ -245,9 +245,10 @@ struct Softmax {
 
 // ---- The result ----
 
-// Into shared memory, from where whole vectors can be stored.
-template <class T>
-DEVICE void stage_results(const Arguments &a, Totals &totals, const Softmax &softmax, char *rows) {
+// Into shared memory, from where whole vectors can be stored. The warp has `queries` real ones.
+template <class T> DEVICE void stage_results(const Arguments &a, Totals &totals,
+                                             const Softmax &softmax, char *rows, int queries) {
+    Extremes extremes;
     UNROLL for (int row = 0; row < ROWS; row++) {
         const float sum = across_row(softmax.sums[row], [](float x, float y) { return x + y; });
         const float inverse = __fdividef(1, sum);
@@ -256,6 +257,11 @@ DEVICE void stage_results(const Arguments &a, Totals &totals, const Softmax &sof
         UNROLL for (int tile = 0; tile < VALUE_TILES; tile++) {
             const float x = is_zero ? 0 : totals.at(row, 2 * tile) * inverse,
                         y = is_zero ? 0 : totals.at(row, 2 * tile + 1) * inverse;
+            const bool is_real = query_in_warp(row) < queries;
+            const int columns = OutputRows::BYTES / int(sizeof(T)) - tile * 8,
+                      own = threadIdx.x % 4 * 2;
+            extremes.join(x, is_real && own < columns);
+            extremes.join(y, is_real && own + 1 < columns);
 #if QUANTIZES
             *(u16 *)(to + tile * 8) = two_levels<T>(x, y, a.output_scale, a.output_zero);
 #else
@@ -264,6 +270,9 @@ DEVICE void stage_results(const Arguments &a, Totals &totals, const Softmax &sof
 #endif
         }
     }
+#if FINDS_EXTREMES
+    extremes.publish(a.extremes);
+#endif
 }
 
 DEVICE void store_results(char *to, i64 stride, int count) {
@@ -378,7 +387,8 @@ template <class KeyLayout, class ValueLayout> struct Block {
             softmax.rescale(totals);
         }
         __syncthreads();
-        stage_results<Output>(a, totals, softmax, shared_memory() + warp_row * OutputRows::PITCH);
+        stage_results<Output>(a, totals, softmax, shared_memory() + warp_row * OutputRows::PITCH,
+                              a.queries - first_query - warp_row);
         __syncthreads();
         store_results(MATRIX(output) + first_query * a.output_stride, a.output_stride,
                       min(a.queries - first_query, QUERIES));

@@ -255,6 +255,30 @@ template <bool IS_ROW> struct Team {
     }
 };
 
+// A thread's share of the primitive EXTREMES. Positive floats are ordered as their bits are, and
+// negative ones lie above them if the bits are unsigned. A NaN is beyond both.
+struct Extremes {
+    static constexpr u32 SIGN = 0x80000000, ROWS = 8, ROW_BYTES = 256; // see fi__place_extremes
+    u32 below = SIGN;
+    int above = 0;
+
+    DEVICE void join(float x, bool is_wanted) {
+        const u32 bits = __float_as_uint(x);
+        if (is_wanted) below = maximum(below, bits), above = maximum(above, int(bits));
+    }
+
+    // For a whole warp. Its first two threads each update a column. The order does not matter.
+    DEVICE void publish(char *rows) const {
+        const u32 thread = threadIdx.y * blockDim.x + threadIdx.x, column = thread % 2;
+        const u32 own = column ? above : below - SIGN, other = column ? below - SIGN : above;
+        u32 reach = maximum(own, __shfl_xor_sync(~0u, other, 1));
+        UNROLL for (int distance = 2; distance < 32; distance *= 2) reach =
+            maximum(reach, __shfl_xor_sync(~0u, reach, distance));
+        char *row = rows + (blockIdx.x + thread / 32) % ROWS * ROW_BYTES;
+        if (thread % 32 < 2) atomicMax((u32 *)row + column, reach);
+    }
+};
+
 // ---- Convolutions ----
 
 // Only operands of 8 bits may differ in type.

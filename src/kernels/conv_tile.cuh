@@ -70,6 +70,7 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     const int first_vector, part = 0;
     Fetched fetched[AHEAD];
     u32 nan_turns = 0; // a bit for each, modulo 32
+    Extremes extremes = {};
 
     DEVICE bool has_item(int turn) const {
         return (turn + 1) * PARTS <= ITEMS || part < ITEMS % PARTS;
@@ -100,12 +101,12 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
         if (FETCHES_LATE && turn == 0) fetch_first();
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
-        finish<false>(a, place(turn), fetched[turn % AHEAD], total);
+        finish<false>(a, place(turn), fetched[turn % AHEAD], total, extremes);
         if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);
     }
 
     // Stores those turns again, from their true terms. It comes last, when no sums fill registers.
-    DEVICE void recompute_nans() const {
+    DEVICE void recompute_nans() {
         if (!nan_turns) return;
 #pragma unroll 1
         for (int turn = 0; turn < TURNS; turn++) {
@@ -114,8 +115,13 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
             Fetched again;
             fetch(a, at, again);
             const Sum total[LANES] = {reinterpret<Sum>(~0u)};
-            finish<true>(a, at, again, total);
+            finish<true>(a, at, again, total, extremes);
         }
+    }
+
+    DEVICE void end() {
+        recompute_nans();
+        publish(a, extremes);
     }
 
     // With several lanes.
@@ -137,6 +143,6 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
                                      : in_run(item / RUNS / 8, item % RUNS, item / RUNS % 8);
             take_turn(item, total);
         }
-        recompute_nans();
+        end();
     }
 };

@@ -247,7 +247,7 @@ template <class Shared> DEVICE void join_splits(Shared &epilogue, Sum (&sums)[BL
         }
     }
     UNROLL for (int turn = 0; turn < Shared::TURNS; turn++) epilogue.take_turn(turn, totals[turn]);
-    epilogue.recompute_nans();
+    epilogue.end();
     meet_cluster(); // the others may still be reading
 }
 

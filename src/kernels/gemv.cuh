@@ -257,6 +257,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
     prefetch_rounds(given, start);
     const Arguments a = resolved(given);
     await_left(a);
+    Extremes extremes;
     // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
     for (int tile = blockIdx.x, turn = 0; tile < a.tiles; tile += gridDim.x, turn ^= 1) {
         const bool finishes = thread_number() < FINISHERS;
@@ -277,6 +278,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Argument
         if (!finishes) continue;
         Sum total[SECTIONS * LANES];
         UNROLL for (int i = 0; i < SECTIONS; i++) add_partials(partials, i, total + i * LANES);
-        finish<false>(a, place_in(a, tile), fetched, total);
+        finish<false>(a, place_in(a, tile), fetched, total, extremes);
     }
+    publish(a, extremes);
 }

@@ -217,15 +217,17 @@ DEVICE void join_sets(Sums &sums, u32 set) {
 DEVICE void store(const Tile &tile, const Sums &sums) {
     constexpr int ITEMS = ROWS / 4;
     Fetched fetched[FETCH_AHEAD];
+    Extremes extremes;
     UNROLL for (int item = -FETCH_AHEAD; item < ITEMS; item++) {
         Fetched &own = fetched[(item + FETCH_AHEAD) % FETCH_AHEAD];
         if (item >= 0) {
             float total[LANES];
             EACH_LANE (l) total[l] = sums[l / 2][item / 2 * 4 + l % 2 * 2 + item % 2];
-            finish<false>(tile.a, tile.place(item), own, total);
+            finish<false>(tile.a, tile.place(item), own, total, extremes);
         }
         if (item + FETCH_AHEAD < ITEMS) fetch(tile.a, tile.place(item + FETCH_AHEAD), own);
     }
+    publish(tile.a, extremes);
 }
 
 // Decoding runs a turn ahead of multiplying. The block meets just after a stage's first turn has

@@ -24,6 +24,7 @@ typedef struct fi__fusion_facts {
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
     int reductions;          /* how many of its uses are those */
+    bool follows_range;      /* it is a tensor's range, or one number that is derived from that */
     bool is_read;
     bool is_read_many_ways;
     fi__indexing first; /* in the group that runs first; out of step if any there is */
@@ -81,13 +82,19 @@ static bool fi__reads_levels(fi__value node) {
     return fi__decodes_levels(node) && !node->is_weight;
 }
 
+static bool fi__follows_range(const fi__fuser *f, fi__value node) {
+    if (!fi__is_single(node)) return node->primitive == FI__EXTREMES;
+    if (node->primitive == FI__REDUCE)
+        return fi__describe_op(node->as.reduce.op)->traits & FI__CLAMPS;
+    for (int i = 0; i < node->input_count; i++)
+        if (f->facts[node->inputs[i]->id].follows_range) return true;
+    return false;
+}
+
 /* Whether it is one number that an epilogue derives from a tensor's range, as its scale is. */
 static bool fi__rescales_range(const fi__fuser *f, fi__value node) {
-    if (!fi__is_single(node) || !(fi__is_map(node, FI__CAST) || fi__is_map(node, FI__MUL)))
-        return false;
-    fi__value anchor = f->facts[node->id].latest_anchor;
-    return anchor && anchor->primitive == FI__REDUCE &&
-           fi__describe_op(anchor->as.reduce.op)->traits & FI__CLAMPS;
+    return f->facts[node->id].follows_range &&
+           (fi__is_map(node, FI__CAST) || fi__is_map(node, FI__MUL));
 }
 
 /* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
@@ -192,6 +199,7 @@ static void fi__gather_facts(fi__fuser *f) {
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
         fi__find_epilogue(f, node);
+        f->facts[id].follows_range = fi__follows_range(f, node);
         f->facts[id].recomputed = fi__recomputing_cost(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];

@@ -73,6 +73,7 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
     if (is_quantized) fi__apply_to_copy(&s, fi__quantize_products, "quantized products");
+    if (is_quantized) fi__run_rule_on(&s, FI__REDUCE, fi__recognize_extremes, "extremes");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(script, s.graph);
     fi__start_placements(&s);
@@ -86,5 +87,6 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
         fi__attach_prologues(&s);
         fi__merge_short_maps(&s);
     }
+    if (s.graph->primitives >> FI__EXTREMES & 1) fi__attach_extremes(&s);
     return s;
 }

@@ -67,6 +67,8 @@ typedef struct fi__group {
     const struct fi__group *prologue;
     const struct fi__gate *gate; /* of a product, and not in the schedule either; or NULL */
     bool mixes_shapes;           /* it is short maps side by side */
+    fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
+    fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
 } fi__group;
 
 /* Maps that are all that reads a product's only result. They take the two halves of its rows
@@ -154,6 +156,7 @@ FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);
+FI__LIB void fi__attach_extremes(fi__schedule *s);
 
 /* Those whose stores another group has taken over. */
 static inline void fi__drop_emptied_groups(fi__schedule *s) {

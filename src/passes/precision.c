@@ -166,7 +166,7 @@ static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
 /* Scales may be far too small for float16. */
 static bool fi__reads_parameter(const fi__precision_facts *own, fi__value node, int input) {
     if (fi__is_linear_map(node)) return input > 0;
-    return own->is_parameter && !fi__matrix_operands(node) &&
+    return own->is_parameter && !fi__matrix_operands(node) && node->primitive != FI__EXTREMES &&
            (node->primitive != FI__REDUCE || node->inputs[0]->primitive == FI__REDUCE);
 }
 
@@ -180,7 +180,8 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_more_than_operand |=
             !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         /* A tensor's range reaches all that follows, and asks nothing of its precision. */
-        if (own->is_parameter && node->primitive == FI__REDUCE) continue;
+        if (own->is_parameter && (node->primitive == FI__REDUCE || node->primitive == FI__EXTREMES))
+            continue;
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
         input->is_kept_wide |=

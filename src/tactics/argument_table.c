@@ -80,6 +80,27 @@ const fi__memref *fi__arrival_counters(fi__lowering *l) {
     return &l->counters;
 }
 
+/* The rows of one lie far apart, as `Extremes` in common.cuh expects, with others in between. */
+void fi__place_extremes(fi__lowering *l) {
+    enum { ROW = 64, SIDE_BY_SIDE = ROW / 2, PAGE = FI__EXTREME_ROWS * ROW };
+    fi__memref *all = &l->extremes;
+    int64_t count = 0;
+    FI__EACH (fi__group, group, l->schedule->groups) {
+        fi__value node = group->extremes ? group->extremes : group->anchor;
+        if (!node || node->primitive != FI__EXTREMES) continue;
+        fi__memref own = fi__new_memref(l->job, node, FI_F32, 1);
+        if (!count) *all = own;
+        own.buffer = all->buffer;
+        own.strides[0] = fi__fixed(ROW);
+        own.offset = fi__fixed(count / SIDE_BY_SIDE * PAGE + count % SIDE_BY_SIDE * 2);
+        fi__table_put(l->job, &l->job->scratch, &l->destinations, node->key,
+                      FI__COPY(l->job, &l->job->scratch, fi__memref, &own, 1));
+        all->value = NULL;
+        all->reach = fi__ceil_div(++count, SIDE_BY_SIDE) * PAGE;
+        all->buffer->bytes = fi__fixed(all->reach * (int64_t)sizeof(float));
+    }
+}
+
 static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__lowering *l = t->l;
     fi__kernel_desc d = fi__plain_desc(l, "write_arguments", 1, NULL);
@@ -92,6 +113,8 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__pass_fixed(&d, "count", count);
     fi__pass_output(&d, "counters", t->has_counters ? &l->counters : &table);
     fi__pass_fixed(&d, "counter_count", t->has_counters ? FI__ARRIVAL_COUNTERS : 0);
+    fi__pass_output(&d, "extremes", l->extremes.buffer ? &l->extremes : &table);
+    fi__pass_fixed(&d, "extreme_count", l->extremes.reach);
     int at = fi__pass_longs(&d, "entries", count <= 32 ? 32 : FI__MOST_ENTRIES_AT_ONCE);
     fi__launch *launch = fi__add_kernel(l, &d, "arguments", fi__fixed(1));
     for (int i = 0; i < count; i++, at += (int)sizeof(int64_t)) {
@@ -114,7 +137,8 @@ void fi__pass_through_table(fi__lowering *l) {
         FI__EACH (fi__reference, reference, launch->references)
             t.has_counters |= reference->buffer == l->counters.buffer;
     const fi__moved_argument unused = FI__ZERO;
-    if (!t.entries.count && t.has_counters) FI__PUSH(l->job, t.entries, unused);
+    if (!t.entries.count && (t.has_counters || l->extremes.buffer))
+        FI__PUSH(l->job, t.entries, unused);
     if (!t.entries.count) return;
     t.buffer->storage = FI__IN_ARENA;
     t.buffer->bytes = fi__fixed(t.entries.count * (int64_t)sizeof(int64_t));

@@ -138,6 +138,13 @@ static void fi__pass_quantizer(fi__kernel_desc *d, const fi__group *group) {
     fi__pass_float(d, "output_zero", fi__known_parameter(quantize, FI__ZERO_POINT, 0));
 }
 
+static void fi__pass_extremes(fi__lowering *l, fi__kernel_desc *d, fi__value extremes) {
+    fi__set_macro(d, "FINDS_EXTREMES", extremes != NULL);
+    if (!extremes) return;
+    d->program->origin = fi__join_origins(l->job, d->program->origin, extremes->origin);
+    fi__pass_output(d, "extremes", fi__destination(l, extremes));
+}
+
 static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     static const char *const kernels[] = {"attention_mma", "attention_wgmma", "attention_fma"};
@@ -151,6 +158,7 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
     fi__set_attention(&d, &p, tile);
     fi__pass_attention(&d, &p, tiles);
     fi__pass_quantizer(&d, group);
+    fi__pass_extremes(l, &d, group->extremes);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
     fi__count_flops(l, &launch->work, attention, 1);

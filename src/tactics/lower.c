@@ -55,6 +55,10 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         fi__lower_join(l, last);
     else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
     fi__describe_launches(l, group, first);
+    if (group->extremes)
+        fi__set_memref(&l->memrefs, group->extremes, fi__destination(l, group->extremes));
+    FI__EACH (fi__value, scalar, group->scalars)
+        fi__set_memref(&l->memrefs, *scalar, fi__destination(l, *scalar));
     if (group->gate) group = &group->gate->maps;
     FI__EACH (fi__value, stored, group->stores) {
         const fi__memref *memref = fi__destination(l, *stored);
@@ -116,6 +120,7 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
+    fi__place_extremes(l);
     fi__store_tables(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);

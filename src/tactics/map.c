@@ -86,8 +86,22 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
     FI__EACH (fi__value, stored, group->stores) {
         if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
-        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, is_inside));
+        fi__expr element = fi__evaluate(p, *stored, &own, is_inside);
+        fi__store(p, fi__destination(l, *stored), &own, element);
+        if (group->extremes && group->extremes->inputs[0] == *stored)
+            fi__join_extremes(p, fi__destination(l, group->extremes), element);
     }
+}
+
+void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
+                       const char *item) {
+    if (!group->scalars.count) return;
+    fi__program *p = desc->program;
+    const fi__coordinates only = FI__ZERO;
+    fi__index number = fi__counter(p, item, desc->items, FI__BEFORE_ANCHOR, false);
+    p->is_wanted = fi__both(p, p->is_wanted, fi__inside(p, number, fi__fixed(1)));
+    FI__EACH (fi__value, scalar, group->scalars)
+        fi__store(p, fi__destination(l, *scalar), &only, fi__evaluate(p, *scalar, &only, NULL));
 }
 
 void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums) {
@@ -102,7 +116,21 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *su
         fi__bind_anchor(desc.program, leader, sum);
     }
     fi__store_group(l, desc.program, group, &leader->shape, &place, NULL);
+    fi__store_scalars(l, &desc, group, "item");
     fi__end_map(l, &desc);
+}
+
+/* Of a tensor whose own kernel does not find them. */
+void fi__lower_extremes(fi__lowering *l, const fi__group *group) {
+    fi__value x = group->anchor->inputs[0];
+    const fi__placement *source = &l->schedule->placements[x->id];
+    fi__memref order = fi__new_memref(l->job, x, source->type, source->inner);
+    fi__coordinates place;
+    fi__kernel_desc desc = fi__begin_map(l, &x->shape, &order, -1, &place);
+    fi__expr element = fi__evaluate(desc.program, x, &place, NULL);
+    fi__join_extremes(desc.program, fi__destination(l, group->anchor), element);
+    fi__end_map(l, &desc);
+    fi__last_launch(l)->work.is_copy = false;
 }
 
 /* `place` is within the part of it that is written. */

@@ -84,6 +84,7 @@ static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *
     fi__program *p = d->program;
     p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
+    fi__store_scalars(l, d, group, "team.item");
     if (team > FI__BLOCK_THREADS) d->most_threads = FI__LARGEST_BLOCK;
     int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
     fi__launch *launch = fi__add_kernel(l, d, tactic, fi__size_ceil_over(d->items, teams));

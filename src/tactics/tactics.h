@@ -69,6 +69,7 @@ struct fi__lowering {
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
     fi__memref counters; /* see fi__arrival_counters */
+    fi__memref extremes; /* see fi__place_extremes */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
@@ -148,6 +149,8 @@ enum { FI__ARRIVAL_COUNTERS = 1024, FI__COUNTER_BYTES = FI__ARRIVAL_COUNTERS * s
 /* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
    kernel leaves them so. */
 FI__LIB const fi__memref *fi__arrival_counters(fi__lowering *l);
+/* Gives all EXTREMES their destinations in one buffer, which the table's writer zeroes too. */
+FI__LIB void fi__place_extremes(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
 
@@ -172,6 +175,9 @@ static inline int fi__lanes_for(fi_type type) { return fi_type_size(type) <= 2 ?
 FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
                              const fi__shape *shape, const fi__coordinates *place,
                              fi__expr is_inside);
+/* The group's `scalars`, where the counter that is named `item` is 0. */
+FI__LIB void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
+                               const char *item);
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref);

@@ -64,6 +64,12 @@ template <class T> T atomicAdd(T *to, T term) {
     return old;
 }
 
+template <class T> T atomicMax(T *to, T other) {
+    const T old = *to;
+    if (other > old) *to = other;
+    return old;
+}
+
 template <class T> T atomicCAS(T *to, T expected, T wanted) {
     const T old = *to;
     if (old == expected) *to = wanted;

@@ -222,14 +222,7 @@ static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) 
 
 /* ---- Dynamic quantization ---- */
 
-/* Rows come first, so that the kernel of a norm can find theirs as it computes them. A short tensor
-   is one row, and so is quantized by the kernel that finds its range. */
 static fi__value fi__extreme(fi__graph *g, fi__op op, fi__value x, unsigned axes) {
-    enum { LONGEST_SINGLE_ROW = 8192, SHORTEST_ROW = 64 };
-    int last = fi__rank(x) - 1;
-    if (last > 0 && last < 3 && fi__guess(fi__count(x)) > LONGEST_SINGLE_ROW &&
-        fi__guess(fi__dim(x, last)) >= SHORTEST_ROW)
-        x = fi__reduce(g, op, x, 1u << last);
     return fi__with_scalar(g, op, fi__reduce(g, op, x, axes), 0);
 }
 
