@@ -192,8 +192,14 @@ struct Sums {
         }
     }
 
-    // A branch for each row keeps the compiler from loading all of them at once.
+    // A branch for each row keeps the compiler from loading all of them at once. What is decoded
+    // meets every row at once, since there is no room to keep it.
     DEVICE void add(const Arguments &a, const Weights &weights, int first) {
+        if (IS_PACKED)
+            return each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {
+                UNROLL for (int row = 0; row < ROWS; row++)
+                    add_step(vectors, row, reinterpret<Vector>(load_left(a, row, vector)));
+            });
         UNROLL for (int row = 0; row < ROWS; row++) {
             if (row && row >= a.rows) return;
             each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {

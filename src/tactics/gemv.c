@@ -72,8 +72,8 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
         const int for_decoding = 8;
         int tiles = fi__spreads_parts(g) ? g->parts : 2 * ((g->rows + 7) / 8);
         weights += steps * fi__scaling_registers(&g->decoder, octets);
-        multiplying =
-            for_decoding + (g->uses_mma ? 2 * tiles * FI__MAX(octets, 2) : (g->rows + 6) * octets);
+        multiplying = for_decoding + (g->uses_mma ? 2 * tiles * FI__MAX(octets, 2)
+                                                  : (g->rows + 6) * octets + 8 * g->rows);
     } else if (g->uses_mma) {
         int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
         /* A lone octet is paired with zeros. */
@@ -88,6 +88,15 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
     return for_addresses + weights + FI__MAX(multiplying, before);
 }
 
+/* The compiler decodes far ahead, and these ways to decode leave it more than 128 registers hold.
+ */
+static bool fi__decodes_widely(const fi__gemv *g) {
+    const fi__decoder *d = &g->decoder;
+    return d->packed &&
+           (d->has_codebook || d->zero_type != FI_U8 || d->bits == 2 ||
+            d->block * d->bits < 8 * FI__VECTOR_BYTES || (!g->uses_mma && g->rows > 1));
+}
+
 static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     const int most_threads = 1024; /* on a multiprocessor of any card */
     int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)g->variant->warps * FI__QUAD_BYTES);
@@ -98,6 +107,7 @@ static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     g->rounds = fi__ceil_div(steps, g->steps);
     int registers = FI__MIN((int)fi__round_up(fi__gemv_registers(group, g, g->steps), 8),
                             (int)FI__MOST_GEMV_REGISTERS);
+    if (fi__decodes_widely(g)) registers = 2 * FI__MOST_GEMV_REGISTERS;
     g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
 }
 
@@ -256,8 +266,7 @@ static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
     const double lanes_per_cycle = 110, for_each_round = 100;
     if (!g->decoder.packed) return 0;
     double warps = blocks * g->variant->warps, rounds = (double)g->rounds;
-    /* Without tensor cores, each row decodes again. */
-    double codes = (double)(g->variant->outputs * g->decoder.depth) * (g->uses_mma ? 1 : g->rows);
+    double codes = (double)(g->variant->outputs * g->decoder.depth);
     return (codes * fi__decoding_instructions(&g->decoder) + rounds * g->threads * for_each_round) /
            (lanes_per_cycle * warps / (warps + 3));
 }
@@ -300,8 +309,9 @@ static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
 }
 
 static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
-    return g->shared_bytes <= card->shared_bytes &&
-           (g->uses_mma || g->rows * g->variant->outputs / 8 <= FI__MOST_SCALAR_SUMS) &&
+    return g->occupancy && g->shared_bytes <= card->shared_bytes &&
+           (g->uses_mma || g->rows * g->variant->outputs / 8 <=
+                               FI__MOST_SCALAR_SUMS / (g->decoder.packed ? 2 : 1)) &&
            (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
 }
 
