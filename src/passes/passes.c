@@ -63,6 +63,8 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     if (is_quantized) fi__apply_to_copy(&s, fi__move_quantizers, "move quantizers");
     fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
     fi__run_rule_on(&s, FI__MATMUL, fi__split_queries, "query blocks");
+    if (is_quantized)
+        fi__run_rule_on(&s, FI__ATTENTION, fi__merge_rounded_projections, "rounded projections");
     if (fi__runs_in_steps(&s)) {
         fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
     } else {

@@ -51,6 +51,7 @@ FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__move_quantizers(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_queries(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);

@@ -153,10 +153,10 @@ def test_a_convolutional_network_stores_only_bytes(cpu, tmp_path, form):
     assert_products_take_bytes(launches)
 
 
-@pytest.mark.parametrize(("form", "more"), [("qdq", 3), ("inputs_only", 2), ("dynamic", 5)])
+@pytest.mark.parametrize(("form", "more"), [("qdq", 1), ("inputs_only", 0), ("dynamic", 5)])
 def test_an_encoder_keeps_attention_fused(cpu, tmp_path, form, more):
-    """These static files round their projections, which so stay three, and the first takes a launch
-    to quantize attention's result. Dynamic ones take one for each product, and one in all."""
+    """The first takes a launch to quantize attention's result. The last takes one before each
+    product, and one to zero the ranges."""
     model = encoder(128, 64)
     launches = cpu.inspect(quantized(model, form, tmp_path), "--fp16", inputs=model.feeds)
     assert sum(launch["tactic"].startswith("attention") for launch in launches) == 1

@@ -1,0 +1,223 @@
+/* A quantized file rounds attention's queries, keys and values, each to levels of its own. They
+   still merge into one product, whose epilogue takes its scales and zero points by column. */
+#include "passes/quantization.h"
+
+enum { FI__MOST_SIBLINGS = FI__VALUES + 1 };
+
+/* The way from one of attention's operands back to its product. */
+typedef struct fi__rounded_projection {
+    int operand;
+    fi__value matmul, result; /* attention reads a view of the result */
+    /* Biases, factors and round trips, the last first. Merging takes them from the end. */
+    fi__value steps[FI__MOST_MOVES];
+    int step_count;
+    fi__value rounding; /* the step that was taken last, if that is a round trip */
+    const fi__origin *origin;
+} fi__rounded_projection;
+
+typedef struct fi__projection_merger {
+    fi__graph *g;
+    fi__rounded_projection members[FI__MOST_SIBLINGS];
+    int count;
+} fi__projection_merger;
+
+/* ---- Matching ---- */
+
+static int64_t fi__columns_of(const fi__rounded_projection *p) {
+    return fi__most(fi__dim(p->matmul, 2));
+}
+
+static fi__value fi__bias_of(fi__value sum) { return sum->inputs[!sum->inputs[0]->is_weight]; }
+
+/* What `x` takes a step from, or NULL. */
+static fi__value fi__before_step(const fi__rewriter *r, fi__value x) {
+    if (fi__is_map(x, FI__ADD))
+        return fi__bias_of(x)->is_weight ? x->inputs[x->inputs[0]->is_weight] : NULL;
+    bool rounds = fi__is_round_trip(x) && fi__has_one_use(r, x->inputs[0]);
+    if (!rounds && !fi__is_map(x, FI__MUL) && !fi__is_map(x, FI__DIV)) return NULL;
+    for (int i = 1; i < x->input_count; i++)
+        if (!fi__is_uniform(x->inputs[i], NULL)) return NULL;
+    return rounds ? x->inputs[0]->inputs[0] : x->inputs[0];
+}
+
+static bool fi__steps_go_by_column(const fi__rounded_projection *p) {
+    fi__size columns = fi__dim(p->matmul, 2);
+    for (int i = 0; i < p->step_count; i++) {
+        fi__value step = p->steps[i];
+        if (!fi__surely_equal(fi__count(step), fi__count(p->matmul))) return false;
+        if (fi__is_map(step, FI__ADD) &&
+            !(fi__surely_equal(fi__count(fi__bias_of(step)), columns) &&
+              fi__surely_equal(fi__dim(fi__bias_of(step), fi__rank(step) - 1), columns)))
+            return false;
+    }
+    return true;
+}
+
+static bool fi__match_rounded_projection(const fi__rewriter *r, fi__value x,
+                                         fi__rounded_projection *p) {
+    for (int moves = 0; fi__is_view(x); x = x->inputs[0])
+        if (!fi__has_one_use(r, x) || moves++ > FI__MOST_MOVES) return false;
+    bool rounds = false;
+    for (p->result = x; x && fi__has_one_use(r, x) && x->partition == r->g->partition;) {
+        p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
+        if (fi__applies_weight(x)) {
+            p->matmul = x;
+            return rounds && x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
+                   fi__is_whole_vectors(fi__dim(x, 2)) && fi__steps_go_by_column(p);
+        }
+        if (p->step_count == FI__MOST_MOVES) break;
+        if (x->primitive != FI__RESHAPE) p->steps[p->step_count++] = x;
+        if (fi__is_round_trip(x)) {
+            rounds = true;
+            p->origin = fi__join_origins(r->g->job, p->origin, x->inputs[0]->origin);
+        }
+        x = x->primitive == FI__RESHAPE ? x->inputs[0] : fi__before_step(r, x);
+    }
+    return false;
+}
+
+/* Those that project the same input as the keys do. */
+static void fi__gather_projections(const fi__rewriter *r, fi__value attention,
+                                   fi__projection_merger *m) {
+    const int operands[FI__MOST_SIBLINGS] = {FI__QUERIES, FI__KEYS, FI__VALUES};
+    fi__rounded_projection keys = FI__ZERO;
+    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys)) return;
+    for (int i = 0; i < FI__MOST_SIBLINGS; i++) {
+        fi__rounded_projection p = FI__ZERO;
+        p.operand = operands[i];
+        if (fi__match_rounded_projection(r, attention->inputs[p.operand], &p) &&
+            p.matmul->inputs[0] == keys.matmul->inputs[0])
+            m->members[m->count++] = p;
+    }
+}
+
+/* ---- Merging ---- */
+
+/* A number for each member's columns. Held once for each long run, it takes an epilogue one
+   register, and not one for each lane. */
+static fi__value fi__by_member(const fi__projection_merger *m, fi_type type,
+                               const double *numbers) {
+    fi__graph *g = m->g;
+    int64_t run = fi__columns_of(m->members), runs = 0;
+    bool are_same = true;
+    for (int i = 1; i < m->count; i++) {
+        run = fi__greatest_common_divisor(run, fi__columns_of(&m->members[i]));
+        are_same &= numbers[i] == numbers[0];
+    }
+    if (are_same) return fi__scalar(g, type, numbers[0]);
+    FI__ARRAY(float) table = FI__ZERO;
+    for (int i = 0; i < m->count; i++)
+        for (int64_t at = 0; at < fi__columns_of(&m->members[i]); at += run, runs++)
+            FI__PUSH(g->job, table, (float)numbers[i]);
+    fi__shape column = {2, {fi__fixed(runs), fi__fixed(1)}};
+    fi__shape all = {2, {fi__fixed(runs), fi__fixed(run)}}, row = {1, {fi__fixed(runs * run)}};
+    fi__value held = fi__cast(g, fi__literal(g, FI_F32, &column, table.items), type);
+    return fi__reshape(g, fi__broadcast(g, held, &all), &row);
+}
+
+static double fi__known_input(fi__value map, int which, double otherwise) {
+    fi__number number;
+    bool is_known = map && which < map->input_count && fi__is_uniform(map->inputs[which], &number);
+    return is_known ? number.real : otherwise;
+}
+
+/* The member's next step if it is `op`, or else NULL. */
+static fi__value fi__take_step(fi__rounded_projection *p, fi__op op) {
+    if (!p->step_count || p->steps[p->step_count - 1]->as.op != op) return NULL;
+    fi__value step = p->steps[--p->step_count];
+    p->rounding = op == FI__DEQUANTIZE ? step : NULL;
+    return step;
+}
+
+/* A member that has no such step adds 0, or scales by 1. */
+static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi__op op) {
+    fi__graph *g = m->g;
+    fi__value biases[FI__MOST_SIBLINGS] = {NULL};
+    double factors[FI__MOST_SIBLINGS] = {0};
+    for (int i = 0; i < m->count; i++) {
+        fi__value step = fi__take_step(&m->members[i], op);
+        fi__shape row = {1, {fi__dim(m->members[i].matmul, 2)}};
+        if (op != FI__ADD) factors[i] = fi__known_input(step, 1, 1);
+        else if (step) biases[i] = fi__reshape(g, fi__bias_of(step), &row);
+        else biases[i] = fi__broadcast(g, fi__scalar(g, x->type, 0), &row);
+    }
+    return fi__binary(g, op, x,
+                      op == FI__ADD ? fi__concat(g, biases, m->count, 0)
+                                    : fi__by_member(m, x->type, factors));
+}
+
+/* A member that has just been rounded loses nothing by the same again. NULL if one has not, or if
+   their levels differ in more than signedness. */
+static fi__value fi__merge_roundings(fi__projection_merger *m, fi__value x) {
+    double scales[FI__MOST_SIBLINGS] = {0}, zeros[FI__MOST_SIBLINGS] = {0};
+    fi_type type = FI_NO_TYPE;
+    for (int i = 0; i < m->count; i++) {
+        fi__take_step(&m->members[i], FI__DEQUANTIZE);
+        fi__value step = m->members[i].rounding;
+        if (!step) return NULL;
+        fi_type own = step->inputs[0]->type;
+        if (!i) type = own;
+        if (fi_type_size(own) > 1 ||
+            (own != type && !(fi__is_byte_integer(own) && fi__is_byte_integer(type))))
+            return NULL;
+        scales[i] = fi__known_input(step, FI__SCALE, 1);
+        zeros[i] = fi__known_input(step, FI__ZERO_POINT, 0) + fi__grid_of(type)->lowest -
+                   fi__grid_of(own)->lowest;
+    }
+    fi__value scale = fi__by_member(m, x->type, scales), zero = fi__by_member(m, x->type, zeros);
+    return fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+}
+
+/* The step to take next. A rounding waits until it is that of all. NULL at the end. */
+static fi__value fi__next_step(const fi__projection_merger *m) {
+    fi__value next = NULL;
+    for (const fi__rounded_projection *p = m->members; p < m->members + m->count; p++)
+        if (p->step_count && (!next || fi__is_map(next, FI__DEQUANTIZE)))
+            next = p->steps[p->step_count - 1];
+    return next;
+}
+
+static fi__value fi__merged_result(fi__projection_merger *m) {
+    fi__graph *g = m->g;
+    fi__value weights[FI__MOST_SIBLINGS] = {NULL};
+    for (int i = 0; i < m->count; i++) weights[i] = m->members[i].matmul->inputs[1];
+    fi__value x =
+        fi__matmul(g, m->members[0].matmul->inputs[0], fi__concat(g, weights, m->count, 2));
+    for (fi__value step; x && (step = fi__next_step(m));)
+        x = fi__is_map(step, FI__DEQUANTIZE) ? fi__merge_roundings(m, x)
+                                             : fi__merge_arithmetic(m, x, step->as.op);
+    return x;
+}
+
+/* The views that lead from `base` to `view`, of `x` instead. */
+static fi__value fi__same_views_of(fi__graph *g, fi__value view, fi__value base, fi__value x) {
+    if (view == base) return fi__reshape(g, x, &base->shape);
+    x = fi__same_views_of(g, view->inputs[0], base, x);
+    g->origin = view->origin;
+    return fi__same_view_of(g, view, x);
+}
+
+fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return node;
+    fi__graph *g = r->g;
+    fi__projection_merger m = FI__ZERO;
+    m.g = g;
+    fi__gather_projections(r, node, &m);
+    if (m.count < 2) return node;
+    const fi__origin *own = g->origin;
+    g->origin = NULL;
+    for (int i = 0; i < m.count; i++)
+        g->origin = fi__join_origins(g->job, g->origin, m.members[i].origin);
+    fi__value merged = fi__merged_result(&m);
+    fi__value *inputs =
+        FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
+    int64_t start = 0;
+    for (const fi__rounded_projection *p = m.members; merged && p < m.members + m.count; p++) {
+        g->origin = NULL; /* the product has it */
+        fi__value part = fi__fixed_slice(g, merged, 2, start, fi__columns_of(p));
+        inputs[p->operand] = fi__same_views_of(g, inputs[p->operand], p->result, part);
+        start += fi__columns_of(p);
+    }
+    g->origin = own;
+    return merged ? fi__clone(g, node, inputs) : node;
+}
