@@ -1,7 +1,8 @@
 // All steps of a recurrent layer. A block follows one sequence in one direction, with a thread for
 // each sum. The weights stay in the cache from step to step, and the state in shared memory.
 //
-// Settings: the types Input, Weight and Output; GATES, UNITS and THREADS.
+// Settings: the types Input, Weight and Output; GATES, UNITS and THREADS; and HAS_CODES if the
+// weights are bytes, with a scale and a zero point for each sum.
 #include "common.cuh"
 
 constexpr int WIDTH = GATES * UNITS, VECTORS = (UNITS + LANES - 1) / LANES;
@@ -27,6 +28,14 @@ struct alignas(16) Exchange {
     }
 };
 
+// A float whose low byte is a code exceeds this by that code. A conversion would be much slower.
+constexpr u32 CODE_CARRIER = 0x4b000000;
+
+DEVICE float steps_of(float weight, u32) { return weight; }
+DEVICE float steps_of(u8 code, u32 zero) {
+    return __uint_as_float(CODE_CARRIER | code) - __uint_as_float(CODE_CARRIER | zero);
+}
+
 extern "C" __global__
 __launch_bounds__(THREADS) void recurrence(const __grid_constant__ Arguments a) {
     Exchange &exchange = *(Exchange *)shared_memory();
@@ -38,6 +47,13 @@ __launch_bounds__(THREADS) void recurrence(const __grid_constant__ Arguments a) 
     await_earlier_kernels();
     const Index length = min(load<i64>(a.lengths, blockIdx.x / a.directions, true), a.steps);
     const float bias = load<float>(a.bias, direction * WIDTH + thread, has_sum);
+#if HAS_CODES
+    const float scale = load<float>(a.scales, direction * WIDTH + thread, has_sum);
+    const u32 zero = load<u8>(a.zero_points, direction * WIDTH + thread, has_sum);
+#else
+    const float scale = 1;
+    const u32 zero = 0;
+#endif
     float own = load<float>(a.first_state, at(0, UNITS), has_unit);
     float memory = load<float>(a.first_state, at(1, UNITS), has_unit);
     if (thread < VECTORS * LANES) exchange.hidden[thread] = own;
@@ -49,14 +65,14 @@ __launch_bounds__(THREADS) void recurrence(const __grid_constant__ Arguments a) 
         if (has_sum) {
             const char *weights =
                 a.weights + (direction * VECTORS * WIDTH + thread) * sizeof(Packed<Weight>);
-            float sum = bias;
+            float sum = 0;
 #pragma unroll 8
             for (int vector = 0; vector < VECTORS; vector++) {
                 const auto row = load_lanes<Weight>(weights, vector * WIDTH * LANES, true, LANES);
-                EACH_LANE (l) sum += row[l] * exchange.hidden[vector * LANES + l];
+                EACH_LANE (l) sum += steps_of(row[l], zero) * exchange.hidden[vector * LANES + l];
             }
             exchange.inputs[thread] = input;
-            exchange.sums[thread] = sum;
+            exchange.sums[thread] = sum * scale + bias;
         }
         __syncthreads();
         if (!has_unit) continue;

@@ -213,10 +213,13 @@ def test_quantized_weights_of_float_products(gpu):
     assert_l2(gpu.run(model), oracle(model), 2e-3)
 
 
-@pytest.mark.parametrize("form", ["qdq", "inputs_only", "dynamic", "weights_only"])
+@pytest.mark.parametrize("form", ["qdq", "inputs_only", "dynamic", "weights_only", "lstm"])
 def test_weights_held_are_no_more_than_the_files(idle, tmp_path, form):
-    model = weights_only(Contrib()) if form == "weights_only" else encoder(256)
-    file = model if form == "weights_only" else quantized(model, form, tmp_path)
+    if form in FORMS:
+        model = encoder(256)
+        file = quantized(model, form, tmp_path)
+    else:
+        model = file = quantized_lstm(np.int8, 256) if form == "lstm" else weights_only(Contrib())
     summary = tmp_path / "summary.json"
     flags = "--noTuning", "--duration=0", "--warmUp=0", f"--exportSummary={summary}"
     process = idle.execute(idle.program, "bench", *stage(file, model.feeds, tmp_path), *flags)
@@ -224,3 +227,23 @@ def test_weights_held_are_no_more_than_the_files(idle, tmp_path, form):
     # One form keeps float weights in the file, and rounds them itself.
     size = len(serialized(file)) / (3 if form == "inputs_only" else 1)
     assert 0 < json.loads(summary.read_text())["weightBytes"] <= 1.1 * size
+
+
+def quantized_lstm(dtype, units: int, *each: int) -> Model:
+    m, parts = Contrib(), []
+    for depth in 32, units:
+        scale, zero = np.abs(m.noise(2, *each)) / 999, levels(m, dtype, 2, *each)
+        parts.append([levels(m, dtype, 2, depth, 4 * units), scale, zero])
+    (w, *w_parameters), (r, *r_parameters) = parts
+    inputs = m.input(m.noise(5, 2, 32)), w, r, m.noise(2, 8 * units), *[None] * 4
+    options = {"hidden_size": units, "direction": "bidirectional", "domain": "com.microsoft"}
+    m.output(m.node("DynamicQuantizeLSTM", *inputs, *w_parameters, *r_parameters, **options))
+    return m
+
+
+@pytest.mark.parametrize("form", [(np.int8, 6), (np.uint8, 11, 44)], ids=["whole", "by_output"])
+def test_an_lstm_reads_its_weights_as_bytes(cpu, gpu, form):
+    model = quantized_lstm(*form)
+    [launch] = (launch for launch in gpu.inspect(model) if launch["tactic"] == "recurrence")
+    assert launch["operands"][1]["type"] == "uint8"
+    assert_close(gpu.run(model, "--noTF32"), cpu.run(model))
