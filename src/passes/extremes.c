@@ -92,7 +92,8 @@ static bool fi__maps_only_scalars(const fi__schedule *s, const fi__group *group)
 }
 
 static bool fi__can_carry_scalars(const fi__schedule *s, const fi__group *group) {
-    return group->anchor ? group->anchor->primitive == FI__REDUCE : fi__is_plain_map(s, group);
+    if (!group->anchor) return fi__is_plain_map(s, group);
+    return group->anchor->primitive == FI__REDUCE || group->anchor->primitive == FI__EXTREMES;
 }
 
 /* A scale and a zero point need no launch of their own. The threads of the next kernel, which

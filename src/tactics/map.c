@@ -129,6 +129,7 @@ void fi__lower_extremes(fi__lowering *l, const fi__group *group) {
     fi__kernel_desc desc = fi__begin_map(l, &x->shape, &order, -1, &place);
     fi__expr element = fi__evaluate(desc.program, x, &place, NULL);
     fi__join_extremes(desc.program, fi__destination(l, group->anchor), element);
+    fi__store_scalars(l, &desc, group, "item");
     fi__end_map(l, &desc);
     fi__last_launch(l)->work.is_copy = false;
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from contrib_models import Contrib
+from few_rows import run_steps, stepping
 from harness import Model, assert_close, assert_l2, oracle, relative_l2
 from many_shapes import assert_right_in_a_row, varying
 from quantized_models import encoder, quantized
@@ -145,3 +146,23 @@ def test_an_encoder_is_as_close_to_floats_as_onnx_runtimes(gpu, tmp_path, flags)
     path, [(name, truth)] = quantized(model, "dynamic", tmp_path), oracle(model).items()
     ours, theirs = gpu.run(path, *flags, inputs=model.feeds), oracle(path, model.feeds)
     assert relative_l2(ours[name], truth) < 1.1 * relative_l2(theirs[name], truth)
+
+
+def test_more_ranges_than_share_a_page_of_memory(cpu, gpu):
+    m = Contrib()
+    x = m.input(m.noise(8200))
+    for factor in range(1, 35):
+        scaled = m.node("Add", m.node("Mul", x, f32(factor)), f32(9))
+        m.output(*m.node("DynamicQuantizeLinear", scaled, outputs=3)[1:])
+    assert_close(gpu.run(m), cpu.run(m))
+
+
+def test_in_steps(gpu):
+    m, noise = stepping(), Contrib().noise
+    x = m.input(noise(9, 32), "x", ["rows", 32])
+    y = m.output(m.node("Relu", m.node("MatMul", x, noise(32, 1024))))
+    results = m.node("DynamicQuantizeLinear", y, outputs=3)
+    m.output(*results)
+    feeds = [{"x": gain * noise(rows, 32)} for rows, gain in [(12, 9), (12, 1), (11, 3), (1, 1)]]
+    for outputs in run_steps(gpu, m, feeds):
+        assert_close(outputs[results[1]], as_onnx_runtime_quantizes(outputs[y])[1], 1e-7, 0)
