@@ -122,7 +122,7 @@ static double fi__known_input(fi__value map, int which, double otherwise) {
 }
 
 /* The member's next step if it is `op`, or else NULL. */
-static fi__value fi__take_step(fi__rounded_projection *p, fi__op op) {
+static fi__value fi__pop_step(fi__rounded_projection *p, fi__op op) {
     if (!p->step_count || p->steps[p->step_count - 1]->as.op != op) return NULL;
     fi__value step = p->steps[--p->step_count];
     p->rounding = op == FI__DEQUANTIZE ? step : NULL;
@@ -135,7 +135,7 @@ static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi_
     fi__value biases[FI__MOST_SIBLINGS] = {NULL};
     double factors[FI__MOST_SIBLINGS] = {0};
     for (int i = 0; i < m->count; i++) {
-        fi__value step = fi__take_step(&m->members[i], op);
+        fi__value step = fi__pop_step(&m->members[i], op);
         fi__shape row = {1, {fi__dim(m->members[i].matmul, 2)}};
         if (op != FI__ADD) factors[i] = fi__known_input(step, 1, 1);
         else if (step) biases[i] = fi__reshape(g, fi__bias_of(step), &row);
@@ -152,7 +152,7 @@ static fi__value fi__merge_roundings(fi__projection_merger *m, fi__value x) {
     double scales[FI__MOST_SIBLINGS] = {0}, zeros[FI__MOST_SIBLINGS] = {0};
     fi_type type = FI_NO_TYPE;
     for (int i = 0; i < m->count; i++) {
-        fi__take_step(&m->members[i], FI__DEQUANTIZE);
+        fi__pop_step(&m->members[i], FI__DEQUANTIZE);
         fi__value step = m->members[i].rounding;
         if (!step) return NULL;
         fi_type own = step->inputs[0]->type;
