@@ -10,6 +10,8 @@ from few_rows import HOLDING, Layer, as_it_is, gate, rms_norm
 from gpu.test_attention_decode import Grouped, launches_of
 from gpu.test_attention_features import group_query, group_query_feed
 from harness import ROOT, Model
+from passes.test_extremes import a_matmul, a_packed_matmul, attention, few_rows, with_its_levels
+from passes.test_quantized_products import quantized_lstm
 from toolkit import toolkit_file
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"]
@@ -194,3 +196,11 @@ def test_attention_with_every_feature(nvrtc, cpu, family):
     feed = group_query_feed(model, 140, 0, [139], 128)
     launches = launches_of(cpu, model, feed, f"--tactic=attention.{family}", architecture="sm_90a")
     check_plan(nvrtc, [x for x in launches if f"attention.{family}" in x["tactic"]], "sm_90a")
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
+def test_kernels_that_find_ranges_or_read_recurrent_codes(nvrtc, cpu, architecture):
+    models = [with_its_levels(each)[0] for each in (a_matmul, a_packed_matmul, few_rows, attention)]
+    models.append(quantized_lstm(np.int8, 256))
+    plans = (cpu.inspect(model, "--fp16", architecture=architecture) for model in models)
+    check_plan(nvrtc, [launch for plan in plans for launch in plan], architecture)
