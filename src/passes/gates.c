@@ -21,8 +21,8 @@ typedef struct fi__gate_search {
     fi__value whole; /* the product's result */
     fi__gate gate;
     fi__values visited;
-    int *
-        reads; /* by node id: its uses on the way from the halves, or -1 if it is not on that way */
+    /* By node id: its uses on the way from the halves, or -1 if it is not on that way. */
+    int *reads;
 } fi__gate_search;
 
 static bool fi__is_half_of(const fi__schedule *s, fi__value node, fi__value whole) {
@@ -59,16 +59,16 @@ static bool fi__stores_one_tensor(const fi__schedule *s, const fi__group *group)
 
 static bool fi__find_gate(const fi__schedule *s, const fi__group *product,
                           fi__gate_search *search) {
-    const fi__gate none = {product[1], {NULL, NULL}};
-    if (!product->anchor || !fi__has_few_rows(product->anchor) || none.maps.anchor ||
-        !fi__stores_one_tensor(s, product) || !fi__stores_one_tensor(s, &none.maps))
+    const fi__gate candidate = {product[1], {NULL, NULL}};
+    if (!product->anchor || !fi__has_few_rows(product->anchor) || candidate.maps.anchor ||
+        !fi__stores_one_tensor(s, product) || !fi__stores_one_tensor(s, &candidate.maps))
         return false;
-    search->gate = none;
+    search->gate = candidate;
     search->whole = product->stores.items[0];
     search->visited.count = 0;
     const fi__placement *placement = &s->placements[search->whole->id];
     bool is_private = placement->slot < 0 && !placement->parent &&
-                      fi__find_halves(s, search, none.maps.stores.items[0]);
+                      fi__find_halves(s, search, candidate.maps.stores.items[0]);
     FI__EACH (fi__value, node, search->visited) {
         int *reads = &search->reads[(*node)->id];
         is_private &= *reads < 0 || *reads == s->uses[(*node)->id];

@@ -18,7 +18,7 @@ typedef struct fi__decoding_variant {
     /* Otherwise a block has one row. All its warps then go along the keys, so that a short cache
        needs no merge between blocks, which would be a third of its time. */
     bool shares_keys;
-    int cluster;
+    int cluster; /* the blocks that split the keys, and merge in shared memory; or 1 */
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
@@ -26,9 +26,7 @@ static const fi__decoding_variant fi__decoding_variants[] = {
     {"attention.decode.group.w8", 8, true, 1},
     {"attention.decode.head.w8", 8, false, 1},
     {"attention.decode.head.w16", 16, false, 1},
-    {"attention.decode.cluster.group.w8", 8, true, FI__DECODING_CLUSTER},
-    {"attention.decode.cluster.head.w4", 4, false, FI__DECODING_CLUSTER},
-    {"attention.decode.cluster.head.w8", 8, false, FI__DECODING_CLUSTER}};
+    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
@@ -68,8 +66,8 @@ static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
    instructions or by its share of L2. The figures are in cycles, and are estimates. */
 static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
                                         const fi__decoding_layout *layout) {
-    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 3200, cluster_merge = 500;
+    const double latency = 900, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 2200, cluster_merge = 800;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
     int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;

@@ -10,8 +10,7 @@ enum {
     FI__MOST_PACKED_LOADS = 8,             /* the same; decoding needs more warps, and more code */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
     FI__MOST_GEMV_REGISTERS = 128,
-    FI__REGISTER_FILE = 1 << 16,
-    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10 /* on a multiprocessor, which saturates memory */
+    FI__REGISTER_FILE = 1 << 16
 };
 
 typedef struct fi__gemv_variant {
@@ -30,6 +29,7 @@ typedef struct fi__gemv {
     int threads, steps;
     int occupancy; /* the blocks whose registers must fit on a multiprocessor */
     int64_t row_bytes, left_bytes, rounds, tiles, blocks;
+    int64_t room; /* the blocks that the card holds at once */
     int64_t left_start, left_stride, shared_bytes;
 } fi__gemv;
 
@@ -111,15 +111,14 @@ static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
 }
 
-/* No more blocks than saturate memory, so that the next launch finds room to start early. */
+/* Blocks that start early crowd onto the first multiprocessors to come free, and memory is
+   saturated only if nearly all of them load. So the grid fills the card where it can. */
 static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
     int fitting = g->occupancy;
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
-    int64_t room = fitting * card->multiprocessors;
-    int64_t enough =
-        fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)) * card->multiprocessors;
+    g->room = fitting * (int64_t)card->multiprocessors;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
-    g->blocks = fi__even_share(g->tiles, FI__MAX(FI__MIN(room, enough), 1));
+    g->blocks = fi__even_share(g->tiles, g->room);
 }
 
 static void fi__lay_out_gemv(fi__gemv *g) {
@@ -288,10 +287,12 @@ static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *grou
     double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
     double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
     double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
-    /* In a step, it is ready while the launch before still runs. */
+    /* In a step, it is ready while the launch before still runs, and the next if there is room. */
     bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
-    return (is_early ? 0.5 : 1) * fi__launch_microseconds(card) + first / rate +
-           fmax(rest / rate, fmax(chain, busy) / card->cycles) +
+    double taken = (double)g->blocks / (double)g->room;
+    double busy_share = is_early ? fmin(1.1 * taken, 1) : 1;
+    return (is_early ? 0.4 + 0.3 * taken : 1) * fi__launch_microseconds(card) + first / rate +
+           fmax(rest / (busy_share * rate), fmax(chain, busy) / card->cycles) +
            (neighbours * fi__prologue_cycles(group, g) + unhidden + tie_breaker) / card->cycles;
 }
 

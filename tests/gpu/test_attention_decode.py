@@ -10,8 +10,7 @@ from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
 from harness import assert_close, assert_l2, file_name, idle_device, load_array, oracle, serialized
 from held_state import outcomes_of
 
-VARIANTS = ["group.w4", "group.w8", "head.w8", "head.w16"]
-VARIANTS += ["cluster.group.w8", "cluster.head.w4", "cluster.head.w8"]
+VARIANTS = ["group.w4", "group.w8", "head.w8", "head.w16", "cluster"]
 STATE = "--state=tick:tock"
 
 
@@ -151,7 +150,7 @@ def test_a_prompt_and_a_model_with_no_state_take_tiles(cpu):
         assert tactic.startswith("attention.mma")
 
 
-@pytest.mark.parametrize("variant", ["group.w4", "head.w16", "cluster.head.w4"])
+@pytest.mark.parametrize("variant", ["group.w4", "head.w16", "cluster"])
 def test_the_softmax_may_be_an_output(cpu, gpu, tmp_path, variant):
     m = Grouped(1, shows_weights=True)
     feeds = [m.feed(3, 1, 150), m.feed(3, 1, 131), m.feed(3, 2, 7, -np.inf), m.feed(1, 1, 2100)]
