@@ -398,7 +398,7 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
    tensor alive, and read no output, until the stream has passed it or fi_wait has returned.
 
    This call, and no other on the context, may be captured into your own CUDA graph. Run the same
-   shapes, in the same kinds of memory, once first: during a capture, a call that would have to
+   shapes, in the same kinds of memory, just before: during a capture, a call that would have to
    plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
    or loops depend on values on the device cannot be captured. Your graph points into the context's
    memory, so launch it only while the context lives, and has had no new shape, fi_prepare or
@@ -419,7 +419,8 @@ fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int inp
    All shapes that the model has been prepared for span its *range*, and this call covers that too:
    afterwards no run within it plans, compiles or allocates. In the range, each axis lies between
    its least and its most, axes of one name vary together, and no input has more elements than when
-   it was largest. Sizes that depend on data are covered near those which the given data lead to. */
+   it was largest. Sizes that depend on data are covered near those which the given data lead to.
+   States are left as they are, and so still take memory as they grow. */
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Covers the range between two sets of shapes. It tunes once and makes no plan for either alone, so

@@ -211,7 +211,7 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
 /* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
 static bool fi__is_narrow_table(const fi__precision_facts *own, fi__value node) {
     return node->primitive == FI__CONSTANT && own->is_table && !own->is_computed_with &&
-           own->before_matrix && !own->is_kept_wide && !own->is_sensitive &&
+           own->before_matrix && (own->is_operand || !own->is_kept_wide) && !own->is_sensitive &&
            fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 

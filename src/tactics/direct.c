@@ -60,8 +60,8 @@ void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *ch
     if (!is_conv || fi__guess(fi__dim(anchor->inputs[0], 1)) > anchor->as.conv.groups)
         microseconds *= 3;
     /* One thread walks the whole depth. */
-    if (!is_conv)
-        microseconds += 20 * (double)fi__guess(fi__dim(anchor->inputs[0], 2)) / l->card->cycles;
+    double depth = fi__multiply_adds(anchor, fi__guess) / (double)fi__guess(fi__count(anchor));
+    microseconds += 20 * depth / l->card->cycles;
     fi__propose(l, choices, "direct", microseconds,
                 is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL)
         ->decodes_weight = true;

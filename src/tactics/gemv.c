@@ -290,7 +290,7 @@ static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *grou
     /* In a step, it is ready while the launch before still runs, and the next if there is room. */
     bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
     double taken = (double)g->blocks / (double)g->room;
-    double busy_share = is_early && !is_prefetched ? fmin(1.1 * taken, 1) : 1;
+    double busy_share = is_early ? fmin((is_prefetched ? 2 : 1.1) * taken, 1) : 1;
     return (is_early ? 0.4 + 0.3 * taken : 1) * fi__launch_microseconds(card) + first / rate +
            fmax(rest / (busy_share * rate), fmax(chain, busy) / card->cycles) +
            (neighbours * fi__prologue_cycles(group, g) + unhidden + tie_breaker) / card->cycles;

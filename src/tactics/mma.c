@@ -284,7 +284,7 @@ static double fi__toll_beside_wgmma(const fi__lowering *l, const fi__mma_variant
 static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
                               const fi__mma_form *forms, int count, fi__arithmetic arithmetic) {
     const fi__planar_conv typical = fi__conv_at(conv, fi__guess);
-    const double packing = fi__packing_microseconds(l, conv);
+    const double copying = fi__copying_microseconds(l, conv);
     for (const fi__mma_form *f = forms; f < forms + count; f++) {
         fi__mma_variant v = FI__ZERO;
         v.form = f;
@@ -303,7 +303,7 @@ static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__p
             double microseconds =
                 fi__toll_beside_wgmma(l, &v) * fi__mma_microseconds(l, &typical, &guessed);
             fi__propose(l, choices, f->names[has_short_sums ? FI__SPLIT_NAMES : i],
-                        microseconds + packing, fi__build_mma,
+                        microseconds + copying, fi__build_mma,
                         FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
         }
     }

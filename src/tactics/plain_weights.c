@@ -1,4 +1,4 @@
-/* One form of a weight that serves every tactic and shape, and the gather of a tied embedding. */
+/* One form of a weight that serves every shape, and the gather of a tied embedding. */
 #include "tactics/tile.h"
 
 /* The axis of the matrix `table` that is best contiguous: that along which the gather copies. */

@@ -190,7 +190,7 @@ FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                      const fi__origin **origin);
 
-/* ---- plain_weights.c. Every tactic reads a weight in the plain form: [outputs, depth], in the
+/* ---- plain_weights.c. Tactics read a weight in the plain form: [outputs, depth], in the
    type in which it is multiplied. So a model holds it once, whatever its shapes. ---- */
 
 /* Gives that form to the constants that gathers pick from, for all that read them. */
@@ -259,7 +259,7 @@ FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__cho
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
 /* Narrows the candidates to those that need the least that is not on the GPU already. Once a large
-   model's files have changed, its weights cannot be packed in any new way. */
+   model's files have changed, its weights cannot be laid out in any new way. */
 FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group,
                                           fi__choices *choices);
 

@@ -165,7 +165,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     return input;
 }
 
-double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
+double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter_bytes = (double)fi__guess(fi__bytes(conv->filter)),
            input_bytes = (double)fi__guess(fi__bytes(conv->x));
     return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
@@ -206,7 +206,8 @@ static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__pla
     return FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
 }
 
-void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor) {
+/* Element, FilterElement and Sum. */
+static void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor) {
     fi__set_type(desc, "Element", fi__matrix_type(l, anchor));
     fi__set_type(desc, "FilterElement", fi__right_type(l, anchor));
     fi__set_type(desc, "Sum", fi__is_float(anchor->type) ? FI_F32 : FI_I32);

@@ -64,7 +64,7 @@ typedef struct fi__planar_input {
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
 /* A filter that is no weight is copied in each run, and so is a volume. */
-FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
+FI__LIB double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
@@ -75,9 +75,7 @@ typedef struct fi__tile {
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
 
-/* Element, FilterElement and Sum. */
-FI__LIB void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor);
-/* The descriptor of a matmul that is not batched, with those types, its epilogue, and the arguments
+/* The descriptor of a matmul that is not batched, with its types, its epilogue, and the arguments
    `rows` and `outputs`. With the group's `gate`, `total` has the lanes of both halves. */
 FI__LIB fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
                                           int lanes, const fi__gate *gate);

@@ -484,7 +484,7 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),
                           largest = fi__conv_at(&conv, fi__most);
     bool gathers_taps = fi__can_gather_taps(&conv);
-    double packing = fi__packing_microseconds(l, &conv);
+    double copying = fi__copying_microseconds(l, &conv);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
         if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
@@ -494,7 +494,7 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
             if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
                 fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
-                            fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
+                            fi__wgmma_microseconds(l, &typical, &v) + copying, fi__build_wgmma,
                             form);
     }
 }

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
-static fi__value fi__unpacked(fi__value x) {
-    enum { MOST_PACKING_STEPS = 16 };
-    for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0])
+static fi__value fi__as_given(fi__value x) {
+    enum { MOST_STEPS = 16 };
+    for (int step = 0; step < MOST_STEPS; step++, x = x->inputs[0])
         if (!fi__has_trait(x, FI__INDEXES) || fi__actual_count(x->inputs[0]) > fi__actual_count(x))
             break;
     return x;
@@ -38,7 +38,7 @@ double fi__flops(fi__value node) {
     case FI__MATMUL: return 2 * fi__multiply_adds(node, fi__actual);
     case FI__CONV: /* trading a stride for channels pads the filter */
         return 2 * fi__multiply_adds(node, fi__actual) *
-               (double)fi__actual_count(fi__unpacked(node->inputs[1])) /
+               (double)fi__actual_count(fi__as_given(node->inputs[1])) /
                (double)fi__actual_count(node->inputs[1]);
     case FI__ATTENTION:
         return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0).value *
@@ -77,7 +77,7 @@ fi_operand_info fi__operand_like(fi__value value, bool is_written) {
 fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *memref,
                                double elements, bool is_written) {
     fi__value value =
-        memref->value && memref->value->is_weight ? fi__unpacked(memref->value) : memref->value;
+        memref->value && memref->value->is_weight ? fi__as_given(memref->value) : memref->value;
     fi__key key = fi__mix(fi__mix((uintptr_t)memref->buffer, (uintptr_t)value), is_written);
     int at = 0;
     while (at < work->operands.count && work->operands.items[at].key != key) at++;

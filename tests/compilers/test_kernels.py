@@ -183,7 +183,7 @@ def test_flash_decoding(nvrtc, cpu, architecture):
     """With the most threads, and so the fewest registers: every feature, and the widest head."""
     widest, featured = Grouped(8, 256, shows_weights=True), group_query(np.float16, 128)
     feeds = widest.feed(1, 1, 300), group_query_feed(featured, 1, 300, [299], 128)
-    tactics = ["head.w16", "cluster.group" if architecture == "sm_90a" else "group.w8"]
+    tactics = ["head.w16", "cluster" if architecture == "sm_90a" else "group.w8"]
     for (model, feed), name in product(zip((widest, featured), feeds, strict=True), tactics):
         tactic = f"--tactic=attention.decode.{name}"
         launches = launches_of(cpu, model, feed, tactic, architecture=architecture)

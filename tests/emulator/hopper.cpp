@@ -195,12 +195,6 @@ bool land_bulk_copy() {
     return true;
 }
 
-void copy_bytes(Delivery delivery, const void *from, unsigned bytes) {
-    if (uintptr_t(from) % 16) fault("a bulk copy from %p is misaligned", from);
-    const char *first = static_cast<const char *>(from);
-    deliver(delivery, {first, first + bytes}, 16);
-}
-
 void copy_box(Delivery delivery, const void *opaque, const int *corner, unsigned rank) {
     const TensorMap &map = map_at(opaque, delivery, rank, false);
     std::vector<char> data;

@@ -31,15 +31,6 @@ DEVICE void prefetch_bytes(const void *from, u32 bytes) {
     prefetch_to_l2((const char *)from + bytes - 1);
 }
 
-template <int BLOCKS> DEVICE void multicast(u32 to, const void *from, u32 bytes, u32 barrier) {
-    prefetch_bytes(from, bytes);
-    emulator::copy_bytes({to, barrier, BLOCKS}, from, bytes);
-}
-
-DEVICE void copy_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
-    multicast<1>(to, from, bytes, barrier);
-}
-
 DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, int n, u32 barrier) {
     const int corner[] = {channel, x, y, n};
     emulator::copy_box({to, barrier, 1}, &map, corner, 4);

@@ -50,7 +50,6 @@ void await_phase(unsigned barrier, unsigned phase);
 struct Delivery {
     unsigned to, barrier, blocks;
 };
-void copy_bytes(Delivery delivery, const void *from, unsigned bytes);
 void copy_box(Delivery delivery, const void *map, const int *corner, unsigned rank);
 void copy_tap(Delivery delivery, const void *map, const int *corner, int across, int down);
 

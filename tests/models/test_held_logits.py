@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fastinfer
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from harness import ROOT, assert_l2
@@ -35,12 +36,22 @@ def path_of(name):
     return ROOT / f"models/optimized/{name}/model.onnx" if is_exported else model_path(name, None)
 
 
+def rounded(name):
+    """With the matrices that fp16 mode holds. In 30 random layers, they alone move logits 0.9%."""
+    model = onnx.load(path_of(name))
+    for tensor in model.graph.initializer:
+        if tensor.data_type == tensor.FLOAT and len(tensor.dims) == 2:
+            values = onnx.numpy_helper.to_array(tensor).astype(np.float16).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    return model.SerializeToString()
+
+
 def logits_of_both(name, place, precision, feeds):
     """For each step: ours with the cache held, and ONNX Runtime's with it fed back."""
     ours = fastinfer.InferenceSession(
         path_of(name), device=place, precision=precision, state="kv_cache", tuning=False
     ).create_state()
-    theirs = onnxruntime.InferenceSession(path_of(name))
+    theirs = onnxruntime.InferenceSession(rounded(name) if precision == "fp16" else path_of(name))
     names = [x.name.replace("present", "past_key_values") for x in theirs.get_outputs()]
     cache = {
         x.name: np.zeros((len(LENGTHS), x.shape[1], 0, 64), np.float32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from byte_products import as_architecture
 from contrib_models import Contrib
 from few_rows import run_steps, stepping
 from harness import Model, assert_close, assert_l2, oracle, relative_l2
@@ -88,8 +89,8 @@ CASES = [
 
 @pytest.mark.parametrize(("producer", "tactic"), CASES)
 def test_each_kernel_finds_the_range_of_what_it_stores(gpu, producer, tactic):
-    if "wgmma" in tactic and not (gpu.is_real and gpu.architecture.startswith("sm_90")):
-        pytest.skip("needs a GPU such as sm_90")
+    if "wgmma" in tactic:
+        gpu = as_architecture(gpu, "sm_90")
     m, x, results = with_its_levels(producer)
     flags = [] if tactic in ("map", "reduce") else [f"--tactic={tactic}"]
     flags += ["--fp16"] * ("wgmma" in tactic)

@@ -91,15 +91,17 @@ def test_a_prompt_and_steps_of_a_batch(gpu):
     assert_as_fed_back(gpu, fed_back_decoder(decoder), calls)
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_tied_embedding_is_the_weight_of_its_product(gpu, is_transposed):
+@pytest.mark.parametrize(("is_transposed", "shows_rows"), [(False, True), (True, False)])
+def test_a_tied_embedding_is_the_weight_of_its_product(gpu, is_transposed, shows_rows):
     model = stepping()
     stored = model.constant(noise(32, 333) if is_transposed else noise(333, 32))
     table, weight = (stored, model.node("Transpose", stored))[:: -1 if is_transposed else 1]
     x = model.node("Gather", table, model.input(np.int64([332, 0, 7]), "ids"))
     model.output(model.node("MatMul", model.node("Tanh", x), weight, name="y"))
+    if shows_rows:
+        model.output(model.node("Neg", x))
     calls = [("run", None, {"ids": model.feeds["ids"]}), ("memory_held",)]
-    [y], held = outcomes_of(gpu, model, calls, state={"count": "next"}, precision="fp16")
+    [y, *_], held = outcomes_of(gpu, model, calls, state={"count": "next"}, precision="fp16")
     expected = oracle(model)["y"]
     assert_close(y, expected, 0, 4 * 2**-11 * np.abs(expected).max())
     assert held.weight_bytes < 1.1 * 2 * 333 * 32

@@ -100,7 +100,7 @@ def test_what_follows_from_a_size_is_no_weight(idle, tmp_path, case):
     x = model.input(ones(1, 8, 9), shape=["batch", 8, "length"])
     model.output(BUILT_ON_SIZES[case](model, x))
     path.write_bytes(serialized(model))
-    # A preparation may pack the true weights for a few tactics, but not once for each size.
+    # A preparation may lay out the true weights in a few ways, but not once for each size.
     ends = [("prepare", {"batch": 1, "length": 3}), ("prepare", {"batch": 9, "length": 400})]
     runs = [("run", {"batch": max(n % 12 - 3, 1), "length": n}) for n in range(100, 160)]
     _, ready, *answers = serve(made("build/serving"), path, ends + runs, **idle.environment)
